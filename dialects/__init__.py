@@ -1,0 +1,1 @@
+"""Types, ops and verifiers, and the upstream ops that xDSL lacks."""

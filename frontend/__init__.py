@@ -1,0 +1,1 @@
+"""The ways in: `wl.compile`, the tile language and the graph builder."""

@@ -1,0 +1,1 @@
+"""Facts with no IR in them: architectures, number formats and the layout algebra."""

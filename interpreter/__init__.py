@@ -1,0 +1,1 @@
+"""CPU semantics of every level, and the checker."""

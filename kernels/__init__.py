@@ -1,0 +1,1 @@
+"""The shipped kernels, written with the public API only."""

@@ -1,0 +1,1 @@
+"""From the async level to PTX text, and the named pipelines."""

@@ -1,0 +1,1 @@
+"""IR-to-IR rewrites and their analyses, grouped by the level that they work on."""
