@@ -1,0 +1,192 @@
+"""One block's shared memory, with every access checked.
+
+Each cell remembers its last write, and its last read on each timeline. A read must know of that write; a write
+must know of it and of all those reads. Addresses count from the start of the block's buffer.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ...errors import CheckError, RaceError
+from .clocks import Event, Warp
+from .reports import Site, describe, report
+from .shadow import TICK_SHIFT, Shadow, timeline_of, unknown
+
+if TYPE_CHECKING:
+    from .cluster import Block
+
+UNWRITTEN_BYTE = 0xFF  # A NaN in every float format.
+_WRITES = 0  # The shadow's row of last writes; readers take the rows after it as they first appear.
+
+
+class Buffer(NamedTuple):
+    """A named range of shared memory. Ranges may overlap, when buffers take turns."""
+
+    name: str
+    offset: int
+    size: int
+
+
+class SharedMemory:
+    def __init__(self, block: Block, size: int) -> None:
+        self._block = block
+        self._cluster = block.cluster
+        self._stamps = block.cluster.launch.stamps
+        self.size = size
+        self._shadow = Shadow(size, rows=2)
+        self.data = np.full(self._shadow.table.shape[1] * self._shadow.cell_bytes, UNWRITTEN_BYTE, np.uint8)
+        self._rows: dict[int, int] = {}
+        self._readers = np.zeros(0, np.int64)  # The timeline of each row after the first.
+
+    def read(
+        self, warp: Warp, addresses: np.ndarray, width: int, site: Site, event: Event | None = None
+    ) -> np.ndarray:
+        """The `width` bytes at each address, as `uint8[*addresses.shape, width]`.
+
+        `event` is the asynchronous operation that reads; without one, the warp itself does.
+        """
+        self.note_read(warp, addresses, width, site, event)
+        return self.data.reshape(-1, width).take(addresses // width, axis=0)
+
+    def write(
+        self, warp: Warp, addresses: np.ndarray, data: np.ndarray, site: Site, event: Event | None = None
+    ) -> None:
+        """Store `data`, which is `uint8[*addresses.shape, width]`."""
+        width = data.shape[-1]
+        self.note_write(warp, addresses, width, site, event)
+        self.data.reshape(-1, width)[addresses // width] = data
+
+    def note_read(
+        self, warp: Warp, addresses: np.ndarray, width: int, site: Site, event: Event | None = None
+    ) -> None:
+        """Check and record a read without fetching its bytes."""
+        if not addresses.size:
+            return
+        event = event or warp.now()
+        cells = self._cells(warp, addresses, width, site, event)
+        written = self._check_last_writes(warp, cells, site, event, "read")
+        if not written.all():
+            self._suspect_unwritten(warp, site, cells[written.argmin()])
+        row = self._rows.get(event.timeline) or self._add_reader(event.timeline)
+        self._shadow.table[row][cells] = self._stamps.make(warp, site, event)
+
+    def note_write(
+        self, warp: Warp, addresses: np.ndarray, width: int, site: Site, event: Event | None = None
+    ) -> None:
+        """Check and record a write without changing any bytes."""
+        if not addresses.size:
+            return
+        event = event or warp.now()
+        cells = self._cells(warp, addresses, width, site, event)
+        self._check_last_writes(warp, cells, site, event, "write")
+        reads = self._shadow.table[1 : 1 + len(self._readers)].take(cells, axis=1)
+        late = reads >> TICK_SHIFT > warp.clock[self._readers, None]
+        if late.any():
+            row, column = np.argwhere(late)[0]
+            raise self._race(warp, site, "write", cells[column], "read", int(reads[row, column]))
+        self._shadow.table[_WRITES][cells] = self._stamps.make(warp, site, event)
+
+    def note_atomic(self, warp: Warp, addresses: np.ndarray, width: int, site: Site) -> None:
+        """Atomics do not race with each other, but do with plain writes: just as reads do."""
+        self.note_read(warp, addresses, width, site)
+
+    def last_write(self, address: int) -> int:
+        return int(self._shadow.table[_WRITES, address // self._shadow.cell_bytes])
+
+    def name(self, address: int) -> str:
+        """Such as "byte 128 of a_ring (shared offset 1152 of block 0)"."""
+        place = f"shared offset {address} of block {self._block.number}"
+        owners = [f"byte {address - buffer.offset} of {buffer.name}" for buffer in self.buffers_at(address)]
+        return f"{' or '.join(owners)} ({place})" if owners else place
+
+    def buffers_at(self, address: int) -> list[Buffer]:
+        return [
+            buffer for buffer in self._cluster.launch.buffers if 0 <= address - buffer.offset < buffer.size
+        ]
+
+    def _cells(self, warp: Warp, addresses: np.ndarray, width: int, site: Site, event: Event) -> np.ndarray:
+        addresses = addresses.ravel()
+        # A negative address sets the sign of the OR, and a misaligned one its low bits.
+        bits = int(np.bitwise_or.reduce(addresses))
+        if bits < 0 or bits % width or (bits + width > self.size and addresses.max() + width > self.size):
+            raise self._bad_address(warp, addresses, width, site)
+        if warp.block is not self._block or event.async_proxy:
+            self._block.keep_alive(warp, site, event)
+        return self._shadow.cells(addresses, width)
+
+    def _check_last_writes(
+        self, warp: Warp, cells: np.ndarray, site: Site, event: Event, verb: str
+    ) -> np.ndarray:
+        written = self._shadow.table[_WRITES].take(cells)
+        clock = warp.clock[self._cluster.timelines.through_proxy] if event.async_proxy else warp.clock
+        if not unknown(written, clock).any():
+            return written
+        if (late := unknown(written, warp.clock)).any():
+            raise self._race(warp, site, verb, cells[late.argmax()], "write", int(written[late.argmax()]))
+        first = unknown(written, clock).argmax()
+        raise RaceError(
+            report(
+                f"missing proxy fence on {self._cell_name(cells[first])}",
+                f"write: {self._cluster.describe(int(written[first]))}",
+                f"{verb} by an asynchronous engine, which may not see that write: {describe(warp, site)}",
+                fix="put fence.proxy.async after the write, before the barrier that hands the buffer over",
+            )
+        )
+
+    def _add_reader(self, timeline: int) -> int:
+        row = self._rows[timeline] = len(self._rows) + 1
+        self._readers = np.append(self._readers, timeline)
+        if row == len(self._shadow.table):
+            self._shadow.grow(2 * row)
+        return row
+
+    def _cell_name(self, cell: int) -> str:
+        return self.name(int(cell) * self._shadow.cell_bytes)
+
+    def _race(self, warp: Warp, site: Site, verb: str, cell: int, earlier_verb: str, stamp: int) -> RaceError:
+        return RaceError(
+            report(
+                f"race on {self._cell_name(cell)}",
+                f"{earlier_verb}: {self._cluster.describe(stamp)}",
+                f"{verb}, with nothing to order it after that: {describe(warp, site)}",
+                fix=self._remedy(timeline_of(stamp)),
+            )
+        )
+
+    def _remedy(self, timeline: int) -> str:
+        """How to wait for something on `timeline`."""
+        timelines = self._cluster.timelines
+        if timeline < timelines.cp_async:
+            return "put a barrier between the two, or an mbarrier that one arrives at and the other waits on"
+        if timeline < timelines.generic.stop:
+            return "commit the cp.async and wait for its group, then pass a barrier if another warp uses the data"
+        if timeline < timelines.bulk:
+            return "the MMA may still be reading: wait for it, then release the slot, and wait for that before refilling"
+        if timeline < timelines.init_fence:
+            return "the TMA store may still be reading: commit it and wait for its group in the warp that issued it"
+        return (
+            "the TMA load may still be writing: wait on its mbarrier, for the phase that the load completes"
+        )
+
+    def _suspect_unwritten(self, warp: Warp, site: Site, cell: int) -> None:
+        self._cluster.suspect(
+            report(
+                f"read of {self._cell_name(cell)}, which nothing has written",
+                f"read: {describe(warp, site)}",
+                fix="fill the whole buffer first, padding included, and wait for whoever fills it",
+            )
+        )
+
+    def _bad_address(self, warp: Warp, addresses: np.ndarray, width: int, site: Site) -> CheckError:
+        outside = (addresses < 0) | (addresses + width > self.size)
+        if outside.any():
+            address = addresses[outside.argmax()]
+            headline = f"out-of-bounds access to shared offset {address}: the block has {self.size} bytes"
+            fix = "correct the slot or index, or give the kernel more shared memory"
+        else:
+            headline = f"misaligned access of {width} bytes to {self.name(int(addresses[(addresses % width).argmax()]))}"
+            fix = f"align the address to {width} bytes, or use a narrower access"
+        return CheckError(report(headline, describe(warp, site), fix=fix))

@@ -1,0 +1,124 @@
+"""A TMA tensor map: which bytes of global and shared memory a box covers.
+
+Written from the hardware's behaviour, and independent of the compiler's layouts, which it serves to check.
+TMA moves 16-byte *chunks*. A box lands as consecutive rows, and under a swizzle of W bytes the row pitch is W
+and address bits 4 and up are XORed with bits 7 and up. Axes, boxes and coordinates are outermost first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from ..errors import CheckError
+
+CHUNK_BYTES = 16
+SHARED_ALIGNMENT = 128
+MAX_RANK = 5
+MAX_BOX_EXTENT = 256
+MAX_STRIDE = 2**40
+SWIZZLES = (0, 32, 64, 128)
+NAN_FILL = 0x7FF7  # What the hardware repeats, whatever the element's width.
+
+
+def swizzled(addresses: np.ndarray, width: int, base_offset: int = 0) -> np.ndarray:
+    """Where the bytes that would lie at `addresses` do lie under a swizzle of `width` bytes (0 for none)."""
+    if not width:
+        return addresses
+    return addresses ^ ((addresses >> 7) - base_offset) % (width // CHUNK_BYTES) * CHUNK_BYTES
+
+
+class TensorMap:
+    """A view of `array` in boxes. `steps` takes every nth element along the outer axes."""
+
+    def __init__(
+        self,
+        array: np.ndarray,
+        box: Sequence[int],
+        swizzle: int = 0,
+        *,
+        steps: Sequence[int] | None = None,
+        nan_fill: bool = False,
+    ) -> None:
+        self.array = array
+        self.box = tuple(box)
+        self.swizzle = swizzle
+        self._steps = tuple(steps or [1] * len(box))
+        self._nan_fill = nan_fill
+        self._address: int = array.__array_interface__["data"][0]
+        if rule := self._broken_rule():
+            raise CheckError(
+                f"cannot encode a tensor map of {array.dtype}{list(array.shape)} with byte strides "
+                f"{list(array.strides)}, box {list(box)} and swizzle {swizzle}: {rule}"
+            )
+        self._counts = tuple(-(-extent // step) for extent, step in zip(self.box, self._steps))
+        self.box_bytes = prod(self._counts) * array.itemsize
+        row_bytes = self._counts[-1] * array.itemsize
+        rows = np.arange(prod(self._counts[:-1])) * (swizzle or row_bytes)
+        self._chunks = (rows[:, None] + np.arange(0, row_bytes, CHUNK_BYTES)).ravel()
+
+    def fault(self, coordinates: Sequence[int], shared_address: int, store: bool) -> str | None:
+        """Why the hardware would kill the context for this copy, if it would."""
+        if len(coordinates) != self.array.ndim:
+            return f"illegal instruction: {len(coordinates)} coordinates for a tensor map of rank {self.array.ndim}"
+        if shared_address % SHARED_ALIGNMENT:
+            return (
+                f"misaligned address: shared offset {shared_address} is not a multiple of {SHARED_ALIGNMENT}"
+            )
+        if coordinates[-1] * self.array.itemsize % CHUNK_BYTES:
+            return f"illegal instruction: inner coordinate {coordinates[-1]} is not a multiple of 16 bytes"
+        if store and min(coordinates) < 0:
+            return f"illegal instruction: a store at the negative coordinates {list(coordinates)}"
+        return None
+
+    def shared_chunks(self, address: int) -> np.ndarray:
+        """The address of each chunk of a box placed at `address`, in a buffer aligned to 1024 bytes."""
+        return swizzled(self._chunks + address, self.swizzle)
+
+    def load(self, coordinates: Sequence[int]) -> np.ndarray:
+        """The box at `coordinates` as `uint8[chunks, 16]`, filled element by element where it is outside."""
+        chunks = np.full(self.box_bytes // 2, NAN_FILL if self._nan_fill else 0, np.uint16)
+        inside, source = [], []
+        for start, count, step, extent in zip(coordinates, self._counts, self._steps, self.array.shape):
+            first = max(0, -(start // step))
+            last = max(first, min(count, -((start - extent) // step)))
+            inside.append(slice(first, last))
+            source.append(slice(start + first * step, start + last * step, step))
+        chunks.view(self.array.dtype).reshape(self._counts)[tuple(inside)] = self.array[tuple(source)]
+        return chunks.view(np.uint8).reshape(-1, CHUNK_BYTES)
+
+    def store_targets(self, coordinates: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Each chunk's global address, and whether a store writes it: all of it, if it *starts* inside."""
+        per_chunk = CHUNK_BYTES // self.array.itemsize
+        steps, strides = (*self._steps[:-1], per_chunk), (*self.array.strides[:-1], self.array.itemsize)
+        addresses, inside = np.array(self._address), np.array(True)
+        for start, extent, step, stride, size in zip(coordinates, self.box, steps, strides, self.array.shape):
+            positions = np.arange(start, start + extent, step)
+            addresses = addresses[..., None] + positions * stride
+            inside = inside[..., None] & (positions < size)
+        return addresses.ravel(), inside.ravel()
+
+    def _broken_rule(self) -> str | None:
+        array, box = self.array, self.box
+        if not 1 <= array.ndim <= MAX_RANK or len(box) != array.ndim:
+            return f"the array and the box must have the same rank, from 1 to {MAX_RANK}"
+        if not array.size:
+            return "no axis may be empty"
+        if (array.shape[-1] > 1 and array.strides[-1] != array.itemsize) or self._steps[-1] != 1:
+            return "the last axis must have unit stride"
+        if self._address % CHUNK_BYTES:
+            return "the array must start at a multiple of 16 bytes"
+        # NumPy does not keep the stride of an axis of extent 1, so that one cannot be judged.
+        strides = [stride for stride, extent in zip(array.strides[:-1], array.shape) if extent > 1]
+        if any(stride % CHUNK_BYTES or not 0 <= stride < MAX_STRIDE for stride in strides):
+            return "outer strides must be multiples of 16 bytes, from 0 to 2^40"
+        if not all(1 <= extent <= MAX_BOX_EXTENT for extent in box):
+            return f"box extents must be from 1 to {MAX_BOX_EXTENT}"
+        if self.swizzle not in SWIZZLES:
+            return f"the swizzle must be one of {SWIZZLES}"
+        row_bytes = box[-1] * array.itemsize
+        if row_bytes % CHUNK_BYTES or row_bytes > (self.swizzle or row_bytes):
+            return "a row of the box must be a multiple of 16 bytes, and no wider than the swizzle"
+        return None
