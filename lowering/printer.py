@@ -1,0 +1,263 @@
+"""Printing the `ptx` dialect as the text that the driver, ptxas and the simulator read.
+
+Each `ptx.op` is one line. Structured control flow becomes labels and branches here, and the copies
+that SSA implies become `mov`s where `registers.py` could not give both sides one name.
+The text is pure ASCII, since ptxas refuses anything else even in a comment.
+"""
+
+from collections.abc import Sequence
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from ..dialects.ptx import InstructionOp, KernelOp, PrintOp, WaitOp
+from ..dialects.ptx.instruction_op import Source
+from ..dialects.ptx.instructions import SHARED_MEMORY
+from ..dialects.ptx.ops import TENSOR_MAP_BYTES
+from .registers import PREFIXES, RegisterNames, bits_of
+
+# 8.0 is the first version with sm_90a, so every driver that knows Hopper accepts it.
+HEADER = ".version 8.0\n.target sm_90a\n.address_size 64\n\n"
+SHARED_ALIGNMENT = 1024  # The period of the 128-byte swizzle.
+WATCHDOG_CYCLES = 4_000_000_000  # About two seconds.
+
+_DECLARE_SHARED = f".extern .shared .align {SHARED_ALIGNMENT} .b8 {SHARED_MEMORY}[];\n"
+_DECLARE_VPRINTF = ".extern .func (.param .b32 status) vprintf(.param .b64 text, .param .b64 values);\n"
+_TYPES = {1: "pred", 16: "b16", 32: "b32", 64: "b64"}
+
+
+def print_kernel(kernel: KernelOp, *, annotated: bool = False) -> str:
+    """A complete PTX module of one kernel.
+
+    `annotated` adds comments with the names of buffers and roles and with source locations, which the
+    checker's reports quote. Without them the text depends on nothing but what the kernel does.
+    """
+    return _print_kernels([kernel], annotated)
+
+
+def print_module(module: ModuleOp, *, annotated: bool = False) -> str:
+    """One PTX module with all the kernels of a program."""
+    return _print_kernels([op for op in module.ops if isinstance(op, KernelOp)], annotated)
+
+
+def _print_kernels(kernels: Sequence[KernelOp], annotated: bool) -> str:
+    printers = [_KernelPrinter(kernel, annotated) for kernel in kernels]
+    entries = [printer.entry() for printer in printers]
+    strings = [string for printer in printers for string in printer.strings]
+    return "".join([HEADER, _DECLARE_SHARED, _DECLARE_VPRINTF if strings else "", *strings, *entries])
+
+
+def _ascii(text: str) -> str:
+    return text.encode("unicode_escape").decode()
+
+
+def _literal(value: int, slot: str) -> str:
+    if slot == "f":
+        return f"0f{value % 2**32:08X}"
+    if slot == "d":
+        return f"0d{value % 2**64:016X}"
+    return str(value) if abs(value) < 1 << 20 else hex(value)
+
+
+def _is_one(value: SSAValue) -> bool:
+    owner = value.owner
+    return (
+        isinstance(owner, InstructionOp)
+        and owner.opcode.startswith("mov.")
+        and owner.parts()[1:3] == ([1], None)
+    )
+
+
+def _is_pipelined(loop: scf.ForOp) -> bool:
+    """Unrolling a loop that waits on barriers or issues wgmmas gains nothing, and slows the JIT."""
+    return any(
+        isinstance(op, WaitOp) or (isinstance(op, InstructionOp) and op.opcode.startswith("wgmma"))
+        for op in loop.walk()
+    )
+
+
+class _KernelPrinter:
+    def __init__(self, kernel: KernelOp, annotated: bool) -> None:
+        self.kernel = kernel
+        self.annotated = annotated
+        self.names = RegisterNames(kernel.body.block)
+        self.lines: list[str] = []
+        self.strings: list[str] = []
+        self.printed_values = 0
+        self.labels = 0
+        self.location: FileLineColLoc | None = None
+
+    def entry(self) -> str:
+        kernel = self.kernel
+        self.block(kernel.body.block)
+        self.emit("ret")
+        sizes = kernel.parameter_bytes + [8] * bool(kernel.error_messages)
+        parameters = [
+            f"\n    .param .align 64 .b8 param{i}[{size}]" if size == TENSOR_MAP_BYTES
+            else f"\n    .param .b{8 * size} param{i}"
+            for i, size in enumerate(sizes)
+        ]  # fmt: skip
+        head = [
+            f"\n.visible .entry {kernel.kernel_name}({','.join(parameters)})",
+            f".reqntid {kernel.thread_count}",
+        ]
+        if kernel.resident is not None:
+            head.append(f".minnctapersm {kernel.resident.value.data}")
+        if kernel.cluster_size > 1:
+            head += [".explicitcluster", f".reqnctapercluster {kernel.cluster_size}"]
+        return "\n".join([*head, "{", *(f"    {line}" for line in self.declarations()), *self.lines, "}\n"])
+
+    def declarations(self) -> list[str]:
+        lines: list[str] = []
+        if self.annotated:
+            for kind, spans in (("shared", self.kernel.buffer_spans), ("role", self.kernel.role_spans)):
+                lines += [f"// {kind} {_ascii(name)} {start} {size}" for name, start, size in spans]
+        lines += [
+            f".reg .{_TYPES[bits]} {PREFIXES[bits]}<{n}>;" for bits, n in sorted(self.names.counts.items())
+        ]
+        if self.strings:
+            lines.append(f".local .align 8 .b8 printed[{8 * max(1, self.printed_values)}];")
+        return lines
+
+    def emit(self, *instructions: str) -> None:
+        self.lines += [f"    {instruction};" for instruction in instructions]
+
+    def new_label(self, kind: str) -> str:
+        self.labels += 1
+        return f"${kind}_{self.labels}"
+
+    def place(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+
+    def text(self, source: Source, slot: str = "r") -> str:
+        if isinstance(source, int):
+            return _literal(source, slot)
+        return source if isinstance(source, str) else self.names[source]
+
+    def block(self, block: Block) -> Sequence[SSAValue]:
+        """Print a block's statements, and return what its terminator passes on."""
+        for op in block.ops:
+            if self.annotated:
+                self.locate(op)
+            match op:
+                case InstructionOp():
+                    self.instruction(op)
+                case WaitOp():
+                    self.wait(op)
+                case PrintOp():
+                    self.call_vprintf(op)
+                case scf.ForOp():
+                    self.for_loop(op)
+                case scf.WhileOp():
+                    self.while_loop(op)
+                case scf.IfOp():
+                    self.conditional(op)
+                case _:
+                    return op.operands
+        return ()
+
+    def locate(self, op: Operation) -> None:
+        at = op.location
+        if at is not self.location and isinstance(at, FileLineColLoc) and at != self.location:
+            self.lines.append(f"    // at {_ascii(at.filename.data)}:{at.line.data}:{at.column.data}")
+            self.location = at
+
+    def instruction(self, op: InstructionOp) -> None:
+        instruction, sources, guard, into = op.parts()
+        self.copy(op.results, into)
+        results = instruction.results_format.format(*[self.names[result] for result in op.results])
+        operands = instruction.sources_format.format(*map(self.text, sources, instruction.sources))
+        prefix = "" if guard is None else f"@{self.text(guard)} "
+        line = f"{prefix}{instruction.opcode} {results}{', ' if results and operands else ''}{operands}"
+        self.lines.append(f"    {line.rstrip()};")
+
+    def copy(self, targets: Sequence[SSAValue], sources: Sequence[Source]) -> None:
+        """Copy all at once: a source that is also a target is saved first."""
+        moves = [(self.names[t], self.text(s), bits_of(t)) for t, s in zip(targets, sources)]
+        moves = [move for move in moves if move[0] != move[1]]
+        overwritten = {target for target, _, _ in moves}
+        saved: dict[str, str] = {}
+        for _, source, bits in moves:
+            if source in overwritten and source not in saved:
+                saved[source] = self.names.fresh(bits)
+                self.emit(f"mov.{_TYPES[bits]} {saved[source]}, {source}")
+        self.emit(
+            *(f"mov.{_TYPES[bits]} {target}, {saved.get(source, source)}" for target, source, bits in moves)
+        )
+
+    def for_loop(self, op: scf.ForOp) -> None:
+        index, *carried = op.body.block.args
+        bits, again = bits_of(index), self.names.fresh(1)
+        i, stop, step = self.names[index], self.names[op.ub], self.names[op.step]
+        top, end = self.new_label("loop"), self.new_label("done")
+        self.copy([index, *carried], [op.lb, *op.iter_args])
+        self.emit(f"setp.lt.s{bits} {again}, {i}, {stop}", f"@!{again} bra {end}")
+        self.place(top)
+        if _is_pipelined(op):
+            self.emit('.pragma "nounroll"')
+        self.copy(carried, self.block(op.body.block))
+        advance = f"add.s{bits} {i}, {i}, {step}"
+        if _is_one(op.step):
+            self.emit(advance, f"setp.lt.s{bits} {again}, {i}, {stop}")
+        else:  # The last step may overflow, so compare it with what is left.
+            left = self.names.fresh(bits)
+            self.emit(f"sub.s{bits} {left}, {stop}, {i}", f"setp.gt.u{bits} {again}, {left}, {step}", advance)
+        self.emit(f"@{again} bra {top}")
+        self.place(end)
+
+    def while_loop(self, op: scf.WhileOp) -> None:
+        before, after = op.before_region.block, op.after_region.block
+        top, end = self.new_label("loop"), self.new_label("done")
+        self.copy(before.args, op.arguments)
+        self.place(top)
+        condition, *forwarded = self.block(before)
+        self.copy(after.args, forwarded)
+        self.emit(f"@!{self.names[condition]} bra {end}")
+        self.copy(before.args, self.block(after))
+        self.emit(f"bra {top}")
+        self.place(end)
+
+    def conditional(self, op: scf.IfOp) -> None:
+        otherwise = self.new_label("else")
+        self.emit(f"@!{self.names[op.cond]} bra {otherwise}")
+        self.copy(op.results, self.block(op.true_region.block))
+        if not op.false_region.blocks:
+            self.place(otherwise)
+            return
+        end = self.new_label("join")
+        self.emit(f"bra {end}")
+        self.place(otherwise)
+        self.copy(op.results, self.block(op.false_region.block))
+        self.place(end)
+
+    def wait(self, op: WaitOp) -> None:
+        ready, top = self.names.fresh(1), self.new_label("wait")
+        barrier, parity = self.names[op.barrier], self.names[op.parity]
+        attempt = f"mbarrier.try_wait.parity.shared::cta.b64 {ready}, [{barrier}], {parity}"
+        if op.error_word is None or op.code is None:
+            self.place(top)
+            self.emit(attempt, f"@!{ready} bra {top}")
+            return
+        deadline, now, end = self.names.fresh(64), self.names.fresh(64), self.new_label("ready")
+        self.emit(f"mov.u64 {deadline}, %clock64", f"add.s64 {deadline}, {deadline}, {WATCHDOG_CYCLES}")
+        self.place(top)
+        self.emit(attempt, f"@{ready} bra {end}", f"mov.u64 {now}, %clock64")
+        self.emit(f"setp.lt.u64 {ready}, {now}, {deadline}", f"@{ready} bra {top}")
+        self.emit(
+            f"st.global.b32 [{self.names[op.error_word]}+0], {op.code.value.data}", "fence.sc.sys", "trap"
+        )
+        self.place(end)
+
+    def call_vprintf(self, op: PrintOp) -> None:
+        symbol, data = f"{self.kernel.kernel_name}$text{len(self.strings)}", op.text.data.encode() + b"\0"
+        self.strings.append(
+            f".global .align 1 .b8 {symbol}[{len(data)}] = {{{', '.join(map(str, data))}}};\n"
+        )
+        self.printed_values = max(self.printed_values, len(op.values))
+        self.emit(
+            *(f"st.local.b64 [printed+{8 * i}], {self.names[value]}" for i, value in enumerate(op.values))
+        )
+        text, values, status = self.names.fresh(64), self.names.fresh(64), self.names.fresh(32)
+        self.emit(f"cvta.global.u64 {text}, {symbol}", f"cvta.local.u64 {values}, printed")
+        self.emit(f"call ({status}), vprintf, ({text}, {values})")

@@ -1,0 +1,189 @@
+"""Naming registers: leaving SSA form with as few `mov`s as possible.
+
+ptxas allocates the real registers and removes most copies itself, but it serialises a wgmma whose
+accumulators pass through a `mov` while it is in flight. So values that SSA joins with a copy (a tied
+result and its start, a yielded value and the loop's argument) share one name whenever their
+lifetimes are disjoint, which for a well-formed chain of accumulators is always.
+
+Statements are numbered in printing order, and a lifetime is a bit mask whose bit `i` says that the
+value is needed just after point `i`. Masks follow the control flow: a value that only the `else`
+branch reads is dead in the `then` branch, and one that a loop reads from outside lives throughout it.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import IntegerType
+from xdsl.ir import Block, Operation, SSAValue
+
+from ..dialects.ptx import InstructionOp
+
+PREFIXES = {1: "%p", 16: "%h", 32: "%r", 64: "%rd"}
+
+Pair = tuple[SSAValue, SSAValue]
+
+
+def bits_of(value: SSAValue) -> int:
+    assert isinstance(value.type, IntegerType)
+    return value.type.width.data
+
+
+def _span(start: int, stop: int) -> int:
+    return (1 << stop) - (1 << start)
+
+
+class _Lifetimes:
+    """Numbers a kernel's points, and collects the copies that its control flow and tied results imply."""
+
+    def __init__(self, body: Block) -> None:
+        self.point = 0
+        self.entries: dict[Operation | Block, int] = {}  # Where an op's copies run, or a block starts.
+        self.exits: dict[Operation, int] = {}  # Where an op's results become available.
+        self.extra: dict[SSAValue, int] = {}  # Points at which a value is needed beyond its plain uses.
+        self.same: list[Pair] = []
+        self.ties: list[Pair] = []
+        self.yields: list[Pair] = []
+        self.starts: list[Pair] = []
+        self._number_block(body)
+
+    def _next(self) -> int:
+        self.point += 1
+        return self.point
+
+    def _keep(self, values: Iterable[SSAValue], mask: int) -> None:
+        for value in values:
+            self.extra[value] = self.extra.get(value, 0) | mask
+
+    def _number_block(self, block: Block) -> None:
+        self.entries[block] = self._next()
+        # A wgmma reads its A registers until a wait retires its group. The last group is not committed yet.
+        groups: list[list[tuple[Sequence[SSAValue], int]]] = [[]]
+        for op in block.ops:
+            self.entries[op] = self.exits[op] = self._next()
+            if op.regions:
+                self._number_regions(op)
+            elif isinstance(op, InstructionOp):
+                sources = self._number_tied(op) if "tied" in op.properties else op.operands
+                if op.opcode.startswith("wgmma.mma_async"):
+                    groups[-1].append((sources, self.point))
+                elif op.opcode.startswith("wgmma.commit_group"):
+                    groups.append([])
+                elif op.opcode.startswith("wgmma.wait_group"):
+                    (pending,) = op.parts()[1]
+                    assert isinstance(pending, int)
+                    while len(groups) > pending + 1:
+                        self._retire(groups.pop(0))
+        for group in groups:
+            self._retire(group)
+
+    def _retire(self, group: list[tuple[Sequence[SSAValue], int]]) -> None:
+        for sources, issued in group:
+            self._keep(sources, _span(issued, self.point))
+
+    def _number_tied(self, op: InstructionOp) -> list[SSAValue]:
+        """The copies into the results come first, so the sources must outlive them."""
+        _, sources, guard, into = op.parts()
+        registers = [x for x in (*sources, guard) if isinstance(x, SSAValue)]
+        self._keep(registers, 1 << self.point)
+        self.ties += [(result, x) for result, x in zip(op.results, into) if not isinstance(x, int | str)]
+        self._next()
+        return registers
+
+    def _number_regions(self, op: Operation) -> None:
+        entry = self.point
+        ends: list[tuple[Sequence[SSAValue], int]] = []
+        for region in op.regions:
+            for block in region.blocks:
+                self._number_block(block)
+                ends.append((block.last_op.operands if block.last_op else (), self.point))
+        self.exits[op] = self._next()
+        if isinstance(op, scf.IfOp):
+            for yielded, end in ends:
+                self._copy(self.yields, op.results, yielded, end)
+        elif isinstance(op, scf.ForOp):
+            (index, *carried), ((yielded, end),) = op.body.block.args, ends
+            self._keep((index, op.ub, op.step), _span(entry, self.point))
+            self.same += zip(op.results, carried)
+            self._copy(self.starts, carried, op.iter_args, entry)
+            self._copy(self.yields, carried, yielded, end)
+        elif isinstance(op, scf.WhileOp):
+            before, after = op.before_region.block.args, op.after_region.block.args
+            ((condition, *forwarded), test), (yielded, end) = ends
+            self._keep((condition,), 1 << test)
+            self.same += zip(op.results, after)
+            self._copy(self.starts, before, op.arguments, entry)
+            self._copy(self.yields, after, forwarded, test)
+            self._copy(self.yields, before, yielded, end)
+
+    def _copy(
+        self, kind: list[Pair], targets: Sequence[SSAValue], sources: Sequence[SSAValue], at: int
+    ) -> None:
+        self._keep(targets, 1 << at)
+        kind += zip(targets, sources)
+
+    def mask(self, value: SSAValue) -> int:
+        owner = value.owner
+        home, born = (
+            (owner, self.entries[owner]) if isinstance(owner, Block) else (owner.parent, self.exits[owner])
+        )
+        mask = self.extra.get(value, 0) | 1 << born
+        for op in {use.operation for use in value.uses}:
+            until = self.entries[op]
+            while (block := op.parent) is not home:
+                parent = op.parent_op()
+                assert block is not None and parent is not None
+                if isinstance(parent, scf.IfOp):
+                    mask |= _span(self.entries[block], until)
+                else:
+                    mask |= _span(self.entries[parent], self.exits[parent])
+                op, until = parent, self.entries[parent]
+            mask |= _span(born, until)
+        return mask
+
+
+class RegisterNames:
+    """The name of each value of one kernel. Names are numbered in the order they are first asked for."""
+
+    def __init__(self, body: Block) -> None:
+        self.counts: Counter[int] = Counter()
+        self._names: dict[SSAValue, str] = {}
+        self._leaders: dict[SSAValue, SSAValue] = {}
+        lifetimes = _Lifetimes(body)
+        masks: dict[SSAValue, int] = {}
+
+        def join(first: SSAValue, second: SSAValue, always: bool) -> None:
+            first, second = self._leader(first), self._leader(second)
+            one, other = (
+                masks.get(first) or lifetimes.mask(first),
+                masks.get(second) or lifetimes.mask(second),
+            )
+            if first is not second and (always or not one & other):
+                self._leaders[second] = first
+                masks[first] = one | other
+            else:
+                masks[first], masks[second] = one, other
+
+        for pair in lifetimes.same:
+            join(*pair, always=True)
+        # A copy before a loop is the cheapest to keep, so those are tried last.
+        for pair in (*lifetimes.ties, *lifetimes.yields, *lifetimes.starts):
+            join(*pair, always=False)
+
+    def _leader(self, value: SSAValue) -> SSAValue:
+        leader = value
+        while leader in self._leaders:
+            leader = self._leaders[leader]
+        if leader is not value:
+            self._leaders[value] = leader
+        return leader
+
+    def fresh(self, bits: int) -> str:
+        self.counts[bits] += 1
+        return f"{PREFIXES[bits]}{self.counts[bits] - 1}"
+
+    def __getitem__(self, value: SSAValue) -> str:
+        leader = self._leader(value)
+        if (name := self._names.get(leader)) is None:
+            name = self._names[leader] = self.fresh(bits_of(value))
+        return name
