@@ -1,0 +1,279 @@
+"""The `async_copy` dialect: copies that go on after the op that starts them, by TMA or by `cp.async`.
+
+The tensor map is made in the host plan; the other examples stand in a `host.launch`. They use these values:
+
+    %view: !tile.view<?x?xbf16>, %i: index, %j: index, %slot: i32,
+    %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %full: !mbarrier.row
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from xdsl.dialects.builtin import IndexType, UnitAttr, i32
+from xdsl.ir import Dialect, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    irdl_attr_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import MemoryWriteEffect, NoMemoryEffect
+
+from ..hardware.architectures import MAX_BOX_EXTENT, MAX_MAP_RANK
+from ..hardware.shared_layout import PANEL_WIDTHS
+from .definition import Number, Op, Word, define, flag, require, require_choice
+from .mbarrier import BarrierOp, BarriersType
+from .tile import CopyOp, SharedType, ViewType, format_of
+from .tile.memory import WINDOW
+from .tile.types import Shaped
+from .warp import OrderingOp, launch_of, role_of
+
+GROUPS = ("stores", "fetches")
+
+
+@irdl_attr_definition
+class MapType(Shaped[int, None]):
+    """A tensor map, with the shape of the box that one copy moves. A row of the box fills one panel.
+
+    !async_copy.map<1x128x64xbf16>
+    """
+
+    name = "async_copy.map"
+
+    @property
+    def width(self) -> int:
+        """The bytes in a row of the box, which is also the width of its swizzle (16 meaning none)."""
+        return self.shape[-1] * format_of(self).bytes
+
+    @property
+    def rows(self) -> int:
+        return prod(self.shape[:-1])
+
+    def verify(self) -> None:
+        self.verify_tile()
+        require(self.rank <= MAX_MAP_RANK, f"a tensor map has at most {MAX_MAP_RANK} axes")
+        require(max(self.shape) <= MAX_BOX_EXTENT, f"a box's extents are at most {MAX_BOX_EXTENT}")
+        require(
+            self.width in PANEL_WIDTHS, f"a box's rows have one of {PANEL_WIDTHS} bytes, not {self.width}"
+        )
+
+
+@define
+class TensorMapOp(Op):
+    """Describe a view to TMA, in the host plan. The view must fit `align 16` with its last axis as the unit.
+
+    %map = async_copy.tensor_map %view : !async_copy.map<16x64xbf16>
+    """
+
+    name = "async_copy.tensor_map"
+    view = operand_def(ViewType)
+    result = result_def(MapType)
+    traits = traits_def(NoMemoryEffect())
+    assembly_format = "$view `:` type($result)"
+
+    def __init__(self, view: SSAValue, box: Sequence[int]) -> None:
+        super().__init__(operands=[view], result_types=[MapType(box, ViewType.of(view).element)])
+
+    def verify_(self) -> None:
+        view, map = ViewType.of(self.view), MapType.of(self.result)
+        require(
+            (view.rank, view.element) == (map.rank, map.element), "needs a box of its view's rank and format"
+        )
+
+
+class BoxOp(Op):
+    """One TMA instruction: the box of `map` at `at`, and the rows of one panel from the element `origin`.
+
+    The last coordinate is a multiple of 16 bytes, and the rows start at a multiple of 128 bytes.
+    Coordinates are cut to 32 bits.
+    """
+
+    map = operand_def(MapType)
+    at = var_operand_def(IndexType)
+    shared = operand_def(SharedType)
+    origin = var_operand_def(IndexType)
+    traits = traits_def(MemoryWriteEffect())
+
+    def verify_box(self, boxes: int = 1) -> None:
+        map, tile = MapType.of(self.map), SharedType.of(self.shared)
+        require(len(self.at) == map.rank, f"has {len(self.at)} coordinates for a map with {map.rank} axes")
+        require(tile.element == map.element, f"needs a shared tile of {map.element}")
+        require(
+            tile.panels and tile.panels.width == map.width,
+            f"needs a shared tile in panels of {map.width} bytes",
+        )
+        require(len(self.origin) == 2, "needs two coordinates in the shared tile")
+        rows = tile.shape[1 - tile.minor]
+        require(map.rows * boxes <= rows, f"moves {map.rows * boxes} rows, and a panel has {rows}")
+
+
+@define
+class LoadOp(BoxOp):
+    """One thread starts a TMA load. What is outside the view lands as zeros; the barrier gets the whole box.
+
+    A `multicast` lands at the same place in every block of the cluster, and signals the barrier of each.
+
+        async_copy.load %map[%i, %j] into %shared[%i, %j] signal %full[%slot]
+    """
+
+    name = "async_copy.load"
+    barriers = operand_def(BarriersType)
+    slot = operand_def(i32)
+    multicast = opt_prop_def(UnitAttr)
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    assembly_format = "$map `[` $at `]` `into` $shared `[` $origin `]` `signal` $barriers `[` $slot `]` (`multicast` $multicast^)?"
+
+    def __init__(
+        self,
+        map: SSAValue,
+        at: Sequence[SSAValue],
+        shared: SSAValue,
+        origin: Sequence[SSAValue],
+        barriers: SSAValue,
+        slot: SSAValue,
+        multicast: bool = False,
+    ) -> None:
+        operands = [map, at, shared, origin, barriers, slot]
+        super().__init__(operands=operands, properties={"multicast": flag(multicast)})
+
+    def verify_(self) -> None:
+        self.verify_box()
+        clustered = launch_of(self).cluster_size > 1
+        require(clustered or not self.multicast, "can multicast only in a launch with a cluster")
+
+
+@define
+class StoreOp(BoxOp):
+    """One thread starts a TMA store, which skips what is past the view. No coordinate may be negative.
+
+    With `banded`, one thread of every warp starts one: warp w moves the box that lies w boxes further along
+    the rows, both in the panel and along the map's last axis but one.
+
+        async_copy.store %shared[%i, %j] into %map[%i, %j]
+    """
+
+    name = "async_copy.store"
+    banded = opt_prop_def(UnitAttr)
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    assembly_format = "$shared `[` $origin `]` `into` $map `[` $at `]` (`banded` $banded^)?"
+
+    def __init__(
+        self,
+        shared: SSAValue,
+        origin: Sequence[SSAValue],
+        map: SSAValue,
+        at: Sequence[SSAValue],
+        banded: bool = False,
+    ) -> None:
+        super().__init__(operands=[map, at, shared, origin], properties={"banded": flag(banded)})
+
+    def verify_(self) -> None:
+        self.verify_box(role_of(self).warps.data if self.banded else 1)
+        box = MapType.of(self.map)
+        stacked = box.rank > 1 and box.rows == box.shape[-2]
+        require(
+            stacked or not self.banded, "is banded, so its box's rows must lie along the last axis but one"
+        )
+
+
+@define
+class FetchOp(CopyOp):
+    """Start `tile.fetch` with `cp.async`, in pieces of so many bytes.
+
+    The view must fit that alignment, with its unit axis along the shared tile's minor axis, and the window
+    must start at a multiple of it.
+
+        async_copy.fetch %view[%i, %j] axes [0, 1] into %shared pieces 8
+    """
+
+    name = "async_copy.fetch"
+    pieces = prop_def(Number)
+    assembly_format = f"{WINDOW} `into` $shared `pieces` $pieces"
+
+    def __init__(
+        self, view: SSAValue, at: Sequence[SSAValue], axes: Sequence[int], shared: SSAValue, pieces: int
+    ) -> None:
+        super().__init__(view, at, axes, shared)
+        self.pieces = Number(pieces)
+
+    def verify_(self) -> None:
+        super().verify_()
+        tile, pieces = SharedType.of(self.shared), self.pieces.data
+        size = format_of(tile).bytes
+        whole = pieces in (4, 8, 16) and pieces >= size and tile.shape[tile.minor] * size % pieces == 0
+        require(whole, "needs pieces of 4, 8 or 16 bytes that hold whole elements and divide the tile's rows")
+
+
+@define
+class ArriveOp(BarrierOp):
+    """Every thread arrives at the barrier once its earlier `async_copy.fetch` pieces have landed.
+
+    async_copy.arrive %full[%slot]
+    """
+
+    name = "async_copy.arrive"
+    slot = operand_def(i32)
+    assembly_format = "$barriers `[` $slot `]`"
+
+    def __init__(self, barriers: SSAValue, slot: SSAValue) -> None:
+        super().__init__(operands=[barriers, slot])
+
+
+class GroupOp(Op):
+    kind = prop_def(Word)
+    traits = traits_def(MemoryWriteEffect())
+
+    def verify_(self) -> None:
+        require_choice(self.kind, GROUPS)
+        launch_of(self)
+
+
+@define
+class CommitOp(GroupOp):
+    """Every thread closes a group of the `stores` or `fetches` that it has started. It may be empty.
+
+    async_copy.commit stores
+    """
+
+    name = "async_copy.commit"
+    assembly_format = "$kind"
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(properties={"kind": Word(kind)})
+
+
+@define
+class WaitOp(GroupOp):
+    """Every thread waits for all its groups but the latest `pending`. It takes a `warp.sync` to tell others.
+
+    Fetches have then landed. Stores have read their shared memory, and reach global memory by the end
+    of the kernel.
+
+        async_copy.wait stores pending 1
+    """
+
+    name = "async_copy.wait"
+    pending = prop_def(Number)
+    assembly_format = "$kind `pending` $pending"
+
+    def __init__(self, kind: str, pending: int) -> None:
+        super().__init__(properties={"kind": Word(kind), "pending": Number(pending)})
+
+
+@define
+class FenceOp(OrderingOp):
+    """The proxy fence. It must lie between a thread's write to shared memory and a read by TMA or wgmma.
+
+    async_copy.fence
+    """
+
+    name = "async_copy.fence"
+
+
+AsyncCopy = Dialect(
+    "async_copy", [TensorMapOp, LoadOp, StoreOp, FetchOp, ArriveOp, CommitOp, WaitOp, FenceOp], [MapType]
+)

@@ -1,0 +1,101 @@
+"""The `channel` dialect: a ring of slots handed back and forth between two roles.
+
+A channel says who owns a slot, and nothing of barriers or phases: `channel-lower` derives those.
+The examples stand in a `host.launch` and use this value:
+
+    %ring: !tile.shared<64x64xbf16, panels 128 along 1>
+"""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import StringAttr, i32
+from xdsl.ir import Dialect, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.irdl import irdl_attr_definition, operand_def, prop_def, result_def, traits_def, var_operand_def
+from xdsl.traits import MemoryAllocEffect, MemoryWriteEffect
+
+from .definition import Number, Op, Word, define, require, require_choice
+from .host import LaunchOp
+from .tile import SharedType
+
+SIDES = ("producer", "consumer")
+
+
+@irdl_attr_definition
+class RingType(ParametrizedAttribute, TypeAttribute):
+    """A channel."""
+
+    name = "channel.ring"
+
+
+@define
+class CreateOp(Op):
+    """A channel that guards the slots of some buffers. At first the producer can have them all.
+
+    %tiles = channel.create "tiles" depth 4 over (%ring)
+    """
+
+    name = "channel.create"
+    label = prop_def(StringAttr)
+    depth = prop_def(Number)
+    buffers = var_operand_def(SharedType)
+    result = result_def(RingType)
+    traits = traits_def(MemoryAllocEffect())
+    assembly_format = "$label `depth` $depth `over` ` ` `(` $buffers `)`"
+
+    def __init__(self, label: str, depth: int, buffers: Sequence[SSAValue]) -> None:
+        properties = {"label": StringAttr(label), "depth": Number(depth)}
+        super().__init__(operands=[buffers], result_types=[RingType()], properties=properties)
+
+    def verify_(self) -> None:
+        require(isinstance(self.parent_op(), LaunchOp), "must stand directly in a host.launch")
+        require(self.depth.data > 0, "needs a depth of at least 1")
+
+
+class HandoverOp(Op):
+    channel = operand_def(RingType)
+    side = prop_def(Word)
+    traits = traits_def(MemoryWriteEffect())
+
+    @property
+    def creation(self) -> CreateOp:
+        owner = self.channel.owner
+        require(isinstance(owner, CreateOp), "needs the result of a channel.create")
+        assert isinstance(owner, CreateOp)
+        return owner
+
+    def verify_(self) -> None:
+        require_choice(self.side, SIDES)
+        _ = self.creation
+
+
+@define
+class AcquireOp(HandoverOp):
+    """Wait until the other side has released this side's next slot, and give its number.
+
+    %slot = channel.acquire %tiles as producer
+    """
+
+    name = "channel.acquire"
+    result = result_def(i32)
+    assembly_format = "$channel `as` $side"
+
+    def __init__(self, channel: SSAValue, side: str) -> None:
+        super().__init__(operands=[channel], result_types=[i32], properties={"side": Word(side)})
+
+
+@define
+class ReleaseOp(HandoverOp):
+    """Hand a slot to the other side, with all that this role did to it. Slots go back in the order they came.
+
+    channel.release %tiles[%slot] as producer
+    """
+
+    name = "channel.release"
+    slot = operand_def(i32)
+    assembly_format = "$channel `[` $slot `]` `as` $side"
+
+    def __init__(self, channel: SSAValue, slot: SSAValue, side: str) -> None:
+        super().__init__(operands=[channel, slot], properties={"side": Word(side)})
+
+
+Channel = Dialect("channel", [CreateOp, AcquireOp, ReleaseOp], [RingType])

@@ -1,0 +1,175 @@
+"""The `host` dialect: what the host plan does besides arithmetic on scalars and views.
+
+The examples use these values:
+
+    %view: !tile.view<?x?xbf16>, %rows: index
+"""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import (
+    DenseIntOrFPElementsAttr,
+    IndexType,
+    StringAttr,
+    UnitAttr,
+    i1,
+)
+from xdsl.ir import Block, Dialect, Region, SSAValue
+from xdsl.irdl import operand_def, opt_prop_def, prop_def, region_def, result_def, traits_def, var_operand_def
+from xdsl.traits import MemoryAllocEffect, MemoryWriteEffect, NoTerminator, Pure
+
+from ..hardware.architectures import MAX_WARPS
+from .definition import Number, Op, define, flag, number, number_or, require
+from .tile import GridOp, ViewType
+from .tile.views import ViewClaim
+
+
+@define
+class AllocOp(Op):
+    """A new dense, row-major array aligned to 256 bytes, with an operand for each `?`. It holds junk or zeros.
+
+    %out = host.alloc (%rows) : !tile.view<?x128xf32>
+    """
+
+    name = "host.alloc"
+    sizes = var_operand_def(IndexType)
+    zeroed = opt_prop_def(UnitAttr)
+    result = result_def(ViewType)
+    traits = traits_def(MemoryAllocEffect())
+    assembly_format = "` ` `(` $sizes `)` (`zeroed` $zeroed^)? `:` type($result)"
+
+    def __init__(self, type: ViewType, sizes: Sequence[SSAValue] = (), zeroed: bool = False) -> None:
+        super().__init__(operands=[sizes], result_types=[type], properties={"zeroed": flag(zeroed)})
+
+    def verify_(self) -> None:
+        unknown = ViewType.of(self.result).shape.count(None)
+        require(len(self.sizes) == unknown, f"needs {unknown} sizes, one for each `?`")
+
+
+@define
+class ConstantOp(Op):
+    """A read-only array laid out like a new one, and sent to the device once.
+
+    %weights = host.constant dense<[1.0, 2.0]> : tensor<2xf32> -> !tile.view<2xf32>
+    """
+
+    name = "host.constant"
+    value = prop_def(DenseIntOrFPElementsAttr)
+    result = result_def(ViewType)
+    traits = traits_def(Pure())
+    assembly_format = "$value `->` type($result)"
+
+    def __init__(self, value: DenseIntOrFPElementsAttr) -> None:
+        type = ViewType(value.get_shape(), value.get_element_type())
+        super().__init__(result_types=[type], properties={"value": value})
+
+    def verify_(self) -> None:
+        type = ViewType(self.value.get_shape(), self.value.get_element_type())
+        require(self.result.type == type, f"gives {type}")
+
+
+@define
+class FitsOp(ViewClaim):
+    """Whether `tile.assume` with the same words would hold.
+
+    %aligned = host.fits %view unit 1 align 16
+    """
+
+    name = "host.fits"
+    result = result_def(i1)
+    traits = traits_def(Pure())
+    assembly_format = "$view (`unit` $unit^)? `align` $align"
+
+    def __init__(self, view: SSAValue, unit: int | None, align: int) -> None:
+        properties = {"unit": number(unit), "align": Number(align)}
+        super().__init__(operands=[view], result_types=[i1], properties=properties)
+
+
+@define
+class AssertOp(Op):
+    """Refuse the call's arguments unless the condition holds.
+
+    host.assert %aligned, "the rows must start at multiples of 16 bytes"
+    """
+
+    name = "host.assert"
+    condition = operand_def(i1)
+    message = prop_def(StringAttr)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$condition `,` $message"
+
+    def __init__(self, condition: SSAValue, message: str) -> None:
+        super().__init__(operands=[condition], properties={"message": StringAttr(message)})
+
+
+@define
+class ProcessorsOp(Op):
+    """How many multiprocessors the device has.
+
+    %processors = host.processors
+    """
+
+    name = "host.processors"
+    result = result_def(IndexType)
+    traits = traits_def(Pure())
+    assembly_format = ""
+
+    def __init__(self) -> None:
+        super().__init__(result_types=[IndexType()])
+
+
+@define
+class LaunchOp(Op):
+    """A kernel at the `async` level: every warp of each block runs the body. Zero blocks is no launch.
+
+    It uses the plan's scalars, views and tensor maps. `cluster` divides the number of blocks. `stages` is a
+    wish for the passes that make its channels, and `shared` the bytes of shared memory once allocated.
+
+        host.launch "copy" blocks %processors warps 4 cluster 2 {
+        }
+    """
+
+    name = "host.launch"
+    label = prop_def(StringAttr)
+    blocks = operand_def(IndexType)
+    warps = prop_def(Number)
+    cluster = opt_prop_def(Number)
+    stages = opt_prop_def(Number)
+    shared = opt_prop_def(Number)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+    assembly_format = (
+        "$label `blocks` $blocks `warps` $warps (`cluster` $cluster^)? (`stages` $stages^)? "
+        "(`shared` $shared^)? attr-dict-with-keyword custom<Body>($body)"
+    )
+
+    def __init__(
+        self, label: str, blocks: SSAValue, warps: int, cluster: int = 1, stages: int | None = None
+    ) -> None:
+        properties = {
+            "label": StringAttr(label),
+            "warps": Number(warps),
+            "cluster": Number(cluster) if cluster != 1 else None,
+            "stages": number(stages),
+        }
+        super().__init__(operands=[blocks], regions=[Region(Block())], properties=properties)
+
+    @property
+    def cluster_size(self) -> int:
+        return number_or(self.cluster, 1)
+
+    def verify_(self) -> None:
+        require(
+            0 < self.warps.data <= MAX_WARPS, f"has {self.warps.data} warps; a block has 1 to {MAX_WARPS}"
+        )
+        require(
+            self.cluster_size > 0 and number_or(self.stages, 1) > 0, "needs a positive cluster and stages"
+        )
+        require(not self.body.block.args, "takes no block arguments; use the plan's values directly")
+        require(
+            not any(isinstance(op, LaunchOp | GridOp) for op in self.body.walk()),
+            "cannot hold another kernel",
+        )
+
+
+Host = Dialect("host", [AllocOp, ConstantOp, FitsOp, AssertOp, ProcessorsOp, LaunchOp])

@@ -1,0 +1,58 @@
+"""The four levels, and what a module says about itself."""
+
+from typing import Literal, get_args
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+
+from ..hardware.architectures import DEFAULT_ARCHITECTURE, Architecture, architecture
+from .location import refuse
+from .tile import ViewType
+
+Level = Literal["graph", "tile", "async", "ptx"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+ARCH = "warploom.arch"  # The module's target, once one is chosen.
+EXACT = "warploom.exact"  # Present when the liberties that `exact=True` forbids are forbidden.
+
+
+def level_of(module: ModuleOp) -> Level:
+    """The lowest level of which the module has a trace."""
+    names = {op.name for op in module.walk()}
+    dialects = {name.partition(".")[0] for name in names}
+    if "ptx" in dialects:
+        return "ptx"
+    if "host.launch" in names:
+        return "async"
+    signatures = (op.function_type for op in module.ops if isinstance(op, FuncOp))
+    has_views = any(isinstance(type, ViewType) for signature in signatures for type in signature.inputs)
+    return "tile" if has_views or dialects & {"tile", "host"} else "graph"
+
+
+def entry_of(module: ModuleOp, name: str | None = None) -> FuncOp:
+    """The function to run: the one named, or else the only public one."""
+    functions = {
+        op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp) and not op.is_declaration
+    }
+    public = [key for key, op in functions.items() if op.sym_visibility != StringAttr("private")]
+    if name is None and len(public) == 1:
+        return functions[public[0]]
+    if name in functions:
+        return functions[name]
+    if not public:
+        raise refuse(module, "the module has no public function to run; add a func.func with a body")
+    problem = "several public functions" if name is None else f"no function named {name!r}"
+    raise refuse(module, f"the module has {problem}; choose an entry from {', '.join(public)}")
+
+
+def architecture_of(op: Operation) -> Architecture:
+    """The target of the module around `op`."""
+    top = op.get_toplevel_object()
+    name = top.attributes.get(ARCH) if isinstance(top, Operation) else None
+    return architecture(name.data if isinstance(name, StringAttr) else DEFAULT_ARCHITECTURE)
+
+
+def is_exact(op: Operation) -> bool:
+    top = op.get_toplevel_object()
+    return isinstance(top, Operation) and EXACT in top.attributes

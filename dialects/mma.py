@@ -1,0 +1,169 @@
+"""The `mma` dialect: the tensor cores. Issuing a product and waiting for it are separate ops.
+
+The examples stand in a `host.launch` of 4 warps and use these values:
+
+    %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %sum: !tile.reg<64x64xf32>
+"""
+
+from xdsl.dialects.builtin import f32
+from xdsl.ir import Attribute, Dialect, SSAValue
+from xdsl.irdl import irdl_attr_definition, operand_def, opt_operand_def, prop_def, result_def, traits_def
+from xdsl.traits import MemoryWriteEffect, Pure
+
+from ..hardware import wgmma
+from ..hardware.architectures import WARPGROUP
+from .definition import Number, Op, define, require
+from .tile import RegType, SharedType, format_of, shape_of
+from .tile.compute import verify_product
+from .tile.types import Shaped
+from .warp import OrderingOp, RoleOp, launch_of, role_of
+
+
+@irdl_attr_definition
+class DescriptorType(Shaped[int, None]):
+    """A shared tile as the tensor cores address it.
+
+    !mma.descriptor<128x64xbf16>
+    """
+
+    name = "mma.descriptor"
+
+    def verify(self) -> None:
+        self.verify_tile()
+
+
+@define
+class DescriptorOp(Op):
+    """Describe a shared tile in panels, along either axis, to the tensor cores.
+
+    %operand = mma.descriptor %shared : !mma.descriptor<64x64xbf16>
+    """
+
+    name = "mma.descriptor"
+    shared = operand_def(SharedType)
+    result = result_def(DescriptorType)
+    traits = traits_def(Pure())
+    assembly_format = "$shared `:` type($result)"
+
+    def __init__(self, shared: SSAValue) -> None:
+        tile = SharedType.of(shared)
+        super().__init__(operands=[shared], result_types=[DescriptorType(tile.shape, tile.element)])
+
+    def verify_(self) -> None:
+        tile = SharedType.of(self.shared)
+        require(tile.panels, "needs a shared tile in panels, such as `panels 128 along 1`")
+        require(
+            self.result.type == DescriptorType(tile.shape, tile.element), "keeps the tile's shape and format"
+        )
+
+
+@define
+class FenceOp(OrderingOp):
+    """Order earlier accesses to registers before the products that follow. The first product needs one too.
+
+    mma.fence
+    """
+
+    name = "mma.fence"
+
+
+def _stored(operand: SSAValue) -> Attribute:
+    return operand.owner.shared.type if isinstance(operand.owner, DescriptorOp) else operand.type
+
+
+@define
+class WgmmaOp(Op):
+    """Start `left @ right`, plus the accumulator if there is one. The role's warpgroups share the work.
+
+    The result, the accumulator and the operands are in flight until an `mma.wait` covers this op's group.
+    Until then the result may only be carried, or be the accumulator of another product, which updates
+    it in place. The left operand may be in registers.
+
+        %issued = mma.wgmma %operand, %operand plus %sum : !tile.reg<64x64xf32>
+    """
+
+    name = "mma.wgmma"
+    left = operand_def(DescriptorType | RegType)
+    right = operand_def(DescriptorType)
+    accumulator = opt_operand_def(RegType)
+    result = result_def(RegType)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$left `,` $right (`plus` $accumulator^)? `:` type($result)"
+
+    def __init__(self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None = None) -> None:
+        shape = (shape_of(_stored(left))[0], shape_of(_stored(right))[1])
+        type = accumulator.type if accumulator else RegType(shape, f32)
+        super().__init__(operands=[left, right, accumulator], result_types=[type])
+
+    @property
+    def split(self) -> wgmma.Split:
+        m, n = RegType.of(self.result).shape
+        warps = role_of(self).warps.data
+        split = wgmma.split(m, n, warps)
+        require(
+            split,
+            f"cannot share {m}x{n} among {warps} warps: each {WARPGROUP} take a multiple of {wgmma.ROWS} rows, "
+            f"and a multiple of {wgmma.COLUMN_STEP} columns up to {wgmma.MAX_COLUMNS}",
+        )
+        assert split is not None
+        return split
+
+    def verify_(self) -> None:
+        for operand in (self.left, self.right):
+            direct = isinstance(operand.type, RegType) or isinstance(operand.owner, DescriptorOp)
+            require(
+                direct, "needs its descriptors straight from mma.descriptor; carry the slot number instead"
+            )
+        left = _stored(self.left)
+        verify_product(left, _stored(self.right), self.accumulator, self.result.type)
+        format, depth, result = format_of(left), shape_of(left)[1], RegType.of(self.result)
+        valid = format.name in wgmma.OPERAND_FORMATS and format_of(result).name == wgmma.ACCUMULATOR_FORMAT
+        require(valid, f"multiplies {' or '.join(wgmma.OPERAND_FORMATS)} into {wgmma.ACCUMULATOR_FORMAT}")
+        require(
+            depth * format.bytes % wgmma.DEPTH_BYTES == 0,
+            f"needs a multiple of {wgmma.DEPTH_BYTES} bytes of K",
+        )
+        role, split = role_of(self), self.split
+        whole = not isinstance(role, RoleOp) or (role.first_warp % WARPGROUP == 0 and not role.single)
+        require(whole, f"needs a role that starts at a multiple of {WARPGROUP} warps and is not `single`")
+        require(result.layout in (None, split.layout), f"gives the layout <{split.layout}>")
+        if isinstance(left, RegType):
+            layout = split.left_operand(depth)
+            require(left.layout in (None, layout), f"needs its left operand in the layout <{layout}>")
+        right = _stored(self.right)
+        assert isinstance(right, SharedType) and right.panels
+        if split.column_groups > 1 and right.minor == 1:
+            whole_panels = split.columns * format.bytes % right.panels.width == 0
+            require(whole_panels, "needs each warpgroup's columns to be whole panels; use narrower panels")
+
+
+@define
+class CommitOp(OrderingOp):
+    """Close a group of the products started since the last commit.
+
+    mma.commit
+    """
+
+    name = "mma.commit"
+
+
+@define
+class WaitOp(Op):
+    """Each warp waits for its part of all the groups but the latest `pending`.
+
+    mma.wait pending 1
+    """
+
+    name = "mma.wait"
+    pending = prop_def(Number)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "`pending` $pending"
+
+    def __init__(self, pending: int) -> None:
+        super().__init__(properties={"pending": Number(pending)})
+
+    def verify_(self) -> None:
+        launch_of(self)
+
+
+MMA = Dialect("mma", [DescriptorOp, FenceOp, WgmmaOp, CommitOp, WaitOp], [DescriptorType])

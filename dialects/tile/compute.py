@@ -1,0 +1,282 @@
+"""Ops that compute on tiles in registers."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import i1, i32
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.irdl import (
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import MemoryReadEffect, Pure
+
+from ..definition import Number, Op, Word, define, number_or, require, require_choice
+from .functions import COMBINERS, COMPARISONS, FUNCTIONS, INTEGERS, UPSTREAM_CONVERSIONS, upstream_function
+from .types import RegType, SharedType, element_of, format_of, is_scalar, shape_of, with_element
+
+
+class UnaryOp(Op):
+    """A pure op with one operand, whose result type says the rest."""
+
+    source = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "$source `:` type($result)"
+
+    def __init__(self, source: SSAValue, type: Attribute) -> None:
+        super().__init__(operands=[source], result_types=[type])
+
+
+@define
+class SplatOp(UnaryOp):
+    """A tile whose every element is one scalar.
+
+    %zeros = tile.splat %zero : !tile.reg<64x64xf32>
+    """
+
+    name = "tile.splat"
+
+    def verify_(self) -> None:
+        element = RegType.of(self.result).element
+        require(self.source.type == element, f"needs a scalar {element}, not {self.source.type}")
+
+
+@define
+class IotaOp(Op):
+    """Each element's own coordinate along one axis.
+
+    %columns = tile.iota 1 : !tile.reg<64x64xi32>
+    """
+
+    name = "tile.iota"
+    axis = prop_def(Number)
+    result = result_def(RegType)
+    traits = traits_def(Pure())
+    assembly_format = "$axis `:` type($result)"
+
+    def __init__(self, shape: Sequence[int], axis: int) -> None:
+        super().__init__(result_types=[RegType(shape, i32)], properties={"axis": Number(axis)})
+
+    def verify_(self) -> None:
+        type = RegType.of(self.result)
+        require(self.axis.data < type.rank, f"needs an axis below {type.rank}")
+        require(type.element == i32, "gives i32; use tile.convert for another format")
+
+
+def _elementwise_type(function: str, operands: Sequence[SSAValue]) -> Attribute:
+    widest = next((x.type for x in operands if isinstance(x.type, RegType)), operands[-1].type)
+    return with_element(widest, i1 if function in COMPARISONS else element_of(operands[-1].type))
+
+
+@define
+class ElementwiseOp(Op):
+    """Apply a function to each element. Operands are tiles of one shape and layout, or scalars.
+
+    All share a format, but for the i1 condition of `select`. Comparisons give i1.
+
+        %shifted = tile.elementwise add %zeros, %zero : !tile.reg<64x64xf32>
+    """
+
+    name = "tile.elementwise"
+    function = prop_def(Word)
+    arguments = var_operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "$function $arguments `:` type($result)"
+
+    def __init__(self, function: str, *arguments: SSAValue) -> None:
+        type = _elementwise_type(function, arguments)
+        super().__init__(operands=[arguments], result_types=[type], properties={"function": Word(function)})
+
+    def verify_(self) -> None:
+        require_choice(self.function, FUNCTIONS)
+        name, types = self.function.data, self.operand_types
+        arity, kinds = FUNCTIONS[name]
+        require(len(types) == arity, f"`{name}` takes {arity} operands, not {len(types)}")
+        format = format_of(types[-1])
+        require(
+            format.kind in kinds,
+            f"has no `{name}` on {format.name}; convert to a {' or '.join(kinds)} format",
+        )
+        result = _elementwise_type(name, self.operands)
+        for position, type in enumerate(types):
+            element = i1 if (name, position) == ("select", 0) else element_of(types[-1])
+            if type != element and type != (wanted := with_element(result, element)):
+                require(False, f"needs {wanted} as operand {position}, not {type}; convert or broadcast it")
+        require(self.result.type == result, f"gives {result}")
+
+
+@define
+class ConvertOp(UnaryOp):
+    """Change the format of a tile or a scalar.
+
+    Floats round to nearest, ties to even; fp8 saturates at its largest finite value. A float becomes an
+    integer by truncation, saturating, with NaN as 0. Integers wrap. Anything but 0 is true, and true is 1.
+
+        %narrow = tile.convert %shifted : !tile.reg<64x64xbf16>
+    """
+
+    name = "tile.convert"
+
+    def verify_(self) -> None:
+        format_of(self.source.type), format_of(self.result.type)  # pyright: ignore[reportUnusedExpression]
+        kept = with_element(self.source.type, element_of(self.result.type)) == self.result.type
+        require(kept and (is_scalar(self.source.type) or RegType.of(self.source)), "changes only the format")
+
+
+@define
+class BitcastOp(UnaryOp):
+    """Read the same bits as another format of the same size.
+
+    %bits = tile.bitcast %shifted : !tile.reg<64x64xi32>
+    """
+
+    name = "tile.bitcast"
+
+    def verify_(self) -> None:
+        ConvertOp.verify_(self)  # pyright: ignore[reportArgumentType]
+        source, result = format_of(self.source.type), format_of(self.result.type)
+        require(
+            source.bytes == result.bytes, f"needs formats of one size, not {source.name} and {result.name}"
+        )
+        require("bool" not in (source.kind, result.kind), "has no bits to take from an i1; use tile.convert")
+
+
+def function_of(op: Operation) -> str | None:
+    """What an elementwise op of any dialect computes: one of FUNCTIONS, `convert` or `bitcast`."""
+    if isinstance(op, ElementwiseOp):
+        return op.function.data
+    if isinstance(op, BitcastOp) or op.name == "arith.bitcast":
+        return "bitcast"
+    if isinstance(op, ConvertOp):
+        return "convert"
+    if op.name in UPSTREAM_CONVERSIONS:
+        return None if i1 in (op.operands[0].type, op.results[0].type) else "convert"
+    function = upstream_function(op)
+    on_bools = function is not None and op.operands[-1].type == i1  # Upstream reads true as -1.
+    return None if on_bools and function not in ("and", "or", "xor", "eq", "ne", "select") else function
+
+
+class FoldOp(Op):
+    function = prop_def(Word)
+    source = operand_def(RegType)
+    axis = prop_def(Number)
+    result = result_def(RegType)
+    traits = traits_def(Pure())
+
+    def verify_fold(self, extent: int | None) -> None:
+        require_choice(self.function, COMBINERS)
+        source, result, axis = RegType.of(self.source), RegType.of(self.result), self.axis.data
+        format = format_of(source)
+        require(
+            format.kind in FUNCTIONS[self.function.data].kinds,
+            f"has no `{self.function.data}` on {format.name}",
+        )
+        require(axis < source.rank, f"needs an axis below {source.rank}")
+        shape = (*source.shape[:axis], extent or source.shape[axis], *source.shape[axis + 1 :])
+        require(
+            (result.shape, result.element) == (shape, source.element),
+            f"gives {RegType(shape, source.element)}",
+        )
+
+
+@define
+class ReduceOp(FoldOp):
+    """Fold one axis, in any order, leaving it with extent 1.
+
+    With `groups G every S` it leaves G partial results instead: element j joins number j / S % G. That
+    spares one digit of a layout from the fold. At the `async` level no warp digit is left to fold.
+
+        %sums = tile.reduce add %shifted axis 1 : !tile.reg<64x1xf32>
+    """
+
+    name = "tile.reduce"
+    groups = opt_prop_def(Number)
+    every = opt_prop_def(Number)
+    assembly_format = "$function $source `axis` $axis (`groups` $groups^ `every` $every)? `:` type($result)"
+
+    def __init__(self, function: str, source: SSAValue, axis: int, groups: int = 1, every: int = 1) -> None:
+        type = RegType.of(source)
+        shape = (*type.shape[:axis], groups, *type.shape[axis + 1 :])
+        properties: dict[str, Attribute] = {"function": Word(function), "axis": Number(axis)}
+        if groups > 1:
+            properties |= {"groups": Number(groups), "every": Number(every)}
+        super().__init__(
+            operands=[source], result_types=[RegType(shape, type.element)], properties=properties
+        )
+
+    def verify_(self) -> None:
+        require(number_or(self.groups, 1) and number_or(self.every, 1), "needs positive `groups` and `every`")
+        self.verify_fold(number_or(self.groups, 1))
+
+
+@define
+class ScanOp(FoldOp):
+    """The running fold along one axis, each element included in its own.
+
+    %running = tile.scan add %shifted axis 1 : !tile.reg<64x64xf32>
+    """
+
+    name = "tile.scan"
+    assembly_format = "$function $source `axis` $axis `:` type($result)"
+
+    def __init__(self, function: str, source: SSAValue, axis: int) -> None:
+        properties = {"function": Word(function), "axis": Number(axis)}
+        super().__init__(operands=[source], result_types=[source.type], properties=properties)
+
+    def verify_(self) -> None:
+        self.verify_fold(None)
+
+
+def verify_product(
+    left: Attribute, right: Attribute, accumulator: SSAValue | None, result: Attribute
+) -> None:
+    """The rules that every kind of matrix product shares."""
+    shapes = [shape_of(type) for type in (left, right, result)]
+    require(all(len(shape) == 2 for shape in shapes), "needs tiles with two axes")
+    (m, k), (depth, n), _ = shapes
+    require(k == depth, f"multiplies {m}x{k} by {depth}x{n}; the inner extents must agree")
+    require(shapes[2] == (m, n), f"gives a {m}x{n} tile")
+    require(element_of(left) == element_of(right), "needs operands of one format; convert one of them")
+    require(
+        not accumulator or accumulator.type == result, f"needs an accumulator of its result's type, {result}"
+    )
+
+
+@define
+class MatmulOp(Op):
+    """`left @ right`, plus the accumulator if there is one, computed in the result's format.
+
+    Operands are register or shared tiles. The result is f32 or f64 for floats and 32 or 64 bits for integers.
+
+        %product = tile.matmul %narrow, %narrow plus %zeros : !tile.reg<64x64xf32>
+    """
+
+    name = "tile.matmul"
+    left = operand_def(RegType | SharedType)
+    right = operand_def(RegType | SharedType)
+    accumulator = opt_operand_def(RegType)
+    result = result_def(RegType)
+    traits = traits_def(MemoryReadEffect())
+    assembly_format = "$left `,` $right (`plus` $accumulator^)? `:` type($result)"
+
+    def __init__(
+        self, left: SSAValue, right: SSAValue, element: Attribute, accumulator: SSAValue | None = None
+    ) -> None:
+        shape = (shape_of(left.type)[0], shape_of(right.type)[-1])
+        type = accumulator.type if accumulator else RegType(shape, element)
+        super().__init__(operands=[left, right, accumulator], result_types=[type])
+
+    def verify_(self) -> None:
+        verify_product(self.left.type, self.right.type, self.accumulator, self.result.type)
+        operand, result = format_of(self.left.type), format_of(self.result.type)
+        alike = operand.kind in INTEGERS if result.kind in INTEGERS else operand.is_float and result.is_float
+        require(
+            alike and result.bytes >= max(4, operand.bytes),
+            f"cannot sum {operand.name} products in {result.name}; use a format of their kind, of 32 bits or more",
+        )

@@ -1,0 +1,153 @@
+"""The grid of blocks, and the ops with which a kernel talks to its author."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from xdsl.dialects.builtin import IndexType, StringAttr, i1
+from xdsl.ir import Block, Region, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    SameVariadicOperandSize,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import MemoryWriteEffect, NoTerminator
+
+from ...hardware.architectures import MAX_WARPS
+from ..definition import Number, Op, define, number_or, require
+from .types import RegType, element_of, is_scalar
+
+OVERRIDES = ("warps", "stages", "cluster", "blocks")
+
+
+@irdl_op_definition
+class GridOp(IRDLOperation):
+    """A kernel: its body runs once for each point from 0 up to the extents, in any order or at once.
+
+    It stands in the host plan and uses the plan's scalars and views. Points must not write what others
+    read or write, except with atomics. `warps`, `stages`, `cluster` and `blocks` override the compiler.
+
+        tile.grid "scale" (%row, %column) to (%rows, %rows) step (%i, %j) stages 3 {
+        }
+    """
+
+    name = "tile.grid"
+    label = prop_def(StringAttr)
+    extents = var_operand_def(IndexType)
+    steps = var_operand_def(IndexType)
+    warps = opt_prop_def(Number)
+    stages = opt_prop_def(Number)
+    cluster = opt_prop_def(Number)
+    blocks = opt_prop_def(Number)
+    body = region_def("single_block")
+    irdl_options = (SameVariadicOperandSize(),)
+    traits = traits_def(NoTerminator())
+
+    def __init__(
+        self,
+        label: str,
+        extents: Sequence[SSAValue],
+        steps: Sequence[SSAValue],
+        body: Region | None = None,
+        **overrides: int | None,
+    ) -> None:
+        body = body or Region(Block(arg_types=[IndexType()] * len(extents)))
+        properties = {name: Number(value) for name, value in overrides.items() if value is not None}
+        super().__init__(
+            operands=[extents, steps], regions=[body], properties={"label": StringAttr(label), **properties}
+        )
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        label, parentheses = parser.parse_str_literal(), parser.Delimiter.PAREN
+        points = parser.parse_comma_separated_list(
+            parentheses, lambda: parser.parse_argument(expect_type=False)
+        )
+        parser.parse_keyword("to")
+        extents = parser.parse_comma_separated_list(parentheses, parser.parse_operand)
+        parser.parse_keyword("step")
+        steps = parser.parse_comma_separated_list(parentheses, parser.parse_operand)
+        if not len(points) == len(extents) == len(steps):
+            parser.raise_error("tile.grid needs one extent and one step for each coordinate")
+        overrides = {}
+        while name := parser.parse_optional_keyword_in(OVERRIDES):
+            overrides[name] = Number.parse_parameter(parser)
+        body = parser.parse_region([point.resolve(IndexType()) for point in points])
+        return cls(label, extents, steps, body if body.blocks else None, **overrides)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_string_literal(self.label.data)
+        for word, values in [("", self.body.block.args), (" to", self.extents), (" step", self.steps)]:
+            printer.print_string(f"{word} ")
+            with printer.in_parens():
+                printer.print_list(values, printer.print_ssa_value)
+        for name in OVERRIDES:
+            if isinstance(value := self.properties.get(name), Number):
+                printer.print_string(f" {name} {value.data}")
+        printer.print_string(" ")
+        printer.print_region(self.body, print_entry_block_args=False, print_empty_block=False)
+
+    def verify_(self) -> None:
+        require(
+            self.body.block.arg_types == (IndexType(),) * len(self.extents), "needs an index for each extent"
+        )
+        for name in OVERRIDES:
+            require(number_or(getattr(self, name), 1) > 0, f"needs `{name}` to be at least 1")
+        require(number_or(self.warps, 1) <= MAX_WARPS, f"can have at most {MAX_WARPS} warps")
+        nested = any(isinstance(op, GridOp) for op in self.body.walk())
+        require(not nested, "cannot hold another grid; give this one more axes, or use scf.for")
+
+
+@define
+class AssertOp(Op):
+    """Fail the run unless every element is true. A GPU carries on, and reports it at a later call.
+
+    tile.assert %true, "the rows must be sorted"
+    """
+
+    name = "tile.assert"
+    condition = operand_def()
+    message = prop_def(StringAttr)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$condition `,` $message"
+
+    def __init__(self, condition: SSAValue, message: str) -> None:
+        super().__init__(operands=[condition], properties={"message": StringAttr(message)})
+
+    def verify_(self) -> None:
+        held = isinstance(self.condition.type, RegType) or is_scalar(self.condition.type)
+        require(held and element_of(self.condition.type) == i1, "needs an i1, or a register tile of them")
+
+
+@define
+class PrintOp(Op):
+    """Print one line, with a scalar in place of each `{}`; or a line per element, if the last value is a tile.
+
+    tile.print "row {} starts at {}" (%i, %zero)
+    """
+
+    name = "tile.print"
+    text = prop_def(StringAttr)
+    values = var_operand_def()
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$text ` ` `(` $values `)`"
+
+    def __init__(self, text: str, values: Sequence[SSAValue]) -> None:
+        super().__init__(operands=[values], properties={"text": StringAttr(text)})
+
+    def verify_(self) -> None:
+        require(self.text.data.count("{}") == len(self.values), "needs one `{}` in its text for each value")
+        scalars = (
+            self.values[:-1] if self.values and isinstance(self.values[-1].type, RegType) else self.values
+        )
+        require(
+            all(is_scalar(value.type) for value in scalars), "prints scalars, and a register tile only last"
+        )

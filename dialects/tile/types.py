@@ -1,0 +1,257 @@
+"""The types of the `tile` dialect. Scalars are builtin types; iN is signed, uiN unsigned and i1 a bool."""
+
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import Generic, NamedTuple, Self
+
+from typing_extensions import TypeVar
+from xdsl.dialects.builtin import DYNAMIC_INDEX
+from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
+from ...hardware.formats import FORMATS, Format
+from ...hardware.layout import Digit, Layout
+from ...hardware.shared_layout import Panels
+from ..definition import require
+
+MAX_TILE_ELEMENTS = 2**22  # Far more than a cluster can hold, and little enough to reason about quickly.
+
+
+@cache
+def _format(element: Attribute) -> Format | None:
+    return FORMATS.get(str(element))
+
+
+def is_scalar(type: Attribute) -> bool:
+    return not isinstance(type, Shaped) and _format(type) is not None
+
+
+def element_of(type: Attribute) -> Attribute:
+    return type.element if isinstance(type, Shaped) else type
+
+
+def format_of(type: Attribute) -> Format:
+    """The format of a scalar, or of the elements of a tile or a view."""
+    if (found := _format(element_of(type))) is None:
+        raise VerifyException(f"needs numbers, not {type}; the formats are {', '.join(FORMATS)}")
+    return found
+
+
+def shape_of(type: Attribute) -> tuple[int, ...]:
+    """The shape of a tile; that of a scalar is ()."""
+    return type.shape if isinstance(type, RegType | SharedType) else ()
+
+
+def with_element(type: Attribute, element: Attribute) -> Attribute:
+    """A register tile or scalar like `type`, of another format."""
+    return RegType(type.shape, element, type.layout) if isinstance(type, RegType) else element
+
+
+@irdl_attr_definition
+class LayoutAttr(Data[Layout]):
+    """Which thread holds which element: mixed-radix digits `extent:axis*stride`, minor first.
+
+    #tile.layout<reg = [8:d1*1], lane = [32:d1*8], warp = [2:d0*1, 2:all]>
+    """
+
+    name = "tile.layout"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Layout:
+        def digit() -> Digit:
+            extent = parser.parse_integer(allow_negative=False)
+            parser.parse_punctuation(":")
+            axis = parser.parse_identifier()
+            if axis == "all":
+                return Digit(extent)
+            if not (axis[0] == "d" and axis[1:].isdecimal()):
+                parser.raise_error("expected an axis such as d0, or `all`")
+            parser.parse_punctuation("*")
+            return Digit(extent, int(axis[1:]), parser.parse_integer(allow_negative=False))
+
+        dimensions: list[list[Digit]] = []
+        with parser.in_angle_brackets():
+            for name in ("reg", "lane", "warp"):
+                if dimensions:
+                    parser.parse_punctuation(",")
+                parser.parse_keyword(name)
+                parser.parse_punctuation("=")
+                dimensions.append(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, digit))
+        return Layout(*dimensions)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")
+
+
+Extent = TypeVar("Extent", int, int | None, default=int)
+Arrangement = TypeVar("Arrangement", default=None)
+
+
+class Parts(NamedTuple, Generic[Extent, Arrangement]):
+    shape: tuple[Extent, ...]
+    element: Attribute
+    arrangement: Arrangement | None
+
+
+class Shaped(Data[Parts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Arrangement]):
+    """`<128x64xbf16>`, with an optional arrangement after a comma."""
+
+    def __init__(
+        self,
+        shape: Sequence[Extent],
+        element: Attribute | None = None,
+        arrangement: Arrangement | None = None,
+    ) -> None:
+        if isinstance(shape, Parts):  # How the parser builds any Data.
+            super().__init__(shape)
+        else:
+            assert element is not None
+            super().__init__(Parts(tuple(shape), element, arrangement))
+
+    @property
+    def shape(self) -> tuple[Extent, ...]:
+        return self.data.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.data.shape)
+
+    @property
+    def element(self) -> Attribute:
+        return self.data.element
+
+    @classmethod
+    def of(cls, value: SSAValue) -> Self:
+        """The value's type, which must be this kind of type."""
+        if not isinstance(value.type, cls):
+            raise VerifyException(f"needs a !{cls.name} where it has {value.type}")
+        return value.type
+
+    @classmethod
+    def parse_arrangement(cls, parser: AttrParser) -> Arrangement:
+        parser.raise_error(f"!{cls.name} has only a shape and an element type")
+
+    def print_arrangement(self, printer: Printer) -> None: ...
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Parts:
+        with parser.in_angle_brackets():
+            shape, element = parser.parse_ranked_shape()
+            arrangement = cls.parse_arrangement(parser) if parser.parse_optional_punctuation(",") else None
+        return Parts(
+            tuple(None if extent == DYNAMIC_INDEX else extent for extent in shape), element, arrangement
+        )
+
+    def print_parameter(self, printer: Printer) -> None:
+        with printer.in_angle_brackets():
+            printer.print_string("".join("?x" if extent is None else f"{extent}x" for extent in self.shape))
+            printer.print_attribute(self.element)
+            if self.data.arrangement is not None:
+                printer.print_string(", ")
+                self.print_arrangement(printer)
+
+    def verify_tile(self) -> None:
+        require(is_scalar(self.element), f"a tile cannot hold {self.element}; it holds {', '.join(FORMATS)}")
+        extents = [extent or 0 for extent in self.shape]
+        require(extents and min(extents) > 0, "a tile needs at least one axis, and fixed, positive extents")
+        require(prod(extents) <= MAX_TILE_ELEMENTS, f"a tile holds at most {MAX_TILE_ELEMENTS} elements")
+
+
+@irdl_attr_definition
+class ViewType(Shaped[int | None, None]):
+    """An array in global memory: an address, extents and strides. Only the extents can be fixed.
+
+    !tile.view<?x4096xbf16>
+    """
+
+    name = "tile.view"
+
+    def verify(self) -> None:
+        require(is_scalar(self.element), f"a view cannot hold {self.element}; it holds {', '.join(FORMATS)}")
+        fits = all(extent is None or 0 <= extent <= MAX_EXTENT for extent in self.shape)
+        require(fits, f"a view's extents are at most {MAX_EXTENT}; give it more axes")
+
+
+@irdl_attr_definition
+class RegType(Shaped[int, Layout]):
+    """A tile spread over the registers of a role's threads. It gains a layout on the way to `async`.
+
+    !tile.reg<128x256xf32>
+    """
+
+    name = "tile.reg"
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.data.arrangement
+
+    @classmethod
+    def parse_arrangement(cls, parser: AttrParser) -> Layout:
+        if not isinstance(layout := parser.parse_attribute(), LayoutAttr):
+            parser.raise_error("expected a #tile.layout")
+        return layout.data
+
+    def print_arrangement(self, printer: Printer) -> None:
+        assert self.layout is not None
+        printer.print_attribute(LayoutAttr(self.layout))
+
+    def verify(self) -> None:
+        self.verify_tile()
+        if self.layout and (flaw := self.layout.flaw(self.shape)):
+            raise VerifyException(f"this layout cannot hold a tile of shape {self.shape}: {flaw}")
+
+
+def layout_of(value: SSAValue) -> Layout:
+    """The layout of a register tile that has one."""
+    layout = RegType.of(value).layout
+    if layout is None:
+        raise VerifyException(f"needs a layout on {value.type}; run tile-assign-layouts first")
+    return layout
+
+
+@irdl_attr_definition
+class SharedType(Shaped[int, Panels]):
+    """A tile in shared memory: row-major, or in swizzled panels of so many bytes along its minor axis.
+
+    !tile.shared<128x64xbf16, panels 128 along 1>
+    """
+
+    name = "tile.shared"
+
+    @property
+    def panels(self) -> Panels | None:
+        return self.data.arrangement
+
+    @property
+    def minor(self) -> int:
+        return self.panels.minor if self.panels else self.rank - 1
+
+    @property
+    def alignment(self) -> int:
+        return self.panels.alignment if self.panels else VECTOR_BYTES
+
+    @property
+    def bytes(self) -> int:
+        """Its size, rounded up to its alignment: also the distance between two slots."""
+        return -(-prod(self.shape) * format_of(self).bytes // self.alignment) * self.alignment
+
+    @classmethod
+    def parse_arrangement(cls, parser: AttrParser) -> Panels:
+        parser.parse_keyword("panels")
+        width = parser.parse_integer()
+        parser.parse_keyword("along")
+        return Panels(width, parser.parse_integer())
+
+    def print_arrangement(self, printer: Printer) -> None:
+        assert self.panels is not None
+        printer.print_string(f"panels {self.panels.width} along {self.panels.minor}")
+
+    def verify(self) -> None:
+        self.verify_tile()
+        if self.panels and (flaw := self.panels.flaw(self.shape, format_of(self).bytes)):
+            raise VerifyException(f"a shared tile of shape {self.shape} cannot be stored so: {flaw}")

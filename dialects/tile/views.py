@@ -1,0 +1,143 @@
+"""Ops that describe arrays in global memory. They touch no element."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import IndexType, UnitAttr
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import Pure
+
+from ...hardware.architectures import VECTOR_BYTES
+from ..definition import Number, Op, define, flag, number, require
+from .types import ViewType, format_of
+
+
+class AxisQuery(Op):
+    view = operand_def(ViewType)
+    axis = prop_def(Number)
+    result = result_def(IndexType)
+    traits = traits_def(Pure())
+    assembly_format = "$view `,` $axis"
+
+    def __init__(self, view: SSAValue, axis: int) -> None:
+        super().__init__(operands=[view], result_types=[IndexType()], properties={"axis": Number(axis)})
+
+    def verify_(self) -> None:
+        rank = ViewType.of(self.view).rank
+        require(self.axis.data < rank, f"asks for axis {self.axis.data} of a view with {rank} axes")
+
+
+@define
+class DimOp(AxisQuery):
+    """The extent of one axis of a view.
+
+    %rows = tile.dim %view, 0
+    """
+
+    name = "tile.dim"
+
+
+@define
+class StrideOp(AxisQuery):
+    """The distance in elements between neighbours along one axis of a view.
+
+    %pitch = tile.stride %view, 0
+    """
+
+    name = "tile.stride"
+
+
+@define
+class ViewOp(Op):
+    """Other extents and strides over the memory of `base`, from `offset` elements past its first.
+
+    Slices, transposes, reshapes and broadcasts are all this op. It must reach only elements of `base`.
+
+        %row = tile.view %view offset %i sizes [%rows] strides [%pitch] : !tile.view<?xbf16>
+    """
+
+    name = "tile.view"
+    base = operand_def(ViewType)
+    offset = operand_def(IndexType)
+    sizes = var_operand_def(IndexType)
+    strides = var_operand_def(IndexType)
+    result = result_def(ViewType)
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(Pure())
+    assembly_format = (
+        "$base `offset` $offset `sizes` ` ` `[` $sizes `]` `strides` ` ` `[` $strides `]` `:` type($result)"
+    )
+
+    def __init__(
+        self,
+        base: SSAValue,
+        offset: SSAValue,
+        sizes: Sequence[SSAValue],
+        strides: Sequence[SSAValue],
+        shape: Sequence[int | None],
+    ) -> None:
+        type = ViewType(shape, ViewType.of(base).element)
+        super().__init__(operands=[base, offset, sizes, strides], result_types=[type])
+
+    def verify_(self) -> None:
+        type = ViewType.of(self.result)
+        require(
+            len(self.sizes) == len(self.strides) == type.rank, f"needs {type.rank} sizes and as many strides"
+        )
+        require(type.element == ViewType.of(self.base).element, "cannot change the element type")
+
+
+class ViewClaim(Op):
+    """A statement about a view's memory.
+
+    `unit A` says that axis A has stride 1. `align N` says that N bytes divide the address, every other
+    stride, and the length of axis A. When N exceeds the element's size it also says that the view is not
+    empty and that those strides are positive and under 2^40 bytes. Strides of axes of extent 1 are ignored.
+    """
+
+    view = operand_def(ViewType)
+    unit = opt_prop_def(Number)
+    align = prop_def(Number)
+
+    def verify_(self) -> None:
+        type, align = ViewType.of(self.view), self.align.data
+        size = format_of(type).bytes
+        require(not self.unit or self.unit.data < type.rank, f"needs a unit axis below {type.rank}")
+        valid = size <= align <= VECTOR_BYTES and align.bit_count() == 1
+        require(valid, f"has align {align}; use a power of two from {size} to {VECTOR_BYTES}")
+        require(
+            self.unit or align == size, "can claim more than its elements' alignment only with a unit axis"
+        )
+
+
+@define
+class AssumeOp(ViewClaim):
+    """The same view, with facts that the compiler may rely on. The host plan refuses a call that breaks them.
+
+    A `likely` assumption is only a hint: it gets a fast variant of each kernel beside the general one.
+    An argument with no assumption is likely to be dense and row-major.
+
+        %dense = tile.assume %view unit 1 align 16 : !tile.view<?x?xbf16>
+    """
+
+    name = "tile.assume"
+    likely = opt_prop_def(UnitAttr)
+    result = result_def(ViewType)
+    traits = traits_def(Pure())
+    assembly_format = "$view (`likely` $likely^)? (`unit` $unit^)? `align` $align `:` type($result)"
+
+    def __init__(self, view: SSAValue, unit: int | None, align: int, likely: bool = False) -> None:
+        properties = {"unit": number(unit), "align": Number(align), "likely": flag(likely)}
+        super().__init__(operands=[view], result_types=[view.type], properties=properties)
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(self.result.type == self.view.type, f"must keep the view's type, {self.view.type}")

@@ -1,0 +1,241 @@
+"""The `warp` dialect: which warps do what, where a block stands, and the barriers built into the hardware.
+
+Outside any role, "the role" is the whole block. The examples stand in a `host.launch` of 12 warps.
+"""
+
+from xdsl.dialects.builtin import StringAttr, UnitAttr, i32
+from xdsl.ir import Block, Dialect, Operation, Region
+from xdsl.irdl import opt_prop_def, prop_def, region_def, result_def, traits_def
+from xdsl.traits import MemoryWriteEffect, NoTerminator, Pure
+
+from ..hardware.architectures import WARPGROUP
+from .definition import Number, Op, Word, define, flag, number, require, require_choice
+from .host import LaunchOp
+
+MIN_REGISTERS, MAX_REGISTERS = 24, 256  # What setmaxnreg can ask for, in steps of 8.
+
+
+@define
+class RoleOp(Op):
+    """Code for some of a block's warps. Roles end a launch, take its warps in order, and run side by side.
+
+    `registers` is each thread's budget: some roles hand registers back so that others can have more.
+    Only one thread runs a `single` role, which therefore holds no tile in registers and no `warp.sync`.
+
+        warp.role "load" warps 4 registers 40 single {
+        }
+    """
+
+    name = "warp.role"
+    label = prop_def(StringAttr)
+    warps = prop_def(Number)
+    registers = opt_prop_def(Number)
+    single = opt_prop_def(UnitAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+    assembly_format = "$label `warps` $warps (`registers` $registers^)? (`single` $single^)? attr-dict-with-keyword custom<Body>($body)"
+
+    def __init__(self, label: str, warps: int, registers: int | None = None, single: bool = False) -> None:
+        properties = {
+            "label": StringAttr(label),
+            "warps": Number(warps),
+            "registers": number(registers),
+            "single": flag(single),
+        }
+        super().__init__(regions=[Region(Block())], properties=properties)
+
+    @property
+    def first_warp(self) -> int:
+        earlier = self.prev_op
+        return earlier.first_warp + earlier.warps.data if isinstance(earlier, RoleOp) else 0
+
+    def verify_(self) -> None:
+        launch, warps = self.parent_op(), self.warps.data
+        require(isinstance(launch, LaunchOp), "must stand directly in a host.launch")
+        assert isinstance(launch, LaunchOp)
+        require(
+            isinstance(self.next_op, RoleOp | None), "can be followed only by roles; move that code into one"
+        )
+        require(not self.body.block.args, "takes no block arguments")
+        last = self.first_warp + warps
+        require(
+            warps and last <= launch.warps.data,
+            f"needs warps up to {last}; the launch has {launch.warps.data}",
+        )
+        if self.registers:
+            budget = self.registers.data
+            valid = MIN_REGISTERS <= budget <= MAX_REGISTERS and budget % 8 == 0
+            require(
+                valid, f"has {budget} registers; use a multiple of 8 from {MIN_REGISTERS} to {MAX_REGISTERS}"
+            )
+            whole = self.first_warp % WARPGROUP == warps % WARPGROUP == 0
+            require(whole, f"sets registers, so it must start and end at a multiple of {WARPGROUP} warps")
+
+
+def launch_of(op: Operation) -> LaunchOp:
+    parent: Operation | None = op
+    while parent is not None and not isinstance(parent, LaunchOp):
+        parent = parent.parent_op()
+    require(parent, "must stand inside a host.launch")
+    assert parent is not None
+    return parent
+
+
+def role_of(op: Operation) -> RoleOp | LaunchOp:
+    """What says which warps run `op`: the role around it, or else the launch."""
+    parent = op.parent_op()
+    while parent is not None and not isinstance(parent, RoleOp):
+        parent = parent.parent_op()
+    return parent or launch_of(op)
+
+
+class PlaceOp(Op):
+    result = result_def(i32)
+    traits = traits_def(Pure())
+    assembly_format = ""
+
+    def __init__(self) -> None:
+        super().__init__(result_types=[i32])
+
+    def verify_(self) -> None:
+        launch_of(self)
+
+
+@define
+class BlockOp(PlaceOp):
+    """This block's number in the launch. The blocks of a cluster have consecutive numbers.
+
+    %block = warp.block
+    """
+
+    name = "warp.block"
+
+
+@define
+class BlocksOp(PlaceOp):
+    """How many blocks the launch has.
+
+    %blocks = warp.blocks
+    """
+
+    name = "warp.blocks"
+
+
+@define
+class RankOp(PlaceOp):
+    """This block's number in its cluster.
+
+    %rank = warp.rank
+    """
+
+    name = "warp.rank"
+
+
+class OrderingOp(Op):
+    """An op with no operands that orders others."""
+
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = ""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def verify_(self) -> None:
+        launch_of(self)
+
+
+@define
+class SyncOp(Op):
+    """Wait for all threads of the `role`, or of this `warp`. Their earlier accesses come before later ones.
+
+    warp.sync role
+    """
+
+    name = "warp.sync"
+    scope = prop_def(Word)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$scope"
+
+    def __init__(self, scope: str = "role") -> None:
+        super().__init__(properties={"scope": Word(scope)})
+
+    def verify_(self) -> None:
+        require_choice(self.scope, ("role", "warp"))
+        role = role_of(self)
+        require(not (isinstance(role, RoleOp) and role.single), "has no one to wait for in a `single` role")
+
+
+@define
+class ClusterArriveOp(Op):
+    """Arrive at the barrier of all the cluster's threads. A `relaxed` arrival publishes no earlier write.
+
+    warp.cluster_arrive relaxed
+    """
+
+    name = "warp.cluster_arrive"
+    relaxed = opt_prop_def(UnitAttr)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "(`relaxed` $relaxed^)?"
+
+    def __init__(self, relaxed: bool = False) -> None:
+        super().__init__(properties={"relaxed": flag(relaxed)})
+
+    def verify_(self) -> None:
+        launch_of(self)
+
+
+@define
+class ClusterWaitOp(OrderingOp):
+    """Wait until all the cluster's threads have arrived. Arrivals and waits alternate.
+
+    warp.cluster_wait
+    """
+
+    name = "warp.cluster_wait"
+
+
+@define
+class StartTurnsOp(OrderingOp):
+    """Give the first turn to the role's first warpgroup. It runs once, before any turn is taken.
+
+    warp.start_turns
+    """
+
+    name = "warp.start_turns"
+
+
+@define
+class TakeTurnOp(OrderingOp):
+    """Each warpgroup waits for its turn. Turns guard no data: they stagger the use of the tensor cores.
+
+    warp.take_turn
+    """
+
+    name = "warp.take_turn"
+
+
+@define
+class PassTurnOp(OrderingOp):
+    """Each warpgroup hands the turn to the next, and the last to the first. A turn may be left at exit.
+
+    warp.pass_turn
+    """
+
+    name = "warp.pass_turn"
+
+
+Warp = Dialect(
+    "warp",
+    [
+        BlockOp,
+        BlocksOp,
+        RankOp,
+        SyncOp,
+        ClusterArriveOp,
+        ClusterWaitOp,
+        StartTurnsOp,
+        TakeTurnOp,
+        PassTurnOp,
+        RoleOp,
+    ],
+)

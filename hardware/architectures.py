@@ -1,0 +1,46 @@
+"""What each GPU generation offers: one row per target."""
+
+from dataclasses import dataclass
+
+from ..errors import CompileError
+
+LANES = 32
+WARPGROUP = 4  # Warps that issue one wgmma together, and that change their register count together.
+MAX_WARPS = 32
+MAX_EXTENT = 2**31 - 1  # Coordinates are 32-bit in TMA and in tiles; offsets are 64-bit.
+MAX_BLOCKS = 2**31 - 1
+VECTOR_BYTES = 16  # The widest access of one thread, and the granule of TMA.
+MAX_BOX_EXTENT = 256
+MAX_MAP_RANK = 5
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    capability: tuple[int, int]
+    shared_bytes: int
+    """Dynamic shared memory that one block may have."""
+    processors: int
+    """Multiprocessors of the usual card: for choices made at compile time, and for the interpreter."""
+    max_cluster: int
+    registers: int = 65536
+    """32-bit registers of one multiprocessor."""
+    thread_registers: int = 255
+
+    def registers_per_thread(self, warps: int) -> int:
+        """What each thread of a block of `warps` warps can start with. They come in eights."""
+        warpgroups = -(-warps // WARPGROUP)
+        return min(self.registers // (warpgroups * WARPGROUP * LANES) // 8 * 8, self.thread_registers)
+
+
+ARCHITECTURES = {
+    row.name: row
+    for row in [Architecture("sm_90a", (9, 0), shared_bytes=232448, processors=132, max_cluster=8)]
+}
+DEFAULT_ARCHITECTURE = "sm_90a"
+
+
+def architecture(name: str) -> Architecture:
+    if name not in ARCHITECTURES:
+        raise CompileError(f"unknown arch {name!r}; choose from {', '.join(ARCHITECTURES)}")
+    return ARCHITECTURES[name]

@@ -1,0 +1,35 @@
+"""The number formats that a tile can hold, by their MLIR names."""
+
+from typing import Literal, NamedTuple
+
+Kind = Literal["float", "signed", "unsigned", "bool"]
+
+
+class Format(NamedTuple):
+    name: str
+    kind: Kind
+    bytes: int
+    """Its size in memory. A bool takes a byte, holding 0 or 1."""
+    numpy: str
+    """Its name in NumPy or in ml_dtypes."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+
+FORMATS = {
+    row.name: row
+    for row in [
+        Format("f64", "float", 8, "float64"),
+        Format("f32", "float", 4, "float32"),
+        Format("f16", "float", 2, "float16"),
+        Format("bf16", "float", 2, "bfloat16"),
+        Format("f8E4M3FN", "float", 1, "float8_e4m3fn"),
+        Format("f8E5M2", "float", 1, "float8_e5m2"),
+        *(Format(f"i{8 * size}", "signed", size, f"int{8 * size}") for size in (1, 2, 4, 8)),
+        *(Format(f"ui{8 * size}", "unsigned", size, f"uint{8 * size}") for size in (1, 2, 4, 8)),
+        Format("i1", "bool", 1, "bool"),
+        Format("index", "signed", 8, "int64"),
+    ]
+}

@@ -1,0 +1,264 @@
+"""Which thread holds which element of a register tile.
+
+Each hardware dimension (register, lane, warp) is a mixed-radix number, minor digit first. A digit either
+steps along one axis of the tile or is replicated. This is the 128x176 accumulator of wgmma:
+
+    reg = [2:d1*1, 2:d0*8, 22:d1*8], lane = [4:d1*2, 8:d0*1], warp = [8:d0*16]
+
+Lane 6 is the digits (2, 1), so it starts at column 2*2 of row 1; its register 3 is the digits (1, 1, 0),
+one column and eight rows further: element (9, 5). Extents need not be powers of two. A layout may cover
+more than its tile; what lies outside is padding, whose registers hold nothing of meaning.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+from .architectures import LANES
+
+Point = tuple[int, ...]
+
+
+class Digit(NamedTuple):
+    extent: int
+    axis: int | None = None
+    """None when every value of the digit holds the same elements."""
+    stride: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.extent}:all" if self.axis is None else f"{self.extent}:d{self.axis}*{self.stride}"
+
+
+Digits = tuple[Digit, ...]
+
+
+def _merged(digits: Iterable[Digit]) -> Digits:
+    """The canonical spelling: no digit of extent 1, and no two neighbours that could be one."""
+    result: list[Digit] = []
+    for digit in digits:
+        if digit.extent == 1:
+            continue
+        last = result[-1] if result else None
+        if last and last.axis == digit.axis and last.stride * last.extent == digit.stride:
+            result[-1] = last._replace(extent=last.extent * digit.extent)
+        else:
+            result.append(digit)
+    return tuple(result)
+
+
+@cache
+def offsets(digits: Digits, rank: int) -> tuple[Point, ...]:
+    """For each value of one hardware dimension, what it adds to an element's coordinates."""
+    points: list[Point] = [(0,) * rank]
+    for extent, axis, stride in digits:
+        points = [
+            tuple(x + value * stride * (i == axis) for i, x in enumerate(point))
+            for value in range(extent)
+            for point in points
+        ]
+    return tuple(points)
+
+
+@dataclass(frozen=True, init=False)
+class Layout:
+    """Element = offsets(reg)[r] + offsets(lane)[l] + offsets(warp)[w], with w counted within the role."""
+
+    reg: Digits
+    lane: Digits
+    warp: Digits
+
+    def __init__(self, reg: Iterable[Digit], lane: Iterable[Digit], warp: Iterable[Digit]) -> None:
+        # A thread gains nothing from holding an element twice.
+        object.__setattr__(self, "reg", _merged(digit for digit in reg if digit.axis is not None))
+        object.__setattr__(self, "lane", _merged(lane))
+        object.__setattr__(self, "warp", _merged(warp))
+
+    def __str__(self) -> str:
+        parts = zip(("reg", "lane", "warp"), self.dimensions)
+        return ", ".join(f"{name} = [{', '.join(map(str, digits))}]" for name, digits in parts)
+
+    @property
+    def dimensions(self) -> tuple[Digits, Digits, Digits]:
+        return self.reg, self.lane, self.warp
+
+    @property
+    def elements(self) -> int:
+        """How many elements each thread holds."""
+        return prod(digit.extent for digit in self.reg)
+
+    @property
+    def warps(self) -> int:
+        return prod(digit.extent for digit in self.warp)
+
+    def along(self, axis: int) -> list[Digit]:
+        """The digits that step along `axis`, finest first."""
+        digits = (digit for digits in self.dimensions for digit in digits if digit.axis == axis)
+        return sorted(digits, key=lambda digit: digit.stride)
+
+    def covers(self, axis: int) -> int:
+        return prod(digit.extent for digit in self.along(axis))
+
+    def run(self, axis: int) -> int:
+        """How many neighbours along `axis` a thread holds together."""
+        return next((d.extent for d in self.reg if d.axis == axis and d.stride == 1), 1)
+
+    def flaw(self, shape: Sequence[int]) -> str | None:
+        """Why this layout cannot hold a tile of `shape`, if it cannot."""
+        for digit in (*self.reg, *self.lane, *self.warp):
+            if digit.extent < 1 or not (digit.axis is None or 0 <= digit.axis < len(shape)):
+                return f"digit {digit} needs a positive extent and an axis below {len(shape)}"
+        if (lanes := prod(digit.extent for digit in self.lane)) != LANES:
+            return f"its lane digits count {lanes} lanes, and a warp has {LANES}"
+        for axis, extent in enumerate(shape):
+            covered = 1
+            for digit in self.along(axis):
+                if digit.stride != covered:
+                    return f"digit {digit} leaves a gap or overlaps another; its stride should be {covered}"
+                covered *= digit.extent
+            if covered < extent:
+                return f"it covers {covered} of the {extent} elements along axis {axis}"
+        return None
+
+    def renumbered(self, axes: Sequence[int | None]) -> "Layout":
+        """Call axis i `axes[i]`. Threads that differed only along an axis sent to None become replicas."""
+
+        def renumber(digit: Digit) -> Digit:
+            axis = None if digit.axis is None else axes[digit.axis]
+            return Digit(digit.extent) if axis is None else digit._replace(axis=axis)
+
+        return Layout(*(map(renumber, digits) for digits in self.dimensions))
+
+    def transposed(self, order: Sequence[int]) -> "Layout":
+        """The layout of the tile whose axis i is this one's axis `order[i]`."""
+        return self.renumbered([order.index(axis) for axis in range(len(order))])
+
+    def reduced(self, axis: int, keep: Digit | None = None) -> "Layout":
+        """The layout after folding `axis`, all of it or all but the digit `keep`."""
+
+        def fold(digit: Digit) -> Digit:
+            if digit.axis != axis:
+                return digit
+            return digit._replace(stride=1) if digit == keep else Digit(digit.extent)
+
+        return Layout(*(map(fold, digits) for digits in self.dimensions))
+
+    def resized(self, shape: Sequence[int]) -> "Layout":
+        """The same threads, with just the registers that `shape` needs. Axes of extent 1 are replicated."""
+        layout = self.renumbered([None if extent == 1 else axis for axis, extent in enumerate(shape)])
+        reg = list(layout.reg)
+        for axis, extent in enumerate(shape):
+            covered = layout.covers(axis)
+            for digit in reversed(layout.along(axis)):
+                if digit not in reg:
+                    break
+                needed = -(-extent // digit.stride)
+                reg[reg.index(digit)] = digit._replace(extent=needed)
+                covered = needed * digit.stride
+                if needed > 1:
+                    break
+            reg.append(Digit(-(-extent // covered), axis, covered))
+        return Layout(reg, layout.lane, layout.warp)
+
+    def reshaped(self, old: Sequence[int], new: Sequence[int]) -> "Layout | None":
+        """The layout in which a row-major reshape moves nothing, registers included; None if there is none."""
+        old_axes, new_axes = ([i for i, extent in enumerate(shape) if extent > 1] for shape in (old, new))
+        if [old[i] for i in old_axes] == [new[i] for i in new_axes]:
+            if any(self.covers(axis) > 1 for axis in range(len(old)) if axis not in old_axes):
+                return None
+            renamed = dict(zip(old_axes, new_axes))
+            return self.renumbered([renamed.get(axis) for axis in range(len(old))])
+        if any(self.covers(axis) != extent for axis, extent in enumerate(old)):
+            return None
+        dimensions: list[list[Digit]] = [[], [], []]
+        for pieces, digits in zip(dimensions, self.dimensions):
+            for digit in digits:
+                if digit.axis is None:
+                    pieces.append(digit)
+                elif split := _split(digit.extent, digit.stride * prod(old[digit.axis + 1 :]), new):
+                    pieces.extend(split)
+                else:
+                    return None
+        layout = Layout(*dimensions)
+        return None if layout.flaw(new) else layout
+
+
+def _split(extent: int, flat_stride: int, shape: Sequence[int]) -> list[Digit] | None:
+    """Cut a digit of the flattened tile at the borders between the axes of `shape`."""
+    pieces: list[Digit] = []
+    for axis in reversed(range(len(shape))):
+        unit = prod(shape[axis + 1 :])
+        border = unit * shape[axis]
+        if extent == 1 or flat_stride >= border:
+            continue
+        taken = min(extent, border // flat_stride)
+        if flat_stride % unit or border % flat_stride or extent % taken:
+            return None
+        pieces.append(Digit(taken, axis, flat_stride // unit))
+        extent, flat_stride = extent // taken, flat_stride * taken
+    return pieces
+
+
+@cache
+def renaming(
+    source: Layout, result: Layout, source_shape: Point, result_shape: Point, at: Point | None = None
+) -> tuple[int | None, ...] | None:
+    """For each register of `result`, the register of `source` that holds its element in every thread.
+
+    Result element x is source element x + `at`; a source axis of extent 1 is broadcast, unless `at` is given.
+    A register maps to None when its element lies outside the source or the result. The answer is None
+    when some element would have to come from another thread.
+    """
+    rank = len(source_shape)
+    kept = [axis if extent > 1 or at else None for axis, extent in enumerate(source_shape)]
+    seen = result.renumbered(kept)
+    if (source.lane, source.warp) != (seen.lane, seen.warp):
+        return None
+    held = {point: register for register, point in enumerate(offsets(source.reg, rank))}
+    reach = [
+        sum((d.extent - 1) * d.stride for d in (*seen.lane, *seen.warp) if d.axis == i) for i in range(rank)
+    ]
+    registers: list[int | None] = []
+    for point in offsets(result.reg, rank):
+        wanted = tuple(0 if k is None else x + shift for k, x, shift in zip(kept, point, at or (0,) * rank))
+        padding = any(x >= extent for x, extent in zip(point, result_shape))
+        outside = any(x + far < 0 or x >= extent for x, far, extent in zip(wanted, reach, source_shape))
+        if not (padding or outside or wanted in held):
+            return None
+        registers.append(None if padding or outside else held[wanted])
+    return tuple(registers)
+
+
+def replicated(shape: Sequence[int], warps: int) -> Layout:
+    """Every thread holds the whole tile."""
+    reg = [Digit(shape[axis], axis, 1) for axis in reversed(range(len(shape)))]
+    return Layout(reg, [Digit(LANES)], [Digit(warps)])
+
+
+def blocked(shape: Sequence[int], warps: int, minor: int, run: int) -> Layout:
+    """A layout for coalesced access: each thread holds `run` neighbours along `minor`, then lanes follow.
+
+    Warps take the other axes first, so that a fold along `minor` stays within a warp when it can.
+    """
+    others = [axis for axis in reversed(range(len(shape))) if axis != minor]
+    covered = [run if axis == minor else 1 for axis in range(len(shape))]
+
+    def deal(factors: Iterable[int], axes: Sequence[int]) -> list[Digit]:
+        digits: list[Digit] = []
+        for factor in factors:
+            axis = next((axis for axis in axes if covered[axis] < shape[axis]), None)
+            digits.append(Digit(factor) if axis is None else Digit(factor, axis, covered[axis]))
+            if axis is not None:
+                covered[axis] *= factor
+        return digits
+
+    lane = deal(_prime_factors(LANES), [minor, *others])
+    warp = deal(_prime_factors(warps), [*others, minor])
+    repeats = [Digit(-(-shape[axis] // covered[axis]), axis, covered[axis]) for axis in (minor, *others)]
+    return Layout([Digit(run, minor, 1), *repeats], lane, warp)
+
+
+def _prime_factors(number: int) -> list[int]:
+    factor = next((k for k in range(2, number + 1) if number % k == 0), None)
+    return [] if factor is None else [factor, *_prime_factors(number // factor)]

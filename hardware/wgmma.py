@@ -1,0 +1,56 @@
+"""The shapes and register layouts of Hopper's warpgroup matrix instruction."""
+
+from typing import NamedTuple
+
+from .architectures import WARPGROUP
+from .layout import Digit, Layout
+
+ROWS = 64  # M of every instruction.
+COLUMN_STEP = 8  # N is a multiple of this...
+MAX_COLUMNS = 256  # ...up to this.
+DEPTH_BYTES = 32  # What one instruction reads along K.
+OPERAND_FORMATS = ("f16", "bf16")
+ACCUMULATOR_FORMAT = "f32"
+
+
+class Split(NamedTuple):
+    """How the warpgroups of a role share an M x N product.
+
+    Warpgroup g is in row group g % row_groups and column group g // row_groups. For each slab s, it
+    computes the 64 rows from 64 * (s * row_groups + its row group), in its own `columns` columns.
+    """
+
+    row_groups: int
+    column_groups: int
+    slabs: int
+    columns: int
+
+    @property
+    def layout(self) -> Layout:
+        """The accumulator's. Slab s is the columns / 2 registers from s * columns / 2."""
+        return self._fragments(self.columns, Digit(self.column_groups, 1, self.columns))
+
+    def left_operand(self, depth: int) -> Layout:
+        """The layout of a 16-bit M x `depth` left operand in registers: eight elements per instruction."""
+        return self._fragments(depth, Digit(self.column_groups))
+
+    def _fragments(self, columns: int, column_groups: Digit) -> Layout:
+        slab = Digit(self.slabs, 0, ROWS * self.row_groups)
+        return Layout(
+            reg=[Digit(2, 1, 1), Digit(2, 0, 8), Digit(columns // COLUMN_STEP, 1, COLUMN_STEP), slab],
+            lane=[Digit(4, 1, 2), Digit(8, 0, 1)],
+            warp=[Digit(WARPGROUP * self.row_groups, 0, 16), column_groups],
+        )
+
+
+def split(m: int, n: int, warps: int) -> Split | None:
+    """Share rows if that can be done, else columns too. None if the product does not fit the instruction."""
+    groups, spare = divmod(warps, WARPGROUP)
+    for row_groups in range(groups, 0, -1):
+        column_groups = groups // row_groups
+        fits = not (
+            spare or groups % row_groups or m % (ROWS * row_groups) or n % (COLUMN_STEP * column_groups)
+        )
+        if fits and n // column_groups <= MAX_COLUMNS:
+            return Split(row_groups, column_groups, m // (ROWS * row_groups), n // column_groups)
+    return None

@@ -1,0 +1,1 @@
+"""Questions about IR that several passes ask. Nothing here changes it."""

@@ -1,0 +1,139 @@
+"""What is known about integers and views, by following their definitions.
+
+Facts decide how wide an access can be and whether TMA can make it. They come in two strengths: what is
+certain, and what is likely (from `tile.assume likely`, and from arguments being dense unless told otherwise).
+`tile-specialise` turns the second into the first with a test in the host plan.
+"""
+
+from math import gcd
+from typing import NamedTuple
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, BlockArgument, SSAValue
+
+from ...dialects import host, tile
+from ...dialects.builder import integer_of
+from ...hardware.architectures import VECTOR_BYTES
+
+ANYTHING = 2**30  # Stands for the divisors of zero.
+_DEPTH = (
+    24  # How far definitions are followed: shared subexpressions would make an unbounded walk exponential.
+)
+
+
+class Facts(NamedTuple):
+    """The words of `tile.assume`, which says what they mean."""
+
+    unit: int | None
+    align: int
+
+
+def divisor(value: SSAValue, likely: bool = False, depth: int = _DEPTH) -> int:
+    """A power of two that divides an integer scalar."""
+    if (known := integer_of(value)) is not None:
+        return gcd(known, ANYTHING)
+    if depth <= 0:
+        return 1
+    op = value.owner
+    if isinstance(op, Block):
+        assert isinstance(value, BlockArgument)
+        match op.parent_op():
+            case scf.ForOp() as loop if value.index == 0:
+                return min(divisor(loop.lb, likely, depth - 2), divisor(loop.step, likely, depth - 2))
+            case tile.GridOp() as grid:
+                return divisor(grid.steps[value.index], likely, depth - 1)
+        return 1
+    if isinstance(op, tile.DimOp | tile.StrideOp):
+        return _axis_divisor(op.view, op.axis.data, isinstance(op, tile.StrideOp), likely, depth - 1)
+    function = tile.function_of(op)
+    if function == "convert" and tile.format_of(op.operands[0].type).kind in ("signed", "unsigned"):
+        return divisor(op.operands[0], likely, depth - 1) if tile.format_of(value.type).bytes >= 4 else 1
+    if function in ("add", "sub", "min", "max", "select", "rem", "mod", "mul"):
+        left, right = (divisor(operand, likely, depth - 2) for operand in op.operands[-2:])
+        return min(left * right, ANYTHING) if function == "mul" else min(left, right)
+    return 1
+
+
+def _axis_divisor(view: SSAValue, axis: int, stride: bool, likely: bool, depth: int) -> int:
+    """A power of two that divides an axis's extent, or its stride."""
+    type = tile.ViewType.of(view)
+    if not stride and (extent := type.shape[axis]) is not None:
+        return gcd(extent, ANYTHING)
+    if isinstance(op := view.owner, tile.ViewOp):
+        return divisor((op.strides if stride else op.sizes)[axis], likely, depth)
+    if isinstance(op, host.AllocOp) and not stride:
+        own = divisor(op.sizes[type.shape[:axis].count(None)], likely, depth)
+        if not likely:
+            return own
+    unit, align = facts(view, likely)
+    # The stride of an axis of extent 1 may be anything, but a view of it only ever multiplies that by zero.
+    return align // tile.format_of(type).bytes if unit is not None and (axis == unit) != stride else 1
+
+
+def _is_one(stride: SSAValue, likely: bool) -> bool:
+    if isinstance(op := stride.owner, tile.StrideOp):
+        return facts(op.view, likely).unit == op.axis.data
+    return integer_of(stride) == 1
+
+
+def facts(view: SSAValue, likely: bool = False) -> Facts:
+    type = tile.ViewType.of(view)
+    size, op = tile.format_of(type).bytes, view.owner
+    if isinstance(op, tile.AssumeOp):
+        if op.likely and not likely:
+            return facts(op.view)
+        return Facts(op.unit.data if op.unit else None, op.align.data)
+    unit, elements = None, 1
+    if isinstance(op, tile.ViewOp):
+        units = [axis for axis, stride in enumerate(op.strides) if _is_one(stride, likely)]
+        unit = max(units, key=lambda axis: (type.shape[axis] != 1, axis), default=None)
+        if unit is not None:
+            strides = [x for axis, x in enumerate(op.strides) if axis != unit and type.shape[axis] != 1]
+            # In the host plan, only a test can show that the view is not empty and its strides are positive.
+            provable = (
+                likely or _in_kernel(op) or (None not in type.shape and all(map(_is_positive, strides)))
+            )
+            if provable and not any(
+                (integer_of(stride) or 0) < 0 or integer_of(stride) == 0 for stride in strides
+            ):
+                parts = (divisor(x, likely) for x in (op.offset, op.sizes[unit], *strides))
+                elements = min(facts(op.base, likely).align // size, *parts)
+    elif type.rank and (likely or isinstance(op, host.AllocOp | host.ConstantOp)):
+        unit = type.rank - 1
+        if likely or None not in type.shape:
+            elements = gcd(type.shape[-1] or 0, ANYTHING)
+    return Facts(unit, size if 0 in type.shape else max(size, min(elements * size, VECTOR_BYTES)))
+
+
+def _is_positive(stride: SSAValue) -> bool:
+    if isinstance(op := stride.owner, tile.StrideOp):
+        type = tile.ViewType.of(op.view)
+        return facts(op.view).align > tile.format_of(type).bytes and (type.shape[op.axis.data] or 0) > 1
+    return (integer_of(stride) or 0) > 0
+
+
+def _in_kernel(op: tile.ViewOp) -> bool:
+    parent = op.parent_op()
+    while parent is not None and not isinstance(parent, tile.GridOp | host.LaunchOp):
+        parent = parent.parent_op()
+    return parent is not None
+
+
+def access_bytes(op: tile.WindowOp) -> tuple[int | None, int]:
+    """The tile's axis that is contiguous in memory, if any, and the bytes along it that can move as one.
+
+    Every such piece is aligned, and lies wholly inside the view or wholly outside.
+    """
+    unit, align = facts(op.view)
+    size = tile.format_of(op.view.type).bytes
+    if unit not in op.axes.data:
+        return None, size
+    assert unit is not None
+    return op.axes.data.index(unit), min(align, divisor(op.at[unit]) * size)
+
+
+def root_of(view: SSAValue) -> SSAValue:
+    """The argument or allocation whose memory a view shows; or the view, where control flow hides that."""
+    while isinstance(op := view.owner, tile.ViewOp | tile.AssumeOp):
+        view = op.operands[0]
+    return view

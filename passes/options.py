@@ -1,0 +1,53 @@
+"""The choices that a caller can make for the compiler."""
+
+from dataclasses import dataclass
+
+from ..errors import CompileError
+from ..hardware.architectures import DEFAULT_ARCHITECTURE, MAX_WARPS, architecture
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves a choice to the module, or else to the compiler."""
+
+    arch: str | None = None
+    tile: tuple[int, ...] | None = None
+    """A block's (M, N, K) in the matmuls of a graph."""
+    stages: int | None = None
+    """The depth of a kernel's rings."""
+    cluster: int | None = None
+    blocks: int | None = None
+    """A cap on the blocks launched."""
+    warps: int | None = None
+    """The computing warps of a block."""
+    tf32: bool = False
+    exact: bool = False
+    watchdog: bool = False
+    entry: str | None = None
+
+    def __post_init__(self) -> None:
+        target = architecture(DEFAULT_ARCHITECTURE if self.arch is None else self.arch)
+        if self.tile is not None:
+            if not (
+                isinstance(self.tile, tuple | list) and len(self.tile) == 3 and all(map(_is_count, self.tile))
+            ):
+                raise CompileError(
+                    f"tile is {self.tile!r}; give three positive extents M, N, K, such as 128,256,64"
+                )
+            object.__setattr__(self, "tile", tuple(self.tile))
+        for name, most in [
+            ("stages", None),
+            ("cluster", target.max_cluster),
+            ("blocks", None),
+            ("warps", MAX_WARPS),
+        ]:
+            value = getattr(self, name)
+            if value is not None and not (_is_count(value) and value <= (most or value)):
+                limits = f"from 1 to {most}" if most else "of at least 1"
+                raise CompileError(f"{name} is {value!r}; give a whole number {limits}")
+        if self.blocks and self.blocks < (self.cluster or 1):
+            raise CompileError(f"blocks is {self.blocks}, less than one cluster of {self.cluster}; raise it")
