@@ -5,21 +5,27 @@ reach shared memory, global memory and barriers only through the objects here, w
 soon as two things that need an order lack one. `clocks` explains why one run speaks for every interleaving.
 """
 
+from .barriers import WARP_SIZE
 from .clocks import Event, Queue, Warp
 from .cluster import Block, Cluster, Launch
 from .global_memory import address_of
+from .mbarrier import MBarrier
 from .reports import Site, describe, report, touched_in_flight
 from .scheduler import Task, Wait
+from .shadow import Shadow
 from .shared_memory import Buffer
 from .tma import tma_load, tma_store
 
 __all__ = [
+    "WARP_SIZE",
     "Block",
     "Buffer",
     "Cluster",
     "Event",
     "Launch",
+    "MBarrier",
     "Queue",
+    "Shadow",
     "Site",
     "Task",
     "Wait",

@@ -11,7 +11,7 @@ from .barriers import NAMED_BARRIERS, ClusterBarrier, NamedBarrier
 from .clocks import Event, Timelines, Warp
 from .global_memory import GlobalMemory
 from .mbarrier import MBarrier, Step
-from .registers import RegisterPool
+from .registers import RegisterPool, register_share
 from .reports import Site, describe, report
 from .scheduler import Task, run_tasks
 from .shadow import Stamps
@@ -19,7 +19,10 @@ from .shared_memory import Buffer, SharedMemory
 
 
 class Launch:
-    """What all the blocks of one kernel launch have in common. `arrays` are all that they may reach."""
+    """What all the blocks of one kernel launch have in common. `arrays` are all that they may reach.
+
+    A thread starts with `registers` registers; by default, as many as let `resident` blocks share a processor.
+    """
 
     def __init__(
         self,
@@ -30,12 +33,13 @@ class Launch:
         buffers: Sequence[Buffer] = (),
         arrays: Iterable[np.ndarray] = (),
         registers: int | None = None,
+        resident: int = 1,
     ) -> None:
         self.warps = warps
         self.cluster_size = cluster_size
         self.shared_bytes = shared_bytes
         self.buffers = buffers
-        self.registers = registers
+        self.registers = registers or register_share(warps * resident)
         self.stamps = Stamps()
         self.memory = GlobalMemory(arrays, self.stamps)
 

@@ -14,12 +14,15 @@ REGISTER_FILE = 65536  # Registers of one SM.
 BUDGETS = range(24, 257, 8)  # What setmaxnreg accepts.
 
 
+def register_share(warps: int) -> int:
+    """The most registers that each thread can have, with so many warps on a processor."""
+    return min(REGISTER_FILE // (warps * WARP_SIZE) // BUDGETS.step * BUDGETS.step, BUDGETS[-1])
+
+
 class RegisterPool:
-    def __init__(self, warps: int, at_launch: int | None) -> None:
-        """`at_launch` is each thread's share; by default, the most that one block on an SM can have."""
-        most = REGISTER_FILE // (warps * WARP_SIZE) // BUDGETS.step * BUDGETS.step
-        self._at_launch = at_launch or min(most, BUDGETS[-1])
-        self.budgets = [self._at_launch] * warps
+    def __init__(self, warps: int, at_launch: int) -> None:
+        self._at_launch = at_launch
+        self.budgets = [at_launch] * warps
 
     def set_budget(self, warps: Sequence[Warp], site: Site, count: int, increase: bool | None = None) -> Task:
         """Give each thread of `warps` `count` registers, waiting until the pool has them.

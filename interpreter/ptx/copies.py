@@ -1,0 +1,129 @@
+"""Asynchronous copies: `cp.async`, TMA, and the groups by which threads wait for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ..checker import WARP_SIZE, Queue, tma_load, tma_store
+from ..tensor_map import TensorMap
+from .decoding import S32, U16, U32, U64, Operands, semantics
+from .memory import cluster_place
+from .state import LANE_NUMBERS, Action, Lanes, WarpState
+
+
+def _note_issuers(state: WarpState, queue: Queue, lanes: Lanes) -> None:
+    state.issuers.setdefault(queue, np.zeros(WARP_SIZE, bool))[lanes] = True
+
+
+@semantics(r"cp\.async\.(ca|cg)\.shared(?:::cta)?\.global(?:\.L2::\d+B)?")
+def _copy(operands: Operands, cache: str) -> Action:
+    """Copies the first `size` of `width` bytes, and fills the rest with zeros."""
+    target, source, width, site = (
+        operands.address(0, U32),
+        operands.address(1, U64),
+        operands.integer(2),
+        operands.site,
+    )
+    size = operands.reader(3 if len(operands.words) > 3 else 2, U32)
+    if width not in ((16,) if cache == "cg" else (4, 8, 16)):
+        raise operands.refuse(f"cannot copy {width} bytes")
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        warp, sources, sizes = state.warp, source(state, lanes), size(state)[lanes]
+        if sizes.max() > width or (sources[sizes > 0] % width).any():
+            headline = f"a copy of {width} bytes has a misaligned source, or a source size over that"
+            raise state.error(site, headline, "clamp the size, or copy with narrower accesses")
+        data, whole = np.zeros((len(sources), width), np.uint8), sizes == width
+        data[whole] = state.memory.read(warp, sources[whole], width, site)
+        partial = (np.arange(width) < sizes[:, None]) & ~whole[:, None]
+        data[partial] = state.memory.read(warp, (sources[:, None] + np.arange(width))[partial], 1, site)[:, 0]
+        state.block.shared.write(
+            warp, target(state, lanes) - state.shared_base, data, site, warp.cp_async.issue()
+        )
+        _note_issuers(state, warp.cp_async, lanes)
+
+    return run
+
+
+@semantics(r"cp\.async()\.(commit_group|wait_group|wait_all)")
+@semantics(r"cp\.async(\.bulk)\.(commit_group|wait_group)(?:\.read)?")
+def _group(operands: Operands, bulk: str, verb: str) -> Action:
+    pending = operands.integer(0) if verb == "wait_group" else 0
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        queue = state.warp.bulk if bulk else state.warp.cp_async
+        if queue not in state.issuers or not state.issuers[queue][lanes].any():
+            return  # These lanes have copied nothing, and cannot wait for what others have.
+        if verb != "wait_group":
+            queue.commit()
+        if verb != "commit_group":
+            queue.wait(pending)
+
+    return run
+
+
+def _boxes(
+    operands: Operands, position: int, rank: str
+) -> Callable[[WarpState, Lanes], Iterator[tuple[TensorMap, list[int]]]]:
+    """A function that gives each active lane's tensor map and coordinates, outermost first."""
+    address, names = operands.address(position, U64), operands.bracket(position).coordinates
+    if len(names) != int(rank):
+        raise operands.refuse(f"needs {rank} coordinates, not {len(names)}")
+    slots = [operands.slot(name, S32) for name in reversed(names)]
+
+    def boxes(state: WarpState, lanes: Lanes) -> Iterator[tuple[TensorMap, list[int]]]:
+        for lane, at in zip(LANE_NUMBERS[lanes].tolist(), address(state, lanes).tolist()):
+            if at not in state.arguments.tensor_maps:
+                fix = "take the address of a tensor map parameter with cvta.param"
+                raise state.error(operands.site, "TMA is given an address that holds no tensor map", fix)
+            yield (
+                state.arguments.tensor_maps[at],
+                [int(state.registers[slot].view(S32)[lane]) for slot in slots],
+            )
+
+    return boxes
+
+
+@semantics(
+    r"cp\.async\.bulk\.tensor\.([1-5])d\.shared::cluster\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
+    r"(\.multicast::cluster)?"
+)
+def _tensor_load(operands: Operands, rank: str, multicast: str) -> Action:
+    target, boxes, barrier = operands.address(0, U32), _boxes(operands, 1, rank), operands.address(2, U32)
+    masks, site = operands.reader(3, U16) if multicast else None, operands.site
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        places = zip(target(state, lanes).tolist(), barrier(state, lanes).tolist())
+        for index, ((tensor_map, at), addresses) in enumerate(zip(boxes(state, lanes), places)):
+            (block, offset), (barrier_block, barrier_offset) = (
+                cluster_place(state, x, site) for x in addresses
+            )
+            if block is not barrier_block:
+                fix = "map both addresses to the same block"
+                raise state.error(site, "a TMA load's tile and mbarrier lie in different blocks", fix)
+            mask = int(masks(state)[lanes][index]) if masks else 1 << block.rank
+            ranks = [peer for peer in range(mask.bit_length()) if mask >> peer & 1]
+            tma_load(state.warp, site, tensor_map, at, offset, barrier_offset, ranks)
+
+    return run
+
+
+@semantics(r"cp\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta()(?:\.tile)?\.bulk_group")
+@semantics(r"cp\.reduce\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta(\.add)(?:\.tile)?\.bulk_group")
+def _tensor_store(operands: Operands, rank: str, add: str) -> Action:
+    boxes, source, site = _boxes(operands, 0, rank), operands.address(1, U32), operands.site
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        for (tensor_map, at), address in zip(boxes(state, lanes), source(state, lanes).tolist()):
+            tma_store(state.warp, site, tensor_map, at, address - state.shared_base, np.add if add else None)
+        _note_issuers(state, state.warp.bulk, lanes)
+
+    return run
+
+
+@semantics(r"prefetch\.tensormap")
+def _prefetch(operands: Operands) -> Action:
+    operands.address(0, U64)
+    return lambda state, lanes: None

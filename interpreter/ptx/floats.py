@@ -1,0 +1,175 @@
+"""Floating-point arithmetic, rounded as the hardware rounds it.
+
+The `.approx` instructions give the correctly rounded result, which is within their stated error but not
+always the hardware's bits. A product and a sum are never fused unless the instruction is `fma`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from fractions import Fraction
+from math import inf
+
+import numpy as np
+
+from .decoding import F32, PRED, TYPES, U32, Operands, compute, semantics, unsigned
+from .integers import COMPARISONS
+from .state import Action
+
+F64 = TYPES["f64"]
+_SMALLEST_NORMAL = np.finfo(F32).smallest_normal
+_VELTKAMP = 2.0**27 + 1  # Splits an f64 into halves whose products are exact.
+_SAFE_EXPONENT = 400  # Within 2^±400, no partial product of an f64 fma overflows or underflows.
+
+
+def canonical(values: np.ndarray) -> np.ndarray:
+    """Give every NaN the bits that the hardware does: all ones but the sign. f64 keeps its payloads."""
+    if values.dtype == F64 or not np.count_nonzero(nan := np.isnan(values)):
+        return values
+    bits = unsigned(values.dtype)
+    return np.where(nan, bits.type(np.iinfo(bits).max >> 1), values.view(bits)).view(values.dtype)
+
+
+def flush(values: np.ndarray) -> np.ndarray:
+    """`.ftz`: subnormal f32 values become zeros of their sign."""
+    return values * (np.abs(values) >= _SMALLEST_NORMAL)
+
+
+def _sum_and_error(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def _add_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """An f64 sum whose last bit is set if it is inexact, so that rounding it again is as good as once."""
+    total, error = _sum_and_error(a, b)
+    nudge = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(nudge, np.nextafter(total, error * inf), total) if np.count_nonzero(nudge) else total
+
+
+def _fma_narrow(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    product, addend = a.astype(F64) * b.astype(F64), c.astype(F64)  # The product is exact.
+    total = product + addend
+    rounded = total.astype(F32)
+    # Rounding twice goes wrong only from a tie, whose low 28 bits are zero; an exact f32 is no tie.
+    if np.count_nonzero((total.view(np.int64) << 36 == 0) & (rounded != total)):
+        rounded = _add_to_odd(product, addend).astype(F32)
+    return rounded
+
+
+def _halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scaled = x * _VELTKAMP
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _fma_double(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Boldo and Melquiond's emulation by rounding to odd, and fractions where its terms leave the range."""
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total, error = _sum_and_error(c, product)
+    finite = np.isfinite(a) & np.isfinite(b)
+    exact = finite & np.isfinite(c) & (a != 0) & (b != 0)
+    result = np.where(
+        exact, total + _add_to_odd(error, product_error), np.where(finite & np.isinf(c), c, total)
+    )
+    extreme = (np.abs(np.frexp([a, b, c])[1]) > _SAFE_EXPONENT).any(axis=0)
+    for lane in np.flatnonzero(exact & extreme):
+        value = Fraction(a[lane]) * Fraction(b[lane]) + Fraction(c[lane])
+        try:
+            result[lane] = float(value)
+        except OverflowError:
+            result[lane] = inf if value > 0 else -inf
+    return result
+
+
+def _extremum(name: str, keep_nan: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    choose = {"min": (np.fmin, np.minimum), "max": (np.fmax, np.maximum)}[name][keep_nan]
+    merge = np.bitwise_or if name == "min" else np.bitwise_and  # Of equal values: -0 is less than +0.
+
+    def extremum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        bits = unsigned(a.dtype)
+        return np.where(a == b, merge(a.view(bits), b.view(bits)).view(a.dtype), choose(a, b))
+
+    return extremum
+
+
+def _in_double(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda x: function(x.astype(F64)).astype(x.dtype)
+
+
+_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "min": _extremum("min", keep_nan=False),
+    "max": _extremum("max", keep_nan=False),
+    "min.NaN": _extremum("min", keep_nan=True),
+    "max.NaN": _extremum("max", keep_nan=True),
+    "neg": np.negative,
+    "abs": np.abs,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsqrt": _in_double(lambda x: 1 / np.sqrt(x)),
+    "ex2": _in_double(np.exp2),
+    "lg2": _in_double(np.log2),
+    "sin": _in_double(np.sin),
+    "cos": _in_double(np.cos),
+    "tanh": _in_double(np.tanh),
+}
+_BINARY = ("add", "sub", "mul", "div", "min", "max", "min.NaN", "max.NaN")
+
+
+@semantics(r"(add|sub|mul)(?:\.rn)?(\.ftz)?\.(f32|f64)")
+@semantics(r"(div|rcp|sqrt)\.rn(\.ftz)?\.(f32|f64)")
+@semantics(r"(div)\.full(\.ftz)?\.(f32)")
+@semantics(r"(rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh)\.approx(\.ftz)?\.(f32)")
+@semantics(r"(neg|abs|(?:min|max)(?:\.NaN)?)(\.ftz)?\.(f32|f64)")
+def _arithmetic(operands: Operands, name: str, ftz: str, kind: str) -> Action:
+    function, dtype = _FUNCTIONS[name], TYPES[kind]
+    sources = [dtype] * (2 if name in _BINARY else 1)
+    if ftz:
+        return compute(
+            operands, lambda *values: canonical(flush(function(*map(flush, values)))), dtype, sources
+        )
+    return compute(operands, lambda *values: canonical(function(*values)), dtype, sources)
+
+
+@semantics(r"(add|sub|mul)(?:\.rn)?\.(f16|bf16)(x2)?")
+@semantics(r"((?:min|max)(?:\.NaN)?)\.(f16|bf16)(x2)?")
+def _narrow_arithmetic(operands: Operands, name: str, kind: str, paired: str) -> Action:
+    """f32 has over twice the digits of either type, so rounding through it is the same as rounding once."""
+    function, dtype = _FUNCTIONS[name], TYPES[kind]
+    register = U32 if paired else dtype
+
+    def evaluate(*values: np.ndarray) -> np.ndarray:
+        return canonical(function(*[x.view(dtype).astype(F32) for x in values]).astype(dtype)).view(register)
+
+    return compute(operands, evaluate, register, [register] * 2)
+
+
+@semantics(r"fma\.rn\.(f32|f64)")
+def _fused_multiply_add(operands: Operands, kind: str) -> Action:
+    function = _fma_double if kind == "f64" else lambda a, b, c: canonical(_fma_narrow(a, b, c))
+    return compute(operands, function, TYPES[kind], [TYPES[kind]] * 3)
+
+
+@semantics(r"copysign\.(f32|f64)")
+def _copy_sign(operands: Operands, kind: str) -> Action:
+    return compute(operands, lambda sign, x: np.copysign(x, sign), TYPES[kind], [TYPES[kind]] * 2)
+
+
+@semantics(r"setp\.(eq|ne|lt|le|gt|ge)(u)?\.(f32|f64)")
+@semantics(r"setp\.(num|nan)()\.(f32|f64)")
+def _compare(operands: Operands, name: str, unordered: str, kind: str) -> Action:
+    """With a NaN, an ordered comparison is false and an unordered one true."""
+
+    def compare(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        nan = np.isnan(a) | np.isnan(b)
+        if name in ("num", "nan"):
+            return nan if name == "nan" else ~nan
+        return COMPARISONS[name](a, b) | nan if unordered else COMPARISONS[name](a, b) & ~nan
+
+    return compute(operands, compare, PRED, [TYPES[kind]] * 2)

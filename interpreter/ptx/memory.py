@@ -1,0 +1,213 @@
+"""Loads, stores and atomics in every state space, `ldmatrix`, `stmatrix` and `mapa`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ..checker import WARP_SIZE, Block, Site
+from .decoding import F32, TYPES, U16, U32, U64, Operands, semantics, unsigned
+from .floats import canonical, flush
+from .integers import BINARY
+from .state import ALL, LANE_NUMBERS, RANK_SHIFT, SHARED_BASE, Action, Lanes, WarpState
+
+MATRIX_ROWS = 8
+MATRIX_ROW_BYTES = 16
+
+_DATA = r"(?:\.v([24]))?\.([bsu](?:8|16|32|64)|f32|f64)"
+_SPACE = r"(global|shared|shared::cta|shared::cluster)"
+
+
+def cluster_place(state: WarpState, address: int, site: Site) -> tuple[Block, int]:
+    """The block that a `shared::cluster` address lies in, and its offset there."""
+    block = state.block.cluster.peer(state.warp, site, address >> RANK_SHIFT)
+    return block, address % (1 << RANK_SHIFT) - SHARED_BASE
+
+
+def _by_block(
+    state: WarpState, space: str, addresses: np.ndarray, site: Site
+) -> Iterator[tuple[Block, Lanes, np.ndarray]]:
+    """Split an access to shared memory: each block that it touches, which of the addresses, and their offsets."""
+    if space != "shared::cluster":
+        yield state.block, ALL, addresses - state.shared_base
+        return
+    ranks = addresses >> RANK_SHIFT
+    for rank in np.unique(ranks).tolist():
+        part = ranks == rank
+        yield (
+            state.block.cluster.peer(state.warp, site, rank),
+            part,
+            addresses[part] % (1 << RANK_SHIFT) - SHARED_BASE,
+        )
+
+
+def _read(
+    state: WarpState, lanes: Lanes, space: str, addresses: np.ndarray, width: int, site: Site
+) -> np.ndarray:
+    if space == "global":
+        return state.memory.read(state.warp, addresses, width, site)
+    data = np.empty((len(addresses), width), np.uint8)
+    for block, part, offsets in _by_block(state, space, addresses, site):
+        data[part] = block.shared.read(state.warp, offsets, width, site)
+        if block is state.block:
+            state.lane_order.access(state.warp, LANE_NUMBERS[lanes][part], offsets, width, site, write=False)
+    return data
+
+
+def _write(
+    state: WarpState, lanes: Lanes, space: str, addresses: np.ndarray, data: np.ndarray, site: Site
+) -> None:
+    if space == "global":
+        state.memory.write(state.warp, addresses, data, site)
+        return
+    for block, part, offsets in _by_block(state, space, addresses, site):
+        block.shared.write(state.warp, offsets, data[part], site)
+        if block is state.block:
+            state.lane_order.access(
+                state.warp, LANE_NUMBERS[lanes][part], offsets, data.shape[1], site, write=True
+            )
+
+
+def _gather(state: WarpState, slots: list[int], dtype: np.dtype) -> np.ndarray:
+    """Registers side by side, as `[lane, register]`."""
+    return np.array([state.registers[slot].view(dtype) for slot in slots]).T
+
+
+@semantics(rf"ld\.{_SPACE}(?:\.nc)?{_DATA}")
+def _load(operands: Operands, space: str, vector: str, kind: str) -> Action:
+    dtype, count, site = TYPES[kind], int(vector or 1), operands.site
+    held = operands.width(0, dtype)
+    targets, address = (
+        operands.vector(0, held, count, write=True),
+        operands.address(1, U64 if space == "global" else U32),
+    )
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        data = _read(state, lanes, space, address(state, lanes), count * dtype.itemsize, site)
+        for target, value in zip(targets, data.view(dtype).T.astype(held, order="C")):
+            state.scatter(target, value, lanes)
+
+    return run
+
+
+@semantics(rf"st\.{_SPACE}{_DATA}")
+def _store(operands: Operands, space: str, vector: str, kind: str) -> Action:
+    dtype, site = unsigned(TYPES[kind]), operands.site
+    held = operands.width(1, dtype)
+    address, sources = (
+        operands.address(0, U64 if space == "global" else U32),
+        operands.vector(1, held, int(vector or 1)),
+    )
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        data = _gather(state, sources, held)[lanes].astype(dtype, order="C").view(np.uint8)
+        _write(state, lanes, space, address(state, lanes), data, site)
+
+    return run
+
+
+@semantics(r"ld\.param\.([bsu](?:8|16|32|64)|f32|f64)")
+def _load_parameter(operands: Operands, kind: str) -> Action:
+    dtype, (name, offset, _) = TYPES[kind], operands.bracket(1)
+    held = operands.width(0, dtype)
+    if not 0 <= offset <= operands.slots.source.parameters.get(name, 0) - dtype.itemsize:
+        raise operands.refuse(f"[{name}+{offset}] is not {dtype.itemsize} bytes of a parameter")
+    target, start = operands.target(0, held), operands.slots.symbols[name] + offset
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        value = np.frombuffer(state.arguments.data, dtype, 1, start)
+        state.set(target, value.astype(held).repeat(WARP_SIZE), lanes)
+
+    return run
+
+
+@semantics(r"(ld|st)\.local\.[bsuf]64")
+def _local(operands: Operands, verb: str) -> Action:
+    """Local memory serves only to pass values to `vprintf`, so it holds 64-bit words at fixed addresses."""
+    name, offset, _ = operands.bracket(verb == "ld")
+    if offset % U64.itemsize or not 0 <= offset < operands.slots.source.local_bytes.get(name, 0):
+        raise operands.refuse(f"[{name}+{offset}] is not a word of a local array")
+    address, unset = operands.slots.symbols[name] + offset, ~np.zeros(WARP_SIZE, U64)
+    if verb == "ld":
+        target = operands.target(0, U64)
+        return lambda state, lanes: state.set(target, state.local.get(address, unset), lanes)
+    source = operands.reader(1, U64)
+
+    def store(state: WarpState, lanes: Lanes) -> None:
+        word = state.local[address] = state.local.get(address, unset).copy()
+        word[lanes] = source(state)[lanes]
+
+    return store
+
+
+def _atomic_update(name: str, dtype: np.dtype) -> Callable[..., np.ndarray]:
+    if name == "exch":
+        return lambda old, new: new
+    if name == "cas":
+        return lambda old, expected, new: np.where(old == expected, new, old)
+    if dtype == F32:  # In global memory, this one flushes subnormals.
+        return lambda old, value: canonical(flush(flush(old) + flush(value)))
+    if dtype.kind not in "iu":
+        return lambda old, value: canonical(old + value)
+    return BINARY[name]
+
+
+@semantics(r"(atom|red)\.global\.(add|min|max|and|or|xor)\.([bsu](?:32|64))")
+@semantics(r"(atom|red)\.global\.(add)(?:\.noftz)?\.(f16|bf16|f32|f64)")
+@semantics(r"(atom)\.global\.(exch|cas)\.(b32|b64)")
+def _atomic(operands: Operands, form: str, name: str, kind: str) -> Action:
+    """Lanes that share an address take turns, lowest first."""
+    dtype, site, first = TYPES[kind], operands.site, int(form == "atom")
+    target = operands.target(0, dtype) if first else None
+    address, update = operands.address(first, U64), _atomic_update(name, dtype)
+    sources = [operands.reader(first + 1 + index, dtype) for index in range(2 if name == "cas" else 1)]
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        addresses, values = address(state, lanes), [source(state)[lanes] for source in sources]
+        olds, waiting = np.empty(len(addresses), dtype), np.arange(len(addresses))
+        while len(waiting):
+            firsts = np.unique(addresses[waiting], return_index=True)[1]
+            turn, waiting = waiting[firsts], np.delete(waiting, firsts)
+            olds[turn] = state.memory.read(state.warp, addresses[turn], dtype.itemsize, site).view(dtype)[
+                :, 0
+            ]
+            new = update(olds[turn], *[value[turn] for value in values])
+            state.memory.write(state.warp, addresses[turn], new[:, None].view(np.uint8), site, atomic=True)
+        if target is not None:
+            state.scatter(target, olds, lanes)
+
+    return run
+
+
+@semantics(r"(ld|st)matrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared(?:::cta)?\.b16")
+def _matrix(operands: Operands, verb: str, matrices: str, transposed: str) -> Action:
+    """Lane 8m + i gives the address of row i of matrix m. Register m holds that matrix, two elements a lane."""
+    count, site, load = int(matrices), operands.site, verb == "ld"
+    slots, address = operands.vector(not load, U32, count, write=load), operands.address(load, U32)
+    rows = slice(count * MATRIX_ROWS)
+
+    def arrange(data: np.ndarray) -> np.ndarray:
+        elements = data.view(U16).reshape(count, MATRIX_ROWS, -1)
+        return np.ascontiguousarray(elements.swapaxes(1, 2)) if transposed else elements
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        state.require_whole_warp(lanes, site)
+        addresses = address(state, ALL)[rows]
+        if load:
+            data = _read(state, rows, "shared", addresses, MATRIX_ROW_BYTES, site)
+            for slot, value in zip(slots, arrange(data).reshape(count, -1).view(U32)):
+                state.registers[slot] = value
+        else:
+            data = arrange(_gather(state, slots, U32).T).view(np.uint8).reshape(-1, MATRIX_ROW_BYTES)
+            _write(state, rows, "shared", addresses, data, site)
+
+    return run
+
+
+@semantics(r"mapa\.shared::cluster\.u32")
+def _map_address(operands: Operands) -> Action:
+    target, address, rank = operands.target(0, U32), operands.reader(1, U32), operands.reader(2, U32)
+    return lambda state, lanes: state.set(
+        target, address(state) % (1 << RANK_SHIFT) | rank(state) << RANK_SHIFT, lanes
+    )

@@ -1,0 +1,104 @@
+"""What one warp holds while it runs: its registers, with the 32 lanes of each in one NumPy array."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...errors import CheckError
+from ..checker import WARP_SIZE, Event, Queue, Site, Task, Warp, describe, report
+from ..tensor_map import TensorMap
+from .lane_races import LaneOrder
+
+Lanes: TypeAlias = slice | np.ndarray
+"""The lanes that run an instruction: `ALL`, or a mask that is neither full nor empty. Either indexes a value."""
+
+ALL = slice(None)
+LANE_NUMBERS = np.arange(WARP_SIZE)
+
+# As on the hardware, dynamic shared memory starts at 1024, and an address carries its block's rank.
+SHARED_BASE = 1024
+RANK_SHIFT = 24
+
+
+class Arguments(NamedTuple):
+    """A launch's parameter space: its bytes, and the tensor maps that lie in it, by address."""
+
+    data: bytes
+    tensor_maps: dict[int, TensorMap]
+
+
+class MmaUse(NamedTuple):
+    """A wgmma's hold on a register: as an accumulator of the given shape or, if that is None, as part of A."""
+
+    event: Event
+    site: Site
+    shape: str | None
+
+
+class WarpState:
+    """Values are never changed in place, so registers may share them. Their dtype is that of the last writer."""
+
+    def __init__(
+        self, warp: Warp, registers: list[np.ndarray], arguments: Arguments, lane_order: LaneOrder
+    ) -> None:
+        self.warp = warp
+        self.block = warp.block
+        self.memory = warp.block.cluster.launch.memory
+        self.registers = registers
+        self.arguments = arguments
+        self.lane_order = lane_order
+        self.shared_base = SHARED_BASE + (warp.block.rank << RANK_SHIFT)
+        self.alive = np.ones(WARP_SIZE, bool)
+        self.local: dict[int, np.ndarray] = {}  # Words of local memory, by address.
+        self.cycles = 0
+        self.issuers: dict[Queue, np.ndarray] = {}  # Groups belong to threads: the lanes that use each queue.
+        self.warpgroup_steps: Counter[Site] = Counter()
+        self.mma_uses: dict[int, MmaUse] = {}
+        self.unfenced: dict[int, tuple[Site, bool]] | None = (
+            None  # Accesses since wgmma.fence: where, if a write.
+        )
+
+    def set(self, slot: int, value: np.ndarray, lanes: Lanes) -> None:
+        """Assign the chosen lanes of a value that has all 32."""
+        if lanes is not ALL:
+            value = np.where(lanes, value, self.registers[slot].view(value.dtype))  # pyright: ignore
+        self.registers[slot] = value
+
+    def scatter(self, slot: int, value: np.ndarray, lanes: Lanes) -> None:
+        """Assign a value that has only the chosen lanes."""
+        if lanes is not ALL:
+            merged = self.registers[slot].view(value.dtype).copy()
+            merged[lanes] = value
+            value = merged
+        self.registers[slot] = value
+
+    def uniform(self, values: np.ndarray, lanes: Lanes, site: Site) -> int:
+        """The value of an operand that must be the same in every lane."""
+        first, *rest = values[lanes].tolist()
+        if rest.count(first) != len(rest):
+            raise self.error(
+                site, "an operand differs between the lanes of a warp", "give every lane the same value"
+            )
+        return first
+
+    def require_whole_warp(self, lanes: Lanes, site: Site) -> None:
+        if lanes is not ALL and not np.array_equal(lanes, self.alive):  # pyright: ignore
+            headline = (
+                f"only lanes {LANE_NUMBERS[lanes].tolist()} reach an instruction that needs the whole warp"
+            )
+            raise self.error(site, headline, "move it out of the branch or from under the predicate")
+
+    def follow_warpgroup(self, site: Site) -> None:
+        """Count an instruction that all four warps of a warpgroup must run."""
+        self.warpgroup_steps[site] += 1
+
+    def error(self, site: Site, headline: str, fix: str) -> CheckError:
+        return CheckError(report(headline, describe(self.warp, site), fix=fix))
+
+
+Action: TypeAlias = Callable[[WarpState, Lanes], Task | None]
+"""A decoded instruction. One that may block is a generator."""

@@ -1,0 +1,197 @@
+"""`wgmma`: operands read through real descriptors, and the rules for the registers that it uses.
+
+Each warp computes its own 16 rows of the 64, so warps need not meet here. Products are summed in f64 and rounded
+to the accumulator once an instruction: exact wherever the hardware is, and otherwise a little closer.
+"""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+
+import numpy as np
+
+from ...errors import RaceError
+from ..checker import WARP_SIZE, Event, Site, Task, describe, report, touched_in_flight
+from ..tensor_map import CHUNK_BYTES, swizzled
+from .conversions import TF32_MASK
+from .decoding import PRED, TYPES, U32, U64, Operands, Slots, semantics
+from .floats import F64, canonical
+from .state import SHARED_BASE, Action, Lanes, MmaUse, WarpState
+
+WARPGROUP_WARPS = 4
+WARP_ROWS = 16
+DEPTH_BYTES = 32  # How much of K one instruction reads.
+A_REGISTERS = 4
+_SWIZZLES = (0, 128, 64, 32)  # By a descriptor's top two bits.
+
+
+@lru_cache(maxsize=1024)
+def _chunks(descriptor: int, first_row: int, rows: int, mn_major: bool) -> np.ndarray:
+    """The shared offsets of an operand's 16-byte chunks: `[row, 2]`, or `[k, rows / 8]` if it is MN-major."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK_BYTES for shift in (0, 16, 32))
+    swizzle, base_offset = _SWIZZLES[descriptor >> 62], descriptor >> 49 & 7
+    if mn_major:  # Only 16-bit types, so K is 16.
+        line, byte = np.arange(16), np.arange(2 * first_row, 2 * (first_row + rows), CHUNK_BYTES)
+        if not swizzle:
+            leading, stride = stride, leading
+    else:
+        line, byte = np.arange(first_row, first_row + rows), np.arange(0, DEPTH_BYTES, CHUNK_BYTES)
+    # Lines come in groups of eight, a swizzle wide; a longer line goes on in another such block.
+    pitch = swizzle or CHUNK_BYTES
+    offsets = (line // 8 * stride + line % 8 * pitch)[:, None] + byte // pitch * leading + byte % pitch
+    return swizzled(start + offsets, swizzle, base_offset) - SHARED_BASE
+
+
+@cache
+def _value_table(kind: str) -> np.ndarray:
+    """The value of every bit pattern of a narrow type: looking up is faster than NumPy's conversions."""
+    size = TYPES[kind].itemsize
+    return np.arange(2 ** (8 * size), dtype=f"u{size}").view(TYPES[kind]).astype(F64)
+
+
+def _values(data: np.ndarray, kind: str) -> np.ndarray:
+    if kind == "tf32":
+        return (data.view(U32) & U32.type(TF32_MASK)).view(TYPES[kind]).astype(F64)
+    return _value_table(kind).take(data.view(f"u{TYPES[kind].itemsize}"))
+
+
+def _shared_operand(
+    state: WarpState, site: Site, event: Event, descriptor: int, rows: range, kind: str, mn_major: bool
+) -> np.ndarray:
+    """`[row, k]`."""
+    chunks = _chunks(descriptor, rows.start, len(rows), mn_major)
+    data = state.block.shared.read(state.warp, chunks, CHUNK_BYTES, site, event)
+    values = _values(data.reshape(len(chunks), -1), kind)
+    return values.T if mn_major else values
+
+
+def _register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarray:
+    """Register 2h + l of lane 4g + q holds word 4h + q of row 8l + g."""
+    words = np.array([state.registers[slot].view(U32) for slot in slots]).reshape(2, 2, 8, 4)
+    return _values(words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1), kind)
+
+
+def _accumulate(state: WarpState, slots: list[int], product: np.ndarray, dtype: np.dtype, add: bool) -> None:
+    """Element 4c + 2l + e of lane 4g + q is row 8l + g, column 8c + 2q + e."""
+    pairs = product.reshape(2, 8, -1, 4, 2)
+    order = (2, 0, 1, 3, 4) if dtype.itemsize == 2 else (2, 0, 4, 1, 3)  # Two f16 share a register.
+    total = pairs.transpose(order).reshape(len(slots), -1)
+    registers = state.registers
+    if add:
+        total = total + np.frombuffer(b"".join([registers[slot].data for slot in slots]), dtype).reshape(
+            total.shape
+        )
+    result = total.astype(np.int64).astype(dtype) if dtype.kind == "i" else canonical(total.astype(dtype))
+    for slot, value in zip(slots, result.view(U32).reshape(-1, WARP_SIZE)):
+        registers[slot] = value
+
+
+def _claim(state: WarpState, slots: Slots, registers: list[int], use: MmaUse) -> None:
+    """Hand registers to a wgmma. Only accumulators of one shape, or A operands, may be in two at once."""
+    uses, unfenced = state.mma_uses, state.unfenced or {}
+    for slot in unfenced.keys() & registers:
+        site, written = unfenced[slot]
+        if written or use.shape:
+            raise _missing_fence(
+                state, use.site, f"{slots.names[slot]} is touched by: {describe(state.warp, site)}"
+            )
+    for earlier in set(map(uses.get, registers)):
+        if earlier and earlier.shape != use.shape and not state.warp.knows(earlier.event):
+            name = next(slots.names[slot] for slot in registers if uses.get(slot) is earlier)
+            raise touched_in_flight(state.warp, use.site, f"register {name}", earlier.site)
+    uses.update(dict.fromkeys(registers, use))
+
+
+def _missing_fence(state: WarpState, site: Site, fact: str) -> RaceError:
+    fix = "put wgmma.fence after the last ordinary use of its registers, and before the wgmma"
+    return RaceError(report("missing wgmma.fence", fact, f"MMA: {describe(state.warp, site)}", fix=fix))
+
+
+def guard_mma_registers(action: Action, operands: Operands) -> Action:
+    """Make an ordinary instruction check the registers that it shares with any wgmma of the kernel."""
+    touched = dict.fromkeys(operands.reads, False) | dict.fromkeys(operands.writes, True)
+    watched = [(slot, written) for slot, written in touched.items() if slot in operands.slots.mma_registers]
+    if not watched:
+        return action
+    site, names = operands.site, operands.slots.names
+
+    def run(state: WarpState, lanes: Lanes) -> Task | None:
+        for slot, written in watched:
+            use = state.mma_uses.get(slot)
+            if use and (written or use.shape) and not state.warp.knows(use.event):
+                what = f"{'accumulator' if use.shape else 'operand'} register {names[slot]}"
+                raise touched_in_flight(state.warp, site, what, use.site)
+            if state.unfenced is not None and (written or slot not in state.unfenced):
+                state.unfenced[slot] = (site, written)
+        return action(state, lanes)
+
+    return run
+
+
+@semantics(r"wgmma\.mma_async\.sync\.aligned\.(m64n(\d+)k16)\.(f32|f16)\.(f16|bf16)\.(\4)")
+@semantics(r"wgmma\.mma_async\.sync\.aligned\.(m64n(\d+)k8)\.(f32)\.(tf32)\.(tf32)")
+@semantics(r"wgmma\.mma_async\.sync\.aligned\.(m64n(\d+)k32)\.(f32|f16)\.(e4m3|e5m2)\.(e4m3|e5m2)")
+@semantics(r"wgmma\.mma_async\.sync\.aligned\.(m64n(\d+)k32)\.(s32)\.(s8|u8)\.(s8|u8)")
+def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str, b_kind: str) -> Action:
+    columns, dtype, site = int(n), TYPES[sum_kind], operands.site
+    sums = operands.vector(0, U32, columns * dtype.itemsize // 8, write=True)
+    a_registers = operands.vector(1, U32, A_REGISTERS) if len(operands.names(1)) > 1 else []
+    a_descriptor = None if a_registers else operands.reader(1, U64)
+    b_descriptor, add = operands.reader(2, U64), operands.reader(3, PRED)
+    operands.slots.mma_registers.update(sums, a_registers)
+    sign = 1 if dtype.kind == "i" else operands.integer(4) * operands.integer(5)
+    may_transpose = TYPES[a_kind].itemsize == 2
+    a_mn_major = may_transpose and not a_registers and bool(operands.integer(6))
+    b_mn_major = may_transpose and bool(operands.integer(6 if a_registers else 7))
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        state.require_whole_warp(lanes, site)
+        state.follow_warpgroup(site)
+        if state.unfenced is None:
+            raise _missing_fence(state, site, "a warp's first wgmma needs one, whatever its registers")
+        event = state.warp.mma.issue()
+        _claim(state, operands.slots, sums, MmaUse(event, site, shape))
+        if a_descriptor:
+            first = state.warp.index % WARPGROUP_WARPS * WARP_ROWS
+            descriptor = state.uniform(a_descriptor(state), lanes, site)
+            a = _shared_operand(
+                state, site, event, descriptor, range(first, first + WARP_ROWS), a_kind, a_mn_major
+            )
+        else:
+            _claim(state, operands.slots, a_registers, MmaUse(event, site, None))
+            a = _register_operand(state, a_registers, a_kind)
+        descriptor = state.uniform(b_descriptor(state), lanes, site)
+        b = _shared_operand(state, site, event, descriptor, range(columns), b_kind, b_mn_major)
+        _accumulate(state, sums, (sign * a) @ b.T, dtype, bool(state.uniform(add(state), lanes, site)))
+
+    return run
+
+
+@semantics(r"wgmma\.(fence|commit_group|wait_group)\.sync\.aligned")
+def _control(operands: Operands, verb: str) -> Action:
+    pending, site = operands.integer(0) if verb == "wait_group" else 0, operands.site
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        state.require_whole_warp(lanes, site)
+        state.follow_warpgroup(site)
+        if verb == "fence":
+            state.unfenced = {}
+        elif verb == "commit_group":
+            state.warp.mma.commit()
+        else:
+            state.warp.mma.wait(pending)
+
+    return run
+
+
+def check_warpgroups(states: list[WarpState]) -> None:
+    """Once a block has ended: the four warps of each warpgroup must have run the same warpgroup instructions."""
+    for first in range(0, len(states), WARPGROUP_WARPS):
+        group = states[first : first + WARPGROUP_WARPS]
+        for state in group:
+            for site, times in state.warpgroup_steps.items():
+                if [other.warpgroup_steps[site] for other in group] != [times] * WARPGROUP_WARPS:
+                    headline = "only some warps of a warpgroup run an instruction that needs all four"
+                    raise state.error(
+                        site, headline, "give the role whole warpgroups, from a warp that is a multiple of 4"
+                    )
