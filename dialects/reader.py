@@ -1,0 +1,109 @@
+"""Reads a program at any level, from a file, from text or from a module, into verified IR of our own."""
+
+import os
+from io import StringIO
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin, DenseResourceAttr, ModuleOp, UnknownLoc
+from xdsl.ir import Operation
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import DiagnosticException, ParseError
+
+from ..errors import CompileError
+from . import source as sources
+from .registry import context
+from .upstream.normalise import normalise
+from .upstream.parser import UpstreamParser
+from .verify import verify
+
+Source = str | os.PathLike[str] | ModuleOp
+
+# A message quotes at most this many characters on either side of a syntax error.
+QUOTED_CHARACTERS = 60
+
+
+def read(source: Source) -> ModuleOp:
+    """A private, verified copy of the program, in which each op has a location.
+
+    A string is IR text if it has a line break or a brace and names no file; otherwise it is a path.
+    """
+    if isinstance(source, ModuleOp):
+        return _copy(source)
+    if isinstance(source, str) and ("\n" in source or "{" in source) and not os.path.isfile(source):
+        return parse(source, "<text>")
+    if not isinstance(source, str | os.PathLike):
+        raise CompileError(f"a program must be a path, IR text or a ModuleOp, not {type(source).__name__}")
+    if not os.fspath(source):
+        raise CompileError("the program is an empty string; give a path, IR text or a ModuleOp")
+    return parse(sources.load(source), os.fspath(source))
+
+
+def parse(
+    text: str, name: str, first_line: int = 1, dialects: Context | None = None, checked: bool = True
+) -> ModuleOp:
+    """Parse `text`, which starts at line `first_line` of the file `name`, and verify it if `checked`."""
+    text = sources.tidy(text)
+    sources.check_limits(text, name, first_line)
+    parser = None
+    try:
+        parser = UpstreamParser(dialects or context(), text, name, first_line)
+        if parser._current_token.span.start >= len(text):
+            raise CompileError(f"{name}:{first_line}: there is no program here, only white space or comments")
+        module = parser.parse_module()
+    except ParseError as error:
+        raise _syntax_error(text, name, first_line, error.span.start, error.msg) from None
+    except CompileError:
+        raise
+    except Exception as error:
+        # xDSL's parsers meet much bad input with whatever Python raises first.
+        position = parser.pos if parser else 0
+        raise _syntax_error(text, name, first_line, position, _describe(error)) from error
+    if isinstance(module.location, UnknownLoc):
+        module.location = parser.place(0)
+    normalise(module, parser.resources)
+    if checked:
+        verify(module)
+    for op in module.walk():  # Only now: a fault in the text itself is best shown in the text.
+        op.location = parser.written_location(op)
+    return module
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return f"nesting passes the limit of {sources.MAX_NESTING} brackets; flatten it"
+    if isinstance(error, DiagnosticException):
+        return str(error)
+    return f"cannot parse what ends here ({str(error) or 'it is malformed'})"
+
+
+def _syntax_error(text: str, name: str, first_line: int, position: int, message: str) -> CompileError:
+    position = min(position, len(text.rstrip()))
+    start = text.rfind("\n", 0, position) + 1
+    line = first_line + text.count("\n", 0, start)
+    before = text[max(start, position - QUOTED_CHARACTERS) : position].lstrip()
+    after = text[position : position + QUOTED_CHARACTERS].partition("\n")[0]
+    quoted = "".join(character if character.isprintable() else " " for character in before + after)
+    message = " ".join(message.split())
+    return CompileError(
+        f"{name}:{line}:{position - start + 1}: {message}\n  {quoted}\n  {' ' * len(before)}^"
+    )
+
+
+def _copy(module: ModuleOp) -> ModuleOp:
+    """A clone, unless the module was built with xDSL's own linalg or resources: those go through text."""
+    dialects = context()
+
+    def is_ours(op: Operation) -> bool:
+        resources = any(isinstance(value, DenseResourceAttr) for value in op.properties.values())
+        return type(op) is dialects.get_optional_op(op.name) and not resources
+
+    if all(map(is_ours, module.walk())):
+        copy = module.clone()
+        normalise(copy, {})
+        verify(copy)
+        return copy
+    text = StringIO()
+    printer = Printer(text, print_generic_format=True, print_debuginfo=True)
+    printer.print_op(module)
+    printer.print_metadata([Builtin])
+    return parse(text.getvalue(), "<module>")

@@ -1,0 +1,157 @@
+"""Ops that xDSL's arith, math, affine and tensor dialects lack, and two whose verifiers are too strict."""
+
+import math
+from abc import ABC
+from typing import Self
+
+from xdsl.dialects import affine, arith, tensor
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    AffineMapAttr,
+    AnyFloatConstr,
+    IndexType,
+    IntegerType,
+    TensorType,
+    i1,
+)
+from xdsl.dialects.math import FloatingPointLikeUnaryMathOperation
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure, SameOperandsAndResultType
+from xdsl.utils.exceptions import VerifyException
+
+from .shapes import element_of, may_be_equal, shape_of
+
+
+@irdl_op_definition
+class RemfOp(arith.FloatingPointLikeBinaryOperation):
+    """The remainder of a division that rounds towards zero, as C's `fmod`."""
+
+    name = "arith.remf"
+
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class IndexCastUIOp(IRDLOperation):
+    """Converts between `index` and an integer that is read as unsigned."""
+
+    name = "arith.index_castui"
+
+    input = operand_def(IntegerType | IndexType)
+    result = result_def(IntegerType | IndexType)
+
+    traits = traits_def(Pure())
+    assembly_format = "$input attr-dict `:` type($input) `to` type($result)"
+
+
+@irdl_op_definition
+class ErfcOp(FloatingPointLikeUnaryMathOperation):
+    """`1 - erf(x)`, without the cancellation."""
+
+    name = "math.erfc"
+
+    traits = traits_def(Pure(), SameOperandsAndResultType())
+
+
+class Classification(IRDLOperation, ABC):
+    """Says what kind of number a float is."""
+
+    operand = operand_def(AnyFloatConstr)
+    result = result_def(i1)
+
+    traits = traits_def(Pure())
+    assembly_format = "$operand attr-dict `:` type($operand)"
+
+
+@irdl_op_definition
+class IsNanOp(Classification):
+    name = "math.isnan"
+
+
+@irdl_op_definition
+class IsInfOp(Classification):
+    name = "math.isinf"
+
+
+@irdl_op_definition
+class IsFiniteOp(Classification):
+    name = "math.isfinite"
+
+
+@irdl_op_definition
+class AffineMaxOp(IRDLOperation):
+    """The greatest of a map's results."""
+
+    name = "affine.max"
+
+    arguments = var_operand_def(IndexType)
+    map = prop_def(AffineMapAttr)
+    result = result_def(IndexType)
+
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        if len(self.arguments) != (count := self.map.data.num_dims + self.map.data.num_symbols):
+            raise VerifyException(f"has {len(self.arguments)} operands, but its map takes {count}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        twin = affine.MinOp.parse(parser)
+        operands, twin.operands = tuple(twin.operands), ()
+        return cls.create(operands=operands, result_types=[IndexType()], properties={"map": twin.map})
+
+    def print(self, printer: Printer) -> None:
+        affine.MinOp.print(self, printer)  # pyright: ignore[reportArgumentType]
+
+
+class ReshapeOp(tensor.ReshapeOp):  # pyright: ignore[reportGeneralTypeIssues]
+    """xDSL's verifier multiplies `?` extents as if they were numbers."""
+
+    def verify_(self) -> None:
+        self.get_irdl_definition().verify(self)
+        source, result = self.source.type, self.result.type
+        if element_of(source) != element_of(result):
+            raise VerifyException(f"cannot change the element type, from {source} to {result}")
+        if shape_of(self.shape.type) != (len(shape_of(result)),):
+            raise VerifyException(
+                f"its shape is {self.shape.type}, but must hold one extent for each axis of {result}"
+            )
+        before, after = shape_of(source), shape_of(result)
+        if DYNAMIC_INDEX not in before + after and math.prod(before) != math.prod(after):
+            raise VerifyException(f"mismatched shapes: {source} and {result} differ in size")
+
+
+class PadOp(tensor.PadOp):  # pyright: ignore[reportGeneralTypeIssues]
+    """xDSL's verifier refuses a static result from a padding that is a value, and checks no extent."""
+
+    def verify_(self) -> None:
+        self.get_irdl_definition().verify(self)
+        source, result = self.source.type, self.result.type
+        shape, low, high = shape_of(source), self.static_low.get_values(), self.static_high.get_values()
+        if not len(shape) == len(low) == len(high):
+            raise VerifyException(f"`low` and `high` must each have one entry for each axis of {source}")
+        if (low.count(DYNAMIC_INDEX), high.count(DYNAMIC_INDEX)) != (len(self.low), len(self.high)):
+            raise VerifyException("needs one operand for each padding that is not a number")
+        padded = [DYNAMIC_INDEX if DYNAMIC_INDEX in parts else sum(parts) for parts in zip(shape, low, high)]
+        if not may_be_equal(padded, shape_of(result)) or element_of(source) != element_of(result):
+            expected = TensorType(element_of(source), padded)
+            raise VerifyException(f"mismatched shapes: the padding gives {expected}, not {result}")
+        block = self.region.block
+        yielded = block.last_op.operand_types if block.last_op else ()
+        if list(block.arg_types) != [IndexType()] * len(shape) or list(yielded) != [element_of(source)]:
+            raise VerifyException(
+                f"its body must take {len(shape)} indices and yield one {element_of(source)}"
+            )
+
+
+OPS = [RemfOp, IndexCastUIOp, ErfcOp, IsNanOp, IsInfOp, IsFiniteOp, AffineMaxOp, ReshapeOp, PadOp]

@@ -1,0 +1,126 @@
+"""Rewrites what was just parsed into the fewer forms that the passes and the interpreter handle."""
+
+from collections.abc import Mapping
+
+from xdsl.dialects import arith, tensor
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    DenseIntOrFPElementsAttr,
+    DenseResourceAttr,
+    IntegerAttr,
+    ModuleOp,
+    TensorType,
+    UnknownLoc,
+)
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineMap
+from xdsl.irdl import IRDLOperation
+from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import VerifyException
+
+from ..location import refuse
+from . import constants, linalg
+from .shapes import element_of, may_be_equal, shape_of
+from .spellings import PERMISSIONS
+from .sugar import ForallOp, GenerateOp, Replacement, index_constant
+
+# A resource's blob starts with its alignment, which means nothing once the bytes are copied.
+ALIGNMENT_BYTES = 4
+
+
+def normalise(module: ModuleOp, resources: Mapping[str, bytes]) -> None:
+    for op in list(module.walk(region_first=True)):
+        try:
+            _inline_resources(op, resources)
+            _drop_permissions(op)
+            if replacement := _expand(op):
+                _replace(op, replacement)
+        except VerifyException as error:
+            raise refuse(op, f"{op.name}: {error}") from None
+
+
+def _inline_resources(op: Operation, resources: Mapping[str, bytes]) -> None:
+    for name, value in op.properties.items():
+        if isinstance(value, DenseResourceAttr):
+            if (handle := value.resource_handle.data) not in resources:
+                raise VerifyException(
+                    f"the file has no bytes for dense_resource<{handle}>; export it without eliding constants"
+                )
+            op.properties[name] = constants.from_bytes(value.type, resources[handle][ALIGNMENT_BYTES:])
+
+
+def _drop_permissions(op: Operation) -> None:
+    if isinstance(op, IRDLOperation) and op.dialect_name() in ("arith", "math"):
+        for name in PERMISSIONS:
+            if name not in op.get_irdl_definition().properties:
+                op.properties.pop(name, None)
+        rounding = op.properties.pop("roundingmode", None)
+        if isinstance(rounding, IntegerAttr) and rounding.value.data != 0:
+            raise VerifyException("only the rounding mode to_nearest_even is supported")
+
+
+def _expand(op: Operation) -> Replacement | None:
+    if isinstance(op, GenerateOp | ForallOp):
+        op.verify(verify_nested_ops=False)
+        return op.expand()
+    if isinstance(op, linalg.MapOp):
+        op.add_output_argument()
+    elif any(map(constants.is_abridged, op.properties.values())):
+        return _splat(op)
+    elif _is_arithmetic_on_tensors(op):
+        return _elementwise(op)
+    return None
+
+
+def _splat(op: Operation) -> Replacement:
+    value = op.properties.get("value")
+    if not (isinstance(op, arith.ConstantOp) and isinstance(value, DenseIntOrFPElementsAttr)):
+        raise VerifyException(f"a splat here may have at most {constants.MAX_STORED_SPLAT} elements")
+    scalar = arith.ConstantOp(constants.first_element(value))
+    splat = tensor.SplatOp.create(operands=[scalar.result], result_types=op.result_types)
+    return [scalar, splat], splat.results
+
+
+def _is_arithmetic_on_tensors(op: Operation) -> bool:
+    if op.dialect_name() not in ("arith", "math") or not op.results:
+        return False
+    # A scalar condition picks a whole tensor: that is not elementwise.
+    deciding = op.operand_types[:1] if isinstance(op, arith.SelectOp) else op.operand_types
+    return any(isinstance(type, TensorType) for type in deciding)
+
+
+def _elementwise(op: Operation) -> Replacement:
+    """The same op on scalars, inside a `linalg.generic`."""
+    model = op.operands[0]
+    shape = shape_of(model.type)
+    for type in (*op.operand_types, *op.result_types):
+        if not isinstance(type, TensorType) or not may_be_equal(shape, shape_of(type)):
+            raise VerifyException(f"mismatched shapes: {model.type} and {type}")
+    ops: list[Operation] = []
+    outputs: list[SSAValue] = []
+    for type in op.result_types:
+        axes = [index_constant(axis) for axis, extent in enumerate(shape_of(type)) if extent == DYNAMIC_INDEX]
+        extents = [tensor.DimOp(model, axis) for axis in axes]
+        ops += [*axes, *extents, empty := tensor.EmptyOp([extent.result for extent in extents], type)]
+        outputs.append(empty.tensor)
+    block = Block(arg_types=[element_of(value.type) for value in (*op.operands, *outputs)])
+    scalar = op.create(
+        operands=block.args[: len(op.operands)],
+        result_types=[element_of(type) for type in op.result_types],
+        properties=dict(op.properties),
+    )
+    block.add_ops([scalar, linalg.YieldOp(*scalar.results)])
+    maps = [AffineMap.identity(len(shape))] * len(block.args)
+    generic = linalg.GenericOp(
+        op.operands, outputs, Region(block), maps, [linalg.Iterator.PARALLEL] * len(shape)
+    )
+    return [*ops, generic], generic.results
+
+
+def _replace(op: Operation, replacement: Replacement) -> None:
+    ops, results = replacement
+    for new in ops:
+        for nested in new.walk():
+            if isinstance(nested.location, UnknownLoc):
+                nested.location = op.location
+    Rewriter.replace_op(op, ops, results, safe_erase=False)

@@ -1,0 +1,174 @@
+"""xDSL's parser, taught the rest of upstream's syntax, and to note where each op stands."""
+
+import re
+from bisect import bisect_right
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import (
+    DenseIntOrFPElementsAttr,
+    FileLineColLoc,
+    IntAttr,
+    LocationAttr,
+    NameLoc,
+    NoneAttr,
+    StringAttr,
+    UnknownLoc,
+)
+from xdsl.ir import Operation
+from xdsl.ir.affine import AffineMap
+from xdsl.parser import Parser, ParserState
+from xdsl.utils.exceptions import ParseError, VerifyException
+from xdsl.utils.lexer import Input, Span, Token
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
+
+from . import constants
+from .spellings import SPELLINGS
+
+# xDSL evaluates and prints affine expressions by recursion, so one must fit Python's stack.
+MAX_AFFINE_TERMS = 200
+
+
+class _Lexer(MLIRLexer):
+    # Names may be in any script. The repeats are possessive: xDSL's take exponential time on an open string.
+    bare_identifier_suffix_regex = re.compile(r"[\w$.]*")
+    _suffix_id = re.compile(r"[0-9]+|[\w$.-]+")
+    _whitespace_regex = re.compile(r"(?://[^\n]*+|\s++)*+")
+    _string = re.compile(r'"(?:[^"\\\n]++|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"')
+
+    def _lex_string_literal(self, start_pos: int) -> MLIRToken:
+        """xDSL prints a non-ASCII string with escapes, and would read that back as bytes."""
+        if (match := self._string.match(self.input.content, start_pos)) is None:
+            span = Span(start_pos, self.pos, self.input)
+            raise ParseError(span, "this string has an unknown escape, or does not end on its line")
+        self.pos = match.end()
+        return Token(MLIRTokenKind.STRING_LIT, StringLiteral(start_pos, self.pos, self.input))
+
+
+class UpstreamParser(Parser):
+    """Gives each op its place in the text, and keeps aside what the text's own `loc(...)` says."""
+
+    def __init__(self, context: Context, text: str, name: str, first_line: int = 1) -> None:
+        super().__init__(context, "", name)
+        self._parser_state = ParserState(_Lexer(Input(text, name)))
+        self.resources: dict[str, bytes] = {}
+        self._file = StringAttr(name)
+        self._first_line = first_line
+        self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
+        self._written_locations: dict[LocationAttr, LocationAttr] = {}
+
+    def place(self, position: int) -> FileLineColLoc:
+        line = bisect_right(self._line_starts, position) - 1
+        column = position - self._line_starts[line] + 1
+        return FileLineColLoc(self._file, IntAttr(line + self._first_line), IntAttr(column))
+
+    def written_location(self, op: Operation) -> LocationAttr:
+        """The file and line that the op's `loc(...)` gives, or else its place in the text."""
+        if not self._written_locations:
+            return op.location
+        location = self._written_locations.get(op.location)
+        for _ in range(len(self.attribute_aliases)):  # Enough for any chain of aliases, and ends a cycle.
+            if not isinstance(location, NameLoc):
+                break
+            location = self.attribute_aliases.get(location.desc.data)
+        return location if isinstance(location, FileLineColLoc) else op.location
+
+    def parse_operation(self) -> Operation:
+        start = self._current_token.span
+        try:
+            op = super().parse_operation()
+        except VerifyException as error:
+            raise ParseError(start, str(error)) from None
+        place = self.place(start.start)
+        if not isinstance(op.location, UnknownLoc):
+            self._written_locations[place] = op.location
+        op.location = place
+        for region in op.regions:  # The ops that the syntax only implies: a named op's body, a bare yield.
+            for nested in region.ops if len(region.blocks) == 1 else ():
+                if isinstance(nested.location, UnknownLoc):
+                    nested.location = place
+        return op
+
+    def _get_op_by_name(self, name: str) -> Any:
+        op = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
+        if op is None:
+            start = self.lexer.input.content.rfind(name, 0, self.pos)
+            self.raise_error(self._unknown(name), start if start >= 0 else self.pos)
+        custom = self.lexer.input.content[self.pos : self.pos + 1] != "("
+        return _Respelled(op) if custom and op.name in SPELLINGS else op
+
+    def _unknown(self, name: str) -> str:
+        from difflib import get_close_matches
+
+        dialect = name.partition(".")[0]
+        if "." in name and dialect not in (known := sorted(self.ctx.registered_dialect_names)):
+            return f"unsupported op {name}: lower it first to ops of {', '.join(known)}"
+        close = get_close_matches(name, [op.name for op in self.ctx.loaded_ops], n=1, cutoff=0.85)
+        return f"unknown or unsupported op {name}" + (f"; did you mean {close[0]}?" if close else "")
+
+    def _parse_builtin_dense_attr(self) -> DenseIntOrFPElementsAttr:
+        return constants.parse_dense(self)
+
+    def parse_affine_map(self) -> AffineMap:
+        start, map = self.pos, super().parse_affine_map()
+        if any(sum(1 for _ in result.dfs()) > 2 * MAX_AFFINE_TERMS for result in map.results):
+            self.raise_error(f"an affine expression may have at most {MAX_AFFINE_TERMS} terms", start)
+        return map
+
+    # xDSL keeps the bytes of resources in one table for the whole process, and never frees them.
+
+    def _parse_dialect_resource_handle(self, dialect_name: str, interface: object) -> str:
+        return self.parse_identifier_or_str_literal()
+
+    def _parse_resource(self, dialect_name: str, interface: object) -> None:
+        handle = self.parse_identifier_or_str_literal()
+        self.parse_punctuation(":")
+        self.resources[handle] = constants.from_hexadecimal(self.parse_str_literal())
+
+    def _parse_external_resources(self) -> None:
+        self.raise_error("external resources are not supported; put the bytes under dialect_resources")
+
+    def _parse_location(self) -> LocationAttr:
+        """Any location, reduced to its first file and line. An alias, which may be defined later, stays a name."""
+        if (alias := self._parse_optional_token(MLIRTokenKind.HASH_IDENT)) is not None:
+            return NameLoc(StringAttr(alias.text), NoneAttr())
+        if (name := self.parse_optional_str_literal()) is not None:
+            return self._parse_named_location(name)
+        parts: list[LocationAttr] = []
+        if self.parse_optional_keyword("callsite"):
+            with self.in_parens():
+                parts.append(self._parse_location())
+                self.parse_keyword("at")
+                parts.append(self._parse_location())
+        elif self.parse_optional_keyword("fused"):
+            self.parse_optional_comma_separated_list(self.Delimiter.ANGLE, self.parse_attribute)
+            parts = self.parse_comma_separated_list(self.Delimiter.SQUARE, self._parse_location)
+        else:
+            self.parse_keyword("unknown", " or another kind of location")
+        return next((part for part in parts if not isinstance(part, UnknownLoc)), UnknownLoc())
+
+    def _parse_named_location(self, name: str) -> LocationAttr:
+        """`"name"`, `"name"(location)`, or `"file":1:2 to 3:4` with or without its later numbers."""
+        if self.parse_optional_punctuation(":") is None:
+            inner = self.parse_optional_comma_separated_list(self.Delimiter.PAREN, self._parse_location)
+            return inner[0] if inner else UnknownLoc()
+        line = self.parse_integer()
+        column = self.parse_integer() if self.parse_optional_punctuation(":") else 0
+        if self.parse_optional_keyword("to"):
+            self.parse_optional_integer()
+            self.parse_punctuation(":")
+            self.parse_integer()
+        return FileLineColLoc(StringAttr(name), IntAttr(line), IntAttr(column))
+
+
+class _Respelled:
+    """Stands in for an op's class while its custom form is parsed."""
+
+    def __init__(self, op: type[Operation]) -> None:
+        self.op = op
+
+    def dialect_name(self) -> str:
+        return self.op.dialect_name()
+
+    def parse(self, parser: Parser) -> Operation:
+        return SPELLINGS[self.op.name](self.op, parser)

@@ -1,0 +1,54 @@
+"""Verifies a module, and reports the first fault in one message at the op's source line.
+
+Beyond each op's own verifier, this checks what xDSL does not: that every value is defined before
+it is used, and the rules in `upstream.checks`.
+"""
+
+from xdsl.ir import ErasedSSAValue, Operation, Region, SSAValue
+from xdsl.traits import NoTerminator
+from xdsl.utils.exceptions import DiagnosticException
+
+from .location import refuse
+from .upstream.checks import CHECKS
+
+
+def verify(module: Operation) -> None:
+    """Raise `CompileError` if `module` is not valid IR."""
+    _verify(module, set())
+
+
+def _verify(op: Operation, visible: set[SSAValue]) -> None:
+    for number, operand in enumerate(op.operands):
+        if operand not in visible:
+            name = f"%{operand.name_hint}" if operand.name_hint else f"operand {number}"
+            if isinstance(operand, ErasedSSAValue):
+                raise refuse(op, f"{op.name} uses {name}, whose definition has been erased")
+            raise refuse(
+                op, f"{op.name} uses {name} before its definition, or outside the region that defines it"
+            )
+    for region in op.regions:
+        _verify_region(op, region, visible)
+    try:
+        op.verify(verify_nested_ops=False)
+        if check := CHECKS.get(op.name):
+            check(op)
+    except DiagnosticException as error:
+        raise refuse(op, f"{op.name}: {' '.join(str(error).split())}") from None
+
+
+def _verify_region(owner: Operation, region: Region, visible: set[SSAValue]) -> None:
+    if (block := region.first_block) is None:
+        return
+    if block is not region.last_block:
+        raise refuse(
+            owner, f"{owner.name} has several blocks, but branches are not supported; use scf.if and scf.for"
+        )
+    if block.is_empty and not owner.has_trait(NoTerminator):
+        raise refuse(owner, f"{owner.name} has an empty body; end it with a terminator")
+    defined: list[SSAValue] = list(block.args)
+    visible.update(defined)
+    for op in block.ops:
+        _verify(op, visible)
+        visible.update(op.results)
+        defined += op.results
+    visible.difference_update(defined)

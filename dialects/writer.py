@@ -1,0 +1,36 @@
+"""Prints a module as text that `reader.read` takes back."""
+
+from io import StringIO
+
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
+from xdsl.ir import Attribute
+from xdsl.printer import Printer
+
+from .upstream.constants import print_dense
+
+# Attributes too long to repeat in every type, and the stem of the aliases that stand for them.
+ALIASED = {"tile.layout": "layout"}
+
+
+class _Printer(Printer):
+    def __init__(self, stream: StringIO, locations: bool, generic: bool) -> None:
+        super().__init__(stream, print_debuginfo=locations, print_generic_format=generic)
+        self.aliases: dict[Attribute, str] = {}
+
+    def print_attribute(self, attribute: Attribute) -> None:
+        if attribute.name in ALIASED:
+            fresh = f"#{ALIASED[attribute.name]}{len(self.aliases)}"
+            self.print_string(self.aliases.setdefault(attribute, fresh))
+        elif isinstance(attribute, DenseIntOrFPElementsAttr):
+            print_dense(self, attribute)
+        else:
+            super().print_attribute(attribute)
+
+
+def write(module: ModuleOp, locations: bool = False, generic: bool = False) -> str:
+    """The module's text; with each op's `loc(...)` if `locations`, and in MLIR's generic form if `generic`."""
+    body = StringIO()
+    printer = _Printer(body, locations, generic)
+    printer.print_op(module)
+    aliases = "".join(f"{alias} = {attribute}\n" for attribute, alias in printer.aliases.items())
+    return f"{aliases}{body.getvalue()}\n"
