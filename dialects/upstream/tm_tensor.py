@@ -150,19 +150,24 @@ class AttentionOp(_DestinationOp):
         verify_destinations(self, self.outputs)
         if len(self.inputs) not in (3, 4) or len(self.outputs) != 1:
             raise VerifyException("takes a query, a key, a value, perhaps a mask, and one output")
-        q, k, v, *masks, out = (shape_of(type) for type in self.operand_types)
-        if len(q) < 2 or any(len(shape) != len(q) for shape in (k, v, *masks, out)):
-            raise VerifyException("all its operands must have one rank, of at least 2")
+        if misfit := self.misfit([shape_of(type) for type in self.operand_types]):
+            raise VerifyException(misfit)
+        for number, type in enumerate(map(element_of, self.operand_types)):
+            if not isinstance(type, AnyFloat) and not (number == 3 < len(self.inputs) and type == i1):
+                raise VerifyException(f"operand {number} holds {type}, but must hold floats")
+
+    @staticmethod
+    def misfit(shapes: Sequence[tuple[int, ...]]) -> str | None:
+        """Why operands of these shapes don't go together, if they don't."""
+        q, k, v, *masks, out = shapes
+        if len(q) < 2 or any(len(shape) != len(q) for shape in shapes):
+            return "all its operands must have one rank, of at least 2"
         batch, (queries, depth), keys, width = q[:-2], q[-2:], k[-2], v[-1]
         wanted = [("key", k, (keys, depth)), ("value", v, (keys, width)), ("output", out, (queries, width))]
         for role, shape, last_two in wanted + [("mask", mask, (queries, keys)) for mask in masks]:
             if not may_be_equal(shape, batch + last_two):
-                raise VerifyException(
-                    f"mismatched shapes: the {role} does not fit the query {self.inputs[0].type}"
-                )
-        for number, type in enumerate(map(element_of, self.operand_types)):
-            if not isinstance(type, AnyFloat) and not (masks and number == 3 and type == i1):
-                raise VerifyException(f"operand {number} holds {type}, but must hold floats")
+                return f"mismatched shapes: the {role} does not fit the other operands"
+        return None
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

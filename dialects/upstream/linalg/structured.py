@@ -147,7 +147,7 @@ class StructuredOp(IRDLOperation, ABC):
                 if isinstance(expression, AffineDimExpr):
                     if extent != used[0]:
                         return f"mismatched shapes: {subject}, but another operand gives its loop {used[0]}"
-                elif 0 not in extents and _is_linear(expression):
+                elif 0 not in extents and is_linear(expression):
                     low, high = _span(expression, extents)
                     if low < 0 or high >= extent:
                         return f"mismatched shapes: {subject}, but is indexed from {low} to {high}"
@@ -182,7 +182,8 @@ class StructuredOp(IRDLOperation, ABC):
             )
 
 
-def _is_linear(expression: AffineExpr) -> bool:
+def is_linear(expression: AffineExpr) -> bool:
+    """Whether the expression has no division and no remainder."""
     for part in expression.dfs():
         if isinstance(part, AffineBinaryOpExpr) and part.kind not in (
             AffineBinaryOpKind.Add,
