@@ -62,7 +62,7 @@ class TensorMap:
     def fault(self, coordinates: Sequence[int], shared_address: int, store: bool) -> str | None:
         """Why the hardware would kill the context for this copy, if it would."""
         if len(coordinates) != self.array.ndim:
-            return f"illegal instruction: {len(coordinates)} coordinates for a tensor map of rank {self.array.ndim}"
+            return f"illegal instruction: {len(coordinates)} coordinates for a map of rank {self.array.ndim}"
         if shared_address % SHARED_ALIGNMENT:
             return (
                 f"misaligned address: shared offset {shared_address} is not a multiple of {SHARED_ALIGNMENT}"

@@ -5,7 +5,6 @@ reach shared memory, global memory and barriers only through the objects here, w
 soon as two things that need an order lack one. `clocks` explains why one run speaks for every interleaving.
 """
 
-from .barriers import WARP_SIZE
 from .clocks import Event, Queue, Warp
 from .cluster import Block, Cluster, Launch
 from .global_memory import address_of
@@ -17,7 +16,6 @@ from .shared_memory import Buffer
 from .tma import tma_load, tma_store
 
 __all__ = [
-    "WARP_SIZE",
     "Block",
     "Buffer",
     "Cluster",

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...errors import CheckError, RaceError
+from ...hardware.architectures import LANES
 from .clocks import Timelines, Warp
 from .mbarrier import Step
 from .reports import Site, counted, describe, report
 from .scheduler import Task, Wait
 
-WARP_SIZE = 32
 NAMED_BARRIERS = 16
 
 
 class Round:
-    """One use of a barrier. It needs `needed` warps or, if that is None, all `members` that have not exited."""
+    """One use of a barrier, by `needed` warps or, if that is None, all `members` that have not exited."""
 
     def __init__(self, name: str, members: Sequence[Warp], needed: int | None, timelines: Timelines) -> None:
         self._name = name
@@ -74,10 +74,10 @@ class NamedBarrier:
         return self._round
 
     def _join_round(self, warp: Warp, site: Site, threads: int | None) -> None:
-        if threads is not None and (threads <= 0 or threads % WARP_SIZE):
+        if threads is not None and (threads <= 0 or threads % LANES):
             headline = f"{self._name} is given a count of {threads} threads"
             raise CheckError(report(headline, describe(warp, site), fix="count whole warps of 32 threads"))
-        needed = threads and threads // WARP_SIZE
+        needed = threads and threads // LANES
         if not self._round.missing():
             self._ended, self._round = self._round, Round(self._name, self._members, needed, self._timelines)
         if (needed or len(self._members)) != (self._round.needed or len(self._members)):
@@ -97,10 +97,10 @@ class NamedBarrier:
             if not warp.knows(step.event):
                 raise RaceError(
                     report(
-                        f"wrong arrival count on {self._name}: more warps can reach it at once than it counts",
+                        f"wrong arrival count on {self._name}: too many warps can reach it at once",
                         f"arrival: {step}",
                         f"arrival that may pair with that one or with the next: {describe(warp, site)}",
-                        fix="count every thread that takes part, and give unrelated groups different barriers",
+                        fix="count every thread that takes part, and give each group its own barrier",
                     )
                 )
 

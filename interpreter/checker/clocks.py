@@ -10,8 +10,8 @@ timeline of a cluster, the last tick known to be over. There is a timeline for
 So an asynchronous operation moves its data at once, yet counts as unfinished, for each warp, until a chain of
 waits leads from it to that warp. It is as late as the hardware could ever make it.
 
-Fences are clock entries too. `fence.proxy.async` copies what a warp knows of ordinary writes into a second set
-of entries, which travel with the rest and are the only ones that TMA and wgmma may rely on.
+Fences are clock entries too. `fence.proxy.async` copies what a warp knows of ordinary writes into a second
+set of entries, which travel with the rest and are the only ones that TMA and wgmma may rely on.
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ from .shared_memory import Buffer, SharedMemory
 class Launch:
     """What all the blocks of one kernel launch have in common. `arrays` are all that they may reach.
 
-    A thread starts with `registers` registers; by default, as many as let `resident` blocks share a processor.
+    A thread starts with `registers` registers; by default, the most that lets `resident` blocks fit.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class Block:
             report(
                 f"{self.shared.name(address)} is used as an mbarrier before it is initialised",
                 describe(warp, site),
-                fix="check the barrier's index, initialise it, and then pass a barrier of the block or cluster",
+                fix="check the barrier's index, initialise it, then pass a barrier of the block or cluster",
             )
         )
 

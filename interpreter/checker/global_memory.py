@@ -133,7 +133,8 @@ class GlobalMemory:
         if index < 0 or lowest + width > self._regions[index].stop:
             raise self._out_of_bounds(warp, site, lowest, width)
         if np.bitwise_or.reduce(addresses) % width:
-            headline = f"misaligned access of {width} bytes to {self._name(int(addresses[(addresses % width).argmax()]))}"
+            address = int(addresses[(addresses % width).argmax()])
+            headline = f"misaligned access of {width} bytes to {self._name(address)}"
             fix = f"use a narrower access unless the view is known to be aligned to {width} bytes"
             raise CheckError(report(headline, describe(warp, site), fix=fix))
         region = self._regions[index]
@@ -155,10 +156,11 @@ class GlobalMemory:
             )
             if unordered.any():
                 cell = int(foreign[unordered.argmax()])
+                address = region.aligned_start + cell * shadow.cell_bytes
                 origin = self._stamps.origin(int(stamps[cell]))
                 raise RaceError(
                     report(
-                        f"race on {self._name(region.aligned_start + cell * shadow.cell_bytes)}: two blocks write it",
+                        f"race on {self._name(address)}: two blocks write it",
                         f"write: {origin.describe(int(owners[cell]) - 1 - origin.rank)}",
                         f"write, with nothing to order it after that: {describe(warp, site)}",
                         fix="give each block its own part of the output, or use an atomic",

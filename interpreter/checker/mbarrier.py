@@ -4,9 +4,10 @@ The hardware counts arrivals and bytes into whichever phase is open, and a wait 
 A kernel means the same in every interleaving if two rules hold, and both are checked by clocks:
 
 1. Whatever counts towards phase n comes after the end of phase n - 1. Otherwise it could have counted there.
-2. Phase n + 1 ends after every wait for phase n. Otherwise the parity could flip back before the waiter looks.
+2. Phase n + 1 ends after every wait for phase n. Otherwise the parity could flip back unseen.
 
-Which phase a wait is *for* follows from what the waiter knows: the first of its parity at which it could pass.
+Which phase a wait is *for* follows from what the waiter knows: the first of its parity at which it could
+pass.
 """
 
 from __future__ import annotations
@@ -156,7 +157,7 @@ class MBarrier:
             site,
             lambda: self._open is not phase,
             lambda: f"waits on parity {parity} of {self}, where {self._progress()}",
-            "check that barrier's arrival count, its expected bytes, the parity, and that every owner arrives",
+            "check that barrier's arrival count, expected bytes and parity, and that every owner arrives",
         )
 
     def _phase_awaited(self, warp: Warp, parity: int) -> int:
@@ -185,7 +186,7 @@ class MBarrier:
                     f"{counted(phase.landed_bytes, 'byte')}, at: {phase.last}",
                     f"this may count towards that phase or the next: {step}",
                     fix="raise the arrival count or the expected bytes to cover the whole phase, "
-                    "or wait for the slot to be free before using its barrier again",
+                    "or wait, with the right parity, for the slot before using its barrier again",
                 )
             )
         return step
@@ -212,6 +213,7 @@ class MBarrier:
                     fix="give the barrier shared memory of its own",
                 )
             )
+        self._block.shared.note_barrier_use(warp, self._address, BARRIER_BYTES, step.site)
         if warp.block is not self._block:
             self._block.keep_alive(warp, step.site, step.event)
 

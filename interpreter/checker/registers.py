@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...errors import CheckError
-from .barriers import WARP_SIZE
+from ...hardware.architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE
 from .clocks import Warp
 from .reports import Site, describe, report
 from .scheduler import Task, Wait
 
-REGISTER_FILE = 65536  # Registers of one SM.
 BUDGETS = range(24, 257, 8)  # What setmaxnreg accepts.
 
 
 def register_share(warps: int) -> int:
     """The most registers that each thread can have, with so many warps on a processor."""
-    return min(REGISTER_FILE // (warps * WARP_SIZE) // BUDGETS.step * BUDGETS.step, BUDGETS[-1])
+    most = ARCHITECTURES[DEFAULT_ARCHITECTURE].registers_per_thread(warps)
+    return most + -most % BUDGETS.step
 
 
 class RegisterPool:

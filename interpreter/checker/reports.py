@@ -25,7 +25,8 @@ class Origin(NamedTuple):
 
     def describe(self, first_block: int) -> str:
         role = f" ({self.role})" if self.role else ""
-        return f"{self.site.what} at {self.site.where}, by warp {self.warp}{role} of block {first_block + self.rank}"
+        who = f"warp {self.warp}{role} of block {first_block + self.rank}"
+        return f"{self.site.what} at {self.site.where}, by {who}"
 
 
 def origin_of(warp: Warp, site: Site) -> Origin:

@@ -1,7 +1,7 @@
 """Shadow state: for each piece of a memory, a stamp that says who last touched it.
 
-A stamp is one integer, `tick << 32 | timeline << 20 | origin`, so that a whole access is checked against a clock
-by a few array operations. Zero means untouched.
+A stamp is one integer, `tick << 32 | timeline << 20 | origin`, so that a whole access is checked against a
+clock by a few array operations. Zero means untouched.
 """
 
 from __future__ import annotations

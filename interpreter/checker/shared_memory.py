@@ -1,7 +1,7 @@
 """One block's shared memory, with every access checked.
 
-Each cell remembers its last write, and its last read on each timeline. A read must know of that write; a write
-must know of it and of all those reads. Addresses count from the start of the block's buffer.
+Each cell remembers its last write, and its last read on each timeline. A read must know of that write; a
+write must know of it and of all those reads. Addresses count from the start of the block's buffer.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class SharedMemory:
         written = self._check_last_writes(warp, cells, site, event, "read")
         if not written.all():
             self._suspect_unwritten(warp, site, cells[written.argmin()])
-        row = self._rows.get(event.timeline) or self._add_reader(event.timeline)
+        row = self._reader_row(event.timeline)
         self._shadow.table[row][cells] = self._stamps.make(warp, site, event)
 
     def note_write(
@@ -85,13 +85,15 @@ class SharedMemory:
         reads = self._shadow.table[1 : 1 + len(self._readers)].take(cells, axis=1)
         late = reads >> TICK_SHIFT > warp.clock[self._readers, None]
         if late.any():
-            row, column = np.argwhere(late)[0]
-            raise self._race(warp, site, "write", cells[column], "read", int(reads[row, column]))
+            row, column = np.argwhere(late)[0].tolist()
+            raise self._race(warp, site, "write", int(cells[column]), "read", int(reads[row, column]))
         self._shadow.table[_WRITES][cells] = self._stamps.make(warp, site, event)
 
-    def note_atomic(self, warp: Warp, addresses: np.ndarray, width: int, site: Site) -> None:
-        """Atomics do not race with each other, but do with plain writes: just as reads do."""
-        self.note_read(warp, addresses, width, site)
+    def note_barrier_use(self, warp: Warp, address: int, width: int, site: Site) -> None:
+        """Record the use of an mbarrier as a read: uses may overlap each other, but no write."""
+        row, size = self._reader_row(warp.timeline), self._shadow.cell_bytes
+        stamp = self._stamps.make(warp, site, warp.now())
+        self._shadow.table[row, address // size : (address + width) // size] = stamp
 
     def last_write(self, address: int) -> int:
         return int(self._shadow.table[_WRITES, address // self._shadow.cell_bytes])
@@ -136,7 +138,9 @@ class SharedMemory:
             )
         )
 
-    def _add_reader(self, timeline: int) -> int:
+    def _reader_row(self, timeline: int) -> int:
+        if row := self._rows.get(timeline):
+            return row
         row = self._rows[timeline] = len(self._rows) + 1
         self._readers = np.append(self._readers, timeline)
         if row == len(self._shadow.table):
@@ -162,11 +166,11 @@ class SharedMemory:
         if timeline < timelines.cp_async:
             return "put a barrier between the two, or an mbarrier that one arrives at and the other waits on"
         if timeline < timelines.generic.stop:
-            return "commit the cp.async and wait for its group, then pass a barrier if another warp uses the data"
+            return "commit the cp.async and wait for its group, then pass a barrier if other warps use it"
         if timeline < timelines.bulk:
-            return "the MMA may still be reading: wait for it, then release the slot, and wait for that before refilling"
+            return "the MMA may still be reading: wait for it, release the slot, and wait for that release"
         if timeline < timelines.init_fence:
-            return "the TMA store may still be reading: commit it and wait for its group in the warp that issued it"
+            return "the TMA store may still be reading: commit it and wait for it in the warp that issued it"
         return (
             "the TMA load may still be writing: wait on its mbarrier, for the phase that the load completes"
         )
@@ -187,6 +191,7 @@ class SharedMemory:
             headline = f"out-of-bounds access to shared offset {address}: the block has {self.size} bytes"
             fix = "correct the slot or index, or give the kernel more shared memory"
         else:
-            headline = f"misaligned access of {width} bytes to {self.name(int(addresses[(addresses % width).argmax()]))}"
+            address = int(addresses[(addresses % width).argmax()])
+            headline = f"misaligned access of {width} bytes to {self.name(address)}"
             fix = f"align the address to {width} bytes, or use a narrower access"
         return CheckError(report(headline, describe(warp, site), fix=fix))

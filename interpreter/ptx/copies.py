@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..checker import WARP_SIZE, Queue, tma_load, tma_store
+from ...hardware.architectures import LANES
+from ..checker import Queue, tma_load, tma_store
 from ..tensor_map import TensorMap
 from .decoding import S32, U16, U32, U64, Operands, semantics
 from .memory import cluster_place
@@ -14,7 +15,7 @@ from .state import LANE_NUMBERS, Action, Lanes, WarpState
 
 
 def _note_issuers(state: WarpState, queue: Queue, lanes: Lanes) -> None:
-    state.issuers.setdefault(queue, np.zeros(WARP_SIZE, bool))[lanes] = True
+    state.issuers.setdefault(queue, np.zeros(LANES, bool))[lanes] = True
 
 
 @semantics(r"cp\.async\.(ca|cg)\.shared(?:::cta)?\.global(?:\.L2::\d+B)?")

@@ -1,8 +1,8 @@
 """Turning a statement into a Python function, once, so that running it involves no text.
 
 Semantics are registered against patterns of whole opcodes. An opcode that matches none is refused, so an
-unknown modifier can never be ignored. Every operand, literals included, becomes a *slot* in the warp's list of
-values.
+unknown modifier can never be ignored. Every operand, literals included, becomes a *slot* in the warp's list
+of values.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from ...errors import CompileError
-from ..checker import WARP_SIZE
+from ...hardware.architectures import LANES
 from .state import ALL, Action, Lanes, WarpState
 from .syntax import Address, Source, Statement
 
@@ -127,7 +127,7 @@ class Slots:
     @staticmethod
     def _fill(value: int, bits: int) -> np.ndarray:
         return np.full(
-            WARP_SIZE, value != 0 if bits == 1 else value % 2**bits, PRED if bits == 1 else TYPES[f"u{bits}"]
+            LANES, value != 0 if bits == 1 else value % 2**bits, PRED if bits == 1 else TYPES[f"u{bits}"]
         )
 
 
@@ -169,7 +169,7 @@ class Operands:
         return (word,) if isinstance(word, str) else word
 
     def width(self, position: int, default: np.dtype) -> np.dtype:
-        """The type of the register there, which may be wider than the instruction's, with `default`'s sign."""
+        """The type of the register there, which may be wider than `default` but has its sign."""
         bits = max(self.slots.source.register_bits.get(self.names(position)[0], 0), bits_of(default))
         return default if bits == bits_of(default) else TYPES[f"{'s' if default.kind == 'i' else 'u'}{bits}"]
 

@@ -1,7 +1,8 @@
 """Decoding a whole kernel, and running one warp of it.
 
 When lanes disagree at a branch, those with the earlier instruction go first and the others are parked until
-they catch up. For structured control flow printed in order, that reconverges wherever the hardware is sure to.
+they catch up. For structured control flow printed in order, that reconverges wherever the hardware is sure
+to.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checker import WARP_SIZE, Task
+from ...hardware.architectures import LANES
+from ..checker import Task
 from . import conversions, copies, floats, integers, memory, printing, synchronisation, wgmma
 from .decoding import PRED, Operands, Slots
 from .state import ALL, Action, Lanes, WarpState
@@ -20,8 +22,8 @@ from .syntax import Source, Statement, parse
 INSTRUCTION_SETS = (integers, floats, conversions, memory, copies, synchronisation, wgmma, printing)
 """Importing these registers their semantics."""
 
-_EVERY_LANE = bytes([True] * WARP_SIZE)
-_NO_LANE = bytes(WARP_SIZE)
+_EVERY_LANE = bytes([True] * LANES)
+_NO_LANE = bytes(LANES)
 
 
 class Step(NamedTuple):
@@ -109,7 +111,7 @@ def _park(parked: dict[int, np.ndarray], position: int, lanes: Lanes, state: War
 
 
 def _as_mask(lanes: Lanes) -> np.ndarray:
-    return np.ones(WARP_SIZE, bool) if isinstance(lanes, slice) else lanes
+    return np.ones(LANES, bool) if isinstance(lanes, slice) else lanes
 
 
 def _as_lanes(mask: np.ndarray) -> Lanes:

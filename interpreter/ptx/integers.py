@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..checker import WARP_SIZE
+from ...hardware.architectures import LANES
 from .decoding import PRED, TYPES, U32, Operands, bits_of, compute, semantics, unsigned
 from .state import Action, Lanes, WarpState
 
@@ -158,7 +158,7 @@ def _read_clock(target: int, dtype: np.dtype) -> Action:
 
     def run(state: WarpState, lanes: Lanes) -> None:
         state.cycles += 1
-        state.set(target, np.full(WARP_SIZE, state.cycles, dtype), lanes)
+        state.set(target, np.full(LANES, state.cycles, dtype), lanes)
 
     return run
 
@@ -168,7 +168,7 @@ def _pack(operands: Operands, dtype: np.dtype, parts: int) -> Action:
     target, sources = operands.target(0, dtype), operands.vector(1, part, parts)
 
     def run(state: WarpState, lanes: Lanes) -> None:
-        packed = np.empty(WARP_SIZE * parts, part)
+        packed = np.empty(LANES * parts, part)
         for index, source in enumerate(sources):
             packed[index::parts] = state.registers[source].view(part)
         state.set(target, packed.view(dtype), lanes)

@@ -1,8 +1,8 @@
 """Races between the lanes of one warp, which the checker's clocks, being one a warp, cannot see.
 
 Lanes are ordered only by what gathers the warp: `bar.warp.sync`, a barrier, or a wait. Between two of those,
-each cell of shared memory remembers one lane that wrote it and one that read it, and no other lane may conflict
-with them. Remembering a single reader can miss a race, but never invents one.
+each cell of shared memory remembers one lane that wrote it and one that read it, and no other lane may
+conflict with them. Remembering a single reader can miss a race, but never invents one.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ from itertools import count
 import numpy as np
 
 from ...errors import RaceError
-from ..checker import WARP_SIZE, Shadow, Site, Warp, describe, report
+from ...hardware.architectures import LANES
+from ..checker import Shadow, Site, Warp, describe, report
 
 # A mark is `interval << 32 | site << 6 | lane`, where an interval is one warp's time between two gatherings.
 _INTERVAL_SHIFT = 32
 _SITE_SHIFT = 6
 _LANE_MASK = (1 << _SITE_SHIFT) - 1
-_SEVERAL_LANES = WARP_SIZE  # They stored to one cell at once, and each may read its own copy back.
+_SEVERAL_LANES = LANES  # They stored to one cell at once, and each may read its own copy back.
 _VERBS = ("write", "read")
 
 
@@ -65,11 +66,12 @@ class LaneOrder:
         if clash.any():
             at = clash.argmax()
             earlier = list(self._sites)[int(marks[at]) % (1 << _INTERVAL_SHIFT) >> _SITE_SHIFT]
+            place = warp.block.shared.name(int(cells[at]) * self._shadow.cell_bytes)
             raise RaceError(
                 report(
-                    f"race between lanes on {warp.block.shared.name(int(cells[at]) * self._shadow.cell_bytes)}",
+                    f"race between lanes on {place}",
                     f"{_VERBS[row]} in lane {others[at]}: {describe(warp, earlier)}",
-                    f"{verb} in lane {lanes[at]}, with nothing to order it after that: {describe(warp, site)}",
+                    f"{verb} in lane {lanes[at]}, with no order after that: {describe(warp, site)}",
                     fix="put bar.warp.sync or a barrier between the two",
                 )
             )

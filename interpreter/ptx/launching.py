@@ -8,7 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from ...errors import ArgumentError, CompileError
-from ..checker import WARP_SIZE, Block, Cluster, Launch, address_of
+from ...hardware.architectures import LANES
+from ..checker import Block, Cluster, Launch, address_of
 from ..tensor_map import TensorMap
 from .decoding import U32
 from .execution import Kernel, decode, run_warp
@@ -38,7 +39,7 @@ def launch(
         kernel = decode(ptx)
         directives = kernel.source.directives
         threads = directives.get("reqntid", 0)
-        if not threads or threads % WARP_SIZE:
+        if not threads or threads % LANES:
             raise CompileError("the simulator needs a .reqntid that is a multiple of 32")
         packed = _pack(kernel, arguments)
         arrays = [
@@ -47,7 +48,7 @@ def launch(
             if isinstance(x, np.ndarray | TensorMap)
         ]
         grid = Launch(
-            warps=threads // WARP_SIZE,
+            warps=threads // LANES,
             cluster_size=directives.get("reqnctapercluster", 1),
             shared_bytes=shared_bytes,
             buffers=kernel.source.buffers,
@@ -76,8 +77,8 @@ def _start_block(kernel: Kernel, block: Block, blocks: int, arguments: Arguments
         warp.role = kernel.source.roles.get(warp.index, "")
         state = WarpState(warp, kernel.slots.initial.copy(), arguments, lane_order)
         specials = {
-            "%tid.x": warp.index * WARP_SIZE + LANE_NUMBERS,
-            "%ntid.x": len(block.warps) * WARP_SIZE,
+            "%tid.x": warp.index * LANES + LANE_NUMBERS,
+            "%ntid.x": len(block.warps) * LANES,
             "%laneid": LANE_NUMBERS,
             "%ctaid.x": block.number,
             "%nctaid.x": blocks,
@@ -87,7 +88,7 @@ def _start_block(kernel: Kernel, block: Block, blocks: int, arguments: Arguments
             kernel.source.shared_symbol: state.shared_base,
         }
         for name, slot in kernel.slots.specials.items():
-            state.registers[slot] = np.full(WARP_SIZE, specials[name], U32)
+            state.registers[slot] = np.full(LANES, specials[name], U32)
         states.append(state)
     return states
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..checker import WARP_SIZE, Block, Site
+from ...hardware.architectures import LANES
+from ..checker import Block, Site
 from .decoding import F32, TYPES, U16, U32, U64, Operands, semantics, unsigned
 from .floats import canonical, flush
 from .integers import BINARY
@@ -28,7 +29,7 @@ def cluster_place(state: WarpState, address: int, site: Site) -> tuple[Block, in
 def _by_block(
     state: WarpState, space: str, addresses: np.ndarray, site: Site
 ) -> Iterator[tuple[Block, Lanes, np.ndarray]]:
-    """Split an access to shared memory: each block that it touches, which of the addresses, and their offsets."""
+    """Each block that a shared access touches, which of the addresses lie there, and their offsets."""
     if space != "shared::cluster":
         yield state.block, ALL, addresses - state.shared_base
         return
@@ -117,7 +118,7 @@ def _load_parameter(operands: Operands, kind: str) -> Action:
 
     def run(state: WarpState, lanes: Lanes) -> None:
         value = np.frombuffer(state.arguments.data, dtype, 1, start)
-        state.set(target, value.astype(held).repeat(WARP_SIZE), lanes)
+        state.set(target, value.astype(held).repeat(LANES), lanes)
 
     return run
 
@@ -128,7 +129,7 @@ def _local(operands: Operands, verb: str) -> Action:
     name, offset, _ = operands.bracket(verb == "ld")
     if offset % U64.itemsize or not 0 <= offset < operands.slots.source.local_bytes.get(name, 0):
         raise operands.refuse(f"[{name}+{offset}] is not a word of a local array")
-    address, unset = operands.slots.symbols[name] + offset, ~np.zeros(WARP_SIZE, U64)
+    address, unset = operands.slots.symbols[name] + offset, ~np.zeros(LANES, U64)
     if verb == "ld":
         target = operands.target(0, U64)
         return lambda state, lanes: state.set(target, state.local.get(address, unset), lanes)
@@ -182,7 +183,7 @@ def _atomic(operands: Operands, form: str, name: str, kind: str) -> Action:
 
 @semantics(r"(ld|st)matrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared(?:::cta)?\.b16")
 def _matrix(operands: Operands, verb: str, matrices: str, transposed: str) -> Action:
-    """Lane 8m + i gives the address of row i of matrix m. Register m holds that matrix, two elements a lane."""
+    """Lane 8m + i gives the address of row i of matrix m. Register m holds it, two elements a lane."""
     count, site, load = int(matrices), operands.site, verb == "ld"
     slots, address = operands.vector(not load, U32, count, write=load), operands.address(load, U32)
     rows = slice(count * MATRIX_ROWS)

@@ -9,15 +9,16 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ...errors import CheckError
-from ..checker import WARP_SIZE, Event, Queue, Site, Task, Warp, describe, report
+from ...hardware.architectures import LANES
+from ..checker import Event, Queue, Site, Task, Warp, describe, report
 from ..tensor_map import TensorMap
 from .lane_races import LaneOrder
 
 Lanes: TypeAlias = slice | np.ndarray
-"""The lanes that run an instruction: `ALL`, or a mask that is neither full nor empty. Either indexes a value."""
+"""The lanes that run an instruction: `ALL`, or a mask of some but not all. Either indexes a value."""
 
 ALL = slice(None)
-LANE_NUMBERS = np.arange(WARP_SIZE)
+LANE_NUMBERS = np.arange(LANES)
 
 # As on the hardware, dynamic shared memory starts at 1024, and an address carries its block's rank.
 SHARED_BASE = 1024
@@ -32,7 +33,7 @@ class Arguments(NamedTuple):
 
 
 class MmaUse(NamedTuple):
-    """A wgmma's hold on a register: as an accumulator of the given shape or, if that is None, as part of A."""
+    """A wgmma's hold on a register: as an accumulator of that shape or, with None, as part of A."""
 
     event: Event
     site: Site
@@ -40,7 +41,7 @@ class MmaUse(NamedTuple):
 
 
 class WarpState:
-    """Values are never changed in place, so registers may share them. Their dtype is that of the last writer."""
+    """Values never change in place, so registers may share them. Their dtype is the last writer's."""
 
     def __init__(
         self, warp: Warp, registers: list[np.ndarray], arguments: Arguments, lane_order: LaneOrder
@@ -52,7 +53,7 @@ class WarpState:
         self.arguments = arguments
         self.lane_order = lane_order
         self.shared_base = SHARED_BASE + (warp.block.rank << RANK_SHIFT)
-        self.alive = np.ones(WARP_SIZE, bool)
+        self.alive = np.ones(LANES, bool)
         self.local: dict[int, np.ndarray] = {}  # Words of local memory, by address.
         self.cycles = 0
         self.issuers: dict[Queue, np.ndarray] = {}  # Groups belong to threads: the lanes that use each queue.

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..checker import WARP_SIZE, MBarrier, Site, Task
+from ...hardware.architectures import LANES
+from ..checker import MBarrier, Site, Task
 from .decoding import PRED, U32, Operands, semantics
 from .memory import cluster_place
 from .state import LANE_NUMBERS, Action, Lanes, WarpState
 
 _LANE_BITS = 1 << LANE_NUMBERS
-_TRUE = np.ones(WARP_SIZE, bool)
+_TRUE = np.ones(LANES, bool)
 _SCOPE = r"(?:\.(?:release|acquire))?(?:\.(?:cta|cluster))?"
 
 
@@ -69,7 +70,7 @@ def _vote(operands: Operands, mode: str) -> Action:
         outcome = (
             _LANE_BITS[lanes][cast].sum() if mode == "ballot" else cast.all() if mode == "all" else cast.any()
         )
-        state.set(target, np.full(WARP_SIZE, outcome, dtype), lanes)
+        state.set(target, np.full(LANES, outcome, dtype), lanes)
 
     return run
 
@@ -86,7 +87,7 @@ def _elect(operands: Operands) -> Action:
     def run(state: WarpState, lanes: Lanes) -> None:
         check(state, lanes)
         lowest = LANE_NUMBERS[lanes][0]
-        state.set(leader, np.full(WARP_SIZE, lowest, U32), lanes)
+        state.set(leader, np.full(LANES, lowest, U32), lanes)
         state.set(elected, lowest == LANE_NUMBERS, lanes)
 
     return run
@@ -201,7 +202,7 @@ def _arrive_after_copies(operands: Operands, counts: str) -> Action:
 
 @semantics(rf"mbarrier\.try_wait\.parity{_SCOPE}\.shared(?:::cta)?\.b64")
 def _wait(operands: Operands) -> Action:
-    """The hardware may suspend a thread here until the phase ends. The simulator always does, and succeeds."""
+    """The hardware may suspend a thread here until the phase ends. The simulator always does."""
     target, address, parity, site = (
         operands.target(0, PRED),
         operands.address(1, U32),

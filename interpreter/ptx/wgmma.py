@@ -1,7 +1,7 @@
 """`wgmma`: operands read through real descriptors, and the rules for the registers that it uses.
 
-Each warp computes its own 16 rows of the 64, so warps need not meet here. Products are summed in f64 and rounded
-to the accumulator once an instruction: exact wherever the hardware is, and otherwise a little closer.
+Each warp computes its own 16 rows of the 64, so warps need not meet here. Products are summed in f64 and
+rounded to the accumulator once an instruction: exact wherever the hardware is, and otherwise a little closer.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ from functools import cache, lru_cache
 import numpy as np
 
 from ...errors import RaceError
-from ..checker import WARP_SIZE, Event, Site, Task, describe, report, touched_in_flight
+from ...hardware.architectures import LANES, WARPGROUP
+from ..checker import Event, Site, Task, describe, report, touched_in_flight
 from ..tensor_map import CHUNK_BYTES, swizzled
 from .conversions import TF32_MASK
 from .decoding import PRED, TYPES, U32, U64, Operands, Slots, semantics
 from .floats import F64, canonical
 from .state import SHARED_BASE, Action, Lanes, MmaUse, WarpState
 
-WARPGROUP_WARPS = 4
 WARP_ROWS = 16
 DEPTH_BYTES = 32  # How much of K one instruction reads.
 A_REGISTERS = 4
@@ -82,7 +82,7 @@ def _accumulate(state: WarpState, slots: list[int], product: np.ndarray, dtype: 
             total.shape
         )
     result = total.astype(np.int64).astype(dtype) if dtype.kind == "i" else canonical(total.astype(dtype))
-    for slot, value in zip(slots, result.view(U32).reshape(-1, WARP_SIZE)):
+    for slot, value in zip(slots, result.view(U32).reshape(-1, LANES)):
         registers[slot] = value
 
 
@@ -152,7 +152,7 @@ def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str
         event = state.warp.mma.issue()
         _claim(state, operands.slots, sums, MmaUse(event, site, shape))
         if a_descriptor:
-            first = state.warp.index % WARPGROUP_WARPS * WARP_ROWS
+            first = state.warp.index % WARPGROUP * WARP_ROWS
             descriptor = state.uniform(a_descriptor(state), lanes, site)
             a = _shared_operand(
                 state, site, event, descriptor, range(first, first + WARP_ROWS), a_kind, a_mn_major
@@ -185,12 +185,12 @@ def _control(operands: Operands, verb: str) -> Action:
 
 
 def check_warpgroups(states: list[WarpState]) -> None:
-    """Once a block has ended: the four warps of each warpgroup must have run the same warpgroup instructions."""
-    for first in range(0, len(states), WARPGROUP_WARPS):
-        group = states[first : first + WARPGROUP_WARPS]
+    """Once a block has ended: the warps of each warpgroup must have run the same warpgroup instructions."""
+    for first in range(0, len(states), WARPGROUP):
+        group = states[first : first + WARPGROUP]
         for state in group:
             for site, times in state.warpgroup_steps.items():
-                if [other.warpgroup_steps[site] for other in group] != [times] * WARPGROUP_WARPS:
+                if [other.warpgroup_steps[site] for other in group] != [times] * WARPGROUP:
                     headline = "only some warps of a warpgroup run an instruction that needs all four"
                     raise state.error(
                         site, headline, "give the role whole warpgroups, from a warp that is a multiple of 4"
