@@ -23,7 +23,7 @@ def _truncating(a: int, b: int) -> int:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-_FOLDS: dict[str, Callable[[int, int], int]] = {
+FOLDS: dict[str, Callable[[int, int], int]] = {
     **{
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "floordiv", "mod", "xor", *COMPARISONS)
@@ -52,11 +52,7 @@ _ARITH = {
 
 
 def _wrapped(value: int, type: Attribute) -> int:
-    format = tile.format_of(type)
-    if format.kind == "bool":
-        return int(value != 0)
-    half = 2 ** (8 * format.bytes - 1)
-    return value % (2 * half) if format.kind == "unsigned" else (value + half) % (2 * half) - half
+    return tile.format_of(type).wrap(value)
 
 
 def constant_of(value: SSAValue) -> float | None:
@@ -138,14 +134,14 @@ class Builder:
         on_tiles = any(isinstance(x, SSAValue) and isinstance(x.type, tile.RegType) for x in operands)
         kind = tile.format_of(element).kind
         logical = kind == "bool" and function in ("and", "or", "xor")
-        if not on_tiles and (kind == "signed" or logical) and function in _FOLDS:
+        if not on_tiles and (kind == "signed" or logical) and function in FOLDS:
             return self._integer(function, *operands, element)
         return self.value(tile.ElementwiseOp(function, *(self.operand(x, element) for x in operands)))
 
     def _integer(self, function: str, left: Operand, right: Operand, type: Attribute) -> SSAValue:
         a, b = (integer_of(x) if isinstance(x, SSAValue) else int(x) for x in (left, right))
         if a is not None and b is not None and (b or function not in _DIVISIONS):
-            return self.constant(_FOLDS[function](a, b), i1 if function in COMPARISONS else type)
+            return self.constant(FOLDS[function](a, b), i1 if function in COMPARISONS else type)
         if a is not None and b is None and function in ("add", "mul", "and", "or", "xor"):
             left, right, b = right, left, a
         if b is not None and b == (1 if (function, type) == ("and", i1) else _RIGHT_IDENTITIES.get(function)):

@@ -17,6 +17,13 @@ class Format(NamedTuple):
     def is_float(self) -> bool:
         return self.kind == "float"
 
+    def wrap(self, value: int) -> int:
+        """What a whole number becomes in this integer or bool format."""
+        if self.kind == "bool":
+            return int(value != 0)
+        half = 1 << (8 * self.bytes - 1)
+        return value % (2 * half) if self.kind == "unsigned" else (value + half) % (2 * half) - half
+
 
 FORMATS = {
     row.name: row
