@@ -63,6 +63,9 @@ def _expand(op: Operation) -> Replacement | None:
     if isinstance(op, GenerateOp | ForallOp):
         op.verify(verify_nested_ops=False)
         return op.expand()
+    if isinstance(op, linalg.NamedOp) and (successor := op.successor()):
+        op.verify(verify_nested_ops=False)
+        return [successor], successor.results
     if isinstance(op, linalg.MapOp):
         op.add_output_argument()
     elif any(map(constants.is_abridged, op.properties.values())):

@@ -132,7 +132,7 @@ class ForallOp(IRDLOperation):
     def parse(cls, parser: Parser) -> Self:
         def parse_bounds() -> tuple[Sequence[SSAValue], Sequence[int]]:
             names, numbers = parse_dynamic_index_list_without_types(
-                parser, DYNAMIC_INDEX, parser.Delimiter.PAREN
+                parser, DYNAMIC_INDEX, delimiter=parser.Delimiter.PAREN
             )
             return [parser.resolve_operand(name, IndexType()) for name in names], numbers
 

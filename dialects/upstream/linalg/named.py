@@ -24,7 +24,7 @@ from ..syntax import (
     print_result_types,
     tensor_types,
 )
-from .attributes import Cast, CastAttr, ElementwiseKindAttr
+from .attributes import Cast, CastAttr, ElementwiseKind, ElementwiseKindAttr
 from .bodies import Body
 from .structured import StructuredOp, YieldOp, take_properties
 
@@ -70,6 +70,10 @@ class NamedOp(StructuredOp, ABC):
         if self.indexing_maps is None:
             return self.default_maps()
         return tuple(map.data for map in self.indexing_maps)
+
+    def successor(self) -> "NamedOp | None":
+        """The same op as today's MLIR spells it, if that has dropped this one's name."""
+        return None
 
     def converted(self, body: Body, values: Sequence[SSAValue], like: SSAValue) -> list[SSAValue]:
         unsigned = self.cast == CastAttr(Cast.CAST_UNSIGNED) or self.name.endswith("_unsigned")
@@ -150,6 +154,13 @@ class Contraction(NamedOp, ABC):
         if not (maps := super().maps()):
             raise VerifyException(f"{self.name} needs `indexing_maps = [...]`")
         return maps
+
+    def successor(self) -> NamedOp | None:
+        name, transposes, _ = self.name.removeprefix("linalg.").partition("_transpose_")
+        if not transposes:
+            return None
+        maps = ArrayAttr(AffineMapAttr(map) for map in self.maps())
+        return named(name, self.inputs, self.outputs, **(self.properties | {"indexing_maps": maps}))
 
     def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         if not self.FORMULA and len(elements) != 2:
@@ -256,6 +267,11 @@ class Elementwise(NamedOp, ABC):
 
     def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         return body.apply(self.FUNCTION, *elements)
+
+    def successor(self) -> NamedOp | None:
+        if isinstance(self, ElementwiseOp):
+            return None
+        return named("elementwise", self.inputs, self.outputs, kind=ElementwiseKindAttr(ElementwiseKind(self.FUNCTION)))
 
 
 ELEMENTWISE = (
