@@ -259,6 +259,32 @@ def blocked(shape: Sequence[int], warps: int, minor: int, run: int) -> Layout:
     return Layout([Digit(run, minor, 1), *repeats], lane, warp)
 
 
+def patched(shape: Sequence[int], warps: int, runs: dict[int, int]) -> Layout:
+    """A layout for two axes that both matter: each thread holds a patch, of `runs[axis]` neighbours on each.
+
+    Transposing a patch moves nothing between threads, and a patch of an outer product needs few operands.
+    """
+    coarse = [-(-extent // runs.get(axis, 1)) for axis, extent in enumerate(shape)]
+    first, second = runs
+    covered = [1] * len(shape)
+
+    def deal(factors: Iterable[int]) -> list[Digit]:
+        digits: list[Digit] = []
+        for factor in factors:
+            free = [axis for axis in (first, second, *range(len(shape))) if covered[axis] < coarse[axis]]
+            axis = min(free, key=lambda axis: (axis not in runs, covered[axis]), default=None)
+            digits.append(
+                Digit(factor) if axis is None else Digit(factor, axis, covered[axis] * runs.get(axis, 1))
+            )
+            if axis is not None:
+                covered[axis] *= factor
+        return sorted(digits, key=lambda digit: digit.axis != first)
+
+    lane, warp = deal(_prime_factors(LANES)), deal(_prime_factors(warps))
+    repeats = [Digit(-(-coarse[a] // covered[a]), a, covered[a] * runs.get(a, 1)) for a in range(len(shape))]
+    return Layout([*(Digit(run, axis, 1) for axis, run in runs.items()), *repeats], lane, warp)
+
+
 def _prime_factors(number: int) -> list[int]:
     factor = next((k for k in range(2, number + 1) if number % k == 0), None)
     return [] if factor is None else [factor, *_prime_factors(number // factor)]

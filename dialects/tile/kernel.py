@@ -34,7 +34,7 @@ class GridOp(IRDLOperation):
     It stands in the host plan and uses the plan's scalars and views. Points must not write what others
     read or write, except with atomics. `warps`, `stages`, `cluster` and `blocks` override the compiler.
 
-        tile.grid "scale" (%row, %column) to (%rows, %rows) step (%i, %j) stages 3 {
+        tile.grid "scale" (%m, %n) to (%rows, %rows) step (%i, %j) stages 3 {
         }
     """
 

@@ -40,7 +40,7 @@ class BroadcastOp(UnaryOp):
 
 @define
 class ReshapeOp(UnaryOp):
-    """The same elements, in row-major order, under another shape.
+    """The same elements, in row-major order, under another shape. A plain shared tile is only seen anew.
 
     %flat = tile.reshape %sums : !tile.reg<64xf32>
     """
@@ -48,7 +48,13 @@ class ReshapeOp(UnaryOp):
     name = "tile.reshape"
 
     def verify_(self) -> None:
-        old, new = _shapes(self.source, self.result)
+        source = self.source.type
+        if isinstance(source, SharedType):
+            old, new = source.shape, shape_of(self.result.type)
+            plain = not source.panels and self.result.type == SharedType(new, source.element)
+            require(plain, "turns a shared tile without panels into another of the same format")
+        else:
+            old, new = _shapes(self.source, self.result)
         require(prod(old) == prod(new), f"cannot turn {prod(old)} elements into {prod(new)}")
 
 

@@ -5,13 +5,14 @@ certain, and what is likely (from `tile.assume likely`, and from arguments being
 `tile-specialise` turns the second into the first with a test in the host plan.
 """
 
+from functools import cache
 from math import gcd
 from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, BlockArgument, SSAValue
 
-from ...dialects import host, tile
+from ...dialects import host, tile, warp
 from ...dialects.builder import integer_of
 from ...hardware.architectures import VECTOR_BYTES
 
@@ -137,3 +138,29 @@ def root_of(view: SSAValue) -> SSAValue:
     while isinstance(op := view.owner, tile.ViewOp | tile.AssumeOp):
         view = op.operands[0]
     return view
+
+
+def never_negative(value: SSAValue) -> bool:
+    """Whether an integer scalar is at least 0, given that arithmetic on coordinates does not wrap."""
+
+    @cache
+    def holds(value: SSAValue) -> bool:
+        if (known := integer_of(value)) is not None:
+            return known >= 0
+        op = value.owner
+        if isinstance(op, Block):
+            parent = op.parent_op()
+            counter = isinstance(parent, scf.ForOp) and value is op.args[0] and holds(parent.lb)
+            return counter or isinstance(parent, tile.GridOp)
+        match tile.function_of(op):
+            case "add" | "mul" | "div" | "floordiv" | "min" | "select":
+                return all(map(holds, op.operands[-2:]))
+            case "max" | "and":
+                return any(map(holds, op.operands))
+            case "rem" | "shr":
+                return holds(op.operands[0])
+            case "convert":
+                return tile.format_of(value.type).bytes >= 4 and holds(op.operands[0])
+        return isinstance(op, tile.DimOp | warp.PlaceOp)
+
+    return holds(value)

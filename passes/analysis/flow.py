@@ -1,0 +1,146 @@
+"""How values flow through `scf.for`, `scf.if` and `scf.while`. Passes ask here, and treat the three alike."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+
+from ...dialects import tile
+
+CONTROL = (scf.ForOp, scf.IfOp, scf.WhileOp)
+LOOPS = (scf.ForOp, scf.WhileOp)
+
+
+class Flow(NamedTuple):
+    """One variable of a control-flow op: what is assigned to it, and the names under which it is read."""
+
+    sources: tuple[SSAValue, ...]
+    targets: tuple[SSAValue, ...]
+
+
+def terminator(block: Block) -> Operation:
+    assert block.last_op is not None
+    return block.last_op
+
+
+def flows(op: Operation) -> list[Flow]:
+    def paired(sources: Iterable[Iterable[SSAValue]], targets: Iterable[Iterable[SSAValue]]) -> list[Flow]:
+        return [Flow(*pair) for pair in zip(zip(*sources), zip(*targets))]
+
+    match op:
+        case scf.ForOp():
+            body = op.body.block
+            return paired([op.iter_args, terminator(body).operands], [body.args[1:], op.results])
+        case scf.IfOp() if op.results:
+            return paired([terminator(region.block).operands for region in op.regions], [op.results])
+        case scf.WhileOp():
+            before, after = (region.block for region in op.regions)
+            entering = paired([op.operands, terminator(after).operands], [before.args])
+            return entering + paired([terminator(before).operands[1:]], [after.args, op.results])
+    return []
+
+
+def controls(op: Operation) -> tuple[SSAValue, ...]:
+    """The values that decide whether, and how often, the regions of `op` run."""
+    match op:
+        case scf.ForOp():
+            return op.lb, op.ub, op.step
+        case scf.IfOp():
+            return (op.cond,)
+        case scf.WhileOp():
+            return (terminator(op.regions[0].block).operands[0],)
+    return ()
+
+
+def definer(value: SSAValue) -> Operation:
+    """The op that gives a value, as a result or as an argument of its region."""
+    op = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
+    assert op is not None
+    return op
+
+
+def inputs_of(value: SSAValue) -> tuple[SSAValue, ...]:
+    """The values that `value` is computed from, those that steer its control flow included."""
+    op = definer(value)
+    if isinstance(op, CONTROL):
+        sources = next((flow.sources for flow in flows(op) if value in flow.targets), ())
+        return (*controls(op), *sources)
+    return () if isinstance(value, BlockArgument) else tuple(op.operands)
+
+
+def dependencies(
+    values: Iterable[SSAValue], stop: Callable[[SSAValue], bool] = lambda _: False
+) -> set[SSAValue]:
+    """These values and all that they depend on, looking no further than values that `stop`."""
+    found, pending = set[SSAValue](), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            if not stop(value):
+                pending.extend(inputs_of(value))
+    return found
+
+
+def ancestors(op: Operation, within: Operation) -> Iterator[Operation]:
+    """The ops around `op`, innermost first, up to but not including `within`."""
+    parent = op.parent_op()
+    while parent is not None and parent is not within:
+        yield parent
+        parent = parent.parent_op()
+
+
+def steering(op: Operation, within: Operation) -> list[SSAValue]:
+    """The values that decide whether, and how often, `op` runs."""
+    return [value for parent in ancestors(op, within) for value in controls(parent)]
+
+
+def loop_depth(op: Operation, within: Operation) -> int:
+    return sum(isinstance(parent, LOOPS) for parent in ancestors(op, within))
+
+
+def is_inside(value: SSAValue, op: Operation) -> bool:
+    """Whether a region of `op` defines the value."""
+    return op.is_ancestor(value.owner) and value.owner is not op
+
+
+def users(value: SSAValue) -> list[Operation]:
+    return list(dict.fromkeys(use.operation for use in value.uses))
+
+
+def uses_within(op: Operation) -> set[SSAValue]:
+    """The operands of `op` and of all the ops inside it."""
+    return {operand for inner in op.walk() for operand in inner.operands}
+
+
+def carried_position(op: Operation) -> int | None:
+    """Which of its loop's variables the result of `op` becomes, if that is the result's only use."""
+    use, loop = op.results[0].get_unique_use(), op.parent_op()
+    return (
+        use.index
+        if use and isinstance(loop, scf.ForOp) and use.operation is loop.body.block.last_op
+        else None
+    )
+
+
+def accumulates_in_place(op: Operation) -> bool:
+    """Whether a product is a link in a chain of them that adds to a loop's variable, unseen by any other op."""
+    last = op
+    while (use := last.results[0].get_unique_use()) and type(use.operation) is type(op) and use.index == 2:
+        last = use.operation
+    first = op
+    while (
+        len(first.operands) == 3
+        and type(first.operands[2].owner) is type(op)
+        and first.operands[2].has_one_use()
+    ):
+        first = definer(first.operands[2])
+    position, block = carried_position(last), op.parent_block()
+    if position is None or block is None or not (first.parent_block() is last.parent_block() is block):
+        return False
+    variable = block.args[1 + position]
+    return variable.has_one_use() and tuple(first.operands[2:]) == (variable,)
+
+
+def is_tile(value: SSAValue) -> bool:
+    return isinstance(value.type, tile.RegType)

@@ -1,0 +1,27 @@
+"""The attributes with which one pass tells a later one what it decided. The last to read each removes it."""
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation
+
+MANAGED = "managed"
+"""On a launch or a product: its synchronisation is the compiler's to insert, not the author's."""
+INDEPENDENT = "independent"
+"""On a loop over a grid's points: no iteration touches global memory that another writes."""
+CHANNEL = "channel"
+"""On a fetch that runs ahead in the loading role: the name of the channel that carries its tile."""
+DEPTH = "depth"
+"""On such a fetch: the slots of that channel."""
+LATE = "late"
+"""On a product or a release in a loop: it runs one iteration after the ops before it."""
+LINGERS = "lingers"
+"""On a product in a loop: it stays in flight into the next iteration, and holds its slots until then."""
+TURNS = "turns"
+"""On a loop: its warpgroups take turns at issuing products."""
+REMARKS = "warploom.remarks"
+"""On a launch, for good: the fast paths that it could not take, and why, one to a line."""
+
+
+def remark(launch: Operation, text: str) -> None:
+    earlier = launch.attributes.get(REMARKS)
+    lines = earlier.data.split("\n") if isinstance(earlier, StringAttr) else []
+    launch.attributes[REMARKS] = StringAttr("\n".join(dict.fromkeys([*lines, text])))

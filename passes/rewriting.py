@@ -1,0 +1,225 @@
+"""The surgery that passes share: on kernels, on the variables of control flow, and on dead code."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import TypeVar
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+from xdsl.traits import IsTerminator, MemoryEffect, MemoryWriteEffect, NoMemoryEffect
+
+from ..dialects import host
+from ..dialects.builder import Builder
+from .analysis.flow import CONTROL, controls, definer, flows, inputs_of, terminator
+
+OpT = TypeVar("OpT", bound=Operation)
+
+
+def all_of(kind: type[OpT], top: Operation) -> list[OpT]:
+    """A list, so that the caller can rewrite as it goes."""
+    return [op for op in top.walk() if isinstance(op, kind)]
+
+
+class LaunchPass(ModulePass):
+    """A pass that works on each `host.launch` by itself."""
+
+    @abstractmethod
+    def rewrite(self, launch: host.LaunchOp) -> None: ...
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for launch in all_of(host.LaunchOp, op):
+            self.rewrite(launch)
+
+
+def erase(op: Operation) -> None:
+    Rewriter.erase_op(op)
+
+
+def replace(op: Operation, *values: SSAValue) -> None:
+    """Erase `op`, and use `values` for its results."""
+    for result, value in zip(op.results, values, strict=True):
+        value.name_hint = value.name_hint or result.name_hint
+        result.replace_all_uses_with(value)
+    erase(op)
+
+
+def replace_later_uses(old: SSAValue, new: SSAValue, keep: Iterable[Operation]) -> None:
+    """Use `new` for `old`, except in the ops that make one from the other."""
+    kept = set(keep)
+    old.replace_uses_with_if(new, lambda use: use.operation not in kept)
+
+
+def retype(value: SSAValue, type: Attribute) -> SSAValue:
+    return value if value.type == type else Rewriter.replace_value_with_new_type(value, type)
+
+
+def move(ops: Iterable[Operation], builder: Builder) -> None:
+    for op in list(ops):
+        op.detach()
+        builder.insert(op)
+
+
+def clone(ops: Iterable[Operation], builder: Builder, values: dict[SSAValue, SSAValue]) -> None:
+    """Copy ops, reading operands through `values` and adding the results to it."""
+    for op in list(ops):
+        builder.insert(op.clone(values))
+
+
+def body_of(block: Block) -> list[Operation]:
+    """The ops of a block, without its terminator."""
+    return [op for op in block.ops if not op.has_trait(IsTerminator)]
+
+
+def cone(values: Iterable[SSAValue], follow: Callable[[Operation], bool]) -> list[Operation]:
+    """The ops that `follow` accepts among those that compute `values`, each after those that it uses."""
+    done: dict[Operation, None] = {}
+    pending = [(value.owner, False) for value in reversed(list(values))]
+    while pending:
+        op, expanded = pending.pop()
+        if expanded:
+            assert isinstance(op, Operation)
+            done[op] = None
+        elif isinstance(op, Operation) and op not in done and follow(op):
+            pending += [(op, True), *((operand.owner, False) for operand in reversed(op.operands))]
+    return list(done)
+
+
+def rebuild(
+    op: OpT, operands: Sequence[SSAValue], kept: Sequence[int], added: Sequence[Attribute] = ()
+) -> OpT:
+    """Replace a control-flow op by one with the same regions, the results `kept` and then new ones."""
+    new = op.create(
+        operands=operands,
+        result_types=[*(op.results[index].type for index in kept), *added],
+        attributes=op.attributes,
+        regions=[op.detach_region(region) for region in list(op.regions)],
+    )
+    Builder.before(op).insert(new)
+    for index, result in zip(kept, new.results):
+        result.name_hint = op.results[index].name_hint
+        op.results[index].replace_all_uses_with(result)
+    Rewriter.erase_op(op, safe_erase=False)
+    return new
+
+
+def thread(
+    op: Operation,
+    state: Sequence[SSAValue],
+    through: Callable[[Block, Sequence[SSAValue]], Sequence[SSAValue]],
+) -> Sequence[SSAValue]:
+    """Carry more variables through a control-flow op, and give their values after it.
+
+    `through(block, values)` rewrites one of its blocks and says what the variables are at its end.
+    """
+    types, is_loop = [value.type for value in state], not isinstance(op, scf.IfOp)
+    for region in op.regions:
+        if not region.blocks:
+            region.add_block(Block([scf.YieldOp()]))
+        block, inner = region.block, list(state)
+        if is_loop:
+            inner = [block.insert_arg(type, len(block.args)) for type in types]
+            for value, argument in zip(state, inner):
+                argument.name_hint = value.name_hint
+        ending = through(block, inner)
+        terminator(block).operands = [*terminator(block).operands, *ending]
+    count = len(op.results)
+    return rebuild(op, [*op.operands, *state] if is_loop else op.operands, range(count), types).results[
+        count:
+    ]
+
+
+@cache
+def _has_effects(kind: type[Operation]) -> bool:
+    if issubclass(kind, (*CONTROL, scf.YieldOp, scf.ConditionOp)) or kind.name.startswith(
+        ("arith.", "math.")
+    ):
+        return False
+    return kind.has_trait(MemoryWriteEffect) or not kind.has_trait(MemoryEffect)
+
+
+def has_effects(op: Operation) -> bool:
+    """Whether an op matters even when its results are unused. Control flow matters only for what is in it."""
+    return _has_effects(type(op))
+
+
+@cache
+def _is_pure(kind: type[Operation]) -> bool:
+    return kind.name.startswith(("arith.", "math.")) or (
+        kind.has_trait(NoMemoryEffect) and not kind.has_trait(IsTerminator)
+    )
+
+
+def is_pure(op: Operation) -> bool:
+    """Whether an op can be moved or repeated wherever its operands are known."""
+    return _is_pure(type(op))
+
+
+def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_effects) -> None:
+    """Keep the ops inside `top` that matter and what they need. Unused variables of control flow go too."""
+    ops = [op for region in top.regions for op in region.walk()]
+    live_ops, live, pending = {top}, set[SSAValue](), list[SSAValue]()
+
+    def keep(op: Operation | None) -> None:
+        while op is not None and op not in live_ops:
+            live_ops.add(op)
+            pending.extend(controls(op) if isinstance(op, CONTROL) else op.operands)
+            op = op.parent_op()
+
+    inside = set(ops)
+    for op in filter(matters, ops):
+        keep(op)
+    while pending:
+        if (value := pending.pop()) not in live and definer(value) in inside:
+            live.add(value)
+            keep(definer(value))
+            pending.extend(inputs_of(value))
+
+    # Variables are dropped before the ops that compute them, so that nothing is erased while in use.
+    pruned = [(op, _drop_assignments(op, live)) for op in ops if isinstance(op, CONTROL) and op in live_ops]
+    for op in reversed(ops):
+        if op not in live_ops and op.parent_op() in live_ops and not op.has_trait(IsTerminator):
+            Rewriter.erase_op(op, safe_erase=False)
+    for op, dead in pruned:
+        if dead:
+            for region in op.regions:
+                for argument in [x for x in region.block.args if x in dead]:
+                    region.block.erase_arg(argument, safe_erase=False)
+            rebuild(op, op.operands, [result.index for result in op.results if result not in dead])
+
+
+def _drop_assignments(op: Operation, live: set[SSAValue]) -> set[SSAValue]:
+    """Stop assigning to the variables of `op` that nothing reads, and give their names."""
+    dead = {target for flow in flows(op) if live.isdisjoint(flow.targets) for target in flow.targets}
+
+    def assignments() -> Iterator[tuple[Operation, Sequence[SSAValue]]]:
+        """Each op that assigns, with the targets of its last operands."""
+        yield terminator(op.regions[0].block), op.results
+        if isinstance(op, scf.WhileOp):
+            yield from ((x, op.regions[0].block.args) for x in (op, terminator(op.regions[1].block)))
+        else:
+            yield op if isinstance(op, scf.ForOp) else terminator(op.regions[1].block), op.results
+
+    for assigner, targets in assignments() if dead else ():
+        fixed = len(assigner.operands) - len(targets)
+        kept = [source for source, target in zip(assigner.operands[fixed:], targets) if target not in dead]
+        assigner.operands = [*assigner.operands[:fixed], *kept]
+    return dead
+
+
+def hoist(op: Operation, before: Operation) -> None:
+    """Move `op` up to an earlier op of its block, with the ops between them that compute its operands."""
+
+    def between(other: Operation) -> bool:
+        return other.parent_block() is before.parent_block() and before.is_before_in_block(other)
+
+    move([*cone(op.operands, between), op], Builder.before(before))
+
+
+def result_of(value: SSAValue, kind: type[OpT]) -> OpT | None:
+    """The op that gives `value`, if it is of this kind."""
+    return value.op if isinstance(value, OpResult) and isinstance(value.op, kind) else None

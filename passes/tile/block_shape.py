@@ -1,0 +1,144 @@
+"""The rules that choose a kernel's warps and cluster, and say what its order of tiles should respect."""
+
+from dataclasses import dataclass
+from math import prod
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import tile
+from ...dialects.builder import integer_of
+from ...dialects.definition import number_or
+from ...dialects.levels import architecture_of
+from ...dialects.location import refuse
+from ...hardware import wgmma
+from ...hardware.architectures import LANES, MAX_WARPS, WARPGROUP
+from ..analysis.flow import LOOPS, controls, dependencies, is_tile, loop_depth, steering
+from ..analysis.memory import roots, written_roots
+from ..analysis.products import WORKING_REGISTERS, accumulator_registers, computing_registers, tensor_products
+from ..rewriting import all_of
+
+ELEMENTS_PER_THREAD = 32  # Enough loads in flight to hide their latency, with room for several blocks.
+USUAL_WARPS = 16  # More than this only for tiles that would not fit otherwise.
+ROOMY_ELEMENTS = 64  # What a thread of a block of `USUAL_WARPS` can hold with registers to spare.
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    warps: int
+    persistent: bool
+    """Whether a block takes one point after another, so that its loads can run ahead across them."""
+    cluster: int = 1
+    cluster_axis: int = -1
+    """The grid's axis along which a cluster's blocks lie."""
+    in_step: bool = False
+    """Whether a cluster's blocks run the same steps, and so can share their loads."""
+    banded: bool = False
+    """Whether each of the last two axes has loads that are the same along it, which L2 can serve."""
+    uneven: bool = False
+    """Whether the work of a point changes along the last axis, as it does under a triangular mask."""
+
+
+def _tensor_core_warps(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
+    target = architecture_of(grid)
+    shapes = [tile.shape_of(op.result.type) for op in products]
+
+    def splits(warps: int) -> list[wgmma.Split | None]:
+        return [wgmma.split(m, n, warps) for m, n in shapes]
+
+    def room(warps: int) -> int:
+        return computing_registers(target, warps) - WORKING_REGISTERS
+
+    # Two warpgroups keep the tensor cores busy while either waits. They should share rows, which lets one
+    # product feed the next from registers.
+    choices = [grid.warps.data] if grid.warps else [groups * WARPGROUP for groups in (2, 3, 1, 4)]
+    choices = [warps for warps in choices if warps + WARPGROUP <= MAX_WARPS and all(splits(warps))]
+    choices.sort(key=lambda warps: any(split and split.column_groups > 1 for split in splits(warps)))
+    names = ", ".join(f"{m}x{n}" for m, n in dict.fromkeys(shapes))
+    if not choices:
+        raise refuse(
+            products[0],
+            f"products of {names} cannot be shared among {number_or(grid.warps, 0) or 'any number of'} warps: each "
+            f"{WARPGROUP} take a multiple of {wgmma.ROWS} rows and at most {wgmma.MAX_COLUMNS} columns; "
+            "change the tile or `warps`",
+        )
+    for warps in choices:
+        if accumulator_registers(grid, warps) <= room(warps):
+            return warps
+    warps = choices[0]
+    raise refuse(
+        products[0],
+        f"accumulators of {names} need {accumulator_registers(grid, warps)} registers in each thread of {warps} "
+        f"warps, and {room(warps)} are free; use a smaller tile",
+    )
+
+
+def largest_tile(kernel: Operation) -> int:
+    """The elements of the kernel's largest register tile."""
+    return max(
+        (prod(tile.shape_of(x.type)) for op in kernel.walk() for x in op.results if is_tile(x)), default=1
+    )
+
+
+def plain_warps(elements: int) -> int:
+    """The warps for a kernel without tensor cores whose largest tile has so many elements."""
+    if elements > USUAL_WARPS * LANES * ROOMY_ELEMENTS:
+        return MAX_WARPS
+    wanted = -(-elements // (LANES * ELEMENTS_PER_THREAD))
+    least = min(WARPGROUP, -(-elements // LANES))
+    return 1 << (min(max(wanted, least), USUAL_WARPS) - 1).bit_length()
+
+
+def _axes_behind(grid: tile.GridOp, values: list[SSAValue]) -> set[int]:
+    found = dependencies(values)
+    return {point.index for point in grid.body.block.args if point in found}
+
+
+def _shared_bytes(grid: tile.GridOp) -> list[int]:
+    """For each axis, the bytes of the innermost loads that are the same at all points along it."""
+    loads = [op for op in all_of(tile.LoadOp, grid) if len(tile.shape_of(op.result.type)) == 2]
+    deepest = max((loop_depth(op, grid) for op in loads), default=0)
+    totals = [0] * len(grid.extents)
+    for op in loads:
+        if loop_depth(op, grid) == deepest:
+            for axis in set(range(len(totals))) - _axes_behind(grid, [*op.operands, *steering(op, grid)]):
+                totals[axis] += prod(tile.shape_of(op.result.type)) * tile.format_of(op.result.type).bytes
+    return totals
+
+
+def _can_repeat_a_point(grid: tile.GridOp) -> bool:
+    """Whether a spare block can run a point again, unnoticed, if it only skips the stores."""
+    written = written_roots(grid)
+    reads = (op for op in grid.walk() if isinstance(op, tile.LoadOp | tile.GatherOp | tile.AtomicOp))
+    return not any(roots(op.view) & written for op in reads)
+
+
+def _points_along(grid: tile.GridOp, axis: int) -> int | None:
+    extent, step = integer_of(grid.extents[axis]), integer_of(grid.steps[axis])
+    return None if extent is None or not step else -(-extent // step)
+
+
+def block_shape(grid: tile.GridOp) -> BlockShape:
+    rank = len(grid.extents)
+    if not (products := tensor_products(grid)):
+        warps = number_or(grid.warps, plain_warps(largest_tile(grid)))
+        return BlockShape(warps, persistent=grid.blocks is not None)
+
+    shared = _shared_bytes(grid)
+    axis = max(range(rank), key=lambda axis: shared[axis], default=-1)
+    in_step = rank > 0 and shared[axis] > 0 and _can_repeat_a_point(grid)
+    # A pair of blocks halves their common traffic from L2. An odd count would leave a block with nothing
+    # to do, which is a fair risk in one large matrix but not in each of a batch.
+    points = _points_along(grid, axis) if in_step else 1
+    pairs = (rank == 2 if points is None else points % 2 == 0) and number_or(grid.blocks, 2) >= 2
+    loops = [op for op in grid.walk() if isinstance(op, LOOPS) and tensor_products(op)]
+    uneven = _axes_behind(grid, [x for loop in loops if isinstance(loop, scf.ForOp) for x in controls(loop)])
+    return BlockShape(
+        _tensor_core_warps(grid, products),
+        persistent=True,
+        cluster=number_or(grid.cluster, 2 if pairs else 1) if rank else 1,
+        cluster_axis=axis if in_step else rank - 1,
+        in_step=in_step,
+        banded=rank >= 2 and all(shared[-2:]),
+        uneven=rank - 1 in uneven,
+    )

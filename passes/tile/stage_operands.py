@@ -1,0 +1,117 @@
+"""Put the operands of the tensor cores where those read them: in swizzled shared memory.
+
+A loaded operand goes there directly, as a `tile.fetch` that the schedule can later run ahead. So does any
+other matrix that a loop of products loads, and its users read it from there. A computed operand is written
+where it is computed, except that a left operand computed beside its product stays in registers.
+"""
+
+from dataclasses import dataclass
+from math import copysign
+
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import host, tile, warp
+from ...dialects.builder import Builder, constant_of
+from ...hardware import wgmma
+from ...hardware.shared_layout import Panels, widest_panels
+from ..analysis.facts import facts
+from ..analysis.flow import LOOPS, definer, is_tile, users
+from ..analysis.products import tensor_products
+from ..marks import INDEPENDENT
+from ..rewriting import LaunchPass, all_of, remove_dead_code, result_of
+
+
+def _fills_with_zero(load: tile.LoadOp) -> bool:
+    fill = 0 if load.fill is None else constant_of(load.fill)
+    return fill == 0 and copysign(1, fill) > 0
+
+
+def _panels(value: SSAValue, minor: int, run: int | None = None) -> Panels | None:
+    """Along the axis that memory has contiguous, if `value` is loaded; each `run` columns in whole panels."""
+    shape = list(tile.shape_of(value.type))
+    if (load := result_of(value, tile.LoadOp)) and (
+        unit := facts(load.view, likely=True).unit
+    ) in load.axes.data:
+        minor = load.axes.data.index(unit)
+    if run and shape[minor] % run == 0:
+        shape[minor] = run
+    return widest_panels(shape, tile.format_of(value.type).bytes, minor)
+
+
+def _stage(value: SSAValue, panels: Panels | None, label: str) -> SSAValue:
+    """A new shared tile that holds `value`, from where that is defined."""
+    type, op = tile.RegType.of(value), definer(value)
+    builder = (
+        Builder.after(op) if isinstance(value.owner, Operation) else Builder.before(op).at_start(value.owner)
+    )
+    load = result_of(value, tile.LoadOp)
+    label = (load and load.view.name_hint) or value.name_hint or label
+    shared = builder.value(
+        tile.AllocOp(label, tile.SharedType(type.shape, type.element, panels), managed=True), label
+    )
+    if load and _fills_with_zero(load):
+        builder.insert(tile.FetchOp(load.view, load.at, load.axes.data, shared))
+    else:
+        builder.insert(tile.WriteOp(value, shared, builder.indices([0, 0])))
+    return shared
+
+
+def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAValue]) -> None:
+    value, depth_axis = op.operands[position], 1 - position
+    if not is_tile(value):
+        return
+    flip = result_of(value, tile.TransposeOp)
+    source = flip.source if flip else value
+    load = result_of(source, tile.LoadOp)
+    beside = definer(value).parent is op.parent or value.owner is op.parent
+    if position == 0 and beside and not flip and not (load and _fills_with_zero(load)):
+        return
+    split = wgmma.split(*tile.shape_of(op.result.type), warp.role_of(op).warps.data)
+    run = split.columns if position == 1 and split and split.column_groups > 1 else None
+    # A computed tile is held along its rows, so it is written that way whichever axis is the depth.
+    panels = _panels(source, depth_axis ^ bool(flip) if load else 1, run)
+    if source not in staged or tile.SharedType.of(staged[source]).panels != panels:
+        staged[source] = _stage(source, panels, ("left", "right")[position])
+    shared = staged[source]
+    op.operands[position] = (
+        Builder.before(op).value(tile.TransposeOp(shared, flip.order.data)) if flip else shared
+    )
+
+
+def _is_streamed(load: tile.LoadOp) -> bool:
+    """Whether a load brings a new matrix to each step of a loop of products."""
+    loop = load.parent_op()
+    in_loop = isinstance(loop, LOOPS) and INDEPENDENT not in loop.attributes and bool(tensor_products(loop))
+    return (
+        in_loop
+        and len(load.axes.data) == 2
+        and _fills_with_zero(load)
+        and _panels(load.result, 1) is not None
+    )
+
+
+@dataclass(frozen=True)
+class StageOperands(LaunchPass):
+    """Give the tensor cores their operands in shared memory, fetching the loaded ones straight into it."""
+
+    name = "tile-stage-operands"
+
+    def rewrite(self, launch: host.LaunchOp) -> None:
+        if not (products := tensor_products(launch)):
+            return
+        staged: dict[SSAValue, SSAValue] = {}
+        for op in products:
+            for position in (0, 1):
+                _stage_operand(op, position, staged)
+        remove_dead_code(launch)
+        for load in all_of(tile.LoadOp, launch):
+            value = load.result
+            if value not in staged and _is_streamed(load):
+                staged[value] = _stage(value, _panels(value, 1), "streamed")
+            if value in staged and _fills_with_zero(load):
+                builder = Builder.after(
+                    next(op for op in users(staged[value]) if isinstance(op, tile.FetchOp))
+                )
+                read = tile.ReadOp(staged[value], builder.indices([0, 0]), tile.RegType.of(value))
+                value.replace_all_uses_with(builder.value(read))
+        remove_dead_code(launch)
