@@ -138,6 +138,10 @@ def define(cls: type[OpT]) -> type[OpT]:
     """`irdl_op_definition` for an `Op`: it completes the assembly format."""
     fields = {name: field for base in reversed(cls.__mro__) for name, field in vars(base).items()}
     operands = [name for name, field in fields.items() if isinstance(field, _OperandFieldDef)]
+    for name in operands:  # xDSL would number a class's own operands before those that it inherits.
+        if name in vars(cls):
+            delattr(cls, name)
+        setattr(cls, name, fields[name])
     text = fields["assembly_format"]
     text = text if "attr-dict" in text else f"{text} attr-dict"
     cls.assembly_format = " ".join([text, *(f"custom<KnownType>(type(${name}))" for name in operands)])
