@@ -37,7 +37,7 @@ def run_tasks(tasks: Iterable[Task]) -> None:
                 if sleeping[task] is None:
                     del sleeping[task]
         if not moved:
-            raise DeadlockError(_deadlock_report([wait for wait in sleeping.values() if wait]))
+            raise DeadlockError(_deadlock_report([wait for wait in sleeping.values() if wait and wait.warps]))
 
 
 def _deadlock_report(waits: list[Wait]) -> str:

@@ -1,0 +1,217 @@
+"""Rules for the ops that order others. They are the same whether or not the launch is finished."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import async_copy, mbarrier, mma, warp
+from ...dialects.definition import number_or
+from ...errors import CheckError
+from ...hardware.architectures import WARPGROUP
+from ..checker import Queue, Site, Task, Wait, Warp, describe, report
+from ..routine import Function, Rules
+from ..tile.shared import slot_offset
+from .role import Role, site_of
+
+SYNCHRONISATION = Rules()
+
+
+@SYNCHRONISATION.of(warp.BlockOp)
+def _block(_: warp.BlockOp) -> Function:
+    return lambda role: np.int32(role.block.number)
+
+
+@SYNCHRONISATION.of(warp.BlocksOp)
+def _blocks(_: warp.BlocksOp) -> Function:
+    return lambda role: np.int32(role.blocks)
+
+
+@SYNCHRONISATION.of(warp.RankOp)
+def _rank(_: warp.RankOp) -> Function:
+    return lambda role: np.int32(role.block.rank)
+
+
+@SYNCHRONISATION.of(warp.SyncOp)
+def _sync(op: warp.SyncOp) -> Function:
+    if op.scope.data == "warp":  # A warp has one clock; only the `ptx` level tells its lanes apart.
+        return lambda _: None
+    site = site_of(op)
+
+    def sync(role: Role) -> Task:
+        yield from require_no_turn(role, site)
+        clock = role.block.cluster.timelines.new_clock()
+        for member in role.warps:
+            member.release(clock)
+        for member in role.warps:
+            member.acquire(clock)
+
+    return sync
+
+
+@SYNCHRONISATION.of(warp.ClusterArriveOp)
+def _cluster_arrive(op: warp.ClusterArriveOp) -> Function:
+    site = site_of(op)
+    return lambda role: role.block.cluster.barrier.arrive(role.warps, site, bool(op.relaxed))
+
+
+@SYNCHRONISATION.of(warp.ClusterWaitOp)
+def _cluster_wait(op: warp.ClusterWaitOp) -> Function:
+    site = site_of(op)
+
+    def wait(role: Role) -> Task:
+        yield from require_no_turn(role, site)
+        yield from role.block.cluster.barrier.wait(role.warps, site)
+
+    return wait
+
+
+def _stuck(warps: Sequence[Warp], site: Site, reason: str) -> Wait:
+    fix = "start the turns once, then take and pass each, with no wait for the whole role in between"
+    return Wait(warps, site, lambda: False, lambda: reason, fix)
+
+
+def require_no_turn(role: Role, site: Site) -> Task:
+    """For a point that all the role's warpgroups must reach, which they cannot while one has the turn."""
+    if role.turn and len(role.warps) > WARPGROUP:
+        reason = f"waits for a turn that the first warpgroup has not passed on by {site.what} at {site.where}"
+        yield _stuck(role.warps[WARPGROUP:], role.turn, reason)
+
+
+@SYNCHRONISATION.of(warp.TakeTurnOp)
+def _take_turn(op: warp.TakeTurnOp) -> Function:
+    site = site_of(op)
+
+    def take(role: Role) -> Task:
+        if not role.turn_offered:
+            yield _stuck(role.warps, site, "waits for a turn that nothing starts or passes")
+        role.turn, role.turn_offered = site, False
+
+    return take
+
+
+@SYNCHRONISATION.of(warp.StartTurnsOp, warp.PassTurnOp)
+def _offer_turn(op: warp.StartTurnsOp | warp.PassTurnOp) -> Function:
+    site, passing = site_of(op), isinstance(op, warp.PassTurnOp)
+
+    def offer(role: Role) -> None:
+        if role.turn_offered or passing != bool(role.turn):
+            fix = "start the turns once, and then alternate warp.take_turn and warp.pass_turn"
+            raise CheckError(report("a turn is given away unheld", describe(role.leader, site), fix=fix))
+        role.turn, role.turn_offered = None, True
+
+    return offer
+
+
+def _queue(op: Operation, member: Warp) -> Queue:
+    if isinstance(op, async_copy.GroupOp):
+        return member.bulk if op.kind.data == "stores" else member.cp_async
+    return member.mma
+
+
+def _in_each_warp(action: Function) -> Function:
+    def perform(role: Role) -> None:
+        for member in role.warps:
+            action(member)
+
+    return perform
+
+
+@SYNCHRONISATION.of(async_copy.CommitOp, mma.CommitOp)
+def _commit(op: async_copy.CommitOp | mma.CommitOp) -> Function:
+    return _in_each_warp(lambda member: _queue(op, member).commit())
+
+
+@SYNCHRONISATION.of(async_copy.WaitOp, mma.WaitOp)
+def _wait_for_groups(op: async_copy.WaitOp | mma.WaitOp) -> Function:
+    return _in_each_warp(lambda member: _queue(op, member).wait(op.pending.data))
+
+
+@SYNCHRONISATION.of(async_copy.FenceOp)
+def _proxy_fence(_: async_copy.FenceOp) -> Function:
+    return _in_each_warp(Warp.proxy_fence)
+
+
+@SYNCHRONISATION.of(mbarrier.FenceOp)
+def _init_fence(_: mbarrier.FenceOp) -> Function:
+    return _in_each_warp(Warp.init_fence)
+
+
+@SYNCHRONISATION.of(mbarrier.AllocOp)
+def _alloc(op: mbarrier.AllocOp) -> Function:
+    return lambda role: role.plan.offsets[op]
+
+
+def _slots(barriers: SSAValue) -> int:
+    assert isinstance(barriers.owner, mbarrier.AllocOp)
+    return barriers.owner.slots.data
+
+
+def barrier_address(op: mbarrier.BarrierOp | async_copy.LoadOp, row: int, slot: int) -> int:
+    return row + slot_offset(op, slot, _slots(op.barriers), mbarrier.BARRIER_BYTES)
+
+
+def barrier_rules(initialise: Function, find: Function) -> Rules:
+    """The ops on mbarriers, given the checker's `Block.init_mbarrier` and `Block.mbarrier` or their likes."""
+    rules = Rules()
+
+    @rules.of(mbarrier.InitOp)
+    def _init(op: mbarrier.InitOp) -> Function:
+        site = site_of(op)
+
+        def init(role: Role, row: int) -> None:
+            for slot in range(_slots(op.barriers)):
+                initialise(role.block, role.leader, site, barrier_address(op, row, slot), op.arrivals.data)
+
+        return init
+
+    @rules.of(mbarrier.ExpectOp)
+    def _expect(op: mbarrier.ExpectOp) -> Function:
+        site = site_of(op)
+
+        def expect(role: Role, row: int, slot: int) -> None:
+            barrier = find(role.block, role.leader, site, barrier_address(op, row, slot))
+            barrier.expect(role.leader, site, op.bytes.data)
+
+        return expect
+
+    @rules.of(mbarrier.ArriveOp)
+    def _arrive(op: mbarrier.ArriveOp) -> Function:
+        site, per, expected = site_of(op), op.per.data, number_or(op.expect, 0)
+
+        def arrive(role: Role, row: int, slot: int, peer: int | None) -> None:
+            address, count = barrier_address(op, row, slot), role.lanes if per == "thread" else 1
+            for block in role.block.cluster.blocks if op.everywhere else [role.block_of(op, peer)]:
+                for member in [role.leader] if per == "role" else role.warps:
+                    find(block, member, site, address).arrive(member, site, count, count * expected)
+
+        return arrive
+
+    @rules.of(async_copy.ArriveOp)
+    def _arrive_after_fetches(op: async_copy.ArriveOp) -> Function:
+        site = site_of(op)
+
+        def arrive(role: Role, row: int, slot: int) -> None:
+            barrier = find(role.block, role.leader, site, barrier_address(op, row, slot))
+            for member in role.warps:
+                barrier.arrive_after_cp_async(member, site, role.lanes)
+
+        return arrive
+
+    @rules.of(mbarrier.WaitOp)
+    def _wait(op: mbarrier.WaitOp) -> Function:
+        site = site_of(op)
+
+        def wait(role: Role, row: int, slot: int, parity: Any) -> Task:
+            if parity not in (0, 1):
+                fix = "keep the parity at 0 or 1, by flipping it with xor"
+                raise CheckError(
+                    report(f"a wait has the parity {parity}", describe(role.leader, site), fix=fix)
+                )
+            barrier = find(role.block, role.leader, site, barrier_address(op, row, slot))
+            yield from barrier.wait(role.warps, site, int(parity))
+
+        return wait
+
+    return rules

@@ -1,0 +1,179 @@
+"""Rules for a launch that the passes have not finished: copies and products complete at once, and no order
+is checked. Barriers and channels only count, which is enough to run the roles in turn and to find a deadlock.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ...dialects import async_copy, channel, mma
+from .. import views
+from ..checker import Block, Site, Task, Wait, Warp
+from ..routine import Function, Rules, failure
+from ..tensor_map import CHUNK_BYTES, TensorMap
+from ..tile import COMPUTE, GLOBAL, SHARED
+from ..tile.shared import fetch, product
+from .boxes import boxes, ranks_of
+from .role import Role, site_of
+from .synchronisation import SYNCHRONISATION, barrier_address, barrier_rules
+
+
+class CountingBarrier:
+    """The interface of the checker's `MBarrier`. Arrivals may come before the initialisation."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._count = self._arrivals = self._bytes = self._phase = 0
+
+    def initialise(self, count: int) -> None:
+        if self._count:
+            self._arrivals = self._bytes = self._phase = 0
+        self._count = count
+        self._settle()
+
+    def arrive(self, warp: Warp, site: Site, count: int = 1, expect_bytes: int = 0) -> None:
+        self._arrivals += count
+        self.expect(warp, site, expect_bytes)
+
+    arrive_after_cp_async = arrive
+
+    def expect(self, warp: Warp, site: Site, size: int) -> None:
+        self._bytes += size
+        self._settle()
+
+    def wait(self, warps: Sequence[Warp], site: Site, parity: int) -> Task:
+        yield Wait(
+            warps,
+            site,
+            lambda: self._phase % 2 != parity,
+            lambda: (
+                f"waits on parity {parity} of the mbarrier at {self._name}, whose phase {self._phase} has "
+                f"{self._arrivals} of {self._count} arrivals and lacks {self._bytes} bytes"
+            ),
+            "check that barrier's arrival count, its expected bytes and the parity",
+        )
+
+    def _settle(self) -> None:
+        if 0 < self._count <= self._arrivals and not self._bytes:
+            self._arrivals -= self._count
+            self._phase += 1
+
+
+_BARRIERS: WeakKeyDictionary[Block, dict[int, CountingBarrier]] = WeakKeyDictionary()
+
+
+def _barrier(block: Block, warp: Warp, site: Site, address: int) -> CountingBarrier:
+    barriers = _BARRIERS.setdefault(block, {})
+    if address not in barriers:
+        barriers[address] = CountingBarrier(block.shared.name(address))
+    return barriers[address]
+
+
+def _initialise(block: Block, warp: Warp, site: Site, address: int, count: int) -> None:
+    _barrier(block, warp, site, address).initialise(count)
+
+
+UNFINISHED = Rules(COMPUTE, GLOBAL, SHARED, SYNCHRONISATION, barrier_rules(_initialise, _barrier))
+UNFINISHED.of(async_copy.FetchOp)(fetch)
+
+
+@UNFINISHED.of(async_copy.LoadOp)
+def _load(op: async_copy.LoadOp) -> Function:
+    site = site_of(op)
+
+    def load(
+        role: Role, map: TensorMap, at: list[int], shared: int, origin: list[int], row: int, slot: int
+    ) -> None:
+        ((warp, coordinates, address),) = boxes(op, role, at, shared, origin)
+        for rank in ranks_of(op, role):
+            block = role.block_of(op, rank)
+            chunks = block.shared.data.reshape(-1, CHUNK_BYTES)
+            chunks[map.shared_chunks(address) // CHUNK_BYTES] = map.load(coordinates)
+            _barrier(block, warp, site, barrier_address(op, row, slot)).expect(warp, site, -map.box_bytes)
+
+    return load
+
+
+@UNFINISHED.of(async_copy.StoreOp)
+def _store(op: async_copy.StoreOp) -> Function:
+    def store(role: Role, map: TensorMap, at: list[int], shared: int, origin: list[int]) -> None:
+        for _, coordinates, address in boxes(op, role, at, shared, origin):
+            chunks = role.shared.reshape(-1, CHUNK_BYTES)[map.shared_chunks(address) // CHUNK_BYTES]
+            if found := views.window(map.array, coordinates, range(map.array.ndim), map.box):
+                part, inside = found
+                role.storing(op, part)
+                part[...] = chunks.view(part.dtype).reshape(map.box)[inside]
+
+    return store
+
+
+@UNFINISHED.of(mma.DescriptorOp)
+def _descriptor(_: mma.DescriptorOp) -> Function:
+    return lambda _, address: address
+
+
+@UNFINISHED.of(mma.FenceOp)
+def _fence(_: mma.FenceOp) -> Function:
+    return lambda _: None
+
+
+def stored(operand: SSAValue) -> SSAValue:
+    """The shared tile behind a descriptor, or else the operand itself."""
+    return operand.owner.shared if isinstance(operand.owner, mma.DescriptorOp) else operand
+
+
+@UNFINISHED.of(mma.WgmmaOp)
+def _wgmma(op: mma.WgmmaOp) -> Function:
+    return product(stored(op.left), stored(op.right), op.result)
+
+
+class Ring:
+    """A channel: how many slots each side has acquired and released."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self.acquired: Counter[str] = Counter()
+        self.released: Counter[str] = Counter()
+
+    def available(self, side: str) -> bool:
+        handed = self.released["producer"] if side == "consumer" else self.released["consumer"] + self.depth
+        return self.acquired[side] < handed
+
+
+@UNFINISHED.of(channel.CreateOp)
+def _create(op: channel.CreateOp) -> Function:
+    return lambda _, buffers: Ring(op.depth.data)
+
+
+@UNFINISHED.of(channel.AcquireOp)
+def _acquire(op: channel.AcquireOp) -> Function:
+    site, side = site_of(op), op.side.data
+
+    def acquire(role: Role, ring: Ring) -> Generator[Wait, None, np.int32]:
+        slot = ring.acquired[side] % ring.depth
+        yield Wait(
+            role.warps,
+            site,
+            lambda: ring.available(side),
+            lambda: f"waits as the {side} for slot {slot} of the channel {op.creation.label.data}",
+            "release each slot that is acquired, and hold fewer at once than the channel's depth",
+        )
+        ring.acquired[side] += 1
+        return np.int32(slot)
+
+    return acquire
+
+
+@UNFINISHED.of(channel.ReleaseOp)
+def _release(op: channel.ReleaseOp) -> Function:
+    side = op.side.data
+
+    def release(_: Role, ring: Ring, slot: int) -> None:
+        if ring.released[side] == ring.acquired[side] or slot != ring.released[side] % ring.depth:
+            raise failure(op, f"hands back slot {slot}, which is not the oldest that the {side} holds")
+        ring.released[side] += 1
+
+    return release

@@ -1,0 +1,178 @@
+"""What each function, conversion, fold and product does to numbers, on NumPy arrays and NumPy scalars.
+
+This is the reference for `docs/numbers.md`. Floats narrower than f32 are computed in f32 and rounded once.
+Call everything under `np.errstate(all="ignore")`: overflow, NaN and division by zero are results here.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from xdsl.ir import Attribute, Operation
+
+from ..dialects import tile
+from ..dialects.tile.functions import COMPARISONS
+from ..hardware.formats import FORMATS, Format
+
+Values = Any
+"""A NumPy array or a NumPy scalar."""
+
+
+@cache
+def dtype_for(format: Format) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, format.numpy, format.numpy))
+
+
+def dtype_of(type: Attribute) -> np.dtype:
+    """The dtype of a scalar, or of the elements of a tile or a view."""
+    return dtype_for(tile.format_of(type))
+
+
+_FLOATS = {dtype_for(format) for format in FORMATS.values() if format.is_float}
+_NARROW = {dtype for dtype in _FLOATS if dtype.itemsize < 4}
+_SATURATING = {dtype: float(ml_dtypes.finfo(dtype).max) for dtype in _FLOATS if dtype.itemsize == 1}
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in _FLOATS
+
+
+def _widened(x: Values) -> Values:
+    return x.astype(np.float32) if x.dtype in _NARROW else x
+
+
+def _divide(a: Values, b: Values) -> Values:
+    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
+
+
+def _multiply_high(a: Values, b: Values) -> Values:
+    bits = 8 * a.dtype.itemsize
+    wide = object if bits == 64 else f"{a.dtype.kind}8"
+    product = np.asarray(a).astype(wide) * np.asarray(b).astype(wide)
+    return np.asarray(product >> bits).astype(a.dtype)[()]
+
+
+def _erf(x: Values) -> Values:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)[()]
+
+
+FUNCTIONS: dict[str, Any] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "minnum": np.fmin,
+    "maxnum": np.fmax,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "mulhi": _multiply_high,
+    "pow": np.power,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log2": np.log2,
+    "log1p": np.log1p,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+    "round": np.rint,
+    "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
+    "select": lambda condition, a, b: np.where(condition, a, b)[()],
+}
+
+
+def function(name: str, dtype: np.dtype) -> Callable[..., Values]:
+    """The function of `tile.elementwise` called `name`, for operands of `dtype`."""
+    compute = FUNCTIONS[name]
+    if dtype not in _NARROW or name == "select":
+        return compute
+    if name in COMPARISONS:
+        return lambda *operands: compute(*map(_widened, operands))
+    return lambda *operands: convert(compute(*map(_widened, operands)), dtype)
+
+
+def convert(x: Values, dtype: np.dtype) -> Values:
+    """`tile.convert`."""
+    if x.dtype == dtype:
+        return x
+    x = _widened(x)
+    if dtype.kind in "iu" and is_float(x.dtype):
+        return _truncated(x, dtype)
+    if dtype in _NARROW and x.dtype != np.float32:
+        x = _rounded_to_odd(x.astype(np.float64))
+    if largest := _SATURATING.get(dtype):
+        x = np.clip(x, -largest, largest)
+    return x.astype(dtype)
+
+
+def _truncated(x: Values, dtype: np.dtype) -> Values:
+    limits, x = np.iinfo(dtype), x.astype(np.float64)
+    beyond = x >= float(limits.max + 1)  # A power of two, so it is exact where the limit itself is not.
+    inside = np.where(beyond | np.isnan(x), 0, np.maximum(x, limits.min)).astype(dtype)
+    return np.where(beyond, dtype.type(limits.max), inside)[()]
+
+
+def _rounded_to_odd(x: Values) -> Values:
+    """f64 to f32, with the last bit set when inexact, so that a second rounding is as good as one."""
+    nearest = x.astype(np.float32)
+    towards_zero = np.where(np.abs(nearest) > np.abs(x), np.nextafter(nearest, np.float32(0)), nearest)
+    return (towards_zero.view(np.uint32) | (nearest != x)).view(np.float32)
+
+
+def evaluator(op: Operation) -> Callable[..., Values] | None:
+    """What an elementwise op of `tile`, `arith` or `math` computes, if `tile.function_of` knows the op."""
+    if (name := tile.function_of(op)) is None:
+        return None
+    result = dtype_of(op.results[0].type)
+    if name == "convert":
+        return lambda x: convert(x, result)
+    if name == "bitcast":
+        return lambda x: x.view(result)
+    return function(name, dtype_of(op.operands[-1].type))
+
+
+def reduce(name: str, x: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
+    """Fold with one of the combiners, leaving the axes with extent 1."""
+    wide = _widened(x)
+    return convert(FUNCTIONS[name].reduce(wide, axis, wide.dtype, keepdims=True), x.dtype)
+
+
+def scan(name: str, x: np.ndarray, axis: int) -> np.ndarray:
+    wide = _widened(x)
+    return convert(FUNCTIONS[name].accumulate(wide, axis, wide.dtype), x.dtype)
+
+
+def matmul(left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`left @ right`, with products and sums in `dtype`."""
+    if not is_float(dtype) and left.itemsize == 1:
+        # NumPy multiplies only floats quickly, and f64 holds these sums exactly.
+        return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64).astype(dtype)
+    return left.astype(dtype, copy=False) @ right.astype(dtype, copy=False)

@@ -1,0 +1,173 @@
+"""The host plan: buffers, constants, tensor maps, and the kernels of the `tile`, `async` and `ptx` levels."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute
+
+from ..dialects import async_copy, host, ptx, tile
+from ..dialects.levels import architecture_of
+from ..dialects.location import where
+from ..errors import ArgumentError, CheckError
+from ..hardware.architectures import MAX_BLOCKS, MAX_EXTENT, VECTOR_BYTES
+from ..lowering.printer import print_kernel
+from . import views
+from .asynchronous import Kernel
+from .checker.shared_memory import UNWRITTEN_BYTE
+from .elements import dtype_of
+from .ptx import launch
+from .routine import Frame, Function, Routine, Rules, failure
+from .tensor_map import TensorMap
+from .tile import COMPUTE, GLOBAL, SCALARS, SHARED, VIEWS, Block, SharedPlan
+
+HOST = Rules(SCALARS, VIEWS)
+GRID = Rules(COMPUTE, GLOBAL, SHARED)
+
+
+class Plan(Frame):
+    def __init__(
+        self, only_blocks: Iterable[int] | None, progress: Callable[[int, int], None] | None
+    ) -> None:
+        self.only_blocks = None if only_blocks is None else sorted(set(only_blocks))
+        self.progress = progress
+
+
+def run_plan(
+    function: FuncOp,
+    arguments: Sequence[Any],
+    only_blocks: Iterable[int] | None,
+    progress: Callable[[int, int], None] | None,
+) -> list[Any]:
+    body, plan = function.body.block, Plan(only_blocks, progress)
+    if len(arguments) != len(body.args):
+        raise ArgumentError(
+            f"{function.sym_name.data} takes {len(body.args)} arguments, not {len(arguments)}"
+        )
+    values = [_accepted(position, *pair) for position, pair in enumerate(zip(arguments, body.arg_types))]
+    Routine(body, HOST).run_through(plan, arguments=values)
+    assert body.last_op is not None
+    return [plan[value] for value in body.last_op.operands]
+
+
+def _accepted(position: int, argument: Any, type: Attribute) -> Any:
+    dtype, array = dtype_of(type), np.asarray(argument)
+    if isinstance(type, tile.ViewType):
+        extents_fit = all(wanted in (None, extent) for wanted, extent in zip(type.shape, array.shape))
+        if array.dtype == dtype and array.ndim == type.rank and extents_fit:
+            return array
+    elif not array.ndim:
+        return array.astype(dtype)[()]
+    raise ArgumentError(f"argument {position} is {array.dtype}{list(array.shape)}; pass a {type}")
+
+
+@HOST.of(host.AllocOp)
+def _alloc(op: host.AllocOp) -> Function:
+    type = tile.ViewType.of(op.result)
+
+    def alloc(_: Plan, sizes: list[int]) -> np.ndarray:
+        given = iter(sizes)
+        shape = [int(next(given)) if extent is None else extent for extent in type.shape]
+        if not all(0 <= extent <= MAX_EXTENT for extent in shape):
+            raise ArgumentError(f"{where(op)}: these arguments ask for an array of the shape {shape}")
+        return views.allocate(shape, dtype_of(type), bool(op.zeroed))
+
+    return alloc
+
+
+@HOST.of(host.ConstantOp)
+def _constant(op: host.ConstantOp) -> Function:
+    dtype = dtype_of(op.result.type)
+    array = views.allocate(op.value.get_shape(), dtype)
+    array.reshape(-1)[:] = np.frombuffer(op.value.data.data, np.uint8 if dtype.kind == "b" else dtype)
+    array.flags.writeable = False
+    return lambda _: array
+
+
+@HOST.of(host.FitsOp)
+def _fits(op: host.FitsOp) -> Function:
+    return lambda _, view: np.bool_(views.array_fits(view, op.unit.data if op.unit else None, op.align.data))
+
+
+@HOST.of(host.AssertOp)
+def _assert(op: host.AssertOp) -> Function:
+    def check(_: Plan, condition: bool) -> None:
+        if not condition:
+            raise ArgumentError(f"{where(op)}: {op.message.data}")
+
+    return check
+
+
+@HOST.of(host.ProcessorsOp)
+def _processors(op: host.ProcessorsOp) -> Function:
+    return lambda _: np.int64(architecture_of(op).processors)
+
+
+@HOST.of(async_copy.TensorMapOp)
+def _tensor_map(op: async_copy.TensorMapOp) -> Function:
+    box = async_copy.MapType.of(op.result)
+
+    def tensor_map(_: Plan, view: np.ndarray) -> TensorMap:
+        try:
+            return TensorMap(view, box.shape, box.width if box.width > VECTOR_BYTES else 0)
+        except CheckError as error:
+            raise ArgumentError(f"{where(op)}: {error}") from None
+
+    return tensor_map
+
+
+@HOST.of(tile.GridOp)
+def _grid(op: tile.GridOp) -> Function:
+    @cache  # Of a kernel's variants, only the one that runs is decoded.
+    def decoded() -> tuple[Routine, SharedPlan]:
+        return Routine(op.body.block, GRID), SharedPlan(op)
+
+    def grid(plan: Plan, extents: list[int], steps: list[int]) -> None:
+        if any(step <= 0 for step in steps):
+            raise failure(op, f"has the steps {[int(step) for step in steps]}; they must be positive")
+        counts = [len(range(0, extent, step)) for extent, step in zip(extents, steps)]
+        numbers: Sequence[int] = range(prod(counts))
+        if plan.only_blocks is not None:
+            numbers = [number for number in plan.only_blocks if number in numbers]
+        body, shared = decoded()
+        for done, number in enumerate(numbers, 1):
+            point = [x * step for x, step in zip(np.unravel_index(number, counts), steps)]
+            body.run_through(Block(shared, np.full(shared.size, UNWRITTEN_BYTE, np.uint8)), plan, point)
+            if plan.progress:
+                plan.progress(done, len(numbers))
+
+    return grid
+
+
+def _block_count(op: host.LaunchOp | ptx.LaunchOp, blocks: int) -> int:
+    if not 0 <= blocks <= MAX_BLOCKS:
+        raise failure(op, f"asks for {blocks} blocks; a launch has from 0 to {MAX_BLOCKS}")
+    return int(blocks)
+
+
+@HOST.of(host.LaunchOp)
+def _launch(op: host.LaunchOp) -> Function:
+    decoded = cache(lambda: Kernel(op))
+    return lambda plan, blocks: decoded().launch(
+        plan, _block_count(op, blocks), plan.only_blocks, plan.progress
+    )
+
+
+@HOST.of(ptx.LaunchOp)
+def _launch_ptx(op: ptx.LaunchOp) -> Function:
+    kernel = op.kernel
+    printed = cache(lambda: print_kernel(kernel, annotated=True))
+
+    def simulate(plan: Plan, blocks: int, arguments: list[Any]) -> None:
+        if not _block_count(op, blocks):
+            return
+        messages, word = kernel.error_messages, np.zeros(1, np.uint32)
+        parameters = [*arguments, word] if messages else arguments
+        launch(printed(), int(blocks), kernel.shared_bytes, parameters, plan.only_blocks, plan.progress)
+        if word[0]:
+            raise CheckError(messages[word[0] - 1])
+
+    return simulate

@@ -1,0 +1,133 @@
+"""Rules for what the ops on shared tiles do to values. The `async` level adds the checks of their order."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from ...dialects import tile
+from ...dialects.definition import number_or
+from ...hardware.shared_layout import byte_offset, swizzle
+from .. import elements
+from ..elements import Values, dtype_of
+from ..routine import Function, Rules, failure
+from .block import Block
+from .memory import load_window, store_window
+
+SHARED = Rules()
+CACHED_TABLES = 64  # More than a kernel has types of shared tile.
+
+
+@lru_cache(CACHED_TABLES)
+def element_offsets(type: tile.SharedType) -> np.ndarray:
+    """Each element's distance in bytes from its tile's start, which is aligned to the swizzle's period."""
+    points = np.indices(type.shape, sparse=True)
+    offsets = byte_offset(points, type.shape, tile.format_of(type).bytes, type.panels)
+    return swizzle(offsets, type.panels.width) if type.panels else offsets
+
+
+class Accessor:
+    """Reads and writes the shared tiles of one type."""
+
+    def __init__(self, type: tile.SharedType) -> None:
+        self._dtype, self._bytes = dtype_of(type), type.bytes
+        self._positions = element_offsets(type) // self._dtype.itemsize
+
+    def read(self, memory: np.ndarray, address: int, part: tuple[slice, ...] = ()) -> np.ndarray:
+        return self._elements(memory, address).take(self._positions[part])
+
+    def write(
+        self, memory: np.ndarray, address: int, value: np.ndarray, part: tuple[slice, ...] = ()
+    ) -> None:
+        self._elements(memory, address)[self._positions[part]] = value
+
+    def _elements(self, memory: np.ndarray, address: int) -> np.ndarray:
+        return memory[address : address + self._bytes].view(self._dtype)
+
+
+def part_of(op: tile.SharedAccess, at: Sequence[int], type: Attribute) -> tuple[slice, ...]:
+    """The slices of the shared tile that `op` reads into, or writes from, a tile of `type`."""
+    whole, shape = tile.shape_of(op.shared.type), tile.shape_of(type)
+    if not all(0 <= x <= limit - extent for x, extent, limit in zip(at, shape, whole)):
+        start = [int(x) for x in at]
+        raise failure(
+            op, f"is out of bounds: {list(shape)} at {start} in a shared {list(whole)}; keep it inside"
+        )
+    return tuple(slice(int(x), int(x) + extent) for x, extent in zip(at, shape))
+
+
+def slot_offset(op: Operation, slot: int, slots: int, size: int) -> int:
+    if not 0 <= slot < slots:
+        raise failure(op, f"is out of bounds: there is no slot {slot} among {slots}; wrap the index")
+    return int(slot) * size
+
+
+@SHARED.of(tile.AllocOp)
+def _alloc(op: tile.AllocOp) -> Function:
+    return lambda block: block.plan.offsets[op]
+
+
+@SHARED.of(tile.SlotOp)
+def _slot(op: tile.SlotOp) -> Function:
+    assert isinstance(op.buffer.owner, tile.AllocOp)
+    slots, size = number_or(op.buffer.owner.slots, 1), tile.SharedType.of(op.buffer).bytes
+    return lambda _, address, slot: address + slot_offset(op, slot, slots, size)
+
+
+@SHARED.of(tile.ReadOp)
+def _read(op: tile.ReadOp) -> Function:
+    accessor = Accessor(tile.SharedType.of(op.shared))
+
+    def read(block: Block, address: int, at: list[int], peer: int | None) -> np.ndarray:
+        return accessor.read(block.shared_of(op, peer), address, part_of(op, at, op.result.type))
+
+    return read
+
+
+@SHARED.of(tile.WriteOp)
+def _write(op: tile.WriteOp) -> Function:
+    accessor = Accessor(tile.SharedType.of(op.shared))
+
+    def write(block: Block, address: int, at: list[int], peer: int | None, value: np.ndarray) -> None:
+        accessor.write(block.shared_of(op, peer), address, value, part_of(op, at, op.value.type))
+
+    return write
+
+
+@SHARED.of(tile.FetchOp)
+def fetch(op: tile.CopyOp) -> Function:
+    accessor = Accessor(tile.SharedType.of(op.shared))
+    return lambda block, view, at, address: accessor.write(block.shared, address, load_window(op, view, at))
+
+
+@SHARED.of(tile.FlushOp)
+def _flush(op: tile.FlushOp) -> Function:
+    accessor = Accessor(tile.SharedType.of(op.shared))
+    return lambda block, view, at, address: store_window(
+        op, block, view, at, accessor.read(block.shared, address)
+    )
+
+
+def product(left: SSAValue, right: SSAValue, result: SSAValue) -> Function:
+    """Any op that multiplies two register or shared tiles, and may add an accumulator."""
+
+    def reader(operand: SSAValue) -> Function:
+        if isinstance(operand.type, tile.SharedType):
+            return Accessor(operand.type).read
+        return lambda _, value: value
+
+    read_left, read_right, dtype = reader(left), reader(right), dtype_of(result.type)
+
+    def multiply(block: Block, a: Values, b: Values, accumulator: np.ndarray | None) -> np.ndarray:
+        total = elements.matmul(read_left(block.shared, a), read_right(block.shared, b), dtype)
+        if accumulator is not None:
+            total += accumulator
+        return total
+
+    return multiply
+
+
+@SHARED.of(tile.MatmulOp)
+def _matmul(op: tile.MatmulOp) -> Function:
+    return product(op.left, op.right, op.result)

@@ -1,0 +1,118 @@
+"""Views of global memory, which the interpreter holds as strided NumPy arrays."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from ..hardware.architectures import MAX_EXTENT
+from .checker import address_of
+from .elements import is_float
+from .tensor_map import MAX_STRIDE
+
+ALLOCATION_ALIGNMENT = 256
+JUNK_FLOAT_BYTE = 0xFF  # A NaN in every float format.
+JUNK_INTEGER_BYTE = 0xA5  # Neither 0 nor -1, which are likely right answers.
+
+
+def fits(
+    address: int, shape: Sequence[int], strides: Sequence[int], size: int, unit: int | None, align: int
+) -> bool:
+    """`host.fits`, for elements of `size` bytes and strides counted in elements."""
+    if unit is not None and shape[unit] > 1 and strides[unit] != 1 and 0 not in shape:
+        return False
+    if align == size or unit is None:
+        return True
+    others = [
+        stride * size
+        for axis, (extent, stride) in enumerate(zip(shape, strides))
+        if axis != unit and extent > 1
+    ]
+    return (
+        0 not in shape
+        and all(0 < stride < MAX_STRIDE for stride in others)
+        and all(number % align == 0 for number in (address, shape[unit] * size, *others))
+    )
+
+
+def strides_of(array: np.ndarray) -> list[int]:
+    return [stride // array.itemsize for stride in array.strides]
+
+
+def array_fits(array: np.ndarray, unit: int | None, align: int) -> bool:
+    return fits(address_of(array), array.shape, strides_of(array), array.itemsize, unit, align)
+
+
+def span(offset: int, shape: Sequence[int], strides: Sequence[int]) -> range:
+    """From the lowest to the highest offset of a view's elements."""
+    if 0 in shape:
+        return range(0)
+    steps = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
+    return range(offset + sum(min(x, 0) for x in steps), offset + sum(max(x, 0) for x in steps) + 1)
+
+
+def view_flaw(base: range, offset: int, shape: Sequence[int], strides: Sequence[int]) -> str | None:
+    """Why `tile.view` cannot have these operands over a base whose `span` is `base`, if it cannot."""
+    if not all(0 <= extent <= MAX_EXTENT for extent in shape):
+        return f"has the sizes {list(shape)}; each must be from 0 to {MAX_EXTENT}"
+    reach = span(offset, shape, strides)
+    if reach and not (reach[0] in base and reach[-1] in base):
+        held = f"elements {base[0]} to {base[-1]}" if base else "no elements"
+        return f"reaches elements {reach[0]} to {reach[-1]} of a base that has {held}; keep it inside"
+    return None
+
+
+class _Memory:
+    """Shows NumPy some memory in a new shape, and keeps its owner alive."""
+
+    def __init__(self, owner: np.ndarray, interface: dict[str, object]) -> None:
+        self.owner, self.__array_interface__ = owner, interface
+
+
+def strided(base: np.ndarray, offset: int, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """`tile.view`, unchecked. NumPy's `as_strided` has no offset, and fails on some of ml_dtypes' formats."""
+    size = base.itemsize
+    interface = {
+        "data": (address_of(base) + (0 if 0 in shape else offset * size), not base.flags.writeable),
+        "shape": tuple(shape),
+        "strides": tuple(stride * size for stride in strides),
+        "typestr": np.dtype(f"u{size}").str,
+        "version": 3,
+    }
+    return np.asarray(_Memory(base, interface)).view(base.dtype)
+
+
+def allocate(shape: Sequence[int], dtype: np.dtype, zeroed: bool = False) -> np.ndarray:
+    """`host.alloc`. Its junk is easy to recognise, so that an element that nothing writes shows."""
+    size = prod(shape) * dtype.itemsize
+    memory = np.zeros(size + ALLOCATION_ALIGNMENT, np.uint8)
+    if not zeroed:
+        memory.fill(1 if dtype.kind == "b" else JUNK_FLOAT_BYTE if is_float(dtype) else JUNK_INTEGER_BYTE)
+    start = -address_of(memory) % ALLOCATION_ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def window(
+    view: np.ndarray, at: Sequence[int], axes: Sequence[int], shape: Sequence[int]
+) -> tuple[np.ndarray, tuple[slice, ...]] | None:
+    """The part of a window that lies inside the view, in the tile's axes, and where that is in the tile."""
+    index: list[int | slice] = [int(x) for x in at]
+    fixed = [axis for axis in range(view.ndim) if axis not in axes]
+    if not all(0 <= at[axis] < view.shape[axis] for axis in fixed):
+        return None
+    inside: list[slice] = []
+    for axis, extent in zip(axes, shape):
+        start = int(at[axis])
+        first, stop = max(start, 0), min(start + extent, view.shape[axis])
+        if first >= stop:
+            return None
+        index[axis] = slice(first, stop)
+        inside.append(slice(first - start, stop - start))
+    kept = sorted(axes)
+    return view[(*index, ...)].transpose([kept.index(axis) for axis in axes]), tuple(inside)
+
+
+def byte_offsets(view: np.ndarray, index: Sequence[np.ndarray] | None = None) -> np.ndarray:
+    """How far the elements at `index`, or all of them, lie from the view's first, as a flat array."""
+    index = np.indices(view.shape, sparse=True) if index is None else index
+    return np.ravel(sum(x * stride for x, stride in zip(index, view.strides)))
