@@ -7,7 +7,7 @@ arrays given can be reached. Plain writes leave the block's number behind, so a 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -17,9 +17,37 @@ from .clocks import Event, Warp
 from .reports import Site, describe, report
 from .shadow import WIDEST_ACCESS, Shadow, Stamps, unknown
 
+PAGE_BYTES = 2**22  # Shadows are made a page at a time, so a few blocks of a huge problem cost little.
+
 
 def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
+
+
+class Footprint:
+    """Which bytes belong to an array's elements, rather than lying between its rows."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.start, self.stop = byte_bounds(array)
+        self.gaps: list[tuple[int, int]] = []  # Outermost first: of each `stride` bytes, `span` are used.
+        span = array.itemsize
+        for stride, extent in sorted(zip(map(abs, array.strides), array.shape)):
+            if extent == 1 or not stride:
+                continue
+            if stride < span:  # Axes that interleave have no simple test; what they cover must do.
+                self.gaps.clear()
+            elif stride > span or self.gaps:
+                self.gaps.insert(0, (stride, span))
+            span += stride * (extent - 1)
+
+    def holds(self, addresses: np.ndarray, width: int) -> np.ndarray:
+        offsets = addresses - self.start
+        inside = (offsets >= 0) & (offsets <= self.stop - self.start - width)
+        for stride, span in self.gaps:
+            offsets = offsets % stride
+            if stride > span:
+                inside &= offsets <= span - width
+        return inside
 
 
 class Region:
@@ -33,9 +61,10 @@ class Region:
             "typestr": "|u1",
             "version": 3,
         }
-        self.aligned_start = start - start % WIDEST_ACCESS
-        self.shadow: Shadow | None = None  # Made by the first write. Its rows: 1 + the block, and the stamp.
+        self._writable = [Footprint(array) for array in arrays if array.flags.writeable]
+        self._solid = any((x.start, x.stop, x.gaps) == (start, stop, []) for x in self._writable)
         self._units: dict[int, np.ndarray] = {}
+        self._shadows: dict[int, Shadow] = {}
 
     def units(self, width: int) -> tuple[np.ndarray, int]:
         """The region as rows of `width` aligned bytes, and the address of the first."""
@@ -45,33 +74,31 @@ class Region:
             self._units[width] = data[: len(data) - len(data) % width].reshape(-1, width)
         return self._units[width], self.start + skip
 
-    def writable(self, addresses: np.ndarray, width: int) -> np.ndarray:
-        """Which accesses fall on elements of a writable array, rather than between its rows."""
+    def first_unwritable(self, addresses: np.ndarray, width: int) -> int | None:
+        if self._solid:
+            return None
         inside = np.zeros(len(addresses), bool)
-        for array in self.arrays:
-            if array.flags.writeable:
-                inside |= _holds(array, addresses) & _holds(array, addresses + (width - 1))
-        return inside
+        for footprint in self._writable:
+            inside |= footprint.holds(addresses, width)
+        return None if inside.all() else int(addresses[inside.argmin()])
 
+    def shadows(self, addresses: np.ndarray) -> Iterator[tuple[Shadow, int, np.ndarray]]:
+        """For each page touched: its shadow, its address, and the offsets of `addresses` in it.
 
-def _holds(array: np.ndarray, addresses: np.ndarray) -> np.ndarray:
-    start, stop = byte_bounds(array)
-    inside = (addresses >= start) & (addresses < stop)
-    if array.flags.c_contiguous:
-        return inside
-    axes = sorted(
-        (abs(stride), extent) for stride, extent in zip(array.strides, array.shape) if extent > 1 and stride
-    )
-    spans = [array.itemsize]
-    for stride, extent in axes:
-        if stride < spans[-1]:
-            return inside  # Axes that interleave have no simple test; the bounds must do.
-        spans.append(spans[-1] + stride * (extent - 1))
-    offsets = addresses - start
-    for (stride, _), span in zip(axes[::-1], spans[-2::-1]):
-        offsets = offsets % stride
-        inside &= offsets < span
-    return inside
+        A shadow's rows hold 1 + the number of the block that last wrote each cell, and that write's stamp.
+        """
+        base = self.start - self.start % WIDEST_ACCESS
+        size = min(PAGE_BYTES, self.stop - base)
+        offsets = addresses - base
+        if size < PAGE_BYTES:
+            parts = [(0, offsets)]
+        else:
+            pages, offsets = np.divmod(offsets, PAGE_BYTES)
+            parts = [(page, offsets[pages == page]) for page in np.unique(pages).tolist()]
+        for page, part in parts:
+            if page not in self._shadows:
+                self._shadows[page] = Shadow(size, rows=2)
+            yield self._shadows[page], base + page * PAGE_BYTES, part
 
 
 class GlobalMemory:
@@ -117,8 +144,8 @@ class GlobalMemory:
             for part in (here, ~here):
                 self.write(warp, addresses[part], data[part], site, event, atomic)
             return
-        if not (allowed := region.writable(addresses, width)).all():
-            raise self._out_of_bounds(warp, site, int(addresses[allowed.argmin()]), width)
+        if (address := region.first_unwritable(addresses, width)) is not None:
+            raise self._out_of_bounds(warp, site, address, width)
         if not atomic:
             self._claim(region, warp, addresses, width, site, event or warp.now())
         units, base = region.units(width)
@@ -128,7 +155,7 @@ class GlobalMemory:
         self, warp: Warp, addresses: np.ndarray, width: int, site: Site
     ) -> tuple[Region, np.ndarray | None]:
         """The region of the lowest address and, unless it holds them all, which addresses it holds."""
-        lowest = int(addresses.min())
+        lowest = int(addresses[addresses.argmin()])  # On few addresses, several times faster than min().
         index = bisect_right(self._starts, lowest) - 1
         if index < 0 or lowest + width > self._regions[index].stop:
             raise self._out_of_bounds(warp, site, lowest, width)
@@ -138,36 +165,37 @@ class GlobalMemory:
             fix = f"use a narrower access unless the view is known to be aligned to {width} bytes"
             raise CheckError(report(headline, describe(warp, site), fix=fix))
         region = self._regions[index]
-        return region, None if addresses.max() + width <= region.stop else addresses + width <= region.stop
+        last = region.stop - width
+        return region, None if addresses[addresses.argmax()] <= last else addresses <= last
 
     def _claim(
         self, region: Region, warp: Warp, addresses: np.ndarray, width: int, site: Site, event: Event
     ) -> None:
-        shadow = region.shadow = region.shadow or Shadow(region.stop - region.aligned_start, rows=2)
-        cells = shadow.cells(addresses - region.aligned_start, width)
-        owners, stamps = shadow.table
-        block, earlier = warp.block, owners.take(cells)
-        if earlier.any():
-            foreign = cells[(earlier != 0) & (earlier != block.number + 1)]
-            # Only the blocks of one cluster have any way to order their writes.
-            ranks = owners[foreign] - 1 - block.cluster.first_block
-            unordered = (
-                (ranks < 0) | (ranks >= len(block.cluster.blocks)) | unknown(stamps[foreign], warp.clock)
-            )
-            if unordered.any():
-                cell = int(foreign[unordered.argmax()])
-                address = region.aligned_start + cell * shadow.cell_bytes
-                origin = self._stamps.origin(int(stamps[cell]))
-                raise RaceError(
-                    report(
-                        f"race on {self._name(address)}: two blocks write it",
-                        f"write: {origin.describe(int(owners[cell]) - 1 - origin.rank)}",
-                        f"write, with nothing to order it after that: {describe(warp, site)}",
-                        fix="give each block its own part of the output, or use an atomic",
-                    )
+        for shadow, base, offsets in region.shadows(addresses):
+            cells = shadow.cells(offsets, width)
+            owners, stamps = shadow.table[0], shadow.table[1]
+            owner, earlier = warp.block.number + 1, owners.take(cells)
+            if np.count_nonzero(earlier) and (foreign := (earlier != 0) & (earlier != owner)).any():
+                self._check_order(shadow, base, cells[foreign], warp, site)
+            owners[cells] = owner
+            stamps[cells] = self._stamps.make(warp, site, event)
+
+    def _check_order(self, shadow: Shadow, base: int, cells: np.ndarray, warp: Warp, site: Site) -> None:
+        """Other blocks have written `cells`. Only those of the same cluster can have done so in order."""
+        (owners, stamps), cluster = shadow.table[:, cells], warp.block.cluster
+        ranks = owners - 1 - cluster.first_block
+        unordered = (ranks < 0) | (ranks >= len(cluster.blocks)) | unknown(stamps, warp.clock)
+        if unordered.any():
+            at = unordered.argmax()
+            origin = self._stamps.origin(int(stamps[at]))
+            raise RaceError(
+                report(
+                    f"race on {self._name(base + int(cells[at]) * shadow.cell_bytes)}: two blocks write it",
+                    f"write: {origin.describe(int(owners[at]) - 1 - origin.rank)}",
+                    f"write, with nothing to order it after that: {describe(warp, site)}",
+                    fix="give each block its own part of the output, or use an atomic",
                 )
-        owners[cells] = block.number + 1
-        stamps[cells] = self._stamps.make(warp, site, event)
+            )
 
     def _name(self, address: int) -> str:
         """An address in terms of the nearest array, since the number itself changes from run to run."""

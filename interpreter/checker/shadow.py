@@ -37,7 +37,7 @@ def timeline_of(stamp: int) -> int:
 
 def unknown(stamps: np.ndarray, clock: Clock) -> np.ndarray:
     """Which of `stamps` may not be over yet, for the owner of `clock`."""
-    return clock[stamps >> TIMELINE_SHIFT & TIMELINE_MASK] < stamps >> TICK_SHIFT
+    return clock.take(stamps >> TIMELINE_SHIFT & TIMELINE_MASK) < stamps >> TICK_SHIFT
 
 
 class Shadow:

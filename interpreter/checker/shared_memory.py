@@ -68,7 +68,7 @@ class SharedMemory:
         event = event or warp.now()
         cells = self._cells(warp, addresses, width, site, event)
         written = self._check_last_writes(warp, cells, site, event, "read")
-        if not written.all():
+        if np.count_nonzero(written) < len(written):
             self._suspect_unwritten(warp, site, cells[written.argmin()])
         row = self._reader_row(event.timeline)
         self._shadow.table[row][cells] = self._stamps.make(warp, site, event)
@@ -84,7 +84,7 @@ class SharedMemory:
         self._check_last_writes(warp, cells, site, event, "write")
         reads = self._shadow.table[1 : 1 + len(self._readers)].take(cells, axis=1)
         late = reads >> TICK_SHIFT > warp.clock[self._readers, None]
-        if late.any():
+        if np.count_nonzero(late):
             row, column = np.argwhere(late)[0].tolist()
             raise self._race(warp, site, "write", int(cells[column]), "read", int(reads[row, column]))
         self._shadow.table[_WRITES][cells] = self._stamps.make(warp, site, event)
@@ -124,7 +124,7 @@ class SharedMemory:
     ) -> np.ndarray:
         written = self._shadow.table[_WRITES].take(cells)
         clock = warp.clock[self._cluster.timelines.through_proxy] if event.async_proxy else warp.clock
-        if not unknown(written, clock).any():
+        if not np.count_nonzero(unknown(written, clock)):
             return written
         if (late := unknown(written, warp.clock)).any():
             raise self._race(warp, site, verb, cells[late.argmax()], "write", int(written[late.argmax()]))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ...hardware.architectures import LANES
-from ..checker import Queue, tma_load, tma_store
+from ..checker import Queue, Site, tma_load, tma_store
 from ..tensor_map import TensorMap
 from .decoding import S32, U16, U32, U64, Operands, semantics
 from .memory import cluster_place
@@ -18,31 +18,35 @@ def _note_issuers(state: WarpState, queue: Queue, lanes: Lanes) -> None:
     state.issuers.setdefault(queue, np.zeros(LANES, bool))[lanes] = True
 
 
+def _read_ragged(
+    state: WarpState, sources: np.ndarray, sizes: np.ndarray, width: int, site: Site
+) -> np.ndarray:
+    if sizes.max() > width or (sources[sizes > 0] % width).any():
+        headline = f"a copy of {width} bytes has a misaligned source, or a source size over that"
+        raise state.error(site, headline, "clamp the size, or copy with narrower accesses")
+    data, wanted = np.zeros((len(sources), width), np.uint8), np.arange(width) < sizes[:, None]
+    addresses = sources[:, None] + np.arange(width)
+    data[wanted] = state.memory.read(state.warp, addresses[wanted], 1, site)[:, 0]
+    return data
+
+
 @semantics(r"cp\.async\.(ca|cg)\.shared(?:::cta)?\.global(?:\.L2::\d+B)?")
 def _copy(operands: Operands, cache: str) -> Action:
     """Copies the first `size` of `width` bytes, and fills the rest with zeros."""
-    target, source, width, site = (
-        operands.address(0, U32),
-        operands.address(1, U64),
-        operands.integer(2),
-        operands.site,
-    )
+    target, source = operands.address(0, U32), operands.address(1, U64)
+    width, site = operands.integer(2), operands.site
     size = operands.reader(3 if len(operands.words) > 3 else 2, U32)
     if width not in ((16,) if cache == "cg" else (4, 8, 16)):
         raise operands.refuse(f"cannot copy {width} bytes")
 
     def run(state: WarpState, lanes: Lanes) -> None:
         warp, sources, sizes = state.warp, source(state, lanes), size(state)[lanes]
-        if sizes.max() > width or (sources[sizes > 0] % width).any():
-            headline = f"a copy of {width} bytes has a misaligned source, or a source size over that"
-            raise state.error(site, headline, "clamp the size, or copy with narrower accesses")
-        data, whole = np.zeros((len(sources), width), np.uint8), sizes == width
-        data[whole] = state.memory.read(warp, sources[whole], width, site)
-        partial = (np.arange(width) < sizes[:, None]) & ~whole[:, None]
-        data[partial] = state.memory.read(warp, (sources[:, None] + np.arange(width))[partial], 1, site)[:, 0]
-        state.block.shared.write(
-            warp, target(state, lanes) - state.shared_base, data, site, warp.cp_async.issue()
-        )
+        if np.count_nonzero(sizes != width):
+            data = _read_ragged(state, sources, sizes, width, site)
+        else:
+            data = state.memory.read(warp, sources, width, site)
+        offsets = target(state, lanes) - state.shared_base
+        state.block.shared.write(warp, offsets, data, site, warp.cp_async.issue())
         _note_issuers(state, warp.cp_async, lanes)
 
     return run

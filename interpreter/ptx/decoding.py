@@ -226,10 +226,12 @@ def compute(
     """An instruction whose first operand is a pure function of the rest."""
     target = operands.target(0, result)
     inputs = [(operands.source(position, dtype), dtype) for position, dtype in enumerate(sources, 1)]
+
+    def general(state: WarpState, lanes: Lanes) -> None:
+        state.set(target, function(*[state.registers[slot].view(dtype) for slot, dtype in inputs]), lanes)
+
     if len(inputs) != 2:
-        return lambda state, lanes: state.set(
-            target, function(*[state.registers[slot].view(dtype) for slot, dtype in inputs]), lanes
-        )
+        return general
     (left, left_type), (right, right_type) = inputs
 
     def binary(state: WarpState, lanes: Lanes) -> None:  # Most of what any kernel runs, so it is spelled out.

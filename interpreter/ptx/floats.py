@@ -12,12 +12,14 @@ from math import inf
 
 import numpy as np
 
-from .decoding import F32, PRED, TYPES, U32, Operands, compute, semantics, unsigned
+from .decoding import F32, PRED, TYPES, U32, U64, Operands, compute, semantics, unsigned
 from .integers import COMPARISONS
 from .state import Action
 
 F64 = TYPES["f64"]
-_SMALLEST_NORMAL = np.finfo(F32).smallest_normal
+_SMALLEST_NORMAL = np.array(np.finfo(F32).smallest_normal)
+_BELOW_F32 = np.array(2**29 - 1, U64)  # The digits of an f64 that a normal f32 lacks.
+_F32_TIE = np.array(2**28, U64)
 _VELTKAMP = 2.0**27 + 1  # Splits an f64 into halves whose products are exact.
 _SAFE_EXPONENT = 400  # Within 2^±400, no partial product of an f64 fma overflows or underflows.
 
@@ -48,14 +50,13 @@ def _add_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(nudge, np.nextafter(total, error * inf), total) if np.count_nonzero(nudge) else total
 
 
-def _fma_narrow(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    product, addend = a.astype(F64) * b.astype(F64), c.astype(F64)  # The product is exact.
-    total = product + addend
-    rounded = total.astype(F32)
-    # Rounding twice goes wrong only from a tie, whose low 28 bits are zero; an exact f32 is no tie.
-    if np.count_nonzero((total.view(np.int64) << 36 == 0) & (rounded != total)):
-        rounded = _add_to_odd(product, addend).astype(F32)
-    return rounded
+def _fma_single(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    product = a.astype(F64) * b.astype(F64)  # Exact.
+    total = product + c.astype(F64)
+    # Rounding a second time goes wrong only where the first gave a tie.
+    if np.count_nonzero(total.view(U64) & _BELOW_F32 == _F32_TIE):
+        total = _add_to_odd(product, c.astype(F64))
+    return canonical(total.astype(F32))
 
 
 def _halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -89,8 +90,11 @@ def _extremum(name: str, keep_nan: bool) -> Callable[[np.ndarray, np.ndarray], n
     merge = np.bitwise_or if name == "min" else np.bitwise_and  # Of equal values: -0 is less than +0.
 
     def extremum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        chosen = choose(a, b)
+        if np.count_nonzero(chosen) == len(chosen):
+            return chosen
         bits = unsigned(a.dtype)
-        return np.where(a == b, merge(a.view(bits), b.view(bits)).view(a.dtype), choose(a, b))
+        return np.where(a == b, merge(a.view(bits), b.view(bits)).view(a.dtype), chosen)
 
     return extremum
 
@@ -152,7 +156,7 @@ def _narrow_arithmetic(operands: Operands, name: str, kind: str, paired: str) ->
 
 @semantics(r"fma\.rn\.(f32|f64)")
 def _fused_multiply_add(operands: Operands, kind: str) -> Action:
-    function = _fma_double if kind == "f64" else lambda a, b, c: canonical(_fma_narrow(a, b, c))
+    function = _fma_double if kind == "f64" else _fma_single
     return compute(operands, function, TYPES[kind], [TYPES[kind]] * 3)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...hardware.architectures import LANES
 from .decoding import PRED, TYPES, U32, Operands, bits_of, compute, semantics, unsigned
-from .state import Action, Lanes, WarpState
+from .state import LANE_NUMBERS, Action, Lanes, WarpState
 
 _INTEGER = r"([su](?:16|32|64))"
 _BITS = r"(b16|b32|b64)"
@@ -105,26 +105,26 @@ def _count_bits(operands: Operands, name: str, kind: str) -> Action:
 
 @semantics(r"bfe\.([su]32)")
 def _extract_bits(operands: Operands, kind: str) -> Action:
-    dtype = TYPES[kind]
-
-    def extract(a: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
-        length = np.minimum(length & 0xFF, 32).astype(np.int64)
-        field = a.astype(np.int64) >> (start & 0xFF) & (1 << length) - 1
-        if dtype.kind == "i":
-            field = field << 64 - length >> 64 - length
-        return field.astype(dtype)
-
-    return compute(operands, extract, dtype, [dtype, U32, U32])
+    """Shifts the field to the top and back down, which extends its sign if the type has one."""
+    dtype, start, length = TYPES[kind], operands.integer(2) & 0xFF, operands.integer(3) & 0xFF
+    if not length:
+        return compute(operands, np.zeros_like, dtype, [dtype])
+    above = max(0, 32 - start - length)
+    up, down = np.array(above, dtype), np.array(above + start, dtype)
+    return compute(operands, lambda a: a << up >> down, dtype, [dtype])
 
 
 @semantics(r"prmt\.b32")
 def _permute_bytes(operands: Operands) -> Action:
-    def permute(a: np.ndarray, b: np.ndarray, selectors: np.ndarray) -> np.ndarray:
-        choices = selectors[:, None] >> np.arange(0, 16, 4)
-        picked = np.take_along_axis(np.stack([a, b], axis=1).view(np.int8), choices & 7, axis=1)
-        return np.where(choices & 8, picked >> 7, picked).view(U32)[:, 0].copy()  # Bit 3 spreads the sign.
+    """Each nibble of the selector picks one of eight bytes; with its top bit set, only that byte's sign."""
+    nibbles = operands.integer(3) >> np.arange(0, 16, 4)
+    picks = (nibbles >> 2 & 1) * 4 * LANES + (nibbles & 3) + 4 * LANE_NUMBERS[:, None]
+    picks, shifts = picks.ravel(), np.tile(np.where(nibbles & 8, 7, 0).astype(np.int8), LANES)
 
-    return compute(operands, permute, U32, [U32] * 3)
+    def permute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return (np.concatenate((a, b)).view(np.int8).take(picks) >> shifts).view(U32)
+
+    return compute(operands, permute, U32, [U32] * 2)
 
 
 @semantics(r"setp\.(eq|ne|lt|le|gt|ge)\.([bsu](?:16|32|64))")

@@ -36,11 +36,8 @@ def _by_block(
     ranks = addresses >> RANK_SHIFT
     for rank in np.unique(ranks).tolist():
         part = ranks == rank
-        yield (
-            state.block.cluster.peer(state.warp, site, rank),
-            part,
-            addresses[part] % (1 << RANK_SHIFT) - SHARED_BASE,
-        )
+        block = state.block.cluster.peer(state.warp, site, rank)
+        yield block, part, addresses[part] % (1 << RANK_SHIFT) - SHARED_BASE
 
 
 def _read(
@@ -165,16 +162,14 @@ def _atomic(operands: Operands, form: str, name: str, kind: str) -> Action:
     sources = [operands.reader(first + 1 + index, dtype) for index in range(2 if name == "cas" else 1)]
 
     def run(state: WarpState, lanes: Lanes) -> None:
-        addresses, values = address(state, lanes), [source(state)[lanes] for source in sources]
-        olds, waiting = np.empty(len(addresses), dtype), np.arange(len(addresses))
-        while len(waiting):
-            firsts = np.unique(addresses[waiting], return_index=True)[1]
-            turn, waiting = waiting[firsts], np.delete(waiting, firsts)
-            olds[turn] = state.memory.read(state.warp, addresses[turn], dtype.itemsize, site).view(dtype)[
-                :, 0
-            ]
-            new = update(olds[turn], *[value[turn] for value in values])
-            state.memory.write(state.warp, addresses[turn], new[:, None].view(np.uint8), site, atomic=True)
+        addresses, firsts, places = np.unique(address(state, lanes), return_index=True, return_inverse=True)
+        words = state.memory.read(state.warp, addresses, dtype.itemsize, site).view(dtype)[:, 0]
+        values, olds = [source(state)[lanes] for source in sources], np.empty(len(places), dtype)
+        repeats = np.delete(np.arange(len(places)), firsts)
+        for turn in (firsts, *repeats[:, None]):
+            olds[turn] = words[places[turn]]
+            words[places[turn]] = update(olds[turn], *[value[turn] for value in values])
+        state.memory.write(state.warp, addresses, words[:, None].view(np.uint8), site, atomic=True)
         if target is not None:
             state.scatter(target, olds, lanes)
 

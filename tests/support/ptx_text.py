@@ -1,8 +1,12 @@
 """Small hand-written PTX kernels for the simulator's tests."""
 
+import random
+
 import numpy as np
 
-from warploom.interpreter.ptx import launch
+from warploom.interpreter.checker import Wait
+from warploom.interpreter.ptx import launch, launching
+from warploom.interpreter.ptx.execution import run_warp
 from warploom.interpreter.tensor_map import TensorMap
 
 SHARED_BYTES = 65536
@@ -50,6 +54,24 @@ def kernel_text(body, arguments=(), threads=32, cluster=1):
 def simulate(body, *arguments, threads=32, cluster=1, blocks=None, **options):
     text = kernel_text(body, arguments, threads, cluster)
     launch(text, blocks or cluster, SHARED_BYTES, arguments, **options)
+
+
+def shuffle_warps(monkeypatch, seed):
+    """Interleave warps at random: each may lose its turn, for a while, before any instruction."""
+    dice = random.Random(seed)
+
+    def hesitating(action):
+        def run(state, lanes):
+            while dice.random() < 0.3:
+                yield Wait([], None, lambda: True, None, None)
+            yield from action(state, lanes) or ()
+
+        return action and run
+
+    def run_shuffled(steps, state):
+        return run_warp([step._replace(action=hesitating(step.action)) for step in steps], state)
+
+    monkeypatch.setattr(launching, "run_warp", run_shuffled)
 
 
 def registers(first, count):

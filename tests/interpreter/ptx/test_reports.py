@@ -6,7 +6,7 @@ import pytest
 from warploom.errors import CheckError, DeadlockError, RaceError
 from warploom.interpreter.tensor_map import TensorMap
 
-from ...support.ptx_text import simulate, wait
+from ...support.ptx_text import shuffle_warps, simulate, wait
 
 INIT = "mbarrier.init.shared::cta.b64"
 ARRIVE = "mbarrier.arrive.shared::cta.b64 _,"
@@ -362,6 +362,16 @@ def test_one_fault_is_reported(kernel, old, new, error, message):
         kernel(changed(kernel, old, new))
     assert type(raised.value) is error
     assert "likely fix: " in str(raised.value)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_verdict_does_not_depend_on_the_order_of_warps(seed, monkeypatch):
+    shuffle_warps(monkeypatch, seed)
+    for kernel, text in KERNELS.items():
+        kernel(text)
+    for kernel, old, new, _, _ in FAULTS:
+        with pytest.raises(CheckError):
+            kernel(changed(kernel, old, new))
 
 
 def test_a_race_names_both_accesses_with_their_roles_and_lines():
