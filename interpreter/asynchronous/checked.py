@@ -115,7 +115,7 @@ def _require_aligned_pieces(op: async_copy.FetchOp, view: np.ndarray, at: list[i
         raise failure(
             op,
             f"is misaligned: it moves pieces of {pieces} bytes from {[int(x) for x in at]} in a view "
-            f"of shape {list(view.shape)} and strides {views.strides_of(view)}; use smaller pieces, or tile.fetch",
+            f"of shape {list(view.shape)} and strides {views.strides_of(view)}; use smaller pieces",
         )
 
 

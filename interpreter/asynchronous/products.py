@@ -1,8 +1,8 @@
 """The registers that a role's wgmmas own, and the fences that hand registers to them.
 
 A register tile is known by the identity of its array, which stays while loops and branches carry it.
-Each SSA value stands for fixed registers, so one that gets a new array while a product still uses its old one,
-as in the next trip of a loop, has been overwritten in flight.
+Each SSA value stands for fixed registers, so one that gets a new array while a product still uses its old
+one, as in the next trip of a loop, has been overwritten in flight.
 """
 
 from collections import deque
