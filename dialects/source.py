@@ -71,7 +71,7 @@ def check_limits(text: str, name: str, first_line: int = 1) -> None:
         )
     if text.count(",") > MAX_LIST_ITEMS:
         raise CompileError(
-            f"{name}: its lists pass the limit of {MAX_LIST_ITEMS:,} items; write big constants in hexadecimal"
+            f"{name}: lists pass the limit of {MAX_LIST_ITEMS:,} items; write big constants in hexadecimal"
         )
     depth = 0
     for match in _BRACKETS.finditer(text):

@@ -28,7 +28,7 @@ class _Printer(Printer):
 
 
 def write(module: ModuleOp, locations: bool = False, generic: bool = False) -> str:
-    """The module's text; with each op's `loc(...)` if `locations`, and in MLIR's generic form if `generic`."""
+    """The module's text; with each op's `loc(...)` if `locations`, and in generic form if `generic`."""
     body = StringIO()
     printer = _Printer(body, locations, generic)
     printer.print_op(module)

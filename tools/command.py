@@ -1,4 +1,4 @@
-"""What the command-line programs share: how they fail, and how they write a file."""
+"""What the command-line programs share: how they fail, and how they read and write a file."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from ..dialects import source
 from ..errors import WarploomError
 
 REFUSED = 1
@@ -58,6 +59,13 @@ def _describe(error: Exception) -> str:
         f"internal error: {type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {error}. "
         "This is a bug in warploom; set WARPLOOM_TRACEBACK=1 for the details to report"
     )
+
+
+def read_input(path: str) -> tuple[str, str]:
+    """The text of a file, or of standard input for `-`, and the name that messages give it."""
+    if path == "-":
+        return source.decode(sys.stdin.buffer, "<stdin>"), "<stdin>"
+    return source.load(path), path
 
 
 def write_whole(path: str, data: bytes) -> None:

@@ -22,7 +22,7 @@ from ..dialects.registry import context
 from ..dialects.verify import verify
 from ..dialects.writer import write
 from ..errors import CompileError
-from .command import ArgumentParser, ToolError, exit_status, write_whole
+from .command import ArgumentParser, ToolError, exit_status, read_input, write_whole
 
 SEPARATOR = "// -----"
 
@@ -150,10 +150,7 @@ def _run(options: argparse.Namespace) -> int:
             print(f"{name:28} {summary}")
         return 0
     passes = _pipeline(options.passes)
-    if options.input_file == "-":
-        name, text = "<stdin>", source.decode(sys.stdin.buffer, "<stdin>")
-    else:
-        name, text = options.input_file, source.load(options.input_file)
+    text, name = read_input(options.input_file)
     chunks = _chunks(source.tidy(text), options.split_input_file)
     output = f"{SEPARATOR}\n".join(
         _process(chunk, name, line, passes, options) for chunk, line in chunks

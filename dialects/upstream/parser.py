@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_right
+from difflib import get_close_matches
 from typing import Any
 
 from xdsl.context import Context
@@ -10,14 +11,15 @@ from xdsl.dialects.builtin import (
     FileLineColLoc,
     IntAttr,
     LocationAttr,
+    ModuleOp,
     NameLoc,
     NoneAttr,
     StringAttr,
     UnknownLoc,
 )
-from xdsl.ir import Operation
+from xdsl.ir import AttributeInvT, Operation, SSAValue
 from xdsl.ir.affine import AffineMap
-from xdsl.parser import Parser, ParserState
+from xdsl.parser import Parser, ParserState, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError, VerifyException
 from xdsl.utils.lexer import Input, Span, Token
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
@@ -55,6 +57,7 @@ class UpstreamParser(Parser):
         self._file = StringAttr(name)
         self._first_line = first_line
         self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
+        self._first_uses: dict[str, Span] = {}
         self._written_locations: dict[LocationAttr, LocationAttr] = {}
 
     def place(self, position: int) -> FileLineColLoc:
@@ -89,6 +92,22 @@ class UpstreamParser(Parser):
                     nested.location = place
         return op
 
+    def resolve_operand(self, operand: UnresolvedOperand, type: AttributeInvT) -> SSAValue[AttributeInvT]:
+        if operand.operand_name not in self.ssa_values:
+            self._first_uses.setdefault(operand.operand_name, operand.span)
+        return super().resolve_operand(operand, type)
+
+    def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
+        try:
+            return super().parse_module(allow_implicit_module)
+        except ParseError as error:
+            if not error.msg.startswith("values used but not defined"):
+                raise
+            name = next(iter(self.forward_ssa_references))  # xDSL would point at the end of the file.
+            raise ParseError(
+                self._first_uses[name], f"%{name} is never defined where this op can see it"
+            ) from None
+
     def _get_op_by_name(self, name: str) -> Any:
         op = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
         if op is None:
@@ -98,11 +117,9 @@ class UpstreamParser(Parser):
         return _Respelled(op) if custom and op.name in SPELLINGS else op
 
     def _unknown(self, name: str) -> str:
-        from difflib import get_close_matches
-
         dialect = name.partition(".")[0]
-        if "." in name and dialect not in (known := sorted(self.ctx.registered_dialect_names)):
-            return f"unsupported op {name}: lower it first to ops of {', '.join(known)}"
+        if "." in name and dialect not in self.ctx.registered_dialect_names:
+            return f"unsupported op {name}: lower it first to linalg, tensor, arith, math and scf"
         close = get_close_matches(name, [op.name for op in self.ctx.loaded_ops], n=1, cutoff=0.85)
         return f"unknown or unsupported op {name}" + (f"; did you mean {close[0]}?" if close else "")
 
@@ -129,7 +146,7 @@ class UpstreamParser(Parser):
         self.raise_error("external resources are not supported; put the bytes under dialect_resources")
 
     def _parse_location(self) -> LocationAttr:
-        """Any location, reduced to its first file and line. An alias, which may be defined later, stays a name."""
+        """Any location, reduced to its first file and line. An alias may come later, so it stays a name."""
         if (alias := self._parse_optional_token(MLIRTokenKind.HASH_IDENT)) is not None:
             return NameLoc(StringAttr(alias.text), NoneAttr())
         if (name := self.parse_optional_str_literal()) is not None:

@@ -31,9 +31,8 @@ from .shaped import writable
 MAX_ELEMENTS = 1 << 23  # In any one value of a body: 32 MiB of f32, enough for BLAS to reach its peak.
 
 _SCALAR_DIALECTS = ("arith", "math", "affine")
-_SCALAR_OPS = frozenset(
-    ["linalg.index", "linalg.yield", "tensor.extract", "tensor.dim", "memref.load", "memref.dim", "cf.assert", "scf.if", "scf.yield"]
-)
+_SCALAR_OPS = {"linalg.index", "linalg.yield", "scf.if", "scf.yield", "cf.assert"}
+_SCALAR_OPS |= {"tensor.extract", "tensor.dim", "memref.load", "memref.dim"}
 
 
 @means("linalg.index")
@@ -112,7 +111,7 @@ class _Nest:
         return arguments
 
     def _folds(self) -> dict[int, Fold] | None:
-        """The fold of each output that is used, if all have one: an exported row maximum has a spare index."""
+        """The fold of each output in use, if all have one. An exported row maximum has a spare index."""
         olds = self.body.args[len(self.op.inputs) :]
         wanted = [
             number

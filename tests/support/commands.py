@@ -1,4 +1,4 @@
-"""Runs warploom's command-line programs and filecheck inside the test's process, sparing Python's start-up."""
+"""Runs warploom's command-line programs and filecheck in the test's process, sparing Python's start-up."""
 
 import io
 import sys

@@ -28,7 +28,7 @@ def inputs_of(name):
 
 
 def check(name, inputs, results):
-    """Assert that a call on `inputs` gave the right list of NumPy `results`, and changed its memrefs rightly."""
+    """Assert that a call on `inputs` gave the right list of NumPy `results`, and left its memrefs right."""
     with np.load(CORPUS / f"{name}.npz") as data:
         for number, wanted in enumerate(INDEX[name]["results"]):
             result = inputs[wanted["arg"]] if "arg" in wanted else results[number]

@@ -132,7 +132,7 @@ class MapOp(StructuredOp):
 class ReduceOp(StructuredOp):
     """Folds some axes of its inputs into its outputs.
 
-    %sums = linalg.reduce { arith.addf } ins(%x : tensor<4x8xf32>) outs(%zeros : tensor<4xf32>) dimensions = [1]
+    %sums = linalg.reduce { arith.addf } ins(%x : tensor<4x8xf32>) outs(%y : tensor<4xf32>) dimensions = [1]
     """
 
     name = "linalg.reduce"

@@ -271,7 +271,9 @@ class Elementwise(NamedOp, ABC):
     def successor(self) -> NamedOp | None:
         if isinstance(self, ElementwiseOp):
             return None
-        return named("elementwise", self.inputs, self.outputs, kind=ElementwiseKindAttr(ElementwiseKind(self.FUNCTION)))
+        return named(
+            "elementwise", self.inputs, self.outputs, kind=ElementwiseKindAttr(ElementwiseKind(self.FUNCTION))
+        )
 
 
 ELEMENTWISE = (

@@ -84,10 +84,10 @@ def test_any_maps(body, written, monkeypatch):
 
 def gather(body):
     return read(f"""
-        func.func @f(%table: tensor<?xf32>, %indices: tensor<?xindex>, %out: tensor<?xf32>) -> tensor<?xf32> {{
+        func.func @f(%table: tensor<?xf32>, %at: tensor<?xindex>, %out: tensor<?xf32>) -> tensor<?xf32> {{
           %c0 = arith.constant 0 : index
           %c1 = arith.constant 1 : index
-          %r = linalg.map ins(%indices : tensor<?xindex>) outs(%out : tensor<?xf32>) (%i: index, %old: f32) {{
+          %r = linalg.map ins(%at : tensor<?xindex>) outs(%out : tensor<?xf32>) (%i: index, %old: f32) {{
             {body}
             linalg.yield %x : f32
           }}

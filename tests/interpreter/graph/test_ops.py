@@ -109,10 +109,10 @@ def run_on_x(body, result):
         ),
         (
             """%r = scf.forall (%i, %j) in (%c2, 3) shared_outs(%out = %x) -> !x {
-                 %mirrored = arith.subi %c2, %j : index
+                 %back = arith.subi %c2, %j : index
                  %one = tensor.extract_slice %x[%i, %j] [1, 1] [1, 1] : !x to tensor<i64>
                  scf.forall.in_parallel {
-                   tensor.parallel_insert_slice %one into %out[%i, %mirrored] [1, 1] [1, 1] : tensor<i64> into !x
+                   tensor.parallel_insert_slice %one into %out[%i, %back] [1, 1] [1, 1] : tensor<i64> into !x
                  }
                }""",
             "?x3",
