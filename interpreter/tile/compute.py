@@ -53,6 +53,8 @@ def _iota(op: tile.IotaOp) -> Function:
 
 @COMPUTE.of(tile.ReshapeOp, tile.RelayoutOp)
 def _reshape(op: tile.ReshapeOp | tile.RelayoutOp) -> Function:
+    if isinstance(op.source.type, tile.SharedType):
+        return lambda _, address: address
     shape = tile.shape_of(op.result.type)
     return lambda _, source: source.reshape(shape)
 
