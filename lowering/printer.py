@@ -13,13 +13,12 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects.ptx import InstructionOp, KernelOp, PrintOp, WaitOp
 from ..dialects.ptx.instruction_op import Source
-from ..dialects.ptx.instructions import SHARED_MEMORY
+from ..dialects.ptx.instructions import SHARED_ALIGNMENT, SHARED_MEMORY
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
 from .registers import PREFIXES, RegisterNames, bits_of
 
 # 8.0 is the first version with sm_90a, so every driver that knows Hopper accepts it.
 HEADER = ".version 8.0\n.target sm_90a\n.address_size 64\n\n"
-SHARED_ALIGNMENT = 1024  # The period of the 128-byte swizzle.
 WATCHDOG_CYCLES = 4_000_000_000  # About two seconds.
 
 _DECLARE_SHARED = f".extern .shared .align {SHARED_ALIGNMENT} .b8 {SHARED_MEMORY}[];\n"
@@ -165,15 +164,16 @@ class _KernelPrinter:
 
     def instruction(self, op: InstructionOp) -> None:
         instruction, sources, guard, into = op.parts()
-        self.copy(op.results, into)
+        if self.copy(op.results, into) and instruction.opcode.startswith("wgmma"):
+            self.emit("wgmma.fence.sync.aligned")  # The program's own fence came before these copies.
         results = instruction.results_format.format(*[self.names[result] for result in op.results])
         operands = instruction.sources_format.format(*map(self.text, sources, instruction.sources))
         prefix = "" if guard is None else f"@{self.text(guard)} "
         line = f"{prefix}{instruction.opcode} {results}{', ' if results and operands else ''}{operands}"
         self.lines.append(f"    {line.rstrip()};")
 
-    def copy(self, targets: Sequence[SSAValue], sources: Sequence[Source]) -> None:
-        """Copy all at once: a source that is also a target is saved first."""
+    def copy(self, targets: Sequence[SSAValue], sources: Sequence[Source]) -> bool:
+        """Copy all at once, saving first any source that is also a target. Says whether anything moved."""
         moves = [(self.names[t], self.text(s), bits_of(t)) for t, s in zip(targets, sources)]
         moves = [move for move in moves if move[0] != move[1]]
         overwritten = {target for target, _, _ in moves}
@@ -185,6 +185,8 @@ class _KernelPrinter:
         self.emit(
             *(f"mov.{_TYPES[bits]} {target}, {saved.get(source, source)}" for target, source, bits in moves)
         )
+
+        return bool(moves)
 
     def for_loop(self, op: scf.ForOp) -> None:
         index, *carried = op.body.block.args

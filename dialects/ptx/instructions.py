@@ -41,6 +41,7 @@ SLOT_BITS = {"p": 1, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
 
 SPECIAL_REGISTERS = ("%tid.x", "%ctaid.x", "%nctaid.x", "%clusterid.x", "%nclusterid.x", "%cluster_ctarank")
 SHARED_MEMORY = "smem"
+SHARED_ALIGNMENT = 1024  # Of `smem`: the period of the 128-byte swizzle.
 
 # The K of one wgmma for each pair of operand types: 32 bytes of either operand.
 WGMMA_DEPTHS = {

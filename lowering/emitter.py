@@ -1,0 +1,164 @@
+"""Building `ptx` ops: the only code that creates them.
+
+Pure instructions are numbered by value, so asking twice for the same one costs nothing and callers need
+not keep what they computed. A number is known in the block where it was made and in the blocks inside
+that one. Whatever ends up unused is swept away at the end, so callers may also compute speculatively.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from ..dialects.ptx import InstructionOp
+from ..dialects.ptx.instruction_op import Source
+from ..dialects.ptx.instructions import SLOT_BITS, Effect, find, forms
+
+Word = SSAValue | int
+"""A register, or a literal that stands for one. A literal predicate is 0 or 1."""
+
+Body = Callable[..., Sequence[SSAValue] | None]
+"""Emits a region's instructions, given its arguments, and returns the registers that it yields."""
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.block = Block()
+        self.location: LocationAttr = UnknownLoc()
+        self._numbered: dict[tuple[Source, ...], Sequence[SSAValue]] = {}
+
+    def append(self, op: Operation) -> Sequence[SSAValue]:
+        op.location = self.location
+        self.block.add_op(op)
+        return op.results
+
+    def __call__(self, opcode: str, *sources: Source) -> SSAValue:
+        """Emit an instruction with one result."""
+        return (self._numbered.get((opcode, *sources)) or self.many(opcode, 1, *sources))[0]
+
+    def do(self, opcode: str, *sources: Source, guard: Word = 1) -> None:
+        """Emit an instruction with no result."""
+        self.many(opcode, 0, *sources, guard=guard)
+
+    def many(
+        self, opcode: str, results: int, *sources: Source, guard: Word = 1, into: Sequence[Word] = ()
+    ) -> Sequence[SSAValue]:
+        """Emit any instruction. Where `guard` is false, the results keep the values in `into`."""
+        instruction = find(opcode, results, len(sources))
+        assert instruction is not None, f"no form of {opcode} has {results} results, {len(sources)} sources"
+        if guard == 0 and not results:
+            return ()
+        key = (opcode, *sources) if instruction.effect is Effect.PURE and guard == 1 and not into else None
+        if key is not None and key in self._numbered:
+            return self._numbered[key]
+        operands = [
+            self.register(x, SLOT_BITS[slot.lower()]) if slot < "a" and isinstance(x, int) else x
+            for slot, x in zip(instruction.sources, sources)
+        ]
+        predicate = None if guard == 1 else self.register(guard, 1)
+        values = self.append(InstructionOp.of(instruction, operands, predicate, into))
+        if key is not None:
+            self._numbered[key] = values
+        return values
+
+    def register(self, word: Word, bits: int) -> SSAValue:
+        """A register that holds `word`."""
+        if not isinstance(word, int):
+            return word
+        return self("mov.pred" if bits == 1 else f"mov.b{bits}", int(word))
+
+    # Predicates, folded where they are literal.
+
+    def both(self, *predicates: Word) -> Word:
+        result: Word = 1
+        for predicate in dict.fromkeys(predicates):
+            if predicate == 0:
+                return 0
+            if predicate != 1:
+                result = predicate if result == 1 else self("and.pred", result, predicate)
+        return result
+
+    def either(self, a: Word, b: Word) -> Word:
+        if a == 1 or b == 1:
+            return 1
+        return a if b == 0 or a is b else b if a == 0 else self("or.pred", a, b)
+
+    def negate(self, predicate: Word) -> Word:
+        return 1 - predicate if isinstance(predicate, int) else self("not.pred", predicate)
+
+    def select(self, predicate: Word, a: Word, b: Word, bits: int) -> Word:
+        if isinstance(predicate, int) or a == b:
+            return a if predicate else b
+        if bits == 1:
+            return self.either(self.both(predicate, a), self.both(self.negate(predicate), b))
+        return self(f"selp.b{bits}", a, b, predicate)
+
+    # Structured control flow.
+
+    @contextmanager
+    def _inside(self, arguments: Sequence[SSAValue] = ()) -> Iterator[Block]:
+        """Emit into a new block whose arguments are typed like the given registers."""
+        outer, known = self.block, len(self._numbered)
+        self.block = Block(arg_types=[argument.type for argument in arguments])
+        location = self.location
+        yield self.block
+        while len(self._numbered) > known:
+            self._numbered.popitem()
+        self.block, self.location = outer, location
+
+    def _region(self, body: Body, arguments: Sequence[SSAValue] = ()) -> tuple[Region, Sequence[SSAValue]]:
+        with self._inside(arguments) as block:
+            yielded = body(*block.args) or ()
+            self.append(scf.YieldOp.create(operands=yielded))
+        return Region(block), yielded
+
+    def branch(self, condition: Word, then: Body, otherwise: Body | None = None) -> Sequence[SSAValue]:
+        """Run one of two bodies. A literal condition emits only that one, in line."""
+        if isinstance(condition, int):
+            body = then if condition else otherwise
+            return (body() if body else None) or ()
+        first, yielded = self._region(then)
+        second = self._region(otherwise)[0] if otherwise else Region()
+        types = [value.type for value in yielded]
+        return self.append(scf.IfOp.create(operands=[condition], result_types=types, regions=[first, second]))
+
+    def loop(
+        self, start: Word, stop: Word, step: Word, bits: int, body: Body, carried: Sequence[SSAValue] = ()
+    ) -> Sequence[SSAValue]:
+        """Run `body(index, *carried)` for a signed index that rises from `start` by `step`."""
+        bounds = [self.register(word, bits) for word in (start, stop, step)]
+        region, _ = self._region(body, [bounds[0], *carried])
+        types = [value.type for value in carried]
+        return self.append(
+            scf.ForOp.create(operands=[*bounds, *carried], result_types=types, regions=[region])
+        )
+
+    def loop_while(
+        self, test: Callable[..., tuple[Word, Sequence[SSAValue]]], body: Body, carried: Sequence[SSAValue]
+    ) -> Sequence[SSAValue]:
+        """`test(*carried)` gives a condition, and the registers that go on to `body` or out of the loop."""
+        with self._inside(carried) as before:
+            condition, forwarded = test(*before.args)
+            self.append(scf.ConditionOp.create(operands=[self.register(condition, 1), *forwarded]))
+        after, _ = self._region(body, forwarded)
+        types = [value.type for value in forwarded]
+        return self.append(
+            scf.WhileOp.create(operands=carried, result_types=types, regions=[Region(before), after])
+        )
+
+    def finish(self) -> Block:
+        """The kernel's body, without the instructions whose results nothing reads."""
+        _sweep(self.block)
+        return self.block
+
+
+def _sweep(block: Block) -> None:
+    for op in reversed(list(block.ops)):
+        if not isinstance(op, InstructionOp):
+            for region in reversed(op.regions):
+                for inner in region.blocks:
+                    _sweep(inner)
+        elif all(x.first_use is None for x in op.results) and forms(op.opcode)[0].effect is not Effect.WRITE:
+            block.erase_op(op)

@@ -1,0 +1,71 @@
+"""One thread's load or store of up to 16 adjacent bytes, in any space."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...hardware.formats import Format
+from ..emitter import Emitter, Word
+from ..numbers.elements import Element, pack
+from ..numbers.integers import S32, Int
+from .values import View
+
+_WIDTHS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+
+
+class Address(NamedTuple):
+    """`[base+offset]`."""
+
+    base: Word
+    offset: int
+
+
+def shared_address(address: Int) -> Address:
+    return Address(address.bare(32), address.offset)
+
+
+def global_address(emit: Emitter, view: View, coordinates: Sequence[Int], format: Format) -> Address:
+    """Where an element lies. The registers' share comes first, so that neighbours have it in common."""
+    base, offset = view.address, 0
+    pitches = [stride * format.bytes for stride in view.strides]
+
+    def advance(count: Int, pitch: Int) -> Word:
+        if 0 in (count.constant, pitch.constant):
+            return base
+        if all(S32.holds(x.least, x.most) for x in (count, pitch)):
+            return emit("mad.wide.s32", count.word(32), pitch.word(32), base)
+        return emit("mad.lo.s64", count.word(64), pitch.word(64), base)
+
+    for coordinate, pitch in zip(coordinates, pitches):
+        base = advance(coordinate.shifted(-coordinate.offset), pitch)
+    for coordinate, pitch in zip(coordinates, pitches):
+        if pitch.constant is not None and abs(total := offset + coordinate.offset * pitch.constant) < 2**31:
+            offset = total
+        else:
+            base = advance(coordinate.like(coordinate.offset), pitch)
+    return Address(base, offset)
+
+
+def within(emit: Emitter, view: View, coordinates: Sequence[Int], *, among_many: bool) -> Word:
+    """Whether an element is inside the view."""
+    tests: list[Word] = []
+    for coordinate, extent in zip(coordinates, view.extents):
+        tests += [coordinate.compare("ge", 0), coordinate.compare("lt", extent, among_many=among_many)]
+    return emit.both(*tests)
+
+
+def load(
+    emit: Emitter, space: str, address: Address, guard: Word, fill: Sequence[Element], format: Format
+) -> Sequence[Word]:
+    """The packed words of as many elements as `fill` has, which they are where `guard` is false."""
+    size = len(fill) * format.bytes
+    otherwise = () if guard == 1 else pack(emit, fill, format)
+    if guard == 0:
+        return otherwise
+    return emit.many(f"ld.{space}.{_WIDTHS[size]}", -(-size // 4), *address, guard=guard, into=otherwise)
+
+
+def store(
+    emit: Emitter, space: str, address: Address, guard: Word, elements: Sequence[Element], format: Format
+) -> None:
+    opcode = f"st.{space}.{_WIDTHS[len(elements) * format.bytes]}"
+    emit.do(opcode, *address, *pack(emit, elements, format), guard=guard)

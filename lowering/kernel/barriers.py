@@ -1,0 +1,128 @@
+"""Rules for mbarriers, and for the barriers that the hardware has built in."""
+
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import mbarrier, mma, warp
+from ...dialects.location import refuse
+from ...dialects.ptx import WaitOp
+from ...hardware.architectures import LANES, WARPGROUP
+from ..emitter import Word
+from ..numbers.division import divide
+from ..numbers.integers import Int
+from .access import shared_address
+from .shared import peer_address
+from .threads import ALL_LANES
+from .walk import Rules, Walk
+
+_TURN_THREADS = 2 * WARPGROUP * LANES  # A warpgroup that waits for its turn, and the one that hands it over.
+
+
+def _row(barriers: SSAValue) -> mbarrier.AllocOp:
+    assert isinstance(barriers.owner, mbarrier.AllocOp)
+    return barriers.owner
+
+
+def barrier_address(walk: Walk, barriers: SSAValue, slot: SSAValue, peer: Int | None = None) -> Int:
+    """Only the start of shared memory is mapped to a peer, so that ptxas can do it once, outside any loop."""
+    index = walk.integer(slot).knowing(0, _row(barriers).slots.data - 1)
+    start = walk.shared if peer is None else peer_address(walk.shared, peer)
+    return start + walk.place(barriers) + index * mbarrier.BARRIER_BYTES
+
+
+def lower_init(walk: Walk, op: mbarrier.InitOp) -> None:
+    start = walk.shared + walk.place(op.barriers)
+
+    def initialise() -> None:
+        for offset in range(0, _row(op.barriers).bytes, mbarrier.BARRIER_BYTES):
+            walk.emit.do("mbarrier.init.shared::cta.b64", *shared_address(start + offset), op.arrivals.data)
+
+    walk.emit.branch(walk.threads.first(), initialise)
+
+
+def lower_expect(walk: Walk, op: mbarrier.ExpectOp) -> None:
+    address = shared_address(barrier_address(walk, op.barriers, op.slot))
+    walk.emit.do("mbarrier.expect_tx.shared::cta.b64", *address, op.bytes.data, guard=walk.threads.one())
+
+
+def lower_arrive(walk: Walk, op: mbarrier.ArriveOp) -> None:
+    """Remote arrivals keep the default semantics: `.release.cluster` would add a GPU-wide memory barrier."""
+    emit, threads, cluster = walk.emit, walk.threads, warp.launch_of(op).cluster_size
+    by_warp = op.per.data != "thread" and threads.count > 1
+    warps: Word = threads.warp.compare("eq", 0) if op.per.data == "role" else 1
+    if by_warp and not isinstance(op.prev_op, mma.WaitOp | warp.SyncOp):
+        emit.do("bar.warp.sync", ALL_LANES)  # One lane speaks for the whole warp.
+
+    def arrive(peer: Int | None, guard: Word) -> None:
+        address = shared_address(barrier_address(walk, op.barriers, op.slot, peer))
+        name, expected = ("arrive.expect_tx", [op.expect.data]) if op.expect else ("arrive", [])
+        space = "cta" if peer is None else "cluster"
+        emit.do(f"mbarrier.{name}.shared::{space}.b64", *address, *expected, guard=emit.both(warps, guard))
+
+    if not op.everywhere or cluster == 1:
+        # A TMA load that follows is issued by the elected lane, which must be the one that expects it.
+        lane = 1 if not by_warp else threads.one_per_warp() if op.expect else threads.lane.compare("eq", 0)
+        arrive(walk.integer(op.peer) if op.peer else None, lane)
+    elif by_warp:
+        arrive(divide(threads.lane, cluster)[1], threads.lane.compare("lt", cluster))
+    else:
+        for rank in range(cluster):
+            arrive(walk.number(rank), 1)
+
+
+def lower_wait(walk: Walk, op: mbarrier.WaitOp) -> None:
+    walk.settle()
+    emit, watchdog = walk.emit, None
+    if walk.watchdog:
+        name = _row(op.barriers).label.data
+        text = f"the watchdog stopped a wait on {name!r}; interpret the kernel to see why"
+        watchdog = walk.error_word, walk.error_code(op, text)
+    words = (x.word(32) for x in (barrier_address(walk, op.barriers, op.slot), walk.integer(op.parity)))
+    emit.append(WaitOp(*(emit.register(word, 32) for word in words), watchdog=watchdog))
+
+
+def lower_sync(walk: Walk, op: warp.SyncOp) -> None:
+    if op.scope.data == "warp" or walk.threads.count == LANES:
+        walk.emit.do("bar.warp.sync", ALL_LANES)
+    else:
+        walk.emit.do("bar.sync", walk.threads.barrier, walk.threads.count)
+
+
+def lower_cluster_arrive(walk: Walk, op: warp.ClusterArriveOp) -> None:
+    walk.emit.do("barrier.cluster.arrive.relaxed" if op.relaxed else "barrier.cluster.arrive")
+
+
+def lower_turn(walk: Walk, op: Operation) -> None:
+    """Each warpgroup waits at a barrier of its own, at which the one before it arrives."""
+    walk.settle()
+    groups, spare = divmod(walk.threads.count, WARPGROUP * LANES)
+    if spare:
+        raise refuse(
+            op, f"{op.name} needs a role of whole warpgroups; give it a multiple of {WARPGROUP} warps"
+        )
+    if groups == 1:
+        return
+    if (role := warp.role_of(op)) not in walk.turn_barriers:
+        walk.turn_barriers[role] = walk.new_barriers(op, groups)
+    first, own = walk.turn_barriers[role], divide(walk.threads.warp, WARPGROUP)[0]
+    is_last = own.compare("eq", groups - 1)
+    if isinstance(op, warp.StartTurnsOp):
+        walk.emit.do("bar.arrive", first, _TURN_THREADS, guard=is_last)
+    elif isinstance(op, warp.TakeTurnOp):
+        walk.emit.do("bar.sync", (own + first).word(32), _TURN_THREADS)
+    else:
+        walk.emit.do(
+            "bar.arrive", walk.number(first).select(is_last, own + first + 1).word(32), _TURN_THREADS
+        )
+
+
+RULES: Rules = {
+    mbarrier.InitOp: lower_init,
+    mbarrier.FenceOp: lambda walk, _: walk.emit.do("fence.mbarrier_init.release.cluster"),
+    mbarrier.ExpectOp: lower_expect,
+    mbarrier.ArriveOp: lower_arrive,
+    mbarrier.WaitOp: lower_wait,
+    warp.SyncOp: lower_sync,
+    warp.ClusterArriveOp: lower_cluster_arrive,
+    warp.ClusterWaitOp: lambda walk, _: walk.emit.do("barrier.cluster.wait"),
+    **dict.fromkeys((warp.StartTurnsOp, warp.TakeTurnOp, warp.PassTurnOp), lower_turn),
+}

@@ -1,0 +1,174 @@
+"""Rules for loops, branches and roles, and for where a block stands in its launch."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, SSAValue
+
+from ...dialects import async_copy, tile, warp
+from ...dialects.levels import architecture_of
+from ...dialects.location import refuse
+from ...hardware.architectures import LANES, MAX_BLOCKS, MAX_EXTENT
+from ..emitter import Word
+from ..numbers.elements import from_registers, is_narrow, to_registers
+from ..numbers.integers import S32, S64, Int
+from .threads import Threads
+from .values import Tile, View
+from .walk import Rules, Walk
+
+_MAX_PLACE = 2**18  # Shared memory is smaller than this.
+
+
+def _flatten(walk: Walk, values: Sequence[SSAValue]) -> list[SSAValue]:
+    """The registers that carry some values into or out of a region."""
+    emit, registers = walk.emit, list[SSAValue]()
+    for value in values:
+        match lowered := walk.values[value]:
+            case Tile():
+                registers += to_registers(emit, lowered.elements(), lowered.format)
+            case View(address, extents, strides):
+                words = (address, *(x.word(64) for x in (*extents, *strides)))
+                registers += [emit.register(word, 64) for word in words]
+            case Int():
+                bits = 64 if isinstance(value.type, async_copy.MapType) else 32
+                registers.append(emit.register(lowered.word(bits), bits))
+    return registers
+
+
+def _bind(walk: Walk, values: Sequence[SSAValue], registers: Sequence[SSAValue]) -> None:
+    """The inverse of `_flatten`."""
+    emit, rest = walk.emit, iter(registers)
+    for value in values:
+        type = value.type
+        if isinstance(type, tile.RegType) or tile.is_scalar(type):
+            format, count = tile.format_of(type), tile.layout_of(value).elements if tile.shape_of(type) else 1
+            taken = list(islice(rest, -(-count * format.bytes // 4) if is_narrow(format) else count))
+            walk.define(value, from_registers(emit, taken, count, format))
+        elif isinstance(type, tile.ViewType):
+            address = next(rest)
+            extents = tuple(Int.within(emit, next(rest), 0, MAX_EXTENT) for _ in type.shape)
+            walk.values[value] = View(
+                address, extents, tuple(Int.of(emit, next(rest), S64) for _ in type.shape)
+            )
+        elif isinstance(type, async_copy.MapType):
+            walk.values[value] = Int.of(emit, next(rest), S64)
+        else:
+            walk.values[value] = Int.within(emit, next(rest), 0, _MAX_PLACE)
+
+
+def _lower_region(walk: Walk, block: Block, arguments: Sequence[SSAValue] = ()) -> list[SSAValue]:
+    """Lower a block whose last arguments are in these registers, and return the registers that it yields."""
+    _bind(walk, block.args[isinstance(block.parent_op(), scf.ForOp) :], arguments)
+    return _flatten(walk, walk.lower_block(block))
+
+
+def lower_for(walk: Walk, op: scf.ForOp) -> None:
+    walk.settle()
+    start, stop, step = (walk.integer(x) for x in (op.lb, op.ub, op.step))
+    if step.most <= 0:
+        raise refuse(
+            op, "scf.for needs a positive step; count upwards, and subtract the counter from the end"
+        )
+    bits = 32 if all(S32.holds(x.least, x.most) for x in (start, stop, step)) else 64
+    # A step that turns out not to be positive would never end the loop, so it runs no iteration.
+    stop = stop.select(step.compare("gt", 0), start)
+
+    def body(counter: SSAValue, *carried: SSAValue) -> list[SSAValue]:
+        multiple = min(start.alignment, step.alignment)
+        walk.define(
+            op.body.block.args[0], [Int.within(walk.emit, counter, start.least, stop.most - 1, multiple)]
+        )
+        return _lower_region(walk, op.body.block, carried)
+
+    bounds = (x.word(bits) for x in (start, stop, step))
+    _bind(
+        walk, op.results, walk.emit.loop(*bounds, bits=bits, body=body, carried=_flatten(walk, op.iter_args))
+    )
+
+
+def lower_while(walk: Walk, op: scf.WhileOp) -> None:
+    walk.settle()
+    before, after = op.before_region.block, op.after_region.block
+
+    def test(*carried: SSAValue) -> tuple[Word, list[SSAValue]]:
+        condition, *forwarded = _lower_region(walk, before, carried)
+        return condition, forwarded
+
+    results = walk.emit.loop_while(
+        test, lambda *xs: _lower_region(walk, after, xs), _flatten(walk, op.arguments)
+    )
+    _bind(walk, op.results, results)
+
+
+def lower_if(walk: Walk, op: scf.IfOp) -> None:
+    walk.settle()
+    condition, sides = walk.predicate(op.cond), [region.first_block for region in op.regions]
+    if isinstance(condition, int):  # The side's values stand for the results, with all that is known of them.
+        if (block := sides[1 - condition]) is not None:
+            walk.values.update(zip(op.results, [walk.values[x] for x in walk.lower_block(block)]))
+        return
+    then, otherwise = op.true_region.block, sides[1]
+    results = walk.emit.branch(
+        condition, lambda: _lower_region(walk, then), otherwise and (lambda: _lower_region(walk, otherwise))
+    )
+    _bind(walk, op.results, results)
+
+
+def lower_roles(walk: Walk, op: warp.RoleOp) -> None:
+    """The first role lowers them all, as a chain of branches: ptxas must see that they exclude each other."""
+    if isinstance(op.prev_op, warp.RoleOp):
+        return
+    walk.settle()
+    block = walk.threads
+
+    def choose(role: warp.RoleOp) -> None:
+        later = role.next_op
+        walk.emit.branch(
+            block.warp.compare("lt", role.first_warp + role.warps.data),
+            lambda: _lower_role(walk, role, block),
+            (lambda: choose(later)) if isinstance(later, warp.RoleOp) else None,
+        )
+
+    choose(op)
+    walk.threads = block
+
+
+def _lower_role(walk: Walk, role: warp.RoleOp, block: Threads) -> None:
+    emit, first, warps = walk.emit, role.first_warp, role.warps.data
+    emit.location = role.location
+    initial = architecture_of(role).registers_per_thread(block.count // LANES)
+    if role.registers and (budget := role.registers.data) != initial:
+        emit.do(f"setmaxnreg.{'inc' if budget > initial else 'dec'}.sync.aligned.u32", budget)
+    thread = block.thread.shifted(-first * LANES).knowing(0, warps * LANES - 1)
+    own_warp = block.warp.shifted(-first).knowing(0, warps - 1)
+    barrier = walk.new_barriers(role, 1) if warps > 1 and not role.single else 0
+    walk.threads = threads = Threads(emit, warps * LANES, thread, own_warp, barrier)
+    if not role.single:
+        walk.lower_block(role.body.block)
+        return
+
+    def alone() -> None:
+        walk.threads = Threads(emit, 1, walk.number(0), walk.number(0), barrier)
+        walk.lower_block(role.body.block)
+
+    emit.branch(own_warp.compare("eq", 0), lambda: emit.branch(threads.one_per_warp(), alone))
+
+
+def lower_place(walk: Walk, op: warp.PlaceOp) -> None:
+    cluster = warp.launch_of(op).cluster_size
+    name, low, high = {
+        warp.BlockOp: ("%ctaid.x", 0, MAX_BLOCKS - 1),
+        warp.BlocksOp: ("%nctaid.x", cluster, MAX_BLOCKS),
+        warp.RankOp: ("%cluster_ctarank", 0, cluster - 1),
+    }[type(op)]
+    walk.define(op.result, [Int.within(walk.emit, walk.emit("mov.u32", name), low, high)])
+
+
+RULES: Rules = {
+    scf.ForOp: lower_for,
+    scf.WhileOp: lower_while,
+    scf.IfOp: lower_if,
+    warp.RoleOp: lower_roles,
+    **dict.fromkeys((warp.BlockOp, warp.BlocksOp, warp.RankOp), lower_place),
+}

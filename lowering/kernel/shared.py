@@ -1,0 +1,177 @@
+"""Rules for shared tiles: where they lie, and moving them to and from registers.
+
+A 16-bit tile whose lanes are laid out as the tensor cores' fragments moves through `ldmatrix` and
+`stmatrix`, transposed if need be. Any other moves in vectors along the shared tile's minor axis.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from xdsl.ir import SSAValue
+
+from ...dialects import mbarrier, tile
+from ...dialects.definition import number_or
+from ...dialects.location import refuse
+from ...hardware.architectures import LANES, VECTOR_BYTES
+from ...hardware.layout import Digit, Layout
+from ...hardware.shared_layout import swizzle
+from ..emitter import Word
+from ..numbers.division import divide
+from ..numbers.elements import constant, pack, unpack
+from ..numbers.integers import Int
+from .access import Address, load, shared_address, store
+from .threads import Holding
+from .walk import SHARED_ADDRESSES, Rules, Walk
+
+_MATRIX = 8  # `ldmatrix` moves matrices of 8 x 8 elements, each row from the address that one lane gives.
+
+
+def lower_alloc(walk: Walk, op: tile.AllocOp | mbarrier.AllocOp) -> None:
+    if op.offset is None:
+        raise refuse(op, f"{op.label.data!r} has no place in shared memory; run tile-allocate-shared first")
+    if isinstance(op, tile.AllocOp) and op.managed:
+        raise refuse(op, f"accesses to {op.label.data!r} are not ordered yet; run tile-insert-fences first")
+    walk.values[op.result] = walk.number(
+        op.offset.data // (VECTOR_BYTES if isinstance(op, tile.AllocOp) else 1)
+    )
+
+
+def lower_slot(walk: Walk, op: tile.SlotOp) -> None:
+    alloc = op.buffer.owner
+    assert isinstance(alloc, tile.AllocOp)
+    index = walk.integer(op.index).knowing(0, number_or(alloc.slots, 1) - 1)
+    chunks = tile.SharedType.of(op.buffer).bytes // VECTOR_BYTES
+    walk.values[op.result] = walk.place(op.buffer) + index * chunks
+
+
+def element_offset(type: tile.SharedType, point: Sequence[Int], *, swizzled: bool = True) -> Int:
+    """An element's distance in bytes from the start of its tile, which is aligned to the swizzle's period."""
+    size = tile.format_of(type).bytes
+    if type.panels is None:
+        terms = (x * (size * prod(type.shape[axis + 1 :])) for axis, x in enumerate(point))
+        return sum(terms, point[0].like(0))
+    width, minor = type.panels
+    panel, column = divide(point[minor] * size, width)
+    row = point[1 - minor] * width
+    return panel * (width * type.shape[1 - minor]) + (
+        swizzle(row, width) ^ column if swizzled else row + column
+    )
+
+
+class _Access:
+    """One `tile.read` or `tile.write`."""
+
+    def __init__(self, walk: Walk, op: tile.SharedAccess, value: SSAValue) -> None:
+        self.walk, self.type = walk, tile.SharedType.of(op.shared)
+        self.holding, self.format = walk.holding(value), tile.format_of(value.type)
+        self.at = [walk.integer(x).knowing(0, extent - 1) for x, extent in zip(op.at, self.type.shape)]
+        self.base, self.space = walk.tile_address(op.shared), "shared"
+        if op.peer:
+            self.base, self.space = peer_address(self.base, walk.integer(op.peer)), "shared::cluster"
+        minor, size = self.type.minor, self.format.bytes
+        row_bytes = self.type.shape[minor] * size if self.type.rank > 1 else VECTOR_BYTES
+        self.vector_bytes = min(VECTOR_BYTES, self.at[minor].alignment * size, row_bytes & -row_bytes)
+
+    def _address(self, origin: Sequence[Int], point: Sequence[int]) -> Address:
+        coordinates = [(at + start).shifted(x) for at, start, x in zip(self.at, origin, point)]
+        return shared_address(self.base + element_offset(self.type, coordinates))
+
+    def vectors(self) -> Iterator[tuple[list[int], Address, Word]]:
+        """Each vector's elements, its address, and whether it is real."""
+        holding = self.holding
+        for indices in holding.vectors(self.type.minor, self.vector_bytes // self.format.bytes):
+            yield indices, self._address(holding.origin, holding.points[indices[0]]), holding.real(indices[0])
+
+    def fragment_axis(self) -> int | None:
+        """The axis along which each register holds two neighbours, if the matrix instructions apply."""
+        layout, minor = self.holding.layout, self.type.minor
+        if (self.format.bytes, self.vector_bytes, self.space) != (
+            2,
+            VECTOR_BYTES,
+            "shared",
+        ) or self.holding.padded:
+            return None
+        if (
+            len(layout.lane) != 2
+            or None in (axes := [digit.axis for digit in layout.lane])
+            or minor not in axes
+        ):
+            return None
+        fragment = (Digit(4, axes[0], 2), Digit(_MATRIX, axes[1], 1))
+        return axes[0] if layout.lane == fragment and axes[0] != axes[1] else None
+
+    def matrices(self, axis: int) -> Iterator[tuple[str, list[list[int]], Address]]:
+        """Each instruction's modifiers, the two elements of each register, and this lane's address."""
+        holding, minor = self.holding, self.type.minor
+        across = next(digit.axis for digit in holding.layout.lane if digit.axis != minor)
+        matrix, row = divide(holding.threads.lane, _MATRIX)
+        warps = holding.threads.origin(Layout([], [Digit(LANES)], holding.layout.warp), self.type.rank)
+        pairs = holding.vectors(axis, 2)
+        while pairs:
+            steps = _steps(holding, pairs)
+            group, pairs = pairs[: 1 << len(steps)], pairs[1 << len(steps) :]
+            origin = [start + row * (i == across) for i, start in enumerate(warps)]
+            for bit, step in enumerate(steps):
+                origin = [start + (matrix >> bit & 1) * x for start, x in zip(origin, step)]
+            modifiers = f"sync.aligned.m8n8.x{len(group)}{'' if axis == minor else '.trans'}.shared.b16"
+            yield modifiers, group, self._address(origin, holding.points[group[0][0]])
+
+
+def _steps(holding: Holding, pairs: Sequence[list[int]]) -> list[list[int]]:
+    """Take 4, 2 or 1 of the next matrices: for each bit of a matrix's number, how far it moves the matrix."""
+    first, *others = (holding.points[pair[0]] for pair in pairs[:4])
+    steps = [[x - start for x, start in zip(point, first)] for point in others]
+    if len(steps) == 3 and steps[2] == [a + b for a, b in zip(*steps[:2])]:
+        return steps[:2]
+    return steps[:1]
+
+
+def peer_address(address: Int, peer: Int) -> Int:
+    """The same place in another block of the cluster."""
+    mapped = address.emit("mapa.shared::cluster.u32", address.bare(32), peer.word(32))
+    return Int.within(address.emit, mapped, 0, SHARED_ADDRESSES).shifted(address.offset)
+
+
+def lower_read(walk: Walk, op: tile.ReadOp) -> None:
+    emit, access = walk.emit, _Access(walk, op, op.result)
+    loaded: dict[int, tuple[Sequence[Word], int]] = {}
+    if (axis := access.fragment_axis()) is not None:
+        for modifiers, pairs, address in access.matrices(axis):
+            words = emit.many(f"ldmatrix.{modifiers}", len(pairs), *address)
+            loaded |= {
+                index: ([word], half) for word, pair in zip(words, pairs) for half, index in enumerate(pair)
+            }
+    else:
+        zero = constant(emit, 0, access.format)
+        for indices, address, real in access.vectors():
+            words = load(emit, access.space, address, real, [zero] * len(indices), access.format)
+            loaded |= {index: (words, position) for position, index in enumerate(indices)}
+    walk.defer(op.result, lambda index: unpack(emit, *loaded[index], access.format))
+
+
+def lower_write(walk: Walk, op: tile.WriteOp) -> None:
+    emit, access, value = walk.emit, _Access(walk, op, op.value), walk.tile(op.value)
+    owned = access.holding.owned()
+    if (axis := access.fragment_axis()) is not None:
+        for modifiers, pairs, address in access.matrices(axis):
+            words = pack(emit, [value[index] for pair in pairs for index in pair], access.format)
+            emit.do(f"stmatrix.{modifiers}", *address, *words, guard=owned)
+    else:
+        for indices, address, real in access.vectors():
+            store(
+                emit,
+                access.space,
+                address,
+                emit.both(owned, real),
+                [value[i] for i in indices],
+                access.format,
+            )
+
+
+RULES: Rules = {
+    tile.AllocOp: lower_alloc,
+    mbarrier.AllocOp: lower_alloc,
+    tile.SlotOp: lower_slot,
+    tile.ReadOp: lower_read,
+    tile.WriteOp: lower_write,
+}

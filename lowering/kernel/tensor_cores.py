@@ -1,0 +1,114 @@
+"""Rules for the `mma` dialect: descriptors, and one wgmma for each slab of rows and 32 bytes of K."""
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from ...dialects import mma, tile
+from ...hardware import wgmma
+from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
+from ...hardware.shared_layout import SWIZZLE_ROWS, byte_offset
+from ..emitter import Word
+from ..numbers.division import divide
+from ..numbers.elements import as_word, to_registers
+from ..numbers.integers import Int
+from .walk import Rules, Walk
+
+_FENCE = "wgmma.fence.sync.aligned"
+_SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}  # A descriptor's top two bits, for each width of panel.
+_ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
+_LEFT_ELEMENTS = 8  # Of a left operand in registers, for each instruction.
+
+
+class _Operand:
+    """A shared tile as one side of a product, whose K lies along `depth_axis`."""
+
+    def __init__(
+        self, walk: Walk, descriptor: SSAValue, depth_axis: int, group: Int, group_extent: int
+    ) -> None:
+        """This warpgroup reads from `group * group_extent` along the other axis."""
+        assert isinstance(descriptor.owner, mma.DescriptorOp)
+        self.emit, self.depth_axis = walk.emit, depth_axis
+        self.type = type = tile.SharedType.of(descriptor.owner.shared)
+        assert type.panels is not None
+        width, minor = type.panels
+        self.transposed = int(minor != depth_axis)
+        # The distances to the next panel and to the next eight rows. One form has them the other way round.
+        leading, stride = width * type.shape[1 - minor] // VECTOR_BYTES, SWIZZLE_ROWS * width // VECTOR_BYTES
+        if self.transposed and width == VECTOR_BYTES:
+            leading, stride = stride, leading
+        self.high = _SWIZZLE_CODES[width] << 30 | stride
+        start = ((walk.shared & _ADDRESS_MASK) >> 4) + group * self._chunks(group_extent, 0)
+        self.low = start + walk.place(descriptor) + (leading << 16)
+
+    def _chunks(self, across: int, depth: int) -> int:
+        point = (across, depth) if self.depth_axis else (depth, across)
+        return (
+            byte_offset(point, self.type.shape, tile.format_of(self.type).bytes, self.type.panels)
+            // VECTOR_BYTES
+        )
+
+    def descriptor(self, across: int, depth: int) -> SSAValue:
+        return self.emit("mov.b64", self.low.shifted(self._chunks(across, depth)).word(32), self.high)
+
+
+def lower_descriptor(walk: Walk, op: mma.DescriptorOp) -> None:
+    walk.values[op.result] = walk.place(op.shared)
+
+
+def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
+    emit, split, format = walk.emit, op.split, tile.format_of(op.right.type)
+    column_group, row_group = divide(divide(walk.threads.warp, WARPGROUP)[0], split.row_groups)
+    right = _Operand(walk, op.right, 0, column_group, split.columns)
+    step, count = wgmma.DEPTH_BYTES // format.bytes, split.columns // 2
+    depths = range(0, right.type.shape[0], step)
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{split.columns}k{step}.f32.{format.name}.{format.name}"
+
+    left = None
+    if isinstance(op.left.type, mma.DescriptorType):
+        left = _Operand(walk, op.left, 1, row_group, wgmma.ROWS)
+    sums, fragments = _register_operands(walk, op)
+    slabs: list[Sequence[Word]] = [sums[slab * count : (slab + 1) * count] for slab in range(split.slabs)]
+    for k, depth in enumerate(depths):
+        for slab, earlier in enumerate(slabs):
+            if left:
+                a, majors = [left.descriptor(slab * split.row_groups * wgmma.ROWS, depth)], [left.transposed]
+            else:
+                first = (slab * len(depths) + k) * _LEFT_ELEMENTS // 2
+                a, majors = fragments[first : first + _LEFT_ELEMENTS // 2], []
+            sources = (*a, right.descriptor(0, depth), int(bool(earlier)), 1, 1, *majors, right.transposed)
+            slabs[slab] = emit.many(opcode, count, *sources, into=earlier)
+    walk.define(op.result, [register for slab in slabs for register in slab])
+
+
+def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SSAValue]]:
+    """The accumulator, unless it is absent or zero, and the packed left operand, if it is in registers."""
+    emit, last = walk.emit, walk.emit.block.last_op
+    walk.settle()
+    sums = [as_word(x) for x in walk.tile(op.accumulator).elements()] if op.accumulator else []
+    fragments: list[SSAValue] = []
+    if isinstance(op.left.type, tile.RegType):
+        left = walk.tile(op.left)
+        fragments = to_registers(emit, left.elements(), left.format)
+    if emit.block.last_op is not last and fragments:
+        emit.do(_FENCE)  # The program's own fence came before these registers were packed.
+    return sums if any(x != 0 for x in sums) else [], fragments
+
+
+def lower_fence(walk: Walk, op: mma.FenceOp) -> None:
+    walk.settle()
+    walk.emit.do(_FENCE)
+
+
+def lower_wait(walk: Walk, op: mma.WaitOp) -> None:
+    walk.settle()
+    walk.emit.do("wgmma.wait_group.sync.aligned", op.pending.data)
+
+
+RULES: Rules = {
+    mma.DescriptorOp: lower_descriptor,
+    mma.FenceOp: lower_fence,
+    mma.WgmmaOp: lower_wgmma,
+    mma.CommitOp: lambda walk, _: walk.emit.do("wgmma.commit_group.sync.aligned"),
+    mma.WaitOp: lower_wait,
+}

@@ -1,0 +1,99 @@
+"""The threads of a role: which one this is, and which elements of a layout it holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from ...hardware.architectures import LANES
+from ...hardware.layout import Digit, Layout, Point, offsets
+from ..emitter import Emitter, Word
+from ..numbers.division import divide
+from ..numbers.integers import Int
+
+ALL_LANES = -1  # The member mask of a warp-wide instruction.
+
+
+@dataclass(frozen=True)
+class Threads:
+    emit: Emitter
+    count: int
+    thread: Int
+    """This thread's number in the role."""
+    warp: Int
+    """Its warp's number in the role, in a register that ptxas knows to be the same in every lane."""
+    barrier: int
+    """The hardware barrier at which the whole role meets."""
+
+    @property
+    def lane(self) -> Int:
+        return self.thread & LANES - 1
+
+    def first(self) -> Word:
+        return self.thread.compare("eq", 0)
+
+    def one_per_warp(self) -> Word:
+        """Picks the same lane each time. Behind `elect`, ptxas issues TMA with no loop over the lanes."""
+        return 1 if self.count == 1 else self.emit("elect.sync", ALL_LANES)
+
+    def one(self) -> Word:
+        return self.emit.both(self.warp.compare("eq", 0), self.one_per_warp())
+
+    def _digits(self, layout: Layout) -> list[tuple[Digit, Int]]:
+        """This thread's value of each lane and warp digit."""
+        values: list[tuple[Digit, Int]] = []
+        weight = 1
+        for digit in Layout([], [*layout.lane, *layout.warp], []).lane:  # Merged where a digit spans both.
+            values.append((digit, divide(divide(self.thread, weight)[0], digit.extent)[1]))
+            weight *= digit.extent
+        return values
+
+    def origin(self, layout: Layout, rank: int) -> list[Int]:
+        """The coordinates of this thread's first element."""
+        origin = [self.thread.like(0)] * rank
+        for digit, value in self._digits(layout):
+            if digit.axis is not None:
+                origin[digit.axis] += value * digit.stride
+        return origin
+
+    def first_replica(self, layout: Layout) -> Word:
+        """Whether no earlier thread holds the same elements."""
+        return self.emit.both(
+            *(value.compare("eq", 0) for digit, value in self._digits(layout) if digit.axis is None)
+        )
+
+
+class Holding:
+    """The part of a tile that one thread holds: element i is at `origin + points[i]`."""
+
+    def __init__(self, threads: Threads, layout: Layout, shape: Sequence[int]) -> None:
+        self.threads, self.layout, self.shape = threads, layout, shape
+        self.origin = threads.origin(layout, len(shape))
+        self.points: Sequence[Point] = offsets(layout.reg, len(shape))
+        self.padded = [axis for axis, extent in enumerate(shape) if layout.covers(axis) > extent]
+
+    def real(self, index: int) -> Word:
+        """Whether an element is part of the tile, and not padding."""
+        point = self.points[index]
+        return self.threads.emit.both(
+            *(self.origin[axis].shifted(point[axis]).compare("lt", self.shape[axis]) for axis in self.padded)
+        )
+
+    def owned(self) -> Word:
+        """Whether this is the one thread that writes its elements."""
+        return self.threads.first_replica(self.layout)
+
+    def vectors(self, axis: int | None, most: int) -> list[list[int]]:
+        """Group the elements into runs along `axis`, each either all real or all padding.
+
+        Their length is the largest power of two, up to `most`, at whose multiples they can all start.
+        """
+        length = 1 if axis is None else self.layout.run(axis)
+        if axis in self.padded:
+            length |= self.shape[axis]
+        length = min(length & -length, most)
+        if axis is None or length == 1:
+            return [[index] for index in range(len(self.points))]
+        earlier = self.layout.reg[: [(d.axis, d.stride) for d in self.layout.reg].index((axis, 1))]
+        step = prod(digit.extent for digit in earlier)
+        starts = (index for index, point in enumerate(self.points) if point[axis] % length == 0)
+        return [list(range(start, start + length * step, step)) for start in starts]

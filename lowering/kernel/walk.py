@@ -1,0 +1,148 @@
+"""The state of the one forward walk that lowers a kernel."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import IsTerminator
+
+from ...dialects import tile
+from ...dialects.location import refuse, where
+from ...dialects.ptx.instructions import SHARED_ALIGNMENT, SHARED_MEMORY
+from ...hardware.architectures import LANES, VECTOR_BYTES
+from ...hardware.layout import replicated
+from ..emitter import Emitter, Word
+from ..numbers.elements import Element, as_int, as_word
+from ..numbers.integers import Int
+from .threads import ALL_LANES, Holding, Threads
+from .values import Lowered, Tile, View
+
+Rules = Mapping[type[Operation], Callable[["Walk", Any], None]]
+"""How to lower each kind of op. The entry for `Operation` takes whatever has none of its own."""
+
+HARDWARE_BARRIERS = 16
+
+SHARED_ADDRESSES = 2**30  # In a cluster, a block's own addresses carry its rank from bit 24.
+_MAX_DEPTH = 32  # Of a chain of unevaluated tiles, each link of which takes a few Python frames.
+_SETTLED_TOGETHER = 4  # The most elements that share a register.
+
+
+class Walk:
+    def __init__(self, rules: Rules, warps: int, *, exact: bool = False, watchdog: bool = False) -> None:
+        self.rules, self.exact, self.watchdog = rules, exact, watchdog
+        self.emit = emit = Emitter()
+        self.values: dict[SSAValue, Lowered] = {}
+        self.messages: list[str] = []
+        self.turn_barriers: dict[Operation, int] = {}
+        self._barriers = 1
+        self._pending: list[tuple[SSAValue, Tile]] = []
+        self._lowered: set[Operation] = set()
+
+        thread = Int.within(emit, emit("mov.u32", "%tid.x"), 0, warps * LANES - 1)
+        warp = emit("shfl.sync.idx.b32", (thread >> 5).word(32), 0, LANES - 1, ALL_LANES)
+        self.threads = Threads(emit, warps * LANES, thread, Int.within(emit, warp, 0, warps - 1), barrier=0)
+        self.shared = Int.within(emit, emit("mov.u32", SHARED_MEMORY), 0, SHARED_ADDRESSES, SHARED_ALIGNMENT)
+        self.error_word = emit("ld.param.b64", "error")  # Named once the other parameters are counted.
+
+    def lower(self, ops: Iterable[Operation]) -> None:
+        for op in ops:
+            self.emit.location = op.location
+            self.rules.get(type(op), self.rules[Operation])(self, op)
+            self._lowered.add(op)
+
+    def lower_block(self, block: Block) -> Sequence[SSAValue]:
+        """Lower a region's block, and return the operands of its terminator."""
+        ops = list(block.ops)
+        terminator = ops.pop() if ops and ops[-1].has_trait(IsTerminator) else None
+        self.lower(ops)
+        self.settle()
+        return terminator.operands if terminator else ()
+
+    # Values.
+
+    def number(self, value: int) -> Int:
+        return Int(self.emit, None, value)
+
+    def tile(self, value: SSAValue) -> Tile:
+        lowered = self.values[value]
+        assert isinstance(lowered, Tile)
+        return lowered
+
+    def view(self, value: SSAValue) -> View:
+        lowered = self.values[value]
+        assert isinstance(lowered, View)
+        return lowered
+
+    def place(self, value: SSAValue) -> Int:
+        lowered = self.values[value]
+        assert isinstance(lowered, Int)
+        return lowered
+
+    def integer(self, value: SSAValue) -> Int:
+        return as_int(self.tile(value)[0])
+
+    def predicate(self, value: SSAValue) -> Word:
+        return as_word(self.tile(value)[0])
+
+    def tile_address(self, value: SSAValue) -> Int:
+        return self.shared + self.place(value) * VECTOR_BYTES
+
+    def holding(self, value: SSAValue) -> Holding:
+        """This thread's part of a register tile or a scalar."""
+        shape, warps = tile.shape_of(value.type), -(-self.threads.count // LANES)
+        return Holding(self.threads, tile.layout_of(value) if shape else replicated((), warps), shape)
+
+    def define(self, value: SSAValue, elements: Sequence[Element]) -> None:
+        self.values[value] = Tile.of(tile.format_of(value.type), elements)
+
+    def defer(self, value: SSAValue, compute: Callable[[int], Element], inputs: Sequence[Tile] = ()) -> None:
+        """Define a tile by a rule for its elements, which reads `inputs`. A scalar is computed at once."""
+        if not isinstance(value.type, tile.RegType):
+            return self.define(value, [compute(0)])
+        emit, location = self.emit, self.emit.location
+
+        def located(index: int) -> Element:
+            outer, emit.location = emit.location, location
+            element = compute(index)
+            emit.location = outer
+            return element
+
+        depth = 1 + max((x.depth for x in inputs), default=0)
+        lazy = Tile(tile.format_of(value.type), tile.layout_of(value).elements, located, depth)
+        self.values[value] = lazy
+        self._pending.append((value, lazy))
+        if depth > _MAX_DEPTH:
+            lazy.settle(emit, 0, len(lazy))
+
+    def settle(self) -> None:
+        """Compute every deferred tile that a later op needs.
+
+        This must precede a region, since what is first computed inside one is unknown after it, and
+        the ops of the tensor cores and barriers, around which the schedule has placed the arithmetic.
+        """
+        needed = [
+            x for value, x in self._pending if any(u.operation not in self._lowered for u in value.uses)
+        ]
+        self._pending = []
+        for start in range(0, max(map(len, needed), default=0), _SETTLED_TOGETHER):
+            for lazy in needed:
+                lazy.settle(self.emit, start, start + _SETTLED_TOGETHER)
+
+    # Resources.
+
+    def new_barriers(self, op: Operation, count: int) -> int:
+        """The first of `count` hardware barriers that nothing else uses."""
+        self._barriers += count
+        if self._barriers > HARDWARE_BARRIERS:
+            raise refuse(op, f"the roles and turns need over {HARDWARE_BARRIERS} barriers; use fewer roles")
+        return self._barriers - count
+
+    def error_code(self, op: Operation, text: str) -> int:
+        """What to store in the error word to report `text`."""
+        if (message := f"{where(op)}: {text}") not in self.messages:
+            self.messages.append(message)
+        return self.messages.index(message) + 1
+
+    def report(self, op: Operation, text: str, failed: Word) -> None:
+        if failed != 0:
+            self.emit.do("st.global.b32", self.error_word, 0, self.error_code(op, text), guard=failed)

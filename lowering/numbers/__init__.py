@@ -1,0 +1,1 @@
+"""What one thread does to one element: integer and floating-point arithmetic, and conversions."""

@@ -1,0 +1,80 @@
+"""Integer division. ptxas expands `div` in full even for a constant, so constants never reach it."""
+
+from .integers import INDEX, S64, U32, U64, Int, Kind, narrowest
+
+
+def divide(a: Int, b: Int | int, kind: Kind = INDEX, *, floor: bool = True) -> tuple[Int, Int]:
+    """The quotient, rounded down or else towards zero, and the remainder."""
+    b = a.like(b)
+    if a.least >= 0 and b.least >= 0:
+        return _divide_natural(a, b)
+    if floor and b.constant is not None and b.constant > 0:
+        return _floor_by_constant(a, b.constant, kind)
+    return _divide_signed(a, b, kind, floor)
+
+
+def _divide_natural(a: Int, b: Int) -> tuple[Int, Int]:
+    b = b.extreme("max", 1)  # Division by zero may give any value, but not one outside the known range.
+    if a.most < b.least:
+        return a.like(0), a
+    kind = U32 if U32.holds(0, max(a.most, b.most)) else U64
+    if b.constant is None:
+        word = a.emit(f"div.{kind.suffix}", a.word(kind.bits), b.word(kind.bits))
+        quotient = Int.within(a.emit, word, 0, a.most // b.least)
+    elif b.constant.bit_count() == 1:
+        return a.shift_right(b.constant.bit_length() - 1, kind), a.bitwise("and", b.constant - 1, kind)
+    else:
+        quotient = _multiply_by_reciprocal(a, b.constant, kind).knowing(0, a.most // b.constant)
+    remainder = a.add(quotient.multiply(b, kind), kind, sign=-1)
+    return quotient, remainder.knowing(0, min(a.most, b.most - 1))
+
+
+def _multiply_by_reciprocal(a: Int, divisor: int, kind: Kind) -> Int:
+    """Granlund and Montgomery's division: exact while the reciprocal's error, times `a`, stays under one."""
+    if a.constant is not None:
+        return a.like(a.constant // divisor)
+    length = divisor.bit_length()
+    for shift in range(length):
+        scale = 1 << kind.bits + shift
+        reciprocal = -(-scale // divisor)
+        if (reciprocal * divisor - scale) * a.most < scale:
+            return a.multiply_high(a.like(reciprocal), kind).shift_right(shift, kind)
+    # The reciprocal needs one bit more than a register has: add that bit's share separately.
+    reciprocal = -(-(1 << kind.bits + length) // divisor) - (1 << kind.bits)
+    high = a.multiply_high(a.like(reciprocal), kind)
+    return a.add(high, kind, sign=-1).shift_right(1, kind).add(high, kind).shift_right(length - 1, kind)
+
+
+def _floor_by_constant(a: Int, divisor: int, kind: Kind) -> tuple[Int, Int]:
+    if divisor.bit_count() == 1:
+        return a.shift_right(divisor.bit_length() - 1, kind), a.bitwise("and", divisor - 1, kind)
+    # For a negative a, ~a is natural and a // d == ~(~a // d).
+    kind = narrowest(min(a.least, -divisor), max(a.most, divisor)) or S64
+    sign = a.shift_right(kind.bits - 1, kind)
+    natural = a.bitwise("xor", sign, kind).knowing(0, max(a.most, ~a.least))
+    quotient = _divide_natural(natural, a.like(divisor))[0].bitwise("xor", sign, kind)
+    remainder = a.add(quotient.multiply(divisor, kind), kind, sign=-1)
+    return quotient.knowing(a.least // divisor, a.most // divisor), remainder.knowing(0, divisor - 1)
+
+
+def magnitude(a: Int) -> Int:
+    """The absolute value, exactly: that of the most negative number needs an unsigned register."""
+    if a.least >= 0 or a.constant is not None:
+        return a if a.least >= 0 else a.like(-a.offset)
+    bits = (narrowest(a.least, a.most) or S64).bits
+    return Int.within(a.emit, a.emit(f"abs.s{bits}", a.word(bits)), max(0, -a.most), max(a.most, -a.least))
+
+
+def _divide_signed(a: Int, b: Int, kind: Kind, floor: bool) -> tuple[Int, Int]:
+    emit, zero = a.emit, a.like(0)
+    quotient, remainder = (x.cast(kind) for x in _divide_natural(magnitude(a), magnitude(b)))
+    a_negative, b_negative = a.compare("lt", 0), b.compare("lt", 0)
+    opposite = emit.select(a_negative, emit.negate(b_negative), b_negative, 1)
+    quotient = zero.add(quotient, kind, sign=-1).select(opposite, quotient)
+    remainder = zero.add(remainder, kind, sign=-1).select(a_negative, remainder)
+    if not floor:
+        return quotient, remainder
+    overshot = emit.both(opposite, remainder.compare("ne", 0))
+    return quotient.add(-1, kind).select(overshot, quotient), remainder.add(b, kind).select(
+        overshot, remainder
+    )

@@ -1,0 +1,220 @@
+"""How an element of each format is held, in a register and in memory.
+
+| Format | Element |
+| --- | --- |
+| integers | an `Int` |
+| bool | a predicate |
+| f32, f64 | a register or literal of its bits |
+| f16, bf16, fp8 | the f32 that equals it; or one of the three promises below |
+
+Narrow floats are kept as promises until it is known how they are needed. If two neighbours are then
+packed into one register, loaded pairs pass through untouched, two results are rounded by one `cvt`, and
+16-bit arithmetic works on both halves at once.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from xdsl.ir import SSAValue
+
+from ...dialects.ptx.instruction_op import bits_float
+from ...hardware.formats import Format
+from ..emitter import Emitter, Word
+from .integers import Int, Kind
+from .reals import Real, literal
+
+PAIR_TYPES = {"f16": "f16x2", "bf16": "bf16x2", "f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
+"""PTX's name for two neighbours of each narrow format."""
+
+# `prmt` selectors: each hexadecimal digit picks a byte of the result from the eight of its two sources.
+_JOIN_BYTES, _JOIN_HALVES = 0x0040, 0x5410
+
+
+class Field(NamedTuple):
+    """The bits of element number `position` of a packed register."""
+
+    word: Word
+    position: int
+
+
+class Rounded(NamedTuple):
+    """An f32 that is still to be rounded."""
+
+    value: Word
+
+
+class Pairable(NamedTuple):
+    """The result of an instruction that also exists for two 16-bit floats in one register."""
+
+    opcode: str
+    left: "Element"
+    right: "Element"
+    size: int
+    """How many such promises keeping this one takes, itself included."""
+
+
+Element: TypeAlias = Int | Word | Field | Rounded | Pairable
+
+
+def is_narrow(format: Format) -> bool:
+    return format.name in PAIR_TYPES
+
+
+def kind_of(format: Format) -> Kind:
+    return Kind(8 * format.bytes, format.kind == "signed")
+
+
+def as_int(element: Element) -> Int:
+    assert isinstance(element, Int)
+    return element
+
+
+def as_word(element: Element) -> Word:
+    assert not isinstance(element, Int | tuple)
+    return element
+
+
+def constant(emit: Emitter, value: float, format: Format) -> Element:
+    """A number that the format can represent."""
+    if format.is_float:
+        return literal(value, 64 if format.bytes == 8 else 32)
+    return int(value != 0) if format.kind == "bool" else Int.of(emit, int(value), kind_of(format))
+
+
+def as_real(emit: Emitter, element: Element, format: Format) -> Real:
+    """The value of a float: an f64 as it is, and anything else as an f32."""
+    match element:
+        case Pairable(opcode, left, right, _):
+            result = as_real(emit, left, format).apply(opcode, as_real(emit, right, format)).word
+            return as_real(emit, Rounded(result) if opcode.endswith(".rn") else result, format)
+        case Rounded(value) if format.name == "bf16":
+            word = emit("cvt.rn.bf16x2.f32", value, 0)  # The high half of a register is that of an f32.
+        case Rounded():
+            return as_real(emit, Field(_pack_floats(emit, [element], format), 0), format)
+        case Field(word, position) if format.name == "bf16":
+            word = emit("and.b32", word, 0xFFFF0000) if position else emit("shl.b32", word, 16)
+        case Field(word, position):
+            if format.bytes == 1:
+                pair = emit.many("mov.b32", 2, word)[position // 2]
+                word = emit(f"cvt.rn.f16x2.{PAIR_TYPES[format.name]}", pair)
+            word = emit("cvt.f32.f16", emit.many("mov.b32", 2, word)[position % 2])
+        case _:
+            word = as_word(element)
+    return Real(emit, word, 64 if format.bytes == 8 else 32)
+
+
+def _literal_bits(word: int, format: Format) -> int:
+    """The encoding of an f32 literal that a narrow format holds exactly. Each is a cut of f32 or of f16."""
+    value = bits_float(word, "f")
+    if math.isnan(value) or (math.isinf(value) and format.name == "f8E4M3FN"):
+        return (1 << 8 * format.bytes - 1) - 1
+    if format.name == "bf16":
+        return word >> 16
+    if format.name == "f8E4M3FN":  # Its exponent has one bit less than f16's, and a bias lower by 8.
+        (half,) = struct.unpack("<H", struct.pack("<e", value * 2.0**-8))
+        return half >> 8 & 0x80 | half >> 7 & 0x7F
+    (half,) = struct.unpack("<H", struct.pack("<e", value))
+    return half >> 8 * (2 - format.bytes)
+
+
+def _pack_floats(emit: Emitter, elements: Sequence[Element], format: Format) -> Word:
+    """One register of narrow floats. Where they do not fill it, its upper bits mean nothing."""
+    first, size = elements[0], format.bytes
+    if all(isinstance(x, int) for x in elements):
+        return sum(_literal_bits(x, format) << 8 * size * i for i, x in enumerate(elements))  # pyright: ignore
+    if fields := [x for x in elements if isinstance(x, Field)]:
+        if len(fields) == len(elements) and len({x.word for x in fields}) <= 2:
+            return _pick_fields(emit, fields, size)
+        if size == 1:  # Going through f32 would saturate an infinity.
+            return _join(emit, [_pack_floats(emit, [x], format) for x in elements], size)
+    if (
+        isinstance(first, Pairable)
+        and isinstance(last := elements[-1], Pairable)
+        and first.opcode == last.opcode
+    ):
+        sides = (
+            _pack_floats(emit, side, format) for side in ([first.left, last.left], [first.right, last.right])
+        )
+        return emit(f"{first.opcode}.{PAIR_TYPES[format.name]}", *sides)
+    values = [x.value if isinstance(x, Rounded) else as_real(emit, x, format).word for x in elements]
+    values += [0] * (len(values) % 2)
+    opcode = f"cvt.rn{'.satfinite' if size == 1 else ''}.{PAIR_TYPES[format.name]}.f32"
+    pairs = [emit(opcode, high, low) for low, high in zip(values[::2], values[1::2])]
+    return pairs[0] if size == 2 else emit("mov.b32", pairs[0], pairs[-1])
+
+
+def _pick_fields(emit: Emitter, fields: Sequence[Field], size: int) -> Word:
+    """Gather fields of at most two registers into one."""
+    words = list(dict.fromkeys(field.word for field in fields))
+    picks = [
+        4 * words.index(word) + size * position + byte for word, position in fields for byte in range(size)
+    ]
+    if picks == list(range(len(picks))):
+        return words[0]
+    return emit("prmt.b32", words[0], words[-1], sum(pick << 4 * i for i, pick in enumerate(picks)))
+
+
+def _join(emit: Emitter, words: Sequence[Word], size: int) -> Word:
+    """One register from the low `size` bytes of several."""
+    if len(words) == 1:
+        return words[0]
+    if all(isinstance(word, int) for word in words):
+        return sum(word % 256**size << 8 * size * i for i, word in enumerate(words))  # pyright: ignore
+    selector = _JOIN_BYTES if size == 1 else _JOIN_HALVES
+    pairs = [words[i : i + 2] for i in range(0, len(words), 2)]
+    return _join(emit, [emit("prmt.b32", x[0], x[-1], selector) for x in pairs], 2)
+
+
+def pack(emit: Emitter, elements: Sequence[Element], format: Format) -> list[Word]:
+    """The 32-bit words that hold these elements in memory. Bits past the last element mean nothing."""
+    if format.bytes == 8:
+        longs = [x.word(64) if isinstance(x, Int) else as_word(x) for x in elements]
+        halves = (
+            (x % 2**32, x % 2**64 >> 32) if isinstance(x, int) else emit.many("mov.b64", 2, x) for x in longs
+        )
+        return [half for pair in halves for half in pair]
+    count = 4 // format.bytes
+    groups = [elements[i : i + count] for i in range(0, len(elements), count)]
+    if is_narrow(format):
+        return [_pack_floats(emit, group, format) for group in groups]
+
+    def low_bits(x: Element) -> Word:
+        if format.kind == "bool":
+            return emit.select(as_word(x), 1, 0, 32)
+        return x.word(32) if isinstance(x, Int) else as_word(x)
+
+    return [_join(emit, [low_bits(x) for x in group], format.bytes) for group in groups]
+
+
+def unpack(emit: Emitter, words: Sequence[Word], index: int, format: Format) -> Element:
+    """Element number `index` of the words that `pack` gives."""
+    if format.bytes == 8:
+        word = emit("mov.b64", *words[2 * index : 2 * index + 2])
+        return word if format.is_float else Int.of(emit, word, kind_of(format))
+    place, position = divmod(index, 4 // format.bytes)
+    word, kind = words[place], kind_of(format)
+    if format.is_float:
+        return Field(word, position) if is_narrow(format) else word
+    if format.kind == "bool":
+        return emit("setp.ne.s32", emit("and.b32", word, 0xFF << 8 * position), 0)
+    if format.bytes < 4:
+        word = emit(f"bfe.{kind.suffix}", word, kind.bits * position, kind.bits)
+    return Int.of(emit, word, kind)
+
+
+def to_registers(emit: Emitter, elements: Sequence[Element], format: Format) -> list[SSAValue]:
+    """The registers in which control flow carries these elements: one each, but narrow floats are packed."""
+    if is_narrow(format):
+        return [emit.register(word, 32) for word in pack(emit, elements, format)]
+    bits = 1 if format.kind == "bool" else max(32, 8 * format.bytes)
+    return [emit.register(x.word(bits) if isinstance(x, Int) else as_word(x), bits) for x in elements]
+
+
+def from_registers(emit: Emitter, registers: Sequence[SSAValue], count: int, format: Format) -> list[Element]:
+    if is_narrow(format):
+        return [unpack(emit, registers, index, format) for index in range(count)]
+    if format.kind in ("signed", "unsigned"):
+        return [Int.of(emit, register, kind_of(format)) for register in registers]
+    return list(registers)

@@ -1,0 +1,215 @@
+"""The functions of `tile.elementwise`, applied to one element of each operand."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...dialects.ptx import InstructionOp
+from ...dialects.tile.functions import COMPARISONS
+from ...hardware.formats import Format
+from ..emitter import Emitter, Word
+from . import transcendental, trigonometry
+from .division import divide, magnitude
+from .elements import Element, Field, Pairable, Rounded, as_int, as_real, as_word, is_narrow, kind_of, pack
+from .integers import Int, Kind
+from .reals import Real
+
+_ROUNDINGS = {"floor": "rmi", "ceil": "rpi", "trunc": "rzi", "round": "rni"}
+_EXTREMES = {"min": "min.NaN", "max": "max.NaN", "minnum": "min", "maxnum": "max"}
+_PAIRABLE = {"add": "add.rn", "sub": "sub.rn", "mul": "mul.rn", **_EXTREMES}
+_NEVER_ROUNDED = {"neg", "abs", "rem", *_ROUNDINGS, *_EXTREMES}
+
+Routine = Callable[..., Real]
+_QUICK: dict[str, Routine] = {
+    "exp": transcendental.quick_exp,
+    "exp2": transcendental.quick_exp2,
+    "tanh": transcendental.quick_tanh,
+    "erf": transcendental.quick_erf,
+    "rsqrt": lambda x: x.apply("rsqrt.approx"),
+    "log": transcendental.log,
+    "log2": transcendental.log2,
+    "log1p": transcendental.log1p,
+}
+"""f32 routines that use the hardware's approximations."""
+_IN_F64: dict[str, Routine] = {
+    **{name: getattr(transcendental, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
+    "tanh": transcendental.tanh,
+    "erf": transcendental.erf,
+    "pow": transcendental.power,
+    "rsqrt": lambda x: x.apply("sqrt.rn").apply("rcp.rn"),
+}
+_IN_PLACE: dict[str, Routine] = {
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "rem": trigonometry.remainder,
+    "sqrt": lambda x: x.apply("sqrt.rn"),
+    "fma": Real.fma,
+}
+
+_MAX_PROMISES = 16  # Promises are walked as a tree, which shared operands would make exponential.
+_MAX_MULTIPLIED_POWER = 4  # Up to this, repeated products stay within two units in the last place.
+_SAFE_DIVISORS = (2.0**-100, 2.0**100)  # Their reciprocals, and their sums with anything, are not subnormal.
+
+
+@dataclass(frozen=True)
+class Function:
+    """One function on one format. Calling it emits the instructions for one element."""
+
+    emit: Emitter
+    name: str
+    format: Format
+    """That of the operands."""
+    exact: bool = False
+    on_tiles: bool = False
+    """Whether the function will be applied to many elements."""
+    shared_divisor: bool = False
+    """Whether many of them have the same last operand."""
+
+    def __call__(self, *arguments: Element) -> Element:
+        if self.name == "select":
+            return self._select(as_word(arguments[0]), *arguments[1:])
+        if self.format.is_float:
+            return self._on_floats(arguments)
+        if self.format.kind == "bool":
+            return _on_bools(self.emit, self.name, *map(as_word, arguments))
+        a, b = as_int(arguments[0]), as_int(arguments[-1])
+        if self.name in COMPARISONS:
+            return a.compare(self.name, b, among_many=self.on_tiles)
+        return _on_integers(self.name, a, b, kind_of(self.format))
+
+    def _select(self, condition: Word, a: Element, b: Element) -> Element:
+        emit, format = self.emit, self.format
+        if isinstance(condition, int):
+            return a if condition else b
+        if isinstance(a, Int):
+            return a.select(condition, as_int(b))
+        if format.kind == "bool":
+            return emit.select(condition, as_word(a), as_word(b), 1)
+        if format.bytes == 1:  # Going through f32 would saturate an infinity.
+            return Field(
+                emit.select(condition, *pack(emit, [a], format), *pack(emit, [b], format), bits=32), 0
+            )
+        if isinstance(a, Rounded | int) and isinstance(b, Rounded | int) and is_narrow(format):
+            first, second = (x.value if isinstance(x, Rounded) else x for x in (a, b))
+            return Rounded(emit.select(condition, first, second, 32))
+        return as_real(emit, b, format).unless(condition, as_real(emit, a, format)).word
+
+    def _on_floats(self, arguments: Sequence[Element]) -> Element:
+        name, format = self.name, self.format
+        if format.bytes == 2 and name in _PAIRABLE and self.on_tiles:
+            size = 1 + sum(x.size for x in arguments if isinstance(x, Pairable))
+            if size <= _MAX_PROMISES:
+                return Pairable(_PAIRABLE[name], arguments[0], arguments[1], size)
+        x, *others = (as_real(self.emit, argument, format) for argument in arguments)
+        if name in COMPARISONS:
+            return x.test("neu" if name == "ne" else name, others[0])
+        result = self._on_reals(x, others).word
+        return Rounded(result) if is_narrow(format) and name not in _NEVER_ROUNDED else result
+
+    def _on_reals(self, x: Real, others: Sequence[Real]) -> Real:
+        name = self.name
+        if name in ("add", "sub", "mul", "neg", "abs"):
+            return x.apply(name, *others)  # With no rounding named, ptxas may fuse these.
+        if name in _ROUNDINGS:
+            return x.rounded(_ROUNDINGS[name])
+        if name in _EXTREMES:
+            if x.bits == 64 and name in ("min", "max"):
+                return x.apply(name, *others).unless(x.test("nan", *others), math.nan)
+            return x.apply(_EXTREMES[name], *others)
+        if name == "div":
+            return self._divide(x, *others)
+        if name in ("floordiv", "mod"):
+            return _python_division(x, *others)[name == "mod"]
+        if name == "pow" and (power := _small_power(x, others[0].constant)):
+            return power
+        if name in _IN_PLACE:
+            return _IN_PLACE[name](x, *others)
+        if name in _QUICK and x.bits == 32 and not self.exact:
+            return _QUICK[name](x)
+        return _IN_F64[name](x.resized(64), *(y.resized(64) for y in others)).resized(x.bits)
+
+    def _divide(self, x: Real, y: Real) -> Real:
+        quick, known = x.bits == 32 and self.on_tiles and not self.exact, y.constant
+        if known is not None and _is_safe(known) and (quick or abs(math.frexp(known)[0]) == 0.5):
+            return x.apply("mul", 1 / known)
+        if not quick:
+            return x / y
+        if self.shared_divisor:
+            return x.apply("mul", y.apply("rcp.approx"))
+        return x.apply("mul", y.apply("rcp.approx.ftz")) if _is_shifted(y) else x.apply("div.full", y)
+
+
+def _is_safe(divisor: float) -> bool:
+    return _SAFE_DIVISORS[0] <= abs(divisor) <= _SAFE_DIVISORS[1]
+
+
+def _is_shifted(y: Real) -> bool:
+    """Whether y is a sum with a constant, like a sigmoid's 1 + exp(-x), and so cannot be subnormal."""
+    op = None if isinstance(y.word, int) else y.word.owner
+    if not isinstance(op, InstructionOp) or op.opcode != "add.f32":
+        return False
+    return any(isinstance(x, int) and _is_safe(y.holding(x).constant or 0) for x in op.parts()[1])
+
+
+def _small_power(x: Real, exponent: float | None) -> Real | None:
+    if exponent is None or exponent not in range(1, _MAX_MULTIPLIED_POWER + 1):
+        return None
+    power = x
+    for _ in range(1, int(exponent)):
+        power = power * x
+    return power
+
+
+def _python_division(x: Real, y: Real) -> tuple[Real, Real]:
+    """`divmod` of floats, step for step as Python and NumPy compute it."""
+    emit, rest = x.emit, trigonometry.remainder(x, y)
+    opposite = emit.select(y.test("lt", 0.0), rest.test("gt", 0.0), rest.test("lt", 0.0), 1)
+    quotient = (x - rest) / y
+    quotient = quotient.unless(opposite, quotient - 1)
+    whole = quotient.rounded("rmi")
+    whole = whole.unless((quotient - whole).test("gt", 0.5), whole + 1)
+    whole = whole.unless(quotient.test("eq", 0.0), x.like(0.0).with_sign_of(x / y))
+    return whole.unless(y.test("eq", 0.0), x / y), rest.unless(opposite, rest + y).with_sign_of(y)
+
+
+def _on_integers(name: str, a: Int, b: Int, kind: Kind) -> Int:
+    match name:
+        case "add" | "sub":
+            return a.add(b, kind, sign=1 if name == "add" else -1)
+        case "neg" | "not":
+            return a.like(0 if name == "neg" else kind.wrap(-1)).add(a, kind, sign=-1)
+        case "abs":
+            return magnitude(a).cast(kind)
+        case "mul":
+            return a.multiply(b, kind)
+        case "mulhi":
+            return a.multiply_high(b, kind)
+        case "div" | "rem" | "floordiv" | "mod":
+            return divide(a, b, kind, floor=name in ("floordiv", "mod"))[name in ("rem", "mod")]
+        case "min" | "max":
+            return a.extreme(name, b)
+        case "shl":
+            return a.shift_left(b, kind)
+        case "shr":
+            return a.shift_right(b, kind)
+        case _:
+            return a.bitwise(name, b, kind)
+
+
+def _on_bools(emit: Emitter, name: str, a: Word, b: Word = 0) -> Word:
+    match name:
+        case "not":
+            return emit.negate(a)
+        case "and" | "min":
+            return emit.both(a, b)
+        case "or" | "max":
+            return emit.either(a, b)
+        case "xor" | "ne":
+            return emit("xor.pred", a, b)
+        case "eq":
+            return emit.negate(emit("xor.pred", a, b))
+        case "lt" | "le":
+            return (emit.both if name == "lt" else emit.either)(emit.negate(a), b)
+        case _:
+            return (emit.both if name == "gt" else emit.either)(a, emit.negate(b))

@@ -1,0 +1,184 @@
+"""Exponentials, logarithms, `tanh`, `erf` and powers, with no library to call.
+
+The f64 routines reduce their argument and sum a Taylor series; each is good to a few units in the last
+place. The `quick_` routines are for f32 and build on the hardware's `ex2.approx`. Where that is forbidden
+or no such routine exists, f32 is computed in f64 and rounded.
+"""
+
+import math
+
+from .reals import Real
+
+LN2 = math.log(2)
+LN2_REST = 2.3190468138462996e-17  # ln 2 - LN2
+LOG2_E = 1 / LN2
+
+_EXP_LIMIT = 750.0  # Beyond this, exp is 0 or infinite in f64.
+_EXPM1_SERIES = [1 / math.factorial(n) for n in range(2, 15)]  # (exp(r) - 1 - r) / r^2, for |r| <= ln 2 / 2.
+_ATANH_SERIES = [2 / n for n in range(3, 25, 2)]  # (2 atanh(s) - 2s) / s^3, in s^2 <= 0.03.
+_ATANH_TERMS_F32 = 4
+_ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(18)]
+
+# Weighted minimax fits, constant term first.
+# erfc(x) exp(x^2) in x - 3.5, for 1 <= x <= 6: erf is off by at most 2e-17.
+_ERFC_SCALED = (
+    0.1552936556072001, -0.04132357783588406, 0.010661133312492639, -0.0026730738362081663,
+    0.0006526868239598237, -0.00015547190937241698, 3.6173132342655166e-05, -8.244228957938459e-06,
+    1.8459472916653106e-06, -3.803033543503616e-07, 1.0133676964233854e-07, -2.113334798488882e-08,
+    -9.17811469392403e-09, -1.0249154565748229e-08, -2.0066695336804126e-09, 1.3469811080736506e-09,
+    1.3913279878637539e-09, 5.748140361127855e-10, 1.3735317513572542e-10, 1.8427525694857684e-11,
+    1.129161226964584e-12,
+)  # fmt: skip
+# erf(x) / x in x^2 for x < 0.75, and log2(erfc(x)) from there on, falling for ever: both off by 7e-8.
+_QUICK_ERF_BORDER = 0.75
+_QUICK_ERF = (1.12837911, -0.376119286, 0.112737328, -0.0263601746, 0.00415875996)
+_QUICK_ERFC = (-0.00139680679, -1.62108183, -0.931452572, -0.136765063, 0.0243376922, -0.00205842615)
+# tanh(x) / x in x^2 for x < 0.55: off by 4e-8.
+_QUICK_TANH_BORDER = 0.55
+_QUICK_TANH = (1.0, -0.333329558, 0.133209318, -0.0526835956, 0.0164578483)
+
+
+def quick_exp2(x: Real) -> Real:
+    return x.apply("ex2.approx.ftz")
+
+
+def quick_exp(x: Real) -> Real:
+    return quick_exp2(x * LOG2_E)
+
+
+def quick_tanh(x: Real) -> Real:
+    large = (quick_exp2(x * (2 * LOG2_E)) + 1).apply("rcp.approx.ftz").fma(-2.0, 1.0)
+    return large.unless(abs(x).test("lt", _QUICK_TANH_BORDER), x * (x * x).polynomial(_QUICK_TANH))
+
+
+def quick_erf(x: Real) -> Real:
+    large = (1 - quick_exp2(abs(x).polynomial(_QUICK_ERFC))).with_sign_of(x)
+    return large.unless(abs(x).test("lt", _QUICK_ERF_BORDER), x * (x * x).polynomial(_QUICK_ERF))
+
+
+def _clamped(x: Real, low: float, high: float) -> Real:
+    """Unlike `min` and `max`, this keeps a NaN."""
+    return x.unless(x.test("lt", low), low).unless(x.test("gt", high), high)
+
+
+def _power_of_two(k: Real) -> Real:
+    """2^k for a whole k within f64's normal exponents. Adding 2^52 leaves k + 1023 in the low bits."""
+    return k.holding(k.emit("shl.b64", (k + (2.0**52 + 1023)).word, 52))
+
+
+def _small_expm1(r: Real) -> Real:
+    return (r * r).fma(r.polynomial(_EXPM1_SERIES), r)
+
+
+def _scaled_exp(k: Real, r: Real) -> Real:
+    """2^k exp(r). Scaling in two steps reaches subnormals and infinity."""
+    half = (k * 0.5).rounded("rmi")
+    return (_small_expm1(r) + 1) * _power_of_two(half) * _power_of_two(k - half)
+
+
+def _split_ln2(x: Real) -> tuple[Real, Real]:
+    """k and r such that x = k ln 2 + r."""
+    k = (x * LOG2_E).rounded("rni")
+    return k, k.fma(-LN2_REST, k.fma(-LN2, x))
+
+
+def exp(x: Real) -> Real:
+    return _scaled_exp(*_split_ln2(_clamped(x, -_EXP_LIMIT, _EXP_LIMIT)))
+
+
+def exp2(x: Real) -> Real:
+    x = _clamped(x, -_EXP_LIMIT * LOG2_E, _EXP_LIMIT * LOG2_E)
+    k = x.rounded("rni")
+    return _scaled_exp(k, (x - k) * LN2)
+
+
+def expm1(x: Real) -> Real:
+    k, r = _split_ln2(_clamped(x, -40.0, 710.0))  # Beyond these the result is -1 or infinite.
+    half_scale = _power_of_two(k - 1)  # 2^k itself would overflow a little too early.
+    return (_small_expm1(r).fma(half_scale, half_scale - 0.5) * 2).unless(abs(x).test("lt", 2.0**-54), x)
+
+
+def tanh(x: Real) -> Real:
+    grown = expm1(_clamped(abs(x), 0.0, 20.0) * 2)  # tanh(20) rounds to 1.
+    return (grown / (grown + 2)).with_sign_of(x)
+
+
+def erf(x: Real) -> Real:
+    size = _clamped(abs(x), 0.0, 6.0)  # erf(6) rounds to 1.
+    large = exp(-(size * size)).fma(-(size - 3.5).polynomial(_ERFC_SCALED), 1.0).with_sign_of(x)
+    return large.unless(size.test("lt", 1.0), x * (x * x).polynomial(_ERF_SERIES))
+
+
+def _split_exponent(x: Real) -> tuple[Real, Real]:
+    """k and m such that x = 2^k m, with m between 1/sqrt(2) and sqrt(2), for a positive, finite x."""
+    emit, bits = x.emit, x.bits
+    fraction_bits, least_exponent = (23, -126) if bits == 32 else (52, -1022)
+    subnormal = x.test("lt", 2.0**least_exponent)
+    word = x.unless(subnormal, x * 2.0**fraction_bits).word
+    k = emit(f"shr.s{bits}", emit(f"sub.s{bits}", word, x.like(math.sqrt(0.5)).word), fraction_bits)
+    m = emit(f"sub.s{bits}", word, emit(f"shl.b{bits}", k, fraction_bits))
+    exponent = x.holding(emit(f"cvt.rn.f{bits}.s{bits}", k))
+    return exponent.unless(subnormal, exponent - fraction_bits), x.holding(m)
+
+
+def _log_near_one(m: Real) -> tuple[Real, Real]:
+    """log m = 2 atanh(s) with s = (m - 1) / (m + 1), as a leading part and a small rest."""
+    f = m - 1
+    reciprocal = (m + 1).apply("rcp.approx.ftz" if m.bits == 32 else "rcp.rn")
+    s = f * reciprocal
+    s_error = (-s).fma(f, s.fma(-2.0, f)) * reciprocal  # Takes out the reciprocal's error too.
+    series = (s * s).polynomial(_ATANH_SERIES[:_ATANH_TERMS_F32] if m.bits == 32 else _ATANH_SERIES)
+    return s * 2, (s * s * s).fma(series, s_error * 2)
+
+
+def _at_edges(result: Real, x: Real) -> Real:
+    """A logarithm of x, where x is not positive and finite."""
+    result = x.unless(x.test("lt", math.inf), result)
+    return result.unless(x.test("lt", 0.0), math.nan).unless(x.test("eq", 0.0), -math.inf)
+
+
+def log(x: Real) -> Real:
+    k, m = _split_exponent(x)
+    leading, rest = _log_near_one(m)
+    return _at_edges(k.fma(LN2, leading + rest), x)
+
+
+def log2(x: Real) -> Real:
+    k, m = _split_exponent(x)
+    leading, rest = _log_near_one(m)
+    return _at_edges((leading + rest).fma(LOG2_E, k), x)
+
+
+def log1p(x: Real) -> Real:
+    whole = x + 1
+    lost = (x - (whole - 1)) / whole  # What the sum rounded away, to first order.
+    finite = x.emit.both(whole.test("gt", 0.0), whole.test("lt", math.inf))
+    return (log(whole) + x.like(0.0).unless(finite, lost)).unless(whole.test("eq", 1.0), x)
+
+
+def _sum_exactly(a: Real, b: Real) -> tuple[Real, Real]:
+    """a + b and its rounding error, if a is zero or the larger."""
+    total = a + b
+    return total, (a - total) + b
+
+
+def power(x: Real, y: Real) -> Real:
+    """C's `pow` in f64. An error in log x is multiplied by y, so the logarithm is kept in two parts."""
+    emit, size = x.emit, abs(x)
+    k, m = _split_exponent(size)
+    leading, rest = _log_near_one(m)
+    scaled = k * LN2
+    high, low = _sum_exactly(scaled, leading)
+    high, low = _sum_exactly(high, low + (k.fma(LN2_REST, k.fma(LN2, -scaled)) + rest))
+    high = _at_edges(high, size)
+    product = y * high
+    correction = y.like(0.0).unless(abs(product).test("lt", _EXP_LIMIT), y.fma(low, y.fma(high, -product)))
+    k, r = _split_ln2(_clamped(product, -_EXP_LIMIT, _EXP_LIMIT))
+    result = _scaled_exp(k, r + correction)
+
+    whole = y.rounded("rzi").test("eq", y)
+    odd = emit.both(whole, (y * 0.5).rounded("rzi").test("neu", y * 0.5))
+    result = result.unless(emit.both(size.test("eq", 1.0), whole), 1.0)
+    result = result.unless(odd, result.with_sign_of(x))
+    no_root = emit.both(x.test("lt", 0.0), x.test("gt", -math.inf), emit.negate(whole))
+    return result.unless(no_root, math.nan).unless(emit.either(y.test("eq", 0.0), x.test("eq", 1.0)), 1.0)

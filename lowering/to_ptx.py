@@ -1,0 +1,151 @@
+"""From the `async` level to `ptx`: each `host.launch` becomes a `ptx.kernel` and a `ptx.launch`.
+
+One forward walk turns ops on whole tiles into the instructions of one thread, folding and reusing values
+as it goes, so that no pass has to visit the thousands of `ptx` ops afterwards. It decides nothing that
+the `async` level can state: it allocates no memory and inserts no barrier. All else is read off layouts.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count, takewhile
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+from xdsl.traits import SymbolTable
+
+from ..dialects import async_copy, host, mbarrier, ptx, tile, warp
+from ..dialects.builder import Builder
+from ..dialects.definition import number_or
+from ..dialects.levels import architecture_of, is_exact
+from ..dialects.location import refuse
+from ..hardware.architectures import LANES
+from .kernel import barriers, compute, control, copies, indexed, reports, shared, tensor_cores, windows
+from .kernel.parameters import Parameters, captured_by
+from .kernel.walk import Rules, Walk
+
+RULES: Rules = {
+    op: rule
+    for family in (compute, control, windows, indexed, shared, copies, barriers, tensor_cores, reports)
+    for op, rule in family.RULES.items()
+}
+
+_GLOBAL_ACCESSES = (tile.WindowOp, tile.IndexedOp, async_copy.BoxOp, tile.AssertOp, tile.PrintOp, warp.RoleOp)
+
+
+@dataclass(frozen=True)
+class AsyncToPtx(ModulePass):
+    """Outline each launch as a kernel of PTX instructions. Kernels that come out the same are kept once.
+
+    With `watchdog`, a wait on an mbarrier that lasts about two seconds stops the kernel with an error.
+    """
+
+    name = "async-to-ptx"
+
+    watchdog: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for grid in op.walk():
+            if isinstance(grid, tile.GridOp):
+                raise refuse(grid, "tile.grid has no warps or layouts yet; run lower-to-async first")
+        kernels: list[ptx.KernelOp] = []
+        for launch in [launch for launch in op.walk() if isinstance(launch, host.LaunchOp)]:
+            builder, stem = Builder.before(launch), _stem(launch.label.data)
+            kernel, arguments = _lower_launch(launch, stem, builder, self.watchdog)
+            if (
+                twin := next((other for other in kernels if _same_but_for_name(other, kernel)), None)
+            ) is None:
+                kernel.sym_name = StringAttr(_unused_name(op, stem))
+                op.body.block.add_op(kernel)
+                kernels.append(twin := kernel)
+            builder.insert(ptx.LaunchOp(twin.kernel_name, launch.blocks, arguments))
+            Rewriter.erase_op(launch)
+
+
+def _stem(label: str) -> str:
+    """A PTX name that no instruction, keyword or symbol of the printer's has."""
+    return re.sub("[^A-Za-z0-9]+", "_", f"{label}_kernel").lstrip("_0123456789")
+
+
+def _unused_name(module: ModuleOp, stem: str) -> str:
+    names = (f"{stem}_{number}" if number else stem for number in count())
+    return next(name for name in names if SymbolTable.lookup_symbol(module, name) is None)
+
+
+def _same_but_for_name(first: ptx.KernelOp, second: ptx.KernelOp) -> bool:
+    same = first.properties | {"sym_name": second.sym_name} == second.properties
+    return same and first.body.is_structurally_equivalent(second.body)
+
+
+def _lower_launch(
+    launch: host.LaunchOp, name: str, builder: Builder, watchdog: bool
+) -> tuple[ptx.KernelOp, Sequence[SSAValue]]:
+    _check_layouts(launch)
+    walk = Walk(RULES, launch.warps.data, exact=is_exact(launch), watchdog=watchdog)
+    walk.emit.location = launch.location
+    parameters = Parameters(walk)
+    parameters.take_captured(launch)
+    for value in list(walk.values):
+        if isinstance(value.type, async_copy.MapType):
+            walk.emit.do("prefetch.tensormap", walk.place(value).word(64), guard=walk.threads.first())
+
+    # Set-up that touches no global memory may overlap the end of the kernel before this one.
+    ops = list(launch.body.block.ops)
+    set_up = list(takewhile(lambda op: not any(isinstance(x, _GLOBAL_ACCESSES) for x in op.walk()), ops))
+    walk.lower(set_up)
+    walk.emit.do("griddepcontrol.launch_dependents")
+    walk.emit.do("griddepcontrol.wait")
+    walk.lower(ops[len(set_up) :])
+
+    body = walk.emit.finish()
+    sizes, arguments = parameters.number(builder)
+    roles = [op for op in ops if isinstance(op, warp.RoleOp)]
+    buffers = _buffers(launch)
+    kernel = ptx.KernelOp(
+        name,
+        body,
+        parameters=sizes,
+        threads=launch.warps.data * LANES,
+        cluster=launch.cluster_size,
+        shared_bytes=_shared_bytes(launch, buffers),
+        # Budgets share out the registers of a whole processor, so ptxas must give the block all of them.
+        resident=1 if any(role.registers for role in roles) else None,
+        messages=walk.messages,
+        buffers=buffers,
+        roles=[ptx.Span(role.label.data, role.first_warp, role.warps.data) for role in roles],
+    )
+    kernel.location = launch.location
+    return kernel, arguments
+
+
+def _check_layouts(launch: host.LaunchOp) -> None:
+    for op in launch.body.walk():
+        for type in op.result_types:
+            if not isinstance(type, tile.RegType):
+                continue
+            if type.layout is None:
+                raise refuse(op, f"{type} has no layout; run lower-to-async first")
+            role = warp.role_of(op)
+            if isinstance(role, warp.RoleOp) and role.single:
+                raise refuse(op, "a `single` role holds no tile in registers; drop the word")
+            if type.layout.warps != role.warps.data:
+                raise refuse(
+                    op, f"this layout is for {type.layout.warps} warps, and {role.warps.data} run the op"
+                )
+        if isinstance(op, warp.RoleOp) and any(isinstance(x.type, tile.RegType) for x in captured_by(op)):
+            raise refuse(op, "a role cannot use a register tile from outside; send it through shared memory")
+
+
+def _buffers(launch: host.LaunchOp) -> list[ptx.Span]:
+    allocations = (op for op in launch.body.walk() if isinstance(op, tile.AllocOp | mbarrier.AllocOp))
+    return [ptx.Span(op.label.data, op.offset.data, op.bytes) for op in allocations if op.offset]
+
+
+def _shared_bytes(launch: host.LaunchOp, buffers: Sequence[ptx.Span]) -> int:
+    needed = max([number_or(launch.shared, 0), *(start + size for _, start, size in buffers)])
+    if needed > (limit := architecture_of(launch).shared_bytes):
+        raise refuse(launch, f"the kernel needs {needed} bytes of shared memory, and a block has {limit}")
+    return needed
