@@ -63,7 +63,8 @@ class Products:
         self._written[id(array)] = array
 
     def issue(self, op: mma.WgmmaOp, event: Event, result: np.ndarray) -> None:
-        role, sums, pinned = self._role, [result], {op.result: result}
+        role, sums = self._role, [result]
+        pinned: dict[SSAValue, np.ndarray] = {op.result: result}
         if not self._fenced:
             raise self._missing_fence(op, "a role's first product needs one, whatever its registers")
         if isinstance(op.left.type, tile.RegType):

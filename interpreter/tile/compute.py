@@ -10,6 +10,7 @@ from ...dialects import tile
 from ...dialects.builder import constant_of
 from ...dialects.definition import number_or
 from ...dialects.location import where
+from ...dialects.tile.functions import identity
 from ...errors import CheckError
 from .. import elements
 from ..elements import Values, dtype_of
@@ -90,7 +91,7 @@ def _reduce(op: tile.ReduceOp) -> Function:
     joins = np.arange(tile.shape_of(op.source.type)[axis]) // number_or(op.every, 1) % groups
     members = [np.flatnonzero(joins == group) for group in range(groups)]
     format = tile.format_of(op.result.type)
-    neutral = tile.functions.identity(name, format.kind, format.bytes)
+    neutral = identity(name, format.kind, format.bytes)
 
     def fold(source: np.ndarray, indices: np.ndarray) -> np.ndarray:
         if indices.size:
