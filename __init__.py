@@ -8,17 +8,48 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .errors import ArgumentError, CheckError, CompileError, DeadlockError, DeviceError, RaceError
+    from .frontend.compile import compile, load
+    from .frontend.graph_builder import TensorSpec, trace
+    from .frontend.language import *  # noqa: F403
+    from .frontend.program import Program
+    from .runtime.device import synchronize
 
 __version__ = "0.1.0"
 
 _HOMES = {
     ".errors": "ArgumentError CheckError CompileError DeadlockError DeviceError RaceError",
+    ".frontend.graph_builder": "TensorSpec trace",
+    ".frontend.compile": "compile load",
+    ".frontend.language": """
+        Const abs all any arange argmax argmin bf16 bool broadcast_to cdiv ceil clip concatenate cos cumprod
+        cumsum dot empty erf exp exp2 expand_dims expm1 f16 f32 f64 f8e4m3 f8e5m2 floor fma fmax fmin full
+        full_like grid i16 i32 i64 i8 isfinite isinf isnan kernel log log1p log2 max maximum mean min
+        minimum next_power_of_2 num_programs ones ones_like print prod program_id rand randint randn reshape
+        round rsqrt sigmoid sin sqrt stack static_range sum tan tanh transpose trunc u16 u32 u64 u8 where
+        zeros zeros_like
+    """,
+    ".frontend.program": "Program",
+    ".runtime.device": "synchronize",
 }
 _HOME = {name: home for home, names in _HOMES.items() for name in names.split()}
 
-__all__ = ["ArgumentError", "CheckError", "CompileError", "DeadlockError", "DeviceError", "RaceError"]
+__all__ = [
+    "ArgumentError",
+    "CheckError",
+    "CompileError",
+    "DeadlockError",
+    "DeviceError",
+    "Program",
+    "RaceError",
+    "TensorSpec",
+    "compile",
+    "load",
+    "synchronize",
+    "trace",
+]
 
 if not TYPE_CHECKING:
+    __all__ += _HOMES[".frontend.language"].split()
 
     def __getattr__(name: str) -> object:
         if name not in _HOME:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from xdsl.dialects import arith, scf, tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, IndexType, TensorType, i64
+from xdsl.dialects.builtin import DYNAMIC_INDEX, I64, DenseArrayBase, IndexType, TensorType, i64
 from xdsl.dialects.utils import DynamicIndexList, parse_assignment, parse_dynamic_index_list_without_types
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
@@ -170,11 +170,9 @@ class ForallOp(IRDLOperation):
     def expand(self) -> Replacement:
         ops: list[Operation] = []
 
-        def values(numbers: DenseArrayBase, dynamic: Sequence[SSAValue]) -> list[SSAValue]:
+        def values(numbers: DenseArrayBase[I64], dynamic: Sequence[SSAValue]) -> list[SSAValue]:
             rest = iter(dynamic)
-            found = [
-                next(rest) if n == DYNAMIC_INDEX else index_constant(int(n)) for n in numbers.get_values()
-            ]
+            found = [next(rest) if n == DYNAMIC_INDEX else index_constant(n) for n in numbers.get_values()]
             ops.extend(value for value in found if isinstance(value, Operation))
             return [SSAValue.get(value) for value in found]
 

@@ -76,7 +76,7 @@ class Machine:
 
 def _last_uses(block: Block) -> dict[Operation, list[SSAValue]]:
     """For each op in order, the block's results that are needed no more once it has run."""
-    last = {result: op for op in block.ops for result in op.results}
+    last: dict[SSAValue, Operation] = {result: op for op in block.ops for result in op.results}
     for op in block.ops:
         for nested in op.walk():
             last.update((operand, op) for operand in nested.operands if operand in last)

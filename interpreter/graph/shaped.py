@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import memref, tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, DenseIntOrFPElementsAttr, MemRefType
+from xdsl.dialects.builtin import DYNAMIC_INDEX, I64, DenseArrayBase, DenseIntOrFPElementsAttr, MemRefType
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import SymbolTable
 
@@ -25,7 +25,7 @@ def _merged(static: Sequence[Any], dynamic: Sequence[Any]) -> list[int]:
     return [int(next(rest) if number == DYNAMIC_INDEX else number) for number in static]
 
 
-def _mixed(machine: Machine, static: DenseArrayBase, dynamic: Sequence[SSAValue]) -> list[int]:
+def _mixed(machine: Machine, static: DenseArrayBase[I64], dynamic: Sequence[SSAValue]) -> list[int]:
     return _merged(static.get_values(), [machine.values[value] for value in dynamic])
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC
 from collections.abc import Sequence
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 from xdsl.dialects.builtin import I64, AnyFloat, DenseArrayBase, IntegerAttr, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
@@ -69,7 +69,7 @@ def _print_body(printer: Printer, body: Region) -> None:
     printer.print_region(body, print_entry_block_args=False)
 
 
-def _parse_axes(parser: Parser, keyword: str) -> DenseArrayBase:
+def _parse_axes(parser: Parser, keyword: str) -> DenseArrayBase[I64]:
     parser.parse_keyword(keyword)
     parser.parse_punctuation("=")
     return DenseArrayBase.from_list(
@@ -194,9 +194,7 @@ class Rearrangement(StructuredOp, ABC):
 
     @property
     def axes(self) -> tuple[int, ...]:
-        axes = self.properties[self.KEYWORD]
-        assert isinstance(axes, DenseArrayBase)
-        return tuple(int(axis) for axis in axes.get_values())
+        return cast(DenseArrayBase[I64], self.properties[self.KEYWORD]).get_values()
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

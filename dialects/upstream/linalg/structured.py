@@ -270,7 +270,7 @@ class GenericOp(StructuredOp):
         iterators = entries.get("iterator_types")
         if "indexing_maps" not in entries or not isinstance(iterators, ArrayAttr):
             parser.raise_error("expected `{indexing_maps = [...], iterator_types = [...]}`", start)
-        names = [getattr(iterator, "data", None) for iterator in iterators]
+        names = [str(getattr(iterator, "data", None)) for iterator in iterators]
         if not all(name in list(Iterator) for name in names):
             parser.raise_error('each iterator type must be "parallel" or "reduction"', start)
         entries["iterator_types"] = ArrayAttr(IteratorAttr(Iterator(name)) for name in names)

@@ -1,0 +1,147 @@
+"""The function being built, and the one op that does nearly all its work: a `linalg.generic`."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.dialects import arith, func, tensor
+from xdsl.dialects.builtin import DYNAMIC_INDEX, FileLineColLoc, IntAttr, ModuleOp, StringAttr, TensorType
+from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir.affine import AffineExpr, AffineMap
+from xdsl.rewriter import InsertPoint
+
+from ...dialects.builder import FOLDS, Builder, integer_of
+from ...dialects.upstream import constants, linalg
+from ...dialects.upstream.shapes import element_of
+from ...errors import CompileError
+from ..language.dtypes import as_dtype
+from ..language.trace import Mistake
+
+Size = int | SSAValue
+"""An extent: a number, or an `index` value if it is known only at run time."""
+Axes = Sequence[int | AffineExpr]
+"""How a loop nest indexes an operand: for each axis, a loop's number or an expression."""
+
+
+def caller() -> FileLineColLoc:
+    """The innermost line being run outside this package and NumPy."""
+    frame = sys._getframe()
+    ours = (str(__package__), "numpy.", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
+        frame = frame.f_back
+    column = list(frame.f_code.co_positions())[frame.f_lasti // 2][2] or 0
+    return FileLineColLoc(StringAttr(frame.f_code.co_filename), IntAttr(frame.f_lineno), IntAttr(column + 1))
+
+
+@contextmanager
+def refusals(graph: "Graph", action: str) -> Iterator[None]:
+    """Give the user's line to the ops built inside, and to the errors that NumPy would raise for arrays."""
+    place = graph.location = caller()
+    try:
+        if graph.finished:
+            raise ValueError("this tensor belongs to a trace that has ended; pass it in as an argument")
+        yield
+    except (TypeError, ValueError, IndexError, OverflowError, Mistake) as error:
+        line = f"{place.filename.data}:{place.line.data}:{place.column.data}"
+        raise CompileError(f"{line}: {action}: {error}") from None
+
+
+def element(dtype: np.dtype) -> Attribute:
+    return as_dtype(dtype).element
+
+
+def folded(size: Size) -> Size:
+    known = integer_of(size) if isinstance(size, SSAValue) else size
+    return size if known is None else known
+
+
+def tensor_type(sizes: Sequence[Size], dtype: np.dtype) -> TensorType:
+    return TensorType(element(dtype), [size if isinstance(size, int) else DYNAMIC_INDEX for size in sizes])
+
+
+class Output(NamedTuple):
+    dtype: np.dtype
+    initial: float | None = None
+    """What a reduction starts from."""
+
+
+class Graph(Builder):
+    def __init__(self) -> None:
+        self.block, self.finished = Block(), False
+        super().__init__(InsertPoint.at_end(self.block))
+
+    def parameter(self, shape: Sequence[int | None], dtype: np.dtype) -> tuple[SSAValue, list[Size]]:
+        type = TensorType(element(dtype), [DYNAMIC_INDEX if extent is None else extent for extent in shape])
+        value = self.block.insert_arg(type, len(self.block.args))
+        value.name_hint = f"arg{value.index}"
+        return value, [
+            self.value(tensor.DimOp(value, self.constant(axis))) if extent is None else extent
+            for axis, extent in enumerate(shape)
+        ]
+
+    def finish(self, name: str, results: Sequence[SSAValue]) -> ModuleOp:
+        self.insert(func.ReturnOp(*results))
+        self.finished = True
+        signature = (self.block.arg_types, [result.type for result in results])
+        module = ModuleOp([function := func.FuncOp(name, signature, Region(self.block))])
+        module.location = function.location = self.location
+        return module
+
+    def inside(self, block: Block) -> Builder:
+        return Builder(InsertPoint.at_end(block), self.location)
+
+    def size(self, function: str, left: Size, right: Size) -> Size:
+        """Arithmetic on extents."""
+        if isinstance(left, int) and isinstance(right, int):
+            return FOLDS[function](left, right)
+        if function == "floordiv":
+            return self.value(arith.FloorDivSIOp(self.operand(left), self.operand(right)))
+        return folded(self.apply(function, left, right))
+
+    def array(self, array: np.ndarray) -> SSAValue:
+        type = tensor_type(array.shape, array.dtype)
+        if array.size == 1:  # So that it can be folded into the bodies that use it.
+            return self.filled(array.shape, Output(array.dtype, array.item()))
+        return self.value(arith.ConstantOp(constants.from_bytes(type, array.tobytes())))
+
+    def filled(self, sizes: Sequence[Size], output: Output) -> SSAValue:
+        dynamic = [size for size in sizes if isinstance(size, SSAValue)]
+        empty = self.value(tensor.EmptyOp(dynamic, tensor_type(sizes, output.dtype)))
+        if output.initial is None:
+            return empty
+        return self.value(
+            linalg.named("fill", [self.constant(output.initial, element(output.dtype))], [empty])
+        )
+
+    def nest(
+        self,
+        sizes: Sequence[Size],
+        inputs: Sequence[tuple[SSAValue, Axes]],
+        outputs: Sequence[Output],
+        body: Callable[..., Any],
+        kept: Sequence[int] | None = None,
+    ) -> Sequence[SSAValue]:
+        """Loops of these sizes, whose outputs have an axis for each loop in `kept` (by default, all).
+
+        `body` gets a `Builder`, the inputs' elements and the outputs' old ones, and returns the new ones.
+        """
+        loops = range(len(sizes))
+        kept = loops if kept is None else kept
+        destinations = [self.filled([sizes[loop] for loop in kept], output) for output in outputs]
+        operands = [*inputs, *((destination, kept) for destination in destinations)]
+        block = Block(arg_types=[element_of(value.type) for value, _ in operands])
+        inside = self.inside(block)
+        inside.insert(linalg.YieldOp(*body(inside, *block.args)))
+        maps = [
+            AffineMap(
+                len(sizes), 0, tuple(AffineExpr.dimension(x) if isinstance(x, int) else x for x in axes)
+            )
+            for _, axes in operands
+        ]
+        iterators = [
+            linalg.Iterator.PARALLEL if loop in kept else linalg.Iterator.REDUCTION for loop in loops
+        ]
+        values = [value for value, _ in inputs]
+        return self.insert(linalg.GenericOp(values, destinations, Region(block), maps, iterators)).results

@@ -1,0 +1,124 @@
+"""Writes the reference pages for dialects and passes from their docstrings.
+
+python -m warploom.tools.reference docs/reference
+"""
+
+import inspect
+import re
+import sys
+import textwrap
+from collections.abc import Iterator
+from dataclasses import MISSING, fields
+from importlib import import_module
+from pathlib import Path
+
+from xdsl.passes import ModulePass
+
+from ..dialects.registry import DIALECTS, OWN_DIALECTS
+from ..dialects.upstream import extras, sugar
+from ..interpreter.graph.machine import MEANINGS
+from .command import write_whole
+from .universe import UNIVERSE
+
+NOTICE = "<!-- Written from the docstrings by `make docs`. Edit those, not this. -->"
+WIDTH = 110
+
+
+def own_docstring(thing: object) -> str:
+    """A class's or module's own docstring, never an inherited one."""
+    return inspect.cleandoc(vars(thing).get("__doc__") or "")
+
+
+def split_example(docstring: str) -> tuple[str, str]:
+    """An op's docstring as its prose and the IR in its last paragraph."""
+    prose, _, example = docstring.rpartition("\n\n")
+    return (prose, textwrap.dedent(example)) if prose else (docstring, "")
+
+
+def dialect_docstring(name: str) -> str:
+    return own_docstring(import_module(f"..dialects.{name}", __package__))
+
+
+def _dialect_page(name: str) -> Iterator[str]:
+    dialect = DIALECTS[name]()
+    yield from (f"# `{name}`", dialect_docstring(name))
+    if attributes := list(dialect.attributes):
+        yield "## Types and attributes"
+    for attribute in attributes:
+        yield from (f"### `{attribute.name}`", own_docstring(attribute))
+    yield "## Ops"
+    undocumented = []
+    for op in dialect.operations:
+        prose, example = split_example(own_docstring(op))
+        if prose:
+            yield from (f"### `{op.name}`", prose, example and f"```mlir\n{example}\n```")
+        else:
+            undocumented.append(op.name)
+    if undocumented:
+        yield from ("### Instructions", _listed(undocumented))
+
+
+def _listed(names: list[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), WIDTH, break_on_hyphens=False)
+
+
+def _graph_page() -> Iterator[str]:
+    yield "# Ops of the graph level"
+    yield "These upstream ops are read and interpreted, in custom and generic form. MLIR defines them."
+    names = {*MEANINGS, *(op.name for op in (*extras.OPS, *sugar.OPS)), "func.func"}
+    for dialect in sorted({name.partition(".")[0] for name in names}):
+        yield f"## `{dialect}`"
+        yield _listed([name.partition(".")[2] for name in names if name.startswith(f"{dialect}.")])
+
+
+def _pass_section(kind: type[ModulePass]) -> Iterator[str]:
+    yield f"## `{kind.name}`"
+    # A dataclass with no docstring is given its signature as one.
+    summary = re.sub(rf"^{kind.__name__}\(.*", "", own_docstring(kind), flags=re.DOTALL)
+    module = sys.modules[kind.__module__]
+    alone = sum(factory().__module__ == kind.__module__ for factory in UNIVERSE.all_passes.values()) == 1
+    yield own_docstring(module) if alone else summary
+    options = [
+        f"`{x.name}`" + ("" if x.default in (None, MISSING) else f" ({x.default})") for x in fields(kind)
+    ]
+    if options:
+        yield textwrap.fill(f"Options: {', '.join(options)}.", WIDTH)
+
+
+def _passes_page() -> Iterator[str]:
+    yield "# Passes"
+    yield "Run one as `warploom-opt FILE -p 'NAME{option=value}'`. Defaults are in brackets."
+    for factory in UNIVERSE.all_passes.values():
+        yield from _pass_section(factory())
+
+
+def _index_page() -> Iterator[str]:
+    yield "# Reference"
+    rows = {
+        "passes": "Every pass and pipeline, with its options.",
+        "graph": "The upstream ops that are read.",
+    }
+    for name in OWN_DIALECTS:
+        rows[name] = " ".join(dialect_docstring(name).partition("\n\n")[0].split())
+    yield "\n".join(
+        ["| Page | Holds |", "| --- | --- |", *(f"| [{n}]({n}.md) | {text} |" for n, text in rows.items())]
+    )
+
+
+def pages() -> dict[str, str]:
+    """The text of each page, by its file's name."""
+    paragraphs = {name: _dialect_page(name) for name in OWN_DIALECTS}
+    paragraphs |= {"README": _index_page(), "graph": _graph_page(), "passes": _passes_page()}
+    return {
+        f"{name}.md": "\n\n".join([NOTICE, *filter(None, page)]) + "\n" for name, page in paragraphs.items()
+    }
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in pages().items():
+        write_whole(str(folder / name), text.encode())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

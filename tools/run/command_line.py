@@ -1,0 +1,84 @@
+"""The flags of `warploom-run`."""
+
+import argparse
+import math
+import re
+from collections.abc import Sequence
+
+from ... import __version__
+from ..command import ArgumentParser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    return tuple(map(_count, re.split(r"\s*[,x]\s*", text.strip())))
+
+
+def _shape(text: str) -> tuple[int, tuple[int, ...]]:
+    if (match := re.fullmatch(r"(?:in)?(\d+)=(.+)", text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form in0=128x64")
+    return int(match[1]), _counts(match[2])
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="warploom-run", description="Compile a program, run it, and check it.")
+    parser.add_argument("file", help="a file of IR text at any level, or - for standard input")
+    parser.add_argument("--version", action="version", version=f"warploom-run {__version__}")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--inputs", metavar="X.npz", help="the arguments, as in0, in1, ... (default: seeded random)")
+    add("--output", metavar="Y.npz", help="save the results, then the arguments written, as out0, out1, ...")
+    add("--seed", type=_count, default=0, help="of the random inputs")
+    add("--size", type=_count, help="the extent of every `?` axis of the random inputs")
+    add("--shape", type=_shape, action="append", default=[], metavar="inN=AxB", help="of one random input")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses a GPU if there is one")
+    add("--level", choices=("graph", "tile", "async", "ptx"), help="interpret this level (default: tile)")
+    add("--check", action="store_true", help="compare the results with the graph level's")
+    add("--tolerance", type=_tolerance, help="the relative error allowed (default: by the narrowest float)")
+    add("--only-blocks", type=_counts, metavar="B,B", help="interpret only these blocks of each kernel")
+    add("--bisect", action="store_true", help="run after every pass, and name the first that breaks it")
+
+    add = parser.add_argument_group("compiling").add_argument
+    add("--arch", help="the target (default: the GPU's, else sm_90a)")
+    add("--entry", help="the function to run, if there are several")
+    add("--tile", type=_counts, metavar="M,N,K", help="a block's share of each matmul")
+    add("--stages", type=_count, help="the depth of the rings")
+    add("--cluster", type=_count, help="the blocks in a cluster")
+    add("--blocks", type=_count, help="a cap on the blocks launched")
+    add("--warps", type=_count, help="the computing warps in a block")
+    add("--tf32", action="store_true", help="let f32 matmuls use tf32")
+    add("--exact", action="store_true", help="forbid the approximations that are allowed by default")
+    add("--watchdog", action="store_true", help="make a barrier that never opens an error on the GPU")
+    return parser
+
+
+def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and (
+        options.bisect or options.only_blocks or options.level not in (None, "ptx")
+    ):
+        parser.error("--bisect, --only-blocks and --level use the interpreter; drop --device cuda")
+    if options.inputs and (options.size is not None or options.shape):
+        parser.error("--size and --shape are for random inputs; drop them or --inputs")
+    if options.only_blocks and options.level == "graph":
+        parser.error("the graph level has no blocks; give --only-blocks a lower --level")
+    if options.bisect and options.output:
+        parser.error("--bisect keeps no results; drop --output")
+    return options

@@ -1,0 +1,131 @@
+"""A run's inputs, from an `.npz` file or at random, and its outputs."""
+
+import io
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType
+from xdsl.dialects.func import FuncOp
+
+from ...dialects.tile import ViewType
+from ...interpreter import elements
+from ...interpreter.graph.machine import dtype_of
+from ..command import ToolError, write_whole
+
+# For `?` axes: the first that keeps every input under MAX_RANDOM_ELEMENTS. No tile divides them, so edges are
+# ragged; and they are multiples of 8, so rows of 16-bit numbers are aligned as the fast paths need.
+DEFAULT_SIZES = (264, 72, 24, 8, 2)
+MAX_RANDOM_ELEMENTS = 1 << 19
+# Random integers stay under this, since they may be indices.
+RANDOM_INTEGERS = 8
+
+
+class Input(NamedTuple):
+    key: str
+    dtype: np.dtype
+    shape: tuple[int | None, ...] | None
+    """None for a scalar. An extent of None takes any size."""
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        wanted = self.shape or ()
+        return len(shape) == len(wanted) and all(a in (None, b) for a, b in zip(wanted, shape))
+
+    def sized(self, size: int) -> list[int]:
+        return [size if extent is None else extent for extent in self.shape or ()]
+
+
+def spelled(dtype: np.dtype, shape: Sequence[int | None] | None) -> str:
+    return f"{dtype}[{', '.join('?' if extent is None else str(extent) for extent in shape or ())}]"
+
+
+def inputs_of(function: FuncOp) -> list[Input]:
+    inputs = []
+    for number, type in enumerate(function.function_type.inputs):
+        if isinstance(type, ViewType):
+            inputs.append(Input(f"in{number}", elements.dtype_of(type), type.shape))
+        elif isinstance(type, TensorType | MemRefType):
+            shape = tuple(None if extent == DYNAMIC_INDEX else extent for extent in type.get_shape())
+            inputs.append(Input(f"in{number}", dtype_of(type, function), shape))
+        else:
+            inputs.append(Input(f"in{number}", dtype_of(type, function), None))
+    return inputs
+
+
+def _stored(dtype: np.dtype) -> np.dtype:
+    """`.npz` files know only NumPy's own types, so bf16 and fp8 travel as float32."""
+    return np.dtype(np.float32) if elements.is_float(dtype) and dtype.isbuiltin != 1 else dtype
+
+
+def random_arguments(
+    inputs: Sequence[Input], seed: int, size: int | None, shapes: Mapping[int, Sequence[int]]
+) -> list[Any]:
+    for number, shape in shapes.items():
+        if number >= len(inputs):
+            raise ToolError(f"--shape names in{number}, but the program takes {len(inputs)} arguments")
+        if not (wanted := inputs[number]).accepts(shape):
+            raise ToolError(f"--shape gives {wanted.key} the shape {shape}, but it is {spelled(*wanted[1:])}")
+    if size is None:
+        dynamic = [input for input in inputs if None in (input.shape or ())]
+        small = (
+            n for n in DEFAULT_SIZES if all(math.prod(x.sized(n)) <= MAX_RANDOM_ELEMENTS for x in dynamic)
+        )
+        size = next(small, DEFAULT_SIZES[-1])
+    generator, arguments = np.random.default_rng(seed), []
+    for number, input in enumerate(inputs):
+        array = _random(generator, input.dtype, shapes.get(number, input.sized(size)))
+        arguments.append(array[()] if input.shape is None else array)
+    return arguments
+
+
+def _random(generator: np.random.Generator, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
+    try:
+        if elements.is_float(dtype):
+            return generator.standard_normal(shape, np.float32).astype(dtype, copy=False)
+        return generator.integers(2 if dtype.kind == "b" else RANDOM_INTEGERS, size=shape, dtype=dtype)
+    except (ValueError, MemoryError):
+        raise ToolError(f"there is not enough memory for an input of {spelled(dtype, shape)}") from None
+
+
+def load_arguments(path: str, inputs: Sequence[Input]) -> list[Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = [name.removesuffix(".npy") for name in archive.namelist()]
+            wanted = [input.key for input in inputs]
+            if sorted(key for key in keys if re.fullmatch(r"in\d+", key)) != sorted(wanted):
+                takes, holds = ", ".join(wanted) or "nothing", ", ".join(keys) or "nothing"
+                raise ToolError(f"{path}: the program takes {takes}, but the file holds {holds}")
+        with np.load(path, allow_pickle=False) as arrays:
+            return [_converted(path, input, np.asarray(arrays[input.key])) for input in inputs]
+    except OSError as error:
+        raise ToolError(f"{path}: cannot read the file: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ToolError(f"{path}: not a file of arrays as numpy.savez writes them ({error})") from None
+
+
+def _converted(path: str, input: Input, array: np.ndarray) -> Any:
+    found, stored = array.dtype.newbyteorder("="), _stored(input.dtype)
+    if input.shape is None and array.ndim == 0 and found.kind in "biuf":  # Python's numbers save as 64 bits.
+        if stored.kind == "f" or array.astype(input.dtype) == array:
+            return array.astype(input.dtype)[()]
+        raise ToolError(f"{path}: {input.key} is {array}, which does not fit {input.dtype}")
+    if found != stored or not input.accepts(array.shape):
+        travels = f" (for {input.dtype})" if stored != input.dtype else ""
+        raise ToolError(
+            f"{path}: {input.key} is {spelled(found, array.shape)}, "
+            f"but the program takes {spelled(stored, input.shape)}{travels}"
+        )
+    return array.astype(input.dtype, copy=False)
+
+
+def save(path: str, outputs: Sequence[np.ndarray]) -> None:
+    arrays: dict[str, Any] = {
+        f"out{n}": x.astype(_stored(x.dtype), copy=False) for n, x in enumerate(outputs)
+    }
+    file = io.BytesIO()
+    np.savez(file, **arrays)
+    write_whole(path, file.getvalue())

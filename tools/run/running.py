@@ -1,0 +1,143 @@
+"""What `warploom-run` does with its flags."""
+
+import argparse
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from ...dialects import reader
+from ...dialects.levels import LEVELS, architecture_of, entry_of, level_of
+from ...errors import DeviceError
+from ...frontend.compile import compile
+from ...frontend.program import Program
+from ...lowering.pipelines import pipeline
+from ...passes.options import Options
+from ...runtime.device import Device, device
+from ...runtime.driver import import_cupy
+from ..command import ToolError, read_input
+from . import data
+from .bisection import bisect
+from .comparison import default_tolerance
+from .job import Job, Outcome
+from .progress import Progress
+
+PREVIEWED_ELEMENTS = 6
+
+
+def run_file(flags: argparse.Namespace) -> int:
+    options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
+    source = reader.parse(*read_input(flags.file))
+    function, start = entry_of(source, options.entry), level_of(source)
+    gpu, why_not = _choose_gpu(flags, options.arch or architecture_of(source).name)
+    inputs = data.inputs_of(function)
+    if flags.inputs:
+        arguments = data.load_arguments(flags.inputs, inputs)
+    else:
+        arguments = data.random_arguments(inputs, flags.seed, flags.size, dict(flags.shape))
+    tolerance = default_tolerance(source, options.tf32) if flags.tolerance is None else flags.tolerance
+    job = Job(source, options, arguments, tolerance, flags.only_blocks)
+    if flags.bisect:
+        bisect(job, pipeline(flags.level or "ptx", options, start))
+        return 0
+
+    program = compile(source, **asdict(options))
+    began = time.perf_counter()
+    if gpu:
+        outcome, place = _on_gpu(job, program, gpu), f"on the {gpu.name}"
+    else:
+        level = flags.level or _default_level(start, flags.check)
+        outcome, place = _on_cpu(job, program, level), f"on the CPU at the {level} level"
+    print(
+        f"ran @{function.sym_name.data} {place} in {time.perf_counter() - began:.2g} s{why_not}", flush=True
+    )
+
+    written = [number for number, parameter in enumerate(program.parameters) if parameter.written]
+    outputs = outcome.results + [outcome.arguments[number] for number in written]
+    if flags.output:
+        data.save(flags.output, outputs)
+    if flags.check:
+        _check(job, outcome, written, outputs)
+    else:
+        _describe(outputs, [_preview(output) for output in outputs])
+    return 0
+
+
+def _choose_gpu(flags: argparse.Namespace, arch: str) -> tuple[Device | None, str]:
+    """The GPU to use; or None, and a remark if one was looked for."""
+    if flags.device == "cpu" or (
+        flags.device == "auto" and (flags.level or flags.only_blocks or flags.bisect)
+    ):
+        return None, ""
+    try:
+        gpu = device()
+        gpu.require(arch)
+        import_cupy()
+    except DeviceError as error:
+        if flags.device == "cuda":
+            raise
+        return None, f" ({error})"
+    return gpu, ""
+
+
+def _default_level(start: str, checking: bool) -> str:
+    """The highest level with blocks; for a check, the highest that is not itself the reference."""
+    below = checking or start == "graph"
+    return LEVELS[min(LEVELS.index(start) + below, len(LEVELS) - 1)]
+
+
+def _listed(returned: Any) -> list[Any]:
+    return [] if returned is None else list(returned) if isinstance(returned, tuple) else [returned]
+
+
+def _on_cpu(job: Job, program: Program, level: str) -> Outcome:
+    arguments = job.fresh_arguments()
+    with Progress(f"{level} level") as progress:
+        returned = program.interpret(*arguments, level=level, only_blocks=job.only_blocks, progress=progress)
+    return Outcome([np.asarray(x) for x in _listed(returned)], [np.asarray(x) for x in arguments])
+
+
+def _on_gpu(job: Job, program: Program, gpu: Device) -> Outcome:
+    cupy = import_cupy()
+
+    # Arrays cross as their bits: CuPy holds the narrow floats, but does not convert all of them.
+    def upload(x: Any) -> Any:
+        return cupy.asarray(x.view(f"u{x.itemsize}")).view(x.dtype) if isinstance(x, np.ndarray) else x
+
+    def download(x: Any) -> np.ndarray:
+        return x.view(f"u{x.itemsize}").get().view(x.dtype) if isinstance(x, cupy.ndarray) else np.asarray(x)
+
+    arguments = [upload(argument) for argument in job.arguments]
+    results = _listed(program(*arguments))
+    gpu.synchronize()
+    return Outcome([download(x) for x in results], [download(x) for x in arguments])
+
+
+def _check(job: Job, outcome: Outcome, written: Sequence[int], outputs: Sequence[np.ndarray]) -> None:
+    reference, level = job.interpret(job.source), level_of(job.source)
+    verdicts = [job.judge_result(outcome, reference, number) for number in range(len(outcome.results))]
+    verdicts += [job.judge_argument(outcome, reference, number) for number in written]
+    _describe(outputs, [verdict.text for verdict in verdicts])
+    if {verdict.compared for verdict in verdicts} == {0}:
+        raise ToolError(
+            "there is nothing to check: those blocks wrote nothing; give --only-blocks lower numbers"
+        )
+    if wrong := [f"out{number}" for number, verdict in enumerate(verdicts) if not verdict.agrees]:
+        raise ToolError(
+            f"check failed: the {level} level disagrees on {', '.join(wrong)}; --bisect looks for the pass"
+        )
+    print(f"check passed: the results agree with the {level} level")
+
+
+def _preview(array: np.ndarray) -> str:
+    first = " ".join(
+        f"{x:.4g}" if isinstance(x, float) else str(x) for x in array.flat[:PREVIEWED_ELEMENTS].tolist()
+    )
+    return first + " ..." * (array.size > PREVIEWED_ELEMENTS)
+
+
+def _describe(outputs: Sequence[np.ndarray], remarks: Sequence[str]) -> None:
+    for number, (output, remark) in enumerate(zip(outputs, remarks)):
+        print(f"out{number} {data.spelled(output.dtype, output.shape)}: {remark}", flush=True)
