@@ -1,6 +1,6 @@
 """The `channel` dialect: a ring of slots handed back and forth between two roles.
 
-A channel says who owns a slot, and nothing of barriers or phases: `channel-lower` derives those.
+A channel says who owns a slot, and nothing of barriers or phases: `async-lower-channels` derives those.
 The examples stand in a `host.launch` and use this value:
 
     %ring: !tile.shared<64x64xbf16, panels 128 along 1>

@@ -36,7 +36,7 @@ class BarriersType(ParametrizedAttribute, TypeAttribute):
 
 @define
 class AllocOp(Op):
-    """Room for a row of barriers. `tile-allocate-shared` gives it a byte offset.
+    """Room for a row of barriers. `async-allocate-shared` gives it a byte offset.
 
     %full = mbarrier.alloc "full" slots 4
     """

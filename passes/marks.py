@@ -4,7 +4,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 
 MANAGED = "managed"
-"""On a launch or a product: its synchronisation is the compiler's to insert, not the author's."""
+"""On a launch that came from a grid: its synchronisation is the compiler's to insert, not the author's."""
 INDEPENDENT = "independent"
 """On a loop over a grid's points: no iteration touches global memory that another writes."""
 CHANNEL = "channel"

@@ -255,8 +255,8 @@ class AtomicOp(IndexedOp):
 class AllocOp(Op):
     """A buffer in the block's shared memory, of one or more slots. The result is slot 0, not yet written.
 
-    `tile-allocate-shared` gives it a byte offset. A `managed` buffer is the compiler's own: it may share
-    memory with others, and `tile-insert-fences` orders the accesses to it and then drops the word.
+    `async-allocate-shared` gives it a byte offset. A `managed` buffer is the compiler's own: it may share
+    memory with others, and `async-insert-fences` orders the accesses to it and then drops the word.
 
         %ring = tile.alloc "a" slots 2 : !tile.shared<64x64xbf16, panels 128 along 1>
     """

@@ -1,0 +1,72 @@
+"""The named pipelines: from any level down to `tile`, `async` or `ptx`."""
+
+from dataclasses import asdict, dataclass
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ..dialects.levels import LEVELS, Level, level_of
+from ..dialects.registry import context
+from ..passes.graph import graph_passes
+from ..passes.options import Options
+from ..passes.registry import TILE_TO_ASYNC
+from ..passes.tile.configure import Configure
+from .to_ptx import AsyncToPtx
+
+
+def pipeline(level: Level, options: Options, start: Level = "graph") -> list[ModulePass]:
+    """The passes that take a module at `start` to `level`. At `async`, they complete what its author left."""
+    if level == "graph" or start == "ptx":
+        return []
+    passes = graph_passes(options) if start == "graph" else []
+    passes.append(
+        Configure(options.arch, options.exact, options.warps, options.stages, options.cluster, options.blocks)
+    )
+    if LEVELS.index(level) >= LEVELS.index("async"):
+        passes += [kind() for kind in TILE_TO_ASYNC]
+    if level == "ptx":
+        passes.append(AsyncToPtx(watchdog=options.watchdog))
+    return passes
+
+
+def lower(module: ModuleOp, level: Level, options: Options, ctx: Context | None = None) -> None:
+    ctx = ctx or context()
+    for step in pipeline(level, options, level_of(module)):
+        step.apply(ctx, module)
+
+
+@dataclass(frozen=True)
+class _Lowering(Options, ModulePass):
+    level: ClassVar[Level]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lower(op, self.level, Options(**asdict(self)), ctx)
+
+
+@dataclass(frozen=True)
+class LowerToTile(_Lowering):
+    """Fuse and tile a graph into kernels and a host plan. The overrides are recorded for the levels below."""
+
+    name = "lower-to-tile"
+    level = "tile"
+
+
+@dataclass(frozen=True)
+class LowerToAsync(_Lowering):
+    """Lower from any earlier level to roles, barriers and asynchronous copies and products."""
+
+    name = "lower-to-async"
+    level = "async"
+
+
+@dataclass(frozen=True)
+class LowerToPtx(_Lowering):
+    """Lower from any earlier level to one op per instruction."""
+
+    name = "lower-to-ptx"
+    level = "ptx"
+
+
+PIPELINES = (LowerToTile, LowerToAsync, LowerToPtx)

@@ -1,0 +1,164 @@
+"""What a mask's index arithmetic says about whole tiles.
+
+A mask such as `(k + iota(1) < keys) & (k + iota(1) <= q + iota(0))` is a conjunction of inequalities
+`linear form >= 0`. Over a tile, each form lies between its scalar part plus two constants, so scalars alone
+tell whether the mask hides nothing, or everything. Arithmetic on coordinates is taken not to wrap.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import tile
+from ...dialects.builder import INDEX, Builder, constant_of, integer_of
+from .flow import is_inside, is_tile
+
+Term = SSAValue | int | None
+"""A scalar; the coordinate along the axis of this number; or None, for the constant 1."""
+Linear = dict[Term, int]
+
+_NEGATIONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+
+
+def _combine(*parts: tuple[int, Linear]) -> Linear:
+    total = Counter[Term]()
+    for factor, form in parts:
+        total.update({term: factor * coefficient for term, coefficient in form.items()})
+    return {term: coefficient for term, coefficient in total.items() if coefficient}
+
+
+def _axes_through(op: Operation) -> list[int | None] | None:
+    """For a rearrangement, the result's axis that each of the source's axes becomes; None for extent 1."""
+    if not isinstance(op, tile.SplatOp | tile.BroadcastOp | tile.TransposeOp | tile.ReshapeOp):
+        return None
+    old, new = tile.shape_of(op.operands[0].type), tile.shape_of(op.results[0].type)
+    if isinstance(op, tile.TransposeOp):
+        return [op.order.data.index(axis) for axis in range(len(old))]
+    if isinstance(op, tile.ReshapeOp):
+        if [extent for extent in old if extent > 1] != [extent for extent in new if extent > 1]:
+            return None
+        long = (axis for axis, extent in enumerate(new) if extent > 1)
+        return [next(long) if extent > 1 else None for extent in old]
+    return [axis if extent > 1 else None for axis, extent in enumerate(old)]
+
+
+def _renumbered(form: Linear, axes: Sequence[int | None]) -> Linear:
+    kept = {term: x for term, x in form.items() if not isinstance(term, int) or axes[term] is not None}
+    return {axes[term] if isinstance(term, int) else term: x for term, x in kept.items()}
+
+
+def _linear(value: SSAValue, loop: scf.ForOp) -> Linear | None:
+    """In terms of coordinates, the loop's counter, and scalars that the loop does not change."""
+    format, op = tile.format_of(value.type), value.owner
+    if format.kind != "signed" or format.bytes < 4:
+        return None
+    if (known := integer_of(value)) is not None:
+        return {None: known}
+    if value is loop.body.block.args[0] or not (is_tile(value) or is_inside(value, loop)):
+        return {value: 1}
+    if isinstance(op, tile.IotaOp):
+        return {op.axis.data: 1}
+    if not isinstance(op, Operation):
+        return None
+    axes, function = _axes_through(op), tile.function_of(op)
+    if axes is None and function not in ("add", "sub", "neg", "mul", "convert"):
+        return None
+    forms = [form for x in op.operands if (form := _linear(x, loop)) is not None]
+    if len(forms) < len(op.operands):
+        return None
+    if axes is not None:
+        return _renumbered(forms[0], axes)
+    if function == "mul":
+        constant, other = sorted(forms, key=lambda form: set(form) - {None} != set())
+        return None if set(constant) - {None} else _combine((constant.get(None, 0), other))
+    return _combine(*zip({"sub": (1, -1), "neg": (-1,)}.get(function or "", (1, 1)), forms))
+
+
+def _conditions(mask: SSAValue, holds: bool, loop: scf.ForOp) -> list[Linear | None]:
+    """Forms that are all at least 0 exactly where the mask is `holds`. None stands for any other condition."""
+    op = mask.owner
+    if not isinstance(op, Operation):
+        return [None]
+    if constant_of(mask) == holds:
+        return []
+    if (axes := _axes_through(op)) is not None:
+        return [form and _renumbered(form, axes) for form in _conditions(op.operands[0], holds, loop)]
+    function = tile.function_of(op)
+    if function == "not":
+        return _conditions(op.operands[0], not holds, loop)
+    if function == ("and" if holds else "or"):
+        return [form for operand in op.operands for form in _conditions(operand, holds, loop)]
+    if function not in _NEGATIONS:
+        return [None]
+    left, right = (_linear(x, loop) for x in op.operands)
+    if left is None or right is None:
+        return [None]
+    function = function if holds else _NEGATIONS[function]
+    sign = 1 if function in ("gt", "ge") else -1
+    return [_combine((sign, left), (-sign, right), (-(function in ("gt", "lt")), {None: 1}))]
+
+
+class Mask(NamedTuple):
+    """A `select` in a loop that keeps a tile where some conditions hold, and puts a constant elsewhere."""
+
+    op: tile.ElementwiseOp
+    side: int
+    """Which of its operands is the tile that it keeps."""
+    fill: float
+    conditions: list[Linear | None]
+
+
+def masks_in(loop: scf.ForOp) -> list[Mask]:
+    masks: list[Mask] = []
+    for op in loop.body.ops:
+        if isinstance(op, tile.ElementwiseOp) and op.function.data == "select" and is_tile(op.operands[0]):
+            for side, other in ((1, 2), (2, 1)):
+                if (fill := constant_of(op.operands[other])) is not None and is_tile(op.operands[side]):
+                    masks.append(Mask(op, side, fill, _conditions(op.operands[0], side == 1, loop)))
+                    break
+    return masks
+
+
+class Span(NamedTuple):
+    """The values of a loop's counter from `start` up to `stop`, where None sets no limit."""
+
+    start: SSAValue | None
+    stop: SSAValue | None
+
+
+def span_where(mask: Mask, loop: scf.ForOp, everywhere: bool) -> Span:
+    """Where each of the mask's linear conditions holds all over the tile, or else somewhere in it.
+
+    The arithmetic goes before the loop. With `everywhere`, the span is empty if a condition fails that
+    does not involve the counter.
+    """
+    builder, counter = Builder.before(loop), loop.body.block.args[0]
+    shape, extreme = tile.shape_of(mask.op.result.type), min if everywhere else max
+    limits: dict[str, SSAValue] = {}
+
+    def limit(function: str, value: SSAValue) -> None:
+        limits[function] = builder.apply(function, limits[function], value) if function in limits else value
+
+    for form in (form for form in mask.conditions if form is not None):
+        reach = sum(extreme(0, x * (shape[term] - 1)) for term, x in form.items() if isinstance(term, int))
+        rest = builder.constant(form.get(None, 0) + reach)
+        for term, coefficient in form.items():
+            if isinstance(term, SSAValue) and term is not counter:
+                rest = builder.add(rest, builder.mul(builder.convert(term, INDEX), coefficient))
+        slope = form.get(counter, 0)  # The condition is now: slope * counter + rest >= 0.
+        if slope > 0:
+            limit("max", builder.sub(0, builder.apply("floordiv", rest, slope)))
+        elif slope < 0:
+            limit("min", builder.add(builder.apply("floordiv", rest, -slope), 1))
+        elif everywhere:
+            limit("min", builder.apply("select", builder.apply("ge", rest, 0), loop.ub, loop.lb))
+    return Span(limits.get("max"), limits.get("min"))
+
+
+def first_step_from(builder: Builder, loop: scf.ForOp, value: SSAValue) -> SSAValue:
+    """The first value of the loop's counter that is at least `value`, were the loop to go on for ever."""
+    distance = builder.apply("max", builder.sub(value, loop.lb), 0)
+    return builder.add(loop.lb, builder.mul(builder.ceil_div(distance, loop.step), loop.step))

@@ -1,0 +1,38 @@
+"""Cutting a copy between a window and a tile in panels into the boxes that TMA moves."""
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from ...dialects import async_copy, tile, warp
+from ...dialects.builder import Builder, Operand
+from ...hardware.architectures import MAX_BOX_EXTENT
+from ...hardware.shared_layout import SWIZZLE_ROWS, Panels
+
+
+class Boxes:
+    """The tensor map for a window, and the coordinates of any of its boxes."""
+
+    def __init__(self, op: tile.WindowOp, panels: Panels, rows: int) -> None:
+        """`rows` are to be moved by one thread, in as few boxes as there can be."""
+        self.at, self.axes, self.minor = tuple(op.at), op.axes.data, panels.minor
+        heights = range(min(rows, MAX_BOX_EXTENT) // SWIZZLE_ROWS * SWIZZLE_ROWS, 0, -SWIZZLE_ROWS)
+        self.height = next(height for height in heights if rows % height == 0)
+        self.width = panels.width // tile.format_of(op.view.type).bytes
+        inner = [self.axes[1 - self.minor], self.axes[self.minor]]
+        self.order = [*(axis for axis in range(len(self.at)) if axis not in inner), *inner]
+        plan = Builder(Builder.before(warp.launch_of(op)).point, op.location)
+        box = [*[1] * (len(self.at) - 2), self.height, self.width]
+        name = f"{op.view.name_hint or 'view'}_map"
+        self.map = plan.value(async_copy.TensorMapOp(plan.permute(op.view, self.order), box), name)
+
+    def origin(self, builder: Builder, row: Operand, column: Operand) -> list[SSAValue]:
+        """The tile's coordinates of a place given as a row of a panel and a position along the minor axis."""
+        return builder.indices([row, column] if self.minor else [column, row])
+
+    def coordinates(self, builder: Builder, origin: Sequence[Operand]) -> list[SSAValue]:
+        """The map's coordinates of the window's element `origin`."""
+        at = list(self.at)
+        for axis, offset in zip(self.axes, origin):
+            at[axis] = builder.add(at[axis], offset)
+        return [at[axis] for axis in self.order]

@@ -1,0 +1,191 @@
+"""Decide what runs ahead, what runs late, and how deep each ring is. The passes after this only carry it out.
+
+- A fetch runs ahead, in a loading role, if that role can work out where and when from scalars alone.
+- Fetches that feed the same generation of products share a channel. A product's generation is one more than
+  that of any product whose result it multiplies: Q·K is the first, and P·V the second.
+- A later generation that only adds to a loop's variable runs one iteration late, so that the arithmetic
+  between the generations runs under it. Warpgroups then take turns, each computing while the others multiply.
+- Products that only accumulate from shared memory linger: the next iteration's are issued before they end.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import StringAttr, UnitAttr
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects import host, tile, warp
+from ...dialects.definition import Number
+from ...dialects.levels import architecture_of
+from ...dialects.location import refuse, where
+from ...hardware.architectures import WARPGROUP
+from ..analysis.flow import (
+    accumulates_in_place,
+    carried_position,
+    dependencies,
+    is_inside,
+    is_tile,
+    steering,
+)
+from ..analysis.memory import accesses_of, buffer_of, roots, written_roots
+from ..analysis.products import (
+    WORKING_REGISTERS,
+    accumulator_registers,
+    computing_registers,
+    registers_of,
+    tensor_products,
+)
+from ..marks import CHANNEL, DEPTH, INDEPENDENT, LATE, LINGERS, MANAGED, TURNS, remark
+from ..rewriting import LaunchPass, all_of, cone, is_pure
+from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches
+
+MAX_DEPTH = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
+
+
+def _obstacle(fetch: tile.FetchOp, launch: host.LaunchOp) -> str | None:
+    """Why a fetch cannot run ahead of the computation, if it cannot."""
+    written = written_roots(launch)
+    if roots(fetch.view) & written:
+        return "the kernel also writes that array"
+    needed = dependencies(
+        [fetch.view, *fetch.at, *steering(fetch, launch)], lambda x: not is_inside(x, launch)
+    )
+    if any(map(is_tile, needed)):
+        return "its place or its control flow depends on a computed tile"
+    if any(
+        isinstance(op := x.owner, tile.LoadOp | tile.IndexedOp) and roots(op.view) & written for x in needed
+    ):
+        return "its place or its control flow depends on memory that the kernel writes"
+    return None
+
+
+def _generations(block: Block) -> dict[Operation, int]:
+    """For each op of a block, the most products that feed one another on a path to its results."""
+    of_op: dict[Operation, int] = {}
+    of_value: dict[SSAValue, int] = {}
+    for op in block.ops:
+        inputs = [of_value.get(x, 0) for inner in op.walk() for x in inner.operands]
+        if isinstance(op, tile.MatmulOp):
+            inputs += [1 + max(inputs[:2])]
+        of_op[op] = max(inputs, default=0)
+        of_value |= dict.fromkeys([op.shared] if isinstance(op, tile.WriteOp) else op.results, of_op[op])
+    return of_op
+
+
+def _channels(fetches: list[tile.FetchOp]) -> list[list[tile.FetchOp]]:
+    channels: dict[object, list[tile.FetchOp]] = {}
+    for fetch in fetches:
+        block = fetch.parent_block()
+        assert block is not None
+        generations = _generations(block)
+        readers = (block.find_ancestor_op_in_block(op) for op in accesses_of(fetch.shared) if op is not fetch)
+        key = (block, min((generations[op] for op in readers if op), default=0))
+        # To join a channel, a fetch moves up to the first one with all that computes its place.
+        movable = all(map(is_pure, cone([fetch.view, *fetch.at], lambda op, block=block: op.parent is block)))
+        channels.setdefault(key if movable else fetch, []).append(fetch)
+    return list(channels.values())
+
+
+def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, int]:
+    """The depths of the innermost rings and of the others."""
+    inner = slot_bytes(innermost(fetches, launch))
+    outer, room = slot_bytes(fetches) - inner, room_for(fetches, launch)
+    least = launch.stages.data if launch.stages else OVERLAP_DEPTH
+    outer_depth = OVERLAP_DEPTH if least * inner + OVERLAP_DEPTH * outer <= room else 1
+    most = (room - outer_depth * outer) // inner
+    if most < (least if launch.stages else 1):
+        wanted, limit = least if launch.stages else 1, architecture_of(launch).shared_bytes
+        raise refuse(
+            fetches[0],
+            f"{wanted} stage{'s' * (wanted > 1)} of these tiles would take shared memory to "
+            f"{limit - room + outer + wanted * inner} bytes, and a block has {limit}; "
+            + (f"use at most {most} stages, or a smaller tile" if most > 0 else "use a smaller tile"),
+        )
+    return least if launch.stages else min(most, MAX_DEPTH), outer_depth
+
+
+def _ring_depth(operand: SSAValue, loop: scf.ForOp) -> int:
+    """How many iterations' worth of a shared operand can exist at once; 0 for one that threads write."""
+    buffer = buffer_of(operand)
+    if buffer is None or not loop.is_ancestor(buffer):
+        return MAX_DEPTH
+    depths = (op.attributes.get(DEPTH) for op in accesses_of(buffer.result))
+    return next((depth.data for depth in depths if isinstance(depth, Number)), 0)
+
+
+def _can_run_late(product: tile.MatmulOp, loop: scf.ForOp) -> bool:
+    """Whether the product, and what leads to it from its own variable, is needed by nothing else."""
+    if (position := carried_position(product)) is None:
+        return False
+    value: SSAValue = loop.body.block.args[1 + position]
+    while (
+        (use := value.get_unique_use())
+        and tile.function_of(use.operation)
+        and use.operation.parent is product.parent
+    ):
+        value = use.operation.results[0]
+    reaches = value is product.accumulator and value.has_one_use()
+    return reaches and all(is_tile(x) or _ring_depth(x, loop) for x in (product.left, product.right))
+
+
+@dataclass(frozen=True)
+class Schedule(LaunchPass):
+    """Mark the fetches that run ahead, the depths of their rings, and the products that run late or linger.
+
+    `overlap=false` keeps every product in its own iteration, and `turns=false` lets warpgroups run free.
+    """
+
+    name = "async-schedule"
+    overlap: bool = True
+    turns: bool = True
+
+    def rewrite(self, launch: host.LaunchOp) -> None:
+        if MANAGED not in launch.attributes or all_of(warp.RoleOp, launch):
+            return
+        ahead: list[tile.FetchOp] = []
+        for fetch in staged_fetches(launch):
+            if obstacle := _obstacle(fetch, launch):
+                remark(launch, f"the load at {where(fetch)} does not run ahead: {obstacle}")
+            else:
+                ahead.append(fetch)
+        if ahead:
+            (inner_depth, outer_depth), inner = _depths(ahead, launch), innermost(ahead, launch)
+            for number, fetches in enumerate(_channels(ahead)):
+                for fetch in fetches:
+                    fetch.attributes[CHANNEL] = StringAttr(f"ring{number}")
+                    fetch.attributes[DEPTH] = Number(inner_depth if fetch in inner else outer_depth)
+        for loop in all_of(scf.ForOp, launch):
+            products = tensor_products(loop)
+            own = products and all(op.parent is loop.body.block for op in products)
+            if own and self.overlap and INDEPENDENT not in loop.attributes:
+                self._overlap(loop, products, launch)
+
+    def _overlap(self, loop: scf.ForOp, products: list[tile.MatmulOp], launch: host.LaunchOp) -> None:
+        def can_linger(op: tile.MatmulOp) -> bool:
+            rings = (0 if is_tile(x) else _ring_depth(x, loop) for x in (op.left, op.right))
+            return accumulates_in_place(op) and min(rings) >= OVERLAP_DEPTH
+
+        if all(map(can_linger, products)):
+            for op in products:
+                op.attributes[LINGERS] = UnitAttr()
+            return
+        generations, warps = _generations(loop.body.block), launch.warps.data
+        late = [op for op in products if generations[op] > 1 and _can_run_late(op, loop)]
+        # A tile that both an early and a late product read is held for two iterations.
+        early_buffers = {buffer_of(x) for op in products if op not in late for x in (op.left, op.right)}
+        held = [
+            x for op in late for x in (op.left, op.right) if not is_tile(x) and buffer_of(x) in early_buffers
+        ]
+        if not late or any(_ring_depth(x, loop) < OVERLAP_DEPTH for x in held):
+            return
+        needed = accumulator_registers(loop, warps) + WORKING_REGISTERS
+        needed += sum(registers_of(x, warps) for x in {op.left for op in late if is_tile(op.left)})
+        if needed > computing_registers(architecture_of(launch), warps):
+            remark(
+                launch, f"the product at {where(late[0])} does not overlap the next step: registers are short"
+            )
+            return
+        for op in late:
+            op.attributes[LATE] = UnitAttr()
+        if self.turns and warps > WARPGROUP:
+            loop.attributes[TURNS] = UnitAttr()

@@ -1,0 +1,72 @@
+"""Cut a loop where a test on its counter changes its answer, so that no part has the branch.
+
+for i in lo..hi { A; if (start <= i and i < stop) { B } else { C } }
+
+for i in lo..start { A; C };  for i in start..stop { A; B };  for i in stop..hi { A; C }
+"""
+
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import host, tile
+from ...dialects.builder import Builder
+from ..analysis.flow import is_inside, is_tile, terminator
+from ..analysis.masks import Span, first_step_from
+from ..analysis.products import tensor_products
+from ..marks import INDEPENDENT, MANAGED
+from ..rewriting import LaunchPass, all_of, body_of, move, remove_dead_code, replace
+
+
+def _span(condition: SSAValue, loop: scf.ForOp) -> Span | None:
+    """Where the condition holds, if it is `counter >= start`, `counter < stop` or both."""
+    both = isinstance(op := condition.owner, Operation) and tile.function_of(op) == "and"
+    limits: dict[str | None, SSAValue] = {}
+    for test in (x.owner for x in (op.operands if isinstance(op, Operation) and both else [condition])):
+        function = tile.function_of(test) if isinstance(test, Operation) else None
+        if not isinstance(test, Operation) or function not in ("ge", "lt") or function in limits:
+            return None
+        if test.operands[0] is not loop.body.block.args[0] or is_inside(test.operands[1], loop):
+            return None
+        limits[function] = test.operands[1]
+    return Span(limits.get("ge"), limits.get("lt"))
+
+
+def _split(loop: scf.ForOp, branch: scf.IfOp, span: Span) -> None:
+    builder, carried, start = Builder.before(loop), list(loop.iter_args), loop.lb
+    parts = [(limit, side) for limit, side in zip(span, (1, 0)) if limit is not None]
+    position = loop.body.block.get_operation_index(branch)
+    for limit, side in [*parts, (None, 0 if span.stop is None else 1)]:
+        part = builder.insert(loop.clone())
+        stop = loop.ub if limit is None else Builder.before(part).apply("min", limit, loop.ub)
+        part.operands = [start, stop, loop.step, *carried]
+        copy = list(part.body.ops)[position]
+        taken = copy.regions[side].block
+        move(body_of(taken), Builder.before(copy))
+        replace(copy, *terminator(taken).operands)
+        carried, start = list(part.results), first_step_from(builder, part, stop)
+    replace(loop, *carried)
+
+
+@dataclass(frozen=True)
+class SplitLoops(LaunchPass):
+    """Split each loop of products at a branch that picks a tile by its counter, such as a guarded mask."""
+
+    name = "async-split-loops"
+
+    def rewrite(self, launch: host.LaunchOp) -> None:
+        if MANAGED not in launch.attributes:
+            return
+        for loop in reversed(all_of(scf.ForOp, launch)):
+            if INDEPENDENT in loop.attributes or not tensor_products(loop):
+                continue
+            for op in loop.body.ops:
+                if (
+                    isinstance(op, scf.IfOp)
+                    and any(map(is_tile, op.results))
+                    and (span := _span(op.cond, loop))
+                ):
+                    _split(loop, op, span)
+                    remove_dead_code(launch)
+                    break

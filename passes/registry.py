@@ -1,0 +1,58 @@
+"""Every pass that rewrites IR, for the tools that call them by name."""
+
+from xdsl.passes import ModulePass
+
+from . import graph
+from .asynchronous.allocate_shared import AllocateShared
+from .asynchronous.insert_channels import InsertChannels
+from .asynchronous.insert_fences import InsertFences
+from .asynchronous.issue_products import IssueProducts
+from .asynchronous.lower_channels import LowerChannels
+from .asynchronous.pipeline import Pipeline
+from .asynchronous.pool_constants import PoolConstants
+from .asynchronous.schedule import Schedule
+from .asynchronous.split_loops import SplitLoops
+from .asynchronous.split_roles import SplitRoles
+from .asynchronous.stage_stores import StageStores
+from .tile.assign_layouts import AssignLayouts
+from .tile.configure import Configure
+from .tile.defer_sums import DeferSums
+from .tile.expand import Expand
+from .tile.fold_exponentials import FoldExponentials
+from .tile.guard_masks import GuardMasks
+from .tile.narrow_loops import NarrowLoops
+from .tile.pad_products import PadProducts
+from .tile.persist import Persist
+from .tile.simplify import Simplify
+from .tile.specialise import Specialise
+from .tile.stage_exchanges import StageExchanges
+from .tile.stage_operands import StageOperands
+
+TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
+    Simplify,
+    NarrowLoops,
+    FoldExponentials,
+    GuardMasks,
+    PadProducts,
+    Specialise,
+    Persist,
+    Expand,
+    StageOperands,
+    AssignLayouts,
+    DeferSums,
+    StageExchanges,
+    StageStores,
+    Schedule,
+    InsertChannels,
+    SplitRoles,
+    Pipeline,
+    SplitLoops,
+    IssueProducts,
+    LowerChannels,
+    AllocateShared,
+    InsertFences,
+    PoolConstants,
+)
+"""In the order in which they run. Each acts only on what is left for it, so any stage can be fed back in."""
+
+PASSES: tuple[type[ModulePass], ...] = (*graph.PASSES, Configure, *TILE_TO_ASYNC)
