@@ -83,7 +83,7 @@ def _syntax_error(text: str, name: str, first_line: int, position: int, message:
     before = text[max(start, position - QUOTED_CHARACTERS) : position].lstrip()
     after = text[position : position + QUOTED_CHARACTERS].partition("\n")[0]
     quoted = "".join(character if character.isprintable() else " " for character in before + after)
-    message = " ".join(message.split())
+    message = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in " ".join(message.split()))
     return CompileError(
         f"{name}:{line}:{position - start + 1}: {message}\n  {quoted}\n  {' ' * len(before)}^"
     )

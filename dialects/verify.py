@@ -28,12 +28,21 @@ def _verify(op: Operation, visible: set[SSAValue]) -> None:
             )
     for region in op.regions:
         _verify_region(op, region, visible)
+    _verify_alone(op)
+
+
+def _verify_alone(op: Operation) -> None:
     try:
         op.verify(verify_nested_ops=False)
         if check := CHECKS.get(op.name):
             check(op)
     except DiagnosticException as error:
         raise refuse(op, f"{op.name}: {' '.join(str(error).split())}") from None
+    except (LookupError, AttributeError, AssertionError, TypeError, ValueError) as error:
+        # A verifier may look at an op round it, whose turn has not come. That one may be at fault.
+        if parent := op.parent_op():
+            _verify_alone(parent)
+        raise refuse(op, f"{op.name} is malformed ({type(error).__name__}: {error})") from error
 
 
 def _verify_region(owner: Operation, region: Region, visible: set[SSAValue]) -> None:

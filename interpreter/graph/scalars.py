@@ -40,7 +40,7 @@ def wrapped(x: Any, dtype: np.dtype) -> Any:
     """A result in its op's type: a float rounded, or the low bits of an integer."""
     if is_float(dtype):
         return convert(x, dtype)
-    return (x & 1).astype(bool) if dtype == bool and x.dtype != bool else x.astype(dtype, copy=False)
+    return (x & 1).astype(bool) if dtype.kind == "b" != x.dtype.kind else x.astype(dtype, copy=False)
 
 
 def _in_python(function: Function) -> Function:
@@ -148,7 +148,7 @@ def _constant(machine: Machine, op: arith.ConstantOp) -> Any:
 
 
 def elements(constant: DenseIntOrFPElementsAttr, dtype: np.dtype) -> np.ndarray:
-    stored = np.frombuffer(constant.data.data, np.uint8 if dtype == bool else dtype)
+    stored = np.frombuffer(constant.data.data, np.uint8 if dtype.kind == "b" else dtype)
     return stored.astype(dtype, copy=False).reshape(constant.get_shape())
 
 

@@ -82,6 +82,7 @@ def test_a_written_location_wins_if_it_has_a_line(written, expected):
     [
         (b"ML\xefR\x0bMLIR\0", "MLIR bytecode.*convert it"),
         (b"PK\3\4\0\0", "not a text file"),
+        (b"\x1b[32mmodule {}", r":1:1: Unexpected character: \\x1b"),
         (b"", "there is no program here"),
         (b"// only a comment\n", "there is no program here"),
         (b"\n" + b"module {" * 100_000, r":2: nesting passes the limit of 50"),

@@ -154,3 +154,11 @@ func.func @f() {
 ^next:
   return
 }
+
+// -----
+
+// The fault is the function's, though its terminator's verifier meets it first.
+// CHECK: func.func: {{.*}}function_type
+"func.func"() <{sym_name = "f"}> ({
+  "func.return"() : () -> ()
+}) : () -> ()
