@@ -2,8 +2,6 @@
 
 import argparse
 import os
-import secrets
-import shutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from typing import NoReturn
 
 from ..dialects import source
 from ..errors import WarploomError
+from ..runtime.files import replace_file
 
 REFUSED = 1
 BAD_USAGE = 2
@@ -69,19 +68,8 @@ def read_input(path: str) -> tuple[str, str]:
 
 
 def write_whole(path: str, data: bytes) -> None:
-    """Write a file whole or not at all: the bytes go to a neighbour, which then takes its name."""
+    """Write a file whole or not at all."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device can't be replaced.
-            Path(path).write_bytes(data)
-            return
-        target = Path(os.path.realpath(path))
-        draft = target.with_name(f".warploom-{secrets.token_hex(8)}")
-        try:
-            draft.write_bytes(data)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(path, data)
     except OSError as error:
         raise ToolError(f"{path}: cannot write the file: {error.strerror}") from None

@@ -1,0 +1,54 @@
+"""`wl.compile` and `wl.load`: the two ways to get a program from a file."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ..dialects.reader import Source, read
+from ..errors import CompileError
+from ..passes.options import Options
+from ..runtime import archive
+from .cached import Entry
+from .levels import Levels
+from .program import Program
+
+
+def compile(source: Source, **options: Any) -> Program:
+    """Compile a path, IR text or a ModuleOp, at any level, to PTX. No GPU is needed.
+
+    The options are `arch`, `entry`, the overrides `tile`, `stages`, `cluster`, `blocks` and `warps`, and the
+    switches `tf32`, `exact` and `watchdog`. Whatever is refused raises `CompileError` here, not at a call.
+    """
+    levels = read_levels(source, options)
+    entry = Entry(levels.source, levels.options)
+    plan = entry.fetch()
+    if plan is None:
+        plan = levels.plan()
+        entry.store(plan)
+    return Program(plan, levels)
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """The program that `Program.save` wrote, in this release or an earlier one. Nothing is compiled."""
+    try:
+        plan, notes = archive.unpack(Path(path).read_bytes())
+    except (OSError, archive.UnreadableError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise CompileError(f"{path}: cannot load the program: {reason}") from None
+    if not {"source", "options"} <= notes.keys():
+        raise CompileError(f"{path}: this is an entry of the cache; make a file to load with Program.save")
+    return Program(plan, Levels(notes["source"], _options(notes["options"])))
+
+
+def read_levels(source: Source, options: dict[str, Any]) -> Levels:
+    chosen = _options(options)
+    return Levels(read(source), chosen)
+
+
+def _options(keywords: dict[str, Any]) -> Options:
+    known = [field.name for field in fields(Options)]
+    for name in keywords:
+        if name not in known:
+            raise CompileError(f"there is no option `{name}`; the options are {', '.join(known)}")
+    return Options(**keywords)

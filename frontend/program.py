@@ -1,0 +1,122 @@
+"""A compiled program: call it, interpret it at any level, or look at what the compiler made."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .. import interpreter
+from ..dialects.writer import write
+from ..errors import ArgumentError
+from ..hardware.formats import FORMATS
+from ..runtime import archive
+from ..runtime.arguments import Arguments, check
+from ..runtime.arrays import Array, as_numpy
+from ..runtime.files import replace_file
+from ..runtime.launcher import Launcher, as_returned
+from ..runtime.libraries import leader, like
+from ..runtime.memo import Call, Memo, fingerprint
+from ..runtime.plan import Parameter, Plan
+from ..runtime.scalars import as_numpy_scalar
+from ..runtime.schedule import Launch
+from .levels import Levels
+
+Progress = Callable[[int, int], None]
+
+
+class Program:
+    """What `wl.compile` gives. Any number of threads may call it at once."""
+
+    def __init__(self, plan: Plan, levels: Levels) -> None:
+        self._plan, self._levels = plan, levels
+        self._launcher = Launcher(plan)
+        self._calls = Memo()
+
+    def __repr__(self) -> str:
+        return f"<warploom program {self._plan.name} for {self._plan.arch}>"
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Run on the GPU that holds the arrays, without waiting for it; or interpret CPU arrays at `tile`."""
+        key = fingerprint(arguments)
+        call = self._calls.get(key)
+        if call is None:
+            call = self._calls.remember(key, self.bind(*arguments))
+        return call()
+
+    def bind(self, *arguments: Any) -> Call:
+        """Check the arguments now, and give a function that runs the call. Keep the arrays alive for it."""
+        checked = check(self._plan, arguments)
+        if checked.device is None:
+            return _CpuCall(lambda: self._interpret(checked, None, None, None))
+        return self._launcher.bind(checked)
+
+    def interpret(
+        self,
+        *arguments: Any,
+        level: str | None = None,
+        only_blocks: Sequence[int] | None = None,
+        progress: Progress | None = None,
+    ) -> Any:
+        """Run on the CPU at `graph`, `tile`, `async` or `ptx`. The last two are always checked.
+
+        The level defaults to `tile`, or to the source's if that is lower. `only_blocks` runs just those
+        blocks of each launch, and `progress(done, total)` is called as blocks finish.
+        """
+        checked = check(self._plan, arguments)
+        if checked.device is not None:
+            raise ArgumentError(
+                "the interpreter runs on the CPU, and these arrays are on a GPU; copy them over"
+            )
+        return self._interpret(checked, level, only_blocks, progress)
+
+    def _interpret(
+        self,
+        checked: Arguments,
+        level: str | None,
+        only_blocks: Sequence[int] | None,
+        progress: Progress | None,
+    ) -> Any:
+        levels = self._levels
+        module = levels.at(("tile" if levels.start == "graph" else levels.start) if level is None else level)
+        self._launcher.schedule(checked)  # So that the plan refuses what it must before any kernel runs.
+        values = [
+            as_numpy(value) if isinstance(value, Array) else as_numpy_scalar(value, FORMATS[parameter.format])
+            for parameter, value in zip(self._plan.parameters, checked.values)
+        ]
+        results = interpreter.run(
+            module, values, entry=self._plan.name, only_blocks=only_blocks, progress=progress
+        )
+        first = leader(checked.arrays)
+        return as_returned([like(result, first) for result in results])
+
+    def ir(self, level: str) -> str:
+        """The program's text at a level, which `wl.compile` takes back."""
+        return write(self._levels.at(level))
+
+    @property
+    def parameters(self) -> Sequence[Parameter]:
+        """For each argument: its `name`, `format`, `shape`, and whether it is `written`."""
+        return self._plan.parameters
+
+    @property
+    def ptx(self) -> str:
+        """One PTX module with all the program's kernels and their variants."""
+        return self._plan.ptx
+
+    def launches(self, *arguments: Any) -> list[Launch]:
+        """The launches that this call would make on a GPU, in order. Nothing runs, and no GPU is needed."""
+        return self._launcher.launches(check(self._plan, arguments))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program to one file, whole or not at all, for `wl.load`."""
+        notes = {"source": self._levels.text, "options": asdict(self._levels.options)}
+        replace_file(path, archive.pack(self._plan, notes))
+
+
+@dataclass(frozen=True)
+class _CpuCall:
+    run: Callable[[], Any]
+    reusable = False
+
+    def __call__(self) -> Any:
+        return self.run()

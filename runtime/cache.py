@@ -1,0 +1,94 @@
+"""The disk cache: a folder of entries, each named by a digest of all that it depends on.
+
+It needs no lock. An entry appears by an atomic rename, two processes that make the same entry write the same
+thing, and one that is missing or damaged is made again. A cache that cannot be used only costs time.
+"""
+
+import hashlib
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .. import __version__
+from ..errors import CompileError
+from .files import DRAFT_PREFIX, replace_file
+
+DEFAULT_MEGABYTES = 256  # Several thousand kernels.
+DRAFT_SECONDS = 3600  # A draft this old has lost its writer.
+
+_ENTRY = re.compile(r"[0-9a-f]{64}\.warploom")
+_COMPILER = ("hardware", "dialects", "passes", "lowering", "runtime", "frontend")
+
+
+def compiler_digest(root: Path) -> str:
+    """Stands for the compiler's version, and changes with any edit of its source."""
+    digest = hashlib.sha256(__version__.encode())
+    for path in sorted(path for folder in _COMPILER for path in (root / folder).rglob("*.py")):
+        with suppress(OSError):  # An editor's lock file may be a broken link.
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+# Taken now, since it is the source as imported that does the compiling.
+_VERSION = compiler_digest(Path(__file__).parents[1])
+
+
+def key(*parts: str) -> str:
+    digest = hashlib.sha256(_VERSION.encode())
+    for part in parts:
+        data = part.encode(errors="surrogatepass")
+        digest.update(b"%d:" % len(data))
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def capacity() -> int:
+    """In bytes. Zero turns the cache off."""
+    text = os.environ.get("WARPLOOM_CACHE_MB") or str(DEFAULT_MEGABYTES)
+    if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", text):
+        raise CompileError(f"WARPLOOM_CACHE_MB is {text!r}; give a size in megabytes, or 0 for no cache")
+    return int(float(text) * 2**20)
+
+
+def _path(key: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get("WARPLOOM_CACHE_DIR") or os.path.join(home, "warploom")
+    return Path(os.path.expanduser(folder), f"{key}.warploom")
+
+
+def fetch(key: str) -> bytes | None:
+    """The entry's bytes, which may be damaged."""
+    data = None
+    if capacity():
+        with suppress(OSError):
+            data = _path(key).read_bytes()
+            os.utime(_path(key))  # The entries that were used longest ago are the first to go.
+    return data
+
+
+def store(key: str, data: bytes) -> None:
+    if len(data) <= capacity():
+        with suppress(OSError):
+            _path(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            replace_file(_path(key), data)
+            _trim(_path(key).parent)
+
+
+def _trim(folder: Path) -> None:
+    """Delete entries until the rest fit, and abandoned drafts. Other files are never touched."""
+    entries: list[tuple[float, int, str]] = []
+    for file in list(os.scandir(folder)):
+        with suppress(OSError):  # Another process may be trimming too.
+            status = file.stat()
+            if _ENTRY.fullmatch(file.name):
+                entries.append((status.st_mtime, status.st_size, file.path))
+            elif file.name.startswith(DRAFT_PREFIX) and time.time() - status.st_mtime > DRAFT_SECONDS:
+                os.unlink(file.path)
+    room = capacity()
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
+            with suppress(OSError):
+                os.unlink(path)

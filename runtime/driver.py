@@ -1,0 +1,85 @@
+"""The CUDA driver through ctypes, for what CuPy does not offer: tensor maps, launch attributes and JIT logs.
+
+Names, numbers and layouts are those of `cuda.h`; see https://docs.nvidia.com/cuda/cuda-driver-api/.
+No function is given `argtypes`, which would double the cost of a launch. So every pointer and every
+64-bit number must be passed as a ctypes object: a bare Python int is cut to 32 bits.
+"""
+
+import ctypes
+import sys
+from functools import cache
+from typing import Any
+
+from ..errors import DeviceError
+
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
+MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES = 5, 6  # CUjit_option
+PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
+CAPTURE_RELAXED = 2  # CUstreamCaptureMode
+STREAM_NON_BLOCKING = 1
+HOST_PORTABLE, HOST_MAPPED = 1, 2  # Flags of cuMemHostAlloc.
+
+LOG_BYTES = 16384
+
+
+def import_cupy() -> Any:
+    """CuPy, which takes a second to import, and so is left until a GPU has work."""
+    try:
+        import cupy  # pyright: ignore[reportMissingImports]
+    except ImportError as error:
+        raise DeviceError(
+            f"running on a GPU needs CuPy ({str(error).strip().splitlines()[0]}); "
+            "install warploom[cuda13], or warploom[cuda12] for an older driver"
+        ) from None
+    return cupy
+
+
+@cache
+def library() -> Any:
+    try:
+        cuda = ctypes.CDLL(LIBRARY)
+    except OSError:
+        raise DeviceError(
+            f"there is no GPU to run on: NVIDIA's driver ({LIBRARY}) is not installed"
+        ) from None
+    if status := cuda.cuInit(0):
+        raise DeviceError(f"there is no GPU to run on: the driver says {_explain(cuda, status)}")
+    if not hasattr(cuda, "cuTensorMapEncodeTiled"):
+        raise DeviceError("NVIDIA's driver is too old; install one for CUDA 12.0 or later")
+    return cuda
+
+
+def _explain(cuda: Any, status: int) -> str:
+    name, text = ctypes.c_char_p(), ctypes.c_char_p()
+    cuda.cuGetErrorName(status, ctypes.byref(name))
+    cuda.cuGetErrorString(status, ctypes.byref(text))
+    return f"{(name.value or b'error %d' % status).decode()} ({(text.value or b'unknown').decode()})"
+
+
+def failure(action: str, status: int) -> DeviceError:
+    return DeviceError(f"{action} failed: {_explain(library(), status)}")
+
+
+def call(function: str, *arguments: Any) -> None:
+    if status := getattr(library(), function)(*arguments):
+        raise failure(function, status)
+
+
+def query(kind: Any, function: str, *arguments: Any) -> Any:
+    """Call a function whose first parameter receives its answer, of the ctypes type `kind`."""
+    answer = kind()
+    call(function, ctypes.byref(answer), *arguments)
+    return answer.value
+
+
+def jit_log(ptx: bytes) -> str:
+    """Why the driver refuses this PTX, with line numbers. CuPy gives only the error's name."""
+    log, module = ctypes.create_string_buffer(LOG_BYTES), ctypes.c_void_p()
+    options = (ctypes.c_int * 2)(JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES)
+    values = (ctypes.c_void_p * 2)(ctypes.addressof(log), LOG_BYTES)
+    if not library().cuModuleLoadDataEx(ctypes.byref(module), ptx, len(options), options, values):
+        library().cuModuleUnload(module)
+    return log.value.decode(errors="replace").strip()

@@ -1,0 +1,139 @@
+"""Turns a module at the `ptx` level into a `Plan`."""
+
+from collections.abc import Iterable
+from math import prod
+from typing import Any
+
+from xdsl.dialects import arith, scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import IsTerminator
+
+from ..dialects import async_copy, host, ptx, tile
+from ..dialects.builder import constant_of
+from ..dialects.levels import architecture_of
+from ..dialects.location import refuse, where
+from ..dialects.upstream.constants import is_abridged
+from ..lowering.printer import print_kernel, print_module
+from .plan import KernelCode, Parameter, Plan, Region, Step
+from .writes import written_arguments
+
+ADDRESS_BYTES = 8
+
+
+def extract(module: ModuleOp, entry: FuncOp) -> Plan:
+    extractor, written = _Extractor(), written_arguments(entry)
+    body = extractor.region(entry.body.block)
+    parameters = [_parameter(entry, argument, argument.index in written) for argument in entry.args]
+    kernels = [_kernel(kernel) for kernel in extractor.kernels]
+    arch = architecture_of(module).name
+    return Plan(
+        entry.sym_name.data, arch, parameters, body, kernels, extractor.constants, print_module(module)
+    )
+
+
+def _parameter(entry: FuncOp, argument: SSAValue, written: bool) -> Parameter:
+    type = argument.type
+    if not isinstance(type, tile.ViewType) and not tile.is_scalar(type):
+        raise refuse(entry, f"a caller cannot pass a {type}; take views and scalars")
+    shape = type.shape if isinstance(type, tile.ViewType) else None
+    return Parameter(argument.name_hint or "", tile.format_of(type).name, shape, written)
+
+
+def _kernel(op: ptx.KernelOp) -> KernelCode:
+    sizes = (op.thread_count, op.cluster_size, op.shared_bytes)
+    return KernelCode(op.kernel_name, print_kernel(op), *sizes, op.parameter_bytes, op.error_messages)
+
+
+def _format(value: SSAValue) -> str:
+    return tile.format_of(value.type).name
+
+
+class _Extractor:
+    def __init__(self) -> None:
+        self.numbers: dict[SSAValue, int] = {}
+        self.kernels: dict[ptx.KernelOp, int] = {}
+        self.constants: list[bytes] = []
+
+    def number(self, values: Iterable[SSAValue]) -> list[int]:
+        return [self.numbers.setdefault(value, len(self.numbers)) for value in values]
+
+    def region(self, block: Block) -> Region:
+        arguments = self.number(block.args)
+        steps = [self.step(op) for op in block.ops if not op.has_trait(IsTerminator)]
+        last = block.last_op
+        return Region(
+            arguments, steps, self.number(last.operands if last and last.has_trait(IsTerminator) else ())
+        )
+
+    def step(self, op: Operation) -> Step:
+        name, details = self.meaning(op)
+        regions = [self.region(region.block) for region in op.regions if region.blocks]
+        return Step(name, self.number(op.results), self.number(op.operands), details, regions)
+
+    def meaning(self, op: Operation) -> tuple[str, dict[str, Any]]:
+        match op:
+            case arith.ConstantOp() if tile.is_scalar(op.result.type):
+                return "number", {"value": constant_of(op.result), "format": _format(op.result)}
+            case scf.IfOp() | scf.WhileOp():
+                return op.name.removeprefix("scf."), {}
+            case scf.ForOp():
+                return "for", {"at": where(op)}
+            case tile.DimOp() | tile.StrideOp():
+                return op.name.removeprefix("tile."), {"axis": op.axis.data}
+            case tile.ViewOp():
+                return "view", {}
+            case tile.AssumeOp() if op.likely:
+                return "same", {}
+            case tile.AssumeOp() | host.FitsOp():
+                claim = {"unit": op.unit.data if op.unit else None, "align": op.align.data}
+                return (
+                    ("fits", claim) if isinstance(op, host.FitsOp) else ("assume", {**claim, "at": where(op)})
+                )
+            case host.AllocOp():
+                shape, zeroed = tile.ViewType.of(op.result).shape, op.zeroed is not None
+                return "alloc", {
+                    "shape": shape,
+                    "format": _format(op.result),
+                    "zeroed": zeroed,
+                    "at": where(op),
+                }
+            case host.ConstantOp():
+                self.constants.append(_bytes_of(op))
+                shape, index = tile.ViewType.of(op.result).shape, len(self.constants) - 1
+                return "constant", {"shape": shape, "format": _format(op.result), "index": index}
+            case host.AssertOp():
+                return "assert", {"message": op.message.data, "at": where(op)}
+            case host.ProcessorsOp():
+                return "processors", {}
+            case async_copy.TensorMapOp():
+                return "tensor_map", {"box": async_copy.MapType.of(op.result).shape}
+            case ptx.LaunchOp():
+                return "launch", self.launch(op)
+        function = tile.function_of(op)
+        if function == "select":
+            return "select", {}
+        if function and all(map(tile.is_scalar, op.operand_types)):
+            formats = {"source": _format(op.operands[-1]), "format": _format(op.results[0])}
+            return "apply", {"function": function, **formats}
+        raise refuse(op, f"{op.name} cannot run in the host plan; move it into a kernel")
+
+    def launch(self, op: ptx.LaunchOp) -> dict[str, Any]:
+        for position, (argument, size) in enumerate(zip(op.arguments, op.kernel.parameter_bytes)):
+            type = argument.type
+            if isinstance(type, async_copy.MapType):
+                passed = ptx.ops.TENSOR_MAP_BYTES
+            else:
+                passed = tile.format_of(type).bytes if tile.is_scalar(type) else ADDRESS_BYTES
+            if passed != size:
+                raise refuse(op, f"argument {position} has {passed} bytes, but the kernel takes {size} there")
+        return {"kernel": self.kernels.setdefault(op.kernel, len(self.kernels)), "at": where(op)}
+
+
+def _bytes_of(op: host.ConstantOp) -> bytes:
+    data = op.value.data.data
+    if is_abridged(op.value):
+        data *= prod(op.value.get_shape())
+    # xDSL may hold true as -1, and memory holds it as 1.
+    return bytes(map(bool, data)) if _format(op.result) == "i1" else data

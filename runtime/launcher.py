@@ -1,0 +1,156 @@
+"""Runs a plan on a GPU, on the caller's current stream, in memory from the caller's library.
+
+Nothing here waits for the GPU, so a call can be captured in a CUDA graph, even the first one.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_int, c_void_p
+from typing import Any
+
+from ..hardware.architectures import architecture
+from . import driver, faults, workspace
+from .arguments import Arguments
+from .arrays import Array
+from .device import Constant, Device, device
+from .libraries import gpu_library, leader, like
+from .memo import Recent
+from .packing import Packer, Request
+from .plan import Plan
+from .schedule import Buffer, Launch, Run, Schedule, Scheduler, View, buffers_of
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    """One result as itself, several as a tuple, and none as None."""
+    return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+
+class Launcher:
+    """What a plan keeps between its calls."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._scheduler = Scheduler(plan)
+        self._layouts = Recent[_Layout]()
+        self._constants: dict[tuple[Device, int], Constant] = {}
+        self._uploading = threading.Lock()
+
+    def schedule(self, arguments: Arguments) -> Schedule:
+        """What the call would do. For CPU arrays, that is on the usual card of the plan's architecture."""
+        target = architecture(self.plan.arch) if arguments.device is None else device(arguments.device)
+        return self._scheduler.schedule(arguments, target.processors)
+
+    def launches(self, arguments: Arguments) -> list[Launch]:
+        return [action.launch() for action in self.schedule(arguments).actions if isinstance(action, Run)]
+
+    def bind(self, arguments: Arguments) -> "GpuCall":
+        first = leader(arguments.arrays)
+        assert first is not None and first.device is not None
+        key = (first.library, self._scheduler.geometry(arguments))
+        layout = self._layouts.get(key)
+        if layout is None:
+            gpu = device(first.device)
+            gpu.require(self.plan.arch)
+            with gpu.current():
+                layout = self._layouts.keep(key, _Layout(self, gpu, first, self.schedule(arguments)))
+        return GpuCall(layout, arguments)
+
+    def constant(self, gpu: Device, index: int) -> Constant:
+        with self._uploading:
+            if (gpu, index) not in self._constants:
+                self._constants[gpu, index] = Constant(gpu, self.plan.constants[index])
+            return self._constants[gpu, index]
+
+
+class _Layout:
+    """A schedule made ready for one device and one library: its kernels loaded, and its memory arranged."""
+
+    def __init__(self, launcher: Launcher, gpu: Device, first: Array, schedule: Schedule) -> None:
+        self.device, self.library, self.results = gpu, gpu_library(first), schedule.results
+        actions = [action for action in schedule.actions if isinstance(action, Run) or action.buffer.bytes]
+        self.packers = [Packer(gpu, action) for action in actions]
+        used = {buffer for action in actions for buffer in buffers_of(action)}
+        returned = dict.fromkeys(result.buffer for result in self.results if isinstance(result, View))
+        self.inputs = {x: x.argument for x in (*used, *returned) if x.argument is not None}
+        self.constants = {x: launcher.constant(gpu, x.constant) for x in used if x.constant is not None}
+        self.outputs = [buffer for buffer in returned if buffer not in self.inputs]
+        self.offsets, size = workspace.place(actions, used - {*self.inputs, *self.constants, *self.outputs})
+        self.allocators: list[Callable[[], Any]] = [
+            self.library.allocator(x.shape, x.format) for x in self.outputs
+        ]
+        if self.offsets:
+            self.allocators.append(self.library.allocator((size,), "ui8"))
+        self.returns_argument = len(self.outputs) < len(returned)
+        self.returns_outputs = list(self.results) == [buffer.whole() for buffer in self.outputs]
+
+    def pack(self, values: Sequence[Any], stream: int, allocated: Sequence[int]) -> list[Request]:
+        """`values` holds each argument's address or scalar, and `allocated` what the allocators gave."""
+        addresses: dict[Buffer, int] = {buffer: values[position] for buffer, position in self.inputs.items()}
+        addresses.update(zip(self.outputs, allocated))
+        for buffer, constant in self.constants.items():
+            addresses[buffer] = constant.address
+        for buffer, offset in self.offsets.items():
+            addresses[buffer] = allocated[-1] + offset
+        return [packer.pack(addresses, values, stream) for packer in self.packers]
+
+    def protect_constants(self, stream: int) -> None:
+        """A CUDA graph may outlive the program, and must still find the constants."""
+        capturing = c_int()
+        driver.call("cuStreamIsCapturing", c_void_p(stream), byref(capturing))
+        if capturing.value:
+            for constant in self.constants.values():
+                constant.keep_for_good()
+
+
+class GpuCall:
+    """A call with checked arguments. Calling it is the hot path: each line costs a share of a microsecond."""
+
+    def __init__(self, layout: _Layout, arguments: Arguments) -> None:
+        self._layout = layout
+        self._values = [value.address if isinstance(value, Array) else value for value in arguments.values]
+        self.reusable = not layout.returns_argument and all(x.library != "dlpack" for x in arguments.arrays)
+        self._arguments = None if self.reusable else arguments
+        self._requests = Recent[list[Request]]()
+
+    def __call__(self) -> Any:
+        layout = self._layout
+        if not layout.device.is_current():
+            with layout.device.current():
+                return self()
+        faults.raise_pending()
+        key = stream = layout.library.stream()
+        arrays = allocated = ()
+        if layout.allocators:
+            arrays = [allocate() for allocate in layout.allocators]
+            allocated = tuple(map(layout.library.address, arrays))
+            key = (stream, allocated)
+        requests = self._requests.get(key)
+        if requests is None:
+            requests = self._requests.keep(key, layout.pack(self._values, stream, allocated))
+        if layout.constants:
+            layout.protect_constants(stream)
+        for function, arguments, description, _ in requests:
+            if status := function(*arguments):
+                faults.raise_pending()  # A watchdog's report says more than the dead context does.
+                raise driver.failure(description, status)
+        return self._results(arrays) if layout.results else None
+
+    def _results(self, arrays: Sequence[Any]) -> Any:
+        layout = self._layout
+        if layout.returns_outputs and self.reusable:
+            return as_returned(arrays[: len(layout.outputs)])
+        bases, first = dict(zip(layout.outputs, arrays)), None
+        if self._arguments is not None:
+            values: list[Any] = self._arguments.values
+            bases |= {buffer: values[position].value for buffer, position in layout.inputs.items()}
+            first = leader(self._arguments.arrays)
+        results: list[Any] = []
+        for result in layout.results:
+            if not isinstance(result, View):
+                results.append(like(result, first))
+            elif result == result.buffer.whole():
+                base = bases[result.buffer]
+                results.append(base if result.buffer in layout.inputs else like(base, first))
+            else:
+                results.append(like(layout.library.view(bases[result.buffer], *result[1:]), first))
+        return as_returned(results)

@@ -1,0 +1,105 @@
+"""Recognising a call that has been seen before, in about a microsecond.
+
+Checking arguments and packing launches take far longer than the launch itself, and depend only on what a
+fingerprint holds. Programs run in loops, and caching allocators hand out the same addresses again and again.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from .arrays import library_of
+
+# Enough for each layer of a large model to have addresses of its own. An entry takes a few kilobytes.
+CAPACITY = 1024
+
+Value = TypeVar("Value")
+
+
+class Call(Protocol):
+    """A program with checked arguments, ready to run."""
+
+    reusable: bool
+    """Whether it also serves later arguments with the same fingerprint. If so, it keeps no array alive."""
+
+    def __call__(self) -> Any: ...
+
+
+class Recent(dict[Hashable, Value], Generic[Value]):
+    """A bounded dictionary. It empties when full, so a look-up records nothing and needs no lock."""
+
+    def keep(self, key: Hashable, value: Value) -> Value:
+        if len(self) >= CAPACITY:
+            self.clear()
+        self[key] = value
+        return value
+
+
+class Memo(Recent[Call]):
+    """Calls, by their fingerprints."""
+
+    def remember(self, key: Hashable | None, call: Call) -> Call:
+        return self.keep(key, call) if key is not None and call.reusable else call
+
+
+def fingerprint(arguments: Sequence[Any], keywords: Mapping[str, Any] | None = None) -> Hashable | None:
+    """Everything that a launch depends on in these values; None if that can't be told cheaply."""
+    try:
+        marks = []
+        for value in arguments:  # Before Python 3.12 a comprehension would cost a call.
+            marks.append(_MARKERS[type(value)](value))
+        if keywords:
+            for name, value in keywords.items():
+                marks += name, _MARKERS[type(value)](value)
+    except (TypeError, RuntimeError):  # Unhashable, or a tensor without memory: the slow path explains.
+        return None
+    return tuple(marks)
+
+
+def _mark_torch(tensor: Any) -> Hashable:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
+
+
+def _mark_cupy(array: Any) -> Hashable:
+    data = array.data
+    return data.ptr, array.dtype, array.shape, array.strides, data.device_id
+
+
+def _mark_float(number: float) -> Hashable:
+    return float, number or repr(number)  # 0.0 equals -0.0.
+
+
+def _mark_numpy_scalar(number: np.generic) -> Hashable:
+    return type(number), number.tobytes()
+
+
+def _mark_tuple(items: tuple[Any, ...]) -> Hashable:
+    return type(items), *[_MARKERS[type(item)](item) for item in items]
+
+
+def _mark_other(value: Any) -> Hashable:
+    hash(value)
+    return type(value), value
+
+
+def _refuse(value: object) -> Hashable:
+    raise TypeError
+
+
+class _Markers(dict[type, Callable[[Any], Hashable]]):
+    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+        if library := library_of(kind):
+            marker = {"torch": _mark_torch, "cupy": _mark_cupy}.get(library, _refuse)
+        elif issubclass(kind, np.generic):
+            marker = _mark_numpy_scalar
+        elif issubclass(kind, tuple):
+            marker = _mark_tuple
+        else:
+            marker = _mark_other
+        self[kind] = marker
+        return marker
+
+
+# An int is its own mark, and every other mark is a tuple, so 1, 1.0 and True stay apart.
+_MARKERS = _Markers({int: int, float: _mark_float})

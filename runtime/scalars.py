@@ -1,0 +1,48 @@
+"""The host plan's numbers. Integers and bools are Python ints, for speed; floats are NumPy scalars."""
+
+from typing import Any
+
+import numpy as np
+
+from ..dialects.builder import FOLDS
+from ..hardware.formats import Format
+from ..interpreter import elements
+
+Scalar = int | np.generic
+
+
+def scalar(number: float, format: Format) -> Scalar:
+    """The nearest value of the format."""
+    if not format.is_float:
+        return format.wrap(int(number))
+    with np.errstate(all="ignore"):
+        return elements.dtype_for(format).type(number)
+
+
+def as_numpy_scalar(value: Any, format: Format) -> np.generic:
+    return elements.dtype_for(format).type(value)
+
+
+def to_bytes(value: Scalar, size: int) -> bytes:
+    return (value % (1 << 8 * size)).to_bytes(size, "little") if isinstance(value, int) else value.tobytes()
+
+
+def apply(function: str, source: Format, result: Format, operands: list[Any]) -> Scalar:
+    """A function of `tile.elementwise`, a `convert` or a `bitcast`."""
+    if not source.is_float and not result.is_float:
+        if function == "convert":
+            return result.wrap(operands[0])
+        if function in FOLDS:
+            try:
+                return result.wrap(FOLDS[function](*operands))
+            except ZeroDivisionError:
+                pass  # It gives some value, and no fault: let it be the interpreter's.
+    inputs, dtype = [as_numpy_scalar(operand, source) for operand in operands], elements.dtype_for(result)
+    with np.errstate(all="ignore"):
+        if function == "convert":
+            value = elements.convert(inputs[0], dtype)
+        elif function == "bitcast":
+            value = inputs[0].view(dtype)
+        else:
+            value = elements.function(function, inputs[0].dtype)(*inputs)
+    return dtype.type(value) if result.is_float else int(value)

@@ -1,0 +1,316 @@
+"""Works a plan out for given shapes and strides: which buffers it needs and which kernels it launches.
+
+The host plan never reads an element, and of an address it sees only the alignment. So its outcome can name
+memory by buffer and offset, and serve every later call with the same geometry. Scalars that the plan only
+hands on to kernels stay symbolic too, so a seed or a step count does not make it run again.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+from ..errors import ArgumentError
+from ..hardware.architectures import MAX_BLOCKS, MAX_EXTENT, VECTOR_BYTES
+from ..hardware.formats import FORMATS
+from ..interpreter.views import fits, span, view_flaw
+from . import scalars
+from .arguments import Arguments, name_of
+from .arrays import Array, dense_strides
+from .memo import Recent
+from .plan import KernelCode, Plan, Region, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """The memory of an argument, a constant or an allocation."""
+
+    format: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    argument: int | None = None
+    constant: int | None = None
+    misalignment: int = 0
+    """Its address modulo VECTOR_BYTES."""
+
+    @property
+    def itemsize(self) -> int:
+        return FORMATS[self.format].bytes
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.shape) * self.itemsize
+
+    def whole(self) -> "View":
+        return View(self, 0, self.shape, self.strides)
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def fits(self, unit: int | None, align: int) -> bool:
+        size = self.buffer.itemsize
+        return fits(
+            self.buffer.misalignment + self.offset * size, self.shape, self.strides, size, unit, align
+        )
+
+
+class Map(NamedTuple):
+    view: View
+    box: Sequence[int]
+
+
+class Passed(NamedTuple):
+    """A scalar argument of the call, whose value the schedule does not depend on."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a kernel."""
+
+    name: str
+    grid: tuple[int, int, int]
+    ptx: str = field(repr=False)
+
+
+class Run(NamedTuple):
+    kernel: KernelCode
+    blocks: int
+    arguments: Sequence[Any]
+    """Each is a View, a Map, a Passed or a scalar."""
+
+    def launch(self) -> Launch:
+        return Launch(self.kernel.name, (self.blocks, 1, 1), self.kernel.ptx)
+
+
+class Clear(NamedTuple):
+    buffer: Buffer
+
+
+class Copy(NamedTuple):
+    source: Buffer
+    buffer: Buffer
+
+
+Action = Run | Clear | Copy
+
+
+class Schedule(NamedTuple):
+    actions: Sequence[Action]
+    results: Sequence[Any]
+    """Each is a View or a scalar."""
+
+
+def buffers_of(action: Action) -> Iterator[Buffer]:
+    if not isinstance(action, Run):
+        yield from action
+        return
+    for argument in action.arguments:
+        if isinstance(view := argument.view if isinstance(argument, Map) else argument, View):
+            yield view.buffer
+
+
+class Scheduler:
+    """Gives a plan's schedules, and remembers them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        inspected = set(_inspected(plan.body))
+        self.passed = [
+            parameter.shape is None and value not in inspected
+            for parameter, value in zip(plan.parameters, plan.body.arguments)
+        ]
+        self.known = Recent[Schedule]()
+
+    def geometry(self, arguments: Arguments) -> Hashable:
+        """All that a schedule depends on in the arguments."""
+        marks: list[Hashable] = [arguments.device]
+        for value, passed in zip(arguments.values, self.passed):
+            if isinstance(value, Array):
+                marks += value.shape, value.strides, value.address % VECTOR_BYTES
+            elif not passed:
+                marks.append(value if isinstance(value, int) else value.tobytes())
+        return tuple(marks)
+
+    def schedule(self, arguments: Arguments, processors: int) -> Schedule:
+        key = self.geometry(arguments)
+        return self.known.get(key) or self.known.keep(key, self._evaluate(arguments, processors))
+
+    def _evaluate(self, arguments: Arguments, processors: int) -> Schedule:
+        inputs: list[Any] = []
+        for position, value in enumerate(arguments.values):
+            if isinstance(value, Array):
+                misalignment = value.address % VECTOR_BYTES
+                inputs.append(
+                    Buffer(value.format, value.shape, value.strides, position, None, misalignment).whole()
+                )
+            else:
+                inputs.append(Passed(position) if self.passed[position] else value)
+        evaluation = _Evaluation(self.plan, processors)
+        results = [evaluation.returned(result) for result in evaluation.region(self.plan.body, inputs)]
+        return Schedule(evaluation.actions, results)
+
+
+def _inspected(region: Region) -> Iterator[int]:
+    """The values that are used otherwise than as a kernel's argument."""
+    yield from region.results
+    for step in region.steps:
+        yield from step.operands[:1] if step.op == "launch" else step.operands
+        for inner in step.regions:
+            yield from _inspected(inner)
+
+
+class _Evaluation:
+    """Each op is the method `do_OP`, which takes the step and its operands and gives its results."""
+
+    def __init__(self, plan: Plan, processors: int) -> None:
+        self.plan, self.processors = plan, processors
+        self.values: dict[int, Any] = {}
+        self.actions: list[Action] = []
+
+    def region(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
+        values = self.values
+        values.update(zip(region.arguments, arguments))
+        for step in region.steps:
+            results = OPS[step.op](self, step, *[values[operand] for operand in step.operands])
+            values.update(zip(step.results, results))
+        return [values[result] for result in region.results]
+
+    def returned(self, result: Any) -> Any:
+        """The result; a constant as a copy, since the caller may write to it."""
+        if not isinstance(result, View):
+            return result
+        _check_view(result, self.plan.name)
+        if (source := result.buffer).constant is None:
+            return result
+        copy = Buffer(source.format, source.shape, source.strides)
+        self.actions.append(Copy(source, copy))
+        return result._replace(buffer=copy)
+
+    def do_number(self, step: Step) -> Sequence[Any]:
+        value = step.details["value"]
+        return (value if isinstance(value, int) else scalars.scalar(value, FORMATS[step.details["format"]]),)
+
+    def do_apply(self, step: Step, *operands: Any) -> Sequence[Any]:
+        details = step.details
+        source, result = FORMATS[details["source"]], FORMATS[details["format"]]
+        return (scalars.apply(details["function"], source, result, list(operands)),)
+
+    def do_select(self, step: Step, condition: int, chosen: Any, otherwise: Any) -> Sequence[Any]:
+        return (chosen if condition else otherwise,)
+
+    def do_if(self, step: Step, condition: int) -> Sequence[Any]:
+        if condition:
+            return self.region(step.regions[0])
+        return self.region(step.regions[1]) if len(step.regions) > 1 else ()
+
+    def do_for(self, step: Step, start: int, stop: int, stride: int, *carried: Any) -> Sequence[Any]:
+        if stride <= 0:
+            raise ArgumentError(f"{step.details['at']}: the loop's step is {stride}; it must be positive")
+        state: Sequence[Any] = carried
+        for index in range(start, stop, stride):
+            state = self.region(step.regions[0], (index, *state))
+        return state
+
+    def do_while(self, step: Step, *carried: Any) -> Sequence[Any]:
+        before, after = step.regions
+        condition, *forwarded = self.region(before, carried)
+        while condition:
+            condition, *forwarded = self.region(before, self.region(after, forwarded))
+        return forwarded
+
+    def do_processors(self, step: Step) -> Sequence[Any]:
+        return (self.processors,)
+
+    def do_assert(self, step: Step, condition: int) -> Sequence[Any]:
+        if not condition:
+            raise ArgumentError(f"{step.details['at']}: {step.details['message']}")
+        return ()
+
+    def do_dim(self, step: Step, view: View) -> Sequence[Any]:
+        return (view.shape[step.details["axis"]],)
+
+    def do_stride(self, step: Step, view: View) -> Sequence[Any]:
+        return (view.strides[step.details["axis"]],)
+
+    def do_view(self, step: Step, base: View, offset: int, *rest: int) -> Sequence[Any]:
+        rank = len(rest) // 2
+        return (View(base.buffer, base.offset + offset, rest[:rank], rest[rank:]),)
+
+    def do_same(self, step: Step, view: View) -> Sequence[Any]:
+        return (view,)
+
+    def do_fits(self, step: Step, view: View) -> Sequence[Any]:
+        return (int(view.fits(step.details["unit"], step.details["align"])),)
+
+    def do_assume(self, step: Step, view: View) -> Sequence[Any]:
+        self.require_fit(view, step.details["unit"], step.details["align"], step.details["at"])
+        return (view,)
+
+    def do_tensor_map(self, step: Step, view: View) -> Sequence[Any]:
+        return (Map(view, step.details["box"]),)
+
+    def do_alloc(self, step: Step, *sizes: int) -> Sequence[Any]:
+        given = iter(sizes)
+        shape = tuple(next(given) if extent is None else extent for extent in step.details["shape"])
+        if not all(0 <= extent <= MAX_EXTENT for extent in shape):
+            raise ArgumentError(
+                f"{step.details['at']}: a new array would have the shape {shape}; "
+                f"extents run from 0 to {MAX_EXTENT}"
+            )
+        buffer = Buffer(step.details["format"], shape, dense_strides(shape))
+        if step.details["zeroed"]:
+            self.actions.append(Clear(buffer))
+        return (buffer.whole(),)
+
+    def do_constant(self, step: Step) -> Sequence[Any]:
+        shape, index = tuple(step.details["shape"]), step.details["index"]
+        return (Buffer(step.details["format"], shape, dense_strides(shape), constant=index).whole(),)
+
+    def do_launch(self, step: Step, blocks: int, *arguments: Any) -> Sequence[Any]:
+        kernel, at = self.plan.kernels[step.details["kernel"]], step.details["at"]
+        if not 0 <= blocks <= MAX_BLOCKS or blocks % kernel.cluster:
+            raise ArgumentError(
+                f"{at}: {kernel.name} would have {blocks} blocks; a launch has 0 to {MAX_BLOCKS}, "
+                f"in whole clusters of {kernel.cluster}"
+            )
+        if not blocks:
+            return ()
+        for argument in arguments:
+            if isinstance(argument, Map):
+                _check_view(argument.view, at)
+                self.require_fit(argument.view, len(argument.box) - 1, VECTOR_BYTES, at)
+            elif isinstance(argument, View):
+                _check_view(argument, at)
+        self.actions.append(Run(kernel, blocks, arguments))
+        return ()
+
+    def require_fit(self, view: View, unit: int | None, align: int, at: str) -> None:
+        if view.fits(unit, align):
+            return
+        position = view.buffer.argument
+        whose = "an array" if position is None else name_of(self.plan, position)
+        needs = f"stride 1 along axis {unit}"
+        if align > view.buffer.itemsize:
+            needs += f", and an address, rows and strides in positive multiples of {align} bytes"
+        raise ArgumentError(
+            f"{at}: {whose} is used with the shape {view.shape} and strides {view.strides}, "
+            f"but the program needs {needs}; pass a dense, aligned copy"
+        )
+
+
+def _check_view(view: View, at: str) -> None:
+    """Views are judged where they are used: a pure op may have been moved out of its guarding branch."""
+    buffer = view.buffer
+    if flaw := view_flaw(span(0, buffer.shape, buffer.strides), view.offset, view.shape, view.strides):
+        raise ArgumentError(f"{at}: a view {flaw}")
+
+
+OPS: dict[str, Callable[..., Sequence[Any]]] = {
+    name.removeprefix("do_"): method for name, method in vars(_Evaluation).items() if name.startswith("do_")
+}

@@ -1,0 +1,80 @@
+"""Which arguments a program may write, found by following each store's address back to where it came from.
+
+It reads the `ptx` level, since every program has that one, whichever level it was written at.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import i1
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import BlockArgument, Operation, OpResult, Region, SSAValue
+
+from ..dialects.ptx import InstructionOp, KernelOp, LaunchOp
+from ..dialects.tile import is_scalar
+
+_STORES = ("st.global", "red.global", "atom.global")
+_TMA_STORE = ".global.shared"
+_LOADS = ("ld.", "atom.")
+
+
+def written_arguments(entry: FuncOp) -> set[int]:
+    launches = [op for op in entry.walk() if isinstance(op, LaunchOp)]
+    stored = {kernel: _written_parameters(kernel) for kernel in {launch.kernel for launch in launches}}
+    targets = [x for op in launches for i, x in enumerate(op.arguments) if i in stored[op.kernel]]
+    origins = _origins(targets, lambda value: not is_scalar(value.type))
+    return {argument.index for argument in entry.args if argument in origins}
+
+
+def _written_parameters(kernel: KernelOp) -> set[int]:
+    instructions = [op for op in kernel.walk() if isinstance(op, InstructionOp)]
+    stores = [op for op in instructions if op.opcode.startswith(_STORES) or _TMA_STORE in op.opcode]
+    origins = _origins([op.operands[0] for op in stores], lambda value: value.type != i1)
+    reads = [op for op in instructions if ".param." in op.opcode and op.results[0] in origins]
+    return {int(str(op.parts()[1][0]).removeprefix("param")) for op in reads}
+
+
+def _origins(values: Iterable[SSAValue], may_be_address: Callable[[SSAValue], bool]) -> set[SSAValue]:
+    """The values, and all that they are computed from."""
+    found: set[SSAValue] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value not in found and may_be_address(value):
+            found.add(value)
+            pending += _inputs(value)
+    return found
+
+
+def _inputs(value: SSAValue) -> Sequence[SSAValue]:
+    if isinstance(value, BlockArgument):
+        return _block_inputs(value)
+    assert isinstance(value, OpResult)
+    match op := value.op:
+        case scf.IfOp():
+            return [_passed_on(region)[value.index] for region in op.regions]
+        case scf.ForOp():
+            return [op.body.block.args[value.index + 1]]
+        case scf.WhileOp():
+            return [op.after_region.block.args[value.index]]
+        case InstructionOp() if op.opcode.startswith(_LOADS):
+            return []  # What a load brings is data, not the address that it came from.
+    return op.operands
+
+
+def _block_inputs(value: BlockArgument) -> Sequence[SSAValue]:
+    index = value.index
+    match op := value.block.parent_op():
+        case scf.ForOp():
+            return [op.iter_args[index - 1], _passed_on(op.body)[index - 1]] if index else [op.lb]
+        case scf.WhileOp() if value.block is op.before_region.block:
+            return [op.arguments[index], _passed_on(op.after_region)[index]]
+        case scf.WhileOp():
+            return [_passed_on(op.before_region)[index + 1]]
+    return []
+
+
+def _passed_on(region: Region) -> Sequence[SSAValue]:
+    terminator = region.block.last_op
+    assert isinstance(terminator, Operation)
+    return terminator.operands

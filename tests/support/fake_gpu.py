@@ -1,0 +1,360 @@
+"""A stand-in for the CUDA driver and CuPy, which runs launches on the PTX simulator.
+
+Its functions are real C function pointers with the signatures of `cuda.h`, so what the runtime passes goes
+through ctypes exactly as it would on its way to the driver. Device memory is host memory.
+"""
+
+import ctypes
+import gc
+import re
+import sys
+import threading
+from contextlib import contextmanager
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char_p,
+    c_int,
+    c_size_t,
+    c_ubyte,
+    c_uint,
+    c_uint64,
+    c_void_p,
+)
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+from warploom.interpreter import views
+from warploom.interpreter.ptx import launch
+from warploom.interpreter.tensor_map import TensorMap
+from warploom.runtime import device, driver, faults
+
+INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, INVALID_HANDLE, CAPTURE_UNSUPPORTED = 1, 201, 218, 400, 900
+HANDLES = 0x7F00_0000_0000  # Handles lie above 2^32, so that one cut to an int is not found.
+DEFAULT_SHARED_BYTES = 48 << 10
+MAP_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 4: 8}
+
+INT, UINT, U64, POINTERS = POINTER(c_int), POINTER(c_uint), POINTER(c_uint64), POINTER(c_void_p)
+
+
+class Attribute(Structure):
+    _fields_ = [("id", c_int), ("pad", c_int), ("value", c_int * 16)]
+
+
+class Config(Structure):
+    _fields_ = [
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(Attribute)),
+        ("count", c_uint),
+    ]
+
+
+def takes(*types):
+    def mark(method):
+        method.prototype = CFUNCTYPE(c_int, *types)
+        return method
+
+    return mark
+
+
+class ThreadState(threading.local):
+    def __init__(self):
+        self.contexts, self.stream, self.relaxed = [], 0, 0
+
+
+class FakeGpu:
+    """`launched` lists each launch's kernel, stream, blocks and whether it may start early."""
+
+    def __init__(self, capability=(9, 0), processors=4):
+        self.attributes = {16: processors, 75: capability[0], 76: capability[1]}
+        self.thread, self.lock = ThreadState(), threading.RLock()
+        self.memory, self.objects, self.launched, self.freed, self.crashes = [], [], [], [], []
+        self.uploads, self.graph, self.jit_error = 0, None, None
+        methods = {name: getattr(self, name) for name in dir(self) if re.match("cu[A-Z]", name)}
+        self.library = SimpleNamespace(**{name: self._exported(method) for name, method in methods.items()})
+
+    def _exported(self, method):
+        def guarded(*arguments):
+            try:
+                with self.lock:
+                    return method(*arguments) or 0
+            except Exception as error:  # ctypes would only print it.
+                self.crashes.append(error)
+                return INVALID_VALUE
+
+        pointer = method.prototype(guarded)
+        self.objects.append(pointer)
+        return ctypes.CDLL(None)._FuncPtr(ctypes.cast(pointer, c_void_p).value)  # It has no argtypes.
+
+    @contextmanager
+    def installed(self, patch):
+        patch.setitem(sys.modules, "cupy", fake_cupy(self))
+        patch.setattr(driver, "library", lambda: self.library)
+        for module, name, empty in [
+            (device, "_DEVICES", {}),
+            (faults, "_pages", []),
+            (faults, "_addresses", {}),
+        ]:
+            patch.setattr(module, name, empty)
+        yield self
+        for finalizer in self.finalizers():
+            finalizer.detach()
+        assert not self.crashes
+
+    def finalizers(self):
+        """Constants that are still alive must not be handed to another driver to free."""
+        return [x._finalizer for x in gc.get_objects() if type(x) is device.Constant] if self.uploads else []
+
+    def handle(self, value):
+        self.objects.append(value)
+        return HANDLES + len(self.objects) - 1
+
+    def allocate(self, shape, dtype):
+        whole = views.allocate([int(np.prod(shape)) * np.dtype(dtype).itemsize], np.dtype("u1"))
+        self.memory.append(whole)
+        return whole.view(dtype).reshape(shape)
+
+    def at(self, address):
+        """The allocation that holds an address, and the offset into it."""
+        inside = (x for x in reversed(self.memory) if 0 <= address - x.ctypes.data < x.size)
+        return next(((x, address - x.ctypes.data) for x in inside), (None, 0))
+
+    def enqueue(self, stream, work):
+        if not self.thread.contexts:
+            return INVALID_CONTEXT
+        if self.graph is not None and stream == self.graph.stream:
+            self.graph.work.append(work)
+        else:
+            work()
+
+    def forbidden(self):
+        return self.graph is not None and self.thread.relaxed != 2
+
+    @contextmanager
+    def stream(self):
+        before, self.thread.stream = self.thread.stream, self.handle("stream")
+        yield self.thread.stream
+        self.thread.stream = before
+
+    @contextmanager
+    def capture(self):
+        """Gives a function that replays what was captured."""
+        with self.stream() as stream:
+            graph = self.graph = SimpleNamespace(stream=stream, work=[])
+            yield lambda: [work() for work in graph.work]
+            self.graph = None
+
+    @takes(c_int, POINTER(c_char_p))
+    def cuGetErrorName(self, status, name):
+        pass
+
+    cuGetErrorString = cuGetErrorName
+
+    @takes(INT, c_int)
+    def cuDeviceGet(self, handle, number):
+        handle[0] = number
+
+    @takes(c_void_p, c_int, c_int)
+    def cuDeviceGetName(self, name, size, number):
+        ctypes.memmove(name, b"Fake GPU\0", 9)
+
+    @takes(INT, c_int, c_int)
+    def cuDeviceGetAttribute(self, answer, attribute, number):
+        answer[0] = self.attributes[attribute]
+
+    @takes(POINTERS, c_int)
+    def cuDevicePrimaryCtxRetain(self, context, number):
+        context[0] = self.handle(number)
+
+    @takes(POINTERS)
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.thread.contexts[-1] if self.thread.contexts else None
+
+    @takes(c_void_p)
+    def cuCtxPushCurrent_v2(self, context):
+        assert isinstance(self.objects[context - HANDLES], int)
+        self.thread.contexts.append(context)
+
+    @takes(POINTERS)
+    def cuCtxPopCurrent_v2(self, context):
+        context[0] = self.thread.contexts.pop()
+
+    @takes()
+    def cuCtxSynchronize(self):
+        return 0 if self.thread.contexts else INVALID_CONTEXT
+
+    @takes(INT)
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        mode[0], self.thread.relaxed = self.thread.relaxed, mode[0]
+
+    @takes(c_void_p, INT)
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = self.graph is not None and stream == self.graph.stream
+
+    @takes(POINTERS, c_uint)
+    def cuStreamCreate(self, stream, flags):
+        stream[0] = self.handle("stream")
+
+    @takes(c_void_p)
+    def cuStreamSynchronize(self, stream):
+        return CAPTURE_UNSUPPORTED if self.forbidden() else 0
+
+    @takes(c_void_p)
+    def cuStreamDestroy_v2(self, stream):
+        assert self.objects[stream - HANDLES] == "stream"
+
+    @takes(U64, c_size_t)
+    def cuMemAlloc_v2(self, address, size):
+        address[0] = self.allocate([size], "u1").ctypes.data
+        return CAPTURE_UNSUPPORTED if self.forbidden() else 0
+
+    @takes(U64, c_size_t, c_uint)
+    def cuMemHostAlloc(self, address, size, flags):
+        return self.cuMemAlloc_v2(address, size)
+
+    @takes(c_uint64)
+    def cuMemFree_v2(self, address):
+        self.freed.append(address)
+        self.at(address)[0].fill(0xFF)
+
+    @takes(c_uint64, c_void_p, c_size_t, c_void_p)
+    def cuMemcpyHtoDAsync_v2(self, target, source, size, stream):
+        self.uploads += 1
+        return self.cuMemcpyDtoDAsync_v2(target, source, size, stream)
+
+    @takes(c_uint64, c_uint64, c_size_t, c_void_p)
+    def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
+        return self.enqueue(stream, lambda: ctypes.memmove(target, source, size))
+
+    @takes(c_uint64, c_ubyte, c_size_t, c_void_p)
+    def cuMemsetD8Async(self, target, byte, size, stream):
+        return self.enqueue(stream, lambda: ctypes.memset(target, byte, size))
+
+    @takes(POINTERS, c_char_p, c_uint, INT, POINTERS)
+    def cuModuleLoadDataEx(self, module, ptx, count, options, values):
+        given = dict(zip(options[:count], values[:count]))
+        ctypes.memmove(given[5], self.jit_error.encode(), min(len(self.jit_error), given[6]))
+        return INVALID_PTX
+
+    @takes(c_void_p, c_int, c_int)
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute == 8
+        self.objects[function - HANDLES].shared = value
+
+    @takes(c_void_p, c_int, c_uint, c_void_p, U64, U64, UINT, UINT, c_int, c_int, c_int, c_int)
+    def cuTensorMapEncodeTiled(
+        self, out, type, rank, address, dims, strides, box, steps, interleave, swizzle, _, fill
+    ):
+        size, (memory, offset) = MAP_ELEMENT_BYTES[type], self.at(address)
+        assert (
+            self.thread.contexts
+            and out % 64 == 0
+            and not interleave
+            and not fill
+            and steps[:rank] == [1] * rank
+        )
+        assert all(stride % 16 == 0 and stride < 2**40 for stride in strides[: rank - 1])
+        array = np.ndarray(dims[:rank][::-1], f"u{size}", memory, offset, [*strides[: rank - 1][::-1], size])
+        c_uint64.from_address(out).value = self.handle(
+            TensorMap(array, box[:rank][::-1], (0, 32, 64, 128)[swizzle])
+        )
+
+    @takes(POINTER(Config), c_void_p, POINTERS, c_void_p)
+    def cuLaunchKernelEx(self, config, handle, parameters, extra):
+        config, function = config[0], self.objects[handle - HANDLES]
+        if self.thread.contexts[-1:] != [function.context]:
+            return INVALID_HANDLE
+        threads = int(re.search(r"\.reqntid (\d+)", function.ptx)[1])
+        assert (config.grid[1:], config.block[:], extra) == ([1, 1], [threads, 1, 1], None)
+        assert config.grid[0] > 0 and config.shared <= function.shared
+        early = [(x.id, x.value[0]) for x in config.attributes[: config.count]] == [(6, 1)]
+        declared = re.findall(r"\.param (?:\.align 64 )?\.b(\d+) param\d+(\[128\])?", function.ptx)
+        arguments = [
+            self.argument(parameters[i], int(bits), bool(map)) for i, (bits, map) in enumerate(declared)
+        ]
+        blocks, shared, stream = config.grid[0], config.shared, config.stream or 0
+        self.launched.append(SimpleNamespace(name=function.name, stream=stream, blocks=blocks, early=early))
+        return self.enqueue(stream, lambda: launch(function.ptx, blocks, shared, arguments))
+
+    def argument(self, pointer, bits, is_map):
+        if is_map:
+            return self.objects[c_uint64.from_address(pointer).value - HANDLES]
+        value = int.from_bytes(ctypes.string_at(pointer, bits // 8), "little")
+        memory, offset = self.at(value)
+        if memory is None:
+            return value
+        # An array that starts at the address, and still spans its whole allocation.
+        return views.strided(memory, offset, (2, offset + 1, memory.size - offset), (0, -1, 1))
+
+
+def fake_cupy(gpu):
+    """The part of CuPy that the runtime and its tests use."""
+
+    class MemoryPointer(SimpleNamespace):
+        def __add__(self, offset):
+            return MemoryPointer(ptr=self.ptr + offset, device_id=self.device_id)
+
+    class ndarray:
+        def __init__(self, shape, dtype, memptr, strides):
+            self.shape, self.dtype, self.data, self.strides = (
+                tuple(shape),
+                np.dtype(dtype),
+                memptr,
+                tuple(strides),
+            )
+            self.itemsize = self.dtype.itemsize
+
+        def get(self):
+            return self.host().copy()
+
+        def host(self):
+            if 0 in self.shape:
+                return np.empty(self.shape, self.dtype)
+            return np.ndarray(self.shape, self.dtype, *gpu.at(self.data.ptr), self.strides)
+
+        def __getitem__(self, index):
+            return wrap(self.host()[index], self.data.device_id)
+
+        def __setitem__(self, index, value):
+            self.host()[index] = value
+
+        def transpose(self, *axes):
+            return wrap(self.host().transpose(*axes), self.data.device_id)
+
+    def wrap(array, device):
+        return ndarray(
+            array.shape, array.dtype, MemoryPointer(ptr=array.ctypes.data, device_id=device), array.strides
+        )
+
+    def current_device():
+        return gpu.objects[gpu.thread.contexts[-1] - HANDLES] if gpu.thread.contexts else 0
+
+    def asarray(values, device=0):
+        array = gpu.allocate(values.shape, values.dtype)
+        array[...] = values
+        return wrap(array, device)
+
+    class Module:
+        def load(self, ptx):
+            if gpu.jit_error or not gpu.thread.contexts:
+                raise RuntimeError("CUDA_ERROR_INVALID_PTX: a PTX JIT compilation failed")
+            self.ptx = ptx.decode()
+
+        def get_function(self, name):
+            assert f".entry {name}(" in self.ptx
+            context = gpu.thread.contexts[-1]
+            function = SimpleNamespace(name=name, ptx=self.ptx, context=context, shared=DEFAULT_SHARED_BYTES)
+            return SimpleNamespace(ptr=gpu.handle(function))
+
+    cupy = ModuleType("cupy")
+    cupy.ndarray, cupy.asarray = ndarray, asarray
+    cupy.empty = lambda shape, dtype: wrap(gpu.allocate(shape, dtype), current_device())
+    cupy.cuda = SimpleNamespace(
+        Module=Module, get_current_stream=lambda *_: SimpleNamespace(ptr=gpu.thread.stream)
+    )
+    return cupy

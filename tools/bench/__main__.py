@@ -1,0 +1,7 @@
+"""`python -m warploom.tools.bench`."""
+
+import sys
+
+from . import main
+
+sys.exit(main())

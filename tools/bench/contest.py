@@ -1,0 +1,196 @@
+"""Times functions against each other on a GPU, so that neither order, the cache nor the host favours one.
+
+    inputs = rotating(lambda: (normal(4096, 4096), normal(4096, 4096)))
+    a, b = inputs[0]
+    scores = contest({"cuBLAS": torch.matmul, "ours": program}, inputs, close_to(a.double() @ b.double()))
+    print(standings(scores, 2 * 4096**3 / 1e12))
+
+Each contestant is captured in a CUDA graph, so the host's time does not count. It is checked on what that
+very graph computes, and timed with events in an order that is shuffled every round. A *burst* is a
+millisecond or two after idling; *sustained* is at the power limit, where the clock falls and rounds vary.
+"""
+
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+from statistics import median
+
+import torch
+
+from ...errors import WarploomError
+from .report import Row
+
+Inputs = tuple[torch.Tensor, ...]
+Contestant = Callable[..., torch.Tensor]
+"""Takes one set of inputs and gives its output."""
+Check = Callable[[torch.Tensor], str | None]
+"""What is wrong with an output for the first set of inputs, if anything."""
+
+IDLE_SECONDS = 0.02  # Lets the clock recover between bursts.
+BURST_SECONDS = 1.5e-3
+SUSTAINED_SECONDS = 0.15  # Timed after a run-up of the same length.
+QUICK_ROUNDS, BURST_ROUNDS, SUSTAINED_ROUNDS = 7, 15, 5
+MAX_CALLS = 200  # In one graph.
+CACHE_MULTIPLE = 3  # The inputs in rotation take this many times the L2 cache.
+
+
+@dataclass
+class Score:
+    """Median seconds per call."""
+
+    burst: float | None = None
+    sustained: float | None = None
+    failure: str | None = None
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """Random data matters: on zeros a GPU draws less power, and so runs faster."""
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
+    """Enough sets of inputs that each has left the L2 cache before its next turn."""
+    first = make()
+    cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    count = min(ceil(CACHE_MULTIPLE * cache / sum(x.nbytes for x in first)), MAX_CALLS)
+    return [first, *(make() for _ in range(count - 1))]
+
+
+def close_to(expected: torch.Tensor, floor: float = 1e-3) -> Check:
+    """Within a unit in the last place of the output's type, plus `floor` times the typical magnitude."""
+    slack = floor * expected.square().mean().sqrt()
+
+    def check(output: torch.Tensor) -> str | None:
+        if output.shape != expected.shape:
+            return f"the shape is {tuple(output.shape)}, not {tuple(expected.shape)}"
+        error = (output.to(expected.dtype) - expected).abs()
+        wrong = ~(error <= torch.finfo(output.dtype).eps * expected.abs() + slack)
+        if not wrong.any():
+            return None
+        at = tuple(int(x) for x in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
+        return f"{int(wrong.sum())} elements are wrong; at {at} is {output[at]:.5g}, not {expected[at]:.5g}"
+
+    return check
+
+
+class _Graph:
+    """So many calls of a contestant, which go round the inputs and end with the first set."""
+
+    def __init__(self, contestant: Contestant, inputs: Sequence[Inputs], calls: int) -> None:
+        self.calls, self.graph = calls, torch.cuda.CUDAGraph()
+        contestant(*inputs[0])  # Compiles, loads and tunes.
+        # Keeping an output for each set makes the allocator rotate those too.
+        self.outputs = deque[torch.Tensor](maxlen=len(inputs))
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):  # `torch.cuda.graph` would empty the allocator's cache each time.
+            self.graph.capture_begin()
+            try:
+                for call in reversed(range(calls)):
+                    self.outputs.append(contestant(*inputs[call % len(inputs)]))
+            finally:
+                self.graph.capture_end()
+
+    def output(self) -> torch.Tensor:
+        self.outputs[-1].fill_(float("nan"))
+        self.graph.replay()
+        return self.outputs[-1]
+
+    def seconds(self, replays: int) -> float:
+        """Per call."""
+        return _seconds(self.graph.replay, replays) / self.calls
+
+
+def _seconds(run: Callable[[], object], repeats: int) -> float:
+    """The GPU's time for one run. As many runs go before, and keep it busy while the host gets ahead."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for index in range(2 * repeats):
+        if index == repeats:
+            start.record()
+        run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / repeats
+
+
+def contest(
+    contestants: Mapping[str, Contestant],
+    inputs: Sequence[Inputs],
+    check: Check,
+    quick: bool = True,
+    yardsticks: Mapping[str, Contestant] | None = None,
+) -> dict[str, Score]:
+    """Each one's score. `yardsticks` do other work, and so are not checked. Unless `quick`, sustained too.
+
+    One that is refused or wrong gets a `failure` and no time, and the rest go on.
+    """
+    torch.cuda.empty_cache()  # Gives back the memory of earlier contests' graphs.
+    everyone = {**(yardsticks or {}), **contestants}
+    scores = {name: Score() for name in everyone}
+    graphs: dict[str, _Graph] = {}
+    calls = None
+    for name, contestant in everyone.items():
+        try:
+            calls = calls or _calls_in_a_burst(contestant, inputs)
+            graph = _Graph(contestant, inputs, calls)
+            scores[name].failure = check(graph.output()) if name in contestants else None
+        except WarploomError as error:
+            scores[name].failure = str(error)
+            continue
+        if not scores[name].failure:
+            graphs[name] = graph
+    torch.cuda.synchronize()
+    for name, seconds in _rounds(graphs, QUICK_ROUNDS if quick else BURST_ROUNDS, IDLE_SECONDS, 1).items():
+        scores[name].burst = seconds
+    if graphs and calls and not quick:
+        replays = ceil(SUSTAINED_SECONDS / (calls * min(scores[name].burst or 0 for name in graphs)))
+        for name, seconds in _rounds(graphs, SUSTAINED_ROUNDS, 0, replays).items():
+            scores[name].sustained = seconds
+    return scores
+
+
+def _calls_in_a_burst(contestant: Contestant, inputs: Sequence[Inputs]) -> int:
+    calls = min(BURST_SECONDS / _seconds(lambda: contestant(*inputs[0]), 2), MAX_CALLS)
+    return len(inputs) * max(round(calls / len(inputs)), 1)
+
+
+def _rounds(graphs: Mapping[str, _Graph], rounds: int, idle: float, replays: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(rounds):
+        for name in random.sample(list(graphs), len(graphs)):
+            time.sleep(idle)
+            times[name].append(graphs[name].seconds(replays))
+    return {name: median(seconds) for name, seconds in times.items()}
+
+
+def compared(
+    case: str, scores: Mapping[str, Score], work: float, unit: str, ratios: Mapping[str, tuple[str, str]]
+) -> Row:
+    """A row of rates in bursts, and for each named (ours, peer) the ratio of their speeds."""
+    row: Row = {"case": case}
+    row |= {f"{name} {unit}": work / score.burst for name, score in scores.items() if score.burst}
+    for mode, prefix in (("burst", ""), ("sustained", "sustained ")):
+        for heading, names in ratios.items():
+            ours, peer = (getattr(scores.get(name), mode, None) for name in names)
+            if ours and peer:
+                row[prefix + heading] = peer / ours
+    if failures := [f"{name}: {score.failure}" for name, score in scores.items() if score.failure]:
+        row["failure"] = "; ".join(failures)
+    return row
+
+
+def standings(scores: Mapping[str, Score], work: float) -> str:
+    """A line for each contestant: its time, `work` per second, and its speed against the first."""
+    first = next((score.burst for score in scores.values() if score.burst), 0.0)
+    width, lines = max(map(len, scores)), []
+    for name, score in scores.items():
+        if score.burst is None:
+            lines.append(f"{name:{width}}  FAILED: {score.failure}")
+            continue
+        microseconds, rate = score.burst * 1e6, work / score.burst
+        line = f"{name:{width}}  {microseconds:8.1f} us  {rate:7.1f}  {first / score.burst:.3f}x"
+        lines.append(line + (f"  sustained {work / score.sustained:7.1f}" if score.sustained else ""))
+    return "\n".join(lines)

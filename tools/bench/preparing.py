@@ -1,0 +1,38 @@
+"""Getting many programs ready at once, since compiling takes longer than timing."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from ...errors import CompileError, WarploomError
+from ...frontend.parallel import Job, compile_all
+from ...frontend.program import Program
+from .report import note
+
+Name = TypeVar("Name")
+
+
+def prepared(jobs: Mapping[Name, Job]) -> dict[Name, Callable[..., Any]]:
+    """Each (source, options) as a contestant. One that is refused raises its refusal when it is called."""
+    outcomes = compile_all(list(jobs.values()), lambda done, total: note(f"compiled {done}/{total}"))
+    return {name: x if isinstance(x, Program) else _refusing(x) for name, x in zip(jobs, outcomes)}
+
+
+def _refusing(refusal: CompileError) -> Callable[..., NoReturn]:
+    def call(*_: object) -> NoReturn:
+        raise refusal
+
+    return call
+
+
+def load_ahead(calls: list[tuple[Callable[..., Any], tuple[Any, ...]]]) -> None:
+    """Have the driver compile the PTX that these (program, arguments) would launch, side by side."""
+
+    def load(program: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        if isinstance(program, Program):
+            with suppress(WarploomError):  # The contest meets it again, and reports it.
+                program.bind(*arguments)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(load, *zip(*calls)))

@@ -1,0 +1,48 @@
+"""What a suite gives, and how it is shown."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from statistics import geometric_mean
+from typing import TypeVar
+
+Row = dict[str, str | float]
+"""One case's figures by their headings, `case` first. A `failure` says why some are missing."""
+
+Case = TypeVar("Case")
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def with_progress(suite: str, cases: Sequence[Case]) -> Iterator[Case]:
+    for number, case in enumerate(cases, 1):
+        note(f"{suite} {number}/{len(cases)}: {case}")
+        yield case
+
+
+def table(rows: Sequence[Row]) -> str:
+    """A table for each run of rows with the same headings, and then the failures."""
+    measured = [{name: value for name, value in row.items() if name != "failure"} for row in rows]
+    tables = [_table(list(group)) for _, group in groupby((row for row in measured if len(row) > 1), list)]
+    failures = [f"FAILED {row['case']}: {row['failure']}" for row in rows if "failure" in row]
+    return "\n\n".join([*tables, *failures])
+
+
+def _table(rows: list[Row]) -> str:
+    headings = list(rows[0])
+    ratios = {name: [float(row[name]) for row in rows] for name in headings if "ratio" in name}
+    if ratios and len(rows) > 1:
+        for label, fold in (("geometric mean", geometric_mean), ("lowest", min)):
+            rows.append({"case": label, **{name: fold(values) for name, values in ratios.items()}})
+    cells = [headings, *([_cell(row.get(name, "")) for name in headings] for row in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells))
+    lines = ("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in cells)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _cell(value: str | float) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:.{3 if value < 10 else 1 if value < 100 else 0}f}"
