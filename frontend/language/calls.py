@@ -1,0 +1,270 @@
+"""`@wl.kernel`: from a call's arguments to the program that serves them.
+
+A call passes through two caches. The first knows the very same arguments, down to their addresses, and holds
+a launch that is ready to go. The second is keyed on what the code depends on: constants, formats, ranks, unit
+axes and alignment. An entry of either serves only while nothing that the kernel read from Python has changed.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import fields
+from types import FunctionType
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ...errors import ArgumentError, CompileError
+from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
+from ...interpreter.views import fits
+from ...passes.options import Options
+from ...runtime.arrays import Array, describe
+from ...runtime.memo import Call, Recent, fingerprint
+from ..compile import compile
+from ..program import Program
+from .dtypes import DTYPES, DType, Kind, as_dtype, boolean, f64, i64, u64
+from .source import source_of
+from .translate import ArraySpec, Constant, Extents, Spec, translate
+from .watch import Watch, frozen
+
+Const: TypeAlias = Annotated[Any, "known when compiling"]
+"""Marks a parameter whose value is part of the kernel: each new value is compiled anew."""
+
+_OPTIONS = tuple(field.name for field in fields(Options) if field.name != "entry")
+_TRITON_OPTIONS = {"num_warps": "warps", "num_stages": "stages", "num_ctas": "cluster"}
+_BY_FORMAT = {dtype.format.name: dtype for dtype in DTYPES}
+_SCALARS = {int: Kind(i64, weak=True), float: Kind(f64, weak=True), bool: Kind(boolean)}
+_UNCHANGING = (int, float, str, DType, type(None))
+
+
+class _Request(NamedTuple):
+    """A call's arguments, sorted by what they are for."""
+
+    specs: dict[str, Spec]
+    grid: Extents | None
+    options: dict[str, Any]
+    arguments: list[Any]
+
+    def key(self) -> Hashable:
+        specs = [frozen(x.value) if isinstance(x, Constant) else x for x in self.specs.values()]
+        return *specs, self.grid, (self.options and frozen(self.options)) or None
+
+
+class Kernel:
+    """A function of the tile language. Call it with arrays, or as `kernel[grid](...)` to give it a grid."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not isinstance(function, FunctionType):
+            raise CompileError(f"@wl.kernel goes on a function written with def, not on {function!r}")
+        functools.update_wrapper(self, function)
+        self.signature = inspect.signature(function, follow_wrapped=False)
+        self._function = function
+        self._place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+        self._source()
+        self._roles = {name: self._role(parameter) for name, parameter in self.signature.parameters.items()}
+        self._programs: Recent[tuple[Program, Watch]] = Recent()
+        self._calls: Recent[tuple[Call, Callable[[], bool]]] = Recent()
+
+    def __repr__(self) -> str:
+        return f"<warploom kernel {self.__name__}{self.signature}>"
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Compile if need be, and run where the arrays are. Keywords may also be those of `wl.compile`."""
+        key = fingerprint(arguments, keywords)
+        known = self._calls.get(key)
+        if known is not None and known[1]():
+            return known[0]()
+        return self._run(key, arguments, keywords, None)
+
+    def __getitem__(self, grid: Any) -> "GridKernel":
+        return GridKernel(self, grid)
+
+    def compile(self, *arguments: Any, **keywords: Any) -> Program:
+        """The program for arguments like these. It takes those that are not constant, with any strides."""
+        return self._program(self._request(arguments, keywords, None, general=True))[0]
+
+    def trace(self, *arguments: Any, **keywords: Any) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
+        """All of a call short of compiling: its `tile` IR, the options for that, and the program's arguments."""
+        return self._traced(self._request(arguments, keywords, None))
+
+    def _traced(self, request: _Request) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
+        return self._translate(request)[0], request.options, request.arguments
+
+    def _source(self) -> Any:
+        if source := source_of(self._function.__code__):
+            return source
+        raise CompileError(
+            f"{self._place}: cannot find the source of {self.__name__}, which a kernel is translated from; "
+            "define it in a file, a notebook or `python -c`, not on standard input or at the plain prompt"
+        )
+
+    def _role(self, parameter: inspect.Parameter) -> Any:
+        """What a parameter's annotation says: `Const`, a format for a scalar, or nothing."""
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise CompileError(f"{self._place}: a kernel cannot take {parameter}; name each parameter")
+        annotation = parameter.annotation
+        if isinstance(annotation, str):  # It may name what only an enclosing function had.
+            word = annotation.strip("'\"").rpartition(".")[2]
+            own = {"Const": Const, "float": float} | {dtype.name: dtype for dtype in DTYPES}
+            annotation = own.get(word) or self._function.__globals__.get(word)
+        return (
+            annotation
+            if annotation is Const or annotation is float or isinstance(annotation, DType)
+            else None
+        )
+
+    def _run(self, key: Hashable, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Any:
+        request = self._request(arguments, keywords, grid)
+        program, watch = self._program(request)
+        call = program.bind(*request.arguments)
+        if key is not None and call.reusable and not callable(grid):
+            self._calls.keep(key, (call, _validity(watch, request)))
+        return call()
+
+    def _program(self, request: _Request) -> tuple[Program, Watch]:
+        key = request.key()
+        known = self._programs.get(key)
+        if known is not None and known[1].holds():
+            return known
+        module, watch = self._translate(request)
+        return self._programs.keep(key, (compile(module, **request.options), watch))
+
+    def _translate(self, request: _Request) -> tuple[ModuleOp, Watch]:
+        return translate(self._function, self._source(), request.specs, request.grid)
+
+    def _request(
+        self, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any, general: bool = False
+    ) -> _Request:
+        options = {name: value for name, value in keywords.items() if name not in self._roles}
+        for name in options:
+            if name not in _OPTIONS:
+                remedy = (
+                    f"write {_TRITON_OPTIONS[name]}="
+                    if name in _TRITON_OPTIONS
+                    else f"the options are {', '.join(_OPTIONS)}"
+                )
+                raise ArgumentError(f"{self.__name__} has no parameter or option `{name}`; {remedy}")
+        values = self._bind(arguments, {name: keywords[name] for name in keywords if name not in options})
+        specs, passed = {}, []
+        for name, role in self._roles.items():
+            try:
+                specs[name] = spec = _spec(values[name], role, general)
+            except ArgumentError as error:
+                raise ArgumentError(f"{self.__name__}: `{name}` {error}") from None
+            if not isinstance(spec, Constant):
+                passed.append(values[name])
+        if grid is None:
+            return _Request(specs, None, options, passed)
+        extents = _extents(grid(values) if callable(grid) else grid)
+        if general:
+            return _Request(specs, extents, options, passed)
+        return _Request(specs, (None,) * len(extents), options, [*passed, *extents])
+
+    def _bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+        """`Signature.bind`, which takes longer than a launch, only where something is amiss."""
+        function, names = (
+            self._function,
+            self._function.__code__.co_varnames[: self._function.__code__.co_argcount],
+        )
+        given = dict(zip(names, arguments), **keywords)
+        defaults = dict(
+            zip(reversed(names), reversed(function.__defaults__ or ())), **function.__kwdefaults__ or {}
+        )
+        values = defaults | given
+        if len(given) != len(arguments) + len(keywords) or len(values) != len(self._roles):
+            try:
+                self.signature.bind(*arguments, **keywords)
+            except TypeError as error:
+                raise ArgumentError(f"{self.__name__}({', '.join(self._roles)}): {error}") from None
+        return values
+
+
+class GridKernel:
+    """`kernel[grid]`: the whole function runs once for each point, which `wl.program_id` gives.
+
+    The grid is an integer, a tuple of them, or a function that makes one from a dict of the arguments.
+    """
+
+    def __init__(self, kernel: Kernel, grid: Any) -> None:
+        self._kernel, self._grid = kernel, () if grid is None else grid
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        kernel, key = self._kernel, fingerprint((self._grid, *arguments), keywords)
+        key = None if key is None else (GridKernel, key)
+        known = kernel._calls.get(key)
+        if known is not None and known[1]():
+            return known[0]()
+        return kernel._run(key, arguments, keywords, self._grid)
+
+    def compile(self, *arguments: Any, **keywords: Any) -> Program:
+        """As `Kernel.compile`. The program always launches this grid."""
+        return self._kernel._program(self._kernel._request(arguments, keywords, self._grid, general=True))[0]
+
+    def trace(self, *arguments: Any, **keywords: Any) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
+        return self._kernel._traced(self._kernel._request(arguments, keywords, self._grid))
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Make a function a kernel. It is translated from its source at the first call with each kind of arguments."""
+    return Kernel(function)
+
+
+def _validity(watch: Watch, request: _Request) -> Callable[[], bool]:
+    """The test of a ready launch. A fingerprint knows a constant object by identity, not by what it holds."""
+    values = [spec.value for spec in request.specs.values() if isinstance(spec, Constant)]
+    objects = [value for value in values if not isinstance(value, _UNCHANGING)]
+    if not objects:
+        return watch.holds
+    before = frozen(objects)
+    return lambda: watch.holds() and frozen(objects) == before
+
+
+def _spec(value: Any, role: Any, general: bool) -> Spec:
+    if role is Const or value is None:
+        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__") and not isinstance(value, type):
+            raise ArgumentError("is a wl.Const, so it cannot be an array; drop the annotation")
+        return Constant(value.item() if isinstance(value, np.integer) else value)
+    if array := describe(value):
+        return _array_spec(array, general)
+    if not isinstance(value, int | float | np.generic):
+        raise ArgumentError(
+            f"must be an array, a number or None, not {type(value).__name__}; "
+            "annotate the parameter with wl.Const to pass any other Python value"
+        )
+    if role is not None:
+        return _SCALARS[float] if role is float else Kind(role)
+    if isinstance(value, np.generic):
+        try:
+            return Kind(as_dtype(value.dtype))
+        except CompileError:
+            raise ArgumentError(f"is a {value.dtype}, which kernels do not have; convert it") from None
+    if isinstance(value, int) and not i64.holds(value):
+        return Kind(u64)
+    return _SCALARS.get(type(value)) or _SCALARS[int if isinstance(value, int) else float]
+
+
+def _array_spec(array: Array, general: bool) -> ArraySpec:
+    shape, strides, size = array.shape, array.strides, array.itemsize
+    best = size, -1
+    for axis in range(len(shape)):
+        if strides[axis] == 1 or shape[axis] == 1 or 0 in shape:
+            align = VECTOR_BYTES
+            while not fits(array.address, shape, strides, size, axis, align):
+                align //= 2
+            best = max(best, (align, axis))
+    align, unit = best
+    return ArraySpec(_BY_FORMAT[array.format], len(shape), None if unit < 0 else unit, align, general)
+
+
+def _extents(grid: Any) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(operator.index, grid if isinstance(grid, tuple | list) else [grid]))
+    except TypeError:
+        extents = ()
+    if not extents or not all(0 <= extent <= MAX_EXTENT for extent in extents):
+        raise ArgumentError(f"the grid is {grid!r}; give one or more whole numbers from 0 to {MAX_EXTENT}")
+    return extents

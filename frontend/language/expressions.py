@@ -1,0 +1,309 @@
+"""Evaluating a kernel's expressions.
+
+Python itself does most of it: tiles overload the operators, and all else is computed when compiling. What
+is left here is what Python would decide too early (`and`, `or`, `not`, conditionals), and the reads from
+outside the kernel, which are reported to the `Watch`.
+"""
+
+import ast
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+
+from ...errors import CompileError, WarploomError
+from .checks import Text
+from .control import branch
+from .dtypes import boolean
+from .library import missing
+from .merging import Undefined
+from .source import Definition, Source
+from .tiles import Tile, apply, cast
+from .trace import Mistake, current
+from .watch import ABSENT
+
+OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.USub: "neg",
+    ast.UAdd: "pos",
+    ast.Invert: "invert",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+}
+
+
+class Placed(CompileError):
+    """A refusal that names the user's line."""
+
+
+def _is_tile(value: Any) -> bool:
+    return isinstance(value, Tile) and value.size > 1
+
+
+def negation(value: Any) -> Any:
+    return ~cast(value, boolean) if isinstance(value, Tile) else not value
+
+
+def _logical(is_and: bool, first: Any, rest: Callable[[], Any]) -> Any:
+    """`first and rest()`, or `first or rest()`. On tiles it goes element by element."""
+    if _is_tile(first):
+        return apply("and" if is_and else "or", cast(first, boolean), cast(rest(), boolean))
+    is_condition = isinstance(first, Tile) and first.dtype is boolean and not first.shape
+    own = not is_and if is_condition else first
+    return branch(first, rest, lambda: own) if is_and else branch(first, lambda: own, rest)
+
+
+def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
+    if isinstance(op, ast.Is | ast.IsNot):
+        return (left is right) == isinstance(op, ast.Is)
+    if not isinstance(op, ast.In | ast.NotIn):
+        absent = (left is None or right is None) and isinstance(op, ast.Eq | ast.NotEq)
+        if absent and any(isinstance(side, Tile) for side in (left, right)):
+            return isinstance(op, ast.NotEq)
+        if isinstance(left, tuple) and isinstance(right, tuple) and isinstance(op, ast.Eq | ast.NotEq):
+            same: Any = len(left) == len(right)
+            for a, b in zip(left, right):
+                same = same & _compare(ast.Eq(), a, b)
+            return same if isinstance(op, ast.Eq) else negation(same)
+        return getattr(operator, OPERATORS[type(op)])(left, right)
+    found: Any = False
+    if isinstance(left, Tile):
+        for item in right:
+            found = found | (left == item)
+    else:
+        found = left in right
+    return found if isinstance(op, ast.In) else negation(found)
+
+
+class Expressions:
+    """One running function, or comprehension: its variables, and how to evaluate expressions among them."""
+
+    def __init__(self, function: FunctionType, source: Source, parent: "Expressions | None" = None) -> None:
+        self.function, self.source, self.parent = function, source, parent
+        self.variables: dict[str, Any] = {}
+        self.nonlocals: set[str] = set()
+
+    def closure(self, node: Definition) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def call(self, callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @contextmanager
+    def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
+        """Give the node's place to the ops built meanwhile, and to whatever is raised."""
+        builder, file, line, column = current().builder, self.source.file, node.lineno, node.col_offset + 1
+        outer, builder.location = (
+            builder.location,
+            FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column)),
+        )
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, WarploomError) and not isinstance(error, Mistake):
+                raise
+            text = str(error) if isinstance(error, Mistake) else f"{type(error).__name__}: {error}"
+            raise Placed(
+                f"{file}:{line}:{column}: {text}\n    {self.source.lines[line - 1].strip()}"
+            ) from error
+        finally:
+            builder.location = outer
+
+    def lookup(self, name: str) -> Any:
+        if name in self.variables:
+            value = self.variables[name]
+        elif self.parent:
+            return self.parent.lookup(name)
+        elif name in self.function.__code__.co_varnames + self.function.__code__.co_cellvars:
+            raise Mistake(f"`{name}` is used before it is assigned; give it a value first")
+        else:
+            value = current().watch.variable(self.function, name)
+        if value is ABSENT:
+            raise Mistake(f"`{name}` is not defined")
+        return _defined(value, f"`{name}`")
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        match target:
+            case ast.Name(name):
+                owner = self
+                while name in owner.nonlocals and owner.parent:
+                    owner = owner.parent
+                owner.variables[name] = value
+                if isinstance(value, Tile) and not value.value.name_hint and name.isascii():
+                    value.value.name_hint = name
+            case ast.Tuple(targets) | ast.List(targets):
+                self._unpack(targets, list(value))
+            case ast.Subscript():
+                self.store(self.evaluate(target.value), self.evaluate(target.slice), value)
+            case _:
+                raise Mistake("a kernel cannot assign to an attribute; use a variable, a list or a dict")
+
+    def store(self, container: Any, key: Any, value: Any) -> None:
+        if current().watch.is_outside(container):
+            raise Mistake("a kernel cannot change an object from outside it; pass an array as an argument")
+        container[key] = value
+
+    def _unpack(self, targets: Sequence[ast.expr], values: list[Any]) -> None:
+        star = next((n for n, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+        if star is not None and len(values) >= len(targets) - 1:
+            rest = slice(star, len(values) - len(targets) + star + 1)
+            values[rest] = [values[rest]]
+        if len(values) != len(targets):
+            raise Mistake(f"cannot unpack {len(values)} values into {len(targets)} names")
+        for target, value in zip(targets, values):
+            self.assign(target.value if isinstance(target, ast.Starred) else target, value)
+
+    def evaluate(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Constant):
+            return node.value
+        with self.at(node):
+            return self._evaluate(node)
+
+    def _evaluate(self, node: ast.expr) -> Any:
+        evaluate = self.evaluate
+        match node:
+            case ast.Name(name):
+                return self.lookup(name)
+            case ast.Attribute(owner, name):
+                owner = evaluate(owner)
+                if not hasattr(type(owner), name) and not hasattr(owner, name):
+                    raise missing(owner, name)
+                return current().watch.attribute(owner, name)
+            case ast.Subscript(owner, key):
+                return _defined(current().watch.item(evaluate(owner), evaluate(key)), "this item")
+            case ast.Slice(lower, upper, step):
+                return slice(*(part and evaluate(part) for part in (lower, upper, step)))
+            case ast.BinOp(left, op, right):
+                return getattr(operator, f"__{OPERATORS[type(op)]}__")(evaluate(left), evaluate(right))
+            case ast.UnaryOp(ast.Not(), operand):
+                return negation(evaluate(operand))
+            case ast.UnaryOp(op, operand):
+                return getattr(operator, OPERATORS[type(op)])(evaluate(operand))
+            case ast.BoolOp(op, values):
+                return self._chain(isinstance(op, ast.And), values)
+            case ast.Compare(left, ops, comparators):
+                return self._comparisons(evaluate(left), ops, comparators)
+            case ast.IfExp(test, body, orelse):
+                if _is_tile(condition := evaluate(test)):
+                    return apply("select", condition, evaluate(body), evaluate(orelse))
+                return branch(condition, partial(evaluate, body), partial(evaluate, orelse))
+            case ast.Call(callee, arguments, keywords):
+                named = self._pairs([(word.arg and ast.Constant(word.arg), word.value) for word in keywords])
+                return self.call(evaluate(callee), self._items(arguments), named)
+            case ast.Tuple(items):
+                return tuple(self._items(items))
+            case ast.List(items):
+                return self._items(items)
+            case ast.Set(items):
+                return set(self._items(items))
+            case ast.Dict(keys, values):
+                return self._pairs(list(zip(keys, values)))
+            case ast.ListComp(item, loops) | ast.GeneratorExp(item, loops):
+                return self._comprehend(item, loops)
+            case ast.SetComp(item, loops):
+                return set(self._comprehend(item, loops))
+            case ast.DictComp(key, value, loops):
+                return dict(self._comprehend(ast.copy_location(ast.Tuple([key, value]), node), loops))
+            case ast.JoinedStr(values):
+                parts = tuple(map(self._formatted, values))
+                return Text(parts) if any(isinstance(part, Tile) for part in parts) else "".join(parts)
+            case ast.Lambda():
+                return self.closure(node)
+        raise Mistake(f"kernels do not have this kind of expression ({type(node).__name__}); spell it out")
+
+    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items = []
+        for node in nodes:
+            items += (
+                list(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            )
+        return items
+
+    def _pairs(self, nodes: Sequence[tuple[Any, ast.expr]]) -> dict[Any, Any]:
+        pairs = {}
+        for key, value in nodes:
+            pairs |= {self.evaluate(key): self.evaluate(value)} if key else self.evaluate(value)
+        return pairs
+
+    def _chain(self, is_and: bool, values: Sequence[ast.expr]) -> Any:
+        first = self.evaluate(values[0])
+        return _logical(is_and, first, partial(self._chain, is_and, values[1:])) if values[1:] else first
+
+    def _comparisons(self, left: Any, ops: Sequence[ast.cmpop], rights: Sequence[ast.expr]) -> Any:
+        right = self.evaluate(rights[0])
+        first = _compare(ops[0], left, right)
+        return (
+            _logical(True, first, partial(self._comparisons, right, ops[1:], rights[1:]))
+            if ops[1:]
+            else first
+        )
+
+    def _comprehend(self, item: ast.expr, loops: Sequence[ast.comprehension]) -> list[Any]:
+        if not loops:
+            return [self.evaluate(item)]
+        inner, items = type(self)(self.function, self.source, self), []
+        for value in self.evaluate(loops[0].iter):
+            inner.assign(loops[0].target, value)
+            if all(inner.evaluate(condition) for condition in loops[0].ifs):
+                items += inner._comprehend(item, loops[1:])
+        return items
+
+    def _formatted(self, node: ast.expr) -> Any:
+        if not isinstance(node, ast.FormattedValue):
+            return self.evaluate(node)
+        if isinstance(value := self.evaluate(node.value), Tile):
+            return value
+        value = (
+            {"r": repr, "s": str, "a": ascii}[chr(node.conversion)](value) if node.conversion > 0 else value
+        )
+        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+
+    def signature(self, arguments: ast.arguments) -> inspect.Signature:
+        """That of a nested function, with its defaults evaluated now."""
+        kinds = inspect.Parameter
+        positional = [(x, kinds.POSITIONAL_ONLY) for x in arguments.posonlyargs]
+        positional += [(x, kinds.POSITIONAL_OR_KEYWORD) for x in arguments.args]
+        defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+        rows = [
+            *((x, kind, default) for (x, kind), default in zip(positional, defaults)),
+            (arguments.vararg, kinds.VAR_POSITIONAL, None),
+            *(
+                (x, kinds.KEYWORD_ONLY, default)
+                for x, default in zip(arguments.kwonlyargs, arguments.kw_defaults)
+            ),
+            (arguments.kwarg, kinds.VAR_KEYWORD, None),
+        ]
+        return inspect.Signature(
+            [
+                inspect.Parameter(x.arg, kind, default=self.evaluate(default) if default else kinds.empty)
+                for x, kind, default in rows
+                if x
+            ]
+        )
+
+
+def _defined(value: Any, name: str) -> Any:
+    if isinstance(value, Undefined):
+        raise Mistake(f"{name} {value.reason}")
+    return value

@@ -1,0 +1,218 @@
+"""The functions of the language, with NumPy's names and meanings. They take tiles, scalars and Python's numbers."""
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...dialects import tile
+from . import shapes
+from .dtypes import Kind, as_dtype, f32, promote
+from .tiles import Axes, Number, Tile, apply, as_tile, convert, iota, kind_of, stretch
+from .trace import Mistake, builder
+from .views import View
+
+# Making tiles.
+
+
+def full(shape: Any, value: Number, dtype: Any = None) -> Tile:
+    """A tile whose every element is `value`. A Python number gives f32, i32 or bool."""
+    extents = shapes.tile_shape(shape)
+    kind = promote([kind_of(value)], extents) if dtype is None else Kind(as_dtype(dtype), extents)
+    return Tile(stretch(value, kind))
+
+
+def zeros(shape: Any, dtype: Any = f32) -> Tile:
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Any, dtype: Any = f32) -> Tile:
+    return full(shape, 1, dtype)
+
+
+def full_like(x: Tile, value: Number, dtype: Any = None) -> Tile:
+    return full(kind_of(x).shape, value, dtype or kind_of(x).dtype)
+
+
+def zeros_like(x: Tile, dtype: Any = None) -> Tile:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Tile, dtype: Any = None) -> Tile:
+    return full_like(x, 1, dtype)
+
+
+def arange(start: int, stop: int | None = None, step: int = 1, dtype: Any = None) -> Tile:
+    """The i32 tile of `range(start, stop, step)`, whose bounds are known when compiling."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    if builtins.any(isinstance(bound, Tile) for bound in bounds):
+        raise Mistake("wl.arange needs bounds known when compiling; write start + wl.arange(N), N a wl.Const")
+    numbers = range(*(shapes.fixed(bound, "a bound of wl.arange") for bound in bounds))
+    result = iota(shapes.tile_shape(len(numbers)), 0)
+    result = result.astype(promote([kind_of(x) for x in (result, numbers[0], numbers[-1])], (1,)).dtype)
+    result = result if numbers.step == 1 else result * numbers.step
+    result = result if numbers.start == 0 else result + numbers.start
+    return result if dtype is None else result.astype(dtype)
+
+
+# Integers, in kernels and outside them.
+
+
+def cdiv(dividend: Any, divisor: Any) -> Any:
+    """The quotient rounded up, whatever the signs."""
+    if isinstance(divisor, int) and divisor > 0 and kind_of(dividend).weak:
+        return (dividend + (divisor - 1)) // divisor
+    return dividend // divisor + (dividend % divisor != 0)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << builtins.max(shapes.fixed(number, "this number") - 1, 0).bit_length()
+
+
+# Element by element.
+
+
+def _unary(name: str) -> Callable[[Number], Tile]:
+    def function(x: Number) -> Tile:
+        return apply(name, x)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _rounding(name: str) -> Callable[[Number], Tile]:
+    def function(x: Number) -> Tile:
+        return apply(name, x) if kind_of(x).dtype.is_float else as_tile(x)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+exp, exp2, expm1, log, log2, log1p = map(_unary, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
+sqrt, rsqrt, erf, abs = map(_unary, ("sqrt", "rsqrt", "erf", "abs"))
+sin, cos, tan, tanh = map(_unary, ("sin", "cos", "tan", "tanh"))
+floor, ceil, trunc, round = map(_rounding, ("floor", "ceil", "trunc", "round"))
+
+
+def sigmoid(x: Number) -> Tile:
+    return 1 / (1 + exp(-x))
+
+
+def where(condition: Any, a: Number, b: Number) -> Tile:
+    """`a` where the condition is true, and `b` elsewhere. Both are computed."""
+    return apply("select", condition, a, b)
+
+
+def maximum(a: Number, b: Number) -> Tile:
+    """The larger of the two; NaN if either is."""
+    return apply("max", a, b)
+
+
+def minimum(a: Number, b: Number) -> Tile:
+    return apply("min", a, b)
+
+
+def fmax(a: Number, b: Number) -> Tile:
+    """The larger of the two, ignoring a NaN."""
+    return apply("maxnum", a, b)
+
+
+def fmin(a: Number, b: Number) -> Tile:
+    return apply("minnum", a, b)
+
+
+def clip(x: Number, low: Number | None, high: Number | None) -> Tile:
+    x = x if low is None else maximum(x, low)
+    return as_tile(x) if high is None else minimum(x, high)
+
+
+def fma(a: Number, b: Number, c: Number) -> Tile:
+    """`a * b + c`, rounded once."""
+    return apply("fma", a, b, c)
+
+
+def isnan(x: Number) -> Tile:
+    return apply("ne", x, x)
+
+
+def isinf(x: Number) -> Tile:
+    return abs(x) == math.inf
+
+
+def isfinite(x: Number) -> Tile:
+    return abs(x) < math.inf
+
+
+# Along axes. Tiles have the same as methods.
+
+
+def sum(x: Number, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Tile:
+    return as_tile(x).sum(axis, keepdims, dtype)
+
+
+def _reduction(name: str) -> Callable[..., Tile]:
+    def function(x: Number, axis: Axes = None, keepdims: bool = False) -> Tile:
+        if isinstance(axis, Tile | float):
+            raise Mistake(f"wl.{name} reduces along an axis; wl.maximum and wl.minimum compare two values")
+        return getattr(as_tile(x), name)(axis, keepdims)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+prod, mean, max, min = map(_reduction, ("prod", "mean", "max", "min"))
+argmax, argmin, any, all = map(_reduction, ("argmax", "argmin", "any", "all"))
+
+
+def cumsum(x: Tile, axis: int | None = None) -> Tile:
+    return as_tile(x).cumsum(axis)
+
+
+def cumprod(x: Tile, axis: int | None = None) -> Tile:
+    return as_tile(x).cumprod(axis)
+
+
+def dot(a: Tile, b: Tile, acc: Tile | None = None) -> Tile:
+    """`a @ b`, plus `acc` if given."""
+    return as_tile(a) @ b if acc is None else acc + as_tile(a) @ b
+
+
+# Shapes, of tiles and of arrays alike.
+
+
+def _shaped(x: Any) -> Any:
+    return x if isinstance(x, View) else as_tile(x)
+
+
+def reshape(x: Any, shape: Any) -> Any:
+    return _shaped(x).reshape(shape)
+
+
+def transpose(x: Any, axes: Sequence[int] = ()) -> Any:
+    return _shaped(x).transpose(axes)
+
+
+def broadcast_to(x: Any, shape: Any) -> Any:
+    return _shaped(x).broadcast_to(shape)
+
+
+def expand_dims(x: Any, axis: int) -> Any:
+    return _shaped(x)[(slice(None),) * shapes.axis_number(axis, _shaped(x).ndim + 1) + (None,)]
+
+
+def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
+    """Tiles laid end to end along one axis."""
+    if not isinstance(tiles, tuple | list) or not tiles:
+        raise Mistake("this takes a list of tiles, as in wl.concatenate([a, b], axis=1)")
+    kinds = [kind_of(part) for part in tiles]
+    number = shapes.axis_number(axis, len(kinds[0].shape))
+    if len({(kind.shape[:number], len(kind.shape), kind.shape[number + 1 :]) for kind in kinds}) > 1:
+        listed = " and ".join(str(kind.shape) for kind in kinds)
+        raise Mistake(f"cannot join the shapes {listed} along axis {number}; all other extents must agree")
+    parts = [convert(part, promote(kinds, kinds[0].shape)) for part in tiles]
+    return Tile(parts[0] if len(parts) == 1 else builder().value(tile.ConcatOp(parts, number)))
+
+
+def stack(tiles: Sequence[Tile], axis: int = 0) -> Tile:
+    """Tiles of one shape, side by side along a new axis."""
+    return concatenate([expand_dims(part, axis) for part in tiles], axis)

@@ -1,0 +1,151 @@
+"""What Python's builtins, `math` and NumPy mean for run-time values, and remedies for names that we lack."""
+
+import difflib
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from . import checks, functions
+from .dtypes import Kind, boolean, f32, f64, i32, i64
+from .ranges import make_range
+from .tiles import Tile, apply, cast, convert, power
+from .trace import Mistake
+from .views import View
+
+
+def _extreme(function: str, *values: Any) -> Any:
+    if len(values) == 1 and isinstance(values[0], Tile):
+        return getattr(values[0], function)(axis=0)
+    return reduce(partial(apply, function), values[0] if len(values) == 1 else values)
+
+
+def _every(function: str, values: Any) -> Any:
+    if isinstance(values, Tile):
+        return values.all() if function == "and" else values.any()
+    return reduce(partial(apply, function), (cast(value, boolean) for value in values))
+
+
+def _integer(value: Tile) -> Tile:
+    if not value.shape:
+        return Tile(convert(value, Kind(i64, weak=True)))
+    return value if value.dtype.is_integer else cast(value, i32)
+
+
+def _real(value: Tile) -> Tile:
+    if value.weak:
+        return Tile(convert(value, Kind(f64)), weak=True)
+    return cast(value, f64 if value.dtype is f64 else f32)
+
+
+def _sum(values: Any, start: Any = 0) -> Any:
+    return values.sum(axis=0) + start if isinstance(values, Tile) else sum(values, start)
+
+
+def _reversed(items: Any) -> Any:
+    return items[::-1] if isinstance(items, range) else reversed(items)  # A range can stay a loop.
+
+
+_ALWAYS: dict[Any, Callable[..., Any]] = {range: make_range, reversed: _reversed, print: checks.print}
+_AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
+    min: partial(_extreme, "min"),
+    max: partial(_extreme, "max"),
+    all: partial(_every, "and"),
+    any: partial(_every, "or"),
+    sum: _sum,
+    int: _integer,
+    float: _real,
+    bool: lambda value: cast(value, boolean),
+    len: lambda value: value.shape[0] if isinstance(value, View) else len(value),
+    round: lambda value: _integer(functions.round(value)),
+    math.floor: lambda value: _integer(functions.floor(value)),
+    math.ceil: lambda value: _integer(functions.ceil(value)),
+    math.trunc: _integer,
+    math.fabs: functions.abs,
+    math.prod: math.prod,
+    math.pow: lambda base, exponent: apply("pow", base, exponent),
+    np.abs: functions.abs,
+    np.power: power,
+    np.matmul: functions.dot,
+    np.logical_and: lambda a, b: cast(a, boolean) & cast(b, boolean),
+    np.logical_or: lambda a, b: cast(a, boolean) | cast(b, boolean),
+    np.logical_not: lambda a: ~cast(a, boolean),
+}
+
+
+def _is_run_time(value: Any) -> bool:
+    return isinstance(value, Tile | View) or (type(value) in (tuple, list) and any(map(_is_run_time, value)))
+
+
+def counterpart(callee: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
+    """What to call in place of a function that knows nothing of tiles."""
+    for table in (_ALWAYS, _AT_RUN_TIME) if _is_run_time(arguments) else (_ALWAYS,):
+        if found := next((ours for theirs, ours in table.items() if theirs is callee), None):
+            return found
+    name = getattr(callee, "__name__", "")
+    if not (_is_run_time(arguments) and any(vars(module).get(name) is callee for module in (math, np))):
+        return callee
+    if isinstance(callee, type):
+        return partial(cast, dtype=callee)
+    if name not in vars(functions):
+        raise Mistake(f"`{name}` does not take tiles, and wl has no function of that name")
+    return getattr(functions, name)
+
+
+_REMEDIES = {
+    "load": "write x.load(at, shape) for a window, or x.gather(indices, mask=...) for single elements",
+    "store": "write x.store(at, tile) for a window, or x.scatter(indices, tile, mask=...) for single elements",
+    "constexpr": "write wl.Const",
+    "jit": "write @wl.kernel; helpers are plain functions",
+    "range": "write Python's range",
+    "cast": "write x.astype(dtype)",
+    "matmul": "write a @ b",
+    "pow": "write x ** y",
+    "relu": "write wl.maximum(x, 0)",
+    "clamp": "write wl.clip",
+    "trans": "write x.T",
+    "permute": "write x.transpose(axes)",
+    "unsqueeze": "write x[:, None] or wl.expand_dims",
+    "random": "write wl.rand(seed, coordinates...)",
+    "inf": "write math.inf",
+    **dict.fromkeys(("cat", "concat"), "write wl.concatenate"),
+    **dict.fromkeys(("static_assert", "device_assert"), "write Python's assert"),
+    **dict.fromkeys(("static_print", "device_print"), "write wl.print"),
+    **{
+        name: f"write x.{name}(indices, ...)"
+        for name in vars(View)
+        if name.startswith(("atomic", "gather", "scatter"))
+    },
+    **{
+        f"{long}{bits}": f"write wl.{long[0]}{bits}"
+        for long in ("float", "int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    "bfloat16": "write wl.bf16",
+    "float8": "write wl.f8e4m3 or wl.f8e5m2",
+}
+
+
+def missing(owner: Any, name: str) -> Mistake:
+    """The refusal of an attribute that does not exist, with our best guess at what was meant."""
+    ours = isinstance(owner, ModuleType) and owner.__name__ == __name__.partition(".")[0]
+    names = getattr(owner, "__all__", None) or [known for known in dir(owner) if not known.startswith("_")]
+    close = difflib.get_close_matches(name, names, n=1)
+    remedy = f"did you mean `{close[0]}`?" if close else "see docs/api.md for what there is"
+    if ours:
+        remedy = _REMEDIES.get(name, remedy)
+    elif isinstance(owner, View) and hasattr(Tile, name):
+        remedy = "load a tile from it first, with x.load(at, shape)"
+    elif isinstance(owner, Tile) and hasattr(View, name):
+        remedy = "that belongs to arrays"
+    elif isinstance(owner, Tile | int | float) and name in vars(functions):
+        remedy = f"write wl.{name}(x)"
+    elif isinstance(owner, int | float) and hasattr(Tile, name):
+        remedy = "make it a scalar of the language first, as in wl.f32(x)"
+    subject = (
+        "wl" if ours else repr(owner).strip("<>") if isinstance(owner, Tile | View) else type(owner).__name__
+    )
+    return Mistake(f"{subject} has no `{name}`; {remedy}")

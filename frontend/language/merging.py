@@ -1,0 +1,221 @@
+"""What a variable holds where two paths meet: after a branch, and at the head of a loop.
+
+The two values are compared through tuples, lists, dicts and views, down to their leaves. The outcome is a
+*pattern*: the same structure, with `Varying` for each leaf that differs and so has to travel as an SSA value.
+Values with nothing in common become `Undefined`, which is an error only if the variable is read again.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xdsl.ir import Attribute, Block, SSAValue
+
+from ...dialects import tile
+from .dtypes import Kind, promote
+from .tiles import Tile, is_number, kind_of, stretch
+from .trace import Mistake, current
+from .views import View
+from .watch import ABSENT, frozen
+
+Slot = tuple[int, Any]
+"""A variable, or an item of a list or dict: its container's identity, and its key there."""
+
+
+@dataclass(frozen=True)
+class Undefined:
+    reason: str
+    """It completes a sentence that begins with the variable's name."""
+
+
+@dataclass(frozen=True)
+class Varying:
+    kind: Kind | tile.ViewType
+
+    @property
+    def type(self) -> Attribute:
+        if not isinstance(self.kind, Kind):
+            return self.kind
+        return tile.RegType(self.kind.shape, self.kind.element) if self.kind.shape else self.kind.element
+
+
+class State:
+    """The variables as they are now, so that one path can be translated, examined and undone."""
+
+    def __init__(self) -> None:
+        trace = current()
+        self._containers: dict[int, Any] = {}
+        pending: list[Any] = [*trace.scopes, *trace.captured]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, tuple):
+                pending += value
+            is_new = type(value) in (list, dict) and id(value) not in self._containers
+            if is_new and not trace.watch.is_outside(value):
+                self._containers[id(value)] = value
+                pending += value.values() if isinstance(value, dict) else value
+        self._copies = {key: container.copy() for key, container in self._containers.items()}
+        self.values = self._read()
+
+    def _read(self) -> dict[Slot, Any]:
+        return {
+            (identity, key): value
+            for identity, container in self._containers.items()
+            for key, value in (container.items() if isinstance(container, dict) else enumerate(container))
+        }
+
+    def changes(self) -> dict[Slot, Any]:
+        """The slots that hold something else by now. Then all are put back."""
+        now = self._read()
+        resized = any(
+            type(old) is list and len(old) != len(self._containers[key]) for key, old in self._copies.items()
+        )
+        self.restore()
+        if resized:
+            raise Mistake(
+                "a list cannot grow or shrink in a run-time loop or branch; "
+                "loop over wl.static_range, or give the list all its items beforehand"
+            )
+        slots = self.values | now
+        return {slot: now.get(slot, ABSENT) for slot in slots if now.get(slot, ABSENT) is not self[slot]}
+
+    def restore(self) -> None:
+        for key, container in self._containers.items():
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(self._copies[key])
+
+    def __getitem__(self, slot: Slot) -> Any:
+        return self.values.get(slot, ABSENT)
+
+    def write(self, values: dict[Slot, Any]) -> None:
+        for (identity, key), value in values.items():
+            if value is ABSENT:
+                self._containers[identity].pop(key, None)
+            else:
+                self._containers[identity][key] = value
+
+
+class _Parts(NamedTuple):
+    outline: object
+    """What two values must agree on to be merged part by part."""
+    items: Sequence[Any]
+    build: Callable[[list[Any]], Any]
+
+
+def _parts(value: Any) -> _Parts | None:
+    kind = type(value)
+    if isinstance(value, View):
+        outline = View, value.axes, len(value.fixed)
+        return _Parts(outline, [value.base, *value.fixed], lambda x: View(x[0], tuple(x[1:]), value.axes))
+    if isinstance(value, tuple | list):
+        return _Parts((kind, len(value)), value, getattr(kind, "_make", kind))
+    if kind is dict:
+        return _Parts((kind, tuple(value)), list(value.values()), lambda items: dict(zip(value, items)))
+    return None
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _kind(leaf: Any) -> Any:
+    if isinstance(leaf, Varying):
+        return leaf.kind
+    return leaf.type if isinstance(leaf, SSAValue) else kind_of(leaf) if is_number(leaf) else None
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, View | SSAValue) or isinstance(_kind(value), tile.ViewType):
+        return "an array"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return str(_kind(value) or repr(value))
+
+
+def _join(a: Any, b: Any) -> Any:
+    if a is b or (isinstance(a, Tile) and isinstance(b, Tile) and a.value is b.value and a.weak == b.weak):
+        return a
+    if (left := _parts(a)) and (right := _parts(b)) and left.outline == right.outline:
+        items = [_join(x, y) for x, y in zip(left.items, right.items)]
+        return a if all(x is y for x, y in zip(items, left.items)) else left.build(items)
+    run_time = any(isinstance(x, Tile | View | Varying | SSAValue) or _parts(x) for x in (a, b))
+    if not run_time and frozen(a) == frozen(b):
+        return a
+    first, second = _kind(a), _kind(b)
+    if isinstance(first, Kind) and isinstance(second, Kind) and len({first.shape, second.shape} - {()}) < 2:
+        joined = Varying(promote([first, second], first.shape or second.shape))
+    elif isinstance(first, tile.ViewType) and first == second:
+        joined = Varying(first)
+    else:
+        raise _Mismatch(f"is {_describe(a)} on one path and {_describe(b)} on another")
+    return a if isinstance(a, Varying) and a == joined else joined
+
+
+def join(a: Any, b: Any, place: str) -> Any:
+    """The pattern that fits both values. It is `a` itself if that needs no change."""
+    if undefined := [x for x in (a, b) if isinstance(x, Undefined)]:
+        return undefined[0]
+    if (a is ABSENT) != (b is ABSENT):
+        return Undefined(f"is not assigned on every path through {place}; give it a value beforehand")
+    try:
+        return _join(a, b)
+    except _Mismatch as mismatch:
+        return Undefined(f"{mismatch} through {place}; give it one shape and structure on all")
+
+
+def exported(value: Any, block: Block, place: str) -> Any:
+    """The pattern of a value that only the path through `block` has any use for."""
+
+    def visit(item: Any) -> Any:
+        if parts := _parts(item):
+            return parts.build([visit(part) for part in parts.items])
+        source = item.value if isinstance(item, Tile) else item
+        if not (isinstance(source, SSAValue) and block.is_ancestor(source.owner)):
+            return item
+        if source is item:
+            raise _Mismatch
+        return Varying(kind_of(item))
+
+    try:
+        return visit(value)
+    except _Mismatch:
+        return Undefined(f"is a view made on only some paths through {place}; make it beforehand")
+
+
+def _pairs(pattern: Any, value: Any) -> Iterator[tuple[Varying, Any]]:
+    if isinstance(pattern, Varying):
+        yield pattern, value
+    elif parts := _parts(pattern):
+        own = _parts(value)
+        for position, item in enumerate(parts.items):
+            yield from _pairs(item, own.items[position] if own else ABSENT)
+
+
+def types_of(patterns: dict[Slot, Any]) -> list[Attribute]:
+    return [leaf.type for pattern in patterns.values() for leaf, _ in _pairs(pattern, ABSENT)]
+
+
+def flatten(patterns: dict[Slot, Any], values: dict[Slot, Any]) -> list[SSAValue]:
+    """The varying leaves of the values, converted to their patterns' types. An absent value gives zeros."""
+    return [
+        stretch(0 if leaf is ABSENT else leaf, varying.kind) if isinstance(varying.kind, Kind) else leaf
+        for slot, pattern in patterns.items()
+        for varying, leaf in _pairs(pattern, values.get(slot, ABSENT))
+    ]
+
+
+def unflatten(patterns: dict[Slot, Any], values: Sequence[SSAValue]) -> dict[Slot, Any]:
+    """The patterns with these values in their varying leaves."""
+    remaining, tiles = iter(values), {}
+
+    def visit(pattern: Any) -> Any:
+        if isinstance(pattern, Varying):
+            value = next(remaining)
+            if not isinstance(pattern.kind, Kind):
+                return value
+            return tiles.setdefault((value, pattern.kind.weak), Tile(value, pattern.kind.weak))
+        if (parts := _parts(pattern)) and next(_pairs(pattern, ABSENT), None):
+            return parts.build([visit(item) for item in parts.items])
+        return pattern
+
+    return {slot: visit(pattern) for slot, pattern in patterns.items()}

@@ -1,0 +1,319 @@
+"""Arrays in global memory, as a kernel sees them.
+
+Only a view that the host plan defines can be copied by TMA, and the plan does not know a block's
+coordinates. So indexing and permuting emit no op: `q[b, h].T` remembers `b`, `h` and the order of the
+remaining axes, and hands them to the final load or store. Slices, reshapes and broadcasts do make a
+`tile.view`, but one that keeps the indexed axes, so that it depends on the block only if its own bounds do.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from xdsl.ir import Block, SSAValue
+
+from ...dialects import host, tile
+from ...dialects.builder import Builder, constant_of
+from ...hardware.architectures import VECTOR_BYTES
+from ...passes.analysis.facts import facts
+from . import shapes
+from .checks import require
+from .dtypes import DType, Kind, as_dtype, boolean, dtype_of, f32, i64
+from .shapes import Shape
+from .strides import broadcast, index, is_same, require_extent, reshaped, sliced
+from .tiles import Number, Tile, as_index, as_tile, convert, iota, kind_of, operand, stretch, wrap
+from .trace import Mistake, builder, current
+
+
+def _query(base: SSAValue, kind: type[tile.DimOp | tile.StrideOp], axis: int) -> Any:
+    """An extent or a stride. Each is asked for once, beside the view's definition."""
+    op = base.owner
+    if isinstance(op, tile.AssumeOp) and isinstance(op.view.owner, tile.ViewOp):
+        op = op.view.owner
+    if isinstance(op, tile.ViewOp):
+        return wrap((op.sizes if kind is tile.DimOp else op.strides)[axis])
+    shape = tile.ViewType.of(base).shape
+    if kind is tile.DimOp and shape[axis] is not None:
+        return shape[axis]
+    if kind is tile.DimOp and isinstance(op, host.AllocOp):
+        return wrap(op.sizes[shape[:axis].count(None)])
+    for use in base.uses:
+        if isinstance(use.operation, kind) and use.operation.axis.data == axis:
+            return Tile(use.operation.result)
+    place = builder().at_start(op) if isinstance(op, Block) else Builder.after(op)
+    return Tile(place.value(kind(base, axis)))
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """An array, or a part of one. It holds no elements: `load` brings some into a tile."""
+
+    base: SSAValue
+    fixed: tuple[Any, ...]
+    """For each axis of the base, the coordinate that a subscript has chosen, or None."""
+    axes: tuple[int, ...]
+    """The axis of the base that each of this view's own axes is."""
+
+    __array_ufunc__ = None
+
+    @classmethod
+    def of(cls, base: SSAValue) -> "View":
+        rank = tile.ViewType.of(base).rank
+        return cls(base, (None,) * rank, tuple(range(rank)))
+
+    def __repr__(self) -> str:
+        return f"<an array of {self.dtype} with {self.ndim} axes>"
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(tile.element_of(self.base.type))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(_query(self.base, tile.DimOp, axis) for axis in self.axes)
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        """In elements."""
+        return tuple(_query(self.base, tile.StrideOp, axis) for axis in self.axes)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    def refuse_arithmetic(self, *_: object) -> NoReturn:
+        raise Mistake(
+            "an array is memory, not a value or a pointer; compute with x.load(at, shape), "
+            "or with x.gather(indices, mask=...) for single elements"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = refuse_arithmetic
+    __rtruediv__ = __matmul__ = __neg__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = refuse_arithmetic
+    __bool__ = __iter__ = refuse_arithmetic
+
+    def __eq__(self, other: object) -> bool:
+        return False if other is None else self.refuse_arithmetic()
+
+    # Other views of the same memory.
+
+    def transpose(self, *axes: Any) -> "View":
+        """Axis i of the result is axis `axes[i]`. With no axes given, they are reversed."""
+        order = shapes.permutation(shapes.spread(axes), self.ndim)
+        return View(self.base, self.fixed, tuple(self.axes[axis] for axis in order))
+
+    permute = transpose
+
+    def swapaxes(self, first: int, second: int) -> "View":
+        return self.transpose(shapes.swapped(first, second, self.ndim))
+
+    @property
+    def T(self) -> "View":
+        return self.transpose()
+
+    def _restrided(self, offset: Any, sizes: Sequence[Any], strides: Sequence[Any]) -> "View":
+        """New free axes, after the axes that subscripts have fixed."""
+        kept = [axis for axis, coordinate in enumerate(self.fixed) if coordinate is not None]
+        sizes = [*(_query(self.base, tile.DimOp, axis) for axis in kept), *sizes]
+        strides = [*(_query(self.base, tile.StrideOp, axis) for axis in kept), *strides]
+        operands = ([as_index(x, "an extent") for x in part] for part in (sizes, strides))
+        base = builder().view(self.base, as_index(offset, "an offset"), *operands)
+        free = range(len(kept), len(sizes))
+        return View(base, (*(self.fixed[axis] for axis in kept), *(None for _ in free)), tuple(free))
+
+    def as_value(self) -> SSAValue:
+        """One `tile.view` that is just this view."""
+        if self.axes == tuple(range(len(self.fixed))):
+            return self.base
+        offset: Any = 0
+        for axis, coordinate in enumerate(self.fixed):
+            if coordinate is not None:
+                require(
+                    (coordinate >= 0) & (coordinate < _query(self.base, tile.DimOp, axis)), "no such index"
+                )
+                offset += coordinate * _query(self.base, tile.StrideOp, axis)
+        return View.of(self.base)._restrided(offset, self.shape, self.strides).base
+
+    def broadcast_to(self, *shape: Any) -> "View":
+        """Repeat axes of extent 1 and add leading ones, with a stride of 0."""
+        sizes = [index(extent, "an extent") for extent in shapes.spread(shape)]
+        if len(sizes) == self.ndim and all(map(is_same, sizes, self.shape)):
+            return self
+        return self._restrided(0, *broadcast(self.shape, self.strides, sizes))
+
+    def reshape(self, *shape: Any) -> "View":
+        """The same elements in row-major order, with no copy: the axes that merge must be evenly spaced."""
+        sizes, strides = reshaped(self.shape, self.strides, shapes.spread(shape))
+        view = self._restrided(0, sizes, strides)
+        if not sizes or facts(view.base, likely=True).unit not in (None, view.axes[-1]):
+            return view
+        dense = tile.AssumeOp(view.base, view.axes[-1], VECTOR_BYTES, likely=True)
+        return View(builder().value(dense), view.fixed, view.axes)
+
+    def flatten(self) -> "View":
+        return self.reshape(-1)
+
+    def _select(self, items: Sequence[Any]) -> "View":
+        view = self
+        if any(item is None or (isinstance(item, slice) and not _is_whole(item)) for item in items):
+            offset, sizes, strides, old = 0, [], [], zip(self.shape, self.strides)
+            for item in items:
+                extent, stride = (1, 0) if item is None else next(old)
+                if isinstance(item, slice) and not _is_whole(item):
+                    start, extent, step = sliced(item, extent)
+                    offset, stride = offset + start * stride, stride * step
+                sizes.append(extent)
+                strides.append(stride)
+            view = self._restrided(offset, sizes, strides)
+        fixed, axes = list(view.fixed), []
+        for item, axis in zip(items, view.axes):
+            if item is None or isinstance(item, slice):
+                axes.append(axis)
+                continue
+            fixed[axis] = index(item, "a subscript")
+            if isinstance(item, int) and item < 0:
+                fixed[axis] += _query(view.base, tile.DimOp, axis)
+        return View(view.base, tuple(fixed), tuple(axes))
+
+    def __getitem__(self, key: Any) -> Any:
+        """A smaller view; or, with an integer or a tile of them for every axis, those elements."""
+        items = shapes.subscripts(key, self.ndim)
+        if _has_tile(items):
+            return self.gather(items)
+        view = self._select(items)
+        return view if view.ndim else view.gather(())
+
+    def __setitem__(self, key: Any, value: Number) -> None:
+        items = shapes.subscripts(key, self.ndim)
+        if _has_tile(items):
+            return self.scatter(items, value)
+        view = self._select(items)
+        if not view.ndim:
+            return view.scatter((), as_tile(value).item())
+        shape = kind_of(value).shape
+        if len(shape) < view.ndim:
+            raise Mistake(f"a slice with {view.ndim} axes takes a tile with as many, not {kind_of(value)}")
+        for extent, held in zip(view.shape, shape[-view.ndim :]):
+            require(
+                extent <= held, "the tile is smaller than the slice; use x.store(at, tile) to write a part"
+            )
+        view.store((0,) * view.ndim, value)
+
+    # Windows.
+
+    def _coordinates(self, given: Any) -> list[Any]:
+        """One for each axis of the base, from one for each axis of this view."""
+        given = shapes.as_tuple(given)
+        if len(given) != self.ndim:
+            raise Mistake(f"this array has {self.ndim} axes and needs as many coordinates, not {len(given)}")
+        own = dict(zip(self.axes, given))
+        return [own.get(axis, coordinate) for axis, coordinate in enumerate(self.fixed)]
+
+    def window(self, at: Any, rank: int) -> tuple[list[SSAValue], tuple[int, ...]]:
+        """The `at` and `axes` of an op on the base, for a tile that lies along this view's last axes."""
+        if _has_tile(shapes.as_tuple(at)):
+            raise Mistake("a window starts at integers; for a tile of indices use x.gather or x.scatter")
+        if rank > self.ndim:
+            raise Mistake(f"a tile of {rank} axes does not fit an array of {self.ndim}; reshape one of them")
+        return [as_index(x, "a coordinate") for x in self._coordinates(at)], self.axes[self.ndim - rank :]
+
+    def load(self, at: Any = (), shape: Any = (), fill: Number = 0) -> Tile:
+        """The tile of this shape that starts at `at`, with `fill` past any edge. With no shape, one element."""
+        shape = shapes.tile_shape(shape)
+        if self.ndim and not shapes.as_tuple(at):
+            raise Mistake("a load needs a place and a shape, as in x.load((i, j), (64, 64))")
+        coordinates, axes = self.window(at, len(shape))
+        padding = convert(fill.item() if isinstance(fill, Tile) else fill, Kind(self.dtype))
+        is_zero = repr(constant_of(padding)) in ("0", "0.0")
+        op = tile.LoadOp(self.base, coordinates, axes, shape, None if is_zero else padding)
+        return Tile(builder().value(op))
+
+    def _fitted(self, value: Number) -> Tile:
+        """A value in this view's format, without the axes of extent 1 that it has too many."""
+        converted = Tile(convert(value, Kind(self.dtype)))
+        ones = [axis for axis, extent in enumerate(converted.shape) if extent == 1]
+        return converted.squeeze(ones[: max(converted.ndim - self.ndim, 0)])
+
+    def store(self, at: Any, value: Number) -> None:
+        """Write a tile or a scalar at `at`, converted to this array's format, and nothing past any edge."""
+        fitted = self._fitted(value)
+        builder().insert(tile.StoreOp(fitted.value, self.base, *self.window(at, fitted.ndim)))
+
+    # Single elements.
+
+    def _elements(self, indices: Any, mask: Any, value: Any) -> tuple[list[SSAValue], SSAValue | None, Shape]:
+        coordinates = self._coordinates(indices)
+        if any(item is None or isinstance(item, slice) for item in coordinates):
+            raise Mistake("tiles of indices do not mix with slices; give every axis one, as in wl.arange(n)")
+        given = [x for x in (*coordinates, mask, value) if x is not None]
+        shape = shapes.broadcast_shape([kind_of(x).shape for x in given])
+        operands = []
+        for coordinate in coordinates:
+            if not (kind := kind_of(coordinate)).dtype.is_integer:
+                raise Mistake(f"indices must be integers, not {kind.dtype}; pass a condition as mask=")
+            operands.append(operand(coordinate, Kind(kind.dtype, shape, kind.weak and kind.dtype is i64)))
+        return operands, None if mask is None else operand(mask, Kind(boolean, shape)), shape
+
+    def gather(self, indices: Any, mask: Any = None, fill: Number | None = None) -> Tile:
+        """The elements named by an integer or a tile for each axis; `fill` or 0 where the mask is false."""
+        operands, condition, shape = self._elements(indices, mask, fill)
+        other = None if fill is None else operand(fill, Kind(self.dtype, shape))
+        return Tile(builder().value(tile.GatherOp(self.base, operands, shape, condition, other)))
+
+    def scatter(self, indices: Any, value: Number, mask: Any = None) -> None:
+        """Write the named elements, where the mask is true."""
+        operands, condition, shape = self._elements(indices, mask, value)
+        builder().insert(
+            tile.ScatterOp(stretch(value, Kind(self.dtype, shape)), self.base, operands, condition)
+        )
+
+    def atomic(self, function: str, indices: Any, value: Number, mask: Any = None) -> Tile:
+        """Combine values with the named elements, and give what was there.
+
+        With only integers as indices, a tile goes to the window that starts there, as in `store`.
+        """
+        indices = list(shapes.as_tuple(indices))
+        if kind_of(value).shape and not _has_tile(indices, larger_than=0):
+            value = self._fitted(value)
+            self.window(indices, value.ndim)
+            for axis in range(-value.ndim, 0):
+                indices[axis] = index(indices[axis], "a coordinate") + iota(value.shape, value.ndim + axis)
+            for axis, coordinate in enumerate(self._coordinates(indices)):
+                inside = (coordinate >= 0) & (coordinate < _query(self.base, tile.DimOp, axis))
+                mask = inside if mask is None else mask & inside
+        operands, condition, shape = self._elements(indices, mask, value)
+        op = tile.AtomicOp(function, stretch(value, Kind(self.dtype, shape)), self.base, operands, condition)
+        return Tile(builder().value(op))
+
+    def atomic_add(self, indices: Any, value: Number, mask: Any = None) -> Tile:
+        return self.atomic("add", indices, value, mask)
+
+    def atomic_max(self, indices: Any, value: Number, mask: Any = None) -> Tile:
+        return self.atomic("max", indices, value, mask)
+
+    def atomic_min(self, indices: Any, value: Number, mask: Any = None) -> Tile:
+        return self.atomic("min", indices, value, mask)
+
+
+def _is_whole(item: slice) -> bool:
+    return item.start is None and item.stop is None and item.step is None
+
+
+def _has_tile(items: Sequence[Any], larger_than: int = 1) -> bool:
+    return any(isinstance(item, Tile) and item.shape and item.size > larger_than for item in items)
+
+
+def empty(shape: Any, dtype: Any = f32, zeroed: bool = False) -> View:
+    """A new dense array, of junk unless `zeroed`. A kernel may use it as workspace, and return it."""
+    if current().axes is not None:
+        raise Mistake("arrays are allocated before the blocks start; move wl.empty out of the grid")
+    extents = [index(extent, "an extent") for extent in shapes.as_tuple(shape)]
+    for extent in extents:
+        require_extent(extent)
+    type = tile.ViewType([None if isinstance(x, Tile) else x for x in extents], as_dtype(dtype).element)
+    sizes = [extent.value for extent in extents if isinstance(extent, Tile)]
+    return View.of(builder().value(host.AllocOp(type, sizes, zeroed)))
