@@ -53,7 +53,8 @@ class Timelines:
         self.started = 7 * warps
         # All that a relaxed cluster barrier passes on: fenced initialisations, and which blocks are running.
         self.relaxed = slice(self.init_fence, self.started + blocks)
-        self._next_barrier = self.relaxed.stop
+        self.earlier_kernel = self.relaxed.stop  # Its one tick is the end of the launch before this one.
+        self._next_barrier = self.earlier_kernel + 1
         self.count = self._next_barrier + blocks * BARRIERS_PER_BLOCK
         # The entry that the asynchronous proxy must consult for a write on each timeline.
         self.through_proxy = np.arange(self.count)
@@ -136,6 +137,10 @@ class Warp:
         """`fence.mbarrier_init`: let even a relaxed cluster barrier publish this warp's initialisations."""
         self.clock[self._timelines.init_fence + self.timeline] = self.tick
         self._advance()
+
+    def await_earlier_kernel(self) -> None:
+        """`griddepcontrol.wait`."""
+        self.clock[self._timelines.earlier_kernel] = 1
 
     def _advance(self) -> None:
         self.tick += 1

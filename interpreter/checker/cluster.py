@@ -22,6 +22,7 @@ class Launch:
     """What all the blocks of one kernel launch have in common. `arrays` are all that they may reach.
 
     A thread starts with `registers` registers; by default, the most that lets `resident` blocks fit.
+    A launch that `starts_early` overlaps the one before it, until a warp awaits that.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Launch:
         arrays: Iterable[np.ndarray] = (),
         registers: int | None = None,
         resident: int = 1,
+        starts_early: bool = False,
     ) -> None:
         self.warps = warps
         self.cluster_size = cluster_size
@@ -41,7 +43,7 @@ class Launch:
         self.buffers = buffers
         self.registers = registers or register_share(warps * resident)
         self.stamps = Stamps()
-        self.memory = GlobalMemory(arrays, self.stamps)
+        self.memory = GlobalMemory(arrays, self.stamps, starts_early)
 
     def clusters(self, blocks: int, only_blocks: Iterable[int] | None = None) -> Sequence[int]:
         """The first block of each cluster to run: all, or those that hold one of `only_blocks`."""

@@ -102,7 +102,8 @@ class Region:
 
 
 class GlobalMemory:
-    def __init__(self, arrays: Iterable[np.ndarray], stamps: Stamps) -> None:
+    def __init__(self, arrays: Iterable[np.ndarray], stamps: Stamps, starts_early: bool) -> None:
+        self._starts_early = starts_early
         self._stamps = stamps
         self._regions: list[Region] = []
         for array in sorted((array for array in arrays if array.size), key=byte_bounds):
@@ -151,10 +152,17 @@ class GlobalMemory:
         units, base = region.units(width)
         units[(addresses - base) // width] = data
 
+    def check_available(self, warp: Warp, site: Site) -> None:
+        if self._starts_early and not warp.clock[warp.block.cluster.timelines.earlier_kernel]:
+            headline = "global memory is used while the kernel before this one may still be running"
+            fix = "put griddepcontrol.wait before the first global access"
+            raise RaceError(report(headline, describe(warp, site), fix=fix))
+
     def _locate(
         self, warp: Warp, addresses: np.ndarray, width: int, site: Site
     ) -> tuple[Region, np.ndarray | None]:
         """The region of the lowest address and, unless it holds them all, which addresses it holds."""
+        self.check_available(warp, site)
         lowest = int(addresses[addresses.argmin()])  # On few addresses, several times faster than min().
         index = bisect_right(self._starts, lowest) - 1
         if index < 0 or lowest + width > self._regions[index].stop:

@@ -26,6 +26,7 @@ def tma_load(
     Both are in each block of `ranks`; by default, in the warp's own.
     """
     _check_faults(warp, site, tensor_map.fault(coordinates, address, store=False))
+    warp.block.cluster.launch.memory.check_available(warp, site)
     chunks, data = tensor_map.shared_chunks(address), tensor_map.load(coordinates)
     for rank in [warp.block.rank] if ranks is None else ranks:
         block = warp.block.cluster.peer(warp, site, rank)

@@ -55,6 +55,7 @@ def launch(
             arrays=arrays,
             registers=directives.get("maxnreg"),
             resident=directives.get("minnctapersm", 1),
+            starts_early="griddepcontrol.wait" in ptx,  # The runtime overlaps exactly those kernels.
         )
         firsts = grid.clusters(blocks, only_blocks)
         for done, first in enumerate(firsts, 1):

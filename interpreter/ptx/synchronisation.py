@@ -229,9 +229,15 @@ def _init_fence(operands: Operands) -> Action:
     return lambda state, lanes: state.warp.init_fence()
 
 
-@semantics(r"fence\.(?:sc|acq_rel)\.(?:cta|cluster|gpu|sys)|griddepcontrol\.(?:wait|launch_dependents)")
+@semantics(r"griddepcontrol\.wait")
+def _await_earlier_kernel(operands: Operands) -> Action:
+    return lambda state, lanes: state.warp.await_earlier_kernel()
+
+
+@semantics(r"fence\.(?:sc|acq_rel)\.(?:cta|cluster|gpu|sys)|griddepcontrol\.launch_dependents")
+@semantics(r"pmevent")
 def _already_ordered(operands: Operands) -> Action:
-    """Kernels run one after another here, and global memory has no caches."""
+    """Kernels run one after another here, global memory has no caches, and no profiler listens."""
     return lambda state, lanes: None
 
 

@@ -339,6 +339,7 @@ FAULTS = [
     (outputs, "%block, 40", "%block, 39", CheckError, "out-of-bounds access of 4 bytes to byte 156"),
     (outputs, "[%rd0+0]", "[%rd0+4]", CheckError, "out-of-bounds access of 4 bytes to byte 288"),
     (outputs, "[%rd0+0]", "[%rd0+1]", CheckError, "misaligned access of 4 bytes to byte 1"),
+    (outputs, "st.global.b32", "griddepcontrol.wait; st.global.b32", RaceError, "may still be running"),
     (budgets, "u32 232", "u32 240", DeadlockError, "register budget of 240 cannot be met"),
     (budgets, "u32 232", "u32 160", CheckError, "cannot go from 168 to 160"),
     (budgets, "u32 40", "u32 44", CheckError, "cannot go from 168 to 44"),
