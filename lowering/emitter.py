@@ -58,7 +58,7 @@ class Emitter:
             for slot, x in zip(instruction.sources, sources)
         ]
         predicate = None if guard == 1 else self.register(guard, 1)
-        values = self.append(InstructionOp.of(instruction, operands, predicate, into))
+        values = self.append(InstructionOp.of(instruction, operands, predicate, into, self.location))
         if key is not None:
             self._numbered[key] = values
         return values

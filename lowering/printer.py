@@ -164,7 +164,7 @@ class _KernelPrinter:
 
     def instruction(self, op: InstructionOp) -> None:
         instruction, sources, guard, into = op.parts()
-        if self.copy(op.results, into) and instruction.opcode.startswith("wgmma"):
+        if into and self.copy(op.results, into) and instruction.opcode.startswith("wgmma"):
             self.emit("wgmma.fence.sync.aligned")  # The program's own fence came before these copies.
         results = instruction.results_format.format(*[self.names[result] for result in op.results])
         operands = instruction.sources_format.format(*map(self.text, sources, instruction.sources))

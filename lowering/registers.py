@@ -183,7 +183,7 @@ class RegisterNames:
         return f"{PREFIXES[bits]}{self.counts[bits] - 1}"
 
     def __getitem__(self, value: SSAValue) -> str:
-        leader = self._leader(value)
-        if (name := self._names.get(leader)) is None:
-            name = self._names[leader] = self.fresh(bits_of(value))
+        if (name := self._names.get(value)) is None:
+            leader = self._leader(value)
+            name = self._names[value] = self.fresh(bits_of(value)) if leader is value else self[leader]
         return name

@@ -33,6 +33,9 @@ RULES: Rules = {
     for op, rule in family.RULES.items()
 }
 
+MAX_ELEMENTS = 2048  # Of one tile in one thread: several times what its registers hold.
+MAX_PARAMETER_BYTES = 4096
+
 _GLOBAL_ACCESSES = (tile.WindowOp, tile.IndexedOp, async_copy.BoxOp, tile.AssertOp, tile.PrintOp, warp.RoleOp)
 
 
@@ -102,6 +105,10 @@ def _lower_launch(
 
     body = walk.emit.finish()
     sizes, arguments = parameters.number(builder)
+    if sum(sizes) + 8 > MAX_PARAMETER_BYTES:  # The error word's address may come last.
+        raise refuse(
+            launch, f"the kernel's arguments take over {MAX_PARAMETER_BYTES} bytes; give it fewer arrays"
+        )
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]
     buffers = _buffers(launch)
     kernel = ptx.KernelOp(
@@ -128,6 +135,8 @@ def _check_layouts(launch: host.LaunchOp) -> None:
                 continue
             if type.layout is None:
                 raise refuse(op, f"{type} has no layout; run lower-to-async first")
+            if (count := type.layout.elements) > MAX_ELEMENTS:
+                raise refuse(op, f"each thread would hold {count} elements of this tile; make it smaller")
             role = warp.role_of(op)
             if isinstance(role, warp.RoleOp) and role.single:
                 raise refuse(op, "a `single` role holds no tile in registers; drop the word")

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Self
 
-from xdsl.dialects.builtin import IntegerType, StringAttr, UnitAttr, i1, i16, i32, i64
+from xdsl.dialects.builtin import IntegerType, LocationAttr, StringAttr, UnitAttr, i1, i16, i32, i64
 from xdsl.ir import Attribute, Data, Operation, SSAValue
 from xdsl.irdl import irdl_attr_definition, traits_def
 from xdsl.parser import AttrParser, Parser, UnresolvedOperand
@@ -100,13 +100,15 @@ class InstructionOp(Operation):
         sources: Sequence[Source],
         guard: SSAValue | None = None,
         into: Sequence[Source] = (),
+        location: LocationAttr | None = None,
     ) -> Self:
         slots = (*sources, *into) if guard is None else (*sources, guard, *into)
-        literals = tuple([x if isinstance(x, int | str) else None for x in slots])
+        literals = tuple([x if isinstance(x, (int, str)) else None for x in slots])
         return cls.create(
-            operands=[x for x in slots if not isinstance(x, int | str)],
+            operands=[x for x in slots if not isinstance(x, (int, str))],
             result_types=[SLOT_TYPES[slot] for slot in instruction.results],
             properties=_properties(instruction.opcode, literals, guard is not None, bool(into)),
+            location=location,
         )
 
     @property

@@ -169,7 +169,7 @@ def _add_synchronisation() -> None:
     _add(Effect.READ, "R = R r n n", "shfl.sync.(bfly|idx).b32")
     _add(Effect.READ, "_|P = n", "elect.sync")
     _add(write, "= r n", "bar.sync", "bar.arrive")
-    _add(write, "= n", "bar.warp.sync", "setmaxnreg.(inc|dec).sync.aligned.u32")
+    _add(write, "= n", "bar.warp.sync", "pmevent", "setmaxnreg.(inc|dec).sync.aligned.u32")
     _add(write, "=", "barrier.cluster.arrive(|.relaxed)", "barrier.cluster.wait")
     _add(write, "=", "fence.proxy.async(|.shared::cta)", "fence.mbarrier_init.release.cluster")
     _add(write, "=", "griddepcontrol.(wait|launch_dependents)")

@@ -133,6 +133,7 @@ class Parameters:
     def number(self, builder: Builder) -> tuple[list[int], list[SSAValue]]:
         """Name the parameters that the swept kernel still reads, and return their sizes and arguments."""
         live = [parameter for parameter in self._parameters.values() if parameter.register.first_use]
+        live.sort(key=lambda parameter: -parameter.size)  # So that none needs padding.
         for index, register in enumerate([*(parameter.register for parameter in live), self.walk.error_word]):
             if register.first_use and isinstance(op := register.owner, InstructionOp):
                 op.properties = InstructionOp.of(op.parts()[0], [f"param{index}"]).properties

@@ -1,5 +1,6 @@
 """Rules for the `mma` dialect: descriptors, and one wgmma for each slab of rows and 32 bytes of K."""
 
+from itertools import takewhile
 from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
@@ -10,10 +11,11 @@ from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
 from ...hardware.shared_layout import SWIZZLE_ROWS, byte_offset
 from ..emitter import Word
 from ..numbers.division import divide
-from ..numbers.elements import as_word, to_registers
+from ..numbers.elements import as_real, to_registers
 from ..numbers.integers import Int
 from .walk import Rules, Walk
 
+_WORTH_PINNING = 16
 _FENCE = "wgmma.fence.sync.aligned"
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}  # A descriptor's top two bits, for each width of panel.
 _ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
@@ -37,9 +39,9 @@ class _Operand:
         leading, stride = width * type.shape[1 - minor] // VECTOR_BYTES, SWIZZLE_ROWS * width // VECTOR_BYTES
         if self.transposed and width == VECTOR_BYTES:
             leading, stride = stride, leading
-        self.high = _SWIZZLE_CODES[width] << 30 | stride
         start = ((walk.shared & _ADDRESS_MASK) >> 4) + group * self._chunks(group_extent, 0)
-        self.low = start + walk.place(descriptor) + (leading << 16)
+        low = start + walk.place(descriptor) + (leading << 16)
+        self.first = walk.emit("mov.b64", low.word(32), _SWIZZLE_CODES[width] << 30 | stride)
 
     def _chunks(self, across: int, depth: int) -> int:
         point = (across, depth) if self.depth_axis else (depth, across)
@@ -49,7 +51,8 @@ class _Operand:
         )
 
     def descriptor(self, across: int, depth: int) -> SSAValue:
-        return self.emit("mov.b64", self.low.shifted(self._chunks(across, depth)).word(32), self.high)
+        chunks = self._chunks(across, depth)
+        return self.emit("add.s64", self.first, chunks) if chunks else self.first
 
 
 def lower_descriptor(walk: Walk, op: mma.DescriptorOp) -> None:
@@ -85,13 +88,16 @@ def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SS
     """The accumulator, unless it is absent or zero, and the packed left operand, if it is in registers."""
     emit, last = walk.emit, walk.emit.block.last_op
     walk.settle()
-    sums = [as_word(x) for x in walk.tile(op.accumulator).elements()] if op.accumulator else []
+    sums: list[Word] = []
+    if op.accumulator:
+        accumulator = walk.tile(op.accumulator)
+        sums = [as_real(emit, x, accumulator.format).word for x in accumulator.elements()]
     fragments: list[SSAValue] = []
     if isinstance(op.left.type, tile.RegType):
         left = walk.tile(op.left)
         fragments = to_registers(emit, left.elements(), left.format)
-    if emit.block.last_op is not last and fragments:
-        emit.do(_FENCE)  # The program's own fence came before these registers were packed.
+    if emit.block.last_op is not last:
+        emit.do(_FENCE)  # The program's own fence came before these registers were written.
     return sums if any(x != 0 for x in sums) else [], fragments
 
 
@@ -100,8 +106,18 @@ def lower_fence(walk: Walk, op: mma.FenceOp) -> None:
     walk.emit.do(_FENCE)
 
 
+def _work_under_products(walk: Walk) -> int:
+    """How many instructions of this block follow the last one that concerns the tensor cores."""
+    later = takewhile(lambda op: not getattr(op, "opcode", "").startswith("wgmma"), reversed(walk.emit.block.ops))
+    return sum(1 for _ in later)
+
+
 def lower_wait(walk: Walk, op: mma.WaitOp) -> None:
     walk.settle()
+    if _work_under_products(walk) >= _WORTH_PINNING:
+        # ptxas lifts a wait above arithmetic that was meant to run under the products. It moves nothing
+        # across a profiler event, which takes one issue slot and does nothing else.
+        walk.emit.do("pmevent", 0)
     walk.emit.do("wgmma.wait_group.sync.aligned", op.pending.data)
 
 

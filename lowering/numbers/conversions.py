@@ -4,7 +4,20 @@ import math
 
 from ...hardware.formats import Format
 from ..emitter import Emitter, Word
-from .elements import Element, Rounded, as_int, as_real, as_word, constant, is_narrow, kind_of, pack, unpack
+from .elements import (
+    Element,
+    Field,
+    Rounded,
+    Widened,
+    as_int,
+    as_real,
+    as_word,
+    constant,
+    is_narrow,
+    kind_of,
+    pack,
+    unpack,
+)
 from .integers import S32, S64, Int, Kind, narrowest
 from .reals import Real, literal
 
@@ -25,6 +38,10 @@ def convert(emit: Emitter, element: Element, source: Format, result: Format) -> 
             rounds_twice = is_narrow(result) and max(-integer.least, integer.most) > _WHOLE_IN_F32
             return _to_float(_real_of(integer, 64 if result.bytes == 8 or rounds_twice else 32), result)
         return integer.compare("ne", 0) if result.kind == "bool" else integer.cast(kind_of(result))
+    if isinstance(element, Field) and result.name == "f32":
+        return Widened(element, source)
+    if isinstance(element, Widened) and element.format == result and result.bytes == 2:
+        return element.field
     real = as_real(emit, element, source)
     if result.is_float:
         return _to_float(real, result)

@@ -4,8 +4,8 @@
 | --- | --- |
 | integers | an `Int` |
 | bool | a predicate |
-| f32, f64 | a register or literal of its bits |
-| f16, bf16, fp8 | the f32 that equals it; or one of the three promises below |
+| f32, f64 | a register or literal of its bits; or a narrow float that is still to be `Widened` |
+| f16, bf16, fp8 | the f32 that equals it; or a `Field`, a `Rounded` or a `Pairable` |
 
 Narrow floats are kept as promises until it is known how they are needed. If two neighbours are then
 packed into one register, loaded pairs pass through untouched, two results are rounded by one `cvt`, and
@@ -55,7 +55,14 @@ class Pairable(NamedTuple):
     """How many such promises keeping this one takes, itself included."""
 
 
-Element: TypeAlias = Int | Word | Field | Rounded | Pairable
+class Widened(NamedTuple):
+    """The f32 that equals a field. Until it is used, it takes no register of its own."""
+
+    field: Field
+    format: Format
+
+
+Element: TypeAlias = Int | Word | Field | Rounded | Pairable | Widened
 
 
 def is_narrow(format: Format) -> bool:
@@ -86,6 +93,8 @@ def constant(emit: Emitter, value: float, format: Format) -> Element:
 def as_real(emit: Emitter, element: Element, format: Format) -> Real:
     """The value of a float: an f64 as it is, and anything else as an f32."""
     match element:
+        case Widened(field, narrow):
+            return as_real(emit, field, narrow)
         case Pairable(opcode, left, right, _):
             result = as_real(emit, left, format).apply(opcode, as_real(emit, right, format)).word
             return as_real(emit, Rounded(result) if opcode.endswith(".rn") else result, format)
@@ -103,6 +112,13 @@ def as_real(emit: Emitter, element: Element, format: Format) -> Real:
         case _:
             word = as_word(element)
     return Real(emit, word, 64 if format.bytes == 8 else 32)
+
+
+def word_of(emit: Emitter, element: Element, format: Format, bits: int) -> Word:
+    """The register of an element that has one to itself."""
+    if isinstance(element, Int):
+        return element.word(bits)
+    return as_real(emit, element, format).word if format.is_float else as_word(element)
 
 
 def _literal_bits(word: int, format: Format) -> int:
@@ -170,7 +186,7 @@ def _join(emit: Emitter, words: Sequence[Word], size: int) -> Word:
 def pack(emit: Emitter, elements: Sequence[Element], format: Format) -> list[Word]:
     """The 32-bit words that hold these elements in memory. Bits past the last element mean nothing."""
     if format.bytes == 8:
-        longs = [x.word(64) if isinstance(x, Int) else as_word(x) for x in elements]
+        longs = [word_of(emit, x, format, 64) for x in elements]
         halves = (
             (x % 2**32, x % 2**64 >> 32) if isinstance(x, int) else emit.many("mov.b64", 2, x) for x in longs
         )
@@ -183,7 +199,7 @@ def pack(emit: Emitter, elements: Sequence[Element], format: Format) -> list[Wor
     def low_bits(x: Element) -> Word:
         if format.kind == "bool":
             return emit.select(as_word(x), 1, 0, 32)
-        return x.word(32) if isinstance(x, Int) else as_word(x)
+        return word_of(emit, x, format, 32)
 
     return [_join(emit, [low_bits(x) for x in group], format.bytes) for group in groups]
 
@@ -209,7 +225,7 @@ def to_registers(emit: Emitter, elements: Sequence[Element], format: Format) -> 
     if is_narrow(format):
         return [emit.register(word, 32) for word in pack(emit, elements, format)]
     bits = 1 if format.kind == "bool" else max(32, 8 * format.bytes)
-    return [emit.register(x.word(bits) if isinstance(x, Int) else as_word(x), bits) for x in elements]
+    return [emit.register(word_of(emit, x, format, bits), bits) for x in elements]
 
 
 def from_registers(emit: Emitter, registers: Sequence[SSAValue], count: int, format: Format) -> list[Element]:

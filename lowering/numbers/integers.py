@@ -206,7 +206,7 @@ class Int:
         factors = narrowest(min(self.least, other.least), max(self.most, other.most))
         if narrowest(min(corners), max(corners)) in (S32, U32):
             product = self.emit("mul.lo.s32", self.word(32), other.word(32))
-        elif factors in (S32, U32):
+        elif factors and factors.bits == 32:
             product = self.emit(f"mul.wide.{factors.suffix}", self.word(32), other.word(32))
         else:
             product = self.emit("mul.lo.s64", self.word(64), other.word(64))
