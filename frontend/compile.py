@@ -10,7 +10,7 @@ from ..errors import CompileError
 from ..passes.options import Options
 from ..runtime import archive
 from .cached import Entry
-from .levels import Levels
+from .levels import Levels, collector_paused
 from .program import Program
 
 
@@ -20,13 +20,14 @@ def compile(source: Source, **options: Any) -> Program:
     The options are `arch`, `entry`, the overrides `tile`, `stages`, `cluster`, `blocks` and `warps`, and the
     switches `tf32`, `exact` and `watchdog`. Whatever is refused raises `CompileError` here, not at a call.
     """
-    levels = read_levels(source, options)
-    entry = Entry(levels.source, levels.options)
-    plan = entry.fetch()
-    if plan is None:
-        plan = levels.plan()
-        entry.store(plan)
-    return Program(plan, levels)
+    with collector_paused():
+        levels = read_levels(source, options)
+        entry = Entry(levels.source, levels.options)
+        plan = entry.fetch()
+        if plan is None:
+            plan = levels.plan()
+            entry.store(plan)
+        return Program(plan, levels)
 
 
 def load(path: str | os.PathLike[str]) -> Program:

@@ -4,7 +4,10 @@ Compiling goes straight through and keeps only the source: the passes are determ
 wanted later is lowered again. Most programs are never asked, and a module of PTX ops is large.
 """
 
+import gc
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
@@ -18,6 +21,18 @@ from ..lowering.pipelines import lower
 from ..passes.options import Options
 from ..runtime.extract import extract
 from ..runtime.plan import Plan
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building IR sets off Python's cycle collector again and again, which would take a third of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Levels:
@@ -51,12 +66,14 @@ class Levels:
                 self._modules[level] = self.source if level == "graph" else self._lowered(level)
             return self._modules[level]
 
+    @collector_paused()
     def plan(self) -> Plan:
         """Compile the source."""
         name = entry_of(self.source, self.options.entry).sym_name.data
         module = self._lowered("ptx")
         return extract(module, entry_of(module, name))
 
+    @collector_paused()
     def _lowered(self, level: Level) -> ModuleOp:
         module = self.source.clone()
         lower(module, level, self.options)

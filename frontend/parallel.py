@@ -8,12 +8,12 @@ import base64
 import json
 import os
 import queue
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from ..dialects.reader import Source
@@ -82,22 +82,17 @@ class _Workers(ExitStack):
         count = min(jobs, _processors(), MAX_WORKERS)
         self.threads = ThreadPoolExecutor(max(count, 1))
         self.callback(self.threads.shutdown, cancel_futures=True)
-        self.idle = queue.SimpleQueue[subprocess.Popen[bytes] | None]()
+        self.idle = queue.SimpleQueue[Popen[bytes] | None]()
         if jobs < MIN_JOBS or count == 1:
             self.idle.put(None)
             return
         for _ in range(count):
             self.idle.put(self._start())
 
-    def _start(self) -> subprocess.Popen[bytes] | None:
+    def _start(self) -> Popen[bytes] | None:
         command, environment = python_running(f"from {__name__} import serve; serve()")
-        pipes: dict[str, Any] = {
-            "stdin": subprocess.PIPE,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.DEVNULL,
-        }
         try:
-            worker = subprocess.Popen(command, env=environment, **pipes)
+            worker = Popen(command, env=environment, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         except OSError:
             return None
         self.callback(worker.communicate)
@@ -113,7 +108,7 @@ class _Workers(ExitStack):
             self.idle.put(worker)
 
 
-def _ask(worker: subprocess.Popen[bytes], levels: Levels) -> Plan | None:
+def _ask(worker: Popen[bytes], levels: Levels) -> Plan | None:
     assert worker.stdin is not None and worker.stdout is not None
     with suppress(OSError, ValueError):
         worker.stdin.write(json.dumps([levels.text, asdict(levels.options)]).encode() + b"\n")

@@ -72,12 +72,16 @@ def _plan(archive: zipfile.ZipFile, index: dict[str, Any]) -> Plan:
     return Plan(
         index["name"],
         index["arch"],
-        [Parameter(**{**row, "format": FORMATS[row["format"]].name}) for row in index["parameters"]],
+        [_parameter(**row) for row in index["parameters"]],
         _region(*index["body"]),
         [KernelCode(**{**row, "ptx": archive.read(row["ptx"]).decode()}) for row in index["kernels"]],
         [archive.read(name) for name in index["constants"]],
         archive.read("module.ptx").decode(),
     )
+
+
+def _parameter(name: str, format: str, shape: list[int | None] | None, written: bool) -> Parameter:
+    return Parameter(name, FORMATS[format].name, None if shape is None else tuple(shape), written)
 
 
 def _region(arguments: list[int], steps: list[Any], results: list[int]) -> Region:

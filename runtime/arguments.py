@@ -1,6 +1,7 @@
 """Checks a call's arguments against the program's parameters, in one way for the CPU and the GPU."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from ..errors import ArgumentError
 from ..hardware.architectures import MAX_EXTENT
 from ..hardware.formats import FORMATS
-from ..interpreter.views import span
+from ..interpreter.views import strided
 from .arrays import Array, as_numpy, describe
+from .memo import CAPACITY
 from .plan import Parameter, Plan
 from .scalars import Scalar, scalar
 
@@ -54,10 +56,10 @@ def _spelled(parameter: Parameter) -> str:
 
 
 def _scalar(parameter: Parameter, value: Any) -> Scalar:
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+    if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
         value = value.item()
     format = FORMATS[parameter.format]
-    if not isinstance(value, int | float if format.is_float else int):
+    if not isinstance(value, (int, float) if format.is_float else int):
         wanted = {"float": "a number", "bool": "a bool"}.get(format.kind, "a whole number")
         raise ArgumentError(f"must be {wanted}, not {type(value).__name__}")
     try:
@@ -70,32 +72,37 @@ def _scalar(parameter: Parameter, value: Any) -> Scalar:
 
 
 def _array(parameter: Parameter, value: Any) -> Array:
-    assert parameter.shape is not None
     array = describe(np.asarray(value) if isinstance(value, np.generic) else value)
     if array is None:
         raise ArgumentError(
             f"must be an array of {_spelled(parameter)}, not {type(value).__name__}; "
             "pass a NumPy, CuPy, torch or DLPack array"
         )
-    same_format = FORMATS[array.format].numpy == FORMATS[parameter.format].numpy
-    same_shape = len(array.shape) == len(parameter.shape) and all(
-        wanted in (None, extent) for wanted, extent in zip(parameter.shape, array.shape)
+    _check_layout(parameter, array.format, array.shape, array.strides)
+    if parameter.written and (not array.writable or array.value is not value):
+        raise ArgumentError("is written by the program, but is read-only; pass a writable array")
+    return array
+
+
+@lru_cache(CAPACITY)
+def _check_layout(
+    parameter: Parameter, format: str, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> None:
+    assert parameter.shape is not None
+    same_format = FORMATS[format].numpy == FORMATS[parameter.format].numpy
+    same_shape = len(shape) == len(parameter.shape) and all(
+        wanted in (None, extent) for wanted, extent in zip(parameter.shape, shape)
     )
     if not (same_format and same_shape):
-        found = _spelled(parameter._replace(format=array.format, shape=array.shape))
+        found = _spelled(parameter._replace(format=format, shape=shape))
         raise ArgumentError(f"must be {_spelled(parameter)}, not {found}")
-    if max(array.shape, default=0) > MAX_EXTENT:
+    if max(shape, default=0) > MAX_EXTENT:
+        raise ArgumentError(f"has the shape {shape}, but extents stop at {MAX_EXTENT}; give it more axes")
+    if parameter.written and _overlaps_itself(shape, strides):
         raise ArgumentError(
-            f"has the shape {array.shape}, but extents stop at {MAX_EXTENT}; give it more axes"
+            f"is written by the program, but its elements overlap (shape {shape}, strides {strides}); "
+            "pass an array that is not broadcast"
         )
-    if parameter.written and (not array.writable or isinstance(value, np.generic)):
-        raise ArgumentError("is written by the program, but is read-only; pass a writable array")
-    if parameter.written and _overlaps_itself(array):
-        raise ArgumentError(
-            f"is written by the program, but its elements overlap (shape {array.shape}, strides "
-            f"{array.strides}); pass an array that is not broadcast"
-        )
-    return array
 
 
 def _common_device(plan: Plan, arrays: dict[int, Array]) -> int | None:
@@ -116,21 +123,15 @@ def _common_device(plan: Plan, arrays: dict[int, Array]) -> int | None:
 
 def _check_overlaps(plan: Plan, arrays: dict[int, Array]) -> None:
     outputs = [position for position in arrays if plan.parameters[position].written]
-    spans = {position: _byte_range(array) for position, array in arrays.items()} if outputs else {}
+    spans = {position: array.byte_range for position, array in arrays.items()} if outputs else {}
     for output in outputs:
-        start, stop = spans[output]
-        for other, (low, high) in spans.items():
-            near = other != output and max(start, low) < min(stop, high)
+        for other, span in spans.items():
+            near = other != output and span.start < spans[output].stop and spans[output].start < span.stop
             if near and _share(as_numpy(arrays[output]), as_numpy(arrays[other])):
                 raise ArgumentError(
                     f"{plan.name}: {name_of(plan, output)} is written by the program, but overlaps "
                     f"{name_of(plan, other)}; pass a copy of one, or update a single argument in place"
                 )
-
-
-def _byte_range(array: Array) -> tuple[int, int]:
-    reach, size = span(0, array.shape, array.strides), array.itemsize
-    return array.address + reach.start * size, array.address + reach.stop * size
 
 
 def _share(first: np.ndarray, second: np.ndarray) -> bool:
@@ -140,20 +141,10 @@ def _share(first: np.ndarray, second: np.ndarray) -> bool:
         return True
 
 
-def _overlaps_itself(array: Array) -> bool:
-    if 0 in array.shape or _is_nested(array):
+def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    if 0 in shape:
         return False
     # Two elements at one address first differ along some axis, and shifting both makes one index there 0.
-    whole = as_numpy(array)
+    whole = strided(np.empty(1, np.uint8), 0, shape, strides)  # Its elements are never touched.
     parts = (whole[(0,) * axis] for axis in range(whole.ndim))
     return any(_share(part[:1], part[1:]) for part in parts)
-
-
-def _is_nested(array: Array) -> bool:
-    """Whether each axis steps over all that the finer ones cover, as in any slice of a dense array."""
-    covered = 1
-    for stride, extent in sorted(zip(map(abs, array.strides), array.shape)):
-        if extent > 1 and stride < covered:
-            return False
-        covered += stride * (extent - 1)
-    return True

@@ -5,7 +5,7 @@ No library is imported to recognise its arrays: a caller who holds one has impor
 
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import ArgumentError
 from ..hardware.formats import FORMATS
 from ..interpreter.elements import dtype_for
+from ..interpreter.views import span
 from . import dlpack
 from .driver import import_cupy
 
@@ -21,6 +22,7 @@ Library = Literal["numpy", "torch", "cupy", "dlpack"]
 
 _ARRAY_TYPES: dict[Library, str] = {"torch": "Tensor", "cupy": "ndarray", "numpy": "ndarray"}
 _FORMAT_NAMES = {row.numpy: row.name for row in FORMATS.values() if row.name != "index"}
+_span = lru_cache(maxsize=1024)(span)
 
 
 class Array(NamedTuple):
@@ -42,6 +44,12 @@ class Array(NamedTuple):
     def itemsize(self) -> int:
         return FORMATS[self.format].bytes
 
+    @property
+    def byte_range(self) -> range:
+        """The addresses from its lowest byte to its highest."""
+        reach, size = _span(0, self.shape, self.strides), self.itemsize
+        return range(self.address + reach.start * size, self.address + reach.stop * size)
+
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides = [1] * len(shape)
@@ -50,6 +58,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+@lru_cache
 def library_of(kind: type) -> Library | None:
     for name, base in _ARRAY_TYPES.items():
         if issubclass(kind, getattr(sys.modules.get(name), base, ())):

@@ -32,11 +32,15 @@ class Device:
         name = ctypes.create_string_buffer(NAME_BYTES)
         driver.call("cuDeviceGetName", name, NAME_BYTES, handle)
         self.name = name.value.decode()
-        self.processors, major, minor = (
-            driver.query(c_int, "cuDeviceGetAttribute", attribute, handle)
-            for attribute in (driver.MULTIPROCESSOR_COUNT, driver.CAPABILITY_MAJOR, driver.CAPABILITY_MINOR)
+
+        def attribute(which: int) -> int:
+            return driver.query(c_int, "cuDeviceGetAttribute", which, handle)
+
+        self.processors, self.cache_bytes = (
+            attribute(driver.MULTIPROCESSOR_COUNT),
+            attribute(driver.L2_CACHE_SIZE),
         )
-        self.capability = (major, minor)
+        self.capability = (attribute(driver.CAPABILITY_MAJOR), attribute(driver.CAPABILITY_MINOR))
         self._slot, self._get_current = _Slot(), driver.library().cuCtxGetCurrent
         # Kernels stay loaded for good: a CUDA graph may hold one, and nothing says when that ends.
         self._functions: dict[tuple[str, int], Any] = {}

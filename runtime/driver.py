@@ -14,7 +14,7 @@ from ..errors import DeviceError
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
-MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
+MULTIPROCESSOR_COUNT, L2_CACHE_SIZE, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 38, 75, 76  # CUdevice_attribute
 MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES = 5, 6  # CUjit_option
 PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
@@ -73,6 +73,12 @@ def query(kind: Any, function: str, *arguments: Any) -> Any:
     answer = kind()
     call(function, ctypes.byref(answer), *arguments)
     return answer.value
+
+
+def is_capturing(stream: int) -> bool:
+    status = ctypes.c_int()
+    call("cuStreamIsCapturing", ctypes.c_void_p(stream), ctypes.byref(status))
+    return bool(status.value)
 
 
 def jit_log(ptx: bytes) -> str:

@@ -28,7 +28,7 @@ class _Page:
         self.owners: list[tuple[str, Sequence[str]]] = []
 
 
-_pages: list[_Page] = []
+PAGES: list[_Page] = []  # Empty until a kernel that can fail is loaded.
 _addresses: dict[tuple[str, Sequence[str]], int] = {}
 _lock = threading.Lock()
 
@@ -38,9 +38,9 @@ def word_of(kernel: KernelCode) -> int:
     owner = (kernel.name, tuple(kernel.messages))
     with _lock:
         if owner not in _addresses:
-            if not _pages or len(_pages[-1].owners) == PAGE_WORDS:
-                _pages.append(_Page())
-            page = _pages[-1]
+            if not PAGES or len(PAGES[-1].owners) == PAGE_WORDS:
+                PAGES.append(_Page())
+            page = PAGES[-1]
             _addresses[owner] = page.address + WORD_BYTES * len(page.owners)
             page.owners.append(owner)
         return _addresses[owner]
@@ -48,7 +48,7 @@ def word_of(kernel: KernelCode) -> int:
 
 def raise_pending() -> None:
     """Raise what kernels have reported since the last look."""
-    for page in _pages:
+    for page in PAGES:
         if page.bytes.raw != _CLEAN and (reports := _take_reports()):
             raise CheckError("\n".join(reports))
 
@@ -56,7 +56,7 @@ def raise_pending() -> None:
 def _take_reports() -> list[str]:
     reports: list[str] = []
     with _lock:
-        for page in _pages:
+        for page in PAGES:
             for index, (name, messages) in enumerate(page.owners):
                 if code := page.words[index]:
                     page.words[index] = 0

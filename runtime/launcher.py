@@ -5,7 +5,6 @@ Nothing here waits for the GPU, so a call can be captured in a CUDA graph, even 
 
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 from ..hardware.architectures import architecture
@@ -15,7 +14,7 @@ from .arrays import Array
 from .device import Constant, Device, device
 from .libraries import gpu_library, leader, like
 from .memo import Recent
-from .packing import Packer, Request
+from .packing import Request, packer
 from .plan import Plan
 from .schedule import Buffer, Launch, Run, Schedule, Scheduler, View, buffers_of
 
@@ -67,8 +66,9 @@ class _Layout:
 
     def __init__(self, launcher: Launcher, gpu: Device, first: Array, schedule: Schedule) -> None:
         self.device, self.library, self.results = gpu, gpu_library(first), schedule.results
+        self.is_current, self.stream = gpu.is_current, self.library.stream
         actions = [action for action in schedule.actions if isinstance(action, Run) or action.buffer.bytes]
-        self.packers = [Packer(gpu, action) for action in actions]
+        self.packers = [packer(gpu, action) for action in actions]
         used = {buffer for action in actions for buffer in buffers_of(action)}
         returned = dict.fromkeys(result.buffer for result in self.results if isinstance(result, View))
         self.inputs = {x: x.argument for x in (*used, *returned) if x.argument is not None}
@@ -91,13 +91,11 @@ class _Layout:
             addresses[buffer] = constant.address
         for buffer, offset in self.offsets.items():
             addresses[buffer] = allocated[-1] + offset
-        return [packer.pack(addresses, values, stream) for packer in self.packers]
+        return [pack(addresses, values, stream) for pack in self.packers]
 
     def protect_constants(self, stream: int) -> None:
         """A CUDA graph may outlive the program, and must still find the constants."""
-        capturing = c_int()
-        driver.call("cuStreamIsCapturing", c_void_p(stream), byref(capturing))
-        if capturing.value:
+        if driver.is_capturing(stream):
             for constant in self.constants.values():
                 constant.keep_for_good()
 
@@ -114,11 +112,12 @@ class GpuCall:
 
     def __call__(self) -> Any:
         layout = self._layout
-        if not layout.device.is_current():
+        if not layout.is_current():
             with layout.device.current():
                 return self()
-        faults.raise_pending()
-        key = stream = layout.library.stream()
+        if faults.PAGES:
+            faults.raise_pending()
+        key = stream = layout.stream()
         arrays = allocated = ()
         if layout.allocators:
             arrays = [allocate() for allocate in layout.allocators]
@@ -129,10 +128,10 @@ class GpuCall:
             requests = self._requests.keep(key, layout.pack(self._values, stream, allocated))
         if layout.constants:
             layout.protect_constants(stream)
-        for function, arguments, description, _ in requests:
-            if status := function(*arguments):
+        for request in requests:
+            if status := request.function(*request.arguments):
                 faults.raise_pending()  # A watchdog's report says more than the dead context does.
-                raise driver.failure(description, status)
+                raise driver.failure(request.description, status)
         return self._results(arrays) if layout.results else None
 
     def _results(self, arrays: Sequence[Any]) -> Any:

@@ -36,29 +36,30 @@ class Recent(dict[Hashable, Value], Generic[Value]):
         return value
 
 
-class Memo(Recent[Call]):
-    """Calls, by their fingerprints."""
+class Memo(Recent[Callable[[], Any]]):
+    """Functions that repeat a call, by the call's fingerprint."""
 
-    def remember(self, key: Hashable | None, call: Call) -> Call:
-        return self.keep(key, call) if key is not None and call.reusable else call
+    def remember(self, key: Hashable | None, call: Call) -> Callable[[], Any]:
+        run = call.__call__  # A bound method is called 0.1 us sooner than its object.
+        return self.keep(key, run) if key is not None and call.reusable else run
 
 
 def fingerprint(arguments: Sequence[Any], keywords: Mapping[str, Any] | None = None) -> Hashable | None:
     """Everything that a launch depends on in these values; None if that can't be told cheaply."""
+    marks: list[Hashable] = []
+    if keywords:
+        marks += keywords
+        arguments = (*arguments, *keywords.values())
     try:
-        marks = []
-        for value in arguments:  # Before Python 3.12 a comprehension would cost a call.
-            marks.append(_MARKERS[type(value)](value))
-        if keywords:
-            for name, value in keywords.items():
-                marks += name, _MARKERS[type(value)](value)
+        for value in arguments:
+            marker = _MARKERS[type(value)]
+            if marker is None:  # A torch tensor. In line and flat, it takes a third less time.
+                marks += value.dtype, value.data_ptr(), value.shape, value.stride(), value.get_device()
+            else:
+                marks.append(marker(value))
     except (TypeError, RuntimeError):  # Unhashable, or a tensor without memory: the slow path explains.
         return None
     return tuple(marks)
-
-
-def _mark_torch(tensor: Any) -> Hashable:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
 
 
 def _mark_cupy(array: Any) -> Hashable:
@@ -75,7 +76,7 @@ def _mark_numpy_scalar(number: np.generic) -> Hashable:
 
 
 def _mark_tuple(items: tuple[Any, ...]) -> Hashable:
-    return type(items), *[_MARKERS[type(item)](item) for item in items]
+    return type(items), _refuse(items) if (marks := fingerprint(items)) is None else marks
 
 
 def _mark_other(value: Any) -> Hashable:
@@ -87,10 +88,10 @@ def _refuse(value: object) -> Hashable:
     raise TypeError
 
 
-class _Markers(dict[type, Callable[[Any], Hashable]]):
-    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+class _Markers(dict[type, Callable[[Any], Hashable] | None]):
+    def __missing__(self, kind: type) -> Callable[[Any], Hashable] | None:
         if library := library_of(kind):
-            marker = {"torch": _mark_torch, "cupy": _mark_cupy}.get(library, _refuse)
+            marker = {"torch": None, "cupy": _mark_cupy}.get(library, _refuse)
         elif issubclass(kind, np.generic):
             marker = _mark_numpy_scalar
         elif issubclass(kind, tuple):
@@ -101,5 +102,5 @@ class _Markers(dict[type, Callable[[Any], Hashable]]):
         return marker
 
 
-# An int is its own mark, and every other mark is a tuple, so 1, 1.0 and True stay apart.
+# An int is its own mark, and other numbers' marks are tuples, so 1, 1.0 and True stay apart.
 _MARKERS = _Markers({int: int, float: _mark_float})

@@ -4,16 +4,18 @@ import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
 from . import driver, faults
 from .device import Device
-from .scalars import to_bytes
+from .scalars import bits_of
 from .schedule import Action, Buffer, Clear, Copy, Map, Passed, Run, View
 
+# Parameters are packed in 64-bit words. The driver reads only the low bytes of a narrower one.
+WORD_BYTES = 8
+MAP_WORDS = TENSOR_MAP_BYTES // WORD_BYTES
 MAP_ALIGNMENT = 64
-SLOT_BYTES = 8  # Room for any parameter but a tensor map.
 
 # CUtensorMapDataType. TMA only moves bits and fills with zeros, so unsigned types serve for all.
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -24,6 +26,8 @@ _NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_WITH_ZEROS = 0, 2, 0
 _CONFIG = struct.Struct("3I 3I I P P I 4x")
 # CUlaunchAttribute: the kernel may start while the one before it ends.
 _OVERLAP = ctypes.create_string_buffer(struct.pack("i 4x i 60x", driver.PROGRAMMATIC_SERIALIZATION, 1))
+
+Addresses = Mapping[Buffer, int]
 
 
 class Request(NamedTuple):
@@ -36,74 +40,74 @@ class Request(NamedTuple):
     """What the arguments point into."""
 
 
-class Packer:
-    """Packs one action, again for each set of addresses. What does not depend on them is done here, once."""
-
-    def __init__(self, device: Device, action: Action) -> None:
-        self.action = action
-        if isinstance(action, Run):
-            kernel = action.kernel
-            self.function = device.function(kernel)
-            # Only a kernel that waits for its predecessor may be started early.
-            self.attributes = (ctypes.addressof(_OVERLAP), int("griddepcontrol.wait" in kernel.ptx))
-            self.encodings = {i: _encoding(x) for i, x in enumerate(action.arguments) if isinstance(x, Map)}
-            self.word = None
-            if kernel.messages:
-                with device.setting_up():
-                    self.word = faults.word_of(kernel)
-
-    def pack(self, addresses: Mapping[Buffer, int], values: Sequence[Any], stream: int) -> Request:
+class Packer(Protocol):
+    def __call__(self, addresses: Addresses, values: Sequence[Any], stream: int) -> Request:
         """`values` are the call's arguments, of which only scalars are read."""
-        cuda = driver.library()
-        match self.action:
-            case Clear(buffer):
-                arguments = (c_uint64(addresses[buffer]), 0, c_size_t(buffer.bytes), c_void_p(stream))
-                return Request(cuda.cuMemsetD8Async, arguments, "zeroing a new array")
-            case Copy(source, buffer):
-                ends = (c_uint64(addresses[buffer]), c_uint64(addresses[source]))
-                arguments = (*ends, c_size_t(buffer.bytes), c_void_p(stream))
+        ...
+
+
+def packer(device: Device, action: Action) -> Packer:
+    """What packs the action, again for each set of addresses."""
+    if isinstance(action, Run):
+        return _LaunchPacker(device, action)
+
+    def pack(addresses: Addresses, values: Sequence[Any], stream: int) -> Request:
+        cuda, target = driver.library(), c_uint64(addresses[action.buffer])
+        rest = (c_size_t(action.buffer.bytes), c_void_p(stream))
+        match action:
+            case Clear():
+                return Request(cuda.cuMemsetD8Async, (target, 0, *rest), "zeroing a new array")
+            case Copy(source):
+                arguments = (target, c_uint64(addresses[source]), *rest)
                 return Request(cuda.cuMemcpyDtoDAsync_v2, arguments, "copying a constant")
-            case Run(kernel, blocks) as run:
-                shape = (blocks, 1, 1, kernel.threads, 1, 1)
-                config = _CONFIG.pack(*shape, kernel.shared_bytes, stream, *self.attributes)
-                pointers, memory = self.parameters(run, addresses, values)
-                arguments = (config, self.function, pointers, None)
-                return Request(cuda.cuLaunchKernelEx, arguments, f"launching {kernel.name}", memory)
 
-    def parameters(
-        self, run: Run, addresses: Mapping[Buffer, int], values: Sequence[Any]
-    ) -> tuple[bytes, object]:
-        """A C array of pointers to the kernel's parameters, and the memory that holds those."""
-        maps = len(self.encodings)
-        data = bytearray(MAP_ALIGNMENT + maps * TENSOR_MAP_BYTES + (len(run.arguments) + 1) * SLOT_BYTES)
-        memory = ctypes.c_char.from_buffer(data)
-        base = ctypes.addressof(memory)
-        next_map = -base % MAP_ALIGNMENT
-        next_slot = next_map + maps * TENSOR_MAP_BYTES
-        pointers: list[int] = []
-        words = () if self.word is None else (self.word,)
-        for index, argument in enumerate((*run.arguments, *words)):
-            if isinstance(argument, Map):
-                type, rank, *rest = self.encodings[index]
-                address = c_void_p(_address(argument.view, addresses))
-                driver.call("cuTensorMapEncodeTiled", c_void_p(base + next_map), type, rank, address, *rest)
-                pointers.append(base + next_map)
-                next_map += TENSOR_MAP_BYTES
-                continue
-            if isinstance(argument, View):
-                argument = _address(argument, addresses)
-            elif isinstance(argument, Passed):
-                argument = values[argument.position]
-            # The driver reads as many bytes as the parameter has, and the low ones come first.
-            bits = to_bytes(argument, SLOT_BYTES)
-            data[next_slot : next_slot + len(bits)] = bits
-            pointers.append(base + next_slot)
-            next_slot += SLOT_BYTES
-        return struct.pack(f"{len(pointers)}P", *pointers), memory
+    return pack
 
 
-def _address(view: View, addresses: Mapping[Buffer, int]) -> int:
-    return addresses[view.buffer] + view.offset * view.buffer.itemsize
+class _LaunchPacker:
+    """The parameters are a word for each argument and for the error word's address, and then the tensor maps.
+
+    Whatever the schedule settles goes into a template once. Packing copies that, and fills in the rest.
+    """
+
+    def __init__(self, device: Device, run: Run) -> None:
+        kernel = run.kernel
+        self.function, self.description = device.function(kernel), f"launching {kernel.name}"
+        self.shape = (run.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+        # Only a kernel that waits for its predecessor may be started early.
+        self.attributes = (ctypes.addressof(_OVERLAP), int("griddepcontrol.wait" in kernel.ptx))
+        arguments = list(run.arguments)
+        if kernel.messages:
+            with device.setting_up():
+                arguments.append(faults.word_of(kernel))
+        slots = list(enumerate(arguments))
+        self.views = [(i, x.buffer, x.byte_offset) for i, x in slots if isinstance(x, View)]
+        self.passed = [(i, x.position) for i, x in slots if isinstance(x, Passed)]
+        self.maps = [
+            (i, x.view.buffer, x.view.byte_offset, _encoding(x)) for i, x in slots if isinstance(x, Map)
+        ]
+        self.count, self.pointers = len(arguments), struct.Struct(f"{len(arguments)}P")
+        words = [0 if isinstance(x, View | Passed | Map) else bits_of(x) for x in arguments]
+        self.template = (c_uint64 * (self.count + len(self.maps) * MAP_WORDS + MAP_ALIGNMENT // WORD_BYTES))(
+            *words
+        )
+
+    def __call__(self, addresses: Addresses, values: Sequence[Any], stream: int) -> Request:
+        words = type(self.template).from_buffer_copy(self.template)
+        for slot, buffer, offset in self.views:
+            words[slot] = addresses[buffer] + offset
+        for slot, position in self.passed:
+            words[slot] = bits_of(values[position])
+        start = ctypes.addressof(words)
+        end = start + self.count * WORD_BYTES
+        pointers, free = list(range(start, end, WORD_BYTES)), end + -end % MAP_ALIGNMENT
+        for slot, buffer, offset, (element, rank, *rest) in self.maps:
+            address = c_void_p(addresses[buffer] + offset)
+            driver.call("cuTensorMapEncodeTiled", c_void_p(free), element, rank, address, *rest)
+            pointers[slot], free = free, free + TENSOR_MAP_BYTES
+        config = _CONFIG.pack(*self.shape, stream, *self.attributes)
+        arguments = (config, self.function, self.pointers.pack(*pointers), None)
+        return Request(driver.library().cuLaunchKernelEx, arguments, self.description, words)
 
 
 def _encoding(map: Map) -> tuple[Any, ...]:

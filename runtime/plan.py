@@ -11,7 +11,7 @@ class Parameter(NamedTuple):
     name: str
     """What messages call it; empty if the source gave it no name."""
     format: str
-    shape: Sequence[int | None] | None
+    shape: tuple[int | None, ...] | None
     """None for a scalar. An extent of None takes any size."""
     written: bool
 

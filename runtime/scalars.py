@@ -10,21 +10,25 @@ from ..interpreter import elements
 
 Scalar = int | np.generic
 
+_NEVER_OVERFLOWS = 448  # The largest f8E4M3FN.
+
 
 def scalar(number: float, format: Format) -> Scalar:
     """The nearest value of the format."""
     if not format.is_float:
         return format.wrap(int(number))
+    if abs(number) <= _NEVER_OVERFLOWS:  # Silencing NumPy takes longer than all the rest.
+        return as_numpy_scalar(number, format)
     with np.errstate(all="ignore"):
-        return elements.dtype_for(format).type(number)
+        return as_numpy_scalar(number, format)
 
 
 def as_numpy_scalar(value: Any, format: Format) -> np.generic:
     return elements.dtype_for(format).type(value)
 
 
-def to_bytes(value: Scalar, size: int) -> bytes:
-    return (value % (1 << 8 * size)).to_bytes(size, "little") if isinstance(value, int) else value.tobytes()
+def bits_of(value: Scalar) -> int:
+    return value if isinstance(value, int) else int.from_bytes(value.tobytes(), "little")
 
 
 def apply(function: str, source: Format, result: Format, operands: list[Any]) -> Scalar:

@@ -51,11 +51,13 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @property
+    def byte_offset(self) -> int:
+        return self.offset * self.buffer.itemsize
+
     def fits(self, unit: int | None, align: int) -> bool:
         size = self.buffer.itemsize
-        return fits(
-            self.buffer.misalignment + self.offset * size, self.shape, self.strides, size, unit, align
-        )
+        return fits(self.buffer.misalignment + self.byte_offset, self.shape, self.strides, size, unit, align)
 
 
 class Map(NamedTuple):
@@ -134,7 +136,7 @@ class Scheduler:
             if isinstance(value, Array):
                 marks += value.shape, value.strides, value.address % VECTOR_BYTES
             elif not passed:
-                marks.append(value if isinstance(value, int) else value.tobytes())
+                marks.append(scalars.bits_of(value))
         return tuple(marks)
 
     def schedule(self, arguments: Arguments, processors: int) -> Schedule:

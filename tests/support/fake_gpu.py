@@ -71,7 +71,7 @@ class FakeGpu:
     """`launched` lists each launch's kernel, stream, blocks and whether it may start early."""
 
     def __init__(self, capability=(9, 0), processors=4):
-        self.attributes = {16: processors, 75: capability[0], 76: capability[1]}
+        self.attributes = {16: processors, 38: 1024, 75: capability[0], 76: capability[1]}
         self.thread, self.lock = ThreadState(), threading.RLock()
         self.memory, self.objects, self.launched, self.freed, self.crashes = [], [], [], [], []
         self.uploads, self.graph, self.jit_error = 0, None, None
@@ -97,7 +97,7 @@ class FakeGpu:
         patch.setattr(driver, "library", lambda: self.library)
         for module, name, empty in [
             (device, "_DEVICES", {}),
-            (faults, "_pages", []),
+            (faults, "PAGES", []),
             (faults, "_addresses", {}),
         ]:
             patch.setattr(module, name, empty)
@@ -207,6 +207,26 @@ class FakeGpu:
     @takes(c_void_p)
     def cuStreamDestroy_v2(self, stream):
         assert self.objects[stream - HANDLES] == "stream"
+
+    @takes(POINTERS, c_uint)
+    def cuEventCreate(self, event, flags):
+        event[0] = self.handle(SimpleNamespace(time=None))
+
+    @takes(c_void_p, c_void_p)
+    def cuEventRecord(self, event, stream):
+        self.objects[event - HANDLES].time = sum(
+            launch.blocks for launch in self.launched
+        )  # A block takes 1 ms.
+
+    @takes(c_void_p)
+    def cuEventSynchronize(self, event):
+        return CAPTURE_UNSUPPORTED if self.forbidden() else 0
+
+    cuEventDestroy_v2 = cuEventSynchronize
+
+    @takes(POINTER(ctypes.c_float), c_void_p, c_void_p)
+    def cuEventElapsedTime(self, time, start, end):
+        time[0] = self.objects[end - HANDLES].time - self.objects[start - HANDLES].time
 
     @takes(U64, c_size_t)
     def cuMemAlloc_v2(self, address, size):

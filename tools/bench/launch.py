@@ -1,0 +1,77 @@
+"""The `launch` suite: the host's time for one call of a small kernel that is already compiled.
+
+A batch of calls fits in the driver's queue, so the GPU's own time does not count.
+"""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from importlib.util import find_spec
+from itertools import count
+from statistics import median
+from typing import Any
+
+import torch
+
+from ... import Const, grid, kernel
+from ..command import ToolError
+from .contest import normal
+from .report import Row, with_progress
+
+SIZE, BLOCK = 4096, 1024
+BATCH = 200
+QUICK_ROUNDS, ROUNDS = 11, 41
+
+
+@kernel
+def saxpy(alpha: Any, x: Any, y: Any, out: Any, BLOCK: Const = BLOCK) -> None:
+    for i in grid(x.shape[0], step=BLOCK):
+        out.store((i,), alpha * x.load((i,), (BLOCK,)) + y.load((i,), (BLOCK,)))
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    if find_spec("triton") is None:
+        raise ToolError("the launch suite compares with Triton; install triton")
+    from .triton_peer import saxpy as peer
+
+    x, y, out = (normal(SIZE, dtype=torch.float32) for _ in range(3))
+    program, blocks, steps = saxpy.compile(2.0, x, y, out), (SIZE // BLOCK,), count(2.0)
+
+    def triton() -> None:
+        peer[blocks](2.0, x, y, out, SIZE, BLOCK=BLOCK)
+
+    cases: dict[str, Callable[[], object]] = {
+        "@wl.kernel": lambda: saxpy(2.0, x, y, out),
+        "@wl.kernel, with a keyword": lambda: saxpy(2.0, x, y, out, BLOCK=BLOCK),
+        "a program": lambda: program(2.0, x, y, out),
+    }
+    for case in with_progress("launch", list(cases)):
+        calls = {"warploom": cases[case], "Triton": triton}
+        if wrong := [name for name, call in calls.items() if not _is_right(call, x, y, out)]:
+            yield {"case": case, "failure": f"{' and '.join(wrong)} gave a wrong result"}
+        else:
+            yield _row(case, calls, quick)
+    changing = {
+        "warploom": lambda: saxpy(next(steps), x, y, out),
+        "Triton": lambda: peer[blocks](next(steps), x, y, out, SIZE, BLOCK=BLOCK),
+    }
+    yield _row("a new scalar at every call", changing, quick)
+
+
+def _is_right(call: Callable[[], object], x: torch.Tensor, y: torch.Tensor, out: torch.Tensor) -> bool:
+    out.fill_(float("nan"))
+    call()
+    return torch.equal(out, 2 * x + y)  # Doubling is exact, so a fused multiply-add changes nothing.
+
+
+def _row(case: str, calls: Mapping[str, Callable[[], object]], quick: bool) -> Row:
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(QUICK_ROUNDS if quick else ROUNDS):
+        for name, call in random.sample(list(calls.items()), len(calls)):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(BATCH):
+                call()
+            samples[name].append((time.perf_counter() - start) / BATCH * 1e6)
+    ours, theirs = median(samples["warploom"]), median(samples["Triton"])
+    return {"case": case, "warploom us": ours, "Triton us": theirs, "share of Triton's time": ours / theirs}
