@@ -235,9 +235,15 @@ def _await_earlier_kernel(operands: Operands) -> Action:
 
 
 @semantics(r"fence\.(?:sc|acq_rel)\.(?:cta|cluster|gpu|sys)|griddepcontrol\.launch_dependents")
-@semantics(r"pmevent")
 def _already_ordered(operands: Operands) -> Action:
-    """Kernels run one after another here, global memory has no caches, and no profiler listens."""
+    """Kernels run one after another here, and global memory has no caches."""
+    return lambda state, lanes: None
+
+
+@semantics(r"pmevent")
+def _profiler_event(operands: Operands) -> Action:
+    """No profiler listens here."""
+    operands.integer(0)
     return lambda state, lanes: None
 
 

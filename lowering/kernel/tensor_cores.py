@@ -1,7 +1,7 @@
 """Rules for the `mma` dialect: descriptors, and one wgmma for each slab of rows and 32 bytes of K."""
 
-from itertools import takewhile
 from collections.abc import Sequence
+from itertools import takewhile
 
 from xdsl.ir import SSAValue
 
@@ -108,7 +108,9 @@ def lower_fence(walk: Walk, op: mma.FenceOp) -> None:
 
 def _work_under_products(walk: Walk) -> int:
     """How many instructions of this block follow the last one that concerns the tensor cores."""
-    later = takewhile(lambda op: not getattr(op, "opcode", "").startswith("wgmma"), reversed(walk.emit.block.ops))
+    later = takewhile(
+        lambda op: not getattr(op, "opcode", "").startswith("wgmma"), reversed(walk.emit.block.ops)
+    )
     return sum(1 for _ in later)
 
 

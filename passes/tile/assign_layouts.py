@@ -35,6 +35,22 @@ OUTER_PRODUCT_RUN = 4  # Each operand of a patch is then one 16-byte read of f32
 
 def _recompute_cheap_tiles(launch: host.LaunchOp) -> None:
     cheap = set[Operation]()
+
+    def recompute(user: Operation) -> None:
+        """Give an op its own copies. Each link starts afresh, since its source is in another family."""
+        copies: dict[SSAValue, SSAValue] = {}
+        builder, ops = (
+            Builder.before(user),
+            cone(user.operands, lambda op: op in cheap and not isinstance(op, LINKS)),
+        )
+        for link in dict.fromkeys(definer(x) for op in (*ops, user) for x in op.operands):
+            if isinstance(link, tile.BroadcastOp) or (link in cheap and isinstance(link, LINKS)):
+                copy = builder.insert(link.clone())
+                recompute(copy)
+                copies[link.results[0]] = copy.results[0]
+        clone(ops, builder, copies)
+        user.operands = [copies.get(operand, operand) for operand in user.operands]
+
     for op in list(launch.walk()):
         tiles = [x for x in op.operands if is_tile(x)]
         free = isinstance(
@@ -43,11 +59,8 @@ def _recompute_cheap_tiles(launch: host.LaunchOp) -> None:
         gives_tile = len(op.results) == 1 and is_tile(op.results[0])
         if gives_tile and (free or tile.function_of(op)) and all(x.owner in cheap for x in tiles):
             cheap.add(op)
-        elif tiles:
-            copies: dict[SSAValue, SSAValue] = {}
-            ops = cone(tiles, lambda op: op in cheap or isinstance(op, tile.BroadcastOp))
-            clone(ops, Builder.before(op), copies)
-            op.operands = [copies.get(operand, operand) for operand in op.operands]
+        elif tiles and not isinstance(op, tile.BroadcastOp):
+            recompute(op)
     remove_dead_code(launch)
 
 
