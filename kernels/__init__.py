@@ -1,1 +1,11 @@
-"""The shipped kernels, written with the public API only."""
+"""The shipped kernels, written in the tile language.
+
+Each function returns a new array of the caller's kind. `function.compile(same arguments, arch=...)` gives a
+program that takes the array arguments and returns the same.
+"""
+
+from .elementwise import add, saxpy, transpose
+from .products import matmul
+from .rows import cross_entropy, layer_norm, rms_norm, softmax
+
+__all__ = ["add", "cross_entropy", "layer_norm", "matmul", "rms_norm", "saxpy", "softmax", "transpose"]

@@ -5,6 +5,8 @@ from xdsl.ir import Operation
 
 MANAGED = "managed"
 """On a launch that came from a grid: its synchronisation is the compiler's to insert, not the author's."""
+SPLIT = "split"
+"""On a launch whose clusters each run one point: the extent of the axis that their blocks will share."""
 INDEPENDENT = "independent"
 """On a loop over a grid's points: no iteration touches global memory that another writes."""
 CHANNEL = "channel"

@@ -25,6 +25,7 @@ from .tile.pad_products import PadProducts
 from .tile.persist import Persist
 from .tile.simplify import Simplify
 from .tile.specialise import Specialise
+from .tile.split_rows import SplitRows
 from .tile.stage_exchanges import StageExchanges
 from .tile.stage_operands import StageOperands
 
@@ -36,6 +37,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     PadProducts,
     Specialise,
     Persist,
+    SplitRows,
     Expand,
     StageOperands,
     AssignLayouts,

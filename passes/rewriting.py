@@ -64,6 +64,13 @@ def move(ops: Iterable[Operation], builder: Builder) -> None:
         builder.insert(op)
 
 
+def guard(ops: Sequence[Operation], condition: SSAValue) -> None:
+    """Put consecutive ops, whose results nothing after them uses, under an `scf.if`."""
+    if ops:
+        branch = Builder.before(ops[0]).insert(scf.IfOp(condition, [], [scf.YieldOp()]))
+        move(ops, Builder.before(branch).at_start(branch.true_region.block))
+
+
 def clone(ops: Iterable[Operation], builder: Builder, values: dict[SSAValue, SSAValue]) -> None:
     """Copy ops, reading operands through `values` and adding the results to it."""
     for op in list(ops):

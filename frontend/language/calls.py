@@ -213,10 +213,14 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     return Kernel(function)
 
 
+def _can_change(value: Any) -> bool:
+    return any(map(_can_change, value)) if isinstance(value, tuple) else not isinstance(value, _UNCHANGING)
+
+
 def _validity(watch: Watch, request: _Request) -> Callable[[], bool]:
     """The test of a ready launch. A fingerprint knows a constant object by identity, not by what it holds."""
     values = [spec.value for spec in request.specs.values() if isinstance(spec, Constant)]
-    objects = [value for value in values if not isinstance(value, _UNCHANGING)]
+    objects = [value for value in values if _can_change(value)]
     if not objects:
         return watch.holds
     before = frozen(objects)

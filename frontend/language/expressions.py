@@ -57,6 +57,15 @@ class Placed(CompileError):
     """A refusal that names the user's line."""
 
 
+class Generated(list[Any]):
+    """What a generator expression gives. It is made at once, so that a call can see whether it holds tiles."""
+
+    def __next__(self) -> Any:
+        if not self:
+            raise StopIteration
+        return self.pop(0)
+
+
 def _is_tile(value: Any) -> bool:
     return isinstance(value, Tile) and value.size > 1
 
@@ -219,8 +228,10 @@ class Expressions:
                 return set(self._items(items))
             case ast.Dict(keys, values):
                 return self._pairs(list(zip(keys, values)))
-            case ast.ListComp(item, loops) | ast.GeneratorExp(item, loops):
+            case ast.ListComp(item, loops):
                 return self._comprehend(item, loops)
+            case ast.GeneratorExp(item, loops):
+                return Generated(self._comprehend(item, loops))
             case ast.SetComp(item, loops):
                 return set(self._comprehend(item, loops))
             case ast.DictComp(key, value, loops):

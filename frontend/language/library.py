@@ -77,7 +77,9 @@ _AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
 
 
 def _is_run_time(value: Any) -> bool:
-    return isinstance(value, Tile | View) or (type(value) in (tuple, list) and any(map(_is_run_time, value)))
+    return isinstance(value, Tile | View) or (
+        isinstance(value, tuple | list) and any(map(_is_run_time, value))
+    )
 
 
 def counterpart(callee: Any, arguments: Sequence[Any]) -> Callable[..., Any]:

@@ -143,16 +143,19 @@ class View:
         sizes = [index(extent, "an extent") for extent in shapes.spread(shape)]
         if len(sizes) == self.ndim and all(map(is_same, sizes, self.shape)):
             return self
-        return self._restrided(0, *broadcast(self.shape, self.strides, sizes))
+        return self._restrided(0, *broadcast(self.shape, self.strides, sizes))._likely_dense()
 
     def reshape(self, *shape: Any) -> "View":
         """The same elements in row-major order, with no copy: the axes that merge must be evenly spaced."""
         sizes, strides = reshaped(self.shape, self.strides, shapes.spread(shape))
-        view = self._restrided(0, sizes, strides)
-        if not sizes or facts(view.base, likely=True).unit not in (None, view.axes[-1]):
-            return view
-        dense = tile.AssumeOp(view.base, view.axes[-1], VECTOR_BYTES, likely=True)
-        return View(builder().value(dense), view.fixed, view.axes)
+        return self._restrided(0, sizes, strides)._likely_dense()
+
+    def _likely_dense(self) -> "View":
+        """Strides chosen at run time say nothing to the compiler, so ask it to test for the usual case."""
+        if not self.axes or facts(self.base, likely=True).unit not in (None, self.axes[-1]):
+            return self
+        dense = tile.AssumeOp(self.base, self.axes[-1], VECTOR_BYTES, likely=True)
+        return View(builder().value(dense), self.fixed, self.axes)
 
     def flatten(self) -> "View":
         return self.reshape(-1)

@@ -14,6 +14,7 @@ from ...dialects.location import refuse
 from ...hardware import wgmma
 from ...hardware.architectures import LANES, MAX_WARPS, WARPGROUP
 from ..analysis.flow import LOOPS, controls, dependencies, is_tile, loop_depth, steering
+from ..analysis.long_axis import long_axis
 from ..analysis.memory import roots, written_roots
 from ..analysis.products import WORKING_REGISTERS, accumulator_registers, computing_registers, tensor_products
 from ..rewriting import all_of
@@ -21,6 +22,8 @@ from ..rewriting import all_of
 ELEMENTS_PER_THREAD = 32  # Enough loads in flight to hide their latency, with room for several blocks.
 USUAL_WARPS = 16  # More than this only for tiles that would not fit otherwise.
 ROOMY_ELEMENTS = 64  # What a thread of a block of `USUAL_WARPS` can hold with registers to spare.
+BLOCK_ELEMENTS = 16384  # A larger tile goes to a cluster, so that a multiprocessor still holds several blocks.
+SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class BlockShape:
     """Whether each of the last two axes has loads that are the same along it, which L2 can serve."""
     uneven: bool = False
     """Whether the work of a point changes along the last axis, as it does under a triangular mask."""
+    split: int | None = None
+    """If a cluster's blocks all run one point, the extent of the tiles' axis that they share."""
 
 
 def _tensor_core_warps(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
@@ -118,11 +123,21 @@ def _points_along(grid: tile.GridOp, axis: int) -> int | None:
     return None if extent is None or not step else -(-extent // step)
 
 
+def _plain_shape(grid: tile.GridOp) -> BlockShape:
+    elements, length = largest_tile(grid), long_axis(grid)
+    cluster = 1
+    if length and length >= SHORTEST_SHARED_AXIS:
+        most = min(architecture_of(grid).max_cluster, number_or(grid.blocks, elements))
+        cluster = min(1 << (-(-elements // BLOCK_ELEMENTS) - 1).bit_length(), most)
+    cluster = number_or(grid.cluster, cluster) if length else 1
+    warps = number_or(grid.warps, plain_warps(-(-elements // cluster)))
+    return BlockShape(warps, grid.blocks is not None, cluster, split=length if cluster > 1 else None)
+
+
 def block_shape(grid: tile.GridOp) -> BlockShape:
     rank = len(grid.extents)
     if not (products := tensor_products(grid)):
-        warps = number_or(grid.warps, plain_warps(largest_tile(grid)))
-        return BlockShape(warps, persistent=grid.blocks is not None)
+        return _plain_shape(grid)
 
     shared = _shared_bytes(grid)
     axis = max(range(rank), key=lambda axis: shared[axis], default=-1)

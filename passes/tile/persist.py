@@ -11,15 +11,16 @@ from functools import reduce
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, UnitAttr, i32
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from ...dialects import host, tile, warp
 from ...dialects.builder import INDEX, Builder, integer_of
+from ...dialects.definition import Number
 from ...dialects.location import refuse
 from ...hardware.architectures import MAX_BLOCKS
-from ..marks import INDEPENDENT, MANAGED
-from ..rewriting import all_of, erase, move
+from ..marks import INDEPENDENT, MANAGED, SPLIT
+from ..rewriting import all_of, erase, guard, move
 from .block_shape import BlockShape, block_shape
 
 BAND = 16  # Rows of tiles walked together: a wave then covers a near square, and rereads little from memory.
@@ -77,12 +78,6 @@ def _resident_clusters(plan: Builder, grid: tile.GridOp, cluster: int) -> SSAVal
     return plan.apply("max", plan.apply("div", processors, cluster), 1)
 
 
-def _guard(ops: Sequence[Operation], condition: SSAValue) -> None:
-    if ops:
-        branch = Builder.before(ops[0]).insert(scf.IfOp(condition, [], [scf.YieldOp()]))
-        move(ops, Builder.before(branch).at_start(branch.true_region.block))
-
-
 def _each_point(
     builder: Builder, start: SSAValue, stop: SSAValue, step: SSAValue
 ) -> tuple[Builder, SSAValue]:
@@ -102,7 +97,7 @@ def _move_body(
 ) -> None:
     """Run the grid's body at this block's share of its cluster's position."""
     axis, real = shape.cluster_axis, None
-    if shape.cluster > 1:
+    if shape.cluster > 1 and not shape.split:
         rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX)
         positions[axis] = builder.add(builder.mul(positions[axis], shape.cluster), rank)
         if (
@@ -119,7 +114,7 @@ def _move_body(
     move(ops, builder)
     if real is not None:  # A spare block that shares loads must keep step, so it skips only its outputs.
         for guarded in [[op] for op in outputs] if shape.in_step else [ops]:
-            _guard(guarded, real)
+            guard(guarded, real)
 
 
 def _persist(grid: tile.GridOp) -> None:
@@ -144,6 +139,8 @@ def _persist(grid: tile.GridOp) -> None:
         host.LaunchOp(grid.label.data, plan.mul(clusters, cluster), shape.warps, cluster, stages)
     )
     launch.attributes[MANAGED] = UnitAttr()
+    if shape.split:
+        launch.attributes[SPLIT] = Number(shape.split)
 
     builder = plan.at_end(launch.body.block)
     number = builder.apply("div", builder.value(warp.BlockOp(), "block"), cluster)

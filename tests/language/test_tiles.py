@@ -71,7 +71,12 @@ def shapes(xp, x, y):
 
 
 def creation(xp, x, y):
-    return xp.arange(3, 20, 4), xp.full((2, 3), 1.5), xp.zeros_like(x) + xp.ones(10), xp.arange(6)[:, None] * x
+    return (
+        xp.arange(3, 20, 4),
+        xp.full((2, 3), 1.5),
+        xp.zeros_like(x) + xp.ones(10),
+        xp.arange(6)[:, None] * x,
+    )
 
 
 def products(xp, x, y):
@@ -102,7 +107,9 @@ def test_numpy_meaning(run, function, dtype):
     out = np.zeros((len(expected), math.prod(SHAPE)), np.float32)
     run(evaluate, x, y, out, function)
     for number, (row, wanted) in enumerate(zip(out, expected)):
-        assert_allclose(row[: wanted.size], wanted.flatten(), rtol=1e-5, atol=1e-6, err_msg=f"result {number}")
+        assert_allclose(
+            row[: wanted.size], wanted.flatten(), rtol=1e-5, atol=1e-6, err_msg=f"result {number}"
+        )
 
 
 def test_promotion():

@@ -24,7 +24,12 @@ def new_axes(xp, x, n):
 
 
 def reshapes(xp, x, n):
-    return x.reshape(-1, x.shape[2]), x[1].reshape(n, -1), x[:, 0, ::2].T.reshape(3, 1, 3)[:, 0], x[n:, 1:2, 0]
+    return (
+        x.reshape(-1, x.shape[2]),
+        x[1].reshape(n, -1),
+        x[:, 0, ::2].T.reshape(3, 1, 3)[:, 0],
+        x[n:, 1:2, 0],
+    )
 
 
 @pytest.mark.parametrize("views", [subscripts, new_axes, reshapes])

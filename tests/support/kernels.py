@@ -18,7 +18,9 @@ def assert_agree(actual, expected, where):
         return np.testing.assert_array_equal(actual, expected, err_msg=where)
     actual, wide = actual.astype(np.float64), expected.astype(np.float64)
     scale = np.abs(wide[np.isfinite(wide)]).max(initial=0)
-    np.testing.assert_allclose(actual, wide, rtol=0, atol=TOLERANCES[expected.itemsize] * scale, err_msg=where)
+    np.testing.assert_allclose(
+        actual, wide, rtol=0, atol=TOLERANCES[expected.itemsize] * scale, err_msg=where
+    )
 
 
 def interpret_everywhere(program, arguments, levels=LEVELS):

@@ -1,0 +1,83 @@
+"""Matrix products, with leading batch axes that broadcast."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArgumentError, CompileError
+from ..frontend import language as wl
+from ..frontend.language.dtypes import as_dtype
+from ..hardware.architectures import DEFAULT_ARCHITECTURE, architecture
+from ..hardware.formats import FORMATS
+from .shipping import Choice, Shipped, array
+
+# Each tile for the tensor cores, with the share of their peak that it reaches: a smaller one loads more.
+TILES = {(128, 256, 64): 1.0, (128, 128, 64): 0.9, (64, 128, 64): 0.6, (64, 64, 64): 0.4}
+PLAIN_TILE = 64, 64, 16  # For the formats that are multiplied one element at a time.
+
+
+def _matrix(x: Any, batch: list[Any]) -> Any:
+    """The matrix of `x` at this place in the batch. An axis of extent 1 serves every place."""
+    own = batch[len(batch) - (x.ndim - 2) :]
+    return x[tuple(0 if extent == 1 else place for extent, place in zip(x.shape, own))]
+
+
+@wl.kernel
+def product(a: Any, b: Any, DTYPE: wl.Const, TILE: wl.Const) -> Any:
+    (BM, BN, BK), shape = TILE, [1] * (max(a.ndim, b.ndim) - 2)
+    assert a.shape[-1] == b.shape[-2], "the columns of `a` must be as many as the rows of `b`"
+    for x in (a, b):
+        for axis, extent in zip(range(2 - x.ndim, 0), x.shape):
+            assert extent in (1, shape[axis]) or shape[axis] == 1, "the batch axes must broadcast"
+            shape[axis] = extent if shape[axis] == 1 else shape[axis]
+    c = wl.empty((*shape, a.shape[-2], b.shape[-1]), DTYPE)
+
+    for *batch, i, j in wl.grid(c.shape, step=[1] * len(shape) + [BM, BN]):
+        left, right, acc = _matrix(a, batch), _matrix(b, batch), 0
+        for k in range(0, a.shape[-1], BK):
+            acc += left.load((i, k), (BM, BK)) @ right.load((k, j), (BK, BN))
+        c[*batch].store((i, j), acc)
+    return c
+
+
+def _tile(batch: int, m: int, n: int) -> tuple[int, int, int]:
+    """The tile whose last wave ends soonest."""
+    processors = architecture(DEFAULT_ARCHITECTURE).processors
+
+    def time(tile: tuple[int, int, int]) -> float:
+        waves = wl.cdiv(batch * wl.cdiv(m, tile[0]) * wl.cdiv(n, tile[1]), processors)
+        return waves * tile[0] * tile[1] / TILES[tile]
+
+    return min(TILES, key=time)
+
+
+@Shipped
+def matmul(
+    a: Any, b: Any, out_dtype: Any = None, tf32: bool = False, tile: tuple[int, int, int] | None = None
+) -> Choice:
+    """`a @ b`, summed in at least 32 bits. The result has the operands' format, or 32 bits for narrow integers."""
+    left, right = array(a, "a", 2), array(b, "b", 2)
+    format = FORMATS[left.format]
+    if left.format != right.format or format.kind == "bool":
+        raise ArgumentError(
+            f"`a` holds {format.numpy} and `b` {FORMATS[right.format].numpy}; convert them to one number format"
+        )
+    try:
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    except ValueError:
+        batch = None
+    if batch is None or left.shape[-1] != right.shape[-2]:
+        raise ArgumentError(
+            f"cannot multiply the shapes {left.shape} and {right.shape}; "
+            "they must be [..., M, K] and [..., K, N], with leading axes that broadcast"
+        )
+    try:
+        own = left.format if format.is_float or format.bytes >= 4 else "i32"
+        dtype = as_dtype(own if out_dtype is None else out_dtype)
+    except CompileError as error:
+        raise ArgumentError(f"`out_dtype`: {error}") from None
+    if tile is None:
+        on_tensor_cores = format.is_float and format.bytes <= 2
+        tile = _tile(prod(batch), left.shape[-2], right.shape[-1]) if on_tensor_cores else PLAIN_TILE
+    return Choice(product, {"a": a, "b": b, "DTYPE": dtype, "TILE": tile, "tf32": tf32})

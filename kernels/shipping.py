@@ -1,0 +1,78 @@
+"""What the shipped functions share: each looks at its arguments, and chooses a kernel and its constants."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, ParamSpec
+
+from ..errors import ArgumentError
+from ..frontend.program import Program
+from ..hardware.formats import FORMATS
+from ..runtime.arrays import Array, describe
+
+Parameters = ParamSpec("Parameters")
+
+_OPTIONS = ("arch", "stages", "cluster", "blocks", "warps", "exact", "watchdog")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A kernel, and the keywords to call it with."""
+
+    kernel: Any
+    keywords: dict[str, Any]
+    pinned: dict[str, Any] = field(default_factory=dict)
+    """Other keywords for `.compile`, where a program must hold as a constant what a call passes as a scalar."""
+
+
+class Shipped(Generic[Parameters]):
+    """A function that returns a new array. Beside its own parameters it takes the options of `wl.compile`."""
+
+    __name__: str
+
+    def __init__(self, choose: Callable[Parameters, Choice]) -> None:
+        functools.update_wrapper(self, choose)
+        self._choose: Callable[..., Choice] = choose
+
+    def __repr__(self) -> str:
+        return f"<warploom.kernels.{self.__name__}>"
+
+    def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
+        choice, options = self._chosen(arguments, keywords)
+        return choice.kernel(**choice.keywords | options)
+
+    def compile(self, *arguments: Any, **keywords: Any) -> Program:
+        """A program that takes the array arguments, of these formats and ranks, and returns the same."""
+        choice, options = self._chosen(arguments, keywords)
+        return choice.kernel.compile(**choice.keywords | choice.pinned | options)
+
+    def _chosen(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Choice, dict[str, Any]]:
+        options = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
+        try:
+            return self._choose(*arguments, **keywords), options
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.__name__}: {error}") from None
+
+
+def array(value: Any, name: str, least_rank: int = 0, floats: bool = False) -> Array:
+    """The description of an argument that must be an array."""
+    try:
+        found = describe(value)
+    except ArgumentError as error:
+        raise ArgumentError(f"`{name}` {error}") from None
+    if found is None:
+        raise ArgumentError(
+            f"`{name}` must be a NumPy, CuPy, torch or DLPack array, not {type(value).__name__}"
+        )
+    if len(found.shape) < least_rank:
+        raise ArgumentError(f"`{name}` has the shape {found.shape}, but needs at least {least_rank} axes")
+    if floats and not FORMATS[found.format].is_float:
+        raise ArgumentError(f"`{name}` holds {FORMATS[found.format].numpy}; convert it to a float format")
+    return found
+
+
+def number(value: Any, name: str) -> float:
+    try:
+        return float(value + 0)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"`{name}` must be a number, not {type(value).__name__}") from None
