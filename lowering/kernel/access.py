@@ -49,23 +49,38 @@ def within(emit: Emitter, view: View, coordinates: Sequence[Int], *, among_many:
     """Whether an element is inside the view."""
     tests: list[Word] = []
     for coordinate, extent in zip(coordinates, view.extents):
-        tests += [coordinate.compare("ge", 0), coordinate.compare("lt", extent, among_many=among_many)]
+        tests += [coordinate.compare(*bound, among_many=among_many) for bound in (("ge", 0), ("lt", extent))]
     return emit.both(*tests)
+
+
+def load_words(
+    emit: Emitter, space: str, address: Address, guard: Word, size: int, otherwise: Sequence[Word] = ()
+) -> Sequence[Word]:
+    """`size` bytes in 32-bit words. Where `guard` is false they are `otherwise`, or else zeros."""
+    count = -(-size // 4)
+    into = () if guard == 1 else otherwise or [0] * count
+    return (
+        into
+        if guard == 0
+        else emit.many(f"ld.{space}.{_WIDTHS[size]}", count, *address, guard=guard, into=into)
+    )
+
+
+def store_words(
+    emit: Emitter, space: str, address: Address, guard: Word, size: int, words: Sequence[Word]
+) -> None:
+    emit.do(f"st.{space}.{_WIDTHS[size]}", *address, *words, guard=guard)
 
 
 def load(
     emit: Emitter, space: str, address: Address, guard: Word, fill: Sequence[Element], format: Format
 ) -> Sequence[Word]:
     """The packed words of as many elements as `fill` has, which they are where `guard` is false."""
-    size = len(fill) * format.bytes
     otherwise = () if guard == 1 else pack(emit, fill, format)
-    if guard == 0:
-        return otherwise
-    return emit.many(f"ld.{space}.{_WIDTHS[size]}", -(-size // 4), *address, guard=guard, into=otherwise)
+    return load_words(emit, space, address, guard, len(fill) * format.bytes, otherwise)
 
 
 def store(
     emit: Emitter, space: str, address: Address, guard: Word, elements: Sequence[Element], format: Format
 ) -> None:
-    opcode = f"st.{space}.{_WIDTHS[len(elements) * format.bytes]}"
-    emit.do(opcode, *address, *pack(emit, elements, format), guard=guard)
+    store_words(emit, space, address, guard, len(elements) * format.bytes, pack(emit, elements, format))

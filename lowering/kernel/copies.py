@@ -4,8 +4,9 @@ A copy by the role's threads is a rolled loop over pieces of the tile, with neig
 neighbouring pieces, so its code stays small whatever the tile's size.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import gcd, prod
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -14,94 +15,110 @@ from ...hardware.architectures import VECTOR_BYTES
 from ...passes.analysis.facts import access_bytes
 from ..emitter import Word
 from ..numbers.division import divide
-from ..numbers.elements import Element, constant, unpack
 from ..numbers.integers import Int
-from .access import Address, load, shared_address, store
+from .access import Address, load_words, shared_address, store_words
 from .barriers import barrier_address
 from .shared import element_offset
 from .walk import Rules, Walk
 from .windows import Window
 
+# How many pieces a thread takes in one trip. Plain loads wait a whole memory latency in each trip, so they
+# fill as many registers as can be spared: more in a role that has a fair budget and no tile to hold.
+_BATCH = 8
+_REGISTERS_IN_FLIGHT, _REGISTERS_IN_FLIGHT_WHEN_FREE = 16, 32
 
-def _for_each_piece(
-    walk: Walk, op: tile.CopyOp, length: int, body: Callable[[Window, Address, Word], None]
+
+class _Piece(NamedTuple):
+    in_view: Address
+    inside: Word
+    """Whether it lies inside the view."""
+    in_tile: Address
+    exists: Word
+    """False for threads that the last trip has no piece for."""
+
+
+def _for_each_batch(
+    walk: Walk, op: tile.CopyOp, length: int, batch: int, body: Callable[[list[_Piece]], None]
 ) -> None:
-    """Share out the runs of `length` elements along the tile's minor axis.
-
-    `body` gets the window from a piece's start, its place in shared memory, and whether there is a piece.
-    """
+    """Share out the runs of `length` elements along the tile's minor axis, at most `batch` at a time."""
     emit, threads, type = walk.emit, walk.threads, tile.SharedType.of(op.shared)
     counts = [extent // length if axis == type.minor else extent for axis, extent in enumerate(type.shape)]
     unit = access_bytes(op)[0]
     order = sorted(reversed(range(type.rank)), key=lambda axis: (axis != unit, axis != type.minor))
     total = prod(counts)
+    each = -(-total // threads.count)
+    trips = -(-each // batch)
+    stride = -(-each // trips) * threads.count
 
-    def step(first: SSAValue | None = None) -> None:
-        last = (total - 1) // threads.count * threads.count
-        number = threads.thread + (Int.within(emit, first, 0, last, threads.count) if first else 0)
+    def piece(number: Int) -> _Piece:
         exists, point = number.compare("lt", total), [walk.number(0)] * type.rank
-        for axis in order:
+        for axis in order[:-1]:
             number, point[axis] = divide(number, counts[axis])
+        point[order[-1]] = number
         point[type.minor] *= length
-        address = shared_address(walk.tile_address(op.shared) + element_offset(type, point))
-        body(Window(walk, op, point), address, exists)
+        in_tile = shared_address(walk.tile_address(op.shared) + element_offset(type, point))
+        return _Piece(*Window(walk, op, point).locate([0] * type.rank), in_tile, exists)
 
-    if total <= threads.count:
-        step()
+    def trip(counter: SSAValue | None = None) -> None:
+        first = threads.thread + (
+            Int.within(emit, counter, 0, (trips - 1) * stride, stride) if counter else 0
+        )
+        body([piece(first + later) for later in range(0, stride, threads.count)])
+
+    if trips == 1:
+        trip()
     else:
-        emit.loop(0, total, threads.count, bits=32, body=step)
+        emit.loop(0, total, stride, bits=32, body=trip)
 
 
-def _lengths(op: tile.CopyOp) -> tuple[int, int]:
-    """How many elements along the tile's minor axis can move as one: in shared memory, and in both."""
+def _vector_length(op: tile.CopyOp) -> int:
+    """How many elements are neighbours, and aligned, both in the view and in the tile."""
     type, (axis, size) = tile.SharedType.of(op.shared), access_bytes(op)
-    element = tile.format_of(type).bytes
-    chunk = gcd(VECTOR_BYTES // element, type.shape[type.minor])
-    return chunk, min(chunk, size // element) if axis == type.minor else 1
+    return gcd(size // tile.format_of(type).bytes, type.shape[type.minor]) if axis == type.minor else 1
 
 
-def _along_minor(op: tile.CopyOp, distance: int) -> list[int]:
-    type = tile.SharedType.of(op.shared)
-    return [distance * (axis == type.minor) for axis in range(type.rank)]
+def _registers_in_flight(op: tile.FetchOp) -> int:
+    role = warp.role_of(op)
+    budget = role.registers.data if isinstance(role, warp.RoleOp) and role.registers else 0
+    holds_tiles = any(isinstance(type, tile.RegType) for x in role.walk() for type in x.result_types)
+    free = budget >= 2 * _REGISTERS_IN_FLIGHT_WHEN_FREE and not holds_tiles
+    return _REGISTERS_IN_FLIGHT_WHEN_FREE if free else _REGISTERS_IN_FLIGHT
 
 
 def lower_fetch(walk: Walk, op: tile.FetchOp) -> None:
-    """Each thread fills a whole chunk, so that it has several narrow loads in flight at once."""
-    emit, format, (chunk, vector) = walk.emit, tile.format_of(op.view.type), _lengths(op)
-    zeros = [constant(emit, 0, format)] * vector
+    emit, format, length = walk.emit, tile.format_of(op.view.type), _vector_length(op)
+    size = length * format.bytes
 
-    def copy(window: Window, target: Address, exists: Word) -> None:
-        loaded: list[Sequence[Word]] = []
-        for start in range(0, chunk, vector):
-            source, inside = window.locate(_along_minor(op, start))
-            loaded.append(load(emit, "global", source, emit.both(inside, exists), zeros, format))
-        elements: list[Element] = [unpack(emit, words, i, format) for words in loaded for i in range(vector)]
-        store(emit, "shared", target, exists, elements, format)
+    def copy(pieces: list[_Piece]) -> None:
+        loaded = [load_words(emit, "global", x.in_view, emit.both(x.inside, x.exists), size) for x in pieces]
+        for piece, words in zip(pieces, loaded):
+            store_words(emit, "shared", piece.in_tile, piece.exists, size, words)
 
-    _for_each_piece(walk, op, chunk, copy)
+    _for_each_batch(walk, op, length, _registers_in_flight(op) // -(-size // 4), copy)
 
 
 def lower_flush(walk: Walk, op: tile.FlushOp) -> None:
-    emit, format, (_, vector) = walk.emit, tile.format_of(op.view.type), _lengths(op)
+    emit, format, length = walk.emit, tile.format_of(op.view.type), _vector_length(op)
+    size = length * format.bytes
 
-    def copy(window: Window, source: Address, exists: Word) -> None:
-        target, inside = window.locate(_along_minor(op, 0))
-        guard = emit.both(inside, exists)
-        words = load(emit, "shared", source, guard, [constant(emit, 0, format)] * vector, format)
-        store(emit, "global", target, guard, [unpack(emit, words, i, format) for i in range(vector)], format)
+    def copy(pieces: list[_Piece]) -> None:
+        guards = [emit.both(piece.inside, piece.exists) for piece in pieces]
+        loaded = [load_words(emit, "shared", x.in_tile, guard, size) for x, guard in zip(pieces, guards)]
+        for piece, guard, words in zip(pieces, guards, loaded):
+            store_words(emit, "global", piece.in_view, guard, size, words)
 
-    _for_each_piece(walk, op, vector, copy)
+    _for_each_batch(walk, op, length, _BATCH, copy)
 
 
 def lower_async_fetch(walk: Walk, op: async_copy.FetchOp) -> None:
-    size = op.pieces.data
+    emit, size = walk.emit, op.pieces.data
     opcode = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"  # Only whole chunks skip L1.
 
-    def copy(window: Window, target: Address, exists: Word) -> None:
-        source, inside = window.locate(_along_minor(op, 0))
-        walk.emit.do(opcode, *target, *source, size, walk.emit.select(inside, size, 0, 32), guard=exists)
+    def copy(pieces: list[_Piece]) -> None:
+        for source, inside, target, exists in pieces:
+            emit.do(opcode, *target, *source, size, emit.select(inside, size, 0, 32), guard=exists)
 
-    _for_each_piece(walk, op, size // tile.format_of(op.view.type).bytes, copy)
+    _for_each_batch(walk, op, size // tile.format_of(op.view.type).bytes, _BATCH, copy)
 
 
 def _box(walk: Walk, op: async_copy.BoxOp, rows: Int) -> tuple[Address, list[Word]]:

@@ -17,9 +17,9 @@ from ...hardware.layout import Digit, Layout
 from ...hardware.shared_layout import swizzle
 from ..emitter import Word
 from ..numbers.division import divide
-from ..numbers.elements import constant, pack, unpack
+from ..numbers.elements import pack, unpack
 from ..numbers.integers import Int
-from .access import Address, load, shared_address, store
+from .access import Address, load_words, shared_address, store
 from .threads import Holding
 from .walk import SHARED_ADDRESSES, Rules, Walk
 
@@ -142,9 +142,8 @@ def lower_read(walk: Walk, op: tile.ReadOp) -> None:
                 index: ([word], half) for word, pair in zip(words, pairs) for half, index in enumerate(pair)
             }
     else:
-        zero = constant(emit, 0, access.format)
         for indices, address, real in access.vectors():
-            words = load(emit, access.space, address, real, [zero] * len(indices), access.format)
+            words = load_words(emit, access.space, address, real, len(indices) * access.format.bytes)
             loaded |= {index: (words, position) for position, index in enumerate(indices)}
     walk.defer(op.result, lambda index: unpack(emit, *loaded[index], access.format))
 

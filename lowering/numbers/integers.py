@@ -309,11 +309,11 @@ class Int:
         """A predicate for `lt`, `le`, `gt`, `ge`, `eq` or `ne`.
 
         `among_many` says that the same two registers will be compared at many offsets. They are then
-        subtracted once, so that each comparison is a single instruction with an immediate.
+        subtracted once, and cut to 32 bits, so that each comparison is one instruction with an immediate.
         """
         other = self.like(other)
         if self.register is None and other.register is not None:
-            return other.compare(_MIRRORED[relation], self)
+            return other.compare(_MIRRORED[relation], self, among_many=among_many)
         gap = other.offset - self.offset
         low, high = (
             (0, 0) if self.register is other.register else (self.low - other.high, self.high - other.low)
@@ -323,13 +323,13 @@ class Int:
                 return int(verdict)
         elif low == high or not low <= gap <= high:
             return int((low == gap) == (relation == "eq"))
-        if other.register is None:
-            return self._compare_register(relation, gap)
         if among_many and abs(gap) < _CLAMP // 2 and S64.holds(low, high):
             difference = self.shifted(-self.offset) - other.shifted(-other.offset)
-            if difference.register is not None and bits_of(difference.register) == 64:
+            if narrowest(low, high) not in (S32, U32):
                 difference = difference.extreme("min", _CLAMP).extreme("max", -_CLAMP)
             return difference.compare(relation, gap)
+        if other.register is None:
+            return self._compare_register(relation, gap)
         holder = self._holder(other)
         suffix = holder.suffix if relation in _COMPARISONS else f"s{holder.bits}"
         return self.emit(f"setp.{relation}.{suffix}", self.word(holder.bits), other.word(holder.bits))
