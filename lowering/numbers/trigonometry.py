@@ -70,12 +70,19 @@ def _reduce_huge(x: Real) -> tuple[Word, Real]:
 def _reduce(x: Real) -> tuple[SSAValue, Real]:
     emit = x.emit
 
-    def registers(reduced: tuple[Word, Real]) -> list[SSAValue]:
-        return [emit.register(reduced[0], 32), emit.register(reduced[1].word, x.bits)]
+    def registers(quarters: Word, rest: Real) -> list[SSAValue]:
+        return [emit.register(quarters, 32), emit.register(rest.word, x.bits)]
 
-    moderate = registers(_reduce_moderate(x))
-    huge = abs(x).test("gt", _MODERATE[x.bits])
-    quarters, rest = emit.branch(huge, lambda: registers(_reduce_huge(x)), lambda: moderate)
+    def is_huge(angle: Real) -> Word:
+        return abs(angle).test("gt", _MODERATE[x.bits])
+
+    # This loop runs at most once. ptxas would flatten a branch, and every angle would pay for the long way.
+    quarters, moderate = _reduce_moderate(x)
+    quarters, rest = emit.loop_while(
+        lambda quarters, rest: (is_huge(x.holding(rest)), [quarters, rest]),
+        lambda _, angle: registers(*_reduce_huge(x.holding(angle))),
+        registers(quarters, moderate.unless(is_huge(x), x)),
+    )
     return quarters, x.holding(rest).unless(x.test("eq", 0.0), x)  # The sign of a zero stays.
 
 
