@@ -1,0 +1,17 @@
+"""Passes from upstream MLIR to the `tile` level.
+
+`graph-to-tile` analyses first and rewrites once. `tracing` turns ops into the formulas of `algebra`, `fusion`
+groups those into kernels, `tiling` sizes their tiles, and `emission` writes the IR.
+"""
+
+from xdsl.passes import ModulePass
+
+from ..options import Options
+from .inline import Inline
+from .to_tile import GraphToTile
+
+PASSES: tuple[type[ModulePass], ...] = (Inline, GraphToTile)
+
+
+def graph_passes(options: Options) -> list[ModulePass]:
+    return [Inline(options.entry), GraphToTile(options.tile, options.exact)]

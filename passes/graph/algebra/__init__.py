@@ -1,0 +1,13 @@
+"""Tensors as formulas: what one element is, in terms of its indices.
+
+    C[p0, p1] = convert(sum over r0 of convert(A[p0, r0]) * convert(B[r0, p1]))
+
+In this form a reshape is index arithmetic, fusion is substitution, and a matmul is a kind of sum.
+
+| Module | Holds |
+| --- | --- |
+| `nodes` | the nodes of a formula, and tensors |
+| `integers` | ranges, proofs and division for indices |
+| `build` | constructors that simplify |
+| `rewrite` | walks, substitution and reductions |
+"""

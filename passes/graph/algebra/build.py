@@ -1,0 +1,217 @@
+"""Constructors of formulas. They fold constants and put indices in canonical form, and change no value."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from math import isfinite
+from typing import Any
+
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    Float8E4M3FNType,
+    Float8E5M2Type,
+    FloatAttr,
+    IntegerType,
+    Signedness,
+    bf16,
+    f16,
+    f32,
+    f64,
+    i1,
+)
+from xdsl.ir import Attribute
+
+from ....dialects.tile.functions import COMPARISONS, identity
+from ....hardware.formats import Format
+from .integers import at_least_zero, bounds, floordiv, mod, never_negative, within
+from .nodes import (
+    BOOL,
+    FALSE,
+    INT,
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Check,
+    Complaint,
+    Const,
+    Node,
+    Read,
+    Tensor,
+    is_call,
+    known,
+)
+
+_ROUNDED: dict[str, AnyFloat] = {"f64": f64, "f32": f32, "f16": f16, "bf16": bf16}
+_FLOATS = {**_ROUNDED, "f8E4M3FN": Float8E4M3FNType(), "f8E5M2": Float8E5M2Type()}
+_FOLDS: dict[str, Callable[..., Any]] = {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", *COMPARISONS)
+}
+# Polynomials do not wrap, so a program's own arithmetic becomes one only while it stays small. Extents that
+# are multiplied together count elements, which fit in memory: for this test each is taken to be under 2^20.
+_MULTIPLIED_EXTENT = 2**20
+_MAX_FACTOR = 2**31
+_MAX_TERMS = 16
+
+
+def element_type(format: Format) -> Attribute:
+    if format.is_float:
+        return _FLOATS[format.name]
+    if format == BOOL:
+        return i1
+    return IntegerType(
+        8 * format.bytes, Signedness.UNSIGNED if format.kind == "unsigned" else Signedness.SIGNLESS
+    )
+
+
+def constant(value: float, format: Format) -> Node:
+    if format.is_float:
+        type = _ROUNDED.get(format.name)
+        return Const(format, FloatAttr(float(value), type).value.data if type else float(value))
+    if format == BOOL:
+        return TRUE if value else FALSE
+    span = 2 ** (8 * format.bytes)
+    lowest = -span // 2 if format.kind == "signed" else 0
+    return Const(format, (int(value) - lowest) % span + lowest)
+
+
+def neutral(combiner: str, format: Format) -> Node:
+    return constant(identity(combiner, format.kind, format.bytes), format)
+
+
+def is_wider(format: Format, than: Format) -> bool:
+    """Whether it holds every value of another format, of its own kind."""
+    fits = format.kind == than.kind or (format.kind, than.kind) == ("signed", "unsigned")
+    return fits and format.bytes > than.bytes
+
+
+def unwidened(node: Node) -> Node:
+    """The narrowest value that this one is an exact conversion of."""
+    while is_call(node, "convert") and is_wider(node.format, node.operands[0].format):
+        node = node.operands[0]
+    return node
+
+
+def convert(node: Node, format: Format) -> Node:
+    if node.format == format:
+        return node
+    node = unwidened(node)
+    if node.format == format:
+        return node
+    value = known(node)
+    if value is not None and (format.name in _ROUNDED or not (format.is_float or node.format.is_float)):
+        return constant(value, format)
+    return Apply(format, "convert", node)
+
+
+def bitcast(node: Node, format: Format) -> Node:
+    return node if node.format == format else Apply(format, "bitcast", node)
+
+
+def _is_index(node: Node) -> bool:
+    if node.format != INT or node.tensors or len(node.terms) > _MAX_TERMS:
+        return False
+    low, high = bounds(node, _MULTIPLIED_EXTENT)
+    return max(-low, high) < 2**62 and all(abs(x) <= _MAX_FACTOR for atoms, x in node.terms.items() if atoms)
+
+
+def _on_indices(function: str, a: Node, b: Node) -> Node | None:
+    match function:
+        case "add" | "sub" | "mul":
+            result = _FOLDS[function](a, b)
+            return result if _is_index(result) else None
+        case "floordiv" | "mod" | "div" | "rem" if never_negative(b):
+            if function in ("floordiv", "mod") or never_negative(a):
+                return floordiv(a, b) if "div" in function else mod(a, b)
+        case "ge" | "gt":
+            return at_least_zero(a - b - (function == "gt"))
+        case "le" | "lt":
+            return at_least_zero(b - a - (function == "lt"))
+        case "eq" | "ne" if a is b or never_negative(a - b - 1) or never_negative(b - a - 1):
+            return constant((a is b) == (function == "eq"), BOOL)
+        case "min" | "max" if never_negative(a - b) or never_negative(b - a):
+            return a if never_negative(a - b) == (function == "max") else b
+    return None
+
+
+def _on_bools(function: str, a: Node, b: Node) -> Node | None:
+    if isinstance(a, Const):
+        a, b = b, a
+    if function in ("and", "or") and (a is b or isinstance(b, Const)):
+        return a if b is neutral(function, BOOL) else b
+    if function == "xor" and isinstance(b, Const):
+        return negation(a) if b is TRUE else a
+    return None
+
+
+def apply(function: str, *operands: Node) -> Node:
+    if function == "select":
+        return select(*operands)
+    format = operands[0].format
+    result = BOOL if function in (*COMPARISONS, "inside") else format
+    if function == "not" and format == BOOL:
+        return negation(*operands)
+    if function == "inside":
+        return Apply(BOOL, function, *operands)
+    values = [known(x) for x in operands]
+    if None not in values and (format.name in _ROUNDED or format.kind in ("signed", "unsigned")):
+        if function in _FOLDS:
+            return constant(_FOLDS[function](*values), result)
+        if function == "div" and format.is_float and values[1] and isfinite(values[1]):
+            return constant(values[0] / values[1], format)
+    if len(operands) == 2:
+        if format == BOOL and (folded := _on_bools(function, *operands)):
+            return folded
+        if all(map(_is_index, operands)) and (folded := _on_indices(function, *operands)):
+            return folded
+        if function == "mul" and 1 in values:
+            return operands[1 - values.index(1)]
+    return Apply(result, function, *operands)
+
+
+def negation(condition: Node) -> Node:
+    if isinstance(condition, Const):
+        return constant(not condition.value, BOOL)
+    if is_call(condition, "not"):
+        return condition.operands[0]
+    if is_call(condition, "ge") and condition.operands[1] is ZERO and _is_index(condition.operands[0]):
+        return at_least_zero(condition.operands[0] * -1 - 1)
+    return Apply(BOOL, "not", condition)
+
+
+def select(condition: Node, then: Node, otherwise: Node) -> Node:
+    if isinstance(condition, Const) or then is otherwise:
+        return otherwise if condition is FALSE else then
+    # How exporters broadcast a `?` axis: `n == 1 ? 0 : i`. That is `i`, if `i` is below `n` anyway.
+    if then is ZERO and is_call(condition, "eq") and condition.operands[1] is ONE:
+        if within(otherwise, condition.operands[0]):
+            return otherwise
+    return Apply(then.format, "select", condition, then, otherwise)
+
+
+def conjuncts(condition: Node) -> list[Node]:
+    if is_call(condition, "and"):
+        return [part for operand in condition.operands for part in conjuncts(operand)]
+    return [] if condition is TRUE else [condition]
+
+
+def all_of(conditions: Iterable[Node]) -> Node:
+    result = TRUE
+    for part in dict.fromkeys(part for condition in conditions for part in conjuncts(condition)):
+        result = apply("and", result, part)
+    return result
+
+
+def in_range(indices: Sequence[Node], shape: Sequence[Node]) -> Node:
+    """The condition that some indices name an element."""
+    return all_of(at_least_zero(x) for at, extent in zip(indices, shape) for x in (at, extent - at - 1))
+
+
+def read(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:
+    if guard is FALSE or ZERO in tensor.shape:
+        return constant(0, tensor.format)
+    indices = [ZERO if extent is ONE else at for at, extent in zip(indices, tensor.shape, strict=True)]
+    return Read(tensor.format, tensor, guard, *indices)
+
+
+def check(value: Node, condition: Node, complaint: Complaint) -> Node:
+    return value if condition is TRUE else Check(value.format, complaint, value, condition)

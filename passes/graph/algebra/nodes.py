@@ -1,0 +1,329 @@
+"""The nodes of a formula. Equal formulas are one object, so `is` compares them and sharing is free."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+from weakref import WeakValueDictionary
+from zlib import crc32
+
+from xdsl.ir import Attribute, Operation
+
+from ....hardware.formats import FORMATS, Format
+
+INT = FORMATS["i64"]
+"""The format of indices. Upstream's `index` is the same thing here."""
+BOOL, F32 = FORMATS["i1"], FORMATS["f32"]
+
+Terms = Mapping[tuple["Node", ...], int]
+"""A polynomial: each product of atoms, with its coefficient. The constant term is the empty product."""
+
+_INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+
+class Node:
+    """One scalar, as a function of its free axes. `+`, `-` and `*` are for indices only."""
+
+    format: Format
+    detail: Any
+    """What tells the node from others of its class with the same operands."""
+    operands: tuple[Node, ...]
+    axes: frozenset[Axis]
+    """The axes that it depends on."""
+    tensors: frozenset[Tensor]
+    """The tensors that it reads."""
+    kinds: frozenset[str]
+    """The functions and classes that occur in it."""
+    depth: int
+    ranges: dict[int, tuple[float, float]]
+    """What `integers.bounds` has found."""
+    order: int
+    """A sort key that depends only on the formula, so that output is the same from run to run."""
+
+    def __new__(cls, format: Format, detail: Any, *operands: Node) -> Self:
+        key = (cls, format.name, repr(detail) if cls is Const else detail, operands)
+        if (node := _INTERNED.get(key)) is None:
+            node = super().__new__(cls)
+            node.format, node.detail, node.operands = format, detail, operands
+            node.axes = frozenset().union(*(x.axes for x in operands))
+            node.tensors = frozenset().union(*(x.tensors for x in operands))
+            kind = detail if cls is Apply else cls.__name__
+            node.kinds = frozenset([kind]).union(*(x.kinds for x in operands))
+            node.depth = 1 + max((x.depth for x in operands), default=0)
+            own = crc32(f"{cls.__name__} {format.name} {detail}".encode())
+            node.order = hash((own, *(x.order for x in operands)))
+            node.ranges = {}
+            node.finish()
+            _INTERNED[key] = node
+        return node
+
+    def finish(self) -> None:
+        """Correct what the node inherited from its operands."""
+
+    def __repr__(self) -> str:
+        return f"{self.detail}({', '.join(map(repr, self.operands))})" if self.operands else str(self.detail)
+
+    @property
+    def terms(self) -> Terms:
+        return {(self,): 1}
+
+    def __add__(self, other: Node | int) -> Node:
+        return polynomial([*self.terms.items(), *index(other).terms.items()])
+
+    def __mul__(self, other: Node | int) -> Node:
+        theirs = index(other).terms.items()
+        return polynomial((a + b, m * n) for a, m in self.terms.items() for b, n in theirs)
+
+    def __sub__(self, other: Node | int) -> Node:
+        return self + index(other) * -1
+
+
+class Const(Node):
+    @property
+    def value(self) -> Any:
+        return self.detail
+
+    @property
+    def terms(self) -> Terms:
+        return {(): self.value} if self.value else {}
+
+
+@dataclass(frozen=True)
+class Unknown:
+    number: int
+    low: float = float("-inf")
+    high: float = float("inf")
+
+
+class Symbol(Node):
+    """A scalar of the host plan: an extent, a stride, an argument or a loop's counter."""
+
+    detail: Unknown
+
+
+class Axis(Node):
+    """An index from 0 up to its extent. Axes of one name advance together, even if their extents differ."""
+
+    @property
+    def name(self) -> str:
+        return self.detail
+
+    @property
+    def extent(self) -> Node:
+        return self.operands[0]
+
+    def finish(self) -> None:
+        self.axes, self.kinds = frozenset([self]), frozenset()
+
+
+class Sum(Node):
+    """An integer polynomial in canonical form. Its operands are the atoms of its terms, end to end."""
+
+    detail: tuple[tuple[int, int], ...]
+
+    def terms_over(self, operands: Sequence[Node]) -> list[tuple[tuple[Node, ...], int]]:
+        atoms = iter(operands)
+        return [(tuple(next(atoms) for _ in range(count)), factor) for factor, count in self.detail]
+
+    @cached_property
+    def terms(self) -> Terms:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return dict(self.terms_over(self.operands))
+
+
+class Apply(Node):
+    """A function of `tile.elementwise`, `convert`, `bitcast`, or `inside`: whether a lane is on its axis."""
+
+    @property
+    def function(self) -> str:
+        return self.detail
+
+
+class Times(Node):
+    """Two operands of one format, multiplied in the node's own. Under a sum it is a `tile.matmul`."""
+
+
+class Read(Node):
+    """An element of a tensor. Where the guard is false the indices may be wild, and the value is junk."""
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.detail
+
+    @property
+    def guard(self) -> Node:
+        return self.operands[0]
+
+    @property
+    def indices(self) -> tuple[Node, ...]:
+        return self.operands[1:]
+
+    def finish(self) -> None:
+        self.tensors |= {self.tensor}
+
+
+@dataclass(frozen=True)
+class Complaint:
+    message: str
+    op: Operation = field(repr=False)
+
+
+class Check(Node):
+    """Its first operand; and an error unless the second is true."""
+
+    detail: Complaint
+
+
+class Binder(Node):
+    """A node that runs over axes of its own: its first `count` operands."""
+
+    @property
+    def count(self) -> int:
+        return self.detail[1]
+
+    @property
+    def bound(self) -> tuple[Axis, ...]:
+        return self.operands[: self.count]  # pyright: ignore[reportReturnType]
+
+    def finish(self) -> None:
+        self.axes -= set(self.bound)
+
+
+class Reduce(Binder):
+    """A combiner folded over some axes, in any order. Its detail is (combiner, count)."""
+
+    @property
+    def combiner(self) -> str:
+        return self.detail[0]
+
+    @property
+    def body(self) -> Node:
+        return self.operands[-1]
+
+
+class Fold(Binder):
+    """One result of a loop that must run in order. Its detail is (which result, count, names of states).
+
+    After its axes come the states' first values, and then their next ones.
+    """
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.detail[2]
+
+    @property
+    def firsts(self) -> tuple[Node, ...]:
+        return self.operands[self.count : -len(self.names)]
+
+    @property
+    def nexts(self) -> tuple[Node, ...]:
+        return self.operands[-len(self.names) :]
+
+
+class State(Node):
+    """What a loop carries, by name. Its operands are the axes along which it may vary."""
+
+
+class Scan(Node):
+    """The running fold of a value along an axis: operands (axis, value), and a combiner as the detail.
+
+    With no combiner it is a recurrence: the value is the result, and reads the one before as a State.
+    """
+
+    @property
+    def axis(self) -> Axis:
+        return self.operands[0]  # pyright: ignore[reportReturnType]
+
+    @property
+    def body(self) -> Node:
+        return self.operands[1]
+
+
+def index(value: Node | int) -> Node:
+    return value if isinstance(value, Node) else Const(INT, value)
+
+
+ZERO, ONE = index(0), index(1)
+TRUE, FALSE = Const(BOOL, 1), Const(BOOL, 0)
+
+
+def known(node: Node) -> Any:
+    """The value of a constant; None for anything else."""
+    return node.value if isinstance(node, Const) else None
+
+
+def is_call(node: Node, *functions: str) -> bool:
+    return isinstance(node, Apply) and node.function in functions
+
+
+def polynomial(terms: Iterable[tuple[tuple[Node, ...], int]]) -> Node:
+    totals: dict[tuple[Node, ...], int] = {}
+    for atoms, factor in terms:
+        atoms = tuple(sorted(atoms, key=lambda atom: atom.order))
+        totals[atoms] = totals.get(atoms, 0) + factor
+    kept = sorted((x for x in totals if totals[x]), key=lambda atoms: [atom.order for atom in atoms])
+    if kept in ([], [()]):
+        return index(totals.get((), 0))
+    if len(kept) == len(kept[0]) == totals[kept[0]] == 1:
+        return kept[0][0]
+    layout = tuple((totals[atoms], len(atoms)) for atoms in kept)
+    return Sum(INT, layout, *(atom for atoms in kept for atom in atoms))
+
+
+def total(nodes: Iterable[Node]) -> Node:
+    return polynomial(term for node in nodes for term in node.terms.items())
+
+
+def product(nodes: Iterable[Node]) -> Node:
+    result = ONE
+    for node in nodes:
+        result *= node
+    return result
+
+
+def axis(name: str, extent: Node) -> Node:
+    """An axis; or 0, where that is the only index."""
+    return ZERO if extent is ONE else Axis(INT, name, extent)
+
+
+def axes_among(nodes: Iterable[Node]) -> tuple[Axis, ...]:
+    return tuple(node for node in nodes if isinstance(node, Axis))
+
+
+def in_order(axes: Iterable[Axis]) -> list[Axis]:
+    return sorted(axes, key=lambda axis: (len(axis.name), axis.name, axis.order))
+
+
+def axes_of(shape: Sequence[Node]) -> tuple[Node, ...]:
+    """The indices in terms of which a tensor of this shape is defined."""
+    return tuple(axis(f"p{position}", extent) for position, extent in enumerate(shape))
+
+
+def dense_strides(shape: Sequence[Node]) -> tuple[Node, ...]:
+    return tuple(product(shape[position + 1 :]) for position in range(len(shape)))
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    """A whole array: a formula over `axes_of(shape)`, or, with no body, memory that is simply there."""
+
+    number: int
+    shape: tuple[Node, ...]
+    element: Attribute
+    format: Format
+    op: Operation
+    body: Node | None = None
+    strides: tuple[Node, ...] | None = None
+    """Those of an argument. Whatever the plan allocates is dense."""
+
+    def __repr__(self) -> str:
+        return f"t{self.number}"
+
+    @cached_property
+    def indices(self) -> tuple[Node, ...]:
+        return axes_of(self.shape)
+
+    @cached_property
+    def size(self) -> Node:
+        return product(self.shape)

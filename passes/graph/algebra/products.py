@@ -1,0 +1,123 @@
+"""Which sums are matrix products, and which can follow a maximum as it grows.
+
+A sum of products is a matrix product when some axes reach only some of its factors (the rows), and other
+axes only the rest (the columns). That covers matmuls with any transposes and batches, and convolutions.
+"""
+
+from collections.abc import Iterable
+from functools import reduce
+from itertools import combinations
+from typing import NamedTuple
+
+from .build import apply, convert, is_wider, unwidened
+from .integers import points
+from .nodes import BOOL, Axis, Node, Reduce, Times, in_order, is_call
+from .rewrite import find
+
+_MAX_FACTORS = 16  # Shared subproducts would make an unbounded list exponential.
+# Below these a tile of a product is nearly all padding, and plain arithmetic is faster.
+_MIN_OUTPUTS = 64
+_MIN_DEPTH = 4
+
+
+class Product(NamedTuple):
+    node: Reduce
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+    @property
+    def sides(self) -> tuple[Node, Node]:
+        """The operand that has the rows, and the one that has the columns."""
+        parts = factors(self.node.body)
+        right = [part for part in parts if not part.axes.isdisjoint(self.columns)]
+        return multiplied(part for part in parts if part not in right), multiplied(right)
+
+    def separates(self, first: str, second: str) -> bool:
+        """Whether the axes of these names are on opposite sides."""
+        rows, columns = ({axis.name for axis in side} for side in (self.rows, self.columns))
+        return (first in rows and second in columns) or (second in rows and first in columns)
+
+
+def multiplied(parts: Iterable[Node]) -> Node:
+    return reduce(lambda a, b: apply("mul", a, b), parts)
+
+
+def factors(body: Node) -> list[Node]:
+    """Values whose product is `body`, or is more precise than it."""
+    narrow = unwidened(body)
+    if isinstance(body, Times) or (body.format.is_float and narrow is not body and is_call(narrow, "mul")):
+        return [convert(operand, body.format) for operand in narrow.operands]
+    found, waiting = [], [body]
+    while waiting:
+        node = waiting.pop()
+        if is_call(node, "mul") and len(found) + len(waiting) < _MAX_FACTORS:
+            waiting += reversed(node.operands)
+        else:
+            found.append(node)
+    return found
+
+
+def as_product(node: Node) -> Product | None:
+    if not isinstance(node, Reduce) or node.combiner != "add" or node.format == BOOL:
+        return None
+    parts = factors(node.body)
+    summed = {k for k, part in enumerate(parts) if not part.axes.isdisjoint(node.bound)}
+    groups: dict[frozenset[int], list[Axis]] = {}
+    for axis in in_order(node.axes):
+        groups.setdefault(frozenset(k for k, part in enumerate(parts) if axis in part.axes), []).append(axis)
+    pairs = [
+        (tuple(groups[a]), tuple(groups[b]))
+        for a, b in combinations(groups, 2)
+        if a.isdisjoint(b) and a & summed and b & summed
+    ]
+    rows, columns = max(pairs, key=lambda pair: points(pair[0] + pair[1]), default=((), ()))
+    worthwhile = points(rows + columns) >= _MIN_OUTPUTS and points(node.bound) >= _MIN_DEPTH
+    return Product(node, rows, columns) if worthwhile else None
+
+
+def products_in(roots: Iterable[Node]) -> list[Product]:
+    return [product for node in find(Reduce, roots) if (product := as_product(node))]
+
+
+def unconverted(node: Node) -> Node:
+    """The float that a value is a rounding or a widening of."""
+    while is_call(node, "convert") and node.operands[0].format.is_float:
+        node = node.operands[0]
+    return node
+
+
+def maximum_in(weight: Node) -> Reduce | None:
+    """`m`, if this is `exp(s - m)` where `m` is the maximum of `s`: a value from 0 to 1."""
+    if not (is_call(weight, "exp") and is_call(difference := unwidened(weight.operands[0]), "sub")):
+        return None
+    score, top = map(unwidened, difference.operands)
+    matches = isinstance(top, Reduce) and top.combiner == "max" and unwidened(top.body) is score
+    return top if matches and isinstance(top, Reduce) else None
+
+
+def deep_factors(node: Node) -> list[Node]:
+    """The factors of a float, through any roundings between the multiplications."""
+    found, waiting = [], [node]
+    while waiting:
+        parts = factors(node := unconverted(waiting.pop()))
+        if len(parts) > 1 and len(found) + len(waiting) < _MAX_FACTORS:
+            waiting += parts
+        else:
+            found.append(node)
+    return found
+
+
+def online_weight(node: Reduce) -> tuple[Node, Reduce] | None:
+    """The factor `exp(s - m)` through which alone a sum depends on a maximum over its own axes; and `m`.
+
+    Such a sum needs no final `m`. It can use the greatest `s` so far, and when that grows from `old` to `new`
+    be multiplied by `exp(old - new)`. This is online softmax, and with a product for the sum, flash attention.
+    """
+    if node.combiner != "add" or not node.format.is_float:
+        return None
+    parts = deep_factors(node.body)
+    for position, part in enumerate(parts):
+        if (top := maximum_in(part)) and top.bound == node.bound and not is_wider(top.format, node.format):
+            others = parts[:position] + parts[position + 1 :]
+            return None if top in find(Reduce, others) else (part, top)
+    return None

@@ -1,0 +1,165 @@
+"""Walking and rewriting formulas.
+
+A reduction calls its axes r0, r1, ...: the first names that are not free in it. So two reductions that mean
+the same are one node, and those that could share a loop already share its axis.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import TypeVar
+
+from .build import all_of, apply, bitcast, check, convert, negation, neutral, read
+from .integers import recombine
+from .nodes import (
+    INT,
+    TRUE,
+    ZERO,
+    Apply,
+    Axis,
+    Check,
+    Node,
+    Read,
+    Reduce,
+    Sum,
+    Tensor,
+    axes_among,
+    product,
+    total,
+)
+
+NodeT = TypeVar("NodeT", bound=Node)
+
+
+def walk(roots: Iterable[Node], enter: Callable[[Node], object] = lambda _: True) -> Iterator[Node]:
+    """Each node once, operands first. It leaves out the nodes that `enter` rejects, and what only they use."""
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            yield node
+        elif node not in seen and enter(node):
+            seen.add(node)
+            stack.append((node, True))
+            if not isinstance(node, Axis):
+                stack.extend((operand, False) for operand in reversed(node.operands))
+
+
+def find(kind: type[NodeT], roots: Iterable[Node]) -> list[NodeT]:
+    return [x for x in walk(roots, lambda node: kind.__name__ in node.kinds) if isinstance(x, kind)]
+
+
+def reads_of(tensor: Tensor, roots: Iterable[Node]) -> list[Read]:
+    nodes = walk(roots, lambda node: tensor in node.tensors)
+    return [node for node in nodes if isinstance(node, Read) and node.tensor is tensor]
+
+
+def rebuild(node: Node, operands: Sequence[Node]) -> Node:
+    """The same kind of node over other operands, simplified."""
+    if tuple(operands) == node.operands:
+        return node
+    match node:
+        case Sum():
+            return recombine(total(product(atoms) * factor for atoms, factor in node.terms_over(operands)))
+        case Apply(function="convert"):
+            return convert(operands[0], node.format)
+        case Apply(function="bitcast"):
+            return bitcast(operands[0], node.format)
+        case Apply():
+            return apply(node.function, *operands)
+        case Read():
+            return read(node.tensor, operands[1:], operands[0])
+        case Check():
+            return check(operands[0], operands[1], node.detail)
+        case Reduce():
+            return reduce(node.combiner, operands[:-1], operands[-1])
+    return type(node)(node.format, node.detail, *operands)
+
+
+def transform(
+    roots: Sequence[Node], rule: Callable[[Node], Node], enter: Callable[[Node], object] = lambda _: True
+) -> list[Node]:
+    """Apply a rule from the leaves up. It must leave each node's free axes as they are, or drop some."""
+    new: dict[Node, Node] = {}
+    for node in walk(roots, enter):
+        new[node] = rule(rebuild(node, [new.get(operand, operand) for operand in node.operands]))
+    return [new.get(root, root) for root in roots]
+
+
+def replace(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """Put other nodes in place of some, from the roots down."""
+    new = dict(replacements)
+    for node in walk(roots, lambda node: node not in replacements):
+        new[node] = rebuild(node, [new.get(operand, operand) for operand in node.operands])
+    return [new.get(root, root) for root in roots]
+
+
+def substitute(roots: Sequence[Node], values: Mapping[Axis, Node]) -> list[Node]:
+    """Give values to free axes, all at once."""
+    new: dict[Node, Node] = {axis: value for axis, value in values.items() if value is not axis}
+    changed = frozenset(new)
+
+    def visit(node: Node) -> Node:
+        if node not in new and not node.axes.isdisjoint(changed):
+            if isinstance(node, Reduce):
+                free = {axis: values.get(axis, axis) for axis in node.axes}
+                bound = _named(node.bound, (axis for value in free.values() for axis in value.axes))
+                (body,) = substitute([node.body], free | dict(zip(node.bound, bound)))
+                new[node] = reduce(node.combiner, bound, body)
+            else:
+                new[node] = rebuild(node, [visit(operand) for operand in node.operands])
+        return new.get(node, node)
+
+    return [visit(root) for root in roots]
+
+
+def _named(bound: Sequence[Axis], free: Iterable[Axis]) -> tuple[Axis, ...]:
+    taken = {axis.name for axis in free}
+    names = (name for number in count() if (name := f"r{number}") not in taken)
+    return tuple(Axis(INT, name, axis.extent) for axis, name in zip(bound, names))
+
+
+def reduce(combiner: str, over: Sequence[Node], body: Node) -> Node:
+    bound = axes_among(over)
+    if any(axis.extent is ZERO for axis in bound):
+        return neutral(combiner, body.format)
+    if not bound:
+        return body
+    named = _named(bound, body.axes - set(bound))
+    return Reduce(body.format, (combiner, len(bound)), *named, *substitute([body], dict(zip(bound, named))))
+
+
+def guarded(root: Node, guard: Node) -> Node:
+    """The same value where the guard holds. Elsewhere it touches no memory and raises no error."""
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, Read):
+            return read(node.tensor, node.indices, all_of([guard, node.guard]))
+        if isinstance(node, Check):
+            return check(node.operands[0], apply("or", negation(guard), node.operands[1]), node.detail)
+        return node
+
+    if guard is TRUE:
+        return root
+    return transform([root], rule, lambda node: node.tensors or "Check" in node.kinds)[0]
+
+
+def element(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:
+    """A tensor's formula at some indices."""
+    assert tensor.body is not None
+    values = {axis: at for axis, at in zip(tensor.indices, indices) if isinstance(axis, Axis)}
+    return guarded(substitute([tensor.body], values)[0], guard)
+
+
+def inline(roots: Sequence[Node], tensor: Tensor) -> list[Node]:
+    """Compute a tensor's elements where they are read."""
+
+    def rule(node: Node) -> Node:
+        wanted = isinstance(node, Read) and node.tensor is tensor
+        return element(tensor, node.operands[1:], node.operands[0]) if wanted else node
+
+    return transform(roots, rule, lambda node: tensor in node.tensors)
+
+
+def has_loop(node: Node) -> bool:
+    return not node.kinds.isdisjoint(("Reduce", "Fold", "Scan"))

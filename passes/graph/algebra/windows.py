@@ -1,0 +1,115 @@
+"""Which reads and writes are windows of a strided view, rather than gathers.
+
+An index that is linear in some axes gives each of them an axis of a view, with the axis's own extent. Lanes
+past the end then read zeros and write nothing, with no mask. A guard such as `16 <= p1` narrows the view.
+"""
+
+from collections.abc import Sequence, Set
+from typing import NamedTuple
+
+from .build import apply, conjuncts
+from .integers import estimate, flatten, linear
+from .nodes import ONE, ZERO, Axis, Node, Read, dense_strides, in_order, is_call, known, total
+
+
+class Dimension(NamedTuple):
+    size: Node
+    stride: Node
+    at: Node
+    """The coordinate: a tiled axis plus scalars, or only scalars."""
+
+
+class Window(NamedTuple):
+    dimensions: tuple[Dimension, ...]
+    offset: Node | None
+    """Of the view in the tensor; None when the view is the tensor."""
+    exact: bool = True
+    """Whether the view ends where the axes do."""
+    dense: bool = False
+    """Whether it is right only for a row-major tensor."""
+
+
+def innermost_first(access: Read) -> list[Axis]:
+    """The axes of an access, by how far a step along each moves in a row-major tensor."""
+    order: list[Axis] = []
+    for at in reversed(access.indices):
+        steps = (linear(at) or ({}, ZERO))[0]
+        order += sorted(in_order(at.axes), key=lambda axis: abs(estimate(steps.get(axis, ONE))))
+    return list(dict.fromkeys(order))
+
+
+def window(access: Read, tiled: Set[Axis]) -> Window | None:
+    """How to reach the elements when the `tiled` axes span tiles and the others are scalars."""
+    tensor, indices = access.tensor, access.indices
+    strides = tensor.strides or dense_strides(tensor.shape)
+    own = tuple(map(Dimension, tensor.shape, strides, indices))
+    moving = [dimension for dimension in own if dimension.at.axes]
+    whole = all(isinstance(x.at, Axis) and x.at.extent is x.size for x in moving)
+    if whole and len({x.at for x in moving}) == len(moving):
+        return Window(own, None)
+    if found := _by_axes(access, own, tiled):
+        return found
+    if _follows_tiles(indices, tiled):
+        return Window(own, None, exact=False)
+    flat = _by_axes(access, [Dimension(tensor.size, ONE, flatten(indices, tensor.shape))], access.axes)
+    return flat and flat._replace(dense=tensor.strides is not None)
+
+
+def _by_axes(access: Read, dimensions: Sequence[Dimension], tiled: Set[Axis]) -> Window | None:
+    fixed: list[Dimension] = []
+    strides: dict[Axis, Node] = {}
+    offsets: list[Node] = []
+    for dimension in dimensions:
+        if (form := linear(dimension.at)) is None:
+            if not dimension.at.axes.isdisjoint(tiled):
+                return None
+            fixed.append(dimension)
+            continue
+        offsets.append(form[1] * dimension.stride)
+        for axis, step in form[0].items():
+            strides[axis] = strides.get(axis, ZERO) + step * dimension.stride
+    ranges = {axis: (ZERO, axis.extent) for axis in reversed(innermost_first(access)) if axis in strides}
+    for condition in conjuncts(access.guard):
+        if condition.axes and condition.axes.isdisjoint(strides):
+            continue  # It cannot be what keeps the view's axes in range.
+        if not _narrow(ranges, condition):
+            return None
+    spans = [
+        Dimension(
+            apply("max", high - low, ZERO) if low is not ZERO or high is not axis.extent else high,
+            strides[axis],
+            axis - low,
+        )
+        for axis, (low, high) in ranges.items()
+    ]
+    return Window(
+        (*fixed, *spans), total([*offsets, *(low * strides[axis] for axis, (low, _) in ranges.items())])
+    )
+
+
+def _narrow(ranges: dict[Axis, tuple[Node, Node]], condition: Node) -> bool:
+    """Restrict one axis to where `step * axis + start >= 0`, if that is what the condition says."""
+    form = is_call(condition, "ge") and condition.operands[1] is ZERO and linear(condition.operands[0])
+    if not form or len(form[0]) != 1:
+        return False
+    ((axis, step),), start = form[0].items(), form[1]
+    if known(step) is None:
+        return False
+    low, high = ranges[axis]
+    if known(step) > 0:
+        low = apply("max", low, apply("floordiv", step - 1 - start, step))
+    else:
+        high = apply("min", high, apply("floordiv", start, step * -1) + 1)
+    ranges[axis] = low, high
+    return True
+
+
+def _follows_tiles(indices: Sequence[Node], tiled: Set[Axis]) -> bool:
+    """Whether each tiled axis moves one index, in steps of one, and has it to itself."""
+    seen: list[Axis] = []
+    for at in indices:
+        moving = list(at.axes & tiled)
+        if len(moving) > 1 or (moving and (moving[0] in (at - moving[0]).axes or moving[0] in seen)):
+            return False
+        seen += moving
+    return True

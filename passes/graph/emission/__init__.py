@@ -1,0 +1,13 @@
+"""From a plan of kernels to the `tile` level.
+
+| Module | Holds |
+| --- | --- |
+| `values` | scopes, and formulas' arithmetic on scalars and tiles |
+| `memory` | loads, stores, gathers and checks |
+| `reductions` | loops, products, and sums that follow a running maximum |
+| `kernel`, `host` | one `tile.grid`; the function around them |
+"""
+
+from .host import emit
+
+__all__ = ["emit"]

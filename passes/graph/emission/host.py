@@ -1,0 +1,188 @@
+"""The host plan: the function's new body, with its scalars, buffers, views, control flow and kernels."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType
+from xdsl.ir import Attribute, Region, SSAValue
+from xdsl.ir import Block as IRBlock
+from xdsl.rewriter import InsertPoint
+
+from ....dialects import host, tile
+from ....dialects.builder import Builder
+from ....dialects.levels import architecture_of
+from ....hardware.architectures import MAX_EXTENT
+from ..algebra.build import all_of, apply, read
+from ..algebra.integers import at_least_zero
+from ..algebra.nodes import ONE, TRUE, Complaint, Node, Reduce, Symbol, Tensor, dense_strides, known
+from ..algebra.rewrite import find
+from ..algebra.windows import Window
+from ..fusion.axes import share_rows
+from ..plan import Allocate, Block, Branch, Kernel, Loop, Plan, Require
+from ..tiling import Tiling, tilings
+from .kernel import grid_of
+from .values import Bindings, Scope, Values
+
+Tiler = Callable[[Kernel], list[Tiling]]
+
+
+class Host(Values):
+    """Emits one block of the plan. It sees what the blocks around it have made."""
+
+    def __init__(self, plan: Plan, tiler: Tiler, builder: Builder, outer: Host | None = None) -> None:
+        self.made: ChainMap[Hashable, SSAValue] = outer.made.new_child() if outer else ChainMap()
+        super().__init__(Scope(builder), self.made)  # pyright: ignore[reportArgumentType]
+        self.plan, self.tiler, self.builder = plan, tiler, builder
+
+    def inner(self, builder: Builder) -> Host:
+        return Host(self.plan, self.tiler, builder, self)
+
+    def bind(self, symbols: Sequence[Symbol], values: Sequence[SSAValue]) -> None:
+        self.done.update((self.key(symbol, {}), value) for symbol, value in zip(symbols, values))
+
+    def make(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
+        if isinstance(node, Symbol):
+            argument, axis, is_stride = self.plan.measures[node]
+            return (builder.stride if is_stride else builder.dim)(self.made[argument], axis)
+        return super().make(node, bindings, builder)
+
+    def buffer(self, tensor: Tensor) -> SSAValue:
+        if tensor not in self.made:
+            if tensor in self.plan.constants:
+                op = host.ConstantOp(self.plan.constants[tensor])
+            else:
+                type = tile.ViewType([known(extent) for extent in tensor.shape], tensor.element)
+                op = host.AllocOp(type, [self.scalar(x) for x in tensor.shape if known(x) is None])
+            self.made[tensor] = self.builder.value(op)
+        return self.made[tensor]
+
+    def view(self, tensor: Tensor, window: Window) -> SSAValue:
+        if window.offset is None:
+            return self.buffer(tensor)
+        sizes, strides = [x.size for x in window.dimensions], [x.stride for x in window.dimensions]
+        key = (tensor, window.dense, window.offset, *sizes, *strides)
+        if key not in self.made:
+            base = self._row_major(tensor) if window.dense else self.buffer(tensor)
+            parts = (list(map(self.scalar, nodes)) for nodes in (sizes, strides))
+            self.made[key] = self.builder.view(base, self.scalar(window.offset), *parts)
+        return self.made[key]
+
+    def _row_major(self, argument: Tensor) -> SSAValue:
+        """The argument, or a copy if the caller's strides are not those that a reshape of it needs."""
+
+        def copy(builder: Builder) -> list[SSAValue]:
+            inner, duplicate = (
+                self.inner(builder),
+                replace(argument, strides=None, body=read(argument, argument.indices)),
+            )
+            inner.launch(Kernel.storing(duplicate))
+            return [inner.buffer(duplicate)]
+
+        if (argument, "dense") not in self.made:
+            pairs = zip(argument.strides or (), dense_strides(argument.shape), argument.shape)
+            dense = all_of(apply("eq", given, wanted) for given, wanted, extent in pairs if extent is not ONE)
+            (result,) = self.builder.branch(self.scalar(dense), lambda _: [self.buffer(argument)], copy)
+            self.made[argument, "dense"] = result
+        return self.made[argument, "dense"]
+
+    def require(self, condition: Node, complaint: Complaint) -> None:
+        if condition is not TRUE and (condition, "holds") not in self.made:
+            self.made[condition, "holds"] = value = self.scalar(condition)
+            op = host.AssertOp(value, complaint.message)
+            op.location = complaint.op.location
+            self.builder.insert(op)
+
+    def launch(self, kernel: Kernel) -> None:
+        self.builder.location = kernel.op.location
+        kernel = share_rows(kernel)
+        for axis in (*kernel.axes, *(axis for node in find(Reduce, kernel.values) for axis in node.bound)):
+            message = (
+                f"axes that {kernel.op.name} treats as one may hold at most {MAX_EXTENT} elements together"
+            )
+            self.require(at_least_zero(axis.extent * -1 + MAX_EXTENT), Complaint(message, kernel.op))
+        for store in kernel.stores:
+            self.buffer(store.place.tensor)
+        self._variants(kernel, self.tiler(kernel))
+
+    def _variants(self, kernel: Kernel, choices: Sequence[Tiling]) -> Sequence[SSAValue]:
+        first, *others = choices
+        if first.condition is TRUE or not others:
+            self.builder.insert(grid_of(kernel, first, self, self.builder))
+            return ()
+        return self.builder.branch(
+            self.scalar(first.condition),
+            lambda builder: self.inner(builder)._variants(kernel, [first]),
+            lambda builder: self.inner(builder)._variants(kernel, others),
+        )
+
+    def run(self, block: Block) -> list[SSAValue]:
+        for step in block.steps:
+            match step:
+                case Kernel():
+                    self.launch(step)
+                case Require():
+                    self.require(*step)
+                case Allocate():
+                    self.buffer(step.tensor)
+                case Loop():
+                    self._loop(step)
+                case Branch():
+                    self._branch(step)
+        return [self.scalar(node) for node in block.yields]
+
+    def _loop(self, step: Loop) -> None:
+        def body(builder: Builder, counter: SSAValue, carried: Sequence[SSAValue]) -> list[SSAValue]:
+            inner = self.inner(builder)
+            inner.bind([step.counter, *step.carried], [counter, *carried])
+            return inner.run(step.body)
+
+        self.builder.location = step.op.location
+        start, stop, stride = map(self.scalar, step.limits)
+        self.bind(
+            step.results, self.builder.loop(start, stop, stride, list(map(self.scalar, step.firsts)), body)
+        )
+
+    def _branch(self, step: Branch) -> None:
+        self.builder.location = step.op.location
+        then, otherwise = step.sides
+        results = self.builder.branch(
+            self.scalar(step.condition),
+            lambda builder: self.inner(builder).run(then),
+            lambda builder: self.inner(builder).run(otherwise),
+        )
+        self.bind(step.results, results)
+
+
+def _view_type(type: Attribute) -> Attribute:
+    if not isinstance(type, TensorType | MemRefType):
+        return type
+    return tile.ViewType([None if x == DYNAMIC_INDEX else x for x in type.get_shape()], type.element_type)
+
+
+def emit(plan: Plan, function: func.FuncOp, override: tuple[int, ...] | None) -> func.FuncOp:
+    """The function at the `tile` level."""
+    processors = architecture_of(function).processors
+    block = IRBlock(arg_types=map(_view_type, function.function_type.inputs))
+    builder = Builder(InsertPoint.at_end(block), function.location)
+    emitter = Host(plan, lambda kernel: tilings(kernel, processors, override), builder)
+    for argument, value, original in zip(plan.arguments, block.args, function.args):
+        value.name_hint = original.name_hint
+        if isinstance(argument, Tensor):
+            emitter.made[argument] = value
+        else:
+            emitter.bind([argument], [value])
+    for constant in plan.constants:
+        emitter.buffer(constant)
+    emitter.run(plan.block)
+    results = [
+        emitter.buffer(result) if isinstance(result, Tensor) else emitter.typed(result, {}, type)
+        for result, type in zip(plan.results, function.function_type.outputs)
+    ]
+    builder.insert(func.ReturnOp(*results))
+    lowered = func.FuncOp(function.sym_name.data, (block.arg_types, [x.type for x in results]), Region(block))
+    lowered.location = function.location
+    return lowered

@@ -1,0 +1,114 @@
+"""A kernel's accesses to memory, and its checks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from xdsl.ir import SSAValue
+
+from ....dialects import tile
+from ....dialects.builder import INDEX, Builder
+from ..algebra.build import all_of, apply, negation
+from ..algebra.nodes import TRUE, Axis, Check, Const, Node, Read, Tensor, in_order, is_call, known
+from ..algebra.windows import Window, window
+from ..plan import Store
+from .values import Bindings, Scope, Values, is_tile
+
+
+class Surroundings(Protocol):
+    """What a kernel asks of the host plan."""
+
+    def scalar(self, node: Node | int) -> SSAValue: ...
+    def buffer(self, tensor: Tensor) -> SSAValue: ...
+    def view(self, tensor: Tensor, window: Window) -> SSAValue: ...
+
+
+class Accesses(Values):
+    def __init__(self, host: Surroundings, root: Scope, rank: int) -> None:
+        super().__init__(root, {}, rank)
+        self.host = host
+
+    def make(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
+        if isinstance(node, Read):
+            return self._load(node, bindings, builder)
+        if isinstance(node, Check):
+            value, condition = node.operands
+            holds = apply("or", condition, negation(self.inside(condition.axes, bindings)))
+            check = tile.AssertOp(self.value(holds, bindings), node.detail.message)
+            check.location = node.detail.op.location
+            builder.insert(check)
+            return self.value(value, bindings)
+        on_host = not (node.axes or node.tensors or isinstance(node, Const))
+        if on_host and node.kinds.isdisjoint(("Reduce", "Fold", "Check", "State")):
+            if not node.format.is_float or not node.operands:
+                return self.host.scalar(node)
+        return super().make(node, bindings, builder)
+
+    def inside(self, axes: Iterable[Axis], bindings: Bindings) -> Node:
+        """The condition that a lane is no padding along any of these axes."""
+        return all_of(apply("inside", axis) for axis in in_order(axes) if self.overhangs(axis, bindings))
+
+    def _window(self, access: Read, bindings: Bindings) -> Window | None:
+        return window(access, {axis for axis in access.axes if bindings[axis.name].position is not None})
+
+    def is_zero_past(self, node: Node, axis: Axis, bindings: Bindings) -> bool:
+        """Whether a value is zero in the padding along an axis, with no mask."""
+        if is_call(node, "convert", "select"):
+            return all(self.is_zero_past(x, axis, bindings) for x in node.operands[-2:])
+        if isinstance(node, Read) and any(axis in at.axes for at in node.indices):
+            found = self._window(node, bindings)
+            return found is None or found.exact
+        return known(node) == 0
+
+    def _placed(
+        self, access: Read, found: Window, bindings: Bindings
+    ) -> tuple[SSAValue, list[SSAValue], list[int], list[Axis]]:
+        """The view, the window's corner, and for each axis of the tile the view's axis and the kernel's."""
+        corner = {name: binding._replace(position=None) for name, binding in bindings.items()}
+        at = [self.typed(dimension.at, corner, INDEX) for dimension in found.dimensions]
+        tiled = {
+            position: (number, axis)
+            for number, dimension in enumerate(found.dimensions)
+            for axis in dimension.at.axes
+            if (position := bindings[axis.name].position) is not None
+        }
+        ordered = [tiled[position] for position in sorted(tiled)]
+        return self.host.view(access.tensor, found), at, [x for x, _ in ordered], [x for _, x in ordered]
+
+    def _named(
+        self, access: Read, bindings: Bindings, builder: Builder
+    ) -> tuple[list[SSAValue], SSAValue | None]:
+        """The indices and the mask of a gather or a scatter."""
+        shape = self.shape(access.axes, bindings)
+
+        def stretched(node: Node) -> SSAValue:
+            value = self.value(node, bindings)
+            return builder.broadcast(value, shape) if is_tile(value) else value
+
+        mask = all_of([access.guard, self.inside(access.axes, bindings)])
+        return list(map(stretched, access.indices)), None if mask is TRUE else stretched(mask)
+
+    def _load(self, access: Read, bindings: Bindings, builder: Builder) -> SSAValue:
+        if (found := self._window(access, bindings)) is None:
+            indices, mask = self._named(access, bindings, builder)
+            shape = self.shape(access.axes, bindings)
+            return builder.value(tile.GatherOp(self.host.buffer(access.tensor), indices, shape, mask))
+        view, at, numbers, axes = self._placed(access, found, bindings)
+        loaded = builder.value(tile.LoadOp(view, at, numbers, _extents(axes, bindings)))
+        return builder.reshape(loaded, self.shape(axes, bindings))
+
+    def store(self, store: Store, bindings: Bindings, builder: Builder) -> None:
+        place, tensor = store.place, store.place.tensor
+        value = builder.broadcast(
+            self.typed(store.value, bindings, tensor.element), self.shape(place.axes, bindings)
+        )
+        found = self._window(place, bindings)
+        if found is None or found.dense or not found.exact:
+            indices, mask = self._named(place, bindings, builder)
+            builder.insert(tile.ScatterOp(value, self.host.buffer(tensor), indices, mask))
+        else:
+            view, at, numbers, axes = self._placed(place, found, bindings)
+            builder.insert(tile.StoreOp(builder.reshape(value, _extents(axes, bindings)), view, at, numbers))
+
+
+def _extents(axes: Sequence[Axis], bindings: Bindings) -> list[int]:
+    return [bindings[axis.name].size for axis in axes]

@@ -1,0 +1,132 @@
+"""Tracing a whole function.
+
+Two `?` extents that an op needs to be equal should be one symbol, or their axes would not match. A walk finds
+out only when it reaches the op, so the function is walked again with what was learnt, until nothing new is.
+"""
+
+from collections.abc import Sequence
+
+from xdsl.dialects import cf, scf, tensor
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from ....dialects.upstream import linalg, tm_tensor
+from ....dialects.upstream.shapes import element_of, shape_of
+from ....hardware.architectures import MAX_EXTENT
+from ..algebra.build import apply
+from ..algebra.nodes import INT, Node, Symbol, Tensor, Unknown, index
+from ..algebra.rewrite import replace
+from ..plan import Plan, Require
+from . import composites, control, shaped
+from .bodies import evaluate, scalar_result
+from .scalars import format_of
+from .structured import structured
+from .tracer import Equality, Memory, Tracer, needs_kernel
+
+
+def trace(function: FuncOp) -> Plan:
+    equalities: dict[Symbol, Equality] = {}
+    while True:
+        tracer = Tracer()
+        arguments = _arguments(tracer, function, equalities)
+        results = _walk(tracer, function.body.block)
+        if not tracer.equalities:
+            _finish(tracer, function, arguments, results)
+            return tracer.plan
+        equalities |= tracer.equalities
+
+
+def _arguments(
+    tracer: Tracer, function: FuncOp, equalities: dict[Symbol, Equality]
+) -> dict[SSAValue, Tensor]:
+    """Bind the arguments, and give the memrefs among them. Their symbols are the same in every walk."""
+    plan, memrefs = tracer.plan, {}
+    resolved: dict[Node, Node] = {}
+    for position, value in enumerate(function.args):
+        if not isinstance(value.type, TensorType | MemRefType):
+            tracer.values[value] = symbol = tracer.symbol(format_of(function, value.type))
+            plan.arguments.append(symbol)
+            continue
+        shape: list[Node] = []
+        measures: dict[Symbol, tuple[int, bool]] = {}
+        for axis, extent in enumerate(shape_of(value.type)):
+            if extent != DYNAMIC_INDEX:
+                shape.append(index(extent))
+                continue
+            symbol = Symbol(INT, Unknown(next(plan.numbers), 0, MAX_EXTENT))
+            measures[symbol] = axis, False
+            if equality := equalities.get(symbol):
+                (resolved[symbol],) = replace([equality.value], resolved)
+                plan.block.steps.append(Require(apply("eq", symbol, resolved[symbol]), equality.complaint))
+            else:
+                tracer.extents[symbol] = position, axis
+            shape.append(resolved.get(symbol, symbol))
+        argument = tracer.memory(function, shape, element_of(value.type))
+        argument.strides = strides = tuple(tracer.symbol() for _ in shape)
+        measures |= {stride: (axis, True) for axis, stride in enumerate(strides)}
+        plan.measures |= {symbol: (argument, *what) for symbol, what in measures.items()}
+        plan.arguments.append(argument)
+        tracer.values[value] = argument
+        if isinstance(value.type, MemRefType):
+            tracer.values[value] = Memory(value)
+            tracer.contents[value] = memrefs[value] = argument
+    return memrefs
+
+
+def _finish(
+    tracer: Tracer, function: FuncOp, memrefs: dict[SSAValue, Tensor], results: Sequence[SSAValue]
+) -> None:
+    plan, end = tracer.plan, function.body.block.last_op or function
+    for value in results:
+        result = tracer.values[value]
+        if isinstance(result, Node) and not needs_kernel(result):
+            plan.results.append(result)
+            continue
+        if isinstance(result, Node):
+            result = tracer.define(end, (), value.type, lambda _, node=result: node)
+        else:
+            result = shaped.contents(tracer, end, value)
+        if result in plan.results or result.strides is not None or result in plan.constants:
+            result = tracer.copy(end, result)  # Every result is a new array.
+        plan.block.kept.add(result)
+        plan.results.append(result)
+    for value, argument in memrefs.items():
+        control.write_back(tracer, end, argument, tracer.contents[value])
+
+
+def _walk(tracer: Tracer, block: Block) -> Sequence[SSAValue]:
+    *ops, end = block.ops
+    for op in ops:
+        _trace_op(tracer, op)
+    return end.operands
+
+
+def _trace_op(tracer: Tracer, op: Operation) -> None:
+    on_arrays = not op.results or isinstance(op.results[0].type, TensorType | MemRefType)
+    match op:
+        case linalg.StructuredOp():
+            structured(tracer, op)
+        case linalg.SoftmaxOp():
+            composites.softmax(tracer, op)
+        case tm_tensor.AttentionOp():
+            composites.attention(tracer, op)
+        case tm_tensor.ScanOp():
+            composites.scan(tracer, op)
+        case scf.ForOp():
+            control.loop(tracer, op, _walk)
+        case scf.IfOp():
+            control.branch(tracer, op, _walk)
+        case scf.ExecuteRegionOp():
+            tracer.values.update(zip(op.results, [tracer.values[x] for x in _walk(tracer, op.region.block)]))
+        case cf.AssertOp():
+            tracer.require(op, tracer.scalar(op.arg), op.msg.data)
+        case tensor.PadOp():
+            padding = op.region.block
+            tracer.values[op.result] = shaped.pad(tracer, op, lambda at: evaluate(tracer, padding, at, at)[0])
+        case _ if on_arrays and op.name in shaped.RULES:
+            if (result := shaped.RULES[op.name](tracer, op)) is not None:
+                tracer.values.update(zip(op.results, [result]))
+        case _:
+            result = scalar_result(tracer, op)
+            tracer.values[op.results[0]] = result

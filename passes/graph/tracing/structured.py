@@ -1,0 +1,225 @@
+"""Linalg's loop nests as formulas.
+
+An op says where each iteration writes, and a formula must say which iterations write an element. So the
+output's map is solved for its loops: in `out[d0 + d1]` the element `o` gets `d1 = o - d0`, for every `d0` that
+puts this in range. The loops left over are folded: in any order where the body is a known combiner, and
+else one iteration after another.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.ir.affine import AffineMap
+
+from ....dialects.location import refuse
+from ....dialects.tile.functions import COMBINERS
+from ....dialects.upstream import linalg
+from ..algebra.build import all_of, apply, check, constant, convert, in_range, neutral, select
+from ..algebra.integers import floordiv, linear, mod
+from ..algebra.nodes import (
+    F32,
+    TRUE,
+    ZERO,
+    Axis,
+    Check,
+    Node,
+    State,
+    Tensor,
+    axes_among,
+    axes_of,
+    axis,
+    is_call,
+    known,
+    product,
+)
+from ..algebra.rewrite import find, guarded, reduce, replace, substitute, walk
+from .bodies import evaluate, fold, only_where, states_for
+from .scalars import affine
+from .shaped import contents, deliver
+from .tracer import Tracer
+
+
+class Solution(NamedTuple):
+    """The iterations that write one element."""
+
+    loops: list[Node]
+    """Each loop's index, from the element's indices and the free loops."""
+    free: tuple[Axis, ...]
+    guard: Node
+
+
+def _solve(loops: Sequence[Node], written: Sequence[Node], element: Sequence[Node]) -> Solution:
+    free, values, conditions = list(axes_among(loops)), list(loops), []
+    for position, at in enumerate(element):
+        steps, start = linear(written[position]) or ({}, ZERO)
+        # Solving for the innermost loop keeps the iterations in their order.
+        loop = next((loop for loop in reversed(free) if loop in steps), None)
+        if loop is None or not (step := known(steps[loop])):
+            conditions.append(apply("eq", written[position], at))
+            continue
+        multiple = (at - written[position] + loop * step) * (1 if step > 0 else -1)
+        size = ZERO + abs(step)
+        conditions += [apply("eq", mod(multiple, size), ZERO), in_range([multiple], [loop.extent * size])]
+        solved = {loop: floordiv(multiple, size)}
+        values, written, conditions = (substitute(nodes, solved) for nodes in (values, written, conditions))
+        free.remove(loop)
+    return Solution(values, tuple(free), all_of(conditions))
+
+
+def _uses(node: Node, states: Sequence[Node]) -> bool:
+    return any(state in states for state in find(State, [node]))
+
+
+def combined(combiner: str, first: Node, over: Sequence[Node], value: Node) -> Node:
+    """A reduction that starts from `first`. Narrow floats are summed in f32."""
+    format = first.format
+    if combiner in ("add", "mul") and format.is_float and format.bytes < F32.bytes:
+        return convert(combined(combiner, convert(first, F32), over, convert(value, F32)), format)
+    result = reduce(combiner, over, value)
+    return result if known(first) == known(neutral(combiner, format)) else apply(combiner, first, result)
+
+
+def as_combiner(update: Node, state: Node, states: Sequence[Node]) -> tuple[str, Node] | None:
+    """`f` and `x`, if the update is `f(state, x)` for a combiner `f` and an `x` that reads no state."""
+    if isinstance(update, Check) and not _uses(update.operands[1], states):
+        found = as_combiner(update.operands[0], state, states)
+        return found and (found[0], check(found[1], update.operands[1], update.detail))
+    if is_call(update, "fma") and update.operands[2] is state:
+        update = apply("add", state, apply("mul", *update.operands[:2]))
+    if is_call(update, "sub") and update.operands[0] is state:
+        update = apply("add", state, apply("neg", update.operands[1]))
+    if is_call(update, *COMBINERS) and state in update.operands:
+        value = update.operands[1 - update.operands.index(state)]
+        return None if _uses(value, states) else (update.detail, value)
+    return None
+
+
+def _position_of_best(
+    solution: Solution, which: int, states: Sequence[Node], firsts: Sequence[Node], nexts: Sequence[Node]
+) -> Node | None:
+    """An argmax or argmin as reductions: `position = x > best ? j : position`, with `best = max(best, x)`.
+
+    The loop keeps the first of equal elements, and once `best` is NaN it changes no more.
+    """
+    update = nexts[which]
+    if not (is_call(update, "select") and update.operands[2] is states[which] and len(solution.free) == 1):
+        return None
+    (j,), (beats, label, _) = solution.free, update.operands
+    if not (is_call(beats, "gt", "lt") and beats.operands[1] in states and not _uses(label, states)):
+        return None
+    x, best = beats.operands
+    combiner, start = "max" if is_call(beats, "gt") else "min", firsts[states.index(best)]
+    if as_combiner(nexts[states.index(best)], best, states) != (combiner, x) or label.tensors:
+        return None
+
+    def first_where(condition: Node) -> Node:
+        return reduce("min", [j], select(condition, j, j.extent))
+
+    if x.format.is_float:
+        before_nan = apply("lt", j, first_where(apply("ne", x, x)))
+        x = select(before_nan, x, neutral(combiner, x.format))
+    top = reduce(combiner, [j], x)
+    (found,) = substitute([label], {j: first_where(apply("eq", x, top))})
+    return select(apply(beats.detail, top, start), found, firsts[which])
+
+
+class _Nest:
+    def __init__(self, tracer: Tracer, op: linalg.StructuredOp) -> None:
+        self.tracer, self.op = tracer, op
+        self.operands = [
+            found if isinstance(found := tracer.values[value], Node) else contents(tracer, op, value)
+            for value in (*op.inputs, *op.outputs)
+        ]
+        self.maps, self.inputs = op.maps(), len(op.inputs)
+        shapes = {x: self._shape(found) for x, found in zip((*op.inputs, *op.outputs), self.operands)}
+        self.extents = [shapes[value][position] for value, position in op.loop_sources()]
+        self.loops = [axis(f"f{next(tracer.plan.numbers)}", extent) for extent in self.extents]
+
+    @staticmethod
+    def _shape(operand: Node | Tensor) -> tuple[Node, ...]:
+        return operand.shape if isinstance(operand, Tensor) else ()
+
+    def require_shapes(self) -> None:
+        empty = apply("eq", product(self.extents), ZERO)
+        for number, (operand, map) in enumerate(zip(self.operands, self.maps)):
+            for position, (result, extent) in enumerate(zip(map.results, self._shape(operand))):
+                what = f"axis {position} of operand {number} must fit its loops"
+                if (loop := getattr(result, "position", None)) is not None:
+                    self.tracer.require_equal(self.op, [extent], [self.extents[loop]], what)
+                    continue
+                corners = [affine(result, self.loops)]
+                if in_range(corners, [extent]) is TRUE or not linear(corners[0]):
+                    continue
+                for loop in corners[0].axes:
+                    ends = (ZERO, loop.extent - 1)
+                    corners = [x for end in ends for x in substitute(corners, {loop: end})]
+                fits = in_range(corners, [extent] * len(corners))
+                self.tracer.require(
+                    self.op, apply("or", empty, fits), f"mismatched shapes in {self.op.name}: {what}"
+                )
+
+    def _input(self, operand: Node | Tensor, map: AffineMap, loops: Sequence[Node]) -> Node:
+        if isinstance(operand, Node):
+            return operand
+        indices = [affine(result, loops) for result in map.results]
+        if all(linear(affine(result, self.loops)) for result in map.results):
+            return self.tracer.read(operand, indices)
+        return self.tracer.extract(self.op, operand, indices)
+
+    def result(self, which: int) -> Tensor:
+        output = self.operands[self.inputs + which]
+        assert isinstance(output, Tensor)
+        if ZERO in self.extents:
+            return output
+        return self.tracer.define(
+            self.op, output.shape, output.element, lambda _: self._formula(which, output)
+        )
+
+    def _formula(self, which: int, output: Tensor) -> Node:
+        tracer, map, at = self.tracer, self.maps[self.inputs + which], axes_of(output.shape)
+        solution = _solve(self.loops, [affine(result, self.loops) for result in map.results], at)
+        outputs = [x for x in self.operands[self.inputs :] if isinstance(x, Tensor)]
+        firsts = [
+            tracer.read(x, at) if (other, x.shape) == (map, output.shape) else constant(0, x.format)
+            for x, other in zip(outputs, self.maps[self.inputs :])
+        ]
+        states = states_for(tracer, firsts, [*at, *solution.free])
+        inputs = [
+            self._input(x, own, solution.loops) for x, own in zip(self.operands[: self.inputs], self.maps)
+        ]
+        nexts = evaluate(tracer, self.op.body.block, [*inputs, *states], solution.loops)
+        needed = _dependencies(which, states, nexts)
+        if any((self.maps[self.inputs + k], outputs[k].shape) != (map, output.shape) for k in needed):
+            raise refuse(self.op, "an output reads another that has a different map; split the op in two")
+        if solution.free:
+            if found := as_combiner(nexts[which], states[which], states):
+                combiner, value = found
+                value = select(
+                    solution.guard, guarded(value, solution.guard), neutral(combiner, value.format)
+                )
+                return combined(combiner, firsts[which], solution.free, value)
+            if solution.guard is TRUE and (
+                found := _position_of_best(solution, which, states, firsts, nexts)
+            ):
+                return found
+
+        def advance(current: Sequence[Node]) -> list[Node]:
+            updates = replace([nexts[k] for k in needed], {states[k]: x for k, x in zip(needed, current)})
+            return only_where(solution.guard, updates, current)
+
+        return fold(tracer, solution.free, at, [firsts[k] for k in needed], advance)[0]
+
+
+def _dependencies(which: int, states: Sequence[Node], nexts: Sequence[Node]) -> list[int]:
+    """The states that one needs, itself first."""
+    needed = [which]
+    for position in needed:
+        used = set(walk([nexts[position]], lambda node: "State" in node.kinds))
+        needed += [k for k, state in enumerate(states) if state in used and k not in needed]
+    return needed
+
+
+def structured(tracer: Tracer, op: linalg.StructuredOp) -> None:
+    nest = _Nest(tracer, op)
+    nest.require_shapes()
+    deliver(tracer, op, op.outputs, [nest.result(which) for which in range(len(op.outputs))])
