@@ -29,10 +29,14 @@ def own_docstring(thing: object) -> str:
     return inspect.cleandoc(vars(thing).get("__doc__") or "")
 
 
-def split_example(docstring: str) -> tuple[str, str]:
-    """An op's docstring as its prose and the IR in its last paragraph."""
-    prose, _, example = docstring.rpartition("\n\n")
-    return (prose, textwrap.dedent(example)) if prose else (docstring, "")
+def is_example(paragraph: str) -> bool:
+    """Whether a docstring's paragraph is IR: it starts with a value, a type, an attribute or an op's name."""
+    return re.match(r"\s*([%!#]|[a-z_]+\.[a-z_])", paragraph) is not None
+
+
+def _paragraphs(docstring: str) -> Iterator[str]:
+    for paragraph in docstring.split("\n\n"):
+        yield f"```mlir\n{textwrap.dedent(paragraph)}\n```" if is_example(paragraph) else paragraph
 
 
 def dialect_docstring(name: str) -> str:
@@ -41,21 +45,14 @@ def dialect_docstring(name: str) -> str:
 
 def _dialect_page(name: str) -> Iterator[str]:
     dialect = DIALECTS[name]()
-    yield from (f"# `{name}`", dialect_docstring(name))
-    if attributes := list(dialect.attributes):
-        yield "## Types and attributes"
-    for attribute in attributes:
-        yield from (f"### `{attribute.name}`", own_docstring(attribute))
-    yield "## Ops"
-    undocumented = []
-    for op in dialect.operations:
-        prose, example = split_example(own_docstring(op))
-        if prose:
-            yield from (f"### `{op.name}`", prose, example and f"```mlir\n{example}\n```")
-        else:
-            undocumented.append(op.name)
-    if undocumented:
-        yield from ("### Instructions", _listed(undocumented))
+    yield f"# `{name}`"
+    yield from _paragraphs(dialect_docstring(name))
+    for title, members in (("Types and attributes", dialect.attributes), ("Ops", dialect.operations)):
+        if members := list(members):
+            yield f"## {title}"
+        for member in members:
+            yield f"### `{member.name}`"
+            yield from _paragraphs(own_docstring(member))
 
 
 def _listed(names: list[str]) -> str:

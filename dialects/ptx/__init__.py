@@ -1,6 +1,10 @@
 """The `ptx` dialect: what each thread runs, one op for each instruction, in SSA form.
 
 Control flow stays structured (`scf`) until it is printed, and registers get their names only then.
+The examples use these values:
+
+    %view: !tile.view<?xf32>, %count: index, %size: index, %x: i32, %address: i64, %inside: i1,
+    %barrier: i32, %parity: i32, %word: i64, %row: i64, %value: i64
 """
 
 from xdsl.ir import Dialect

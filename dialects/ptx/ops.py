@@ -78,9 +78,9 @@ class KernelOp(IRDLOperation):
     """A GPU kernel: the program that each thread of a one-dimensional grid runs.
 
         ptx.kernel @total parameters [8] threads 32 cluster 1 shared 0 {
-          %address = ptx.op "ld.param.b64" ["param0"] : i64
+          %total = ptx.op "ld.param.b64" ["param0"] : i64
           %lane = ptx.op "mov.u32" "%tid.x" : i32
-          ptx.op "red.global.add.u32" [%address+0], %lane
+          ptx.op "red.global.add.u32" [%total+0], %lane
         }
 
     `parameters` gives the bytes of `param0`, `param1` and so on; 128 bytes are a tensor map. A kernel with

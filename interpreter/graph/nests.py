@@ -17,7 +17,7 @@ import numpy as np
 from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.ir.affine import AffineDimExpr
+from xdsl.ir.affine import AffineBinaryOpExpr, AffineDimExpr
 
 from ...dialects.location import where
 from ...dialects.upstream import linalg
@@ -121,7 +121,8 @@ class _Nest:
         folds = {number: Fold.of(olds[number], self.yielded[number]) for number in wanted}
         found = {number: fold for number, fold in folds.items() if fold is not None}
         terms = _slice(self.body, [factor for fold in found.values() for factor in fold.factors])
-        plain = all(self.outputs[number].map.is_projected_permutation() for number in wanted)
+        indices = [index for number in wanted for index in self.outputs[number].map.results]
+        plain = not any(isinstance(index, AffineBinaryOpExpr) for index in indices)
         return found if plain and len(found) == len(wanted) and terms.isdisjoint(olds) else None
 
     def _fold(self, folds: dict[int, Fold]) -> None:

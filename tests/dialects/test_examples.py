@@ -8,11 +8,12 @@ from warploom.dialects.reader import parse
 from warploom.dialects.registry import DIALECTS, OWN_DIALECTS, context
 from warploom.dialects.upstream.parser import UpstreamParser
 from warploom.dialects.writer import write
-from warploom.tools.reference import dialect_docstring, own_docstring, split_example
+from warploom.tools.reference import dialect_docstring, is_example, own_docstring
 
 
 def examples_of(dialect):
-    return {op.name: split_example(own_docstring(op))[1] for op in DIALECTS[dialect]().operations}
+    ops = DIALECTS[dialect]().operations
+    return {op.name: "\n".join(filter(is_example, own_docstring(op).split("\n\n"))) for op in ops}
 
 
 @pytest.mark.parametrize("dialect", OWN_DIALECTS)
