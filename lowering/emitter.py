@@ -36,7 +36,7 @@ class Emitter:
 
     def __call__(self, opcode: str, *sources: Source) -> SSAValue:
         """Emit an instruction with one result."""
-        return (self._numbered.get((opcode, *sources)) or self.many(opcode, 1, *sources))[0]
+        return (self._numbered.get((opcode, 1, *sources)) or self.many(opcode, 1, *sources))[0]
 
     def do(self, opcode: str, *sources: Source, guard: Word = 1) -> None:
         """Emit an instruction with no result."""
@@ -50,7 +50,11 @@ class Emitter:
         assert instruction is not None, f"no form of {opcode} has {results} results, {len(sources)} sources"
         if guard == 0 and not results:
             return ()
-        key = (opcode, *sources) if instruction.effect is Effect.PURE and guard == 1 and not into else None
+        key = (
+            (opcode, results, *sources)
+            if instruction.effect is Effect.PURE and guard == 1 and not into
+            else None
+        )
         if key is not None and key in self._numbered:
             return self._numbered[key]
         operands = [

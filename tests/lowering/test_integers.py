@@ -36,7 +36,9 @@ class Program:
     def operand(self, format):
         rng = self.rng
         if rng.random() < 0.4:
-            size = rng.choice([rng.randrange(9), 2 ** rng.randrange(63), 2 ** rng.choice([7, 31, 32, 63]) - 1])
+            size = rng.choice(
+                [rng.randrange(9), 2 ** rng.randrange(63), 2 ** rng.choice([7, 31, 32, 63]) - 1]
+            )
             number, name = rng.choice([size, size, -size]), f"%n{len(self.values)}"
             self.lines.append(f"{name} = arith.constant {number} : i64")
             name, value = self.add("i64", f"tile.splat {name}", np.full(COUNT, number))
@@ -45,7 +47,10 @@ class Program:
         return self.add(format, f"tile.convert {name}", value.astype(dtype(format)))
 
     def step(self):
-        format, function = self.rng.choice(KINDS), self.rng.choice([*BINARY, "add", "mul", "neg", "abs", "not"])
+        format, function = (
+            self.rng.choice(KINDS),
+            self.rng.choice([*BINARY, "add", "mul", "neg", "abs", "not"]),
+        )
         names, values = zip(*(self.operand(format) for _ in range(FUNCTIONS[function].arity)))
         if function in DIVISIONS and not values[1].all():
             return
@@ -73,7 +78,9 @@ def test_random_expressions(seed):
         ]
     view, out = f"!tile.view<{len(results)}x{COUNT}xi64>", np.zeros((len(results), COUNT), np.int64)
     plan = f"%dense = tile.assume %out unit 1 align 16 : {view}"
-    text = module_text(f"%in: !tile.view<{COUNT}xi64>, %out: {view}", "\n".join(program.lines), warps=1, plan=plan)
+    text = module_text(
+        f"%in: !tile.view<{COUNT}xi64>, %out: {view}", "\n".join(program.lines), warps=1, plan=plan
+    )
     run(lowered(text), [inputs, out], "simulator")
     for (name, want), got in zip(results, out):
         np.testing.assert_array_equal(got, want.astype(np.int64), name)

@@ -78,6 +78,17 @@ def test_windows_stop_at_every_edge(layout, format, dense, device):
         np.testing.assert_array_equal(target.astype(float), source.astype(float) * inside)
 
 
+@pytest.mark.parametrize("format", ["f16", "bf16", "f8E5M2", "i8", "f64"])
+def test_a_load_that_is_known_to_be_outside_is_its_fill(format):
+    layout = "reg = [4:d0*1], lane = [32:all], warp = []"
+    body = f"""%x = tile.load %a[%c0] axes [0] : {reg([4], format, layout)}
+        %y = tile.convert %x : {reg([4], "f32", layout)}
+        tile.store %y, %b[%c0] axes [0]"""
+    module = lowered(module_text(f"%a: !tile.view<2x{format}>, %b: !tile.view<4xf32>", body, warps=1))
+    run(module, [np.ones(2, dtype(format)), b := np.full(4, 9, np.float32)], "simulator")
+    assert b.tolist() == [1, 1, 0, 0]
+
+
 FRAGMENTS = wgmma.split(64, 64, 4).layout
 ARRANGEMENTS = ["", *(f", panels {width} along {axis}" for width in (16, 32, 64, 128) for axis in (0, 1))]
 
