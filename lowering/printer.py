@@ -14,7 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ..dialects.ptx import InstructionOp, KernelOp, PrintOp, WaitOp
 from ..dialects.ptx.instruction_op import Source
 from ..dialects.ptx.instructions import SHARED_ALIGNMENT, SHARED_MEMORY
-from ..dialects.ptx.ops import TENSOR_MAP_BYTES
+from ..dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES
 from .registers import PREFIXES, RegisterNames, bits_of
 
 # 8.0 is the first version with sm_90a, so every driver that knows Hopper accepts it.
@@ -91,7 +91,7 @@ class _KernelPrinter:
         kernel = self.kernel
         self.block(kernel.body.block)
         self.emit("ret")
-        sizes = kernel.parameter_bytes + [8] * bool(kernel.error_messages)
+        sizes = kernel.parameter_bytes + [ADDRESS_BYTES] * bool(kernel.error_messages)
         parameters = [
             f"\n    .param .align 64 .b8 param{i}[{size}]" if size == TENSOR_MAP_BYTES
             else f"\n    .param .b{8 * size} param{i}"

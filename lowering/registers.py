@@ -72,7 +72,7 @@ class _Lifetimes:
                 elif op.opcode.startswith("wgmma.wait_group"):
                     (pending,) = op.parts()[1]
                     assert isinstance(pending, int)
-                    while len(groups) > pending + 1:
+                    while len(groups) > max(pending, 0) + 1:
                         self._retire(groups.pop(0))
         for group in groups:
             self._retire(group)

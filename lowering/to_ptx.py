@@ -22,6 +22,7 @@ from ..dialects.builder import Builder
 from ..dialects.definition import number_or
 from ..dialects.levels import architecture_of, is_exact
 from ..dialects.location import refuse
+from ..dialects.ptx.ops import ADDRESS_BYTES
 from ..hardware.architectures import LANES
 from .kernel import barriers, compute, control, copies, indexed, reports, shared, tensor_cores, windows
 from .kernel.parameters import Parameters, captured_by
@@ -105,7 +106,7 @@ def _lower_launch(
 
     body = walk.emit.finish()
     sizes, arguments = parameters.number(builder)
-    if sum(sizes) + 8 > MAX_PARAMETER_BYTES:  # The error word's address may come last.
+    if sum(sizes) + ADDRESS_BYTES > MAX_PARAMETER_BYTES:  # An error word may come last.
         raise refuse(
             launch, f"the kernel's arguments take over {MAX_PARAMETER_BYTES} bytes; give it fewer arrays"
         )

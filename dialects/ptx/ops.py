@@ -35,8 +35,11 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator, SymbolOpInterface, SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
+from ..async_copy import MapType
+from ..tile import ViewType, format_of, is_scalar
 from .instruction_op import REGISTER_TYPES, InstructionOp
 
+ADDRESS_BYTES = 8
 TENSOR_MAP_BYTES = 128
 PARAMETER_BYTES = (1, 2, 4, 8, TENSOR_MAP_BYTES)
 MAX_THREADS = 1024
@@ -234,6 +237,10 @@ class KernelOp(IRDLOperation):
             raise VerifyException(
                 f"holds {op.name}; a kernel holds only ptx ops, scf.for, scf.while and scf.if"
             )
+        elif isinstance(op, scf.ForOp) and op.lb.type not in (i32, i64):
+            raise VerifyException(f"holds an scf.for that counts in {op.lb.type}; use i32 or i64")
+        elif isinstance(op, scf.YieldOp | scf.ConditionOp) and op.parent is self.body.block:
+            raise VerifyException(f"ends in {op.name}; its body needs no terminator")
         elif not set(op.operand_types) <= set(REGISTER_TYPES.values()):
             raise VerifyException(f"holds {op.name} on a value that is no register; use i1, i16, i32 or i64")
 
@@ -268,8 +275,20 @@ class LaunchOp(IRDLOperation):
         return kernel
 
     def verify_(self) -> None:
-        if len(self.arguments) != (count := len(self.kernel.parameters)):
-            raise VerifyException(f"passes {len(self.arguments)} arguments, but {self.callee} takes {count}")
+        if (sizes := list(map(_passed_bytes, self.arguments.types))) != (
+            wanted := self.kernel.parameter_bytes
+        ):
+            raise VerifyException(f"passes arguments of {sizes} bytes, but {self.callee} takes {wanted}")
+
+
+def _passed_bytes(type: Attribute) -> int:
+    if isinstance(type, MapType):
+        return TENSOR_MAP_BYTES
+    if isinstance(type, ViewType):
+        return ADDRESS_BYTES
+    if not is_scalar(type):
+        raise VerifyException(f"passes views, tensor maps and scalars, not {type}")
+    return format_of(type).bytes
 
 
 @irdl_op_definition

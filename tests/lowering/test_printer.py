@@ -154,6 +154,7 @@ def test_waits_watchdogs_and_prints_assemble():
         ('ptx.op "st.global.b32" [%address+0], 7', "the literal 7 where it takes an i32 register"),
         ('%x = ptx.op "mov.u32" "%smid; trap" : i32', "where it takes one of %tid.x"),
         ('%x = ptx.op "ld.param.b32" ["param2"] : i32', "has 2 parameters"),
+        ('%p = ptx.op "mov.pred" 1 : i1\n scf.for %i = %p to %p step %p : i1 {}', "counts in i1"),
         ('ptx.print "%s" (%address)', "needs one %lld"),
     ],
 )

@@ -61,3 +61,12 @@ func.func @across_warps(%n: index) {
   }
   func.return
 }
+
+// -----
+
+// CHECK: passes arguments of [8] bytes, but @k takes [4]
+ptx.kernel @k parameters [4] threads 32 cluster 1 shared 0 {}
+func.func @other_size(%n: index) {
+  ptx.launch @k blocks %n (%n : index)
+  func.return
+}
