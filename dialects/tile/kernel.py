@@ -71,9 +71,9 @@ class GridOp(IRDLOperation):
             parentheses, lambda: parser.parse_argument(expect_type=False)
         )
         parser.parse_keyword("to")
-        extents = parser.parse_comma_separated_list(parentheses, parser.parse_operand)
+        extents = parser.parse_comma_separated_list(parentheses, lambda: parser.parse_operand(IndexType()))
         parser.parse_keyword("step")
-        steps = parser.parse_comma_separated_list(parentheses, parser.parse_operand)
+        steps = parser.parse_comma_separated_list(parentheses, lambda: parser.parse_operand(IndexType()))
         if not len(points) == len(extents) == len(steps):
             parser.raise_error("tile.grid needs one extent and one step for each coordinate")
         overrides = {}

@@ -8,10 +8,13 @@ import pytest
 from xdsl.passes import ModulePass
 
 from warploom.dialects import mbarrier, tile
+from warploom.dialects.levels import entry_of
+from warploom.dialects.reader import read
 from warploom.errors import DeviceError
 from warploom.lowering.pipelines import pipeline
 from warploom.tools.run import progress, running
 from warploom.tools.run.comparison import compare
+from warploom.tools.run.data import inputs_of
 
 from ..support import corpus
 from ..support.commands import command
@@ -58,6 +61,11 @@ def test_random_inputs_follow_the_seed_and_the_sizes():
     assert last_line().startswith("out0 float32[264]: ")
     assert last_line("--size", 0).startswith("out0 float32[0]")
     assert last_line("--shape", "in1=5", "--shape", "in2=5").startswith("out0 float32[5]")
+
+
+def test_only_weights_are_scaled_down():
+    inputs = inputs_of(entry_of(read(corpus.path_of("addmm_f16"))))
+    assert [input.is_weight for input in inputs] == [False, False, True]
 
 
 def test_without_a_gpu_auto_interprets_and_cuda_refuses(monkeypatch):

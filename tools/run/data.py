@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
 from ...dialects.tile import ViewType
+from ...dialects.upstream import linalg
 from ...interpreter import elements
 from ...interpreter.graph.machine import dtype_of
 from ..command import ToolError, write_whole
@@ -30,6 +32,7 @@ class Input(NamedTuple):
     dtype: np.dtype
     shape: tuple[int | None, ...] | None
     """None for a scalar. An extent of None takes any size."""
+    is_weight: bool = False
 
     def accepts(self, shape: Sequence[int]) -> bool:
         wanted = self.shape or ()
@@ -50,10 +53,26 @@ def inputs_of(function: FuncOp) -> list[Input]:
             inputs.append(Input(f"in{number}", elements.dtype_of(type), type.shape))
         elif isinstance(type, TensorType | MemRefType):
             shape = tuple(None if extent == DYNAMIC_INDEX else extent for extent in type.get_shape())
-            inputs.append(Input(f"in{number}", dtype_of(type, function), shape))
+            is_weight = len(shape) == 2 and _is_right_factor(function.args[number])
+            inputs.append(Input(f"in{number}", dtype_of(type, function), shape, is_weight))
         else:
             inputs.append(Input(f"in{number}", dtype_of(type, function), None))
     return inputs
+
+
+def _is_right_factor(value: SSAValue) -> bool:
+    """Whether a product takes this on its right, perhaps after transposes, reshapes or conversions."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        for op in {use.operation for use in value.uses}:
+            sources = op.inputs if isinstance(op, linalg.StructuredOp) else tuple(op.operands)[:1]
+            if isinstance(op, linalg.StructuredOp) and linalg.Iterator.REDUCTION in op.iterators():
+                if sources[1:] == (value,):
+                    return True
+            elif sources == (value,):
+                pending += [result for result in op.results if isinstance(result.type, TensorType)]
+    return False
 
 
 def _stored(dtype: np.dtype) -> np.dtype:
@@ -68,7 +87,9 @@ def random_arguments(
         if number >= len(inputs):
             raise ToolError(f"--shape names in{number}, but the program takes {len(inputs)} arguments")
         if not (wanted := inputs[number]).accepts(shape):
-            raise ToolError(f"--shape gives {wanted.key} the shape {shape}, but it is {spelled(*wanted[1:])}")
+            raise ToolError(
+                f"--shape makes {wanted.key} {shape}, but it is {spelled(wanted.dtype, wanted.shape)}"
+            )
     if size is None:
         dynamic = [input for input in inputs if None in (input.shape or ())]
         small = (
@@ -77,15 +98,17 @@ def random_arguments(
         size = next(small, DEFAULT_SIZES[-1])
     generator, arguments = np.random.default_rng(seed), []
     for number, input in enumerate(inputs):
-        array = _random(generator, input.dtype, shapes.get(number, input.sized(size)))
+        array = _random(generator, input, shapes.get(number, input.sized(size)))
         arguments.append(array[()] if input.shape is None else array)
     return arguments
 
 
-def _random(generator: np.random.Generator, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
+def _random(generator: np.random.Generator, input: Input, shape: Sequence[int]) -> np.ndarray:
+    """Weights are scaled as a new model's are. Otherwise values and errors grow with each layer."""
+    dtype, scale = input.dtype, max(1, *shape) ** -0.5 if input.is_weight else 1
     try:
         if elements.is_float(dtype):
-            return generator.standard_normal(shape, np.float32).astype(dtype, copy=False)
+            return np.asarray(generator.standard_normal(shape, np.float32) * scale).astype(dtype, copy=False)
         return generator.integers(2 if dtype.kind == "b" else RANDOM_INTEGERS, size=shape, dtype=dtype)
     except (ValueError, MemoryError):
         raise ToolError(f"there is not enough memory for an input of {spelled(dtype, shape)}") from None
