@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .errors import ArgumentError, CheckError, CompileError, DeadlockError, DeviceError, RaceError
+    from .frontend.autotune import autotune
     from .frontend.compile import compile, load
     from .frontend.graph_builder import TensorSpec, trace
     from .frontend.language import *  # noqa: F403
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 _HOMES = {
     ".errors": "ArgumentError CheckError CompileError DeadlockError DeviceError RaceError",
     ".frontend.graph_builder": "TensorSpec trace",
+    ".frontend.autotune": "autotune",
     ".frontend.compile": "compile load",
     ".frontend.language": """
         Const abs all any arange argmax argmin bf16 bool broadcast_to cdiv ceil clip concatenate cos cumprod
@@ -42,6 +44,7 @@ __all__ = [
     "Program",
     "RaceError",
     "TensorSpec",
+    "autotune",
     "compile",
     "load",
     "synchronize",
@@ -52,6 +55,8 @@ if not TYPE_CHECKING:
     __all__ += _HOMES[".frontend.language"].split()
 
     def __getattr__(name: str) -> object:
+        if name in ("expert", "kernels"):
+            return import_module(f".{name}", __name__)
         if name not in _HOME:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(_HOME[name], __name__), name)

@@ -113,6 +113,11 @@ class Program:
         replace_file(path, archive.pack(self._plan, notes))
 
 
+def launcher_of(program: Program) -> Launcher:
+    """For warploom's own use: it is no part of a program's public face."""
+    return program._launcher
+
+
 @dataclass(frozen=True)
 class _CpuCall:
     run: Callable[[], Any]

@@ -19,8 +19,6 @@ from ..lowering.printer import print_kernel, print_module
 from .plan import KernelCode, Parameter, Plan, Region, Step
 from .writes import written_arguments
 
-ADDRESS_BYTES = 8
-
 
 def extract(module: ModuleOp, entry: FuncOp) -> Plan:
     extractor, written = _Extractor(), written_arguments(entry)
@@ -110,7 +108,8 @@ class _Extractor:
             case async_copy.TensorMapOp():
                 return "tensor_map", {"box": async_copy.MapType.of(op.result).shape}
             case ptx.LaunchOp():
-                return "launch", self.launch(op)
+                kernel = self.kernels.setdefault(op.kernel, len(self.kernels))
+                return "launch", {"kernel": kernel, "at": where(op)}
         function = tile.function_of(op)
         if function == "select":
             return "select", {}
@@ -118,17 +117,6 @@ class _Extractor:
             formats = {"source": _format(op.operands[-1]), "format": _format(op.results[0])}
             return "apply", {"function": function, **formats}
         raise refuse(op, f"{op.name} cannot run in the host plan; move it into a kernel")
-
-    def launch(self, op: ptx.LaunchOp) -> dict[str, Any]:
-        for position, (argument, size) in enumerate(zip(op.arguments, op.kernel.parameter_bytes)):
-            type = argument.type
-            if isinstance(type, async_copy.MapType):
-                passed = ptx.ops.TENSOR_MAP_BYTES
-            else:
-                passed = tile.format_of(type).bytes if tile.is_scalar(type) else ADDRESS_BYTES
-            if passed != size:
-                raise refuse(op, f"argument {position} has {passed} bytes, but the kernel takes {size} there")
-        return {"kernel": self.kernels.setdefault(op.kernel, len(self.kernels)), "at": where(op)}
 
 
 def _bytes_of(op: host.ConstantOp) -> bytes:

@@ -4,7 +4,7 @@ Every array that a program writes is replaced by a scratch copy, which is made a
 kernel that updates in place, or counts with atomics, is timed on the data that it would really meet.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import c_float, c_size_t, c_uint64, c_void_p
 from statistics import median
@@ -61,17 +61,14 @@ class _Scratch:
                 )
 
 
-def is_capturing(arguments: Arguments) -> bool:
-    """Whether the call's stream is being captured, so that nothing on it can be timed."""
-    first = leader(arguments.arrays)
-    assert first is not None and first.device is not None
+def is_capturing(first: Array) -> bool:
+    """Whether the stream of a call with this leading array is being captured, when nothing can be timed."""
+    assert first.device is not None
     with device(first.device).current():
         return driver.is_capturing(gpu_library(first).stream())
 
 
-def time_each(
-    rivals: Sequence[tuple[Launcher, Arguments]], progress: Callable[[int, int], None]
-) -> list[float]:
+def time_each(rivals: Sequence[tuple[Launcher, Arguments]]) -> list[float]:
     """The median seconds of each. They take turns, so that a drifting clock favours none."""
     first = leader(rivals[0][1].arrays)
     assert first is not None and first.device is not None
@@ -84,7 +81,7 @@ def time_each(
         for event in (start, end):
             cleanup.callback(driver.library().cuEventDestroy_v2, event)
         times: list[list[float]] = [[] for _ in rivals]
-        for round in range(1, ROUNDS + 1):
+        for _ in range(ROUNDS):
             for call, samples in zip(calls, times):
                 scratch.refresh()
                 driver.call("cuMemsetD8Async", *flush)
@@ -93,6 +90,5 @@ def time_each(
                 driver.call("cuEventRecord", end, scratch.stream)
                 driver.call("cuEventSynchronize", end)
                 samples.append(driver.query(c_float, "cuEventElapsedTime", start, end) / 1e3)
-            progress(round, ROUNDS)
     faults.raise_pending()
     return [median(samples) for samples in times]

@@ -32,14 +32,14 @@ from .watch import Watch, frozen
 Const: TypeAlias = Annotated[Any, "known when compiling"]
 """Marks a parameter whose value is part of the kernel: each new value is compiled anew."""
 
-_OPTIONS = tuple(field.name for field in fields(Options) if field.name != "entry")
+OPTIONS = tuple(field.name for field in fields(Options) if field.name != "entry")
 _TRITON_OPTIONS = {"num_warps": "warps", "num_stages": "stages", "num_ctas": "cluster"}
 _BY_FORMAT = {dtype.format.name: dtype for dtype in DTYPES}
 _SCALARS = {int: Kind(i64, weak=True), float: Kind(f64, weak=True), bool: Kind(boolean)}
 _UNCHANGING = (int, float, str, DType, type(None))
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     """A call's arguments, sorted by what they are for."""
 
     specs: dict[str, Spec]
@@ -91,7 +91,7 @@ class Kernel:
         """All of a call short of compiling: its `tile` IR, the options for that, and the program's arguments."""
         return self._traced(self._request(arguments, keywords, None))
 
-    def _traced(self, request: _Request) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
+    def _traced(self, request: Request) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
         return self._translate(request)[0], request.options, request.arguments
 
     def _source(self) -> Any:
@@ -125,7 +125,7 @@ class Kernel:
             self._calls.keep(key, (call, _validity(watch, request)))
         return call()
 
-    def _program(self, request: _Request) -> tuple[Program, Watch]:
+    def _program(self, request: Request) -> tuple[Program, Watch]:
         key = request.key()
         known = self._programs.get(key)
         if known is not None and known[1].holds():
@@ -133,19 +133,19 @@ class Kernel:
         module, watch = self._translate(request)
         return self._programs.keep(key, (compile(module, **request.options), watch))
 
-    def _translate(self, request: _Request) -> tuple[ModuleOp, Watch]:
+    def _translate(self, request: Request) -> tuple[ModuleOp, Watch]:
         return translate(self._function, self._source(), request.specs, request.grid)
 
     def _request(
         self, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any, general: bool = False
-    ) -> _Request:
+    ) -> Request:
         options = {name: value for name, value in keywords.items() if name not in self._roles}
         for name in options:
-            if name not in _OPTIONS:
+            if name not in OPTIONS:
                 remedy = (
                     f"write {_TRITON_OPTIONS[name]}="
                     if name in _TRITON_OPTIONS
-                    else f"the options are {', '.join(_OPTIONS)}"
+                    else f"the options are {', '.join(OPTIONS)}"
                 )
                 raise ArgumentError(f"{self.__name__} has no parameter or option `{name}`; {remedy}")
         values = self._bind(arguments, {name: keywords[name] for name in keywords if name not in options})
@@ -158,11 +158,11 @@ class Kernel:
             if not isinstance(spec, Constant):
                 passed.append(values[name])
         if grid is None:
-            return _Request(specs, None, options, passed)
+            return Request(specs, None, options, passed)
         extents = _extents(grid(values) if callable(grid) else grid)
         if general:
-            return _Request(specs, extents, options, passed)
-        return _Request(specs, (None,) * len(extents), options, [*passed, *extents])
+            return Request(specs, extents, options, passed)
+        return Request(specs, (None,) * len(extents), options, [*passed, *extents])
 
     def _bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
         """`Signature.bind`, which takes longer than a launch, only where something is amiss."""
@@ -217,7 +217,7 @@ def _can_change(value: Any) -> bool:
     return any(map(_can_change, value)) if isinstance(value, tuple) else not isinstance(value, _UNCHANGING)
 
 
-def _validity(watch: Watch, request: _Request) -> Callable[[], bool]:
+def _validity(watch: Watch, request: Request) -> Callable[[], bool]:
     """The test of a ready launch. A fingerprint knows a constant object by identity, not by what it holds."""
     values = [spec.value for spec in request.specs.values() if isinstance(spec, Constant)]
     objects = [value for value in values if _can_change(value)]

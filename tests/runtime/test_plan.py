@@ -117,19 +117,9 @@ def test_a_plan_that_breaks_a_rule_refuses_the_call(line, message):
         program.launches(np.zeros(3, "i4"))
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("%v = tile.load %x[%c0] axes [] : i32", "tile.load cannot run in the host plan"),
-        (
-            "%v = arith.constant 1 : i32\nptx.launch @k blocks %c2 (%v : i32)",
-            "4 bytes, but the kernel takes 8",
-        ),
-    ],
-)
-def test_what_a_plan_cannot_do_is_refused_at_compilation(line, message):
-    with pytest.raises(wl.CompileError, match=message):
-        plan(f"{line}\nfunc.return")
+def test_what_a_plan_cannot_do_is_refused_at_compilation():
+    with pytest.raises(wl.CompileError, match=r"tile\.load cannot run in the host plan"):
+        plan("%v = tile.load %x[%c0] axes [] : i32\nfunc.return")
 
 
 def test_unknown_options_and_levels_are_refused():

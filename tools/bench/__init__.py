@@ -17,6 +17,7 @@ SUITES = {
     "launch": "the host's time for a cached call, against Triton",
     "attention": "attention against PyTorch's cuDNN back end",
     "compiler": "the time and memory that compiling takes (needs no GPU)",
+    "cpu": "the interpreter's time and memory on matmuls (needs no GPU)",
 }
 
 
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(suites: Sequence[str], quick: bool, path: str | None) -> int:
     card = None
-    if set(suites) != {"compiler"}:
+    if set(suites) - {"compiler", "cpu"}:
         from .card import inspect_card
 
         card = inspect_card()

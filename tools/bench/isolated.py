@@ -1,0 +1,47 @@
+"""Timing a case in a process of its own, so that no cache in memory helps and the peak memory is its own."""
+
+import json
+import re
+import resource
+import subprocess
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+from ...dialects.registry import DIALECTS
+from ...frontend.parallel import python_running
+from .report import Row
+
+
+def in_a_process(suite: str, case: str, cache: str) -> tuple[float, float]:
+    """The seconds and peak megabytes of one of a suite module's `CASES`, with the disk cache in `cache`.
+
+    A case does its imports and its set-up, and gives the function to be timed.
+    """
+    command, environment = python_running(f"from {__name__} import time_case; time_case({suite!r}, {case!r})")
+    environment |= {"WARPLOOM_CACHE_DIR": cache, "WARPLOOM_CACHE_MB": ""}
+    return json.loads(
+        subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    )
+
+
+def failed(case: str, error: subprocess.CalledProcessError) -> Row:
+    return {"case": case, "failure": "".join(error.stderr.splitlines()[-1:]) or str(error)}
+
+
+def time_case(suite: str, case: str) -> None:
+    for load in DIALECTS.values():
+        load()
+    timed = import_module(suite).CASES[case]()
+    start = time.perf_counter()
+    timed()
+    print(json.dumps([time.perf_counter() - start, _peak_megabytes()]))
+
+
+def _peak_megabytes() -> float:
+    # Linux starts a child's `ru_maxrss` at its parent's, and that has PyTorch in it.
+    status = Path("/proc/self/status")
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(peak[1]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)
