@@ -4,8 +4,19 @@ Each function returns a new array of the caller's kind. `function.compile(same a
 program that takes the array arguments and returns the same.
 """
 
+from .attention import attention
 from .elementwise import add, saxpy, transpose
 from .products import matmul
 from .rows import cross_entropy, layer_norm, rms_norm, softmax
 
-__all__ = ["add", "cross_entropy", "layer_norm", "matmul", "rms_norm", "saxpy", "softmax", "transpose"]
+__all__ = [
+    "add",
+    "attention",
+    "cross_entropy",
+    "layer_norm",
+    "matmul",
+    "rms_norm",
+    "saxpy",
+    "softmax",
+    "transpose",
+]

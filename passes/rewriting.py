@@ -218,13 +218,16 @@ def _drop_assignments(op: Operation, live: set[SSAValue]) -> set[SSAValue]:
     return dead
 
 
+def needed_between(op: Operation, earlier: Operation) -> list[Operation]:
+    """The ops that compute the operands of `op`, from an earlier op of its block on."""
+    return cone(
+        op.operands, lambda other: other.parent is earlier.parent and not other.is_before_in_block(earlier)
+    )
+
+
 def hoist(op: Operation, before: Operation) -> None:
     """Move `op` up to an earlier op of its block, with the ops between them that compute its operands."""
-
-    def between(other: Operation) -> bool:
-        return other.parent_block() is before.parent_block() and before.is_before_in_block(other)
-
-    move([*cone(op.operands, between), op], Builder.before(before))
+    move([*needed_between(op, before), op], Builder.before(before))
 
 
 def result_of(value: SSAValue, kind: type[OpT]) -> OpT | None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
-from ...dialects import async_copy, tile, warp
-from ...dialects.builder import Builder, Operand
+from ...dialects import async_copy, host, tile, warp
+from ...dialects.builder import INDEX, Builder, Operand
 from ...hardware.architectures import MAX_BOX_EXTENT
 from ...hardware.shared_layout import SWIZZLE_ROWS, Panels
 
@@ -13,7 +13,7 @@ from ...hardware.shared_layout import SWIZZLE_ROWS, Panels
 class Boxes:
     """The tensor map for a window, and the coordinates of any of its boxes."""
 
-    def __init__(self, op: tile.WindowOp, panels: Panels, rows: int) -> None:
+    def __init__(self, op: tile.WindowOp, launch: host.LaunchOp, panels: Panels, rows: int) -> None:
         """`rows` are to be moved by one thread, in as few boxes as there can be."""
         self.at, self.axes, self.minor = tuple(op.at), op.axes.data, panels.minor
         heights = range(min(rows, MAX_BOX_EXTENT) // SWIZZLE_ROWS * SWIZZLE_ROWS, 0, -SWIZZLE_ROWS)
@@ -21,7 +21,7 @@ class Boxes:
         self.width = panels.width // tile.format_of(op.view.type).bytes
         inner = [self.axes[1 - self.minor], self.axes[self.minor]]
         self.order = [*(axis for axis in range(len(self.at)) if axis not in inner), *inner]
-        plan = Builder(Builder.before(warp.launch_of(op)).point, op.location)
+        plan = Builder(Builder.before(launch).point, op.location)
         box = [*[1] * (len(self.at) - 2), self.height, self.width]
         name = f"{op.view.name_hint or 'view'}_map"
         self.map = plan.value(async_copy.TensorMapOp(plan.permute(op.view, self.order), box), name)
@@ -36,3 +36,36 @@ class Boxes:
         for axis, offset in zip(self.axes, origin):
             at[axis] = builder.add(at[axis], offset)
         return [at[axis] for axis in self.order]
+
+
+def shares(type: tile.SharedType, cluster: int) -> tuple[int, int] | None:
+    """The rows and the columns that each block of a cluster fetches for all: whole panels if it can."""
+    assert type.panels is not None
+    rows, columns = type.shape[1 - type.minor], type.shape[type.minor]
+    if columns * tile.format_of(type).bytes % (type.panels.width * cluster) == 0:
+        return rows, columns // cluster
+    return (rows // cluster, columns) if rows % (SWIZZLE_ROWS * cluster) == 0 else None
+
+
+def load_boxes(
+    builder: Builder,
+    fetch: tile.FetchOp,
+    launch: host.LaunchOp,
+    barriers: SSAValue,
+    slot: SSAValue,
+    multicast: bool,
+) -> None:
+    """Start the TMA loads that do the work of `fetch`; with `multicast`, this block's share of them."""
+    type = tile.SharedType.of(fetch.shared)
+    assert type.panels is not None
+    whole = shares(type, 1)
+    share = shares(type, launch.cluster_size) if multicast else whole
+    assert whole and share
+    rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX) if multicast else builder.constant(0)
+    top, left = (builder.mul(rank, part if part < full else 0) for part, full in zip(share, whole))
+    boxes = Boxes(fetch, launch, type.panels, share[0])
+    for column in range(0, share[1], boxes.width):
+        for row in range(0, share[0], boxes.height):
+            origin = boxes.origin(builder, builder.add(top, row), builder.add(left, column))
+            at = boxes.coordinates(builder, origin)
+            builder.insert(async_copy.LoadOp(boxes.map, at, fetch.shared, origin, barriers, slot, multicast))

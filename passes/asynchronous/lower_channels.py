@@ -14,15 +14,14 @@ from xdsl.dialects.builtin import i32
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, channel, host, mbarrier, mma, tile, warp
-from ...dialects.builder import INDEX, Builder, integer_of
+from ...dialects.builder import Builder, integer_of
 from ...dialects.location import refuse
 from ...hardware.architectures import LANES
-from ...hardware.shared_layout import SWIZZLE_ROWS
 from ..analysis.facts import access_bytes
 from ..analysis.flow import CONTROL, dependencies, steering
 from ..analysis.memory import accesses_of
 from ..rewriting import LaunchPass, all_of, erase, remove_dead_code, replace, result_of, thread
-from .boxes import Boxes
+from .boxes import load_boxes, shares
 from .split_roles import goes_by_tma
 
 MIN_PIECE = 4  # The fewest bytes that cp.async moves.
@@ -43,15 +42,6 @@ def _same_across_cluster(values: list[SSAValue], cluster: int) -> bool:
 
     sources = (x.owner for x in dependencies(values, is_cluster_number))
     return not any(isinstance(op, warp.BlockOp | warp.RankOp | tile.AtomicOp | tile.ReadOp) for op in sources)
-
-
-def _shares(type: tile.SharedType, cluster: int) -> tuple[int, int] | None:
-    """The rows and the columns that each block of a cluster fetches for all: whole panels if it can."""
-    assert type.panels is not None
-    rows, columns = type.shape[1 - type.minor], type.shape[type.minor]
-    if columns * tile.format_of(type).bytes % (type.panels.width * cluster) == 0:
-        return rows, columns // cluster
-    return (rows // cluster, columns) if rows % (SWIZZLE_ROWS * cluster) == 0 else None
 
 
 class _Ring:
@@ -80,7 +70,7 @@ class _Ring:
             op
             for op in self.by_tma
             if cluster > 1
-            and _shares(tile.SharedType.of(op.shared), cluster)
+            and shares(tile.SharedType.of(op.shared), cluster)
             and _same_across_cluster([*flow, *op.at], cluster)
         ]
 
@@ -138,34 +128,13 @@ class _Ring:
         elif size:
             first.insert(mbarrier.ExpectOp(self.full, op.slot, size))
         for fetch in loads:
-            self._load_boxes(fetch, op.slot)
+            load_boxes(Builder.before(fetch), fetch, self.launch, self.full, op.slot, fetch in self.multicast)
         if self.by_pieces:
             builder.insert(async_copy.ArriveOp(self.full, op.slot))
         if self.by_threads and self.feeds_products:
             builder.insert(async_copy.FenceOp())
         if self.warps_arrive:
             builder.insert(mbarrier.ArriveOp(self.full, op.slot, "warp"))
-
-    def _load_boxes(self, fetch: tile.FetchOp, slot: SSAValue) -> None:
-        builder, type, shared = (
-            Builder.before(fetch),
-            tile.SharedType.of(fetch.shared),
-            fetch in self.multicast,
-        )
-        assert type.panels is not None
-        whole = _shares(type, 1)
-        share = _shares(type, self.launch.cluster_size) if shared else whole
-        assert whole and share
-        rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX) if shared else builder.constant(0)
-        top, left = (builder.mul(rank, part if part < full else 0) for part, full in zip(share, whole))
-        boxes = Boxes(fetch, type.panels, share[0])
-        for column in range(0, share[1], boxes.width):
-            for row in range(0, share[0], boxes.height):
-                origin = boxes.origin(builder, builder.add(top, row), builder.add(left, column))
-                at = boxes.coordinates(builder, origin)
-                builder.insert(
-                    async_copy.LoadOp(boxes.map, at, fetch.shared, origin, self.full, slot, shared)
-                )
 
     def finish(self, builder: Builder, cursor: Cursor) -> None:
         """What the producer must see through before it ends."""

@@ -17,8 +17,9 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import channel, host, tile, warp
 from ...dialects.builder import Builder, constant_of, integer_of
 from ..analysis.flow import is_tile, terminator, users, uses_within
+from ..analysis.memory import buffer_of
 from ..marks import LATE, TURNS
-from ..rewriting import LaunchPass, all_of, body_of, clone, is_pure, remove_dead_code, replace
+from ..rewriting import LaunchPass, all_of, body_of, clone, is_pure, move, remove_dead_code, replace
 
 Values = dict[SSAValue, SSAValue]
 
@@ -52,35 +53,46 @@ def _late_ops(loop: scf.ForOp) -> set[Operation]:
     return late
 
 
-def _weave(loop: scf.ForOp, late: set[Operation]) -> list[Operation]:
-    """The order of the steady state. It adds the turns to the loop's body."""
-    ops = body_of(loop.body.block)
-    early = [op for op in ops if op not in late]
-    releases = [op for op in ops if op in late and isinstance(op, channel.ReleaseOp)]
-    issues = [op for op in ops if op in late and op not in releases]
-    products = [op for op in early if isinstance(op, tile.MatmulOp)]
-    if not issues or not products:
-        return [*early, *issues, *releases]
+def _refills(loop: scf.ForOp, late: set[Operation]) -> list[Operation]:
+    """The early ops that make the next operands of late products, in the places that those still read."""
+    operands = [x for op in late if isinstance(op, tile.MatmulOp) for x in (op.left, op.right)]
+    buffers = {buffer for x in operands if (buffer := buffer_of(x)) and buffer.managed}
 
-    first = last = early.index(products[0])
+    def refills(op: Operation) -> bool:
+        if isinstance(op, tile.ConvertOp):
+            return op.result in operands and late.issuperset(users(op.result))
+        return isinstance(op, tile.WriteOp) and buffer_of(op.shared) in buffers
+
+    move([op for op in loop.body.ops if op in buffers], Builder.before(loop))
+    return [op for op in loop.body.ops if op not in late and refills(op)]
+
+
+def _first_products(early: list[Operation]) -> range:
+    """Where the first products are, with whatever stands between them and takes no time."""
+    first = stop = next((at for at, op in enumerate(early) if isinstance(op, tile.MatmulOp)), 0)
     for position, op in enumerate(early[first:], first):
         if isinstance(op, tile.MatmulOp):
-            last = position
+            stop = position + 1
         elif not (isinstance(op, channel.AcquireOp) or (is_pure(op) and not any(map(is_tile, op.results)))):
             break
-    # A late product reads its operand from registers until it ends, so the next one is made after that.
-    operands = {op.left for op in issues if isinstance(op, tile.MatmulOp)}
-    refills = [
-        op
-        for op in early[last + 1 :]
-        if isinstance(op, tile.ConvertOp) and op.result in operands and late.issuperset(users(op.result))
+    return range(first, stop)
+
+
+def _weave(loop: scf.ForOp, late: set[Operation]) -> list[Operation]:
+    """The order of the steady state. It adds the turns to the loop's body."""
+    refills = _refills(loop, late)
+    ops = body_of(loop.body.block)
+    early = [op for op in ops if op not in late and op not in refills]
+    releases = [op for op in ops if op in late and isinstance(op, channel.ReleaseOp)]
+    products = _first_products(early)
+    issued = [
+        *early[products.start : products.stop],
+        *(op for op in ops if op in late and op not in releases),
     ]
-    rest = [op for op in early[last + 1 :] if op not in refills]
-    issued = [*early[first : last + 1], *issues]
     if loop.attributes.pop(TURNS, None) is not None:
-        builder = Builder.before(products[0])
+        builder = Builder.before(ops[0])
         issued = [builder.insert(warp.TakeTurnOp()), *issued, builder.insert(warp.PassTurnOp())]
-    return [*early[:first], *issued, *rest, *releases, *refills]
+    return [*early[: products.start], *issued, *early[products.stop :], *releases, *refills]
 
 
 def _expand(loop: scf.ForOp) -> None:

@@ -3,8 +3,9 @@
 - A fetch runs ahead, in a loading role, if that role can work out where and when from scalars alone.
 - Fetches that feed the same generation of products share a channel. A product's generation is one more than
   that of any product whose result it multiplies: Q·K is the first, and P·V the second.
-- A later generation that only adds to a loop's variable runs one iteration late, so that the arithmetic
-  between the generations runs under it. Warpgroups then take turns, each computing while the others multiply.
+- A product of computed operands that only adds to a loop's variable runs one iteration late, so that the next
+  operands are computed under it. With several generations, warpgroups also take turns: each computes while
+  the others multiply.
 - Products that only accumulate from shared memory linger: the next iteration's are issued before they end.
 """
 
@@ -124,8 +125,17 @@ def _can_run_late(product: tile.MatmulOp, loop: scf.ForOp) -> bool:
         and use.operation.parent is product.parent
     ):
         value = use.operation.results[0]
-    reaches = value is product.accumulator and value.has_one_use()
-    return reaches and all(is_tile(x) or _ring_depth(x, loop) for x in (product.left, product.right))
+    return value is product.accumulator and value.has_one_use()
+
+
+def _can_wait(operand: SSAValue, loop: scf.ForOp, late: list[tile.MatmulOp]) -> bool:
+    """Whether an operand of a late product can be kept until the next iteration."""
+    if (buffer := buffer_of(operand)) is None:
+        return True
+    depth, others = _ring_depth(operand, loop), [op for op in accesses_of(buffer.result) if op not in late]
+    if depth == 0:  # Threads write it: that can follow the late product, if nothing else reads it.
+        return all(isinstance(op, tile.WriteOp) and op.parent is loop.body.block for op in others)
+    return depth >= OVERLAP_DEPTH or all(isinstance(op, tile.FetchOp) for op in others)
 
 
 @dataclass(frozen=True)
@@ -170,13 +180,11 @@ class Schedule(LaunchPass):
                 op.attributes[LINGERS] = UnitAttr()
             return
         generations, warps = _generations(loop.body.block), launch.warps.data
-        late = [op for op in products if generations[op] > 1 and _can_run_late(op, loop)]
-        # A tile that both an early and a late product read is held for two iterations.
-        early_buffers = {buffer_of(x) for op in products if op not in late for x in (op.left, op.right)}
-        held = [
-            x for op in late for x in (op.left, op.right) if not is_tile(x) and buffer_of(x) in early_buffers
-        ]
-        if not late or any(_ring_depth(x, loop) < OVERLAP_DEPTH for x in held):
+        last = max(generations[op] for op in products)
+        late = [op for op in products if generations[op] == last and _can_run_late(op, loop)]
+        operands = [x for op in late for x in (op.left, op.right)]
+        computed = any(is_tile(x) or _ring_depth(x, loop) == 0 for x in operands)
+        if not (computed and all(_can_wait(x, loop, late) for x in operands)):
             return
         needed = accumulator_registers(loop, warps) + WORKING_REGISTERS
         needed += sum(registers_of(x, warps) for x in {op.left for op in late if is_tile(op.left)})
@@ -187,5 +195,5 @@ class Schedule(LaunchPass):
             return
         for op in late:
             op.attributes[LATE] = UnitAttr()
-        if self.turns and warps > WARPGROUP:
+        if self.turns and warps > WARPGROUP and last > 1:
             loop.attributes[TURNS] = UnitAttr()

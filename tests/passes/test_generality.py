@@ -1,0 +1,69 @@
+"""Kernels that are neither a GEMM nor attention get roles and overlap from the same passes."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import warploom as wl
+
+from ..support.matmuls import assert_same, run
+from ..support.ptxas import assemble
+from ..support.strided import from_gpu, to_gpu
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PIPELINES = {
+    kernel.__name__: (kernel, *rest) for kernel, *rest in runpy.run_path(EXAMPLES / "pipelines.py")["cases"]()
+}
+LEVELS = ["tile", "async", "ptx", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module")
+def chained():
+    return wl.compile(EXAMPLES / "chained.mlir", blocks=2)
+
+
+def test_chained_products_in_a_branch_are_specialised(chained):
+    text = chained.ir("async")
+    assert re.search(r'warp.role "load" .* single', text) and "warp.take_turn" in text
+    assemble(chained.ptx)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("live", [0, 300])
+def test_chained_products_in_a_branch(chained, level, live):
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-1, 2, shape).astype(bfloat16) for shape in [(512, 128), (128, 384), (384, 128)]]
+    x, up, down = (array.astype(np.float32) for array in arrays)
+    expected = np.maximum(x @ up, 0) @ down
+    expected[-(-live // 128) * 128 :] = 0
+    if level == "gpu":
+        assert_same(from_gpu(chained(*map(to_gpu, arrays), live)), expected)
+    else:
+        assert_same(chained.interpret(*arrays, live, level=level), expected)
+
+
+@pytest.mark.parametrize("level", LEVELS[1:])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_example_pipelines_are_right(name, level):
+    kernel, arguments, expected = PIPELINES[name]
+    result = run(kernel.compile(*arguments, blocks=2), arguments, level).astype(np.float64)
+    assert np.linalg.norm(result - expected) <= 2**-8 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "name, overlap",
+    [
+        ("gated_mlp", r"mma.wgmma.*\n.*mma.commit\n.*mma.wait pending 2"),
+        ("back_to_back", r"mma.wait pending 1\n(?:(?!.*mma\.).*\n)*?.*tile.elementwise exp"),
+        ("scatter_matrix", r"mma.commit\n(?:(?!.*mma\.).*\n)*?.*tile.elementwise sub"),
+    ],
+)
+def test_example_pipelines_overlap(name, overlap):
+    kernel, arguments, _ = PIPELINES[name]
+    program = kernel.compile(*arguments, blocks=2)
+    assert 'warp.role "load"' in program.ir("async") and re.search(overlap, program.ir("async"))
+    assemble(program.ptx)
