@@ -17,7 +17,8 @@ from .plan import Kernel
 _MMA_STEP = 16  # Tensor cores take depth in sixteens, and swizzled rows need as many columns.
 _TILE_ELEMENTS = 4096  # 32 for each thread of 4 warps: enough loads in flight, and room for several blocks.
 _MIN_TILE_ELEMENTS = 512
-_MAX_ROW_BYTES = 2**17  # Half of a multiprocessor's registers.
+_MAX_ROW_BYTES = 2**16  # Of rows that one block keeps: a quarter of a multiprocessor's registers.
+_MAX_SHARED_ROW_BYTES = 2**19  # Of one contiguous row, which the blocks of a cluster can share out.
 _COALESCED = 32  # Elements side by side that make a whole memory transaction.
 _UNKNOWN_STEP = 256  # Along a `?` axis, so that a short one wastes little, if other axes can fill the tile.
 _ROW_LIMITS = (256, 2048, 16384)  # A row of unknown length is read once by the first variant that holds it.
@@ -180,7 +181,8 @@ class _Plain:
         if self.rereads:
             rows = {axis: known(axis.extent) or row_limit or 0 for axis in self.bound}
             narrow = {axis: min(size, _COALESCED) for axis, size in sizes.items()}
-            fits = prod(rows.values()) * prod(narrow.values()) * self.bytes <= _MAX_ROW_BYTES
+            limit = _MAX_SHARED_ROW_BYTES if len(rows) == 1 and not narrow else _MAX_ROW_BYTES
+            fits = prod(rows.values()) * prod(narrow.values()) * self.bytes <= limit
             if all(rows.values()) and fits and len(rows) < _MAX_RANK:
                 sizes = narrow | rows
         if not row_limit:

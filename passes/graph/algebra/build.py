@@ -210,6 +210,8 @@ def read(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:
     if guard is FALSE or ZERO in tensor.shape:
         return constant(0, tensor.format)
     indices = [ZERO if extent is ONE else at for at, extent in zip(indices, tensor.shape, strict=True)]
+    if guard is not TRUE and in_range(indices, tensor.shape) is TRUE:
+        guard = TRUE
     return Read(tensor.format, tensor, guard, *indices)
 
 

@@ -4,6 +4,7 @@ A sum of products is a matrix product when some axes reach only some of its fact
 axes only the rest (the columns). That covers matmuls with any transposes and batches, and convolutions.
 """
 
+import sys
 from collections.abc import Iterable
 from functools import reduce
 from itertools import combinations
@@ -18,6 +19,14 @@ _MAX_FACTORS = 16  # Shared subproducts would make an unbounded list exponential
 # Below these a tile of a product is nearly all padding, and plain arithmetic is faster.
 _MIN_OUTPUTS = 64
 _MIN_DEPTH = 4
+
+LOWEST = {
+    "f16": -(2 - 2.0**-10) * 2.0**15,
+    "bf16": -(2 - 2.0**-7) * 2.0**127,
+    "f32": -(2 - 2.0**-23) * 2.0**127,
+    "f64": -sys.float_info.max,
+}
+"""The lowest finite value of each format that a running maximum can have."""
 
 
 class Product(NamedTuple):
@@ -119,5 +128,5 @@ def online_weight(node: Reduce) -> tuple[Node, Reduce] | None:
     for position, part in enumerate(parts):
         if (top := maximum_in(part)) and top.bound == node.bound and not is_wider(top.format, node.format):
             others = parts[:position] + parts[position + 1 :]
-            return None if top in find(Reduce, others) else (part, top)
+            return None if top in find(Reduce, others) or top.format.name not in LOWEST else (part, top)
     return None

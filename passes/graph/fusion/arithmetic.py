@@ -7,8 +7,8 @@ from ....hardware.formats import FORMATS, Format
 from ..algebra.build import apply, constant, convert, is_wider, select, unwidened
 from ..algebra.integers import at_least_zero
 from ..algebra.nodes import F32, Apply, Const, Node, Reduce, Times, is_call, known, product
-from ..algebra.products import as_product, deep_factors, maximum_in
-from ..algebra.rewrite import has_loop, reduce, transform, walk
+from ..algebra.products import as_product, deep_factors, maximum_in, online_weight, unconverted
+from ..algebra.rewrite import find, has_loop, reduce, transform, walk
 from ..plan import Kernel
 
 _MAX_SUNK_DEPTH = 12  # Factors are looked for this far down. Shared ones would make more exponential.
@@ -64,6 +64,16 @@ def _pull(node: Node, over: Reduce, outside: list[tuple[str, Node]], depth: int 
     return node
 
 
+def _as_mask(node: Node) -> Node:
+    """`scores + (c ? 0 : -inf)` as `c ? scores : -inf`, from which later passes can skip whole tiles."""
+    for scores, term in (node.operands, node.operands[::-1]) if is_call(node, "add") else ():
+        mask = unconverted(term)
+        if has_loop(scores) and is_call(mask, "select") and set(map(known, mask.operands[1:])) == {0, -inf}:
+            choices = [scores if known(x) == 0 else constant(-inf, node.format) for x in mask.operands[1:]]
+            return select(mask.operands[0], *choices)
+    return node
+
+
 def _sink(node: Node) -> Node:
     if not isinstance(node, Reduce):
         return node
@@ -92,7 +102,10 @@ def _sink(node: Node) -> Node:
 
 def sink_factors(kernel: Kernel) -> Kernel:
     """Apply a factor once to a sum, not to each of its terms: attention's scale, and softmax's `1 / l`."""
-    return kernel.with_values(transform(kernel.values, _sink, has_loop))
+    values = transform(kernel.values, _sink, has_loop)
+    if any(map(online_weight, find(Reduce, values))):
+        values = transform(values, _as_mask, has_loop)
+    return kernel.with_values(values)
 
 
 def choose_formats(kernel: Kernel, exact: bool) -> Kernel:

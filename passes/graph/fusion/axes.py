@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ....hardware.architectures import MAX_EXTENT
-from ..algebra.integers import estimate, exact_quotient, floordiv, mod
+from ..algebra.integers import exact_quotient, floordiv, mod, points
 from ..algebra.nodes import INT, Axis, Node, Read, Reduce, Scan, axis, is_call, known
 from ..algebra.products import products_in
 from ..algebra.rewrite import find, reduce, replace, substitute, transform, walk
@@ -85,13 +85,13 @@ def _obstacles(roots: Sequence[Node]) -> tuple[int, int]:
     return windows.count(None) + divisions, sum(found.dense for found in windows if found)
 
 
-def _is_better(old: Sequence[Node], new: Sequence[Node], inner: Axis, both: Axis) -> bool:
-    if (known(both.extent) or 0) > MAX_EXTENT:
+def _is_better(old: Sequence[Node], new: Sequence[Node], outer: Axis, inner: Axis) -> bool:
+    if (known(outer.extent * inner.extent) or 0) > MAX_EXTENT:
         return False
     before, after = _obstacles(old), _obstacles(new)
     if (known(inner.extent) or 1) % _FULL_TILE == 0:
         return after <= before
-    return after[0] <= before[0] or estimate(inner.extent) < _SPARSE_TILE
+    return after[0] <= before[0] or max(points([outer]), points([inner])) < _SPARSE_TILE
 
 
 def _merge_bound(node: Reduce) -> Node:
@@ -99,7 +99,7 @@ def _merge_bound(node: Reduce) -> Node:
         *others, outer, inner = node.bound
         both, values = _merged(outer, inner)
         (body,) = substitute([node.body], values)
-        if not _is_better([node.body], [body], inner, both):
+        if not _is_better([node.body], [body], outer, inner):
             break
         if not isinstance(merged := reduce(node.combiner, [*others, both], body), Reduce):
             return merged
@@ -122,7 +122,7 @@ def merge_axes(kernel: Kernel) -> Kernel:
             both, values = _merged(outer, inner)
             merged = kernel.over([both if x is inner else x for x in kernel.axes if x is not outer], values)
             old, new = ([node for store in x.stores for node in store] for x in (kernel, merged))
-            if not _is_better(old, new, inner, both):
+            if not _is_better(old, new, outer, inner):
                 break
             kernel, members = merged, [*members, both]
     return kernel
