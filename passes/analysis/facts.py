@@ -133,6 +133,40 @@ def access_bytes(op: tile.WindowOp) -> tuple[int | None, int]:
     return op.axes.data.index(unit), min(align, divisor(op.at[unit]) * size)
 
 
+def _step(index: SSAValue, axis: int, depth: int = _DEPTH) -> int | None:
+    """How much an integer tile grows from one element to the next along `axis`, if that is 0 or 1."""
+    shape, op = tile.shape_of(index.type), index.owner
+    if not shape or shape[axis] == 1 or isinstance(op, tile.SplatOp):
+        return 0
+    if isinstance(op, tile.IotaOp):
+        return int(op.axis.data == axis)
+    if isinstance(op, Block) or depth <= 0:
+        return None
+    if isinstance(op, tile.ReshapeOp):
+        old, new = (
+            [(i, n) for i, n in enumerate(x) if n > 1] for x in (tile.shape_of(op.source.type), shape)
+        )
+        renamed = {after: before for (before, _), (after, _) in zip(old, new)}
+        return (
+            _step(op.source, renamed[axis], depth - 1) if [n for _, n in old] == [n for _, n in new] else None
+        )
+    if not (tile.function_of(op) or isinstance(op, tile.BroadcastOp | tile.IndexedOp)):
+        return None
+    steps = [_step(operand, axis, depth - 3) for operand in op.operands]
+    passes = isinstance(op, tile.BroadcastOp) or tile.function_of(op) in ("add", "convert")
+    return 0 if set(steps) == {0} else 1 if passes and steps in ([1], [0, 1], [1, 0]) else None
+
+
+def run_axis(op: tile.IndexedOp) -> int | None:
+    """The tile's axis along which the named elements are likely to be neighbours in memory. Only a hint."""
+    unit = facts(op.view, likely=True).unit
+    if unit is None:
+        return None
+    wanted = [int(axis == unit) for axis in range(len(op.indices))]
+    axes = range(len(tile.shape_of(op.indices[unit].type)))
+    return next((axis for axis in axes if [_step(x, axis) for x in op.indices] == wanted), None)
+
+
 def root_of(view: SSAValue) -> SSAValue:
     """The argument or allocation whose memory a view shows; or the view, where control flow hides that."""
     while isinstance(op := view.owner, tile.ViewOp | tile.AssumeOp):

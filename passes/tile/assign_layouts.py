@@ -24,7 +24,7 @@ from ...dialects.location import refuse
 from ...hardware import wgmma
 from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Digit, Layout, blocked, patched
-from ..analysis.facts import access_bytes, facts
+from ..analysis.facts import access_bytes, facts, run_axis
 from ..analysis.flow import definer, flows, is_tile, users
 from ..rewriting import LaunchPass, clone, cone, remove_dead_code, replace_later_uses, result_of, retype
 
@@ -194,6 +194,9 @@ def _wishes(families: dict[SSAValue, Family], start: Family) -> dict[int, int]:
                     wishes = stores if isinstance(op, tile.StoreOp) else loads
                     run = access_bytes(op)[1] // tile.format_of(op.view.type).bytes
                     wishes[axes[axis]] = max(wishes[axes[axis]], run)
+            elif isinstance(op, tile.GatherOp | tile.ScatterOp) and (axis := run_axis(op)) is not None:
+                run = facts(op.view).align // tile.format_of(op.view.type).bytes
+                loads[axes[axis]] = max(loads[axes[axis]], run)
     return {axis: max(stores[axis], loads[axis]) for axis in [*stores, *loads]}
 
 

@@ -17,7 +17,7 @@ from xdsl.passes import ModulePass
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder
-from ..analysis.facts import Facts, facts
+from ..analysis.facts import Facts, facts, run_axis
 from ..analysis.flow import is_inside, is_tile
 from ..rewriting import all_of, move
 
@@ -28,7 +28,9 @@ def _hopes(grid: tile.GridOp) -> dict[SSAValue, Facts]:
     """The plan's views that are likely to be better than is certain, where that would speed up an access."""
     views: dict[SSAValue, None] = {}
     for op in grid.body.walk():
-        if isinstance(op, tile.WindowOp) and is_tile(op.tile):
+        if (isinstance(op, tile.WindowOp) and is_tile(op.tile)) or (
+            isinstance(op, tile.GatherOp | tile.ScatterOp) and run_axis(op) is not None
+        ):
             view = op.view
             while is_inside(view, grid) and isinstance(view.owner, tile.ViewOp):
                 view = view.owner.base
