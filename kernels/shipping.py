@@ -9,6 +9,7 @@ from ..errors import ArgumentError
 from ..frontend.program import Program
 from ..hardware.formats import FORMATS
 from ..runtime.arrays import Array, describe
+from ..runtime.memo import Recent, fingerprint
 
 Parameters = ParamSpec("Parameters")
 
@@ -33,13 +34,20 @@ class Shipped(Generic[Parameters]):
     def __init__(self, choose: Callable[Parameters, Choice]) -> None:
         functools.update_wrapper(self, choose)
         self._choose: Callable[..., Choice] = choose
+        self._calls: Recent[Any] = Recent()
 
     def __repr__(self) -> str:
         return f"<warploom.kernels.{self.__name__}>"
 
     def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
-        choice, options = self._chosen(arguments, keywords)
-        return choice.kernel(**choice.keywords | options)
+        key = fingerprint(arguments, keywords)
+        ready = self._calls.get(key)
+        if ready is None or not ready.holds():
+            choice, options = self._chosen(arguments, keywords)
+            ready = choice.kernel.prepare(**choice.keywords | options)
+            if key is not None and ready.call.reusable:
+                self._calls.keep(key, ready)
+        return ready.call()
 
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
         """A program that takes the array arguments, of these formats and ranks, and returns the same."""

@@ -52,6 +52,13 @@ class Request(NamedTuple):
         return *specs, self.grid, (self.options and frozen(self.options)) or None
 
 
+class Ready(NamedTuple):
+    """A call with checked arguments, and a test of whether it is still what the kernel's source says."""
+
+    call: Call
+    holds: Callable[[], bool]
+
+
 class Kernel:
     """A function of the tile language. Call it with arrays, or as `kernel[grid](...)` to give it a grid."""
 
@@ -67,7 +74,7 @@ class Kernel:
         self._source()
         self._roles = {name: self._role(parameter) for name, parameter in self.signature.parameters.items()}
         self._programs: Recent[tuple[Program, Watch]] = Recent()
-        self._calls: Recent[tuple[Call, Callable[[], bool]]] = Recent()
+        self._calls: Recent[Ready] = Recent()
 
     def __repr__(self) -> str:
         return f"<warploom kernel {self.__name__}{self.signature}>"
@@ -76,8 +83,8 @@ class Kernel:
         """Compile if need be, and run where the arrays are. Keywords may also be those of `wl.compile`."""
         key = fingerprint(arguments, keywords)
         known = self._calls.get(key)
-        if known is not None and known[1]():
-            return known[0]()
+        if known is not None and known.holds():
+            return known.call()
         return self._run(key, arguments, keywords, None)
 
     def __getitem__(self, grid: Any) -> "GridKernel":
@@ -87,8 +94,12 @@ class Kernel:
         """The program for arguments like these. It takes those that are not constant, with any strides."""
         return self._program(self._request(arguments, keywords, None, general=True))[0]
 
+    def prepare(self, *arguments: Any, **keywords: Any) -> Ready:
+        """All of a call short of running it. Keep the arrays alive for it."""
+        return self._ready(self._request(arguments, keywords, None))
+
     def trace(self, *arguments: Any, **keywords: Any) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
-        """All of a call short of compiling: its `tile` IR, the options for that, and the program's arguments."""
+        """All of a call short of compiling: its `tile` IR, the options, and the program's arguments."""
         return self._traced(self._request(arguments, keywords, None))
 
     def _traced(self, request: Request) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
@@ -111,19 +122,18 @@ class Kernel:
             word = annotation.strip("'\"").rpartition(".")[2]
             own = {"Const": Const, "float": float} | {dtype.name: dtype for dtype in DTYPES}
             annotation = own.get(word) or self._function.__globals__.get(word)
-        return (
-            annotation
-            if annotation is Const or annotation is float or isinstance(annotation, DType)
-            else None
-        )
+        known = annotation is Const or annotation is float or isinstance(annotation, DType)
+        return annotation if known else None
 
     def _run(self, key: Hashable, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Any:
-        request = self._request(arguments, keywords, grid)
+        ready = self._ready(self._request(arguments, keywords, grid))
+        if key is not None and ready.call.reusable and not callable(grid):
+            self._calls.keep(key, ready)
+        return ready.call()
+
+    def _ready(self, request: Request) -> Ready:
         program, watch = self._program(request)
-        call = program.bind(*request.arguments)
-        if key is not None and call.reusable and not callable(grid):
-            self._calls.keep(key, (call, _validity(watch, request)))
-        return call()
+        return Ready(program.bind(*request.arguments), _validity(watch, request))
 
     def _program(self, request: Request) -> tuple[Program, Watch]:
         key = request.key()
@@ -166,10 +176,8 @@ class Kernel:
 
     def _bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
         """`Signature.bind`, which takes longer than a launch, only where something is amiss."""
-        function, names = (
-            self._function,
-            self._function.__code__.co_varnames[: self._function.__code__.co_argcount],
-        )
+        function, code = self._function, self._function.__code__
+        names = code.co_varnames[: code.co_argcount]
         given = dict(zip(names, arguments), **keywords)
         defaults = dict(
             zip(reversed(names), reversed(function.__defaults__ or ())), **function.__kwdefaults__ or {}
@@ -196,8 +204,8 @@ class GridKernel:
         kernel, key = self._kernel, fingerprint((self._grid, *arguments), keywords)
         key = None if key is None else (GridKernel, key)
         known = kernel._calls.get(key)
-        if known is not None and known[1]():
-            return known[0]()
+        if known is not None and known.holds():
+            return known.call()
         return kernel._run(key, arguments, keywords, self._grid)
 
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
@@ -209,7 +217,7 @@ class GridKernel:
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:
-    """Make a function a kernel. It is translated from its source at the first call with each kind of arguments."""
+    """Make a function a kernel. It is translated at the first call with each kind of arguments."""
     return Kernel(function)
 
 

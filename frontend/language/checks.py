@@ -32,7 +32,7 @@ def check(condition: Any, message: Any) -> tile.AssertOp | None:
 
 
 def require(condition: Any, message: str) -> Any:
-    """A check of the language's own, which the host makes beforehand if it can. It gives the condition back."""
+    """A check of the language's own, which the host makes beforehand if it can. Gives the condition."""
     if op := check(condition, message):
         op.attributes[EARLY] = UnitAttr()
     return condition
@@ -47,7 +47,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def print(*values: Any, sep: str = " ") -> None:
-    """Print a line from each block, or a line for each element of a tile. `{}` in the first value takes the next."""
+    """Print a line from each block, or one for each element of a tile. A `{}` takes the next value."""
     parts: list[Any] = []
     if values and isinstance(values[0], str) and 0 < (holes := values[0].count("{}")) < len(values):
         first, *pieces = values[0].split("{}")

@@ -176,7 +176,7 @@ class _Loop:
         self.starts = {slot: self.state[slot] for slot in self.patterns}
 
     def export(self, always_assigned: Callable[[str], bool]) -> None:
-        """Carry out the variables that have no value before the loop, if they are sure to have one after it."""
+        """Carry out the variables that have no value before the loop, but are sure to have one after it."""
         for slot, value in self.ends.items():
             if slot in self.patterns or not (
                 self.state[slot] is ABSENT or isinstance(self.state[slot], Undefined)

@@ -98,7 +98,7 @@ class Kind(NamedTuple):
 
     def __str__(self) -> str:
         if self.shape:
-            return f"a {self.dtype} tile of shape {self.shape}"
+            return f"a tile of {self.dtype} in the shape {self.shape}"
         return f"a scalar {self.dtype}"
 
 

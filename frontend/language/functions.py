@@ -1,4 +1,4 @@
-"""The functions of the language, with NumPy's names and meanings. They take tiles, scalars and Python's numbers."""
+"""The language's functions, with NumPy's names and meanings, on tiles, scalars and Python's numbers."""
 
 import builtins
 import math

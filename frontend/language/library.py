@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ..compile import load
 from . import checks, functions
 from .dtypes import Kind, boolean, f32, f64, i32, i64
 from .ranges import make_range
 from .tiles import Tile, apply, cast, convert, power
 from .trace import Mistake
 from .views import View
+from .watch import ROOT
 
 
 def _extreme(function: str, *values: Any) -> Any:
@@ -88,6 +90,8 @@ def counterpart(callee: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
         if found := next((ours for theirs, ours in table.items() if theirs is callee), None):
             return found
     name = getattr(callee, "__name__", "")
+    if callee is load:  # It reads a saved program, whatever Triton's does.
+        raise Mistake(f"wl.load is not for kernels; {_REMEDIES[name]}")
     if not (_is_run_time(arguments) and any(vars(module).get(name) is callee for module in (math, np))):
         return callee
     if isinstance(callee, type):
@@ -99,7 +103,7 @@ def counterpart(callee: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
 
 _REMEDIES = {
     "load": "write x.load(at, shape) for a window, or x.gather(indices, mask=...) for single elements",
-    "store": "write x.store(at, tile) for a window, or x.scatter(indices, tile, mask=...) for single elements",
+    "store": "write x.store(at, tile) for a window, or x.scatter(indices, tile, mask=...) for elements",
     "constexpr": "write wl.Const",
     "jit": "write @wl.kernel; helpers are plain functions",
     "range": "write Python's range",
@@ -133,7 +137,7 @@ _REMEDIES = {
 
 def missing(owner: Any, name: str) -> Mistake:
     """The refusal of an attribute that does not exist, with our best guess at what was meant."""
-    ours = isinstance(owner, ModuleType) and owner.__name__ == __name__.partition(".")[0]
+    ours = isinstance(owner, ModuleType) and owner.__name__ == ROOT
     names = getattr(owner, "__all__", None) or [known for known in dir(owner) if not known.startswith("_")]
     close = difflib.get_close_matches(name, names, n=1)
     remedy = f"did you mean `{close[0]}`?" if close else "see docs/api.md for what there is"

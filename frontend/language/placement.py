@@ -2,7 +2,7 @@
 
 Outside its grids a kernel is the host plan, which has only scalars and views. So work on tiles there moves:
 what writes memory or prints becomes a launch of one block, and a value that a grid uses is computed again by
-each of its blocks. The other way, views and f64 scalars that no block's position affects move out to the host:
+each of its blocks. The other way, views and f64 scalars that no block's position affects move to the host:
 TMA can copy only views of the plan, and f64 is slow on a GPU.
 """
 
@@ -16,15 +16,24 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import IsTerminator
 
-from ...dialects import host, tile
+from ...dialects import async_copy, host, tile
 from ...dialects.builder import Builder
 from ...dialects.location import refuse, where
+from ...passes.analysis.flow import CONTROL
 from ...passes.analysis.memory import GLOBAL_WRITES, roots
 from ...passes.rewriting import all_of, has_effects, move
 from .checks import EARLY
 
 _KERNELS = (tile.GridOp, host.LaunchOp)
 _VIEW_OPS = (tile.DimOp, tile.StrideOp, tile.ViewOp, tile.AssumeOp)
+_OF_THE_PLAN = (
+    *CONTROL,
+    scf.YieldOp,
+    scf.ConditionOp,
+    tile.AssertOp,
+    *host.Host.operations,
+    async_copy.TensorMapOp,
+)
 _ACCESSES = (tile.WindowOp, tile.IndexedOp)
 
 
@@ -58,8 +67,7 @@ class _Placer:
         self.on_device: set[Operation] = set()
 
     def needs_block(self, op: Operation) -> bool:
-        plain = (host.AllocOp, tile.AssertOp, scf.IfOp, scf.ForOp, scf.WhileOp, scf.YieldOp, scf.ConditionOp)
-        foreign = any(not (_is_arithmetic(inner) or isinstance(inner, plain)) for inner in op.walk())
+        foreign = any(not (_is_arithmetic(inner) or isinstance(inner, _OF_THE_PLAN)) for inner in op.walk())
         return foreign or any(value.owner in self.on_device for value in _captured(op))
 
     def place(self, block: Block) -> None:

@@ -13,7 +13,7 @@ from .trace import Mistake, builder
 
 
 def reshape(value: SSAValue, shape: Shape) -> SSAValue:
-    """Any reshape, to and from scalars too. A chain of them is one, so dropping and adding an axis is free."""
+    """Any reshape, to and from scalars too. A chain of them is one, so keeping an axis or not is free."""
     if tile.shape_of(value.type) == shape:
         return value
     if isinstance(op := value.owner, tile.ReshapeOp | tile.ExtractOp):

@@ -1,7 +1,7 @@
 """The extents and strides of slices, broadcasts and reshapes, by NumPy's rules.
 
-Each number here is a Python integer or a run-time scalar, and the same arithmetic serves both. A kernel carries
-on after a failed check, so a view that fails one is made empty, and reaches no memory.
+Each number here is a Python integer or a run-time scalar, and the same arithmetic serves both. A kernel
+carries on after a failed check, so a view that fails one is made empty, and reaches no memory.
 """
 
 import math

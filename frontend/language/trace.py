@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from xdsl.ir import Block, SSAValue
 
 from ...dialects.builder import Builder
+from ...dialects.host import LaunchOp
 from ...errors import CompileError
 from .watch import Watch
 
@@ -36,13 +37,17 @@ class Trace:
     """The variables that nested functions can reach."""
     axes: Sequence[Axis] | None = None
     """None in the host plan."""
+    launch: LaunchOp | None = None
+    """The launch that an expert is writing."""
+    blocks: tuple[Block, ...] = ()
+    """The regions around the code being translated. One joins its op only when it is complete."""
     conditional: bool = False
     """Whether a run-time branch or loop may skip the code being translated."""
 
     @contextmanager
     def inside(self, block: Block, **changes: Any) -> Iterator[None]:
         """Append to `block` for a while, with other values in some of the fields."""
-        changes["builder"] = self.builder.at_end(block)
+        changes |= {"builder": self.builder.at_end(block), "blocks": (*self.blocks, block)}
         saved = {name: getattr(self, name) for name in changes}
         vars(self).update(changes)
         try:

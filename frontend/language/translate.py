@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.rewriter import InsertPoint
+from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import tile
 from ...dialects.builder import INDEX, Builder
@@ -70,6 +71,7 @@ def translate(
     )  # The ops of abandoned attempts still count among the uses of the original's values.
     remove_dead_code(entry)
     place(entry)
+    cse(entry.body)  # Equal views and tensor maps have met in the host plan.
     remove_dead_code(entry)
     module = ModuleOp([entry])
     module.location = location

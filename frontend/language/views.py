@@ -225,7 +225,7 @@ class View:
         return [as_index(x, "a coordinate") for x in self._coordinates(at)], self.axes[self.ndim - rank :]
 
     def load(self, at: Any = (), shape: Any = (), fill: Number = 0) -> Tile:
-        """The tile of this shape that starts at `at`, with `fill` past any edge. With no shape, one element."""
+        """The tile of this shape that starts at `at`, with `fill` past any edge; or else one element."""
         shape = shapes.tile_shape(shape)
         if self.ndim and not shapes.as_tuple(at):
             raise Mistake("a load needs a place and a shape, as in x.load((i, j), (64, 64))")

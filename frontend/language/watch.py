@@ -18,13 +18,20 @@ ABSENT: Any = object()
 _MUTABLE = (MutableSequence, MutableMapping, set, np.ndarray)
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch", "cupy", "xdsl"}
 _LANGUAGE = __name__.rpartition(".")[0]
-_ROOT = __name__.partition(".")[0]
+ROOT = __name__.partition(".")[0]
+_PUBLIC = ROOT, f"{ROOT}.expert", f"{ROOT}.errors"
+_INTERNAL = tuple(f"{ROOT}.{folder}." for folder in ("frontend", "runtime", "hardware", "dialects"))
 
 
 def is_library(module: str | None) -> bool:
     """Whether a module's functions are simply called, and trusted never to change."""
     name = module or ""
-    return name.partition(".")[0] in _LIBRARIES or name == _ROOT or name.startswith(_LANGUAGE)
+    return name.partition(".")[0] in _LIBRARIES or name in _PUBLIC or name.startswith(_INTERNAL)
+
+
+def is_installed(function: FunctionType) -> bool:
+    """Whether a function comes from some other package, whose globals are not the user's to change."""
+    return "site-packages" in function.__code__.co_filename and function.__module__ != "__main__"
 
 
 def contents_of(cell: CellType) -> Any:
@@ -153,7 +160,7 @@ class Watch:
         if isinstance(callee, type) and not is_library(callee.__module__):
             for member in vars(callee).values():
                 self.opaque(member.fget if isinstance(member, property) else member)
-        if not isinstance(callee, FunctionType) or is_library(callee.__module__):
+        if not isinstance(callee, FunctionType) or is_library(callee.__module__) or is_installed(callee):
             return
         if ("opaque", id(callee)) in self._reads:
             return
@@ -167,7 +174,7 @@ class Watch:
         """Note the attributes of `value` that go by any of these names, and theirs."""
         self.opaque(value)
         for name in names & set(getattr(value, "__dict__", ())):
-            if self.is_outside(value) and (id(value), name) not in self._reads:
+            if self.is_outside(value) and (id(value), name) not in self._reads and hasattr(value, name):
                 found = self.attribute(value, name)
                 if (id(value), name) in self._reads:
                     self._reachable(found, names)

@@ -3,6 +3,7 @@
 import numpy as np
 
 import warploom as wl
+from warploom.dialects.levels import level_of
 
 from .strided import from_gpu, to_gpu
 
@@ -41,7 +42,7 @@ def interpret_everywhere(program, arguments, levels=LEVELS):
 
 def run_on_cpu(kernel, *arguments, **keywords):
     module, options, passed = kernel.trace(*arguments, **keywords)
-    return interpret_everywhere(wl.compile(module, **options), passed)
+    return interpret_everywhere(wl.compile(module, **options), passed, LEVELS[LEVELS.index(level_of(module)) :])
 
 
 def run_on_gpu(kernel, *arguments, **keywords):
