@@ -8,6 +8,7 @@ soon as two things that need an order lack one. `clocks` explains why one run sp
 from .clocks import Event, Queue, Warp
 from .cluster import Block, Cluster, Launch
 from .global_memory import address_of
+from .lane_races import LaneOrder
 from .mbarrier import MBarrier
 from .reports import Site, describe, report, touched_in_flight
 from .scheduler import Task, Wait
@@ -20,6 +21,7 @@ __all__ = [
     "Buffer",
     "Cluster",
     "Event",
+    "LaneOrder",
     "Launch",
     "MBarrier",
     "Queue",

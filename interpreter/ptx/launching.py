@@ -9,11 +9,10 @@ import numpy as np
 
 from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import LANES
-from ..checker import Block, Cluster, Launch, address_of
+from ..checker import Block, Cluster, LaneOrder, Launch, address_of
 from ..tensor_map import TensorMap
 from .decoding import U32
 from .execution import Kernel, decode, run_warp
-from .lane_races import LaneOrder
 from .state import LANE_NUMBERS, Arguments, WarpState
 from .wgmma import check_warpgroups
 

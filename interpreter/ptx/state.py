@@ -10,9 +10,8 @@ import numpy as np
 
 from ...errors import CheckError
 from ...hardware.architectures import LANES
-from ..checker import Event, Queue, Site, Task, Warp, describe, report
+from ..checker import Event, LaneOrder, Queue, Site, Task, Warp, describe, report
 from ..tensor_map import TensorMap
-from .lane_races import LaneOrder
 
 Lanes: TypeAlias = slice | np.ndarray
 """The lanes that run an instruction: `ALL`, or a mask of some but not all. Either indexes a value."""

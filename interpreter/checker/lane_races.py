@@ -13,7 +13,9 @@ import numpy as np
 
 from ...errors import RaceError
 from ...hardware.architectures import LANES
-from ..checker import Shadow, Site, Warp, describe, report
+from .clocks import Warp
+from .reports import Site, describe, report
+from .shadow import Shadow
 
 # A mark is `interval << 32 | site << 6 | lane`, where an interval is one warp's time between two gatherings.
 _INTERVAL_SHIFT = 32
@@ -72,6 +74,6 @@ class LaneOrder:
                     f"race between lanes on {place}",
                     f"{_VERBS[row]} in lane {others[at]}: {describe(warp, earlier)}",
                     f"{verb} in lane {lanes[at]}, with no order after that: {describe(warp, site)}",
-                    fix="put bar.warp.sync or a barrier between the two",
+                    fix="put `warp.sync warp` (bar.warp.sync in PTX) or a barrier between the two",
                 )
             )
