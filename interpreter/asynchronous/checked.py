@@ -1,20 +1,21 @@
 """Rules for a finished launch. Each tells the checker what every warp touches, and then moves the values."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import Operation
 
 from ...dialects import async_copy, mma, tile
 from .. import checker, views
-from ..checker import Warp, address_of, tma_load, tma_store
+from ..checker import Event, LaneOrder, Site, Warp, address_of, tma_load, tma_store
 from ..routine import Function, Rules, failure
-from ..tensor_map import TensorMap
+from ..tensor_map import CHUNK_BYTES, TensorMap
 from ..tile import SharedPlan
 from ..tile.shared import part_of
 from . import footprints
 from .boxes import boxes, ranks_of
+from .footprints import Share
 from .products import Products
 from .role import Role, site_of
 from .synchronisation import barrier_address, barrier_rules
@@ -23,10 +24,41 @@ from .unfinished import UNFINISHED, stored
 CHECKED = Rules(UNFINISHED, barrier_rules(checker.Block.init_mbarrier, checker.Block.mbarrier))
 
 
+class Box(NamedTuple):
+    """The shared memory of one TMA copy."""
+
+    warp: Warp
+    site: Site
+    chunks: np.ndarray
+    tick: int = 0
+    """A store's place in its warp's queue."""
+
+
 class CheckedRole(Role):
     def __init__(self, plan: SharedPlan, blocks: int, warps: Sequence[Warp], single: bool = False) -> None:
         super().__init__(plan, blocks, warps, single)
         self.products = Products(self)
+        self.stores: list[Box] = []
+        """The TMA stores that may still be reading."""
+        self._lane_order = LaneOrder(len(self.block.warps), plan.size)
+
+    def gather(self, warps: Sequence[Warp]) -> None:
+        for warp in warps:
+            self._lane_order.gather(warp)
+
+    def touch(self, block: checker.Block, address: int, shares: list[Share], site: Site, write: bool) -> None:
+        """Check and record an ordinary access to the shared tile at `address` in `block`."""
+        note = block.shared.note_write if write else block.shared.note_read
+        for warp, (footprint, pieces, lanes) in zip(self.warps, shares):
+            note(warp, address + footprint.offsets, footprint.width, site)
+            if block is self.block and self.lanes > 1 and lanes.size:
+                self._lane_order.access(warp, lanes, address + pieces.offsets, pieces.width, site, write)
+
+    def touch_by_tma(self, box: Box, write: bool) -> None:
+        """To the rest of its warp, a copy is an access by the one lane that starts it and waits for it."""
+        if self.lanes > 1:
+            lanes = np.zeros_like(box.chunks)
+            self._lane_order.access(box.warp, lanes, box.chunks, CHUNK_BYTES, box.site, write)
 
     def storing(self, op: Operation, view: np.ndarray, index: tuple[np.ndarray, ...] | None = None) -> None:
         super().storing(op, view, index)
@@ -65,45 +97,38 @@ def _access(op: tile.ReadOp | tile.WriteOp) -> Function:
     write = isinstance(op, tile.WriteOp)
     held = tile.RegType.of(op.value if isinstance(op, tile.WriteOp) else op.result)
 
-    def access(role: Role, address: int, at: list[int], peer: int | None, *value: np.ndarray) -> Any:
-        shared = role.block_of(op, peer).shared
-        note = shared.note_write if write else shared.note_read
+    def access(role: CheckedRole, address: int, at: list[int], peer: int | None, *value: np.ndarray) -> Any:
         start = tuple(part.start for part in part_of(op, at, held))
-        touched = footprints.of_access(type, start, held, len(role.warps), write)
-        for warp, (offsets, width) in zip(role.warps, touched):
-            note(warp, address + offsets, width, site)
+        shares = footprints.of_access(type, start, held, len(role.warps), write)
+        role.touch(role.block_of(op, peer), address, shares, site, write)
         return move(role, address, at, peer, *value)
 
     return access
 
 
-def _reading_whole_tiles(op: tile.FlushOp | tile.MatmulOp) -> Function:
-    """For ops of which any warp may read any element."""
-    move, site = UNFINISHED(op), site_of(op)
-    tiles = {x: footprints.whole(x.type) for x in op.operands if isinstance(x.type, tile.SharedType)}
+@CHECKED.of(tile.FetchOp, tile.FlushOp, tile.MatmulOp)
+def _whole_tiles(op: tile.FetchOp | tile.FlushOp | tile.MatmulOp) -> Function:
+    move, site, write = UNFINISHED(op), site_of(op), isinstance(op, tile.FetchOp)
+    tiles = {x: x.type for x in op.operands if isinstance(x.type, tile.SharedType)}
 
-    def read(role: Role, *arguments: Any) -> Any:
-        for shared, (offsets, width) in tiles.items():
-            for warp in role.warps:
-                role.block.shared.note_read(warp, role[shared] + offsets, width, site)
+    def access(role: CheckedRole, *arguments: Any) -> Any:
+        for shared, type in tiles.items():
+            shares = footprints.of_whole_tile(type, len(role.warps), write)
+            role.touch(role.block, role[shared], shares, site, write)
         return move(role, *arguments)
 
-    return read
+    return access
 
 
-CHECKED.of(tile.FlushOp, tile.MatmulOp)(_reading_whole_tiles)
-
-
-@CHECKED.of(tile.FetchOp, async_copy.FetchOp)
-def _fetch(op: tile.FetchOp | async_copy.FetchOp) -> Function:
+@CHECKED.of(async_copy.FetchOp)
+def _fetch(op: async_copy.FetchOp) -> Function:
     move, site, type = UNFINISHED(op), site_of(op), tile.SharedType.of(op.shared)
 
     def fetch(role: Role, view: np.ndarray, at: list[int], address: int) -> None:
-        if isinstance(op, async_copy.FetchOp):
-            _require_aligned_pieces(op, view, at)
-        for warp, (offsets, width) in zip(role.warps, footprints.of_fetch(type, len(role.warps))):
-            event = warp.cp_async.issue() if isinstance(op, async_copy.FetchOp) else None
-            role.block.shared.note_write(warp, address + offsets, width, site, event)
+        _require_aligned_pieces(op, view, at)
+        for warp, share in zip(role.warps, footprints.of_whole_tile(type, len(role.warps), write=True)):
+            offsets, width = share.footprint
+            role.block.shared.note_write(warp, address + offsets, width, site, warp.cp_async.issue())
         move(role, view, at, address)
 
     return fetch
@@ -124,10 +149,11 @@ def _load(op: async_copy.LoadOp) -> Function:
     site = site_of(op)
 
     def load(
-        role: Role, map: TensorMap, at: list[int], shared: int, origin: list[int], row: int, slot: int
+        role: CheckedRole, map: TensorMap, at: list[int], shared: int, origin: list[int], row: int, slot: int
     ) -> None:
         ((warp, coordinates, address),) = boxes(op, role, at, shared, origin)
         tma_load(warp, site, map, coordinates, address, barrier_address(op, row, slot), ranks_of(op, role))
+        role.touch_by_tma(Box(warp, site, map.shared_chunks(address)), write=True)
 
     return load
 
@@ -136,11 +162,29 @@ def _load(op: async_copy.LoadOp) -> Function:
 def _store(op: async_copy.StoreOp) -> Function:
     site = site_of(op)
 
-    def store(role: Role, map: TensorMap, at: list[int], shared: int, origin: list[int]) -> None:
+    def store(role: CheckedRole, map: TensorMap, at: list[int], shared: int, origin: list[int]) -> None:
         for warp, coordinates, address in boxes(op, role, at, shared, origin):
             tma_store(warp, site, map, coordinates, address)
+            role.stores.append(Box(warp, site, map.shared_chunks(address), warp.bulk.issued))
+            role.touch_by_tma(role.stores[-1], write=False)
 
     return store
+
+
+@CHECKED.of(async_copy.WaitOp)
+def _wait_for_copies(op: async_copy.WaitOp) -> Function:
+    wait_for_groups = UNFINISHED(op)
+
+    def wait(role: CheckedRole) -> None:
+        wait_for_groups(role)
+        earlier, role.stores = role.stores, []
+        for box in earlier:
+            if box.warp.knows(Event(box.warp.bulk.timeline, box.tick)):
+                role.touch_by_tma(box, write=False)  # It may have been reading until now.
+            else:
+                role.stores.append(box)
+
+    return wait
 
 
 @CHECKED.of(mma.WgmmaOp)
@@ -170,7 +214,7 @@ def _fence(_: mma.FenceOp) -> Function:
 
 
 @CHECKED.of(mma.WaitOp)
-def _wait(op: mma.WaitOp) -> Function:
+def _wait_for_products(op: mma.WaitOp) -> Function:
     wait_for_groups = UNFINISHED(op)
 
     def wait(role: CheckedRole) -> None:

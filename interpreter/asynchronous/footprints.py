@@ -11,7 +11,7 @@ import numpy as np
 
 from ...dialects import tile
 from ...hardware import wgmma
-from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
+from ...hardware.architectures import LANES, VECTOR_BYTES, WARPGROUP
 from ...hardware.layout import offsets
 from ..tile.shared import element_offsets
 
@@ -34,37 +34,48 @@ def _footprint(type: tile.SharedType, elements: np.ndarray) -> Footprint:
     return Footprint(starts, width)
 
 
+class Share(NamedTuple):
+    """A warp's part in an ordinary access: its footprint, and the same bytes in pieces that have a lane each."""
+
+    footprint: Footprint
+    pieces: Footprint
+    lanes: np.ndarray
+
+
+def _in_no_set_way(footprint: Footprint, warps: int, write: bool) -> list[Share]:
+    """Chosen so that a kernel that relies on any one way fails: writes are shuffled, and all warps read all."""
+    offsets, width = footprint
+    if not write:
+        return [Share(footprint, footprint, np.arange(len(offsets)) % LANES)] * warps
+    shuffled = np.random.default_rng(0).permutation(offsets)
+    parts = (Footprint(shuffled[warp::warps], width) for warp in range(warps))
+    return [Share(part, part, np.arange(len(part.offsets)) % LANES) for part in parts]
+
+
 @lru_cache(CACHED_FOOTPRINTS)
-def whole(type: tile.SharedType) -> Footprint:
-    return _footprint(type, element_offsets(type))
-
-
-def _dealt(footprint: Footprint, warps: int) -> list[Footprint]:
-    """Shuffle the pieces among the warps, so that a kernel that relies on any one way to share them fails."""
-    shuffled = np.random.default_rng(0).permutation(footprint.offsets)
-    return [Footprint(np.sort(shuffled[warp::warps]), footprint.width) for warp in range(warps)]
-
-
-@lru_cache(CACHED_FOOTPRINTS)
-def of_fetch(type: tile.SharedType, warps: int) -> list[Footprint]:
-    return _dealt(whole(type), warps)
+def of_whole_tile(type: tile.SharedType, warps: int, write: bool) -> list[Share]:
+    return _in_no_set_way(_footprint(type, element_offsets(type)), warps, write)
 
 
 @lru_cache(CACHED_FOOTPRINTS)
 def of_access(
     type: tile.SharedType, at: tuple[int, ...], held: tile.RegType, warps: int, write: bool
-) -> list[Footprint]:
+) -> list[Share]:
     """For each warp, in a `tile.read` or `tile.write`. Every replica reads, and only the first writes."""
     part = element_offsets(type)[tuple(slice(x, x + extent) for x, extent in zip(at, held.shape))]
     if held.layout is None:
-        return _dealt(_footprint(type, part), warps) if write else [_footprint(type, part)] * warps
-    registers, lanes, origins = (offsets(digits, held.rank) for digits in held.layout.dimensions)
-    in_warp = (np.array(registers)[:, None] + np.array(sorted(set(lanes)))).reshape(-1, held.rank)
-    footprints = []
+        return _in_no_set_way(_footprint(type, part), warps, write)
+    registers, starts, origins = (offsets(digits, held.rank) for digits in held.layout.dimensions)
+    acting = [lane for lane, start in enumerate(starts) if not write or starts.index(start) == lane]
+    in_warp = (np.array(starts)[acting, None] + np.array(registers)).reshape(-1, held.rank)
+    lanes, shares = np.repeat(acting, len(registers)), []
     for warp, origin in enumerate(origins):
-        points = in_warp[:0] if write and origins.index(origin) < warp else in_warp + origin
-        footprints.append(_footprint(type, part[tuple(points[(points < held.shape).all(axis=1)].T)]))
-    return footprints
+        points = in_warp + origin
+        real = (points < held.shape).all(axis=1) & (not write or origins.index(origin) == warp)
+        elements = part[tuple(points[real].T)]
+        pieces = Footprint(elements, tile.format_of(type).bytes)
+        shares.append(Share(_footprint(type, elements), pieces, lanes[real]))
+    return shares
 
 
 @lru_cache(CACHED_FOOTPRINTS)

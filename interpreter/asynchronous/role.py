@@ -31,6 +31,9 @@ class Role(Block):
         """Where the role last took a turn that it has not passed on."""
         self.turn_offered = False
 
+    def gather(self, warps: Sequence[Warp]) -> None:
+        """Told when the lanes of each of `warps` have waited for each other."""
+
     def block_of(self, op: Operation, peer: int | None) -> checker.Block:
         return self.block if peer is None else self.block.cluster.peer(self.leader, site_of(op), int(peer))
 

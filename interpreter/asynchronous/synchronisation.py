@@ -35,8 +35,8 @@ def _rank(_: warp.RankOp) -> Function:
 
 @SYNCHRONISATION.of(warp.SyncOp)
 def _sync(op: warp.SyncOp) -> Function:
-    if op.scope.data == "warp":  # A warp has one clock; only the `ptx` level tells its lanes apart.
-        return lambda _: None
+    if op.scope.data == "warp":
+        return lambda role: role.gather(role.warps)
     site = site_of(op)
 
     def sync(role: Role) -> Task:
@@ -46,6 +46,7 @@ def _sync(op: warp.SyncOp) -> Function:
             member.release(clock)
         for member in role.warps:
             member.acquire(clock)
+        role.gather(role.warps)
 
     return sync
 
@@ -63,6 +64,7 @@ def _cluster_wait(op: warp.ClusterWaitOp) -> Function:
     def wait(role: Role) -> Task:
         yield from require_no_turn(role, site)
         yield from role.block.cluster.barrier.wait(role.warps, site)
+        role.gather(role.warps)
 
     return wait
 
@@ -182,8 +184,11 @@ def barrier_rules(initialise: Function, find: Function) -> Rules:
 
         def arrive(role: Role, row: int, slot: int, peer: int | None) -> None:
             address, count = barrier_address(op, row, slot), role.lanes if per == "thread" else 1
+            members = [role.leader] if per == "role" else role.warps
+            if per != "thread":
+                role.gather(members)
             for block in role.block.cluster.blocks if op.everywhere else [role.block_of(op, peer)]:
-                for member in [role.leader] if per == "role" else role.warps:
+                for member in members:
                     find(block, member, site, address).arrive(member, site, count, count * expected)
 
         return arrive
@@ -211,6 +216,7 @@ def barrier_rules(initialise: Function, find: Function) -> Rules:
                 )
             barrier = find(role.block, role.leader, site, barrier_address(op, row, slot))
             yield from barrier.wait(role.warps, site, int(parity))
+            role.gather(role.warps)
 
         return wait
 

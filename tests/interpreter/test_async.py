@@ -114,6 +114,8 @@ def test_a_warp_reads_its_own_part_back_without_a_barrier():
         (STAGED_STORE, "pending 0", "pending 1", "may exit while an asynchronous operation"),
         (STAGED_STORE, "%y_map[%c0, %c0]", "%y_map[%c0, %c1]", "TMA would fault"),
         (STAGED_STORE, "store %ring[%c0, %c0]", "store %ring[%c1, %c0]", "out of bounds"),
+        (BANDED_STORE, "warp.sync warp", "", "race between lanes.*tile.write.*async_copy.store"),
+        (BANDED_STORE, "pending 0", "pending 0 tile.write %t, %ring[%c0, %c0]", "race between lanes"),
         (FETCH, "async_copy.commit fetches", "", "commit the cp.async"),
         (FETCH, "role", "warp", "race on"),
         (FETCH, "%x[%c0, %c0]", "%x[%c0, %c1]", "misaligned"),
