@@ -21,6 +21,7 @@ from .registers import PREFIXES, RegisterNames, bits_of
 HEADER = ".version 8.0\n.target sm_90a\n.address_size 64\n\n"
 WATCHDOG_CYCLES = 4_000_000_000  # About two seconds.
 
+_LONG_LOOP = 48  # Instructions. By then the loop's own three cost little.
 _DECLARE_SHARED = f".extern .shared .align {SHARED_ALIGNMENT} .b8 {SHARED_MEMORY}[];\n"
 _DECLARE_VPRINTF = ".extern .func (.param .b32 status) vprintf(.param .b64 text, .param .b64 values);\n"
 _TYPES = {1: "pred", 16: "b16", 32: "b32", 64: "b64"}
@@ -68,11 +69,13 @@ def _is_one(value: SSAValue) -> bool:
     )
 
 
-def _is_pipelined(loop: scf.ForOp) -> bool:
-    """Unrolling a loop that waits on barriers or issues wgmmas gains nothing, and slows the JIT."""
+def _stays_rolled(loop: scf.ForOp) -> bool:
+    """Unrolling a long loop, or one that waits on barriers or issues wgmmas, costs registers and JIT time."""
     return any(
-        isinstance(op, WaitOp) or (isinstance(op, InstructionOp) and op.opcode.startswith("wgmma"))
-        for op in loop.walk()
+        count >= _LONG_LOOP
+        or isinstance(op, WaitOp)
+        or (isinstance(op, InstructionOp) and op.opcode.startswith("wgmma"))
+        for count, op in enumerate(loop.walk())
     )
 
 
@@ -196,7 +199,7 @@ class _KernelPrinter:
         self.copy([index, *carried], [op.lb, *op.iter_args])
         self.emit(f"setp.lt.s{bits} {again}, {i}, {stop}", f"@!{again} bra {end}")
         self.place(top)
-        if _is_pipelined(op):
+        if _stays_rolled(op):
             self.emit('.pragma "nounroll"')
         self.copy(carried, self.block(op.body.block))
         advance = f"add.s{bits} {i}, {i}, {step}"

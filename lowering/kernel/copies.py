@@ -8,10 +8,8 @@ from collections.abc import Callable
 from math import gcd, prod
 from typing import NamedTuple
 
-from xdsl.ir import SSAValue
-
 from ...dialects import async_copy, tile, warp
-from ...hardware.architectures import VECTOR_BYTES
+from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...passes.analysis.facts import access_bytes
 from ..emitter import Word
 from ..numbers.division import divide
@@ -22,10 +20,10 @@ from .shared import element_offset
 from .walk import Rules, Walk
 from .windows import Window
 
-# How many pieces a thread takes in one trip. Plain loads wait a whole memory latency in each trip, so they
-# fill as many registers as can be spared: more in a role that has a fair budget and no tile to hold.
-_BATCH = 8
-_REGISTERS_IN_FLIGHT, _REGISTERS_IN_FLIGHT_WHEN_FREE = 16, 32
+_BATCH = 8  # Pieces that a thread takes in one trip of a copy's loop.
+# Plain loads wait a whole memory latency in each trip, so they fill this many registers instead. With their
+# addresses, twice as many would spill in a role that has handed most of its registers back.
+_REGISTERS_IN_FLIGHT = 16
 
 
 class _Piece(NamedTuple):
@@ -40,49 +38,52 @@ class _Piece(NamedTuple):
 def _for_each_batch(
     walk: Walk, op: tile.CopyOp, length: int, batch: int, body: Callable[[list[_Piece]], None]
 ) -> None:
-    """Share out the runs of `length` elements along the tile's minor axis, at most `batch` at a time."""
+    """Share out the runs of `length` elements along the tile's minor axis, at most `batch` at a time.
+
+    The pieces form a table whose rows lie along the view's unit axis. The threads cover a rectangle of it,
+    which each trip of the loop moves by constants, so that a thread's pieces share their arithmetic.
+    """
     emit, threads, type = walk.emit, walk.threads, tile.SharedType.of(op.shared)
     counts = [extent // length if axis == type.minor else extent for axis, extent in enumerate(type.shape)]
     unit = access_bytes(op)[0]
-    order = sorted(reversed(range(type.rank)), key=lambda axis: (axis != unit, axis != type.minor))
-    total = prod(counts)
-    each = -(-total // threads.count)
-    trips = -(-each // batch)
-    stride = -(-each // trips) * threads.count
+    inner, *outer = sorted(reversed(range(type.rank)), key=lambda axis: (axis != unit, axis != type.minor))
+    columns, rows = counts[inner], prod(counts) // counts[inner]
+    width = threads.count if rows == 1 else min(threads.count, LANES, 1 << (columns - 1).bit_length())
+    height = threads.count // width
+    column_trips, across = _in_trips(columns, width, batch)
+    row_trips, down = _in_trips(rows, height, batch // across)
 
-    def piece(number: Int) -> _Piece:
-        exists, point = number.compare("lt", total), [walk.number(0)] * type.rank
-        for axis in order[:-1]:
-            number, point[axis] = divide(number, counts[axis])
-        point[order[-1]] = number
+    def piece(row: Int, column: Int) -> _Piece:
+        exists = emit.both(row.compare("lt", rows), column.compare("lt", columns))
+        point = [column] * type.rank
+        for axis in outer:
+            row, point[axis] = (row, row) if axis == outer[-1] else divide(row, counts[axis])
         point[type.minor] *= length
         in_tile = shared_address(walk.tile_address(op.shared) + element_offset(type, point))
         return _Piece(*Window(walk, op, point).locate([0] * type.rank), in_tile, exists)
 
-    def trip(counter: SSAValue | None = None) -> None:
-        first = threads.thread + (
-            Int.within(emit, counter, 0, (trips - 1) * stride, stride) if counter else 0
-        )
-        body([piece(first + later) for later in range(0, stride, threads.count)])
+    def trip(number: Int) -> None:
+        (row, column), (row_trip, column_trip) = divide(threads.thread, width), divide(number, column_trips)
+        row, column = row + row_trip * (down * height), column + column_trip * (across * width)
+        body([piece(row + i * height, column + j * width) for i in range(down) for j in range(across)])
 
-    if trips == 1:
-        trip()
+    if (trips := row_trips * column_trips) == 1:
+        trip(walk.number(0))
     else:
-        emit.loop(0, total, stride, bits=32, body=trip)
+        emit.loop(0, trips, 1, bits=32, body=lambda counter: trip(Int.within(emit, counter, 0, trips - 1)))
+
+
+def _in_trips(count: int, at_once: int, most: int) -> tuple[int, int]:
+    """How many trips cover `count`, and how many even steps of `at_once` each makes, up to `most`."""
+    steps = -(-count // at_once)
+    trips = -(-steps // most)
+    return trips, -(-steps // trips)
 
 
 def _vector_length(op: tile.CopyOp) -> int:
     """How many elements are neighbours, and aligned, both in the view and in the tile."""
     type, (axis, size) = tile.SharedType.of(op.shared), access_bytes(op)
     return gcd(size // tile.format_of(type).bytes, type.shape[type.minor]) if axis == type.minor else 1
-
-
-def _registers_in_flight(op: tile.FetchOp) -> int:
-    role = warp.role_of(op)
-    budget = role.registers.data if isinstance(role, warp.RoleOp) and role.registers else 0
-    holds_tiles = any(isinstance(type, tile.RegType) for x in role.walk() for type in x.result_types)
-    free = budget >= 2 * _REGISTERS_IN_FLIGHT_WHEN_FREE and not holds_tiles
-    return _REGISTERS_IN_FLIGHT_WHEN_FREE if free else _REGISTERS_IN_FLIGHT
 
 
 def lower_fetch(walk: Walk, op: tile.FetchOp) -> None:
@@ -94,7 +95,7 @@ def lower_fetch(walk: Walk, op: tile.FetchOp) -> None:
         for piece, words in zip(pieces, loaded):
             store_words(emit, "shared", piece.in_tile, piece.exists, size, words)
 
-    _for_each_batch(walk, op, length, _registers_in_flight(op) // -(-size // 4), copy)
+    _for_each_batch(walk, op, length, _REGISTERS_IN_FLIGHT // -(-size // 4), copy)
 
 
 def lower_flush(walk: Walk, op: tile.FlushOp) -> None:
