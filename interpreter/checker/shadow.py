@@ -6,6 +6,8 @@ clock by a few array operations. Zero means untouched.
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from .clocks import Clock, Event, Warp
@@ -40,6 +42,12 @@ def unknown(stamps: np.ndarray, clock: Clock) -> np.ndarray:
     return clock.take(stamps >> TIMELINE_SHIFT & TIMELINE_MASK) < stamps >> TICK_SHIFT
 
 
+@lru_cache(maxsize=64)
+def _sawtooth(teeth: int, height: int) -> np.ndarray:
+    """0, 1, 2, 0, 1, 2, ...: adding this is much faster than broadcasting along a short axis."""
+    return np.tile(np.arange(height), teeth)
+
+
 class Shadow:
     """Rows of integers, with a column for each cell of a memory.
 
@@ -58,7 +66,8 @@ class Shadow:
         first = addresses >> self.cell_bytes.bit_length() - 1
         if width == self.cell_bytes:
             return first
-        return (first[:, None] + np.arange(width // self.cell_bytes)).ravel()
+        parts = width // self.cell_bytes
+        return first.repeat(parts) + _sawtooth(len(first), parts)
 
     def grow(self, rows: int) -> None:
         table = np.zeros((rows, self.table.shape[1]), np.int64)

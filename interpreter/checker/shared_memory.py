@@ -36,7 +36,7 @@ class SharedMemory:
         self._cluster = block.cluster
         self._stamps = block.cluster.launch.stamps
         self.size = size
-        self._shadow = Shadow(size, rows=2)
+        self._shadow = Shadow(size, rows=2 + 2 * len(block.warps))  # Enough for most kernels.
         self.data = np.full(self._shadow.table.shape[1] * self._shadow.cell_bytes, UNWRITTEN_BYTE, np.uint8)
         self._rows: dict[int, int] = {}
         self._readers = np.zeros(0, np.int64)  # The timeline of each row after the first.

@@ -140,15 +140,21 @@ def literal(word: str) -> int | None:
 
 
 class Operands:
-    """One statement's operands, by position. Notes the slots that it reads and writes."""
+    """One statement's operands, by position. Notes what the statement uses, for `batching`."""
 
     def __init__(self, statement: Statement, slots: Slots) -> None:
+        self.statement = statement
         self.site = statement.site
         self.slots = slots
         self.words = statement.operands
         self.reads: list[int] = []
         self.writes: list[int] = []
+        self.literals: list[int] = []
+        self.lanewise = False  # Whether its action works on any number of lanes, and never blocks.
+        self.space = ""  # The state space that it loads from or stores to.
+        self.stores = False
         self._taken: set[int] = set()
+        self.guard = None if statement.guard is None else self._find(statement.guard, PRED, write=False)
 
     def decode(self) -> Action:
         if not (found := _decoder_of(self.site.what)):
@@ -174,10 +180,17 @@ class Operands:
         return default if bits == bits_of(default) else TYPES[f"{'s' if default.kind == 'i' else 'u'}{bits}"]
 
     def slot(self, word: str, dtype: np.dtype, write: bool = False) -> int:
+        slot = self._number(self._find(word, dtype, write))
+        (self.writes if write else self.reads).append(slot)
+        return slot
+
+    def _number(self, slot: int) -> int:
+        return slot
+
+    def _find(self, word: str, dtype: np.dtype, write: bool) -> int:
         slot = self.slots.find(word, bits_of(dtype))
         if slot is None or (write and word != "_" and word not in self.slots.source.register_bits):
             raise self.refuse(f"{word} is not a {'register' if write else 'value'} of {bits_of(dtype)} bits")
-        (self.writes if write else self.reads).append(slot)
         return slot
 
     def vector(self, position: int, dtype: np.dtype, count: int, write: bool = False) -> list[int]:
@@ -198,6 +211,7 @@ class Operands:
     def integer(self, position: int) -> int:
         if (value := literal(self.names(position)[0])) is None:
             raise self.refuse(f"operand {position + 1} must be a literal")
+        self.literals.append(value)
         return value
 
     def bracket(self, position: int) -> Address:
@@ -208,10 +222,13 @@ class Operands:
     def address(self, position: int, dtype: np.dtype) -> Callable[[WarpState, Lanes], np.ndarray]:
         """A function that gives the active lanes' addresses. The sum wraps at the width of `dtype`."""
         base, offset, _ = self.bracket(position)
-        slot, step = self.slot(base, dtype), np.array(offset % 2 ** bits_of(dtype), dtype)
-        if not offset:
-            return lambda state, lanes: state.registers[slot].view(dtype)[lanes].astype(np.int64)
-        return lambda state, lanes: (state.registers[slot].view(dtype)[lanes] + step).astype(np.int64)
+        slots = self.slot(base, dtype), self.slot(str(offset), dtype)
+
+        def addresses(state: WarpState, lanes: Lanes) -> np.ndarray:
+            start, step = state.registers[slots[0]], state.registers[slots[1]]
+            return (start.view(dtype) + step)[lanes].astype(np.int64)
+
+        return addresses
 
     def _take(self, position: int) -> str | tuple[str, ...] | Address:
         if position >= len(self.words):
@@ -224,6 +241,7 @@ def compute(
     operands: Operands, function: Callable[..., np.ndarray], result: np.dtype, sources: Sequence[np.dtype]
 ) -> Action:
     """An instruction whose first operand is a pure function of the rest."""
+    operands.lanewise = True
     target = operands.target(0, result)
     inputs = [(operands.source(position, dtype), dtype) for position, dtype in enumerate(sources, 1)]
 

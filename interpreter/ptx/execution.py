@@ -15,19 +15,21 @@ import numpy as np
 from ...hardware.architectures import LANES
 from ..checker import Task
 from . import conversions, copies, floats, integers, memory, printing, synchronisation, wgmma
-from .decoding import PRED, Operands, Slots
+from .batching import batch_action, form_batches
+from .decoding import Operands, Slots
 from .state import ALL, Action, Lanes, WarpState
-from .syntax import Source, Statement, parse
+from .syntax import Source, parse
 
 INSTRUCTION_SETS = (integers, floats, conversions, memory, copies, synchronisation, wgmma, printing)
 """Importing these registers their semantics."""
 
+_JUMPS = ("bra", "bra.uni", "ret", "exit")
 _EVERY_LANE = bytes([True] * LANES)
 _NO_LANE = bytes(LANES)
 
 
 class Step(NamedTuple):
-    """A decoded statement: an action or, if that is None, a jump to `target`."""
+    """A decoded statement, or batch of them: an action or, if that is None, a jump to `target`."""
 
     action: Action | None
     target: int
@@ -45,24 +47,46 @@ class Kernel(NamedTuple):
 def decode(ptx: str) -> Kernel:
     source = parse(ptx)
     slots = Slots(source)
-    operands = [Operands(statement, slots) for statement in source.statements]
-    steps = [_decode_statement(*pair) for pair in zip(source.statements, operands)]
-    for index, step in enumerate(steps):
-        if step.action and not operands[index].site.what.startswith("wgmma"):
-            steps[index] = step._replace(action=wgmma.guard_mma_registers(step.action, operands[index]))
+    statements = [Operands(statement, slots) for statement in source.statements]
+    actions = {x: x.decode() for x in statements if x.statement.opcode not in _JUMPS}
+    groups, positions = _group(statements, set(source.labels.values()))
+    steps = []
+    for group in groups:
+        first = group[0]
+        if first not in actions:
+            steps.append(Step(None, positions[_jump_target(first)], first.guard, first.statement.negated))
+        elif len(group) == 1:
+            action = wgmma.guard_mma_registers(actions[first], group)
+            steps.append(Step(action, 0, first.guard, first.statement.negated))
+        else:
+            steps.append(Step(wgmma.guard_mma_registers(batch_action(group), group), 0, None, False))
     return Kernel(source, slots, steps)
 
 
-def _decode_statement(statement: Statement, operands: Operands) -> Step:
+def _group(statements: list[Operands], labelled: set[int]) -> tuple[list[list[Operands]], dict[int, int]]:
+    """The statements of each step, and the step of each labelled statement and of the end."""
+    groups: list[list[Operands]] = []
+    positions: dict[int, int] = {}
+    stretch: list[Operands] = []
+    for index, operands in enumerate(statements):
+        if index in labelled or not operands.lanewise:
+            groups += form_batches(stretch)
+            positions[index], stretch = len(groups), []
+        if operands.lanewise:
+            stretch.append(operands)
+        else:
+            groups.append([operands])
+    groups += form_batches(stretch)
+    return groups, positions | {len(statements): len(groups)}
+
+
+def _jump_target(operands: Operands) -> int:
     source = operands.slots.source
-    guard = None if statement.guard is None else operands.slot(statement.guard, PRED)
-    if statement.opcode in ("ret", "exit"):
-        return Step(None, len(source.statements), guard, statement.negated)
-    if statement.opcode in ("bra", "bra.uni"):
-        if (label := operands.names(0)[0]) not in source.labels:
-            raise operands.refuse(f"there is no label {label}")
-        return Step(None, source.labels[label], guard, statement.negated)
-    return Step(operands.decode(), 0, guard, statement.negated)
+    if operands.statement.opcode in ("ret", "exit"):
+        return len(source.statements)
+    if (label := operands.names(0)[0]) not in source.labels:
+        raise operands.refuse(f"there is no label {label}")
+    return source.labels[label]
 
 
 def run_warp(steps: list[Step], state: WarpState) -> Task:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...hardware.architectures import LANES
 from .decoding import PRED, TYPES, U32, Operands, bits_of, compute, semantics, unsigned
-from .state import LANE_NUMBERS, Action, Lanes, WarpState
+from .state import Action, Lanes, WarpState
 
 _INTEGER = r"([su](?:16|32|64))"
 _BITS = r"(b16|b32|b64)"
@@ -118,11 +118,11 @@ def _extract_bits(operands: Operands, kind: str) -> Action:
 def _permute_bytes(operands: Operands) -> Action:
     """Each nibble of the selector picks one of eight bytes; with its top bit set, only that byte's sign."""
     nibbles = operands.integer(3) >> np.arange(0, 16, 4)
-    picks = (nibbles >> 2 & 1) * 4 * LANES + (nibbles & 3) + 4 * LANE_NUMBERS[:, None]
-    picks, shifts = picks.ravel(), np.tile(np.where(nibbles & 8, 7, 0).astype(np.int8), LANES)
+    picks, shifts = nibbles & 7, np.where(nibbles & 8, 7, 0).astype(np.int8)
 
     def permute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return (np.concatenate((a, b)).view(np.int8).take(picks) >> shifts).view(U32)
+        both = np.concatenate((a[:, None], b[:, None]), axis=1).view(np.int8)
+        return (both.take(picks, axis=1) >> shifts).view(U32).ravel()
 
     return compute(operands, permute, U32, [U32] * 2)
 
@@ -149,8 +149,7 @@ def _move(operands: Operands, kind: str) -> Action:
         return _pack(operands, dtype, parts)
     if (parts := len(operands.names(0))) > 1:
         return _unpack(operands, dtype, parts)
-    target, source = operands.target(0, dtype), operands.source(1, dtype)
-    return lambda state, lanes: state.set(target, state.registers[source], lanes)
+    return compute(operands, lambda value: value, dtype, [dtype])
 
 
 def _read_clock(target: int, dtype: np.dtype) -> Action:
@@ -164,11 +163,11 @@ def _read_clock(target: int, dtype: np.dtype) -> Action:
 
 
 def _pack(operands: Operands, dtype: np.dtype, parts: int) -> Action:
-    part = TYPES[f"u{bits_of(dtype) // parts}"]
+    part, operands.lanewise = TYPES[f"u{bits_of(dtype) // parts}"], True
     target, sources = operands.target(0, dtype), operands.vector(1, part, parts)
 
     def run(state: WarpState, lanes: Lanes) -> None:
-        packed = np.empty(LANES * parts, part)
+        packed = np.empty(len(state.registers[sources[0]]) * parts, part)
         for index, source in enumerate(sources):
             packed[index::parts] = state.registers[source].view(part)
         state.set(target, packed.view(dtype), lanes)
@@ -177,7 +176,7 @@ def _pack(operands: Operands, dtype: np.dtype, parts: int) -> Action:
 
 
 def _unpack(operands: Operands, dtype: np.dtype, parts: int) -> Action:
-    part = TYPES[f"u{bits_of(dtype) // parts}"]
+    part, operands.lanewise = TYPES[f"u{bits_of(dtype) // parts}"], True
     targets, source = operands.vector(0, part, parts, write=True), operands.source(1, dtype)
 
     def run(state: WarpState, lanes: Lanes) -> None:

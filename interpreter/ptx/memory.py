@@ -11,7 +11,7 @@ from ..checker import Block, Site
 from .decoding import F32, TYPES, U16, U32, U64, Operands, semantics, unsigned
 from .floats import canonical, flush
 from .integers import BINARY
-from .state import ALL, LANE_NUMBERS, RANK_SHIFT, SHARED_BASE, Action, Lanes, WarpState
+from .state import ALL, RANK_SHIFT, SHARED_BASE, Action, Lanes, WarpState
 
 MATRIX_ROWS = 8
 MATRIX_ROW_BYTES = 16
@@ -40,6 +40,11 @@ def _by_block(
         yield block, part, addresses[part] % (1 << RANK_SHIFT) - SHARED_BASE
 
 
+def _lane_numbers(lanes: Lanes, addresses: np.ndarray) -> np.ndarray:
+    """The lane that each address comes from, also in a batch of instructions."""
+    return (np.arange(len(addresses)) if isinstance(lanes, slice) else np.flatnonzero(lanes)) % LANES
+
+
 def _read(
     state: WarpState, lanes: Lanes, space: str, addresses: np.ndarray, width: int, site: Site
 ) -> np.ndarray:
@@ -49,7 +54,9 @@ def _read(
     for block, part, offsets in _by_block(state, space, addresses, site):
         data[part] = block.shared.read(state.warp, offsets, width, site)
         if block is state.block:
-            state.lane_order.access(state.warp, LANE_NUMBERS[lanes][part], offsets, width, site, write=False)
+            state.lane_order.access(
+                state.warp, _lane_numbers(lanes, addresses)[part], offsets, width, site, write=False
+            )
     return data
 
 
@@ -63,19 +70,20 @@ def _write(
         block.shared.write(state.warp, offsets, data[part], site)
         if block is state.block:
             state.lane_order.access(
-                state.warp, LANE_NUMBERS[lanes][part], offsets, data.shape[1], site, write=True
+                state.warp, _lane_numbers(lanes, addresses)[part], offsets, data.shape[1], site, write=True
             )
 
 
 def _gather(state: WarpState, slots: list[int], dtype: np.dtype) -> np.ndarray:
     """Registers side by side, as `[lane, register]`."""
-    return np.array([state.registers[slot].view(dtype) for slot in slots]).T
+    return state.joined(slots, dtype).reshape(len(slots), -1).T
 
 
 @semantics(rf"ld\.{_SPACE}(?:\.nc)?{_DATA}")
 def _load(operands: Operands, space: str, vector: str, kind: str) -> Action:
     dtype, count, site = TYPES[kind], int(vector or 1), operands.site
     held = operands.width(0, dtype)
+    operands.lanewise, operands.space = True, space.partition(":")[0]
     targets, address = (
         operands.vector(0, held, count, write=True),
         operands.address(1, U64 if space == "global" else U32),
@@ -93,6 +101,7 @@ def _load(operands: Operands, space: str, vector: str, kind: str) -> Action:
 def _store(operands: Operands, space: str, vector: str, kind: str) -> Action:
     dtype, site = unsigned(TYPES[kind]), operands.site
     held = operands.width(1, dtype)
+    operands.lanewise, operands.space, operands.stores = True, space.partition(":")[0], True
     address, sources = (
         operands.address(0, U64 if space == "global" else U32),
         operands.vector(1, held, int(vector or 1)),

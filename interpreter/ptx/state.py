@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -75,6 +75,11 @@ class WarpState:
             merged[lanes] = value
             value = merged
         self.registers[slot] = value
+
+    def joined(self, slots: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        """The lanes of several registers, end to end."""
+        registers = self.registers
+        return np.frombuffer(b"".join([registers[slot].tobytes() for slot in slots]), dtype)
 
     def uniform(self, values: np.ndarray, lanes: Lanes, site: Site) -> int:
         """The value of an operand that must be the same in every lane."""

@@ -30,6 +30,8 @@ class Statement(NamedTuple):
     operands: tuple[Operand, ...]
     guard: str | None
     negated: bool
+    location: str | None
+    line: int
     site: Site
 
 
@@ -91,7 +93,7 @@ def _parse_body(source: Source, body: str, first_line: int) -> None:
             if (part := part.strip()).startswith("."):
                 _parse_declaration(source, part, where)
             elif part:
-                source.statements.append(_parse_instruction(part, where))
+                source.statements.append(_parse_instruction(part, location, number, where))
 
 
 def _parse_annotation(source: Source, comment: str) -> None:
@@ -115,7 +117,7 @@ def _parse_declaration(source: Source, text: str, where: str) -> None:
         raise CompileError(f"{where}: the simulator does not know the declaration `{text}`")
 
 
-def _parse_instruction(text: str, where: str) -> Statement:
+def _parse_instruction(text: str, location: str | None, line: int, where: str) -> Statement:
     if not (found := _INSTRUCTION.fullmatch(text)):
         raise CompileError(f"{where}: `{text}` is not a PTX instruction")
     negation, guard, opcode, rest = found.groups()
@@ -127,7 +129,7 @@ def _parse_instruction(text: str, where: str) -> Statement:
             operands.append(Address(parts[1], int(parts[2] or "0", 0), _split(parts[3] or "")))
         else:
             raise CompileError(f"{where}: `[{address}]` is not an address")
-    return Statement(opcode, tuple(operands), guard, bool(negation), Site(opcode, where))
+    return Statement(opcode, tuple(operands), guard, bool(negation), location, line, Site(opcode, where))
 
 
 def _split(names: str) -> tuple[str, ...]:

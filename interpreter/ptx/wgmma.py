@@ -6,6 +6,7 @@ rounded to the accumulator once an instruction: exact wherever the hardware is, 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 import numpy as np
@@ -67,7 +68,7 @@ def _shared_operand(
 
 def _register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarray:
     """Register 2h + l of lane 4g + q holds word 4h + q of row 8l + g."""
-    words = np.array([state.registers[slot].view(U32) for slot in slots]).reshape(2, 2, 8, 4)
+    words = state.joined(slots, U32).reshape(2, 2, 8, 4)
     return _values(words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1), kind)
 
 
@@ -78,9 +79,7 @@ def _accumulate(state: WarpState, slots: list[int], product: np.ndarray, dtype: 
     total = pairs.transpose(order).reshape(len(slots), -1)
     registers = state.registers
     if add:
-        total = total + np.frombuffer(b"".join([registers[slot].data for slot in slots]), dtype).reshape(
-            total.shape
-        )
+        total = total + state.joined(slots, dtype).reshape(total.shape)
     result = total.astype(np.int64).astype(dtype) if dtype.kind == "i" else canonical(total.astype(dtype))
     for slot, value in zip(slots, result.view(U32).reshape(-1, LANES)):
         registers[slot] = value
@@ -107,16 +106,19 @@ def _missing_fence(state: WarpState, site: Site, fact: str) -> RaceError:
     return RaceError(report("missing wgmma.fence", fact, f"MMA: {describe(state.warp, site)}", fix=fix))
 
 
-def guard_mma_registers(action: Action, operands: Operands) -> Action:
-    """Make an ordinary instruction check the registers that it shares with any wgmma of the kernel."""
-    touched = dict.fromkeys(operands.reads, False) | dict.fromkeys(operands.writes, True)
-    watched = [(slot, written) for slot, written in touched.items() if slot in operands.slots.mma_registers]
-    if not watched:
+def guard_mma_registers(action: Action, members: Sequence[Operands]) -> Action:
+    """Make ordinary instructions check the registers that they share with any wgmma of the kernel."""
+    names, mma_registers = members[0].slots.names, members[0].slots.mma_registers
+    watched = [
+        (slot, slot in member.writes, member.site)
+        for member in members
+        for slot in sorted(mma_registers.intersection(member.reads + member.writes))
+    ]
+    if not watched or members[0].site.what.startswith("wgmma"):
         return action
-    site, names = operands.site, operands.slots.names
 
     def run(state: WarpState, lanes: Lanes) -> Task | None:
-        for slot, written in watched:
+        for slot, written, site in watched:
             use = state.mma_uses.get(slot)
             if use and (written or use.shape) and not state.warp.knows(use.event):
                 what = f"{'accumulator' if use.shape else 'operand'} register {names[slot]}"

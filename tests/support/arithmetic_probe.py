@@ -12,7 +12,8 @@ from warploom.dialects.ptx.instructions import ROWS, SLOT_BITS, Effect, forms
 
 from .ptx_text import kernel_text
 
-THREADS = 512
+CASES = 512
+THREADS = 128  # Each runs an instruction four times, which the simulator makes one batch.
 SOURCES = 3
 
 _INTEGERS = [0, 1, 2, 3, 7, 8, 31, 32, 33, 63, 64, 65, -1, -2, -7, 2**24 + 1, 2**31 - 1, -(2**31), 0x12345678]
@@ -61,7 +62,7 @@ _LITERALS = {
 
 
 def _pools():
-    """22 values of each kind, as 64-bit words, so that 512 threads cover all their pairs."""
+    """22 values of each kind, as 64-bit words, so that 512 cases cover all their pairs."""
     single, double = np.finfo(np.float32), np.finfo(np.float64)
     halves = np.array(_HALVES, np.uint64)
     reals = {
@@ -82,9 +83,9 @@ POOLS = list(_pools())
 
 
 def inputs():
-    """`uint64[pool, source, thread]`."""
-    threads, size = np.arange(THREADS), len(_HALVES)
-    choices = np.array([threads, threads // size, 5 * threads + 3 * (threads // size) + 1]) % size
+    """`uint64[pool, source, case]`."""
+    cases, size = np.arange(CASES), len(_HALVES)
+    choices = np.array([cases, cases // size, 5 * cases + 3 * (cases // size) + 1]) % size
     return np.array([pool[choices] for pool in _pools().values()])
 
 
@@ -107,36 +108,44 @@ def _register(slot, number):
 
 
 def _probe_text(row, form, literals):
-    """Load the sources, run the instruction, and store its results side by side in a 64-bit word."""
-    lines, sources, literals = [], [], iter(literals)
+    computations, stores = zip(
+        *[_case_text(row, form, literals, first) for first in range(0, CASES, THREADS)]
+    )
+    return "\n".join(computations + stores)
+
+
+def _case_text(row, form, literals, first):
+    """Load the sources and run the instruction; then store its results side by side in a 64-bit word."""
+    lines, stores, sources, literals = [], [], [], iter(literals)
+    base = 16 + 8 * first // THREADS
     for number, slot in enumerate(form.sources.lower()):
         if slot == "n":
             sources.append(next(literals))
             continue
         pool = slot if slot in "fd" else "half" if re.search("f16|e4m3|e5m2", form.opcode) else "integer"
-        address = f"[%rd14+{8 * THREADS * (SOURCES * POOLS.index(pool) + number)}]"
-        sources.append(_register(slot, number))
+        address = f"[%rd14+{8 * (first + CASES * (SOURCES * POOLS.index(pool) + number))}]"
+        sources.append(_register(slot, base + number))
         if slot == "p":
             lines.append(f"ld.global.b32 %r9, {address}; setp.gt.s32 {sources[-1]}, %r9, 7;")
         else:
             lines.append(f"ld.global.b{SLOT_BITS[slot]} {sources[-1]}, {address};")
-    results = [_register(slot, SOURCES + number) for number, slot in enumerate(form.results.lower())]
+    results = [_register(slot, base + SOURCES + number) for number, slot in enumerate(form.results.lower())]
     lines.append(
         f"{form.opcode} {form.results_format.format(*results)}, {form.sources_format.format(*sources)};"
     )
     for number, (slot, result) in enumerate(zip(form.results.lower(), results)):
-        address = f"[%rd15+{8 * THREADS * row + 4 * number}]"
+        address = f"[%rd15+{8 * (first + CASES * row) + 4 * number}]"
         if slot == "p":
-            lines.append(f"selp.b32 %r9, 1, 0, {result}; st.global.b32 {address}, %r9;")
+            stores.append(f"selp.b32 %r9, 1, 0, {result}; st.global.b32 {address}, %r9;")
         else:
-            lines.append(f"st.global.b{SLOT_BITS[slot]} {address}, {result};")
-    return "\n".join(lines)
+            stores.append(f"st.global.b{SLOT_BITS[slot]} {address}, {result};")
+    return "\n".join(lines), "\n".join(stores)
 
 
 def run_probes(launch):
-    """Each probe's `uint64[thread]`. `launch(ptx, inputs, outputs)` runs one block and fills `outputs`."""
+    """Each probe's `uint64[case]`. `launch(ptx, inputs, outputs)` runs one block and fills `outputs`."""
     names, rows, literals = zip(*probes())
-    arguments = inputs(), np.zeros((len(names), THREADS), np.uint64)
+    arguments = inputs(), np.zeros((len(names), CASES), np.uint64)
     body = ["mad.wide.u32 %rd14, %thread, 8, %arg0; mad.wide.u32 %rd15, %thread, 8, %arg1;"]
     body += map(_probe_text, range(len(names)), rows, literals)
     launch(kernel_text("\n".join(body), arguments, THREADS), *arguments)

@@ -20,10 +20,10 @@ _FRAME = """\
 .reqntid {threads}
 {cluster}
 {{
-.reg .pred %p<8>, %first, %leader, %ready;
-.reg .b16 %h<8>;
+.reg .pred %p<64>, %first, %leader, %ready;
+.reg .b16 %h<64>;
 .reg .b32 %r<256>, %thread, %lane, %warp, %rank, %block, %smem;
-.reg .b64 %rd<16>, %arg<8>;
+.reg .b64 %rd<64>, %arg<8>;
 mov.u32 %thread, %tid.x; and.b32 %lane, %thread, 31; shr.u32 %warp, %thread, 5;
 mov.u32 %rank, %cluster_ctarank; mov.u32 %block, %ctaid.x; mov.u32 %smem, smem;
 setp.eq.u32 %first, %thread, 0; setp.eq.u32 %leader, %lane, 0;

@@ -22,8 +22,8 @@ def example(form):
 
 def test_every_row_has_semantics():
     lines = [example(form) for opcode in ROWS for form in forms(opcode)]
-    frame = len(decode(kernel_text("", [0])).steps)
-    assert len(decode(kernel_text("\n".join(lines), [0])).steps) == frame + len(lines)
+    kernel = decode(kernel_text("\n".join(lines), [0]))
+    assert {statement.opcode for statement in kernel.source.statements} >= set(ROWS)
 
 
 def fused(a, b, c):
