@@ -39,7 +39,12 @@ def read(source: Source) -> ModuleOp:
 
 
 def parse(
-    text: str, name: str, first_line: int = 1, dialects: Context | None = None, checked: bool = True
+    text: str,
+    name: str,
+    first_line: int = 1,
+    dialects: Context | None = None,
+    checked: bool = True,
+    implicit_module: bool = True,
 ) -> ModuleOp:
     """Parse `text`, which starts at line `first_line` of the file `name`, and verify it if `checked`."""
     text = sources.tidy(text)
@@ -49,7 +54,7 @@ def parse(
         parser = UpstreamParser(dialects or context(), text, name, first_line)
         if parser._current_token.span.start >= len(text):
             raise CompileError(f"{name}:{first_line}: there is no program here, only white space or comments")
-        module = parser.parse_module()
+        module = parser.parse_module(implicit_module)
     except ParseError as error:
         raise _syntax_error(text, name, first_line, error.span.start, error.msg) from None
     except CompileError:

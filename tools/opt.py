@@ -9,9 +9,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
+from io import StringIO
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
+from xdsl.printer import Printer
+from xdsl.syntax_printer import SyntaxPrinter
 from xdsl.transforms import get_all_passes
 from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException
@@ -48,6 +51,9 @@ def _command_line() -> ArgumentParser:
         "--print-between-passes": "print the IR after each pass but the last",
         "--time-passes": "print how long each pass takes",
         "--print-op-generic": "print in MLIR's generic form",
+        "--print-no-properties": "in generic form, print properties as attributes, as older MLIR reads them",
+        "--syntax-highlight": "print in colour",
+        "--no-implicit-module": "require the input to be one builtin.module",
         "--print-debuginfo": "print each op's location",
         "--verify-diagnostics": "print a refusal as output, and go on with status 0",
         "--parsing-diagnostics": "the same, but only for refusals while reading",
@@ -116,6 +122,15 @@ def _apply(passes: Sequence[ModulePass], module: ModuleOp, name: str, options: a
 
 
 def _print(module: ModuleOp, options: argparse.Namespace) -> str:
+    if options.target == "mlir" and (options.syntax_highlight or options.print_no_properties):
+        printer = (SyntaxPrinter if options.syntax_highlight else Printer)(stream := StringIO())
+        printer.print_generic_format, printer.print_debuginfo = (
+            options.print_op_generic,
+            options.print_debuginfo,
+        )
+        printer.print_properties_as_attributes = options.print_no_properties
+        printer.print_op(module)
+        return f"{stream.getvalue()}\n"
     if options.target == "mlir":
         return write(module, options.print_debuginfo, options.print_op_generic)
     from ..dialects.levels import level_of
@@ -134,7 +149,8 @@ def _process(
     dialects, module = context(), None
     dialects.allow_unregistered = options.allow_unregistered_dialect
     try:
-        module = reader.parse(text, name, line, dialects, checked=not options.disable_verify)
+        checked, implicit = not options.disable_verify, not options.no_implicit_module
+        module = reader.parse(text, name, line, dialects, checked, implicit_module=implicit)
         _apply(passes, module, name, options)
         return _print(module, options)
     except CompileError as error:

@@ -58,7 +58,7 @@ def python(*arguments, cwd, path=""):
 
 def test_a_wheel_works_outside_the_checkout(tmp_path):
     pytest.importorskip("setuptools", "70.1")
-    copy, site = tmp_path / "copy", tmp_path / "site"
+    copy, site = tmp_path / "my-checkout", tmp_path / "site"
     for folder in FOLDERS:
         shutil.copytree(folder, copy / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
     for file in (*FILES, ROOT / "pyproject.toml", ROOT / "README.md"):
@@ -76,7 +76,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
         import warploom, xdsl.universe
         from warploom.tools.run import main
         print(warploom.__file__, "lower-to-ptx" in xdsl.universe.Universe.get_multiverse().all_passes)
-        main(["program.mlir", "--device", "cpu", "--check"])"""
+        raise SystemExit(main(["program.mlir", "--device", "cpu", "--check"]))"""
     output = python("-c", script, cwd=tmp_path, path=site)
     assert f"{site / 'warploom' / '__init__.py'} True" in output
     assert "check passed" in output

@@ -81,6 +81,14 @@ def test_a_bug_of_ours_is_one_line_too(monkeypatch):
     assert "internal error: KeyError" in refusal(MATMUL)
 
 
+def test_xdsl_opts_other_flags():
+    generic = command("warploom-opt", MATMUL, "--print-op-generic", "--print-no-properties").stdout
+    assert "<{" not in generic
+    assert command("warploom-opt", "--no-implicit-module", stdin=generic) == command("warploom-opt", MATMUL)
+    assert command("warploom-opt", "--no-implicit-module", stdin="func.func private @f()").status == 1
+    assert "\x1b[" in command("warploom-opt", MATMUL, "--syntax-highlight").stdout
+
+
 def test_reports_between_passes():
     stdout = command(
         "warploom-opt", MATMUL, "-p", "cse,lower-to-tile", "--print-between-passes", "--time-passes"

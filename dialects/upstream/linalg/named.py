@@ -55,6 +55,8 @@ class NamedOp(StructuredOp, ABC):
         take_properties(op, attributes)
         if len(inputs) + 1 != len(op.maps()):
             raise VerifyException(f"{cls.name} takes {len(op.maps()) - 1} inputs, but has {len(inputs)}")
+        if isinstance(op, ElementwiseOp):  # Upstream's generic form has no default for its maps.
+            op.indexing_maps = ArrayAttr(AffineMapAttr(map) for map in op.maps())
         *elements, old = body.block.args
         body.block.add_op(YieldOp(op.compute(body, elements, old)))
         return op
