@@ -12,9 +12,10 @@ from ...hardware.architectures import LANES
 from ...hardware.formats import FORMATS, Format
 from ...hardware.layout import Digit, Layout, offsets, renaming
 from ..numbers.conversions import bitcast, convert
-from ..numbers.elements import Element, constant, is_narrow, pack, unpack
+from ..numbers.elements import Element, Rounded, constant, is_narrow, pack, unpack
 from ..numbers.functions import Function
 from .threads import ALL_LANES
+from .values import Tile
 from .walk import Rules, Walk
 
 _CHAINS = 4  # Independent running folds in a thread: enough to cover the latency of an addition.
@@ -35,11 +36,26 @@ def lower_elementwise(walk: Walk, op: Operation) -> None:
     emit, (result,), operands = walk.emit, op.results, [walk.tile(operand) for operand in op.operands]
     if name in ("convert", "bitcast"):
         (source,), format = operands, tile.format_of(result.type)
+        if name == "convert" and is_narrow(format):
+            return walk.defer(result, lambda i: _narrowed(walk, source, format, i), operands)
         change = convert if name == "convert" else bitcast
         return walk.defer(result, lambda i: change(emit, source[i], source.format, format), operands)
     on_tiles = isinstance(result.type, tile.RegType)
     function = Function(emit, name, operands[-1].format, walk.exact, on_tiles, _is_repeated(op.operands[-1]))
     walk.defer(result, lambda i: function(*[operand.at(i) for operand in operands]), operands)
+
+
+def _narrowed(walk: Walk, source: Tile, format: Format, index: int) -> Element:
+    """Round a register's worth of neighbours together, however they will be used.
+
+    Given single conversions of an accumulator, ptxas pairs them itself, ahead of the wait for its wgmma.
+    """
+    position, count = index % (4 // format.bytes), 4 // format.bytes
+    neighbours = range(index - position, min(index - position + count, len(source)))
+    elements = [convert(walk.emit, source[i], source.format, format) for i in neighbours]
+    if len(elements) == 1 or not all(isinstance(x, Rounded) for x in elements):
+        return elements[position]
+    return unpack(walk.emit, pack(walk.emit, elements, format), position, format)
 
 
 def _is_repeated(value: SSAValue) -> bool:

@@ -134,14 +134,21 @@ def lower_roles(walk: Walk, op: warp.RoleOp) -> None:
     walk.threads = block
 
 
+def _counted_from(number: Int, first: int, count: int) -> Int:
+    """Left as an offset, `first` would cost an instruction in each address that depends on the number."""
+    return Int.within(number.emit, number.emit.register(number.shifted(-first).word(32), 32), 0, count - 1)
+
+
 def _lower_role(walk: Walk, role: warp.RoleOp, block: Threads) -> None:
     emit, first, warps = walk.emit, role.first_warp, role.warps.data
     emit.location = role.location
     initial = architecture_of(role).registers_per_thread(block.count // LANES)
     if role.registers and (budget := role.registers.data) != initial:
         emit.do(f"setmaxnreg.{'inc' if budget > initial else 'dec'}.sync.aligned.u32", budget)
-    thread = block.thread.shifted(-first * LANES).knowing(0, warps * LANES - 1)
-    own_warp = block.warp.shifted(-first).knowing(0, warps - 1)
+    thread, own_warp = (
+        _counted_from(block.thread, first * LANES, warps * LANES),
+        _counted_from(block.warp, first, warps),
+    )
     barrier = walk.new_barriers(role, 1) if warps > 1 and not role.single else 0
     walk.threads = threads = Threads(emit, warps * LANES, thread, own_warp, barrier)
     if not role.single:

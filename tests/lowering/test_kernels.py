@@ -197,6 +197,23 @@ def test_reductions_leave_out_padding(layout, format, function, axis, device):
     np.testing.assert_array_equal(*(elements.reduce(function, x, axis).astype(float) for x in (b, a)))
 
 
+def test_an_accumulator_stored_element_by_element_is_not_read_before_its_wait():
+    total, halves = (reg((64, 16), format, wgmma.split(64, 16, 4).layout) for format in ("f32", "f16"))
+    body = f"""%a = tile.alloc "a" offset 0 : !tile.shared<64x16xf16, panels 32 along 1>
+        %b = tile.alloc "b" offset 2048 : !tile.shared<16x16xf16, panels 32 along 1>
+        %left = mma.descriptor %a : !mma.descriptor<64x16xf16>
+        %right = mma.descriptor %b : !mma.descriptor<16x16xf16>
+        scf.for %i = %c0 to %n step %c1 {{
+          mma.fence
+          %sum = mma.wgmma %left, %right : {total}
+          mma.commit
+          mma.wait pending 0
+          %narrow = tile.convert %sum : {halves}
+          tile.store %narrow, %c[%i, %c0] axes [0, 1]
+        }}"""
+    assert assemble(print_module(lowered(module_text("%c: !tile.view<?x16xf16>, %n: index", body, warps=4))))
+
+
 RUNS = "reg = [4:d0*1], lane = [32:d0*4], warp = [2:d0*128]"
 
 
