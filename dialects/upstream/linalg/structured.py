@@ -286,7 +286,7 @@ class GenericOp(StructuredOp):
     def print(self, printer: Printer) -> None:
         traits = {
             "indexing_maps": self.indexing_maps,
-            "iterator_types": ArrayAttr(StringAttr(iterator.value) for iterator in self.iterators()),
+            "iterator_types": ArrayAttr(StringAttr(str(iterator)) for iterator in self.iterators()),
             "doc": self.doc,
             "library_call": self.library_call,
         }
