@@ -166,7 +166,11 @@ def _launch_ptx(op: ptx.LaunchOp) -> Function:
             return
         messages, word = kernel.error_messages, np.zeros(1, np.uint32)
         parameters = [*arguments, word] if messages else arguments
-        launch(printed(), int(blocks), kernel.shared_bytes, parameters, plan.only_blocks, plan.progress)
+        try:
+            launch(printed(), int(blocks), kernel.shared_bytes, parameters, plan.only_blocks, plan.progress)
+        except CheckError:
+            if not word[0]:  # Otherwise the kernel's own check failed first, and says more.
+                raise
         if word[0]:
             raise CheckError(messages[word[0] - 1])
 

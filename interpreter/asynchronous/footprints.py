@@ -35,7 +35,7 @@ def _footprint(type: tile.SharedType, elements: np.ndarray) -> Footprint:
 
 
 class Share(NamedTuple):
-    """A warp's part in an ordinary access: its footprint, and the same bytes in pieces that have a lane each."""
+    """A warp's part in an ordinary access: its footprint, and the same bytes in pieces of one lane each."""
 
     footprint: Footprint
     pieces: Footprint
@@ -43,7 +43,7 @@ class Share(NamedTuple):
 
 
 def _in_no_set_way(footprint: Footprint, warps: int, write: bool) -> list[Share]:
-    """Chosen so that a kernel that relies on any one way fails: writes are shuffled, and all warps read all."""
+    """Writes are shuffled and every warp reads everything, so a kernel that relies on one way fails."""
     offsets, width = footprint
     if not write:
         return [Share(footprint, footprint, np.arange(len(offsets)) % LANES)] * warps

@@ -44,15 +44,16 @@ class Products:
         self._role = role
         self._flights: deque[Flight] = deque()
         self._fenced = False
-        # Since the last fence: the tiles that ordinary ops wrote or read, and the products that were issued.
+        # Since the last fence: the tiles that ordinary ops wrote or read.
         self._written: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
         self._read: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
-        self._issued: set[mma.WgmmaOp] = set()
+        # For each product with no accumulator, what its registers hold now: its result, or a later sum on it.
+        self._latest: dict[mma.WgmmaOp, np.ndarray] = {}
 
     def fence(self) -> None:
         self._fenced = True
-        for since in (self._written, self._read, self._issued):
-            since.clear()
+        self._written.clear()
+        self._read.clear()
 
     def read(self, op: Operation, value: SSAValue) -> None:
         array = self._role[value]
@@ -81,9 +82,11 @@ class Products:
             for flight in self._flights:
                 if flight.sums[0] is accumulator:
                     flight.pinned.pop(flight.op.result, None)
-        elif op in self._issued:
-            raise self._missing_fence(op, "its result's registers have been used since the last fence")
-        self._issued.add(op)
+            self._latest |= {first: result for first, held in self._latest.items() if held is accumulator}
+        elif id(self._latest.get(op)) in self._read:
+            raise self._missing_fence(op, "its last result is read after the last fence")
+        else:
+            self._latest[op] = result
         self._flights.append(Flight(op, event, sums, pinned))
 
     def retire(self) -> None:

@@ -161,9 +161,14 @@ PRODUCTS = f"""
   %narrow = tile.convert %total : !tile.reg<64x64xbf16>
   tile.store %narrow, %y[%c0, %c0] axes [0, 1]"""
 OVERLAPPED = changed(changed(PRODUCTS, "wgmma %left", "wgmma %right"), "0 // inside", "1")
+AFRESH = changed(
+    changed(PRODUCTS, "%left, %right plus %sum", "%right, %right"),
+    "scf.yield %next",
+    f"%added = tile.elementwise add %sum, %next : {SUMS}\nscf.yield %added",
+)
 
 
-@pytest.mark.parametrize("body", [PRODUCTS, OVERLAPPED])
+@pytest.mark.parametrize("body", [PRODUCTS, OVERLAPPED, AFRESH])
 def test_products(body):
     np.testing.assert_array_equal(launch(body), 3 * EXACT @ EXACT)
 
@@ -178,6 +183,7 @@ def test_products(body):
         (OVERLAPPED, "mma.commit", "", "in flight"),
         (OVERLAPPED, "mma.fence", "", "first product"),
         (changed(PRODUCTS, "mma.fence"), "%total =", "mma.fence\n%total =", "operand %left is written after"),
+        (changed(AFRESH, "mma.fence"), "%total =", "mma.fence\n%total =", "last result is read after"),
         (changed(OVERLAPPED, "mma.fence"), "%zeros =", "mma.fence\n%zeros =", "sum %sum is touched after"),
     ],
 )

@@ -74,7 +74,8 @@ def test_a_pitch_that_tma_cannot_take(level):
 
 
 GROUPED = function(
-    "(%a: !tile.view<16x?xf16>, %b: !tile.view<?x16xf16>, %ends: !tile.view<6xi32>) -> !tile.view<5x16x16xf32>",
+    "(%a: !tile.view<16x?xf16>, %b: !tile.view<?x16xf16>, %ends: !tile.view<6xi32>)"
+    " -> !tile.view<5x16x16xf32>",
     """
     %c = host.alloc () : !tile.view<5x16x16xf32>
     %groups = arith.constant 5 : index
