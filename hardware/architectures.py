@@ -23,6 +23,8 @@ class Architecture:
     processors: int
     """Multiprocessors of the usual card: for choices made at compile time, and for the interpreter."""
     max_cluster: int
+    features: frozenset[str]
+    """The instructions and number formats that not every target has. Passes ask for these, never for a name."""
     registers: int = 65536
     """32-bit registers of one multiprocessor."""
     thread_registers: int = 255
@@ -32,10 +34,21 @@ class Architecture:
         warpgroups = -(-warps // WARPGROUP)
         return min(self.registers // (warpgroups * WARPGROUP * LANES) // 8 * 8, self.thread_registers)
 
+    def lacks(self, feature: str) -> str | None:
+        """None if the target has a feature; else a sentence that names those that do."""
+        if feature in self.features:
+            return None
+        others = ", ".join(row.name for row in ARCHITECTURES.values() if feature in row.features)
+        return f"{self.name} has no {feature}; " + (f"compile for {others}" if others else "no target has it")
+
+
+_HOPPER = frozenset({"TMA", "clusters", "setmaxnreg", "wgmma"})
 
 ARCHITECTURES = {
     row.name: row
-    for row in [Architecture("sm_90a", (9, 0), shared_bytes=232448, processors=132, max_cluster=8)]
+    for row in [
+        Architecture("sm_90a", (9, 0), shared_bytes=232448, processors=132, max_cluster=8, features=_HOPPER),
+    ]
 }
 DEFAULT_ARCHITECTURE = "sm_90a"
 
