@@ -133,6 +133,9 @@ class Warp:
         self.clock[self._timelines.fenced] = self.clock[self._timelines.generic]
         self._advance()
 
+    def has_fenced(self, tick: int) -> bool:
+        return self.clock[self._timelines.fenced.start + self.timeline] >= tick
+
     def init_fence(self) -> None:
         """`fence.mbarrier_init`: let even a relaxed cluster barrier publish this warp's initialisations."""
         self.clock[self._timelines.init_fence + self.timeline] = self.tick

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ...hardware.architectures import LANES
-from ..checker import Queue, Site, tma_load, tma_store
-from ..tensor_map import TensorMap
+from ..checker import Event, Queue, Site, tma_load, tma_store
+from ..tensor_map import CHUNK_BYTES, TensorMap
 from .decoding import S32, U16, U32, U64, Operands, semantics
 from .memory import cluster_place
-from .state import LANE_NUMBERS, Action, Lanes, WarpState
+from .state import LANE_NUMBERS, Action, Lanes, SharedAccess, WarpState
 
 
 def _note_issuers(state: WarpState, queue: Queue, lanes: Lanes) -> None:
@@ -65,6 +65,8 @@ def _group(operands: Operands, bulk: str, verb: str) -> Action:
             queue.commit()
         if verb != "commit_group":
             queue.wait(pending)
+        while bulk and state.storing and state.warp.knows(Event(queue.timeline, state.storing[0][0])):
+            state.lane_order.access(state.warp, *state.storing.popleft()[1])
 
     return run
 
@@ -121,8 +123,14 @@ def _tensor_store(operands: Operands, rank: str, add: str) -> Action:
     boxes, source, site = _boxes(operands, 0, rank), operands.address(1, U32), operands.site
 
     def run(state: WarpState, lanes: Lanes) -> None:
-        for (tensor_map, at), address in zip(boxes(state, lanes), source(state, lanes).tolist()):
-            tma_store(state.warp, site, tensor_map, at, address - state.shared_base, np.add if add else None)
+        offsets = (source(state, lanes) - state.shared_base).tolist()
+        for lane, (tensor_map, at), offset in zip(LANE_NUMBERS[lanes], boxes(state, lanes), offsets):
+            tma_store(state.warp, site, tensor_map, at, offset, np.add if add else None)
+            # To the rest of its warp, the copy is a read by the lane that starts it, until that has waited.
+            chunks = tensor_map.shared_chunks(offset)
+            access = SharedAccess(np.full_like(chunks, lane), chunks, CHUNK_BYTES, site, write=False)
+            state.lane_order.access(state.warp, *access)
+            state.storing.append((state.warp.bulk.issued, access))
         _note_issuers(state, state.warp.bulk, lanes)
 
     return run

@@ -11,7 +11,7 @@ from ..checker import Block, Site
 from .decoding import F32, TYPES, U16, U32, U64, Operands, semantics, unsigned
 from .floats import canonical, flush
 from .integers import BINARY
-from .state import ALL, RANK_SHIFT, SHARED_BASE, Action, Lanes, WarpState
+from .state import ALL, RANK_SHIFT, SHARED_BASE, Action, Lanes, SharedAccess, WarpState
 
 MATRIX_ROWS = 8
 MATRIX_ROW_BYTES = 16
@@ -54,8 +54,8 @@ def _read(
     for block, part, offsets in _by_block(state, space, addresses, site):
         data[part] = block.shared.read(state.warp, offsets, width, site)
         if block is state.block:
-            state.lane_order.access(
-                state.warp, _lane_numbers(lanes, addresses)[part], offsets, width, site, write=False
+            state.touch(
+                SharedAccess(_lane_numbers(lanes, addresses)[part], offsets, width, site, write=False)
             )
     return data
 
@@ -69,8 +69,8 @@ def _write(
     for block, part, offsets in _by_block(state, space, addresses, site):
         block.shared.write(state.warp, offsets, data[part], site)
         if block is state.block:
-            state.lane_order.access(
-                state.warp, _lane_numbers(lanes, addresses)[part], offsets, data.shape[1], site, write=True
+            state.touch(
+                SharedAccess(_lane_numbers(lanes, addresses)[part], offsets, data.shape[1], site, write=True)
             )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -23,6 +23,8 @@ LANE_NUMBERS = np.arange(LANES)
 SHARED_BASE = 1024
 RANK_SHIFT = 24
 
+REMEMBERED = 64  # Accesses kept for checks between lanes. Forgetting one can only hide a race.
+
 
 class Arguments(NamedTuple):
     """A launch's parameter space: its bytes, and the tensor maps that lie in it, by address."""
@@ -37,6 +39,16 @@ class MmaUse(NamedTuple):
     event: Event
     site: Site
     shape: str | None
+
+
+class SharedAccess(NamedTuple):
+    """An ordinary access to the block's own shared memory, with the lane of each offset."""
+
+    lanes: np.ndarray
+    offsets: np.ndarray
+    width: int
+    site: Site
+    write: bool
 
 
 class WarpState:
@@ -56,6 +68,8 @@ class WarpState:
         self.local: dict[int, np.ndarray] = {}  # Words of local memory, by address.
         self.cycles = 0
         self.issuers: dict[Queue, np.ndarray] = {}  # Groups belong to threads: the lanes that use each queue.
+        self.storing: deque[tuple[int, SharedAccess]] = deque(maxlen=REMEMBERED)  # TMA stores, by tick.
+        self._ungathered: deque[tuple[int, SharedAccess]] = deque(maxlen=REMEMBERED)
         self.warpgroup_steps: Counter[Site] = Counter()
         self.mma_uses: dict[int, MmaUse] = {}
         self.unfenced: dict[int, tuple[Site, bool]] | None = (
@@ -96,6 +110,25 @@ class WarpState:
                 f"only lanes {LANE_NUMBERS[lanes].tolist()} reach an instruction that needs the whole warp"
             )
             raise self.error(site, headline, "move it out of the branch or from under the predicate")
+
+    def touch(self, access: SharedAccess) -> None:
+        self.lane_order.access(self.warp, *access)
+        self._ungathered.append((self.warp.tick, access))
+
+    def gather(self) -> None:
+        """Order everything that any lane has done before anything that any will do."""
+        self.lane_order.gather(self.warp)
+        self._ungathered.clear()
+
+    def withhold_from_arrival(self, arrived: Lanes) -> None:
+        """Lanes that arrive speak only for themselves: date the others' accesses after the arrival."""
+        if isinstance(arrived, slice):
+            return
+        warp, shared = self.warp, self.block.shared
+        for tick, (lanes, offsets, width, site, write) in self._ungathered:
+            (shared.note_write if write else shared.note_read)(warp, offsets[~arrived[lanes]], width, site)
+            if write and warp.has_fenced(tick):
+                warp.proxy_fence()
 
     def follow_warpgroup(self, site: Site) -> None:
         """Count an instruction that all four warps of a warpgroup must run."""

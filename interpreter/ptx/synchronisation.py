@@ -99,7 +99,7 @@ def _gather_warp(operands: Operands) -> Action:
 
     def run(state: WarpState, lanes: Lanes) -> None:
         check(state, lanes)
-        state.lane_order.gather(state.warp)
+        state.gather()
 
     return run
 
@@ -117,7 +117,7 @@ def _named_barrier(operands: Operands, verb: str) -> Action:
         )
         if verb == "sync":
             yield from arrived.wait([state.warp], site)
-            state.lane_order.gather(state.warp)
+            state.gather()
 
     return run
 
@@ -133,7 +133,7 @@ def _cluster_barrier(operands: Operands, verb: str, relaxed: str) -> Action:
             state.block.cluster.barrier.arrive([state.warp], site, bool(relaxed))
         else:
             yield from state.block.cluster.barrier.wait([state.warp], site)
-            state.lane_order.gather(state.warp)
+            state.gather()
 
     return run
 
@@ -172,6 +172,7 @@ def _arrive(operands: Operands, expect: str, space: str) -> Action:
             total = int(amount(state)[lanes][addresses == at].sum()) if amount else arrivals
             count, size = (arrivals, total) if expect else (total, 0)
             _mbarrier(state, at, space, site).arrive(state.warp, site, count, size)
+        state.withhold_from_arrival(lanes)
 
     return run
 
@@ -213,7 +214,7 @@ def _wait(operands: Operands) -> Action:
     def run(state: WarpState, lanes: Lanes) -> Task:
         for at, wanted in dict.fromkeys(zip(address(state, lanes).tolist(), parity(state)[lanes].tolist())):
             yield from _mbarrier(state, at, "cta", site).wait([state.warp], site, wanted & 1)
-        state.lane_order.gather(state.warp)
+        state.gather()
         state.set(target, _TRUE, lanes)
 
     return run

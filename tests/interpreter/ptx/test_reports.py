@@ -182,6 +182,26 @@ LANES = f"""
 """
 
 
+def elected(body):
+    """One lane of warp 0 stores and announces what all its lanes wrote."""
+    simulate(body, TensorMap(np.zeros((1, 32), np.uint32), (1, 32)), threads=64)
+
+
+ELECTED = f"""
+    @%first {INIT} [%smem+256], 1; bar.sync 0; {WORD} setp.eq.u32 %p0, %warp, 1; @%p0 bra $reader;
+    st.shared.b32 [%r1], 1; fence.proxy.async;
+    bar.warp.sync -1; // filled
+    @%first cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%arg0, {{0, 0}}], [%smem];
+    cp.async.bulk.commit_group; bar.warp.sync -1; cp.async.bulk.wait_group.read 0;
+    bar.warp.sync -1; // stored
+    st.shared.b32 [%r1], 2;
+    bar.warp.sync -1; // refilled
+    @%first {ARRIVE} [%smem+256]; ret;
+$reader:
+    {wait(256, 0)} ld.shared.b32 %r0, [%r1];
+"""
+
+
 def outputs(body):
     """Two blocks each fill a row of a view, whose rows have gaps between them."""
     out = np.zeros((2, 40), np.uint32)
@@ -214,6 +234,7 @@ KERNELS = {
     peers: PEERS,
     multicast: MULTICAST,
     lanes: LANES,
+    elected: ELECTED,
     outputs: OUTPUTS,
     budgets: BUDGETS,
 }
@@ -335,6 +356,9 @@ FAULTS = [
     (multicast, f"{wait(2048, 0)} ld.shared.b32 %r0, [%smem+1024];", "", RaceError, "may exit while"),
     (lanes, "bar.warp.sync -1; // written", "", RaceError, "race between lanes.*\n  write in lane 1"),
     (lanes, "bar.warp.sync -1; // read", "", RaceError, "race between lanes.*\n  read in lane 1"),
+    (elected, "bar.warp.sync -1; // filled", "", RaceError, "race between lanes.*\n.*\n.*cp.async.bulk"),
+    (elected, "bar.warp.sync -1; // stored", "", RaceError, "race between lanes.*\n.*cp.async.bulk"),
+    (elected, "bar.warp.sync -1; // refilled", "", RaceError, "race on shared offset 4 "),
     (outputs, "%block, 40", "%block, 0", RaceError, r"two blocks write it\n.*block 0\n.*block 1"),
     (outputs, "%block, 40", "%block, 39", CheckError, "out-of-bounds access of 4 bytes to byte 156"),
     (outputs, "[%rd0+0]", "[%rd0+4]", CheckError, "out-of-bounds access of 4 bytes to byte 288"),
