@@ -21,9 +21,9 @@ from .walk import Rules, Walk
 from .windows import Window
 
 _BATCH = 8  # Pieces that a thread takes in one trip of a copy's loop.
-# Plain loads wait a whole memory latency in each trip, so they fill this many registers instead. With their
-# addresses, twice as many would spill in a role that has handed most of its registers back.
-_REGISTERS_IN_FLIGHT = 16
+# Plain loads wait a whole memory latency in each trip, so they fill up to this many registers instead,
+# and no more than this share of a role's budget: their addresses and masks need the rest.
+_REGISTERS_IN_FLIGHT, _SHARE_IN_FLIGHT = 16, 1 / 4
 
 
 class _Piece(NamedTuple):
@@ -95,7 +95,10 @@ def lower_fetch(walk: Walk, op: tile.FetchOp) -> None:
         for piece, words in zip(pieces, loaded):
             store_words(emit, "shared", piece.in_tile, piece.exists, size, words)
 
-    _for_each_batch(walk, op, length, _REGISTERS_IN_FLIGHT // -(-size // 4), copy)
+    registers = _REGISTERS_IN_FLIGHT
+    if isinstance(role := warp.role_of(op), warp.RoleOp) and role.registers:
+        registers = min(registers, int(role.registers.data * _SHARE_IN_FLIGHT))
+    _for_each_batch(walk, op, length, registers // -(-size // 4), copy)
 
 
 def lower_flush(walk: Walk, op: tile.FlushOp) -> None:

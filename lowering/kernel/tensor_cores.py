@@ -5,17 +5,18 @@ from itertools import takewhile
 
 from xdsl.ir import SSAValue
 
-from ...dialects import mma, tile
+from ...dialects import mma, tile, warp
 from ...hardware import wgmma
 from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
 from ...hardware.shared_layout import SWIZZLE_ROWS, byte_offset
+from ...passes.analysis.flow import LOOPS, ancestors, is_inside
 from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.elements import as_real, to_registers
 from ..numbers.integers import Int
 from .walk import Rules, Walk
 
-_WORTH_PINNING = 16
+_WORTH_PINNING = 16  # Instructions before a wait. Fewer are only the bookkeeping of a ring.
 _FENCE = "wgmma.fence.sync.aligned"
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}  # A descriptor's top two bits, for each width of panel.
 _ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
@@ -25,10 +26,9 @@ _LEFT_ELEMENTS = 8  # Of a left operand in registers, for each instruction.
 class _Operand:
     """A shared tile as one side of a product, whose K lies along `depth_axis`."""
 
-    def __init__(
-        self, walk: Walk, descriptor: SSAValue, depth_axis: int, group: Int, group_extent: int
-    ) -> None:
+    def __init__(self, walk: Walk, op: mma.WgmmaOp, depth_axis: int, group: Int, group_extent: int) -> None:
         """This warpgroup reads from `group * group_extent` along the other axis."""
+        descriptor, other = (op.left, op.right) if depth_axis else (op.right, op.left)
         assert isinstance(descriptor.owner, mma.DescriptorOp)
         self.emit, self.depth_axis = walk.emit, depth_axis
         self.type = type = tile.SharedType.of(descriptor.owner.shared)
@@ -41,6 +41,11 @@ class _Operand:
             leading, stride = stride, leading
         start = ((walk.shared & _ADDRESS_MASK) >> 4) + group * self._chunks(group_extent, 0)
         low = start + walk.place(descriptor) + (leading << 16)
+        if _changes(walk, op, other) and not _changes(walk, op, descriptor):
+            # ptxas would keep each of a fixed operand's descriptors in two registers throughout the loop.
+            # Adding a zero that it cannot see through makes it derive them afresh, in uniform registers.
+            zero = walk.emit("shr.u32", walk.place(other).word(32), _ADDRESS_MASK.bit_length())
+            low += Int.within(walk.emit, zero, 0, 1)
         self.first = walk.emit("mov.b64", low.word(32), _SWIZZLE_CODES[width] << 30 | stride)
 
     def _chunks(self, across: int, depth: int) -> int:
@@ -55,6 +60,14 @@ class _Operand:
         return self.emit("add.s64", self.first, chunks) if chunks else self.first
 
 
+def _changes(walk: Walk, op: mma.WgmmaOp, operand: SSAValue) -> bool:
+    """Whether an operand is a shared tile that each trip of the loop around `op` picks anew."""
+    if not isinstance(operand.owner, mma.DescriptorOp) or walk.place(operand).constant is not None:
+        return False
+    loop = next((x for x in ancestors(op, warp.launch_of(op)) if isinstance(x, LOOPS)), None)
+    return loop is not None and is_inside(operand.owner.shared, loop)
+
+
 def lower_descriptor(walk: Walk, op: mma.DescriptorOp) -> None:
     walk.values[op.result] = walk.place(op.shared)
 
@@ -62,14 +75,14 @@ def lower_descriptor(walk: Walk, op: mma.DescriptorOp) -> None:
 def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
     emit, split, format = walk.emit, op.split, tile.format_of(op.right.type)
     column_group, row_group = divide(divide(walk.threads.warp, WARPGROUP)[0], split.row_groups)
-    right = _Operand(walk, op.right, 0, column_group, split.columns)
+    right = _Operand(walk, op, 0, column_group, split.columns)
     step, count = wgmma.DEPTH_BYTES // format.bytes, split.columns // 2
     depths = range(0, right.type.shape[0], step)
     opcode = f"wgmma.mma_async.sync.aligned.m64n{split.columns}k{step}.f32.{format.name}.{format.name}"
 
     left = None
     if isinstance(op.left.type, mma.DescriptorType):
-        left = _Operand(walk, op.left, 1, row_group, wgmma.ROWS)
+        left = _Operand(walk, op, 1, row_group, wgmma.ROWS)
     sums, fragments = _register_operands(walk, op)
     slabs: list[Sequence[Word]] = [sums[slab * count : (slab + 1) * count] for slab in range(split.slabs)]
     for k, depth in enumerate(depths):
