@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from xdsl.dialects.builtin import ModuleOp
+
 from ..errors import ArgumentError, CompileError, WarploomError
 from ..runtime import cache, timing
 from ..runtime.arguments import Arguments, check
@@ -18,13 +20,14 @@ from ..runtime.launcher import Launcher
 from ..runtime.libraries import leader
 from ..runtime.memo import Recent
 from .cached import Entry
-from .compile import read_levels
+from .compile import options_from
 from .language.calls import OPTIONS, Const, Kernel, Request
 from .language.watch import frozen
-from .parallel import Job, compile_all
+from .parallel import compile_all
 from .program import launcher_of
 
 Config = Mapping[str, Any]
+_Job = tuple[ModuleOp, dict[str, Any]]
 
 
 def autotune(
@@ -116,9 +119,9 @@ class _Search:
         usable = self.first_usable(range(len(self.requests)))
         if first is None or first.device is None:
             return usable, True
-        levels = read_levels(*self.job(usable))
+        module, options = self.job(usable)
         # The IR of one config stands for the kernel, its types and its constants.
-        parts = (Entry(levels.source, levels.options).key, repr(self.kernel._configs), repr(self.sizes))
+        parts = (Entry(module, options_from(options)).key, repr(self.kernel._configs), repr(self.sizes))
         key = cache.key("choice", device(first.device).name, *parts)
         stored = {b"%s %d" % (key.encode(), index): index for index in range(len(self.requests))}
         remembered = stored.get(cache.fetch(key) or b"")
@@ -130,7 +133,7 @@ class _Search:
         cache.store(key, list(stored)[best])
         return best, True
 
-    def job(self, index: int) -> Job:
+    def job(self, index: int) -> _Job:
         module, options, _ = self.kernel._traced(self.requests[index])
         return module, options
 
@@ -150,7 +153,7 @@ class _Search:
         return type(refusal)(f"{refusal} (with {config}; no other config of wl.autotune works either)")
 
     def fastest(self) -> int:
-        jobs: dict[int, Job] = {}
+        jobs: dict[int, _Job] = {}
         for index in range(len(self.requests)):
             try:
                 jobs[index] = self.job(index)

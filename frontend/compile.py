@@ -5,6 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from xdsl.dialects.builtin import ModuleOp
+
 from ..dialects.reader import Source, read
 from ..errors import CompileError
 from ..passes.options import Options
@@ -21,13 +23,18 @@ def compile(source: Source, **options: Any) -> Program:
     switches `tf32`, `exact` and `watchdog`. Whatever is refused raises `CompileError` here, not at a call.
     """
     with collector_paused():
-        levels = read_levels(source, options)
-        entry = Entry(levels.source, levels.options)
-        plan = entry.fetch()
-        if plan is None:
-            plan = levels.plan()
-            entry.store(plan)
-        return Program(plan, levels)
+        return compile_own(read(source), options)
+
+
+def compile_own(module: ModuleOp, options: dict[str, Any]) -> Program:
+    """`compile` without its copy, for a verified module that nothing else will touch."""
+    levels = Levels(module, options_from(options))
+    entry = Entry(module, levels.options)
+    plan = entry.fetch()
+    if plan is None:
+        plan = levels.plan()
+        entry.store(plan)
+    return Program(plan, levels)
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -39,15 +46,10 @@ def load(path: str | os.PathLike[str]) -> Program:
         raise CompileError(f"{path}: cannot load the program: {reason}") from None
     if not {"source", "options"} <= notes.keys():
         raise CompileError(f"{path}: this is an entry of the cache; make a file to load with Program.save")
-    return Program(plan, Levels(notes["source"], _options(notes["options"])))
+    return Program(plan, Levels(notes["source"], options_from(notes["options"])))
 
 
-def read_levels(source: Source, options: dict[str, Any]) -> Levels:
-    chosen = _options(options)
-    return Levels(read(source), chosen)
-
-
-def _options(keywords: dict[str, Any]) -> Options:
+def options_from(keywords: dict[str, Any]) -> Options:
     known = [field.name for field in fields(Options)]
     for name in keywords:
         if name not in known:

@@ -16,13 +16,13 @@ from dataclasses import asdict
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
-from ..dialects.reader import Source
+from ..dialects.reader import Source, read
 from ..errors import CompileError
 from ..passes.options import Options
 from ..runtime import archive
 from ..runtime.plan import Plan
 from .cached import Entry
-from .compile import read_levels
+from .compile import options_from
 from .levels import Levels
 from .program import Program
 
@@ -39,9 +39,9 @@ def compile_all(
     """Each job's program, or its refusal. `progress` is told how many are compiled, and out of how many."""
     outcomes: dict[int, Program | CompileError] = {}
     missing: dict[int, tuple[Levels, Entry]] = {}
-    for index, job in enumerate(jobs):
+    for index, (source, options) in enumerate(jobs):
         try:
-            levels = read_levels(*job)
+            levels = Levels(read(source), options_from(options))
         except CompileError as refusal:
             outcomes[index] = refusal
             continue

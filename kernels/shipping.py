@@ -54,6 +54,11 @@ class Shipped(Generic[Parameters]):
         choice, options = self._chosen(arguments, keywords)
         return choice.kernel.compile(**choice.keywords | choice.pinned | options)
 
+    def trace(self, *arguments: Any, **keywords: Any) -> tuple[Any, dict[str, Any], list[Any]]:
+        """As a kernel's `trace`: the call's `tile` IR, the options for that, and the program's arguments."""
+        choice, options = self._chosen(arguments, keywords)
+        return choice.kernel.trace(**choice.keywords | options)
+
     def _chosen(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Choice, dict[str, Any]]:
         options = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
         try:

@@ -22,7 +22,8 @@ from ...interpreter.views import fits
 from ...passes.options import Options
 from ...runtime.arrays import Array, describe
 from ...runtime.memo import Call, Recent, fingerprint
-from ..compile import compile
+from ..compile import compile_own
+from ..levels import collector_paused
 from ..program import Program
 from .dtypes import DTYPES, DType, Kind, as_dtype, boolean, f64, i64, u64
 from .source import source_of
@@ -140,8 +141,9 @@ class Kernel:
         known = self._programs.get(key)
         if known is not None and known[1].holds():
             return known
-        module, watch = self._translate(request)
-        return self._programs.keep(key, (compile(module, **request.options), watch))
+        with collector_paused():
+            module, watch = self._translate(request)
+            return self._programs.keep(key, (compile_own(module, request.options), watch))
 
     def _translate(self, request: Request) -> tuple[ModuleOp, Watch]:
         return translate(self._function, self._source(), request.specs, request.grid)

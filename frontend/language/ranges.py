@@ -1,5 +1,6 @@
 """What a `for` statement can run over at run time, and where a block stands in its grid."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -52,7 +53,7 @@ class Grid:
     steps: tuple[Any, ...]
     overrides: dict[str, int | None]
 
-    def __iter__(self) -> NoReturn:
+    def __iter__(self) -> Iterator[Any]:
         raise Mistake("wl.grid can stand only directly in a `for` statement")
 
 

@@ -9,7 +9,7 @@ from warploom.hardware.formats import FORMATS
 from warploom.interpreter.elements import dtype_for
 
 from ..support.ptxas import assemble
-from .programs import compiled
+from .programs import DATA, compiled
 
 KERNEL = """ptx.kernel @k parameters [8] threads 32 cluster 2 shared 0 {
   %address = ptx.op "ld.param.b64" ["param0"] : i64
@@ -124,7 +124,7 @@ def test_what_a_plan_cannot_do_is_refused_at_compilation():
 
 def test_unknown_options_and_levels_are_refused():
     with pytest.raises(wl.CompileError, match="no option `tiles`; the options are arch, tile,"):
-        wl.compile("module {}", tiles=(1, 2, 3))
+        wl.compile(DATA / "programs.mlir", tiles=(1, 2, 3))
     with pytest.raises(wl.ArgumentError, match="starts at `ptx`, so it has no level 'tile'"):
         compiled("axpy").ir("tile")
     with pytest.raises(wl.ArgumentError, match="there is no level 'sass'"):

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +110,18 @@ def test_readers_never_see_half_an_entry(folder):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(churn, range(4)))
     assert len(list(folder.iterdir())) == 1
+
+
+def test_a_writer_killed_before_its_rename_leaves_the_old_entry(folder):
+    cache.store(cache.key("entry"), b"old")
+    script = f"""
+import os, pathlib
+from warploom.runtime import cache
+pathlib.Path.replace = lambda *_: os._exit(9)
+cache.store({cache.key("entry")!r}, b"new")"""
+    command, environment = parallel.python_running(script)
+    assert subprocess.run(command, env=environment).returncode == 9
+    assert cache.fetch(cache.key("entry")) == b"old" and len(list(folder.iterdir())) == 2
 
 
 def test_the_cache_can_be_off_or_unusable(folder, compilations, monkeypatch):

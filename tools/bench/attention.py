@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ... import kernels
 from .contest import Check, Inputs, compared, contest, normal, rotating
+from .preparing import compile_ahead
 from .report import Row, with_progress
 
 TOKENS, HIDDEN = 16384, 2048
@@ -84,7 +85,9 @@ def _exact(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> t
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    for case in with_progress("attention", [*CASES, DECODE]):
+    cases = [*CASES, DECODE]
+    compile_ahead([(kernels.attention, case.inputs(), {"causal": case.causal}) for case in cases])
+    for case in with_progress("attention", cases):
         inputs = rotating(case.inputs)
         contestants = {"cuDNN": case.cudnn, "warploom": partial(kernels.attention, causal=case.causal)}
         check, ratios = as_good_as_cudnn(case, inputs[0]), {"ratio": ("warploom", "cuDNN")}

@@ -45,6 +45,11 @@ class Score:
     sustained: float | None = None
     failure: str | None = None
 
+    def scaled(self, factor: float) -> "Score":
+        return Score(
+            self.burst and self.burst * factor, self.sustained and self.sustained * factor, self.failure
+        )
+
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     """Random data matters: on zeros a GPU draws less power, and so runs faster."""

@@ -32,8 +32,9 @@ def saxpy(alpha: Any, x: Any, y: Any, out: Any, BLOCK: Const = BLOCK) -> None:
 def rows(quick: bool) -> Iterator[Row]:
     if find_spec("triton") is None:
         raise ToolError("the launch suite compares with Triton; install triton")
-    from .triton_peer import saxpy as peer
+    from . import triton_peer
 
+    peer: Any = triton_peer.saxpy
     x, y, out = (normal(SIZE, dtype=torch.float32) for _ in range(3))
     program, blocks, steps = saxpy.compile(2.0, x, y, out), (SIZE // BLOCK,), count(2.0)
 

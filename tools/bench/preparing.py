@@ -35,4 +35,14 @@ def load_ahead(calls: list[tuple[Callable[..., Any], tuple[Any, ...]]]) -> None:
                 program.bind(*arguments)
 
     with ThreadPoolExecutor() as threads:
-        list(threads.map(load, *zip(*calls)))
+        list(threads.map(lambda call: load(*call), calls))
+
+
+def compile_ahead(calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]]) -> None:
+    """Fill the disk cache and the driver for each (shipped kernel, arguments, keywords), side by side."""
+    traces = []
+    for function, arguments, keywords in calls:
+        with suppress(WarploomError):
+            traces.append(function.trace(*arguments, **keywords))
+    programs = prepared({index: (module, options) for index, (module, options, _) in enumerate(traces)})
+    load_ahead([(programs[index], tuple(arguments)) for index, (_, _, arguments) in enumerate(traces)])

@@ -1,0 +1,81 @@
+"""Programs that the whole compiler made, through the runtime's GPU path."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import warploom as wl
+
+MATMUL = """
+func.func @matmul(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %c: tensor<?x?xf32>) -> tensor<?x?xf32> {
+  %d = linalg.matmul ins(%a, %b : tensor<?x?xf16>, tensor<?x?xf16>)
+                     outs(%c : tensor<?x?xf32>) -> tensor<?x?xf32>
+  func.return %d : tensor<?x?xf32>
+}"""
+
+
+@wl.kernel
+def successor(x, y):
+    for i in wl.grid(x.shape[0], step=128):
+        y.store((i,), x.load((i,), (128,)) + 1)
+
+
+@wl.kernel
+def pick(table, indices, out):
+    for i in wl.grid(indices.shape[0], step=32):
+        out.store((i,), table.gather((indices.load((i,), (32,)),)))
+
+
+def test_one_matmul_serves_aligned_unaligned_and_empty_arrays(gpu_library):
+    program, random = wl.compile(MATMUL, tile=(64, 64, 64)), np.random.default_rng(0)
+    for m, n, k in [(70, 72, 80), (5, 7, 9), (8, 8, 0), (0, 8, 8)]:
+        a, b, c = (random.integers(-2, 3, shape).astype("f2") for shape in [(m, k), (k, n), (m, n)])
+        arguments = [a, b, c.astype("f4")]
+        on_gpu = list(map(gpu_library.put, arguments))
+        assert_array_equal(gpu_library.get(program(*on_gpu)), a.astype("f4") @ b + c)
+        assert_array_equal(gpu_library.get(on_gpu[2]), c)
+        assert [x.name for x in program.launches(*on_gpu)] == [x.name for x in program.launches(*arguments)]
+
+
+def test_a_kernel_warmed_up_on_one_stream_is_captured_on_another(gpu_library):
+    x, y = (gpu_library.put(np.zeros(200, "f4")) for _ in range(2))
+    successor(x, y)
+    with gpu_library.capture() as replay:
+        successor(x, y)
+    x[:] = 5
+    replay()
+    assert_array_equal(gpu_library.get(y), np.full(200, 6))
+
+
+def test_a_bad_index_is_reported_at_its_line_and_the_gpu_lives_on(gpu_library):
+    table, out = gpu_library.put(np.arange(4, dtype="f4")), gpu_library.put(np.zeros(2, "f4"))
+    pick(table, gpu_library.put(np.array([1, 4], "i4")), out)
+    line = pick.__wrapped__.__code__.co_firstlineno + 3
+    with pytest.raises(wl.CheckError, match=rf"test_whole_programs\.py:{line}:"):
+        wl.synchronize()
+    pick(table, gpu_library.put(np.array([3, 2], "i4")), out)
+    assert gpu_library.get(out).tolist() == [3, 2]
+
+
+def test_a_cached_kernels_failed_check_names_the_source_in_hand(fake_gpu, tmp_path, monkeypatch):
+    import cupy
+
+    monkeypatch.setenv("WARPLOOM_CACHE_DIR", str(tmp_path / "cache"))
+    arguments = [np.ones(4, "f4"), np.array([9], "i4"), np.zeros(1, "f4")]
+    text = pick.compile(*arguments).ir("tile")
+    line = text[: text.rindex("tile.gather")].count("\n") + 1
+    for name, blank_lines in [("a.mlir", 0), ("b.mlir", 7)]:
+        (tmp_path / name).write_text("\n" * blank_lines + text)
+        entries = len(list((tmp_path / "cache").iterdir()))
+        wl.compile(tmp_path / name)(*map(cupy.asarray, arguments))
+        with pytest.raises(wl.CheckError, match=f"{name}:{line + blank_lines}:"):
+            wl.synchronize()
+    assert len(list((tmp_path / "cache").iterdir())) == entries
+
+
+@pytest.mark.gpu
+def test_addresses_and_strides_past_32_bits():
+    torch = pytest.importorskip("torch")
+    memory = torch.zeros(3 * 2**31, dtype=torch.uint8, device="cuda")
+    successor(memory[:: 2**31], memory[5 :: 2**31])
+    assert memory[5 :: 2**31].tolist() == [1, 1, 1] and int(memory[6 :: 2**31].sum()) == 0
