@@ -5,6 +5,7 @@ not keep what they computed. A number is known in the block where it was made an
 that one. Whatever ends up unused is swept away at the end, so callers may also compute speculatively.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -28,6 +29,12 @@ class Emitter:
         self.block = Block()
         self.location: LocationAttr = UnknownLoc()
         self._numbered: dict[tuple[Source, ...], Sequence[SSAValue]] = {}
+        self._uses: Counter[tuple[SSAValue | None, ...]] = Counter()
+
+    def count_use(self, *registers: SSAValue | None) -> int:
+        """How often a caller has asked about these registers together, this time included."""
+        self._uses[registers] += 1
+        return self._uses[registers]
 
     def append(self, op: Operation) -> Sequence[SSAValue]:
         op.location = self.location

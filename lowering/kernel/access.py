@@ -45,11 +45,11 @@ def global_address(emit: Emitter, view: View, coordinates: Sequence[Int], format
     return Address(base, offset)
 
 
-def within(emit: Emitter, view: View, coordinates: Sequence[Int], *, among_many: bool) -> Word:
+def within(emit: Emitter, view: View, coordinates: Sequence[Int]) -> Word:
     """Whether an element is inside the view."""
     tests: list[Word] = []
     for coordinate, extent in zip(coordinates, view.extents):
-        tests += [coordinate.compare(*bound, among_many=among_many) for bound in (("ge", 0), ("lt", extent))]
+        tests += [coordinate.compare("ge", 0), coordinate.compare("lt", extent)]
     return emit.both(*tests)
 
 

@@ -35,12 +35,7 @@ class _Elements:
         self.wanted = [walk.emit.both(owned, self.holding.real(i), mask) for i, mask in enumerate(masks)]
 
     def _inside(self, index: int) -> Word:
-        return within(self.walk.emit, self.view, self.coordinates[index], among_many=self._is_regular(index))
-
-    def _is_regular(self, index: int) -> bool:
-        """Whether a neighbour's indices differ from this element's only by constants."""
-        pairs = zip(self.coordinates[index], self.coordinates[index - 1])
-        return self.count > 1 and all(a.register is b.register for a, b in pairs)
+        return within(self.walk.emit, self.view, self.coordinates[index])
 
     def _address(self, index: int) -> Address:
         return global_address(self.walk.emit, self.view, self.coordinates[index], self.format)

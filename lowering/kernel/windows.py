@@ -69,7 +69,7 @@ class Window:
         coordinates = list(self.start)
         for axis, x in zip(self.axes, point):
             coordinates[axis] = coordinates[axis].shifted(x)
-        inside = within(self.emit, self.view, coordinates, among_many=bool(self.axes))
+        inside = within(self.emit, self.view, coordinates)
         return global_address(self.emit, self.view, coordinates, self.format), inside
 
 

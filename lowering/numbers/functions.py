@@ -75,7 +75,7 @@ class Function:
             return _on_bools(self.emit, self.name, *map(as_word, arguments))
         a, b = as_int(arguments[0]), as_int(arguments[-1])
         if self.name in COMPARISONS:
-            return a.compare(self.name, b, among_many=self.on_tiles)
+            return a.compare(self.name, b)
         return _on_integers(self.name, a, b, kind_of(self.format))
 
     def _select(self, condition: Word, a: Element, b: Element) -> Element:

@@ -56,6 +56,7 @@ INDEX = S64
 
 _ANY_POWER = 1 << 64  # Stands for the power of two that divides zero.
 _CLAMP = 1 << 30  # Comparing with a smaller constant gives the same answer after clamping to this.
+_FEW = 3  # So many comparisons of two registers cost less than clamping their difference.
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -305,15 +306,11 @@ class Int:
 
     # Comparison.
 
-    def compare(self, relation: str, other: "Int | int", *, among_many: bool = False) -> Word:
-        """A predicate for `lt`, `le`, `gt`, `ge`, `eq` or `ne`.
-
-        `among_many` says that the same two registers will be compared at many offsets. They are then
-        subtracted once, and cut to 32 bits, so that each comparison is one instruction with an immediate.
-        """
+    def compare(self, relation: str, other: "Int | int") -> Word:
+        """A predicate for `lt`, `le`, `gt`, `ge`, `eq` or `ne`."""
         other = self.like(other)
         if self.register is None and other.register is not None:
-            return other.compare(_MIRRORED[relation], self, among_many=among_many)
+            return other.compare(_MIRRORED[relation], self)
         gap = other.offset - self.offset
         low, high = (
             (0, 0) if self.register is other.register else (self.low - other.high, self.high - other.low)
@@ -323,16 +320,27 @@ class Int:
                 return int(verdict)
         elif low == high or not low <= gap <= high:
             return int((low == gap) == (relation == "eq"))
-        if among_many and abs(gap) < _CLAMP // 2 and S64.holds(low, high):
-            difference = self.shifted(-self.offset) - other.shifted(-other.offset)
-            if narrowest(low, high) not in (S32, U32):
-                difference = difference.extreme("min", _CLAMP).extreme("max", -_CLAMP)
-            return difference.compare(relation, gap)
+        if abs(gap) < _CLAMP // 2 and (difference := self._shared_difference(other, low, high)):
+            return difference._compare_register(relation, gap)
         if other.register is None:
             return self._compare_register(relation, gap)
         holder = self._holder(other)
         suffix = holder.suffix if relation in _COMPARISONS else f"s{holder.bits}"
         return self.emit(f"setp.{relation}.{suffix}", self.word(holder.bits), other.word(holder.bits))
+
+    def _shared_difference(self, other: "Int", low: int, high: int) -> "Int | None":
+        """The difference of the two registers in 32 bits, if they are likely to be compared at many offsets.
+
+        Each such comparison is then one instruction with an immediate.
+        """
+        fits = narrowest(low, high) in (S32, U32)
+        if fits and (self.offset or other.offset or min(self.multiple, other.multiple) > 1):
+            return self.shifted(-self.offset) - other.shifted(-other.offset)
+        if fits or not S64.holds(low, high) or self.emit.count_use(self.register, other.register) <= _FEW:
+            return None
+        difference = self.shifted(-self.offset) - other.shifted(-other.offset)
+        clamped = difference.extreme("min", _CLAMP).extreme("max", -_CLAMP)
+        return clamped if clamped.register else None
 
     def _compare_register(self, relation: str, bound: int) -> Word:
         holder = narrowest(self.low, self.high)
