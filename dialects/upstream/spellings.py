@@ -117,6 +117,18 @@ def _parse_if(op: type[Operation], parser: Parser) -> Operation:
     return scf.IfOp(condition, types, then, otherwise, parser.parse_optional_attr_dict())
 
 
+def _parse_copy(op: type[Operation], parser: Parser) -> Operation:
+    """`%from, %to : memref<4xf32> to memref<4xf32>`"""
+    start = parser.pos
+    names = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+    attributes = parser.parse_optional_attr_dict()
+    parser.parse_punctuation(":")
+    source = parser.parse_type()
+    parser.parse_keyword("to")
+    operands = parser.resolve_operands(names, [source, parser.parse_type()], start)
+    return op.create(operands=operands, attributes=attributes)
+
+
 _CASTS = "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui index_cast index_castui bitcast"
 _TESTS = "arith.cmpf arith.cmpi math.isnan math.isinf math.isfinite"
 
@@ -124,6 +136,7 @@ SPELLINGS: dict[str, Callable[[type[Operation], Parser], Operation]] = {
     **{f"arith.{name}": _parse_cast for name in _CASTS.split()},
     **dict.fromkeys(_TESTS.split(), _parse_test),
     "arith.select": _parse_select,
+    "memref.copy": _parse_copy,
     "scf.for": _parse_for,
     "scf.if": _parse_if,
 }

@@ -70,10 +70,16 @@ class Node:
         return {(self,): 1}
 
     def __add__(self, other: Node | int) -> Node:
-        return polynomial([*self.terms.items(), *index(other).terms.items()])
+        other = index(other)
+        if ZERO in (self, other):
+            return self if other is ZERO else other
+        return polynomial([*self.terms.items(), *other.terms.items()])
 
     def __mul__(self, other: Node | int) -> Node:
-        theirs = index(other).terms.items()
+        other = index(other)
+        if ONE in (self, other):
+            return self if other is ONE else other
+        theirs = other.terms.items()
         return polynomial((a + b, m * n) for a, m in self.terms.items() for b, n in theirs)
 
     def __sub__(self, other: Node | int) -> Node:

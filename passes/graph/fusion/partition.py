@@ -21,6 +21,7 @@ from .rules import holds, size_of
 
 _MAX_COPIES = 4  # Of an elementwise formula. Stencils of stencils would otherwise grow without limit.
 _MAX_NODES = 400  # In one kernel, beyond which registers run out and compiling slows down.
+_MAX_DEPTH = 100  # Of a kernel's formulas: each tensor that joins has everything above it rebuilt.
 _MAX_STORES = 8
 
 Kernels = dict[int, Kernel]
@@ -35,6 +36,10 @@ def is_view(tensor: Tensor) -> bool:
 
 def inlined(kernel: Kernel, tensor: Tensor) -> Kernel:
     return split_axes(kernel.with_values(inline(kernel.values, tensor)))
+
+
+def _is_full(kernel: Kernel) -> bool:
+    return max(value.depth for value in kernel.values) > _MAX_DEPTH or size_of(kernel) > _MAX_NODES
 
 
 def _covers(kernel: Kernel, access: Read) -> bool:
@@ -55,7 +60,7 @@ def _joined(kernel: Kernel, tensor: Tensor) -> Kernel | None:
     reads = reads_of(tensor, share_rows(kernel).values)
     if any(x.guard is not TRUE or not all(map(linear, x.indices)) for x in reads):
         return None
-    if sum(points(x.axes) for x in reads) > estimate(tensor.size) or size_of(kernel) > _MAX_NODES:
+    if sum(points(x.axes) for x in reads) > estimate(tensor.size) or _is_full(kernel):
         return None
     joined = inlined(kernel, tensor)
     if not tensor.body.kinds.isdisjoint(("Fold", "Scan")) or not holds(share_rows(joined)):
@@ -80,7 +85,7 @@ def _absorbed(tensor: Tensor, readers: Kernels) -> Kernels | None:
         joined = None if others else _joined(kernel, tensor)
         return joined and {position: joined}
     if not is_view(tensor) and (
-        len(reads) > _MAX_COPIES or any(size_of(x) > _MAX_NODES for x in readers.values())
+        len(reads) > _MAX_COPIES or any(map(_is_full, readers.values()))
     ):
         return None
     return {position: inlined(kernel, tensor) for position, kernel in readers.items()}

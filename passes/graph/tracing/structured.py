@@ -14,10 +14,11 @@ from xdsl.ir.affine import AffineMap
 from ....dialects.location import refuse
 from ....dialects.tile.functions import COMBINERS
 from ....dialects.upstream import linalg
-from ..algebra.build import all_of, apply, check, constant, convert, in_range, neutral, select
+from ..algebra.build import all_of, apply, check, constant, convert, in_range, negation, neutral, select
 from ..algebra.integers import floordiv, linear, mod
 from ..algebra.nodes import (
     F32,
+    FALSE,
     TRUE,
     ZERO,
     Axis,
@@ -94,33 +95,43 @@ def as_combiner(update: Node, state: Node, states: Sequence[Node]) -> tuple[str,
     return None
 
 
-def _position_of_best(
+def _at_the_best(
     solution: Solution, which: int, states: Sequence[Node], firsts: Sequence[Node], nexts: Sequence[Node]
 ) -> Node | None:
-    """An argmax or argmin as reductions: `position = x > best ? j : position`, with `best = max(best, x)`.
+    """An argmax or argmin as reductions: `state = x > best ? label : state`, where `best` follows `x`.
 
-    The loop keeps the first of equal elements, and once `best` is NaN it changes no more.
+    Such a loop keeps the first of equal elements. What it does at a NaN depends on how it is spelled.
     """
     update = nexts[which]
     if not (is_call(update, "select") and update.operands[2] is states[which] and len(solution.free) == 1):
         return None
-    (j,), (beats, label, _) = solution.free, update.operands
-    if not (is_call(beats, "gt", "lt") and beats.operands[1] in states and not _uses(label, states)):
+    (j,), (takes, label, _) = solution.free, update.operands
+    beats = takes.operands[0] if is_call(takes, "or") else takes
+    if not (is_call(beats, "gt", "lt") and beats.operands[1] in states):
         return None
     x, best = beats.operands
-    combiner, start = "max" if is_call(beats, "gt") else "min", firsts[states.index(best)]
-    if as_combiner(nexts[states.index(best)], best, states) != (combiner, x) or label.tensors:
+    combiner, position = "max" if is_call(beats, "gt") else "min", states.index(best)
+    if _uses(x, states) or (label is not x and (label.tensors or _uses(label, states))):
         return None
 
     def first_where(condition: Node) -> Node:
         return reduce("min", [j], select(condition, j, j.extent))
 
-    if x.format.is_float:
-        before_nan = apply("lt", j, first_where(apply("ne", x, x)))
-        x = select(before_nan, x, neutral(combiner, x.format))
-    top = reduce(combiner, [j], x)
-    (found,) = substitute([label], {j: first_where(apply("eq", x, top))})
-    return select(apply(beats.detail, top, start), found, firsts[which])
+    is_nan = apply("ne", x, x) if x.format.is_float else FALSE
+    spreads_nan = as_combiner(nexts[position], best, states) == (combiner, x)
+    if spreads_nan and takes is apply("or", beats, apply("and", is_nan, apply("eq", best, best))):
+        counted = TRUE  # NumPy's: the first NaN wins.
+    elif spreads_nan and takes is beats:  # PyTorch's exporter's: nothing from the first NaN on counts.
+        counted = TRUE if is_nan is FALSE else apply("lt", j, first_where(is_nan))
+    elif nexts[position] is select(beats, x, best) and takes is beats:
+        counted = negation(is_nan)
+    else:
+        return None
+    candidate = select(counted, x, neutral(combiner, x.format))
+    top = reduce(combiner, [j], candidate)
+    winner = first_where(apply("or", apply("eq", candidate, top), FALSE if takes is beats else is_nan))
+    found = top if label is x else substitute([label], {j: winner})[0]
+    return select(replace([takes], {x: top, best: firsts[position]})[0], found, firsts[which])
 
 
 class _Nest:
@@ -198,9 +209,7 @@ class _Nest:
                     solution.guard, guarded(value, solution.guard), neutral(combiner, value.format)
                 )
                 return combined(combiner, firsts[which], solution.free, value)
-            if solution.guard is TRUE and (
-                found := _position_of_best(solution, which, states, firsts, nexts)
-            ):
+            if solution.guard is TRUE and (found := _at_the_best(solution, which, states, firsts, nexts)):
                 return found
 
         def advance(current: Sequence[Node]) -> list[Node]:

@@ -1,0 +1,256 @@
+"""What is fused with what, and that it is still right."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import warploom as wl
+from warploom.dialects import host, tile
+from warploom.passes.graph.matmul_tiles import tensor_core_tile
+
+from ..support.graphs import PLACES, agree, kernels, normal, run, tiled
+
+F16, F32, BF16 = np.float16, np.float32, ml_dtypes.bfloat16
+everywhere = pytest.mark.parametrize("place", PLACES)
+
+
+def specs(*shapes, dtype=F16):
+    return [wl.TensorSpec(shape, dtype) for shape in shapes]
+
+
+def ops(kind, module):
+    return [op for grid in kernels(module) for op in grid.walk() if isinstance(op, kind)]
+
+
+def buffers(module):
+    return [op.result.type.shape for op in module.walk() if isinstance(op, host.AllocOp)]
+
+
+def on_tensor_cores(module):
+    return [tile.format_of(op.left.type).bytes == 2 for op in ops(tile.MatmulOp, module)]
+
+
+def softmax(x, axis=-1):
+    powers = np.exp(x - x.max(axis=axis, keepdims=True))
+    return powers / powers.sum(axis=axis, keepdims=True)
+
+
+def rms_norm(x, weight):
+    wide = x.astype(F32)
+    return (wide / np.sqrt((wide * wide).mean(axis=-1, keepdims=True) + 1e-6)).astype(x.dtype) * weight
+
+
+def layer_norm(x):
+    return (x - x.mean(axis=-1, keepdims=True)) / np.sqrt(x.var(axis=-1, keepdims=True) + 1e-5)
+
+
+def attend(score):
+    def attention(q, k, v, *rest):
+        return softmax(score(q @ k.mT, *rest).astype(F32)).astype(v.dtype) @ v
+
+    return attention
+
+
+def visible(s, offset=0):
+    return np.tril(np.ones_like(s, dtype=bool), offset)
+
+
+SCORES = {
+    "scaled": (lambda s: s * 0.2, []),
+    "causal": (lambda s: np.where(visible(s), s / 5, -np.inf), []),
+    "window": (lambda s: np.where(visible(s, 140) & ~visible(s, -3), s / 5, -np.inf), []),
+    "capped": (lambda s: np.tanh(s / 20) * 4, []),
+    "biased": (lambda s, bias: s / 5 + bias, [(70, 270)]),
+    "padded": (lambda s, keep: np.where(keep > 0, s / 5, -np.inf), [(2, 1, 270)]),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("name", SCORES)
+def test_attention_is_one_kernel_under_any_score(name, place):
+    score, extra = SCORES[name]
+    arrays = normal((2, 70, 32), (2, 270, 32), (2, 270, 48), *extra, dtype=F16)
+    source = wl.trace(attend(score), *arrays)
+    module = tiled(source)
+    assert (len(kernels(module)), buffers(module), on_tensor_cores(module)) == (1, [(2, 70, 48)], [True] * 2)
+    agree(source, *arrays, place=place)
+
+
+@everywhere
+@pytest.mark.parametrize("keys", [0, 1, 131])
+def test_attention_with_every_extent_unknown(keys, place):
+    source = wl.trace(attend(lambda s: s * 0.25), *specs(*[(None, None, None)] * 3))
+    assert len(kernels(tiled(source))) == 1
+    agree(source, *normal((2, 9, 24), (2, keys, 24), (2, keys, 136), dtype=F16), place=place)
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_masked_rows_of_attention(dtype, place):
+    """A row that is all -inf keeps its NaN; one that is all the lowest float is uniform."""
+    q, k, v = normal((40, 16), (300, 16), (300, 16), dtype=dtype)
+    bias = np.zeros((40, 300), F32)
+    bias[0], bias[1], bias[2, :290] = -np.inf, np.finfo(F32).min, -np.inf
+    source = wl.trace(attend(lambda s, bias: s.astype(F32) + bias), q, k, v, bias)
+    (out,) = agree(source, q, k, v, bias, place=place)
+    assert np.isnan(out[0]).all() and np.isfinite(out[1:]).all()
+
+
+@everywhere
+def test_leading_tiles_of_minus_infinity(place):
+    logits = np.full((1, 100000), -np.inf, F32)
+    logits[0, 50000] = 10
+
+    def loss(x):
+        top = x.max(axis=1, keepdims=True)
+        return np.log(np.exp(x - top).sum(axis=1)) + top[:, 0] - x[:, 50000]
+
+    assert run(wl.trace(loss, *specs((None, 100000), dtype=F32)), [logits], place)[0] == 0
+    assert run(wl.trace(loss, *specs((None, None), dtype=F32)), [logits], place)[0] == 0
+
+
+@everywhere
+@pytest.mark.parametrize("shape", [(3, 1000), (None, None)])
+def test_padding_stays_out_of_reductions(shape, place):
+    source = wl.trace(lambda x: (x.max(axis=1), softmax(x), (x + 6).sum(axis=1)), *specs(shape, dtype=F32))
+    top, weights, total = run(source, [np.full((3, 1000), -5, F32)], place)
+    assert (top == -5).all() and (total == 1000).all() and np.allclose(weights, 0.001)
+
+
+@everywhere
+@pytest.mark.parametrize("length", [0, 1, 256, 257, 2049, 16385])
+def test_each_variant_of_an_unknown_row(length, place):
+    agree(wl.trace(layer_norm, *specs((None, None), dtype=F32)), *normal((3, length)), place=place)
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (64, 100000), (8, 12, 33)])
+@pytest.mark.parametrize("function", [softmax, layer_norm])
+def test_rows_are_read_once(function, shape):
+    module = tiled(wl.trace(function, *specs(shape, dtype=BF16)))
+    assert len(kernels(module)) == len(ops(tile.LoadOp, module)) == 1
+
+
+def gated(x, gate, up):
+    return np.tanh(x @ gate) * (x @ up)
+
+
+def halves(x, weight):
+    both = x @ weight
+    return np.tanh(both[:, :40]) * both[:, 40:]
+
+
+CASES = {
+    "prologue": (lambda a, b, c: np.maximum(a + c, 0) @ b, [(70, 50), (50, 40), (50,)], 1),
+    "epilogue": (lambda a, b, c: np.tanh(a @ b + c).T, [(70, 50), (50, 40), (40,)], 1),
+    "normalised product": (lambda a, b: layer_norm(a @ b), [(70, 50), (50, 40)], 1),
+    "gated": (gated, [(70, 50), (50, 40), (50, 40)], 1),
+    "gated halves": (halves, [(70, 50), (50, 80)], 1),
+    "shared operand": (lambda x, *w: tuple(x @ y for y in w), [(70, 50), (50, 72), (50, 24), (50, 24)], 1),
+    "sum of products": (lambda a, b, c, d: a @ b + c @ d, [(70, 50), (50, 40), (70, 90), (90, 40)], 1),
+    "product and its use": (lambda a, b: (a @ b, np.exp(a @ b / 20)), [(70, 50), (50, 40)], 1),
+    "product and its transpose": (lambda a, b: (c := a @ b) + c.T, [(40, 50), (50, 40)], 2),
+    "heads": (lambda a, b: (a @ b).reshape(2, 35, 5, 8).transpose(0, 2, 1, 3), [(70, 50), (50, 40)], 1),
+    "normalised operand": (lambda x, g, w: rms_norm(x, g) @ w, [(70, 50), (50,), (50, 40)], 2),
+    "moments": (lambda x: (x.mean(axis=0), (x * x).mean(axis=0)), [(300, 70)], 1),
+    "columns": (lambda x: softmax(x, 0), [(700, 70)], 1),
+    "groups": (
+        lambda x, g: layer_norm(x.reshape(4, 2, -1)).reshape(x.shape) * g,
+        [(4, 6, 5, 7), (6, 1, 1)],
+        1,
+    ),
+    "long sum": (lambda x: (x * x).astype(F32).sum(), [(300001,)], 2),
+    "long softmax": (lambda x: softmax(x.astype(F32)), [(2, 270001)], 4),
+    "positions": (lambda x: (x.argmax(axis=0), x.argmin(axis=1)), [(70, 50)], 2),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_and_results(name, place):
+    function, shapes, count = CASES[name]
+    arrays = normal(*shapes, dtype=F16)
+    source = wl.trace(function, *arrays)
+    module = tiled(source)
+    assert len(kernels(module)) <= count and all(on_tensor_cores(module))
+    agree(source, *arrays, place=place)
+
+
+def test_an_operand_that_many_blocks_want_is_stored_narrow():
+    module = tiled(wl.trace(lambda a, b: np.tanh(a) @ b, *specs((4096, 1024), (1024, 2048))))
+    assert sorted(buffers(module)) == [(4096, 1024), (4096, 2048)]
+    assert all(isinstance(x.owner, tile.LoadOp) for x in ops(tile.MatmulOp, module)[0].operands[:2])
+
+
+@everywhere
+def test_a_stored_operand_is_right(place):
+    arrays = normal((20, 24), (24, 520), dtype=F16)
+    agree(wl.trace(lambda a, b: np.tanh(a) @ b, *arrays), *arrays, place=place)
+
+
+@everywhere
+def test_f32_stays_f32(place):
+    ones = np.full((64, 64), 1 + 2**-12, F32)
+    (out,) = run(wl.trace(np.matmul, ones, ones), [ones, np.eye(64, dtype=F32)], place)
+    np.testing.assert_array_equal(out, ones)
+    mixed = wl.trace(lambda a, b: a @ b.astype(F32), ones, ones.astype(F16))
+    np.testing.assert_array_equal(run(mixed, [ones, np.eye(64, dtype=F16)], place)[0], ones)
+
+
+@everywhere
+def test_a_factor_that_keeps_f16_in_range_stays_inside(place):
+    def scaled(x, scale, w):
+        return (x * scale).astype(F16) @ w
+
+    x, w = np.full((16, 16), 1e6, F32), np.eye(16, dtype=F16)
+    scale = np.full((16, 1), 1e-6, F32)
+    assert (run(wl.trace(scaled, x, scale, w), [x, scale, w], place)[0] == 1).all()
+
+
+@everywhere
+def test_roundings_that_a_comparison_needs_are_kept(place):
+    def marks(x, y):
+        return ((x * y) == (x * y).max()).astype(F16)
+
+    arrays = normal((300, 1000), (1000,), dtype=F16)
+    assert run(wl.trace(marks, *arrays), arrays, place)[0].sum() >= 1
+
+
+@everywhere
+def test_merged_axes_of_a_strided_argument(place):
+    x, w = normal((5, 30, 24), (24, 16), dtype=F16)
+    source = wl.trace(np.matmul, x, w)
+    agree(source, x, w, place=place)
+    agree(source, np.ascontiguousarray(x.transpose(1, 0, 2)).transpose(1, 0, 2), w, place=place)
+
+
+def test_deep_programs_stay_small():
+    def stencil(x):
+        for _ in range(30):
+            x = (x[:-2] + x[1:-1] + x[2:]) / 3
+        return x
+
+    def chain(x):
+        for _ in range(60):
+            x = np.tanh(x) * x + 1
+        return x
+
+    for function in (stencil, chain):
+        source = wl.trace(function, *normal(200))
+        assert max(len(list(grid.walk())) for grid in kernels(tiled(source))) < 1000
+        agree(source, *normal(200))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "wanted"),
+    [
+        (2048, 2048, (128, 256)),
+        (8192, 8192, (128, 256)),
+        (4096, 14336, (128, 256)),
+        (3072, 3072, (128, 192)),
+        (1024, 1024, (128, 64)),
+        (128, 8192, (128, 64)),
+        (16, 4096, (64, 32)),
+    ],
+)
+def test_the_tile_fills_the_last_wave(rows, columns, wanted):
+    assert tensor_core_tile(rows, columns, 1, 1, False, 132) == (*wanted, 64)
