@@ -66,6 +66,7 @@ class _Layout:
 
     def __init__(self, launcher: Launcher, gpu: Device, first: Array, schedule: Schedule) -> None:
         self.device, self.library, self.results = gpu, gpu_library(first), schedule.results
+        self.deferred = schedule.deferred
         self.is_current, self.stream = gpu.is_current, self.library.stream
         actions = [action for action in schedule.actions if isinstance(action, Run) or action.buffer.bytes]
         self.packers = [packer(gpu, action) for action in actions]
@@ -84,7 +85,7 @@ class _Layout:
         self.returns_outputs = list(self.results) == [buffer.whole() for buffer in self.outputs]
 
     def pack(self, values: Sequence[Any], stream: int, allocated: Sequence[int]) -> list[Request]:
-        """`values` holds each argument's address or scalar, and `allocated` what the allocators gave."""
+        """`values` holds each argument's address or scalar, then the deferred scalars."""
         addresses: dict[Buffer, int] = {buffer: values[position] for buffer, position in self.inputs.items()}
         addresses.update(zip(self.outputs, allocated))
         for buffer, constant in self.constants.items():
@@ -106,6 +107,8 @@ class GpuCall:
     def __init__(self, layout: _Layout, arguments: Arguments) -> None:
         self._layout = layout
         self._values = [value.address if isinstance(value, Array) else value for value in arguments.values]
+        for step in layout.deferred:
+            self._values.append(step.evaluate(self._values))
         self.reusable = not layout.returns_argument and all(x.library != "dlpack" for x in arguments.arrays)
         self._arguments = None if self.reusable else arguments
         self._requests = Recent[list[Request]]()

@@ -1,5 +1,6 @@
 """The host plan's numbers. Integers and bools are Python ints, for speed; floats are NumPy scalars."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def bits_of(value: Scalar) -> int:
     return value if isinstance(value, int) else int.from_bytes(value.tobytes(), "little")
 
 
-def apply(function: str, source: Format, result: Format, operands: list[Any]) -> Scalar:
+def apply(function: str, source: Format, result: Format, operands: Sequence[Any]) -> Scalar:
     """A function of `tile.elementwise`, a `convert` or a `bitcast`."""
     if not source.is_float and not result.is_float:
         if function == "convert":

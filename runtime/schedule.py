@@ -1,8 +1,8 @@
 """Works a plan out for given shapes and strides: which buffers it needs and which kernels it launches.
 
 The host plan never reads an element, and of an address it sees only the alignment. So its outcome can name
-memory by buffer and offset, and serve every later call with the same geometry. Scalars that the plan only
-hands on to kernels stay symbolic too, so a seed or a step count does not make it run again.
+memory by buffer and offset, and serve every later call with the same geometry. Scalars that reach only
+kernels, as they are or through arithmetic, stay symbolic too, so a new seed does not make it run again.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
 from ..hardware.architectures import MAX_BLOCKS, MAX_EXTENT, VECTOR_BYTES
-from ..hardware.formats import FORMATS
+from ..hardware.formats import FORMATS, Format
 from ..interpreter.views import fits, span, view_flaw
 from . import scalars
 from .arguments import Arguments, name_of
@@ -66,9 +66,22 @@ class Map(NamedTuple):
 
 
 class Passed(NamedTuple):
-    """A scalar argument of the call, whose value the schedule does not depend on."""
+    """A scalar that the schedule does not depend on: an argument, or past the last of those, a `Deferred`."""
 
     position: int
+
+
+class Deferred(NamedTuple):
+    """Arithmetic that is left for each call, since some of its operands are `Passed`."""
+
+    function: str
+    source: Format
+    result: Format
+    operands: Sequence[Any]
+
+    def evaluate(self, values: Sequence[Any]) -> scalars.Scalar:
+        operands = [values[x.position] if isinstance(x, Passed) else x for x in self.operands]
+        return scalars.apply(self.function, self.source, self.result, operands)
 
 
 @dataclass(frozen=True)
@@ -106,6 +119,7 @@ class Schedule(NamedTuple):
     actions: Sequence[Action]
     results: Sequence[Any]
     """Each is a View or a scalar."""
+    deferred: Sequence[Deferred]
 
 
 def buffers_of(action: Action) -> Iterator[Buffer]:
@@ -122,7 +136,7 @@ class Scheduler:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        inspected = set(_inspected(plan.body))
+        inspected = _inspected(plan.body, set())
         self.passed = [
             parameter.shape is None and value not in inspected
             for parameter, value in zip(plan.parameters, plan.body.arguments)
@@ -155,16 +169,20 @@ class Scheduler:
                 inputs.append(Passed(position) if self.passed[position] else value)
         evaluation = _Evaluation(self.plan, processors)
         results = [evaluation.returned(result) for result in evaluation.region(self.plan.body, inputs)]
-        return Schedule(evaluation.actions, results)
+        return Schedule(evaluation.actions, results, evaluation.deferred)
 
 
-def _inspected(region: Region) -> Iterator[int]:
-    """The values that are used otherwise than as a kernel's argument."""
-    yield from region.results
-    for step in region.steps:
-        yield from step.operands[:1] if step.op == "launch" else step.operands
+def _inspected(region: Region, found: set[int]) -> set[int]:
+    """Add to `found` the values that matter otherwise than to a kernel's arguments. Uses are met first."""
+    found.update(region.results)
+    for step in reversed(region.steps):
         for inner in step.regions:
-            yield from _inspected(inner)
+            _inspected(inner, found)
+        if step.op == "launch":
+            found.add(step.operands[0])
+        elif step.op != "apply" or step.results[0] in found:
+            found.update(step.operands)
+    return found
 
 
 class _Evaluation:
@@ -174,6 +192,7 @@ class _Evaluation:
         self.plan, self.processors = plan, processors
         self.values: dict[int, Any] = {}
         self.actions: list[Action] = []
+        self.deferred: list[Deferred] = []
 
     def region(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
         values = self.values
@@ -201,7 +220,10 @@ class _Evaluation:
     def do_apply(self, step: Step, *operands: Any) -> Sequence[Any]:
         details = step.details
         source, result = FORMATS[details["source"]], FORMATS[details["format"]]
-        return (scalars.apply(details["function"], source, result, list(operands)),)
+        if Passed not in map(type, operands):
+            return (scalars.apply(details["function"], source, result, operands),)
+        self.deferred.append(Deferred(details["function"], source, result, operands))
+        return (Passed(len(self.plan.parameters) + len(self.deferred) - 1),)
 
     def do_select(self, step: Step, condition: int, chosen: Any, otherwise: Any) -> Sequence[Any]:
         return (chosen if condition else otherwise,)

@@ -47,6 +47,8 @@ class Request(NamedTuple):
     grid: Extents | None
     options: dict[str, Any]
     arguments: list[Any]
+    values: dict[str, Any]
+    """Every parameter's, by name."""
 
     def key(self) -> Hashable:
         specs = [frozen(x.value) if isinstance(x, Constant) else x for x in self.specs.values()]
@@ -58,6 +60,8 @@ class Ready(NamedTuple):
 
     call: Call
     holds: Callable[[], bool]
+    same_grid: Callable[..., bool] | None = None
+    """For a grid that is a function: whether (function, arguments, keywords) gives this call's grid again."""
 
 
 class Kernel:
@@ -127,8 +131,13 @@ class Kernel:
         return annotation if known else None
 
     def _run(self, key: Hashable, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Any:
-        ready = self._ready(self._request(arguments, keywords, grid))
-        if key is not None and ready.call.reusable and not callable(grid):
+        request = self._request(arguments, keywords, grid)
+        ready = self._ready(request)
+        if key is not None and ready.call.reusable:
+            if callable(grid):
+                ready = ready._replace(
+                    same_grid=_grid_test(request, list(self._roles), len(arguments), keywords)
+                )
             self._calls.keep(key, ready)
         return ready.call()
 
@@ -170,11 +179,11 @@ class Kernel:
             if not isinstance(spec, Constant):
                 passed.append(values[name])
         if grid is None:
-            return Request(specs, None, options, passed)
+            return Request(specs, None, options, passed, values)
         extents = _extents(grid(values) if callable(grid) else grid)
         if general:
-            return Request(specs, extents, options, passed)
-        return Request(specs, (None,) * len(extents), options, [*passed, *extents])
+            return Request(specs, extents, options, passed, values)
+        return Request(specs, (None,) * len(extents), options, [*passed, *extents], values)
 
     def _bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
         """`Signature.bind`, which takes longer than a launch, only where something is amiss."""
@@ -203,12 +212,13 @@ class GridKernel:
         self._kernel, self._grid = kernel, () if grid is None else grid
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        kernel, key = self._kernel, fingerprint((self._grid, *arguments), keywords)
+        kernel, grid = self._kernel, self._grid
+        key = fingerprint((None if callable(grid) else grid, *arguments), keywords)
         key = None if key is None else (GridKernel, key)
         known = kernel._calls.get(key)
-        if known is not None and known.holds():
+        if known and known.holds() and (not known.same_grid or known.same_grid(grid, arguments, keywords)):
             return known.call()
-        return kernel._run(key, arguments, keywords, self._grid)
+        return kernel._run(key, arguments, keywords, grid)
 
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
         """As `Kernel.compile`. The program always launches this grid."""
@@ -235,6 +245,21 @@ def _validity(watch: Watch, request: Request) -> Callable[[], bool]:
         return watch.holds
     before = frozen(objects)
     return lambda: watch.holds() and frozen(objects) == before
+
+
+def _grid_test(request: Request, names: list[str], count: int, given: dict[str, Any]) -> Callable[..., bool]:
+    """A grid function may read anything, so each call asks it again. The test keeps no array alive."""
+    extents = tuple(request.arguments[-len(request.grid or ()) :])
+    named = [name for name in names[count:] if name in given]
+    implied = {name: request.values[name] for name in names[count:] if name not in given}
+
+    def test(grid: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
+        values = dict(zip(names, arguments), **implied)
+        for name in named:
+            values[name] = keywords[name]
+        return _extents(grid(values)) == extents
+
+    return test
 
 
 def _spec(value: Any, role: Any, general: bool) -> Spec:

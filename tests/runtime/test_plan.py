@@ -65,6 +65,23 @@ def test_every_scalar_function_agrees_with_the_interpreter(fake_gpu, name):
             np.testing.assert_array_equal(np.array(on_gpu, "f8"), np.array(on_cpu, "f8"), f"{a}, {b}")
 
 
+def test_arithmetic_that_reaches_only_kernels_is_redone_without_the_rest_of_the_plan(fake_gpu):
+    import cupy
+
+    @wl.kernel
+    def fill(x, value, count):
+        for i in wl.grid(count * 2):
+            x.store((i,), (value * value + 1) * count)
+
+    x = cupy.asarray(np.zeros(4, "f4"))
+    program, results = fill.compile(x, 1.0, 1), []
+    for value, count in [(1.0, 1), (2.0, 1), (3.0, 1), (3.0, 2)]:
+        program(x, value, count)
+        results.append(x.get().tolist())
+    assert results == [[2, 2, 0, 0], [5, 5, 0, 0], [10, 10, 0, 0], [20] * 4]
+    assert len(program._launcher._layouts) == 2
+
+
 def test_loops_and_branches_choose_the_launches():
     program = plan(
         f"""%final = scf.while (%n = %start) : (index) -> index {{

@@ -47,6 +47,18 @@ def test_a_kernel_warmed_up_on_one_stream_is_captured_on_another(gpu_library):
     assert_array_equal(gpu_library.get(y), np.full(200, 6))
 
 
+def test_a_remembered_call_asks_its_grid_function_again(gpu_library):
+    @wl.kernel
+    def count(x, step, FIRST: wl.Const = 1):
+        at = (FIRST + wl.program_id(0),)
+        x.store(at, x.load(at, (1,)) + step)
+
+    x = gpu_library.put(np.zeros(5, "i4"))
+    for extra in (0, 0, 2, 2, 0):
+        count[lambda meta, extra=extra: meta["FIRST"] + meta["step"] + extra](x, step=1)
+    assert gpu_library.get(x).tolist() == [0, 5, 5, 2, 2]
+
+
 def test_a_bad_index_is_reported_at_its_line_and_the_gpu_lives_on(gpu_library):
     table, out = gpu_library.put(np.arange(4, dtype="f4")), gpu_library.put(np.zeros(2, "f4"))
     pick(table, gpu_library.put(np.array([1, 4], "i4")), out)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ... import Const, grid, kernel
+from ... import Const, grid, kernel, program_id
 from ..command import ToolError
 from .contest import normal
 from .report import Row, with_progress
@@ -27,6 +27,12 @@ QUICK_ROUNDS, ROUNDS = 11, 41
 def saxpy(alpha: Any, x: Any, y: Any, out: Any, BLOCK: Const = BLOCK) -> None:
     for i in grid(x.shape[0], step=BLOCK):
         out.store((i,), alpha * x.load((i,), (BLOCK,)) + y.load((i,), (BLOCK,)))
+
+
+@kernel
+def by_program_id(alpha: Any, x: Any, y: Any, out: Any, BLOCK: Const = BLOCK) -> None:
+    at = (program_id(0) * BLOCK,)
+    out.store(at, alpha * x.load(at, (BLOCK,)) + y.load(at, (BLOCK,)))
 
 
 def rows(quick: bool) -> Iterator[Row]:
@@ -44,6 +50,7 @@ def rows(quick: bool) -> Iterator[Row]:
     cases: dict[str, Callable[[], object]] = {
         "@wl.kernel": lambda: saxpy(2.0, x, y, out),
         "@wl.kernel, with a keyword": lambda: saxpy(2.0, x, y, out, BLOCK=BLOCK),
+        "kernel[function]": lambda: by_program_id[lambda meta: (SIZE // meta["BLOCK"],)](2.0, x, y, out),
         "a program": lambda: program(2.0, x, y, out),
     }
     for case in with_progress("launch", list(cases)):
