@@ -9,15 +9,11 @@ from ..errors import ArgumentError
 from .attending import Rule, decode, prefill
 from .shipping import Choice, Shipped, array, number
 
-# By the head dimension that they are padded to: queries and keys to a tile, without and with a band mask.
-# A wide tile of keys spreads the softmax's fixed costs, and a narrow one wastes less along a mask's edge.
-TILES = {
-    64: ((192, 128), (192, 128)),
-    96: ((128, 176), (128, 128)),
-    128: ((128, 176), (128, 128)),
-    192: ((128, 96), (128, 96)),
-    256: ((128, 80), (128, 80)),
-}
+# Queries and keys to a tile, by the head dimension that the tile is padded to.
+TILES = {64: (192, 128), 96: (128, 128), 128: (128, 128), 192: (128, 96), 256: (128, 64)}
+# With no mask and this many keys, the wider tile's spreading of fixed costs outweighs its ragged last step.
+MANY_KEYS, WIDE_TILES = 8192, {(128, 128): (128, 176)}
+PAIRED_QUERIES = 1024  # From here on, two blocks that share their keys and values are worth a cluster.
 FEW_QUERIES = 16  # Up to this many leave a tile of one head's queries all but empty.
 DECODING_TILE = 64, 64
 
@@ -82,7 +78,13 @@ def attention(
 
     rule = _rule(scale, bool(causal), _window(window), score, mask, dropout, bool(lse))
     width, few = min(size for size in TILES if size >= dim), ours[2] <= FEW_QUERIES
-    tile = DECODING_TILE if few else TILES[width][rule.causal or window is not None]
+    tile, even_work = DECODING_TILE if few else TILES[width], not rule.causal and window is None
+    if dropout:  # The generator's state takes registers for every score.
+        tile = min(tile[0], 128), 64
+    elif even_work and theirs[2] >= MANY_KEYS:
+        tile = WIDE_TILES.get(tile, tile)
     keywords = {"q": q, "k": k, "v": v, "seed": seed if dropout else None, "RULE": rule, "DIM": dim}
+    if even_work and ours[2] >= PAIRED_QUERIES and -(-ours[2] // tile[0]) % 2 == 0:
+        keywords["cluster"] = 2
     pinned = {"seed": None, "RULE": rule._replace(seed=seed)} if dropout else {}
     return Choice(decode if few else prefill, keywords | {"TILE": (*tile, width)}, pinned)

@@ -4,6 +4,7 @@ from xdsl.passes import ModulePass
 
 from . import graph
 from .asynchronous.allocate_shared import AllocateShared
+from .asynchronous.alternate import Alternate
 from .asynchronous.insert_channels import InsertChannels
 from .asynchronous.insert_fences import InsertFences
 from .asynchronous.issue_products import IssueProducts
@@ -51,6 +52,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     SplitLoops,
     IssueProducts,
     LowerChannels,
+    Alternate,
     AllocateShared,
     InsertFences,
     PoolConstants,

@@ -156,6 +156,8 @@ def lower_tma_store(walk: Walk, op: async_copy.StoreOp) -> None:
 
 def lower_commit(walk: Walk, op: async_copy.CommitOp) -> None:
     walk.emit.do("cp.async.bulk.commit_group" if op.kind.data == "stores" else "cp.async.commit_group")
+    if op.kind.data == "stores":  # Or ptxas computes every later chunk first, and runs out of registers.
+        walk.emit.do("pmevent", 0)
 
 
 def lower_wait(walk: Walk, op: async_copy.WaitOp) -> None:

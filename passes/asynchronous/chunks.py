@@ -18,6 +18,7 @@ from ..analysis.products import (
     tensor_products,
 )
 from ..rewriting import cone, hoist, is_pure, needed_between, retype
+from .rings import teams_of
 
 Point = tuple[int, ...]
 
@@ -75,7 +76,9 @@ class Chunks:
         self.repeated, self.loads = set(ops), [op for op in ops if isinstance(op, tile.LoadOp)]
         # As many chunks' loads start early as the registers that the products leave can hold.
         warps = launch.warps.data
-        spare = computing_registers(architecture_of(launch), warps) - accumulator_registers(launch, warps)
+        spare = computing_registers(
+            architecture_of(launch), warps * teams_of(launch)
+        ) - accumulator_registers(launch, warps)
         each = sum(map(_registers, self.loads)) // len(origins)
         self.ahead = max(spare - 3 * WORKING_REGISTERS, 0) // max(each, 1)
         for load in self.loads:

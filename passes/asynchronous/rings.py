@@ -4,10 +4,16 @@ from ...dialects import host, mbarrier, tile
 from ...dialects.levels import architecture_of
 from ..analysis.flow import loop_depth
 from ..analysis.memory import buffer_of, place_buffers
+from ..marks import TEAMS
 from ..rewriting import all_of
 
 SLOT_BARRIERS = 2 * mbarrier.BARRIER_BYTES  # One says that the slot is full, the other that it is empty.
 OVERLAP_DEPTH = 2  # The least depth at which a load runs under the work on the tile before it.
+
+
+def teams_of(launch: host.LaunchOp) -> int:
+    """How many copies of the computing role, with its buffers and registers, there will be."""
+    return 2 if TEAMS in launch.attributes else 1
 
 
 def staged_fetches(launch: host.LaunchOp) -> list[tile.FetchOp]:
@@ -27,5 +33,10 @@ def slot_bytes(fetches: list[tile.FetchOp]) -> int:
 
 def room_for(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> int:
     """The bytes that all other buffers leave for the rings of these fetches."""
+    spare = SLOT_BARRIERS * (teams_of(launch) - 1)
     own = frozenset(buffer for op in fetches if (buffer := buffer_of(op.shared)))
-    return architecture_of(launch).shared_bytes - place_buffers(launch, without=own).bytes
+    return (
+        architecture_of(launch).shared_bytes
+        - teams_of(launch) * place_buffers(launch, without=own).bytes
+        - spare
+    )

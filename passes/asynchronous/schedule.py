@@ -36,7 +36,7 @@ from ..analysis.products import (
     registers_of,
     tensor_products,
 )
-from ..marks import CHANNEL, DEPTH, INDEPENDENT, LATE, LINGERS, MANAGED, TURNS, remark
+from ..marks import CHANNEL, DEPTH, INDEPENDENT, LATE, LINGERS, MANAGED, TEAMS, TURNS, remark
 from ..rewriting import LaunchPass, all_of, cone, is_pure
 from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches
 
@@ -158,6 +158,8 @@ class Schedule(LaunchPass):
                 remark(launch, f"the load at {where(fetch)} does not run ahead: {obstacle}")
             else:
                 ahead.append(fetch)
+        if len(ahead) < len(staged_fetches(launch)) or not ahead:
+            launch.attributes.pop(TEAMS, None)
         if ahead:
             (inner_depth, outer_depth), inner = _depths(ahead, launch), innermost(ahead, launch)
             for number, fetches in enumerate(_channels(ahead)):

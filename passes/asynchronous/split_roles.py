@@ -25,6 +25,7 @@ from ..analysis.products import (
 )
 from ..marks import LATE, TURNS
 from ..rewriting import LaunchPass, all_of, clone, has_effects, move, remove_dead_code
+from .rings import teams_of
 
 # What the loading role would like to keep when one thread issues TMA loads, and when all its threads copy.
 ISSUING_REGISTERS, COPYING_REGISTERS = 40, 72
@@ -44,12 +45,13 @@ def goes_by_tma(fetch: tile.FetchOp) -> bool:
 
 def _budgets(launch: host.LaunchOp, single: bool) -> tuple[int, int] | tuple[None, None]:
     """Registers for each loading and each computing thread. The loader gives way when tiles need them."""
-    target, warps = architecture_of(launch), launch.warps.data
+    target, team = architecture_of(launch), launch.warps.data
+    warps = team * teams_of(launch)
     start = target.registers_per_thread(warps + WARPGROUP)
     if start == target.thread_registers:
         return None, None
     operands = {op.left for op in tensor_products(launch) if is_tile(op.left) and LATE in op.attributes}
-    needed = accumulator_registers(launch, warps) + sum(registers_of(x, warps) for x in operands)
+    needed = accumulator_registers(launch, team) + sum(registers_of(x, team) for x in operands)
     loader = ISSUING_REGISTERS if single else COPYING_REGISTERS
     while (
         loader > LOADER_REGISTERS

@@ -27,7 +27,7 @@ from ..marks import INDEPENDENT, MANAGED, remark
 from ..rewriting import LaunchPass, all_of, cone, erase, remove_dead_code
 from .boxes import Boxes
 from .chunks import Chunks, same_window, shifted
-from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches
+from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches, teams_of
 
 BAND = wgmma.ROWS // WARPGROUP  # The neighbouring rows of an accumulator that one warp holds.
 SLOTS = 2  # One chunk is written while TMA reads the one before.
@@ -76,7 +76,7 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     type = tile.SharedType(shape, whole.element, panels)
     origins = list(product(*(range(0, extent, step) for extent, step in zip(whole.shape, shape))))
     by_tma = suits_tma(store, 1) and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
-    slots = min(SLOTS if by_tma else 1, len(origins), _room(launch) // type.bytes)
+    slots = min(SLOTS if by_tma else 1, len(origins), _room(launch) // (type.bytes * teams_of(launch)))
     if slots < 1:
         remark(
             launch, "an accumulator is stored straight from registers: no shared memory is left to stage it"

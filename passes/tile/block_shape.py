@@ -13,7 +13,7 @@ from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...hardware import wgmma
 from ...hardware.architectures import LANES, MAX_WARPS, WARPGROUP
-from ..analysis.flow import LOOPS, controls, dependencies, is_tile, loop_depth, steering
+from ..analysis.flow import LOOPS, accumulates_in_place, controls, dependencies, is_tile, loop_depth, steering
 from ..analysis.long_axis import long_axis
 from ..analysis.memory import roots, written_roots
 from ..analysis.products import WORKING_REGISTERS, accumulator_registers, computing_registers, tensor_products
@@ -22,8 +22,12 @@ from ..rewriting import all_of
 ELEMENTS_PER_THREAD = 32  # Enough loads in flight to hide their latency, with room for several blocks.
 USUAL_WARPS = 16  # More than this only for tiles that would not fit otherwise.
 ROOMY_ELEMENTS = 64  # What a thread of a block of `USUAL_WARPS` can hold with registers to spare.
-BLOCK_ELEMENTS = 16384  # A larger tile goes to a cluster, so that a multiprocessor still holds several blocks.
+BLOCK_ELEMENTS = (
+    16384  # A larger tile goes to a cluster, so that a multiprocessor still holds several blocks.
+)
 SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
+
+HEAVY_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf", "pow")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class BlockShape:
     """Whether each of the last two axes has loads that are the same along it, which L2 can serve."""
     uneven: bool = False
     """Whether the work of a point changes along the last axis, as it does under a triangular mask."""
+    teams: bool = False
+    """Whether two teams, of `warps` each, take the points in turn."""
     split: int | None = None
     """If a cluster's blocks all run one point, the extent of the tiles' axis that they share."""
 
@@ -123,6 +129,25 @@ def _points_along(grid: tile.GridOp, axis: int) -> int | None:
     return None if extent is None or not step else -(-extent // step)
 
 
+def _wants_teams(grid: tile.GridOp, products: list[tile.MatmulOp]) -> bool:
+    """Whether the products are one loop, which one warpgroup can run, with much arithmetic after it."""
+    loop = products[0].parent_op()
+    if grid.warps or loop is None or loop.parent_op() is not grid:
+        return False
+    if not all(op.parent_op() is loop and accumulates_in_place(op) for op in products):
+        return False
+    target, shapes = architecture_of(grid), {tile.shape_of(op.result.type) for op in products}
+    room = computing_registers(target, 2 * WARPGROUP) - 2 * WORKING_REGISTERS
+    if accumulator_registers(grid, WARPGROUP) > room or not all(
+        wgmma.split(m, n, WARPGROUP) for m, n in shapes
+    ):
+        return False
+    epilogue = [op for op in grid.body.ops if any(tile.shape_of(type) in shapes for type in op.result_types)]
+    counts = [_points_along(grid, axis) for axis in range(len(grid.extents))]
+    several = None in counts or prod(n or 0 for n in counts) > number_or(grid.blocks, target.processors)
+    return several and any(tile.function_of(op) in HEAVY_FUNCTIONS for op in epilogue)
+
+
 def _plain_shape(grid: tile.GridOp) -> BlockShape:
     elements, length = largest_tile(grid), long_axis(grid)
     cluster = 1
@@ -148,8 +173,10 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
     pairs = (rank == 2 if points is None else points % 2 == 0) and number_or(grid.blocks, 2) >= 2
     loops = [op for op in grid.walk() if isinstance(op, LOOPS) and tensor_products(op)]
     uneven = _axes_behind(grid, [x for loop in loops if isinstance(loop, scf.ForOp) for x in controls(loop)])
+    teams = not uneven and _wants_teams(grid, products)
     return BlockShape(
-        _tensor_core_warps(grid, products),
+        WARPGROUP if teams else _tensor_core_warps(grid, products),
+        teams=teams,
         persistent=True,
         cluster=number_or(grid.cluster, 2 if pairs else 1) if rank else 1,
         cluster_axis=axis if in_step else rank - 1,

@@ -19,7 +19,7 @@ from ...dialects.builder import INDEX, Builder, integer_of
 from ...dialects.definition import Number
 from ...dialects.location import refuse
 from ...hardware.architectures import MAX_BLOCKS
-from ..marks import INDEPENDENT, MANAGED, SPLIT
+from ..marks import INDEPENDENT, MANAGED, SPLIT, TEAMS
 from ..rewriting import all_of, erase, guard, move
 from .block_shape import BlockShape, block_shape
 
@@ -139,6 +139,8 @@ def _persist(grid: tile.GridOp) -> None:
         host.LaunchOp(grid.label.data, plan.mul(clusters, cluster), shape.warps, cluster, stages)
     )
     launch.attributes[MANAGED] = UnitAttr()
+    if shape.teams:
+        launch.attributes[TEAMS] = UnitAttr()
     if shape.split:
         launch.attributes[SPLIT] = Number(shape.split)
 
