@@ -1,0 +1,73 @@
+// RUN: warploom-opt %s --split-input-file -p 'tile-simplify' | filecheck %s
+
+// A sum starts the product.
+// CHECK-LABEL: @sum_joins_product
+// CHECK:         tile.matmul %t, %t plus %t
+// CHECK-NEXT:    tile.store
+func.func @sum_joins_product(%x: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<64x64xf32>
+    %p = tile.matmul %t, %t : !tile.reg<64x64xf32>
+    %s = tile.elementwise add %t, %p : !tile.reg<64x64xf32>
+    tile.store %s, %x[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// A product that is needed by itself stays.
+// CHECK-LABEL: @product_used_twice
+// CHECK:         tile.matmul %t, %t :
+// CHECK-NEXT:    tile.elementwise add
+func.func @product_used_twice(%x: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<64x64xf32>
+    %p = tile.matmul %t, %t : !tile.reg<64x64xf32>
+    %s = tile.elementwise add %p, %p : !tile.reg<64x64xf32>
+    tile.store %s, %x[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// A load absorbs a transpose.
+// CHECK-LABEL: @transposed_load
+// CHECK:         tile.load {{.*}} axes [1, 0] : !tile.reg<64x32xf32>
+// CHECK-NEXT:    tile.store
+func.func @transposed_load(%x: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<32x64xf32>
+    %u = tile.transpose %t order [1, 0] : !tile.reg<64x32xf32>
+    tile.store %u, %x[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// Only a view that is the same at every point moves to the host plan.
+// CHECK-LABEL: @views
+// CHECK:         %same = tile.view
+// CHECK-NEXT:    tile.grid
+// CHECK-NEXT:    %own = tile.view
+func.func @views(%x: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c4 = arith.constant 4 : index
+  %c8 = arith.constant 8 : index
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %same = tile.view %x offset %c8 sizes [%c4] strides [%c1] : !tile.view<4xf32>
+    %own = tile.view %x offset %i sizes [%c4] strides [%c1] : !tile.view<4xf32>
+    %t = tile.load %same[%c0] axes [0] : !tile.reg<4xf32>
+    tile.store %t, %own[%c0] axes [0]
+  }
+  func.return
+}
