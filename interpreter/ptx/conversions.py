@@ -25,7 +25,7 @@ def _narrow(x: np.ndarray, dtype: np.dtype, rounding: str, modifiers: str) -> np
     if rounding == "rz":
         too_far = np.abs(rounded.astype(x.dtype)) > np.abs(x)
         rounded = (rounded.view(unsigned(dtype)) - too_far).view(dtype)
-    return canonical(rounded)
+    return rounded if (x.dtype, dtype) == (F64, F32) else canonical(rounded)  # That one keeps payloads.
 
 
 @semantics(rf"cvt\.{_INTEGER}\.{_INTEGER}")

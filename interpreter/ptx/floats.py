@@ -112,7 +112,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "max": _extremum("max", keep_nan=False),
     "min.NaN": _extremum("min", keep_nan=True),
     "max.NaN": _extremum("max", keep_nan=True),
-    "neg": np.negative,
+    "neg": lambda x: np.where(np.isnan(x), x, -x),
     "abs": np.abs,
     "rcp": np.reciprocal,
     "sqrt": np.sqrt,

@@ -107,6 +107,8 @@ def _count_bits(operands: Operands, name: str, kind: str) -> Action:
 def _extract_bits(operands: Operands, kind: str) -> Action:
     """Shifts the field to the top and back down, which extends its sign if the type has one."""
     dtype, start, length = TYPES[kind], operands.integer(2) & 0xFF, operands.integer(3) & 0xFF
+    if start >= 32:  # PTX defines this, but the hardware gives something else.
+        raise operands.refuse(f"cannot extract from bit {start}")
     if not length:
         return compute(operands, np.zeros_like, dtype, [dtype])
     above = max(0, 32 - start - length)

@@ -1,13 +1,16 @@
 """Every row of the instruction table has semantics, and arithmetic agrees with the hardware's."""
 
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from warploom.dialects.ptx.instructions import ROWS, SLOT_BITS, forms
+from warploom.interpreter.ptx import launch
 from warploom.interpreter.ptx.execution import decode
 
+from ...support.arithmetic_probe import launch_on_gpu, run_probes
 from ...support.ptx_text import kernel_text, simulate
 
 
@@ -24,6 +27,29 @@ def test_every_row_has_semantics():
     lines = [example(form) for opcode in ROWS for form in forms(opcode)]
     kernel = decode(kernel_text("\n".join(lines), [0]))
     assert {statement.opcode for statement in kernel.source.statements} >= set(ROWS)
+
+
+def assert_simulator_gives(hardware):
+    simulated = run_probes(lambda ptx, *arguments: launch(ptx, 1, 0, arguments))
+    for name, expected in hardware.items():
+        if "approx" not in name and "div.full" not in name:
+            np.testing.assert_array_equal(simulated[name], expected, err_msg=name)
+            continue
+        # PTX allows these two units in the last place, and a logarithm as much in absolute terms.
+        actual, expected = (x.astype(np.uint32).view(np.float32) for x in (simulated[name], expected))
+        slack = 2**-22 if name.startswith("lg2") else 2**-148
+        np.testing.assert_allclose(actual, expected, rtol=2**-22, atol=slack, err_msg=name)
+
+
+def test_arithmetic_gives_the_bits_that_an_h100_gave():
+    with np.load(Path(__file__).parents[2] / "data" / "recordings" / "arithmetic.npz") as recorded:
+        assert len(recorded) > 200
+        assert_simulator_gives(recorded)
+
+
+@pytest.mark.gpu
+def test_arithmetic_gives_the_bits_that_this_gpu_gives():
+    assert_simulator_gives(run_probes(launch_on_gpu))
 
 
 def fused(a, b, c):
