@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 from ...dialects import host, tile
 from ...dialects.builder import Builder, constant_of
 from ..analysis.flow import definer, is_tile, terminator
+from ..marks import MANAGED
 from ..rewriting import LaunchPass, all_of, remove_dead_code, replace_later_uses, result_of, retype
 from .stage_exchanges import fold
 
@@ -58,11 +59,6 @@ class DeferSums(LaunchPass):
     name = "tile-defer-sums"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if any(
-            [
-                _defer(loop, position)
-                for loop in all_of(scf.ForOp, launch)
-                for position in range(len(loop.results))
-            ]
-        ):
+        loops = all_of(scf.ForOp, launch) if MANAGED in launch.attributes else []
+        if any([_defer(loop, position) for loop in loops for position in range(len(loop.results))]):
             remove_dead_code(launch)

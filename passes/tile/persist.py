@@ -5,7 +5,7 @@ later passes can load the next point's tiles under this point's epilogue. Any ot
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from xdsl.context import Context
@@ -117,8 +117,8 @@ def _move_body(
             guard(guarded, real)
 
 
-def _persist(grid: tile.GridOp) -> None:
-    shape, plan = block_shape(grid), Builder.before(grid)
+def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
+    plan = Builder.before(grid)
     cluster = shape.cluster
     points = [
         plan.ceil_div(plan.apply("max", extent, 0), step) for extent, step in zip(grid.extents, grid.steps)
@@ -159,10 +159,15 @@ def _persist(grid: tile.GridOp) -> None:
 
 @dataclass(frozen=True)
 class Persist(ModulePass):
-    """Choose each kernel's warps, cluster and blocks, and order its points for L2 and for even work."""
+    """Choose each kernel's warps, cluster and blocks, and order its points for L2 and for even work.
+
+    `balance=false` keeps the grid's own order where the work of a point grows along it.
+    """
 
     name = "tile-persist"
+    balance: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for grid in all_of(tile.GridOp, op):
-            _persist(grid)
+            shape = block_shape(grid)
+            _persist(grid, replace(shape, uneven=shape.uneven and self.balance))

@@ -16,6 +16,7 @@ SUITES = {
     "memory": "memory-bound kernels against torch.neg, eager PyTorch and torch.compile",
     "launch": "the host's time for a cached call, against Triton",
     "attention": "attention against PyTorch's cuDNN back end",
+    "schedule": "what each scheduling step is worth, by leaving it out",
     "compiler": "the time and memory that compiling takes (needs no GPU)",
     "cpu": "the interpreter's time and memory on matmuls (needs no GPU)",
 }
