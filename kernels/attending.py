@@ -70,18 +70,18 @@ def _attend(
     return out * wl.where(total == 0, 0, 1 / total), top + wl.log(total)
 
 
-def _outputs(q: Any, k: Any, v: Any, dim: int) -> tuple[Any, Any]:
+def _outputs(q: Any, k: Any, v: Any, dim: int, rule: Rule) -> tuple[Any, Any]:
     assert q.shape[3] == dim and k.shape[3] == dim and v.shape[3] == dim, "the head dimensions must agree"
     assert k.shape[0] == q.shape[0] and v.shape[0] == q.shape[0], "the batches must agree"
     assert v.shape[1] == k.shape[1] and v.shape[2] == k.shape[2], "there must be a value for each key"
     assert k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0, "the key heads must divide the query heads"
-    return wl.empty((*q.shape[:3], dim), q.dtype), wl.empty(q.shape[:3], wl.f32)
+    return wl.empty((*q.shape[:3], dim), q.dtype), wl.empty(q.shape[:3], wl.f32) if rule.lse else None
 
 
 @wl.kernel
 def prefill(q: Any, k: Any, v: Any, seed: Any, RULE: wl.Const, DIM: wl.Const, TILE: wl.Const) -> Any:
     """A block takes a tile of one head's queries through all the keys."""
-    (height, step, width), (out, lse) = TILE, _outputs(q, k, v, DIM)
+    (height, step, width), (out, lse) = TILE, _outputs(q, k, v, DIM, RULE)
     group = q.shape[1] // max(k.shape[1], 1)
     for b, h, i in wl.grid(q.shape[:3], step=(1, 1, height)):
         rows = b, h, i + wl.arange(height)[:, None], q.shape[2]
@@ -96,7 +96,7 @@ def prefill(q: Any, k: Any, v: Any, seed: Any, RULE: wl.Const, DIM: wl.Const, TI
 @wl.kernel
 def decode(q: Any, k: Any, v: Any, seed: Any, RULE: wl.Const, DIM: wl.Const, TILE: wl.Const) -> Any:
     """For few queries: the heads that share keys share a tile, and blocks share out the keys."""
-    (height, step, width), (out, lse) = TILE, _outputs(q, k, v, DIM)
+    (height, step, width), (out, lse) = TILE, _outputs(q, k, v, DIM, RULE)
     (batch, heads, keys), queries = k.shape[:3], max(q.shape[2], 1)
     group = q.shape[1] // max(heads, 1)
     count = group * q.shape[2]
