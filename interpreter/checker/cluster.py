@@ -77,6 +77,8 @@ class Cluster:
                 raise
         if self._suspicion:
             raise CheckError(self._suspicion)
+        for block in self.blocks:
+            del block.shared  # Megabytes of shadow, in a cycle of references that is collected too rarely.
 
     def suspect(self, text: str) -> None:
         """Hold a report back. A read of unwritten memory is often half of a race, which says more."""

@@ -1,6 +1,6 @@
 """Shadow state: for each piece of a memory, a stamp that says who last touched it.
 
-A stamp is one integer, `tick << 32 | timeline << 20 | origin`, so that a whole access is checked against a
+A stamp is one integer, `tick << 36 | timeline << 24 | origin`, so that a whole access is checked against a
 clock by a few array operations. Zero means untouched.
 """
 
@@ -13,8 +13,8 @@ import numpy as np
 from .clocks import Clock, Event, Warp
 from .reports import Origin, Site
 
-TICK_SHIFT = 32
-TIMELINE_SHIFT = 20
+TICK_SHIFT = 36
+TIMELINE_SHIFT = 24
 TIMELINE_MASK = (1 << TICK_SHIFT - TIMELINE_SHIFT) - 1
 WIDEST_ACCESS = 16  # Bytes: a vector of four words, a row of ldmatrix, TMA's unit.
 
