@@ -3,7 +3,8 @@
 The tensor map is made in the host plan; the other examples stand in a `host.launch`. They use these values:
 
     %view: !tile.view<?x?xbf16>, %i: index, %j: index, %slot: i32,
-    %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %full: !mbarrier.row
+    %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %full: !mbarrier.row,
+    %partial: !tile.reg<1xf32>, %partials: !tile.shared<8xf32>
 """
 
 from collections.abc import Sequence
@@ -26,9 +27,9 @@ from xdsl.traits import MemoryWriteEffect, NoMemoryEffect
 from ..hardware.architectures import MAX_BOX_EXTENT, MAX_MAP_RANK
 from ..hardware.shared_layout import PANEL_WIDTHS
 from .definition import Number, Op, Word, define, flag, require, require_choice
-from .mbarrier import BarrierOp, BarriersType
-from .tile import CopyOp, SharedType, ViewType, format_of
-from .tile.memory import WINDOW
+from .mbarrier import AllocOp, BarrierOp, BarriersType
+from .tile import CopyOp, RegType, SharedType, ViewType, format_of
+from .tile.memory import WINDOW, SharedAccess
 from .tile.types import Shaped
 from .warp import OrderingOp, launch_of, role_of
 
@@ -209,6 +210,41 @@ class FetchOp(CopyOp):
 
 
 @define
+class SendOp(SharedAccess):
+    """Start `tile.write` to a block of the cluster, whose barrier gets the bytes as they land.
+
+    Unlike a write and a cluster barrier, it waits for none of the sender's earlier accesses.
+
+        async_copy.send %partial into %partials[%i] to %slot signal %full[%slot]
+    """
+
+    name = "async_copy.send"
+    value = operand_def(RegType)
+    barriers = operand_def(BarriersType)
+    slot = operand_def(i32)
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$value `into` $shared `[` $at `]` (`to` $peer^)? `signal` $barriers `[` $slot `]`"
+
+    def __init__(
+        self,
+        value: SSAValue,
+        shared: SSAValue,
+        at: Sequence[SSAValue],
+        peer: SSAValue,
+        barriers: SSAValue,
+        slot: SSAValue,
+    ) -> None:
+        super().__init__(operands=[shared, at, peer, value, barriers, slot])
+
+    def verify_(self) -> None:
+        self.verify_access(RegType.of(self.value))
+        require(self.peer and launch_of(self).cluster_size > 1, "needs a peer, in a launch with a cluster")
+        require(isinstance(self.barriers.owner, AllocOp), "needs the result of an mbarrier.alloc")
+        require(format_of(self.value.type).bytes >= 4, "sends elements of 32 or 64 bits; convert them")
+
+
+@define
 class ArriveOp(BarrierOp):
     """Every thread arrives at the barrier once its earlier `async_copy.fetch` pieces have landed.
 
@@ -275,5 +311,7 @@ class FenceOp(OrderingOp):
 
 
 AsyncCopy = Dialect(
-    "async_copy", [TensorMapOp, LoadOp, StoreOp, FetchOp, ArriveOp, CommitOp, WaitOp, FenceOp], [MapType]
+    "async_copy",
+    [TensorMapOp, LoadOp, StoreOp, FetchOp, SendOp, ArriveOp, CommitOp, WaitOp, FenceOp],
+    [MapType],
 )

@@ -17,8 +17,8 @@ from ..dialects.ptx.instructions import SHARED_ALIGNMENT, SHARED_MEMORY
 from ..dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES
 from .registers import PREFIXES, RegisterNames, bits_of
 
-# 8.0 is the first version with sm_90a, so every driver that knows Hopper accepts it.
-HEADER = ".version 8.0\n.target sm_90a\n.address_size 64\n\n"
+# 8.1 is the first version with `st.async`. It came with CUDA 12.1.
+HEADER = ".version 8.1\n.target sm_90a\n.address_size 64\n\n"
 WATCHDOG_CYCLES = 4_000_000_000  # About two seconds.
 
 _LONG_LOOP = 48  # Instructions. By then the loop's own three cost little.

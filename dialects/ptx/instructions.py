@@ -155,6 +155,7 @@ def _add_asynchronous_copies() -> None:
     _add(write, "=", "cp.async.commit_group", "cp.async.bulk.commit_group")
     _add(write, "= n", "cp.async.wait_group", "cp.async.bulk.wait_group(|.read)")
     _add(write, "= [R+n]", "cp.async.mbarrier.arrive(|.noinc).shared::cta.b64")
+    _add(write, "= [R+n] R [R+n]", "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32")
     _add(write, "= [L]", "prefetch.tensormap")
     for rank in range(1, 6):
         copy, box = f"cp.async.bulk.tensor.{rank}d", "[L,{" + "R" * rank + "}]"

@@ -13,6 +13,7 @@ from ..routine import Function, Rules, failure
 from ..tensor_map import CHUNK_BYTES, TensorMap
 from ..tile import SharedPlan
 from ..tile.shared import part_of
+from ..tile.shared import write as write_shared
 from . import footprints
 from .boxes import boxes, ranks_of
 from .footprints import Share
@@ -142,6 +143,26 @@ def _require_aligned_pieces(op: async_copy.FetchOp, view: np.ndarray, at: list[i
             f"is misaligned: it moves pieces of {pieces} bytes from {[int(x) for x in at]} in a view "
             f"of shape {list(view.shape)} and strides {views.strides_of(view)}; use smaller pieces",
         )
+
+
+@CHECKED.of(async_copy.SendOp)
+def _send(op: async_copy.SendOp) -> Function:
+    move, site = write_shared(op), site_of(op)
+    type, held = tile.SharedType.of(op.shared), tile.RegType.of(op.value)
+
+    def send(
+        role: Role, address: int, at: list[int], peer: int, value: np.ndarray, row: int, slot: int
+    ) -> None:
+        block, start = role.block_of(op, peer), tuple(part.start for part in part_of(op, at, held))
+        for warp, share in zip(role.warps, footprints.of_access(type, start, held, len(role.warps), True)):
+            offsets, width = share.footprint
+            if offsets.size:
+                barrier = block.mbarrier(warp, site, barrier_address(op, row, slot))
+                block.shared.note_write(warp, address + offsets, width, site, barrier.completion())
+                barrier.complete_bytes(warp, site, offsets.size * width)
+        move(role, address, at, peer, value)
+
+    return send
 
 
 @CHECKED.of(async_copy.LoadOp)

@@ -150,7 +150,9 @@ def _slots(barriers: SSAValue) -> int:
     return barriers.owner.slots.data
 
 
-def barrier_address(op: mbarrier.BarrierOp | async_copy.LoadOp, row: int, slot: int) -> int:
+def barrier_address(
+    op: mbarrier.BarrierOp | async_copy.LoadOp | async_copy.SendOp, row: int, slot: int
+) -> int:
     return row + slot_offset(op, slot, _slots(op.barriers), mbarrier.BARRIER_BYTES)
 
 

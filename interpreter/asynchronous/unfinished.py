@@ -15,7 +15,7 @@ from ..checker import Block, Site, Task, Wait, Warp
 from ..routine import Function, Rules, failure
 from ..tensor_map import CHUNK_BYTES, TensorMap
 from ..tile import COMPUTE, GLOBAL, SHARED
-from ..tile.shared import fetch, product
+from ..tile.shared import fetch, product, write
 from .boxes import boxes, ranks_of
 from .role import Role, site_of
 from .synchronisation import SYNCHRONISATION, barrier_address, barrier_rules
@@ -78,6 +78,20 @@ def _initialise(block: Block, warp: Warp, site: Site, address: int, count: int) 
 
 UNFINISHED = Rules(COMPUTE, GLOBAL, SHARED, SYNCHRONISATION, barrier_rules(_initialise, _barrier))
 UNFINISHED.of(async_copy.FetchOp)(fetch)
+
+
+@UNFINISHED.of(async_copy.SendOp)
+def _send(op: async_copy.SendOp) -> Function:
+    move, site = write(op), site_of(op)
+
+    def send(
+        role: Role, address: int, at: list[int], peer: int, value: np.ndarray, row: int, slot: int
+    ) -> None:
+        move(role, address, at, peer, value)
+        barrier = _barrier(role.block_of(op, peer), role.leader, site, barrier_address(op, row, slot))
+        barrier.expect(role.leader, site, -value.nbytes)
+
+    return send
 
 
 @UNFINISHED.of(async_copy.LoadOp)

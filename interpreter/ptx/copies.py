@@ -117,6 +117,27 @@ def _tensor_load(operands: Operands, rank: str, multicast: str) -> Action:
     return run
 
 
+@semantics(r"st\.async\.weak\.shared::cluster\.mbarrier::complete_tx::bytes\.b32")
+def _send(operands: Operands) -> Action:
+    target, words, barrier = operands.address(0, U32), operands.reader(1, U32), operands.address(2, U32)
+    site = operands.site
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        places = zip(target(state, lanes).tolist(), barrier(state, lanes).tolist())
+        for addresses, data in zip(places, np.array(words(state)[lanes]).reshape(-1, 1).view(np.uint8)):
+            (block, offset), (barrier_block, barrier_offset) = (
+                cluster_place(state, x, site) for x in addresses
+            )
+            if block is not barrier_block:
+                fix = "map both addresses to the same block"
+                raise state.error(site, "st.async's target and mbarrier lie in different blocks", fix)
+            mbarrier = block.mbarrier(state.warp, site, barrier_offset)
+            block.shared.write(state.warp, np.array([offset]), data[None], site, mbarrier.completion())
+            mbarrier.complete_bytes(state.warp, site, len(data))
+
+    return run
+
+
 @semantics(r"cp\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta()(?:\.tile)?\.bulk_group")
 @semantics(r"cp\.reduce\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta(\.add)(?:\.tile)?\.bulk_group")
 def _tensor_store(operands: Operands, rank: str, add: str) -> Action:

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from ...dialects import tile
+from ...dialects import async_copy, tile
 from ...dialects.definition import number_or
 from ...hardware.shared_layout import byte_offset, swizzle
 from .. import elements
@@ -86,13 +86,13 @@ def _read(op: tile.ReadOp) -> Function:
 
 
 @SHARED.of(tile.WriteOp)
-def _write(op: tile.WriteOp) -> Function:
+def write(op: tile.WriteOp | async_copy.SendOp) -> Function:
     accessor = Accessor(tile.SharedType.of(op.shared))
 
-    def write(block: Block, address: int, at: list[int], peer: int | None, value: np.ndarray) -> None:
+    def run(block: Block, address: int, at: list[int], peer: int | None, value: np.ndarray) -> None:
         accessor.write(block.shared_of(op, peer), address, value, part_of(op, at, op.value.type))
 
-    return write
+    return run
 
 
 @SHARED.of(tile.FetchOp)

@@ -13,10 +13,11 @@ from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...passes.analysis.facts import access_bytes
 from ..emitter import Word
 from ..numbers.division import divide
+from ..numbers.elements import pack
 from ..numbers.integers import Int
 from .access import Address, load_words, shared_address, store_words
 from .barriers import barrier_address
-from .shared import element_offset
+from .shared import Access, element_offset
 from .walk import Rules, Walk
 from .windows import Window
 
@@ -170,7 +171,21 @@ def lower_arrive(walk: Walk, op: async_copy.ArriveOp) -> None:
     walk.emit.do("cp.async.mbarrier.arrive.noinc.shared::cta.b64", *address)
 
 
+def lower_send(walk: Walk, op: async_copy.SendOp) -> None:
+    assert op.peer
+    emit, access, value = walk.emit, Access(walk, op, op.value), walk.tile(op.value)
+    barrier = shared_address(barrier_address(walk, op.barriers, op.slot, walk.integer(op.peer)))
+    for indices, (base, offset), real in access.vectors():
+        for number, word in enumerate(pack(emit, [value[i] for i in indices], access.format)):
+            emit.do(
+                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32",
+                *(base, offset + 4 * number, word, *barrier),
+                guard=emit.both(access.holding.owned(), real),
+            )
+
+
 RULES: Rules = {
+    async_copy.SendOp: lower_send,
     tile.FetchOp: lower_fetch,
     tile.FlushOp: lower_flush,
     async_copy.FetchOp: lower_async_fetch,

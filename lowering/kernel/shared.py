@@ -58,8 +58,8 @@ def element_offset(type: tile.SharedType, point: Sequence[Int], *, swizzled: boo
     )
 
 
-class _Access:
-    """One `tile.read` or `tile.write`."""
+class Access:
+    """One access between registers and a shared tile."""
 
     def __init__(self, walk: Walk, op: tile.SharedAccess, value: SSAValue) -> None:
         self.walk, self.type = walk, tile.SharedType.of(op.shared)
@@ -133,7 +133,7 @@ def peer_address(address: Int, peer: Int) -> Int:
 
 
 def lower_read(walk: Walk, op: tile.ReadOp) -> None:
-    emit, access = walk.emit, _Access(walk, op, op.result)
+    emit, access = walk.emit, Access(walk, op, op.result)
     loaded: dict[int, tuple[Sequence[Word], int]] = {}
     if (axis := access.fragment_axis()) is not None:
         for modifiers, pairs, address in access.matrices(axis):
@@ -149,7 +149,7 @@ def lower_read(walk: Walk, op: tile.ReadOp) -> None:
 
 
 def lower_write(walk: Walk, op: tile.WriteOp) -> None:
-    emit, access, value = walk.emit, _Access(walk, op, op.value), walk.tile(op.value)
+    emit, access, value = walk.emit, Access(walk, op, op.value), walk.tile(op.value)
     owned = access.holding.owned()
     if (axis := access.fragment_axis()) is not None:
         for modifiers, pairs, address in access.matrices(axis):

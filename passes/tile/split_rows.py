@@ -4,27 +4,30 @@ Each block takes one stretch of the long axis, so every element is still read on
 A reduction along the axis becomes
 
     reduce this block's stretch
-    write the result to this block's column of a table in every block's shared memory
-    warp.cluster_arrive, warp.cluster_wait
+    send the result to this block's column of a table in every block's shared memory
+    wait on the mbarrier that counts this block's table's bytes
     reduce the table
 
-after which all the blocks hold the same bits, and so take the same branches. A block may be written to only
-once it has started, which an arrival at the top of the kernel shows. None can exit too early: the last
-write to a block comes before a barrier that the block waits at.
+after which all the blocks hold the same bits, and so take the same branches. In a loop, where a table is used
+again, plain writes between two cluster barriers take the place of the sends; they cost a GPU-wide fence.
+
+A block may be written to only once it has started, which an arrival at the top of the kernel shows. None can
+exit too early, since each waits for everything that is written to it.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
-from xdsl.dialects.builtin import i32
+from xdsl.dialects.builtin import f32, i32
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import host, tile, warp
+from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.builder import INDEX, Builder
 from ...dialects.definition import Number
 from ...dialects.tile.functions import identity
 from ...hardware.architectures import VECTOR_BYTES
-from ..analysis.flow import LOOPS, ancestors
+from ..analysis.flow import LOOPS, ancestors, users
 from ..analysis.long_axis import axis_of, is_long
 from ..marks import SPLIT
 from ..rewriting import LaunchPass, guard, replace, replace_later_uses, retype
@@ -41,6 +44,10 @@ def _with_extent(shape: Sequence[int], axis: int, extent: int) -> tuple[int, ...
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
+def _cluster_barrier() -> list[Operation]:
+    return [warp.ClusterArriveOp(), warp.ClusterWaitOp()]
+
+
 class _Splitter:
     def __init__(self, launch: host.LaunchOp, length: int) -> None:
         self.launch, self.length, self.blocks = launch, length, launch.cluster_size
@@ -50,7 +57,7 @@ class _Splitter:
         self.top = Builder.before(self.ops[0])
         self.rank = self.top.value(warp.RankOp(), "rank")
         self.offset = self.top.mul(self.top.convert(self.rank, INDEX), self.stretch)
-        self.started = False
+        self.start: Operation | None = None
         self.axes: dict[SSAValue, int] = {}
 
     def run(self) -> None:
@@ -128,31 +135,41 @@ class _Splitter:
             neutral = identity(function, format.kind, format.bytes)
             op.operands = [builder.apply("select", self.inside(builder, op.source), op.source, neutral)]
 
-        around = list(ancestors(op, self.launch))
-        builder = Builder.after(op)
-        if not self.started:
-            self.started = True
-            self.top.insert(warp.ClusterArriveOp(relaxed=True))
+        around, builder = list(ancestors(op, self.launch)), Builder.after(op)
+        if self.start is None:
+            self.start = self.top.insert(warp.ClusterArriveOp(relaxed=True))
             (Builder.before(around[-1]) if around else builder).insert(warp.ClusterWaitOp())
-        if any(isinstance(parent, LOOPS) for parent in around):  # Peers may still be reading the last table.
-            builder.insert(warp.ClusterArriveOp())
-            builder.insert(warp.ClusterWaitOp())
-
-        shape, element = (
-            _with_extent(tile.shape_of(partial.type), axis, self.blocks),
-            tile.element_of(partial.type),
+        readers, format = set(users(partial)), tile.format_of(partial.type)
+        own = partial if format.bytes >= 4 else builder.convert(partial, f32 if format.is_float else i32)
+        partials = self.exchange(builder, own, axis, repeats=any(isinstance(x, LOOPS) for x in around))
+        whole = builder.convert(
+            builder.value(tile.ReduceOp(function, partials, axis)), tile.element_of(partial.type)
         )
-        table = self.top.value(tile.AllocOp("partials", tile.SharedType(shape, element)), "partials")
+        replace_later_uses(partial, whole, set(users(partial)) - readers)
+
+    def exchange(self, builder: Builder, own: SSAValue, axis: int, repeats: bool) -> SSAValue:
+        """Every block's tile, side by side along `axis`."""
+        assert self.start
+        shape, element = _with_extent(tile.shape_of(own.type), axis, self.blocks), tile.element_of(own.type)
+        setup = Builder.before(self.start)
+        table = setup.value(tile.AllocOp("partials", tile.SharedType(shape, element)), "partials")
         origin = builder.indices([0] * len(shape))
         column = [*origin[:axis], builder.convert(self.rank, INDEX), *origin[axis + 1 :]]
-        writes = [
-            builder.insert(tile.WriteOp(partial, table, column, builder.constant(peer, i32)))
-            for peer in range(self.blocks)
-        ]
-        builder.insert(warp.ClusterArriveOp())
-        builder.insert(warp.ClusterWaitOp())
-        partials = builder.value(tile.ReadOp(table, origin, tile.RegType(shape, element)))
-        replace_later_uses(partial, builder.value(tile.ReduceOp(function, partials, axis)), writes)
+        peers = [builder.constant(peer, i32) for peer in range(self.blocks)]
+        if repeats:  # The first barrier lets the peers finish reading the last table.
+            writes = [tile.WriteOp(own, table, column, peer) for peer in peers]
+            for op in (*_cluster_barrier(), *writes, *_cluster_barrier()):
+                builder.insert(op)
+        else:
+            landed, zero = setup.value(mbarrier.AllocOp("landed", 1), "landed"), setup.constant(0, i32)
+            setup.insert(mbarrier.InitOp(landed, 1))
+            setup.insert(mbarrier.FenceOp())
+            size = prod(shape) * tile.format_of(element).bytes
+            builder.insert(mbarrier.ArriveOp(landed, zero, "role", expect=size))
+            for peer in peers:
+                builder.insert(async_copy.SendOp(own, table, column, peer, landed, zero))
+            builder.insert(mbarrier.WaitOp(landed, zero, zero))
+        return builder.value(tile.ReadOp(table, origin, tile.RegType(shape, element)))
 
 
 @dataclass(frozen=True)

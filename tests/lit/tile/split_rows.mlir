@@ -4,25 +4,27 @@
 // CHECK-LABEL: @wide
 // CHECK:         host.launch "wide" blocks %{{.*}} warps {{.*}} cluster [[BLOCKS:[0-9]]]
 // CHECK:           %rank = warp.rank
-// CHECK:           warp.cluster_arrive relaxed
+// CHECK:           mbarrier.init %landed arrivals 1
+// CHECK-NEXT:      mbarrier.fence
+// CHECK-NEXT:      warp.cluster_arrive relaxed
 // CHECK:           tile.load
-// CHECK-NOT:       32768xf32
+// CHECK-NOT:       65536xf32
 // CHECK:           [[PART:%.*]] = tile.reduce add
 // CHECK-NEXT:      warp.cluster_wait
-// CHECK:           tile.write [[PART]], %partials[{{.*}}] to
-// CHECK:           warp.cluster_arrive
-// CHECK-NEXT:      warp.cluster_wait
+// CHECK:           mbarrier.arrive %landed[{{.*}}] per role expect
+// CHECK-NEXT:      async_copy.send [[PART]] into %partials[{{.*}}] to {{.*}} signal %landed
+// CHECK:           mbarrier.wait %landed
 // CHECK-NEXT:      tile.read %partials[{{.*}}] : !tile.reg<[[BLOCKS]]xf32>
 // CHECK-NEXT:      [[SUM:%.*]] = tile.reduce add
 // CHECK:           arith.cmpi eq, %rank
 // CHECK-NEXT:      scf.if
 // CHECK-NEXT:        tile.store [[SUM]]
-func.func @wide(%x: !tile.view<4x32768xf32>, %y: !tile.view<4xf32>) {
+func.func @wide(%x: !tile.view<4x65536xf32>, %y: !tile.view<4xf32>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %c4 = arith.constant 4 : index
   tile.grid "wide" (%i) to (%c4) step (%c1) {
-    %row = tile.load %x[%i, %c0] axes [1] : !tile.reg<32768xf32>
+    %row = tile.load %x[%i, %c0] axes [1] : !tile.reg<65536xf32>
     %sum = tile.reduce add %row axis 0 : !tile.reg<1xf32>
     tile.store %sum, %y[%i] axes [0]
   }
