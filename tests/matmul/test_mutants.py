@@ -58,7 +58,7 @@ def verdict(mutant, inputs):
     except wl.CheckError as error:
         assert "likely fix" in str(error)
         return type(error).__name__
-    # A role waits for its last `cp.async` before it exits, as a precaution: the block outlives the copy anyway.
+    # A role waits for its last `cp.async` before it exits, though the block outlives the copy anyway.
     if isinstance(mutant.op, async_copy.GroupOp) and mutant.op.kind.data == "fetches":
         assert isinstance(mutant.op.parent_op(), RoleOp), f"a mutant survives: {mutant}"
         return "harmless"

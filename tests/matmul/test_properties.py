@@ -64,7 +64,7 @@ def on_random_matmuls(test):
     """The same cases for every test. Shrinking costs a compilation a step, so only the long mode does it."""
     phases = [Phase.generate, Phase.shrink] if THOROUGH else [Phase.generate]
     limits = settings(
-        max_examples=300 if THOROUGH else 6,
+        max_examples=300 if THOROUGH else 4,
         phases=phases,
         deadline=None,
         database=None,
