@@ -1,8 +1,8 @@
 """A persistent producer/consumer matmul, scheduled by hand with `warploom.expert`.
 
-It is the schedule that the compiler finds for the six-line matmul of the tutorial. One thread loads slabs of A
-and B into a ring by TMA; two warpgroups multiply them, and store the result by TMA. The two blocks of a cluster
-take neighbouring rows, so each loads half of B for both.
+It is the schedule that the compiler finds for the tutorial's matmul. One thread loads slabs of A and B into
+a ring by TMA; two warpgroups multiply them, and store the result by TMA. The two blocks of a cluster take
+neighbouring rows, so each loads half of B for both.
 
 Run it, and the checker goes through every warp's accesses on the CPU.
 """

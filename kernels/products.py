@@ -56,12 +56,12 @@ def _tile(batch: int, m: int, n: int) -> tuple[int, int, int]:
 def matmul(
     a: Any, b: Any, out_dtype: Any = None, tf32: bool = False, tile: tuple[int, int, int] | None = None
 ) -> Choice:
-    """`a @ b`, summed in at least 32 bits. The result has the operands' format, or 32 bits for narrow integers."""
+    """`a @ b`, summed in at least 32 bits. The result has the operands' format; narrow integers give i32."""
     left, right = array(a, "a", 2), array(b, "b", 2)
     format = FORMATS[left.format]
     if left.format != right.format or format.kind == "bool":
         raise ArgumentError(
-            f"`a` holds {format.numpy} and `b` {FORMATS[right.format].numpy}; convert them to one number format"
+            f"`a` holds {format.numpy} and `b` {FORMATS[right.format].numpy}; give them one number format"
         )
     try:
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])

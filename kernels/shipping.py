@@ -23,7 +23,7 @@ class Choice:
     kernel: Any
     keywords: dict[str, Any]
     pinned: dict[str, Any] = field(default_factory=dict)
-    """Other keywords for `.compile`, where a program must hold as a constant what a call passes as a scalar."""
+    """Other keywords for `.compile`, whose program holds as a constant what a call passes as a scalar."""
 
 
 class Shipped(Generic[Parameters]):

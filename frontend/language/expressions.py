@@ -58,7 +58,7 @@ class Placed(CompileError):
 
 
 class Generated(list[Any]):
-    """What a generator expression gives. It is made at once, so that a call can see whether it holds tiles."""
+    """A generator expression, run at once so that a call can see whether it holds tiles."""
 
     def __next__(self) -> Any:
         if not self:

@@ -1,8 +1,7 @@
 """The expert's control over a launch: its warps, their roles, and what orders them.
 
-Everything here is one op of the `async` level, whose docstring has the exact rules. The compiler still chooses
-register layouts and places buffers, but it adds no barrier for the author's memory: the checker says where one
-is missing.
+The ops of the `async` level have the exact rules. The compiler still chooses register layouts and places
+buffers, but it adds no barrier for the author's memory: the checker says where one is missing.
 """
 
 from collections.abc import Iterator
@@ -62,7 +61,7 @@ def processors() -> Tile:
 
 @contextmanager
 def launch(blocks: Any, warps: int, cluster: int = 1) -> Iterator[None]:
-    """A kernel of so many blocks, whose every warp runs the body. `wl.program_id(0)` is the block's number."""
+    """A kernel whose every warp runs the body. `wl.program_id(0)` is the block's number."""
     if current().axes is not None:
         raise Mistake("a launch cannot stand inside a grid or another launch; move it out")
     sizes = count(warps, "warps"), count(cluster, "cluster")

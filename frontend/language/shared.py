@@ -156,7 +156,7 @@ def fetch(array: View, at: Any, into: Shared, pieces: int = VECTOR_BYTES) -> Non
 
 
 def mma(a: Shared | Tile, b: Shared, acc: Tile | None = None) -> Tile:
-    """Start `a @ b + acc` on the tensor cores. Until a `wait` covers it, the result can only be the next `acc`."""
+    """Start `a @ b + acc` on the tensor cores. Until a `wait`, the result can only be an `acc`."""
     current_launch()
 
     def described(operand: Shared) -> SSAValue:
@@ -180,7 +180,7 @@ def _choice(word: str, choices: Any) -> str:
 
 
 def fence(kind: str) -> None:
-    """Order this thread's earlier accesses before an engine's: "mma" for registers, "proxy" for shared memory."""
+    """Order earlier accesses before an engine's: "mma" for registers, "proxy" for shared memory."""
     emit(_FENCES[_choice(kind, _FENCES)]())
 
 

@@ -66,9 +66,7 @@ def translate(
 
     entry = FuncOp(name, (block.arg_types, [result.type for result in results]), Region(block))
     entry.location = location
-    entry = (
-        entry.clone()
-    )  # The ops of abandoned attempts still count among the uses of the original's values.
+    entry = entry.clone()  # Abandoned attempts still count among the uses of the original's values.
     remove_dead_code(entry)
     place(entry)
     cse(entry.body)  # Equal views and tensor maps have met in the host plan.

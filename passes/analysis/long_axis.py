@@ -52,7 +52,7 @@ def _keeps_the_axis(op: Operation, length: int) -> bool:
 
 
 def _stays_with_its_block(op: Operation, kernel: Operation, length: int) -> bool:
-    """Whether the elements of a long access belong to the same block in every round of the loops around it."""
+    """Whether each element of a long access has the same block in every round of the loops around it."""
     loops = [loop for loop in ancestors(op, kernel) if isinstance(loop, LOOPS)]
     if not isinstance(op, tile.WindowOp):
         return not loops

@@ -54,7 +54,7 @@ def record(out, source: wl.Const):
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def recorded(request):
-    """What `record` stores. On a GPU the same array is used again, so that the ready launch is what is tested."""
+    """What `record` stores. The array stays the same, so on a GPU the ready launch is tested."""
     out = np.zeros(1, np.int32) if request.param == "cpu" else to_gpu(np.zeros(1, np.int32))
 
     def call(source):

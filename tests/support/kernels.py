@@ -42,7 +42,9 @@ def interpret_everywhere(program, arguments, levels=LEVELS):
 
 def run_on_cpu(kernel, *arguments, **keywords):
     module, options, passed = kernel.trace(*arguments, **keywords)
-    return interpret_everywhere(wl.compile(module, **options), passed, LEVELS[LEVELS.index(level_of(module)) :])
+    return interpret_everywhere(
+        wl.compile(module, **options), passed, LEVELS[LEVELS.index(level_of(module)) :]
+    )
 
 
 def run_on_gpu(kernel, *arguments, **keywords):
