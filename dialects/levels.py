@@ -15,6 +15,7 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 
 ARCH = "warploom.arch"  # The module's target, once one is chosen.
 EXACT = "warploom.exact"  # Present when the liberties that `exact=True` forbids are forbidden.
+TF32 = "warploom.tf32"  # Present when products of f32 drop the low 13 bits of their operands.
 
 
 def level_of(module: ModuleOp) -> Level:
@@ -53,6 +54,14 @@ def architecture_of(op: Operation) -> Architecture:
     return architecture(name.data if isinstance(name, StringAttr) else DEFAULT_ARCHITECTURE)
 
 
-def is_exact(op: Operation) -> bool:
+def _module_has(op: Operation, attribute: str) -> bool:
     top = op.get_toplevel_object()
-    return isinstance(top, Operation) and EXACT in top.attributes
+    return isinstance(top, Operation) and attribute in top.attributes
+
+
+def is_exact(op: Operation) -> bool:
+    return _module_has(op, EXACT)
+
+
+def allows_tf32(op: Operation) -> bool:
+    return _module_has(op, TF32)

@@ -5,13 +5,14 @@ The examples stand in a `host.launch` of 4 warps and use these values:
     %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %sum: !tile.reg<64x64xf32>
 """
 
-from xdsl.dialects.builtin import f32
+from xdsl.dialects.builtin import f32, i32
 from xdsl.ir import Attribute, Dialect, SSAValue
 from xdsl.irdl import irdl_attr_definition, operand_def, opt_operand_def, prop_def, result_def, traits_def
 from xdsl.traits import MemoryWriteEffect, Pure
 
 from ..hardware import wgmma
 from ..hardware.architectures import WARPGROUP
+from ..hardware.multiplicands import MULTIPLICANDS, is_transposable
 from .definition import Number, Op, define, require
 from .tile import RegType, SharedType, format_of, shape_of
 from .tile.compute import verify_product
@@ -71,13 +72,19 @@ def _stored(operand: SSAValue) -> Attribute:
     return operand.owner.shared.type if isinstance(operand.owner, DescriptorOp) else operand.type
 
 
+def sum_element(operand: Attribute) -> Attribute:
+    """The format in which the tensor cores sum the products of such a tile."""
+    return f32 if format_of(operand).is_float else i32
+
+
 @define
 class WgmmaOp(Op):
     """Start `left @ right`, plus the accumulator if there is one. The role's warpgroups share the work.
 
     The result, the accumulator and the operands are in flight until an `mma.wait` covers this op's group.
     Until then the result may only be carried, or be the accumulator of another product, which updates
-    it in place. The left operand may be in registers.
+    it in place. The left operand may be in registers. Operands of f32 are read as tf32; they, and those of
+    8 bits, have K as their minor axis.
 
         %issued = mma.wgmma %operand, %operand plus %sum : !tile.reg<64x64xf32>
     """
@@ -92,7 +99,7 @@ class WgmmaOp(Op):
 
     def __init__(self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None = None) -> None:
         shape = (shape_of(_stored(left))[0], shape_of(_stored(right))[1])
-        type = accumulator.type if accumulator else RegType(shape, f32)
+        type = accumulator.type if accumulator else RegType(shape, sum_element(_stored(left)))
         super().__init__(operands=[left, right, accumulator], result_types=[type])
 
     @property
@@ -117,8 +124,14 @@ class WgmmaOp(Op):
         left = _stored(self.left)
         verify_product(left, _stored(self.right), self.accumulator, self.result.type)
         format, depth, result = format_of(left), shape_of(left)[1], RegType.of(self.result)
-        valid = format.name in wgmma.OPERAND_FORMATS and format_of(result).name == wgmma.ACCUMULATOR_FORMAT
-        require(valid, f"multiplies {' or '.join(wgmma.OPERAND_FORMATS)} into {wgmma.ACCUMULATOR_FORMAT}")
+        require(format.name in MULTIPLICANDS, f"multiplies {', '.join(MULTIPLICANDS)}, not {format.name}")
+        sums = MULTIPLICANDS[format.name].sums
+        require(format_of(result).name in sums, f"multiplies {format.name} into {sums[0]}")
+        for type, axis in ((left, 1), (_stored(self.right), 0)):
+            require(
+                is_transposable(format) or not isinstance(type, SharedType) or type.minor == axis,
+                f"reads {format.name} only along K; put that operand in panels along {axis}",
+            )
         require(
             depth * format.bytes % wgmma.DEPTH_BYTES == 0,
             f"needs a multiple of {wgmma.DEPTH_BYTES} bytes of K",
@@ -128,7 +141,7 @@ class WgmmaOp(Op):
         require(whole, f"needs a role that starts at a multiple of {WARPGROUP} warps and is not `single`")
         require(result.layout in (None, split.layout), f"gives the layout <{split.layout}>")
         if isinstance(left, RegType):
-            layout = split.left_operand(depth)
+            layout = split.left_operand(depth, format.bytes)
             require(left.layout in (None, layout), f"needs its left operand in the layout <{layout}>")
         right = _stored(self.right)
         assert isinstance(right, SharedType) and right.panels

@@ -43,6 +43,7 @@ class Architecture:
 
 
 _HOPPER = frozenset({"TMA", "clusters", "setmaxnreg", "wgmma"})
+_HOPPER |= {"tf32 products", "int8 products", "fp8 products", "coarse fp8 sums"}
 
 ARCHITECTURES = {
     row.name: row

@@ -9,8 +9,7 @@ ROWS = 64  # M of every instruction.
 COLUMN_STEP = 8  # N is a multiple of this...
 MAX_COLUMNS = 256  # ...up to this.
 DEPTH_BYTES = 32  # What one instruction reads along K.
-OPERAND_FORMATS = ("f16", "bf16")
-ACCUMULATOR_FORMAT = "f32"
+REGISTER_BYTES = 4
 
 
 class Split(NamedTuple):
@@ -28,19 +27,25 @@ class Split(NamedTuple):
     @property
     def layout(self) -> Layout:
         """The accumulator's. Slab s is the columns / 2 registers from s * columns / 2."""
-        return self._fragments(self.columns, Digit(self.column_groups, 1, self.columns))
+        return self._fragments(self.columns, 2, Digit(self.column_groups, 1, self.columns))
 
-    def left_operand(self, depth: int) -> Layout:
-        """The layout of a 16-bit M x `depth` left operand in registers: eight elements per instruction."""
-        return self._fragments(depth, Digit(self.column_groups))
+    def left_operand(self, depth: int, size: int = 2) -> Layout:
+        """The layout of an M x `depth` left operand of `size`-byte elements: four registers per instruction."""
+        return self._fragments(depth, REGISTER_BYTES // size, Digit(self.column_groups))
 
-    def _fragments(self, columns: int, column_groups: Digit) -> Layout:
+    def _fragments(self, columns: int, run: int, column_groups: Digit) -> Layout:
         slab = Digit(self.slabs, 0, ROWS * self.row_groups)
         return Layout(
-            reg=[Digit(2, 1, 1), Digit(2, 0, 8), Digit(columns // COLUMN_STEP, 1, COLUMN_STEP), slab],
-            lane=[Digit(4, 1, 2), Digit(8, 0, 1)],
+            reg=[Digit(run, 1, 1), Digit(2, 0, 8), Digit(columns // (4 * run), 1, 4 * run), slab],
+            lane=[Digit(4, 1, run), Digit(8, 0, 1)],
             warp=[Digit(WARPGROUP * self.row_groups, 0, 16), column_groups],
         )
+
+
+def widths(columns: int, integers: bool) -> list[int]:
+    """The N of the instructions that cover so many columns. For integers, N past 24 is a multiple of 16."""
+    odd = integers and columns > 3 * COLUMN_STEP and columns % (2 * COLUMN_STEP)
+    return [columns - COLUMN_STEP, COLUMN_STEP] if odd else [columns]
 
 
 def split(m: int, n: int, warps: int) -> Split | None:

@@ -16,6 +16,7 @@ from xdsl.ir import Attribute, Operation
 from ..dialects import tile
 from ..dialects.tile.functions import COMPARISONS
 from ..hardware.formats import FORMATS, Format
+from ..hardware.multiplicands import TF32_MASK
 
 Values = Any
 """A NumPy array or a NumPy scalar."""
@@ -168,6 +169,11 @@ def reduce(name: str, x: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
 def scan(name: str, x: np.ndarray, axis: int) -> np.ndarray:
     wide = _widened(x)
     return convert(FUNCTIONS[name].accumulate(wide, axis, wide.dtype), x.dtype)
+
+
+def as_tf32(x: np.ndarray) -> np.ndarray:
+    """What the tensor cores see of an f32 array."""
+    return (x.view(np.uint32) & np.uint32(TF32_MASK)).view(np.float32)
 
 
 def matmul(left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -10,6 +10,7 @@ from ..frontend import language as wl
 from ..frontend.language.dtypes import as_dtype
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, architecture
 from ..hardware.formats import FORMATS
+from ..hardware.multiplicands import can_pair
 from .shipping import Choice, Shipped, array
 
 # Each tile for the tensor cores, with the share of their peak that it reaches: a smaller one loads more.
@@ -59,7 +60,7 @@ def matmul(
     """`a @ b`, summed in at least 32 bits. The result has the operands' format; narrow integers give i32."""
     left, right = array(a, "a", 2), array(b, "b", 2)
     format = FORMATS[left.format]
-    if left.format != right.format or format.kind == "bool":
+    if not can_pair(format, FORMATS[right.format]) or format.kind == "bool":
         raise ArgumentError(
             f"`a` holds {format.numpy} and `b` {FORMATS[right.format].numpy}; give them one number format"
         )

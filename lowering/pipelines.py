@@ -22,7 +22,15 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
         return []
     passes = graph_passes(options) if start == "graph" else []
     passes.append(
-        Configure(options.arch, options.exact, options.warps, options.stages, options.cluster, options.blocks)
+        Configure(
+            options.arch,
+            options.exact,
+            options.warps,
+            options.stages,
+            options.cluster,
+            options.blocks,
+            options.tf32,
+        )
     )
     if LEVELS.index(level) >= LEVELS.index("async"):
         passes += [kind() for kind in TILE_TO_ASYNC]

@@ -24,6 +24,7 @@ from .tile.guard_masks import GuardMasks
 from .tile.narrow_loops import NarrowLoops
 from .tile.pad_products import PadProducts
 from .tile.persist import Persist
+from .tile.promote_sums import PromoteSums
 from .tile.simplify import Simplify
 from .tile.specialise import Specialise
 from .tile.split_rows import SplitRows
@@ -36,6 +37,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     FoldExponentials,
     GuardMasks,
     PadProducts,
+    PromoteSums,
     Specialise,
     Persist,
     SplitRows,

@@ -15,6 +15,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import MemoryReadEffect, Pure
 
+from ...hardware.multiplicands import can_pair
 from ..definition import Number, Op, Word, define, number_or, require, require_choice
 from .functions import COMBINERS, COMPARISONS, FUNCTIONS, INTEGERS, UPSTREAM_CONVERSIONS, upstream_function
 from .types import RegType, SharedType, element_of, format_of, is_scalar, shape_of, with_element
@@ -242,7 +243,7 @@ def verify_product(
     (m, k), (depth, n), _ = shapes
     require(k == depth, f"multiplies {m}x{k} by {depth}x{n}; the inner extents must agree")
     require(shapes[2] == (m, n), f"gives a {m}x{n} tile")
-    require(element_of(left) == element_of(right), "needs operands of one format; convert one of them")
+    require(can_pair(format_of(left), format_of(right)), "needs operands of one format; convert one of them")
     require(
         not accumulator or accumulator.type == result, f"needs an accumulator of its result's type, {result}"
     )
@@ -253,6 +254,8 @@ class MatmulOp(Op):
     """`left @ right`, plus the accumulator if there is one, computed in the result's format.
 
     Operands are register or shared tiles. The result is f32 or f64 for floats and 32 or 64 bits for integers.
+    The two 8-bit floats may be mixed. In a module with `warploom.tf32`, a product of f32 into f32 ignores the
+    low 13 bits of its operands.
 
         %product = tile.matmul %narrow, %narrow plus %zeros : !tile.reg<64x64xf32>
     """

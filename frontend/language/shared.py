@@ -14,7 +14,7 @@ from ...hardware.shared_layout import SWIZZLE_ROWS, widest_panels
 from ...passes.analysis.facts import facts
 from ...passes.asynchronous.boxes import Boxes, load_boxes, shares
 from . import shapes
-from .dtypes import DType, Kind, as_dtype, dtype_of, f32
+from .dtypes import DType, Kind, as_dtype, dtype_of
 from .launches import Barrier, count, current_launch, emit, slot_of, small
 from .tiles import Tile, as_index, cast, kind_of
 from .trace import Mistake, builder, current
@@ -164,8 +164,9 @@ def mma(a: Shared | Tile, b: Shared, acc: Tile | None = None) -> Tile:
 
     left, right = a.value if isinstance(a, Tile) else described(a), described(b)
     shape = (*a.shape[:1], b.shape[1])
-    if acc is not None and kind_of(acc)[:2] != (f32, shape):
-        raise Mistake(f"the accumulator must be {Kind(f32, shape)}, not {kind_of(acc)}")
+    sums = dtype_of(tensor_cores.sum_element(b.value.type))
+    if acc is not None and kind_of(acc)[:2] != (sums, shape):
+        raise Mistake(f"the accumulator must be {Kind(sums, shape)}, not {kind_of(acc)}")
     return Tile(builder().value(tensor_cores.WgmmaOp(left, right, None if acc is None else acc.value)))
 
 

@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 from ...dialects import tile
 from ...dialects.builder import INDEX, integer_of
 from ...dialects.tile.functions import COMPARISONS, FLOATS, FUNCTIONS
+from ...hardware.multiplicands import is_fp8
 from . import rearranging, shapes
 from .dtypes import DType, Kind, accumulator_of, as_dtype, boolean, dtype_of, f32, f64, i32, i64, promote, u64
 from .shapes import Shape
@@ -119,6 +120,8 @@ class Tile:
 
     def __matmul__(self, other: "Tile") -> "Tile":
         kinds = [kind_of(self), kind_of(other)]
+        if isinstance(other, Tile) and all(is_fp8(tile.format_of(x.value.type)) for x in (self, other)):
+            return Tile(rearranging.product(self.value, other.value, f32.element))
         dtype = promote(kinds, self.shape).dtype
         operand = Kind(i32 if dtype is boolean else dtype)
         left, right = convert(self, operand), convert(other, operand)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
+from ...hardware.multiplicands import TF32_MASK
 from .decoding import F32, TYPES, U16, U32, Operands, bits_of, compute, semantics, unsigned
 from .floats import F64, canonical
 from .state import Action
-
-TF32_MASK = 0xFFFFE000  # tf32 is an f32 without its low 13 bits.
 
 _INTEGER = r"([su](?:8|16|32|64))"
 _TO_INTEGRAL = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}

@@ -13,9 +13,9 @@ import numpy as np
 
 from ...errors import RaceError
 from ...hardware.architectures import LANES, WARPGROUP
+from ...hardware.multiplicands import TF32_MASK
 from ..checker import Event, Site, Task, describe, report, touched_in_flight
 from ..tensor_map import CHUNK_BYTES, swizzled
-from .conversions import TF32_MASK
 from .decoding import PRED, TYPES, U32, U64, Operands, Slots, semantics
 from .floats import F64, canonical
 from .state import SHARED_BASE, Action, Lanes, MmaUse, WarpState

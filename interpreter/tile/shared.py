@@ -8,6 +8,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from ...dialects import async_copy, tile
 from ...dialects.definition import number_or
+from ...dialects.levels import allows_tf32
 from ...hardware.shared_layout import byte_offset, swizzle
 from .. import elements
 from ..elements import Values, dtype_of
@@ -109,8 +110,11 @@ def _flush(op: tile.FlushOp) -> Function:
     )
 
 
-def product(left: SSAValue, right: SSAValue, result: SSAValue) -> Function:
-    """Any op that multiplies two register or shared tiles, and may add an accumulator."""
+def product(left: SSAValue, right: SSAValue, result: SSAValue, tf32: bool = True) -> Function:
+    """Any op that multiplies two register or shared tiles, and may add an accumulator.
+
+    With `tf32`, operands of f32 are read as the tensor cores read them.
+    """
 
     def reader(operand: SSAValue) -> Function:
         if isinstance(operand.type, tile.SharedType):
@@ -120,7 +124,10 @@ def product(left: SSAValue, right: SSAValue, result: SSAValue) -> Function:
     read_left, read_right, dtype = reader(left), reader(right), dtype_of(result.type)
 
     def multiply(block: Block, a: Values, b: Values, accumulator: np.ndarray | None) -> np.ndarray:
-        total = elements.matmul(read_left(block.shared, a), read_right(block.shared, b), dtype)
+        sides = read_left(block.shared, a), read_right(block.shared, b)
+        if tf32 and sides[0].dtype == dtype == np.float32:
+            sides = elements.as_tf32(sides[0]), elements.as_tf32(sides[1])
+        total = elements.matmul(*sides, dtype)
         if accumulator is not None:
             total += accumulator
         return total
@@ -130,4 +137,4 @@ def product(left: SSAValue, right: SSAValue, result: SSAValue) -> Function:
 
 @SHARED.of(tile.MatmulOp)
 def _matmul(op: tile.MatmulOp) -> Function:
-    return product(op.left, op.right, op.result)
+    return product(op.left, op.right, op.result, allows_tf32(op))

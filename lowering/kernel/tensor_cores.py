@@ -1,18 +1,19 @@
 """Rules for the `mma` dialect: descriptors, and one wgmma for each slab of rows and 32 bytes of K."""
 
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 from xdsl.ir import SSAValue
 
 from ...dialects import mma, tile, warp
 from ...hardware import wgmma
 from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
+from ...hardware.multiplicands import MULTIPLICANDS, is_transposable
 from ...hardware.shared_layout import SWIZZLE_ROWS, byte_offset
 from ...passes.analysis.flow import LOOPS, ancestors, is_inside
 from ..emitter import Word
 from ..numbers.division import divide
-from ..numbers.elements import as_real, to_registers
+from ..numbers.elements import pack, unpack, word_of
 from ..numbers.integers import Int
 from .walk import Rules, Walk
 
@@ -20,7 +21,7 @@ _WORTH_PINNING = 16  # Instructions before a wait. Fewer are only the bookkeepin
 _FENCE = "wgmma.fence.sync.aligned"
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}  # A descriptor's top two bits, for each width of panel.
 _ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
-_LEFT_ELEMENTS = 8  # Of a left operand in registers, for each instruction.
+_LEFT_REGISTERS = 4  # Of a left operand in registers, for each instruction.
 
 
 class _Operand:
@@ -76,25 +77,40 @@ def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
     emit, split, format = walk.emit, op.split, tile.format_of(op.right.type)
     column_group, row_group = divide(divide(walk.threads.warp, WARPGROUP)[0], split.row_groups)
     right = _Operand(walk, op, 0, column_group, split.columns)
-    step, count = wgmma.DEPTH_BYTES // format.bytes, split.columns // 2
+    step = wgmma.DEPTH_BYTES // format.bytes
     depths = range(0, right.type.shape[0], step)
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{split.columns}k{step}.f32.{format.name}.{format.name}"
+    first, second = (MULTIPLICANDS[tile.format_of(x.type).name] for x in (op.left, op.right))
+    types, signs = f"{first.ptx_sum}.{first.ptx}.{second.ptx}", (1, 1) if format.is_float else ()
 
     left = None
     if isinstance(op.left.type, mma.DescriptorType):
         left = _Operand(walk, op, 1, row_group, wgmma.ROWS)
+    majors = [x.transposed for x in (left, right) if x and is_transposable(format)]
     sums, fragments = _register_operands(walk, op)
-    slabs: list[Sequence[Word]] = [sums[slab * count : (slab + 1) * count] for slab in range(split.slabs)]
+    parts = _parts(split, sums, not format.is_float)
     for k, depth in enumerate(depths):
-        for slab, earlier in enumerate(slabs):
+        for (slab, column, width), earlier in parts.items():
             if left:
-                a, majors = [left.descriptor(slab * split.row_groups * wgmma.ROWS, depth)], [left.transposed]
+                a = [left.descriptor(slab * split.row_groups * wgmma.ROWS, depth)]
             else:
-                first = (slab * len(depths) + k) * _LEFT_ELEMENTS // 2
-                a, majors = fragments[first : first + _LEFT_ELEMENTS // 2], []
-            sources = (*a, right.descriptor(0, depth), int(bool(earlier)), 1, 1, *majors, right.transposed)
-            slabs[slab] = emit.many(opcode, count, *sources, into=earlier)
-    walk.define(op.result, [register for slab in slabs for register in slab])
+                a = fragments[(slab * len(depths) + k) * _LEFT_REGISTERS :][:_LEFT_REGISTERS]
+            opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{types}"
+            sources = (*a, right.descriptor(column, depth), int(bool(earlier)), *signs, *majors)
+            parts[slab, column, width] = emit.many(opcode, width // 2, *sources, into=earlier)
+    registers, result = [x for part in parts.values() for x in part], tile.format_of(op.result.type)
+    walk.define(op.result, [unpack(emit, [x], 0, result) for x in registers])
+
+
+def _parts(
+    split: wgmma.Split, sums: Sequence[Word], integers: bool
+) -> dict[tuple[int, int, int], Sequence[Word]]:
+    """The registers of the sum that each instruction of a step updates, by slab, first column and width."""
+    widths = wgmma.widths(split.columns, integers)
+    return {
+        (slab, column, width): sums[(slab * split.columns + column) // 2 :][: width // 2]
+        for slab in range(split.slabs)
+        for column, width in zip(accumulate(widths, initial=0), widths)
+    }
 
 
 def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SSAValue]]:
@@ -104,11 +120,11 @@ def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SS
     sums: list[Word] = []
     if op.accumulator:
         accumulator = walk.tile(op.accumulator)
-        sums = [as_real(emit, x, accumulator.format).word for x in accumulator.elements()]
+        sums = [word_of(emit, x, accumulator.format, 32) for x in accumulator.elements()]
     fragments: list[SSAValue] = []
     if isinstance(op.left.type, tile.RegType):
         left = walk.tile(op.left)
-        fragments = to_registers(emit, left.elements(), left.format)
+        fragments = [emit.register(word, 32) for word in pack(emit, left.elements(), left.format)]
     if emit.block.last_op is not last:
         emit.do(_FENCE)  # The program's own fence came before these registers were written.
     return sums if any(x != 0 for x in sums) else [], fragments

@@ -142,5 +142,17 @@ def accumulates_in_place(op: Operation) -> bool:
     return variable.has_one_use() and tuple(first.operands[2:]) == (variable,)
 
 
+def elementwise_chain(op: Operation) -> list[Operation]:
+    """The op, and then each elementwise op of its block that is the only user of the one before."""
+    chain = [op]
+    while (
+        (use := chain[-1].results[0].get_unique_use())
+        and use.operation.parent is op.parent
+        and tile.function_of(use.operation)
+    ):
+        chain.append(use.operation)
+    return chain
+
+
 def is_tile(value: SSAValue) -> bool:
     return isinstance(value.type, tile.RegType)

@@ -1,25 +1,26 @@
 """Which products the tensor cores take, and what their accumulators cost in registers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from math import prod
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import tile
-from ...hardware import wgmma
+from ...dialects.levels import allows_tf32, architecture_of
 from ...hardware.architectures import LANES, WARPGROUP, Architecture
+from ...hardware.multiplicands import is_fp8, multiplies
+from ...hardware.wgmma import REGISTER_BYTES
+from .flow import carried_position, elementwise_chain
 
-REGISTER_BYTES = 4
 LOADER_REGISTERS = 24  # The least that a role can keep, and enough for one thread that issues TMA loads.
 WORKING_REGISTERS = 24  # What a thread needs beside its tiles: addresses, counters and values in passing.
 
 
 def on_tensor_cores(op: Operation) -> bool:
-    return (
-        isinstance(op, tile.MatmulOp)
-        and tile.format_of(op.left.type).name in wgmma.OPERAND_FORMATS
-        and tile.format_of(op.result.type).name == wgmma.ACCUMULATOR_FORMAT
-    )
+    if not isinstance(op, tile.MatmulOp):
+        return False
+    operand, result = tile.format_of(op.left.type), tile.format_of(op.result.type)
+    return multiplies(architecture_of(op), operand, result, allows_tf32(op))
 
 
 def tensor_products(kernel: Operation) -> list[tile.MatmulOp]:
@@ -32,12 +33,29 @@ def registers_of(value: SSAValue, warps: int) -> int:
     return -(-size // (REGISTER_BYTES * LANES * warps))
 
 
+def _promoted_sum(op: tile.MatmulOp) -> SSAValue | None:
+    """The loop's variable to which ordinary arithmetic adds an fp8 product, whole or as one of its pieces."""
+    if op.accumulator or not is_fp8(tile.format_of(op.left.type)):
+        return None
+    last = elementwise_chain(op)[-1]
+    if (use := last.results[0].get_unique_use()) and isinstance(use.operation, tile.ConcatOp):
+        last = use.operation
+    return None if last is op or carried_position(last) is None else last.results[0]
+
+
 def accumulator_registers(kernel: Operation, warps: int) -> int:
-    """The most that the accumulators of one block of code take. A chain of products counts once."""
-    totals = Counter[object]()
+    """The most that the accumulators of one block of code take. A chain of products counts once.
+
+    So do the products that are promoted: each is added to its sum before the next one starts.
+    """
+    totals, promoted = Counter[object](), defaultdict[object, dict[SSAValue, int]](dict)
     for op in tensor_products(kernel):
-        if not (op.accumulator and on_tensor_cores(op.accumulator.owner)):  # pyright: ignore[reportArgumentType]
+        if total := _promoted_sum(op):
+            promoted[op.parent_block()][total] = registers_of(op.result, warps)
+        elif not (op.accumulator and on_tensor_cores(op.accumulator.owner)):  # pyright: ignore[reportArgumentType]
             totals[op.parent_block()] += registers_of(op.result, warps)
+    for block, sums in promoted.items():
+        totals[block] += max(sums.values()) + sum(registers_of(total, warps) for total in sums)
     return max(totals.values(), default=0)
 
 

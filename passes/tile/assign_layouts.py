@@ -31,6 +31,7 @@ from ..rewriting import LaunchPass, clone, cone, remove_dead_code, replace_later
 PRODUCTS = (tile.MatmulOp, mma.WgmmaOp)
 LINKS = (tile.BroadcastOp, tile.ReduceOp, tile.TransposeOp, tile.ReshapeOp, tile.SliceOp, tile.ConcatOp)
 OUTER_PRODUCT_RUN = 4  # Each operand of a patch is then one 16-byte read of f32.
+CROSSING_RUN = 8  # A square patch of bytes with this side takes 16 registers.
 
 
 def _recompute_cheap_tiles(launch: host.LaunchOp) -> None:
@@ -120,7 +121,7 @@ def _split(op: tile.MatmulOp | mma.WgmmaOp) -> wgmma.Split:
 
 
 def _left_layout(op: tile.MatmulOp | mma.WgmmaOp) -> Layout:
-    return _split(op).left_operand(tile.shape_of(op.left.type)[1])
+    return _split(op).left_operand(tile.shape_of(op.left.type)[1], tile.format_of(op.left.type).bytes)
 
 
 def _result_layout(op: Operation, source: Layout) -> Layout | None:
@@ -206,10 +207,21 @@ def _is_outer_product(op: Operation) -> bool:
     return tile.function_of(op) in ("mul", "fma") and len(shapes) == 2 and all(len(s) == 2 for s in shapes)
 
 
+def _crossing_runs(family: Family) -> dict[int, int]:
+    """The runs of a tile that is read along one axis of shared memory and written along the other."""
+    accesses = [op for op in family.ops() if isinstance(op, tile.SharedAccess)]
+    types = {type.minor: type for op in accesses if (type := tile.SharedType.of(op.shared)).panels}
+    if len(types) < 2:
+        return {}
+    return {
+        axis: min(VECTOR_BYTES // tile.format_of(type).bytes, CROSSING_RUN) for axis, type in types.items()
+    }
+
+
 def _own_layout(families: dict[SSAValue, Family], family: Family) -> Layout:
     shape, warps = family.shape, family.warps
     share = max(prod(shape) // (warps * LANES), 1)
-    wishes = _wishes(families, family)
+    wishes = _crossing_runs(family) or _wishes(families, family)
     if any(map(_is_outer_product, family.ops())):
         wishes = {1: OUTER_PRODUCT_RUN, 0: OUTER_PRODUCT_RUN}
     if not wishes:

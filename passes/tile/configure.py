@@ -8,7 +8,7 @@ from xdsl.passes import ModulePass
 
 from ...dialects import tile
 from ...dialects.definition import Number
-from ...dialects.levels import ARCH, EXACT, architecture_of
+from ...dialects.levels import ARCH, EXACT, TF32, architecture_of
 from ...dialects.tile.kernel import OVERRIDES
 from ...hardware.architectures import architecture
 from ..rewriting import all_of
@@ -25,11 +25,14 @@ class Configure(ModulePass):
     stages: int | None = None
     cluster: int | None = None
     blocks: int | None = None
+    tf32: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         op.attributes[ARCH] = StringAttr((architecture(self.arch) if self.arch else architecture_of(op)).name)
         if self.exact:
             op.attributes[EXACT] = UnitAttr()
+        if self.tf32:
+            op.attributes[TF32] = UnitAttr()
         for grid in all_of(tile.GridOp, op):
             for name in OVERRIDES:
                 if (value := getattr(self, name)) is not None:

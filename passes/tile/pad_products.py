@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp, f32
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, SSAValue
 from xdsl.passes import ModulePass
 
@@ -56,7 +56,8 @@ def _pad(op: tile.MatmulOp) -> None:
     depth = _round_up(k, wgmma.DEPTH_BYTES // tile.format_of(op.left.type).bytes)
     if (rows, columns, depth) == (m, n, k) or not (is_tile(op.left) and is_tile(op.right)):
         return
-    builder, type = Builder.before(op), tile.RegType((rows, columns), f32)
+    sums = tile.element_of(op.result.type)
+    builder, type = Builder.before(op), tile.RegType((rows, columns), sums)
     left, right = _padded(builder, op.left, (rows, depth), 0), _padded(builder, op.right, (depth, columns), 1)
 
     loop, position = op.parent_op(), carried_position(op)
@@ -65,20 +66,21 @@ def _pad(op: tile.MatmulOp) -> None:
         assert isinstance(loop, scf.ForOp)
         start = _with_zeros(Builder.before(loop), loop.iter_args[position], type.shape)
         loop.operands[3 + position] = start
-        replace(op, builder.value(tile.MatmulOp(left, right, f32, retype(op.accumulator, type))))
+        replace(op, builder.value(tile.MatmulOp(left, right, sums, retype(op.accumulator, type))))
         total = retype(loop.results[position], type)
         cut = Builder.after(loop).insert(tile.SliceOp(total, (0, 0), (m, n)))
         replace_later_uses(total, cut.result, [cut])
         return
     start = op.accumulator and _with_zeros(builder, op.accumulator, type.shape)
     replace(
-        op, builder.value(tile.SliceOp(builder.value(tile.MatmulOp(left, right, f32, start)), (0, 0), (m, n)))
+        op,
+        builder.value(tile.SliceOp(builder.value(tile.MatmulOp(left, right, sums, start)), (0, 0), (m, n))),
     )
 
 
 @dataclass(frozen=True)
 class PadProducts(ModulePass):
-    """Pad 16-bit products to multiples of 64 rows, 8 columns and 16 of depth, and cut their results back."""
+    """Pad the tensor cores' products to 64 rows, 8 columns and 32 bytes of depth, and cut their results back."""
 
     name = "tile-pad-products"
 

@@ -3,6 +3,7 @@
 A loaded operand goes there directly, as a `tile.fetch` that the schedule can later run ahead. So does any
 other matrix that a loop of products loads, and its users read it from there. A computed operand is written
 where it is computed, except that a left operand computed beside its product stays in registers.
+Formats that are read only along K pass through registers if memory has them the other way, and are turned there.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
 from ...hardware import wgmma
+from ...hardware.multiplicands import is_transposable
 from ...hardware.shared_layout import Panels, widest_panels
 from ..analysis.facts import facts
 from ..analysis.flow import LOOPS, definer, is_tile, users
@@ -38,8 +40,8 @@ def _panels(value: SSAValue, minor: int, run: int | None = None) -> Panels | Non
     return widest_panels(shape, tile.format_of(value.type).bytes, minor)
 
 
-def _stage(value: SSAValue, panels: Panels | None, label: str) -> SSAValue:
-    """A new shared tile that holds `value`, from where that is defined."""
+def _stage(value: SSAValue, panels: Panels | None, label: str, turned: bool = False) -> SSAValue:
+    """A new shared tile that holds `value`, from where that is defined. A `turned` one is never fetched."""
     type, op = tile.RegType.of(value), definer(value)
     builder = (
         Builder.after(op) if isinstance(value.owner, Operation) else Builder.before(op).at_start(value.owner)
@@ -49,7 +51,7 @@ def _stage(value: SSAValue, panels: Panels | None, label: str) -> SSAValue:
     shared = builder.value(
         tile.AllocOp(label, tile.SharedType(type.shape, type.element, panels), managed=True), label
     )
-    if load and _fills_with_zero(load):
+    if load and _fills_with_zero(load) and not turned:
         builder.insert(tile.FetchOp(load.view, load.at, load.axes.data, shared))
     else:
         builder.insert(tile.WriteOp(value, shared, builder.indices([0, 0])))
@@ -70,6 +72,12 @@ def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAV
     run = split.columns if position == 1 and split and split.column_groups > 1 else None
     # A computed tile is held along its rows, so it is written that way whichever axis is the depth.
     panels = _panels(source, depth_axis ^ bool(flip) if load else 1, run)
+    along_depth, format = depth_axis ^ bool(flip), tile.format_of(value.type)
+    if not is_transposable(format) and not (panels and panels.minor == along_depth):
+        panels = widest_panels(tile.shape_of(source.type), format.bytes, along_depth)
+        shared = _stage(source, panels, ("left", "right")[position], turned=True)
+        op.operands[position] = Builder.before(op).value(tile.TransposeOp(shared, (1, 0))) if flip else shared
+        return
     if source not in staged or tile.SharedType.of(staged[source]).panels != panels:
         staged[source] = _stage(source, panels, ("left", "right")[position])
     shared = staged[source]

@@ -4,6 +4,7 @@ from math import inf
 
 from ....dialects.tile.functions import COMPARISONS
 from ....hardware.formats import FORMATS, Format
+from ....hardware.multiplicands import is_fp8
 from ..algebra.build import apply, constant, convert, is_wider, select, unwidened
 from ..algebra.integers import at_least_zero
 from ..algebra.nodes import F32, Apply, Const, Node, Reduce, Times, is_call, known, product
@@ -119,6 +120,8 @@ def choose_formats(kernel: Kernel, exact: bool) -> Kernel:
         if not (found := as_product(node)):
             return node
         sides = found.sides
+        if all(is_fp8(unwidened(side).format) for side in sides) and node.format == F32:
+            return reduce("add", found.node.bound, Times(node.format, "times", *map(unwidened, sides)))
         a, b = sorted(map(narrowest, sides), key=lambda side: side.format.bytes)
         may_round = not exact and is_half(a.format) and b.format == F32
         same = a.format == b.format or (may_round and (_is_weighted(b) or _has_narrow_results(kernel)))
