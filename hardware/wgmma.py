@@ -30,7 +30,7 @@ class Split(NamedTuple):
         return self._fragments(self.columns, 2, Digit(self.column_groups, 1, self.columns))
 
     def left_operand(self, depth: int, size: int = 2) -> Layout:
-        """The layout of an M x `depth` left operand of `size`-byte elements: four registers per instruction."""
+        """The layout of an M x `depth` left operand of `size`-byte elements: four registers a step."""
         return self._fragments(depth, REGISTER_BYTES // size, Digit(self.column_groups))
 
     def _fragments(self, columns: int, run: int, column_groups: Digit) -> Layout:

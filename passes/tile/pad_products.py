@@ -80,7 +80,7 @@ def _pad(op: tile.MatmulOp) -> None:
 
 @dataclass(frozen=True)
 class PadProducts(ModulePass):
-    """Pad the tensor cores' products to 64 rows, 8 columns and 32 bytes of depth, and cut their results back."""
+    """Pad tensor-core products to 64 rows, 8 columns and 32 bytes of depth, and cut their results back."""
 
     name = "tile-pad-products"
 

@@ -5,9 +5,9 @@ join its result to the sum:
 
     sum = matmul(a, b, sum)      becomes      sum = sum + matmul(a, b)
 
-The sum and the product are then in registers together. Where both would not fit, the product and the arithmetic
-that follows it are cut into pieces, and each piece is added before the next one starts. While one warpgroup
-adds, the tensor cores work for the other.
+The sum and the product are then in registers together. Where both would not fit, the product and the
+arithmetic after it are cut into pieces, and each piece is added before the next one starts. While one
+warpgroup adds, the tensor cores work for the other.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ PROMOTION_DEPTH = (
 def _part(
     builder: Builder, value: SSAValue, axis: int, part: range, repeated: Sequence[Operation] = ()
 ) -> SSAValue:
-    """Some rows or columns of a value. Loads, broadcasts and the `repeated` ops are made anew, for just those."""
+    """Some rows or columns of a value. Loads, broadcasts and the `repeated` ops are made anew."""
     shape, op = list(tile.shape_of(value.type)), definer(value)
     if not shape or shape[axis] in (1, len(part)):
         return value
@@ -111,7 +111,7 @@ def _fp8_products(grid: tile.GridOp) -> list[tile.MatmulOp]:
 
 @dataclass(frozen=True)
 class PromoteSums(ModulePass):
-    """Add fp8 products to their sums in f32, 128 of K at a time. With `exact`, widen their operands to f16."""
+    """Add fp8 products to their sums in f32, 128 of K at a time. With `exact`, multiply them as f16."""
 
     name = "tile-promote-sums"
 

@@ -3,7 +3,7 @@
 A loaded operand goes there directly, as a `tile.fetch` that the schedule can later run ahead. So does any
 other matrix that a loop of products loads, and its users read it from there. A computed operand is written
 where it is computed, except that a left operand computed beside its product stays in registers.
-Formats that are read only along K pass through registers if memory has them the other way, and are turned there.
+A format that is read only along K is turned in registers, if memory has it the other way.
 """
 
 from dataclasses import dataclass
