@@ -8,6 +8,7 @@ from .attention import attention
 from .elementwise import add, saxpy, transpose
 from .products import matmul
 from .rows import cross_entropy, layer_norm, rms_norm, softmax
+from .scaled import scaled_matmul
 
 __all__ = [
     "add",
@@ -17,6 +18,7 @@ __all__ = [
     "matmul",
     "rms_norm",
     "saxpy",
+    "scaled_matmul",
     "softmax",
     "transpose",
 ]

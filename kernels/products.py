@@ -7,10 +7,11 @@ import numpy as np
 
 from ..errors import ArgumentError, CompileError
 from ..frontend import language as wl
-from ..frontend.language.dtypes import as_dtype
+from ..frontend.language.dtypes import DType, as_dtype
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, architecture
 from ..hardware.formats import FORMATS
-from ..hardware.multiplicands import can_pair
+from ..hardware.multiplicands import MULTIPLICANDS, can_pair, is_fp8
+from ..runtime.arrays import Array
 from .shipping import Choice, Shipped, array
 
 # Each tile for the tensor cores, with the share of their peak that it reaches: a smaller one loads more.
@@ -53,6 +54,23 @@ def _tile(batch: int, m: int, n: int) -> tuple[int, int, int]:
     return min(TILES, key=time)
 
 
+def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) -> tuple[int, int, int]:
+    format = FORMATS[left.format]
+    if format.name not in MULTIPLICANDS or (format.name == "f32" and not tf32):
+        return PLAIN_TILE
+    rows, columns, depth = _tile(batch, left.shape[-2], right.shape[-1])
+    if is_fp8(format) and columns > rows:  # Scales that change along K are cheapest with many rows.
+        rows, columns = columns, rows
+    return rows, columns, 2 * depth // format.bytes
+
+
+def result_dtype(out_dtype: Any, usual: str) -> DType:
+    try:
+        return as_dtype(usual if out_dtype is None else out_dtype)
+    except CompileError as error:
+        raise ArgumentError(f"`out_dtype`: {error}") from None
+
+
 @Shipped
 def matmul(
     a: Any, b: Any, out_dtype: Any = None, tf32: bool = False, tile: tuple[int, int, int] | None = None
@@ -73,12 +91,6 @@ def matmul(
             f"cannot multiply the shapes {left.shape} and {right.shape}; "
             "they must be [..., M, K] and [..., K, N], with leading axes that broadcast"
         )
-    try:
-        own = left.format if format.is_float or format.bytes >= 4 else "i32"
-        dtype = as_dtype(own if out_dtype is None else out_dtype)
-    except CompileError as error:
-        raise ArgumentError(f"`out_dtype`: {error}") from None
-    if tile is None:
-        on_tensor_cores = format.is_float and format.bytes <= 2
-        tile = _tile(prod(batch), left.shape[-2], right.shape[-1]) if on_tensor_cores else PLAIN_TILE
+    dtype = result_dtype(out_dtype, left.format if format.is_float or format.bytes >= 4 else "i32")
+    tile = tile or product_tile(left, right, prod(batch), tf32)
     return Choice(product, {"a": a, "b": b, "DTYPE": dtype, "TILE": tile, "tf32": tf32})

@@ -1,0 +1,124 @@
+"""Products of 8-bit floats with scales: one for a whole matrix, one for each row or column, or one per block."""
+
+from numbers import Real
+from typing import Any
+
+from ..errors import ArgumentError
+from ..frontend import language as wl
+from ..hardware.formats import FORMATS
+from ..hardware.multiplicands import is_fp8
+from .products import product_tile, result_dtype
+from .shipping import Choice, Shipped, array
+
+BLOCK = 128  # The side of a block that shares a scale. Products take this much of K at a time.
+
+
+def _scales(scale: Any, start: Any, extent: int, span: int | None, step: Any) -> Any:
+    """A column with the scales of `extent` rows from `start`, or one scalar. `span` rows share each scale."""
+    if not scale.ndim:
+        return scale[()].astype(wl.f32)
+    if span == 1 and scale.ndim == 2:
+        return scale.load((start, step), (extent, 1)).astype(wl.f32)
+    row = 0 if span is None else start // span
+    if span is not None and span % extent:
+        row = wl.minimum((start + wl.arange(extent)[:, None]) // span, scale.shape[0] - 1)
+    return scale[(row, step)[: scale.ndim]].astype(wl.f32)
+
+
+def _as_row(scales: Any) -> Any:
+    return scales.T if scales.shape else scales
+
+
+@wl.kernel
+def scaled_product(
+    a: Any,
+    b: Any,
+    a_scale: Any,
+    b_scale: Any,
+    A_SPAN: wl.Const,
+    B_SPAN: wl.Const,
+    DTYPE: wl.Const,
+    TILE: wl.Const,
+) -> Any:
+    """A span is how many rows (of `b`: columns) and how much of K share a scale. None is all of them."""
+    (BM, BN), (M, K), N = TILE, a.shape, b.shape[1]
+    left, right = a_scale, b_scale.T if b_scale.ndim == 2 else b_scale
+    assert b.shape[0] == K, "the columns of `a` must be as many as the rows of `b`"
+    for scale, spans, extents in ((left, A_SPAN, (M, K)), (right, B_SPAN, (N, K))):
+        for count, span, extent in zip(scale.shape, spans, extents):
+            assert count == (1 if span is None else wl.cdiv(extent, span)), (
+                "a scale must cover the blocks that it was compiled for"
+            )
+    c = wl.empty((M, N), DTYPE)
+
+    for i, j in wl.grid(c.shape, step=(BM, BN)):
+        acc = wl.zeros((BM, BN), wl.f32)
+        for k in range(0, K, BLOCK):
+            factor = 1.0
+            if A_SPAN[1]:
+                factor = _scales(left, i, BM, A_SPAN[0], k // BLOCK)
+            if B_SPAN[1]:
+                factor = factor * _as_row(_scales(right, j, BN, B_SPAN[0], k // BLOCK))
+            term = a.load((i, k), (BM, BLOCK)) @ b.load((k, j), (BLOCK, BN))
+            acc += term * factor if A_SPAN[1] or B_SPAN[1] else term
+        if not A_SPAN[1]:
+            acc *= _scales(left, i, BM, A_SPAN[0], 0)
+        if not B_SPAN[1]:
+            acc *= _as_row(_scales(right, j, BN, B_SPAN[0], 0))
+        c.store((i, j), acc)
+    return c
+
+
+def _spans(scale: Any, name: str, matrix: tuple[int, ...], depth_axis: int) -> tuple[int | None, int | None]:
+    """What one scale covers, across K and along it."""
+    shape = () if isinstance(scale, Real) else array(scale, name, floats=True).shape
+    if all(count == 1 for count in shape) and len(shape) <= 2:
+        return None, None
+    if shape == (matrix[1 - depth_axis],):
+        return 1, None
+    spans = []
+    for axis, (count, extent) in enumerate(zip(shape, matrix)):
+        choices = {wl.cdiv(extent, BLOCK): BLOCK, 1: None}
+        spans += [
+            span
+            for key, span in (choices if axis == depth_axis else {extent: 1} | choices).items()
+            if key == count
+        ]
+    if len(shape) != 2 or len(spans) != 2:
+        across, along = matrix[1 - depth_axis], wl.cdiv(matrix[depth_axis], BLOCK)
+        counts = [f"1, {wl.cdiv(across, BLOCK)} or {across}", f"1 or {along}"][:: 1 if depth_axis else -1]
+        raise ArgumentError(
+            f"`{name}` has the shape {shape}, which does not say what each scale covers of a {matrix[0]}x{matrix[1]} "
+            f"matrix; give one number, or {counts[0]} rows by {counts[1]} columns"
+        )
+    return spans[1 - depth_axis], spans[depth_axis]
+
+
+@Shipped
+def scaled_matmul(
+    a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: Any = None, tile: tuple[int, ...] | None = None
+) -> Choice:
+    """`(a * a_scale) @ (b * b_scale)` for 8-bit floats, summed in f32. The result is bf16 unless told.
+
+    A scale's shape says what each of its elements covers: a whole axis, blocks of 128, or, across K, one row
+    of `a` or column of `b`.
+    """
+    left, right = array(a, "a", 2), array(b, "b", 2)
+    for name, side in (("a", left), ("b", right)):
+        if not is_fp8(FORMATS[side.format]):
+            raise ArgumentError(
+                f"`{name}` holds {FORMATS[side.format].numpy}; convert it to float8_e4m3fn or float8_e5m2"
+            )
+    if (len(left.shape), len(right.shape)) != (2, 2) or left.shape[1] != right.shape[0]:
+        raise ArgumentError(
+            f"cannot multiply the shapes {left.shape} and {right.shape}; they must be [M, K] and [K, N]"
+        )
+    spans = {
+        "A_SPAN": _spans(a_scale, "a_scale", left.shape, 1),
+        "B_SPAN": _spans(b_scale, "b_scale", right.shape, 0),
+    }
+    arrays = {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale}
+    tile = tile or product_tile(left, right)
+    return Choice(
+        scaled_product, arrays | spans | {"DTYPE": result_dtype(out_dtype, "bf16"), "TILE": tuple(tile[:2])}
+    )
