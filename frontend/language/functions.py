@@ -136,7 +136,7 @@ def isnan(x: Number) -> Tile:
 
 
 def isinf(x: Number) -> Tile:
-    return abs(x) == math.inf
+    return apply("eq", abs(x), math.inf)
 
 
 def isfinite(x: Number) -> Tile:

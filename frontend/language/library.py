@@ -1,10 +1,11 @@
 """What Python's builtins, `math` and NumPy mean for run-time values, and remedies for names that we lack."""
 
 import difflib
+import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,22 @@ _REMEDIES = {
     "bfloat16": "write wl.bf16",
     "float8": "write wl.f8e4m3 or wl.f8e5m2",
 }
+
+
+_KEYWORDS = {
+    "mask": "edges need none; for other masks use x.gather or x.scatter",
+    "other": "write fill=",
+    "dim": "write axis=",
+    **dict.fromkeys(("keepdim", "keep_dims"), "write keepdims="),
+}
+
+
+def check_keywords(callee: Any, keywords: Iterable[str]) -> None:
+    """Refuse, with our own word for it, a keyword that one of our functions has only in Triton or torch."""
+    ours = isinstance(callee, FunctionType | MethodType) and callee.__module__.startswith(f"{ROOT}.")
+    for name in keywords if ours else ():
+        if name in _KEYWORDS and name not in inspect.signature(callee).parameters:
+            raise Mistake(f"`{callee.__name__}` has no `{name}`; {_KEYWORDS[name]}")
 
 
 def missing(owner: Any, name: str) -> Mistake:

@@ -1,12 +1,14 @@
 """What a variable holds where two paths meet: after a branch, and at the head of a loop.
 
-The two values are compared through tuples, lists, dicts and views, down to their leaves. The outcome is a
-*pattern*: the same structure, with `Varying` for each leaf that differs and so has to travel as an SSA value.
+The two values are compared through tuples, lists, dicts, dataclasses and views, down to their leaves. The
+outcome is a *pattern*: the same structure, with `Varying` for each leaf that has to travel as an SSA value.
 Values with nothing in common become `Undefined`, which is an error only if the variable is read again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from xdsl.ir import Attribute, Block, SSAValue
@@ -16,7 +18,7 @@ from .dtypes import Kind, promote
 from .tiles import Tile, is_number, kind_of, stretch
 from .trace import Mistake, current
 from .views import View
-from .watch import ABSENT, frozen
+from .watch import ABSENT, frozen, is_library
 
 Slot = tuple[int, Any]
 """A variable, or an item of a list or dict: its container's identity, and its key there."""
@@ -111,7 +113,18 @@ def _parts(value: Any) -> _Parts | None:
         return _Parts((kind, len(value)), value, getattr(kind, "_make", kind))
     if kind is dict:
         return _Parts((kind, tuple(value)), list(value.values()), lambda items: dict(zip(value, items)))
+    if is_dataclass(kind) and not is_library(kind.__module__):
+        names = [field.name for field in fields(value)]
+        return _Parts(kind, [getattr(value, name) for name in names], partial(_copy_with, value, names))
     return None
+
+
+def _copy_with(instance: Any, names: Sequence[str], items: Sequence[Any]) -> Any:
+    """Unlike `dataclasses.replace`, this runs none of the user's code on what may be only a pattern."""
+    new = copy(instance)
+    for name, item in zip(names, items):
+        object.__setattr__(new, name, item)
+    return new
 
 
 class _Mismatch(Exception):

@@ -22,7 +22,7 @@ from . import control
 from .checks import check
 from .control import FLAGS, JUMPED, LEFT, RETURNED, VALUE, branch, truth
 from .expressions import OPERATORS, Expressions, Placed
-from .library import counterpart
+from .library import check_keywords, counterpart
 from .merging import Undefined
 from .ranges import Grid, Range
 from .source import Definition, Source, source_of
@@ -112,7 +112,9 @@ class Frame(Expressions):
         source = source_of(callee.__code__, self.source) if is_users else None
         if source is None or any(isinstance(node, _UNTRANSLATED) for node in ast.walk(source.definition)):
             watch.opaque(callee, [*arguments, *keywords.values()])
+            check_keywords(callee, keywords)
             return counterpart(callee, arguments)(*arguments, **keywords)
+        assert isinstance(callee, FunctionType)
         watch.function(callee)
         bound = _bound(inspect.signature(callee, follow_wrapped=False), arguments, keywords)
         try:

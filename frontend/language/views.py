@@ -199,7 +199,7 @@ class View:
             return view.scatter((), as_tile(value).item())
         shape = kind_of(value).shape
         if len(shape) < view.ndim:
-            raise Mistake(f"a slice with {view.ndim} axes takes a tile with as many, not {kind_of(value)}")
+            raise Mistake(f"a slice with {view.ndim} axes takes a tile with as many; make one with wl.full")
         for extent, held in zip(view.shape, shape[-view.ndim :]):
             require(
                 extent <= held, "the tile is smaller than the slice; use x.store(at, tile) to write a part"

@@ -82,9 +82,7 @@ def frozen(value: Any, within: tuple[int, ...] = ()) -> Hashable:
         return kind, frozen([value.func, value.args, value.keywords], within)
     if kind is MethodType:
         return kind, value.__func__, _Identity(value.__self__)
-    by_value = (
-        is_library(kind.__module__) and isinstance(value, Hashable) and not hasattr(value, "__dlpack__")
-    )
+    by_value = is_library(kind.__module__) and isinstance(value, Hashable) and not hasattr(value, "ndim")
     fields = getattr(kind, "__dataclass_fields__", None)
     if fields is not None:
         return kind, frozen([getattr(value, name, None) for name in fields], within)
@@ -142,7 +140,7 @@ class Watch:
 
     def item(self, owner: Any, key: Any) -> Any:
         if not self.is_outside(owner) or isinstance(owner, (tuple, *_MUTABLE)):
-            return owner[key]
+            return operator.getitem(owner, key)  # pyright: ignore[reportCallIssue, reportArgumentType]
         return self._read((id(owner), frozen([key])), partial(operator.getitem, owner, key))
 
     def function(self, function: FunctionType) -> None:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from math import prod
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects import tile
 from ...dialects.builder import integer_of
@@ -59,13 +59,14 @@ def _stays_with_its_block(op: Operation, kernel: Operation, length: int) -> bool
     axis = axis_of(op.tile, length)
     assert axis is not None
     start = op.at[op.axes.data[axis]]
-    if not loops or (integer_of(start) is not None and not is_inside(op.view, loops[-1])):
+    if not loops:
         return True
-    loop = start.owner.parent_op() if isinstance(start.owner, Block) else None
-    marches = isinstance(loop, scf.ForOp) and start is loop.body.block.args[0] and loops == [loop]
-    if marches and (integer_of(loop.step) or 0) < length:  # pyright: ignore[reportAttributeAccessIssue]
+    outer = loops[-1]
+    if is_inside(op.view, outer):
         return False
-    return not is_inside(op.view, loops[-1]) and (marches or not is_inside(start, loops[-1]))
+    if len(loops) == 1 and isinstance(outer, scf.ForOp) and start is outer.body.block.args[0]:
+        return (integer_of(outer.step) or 0) >= length
+    return integer_of(start) is not None or not is_inside(start, outer)
 
 
 def _writes_are_private(kernel: Operation, length: int) -> bool:

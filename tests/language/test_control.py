@@ -1,5 +1,6 @@
 """Branches, loops and jumps mean what they mean in Python, so Python itself gives the right answers."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -104,6 +105,22 @@ def containers(n):
     return sums[0] + 10 * sums[1] + 100 * pair[0] + 1000 * table["calls"]
 
 
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    count: int
+    total: int
+
+    def add(self, number):
+        return Moments(self.count + 1, self.total + number) if number % 3 else self
+
+
+def records(n):
+    moments = Moments(0, 0)
+    for i in range(n):
+        moments = moments.add(i)
+    return 100 * moments.count + moments.total
+
+
 def nested_functions(n):
     total = 0
 
@@ -144,6 +161,7 @@ def division(n):
         do_while,
         unrolled_with_a_break,
         containers,
+        records,
         nested_functions,
         fixed_loops,
         division,

@@ -116,6 +116,11 @@ def triton_load(x, n):
     wl.load(x)  # !
 
 
+@mistake("`store` has no `mask`; edges need none")
+def triton_mask(x, n):
+    x.store((0, 0), wl.ones(4), mask=n > 0)  # !
+
+
 @mistake("not a value or a pointer")
 def pointer_arithmetic(x, n):
     x + wl.arange(4)  # !
