@@ -19,8 +19,9 @@ from .program import Program
 def compile(source: Source, **options: Any) -> Program:
     """Compile a path, IR text or a ModuleOp, at any level, to PTX. No GPU is needed.
 
-    The options are `arch`, `entry`, the overrides `tile`, `stages`, `cluster`, `blocks` and `warps`, and the
-    switches `tf32`, `exact` and `watchdog`. Whatever is refused raises `CompileError` here, not at a call.
+    The options are `arch`, `entry`, the overrides `tile`, `stages`, `cluster`, `blocks`, `warps` and `split`,
+    and the switches `tf32`, `exact` and `watchdog`. Whatever is refused raises `CompileError` here,
+    not at a call.
     """
     with collector_paused():
         return compile_own(read(source), options)

@@ -13,7 +13,7 @@ from ..runtime.memo import Recent, fingerprint
 
 Parameters = ParamSpec("Parameters")
 
-_OPTIONS = ("arch", "stages", "cluster", "blocks", "warps", "exact", "watchdog")
+_OPTIONS = ("arch", "stages", "cluster", "blocks", "split", "warps", "exact", "watchdog")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The named pipelines: from any level down to `tile`, `async` or `ptx`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import ClassVar
 
 from xdsl.context import Context
@@ -21,17 +21,7 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
     if level == "graph" or start == "ptx":
         return []
     passes = graph_passes(options) if start == "graph" else []
-    passes.append(
-        Configure(
-            options.arch,
-            options.exact,
-            options.warps,
-            options.stages,
-            options.cluster,
-            options.blocks,
-            options.tf32,
-        )
-    )
+    passes.append(Configure(**{field.name: getattr(options, field.name) for field in fields(Configure)}))
     if LEVELS.index(level) >= LEVELS.index("async"):
         passes += [kind() for kind in TILE_TO_ASYNC]
     if level == "ptx":

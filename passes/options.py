@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..errors import CompileError
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, MAX_WARPS, architecture
+from ..hardware.cost import MAX_SPLIT
 
 
 def _is_count(value: object) -> bool:
@@ -28,6 +29,8 @@ class Options:
     exact: bool = False
     watchdog: bool = False
     entry: str | None = None
+    split: int | None = None
+    """How many blocks share the accumulating loop of each point."""
 
     def __post_init__(self) -> None:
         target = architecture(DEFAULT_ARCHITECTURE if self.arch is None else self.arch)
@@ -44,6 +47,7 @@ class Options:
             ("cluster", target.max_cluster),
             ("blocks", None),
             ("warps", MAX_WARPS),
+            ("split", MAX_SPLIT),
         ]:
             value = getattr(self, name)
             if value is not None and not (_is_count(value) and value <= (most or value)):

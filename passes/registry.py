@@ -28,14 +28,18 @@ from .tile.promote_sums import PromoteSums
 from .tile.simplify import Simplify
 from .tile.specialise import Specialise
 from .tile.split_rows import SplitRows
+from .tile.split_sums import SplitSums
 from .tile.stage_exchanges import StageExchanges
 from .tile.stage_operands import StageOperands
+from .tile.swap_operands import SwapOperands
 
 TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     Simplify,
     NarrowLoops,
     FoldExponentials,
     GuardMasks,
+    SplitSums,
+    SwapOperands,
     PadProducts,
     PromoteSums,
     Specialise,

@@ -24,7 +24,7 @@ from ...hardware.architectures import MAX_WARPS
 from ..definition import Number, Op, define, number_or, require
 from .types import RegType, element_of, is_scalar
 
-OVERRIDES = ("warps", "stages", "cluster", "blocks")
+OVERRIDES = ("warps", "stages", "cluster", "blocks", "split")
 
 
 @irdl_op_definition
@@ -32,7 +32,8 @@ class GridOp(IRDLOperation):
     """A kernel: its body runs once for each point from 0 up to the extents, in any order or at once.
 
     It stands in the host plan and uses the plan's scalars and views. Points must not write what others
-    read or write, except with atomics. `warps`, `stages`, `cluster` and `blocks` override the compiler.
+    read or write, except with atomics. `warps`, `stages`, `cluster`, `blocks` and `split` override
+    the compiler.
 
         tile.grid "scale" (%m, %n) to (%rows, %rows) step (%i, %j) stages 3 {
         }
@@ -46,6 +47,7 @@ class GridOp(IRDLOperation):
     stages = opt_prop_def(Number)
     cluster = opt_prop_def(Number)
     blocks = opt_prop_def(Number)
+    split = opt_prop_def(Number)
     body = region_def("single_block")
     irdl_options = (SameVariadicOperandSize(),)
     traits = traits_def(NoTerminator())

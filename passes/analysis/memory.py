@@ -37,6 +37,13 @@ def written_roots(kernel: Operation) -> frozenset[SSAValue]:
     return frozenset(root for op in writes if (view := accessed_view(op)) for root in roots(view))
 
 
+def same_window(a: Operation, b: tile.StoreOp) -> bool:
+    window = (b.view, tuple(b.at), b.axes, tile.shape_of(b.value.type))
+    return (
+        isinstance(a, tile.LoadOp) and (a.view, tuple(a.at), a.axes, tile.shape_of(a.result.type)) == window
+    )
+
+
 def suits_tma(op: tile.WindowOp, minor: int) -> bool:
     """Whether TMA can move this window, to or from panels along the tile's axis `minor`."""
     in_plan = not is_inside(op.view, warp.launch_of(op))

@@ -9,7 +9,7 @@ from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
 from ..analysis.facts import access_bytes
 from ..analysis.flow import definer, is_tile, loop_depth
-from ..analysis.memory import GLOBAL_WRITES, roots
+from ..analysis.memory import GLOBAL_WRITES, roots, same_window
 from ..analysis.products import (
     REGISTER_BYTES,
     WORKING_REGISTERS,
@@ -27,13 +27,6 @@ def shifted(builder: Builder, op: tile.WindowOp, offsets: Point) -> list[SSAValu
     """The coordinates of the window's element `offsets`."""
     shifts = dict(zip(op.axes.data, offsets))
     return [builder.add(x, shifts.get(axis, 0)) for axis, x in enumerate(op.at)]
-
-
-def same_window(a: Operation, b: tile.StoreOp) -> bool:
-    window = (b.view, tuple(b.at), b.axes, tile.shape_of(b.value.type))
-    return (
-        isinstance(a, tile.LoadOp) and (a.view, tuple(a.at), a.axes, tile.shape_of(a.result.type)) == window
-    )
 
 
 def _adds_leading_axis(op: Operation) -> bool:

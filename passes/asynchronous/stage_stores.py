@@ -21,12 +21,12 @@ from ...hardware.architectures import WARPGROUP
 from ...hardware.shared_layout import Panels, widest_panels
 from ..analysis.facts import facts, never_negative
 from ..analysis.flow import LOOPS, ancestors
-from ..analysis.memory import accessed_view, roots, suits_tma
+from ..analysis.memory import accessed_view, roots, same_window, suits_tma
 from ..analysis.products import tensor_products
 from ..marks import INDEPENDENT, MANAGED, remark
 from ..rewriting import LaunchPass, all_of, cone, erase, remove_dead_code
 from .boxes import Boxes
-from .chunks import Chunks, same_window, shifted
+from .chunks import Chunks, shifted
 from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches, teams_of
 
 BAND = wgmma.ROWS // WARPGROUP  # The neighbouring rows of an accumulator that one warp holds.

@@ -26,6 +26,7 @@ class Configure(ModulePass):
     cluster: int | None = None
     blocks: int | None = None
     tf32: bool = False
+    split: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         op.attributes[ARCH] = StringAttr((architecture(self.arch) if self.arch else architecture_of(op)).name)

@@ -1,0 +1,77 @@
+"""Compute a product of few rows as its transpose: (A B)' = B' A'.
+
+The tensor cores take rows in 64s but columns in 8s. So 16x128 wastes three quarters of each instruction, and
+of the shared memory that holds A, where 128x16 wastes nothing. The transposes move no data: a load reads its
+window along other axes, and the result's is only a layout.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument, SSAValue
+from xdsl.passes import ModulePass
+
+from ...dialects import tile
+from ...dialects.builder import Builder, constant_of
+from ...hardware import cost
+from ..analysis.flow import accumulates_in_place, carried_position
+from ..analysis.products import tensor_products
+from ..rewriting import all_of, remove_dead_code, replace, replace_later_uses, result_of, retype
+
+
+def _flipped(value: SSAValue) -> tile.RegType:
+    return tile.RegType(tile.shape_of(value.type)[::-1], tile.element_of(value.type))
+
+
+def _transposed(builder: Builder, value: SSAValue) -> SSAValue:
+    if constant_of(value) == 0:
+        return builder.constant(0, _flipped(value))
+    if load := result_of(value, tile.LoadOp):
+        shape, axes = _flipped(value).shape, load.axes.data[::-1]
+        return Builder.before(load).value(tile.LoadOp(load.view, load.at, axes, shape, load.fill))
+    return builder.value(tile.TransposeOp(value, (1, 0)))
+
+
+def _is_carried(op: tile.MatmulOp) -> bool:
+    alone = isinstance(op.accumulator, BlockArgument) and carried_position(op) is not None
+    return alone and accumulates_in_place(op)
+
+
+def _gains(op: tile.MatmulOp) -> bool:
+    """The left operand must come from memory: on the right it cannot stay in registers."""
+    in_place = _is_carried(op) or not isinstance(op.parent_op(), scf.ForOp)
+    loaded = all(result_of(x, tile.LoadOp) for x in (op.left, op.right))
+    return in_place and loaded and cost.swaps(*tile.shape_of(op.result.type))
+
+
+def _swap(op: tile.MatmulOp) -> None:
+    builder, element = Builder.before(op), tile.element_of(op.result.type)
+    left, right = _transposed(builder, op.right), _transposed(builder, op.left)
+    if not _is_carried(op):
+        start = op.accumulator and _transposed(builder, op.accumulator)
+        replace(op, _transposed(builder, builder.value(tile.MatmulOp(left, right, element, start))))
+        return
+    # The loop carries the transposed sum.
+    loop, position, type = op.parent_op(), carried_position(op), _flipped(op.result)
+    assert isinstance(loop, scf.ForOp) and position is not None and op.accumulator is not None
+    loop.operands[3 + position] = _transposed(Builder.before(loop), loop.iter_args[position])
+    replace(op, builder.value(tile.MatmulOp(left, right, element, retype(op.accumulator, type))))
+    total = retype(loop.results[position], type)
+    back = Builder.after(loop).insert(tile.TransposeOp(total, (1, 0)))
+    replace_later_uses(total, back.result, [back])
+
+
+@dataclass(frozen=True)
+class SwapOperands(ModulePass):
+    """Transpose a kernel's products if all of them then fit the tensor cores with less padding."""
+
+    name = "tile-swap-operands"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for grid in all_of(tile.GridOp, op):
+            if (products := tensor_products(grid)) and all(map(_gains, products)):
+                for product in products:
+                    _swap(product)
+                remove_dead_code(grid)
