@@ -56,7 +56,7 @@ def fingerprint(arguments: Sequence[Any], keywords: Mapping[str, Any] | None = N
             if marker is None:  # A torch tensor. In line and flat, it takes a third less time.
                 marks += value.dtype, value.data_ptr(), value.shape, value.stride(), value.get_device()
             else:
-                marks.append(marker(value))
+                marks.append(value if marker is int else marker(value))
     except (TypeError, RuntimeError):  # Unhashable, or a tensor without memory: the slow path explains.
         return None
     return tuple(marks)

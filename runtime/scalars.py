@@ -42,6 +42,8 @@ def apply(function: str, source: Format, result: Format, operands: Sequence[Any]
                 return result.wrap(FOLDS[function](*operands))
             except ZeroDivisionError:
                 pass  # It gives some value, and no fault: let it be the interpreter's.
+    elif function == "convert" and source.is_float and result.name in ("f32", "f64"):
+        return scalar(float(operands[0]), result)  # What nearly every Python float argument goes through.
     inputs, dtype = [as_numpy_scalar(operand, source) for operand in operands], elements.dtype_for(result)
     with np.errstate(all="ignore"):
         if function == "convert":

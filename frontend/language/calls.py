@@ -20,8 +20,8 @@ from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
 from ...interpreter.views import fits
 from ...passes.options import Options
-from ...runtime.arrays import Array, describe
-from ...runtime.memo import Call, Recent, fingerprint
+from ...runtime.arrays import describe
+from ...runtime.memo import CAPACITY, Call, Recent, fingerprint
 from ..compile import compile_own
 from ..levels import collector_paused
 from ..program import Program
@@ -268,7 +268,7 @@ def _spec(value: Any, role: Any, general: bool) -> Spec:
             raise ArgumentError("is a wl.Const, so it cannot be an array; drop the annotation")
         return Constant(value.item() if isinstance(value, np.integer) else value)
     if array := describe(value):
-        return _array_spec(array, general)
+        return _array_spec(array.format, array.shape, array.strides, array.address % VECTOR_BYTES, general)
     if not isinstance(value, int | float | np.generic):
         raise ArgumentError(
             f"must be an array, a number or None, not {type(value).__name__}; "
@@ -286,17 +286,20 @@ def _spec(value: Any, role: Any, general: bool) -> Spec:
     return _SCALARS.get(type(value)) or _SCALARS[int if isinstance(value, int) else float]
 
 
-def _array_spec(array: Array, general: bool) -> ArraySpec:
-    shape, strides, size = array.shape, array.strides, array.itemsize
+@functools.lru_cache(CAPACITY)
+def _array_spec(
+    format: str, shape: Sequence[int], strides: Sequence[int], offset: int, general: bool
+) -> ArraySpec:
+    size = _BY_FORMAT[format].format.bytes
     best = size, -1
     for axis in range(len(shape)):
         if strides[axis] == 1 or shape[axis] == 1 or 0 in shape:
             align = VECTOR_BYTES
-            while not fits(array.address, shape, strides, size, axis, align):
+            while not fits(offset, shape, strides, size, axis, align):
                 align //= 2
             best = max(best, (align, axis))
     align, unit = best
-    return ArraySpec(_BY_FORMAT[array.format], len(shape), None if unit < 0 else unit, align, general)
+    return ArraySpec(_BY_FORMAT[format], len(shape), None if unit < 0 else unit, align, general)
 
 
 def _extents(grid: Any) -> tuple[int, ...]:

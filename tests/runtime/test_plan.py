@@ -43,7 +43,7 @@ def test_launches_are_listed_without_a_gpu():
     assert compiled("axpy").launches(1.0, x[:0], x[:0]) == []
 
 
-@pytest.mark.parametrize("name", ["index", "i8", "ui32", "i1", "f32", "bf16"])
+@pytest.mark.parametrize("name", ["index", "i8", "ui32", "i1", "f64", "f32", "bf16"])
 def test_every_scalar_function_agrees_with_the_interpreter(fake_gpu, name):
     import cupy
 
@@ -52,7 +52,7 @@ def test_every_scalar_function_agrees_with_the_interpreter(fake_gpu, name):
         if format.kind in kinds and function != "select":
             types.append("i1" if function in COMPARISONS else name)
             lines.append(f"tile.elementwise {function} {', '.join(['%a', '%b', '%a'][:arity])}")
-    for target in ("i16", "ui8", "i1", "f16"):
+    for target in ("i16", "ui8", "i1", "f16", "f32", "f64"):
         types.append(target)
         lines.append("tile.convert %a")
     body = "\n".join(f"%r{i} = {line} : {type}" for i, (line, type) in enumerate(zip(lines, types)))
