@@ -3,7 +3,7 @@
 from xdsl.dialects import arith
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import tile
+from ...dialects import mma, tile, warp
 from ...dialects.builder import constant_of
 from ...dialects.definition import number_or
 from ...dialects.location import refuse
@@ -89,6 +89,15 @@ def lower_rearrangement(walk: Walk, op: Operation) -> None:
     walk.defer(op.results[0], element, operands)
 
 
+def lower_extract(walk: Walk, op: tile.ExtractOp) -> None:
+    """Every lane holds the element, but ptxas knows that only of a shuffle's result. Under control flow that
+    it takes to diverge, it would serialise the products."""
+    lower_rearrangement(walk, op)
+    if any(isinstance(inner, mma.WgmmaOp) for inner in warp.role_of(op).walk()):
+        scalar = walk.tile(op.result)
+        walk.define(op.result, [_exchange(walk, scalar[0], scalar.format, 0, "idx")])
+
+
 def lower_reduce(walk: Walk, op: tile.ReduceOp) -> None:
     """Fold each thread's registers, then exchange the results between lanes. Narrow floats fold in f32."""
     emit, source, axis = walk.emit, walk.tile(op.source), op.axis.data
@@ -139,9 +148,9 @@ def _lane_distances(layout: Layout, axis: int, kept: Digit) -> list[int]:
     return distances
 
 
-def _exchange(walk: Walk, element: Element, format: Format, distance: int) -> Element:
+def _exchange(walk: Walk, element: Element, format: Format, lane: int, mode: str = "bfly") -> Element:
     words = pack(walk.emit, [element], format)
-    others = [walk.emit("shfl.sync.bfly.b32", word, distance, LANES - 1, ALL_LANES) for word in words]
+    others = [walk.emit(f"shfl.sync.{mode}.b32", word, lane, LANES - 1, ALL_LANES) for word in words]
     return unpack(walk.emit, others, 0, format)
 
 
@@ -152,4 +161,5 @@ RULES: Rules = {
     tile.IotaOp: lower_iota,
     tile.ReduceOp: lower_reduce,
     **dict.fromkeys(tile.REARRANGEMENTS, lower_rearrangement),
+    tile.ExtractOp: lower_extract,
 }

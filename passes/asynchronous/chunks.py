@@ -47,7 +47,7 @@ class Chunks:
     """The elementwise ops and the loads behind a store are repeated for each chunk; anything else is sliced."""
 
     def __init__(
-        self, store: tile.StoreOp, launch: host.LaunchOp, origins: Sequence[Point], shape: Point
+        self, store: tile.StoreOp, launch: host.LaunchOp, origins: Sequence[Point], shape: Point, eager: bool
     ) -> None:
         self.value, self.origins, self.shape = store.value, origins, shape
         self.made: dict[tuple[SSAValue, Point], SSAValue] = {}
@@ -73,7 +73,7 @@ class Chunks:
             architecture_of(launch), warps * teams_of(launch)
         ) - accumulator_registers(launch, warps)
         each = sum(map(_registers, self.loads)) // len(origins)
-        self.ahead = max(spare - 3 * WORKING_REGISTERS, 0) // max(each, 1)
+        self.ahead = max(spare - 3 * WORKING_REGISTERS, 0) // max(each, 1) if eager else 0
         for load in self.loads:
             self._start_early(load)
 

@@ -83,7 +83,8 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
         )
         return False
 
-    builder, chunks = Builder.before(store), Chunks(store, launch, origins, shape)
+    # A copy by threads needs the spare registers itself, so only with TMA do loads start early.
+    builder, chunks = Builder.before(store), Chunks(store, launch, origins, shape, eager=by_tma)
     top = builder.at_start(launch.body.block) if by_tma else builder
     buffer = top.value(tile.AllocOp("staging", type, slots, managed=not by_tma), "staging")
     boxes = Boxes(store, launch, along_rows, BAND) if by_tma else None
