@@ -38,7 +38,7 @@ def stretched(x: Tensor, loops: Sequence[int], sizes: Sequence[Size]) -> tuple[S
     return x.value, [AffineExpr.constant(0) if size == 1 != sizes[loop] else loop for loop, size in pairs]
 
 
-def _pointwise(graph: Graph, operands: Sequence[Any], dtypes: Sequence[np.dtype], function: Scalar) -> Tensor:
+def pointwise(graph: Graph, operands: Sequence[Any], dtypes: Sequence[np.dtype], function: Scalar) -> Tensor:
     """`function` of the operands, broadcast and converted to `dtypes`, whose last is the result's."""
     given = [
         x if isinstance(x, int | float) else as_tensor(graph, x, dtype) for x, dtype in zip(operands, dtypes)
@@ -90,18 +90,18 @@ def _ufunc(graph: Graph, ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> 
         return _ufunc(graph, np.square, operands[0], dtype=dtype)
     common = common_dtype(operands) if dtype is None else dtype_named(dtype)
     dtypes = ufunc.resolve_dtypes((common,) * ufunc.nin + (None,) * ufunc.nout)
-    return _pointwise(graph, operands, dtypes, _scalar(name, dtypes[0]))
+    return pointwise(graph, operands, dtypes, _scalar(name, dtypes[0]))
 
 
 @records("astype")
 def astype(graph: Graph, x: Tensor, dtype: Any) -> Tensor:
     target = dtype_named(dtype)
-    return x if x.dtype == target else _pointwise(graph, [x], [target] * 2, lambda _, value: value)
+    return x if x.dtype == target else pointwise(graph, [x], [target] * 2, lambda _, value: value)
 
 
 @records("where")
 def where(graph: Graph, condition: Any, a: Any, b: Any) -> Tensor:
-    return _pointwise(graph, [condition, a, b], [BOOL, *[common_dtype([a, b])] * 3], select)
+    return pointwise(graph, [condition, a, b], [BOOL, *[common_dtype([a, b])] * 3], select)
 
 
 @records("clip")

@@ -1,4 +1,4 @@
-"""A function as a list of steps on tensors: what tracing makes, fusion rewrites and emission turns into IR."""
+"""A function as a list of steps: what tracing makes, fusion rewrites and emission turns into IR."""
 
 from __future__ import annotations
 

@@ -134,6 +134,10 @@ class _Plain:
             x for x in bound if x in kernel.axes or x not in sliding or points([x]) >= _SMALL_WINDOW
         ]
         usable = {*kernel.axes, *self.bound} - {scan.axis for scan in scans if not scan.detail}
+        for access in accesses:  # A long row that an index picks is a plain load, if each block takes one.
+            picking = {axis for at in access.indices if at.tensors for axis in at.axes}
+            if points(access.axes - picking) >= _MIN_TILE_ELEMENTS:
+                usable -= picking - set(self.bound)
         orders = [[axis for axis in innermost_first(access) if axis in usable] for access in accesses]
         largest = [
             x for x, access in zip(orders, accesses) if x and points(access.axes) == points(accesses[0].axes)
@@ -141,7 +145,7 @@ class _Plain:
         self.contiguous = list(dict.fromkeys(order[0] for order in largest))[:2]
         everything = [*self.contiguous, *(axis for order in orders for axis in order), *self.bound]
         self.order = list(dict.fromkeys(everything))
-        gathers = any(window(access, access.axes) is None for access in accesses)
+        gathers = any(window(access, usable) is None for access in accesses)
         self.budget = _TILE_ELEMENTS * 4 // self.bytes // (4 if gathers or len(largest) > 6 else 1)
 
     def _taken(self, sizes: dict[Axis, int], beside: Axis) -> int:

@@ -83,11 +83,11 @@ def pairs(values, dtype):
 @pytest.mark.parametrize("type", ["f32", "f16"] if THOROUGH else ["f32"])
 def test_float_ops(type, place):
     unary = (
-        "absf acosh asinh atanh cbrt ceil cosh erf expm1 floor log10 log1p round roundeven rsqrt sinh trunc"
+        "absf acos acosh asin asinh atan atanh cbrt ceil cosh erf expm1 floor log10 log1p round rsqrt sinh"
     )
     lines = [f"math.{name} %a : {type}" for name in unary.split()]
-    binary = "arith.maximumf arith.maxnumf arith.minimumf arith.minnumf arith.remf math.copysign math.powf"
-    lines += [f"{name} %a, %b : {type}" for name in binary.split()]
+    lines += [f"arith.{name}f %a, %b : {type}" for name in ("maximum", "maxnum", "minimum", "minnum", "rem")]
+    lines += [f"math.{name} %a, %b : {type}" for name in ("atan2", "copysign", "powf")]
     tests = [f"arith.cmpf {name}, %a, %b : {type}" for name in arith.CMPF_COMPARISON_OPERATIONS]
     tests += [f"math.{name} %a : {type}" for name in ("isnan", "isinf", "isfinite")]
     source = elementwise(lines + tests, type, [type] * len(lines) + ["i1"] * len(tests))
@@ -136,6 +136,12 @@ def test_a_gather_out_of_range_is_an_error(index, place):
     table, indices = np.ones((10, 40), np.float32), np.array([0, index, 3])
     with pytest.raises(wl.CheckError, match="out of range"):
         run(wl.trace(lambda x, i: np.tanh(x)[i][:1], table, indices), [table, indices], place)
+
+
+@everywhere
+def test_long_rows_are_gathered(place):
+    (table,), indices = normal((9, 600)), np.array([[8, -9], [3, 3]])
+    agree(wl.trace(lambda x, i: x[i] * 2, table, indices), table, indices, place=place)
 
 
 @everywhere

@@ -9,7 +9,7 @@ import warploom as wl
 
 from ..support.graphs import PLACES, THOROUGH, agree
 
-SEEDS = range(400 if THOROUGH else 40)
+SEEDS = range(400 if THOROUGH else 24)
 EXTENTS = [1, 2, 3, 4, 6, 8, 12, 17, 24, 40, 70]
 MAX_ELEMENTS = 20000
 

@@ -57,7 +57,8 @@ def run(source, arguments, place="tile", **options):
 
 
 def assert_close(found, wanted, tolerance=None):
-    found, wanted = np.asarray(found), np.asarray(wanted)
+    wanted = np.asarray(wanted)
+    found = np.asarray(found, wanted.dtype if isinstance(found, int | float) else None)
     assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
     if wanted.dtype.kind in "biu":
         np.testing.assert_array_equal(found, wanted)

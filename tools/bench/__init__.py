@@ -17,6 +17,7 @@ SUITES = {
     "launch": "the host's time for a cached call, against Triton",
     "attention": "attention against PyTorch's cuDNN back end",
     "schedule": "what each scheduling step is worth, by leaving it out",
+    "models": "a Llama 3 layer and its parts against torch.compile's default back end",
     "compiler": "the time and memory that compiling takes (needs no GPU)",
     "cpu": "the interpreter's time and memory on matmuls (needs no GPU)",
 }

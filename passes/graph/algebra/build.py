@@ -182,9 +182,9 @@ def select(condition: Node, then: Node, otherwise: Node) -> Node:
     if isinstance(condition, Const) or then is otherwise:
         return otherwise if condition is FALSE else then
     # How exporters broadcast a `?` axis: `n == 1 ? 0 : i`. That is `i`, if `i` is below `n` anyway.
-    if then is ZERO and is_call(condition, "eq") and condition.operands[1] is ONE:
-        if within(otherwise, condition.operands[0]):
-            return otherwise
+    broadcasts = then is ZERO and is_call(condition, "eq") and condition.operands[1] is ONE
+    if broadcasts and within(otherwise, condition.operands[0]):
+        return otherwise
     return Apply(then.format, "select", condition, then, otherwise)
 
 

@@ -119,8 +119,9 @@ def deep_factors(node: Node) -> list[Node]:
 def online_weight(node: Reduce) -> tuple[Node, Reduce] | None:
     """The factor `exp(s - m)` through which alone a sum depends on a maximum over its own axes; and `m`.
 
-    Such a sum needs no final `m`. It can use the greatest `s` so far, and when that grows from `old` to `new`
-    be multiplied by `exp(old - new)`. This is online softmax, and with a product for the sum, flash attention.
+    Such a sum needs no final `m`. It can use the greatest `s` so far, and when that grows from `old` to
+    `new` be multiplied by `exp(old - new)`. This is online softmax; with a product for the sum, it is flash
+    attention.
     """
     if node.combiner != "add" or not node.format.is_float:
         return None

@@ -31,7 +31,7 @@ NodeT = TypeVar("NodeT", bound=Node)
 
 
 def walk(roots: Iterable[Node], enter: Callable[[Node], object] = lambda _: True) -> Iterator[Node]:
-    """Each node once, operands first. It leaves out the nodes that `enter` rejects, and what only they use."""
+    """Each node once, operands first. It leaves out those that `enter` rejects, and what only they use."""
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -163,3 +163,8 @@ def inline(roots: Sequence[Node], tensor: Tensor) -> list[Node]:
 
 def has_loop(node: Node) -> bool:
     return not node.kinds.isdisjoint(("Reduce", "Fold", "Scan"))
+
+
+def needs_kernel(node: Node) -> bool:
+    """Whether a formula is more than arithmetic on scalars and indices."""
+    return bool(node.tensors) or has_loop(node) or "Check" in node.kinds

@@ -67,8 +67,8 @@ class Host(Values):
         key = (tensor, window.dense, window.offset, *sizes, *strides)
         if key not in self.made:
             base = self._row_major(tensor) if window.dense else self.buffer(tensor)
-            parts = (list(map(self.scalar, nodes)) for nodes in (sizes, strides))
-            self.made[key] = self.builder.view(base, self.scalar(window.offset), *parts)
+            extents, steps = (list(map(self.scalar, nodes)) for nodes in (sizes, strides))
+            self.made[key] = self.builder.view(base, self.scalar(window.offset), extents, steps)
         return self.made[key]
 
     def _row_major(self, argument: Tensor) -> SSAValue:

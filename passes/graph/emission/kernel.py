@@ -39,7 +39,7 @@ def grid_of(kernel: Kernel, tiling: Tiling, host: Surroundings, outside: Builder
 def _sweep(
     emitter: Reductions, kernel: Kernel, axes: Sequence[Axis], bindings: Bindings, scope: Scope
 ) -> None:
-    """Run through the axes that a block covers itself. Each reduction comes before the loops that it serves."""
+    """Run through the axes that a block covers itself. A reduction comes before the loops that it serves."""
     emitter.prepare(kernel.values, bindings)
     if not axes:
         for store in kernel.stores:

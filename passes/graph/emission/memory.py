@@ -8,7 +8,8 @@ from xdsl.ir import SSAValue
 from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
 from ..algebra.build import all_of, apply, negation
-from ..algebra.nodes import TRUE, Axis, Check, Const, Node, Read, Tensor, in_order, is_call, known
+from ..algebra.nodes import TRUE, Axis, Check, Const, Node, Read, Symbol, Tensor, in_order, is_call, known
+from ..algebra.rewrite import needs_kernel
 from ..algebra.windows import Window, window
 from ..plan import Store
 from .values import Bindings, Scope, Values, is_tile
@@ -20,6 +21,13 @@ class Surroundings(Protocol):
     def scalar(self, node: Node | int) -> SSAValue: ...
     def buffer(self, tensor: Tensor) -> SSAValue: ...
     def view(self, tensor: Tensor, window: Window) -> SSAValue: ...
+
+
+def _is_for_host(node: Node) -> bool:
+    """Whether it is one of the plan's scalars, or an integer that is made from them alone."""
+    if node.axes or needs_kernel(node) or "State" in node.kinds or isinstance(node, Const):
+        return False
+    return isinstance(node, Symbol) or not node.format.is_float
 
 
 class Accesses(Values):
@@ -37,11 +45,7 @@ class Accesses(Values):
             check.location = node.detail.op.location
             builder.insert(check)
             return self.value(value, bindings)
-        on_host = not (node.axes or node.tensors or isinstance(node, Const))
-        if on_host and node.kinds.isdisjoint(("Reduce", "Fold", "Check", "State")):
-            if not node.format.is_float or not node.operands:
-                return self.host.scalar(node)
-        return super().make(node, bindings, builder)
+        return self.host.scalar(node) if _is_for_host(node) else super().make(node, bindings, builder)
 
     def inside(self, axes: Iterable[Axis], bindings: Bindings) -> Node:
         """The condition that a lane is no padding along any of these axes."""

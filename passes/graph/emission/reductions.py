@@ -125,7 +125,7 @@ class _Group:
         return {node: builder.convert(x, element_type(node.format)) for node, x in results.items()}
 
     def _restore_infinity(self, top: Reduce, results: dict[Reduce, SSAValue], builder: Builder) -> None:
-        """Where no score has any weight they were all -inf. As written, that makes the sums NaN, if not empty."""
+        """Where no score has weight, all were -inf. As written, that makes a sum NaN unless it is empty."""
         weightless = builder.apply("eq", results[self.totals[top]], 0.0)
         results[top] = builder.apply("select", weightless, -inf, results[top])
         if (some := at_least_zero(product(axis.extent for axis in self.bound) - 1)) is not TRUE:
@@ -198,4 +198,4 @@ class _Group:
             operand = self._masked(operand, [depth], constant(0, operand.format), own)
             emitter.prepare([operand], own)
             operands.append(emitter.spread(operand, own, emitter.shape([other, depth], own), builder))
-        return builder.value(tile.MatmulOp(*operands, element_type(self._format(node)), total))
+        return builder.value(tile.MatmulOp(operands[0], operands[1], element_type(self._format(node)), total))

@@ -153,7 +153,7 @@ class Values:
         return INDEX if not tiled else i32 if all(_fits_i32(x) for x in nodes if x.format == INT) else i64
 
     def _polynomial(self, node: Sum, bindings: Bindings, builder: Builder) -> SSAValue:
-        """Scalars are added first, then tiles from the smallest up, so that most of the work is on few lanes."""
+        """Scalars are added first, then tiles from the smallest up, so that most work is on few lanes."""
         type = self._index_type([node], bool(self.shape(node.axes, bindings)))
 
         def cost(term: tuple[tuple[Node, ...], int]) -> tuple[bool, int, int]:
@@ -193,7 +193,7 @@ class Values:
 
 
 def _two_sides(node: Node) -> tuple[Node, Node]:
-    """`a` and `b` for `a - b >= 0`: a causal mask then compares a row with a column, and subtracts no tiles."""
+    """`a` and `b` for `a - b >= 0`: a causal mask then compares a row with a column directly."""
     if bounds(node)[1] == float("inf"):
         return node, ZERO
     positive = polynomial(term for term in node.terms.items() if term[1] > 0)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from heapq import heappop, heappush
 
 from ..algebra.build import unwidened
-from ..algebra.integers import estimate, flatten, linear, points
+from ..algebra.integers import estimate, exact_quotient, flatten, linear, points
 from ..algebra.nodes import ONE, TRUE, ZERO, Read, Reduce, Tensor, is_call, product
 from ..algebra.products import products_in
 from ..algebra.rewrite import find, has_loop, inline, reads_of
@@ -54,6 +54,11 @@ def _covers(kernel: Kernel, access: Read) -> bool:
     return not steps and reached is access.tensor.size
 
 
+def _reaches_all(access: Read) -> bool:
+    regular = access.guard is TRUE and not any(at.tensors for at in access.indices)
+    return regular and exact_quotient(product(x.extent for x in access.axes), access.tensor.size) is not None
+
+
 def _joined(kernel: Kernel, tensor: Tensor) -> Kernel | None:
     """The kernel with a reduction computed in it, if no element is then computed twice."""
     assert tensor.body is not None
@@ -72,21 +77,13 @@ def _absorbed(tensor: Tensor, readers: Kernels) -> Kernels | None:
     """The readers, with the tensor computed in each; None if it had better be stored."""
     assert tensor.body is not None
     reads = [x for kernel in readers.values() for x in reads_of(tensor, kernel.values)]
-    if "Check" in tensor.body.kinds:  # Every element's check must be made, even if nothing wants its value.
-        if not any(
-            x.guard is TRUE
-            and not any(at.tensors for at in x.indices)
-            and points(x.axes) >= estimate(tensor.size)
-            for x in reads
-        ):
-            return None
+    if "Check" in tensor.body.kinds and not any(map(_reaches_all, reads)):
+        return None  # Every element's check must be made, even if nothing wants its value.
     if has_loop(tensor.body) and readers:
         (position, kernel), *others = readers.items()
         joined = None if others else _joined(kernel, tensor)
         return joined and {position: joined}
-    if not is_view(tensor) and (
-        len(reads) > _MAX_COPIES or any(map(_is_full, readers.values()))
-    ):
+    if not is_view(tensor) and (len(reads) > _MAX_COPIES or any(map(_is_full, readers.values()))):
         return None
     return {position: inlined(kernel, tensor) for position, kernel in readers.items()}
 
@@ -125,7 +122,7 @@ class _Walk:
                     self.users[source].append(tensor)
 
     def _downstream(self, start: Tensor) -> Iterator[tuple[Tensor, bool]]:
-        """What depends on a tensor, in order; each with whether everything later depends on it through that."""
+        """What depends on a tensor, in order; each with whether all later ones do so only through it."""
         waiting, seen, tensor = [], set(), start
         while True:
             for user in self.users[tensor]:

@@ -82,7 +82,7 @@ def _arranged(kernel: Kernel, products: list[Product], rows: Axis, columns: Axis
         small = _DEEP_ENOUGH * max(points(product.node.bound), estimate(columns.extent))
         if not online and not (narrow and small <= min(points([rows]), points([depth]))):
             return None
-    whole = bool(along_row) or columns not in kernel.axes and columns.name.startswith("r")
+    whole = bool(along_row) or columns not in kernel.axes
     if whole and not narrow:
         return None
     return Matrix(rows, columns, outer, inner, others, whole or (narrow and bool(online or inner)))

@@ -1,4 +1,4 @@
-"""Join independent kernels that read the same memory, so that it is read once: Q, K and V; mean and variance."""
+"""Join independent kernels that read the same memory, so that it is read once: Q, K and V, say."""
 
 from ..algebra.integers import estimate, points
 from ..algebra.nodes import INT, Axis, Read, known

@@ -27,7 +27,7 @@ Walk = Callable[[Tracer, IRBlock], Sequence[SSAValue]]
 
 
 def write_back(tracer: Tracer, op: Operation, target: Tensor, new: Tensor) -> None:
-    """Have `target`'s memory hold `new`. Where that is `target` with a slice changed, write only the slice."""
+    """Have `target`'s memory hold `new`. If that is `target` with a slice changed, write only the slice."""
     if new is target:
         return
     tracer.require_equal(op, new.shape, target.shape, "what it hands on must keep its shape")

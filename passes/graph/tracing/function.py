@@ -16,13 +16,13 @@ from ....dialects.upstream.shapes import element_of, shape_of
 from ....hardware.architectures import MAX_EXTENT
 from ..algebra.build import apply
 from ..algebra.nodes import INT, Node, Symbol, Tensor, Unknown, index
-from ..algebra.rewrite import replace
+from ..algebra.rewrite import needs_kernel, replace
 from ..plan import Plan, Require
 from . import composites, control, shaped
 from .bodies import evaluate, scalar_result
 from .scalars import format_of
 from .structured import structured
-from .tracer import Equality, Memory, Tracer, needs_kernel
+from .tracer import Equality, Memory, Tracer
 
 
 def trace(function: FuncOp) -> Plan:

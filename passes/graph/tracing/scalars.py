@@ -18,6 +18,7 @@ from ..algebra.integers import floordiv, mod, never_negative
 from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, index, known
 
 _MAX_UNROLLED_POWER = 64
+_ATAN_STEPS = {"f32": 2, "f64": 3}  # The error goes from 0.07 to 1e-4, 4e-13 and 2e-38.
 
 
 def format_of(op: Operation, element: Attribute) -> Format:
@@ -70,10 +71,13 @@ def _compare_floats(predicate: str, a: Node, b: Node) -> Node:
     return negation(_compare_floats(opposite, a, b) if opposite == "one" else apply(opposite[1:], a, b))
 
 
+def _has_sign(x: Node) -> Node:
+    return _with("lt", bitcast(x, FORMATS[f"i{8 * x.format.bytes}"]), 0)
+
+
 def _copysign(magnitude: Node, sign: Node) -> Node:
-    negative = _with("lt", bitcast(sign, FORMATS[f"i{8 * sign.format.bytes}"]), 0)
     size = apply("abs", magnitude)
-    return select(negative, apply("neg", size), size)
+    return select(_has_sign(sign), apply("neg", size), size)
 
 
 def _round_away(x: Node) -> Node:
@@ -126,7 +130,30 @@ def _acosh(x: Node) -> Node:
     return apply("log1p", apply("add", below, root))
 
 
+def _atan2(y: Node, x: Node) -> Node:
+    """Within an octant, refine a straight line's guess: a step by the tangent of the error cubes it."""
+    across, up = apply("abs", x), apply("abs", y)
+    slope = apply("div", apply("min", across, up), apply("max", across, up))
+    slope = select(apply("eq", across, up), convert(_with("gt", up, 0), x.format), slope)
+    angle = _with("mul", slope, math.pi / 4)
+    for _ in range(_ATAN_STEPS[x.format.name]):
+        sin, cos = apply("sin", angle), apply("cos", angle)
+        error = apply("div", apply("fma", slope, cos, apply("neg", sin)), apply("fma", slope, sin, cos))
+        angle = apply("add", angle, error)
+    for flipped, about in ((apply("gt", up, across), math.pi / 2), (_has_sign(x), math.pi)):
+        angle = select(flipped, apply("sub", constant(about, x.format), angle), angle)
+    return _copysign(angle, y)
+
+
+def _other_leg(x: Node) -> Node:
+    return apply("sqrt", apply("mul", _with("add", apply("neg", x), 1), _with("add", x, 1)))
+
+
 _SPELLED_FLOATS: dict[str, Callable[..., Node | None]] = {
+    "math.acos": lambda x: _atan2(_other_leg(x), x),
+    "math.asin": lambda x: _atan2(x, _other_leg(x)),
+    "math.atan": lambda x: _atan2(x, constant(1, x.format)),
+    "math.atan2": _atan2,
     "math.acosh": _acosh,
     "math.asinh": _asinh,
     "math.atanh": _atanh,

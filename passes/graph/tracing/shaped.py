@@ -1,10 +1,11 @@
 """The ops of `tensor` and `memref`. Each only says which element of its operand an element is."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from xdsl.dialects import arith, memref, tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, DenseIntOrFPElementsAttr
+from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, DenseIntOrFPElementsAttr, IntegerType
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.traits import SymbolTable
 
@@ -43,7 +44,7 @@ def _groups(old: Sequence[Node], new: Sequence[Node]) -> list[tuple[slice, slice
         if (j := next(ends, None)) is not None:
             cuts.append((i, j))
     cuts.append((len(old), len(new)))
-    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:])]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise(cuts)]
 
 
 def patched(tracer: Tracer, op: Operation, whole: Tensor, new: Tensor, part: Slice) -> Tensor:
@@ -115,7 +116,7 @@ def _mixed(tracer: Tracer, op: Operation, static: Sequence[int], dynamic: Sequen
     return [next(given) if entry == DYNAMIC_INDEX else index(entry) for entry in static]
 
 
-def _numbers(array: DenseArrayBase) -> list[int]:
+def _numbers(array: DenseArrayBase[IntegerType]) -> list[int]:
     return [int(value) for value in array.get_values()]
 
 

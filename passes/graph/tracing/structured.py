@@ -1,8 +1,8 @@
 """Linalg's loop nests as formulas.
 
 An op says where each iteration writes, and a formula must say which iterations write an element. So the
-output's map is solved for its loops: in `out[d0 + d1]` the element `o` gets `d1 = o - d0`, for every `d0` that
-puts this in range. The loops left over are folded: in any order where the body is a known combiner, and
+output's map is solved for its loops: in `out[d0 + d1]` the element `o` gets `d1 = o - d0`, for every `d0`
+that puts this in range. The loops left over are folded: in any order where the body is a known combiner, and
 else one iteration after another.
 """
 
@@ -21,6 +21,7 @@ from ..algebra.nodes import (
     FALSE,
     TRUE,
     ZERO,
+    Apply,
     Axis,
     Check,
     Node,
@@ -52,7 +53,7 @@ class Solution(NamedTuple):
 def _solve(loops: Sequence[Node], written: Sequence[Node], element: Sequence[Node]) -> Solution:
     free, values, conditions = list(axes_among(loops)), list(loops), []
     for position, at in enumerate(element):
-        steps, start = linear(written[position]) or ({}, ZERO)
+        steps, _ = linear(written[position]) or ({}, ZERO)
         # Solving for the innermost loop keeps the iterations in their order.
         loop = next((loop for loop in reversed(free) if loop in steps), None)
         if loop is None or not (step := known(steps[loop])):
@@ -89,9 +90,9 @@ def as_combiner(update: Node, state: Node, states: Sequence[Node]) -> tuple[str,
         update = apply("add", state, apply("mul", *update.operands[:2]))
     if is_call(update, "sub") and update.operands[0] is state:
         update = apply("add", state, apply("neg", update.operands[1]))
-    if is_call(update, *COMBINERS) and state in update.operands:
+    if isinstance(update, Apply) and update.function in COMBINERS and state in update.operands:
         value = update.operands[1 - update.operands.index(state)]
-        return None if _uses(value, states) else (update.detail, value)
+        return None if _uses(value, states) else (update.function, value)
     return None
 
 

@@ -31,7 +31,7 @@ from ..algebra.nodes import (
     is_call,
     known,
 )
-from ..algebra.rewrite import element, find, has_loop
+from ..algebra.rewrite import element, find, needs_kernel
 from ..plan import Block, Plan, Require
 from .scalars import format_of
 
@@ -76,11 +76,6 @@ class Equality(NamedTuple):
     """The argument's position, and the axis."""
     value: Node
     complaint: Complaint
-
-
-def needs_kernel(node: Node) -> bool:
-    """Whether a formula is more than arithmetic on scalars and indices."""
-    return bool(node.tensors) or has_loop(node) or "Check" in node.kinds
 
 
 class Tracer:
@@ -141,9 +136,9 @@ class Tracer:
         body, values = tensor.body, self.plan.constants.get(tensor)
         if body and not needs_kernel(body) and body.depth <= _MAX_COPIED_DEPTH:
             return element(tensor, indices)
-        if values and tensor.format == INT and len(indices) == 1 and in_range(indices, tensor.shape) is TRUE:
-            if (position := known(indices[0])) is not None:  # It may be a size, which the host needs.
-                return constant(values.get_values()[position], INT)
+        position = known(indices[0]) if len(indices) == 1 else None
+        if values and not tensor.format.is_float and position is not None and 0 <= position < len(values):
+            return constant(values.get_values()[position], tensor.format)  # It may be a size, for the host.
         return read(tensor, indices, guard)
 
     def extract(self, op: Operation, tensor: Tensor, indices: Sequence[Node]) -> Node:
@@ -164,7 +159,7 @@ class Tracer:
             self._required.add(condition)
             for part in conjuncts(condition):
                 if is_call(part, "eq"):
-                    self._learn(*part.operands, complaint)
+                    self._learn(part.operands[0], part.operands[1], complaint)
 
     def require_equal(self, op: Operation, first: Sequence[Node], second: Sequence[Node], what: str) -> None:
         for a, b in zip(first, second, strict=True):
