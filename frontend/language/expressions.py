@@ -9,8 +9,8 @@ import ast
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -64,6 +64,11 @@ class Generated(list[Any]):
         if not self:
             raise StopIteration
         return self.pop(0)
+
+
+@lru_cache(maxsize=4096)  # A loop's body is translated twice or more, and attributes are slow to make.
+def _location(file: str, line: int, column: int) -> FileLineColLoc:
+    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
 
 
 def _is_tile(value: Any) -> bool:
@@ -123,10 +128,7 @@ class Expressions:
     def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
         """Give the node's place to the ops built meanwhile, and to whatever is raised."""
         builder, file, line, column = current().builder, self.source.file, node.lineno, node.col_offset + 1
-        outer, builder.location = (
-            builder.location,
-            FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column)),
-        )
+        outer, builder.location = builder.location, _location(file, line, column)
         try:
             yield
         except Exception as error:
@@ -186,6 +188,9 @@ class Expressions:
     def evaluate(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Constant):
             return node.value
+        if isinstance(node, ast.Name):  # The commonest node by far needs its place only if it fails.
+            with suppress(Mistake):
+                return self.lookup(node.id)
         with self.at(node):
             return self._evaluate(node)
 
