@@ -94,6 +94,7 @@ class Watch:
         self._reads: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
         self._containers: dict[int, Any] = {}
         self._outside: dict[int, Any] = {}
+        self._scanned: dict[Hashable, Any] = {}
         self._checks: list[tuple[Callable[[], Any], Any]] = []
         self._frozen: list[tuple[Any, Hashable]] = []
 
@@ -152,35 +153,43 @@ class Watch:
 
     def opaque(self, callee: Any, arguments: Sequence[Any] = ()) -> None:
         """Note all that Python may read when it runs `callee` unobserved, going by the names in its code."""
+        names = self._scan(callee, set())
         for argument in arguments:
-            self._reachable(argument, _names_in(callee.__code__) if hasattr(callee, "__code__") else set())
-        callee = getattr(callee, "__wrapped__", callee)
-        if isinstance(callee, type) and not is_library(callee.__module__):
-            for member in vars(callee).values():
-                self.opaque(member.fget if isinstance(member, property) else member)
-        if not isinstance(callee, FunctionType) or is_library(callee.__module__) or is_installed(callee):
-            return
-        if ("opaque", id(callee)) in self._reads:
-            return
-        self._read(("opaque", id(callee)), partial(getattr, callee, "__code__"))
-        self.function(callee)
-        names = _names_in(callee.__code__)
-        for name in (*names, *callee.__code__.co_freevars):
-            self._reachable(self.variable(callee, name), names)
+            self._scan(argument, names)
 
-    def _reachable(self, value: Any, names: set[str]) -> None:
-        """Note the attributes of `value` that go by any of these names, and theirs."""
-        self.opaque(value)
-        for name in names & set(getattr(value, "__dict__", ())):
-            if self.is_outside(value) and (id(value), name) not in self._reads and hasattr(value, name):
-                found = self.attribute(value, name)
-                if (id(value), name) in self._reads:
-                    self._reachable(found, names)
+    def _scan(self, value: Any, names: set[str]) -> set[str]:
+        """Note what a function reads; or an object's special methods, and its attributes with these names.
+
+        The result is the names that the function's code mentions.
+        """
+        value = getattr(value, "__wrapped__", value)
+        if isinstance(value, MethodType):
+            return self._scan(value.__self__, self._scan(value.__func__, names))
+        key = id(value), frozenset(() if isinstance(value, FunctionType) else names)
+        is_new, self._scanned[key] = key not in self._scanned, value
+        if isinstance(value, FunctionType):
+            names = _names_in(value.__code__)
+            if is_new and not is_library(value.__module__) and not is_installed(value):
+                self.function(value)
+                for name in (*names, *value.__code__.co_freevars):
+                    self._scan(self.variable(value, name), names)
+        elif is_new and self.is_outside(value) and not _is_foreign(value):
+            own = [
+                name for name, member in getattr(value, "__dict__", {}).items() if _is_special(name, member)
+            ]
+            for name in (*names, *own):
+                # A library's own attributes may make new objects without end, as a path's `parent` does.
+                plain = is_library(type(value).__module__) and not isinstance(value, type)
+                if name in getattr(value, "__dict__", ()) if plain else hasattr(value, name):
+                    inner = self._scan(self.attribute(value, name), names)
+                    self._scan(value, names | inner)  # A method may call others.
+        return names
 
     def close(self) -> None:
         """End the translation. Whatever it changed itself is no reason to repeat it."""
         self._checks = list(self._reads.values())
         self._outside.clear()
+        self._scanned.clear()
         self._frozen = [(value, frozen(value)) for value in self._containers.values()]
 
     def holds(self) -> bool:
@@ -188,6 +197,17 @@ class Watch:
             if getter() is not value and frozen(getter()) != frozen(value):
                 return False
         return not self._frozen or all(frozen(value) == key for value, key in self._frozen)
+
+
+def _is_foreign(value: Any) -> bool:
+    """Whether a value is a library's class or module, or a container that is watched as a whole."""
+    if isinstance(value, type | ModuleType):
+        return is_library(value.__module__ if isinstance(value, type) else value.__name__)
+    return isinstance(value, (tuple, *_MUTABLE))
+
+
+def _is_special(name: str, member: Any) -> bool:
+    return name.startswith("__") and isinstance(member, FunctionType)
 
 
 def _names_in(code: CodeType) -> set[str]:

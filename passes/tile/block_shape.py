@@ -22,8 +22,7 @@ from ..rewriting import all_of
 ELEMENTS_PER_THREAD = 32  # Enough loads in flight to hide their latency, with room for several blocks.
 USUAL_WARPS = 16  # More than this only for tiles that would not fit otherwise.
 ROOMY_ELEMENTS = 64  # What a thread of a block of `USUAL_WARPS` can hold with registers to spare.
-BLOCK_ELEMENTS = 32768  # What one block holds with ease. It needs no cluster, which is faster than any.
-SHARE_ELEMENTS = 16384  # A cluster's blocks wait for each other, so a multiprocessor should hold several.
+BLOCK_ELEMENTS = 16384  # A cluster shares a larger tile, so that a multiprocessor holds several blocks.
 SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
 
 HEAVY_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf", "pow")
@@ -150,12 +149,12 @@ def _wants_teams(grid: tile.GridOp, products: list[tile.MatmulOp]) -> bool:
 def _plain_shape(grid: tile.GridOp) -> BlockShape:
     elements, length = largest_tile(grid), long_axis(grid)
     cluster = 1
-    if length and length >= SHORTEST_SHARED_AXIS and elements > BLOCK_ELEMENTS:
+    if length and length >= SHORTEST_SHARED_AXIS:
         most = min(architecture_of(grid).max_cluster, number_or(grid.blocks, elements))
-        cluster = min(1 << (-(-elements // SHARE_ELEMENTS) - 1).bit_length(), most)
+        cluster = min(1 << (-(-elements // BLOCK_ELEMENTS) - 1).bit_length(), most)
     cluster = number_or(grid.cluster, cluster) if length else 1
     share = -(-elements // cluster)
-    halved = cluster > 1 and share <= SHARE_ELEMENTS  # Each thread then holds `ROOMY_ELEMENTS`.
+    halved = cluster > 1 and share <= BLOCK_ELEMENTS  # Each thread then holds `ROOMY_ELEMENTS`.
     warps = number_or(grid.warps, plain_warps(-(-share // 2) if halved else share))
     return BlockShape(warps, grid.blocks is not None, cluster, split=length if cluster > 1 else None)
 

@@ -51,7 +51,7 @@ ROWS = [
     ((9, 1000), bf16),
     ((2, 3, 37), np.float32),
     ((70,), np.float64),
-    ((1, 33000), np.float16),  # A cluster.
+    ((2, 20000), np.float16),  # A cluster.
 ]
 
 

@@ -39,6 +39,14 @@ def left_to_python():
         return 0
 
 
+class Built:
+    def __init__(self):
+        self.number = self.find()
+
+    def find(self):
+        return NUMBER
+
+
 @dataclasses.dataclass(eq=False)
 class Scale:
     number: int
@@ -74,6 +82,7 @@ def translations(monkeypatch):
 CHANGES = {
     "global": (lambda: NUMBER, lambda patch: patch.setitem(globals(), "NUMBER", 456)),
     "global of a callee": (through_a_callee, lambda patch: patch.setitem(globals(), "NUMBER", 456)),
+    "constructor": (lambda: Built().number, lambda patch: patch.setitem(globals(), "NUMBER", 456)),
     "item": (lambda: TABLE.get("number")[0], lambda patch: patch.setitem(TABLE, "number", [456])),
     "attribute": (lambda: SETTINGS.number, lambda patch: patch.setattr(SETTINGS, "number", 456)),
     "untranslated callee": (left_to_python, lambda patch: patch.setattr(SETTINGS, "number", 456)),
