@@ -14,7 +14,6 @@ from xdsl.dialects.builtin import IndexType, UnitAttr, i32
 from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
-    irdl_attr_definition,
     operand_def,
     opt_prop_def,
     prop_def,
@@ -30,13 +29,13 @@ from .definition import Number, Op, Word, define, flag, require, require_choice
 from .mbarrier import AllocOp, BarrierOp, BarriersType
 from .tile import CopyOp, RegType, SharedType, ViewType, format_of
 from .tile.memory import WINDOW, SharedAccess
-from .tile.types import Shaped
+from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, launch_of, role_of
 
 GROUPS = ("stores", "fetches")
 
 
-@irdl_attr_definition
+@define_shaped
 class MapType(Shaped[int, None]):
     """A tensor map, with the shape of the box that one copy moves. A row of the box fills one panel.
 
@@ -126,7 +125,10 @@ class LoadOp(BoxOp):
     slot = operand_def(i32)
     multicast = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
-    assembly_format = "$map `[` $at `]` `into` $shared `[` $origin `]` `signal` $barriers `[` $slot `]` (`multicast` $multicast^)?"
+    assembly_format = (
+        "$map `[` $at `]` `into` $shared `[` $origin `]` "
+        "`signal` $barriers `[` $slot `]` (`multicast` $multicast^)?"
+    )
 
     def __init__(
         self,

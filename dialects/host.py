@@ -26,7 +26,7 @@ from .tile.views import ViewClaim
 
 @define
 class AllocOp(Op):
-    """A new dense, row-major array aligned to 256 bytes, with an operand for each `?`. It holds junk or zeros.
+    """A new dense, row-major array of junk or zeros, aligned to 256 bytes. Each `?` has an operand.
 
     %out = host.alloc (%rows) : !tile.view<?x128xf32>
     """

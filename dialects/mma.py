@@ -7,7 +7,7 @@ The examples stand in a `host.launch` of 4 warps and use these values:
 
 from xdsl.dialects.builtin import f32, i32
 from xdsl.ir import Attribute, Dialect, SSAValue
-from xdsl.irdl import irdl_attr_definition, operand_def, opt_operand_def, prop_def, result_def, traits_def
+from xdsl.irdl import operand_def, opt_operand_def, prop_def, result_def, traits_def
 from xdsl.traits import MemoryWriteEffect, Pure
 
 from ..hardware import wgmma
@@ -16,11 +16,11 @@ from ..hardware.multiplicands import MULTIPLICANDS, is_transposable
 from .definition import Number, Op, define, require
 from .tile import RegType, SharedType, format_of, shape_of
 from .tile.compute import verify_product
-from .tile.types import Shaped
+from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, RoleOp, launch_of, role_of
 
 
-@irdl_attr_definition
+@define_shaped
 class DescriptorType(Shaped[int, None]):
     """A shared tile as the tensor cores address it.
 
@@ -109,7 +109,8 @@ class WgmmaOp(Op):
         split = wgmma.split(m, n, warps)
         require(
             split,
-            f"cannot share {m}x{n} among {warps} warps: each {WARPGROUP} take a multiple of {wgmma.ROWS} rows, "
+            f"cannot share {m}x{n} among {warps} warps: "
+            f"each {WARPGROUP} take a multiple of {wgmma.ROWS} rows, "
             f"and a multiple of {wgmma.COLUMN_STEP} columns up to {wgmma.MAX_COLUMNS}",
         )
         assert split is not None

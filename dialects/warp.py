@@ -33,7 +33,10 @@ class RoleOp(Op):
     single = opt_prop_def(UnitAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
-    assembly_format = "$label `warps` $warps (`registers` $registers^)? (`single` $single^)? attr-dict-with-keyword custom<Body>($body)"
+    assembly_format = (
+        "$label `warps` $warps (`registers` $registers^)? (`single` $single^)? "
+        "attr-dict-with-keyword custom<Body>($body)"
+    )
 
     def __init__(self, label: str, warps: int, registers: int | None = None, single: bool = False) -> None:
         properties = {

@@ -24,7 +24,7 @@ class Architecture:
     """Multiprocessors of the usual card: for choices made at compile time, and for the interpreter."""
     max_cluster: int
     features: frozenset[str]
-    """The instructions and number formats that not every target has. Passes ask for these, never for a name."""
+    """Instructions and formats that not every target has. Passes ask for these, never for a name."""
     registers: int = 65536
     """32-bit registers of one multiprocessor."""
     thread_registers: int = 255

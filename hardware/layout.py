@@ -162,7 +162,7 @@ class Layout:
         return Layout(reg, layout.lane, layout.warp)
 
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> "Layout | None":
-        """The layout in which a row-major reshape moves nothing, registers included; None if there is none."""
+        """The layout in which a row-major reshape moves nothing, not even registers, if there is one."""
         old_axes, new_axes = ([i for i, extent in enumerate(shape) if extent > 1] for shape in (old, new))
         if [old[i] for i in old_axes] == [new[i] for i in new_axes]:
             if any(self.covers(axis) > 1 for axis in range(len(old)) if axis not in old_axes):

@@ -55,4 +55,4 @@ def byte_offset(point: Sequence[Address], shape: Sequence[int], size: int, panel
         return sum(x * (prod(shape[axis + 1 :]) * size) for axis, x in enumerate(point))  # pyright: ignore
     width, minor = panels
     column, row = point[minor] * size, point[1 - minor]  # pyright: ignore[reportOperatorIssue]
-    return column // width * (width * shape[1 - minor]) + row * width + column % width
+    return column // width * (width * shape[1 - minor]) + row * width + column % width  # pyright: ignore

@@ -25,7 +25,7 @@ class Rule(NamedTuple):
     mask: Callable[..., Any] | None = None
     dropout: float = 0.0
     lse: bool = False
-    seed: int | None = None
+    seed: int = 0
     """For a compiled program, which takes only arrays."""
 
 

@@ -50,9 +50,9 @@ def attention(
     """`softmax(q @ k.T * scale) @ v` on f16 or bf16 arrays of `[batch, heads, sequence, dim]`.
 
     `k` and `v` may have fewer heads than `q`. `causal` and `window` align the last query with the last key.
-    `score(s, batch, head, query, key)` changes the scaled scores and `mask(batch, head, query, key)` says which
-    are kept; both are functions in the tile language. A row with no key left gives 0. With `lse`, the f32
-    log-sum-exp of each row's scores comes back too.
+    `score(s, batch, head, query, key)` changes the scaled scores and `mask(batch, head, query, key)` says
+    which are kept; both are functions in the tile language. A row with no key left gives 0. With `lse`, the
+    f32 log-sum-exp of each row's scores comes back too.
     """
     arrays = [array(x, name) for x, name in ((q, "q"), (k, "k"), (v, "v"))]
     shapes, formats = [x.shape for x in arrays], [x.format for x in arrays]
@@ -68,7 +68,7 @@ def attention(
     dim = ours[3]
     if not 0 < dim <= max(TILES):
         raise ArgumentError(f"the head dimension is {dim}; it can be from 1 to {max(TILES)}")
-    scale, dropout = dim**-0.5 if scale is None else number(scale, "scale"), number(dropout, "dropout")
+    scale, dropout = number(dim**-0.5 if scale is None else scale, "scale"), number(dropout, "dropout")
     if not math.isfinite(scale):
         raise ArgumentError(f"`scale` is {scale}; give a finite number")
     if not 0 <= dropout < 1 or (dropout and not isinstance(seed, int)):

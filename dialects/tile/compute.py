@@ -281,5 +281,6 @@ class MatmulOp(Op):
         alike = operand.kind in INTEGERS if result.kind in INTEGERS else operand.is_float and result.is_float
         require(
             alike and result.bytes >= max(4, operand.bytes),
-            f"cannot sum {operand.name} products in {result.name}; use a format of their kind, of 32 bits or more",
+            f"cannot sum {operand.name} products in {result.name}; "
+            "use a format of their kind, of 32 bits or more",
         )

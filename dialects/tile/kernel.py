@@ -131,7 +131,7 @@ class AssertOp(Op):
 
 @define
 class PrintOp(Op):
-    """Print one line, with a scalar in place of each `{}`; or a line per element, if the last value is a tile.
+    """Print a line with a scalar in place of each `{}`; a line per element, if the last value is a tile.
 
     tile.print "row {} starts at {}" (%i, %zero)
     """

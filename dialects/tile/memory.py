@@ -247,7 +247,8 @@ class AtomicOp(IndexedOp):
         wide = format.bytes >= 4 and (format.kind in BITS or function not in ("and", "or", "xor"))
         require(
             wide or (function == "add" and format.name in ("f16", "bf16")),
-            f"has no `{function}` on {format.name}; atomics take 32 and 64 bits, and `add` takes f16 and bf16 too",
+            f"has no `{function}` on {format.name}; "
+            "atomics take 32 and 64 bits, and `add` takes f16 and bf16 too",
         )
 
 

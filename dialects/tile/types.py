@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from math import prod
-from typing import Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 from typing_extensions import TypeVar
 from xdsl.dialects.builtin import DYNAMIC_INDEX
@@ -139,7 +139,7 @@ class Shaped(Data[Parts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Ar
     def print_arrangement(self, printer: Printer) -> None: ...
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Parts:
+    def parse_parameter(cls, parser: AttrParser) -> Parts[Any, Any]:
         with parser.in_angle_brackets():
             shape, element = parser.parse_ranked_shape()
             arrangement = cls.parse_arrangement(parser) if parser.parse_optional_punctuation(",") else None
@@ -162,7 +162,15 @@ class Shaped(Data[Parts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Ar
         require(prod(extents) <= MAX_TILE_ELEMENTS, f"a tile holds at most {MAX_TILE_ELEMENTS} elements")
 
 
-@irdl_attr_definition
+ShapedT = TypeVar("ShapedT", bound=Shaped[Any, Any])
+
+
+def define_shaped(cls: type[ShapedT]) -> type[ShapedT]:
+    """`irdl_attr_definition`, without telling type checkers that it replaces the constructor."""
+    return irdl_attr_definition(cls)
+
+
+@define_shaped
 class ViewType(Shaped[int | None, None]):
     """An array in global memory: an address, extents and strides. Only the extents can be fixed.
 
@@ -177,7 +185,7 @@ class ViewType(Shaped[int | None, None]):
         require(fits, f"a view's extents are at most {MAX_EXTENT}; give it more axes")
 
 
-@irdl_attr_definition
+@define_shaped
 class RegType(Shaped[int, Layout]):
     """A tile spread over the registers of a role's threads. It gains a layout on the way to `async`.
 
@@ -214,7 +222,7 @@ def layout_of(value: SSAValue) -> Layout:
     return layout
 
 
-@irdl_attr_definition
+@define_shaped
 class SharedType(Shaped[int, Panels]):
     """A tile in shared memory: row-major, or in swizzled panels of so many bytes along its minor axis.
 

@@ -124,7 +124,7 @@ def carried_position(op: Operation) -> int | None:
 
 
 def accumulates_in_place(op: Operation) -> bool:
-    """Whether a product is a link in a chain of them that adds to a loop's variable, unseen by any other op."""
+    """Whether a product is in a chain of them that adds to a loop's variable, unseen by other ops."""
     last = op
     while (use := last.results[0].get_unique_use()) and type(use.operation) is type(op) and use.index == 2:
         last = use.operation

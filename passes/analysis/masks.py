@@ -78,7 +78,7 @@ def _linear(value: SSAValue, loop: scf.ForOp) -> Linear | None:
 
 
 def _conditions(mask: SSAValue, holds: bool, loop: scf.ForOp) -> list[Linear | None]:
-    """Forms that are all at least 0 exactly where the mask is `holds`. None stands for any other condition."""
+    """Forms that are all at least 0 exactly where the mask is `holds`. None is any other condition."""
     op = mask.owner
     if not isinstance(op, Operation):
         return [None]

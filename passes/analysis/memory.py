@@ -15,7 +15,7 @@ SMALL_BUFFER = 1024  # Reusing the memory of a smaller buffer would cost a barri
 
 
 def roots(view: SSAValue) -> frozenset[SSAValue]:
-    """The arguments and allocations whose memory a view may show. Two roots never overlap where one is written."""
+    """The arguments and allocations whose memory a view may show. A written root overlaps no other."""
     seen, pending = set[SSAValue](), [view]
     while pending:
         if (root := root_of(pending.pop())) not in seen:

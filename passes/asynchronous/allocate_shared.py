@@ -12,7 +12,7 @@ from ..rewriting import LaunchPass
 
 @dataclass(frozen=True)
 class AllocateShared(LaunchPass):
-    """Assign byte offsets, letting the compiler's own buffers share memory when their lives do not overlap."""
+    """Assign byte offsets, letting the compiler's buffers share memory when their lives do not overlap."""
 
     name = "async-allocate-shared"
 

@@ -1,4 +1,4 @@
-"""Ping-pong: two computing roles take a block's points in turn, so one's epilogue runs under the other's products.
+"""Ping-pong: two roles take a block's points in turn, so one's epilogue runs under the other's products.
 
 Each role is a copy of the same loop over all the points. At the other's points it does only the scalar
 arithmetic, which moves its cursors past the slots that the other uses. A barrier with no data passes the turn
@@ -53,7 +53,7 @@ def _take_every_second_point(role: warp.RoleOp, team: int, turns: SSAValue) -> N
 
 @dataclass(frozen=True)
 class Alternate(LaunchPass):
-    """Make two teams of the computing role of a launch that is marked for it, each taking every second point."""
+    """Double the computing role of a launch that is marked for it. Each team takes every second point."""
 
     name = "async-alternate"
 

@@ -44,7 +44,7 @@ def _registers(load: tile.LoadOp) -> int:
 
 
 class Chunks:
-    """The elementwise ops and the loads behind a store are repeated for each chunk; anything else is sliced."""
+    """The elementwise ops and loads behind a store are repeated for each chunk; the rest is sliced."""
 
     def __init__(
         self, store: tile.StoreOp, launch: host.LaunchOp, origins: Sequence[Point], shape: Point, eager: bool

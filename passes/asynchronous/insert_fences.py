@@ -130,7 +130,7 @@ class _Fences:
         return pending
 
     def _issued_from(self, start: Operation) -> list[Access]:
-        """The accesses of the products that follow. Their barrier goes first: in a turn, it would deadlock."""
+        """The accesses of the products that follow. Their barrier goes first: in a turn it would hang."""
         last = warp.PassTurnOp if isinstance(start, warp.TakeTurnOp) else mma.CommitOp
         accesses: list[Access] = []
         op = start.next_op

@@ -126,7 +126,7 @@ class _Waits:
             if merged == state:
                 break
             state = merged
-        results = dict(zip(body.args[1:], loop.results))
+        results = dict[SSAValue, SSAValue](zip(body.args[1:], loop.results))
         return {results.get(x, x): age for x, age in state.items()}
 
 

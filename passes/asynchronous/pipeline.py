@@ -35,7 +35,8 @@ def _late_ops(loop: scf.ForOp) -> set[Operation]:
     """The marked ops, what leads to them from their own variables, and the handovers that only they need."""
     block = loop.body.block
     late = {op for op in block.ops if op.attributes.pop(LATE, None) is not None}
-    values = {arg for arg, new in zip(block.args[1:], terminator(block).operands) if new.owner in late}
+    updates = zip(block.args[1:], terminator(block).operands)
+    values = set[SSAValue](variable for variable, new in updates if new.owner in late)
     for op in body_of(block):
         if op in late or not values.isdisjoint(uses_within(op)):
             late.add(op)
@@ -98,7 +99,7 @@ def _weave(loop: scf.ForOp, late: set[Operation]) -> list[Operation]:
 def _expand(loop: scf.ForOp) -> None:
     late = _late_ops(loop)
     order, block = _weave(loop, late), loop.body.block
-    counter, variables = block.args[0], list(block.args[1:])
+    counter, *variables = list[SSAValue](block.args)
     updates = dict(zip(variables, terminator(block).operands))
     late_variables = [x for x in variables if updates[x].owner in late]
     early_variables = [x for x in variables if x not in late_variables]

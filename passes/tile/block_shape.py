@@ -67,8 +67,8 @@ def _tensor_core_warps(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
     if not choices:
         raise refuse(
             products[0],
-            f"products of {names} cannot be shared among {number_or(grid.warps, 0) or 'any number of'} warps: each "
-            f"{WARPGROUP} take a multiple of {wgmma.ROWS} rows and at most {wgmma.MAX_COLUMNS} columns; "
+            f"products of {names} cannot be shared among {number_or(grid.warps, 0) or 'any'} warps: "
+            f"each {WARPGROUP} take a multiple of {wgmma.ROWS} rows and at most {wgmma.MAX_COLUMNS} columns; "
             "change the tile or `warps`",
         )
     for warps in choices:
@@ -77,8 +77,8 @@ def _tensor_core_warps(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
     warps = choices[0]
     raise refuse(
         products[0],
-        f"accumulators of {names} need {accumulator_registers(grid, warps)} registers in each thread of {warps} "
-        f"warps, and {room(warps)} are free; use a smaller tile",
+        f"accumulators of {names} need {accumulator_registers(grid, warps)} registers in each thread "
+        f"of {warps} warps, and {room(warps)} are free; use a smaller tile",
     )
 
 
