@@ -116,6 +116,7 @@ class LoadOp(BoxOp):
     """One thread starts a TMA load. What is outside the view lands as zeros; the barrier gets the whole box.
 
     A `multicast` lands at the same place in every block of the cluster, and signals the barrier of each.
+    A load for a `pair` lands in this block, and signals the barrier of the cluster's first.
 
         async_copy.load %map[%i, %j] into %shared[%i, %j] signal %full[%slot]
     """
@@ -124,10 +125,11 @@ class LoadOp(BoxOp):
     barriers = operand_def(BarriersType)
     slot = operand_def(i32)
     multicast = opt_prop_def(UnitAttr)
+    pair = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
-        "$map `[` $at `]` `into` $shared `[` $origin `]` "
-        "`signal` $barriers `[` $slot `]` (`multicast` $multicast^)?"
+        "$map `[` $at `]` `into` $shared `[` $origin `]` `signal` $barriers `[` $slot `]` "
+        "(`multicast` $multicast^)? (`pair` $pair^)?"
     )
 
     def __init__(
@@ -139,14 +141,17 @@ class LoadOp(BoxOp):
         barriers: SSAValue,
         slot: SSAValue,
         multicast: bool = False,
+        pair: bool = False,
     ) -> None:
         operands = [map, at, shared, origin, barriers, slot]
-        super().__init__(operands=operands, properties={"multicast": flag(multicast)})
+        super().__init__(operands=operands, properties={"multicast": flag(multicast), "pair": flag(pair)})
 
     def verify_(self) -> None:
         self.verify_box()
         clustered = launch_of(self).cluster_size > 1
         require(clustered or not self.multicast, "can multicast only in a launch with a cluster")
+        paired = launch_of(self).cluster_size == 2 and not self.multicast
+        require(paired or not self.pair, "is for a pair, so it needs `cluster 2` and cannot multicast")
 
 
 @define

@@ -15,6 +15,7 @@ from xdsl.traits import MemoryAllocEffect, MemoryWriteEffect
 
 from .definition import Number, Op, Word, define, require, require_choice
 from .host import LaunchOp
+from .tensor_memory import TensorType
 from .tile import SharedType
 
 SIDES = ("producer", "consumer")
@@ -29,7 +30,7 @@ class RingType(ParametrizedAttribute, TypeAttribute):
 
 @define
 class CreateOp(Op):
-    """A channel that guards the slots of some buffers. At first the producer can have them all.
+    """A channel that guards the slots of buffers in shared or tensor memory. The producer starts with all.
 
     %tiles = channel.create "tiles" depth 4 over (%ring)
     """
@@ -37,7 +38,7 @@ class CreateOp(Op):
     name = "channel.create"
     label = prop_def(StringAttr)
     depth = prop_def(Number)
-    buffers = var_operand_def(SharedType)
+    buffers = var_operand_def(SharedType | TensorType)
     result = result_def(RingType)
     traits = traits_def(MemoryAllocEffect())
     assembly_format = "$label `depth` $depth `over` ` ` `(` $buffers `)`"

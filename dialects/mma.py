@@ -1,8 +1,12 @@
 """The `mma` dialect: the tensor cores. Issuing a product and waiting for it are separate ops.
 
+Hopper's keep their sums in registers. Blackwell's keep them in tensor memory, to which every access is
+asynchronous, and which passes between threads only with an `mma.order` on each side of the barrier.
+
 The examples stand in a `host.launch` of 4 warps and use these values:
 
-    %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %sum: !tile.reg<64x64xf32>
+    %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %sum: !tile.reg<64x64xf32>,
+    %mailbox: !tile.shared<1xi32>, %done: !mbarrier.row, %slot: i32, %true: i1
 """
 
 from xdsl.dialects.builtin import f32, i32
@@ -13,6 +17,7 @@ from xdsl.traits import MemoryWriteEffect, Pure
 from ..hardware import wgmma
 from ..hardware.architectures import WARPGROUP
 from ..hardware.multiplicands import MULTIPLICANDS, is_transposable
+from . import tensor_memory
 from .definition import Number, Op, define, require
 from .tile import RegType, SharedType, format_of, shape_of
 from .tile.compute import verify_product
@@ -180,4 +185,8 @@ class WaitOp(Op):
         launch_of(self)
 
 
-MMA = Dialect("mma", [DescriptorOp, FenceOp, WgmmaOp, CommitOp, WaitOp], [DescriptorType])
+MMA = Dialect(
+    "mma",
+    [DescriptorOp, FenceOp, WgmmaOp, CommitOp, WaitOp, *tensor_memory.OPS],
+    [DescriptorType, tensor_memory.TensorType],
+)

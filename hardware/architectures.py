@@ -24,7 +24,9 @@ class Architecture:
     """Multiprocessors of the usual card: for choices made at compile time, and for the interpreter."""
     max_cluster: int
     features: frozenset[str]
-    """Instructions and formats that not every target has. Passes ask for these, never for a name."""
+    """The instructions and number formats that not every target has. Passes ask for these, not for a name."""
+    ptx: str = "8.1"
+    """The earliest version of PTX that has all its instructions, so that the most drivers accept it."""
     registers: int = 65536
     """32-bit registers of one multiprocessor."""
     thread_registers: int = 255
@@ -45,10 +47,16 @@ class Architecture:
 _HOPPER = frozenset({"TMA", "clusters", "setmaxnreg", "wgmma"})
 _HOPPER |= {"tf32 products", "int8 products", "fp8 products", "coarse fp8 sums"}
 
+_BLACKWELL = frozenset({"TMA", "clusters", "setmaxnreg", "tcgen05"})
+_BLACKWELL |= {"tf32 products", "int8 products", "fp8 products"}
+
 ARCHITECTURES = {
     row.name: row
     for row in [
         Architecture("sm_90a", (9, 0), shared_bytes=232448, processors=132, max_cluster=8, features=_HOPPER),
+        Architecture(
+            "sm_100a", (10, 0), 232448, processors=148, max_cluster=8, features=_BLACKWELL, ptx="8.8"
+        ),
     ]
 }
 DEFAULT_ARCHITECTURE = "sm_90a"

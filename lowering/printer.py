@@ -11,14 +11,14 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..dialects.levels import architecture_of
 from ..dialects.ptx import InstructionOp, KernelOp, PrintOp, WaitOp
 from ..dialects.ptx.instruction_op import Source
 from ..dialects.ptx.instructions import SHARED_ALIGNMENT, SHARED_MEMORY
 from ..dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES
+from ..hardware.architectures import Architecture
 from .registers import PREFIXES, RegisterNames, bits_of
 
-# 8.1 is the first version with `st.async`. It came with CUDA 12.1.
-HEADER = ".version 8.1\n.target sm_90a\n.address_size 64\n\n"
 WATCHDOG_CYCLES = 4_000_000_000  # About two seconds.
 
 _LONG_LOOP = 48  # Instructions. By then the loop's own three cost little.
@@ -33,19 +33,22 @@ def print_kernel(kernel: KernelOp, *, annotated: bool = False) -> str:
     `annotated` adds comments with the names of buffers and roles and with source locations, which the
     checker's reports quote. Without them the text depends on nothing but what the kernel does.
     """
-    return _print_kernels([kernel], annotated)
+    return _print_kernels([kernel], architecture_of(kernel), annotated)
 
 
 def print_module(module: ModuleOp, *, annotated: bool = False) -> str:
     """One PTX module with all the kernels of a program."""
-    return _print_kernels([op for op in module.ops if isinstance(op, KernelOp)], annotated)
+    return _print_kernels(
+        [op for op in module.ops if isinstance(op, KernelOp)], architecture_of(module), annotated
+    )
 
 
-def _print_kernels(kernels: Sequence[KernelOp], annotated: bool) -> str:
+def _print_kernels(kernels: Sequence[KernelOp], target: Architecture, annotated: bool) -> str:
     printers = [_KernelPrinter(kernel, annotated) for kernel in kernels]
     entries = [printer.entry() for printer in printers]
     strings = [string for printer in printers for string in printer.strings]
-    return "".join([HEADER, _DECLARE_SHARED, _DECLARE_VPRINTF if strings else "", *strings, *entries])
+    header = f".version {target.ptx}\n.target {target.name}\n.address_size 64\n\n"
+    return "".join([header, _DECLARE_SHARED, _DECLARE_VPRINTF if strings else "", *strings, *entries])
 
 
 def _ascii(text: str) -> str:

@@ -24,19 +24,42 @@ from ..dialects.levels import architecture_of, is_exact
 from ..dialects.location import refuse
 from ..dialects.ptx.ops import ADDRESS_BYTES
 from ..hardware.architectures import LANES
-from .kernel import barriers, compute, control, copies, indexed, reports, shared, tensor_cores, windows
+from .kernel import (
+    barriers,
+    compute,
+    control,
+    copies,
+    indexed,
+    reports,
+    shared,
+    tensor_cores,
+    tensor_memory,
+    windows,
+)
 from .kernel.parameters import Parameters, captured_by
 from .kernel.walk import Rules, Walk
 
 RULES: Rules = {
     op: rule
-    for family in (compute, control, windows, indexed, shared, copies, barriers, tensor_cores, reports)
+    for family in (
+        compute,
+        control,
+        windows,
+        indexed,
+        shared,
+        copies,
+        barriers,
+        tensor_cores,
+        tensor_memory,
+        reports,
+    )
     for op, rule in family.RULES.items()
 }
 
 MAX_ELEMENTS = 2048  # Of one tile in one thread: several times what its registers hold.
 MAX_PARAMETER_BYTES = 4096
 
+_FEATURES = dict.fromkeys(tensor_cores.RULES, "wgmma") | dict.fromkeys(tensor_memory.RULES, "tcgen05")
 _GLOBAL_ACCESSES = (tile.WindowOp, tile.IndexedOp, async_copy.BoxOp, tile.AssertOp, tile.PrintOp, warp.RoleOp)
 
 
@@ -87,6 +110,7 @@ def _same_but_for_name(first: ptx.KernelOp, second: ptx.KernelOp) -> bool:
 def _lower_launch(
     launch: host.LaunchOp, name: str, builder: Builder, watchdog: bool
 ) -> tuple[ptx.KernelOp, Sequence[SSAValue]]:
+    _check_features(launch)
     _check_layouts(launch)
     walk = Walk(RULES, launch.warps.data, exact=is_exact(launch), watchdog=watchdog)
     walk.emit.location = launch.location
@@ -127,6 +151,14 @@ def _lower_launch(
     )
     kernel.location = launch.location
     return kernel, arguments
+
+
+def _check_features(launch: host.LaunchOp) -> None:
+    target = architecture_of(launch)
+    for op in launch.body.walk():
+        needed = "tcgen05" if "pair" in op.properties else _FEATURES.get(type(op))
+        if needed and (lack := target.lacks(needed)):
+            raise refuse(op, f"{op.name} cannot be used: {lack}")
 
 
 def _check_layouts(launch: host.LaunchOp) -> None:

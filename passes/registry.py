@@ -4,11 +4,14 @@ from xdsl.passes import ModulePass
 
 from . import graph
 from .asynchronous.allocate_shared import AllocateShared
+from .asynchronous.allocate_tensor_memory import AllocateTensorMemory
 from .asynchronous.alternate import Alternate
 from .asynchronous.insert_channels import InsertChannels
 from .asynchronous.insert_fences import InsertFences
+from .asynchronous.issue_in_role import IssueInRole
 from .asynchronous.issue_products import IssueProducts
 from .asynchronous.lower_channels import LowerChannels
+from .asynchronous.offload_products import OffloadProducts
 from .asynchronous.pipeline import Pipeline
 from .asynchronous.pool_constants import PoolConstants
 from .asynchronous.schedule import Schedule
@@ -53,12 +56,15 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     StageStores,
     Schedule,
     InsertChannels,
+    OffloadProducts,
     SplitRoles,
     Pipeline,
     SplitLoops,
+    IssueInRole,
     IssueProducts,
     LowerChannels,
     Alternate,
+    AllocateTensorMemory,
     AllocateShared,
     InsertFences,
     PoolConstants,

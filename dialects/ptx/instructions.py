@@ -160,7 +160,7 @@ def _add_asynchronous_copies() -> None:
     for rank in range(1, 6):
         copy, box = f"cp.async.bulk.tensor.{rank}d", "[L,{" + "R" * rank + "}]"
         load = f"{copy}.shared::cluster.global.mbarrier::complete_tx::bytes"
-        _add(write, f"= [R+n] {box} [R+n]", load)
+        _add(write, f"= [R+n] {box} [R+n]", load, f"{load}.cta_group::2")
         _add(write, f"= [R+n] {box} [R+n] h", f"{load}.multicast::cluster")
         _add(write, f"= {box} [R+n]", f"{copy}.global.shared::cta.bulk_group")
 
@@ -198,6 +198,23 @@ def _add_wgmma() -> None:
         ]
 
 
+def _add_tcgen05() -> None:
+    write, group = Effect.WRITE, "cta_group::(1|2)"
+    _add(write, "= [R+n] n", f"tcgen05.alloc.{group}.sync.aligned.shared::cta.b32")
+    _add(write, "= R n", f"tcgen05.dealloc.{group}.sync.aligned.b32")
+    _add(write, "=", f"tcgen05.relinquish_alloc_permit.{group}.sync.aligned")
+    _add(write, "=", "tcgen05.wait::(ld|st).sync.aligned", "tcgen05.fence::(before|after)_thread_sync")
+    commit = f"tcgen05.commit.{group}.mbarrier::arrive::one.shared::cluster"
+    _add(write, "= [R+n]", f"{commit}.b64")
+    _add(write, "= [R+n] H", f"{commit}.multicast::cluster.b64")
+    for left in ("L", "[R+n]"):
+        _add(write, f"= [R] {left} L R p", f"tcgen05.mma.{group}.kind::(f16|tf32|i8|f8f6f4)")
+    for (shape, each), repeats in product((("16x128b", 2), ("16x256b", 4)), (1, 2, 4, 8, 16)):
+        form, data = f"sync.aligned.{shape}.x{repeats}.b32", "{" + "R" * (each * repeats) + "}"
+        _add(Effect.READ, f"{data} = [R]", f"tcgen05.ld.{form}")
+        _add(write, f"= [R] {data}", f"tcgen05.st.{form}")
+
+
 _add_integer_arithmetic()
 _add_float_arithmetic()
 _add_conversions()
@@ -205,6 +222,7 @@ _add_memory()
 _add_asynchronous_copies()
 _add_synchronisation()
 _add_wgmma()
+_add_tcgen05()
 
 
 def _slots_and_format(operands: str) -> tuple[str, str]:

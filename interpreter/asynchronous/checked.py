@@ -20,9 +20,14 @@ from .footprints import Share
 from .products import Products
 from .role import Role, site_of
 from .synchronisation import barrier_address, barrier_rules
+from .tensor_memory import tensor_memory_rules
 from .unfinished import UNFINISHED, stored
 
-CHECKED = Rules(UNFINISHED, barrier_rules(checker.Block.init_mbarrier, checker.Block.mbarrier))
+CHECKED = Rules(
+    UNFINISHED,
+    barrier_rules(checker.Block.init_mbarrier, checker.Block.mbarrier),
+    tensor_memory_rules(checker.Block.mbarrier, checked=True),
+)
 
 
 class Box(NamedTuple):
@@ -173,7 +178,8 @@ def _load(op: async_copy.LoadOp) -> Function:
         role: CheckedRole, map: TensorMap, at: list[int], shared: int, origin: list[int], row: int, slot: int
     ) -> None:
         ((warp, coordinates, address),) = boxes(op, role, at, shared, origin)
-        tma_load(warp, site, map, coordinates, address, barrier_address(op, row, slot), ranks_of(op, role))
+        barrier, credited = barrier_address(op, row, slot), 0 if op.pair else None
+        tma_load(warp, site, map, coordinates, address, barrier, ranks_of(op, role), credited)
         role.touch_by_tma(Box(warp, site, map.shared_chunks(address)), write=True)
 
     return load

@@ -19,6 +19,7 @@ from ..tile.shared import fetch, product, write
 from .boxes import boxes, ranks_of
 from .role import Role, site_of
 from .synchronisation import SYNCHRONISATION, barrier_address, barrier_rules
+from .tensor_memory import tensor_memory_rules
 
 
 class CountingBarrier:
@@ -38,7 +39,7 @@ class CountingBarrier:
         self._arrivals += count
         self.expect(warp, site, expect_bytes)
 
-    arrive_after_cp_async = arrive
+    arrive_after_cp_async = arrive_after_products = arrive
 
     def expect(self, warp: Warp, site: Site, size: int) -> None:
         self._bytes += size
@@ -76,7 +77,14 @@ def _initialise(block: Block, warp: Warp, site: Site, address: int, count: int) 
     _barrier(block, warp, site, address).initialise(count)
 
 
-UNFINISHED = Rules(COMPUTE, GLOBAL, SHARED, SYNCHRONISATION, barrier_rules(_initialise, _barrier))
+UNFINISHED = Rules(
+    COMPUTE,
+    GLOBAL,
+    SHARED,
+    SYNCHRONISATION,
+    barrier_rules(_initialise, _barrier),
+    tensor_memory_rules(_barrier, checked=False),
+)
 UNFINISHED.of(async_copy.FetchOp)(fetch)
 
 
@@ -106,7 +114,8 @@ def _load(op: async_copy.LoadOp) -> Function:
             block = role.block_of(op, rank)
             chunks = block.shared.data.reshape(-1, CHUNK_BYTES)
             chunks[map.shared_chunks(address) // CHUNK_BYTES] = map.load(coordinates)
-            _barrier(block, warp, site, barrier_address(op, row, slot)).expect(warp, site, -map.box_bytes)
+            owner = role.block_of(op, 0) if op.pair else block
+            _barrier(owner, warp, site, barrier_address(op, row, slot)).expect(warp, site, -map.box_bytes)
 
     return load
 

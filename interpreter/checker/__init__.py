@@ -14,6 +14,7 @@ from .reports import Site, describe, report, touched_in_flight
 from .scheduler import Task, Wait
 from .shadow import Shadow
 from .shared_memory import Buffer
+from .tensor_memory import pair_of
 from .tma import tma_load, tma_store
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Warp",
     "address_of",
     "describe",
+    "pair_of",
     "report",
     "tma_load",
     "tma_store",

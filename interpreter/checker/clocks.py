@@ -5,6 +5,7 @@ timeline of a cluster, the last tick known to be over. There is a timeline for
 
 - each warp's own instructions, which ticks whenever the warp tells others how far it has come;
 - each warp's wgmmas, its cp.asyncs and its TMA stores, whose ticks only a wait adds to a clock;
+- each warp's loads from tensor memory and its stores there, which `tensor_memory` explains;
 - each mbarrier, whose ticks are its phases. A TMA load is an event on the phase that it credits.
 
 So an asynchronous operation moves its data at once, yet counts as unfinished, for each warp, until a chain of
@@ -54,7 +55,9 @@ class Timelines:
         # All that a relaxed cluster barrier passes on: fenced initialisations, and which blocks are running.
         self.relaxed = slice(self.init_fence, self.started + blocks)
         self.earlier_kernel = self.relaxed.stop  # Its one tick is the end of the launch before this one.
-        self._next_barrier = self.earlier_kernel + 1
+        self.tensor_loads = self.earlier_kernel + 1
+        self.tensor_stores = self.tensor_loads + warps
+        self._next_barrier = self.tensor_stores + warps
         self.count = self._next_barrier + blocks * BARRIERS_PER_BLOCK
         # The entry that the asynchronous proxy must consult for a write on each timeline.
         self.through_proxy = np.arange(self.count)

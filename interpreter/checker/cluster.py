@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from .reports import Site, describe, report
 from .scheduler import Task, run_tasks
 from .shadow import Stamps
 from .shared_memory import Buffer, SharedMemory
+from .tensor_memory import TensorMemory
 
 
 class Launch:
@@ -110,6 +112,10 @@ class Block:
         self._guests: dict[int, Step] = {}  # The last use on each timeline that could outlive the block.
         self._running = launch.warps
 
+    @cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory(self)
+
     def named_barrier(self, warp: Warp, site: Site, number: int) -> NamedBarrier:
         if number not in self._named:
             if not 0 <= number < NAMED_BARRIERS:
@@ -153,6 +159,8 @@ class Block:
             for step in self._guests.values():
                 if not any(warp.knows(step.event) for warp in self.warps):
                     raise self._early_exit(step)
+            if "tensor_memory" in vars(self):
+                self.tensor_memory.require_freed()
 
     def _early_exit(self, step: Step) -> RaceError:
         if step.warp.block is self:

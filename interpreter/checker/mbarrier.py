@@ -129,6 +129,13 @@ class MBarrier:
         else:
             self.expect(warp, site, 0)
 
+    def arrive_after_products(self, warp: Warp, site: Site) -> None:
+        """`tcgen05.commit`: one arrival, once the warp's products so far have ended."""
+        phase, queue = self._open, warp.mma
+        phase.clock[queue.timeline] = max(phase.clock[queue.timeline], queue.issued)
+        phase.asynchronous = True
+        self.arrive(warp, site)
+
     def wait(self, warps: Sequence[Warp], site: Site, parity: int) -> Task:
         """Each of `warps` waits for the phase of `parity` to end."""
         for position, warp in enumerate(warps):

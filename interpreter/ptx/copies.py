@@ -95,9 +95,9 @@ def _boxes(
 
 @semantics(
     r"cp\.async\.bulk\.tensor\.([1-5])d\.shared::cluster\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
-    r"(\.multicast::cluster)?"
+    r"(?:(\.multicast::cluster)|(\.cta_group::2))?"
 )
-def _tensor_load(operands: Operands, rank: str, multicast: str) -> Action:
+def _tensor_load(operands: Operands, rank: str, multicast: str, pair: str) -> Action:
     target, boxes, barrier = operands.address(0, U32), _boxes(operands, 1, rank), operands.address(2, U32)
     masks, site = operands.reader(3, U16) if multicast else None, operands.site
 
@@ -107,12 +107,21 @@ def _tensor_load(operands: Operands, rank: str, multicast: str) -> Action:
             (block, offset), (barrier_block, barrier_offset) = (
                 cluster_place(state, x, site) for x in addresses
             )
-            if block is not barrier_block:
+            if block.rank >> bool(pair) != barrier_block.rank >> bool(pair):
                 fix = "map both addresses to the same block"
                 raise state.error(site, "a TMA load's tile and mbarrier lie in different blocks", fix)
             mask = int(masks(state)[lanes][index]) if masks else 1 << block.rank
             ranks = [peer for peer in range(mask.bit_length()) if mask >> peer & 1]
-            tma_load(state.warp, site, tensor_map, at, offset, barrier_offset, ranks)
+            tma_load(
+                state.warp,
+                site,
+                tensor_map,
+                at,
+                offset,
+                barrier_offset,
+                ranks,
+                barrier_block.rank if pair else None,
+            )
 
     return run
 

@@ -50,7 +50,7 @@ def _value_table(kind: str) -> np.ndarray:
     return np.arange(2 ** (8 * size), dtype=f"u{size}").view(TYPES[kind]).astype(F64)
 
 
-def _values(data: np.ndarray, kind: str) -> np.ndarray:
+def values_of(data: np.ndarray, kind: str) -> np.ndarray:
     if kind == "tf32":
         return (data.view(U32) & U32.type(TF32_MASK)).view(TYPES[kind]).astype(F64)
     return _value_table(kind).take(data.view(f"u{TYPES[kind].itemsize}"))
@@ -62,14 +62,14 @@ def _shared_operand(
     """`[row, k]`."""
     chunks = _chunks(descriptor, rows.start, len(rows), mn_major)
     data = state.block.shared.read(state.warp, chunks, CHUNK_BYTES, site, event)
-    values = _values(data.reshape(len(chunks), -1), kind)
+    values = values_of(data.reshape(len(chunks), -1), kind)
     return values.T if mn_major else values
 
 
 def _register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarray:
     """Register 2h + l of lane 4g + q holds word 4h + q of row 8l + g."""
     words = state.joined(slots, U32).reshape(2, 2, 8, 4)
-    return _values(words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1), kind)
+    return values_of(words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1), kind)
 
 
 def _accumulate(state: WarpState, slots: list[int], product: np.ndarray, dtype: np.dtype, add: bool) -> None:

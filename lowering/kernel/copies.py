@@ -141,7 +141,10 @@ def _box(walk: Walk, op: async_copy.BoxOp, rows: Int) -> tuple[Address, list[Wor
 def lower_tma_load(walk: Walk, op: async_copy.LoadOp) -> None:
     target, box = _box(walk, op, walk.number(0))
     opcode = f"cp.async.bulk.tensor.{len(op.at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = [*target, *box, *shared_address(barrier_address(walk, op.barriers, op.slot))]
+    leader = walk.number(0) if op.pair else None
+    operands = [*target, *box, *shared_address(barrier_address(walk, op.barriers, op.slot, leader))]
+    if op.pair:
+        opcode += ".cta_group::2"
     if op.multicast:
         opcode += ".multicast::cluster"
         operands.append(2 ** warp.launch_of(op).cluster_size - 1)

@@ -7,6 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import tile
 from ...dialects.levels import allows_tf32, architecture_of
+from ...hardware import tcgen05, wgmma
 from ...hardware.architectures import LANES, WARPGROUP, Architecture
 from ...hardware.multiplicands import is_fp8, multiplies
 from ...hardware.wgmma import REGISTER_BYTES
@@ -25,6 +26,21 @@ def on_tensor_cores(op: Operation) -> bool:
 
 def tensor_products(kernel: Operation) -> list[tile.MatmulOp]:
     return [op for op in kernel.walk() if isinstance(op, tile.MatmulOp) and on_tensor_cores(op)]
+
+
+def split_of(target: Architecture, m: int, n: int, warps: int) -> wgmma.Split | None:
+    """How so many warps share an m x n sum, if they can."""
+    return (tcgen05 if "tcgen05" in target.features else wgmma).split(m, n, warps)
+
+
+def takes_held_left(op: tile.MatmulOp, warps: int) -> bool:
+    """Whether a product's left operand can skip shared memory. Blackwell's goes through tensor memory."""
+    if "tcgen05" not in architecture_of(op).features:
+        return True
+    (m, k), n = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
+    splits = [tcgen05.split(m, extent, warps) for extent in (k, n)]
+    by_rows = all(isinstance(split, tcgen05.Split) and split.column_groups == 1 for split in splits)
+    return by_rows and tile.format_of(op.left.type).bytes == 2 and n % tcgen05.COLUMN_STEP == 0
 
 
 def registers_of(value: SSAValue, warps: int) -> int:

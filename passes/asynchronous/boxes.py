@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+from xdsl.dialects import arith
 from xdsl.ir import SSAValue
 
 from ...dialects import async_copy, host, tile, warp
-from ...dialects.builder import INDEX, Builder, Operand
+from ...dialects.builder import INDEX, Builder, Operand, integer_of
 from ...hardware.architectures import MAX_BOX_EXTENT
 from ...hardware.shared_layout import SWIZZLE_ROWS, Panels
+from ..analysis.flow import dependencies
+from ..rewriting import result_of
 
 
 class Boxes:
@@ -38,6 +41,15 @@ class Boxes:
         return [at[axis] for axis in self.order]
 
 
+def same_across_cluster(values: list[SSAValue], cluster: int) -> bool:
+    def is_cluster_number(value: SSAValue) -> bool:
+        op = result_of(value, arith.DivSIOp)
+        return op is not None and isinstance(op.lhs.owner, warp.BlockOp) and integer_of(op.rhs) == cluster
+
+    sources = (x.owner for x in dependencies(values, is_cluster_number))
+    return not any(isinstance(op, warp.BlockOp | warp.RankOp | tile.AtomicOp | tile.ReadOp) for op in sources)
+
+
 def shares(type: tile.SharedType, cluster: int) -> tuple[int, int] | None:
     """The rows and the columns that each block of a cluster fetches for all: whole panels if it can."""
     assert type.panels is not None
@@ -54,6 +66,7 @@ def load_boxes(
     barriers: SSAValue,
     slot: SSAValue,
     multicast: bool,
+    pair: bool,
 ) -> None:
     """Start the TMA loads that do the work of `fetch`; with `multicast`, this block's share of them."""
     type = tile.SharedType.of(fetch.shared)
@@ -68,4 +81,6 @@ def load_boxes(
         for row in range(0, share[0], boxes.height):
             origin = boxes.origin(builder, builder.add(top, row), builder.add(left, column))
             at = boxes.coordinates(builder, origin)
-            builder.insert(async_copy.LoadOp(boxes.map, at, fetch.shared, origin, barriers, slot, multicast))
+            builder.insert(
+                async_copy.LoadOp(boxes.map, at, fetch.shared, origin, barriers, slot, multicast, pair)
+            )

@@ -24,7 +24,7 @@ from ..rewriting import LaunchPass, replace, result_of
 Ages = dict[SSAValue, int]
 
 
-def _claims(op: tile.MatmulOp) -> list[SSAValue] | None:
+def claims_of(op: tile.MatmulOp) -> list[SSAValue] | None:
     """None if the product reads a buffer that its author guards, who expects it to end where it stands."""
     claims: list[SSAValue] = [op.result]
     for operand in (op.left, op.right):
@@ -41,7 +41,7 @@ def _claims(op: tile.MatmulOp) -> list[SSAValue] | None:
     return claims
 
 
-def _touched(op: Operation, ages: Ages) -> list[SSAValue]:
+def touched_by(op: Operation, ages: Ages) -> list[SSAValue]:
     """The claims that an op, with all that is inside it, cannot run under."""
     touched: list[SSAValue] = []
     for inner in op.walk():
@@ -77,7 +77,7 @@ class _Waits:
                     if region.blocks:
                         self.closed(region.block)
             elif not (op is block.last_op and isinstance(block.parent_op(), scf.ForOp)):
-                ages = self.settle(op, ages, _touched(op, ages))
+                ages = self.settle(op, ages, touched_by(op, ages))
         return ages
 
     def closed(self, block: Block) -> None:
@@ -92,7 +92,7 @@ class _Waits:
     def product(self, op: tile.MatmulOp, ages: Ages) -> Ages:
         in_place = op.accumulator is not None and op.accumulator.has_one_use()
         ages = self.settle(op, ages, [x for x in op.operands[: 2 if in_place else 3] if is_tile(x)])
-        if (claims := _claims(op)) is None:
+        if (claims := claims_of(op)) is None:
             self.at_once.append(op)
             return {}
         return {

@@ -9,19 +9,21 @@ let through. Arrival and byte counts follow from the roles and the copies.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects import arith
 from xdsl.dialects.builtin import i32
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, channel, host, mbarrier, mma, tile, warp
-from ...dialects.builder import Builder, integer_of
+from ...dialects import tensor_memory as tm
+from ...dialects.builder import Builder
 from ...dialects.location import refuse
 from ...hardware.architectures import LANES
 from ..analysis.facts import access_bytes
-from ..analysis.flow import CONTROL, dependencies, steering
+from ..analysis.flow import CONTROL, steering
 from ..analysis.memory import accesses_of
-from ..rewriting import LaunchPass, all_of, erase, remove_dead_code, replace, result_of, thread
-from .boxes import load_boxes, shares
+from ..marks import PAIRED
+from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace, result_of, thread
+from .boxes import load_boxes, same_across_cluster, shares
+from .pairs import leads, pair_up
 from .split_roles import goes_by_tma
 
 MIN_PIECE = 4  # The fewest bytes that cp.async moves.
@@ -33,15 +35,6 @@ def _piece_bytes(fetch: tile.FetchOp) -> int | None:
     (axis, size), type = access_bytes(fetch), tile.SharedType.of(fetch.shared)
     row = type.shape[type.minor] * tile.format_of(type).bytes
     return size if axis == type.minor and size >= MIN_PIECE and row % size == 0 else None
-
-
-def _same_across_cluster(values: list[SSAValue], cluster: int) -> bool:
-    def is_cluster_number(value: SSAValue) -> bool:
-        op = result_of(value, arith.DivSIOp)
-        return op is not None and isinstance(op.lhs.owner, warp.BlockOp) and integer_of(op.rhs) == cluster
-
-    sources = (x.owner for x in dependencies(values, is_cluster_number))
-    return not any(isinstance(op, warp.BlockOp | warp.RankOp | tile.AtomicOp | tile.ReadOp) for op in sources)
 
 
 class _Ring:
@@ -63,15 +56,22 @@ class _Ring:
         self.by_pieces = [op for op in fetches if op not in self.by_tma and _piece_bytes(op)]
         writers = [op for op in accesses if isinstance(op, tile.FetchOp | tile.WriteOp)]
         self.by_threads = [op for op in writers if op not in self.by_tma and op not in self.by_pieces]
-        self.feeds_products = any(isinstance(op, mma.WgmmaOp) for op in accesses)
+        self.feeds_products = any(isinstance(op, mma.WgmmaOp | tm.Tcgen05Op) for op in accesses)
+        products = [op for op in accesses if isinstance(op, tm.Tcgen05Op)]
+        self.pair = any(op.pair for op in products)
+        # A role that only starts products does not wait for them: their end is what releases a slot.
+        self.signals = {
+            side for side, role in self.roles.items() if role.single and any(map(role.is_ancestor, products))
+        }
         cluster = self.launch.cluster_size
         flow = [x for op in handovers for x in steering(op, self.launch)]
         self.multicast = [
             op
             for op in self.by_tma
             if cluster > 1
+            and not self.pair
             and shares(tile.SharedType.of(op.shared), cluster)
-            and _same_across_cluster([*flow, *op.at], cluster)
+            and same_across_cluster([*flow, *op.at], cluster)
         ]
 
     @property
@@ -83,6 +83,10 @@ class _Ring:
         """Every thread that waits on `empty` must hold `full` back, or it could miss a whole phase."""
         return not self.single and (bool(self.by_threads) or not self.by_pieces)
 
+    @property
+    def releasing_blocks(self) -> int:
+        return self.launch.cluster_size if self.multicast else 1
+
     def set_up(self, builder: Builder) -> None:
         label, depth = self.op.label.data, self.op.depth.data
         producers, consumer = self.roles["producer"].warps.data, self.roles["consumer"]
@@ -91,14 +95,14 @@ class _Ring:
         self.full = builder.value(mbarrier.AllocOp(f"{label}_full", depth), "full")
         self.empty = builder.value(mbarrier.AllocOp(f"{label}_empty", depth), "empty")
         builder.insert(mbarrier.InitOp(self.full, filled))
-        builder.insert(
-            mbarrier.InitOp(self.empty, consumers * (self.launch.cluster_size if self.multicast else 1))
-        )
+        builder.insert(mbarrier.InitOp(self.empty, consumers * self.releasing_blocks))
 
     def acquire(self, builder: Builder, side: str, cursor: Cursor) -> Cursor:
         """Wait for the slot at the cursor, and give the cursor after it."""
         (slot, parity), depth = cursor, self.op.depth.data
         builder.insert(mbarrier.WaitOp(self.empty if side == "producer" else self.full, slot, parity))
+        if side in self.signals:
+            builder.insert(tm.OrderOp("after"))
         if side == "consumer" and self.by_pieces and self.feeds_products:
             builder.insert(async_copy.FenceOp())  # The producer cannot: it does not wait for its pieces.
         following = builder.add(slot, 1)
@@ -108,6 +112,10 @@ class _Ring:
 
     def release(self, op: channel.ReleaseOp) -> None:
         builder = Builder.before(op)
+        if op.side.data in self.signals:
+            barriers = self.empty if op.side.data == "consumer" else self.full
+            builder.insert(tm.SignalOp(barriers, op.slot, self.pair or bool(self.multicast), self.pair))
+            return
         if op.side.data == "consumer":
             per = "role" if self.roles["consumer"].single else "warp"
             builder.insert(mbarrier.ArriveOp(self.empty, op.slot, per, everywhere=bool(self.multicast)))
@@ -123,12 +131,23 @@ class _Ring:
         # The bytes are expected first: a phase must not end between the landing of one box and the next.
         assert op.parent is not None
         first = Builder.before(next((x for x in op.parent.ops if x in loads), op))
-        if self.single:
+        if self.pair:  # The first block's barrier counts the bytes of both.
+            leader = leads(first)
+            guard([first.insert(mbarrier.ArriveOp(self.full, op.slot, "role", expect=2 * size))], leader)
+        elif self.single:
             first.insert(mbarrier.ArriveOp(self.full, op.slot, "role", expect=size or None))
         elif size:
             first.insert(mbarrier.ExpectOp(self.full, op.slot, size))
         for fetch in loads:
-            load_boxes(Builder.before(fetch), fetch, self.launch, self.full, op.slot, fetch in self.multicast)
+            load_boxes(
+                Builder.before(fetch),
+                fetch,
+                self.launch,
+                self.full,
+                op.slot,
+                fetch in self.multicast,
+                self.pair,
+            )
         if self.by_pieces:
             builder.insert(async_copy.ArriveOp(self.full, op.slot))
         if self.by_threads and self.feeds_products:
@@ -138,7 +157,7 @@ class _Ring:
 
     def finish(self, builder: Builder, cursor: Cursor) -> None:
         """What the producer must see through before it ends."""
-        if self.multicast:  # Peers are still arriving on this block's barriers.
+        if self.multicast or (self.pair and self.by_tma):  # Peers still arrive on this block's barriers.
             depth = builder.constant(self.op.depth.data, i32)
             builder.loop(
                 0, depth, 1, cursor, lambda inner, _, cursor: self.acquire(inner, "producer", cursor)
@@ -146,6 +165,44 @@ class _Ring:
         if self.by_pieces:
             builder.insert(async_copy.CommitOp("fetches"))
             builder.insert(async_copy.WaitOp("fetches", 0))
+
+
+class _SumRing(_Ring):
+    """A channel over tensor memory, from the thread that starts products to the warps that load sums."""
+
+    def __init__(self, creation: channel.CreateOp, launch: host.LaunchOp) -> None:
+        super().__init__(creation, launch)
+        if self.signals != {"producer"} or not all(
+            isinstance(x.type, tm.TensorType) for x in creation.buffers
+        ):
+            raise refuse(
+                creation,
+                "a channel of sums guards nothing else, and needs a `single` producer of products",
+            )
+
+    @property
+    def releasing_blocks(self) -> int:
+        return self.launch.cluster_size if self.pair else 1
+
+    def acquire(self, builder: Builder, side: str, cursor: Cursor) -> Cursor:
+        following = super().acquire(builder, side, cursor)
+        if side == "consumer":
+            builder.insert(tm.OrderOp("after"))
+        return following
+
+    def release(self, op: channel.ReleaseOp) -> None:
+        if op.side.data == "producer":
+            return super().release(op)
+        builder = Builder.before(op)
+        builder.insert(tm.CompleteOp("loads"))
+        builder.insert(tm.OrderOp("before"))
+        leader = builder.constant(0, i32) if self.pair else None
+        builder.insert(mbarrier.ArriveOp(self.empty, op.slot, "warp", peer=leader))
+
+
+def _ring(creation: channel.CreateOp, launch: host.LaunchOp) -> _Ring:
+    holds_sums = any(isinstance(buffer.type, tm.TensorType) for buffer in creation.buffers)
+    return (_SumRing if holds_sums else _Ring)(creation, launch)
 
 
 def _lower_acquires(block: Block, ring: _Ring, side: str, cursor: Cursor) -> Cursor:
@@ -191,12 +248,14 @@ class LowerChannels(LaunchPass):
     name = "async-lower-channels"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if not (rings := [_Ring(op, launch) for op in all_of(channel.CreateOp, launch)]):
+        if launch.attributes.pop(PAIRED, None) is not None:
+            pair_up(launch)
+        if not (rings := [_ring(op, launch) for op in all_of(channel.CreateOp, launch)]):
             return
         builder = Builder.before(all_of(warp.RoleOp, launch)[0])
         for ring in rings:
             ring.set_up(builder)
-        if any(ring.multicast for ring in rings):
+        if any(ring.multicast or ring.pair for ring in rings):
             for op in (mbarrier.FenceOp(), warp.ClusterArriveOp(relaxed=True), warp.ClusterWaitOp()):
                 builder.insert(op)
         else:

@@ -4,10 +4,11 @@ from ...dialects import host, mbarrier, tile
 from ...dialects.levels import architecture_of
 from ..analysis.flow import loop_depth
 from ..analysis.memory import buffer_of, place_buffers
-from ..marks import TEAMS
+from ..marks import PAIRED, TEAMS
 from ..rewriting import all_of
 
 SLOT_BARRIERS = 2 * mbarrier.BARRIER_BYTES  # One says that the slot is full, the other that it is empty.
+TENSOR_MEMORY_BYTES = 512  # For its address, and for the barriers that say when products have ended.
 OVERLAP_DEPTH = 2  # The least depth at which a load runs under the work on the tile before it.
 
 
@@ -28,12 +29,16 @@ def innermost(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> list[tile.F
 
 
 def slot_bytes(fetches: list[tile.FetchOp]) -> int:
-    return sum(tile.SharedType.of(op.shared).bytes + SLOT_BARRIERS for op in fetches)
+    return sum(
+        tile.SharedType.of(op.shared).bytes // (1 + (PAIRED in op.attributes)) + SLOT_BARRIERS
+        for op in fetches
+    )
 
 
 def room_for(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> int:
     """The bytes that all other buffers leave for the rings of these fetches."""
     spare = SLOT_BARRIERS * (teams_of(launch) - 1)
+    spare += TENSOR_MEMORY_BYTES * ("tcgen05" in architecture_of(launch).features)
     own = frozenset(buffer for op in fetches if (buffer := buffer_of(op.shared)))
     return (
         architecture_of(launch).shared_bytes

@@ -7,6 +7,8 @@
   operands are computed under it. With several generations, warpgroups also take turns: each computes while
   the others multiply.
 - Products that only accumulate from shared memory linger: the next iteration's are issued before they end.
+- With tensor memory, products that need nothing from registers get a role of their own, in pairs of blocks if
+  those share their right operands.
 """
 
 from dataclasses import dataclass
@@ -36,8 +38,22 @@ from ..analysis.products import (
     registers_of,
     tensor_products,
 )
-from ..marks import CHANNEL, DEPTH, INDEPENDENT, LATE, LINGERS, MANAGED, TEAMS, TURNS, remark
+from ..marks import (
+    CHANNEL,
+    DEPTH,
+    INDEPENDENT,
+    LATE,
+    LINGERS,
+    MANAGED,
+    OFFLOADED,
+    PAIRED,
+    TEAMS,
+    TURNS,
+    remark,
+)
 from ..rewriting import LaunchPass, all_of, cone, is_pure
+from .offload_products import offload_obstacle
+from .pairs import fetches_to_halve
 from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches
 
 MAX_DEPTH = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
@@ -138,6 +154,14 @@ def _can_wait(operand: SSAValue, loop: scf.ForOp, late: list[tile.MatmulOp]) -> 
     return depth >= OVERLAP_DEPTH or all(isinstance(op, tile.FetchOp) for op in others)
 
 
+def _offload(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> None:
+    if obstacle := offload_obstacle(launch, ahead):
+        return remark(launch, f"the products have no role of their own: {obstacle}")
+    launch.attributes[OFFLOADED] = UnitAttr()
+    for fetch in fetches_to_halve(launch, ahead):
+        launch.attributes[PAIRED] = fetch.attributes[PAIRED] = UnitAttr()
+
+
 @dataclass(frozen=True)
 class Schedule(LaunchPass):
     """Mark the fetches that run ahead, the depths of their rings, and the products that run late or linger.
@@ -160,13 +184,15 @@ class Schedule(LaunchPass):
                 ahead.append(fetch)
         if len(ahead) < len(staged_fetches(launch)) or not ahead:
             launch.attributes.pop(TEAMS, None)
+        if "tcgen05" in architecture_of(launch).features and tensor_products(launch):
+            _offload(launch, ahead)
         if ahead:
             (inner_depth, outer_depth), inner = _depths(ahead, launch), innermost(ahead, launch)
             for number, fetches in enumerate(_channels(ahead)):
                 for fetch in fetches:
                     fetch.attributes[CHANNEL] = StringAttr(f"ring{number}")
                     fetch.attributes[DEPTH] = Number(inner_depth if fetch in inner else outer_depth)
-        for loop in all_of(scf.ForOp, launch):
+        for loop in all_of(scf.ForOp, launch) if OFFLOADED not in launch.attributes else ():
             products = tensor_products(loop)
             own = products and all(op.parent is loop.body.block for op in products)
             if own and self.overlap and INDEPENDENT not in loop.attributes:
@@ -177,7 +203,8 @@ class Schedule(LaunchPass):
             rings = (0 if is_tile(x) else _ring_depth(x, loop) for x in (op.left, op.right))
             return accumulates_in_place(op) and min(rings) >= OVERLAP_DEPTH
 
-        if all(map(can_linger, products)):
+        in_registers = "wgmma" in architecture_of(launch).features
+        if in_registers and all(map(can_linger, products)):
             for op in products:
                 op.attributes[LINGERS] = UnitAttr()
             return
@@ -197,5 +224,5 @@ class Schedule(LaunchPass):
             return
         for op in late:
             op.attributes[LATE] = UnitAttr()
-        if self.turns and warps > WARPGROUP and last > 1:
+        if self.turns and in_registers and warps > WARPGROUP and last > 1:
             loop.attributes[TURNS] = UnitAttr()

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from xdsl.ir import Operation
 
 from ...dialects import channel, host, tile, warp
+from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
-from ...hardware.architectures import WARPGROUP
+from ...hardware.architectures import WARPGROUP, Architecture
 from ..analysis.flow import is_tile, users
 from ..analysis.memory import buffer_of, suits_tma
 from ..analysis.products import (
@@ -31,9 +32,20 @@ from .rings import teams_of
 ISSUING_REGISTERS, COPYING_REGISTERS = 40, 72
 
 
+def _carries_sums(op: channel.HandoverOp) -> bool:
+    return any(isinstance(buffer.type, tm.TensorType) for buffer in op.creation.buffers)
+
+
+def _is_multiplying(op: Operation) -> bool:
+    """Whether an op is for the role of offloaded products, which takes tiles and gives sums."""
+    if isinstance(op, channel.HandoverOp):
+        return _carries_sums(op) == (op.side.data == "producer")
+    return isinstance(op, tm.Tcgen05Op)
+
+
 def is_producing(op: Operation) -> bool:
     if isinstance(op, channel.HandoverOp):
-        return op.side.data == "producer"
+        return op.side.data == "producer" and not _carries_sums(op)
     buffer = buffer_of(op.shared) if isinstance(op, tile.FetchOp) else None
     return buffer is not None and any(isinstance(user, channel.CreateOp) for user in users(buffer.result))
 
@@ -41,6 +53,13 @@ def is_producing(op: Operation) -> bool:
 def goes_by_tma(fetch: tile.FetchOp) -> bool:
     panels = tile.SharedType.of(fetch.shared).panels
     return panels is not None and suits_tma(fetch, panels.minor)
+
+
+def epilogue_registers(target: Architecture, warps: int, loader: int = ISSUING_REGISTERS) -> int:
+    """What each of `warps` computing warps can have beside a loading and a multiplying warpgroup."""
+    total = warps + 2 * WARPGROUP
+    pool = target.registers_per_thread(total) * total - (loader + LOADER_REGISTERS) * WARPGROUP
+    return min(pool // warps, target.thread_registers) // 8 * 8
 
 
 def _budgets(launch: host.LaunchOp, single: bool) -> tuple[int, int] | tuple[None, None]:
@@ -64,7 +83,10 @@ def _budgets(launch: host.LaunchOp, single: bool) -> tuple[int, int] | tuple[Non
 
 @dataclass(frozen=True)
 class SplitRoles(LaunchPass):
-    """Split a block into a loading role, which produces for the channels, and a computing role."""
+    """Split a block into a loading role, which produces for the channels, and a computing role.
+
+    Offloaded products get a third between them, of one thread.
+    """
 
     name = "async-split-roles"
 
@@ -72,18 +94,29 @@ class SplitRoles(LaunchPass):
         if not all_of(channel.CreateOp, launch) or all_of(warp.RoleOp, launch):
             return
         single = all(goes_by_tma(op) for op in all_of(tile.FetchOp, launch) if is_producing(op))
+        offloaded = bool(all_of(tm.Tcgen05Op, launch))
         loader_registers, computing = _budgets(launch, single)
+        if offloaded:
+            loader_registers = ISSUING_REGISTERS if single else COPYING_REGISTERS
+            computing = epilogue_registers(architecture_of(launch), launch.warps.data, loader_registers)
         shared = (op for op in launch.body.ops if isinstance(op, tile.AllocOp) and not op.managed)
-        common = {*shared, *all_of(channel.CreateOp, launch)}
+        common = {*shared, *all_of(tm.AllocOp, launch), *all_of(channel.CreateOp, launch)}
         ops = [op for op in launch.body.ops if op not in common]
 
         builder = Builder.before(launch).at_end(launch.body.block)
         load = builder.insert(warp.RoleOp("load", WARPGROUP, loader_registers, single))
+        if offloaded:
+            multiply = builder.insert(warp.RoleOp("multiply", WARPGROUP, LOADER_REGISTERS, single=True))
+            clone(ops, builder.at_end(multiply.body.block), {})
+            remove_dead_code(multiply, _is_multiplying)
         compute = builder.insert(warp.RoleOp("compute", launch.warps.data, computing))
-        launch.warps = Number(launch.warps.data + WARPGROUP)
+        launch.warps = Number(compute.first_warp + compute.warps.data)
         clone(ops, builder.at_end(load.body.block), {})
         move(ops, builder.at_end(compute.body.block))
         remove_dead_code(load, is_producing)
-        remove_dead_code(compute, lambda op: has_effects(op) and not is_producing(op))
+        remove_dead_code(
+            compute,
+            lambda op: has_effects(op) and not (is_producing(op) or (offloaded and _is_multiplying(op))),
+        )
         for op in load.walk():
             op.attributes.pop(TURNS, None)

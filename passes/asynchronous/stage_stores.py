@@ -11,18 +11,18 @@ from itertools import product
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
-from xdsl.ir import SSAValue
 
 from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import Builder, integer_of
 from ...dialects.definition import number_or
-from ...hardware import wgmma
+from ...dialects.levels import architecture_of
+from ...hardware import tcgen05, wgmma
 from ...hardware.architectures import WARPGROUP
 from ...hardware.shared_layout import Panels, widest_panels
 from ..analysis.facts import facts, never_negative
 from ..analysis.flow import LOOPS, ancestors
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
-from ..analysis.products import tensor_products
+from ..analysis.products import split_of, tensor_products
 from ..marks import INDEPENDENT, MANAGED, remark
 from ..rewriting import LaunchPass, all_of, cone, erase, remove_dead_code
 from .boxes import Boxes
@@ -33,13 +33,14 @@ BAND = wgmma.ROWS // WARPGROUP  # The neighbouring rows of an accumulator that o
 SLOTS = 2  # One chunk is written while TMA reads the one before.
 
 
-def _lies_in_bands(value: SSAValue) -> bool:
-    shape = tile.shape_of(value.type)
+def _split_by_rows(store: tile.StoreOp) -> wgmma.Split | None:
+    """How warps share the stored tile, if it lies like an accumulator whose rows they have whole."""
+    shape = tile.shape_of(store.value.type)
     if len(shape) != 2:
-        return False
-    layout = tile.layout_of(value)
-    split = wgmma.split(*shape, layout.warps)
-    return split is not None and split.column_groups == 1 and split.layout == layout
+        return None
+    layout = tile.layout_of(store.value)
+    split = split_of(architecture_of(store), *shape, layout.warps)
+    return split if split and split.column_groups == 1 and split.layout == layout else None
 
 
 def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
@@ -67,7 +68,9 @@ def _room(launch: host.LaunchOp) -> int:
 def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     """Rewrite one store. True if it now goes by TMA."""
     whole, size = tile.RegType.of(store.value), tile.format_of(store.value.type).bytes
-    rows = BAND * launch.warps.data
+    # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
+    banded = not isinstance(_split_by_rows(store), tcgen05.Split)
+    rows, scope = max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES), "warp" if banded else "role"
     if (along_rows := widest_panels((rows, whole.shape[1]), size, 1)) is None:
         return False
     shape = (rows, along_rows.width // size)
@@ -87,7 +90,7 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     builder, chunks = Builder.before(store), Chunks(store, launch, origins, shape, eager=by_tma)
     top = builder.at_start(launch.body.block) if by_tma else builder
     buffer = top.value(tile.AllocOp("staging", type, slots, managed=not by_tma), "staging")
-    boxes = Boxes(store, launch, along_rows, BAND) if by_tma else None
+    boxes = Boxes(store, launch, along_rows, BAND if banded else rows) if by_tma else None
     corner = builder.indices([0, 0])
     for number, at in enumerate(origins):
         chunk = chunks.chunk(builder, number)
@@ -100,13 +103,11 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
             number == 0 and len(origins) % slots
         )  # The slot that the last chunk of a tile ended in.
         builder.insert(async_copy.WaitOp("stores", 0 if same_as_last else slots - 1))
-        builder.insert(warp.SyncOp("warp"))
+        builder.insert(warp.SyncOp(scope))
         builder.insert(tile.WriteOp(chunk, slot, corner))
         builder.insert(async_copy.FenceOp())
-        builder.insert(warp.SyncOp("warp"))
-        builder.insert(
-            async_copy.StoreOp(slot, corner, boxes.map, boxes.coordinates(builder, at), banded=True)
-        )
+        builder.insert(warp.SyncOp(scope))
+        builder.insert(async_copy.StoreOp(slot, corner, boxes.map, boxes.coordinates(builder, at), banded))
         builder.insert(async_copy.CommitOp("stores"))
     erase(store)
     return by_tma
@@ -121,7 +122,7 @@ class StageStores(LaunchPass):
     def rewrite(self, launch: host.LaunchOp) -> None:
         if MANAGED not in launch.attributes or not tensor_products(launch) or all_of(warp.RoleOp, launch):
             return
-        stores = [op for op in all_of(tile.StoreOp, launch) if _lies_in_bands(op.value)]
+        stores = [op for op in all_of(tile.StoreOp, launch) if _split_by_rows(op)]
         if any([_stage(store, launch) for store in stores]):
             Builder.before(launch).at_end(launch.body.block).insert(async_copy.WaitOp("stores", 0))
         remove_dead_code(launch)

@@ -20,13 +20,25 @@ from xdsl.transforms.common_subexpression_elimination import cse
 from ...dialects import host, mma, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.definition import number_or
+from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
+from ...dialects.tensor_memory import TransferOp
 from ...hardware import wgmma
 from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Digit, Layout, blocked, patched
 from ..analysis.facts import access_bytes, facts, run_axis
 from ..analysis.flow import definer, flows, is_tile, users
-from ..rewriting import LaunchPass, clone, cone, remove_dead_code, replace_later_uses, result_of, retype
+from ..analysis.products import split_of
+from ..rewriting import (
+    LaunchPass,
+    all_of,
+    clone,
+    cone,
+    remove_dead_code,
+    replace_later_uses,
+    result_of,
+    retype,
+)
 
 PRODUCTS = (tile.MatmulOp, mma.WgmmaOp)
 LINKS = (tile.BroadcastOp, tile.ReduceOp, tile.TransposeOp, tile.ReshapeOp, tile.SliceOp, tile.ConcatOp)
@@ -115,7 +127,7 @@ def _families(launch: host.LaunchOp) -> dict[SSAValue, Family]:
 
 def _split(op: tile.MatmulOp | mma.WgmmaOp) -> wgmma.Split:
     (m, n), warps = tile.shape_of(op.result.type), warp.role_of(op).warps.data
-    if (split := wgmma.split(m, n, warps)) is None:
+    if (split := split_of(architecture_of(op), m, n, warps)) is None:
         raise refuse(op, f"a {m}x{n} product cannot be shared among {warps} warps; use 4 for each 64 rows")
     return split
 
@@ -244,6 +256,8 @@ def _choose(launch: host.LaunchOp, families: dict[SSAValue, Family]) -> None:
         family.layout = next(filter(None, (tile.RegType.of(x).layout for x in family.members)), None)
     for op in products:
         families[op.result].layout = _split(op).layout
+    for op in all_of(TransferOp, launch):
+        families[op.held].layout = op.split.layout
     for op in products:
         if is_tile(op.left):
             families[op.left].layout = families[op.left].layout or _left_layout(op)

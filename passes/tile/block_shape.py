@@ -16,7 +16,13 @@ from ...hardware.architectures import LANES, MAX_WARPS, WARPGROUP
 from ..analysis.flow import LOOPS, accumulates_in_place, controls, dependencies, is_tile, loop_depth, steering
 from ..analysis.long_axis import long_axis
 from ..analysis.memory import roots, written_roots
-from ..analysis.products import WORKING_REGISTERS, accumulator_registers, computing_registers, tensor_products
+from ..analysis.products import (
+    WORKING_REGISTERS,
+    accumulator_registers,
+    computing_registers,
+    split_of,
+    tensor_products,
+)
 from ..rewriting import all_of
 
 ELEMENTS_PER_THREAD = 32  # Enough loads in flight to hide their latency, with room for several blocks.
@@ -53,7 +59,7 @@ def _tensor_core_warps(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
     shapes = [tile.shape_of(op.result.type) for op in products]
 
     def splits(warps: int) -> list[wgmma.Split | None]:
-        return [wgmma.split(m, n, warps) for m, n in shapes]
+        return [split_of(target, m, n, warps) for m, n in shapes]
 
     def room(warps: int) -> int:
         return computing_registers(target, warps) - WORKING_REGISTERS
@@ -129,6 +135,8 @@ def _points_along(grid: tile.GridOp, axis: int) -> int | None:
 
 def _wants_teams(grid: tile.GridOp, products: list[tile.MatmulOp]) -> bool:
     """Whether the products are one loop, which one warpgroup can run, with much arithmetic after it."""
+    if "tcgen05" in architecture_of(grid).features:  # Its epilogue already runs beside the products.
+        return False
     loop = products[0].parent_op()
     if grid.warps or loop is None or loop.parent_op() is not grid:
         return False

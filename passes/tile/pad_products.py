@@ -15,7 +15,8 @@ from xdsl.passes import ModulePass
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
-from ...hardware import wgmma
+from ...dialects.levels import architecture_of
+from ...hardware import tcgen05, wgmma
 from ..analysis.flow import accumulates_in_place, carried_position, is_tile
 from ..analysis.products import tensor_products
 from ..rewriting import replace, replace_later_uses, result_of, retype
@@ -51,8 +52,10 @@ def _padded(builder: Builder, operand: SSAValue, shape: Sequence[int], free_axis
 
 def _pad(op: tile.MatmulOp) -> None:
     (m, k), n = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
+    narrow = "tcgen05" in architecture_of(op).features and tile.format_of(op.left.type).bytes == 1
+    step = tcgen05.COLUMN_STEP if narrow else wgmma.COLUMN_STEP
     rows = _round_up(m, wgmma.ROWS)
-    columns = _round_up(n, wgmma.COLUMN_STEP * -(-n // wgmma.MAX_COLUMNS))
+    columns = _round_up(n, step * -(-n // wgmma.MAX_COLUMNS))
     depth = _round_up(k, wgmma.DEPTH_BYTES // tile.format_of(op.left.type).bytes)
     if (rows, columns, depth) == (m, n, k) or not (is_tile(op.left) and is_tile(op.right)):
         return

@@ -13,12 +13,12 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
-from ...hardware import wgmma
+from ...dialects.levels import architecture_of
 from ...hardware.multiplicands import is_transposable
 from ...hardware.shared_layout import Panels, widest_panels
 from ..analysis.facts import facts
 from ..analysis.flow import LOOPS, definer, is_tile, users
-from ..analysis.products import tensor_products
+from ..analysis.products import split_of, takes_held_left, tensor_products
 from ..marks import INDEPENDENT
 from ..rewriting import LaunchPass, all_of, remove_dead_code, result_of
 
@@ -66,9 +66,16 @@ def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAV
     source = flip.source if flip else value
     load = result_of(source, tile.LoadOp)
     beside = definer(value).parent is op.parent or value.owner is op.parent
-    if position == 0 and beside and not flip and not (load and _fills_with_zero(load)):
+    warps = warp.role_of(op).warps.data
+    if (
+        position == 0
+        and beside
+        and takes_held_left(op, warps)
+        and not flip
+        and not (load and _fills_with_zero(load))
+    ):
         return
-    split = wgmma.split(*tile.shape_of(op.result.type), warp.role_of(op).warps.data)
+    split = split_of(architecture_of(op), *tile.shape_of(op.result.type), warps)
     run = split.columns if position == 1 and split and split.column_groups > 1 else None
     # A computed tile is held along its rows, so it is written that way whichever axis is the depth.
     panels = _panels(source, depth_axis ^ bool(flip) if load else 1, run)

@@ -4,12 +4,13 @@ import re
 
 import pytest
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.dialects.builtin import Builtin, ModuleOp, StringAttr
 from xdsl.dialects.scf import Scf
 from xdsl.ir import Block
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError, VerifyException
 
+from warploom.dialects.levels import ARCH
 from warploom.dialects.ptx import PTX, InstructionOp, KernelOp
 from warploom.dialects.ptx.instructions import ROWS, find, forms
 from warploom.lowering.printer import print_module
@@ -36,7 +37,15 @@ def kernel(body, attributes=""):
     }}""")
 
 
-def every_row():
+# What each kernel must leave out: other targets' instructions, and one of the two groups of tcgen05.
+OMISSIONS = [
+    ("sm_90a", "tcgen05|cta_group"),
+    ("sm_100a", "wgmma|cta_group::1"),
+    ("sm_100a", "wgmma|cta_group::2"),
+]
+
+
+def every_row(arch="sm_90a", omitted="^$"):
     """A kernel that uses each form once (wgmma: at two widths), on whatever registers fit."""
     block = Block()
 
@@ -50,18 +59,21 @@ def every_row():
     (flag,) = add(find("setp.eq.s32", 1, 2), [word, 0])
     registers = {"p": flag, "h": half, "r": word, "f": word, "l": long, "d": long}
     literals = {"wgmma.mma": 1, "setmaxnreg": 40, "bar.sync": 32, "bar.arrive": 32, "cp.async.c": 16}
-    for opcode in ROWS:
+    literals |= {"tcgen05.alloc": 32, "tcgen05.dealloc": 32}
+    for opcode in (opcode for opcode in ROWS if not re.search(omitted, opcode)):
         if opcode.startswith("wgmma.mma") and not re.search("m64n(8|48)k", opcode):
             continue
         literal = next((value for prefix, value in literals.items() if opcode.startswith(prefix)), 0)
         others = {"n": literal, "s": "param0" if "param" in opcode else "smem"}
         for form in forms(opcode):
             add(form, [(registers | others)[slot] for slot in form.sources.lower()])
-    return ModuleOp([KernelOp("rows", block, parameters=[8], threads=128, resident=1)])
+    rows = KernelOp("rows", block, parameters=[8], threads=128, resident=1)
+    return ModuleOp([rows], {ARCH: StringAttr(arch)})
 
 
-def test_ptxas_accepts_every_row():
-    text = print_module(every_row())
+@pytest.mark.parametrize(("arch", "omitted"), OMISSIONS)
+def test_ptxas_accepts_every_row(arch, omitted):
+    text = print_module(every_row(arch, omitted))
     # Rows in no sensible order draw notes from the optimiser, so it sees none of them.
     assert "rows" in assemble(text.replace("    mov.u32 %r0,", "    ret;\n    mov.u32 %r0,"))
 

@@ -1,0 +1,416 @@
+"""The part of the `mma` dialect for Blackwell, whose tensor cores keep their sums in tensor memory.
+
+Every access to that memory is asynchronous. One thread starts products, and `mma.signal` tells a barrier when
+they have ended; warps load and store, and `mma.complete` waits for that. Whatever passes tensor memory from
+one thread to another needs `mma.order before` on one side of it and `mma.order after` on the other.
+"""
+
+from xdsl.dialects.builtin import StringAttr, UnitAttr, i1, i32
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    irdl_attr_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
+from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect
+
+from ..hardware import tcgen05, wgmma
+from ..hardware.architectures import WARPGROUP
+from .definition import Number, Op, Word, define, flag, number, number_or, require, require_choice
+from .mbarrier import BarrierOp
+from .tile import RegType, SharedType, format_of
+from .tile.types import Shaped
+from .warp import RoleOp, launch_of, role_of
+
+
+@irdl_attr_definition
+class TensorType(Shaped[int, None]):
+    """A tile in tensor memory: a sum of 32-bit elements, or a left operand packed into 32-bit cells.
+
+    !mma.tensor<128x256xf32>
+    """
+
+    name = "mma.tensor"
+
+    @property
+    def cells(self) -> int:
+        """The columns that one row takes."""
+        return self.shape[1] * format_of(self).bytes // tcgen05.CELL_BYTES
+
+    @property
+    def pitch(self) -> int:
+        """The columns from one run of 128 rows to the next."""
+        return self.cells + -self.cells % tcgen05.COLUMN_ALIGNMENT
+
+    @property
+    def columns(self) -> int:
+        return -(-self.shape[0] // tcgen05.LANES) * self.pitch
+
+    def verify(self) -> None:
+        self.verify_tile()
+        size = format_of(self).bytes
+        whole = self.rank == 2 and not (
+            self.shape[0] % wgmma.ROWS or self.shape[1] * size % wgmma.DEPTH_BYTES
+        )
+        require(
+            whole and size in (2, tcgen05.CELL_BYTES),
+            f"tensor memory holds 16- or 32-bit tiles with a multiple of {wgmma.ROWS} rows, "
+            f"each of a multiple of {wgmma.DEPTH_BYTES} bytes",
+        )
+
+
+class TensorMemoryOp(Op):
+    traits = traits_def(MemoryWriteEffect())
+
+    def verify_(self) -> None:
+        launch_of(self)
+
+
+def _require_pair(op: Op, pair: UnitAttr | None) -> None:
+    require(not pair or launch_of(op).cluster_size == tcgen05.PAIR, "is for a pair, so it needs `cluster 2`")
+
+
+class ReservationOp(TensorMemoryOp):
+    columns = prop_def(Number)
+    pair = opt_prop_def(UnitAttr)
+
+    def verify_(self) -> None:
+        super().verify_()
+        _require_pair(self, self.pair)
+        require(self.columns.data in tcgen05.RESERVATIONS, f"takes one of {tcgen05.RESERVATIONS} columns")
+        role = role_of(self)
+        require(not (isinstance(role, RoleOp) and role.single), "needs a whole warp, not a `single` role")
+
+
+@define
+class ReserveOp(ReservationOp):
+    """One warp of the role takes the block's tensor memory, once, and writes its address to the mailbox.
+
+    With `pair`, both blocks do so, after a cluster barrier.
+
+        mma.reserve %mailbox columns 128 by 0
+    """
+
+    name = "mma.reserve"
+    mailbox = operand_def(SharedType)
+    warp = prop_def(Number)
+    assembly_format = "$mailbox `columns` $columns `by` $warp (`pair` $pair^)?"
+
+    def __init__(self, mailbox: SSAValue, columns: int, warp: int, pair: bool = False) -> None:
+        properties = {"columns": Number(columns), "warp": Number(warp), "pair": flag(pair)}
+        super().__init__(operands=[mailbox], properties=properties)
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(self.mailbox.type == MAILBOX, f"needs a {MAILBOX} as its mailbox")
+        require(self.warp.data < role_of(self).warps.data, "names a warp that its role does not have")
+
+
+MAILBOX = SharedType((1,), i32)
+
+
+@define
+class BaseOp(TensorMemoryOp):
+    """Every thread reads the address that `mma.reserve` left in the mailbox. Synchronise first.
+
+    %base = mma.base %mailbox
+    """
+
+    name = "mma.base"
+    mailbox = operand_def(MAILBOX)
+    result = result_def(i32)
+    traits = traits_def(MemoryReadEffect())
+    assembly_format = "$mailbox"
+
+    def __init__(self, mailbox: SSAValue) -> None:
+        super().__init__(operands=[mailbox], result_types=[i32])
+
+
+@define
+class AllocOp(TensorMemoryOp):
+    """A buffer in tensor memory, of one or more slots. `async-allocate-tensor-memory` gives it its columns.
+
+    %sums = mma.alloc "sums" slots 2 at %base offset 0 : !mma.tensor<64x64xf32>
+    """
+
+    name = "mma.alloc"
+    base = opt_operand_def(i32)
+    label = prop_def(StringAttr)
+    slots = opt_prop_def(Number)
+    offset = opt_prop_def(Number)
+    result = result_def(TensorType)
+    traits = traits_def(MemoryAllocEffect())
+    assembly_format = "$label (`slots` $slots^)? (`at` $base^)? (`offset` $offset^)? `:` type($result)"
+
+    def __init__(self, label: str, type: TensorType, slots: int = 1) -> None:
+        properties = {"label": StringAttr(label), "slots": number(slots if slots != 1 else None)}
+        super().__init__(operands=[None], result_types=[type], properties=properties)
+
+    @property
+    def columns(self) -> int:
+        return number_or(self.slots, 1) * TensorType.of(self.result).columns
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(number_or(self.slots, 1) > 0, "needs at least one slot")
+        require((self.base is None) == (self.offset is None), "takes both `at` and `offset`, or neither")
+        require(
+            number_or(self.offset, 0) % tcgen05.COLUMN_ALIGNMENT == 0,
+            f"needs an offset that is a multiple of {tcgen05.COLUMN_ALIGNMENT}",
+        )
+
+
+def alloc_of(buffer: SSAValue) -> AllocOp:
+    require(isinstance(buffer.owner, AllocOp), "needs the result of an mma.alloc")
+    assert isinstance(buffer.owner, AllocOp)
+    return buffer.owner
+
+
+class SlotAccess(TensorMemoryOp):
+    buffer = operand_def(TensorType)
+    slot = operand_def(i32)
+
+    def verify_(self) -> None:
+        super().verify_()
+        alloc_of(self.buffer)
+
+
+class TransferOp(SlotAccess):
+    """A move between a slot and the registers of the role's warps, each of which has its own lanes."""
+
+    @property
+    def held(self) -> SSAValue:
+        raise NotImplementedError
+
+    @property
+    def split(self) -> wgmma.Split:
+        (m, n), warps = TensorType.of(self.buffer).shape, role_of(self).warps.data
+        split = tcgen05.split(m, n, warps)
+        require(
+            split, f"cannot share {m}x{n} among {warps} warps; use {WARPGROUP} for each {wgmma.ROWS} rows"
+        )
+        assert split is not None
+        return split
+
+    def verify_(self) -> None:
+        super().verify_()
+        role, held, tile = role_of(self), RegType.of(self.held), TensorType.of(self.buffer)
+        whole = not isinstance(role, RoleOp) or (role.first_warp % WARPGROUP == 0 and not role.single)
+        require(whole, f"needs a role that starts at a multiple of {WARPGROUP} warps and is not `single`")
+        require((held.shape, held.element) == (tile.shape, tile.element), f"moves a whole {tile}")
+        require(held.layout in (None, self.split.layout), f"needs the layout <{self.split.layout}>")
+
+
+@define
+class StoreOp(TransferOp):
+    """Start writing a register tile to a slot.
+
+    mma.store %sum, %sums[%slot]
+    """
+
+    name = "mma.store"
+    value = operand_def(RegType)
+    assembly_format = "$value `,` $buffer `[` $slot `]`"
+
+    def __init__(self, value: SSAValue, buffer: SSAValue, slot: SSAValue) -> None:
+        super().__init__(operands=[buffer, slot, value])
+
+    @property
+    def held(self) -> SSAValue:
+        return self.value
+
+
+@define
+class Tcgen05Op(SlotAccess):
+    """One thread starts `left @ right` into a slot, adding to what is there if `plus` is true.
+
+    The right operand is a shared tile in panels; the left is another, or slot 0 of a 16-bit buffer of tensor
+    memory. With `pair`, only the cluster's first block runs this. Each block then has its own left operand
+    and its own sum, and holds its half of the right operand's columns.
+
+        mma.tcgen05 %shared, %shared into %sums[%slot] plus %true
+    """
+
+    name = "mma.tcgen05"
+    left = operand_def(SharedType | TensorType)
+    right = operand_def(SharedType)
+    adds = opt_operand_def(i1)
+    pair = opt_prop_def(UnitAttr)
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    assembly_format = "$left `,` $right `into` $buffer `[` $slot `]` (`plus` $adds^)? (`pair` $pair^)?"
+
+    def __init__(
+        self, left: SSAValue, right: SSAValue, buffer: SSAValue, slot: SSAValue, adds: SSAValue | None = None
+    ) -> None:
+        super().__init__(operands=[buffer, slot, left, right, adds])
+
+    @property
+    def blocks(self) -> int:
+        return tcgen05.PAIR if self.pair else 1
+
+    @property
+    def width(self) -> int:
+        """The N of each instruction: the most that divides the sum's, and takes whole panels."""
+        right, n = SharedType.of(self.right), TensorType.of(self.buffer).shape[1]
+        assert right.panels is not None
+        panel = right.panels.width // format_of(right).bytes if right.minor == 1 else 1
+        widths = range(wgmma.MAX_COLUMNS, 0, -wgmma.COLUMN_STEP)
+        return next((width for width in widths if n % width == 0 and (width == n or width % panel == 0)), 0)
+
+    def verify_(self) -> None:
+        super().verify_()
+        _require_pair(self, self.pair)
+        left, right, total = self.left.type, SharedType.of(self.right), TensorType.of(self.buffer)
+        assert isinstance(left, SharedType | TensorType)
+        for tile in (x for x in (left, right) if isinstance(x, SharedType)):
+            require(tile.panels, "needs shared tiles in panels, such as `panels 128 along 1`")
+        (m, n), k = total.shape, left.shape[1]
+        shapes = (m, k), (k, n // self.blocks)
+        require((left.shape, right.shape) == shapes, f"needs operands of shapes {shapes[0]} and {shapes[1]}")
+        kinds = {tcgen05.OPERANDS.get(format_of(x).name, (None,))[0] for x in (left, right)}
+        alike = len(kinds) == 1 and None not in kinds and (kinds != {"f16"} or left.element == right.element)
+        require(alike, f"needs operands of one kind among {', '.join(tcgen05.OPERANDS)}")
+        require(format_of(total).is_float != (kinds == {"i8"}), "sums floats in f32, and integers in 32 bits")
+        require(format_of(total).bytes == tcgen05.CELL_BYTES, "needs a sum of 32-bit elements")
+        require(
+            k * format_of(left).bytes % wgmma.DEPTH_BYTES == 0,
+            f"needs a multiple of {wgmma.DEPTH_BYTES} bytes of K",
+        )
+        require(kinds != {"tf32"} or not any(self.transposed), "needs tf32 operands in panels along K")
+        if self.pair:
+            fits = m % tcgen05.LANES == n % tcgen05.PAIR_COLUMN_STEP == 0 and n == self.width
+            require(
+                fits,
+                f"needs, for a pair, a multiple of {tcgen05.LANES} rows, "
+                f"and a multiple of {tcgen05.PAIR_COLUMN_STEP} columns up to {wgmma.MAX_COLUMNS}",
+            )
+        if isinstance(left, TensorType):
+            alloc_of(self.left)
+            require(
+                kinds == {"f16"} and m % tcgen05.LANES == 0 and not self.pair,
+                f"takes from tensor memory only 16-bit tiles of {tcgen05.LANES}s of rows, and not in a pair",
+            )
+        strict = (
+            isinstance(left, TensorType) or kinds == {"i8"} or (kinds == {"f8f6f4"} and self.transposed[1])
+        )
+        step = tcgen05.COLUMN_STEP if strict else wgmma.COLUMN_STEP
+        require(self.width and self.width % step == 0, f"needs a multiple of {step} columns here")
+
+    @property
+    def transposed(self) -> tuple[bool, bool]:
+        """For each operand, whether K is not its minor axis."""
+        left = self.left.type
+        return isinstance(left, SharedType) and left.minor == 0, SharedType.of(self.right).minor == 1
+
+
+@define
+class SignalOp(BarrierOp):
+    """One thread has the barrier get an arrival once all the products that it has started have ended.
+
+    With `everywhere`, the barrier of each block of the cluster gets one. `pair` must be as on those products.
+
+        mma.signal %done[%slot]
+    """
+
+    name = "mma.signal"
+    slot = operand_def(i32)
+    everywhere = opt_prop_def(UnitAttr)
+    pair = opt_prop_def(UnitAttr)
+    assembly_format = "$barriers `[` $slot `]` (`everywhere` $everywhere^)? (`pair` $pair^)?"
+
+    def __init__(
+        self, barriers: SSAValue, slot: SSAValue, everywhere: bool = False, pair: bool = False
+    ) -> None:
+        properties = {"everywhere": flag(everywhere), "pair": flag(pair)}
+        super().__init__(operands=[barriers, slot], properties=properties)
+
+    def verify_(self) -> None:
+        super().verify_()
+        _require_pair(self, self.pair)
+
+
+@define
+class OrderOp(TensorMemoryOp):
+    """Order this thread's accesses to tensor memory `before` its next barrier, or `after` its last one.
+
+    mma.order after
+    """
+
+    name = "mma.order"
+    side = prop_def(Word)
+    assembly_format = "$side"
+
+    def __init__(self, side: str) -> None:
+        super().__init__(properties={"side": Word(side)})
+
+    def verify_(self) -> None:
+        super().verify_()
+        require_choice(self.side, ("before", "after"))
+
+
+@define
+class LoadOp(TransferOp):
+    """Start reading a slot of 32-bit elements. The result can be used at once; the slot is not yet free.
+
+    %loaded = mma.load %sums[%slot] : !tile.reg<64x64xf32>
+    """
+
+    name = "mma.load"
+    result = result_def(RegType)
+    traits = traits_def(MemoryReadEffect())
+    assembly_format = "$buffer `[` $slot `]` `:` type($result)"
+
+    def __init__(self, buffer: SSAValue, slot: SSAValue, type: RegType) -> None:
+        super().__init__(operands=[buffer, slot], result_types=[type])
+
+    @property
+    def held(self) -> SSAValue:
+        return self.result
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(format_of(self.result.type).bytes == tcgen05.CELL_BYTES, "reads only 32-bit elements")
+
+
+@define
+class CompleteOp(TensorMemoryOp):
+    """Each warp waits for all its `loads` from tensor memory, or all its `stores`.
+
+    mma.complete loads
+    """
+
+    name = "mma.complete"
+    kind = prop_def(Word)
+    assembly_format = "$kind"
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(properties={"kind": Word(kind)})
+
+    def verify_(self) -> None:
+        super().verify_()
+        require_choice(self.kind, ("loads", "stores"))
+
+
+@define
+class FreeOp(ReservationOp):
+    """The role's first warp gives tensor memory back, after the last access. A block must, before it exits.
+
+    With `pair`, both blocks do so, after a cluster barrier.
+
+        mma.free %base columns 128
+    """
+
+    name = "mma.free"
+    base = operand_def(i32)
+    assembly_format = "$base `columns` $columns (`pair` $pair^)?"
+
+    def __init__(self, base: SSAValue, columns: int, pair: bool = False) -> None:
+        super().__init__(operands=[base], properties={"columns": Number(columns), "pair": flag(pair)})
+
+
+OPS = [ReserveOp, BaseOp, AllocOp, StoreOp, Tcgen05Op, SignalOp, OrderOp, LoadOp, CompleteOp, FreeOp]

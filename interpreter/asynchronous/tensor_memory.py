@@ -1,0 +1,170 @@
+"""Rules for tensor memory. In a finished launch buffers lie in the checker's; until then each has its own."""
+
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ...dialects import tensor_memory as tm
+from ...dialects import tile
+from ...dialects.definition import number_or
+from ...hardware import tcgen05
+from ...hardware.architectures import WARPGROUP
+from .. import elements
+from ..checker import Block, Event, pair_of
+from ..elements import dtype_of
+from ..routine import Function, Rules
+from ..tile.shared import Accessor, slot_offset
+from . import footprints
+from .role import Role, site_of
+from .synchronisation import barrier_address
+
+_UNPLACED: WeakKeyDictionary[Block, dict[tm.AllocOp, np.ndarray]] = WeakKeyDictionary()
+
+
+class _Tile(NamedTuple):
+    """One slot of a buffer, in one block."""
+
+    type: tm.TensorType
+    block: Block
+    data: np.ndarray
+    column: int
+
+    def _cells(self) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.type.shape[0]
+        lanes, runs = np.array([tcgen05.place_of_row(row, rows) for row in range(rows)]).T[..., None]
+        return lanes, self.column + runs * self.type.pitch + np.arange(self.type.cells)
+
+    def read(self) -> np.ndarray:
+        return self.data[self._cells()].view(dtype_of(self.type))
+
+    def write(self, value: np.ndarray) -> None:
+        self.data[self._cells()] = np.ascontiguousarray(value).view(np.uint32)
+
+    def columns(self, unit: int, part: int = 0, parts: int = 1) -> range:
+        """Those of a unit of 64 rows, or one of several equal parts of them."""
+        start, count = self.column + unit // 2 * self.type.pitch, self.type.cells // parts
+        return range(start + part * count, start + (part + 1) * count)
+
+    def touch(self, role: Role, op: tm.SlotAccess, event: Event, read: bool, write: bool) -> None:
+        """Check a product's access to the whole tile."""
+        for unit in range(2 * self.type.shape[0] // tcgen05.LANES):
+            bands, columns = slice(unit % 2, None, 2), self.columns(unit)
+            self.block.tensor_memory.access(
+                role.leader, site_of(op), event, bands, columns, read=read, write=write
+            )
+
+
+def tensor_memory_rules(find_barrier: Function, checked: bool) -> Rules:
+    """`find_barrier` is as for `barrier_rules`."""
+    rules = Rules()
+
+    def tile_in(block: Block, op: tm.SlotAccess, buffer: SSAValue, column: int, slot: int) -> _Tile:
+        type, alloc = tm.TensorType.of(buffer), tm.alloc_of(buffer)
+        column += slot_offset(op, slot, number_or(alloc.slots, 1), type.columns)
+        if checked:
+            return _Tile(type, block, block.tensor_memory.data, column)
+        if alloc not in (own := _UNPLACED.setdefault(block, {})):
+            own[alloc] = np.zeros((tcgen05.LANES, alloc.columns), np.uint32)
+        return _Tile(type, block, own[alloc], column)
+
+    @rules.of(tm.ReserveOp)
+    def _reserve(op: tm.ReserveOp) -> Function:
+        def reserve(role: Role, mailbox: int) -> None:
+            memory, warp = role.block.tensor_memory, role.warps[op.warp.data]
+            memory.reserve(warp, site_of(op), op.columns.data, 1 + bool(op.pair), mailbox)
+            memory.relinquish()
+
+        return reserve if checked else lambda *_: None
+
+    @rules.of(tm.BaseOp)
+    def _base(op: tm.BaseOp) -> Function:
+        def base(role: Role, mailbox: int) -> np.int32:
+            at = np.array([mailbox])
+            words = [role.block.shared.read(x, at, tcgen05.CELL_BYTES, site_of(op)) for x in role.warps]
+            return words[0].view(np.int32)[0, 0]
+
+        return base if checked else lambda *_: np.int32(0)
+
+    @rules.of(tm.FreeOp)
+    def _free(op: tm.FreeOp) -> Function:
+        def free(role: Role, base: int) -> None:
+            role.block.tensor_memory.free(
+                role.leader, site_of(op), int(base), op.columns.data, 1 + bool(op.pair)
+            )
+
+        return free if checked else lambda *_: None
+
+    @rules.of(tm.AllocOp)
+    def _alloc(op: tm.AllocOp) -> Function:
+        return lambda _, base: int(base or 0) + number_or(op.offset, 0) if checked else 0
+
+    @rules.of(tm.OrderOp, tm.CompleteOp)
+    def _order(op: tm.OrderOp | tm.CompleteOp) -> Function:
+        def order(role: Role) -> None:
+            for accessor in (role.block.tensor_memory.accessors[warp.index] for warp in role.warps):
+                if isinstance(op, tm.OrderOp):
+                    accessor.fence(op.side.data)
+                else:
+                    accessor.queues[op.kind.data].wait_all()
+
+        return order if checked else lambda _: None
+
+    @rules.of(tm.LoadOp, tm.StoreOp)
+    def _transfer(op: tm.TransferOp) -> Function:
+        split, site = op.split, site_of(op)
+
+        def transfer(role: Role, column: int, slot: int, *value: np.ndarray) -> Any:
+            held = tile_in(role.block, op, op.buffer, column, slot)
+            for number, warp in enumerate(role.warps if checked else ()):
+                column_group, row_group = divmod(number // WARPGROUP, split.row_groups)
+                for unit in range(row_group, split.slabs * split.row_groups, split.row_groups):
+                    band = number % WARPGROUP * 2 + unit % 2
+                    columns = held.columns(unit, column_group, split.column_groups)
+                    role.block.tensor_memory.transfer(warp, site, slice(band, band + 1), columns, bool(value))
+            return held.write(*value) if value else held.read()
+
+        return transfer
+
+    @rules.of(tm.Tcgen05Op)
+    def _product(op: tm.Tcgen05Op) -> Function:
+        site, dtype = site_of(op), dtype_of(op.buffer.type)
+        accessors = {x: Accessor(x.type) for x in (op.left, op.right) if isinstance(x.type, tile.SharedType)}
+
+        def operand(role: Role, block: Block, event: Event, value: SSAValue, at: int) -> np.ndarray:
+            if value not in accessors:
+                held = tile_in(block, op, value, at, 0)
+                if checked:
+                    held.touch(role, op, event, read=True, write=False)
+                return held.read()
+            if checked:
+                offsets, width = footprints.of_whole_tile(value.type, 1, write=False)[0].footprint
+                block.shared.note_read(role.leader, at + offsets, width, site, event)
+            return accessors[value].read(block.shared.data, at)
+
+        def product(role: Role, column: int, slot: int, left: int, right: int, adds: bool | None) -> None:
+            blocks, event = pair_of(role.leader, site, op.blocks), role.leader.mma.issue()
+            b = np.concatenate([operand(role, block, event, op.right, right) for block in blocks], axis=1)
+            for block in blocks:
+                total = elements.matmul(operand(role, block, event, op.left, left), b, dtype)
+                sums = tile_in(block, op, op.buffer, column, slot)
+                if checked:
+                    sums.touch(role, op, event, read=bool(adds), write=True)
+                sums.write(total + sums.read() if adds else total)
+
+        return product
+
+    @rules.of(tm.SignalOp)
+    def _signal(op: tm.SignalOp) -> Function:
+        site = site_of(op)
+
+        def signal(role: Role, row: int, slot: int) -> None:
+            role.block.tensor_memory.use_group(role.leader, site, 1 + bool(op.pair))
+            for block in role.block.cluster.blocks if op.everywhere else [role.block]:
+                barrier = find_barrier(block, role.leader, site, barrier_address(op, row, slot))
+                barrier.arrive_after_products(role.leader, site)
+
+        return signal
+
+    return rules

@@ -1,0 +1,163 @@
+"""Rules for Blackwell's tensor cores: one `tcgen05.mma` for each 128 (or 64) rows and 32 bytes of K.
+
+A buffer of tensor memory is lowered to its address, `lane << 16 | column`.
+"""
+
+from collections.abc import Iterator
+
+from xdsl.ir import SSAValue
+
+from ...dialects import tensor_memory as tm
+from ...dialects import tile, warp
+from ...dialects.definition import number_or
+from ...dialects.location import refuse
+from ...hardware import tcgen05, wgmma
+from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
+from ...hardware.shared_layout import byte_offset
+from ..emitter import Word
+from ..numbers.division import divide
+from ..numbers.elements import from_registers, to_registers
+from ..numbers.integers import Int
+from .access import shared_address
+from .barriers import barrier_address
+from .walk import Rules, Walk
+
+_ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
+_MOST_REPEATS = 16  # Of one load or store: 64 registers, which ptxas must find side by side.
+
+
+def _group(op: tm.ReservationOp | tm.Tcgen05Op | tm.SignalOp) -> str:
+    return f"cta_group::{tcgen05.PAIR if op.pair else 1}"
+
+
+def lower_reserve(walk: Walk, op: tm.ReserveOp) -> None:
+    def reserve() -> None:
+        mailbox = shared_address(walk.tile_address(op.mailbox))
+        walk.emit.do(f"tcgen05.alloc.{_group(op)}.sync.aligned.shared::cta.b32", *mailbox, op.columns.data)
+        walk.emit.do(f"tcgen05.relinquish_alloc_permit.{_group(op)}.sync.aligned")
+
+    walk.emit.branch(walk.threads.warp.compare("eq", op.warp.data), reserve)
+
+
+def lower_base(walk: Walk, op: tm.BaseOp) -> None:
+    address = walk.emit("ld.shared.b32", *shared_address(walk.tile_address(op.mailbox)))
+    walk.define(op.result, [Int.within(walk.emit, address, 0, tcgen05.COLUMNS - 1)])
+
+
+def lower_free(walk: Walk, op: tm.FreeOp) -> None:
+    opcode, base = f"tcgen05.dealloc.{_group(op)}.sync.aligned.b32", walk.integer(op.base).word(32)
+    walk.emit.branch(walk.threads.warp.compare("eq", 0), lambda: walk.emit.do(opcode, base, op.columns.data))
+
+
+def lower_alloc(walk: Walk, op: tm.AllocOp) -> None:
+    if op.base is None or op.offset is None:
+        raise refuse(op, f"{op.label.data!r} has no columns yet; run async-allocate-tensor-memory first")
+    walk.values[op.result] = walk.integer(op.base) + op.offset.data
+
+
+def _slot_address(walk: Walk, op: tm.SlotAccess) -> Int:
+    slot = walk.integer(op.slot).knowing(0, number_or(tm.alloc_of(op.buffer).slots, 1) - 1)
+    return walk.place(op.buffer) + slot * tm.TensorType.of(op.buffer).columns
+
+
+def _transfers(walk: Walk, op: tm.TransferOp) -> Iterator[tuple[str, int, Word]]:
+    """In the order of the layout's registers: each instruction's shape, its count of them, its address."""
+    split, type = op.split, tm.TensorType.of(op.buffer)
+    # Eight elements of a row are eight cells in two registers of each of four lanes, or four cells in one.
+    cells = wgmma.COLUMN_STEP * tile.format_of(type).bytes // tcgen05.CELL_BYTES
+    group, quarter = divide(walk.threads.warp, WARPGROUP)
+    column_group, row_group = divide(group, split.row_groups)
+    steps = split.columns // wgmma.COLUMN_STEP
+    for slab in range(split.slabs):
+        run, half = divide(row_group + slab * split.row_groups, 2)
+        lane = quarter * tcgen05.QUARTER + half * tcgen05.BAND
+        start = _slot_address(walk, op) + lane * (1 << tcgen05.LANE_SHIFT)
+        start += run * type.pitch + column_group * (steps * cells)
+        done = 0
+        while done < steps:
+            repeats = min(1 << (steps - done).bit_length() - 1, _MOST_REPEATS)
+            yield f"16x{32 * cells}b.x{repeats}", repeats * cells // 2, (start + done * cells).word(32)
+            done += repeats
+
+
+def lower_load(walk: Walk, op: tm.LoadOp) -> None:
+    registers: list[SSAValue] = []
+    for shape, count, address in _transfers(walk, op):
+        registers += walk.emit.many(f"tcgen05.ld.sync.aligned.{shape}.b32", count, address)
+    format = tile.format_of(op.result.type)
+    walk.define(op.result, from_registers(walk.emit, registers, len(registers), format))
+
+
+def lower_store(walk: Walk, op: tm.StoreOp) -> None:
+    value, first = walk.tile(op.value), 0
+    for shape, count, address in _transfers(walk, op):
+        last = first + count * tcgen05.CELL_BYTES // value.format.bytes
+        registers = to_registers(walk.emit, [value[i] for i in range(first, last)], value.format)
+        walk.emit.do(f"tcgen05.st.sync.aligned.{shape}.b32", address, *registers)
+        first = last
+
+
+def _descriptor(walk: Walk, shared: SSAValue, point: tuple[int, int], depth_axis: int) -> SSAValue:
+    """Of the part of a shared tile from `point`."""
+    type, size = tile.SharedType.of(shared), tile.format_of(shared.type).bytes
+    assert type.panels is not None
+    high, low = divmod(tcgen05.shared_descriptor(type.shape, size, type.panels, depth_axis), 1 << 32)
+    chunks = byte_offset(point, type.shape, size, type.panels) // VECTOR_BYTES
+    start = ((walk.shared & _ADDRESS_MASK) >> 4) + walk.place(shared) + (low + chunks)
+    return walk.emit("mov.b64", start.word(32), high)
+
+
+def lower_product(walk: Walk, op: tm.Tcgen05Op) -> None:
+    walk.settle()
+    total, format = tm.TensorType.of(op.buffer), tile.format_of(op.right.type)
+    (m, n), depth = total.shape, tile.shape_of(op.right.type)[0]
+    height, step = tcgen05.instruction_rows(m), wgmma.DEPTH_BYTES // format.bytes
+    formats = tile.format_of(op.left.type).name, format.name, tile.format_of(total).name
+    instruction = tcgen05.instruction_descriptor(formats, height * op.blocks, op.width, op.transposed)
+    opcode = f"tcgen05.mma.{_group(op)}.kind::{tcgen05.OPERANDS[format.name][0]}"
+    adds = walk.predicate(op.adds) if op.adds else 0
+
+    def at_row(address: Int, type: tm.TensorType, row: int, cell: int) -> Word:
+        lane, run = tcgen05.place_of_row(row, m)
+        return (address + ((lane << tcgen05.LANE_SHIFT) + run * type.pitch + cell)).word(32)
+
+    def issue() -> None:
+        for row in range(0, m, height):
+            for column in range(0, n, op.width):
+                sums = at_row(_slot_address(walk, op), total, row, column)
+                for k in range(0, depth, step):
+                    if isinstance(left := op.left.type, tm.TensorType):
+                        a = at_row(walk.place(op.left), left, row, k * format.bytes // tcgen05.CELL_BYTES), 0
+                    else:
+                        a = (_descriptor(walk, op.left, (row, k), 1),)
+                    b = _descriptor(walk, op.right, (k, column), 0)
+                    walk.emit.do(opcode, sums, *a, b, instruction, 1 if k else adds)
+
+    walk.emit.branch(walk.threads.one(), issue)
+
+
+def lower_signal(walk: Walk, op: tm.SignalOp) -> None:
+    opcode = f"tcgen05.commit.{_group(op)}.mbarrier::arrive::one.shared::cluster"
+    operands: list[Word] = [*shared_address(barrier_address(walk, op.barriers, op.slot))]
+    if op.everywhere and (cluster := warp.launch_of(op).cluster_size) > 1:
+        opcode += ".multicast::cluster"
+        operands.append(2**cluster - 1)
+    walk.emit.branch(walk.threads.one(), lambda: walk.emit.do(f"{opcode}.b64", *operands))
+
+
+def lower_complete(walk: Walk, op: tm.CompleteOp) -> None:
+    walk.emit.do(f"tcgen05.wait::{'ld' if op.kind.data == 'loads' else 'st'}.sync.aligned")
+
+
+RULES: Rules = {
+    tm.ReserveOp: lower_reserve,
+    tm.BaseOp: lower_base,
+    tm.FreeOp: lower_free,
+    tm.AllocOp: lower_alloc,
+    tm.LoadOp: lower_load,
+    tm.StoreOp: lower_store,
+    tm.Tcgen05Op: lower_product,
+    tm.SignalOp: lower_signal,
+    tm.CompleteOp: lower_complete,
+    tm.OrderOp: lambda walk, op: walk.emit.do(f"tcgen05.fence::{op.side.data}_thread_sync"),
+}
