@@ -19,7 +19,7 @@ from ..hardware.architectures import WARPGROUP
 from ..hardware.multiplicands import MULTIPLICANDS, is_transposable
 from . import tensor_memory
 from .definition import Number, Op, define, require
-from .tile import RegType, SharedType, format_of, shape_of
+from .tile import DecompressOp, RegType, SharedType, format_of, shape_of
 from .tile.compute import verify_product
 from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, RoleOp, launch_of, role_of
@@ -89,7 +89,7 @@ class WgmmaOp(Op):
     The result, the accumulator and the operands are in flight until an `mma.wait` covers this op's group.
     Until then the result may only be carried, or be the accumulator of another product, which updates
     it in place. The left operand may be in registers. Operands of f32 are read as tf32; they, and those of
-    8 bits, have K as their minor axis.
+    8 bits, have K as their minor axis. A left operand straight from `tile.decompress` makes the product sparse.
 
         %issued = mma.wgmma %operand, %operand plus %sum : !tile.reg<64x64xf32>
     """
@@ -106,6 +106,10 @@ class WgmmaOp(Op):
         shape = (shape_of(_stored(left))[0], shape_of(_stored(right))[1])
         type = accumulator.type if accumulator else RegType(shape, sum_element(_stored(left)))
         super().__init__(operands=[left, right, accumulator], result_types=[type])
+
+    @property
+    def sparse(self) -> DecompressOp | None:
+        return self.left.owner if isinstance(self.left.owner, DecompressOp) else None
 
     @property
     def split(self) -> wgmma.Split:
@@ -149,6 +153,15 @@ class WgmmaOp(Op):
         if isinstance(left, RegType):
             layout = split.left_operand(depth, format.bytes)
             require(left.layout in (None, layout), f"needs its left operand in the layout <{layout}>")
+        if sparse := self.sparse:
+            fits = wgmma.is_sparse_depth(depth, format.bytes)
+            require(
+                fits, f"needs 8 or 16 bits and a multiple of {2 * wgmma.DEPTH_BYTES} bytes of K to be sparse"
+            )
+            for part, layout in zip(sparse.operands, split.sparse_parts(depth, format.bytes)):
+                require(
+                    RegType.of(part).layout in (None, layout), f"needs a sparse part in the layout <{layout}>"
+                )
         right = _stored(self.right)
         assert isinstance(right, SharedType) and right.panels
         if split.column_groups > 1 and right.minor == 1:

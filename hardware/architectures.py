@@ -45,7 +45,7 @@ class Architecture:
 
 
 _HOPPER = frozenset({"TMA", "clusters", "setmaxnreg", "wgmma"})
-_HOPPER |= {"tf32 products", "int8 products", "fp8 products", "coarse fp8 sums"}
+_HOPPER |= {"tf32 products", "int8 products", "fp8 products", "coarse fp8 sums", "sparse wgmma"}
 
 _BLACKWELL = frozenset({"TMA", "clusters", "setmaxnreg", "tcgen05"})
 _BLACKWELL |= {"tf32 products", "int8 products", "fp8 products"}

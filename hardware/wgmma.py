@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from .architectures import WARPGROUP
 from .layout import Digit, Layout
+from .sparsity import GROUP, KEPT, WORD_COLUMNS
 
 ROWS = 64  # M of every instruction.
 COLUMN_STEP = 8  # N is a multiple of this...
@@ -33,6 +34,17 @@ class Split(NamedTuple):
         """The layout of an M x `depth` left operand of `size`-byte elements: four registers a step."""
         return self._fragments(depth, REGISTER_BYTES // size, Digit(self.column_groups))
 
+    def sparse_parts(self, depth: int, size: int) -> tuple[Layout, Layout]:
+        """The layouts of the values and the positions of a sparse M x `depth` left operand.
+
+        For 16-bit values a register of positions serves two instructions, and for 8-bit values one.
+        """
+        rows, columns = Digit(2, 0, 8), Digit(2, 1, 1)
+        half, lane = (rows, columns) if size == 2 else (columns, rows)
+        values, words = self.left_operand(depth * KEPT // GROUP, size), depth // WORD_COLUMNS
+        reg = [half, Digit(-(-words // 4), 1, 4), Digit(self.slabs, 0, ROWS * self.row_groups)]
+        return values, Layout(reg, [lane, Digit(2, 1, 2), Digit(8, 0, 1)], values.warp)
+
     def _fragments(self, columns: int, run: int, column_groups: Digit) -> Layout:
         slab = Digit(self.slabs, 0, ROWS * self.row_groups)
         return Layout(
@@ -40,6 +52,11 @@ class Split(NamedTuple):
             lane=[Digit(4, 1, run), Digit(8, 0, 1)],
             warp=[Digit(WARPGROUP * self.row_groups, 0, 16), column_groups],
         )
+
+
+def is_sparse_depth(depth: int, size: int) -> bool:
+    """Whether sparse instructions, which read twice as much of K, can take a dense depth of such elements."""
+    return size <= 2 and depth * size % (2 * DEPTH_BYTES) == 0
 
 
 def widths(columns: int, integers: bool) -> list[int]:

@@ -17,6 +17,7 @@ from ..dialects import tile
 from ..dialects.tile.functions import COMPARISONS
 from ..hardware.formats import FORMATS, Format
 from ..hardware.multiplicands import TF32_MASK
+from ..hardware.sparsity import GROUP, KEPT, POSITION_BITS, WORD_VALUES
 
 Values = Any
 """A NumPy array or a NumPy scalar."""
@@ -169,6 +170,15 @@ def reduce(name: str, x: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
 def scan(name: str, x: np.ndarray, axis: int) -> np.ndarray:
     wide = _widened(x)
     return convert(FUNCTIONS[name].accumulate(wide, axis, wide.dtype), x.dtype)
+
+
+def decompress(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """`tile.decompress`."""
+    kept = np.arange(values.shape[1])
+    places = positions[:, kept // WORD_VALUES] >> kept % WORD_VALUES * POSITION_BITS & GROUP - 1
+    dense = np.zeros((len(values), len(kept) * GROUP // KEPT), values.dtype)
+    np.put_along_axis(dense, kept // KEPT * GROUP + places, values, 1)
+    return dense
 
 
 def as_tf32(x: np.ndarray) -> np.ndarray:

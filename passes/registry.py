@@ -22,6 +22,7 @@ from .tile.assign_layouts import AssignLayouts
 from .tile.configure import Configure
 from .tile.defer_sums import DeferSums
 from .tile.expand import Expand
+from .tile.expand_sparse import ExpandSparse
 from .tile.fold_exponentials import FoldExponentials
 from .tile.guard_masks import GuardMasks
 from .tile.narrow_loops import NarrowLoops
@@ -45,6 +46,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     SwapOperands,
     PadProducts,
     PromoteSums,
+    ExpandSparse,
     Specialise,
     Persist,
     SplitRows,

@@ -188,14 +188,16 @@ def _add_wgmma() -> None:
         integers = a in ("s8", "u8")
         if integers and columns > 24 and columns % 16:
             continue
-        opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{'s32' if integers else 'f32'}.{a}.{b}"
+        types = f"{'s32' if integers else 'f32'}.{a}.{b}"
         # After A and B: whether to accumulate, two signs, and a flag for each operand that may be MN-major.
         signs, major = "" if integers else " n n", " n" if depth == 16 else ""
         sums = "{" + "R" * (columns // 2) + "}"
-        ROWS[opcode] = [
-            (f"{sums} = L L p{signs}{major}{major}", write),
-            (f"{sums} = {{RRRR}} L p{signs}{major}", write),
-        ]
+        # A sparse one is twice as deep, and takes A's positions and a selector of lanes after B.
+        for sparse, times, extra in [("", 1, ""), (".sp", 2, " R n")][: 1 if a == "tf32" else 2]:
+            ROWS[f"wgmma.mma_async{sparse}.sync.aligned.m64n{columns}k{depth * times}.{types}"] = [
+                (f"{sums} = L L{extra} p{signs}{major}{major}", write),
+                (f"{sums} = {{RRRR}} L{extra} p{signs}{major}", write),
+            ]
 
 
 def _add_tcgen05() -> None:

@@ -3,7 +3,7 @@
 The examples use these values:
 
     %view: !tile.view<?x?xbf16>, %i: index, %j: index, %slot: i32, %zero: f32, %true: i1,
-    %indices: !tile.reg<64xi32>, %single: !tile.reg<1xf32>
+    %indices: !tile.reg<64xi32>, %single: !tile.reg<1xf32>, %positions: !tile.reg<64x8xui16>
 """
 
 from xdsl.ir import Dialect
@@ -49,6 +49,7 @@ from .rearrange import (
     TransposeOp,
     register_sources,
 )
+from .sparse import DecompressOp
 from .types import (
     LayoutAttr,
     RegType,
@@ -74,6 +75,7 @@ __all__ = [
     "ConcatOp",
     "ConvertOp",
     "CopyOp",
+    "DecompressOp",
     "DimOp",
     "ElementwiseOp",
     "ExtractOp",
@@ -143,6 +145,7 @@ Tile = Dialect(
         ReduceOp,
         ScanOp,
         MatmulOp,
+        DecompressOp,
         BroadcastOp,
         ReshapeOp,
         RelayoutOp,

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...dialects import tile
+from ...hardware.sparsity import WORD_VALUES
 from . import shapes
-from .dtypes import Kind, as_dtype, f32, promote
+from .dtypes import Kind, as_dtype, f32, promote, u16
 from .tiles import Axes, Number, Tile, apply, as_tile, convert, iota, kind_of, stretch
 from .trace import Mistake, builder
 from .views import View
@@ -211,6 +212,16 @@ def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
         raise Mistake(f"cannot join the shapes {listed} along axis {number}; all other extents must agree")
     parts = [convert(part, promote(kinds, kinds[0].shape)) for part in tiles]
     return Tile(parts[0] if len(parts) == 1 else builder().value(tile.ConcatOp(parts, number)))
+
+
+def decompress(values: Tile, positions: Tile) -> Tile:
+    """The 2:4 sparse tile with these parts. On the left of `@` it runs on the sparse tensor cores."""
+    shape, places = kind_of(values).shape, kind_of(positions)
+    if len(shape) != 2 or shape[1] % WORD_VALUES:
+        raise Mistake(f"the values must have two axes and a multiple of {WORD_VALUES} columns, not {shape}")
+    if places[:2] != (wanted := Kind(u16, (shape[0], shape[1] // WORD_VALUES)))[:2]:
+        raise Mistake(f"the positions of these values must be {wanted}, not {places}")
+    return Tile(builder().value(tile.DecompressOp(values.value, positions.value)))
 
 
 def stack(tiles: Sequence[Tile], axis: int = 0) -> Tile:

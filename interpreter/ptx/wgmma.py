@@ -15,6 +15,7 @@ from ...errors import RaceError
 from ...hardware.architectures import LANES, WARPGROUP
 from ...hardware.multiplicands import TF32_MASK
 from ..checker import Event, Site, Task, describe, report, touched_in_flight
+from ..elements import decompress
 from ..tensor_map import CHUNK_BYTES, swizzled
 from .decoding import PRED, TYPES, U32, U64, Operands, Slots, semantics
 from .floats import F64, canonical
@@ -27,16 +28,16 @@ _SWIZZLES = (0, 128, 64, 32)  # By a descriptor's top two bits.
 
 
 @lru_cache(maxsize=1024)
-def _chunks(descriptor: int, first_row: int, rows: int, mn_major: bool) -> np.ndarray:
-    """The shared offsets of an operand's 16-byte chunks: `[row, 2]`, or `[k, rows / 8]` if it is MN-major."""
+def _chunks(descriptor: int, first_row: int, rows: int, mn_major: bool, steps: int) -> np.ndarray:
+    """The shared offsets of an operand's 16-byte chunks: `[row, 2 * steps]`, or if MN-major `[k, rows / 8]`."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK_BYTES for shift in (0, 16, 32))
     swizzle, base_offset = _SWIZZLES[descriptor >> 62], descriptor >> 49 & 7
-    if mn_major:  # Only 16-bit types, so K is 16.
-        line, byte = np.arange(16), np.arange(2 * first_row, 2 * (first_row + rows), CHUNK_BYTES)
+    if mn_major:  # Only 16-bit types, so K is 16 a step.
+        line, byte = np.arange(16 * steps), np.arange(2 * first_row, 2 * (first_row + rows), CHUNK_BYTES)
         if not swizzle:
             leading, stride = stride, leading
     else:
-        line, byte = np.arange(first_row, first_row + rows), np.arange(0, DEPTH_BYTES, CHUNK_BYTES)
+        line, byte = np.arange(first_row, first_row + rows), np.arange(0, DEPTH_BYTES * steps, CHUNK_BYTES)
     # Lines come in groups of eight, a swizzle wide; a longer line goes on in another such block.
     pitch = swizzle or CHUNK_BYTES
     offsets = (line // 8 * stride + line % 8 * pitch)[:, None] + byte // pitch * leading + byte % pitch
@@ -57,10 +58,17 @@ def values_of(data: np.ndarray, kind: str) -> np.ndarray:
 
 
 def _shared_operand(
-    state: WarpState, site: Site, event: Event, descriptor: int, rows: range, kind: str, mn_major: bool
+    state: WarpState,
+    site: Site,
+    event: Event,
+    descriptor: int,
+    rows: range,
+    kind: str,
+    mn_major: bool,
+    steps: int = 1,
 ) -> np.ndarray:
-    """`[row, k]`."""
-    chunks = _chunks(descriptor, rows.start, len(rows), mn_major)
+    """`[row, k]`, for so many steps of 32 bytes."""
+    chunks = _chunks(descriptor, rows.start, len(rows), mn_major, steps)
     data = state.block.shared.read(state.warp, chunks, CHUNK_BYTES, site, event)
     values = values_of(data.reshape(len(chunks), -1), kind)
     return values.T if mn_major else values
@@ -70,6 +78,13 @@ def _register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarr
     """Register 2h + l of lane 4g + q holds word 4h + q of row 8l + g."""
     words = state.joined(slots, U32).reshape(2, 2, 8, 4)
     return values_of(words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1), kind)
+
+
+def _decompressed(values: np.ndarray, metadata: np.ndarray, selector: int) -> np.ndarray:
+    """A warp's rows of a sparse A. Lane 4g + q has positions for rows g and g + 8, or for 8 bits one of them."""
+    words = metadata.view(np.uint16).reshape(8, 2, 2, 2)  # By g, the two bits of q, and the half.
+    rows = words[:, selector].transpose(2, 0, 1) if values.shape[1] == 16 else words.transpose(2, 0, 1, 3)
+    return decompress(values, rows.reshape(WARP_ROWS, -1))
 
 
 def _accumulate(state: WarpState, slots: list[int], product: np.ndarray, dtype: np.dtype, add: bool) -> None:
@@ -134,17 +149,23 @@ def guard_mma_registers(action: Action, members: Sequence[Operands]) -> Action:
 @semantics(r"wgmma\.mma_async\.sync\.aligned\.(m64n(\d+)k8)\.(f32)\.(tf32)\.(tf32)")
 @semantics(r"wgmma\.mma_async\.sync\.aligned\.(m64n(\d+)k32)\.(f32|f16)\.(e4m3|e5m2)\.(e4m3|e5m2)")
 @semantics(r"wgmma\.mma_async\.sync\.aligned\.(m64n(\d+)k32)\.(s32)\.(s8|u8)\.(s8|u8)")
+@semantics(r"wgmma\.mma_async\.sp\.sync\.aligned\.(m64n(\d+)k32)\.(f32|f16)\.(f16|bf16)\.(\4)")
+@semantics(r"wgmma\.mma_async\.sp\.sync\.aligned\.(m64n(\d+)k64)\.(f32|f16)\.(e4m3|e5m2)\.(e4m3|e5m2)")
+@semantics(r"wgmma\.mma_async\.sp\.sync\.aligned\.(m64n(\d+)k64)\.(s32)\.(s8|u8)\.(s8|u8)")
 def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str, b_kind: str) -> Action:
+    steps = int(shape.partition("k")[2]) * TYPES[b_kind].itemsize // DEPTH_BYTES  # A sparse one has two.
+    metadata, selector = (operands.vector(3, U32, 1), operands.integer(4)) if steps > 1 else ([], 0)
+    flags = 5 if metadata else 3
     columns, dtype, site = int(n), TYPES[sum_kind], operands.site
     sums = operands.vector(0, U32, columns * dtype.itemsize // 8, write=True)
     a_registers = operands.vector(1, U32, A_REGISTERS) if len(operands.names(1)) > 1 else []
     a_descriptor = None if a_registers else operands.reader(1, U64)
-    b_descriptor, add = operands.reader(2, U64), operands.reader(3, PRED)
-    operands.slots.mma_registers.update(sums, a_registers)
-    sign = 1 if dtype.kind == "i" else operands.integer(4) * operands.integer(5)
+    b_descriptor, add = operands.reader(2, U64), operands.reader(flags, PRED)
+    operands.slots.mma_registers.update(sums, a_registers, metadata)
+    sign = 1 if dtype.kind == "i" else operands.integer(flags + 1) * operands.integer(flags + 2)
     may_transpose = TYPES[a_kind].itemsize == 2
-    a_mn_major = may_transpose and not a_registers and bool(operands.integer(6))
-    b_mn_major = may_transpose and bool(operands.integer(6 if a_registers else 7))
+    a_mn_major = may_transpose and not a_registers and bool(operands.integer(flags + 3))
+    b_mn_major = may_transpose and bool(operands.integer(flags + (3 if a_registers else 4)))
 
     def run(state: WarpState, lanes: Lanes) -> None:
         state.require_whole_warp(lanes, site)
@@ -162,8 +183,11 @@ def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str
         else:
             _claim(state, operands.slots, a_registers, MmaUse(event, site, None))
             a = _register_operand(state, a_registers, a_kind)
+        if metadata:
+            _claim(state, operands.slots, metadata, MmaUse(event, site, None))
+            a = _decompressed(a, state.joined(metadata, U32), selector)
         descriptor = state.uniform(b_descriptor(state), lanes, site)
-        b = _shared_operand(state, site, event, descriptor, range(columns), b_kind, b_mn_major)
+        b = _shared_operand(state, site, event, descriptor, range(columns), b_kind, b_mn_major, steps)
         _accumulate(state, sums, (sign * a) @ b.T, dtype, bool(state.uniform(add(state), lanes, site)))
 
     return run

@@ -101,6 +101,11 @@ def _reduce(op: tile.ReduceOp) -> Function:
     return lambda _, source: np.concatenate([fold(source, indices) for indices in members], axis)
 
 
+@COMPUTE.of(tile.DecompressOp)
+def _decompress(_: tile.DecompressOp) -> Function:
+    return lambda _, values, positions: elements.decompress(values, positions)
+
+
 @COMPUTE.of(tile.ScanOp)
 def _scan(op: tile.ScanOp) -> Function:
     return lambda _, source: elements.scan(op.function.data, source, op.axis.data)

@@ -6,11 +6,12 @@ from itertools import accumulate, takewhile
 from xdsl.ir import SSAValue
 
 from ...dialects import mma, tile, warp
+from ...dialects.location import refuse
 from ...hardware import wgmma
 from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
-from ...hardware.multiplicands import MULTIPLICANDS, is_transposable
+from ...hardware.multiplicands import MULTIPLICANDS, is_fp8, is_transposable
 from ...hardware.shared_layout import SWIZZLE_ROWS, byte_offset
-from ...passes.analysis.flow import LOOPS, ancestors, is_inside
+from ...passes.analysis.flow import LOOPS, ancestors, is_inside, users
 from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.elements import pack, unpack, word_of
@@ -77,7 +78,7 @@ def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
     emit, split, format = walk.emit, op.split, tile.format_of(op.right.type)
     column_group, row_group = divide(divide(walk.threads.warp, WARPGROUP)[0], split.row_groups)
     right = _Operand(walk, op, 0, column_group, split.columns)
-    step = wgmma.DEPTH_BYTES // format.bytes
+    step = wgmma.DEPTH_BYTES // format.bytes * (2 if op.sparse else 1)
     depths = range(0, right.type.shape[0], step)
     first, second = (MULTIPLICANDS[tile.format_of(x.type).name] for x in (op.left, op.right))
     types, signs = f"{first.ptx_sum}.{first.ptx}.{second.ptx}", (1, 1) if format.is_float else ()
@@ -86,7 +87,7 @@ def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
     if isinstance(op.left.type, mma.DescriptorType):
         left = _Operand(walk, op, 1, row_group, wgmma.ROWS)
     majors = [x.transposed for x in (left, right) if x and is_transposable(format)]
-    sums, fragments = _register_operands(walk, op)
+    sums, fragments, positions = _register_operands(walk, op)
     parts = _parts(split, sums, not format.is_float)
     for k, depth in enumerate(depths):
         for (slab, column, width), earlier in parts.items():
@@ -94,8 +95,11 @@ def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
                 a = [left.descriptor(slab * split.row_groups * wgmma.ROWS, depth)]
             else:
                 a = fragments[(slab * len(depths) + k) * _LEFT_REGISTERS :][:_LEFT_REGISTERS]
-            opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{types}"
-            sources = (*a, right.descriptor(column, depth), int(bool(earlier)), *signs, *majors)
+            opcode = f"wgmma.mma_async{'.sp' if op.sparse else ''}.sync.aligned.m64n{width}k{step}.{types}"
+            # A register of positions, and which two lanes of each quad hold this step's.
+            word, selector = divmod(k, format.bytes)
+            sparse = (positions[slab * len(positions) // split.slabs + word], selector) if positions else ()
+            sources = (*a, right.descriptor(column, depth), *sparse, int(bool(earlier)), *signs, *majors)
             parts[slab, column, width] = emit.many(opcode, width // 2, *sources, into=earlier)
     registers, result = [x for part in parts.values() for x in part], tile.format_of(op.result.type)
     walk.define(op.result, [unpack(emit, [x], 0, result) for x in registers])
@@ -113,25 +117,41 @@ def _parts(
     }
 
 
-def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SSAValue]]:
-    """The accumulator, unless it is absent or zero, and the packed left operand, if it is in registers."""
+def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SSAValue], list[SSAValue]]:
+    """The accumulator, unless it is absent or zero; the left operand, if in registers; its positions, if any."""
     emit, last = walk.emit, walk.emit.block.last_op
     walk.settle()
     sums: list[Word] = []
     if op.accumulator:
         accumulator = walk.tile(op.accumulator)
         sums = [word_of(emit, x, accumulator.format, 32) for x in accumulator.elements()]
-    fragments: list[SSAValue] = []
-    if isinstance(op.left.type, tile.RegType):
-        left = walk.tile(op.left)
-        fragments = [emit.register(word, 32) for word in pack(emit, left.elements(), left.format)]
+    fragments = positions = list[SSAValue]()
+    if op.sparse:
+        fragments, positions = (_packed(walk, part) for part in op.sparse.operands)
+    elif isinstance(op.left.type, tile.RegType):
+        fragments = _packed(walk, op.left)
     if emit.block.last_op is not last:
         emit.do(_FENCE)  # The program's own fence came before these registers were written.
-    return sums if any(x != 0 for x in sums) else [], fragments
+    return sums if any(x != 0 for x in sums) else [], fragments, positions
+
+
+def _packed(walk: Walk, value: SSAValue) -> list[SSAValue]:
+    held = walk.tile(value)
+    return [walk.emit.register(word, 32) for word in pack(walk.emit, held.elements(), held.format)]
+
+
+def lower_decompress(walk: Walk, op: tile.DecompressOp) -> None:
+    """The product takes the parts. They are packed here, ahead of its fence."""
+    if not all(isinstance(user, mma.WgmmaOp) and user.sparse is op for user in users(op.result)):
+        raise refuse(op, "only a product can take a sparse tile in its parts; run tile-expand-sparse first")
+    for part in op.operands:
+        _packed(walk, part)
 
 
 def lower_fence(walk: Walk, op: mma.FenceOp) -> None:
     walk.settle()
+    if isinstance(product := op.next_op, mma.WgmmaOp) and is_fp8(tile.format_of(product.right.type)):
+        _pin(walk)  # A promoted product must have been added before the next takes its registers.
     walk.emit.do(_FENCE)
 
 
@@ -143,17 +163,21 @@ def _work_under_products(walk: Walk) -> int:
     return sum(1 for _ in later)
 
 
+def _pin(walk: Walk) -> None:
+    """ptxas moves nothing across a profiler event, which takes one issue slot and does nothing else."""
+    if _work_under_products(walk) >= _WORTH_PINNING:
+        walk.emit.do("pmevent", 0)
+
+
 def lower_wait(walk: Walk, op: mma.WaitOp) -> None:
     walk.settle()
-    if _work_under_products(walk) >= _WORTH_PINNING:
-        # ptxas lifts a wait above arithmetic that was meant to run under the products. It moves nothing
-        # across a profiler event, which takes one issue slot and does nothing else.
-        walk.emit.do("pmevent", 0)
+    _pin(walk)  # Or ptxas would lift the wait above arithmetic that was meant to run under the products.
     walk.emit.do("wgmma.wait_group.sync.aligned", op.pending.data)
 
 
 RULES: Rules = {
     mma.DescriptorOp: lower_descriptor,
+    tile.DecompressOp: lower_decompress,
     mma.FenceOp: lower_fence,
     mma.WgmmaOp: lower_wgmma,
     mma.CommitOp: lambda walk, _: walk.emit.do("wgmma.commit_group.sync.aligned"),

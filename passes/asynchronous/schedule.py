@@ -147,7 +147,7 @@ def _can_run_late(product: tile.MatmulOp, loop: scf.ForOp) -> bool:
 def _can_wait(operand: SSAValue, loop: scf.ForOp, late: list[tile.MatmulOp]) -> bool:
     """Whether an operand of a late product can be kept until the next iteration."""
     if (buffer := buffer_of(operand)) is None:
-        return True
+        return not isinstance(operand.owner, tile.DecompressOp)  # That one must stay beside its product.
     depth, others = _ring_depth(operand, loop), [op for op in accesses_of(buffer.result) if op not in late]
     if depth == 0:  # Threads write it: that can follow the late product, if nothing else reads it.
         return all(isinstance(op, tile.WriteOp) and op.parent is loop.body.block for op in others)

@@ -136,6 +136,13 @@ def _left_layout(op: tile.MatmulOp | mma.WgmmaOp) -> Layout:
     return _split(op).left_operand(tile.shape_of(op.left.type)[1], tile.format_of(op.left.type).bytes)
 
 
+def _sparse_layouts(op: tile.DecompressOp) -> tuple[Layout, Layout]:
+    product = next(user for user in users(op.result) if isinstance(user, PRODUCTS))
+    return _split(product).sparse_parts(
+        tile.shape_of(op.result.type)[1], tile.format_of(op.result.type).bytes
+    )
+
+
 def _result_layout(op: Operation, source: Layout) -> Layout | None:
     """The layout in which the result of a link costs least, if its source's layout says."""
     old, new = tile.shape_of(op.operands[0].type), tile.shape_of(op.results[0].type)
@@ -261,6 +268,9 @@ def _choose(launch: host.LaunchOp, families: dict[SSAValue, Family]) -> None:
     for op in products:
         if is_tile(op.left):
             families[op.left].layout = families[op.left].layout or _left_layout(op)
+        if sparse := result_of(op.left, tile.DecompressOp):
+            for part, layout in zip(sparse.operands, _sparse_layouts(sparse)):
+                families[part].layout = families[part].layout or layout
     _spread(families, [family for family in distinct if family.layout])
 
     def priority(family: Family) -> tuple[bool, int, bool]:
@@ -285,12 +295,17 @@ def with_layout(value: SSAValue, layout: Layout) -> tile.RegType:
 def _reconcile(op: Operation) -> None:
     """Convert where an op's own rule disagrees with the layouts that its neighbours got."""
 
-    def convert_source(layout: Layout) -> None:
-        if tile.layout_of(source := op.operands[0]) != layout:
-            op.operands[0] = Builder.before(op).value(tile.RelayoutOp(source, with_layout(source, layout)))
+    def convert_source(layout: Layout, position: int = 0) -> None:
+        if tile.layout_of(source := op.operands[position]) != layout:
+            op.operands[position] = Builder.before(op).value(
+                tile.RelayoutOp(source, with_layout(source, layout))
+            )
 
     if isinstance(op, PRODUCTS) and is_tile(op.left):
         convert_source(_left_layout(op))
+    elif isinstance(op, tile.DecompressOp):
+        for position, layout in enumerate(_sparse_layouts(op)):
+            convert_source(layout, position)
     elif isinstance(op, tile.BroadcastOp):
         layout = _source_layout(op, op.source, tile.layout_of(op.result))
         assert layout is not None

@@ -49,6 +49,12 @@ def _part(
         return early.value(tile.LoadOp(load.view, at, load.axes.data, shape, load.fill))
     if isinstance(op, tile.BroadcastOp | tile.SplatOp):
         return builder.broadcast(_part(builder, op.source, axis, part), shape)
+    if isinstance(op, tile.DecompressOp):
+        shares = [tile.shape_of(value.type)[axis] // tile.shape_of(x.type)[axis] for x in op.operands]
+        ranges = [range(part.start // share, part.stop // share) for share in shares]
+        return builder.value(
+            tile.DecompressOp(*(_part(builder, x, axis, own) for x, own in zip(op.operands, ranges)))
+        )
     type = tile.RegType(shape, tile.element_of(value.type))
     if isinstance(op, tile.MatmulOp) and op in repeated:
         sides = [op.left, op.right]

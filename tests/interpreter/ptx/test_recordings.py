@@ -90,9 +90,12 @@ def run_wgmma(case, recorded):
     a_registers = recorded.get("a_regs", np.zeros((128, 0), np.uint32))
     count, sixteen_bits = sums.shape[1], case["dtype"] in ("f16", "bf16")
     body = copy_image(0, image.size, 128, True) + load_registers(1, 0, count)
+    metadata = recorded.get("metadata", np.zeros((128, 0), np.uint32))
+    body += load_registers(3, 160, metadata.shape[1])
     body += load_registers(2, 128, a_registers.shape[1]) + "wgmma.fence.sync.aligned;\n"
     for step, (a, b) in enumerate(recorded["descriptors"].tolist()):
-        flags = [case["scale_d"] if step == 0 else 1]
+        flags = [f"%r{160 + step}", case["selector"]] if metadata.size else []
+        flags += [case["scale_d"] if step == 0 else 1]
         flags += [case["scale_a"], 1] * (case["acc"] != "s32")
         flags += [case["a_mn"]] * (sixteen_bits and not a_registers.size) + [case["b_mn"]] * sixteen_bits
         operands = [registers(0, count), registers(128 + 4 * step, 4) if a_registers.size else a, b, *flags]
@@ -100,7 +103,7 @@ def run_wgmma(case, recorded):
     body += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;\n" + store_registers(
         1, 0, count
     )
-    simulate(body, image, sums, a_registers, threads=128)
+    simulate(body, image, sums, a_registers, metadata, threads=128)
     return sums
 
 
@@ -117,6 +120,12 @@ def test_wgmma(name, case):
     magnitudes = run_wgmma(case, recorded).view(np.float32)
     errors = np.abs(sums.view(np.float32) - recorded["acc_out"].view(np.float32))
     assert (errors <= case["tolerance"] * magnitudes).all()
+
+
+@pytest.mark.parametrize(("name", "case"), [x for x in cases("sparse") if x.id.startswith("wgmma")])
+def test_sparse_wgmma(name, case):
+    recorded = arrays_of("sparse", name)
+    np.testing.assert_array_equal(run_wgmma(case, recorded), recorded["acc_out"])
 
 
 @pytest.mark.parametrize(("name", "case"), cases("ldmatrix_stmatrix"))
