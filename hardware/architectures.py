@@ -25,7 +25,7 @@ class Architecture:
     max_cluster: int
     features: frozenset[str]
     """The instructions and number formats that not every target has. Passes ask for these, not for a name."""
-    ptx: str = "8.1"
+    ptx: str = "8.2"
     """The earliest version of PTX that has all its instructions, so that the most drivers accept it."""
     registers: int = 65536
     """32-bit registers of one multiprocessor."""

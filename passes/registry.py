@@ -25,6 +25,7 @@ from .tile.expand import Expand
 from .tile.expand_sparse import ExpandSparse
 from .tile.fold_exponentials import FoldExponentials
 from .tile.guard_masks import GuardMasks
+from .tile.load_ahead import LoadAhead
 from .tile.narrow_loops import NarrowLoops
 from .tile.pad_products import PadProducts
 from .tile.persist import Persist
@@ -50,6 +51,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     Specialise,
     Persist,
     SplitRows,
+    LoadAhead,
     Expand,
     StageOperands,
     AssignLayouts,

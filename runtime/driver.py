@@ -48,7 +48,7 @@ def library() -> Any:
     if status := cuda.cuInit(0):
         raise DeviceError(f"there is no GPU to run on: the driver says {_explain(cuda, status)}")
     if not hasattr(cuda, "cuTensorMapEncodeTiled"):
-        raise DeviceError("NVIDIA's driver is too old; install one for CUDA 12.1 or later")
+        raise DeviceError("NVIDIA's driver is too old; install one for CUDA 12.2 or later")
     return cuda
 
 

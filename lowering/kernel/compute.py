@@ -43,6 +43,8 @@ def lower_elementwise(walk: Walk, op: Operation) -> None:
     on_tiles = isinstance(result.type, tile.RegType)
     function = Function(emit, name, operands[-1].format, walk.exact, on_tiles, _is_repeated(op.operands[-1]))
     walk.defer(result, lambda i: function(*[operand.at(i) for operand in operands]), operands)
+    if name == "fma" and all(isinstance(x.owner, tile.BroadcastOp) for x in op.operands[:2]):
+        walk.settle()  # Element by element, a run of outer products would hold the factors of them all.
 
 
 def _narrowed(walk: Walk, source: Tile, format: Format, index: int) -> Element:

@@ -163,6 +163,8 @@ def _plain_shape(grid: tile.GridOp) -> BlockShape:
     cluster = number_or(grid.cluster, cluster) if length else 1
     share = -(-elements // cluster)
     halved = cluster > 1 and share <= BLOCK_ELEMENTS  # Each thread then holds `ROOMY_ELEMENTS`.
+    # So it does in a lone product: a patch of 8 x 8 reads one operand for every four multiply-adds.
+    halved |= len(all_of(tile.MatmulOp, grid)) == 1 and share > WARPGROUP * LANES * ELEMENTS_PER_THREAD
     warps = number_or(grid.warps, plain_warps(-(-share // 2) if halved else share))
     return BlockShape(warps, grid.blocks is not None, cluster, split=length if cluster > 1 else None)
 

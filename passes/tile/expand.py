@@ -3,14 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
+from xdsl.rewriter import InsertPoint
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder
 from ...dialects.tile.functions import identity
+from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.flow import is_tile
 from ..analysis.products import on_tensor_cores
 from ..rewriting import LaunchPass, all_of, replace
+
+UNROLLED = 8  # Steps of K in one trip, so that the reads of one run under the arithmetic of another.
+
+
+def _once_known(operand: SSAValue, op: tile.MatmulOp) -> Builder:
+    """The earliest place in the product's block for a register operand, whose registers are free from there."""
+    here = Builder.before(op)
+    if isinstance(operand.owner, Block):
+        return here.at_start(operand.owner) if operand.owner is op.parent else here
+    return (
+        Builder(InsertPoint.after(operand.owner), op.location)
+        if is_tile(operand) and operand.owner.parent is op.parent
+        else here
+    )
 
 
 def _expand_product(op: tile.MatmulOp) -> None:
@@ -19,19 +35,20 @@ def _expand_product(op: tile.MatmulOp) -> None:
     element, depth = type.element, tile.shape_of(op.left.type)[1]
 
     def staged(label: str, operand: SSAValue, order: Sequence[int]) -> SSAValue:
+        builder = _once_known(operand, op)
         if not is_tile(operand):
             whole = tile.RegType(tile.shape_of(operand.type), tile.element_of(operand.type))
             operand = builder.value(tile.ReadOp(operand, builder.indices([0, 0]), whole))
         rows = builder.value(tile.TransposeOp(builder.convert(operand, element), order))
-        shared = builder.value(
-            tile.AllocOp(label, tile.SharedType(tile.shape_of(rows.type), element), managed=True)
-        )
+        # Longer rows put the elements that a warp writes down a column into different banks.
+        shape = (depth, tile.shape_of(rows.type)[1] + VECTOR_BYTES // tile.format_of(element).bytes)
+        shared = builder.value(tile.AllocOp(label, tile.SharedType(shape, element), managed=True))
         builder.insert(tile.WriteOp(rows, shared, builder.indices([0, 0])))
         return shared
 
     left, right = staged("left", op.left, (1, 0)), staged("right", op.right, (0, 1))
 
-    def step(builder: Builder, k: SSAValue, carried: Sequence[SSAValue]) -> list[SSAValue]:
+    def step(builder: Builder, k: SSAValue, total: SSAValue) -> SSAValue:
         column, row = (
             builder.value(tile.ReadOp(shared, builder.indices([k, 0]), tile.RegType((1, extent), element)))
             for shared, extent in zip((left, right), type.shape)
@@ -40,10 +57,18 @@ def _expand_product(op: tile.MatmulOp) -> None:
             builder.broadcast(x, type.shape) for x in (builder.value(tile.TransposeOp(column, (1, 0))), row)
         )
         if tile.format_of(element).is_float:
-            return [builder.apply("fma", a, b, carried[0])]
-        return [builder.add(builder.mul(a, b), carried[0])]
+            return builder.apply("fma", a, b, total)
+        return builder.add(builder.mul(a, b), total)
 
-    replace(op, *builder.loop(0, depth, 1, [op.accumulator or builder.constant(0, type)], step))
+    unrolled = max(count for count in range(1, UNROLLED + 1) if depth % count == 0)
+
+    def steps(builder: Builder, first: SSAValue, carried: Sequence[SSAValue]) -> list[SSAValue]:
+        (total,) = carried
+        for k in range(unrolled):
+            total = step(builder, builder.add(first, k), total)
+        return [total]
+
+    replace(op, *builder.loop(0, depth, unrolled, [op.accumulator or builder.constant(0, type)], steps))
 
 
 def _expand_scan(op: tile.ScanOp) -> None:

@@ -100,7 +100,7 @@ class _Graph:
                 self.graph.capture_end()
 
     def output(self) -> torch.Tensor:
-        self.outputs[-1].fill_(float("nan"))
+        self.outputs[-1].fill_(float("nan") if self.outputs[-1].is_floating_point() else -1)
         self.graph.replay()
         return self.outputs[-1]
 
