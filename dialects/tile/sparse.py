@@ -17,7 +17,7 @@ class DecompressOp(Op):
     must rise, unless both its values are zero. As the left operand of a product, the result is never formed:
     the sparse tensor cores take its parts, and skip the zeros even where those would meet an infinity.
 
-        %dense = tile.decompress %narrow at %positions : !tile.reg<64x128xbf16>
+        %spread = tile.decompress %narrow at %positions : !tile.reg<64x128xbf16>
     """
 
     name = "tile.decompress"
