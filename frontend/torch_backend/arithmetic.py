@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
@@ -15,7 +16,7 @@ from ..graph_builder.graph import Output, element
 from ..graph_builder.scalars import UFUNCS, Scalar, cast, op, select
 from ..graph_builder.tensor import Extent, Tensor, as_tensor
 from ..language.dtypes import as_dtype
-from .table import FLOAT32, Result, Unsupported, translates, working_dtype, xp
+from .table import FLOAT32, RULES, Result, Unsupported, translates, working_dtype, xp
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 _SAME_NAME = "exp exp2 expm1 log log2 log1p sqrt sin cos tan tanh erf reciprocal maximum minimum fmax fmin"
@@ -122,9 +123,12 @@ def _where(result: Result, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return pointwise(result.graph, [condition, a, b], [BOOL, *[result.dtype] * 3], select)
 
 
-@translates("_to_copy", "clone")
-def _copy(result: Result, x: Tensor, **_: Any) -> Tensor:
+@translates("_to_copy", "clone", "lift_fresh_copy")
+def _copy(result: Result, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x.astype(result.dtype)
+
+
+RULES[torch.ops.prims.convert_element_type.default] = _copy
 
 
 def _filled(result: Result, value: Any) -> Tensor:

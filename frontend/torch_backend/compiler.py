@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ...errors import CompileError
 from ..compile import compile, options_from
 from ..program import Program
-from .regions import Region, is_view, region, sort_out, stages, symbol_nodes
+from .regions import Region, device_of, is_view, region, sort_out, stages, symbol_nodes
 from .table import RULES
 from .translate import Translation, example, expression, memory_order
 
@@ -86,21 +86,23 @@ def backend(
     )
 
 
-def _passable(tensor: torch.Tensor) -> torch.Tensor:
-    """Weights that are mapped from a file can lie at any address, and a program takes only aligned ones."""
+def _passable(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if not tensor.ndim and tensor.device != device:  # A number. Copying it over would wait for the GPU.
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
+    # Weights that are mapped from a file can lie at any address, and a program takes only aligned ones.
     tensor = tensor.detach() if tensor.requires_grad else tensor
     return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
 
 
-def _caller(program: Program, part: Region) -> Callable[..., list[torch.Tensor]]:
+def _caller(program: Program, part: Region, device: torch.device) -> Callable[..., list[torch.Tensor]]:
     """A function of the region's symbols and inputs."""
-    device, count = example(part.outputs[0]).device, len(part.symbols)
+    count = len(part.symbols)
     orders = [memory_order(example(node)) for node in part.outputs]
     inverses = [None if order == sorted(order) else list(map(order.index, sorted(order))) for order in orders]
 
     def warploom_region(*arguments: Any) -> list[torch.Tensor]:
         sizes = [torch.empty((size, 0), dtype=torch.bool, device=device) for size in arguments[:count]]
-        results = program(*sizes, *map(_passable, arguments[count:]))
+        results = program(*sizes, *(_passable(x, device) for x in arguments[count:]))
         results = results if isinstance(results, tuple) else (results,)
         return [x if inverse is None else x.permute(inverse) for x, inverse in zip(results, inverses)]
 
@@ -134,7 +136,8 @@ def _compiled(module: GraphModule, options: dict[str, Any]) -> GraphModule:
     """The same computation, with each region replaced by a call of its program."""
     old, new = module.graph, Graph()
     _drop_bookkeeping(old)
-    ours, reasons = sort_out(old)
+    device = device_of(old)
+    ours, reasons = sort_out(old, device)
     for node, reason in reasons.items():
         _leave(node.target, reason)
     when, order, symbols = stages(old, ours), {node: k for k, node in enumerate(old.nodes)}, symbol_nodes(old)
@@ -149,23 +152,16 @@ def _compiled(module: GraphModule, options: dict[str, Any]) -> GraphModule:
         nodes = [
             x for x in old.nodes if when[x] == stage and x.op != "output" and not (x in ours and is_view(x))
         ]
-        left = [] if stage % 2 else nodes
-        for device in dict.fromkeys(_device(node) for node in nodes) if stage % 2 else ():
-            part = region([node for node in nodes if _device(node) == device], ours, order)
-            if part.outputs and (program := _program(part, options)):
+        if stage % 2:
+            part = region(nodes, ours, order)
+            if program := part.outputs and _program(part, options):
                 sizes = [copied(symbols[symbol]) if symbol in symbols else 0 for symbol in part.symbols]
-                call = new.call_function(_caller(program, part), (*sizes, *map(copied, part.inputs)))
+                call = new.call_function(_caller(program, part, device), (*sizes, *map(copied, part.inputs)))
                 copies |= {
                     x: new.call_function(operator.getitem, (call, k)) for k, x in enumerate(part.outputs)
                 }
-            elif part.outputs:
-                left += part.nodes
-        for node in left:
+                continue
+        for node in nodes:
             copied(node)
     copied(old.output_node())
     return GraphModule(module, new)
-
-
-def _device(node: Node) -> torch.device:
-    value = example(node)
-    return (value if isinstance(value, torch.Tensor) else value[0]).device

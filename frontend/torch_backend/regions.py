@@ -57,13 +57,16 @@ def symbol_nodes(graph: Graph) -> dict[sympy.Basic, Node]:
     return {expression(example(node)): node for node in found}
 
 
-def _obstacle(node: Node, known: set[sympy.Basic]) -> str | None:
+def _obstacle(node: Node, known: set[sympy.Basic], device: torch.device) -> str | None:
     """Why an op cannot be translated. The surest way to tell is to try."""
     if node.target not in RULES:
         return "warploom has no rule for it"
-    devices = {tensor.device for x in (node, *node.all_input_nodes) for tensor in _tensors(x)}
-    if len(devices) != 1 or devices.pop().type not in ("cpu", "cuda"):
-        return "its tensors are not all on the CPU, or all on one GPU"
+    # PyTorch lets a CPU tensor with no axes stand for a number, beside tensors that are anywhere.
+    operands = [
+        x for source in node.all_input_nodes for x in _tensors(source) if x.ndim or x.device.type != "cpu"
+    ]
+    if any(tensor.device != device for tensor in (*_tensors(node), *operands)):
+        return f"its tensors are not all on {device}"
     symbols = _symbols([node, *node.all_input_nodes])
     if not symbols <= known:
         return "a size depends on the elements of a tensor"
@@ -76,7 +79,13 @@ def _obstacle(node: Node, known: set[sympy.Basic]) -> str | None:
     return None
 
 
-def sort_out(graph: Graph) -> tuple[set[Node], dict[Node, str]]:
+def device_of(graph: Graph) -> torch.device:
+    """Where the regions run: on the first GPU that the graph uses, if it uses one."""
+    devices = (tensor.device for node in graph.nodes for tensor in _tensors(node))
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
+def sort_out(graph: Graph, device: torch.device) -> tuple[set[Node], dict[Node, str]]:
     """The nodes that can be translated; and for each other op that computes on tensors, why not."""
     known, ours, reasons = set(symbol_nodes(graph)), set(), {}
     for node in graph.nodes:
@@ -85,7 +94,7 @@ def sort_out(graph: Graph) -> tuple[set[Node], dict[Node, str]]:
                 reasons[node] = "warploom has no rule for it"
         elif node.target is operator.getitem:
             ours |= {node} if node.args[0] in ours else set()
-        elif reason := _obstacle(node, known):
+        elif reason := _obstacle(node, known, device):
             reasons |= {} if is_view(node) else {node: reason}
         else:
             ours.add(node)

@@ -218,7 +218,7 @@ def test_roundings_that_a_comparison_needs_are_kept(place):
 @everywhere
 def test_merged_axes_of_a_strided_argument(place):
     x, w = normal((5, 30, 24), (24, 16), dtype=F16)
-    source = wl.trace(np.matmul, x, w)
+    source = wl.trace(np.matmul, wl.TensorSpec((None, None, None), F16), w)
     agree(source, x, w, place=place)
     agree(source, np.ascontiguousarray(x.transpose(1, 0, 2)).transpose(1, 0, 2), w, place=place)
 

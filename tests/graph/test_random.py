@@ -121,7 +121,12 @@ class Writer:
 def test_random_graph(seed, place):
     writer = Writer(seed, np.float16 if seed % 3 == 0 else np.float32)
     program = writer.write(3 + seed % 10)
-    agree(wl.trace(program, *writer.arguments), *writer.arguments, place=place, exact=seed % 7 == 0)
+    unknown = 0.6 * (seed % 2)  # The share of extents that are `?`. Only a fixed 1 broadcasts.
+    specs = [
+        wl.TensorSpec([None if n > 1 and writer.random.random() < unknown else n for n in x.shape], x.dtype)
+        for x in writer.arguments
+    ]
+    agree(wl.trace(program, *specs), *writer.arguments, place=place, exact=seed % 7 == 0)
 
 
 def _index(random, loops):

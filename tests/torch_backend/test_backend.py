@@ -94,6 +94,14 @@ def test_attention_with_dynamic_shapes_compiles_once(device, programs):
     assert len(programs[0].launches(*(x.cpu() for x in (x, weight)))) == 2
 
 
+@anywhere
+def test_numbers_that_are_cpu_tensors(device, programs):
+    agree(
+        lambda x, scale: x * scale + 1, torch.randn(9, device=device), torch.tensor(0.5, dtype=torch.float64)
+    )
+    assert len(programs) == 1 and not leftovers()
+
+
 def test_what_is_left_to_pytorch_is_reported(programs):
     def function(x):
         ordered = (x.t() * 2).sort(dim=1).values

@@ -74,6 +74,13 @@ class Host(Values):
     def _row_major(self, argument: Tensor) -> SSAValue:
         """The argument, or a copy if the caller's strides are not those that a reshape of it needs."""
 
+        def same(builder: Builder) -> list[SSAValue]:
+            inner = self.inner(builder)
+            sizes, strides = (
+                list(map(inner.scalar, x)) for x in (argument.shape, dense_strides(argument.shape))
+            )
+            return [builder.view(self.buffer(argument), 0, sizes, strides)]
+
         def copy(builder: Builder) -> list[SSAValue]:
             inner, duplicate = (
                 self.inner(builder),
@@ -85,7 +92,7 @@ class Host(Values):
         if (argument, "dense") not in self.made:
             pairs = zip(argument.strides or (), dense_strides(argument.shape), argument.shape)
             dense = all_of(apply("eq", given, wanted) for given, wanted, extent in pairs if extent is not ONE)
-            (result,) = self.builder.branch(self.scalar(dense), lambda _: [self.buffer(argument)], copy)
+            (result,) = self.builder.branch(self.scalar(dense), same, copy)
             self.made[argument, "dense"] = result
         return self.made[argument, "dense"]
 
