@@ -1,13 +1,14 @@
 """A compiled program: call it, interpret it at any level, or look at what the compiler made."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import interpreter
 from ..dialects.writer import write
 from ..errors import ArgumentError
+from ..hardware.architectures import MAX_EXTENT
 from ..hardware.formats import FORMATS
 from ..runtime import archive
 from ..runtime.arguments import Arguments, check
@@ -19,7 +20,11 @@ from ..runtime.memo import Call, Memo, fingerprint
 from ..runtime.plan import Parameter, Plan
 from ..runtime.scalars import as_numpy_scalar
 from ..runtime.schedule import Launch
-from .levels import Levels
+from .levels import Levels, collector_paused
+
+if TYPE_CHECKING:  # Most programs are never explained, and so need not wait for these.
+    from ..explain.report import Report
+    from ..explain.subject import Subject
 
 Progress = Callable[[int, int], None]
 
@@ -107,6 +112,16 @@ class Program:
         """The launches that this call would make on a GPU, in order. Nothing runs, and no GPU is needed."""
         return self._launcher.launches(check(self._plan, arguments))
 
+    def explain(self, *arguments: Any, size: int | None = None) -> "Report":
+        """Why the program is as fast as it is, and what to change. Nothing runs, and no GPU is needed.
+
+        Only the shapes, strides and scalars of `arguments` matter. Without them, each `?` is `size`.
+        """
+        from ..explain.overview import explain
+
+        with collector_paused():
+            return explain(subject_of(self, arguments, size, {}))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program to one file, whole or not at all, for `wl.load`."""
         notes = {"source": self._levels.text, "options": asdict(self._levels.options)}
@@ -116,6 +131,20 @@ class Program:
 def launcher_of(program: Program) -> Launcher:
     """For warploom's own use: it is no part of a program's public face."""
     return program._launcher
+
+
+def subject_of(
+    program: Program, arguments: Sequence[Any], size: int | None, shapes: Mapping[int, Sequence[int]]
+) -> "Subject":
+    """For warploom's own use: the program with a call's arguments or, if there are none, with such shapes."""
+    from ..explain.subject import Subject, assumed, stand_ins
+
+    plan, levels, notes = program._plan, program._levels, []
+    if size is not None and (arguments or type(size) is not int or not 0 <= size <= MAX_EXTENT):
+        raise ArgumentError(f"`size` must be a whole number up to {MAX_EXTENT}, given in place of arguments")
+    if not arguments:
+        arguments, notes = assumed(plan.parameters, size, shapes)
+    return Subject(plan.name, levels.at, levels.start, stand_ins(plan, arguments), notes)
 
 
 @dataclass(frozen=True)

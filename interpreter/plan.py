@@ -65,7 +65,7 @@ def _accepted(position: int, argument: Any, type: Attribute) -> Any:
 
 
 @HOST.of(host.AllocOp)
-def _alloc(op: host.AllocOp) -> Function:
+def allocation(op: host.AllocOp, zeroed: bool = False) -> Function:
     type = tile.ViewType.of(op.result)
 
     def alloc(_: Plan, sizes: list[int]) -> np.ndarray:
@@ -73,7 +73,7 @@ def _alloc(op: host.AllocOp) -> Function:
         shape = [int(next(given)) if extent is None else extent for extent in type.shape]
         if not all(0 <= extent <= MAX_EXTENT for extent in shape):
             raise ArgumentError(f"{where(op)}: these arguments ask for an array of the shape {shape}")
-        return views.allocate(shape, dtype_of(type), bool(op.zeroed))
+        return views.allocate(shape, dtype_of(type), zeroed or bool(op.zeroed))
 
     return alloc
 

@@ -34,26 +34,13 @@ def _tolerance(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="warploom-run", description="Compile a program, run it, and check it.")
-    parser.add_argument("file", help="a file of IR text at any level, or - for standard input")
-    parser.add_argument("--version", action="version", version=f"warploom-run {__version__}")
+def add_shape_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--size", type=_count, help="the extent of every `?` axis of the inputs")
+    add("--shape", type=_shape, action="append", default=[], metavar="inN=AxB", help="of one input")
 
-    add = parser.add_argument_group("data").add_argument
-    add("--inputs", metavar="X.npz", help="the arguments, as in0, in1, ... (default: seeded random)")
-    add("--output", metavar="Y.npz", help="save the results, then the arguments written, as out0, out1, ...")
-    add("--seed", type=_count, default=0, help="of the random inputs")
-    add("--size", type=_count, help="the extent of every `?` axis of the random inputs")
-    add("--shape", type=_shape, action="append", default=[], metavar="inN=AxB", help="of one random input")
 
-    add = parser.add_argument_group("running").add_argument
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses a GPU if there is one")
-    add("--level", choices=("graph", "tile", "async", "ptx"), help="interpret this level (default: tile)")
-    add("--check", action="store_true", help="compare the results with the graph level's")
-    add("--tolerance", type=_tolerance, help="the relative error allowed (default: by the narrowest float)")
-    add("--only-blocks", type=_counts, metavar="B,B", help="interpret only these blocks of each kernel")
-    add("--bisect", action="store_true", help="run after every pass, and name the first that breaks it")
-
+def add_compiling_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("compiling").add_argument
     add("--arch", help="the target (default: the GPU's, else sm_90a)")
     add("--entry", help="the function to run, if there are several")
@@ -65,6 +52,29 @@ def _parser() -> ArgumentParser:
     add("--tf32", action="store_true", help="let f32 matmuls use tf32")
     add("--exact", action="store_true", help="forbid the approximations that are allowed by default")
     add("--watchdog", action="store_true", help="make a barrier that never opens an error on the GPU")
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="warploom-run", description="Compile a program, run it, and check it.")
+    parser.add_argument("file", help="a file of IR text at any level, or - for standard input")
+    parser.add_argument("--version", action="version", version=f"warploom-run {__version__}")
+
+    data = parser.add_argument_group("data")
+    add = data.add_argument
+    add("--inputs", metavar="X.npz", help="the arguments, as in0, in1, ... (default: seeded random)")
+    add("--output", metavar="Y.npz", help="save the results, then the arguments written, as out0, out1, ...")
+    add("--seed", type=_count, default=0, help="of the random inputs")
+    add_shape_flags(data)
+
+    add = parser.add_argument_group("running").add_argument
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses a GPU if there is one")
+    add("--level", choices=("graph", "tile", "async", "ptx"), help="interpret this level (default: tile)")
+    add("--check", action="store_true", help="compare the results with the graph level's")
+    add("--tolerance", type=_tolerance, help="the relative error allowed (default: by the narrowest float)")
+    add("--only-blocks", type=_counts, metavar="B,B", help="interpret only these blocks of each kernel")
+    add("--bisect", action="store_true", help="run after every pass, and name the first that breaks it")
+
+    add_compiling_flags(parser)
     return parser
 
 
