@@ -49,6 +49,7 @@ def add_compiling_flags(parser: ArgumentParser) -> None:
     add("--cluster", type=_count, help="the blocks in a cluster")
     add("--blocks", type=_count, help="a cap on the blocks launched")
     add("--warps", type=_count, help="the computing warps in a block")
+    add("--split", type=_count, help="the blocks that share each long sum")
     add("--tf32", action="store_true", help="let f32 matmuls use tf32")
     add("--exact", action="store_true", help="forbid the approximations that are allowed by default")
     add("--watchdog", action="store_true", help="make a barrier that never opens an error on the GPU")
