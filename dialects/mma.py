@@ -1,11 +1,13 @@
-"""The `mma` dialect: the tensor cores. Issuing a product and waiting for it are separate ops.
+"""The `mma` dialect: the tensor cores.
 
-Hopper's keep their sums in registers. Blackwell's keep them in tensor memory, to which every access is
+With `mma.sync` a warp multiplies its own registers, and has the result at once. Otherwise, issuing a product
+and waiting for it are separate ops. Hopper's keep their sums in registers. Blackwell's keep them in tensor memory, to which every access is
 asynchronous, and which passes between threads only with an `mma.order` on each side of the barrier.
 
 The examples stand in a `host.launch` of 4 warps and use these values:
 
     %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %sum: !tile.reg<64x64xf32>,
+    %fragments: !tile.reg<64x64xbf16>,
     %mailbox: !tile.shared<1xi32>, %done: !mbarrier.row, %slot: i32, %true: i1
 """
 
@@ -14,8 +16,9 @@ from xdsl.ir import Attribute, Dialect, SSAValue
 from xdsl.irdl import operand_def, opt_operand_def, prop_def, result_def, traits_def
 from xdsl.traits import MemoryWriteEffect, Pure
 
-from ..hardware import wgmma
+from ..hardware import mma_sync, wgmma
 from ..hardware.architectures import WARPGROUP
+from ..hardware.layout import Layout
 from ..hardware.multiplicands import MULTIPLICANDS, is_transposable
 from . import tensor_memory
 from .definition import Number, Op, define, require
@@ -82,6 +85,16 @@ def sum_element(operand: Attribute) -> Attribute:
     return f32 if format_of(operand).is_float else i32
 
 
+def _verify_multiplicand(left: Attribute, result: Attribute) -> None:
+    format, depth = format_of(left), shape_of(left)[1]
+    require(format.name in MULTIPLICANDS, f"multiplies {', '.join(MULTIPLICANDS)}, not {format.name}")
+    sums = MULTIPLICANDS[format.name].sums
+    require(format_of(result).name in sums, f"multiplies {format.name} into {sums[0]}")
+    require(
+        depth * format.bytes % wgmma.DEPTH_BYTES == 0, f"needs a multiple of {wgmma.DEPTH_BYTES} bytes of K"
+    )
+
+
 @define
 class WgmmaOp(Op):
     """Start `left @ right`, plus the accumulator if there is one. The role's warpgroups share the work.
@@ -134,18 +147,12 @@ class WgmmaOp(Op):
         left = _stored(self.left)
         verify_product(left, _stored(self.right), self.accumulator, self.result.type)
         format, depth, result = format_of(left), shape_of(left)[1], RegType.of(self.result)
-        require(format.name in MULTIPLICANDS, f"multiplies {', '.join(MULTIPLICANDS)}, not {format.name}")
-        sums = MULTIPLICANDS[format.name].sums
-        require(format_of(result).name in sums, f"multiplies {format.name} into {sums[0]}")
+        _verify_multiplicand(left, result)
         for type, axis in ((left, 1), (_stored(self.right), 0)):
             require(
                 is_transposable(format) or not isinstance(type, SharedType) or type.minor == axis,
                 f"reads {format.name} only along K; put that operand in panels along {axis}",
             )
-        require(
-            depth * format.bytes % wgmma.DEPTH_BYTES == 0,
-            f"needs a multiple of {wgmma.DEPTH_BYTES} bytes of K",
-        )
         role, split = role_of(self), self.split
         whole = not isinstance(role, RoleOp) or (role.first_warp % WARPGROUP == 0 and not role.single)
         require(whole, f"needs a role that starts at a multiple of {WARPGROUP} warps and is not `single`")
@@ -167,6 +174,60 @@ class WgmmaOp(Op):
         if split.column_groups > 1 and right.minor == 1:
             whole_panels = split.columns * format.bytes % right.panels.width == 0
             require(whole_panels, "needs each warpgroup's columns to be whole panels; use narrower panels")
+
+
+@define
+class SyncOp(Op):
+    """`left @ right`, plus the accumulator if there is one, on fragments that each warp holds in registers.
+
+    The result's layout says how the warps share it, and so which layouts the operands must have. A
+    `tile.read` into those layouts becomes `ldmatrix`. Operands of f32 are read as tf32.
+
+        %summed = mma.sync %fragments, %fragments plus %sum : !tile.reg<64x64xf32>
+    """
+
+    name = "mma.sync"
+    left = operand_def(RegType)
+    right = operand_def(RegType)
+    accumulator = opt_operand_def(RegType)
+    result = result_def(RegType)
+    traits = traits_def(Pure())
+    assembly_format = "$left `,` $right (`plus` $accumulator^)? `:` type($result)"
+
+    def __init__(
+        self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None, type: Attribute
+    ) -> None:
+        super().__init__(operands=[left, right, accumulator], result_types=[type])
+
+    @property
+    def split(self) -> mma_sync.Split:
+        result, warps = RegType.of(self.result), role_of(self).warps.data
+        m, n = result.shape
+        usual = mma_sync.split(m, n, warps)
+        require(
+            usual,
+            f"cannot share {m}x{n} among {warps} warps: each takes a multiple of {mma_sync.ROWS} rows "
+            f"and of {mma_sync.COLUMNS} columns",
+        )
+        assert usual is not None
+        split = mma_sync.split_with(result.layout, m, n) if result.layout else usual
+        require(split, f"gives the layout of an accumulator, such as <{usual.layout}>")
+        assert split is not None
+        return split
+
+    @property
+    def operand_layouts(self) -> tuple[Layout, Layout]:
+        split, depth, size = self.split, shape_of(self.left.type)[1], format_of(self.left.type).bytes
+        return split.left_operand(depth, size), split.right_operand(depth, size)
+
+    def verify_(self) -> None:
+        verify_product(self.left.type, self.right.type, self.accumulator, self.result.type)
+        _verify_multiplicand(self.left.type, self.result.type)
+        for side, operand, layout in zip(("left", "right"), self.operands, self.operand_layouts):
+            require(
+                RegType.of(operand).layout in (None, layout),
+                f"needs its {side} operand in the layout <{layout}>",
+            )
 
 
 @define
@@ -200,6 +261,6 @@ class WaitOp(Op):
 
 MMA = Dialect(
     "mma",
-    [DescriptorOp, FenceOp, WgmmaOp, CommitOp, WaitOp, *tensor_memory.OPS],
+    [DescriptorOp, FenceOp, WgmmaOp, SyncOp, CommitOp, WaitOp, *tensor_memory.OPS],
     [DescriptorType, tensor_memory.TensorType],
 )

@@ -20,7 +20,7 @@ from ..runtime.launcher import Launcher
 from ..runtime.libraries import leader
 from ..runtime.memo import Recent
 from .cached import Entry
-from .compile import options_from
+from .compile import options_for
 from .language.calls import OPTIONS, Const, Kernel, Request
 from .language.watch import frozen
 from .parallel import compile_all
@@ -121,7 +121,11 @@ class _Search:
             return usable, True
         module, options = self.job(usable)
         # The IR of one config stands for the kernel, its types and its constants.
-        parts = (Entry(module, options_from(options)).key, repr(self.kernel._configs), repr(self.sizes))
+        parts = (
+            Entry(module, options_for(module, options)).key,
+            repr(self.kernel._configs),
+            repr(self.sizes),
+        )
         key = cache.key("choice", device(first.device).name, *parts)
         stored = {b"%s %d" % (key.encode(), index): index for index in range(len(self.requests))}
         remembered = stored.get(cache.fetch(key) or b"")

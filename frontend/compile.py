@@ -7,10 +7,12 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from ..dialects.levels import ARCH, level_of
 from ..dialects.reader import Source, read
 from ..errors import CompileError
 from ..passes.options import Options
 from ..runtime import archive
+from ..runtime.device import card_architecture
 from .cached import Entry
 from .levels import Levels, collector_paused
 from .program import Program
@@ -29,7 +31,7 @@ def compile(source: Source, **options: Any) -> Program:
 
 def compile_own(module: ModuleOp, options: dict[str, Any]) -> Program:
     """`compile` without its copy, for a verified module that nothing else will touch."""
-    levels = Levels(module, options_from(options))
+    levels = Levels(module, options_for(module, options))
     entry = Entry(module, levels.options)
     plan = entry.fetch()
     if plan is None:
@@ -48,6 +50,13 @@ def load(path: str | os.PathLike[str]) -> Program:
     if not {"source", "options"} <= notes.keys():
         raise CompileError(f"{path}: this is an entry of the cache; make a file to load with Program.save")
     return Program(plan, Levels(notes["source"], options_from(notes["options"])))
+
+
+def options_for(module: ModuleOp, keywords: dict[str, Any]) -> Options:
+    """The options for compiling a module. Where neither names a target, it is the card's."""
+    if keywords.get("arch") is None and ARCH not in module.attributes and level_of(module) != "ptx":
+        keywords = keywords | {"arch": card_architecture()}
+    return options_from(keywords)
 
 
 def options_from(keywords: dict[str, Any]) -> Options:

@@ -22,7 +22,7 @@ from ..passes.options import Options
 from ..runtime import archive
 from ..runtime.plan import Plan
 from .cached import Entry
-from .compile import options_from
+from .compile import options_for
 from .levels import Levels
 from .program import Program
 
@@ -41,7 +41,8 @@ def compile_all(
     missing: dict[int, tuple[Levels, Entry]] = {}
     for index, (source, options) in enumerate(jobs):
         try:
-            levels = Levels(read(source), options_from(options))
+            module = read(source)
+            levels = Levels(module, options_for(module, options))
         except CompileError as refusal:
             outcomes[index] = refusal
             continue

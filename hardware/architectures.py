@@ -10,6 +10,7 @@ MAX_WARPS = 32
 MAX_EXTENT = 2**31 - 1  # Coordinates are 32-bit in TMA and in tiles; offsets are 64-bit.
 MAX_BLOCKS = 2**31 - 1
 VECTOR_BYTES = 16  # The widest access of one thread, and the granule of TMA.
+SYSTEM_SHARED_BYTES = 1024  # What the driver keeps beside the shared memory of each resident block.
 MAX_BOX_EXTENT = 256
 MAX_MAP_RANK = 5
 
@@ -36,6 +37,19 @@ class Architecture:
         warpgroups = -(-warps // WARPGROUP)
         return min(self.registers // (warpgroups * WARPGROUP * LANES) // 8 * 8, self.thread_registers)
 
+    @property
+    def multiplies_by_warp(self) -> bool:
+        """Whether its best tensor-core instruction is `mma.sync`, which a warp runs on its own registers."""
+        return self.features.isdisjoint(("wgmma", "tcgen05"))
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether later cards run its PTX too. NVIDIA marks the targets for one card alone with an "a"."""
+        return not self.name.endswith("a")
+
+    def runs_on(self, capability: tuple[int, int]) -> bool:
+        return capability >= self.capability if self.is_portable else capability == self.capability
+
     def lacks(self, feature: str) -> str | None:
         """None if the target has a feature; else a sentence that names those that do."""
         if feature in self.features:
@@ -44,18 +58,25 @@ class Architecture:
         return f"{self.name} has no {feature}; " + (f"compile for {others}" if others else "no target has it")
 
 
-_HOPPER = frozenset({"TMA", "clusters", "setmaxnreg", "wgmma"})
-_HOPPER |= {"tf32 products", "int8 products", "fp8 products", "coarse fp8 sums", "sparse wgmma"}
-
-_BLACKWELL = frozenset({"TMA", "clusters", "setmaxnreg", "tcgen05"})
-_BLACKWELL |= {"tf32 products", "int8 products", "fp8 products"}
+_AMPERE = frozenset({"tf32 products", "int8 products"})
+_ADA = _AMPERE | {"fp8 products", "fp8 conversions"}
+_SINCE_HOPPER = _ADA | {"TMA", "clusters", "setmaxnreg", "stmatrix", "elect.sync", "mbarrier.try_wait"}
+_SINCE_HOPPER |= {"dependent launch", "bf16 additions"}
+_HOPPER = _SINCE_HOPPER | {"wgmma", "coarse fp8 sums", "sparse wgmma"}
+_BLACKWELL = _SINCE_HOPPER | {"tcgen05"}
 
 ARCHITECTURES = {
     row.name: row
     for row in [
+        Architecture("sm_80", (8, 0), shared_bytes=166912, processors=108, max_cluster=1, features=_AMPERE),
+        Architecture("sm_86", (8, 6), shared_bytes=101376, processors=84, max_cluster=1, features=_AMPERE),
+        Architecture("sm_89", (8, 9), 101376, processors=128, max_cluster=1, features=_ADA, ptx="8.4"),
         Architecture("sm_90a", (9, 0), shared_bytes=232448, processors=132, max_cluster=8, features=_HOPPER),
         Architecture(
             "sm_100a", (10, 0), 232448, processors=148, max_cluster=8, features=_BLACKWELL, ptx="8.8"
+        ),
+        Architecture(
+            "sm_120a", (12, 0), 101376, processors=170, max_cluster=8, features=_SINCE_HOPPER, ptx="8.7"
         ),
     ]
 }
@@ -66,3 +87,8 @@ def architecture(name: str) -> Architecture:
     if name not in ARCHITECTURES:
         raise CompileError(f"unknown arch {name!r}; choose from {', '.join(ARCHITECTURES)}")
     return ARCHITECTURES[name]
+
+
+def best_for(capability: tuple[int, int]) -> Architecture | None:
+    """The latest target that a card runs."""
+    return next((row for row in reversed(ARCHITECTURES.values()) if row.runs_on(capability)), None)

@@ -7,10 +7,12 @@ from typing import Any
 
 from ..errors import ArgumentError
 from .attending import Rule, decode, prefill
-from .shipping import Choice, Shipped, array, number
+from .shipping import Choice, Shipped, array, number, target
 
 # Queries and keys to a tile, by the head dimension that the tile is padded to.
 TILES = {64: (192, 128), 96: (128, 128), 128: (128, 128), 192: (128, 96), 256: (128, 64)}
+# For `mma.sync`. They fit the 99 KB of shared memory that the smallest targets give a block.
+WARP_TILES = {64: (128, 64), 96: (128, 64), 128: (128, 64), 192: (64, 64), 256: (64, 32)}
 # With no mask and this many keys, the wider tile's spreading of fixed costs outweighs its ragged last step.
 MANY_KEYS, WIDE_TILES = 8192, {(128, 128): (128, 176)}
 PAIRED_QUERIES = 1024  # From here on, two blocks that share their keys and values are worth a cluster.
@@ -79,12 +81,14 @@ def attention(
     rule = _rule(scale, bool(causal), _window(window), score, mask, dropout, bool(lse))
     width, few = min(size for size in TILES if size >= dim), ours[2] <= FEW_QUERIES
     tile, even_work = DECODING_TILE if few else TILES[width], not rule.causal and window is None
-    if dropout:  # The generator's state takes registers for every score.
+    if by_warp := target().multiplies_by_warp:
+        tile = (DECODING_TILE[0] if few or dropout else WARP_TILES[width][0]), WARP_TILES[width][1]
+    elif dropout:  # The generator's state takes registers for every score.
         tile = min(tile[0], 128), 64
     elif even_work and theirs[2] >= MANY_KEYS:
         tile = WIDE_TILES.get(tile, tile)
     keywords = {"q": q, "k": k, "v": v, "seed": seed if dropout else None, "RULE": rule, "DIM": dim}
-    if even_work and ours[2] >= PAIRED_QUERIES and -(-ours[2] // tile[0]) % 2 == 0:
+    if even_work and not by_warp and ours[2] >= PAIRED_QUERIES and -(-ours[2] // tile[0]) % 2 == 0:
         keywords["cluster"] = 2
     pinned = {"seed": None, "RULE": rule._replace(seed=seed)} if dropout else {}
     return Choice(decode if few else prefill, keywords | {"TILE": (*tile, width)}, pinned)

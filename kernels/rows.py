@@ -13,11 +13,11 @@ from ..errors import ArgumentError
 from ..frontend import language as wl
 from ..hardware.formats import FORMATS
 from ..runtime.arrays import Array
-from .shipping import Choice, Shipped, array, number
+from .shipping import Choice, Shipped, array, number, target
 
 TILE_ELEMENTS = 4096  # Short rows are stacked until a block has this much to read.
-WIDEST_TILE = 2**18  # What eight blocks hold in registers.
-LOOP_TILE = 2**16
+BLOCK_TILE = 2**15  # What each block of a cluster holds in registers.
+LOOP_SHARE = 4  # Of the widest tile, for each step of a row that is wider still.
 
 
 class Tiling(NamedTuple):
@@ -29,8 +29,9 @@ class Tiling(NamedTuple):
 def _tiling(x: Array) -> Tiling:
     """Widths go by powers of two and their halfway points, so that a few programs serve all rows."""
     length = x.shape[-1]
-    if length > WIDEST_TILE:
-        return Tiling(1, LOOP_TILE, loops=True)
+    widest = BLOCK_TILE * target().max_cluster
+    if length > widest:
+        return Tiling(1, widest // LOOP_SHARE, loops=True)
     whole = wl.next_power_of_2(length)
     width = whole * 3 // 4 if 32 <= length <= whole * 3 // 4 else whole
     return Tiling(max(TILE_ELEMENTS // whole, 1), width, loops=False)

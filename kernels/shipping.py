@@ -2,18 +2,22 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec
 
 from ..errors import ArgumentError
 from ..frontend.program import Program
+from ..hardware.architectures import DEFAULT_ARCHITECTURE, Architecture, architecture
 from ..hardware.formats import FORMATS
 from ..runtime.arrays import Array, describe
+from ..runtime.device import card_architecture
 from ..runtime.memo import Recent, fingerprint
 
 Parameters = ParamSpec("Parameters")
 
 _OPTIONS = ("arch", "stages", "cluster", "blocks", "split", "warps", "exact", "watchdog")
+_ARCH = ContextVar[str | None]("arch", default=None)
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,18 @@ class Shipped(Generic[Parameters]):
 
     def _chosen(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Choice, dict[str, Any]]:
         options = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
+        outer = _ARCH.set(options.get("arch"))
         try:
             return self._choose(*arguments, **keywords), options
         except ArgumentError as error:
             raise ArgumentError(f"{self.__name__}: {error}") from None
+        finally:
+            _ARCH.reset(outer)
+
+
+def target() -> Architecture:
+    """The target of the call whose kernel is being chosen."""
+    return architecture(_ARCH.get() or card_architecture() or DEFAULT_ARCHITECTURE)
 
 
 def array(value: Any, name: str, least_rank: int = 0, floats: bool = False) -> Array:

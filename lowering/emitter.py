@@ -25,7 +25,9 @@ Body = Callable[..., Sequence[SSAValue] | None]
 
 
 class Emitter:
-    def __init__(self) -> None:
+    def __init__(self, features: frozenset[str]) -> None:
+        self.features = features
+        """The target's, by which callers choose among instructions."""
         self.block = Block()
         self.location: LocationAttr = UnknownLoc()
         self._numbered: dict[tuple[Source, ...], Sequence[SSAValue]] = {}

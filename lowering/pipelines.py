@@ -21,6 +21,8 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
     if level == "graph" or start == "ptx":
         return []
     passes = graph_passes(options) if start == "graph" else []
+    if passes and options.arch:  # Tiles are sized for the target.
+        passes.insert(0, Configure(arch=options.arch))
     passes.append(Configure(**{field.name: getattr(options, field.name) for field in fields(Configure)}))
     if LEVELS.index(level) >= LEVELS.index("async"):
         passes += [kind() for kind in TILE_TO_ASYNC]

@@ -242,7 +242,8 @@ class _KernelPrinter:
     def wait(self, op: WaitOp) -> None:
         ready, top = self.names.fresh(1), self.new_label("wait")
         barrier, parity = self.names[op.barrier], self.names[op.parity]
-        attempt = f"mbarrier.try_wait.parity.shared::cta.b64 {ready}, [{barrier}], {parity}"
+        verb = "try" if "mbarrier.try_wait" in architecture_of(op).features else "test"
+        attempt = f"mbarrier.{verb}_wait.parity.shared::cta.b64 {ready}, [{barrier}], {parity}"
         if op.error_word is None or op.code is None:
             self.place(top)
             self.emit(attempt, f"@!{ready} bra {top}")

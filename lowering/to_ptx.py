@@ -12,7 +12,7 @@ from itertools import count, takewhile
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.traits import SymbolTable
@@ -22,8 +22,9 @@ from ..dialects.builder import Builder
 from ..dialects.definition import number_or
 from ..dialects.levels import architecture_of, is_exact
 from ..dialects.location import refuse
+from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
-from ..hardware.architectures import LANES
+from ..hardware.architectures import LANES, Architecture
 from .kernel import (
     barriers,
     compute,
@@ -34,6 +35,7 @@ from .kernel import (
     shared,
     tensor_cores,
     tensor_memory,
+    warp_products,
     windows,
 )
 from .kernel.parameters import Parameters, captured_by
@@ -51,6 +53,7 @@ RULES: Rules = {
         barriers,
         tensor_cores,
         tensor_memory,
+        warp_products,
         reports,
     )
     for op, rule in family.RULES.items()
@@ -112,7 +115,8 @@ def _lower_launch(
 ) -> tuple[ptx.KernelOp, Sequence[SSAValue]]:
     _check_features(launch)
     _check_layouts(launch)
-    walk = Walk(RULES, launch.warps.data, exact=is_exact(launch), watchdog=watchdog)
+    target = architecture_of(launch)
+    walk = Walk(RULES, target, launch.warps.data, exact=is_exact(launch), watchdog=watchdog)
     walk.emit.location = launch.location
     parameters = Parameters(walk)
     parameters.take_captured(launch)
@@ -124,11 +128,13 @@ def _lower_launch(
     ops = list(launch.body.block.ops)
     set_up = list(takewhile(lambda op: not any(isinstance(x, _GLOBAL_ACCESSES) for x in op.walk()), ops))
     walk.lower(set_up)
-    walk.emit.do("griddepcontrol.launch_dependents")
-    walk.emit.do("griddepcontrol.wait")
+    if "dependent launch" in target.features:
+        walk.emit.do("griddepcontrol.launch_dependents")
+        walk.emit.do("griddepcontrol.wait")
     walk.lower(ops[len(set_up) :])
 
     body = walk.emit.finish()
+    _check_instructions(body, target)
     sizes, arguments = parameters.number(builder)
     if sum(sizes) + ADDRESS_BYTES > MAX_PARAMETER_BYTES:  # An error word may come last.
         raise refuse(
@@ -155,10 +161,21 @@ def _lower_launch(
 
 def _check_features(launch: host.LaunchOp) -> None:
     target = architecture_of(launch)
+    if launch.cluster_size > 1 and (lack := target.lacks("clusters")):
+        raise refuse(launch, f"this kernel has a cluster of {launch.cluster_size} blocks, but {lack}")
     for op in launch.body.walk():
         needed = "tcgen05" if "pair" in op.properties else _FEATURES.get(type(op))
         if needed and (lack := target.lacks(needed)):
             raise refuse(op, f"{op.name} cannot be used: {lack}")
+
+
+def _check_instructions(body: Block, target: Architecture) -> None:
+    for op in reversed(
+        list(body.walk())
+    ):  # What sets up an instruction comes first, and has no line of its own.
+        needed = feature_of(op.opcode) if isinstance(op, ptx.InstructionOp) else None
+        if needed and (lack := target.lacks(needed)):
+            raise refuse(op, f"this operation needs {needed}, but {lack}")
 
 
 def _check_layouts(launch: host.LaunchOp) -> None:

@@ -42,6 +42,8 @@ class Options:
                     f"tile is {self.tile!r}; give three positive extents M, N, K, such as 128,256,64"
                 )
             object.__setattr__(self, "tile", tuple(self.tile))
+        if _is_count(self.cluster) and self.cluster != 1 and (lack := target.lacks("clusters")):
+            raise CompileError(f"cluster is {self.cluster}, but {lack}")
         for name, most in [
             ("stages", None),
             ("cluster", target.max_cluster),

@@ -6,6 +6,7 @@ from . import graph
 from .asynchronous.allocate_shared import AllocateShared
 from .asynchronous.allocate_tensor_memory import AllocateTensorMemory
 from .asynchronous.alternate import Alternate
+from .asynchronous.group_copies import GroupCopies
 from .asynchronous.insert_channels import InsertChannels
 from .asynchronous.insert_fences import InsertFences
 from .asynchronous.issue_in_role import IssueInRole
@@ -60,6 +61,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     StageStores,
     Schedule,
     InsertChannels,
+    GroupCopies,
     OffloadProducts,
     SplitRoles,
     Pipeline,

@@ -9,7 +9,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from ..errors import DeviceError
-from ..hardware.architectures import architecture
+from ..hardware.architectures import architecture, best_for
 from . import driver, faults
 from .plan import KernelCode
 
@@ -46,12 +46,16 @@ class Device:
         self._functions: dict[tuple[str, int], Any] = {}
 
     def require(self, arch: str) -> None:
-        wanted = architecture(arch).capability
-        if self.capability != wanted:
-            found, needed = ("{}.{}".format(*capability) for capability in (self.capability, wanted))
+        target, own = architecture(arch), best_for(self.capability)
+        if not target.runs_on(self.capability):
+            found, needed = (
+                "{}.{}".format(*capability) for capability in (self.capability, target.capability)
+            )
+            needed += " and later" if target.is_portable else ""
+            remedy = f"compile for {own.name}, or " if own else ""
             raise DeviceError(
                 f"the {self.name} has compute capability {found}, but code for {arch} runs only on {needed}; "
-                "pass CPU arrays to interpret the program"
+                f"{remedy}pass CPU arrays to interpret the program"
             )
 
     def is_current(self) -> bool:
@@ -140,6 +144,20 @@ _DEVICES: dict[int, Device] = {}
 def device(number: int = 0) -> Device:
     """The GPU with this number; a `DeviceError` says why there is none."""
     return _DEVICES.get(number) or _DEVICES.setdefault(number, Device(number))
+
+
+def card_architecture() -> str | None:
+    """The best target for the first GPU, if there is one that any suits. It makes no context there."""
+    try:
+        handle = driver.query(c_int, "cuDeviceGet", 0)
+        major, minor = (
+            driver.query(c_int, "cuDeviceGetAttribute", which, handle)
+            for which in (driver.CAPABILITY_MAJOR, driver.CAPABILITY_MINOR)
+        )
+    except DeviceError:
+        return None
+    target = best_for((major, minor))
+    return target and target.name
 
 
 def synchronize() -> None:

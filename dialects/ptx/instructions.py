@@ -200,6 +200,13 @@ def _add_wgmma() -> None:
             ]
 
 
+def _add_mma_sync() -> None:
+    for (a, b), depth in WGMMA_DEPTHS.items():
+        sums = "s32" if a in ("s8", "u8") else "f32"
+        opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.{sums}.{a}.{b}.{sums}"
+        _add(Effect.READ, "{RRRR} = {RRRR} {RR} {RRRR}", opcode)
+
+
 def _add_tcgen05() -> None:
     write, group = Effect.WRITE, "cta_group::(1|2)"
     _add(write, "= [R+n] n", f"tcgen05.alloc.{group}.sync.aligned.shared::cta.b32")
@@ -224,7 +231,24 @@ _add_memory()
 _add_asynchronous_copies()
 _add_synchronisation()
 _add_wgmma()
+_add_mma_sync()
 _add_tcgen05()
+
+
+_FEATURES = {
+    r"cp\.async\.bulk|prefetch\.tensormap|fence\.proxy\.async|mbarrier.*expect_tx": "TMA",
+    r".*cluster": "clusters",
+    r"setmaxnreg": "setmaxnreg",
+    r"(red|atom).*\.bf16$": "bf16 additions",
+    r"cvt.*(e4m3|e5m2)": "fp8 conversions",
+    r"mma.*(e4m3|e5m2)": "fp8 products",
+}
+
+
+@cache
+def feature_of(opcode: str) -> str | None:
+    """What a target must have for an instruction that the lowering has no substitute for."""
+    return next((feature for pattern, feature in _FEATURES.items() if re.match(pattern, opcode)), None)
 
 
 def _slots_and_format(operands: str) -> tuple[str, str]:

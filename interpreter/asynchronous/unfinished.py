@@ -148,8 +148,8 @@ def stored(operand: SSAValue) -> SSAValue:
     return operand.owner.shared if isinstance(operand.owner, mma.DescriptorOp) else operand
 
 
-@UNFINISHED.of(mma.WgmmaOp)
-def _wgmma(op: mma.WgmmaOp) -> Function:
+@UNFINISHED.of(mma.WgmmaOp, mma.SyncOp)
+def _product(op: mma.WgmmaOp | mma.SyncOp) -> Function:
     return product(stored(op.left), stored(op.right), op.result)
 
 

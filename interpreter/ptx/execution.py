@@ -14,13 +14,35 @@ import numpy as np
 
 from ...hardware.architectures import LANES
 from ..checker import Task
-from . import conversions, copies, floats, integers, memory, printing, synchronisation, tcgen05, wgmma
+from . import (
+    conversions,
+    copies,
+    floats,
+    integers,
+    memory,
+    mma_sync,
+    printing,
+    synchronisation,
+    tcgen05,
+    wgmma,
+)
 from .batching import batch_action, form_batches
 from .decoding import Operands, Slots
 from .state import ALL, Action, Lanes, WarpState
 from .syntax import Source, parse
 
-INSTRUCTION_SETS = (integers, floats, conversions, memory, copies, synchronisation, wgmma, tcgen05, printing)
+INSTRUCTION_SETS = (
+    integers,
+    floats,
+    conversions,
+    memory,
+    copies,
+    synchronisation,
+    wgmma,
+    mma_sync,
+    tcgen05,
+    printing,
+)
 """Importing these registers their semantics."""
 
 _JUMPS = ("bra", "bra.uni", "ret", "exit")

@@ -201,7 +201,7 @@ def _arrive_after_copies(operands: Operands, counts: str) -> Action:
     return run
 
 
-@semantics(rf"mbarrier\.try_wait\.parity{_SCOPE}\.shared(?:::cta)?\.b64")
+@semantics(rf"mbarrier\.(?:try|test)_wait\.parity{_SCOPE}\.shared(?:::cta)?\.b64")
 def _wait(operands: Operands) -> Action:
     """The hardware may suspend a thread here until the phase ends. The simulator always does."""
     target, address, parity, site = (

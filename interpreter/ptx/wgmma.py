@@ -74,7 +74,7 @@ def _shared_operand(
     return values.T if mn_major else values
 
 
-def _register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarray:
+def register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarray:
     """Register 2h + l of lane 4g + q holds word 4h + q of row 8l + g."""
     words = state.joined(slots, U32).reshape(2, 2, 8, 4)
     return values_of(words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1), kind)
@@ -87,14 +87,16 @@ def _decompressed(values: np.ndarray, metadata: np.ndarray, selector: int) -> np
     return decompress(values, rows.reshape(WARP_ROWS, -1))
 
 
-def _accumulate(state: WarpState, slots: list[int], product: np.ndarray, dtype: np.dtype, add: bool) -> None:
+def accumulate(
+    state: WarpState, slots: list[int], product: np.ndarray, dtype: np.dtype, start: list[int]
+) -> None:
     """Element 4c + 2l + e of lane 4g + q is row 8l + g, column 8c + 2q + e."""
     pairs = product.reshape(2, 8, -1, 4, 2)
     order = (2, 0, 1, 3, 4) if dtype.itemsize == 2 else (2, 0, 4, 1, 3)  # Two f16 share a register.
     total = pairs.transpose(order).reshape(len(slots), -1)
     registers = state.registers
-    if add:
-        total = total + state.joined(slots, dtype).reshape(total.shape)
+    if start:
+        total = total + state.joined(start, dtype).reshape(total.shape)
     result = total.astype(np.int64).astype(dtype) if dtype.kind == "i" else canonical(total.astype(dtype))
     for slot, value in zip(slots, result.view(U32).reshape(-1, LANES)):
         registers[slot] = value
@@ -182,13 +184,15 @@ def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str
             )
         else:
             _claim(state, operands.slots, a_registers, MmaUse(event, site, None))
-            a = _register_operand(state, a_registers, a_kind)
+            a = register_operand(state, a_registers, a_kind)
         if metadata:
             _claim(state, operands.slots, metadata, MmaUse(event, site, None))
             a = _decompressed(a, state.joined(metadata, U32), selector)
         descriptor = state.uniform(b_descriptor(state), lanes, site)
         b = _shared_operand(state, site, event, descriptor, range(columns), b_kind, b_mn_major, steps)
-        _accumulate(state, sums, (sign * a) @ b.T, dtype, bool(state.uniform(add(state), lanes, site)))
+        accumulate(
+            state, sums, (sign * a) @ b.T, dtype, sums if state.uniform(add(state), lanes, site) else []
+        )
 
     return run
 

@@ -105,7 +105,7 @@ class Parameters:
             walk.define(value, [estimate if isinstance(estimate, int) else element])
 
     def take_captured(self, launch: host.LaunchOp) -> None:
-        captured, estimates = captured_by(launch), Parameters(Walk(self.walk.rules, 1))
+        captured, estimates = captured_by(launch), Parameters(Walk(self.walk.rules, self.walk.target, 1))
         for value in captured:
             if not (tile.is_scalar(value.type) or isinstance(value.type, tile.ViewType | async_copy.MapType)):
                 raise refuse(

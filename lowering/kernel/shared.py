@@ -1,7 +1,8 @@
 """Rules for shared tiles: where they lie, and moving them to and from registers.
 
 A 16-bit tile whose lanes are laid out as the tensor cores' fragments moves through `ldmatrix` and
-`stmatrix`, transposed if need be. Any other moves in vectors along the shared tile's minor axis.
+`stmatrix`, transposed if need be; `ldmatrix` also reads 8-bit and 32-bit fragments, untransposed.
+Any other tile moves in vectors along the shared tile's minor axis.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,9 @@ from ...dialects.definition import number_or
 from ...dialects.location import refuse
 from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Digit, Layout
+from ...hardware.multiplicands import is_transposable
 from ...hardware.shared_layout import swizzle
+from ...hardware.wgmma import REGISTER_BYTES
 from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.elements import pack, unpack
@@ -83,13 +86,10 @@ class Access:
             yield indices, self._address(holding.origin, holding.points[indices[0]]), holding.real(indices[0])
 
     def fragment_axis(self) -> int | None:
-        """The axis along which each register holds two neighbours, if the matrix instructions apply."""
+        """The axis along which each register holds its neighbours, if the matrix instructions apply."""
         layout, minor = self.holding.layout, self.type.minor
-        if (self.format.bytes, self.vector_bytes, self.space) != (
-            2,
-            VECTOR_BYTES,
-            "shared",
-        ) or self.holding.padded:
+        run = REGISTER_BYTES // self.format.bytes
+        if not run or (self.vector_bytes, self.space) != (VECTOR_BYTES, "shared") or self.holding.padded:
             return None
         if (
             len(layout.lane) != 2
@@ -97,16 +97,17 @@ class Access:
             or minor not in axes
         ):
             return None
-        fragment = (Digit(4, axes[0], 2), Digit(_MATRIX, axes[1], 1))
-        return axes[0] if layout.lane == fragment and axes[0] != axes[1] else None
+        fragment = (Digit(4, axes[0], run), Digit(_MATRIX, axes[1], 1))
+        readable = axes[0] == minor or is_transposable(self.format)
+        return axes[0] if layout.lane == fragment and axes[0] != axes[1] and readable else None
 
     def matrices(self, axis: int) -> Iterator[tuple[str, list[list[int]], Address]]:
-        """Each instruction's modifiers, the two elements of each register, and this lane's address."""
+        """Each instruction's modifiers, the elements of each register, and this lane's address."""
         holding, minor = self.holding, self.type.minor
         across = next(digit.axis for digit in holding.layout.lane if digit.axis != minor)
         matrix, row = divide(holding.threads.lane, _MATRIX)
         warps = holding.threads.origin(Layout([], [Digit(LANES)], holding.layout.warp), self.type.rank)
-        pairs = holding.vectors(axis, 2)
+        pairs = holding.vectors(axis, REGISTER_BYTES // self.format.bytes)
         while pairs:
             steps = _steps(holding, pairs)
             group, pairs = pairs[: 1 << len(steps)], pairs[1 << len(steps) :]
@@ -151,7 +152,11 @@ def lower_read(walk: Walk, op: tile.ReadOp) -> None:
 def lower_write(walk: Walk, op: tile.WriteOp) -> None:
     emit, access, value = walk.emit, Access(walk, op, op.value), walk.tile(op.value)
     owned = access.holding.owned()
-    if (axis := access.fragment_axis()) is not None:
+    if (
+        "stmatrix" in emit.features
+        and access.format.bytes == 2
+        and (axis := access.fragment_axis()) is not None
+    ):
         for modifiers, pairs, address in access.matrices(axis):
             words = pack(emit, [value[index] for pair in pairs for index in pair], access.format)
             emit.do(f"stmatrix.{modifiers}", *address, *words, guard=owned)

@@ -33,7 +33,9 @@ class Threads:
 
     def one_per_warp(self) -> Word:
         """Picks the same lane each time. Behind `elect`, ptxas issues TMA with no loop over the lanes."""
-        return 1 if self.count == 1 else self.emit("elect.sync", ALL_LANES)
+        if self.count > 1 and "elect.sync" in self.emit.features:
+            return self.emit("elect.sync", ALL_LANES)
+        return self.lane.compare("eq", 0)
 
     def one(self) -> Word:
         return self.emit.both(self.warp.compare("eq", 0), self.one_per_warp())

@@ -9,7 +9,7 @@ from xdsl.traits import IsTerminator
 from ...dialects import tile
 from ...dialects.location import refuse, where
 from ...dialects.ptx.instructions import SHARED_ALIGNMENT, SHARED_MEMORY
-from ...hardware.architectures import LANES, VECTOR_BYTES
+from ...hardware.architectures import LANES, VECTOR_BYTES, Architecture
 from ...hardware.layout import replicated
 from ..emitter import Emitter, Word
 from ..numbers.elements import Element, as_int, as_word
@@ -28,9 +28,11 @@ _SETTLED_TOGETHER = 4  # The most elements that share a register.
 
 
 class Walk:
-    def __init__(self, rules: Rules, warps: int, *, exact: bool = False, watchdog: bool = False) -> None:
-        self.rules, self.exact, self.watchdog = rules, exact, watchdog
-        self.emit = emit = Emitter()
+    def __init__(
+        self, rules: Rules, target: Architecture, warps: int, *, exact: bool = False, watchdog: bool = False
+    ) -> None:
+        self.rules, self.target, self.exact, self.watchdog = rules, target, exact, watchdog
+        self.emit = emit = Emitter(target.features)
         self.values: dict[SSAValue, Lowered] = {}
         self.messages: list[str] = []
         self.turn_barriers: dict[Operation, int] = {}

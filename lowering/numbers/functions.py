@@ -97,7 +97,8 @@ class Function:
 
     def _on_floats(self, arguments: Sequence[Element]) -> Element:
         name, format = self.name, self.format
-        if format.bytes == 2 and name in _PAIRABLE and self.on_tiles:
+        in_pairs = format.name == "f16" or name in _EXTREMES or "bf16 additions" in self.emit.features
+        if format.bytes == 2 and name in _PAIRABLE and self.on_tiles and in_pairs:
             size = 1 + sum(x.size for x in arguments if isinstance(x, Pairable))
             if size <= _MAX_PROMISES:
                 return Pairable(_PAIRABLE[name], arguments[0], arguments[1], size)

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, mma, tile, warp
+from ...dialects.levels import architecture_of
 from ...hardware.architectures import MAX_MAP_RANK, VECTOR_BYTES
 from .facts import access_bytes, root_of
 from .flow import CONTROL, LOOPS, ancestors, definer, flows, is_inside, users
 
 GLOBAL_WRITES = (tile.StoreOp, tile.FlushOp, tile.ScatterOp, tile.AtomicOp)
+MIN_PIECE = 4  # The fewest bytes that cp.async moves.
 SMALL_BUFFER = 1024  # Reusing the memory of a smaller buffer would cost a barrier and save next to nothing.
 
 
@@ -47,7 +49,15 @@ def same_window(a: Operation, b: tile.StoreOp) -> bool:
 def suits_tma(op: tile.WindowOp, minor: int) -> bool:
     """Whether TMA can move this window, to or from panels along the tile's axis `minor`."""
     in_plan = not is_inside(op.view, warp.launch_of(op))
-    return in_plan and len(op.at) <= MAX_MAP_RANK and access_bytes(op) == (minor, VECTOR_BYTES)
+    has_tma = "TMA" in architecture_of(op).features
+    return has_tma and in_plan and len(op.at) <= MAX_MAP_RANK and access_bytes(op) == (minor, VECTOR_BYTES)
+
+
+def piece_bytes(fetch: tile.FetchOp) -> int | None:
+    """The size of the pieces in which cp.async can make a fetch, if it can."""
+    (axis, size), type = access_bytes(fetch), tile.SharedType.of(fetch.shared)
+    row = type.shape[type.minor] * tile.format_of(type).bytes
+    return size if axis == type.minor and size >= MIN_PIECE and row % size == 0 else None
 
 
 _ALIASES = (tile.SlotOp, tile.TransposeOp, tile.ReshapeOp, mma.DescriptorOp)

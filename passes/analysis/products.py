@@ -5,13 +5,13 @@ from math import prod
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import tile
+from ...dialects import tile, warp
 from ...dialects.levels import allows_tf32, architecture_of
-from ...hardware import tcgen05, wgmma
+from ...hardware import mma_sync, tcgen05, wgmma
 from ...hardware.architectures import LANES, WARPGROUP, Architecture
 from ...hardware.multiplicands import is_fp8, multiplies
 from ...hardware.wgmma import REGISTER_BYTES
-from .flow import carried_position, elementwise_chain
+from .flow import carried_position, elementwise_chain, is_tile
 
 LOADER_REGISTERS = 24  # The least that a role can keep, and enough for one thread that issues TMA loads.
 WORKING_REGISTERS = 24  # What a thread needs beside its tiles: addresses, counters and values in passing.
@@ -29,8 +29,16 @@ def tensor_products(kernel: Operation) -> list[tile.MatmulOp]:
 
 
 def split_of(target: Architecture, m: int, n: int, warps: int) -> wgmma.Split | None:
-    """How so many warps share an m x n sum, if they can."""
+    """How so many warps share an m x n sum, if they can, on a target whose products are asynchronous."""
     return (tcgen05 if "tcgen05" in target.features else wgmma).split(m, n, warps)
+
+
+def warp_split(op: tile.MatmulOp) -> mma_sync.Split | None:
+    """How a role shares a product for `mma.sync`. Warps that shared rows would each compute a held operand."""
+    role = warp.role_of(op)
+    by_rows = any(is_tile(product.left) for product in tensor_products(role))
+    m, n = tile.shape_of(op.result.type)
+    return mma_sync.split(m, n, role.warps.data, by_rows)
 
 
 def takes_held_left(op: tile.MatmulOp, warps: int) -> bool:
@@ -77,5 +85,7 @@ def accumulator_registers(kernel: Operation, warps: int) -> int:
 
 def computing_registers(target: Architecture, warps: int, loader: int = LOADER_REGISTERS) -> int:
     """What each of `warps` computing warps can have beside a loading warpgroup that keeps `loader`."""
+    if target.multiplies_by_warp:  # They load for themselves.
+        return target.registers_per_thread(warps)
     pool = target.registers_per_thread(warps + WARPGROUP) * (warps + WARPGROUP)
     return min((pool - loader * WARPGROUP) // warps // 8 * 8, target.thread_registers)

@@ -83,7 +83,7 @@ class _Fences:
             for buffer in (buffer_of(x) for x in op.operands if not is_tile(x)):
                 if buffer and buffer.managed:
                     start = number_or(buffer.offset, 0)
-                    writes = isinstance(op, tile.WriteOp | tile.FetchOp)
+                    writes = isinstance(op, tile.WriteOp | tile.FetchOp | async_copy.FetchOp)
                     found.append(Access(op, range(start, start + buffer.bytes), writes))
         if self.minds_global and isinstance(op, tile.WindowOp | tile.IndexedOp):
             found.append(Access(op, roots(op.view), isinstance(op, GLOBAL_WRITES)))

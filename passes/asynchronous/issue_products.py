@@ -16,10 +16,12 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import channel, host, mma, tile
 from ...dialects.builder import Builder
+from ...dialects.levels import architecture_of
 from ..analysis.flow import accumulates_in_place, is_inside, is_tile, terminator, users
 from ..analysis.memory import aliases_of, buffer_of
 from ..analysis.products import tensor_products
 from ..rewriting import LaunchPass, replace, result_of
+from .fragments import multiply_fragments
 
 Ages = dict[SSAValue, int]
 
@@ -142,12 +144,19 @@ def _issue(op: tile.MatmulOp) -> None:
 
 @dataclass(frozen=True)
 class IssueProducts(LaunchPass):
-    """Turn each `tile.matmul` into a fence, a `mma.wgmma` and a commit, with waits as late as they can be."""
+    """Turn each `tile.matmul` into a fence, a `mma.wgmma` and a commit, with waits as late as they can be.
+
+    On a target that multiplies warp by warp, turn it into reads of fragments and `mma.sync` instead.
+    """
 
     name = "async-issue-products"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
         if not (products := tensor_products(launch)):
+            return
+        if architecture_of(launch).multiplies_by_warp:
+            for op in products:
+                multiply_fragments(op)
             return
         waits = _Waits()
         waits.closed(launch.body.block)

@@ -17,24 +17,15 @@ from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.location import refuse
 from ...hardware.architectures import LANES
-from ..analysis.facts import access_bytes
 from ..analysis.flow import CONTROL, steering
-from ..analysis.memory import accesses_of
+from ..analysis.memory import accesses_of, piece_bytes
 from ..marks import PAIRED
 from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace, result_of, thread
 from .boxes import load_boxes, same_across_cluster, shares
 from .pairs import leads, pair_up
 from .split_roles import goes_by_tma
 
-MIN_PIECE = 4  # The fewest bytes that cp.async moves.
 Cursor = Sequence[SSAValue]
-
-
-def _piece_bytes(fetch: tile.FetchOp) -> int | None:
-    """The size of the pieces in which cp.async can make a fetch, if it can."""
-    (axis, size), type = access_bytes(fetch), tile.SharedType.of(fetch.shared)
-    row = type.shape[type.minor] * tile.format_of(type).bytes
-    return size if axis == type.minor and size >= MIN_PIECE and row % size == 0 else None
 
 
 class _Ring:
@@ -53,7 +44,7 @@ class _Ring:
         accesses = [op for buffer in self.op.buffers for op in accesses_of(buffer) if op is not self.op]
         fetches = [op for op in accesses if isinstance(op, tile.FetchOp)]
         self.by_tma = [op for op in fetches if goes_by_tma(op)]
-        self.by_pieces = [op for op in fetches if op not in self.by_tma and _piece_bytes(op)]
+        self.by_pieces = [op for op in fetches if op not in self.by_tma and piece_bytes(op)]
         writers = [op for op in accesses if isinstance(op, tile.FetchOp | tile.WriteOp)]
         self.by_threads = [op for op in writers if op not in self.by_tma and op not in self.by_pieces]
         self.feeds_products = any(isinstance(op, mma.WgmmaOp | tm.Tcgen05Op) for op in accesses)
@@ -224,7 +215,7 @@ def _lower(ring: _Ring) -> None:
             ring.release(op)
             erase(op)
     for fetch in ring.by_pieces:
-        pieces = _piece_bytes(fetch)
+        pieces = piece_bytes(fetch)
         assert pieces is not None
         Builder.before(fetch).insert(
             async_copy.FetchOp(fetch.view, fetch.at, fetch.axes.data, fetch.shared, pieces)

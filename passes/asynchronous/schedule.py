@@ -9,6 +9,7 @@
 - Products that only accumulate from shared memory linger: the next iteration's are issued before they end.
 - With tensor memory, products that need nothing from registers get a role of their own, in pairs of blocks if
   those share their right operands.
+- With `mma.sync` there is one role. Its loops' fetches run ahead by whole iterations, and nothing runs late.
 """
 
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from ...dialects import host, tile, warp
 from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse, where
-from ...hardware.architectures import WARPGROUP
+from ...hardware.architectures import SYSTEM_SHARED_BYTES, WARPGROUP
 from ..analysis.flow import (
     accumulates_in_place,
     carried_position,
@@ -52,11 +53,13 @@ from ..marks import (
     remark,
 )
 from ..rewriting import LaunchPass, all_of, cone, is_pure
+from .group_copies import obstacle_in_role, repeats_in_a_point
 from .offload_products import offload_obstacle
 from .pairs import fetches_to_halve
 from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches
 
 MAX_DEPTH = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
+MAX_GROUP_DEPTH = 4  # Likewise for `mma.sync`, whose steps take longer.
 
 
 def _obstacle(fetch: tile.FetchOp, launch: host.LaunchOp) -> str | None:
@@ -73,7 +76,7 @@ def _obstacle(fetch: tile.FetchOp, launch: host.LaunchOp) -> str | None:
         isinstance(op := x.owner, tile.LoadOp | tile.IndexedOp) and roots(op.view) & written for x in needed
     ):
         return "its place or its control flow depends on memory that the kernel writes"
-    return None
+    return obstacle_in_role(fetch) if architecture_of(launch).multiplies_by_warp else None
 
 
 def _generations(block: Block) -> dict[Operation, int]:
@@ -118,7 +121,14 @@ def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, in
             f"{limit - room + outer + wanted * inner} bytes, and a block has {limit}; "
             + (f"use at most {most} stages, or a smaller tile" if most > 0 else "use a smaller tile"),
         )
-    return least if launch.stages else min(most, MAX_DEPTH), outer_depth
+    if launch.stages:
+        return least, outer_depth
+    if (target := architecture_of(launch)).multiplies_by_warp:
+        # A second block on the multiprocessor works through this one's barriers, and is worth more than depth.
+        beside = (room - outer_depth * outer - (target.shared_bytes + SYSTEM_SHARED_BYTES) // 2) // inner
+        overlaps = beside * len(_channels(innermost(fetches, launch))) >= OVERLAP_DEPTH
+        most = min(beside if overlaps and launch.warps.data <= WARPGROUP else most, MAX_GROUP_DEPTH)
+    return min(most, MAX_DEPTH), outer_depth
 
 
 def _ring_depth(operand: SSAValue, loop: scf.ForOp) -> int:
@@ -177,7 +187,10 @@ class Schedule(LaunchPass):
         if MANAGED not in launch.attributes or all_of(warp.RoleOp, launch):
             return
         ahead: list[tile.FetchOp] = []
+        by_warp = architecture_of(launch).multiplies_by_warp
         for fetch in staged_fetches(launch):
+            if by_warp and not repeats_in_a_point(fetch):
+                continue
             if obstacle := _obstacle(fetch, launch):
                 remark(launch, f"the load at {where(fetch)} does not run ahead: {obstacle}")
             else:
@@ -195,7 +208,7 @@ class Schedule(LaunchPass):
         for loop in all_of(scf.ForOp, launch) if OFFLOADED not in launch.attributes else ():
             products = tensor_products(loop)
             own = products and all(op.parent is loop.body.block for op in products)
-            if own and self.overlap and INDEPENDENT not in loop.attributes:
+            if own and self.overlap and not by_warp and INDEPENDENT not in loop.attributes:
                 self._overlap(loop, products, launch)
 
     def _overlap(self, loop: scf.ForOp, products: list[tile.MatmulOp], launch: host.LaunchOp) -> None:

@@ -16,11 +16,11 @@ from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import Builder, integer_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
-from ...hardware import tcgen05, wgmma
+from ...hardware import mma_sync, tcgen05, wgmma
 from ...hardware.architectures import WARPGROUP
 from ...hardware.shared_layout import Panels, widest_panels
 from ..analysis.facts import facts, never_negative
-from ..analysis.flow import LOOPS, ancestors
+from ..analysis.flow import LOOPS, ancestors, is_tile
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
 from ..analysis.products import split_of, tensor_products
 from ..marks import INDEPENDENT, MANAGED, remark
@@ -41,6 +41,21 @@ def _split_by_rows(store: tile.StoreOp) -> wgmma.Split | None:
     layout = tile.layout_of(store.value)
     split = split_of(architecture_of(store), *shape, layout.warps)
     return split if split and split.column_groups == 1 and split.layout == layout else None
+
+
+def _lies_in_chunks(store: tile.StoreOp) -> bool:
+    """Whether the stored tile is an accumulator of which every warp holds a like part of each chunk."""
+    if not architecture_of(store).multiplies_by_warp:
+        return _split_by_rows(store) is not None
+    type = tile.RegType.of(store.value) if is_tile(store.value) else None
+    if not (
+        type and type.rank == 2 and type.layout and (split := mma_sync.split_with(type.layout, *type.shape))
+    ):
+        return False
+    rows, size = BAND * type.layout.warps, tile.format_of(type).bytes
+    panels = widest_panels((rows, type.shape[1]), size, 1)
+    period = mma_sync.COLUMNS * split.column_groups * size
+    return panels is not None and type.shape[0] % rows == 0 and panels.width % period == 0
 
 
 def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
@@ -78,7 +93,8 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     panels: Panels | None = widest_panels(shape, size, 0) if transposed else along_rows
     type = tile.SharedType(shape, whole.element, panels)
     origins = list(product(*(range(0, extent, step) for extent, step in zip(whole.shape, shape))))
-    by_tma = suits_tma(store, 1) and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
+    by_tma = not architecture_of(store).multiplies_by_warp and suits_tma(store, 1)
+    by_tma = by_tma and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
     slots = min(SLOTS if by_tma else 1, len(origins), _room(launch) // (type.bytes * teams_of(launch)))
     if slots < 1:
         remark(
@@ -122,7 +138,7 @@ class StageStores(LaunchPass):
     def rewrite(self, launch: host.LaunchOp) -> None:
         if MANAGED not in launch.attributes or not tensor_products(launch) or all_of(warp.RoleOp, launch):
             return
-        stores = [op for op in all_of(tile.StoreOp, launch) if _split_by_rows(op)]
+        stores = [op for op in all_of(tile.StoreOp, launch) if _lies_in_chunks(op)]
         if any([_stage(store, launch) for store in stores]):
             Builder.before(launch).at_end(launch.body.block).insert(async_copy.WaitOp("stores", 0))
         remove_dead_code(launch)

@@ -23,12 +23,12 @@ from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...dialects.tensor_memory import TransferOp
-from ...hardware import wgmma
+from ...hardware import mma_sync, wgmma
 from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Digit, Layout, blocked, patched
 from ..analysis.facts import access_bytes, facts, run_axis
 from ..analysis.flow import definer, flows, is_tile, users
-from ..analysis.products import split_of
+from ..analysis.products import split_of, warp_split
 from ..rewriting import (
     LaunchPass,
     all_of,
@@ -118,16 +118,17 @@ def _families(launch: host.LaunchOp) -> dict[SSAValue, Family]:
             join(result)
         for flow in flows(op):
             join(*flow.sources, *flow.targets)
-        if isinstance(op, PRODUCTS):
+        if isinstance(op, (*PRODUCTS, mma.SyncOp)):
             join(op.result, op.accumulator)
         elif tile.function_of(op) or isinstance(op, tile.IndexedOp):
             join(*op.operands, *op.results)
     return families
 
 
-def _split(op: tile.MatmulOp | mma.WgmmaOp) -> wgmma.Split:
-    (m, n), warps = tile.shape_of(op.result.type), warp.role_of(op).warps.data
-    if (split := split_of(architecture_of(op), m, n, warps)) is None:
+def _split(op: tile.MatmulOp | mma.WgmmaOp) -> wgmma.Split | mma_sync.Split:
+    (m, n), warps, target = tile.shape_of(op.result.type), warp.role_of(op).warps.data, architecture_of(op)
+    by_warp = isinstance(op, tile.MatmulOp) and target.multiplies_by_warp
+    if (split := warp_split(op) if by_warp else split_of(target, m, n, warps)) is None:
         raise refuse(op, f"a {m}x{n} product cannot be shared among {warps} warps; use 4 for each 64 rows")
     return split
 
@@ -263,6 +264,9 @@ def _choose(launch: host.LaunchOp, families: dict[SSAValue, Family]) -> None:
         family.layout = next(filter(None, (tile.RegType.of(x).layout for x in family.members)), None)
     for op in products:
         families[op.result].layout = _split(op).layout
+    for op in all_of(mma.SyncOp, launch):
+        for value, layout in zip((op.result, op.left, op.right), (op.split.layout, *op.operand_layouts)):
+            families[value].layout = families[value].layout or layout
     for op in all_of(TransferOp, launch):
         families[op.held].layout = op.split.layout
     for op in products:
@@ -303,6 +307,9 @@ def _reconcile(op: Operation) -> None:
 
     if isinstance(op, PRODUCTS) and is_tile(op.left):
         convert_source(_left_layout(op))
+    elif isinstance(op, mma.SyncOp):
+        for position, layout in enumerate(op.operand_layouts):
+            convert_source(layout, position)
     elif isinstance(op, tile.DecompressOp):
         for position, layout in enumerate(_sparse_layouts(op)):
             convert_source(layout, position)

@@ -11,7 +11,8 @@ from ...dialects.builder import integer_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
-from ...hardware import wgmma
+from ...errors import CompileError
+from ...hardware import mma_sync, wgmma
 from ...hardware.architectures import LANES, MAX_WARPS, WARPGROUP
 from ..analysis.flow import LOOPS, accumulates_in_place, controls, dependencies, is_tile, loop_depth, steering
 from ..analysis.long_axis import long_axis
@@ -30,6 +31,7 @@ USUAL_WARPS = 16  # More than this only for tiles that would not fit otherwise.
 ROOMY_ELEMENTS = 64  # What a thread of a block of `USUAL_WARPS` can hold with registers to spare.
 BLOCK_ELEMENTS = 16384  # A cluster shares a larger tile, so that a multiprocessor holds several blocks.
 SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
+FRAGMENT_ROOM = 120  # Registers for two steps' fragments, and for the addresses of a warp that loads its own.
 
 HEAVY_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf", "pow")
 
@@ -80,12 +82,38 @@ def _tensor_core_warps(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
     for warps in choices:
         if accumulator_registers(grid, warps) <= room(warps):
             return warps
-    warps = choices[0]
-    raise refuse(
+    raise _too_large(grid, products, choices[0])
+
+
+def _too_large(grid: tile.GridOp, products: list[tile.MatmulOp], warps: int) -> CompileError:
+    names = ", ".join(f"{m}x{n}" for m, n in dict.fromkeys(tile.shape_of(op.result.type) for op in products))
+    room = computing_registers(architecture_of(grid), warps) - WORKING_REGISTERS
+    return refuse(
         products[0],
         f"accumulators of {names} need {accumulator_registers(grid, warps)} registers in each thread "
-        f"of {warps} warps, and {room(warps)} are free; use a smaller tile",
+        f"of {warps} warps, and {room} are free; use a smaller tile",
     )
+
+
+def _warps_for_fragments(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
+    """The fewest warps whose sums leave ample room: the more each warp sums, the more it reuses a fragment."""
+    target, shapes = architecture_of(grid), dict.fromkeys(tile.shape_of(op.result.type) for op in products)
+    names = ", ".join(f"{m}x{n}" for m, n in shapes)
+    choices = [grid.warps.data] if grid.warps else [groups * WARPGROUP for groups in (1, 2, 3, 4)]
+    if not (choices := [warps for warps in choices if all(mma_sync.split(m, n, warps) for m, n in shapes)]):
+        raise refuse(
+            products[0],
+            f"products of {names} cannot be shared among {number_or(grid.warps, 0) or 'any'} warps: each takes "
+            f"a multiple of {mma_sync.ROWS} rows and of {mma_sync.COLUMNS} columns; change the tile or `warps`",
+        )
+
+    def spare(warps: int) -> int:
+        return computing_registers(target, warps) - accumulator_registers(grid, warps)
+
+    warps = next((warps for warps in choices if spare(warps) >= FRAGMENT_ROOM), max(choices, key=spare))
+    if spare(warps) < WORKING_REGISTERS:
+        raise _too_large(grid, products, warps)
+    return warps
 
 
 def largest_tile(kernel: Operation) -> int:
@@ -171,6 +199,8 @@ def _plain_shape(grid: tile.GridOp) -> BlockShape:
 
 def block_shape(grid: tile.GridOp) -> BlockShape:
     rank = len(grid.extents)
+    if number_or(grid.cluster, 1) > 1 and (lack := architecture_of(grid).lacks("clusters")):
+        raise refuse(grid, f"this grid asks for a cluster, but {lack}")
     if not (products := tensor_products(grid)):
         return _plain_shape(grid)
 
@@ -183,12 +213,13 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
     pairs = (rank == 2 if points is None else points % 2 == 0) and number_or(grid.blocks, 2) >= 2
     loops = [op for op in grid.walk() if isinstance(op, LOOPS) and tensor_products(op)]
     uneven = _axes_behind(grid, [x for loop in loops if isinstance(loop, scf.ForOp) for x in controls(loop)])
-    teams = not uneven and _wants_teams(grid, products)
+    by_warp = architecture_of(grid).multiplies_by_warp  # Its loads neither cross points nor multicast.
+    teams = not uneven and not by_warp and _wants_teams(grid, products)
     return BlockShape(
-        WARPGROUP if teams else _tensor_core_warps(grid, products),
+        WARPGROUP if teams else (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, products),
         teams=teams,
-        persistent=True,
-        cluster=number_or(grid.cluster, 2 if pairs else 1) if rank else 1,
+        persistent=not by_warp or grid.blocks is not None,
+        cluster=number_or(grid.cluster, 2 if pairs and not by_warp else 1) if rank else 1,
         cluster_axis=axis if in_step else rank - 1,
         in_step=in_step,
         banded=rank >= 2 and all(shared[-2:]),

@@ -76,7 +76,8 @@ def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAV
     ):
         return
     split = split_of(architecture_of(op), *tile.shape_of(op.result.type), warps)
-    run = split.columns if position == 1 and split and split.column_groups > 1 else None
+    described = position == 1 and not architecture_of(op).multiplies_by_warp
+    run = split.columns if described and split and split.column_groups > 1 else None
     # A computed tile is held along its rows, so it is written that way whichever axis is the depth.
     panels = _panels(source, depth_axis ^ bool(flip) if load else 1, run)
     along_depth, format = depth_axis ^ bool(flip), tile.format_of(value.type)

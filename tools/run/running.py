@@ -11,7 +11,7 @@ import numpy as np
 from ...dialects import reader
 from ...dialects.levels import LEVELS, architecture_of, entry_of, level_of
 from ...errors import DeviceError
-from ...frontend.compile import compile
+from ...frontend.compile import compile, options_for
 from ...frontend.program import Program
 from ...lowering.pipelines import pipeline
 from ...passes.options import Options
@@ -28,8 +28,8 @@ PREVIEWED_ELEMENTS = 6
 
 
 def run_file(flags: argparse.Namespace) -> int:
-    options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
     source = reader.parse(*read_input(flags.file))
+    options = options_for(source, {field.name: getattr(flags, field.name) for field in fields(Options)})
     function, start = entry_of(source, options.entry), level_of(source)
     gpu, why_not = _choose_gpu(flags, options.arch or architecture_of(source).name)
     inputs = data.inputs_of(function)
