@@ -1,0 +1,51 @@
+// RUN: warploom-opt %s --split-input-file -p 'tile-load-ahead' | filecheck %s
+
+// An operand comes from the step before, unless the kernel writes its array.
+// CHECK-LABEL: @ahead
+// CHECK:         tile.load %a[%c0, %c0]
+// CHECK-NEXT:    scf.for
+// CHECK-NEXT:      %y = tile.load %c[%c0, %k]
+// CHECK-NEXT:      %[[NEXT:.*]] = arith.addi %k, %step
+// CHECK-NEXT:      tile.load %a[%c0, %[[NEXT]]]
+// CHECK-NEXT:      tile.matmul
+func.func @ahead(%a: !tile.view<?x?xf32>, %c: !tile.view<?x?xf32>, %depth: index) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %step = arith.constant 16 : index
+  %zero = arith.constant 0.0 : f32
+  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+    %zeros = tile.splat %zero : !tile.reg<64x64xf32>
+    %sum = scf.for %k = %c0 to %depth step %step iter_args(%acc = %zeros) -> (!tile.reg<64x64xf32>) {
+      %x = tile.load %a[%c0, %k] axes [0, 1] : !tile.reg<64x16xf32>
+      %y = tile.load %c[%c0, %k] axes [1, 0] : !tile.reg<16x64xf32>
+      %next = tile.matmul %x, %y plus %acc : !tile.reg<64x64xf32>
+      scf.yield %next : !tile.reg<64x64xf32>
+    }
+    tile.store %sum, %c[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// The tensor cores' operands run ahead in a ring instead.
+// CHECK-LABEL: @half
+// CHECK-NOT:     tile.load
+// CHECK:         scf.for
+func.func @half(%a: !tile.view<?x?xbf16>, %c: !tile.view<?x?xf32>, %depth: index) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %step = arith.constant 16 : index
+  %zero = arith.constant 0.0 : f32
+  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+    %zeros = tile.splat %zero : !tile.reg<64x64xf32>
+    %sum = scf.for %k = %c0 to %depth step %step iter_args(%acc = %zeros) -> (!tile.reg<64x64xf32>) {
+      %x = tile.load %a[%c0, %k] axes [0, 1] : !tile.reg<64x16xbf16>
+      %y = tile.load %a[%c0, %k] axes [1, 0] : !tile.reg<16x64xbf16>
+      %next = tile.matmul %x, %y plus %acc : !tile.reg<64x64xf32>
+      scf.yield %next : !tile.reg<64x64xf32>
+    }
+    tile.store %sum, %c[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
