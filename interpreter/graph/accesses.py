@@ -8,6 +8,7 @@ from xdsl.ir import Operation
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 
 from ...dialects.upstream.linalg.structured import is_linear
+from ..views import strided
 from .machine import Machine
 from .scalars import evaluate
 from .shaped import checked_indices
@@ -37,9 +38,7 @@ class Access:
         steps = [np.array(self.map.eval([int(a == b) for a in loops], []), np.int64) - origin for b in loops]
         start = self.array[(*(slice(index, None) for index in origin), ...)]
         shape = [extents[loop] if loop in self.loops else 1 for loop in loops]
-        return np.lib.stride_tricks.as_strided(
-            start, shape, [int(step @ self.array.strides) for step in steps]
-        )
+        return strided(start, 0, shape, [int(step @ self.array.strides) // start.itemsize for step in steps])
 
     def _locate(self, box: Box) -> tuple[np.ndarray, tuple[Any, ...]]:
         if self._view is None:

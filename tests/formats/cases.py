@@ -28,7 +28,10 @@ def places(usual, more):
     on_cpu = usual | (more if THOROUGH else {})
     return [
         *(pytest.param(False, *case, id=f"cpu-{name}") for name, case in on_cpu.items()),
-        *(pytest.param(True, *case, id=f"gpu-{name}", marks=pytest.mark.gpu) for name, case in (usual | more).items()),
+        *(
+            pytest.param(True, *case, id=f"gpu-{name}", marks=pytest.mark.gpu)
+            for name, case in (usual | more).items()
+        ),
     ]
 
 

@@ -72,7 +72,11 @@ def test_exact_sums_fp8_in_f32():
 
 
 def test_tf32_survives_in_the_text_and_means_one_thing():
-    a, b, c = np.eye(64, 160, dtype=f32), np.full((160, 72), 1 + 2**-10 + 2**-11, f32), np.zeros((64, 72), f32)
+    a, b, c = (
+        np.eye(64, 160, dtype=f32),
+        np.full((160, 72), 1 + 2**-10 + 2**-11, f32),
+        np.zeros((64, 72), f32),
+    )
     program = wl.compile(wl.compile(matmul_text("f32", "f32", "f32"), tf32=True).ir("tile"))
     for level in LEVELS:
         assert (program.interpret(a, b, c, level=level) == 1 + 2**-10).all()

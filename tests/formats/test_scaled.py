@@ -35,7 +35,10 @@ SCALES = places(
 @pytest.mark.parametrize(("on_gpu", "a_shape", "b_shape", "tile"), SCALES)
 def test_scales(on_gpu, a_shape, b_shape, tile):
     a, b = whole((M, K), e4m3), whole((K, N), e4m3, "F", seed=1)
-    scales = [0.5 if shape is None else np.asarray(2 ** whole(shape, np.float32, seed=2), np.float32) for shape in (a_shape, b_shape)]
+    scales = [
+        0.5 if shape is None else np.asarray(2 ** whole(shape, np.float32, seed=2), np.float32)
+        for shape in (a_shape, b_shape)
+    ]
     found = call(on_gpu, kernels.scaled_matmul, a, b, *scales, out_dtype=np.float32, tile=tile)
     wanted = exact(*(x.astype(float) * spread(scale, x.shape) for x, scale in zip((a, b), scales)))
     assert_array_equal(found, wanted)
@@ -43,7 +46,9 @@ def test_scales(on_gpu, a_shape, b_shape, tile):
 
 def test_refusals():
     a, b, one = whole((M, K), e4m3), whole((K, N), e4m3), np.ones((), np.float32)
-    with pytest.raises(wl.ArgumentError, match=r"`a_scale` has the shape \(136, 2\).* 1, 2 or 136 rows by 1 or 3"):
+    with pytest.raises(
+        wl.ArgumentError, match=r"`a_scale` has the shape \(136, 2\).* 1, 2 or 136 rows by 1 or 3"
+    ):
         kernels.scaled_matmul(a, b, np.ones((M, 2), np.float32), one)
     with pytest.raises(wl.ArgumentError, match="`b` holds float32"):
         kernels.scaled_matmul(a, b.astype(np.float32), one, one)
