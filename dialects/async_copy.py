@@ -25,10 +25,11 @@ from xdsl.traits import MemoryWriteEffect, NoMemoryEffect
 
 from ..hardware.architectures import MAX_BOX_EXTENT, MAX_MAP_RANK
 from ..hardware.shared_layout import PANEL_WIDTHS
-from .definition import Number, Op, Word, define, flag, require, require_choice
+from ..hardware.stacking import box_of
+from .definition import Number, Numbers, Op, Word, define, flag, require, require_choice
 from .mbarrier import AllocOp, BarrierOp, BarriersType
 from .tile import CopyOp, RegType, SharedType, ViewType, format_of
-from .tile.memory import WINDOW, SharedAccess
+from .tile.memory import STACKED, WINDOW, SharedAccess
 from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, launch_of, role_of
 
@@ -159,15 +160,17 @@ class StoreOp(BoxOp):
     """One thread starts a TMA store, which skips what is past the view. No coordinate may be negative.
 
     With `banded`, one thread of every warp starts one: warp w moves the box that lies w boxes further along
-    the rows, both in the panel and along the map's last axis but one.
+    the rows, both in the panel and along the map's last axis but one. With `rows`, they count instead through
+    a window of those extents along the axes before the last.
 
         async_copy.store %shared[%i, %j] into %map[%i, %j]
     """
 
     name = "async_copy.store"
     banded = opt_prop_def(UnitAttr)
+    rows = opt_prop_def(Numbers)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
-    assembly_format = "$shared `[` $origin `]` `into` $map `[` $at `]` (`banded` $banded^)?"
+    assembly_format = f"$shared `[` $origin `]` `into` $map `[` $at `]` (`banded` $banded^)? {STACKED}"
 
     def __init__(
         self,
@@ -176,16 +179,26 @@ class StoreOp(BoxOp):
         map: SSAValue,
         at: Sequence[SSAValue],
         banded: bool = False,
+        rows: Sequence[int] = (),
     ) -> None:
-        super().__init__(operands=[map, at, shared, origin], properties={"banded": flag(banded)})
+        properties = {"banded": flag(banded), "rows": Numbers(tuple(rows)) if len(rows) > 1 else None}
+        super().__init__(operands=[map, at, shared, origin], properties=properties)
+
+    @property
+    def band_extents(self) -> tuple[int, ...]:
+        """The window that the boxes of a banded store fill, along the axes before the map's last."""
+        return self.rows.data if self.rows else (MapType.of(self.map).rows * role_of(self).warps.data,)
 
     def verify_(self) -> None:
         self.verify_box(role_of(self).warps.data if self.banded else 1)
         box = MapType.of(self.map)
-        stacked = box.rank > 1 and box.rows == box.shape[-2]
-        require(
-            stacked or not self.banded, "is banded, so its box's rows must lie along the last axis but one"
-        )
+        require(self.banded or not self.rows, "takes `rows` only if it is banded")
+        if self.banded:
+            extents = self.band_extents
+            require(
+                0 not in extents and box_of(extents, box.rows) == box.shape[-1 - len(extents) : -1],
+                "is banded, so its box's rows must lie along the last axis but one, or follow each other in `rows`",
+            )
 
 
 @define
@@ -200,12 +213,18 @@ class FetchOp(CopyOp):
 
     name = "async_copy.fetch"
     pieces = prop_def(Number)
-    assembly_format = f"{WINDOW} `into` $shared `pieces` $pieces"
+    assembly_format = f"{WINDOW} {STACKED} `into` $shared `pieces` $pieces"
 
     def __init__(
-        self, view: SSAValue, at: Sequence[SSAValue], axes: Sequence[int], shared: SSAValue, pieces: int
+        self,
+        view: SSAValue,
+        at: Sequence[SSAValue],
+        axes: Sequence[int],
+        shared: SSAValue,
+        pieces: int,
+        rows: Sequence[int] = (),
     ) -> None:
-        super().__init__(view, at, axes, shared)
+        super().__init__(view, at, axes, shared, rows)
         self.pieces = Number(pieces)
 
     def verify_(self) -> None:

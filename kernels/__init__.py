@@ -5,8 +5,11 @@ program that takes the array arguments and returns the same.
 """
 
 from .attention import attention
+from .convolution import conv2d
 from .elementwise import add, saxpy, transpose
+from .grouped import grouped_matmul
 from .products import matmul
+from .quantized import quantize, quantized_matmul
 from .rows import cross_entropy, layer_norm, rms_norm, softmax
 from .scaled import scaled_matmul
 from .sparse import compress, prune, sparse_matmul
@@ -15,10 +18,14 @@ __all__ = [
     "add",
     "attention",
     "compress",
+    "conv2d",
     "cross_entropy",
+    "grouped_matmul",
     "layer_norm",
     "matmul",
     "prune",
+    "quantize",
+    "quantized_matmul",
     "rms_norm",
     "saxpy",
     "scaled_matmul",

@@ -9,7 +9,7 @@ from ..errors import ArgumentError, CompileError
 from ..frontend import language as wl
 from ..frontend.language.dtypes import DType, as_dtype
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, architecture
-from ..hardware.formats import FORMATS
+from ..hardware.formats import FORMATS, Format
 from ..hardware.multiplicands import MULTIPLICANDS, can_pair, is_fp8
 from ..runtime.arrays import Array
 from .shipping import Choice, Shipped, array
@@ -64,6 +64,20 @@ def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) 
     return rows, columns, 2 * depth // format.bytes
 
 
+def operand_format(left: Array, right: Array, names: tuple[str, str] = ("a", "b")) -> Format:
+    format = FORMATS[left.format]
+    if not can_pair(format, FORMATS[right.format]) or format.kind == "bool":
+        raise ArgumentError(
+            f"`{names[0]}` holds {format.numpy} and `{names[1]}` {FORMATS[right.format].numpy}; "
+            "give them one number format"
+        )
+    return format
+
+
+def sum_format(format: Format) -> str:
+    return format.name if format.is_float or format.bytes >= 4 else "i32"
+
+
 def result_dtype(out_dtype: Any, usual: str) -> DType:
     try:
         return as_dtype(usual if out_dtype is None else out_dtype)
@@ -77,11 +91,7 @@ def matmul(
 ) -> Choice:
     """`a @ b`, summed in at least 32 bits. The result has the operands' format; narrow integers give i32."""
     left, right = array(a, "a", 2), array(b, "b", 2)
-    format = FORMATS[left.format]
-    if not can_pair(format, FORMATS[right.format]) or format.kind == "bool":
-        raise ArgumentError(
-            f"`a` holds {format.numpy} and `b` {FORMATS[right.format].numpy}; give them one number format"
-        )
+    format = operand_format(left, right)
     try:
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     except ValueError:
@@ -91,6 +101,6 @@ def matmul(
             f"cannot multiply the shapes {left.shape} and {right.shape}; "
             "they must be [..., M, K] and [..., K, N], with leading axes that broadcast"
         )
-    dtype = result_dtype(out_dtype, left.format if format.is_float or format.bytes >= 4 else "i32")
+    dtype = result_dtype(out_dtype, sum_format(format))
     tile = tile or product_tile(left, right, prod(batch), tf32)
     return Choice(product, {"a": a, "b": b, "DTYPE": dtype, "TILE": tile, "tf32": tf32})

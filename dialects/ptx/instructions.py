@@ -81,6 +81,7 @@ def _add_integer_arithmetic() -> None:
     _add(pure, "L = r r l", "mad.wide.(s|u)32")
     _add(pure, "R = r n n", "bfe.(s|u)32")
     _add(pure, "R = r r n", "prmt.b32")
+    _add(pure, "R = r r r n", "lop3.b32")
     _add(pure, "P = P P", "(and|or|xor).pred")
     _add(pure, "P = P", "not.pred")
     _add(pure, "P = p", "mov.pred")

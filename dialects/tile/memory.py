@@ -6,6 +6,7 @@ on either side: reads give the fill there, and writes are dropped.
 """
 
 from collections.abc import Sequence
+from math import prod
 
 from xdsl.dialects.builtin import IndexType, StringAttr, UnitAttr, i1, i32
 from xdsl.ir import Attribute, SSAValue
@@ -21,11 +22,13 @@ from xdsl.irdl import (
 )
 from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
 
+from ...hardware.stacking import can_stack
 from ..definition import Number, Numbers, Op, Word, define, flag, number_or, require, require_choice
 from .functions import BITS, INTEGERS
 from .types import RegType, SharedType, ViewType, element_of, format_of, is_scalar, shape_of
 
 WINDOW = "$view `[` $at `]` `axes` $axes"
+STACKED = "(`rows` $rows^)?"
 ATOMICS = ("add", "min", "max", "and", "or", "xor", "exchange")
 
 
@@ -52,12 +55,15 @@ class WindowOp(Op):
         """What the window is read into or written from."""
         raise NotImplementedError
 
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The window's, along each of `axes`."""
+        return shape_of(self.tile.type)
+
     def verify_(self) -> None:
         rank, axes = ViewType.of(self.view).rank, self.axes.data
         require(len(self.at) == rank, f"has {len(self.at)} coordinates for a view with {rank} axes")
-        distinct = len(set(axes)) == len(axes) == len(shape_of(self.tile.type)) and all(
-            a < rank for a in axes
-        )
+        distinct = len(set(axes)) == len(axes) == len(self.extents) and all(a < rank for a in axes)
         require(distinct, f"needs a different axis of the view, below {rank}, for each axis of the tile")
         _require_elements(self.tile.type, self.view.type)
 
@@ -377,36 +383,70 @@ class WriteOp(SharedAccess):
 
 
 class CopyOp(WindowOp):
-    """A copy between a window and a whole shared tile. The role's threads share the work, in no set way."""
+    """A copy between a window and a whole shared tile. The role's threads share the work, in no set way.
+
+    With `rows`, the tile is a matrix whose rows count through a window of those extents, in row-major order,
+    along all the `axes` but the last.
+    """
 
     shared = operand_def(SharedType)
+    rows = opt_prop_def(Numbers)
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
 
-    def __init__(self, view: SSAValue, at: Sequence[SSAValue], axes: Sequence[int], shared: SSAValue) -> None:
-        super().__init__(operands=[view, at, shared], properties={"axes": Numbers(tuple(axes))})
+    def __init__(
+        self,
+        view: SSAValue,
+        at: Sequence[SSAValue],
+        axes: Sequence[int],
+        shared: SSAValue,
+        rows: Sequence[int] = (),
+    ) -> None:
+        properties = {"axes": Numbers(tuple(axes)), "rows": Numbers(tuple(rows)) if len(rows) > 1 else None}
+        super().__init__(operands=[view, at, shared], properties=properties)
 
     @property
     def tile(self) -> SSAValue:
         return self.shared
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return self.rows.data if self.rows else ()
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        shape = shape_of(self.shared.type)
+        return (*self.stack, shape[-1]) if self.rows else shape
+
+    def verify_(self) -> None:
+        if self.rows:
+            type, rows = SharedType.of(self.shared), self.rows.data
+            require(
+                type.shape[:-1] == (prod(rows),) and type.minor == 1 and len(rows) > 1 and can_stack(rows),
+                "needs `rows` that multiply to those of a row-major matrix: two or more, "
+                "all but the first a power of two",
+            )
+        super().verify_()
 
 
 @define
 class FetchOp(CopyOp):
     """Copy a window into a shared tile with plain loads and stores, filling with zeros.
 
-    tile.fetch %view[%i, %j] axes [0, 1] into %shared
+    With `rows [2, 8, 8]` the tile is a matrix whose rows count through those extents of the first three `axes`.
+
+        tile.fetch %view[%i, %j] axes [0, 1] into %shared
     """
 
     name = "tile.fetch"
-    assembly_format = f"{WINDOW} `into` $shared"
+    assembly_format = f"{WINDOW} {STACKED} `into` $shared"
 
 
 @define
 class FlushOp(CopyOp):
-    """Copy a shared tile into a window with plain loads and stores.
+    """Copy a shared tile into a window with plain loads and stores. It takes `rows` as `tile.fetch` does.
 
     tile.flush %shared into %view[%i, %j] axes [0, 1]
     """
 
     name = "tile.flush"
-    assembly_format = f"$shared `into` {WINDOW}"
+    assembly_format = f"$shared `into` {WINDOW} {STACKED}"

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...dialects import async_copy, tile
 from ...hardware.shared_layout import byte_offset
+from ...hardware.stacking import place_of
 from ..checker import Warp
 from ..routine import failure
 from .role import Role
@@ -21,7 +22,9 @@ def boxes(
     for band, warp in enumerate(role.warps if banded else [role.leader]):
         coordinates, point = np.array(at).astype(np.int32).tolist(), [int(x) for x in origin]
         if band:
-            coordinates[-2] += band * box.rows
+            assert isinstance(op, async_copy.StoreOp)
+            for axis, offset in enumerate(reversed(place_of(band * box.rows, op.band_extents))):
+                coordinates[-2 - axis] += offset
             point[1 - minor] += band * box.rows
         in_panel = point[minor] in range(0, type.shape[minor], box.width // size)
         if not in_panel or not 0 <= point[1 - minor] <= type.shape[1 - minor] - box.rows:

@@ -141,7 +141,7 @@ def _fetch(op: async_copy.FetchOp) -> Function:
 
 
 def _require_aligned_pieces(op: async_copy.FetchOp, view: np.ndarray, at: list[int]) -> None:
-    unit, pieces = op.axes.data[tile.SharedType.of(op.shared).minor], op.pieces.data
+    unit, pieces = op.axes.data[-1 if op.rows else tile.SharedType.of(op.shared).minor], op.pieces.data
     if view.size and (not views.array_fits(view, unit, pieces) or at[unit] * view.itemsize % pieces):
         raise failure(
             op,

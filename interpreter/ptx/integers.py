@@ -116,6 +116,20 @@ def _extract_bits(operands: Operands, kind: str) -> Action:
     return compute(operands, lambda a: a << up >> down, dtype, [dtype])
 
 
+@semantics(r"lop3\.b32")
+def _look_up_bits(operands: Operands) -> Action:
+    """Each bit of the result is the table's bit whose number the three sources' bits spell."""
+    rows = [row for row in range(8) if operands.integer(4) >> row & 1]
+
+    def look_up(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        result = np.zeros_like(a)
+        for row in rows:
+            result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+        return result
+
+    return compute(operands, look_up, U32, [U32] * 3)
+
+
 @semantics(r"prmt\.b32")
 def _permute_bytes(operands: Operands) -> Action:
     """Each nibble of the selector picks one of eight bytes; with its top bit set, only that byte's sign."""

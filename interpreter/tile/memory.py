@@ -62,7 +62,7 @@ GLOBAL = Rules(VIEWS)
 
 
 def load_window(op: tile.WindowOp, view: np.ndarray, at: Sequence[int], fill: Values = None) -> np.ndarray:
-    shape = tile.shape_of(op.tile.type)
+    shape = op.extents
     found = views.window(view, at, op.axes.data, shape)
     if found and found[0].shape == shape:
         return found[0].copy(order="K")
@@ -73,10 +73,10 @@ def load_window(op: tile.WindowOp, view: np.ndarray, at: Sequence[int], fill: Va
 
 
 def store_window(op: tile.WindowOp, block: Block, view: np.ndarray, at: Sequence[int], value: Values) -> None:
-    if found := views.window(view, at, op.axes.data, value.shape):
+    if found := views.window(view, at, op.axes.data, op.extents):
         part, inside = found
         block.storing(op, part)
-        part[...] = value[inside]
+        part[...] = value.reshape(op.extents)[inside]
 
 
 @GLOBAL.of(tile.LoadOp)

@@ -98,8 +98,10 @@ def write(op: tile.WriteOp | async_copy.SendOp) -> Function:
 
 @SHARED.of(tile.FetchOp)
 def fetch(op: tile.CopyOp) -> Function:
-    accessor = Accessor(tile.SharedType.of(op.shared))
-    return lambda block, view, at, address: accessor.write(block.shared, address, load_window(op, view, at))
+    accessor, shape = Accessor(tile.SharedType.of(op.shared)), tile.shape_of(op.shared.type)
+    return lambda block, view, at, address: accessor.write(
+        block.shared, address, load_window(op, view, at).reshape(shape)
+    )
 
 
 @SHARED.of(tile.FlushOp)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...dialects import async_copy, tile, warp
 from ...hardware.architectures import LANES, VECTOR_BYTES
+from ...hardware.stacking import place_of
 from ...passes.analysis.facts import access_bytes
 from ..emitter import Word
 from ..numbers.division import divide
@@ -61,7 +62,9 @@ def _for_each_batch(
             row, point[axis] = (row, row) if axis == outer[-1] else divide(row, counts[axis])
         point[type.minor] *= length
         in_tile = shared_address(walk.tile_address(op.shared) + element_offset(type, point))
-        return _Piece(*Window(walk, op, point).locate([0] * type.rank), in_tile, exists)
+        if op.rows:
+            point = [*place_of(point[0], op.rows.data, divide), point[1]]
+        return _Piece(*Window(walk, op, point).locate([0] * len(point)), in_tile, exists)
 
     def trip(number: Int) -> None:
         (row, column), (row_trip, column_trip) = divide(threads.thread, width), divide(number, column_trips)
@@ -132,8 +135,10 @@ def _box(walk: Walk, op: async_copy.BoxOp, rows: Int) -> tuple[Address, list[Wor
     origin = [walk.integer(x).knowing(0, extent - 1) for x, extent in zip(op.origin, type.shape)]
     at = [walk.integer(x) for x in op.at]
     if rows.constant != 0:
+        assert isinstance(op, async_copy.StoreOp)
         origin[1 - type.minor] += rows
-        at[-2] += rows
+        for axis, offset in enumerate(reversed(place_of(rows, op.band_extents, divide))):
+            at[-2 - axis] += offset
     address = shared_address(walk.tile_address(op.shared) + element_offset(type, origin, swizzled=False))
     return address, [walk.place(op.map).word(64), *(x.word(32) for x in reversed(at))]
 

@@ -18,6 +18,7 @@ from .elements import (
     pack,
     unpack,
 )
+from .halves import bits_of, held_in
 from .integers import S32, S64, Int, Kind, narrowest
 from .reals import Real, literal
 
@@ -37,7 +38,11 @@ def convert(emit: Emitter, element: Element, source: Format, result: Format) -> 
         if result.is_float:
             rounds_twice = is_narrow(result) and max(-integer.least, integer.most) > _WHOLE_IN_F32
             return _to_float(_real_of(integer, 64 if result.bytes == 8 or rounds_twice else 32), result)
-        return integer.compare("ne", 0) if result.kind == "bool" else integer.cast(kind_of(result))
+        if result.kind == "bool":
+            return integer.compare("ne", 0)
+        return held_in(
+            integer.cast(kind_of(result)), bits_of(integer) if source.bytes == result.bytes else None
+        )
     if isinstance(element, Field) and result.name == "f32":
         return Widened(element, source)
     if isinstance(element, Widened) and element.format == result and result.bytes == 2:
@@ -50,7 +55,9 @@ def convert(emit: Emitter, element: Element, source: Format, result: Format) -> 
 
 def bitcast(emit: Emitter, element: Element, source: Format, result: Format) -> Element:
     if isinstance(element, Int) and not result.is_float:
-        return element.cast(kind_of(result))
+        return held_in(element.cast(kind_of(result)), bits_of(element))
+    if isinstance(element, Int) and (bits := bits_of(element)):
+        return Field(bits.register(emit), bits.position)
     return unpack(emit, pack(emit, [element], source), 0, result)
 
 

@@ -22,6 +22,7 @@ from xdsl.ir import SSAValue
 from ...dialects.ptx.instruction_op import bits_float
 from ...hardware.formats import Format
 from ..emitter import Emitter, Word
+from .halves import Bits, held_in
 from .integers import Int, Kind
 from .reals import Real, literal
 
@@ -215,9 +216,10 @@ def unpack(emit: Emitter, words: Sequence[Word], index: int, format: Format) -> 
         return Field(word, position) if is_narrow(format) else word
     if format.kind == "bool":
         return emit("setp.ne.s32", emit("and.b32", word, 0xFF << 8 * position), 0)
+    half = Bits(word, position) if format.bytes == 2 and not isinstance(word, int) else None
     if format.bytes < 4:
         word = emit(f"bfe.{kind.suffix}", word, kind.bits * position, kind.bits)
-    return Int.of(emit, word, kind)
+    return held_in(Int.of(emit, word, kind), half)
 
 
 def to_registers(emit: Emitter, elements: Sequence[Element], format: Format) -> list[SSAValue]:

@@ -11,6 +11,7 @@ from ..emitter import Emitter, Word
 from . import transcendental, trigonometry
 from .division import divide, magnitude
 from .elements import Element, Field, Pairable, Rounded, as_int, as_real, as_word, is_narrow, kind_of, pack
+from .halves import bits_after, held_in
 from .integers import Int, Kind
 from .reals import Real
 
@@ -76,7 +77,8 @@ class Function:
         a, b = as_int(arguments[0]), as_int(arguments[-1])
         if self.name in COMPARISONS:
             return a.compare(self.name, b)
-        return _on_integers(self.name, a, b, kind_of(self.format))
+        kind = kind_of(self.format)
+        return held_in(_on_integers(self.name, a, b, kind), bits_after(self.name, a, b, kind))
 
     def _select(self, condition: Word, a: Element, b: Element) -> Element:
         emit, format = self.emit, self.format

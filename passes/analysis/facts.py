@@ -127,10 +127,10 @@ def access_bytes(op: tile.WindowOp) -> tuple[int | None, int]:
     """
     unit, align = facts(op.view)
     size = tile.format_of(op.view.type).bytes
-    if unit not in op.axes.data:
+    axes = (None, op.axes.data[-1]) if isinstance(op, tile.CopyOp) and op.rows else op.axes.data
+    if unit is None or unit not in axes:
         return None, size
-    assert unit is not None
-    return op.axes.data.index(unit), min(align, divisor(op.at[unit]) * size)
+    return axes.index(unit), min(align, divisor(op.at[unit]) * size)
 
 
 def _step(index: SSAValue, axis: int, depth: int = _DEPTH) -> int | None:
@@ -187,7 +187,7 @@ def never_negative(value: SSAValue) -> bool:
             counter = isinstance(parent, scf.ForOp) and value is op.args[0] and holds(parent.lb)
             return counter or isinstance(parent, tile.GridOp)
         match tile.function_of(op):
-            case "add" | "mul" | "div" | "floordiv" | "min" | "select":
+            case "add" | "mul" | "div" | "floordiv" | "mod" | "min" | "select":
                 return all(map(holds, op.operands[-2:]))
             case "max" | "and":
                 return any(map(holds, op.operands))

@@ -8,7 +8,8 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import async_copy, host, mbarrier, mma, tile, warp
 from ...dialects.levels import architecture_of
 from ...hardware.architectures import MAX_MAP_RANK, VECTOR_BYTES
-from .facts import access_bytes, root_of
+from ...hardware.stacking import can_stack
+from .facts import access_bytes, facts, root_of
 from .flow import CONTROL, LOOPS, ancestors, definer, flows, is_inside, users
 
 GLOBAL_WRITES = (tile.StoreOp, tile.FlushOp, tile.ScatterOp, tile.AtomicOp)
@@ -58,6 +59,13 @@ def piece_bytes(fetch: tile.FetchOp) -> int | None:
     (axis, size), type = access_bytes(fetch), tile.SharedType.of(fetch.shared)
     row = type.shape[type.minor] * tile.format_of(type).bytes
     return size if axis == type.minor and size >= MIN_PIECE and row % size == 0 else None
+
+
+def stacks_rows(op: tile.WindowOp, matrix: SSAValue) -> bool:
+    """Whether a window of more than two axes can move as `matrix`, the same elements with their rows stacked."""
+    *rows, columns = op.extents or (0,)
+    across = facts(op.view, likely=True).unit in op.axes.data[:-1]
+    return len(rows) > 1 and tile.shape_of(matrix.type)[1:] == (columns,) and can_stack(rows) and not across
 
 
 _ALIASES = (tile.SlotOp, tile.TransposeOp, tile.ReshapeOp, mma.DescriptorOp)

@@ -9,8 +9,23 @@ from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import INDEX, Builder, Operand, integer_of
 from ...hardware.architectures import MAX_BOX_EXTENT
 from ...hardware.shared_layout import SWIZZLE_ROWS, Panels
+from ...hardware.stacking import box_of, place_of
 from ..analysis.flow import dependencies
 from ..rewriting import result_of
+
+
+def shifted(builder: Builder, op: tile.WindowOp, origin: Sequence[Operand]) -> list[SSAValue]:
+    """The view's coordinates of the element `origin` of a matrix, whose rows may stand for several axes."""
+
+    def divide(row: Operand, extent: int) -> tuple[Operand, Operand]:
+        if isinstance(row, int):
+            return divmod(row, extent)
+        return builder.apply("div", row, extent), builder.apply("rem", row, extent)
+
+    if len(origin) < len(op.extents):
+        origin = [*place_of(origin[0], op.extents[:-1], divide), origin[1]]
+    shifts = dict(zip(op.axes.data, origin))
+    return [builder.add(x, shifts.get(axis, 0)) for axis, x in enumerate(op.at)]
 
 
 class Boxes:
@@ -18,14 +33,15 @@ class Boxes:
 
     def __init__(self, op: tile.WindowOp, launch: host.LaunchOp, panels: Panels, rows: int) -> None:
         """`rows` are to be moved by one thread, in as few boxes as there can be."""
-        self.at, self.axes, self.minor = tuple(op.at), op.axes.data, panels.minor
+        self.window, axes, self.minor = op, op.axes.data, panels.minor
+        self.stack = op.extents[:-1] if self.minor else op.extents[1:]
         heights = range(min(rows, MAX_BOX_EXTENT) // SWIZZLE_ROWS * SWIZZLE_ROWS, 0, -SWIZZLE_ROWS)
-        self.height = next(height for height in heights if rows % height == 0)
+        self.height = next(height for height in heights if rows % height == 0 and box_of(self.stack, height))
         self.width = panels.width // tile.format_of(op.view.type).bytes
-        inner = [self.axes[1 - self.minor], self.axes[self.minor]]
-        self.order = [*(axis for axis in range(len(self.at)) if axis not in inner), *inner]
+        inner = axes if self.minor else axes[::-1]
+        self.order = [*(axis for axis in range(len(op.at)) if axis not in inner), *inner]
         plan = Builder(Builder.before(launch).point, op.location)
-        box = [*[1] * (len(self.at) - 2), self.height, self.width]
+        box = [*[1] * (len(op.at) - len(inner)), *(box_of(self.stack, self.height) or ()), self.width]
         name = f"{op.view.name_hint or 'view'}_map"
         self.map = plan.value(async_copy.TensorMapOp(plan.permute(op.view, self.order), box), name)
 
@@ -34,10 +50,8 @@ class Boxes:
         return builder.indices([row, column] if self.minor else [column, row])
 
     def coordinates(self, builder: Builder, origin: Sequence[Operand]) -> list[SSAValue]:
-        """The map's coordinates of the window's element `origin`."""
-        at = list(self.at)
-        for axis, offset in zip(self.axes, origin):
-            at[axis] = builder.add(at[axis], offset)
+        """The map's coordinates of the tile's element `origin`."""
+        at = shifted(builder, self.window, origin)
         return [at[axis] for axis in self.order]
 
 

@@ -9,7 +9,7 @@ from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
 from ..analysis.facts import access_bytes
 from ..analysis.flow import definer, is_tile, loop_depth
-from ..analysis.memory import GLOBAL_WRITES, roots, same_window
+from ..analysis.memory import GLOBAL_WRITES, roots, same_window, stacks_rows
 from ..analysis.products import (
     REGISTER_BYTES,
     WORKING_REGISTERS,
@@ -17,16 +17,17 @@ from ..analysis.products import (
     computing_registers,
     tensor_products,
 )
-from ..rewriting import cone, hoist, is_pure, needed_between, retype
+from ..rewriting import cone, hoist, is_pure, needed_between, result_of, retype
+from .boxes import shifted
 from .rings import teams_of
 
 Point = tuple[int, ...]
 
 
-def shifted(builder: Builder, op: tile.WindowOp, offsets: Point) -> list[SSAValue]:
-    """The coordinates of the window's element `offsets`."""
-    shifts = dict(zip(op.axes.data, offsets))
-    return [builder.add(x, shifts.get(axis, 0)) for axis, x in enumerate(op.at)]
+def stored_tile(store: tile.StoreOp) -> SSAValue:
+    """What a store writes; or the matrix that this was reshaped from, if that can be stored as it is."""
+    reshape = result_of(store.value, tile.ReshapeOp)
+    return reshape.source if reshape and stacks_rows(store, reshape.source) else store.value
 
 
 def _adds_leading_axis(op: Operation) -> bool:
@@ -49,7 +50,7 @@ class Chunks:
     def __init__(
         self, store: tile.StoreOp, launch: host.LaunchOp, origins: Sequence[Point], shape: Point, eager: bool
     ) -> None:
-        self.value, self.origins, self.shape = store.value, origins, shape
+        self.value, self.origins, self.shape = stored_tile(store), origins, shape
         self.made: dict[tuple[SSAValue, Point], SSAValue] = {}
         others = [op for op in launch.walk() if isinstance(op, GLOBAL_WRITES) and op is not store]
 
@@ -65,7 +66,7 @@ class Chunks:
                 return not any(roots(op.view) & roots(writer.view) for writer in writers)
             return bool(tile.function_of(op)) or isinstance(op, tile.BroadcastOp) or _adds_leading_axis(op)
 
-        ops = cone([store.value], is_repeatable)
+        ops = cone([self.value], is_repeatable)
         self.repeated, self.loads = set(ops), [op for op in ops if isinstance(op, tile.LoadOp)]
         # As many chunks' loads start early as the registers that the products leave can hold.
         warps = launch.warps.data

@@ -56,10 +56,12 @@ def repeats_in_a_point(fetch: tile.FetchOp) -> bool:
 def _start(builder: Builder, fetch: tile.FetchOp, values: dict[SSAValue, SSAValue], shared: SSAValue) -> None:
     """Start a fetch by `cp.async`, or if its alignment forbids that, make it."""
     view, *at = (values.get(x, x) for x in (fetch.view, *fetch.at))
-    copy = builder.insert(tile.FetchOp(view, at, fetch.axes.data, shared))
+    copy = builder.insert(tile.FetchOp(view, at, fetch.axes.data, shared, fetch.stack))
     copy.location = fetch.location
     if pieces := piece_bytes(copy):
-        Builder.before(copy).insert(async_copy.FetchOp(view, at, fetch.axes.data, shared, pieces))
+        Builder.before(copy).insert(
+            async_copy.FetchOp(view, at, fetch.axes.data, shared, pieces, fetch.stack)
+        )
         erase(copy)
 
 

@@ -45,7 +45,7 @@ def _insert(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> None:
     anchor.result.name_hint = "slot"
     for fetch, buffer in zip(fetches, rings):
         slot = builder.value(tile.SlotOp(buffer, anchor.result))
-        builder.insert(tile.FetchOp(fetch.view, fetch.at, fetch.axes.data, slot)).location = fetch.location
+        builder.insert(fetch.clone({buffer: slot})).attributes.clear()
         erase(fetch)
     builder.insert(channel.ReleaseOp(ring, anchor.result, "producer"))
 

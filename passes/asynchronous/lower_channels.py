@@ -218,7 +218,14 @@ def _lower(ring: _Ring) -> None:
         pieces = piece_bytes(fetch)
         assert pieces is not None
         Builder.before(fetch).insert(
-            async_copy.FetchOp(fetch.view, fetch.at, fetch.axes.data, fetch.shared, pieces)
+            async_copy.FetchOp(
+                fetch.view,
+                fetch.at,
+                fetch.axes.data,
+                fetch.shared,
+                pieces,
+                fetch.stack,
+            )
         )
     for fetch in (*ring.by_tma, *ring.by_pieces):
         erase(fetch)

@@ -44,6 +44,8 @@ def fetches_to_halve(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> list[t
 
     if launch.cluster_size != tcgen05.PAIR or not (all(map(fits, products)) and all(map(goes_by_tma, ahead))):
         return []
+    if any(op.rows for op in rights):
+        return []
     common = [*(x for op in ahead for x in steering(op, launch)), *(x for op in rights for x in op.at)]
     return rights if same_across_cluster(common, tcgen05.PAIR) else []
 

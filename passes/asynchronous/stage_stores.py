@@ -11,6 +11,7 @@ from itertools import product
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
+from xdsl.ir import Operation
 
 from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import Builder, integer_of
@@ -19,14 +20,15 @@ from ...dialects.levels import architecture_of
 from ...hardware import mma_sync, tcgen05, wgmma
 from ...hardware.architectures import WARPGROUP
 from ...hardware.shared_layout import Panels, widest_panels
+from ...hardware.stacking import box_of
 from ..analysis.facts import facts, never_negative
 from ..analysis.flow import LOOPS, ancestors, is_tile
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
 from ..analysis.products import split_of, tensor_products
 from ..marks import INDEPENDENT, MANAGED, remark
 from ..rewriting import LaunchPass, all_of, cone, erase, remove_dead_code
-from .boxes import Boxes
-from .chunks import Chunks, shifted
+from .boxes import Boxes, shifted
+from .chunks import Chunks, stored_tile
 from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches, teams_of
 
 BAND = wgmma.ROWS // WARPGROUP  # The neighbouring rows of an accumulator that one warp holds.
@@ -35,10 +37,10 @@ SLOTS = 2  # One chunk is written while TMA reads the one before.
 
 def _split_by_rows(store: tile.StoreOp) -> wgmma.Split | None:
     """How warps share the stored tile, if it lies like an accumulator whose rows they have whole."""
-    shape = tile.shape_of(store.value.type)
+    shape = tile.shape_of(stored_tile(store).type)
     if len(shape) != 2:
         return None
-    layout = tile.layout_of(store.value)
+    layout = tile.layout_of(stored_tile(store))
     split = split_of(architecture_of(store), *shape, layout.warps)
     return split if split and split.column_groups == 1 and split.layout == layout else None
 
@@ -47,7 +49,7 @@ def _lies_in_chunks(store: tile.StoreOp) -> bool:
     """Whether the stored tile is an accumulator of which every warp holds a like part of each chunk."""
     if not architecture_of(store).multiplies_by_warp:
         return _split_by_rows(store) is not None
-    type = tile.RegType.of(store.value) if is_tile(store.value) else None
+    type = tile.RegType.of(stored_tile(store)) if is_tile(store.value) else None
     if not (
         type and type.rank == 2 and type.layout and (split := mma_sync.split_with(type.layout, *type.shape))
     ):
@@ -56,6 +58,14 @@ def _lies_in_chunks(store: tile.StoreOp) -> bool:
     panels = widest_panels((rows, type.shape[1]), size, 1)
     period = mma_sync.COLUMNS * split.column_groups * size
     return panels is not None and type.shape[0] % rows == 0 and panels.width % period == 0
+
+
+def _are_alternatives(a: Operation, b: Operation, launch: host.LaunchOp) -> bool:
+    """Whether a point of the grid runs at most one of two ops: they lie in the two arms of one branch."""
+    around = [op for op in ancestors(a, launch) if op.is_ancestor(b)]
+    if not around or any(isinstance(op, LOOPS) and INDEPENDENT not in op.attributes for op in around):
+        return False
+    return any(arm.is_ancestor(a) != arm.is_ancestor(b) for arm in around[0].regions)
 
 
 def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
@@ -69,6 +79,7 @@ def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
             if not any(store.at[axis] is counter and step >= extent for axis, extent in windows):
                 return False
     others = [op for op in launch.walk() if (view := accessed_view(op)) and roots(view) & roots(store.view)]
+    others = [op for op in others if not _are_alternatives(op, store, launch)]
     feeding = cone([store.value], lambda op: bool(tile.function_of(op)) or isinstance(op, tile.LoadOp))
     return all(op is store or (op in feeding and same_window(op, store)) for op in others)
 
@@ -82,18 +93,19 @@ def _room(launch: host.LaunchOp) -> int:
 
 def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     """Rewrite one store. True if it now goes by TMA."""
-    whole, size = tile.RegType.of(store.value), tile.format_of(store.value.type).bytes
+    whole, size = tile.RegType.of(stored_tile(store)), tile.format_of(store.value.type).bytes
     # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
     banded = not isinstance(_split_by_rows(store), tcgen05.Split)
     rows, scope = max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES), "warp" if banded else "role"
-    if (along_rows := widest_panels((rows, whole.shape[1]), size, 1)) is None:
+    stack, along_rows = box_of(store.extents[:-1], rows), widest_panels((rows, whole.shape[1]), size, 1)
+    if stack is None or along_rows is None:
         return False
     shape = (rows, along_rows.width // size)
     transposed = facts(store.view, likely=True).unit == store.axes.data[0]
     panels: Panels | None = widest_panels(shape, size, 0) if transposed else along_rows
     type = tile.SharedType(shape, whole.element, panels)
     origins = list(product(*(range(0, extent, step) for extent, step in zip(whole.shape, shape))))
-    by_tma = not architecture_of(store).multiplies_by_warp and suits_tma(store, 1)
+    by_tma = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(stack))
     by_tma = by_tma and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
     slots = min(SLOTS if by_tma else 1, len(origins), _room(launch) // (type.bytes * teams_of(launch)))
     if slots < 1:
@@ -112,7 +124,9 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
         chunk = chunks.chunk(builder, number)
         if boxes is None:
             builder.insert(tile.WriteOp(chunk, buffer, corner))
-            builder.insert(tile.FlushOp(store.view, shifted(builder, store, at), store.axes.data, buffer))
+            builder.insert(
+                tile.FlushOp(store.view, shifted(builder, store, at), store.axes.data, buffer, stack)
+            )
             continue
         slot = builder.value(tile.SlotOp(buffer, builder.constant(number % slots, i32)))
         same_as_last = (
@@ -123,7 +137,8 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
         builder.insert(tile.WriteOp(chunk, slot, corner))
         builder.insert(async_copy.FenceOp())
         builder.insert(warp.SyncOp(scope))
-        builder.insert(async_copy.StoreOp(slot, corner, boxes.map, boxes.coordinates(builder, at), banded))
+        place = boxes.coordinates(builder, at)
+        builder.insert(async_copy.StoreOp(slot, corner, boxes.map, place, banded, stack if banded else ()))
         builder.insert(async_copy.CommitOp("stores"))
     erase(store)
     return by_tma

@@ -10,7 +10,7 @@ from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
-from ..analysis.flow import is_inside, is_tile
+from ..analysis.flow import is_inside, is_tile, users
 from ..rewriting import all_of, cone, is_pure, move, remove_dead_code, replace, result_of
 
 
@@ -75,6 +75,19 @@ def _fold_splat(op: tile.BroadcastOp | tile.ConvertOp) -> SSAValue | None:
     return builder.broadcast(builder.convert(splat.source, element), tile.shape_of(op.result.type))
 
 
+def _convert_first(op: tile.ConvertOp) -> SSAValue | None:
+    """A store can absorb the reshape of a matrix into more axes, if that comes last."""
+    reshape, shape = result_of(op.source, tile.ReshapeOp), tile.shape_of(op.result.type)
+    if not (
+        reshape and op.source.has_one_use() and len(tile.shape_of(reshape.source.type)) == 2 < len(shape)
+    ):
+        return None
+    if not all(isinstance(user, tile.StoreOp) for user in users(op.result)):
+        return None
+    builder = Builder.before(op)
+    return builder.reshape(builder.convert(reshape.source, tile.element_of(op.result.type)), shape)
+
+
 def _simplified(op: Operation) -> SSAValue | None:
     match op:
         case tile.ElementwiseOp() if is_tile(op.result):
@@ -85,8 +98,10 @@ def _simplified(op: Operation) -> SSAValue | None:
             return _fold_transpose(op)
         case tile.ReshapeOp() if is_tile(op.result):
             return _fold_reshape(op)
-        case tile.BroadcastOp() | tile.ConvertOp():
+        case tile.BroadcastOp():
             return _fold_splat(op)
+        case tile.ConvertOp():
+            return _fold_splat(op) or _convert_first(op)
     return None
 
 

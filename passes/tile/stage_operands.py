@@ -18,14 +18,22 @@ from ...hardware.multiplicands import is_transposable
 from ...hardware.shared_layout import Panels, widest_panels
 from ..analysis.facts import facts
 from ..analysis.flow import LOOPS, definer, is_tile, users
+from ..analysis.memory import stacks_rows
 from ..analysis.products import split_of, takes_held_left, tensor_products
 from ..marks import INDEPENDENT
-from ..rewriting import LaunchPass, all_of, remove_dead_code, result_of
+from ..rewriting import LaunchPass, all_of, remove_dead_code, replace, result_of
 
 
 def _fills_with_zero(load: tile.LoadOp) -> bool:
     fill = 0 if load.fill is None else constant_of(load.fill)
     return fill == 0 and copysign(1, fill) > 0
+
+
+def _stacked_load(value: SSAValue) -> tile.LoadOp | None:
+    """The load of several axes that a matrix was reshaped from, if one fetch can do the work of both."""
+    reshape = result_of(value, tile.ReshapeOp)
+    load = reshape and result_of(reshape.source, tile.LoadOp)
+    return load if load and _fills_with_zero(load) and stacks_rows(load, value) else None
 
 
 def _panels(value: SSAValue, minor: int, run: int | None = None) -> Panels | None:
@@ -42,17 +50,20 @@ def _panels(value: SSAValue, minor: int, run: int | None = None) -> Panels | Non
 
 def _stage(value: SSAValue, panels: Panels | None, label: str, turned: bool = False) -> SSAValue:
     """A new shared tile that holds `value`, from where that is defined. A `turned` one is never fetched."""
-    type, op = tile.RegType.of(value), definer(value)
+    stacked = None if turned else _stacked_load(value)
+    type, op = tile.RegType.of(value), stacked or definer(value)
     builder = (
         Builder.after(op) if isinstance(value.owner, Operation) else Builder.before(op).at_start(value.owner)
     )
-    load = result_of(value, tile.LoadOp)
+    load = stacked or result_of(value, tile.LoadOp)
     label = (load and load.view.name_hint) or value.name_hint or label
     shared = builder.value(
         tile.AllocOp(label, tile.SharedType(type.shape, type.element, panels), managed=True), label
     )
     if load and _fills_with_zero(load) and not turned:
-        builder.insert(tile.FetchOp(load.view, load.at, load.axes.data, shared))
+        builder.insert(
+            tile.FetchOp(load.view, load.at, load.axes.data, shared, load.extents[:-1] if stacked else ())
+        )
     else:
         builder.insert(tile.WriteOp(value, shared, builder.indices([0, 0])))
     return shared
@@ -73,6 +84,7 @@ def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAV
         and takes_held_left(op, warps)
         and not flip
         and not (load and _fills_with_zero(load))
+        and not _stacked_load(value)
     ):
         return
     split = split_of(architecture_of(op), *tile.shape_of(op.result.type), warps)
@@ -128,6 +140,10 @@ class StageOperands(LaunchPass):
                 builder = Builder.after(
                     next(op for op in users(staged[value]) if isinstance(op, tile.FetchOp))
                 )
+                for part in users(value):  # Each slice can then take the layout that its users want.
+                    if isinstance(part, tile.SliceOp):
+                        at, type = builder.indices(part.at.data), tile.RegType.of(part.result)
+                        replace(part, builder.value(tile.ReadOp(staged[value], at, type)))
                 read = tile.ReadOp(staged[value], builder.indices([0, 0]), tile.RegType.of(value))
                 value.replace_all_uses_with(builder.value(read))
         remove_dead_code(launch)

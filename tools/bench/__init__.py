@@ -17,6 +17,7 @@ SUITES = {
     "memory": "memory-bound kernels against torch.neg, eager PyTorch and torch.compile",
     "launch": "the host's time for a cached call, against Triton",
     "attention": "attention against PyTorch's cuDNN back end",
+    "operators": "grouped and quantized products against cuBLAS, and convolution against cuDNN",
     "schedule": "what each scheduling step is worth, by leaving it out",
     "models": "a Llama 3 layer and its parts against torch.compile's default back end",
     "compiler": "the time and memory that compiling takes (needs no GPU)",

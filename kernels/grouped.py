@@ -1,0 +1,91 @@
+"""Products of consecutive groups of rows, each with a matrix of its own, as in a mixture of experts.
+
+Only the device knows where the groups end. So a small kernel checks the offsets and cuts the groups into
+tiles of rows, and the product then looks each of its tiles up in that table.
+"""
+
+from typing import Any
+
+from ..errors import ArgumentError
+from ..frontend import language as wl
+from ..hardware.formats import FORMATS
+from .products import operand_format, product_tile, result_dtype, sum_format
+from .shipping import Choice, Shipped, array
+
+GROUPS_AT_ONCE = 128
+
+
+def _cut_into_tiles(offsets: Any, rows: Any, height: int) -> Any:
+    """For each tile: its group, its first row and its group's end. The spare tiles, at the end, have no rows.
+
+    The rows before the first offset count as group -1, and those after the last as one group more.
+    """
+    count = offsets.shape[0]
+    table = wl.empty((wl.cdiv(rows, height) + count, 3), wl.i32)
+    for number in wl.grid(table.shape[0]):
+        group = first = end = earlier = faults = wl.i64(0)
+        for base in range(0, count + 1, GROUPS_AT_ONCE):
+            starts = offsets.load(base - 1, GROUPS_AT_ONCE).astype(wl.i64)
+            ends = offsets.load(base, GROUPS_AT_ONCE).astype(wl.i64)
+            places = base + wl.arange(GROUPS_AT_ONCE).astype(wl.i64)
+            starts, ends = wl.where(places > count, rows, starts), wl.where(places >= count, rows, ends)
+            faults += wl.sum(starts > ends)
+            tiles = wl.cdiv(ends - starts, height)
+            within = number - earlier - (wl.cumsum(tiles) - tiles)
+            own = (within >= 0) & (within < tiles)
+            group += wl.sum(wl.where(own, places - 1, 0))
+            first += wl.sum(wl.where(own, starts + within * height, 0))
+            end += wl.sum(wl.where(own, ends, 0))
+            earlier += wl.sum(tiles)
+        assert faults == 0, "`offsets` must never decrease, and must lie from 0 to the rows of `a`"
+        for column, value in enumerate((group, first, end)):
+            table.store((number, column), 0 if faults else value)  # A GPU carries on after an assertion.
+    return table
+
+
+@wl.kernel
+def grouped_product(a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Const) -> Any:
+    (BM, BN, BK), (M, K), (groups, _, N) = TILE, a.shape, b.shape
+    assert b.shape[1] == K, "the columns of `a` must be as many as the rows of each matrix of `b`"
+    assert offsets.shape[0] == groups + 1, "`offsets` must have one element more than `b` has matrices"
+    table, c = _cut_into_tiles(offsets, M, BM), wl.empty((M, N), DTYPE)
+
+    for number, j in wl.grid(table.shape[0], N, step=(1, BN)):
+        group, first, end = (table.load((number, column)) for column in range(3))
+        i, acc = wl.maximum(first, 0), 0  # TMA stores only where no coordinate can be negative.
+        if i < end:
+            for k in range(0, K if 0 <= group < groups else 0, BK):
+                acc += a.load((i, k), (BM, BK)) @ b[group].load((k, j), (BK, BN))
+            if end - i >= BM:
+                c.store((i, j), acc)
+            else:  # A view that ends with the group protects the next one, but TMA cannot store to it.
+                c[:end].store((i, j), acc)
+    return c
+
+
+@Shipped
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    out_dtype: Any = None,
+    tf32: bool = False,
+    tile: tuple[int, int, int] | None = None,
+) -> Choice:
+    """The rows from `offsets[g]` to `offsets[g + 1]` are those of `a` times `b[g]`. Any others are zero."""
+    left, right, borders = array(a, "a"), array(b, "b"), array(offsets, "offsets")
+    format = operand_format(left, right)
+    if (len(left.shape), len(right.shape)) != (2, 3) or left.shape[1] != right.shape[1]:
+        raise ArgumentError(
+            f"cannot multiply the shapes {left.shape} and {right.shape}; they must be [M, K] and [G, K, N]"
+        )
+    if FORMATS[borders.format].kind not in ("signed", "unsigned") or borders.shape != (right.shape[0] + 1,):
+        raise ArgumentError(
+            f"`offsets` holds {FORMATS[borders.format].numpy} in the shape {borders.shape}; "
+            f"give {right.shape[0] + 1} integers: where each group starts, and where the last ends"
+        )
+    dtype = result_dtype(out_dtype, sum_format(format))
+    tile = tile or product_tile(left, right, tf32=tf32)
+    return Choice(
+        grouped_product, {"a": a, "b": b, "offsets": offsets, "DTYPE": dtype, "TILE": tile, "tf32": tf32}
+    )

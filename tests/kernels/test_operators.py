@@ -1,0 +1,210 @@
+"""Grouped and quantized products and convolution against NumPy in f64, at every level and on the GPU."""
+
+import os
+from itertools import accumulate, pairwise
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import warploom as wl
+from warploom import kernels
+
+from ..support.kernels import LEVELS, interpret_everywhere, run_on_gpu
+from ..support.ptxas import assemble
+from .test_library import assert_close, normal
+
+bf16, f16 = ml_dtypes.bfloat16, np.float16
+THOROUGH = os.environ.get("WARPLOOM_THOROUGH") == "1"
+
+
+def on_cpu(levels):
+    def call(function, *arguments, **keywords):
+        module, options, passed = function.trace(*arguments, **keywords)
+        return interpret_everywhere(wl.compile(module, **options), passed, levels)
+
+    return call
+
+
+everywhere, sequentially = on_cpu(LEVELS), on_cpu(LEVELS[:1])
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def call(request):
+    """On the CPU, only the tile level unless thorough. `test_fast_path` takes each kernel all the way down."""
+    return run_on_gpu if request.param == "gpu" else everywhere if THOROUGH else sequentially
+
+
+def reference_grouped(a, b, offsets):
+    c = np.zeros((len(a), b.shape[2]))
+    for matrix, (start, end) in zip(b, pairwise(offsets)):
+        c[start:end] = a[start:end].astype(float) @ matrix.astype(float)
+    return c
+
+
+@pytest.mark.parametrize(
+    ("rows", "offsets", "depth", "columns", "dtype"),
+    [
+        (400, [0, 0, 128, 129, 129, 400], 72, 264, bf16),
+        (90, [7, 40, 61], 37, 19, f16),  # Rows of no group, and nothing aligned.
+        (40, [0, 13, 40], 20, 24, np.float32),
+        (200, list(accumulate([0, 1, 2] * 66, initial=0)), 16, 8, bf16),
+        (0, [0, 0], 16, 8, bf16),
+        (9, [0, 4, 9], 0, 8, bf16),
+    ],
+)
+def test_grouped_matmul(call, rows, offsets, depth, columns, dtype):
+    a, b = normal((rows, depth), dtype), normal((len(offsets) - 1, depth, columns), dtype, 1)
+    offsets = np.array(offsets, np.int64 if dtype is f16 else np.int32)
+    assert_close(call(kernels.grouped_matmul, a, b, offsets), reference_grouped(a, b, offsets), dtype)
+
+
+def test_rows_of_no_group_are_zero_whatever_they_hold(call):
+    """Their loop makes no trip, right after one of the same block that did."""
+    a, b = np.ones((64, 16), bf16), np.ones((5, 16, 16), bf16)
+    a[:16] = a[48:] = np.nan
+    c = call(kernels.grouped_matmul, a, b, np.array([16, 16, 24, 32, 32, 48], np.int32), blocks=1)
+    assert_array_equal(c.astype(float), np.repeat([0, 16, 16, 0], 16)[:, None] * np.ones(16))
+
+
+@pytest.mark.parametrize(
+    "offsets", [[0, 9, 8], [-1, 4, 16], [0, 4, 17], [0, 2**40, 16], [-(2**63), 2**63 - 1, 3]]
+)
+def test_bad_offsets_are_reported(call, offsets):
+    with pytest.raises(wl.CheckError, match="`offsets` must never decrease"):
+        call(kernels.grouped_matmul, normal((16, 16), bf16), normal((2, 16, 8), bf16), np.array(offsets))
+
+
+def dequantized(packed, scales, depth):
+    """The stored format, as the manual defines it."""
+    groups, columns, runs, bits = packed.shape
+    words = packed.reshape(groups, columns, runs * bits).astype(np.int64)
+    fields = np.concatenate([words >> shift for shift in range(0, 16, bits)], axis=2) % 2**bits
+    integers = np.where(fields < 2 ** (bits - 1), fields, fields - 2**bits)
+    weights = integers * scales.astype(float)[:, :, None]
+    return weights.transpose(0, 2, 1).reshape(groups * runs * 16, columns)[:depth]
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "bits", "group", "dtype"),
+    [
+        (1, 640, 136, 4, 128, bf16),
+        (16, 300, 72, 8, 128, bf16),
+        (5, 100, 33, 4, 32, f16),
+        (130, 512, 64, 8, 256, f16),
+        (3, 2048, 16, 4, 64, bf16),  # The sum is split.
+    ],
+)
+def test_quantized_matmul(call, rows, depth, columns, bits, group, dtype):
+    a, b = normal((rows, depth), dtype), normal((depth, columns), dtype, 1)
+    b[:, 1], b[:, 2] = 0, b[:, 2] * 2e-5
+    packed, scales = call(kernels.quantize, b, bits, group)
+    weights = dequantized(packed, scales, depth)
+    assert (np.abs(weights - b.astype(float)) <= np.repeat(scales.astype(float), group, 0)[:depth] / 2).all()
+    assert_close(call(kernels.quantized_matmul, a, packed, scales), a.astype(float) @ weights, dtype)
+
+
+def test_the_packed_format_stays(call):
+    b = (np.arange(32) % 15 - 7).astype(f16)[:, None] / 4
+    packed, scales = call(kernels.quantize, b, group=32)
+    words = [0x2A19, 0x3B2A, 0x4C3B, 0x5D4C, 0x6E5D, 0x7F6E, 0x907F, 0xA190]
+    assert_array_equal(packed.view(np.uint16), np.reshape(words, (1, 1, 2, 4)))
+    assert_array_equal(scales, np.array([[0.25]], f16), strict=True)
+
+
+def reference_conv2d(x, weight, stride=1, padding=0, dilation=1):
+    (down, across), pads, gaps = (np.broadcast_to(value, 2) for value in (stride, padding, dilation))
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), *((pad, pad) for pad in pads)])
+    windows = np.lib.stride_tricks.sliding_window_view(
+        padded, (weight.shape[2:] - np.int64(1)) * gaps + 1, (2, 3)
+    )
+    taps = windows[:, :, ::down, ::across, :: gaps[0], :: gaps[1]]
+    return np.einsum("nchwrs,ocrs->nohw", taps, weight.astype(float), optimize=True)
+
+
+def channels_last(x):
+    return np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "steps", "arrange", "dtype"),
+    [
+        ((3, 72, 8, 14), (40, 72, 3, 2), {"padding": 1}, channels_last, bf16),
+        ((2, 3, 17, 19), (10, 3, 5, 5), {"stride": 2, "padding": 2}, np.asarray, f16),
+        (
+            (1, 16, 13, 9),
+            (8, 16, 2, 3),
+            {"stride": (3, 2), "padding": (4, 0), "dilation": (2, 3)},
+            channels_last,
+            bf16,
+        ),
+        ((5, 8, 7, 7), (16, 8, 1, 1), {"stride": 2}, channels_last, bf16),
+        ((2, 5, 6, 6), (7, 5, 3, 3), {"dilation": 2, "padding": 1}, np.flip, np.float32),
+        ((0, 8, 4, 4), (8, 8, 3, 3), {}, channels_last, bf16),
+    ],
+)
+def test_conv2d(call, images, filters, steps, arrange, dtype):
+    x, weight = arrange(normal(images, dtype)), arrange(normal(filters, dtype, 1))
+    assert_close(call(kernels.conv2d, x, weight, **steps), reference_conv2d(x, weight, **steps), dtype)
+
+
+def _grouped():
+    arguments = normal((150, 72), bf16), normal((3, 72, 72), bf16, 1), np.array([2, 140, 140, 147], np.int32)
+    return kernels.grouped_matmul, arguments, {"tile": (128, 64, 64)}, reference_grouped(*arguments)
+
+
+def _quantized():
+    """Any words, so that the most negative integer occurs too."""
+    packed = np.random.default_rng(0).integers(-(2**15), 2**15, (3, 72, 4, 4), np.int16)
+    a, scales = normal((3, 184), bf16), normal((3, 72), bf16, 1)
+    expected = a.astype(float) @ dequantized(packed, scales, 184)
+    return kernels.quantized_matmul, (a, packed, scales), {}, expected
+
+
+def _convolution():
+    x, weight = channels_last(normal((3, 40, 4, 7), bf16)), channels_last(normal((72, 40, 3, 2), bf16, 1))
+    keywords = {"padding": 1, "tile": (128, 64, 32)}
+    return kernels.conv2d, (x, weight), keywords, reference_conv2d(x, weight, padding=1)
+
+
+@pytest.mark.parametrize(
+    ("case", "signs"),
+    [
+        (_grouped, [".multicast", "2d.global.shared"]),
+        (_quantized, ["lop3", "sub.rn.bf16x2"]),
+        (_convolution, ["4d.shared::cluster.global", "4d.global.shared"]),
+    ],
+)
+def test_fast_path(case, signs):
+    function, arguments, keywords, expected = case()
+    program = function.compile(*arguments, arch="sm_90a", **keywords)
+    assert_close(interpret_everywhere(program, arguments), expected, bf16)
+    assert "remarks" not in program.ir("async") and all(sign in program.ptx for sign in signs)
+    assemble(program.ptx)
+
+
+def zeros(*shape, dtype=bf16):
+    return np.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "message"),
+    [
+        (kernels.grouped_matmul, (zeros(4, 8), zeros(8, 8), np.arange(3)), r"\[M, K\] and \[G, K, N\]"),
+        (kernels.grouped_matmul, (zeros(4, 8), zeros(2, 8, 8), np.arange(2)), "give 3 integers"),
+        (kernels.grouped_matmul, (zeros(4, 8), zeros(2, 8, 8), zeros(3)), "give 3 integers"),
+        (kernels.quantize, (zeros(8, 8), 3), "`bits` is 3; give one of 4, 8"),
+        (kernels.quantize, (zeros(8, 8), 4, 100), "`group` is 100"),
+        (kernels.quantized_matmul, (zeros(1, 32), zeros(32, 8), zeros(1, 8)), "one call of `quantize`"),
+        (kernels.quantized_matmul, (zeros(1, 33), zeros(1, 8, 2, 4, dtype=np.int16), zeros(1, 8)), "K fills"),
+        (kernels.quantized_matmul, (zeros(1, 8, dtype=float), zeros(1), zeros(1)), "float16 or bfloat16"),
+        (kernels.conv2d, (zeros(1, 3, 8, 8), zeros(4, 2, 3, 3)), r"\[N, C, H, W\] and \[O, C, R, S\]"),
+        (kernels.conv2d, (zeros(1, 3, 2, 8), zeros(4, 3, 3, 3)), "does not fit an image"),
+        (kernels.conv2d, (zeros(1, 3, 8, 8), zeros(4, 3, 3, 3), 0), "`stride` is 0"),
+        (kernels.conv2d, (zeros(1, 3, 8, 8), zeros(4, 3, 3, 3, dtype=f16)), "`weight` float16"),
+    ],
+)
+def test_refusals(function, arguments, message):
+    with pytest.raises(wl.ArgumentError, match=message):
+        function(*arguments)

@@ -1,0 +1,95 @@
+"""The `operators` suite: grouped and quantized products against bf16 cuBLAS, and convolution against cuDNN."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+
+from ... import kernels
+from .contest import Inputs, close_to, compared, contest, normal, rotating
+from .preparing import compile_ahead
+from .report import Row, with_progress
+
+DEPTH, COLUMNS = 4096, 14336
+EXPERT_ROWS = (1411, 623, 2210, 187, 958, 1333, 402, 1068)
+BORDERS = list(accumulate(EXPERT_ROWS, initial=0))
+IMAGES, CHANNELS, SIDE, TAPS = 64, 256, 56, 3
+
+
+def expert_inputs() -> Inputs:
+    offsets = torch.tensor(BORDERS, device="cuda", dtype=torch.int32)
+    return normal(BORDERS[-1], DEPTH), normal(len(EXPERT_ROWS), DEPTH, COLUMNS), offsets
+
+
+def expert_loop(a: torch.Tensor, b: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+    """It is told the sizes, and so need not wait for the device."""
+    c = a.new_empty(len(a), COLUMNS)
+    for matrix, (start, end) in zip(b, pairwise(BORDERS)):
+        torch.matmul(a[start:end], matrix, out=c[start:end])
+    return c
+
+
+def _grouped(quick: bool) -> Row:
+    inputs = rotating(expert_inputs)
+    a, b, _ = inputs[0]
+    expected = torch.cat([x.double() @ matrix.double() for x, matrix in zip(a.split(list(EXPERT_ROWS)), b)])
+    scores = contest({"peer": expert_loop, "ours": kernels.grouped_matmul}, inputs, close_to(expected), quick)
+    case = f"{len(EXPERT_ROWS)} experts of {DEPTH}x{COLUMNS}, {len(a)} rows"
+    return compared(case, scores, 2 * len(a) * DEPTH * COLUMNS / 1e12, "TFLOP/s", {"ratio": ("ours", "peer")})
+
+
+def quantized_inputs(rows: int, bits: int) -> list[Inputs]:
+    """Activations, weights as [N, K] that quantize exactly, and their packed form.
+
+    There are enough sets for the packed weights alone to leave the cache.
+    """
+    top = 2 ** (bits - 1) - 1
+
+    def weights() -> torch.Tensor:
+        integers = torch.randint(-top, top + 1, (COLUMNS, DEPTH), device="cuda")
+        integers[:, ::32] = top
+        return (integers * 2.0 ** -torch.randint(bits, bits + 3, (COLUMNS, 1), device="cuda")).bfloat16().T
+
+    sets = [weights() for _ in rotating(lambda: kernels.quantize(weights(), bits))]
+    return [(normal(rows, DEPTH), b, *kernels.quantize(b, bits)) for b in sets]
+
+
+def _quantized(rows: int, bits: int, quick: bool) -> Row:
+    inputs = quantized_inputs(rows, bits)
+    a, b, *_ = inputs[0]
+    contestants = {
+        "peer": lambda a, b, *_: a @ b,
+        "ours": lambda a, _, *packed: kernels.quantized_matmul(a, *packed),
+    }
+    scores = contest(contestants, inputs, close_to(a.double() @ b.double()), quick)
+    case, work = f"int{bits} weights, {rows}x{COLUMNS}x{DEPTH}", 2 * rows * DEPTH * COLUMNS / 1e12
+    return compared(case, scores, work, "TFLOP/s", {"ratio": ("ours", "peer")})
+
+
+def image_inputs() -> Inputs:
+    x, weight = normal(IMAGES, SIDE, SIDE, CHANNELS), normal(CHANNELS, TAPS, TAPS, CHANNELS)
+    return x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
+
+
+def _convolution(quick: bool) -> Row:
+    inputs, cudnn = rotating(image_inputs), partial(torch.nn.functional.conv2d, padding=1)
+    check = close_to(cudnn(*(x.double() for x in inputs[0])))
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        scores = contest({"peer": cudnn, "ours": partial(kernels.conv2d, padding=1)}, inputs, check, quick)
+    case = f"conv {TAPS}x{TAPS}, {IMAGES}x{CHANNELS}x{SIDE}x{SIDE}"
+    work = 2 * IMAGES * (SIDE * TAPS * CHANNELS) ** 2 / 1e12
+    return compared(case, scores, work, "TFLOP/s", {"ratio": ("ours", "peer")})
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    formats = [(1, 4), (16, 4)] if quick else [(1, 4), (16, 4), (1, 8), (16, 8)]
+    calls = [(kernels.grouped_matmul, expert_inputs(), {}), (kernels.conv2d, image_inputs(), {"padding": 1})]
+    for count, bits in formats:
+        packed = kernels.quantize(normal(COLUMNS, DEPTH).T, bits)
+        calls.append((kernels.quantized_matmul, (normal(count, DEPTH), *packed), {}))
+    compile_ahead(calls)
+    cases = {"grouped": _grouped, "convolution": _convolution}
+    cases |= {f"int{bits}, {count} rows": partial(_quantized, count, bits) for count, bits in formats}
+    for name in with_progress("operators", list(cases)):
+        yield cases[name](quick)
