@@ -13,6 +13,7 @@ from xdsl.traits import SymbolTable
 from ...dialects.location import refuse
 from ...dialects.upstream.checks import kept_axes
 from ...dialects.upstream.shapes import may_be_equal, shape_of
+from ..views import strided
 from .machine import Machine, failure, means
 from .scalars import elements
 
@@ -151,9 +152,7 @@ def _slice(machine: Machine, op: Slicing, array: np.ndarray, part: SSAValue) -> 
         steps.append(stride * array.strides[axis])
     start = array[(*(slice(first if size else 0, None) for first, size in zip(offsets, sizes)), ...)]
     kept = kept_axes(op.static_sizes.get_values(), shape_of(part.type)) or []
-    return np.lib.stride_tricks.as_strided(
-        start, [sizes[axis] for axis in kept], [steps[axis] for axis in kept]
-    )
+    return strided(start, 0, [sizes[axis] for axis in kept], [steps[axis] // start.itemsize for axis in kept])
 
 
 @means("tensor.extract_slice", "memref.subview")

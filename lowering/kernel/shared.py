@@ -14,6 +14,7 @@ from ...dialects import mbarrier, tile
 from ...dialects.definition import number_or
 from ...dialects.location import refuse
 from ...hardware.architectures import LANES, VECTOR_BYTES
+from ...hardware.formats import FORMATS, Format
 from ...hardware.layout import Digit, Layout
 from ...hardware.multiplicands import is_transposable
 from ...hardware.shared_layout import swizzle
@@ -61,12 +62,21 @@ def element_offset(type: tile.SharedType, point: Sequence[Int], *, swizzled: boo
     )
 
 
+def _moved_as(value: SSAValue) -> Format:
+    """Bytes that only pass from one shared tile to another stay packed in their registers, as fp8 does."""
+    format = tile.format_of(value.type)
+    passing = isinstance(value.owner, tile.ReadOp) and all(
+        isinstance(use.operation, tile.WriteOp) for use in value.uses
+    )
+    return FORMATS["f8E5M2"] if passing and format.bytes == 1 else format
+
+
 class Access:
     """One access between registers and a shared tile."""
 
     def __init__(self, walk: Walk, op: tile.SharedAccess, value: SSAValue) -> None:
         self.walk, self.type = walk, tile.SharedType.of(op.shared)
-        self.holding, self.format = walk.holding(value), tile.format_of(value.type)
+        self.holding, self.format = walk.holding(value), _moved_as(value)
         self.at = [walk.integer(x).knowing(0, extent - 1) for x, extent in zip(op.at, self.type.shape)]
         self.base, self.space = walk.tile_address(op.shared), "shared"
         if op.peer:
