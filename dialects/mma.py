@@ -8,7 +8,8 @@ The examples stand in a `host.launch` of 4 warps and use these values:
 
     %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %sum: !tile.reg<64x64xf32>,
     %fragments: !tile.reg<64x64xbf16>,
-    %mailbox: !tile.shared<1xi32>, %done: !mbarrier.row, %slot: i32, %true: i1
+    %mailbox: !tile.shared<1xi32>, %done: !mbarrier.row, %slot: i32, %true: i1,
+    %atoms: !tile.shared<32x16xui8, panels 16 along 1>, %scales: !mma.tensor<128x8xi32>
 """
 
 from xdsl.dialects.builtin import f32, i32

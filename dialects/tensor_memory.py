@@ -5,6 +5,8 @@ they have ended; warps load and store, and `mma.complete` waits for that. Whatev
 one thread to another needs `mma.order before` on one side of it and `mma.order after` on the other.
 """
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import StringAttr, UnitAttr, i1, i32
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
@@ -16,11 +18,14 @@ from xdsl.irdl import (
     prop_def,
     result_def,
     traits_def,
+    var_operand_def,
 )
 from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect
 
 from ..hardware import tcgen05, wgmma
 from ..hardware.architectures import WARPGROUP
+from ..hardware.block_formats import ATOM_ROWS, ATOM_SHAPE, BLOCK_FORMATS, BlockFormat
+from ..hardware.shared_layout import Panels
 from .definition import Number, Op, Word, define, flag, number, number_or, require, require_choice
 from .mbarrier import BarrierOp
 from .tile import RegType, SharedType, format_of
@@ -225,13 +230,60 @@ class StoreOp(TransferOp):
         return self.value
 
 
+def scales_type(atoms: int) -> TensorType:
+    """What holds so many atoms of scales."""
+    columns = atoms * tcgen05.ATOM_COLUMNS
+    return TensorType((tcgen05.LANES, columns + -columns % tcgen05.COLUMN_ALIGNMENT), i32)
+
+
+@define
+class CopyOp(TensorMemoryOp):
+    """One thread starts copying scales to tensor memory, in order with its products. `pair` is as on those.
+
+    Each shared tile has the atoms of 128 rows, one below the other.
+
+        mma.copy (%atoms) into %scales
+    """
+
+    name = "mma.copy"
+    buffer = operand_def(TensorType)
+    sources = var_operand_def(SharedType)
+    pair = opt_prop_def(UnitAttr)
+    assembly_format = "` ` `(` $sources `)` `into` $buffer (`pair` $pair^)?"
+
+    def __init__(self, sources: Sequence[SSAValue], buffer: SSAValue) -> None:
+        super().__init__(operands=[buffer, sources])
+
+    @property
+    def atoms(self) -> int:
+        """In each shared tile."""
+        return SharedType.of(self.sources[0]).shape[0] // ATOM_SHAPE[0]
+
+    def verify_(self) -> None:
+        super().verify_()
+        _require_pair(self, self.pair)
+        alloc_of(self.buffer)
+        require(len({x.type for x in self.sources}) == 1, "needs shared tiles of one type")
+        tile, (lines, size) = SharedType.of(self.sources[0]), ATOM_SHAPE
+        whole = tile.shape == (self.atoms * lines, size) and tile.panels == Panels(size, 1)
+        require(
+            whole and format_of(tile).name == "ui8", f"needs {lines}x{size} ui8 atoms, in panels of {size}"
+        )
+        _require_room(self.buffer, self.atoms * len(self.sources))
+
+
+def _require_room(buffer: SSAValue, atoms: int) -> None:
+    require(buffer.type == scales_type(atoms), f"needs a {scales_type(atoms)} for {atoms} atoms of scales")
+
+
 @define
 class Tcgen05Op(SlotAccess):
     """One thread starts `left @ right` into a slot, adding to what is there if `plus` is true.
 
     The right operand is a shared tile in panels; the left is another, or slot 0 of a 16-bit buffer of tensor
     memory. With `pair`, only the cluster's first block runs this. Each block then has its own left operand
-    and its own sum, and holds its half of the right operand's columns.
+    and its own sum, and holds its half of the right operand's columns. Block-scaled operands are
+    ui8 codes, each with its format and the buffer of all its scales: `scaled nvfp4 nvfp4 by %a, %b`.
 
         mma.tcgen05 %shared, %shared into %sums[%slot] plus %true
     """
@@ -240,14 +292,51 @@ class Tcgen05Op(SlotAccess):
     left = operand_def(SharedType | TensorType)
     right = operand_def(SharedType)
     adds = opt_operand_def(i1)
+    scales = var_operand_def(TensorType)
+    left_format = opt_prop_def(Word)
+    right_format = opt_prop_def(Word)
     pair = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
-    assembly_format = "$left `,` $right `into` $buffer `[` $slot `]` (`plus` $adds^)? (`pair` $pair^)?"
+    assembly_format = (
+        "$left `,` $right `into` $buffer `[` $slot `]` (`plus` $adds^)? "
+        "(`scaled` $left_format^ $right_format `by` $scales)? (`pair` $pair^)?"
+    )
 
     def __init__(
-        self, left: SSAValue, right: SSAValue, buffer: SSAValue, slot: SSAValue, adds: SSAValue | None = None
+        self,
+        left: SSAValue,
+        right: SSAValue,
+        buffer: SSAValue,
+        slot: SSAValue,
+        adds: SSAValue | None = None,
+        scales: Sequence[SSAValue] = (),
+        formats: Sequence[Word] = (),
     ) -> None:
-        super().__init__(operands=[buffer, slot, left, right, adds])
+        super().__init__(
+            operands=[buffer, slot, left, right, adds, scales],
+            properties=dict(zip(("left_format", "right_format"), formats)),
+        )
+
+    @property
+    def formats(self) -> list[BlockFormat]:
+        """Those of the two operands, if they are block-scaled."""
+        return [BLOCK_FORMATS[word.data] for word in (self.left_format, self.right_format) if word]
+
+    def _verify_scaled(self) -> None:
+        for word in filter(None, (self.left_format, self.right_format)):
+            require_choice(word, BLOCK_FORMATS)
+        require(len(self.formats) == len(self.scales) == 2, "needs a format and scales for each operand")
+        (left, right), total = self.formats, TensorType.of(self.buffer)
+        require(left.kind == right.kind, "mixes only 8- and 6-bit block-scaled formats")
+        codes = all(format_of(x.type).name == "ui8" for x in (self.left, self.right))
+        require(codes and not any(self.transposed), "needs ui8 codes in shared panels along K")
+        (m, n), (atoms, spare) = total.shape, divmod(SharedType.of(self.left).shape[1], left.atom_bytes)
+        fits = m == ATOM_ROWS and n in (ATOM_ROWS, 2 * ATOM_ROWS) and format_of(total).name == "f32"
+        require(fits, "scales only into f32 sums of 128 rows, and of 128 or 256 columns")
+        require(not spare, f"needs a multiple of {left.atom_bytes} bytes of K")
+        for buffer, rows in zip(self.scales, (m, n)):
+            alloc_of(buffer)
+            _require_room(buffer, atoms * rows // ATOM_ROWS)
 
     @property
     def blocks(self) -> int:
@@ -272,6 +361,8 @@ class Tcgen05Op(SlotAccess):
         (m, n), k = total.shape, left.shape[1]
         shapes = (m, k), (k, n // self.blocks)
         require((left.shape, right.shape) == shapes, f"needs operands of shapes {shapes[0]} and {shapes[1]}")
+        if self.scales or self.left_format or self.right_format:
+            return self._verify_scaled()
         kinds = {tcgen05.OPERANDS.get(format_of(x).name, (None,))[0] for x in (left, right)}
         alike = len(kinds) == 1 and None not in kinds and (kinds != {"f16"} or left.element == right.element)
         require(alike, f"needs operands of one kind among {', '.join(tcgen05.OPERANDS)}")
@@ -413,4 +504,4 @@ class FreeOp(ReservationOp):
         super().__init__(operands=[base], properties={"columns": Number(columns), "pair": flag(pair)})
 
 
-OPS = [ReserveOp, BaseOp, AllocOp, StoreOp, Tcgen05Op, SignalOp, OrderOp, LoadOp, CompleteOp, FreeOp]
+OPS = [ReserveOp, BaseOp, AllocOp, StoreOp, CopyOp, Tcgen05Op, SignalOp, OrderOp, LoadOp, CompleteOp, FreeOp]

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from . import wgmma
 from .architectures import VECTOR_BYTES, WARPGROUP
+from .block_formats import BlockFormat
 from .layout import Digit, Layout
 from .shared_layout import SWIZZLE_ROWS, Panels
 
@@ -25,6 +26,7 @@ QUARTER = LANES // WARPGROUP
 BAND = 16  # The lanes that one load or store moves.
 RESERVATIONS = (32, 64, 128, 256, 512)  # The counts of columns that a block can ask for.
 COLUMN_ALIGNMENT = 16
+ATOM_COLUMNS = 4  # Of an atom of scales, whose 32 lines are repeated in each quarter of the lanes.
 PAIR = 2
 PAIR_COLUMN_STEP = 32  # With N a multiple of this, a pair takes every format...
 COLUMN_STEP = 16  # ...and with this, so does one block, wherever its left operand lies.
@@ -104,3 +106,14 @@ def instruction_descriptor(
     left, right, total = formats
     codes = SUMS[total] << 4 | OPERANDS[left][1] << 7 | OPERANDS[right][1] << 10
     return codes | transposed[0] << 15 | transposed[1] << 16 | n >> 3 << 17 | m >> 4 << 24
+
+
+def scaled_descriptor(left: BlockFormat, right: BlockFormat, m: int, n: int, first_scale: int) -> int:
+    """For block-scaled operands, whose scales start at byte `first_scale` of their cells."""
+    codes = left.code << 7 | right.code << 10 | left.scales_by_powers << 23
+    return codes | first_scale << 4 | first_scale << 29 | n >> 3 << 17 | m >> 4 << 24
+
+
+def scale_column(atom: int, row_atom: int, row_atoms: int) -> int:
+    """Where an atom of scales lies in its buffer: those of the same blocks along K are side by side."""
+    return (atom * row_atoms + row_atom) * ATOM_COLUMNS

@@ -8,6 +8,7 @@ from .attention import attention
 from .convolution import conv2d
 from .elementwise import add, saxpy, transpose
 from .grouped import grouped_matmul
+from .microscaled import lay_out_scales, quantize_blocks
 from .products import matmul
 from .quantized import quantize, quantized_matmul
 from .rows import cross_entropy, layer_norm, rms_norm, softmax
@@ -21,10 +22,12 @@ __all__ = [
     "conv2d",
     "cross_entropy",
     "grouped_matmul",
+    "lay_out_scales",
     "layer_norm",
     "matmul",
     "prune",
     "quantize",
+    "quantize_blocks",
     "quantized_matmul",
     "rms_norm",
     "saxpy",

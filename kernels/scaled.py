@@ -7,6 +7,7 @@ from ..errors import ArgumentError
 from ..frontend import language as wl
 from ..hardware.formats import FORMATS
 from ..hardware.multiplicands import is_fp8
+from .microscaled import block_scaled
 from .products import product_tile, result_dtype
 from .shipping import Choice, Shipped, array
 
@@ -96,13 +97,23 @@ def _spans(scale: Any, name: str, matrix: tuple[int, ...], depth_axis: int) -> t
 
 @Shipped
 def scaled_matmul(
-    a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: Any = None, tile: tuple[int, ...] | None = None
+    a: Any,
+    b: Any,
+    a_scale: Any,
+    b_scale: Any,
+    out_dtype: Any = None,
+    tile: tuple[int, ...] | None = None,
+    format: str | tuple[str, str] | None = None,
 ) -> Choice:
     """`(a * a_scale) @ (b * b_scale)` for 8-bit floats, summed in f32. The result is bf16 unless told.
 
     A scale's shape says what each of its elements covers: a whole axis, blocks of 128, or, across K, one row
-    of `a` or column of `b`.
+    of `a` or column of `b`. With a `format`, or one for each side, the four arrays are instead the codes and
+    scales of `quantize_blocks`, transposed for `b`. Scales may also come from `lay_out_scales`.
     """
+    arrays = {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale}
+    if format is not None:
+        return block_scaled(arrays, format, out_dtype, tile)
     left, right = array(a, "a", 2), array(b, "b", 2)
     for name, side in (("a", left), ("b", right)):
         if not is_fp8(FORMATS[side.format]):
@@ -117,7 +128,6 @@ def scaled_matmul(
         "A_SPAN": _spans(a_scale, "a_scale", left.shape, 1),
         "B_SPAN": _spans(b_scale, "b_scale", right.shape, 0),
     }
-    arrays = {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale}
     tile = tile or product_tile(left, right)
     return Choice(
         scaled_product, arrays | spans | {"DTYPE": result_dtype(out_dtype, "bf16"), "TILE": tuple(tile[:2])}

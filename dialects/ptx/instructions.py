@@ -219,6 +219,9 @@ def _add_tcgen05() -> None:
     _add(write, "= [R+n] H", f"{commit}.multicast::cluster.b64")
     for left in ("L", "[R+n]"):
         _add(write, f"= [R] {left} L R p", f"tcgen05.mma.{group}.kind::(f16|tf32|i8|f8f6f4)")
+    kinds = "mxf8f6f4.block_scale.block32|mxf4.block_scale.block32|mxf4nvf4.block_scale.block16"
+    _add(write, "= [R] L L R [R] [R] p", f"tcgen05.mma.{group}.kind::({kinds})")
+    _add(write, "= [R] L", f"tcgen05.cp.{group}.32x128b.warpx4")
     for (shape, each), repeats in product((("16x128b", 2), ("16x256b", 4)), (1, 2, 4, 8, 16)):
         form, data = f"sync.aligned.{shape}.x{repeats}.b32", "{" + "R" * (each * repeats) + "}"
         _add(Effect.READ, f"{data} = [R]", f"tcgen05.ld.{form}")

@@ -3,7 +3,8 @@
 The examples use these values:
 
     %view: !tile.view<?x?xbf16>, %i: index, %j: index, %slot: i32, %zero: f32, %true: i1,
-    %indices: !tile.reg<64xi32>, %single: !tile.reg<1xf32>, %positions: !tile.reg<64x8xui16>
+    %indices: !tile.reg<64xi32>, %single: !tile.reg<1xf32>, %positions: !tile.reg<64x8xui16>,
+    %codes: !tile.reg<128x32xui8>, %atoms: !tile.reg<32x16xui8>
 """
 
 from xdsl.ir import Dialect
@@ -49,6 +50,7 @@ from .rearrange import (
     TransposeOp,
     register_sources,
 )
+from .scaling import DequantizeOp
 from .sparse import DecompressOp
 from .types import (
     LayoutAttr,
@@ -76,6 +78,7 @@ __all__ = [
     "ConvertOp",
     "CopyOp",
     "DecompressOp",
+    "DequantizeOp",
     "DimOp",
     "ElementwiseOp",
     "ExtractOp",
@@ -146,6 +149,7 @@ Tile = Dialect(
         ScanOp,
         MatmulOp,
         DecompressOp,
+        DequantizeOp,
         BroadcastOp,
         ReshapeOp,
         RelayoutOp,

@@ -5,7 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from xdsl.utils.exceptions import VerifyException
+
 from ...dialects import tile
+from ...hardware.block_formats import BLOCK_FORMATS
 from ...hardware.sparsity import WORD_VALUES
 from . import shapes
 from .dtypes import Kind, as_dtype, f32, promote, u16
@@ -199,6 +202,19 @@ def broadcast_to(x: Any, shape: Any) -> Any:
 
 def expand_dims(x: Any, axis: int) -> Any:
     return _shaped(x)[(slice(None),) * shapes.axis_number(axis, _shaped(x).ndim + 1) + (None,)]
+
+
+def dequantize(codes: Tile, scales: Sequence[Tile], format: str) -> Tile:
+    """The bf16 values of block-scaled codes, given a tile of laid-out scales for each 128 rows."""
+    parts = [codes, *scales] if isinstance(scales, tuple | list) else [codes, scales]
+    if format not in list(BLOCK_FORMATS) or builtins.any(len(kind_of(x).shape) != 2 for x in parts):
+        raise Mistake(f"this takes tiles with two axes, and a format among {', '.join(BLOCK_FORMATS)}")
+    values = [part.value for part in parts]
+    try:
+        (op := tile.DequantizeOp(format, values[0], values[1:])).verify_()
+    except VerifyException as complaint:
+        raise Mistake(f"wl.dequantize {complaint}") from None
+    return Tile(builder().value(op))
 
 
 def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:

@@ -11,7 +11,9 @@ from ...dialects import tile
 from ...dialects.definition import number_or
 from ...hardware import tcgen05
 from ...hardware.architectures import WARPGROUP
+from ...hardware.block_formats import ATOM_ROWS, ATOM_SHAPE
 from .. import elements
+from ..block_scales import dequantize
 from ..checker import Block, Event, pair_of
 from ..elements import dtype_of
 from ..routine import Function, Rules
@@ -47,7 +49,18 @@ class _Tile(NamedTuple):
         start, count = self.column + unit // 2 * self.type.pitch, self.type.cells // parts
         return range(start + part * count, start + (part + 1) * count)
 
-    def touch(self, role: Role, op: tm.SlotAccess, event: Event, read: bool, write: bool) -> None:
+    def write_atoms(self, tiles: list[np.ndarray]) -> None:
+        """From a tile of atoms for each 128 rows. The columns that only pad the buffer become zeros."""
+        atoms = np.stack(tiles).view(np.int32).reshape(len(tiles), -1, ATOM_SHAPE[0], tcgen05.ATOM_COLUMNS)
+        lines = atoms.transpose(2, 1, 0, 3).reshape(ATOM_SHAPE[0], -1)
+        self.write(np.pad(np.tile(lines, (WARPGROUP, 1)), [(0, 0), (0, self.type.cells - lines.shape[1])]))
+
+    def read_atoms(self, tiles: int, atoms: int) -> list[np.ndarray]:
+        lines = self.read()[: ATOM_SHAPE[0], : tiles * atoms * tcgen05.ATOM_COLUMNS]
+        cells = lines.reshape(ATOM_SHAPE[0], atoms, tiles, -1).transpose(2, 1, 0, 3)
+        return list(cells.copy().view(np.uint8).reshape(tiles, -1, ATOM_SHAPE[1]))
+
+    def touch(self, role: Role, op: tm.TensorMemoryOp, event: Event, read: bool, write: bool) -> None:
         """Check a product's access to the whole tile."""
         for unit in range(2 * self.type.shape[0] // tcgen05.LANES):
             bands, columns = slice(unit % 2, None, 2), self.columns(unit)
@@ -60,7 +73,7 @@ def tensor_memory_rules(find_barrier: Function, checked: bool) -> Rules:
     """`find_barrier` is as for `barrier_rules`."""
     rules = Rules()
 
-    def tile_in(block: Block, op: tm.SlotAccess, buffer: SSAValue, column: int, slot: int) -> _Tile:
+    def tile_in(block: Block, op: tm.TensorMemoryOp, buffer: SSAValue, column: int, slot: int) -> _Tile:
         type, alloc = tm.TensorType.of(buffer), tm.alloc_of(buffer)
         column += slot_offset(op, slot, number_or(alloc.slots, 1), type.columns)
         if checked:
@@ -127,28 +140,63 @@ def tensor_memory_rules(find_barrier: Function, checked: bool) -> Rules:
 
         return transfer
 
-    @rules.of(tm.Tcgen05Op)
-    def _product(op: tm.Tcgen05Op) -> Function:
-        site, dtype = site_of(op), dtype_of(op.buffer.type)
-        accessors = {x: Accessor(x.type) for x in (op.left, op.right) if isinstance(x.type, tile.SharedType)}
+    def reader(op: tm.TensorMemoryOp, value: SSAValue) -> Function:
+        """What reads an operand of a product or a copy: a shared tile's elements, or a `_Tile`."""
+        type, site = value.type, site_of(op)
+        accessor = Accessor(type) if isinstance(type, tile.SharedType) else None
 
-        def operand(role: Role, block: Block, event: Event, value: SSAValue, at: int) -> np.ndarray:
-            if value not in accessors:
+        def read(role: Role, block: Block, event: Event, at: int) -> np.ndarray | _Tile:
+            if accessor is None:
                 held = tile_in(block, op, value, at, 0)
                 if checked:
                     held.touch(role, op, event, read=True, write=False)
-                return held.read()
+                return held
             if checked:
-                offsets, width = footprints.of_whole_tile(value.type, 1, write=False)[0].footprint
+                offsets, width = footprints.of_whole_tile(type, 1, write=False)[0].footprint
                 block.shared.note_read(role.leader, at + offsets, width, site, event)
-            return accessors[value].read(block.shared.data, at)
+            return accessor.read(block.shared.data, at)
 
-        def product(role: Role, column: int, slot: int, left: int, right: int, adds: bool | None) -> None:
+        return read
+
+    @rules.of(tm.CopyOp)
+    def _copy(op: tm.CopyOp) -> Function:
+        site, read = site_of(op), reader(op, op.sources[0])
+
+        def copy(role: Role, column: int, sources: list[int]) -> None:
+            event = role.leader.mma.issue()
+            for block in pair_of(role.leader, site, 1 + bool(op.pair)):
+                scales = tile_in(block, op, op.buffer, column, 0)
+                if checked:
+                    scales.touch(role, op, event, read=False, write=True)
+                scales.write_atoms([read(role, block, event, at) for at in sources])
+
+        return copy
+
+    @rules.of(tm.Tcgen05Op)
+    def _product(op: tm.Tcgen05Op) -> Function:
+        site, dtype = site_of(op), dtype_of(op.buffer.type)
+        read_left, read_right, *read_scales = (reader(op, x) for x in (op.left, op.right, *op.scales))
+
+        def scaled(side: int, codes: np.ndarray, scales: _Tile) -> np.ndarray:
+            format = op.formats[side]
+            atoms = scales.read_atoms(len(codes) // ATOM_ROWS, codes.shape[1] // format.atom_bytes)
+            return dequantize(format, codes, atoms)
+
+        def product(
+            role: Role, column: int, slot: int, left: int, right: int, adds: bool | None, scales: list[int]
+        ) -> None:
             blocks, event = pair_of(role.leader, site, op.blocks), role.leader.mma.issue()
-            b = np.concatenate([operand(role, block, event, op.right, right) for block in blocks], axis=1)
+            columns = np.concatenate([read_right(role, block, event, right) for block in blocks], axis=1)
             for block in blocks:
-                total = elements.matmul(operand(role, block, event, op.left, left), b, dtype)
-                sums = tile_in(block, op, op.buffer, column, slot)
+                a, b = read_left(role, block, event, left), columns
+                if isinstance(a, _Tile):
+                    a = a.read()
+                elif scales:
+                    held = [read(role, block, event, at) for read, at in zip(read_scales, scales)]
+                    a, b = scaled(0, a, held[0]), scaled(1, b.T, held[1]).T
+                elif a.dtype == np.float32:
+                    a, b = elements.as_tf32(a), elements.as_tf32(b)
+                sums, total = tile_in(block, op, op.buffer, column, slot), elements.matmul(a, b, dtype)
                 if checked:
                     sums.touch(role, op, event, read=bool(adds), write=True)
                 sums.write(total + sums.read() if adds else total)

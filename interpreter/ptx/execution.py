@@ -15,6 +15,7 @@ import numpy as np
 from ...hardware.architectures import LANES
 from ..checker import Task
 from . import (
+    block_scaled,
     conversions,
     copies,
     floats,
@@ -41,6 +42,7 @@ INSTRUCTION_SETS = (
     wgmma,
     mma_sync,
     tcgen05,
+    block_scaled,
     printing,
 )
 """Importing these registers their semantics."""

@@ -28,7 +28,7 @@ _FORMATS = {
     "i8": {0: "u8", 1: "s8"},
     "f8f6f4": {0: "e4m3", 1: "e5m2"},
 }
-_GROUP = r"cta_group::([12])"
+GROUP = r"cta_group::([12])"
 
 
 class Product(NamedTuple):
@@ -96,7 +96,7 @@ def _place(address: int) -> tuple[int, int]:
     return address >> 16, address & 0xFFFF
 
 
-def _one_thread(state: WarpState, lanes: Lanes, site: Site) -> int:
+def one_thread(state: WarpState, lanes: Lanes, site: Site) -> int:
     """The lane that starts products. A commit covers only those of its own thread."""
     issuers = state.issuers.setdefault(state.warp.mma, np.zeros(LANES, bool))
     issuers[lanes] = True
@@ -106,7 +106,7 @@ def _one_thread(state: WarpState, lanes: Lanes, site: Site) -> int:
     return int(issuers.argmax())
 
 
-@semantics(rf"tcgen05\.alloc\.{_GROUP}\.sync\.aligned\.shared::cta\.b32")
+@semantics(rf"tcgen05\.alloc\.{GROUP}\.sync\.aligned\.shared::cta\.b32")
 def _allocate(operands: Operands, blocks: str) -> Action:
     mailbox, columns, site = operands.address(0, U32), operands.integer(1), operands.site
 
@@ -118,7 +118,7 @@ def _allocate(operands: Operands, blocks: str) -> Action:
     return run
 
 
-@semantics(rf"tcgen05\.relinquish_alloc_permit\.{_GROUP}\.sync\.aligned")
+@semantics(rf"tcgen05\.relinquish_alloc_permit\.{GROUP}\.sync\.aligned")
 def _relinquish(operands: Operands, blocks: str) -> Action:
     def run(state: WarpState, lanes: Lanes) -> None:
         state.require_whole_warp(lanes, operands.site)
@@ -128,7 +128,7 @@ def _relinquish(operands: Operands, blocks: str) -> Action:
     return run
 
 
-@semantics(rf"tcgen05\.dealloc\.{_GROUP}\.sync\.aligned\.b32")
+@semantics(rf"tcgen05\.dealloc\.{GROUP}\.sync\.aligned\.b32")
 def _free(operands: Operands, blocks: str) -> Action:
     base, columns, site = operands.reader(0, U32), operands.integer(1), operands.site
 
@@ -178,13 +178,13 @@ def _fence(operands: Operands, side: str) -> Action:
     return lambda state, lanes: state.block.tensor_memory.accessors[state.warp.index].fence(side)
 
 
-@semantics(rf"tcgen05\.commit\.{_GROUP}\.mbarrier::arrive::one\.shared::cluster(\.multicast::cluster)?\.b64")
+@semantics(rf"tcgen05\.commit\.{GROUP}\.mbarrier::arrive::one\.shared::cluster(\.multicast::cluster)?\.b64")
 def _commit(operands: Operands, blocks: str, multicast: str) -> Action:
     address, site = operands.address(0, U32), operands.site
     masks = operands.reader(1, U16) if multicast else None
 
     def run(state: WarpState, lanes: Lanes) -> None:
-        warp, lane = state.warp, _one_thread(state, lanes, site)
+        warp, lane = state.warp, one_thread(state, lanes, site)
         state.block.tensor_memory.use_group(warp, site, int(blocks))
         block, offset = cluster_place(state, int(address(state, lanes)[0]), site)
         mask = int(masks(state)[lane]) if masks else 1 << block.rank
@@ -196,23 +196,27 @@ def _commit(operands: Operands, blocks: str, multicast: str) -> Action:
     return run
 
 
-class _Issue(NamedTuple):
+class Issue(NamedTuple):
     """One product on its way: what reads its operands."""
 
     state: WarpState
     site: Site
     event: Event
 
-    def shared(self, block: Block, descriptor: int, rows: int, kind: str, mn_major: bool) -> np.ndarray:
-        """`[row, k]`."""
-        chunks = operand_chunks(descriptor, rows, TYPES[kind].itemsize, mn_major)
+    def read(self, block: Block, descriptor: int, chunks: np.ndarray | None) -> np.ndarray:
+        """The bytes of each line of `chunks`."""
         if chunks is None:
             fix = "set bit 46, leave the base offset 0, and use a swizzle code of 0, 2, 4 or 6"
             raise self.state.error(
                 self.site, f"the simulator cannot follow the descriptor {descriptor:#x}", fix
             )
         data = block.shared.read(self.state.warp, chunks - SHARED_BASE, CHUNK_BYTES, self.site, self.event)
-        values = values_of(data.reshape(len(chunks), -1), kind)
+        return data.reshape(len(chunks), -1)
+
+    def shared(self, block: Block, descriptor: int, rows: int, kind: str, mn_major: bool) -> np.ndarray:
+        """`[row, k]`."""
+        chunks = operand_chunks(descriptor, rows, TYPES[kind].itemsize, mn_major)
+        values = values_of(self.read(block, descriptor, chunks), kind)
         return values.T if mn_major else values
 
     def cells(
@@ -230,7 +234,7 @@ class _Issue(NamedTuple):
         return lane + sum_lanes(rows), slice(span.start, span.stop)
 
 
-@semantics(rf"tcgen05\.mma\.{_GROUP}\.kind::(f16|tf32|i8|f8f6f4)")
+@semantics(rf"tcgen05\.mma\.{GROUP}\.kind::(f16|tf32|i8|f8f6f4)")
 def _multiply(operands: Operands, group: str, kind: str) -> Action:
     site, target = operands.site, operands.address(0, U32)
     a_address = None if isinstance(operands.words[1], str) else operands.address(1, U32)
@@ -238,12 +242,12 @@ def _multiply(operands: Operands, group: str, kind: str) -> Action:
     b_descriptor, bits, adds = operands.reader(2, U64), operands.reader(3, U32), operands.reader(4, PRED)
 
     def run(state: WarpState, lanes: Lanes) -> None:
-        lane, blocks = _one_thread(state, lanes, site), pair_of(state.warp, site, int(group))
+        lane, blocks = one_thread(state, lanes, site), pair_of(state.warp, site, int(group))
         product = decode_product(kind, word := int(bits(state)[lane]), len(blocks))
         if product is None or (a_address and (product.a_mn_major or product.m < 128)):
             fix = "describe a dense product, of a shape and of formats that this kind and group have"
             raise state.error(site, f"the simulator cannot follow the instruction descriptor {word:#x}", fix)
-        issue, add = _Issue(state, site, state.warp.mma.issue()), bool(adds(state)[lane])
+        issue, add = Issue(state, site, state.warp.mma.issue()), bool(adds(state)[lane])
         rows, columns = product.m // len(blocks), product.n // len(blocks)
         right = int(b_descriptor(state)[lane])
         b = np.concatenate([issue.shared(x, right, columns, product.b, product.b_mn_major) for x in blocks])

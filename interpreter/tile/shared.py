@@ -11,6 +11,7 @@ from ...dialects.definition import number_or
 from ...dialects.levels import allows_tf32
 from ...hardware.shared_layout import byte_offset, swizzle
 from .. import elements
+from ..block_scales import dequantize
 from ..elements import Values, dtype_of
 from ..routine import Function, Rules, failure
 from .block import Block
@@ -112,18 +113,31 @@ def _flush(op: tile.FlushOp) -> Function:
     )
 
 
+def _reader(operand: SSAValue) -> Function:
+    """What gives the elements of a register or shared tile."""
+    if isinstance(operand.type, tile.SharedType):
+        return Accessor(operand.type).read
+    return lambda _, value: value
+
+
+@SHARED.of(tile.DequantizeOp)
+def _dequantize(op: tile.DequantizeOp) -> Function:
+    readers, dtype = [_reader(x) for x in op.operands], dtype_of(op.result.type)
+
+    def values(block: Block, codes: Values, scales: list[Values]) -> np.ndarray:
+        first, *atoms = (read(block.shared, x) for read, x in zip(readers, (codes, *scales)))
+        return dequantize(op.format, first, atoms).astype(dtype)
+
+    return values
+
+
 def product(left: SSAValue, right: SSAValue, result: SSAValue, tf32: bool = True) -> Function:
     """Any op that multiplies two register or shared tiles, and may add an accumulator.
 
     With `tf32`, operands of f32 are read as the tensor cores read them.
     """
 
-    def reader(operand: SSAValue) -> Function:
-        if isinstance(operand.type, tile.SharedType):
-            return Accessor(operand.type).read
-        return lambda _, value: value
-
-    read_left, read_right, dtype = reader(left), reader(right), dtype_of(result.type)
+    read_left, read_right, dtype = _reader(left), _reader(right), dtype_of(result.type)
 
     def multiply(block: Block, a: Values, b: Values, accumulator: np.ndarray | None) -> np.ndarray:
         sides = read_left(block.shared, a), read_right(block.shared, b)

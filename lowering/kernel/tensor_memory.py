@@ -4,6 +4,7 @@ A buffer of tensor memory is lowered to its address, `lane << 16 | column`.
 """
 
 from collections.abc import Iterator
+from itertools import product
 
 from xdsl.ir import SSAValue
 
@@ -13,6 +14,7 @@ from ...dialects.definition import number_or
 from ...dialects.location import refuse
 from ...hardware import tcgen05, wgmma
 from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
+from ...hardware.block_formats import ATOM_BLOCKS, ATOM_ROWS, ATOM_SHAPE
 from ...hardware.shared_layout import byte_offset
 from ..emitter import Word
 from ..numbers.division import divide
@@ -26,7 +28,7 @@ _ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would sp
 _MOST_REPEATS = 16  # Of one load or store: 64 registers, which ptxas must find side by side.
 
 
-def _group(op: tm.ReservationOp | tm.Tcgen05Op | tm.SignalOp) -> str:
+def _group(op: tm.ReservationOp | tm.Tcgen05Op | tm.CopyOp | tm.SignalOp) -> str:
     return f"cta_group::{tcgen05.PAIR if op.pair else 1}"
 
 
@@ -107,8 +109,36 @@ def _descriptor(walk: Walk, shared: SSAValue, point: tuple[int, int], depth_axis
     return walk.emit("mov.b64", start.word(32), high)
 
 
+def lower_copy(walk: Walk, op: tm.CopyOp) -> None:
+    def issue() -> None:
+        for atom, (number, source) in product(range(op.atoms), enumerate(op.sources)):
+            target = walk.place(op.buffer) + tcgen05.scale_column(atom, number, len(op.sources))
+            descriptor = _descriptor(walk, source, (atom * ATOM_SHAPE[0], 0), 1)
+            walk.emit.do(f"tcgen05.cp.{_group(op)}.32x128b.warpx4", target.word(32), descriptor)
+
+    walk.emit.branch(walk.threads.one(), issue)
+
+
+def _issue_scaled(walk: Walk, op: tm.Tcgen05Op) -> None:
+    (left, right), (m, n) = op.formats, tm.TensorType.of(op.buffer).shape
+    opcode = f"tcgen05.mma.{_group(op)}.kind::{left.kind}.block_scale.block{left.block}"
+    sums, adds = _slot_address(walk, op).word(32), walk.predicate(op.adds) if op.adds else 0
+    for k in range(0, tile.shape_of(op.left.type)[1], wgmma.DEPTH_BYTES):
+        atom, first = divmod(k * left.per_byte // left.block, ATOM_BLOCKS)
+        scales = (
+            (walk.place(buffer) + tcgen05.scale_column(atom, 0, rows // ATOM_ROWS)).word(32)
+            for buffer, rows in zip(op.scales, (m, n))
+        )
+        operands = _descriptor(walk, op.left, (0, k), 1), _descriptor(walk, op.right, (k, 0), 0)
+        instruction = tcgen05.scaled_descriptor(left, right, m * op.blocks, n, first)
+        walk.emit.do(opcode, sums, *operands, instruction, *scales, 1 if k else adds)
+
+
 def lower_product(walk: Walk, op: tm.Tcgen05Op) -> None:
     walk.settle()
+    if op.scales:
+        walk.emit.branch(walk.threads.one(), lambda: _issue_scaled(walk, op))
+        return
     total, format = tm.TensorType.of(op.buffer), tile.format_of(op.right.type)
     (m, n), depth = total.shape, tile.shape_of(op.right.type)[0]
     height, step = tcgen05.instruction_rows(m), wgmma.DEPTH_BYTES // format.bytes
@@ -157,6 +187,7 @@ RULES: Rules = {
     tm.LoadOp: lower_load,
     tm.StoreOp: lower_store,
     tm.Tcgen05Op: lower_product,
+    tm.CopyOp: lower_copy,
     tm.SignalOp: lower_signal,
     tm.CompleteOp: lower_complete,
     tm.OrderOp: lambda walk, op: walk.emit.do(f"tcgen05.fence::{op.side.data}_thread_sync"),

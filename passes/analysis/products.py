@@ -28,6 +28,23 @@ def tensor_products(kernel: Operation) -> list[tile.MatmulOp]:
     return [op for op in kernel.walk() if isinstance(op, tile.MatmulOp) and on_tensor_cores(op)]
 
 
+def scaled_sides(op: tile.MatmulOp) -> list[tile.DequantizeOp]:
+    """What gives a block-scaled product its two operands. Any other product has none."""
+    flip = op.right.owner
+    sides = [op.left.owner, flip.source.owner if isinstance(flip, tile.TransposeOp) else None]
+    found = [side for side in sides if isinstance(side, tile.DequantizeOp)]
+    return found if len(found) == 2 else []
+
+
+def stored_operands(op: tile.MatmulOp) -> list[SSAValue]:
+    """The left and right operands as the tensor cores read them, and then any scales."""
+    sides = scaled_sides(op)
+    return [*(side.codes for side in sides), *(x for side in sides for x in side.scales)] or [
+        op.left,
+        op.right,
+    ]
+
+
 def split_of(target: Architecture, m: int, n: int, warps: int) -> wgmma.Split | None:
     """How so many warps share an m x n sum, if they can, on a target whose products are asynchronous."""
     return (tcgen05 if "tcgen05" in target.features else wgmma).split(m, n, warps)

@@ -47,8 +47,8 @@ class _Ring:
         self.by_pieces = [op for op in fetches if op not in self.by_tma and piece_bytes(op)]
         writers = [op for op in accesses if isinstance(op, tile.FetchOp | tile.WriteOp)]
         self.by_threads = [op for op in writers if op not in self.by_tma and op not in self.by_pieces]
-        self.feeds_products = any(isinstance(op, mma.WgmmaOp | tm.Tcgen05Op) for op in accesses)
-        products = [op for op in accesses if isinstance(op, tm.Tcgen05Op)]
+        self.feeds_products = any(isinstance(op, mma.WgmmaOp | tm.Tcgen05Op | tm.CopyOp) for op in accesses)
+        products = [op for op in accesses if isinstance(op, tm.Tcgen05Op | tm.CopyOp)]
         self.pair = any(op.pair for op in products)
         # A role that only starts products does not wait for them: their end is what releases a slot.
         self.signals = {

@@ -21,12 +21,29 @@ from ...dialects.builder import Builder, integer_of
 from ...dialects.levels import architecture_of
 from ...hardware import tcgen05
 from ..analysis.chains import Sum, sums_of
+from ..analysis.flow import users
 from ..analysis.memory import accesses_of, buffer_of
-from ..analysis.products import WORKING_REGISTERS, accumulator_registers, tensor_products
+from ..analysis.products import (
+    WORKING_REGISTERS,
+    accumulator_registers,
+    scaled_sides,
+    stored_operands,
+    tensor_products,
+)
 from ..marks import OFFLOADED
-from ..rewriting import LaunchPass, erase, remove_dead_code
+from ..rewriting import LaunchPass, erase, move, remove_dead_code, result_of
 from .rings import OVERLAP_DEPTH
 from .split_roles import epilogue_registers
+
+
+def _scales_type(side: tile.DequantizeOp) -> tm.TensorType:
+    return tm.scales_type(len(side.scales) * tile.shape_of(side.codes.type)[1] // side.format.atom_bytes)
+
+
+def _slots(launch: host.LaunchOp) -> int:
+    """How many of each sum fit in tensor memory, beside any scales."""
+    scales = sum(_scales_type(side).columns for op in tensor_products(launch) for side in scaled_sides(op))
+    return (tcgen05.COLUMNS - scales) // sum(total.type.columns for total in sums_of(launch))
 
 
 def offload_obstacle(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> str | None:
@@ -34,16 +51,17 @@ def offload_obstacle(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> str | 
     products, sums, warps = tensor_products(launch), sums_of(launch), launch.warps.data
     fetches = {buffer_of(fetch.shared): fetch for fetch in ahead}
     for op in products:
-        sources = [fetches.get(buffer_of(x)) for x in (op.left, op.right)]
+        sources = [fetches.get(buffer_of(x)) for x in stored_operands(op)]
         if not all(sources):
             return "an operand is computed, or does not run ahead"
         if not any(fetch and fetch.parent is op.parent for fetch in sources):
             return "both operands of a product are loaded outside its loop or branch"
-    if any(op is not fetch and op not in products for fetch in ahead for op in accesses_of(fetch.shared)):
+    readers = {*products, *(side for op in products for side in scaled_sides(op))}
+    if any(op is not fetch and op not in readers for fetch in ahead for op in accesses_of(fetch.shared)):
         return "a tile that runs ahead is also read into registers"
     if not all(total.starts_at_zero for total in sums):
         return "a sum does not start at zero"
-    if sum(total.type.columns for total in sums) > tcgen05.COLUMNS:
+    if not _slots(launch):
         return "the sums do not fit tensor memory together"
     needed = accumulator_registers(launch, warps) + WORKING_REGISTERS
     return "registers are short" if needed > epilogue_registers(architecture_of(launch), warps) else None
@@ -70,8 +88,23 @@ def _offload(sums: list[Sum], depth: int, launch: host.LaunchOp) -> None:
                 adds = builder.constant(1, i1)
             else:
                 adds = loop and builder.apply("ne", loop.body.block.args[0], loop.lb)
-            builder.insert(tm.Tcgen05Op(op.left, op.right, buffer, slot, adds))
+            _start(op, buffer, slot, adds, top)
         drop_links(total)
+
+
+def _start(op: tile.MatmulOp, buffer: SSAValue, slot: SSAValue, adds: SSAValue | None, top: Builder) -> None:
+    builder, sides = Builder.before(op), scaled_sides(op)
+    (left, right, *_), scales = stored_operands(op), list[SSAValue]()
+    for side in sides:
+        scales.append(top.value(tm.AllocOp("scales", _scales_type(side)), "scales"))
+        builder.insert(tm.CopyOp(side.scales, scales[-1]))
+    if sides:
+        right = builder.value(tile.TransposeOp(right, (1, 0)))
+    builder.insert(tm.Tcgen05Op(left, right, buffer, slot, adds, scales, [side.word for side in sides]))
+    # Codes were released once they had been dequantised, but it is now the product that reads them.
+    taken = dict.fromkeys(part.index for x in stored_operands(op) if (part := result_of(x, tile.SlotOp)))
+    releases = [x for index in taken for x in users(index) if isinstance(x, channel.ReleaseOp)]
+    move([x for x in releases if x.parent is op.parent and x.is_before_in_block(op)], builder)
 
 
 def _loaded(builder: Builder, total: Sum, buffer: SSAValue, slot: SSAValue) -> SSAValue:
@@ -104,7 +137,7 @@ class OffloadProducts(LaunchPass):
         if launch.attributes.pop(OFFLOADED, None) is None:
             return
         sums, groups = sums_of(launch), defaultdict[Operation, list[Sum]](list)
-        depth = min(OVERLAP_DEPTH, tcgen05.COLUMNS // sum(total.type.columns for total in sums))
+        depth = min(OVERLAP_DEPTH, _slots(launch))
         for total in sums:
             groups[total.loop or total.links[0]].append(total)
         for group in groups.values():

@@ -14,7 +14,7 @@ from ...hardware import tcgen05, wgmma
 from ...hardware.shared_layout import widest_panels
 from ..analysis.flow import steering, users
 from ..analysis.memory import accesses_of, aliases_of, buffer_of
-from ..analysis.products import tensor_products
+from ..analysis.products import scaled_sides, stored_operands, tensor_products
 from ..rewriting import all_of, body_of, guard, retype
 from .boxes import same_across_cluster
 from .split_roles import goes_by_tma
@@ -34,12 +34,18 @@ def _halved(type: tile.SharedType, axis: int) -> tile.SharedType:
 def fetches_to_halve(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> list[tile.FetchOp]:
     """The fetches of the right operands, if offloaded products can run in pairs; else none."""
     products = tensor_products(launch)
-    axes = {buffer_of(op.right): _column_axis(op.right) for op in products}
+
+    def right_side(op: tile.MatmulOp) -> tuple[tile.AllocOp | None, int]:
+        """Block-scaled codes have their columns as rows. Their scales stay whole."""
+        right = stored_operands(op)[1]
+        return buffer_of(right), 0 if scaled_sides(op) else _column_axis(right)
+
+    axes = dict(map(right_side, products))
     rights = [fetch for fetch in ahead if buffer_of(fetch.shared) in axes]
 
     def fits(op: tile.MatmulOp) -> bool:
         m, n = tile.shape_of(op.result.type)
-        one_way = buffer_of(op.left) not in axes and axes[buffer_of(op.right)] == _column_axis(op.right)
+        one_way = buffer_of(stored_operands(op)[0]) not in axes and right_side(op) in axes.items()
         return one_way and m % tcgen05.LANES == n % tcgen05.PAIR_COLUMN_STEP == 0 and n <= wgmma.MAX_COLUMNS
 
     if launch.cluster_size != tcgen05.PAIR or not (all(map(fits, products)) and all(map(goes_by_tma, ahead))):
@@ -70,7 +76,7 @@ def pair_up(launch: host.LaunchOp) -> None:
                 rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX)
                 fetch.operands[1 + along] = builder.add(fetch.at[along], builder.mul(rank, half.shape[axis]))
         _retype_aliases(buffer.result, half)
-    for op in products:
+    for op in (*products, *all_of(tm.CopyOp, launch)):
         op.pair = UnitAttr()
     ops = body_of(warp.role_of(products[0]).body.block)
     guard(ops, leads(Builder.before(ops[0])))

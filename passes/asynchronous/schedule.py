@@ -166,6 +166,10 @@ def _can_wait(operand: SSAValue, loop: scf.ForOp, late: list[tile.MatmulOp]) -> 
 
 def _offload(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> None:
     if obstacle := offload_obstacle(launch, ahead):
+        if scaled := all_of(tile.DequantizeOp, launch):
+            raise refuse(
+                scaled[0], f"block-scaled products need a role of their own, but {obstacle}; change that"
+            )
         return remark(launch, f"the products have no role of their own: {obstacle}")
     launch.attributes[OFFLOADED] = UnitAttr()
     for fetch in fetches_to_halve(launch, ahead):

@@ -40,7 +40,7 @@ def _is_multiplying(op: Operation) -> bool:
     """Whether an op is for the role of offloaded products, which takes tiles and gives sums."""
     if isinstance(op, channel.HandoverOp):
         return _carries_sums(op) == (op.side.data == "producer")
-    return isinstance(op, tm.Tcgen05Op)
+    return isinstance(op, tm.Tcgen05Op | tm.CopyOp)
 
 
 def is_producing(op: Operation) -> bool:

@@ -14,12 +14,14 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
 from ...dialects.levels import architecture_of
+from ...dialects.location import refuse
+from ...hardware.block_formats import ATOM_ROWS
 from ...hardware.multiplicands import is_transposable
 from ...hardware.shared_layout import Panels, widest_panels
 from ..analysis.facts import facts
 from ..analysis.flow import LOOPS, definer, is_tile, users
 from ..analysis.memory import stacks_rows
-from ..analysis.products import split_of, takes_held_left, tensor_products
+from ..analysis.products import scaled_sides, split_of, takes_held_left, tensor_products
 from ..marks import INDEPENDENT
 from ..rewriting import LaunchPass, all_of, remove_dead_code, replace, result_of
 
@@ -106,6 +108,28 @@ def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAV
     )
 
 
+def _stage_scaled(op: tile.DequantizeOp) -> None:
+    """Fetch the codes and the scales of one side of a block-scaled product."""
+    if lack := architecture_of(op).lacks("block-scaled products"):
+        raise refuse(op, f"cannot multiply {op.word.data}: {lack}")
+    readers = [
+        y for x in users(op.result) for y in (users(x.result) if isinstance(x, tile.TransposeOp) else [x])
+    ]
+    for reader in readers:
+        sides = scaled_sides(reader) if isinstance(reader, tile.MatmulOp) else []
+        if op not in sides or sides[0].format.kind != sides[1].format.kind:
+            raise refuse(
+                op, "block-scaled values can only be multiplied, as `a @ b.T`, by others of their kind"
+            )
+        if tile.shape_of(reader.results[0].type) not in ((ATOM_ROWS, ATOM_ROWS), (ATOM_ROWS, 2 * ATOM_ROWS)):
+            raise refuse(
+                reader, "a block-scaled product has 128 rows, and 128 or 256 columns; change the tile"
+            )
+    for position, value in enumerate(op.operands):
+        if is_tile(value):
+            op.operands[position] = _stage(value, widest_panels(tile.shape_of(value.type), 1, 1), "codes")
+
+
 def _is_streamed(load: tile.LoadOp) -> bool:
     """Whether a load brings a new matrix to each step of a loop of products."""
     loop = load.parent_op()
@@ -125,11 +149,13 @@ class StageOperands(LaunchPass):
     name = "tile-stage-operands"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
+        for scaled in all_of(tile.DequantizeOp, launch):
+            _stage_scaled(scaled)
         if not (products := tensor_products(launch)):
             return
         staged: dict[SSAValue, SSAValue] = {}
         for op in products:
-            for position in (0, 1):
+            for position in () if scaled_sides(op) else (0, 1):
                 _stage_operand(op, position, staged)
         remove_dead_code(launch)
         for load in all_of(tile.LoadOp, launch):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from warploom.dialects import async_copy, mbarrier, mma, warp
+from warploom.dialects import async_copy, mbarrier, mma, tensor_memory, warp
 from warploom.dialects.builder import Builder
 from warploom.dialects.definition import Number, Word
 from warploom.dialects.location import where
@@ -18,6 +18,9 @@ ORDERING = (
     warp.OrderingOp,
     warp.SyncOp,
     warp.ClusterArriveOp,
+    tensor_memory.OrderOp,
+    tensor_memory.CompleteOp,
+    tensor_memory.FreeOp,
 )
 # How much to change each count by. A wait for fewer pending groups is only slower, so that one only grows.
 COUNTS = {"arrivals": (-1, 1), "expect": (-16, 16), "pending": (1,)}

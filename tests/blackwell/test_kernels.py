@@ -1,0 +1,116 @@
+"""The same programs, compiled for sm_100a: they assemble with no spills, and the checked levels run them."""
+
+import os
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import warploom as wl
+from warploom import kernels
+
+from ..support import corpus
+from ..support.ptxas import assemble
+
+ARCH = "sm_100a"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+thorough = pytest.mark.skipif(not os.environ.get("WARPLOOM_THOROUGH"), reason="needs WARPLOOM_THOROUGH=1")
+
+
+def integers(*shape, dtype=ml_dtypes.bfloat16):
+    """Sums of these are exact."""
+    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
+
+
+def assert_multiplies(a, b, **options):
+    total = np.int32 if a.dtype == np.int8 else np.float32
+    program = kernels.matmul.compile(a, b, total, arch=ARCH, **options)
+    for level in ("async", "ptx"):
+        np.testing.assert_array_equal(program.interpret(a, b, level=level), a.astype(total) @ b.astype(total))
+    return program
+
+
+def test_a_large_matmul_runs_in_pairs_with_three_roles_and_two_sums():
+    a, b = integers(380, 136), integers(136, 264)  # Several tiles for each block, and a spare block.
+    program = assert_multiplies(a, b, tile=(128, 256, 64), blocks=2)
+    (launch,) = program.launches(a, b)
+    assert "tcgen05.mma.cta_group::2" in launch.ptx and "wgmma" not in program.ptx
+    assert 'warp.role "multiply"' in program.ir("async") and 'mma.alloc "sum" slots 2' in program.ir("async")
+    assemble(program.ptx)
+    # With no step along K, the sums in tensor memory are never written.
+    assert not program.interpret(a[:, :0], b[:0], level="ptx").any()
+    # Rows that TMA cannot move take the other variant.
+    a, b = integers(130, 67), integers(67, 131)
+    np.testing.assert_array_equal(program.interpret(a, b, level="ptx"), a.astype("f4") @ b.astype("f4"))
+
+
+@pytest.mark.parametrize(
+    ("tile", "options"),
+    [
+        ((64, 40, 32), {}),
+        *(
+            pytest.param(*case, marks=thorough)
+            for case in [
+                ((64, 512, 64), {}),
+                ((128, 8, 16), {}),
+                ((128, 128, 64), {"warps": 4}),
+                ((128, 176, 64), {}),
+                ((128, 192, 64), {"stages": 1}),
+                ((128, 256, 64), {"cluster": 4}),
+                ((128, 256, 64), {"warps": 16}),
+                ((192, 192, 64), {}),
+                ((256, 128, 64), {}),
+                ((256, 128, 64), {"warps": 16}),
+            ]
+        ),
+    ],
+)
+@pytest.mark.parametrize("flipped", [True, pytest.param(False, marks=thorough)])
+def test_other_tiles(tile, options, flipped):
+    m, n, k = 2 * tile[0] + 8, tile[1] + 8, 2 * tile[2] + 8
+    a, b = (integers(k, m).T, integers(n, k).T) if flipped else (integers(m, k), integers(k, n))
+    assert_multiplies(a, b, tile=tile, blocks=options.get("cluster", 2), **options)
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.int8, *(pytest.param(x, marks=thorough) for x in (ml_dtypes.float8_e5m2, np.float32))]
+)
+def test_other_formats(dtype):
+    a, b = integers(128, 160, dtype=dtype), integers(160, 48, dtype=dtype)
+    program = assert_multiplies(a, b, tile=(128, 24, 64), tf32=True, blocks=1)
+    assert "tcgen05.mma" in program.ptx
+
+
+@pytest.mark.parametrize(
+    ("dim", "queries"),
+    [(64, 128), *(pytest.param(*x, marks=thorough) for x in [(128, 300), (256, 200), (128, 1)])],
+)
+def test_attention(dim, queries):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 1, n, dim)).astype(np.float16) for n in (queries, 400, 400))
+    program = kernels.attention.compile(q, k, v, causal=True, arch=ARCH)
+    scores = q.astype("f8") @ k.astype("f8").swapaxes(2, 3) / dim**0.5
+    weights = np.exp(scores) * np.tri(queries, 400, 400 - queries)
+    expected = weights / weights.sum(axis=3, keepdims=True) @ v.astype("f8")
+    np.testing.assert_allclose(program.interpret(q, k, v, level="ptx"), expected, atol=2e-3)
+    assemble(program.launches(q, k, v)[0].ptx)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "addmm_f16" else pytest.param(name, marks=thorough) for name in corpus.NAMES]
+)
+def test_the_corpus(name):
+    program, inputs = wl.compile(corpus.path_of(name), arch=ARCH), corpus.inputs_of(name)
+    results = program.interpret(*inputs, level="ptx")
+    corpus.check(name, inputs, results if isinstance(results, tuple) else [results])
+    assemble(program.ptx)
+
+
+def test_the_async_level_is_taken_back_and_only_by_its_own_target():
+    text = wl.compile(EXAMPLES / "matmul.mlir", arch=ARCH, tile=(128, 128, 64)).ir("async")
+    assert wl.compile(text).ir("async") == text
+    with pytest.raises(wl.CompileError, match=r"sm_90a has no tcgen05; compile for sm_100a"):
+        wl.compile(text, arch="sm_90a")
+    with pytest.raises(wl.CompileError, match=r"sm_100a has no wgmma; compile for sm_90a"):
+        wl.compile(EXAMPLES / "async_matmul.mlir", arch=ARCH)

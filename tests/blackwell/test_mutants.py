@@ -1,0 +1,93 @@
+"""The checker reports the mutants that break the protocols of tensor memory, at the `async` level."""
+
+from collections import Counter
+
+import pytest
+
+import warploom as wl
+from warploom import kernels
+from warploom.dialects import host
+from warploom.dialects.reader import read
+from warploom.interpreter import run
+
+from ..support.mutants import mutants
+from .test_kernels import ARCH, integers, thorough
+
+
+def matmul(**options):
+    inputs = [[integers(768, k), integers(k, 32)] for k in (48, 16)]
+    return kernels.matmul.compile(*inputs[0], tile=(128, 32, 16), stages=2, arch=ARCH, **options), inputs
+
+
+@wl.kernel
+def chain(x, w, y):
+    for i in wl.grid(x.shape[0], step=128):
+        rows, total = x.load((i, 0), (128, 16)), wl.zeros((128, 16), wl.f32)
+        for j in range(0, w.shape[0], 16):
+            total = total * 0.5 + (rows @ w.load((j, 0), (16, 16)).T).astype(x.dtype) @ w.load(
+                (j, 0), (16, 16)
+            )
+        y.store((i, 0), total)
+
+
+def chained():
+    inputs = [[integers(384, 16), integers(n, 16), integers(384, 16)] for n in (64, 16)]
+    return chain.compile(*inputs[0], arch=ARCH, blocks=1, stages=2), inputs
+
+
+KERNELS = {"one block": lambda: matmul(blocks=1), "pair": lambda: matmul(blocks=2), "in role": chained}
+
+
+def reported(module, inputs):
+    try:
+        for arguments in inputs:
+            run(module, arguments)
+    except wl.CheckError as error:
+        assert "likely fix" in str(error)
+        return type(error).__name__
+    return None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "most_spare"),
+    [("pair", 5), pytest.param("one block", 7, marks=thorough), pytest.param("in role", 6, marks=thorough)],
+)
+def test_only_a_fence_that_another_repeats_can_be_deleted(kernel, most_spare):
+    program, inputs = KERNELS[kernel]()
+    module, name = read(program.ir("async")), program.launches(*inputs[0])[0].name
+    (launch,) = (
+        x for x in module.walk() if isinstance(x, host.LaunchOp) and f"{x.label.data}_kernel" == name
+    )
+    assert not reported(module, inputs)
+    verdicts = Counter()
+    for mutant in mutants(module, launch):
+        verdicts[verdict := reported(mutant.module, inputs)] += 1
+        # The passes fence each handover by itself, even where the one beside it would do for both.
+        assert verdict or mutant.op.name in ("mma.order", "mma.complete", "warp.sync"), str(mutant)
+    print(f"{kernel}: {verdicts.total()} mutants, {dict(verdicts)}")
+    assert verdicts["RaceError"] and verdicts["DeadlockError"] and verdicts[None] <= most_spare
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "mma.order before",
+        *(
+            pytest.param(step, marks=thorough)
+            for step in [
+                "mma.order after",
+                "mma.complete loads",
+                "mma.complete stores",
+                "mma.signal",
+                "mma.free",
+            ]
+        ),
+    ],
+)
+def test_both_levels_miss_each_kind_of_step(step):
+    program, inputs = chained()
+    lines = [line for line in program.ir("async").split("\n") if not line.strip().startswith(step)]
+    mutant = wl.compile("\n".join(lines))
+    for level in ("async", "ptx"):
+        with pytest.raises(wl.CheckError):
+            mutant.interpret(*inputs[0], level=level)
