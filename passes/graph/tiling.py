@@ -133,6 +133,9 @@ class _Plain:
         self.bound = [
             x for x in bound if x in kernel.axes or x not in sliding or points([x]) >= _SMALL_WINDOW
         ]
+        reduced = {axis for node in reductions for axis in (*node.axes, *node.bound)}
+        self.apart = [axis for axis in self.swept if axis not in reduced]
+        """The swept axes that are never in one tile with a reduction's."""
         usable = {*kernel.axes, *self.bound} - {scan.axis for scan in scans if not scan.detail}
         for access in accesses:  # A long row that an index picks is a plain load, if each block takes one.
             picking = {axis for at in access.indices if at.tensors for axis in at.axes}
@@ -150,8 +153,7 @@ class _Plain:
 
     def _taken(self, sizes: dict[Axis, int], beside: Axis) -> int:
         """The elements of a tile along the axes that one may share a value with."""
-        apart = [x for x in self.swept if x not in self.bound] if self.bound else []
-        unrelated = self.bound if beside in apart else apart if beside in self.bound else []
+        unrelated = self.bound if beside in self.apart else self.apart if beside in self.bound else []
         by_name: dict[str, int] = {}
         for axis, size in sizes.items():
             if axis.name != beside.name and axis not in unrelated:

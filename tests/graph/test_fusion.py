@@ -223,6 +223,14 @@ def test_merged_axes_of_a_strided_argument(place):
     agree(source, np.ascontiguousarray(x.transpose(1, 0, 2)).transpose(1, 0, 2), w, place=place)
 
 
+def test_a_swept_axis_shares_its_tile_with_the_reductions_that_use_it():
+    def function(x, w, y):
+        return (x * w[:, None]).sum(axis=1) + y.max(axis=1, keepdims=True)
+
+    module = tiled(wl.trace(function, *specs((99, None, None), (99, None), (99, None), dtype=F32)))
+    assert max(np.prod(op.result.type.shape) for op in ops(tile.LoadOp, module)) <= 4096
+
+
 def test_deep_programs_stay_small():
     def stencil(x):
         for _ in range(30):
