@@ -163,13 +163,13 @@ class StageOperands(LaunchPass):
             if value not in staged and _is_streamed(load):
                 staged[value] = _stage(value, _panels(value, 1), "streamed")
             if value in staged and _fills_with_zero(load):
-                builder = Builder.after(
-                    next(op for op in users(staged[value]) if isinstance(op, tile.FetchOp))
-                )
+                fetch = next(op for op in users(staged[value]) if isinstance(op, tile.FetchOp))
+                whole = Builder.after(fetch)
+                read = whole.insert(tile.ReadOp(staged[value], whole.indices([0, 0]), tile.RegType.of(value)))
+                builder = Builder.before(read)
                 for part in users(value):  # Each slice can then take the layout that its users want.
                     if isinstance(part, tile.SliceOp):
                         at, type = builder.indices(part.at.data), tile.RegType.of(part.result)
                         replace(part, builder.value(tile.ReadOp(staged[value], at, type)))
-                read = tile.ReadOp(staged[value], builder.indices([0, 0]), tile.RegType.of(value))
-                value.replace_all_uses_with(builder.value(read))
+                value.replace_all_uses_with(read.result)
         remove_dead_code(launch)

@@ -8,6 +8,7 @@ import warploom as wl
 from warploom import kernels
 from warploom.interpreter.elements import decompress
 
+from ..support.graphs import THOROUGH
 from ..support.kernels import run_on_gpu
 from .cases import bf16, call, e4m3, exact, places, whole
 
@@ -75,6 +76,13 @@ def test_products(on_gpu, dtype, order, shape, tile, instruction):
     a, b = pruned(whole((m, k), dtype)), whole((k, n), dtype, order, seed=1)
     keywords = {"out_dtype": np.float32, "tile": tile, "instruction": instruction}
     assert_array_equal(call(on_gpu, kernels.sparse_matmul, *kernels.compress(a), b, **keywords), exact(a, b))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", *(["sm_100a"] if THOROUGH else [])])
+def test_targets_without_the_instruction(arch):
+    a, b = pruned(whole((64, 128), bf16)), whole((128, 32), bf16, seed=1)
+    found = call(False, kernels.sparse_matmul, *kernels.compress(a), b, out_dtype=np.float32, arch=arch)
+    assert_array_equal(found, exact(a, b))
 
 
 def test_parts_that_do_not_fit_are_refused():
