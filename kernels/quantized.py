@@ -13,11 +13,10 @@ from typing import Any
 from ..errors import ArgumentError
 from ..frontend import language as wl
 from ..hardware import cost, wgmma
-from ..hardware.architectures import DEFAULT_ARCHITECTURE, architecture
 from ..hardware.formats import FORMATS
 from ..hardware.shared_layout import SWIZZLE_ROWS
 from .products import result_dtype
-from .shipping import Choice, Shipped, array
+from .shipping import Choice, Shipped, array, target
 
 WORD_BITS = 16
 BITS, GROUPS = (4, 8), (32, 64, 128, 256)
@@ -114,7 +113,7 @@ def _schedule(m: int, n: int, k: int, group: int) -> tuple[tuple[int, int, int],
     in_flight = min(STEP_REGISTERS // (group // 4 + rows), wl.cdiv(k, group), SWIZZLE_ROWS)
     depth = group << max(in_flight, 1).bit_length() - 1
     tiles = max(wl.cdiv(m, rows) * wl.cdiv(n, columns), 1)
-    spare = architecture(DEFAULT_ARCHITECTURE).processors // tiles
+    spare = target().processors // tiles
     return (rows, columns, depth), max(min(spare, k // (2 * depth), cost.MAX_SPLIT), 1)
 
 

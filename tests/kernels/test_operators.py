@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import warploom as wl
-from warploom import kernels
+from warploom import interpreter, kernels
 
-from ..support.kernels import LEVELS, interpret_everywhere, run_on_gpu
+from ..support.kernels import interpret_everywhere, run_on_cpu, run_on_gpu
 from ..support.ptxas import assemble
 from .test_library import assert_close, normal
 
@@ -19,21 +19,16 @@ bf16, f16 = ml_dtypes.bfloat16, np.float16
 THOROUGH = os.environ.get("WARPLOOM_THOROUGH") == "1"
 
 
-def on_cpu(levels):
-    def call(function, *arguments, **keywords):
-        module, options, passed = function.trace(*arguments, **keywords)
-        return interpret_everywhere(wl.compile(module, **options), passed, levels)
-
-    return call
-
-
-everywhere, sequentially = on_cpu(LEVELS), on_cpu(LEVELS[:1])
+def sequentially(function, *arguments, **keywords):
+    module, _, passed = function.trace(*arguments, **keywords)
+    results = interpreter.run(module, passed)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def call(request):
     """On the CPU, only the tile level unless thorough. `test_fast_path` takes each kernel all the way down."""
-    return run_on_gpu if request.param == "gpu" else everywhere if THOROUGH else sequentially
+    return run_on_gpu if request.param == "gpu" else run_on_cpu if THOROUGH else sequentially
 
 
 def reference_grouped(a, b, offsets):
@@ -168,6 +163,16 @@ def _convolution():
     return kernels.conv2d, (x, weight), keywords, reference_conv2d(x, weight, padding=1)
 
 
+@pytest.mark.skipif(not THOROUGH, reason="set WARPLOOM_THOROUGH=1")
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100a"])
+@pytest.mark.parametrize("case", [_grouped, _quantized, _convolution])
+def test_other_targets(case, arch):
+    function, arguments, keywords, expected = case()
+    program = function.compile(*arguments, arch=arch, **keywords)
+    assert_close(interpret_everywhere(program, arguments), expected, bf16)
+    assemble(program.ptx)
+
+
 @pytest.mark.parametrize(
     ("case", "signs"),
     [
@@ -182,6 +187,40 @@ def test_fast_path(case, signs):
     assert_close(interpret_everywhere(program, arguments), expected, bf16)
     assert "remarks" not in program.ir("async") and all(sign in program.ptx for sign in signs)
     assemble(program.ptx)
+
+
+def test_stacked_windows_without_tma():
+    """A program takes any strides, and its general variant then copies the same windows with threads."""
+    function, arguments, keywords, expected = _convolution()
+    program = function.compile(*arguments, arch="sm_90a", **keywords)
+    planar = [np.ascontiguousarray(x[:count]) for x, count in zip(arguments, (1, 9))]
+    assert_close(interpret_everywhere(program, planar), expected[:1, :9], bf16)
+
+
+@wl.kernel
+def twiddle(x, y):
+    signed = x.load(0, 256)
+    bits = signed.bitcast(wl.u16)
+    results = [
+        bits << 3 & 0x3F0F | 0x0120,
+        (bits ^ 0x8421) >> 5 ^ 0x11,
+        (0x0F0F | bits) << 1 >> 3,
+        (signed >> 2 & 0x7000).bitcast(wl.u16),
+        (bits + 1) & 0x3FFF,
+        (bits.astype(wl.u8).astype(wl.u16) | 0x100) >> 0,
+    ]
+    for row, result in enumerate(results):
+        y[row].store(0, result.bitcast(wl.bf16))
+
+
+def test_bit_operations_on_pairs():
+    x, y = np.random.default_rng(0).integers(-(2**15), 2**15, 256, np.int16), zeros(6, 256)
+    module, options, passed = twiddle.trace(x, y, warps=1)
+    program, expected = wl.compile(module, **options), zeros(6, 256)
+    program.interpret(x, expected, level="tile")
+    program.interpret(*passed, level="ptx")
+    assert "lop3" in program.ptx
+    assert_array_equal(y.view(np.uint16), expected.view(np.uint16))
 
 
 def zeros(*shape, dtype=bf16):
