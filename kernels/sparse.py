@@ -72,7 +72,7 @@ def compression(a: Any, LOCATE: wl.Const = True) -> Any:
         )
 
         number = (i + wl.arange(ROWS)[:, None]).astype(wl.i64) * groups + group + wl.arange(GROUPS)
-        worst = wl.where(sum(x.astype(wl.i32) for x in used) > KEPT, NOWHERE - number, 0).max()
+        worst: Any = wl.where(sum(x.astype(wl.i32) for x in used) > KEPT, NOWHERE - number, 0).max()
         if not LOCATE:
             assert worst == 0, "`a` is not 2:4 sparse; pass it through warploom.kernels.prune first"
         elif worst > 0:

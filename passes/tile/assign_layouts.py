@@ -138,10 +138,9 @@ def _left_layout(op: tile.MatmulOp | mma.WgmmaOp) -> Layout:
 
 
 def _sparse_layouts(op: tile.DecompressOp) -> tuple[Layout, Layout]:
-    product = next(user for user in users(op.result) if isinstance(user, PRODUCTS))
-    return _split(product).sparse_parts(
-        tile.shape_of(op.result.type)[1], tile.format_of(op.result.type).bytes
-    )
+    split = _split(next(user for user in users(op.result) if isinstance(user, PRODUCTS)))
+    assert isinstance(split, wgmma.Split)
+    return split.sparse_parts(tile.shape_of(op.result.type)[1], tile.format_of(op.result.type).bytes)
 
 
 def _result_layout(op: Operation, source: Layout) -> Layout | None:

@@ -33,7 +33,7 @@ def _rotate(loop: scf.ForOp, recipes: list[list[Operation]], product: tile.Matmu
     counter, loads = loop.body.block.args[0], [recipe[-1].results[0] for recipe in recipes]
 
     def load_at(builder: Builder, place: SSAValue) -> list[SSAValue]:
-        values = {counter: place}
+        values: dict[SSAValue, SSAValue] = {counter: place}
         clone(dict.fromkeys(op for recipe in recipes for op in recipe), builder, values)
         return [values[load] for load in loads]
 

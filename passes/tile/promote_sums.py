@@ -59,7 +59,7 @@ def _part(
     if isinstance(op, tile.MatmulOp) and op in repeated:
         sides = [op.left, op.right]
         sides[axis] = _part(builder, sides[axis], axis, part)
-        return builder.value(tile.MatmulOp(*sides, type.element))
+        return builder.value(tile.MatmulOp(sides[0], sides[1], type.element))
     if op in repeated or (tile.function_of(op) and value.has_one_use() and op.parent is builder.point.block):
         operands = [_part(builder, x, axis, part, repeated) for x in op.operands]
         return builder.value(
@@ -85,7 +85,7 @@ def _pieces(sum: SSAValue, warps: int) -> tuple[int, int] | None:
     """The axis and the extent of the largest pieces that fit beside the sum, in the threads that hold it."""
     shape, held = tile.shape_of(sum.type), registers_of(sum, warps)
     room = computing_registers(architecture_of(definer(sum)), warps) - WORKING_REGISTERS - held
-    split = wgmma.split(*shape, warps)
+    split = wgmma.split(shape[0], shape[1], warps)
     if held <= room or split is None or split.column_groups > 1:
         return None
     for count in range(2, split.slabs * split.columns):

@@ -1,5 +1,8 @@
 """The `formats` suite: products of fp8, int8, tf32, f32 and 2:4 sparse bf16, against PyTorch's. B is [N,K]."""
 
+# PyTorch has these products only under private names.
+# pyright: reportPrivateImportUsage=false
+
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,11 +53,20 @@ def _blocks(size: int) -> Inputs:
 
 
 def _cases(size: int) -> list[Case]:
-    scaled_mm, floats = partial(torch._scaled_mm, out_dtype=torch.bfloat16), partial(_pair, dtype=torch.float32)
-    fp8 = {"fp8": _scaled, "fp8 by row": lambda size: _scaled(size, (size, 1), (1, size)), "fp8 by block": _blocks}
+    scaled_mm, floats = (
+        partial(torch._scaled_mm, out_dtype=torch.bfloat16),
+        partial(_pair, dtype=torch.float32),
+    )
+    fp8 = {
+        "fp8": _scaled,
+        "fp8 by row": lambda size: _scaled(size, (size, 1), (1, size)),
+        "fp8 by block": _blocks,
+    }
     return [
         *(Case(name, size, make, scaled_mm, kernels.scaled_matmul, FP8_FLOOR) for name, make in fp8.items()),
-        Case("int8", size, partial(_pair, dtype=torch.int8, spread=INT8_SPREAD), torch._int_mm, kernels.matmul),
+        Case(
+            "int8", size, partial(_pair, dtype=torch.int8, spread=INT8_SPREAD), torch._int_mm, kernels.matmul
+        ),
         Case("tf32", size, floats, torch.matmul, kernels.matmul, TF32_FLOOR, tf32=True),
         Case("f32", size, floats, torch.matmul, kernels.matmul),
     ]
@@ -71,7 +83,9 @@ def _check(expected: torch.Tensor, floor: float) -> Check:
     return check
 
 
-def _row(name: str, size: int, contestants: dict[str, Contestant], inputs: list[Inputs], check: Check, quick: bool) -> Row:
+def _row(
+    name: str, size: int, contestants: dict[str, Contestant], inputs: list[Inputs], check: Check, quick: bool
+) -> Row:
     scores = contest(contestants, inputs, check, quick)
     return compared(name, scores, 2 * size**3 / 1e12, "TFLOP/s", {"ratio": ("warploom", "peer")})
 
@@ -92,7 +106,10 @@ def _sparse(size: int, quick: bool) -> Row:
     a, b = _pair(size, torch.bfloat16)
     a = kernels.prune(a)
     packed = torch._cslt_compress(a)
-    contestants = {"peer": lambda _, __, b: torch._cslt_sparse_mm(packed, b), "warploom": kernels.sparse_matmul}
+    contestants = {
+        "peer": lambda _, __, b: torch._cslt_sparse_mm(packed, b),
+        "warploom": kernels.sparse_matmul,
+    }
     inputs, check = [(*kernels.compress(a), b)], close_to(a.double() @ b.double())
     return _row(f"2:4 bf16 {size}x{size}x{size}", size, contestants, inputs, check, quick)
 
