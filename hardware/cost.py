@@ -9,18 +9,31 @@ latency of memory divided by the loads in flight. The whole cannot beat the traf
     Tile(rows=128, columns=192, depth=64)
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from math import ceil
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from . import wgmma
-from .architectures import DEFAULT_ARCHITECTURE, Architecture
+from .architectures import DEFAULT_ARCHITECTURE, LANES, WARPGROUP, Architecture
 
 LINE_BYTES = 128  # Of the caches, and of a swizzled row in shared memory.
 ACCUMULATOR_BYTES = 4
 MAX_STAGES = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
 MAX_SPLIT = 128  # One block adds up all the parts of a row.
 STAGING_BYTES = 2**15  # Shared memory through which results leave.
+LEAST_STAGES = 3
+COLUMN_STEP = 16
+MAX_VARIANTS = 4  # Of a kernel for `?` extents. Each adds to the time that compiling takes.
+WORTH_A_VARIANT = 1.03
+
+SHAPES = (
+    *((128, columns, 1) for columns in (256, 192, 128, 64)),
+    *((64, columns, 1) for columns in (256, 128)),
+    *((64, columns, 2) for columns in (64, 32)),
+    *((rows, columns, 2) for rows in (32, 16) for columns in (128, 64)),
+)
+"""Rows, columns, and depth in swizzled rows. Small tiles are deeper, to have enough bytes on their way."""
 
 
 class Rates(NamedTuple):
@@ -60,13 +73,16 @@ class Problem(NamedTuple):
     left_bytes: float = 2
     right_bytes: float = 2
     result_bytes: float = 2
-    rate: float = 1
-    """Of the tensor cores, against 16-bit operands: 2 for 8-bit ones, and 0.5 for tf32."""
     products: int = 1
     """How many right operands, each with its own accumulator, share the left one."""
     left_by_depth: bool = True
     right_by_depth: bool = False
     """Whether an operand's neighbours along K are adjacent in memory, as they are in [M, K] and in [N, K]."""
+
+    @property
+    def rate(self) -> float:
+        """Of the tensor cores, against 16-bit operands: 2 for 8-bit ones, and 0.5 for tf32."""
+        return 2 / max(self.left_bytes, self.right_bytes)
 
 
 class Tile(NamedTuple):
@@ -79,6 +95,14 @@ class Choice(NamedTuple):
     tile: Tile
     split: int = 1
     """How many blocks share each tile's steps along K."""
+
+
+class Prices(NamedTuple):
+    """In seconds. While memory keeps up, a kernel takes `waves * (steps * step + leaving) + fixed`."""
+
+    step: float
+    leaving: float
+    fixed: float
 
 
 class Estimate(NamedTuple):
@@ -106,57 +130,105 @@ def _stage_bytes(problem: Problem, tile: Tile) -> float:
     )
 
 
-def _stages(problem: Problem, tile: Tile, target: Architecture) -> int:
-    return min(int((target.shared_bytes - STAGING_BYTES) // _stage_bytes(problem, tile)), MAX_STAGES)
+def _stages(problem: Problem, tile: Tile, target: Architecture, wanted: int | None = None) -> int:
+    room = target.shared_bytes - STAGING_BYTES
+    return min(int(room // _stage_bytes(problem, tile)), wanted or MAX_STAGES)
 
 
 def _tiles(problem: Problem, tile: Tile) -> int:
     return problem.batch * ceil(problem.rows / tile.rows) * ceil(problem.columns / tile.columns)
 
 
-def estimate(problem: Problem, choice: Choice, target: Architecture) -> Estimate:
-    (tile, split), rates = choice, rates_of(target)
-    waves = ceil(_tiles(problem, tile) * split / target.processors)
-    steps = ceil(ceil(problem.depth / tile.depth) / split)
-    held = tile.rows * tile.columns * problem.products
-    step = {
+def _step_seconds(problem: Problem, tile: Tile, target: Architecture) -> dict[str, float]:
+    """What each of the things that overlap in one step along K takes."""
+    rates, held = rates_of(target), tile.rows * tile.columns * problem.products
+    return {
         "tensor cores": 2 * held * tile.depth / (rates.operations * problem.rate),
         "L2": _stage_bytes(problem, tile) / rates.intake,
         "latency": rates.latency / max(_stages(problem, tile, target) - 1, 1),
     }
-    times = {limit: waves * steps * seconds for limit, seconds in step.items()}
+
+
+def prices(problem: Problem, choice: Choice, target: Architecture) -> Prices:
+    (tile, split), rates = choice, rates_of(target)
     stored = ACCUMULATOR_BYTES * problem.products if split > 1 else problem.result_bytes
-    storing = waves * tile.rows * tile.columns * stored / rates.outflow
+    leaving = tile.rows * tile.columns * stored / rates.outflow
+    fixed = rates.launch + rates.latency
+    if split > 1:  # A second kernel reads the parts back.
+        leaving, fixed = 2 * leaving, 2 * fixed
+    return Prices(max(_step_seconds(problem, tile, target).values()), leaving, fixed)
+
+
+def estimate(problem: Problem, choice: Choice, target: Architecture) -> Estimate:
+    (tile, split), (step, leaving, fixed) = choice, prices(problem, choice, target)
+    waves = ceil(_tiles(problem, tile) * split / target.processors)
+    steps = waves * ceil(problem.depth / (tile.depth * split))
     read = problem.rows * problem.left_bytes + problem.products * problem.columns * problem.right_bytes
-    results = problem.batch * problem.rows * problem.columns
-    times["memory"] = (problem.batch * problem.depth * read + results * problem.result_bytes) / rates.memory
-    limit = max(times, key=lambda name: times[name])
-    seconds = rates.launch + rates.latency + times[limit] + storing
-    if split > 1:
-        seconds += rates.launch + rates.latency + results * split * stored / rates.memory
-    return Estimate(seconds, limit)
+    traffic = problem.depth * read + problem.rows * problem.columns * problem.result_bytes
+    memory = problem.batch * traffic / rates_of(target).memory
+    limits = _step_seconds(problem, tile, target)
+    limit = "memory" if memory > steps * step else max(limits, key=lambda name: limits[name])
+    return Estimate(fixed + max(steps * step, memory) + waves * leaving, limit)
 
 
-def tiles(problem: Problem) -> Iterator[Tile]:
-    """The tiles worth considering."""
-    depth = int(LINE_BYTES / max(problem.left_bytes, problem.right_bytes))
-    for rows, columns in [(128, 256), (128, 192), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64)]:
-        if columns % (problem.products * 32) == 0:
-            yield Tile(rows, columns // problem.products, depth)
-    yield Tile(64, 32, depth)
+def usual_depth(problem: Problem) -> int:
+    """That of one swizzled row."""
+    return int(LINE_BYTES / max(problem.left_bytes, problem.right_bytes))
 
 
-def splits(problem: Problem, tile: Tile, target: Architecture) -> list[int]:
-    """The splits worth considering: none, and the most that fit in one wave."""
-    most = min(
-        target.processors // max(_tiles(problem, tile), 1), problem.depth // (2 * tile.depth), MAX_SPLIT
-    )
-    return [1, most] if most > 1 else [1]
+def tiles(
+    problem: Problem, target: Architecture, warps: int | None = None, stages: int | None = None
+) -> list[Tile]:
+    """The tiles worth considering, or if some of them can have so many warps and stages, those."""
+    depth, share = usual_depth(problem), problem.products
+    every = [
+        Tile(rows, width, depth * deeper)
+        for rows, columns, deeper in SHAPES
+        if (width := columns // share // COLUMN_STEP * COLUMN_STEP)
+        and swaps(rows, width) == swaps(rows, columns)
+    ]
+
+    def fits(tile: Tile) -> bool:
+        shape = tile[1::-1] if swaps(tile.rows, tile.columns) else tile[:2]
+        held = tile.rows * tile.columns * share
+        shared = not warps or (wgmma.split(*shape, warps) and held <= _sums_of(warps, target))
+        return bool(shared) and _stages(problem, tile, target, stages) >= (stages or LEAST_STAGES)
+
+    return list(filter(fits, every)) or every
+
+
+def _sums_of(warps: int, target: Architecture) -> int:
+    """The accumulators that so many warps can hold, beside a warpgroup that loads."""
+    return warps * LANES * min(target.registers_per_thread(warps + WARPGROUP) - 40, 128)
+
+
+def _choices(problem: Problem, among: Iterable[Tile], target: Architecture) -> Iterator[Choice]:
+    """Each tile unsplit, and split as far as one wave allows."""
+    for tile in among:
+        yield Choice(tile)
+        most = min(target.processors // max(_tiles(problem, tile), 1), problem.depth // tile.depth, MAX_SPLIT)
+        if most > 1:
+            yield Choice(tile, most)
 
 
 def best(problem: Problem, target: Architecture, among: Iterable[Tile] | None = None) -> Choice:
     """The quickest choice. `among` gives the tiles that the caller's kernel can have."""
-    choices = (
-        Choice(tile, split) for tile in among or tiles(problem) for split in splits(problem, tile, target)
-    )
+    choices = _choices(problem, among or tiles(problem, target), target)
     return min(choices, key=lambda choice: estimate(problem, choice, target).seconds)
+
+
+def shortlist(problems: Sequence[Problem], target: Architecture, among: Sequence[Tile]) -> list[Choice]:
+    """The first problem's best choice, and a few more, so that each problem has one near its best."""
+    winners = dict.fromkeys(best(problem, target, among) for problem in problems)
+    times = {choice: [estimate(x, choice, target).seconds for x in problems] for choice in winners}
+
+    def mean_time(choices: Sequence[Choice]) -> float:
+        return geometric_mean(map(min, zip(*(times[choice] for choice in choices))))
+
+    chosen = list(winners)[:1]
+    while len(chosen) < MAX_VARIANTS:
+        longer = min(([*chosen, choice] for choice in winners), key=mean_time)
+        if mean_time(longer) * WORTH_A_VARIANT > mean_time(chosen):
+            break
+        chosen = longer
+    return chosen

@@ -8,14 +8,13 @@ import numpy as np
 from ..errors import ArgumentError, CompileError
 from ..frontend import language as wl
 from ..frontend.language.dtypes import DType, as_dtype
-from ..hardware.architectures import DEFAULT_ARCHITECTURE, architecture
+from ..hardware import cost
 from ..hardware.formats import FORMATS, Format
 from ..hardware.multiplicands import MULTIPLICANDS, can_pair, is_fp8
 from ..runtime.arrays import Array
-from .shipping import Choice, Shipped, array
+from .shipping import Choice, Shipped, array, given, target
 
-# Each tile for the tensor cores, with the share of their peak that it reaches: a smaller one loads more.
-TILES = {(128, 256, 64): 1.0, (128, 128, 64): 0.9, (64, 128, 64): 0.6, (64, 64, 64): 0.4}
+COMMON_SHAPES = (128, 256), (128, 128), (64, 128), (64, 64)
 PLAIN_TILE = 64, 64, 16  # For the formats that are multiplied one element at a time.
 
 
@@ -43,25 +42,33 @@ def product(a: Any, b: Any, DTYPE: wl.Const, TILE: wl.Const) -> Any:
     return c
 
 
-def _tile(batch: int, m: int, n: int) -> tuple[int, int, int]:
-    """The tile whose last wave ends soonest."""
-    processors = architecture(DEFAULT_ARCHITECTURE).processors
+def _on_tensor_cores(operand: Array, tf32: bool) -> bool:
+    return operand.format in MULTIPLICANDS and (tf32 or operand.format != "f32")
 
-    def time(tile: tuple[int, int, int]) -> float:
-        waves = wl.cdiv(batch * wl.cdiv(m, tile[0]) * wl.cdiv(n, tile[1]), processors)
-        return waves * tile[0] * tile[1] / TILES[tile]
 
-    return min(TILES, key=time)
+def _problem(left: Array, right: Array, batch: int) -> cost.Problem:
+    return cost.Problem(
+        rows=left.shape[-2],
+        columns=right.shape[-1],
+        depth=left.shape[-1],
+        batch=batch,
+        left_bytes=left.itemsize,
+        right_bytes=left.itemsize,
+        left_by_depth=left.strides[-1] == 1,
+        right_by_depth=right.strides[-2] == 1,
+    )
 
 
 def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) -> tuple[int, int, int]:
-    format = FORMATS[left.format]
-    if format.name not in MULTIPLICANDS or (format.name == "f32" and not tf32):
+    """For a kernel that does more than multiply: the quickest of the few tiles that suit any of them."""
+    if not _on_tensor_cores(left, tf32):
         return PLAIN_TILE
-    rows, columns, depth = _tile(batch, left.shape[-2], right.shape[-1])
-    if is_fp8(format) and columns > rows:  # Scales that change along K are cheapest with many rows.
+    problem = _problem(left, right, batch)
+    choices = (cost.Choice(cost.Tile(*shape, cost.usual_depth(problem))) for shape in COMMON_SHAPES)
+    rows, columns, depth = min(choices, key=lambda x: cost.estimate(problem, x, target()).seconds).tile
+    if is_fp8(FORMATS[left.format]) and columns > rows:  # Scales along K are cheapest with many rows.
         rows, columns = columns, rows
-    return rows, columns, 2 * depth // format.bytes
+    return rows, columns, depth
 
 
 def operand_format(left: Array, right: Array, names: tuple[str, str] = ("a", "b")) -> Format:
@@ -87,7 +94,11 @@ def result_dtype(out_dtype: Any, usual: str) -> DType:
 
 @Shipped
 def matmul(
-    a: Any, b: Any, out_dtype: Any = None, tf32: bool = False, tile: tuple[int, int, int] | None = None
+    a: Any,
+    b: Any,
+    out_dtype: Any = None,
+    tf32: bool = False,
+    tile: tuple[int, int, int] | None = None,
 ) -> Choice:
     """`a @ b`, summed in at least 32 bits. The result has the operands' format; narrow integers give i32."""
     left, right = array(a, "a", 2), array(b, "b", 2)
@@ -102,5 +113,9 @@ def matmul(
             "they must be [..., M, K] and [..., K, N], with leading axes that broadcast"
         )
     dtype = result_dtype(out_dtype, sum_format(format))
-    tile = tile or product_tile(left, right, prod(batch), tf32)
-    return Choice(product, {"a": a, "b": b, "DTYPE": dtype, "TILE": tile, "tf32": tf32})
+    keywords = {"a": a, "b": b, "DTYPE": dtype, "tf32": tf32}
+    if tile or is_fp8(format) or not _on_tensor_cores(left, tf32):
+        return Choice(product, keywords | {"TILE": tile or product_tile(left, right, prod(batch), tf32)})
+    problem, options = _problem(left, right, prod(batch)), given()
+    best = cost.best(problem, target(), cost.tiles(problem, target(), options.warps, options.stages))
+    return Choice(product, keywords | {"TILE": tuple(best.tile), "split": best.split})

@@ -10,6 +10,7 @@ from ..errors import ArgumentError
 from ..frontend.program import Program
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, Architecture, architecture
 from ..hardware.formats import FORMATS
+from ..passes.options import Options
 from ..runtime.arrays import Array, describe
 from ..runtime.device import card_architecture
 from ..runtime.memo import Recent, fingerprint
@@ -17,7 +18,7 @@ from ..runtime.memo import Recent, fingerprint
 Parameters = ParamSpec("Parameters")
 
 _OPTIONS = ("arch", "stages", "cluster", "blocks", "split", "warps", "exact", "watchdog")
-_ARCH = ContextVar[str | None]("arch", default=None)
+_GIVEN: ContextVar[dict[str, Any]] = ContextVar("options")
 
 
 @dataclass(frozen=True)
@@ -65,18 +66,23 @@ class Shipped(Generic[Parameters]):
 
     def _chosen(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Choice, dict[str, Any]]:
         options = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
-        outer = _ARCH.set(options.get("arch"))
+        outer = _GIVEN.set(options)
         try:
             return self._choose(*arguments, **keywords), options
         except ArgumentError as error:
             raise ArgumentError(f"{self.__name__}: {error}") from None
         finally:
-            _ARCH.reset(outer)
+            _GIVEN.reset(outer)
+
+
+def given() -> Options:
+    """The options of the call whose kernel is being chosen."""
+    return Options(**_GIVEN.get({}))
 
 
 def target() -> Architecture:
     """The target of the call whose kernel is being chosen."""
-    return architecture(_ARCH.get() or card_architecture() or DEFAULT_ARCHITECTURE)
+    return architecture(given().arch or card_architecture() or DEFAULT_ARCHITECTURE)
 
 
 def array(value: Any, name: str, least_rank: int = 0, floats: bool = False) -> Array:

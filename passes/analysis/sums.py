@@ -66,7 +66,6 @@ def problem_of(grid: tile.GridOp, loop: scf.ForOp) -> tuple[cost.Problem, cost.T
         steps * depth,
         prod(outer),
         *sizes,
-        rate=2 / max(sizes),
         products=len(products),
         left_by_depth=_runs_along(left, 1),
         right_by_depth=_runs_along(right, 0),

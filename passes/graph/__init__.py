@@ -4,6 +4,8 @@
 groups those into kernels, `tiling` sizes their tiles, and `emission` writes the IR.
 """
 
+from dataclasses import fields
+
 from xdsl.passes import ModulePass
 
 from ..options import Options
@@ -14,4 +16,5 @@ PASSES: tuple[type[ModulePass], ...] = (Inline, GraphToTile)
 
 
 def graph_passes(options: Options) -> list[ModulePass]:
-    return [Inline(options.entry), GraphToTile(options.tile, options.exact)]
+    chosen = {field.name: getattr(options, field.name) for field in fields(GraphToTile)}
+    return [Inline(options.entry), GraphToTile(**chosen)]

@@ -1,64 +1,72 @@
-"""The cost rule that picks a matmul's tile.
+"""A matmul's tile and split: what `hardware.cost` finds quickest, among the tiles that its kernel allows.
 
-A kernel takes as long as its waves of tiles: one tile for each multiprocessor at a time. Large tiles use the
-tensor cores best, but a last wave that is nearly empty wastes more than that gains. At 3072 cubed, 288 tiles
-of 128x256 make three waves on 132 multiprocessors; so do 384 of 128x192, which are a quarter smaller.
+Where extents are `?`, the kernel gets a few variants that between them do well on a spread of extents, and
+the host plan works out the model's time for each and runs the quickest.
 """
 
+from collections.abc import Sequence
+from itertools import product
 from math import ceil
 from typing import NamedTuple
 
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-
+from ...hardware import cost
+from ...hardware.architectures import Architecture
+from ...hardware.cost import Choice, Problem, Tile
+from .algebra.build import all_of, apply, constant
+from .algebra.integers import floordiv
+from .algebra.nodes import INT, Node, known
 
 DEPTH = 64  # One 128-byte swizzled row of 16-bit elements.
-EFFICIENCY = {
-    (128, 256): 1.0,
-    (128, 192): 0.98,
-    (128, 128): 0.86,
-    (128, 64): 0.46,
-    (64, 256): 0.62,
-    (64, 128): 0.45,
-    (64, 64): 0.33,
-    (64, 32): 0.2,
-}
-"""The share of the tensor cores' rate that a tile reaches, as the loads that feed it allow.
-
-Those of 128 rows are from a hand-written kernel on an H100. Those of 64 are scaled from them by bytes loaded.
-"""
-_COLUMN_STEP = 32
 _COMPUTED_COLUMNS = 128  # An operand that is computed or gathered needs registers too.
 _SCALAR_TILES = (Tile(128, 128, 16), Tile(64, 64, 16))
+_NANOSECONDS = 1e9  # The plan's arithmetic is on integers.
 
 
-def _count(rows: int, columns: int, batch: int, tile: Tile) -> int:
-    return batch * ceil(rows / tile.rows) * ceil(columns / tile.columns)
+class Extents(NamedTuple):
+    rows: Node
+    columns: Node
+    depth: Node
+    batch: Node
 
 
-def tensor_core_tile(
-    rows: int, columns: int, batch: int, products: int, computed: bool, processors: int
-) -> Tile:
-    """The tile of each of `products` accumulators that share a block."""
+# What each `?` of `Extents` is tried at. The first is the most likely, and its choice is always a variant.
+_SAMPLES = ((4096, 1024, 256, 16), (4096, 1024, 256), (4096, 1024, 32768), (16, 1))
 
-    def shared(height: int, width: int) -> Tile:
-        each = max(_COLUMN_STEP, width // products // _COLUMN_STEP * _COLUMN_STEP)
-        return Tile(height, each, DEPTH // 2 if computed else DEPTH)
 
-    def time(shape: tuple[int, int]) -> float:
-        tile = shared(*shape)
-        waves = ceil(_count(rows, columns, batch, tile) / processors)
-        return waves * tile.rows * tile.columns / EFFICIENCY[shape]
+def computed_tiles(problem: Problem, tiles: Sequence[Tile]) -> list[Tile]:
+    """Those that suit a product whose operands pass through registers."""
+    narrow = (tile for tile in tiles if tile.columns * problem.products <= _COMPUTED_COLUMNS)
+    upright = (tile for tile in narrow if tile.rows in (64, 128))
+    return list(dict.fromkeys(tile._replace(depth=cost.usual_depth(problem) // 2) for tile in upright))
 
-    allowed = [x for x in EFFICIENCY if x[1] <= _COMPUTED_COLUMNS or not computed]
-    return shared(*min((x for x in allowed if x[1] >= _COLUMN_STEP * products), key=time))
+
+def _time(problem: Problem, choice: Choice, extents: Extents, target: Architecture) -> Node:
+    """`cost.estimate` as a formula, without the traffic from memory, which is the same for every choice."""
+
+    def over(count: Node, size: int) -> Node:
+        return floordiv(count + (size - 1), constant(size, INT))
+
+    step, leaving, fixed = (round(x * _NANOSECONDS) for x in cost.prices(problem, choice, target))
+    tiles = extents.batch * over(extents.rows, choice.tile.rows) * over(extents.columns, choice.tile.columns)
+    waves = over(tiles * choice.split, target.processors)
+    return waves * (over(extents.depth, choice.tile.depth * choice.split) * step + leaving) + fixed
+
+
+def variants(
+    problem: Problem, extents: Extents, tiles: Sequence[Tile], target: Architecture
+) -> list[tuple[Choice, Node]]:
+    """Each choice, and when to take it if none before it was taken. The last is for any extents."""
+    tried = [samples if (value := known(x)) is None else [value] for x, samples in zip(extents, _SAMPLES)]
+    problems = [problem._replace(**dict(zip(Extents._fields, sample))) for sample in product(*tried)]
+    choices = cost.shortlist(problems, target, tiles)[::-1]
+    times = [_time(problems[0], choice, extents, target) for choice in choices]
+    wins = [all_of(apply("lt", time, other) for other in times[at + 1 :]) for at, time in enumerate(times)]
+    return list(zip(choices, wins))
 
 
 def scalar_tile(rows: int, columns: int, batch: int, bytes_per_element: int, processors: int) -> Tile:
     """The tile of a product that runs on plain multiply-adds. The bytes are those of all its accumulators."""
     large, small = _SCALAR_TILES
-    fills = _count(rows, columns, batch, large) >= processors and min(rows, columns) > small.rows
+    count = batch * ceil(rows / large.rows) * ceil(columns / large.columns)
+    fills = count >= processors and min(rows, columns) > small.rows
     return large if fills and bytes_per_element <= 4 else small

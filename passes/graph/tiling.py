@@ -1,17 +1,21 @@
 """How much of each axis a block takes at a time. Any answer is correct; this is about speed and registers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isqrt, prod
 
-from .algebra.build import unwidened
+from ...hardware import cost
+from ...hardware.architectures import Architecture
+from ...hardware.cost import Choice, Problem, Tile
+from ...hardware.multiplicands import multiplies
+from ..options import Options
 from .algebra.integers import at_least_zero, estimate, points
-from .algebra.nodes import TRUE, Axis, Node, Read, Reduce, Scan, Times, known
+from .algebra.nodes import ONE, TRUE, Axis, Node, Read, Reduce, Scan, Times, known
 from .algebra.rewrite import find, has_loop, walk
 from .algebra.windows import innermost_first, window
 from .fusion.arithmetic import is_half
 from .fusion.rules import MAX_COLUMNS, Matrix, depth_axis, matrix_of, swept_axes
-from .matmul_tiles import DEPTH, Tile, scalar_tile, tensor_core_tile
+from .matmul_tiles import DEPTH, Extents, computed_tiles, scalar_tile, variants
 from .plan import Kernel
 
 _MMA_STEP = 16  # Tensor cores take depth in sixteens, and swizzled rows need as many columns.
@@ -41,6 +45,8 @@ class Tiling:
     products: bool = False
     condition: Node = TRUE
     """When this tiling is the one to use."""
+    split: int | None = None
+    """How many blocks share each tile's sums, if the choice of tile counted on that."""
 
     def size(self, axis: Axis) -> int:
         return self.sizes.get(axis, 1)
@@ -50,12 +56,19 @@ class Tiling:
         return axis in self.whole or (extent is not None and extent <= self.size(axis))
 
 
-def tilings(kernel: Kernel, processors: int, override: tuple[int, ...] | None) -> list[Tiling]:
+def tilings(kernel: Kernel, target: Architecture, options: Options) -> list[Tiling]:
     """The kernel's variants. The first whose condition holds runs, and the last has none."""
     matrix = matrix_of(kernel)
     if matrix and all(isinstance(x.node.body, Times) for x in matrix.outer + matrix.inner):
-        return [_for_products(kernel, matrix, processors, override)]
-    plain = _Plain(kernel, processors)
+        if options.tile:
+            return [_for_products(kernel, matrix, Tile(*options.tile), trim=False)]
+        if matrix.inner or matrix.others or not _on_tensor_cores(matrix, target, options):
+            return [_for_products(kernel, matrix, _tile_by_rule(kernel, matrix, target))]
+        return [
+            replace(_for_products(kernel, matrix, choice.tile), condition=condition, split=choice.split)
+            for choice, condition in _by_cost(kernel, matrix, target, options)
+        ]
+    plain = _Plain(kernel, target.processors)
     unknown = [axis for axis in plain.bound if known(axis.extent) is None]
     if plain.rereads and unknown == plain.bound == plain.order[:1]:
         limits = [limit for limit in _ROW_LIMITS if limit * plain.bytes <= _MAX_ROW_BYTES]
@@ -69,22 +82,60 @@ def _covering(axis: Axis, size: int) -> int:
 
 
 def _is_fetched(operand: Node) -> bool:
-    source = operand if is_half(operand.format) else unwidened(operand)
-    return isinstance(source, Read) and window(source, source.axes) is not None
+    return isinstance(operand, Read) and window(operand, operand.axes) is not None
 
 
-def _best_tile(kernel: Kernel, matrix: Matrix, processors: int) -> Tile:
-    operands = [x for product in matrix.outer + matrix.inner for x in product.node.body.operands]
+def _operands(matrix: Matrix) -> list[Node]:
+    return [x for product in matrix.outer + matrix.inner for x in product.node.body.operands]
+
+
+def _on_tensor_cores(matrix: Matrix, target: Architecture, options: Options) -> bool:
+    products = (product.node for product in matrix.outer + matrix.inner)
+    return all(
+        multiplies(target, x.format, node.format, options.tf32)
+        for node in products
+        for x in node.body.operands
+    )
+
+
+def _batch(kernel: Kernel, matrix: Matrix) -> list[Axis]:
+    return [axis for axis in kernel.axes if axis not in (matrix.rows, matrix.columns)]
+
+
+def _by_cost(
+    kernel: Kernel, matrix: Matrix, target: Architecture, options: Options
+) -> list[tuple[Choice, Node]]:
+    first, depth = matrix.outer[0].node, depth_axis(matrix.outer[0].node)
+    left, right = sorted(first.body.operands, key=lambda operand: matrix.rows not in operand.axes)
+    extents = Extents(
+        matrix.rows.extent,
+        matrix.columns.extent,
+        prod((axis.extent for axis in first.bound), start=ONE),
+        prod((axis.extent for axis in _batch(kernel, matrix)), start=ONE),
+    )
+    by_depth = (all(innermost_first(x)[:1] == [depth] for x in find(Read, [side])) for side in (left, right))
+    problem = Problem(
+        *map(estimate, extents),
+        left.format.bytes,
+        right.format.bytes,
+        sum(store.value.format.bytes for store in kernel.stores),
+        len(matrix.outer),
+        *by_depth,
+    )
+    tiles = cost.tiles(problem, target, options.warps, options.stages)
+    if not all(map(_is_fetched, _operands(matrix))):
+        return [(cost.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
+    return variants(problem, extents, tiles, target)
+
+
+def _tile_by_rule(kernel: Kernel, matrix: Matrix, target: Architecture) -> Tile:
+    """For products that the cost model does not cover: chained ones, and those on plain multiply-adds."""
     rows, columns = estimate(matrix.rows.extent), estimate(matrix.columns.extent)
-    batch = points(axis for axis in kernel.axes if axis not in (matrix.rows, matrix.columns))
-    chained = bool(matrix.inner or matrix.others)
-    if not all(is_half(operand.format) for operand in operands):
+    if not all(is_half(operand.format) for operand in _operands(matrix)):
+        chained = bool(matrix.inner or matrix.others)
         held = sum(product.node.format.bytes for product in matrix.outer + matrix.inner) * (1 + chained)
-        tile = scalar_tile(rows, columns, batch, held, processors)
+        tile = scalar_tile(rows, columns, points(_batch(kernel, matrix)), held, target.processors)
         return Tile(_covering(matrix.rows, tile.rows), tile.columns, tile.depth * (1 + bool(matrix.inner)))
-    if not chained:
-        computed = not all(map(_is_fetched, operands))
-        return tensor_core_tile(rows, columns, batch, len(matrix.outer), computed, processors)
     # Scores, weights and the accumulator are all live at once, so wide results take fewer keys at a time.
     half = MAX_COLUMNS // 2
     wide = (matrix.whole and columns > half) or len(matrix.inner) > 1 or not matrix.inner
@@ -92,10 +143,8 @@ def _best_tile(kernel: Kernel, matrix: Matrix, processors: int) -> Tile:
     return Tile(128 if rows > 64 else 64, half, DEPTH if wide else 2 * DEPTH)
 
 
-def _for_products(
-    kernel: Kernel, matrix: Matrix, processors: int, override: tuple[int, ...] | None
-) -> Tiling:
-    tile = Tile(*override) if override else _best_tile(kernel, matrix, processors)
+def _for_products(kernel: Kernel, matrix: Matrix, tile: Tile, trim: bool = True) -> Tiling:
+    """`trim` shrinks the tile along axes that are known to be short."""
     rows, columns = matrix.rows, matrix.columns
     sizes = {rows: tile.rows}
     for product in matrix.inner:
@@ -103,13 +152,12 @@ def _for_products(
         sizes[depth] = _covering(depth, MAX_COLUMNS if estimate(depth.extent) <= MAX_COLUMNS else DEPTH)
     for product in matrix.outer:
         depth = depth_axis(product.node)
-        sizes[depth] = tile.depth if override else _covering(depth, tile.depth)
+        sizes[depth] = _covering(depth, tile.depth) if trim else tile.depth
     if matrix.whole:
         sizes[columns] = _covering(columns, MAX_COLUMNS)
     else:
-        sizes[columns] = tile.columns if override else _covering(columns, tile.columns)
-    batch = [axis for axis in kernel.axes if axis not in (rows, columns)]
-    grid = [*batch, rows, *([columns] if columns in kernel.axes else [])]
+        sizes[columns] = _covering(columns, tile.columns) if trim else tile.columns
+    grid = [*_batch(kernel, matrix), rows, *([columns] if columns in kernel.axes else [])]
     return Tiling(2, grid, [], sizes, {rows.name: 0, columns.name: 1}, products=True)
 
 

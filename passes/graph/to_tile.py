@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -12,7 +12,7 @@ from xdsl.rewriter import Rewriter
 from xdsl.transforms.common_subexpression_elimination import cse
 from xdsl.transforms.dead_code_elimination import region_dce
 
-from ...dialects.levels import entry_of, is_exact, level_of
+from ...dialects.levels import allows_tf32, entry_of, is_exact, level_of
 from ..options import Options
 from .emission import emit
 from .fusion import fuse
@@ -37,20 +37,25 @@ class GraphToTile(ModulePass):
     """Fuse the ops of a function with no calls into kernels, and tile those.
 
     `tile` is a block's (M, N, K) in every matmul, and `exact` forbids the liberties taken with rounding.
+    The other options only inform the choice of tiles: `tile-configure` records them.
     """
 
     name = "graph-to-tile"
     tile: tuple[int, ...] | None = None
     exact: bool = False
+    arch: str | None = None
+    tf32: bool = False
+    warps: int | None = None
+    stages: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if level_of(op) != "graph":
             return
-        function, override = entry_of(op), Options(tile=self.tile).tile
+        function, options = entry_of(op), Options(**asdict(self) | {"tf32": self.tf32 or allows_tf32(op)})
         with _deep_stack():
             plan = trace(function)
             fuse(plan, self.exact or is_exact(op))
-            lowered = emit(plan, function, override)
+            lowered = emit(plan, function, options)
         for old in list(op.ops):
             Rewriter.erase_op(old)
         op.body.block.add_op(lowered)

@@ -11,7 +11,7 @@ from functools import reduce
 
 from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
@@ -40,18 +40,23 @@ def _hopes(grid: tile.GridOp) -> dict[SSAValue, Facts]:
     return {view: hope for view, hope in likely.items() if hope.unit is not None and hope != facts(view)}
 
 
-def _specialise(grid: tile.GridOp) -> None:
-    if grid.label.data.endswith(GENERAL) or not (hopes := _hopes(grid)):
-        return
-    builder = Builder.before(grid)
+def fork(grid: tile.GridOp) -> tuple[Builder, dict[SSAValue, SSAValue]]:
+    """Keep a kernel for unlikely arrays only. Gives the place for what else runs, and the views there."""
+    builder, hopes = Builder.before(grid), _hopes(grid)
     tests = [builder.value(host.FitsOp(view, *hope)) for view, hope in hopes.items()]
-    fits = reduce(lambda a, b: builder.apply("and", a, b), tests)
+    fits = reduce(lambda a, b: builder.apply("and", a, b), tests) if tests else builder.constant(1, i1)
     choice = builder.insert(scf.IfOp(fits, [], [scf.YieldOp()], [scf.YieldOp()]))
     fast, general = (builder.at_start(region.block) for region in choice.regions)
     assumed = {view: fast.value(tile.AssumeOp(view, *hope), view.name_hint) for view, hope in hopes.items()}
-    fast.insert(grid.clone(assumed))
     grid.label = StringAttr(grid.label.data + GENERAL)
     move([grid], general)
+    return fast, assumed
+
+
+def _specialise(grid: tile.GridOp) -> None:
+    if not (label := grid.label).data.endswith(GENERAL) and _hopes(grid):
+        fast, assumed = fork(grid)
+        fast.insert(grid.clone(assumed)).label = label
 
 
 @dataclass(frozen=True)

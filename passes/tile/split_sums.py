@@ -27,6 +27,7 @@ from ...dialects.builder import Builder, constant_of, integer_of
 from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
 from ...hardware import cost
+from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.flow import is_inside
 from ..analysis.sums import problem_of, summing_loop
 from ..rewriting import all_of, clone, erase, remove_dead_code
@@ -51,8 +52,13 @@ class _Workspace:
                 if len(ends) == len(stores) and not any(is_inside(view, grid) for view, _ in ends):
                     end = reduce(lambda a, b: plan.apply("max", a, b), (plan.dim(*x) for x in ends))
                     sizes[axis] = plan.apply("min", sizes[axis], end)
+        # Never empty, and with rows of whole vectors: then the kernels need no variant for other workspaces.
+        run = VECTOR_BYTES // tile.format_of(total.type).bytes
+        *sizes, width = (plan.apply("max", size, 1) for size in sizes)
+        sizes.append(plan.mul(plan.ceil_div(width, run), run))
         type = tile.ViewType([integer_of(size) for size in sizes], tile.element_of(total.type))
-        self.view = plan.value(host.AllocOp(type, [x for x in sizes if integer_of(x) is None]), "parts")
+        memory = plan.value(host.AllocOp(type, [x for x in sizes if integer_of(x) is None]))
+        self.view = plan.value(tile.AssumeOp(memory, len(sizes) - 1, VECTOR_BYTES), "parts")
         self.parts, self.axes = parts, [len(sizes) - 2, len(sizes) - 1]
 
     def _scaled(self, builder: Builder, counts: Sequence[SSAValue], missing: int) -> list[SSAValue]:
@@ -122,7 +128,7 @@ def _add_parts(grid: tile.GridOp, loop: scf.ForOp, spaces: Sequence[_Workspace],
     plan, rows = Builder.before(grid), spaces[0].shape[0]
     extents = [*grid.extents, plan.constant(rows if height else 1)]
     new = plan.insert(
-        tile.GridOp(f"{grid.label.data}_total", extents, [*grid.steps, plan.constant(height or 1)])
+        tile.GridOp(f"sum_{grid.label.data}", extents, [*grid.steps, plan.constant(height or 1)])
     )
     new.blocks, new.split = grid.blocks, grid.split
     builder, (*points, first) = plan.at_end(new.body.block), new.body.block.args

@@ -6,7 +6,6 @@ import pytest
 
 import warploom as wl
 from warploom.dialects import host, tile
-from warploom.passes.graph.matmul_tiles import tensor_core_tile
 
 from ..support.graphs import PLACES, agree, kernels, normal, run, tiled
 
@@ -246,19 +245,3 @@ def test_deep_programs_stay_small():
         source = wl.trace(function, *normal(200))
         assert max(len(list(grid.walk())) for grid in kernels(tiled(source))) < 1000
         agree(source, *normal(200))
-
-
-@pytest.mark.parametrize(
-    ("rows", "columns", "wanted"),
-    [
-        (2048, 2048, (128, 256)),
-        (8192, 8192, (128, 256)),
-        (4096, 14336, (128, 256)),
-        (3072, 3072, (128, 192)),
-        (1024, 1024, (128, 64)),
-        (128, 8192, (128, 64)),
-        (16, 4096, (64, 32)),
-    ],
-)
-def test_the_tile_fills_the_last_wave(rows, columns, wanted):
-    assert tensor_core_tile(rows, columns, 1, 1, False, 132) == (*wanted, 64)

@@ -13,6 +13,8 @@ TOOL = "warploom-bench"
 # Each is a module here, with `rows(quick)`. They import torch, and so are loaded only when they run.
 SUITES = {
     "gemm": "bf16 matrix products against cuBLAS",
+    "shapes": "bf16 products of the shapes that models have, against cuBLAS",
+    "random": "bf16 products of seeded random shapes, against cuBLAS",
     "formats": "fp8, int8, tf32, f32 and 2:4 sparse products against PyTorch's",
     "memory": "memory-bound kernels against torch.neg, eager PyTorch and torch.compile",
     "launch": "the host's time for a cached call, against Triton",

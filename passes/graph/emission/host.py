@@ -15,7 +15,9 @@ from xdsl.rewriter import InsertPoint
 from ....dialects import host, tile
 from ....dialects.builder import Builder
 from ....dialects.levels import architecture_of
-from ....hardware.architectures import MAX_EXTENT
+from ....hardware.architectures import MAX_EXTENT, architecture
+from ...options import Options
+from ...tile.specialise import fork
 from ..algebra.build import all_of, apply, read
 from ..algebra.integers import at_least_zero
 from ..algebra.nodes import ONE, TRUE, Complaint, Node, Reduce, Symbol, Tensor, dense_strides, known
@@ -113,7 +115,19 @@ class Host(Values):
             self.require(at_least_zero(axis.extent * -1 + MAX_EXTENT), Complaint(message, kernel.op))
         for store in kernel.stores:
             self.buffer(store.place.tensor)
-        self._variants(kernel, self.tiler(kernel))
+        choices, emitter = self.tiler(kernel), self
+        if len(choices) > 1 and choices[-1].products:
+            emitter = self._for_likely_arrays(
+                self.builder.insert(grid_of(kernel, choices[-1], self, self.builder))
+            )
+        emitter._variants(kernel, choices)
+
+    def _for_likely_arrays(self, general: tile.GridOp) -> Host:
+        """Leave arrays with odd strides to one kernel, rather than compile each variant twice."""
+        builder, assumed = fork(general)
+        inner = self.inner(builder)
+        inner.made.update((key, assumed[view]) for key, view in self.made.items() if view in assumed)
+        return inner
 
     def _variants(self, kernel: Kernel, choices: Sequence[Tiling]) -> Sequence[SSAValue]:
         first, *others = choices
@@ -170,12 +184,12 @@ def _view_type(type: Attribute) -> Attribute:
     return tile.ViewType([None if x == DYNAMIC_INDEX else x for x in type.get_shape()], type.element_type)
 
 
-def emit(plan: Plan, function: func.FuncOp, override: tuple[int, ...] | None) -> func.FuncOp:
+def emit(plan: Plan, function: func.FuncOp, options: Options) -> func.FuncOp:
     """The function at the `tile` level."""
-    processors = architecture_of(function).processors
+    target = architecture(options.arch) if options.arch else architecture_of(function)
     block = IRBlock(arg_types=map(_view_type, function.function_type.inputs))
     builder = Builder(InsertPoint.at_end(block), function.location)
-    emitter = Host(plan, lambda kernel: tilings(kernel, processors, override), builder)
+    emitter = Host(plan, lambda kernel: tilings(kernel, target, options), builder)
     for argument, value, original in zip(plan.arguments, block.args, function.args):
         value.name_hint = original.name_hint
         if isinstance(argument, Tensor):
