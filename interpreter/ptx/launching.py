@@ -40,7 +40,7 @@ def launch(
         threads = directives.get("reqntid", 0)
         if not threads or threads % LANES:
             raise CompileError("the simulator needs a .reqntid that is a multiple of 32")
-        packed = _pack(kernel, arguments)
+        packed = pack(kernel, arguments)
         arrays = [
             x.array if isinstance(x, TensorMap) else x
             for x in arguments
@@ -64,13 +64,13 @@ def launch(
 
 
 def _run_cluster(kernel: Kernel, cluster: Cluster, blocks: int, arguments: Arguments) -> None:
-    states = [_start_block(kernel, block, blocks, arguments) for block in cluster.blocks]
+    states = [start_block(kernel, block, blocks, arguments) for block in cluster.blocks]
     cluster.run(run_warp(kernel.steps, state) for block in states for state in block)
     for block in states:
         check_warpgroups(block)
 
 
-def _start_block(kernel: Kernel, block: Block, blocks: int, arguments: Arguments) -> list[WarpState]:
+def start_block(kernel: Kernel, block: Block, blocks: int, arguments: Arguments) -> list[WarpState]:
     size, lane_order = len(block.cluster.blocks), LaneOrder(len(block.warps), block.shared.size)
     states = []
     for warp in block.warps:
@@ -93,7 +93,7 @@ def _start_block(kernel: Kernel, block: Block, blocks: int, arguments: Arguments
     return states
 
 
-def _pack(kernel: Kernel, arguments: Sequence[Argument]) -> Arguments:
+def pack(kernel: Kernel, arguments: Sequence[Argument]) -> Arguments:
     parameters = kernel.source.parameters
     if len(arguments) != len(parameters):
         raise ArgumentError(f"the kernel takes {len(parameters)} arguments, not {len(arguments)}")

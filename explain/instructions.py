@@ -1,0 +1,105 @@
+"""What each PTX instruction means for speed: the kind of event that it is, or the pipes that it holds."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from enum import Enum
+from functools import cache
+
+from ..hardware import latencies
+from ..hardware.architectures import LANES
+from ..interpreter.ptx.syntax import Address, Statement
+
+
+class Kind(Enum):
+    """The value is a pattern for the start of the opcode. The first that matches holds."""
+
+    GLOBAL = r"(ld|st|atom|red)\.global"
+    SHARED = r"(ld|st)(\.shared|matrix)"
+    COPY = r"cp\.async\.c[ag]\."
+    BOX_LOAD = r"cp\.async\.bulk\.tensor\..d\.shared"
+    BOX_STORE = r"cp(\.reduce)?\.async\.bulk\.tensor"
+    SEND = r"st\.async"
+    PRODUCT = r"wgmma\.mma_async|tcgen05\.mma"
+    COMMIT = r".*\.commit_group"
+    DRAIN = r".*\.wait_(group|all)"
+    ARRIVE_LATER = r"cp\.async\.mbarrier\.arrive\.noinc|tcgen05\.commit"
+    INIT = r"mbarrier\.init"
+    ARRIVE = r"mbarrier\.(arrive|expect_tx)"
+    WAIT = r"mbarrier\.(try|test)_wait"
+    SYNC = r"(bar|barrier)\.(sync|arrive)"
+    CLUSTER_SYNC = r"barrier\.cluster\.wait"
+    JUMP = r"bra|ret|exit"
+    ARITHMETIC = r""
+
+
+ACCESSES = (Kind.GLOBAL, Kind.SHARED, Kind.COPY)
+WAITS = (Kind.WAIT, Kind.DRAIN, Kind.SYNC, Kind.CLUSTER_SYNC)
+
+_NO_RESULT = re.compile(r"bar|bra|call|pmevent|setmaxnreg|tcgen05\.dealloc|.*wait_group")
+_READS_DATA = re.compile(r"ld\.(?!param)|ldmatrix|atom|wgmma|mma|tcgen05|movmatrix")
+_FREE = re.compile(r"mov|ld\.param|cvta|cvt\.u(32|64)\.u(32|64)")  # ptxas renames or folds these.
+_DEPTHS = {"tf32": 8, "f16": 16, "bf16": 16}  # Of 32 bytes of K; the other formats have 32 elements there.
+
+
+@cache
+def kind_of(opcode: str) -> Kind:
+    return next(kind for kind in Kind if re.match(kind.value, opcode))
+
+
+def reads_data(statement: Statement) -> bool:
+    """Whether its result depends on what arrays hold, or on the time."""
+    return bool(_READS_DATA.match(statement.opcode)) or "%clock64" in statement.operands
+
+
+def writes(statement: Statement) -> Sequence[str]:
+    first = statement.operands[0] if statement.operands else ()
+    if isinstance(first, Address) or _NO_RESULT.match(statement.opcode):
+        return ()
+    return first.split("|") if isinstance(first, str) else first
+
+
+def reads(statement: Statement) -> list[str]:
+    names = [statement.guard] if statement.guard else []
+    for operand in statement.operands[bool(writes(statement)) :]:
+        if isinstance(operand, Address):
+            names += [operand.base, *operand.coordinates]
+        else:
+            names += [operand] if isinstance(operand, str) else operand
+    return names
+
+
+def access_bytes(statement: Statement) -> int:
+    """What one lane addresses."""
+    if "matrix" in statement.opcode:
+        return 16
+    if kind_of(statement.opcode) is Kind.COPY:
+        return int(str(statement.operands[2]))
+    found = re.search(r"(?:\.v(\d))?\.[a-z]+(\d+)(?:x(2))?$", statement.opcode)
+    assert found
+    return int(found[1] or 1) * int(found[2]) // 8 * int(found[3] or 1)
+
+
+def product_work(opcode: str, rows: int, columns: int) -> Counter[str]:
+    """`tensor` is the arithmetic done, and `tensor load` as much of it on 16 bits as would take that long."""
+    depth = next((depth for name, depth in _DEPTHS.items() if re.search(rf"[.:]{name}$", opcode)), 32)
+    if stated := re.search(r"\.m\d+n\d+k(\d+)\.", opcode):
+        depth = int(stated[1])
+    return Counter({"tensor": 2 * rows * columns * depth, "tensor load": 2 * rows * columns * 16})
+
+
+@cache
+def work_of(opcode: str) -> Counter[str]:
+    """For one warp: `issue` slots, cycles of each pipe, and `float` operations off the tensor cores."""
+    if _FREE.match(opcode):
+        return Counter()
+    work = Counter(issue=latencies.DIVISION_SLOTS if re.match(r"(div|rem)\.(rn|[su])", opcode) else 1)
+    for pipe, (cycles, pattern) in latencies.PIPES.items():
+        if re.match(pattern, opcode):
+            work[pipe] = cycles
+            break
+    if opcode.startswith("mma."):
+        work += product_work(opcode, 16, 8)
+    elif real := re.match(r"(?!cvt|setp|selp|ld|st|wgmma|tcgen05)(\w+)\..*f(16|32|64)(x2)?$", opcode):
+        work["float"] = LANES * (2 if real[1] == "fma" else 1) * (2 if real[3] else 1)
+    return work

@@ -1,0 +1,73 @@
+"""A kernel's registers, as ptxas allots them, and how many of its blocks a multiprocessor holds."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ..dialects import ptx
+from ..hardware import latencies
+from ..hardware.architectures import LANES, Architecture
+
+PTXAS_SECONDS = 60
+REGISTER_STEP = 8
+USUAL_REGISTERS = 128  # Assumed without ptxas.
+
+
+class Assembly(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    notes: list[str]
+    """What ptxas said of lost speed."""
+
+
+class Occupancy(NamedTuple):
+    blocks: int
+    """On one multiprocessor at once."""
+    limit: str
+
+
+@cache
+def find_ptxas() -> str | None:
+    """The ptxas of the nvidia-cuda-nvcc wheel, else the one on PATH, else None."""
+    nvidia = importlib.util.find_spec("nvidia")
+    for folder in (nvidia.submodule_search_locations if nvidia else None) or ():
+        for path in sorted(Path(folder).glob("*/bin/ptxas")):
+            return str(path)
+    return shutil.which("ptxas")
+
+
+def assemble(text: str, target: Architecture) -> Assembly | None:
+    """None if there is no ptxas, or none that knows this target."""
+    if (ptxas := find_ptxas()) is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(text, encoding="ascii")
+        command = [ptxas, "-v", f"-arch={target.name}", "kernel.ptx", "-o", "kernel.cubin"]
+        try:
+            log = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PTXAS_SECONDS).stderr
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+    if not (used := re.search(r"Used (\d+) registers", log)):
+        return None
+    spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    return Assembly(int(used[1]), spilled, re.findall(r"\(C75\d\d\) (.*)", log))
+
+
+def occupancy(kernel: ptx.KernelOp, assembly: Assembly | None, target: Architecture) -> Occupancy:
+    warps, reserved = kernel.thread_count // LANES, latencies.RESERVED_SHARED_BYTES
+    most = target.registers_per_thread(warps)
+    registers = assembly.registers if assembly else most if kernel.resident else min(most, USUAL_REGISTERS)
+    warp_registers = -(-registers // REGISTER_STEP) * REGISTER_STEP * LANES
+    limits = {
+        "shared memory": (target.shared_bytes + reserved) // (kernel.shared_bytes + reserved),
+        "registers": target.registers // latencies.QUARTERS // warp_registers * latencies.QUARTERS // warps,
+        "warps": latencies.MAX_RESIDENT_WARPS // warps,
+        "blocks": latencies.MAX_RESIDENT_BLOCKS,
+    }
+    limit = min(limits, key=lambda name: limits[name])
+    return Occupancy(max(limits[limit], 1), limit)

@@ -1,0 +1,244 @@
+"""Replays a rehearsed block against the latency table, to see what overlaps and who waits for whom.
+
+Warps compete for their quarter's scheduler and tensor core, for shared memory and for the paths to and from
+L2, and meet at the kernel's real barriers. The block is alone on its multiprocessor. Times are in cycles.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+from ..hardware import latencies
+from ..hardware.architectures import LANES, WARPGROUP
+from ..hardware.cost import Rates
+from ..hardware.latencies import CLOCK, QUARTERS, SECTOR_BYTES
+from .instructions import Kind
+from .probes import Box, ProductProbe, Signal, Visit
+from .rehearsal import Mark, Trace
+
+TENSOR_CORES, LOADS, STORES = "tensor cores", "loads", "stores"
+SHORT_CYCLES = 48  # A stretch this short slips between other warps' instructions, and does not queue.
+
+WAITING_FOR = {
+    "wgmma": "products", "cp.async.bulk": "stores", "cp.async": "copies", "mbarrier": "an mbarrier",
+    "barrier.cluster": "the cluster", "bar": "other warps",
+}  # fmt: skip
+_ENGINES = {"wgmma": "products", "tcgen05": "products", "cp.async.bulk": "stores", "cp.async": "copies"}
+
+
+def by_prefix(table: dict[str, str], opcode: str) -> str:
+    return next(name for prefix, name in table.items() if opcode.startswith(prefix))
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    location: str | None
+    waiting_for: str | None = None
+
+
+class Timeline(NamedTuple):
+    tracks: dict[str, list[Span]]
+    """The first warp of each warpgroup of each role, then the engines."""
+    cycles: float
+    """How far it goes."""
+    share: float
+    """How much of the block's work that is."""
+
+
+def port_cycles(work: Counter[str]) -> float:
+    """How long some instructions keep their quarter from running others."""
+    return max(work[pipe] for pipe in ("issue", *latencies.PIPES))
+
+
+def tensor_cycles(work: Counter[str], rates: Rates) -> float:
+    """On one quarter."""
+    return work["tensor load"] * QUARTERS * CLOCK / rates.operations
+
+
+def effort(mark: Mark, rates: Rates) -> float:
+    """A rough cost in cycles, by which to compare parts of a run."""
+    work = mark.probe.work if isinstance(mark.probe, ProductProbe) else mark.work
+    return 1 + port_cycles(work) + tensor_cycles(work, rates)
+
+
+@dataclass(eq=False)
+class _Warp:
+    number: int
+    trace: Trace
+    spans: list[Span] = field(default_factory=list)
+    done: int = 0
+    """How much of the log is behind it."""
+    finishing: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """When the last thing that it gave each engine ends."""
+    groups: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass
+class _Barrier:
+    arrivals: int
+    arrived: int = 0
+    bytes: int = 0
+    phase: int = 0
+    sleepers: list[Callable[[], None]] = field(default_factory=list)
+
+
+Pause = float | _Barrier
+"""What a warp yields: a time to go on at, or a barrier whose phase must end first."""
+
+
+def replay(marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates) -> Timeline:
+    block = _Block(marks, traces, rates)
+    block.run()
+    efforts = [effort(mark, rates) for mark in marks]
+    busiest = max(block.warps, key=lambda warp: warp.trace.counts @ efforts)
+    behind = sum(efforts[number] for number, _ in busiest.trace.log[: busiest.done])
+    tracks: dict[str, list[Span]] = {}
+    for warp in block.warps:
+        if warp.number % WARPGROUP == 0 or warp.trace.role != traces[warp.number - 1].role:
+            tracks[f"{warp.trace.role} warp {warp.number}".lstrip()] = warp.spans
+    share = max(behind, 1) / float(busiest.trace.counts @ efforts)
+    return Timeline(tracks | block.engines, block.now, min(share, 1))
+
+
+class _Block:
+    def __init__(self, marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates) -> None:
+        self.marks, self.rates = marks, rates
+        self.warps = [_Warp(number, trace) for number, trace in enumerate(traces)]
+        self.now = 0.0
+        self.engines: defaultdict[str, list[Span]] = defaultdict(list)
+        self._free: defaultdict[Any, float] = defaultdict(float)
+        self._barriers: dict[Any, _Barrier] = {}
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+
+    def run(self) -> None:
+        """To the end; or until a warp's log ends short, since the others would then wait in vain."""
+        for warp in self.warps:
+            self._resume(self._warp(warp))
+        while self._agenda:
+            self.now, _, action = heapq.heappop(self._agenda)
+            action()
+
+    def _at(self, time: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._agenda, (max(time, self.now), next(self._order), action))
+
+    def _resume(self, task: Iterator[Pause]) -> None:
+        pause = next(task, None)
+        if isinstance(pause, _Barrier):
+            pause.sleepers.append(partial(self._resume, task))
+        elif pause is not None:
+            self._at(pause, partial(self._resume, task))
+
+    def _occupy(self, unit: Any, cycles: float, track: str | None, mark: Mark) -> float:
+        """Queue for a unit, and give the time at which it has finished."""
+        start = max(self.now, self._free[unit])
+        end = self._free[unit] = start + cycles
+        if track:
+            self.engines[track].append(Span(start, end, mark.statement.location))
+        return end
+
+    def _signal(self, key: Any, arrivals: int, size: int) -> None:
+        if barrier := self._barriers.get(key):
+            barrier.arrived, barrier.bytes = barrier.arrived + arrivals, barrier.bytes + size
+            if barrier.arrived >= barrier.arrivals and not barrier.bytes:
+                barrier.arrived, barrier.phase = barrier.arrived - barrier.arrivals, barrier.phase + 1
+                while barrier.sleepers:
+                    self._at(self.now + latencies.BARRIER_CYCLES, barrier.sleepers.pop(0))
+
+    def _warp(self, warp: _Warp) -> Iterator[Pause]:
+        for warp.done, (number, seen) in enumerate(warp.trace.log, 1):
+            mark = self.marks[number]
+            for pause, reason in self._pauses(warp, mark, seen):
+                start = self.now
+                if isinstance(pause, _Barrier) or pause > start:
+                    yield pause
+                    warp.spans.append(Span(start, self.now, mark.statement.location, reason))
+        if not warp.trace.whole:
+            self._agenda.clear()
+        yield from [self._free[STORES]] * warp.trace.whole
+
+    def _pauses(self, warp: _Warp, mark: Mark, seen: Any) -> Iterator[tuple[Pause, str | None]]:
+        """What a mark makes its warp wait for, and why: None for its own work."""
+        opcode = mark.statement.opcode
+        match mark.kind:
+            case Kind.ARITHMETIC:
+                if mark.awaits_loads:
+                    yield warp.finishing["loads"], "loads"
+                yield self._compute(warp, mark), None
+            case Kind.GLOBAL | Kind.SHARED | Kind.COPY:
+                yield self._access(warp, mark, seen), None
+            case Kind.DRAIN:
+                groups, pending = warp.groups[by_prefix(_ENGINES, opcode)], sum(seen)
+                yield max(groups[: max(len(groups) - pending, 0)][-1:], default=0), by_prefix(WAITING_FOR, opcode)
+            case Kind.WAIT:
+                barrier = self._barriers.get(seen[0])
+                if barrier and barrier.phase % 2 == seen[1] % 2:
+                    yield barrier, by_prefix(WAITING_FOR, opcode)
+            case Kind.SYNC | Kind.CLUSTER_SYNC:
+                name, *threads = seen or ["cluster"]
+                barrier = self._barriers.setdefault(("named", name), _Barrier(0))
+                barrier.arrivals, phase = sum(threads) // LANES or len(self.warps), barrier.phase
+                self._signal(("named", name), 1, 0)
+                if ".arrive" not in opcode:
+                    yield barrier if barrier.phase == phase else self.now + latencies.BARRIER_CYCLES, "other warps"
+                if not seen:
+                    yield self.now + latencies.CLUSTER_CYCLES, by_prefix(WAITING_FOR, opcode)
+            case _:
+                self._start(warp, mark, seen)
+
+    def _compute(self, warp: _Warp, mark: Mark) -> float:
+        quarter, cycles = warp.number % QUARTERS, port_cycles(mark.work)
+        end = self._occupy(("port", quarter), cycles, None, mark) if cycles > SHORT_CYCLES else self.now + cycles
+        if mark.work["tensor load"]:
+            end = max(end, self._multiply(warp, mark, tensor_cycles(mark.work, self.rates)))
+        return end + min(mark.work["issue"], latencies.DEPENDENT_CHAIN) * latencies.DEPENDENT_CYCLES
+
+    def _multiply(self, warp: _Warp, mark: Mark, cycles: float) -> float:
+        """One quarter's tensor core is drawn for all four."""
+        quarter = warp.number % QUARTERS
+        drawn = quarter == 0 or mark.statement.opcode.startswith("tcgen05")
+        return self._occupy((TENSOR_CORES, quarter), cycles, TENSOR_CORES if drawn else None, mark)
+
+    def _load(self, mark: Mark, size: int) -> float:
+        return self._occupy(LOADS, size * CLOCK / self.rates.intake, LOADS, mark) + latencies.LOAD_CYCLES
+
+    def _store(self, mark: Mark, size: int) -> float:
+        return self._occupy(STORES, size * CLOCK / self.rates.outflow, STORES, mark)
+
+    def _access(self, warp: _Warp, mark: Mark, visit: Visit) -> float:
+        if visit.sectors:
+            size = visit.sectors.actual * SECTOR_BYTES
+            if mark.statement.opcode.startswith(("st", "red")):
+                self._store(mark, size)
+            else:
+                warp.finishing["copies" if visit.wavefronts else "loads"] = self._load(mark, size)
+        return self._occupy("shared", visit.wavefronts.actual, None, mark) if visit.wavefronts else 0
+
+    def _start(self, warp: _Warp, mark: Mark, seen: Any) -> None:
+        """What does not hold its warp up."""
+        opcode, kind = mark.statement.opcode, mark.kind
+        match seen:
+            case Box(size, _, barrier, copies) if kind is Kind.BOX_LOAD:
+                self._at(self._load(mark, size * copies), partial(self._signal, barrier, 0, -size * copies))
+            case Box(size):
+                warp.finishing["stores"] = self._store(mark, size)
+            case Signal(barrier, _, size) if kind is Kind.SEND:
+                self._at(self.now + latencies.CLUSTER_CYCLES, partial(self._signal, barrier, 0, -size))
+            case Signal(barrier, arrivals) if kind is Kind.ARRIVE_LATER:
+                self._at(warp.finishing[by_prefix(_ENGINES, opcode)], partial(self._signal, barrier, arrivals, 0))
+            case Signal():
+                self._signal(*seen)
+            case (barrier, arrivals):
+                self._barriers[barrier] = _Barrier(arrivals)
+            case None if isinstance(mark.probe, ProductProbe):
+                quarters = QUARTERS if opcode.startswith("tcgen05") else 1
+                end = self._multiply(warp, mark, tensor_cycles(mark.probe.work, self.rates) / quarters)
+                warp.finishing["products"] = end + latencies.PRODUCT_CYCLES
+            case _:
+                engine = by_prefix(_ENGINES, opcode)
+                warp.groups[engine].append(warp.finishing[engine])
