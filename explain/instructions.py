@@ -47,6 +47,11 @@ def kind_of(opcode: str) -> Kind:
     return next(kind for kind in Kind if re.match(kind.value, opcode))
 
 
+def unescaped(comment: str) -> str:
+    """A name or a location from a comment, where the printer has made it ASCII."""
+    return comment.encode().decode("unicode_escape")
+
+
 def reads_data(statement: Statement) -> bool:
     """Whether its result depends on what arrays hold, or on the time."""
     return bool(_READS_DATA.match(statement.opcode)) or "%clock64" in statement.operands

@@ -1,12 +1,59 @@
 """The report on a program for its own GPU."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from .arithmetic import program_flops
-from .markup import element, quantity
+from .kernels import figures, kernels_of
+from .markup import quantity
+from .page import page
 from .report import Report
 from .subject import Subject
 
+SUMMARY_REMARKS = 3  # Of each kernel.
+
 
 def explain(subject: Subject) -> Report:
-    data = {"program": subject.name, "arch": subject.target.name, "flops": program_flops(subject)}
-    summary = f"{subject.name}: {quantity(data['flops'], 'FLOP')}"
-    return Report(subject.name, summary, data, lambda: [element("p", summary)])
+    kernels = kernels_of(subject)
+    rows = [figures(kernel, subject) for kernel in kernels]
+    seconds, flops, moved = (sum(x[name] * x["launches"] for x in rows) for name in ("seconds", "flops", "bytes"))
+    data = {
+        "program": subject.name,
+        "arch": subject.target.name,
+        "arguments": [f"{x.dtype}{list(x.shape)}" if x.shape else f"{x.dtype} {x}" for x in subject.arguments],
+        "notes": list(subject.notes),
+        "flops": program_flops(subject) if subject.start in ("graph", "tile") else flops,
+        "bytes": moved,
+        "seconds": seconds,
+        "kernels": rows,
+    }
+    title = f"{subject.name} on {subject.target.name}"
+    lines = [f"{title}: {_totals(data)}", *(f"note: {note}" for note in subject.notes)]
+    summary = "\n".join(map(_printable, [*lines, *(line for row in rows for line in _kernel_lines(row))]))
+    return Report(title, summary, data, lambda: page(subject, kernels, data, _totals(data)))
+
+
+def _printable(line: str) -> str:
+    """A name must not send a terminal its control codes."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line)
+
+
+def _totals(row: dict[str, Any]) -> str:
+    seconds, flops, moved = row["seconds"], row["flops"], row["bytes"]
+    if not seconds:
+        return "this call launches no kernel"
+    return (
+        f"{quantity(seconds, 's')} predicted, for {quantity(flops, 'FLOP')} ({quantity(flops / seconds, 'FLOP/s')}) "
+        f"and {quantity(moved, 'B')} ({quantity(moved / seconds, 'B/s')})"
+    )
+
+
+def _kernel_lines(row: dict[str, Any]) -> Iterator[str]:
+    times = f" x {row['launches']}" * (row["launches"] > 1)
+    registers = f", {row['registers']} registers" if row["registers"] else ""
+    yield f"{row['name']}: {quantity(row['seconds'], 's')}{times}, bound by {row['bound']}; {row['advice']}"
+    yield (
+        f"  {row['blocks']} blocks of {row['threads']} threads{registers}, {quantity(row['shared_bytes'], 'B')} shared; "
+        f"{row['resident_blocks']} on a multiprocessor, {row['waves']:.3g} waves"
+    )
+    yield from (f"  - {remark}" for remark in row["remarks"][:SUMMARY_REMARKS])

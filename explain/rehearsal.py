@@ -22,7 +22,7 @@ from ..interpreter.ptx.execution import Kernel, Step, run_warp
 from ..interpreter.ptx.launching import pack, start_block
 from ..interpreter.ptx.state import Lanes, WarpState
 from ..interpreter.ptx.syntax import Statement, parse
-from .instructions import ACCESSES, WAITS, Kind, kind_of, reads, reads_data, work_of, writes
+from .instructions import ACCESSES, WAITS, Kind, kind_of, reads, reads_data, unescaped, work_of, writes
 from .probes import Probe, probe_for
 
 LOGGED_STEPS = 60_000  # Of all a block's warps, before innermost loops are cut short.
@@ -67,6 +67,7 @@ class _EndlessError(Exception):
 class Rehearsal:
     def __init__(self, ptx: str) -> None:
         self.source = source = parse(ptx)
+        source.statements = [x._replace(location=x.location and unescaped(x.location)) for x in source.statements]
         self.marks: list[Mark] = []
         self.follows_data = False
         """Whether a branch depends on what arrays hold."""
@@ -84,7 +85,7 @@ class Rehearsal:
         cluster = Cluster(Launch(warps=warps, cluster_size=size), block - block % size)
         states = start_block(kernel, cluster.blocks[block % size], blocks, pack(kernel, arguments))
         budget = LOGGED_STEPS // warps * logged
-        self._traces = {x: Trace(x.warp.role, np.zeros(len(self.marks)), budget) for x in states}
+        self._traces = {x: Trace(unescaped(x.warp.role), np.zeros(len(self.marks)), budget) for x in states}
         for state in states:
             with np.errstate(all="ignore"), suppress(_EndlessError):
                 for _ in run_warp(self._steps, state):

@@ -16,7 +16,7 @@ from xdsl.ir import Operation
 from ..dialects import host
 from ..dialects.levels import Level, architecture_of, entry_of
 from ..errors import ArgumentError
-from ..hardware.architectures import Architecture
+from ..hardware.architectures import VECTOR_BYTES, Architecture
 from ..hardware.formats import FORMATS
 from ..interpreter import views
 from ..interpreter.elements import dtype_for
@@ -74,7 +74,8 @@ def stand_ins(plan: CompiledPlan, given: Sequence[Any]) -> list[Any]:
 
 def _stand_in(array: Array) -> np.ndarray:
     reach, size = array.byte_range, array.itemsize
-    skipped = reach.start % views.ALLOCATION_ALIGNMENT // size
+    # A copy of a CPU array on a GPU would keep only the alignment that the plan looks at.
+    skipped = reach.start % (VECTOR_BYTES if array.device is None else views.ALLOCATION_ALIGNMENT) // size
     memory = views.allocate([skipped + len(reach) // size], dtype_for(FORMATS[array.format]), zeroed=True)
     return views.strided(memory, skipped + (array.address - reach.start) // size, array.shape, array.strides)
 

@@ -62,7 +62,7 @@ def traffic(marks: Sequence[Mark], counts: np.ndarray, arguments: Sequence[Any])
     rows: dict[tuple[str | None, str], Access] = {}
     moved, received = Counter[tuple[range | None, bool]](), Counter[bool]()
     for mark, count in zip(marks, counts.tolist()):
-        probe, (opcode, *_, location, _, _) = mark.probe, mark.statement
+        probe, opcode, location = mark.probe, mark.statement.opcode, mark.statement.location
         if not count or not isinstance(probe, AccessProbe | BoxProbe):
             continue
         writes = mark.kind is Kind.BOX_STORE or opcode.startswith(("st", "red", "atom"))

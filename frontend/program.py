@@ -147,6 +147,13 @@ def subject_of(
     return Subject(plan.name, levels.at, levels.start, stand_ins(plan, arguments), notes)
 
 
+def profile(program: Program, arguments: Sequence[Any]) -> dict[str, Any]:
+    """For warploom's own use: a Perfetto trace of one call on CuPy arrays."""
+    from ..explain.profiling import record
+
+    return record(program._plan, program._levels.at("ptx"), arguments)
+
+
 @dataclass(frozen=True)
 class _CpuCall:
     run: Callable[[], Any]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 MAINS = {
     "warploom-opt": "warploom.tools.opt",
     "warploom-run": "warploom.tools.run",
+    "warploom-explain": "warploom.tools.explain",
     "filecheck": "filecheck.main",
 }
 

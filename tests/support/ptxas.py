@@ -1,24 +1,13 @@
 """Assembling PTX with NVIDIA's ptxas, which needs no GPU."""
 
-import functools
-import importlib.util
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-
-@functools.cache
-def find_ptxas():
-    """The ptxas of the nvidia-cuda-nvcc wheel, else the one on PATH, else None."""
-    nvidia = importlib.util.find_spec("nvidia")
-    for folder in nvidia.submodule_search_locations if nvidia else ():
-        for path in sorted(Path(folder).glob("*/bin/ptxas")):
-            return str(path)
-    return shutil.which("ptxas")
+from warploom.explain.resources import find_ptxas
 
 
 def assemble(ptx, cubin=None):

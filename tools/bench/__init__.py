@@ -22,6 +22,7 @@ SUITES = {
     "operators": "grouped and quantized products against cuBLAS, and convolution against cuDNN",
     "schedule": "what each scheduling step is worth, by leaving it out",
     "models": "a Llama 3 layer and its parts against torch.compile's default back end",
+    "model": "the times that warploom-explain predicts, against measured ones",
     "compiler": "the time and memory that compiling takes (needs no GPU)",
     "cpu": "the interpreter's time and memory on matmuls (needs no GPU)",
 }

@@ -73,6 +73,7 @@ def _parser() -> ArgumentParser:
     add("--check", action="store_true", help="compare the results with the graph level's")
     add("--tolerance", type=_tolerance, help="the relative error allowed (default: by the narrowest float)")
     add("--only-blocks", type=_counts, metavar="B,B", help="interpret only these blocks of each kernel")
+    add("--profile", metavar="TRACE.json", help="record the timeline on the GPU, as a Perfetto trace")
     add("--bisect", action="store_true", help="run after every pass, and name the first that breaks it")
 
     add_compiling_flags(parser)
@@ -82,6 +83,10 @@ def _parser() -> ArgumentParser:
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.profile:
+        if options.device == "cpu" or options.bisect or options.only_blocks or options.level:
+            parser.error("--profile reads a GPU's clocks; drop --device cpu, --level, --bisect and --only-blocks")
+        options.device = "cuda"
     if options.device == "cuda" and (
         options.bisect or options.only_blocks or options.level not in (None, "ptx")
     ):

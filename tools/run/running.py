@@ -1,6 +1,7 @@
 """What `warploom-run` does with its flags."""
 
 import argparse
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, fields
@@ -12,12 +13,12 @@ from ...dialects import reader
 from ...dialects.levels import LEVELS, architecture_of, entry_of, level_of
 from ...errors import DeviceError
 from ...frontend.compile import compile, options_for
-from ...frontend.program import Program
+from ...frontend.program import Program, profile
 from ...lowering.pipelines import pipeline
 from ...passes.options import Options
 from ...runtime.device import Device, device
 from ...runtime.driver import import_cupy
-from ..command import ToolError, read_input
+from ..command import ToolError, read_input, write_whole
 from . import data
 from .bisection import bisect
 from .comparison import default_tolerance
@@ -58,6 +59,10 @@ def run_file(flags: argparse.Namespace) -> int:
     outputs = outcome.results + [outcome.arguments[number] for number in written]
     if flags.output:
         data.save(flags.output, outputs)
+    if flags.profile:
+        trace = profile(program, [_upload(argument) for argument in job.arguments])
+        write_whole(flags.profile, json.dumps(trace).encode())
+        print(f"wrote {flags.profile}; open it in Perfetto")
     if flags.check:
         _check(job, outcome, written, outputs)
     else:
@@ -99,17 +104,18 @@ def _on_cpu(job: Job, program: Program, level: str) -> Outcome:
     return Outcome([np.asarray(x) for x in _listed(returned)], [np.asarray(x) for x in arguments])
 
 
+def _upload(x: Any) -> Any:
+    """Arrays cross as their bits: CuPy holds the narrow floats, but does not convert all of them."""
+    return import_cupy().asarray(x.view(f"u{x.itemsize}")).view(x.dtype) if isinstance(x, np.ndarray) else x
+
+
 def _on_gpu(job: Job, program: Program, gpu: Device) -> Outcome:
     cupy = import_cupy()
-
-    # Arrays cross as their bits: CuPy holds the narrow floats, but does not convert all of them.
-    def upload(x: Any) -> Any:
-        return cupy.asarray(x.view(f"u{x.itemsize}")).view(x.dtype) if isinstance(x, np.ndarray) else x
 
     def download(x: Any) -> np.ndarray:
         return x.view(f"u{x.itemsize}").get().view(x.dtype) if isinstance(x, cupy.ndarray) else np.asarray(x)
 
-    arguments = [upload(argument) for argument in job.arguments]
+    arguments = [_upload(argument) for argument in job.arguments]
     results = _listed(program(*arguments))
     gpu.synchronize()
     return Outcome([download(x) for x in results], [download(x) for x in arguments])
