@@ -1,10 +1,10 @@
 """What one warp's access costs, from its lanes' addresses: sectors of global memory, wavefronts of shared.
 
-    >>> lanes = range(32)
-    >>> wavefronts({lane: 128 * lane for lane in lanes}, 4)      # A column of a 32x32 tile of f32.
-    Cost(actual=32, ideal=1)
-    >>> wavefronts({lane: 132 * lane for lane in lanes}, 4)      # The same, with rows padded by one.
-    Cost(actual=1, ideal=1)
+>>> lanes = range(32)
+>>> wavefronts({lane: 128 * lane for lane in lanes}, 4)      # A column of a 32x32 tile of f32.
+Cost(actual=32, ideal=1)
+>>> wavefronts({lane: 132 * lane for lane in lanes}, 4)      # The same, with rows padded by one.
+Cost(actual=1, ideal=1)
 """
 
 from collections import Counter, defaultdict

@@ -33,13 +33,22 @@ def roofline(intensity: float, rate: float, peak: float, bandwidth: float) -> El
         across, up = (log10(x) - xs[0]) / (len(xs) - 1), (log10(y) - ys[0]) / (len(ys) - 1)
         return left + across * (right - left), bottom - up * (bottom - top)
 
-    shapes = [label(0, 12, "FLOP/s", fill=INK), label((left + right) / 2, 232, "FLOP per byte", "middle", fill=INK)]
+    shapes = [
+        label(0, 12, "FLOP/s", fill=INK),
+        label((left + right) / 2, 232, "FLOP per byte", "middle", fill=INK),
+    ]
     for x in (10.0**power for power in xs):
         place = at(x, 1)[0]
-        shapes += [_line([(place, top), (place, bottom)], GRID), label(place, bottom + 15, f"{x:g}", "middle")]
+        shapes += [
+            _line([(place, top), (place, bottom)], GRID),
+            label(place, bottom + 15, f"{x:g}", "middle"),
+        ]
     for y in (10.0**power for power in ys):
         place = at(1, y)[1]
-        shapes += [_line([(left, place), (right, place)], GRID), label(left - 6, place + 4, quantity(y, ""), "end")]
+        shapes += [
+            _line([(left, place), (right, place)], GRID),
+            label(left - 6, place + 4, quantity(y, ""), "end"),
+        ]
     roof = [at(x, min(peak, x * bandwidth)) for x in (10.0 ** xs[0], ridge, 10.0 ** xs[-1])]
     x, y = at(intensity, rate)
     return svg(
@@ -96,10 +105,14 @@ def timeline(whole: Timeline, cycles: float) -> Element:
     for row, (name, spans) in enumerate(whole.tracks.items()):
         y = row * ROW + 2
         shapes += [label(MARGIN - 8, y + 12, name, "end"), box(MARGIN, y, cycles * scale, ROW - 5, IDLE)]
-        for start, end, location, reason in sorted(_merged(spans, cycles, 0.5 / scale), key=lambda x: not x.waiting_for):
+        for start, end, location, reason in sorted(
+            _merged(spans, cycles, 0.5 / scale), key=lambda x: not x.waiting_for
+        ):
             colour = WAITING if reason else _ENGINE_COLOURS.get(name, PALETTE[0])
             tip = f"{f'waits for {reason}' if reason else 'busy'} at {location}"
             shapes.append(box(MARGIN + start * scale, y, (end - start) * scale, ROW - 5, colour, tip))
     for tick in (cycles * n / TICKS for n in range(TICKS + 1)):
-        shapes.append(label(MARGIN + tick * scale, bottom + 13, quantity(tick / CLOCK, "s"), "middle", fill=INK))
+        shapes.append(
+            label(MARGIN + tick * scale, bottom + 13, quantity(tick / CLOCK, "s"), "middle", fill=INK)
+        )
     return svg(WIDTH, bottom + 18, "the timeline of one block", *shapes)

@@ -33,7 +33,9 @@ def fused(launch: host.LaunchOp, graph: ModuleOp) -> list[dict[str, str]]:
     places = {where(op) for op in launch.walk()}
     found = []
     for op in graph.walk():
-        is_whole = isinstance(op, linalg.StructuredOp) or op.name.startswith(("linalg.softmax", "tm_tensor.", "tensor.pad", "tensor.concat"))
+        is_whole = isinstance(op, linalg.StructuredOp) or op.name.startswith(
+            ("linalg.softmax", "tm_tensor.", "tensor.pad", "tensor.concat")
+        )
         if is_whole and op.results and not places.isdisjoint(map(where, op.walk())):
             body = dict.fromkeys(x.name.rpartition(".")[2] for x in op.walk() if x is not op and x.results)
             found.append({"op": op.name + f" ({', '.join(body)})" * bool(body), "location": where(op)})
@@ -69,7 +71,9 @@ def schedule(launch: host.LaunchOp, grid: tile.GridOp | None) -> Iterator[str]:
             yield f"`{op.label.data}` is a ring of {op.slots.data} slots of {size}, so that copies overlap the work."
     if launch.cluster_size > 1:
         multicast = any(isinstance(op, async_copy.LoadOp) and op.multicast for op in launch.walk())
-        why = "share loads by multicast, which saves traffic from L2" if multicast else "share one point's work"
+        why = (
+            "share loads by multicast, which saves traffic from L2" if multicast else "share one point's work"
+        )
         yield f"Clusters of {launch.cluster_size} blocks {why}."
 
 

@@ -19,7 +19,9 @@ CHUNKS = BANKS * BANK_BYTES // VECTOR_BYTES
 def pictures(launch: host.LaunchOp) -> Iterator[Element]:
     types = dict.fromkeys(type for op in launch.walk() for type in op.result_types)
     held = {type.layout: type for type in types if isinstance(type, tile.RegType) and type.layout}
-    for type in sorted(held.values(), key=lambda type: -type.layout.elements if type.layout else 0)[:MAX_PICTURES]:
+    for type in sorted(held.values(), key=lambda type: -type.layout.elements if type.layout else 0)[
+        :MAX_PICTURES
+    ]:
         yield _registers(type)
     buffers = (op for op in launch.walk() if isinstance(op, tile.AllocOp))
     named = {tile.SharedType.of(op.result): op.label.data for op in buffers}
@@ -35,7 +37,9 @@ def _figure(cells: dict[tuple[int, int], tuple[int, int]], width: int, caption: 
         shapes.append(label(x + width // 2, y + 10, str(number), "middle", font_size=8))
     rows, columns = (1 + max(axis) for axis in zip(*cells))
     picture = svg(columns * width, rows * CELL, caption, *shapes)
-    return element("figure", picture, element("figcaption", caption), style=f"width: {max(columns * width, 240)}px")
+    return element(
+        "figure", picture, element("figcaption", caption), style=f"width: {max(columns * width, 240)}px"
+    )
 
 
 def _registers(type: tile.RegType) -> Element:
@@ -43,7 +47,11 @@ def _registers(type: tile.RegType) -> Element:
     shape, layout = type.shape, type.layout
     corner = [*[1] * len(shape), ROWS, COLUMNS][-len(shape) :]
     parts = (
-        [(n, point) for n, point in enumerate(offsets(digits, len(shape))) if all(map(int.__lt__, point, corner))]
+        [
+            (n, point)
+            for n, point in enumerate(offsets(digits, len(shape)))
+            if all(map(int.__lt__, point, corner))
+        ]
         for digits in reversed(layout.dimensions)
     )
     cells: dict[tuple[int, int], tuple[int, int]] = {}
@@ -65,4 +73,6 @@ def _shared(type: tile.SharedType, name: str) -> Element:
             cells[row, chunk] = (bank * CHUNKS // BANKS, bank)
     how = f"swizzled by {panels.width} bytes" if panels else "plain"
     extents = "x".join(map(str, type.shape))
-    return _figure(cells, 2 * CELL, f"`{name}`, {extents} {type.element}, {how}: the first bank of each 16 bytes")
+    return _figure(
+        cells, 2 * CELL, f"`{name}`, {extents} {type.element}, {how}: the first bank of each 16 bytes"
+    )

@@ -57,7 +57,12 @@ class Sources:
         for file in sorted({file for file, _ in places if self.lines(file)}):
             lines = self.lines(file)
             yield None, f"// {file}"
-            near = {n + step for name, n in places if name == file for step in range(-CONTEXT_LINES, CONTEXT_LINES + 1)}
+            near = {
+                n + step
+                for name, n in places
+                if name == file
+                for step in range(-CONTEXT_LINES, CONTEXT_LINES + 1)
+            }
             for number in sorted(near.intersection(range(1, len(lines) + 1))):
                 yield (file, number) if (file, number) in places else None, f"{number:4} {lines[number - 1]}"
 
@@ -65,7 +70,11 @@ class Sources:
 def _ir_lines(text: str) -> Iterator[Line]:
     for line in text.splitlines():
         file, number = [("", ""), *_LOCATION.findall(line)][-1]
-        spelled = re.sub(rb"\\([0-9A-Fa-f]{2}|.)", lambda x: bytes.fromhex(x[1].decode()) if x[1][1:] else x[1], file.encode())
+        spelled = re.sub(
+            rb"\\([0-9A-Fa-f]{2}|.)",
+            lambda x: bytes.fromhex(x[1].decode()) if x[1][1:] else x[1],
+            file.encode(),
+        )
         yield (spelled.decode(errors="replace"), int(number)) if number else None, _LOCATION.sub("", line)
 
 
@@ -84,7 +93,9 @@ def listings(subject: Subject, kernels: Sequence[str], sources: Sources) -> Elem
     panes = {level: [*_ir_lines(write(subject.at(level), locations=True))] for level in levels}
     lowered: dict[str, list[Line]] = {**panes, "PTX": [line for text in kernels for line in _ptx_lines(text)]}
     places = {place for lines in lowered.values() for place, _ in lines if place}
-    stem = "at" + hashlib.sha256(repr((sorted(places), kernels)).encode()).hexdigest()[:6]  # Apart from other reports'.
+    stem = (
+        "at" + hashlib.sha256(repr((sorted(places), kernels)).encode()).hexdigest()[:6]
+    )  # Apart from other reports'.
     names = {place: f"{stem}-{number}" for number, place in enumerate(sorted(places))}
     rules = "".join(
         f"#{x}:checked ~ * .lowered > :not(.{x}) {{display: none}} #{x}:checked ~ * .{x} {{background: #fff3c4}}\n"
@@ -95,7 +106,11 @@ def listings(subject: Subject, kernels: Sequence[str], sources: Sources) -> Elem
         "div",
         element("style", rules),
         *(element("input", type="radio", name=stem, id=x) for x in (stem, *names.values())),
-        element("p", "Click a line to see only what shares its place in the source. ", element("label", "Show all", for_=stem, class_="button")),
+        element(
+            "p",
+            "Click a line to see only what shares its place in the source. ",
+            element("label", "Show all", for_=stem, class_="button"),
+        ),
         element(
             "div",
             _pane("source", excerpts, names, "lines") if excerpts else None,
@@ -109,7 +124,9 @@ def _pane(title: str, lines: Sequence[Line], names: Mapping[Place, str], kind: s
     runs = []
     for place, run in groupby(lines[:MAX_LINES], lambda line: line[0]):
         text = "\n".join(text[:MAX_COLUMNS] + " ..." * (len(text) > MAX_COLUMNS) for _, text in run)
-        runs.append(element("label", text, for_=names[place], class_=names[place]) if place else element("span", text))
+        runs.append(
+            element("label", text, for_=names[place], class_=names[place]) if place else element("span", text)
+        )
     if len(lines) > MAX_LINES:
         runs.append(element("span", f"... and {len(lines) - MAX_LINES:,} more lines"))
     return element("div", element("h3", title), element("div", *runs, class_=kind), class_="pane")

@@ -16,11 +16,15 @@ SUMMARY_REMARKS = 3  # Of each kernel.
 def explain(subject: Subject) -> Report:
     kernels = kernels_of(subject)
     rows = [figures(kernel, subject) for kernel in kernels]
-    seconds, flops, moved = (sum(x[name] * x["launches"] for x in rows) for name in ("seconds", "flops", "bytes"))
+    seconds, flops, moved = (
+        sum(x[name] * x["launches"] for x in rows) for name in ("seconds", "flops", "bytes")
+    )
     data = {
         "program": subject.name,
         "arch": subject.target.name,
-        "arguments": [f"{x.dtype}{list(x.shape)}" if x.shape else f"{x.dtype} {x}" for x in subject.arguments],
+        "arguments": [
+            f"{x.dtype}{list(x.shape)}" if x.shape else f"{x.dtype} {x}" for x in subject.arguments
+        ],
         "notes": list(subject.notes),
         "flops": program_flops(subject) if subject.start in ("graph", "tile") else flops,
         "bytes": moved,

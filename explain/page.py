@@ -67,7 +67,9 @@ def _speed(row: Row, subject: Subject) -> Iterator[Element]:
     if row["intensity"]:
         rate, bandwidth = row["flops"] / row["seconds"], rates_of(subject.target).memory
         roofline = charts.roofline(row["intensity"], rate, row["peak_flops_per_second"], bandwidth)
-    alone = _figure(charts.limits(row["limits"], row["bound"]), "The time that each needs. Latency is the timeline's.")
+    alone = _figure(
+        charts.limits(row["limits"], row["bound"]), "The time that each needs. Latency is the timeline's."
+    )
     yield _beside(table([], facts), roofline, alone)
 
 
@@ -80,7 +82,9 @@ def _choices(row: Row, sources: Sources) -> Iterator[Element]:
             [x["tile"] + " (in use)" * x["chosen"], str(x["split"]), quantity(x["seconds"], "s"), x["limit"]]
             for x in row["tiles"]
         )
-        rivals = table(["tile", "split", "the scheduler's estimate", "limit"], cells) if row["tiles"] else None
+        rivals = (
+            table(["tile", "split", "the scheduler's estimate", "limit"], cells) if row["tiles"] else None
+        )
         yield element("h3", "The schedule")
         yield _beside(bullets(row["schedule"]), rivals)
 
@@ -114,7 +118,11 @@ def _accesses(row: Row, sources: Sources) -> Iterator[Element]:
     cells = (
         [
             _quoted(x["location"], sources),
-            element("code", x["instruction"].partition(".mbarrier")[0], " (if indices are 0)" * x["depends_on_data"]),
+            element(
+                "code",
+                x["instruction"].partition(".mbarrier")[0],
+                " (if indices are 0)" * x["depends_on_data"],
+            ),
             quantity(x["requests"], ""),
             cost(x, "sectors", "coalesced", "{share:.0%} used"),
             cost(x, "wavefronts", "no conflicts", "{ways:.3g}-way conflicts"),
@@ -122,7 +130,9 @@ def _accesses(row: Row, sources: Sources) -> Iterator[Element]:
         for x in row["accesses"]
     )
     yield element("h3", "Memory accesses")
-    yield table(["source", "instruction", "requests", "sectors a request", "shared wavefronts a request"], cells)
+    yield table(
+        ["source", "instruction", "requests", "sectors a request", "shared wavefronts a request"], cells
+    )
 
 
 def _timeline(kernel: Kernel, row: Row, sources: Sources) -> Iterator[Element]:

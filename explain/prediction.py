@@ -54,7 +54,10 @@ class Prediction:
     @property
     def bound(self) -> str:
         busiest = max((name for name in self.limits if name != "latency"), key=lambda name: self.limits[name])
-        if self.limits[busiest] >= BOUND_SHARE * max(self.limits.values()) and self.limits[busiest] > self.seconds / 2:
+        if (
+            self.limits[busiest] >= BOUND_SHARE * max(self.limits.values())
+            and self.limits[busiest] > self.seconds / 2
+        ):
             return busiest
         return "latency"
 
@@ -84,7 +87,9 @@ def predict(kernel: ptx.KernelOp, blocks: int, arguments: Sequence[Any], target:
     efforts = np.array(counts) @ [effort(mark, rates) for mark in marks]
     in_turn, waves = ceil(blocks / target.processors), blocks / (target.processors * resident.blocks)
     deciding = efforts.max() if waves <= 1 else efforts[1:].mean()
-    share = float(in_turn / blocks * deciding / efforts[1:].mean())  # Of the work, on the busiest multiprocessor.
+    share = float(
+        in_turn / blocks * deciding / efforts[1:].mean()
+    )  # Of the work, on the busiest multiprocessor.
     limits = {
         "tensor cores": share * work["tensor load"] / rates.operations,
         "memory": moved.memory / rates.memory,
@@ -98,5 +103,15 @@ def predict(kernel: ptx.KernelOp, blocks: int, arguments: Sequence[Any], target:
     if work["tensor"]:
         peak = rates.operations * work["tensor"] / work["tensor load"]
     return Prediction(
-        text, work, moved, assembly, resident, waves, timeline, limits, seconds, peak * target.processors, rehearsal.follows_data
+        text,
+        work,
+        moved,
+        assembly,
+        resident,
+        waves,
+        timeline,
+        limits,
+        seconds,
+        peak * target.processors,
+        rehearsal.follows_data,
     )

@@ -108,7 +108,9 @@ def instrument(text: str, address: int) -> Instrumented:
     return Instrumented("\n".join(lines[1:]), stamps, source.roles)
 
 
-def events(name: str, kernel: Instrumented, logs: np.ndarray, origin: int, process: int) -> Iterator[dict[str, Any]]:
+def events(
+    name: str, kernel: Instrumented, logs: np.ndarray, origin: int, process: int
+) -> Iterator[dict[str, Any]]:
     """`logs` is `uint32[block, warp, entry, 2]`, and `origin` the global timer's value at time 0."""
     for block, warps in enumerate(logs):
         if not warps[:, 0].any():
@@ -116,11 +118,21 @@ def events(name: str, kernel: Instrumented, logs: np.ndarray, origin: int, proce
         cycles, nanoseconds = (warps[:, 1] - warps[:, 0]).max(axis=0).tolist()
         rate = cycles / nanoseconds * 1e3 if nanoseconds >= CALIBRATION_NANOSECONDS else CLOCK / 1e6
         zero, began = warps[0, 0, :1], (int(warps[0, 0, 1]) - origin) % 2**32 / 1e3
-        yield {"ph": "M", "name": "process_name", "pid": process + block, "args": {"name": f"{name}, block {block}"}}
+        yield {
+            "ph": "M",
+            "name": "process_name",
+            "pid": process + block,
+            "args": {"name": f"{name}, block {block}"},
+        }
         for number, log in enumerate(warps):
             times = (began + (log[:, 0] - zero).view(np.int32) / rate).tolist()
             role, place = unescaped(kernel.roles.get(number, "")), {"pid": process + block, "tid": number + 1}
-            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"{role} warp {number}".lstrip()}}
+            yield {
+                "ph": "M",
+                "name": "thread_name",
+                **place,
+                "args": {"name": f"{role} warp {number}".lstrip()},
+            }
             yield {"ph": "X", "name": role or name, **place, "ts": times[0], "dur": times[1] - times[0]}
             start = 0.0
             for time, code in zip(times[HEADER_ENTRIES:], log[HEADER_ENTRIES:, 1].tolist()):
@@ -139,9 +151,12 @@ def events(name: str, kernel: Instrumented, logs: np.ndarray, origin: int, proce
 def record(plan: Plan, module: ModuleOp, arguments: Sequence[Any]) -> dict[str, Any]:
     """Run twice, to warm the caches. Of a kernel that is launched several times, the last launch is kept."""
     cupy, ops = import_cupy(), {op.kernel_name: op for op in module.ops if isinstance(op, ptx.KernelOp)}
-    logs = [cupy.zeros((RECORDED_BLOCKS, x.threads // LANES, LOG_ENTRIES, 2), np.uint32) for x in plan.kernels]
+    logs = [
+        cupy.zeros((RECORDED_BLOCKS, x.threads // LANES, LOG_ENTRIES, 2), np.uint32) for x in plan.kernels
+    ]
     kernels = [
-        instrument(print_kernel(ops[code.name], annotated=True), log.data.ptr) for code, log in zip(plan.kernels, logs)
+        instrument(print_kernel(ops[code.name], annotated=True), log.data.ptr)
+        for code, log in zip(plan.kernels, logs)
     ]
     stamped = plan._replace(kernels=[code._replace(ptx=x.text) for code, x in zip(plan.kernels, kernels)])
     call = Launcher(stamped).bind(check(stamped, arguments))

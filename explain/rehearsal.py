@@ -67,7 +67,9 @@ class _EndlessError(Exception):
 class Rehearsal:
     def __init__(self, ptx: str) -> None:
         self.source = source = parse(ptx)
-        source.statements = [x._replace(location=x.location and unescaped(x.location)) for x in source.statements]
+        source.statements = [
+            x._replace(location=x.location and unescaped(x.location)) for x in source.statements
+        ]
         self.marks: list[Mark] = []
         self.follows_data = False
         """Whether a branch depends on what arrays hold."""
@@ -100,7 +102,9 @@ class Rehearsal:
         while pending:
             if (name := pending.pop()) not in needed:
                 needed.add(name)
-                pending += [x for writer in self._writers[name] if not reads_data(writer) for x in reads(writer)]
+                pending += [
+                    x for writer in self._writers[name] if not reads_data(writer) for x in reads(writer)
+                ]
         return needed
 
     def _from_data(self, names: set[str]) -> set[str]:
@@ -122,7 +126,11 @@ class Rehearsal:
         probes = {line: probe_for(x) for line, x in operands.items()}
         roots = {line: self._roots(x) for line, x in operands.items()}
         needed = self._needed(name for names in roots.values() for name in names)
-        from_data, loops, first_uses = self._from_data(needed), self._loops(), _first_uses(statements, labelled)
+        from_data, loops, first_uses = (
+            self._from_data(needed),
+            self._loops(),
+            _first_uses(statements, labelled),
+        )
         positions, jumps, stretch = dict[int, int](), dict[int, int](), None
         for index, statement in enumerate(statements):
             kind, decoded = kind_of(statement.opcode), operands[statement.line]
@@ -141,8 +149,12 @@ class Rehearsal:
                 jumps[len(self._steps)] = target
                 self._steps.append(Step(None, 0, *guard))
             elif kind is not Kind.ARITHMETIC:
-                self._mark(Mark(kind, statement, follows_data=follows_data, probe=probes[statement.line]), *guard)
-            if not needed.isdisjoint(writes(statement)) and kind is not Kind.WAIT:  # A wait's flag stays true.
+                self._mark(
+                    Mark(kind, statement, follows_data=follows_data, probe=probes[statement.line]), *guard
+                )
+            if (
+                not needed.isdisjoint(writes(statement)) and kind is not Kind.WAIT
+            ):  # A wait's flag stays true.
                 stretch.steps += 1
                 self._perform(decoded)
             if kind in (Kind.JUMP, Kind.COMMIT, Kind.ARRIVE, *WAITS):
@@ -201,7 +213,10 @@ class Rehearsal:
 
     def _cutting(self, end: int, loops: dict[int, int]) -> Step:
         statements = self.source.statements
-        again, trips_left = Operands(statements[end], self._slots).guard, self._trips_left(statements[end - 3 : end])
+        again, trips_left = (
+            Operands(statements[end], self._slots).guard,
+            self._trips_left(statements[end - 3 : end]),
+        )
         is_outer = any(loops[end] <= other < end for other in loops)
 
         def cut(state: WarpState, lanes: Lanes) -> None:
@@ -223,8 +238,12 @@ class Rehearsal:
     def _trips_left(self, tail: Sequence[Statement]) -> Callable[[WarpState, Lanes], int] | None:
         """From the last instructions of a counted loop, in either form that the printer gives them."""
         text = " ".join(f"{x.opcode} {' '.join(map(str, x.operands))}" for x in tail)
-        found = re.search(r"add\.s(?P<bits>\d+) (?P<i>\S+) \2 (?P<step>\S+) setp\.lt\S+ \S+ \2 (?P<stop>\S+)$", text)
-        found = found or re.match(r"sub\.s(?P<bits>\d+) \S+ (?P<stop>\S+) (?P<i>\S+) setp.* add\S+ \3 \3 (?P<step>\S+)$", text)
+        found = re.search(
+            r"add\.s(?P<bits>\d+) (?P<i>\S+) \2 (?P<step>\S+) setp\.lt\S+ \S+ \2 (?P<stop>\S+)$", text
+        )
+        found = found or re.match(
+            r"sub\.s(?P<bits>\d+) \S+ (?P<stop>\S+) (?P<i>\S+) setp.* add\S+ \3 \3 (?P<step>\S+)$", text
+        )
         if not found:
             return None
         bits = int(found["bits"])

@@ -49,7 +49,9 @@ def assemble(text: str, target: Architecture) -> Assembly | None:
         Path(folder, "kernel.ptx").write_text(text, encoding="ascii")
         command = [ptxas, "-v", f"-arch={target.name}", "kernel.ptx", "-o", "kernel.cubin"]
         try:
-            log = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PTXAS_SECONDS).stderr
+            log = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, timeout=PTXAS_SECONDS
+            ).stderr
         except (OSError, subprocess.TimeoutExpired):
             return None
     if not (used := re.search(r"Used (\d+) registers", log)):

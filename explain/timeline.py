@@ -174,7 +174,10 @@ class _Block:
                 yield self._access(warp, mark, seen), None
             case Kind.DRAIN:
                 groups, pending = warp.groups[by_prefix(_ENGINES, opcode)], sum(seen)
-                yield max(groups[: max(len(groups) - pending, 0)][-1:], default=0), by_prefix(WAITING_FOR, opcode)
+                yield (
+                    max(groups[: max(len(groups) - pending, 0)][-1:], default=0),
+                    by_prefix(WAITING_FOR, opcode),
+                )
             case Kind.WAIT:
                 barrier = self._barriers.get(seen[0])
                 if barrier and barrier.phase % 2 == seen[1] % 2:
@@ -185,7 +188,10 @@ class _Block:
                 barrier.arrivals, phase = sum(threads) // LANES or len(self.warps), barrier.phase
                 self._signal(("named", name), 1, 0)
                 if ".arrive" not in opcode:
-                    yield barrier if barrier.phase == phase else self.now + latencies.BARRIER_CYCLES, "other warps"
+                    yield (
+                        barrier if barrier.phase == phase else self.now + latencies.BARRIER_CYCLES,
+                        "other warps",
+                    )
                 if not seen:
                     yield self.now + latencies.CLUSTER_CYCLES, by_prefix(WAITING_FOR, opcode)
             case _:
@@ -193,7 +199,11 @@ class _Block:
 
     def _compute(self, warp: _Warp, mark: Mark) -> float:
         quarter, cycles = warp.number % QUARTERS, port_cycles(mark.work)
-        end = self._occupy(("port", quarter), cycles, None, mark) if cycles > SHORT_CYCLES else self.now + cycles
+        end = (
+            self._occupy(("port", quarter), cycles, None, mark)
+            if cycles > SHORT_CYCLES
+            else self.now + cycles
+        )
         if mark.work["tensor load"]:
             end = max(end, self._multiply(warp, mark, tensor_cycles(mark.work, self.rates)))
         return end + min(mark.work["issue"], latencies.DEPENDENT_CHAIN) * latencies.DEPENDENT_CYCLES
@@ -230,7 +240,9 @@ class _Block:
             case Signal(barrier, _, size) if kind is Kind.SEND:
                 self._at(self.now + latencies.CLUSTER_CYCLES, partial(self._signal, barrier, 0, -size))
             case Signal(barrier, arrivals) if kind is Kind.ARRIVE_LATER:
-                self._at(warp.finishing[by_prefix(_ENGINES, opcode)], partial(self._signal, barrier, arrivals, 0))
+                self._at(
+                    warp.finishing[by_prefix(_ENGINES, opcode)], partial(self._signal, barrier, arrivals, 0)
+                )
             case Signal():
                 self._signal(*seen)
             case (barrier, arrivals):

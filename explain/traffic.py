@@ -57,7 +57,9 @@ def _footprint(array: np.ndarray) -> float:
 
 def traffic(marks: Sequence[Mark], counts: np.ndarray, arguments: Sequence[Any]) -> Traffic:
     """`counts` says how often the launch passes each mark."""
-    arrays = [x.array if isinstance(x, TensorMap) else x for x in arguments if isinstance(x, np.ndarray | TensorMap)]
+    arrays = [
+        x.array if isinstance(x, TensorMap) else x for x in arguments if isinstance(x, np.ndarray | TensorMap)
+    ]
     footprints = {range(*byte_bounds(array)): _footprint(array) for array in arrays}
     rows: dict[tuple[str | None, str], Access] = {}
     moved, received = Counter[tuple[range | None, bool]](), Counter[bool]()

@@ -85,7 +85,9 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.profile:
         if options.device == "cpu" or options.bisect or options.only_blocks or options.level:
-            parser.error("--profile reads a GPU's clocks; drop --device cpu, --level, --bisect and --only-blocks")
+            parser.error(
+                "--profile reads a GPU's clocks; drop --device cpu, --level, --bisect and --only-blocks"
+            )
         options.device = "cuda"
     if options.device == "cuda" and (
         options.bisect or options.only_blocks or options.level not in (None, "ptx")
