@@ -51,9 +51,10 @@ def roofline(intensity: float, rate: float, peak: float, bandwidth: float) -> El
         ]
     roof = [at(x, min(peak, x * bandwidth)) for x in (10.0 ** xs[0], ridge, 10.0 ** xs[-1])]
     x, y = at(intensity, rate)
+    roofs = f"{quantity(peak, 'FLOP/s')}, {quantity(bandwidth, 'B/s')}"
     return svg(
         460, 240, "roofline", *shapes, _line(roof, PALETTE[0], 2),
-        label(right, roof[-1][1] - 7, f"{quantity(peak, 'FLOP/s')}, {quantity(bandwidth, 'B/s')}", "end", fill=PALETTE[0]),
+        label(right, roof[-1][1] - 7, roofs, "end", fill=PALETTE[0]),
         element("circle", cx=x, cy=y, r=5, fill=ALARM),
         label(x, y + 18, quantity(rate, "FLOP/s"), "middle", fill=ALARM),
     )  # fmt: skip

@@ -64,11 +64,11 @@ def schedule(launch: host.LaunchOp, grid: tile.GridOp | None) -> Iterator[str]:
         threads = "one thread" if role.single else f"{role.warps.data} warps"
         yield f"Role `{role.label.data}`: {threads}{budget}."
     if not roles:
-        yield f"All {launch.warps.data} warps run one program; other blocks on the multiprocessor hide its waits."
+        yield f"All {launch.warps.data} warps run one program; other blocks hide its waits."
     for op in launch.walk():
         if isinstance(op, tile.AllocOp) and op.slots and op.slots.data > 1:
             size = quantity(op.bytes / op.slots.data, "B")
-            yield f"`{op.label.data}` is a ring of {op.slots.data} slots of {size}, so that copies overlap the work."
+            yield f"`{op.label.data}` is a ring of {op.slots.data} slots of {size}: copies overlap the work."
     if launch.cluster_size > 1:
         multicast = any(isinstance(op, async_copy.LoadOp) and op.multicast for op in launch.walk())
         why = (
@@ -97,10 +97,10 @@ def remarks(launch: host.LaunchOp, grid: tile.GridOp | None, uses_tensor_cores: 
     """The fast paths that the launch does not take."""
     if launch.label.data.endswith(GENERAL) and isinstance(launch.parent_op(), scf.IfOp):
         yield (
-            "these arrays take the general variant: the fast one needs stride 1 along one axis, and addresses, "
-            "rows and strides in multiples of 16 bytes; pad or copy them"
+            "these arrays take the general variant: the fast one needs stride 1 along one axis, "
+            "and addresses, rows and strides in multiples of 16 bytes; pad or copy them"
         )
     if grid and _has(grid, tile.MatmulOp) and not uses_tensor_cores:
-        yield "its products are not on the tensor cores; use 16-bit or 8-bit operands, or allow `tf32` for f32"
+        yield "its products are not on the tensor cores; use narrower operands, or allow `tf32` for f32"
     if isinstance(noted := launch.attributes.get(REMARKS), StringAttr):
         yield from noted.data.split("\n")

@@ -71,15 +71,17 @@ def _advice(kernel: Kernel, processors: int) -> Iterator[str]:
         if x.wavefronts > WASTE * x.ideal_wavefronts and (
             found.limits["shared memory"] * x.wavefronts / wavefronts > TRIFLE * found.seconds
         ):
-            yield f"{at} has {x.wavefronts / x.ideal_wavefronts:.3g}-way bank conflicts; pad or swizzle the tile"
+            ways = x.wavefronts / x.ideal_wavefronts
+            yield f"{at} has {ways:.3g}-way bank conflicts; pad or swizzle the tile"
         if x.sectors > WASTE * x.ideal_sectors and moving * x.sectors / sectors > TRIFLE * found.seconds:
-            yield f"{at} uses {x.ideal_sectors / x.sectors:.0%} of its sectors; give neighbouring lanes neighbouring addresses"
+            used = x.ideal_sectors / x.sectors
+            yield f"{at} uses {used:.0%} of its sectors; give neighbouring lanes neighbouring addresses"
     if found.assembly:
         yield from (f"ptxas: {note}" for note in found.assembly.notes)
         if found.assembly.spilled_bytes:
             yield f"each thread spills {found.assembly.spilled_bytes} bytes; use smaller tiles, or more warps"
     if (filled := kernel.blocks / processors / ceil(kernel.blocks / processors)) < FULL_WAVES:
-        yield f"its {kernel.blocks} blocks keep {filled:.0%} of {processors} multiprocessors busy; use smaller tiles"
+        yield f"its blocks keep {filled:.0%} of the multiprocessors busy; use smaller tiles, or more work"
     if found.follows_data:
         yield "it branches on what arrays hold, and these figures are for arrays of zeros"
 

@@ -98,7 +98,8 @@ def listings(subject: Subject, kernels: Sequence[str], sources: Sources) -> Elem
     )  # Apart from other reports'.
     names = {place: f"{stem}-{number}" for number, place in enumerate(sorted(places))}
     rules = "".join(
-        f"#{x}:checked ~ * .lowered > :not(.{x}) {{display: none}} #{x}:checked ~ * .{x} {{background: #fff3c4}}\n"
+        f"#{x}:checked ~ * .lowered > :not(.{x}) {{display: none}}\n"
+        f"#{x}:checked ~ * .{x} {{background: #fff3c4}}\n"
         for x in names.values()
     )
     excerpts = [*sources.excerpts(places)]

@@ -47,8 +47,8 @@ def _totals(row: dict[str, Any]) -> str:
     if not seconds:
         return "this call launches no kernel"
     return (
-        f"{quantity(seconds, 's')} predicted, for {quantity(flops, 'FLOP')} ({quantity(flops / seconds, 'FLOP/s')}) "
-        f"and {quantity(moved, 'B')} ({quantity(moved / seconds, 'B/s')})"
+        f"{quantity(seconds, 's')} predicted, for {quantity(flops, 'FLOP')} "
+        f"({quantity(flops / seconds, 'FLOP/s')}) and {quantity(moved, 'B')} ({quantity(moved / seconds, 'B/s')})"
     )
 
 
@@ -57,7 +57,7 @@ def _kernel_lines(row: dict[str, Any]) -> Iterator[str]:
     registers = f", {row['registers']} registers" if row["registers"] else ""
     yield f"{row['name']}: {quantity(row['seconds'], 's')}{times}, bound by {row['bound']}; {row['advice']}"
     yield (
-        f"  {row['blocks']} blocks of {row['threads']} threads{registers}, {quantity(row['shared_bytes'], 'B')} shared; "
-        f"{row['resident_blocks']} on a multiprocessor, {row['waves']:.3g} waves"
+        f"  {row['blocks']} blocks of {row['threads']} threads{registers}, "
+        f"{quantity(row['shared_bytes'], 'B')} shared; {row['resident_blocks']} on a multiprocessor, {row['waves']:.3g} waves"
     )
     yield from (f"  - {remark}" for remark in row["remarks"][:SUMMARY_REMARKS])

@@ -140,7 +140,9 @@ def _timeline(kernel: Kernel, row: Row, sources: Sources) -> Iterator[Element]:
     if not timeline.cycles:
         return
     yield element("h3", "Timeline of block 0, alone on its multiprocessor")
-    caption = f"{timeline.share:.0%} of the block's work. Blue warps work and pink ones wait; point at a bar for its line."
+    caption = (
+        f"{timeline.share:.0%} of the block's work. Blue works, pink waits; point at a bar for its line."
+    )
     yield _figure(charts.timeline(timeline, timeline.cycles), caption)
     if timeline.cycles > 2 * CLOSE_UP_CYCLES:
         yield _figure(charts.timeline(timeline, CLOSE_UP_CYCLES), "Its start, close up.")

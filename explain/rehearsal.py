@@ -228,10 +228,11 @@ class Rehearsal:
                 if trace.steps > trace.budget + 2 * allowance:
                     trace.whole = False
                     raise _EndlessError
-            elif trace.steps > trace.budget + is_outer * allowance and trips[0] >= LEAST_TRIPS:
-                if state.registers[again][lanes].any():
-                    trace.counts += (trace.counts - before) * (trips_left(state, lanes) / trips[0])
-                    trace.whole, state.registers[again] = False, np.zeros(LANES, PRED)
+                return
+            is_spent = trace.steps > trace.budget + is_outer * allowance and trips[0] >= LEAST_TRIPS
+            if is_spent and state.registers[again][lanes].any():
+                trace.counts += (trace.counts - before) * (trips_left(state, lanes) / trips[0])
+                trace.whole, state.registers[again] = False, np.zeros(LANES, PRED)
 
         return Step(cut, 0, None, False)
 

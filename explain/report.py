@@ -24,7 +24,7 @@ _STYLE = """
 .warploom .beside {display: flex; flex-wrap: wrap; gap: 16px 32px; align-items: flex-start}
 .warploom .pane {flex: 1 1 300px; min-width: 0}
 .warploom .lines {height: 440px; overflow: auto; background: #f7f8fa; border: 1px solid #d5dae3}
-.warploom .lines > * {display: block; white-space: pre; font: 11px/1.5 ui-monospace, monospace; padding: 0 6px}
+.warploom .lines > * {display: block; white-space: pre; font: 11px/1.5 monospace; padding: 0 6px}
 .warploom .lines label:hover {background: #e3ebf7; cursor: pointer}
 .warploom input {display: none}
 .warploom .button {color: #2a5db0; text-decoration: underline; cursor: pointer}

@@ -151,16 +151,17 @@ class _Block:
                     self._at(self.now + latencies.BARRIER_CYCLES, barrier.sleepers.pop(0))
 
     def _warp(self, warp: _Warp) -> Iterator[Pause]:
-        for warp.done, (number, seen) in enumerate(warp.trace.log, 1):
-            mark = self.marks[number]
+        for number, seen in warp.trace.log:
+            mark, warp.done = self.marks[number], warp.done + 1
             for pause, reason in self._pauses(warp, mark, seen):
                 start = self.now
                 if isinstance(pause, _Barrier) or pause > start:
                     yield pause
                     warp.spans.append(Span(start, self.now, mark.statement.location, reason))
-        if not warp.trace.whole:
+        if warp.trace.whole:
+            yield self._free[STORES]
+        else:
             self._agenda.clear()
-        yield from [self._free[STORES]] * warp.trace.whole
 
     def _pauses(self, warp: _Warp, mark: Mark, seen: Any) -> Iterator[tuple[Pause, str | None]]:
         """What a mark makes its warp wait for, and why: None for its own work."""

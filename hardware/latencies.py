@@ -11,7 +11,7 @@ FLOAT_LANES = 128  # Of a multiprocessor, each of which does one fused multiply-
 BANKS, BANK_BYTES = 32, 4
 SECTOR_BYTES = 32  # The least that moves between L2 and a multiprocessor.
 
-# How long one warp's instruction holds its pipe. Pipes overlap, but each instruction also takes one issue slot.
+# How long one warp's instruction holds its pipe. Pipes overlap, but each instruction takes an issue slot.
 PIPES = {
     "special": (8, r"(ex2|lg2|rcp|rsqrt|sqrt|tanh|sin|cos)\.|div\..*f32|cvt\.r.i\.|cvt\.rn\.f32\.[su]"),
     "logic": (2, r"(min|max|setp|selp|and|or|xor|not|shl|shr|prmt|bfe|cvt|shfl)\.|(add|sub)\.s"),

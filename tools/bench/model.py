@@ -1,0 +1,91 @@
+"""The `model` suite: the time that `program.explain()` predicts, over the cases of the other suites."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import kernels
+from ...dialects.writer import write
+from ...frontend.parallel import MAX_WORKERS
+from . import attention, gemm, memory, sources
+from .contest import Inputs, contest, rotating
+from .predicting import predicted
+from .preparing import load_ahead, prepared
+from .report import Row, with_progress
+
+# Too small, or too lopsided, to reach either roof.
+AWKWARD_SHAPES = [(1024,) * 3, (3000,) * 3, (128, 8192, 8192), (512, 512, 16384), (8192, 8192, 512)]
+
+
+class Case(NamedTuple):
+    name: str
+    inputs: Callable[[], Inputs]
+    trace: Callable[..., tuple[Any, dict[str, Any], list[Any]]]
+    """Gives the source, its options and the program's arguments for some inputs."""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _product(case: gemm.Case) -> Case:
+    return Case(str(case), case.inputs, lambda *inputs: (sources.gemm(*case), {}, list(inputs)))
+
+
+def _shipped(case: Any, kernel: Any, *scalars: float, **keywords: Any) -> Case:
+    return Case(str(case), case.inputs, lambda *inputs: kernel.trace(*scalars, *inputs, **keywords))
+
+
+def _cases(quick: bool) -> list[Case]:
+    streams = [memory.Case(name, *shape) for name, x in memory.OPERATIONS.items() for shape in x.shapes]
+    cases = [
+        *(_product(gemm.Case(*shape, "kn")) for shape in (*gemm.SHAPES, *AWKWARD_SHAPES)),
+        *(_shipped(x, x.operation.ours, *x.operation.scalars) for x in streams),
+        *(_shipped(x, kernels.attention, causal=x.causal) for x in (*attention.CASES, attention.DECODE)),
+    ]
+    return cases[:: 3 if quick else 1]
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    cases = _cases(quick)
+    traces = [case.trace(*case.inputs()) for case in cases]
+    with ThreadPoolExecutor(MAX_WORKERS) as workers:
+        predictions = [
+            workers.submit(
+                predicted, x if isinstance(x, str) else write(x), options, [*map(_geometry, arguments)]
+            )
+            for x, options, arguments in traces
+        ]
+        programs = prepared({n: (source, options) for n, (source, options, _) in enumerate(traces)})
+        load_ahead([(programs[n], tuple(arguments)) for n, (_, _, arguments) in enumerate(traces)])
+    errors = []
+    for n, case in enumerate(with_progress("model", cases)):
+        inputs = rotating(case.inputs)
+        calls = {id(x[0]): case.trace(*x)[2] for x in inputs}
+
+        def run(first: torch.Tensor, *_: torch.Tensor, n: int = n, calls: Any = calls) -> torch.Tensor:
+            return programs[n](*calls[id(first)])
+
+        # The other suites check these programs' results.
+        score = contest({}, inputs, lambda _: None, True, {"ours": run})["ours"]
+        if score.burst is None:
+            yield {"case": case.name, "failure": str(score.failure)}
+            continue
+        seconds, bound = predictions[n].result()
+        errors.append(100 * abs(seconds / score.burst - 1))
+        times = {"predicted us": seconds * 1e6, "measured us": score.burst * 1e6}
+        yield {"case": case.name, "bound": bound, **times, "error %": errors[-1]}
+    if errors:
+        yield {
+            "case": f"of {len(errors)} cases",
+            "median error %": median(errors),
+            "worst error %": max(errors),
+        }
+
+
+def _geometry(argument: Any) -> Any:
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    return str(argument.dtype).removeprefix("torch."), tuple(argument.shape), argument.stride()

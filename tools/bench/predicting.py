@@ -1,0 +1,36 @@
+"""Predicts a program's time in a process of its own, so that the `model` suite can do many side by side."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ...frontend.compile import compile
+from ...frontend.parallel import python_running
+from ...interpreter import views
+
+
+def predicted(source: str, options: dict[str, Any], arguments: Sequence[Any]) -> tuple[float, str]:
+    """The seconds, and the slowest kernel's bound. An array is dense, given as (dtype, shape, strides)."""
+    command, environment = python_running(f"from {__name__} import serve; serve()")
+    question = json.dumps([source, options, arguments])
+    done = subprocess.run(
+        command, env=environment, input=question, stdout=subprocess.PIPE, text=True, check=True
+    )
+    seconds, bound = json.loads(done.stdout)
+    return seconds, bound
+
+
+def serve() -> None:
+    def array(dtype: str, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+        return views.strided(views.allocate([prod(shape)], np.dtype(dtype), zeroed=True), 0, shape, strides)
+
+    source, options, arguments = json.load(sys.stdin)
+    data = (
+        compile(source, **options).explain(*(array(*x) if isinstance(x, list) else x for x in arguments)).data
+    )
+    print(json.dumps([data["seconds"], max(data["kernels"], key=lambda kernel: kernel["seconds"])["bound"]]))
