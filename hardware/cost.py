@@ -22,6 +22,7 @@ ACCUMULATOR_BYTES = 4
 MAX_STAGES = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
 MAX_SPLIT = 128  # One block adds up all the parts of a row.
 STAGING_BYTES = 2**15  # Shared memory through which results leave.
+MAX_WARP_TILE = 128 * 128  # With `mma.sync`, a larger one leaves no room for a second block.
 LEAST_STAGES = 3
 COLUMN_STEP = 16
 MAX_VARIANTS = 4  # Of a kernel for `?` extents. Each adds to the time that compiling takes.
@@ -186,6 +187,7 @@ def tiles(
         for rows, columns, deeper in SHAPES
         if (width := columns // share // COLUMN_STEP * COLUMN_STEP)
         and swaps(rows, width) == swaps(rows, columns)
+        and (rows * columns <= MAX_WARP_TILE or not target.multiplies_by_warp)
     ]
 
     def fits(tile: Tile) -> bool:

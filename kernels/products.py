@@ -64,7 +64,8 @@ def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) 
     if not _on_tensor_cores(left, tf32):
         return PLAIN_TILE
     problem = _problem(left, right, batch)
-    choices = (cost.Choice(cost.Tile(*shape, cost.usual_depth(problem))) for shape in COMMON_SHAPES)
+    shapes = [x for x in COMMON_SHAPES if prod(x) <= cost.MAX_WARP_TILE or not target().multiplies_by_warp]
+    choices = (cost.Choice(cost.Tile(*shape, cost.usual_depth(problem))) for shape in shapes)
     rows, columns, depth = min(choices, key=lambda x: cost.estimate(problem, x, target()).seconds).tile
     if is_fp8(FORMATS[left.format]) and columns > rows:  # Scales along K are cheapest with many rows.
         rows, columns = columns, rows

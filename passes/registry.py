@@ -6,6 +6,7 @@ from . import graph
 from .asynchronous.allocate_shared import AllocateShared
 from .asynchronous.allocate_tensor_memory import AllocateTensorMemory
 from .asynchronous.alternate import Alternate
+from .asynchronous.defer_stores import DeferStores
 from .asynchronous.group_copies import GroupCopies
 from .asynchronous.insert_channels import InsertChannels
 from .asynchronous.insert_fences import InsertFences
@@ -15,6 +16,7 @@ from .asynchronous.lower_channels import LowerChannels
 from .asynchronous.offload_products import OffloadProducts
 from .asynchronous.pipeline import Pipeline
 from .asynchronous.pool_constants import PoolConstants
+from .asynchronous.prefetch import Prefetch
 from .asynchronous.schedule import Schedule
 from .asynchronous.split_loops import SplitLoops
 from .asynchronous.split_roles import SplitRoles
@@ -66,10 +68,12 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     SplitRoles,
     Pipeline,
     SplitLoops,
+    DeferStores,
     IssueInRole,
     IssueProducts,
     LowerChannels,
     Alternate,
+    Prefetch,
     AllocateTensorMemory,
     AllocateShared,
     InsertFences,
