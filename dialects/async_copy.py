@@ -219,7 +219,7 @@ class StoreOp(BoxOp):
             extents = self.band_extents
             require(
                 0 not in extents and box_of(extents, box.rows) == box.shape[-1 - len(extents) : -1],
-                "is banded, so its box's rows must lie along the last axis but one, or follow each other in `rows`",
+                "is banded, so its box's rows must lie along the last axis but one, or run on in `rows`",
             )
 
 

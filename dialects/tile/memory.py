@@ -432,7 +432,7 @@ class CopyOp(WindowOp):
 class FetchOp(CopyOp):
     """Copy a window into a shared tile with plain loads and stores, filling with zeros.
 
-    With `rows [2, 8, 8]` the tile is a matrix whose rows count through those extents of the first three `axes`.
+    With `rows [2, 8, 8]` the tile's rows count through those extents along the first three `axes`.
 
         tile.fetch %view[%i, %j] axes [0, 1] into %shared
     """

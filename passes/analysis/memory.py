@@ -62,7 +62,7 @@ def piece_bytes(fetch: tile.FetchOp) -> int | None:
 
 
 def stacks_rows(op: tile.WindowOp, matrix: SSAValue) -> bool:
-    """Whether a window of more than two axes can move as `matrix`, the same elements with their rows stacked."""
+    """Whether a window of more than two axes can move as `matrix`, which it is reshaped to or from."""
     *rows, columns = op.extents or (0,)
     across = facts(op.view, likely=True).unit in op.axes.data[:-1]
     return len(rows) > 1 and tile.shape_of(matrix.type)[1:] == (columns,) and can_stack(rows) and not across

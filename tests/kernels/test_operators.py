@@ -27,7 +27,7 @@ def sequentially(function, *arguments, **keywords):
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def call(request):
-    """On the CPU, only the tile level unless thorough. `test_fast_path` takes each kernel all the way down."""
+    """On the CPU, only the tile level unless thorough. `test_fast_path` takes each kernel down to PTX."""
     return run_on_gpu if request.param == "gpu" else run_on_cpu if THOROUGH else sequentially
 
 

@@ -1,4 +1,4 @@
-"""The `operators` suite: grouped and quantized products against bf16 cuBLAS, and convolution against cuDNN."""
+"""The `operators` suite: grouped and quantized products against cuBLAS, and convolution against cuDNN."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -74,7 +74,8 @@ def image_inputs() -> Inputs:
 
 def _convolution(quick: bool) -> Row:
     inputs, cudnn = rotating(image_inputs), partial(torch.nn.functional.conv2d, padding=1)
-    check = close_to(cudnn(*(x.double() for x in inputs[0])))
+    x, weight = inputs[0]
+    check = close_to(cudnn(x.double(), weight.double()))
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         scores = contest({"peer": cudnn, "ours": partial(kernels.conv2d, padding=1)}, inputs, check, quick)
     case = f"conv {TAPS}x{TAPS}, {IMAGES}x{CHANNELS}x{SIDE}x{SIDE}"
