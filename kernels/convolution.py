@@ -67,8 +67,8 @@ def convolve(
     def reach(axis: int, tap: Any) -> Any:
         return tap * DILATION[axis] - PADDING[axis]
 
-    if COPIED[0]:  # Taps that are `stride` apart read the same phase.
-        counts = [min(step, count) for step, count in zip(STRIDE, taps)]
+    counts = [min(step, count) for step, count in zip(STRIDE, taps)]  # Taps a stride apart share a phase.
+    if COPIED[0]:
         x = _in_phases(x, STRIDE, lambda axis, tap: reach(axis, tap) % STRIDE[axis], counts)
     if COPIED[1]:
         weight = _in_phases(weight, (1, 1), None, (1, 1))[0]
@@ -77,7 +77,8 @@ def convolve(
     down, across = (max(count, 1) for count in windows[1:])
     for number, o in wl.grid(prod(windows), outputs, step=(1, BN)):
         place = number // across // down, number // across % down, number % across
-        (n, i, j), acc = (at * step for at, step in zip(place, WINDOW)), 0
+        n, i, j = (at * step for at, step in zip(place, WINDOW))
+        acc: Any = 0
         for r in range(taps[0]):
             for s in range(taps[1]):
                 source = x[r % STRIDE[0] * counts[1] + s % STRIDE[1]] if COPIED[0] else x

@@ -45,7 +45,7 @@ def pack(b: Any, BITS: wl.Const, GROUP: wl.Const) -> Any:
         scale = (largest / top).astype(scales.dtype).astype(wl.f32)
         if scales.dtype is wl.f16:  # A subnormal scale may have been rounded down by far.
             scale = wl.where(scale * (top + 0.5) < largest, scale + SMALLEST_F16, scale)
-        word = 0
+        word = wl.zeros((words, QUANTIZED_COLUMNS), wl.i32)
         for place, x in enumerate(stretches):
             integers = wl.clip(wl.round(x / scale).astype(wl.i32), -top, top)  # NaN, as from 0 / 0, gives 0.
             word |= (integers & 2**BITS - 1) << BITS * place

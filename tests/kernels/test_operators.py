@@ -63,6 +63,25 @@ def test_rows_of_no_group_are_zero_whatever_they_hold(call):
     assert_array_equal(c.astype(float), np.repeat([0, 16, 16, 0], 16)[:, None] * np.ones(16))
 
 
+@wl.kernel
+def groups_along_depth(a, b, offsets):
+    c = wl.empty((offsets.shape[0] - 1, 16, 16), wl.f32)
+    for g in wl.grid(c.shape[0], blocks=1):
+        acc, first, end = 0, offsets[g], offsets[g + 1]
+        for k in range(first, end, 16):
+            acc += a[:, :end].load((0, k), (16, 16)) @ b[:end].load((k, 0), (16, 16))
+        c[g].store((0, 0), acc)
+    return c
+
+
+@pytest.mark.parametrize("run", [run_on_cpu, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
+def test_an_empty_group_does_not_keep_the_sum_before_it(run):
+    depths = [0, 8, 8, 0, 16]
+    offsets = np.cumsum([0, *depths], dtype=np.int32)
+    c = run(groups_along_depth, np.ones((16, 32), bf16), np.ones((32, 16), bf16), offsets)
+    assert_array_equal(c, np.reshape(depths, (5, 1, 1)) * np.ones((16, 16)))
+
+
 @pytest.mark.parametrize(
     "offsets", [[0, 9, 8], [-1, 4, 16], [0, 4, 17], [0, 2**40, 16], [-(2**63), 2**63 - 1, 3]]
 )
