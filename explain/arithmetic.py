@@ -6,7 +6,9 @@ A tile's value is how much of each axis lies inside the arrays that it came from
 ragged edges is not counted. A product counts 2mnk, and other arithmetic on floats one for each element.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -31,11 +33,24 @@ _INTEGER_FUNCTIONS = {
 _NOT_ARITHMETIC = ("select", "convert")
 
 
+@dataclass
+class Count:
+    """What one op does in a whole call. An op with regions includes their arithmetic."""
+
+    runs: float = 0
+    elements: float = 0
+    """Those that it gives or stores, inside their arrays."""
+    flops: float = 0
+
+
+Counts = defaultdict[Operation, Count]
+
+
 class _Crowd:
     """`values` lacks a scalar that depends on data, and a tile that is not known to be clipped."""
 
-    def __init__(self, weights: np.ndarray, values: dict[SSAValue, Any]) -> None:
-        self.weights, self.values = weights, values
+    def __init__(self, weights: np.ndarray, values: dict[SSAValue, Any], counts: Counts) -> None:
+        self.weights, self.values, self.counts = weights, values, counts
 
     def taken(self, members: np.ndarray, block: Block, scale: float = 1) -> "_Crowd":
         """Those members, with the values that `block` uses."""
@@ -53,7 +68,7 @@ class _Crowd:
         values = {
             x: self.values[x] if isinstance(x.type, tile.ViewType) else take(self.values[x]) for x in known
         }
-        return _Crowd(self.weights[members] * scale, values)
+        return _Crowd(self.weights[members] * scale, values, self.counts)
 
     def extents(self, value: SSAValue) -> list[Any]:
         shape = tile.shape_of(value.type)
@@ -63,10 +78,20 @@ class _Crowd:
         return float(np.sum(prod(extents, start=self.weights)))
 
 
+def executions(subject: Subject) -> dict[Operation, Count]:
+    """The count of each grid that runs, and of each op in it that does."""
+    counts = Counts(Count)
+
+    def visit(op: tile.GridOp, *arguments: Any) -> None:
+        counts[op].runs += 1
+        counts[op].flops += _grid(op, counts, *arguments)
+
+    subject.visit("tile", tile.GridOp, visit)
+    return dict(counts)
+
+
 def program_flops(subject: Subject) -> int:
-    totals: list[float] = []
-    subject.visit("tile", tile.GridOp, lambda *arguments: totals.append(_grid(*arguments)))
-    return round(sum(totals))
+    return round(sum(count.flops for op, count in executions(subject).items() if isinstance(op, tile.GridOp)))
 
 
 def _sample(count: int) -> np.ndarray:
@@ -75,18 +100,26 @@ def _sample(count: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).integers(count, size=MAX_CROWD))
 
 
-def _grid(op: tile.GridOp, frame: Frame, extents: list[int], steps: list[int]) -> float:
+def _grid(op: tile.GridOp, tally: Counts, frame: Frame, extents: list[int], steps: list[int]) -> float:
     counts = [len(range(0, extent, max(step, 1))) for extent, step in zip(extents, steps)]
     if not prod(counts):
         return 0
     block, points = op.body.block, _sample(prod(counts))
     values = {x: frame[x] for x in captured_by(block)}
     values.update(zip(block.args, map(np.multiply, np.unravel_index(points, counts or [1]), steps)))
-    return _block(block, _Crowd(np.full(len(points), prod(counts) / len(points)), values))
+    return _block(block, _Crowd(np.full(len(points), prod(counts) / len(points)), values, tally))
 
 
 def _block(block: Block, crowd: _Crowd) -> float:
-    return sum(_op(op, crowd) for op in block.ops) if len(crowd.weights) else 0
+    total = 0.0
+    for op in block.ops if len(crowd.weights) else ():
+        flops, count = _op(op, crowd), crowd.counts[op]
+        tiles = [x for x in (*op.results, *reversed(op.operands)) if tile.shape_of(x.type)]
+        count.runs += crowd.total(())
+        count.elements += crowd.total(crowd.extents(tiles[0])) if tiles else 0
+        count.flops += flops
+        total += flops
+    return total
 
 
 def _op(op: Operation, crowd: _Crowd) -> float:

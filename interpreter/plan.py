@@ -120,10 +120,10 @@ def _tensor_map(op: async_copy.TensorMapOp) -> Function:
 
 
 @HOST.of(tile.GridOp)
-def _grid(op: tile.GridOp) -> Function:
+def grid_function(op: tile.GridOp, rules: Rules = GRID) -> Function:
     @cache  # Of a kernel's variants, only the one that runs is decoded.
     def decoded() -> tuple[Routine, SharedPlan]:
-        return Routine(op.body.block, GRID), SharedPlan(op)
+        return Routine(op.body.block, rules), SharedPlan(op)
 
     def grid(plan: Plan, extents: list[int], steps: list[int]) -> None:
         if any(step <= 0 for step in steps):

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from .. import __version__
-from .command import ArgumentParser, ToolError, exit_status, read_input, write_whole
+from .command import ArgumentParser, exit_status, read_input, write_whole
 from .run.command_line import add_compiling_flags, add_shape_flags
 
 TOOL = "warploom-explain"
@@ -16,7 +16,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"{TOOL} {__version__}")
     parser.add_argument("--json", metavar="FILE", help="write the figures here")
     parser.add_argument("-o", "--output", metavar="REPORT.html", help="write the whole report here")
-    parser.add_argument("--machine", metavar="NAME", help="cost it on a model of another kind of accelerator")
+    parser.add_argument(
+        "--machine",
+        metavar="NAME[,KEY=VALUE...]",
+        help="cost it on a model of another kind of accelerator: systolic or dataflow",
+    )
     add_shape_flags(parser.add_argument_group("shapes"))
     add_compiling_flags(parser)
     flags = parser.parse_args(arguments)
@@ -26,20 +30,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _explain(flags: argparse.Namespace) -> int:
     # After parsing, so that --help does not wait for NumPy and xDSL.
     from ..dialects import reader
-    from ..explain.machines import MACHINES
+    from ..explain.machines import machine_from
     from ..explain.overview import explain
     from ..frontend.compile import compile_own
     from ..frontend.levels import collector_paused
     from ..frontend.program import subject_of
     from ..passes.options import Options
 
-    if flags.machine is not None and flags.machine not in MACHINES:
-        raise ToolError(f"there is no machine {flags.machine!r}; choose from {', '.join(MACHINES)}")
+    study = explain if flags.machine is None else machine_from(flags.machine)
     options = {name: getattr(flags, name) for name in Options.__dataclass_fields__}
     with collector_paused():
         program = compile_own(reader.parse(*read_input(flags.file)), options)
         subject = subject_of(program, (), flags.size, dict(flags.shape))
-        report = MACHINES.get(flags.machine, explain)(subject)
+        report = study(subject)
         files = [
             (path, make()) for path, make in ((flags.json, report.json), (flags.output, report.html)) if path
         ]
@@ -47,3 +50,7 @@ def _explain(flags: argparse.Namespace) -> int:
         write_whole(path, text.encode())
     print(report)
     return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,9 +1,29 @@
 """Models of other kinds of accelerator, on which the same `tile` program can be costed."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 
+from ...errors import ArgumentError
 from ..report import Report
 from ..subject import Subject
+from .dataflow import Dataflow
+from .systolic import Systolic
 
-MACHINES: dict[str, Callable[[Subject], Report]] = {}
-"""By the name that `warploom-explain --machine` takes."""
+MACHINES = {"systolic": Systolic, "dataflow": Dataflow}
+MAX_SETTING = {"compute_units": 1 << 16}  # They are dealt out one by one.
+
+
+def machine_from(text: str) -> Callable[[Subject], Report]:
+    """The model that `systolic,rows=32,stationary=output` or the like describes."""
+    name, *pairs = text.split(",")
+    if name not in MACHINES:
+        raise ArgumentError(f"there is no machine {name!r}; choose from {', '.join(MACHINES)}")
+    settings = asdict(MACHINES[name]())
+    for key, _, value in (pair.partition("=") for pair in pairs):
+        if key not in settings:
+            raise ArgumentError(f"{name} has no setting {key!r}; it has {', '.join(settings)}")
+        most = MAX_SETTING.get(key, 1 << 40)
+        if isinstance(settings[key], int) and not (value.isdecimal() and 0 < int(value) <= most):
+            raise ArgumentError(f"{key} is {value!r}; give a whole number from 1 to {most}")
+        settings[key] = type(settings[key])(value)
+    return MACHINES[name](**settings)
