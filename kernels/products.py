@@ -11,11 +11,11 @@ from ..frontend.language.dtypes import DType, as_dtype
 from ..hardware import cost
 from ..hardware.formats import FORMATS, Format
 from ..hardware.multiplicands import MULTIPLICANDS, can_pair, is_fp8
+from ..passes.graph.matmul_tiles import scalar_tile
 from ..runtime.arrays import Array
 from .shipping import Choice, Shipped, array, given, target
 
 COMMON_SHAPES = (128, 256), (128, 128), (64, 128), (64, 64)
-PLAIN_TILE = 64, 64, 16  # For the formats that are multiplied one element at a time.
 
 
 def _matrix(x: Any, batch: list[Any]) -> Any:
@@ -62,7 +62,8 @@ def _problem(left: Array, right: Array, batch: int) -> cost.Problem:
 def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) -> tuple[int, int, int]:
     """For a kernel that does more than multiply: the quickest of the few tiles that suit any of them."""
     if not _on_tensor_cores(left, tf32):
-        return PLAIN_TILE
+        sum_bytes = FORMATS[sum_format(FORMATS[left.format])].bytes
+        return scalar_tile(left.shape[-2], right.shape[-1], batch, sum_bytes, target().processors)
     problem = _problem(left, right, batch)
     shapes = [x for x in COMMON_SHAPES if prod(x) <= cost.MAX_WARP_TILE or not target().multiplies_by_warp]
     choices = (cost.Choice(cost.Tile(*shape, cost.usual_depth(problem))) for shape in shapes)
