@@ -1,8 +1,9 @@
 """The `mma` dialect: the tensor cores.
 
 With `mma.sync` a warp multiplies its own registers, and has the result at once. Otherwise, issuing a product
-and waiting for it are separate ops. Hopper's keep their sums in registers. Blackwell's keep them in tensor memory, to which every access is
-asynchronous, and which passes between threads only with an `mma.order` on each side of the barrier.
+and waiting for it are separate ops. Hopper's keep their sums in registers. Blackwell's keep them in tensor
+memory, to which every access is asynchronous, and which passes between threads only with an `mma.order` on
+each side of the barrier.
 
 The examples stand in a `host.launch` of 4 warps and use these values:
 
@@ -96,6 +97,19 @@ def _verify_multiplicand(left: Attribute, result: Attribute) -> None:
     )
 
 
+def _verify_sparse(sparse: DecompressOp | None, split: wgmma.Split | mma_sync.Split) -> None:
+    if sparse:
+        depth, size = shape_of(sparse.result.type)[1], format_of(sparse.result.type).bytes
+        require(
+            wgmma.is_sparse_depth(depth, size),
+            f"needs 8 or 16 bits and a multiple of {2 * wgmma.DEPTH_BYTES} bytes of K to be sparse",
+        )
+        for part, layout in zip(sparse.operands, split.sparse_parts(depth, size)):
+            require(
+                RegType.of(part).layout in (None, layout), f"needs a sparse part in the layout <{layout}>"
+            )
+
+
 @define
 class WgmmaOp(Op):
     """Start `left @ right`, plus the accumulator if there is one. The role's warpgroups share the work.
@@ -161,15 +175,7 @@ class WgmmaOp(Op):
         if isinstance(left, RegType):
             layout = split.left_operand(depth, format.bytes)
             require(left.layout in (None, layout), f"needs its left operand in the layout <{layout}>")
-        if sparse := self.sparse:
-            fits = wgmma.is_sparse_depth(depth, format.bytes)
-            require(
-                fits, f"needs 8 or 16 bits and a multiple of {2 * wgmma.DEPTH_BYTES} bytes of K to be sparse"
-            )
-            for part, layout in zip(sparse.operands, split.sparse_parts(depth, format.bytes)):
-                require(
-                    RegType.of(part).layout in (None, layout), f"needs a sparse part in the layout <{layout}>"
-                )
+        _verify_sparse(self.sparse, split)
         right = _stored(self.right)
         assert isinstance(right, SharedType) and right.panels
         if split.column_groups > 1 and right.minor == 1:
@@ -182,7 +188,8 @@ class SyncOp(Op):
     """`left @ right`, plus the accumulator if there is one, on fragments that each warp holds in registers.
 
     The result's layout says how the warps share it, and so which layouts the operands must have. A
-    `tile.read` into those layouts becomes `ldmatrix`. Operands of f32 are read as tf32.
+    `tile.read` into those layouts becomes `ldmatrix`. Operands of f32 are read as tf32. A left operand
+    straight from `tile.decompress` makes the product sparse.
 
         %summed = mma.sync %fragments, %fragments plus %sum : !tile.reg<64x64xf32>
     """
@@ -199,6 +206,8 @@ class SyncOp(Op):
         self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None, type: Attribute
     ) -> None:
         super().__init__(operands=[left, right, accumulator], result_types=[type])
+
+    sparse = WgmmaOp.sparse
 
     @property
     def split(self) -> mma_sync.Split:
@@ -224,6 +233,7 @@ class SyncOp(Op):
     def verify_(self) -> None:
         verify_product(self.left.type, self.right.type, self.accumulator, self.result.type)
         _verify_multiplicand(self.left.type, self.result.type)
+        _verify_sparse(self.sparse, self.split)
         for side, operand, layout in zip(("left", "right"), self.operands, self.operand_layouts):
             require(
                 RegType.of(operand).layout in (None, layout),

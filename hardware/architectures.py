@@ -68,9 +68,9 @@ _BLACKWELL = _SINCE_HOPPER | {"tcgen05", "block-scaled products"}
 ARCHITECTURES = {
     row.name: row
     for row in [
-        Architecture("sm_80", (8, 0), shared_bytes=166912, processors=108, max_cluster=1, features=_AMPERE),
-        Architecture("sm_86", (8, 6), shared_bytes=101376, processors=84, max_cluster=1, features=_AMPERE),
-        Architecture("sm_89", (8, 9), 101376, processors=128, max_cluster=1, features=_ADA, ptx="8.4"),
+        Architecture("sm_80", (8, 0), 166912, processors=108, max_cluster=1, features=_AMPERE, ptx="8.5"),
+        Architecture("sm_86", (8, 6), 101376, processors=84, max_cluster=1, features=_AMPERE, ptx="8.5"),
+        Architecture("sm_89", (8, 9), 101376, processors=128, max_cluster=1, features=_ADA, ptx="8.5"),
         Architecture("sm_90a", (9, 0), shared_bytes=232448, processors=132, max_cluster=8, features=_HOPPER),
         Architecture(
             "sm_100a", (10, 0), 232448, processors=148, max_cluster=8, features=_BLACKWELL, ptx="8.8"

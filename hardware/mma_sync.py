@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 from .layout import Digit, Layout
-from .wgmma import REGISTER_BYTES
+from .sparsity import GROUP, KEPT
+from .wgmma import REGISTER_BYTES, positions_layout
 
 ROWS = 16
 COLUMNS = 8
 DEPTH_BYTES = 32  # What one instruction reads along K.
+POSITIONS_DEPTH = 64  # The K that one register of a sparse operand's positions covers.
 LEFT_REGISTERS, RIGHT_REGISTERS, SUM_REGISTERS = 4, 2, 4  # Of one instruction, in each thread.
 
 
@@ -30,7 +32,7 @@ class Split(NamedTuple):
         return self._by_rows(2, across, Digit(self.column_groups, 1, COLUMNS))
 
     def left_operand(self, depth: int, size: int = 2) -> Layout:
-        """The layout of an M x `depth` operand of `size`-byte elements: for each slab, each step's registers."""
+        """The layout of an M x `depth` operand of `size`-byte elements: slab by slab, step by step."""
         run = REGISTER_BYTES // size
         return self._by_rows(run, Digit(depth // (4 * run), 1, 4 * run), Digit(self.column_groups))
 
@@ -43,6 +45,11 @@ class Split(NamedTuple):
             lane=[Digit(4, 0, run), Digit(COLUMNS, 1, 1)],
             warp=[Digit(self.row_groups), Digit(self.column_groups, 1, COLUMNS)],
         )
+
+    def sparse_parts(self, depth: int, size: int) -> tuple[Layout, Layout]:
+        """The layouts of the values and the positions of a sparse M x `depth` left operand."""
+        values = self.left_operand(depth * KEPT // GROUP, size)
+        return values, positions_layout(values, Digit(self.slabs, 0, ROWS * self.row_groups), depth, size)
 
     def _by_rows(self, run: int, across: Digit, column_groups: Digit) -> Layout:
         return Layout(

@@ -35,15 +35,9 @@ class Split(NamedTuple):
         return self._fragments(depth, REGISTER_BYTES // size, Digit(self.column_groups))
 
     def sparse_parts(self, depth: int, size: int) -> tuple[Layout, Layout]:
-        """The layouts of the values and the positions of a sparse M x `depth` left operand.
-
-        For 16-bit values a register of positions serves two instructions, and for 8-bit values one.
-        """
-        rows, columns = Digit(2, 0, 8), Digit(2, 1, 1)
-        half, lane = (rows, columns) if size == 2 else (columns, rows)
-        values, words = self.left_operand(depth * KEPT // GROUP, size), depth // WORD_COLUMNS
-        reg = [half, Digit(-(-words // 4), 1, 4), Digit(self.slabs, 0, ROWS * self.row_groups)]
-        return values, Layout(reg, [lane, Digit(2, 1, 2), Digit(8, 0, 1)], values.warp)
+        """The layouts of the values and the positions of a sparse M x `depth` left operand."""
+        values = self.left_operand(depth * KEPT // GROUP, size)
+        return values, positions_layout(values, Digit(self.slabs, 0, ROWS * self.row_groups), depth, size)
 
     def _fragments(self, columns: int, run: int, column_groups: Digit) -> Layout:
         slab = Digit(self.slabs, 0, ROWS * self.row_groups)
@@ -52,6 +46,14 @@ class Split(NamedTuple):
             lane=[Digit(4, 1, run), Digit(8, 0, 1)],
             warp=[Digit(WARPGROUP * self.row_groups, 0, 16), column_groups],
         )
+
+
+def positions_layout(values: Layout, slabs: Digit, depth: int, size: int) -> Layout:
+    """For 16-bit values a register of positions serves two instructions, and for 8-bit values one."""
+    rows, columns = Digit(2, 0, 8), Digit(2, 1, 1)
+    half, lane = (rows, columns) if size == 2 else (columns, rows)
+    reg = [half, Digit(-(-depth // (4 * WORD_COLUMNS)), 1, 4), slabs]
+    return Layout(reg, [lane, Digit(2, 1, 2), Digit(8, 0, 1)], values.warp)
 
 
 def is_sparse_depth(depth: int, size: int) -> bool:

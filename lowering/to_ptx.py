@@ -62,7 +62,9 @@ RULES: Rules = {
 MAX_ELEMENTS = 2048  # Of one tile in one thread: several times what its registers hold.
 MAX_PARAMETER_BYTES = 4096
 
-_FEATURES = dict.fromkeys(tensor_cores.RULES, "wgmma") | dict.fromkeys(tensor_memory.RULES, "tcgen05")
+_FEATURES = dict.fromkeys(tensor_cores.RULES.keys() - {tile.DecompressOp}, "wgmma") | dict.fromkeys(
+    tensor_memory.RULES, "tcgen05"
+)
 _GLOBAL_ACCESSES = (tile.WindowOp, tile.IndexedOp, async_copy.BoxOp, tile.AssertOp, tile.PrintOp, warp.RoleOp)
 
 

@@ -1,8 +1,13 @@
 """Set-up for every test: a cache of the run's own, and skipping what needs a GPU."""
 
 import functools
+import re
 
 import pytest
+
+from warploom.errors import WarploomError
+from warploom.hardware.architectures import DEFAULT_ARCHITECTURE, best_for
+from warploom.runtime.device import card_architecture
 
 
 @functools.cache
@@ -16,13 +21,25 @@ def why_no_gpu():
         capability = cupy.cuda.Device().compute_capability
     except Exception as error:
         return f"CuPy finds none: {error}"
-    return None if capability == "90" else f"this one has compute capability {capability}"
+    return None if best_for(divmod(int(capability), 10)) else f"this one has compute capability {capability}"
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
-            item.add_marker(pytest.mark.skip(reason=f"needs a Hopper GPU, and {reason}"))
+            item.add_marker(pytest.mark.skip(reason=f"needs a GPU, and {reason}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Programs are compiled for the card. On any but a Hopper, a `gpu` test that asks for more is skipped."""
+    try:
+        return (yield)
+    except WarploomError as error:
+        asks_more = re.search(r"sm_\w+ has no |has compute capability", str(error))
+        if asks_more and item.get_closest_marker("gpu") and card_architecture() != DEFAULT_ARCHITECTURE:
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -205,8 +205,11 @@ def _add_wgmma() -> None:
 def _add_mma_sync() -> None:
     for (a, b), depth in WGMMA_DEPTHS.items():
         sums = "s32" if a in ("s8", "u8") else "f32"
-        opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.{sums}.{a}.{b}.{sums}"
-        _add(Effect.READ, "{RRRR} = {RRRR} {RR} {RRRR}", opcode)
+        types = f"row.col.{sums}.{a}.{b}.{sums}"
+        _add(Effect.READ, "{RRRR} = {RRRR} {RR} {RRRR}", f"mma.sync.aligned.m16n8k{depth}.{types}")
+        if a != "tf32":
+            sparse = f"mma.sp::ordered_metadata.sync.aligned.m16n8k{2 * depth}.{types}"
+            _add(Effect.READ, "{RRRR} = {RRRR} {RRRR} {RRRR} R n", sparse)
 
 
 def _add_tcgen05() -> None:

@@ -80,7 +80,7 @@ def register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarra
     return values_of(words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1), kind)
 
 
-def _decompressed(values: np.ndarray, metadata: np.ndarray, selector: int) -> np.ndarray:
+def decompressed(values: np.ndarray, metadata: np.ndarray, selector: int) -> np.ndarray:
     """A warp's rows of a sparse A. Lane 4g + q has positions for rows g and g + 8, or for 8 bits one of them."""
     words = metadata.view(np.uint16).reshape(8, 2, 2, 2)  # By g, the two bits of q, and the half.
     rows = words[:, selector].transpose(2, 0, 1) if values.shape[1] == 16 else words.transpose(2, 0, 1, 3)
@@ -187,7 +187,7 @@ def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str
             a = register_operand(state, a_registers, a_kind)
         if metadata:
             _claim(state, operands.slots, metadata, MmaUse(event, site, None))
-            a = _decompressed(a, state.joined(metadata, U32), selector)
+            a = decompressed(a, state.joined(metadata, U32), selector)
         descriptor = state.uniform(b_descriptor(state), lanes, site)
         b = _shared_operand(state, site, event, descriptor, range(columns), b_kind, b_mn_major, steps)
         accumulate(

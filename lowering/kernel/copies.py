@@ -55,21 +55,35 @@ def _for_each_batch(
     column_trips, across = _in_trips(columns, width, batch)
     row_trips, down = _in_trips(rows, height, batch // across)
 
-    def piece(row: Int, column: Int) -> _Piece:
-        exists = emit.both(row.compare("lt", rows), column.compare("lt", columns))
+    def point_of(row: Int, column: Int) -> list[Int]:
         point = [column] * type.rank
         for axis in outer:
             row, point[axis] = (row, row) if axis == outer[-1] else divide(row, counts[axis])
         point[type.minor] *= length
-        in_tile = shared_address(walk.tile_address(op.shared) + element_offset(type, point))
-        if op.rows:
-            point = [*place_of(point[0], op.rows.data, divide), point[1]]
-        return _Piece(*Window(walk, op, point).locate([0] * len(point)), in_tile, exists)
+        return point
+
+    def pieces_down(top: Int, column: Int) -> list[_Piece]:
+        own = [top + i * height for i in range(down)]
+        points = [point_of(row, column) for row in own]
+        if len(outer) == 1 and outer[0] != type.minor and not op.rows:
+            places = Window(walk, op, points[0]).walk_along(outer[0], height, down)
+        else:
+            in_view = ([*place_of(x[0], op.rows.data, divide), x[1]] if op.rows else x for x in points)
+            places = [Window(walk, op, point).locate([0] * len(point)) for point in in_view]
+        return [
+            _Piece(
+                *place,
+                shared_address(walk.tile_address(op.shared) + element_offset(type, point)),
+                emit.both(row.compare("lt", rows), column.compare("lt", columns)),
+            )
+            for row, point, place in zip(own, points, places)
+        ]
 
     def trip(number: Int) -> None:
         (row, column), (row_trip, column_trip) = divide(threads.thread, width), divide(number, column_trips)
         row, column = row + row_trip * (down * height), column + column_trip * (across * width)
-        body([piece(row + i * height, column + j * width) for i in range(down) for j in range(across)])
+        table = zip(*(pieces_down(row, column + j * width) for j in range(across)))
+        body([piece for pieces in table for piece in pieces])
 
     if (trips := row_trips * column_trips) == 1:
         trip(walk.number(0))
@@ -102,6 +116,8 @@ def lower_fetch(walk: Walk, op: tile.FetchOp) -> None:
     registers = _REGISTERS_IN_FLIGHT
     if isinstance(role := warp.role_of(op), warp.RoleOp) and role.registers:
         registers = min(registers, int(role.registers.data * _SHARE_IN_FLIGHT))
+    elif walk.target.multiplies_by_warp:  # The threads that copy hold the sums too.
+        registers //= 2
     _for_each_batch(walk, op, length, registers // -(-size // 4), copy)
 
 
@@ -177,6 +193,10 @@ def lower_commit(walk: Walk, op: async_copy.CommitOp) -> None:
 
 def lower_wait(walk: Walk, op: async_copy.WaitOp) -> None:
     opcode = "cp.async.bulk.wait_group.read" if op.kind.data == "stores" else "cp.async.wait_group"
+    if op.kind.data == "fetches" and walk.target.multiplies_by_warp:
+        # Or ptxas weaves the arithmetic before the wait into the products after it, and spills.
+        walk.settle()
+        walk.emit.do("pmevent", 0)
     walk.emit.do(opcode, op.pending.data)
 
 

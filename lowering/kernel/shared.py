@@ -57,9 +57,13 @@ def element_offset(type: tile.SharedType, point: Sequence[Int], *, swizzled: boo
     width, minor = type.panels
     panel, column = divide(point[minor] * size, width)
     row = point[1 - minor] * width
-    return panel * (width * type.shape[1 - minor]) + (
-        swizzle(row, width) ^ column if swizzled else row + column
-    )
+    start = panel * (width * type.shape[1 - minor])
+    if not swizzled:
+        return start + row + column
+    # Where a column's constant has bits of its own, it goes last: then columns differ by one instruction.
+    apart = column.low >= 0 and column.offset > 0 and column.high < column.offset & -column.offset
+    last = column.offset if apart else 0
+    return start + (swizzle(row, width) ^ column.shifted(-last) ^ last)
 
 
 def _moved_as(value: SSAValue) -> Format:

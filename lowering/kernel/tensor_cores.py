@@ -127,25 +127,25 @@ def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SS
         sums = [word_of(emit, x, accumulator.format, 32) for x in accumulator.elements()]
     fragments = positions = list[SSAValue]()
     if op.sparse:
-        fragments, positions = (_packed(walk, part) for part in op.sparse.operands)
+        fragments, positions = (packed(walk, part) for part in op.sparse.operands)
     elif isinstance(op.left.type, tile.RegType):
-        fragments = _packed(walk, op.left)
+        fragments = packed(walk, op.left)
     if emit.block.last_op is not last:
         emit.do(_FENCE)  # The program's own fence came before these registers were written.
     return sums if any(x != 0 for x in sums) else [], fragments, positions
 
 
-def _packed(walk: Walk, value: SSAValue) -> list[SSAValue]:
+def packed(walk: Walk, value: SSAValue) -> list[SSAValue]:
     held = walk.tile(value)
     return [walk.emit.register(word, 32) for word in pack(walk.emit, held.elements(), held.format)]
 
 
 def lower_decompress(walk: Walk, op: tile.DecompressOp) -> None:
     """The product takes the parts. They are packed here, ahead of its fence."""
-    if not all(isinstance(user, mma.WgmmaOp) and user.sparse is op for user in users(op.result)):
+    if not all(isinstance(user, mma.WgmmaOp | mma.SyncOp) and user.sparse is op for user in users(op.result)):
         raise refuse(op, "only a product can take a sparse tile in its parts; run tile-expand-sparse first")
     for part in op.operands:
-        _packed(walk, part)
+        packed(walk, part)
 
 
 def lower_fence(walk: Walk, op: mma.FenceOp) -> None:

@@ -72,6 +72,27 @@ class Window:
         inside = within(self.emit, self.view, coordinates)
         return global_address(self.emit, self.view, coordinates, self.format), inside
 
+    def walk_along(self, axis: int, step: int, count: int) -> list[tuple[Address, Word]]:
+        """As `locate`, for elements `step` apart along an axis of the tile, from the origin on.
+
+        Each address is made from the one before it, and each mask from one register. Were they made apart,
+        ptxas would keep a multiple of the stride for each throughout a loop.
+        """
+        emit, along, origin = self.emit, self.axes[axis], [0] * len(self.axes)
+        start, pitch = self.start[along], self.view.strides[along] * (step * self.format.bytes)
+        if count == 1 or pitch.constant is not None:
+            return [self.locate([*origin[:axis], i * step, *origin[axis + 1 :]]) for i in range(count)]
+        base, offset = global_address(emit, self.view, self.start, self.format)
+        extents, others = ([*xs[:along], *xs[along + 1 :]] for xs in (self.view.extents, self.start))
+        left = (self.view.extents[along] - start).extreme("min", count * step).extreme("max", 0)
+        left = left.select(within(emit, self.view._replace(extents=tuple(extents)), others), 0)
+        places: list[tuple[Address, Word]] = []
+        for distance in range(0, count * step, step):
+            inside = emit.both(left.compare("gt", distance), start.shifted(distance).compare("ge", 0))
+            places.append((Address(base, offset), inside))
+            base = emit("add.s64", base, pitch.word(64))
+        return places
+
 
 def _vectors(walk: Walk, op: tile.WindowOp) -> Iterator[tuple[list[int], Address, Word]]:
     """Each vector's elements, its address, and whether it is real and inside the view."""

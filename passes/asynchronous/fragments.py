@@ -11,8 +11,10 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import async_copy, mma, tile
 from ...dialects.builder import Builder
 from ...hardware import mma_sync
+from ...hardware.layout import Layout
+from ...hardware.sparsity import GROUP, KEPT, WORD_COLUMNS
 from ..analysis.flow import is_tile
-from ..rewriting import is_pure, move, replace, retype
+from ..rewriting import erase, is_pure, move, replace, result_of, retype
 
 
 def _copies_before(op: Operation) -> list[list[Operation]]:
@@ -30,28 +32,52 @@ def _copies_before(op: Operation) -> list[list[Operation]]:
     return copies
 
 
+def _fragment(builder: Builder, operand: SSAValue, axis: int, steps: range, layout: Layout) -> SSAValue:
+    """The part of an operand that lies in `steps` along an axis."""
+    at, shape = [0, 0], list(tile.shape_of(operand.type))
+    at[axis], shape[axis] = steps.start, len(steps)
+    type = tile.RegType(shape, tile.element_of(operand.type), layout)
+    if is_tile(operand):
+        return retype(builder.value(tile.SliceOp(operand, at, shape)), type)
+    return builder.value(tile.ReadOp(operand, builder.indices(at), type))
+
+
+def _left_fragment(builder: Builder, op: tile.MatmulOp, split: mma_sync.Split, steps: range) -> SSAValue:
+    size = tile.format_of(op.left.type).bytes
+    layout = split.left_operand(len(steps), size)
+    if (sparse := result_of(op.left, tile.DecompressOp)) is None:
+        return _fragment(builder, op.left, 1, steps, layout)
+    columns = GROUP // KEPT, WORD_COLUMNS  # That one value, and one word of positions, stand for.
+    parts = [
+        _fragment(builder, part, 1, range(steps.start // each, steps.stop // each), own)
+        for part, each, own in zip(sparse.operands, columns, split.sparse_parts(len(steps), size))
+    ]
+    whole = builder.value(tile.DecompressOp(*parts))
+    return retype(whole, tile.RegType(tile.shape_of(whole.type), tile.element_of(whole.type), layout))
+
+
 def multiply_fragments(op: tile.MatmulOp) -> None:
     (m, depth), n = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
     split, size = mma_sync.split_with(tile.layout_of(op.result), m, n), tile.format_of(op.left.type).bytes
     assert split is not None
-    step, copies, builder = mma_sync.DEPTH_BYTES // size, _copies_before(op), Builder.before(op)
-    left = tile.RegType((m, step), tile.element_of(op.left.type), split.left_operand(step, size))
-    right = tile.RegType((step, n), tile.element_of(op.right.type), split.right_operand(step, size))
+    sparse, copies, builder = result_of(op.left, tile.DecompressOp), _copies_before(op), Builder.before(op)
+    step = mma_sync.POSITIONS_DEPTH if sparse else mma_sync.DEPTH_BYTES // size
 
-    def fragment(operand: SSAValue, at: tuple[int, int], type: tile.RegType) -> SSAValue:
-        if is_tile(operand):
-            return retype(builder.value(tile.SliceOp(operand, at, type.shape)), type)
-        return builder.value(tile.ReadOp(operand, builder.indices(at), type))
+    def fragments(start: int) -> list[SSAValue]:
+        if not (steps := range(start, min(start + step, depth))):
+            return []
+        right = split.right_operand(len(steps), size)
+        return [_left_fragment(builder, op, split, steps), _fragment(builder, op.right, 0, steps, right)]
 
-    def fragments(k: int) -> list[SSAValue]:
-        return [fragment(op.left, (0, k), left), fragment(op.right, (k, 0), right)] if k < depth else []
-
-    total, following = op.accumulator, fragments(0)
+    total, following = op.accumulator, []
     for k in range(0, depth, step):
-        (a, b), following = following, fragments(k + step)
-        if copies:
+        # A sparse step is several times as deep, and has reads enough of its own to overlap.
+        (a, b), following = following or fragments(k), [] if sparse else fragments(k + step)
+        if copies and not sparse:
             move(copies.pop(0), builder)
         total = builder.value(mma.SyncOp(a, b, total, op.result.type))
     move([copy for group in copies for copy in group], builder)
     assert total is not None
     replace(op, total)
+    if sparse:
+        erase(sparse)

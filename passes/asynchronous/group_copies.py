@@ -7,8 +7,8 @@ which is therefore refilled at once:
     fetch steps 0 to depth - 2, a group for each
     for i { wait for all but depth - 2 groups;  barrier;  fetch step i + depth - 1;  commit;  use step i }
 
-Channels that an iteration uses one after another take turns in one such sequence, each refilled at the barrier
-of the next. So attention overlaps its loads even with one slot each: V arrives under Q·K, and K under P·V.
+Channels that an iteration uses one after another take turns in one such sequence, each refilled at the
+next one's barrier. So attention overlaps its loads with one slot each: V arrives under Q·K, and K under P·V.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import async_copy, channel, host, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
-from ..analysis.flow import users
+from ..analysis.flow import LOOPS, ancestors, users
 from ..analysis.memory import piece_bytes
 from ..marks import INDEPENDENT, MANAGED
 from ..rewriting import LaunchPass, all_of, clone, cone, erase, is_pure, remove_dead_code, replace, thread
@@ -49,8 +49,8 @@ def obstacle_in_role(fetch: tile.FetchOp) -> str | None:
 
 def repeats_in_a_point(fetch: tile.FetchOp) -> bool:
     """Whether a fetch is in a loop of the program's own. The others have nothing to run ahead of."""
-    parent = fetch.parent_op()
-    return not (isinstance(parent, host.LaunchOp) or (parent and INDEPENDENT in parent.attributes))
+    around = ancestors(fetch, warp.launch_of(fetch))
+    return any(isinstance(op, LOOPS) and INDEPENDENT not in op.attributes for op in around)
 
 
 def _start(builder: Builder, fetch: tile.FetchOp, values: dict[SSAValue, SSAValue], shared: SSAValue) -> None:
@@ -80,11 +80,12 @@ class _Phase:
             values: dict[SSAValue, SSAValue] = {loop.body.block.args[0]: counter}
             clone(ops, inner, values)
             for fetch in self.fetches:
-                assert isinstance(ring := fetch.shared.owner, tile.SlotOp)
+                ring = fetch.shared.owner
+                assert isinstance(ring, tile.SlotOp)
                 _start(inner, fetch, values, inner.value(tile.SlotOp(ring.buffer, slot)))
             return []
 
-        # A window may lie anywhere, so plain arithmetic needs no branch, which would cut the loop's code in two.
+        # A window may lie anywhere, so plain arithmetic needs no branch to cut the loop's code in two.
         if all(not op.operands or tile.function_of(op) in ("add", "sub", "mul", "convert") for op in ops):
             start(builder)
         else:
@@ -121,7 +122,7 @@ def _load_ahead(loop: scf.ForOp) -> None:
         phases[phase].fill(builder, loop, later(builder, loop.lb, step), builder.constant(step, i32))
 
     def steady(block: Block, cursor: Sequence[SSAValue]) -> list[SSAValue]:
-        (slot, previous), counter = cursor, block.args[0]
+        (slot, previous), counter = cursor if depth > 1 else (first, first), block.args[0]
         for number, phase in enumerate(phases):
             inner = Builder.before(phase.acquires[0])
             if not ahead:
@@ -135,7 +136,7 @@ def _load_ahead(loop: scf.ForOp) -> None:
         for op in [fetch for phase in phases for fetch in phase.fetches]:
             erase(op)
         for op in [op for op in block.ops if isinstance(op, channel.HandoverOp)]:
-            replace(op, *[slot if depth > 1 else first] * len(op.results))
+            replace(op, *[slot] * len(op.results))
         assert block.last_op is not None
         end = Builder.before(block.last_op)
         following = end.add(slot, 1)

@@ -138,9 +138,10 @@ def _left_layout(op: tile.MatmulOp | mma.WgmmaOp) -> Layout:
 
 
 def _sparse_layouts(op: tile.DecompressOp) -> tuple[Layout, Layout]:
-    split = _split(next(user for user in users(op.result) if isinstance(user, PRODUCTS)))
-    assert isinstance(split, wgmma.Split)
-    return split.sparse_parts(tile.shape_of(op.result.type)[1], tile.format_of(op.result.type).bytes)
+    product = next(user for user in users(op.result) if isinstance(user, (*PRODUCTS, mma.SyncOp)))
+    return (product.split if isinstance(product, mma.SyncOp) else _split(product)).sparse_parts(
+        tile.shape_of(op.result.type)[1], tile.format_of(op.result.type).bytes
+    )
 
 
 def _result_layout(op: Operation, source: Layout) -> Layout | None:

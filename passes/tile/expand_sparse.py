@@ -17,12 +17,12 @@ from ..rewriting import all_of, erase
 
 
 def _takes_parts(user: Operation, op: tile.DecompressOp) -> bool:
-    if isinstance(user, mma.WgmmaOp):
+    if isinstance(user, mma.WgmmaOp | mma.SyncOp):
         return True
     format, depth = tile.format_of(op.result.type), tile.shape_of(op.result.type)[1]
     return (
         on_tensor_cores(user)
-        and "sparse wgmma" in architecture_of(op).features
+        and (architecture_of(op).multiplies_by_warp or "sparse wgmma" in architecture_of(op).features)
         and op.result not in user.operands[1:]
         and wgmma.is_sparse_depth(depth, format.bytes)
     )

@@ -20,6 +20,7 @@ SUITES = {
     "launch": "the host's time for a cached call, against Triton",
     "attention": "attention against PyTorch's cuDNN back end",
     "operators": "grouped and quantized products against cuBLAS, and convolution against cuDNN",
+    "ampere": "sm_80 code against cuBLAS and PyTorch's FlashAttention-2 back end, on any card",
     "schedule": "what each scheduling step is worth, by leaving it out",
     "models": "a Llama 3 layer and its parts against torch.compile's default back end",
     "model": "the times that warploom-explain predicts, against measured ones",

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from ...hardware.architectures import DEFAULT_ARCHITECTURE
-from ...runtime.device import device
+from ...runtime.device import card_architecture, device
 from ..command import ToolError
 from .report import note
 
@@ -32,7 +32,7 @@ class Card(NamedTuple):
 
 def inspect_card() -> Card:
     gpu = device()
-    gpu.require(DEFAULT_ARCHITECTURE)
+    gpu.require(card_architecture() or DEFAULT_ARCHITECTURE)
     if find_spec("torch") is None:
         raise ToolError("the peers are reached through PyTorch; install torch with CUDA support")
     import torch

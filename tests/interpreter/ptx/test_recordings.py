@@ -128,6 +128,20 @@ def test_sparse_wgmma(name, case):
     np.testing.assert_array_equal(run_wgmma(case, recorded), recorded["acc_out"])
 
 
+@pytest.mark.parametrize(
+    ("name", "case"), [*cases("mma"), *(x for x in cases("sparse") if x.id.startswith("mma"))]
+)
+def test_mma_sync(name, case):
+    recorded = arrays_of("sparse" if "selector" in case else "mma", name)
+    arrays = [recorded[field] for field in ("acc_in", "a_regs", "b_regs", "metadata") if field in recorded]
+    body = "".join(load_registers(index, 4 * index, x.shape[1]) for index, x in enumerate(arrays))
+    sums, left, right = (registers(4 * index, x.shape[1]) for index, x in enumerate(arrays[:3]))
+    sparse = f", %r12, {case['selector']}" if "selector" in case else ""
+    body += f"{case['instruction']} {sums}, {left}, {right}, {sums}{sparse};"
+    simulate(body + store_registers(0, 0, 4), *arrays)
+    np.testing.assert_array_equal(recorded["acc_in"], recorded["acc_out"])
+
+
 @pytest.mark.parametrize(("name", "case"), cases("ldmatrix_stmatrix"))
 def test_matrix_moves(name, case):
     recorded, count = arrays_of("ldmatrix_stmatrix", name), case["count"]

@@ -1,0 +1,77 @@
+"""What a target lacks is refused by name, the target follows the card, and the checker guards the groups."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import float8_e4m3fn
+
+import warploom as wl
+from warploom import kernels
+from warploom.dialects import host
+from warploom.dialects.reader import read
+from warploom.hardware.architectures import architecture, best_for
+from warploom.interpreter import run
+
+from ..support.fake_gpu import FakeGpu
+from ..support.matmuls import Matmul
+from ..support.mutants import mutants
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"),
+    [((7, 5), None), ((8, 0), "sm_80"), ((8, 7), "sm_86"), ((9, 0), "sm_90a"), ((12, 0), "sm_120a")],
+)
+def test_a_card_gets_the_latest_target_that_it_runs(capability, name):
+    assert best_for(capability) == (name and architecture(name))
+
+
+def test_later_cards_run_only_the_portable_targets():
+    runs = [name for name in ("sm_80", "sm_89", "sm_90a", "sm_120a") if architecture(name).runs_on((10, 0))]
+    assert runs == ["sm_80", "sm_89"]
+
+
+def test_the_default_target_is_the_cards(monkeypatch):
+    case = Matmul(64, 64, 64)
+    with FakeGpu(capability=(8, 6)).installed(monkeypatch):
+        ptx = wl.compile(case.source).ptx
+    assert ".target sm_86" in ptx and "griddepcontrol" not in ptx
+
+
+def test_a_cluster_is_refused():
+    with pytest.raises(wl.CompileError, match="sm_80 has no clusters; compile for sm_90a, sm_100a, sm_120a"):
+        wl.compile(EXAMPLES / "matmul.mlir", arch="sm_80", cluster=2)
+
+
+def test_a_kernel_written_for_hopper_is_refused():
+    source = (EXAMPLES / "async_matmul.mlir").read_text()
+    with pytest.raises(wl.CompileError, match=r"sm_89 has no (wgmma|clusters); compile for sm_90a"):
+        wl.compile(source, arch="sm_89", stages=None)
+
+
+def test_fp8_is_refused_before_ada():
+    x = np.zeros(64, float8_e4m3fn)
+    with pytest.raises(wl.CompileError, match=r"\.py:\d+.*sm_86 has no fp8 conversions; compile for sm_89, "):
+        kernels.add.compile(x, x, arch="sm_86")
+
+
+def test_each_target_has_its_own_shared_memory():
+    with pytest.raises(wl.CompileError, match="a block has 101376; use at most 2 stages"):
+        wl.compile(EXAMPLES / "matmul.mlir", arch="sm_86", tile=(128, 256, 64), stages=3)
+
+
+def test_the_checker_reports_every_mutant_of_the_groups():
+    case = Matmul(128, 64, 320, result="bf16")  # One block takes both tiles, and goes round the ring in each.
+    module = read(wl.compile(case.source, arch="sm_80", tile=(64, 64, 64), stages=3, blocks=1).ir("async"))
+    launch = next(op for op in module.walk() if isinstance(op, host.LaunchOp))
+    survivors = []
+    for mutant in (every := list(mutants(module, launch))):
+        try:
+            run(mutant.module, case.inputs())
+            survivors.append(f"{mutant.op.name} {mutant.change}")
+        except wl.CheckError:
+            pass
+    # The barriers of the store that follows do the work of the one after the loop.
+    assert len(every) > 8 and survivors == ["warp.sync deleted", "warp.sync `scope` narrowed"]

@@ -1,0 +1,76 @@
+// RUN: warploom-opt %s -p 'tile-configure{arch=sm_80 stages=1},tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule,async-insert-channels,async-group-copies' | filecheck %s
+// RUN: warploom-opt %s -p 'lower-to-async{arch=sm_80 stages=2}' | filecheck %s --check-prefix DEEP
+
+// The queries are awaited where they stand. With one slot each, V arrives under the first product, and the
+// next K under the second.
+// CHECK:         async_copy.fetch %q
+// CHECK-NEXT:    async_copy.commit fetches
+// CHECK-NEXT:    async_copy.wait fetches pending 0
+// CHECK:         async_copy.fetch %k
+// CHECK-NEXT:    async_copy.commit fetches
+// CHECK:         scf.for %j
+// CHECK:         async_copy.wait fetches pending 0
+// CHECK-NEXT:    warp.sync role
+// CHECK:         async_copy.fetch %v{{[_0-9]*}}[%j,
+// CHECK:         %raw = tile.matmul
+// CHECK:         async_copy.wait fetches pending 0
+// CHECK-NEXT:    warp.sync role
+// CHECK:         [[NEXT:%.*]] = arith.addi %j, %c64
+// CHECK:         async_copy.fetch %k{{[_0-9]*}}[[[NEXT]],
+// CHECK:         %next = tile.matmul
+// CHECK-NOT:     channel
+
+// With two, two later groups stay under way. The refill follows the reads of two steps' fragments.
+// DEEP:          scf.for %j
+// DEEP:          async_copy.wait fetches pending 2
+// DEEP-NEXT:     warp.sync role
+// DEEP-COUNT-4:  tile.read
+// DEEP-NEXT:     async_copy.fetch %v
+// DEEP-NEXT:     async_copy.commit fetches
+// DEEP-NEXT:     mma.sync
+func.func @attention(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v_any: !tile.view<?x?xbf16>, %out_any: !tile.view<?x?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c64 = arith.constant 64 : index
+  %c128 = arith.constant 128 : index
+  %zero = arith.constant 0.0 : f32
+  %lowest = arith.constant -1.0e38 : f32
+  %hidden = arith.constant 0xFF800000 : f32
+  %scale = arith.constant 0.125 : f32
+  %q = tile.assume %q_any unit 1 align 16 : !tile.view<?x?xbf16>
+  %k = tile.assume %k_any unit 1 align 16 : !tile.view<?x?xbf16>
+  %v = tile.assume %v_any unit 1 align 16 : !tile.view<?x?xbf16>
+  %out = tile.assume %out_any unit 1 align 16 : !tile.view<?x?xf32>
+  tile.grid "k" (%i) to (%length) step (%c128) {
+    %rows = tile.load %q[%i, %c0] axes [0, 1] : !tile.reg<128x64xbf16>
+    %low = tile.splat %lowest : !tile.reg<128x1xf32>
+    %zeros = tile.splat %zero : !tile.reg<128x64xf32>
+    %last, %o = scf.for %j = %c0 to %length step %c64 iter_args(%top = %low, %acc = %zeros) -> (!tile.reg<128x1xf32>, !tile.reg<128x64xf32>) {
+      %keys = tile.load %k[%j, %c0] axes [1, 0] : !tile.reg<64x64xbf16>
+      %raw = tile.matmul %rows, %keys : !tile.reg<128x64xf32>
+      %scaled = tile.elementwise mul %raw, %scale : !tile.reg<128x64xf32>
+      %down = tile.iota 0 : !tile.reg<128x64xi32>
+      %across = tile.iota 1 : !tile.reg<128x64xi32>
+      %first_query = tile.convert %i : i32
+      %first_key = tile.convert %j : i32
+      %query = tile.elementwise add %down, %first_query : !tile.reg<128x64xi32>
+      %key = tile.elementwise add %across, %first_key : !tile.reg<128x64xi32>
+      %seen = tile.elementwise le %key, %query : !tile.reg<128x64xi1>
+      %s = tile.elementwise select %seen, %scaled, %hidden : !tile.reg<128x64xf32>
+      %peak = tile.reduce max %s axis 1 : !tile.reg<128x1xf32>
+      %new = tile.elementwise max %top, %peak : !tile.reg<128x1xf32>
+      %wide = tile.broadcast %new : !tile.reg<128x64xf32>
+      %shifted = tile.elementwise sub %s, %wide : !tile.reg<128x64xf32>
+      %p = tile.elementwise exp %shifted : !tile.reg<128x64xf32>
+      %drop = tile.elementwise sub %top, %new : !tile.reg<128x1xf32>
+      %decay = tile.elementwise exp %drop : !tile.reg<128x1xf32>
+      %decays = tile.broadcast %decay : !tile.reg<128x64xf32>
+      %old = tile.elementwise mul %acc, %decays : !tile.reg<128x64xf32>
+      %weights = tile.convert %p : !tile.reg<128x64xbf16>
+      %values = tile.load %v[%j, %c0] axes [0, 1] : !tile.reg<64x64xbf16>
+      %next = tile.matmul %weights, %values plus %old : !tile.reg<128x64xf32>
+      scf.yield %new, %next : !tile.reg<128x1xf32>, !tile.reg<128x64xf32>
+    }
+    tile.store %o, %out[%i, %c0] axes [0, 1]
+  }
+  func.return
+}
