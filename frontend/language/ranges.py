@@ -60,7 +60,7 @@ class Grid:
 def grid(*extents: Any, step: Any = 1, **overrides: int | None) -> Grid:
     """The points from 0 up to the extents, in steps. A loop over them is one launch, of independent blocks.
 
-    `warps`, `stages`, `cluster` and `blocks` override the compiler's choices for this launch alone.
+    `warps`, `stages`, `cluster`, `blocks` and `split` override the compiler's choices for this launch alone.
     """
     if current().axes is not None:
         raise Mistake(

@@ -14,7 +14,7 @@ strips of rows, so that it has many blocks too, and the workspace ends where the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -36,6 +36,14 @@ from .strips import Strips, in_strips
 STRIP_ELEMENTS = 4096  # Of all its parts together: 32 for each thread of 4 warps.
 
 
+def _follows(grid: tile.GridOp, axis: int, store: tile.StoreOp, count: SSAValue) -> bool:
+    """Whether the tiles that the points along an axis store lie side by side, from the start of the array."""
+    at, extent = store.at[store.axes.data[axis]], tile.shape_of(store.value.type)[axis]
+    side_by_side = at is grid.body.block.args[axis] and integer_of(grid.steps[axis]) == extent
+    alone = (integer_of(at), integer_of(count)) == (0, 1)
+    return (side_by_side or alone) and not is_inside(store.view, grid)
+
+
 class _Workspace:
     """Every part of one sum at every point, as [part, *the grid's leading axes, rows, columns]."""
 
@@ -46,12 +54,9 @@ class _Workspace:
         counts = [plan.ceil_div(plan.apply("max", x, 0), step) for x, step in zip(grid.extents, grid.steps)]
         sizes = [plan.constant(parts), *self._scaled(plan, counts, 1)]
         for axis in range(-min(len(counts), 2), 0):
-            point = grid.body.block.args[axis]
-            if stores and integer_of(grid.steps[axis]) == self.shape[axis]:
-                ends = [(op.view, op.axes.data[axis]) for op in stores if op.at[op.axes.data[axis]] is point]
-                if len(ends) == len(stores) and not any(is_inside(view, grid) for view, _ in ends):
-                    end = reduce(lambda a, b: plan.apply("max", a, b), (plan.dim(*x) for x in ends))
-                    sizes[axis] = plan.apply("min", sizes[axis], end)
+            if stores and all(_follows(grid, axis, op, counts[axis]) for op in stores):
+                ends = (plan.dim(op.view, op.axes.data[axis]) for op in stores)
+                sizes[axis] = plan.apply("min", sizes[axis], reduce(partial(plan.apply, "max"), ends))
         # Never empty, and with rows of whole vectors: then the kernels need no variant for other workspaces.
         run = VECTOR_BYTES // tile.format_of(total.type).bytes
         *sizes, width = (plan.apply("max", size, 1) for size in sizes)
@@ -157,7 +162,7 @@ def _wanted_parts(grid: tile.GridOp, loop: scf.ForOp) -> int:
 
 def _split(grid: tile.GridOp, loop: scf.ForOp, parts: int) -> None:
     stores, height = [], None
-    if in_strips(grid, loop):
+    if parts <= cost.MAX_SPLIT and in_strips(grid, loop):
         stores, (rows, columns) = all_of(tile.StoreOp, grid), tile.shape_of(loop.result_types[0])
         most = max(STRIP_ELEMENTS // (parts * columns * len(loop.results)), 1)
         height = next(height for height in range(most, 0, -1) if rows % height == 0)

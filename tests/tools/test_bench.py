@@ -1,6 +1,7 @@
 """`warploom-bench`: what can be judged without a clock. No test here asserts a speed."""
 
 import json
+from xml.etree import ElementTree
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import warploom as wl
 from warploom.tools import bench
-from warploom.tools.bench import compiler, report, sources
+from warploom.tools.bench import compiler, plot, report, sources
 
 
 def test_an_unknown_suite_is_refused(capsys):
@@ -75,3 +76,24 @@ def test_a_contest_times_only_those_that_are_right():
     scores = contest(contestants, inputs, close_to(-inputs[0][0].double()))
     assert [name for name, score in scores.items() if score.burst] == ["right"]
     assert list(compared("neg", scores, 1, "per s", {})) == ["case", "right per s", "failure"]
+
+
+def test_the_plot_shows_losses_beside_gains(tmp_path, capsys):
+    rows = [
+        {"case": "a<b", "ratio": 0.5},
+        {"case": "failed", "failure": "wrong"},
+        {"case": "c", "ratio": 2.0},
+    ]
+    results, picture = tmp_path / "results.json", tmp_path / "ratios.svg"
+    results.write_text(json.dumps({"suites": {"shapes": rows}}))
+    assert plot.main([str(results), str(picture)]) == 0
+    root = ElementTree.parse(picture).getroot()
+    loss, gain = root.findall("{*}rect")[1:]
+    assert (loss.get("fill"), gain.get("fill"), loss.get("width")) == (
+        plot.LOSS,
+        plot.GAIN,
+        gain.get("width"),
+    )
+    assert [text.text for text in root.findall("{*}text")][1:] == ["a<b", "0.50x", "c", "2.00x"]
+    assert plot.main([str(results), str(picture), "absent"]) == 1
+    assert capsys.readouterr().err.count("\n") == 1

@@ -1,0 +1,149 @@
+"""The cost model's choices, split sums, swapped operands and the variants for `?` shapes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import warploom as wl
+from warploom.dialects import host
+from warploom.dialects.reader import read
+from warploom.hardware import cost
+from warploom.hardware.architectures import ARCHITECTURES, architecture
+from warploom.hardware.cost import Problem
+
+from ..support.kernels import run_on_cpu, run_on_gpu
+from ..support.matmuls import LEVELS, Matmul, assert_same, check
+from ..support.ptxas import assemble
+
+HOPPER = architecture("sm_90a")
+PLACES = pytest.mark.parametrize("run", [run_on_cpu, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
+
+
+def small_integers(*shape, dtype=ml_dtypes.bfloat16):
+    return np.random.default_rng(sum(shape)).integers(-2, 3, shape).astype(dtype)
+
+
+def test_large_products_get_the_largest_tile_that_fills_the_last_wave():
+    assert cost.best(Problem(4096, 4096, 4096), HOPPER) == ((128, 256, 64), 1)
+    tile, _ = cost.best(Problem(3072, 3072, 3072), HOPPER)
+    assert 3072 % tile.rows == 3072 % tile.columns == 0 and tile.rows * tile.columns != 128 * 256
+
+
+def test_few_rows_are_swapped_and_few_tiles_are_split():
+    thin = cost.best(Problem(16, 14336, 4096), HOPPER)
+    assert cost.swaps(*thin.tile[:2])
+    assert cost.estimate(Problem(16, 14336, 4096), thin, HOPPER).limit == "memory"
+    assert cost.best(Problem(256, 256, 32768), HOPPER).split >= 8
+    assert cost.best(Problem(256, 256, 32768, batch=64), HOPPER).split == 1
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("extents", [(0, 0, 0), (1, 1, 1), (8, 2**31 - 1, 8), (8, 8, 2**31 - 1)])
+def test_every_problem_has_a_choice(arch, extents):
+    problem, target = Problem(*extents), architecture(arch)
+    choice = cost.best(problem, target)
+    assert choice.tile in cost.tiles(problem, target) and 1 <= choice.split <= cost.MAX_SPLIT
+
+
+@pytest.mark.parametrize("options", [{"warps": 4}, {"stages": 7}, {"warps": 12}], ids=str)
+def test_the_default_tile_suits_the_other_overrides(options):
+    text = Matmul(4096, 4096, 4096, result="bf16", options=options).compile().ir("async")
+    assert (
+        f"slots {options['stages']}" in text if "stages" in options else f"warps {options['warps']} " in text
+    )
+
+
+CASES = pytest.mark.parametrize(
+    "case",
+    [
+        Matmul(16, 136, 264, result="bf16", epilogue="bias", options={"tile": (16, 64, 128)}),
+        Matmul(5, 72, 200, b="nk", accumulates=True, options={"tile": (8, 64, 64), "split": 3}),
+        Matmul(70, 67, 136, "f16", "f16", epilogue="alpha_beta", options={"tile": (64, 64, 64), "split": 5}),
+        Matmul(130, 136, 64, result="bf16", dynamic="mnk", options={"tile": (128, 128, 64), "blocks": 2}),
+    ],
+    ids=str,
+)
+
+
+@CASES
+def test_every_level(case):
+    program = case.compile()
+    check(case, program, LEVELS)
+    assemble(program.ptx)
+
+
+@CASES
+@pytest.mark.gpu
+def test_on_the_gpu(case):
+    check(case, case.compile(), ["gpu"])
+
+
+def test_the_workspace_is_the_output_in_f32_times_the_split():
+    program = Matmul(3, 200, 4096, result="bf16", options={"tile": (16, 64, 64), "split": 6}).compile()
+    shapes = {op.result.type.shape for op in read(program.ir("async")).walk() if isinstance(op, host.AllocOp)}
+    assert shapes == {(3, 200), (6, 3, 200)}
+
+
+@pytest.mark.parametrize("level", ["tile", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_unknown_extents_pick_a_variant_at_each_call(level):
+    program, names = Matmul(1, 1, 1, dynamic="mnk").compile(), []
+    for extents in [(8, 512, 64), (128, 128, 16384), (2048, 2048, 64), (9, 9, 9), (0, 8, 8), (8, 8, 0)]:
+        case = Matmul(*extents, dynamic="mnk")
+        check(case, program, [level])
+        names.append(tuple(launch.name for launch in program.launches(*case.inputs())))
+    assert len(set(names[:4])) == 4 and len(names[1]) == 2 and "strided" in names[3][0]
+
+
+@wl.kernel
+def gated(a, b, c, scale, out):
+    """Two sums, and an epilogue that needs its coordinates and overwrites what it reads."""
+    for i, j in wl.grid(out.shape, step=(64, 64)):
+        first, second = wl.zeros((64, 64), wl.f32), wl.full((64, 64), 1.0, wl.f32)
+        for k in range(0, a.shape[1], 64):
+            left = a.load((i, k), (64, 64))
+            first += left @ b.load((k, j), (64, 64))
+            second += left @ c.load((k, j), (64, 64))
+        rows = (i + wl.arange(64))[:, None].astype(wl.f32)
+        out.store((i, j), first * second * scale.load(i, 64)[:, None] + rows + out.load((i, j), (64, 64)))
+
+
+@PLACES
+def test_several_sums_with_an_epilogue_are_split(run):
+    a, b, c = small_integers(70, 200), small_integers(200, 72), small_integers(201, 72)[1:]
+    scale, out = small_integers(70, dtype=np.float32), small_integers(70, 72, dtype=np.float32)
+    wide, first, second = (x.astype(np.float32) for x in (a, b, c))
+    expected = (
+        (wide @ first) * (1 + wide @ second) * scale[:, None] + np.arange(70, dtype="f4")[:, None] + out
+    )
+    run(gated, a, b, c, scale, out, split=3)
+    assert_same(out, expected)
+
+
+@wl.kernel
+def centred_sums(x, out, BEGIN: wl.Const):
+    """No product, a grid of one axis, and an epilogue that mixes rows."""
+    for j in wl.grid(out.shape[1], step=32, split=4):
+        total = wl.zeros((8, 32), wl.i32)
+        for k in range(BEGIN, x.shape[0], 8):
+            total += x.load((k, j), (8, 32))
+        out.store((0, j), total - total.max(axis=0, keepdims=True))
+
+
+@PLACES
+def test_any_sum_can_be_split_even_into_more_parts_than_it_has_steps(run):
+    x, out = small_integers(27, 40, dtype=np.int32), np.zeros((8, 40), np.int32)
+    run(centred_sums, x, out, BEGIN=3)
+    sums = x[3:].reshape(3, 8, 40).sum(0, dtype=np.int32)
+    assert_same(out, sums - sums.max(0))
+    assert len(centred_sums.compile(x, out, BEGIN=3).launches(x, out)) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shapes", [((256, 32768), (32768, 256)), ((3, 1, 4096), (3, 4096, 520))], ids=str)
+def test_equal_calls_give_equal_bits(shapes):
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=shape).astype(np.float16) for shape in shapes)
+    first, *others = (run_on_gpu(wl.kernels.matmul, a, b, out_dtype=np.float32) for _ in range(5))
+    np.testing.assert_allclose(first, a.astype(np.float64) @ b.astype(np.float64), atol=0.05)
+    for other in others:
+        assert_same(other, first)
