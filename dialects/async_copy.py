@@ -2,7 +2,7 @@
 
 The tensor map is made in the host plan; the other examples stand in a `host.launch`. They use these values:
 
-    %view: !tile.view<?x?xbf16>, %i: index, %j: index, %slot: i32,
+    %view: !tile.view<?x?xbf16>, %i: index, %j: index, %slot: i32, %answer: !tile.shared<4xi32>,
     %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %full: !mbarrier.row,
     %partial: !tile.reg<1xf32>, %partials: !tile.shared<8xf32>
 """
@@ -21,7 +21,7 @@ from xdsl.irdl import (
     traits_def,
     var_operand_def,
 )
-from xdsl.traits import MemoryWriteEffect, NoMemoryEffect
+from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, NoMemoryEffect
 
 from ..hardware.architectures import MAX_BOX_EXTENT, MAX_MAP_RANK
 from ..hardware.shared_layout import PANEL_WIDTHS
@@ -307,6 +307,47 @@ class ArriveOp(BarrierOp):
         super().__init__(operands=[barriers, slot])
 
 
+ANSWER = SharedType((4,), i32)
+
+
+@define
+class ClaimOp(BarrierOp):
+    """One thread asks to take over a cluster of this launch that has not started. Ask no more once refused.
+
+    The answer lands in every block of the cluster, and gives its 16 bytes to the barrier of each.
+
+        async_copy.claim into %answer signal %full[%slot]
+    """
+
+    name = "async_copy.claim"
+    answer = operand_def(ANSWER)
+    slot = operand_def(i32)
+    assembly_format = "`into` $answer `signal` $barriers `[` $slot `]`"
+
+    def __init__(self, answer: SSAValue, barriers: SSAValue, slot: SSAValue) -> None:
+        super().__init__(operands=[barriers, answer, slot])
+
+
+@define
+class ClaimedOp(Op):
+    """Every thread reads an answer: the first block of the cluster that was taken over, or -1 if none was.
+
+    %claimed = async_copy.claimed %answer
+    """
+
+    name = "async_copy.claimed"
+    answer = operand_def(ANSWER)
+    result = result_def(i32)
+    traits = traits_def(MemoryReadEffect())
+    assembly_format = "$answer"
+
+    def __init__(self, answer: SSAValue) -> None:
+        super().__init__(operands=[answer], result_types=[i32])
+
+    def verify_(self) -> None:
+        launch_of(self)
+
+
 class GroupOp(Op):
     kind = prop_def(Word)
     traits = traits_def(MemoryWriteEffect())
@@ -360,6 +401,19 @@ class FenceOp(OrderingOp):
 
 AsyncCopy = Dialect(
     "async_copy",
-    [TensorMapOp, PrefetchOp, LoadOp, StoreOp, FetchOp, SendOp, ArriveOp, CommitOp, WaitOp, FenceOp],
+    [
+        TensorMapOp,
+        PrefetchOp,
+        LoadOp,
+        StoreOp,
+        FetchOp,
+        SendOp,
+        ArriveOp,
+        ClaimOp,
+        ClaimedOp,
+        CommitOp,
+        WaitOp,
+        FenceOp,
+    ],
     [MapType],
 )

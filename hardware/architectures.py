@@ -63,7 +63,7 @@ _ADA = _AMPERE | {"fp8 products", "fp8 conversions"}
 _SINCE_HOPPER = _ADA | {"TMA", "clusters", "setmaxnreg", "stmatrix", "elect.sync", "mbarrier.try_wait"}
 _SINCE_HOPPER |= {"dependent launch", "bf16 additions"}
 _HOPPER = _SINCE_HOPPER | {"wgmma", "coarse fp8 sums", "sparse wgmma"}
-_BLACKWELL = _SINCE_HOPPER | {"tcgen05", "block-scaled products"}
+_BLACKWELL = _SINCE_HOPPER | {"tcgen05", "block-scaled products", "launch control"}
 
 ARCHITECTURES = {
     row.name: row

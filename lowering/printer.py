@@ -24,7 +24,7 @@ WATCHDOG_CYCLES = 4_000_000_000  # About two seconds.
 _LONG_LOOP = 48  # Instructions. By then the loop's own three cost little.
 _DECLARE_SHARED = f".extern .shared .align {SHARED_ALIGNMENT} .b8 {SHARED_MEMORY}[];\n"
 _DECLARE_VPRINTF = ".extern .func (.param .b32 status) vprintf(.param .b64 text, .param .b64 values);\n"
-_TYPES = {1: "pred", 16: "b16", 32: "b32", 64: "b64"}
+_TYPES = {1: "pred", 16: "b16", 32: "b32", 64: "b64", 128: "b128"}
 
 
 def print_kernel(kernel: KernelOp, *, annotated: bool = False) -> str:

@@ -19,7 +19,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects.ptx import InstructionOp
 
-PREFIXES = {1: "%p", 16: "%h", 32: "%r", 64: "%rd"}
+PREFIXES = {1: "%p", 16: "%h", 32: "%r", 64: "%rd", 128: "%q"}
 
 Pair = tuple[SSAValue, SSAValue]
 

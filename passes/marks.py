@@ -25,6 +25,8 @@ OFFLOADED = "offloaded"
 """On a launch: its products get a role of their own, and their sums a channel in tensor memory."""
 PAIRED = "paired"
 """On such a launch: its cluster multiplies as a pair. On a fetch: each block will then hold half its tile."""
+CLAIMS = "claims"
+"""On a persistent launch: its clusters may claim their points from the hardware, not take them in turn."""
 REMARKS = "warploom.remarks"
 """On a launch, for good: the fast paths that it could not take, and why, one to a line."""
 

@@ -6,6 +6,7 @@ from . import graph
 from .asynchronous.allocate_shared import AllocateShared
 from .asynchronous.allocate_tensor_memory import AllocateTensorMemory
 from .asynchronous.alternate import Alternate
+from .asynchronous.claim_points import ClaimPoints
 from .asynchronous.defer_stores import DeferStores
 from .asynchronous.group_copies import GroupCopies
 from .asynchronous.insert_channels import InsertChannels
@@ -74,6 +75,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     LowerChannels,
     Alternate,
     Prefetch,
+    ClaimPoints,
     AllocateTensorMemory,
     AllocateShared,
     InsertFences,

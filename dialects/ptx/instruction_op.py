@@ -26,7 +26,7 @@ Source = SSAValue | int | str
 Literals = tuple[int | str | None, ...]
 _Parsed = UnresolvedOperand | int | float | str
 
-REGISTER_TYPES: dict[int, IntegerType] = {1: i1, 16: i16, 32: i32, 64: i64}
+REGISTER_TYPES: dict[int, IntegerType] = {1: i1, 16: i16, 32: i32, 64: i64, 128: IntegerType(128)}
 SLOT_TYPES = {case: REGISTER_TYPES[bits] for slot, bits in SLOT_BITS.items() for case in (slot, slot.upper())}
 
 _FLOAT_CODES = {"f": ("<f", "<I"), "d": ("<d", "<Q")}

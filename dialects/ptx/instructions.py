@@ -4,7 +4,7 @@ The verifier, the printer and the emitter all read this table, and a test holds 
 A row's signature lists results, then `=`, then sources, with one letter for each slot:
 
     p  predicate       h  16 bits       r  32 bits       l  64 bits       f  f32       d  f64
-    n  a literal integer                s  a name: a special register, a parameter or `smem`
+    q  128 bits        n  a literal integer    s  a name: a special register, a parameter or `smem`
 
 A small letter takes a register or a literal, a capital only a register. `{...}` is a vector,
 `[R+n]` an address, `[L,{...}]` a tensor map with coordinates, and `_` a result that is thrown away.
@@ -37,7 +37,7 @@ class Instruction(NamedTuple):
     sources_format: str
 
 
-SLOT_BITS = {"p": 1, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
+SLOT_BITS = {"p": 1, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64, "q": 128}
 
 SPECIAL_REGISTERS = ("%tid.x", "%ctaid.x", "%nctaid.x", "%clusterid.x", "%nclusterid.x", "%cluster_ctarank")
 SHARED_MEMORY = "smem"
@@ -232,6 +232,14 @@ def _add_tcgen05() -> None:
         _add(write, f"= [R] {data}", f"tcgen05.st.{form}")
 
 
+def _add_launch_control() -> None:
+    claim = "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
+    _add(Effect.WRITE, "= [R+n] [R+n]", f"{claim}(|.multicast::cluster::all).b128")
+    _add(Effect.PURE, "Q = {LL}", "mov.b128")
+    _add(Effect.PURE, "P = Q", "clusterlaunchcontrol.query_cancel.is_canceled.pred.b128")
+    _add(Effect.READ, "R = Q", "clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128")
+
+
 _add_integer_arithmetic()
 _add_float_arithmetic()
 _add_conversions()
@@ -241,10 +249,12 @@ _add_synchronisation()
 _add_wgmma()
 _add_mma_sync()
 _add_tcgen05()
+_add_launch_control()
 
 
 _FEATURES = {
     r"cp\.async\.bulk|prefetch\.tensormap|fence\.proxy\.async|mbarrier.*expect_tx": "TMA",
+    r".*b128": "launch control",
     r".*cluster": "clusters",
     r"setmaxnreg": "setmaxnreg",
     r"(red|atom).*\.bf16$": "bf16 additions",

@@ -198,6 +198,26 @@ def _store(op: async_copy.StoreOp) -> Function:
     return store
 
 
+@CHECKED.of(async_copy.ClaimOp)
+def _claim(op: async_copy.ClaimOp) -> Function:
+    site = site_of(op)
+    return lambda role, row, address, slot: checker.claim_cluster(
+        role.leader, site, address, barrier_address(op, row, slot), everywhere=True
+    )
+
+
+@CHECKED.of(async_copy.ClaimedOp)
+def _claimed(op: async_copy.ClaimedOp) -> Function:
+    read, site = UNFINISHED(op), site_of(op)
+
+    def claimed(role: CheckedRole, address: int) -> np.int32:
+        for warp in role.warps:
+            role.block.shared.note_read(warp, np.array([address]), async_copy.ANSWER.bytes, site)
+        return read(role, address)
+
+    return claimed
+
+
 @CHECKED.of(async_copy.WaitOp)
 def _wait_for_copies(op: async_copy.WaitOp) -> Function:
     wait_for_groups = UNFINISHED(op)

@@ -138,6 +138,31 @@ def _store(op: async_copy.StoreOp) -> Function:
     return store
 
 
+@UNFINISHED.of(async_copy.ClaimOp)
+def _claim(op: async_copy.ClaimOp) -> Function:
+    site = site_of(op)
+
+    def claim(role: Role, row: int, address: int, slot: int) -> None:
+        (answer,) = role.block.cluster.launch.unstarted.claim(role.leader, site)
+        for block in role.block.cluster.blocks:
+            block.shared.data[address:][: len(answer)] = answer
+            _barrier(block, role.leader, site, barrier_address(op, row, slot)).expect(
+                role.leader, site, -len(answer)
+            )
+
+    return claim
+
+
+@UNFINISHED.of(async_copy.ClaimedOp)
+def _claimed(_: async_copy.ClaimedOp) -> Function:
+    def claimed(role: Role, address: int) -> np.int32:
+        answer = role.shared[address:][: async_copy.ANSWER.bytes].tobytes()
+        block = role.block.cluster.launch.unstarted.claimed(role.block, answer)
+        return np.int32(-1 if block is None else block)
+
+    return claimed
+
+
 @UNFINISHED.of(mma.DescriptorOp)
 def _descriptor(_: mma.DescriptorOp) -> Function:
     return lambda _, address: address

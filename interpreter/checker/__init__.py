@@ -9,6 +9,7 @@ from .clocks import Event, Queue, Warp
 from .cluster import Block, Cluster, Launch
 from .global_memory import address_of
 from .lane_races import LaneOrder
+from .launch_control import claim_cluster
 from .mbarrier import MBarrier
 from .reports import Site, describe, report, touched_in_flight
 from .scheduler import Task, Wait
@@ -32,6 +33,7 @@ __all__ = [
     "Wait",
     "Warp",
     "address_of",
+    "claim_cluster",
     "describe",
     "pair_of",
     "report",

@@ -11,6 +11,7 @@ from ...errors import CheckError, RaceError
 from .barriers import NAMED_BARRIERS, ClusterBarrier, NamedBarrier
 from .clocks import Event, Timelines, Warp
 from .global_memory import GlobalMemory
+from .launch_control import Unstarted
 from .mbarrier import MBarrier, Step
 from .registers import RegisterPool, register_share
 from .reports import Site, describe, report
@@ -46,17 +47,21 @@ class Launch:
         self.registers = registers or register_share(warps * resident)
         self.stamps = Stamps()
         self.memory = GlobalMemory(arrays, self.stamps, starts_early)
+        self.unstarted = Unstarted((), claimable=False)
 
-    def clusters(self, blocks: int, only_blocks: Iterable[int] | None = None) -> Sequence[int]:
-        """The first block of each cluster to run: all, or those that hold one of `only_blocks`."""
+    def clusters(self, blocks: int, only_blocks: Iterable[int] | None = None) -> Unstarted:
+        """The first block of each cluster to run: all, or just those that hold one of `only_blocks`."""
         size = self.cluster_size
         if blocks % size:
             raise CheckError(
                 f"a grid of {blocks} blocks does not divide into clusters of {size}; round it up"
             )
         if only_blocks is None:
-            return range(0, blocks, size)
-        return sorted({block - block % size for block in only_blocks if 0 <= block < blocks})
+            self.unstarted = Unstarted(range(0, blocks, size), claimable=True)
+        else:
+            firsts = {block - block % size for block in only_blocks if 0 <= block < blocks}
+            self.unstarted = Unstarted(sorted(firsts), claimable=False)
+        return self.unstarted
 
 
 class Cluster:

@@ -26,6 +26,7 @@ TYPES: dict[str, np.dtype] = {
         for kind, code in ("bu", "uu", "si")
         for size in (1, 2, 4, 8)
     },
+    "b128": np.dtype("V16"),
     "pred": np.dtype(bool),
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -126,6 +127,8 @@ class Slots:
 
     @staticmethod
     def _fill(value: int, bits: int) -> np.ndarray:
+        if bits == 128:
+            return np.frombuffer((value % 2**bits).to_bytes(16, "little") * LANES, TYPES["b128"])
         return np.full(
             LANES, value != 0 if bits == 1 else value % 2**bits, PRED if bits == 1 else TYPES[f"u{bits}"]
         )

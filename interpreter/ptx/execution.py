@@ -20,6 +20,7 @@ from . import (
     copies,
     floats,
     integers,
+    launch_control,
     memory,
     mma_sync,
     printing,
@@ -43,6 +44,7 @@ INSTRUCTION_SETS = (
     mma_sync,
     tcgen05,
     block_scaled,
+    launch_control,
     printing,
 )
 """Importing these registers their semantics."""

@@ -107,7 +107,7 @@ def _parse_annotation(source: Source, comment: str) -> None:
 
 
 def _parse_declaration(source: Source, text: str, where: str) -> None:
-    if registers := re.fullmatch(r"\.reg\s+\.(?:pred|[bsuf](16|32|64))\s+(.*)", text):
+    if registers := re.fullmatch(r"\.reg\s+\.(?:pred|[bsuf](16|32|64|128))\s+(.*)", text):
         for name, count in re.findall(rf"({_NAME})(?:<(\d+)>)?", registers[2]):
             names = [f"{name}{index}" for index in range(int(count))] if count else [name]
             source.register_bits |= dict.fromkeys(names, int(registers[1] or 1))

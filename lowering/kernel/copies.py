@@ -9,7 +9,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from ...dialects import async_copy, tile, warp
-from ...hardware.architectures import LANES, VECTOR_BYTES
+from ...hardware.architectures import LANES, MAX_BLOCKS, VECTOR_BYTES
 from ...hardware.stacking import place_of
 from ...passes.analysis.facts import access_bytes
 from ..emitter import Word
@@ -218,6 +218,24 @@ def lower_send(walk: Walk, op: async_copy.SendOp) -> None:
             )
 
 
+def lower_claim(walk: Walk, op: async_copy.ClaimOp) -> None:
+    everywhere = ".multicast::cluster::all" if warp.launch_of(op).cluster_size > 1 else ""
+    opcode = (
+        f"clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes{everywhere}.b128"
+    )
+    answer, barrier = walk.tile_address(op.answer), barrier_address(walk, op.barriers, op.slot)
+    walk.emit.do(opcode, *shared_address(answer), *shared_address(barrier), guard=walk.threads.one())
+
+
+def lower_claimed(walk: Walk, op: async_copy.ClaimedOp) -> None:
+    emit, query = walk.emit, "clusterlaunchcontrol.query_cancel"
+    words = load_words(emit, "shared", shared_address(walk.tile_address(op.answer)), 1, VECTOR_BYTES)
+    answer = emit("mov.b128", emit("mov.b64", *words[:2]), emit("mov.b64", *words[2:]))
+    granted = emit(f"{query}.is_canceled.pred.b128", answer)
+    (block,) = emit.many(f"{query}.get_first_ctaid::x.b32.b128", 1, answer, guard=granted, into=[-1])
+    walk.define(op.result, [Int.within(emit, block, -1, MAX_BLOCKS - 1)])
+
+
 RULES: Rules = {
     async_copy.SendOp: lower_send,
     tile.FetchOp: lower_fetch,
@@ -226,6 +244,8 @@ RULES: Rules = {
     async_copy.PrefetchOp: lower_prefetch,
     async_copy.LoadOp: lower_tma_load,
     async_copy.StoreOp: lower_tma_store,
+    async_copy.ClaimOp: lower_claim,
+    async_copy.ClaimedOp: lower_claimed,
     async_copy.CommitOp: lower_commit,
     async_copy.WaitOp: lower_wait,
     async_copy.ArriveOp: lower_arrive,

@@ -17,9 +17,10 @@ from xdsl.passes import ModulePass
 from ...dialects import host, tile, warp
 from ...dialects.builder import INDEX, Builder, integer_of
 from ...dialects.definition import Number
+from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...hardware.architectures import MAX_BLOCKS
-from ..marks import INDEPENDENT, MANAGED, SPLIT, TEAMS
+from ..marks import CLAIMS, INDEPENDENT, MANAGED, SPLIT, TEAMS
 from ..rewriting import all_of, erase, guard, move
 from .block_shape import BlockShape, block_shape
 
@@ -139,6 +140,8 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
         host.LaunchOp(grid.label.data, plan.mul(clusters, cluster), shape.warps, cluster, stages)
     )
     launch.attributes[MANAGED] = UnitAttr()
+    if shape.persistent and not grid.blocks and "launch control" in architecture_of(grid).features:
+        launch.attributes[CLAIMS] = UnitAttr()
     if shape.teams:
         launch.attributes[TEAMS] = UnitAttr()
     if shape.split:

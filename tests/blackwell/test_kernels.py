@@ -45,6 +45,22 @@ def test_a_large_matmul_runs_in_pairs_with_three_roles_and_two_sums():
     np.testing.assert_array_equal(program.interpret(a, b, level="ptx"), a.astype("f4") @ b.astype("f4"))
 
 
+@pytest.mark.parametrize(("columns", "cluster"), [(32, 2), pytest.param(24, 1, marks=thorough)])
+def test_running_clusters_claim_the_others(columns, cluster):
+    a, b = integers(7 * 256, 24), integers(24, columns)
+    program = assert_multiplies(a, b, tile=(128, columns, 16), cluster=cluster)
+    (launch,) = program.launches(a, b)
+    assert "clusterlaunchcontrol.try_cancel" in launch.ptx and launch.grid[0] >= 14
+    assemble(launch.ptx)
+
+
+@thorough
+def test_pairs_and_claims_are_the_default_for_a_large_matmul():
+    a = np.zeros((4096, 4096), ml_dtypes.bfloat16)
+    (launch,) = kernels.matmul.compile(a, a, arch=ARCH).launches(a, a)
+    assert "tcgen05.mma.cta_group::2" in launch.ptx and "try_cancel" in launch.ptx
+
+
 @pytest.mark.parametrize(
     ("tile", "options"),
     [

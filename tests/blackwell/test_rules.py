@@ -79,3 +79,38 @@ def test_a_broken_rule_is_reported(old, new, report):
     assert KERNEL.count(old) == 1
     with pytest.raises(wl.CheckError, match=report):
         run(KERNEL.replace(old, new))
+
+
+CLAIM = "@%first clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128"
+CLAIM += " [%smem+16], [%smem];"
+CLAIMING = f"""
+    .reg .b128 %q;
+    @%first mbarrier.init.shared::cta.b64 [%smem], 1; bar.sync 0;
+    @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%smem], 16;
+    {CLAIM} {wait(0, 0)}
+    ld.shared.v4.b32 {{%r0, %r1, %r2, %r3}}, [%smem+16];
+    mov.b64 %rd0, {{%r0, %r1}}; mov.b64 %rd1, {{%r2, %r3}}; mov.b128 %q, {{%rd0, %rd1}};
+    clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p0, %q; mov.b32 %r4, -1;
+    @%p0 clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %r4, %q;
+    mad.wide.u32 %rd2, %block, 4, %arg0; @%first st.global.b32 [%rd2], %r4;
+"""
+
+
+def test_a_claimed_block_never_starts():
+    claimed = np.zeros(3, np.int32)
+    simulate(CLAIMING, claimed, blocks=3)
+    assert claimed.tolist() == [2, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "report"),
+    [
+        (CLAIMING.replace("@%p0 ", ""), "a refusal is asked for its block"),
+        (CLAIMING + CLAIM, "claimed after a refusal"),
+        (CLAIMING.replace(wait(0, 0), ""), "race on"),
+    ],
+    ids=["block of a refusal", "claim after a refusal", "no wait"],
+)
+def test_a_broken_rule_of_launch_control_is_reported(text, report):
+    with pytest.raises(wl.CheckError, match=report):
+        simulate(text, np.zeros(1, np.int32))

@@ -39,13 +39,13 @@ def kernel(body, attributes=""):
 
 # What each kernel must leave out: other targets' instructions, and one of the two groups of tcgen05.
 OMISSIONS = [
-    ("sm_90a", "tcgen05|cta_group"),
+    ("sm_90a", "tcgen05|cta_group|b128"),
     ("sm_100a", "wgmma|cta_group::1"),
     ("sm_100a", "wgmma|cta_group::2"),
 ]
 
 
-def every_row(arch="sm_90a", omitted="^$"):
+def every_row(arch="sm_100a", omitted="^$"):
     """A kernel that uses each form once (wgmma: at two widths), on whatever registers fit."""
     block = Block()
 
@@ -57,7 +57,8 @@ def every_row(arch="sm_90a", omitted="^$"):
     (long,) = add(find("ld.param.b64", 1, 1), ["param0"])
     (half, _) = add(find("mov.b32", 2, 1), [word])
     (flag,) = add(find("setp.eq.s32", 1, 2), [word, 0])
-    registers = {"p": flag, "h": half, "r": word, "f": word, "l": long, "d": long}
+    (wide,) = add(find("mov.b128", 1, 2), [long, long]) if arch == "sm_100a" else [None]
+    registers = {"q": wide, "p": flag, "h": half, "r": word, "f": word, "l": long, "d": long}
     literals = {"wgmma.mma": 1, "setmaxnreg": 40, "bar.sync": 32, "bar.arrive": 32, "cp.async.c": 16}
     literals |= {"tcgen05.alloc": 32, "tcgen05.dealloc": 32}
     for opcode in (opcode for opcode in ROWS if not re.search(omitted, opcode)):

@@ -17,7 +17,10 @@ from ...support.ptx_text import kernel_text, simulate
 def example(form):
     """The instruction on whatever operands fit."""
     names = {"n": "16", "s": "a0" if "param" in form.opcode else "smem"}
-    names |= {slot: {1: "%p0", 16: "%h0", 32: "%r0", 64: "%rd0"}[bits] for slot, bits in SLOT_BITS.items()}
+    names |= {
+        slot: {1: "%p0", 16: "%h0", 32: "%r0", 64: "%rd0", 128: "%q0"}[bits]
+        for slot, bits in SLOT_BITS.items()
+    }
     results = form.results_format.format(*[names[slot] for slot in form.results.lower()])
     sources = form.sources_format.format(*[names[slot] for slot in form.sources.lower()])
     return f"{form.opcode} {', '.join(filter(None, [results, sources]))};"
@@ -25,7 +28,7 @@ def example(form):
 
 def test_every_row_has_semantics():
     lines = [example(form) for opcode in ROWS for form in forms(opcode)]
-    kernel = decode(kernel_text("\n".join(lines), [0]))
+    kernel = decode(kernel_text("\n".join([".reg .b128 %q0;", *lines]), [0]))
     assert {statement.opcode for statement in kernel.source.statements} >= set(ROWS)
 
 
