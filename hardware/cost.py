@@ -14,7 +14,7 @@ from math import ceil
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from . import wgmma
+from . import tcgen05, wgmma
 from .architectures import DEFAULT_ARCHITECTURE, LANES, WARPGROUP, Architecture
 
 LINE_BYTES = 128  # Of the caches, and of a swizzled row in shared memory.
@@ -142,7 +142,9 @@ def _tiles(problem: Problem, tile: Tile) -> int:
 
 def _step_seconds(problem: Problem, tile: Tile, target: Architecture) -> dict[str, float]:
     """What each of the things that overlap in one step along K takes."""
-    rates, held = rates_of(target), tile.rows * tile.columns * problem.products
+    # With tensor memory, an instruction of 64 rows takes as long as one of 128.
+    rows = tile.rows * (2 if "tcgen05" in target.features and tile.rows % tcgen05.LANES else 1)
+    rates, held = rates_of(target), rows * tile.columns * problem.products
     return {
         "tensor cores": 2 * held * tile.depth / (rates.operations * problem.rate),
         "L2": _stage_bytes(problem, tile) / rates.intake,

@@ -87,6 +87,8 @@ def attention(
         tile = min(tile[0], 128), 64
     elif even_work and theirs[2] >= MANY_KEYS:
         tile = WIDE_TILES.get(tile, tile)
+    if "tcgen05" in target().features:  # Its instructions have their full rate at 128 rows.
+        tile = min(tile[0], 128), tile[1]
     keywords = {"q": q, "k": k, "v": v, "seed": seed if dropout else None, "RULE": rule, "DIM": dim}
     if even_work and not by_warp and ours[2] >= PAIRED_QUERIES and -(-ours[2] // tile[0]) % 2 == 0:
         keywords["cluster"] = 2

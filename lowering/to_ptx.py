@@ -24,6 +24,7 @@ from ..dialects.levels import architecture_of, is_exact
 from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
+from ..dialects.tensor_memory import ReserveOp
 from ..hardware.architectures import LANES, Architecture
 from .kernel import (
     barriers,
@@ -152,7 +153,10 @@ def _lower_launch(
         cluster=launch.cluster_size,
         shared_bytes=_shared_bytes(launch, buffers),
         # Budgets share out the registers of a whole processor, so ptxas must give the block all of them.
-        resident=1 if any(role.registers for role in roles) else None,
+        # A block with tensor memory is usually alone too, so ptxas should not spill to make room for more.
+        resident=1
+        if any(role.registers for role in roles) or any(isinstance(op, ReserveOp) for op in ops)
+        else None,
         messages=walk.messages,
         buffers=buffers,
         roles=[ptx.Span(role.label.data, role.first_warp, role.warps.data) for role in roles],

@@ -11,32 +11,31 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from ...dialects import tensor_memory as tm
 from ...dialects import tile
 from ...dialects.builder import constant_of
-from .flow import accumulates_in_place
+from ..rewriting import is_pure
+from .flow import controls, definer, dependencies, is_inside
 from .products import tensor_products
 
 
 class Sum(NamedTuple):
     links: list[tile.MatmulOp]
-    loop: scf.ForOp | None
-    """The loop whose variable it is, if any."""
+    loops: list[scf.ForOp]
+    """The nest of loops that carry it, innermost first. The bounds of each are fixed throughout the nest."""
+    total: SSAValue
 
     @property
-    def _position(self) -> int:
-        variable = self.links[0].accumulator
-        assert isinstance(variable, BlockArgument)
-        return variable.index - 1
+    def loop(self) -> scf.ForOp | None:
+        return self.loops[-1] if self.loops else None
 
     @property
     def start(self) -> SSAValue | None:
-        return self.loop.iter_args[self._position] if self.loop else self.links[0].accumulator
+        """Looked up afresh, since it may be the total of another sum, which a pass has replaced."""
+        if self.loop is None:
+            return self.links[0].accumulator
+        return self.loop.iter_args[list(self.loop.results).index(self.total)]
 
     @property
     def starts_at_zero(self) -> bool:
         return self.start is None or constant_of(self.start) == 0
-
-    @property
-    def total(self) -> SSAValue:
-        return self.loop.results[self._position] if self.loop else self.links[-1].result
 
     @property
     def type(self) -> tm.TensorType:
@@ -54,10 +53,20 @@ def sums_of(kernel: Operation) -> list[Sum]:
         earlier = op.accumulator
         continues = earlier in chains and earlier.has_one_use() and chains[earlier][-1].parent is op.parent
         chains[op.result] = [*(chains.pop(earlier) if earlier and continues else ()), op]
+    return [_carried(Sum(links, [], links[-1].result)) for links in chains.values()]
 
-    def loop_of(first: tile.MatmulOp) -> scf.ForOp | None:
-        loop = first.parent_op()
-        carried = isinstance(first.accumulator, BlockArgument) and accumulates_in_place(first)
-        return loop if carried and isinstance(loop, scf.ForOp) else None
 
-    return [Sum(links, loop_of(links[0])) for links in chains.values()]
+def _carried(total: Sum) -> Sum:
+    """The same sum, through each further loop that only hands it from one step to the next."""
+    start, use, loop = total.start, total.total.get_unique_use(), (total.loop or total.links[0]).parent_op()
+    if not (isinstance(loop, scf.ForOp) and isinstance(start, BlockArgument) and start.has_one_use() and use):
+        return total
+    body = loop.body.block
+    if start.owner is not body or use.operation is not body.last_op or use.index != start.index - 1:
+        return total
+    bounds = dependencies(
+        [x for inner in total.loops for x in controls(inner)], lambda x: not is_inside(x, loop)
+    )
+    if any(is_inside(x, loop) and not is_pure(definer(x)) for x in bounds):
+        return total
+    return _carried(Sum(total.links, [*total.loops, loop], loop.results[use.index]))

@@ -11,6 +11,7 @@ nothing from registers: all their operands run ahead through channels, and all t
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from xdsl.dialects.builtin import i1
 from xdsl.ir import Operation, SSAValue
@@ -21,7 +22,7 @@ from ...dialects.builder import Builder, integer_of
 from ...dialects.levels import architecture_of
 from ...hardware import tcgen05
 from ..analysis.chains import Sum, sums_of
-from ..analysis.flow import users
+from ..analysis.flow import controls, users
 from ..analysis.memory import accesses_of, buffer_of
 from ..analysis.products import (
     WORKING_REGISTERS,
@@ -31,7 +32,7 @@ from ..analysis.products import (
     tensor_products,
 )
 from ..marks import OFFLOADED
-from ..rewriting import LaunchPass, erase, move, remove_dead_code, result_of
+from ..rewriting import LaunchPass, cone, erase, move, remove_dead_code, result_of
 from .rings import OVERLAP_DEPTH
 from .split_roles import epilogue_registers
 
@@ -72,6 +73,8 @@ def _offload(sums: list[Sum], depth: int, launch: host.LaunchOp) -> None:
     loop = sums[0].loop
     first, last = (loop, loop) if loop else (sums[0].links[0], sums[0].links[-1])
     before, after = Builder.before(first), Builder.after(last)
+    bounds = [x for total in sums for inner in total.loops for x in controls(inner)]
+    move(cone(bounds, first.is_ancestor), before)
     top = before.at_start(launch.body.block)
     buffers = [top.value(tm.AllocOp("sum", total.type, depth), "sum") for total in sums]
     ring = top.value(channel.CreateOp("sums", depth, buffers), "sums")
@@ -87,7 +90,8 @@ def _offload(sums: list[Sum], depth: int, launch: host.LaunchOp) -> None:
             if op is not total.links[0]:
                 adds = builder.constant(1, i1)
             else:
-                adds = loop and builder.apply("ne", loop.body.block.args[0], loop.lb)
+                later = [builder.apply("ne", x.body.block.args[0], x.lb) for x in total.loops]
+                adds = reduce(partial(builder.apply, "or"), later) if later else None
             _start(op, buffer, slot, adds, top)
         drop_links(total)
 
@@ -109,12 +113,12 @@ def _start(op: tile.MatmulOp, buffer: SSAValue, slot: SSAValue, adds: SSAValue |
 
 def _loaded(builder: Builder, total: Sum, buffer: SSAValue, slot: SSAValue) -> SSAValue:
     """A loop that runs no step leaves its slot unwritten."""
-    type, loop = tile.RegType.of(total.total), total.loop
+    type, steps = tile.RegType.of(total.total), (builder.apply("lt", x.lb, x.ub) for x in total.loops)
 
     def load(builder: Builder) -> list[SSAValue]:
         return [builder.value(tm.LoadOp(buffer, slot, type), total.total.name_hint)]
 
-    if loop is None or integer_of(runs := builder.apply("lt", loop.lb, loop.ub)):
+    if integer_of(runs := reduce(partial(builder.apply, "and"), steps, builder.constant(1, i1))):
         return load(builder)[0]
     return builder.branch(runs, load, lambda builder: [builder.constant(0, type)])[0]
 

@@ -122,10 +122,12 @@ class PromoteSums(ModulePass):
     name = "tile-promote-sums"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if "coarse fp8 sums" not in architecture_of(op).features:
+        features = architecture_of(op).features
+        if features.isdisjoint({"coarse fp8 sums", "tcgen05"}):
             return
         for grid in filter(_fp8_products, all_of(tile.GridOp, op)):
-            for product in _fp8_products(grid):
+            # Blackwell sums exactly enough, but a product that its author scales still needs cutting.
+            for product in _fp8_products(grid) if "coarse fp8 sums" in features else ():
                 if is_exact(op):
                     for side in (0, 1):
                         product.operands[side] = Builder.before(product).convert(product.operands[side], f16)

@@ -54,6 +54,30 @@ def test_running_clusters_claim_the_others(columns, cluster):
     assemble(launch.ptx)
 
 
+@wl.kernel
+def stages(a, b, repeats, out, COMPUTED: wl.Const):
+    """A nest of loops, and then another loop, add to one sum."""
+    for i in wl.grid(a.shape[0], step=128):
+        total = wl.zeros((128, 16), wl.f32)
+        for _ in range(repeats):
+            for k in range(0, a.shape[1], 16):
+                total += a.load((i, k), (128, 16)) @ b.load((k, 0), (16, 16))
+        if COMPUTED:
+            for k in range(0, a.shape[1], 16):
+                total += (a.load((i, k), (128, 16)) * 2) @ b.load((k, 0), (16, 16))
+        out.store((i, 0), total)
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_sum_stays_in_tensor_memory_through_nested_and_later_loops(computed):
+    a, b, out = integers(256, 48), integers(48, 16), np.zeros((256, 16), np.float32)
+    program = stages.compile(a, b, 2, out, COMPUTED=computed, arch=ARCH, blocks=1)
+    assert ('warp.role "multiply"' in program.ir("async")) != computed
+    for repeats in (2, 0):
+        program.interpret(a, b, repeats, out, level="ptx")
+        np.testing.assert_array_equal(out, (repeats + 2 * computed) * (a.astype("f4") @ b.astype("f4")))
+
+
 @thorough
 def test_pairs_and_claims_are_the_default_for_a_large_matmul():
     a = np.zeros((4096, 4096), ml_dtypes.bfloat16)
@@ -89,9 +113,8 @@ def test_other_tiles(tile, options, flipped):
     assert_multiplies(a, b, tile=tile, blocks=options.get("cluster", 2), **options)
 
 
-@pytest.mark.parametrize(
-    "dtype", [np.int8, *(pytest.param(x, marks=thorough) for x in (ml_dtypes.float8_e5m2, np.float32))]
-)
+@thorough
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e5m2, np.float32])
 def test_other_formats(dtype):
     a, b = integers(128, 160, dtype=dtype), integers(160, 48, dtype=dtype)
     program = assert_multiplies(a, b, tile=(128, 24, 64), tf32=True, blocks=1)
