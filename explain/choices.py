@@ -1,5 +1,6 @@
 """What the compiler chose for a launch, and why: read off the IR on either side of the choice."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,14 +9,19 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation
 
 from ..dialects import async_copy, host, tile, warp
+from ..dialects.levels import entry_of, is_exact
 from ..dialects.location import where
-from ..dialects.upstream import linalg
+from ..dialects.registry import context
 from ..hardware import cost
 from ..hardware.architectures import Architecture
 from ..passes.analysis.sums import problem_of, summing_loop
+from ..passes.graph.inline import Inline
+from ..passes.graph.plan import Block, Kernel, blocks_of
+from ..passes.graph.to_tile import fused_plan
 from ..passes.marks import REMARKS
 from ..passes.tile.specialise import GENERAL
 from .markup import quantity
+from .subject import Subject
 
 RIVALS = 6  # Tiles shown beside the chosen one.
 
@@ -28,18 +34,30 @@ class Rival(NamedTuple):
     chosen: bool
 
 
-def fused(launch: host.LaunchOp, graph: ModuleOp) -> list[dict[str, str]]:
-    """The ops on whole tensors of which the launch has a trace, each with the arithmetic in its body."""
-    places = {where(op) for op in launch.walk()}
-    found = []
-    for op in graph.walk():
-        is_whole = isinstance(op, linalg.StructuredOp) or op.name.startswith(
-            ("linalg.softmax", "tm_tensor.", "tensor.pad", "tensor.concat")
-        )
-        if is_whole and op.results and not places.isdisjoint(map(where, op.walk())):
-            body = dict.fromkeys(x.name.rpartition(".")[2] for x in op.walk() if x is not op and x.results)
-            found.append({"op": op.name + f" ({', '.join(body)})" * bool(body), "location": where(op)})
-    return found
+def fusions(subject: Subject) -> dict[str, list[dict[str, str]]]:
+    """By a kernel's location, the ops of the graph that it computes, each with the arithmetic in its body."""
+    if subject.start != "graph":
+        return {}
+    graph = subject.at("graph").clone()
+    Inline(subject.name).apply(context(), graph)
+    plan = fused_plan(entry_of(graph), is_exact(subject.at("tile")))
+    ops: defaultdict[str, set[Operation]] = defaultdict(set)
+    for kernel in _kernels(plan.block):
+        ops[where(kernel.op)].update(tensor.op for tensor in kernel.fused)
+    return {place: [_described(op) for op in graph.walk() if op in own] for place, own in ops.items()}
+
+
+def _kernels(block: Block) -> Iterator[Kernel]:
+    for step in block.steps:
+        if isinstance(step, Kernel):
+            yield step
+        for inner in blocks_of(step):
+            yield from _kernels(inner)
+
+
+def _described(op: Operation) -> dict[str, str]:
+    body = dict.fromkeys(x.name.rpartition(".")[2] for x in op.walk() if x is not op and x.results)
+    return {"op": op.name + f" ({', '.join(body)})" * bool(body), "location": where(op)}
 
 
 def grid_of(launch: host.LaunchOp, tiled: ModuleOp) -> tile.GridOp | None:

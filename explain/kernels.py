@@ -98,7 +98,7 @@ def _stalls(prediction: Prediction) -> list[dict[str, Any]]:
     ]
 
 
-def figures(kernel: Kernel, subject: Subject) -> dict[str, Any]:
+def figures(kernel: Kernel, subject: Subject, fusions: dict[str, list[dict[str, str]]]) -> dict[str, Any]:
     """The kernel's entry in the JSON. Counts and times are of one launch."""
     op, launch, found, target = kernel.op, kernel.launch, kernel.prediction, subject.target
     grid = choices.grid_of(launch, subject.at("tile")) if launch and subject.start != "async" else None
@@ -117,7 +117,7 @@ def figures(kernel: Kernel, subject: Subject) -> dict[str, Any]:
         "bytes": round(found.traffic.memory),
         "l2_bytes": round(found.traffic.loaded + found.traffic.stored),
         "intensity": found.flops / found.traffic.memory if found.traffic.memory else None,
-        "fused": choices.fused(launch, subject.at("graph")) if launch and subject.start == "graph" else [],
+        "fused": fusions.get(where(launch), []),
         "schedule": [*choices.schedule(launch, grid)] if launch else [],
         "tiles": [rival._asdict() for rival in choices.rivals(grid, target)],
         "remarks": [*remarks, *_advice(kernel, target.processors)],

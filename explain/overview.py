@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .arithmetic import program_flops
+from .choices import fusions
 from .kernels import figures, kernels_of
 from .markup import quantity
 from .page import page
@@ -14,8 +15,8 @@ SUMMARY_REMARKS = 3  # Of each kernel.
 
 
 def explain(subject: Subject) -> Report:
-    kernels = kernels_of(subject)
-    rows = [figures(kernel, subject) for kernel in kernels]
+    kernels, fused = kernels_of(subject), fusions(subject)
+    rows = [figures(kernel, subject, fused) for kernel in kernels]
     seconds, flops, moved = (
         sum(x[name] * x["launches"] for x in rows) for name in ("seconds", "flops", "bytes")
     )
@@ -48,7 +49,8 @@ def _totals(row: dict[str, Any]) -> str:
         return "this call launches no kernel"
     return (
         f"{quantity(seconds, 's')} predicted, for {quantity(flops, 'FLOP')} "
-        f"({quantity(flops / seconds, 'FLOP/s')}) and {quantity(moved, 'B')} ({quantity(moved / seconds, 'B/s')})"
+        f"({quantity(flops / seconds, 'FLOP/s')}) "
+        f"and {quantity(moved, 'B')} ({quantity(moved / seconds, 'B/s')})"
     )
 
 
@@ -58,6 +60,7 @@ def _kernel_lines(row: dict[str, Any]) -> Iterator[str]:
     yield f"{row['name']}: {quantity(row['seconds'], 's')}{times}, bound by {row['bound']}; {row['advice']}"
     yield (
         f"  {row['blocks']} blocks of {row['threads']} threads{registers}, "
-        f"{quantity(row['shared_bytes'], 'B')} shared; {row['resident_blocks']} on a multiprocessor, {row['waves']:.3g} waves"
+        f"{quantity(row['shared_bytes'], 'B')} shared; "
+        f"{row['resident_blocks']} on a multiprocessor, {row['waves']:.3g} waves"
     )
     yield from (f"  - {remark}" for remark in row["remarks"][:SUMMARY_REMARKS])

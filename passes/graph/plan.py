@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Operation
 
 from .algebra.build import read
-from .algebra.nodes import Axis, Complaint, Node, Read, Symbol, Tensor, axes_among
+from .algebra.nodes import Apply, Axis, Complaint, Node, Read, Symbol, Tensor, axes_among
 from .algebra.rewrite import find, substitute
 
 
@@ -29,13 +29,26 @@ class Kernel:
     stores: tuple[Store, ...]
     op: Operation
     """What messages about the kernel point to."""
+    fused: tuple[Tensor, ...] = field(default=(), compare=False)
+    """The tensors whose formulas it has taken in."""
 
     @classmethod
     def storing(cls, tensor: Tensor, place: Node | None = None) -> Kernel:
         """The kernel that computes a tensor that is not empty, into its own memory or some other place."""
         place = place or read(tensor, tensor.indices)
         assert isinstance(place, Read) and tensor.body is not None
-        return cls(axes_among(tensor.indices), (Store(place, tensor.body),), tensor.op)
+        return cls(axes_among(tensor.indices), (Store(place, tensor.body),), tensor.op, (tensor,))
+
+    def origin(self, node: Node) -> Operation:
+        """The op that a read or a float function came from, if only one can have; else the kernel's own."""
+        bodies = [(tensor.op, tensor.body) for tensor in self.fused if tensor.body]
+        if isinstance(node, Read):
+            ops = {op for op, body in bodies if node.tensor in body.tensors}
+        elif isinstance(node, Apply) and node.format.is_float:
+            ops = {op for op, body in bodies if node.function in body.kinds}
+        else:
+            return self.op
+        return ops.pop() if len(ops) == 1 else self.op
 
     @property
     def values(self) -> list[Node]:

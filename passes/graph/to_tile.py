@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.transforms.common_subexpression_elimination import cse
@@ -16,6 +17,7 @@ from ...dialects.levels import allows_tf32, entry_of, is_exact, level_of
 from ..options import Options
 from .emission import emit
 from .fusion import fuse
+from .plan import Plan
 from .tracing import trace
 from .tracing.tracer import MAX_DEPTH
 
@@ -30,6 +32,14 @@ def _deep_stack() -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(limit)
+
+
+def fused_plan(function: FuncOp, exact: bool) -> Plan:
+    """The kernels of a function with no calls, before they are tiled."""
+    with _deep_stack():
+        plan = trace(function)
+        fuse(plan, exact)
+    return plan
 
 
 @dataclass(frozen=True)
@@ -52,9 +62,8 @@ class GraphToTile(ModulePass):
         if level_of(op) != "graph":
             return
         function, options = entry_of(op), Options(**asdict(self) | {"tf32": self.tf32 or allows_tf32(op)})
+        plan = fused_plan(function, self.exact or is_exact(op))
         with _deep_stack():
-            plan = trace(function)
-            fuse(plan, self.exact or is_exact(op))
             lowered = emit(plan, function, options)
         for old in list(op.ops):
             Rewriter.erase_op(old)

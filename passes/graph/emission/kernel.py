@@ -29,6 +29,7 @@ def grid_of(kernel: Kernel, tiling: Tiling, host: Surroundings, outside: Builder
     grid.location = kernel.op.location
     root = Scope(Builder(outside.at_end(grid.body.block).point, kernel.op.location))
     emitter = Reductions(host, root, tiling)
+    emitter.origin = kernel.origin
     bindings = {
         axis.name: emitter.binding(axis, at, root) for axis, at in zip(tiling.grid, grid.body.block.args)
     }
@@ -43,7 +44,8 @@ def _sweep(
     emitter.prepare(kernel.values, bindings)
     if not axes:
         for store in kernel.stores:
-            emitter.store(store, bindings, scope.builder)
+            maker = store.place.tensor.op if store.place.tensor in kernel.fused else kernel.op
+            emitter.store(store, bindings, Builder(scope.builder.point, maker.location))
         return
     scans = [scan for scan in find(Scan, kernel.values) if scan.axis is axes[0]]
     firsts = [

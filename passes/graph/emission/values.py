@@ -8,12 +8,12 @@ An index is an `index` while it is a scalar. In a tile it is i32 if its range fi
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import i32, i64
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
@@ -76,6 +76,9 @@ def combine(builder: Builder, function: str, *values: SSAValue) -> SSAValue:
 class Values:
     """Emits arithmetic. As it stands it serves the host plan; kernels add memory and loops."""
 
+    origin: Callable[[Node], Operation] | None = None
+    """The op whose place in the source a node takes."""
+
     def __init__(self, root: Scope, done: MutableMapping[Key, SSAValue], rank: int = 0) -> None:
         self.root, self.done, self.rank = root, done, rank
 
@@ -95,7 +98,10 @@ class Values:
     def value(self, node: Node, bindings: Bindings) -> SSAValue:
         key = self.key(node, bindings)
         if key not in self.done:
-            self.done[key] = self.make(node, bindings, self.home(node, bindings).builder)
+            builder = self.home(node, bindings).builder
+            if self.origin:
+                builder = Builder(builder.point, self.origin(node).location)
+            self.done[key] = self.make(node, bindings, builder)
         return self.done[key]
 
     def scalar(self, node: Node | int) -> SSAValue:

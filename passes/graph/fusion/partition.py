@@ -35,6 +35,7 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def inlined(kernel: Kernel, tensor: Tensor) -> Kernel:
+    kernel = replace(kernel, fused=(tensor, *kernel.fused))
     return split_axes(kernel.with_values(inline(kernel.values, tensor)))
 
 

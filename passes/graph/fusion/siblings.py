@@ -23,7 +23,7 @@ def _together(first: Kernel, second: Kernel) -> Kernel | None:
     if any(known(axis.extent) is None for pair in uneven for axis in pair):
         return None
     axes = tuple(max(pair, key=lambda axis: estimate(axis.extent)) for pair in zip(first.axes, own))
-    both = Kernel(axes, first.stores + second.stores, first.op)
+    both = Kernel(axes, first.stores + second.stores, first.op, first.fused + second.fused)
     shared = set(find(Read, first.values)) & set(find(Read, second.values))
     if size_of(both) > _MAX_NODES or not shared:
         return None
