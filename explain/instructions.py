@@ -8,7 +8,7 @@ from functools import cache
 
 from ..hardware import latencies
 from ..hardware.architectures import LANES
-from ..interpreter.ptx.syntax import Address, Statement
+from ..interpreter.ptx.syntax import Address, Source, Statement
 
 
 class Kind(Enum):
@@ -35,6 +35,7 @@ class Kind(Enum):
 
 ACCESSES = (Kind.GLOBAL, Kind.SHARED, Kind.COPY)
 WAITS = (Kind.WAIT, Kind.DRAIN, Kind.SYNC, Kind.CLUSTER_SYNC)
+PAIRED = ".cta_group::2"
 
 _NO_RESULT = re.compile(r"bar|bra|call|pmevent|setmaxnreg|tcgen05\.dealloc|.*wait_group")
 _READS_DATA = re.compile(r"ld\.(?!param)|ldmatrix|atom|wgmma|mma|tcgen05|movmatrix")
@@ -50,6 +51,11 @@ def kind_of(opcode: str) -> Kind:
 def unescaped(comment: str) -> str:
     """A name or a location from a comment, where the printer has made it ASCII."""
     return comment.encode().decode("unicode_escape")
+
+
+def partners(source: Source) -> int:
+    """How many blocks share each product: two if the first issues them for both, and otherwise one."""
+    return 2 if any(PAIRED in statement.opcode for statement in source.statements) else 1
 
 
 def reads_data(statement: Statement) -> bool:

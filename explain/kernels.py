@@ -82,6 +82,8 @@ def _advice(kernel: Kernel, processors: int) -> Iterator[str]:
             yield f"each thread spills {found.assembly.spilled_bytes} bytes; use smaller tiles, or more warps"
     if (filled := kernel.blocks / processors / ceil(kernel.blocks / processors)) < FULL_WAVES:
         yield f"its blocks keep {filled:.0%} of the multiprocessors busy; use smaller tiles, or more work"
+    if found.timeline.stuck:
+        yield "its timeline ends with every warp waiting, so stalls are not counted; interpret it at `ptx`"
     if found.follows_data:
         yield "it branches on what arrays hold, and these figures are for arrays of zeros"
 

@@ -19,6 +19,7 @@ from ..hardware.architectures import Architecture
 from ..hardware.cost import rates_of
 from ..hardware.latencies import CLOCK, QUARTERS
 from ..lowering.printer import print_kernel
+from .instructions import partners
 from .probes import ProductProbe
 from .rehearsal import Rehearsal
 from .resources import Assembly, Occupancy, assemble, occupancy
@@ -71,11 +72,18 @@ def predict(kernel: ptx.KernelOp, blocks: int, arguments: Sequence[Any], target:
         marks, first = rehearsal.marks, rehearsal.run(0, blocks, parameters, logged=True)
         timeline = replay(marks, first, rates)
         numbers = {(2 * n + 1) * blocks // (2 * SAMPLED_BLOCKS) for n in range(SAMPLED_BLOCKS)}
-        others = [rehearsal.run(n, blocks, parameters, logged=False) if n else first for n in sorted(numbers)]
+        team = partners(rehearsal.source)
+
+        def counted(block: int) -> np.ndarray:
+            """How often a block passes each mark: on average, if it has a partner."""
+            members = range(block - block % team, block - block % team + team)
+            runs = (rehearsal.run(n, blocks, parameters, logged=False) if n else first for n in members)
+            return np.sum([trace.counts for traces in runs for trace in traces], axis=0) / team
+
+        counts = [counted(block) for block in (0, *sorted(numbers))]
     assembly = assembling.result()
     resident = occupancy(kernel, assembly, target)
 
-    counts = [np.sum([trace.counts for trace in traces], axis=0) for traces in (first, *others)]
     total = np.mean(counts[1:], axis=0) * blocks
     work = Counter[str]()
     for mark, count in zip(marks, total.tolist()):
@@ -87,9 +95,7 @@ def predict(kernel: ptx.KernelOp, blocks: int, arguments: Sequence[Any], target:
     efforts = np.array(counts) @ [effort(mark, rates) for mark in marks]
     in_turn, waves = ceil(blocks / target.processors), blocks / (target.processors * resident.blocks)
     deciding = efforts.max() if waves <= 1 else efforts[1:].mean()
-    share = float(
-        in_turn / blocks * deciding / efforts[1:].mean()
-    )  # Of the work, on the busiest multiprocessor.
+    share = float(in_turn / blocks * deciding / efforts[1:].mean())  # The busiest multiprocessor's.
     limits = {
         "tensor cores": share * work["tensor load"] / rates.operations,
         "memory": moved.memory / rates.memory,
@@ -98,6 +104,8 @@ def predict(kernel: ptx.KernelOp, blocks: int, arguments: Sequence[Any], target:
         "instructions": share * port_cycles(work) / QUARTERS / CLOCK,
         "latency": ceil(waves) * timeline.cycles / timeline.share / CLOCK * float(deciding / efforts[0]),
     }
+    if timeline.stuck:
+        limits["latency"] = 0
     seconds = rates.launch + rates.latency + max(limits.values())
     peak = 2 * latencies.FLOAT_LANES * CLOCK
     if work["tensor"]:

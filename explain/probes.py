@@ -10,7 +10,7 @@ from ..interpreter.ptx.decoding import U16, U32, U64, Operands
 from ..interpreter.ptx.state import LANE_NUMBERS, RANK_SHIFT, Lanes, WarpState
 from ..interpreter.ptx.syntax import Address
 from . import banks
-from .instructions import ACCESSES, Kind, access_bytes, kind_of, product_work
+from .instructions import ACCESSES, Kind, access_bytes, kind_of, partners, product_work
 
 Probe: TypeAlias = Callable[[WarpState, Lanes], Any]
 
@@ -34,6 +34,7 @@ class Box(NamedTuple):
     """Of the array."""
     barrier: int = 0
     copies: int = 1
+    """How many blocks receive it, and so how many like it this block receives."""
 
 
 class Signal(NamedTuple):
@@ -122,11 +123,13 @@ def _signal(operands: Operands, kind: Kind) -> Probe:
     opcode, words = operands.statement.opcode, operands.words
     position = max(n for n, word in enumerate(words) if isinstance(word, Address))
     barrier = _barrier(operands, position)
+    # Both blocks of a pair report to the first, which is the one replayed.
+    senders = partners(operands.slots.source) if kind is Kind.ARRIVE and "::cluster" in opcode else 1
     has_amount = position + 1 < len(words) and kind is not Kind.ARRIVE_LATER
     amount = _first(operands, position + 1, U32) if has_amount else None
 
     def signal(state: WarpState, lanes: Lanes) -> Signal:
-        count, number = len(LANE_NUMBERS[lanes]), amount(state, lanes) if amount else 1
+        count, number = senders * len(LANE_NUMBERS[lanes]), amount(state, lanes) if amount else 1
         if kind is Kind.SEND:
             return Signal(barrier(state, lanes), bytes=count * U32.itemsize)
         if "expect_tx" in opcode:

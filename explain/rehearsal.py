@@ -115,7 +115,7 @@ class Rehearsal:
             for name, writer in writers
             if name not in found
             and "%clock64" not in writer.operands
-            XX  # Its sums take over the register of their first value.
+            and "mma" not in writer.opcode  # Sums take over the register of their first value.
             and (reads_data(writer) or not found.isdisjoint(reads(writer)))
         }:
             found |= fresh

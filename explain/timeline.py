@@ -16,7 +16,7 @@ from ..hardware import latencies
 from ..hardware.architectures import LANES, WARPGROUP
 from ..hardware.cost import Rates
 from ..hardware.latencies import CLOCK, QUARTERS, SECTOR_BYTES
-from .instructions import Kind
+from .instructions import PAIRED, Kind
 from .probes import Box, ProductProbe, Signal, Visit
 from .rehearsal import Mark, Trace
 
@@ -48,6 +48,8 @@ class Timeline(NamedTuple):
     """How far it goes."""
     share: float
     """How much of the block's work that is."""
+    stuck: bool
+    """Whether it ends because every warp waits: in a deadlock, or for a peer that is no mirror image."""
 
 
 def port_cycles(work: Counter[str]) -> float:
@@ -102,14 +104,15 @@ def replay(marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates) -> Time
         if warp.number % WARPGROUP == 0 or warp.trace.role != traces[warp.number - 1].role:
             tracks[f"{warp.trace.role} warp {warp.number}".lstrip()] = warp.spans
     share = max(behind, 1) / float(busiest.trace.counts @ efforts)
-    return Timeline(tracks | block.engines, block.now, min(share, 1))
+    return Timeline(tracks | block.engines, block.now, min(share, 1), block.is_stuck)
 
 
 class _Block:
     def __init__(self, marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates) -> None:
         self.marks, self.rates = marks, rates
         self.warps = [_Warp(number, trace) for number, trace in enumerate(traces)]
-        self.now = 0.0
+        self.now, self.is_stuck = 0.0, False
+        self._is_cut = False
         self.engines: defaultdict[str, list[Span]] = defaultdict(list)
         self._free: defaultdict[Any, float] = defaultdict(float)
         self._barriers: dict[Any, _Barrier] = {}
@@ -120,9 +123,10 @@ class _Block:
         """To the end; or until a warp's log ends short, since the others would then wait in vain."""
         for warp in self.warps:
             self._resume(self._warp(warp))
-        while self._agenda:
+        while self._agenda and not self._is_cut:
             self.now, _, action = heapq.heappop(self._agenda)
             action()
+        self.is_stuck = not self._is_cut and any(barrier.sleepers for barrier in self._barriers.values())
 
     def _at(self, time: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (max(time, self.now), next(self._order), action))
@@ -161,7 +165,7 @@ class _Block:
         if warp.trace.whole:
             yield self._free[STORES]
         else:
-            self._agenda.clear()
+            self._is_cut = True
 
     def _pauses(self, warp: _Warp, mark: Mark, seen: Any) -> Iterator[tuple[Pause, str | None]]:
         """What a mark makes its warp wait for, and why: None for its own work."""
@@ -233,9 +237,13 @@ class _Block:
     def _start(self, warp: _Warp, mark: Mark, seen: Any) -> None:
         """What does not hold its warp up."""
         opcode, kind = mark.statement.opcode, mark.kind
+        blocks = 2 if PAIRED in opcode else 1
         match seen:
             case Box(size, _, barrier, copies) if kind is Kind.BOX_LOAD:
-                self._at(self._load(mark, size * copies), partial(self._signal, barrier, 0, -size * copies))
+                self._at(
+                    self._load(mark, size * copies),
+                    partial(self._signal, barrier, 0, -size * copies * blocks),
+                )
             case Box(size):
                 warp.finishing["stores"] = self._store(mark, size)
             case Signal(barrier, _, size) if kind is Kind.SEND:
@@ -249,7 +257,7 @@ class _Block:
             case (barrier, arrivals):
                 self._barriers[barrier] = _Barrier(arrivals)
             case None if isinstance(mark.probe, ProductProbe):
-                quarters = QUARTERS if opcode.startswith("tcgen05") else 1
+                quarters = QUARTERS * blocks if opcode.startswith("tcgen05") else 1
                 end = self._multiply(warp, mark, tensor_cycles(mark.probe.work, self.rates) / quarters)
                 warp.finishing["products"] = end + latencies.PRODUCT_CYCLES
             case _:
