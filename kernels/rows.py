@@ -120,14 +120,11 @@ def norm_rows(x: Any, weight: Any, bias: Any, EPS: wl.Const, CENTRED: wl.Const, 
             tile = rows.load(start)
             return wl.where(rows.columns(start) < length, tile - mean, 0) if CENTRED else tile
 
-        def weighted(start: Any) -> Any:
-            return deviation(start) if weight is None else deviation(start) * _per_column(weight, rows, start)
-
         def result(start: Any) -> Any:
-            y = (weighted(start) if TILING.loops else early) * scale
+            y = deviation(start) * scale
+            y = y if weight is None else y * _per_column(weight, rows, start)
             return y if bias is None else y + _per_column(bias, rows, start)
 
-        early = weighted(0)  # So that the weights are read with the row, and not after the sum.
         scale = wl.rsqrt(rows.sum(lambda start: deviation(start) ** 2) * (1 / length) + EPS)
         rows.store(out, result)
 

@@ -28,6 +28,8 @@ class Emitter:
     def __init__(self, features: frozenset[str]) -> None:
         self.features = features
         """The target's, by which callers choose among instructions."""
+        self.widens_anew = False
+        """Whether bf16 is widened by an instruction that ptxas does not merge with the usual one."""
         self.block = Block()
         self.location: LocationAttr = UnknownLoc()
         self._numbered: dict[tuple[Source, ...], Sequence[SSAValue]] = {}

@@ -72,6 +72,8 @@ def lower_arrive(walk: Walk, op: mbarrier.ArriveOp) -> None:
 def lower_wait(walk: Walk, op: mbarrier.WaitOp) -> None:
     walk.settle()
     emit, watchdog = walk.emit, None
+    # A block that waits for its peers should hold its tiles packed, so that more blocks fit beside it.
+    emit.widens_anew |= not isinstance(warp.role_of(op), warp.RoleOp)
     if walk.watchdog:
         name = _row(op.barriers).label.data
         text = f"the watchdog stopped a wait on {name!r}; interpret the kernel to see why"

@@ -31,6 +31,7 @@ PAIR_TYPES = {"f16": "f16x2", "bf16": "bf16x2", "f8E4M3FN": "e4m3x2", "f8E5M2": 
 
 # `prmt` selectors: each hexadecimal digit picks a byte of the result from the eight of its two sources.
 _JOIN_BYTES, _JOIN_HALVES = 0x0040, 0x5410
+_WIDEN_HALF = 0x1044, 0x3244
 
 
 class Field(NamedTuple):
@@ -103,6 +104,8 @@ def as_real(emit: Emitter, element: Element, format: Format) -> Real:
             word = emit("cvt.rn.bf16x2.f32", value, 0)  # The high half of a register is that of an f32.
         case Rounded():
             return as_real(emit, Field(_pack_floats(emit, [element], format), 0), format)
+        case Field(word, position) if format.name == "bf16" and emit.widens_anew:
+            word = emit("prmt.b32", word, 0, _WIDEN_HALF[position])
         case Field(word, position) if format.name == "bf16":
             word = emit("and.b32", word, 0xFFFF0000) if position else emit("shl.b32", word, 16)
         case Field(word, position):
