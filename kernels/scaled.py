@@ -20,10 +20,10 @@ def _scales(scale: Any, start: Any, extent: int, span: int | None, step: Any) ->
         return scale[()].astype(wl.f32)
     if span == 1 and scale.ndim == 2:
         return scale.load((start, step), (extent, 1)).astype(wl.f32)
-    row = 0 if span is None else start // span
-    if span is not None and span % extent:
-        row = wl.minimum((start + wl.arange(extent)[:, None]) // span, scale.shape[0] - 1)
-    return scale[(row, step)[: scale.ndim]].astype(wl.f32)
+    if span is None or span % extent == 0:
+        return scale.load((0 if span is None else start // span, step)[: scale.ndim]).astype(wl.f32)
+    rows = wl.minimum((start + wl.arange(extent)[:, None]) // span, scale.shape[0] - 1)
+    return scale[(rows, step)[: scale.ndim]].astype(wl.f32)
 
 
 def _as_row(scales: Any) -> Any:
@@ -128,7 +128,10 @@ def scaled_matmul(
         "A_SPAN": _spans(a_scale, "a_scale", left.shape, 1),
         "B_SPAN": _spans(b_scale, "b_scale", right.shape, 0),
     }
-    tile = tile or product_tile(left, right)
+    if tile is None:
+        tile = product_tile(left, right)
+        if spans["A_SPAN"] == (BLOCK, BLOCK) or spans["B_SPAN"] == (1, BLOCK):  # These take more registers.
+            tile = min(tile[0], BLOCK), tile[1]
     return Choice(
         scaled_product, arrays | spans | {"DTYPE": result_dtype(out_dtype, "bf16"), "TILE": tuple(tile[:2])}
     )

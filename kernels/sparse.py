@@ -90,10 +90,10 @@ def sparse_product(values: Any, positions: Any, b: Any, DTYPE: wl.Const, TILE: w
     c, words = wl.empty((M, N), DTYPE), BK // WORD_COLUMNS
     for i, j in wl.grid(c.shape, step=(BM, BN)):
         acc = 0
-        for k in range(0, K, BK):
-            kept = values.load((i, k // GROUP * KEPT), (BM, words * WORD_VALUES))
-            places = positions.load((i, k // WORD_COLUMNS), (BM, max(words, WORDS_FETCHED)))
-            acc += wl.decompress(kept, places[:, :words]) @ b.load((k, j), (BK, BN))
+        for word in range(0, positions.shape[1], words):
+            kept = values.load((i, word * WORD_VALUES), (BM, words * WORD_VALUES))
+            places = positions.load((i, word), (BM, max(words, WORDS_FETCHED)))
+            acc += wl.decompress(kept, places[:, :words]) @ b.load((word * WORD_COLUMNS, j), (BK, BN))
         c.store((i, j), acc)
     return c
 

@@ -18,7 +18,7 @@ from .algebra.nodes import INT, Node, known
 
 DEPTH = 64  # One 128-byte swizzled row of 16-bit elements.
 _COMPUTED_COLUMNS = 128  # An operand that is computed or gathered needs registers too.
-_SCALAR_TILES = (Tile(128, 128, 16), Tile(64, 64, 16))
+_SCALAR_TILES = (Tile(128, 256, 8), Tile(128, 128, 16), Tile(64, 64, 16))
 _NANOSECONDS = 1e9  # The plan's arithmetic is on integers.
 
 
@@ -64,9 +64,18 @@ def variants(
     return list(zip(choices, wins))
 
 
-def scalar_tile(rows: int, columns: int, batch: int, bytes_per_element: int, processors: int) -> Tile:
-    """The tile of a product that runs on plain multiply-adds. The bytes are those of all its accumulators."""
-    large, small = _SCALAR_TILES
+def scalar_tile(
+    rows: int, columns: int, batch: int, bytes_per_element: int, processors: int, guessed: bool = False
+) -> Tile:
+    """The tile of a product that runs on plain multiply-adds. The bytes are those of all its accumulators.
+
+    The widest is slow on small matrices, so it is never chosen for extents that are only `guessed`.
+    """
+    wide, large, small = _SCALAR_TILES
     count = batch * ceil(rows / large.rows) * ceil(columns / large.columns)
     fills = count >= processors and min(rows, columns) > small.rows
-    return large if fills and bytes_per_element <= 4 else small
+    if not fills or bytes_per_element > 4:
+        return small
+    # The wide tile's patches of 8 x 16 are about a tenth quicker, which its longer last wave must not undo.
+    waves = ceil(batch * ceil(rows / wide.rows) * ceil(columns / wide.columns) / processors)
+    return wide if not guessed and 2 * waves <= 1.1 * ceil(count / processors) else large

@@ -134,7 +134,8 @@ def _tile_by_rule(kernel: Kernel, matrix: Matrix, target: Architecture) -> Tile:
     if not all(is_half(operand.format) for operand in _operands(matrix)):
         chained = bool(matrix.inner or matrix.others)
         held = sum(product.node.format.bytes for product in matrix.outer + matrix.inner) * (1 + chained)
-        tile = scalar_tile(rows, columns, points(_batch(kernel, matrix)), held, target.processors)
+        guessed = None in (known(matrix.rows.extent), known(matrix.columns.extent))
+        tile = scalar_tile(rows, columns, points(_batch(kernel, matrix)), held, target.processors, guessed)
         return Tile(_covering(matrix.rows, tile.rows), tile.columns, tile.depth * (1 + bool(matrix.inner)))
     # Scores, weights and the accumulator are all live at once, so wide results take fewer keys at a time.
     half = MAX_COLUMNS // 2

@@ -21,6 +21,7 @@ from ..analysis.products import (
     WORKING_REGISTERS,
     accumulator_registers,
     computing_registers,
+    registers_of,
     split_of,
     tensor_products,
 )
@@ -32,6 +33,7 @@ ROOMY_ELEMENTS = 64  # What a thread of a block of `USUAL_WARPS` can hold with r
 BLOCK_ELEMENTS = 16384  # A cluster shares a larger tile, so that a multiprocessor holds several blocks.
 SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
 FRAGMENT_ROOM = 120  # Registers for two steps' fragments, and for the addresses of a warp that loads its own.
+PATCH_REGISTERS = 128  # The most that a plain product's sums take of a thread: 8 x 16 of f32.
 
 HEAVY_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf", "pow")
 
@@ -187,6 +189,16 @@ def _wants_teams(grid: tile.GridOp, products: list[tile.MatmulOp]) -> bool:
     return several and any(tile.function_of(op) in HEAVY_FUNCTIONS for op in epilogue)
 
 
+def _patch_warps(grid: tile.GridOp) -> int | None:
+    """For one large product on multiply-adds. The larger a thread's patch, the fewer operands it reads."""
+    products = all_of(tile.MatmulOp, grid)
+    if len(products) != 1 or (elements := prod(tile.shape_of(products[0].result.type))) < largest_tile(grid):
+        return None
+    warps = min(plain_warps(-(-elements // 2)), 2 * WARPGROUP)
+    large = elements > WARPGROUP * LANES * ELEMENTS_PER_THREAD
+    return warps if large and registers_of(products[0].result, warps) <= PATCH_REGISTERS else None
+
+
 def _plain_shape(grid: tile.GridOp) -> BlockShape:
     elements, length = largest_tile(grid), long_axis(grid)
     cluster = 1
@@ -196,9 +208,7 @@ def _plain_shape(grid: tile.GridOp) -> BlockShape:
     cluster = number_or(grid.cluster, cluster) if length else 1
     share = -(-elements // cluster)
     halved = cluster > 1 and share <= BLOCK_ELEMENTS  # Each thread then holds `ROOMY_ELEMENTS`.
-    # So it does in a lone product: a patch of 8 x 8 reads one operand for every four multiply-adds.
-    halved |= len(all_of(tile.MatmulOp, grid)) == 1 and share > WARPGROUP * LANES * ELEMENTS_PER_THREAD
-    warps = number_or(grid.warps, plain_warps(-(-share // 2) if halved else share))
+    warps = number_or(grid.warps, _patch_warps(grid) or plain_warps(-(-share // 2) if halved else share))
     return BlockShape(warps, grid.blocks is not None, cluster, split=length if cluster > 1 else None)
 
 

@@ -1,4 +1,4 @@
-"""Load the operands of a product that runs on plain multiply-adds one step before it needs them.
+"""Load one step early what no ring brings to a product: operands for plain multiply-adds, and fp8's scales.
 
     for k { x = load(k); product(x) }     becomes     x = load(0); for k { y = load(k + 1); product(x); x = y }
 
@@ -14,11 +14,26 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder
-from ..analysis.flow import is_inside, is_tile
+from ...hardware.multiplicands import is_fp8
+from ..analysis.flow import elementwise_chain, is_inside, is_tile
 from ..analysis.memory import roots, written_roots
 from ..analysis.products import on_tensor_cores
 from ..marks import INDEPENDENT, MANAGED
 from ..rewriting import LaunchPass, all_of, clone, cone, is_pure, remove_dead_code, thread
+
+
+def _awaited(product: tile.MatmulOp) -> list[tile.LoadOp]:
+    """The loads of a plain product's operands; or the scalars and columns that scale one of fp8."""
+
+    def loads_behind(values: Sequence[SSAValue]) -> list[tile.LoadOp]:
+        ops = cone(values, lambda op: op.parent is product.parent and not isinstance(op, tile.MatmulOp))
+        return [op for op in ops if isinstance(op, tile.LoadOp)]
+
+    if not on_tensor_cores(product):
+        return [op for op in loads_behind(product.operands[:2]) if is_tile(op.result)]
+    if not is_fp8(tile.format_of(product.left.type)):
+        return []
+    return [op for op in loads_behind(elementwise_chain(product)[-1].results) if op.extents[1:] in ((), (1,))]
 
 
 def _recipe(load: tile.LoadOp, loop: scf.ForOp) -> list[Operation] | None:
@@ -50,28 +65,22 @@ def _rotate(loop: scf.ForOp, recipes: list[list[Operation]], product: tile.Matmu
 
 @dataclass(frozen=True)
 class LoadAhead(LaunchPass):
-    """In a loop of products that the tensor cores cannot take, carry each operand's load from the step before."""
+    """Carry from the step before the operands of plain products, and the scales of fp8 ones."""
 
     name = "tile-load-ahead"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        plain = [op for op in all_of(tile.MatmulOp, launch) if not on_tensor_cores(op)]
-        if not plain or MANAGED not in launch.attributes:
+        if MANAGED not in launch.attributes:
             return
-        written = written_roots(launch)
-        for product in plain:
-            loop, block = product.parent_op(), product.parent
-            if not isinstance(loop, scf.ForOp) or INDEPENDENT in loop.attributes:
-                continue
-            feeding = cone(
-                product.operands[:2],
-                lambda op, block=block: op.parent is block and not isinstance(op, tile.MatmulOp),
+        written, rotated = written_roots(launch), False
+        for loop in all_of(scf.ForOp, launch):
+            products = [op for op in loop.body.ops if isinstance(op, tile.MatmulOp)]
+            loads = dict.fromkeys(
+                load for op in products for load in _awaited(op) if not roots(load.view) & written
             )
-            loads = [
-                op
-                for op in feeding
-                if isinstance(op, tile.LoadOp) and is_tile(op.result) and not roots(op.view) & written
-            ]
-            if recipes := [recipe for load in loads if (recipe := _recipe(load, loop))]:
-                _rotate(loop, recipes, product)
-        remove_dead_code(launch)
+            recipes = [recipe for load in loads if (recipe := _recipe(load, loop))]
+            if recipes and INDEPENDENT not in loop.attributes:
+                _rotate(loop, recipes, products[0])
+                rotated = True
+        if rotated:
+            remove_dead_code(launch)

@@ -55,7 +55,7 @@ def matmul_text(left, right, result):
 @pytest.mark.parametrize(
     ("names", "dtypes", "instruction"),
     [
-        (("f8E4M3FN", "f8E5M2", "f32"), (e4m3, e5m2, f32), "f32.e4m3.e5m2"),
+        (("f8E4M3FN", "f8E5M2", "f32"), (e4m3, e5m2, f32), "k32.f32.e"),
         (("i8", "i8", "i32"), (i8, i8, np.int32), "s32.s8.s8"),
     ],
 )
