@@ -51,7 +51,7 @@ class BlockShape:
     banded: bool = False
     """Whether each of the last two axes has loads that are the same along it, which L2 can serve."""
     uneven: bool = False
-    """Whether the work of a point changes along the last axis, as it does under a triangular mask."""
+    """Whether the work of a point changes along the last axis that has several, as under a causal mask."""
     teams: bool = False
     """Whether two teams, of `warps` each, take the points in turn."""
     split: int | None = None
@@ -219,7 +219,7 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
     if not (products := tensor_products(grid)):
         return _plain_shape(grid)
 
-    shared = _shared_bytes(grid)
+    shared = [size * (_points_along(grid, a) != 1) for a, size in enumerate(_shared_bytes(grid))]
     axis = max(range(rank), key=lambda axis: shared[axis], default=-1)
     in_step = rank > 0 and shared[axis] > 0 and _can_repeat_a_point(grid)
     # A pair of blocks halves their common traffic from L2. An odd count would leave a block with nothing
@@ -238,5 +238,5 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
         cluster_axis=axis if in_step else rank - 1,
         in_step=in_step,
         banded=rank >= 2 and all(_shared_bytes(grid, roughly=True)[-2:]),
-        uneven=rank - 1 in uneven,
+        uneven=max((a for a in range(rank) if _points_along(grid, a) != 1), default=None) in uneven,
     )

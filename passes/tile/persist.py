@@ -49,6 +49,8 @@ def _in_bands(builder: Builder, number: SSAValue, counts: Sequence[SSAValue], he
 
 def _from_both_ends(builder: Builder, number: SSAValue, counts: Sequence[SSAValue]) -> list[SSAValue]:
     """Last, first, last but one, second: each two neighbours add up to the same work, the longer first."""
+    if len(counts) > 1 and integer_of(counts[-1]) == 1:
+        return [*_from_both_ends(builder, number, counts[:-1]), builder.constant(0, i32)]
     apply = builder.apply
     *positions, turn = _row_major(builder, number, counts)
     half = apply("div", turn, 2)

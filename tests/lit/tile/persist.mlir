@@ -136,6 +136,60 @@ func.func @longest_first(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf
 
 // -----
 
+// An axis of one point after it changes nothing.
+// CHECK-LABEL: @idle_last_axis
+// CHECK:         scf.for %point
+// CHECK:         scf.for %point
+// CHECK:         tile.elementwise select
+func.func @idle_last_axis(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v_any: !tile.view<?x?xbf16>, %out_any: !tile.view<?x?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c64 = arith.constant 64 : index
+  %c128 = arith.constant 128 : index
+  %zero = arith.constant 0.0 : f32
+  %lowest = arith.constant -1.0e38 : f32
+  %hidden = arith.constant 0xFF800000 : f32
+  %scale = arith.constant 0.125 : f32
+  %q = tile.assume %q_any unit 1 align 16 : !tile.view<?x?xbf16>
+  %k = tile.assume %k_any unit 1 align 16 : !tile.view<?x?xbf16>
+  %v = tile.assume %v_any unit 1 align 16 : !tile.view<?x?xbf16>
+  %out = tile.assume %out_any unit 1 align 16 : !tile.view<?x?xf32>
+  tile.grid "k" (%i, %column) to (%length, %c64) step (%c128, %c64) {
+    %rows = tile.load %q[%i, %c0] axes [0, 1] : !tile.reg<128x64xbf16>
+    %low = tile.splat %lowest : !tile.reg<128x1xf32>
+    %zeros = tile.splat %zero : !tile.reg<128x64xf32>
+    %last, %o = scf.for %j = %c0 to %i step %c64 iter_args(%top = %low, %acc = %zeros) -> (!tile.reg<128x1xf32>, !tile.reg<128x64xf32>) {
+      %keys = tile.load %k[%j, %c0] axes [1, 0] : !tile.reg<64x64xbf16>
+      %raw = tile.matmul %rows, %keys : !tile.reg<128x64xf32>
+      %scaled = tile.elementwise mul %raw, %scale : !tile.reg<128x64xf32>
+      %down = tile.iota 0 : !tile.reg<128x64xi32>
+      %across = tile.iota 1 : !tile.reg<128x64xi32>
+      %first_query = tile.convert %i : i32
+      %first_key = tile.convert %j : i32
+      %query = tile.elementwise add %down, %first_query : !tile.reg<128x64xi32>
+      %key = tile.elementwise add %across, %first_key : !tile.reg<128x64xi32>
+      %seen = tile.elementwise le %key, %query : !tile.reg<128x64xi1>
+      %s = tile.elementwise select %seen, %scaled, %hidden : !tile.reg<128x64xf32>
+      %peak = tile.reduce max %s axis 1 : !tile.reg<128x1xf32>
+      %new = tile.elementwise max %top, %peak : !tile.reg<128x1xf32>
+      %wide = tile.broadcast %new : !tile.reg<128x64xf32>
+      %shifted = tile.elementwise sub %s, %wide : !tile.reg<128x64xf32>
+      %p = tile.elementwise exp %shifted : !tile.reg<128x64xf32>
+      %drop = tile.elementwise sub %top, %new : !tile.reg<128x1xf32>
+      %decay = tile.elementwise exp %drop : !tile.reg<128x1xf32>
+      %decays = tile.broadcast %decay : !tile.reg<128x64xf32>
+      %old = tile.elementwise mul %acc, %decays : !tile.reg<128x64xf32>
+      %weights = tile.convert %p : !tile.reg<128x64xbf16>
+      %values = tile.load %v[%j, %c0] axes [0, 1] : !tile.reg<64x64xbf16>
+      %next = tile.matmul %weights, %values plus %old : !tile.reg<128x64xf32>
+      scf.yield %new, %next : !tile.reg<128x1xf32>, !tile.reg<128x64xf32>
+    }
+    tile.store %o, %out[%i, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
 // An accumulator must fit.
 // CHECK:         persist.mlir:{{.*}}: accumulators of 256x256 need 256 registers
 func.func @too_large(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_any: !tile.view<?x?xf32>, %rows: index, %depth: index) {
