@@ -182,7 +182,8 @@ def _loop(op: scf.ForOp, crowd: _Crowd) -> float:
     block, bounds = op.body.block, [crowd.values.get(x) for x in (op.lb, op.ub, op.step)]
     known = all(x is not None for x in bounds)
     start, stop, step = (
-        np.broadcast_to(np.int64(x), crowd.weights.shape) for x in (bounds if known else (0, 1, 1))
+        np.broadcast_to(np.asarray(x, np.int64), crowd.weights.shape)
+        for x in (bounds if known else (0, 1, 1))
     )
     trips = np.maximum(-((start - stop) // np.maximum(step, 1)), 0)
     ends = np.cumsum(trips)

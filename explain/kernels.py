@@ -1,6 +1,6 @@
 """The launches of one call, each with all that is known of it, and the advice that follows."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass
 from math import ceil
@@ -89,14 +89,14 @@ def _advice(kernel: Kernel, processors: int) -> Iterator[str]:
 
 
 def _stalls(prediction: Prediction) -> list[dict[str, Any]]:
-    timeline, waits = prediction.timeline, Counter[tuple[str, str, str | None]]()
+    timeline, waits = prediction.timeline, defaultdict[tuple[str, str, str | None], float](float)
     for track, spans in timeline.tracks.items():
         for start, end, location, reason in spans:
             if reason:
-                waits[track, reason, location] += end - start  # pyright: ignore[reportArgumentType]
+                waits[track, reason, location] += end - start
     return [
         {"track": track, "waiting_for": reason, "location": location, "share": cycles / timeline.cycles}
-        for (track, reason, location), cycles in waits.most_common()
+        for (track, reason, location), cycles in sorted(waits.items(), key=lambda item: -item[1])
     ]
 
 

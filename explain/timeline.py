@@ -188,19 +188,20 @@ class _Block:
                 if barrier and barrier.phase % 2 == seen[1] % 2:
                     yield barrier, by_prefix(WAITING_FOR, opcode)
             case Kind.SYNC | Kind.CLUSTER_SYNC:
-                name, *threads = seen or ["cluster"]
-                barrier = self._barriers.setdefault(("named", name), _Barrier(0))
-                barrier.arrivals, phase = sum(threads) // LANES or len(self.warps), barrier.phase
-                self._signal(("named", name), 1, 0)
-                if ".arrive" not in opcode:
-                    yield (
-                        barrier if barrier.phase == phase else self.now + latencies.BARRIER_CYCLES,
-                        "other warps",
-                    )
-                if not seen:
-                    yield self.now + latencies.CLUSTER_CYCLES, by_prefix(WAITING_FOR, opcode)
+                yield from self._meet(opcode, *seen or ())
             case _:
                 self._start(warp, mark, seen)
+
+    def _meet(self, opcode: str, number: int | None = None, threads: int = 0) -> Iterator[tuple[Pause, str]]:
+        """At a named barrier; or, with no number, at the cluster's."""
+        key, reason = ("named", number), by_prefix(WAITING_FOR, opcode)
+        barrier = self._barriers.setdefault(key, _Barrier(0))
+        barrier.arrivals, phase = threads // LANES or len(self.warps), barrier.phase
+        self._signal(key, 1, 0)
+        if ".arrive" not in opcode:
+            yield barrier if barrier.phase == phase else self.now + latencies.BARRIER_CYCLES, reason
+        if number is None:
+            yield self.now + latencies.CLUSTER_CYCLES, reason
 
     def _compute(self, warp: _Warp, mark: Mark) -> float:
         quarter, cycles = warp.number % QUARTERS, port_cycles(mark.work)

@@ -1,6 +1,6 @@
 """A launch's memory accesses, line by line, and the bytes that they move."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -62,7 +62,7 @@ def traffic(marks: Sequence[Mark], counts: np.ndarray, arguments: Sequence[Any])
     ]
     footprints = {range(*byte_bounds(array)): _footprint(array) for array in arrays}
     rows: dict[tuple[str | None, str], Access] = {}
-    moved, received = Counter[tuple[range | None, bool]](), Counter[bool]()
+    moved, received = defaultdict[tuple[range | None, bool], float](float), {False: 0.0, True: 0.0}
     for mark, count in zip(marks, counts.tolist()):
         probe, opcode, location = mark.probe, mark.statement.opcode, mark.statement.location
         if not count or not isinstance(probe, AccessProbe | BoxProbe):

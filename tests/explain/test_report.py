@@ -114,6 +114,17 @@ def test_loops_that_are_cut_short_count_the_same(monkeypatch):
     assert cut["seconds"] == pytest.approx(whole["seconds"], rel=0.1)
 
 
+def test_a_fused_kernel_names_its_ops_and_their_lines():
+    source = Path(__file__).parents[1] / "data" / "corpus" / "rmsnorm_residual_bf16.mlir"
+    (kernel,) = wl.compile(source).explain().data["kernels"]
+    assert {"linalg.generic (addf)", "linalg.generic (rsqrt)"} <= {x["op"] for x in kernel["fused"]}
+    loads, stores = (
+        {x["location"] for x in kernel["accesses"] if x["instruction"].startswith(f"{verb}.global")}
+        for verb in ("ld", "st")
+    )
+    assert len(loads) > 1 and loads | stores <= {x["location"] for x in kernel["fused"]}
+
+
 def test_a_shallow_ring_is_predicted_to_stall():
     shallow, deep = (
         wl.compile(gemm(4096, 4096, 4096), tile=(128, 256, 64), stages=n).explain() for n in (2, 4)

@@ -41,7 +41,7 @@ def _shipped(case: Any, kernel: Any, *scalars: float, **keywords: Any) -> Case:
 def _cases(quick: bool) -> list[Case]:
     streams = [memory.Case(name, *shape) for name, x in memory.OPERATIONS.items() for shape in x.shapes]
     cases = [
-        *(_product(gemm.Case(*shape, "kn")) for shape in (*gemm.SHAPES, *AWKWARD_SHAPES)),
+        *(_product(gemm.Case(m, n, k, "kn")) for m, n, k in (*gemm.SHAPES, *AWKWARD_SHAPES)),
         *(_shipped(x, x.operation.ours, *x.operation.scalars) for x in streams),
         *(_shipped(x, kernels.attention, causal=x.causal) for x in (*attention.CASES, attention.DECODE)),
     ]
