@@ -27,7 +27,7 @@ SMALLEST_F16 = 2.0**-24
 WHOLE_NUMBERS = {wl.f16: (0x6400, 10), wl.bf16: (0x4300, 7)}
 
 MOST_ROWS = 128  # Of `a` in a tile: a sum and a group's term then take 128 registers.
-STEP_REGISTERS = 160  # For the operands and the terms of the groups that a step keeps in flight.
+STEP_REGISTERS = 192  # For the operands and the terms of the groups that a step keeps in flight.
 
 
 @wl.kernel
@@ -78,7 +78,8 @@ def quantized_product(
     )
     words, c = packed.reshape(groups, N, GROUP * BITS // WORD_BITS), wl.empty((M, N), DTYPE)
 
-    for j, i in wl.grid(N, M, step=(BN, BM)):
+    # Sharing so few activations is not worth keeping two blocks in step.
+    for j, i in wl.grid(N, M, step=(BN, BM), cluster=1):
         acc = wl.zeros((BN, BM), wl.f32)
         for g in range(0, groups, BK // GROUP):
             # Scales come by TMA, ahead of their use, only in whole panels.

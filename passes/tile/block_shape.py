@@ -134,24 +134,19 @@ def plain_warps(elements: int) -> int:
     return 1 << (min(max(wanted, least), USUAL_WARPS) - 1).bit_length()
 
 
-def _axes_behind(grid: tile.GridOp, values: list[SSAValue], roughly: bool = False) -> set[int]:
-    """`roughly` takes a scalar that is looked up in memory to be the same at neighbouring points."""
-    found = dependencies(
-        values, lambda x: roughly and isinstance(x.owner, tile.LoadOp | tile.GatherOp) and not is_tile(x)
-    )
+def _axes_behind(grid: tile.GridOp, values: list[SSAValue]) -> set[int]:
+    found = dependencies(values)
     return {point.index for point in grid.body.block.args if point in found}
 
 
-def _shared_bytes(grid: tile.GridOp, roughly: bool = False) -> list[int]:
+def _shared_bytes(grid: tile.GridOp) -> list[int]:
     """For each axis, the bytes of the innermost loads that are the same at all points along it."""
     loads = [op for op in all_of(tile.LoadOp, grid) if len(op.extents) >= 2]
     deepest = max((loop_depth(op, grid) for op in loads), default=0)
     totals = [0] * len(grid.extents)
     for op in loads:
         if loop_depth(op, grid) == deepest:
-            for axis in set(range(len(totals))) - _axes_behind(
-                grid, [*op.operands, *steering(op, grid)], roughly
-            ):
+            for axis in set(range(len(totals))) - _axes_behind(grid, [*op.operands, *steering(op, grid)]):
                 totals[axis] += prod(tile.shape_of(op.result.type)) * tile.format_of(op.result.type).bytes
     return totals
 
@@ -237,6 +232,6 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
         cluster=number_or(grid.cluster, 2 if pairs and not by_warp else 1) if rank else 1,
         cluster_axis=axis if in_step else rank - 1,
         in_step=in_step,
-        banded=rank >= 2 and all(_shared_bytes(grid, roughly=True)[-2:]),
+        banded=rank >= 2 and all(shared[-2:]),
         uneven=max((a for a in range(rank) if _points_along(grid, a) != 1), default=None) in uneven,
     )

@@ -195,7 +195,7 @@ def test_other_targets(case, arch):
 @pytest.mark.parametrize(
     ("case", "signs"),
     [
-        (_grouped, [".multicast", "2d.global.shared"]),
+        (_grouped, ["3d.shared::cluster.global", "2d.global.shared"]),
         (_quantized, ["lop3", "sub.rn.bf16x2"]),
         (_convolution, ["4d.shared::cluster.global", "4d.global.shared"]),
     ],
