@@ -51,7 +51,15 @@ def _cut_into_tiles(offsets: Any, rows: Any, height: int, band: int, aligned: bo
 
 
 @wl.kernel
-def grouped_product(a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Const, BAND: wl.Const = 16, ALIGNED: wl.Const = True) -> Any:
+def grouped_product(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    DTYPE: wl.Const,
+    TILE: wl.Const,
+    BAND: wl.Const = 16,
+    ALIGNED: wl.Const = True,
+) -> Any:
     (BM, BN, BK), (M, K), (groups, _, N) = TILE, a.shape, b.shape
     assert b.shape[1] == K, "the columns of `a` must be as many as the rows of each matrix of `b`"
     assert offsets.shape[0] == groups + 1, "`offsets` must have one element more than `b` has matrices"
@@ -62,7 +70,11 @@ def grouped_product(a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Cons
         start, length = (table.load((point // max(across, 1), column)) for column in (BAND_START, BAND_TILES))
         j, down = divmod(wl.i32(point - start * across), max(length, 1))
         group, first, end = (table.load((start + down, column)) for column in (GROUP, FIRST, END))
-        i, j, acc = wl.maximum(first, 0), wl.maximum(j, 0) * BN, 0  # TMA stores need to see that neither is negative.
+        i, j, acc = (
+            wl.maximum(first, 0),
+            wl.maximum(j, 0) * BN,
+            0,
+        )  # TMA stores need to see that neither is negative.
         if i < end:
             for k in range(0, K if 0 <= group < groups else 0, BK):
                 acc += a.load((i, k), (BM, BK)) @ b[group].load((k, j), (BK, BN))

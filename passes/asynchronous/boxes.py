@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xdsl.dialects import arith
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import INDEX, Builder, Operand, integer_of
@@ -11,7 +11,7 @@ from ...hardware.architectures import MAX_BOX_EXTENT
 from ...hardware.shared_layout import SWIZZLE_ROWS, Panels
 from ...hardware.stacking import box_of, place_of
 from ..analysis.flow import dependencies
-from ..rewriting import result_of
+from ..rewriting import cone, erase, is_pure, result_of
 
 
 def shifted(builder: Builder, op: tile.WindowOp, origin: Sequence[Operand]) -> list[SSAValue]:
@@ -26,6 +26,34 @@ def shifted(builder: Builder, op: tile.WindowOp, origin: Sequence[Operand]) -> l
         origin = [*place_of(origin[0], op.extents[:-1], divide), origin[1]]
     shifts = dict(zip(op.axes.data, origin))
     return [builder.add(x, shifts.get(axis, 0)) for axis, x in enumerate(op.at)]
+
+
+def _alike(a: SSAValue, b: SSAValue) -> bool:
+    """Whether two values are computed in the same way from the same things."""
+    x, y = a.owner, b.owner
+    if a is b or not (isinstance(x, Operation) and isinstance(y, Operation) and is_pure(x)):
+        return a is b
+    same = (x.name, x.properties, a.type, len(x.operands)) == (y.name, y.properties, b.type, len(y.operands))
+    return same and len(x.results) == 1 and all(map(_alike, x.operands, y.operands))
+
+
+def _reused(new: async_copy.TensorMapOp) -> SSAValue:
+    """An equal map from earlier in the plan, if there is one: each costs an encoding and a cache miss."""
+    earlier = new.prev_op
+    while earlier and not (
+        isinstance(earlier, async_copy.TensorMapOp) and _alike(earlier.result, new.result)
+    ):
+        earlier = earlier.prev_op
+    if earlier is None:
+        return new.result
+    for op in reversed(
+        cone(
+            new.results, lambda op: is_pure(op) and op.parent is new.parent and earlier.is_before_in_block(op)
+        )
+    ):
+        if not any(x.first_use for x in op.results):
+            erase(op)
+    return earlier.results[0]
 
 
 class Boxes:
@@ -43,7 +71,8 @@ class Boxes:
         plan = Builder(Builder.before(launch).point, op.location)
         box = [*[1] * (len(op.at) - len(inner)), *(box_of(self.stack, self.height) or ()), self.width]
         name = f"{op.view.name_hint or 'view'}_map"
-        self.map = plan.value(async_copy.TensorMapOp(plan.permute(op.view, self.order), box), name)
+        self.map = _reused(plan.insert(async_copy.TensorMapOp(plan.permute(op.view, self.order), box)))
+        self.map.name_hint = name
 
     def origin(self, builder: Builder, row: Operand, column: Operand) -> list[SSAValue]:
         """The tile's coordinates of a place given as a row of a panel and a position along the minor axis."""
