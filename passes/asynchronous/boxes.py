@@ -109,7 +109,7 @@ def load_boxes(
     barriers: SSAValue,
     slot: SSAValue,
     multicast: bool,
-    pair: bool,
+    pair: bool = False,
 ) -> None:
     """Start the TMA loads that do the work of `fetch`; with `multicast`, this block's share of them."""
     type = tile.SharedType.of(fetch.shared)
