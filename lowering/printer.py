@@ -6,6 +6,7 @@ The text is pure ASCII, since ptxas refuses anything else even in a comment.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
@@ -33,22 +34,31 @@ def print_kernel(kernel: KernelOp, *, annotated: bool = False) -> str:
     `annotated` adds comments with the names of buffers and roles and with source locations, which the
     checker's reports quote. Without them the text depends on nothing but what the kernel does.
     """
-    return _print_kernels([kernel], architecture_of(kernel), annotated)
+    return join_kernels([kernel_text(kernel, annotated)], architecture_of(kernel))
 
 
 def print_module(module: ModuleOp, *, annotated: bool = False) -> str:
     """One PTX module with all the kernels of a program."""
-    return _print_kernels(
-        [op for op in module.ops if isinstance(op, KernelOp)], architecture_of(module), annotated
-    )
+    texts = [kernel_text(op, annotated) for op in module.ops if isinstance(op, KernelOp)]
+    return join_kernels(texts, architecture_of(module))
 
 
-def _print_kernels(kernels: Sequence[KernelOp], target: Architecture, annotated: bool) -> str:
-    printers = [_KernelPrinter(kernel, annotated) for kernel in kernels]
-    entries = [printer.entry() for printer in printers]
-    strings = [string for printer in printers for string in printer.strings]
+class KernelText(NamedTuple):
+    entry: str
+    strings: Sequence[str]
+    """The declarations of what it prints."""
+
+
+def kernel_text(kernel: KernelOp, annotated: bool = False) -> KernelText:
+    printer = _KernelPrinter(kernel, annotated)
+    return KernelText(printer.entry(), printer.strings)
+
+
+def join_kernels(texts: Sequence[KernelText], target: Architecture) -> str:
+    strings = [string for text in texts for string in text.strings]
     header = f".version {target.ptx}\n.target {target.name}\n.address_size 64\n\n"
-    return "".join([header, _DECLARE_SHARED, _DECLARE_VPRINTF if strings else "", *strings, *entries])
+    declarations = [_DECLARE_SHARED, _DECLARE_VPRINTF if strings else "", *strings]
+    return "".join([header, *declarations, *(text.entry for text in texts)])
 
 
 def _ascii(text: str) -> str:

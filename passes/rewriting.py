@@ -15,14 +15,14 @@ from xdsl.traits import IsTerminator, MemoryEffect, MemoryWriteEffect, NoMemoryE
 
 from ..dialects import host
 from ..dialects.builder import Builder
-from .analysis.flow import CONTROL, controls, definer, flows, inputs_of, terminator
+from .analysis.flow import CONTROL, controls, definer, flows, inputs_of, ops_of, terminator
 
 OpT = TypeVar("OpT", bound=Operation)
 
 
 def all_of(kind: type[OpT], top: Operation) -> list[OpT]:
     """A list, so that the caller can rewrite as it goes."""
-    return [op for op in top.walk() if isinstance(op, kind)]
+    return [op for op in ops_of(top) if isinstance(op, kind)]
 
 
 class LaunchPass(ModulePass):
@@ -168,7 +168,7 @@ def is_pure(op: Operation) -> bool:
 
 def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_effects) -> None:
     """Keep the ops inside `top` that matter and what they need. Unused variables of control flow go too."""
-    ops = [op for region in top.regions for op in region.walk()]
+    ops = ops_of(top)[1:]
     live_ops, live, pending = {top}, set[SSAValue](), list[SSAValue]()
 
     def keep(op: Operation | None) -> None:

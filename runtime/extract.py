@@ -15,7 +15,7 @@ from ..dialects.builder import constant_of
 from ..dialects.levels import architecture_of
 from ..dialects.location import refuse, where
 from ..dialects.upstream.constants import is_abridged
-from ..lowering.printer import print_kernel, print_module
+from ..lowering.printer import join_kernels, kernel_text
 from .plan import KernelCode, Parameter, Plan, Region, Step
 from .writes import written_arguments
 
@@ -24,11 +24,11 @@ def extract(module: ModuleOp, entry: FuncOp) -> Plan:
     extractor, written = _Extractor(), written_arguments(entry)
     body = extractor.region(entry.body.block)
     parameters = [_parameter(entry, argument, argument.index in written) for argument in entry.args]
-    kernels = [_kernel(kernel) for kernel in extractor.kernels]
-    arch = architecture_of(module).name
-    return Plan(
-        entry.sym_name.data, arch, parameters, body, kernels, extractor.constants, print_module(module)
-    )
+    target = architecture_of(module)
+    texts = {op: kernel_text(op) for op in module.ops if isinstance(op, ptx.KernelOp)}
+    kernels = [_kernel(op, join_kernels([texts[op]], target)) for op in extractor.kernels]
+    whole = join_kernels(list(texts.values()), target)
+    return Plan(entry.sym_name.data, target.name, parameters, body, kernels, extractor.constants, whole)
 
 
 def _parameter(entry: FuncOp, argument: SSAValue, written: bool) -> Parameter:
@@ -39,9 +39,9 @@ def _parameter(entry: FuncOp, argument: SSAValue, written: bool) -> Parameter:
     return Parameter(argument.name_hint or "", tile.format_of(type).name, shape, written)
 
 
-def _kernel(op: ptx.KernelOp) -> KernelCode:
+def _kernel(op: ptx.KernelOp, text: str) -> KernelCode:
     sizes = (op.thread_count, op.cluster_size, op.shared_bytes)
-    return KernelCode(op.kernel_name, print_kernel(op), *sizes, op.parameter_bytes, op.error_messages)
+    return KernelCode(op.kernel_name, text, *sizes, op.parameter_bytes, op.error_messages)
 
 
 def _format(value: SSAValue) -> str:

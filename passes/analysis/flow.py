@@ -19,6 +19,24 @@ class Flow(NamedTuple):
     targets: tuple[SSAValue, ...]
 
 
+def ops_of(top: Operation) -> list[Operation]:
+    """What `top.walk()` yields, several times sooner: that passes each op up a chain of generators."""
+    found = [top]
+
+    def add_inside(parent: Operation) -> None:
+        for region in parent.regions:
+            for block in region.blocks:
+                op = block.first_op
+                while op is not None:
+                    found.append(op)
+                    if op.regions:
+                        add_inside(op)
+                    op = op.next_op
+
+    add_inside(top)
+    return found
+
+
 def terminator(block: Block) -> Operation:
     assert block.last_op is not None
     return block.last_op

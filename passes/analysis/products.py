@@ -25,7 +25,7 @@ def on_tensor_cores(op: Operation) -> bool:
 
 
 def tensor_products(kernel: Operation) -> list[tile.MatmulOp]:
-    return [op for op in kernel.walk() if isinstance(op, tile.MatmulOp) and on_tensor_cores(op)]
+    return [op for op in ops_of(kernel) if isinstance(op, tile.MatmulOp) and on_tensor_cores(op)]
 
 
 def scaled_sides(op: tile.MatmulOp) -> list[tile.DequantizeOp]:
