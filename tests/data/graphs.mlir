@@ -172,3 +172,23 @@ func.func @regrouping(%x: tensor<?x?x6xf32>, %y: tensor<?x?x6xf32>) -> (tensor<?
   %nothing = tensor.empty() : tensor<0x3xf32>
   return %flat, %nothing : tensor<?x6xf32>, tensor<0x3xf32>
 }
+
+// -----
+
+func.func @slice_at_a_position(%position: tensor<index>, %x: tensor<10x16xf16>, %w: tensor<16x24xf16>,
+                               %c: tensor<2x24xf32>) -> (tensor<2x24xf32>, tensor<10x16xf16>) {
+  %at = tensor.extract %position[] : tensor<index>
+  %rows = tensor.extract_slice %x[%at, 0] [2, 16] [1, 1] : tensor<10x16xf16> to tensor<2x16xf16>
+  %y = linalg.matmul ins(%rows, %w : tensor<2x16xf16>, tensor<16x24xf16>) outs(%c : tensor<2x24xf32>) -> tensor<2x24xf32>
+  %z = tensor.insert_slice %rows into %x[%at, 0] [2, 16] [3, 1] : tensor<2x16xf16> into tensor<10x16xf16>
+  return %y, %z : tensor<2x24xf32>, tensor<10x16xf16>
+}
+
+// -----
+
+func.func @cache_update(%position: memref<index>, %cache: memref<?x8xf32>, %new: memref<2x8xf32>) {
+  %at = memref.load %position[] : memref<index>
+  %rows = memref.subview %cache[%at, 0] [2, 8] [1, 1] : memref<?x8xf32> to memref<2x8xf32, strided<[8, 1], offset: ?>>
+  memref.copy %new, %rows : memref<2x8xf32> to memref<2x8xf32, strided<[8, 1], offset: ?>>
+  return
+}

@@ -1,6 +1,7 @@
 """Each kind of upstream op, compiled and compared with the graph interpreter."""
 
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -111,6 +112,25 @@ def test_integer_ops(width, place):
 
 
 @everywhere
+@pytest.mark.parametrize("width", [8, 32, 64])
+def test_bit_counts_and_powers(width, place):
+    type, top = f"i{width}", 2 ** (width - 1) - 1
+    lines = [f"math.{name} %a : {type}" for name in ("ctlz", "cttz", "ctpop")]
+    source = elementwise([*lines, f"math.ipowi %a, %b : {type}"], type, [type] * 4)
+    agree(source, *pairs([1, -1, 2, 3, 40, -3, top, -top - 1], f"int{width}"), place=place)
+    counts = run(source, pairs([0], f"int{width}"), place)
+    assert [count.item() for count in counts] == [width, width, 0, 1]
+
+
+@everywhere
+@pytest.mark.parametrize(("width", "error"), [(32, 1e-5), (64, 1e-13)])
+def test_erfc_keeps_its_precision_in_the_tail(width, error, place):
+    x = np.array([*np.arange(-3, 9, 0.125), np.inf, -np.inf, np.nan], f"float{width}")
+    (found,) = run(elementwise([f"math.erfc %a : f{width}"], f"f{width}", [f"f{width}"]), [x, x], place)
+    np.testing.assert_allclose(found, [math.erfc(value) for value in x], rtol=error)
+
+
+@everywhere
 def test_boolean_ops(place):
     lines = [
         f"arith.{name} %a, %b : i1" for name in ("addi", "subi", "muli", "maxsi", "maxui", "minsi", "minui")
@@ -156,3 +176,12 @@ def test_assertions(place):
         run(source, [bad, good], place)
     with pytest.raises(wl.CheckError, match="the first must be positive"):
         run(source, [good, -good], place)
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["slice_at_a_position", "cache_update"])
+@pytest.mark.parametrize("position", [-1, 9, 2**40])
+def test_a_slice_at_a_bad_position_is_an_error(name, position, place):
+    arguments = arguments_for(entry_of(read(PROGRAMS[name])))
+    with pytest.raises(wl.CheckError, match="must lie inside"):
+        run(PROGRAMS[name], [np.array(position), *arguments[1:]], place)

@@ -19,6 +19,9 @@ from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, index, known
 
 _MAX_UNROLLED_POWER = 64
 _ATAN_STEPS = {"f32": 2, "f64": 3}  # The error goes from 0.07 to 1e-4, 4e-13 and 2e-38.
+_ERFC_TAIL = 1.5  # From here on, 1 - erf(x) would lose more than five bits.
+_ERFC_ZERO = 30  # From here on, erfc is 0 in every format.
+_ERFC_TERMS = {"f32": 10, "f64": 48}  # The continued fraction has converged at the tail's start.
 
 
 def format_of(op: Operation, element: Attribute) -> Format:
@@ -149,6 +152,55 @@ def _other_leg(x: Node) -> Node:
     return apply("sqrt", apply("mul", _with("add", apply("neg", x), 1), _with("add", x, 1)))
 
 
+def _erfc(x: Node) -> Node:
+    """In the tail, the even part of Laplace's continued fraction."""
+    far = _with("min", x, _ERFC_ZERO)
+    square, terms = apply("mul", far, far), _ERFC_TERMS[x.format.name]
+    fraction = _with("add", square, 2 * terms + 0.5)
+    for n in range(terms, 0, -1):
+        rest = apply("div", constant(n * (n - 0.5), x.format), fraction)
+        fraction = apply("sub", _with("add", square, 2 * n - 1.5), rest)
+    ratio = apply("div", _with("mul", far, math.pi**-0.5), fraction)
+    tail = apply("mul", ratio, apply("exp", apply("neg", square)))
+    return select(_with("ge", x, _ERFC_TAIL), tail, apply("sub", constant(1, x.format), apply("erf", x)))
+
+
+def _as_bits(x: Node) -> Node:
+    return convert(x, FORMATS[f"ui{8 * x.format.bytes}"])
+
+
+def _count_ones(bits: Node) -> Node:
+    """Add neighbouring fields, of one bit at first, until one field is the whole number."""
+    width, field = 8 * bits.format.bytes, 1
+    while field < width:
+        every_other = (2**width - 1) // (2**field + 1)
+        low, high = (_with("and", part, every_other) for part in (bits, _with("shr", bits, field)))
+        bits, field = apply("add", low, high), 2 * field
+    return bits
+
+
+def _leading_zeros(bits: Node) -> Node:
+    for step in range((8 * bits.format.bytes).bit_length() - 1):
+        bits = apply("or", bits, _with("shr", bits, 2**step))
+    return _count_ones(apply("not", bits))
+
+
+def _integer_power(x: Node, exponent: Node) -> Node:
+    """A negative exponent gives 0, unless the base is 1 or -1."""
+    square = _as_bits(x)
+    result = constant(1, square.format)
+    for bit in range(8 * x.format.bytes - 1):
+        is_set = _with("ne", _with("and", _as_bits(exponent), 2**bit), 0)
+        result, square = select(is_set, apply("mul", result, square), result), apply("mul", square, square)
+    vanishes = apply("and", _with("lt", exponent, 0), _with("ne", apply("abs", x), 1))
+    return select(vanishes, constant(0, x.format), convert(result, x.format))
+
+
+_BIT_COUNTS: dict[str, Callable[[Node], Node]] = {
+    "math.ctlz": _leading_zeros,
+    "math.ctpop": _count_ones,
+    "math.cttz": lambda bits: _count_ones(apply("and", apply("not", bits), _with("sub", bits, 1))),
+}
 _SPELLED_FLOATS: dict[str, Callable[..., Node | None]] = {
     "math.acos": lambda x: _atan2(_other_leg(x), x),
     "math.asin": lambda x: _atan2(x, _other_leg(x)),
@@ -160,6 +212,7 @@ _SPELLED_FLOATS: dict[str, Callable[..., Node | None]] = {
     "math.cbrt": lambda x: _copysign(_with("pow", apply("abs", x), 1 / 3), x),
     "math.copysign": _copysign,
     "math.cosh": _cosh,
+    "math.erfc": _erfc,
     "math.fpowi": _power,
     "math.isfinite": lambda x: _with("lt", apply("abs", x), math.inf),
     "math.isinf": lambda x: _with("eq", apply("abs", x), math.inf),
@@ -253,4 +306,6 @@ def _scalar(op: Operation, operands: Sequence[Node], format: Format) -> Node | N
         return convert(apply(_UNSIGNED[op.name], *_unsigned_alike(*operands)), format)
     if name in ("ceildivsi", "ceildivui"):
         return convert(_ceil_div(*(operands if name == "ceildivsi" else _unsigned_alike(*operands))), format)
-    return _power(*operands) if name == "ipowi" else None
+    if op.name in _BIT_COUNTS:
+        return convert(_BIT_COUNTS[op.name](_as_bits(operands[0])), format)
+    return _power(*operands) or _integer_power(*operands) if name == "ipowi" else None

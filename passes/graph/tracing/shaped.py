@@ -16,6 +16,7 @@ from ....dialects.upstream.shapes import element_of, shape_of
 from ..algebra.build import all_of, apply, constant, convert, in_range, select
 from ..algebra.integers import at_least_zero, flatten, floordiv, mod, unflatten
 from ..algebra.nodes import INT, ONE, ZERO, Node, Tensor, index, known, product, total
+from ..algebra.rewrite import needs_kernel
 from .scalars import format_of
 from .tracer import Memory, Slice, Tracer
 
@@ -68,7 +69,8 @@ def patched(tracer: Tracer, op: Operation, whole: Tensor, new: Tensor, part: Sli
             op, all_of(at_least_zero(x - 1) for x in part.steps if not known(x)), "steps must be positive"
         )
     result = tracer.define(op, whole.shape, whole.element, formula)
-    tracer.patches[result] = whole, new, part
+    if not any(map(needs_kernel, part.offsets)):  # Or the host could not say where to write it.
+        tracer.patches[result] = whole, new, part
     return result
 
 
@@ -121,15 +123,29 @@ def _numbers(array: DenseArrayBase[IntegerType]) -> list[int]:
 
 
 def _slice_of(tracer: Tracer, op: Any, whole: SSAValue, type: Attribute) -> Slice:
-    offsets, sizes, steps = (
-        _mixed(tracer, op, _numbers(op.properties[f"static_{name}"]), getattr(op, name))
-        for name in ("offsets", "sizes", "strides")
-    )
-    lasts = [offset + (size - 1) * step for offset, size, step in zip(offsets, sizes, steps)]
+    given = map(tracer.scalar, op.offsets)
+    offsets = [next(given) if at == DYNAMIC_INDEX else index(at) for at in _numbers(op.static_offsets)]
+    sizes = _mixed(tracer, op, _numbers(op.static_sizes), op.sizes)
+    steps = _mixed(tracer, op, _numbers(op.static_strides), op.strides)
     shape = contents(tracer, op, whole).shape
-    fits = all_of([in_range(offsets, shape), in_range(lasts, shape)])
-    empty = apply("eq", product(sizes), ZERO)
-    tracer.require(op, apply("or", empty, fits), f"the slice in {op.name} must lie inside its operand")
+    reaches = [(size - 1) * step for size, step in zip(sizes, steps)]
+
+    def require_inside(firsts: Sequence[Node]) -> None:
+        lasts = [first + reach for first, reach in zip(firsts, reaches)]
+        fits = all_of([in_range(firsts, shape), in_range(lasts, shape)])
+        empty = apply("eq", product(sizes), ZERO)
+        tracer.require(op, apply("or", empty, fits), f"the slice in {op.name} must lie inside its operand")
+
+    require_inside(offsets)
+    if any(map(needs_kernel, offsets)):
+        # A kernel that finds a bad offset reports it and goes on, so the slice is also moved inside.
+        earliest = list(offsets)
+        for axis, (offset, reach) in enumerate(zip(offsets, reaches)):
+            if needs_kernel(offset):
+                earliest[axis] = apply("max", reach * -1, ZERO)
+                latest = shape[axis] - 1 - apply("max", reach, ZERO)
+                offsets[axis] = apply("max", apply("min", offset, latest), earliest[axis])
+        require_inside(earliest)
     return Slice(offsets, sizes, steps, kept_axes(_numbers(op.static_sizes), shape_of(type)) or [])
 
 
@@ -286,10 +302,7 @@ def _insert(tracer: Tracer, op: Operation) -> Tensor:
     whole, at = contents(tracer, op, target), [tracer.scalar(x) for x in indices]
     new = tracer.define(op, (), whole.element, lambda _: tracer.scalar(value))
     tracer.require(op, in_range(at, whole.shape), f"an index of {op.name} is out of range")
-    result = patched(tracer, op, whole, new, Slice(at, [ONE] * len(at), [ONE] * len(at), ()))
-    if any(position.tensors for position in at):
-        del tracer.patches[result]  # The host could not say where to write it.
-    return result
+    return patched(tracer, op, whole, new, Slice(at, [ONE] * len(at), [ONE] * len(at), ()))
 
 
 def _copy(tracer: Tracer, op: memref.CopyOp) -> None:

@@ -1,9 +1,9 @@
 // RUN: warploom-opt %s -p lower-to-tile --split-input-file --verify-diagnostics | filecheck %s
 
-// CHECK: refusals.mlir:5:{{.*}} math.ctpop is not supported
-func.func @unknown_function(%x: tensor<8xi32>) -> tensor<8xi32> {
-  %r = math.ctpop %x : tensor<8xi32>
-  return %r : tensor<8xi32>
+// CHECK: refusals.mlir:5:{{.*}} arith.mului_extended is not supported
+func.func @unknown_function(%x: i32) -> i32 {
+  %low, %high = arith.mului_extended %x, %x : i32
+  return %high : i32
 }
 
 // -----
