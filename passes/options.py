@@ -1,6 +1,7 @@
 """The choices that a caller can make for the compiler."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from ..errors import CompileError
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, MAX_WARPS, architecture
@@ -8,7 +9,7 @@ from ..hardware.cost import MAX_SPLIT
 
 
 def _is_count(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Options:
                 raise CompileError(
                     f"tile is {self.tile!r}; give three positive extents M, N, K, such as 128,256,64"
                 )
-            object.__setattr__(self, "tile", tuple(self.tile))
+            object.__setattr__(self, "tile", tuple(map(int, self.tile)))
         if _is_count(self.cluster) and self.cluster != 1 and (lack := target.lacks("clusters")):
             raise CompileError(f"cluster is {self.cluster}, but {lack}")
         for name, most in [
@@ -55,5 +56,6 @@ class Options:
             if value is not None and not (_is_count(value) and value <= (most or value)):
                 limits = f"from 1 to {most}" if most else "of at least 1"
                 raise CompileError(f"{name} is {value!r}; give a whole number {limits}")
+            object.__setattr__(self, name, value and int(value))  # It may be NumPy's.
         if self.blocks and self.blocks < (self.cluster or 1):
             raise CompileError(f"blocks is {self.blocks}, less than one cluster of {self.cluster}; raise it")

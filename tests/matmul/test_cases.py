@@ -1,6 +1,9 @@
 """Matmuls from `graph` to PTX: every level gives NumPy's result, ptxas is content, and a GPU agrees."""
 
+import numpy as np
 import pytest
+
+from warploom.passes.options import Options
 
 from ..support.matmuls import LEVELS, Matmul, check
 from ..support.ptxas import assemble
@@ -49,3 +52,8 @@ def test_every_level(case):
 @pytest.mark.gpu
 def test_on_the_gpu(case):
     check(case, case.compile(), ["gpu"])
+
+
+def test_overrides_may_be_numpy_integers():
+    options = Options(tile=tuple(np.array([64, 32, 16])), stages=np.int32(2))
+    assert repr(options) == repr(Options(tile=(64, 32, 16), stages=2))
