@@ -41,7 +41,7 @@ def require(condition: Any, message: str) -> Any:
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, Text):
         return list(value.parts)
-    if type(value) in (tuple, list) and any(isinstance(item, Tile) for item in value):
+    if isinstance(value, tuple | list) and any(isinstance(item, Tile) for item in value):
         return ["(", *[part for item in value for part in (", ", *_parts(item))][1:], ")"]
     return [value]
 

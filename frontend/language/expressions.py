@@ -16,15 +16,16 @@ from typing import Any
 
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 
-from ...errors import CompileError, WarploomError
+from ...errors import WarploomError
 from .checks import Text
 from .control import branch
 from .dtypes import boolean
 from .library import missing
 from .merging import Undefined
+from .shapes import PerAxis
 from .source import Definition, Source
 from .tiles import Tile, apply, cast
-from .trace import Mistake, current
+from .trace import Misfit, Mistake, Placed, WrongRank, current
 from .watch import ABSENT
 
 OPERATORS: dict[type, str] = {
@@ -51,10 +52,6 @@ OPERATORS: dict[type, str] = {
     ast.Gt: "gt",
     ast.GtE: "ge",
 }
-
-
-class Placed(CompileError):
-    """A refusal that names the user's line."""
 
 
 class Generated(list[Any]):
@@ -135,7 +132,7 @@ class Expressions:
             if isinstance(error, WarploomError) and not isinstance(error, Mistake):
                 raise
             text = str(error) if isinstance(error, Mistake) else f"{type(error).__name__}: {error}"
-            raise Placed(
+            raise (Misfit if isinstance(error, WrongRank) else Placed)(
                 f"{file}:{line}:{column}: {text}\n    {self.source.lines[line - 1].strip()}"
             ) from error
         finally:
@@ -164,7 +161,7 @@ class Expressions:
                 if isinstance(value, Tile) and not value.value.name_hint and name.isascii():
                     value.value.name_hint = name
             case ast.Tuple(targets) | ast.List(targets):
-                self._unpack(targets, list(value))
+                self._unpack(targets, value)
             case ast.Subscript():
                 self.store(self.evaluate(target.value), self.evaluate(target.slice), value)
             case _:
@@ -175,13 +172,15 @@ class Expressions:
             raise Mistake("a kernel cannot change an object from outside it; pass an array as an argument")
         container[key] = value
 
-    def _unpack(self, targets: Sequence[ast.expr], values: list[Any]) -> None:
+    def _unpack(self, targets: Sequence[ast.expr], items: Any) -> None:
+        values = list(items)
         star = next((n for n, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
         if star is not None and len(values) >= len(targets) - 1:
             rest = slice(star, len(values) - len(targets) + star + 1)
             values[rest] = [values[rest]]
         if len(values) != len(targets):
-            raise Mistake(f"cannot unpack {len(values)} values into {len(targets)} names")
+            mistake = WrongRank if isinstance(items, PerAxis) else Mistake
+            raise mistake(f"cannot unpack {len(values)} values into {len(targets)} names")
         for target, value in zip(targets, values):
             self.assign(target.value if isinstance(target, ast.Starred) else target, value)
 

@@ -15,6 +15,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 
 from ...dialects import tile
 from .dtypes import Kind, promote
+from .shapes import PerAxis
 from .tiles import Tile, is_number, kind_of, stretch
 from .trace import Mistake, current
 from .views import View
@@ -105,7 +106,7 @@ class _Parts(NamedTuple):
 
 
 def _parts(value: Any) -> _Parts | None:
-    kind = type(value)
+    kind = tuple if isinstance(value, PerAxis) else type(value)
     if isinstance(value, View):
         outline = View, value.axes, len(value.fixed)
         return _Parts(outline, [value.base, *value.fixed], lambda x: View(x[0], tuple(x[1:]), value.axes))

@@ -6,9 +6,19 @@ from math import prod
 from typing import Any
 
 from ...dialects.tile.types import MAX_TILE_ELEMENTS
-from .trace import Mistake
+from .trace import Mistake, WrongRank
 
 Shape = tuple[int, ...]
+
+
+class PerAxis(tuple[Any, ...]):
+    """An array's extents or strides."""
+
+    def __getitem__(self, axis: Any) -> Any:
+        try:
+            return super().__getitem__(axis)
+        except IndexError:
+            raise WrongRank(f"this array has {len(self)} axes, and so no axis {axis}") from None
 
 
 def as_tuple(items: Any) -> tuple[Any, ...]:
@@ -91,7 +101,7 @@ def subscripts(key: Any, rank: int) -> list[Any]:
     dots = [position for position, item in enumerate(items) if item is Ellipsis]
     named = sum(item is not None for item in items) - len(dots)
     if named > rank or len(dots) > 1:
-        raise Mistake(f"this subscript names {named} axes, but there are {rank}; `...` may appear once")
+        raise WrongRank(f"this subscript names {named} axes, but there are {rank}; `...` may appear once")
     position = dots[0] if dots else len(items)
     items[position : position + 1] = [slice(None)] * (rank - named)
     return items

@@ -21,13 +21,13 @@ from ...errors import CompileError
 from . import control
 from .checks import check
 from .control import FLAGS, JUMPED, LEFT, RETURNED, VALUE, branch, truth
-from .expressions import OPERATORS, Expressions, Placed
+from .expressions import OPERATORS, Expressions
 from .library import check_keywords, counterpart
 from .merging import Undefined
 from .ranges import Grid, Range
 from .source import Definition, Source, source_of
 from .tiles import Tile, as_index, wrap
-from .trace import Mistake, current
+from .trace import Mistake, Placed, current
 from .watch import is_library
 
 MAX_CALL_DEPTH = 32  # Each call here takes some twenty of Python's thousand frames.
@@ -122,7 +122,7 @@ class Frame(Expressions):
         except Placed as error:
             place = current().builder.location
             note = f"\n  called from {self.source.file}:{place.line.data}"  # pyright: ignore
-            raise Placed(str(error) if note in str(error) else f"{error}{note}") from error.__cause__
+            raise type(error)(str(error) if note in str(error) else f"{error}{note}") from error.__cause__
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:
         for position, statement in enumerate(statements):

@@ -10,12 +10,24 @@ from xdsl.ir import Block, SSAValue
 
 from ...dialects.builder import Builder
 from ...dialects.host import LaunchOp
-from ...errors import CompileError
+from ...errors import ArgumentError, CompileError
 from .watch import Watch
 
 
 class Mistake(CompileError):
     """A refusal that does not know its place yet. The translator adds the user's line."""
+
+
+class WrongRank(Mistake):
+    """An array is used as if it had another number of axes."""
+
+
+class Placed(CompileError):
+    """A refusal that names the user's line."""
+
+
+class Misfit(Placed, ArgumentError):
+    """A placed `WrongRank`. It is both errors, since either the kernel or its caller may be at fault."""
 
 
 class Axis(NamedTuple):

@@ -23,7 +23,7 @@ from .placement import place
 from .source import Source
 from .statements import Frame
 from .tiles import Tile
-from .trace import Axis, Mistake, Trace, builder, current, tracing
+from .trace import Axis, Misfit, Mistake, Trace, builder, current, tracing
 from .views import View
 from .watch import Watch
 
@@ -61,7 +61,7 @@ def translate(
             results = _results(run()) if grid is None else _launch(block, grid, run)
             location = builder().insert(ReturnOp(*results)).location
     except CompileError as error:  # Our own frames would only bury the message.
-        raise CompileError(str(error)) from None
+        raise (Misfit if isinstance(error, Misfit) else CompileError)(str(error)) from None
     trace.watch.close()
 
     entry = FuncOp(name, (block.arg_types, [result.type for result in results]), Region(block))

@@ -20,10 +20,10 @@ from ...passes.analysis.facts import facts
 from . import shapes
 from .checks import require
 from .dtypes import DType, Kind, as_dtype, boolean, dtype_of, f32, i64
-from .shapes import Shape
+from .shapes import PerAxis, Shape
 from .strides import broadcast, index, is_same, require_extent, reshaped, sliced
 from .tiles import Number, Tile, as_index, as_tile, convert, iota, kind_of, operand, stretch, wrap
-from .trace import Mistake, builder, current
+from .trace import Mistake, WrongRank, builder, current
 
 
 def _query(base: SSAValue, kind: type[tile.DimOp | tile.StrideOp], axis: int) -> Any:
@@ -75,12 +75,12 @@ class View:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(_query(self.base, tile.DimOp, axis) for axis in self.axes)
+        return PerAxis(_query(self.base, tile.DimOp, axis) for axis in self.axes)
 
     @property
     def strides(self) -> tuple[Any, ...]:
         """In elements."""
-        return tuple(_query(self.base, tile.StrideOp, axis) for axis in self.axes)
+        return PerAxis(_query(self.base, tile.StrideOp, axis) for axis in self.axes)
 
     @property
     def size(self) -> Any:
@@ -212,7 +212,9 @@ class View:
         """One for each axis of the base, from one for each axis of this view."""
         given = shapes.as_tuple(given)
         if len(given) != self.ndim:
-            raise Mistake(f"this array has {self.ndim} axes and needs as many coordinates, not {len(given)}")
+            raise WrongRank(
+                f"this array has {self.ndim} axes and needs as many coordinates, not {len(given)}"
+            )
         own = dict(zip(self.axes, given))
         return [own.get(axis, coordinate) for axis, coordinate in enumerate(self.fixed)]
 
@@ -221,7 +223,9 @@ class View:
         if _has_tile(shapes.as_tuple(at)):
             raise Mistake("a window starts at integers; for a tile of indices use x.gather or x.scatter")
         if rank > self.ndim:
-            raise Mistake(f"a tile of {rank} axes does not fit an array of {self.ndim}; reshape one of them")
+            raise WrongRank(
+                f"a tile of {rank} axes does not fit an array of {self.ndim}; reshape one of them"
+            )
         return [as_index(x, "a coordinate") for x in self._coordinates(at)], self.axes[self.ndim - rank :]
 
     def load(self, at: Any = (), shape: Any = (), fill: Number = 0) -> Tile:

@@ -238,3 +238,24 @@ def test_print(run, capfd):
     lines = capfd.readouterr().out.splitlines()
     assert "row 3 of (2) starts at 41" in lines
     assert all(any(re.fullmatch(f".*element.*{number}", line) for line in lines) for number in (41, 42))
+
+
+def columns(x):
+    return x.shape[1]
+
+
+@pytest.mark.parametrize("use", range(4))
+def test_an_array_of_the_wrong_rank_is_an_argument_error(use):
+    @wl.kernel
+    def on_a_matrix(x, USE: wl.Const):
+        if USE == 0:
+            _, _ = x.shape
+        elif USE == 1:
+            columns(x)
+        elif USE == 2:
+            x.load((0, 0), (4, 4))
+        else:
+            x[0, 0] = 1
+
+    with pytest.raises(wl.ArgumentError, match=r"test_mistakes.py:\d+"):
+        on_a_matrix(np.zeros(4), use)
