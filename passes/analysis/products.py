@@ -11,7 +11,7 @@ from ...hardware import mma_sync, tcgen05, wgmma
 from ...hardware.architectures import LANES, WARPGROUP, Architecture
 from ...hardware.multiplicands import is_fp8, multiplies
 from ...hardware.wgmma import REGISTER_BYTES
-from .flow import carried_position, elementwise_chain, is_tile
+from .flow import carried_position, elementwise_chain, is_tile, ops_of
 
 LOADER_REGISTERS = 24  # The least that a role can keep, and enough for one thread that issues TMA loads.
 WORKING_REGISTERS = 24  # What a thread needs beside its tiles: addresses, counters and values in passing.
