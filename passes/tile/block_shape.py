@@ -13,7 +13,8 @@ from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...errors import CompileError
 from ...hardware import mma_sync, wgmma
-from ...hardware.architectures import LANES, MAX_WARPS, WARPGROUP
+from ...hardware.architectures import LANES, MAX_WARPS, VECTOR_BYTES, WARPGROUP
+from ..analysis.facts import access_bytes
 from ..analysis.flow import LOOPS, accumulates_in_place, controls, dependencies, is_tile, loop_depth, steering
 from ..analysis.long_axis import long_axis
 from ..analysis.memory import roots, written_roots
@@ -34,6 +35,8 @@ BLOCK_ELEMENTS = 16384  # A cluster shares a larger tile, so that a multiprocess
 SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
 FRAGMENT_ROOM = 120  # Registers for two steps' fragments, and for the addresses of a warp that loads its own.
 PATCH_REGISTERS = 128  # The most that a plain product's sums take of a thread: 8 x 16 of f32.
+UNALIGNED_ROOM = 136  # Loads that cannot go by whole chunks pass through registers.
+CHAINED_ROOM = 56  # A sum that becomes the next product's operand is not held under all of the products.
 
 HEAVY_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf", "pow")
 
@@ -97,22 +100,34 @@ def _too_large(grid: tile.GridOp, products: list[tile.MatmulOp], warps: int) -> 
     )
 
 
+def _room_wanted(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
+    """The registers that a thread should have beside its sums for `mma.sync`."""
+    matrices = (op for op in all_of(tile.LoadOp, grid) if len(tile.shape_of(op.result.type)) == 2)
+    if any(access_bytes(op)[1] < VECTOR_BYTES and min(op.extents) > 1 for op in matrices):
+        return UNALIGNED_ROOM
+    chained = any(op.result in dependencies([products[-1].left]) for op in products[:-1])
+    return CHAINED_ROOM if chained else FRAGMENT_ROOM
+
+
 def _warps_for_fragments(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
-    """The fewest warps whose sums leave ample room: the more each warp sums, the more it reuses a fragment."""
+    """The fewest warps whose sums leave ample room: the more a warp sums, the more it reuses fragments."""
     target, shapes = architecture_of(grid), dict.fromkeys(tile.shape_of(op.result.type) for op in products)
     names = ", ".join(f"{m}x{n}" for m, n in shapes)
     choices = [grid.warps.data] if grid.warps else [groups * WARPGROUP for groups in (1, 2, 3, 4)]
     if not (choices := [warps for warps in choices if all(mma_sync.split(m, n, warps) for m, n in shapes)]):
         raise refuse(
             products[0],
-            f"products of {names} cannot be shared among {number_or(grid.warps, 0) or 'any'} warps: each takes "
-            f"a multiple of {mma_sync.ROWS} rows and of {mma_sync.COLUMNS} columns; change the tile or `warps`",
+            f"products of {names} cannot be shared among {number_or(grid.warps, 0) or 'any'} warps: "
+            f"each takes a multiple of {mma_sync.ROWS} rows and of {mma_sync.COLUMNS} columns; "
+            "change the tile or `warps`",
         )
 
     def spare(warps: int) -> int:
         return computing_registers(target, warps) - accumulator_registers(grid, warps)
 
-    warps = next((warps for warps in choices if spare(warps) >= FRAGMENT_ROOM), max(choices, key=spare))
+    warps = next(
+        (warps for warps in choices if spare(warps) >= _room_wanted(grid, products)), max(choices, key=spare)
+    )
     if spare(warps) < WORKING_REGISTERS:
         raise _too_large(grid, products, warps)
     return warps

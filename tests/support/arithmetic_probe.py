@@ -56,6 +56,7 @@ _HALVES += [0x7F80, 0xFF80, 0xFFC1, 0x0400, 0x0080, 0x1001, 0xC2F7, 0x3C01]
 # The literal operands that each kind of instruction is tried with.
 _LITERALS = {
     "bfe": [(4, 8), (24, 16), (0, 0)],
+    "lop3": [(0xEA,), (0x96,)],
     "prmt": [(0x5410,), (0x7531,), (0x9A8F,)],
     "shfl": [(31, -1), (0x181F, -1)],
 }
