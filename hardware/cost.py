@@ -24,6 +24,7 @@ MAX_SPLIT = 128  # One block adds up all the parts of a row.
 STAGING_BYTES = 2**15  # Shared memory through which results leave.
 MAX_WARP_TILE = 128 * 128  # With `mma.sync`, a larger one leaves no room for a second block.
 LEAST_STAGES = 3
+LEAST_WARP_STAGES = 2  # A step of `mma.sync` is long enough to hide the next one's loads.
 COLUMN_STEP = 16
 MAX_VARIANTS = 4  # Of a kernel for `?` extents. Each adds to the time that compiling takes.
 WORTH_A_VARIANT = 1.03
@@ -184,6 +185,7 @@ def tiles(
 ) -> list[Tile]:
     """The tiles worth considering, or if some of them can have so many warps and stages, those."""
     depth, share = usual_depth(problem), problem.products
+    least = LEAST_WARP_STAGES if target.multiplies_by_warp else LEAST_STAGES
     every = [
         Tile(rows, width, depth * deeper)
         for rows, columns, deeper in SHAPES
@@ -196,7 +198,7 @@ def tiles(
         shape = tile[1::-1] if swaps(tile.rows, tile.columns) else tile[:2]
         held = tile.rows * tile.columns * share
         shared = not warps or (wgmma.split(*shape, warps) and held <= _sums_of(warps, target))
-        return bool(shared) and _stages(problem, tile, target, stages) >= (stages or LEAST_STAGES)
+        return bool(shared) and _stages(problem, tile, target, stages) >= (stages or least)
 
     return list(filter(fits, every)) or every
 

@@ -17,7 +17,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.traits import SymbolTable
 
-from ..dialects import async_copy, host, mbarrier, ptx, tile, warp
+from ..dialects import async_copy, host, mbarrier, mma, ptx, tile, warp
 from ..dialects.builder import Builder
 from ..dialects.definition import number_or
 from ..dialects.levels import architecture_of, is_exact
@@ -145,6 +145,7 @@ def _lower_launch(
         )
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]
     buffers = _buffers(launch)
+    multiplies = any(isinstance(op, ReserveOp | mma.SyncOp) for op in launch.walk())
     kernel = ptx.KernelOp(
         name,
         body,
@@ -153,10 +154,8 @@ def _lower_launch(
         cluster=launch.cluster_size,
         shared_bytes=_shared_bytes(launch, buffers),
         # Budgets share out the registers of a whole processor, so ptxas must give the block all of them.
-        # A block with tensor memory is usually alone too, so ptxas should not spill to make room for more.
-        resident=1
-        if any(role.registers for role in roles) or any(isinstance(op, ReserveOp) for op in ops)
-        else None,
+        # Nor should it spill sums, or what works beside tensor memory, to make room for one more block.
+        resident=1 if multiplies or any(role.registers for role in roles) else None,
         messages=walk.messages,
         buffers=buffers,
         roles=[ptx.Span(role.label.data, role.first_warp, role.warps.data) for role in roles],

@@ -10,6 +10,7 @@ import warploom as wl
 from warploom import kernels
 from warploom.dialects import host
 from warploom.dialects.reader import read
+from warploom.hardware import cost
 from warploom.hardware.architectures import architecture, best_for
 from warploom.interpreter import run
 
@@ -38,6 +39,13 @@ def test_the_default_target_is_the_cards(monkeypatch):
     with FakeGpu(capability=(8, 6)).installed(monkeypatch):
         ptx = wl.compile(case.source).ptx
     assert ".target sm_86" in ptx and "griddepcontrol" not in ptx
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_89", "sm_120a"])
+def test_a_large_product_gets_a_large_tile(name):
+    assert cost.best(cost.Problem(8192, 8192, 8192), architecture(name)) == cost.Choice(
+        cost.Tile(128, 128, 64)
+    )
 
 
 def test_a_cluster_is_refused():
