@@ -1,6 +1,6 @@
 """Load one step early what no ring brings to a product: operands for plain multiply-adds, and fp8's scales.
 
-    for k { x = load(k); product(x) }     becomes     x = load(0); for k { y = load(k + 1); product(x); x = y }
+    for k { x = load(k); product(x) }    becomes    x = load(0); for k { y = load(k + 1); product(x); x = y }
 
 The next step's tiles are then on their way while this step's are multiplied. The load after the last is
 harmless: a window may lie anywhere, and nothing reads its result.

@@ -4,6 +4,7 @@
 # pyright: reportPrivateImportUsage=false
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -95,7 +96,10 @@ def _dense(case: Case, quick: bool) -> Row:
     check = _check(inputs[0][0].double() @ inputs[0][1].double(), case.floor)
     before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, case.tf32
     try:
-        contestants = {"peer": case.peer, "warploom": partial(case.ours, **case.keywords)}
+        contestants: dict[str, Contestant] = {"warploom": partial(case.ours, **case.keywords)}
+        with suppress(RuntimeError):  # Older libraries have no scales by block. The row then has no ratio.
+            case.peer(*inputs[0])
+            contestants["peer"] = case.peer
         return _row(str(case), case.size, contestants, inputs, check, quick)
     finally:
         torch.backends.cuda.matmul.allow_tf32 = before
