@@ -2,7 +2,7 @@
 
 A sparse M x K matrix is its kept *values*, M x K/2, and their *positions*, M x K/16 of `ui16`. Bits 2j and
 2j + 1 of a word say where in its group of four the j-th of its eight values lies. In a group the first
-position is less than the second. The row `0 5 0 7  3 0 0 4 ...` has the values `5 7 3 4 ...` at `1 3 0 3 ...`.
+position is less than the second. The row `0 5 0 7  3 0 0 4` has the values `5 7 3 4` at `1 3 0 3`.
 """
 
 GROUP = 4

@@ -1,4 +1,4 @@
-"""Products of 8-bit floats with scales: one for a whole matrix, one for each row or column, or one per block."""
+"""Products of 8-bit floats with scales: one for a whole matrix, or for each row, column or block."""
 
 from numbers import Real
 from typing import Any
@@ -89,8 +89,8 @@ def _spans(scale: Any, name: str, matrix: tuple[int, ...], depth_axis: int) -> t
         across, along = matrix[1 - depth_axis], wl.cdiv(matrix[depth_axis], BLOCK)
         counts = [f"1, {wl.cdiv(across, BLOCK)} or {across}", f"1 or {along}"][:: 1 if depth_axis else -1]
         raise ArgumentError(
-            f"`{name}` has the shape {shape}, which does not say what each scale covers of a {matrix[0]}x{matrix[1]} "
-            f"matrix; give one number, or {counts[0]} rows by {counts[1]} columns"
+            f"`{name}` has the shape {shape}, which does not say what each scale covers of a "
+            f"{matrix[0]}x{matrix[1]} matrix; give one number, or {counts[0]} rows by {counts[1]} columns"
         )
     return spans[1 - depth_axis], spans[depth_axis]
 

@@ -47,7 +47,7 @@ def pruning(a: Any) -> Any:
 
 @wl.kernel
 def compression(a: Any, LOCATE: wl.Const = True) -> Any:
-    """A group with too many non-zeros fails the run; or `LOCATE` gives `NOWHERE` less the first one's number."""
+    """A group with over two non-zeros fails the run; or `LOCATE` gives `NOWHERE` less the first's number."""
     M, words = a.shape[0], wl.cdiv(a.shape[1], WORD_COLUMNS)
     groups = wl.cdiv(a.shape[1], GROUP)
     values, positions = wl.empty((M, groups * KEPT), a.dtype), wl.empty((words, M), wl.u16)
@@ -109,7 +109,7 @@ def _matrix(value: Any, name: str) -> Array:
 
 @Shipped
 def prune(a: Any) -> Choice:
-    """Keep the two largest magnitudes in each four neighbours of a row, the earlier on a tie. The rest are 0."""
+    """Keep the two largest magnitudes in each four neighbours of a row, the earlier on a tie; zero the rest."""
     _matrix(a, "a")
     return Choice(pruning, {"a": a})
 
@@ -124,8 +124,8 @@ class _Compress(Shipped[[Any]]):
             row, group = divmod(NOWHERE - distance, wl.cdiv(columns, GROUP))
             first, last = group * GROUP, min(group * GROUP + GROUP, columns) - 1
             raise ArgumentError(
-                f"compress: `a` is not 2:4 sparse: row {row} has more than {KEPT} non-zeros in columns {first} "
-                f"to {last}; pass it through warploom.kernels.prune first"
+                f"compress: `a` is not 2:4 sparse: row {row} has more than {KEPT} non-zeros in columns "
+                f"{first} to {last}; pass it through warploom.kernels.prune first"
             )
         return values, positions
 
@@ -146,13 +146,14 @@ def sparse_matmul(
     format, (rows, _), (depth, _) = FORMATS[left.format], left.shape, right.shape
     if not can_pair(format, FORMATS[right.format]):
         raise ArgumentError(
-            f"`values` holds {format.numpy} and `b` {FORMATS[right.format].numpy}; convert them to one number format"
+            f"`values` holds {format.numpy} and `b` {FORMATS[right.format].numpy}; "
+            "convert them to one number format"
         )
     wanted = (rows, wl.cdiv(depth, GROUP) * KEPT), (rows, wl.cdiv(depth, WORD_COLUMNS))
     if (left.shape, places.shape) != wanted or places.format != "ui16":
         raise ArgumentError(
-            f"`b` has {depth} rows, so `values` must have the shape {wanted[0]} and `positions` be {wanted[1]} "
-            f"of uint16, not {left.shape} and {places.shape} of {FORMATS[places.format].numpy}; "
+            f"`b` has {depth} rows, so `values` must have the shape {wanted[0]} and `positions` be "
+            f"{wanted[1]} of uint16, not {left.shape} and {places.shape} of {FORMATS[places.format].numpy}; "
             "pass what warploom.kernels.compress returns"
         )
     dtype = result_dtype(out_dtype, left.format if format.is_float or format.bytes >= 4 else "i32")

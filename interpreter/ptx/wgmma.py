@@ -29,7 +29,7 @@ _SWIZZLES = (0, 128, 64, 32)  # By a descriptor's top two bits.
 
 @lru_cache(maxsize=1024)
 def _chunks(descriptor: int, first_row: int, rows: int, mn_major: bool, steps: int) -> np.ndarray:
-    """The shared offsets of an operand's 16-byte chunks: `[row, 2 * steps]`, or if MN-major `[k, rows / 8]`."""
+    """The offsets of an operand's 16-byte chunks: `[row, 2 * steps]`, or if MN-major `[k, rows / 8]`."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK_BYTES for shift in (0, 16, 32))
     swizzle, base_offset = _SWIZZLES[descriptor >> 62], descriptor >> 49 & 7
     if mn_major:  # Only 16-bit types, so K is 16 a step.
@@ -81,7 +81,7 @@ def register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarra
 
 
 def decompressed(values: np.ndarray, metadata: np.ndarray, selector: int) -> np.ndarray:
-    """A warp's rows of a sparse A. Lane 4g + q has positions for rows g and g + 8, or for 8 bits one of them."""
+    """A warp's rows of a sparse A. Lane 4g + q places rows g and g + 8, or for 8 bits one of them."""
     words = metadata.view(np.uint16).reshape(8, 2, 2, 2)  # By g, the two bits of q, and the half.
     rows = words[:, selector].transpose(2, 0, 1) if values.shape[1] == 16 else words.transpose(2, 0, 1, 3)
     return decompress(values, rows.reshape(WARP_ROWS, -1))

@@ -118,7 +118,7 @@ def _parts(
 
 
 def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SSAValue], list[SSAValue]]:
-    """The accumulator, unless it is absent or zero; the left operand, if in registers; its positions, if any."""
+    """The accumulator, unless absent or zero; the left operand, if in registers; its positions, if any."""
     emit, last = walk.emit, walk.emit.block.last_op
     walk.settle()
     sums: list[Word] = []

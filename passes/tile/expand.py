@@ -18,7 +18,7 @@ UNROLLED = 8  # Steps of K in one trip, so that the reads of one run under the a
 
 
 def _once_known(operand: SSAValue, op: tile.MatmulOp) -> Builder:
-    """The earliest place in the product's block for a register operand, whose registers are free from there."""
+    """The earliest place in the product's block for an operand, whose registers are free from there."""
     here = Builder.before(op)
     if isinstance(operand.owner, Block):
         return here.at_start(operand.owner) if operand.owner is op.parent else here

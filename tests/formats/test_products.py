@@ -19,7 +19,7 @@ PRODUCTS = places(
         "mixed fp8 in pieces": (e4m3, e5m2, "CF", (256, 128, 128), "m64n128k32.f32.e4m3.e5m2"),
         "int8 of an odd width, both turned": (i8, i8, "FC", (64, 40, 32), "m64n8k32.s32.s8.s8"),
         "tf32, turned": (f32, f32, "CC", (64, 64, 32), "m64n64k8.f32.tf32.tf32"),
-        "f64": (float, float, "CF", (32, 32, 8), "fma.rn.f64"),
+        "f64": (float, float, "CF", (64, 64, 4), "fma.rn.f64"),
     },
     {
         "int8": (i8, i8, "CF", (128, 256, 128), "m64n256k32.s32.s8.s8"),

@@ -57,9 +57,9 @@ PRODUCTS = places(
     {
         "bf16": (bf16, "C", (72, 48, 144), (64, 64, 64), "sp.sync.aligned.m64n64k32"),
         "int8": (np.int8, "F", (80, 48, 160), (64, 32, 128), "sp.sync.aligned.m64n32k64"),
-        "f32, spelled out": (np.float32, "C", (20, 12, 22), (16, 16, 16), "fma"),
     },
     {
+        "f32, spelled out": (np.float32, "C", (20, 12, 22), (16, 16, 16), "fma"),
         "large": (bf16, "F", (520, 264, 448), (128, 256, 64), "m64n256k32"),
         "two slabs": (np.float16, "C", (520, 264, 448), (256, 128, 128), "m64n128k32"),
         "shallow": (bf16, "F", (72, 48, 144), (64, 64, 32), "m64n64k32"),

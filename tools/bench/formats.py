@@ -1,4 +1,4 @@
-"""The `formats` suite: products of fp8, int8, tf32, f32 and 2:4 sparse bf16, against PyTorch's. B is [N,K]."""
+"""The `formats` suite: fp8, int8, tf32, f32 and 2:4 sparse products against PyTorch's. B is [N,K]."""
 
 # PyTorch has these products only under private names.
 # pyright: reportPrivateImportUsage=false
