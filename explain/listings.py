@@ -103,6 +103,8 @@ def listings(subject: Subject, kernels: Sequence[str], sources: Sources) -> Elem
         for x in names.values()
     )
     excerpts = [*sources.excerpts(places)]
+    if excerpts and all(file.endswith(".mlir") for file, _ in places):
+        lowered.pop("graph", None)  # The source itself is that level.
     return element(
         "div",
         element("style", rules),

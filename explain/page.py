@@ -15,7 +15,7 @@ from .subject import Subject
 
 CLOSE_UP_CYCLES = 12e-6 * CLOCK
 SHOWN_STALLS = 6
-QUOTED_COLUMNS = 70
+QUOTED_COLUMNS = 48
 
 Row = dict[str, Any]
 
@@ -61,7 +61,7 @@ def _speed(row: Row, subject: Subject) -> Iterator[Element]:
         ["on tensor cores", quantity(row["tensor_flops"], "FLOP")],
         ["memory", quantity(row["bytes"], "B")],
         ["L2", quantity(row["l2_bytes"], "B")],
-        ["intensity", quantity(row["intensity"] or 0, "FLOP/B")],
+        ["intensity", f"{row['intensity'] or 0:,.2f} FLOP/B"],
     ]
     roofline = None
     if row["intensity"]:

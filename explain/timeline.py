@@ -54,7 +54,8 @@ class Timeline(NamedTuple):
 
 def port_cycles(work: Counter[str]) -> float:
     """How long some instructions keep their quarter from running others."""
-    return max(work[pipe] for pipe in ("issue", *latencies.PIPES))
+    *_, second, first = sorted(work[pipe] for pipe in ("issue", *latencies.PIPES))
+    return first + latencies.PIPE_CLASH * second
 
 
 def tensor_cycles(work: Counter[str], rates: Rates) -> float:

@@ -17,6 +17,8 @@ PIPES = {
     "logic": (2, r"(min|max|setp|selp|and|or|xor|not|shl|shr|prmt|bfe|cvt|shfl)\.|(add|sub)\.s"),
     "double": (2, r".*\.f64"),
 }
+# The share of the second busiest pipe that fails to overlap the busiest. Fitted to attention on an H100.
+PIPE_CLASH = 0.4
 DIVISION_SLOTS = 20  # An integer division, or a correctly rounded one, is a subroutine.
 DEPENDENT_CYCLES = 3  # What an instruction waits for the one before it, beyond its issue slot.
 DEPENDENT_CHAIN = 12  # Past this many in a row, there are independent ones to fill those gaps.

@@ -10,14 +10,18 @@ import torch
 from ... import kernels
 from ...dialects.writer import write
 from ...frontend.parallel import MAX_WORKERS
+from ...hardware.architectures import DEFAULT_ARCHITECTURE
+from ...hardware.cost import RATES
 from . import attention, gemm, memory, sources
-from .contest import Inputs, contest, rotating
+from .contest import Inputs, contest, normal, rotating
 from .predicting import predicted
 from .preparing import load_ahead, prepared
 from .report import Row, with_progress
 
 # Too small, or too lopsided, to reach either roof.
 AWKWARD_SHAPES = [(1024,) * 3, (3000,) * 3, (128, 8192, 8192), (512, 512, 16384), (8192, 8192, 512)]
+# The model's card is an H100. The second figure puts in the measured rate of this card's memory.
+ERRORS = ("error %", "error % at this card's memory rate")
 
 
 class Case(NamedTuple):
@@ -60,7 +64,7 @@ def rows(quick: bool) -> Iterator[Row]:
         ]
         programs = prepared({n: (source, options) for n, (source, options, _) in enumerate(traces)})
         load_ahead([(programs[n], tuple(arguments)) for n, (_, _, arguments) in enumerate(traces)])
-    errors = []
+    errors, slowdown = [], _memory_slowdown()
     for n, case in enumerate(with_progress("model", cases)):
         inputs = rotating(case.inputs)
         calls = {id(x[0]): case.trace(*x)[2] for x in inputs}
@@ -73,16 +77,35 @@ def rows(quick: bool) -> Iterator[Row]:
         if score.burst is None:
             yield {"case": case.name, "failure": str(score.failure)}
             continue
-        seconds, bound = predictions[n].result()
-        errors.append(100 * abs(seconds / score.burst - 1))
-        times = {"predicted us": seconds * 1e6, "measured us": score.burst * 1e6}
-        yield {"case": case.name, "bound": bound, **times, "error %": errors[-1]}
-    if errors:
+        found = predictions[n].result()
+        usual, own = _seconds(found, 1), _seconds(found, slowdown)
+        errors.append([100 * abs(seconds / score.burst - 1) for seconds in (usual, own)])
         yield {
-            "case": f"of {len(errors)} cases",
-            "median error %": median(errors),
-            "worst error %": max(errors),
+            "case": case.name,
+            "bound": max(found, key=lambda kernel: kernel["seconds"])["bound"],
+            "predicted us": usual * 1e6,
+            "measured us": score.burst * 1e6,
+            **dict(zip(ERRORS, errors[-1])),
         }
+    for name, fold in (("median", median), ("worst", max)) if errors else ():
+        yield {"case": f"{name} of {len(errors)}", **dict(zip(ERRORS, map(fold, zip(*errors))))}
+
+
+def _memory_slowdown() -> float:
+    """How much longer this card takes over a large copy than the model's card would."""
+    inputs = rotating(lambda: (normal(*memory.SHAPES[1]),))
+    seconds = contest({}, inputs, lambda _: None, True, {"neg": torch.neg})["neg"].burst or 0
+    return seconds * RATES[DEFAULT_ARCHITECTURE].memory / (2 * inputs[0][0].nbytes)
+
+
+def _seconds(found: list[dict[str, Any]], slowdown: float) -> float:
+    """The kernels' predicted time, if memory takes so many times as long."""
+    total = 0.0
+    for kernel in found:
+        limits = kernel["limits"]
+        slowest = max((limits | {"memory": limits["memory"] * slowdown}).values())
+        total += kernel["launches"] * (kernel["seconds"] - max(limits.values()) + slowest)
+    return total
 
 
 def _geometry(argument: Any) -> Any:

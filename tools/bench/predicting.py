@@ -14,15 +14,14 @@ from ...frontend.parallel import python_running
 from ...interpreter import views
 
 
-def predicted(source: str, options: dict[str, Any], arguments: Sequence[Any]) -> tuple[float, str]:
-    """The seconds, and the slowest kernel's bound. An array is dense, given as (dtype, shape, strides)."""
+def predicted(source: str, options: dict[str, Any], arguments: Sequence[Any]) -> list[dict[str, Any]]:
+    """The report's entry for each kernel. An array is dense, given as (dtype, shape, strides)."""
     command, environment = python_running(f"from {__name__} import serve; serve()")
     question = json.dumps([source, options, arguments])
     done = subprocess.run(
         command, env=environment, input=question, stdout=subprocess.PIPE, text=True, check=True
     )
-    seconds, bound = json.loads(done.stdout)
-    return seconds, bound
+    return json.loads(done.stdout)
 
 
 def serve() -> None:
@@ -33,4 +32,4 @@ def serve() -> None:
     data = (
         compile(source, **options).explain(*(array(*x) if isinstance(x, list) else x for x in arguments)).data
     )
-    print(json.dumps([data["seconds"], max(data["kernels"], key=lambda kernel: kernel["seconds"])["bound"]]))
+    print(json.dumps(data["kernels"]))
