@@ -7,10 +7,9 @@ import numpy as np
 from ..errors import ArgumentError
 from ..frontend import language as wl
 from ..hardware.formats import FORMATS
-from ..hardware.multiplicands import can_pair
 from ..hardware.sparsity import GROUP, KEPT, POSITION_BITS, WORD_COLUMNS, WORD_VALUES
 from ..runtime.arrays import Array
-from .products import product_tile, result_dtype
+from .products import operand_format, product_tile, result_dtype, sum_format
 from .shipping import Choice, Shipped, array
 
 ROWS, GROUPS = 32, 32  # What a block prunes or compresses.
@@ -109,7 +108,7 @@ def _matrix(value: Any, name: str) -> Array:
 
 @Shipped
 def prune(a: Any) -> Choice:
-    """Keep the two largest magnitudes in each four neighbours of a row, the earlier on a tie; zero the rest."""
+    """Keep the two largest magnitudes of each four in a row, the earlier on a tie; zero the rest."""
     _matrix(a, "a")
     return Choice(pruning, {"a": a})
 
@@ -143,12 +142,7 @@ def sparse_matmul(
 ) -> Choice:
     """`a @ b`, given the two parts that `compress(a)` returns. Its formats are those of `matmul`."""
     left, places, right = _matrix(values, "values"), _matrix(positions, "positions"), _matrix(b, "b")
-    format, (rows, _), (depth, _) = FORMATS[left.format], left.shape, right.shape
-    if not can_pair(format, FORMATS[right.format]):
-        raise ArgumentError(
-            f"`values` holds {format.numpy} and `b` {FORMATS[right.format].numpy}; "
-            "convert them to one number format"
-        )
+    format, (rows, _), (depth, _) = operand_format(left, right, ("values", "b")), left.shape, right.shape
     wanted = (rows, wl.cdiv(depth, GROUP) * KEPT), (rows, wl.cdiv(depth, WORD_COLUMNS))
     if (left.shape, places.shape) != wanted or places.format != "ui16":
         raise ArgumentError(
@@ -156,6 +150,6 @@ def sparse_matmul(
             f"{wanted[1]} of uint16, not {left.shape} and {places.shape} of {FORMATS[places.format].numpy}; "
             "pass what warploom.kernels.compress returns"
         )
-    dtype = result_dtype(out_dtype, left.format if format.is_float or format.bytes >= 4 else "i32")
+    dtype = result_dtype(out_dtype, sum_format(format))
     arrays = {"values": values, "positions": positions, "b": b}
     return Choice(sparse_product, arrays | {"DTYPE": dtype, "TILE": tile or product_tile(left, right)})
