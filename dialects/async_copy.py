@@ -86,28 +86,6 @@ class TensorMapOp(Op):
         )
 
 
-@define
-class PrefetchOp(Op):
-    """One thread asks L2 for a box. It is only a hint, so it may come before an earlier kernel has ended.
-
-    async_copy.prefetch %map[%i, %j]
-    """
-
-    name = "async_copy.prefetch"
-    map = operand_def(MapType)
-    at = var_operand_def(IndexType)
-    traits = traits_def(MemoryWriteEffect())
-    assembly_format = "$map `[` $at `]`"
-
-    def __init__(self, map: SSAValue, at: Sequence[SSAValue]) -> None:
-        super().__init__(operands=[map, at])
-
-    def verify_(self) -> None:
-        launch_of(self)
-        rank = MapType.of(self.map).rank
-        require(len(self.at) == rank, f"has {len(self.at)} coordinates for a map with {rank} axes")
-
-
 class BoxOp(Op):
     """One TMA instruction: the box of `map` at `at`, and the rows of one panel from the element `origin`.
 
@@ -403,7 +381,6 @@ AsyncCopy = Dialect(
     "async_copy",
     [
         TensorMapOp,
-        PrefetchOp,
         LoadOp,
         StoreOp,
         FetchOp,

@@ -4,13 +4,13 @@ A multiprocessor runs one tile at a time, so a kernel takes as long as its waves
 takes as long as the slowest of the things that overlap in it: the tensor cores, the traffic from L2, and the
 latency of memory divided by the loads in flight. The whole cannot beat the traffic from memory.
 
-    >>> problem = Problem(3072, 3072, 3072)
-    >>> best(problem, architecture("sm_90a")).tile       # Three waves, like 128x256, but a quarter smaller.
-    Tile(rows=128, columns=192, depth=64)
+At 3072 cubed, 288 tiles of 128x256 make three waves on 132 multiprocessors. So do 384 of 128x192, which are a
+quarter smaller; and 256 of 192x192 make two.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from math import ceil
+from itertools import product
+from math import ceil, gcd, prod
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -26,14 +26,24 @@ MAX_WARP_TILE = 128 * 128  # With `mma.sync`, a larger one leaves no room for a 
 LEAST_STAGES = 3
 LEAST_WARP_STAGES = 2  # A step of `mma.sync` is long enough to hide the next one's loads.
 COLUMN_STEP = 16
-MAX_VARIANTS = 4  # Of a kernel for `?` extents. Each adds to the time that compiling takes.
+MAX_VARIANTS = 2  # Of a kernel for `?` extents. Each adds to the time that compiling takes.
 WORTH_A_VARIANT = 1.03
+OVERLAP = 4  # The power of the norm that stands for the longest of several times.
+MISALIGNED = {
+    64: 1.3,
+    32: 1.55,
+    16: 2.05,
+}  # By the alignment of rows: each then straddles more lines and sectors.
+SCATTERED = 2.0  # A transposed tile is stored element by element.
+READ_BACK = 5.0  # Writing a part, reading it again and adding it, against only writing it.
+OUTSIDE = 2.7  # TMA fills a row outside the array with zeros more slowly than it loads one.
 
 SHAPES = (
-    *((128, columns, 1) for columns in (256, 192, 128, 64)),
-    *((64, columns, 1) for columns in (256, 128)),
-    *((64, columns, 2) for columns in (64, 32)),
-    *((rows, columns, 2) for rows in (32, 16) for columns in (128, 64)),
+    *((128, columns, 1) for columns in (256, 192, 128)),
+    *((rows, columns, 1) for rows, columns in ((256, 128), (192, 192), (192, 128), (64, 256))),
+    *((128, columns, 2) for columns in (64, 32, 16)),
+    *((64, columns, 2) for columns in (128, 64, 32, 16)),
+    *((rows, columns, 2) for rows in (48, 32, 24, 16, 8) for columns in (128, 64)),
 )
 """Rows, columns, and depth in swizzled rows. Small tiles are deeper, to have enough bytes on their way."""
 
@@ -48,15 +58,31 @@ class Rates(NamedTuple):
     outflow: float
     """From one multiprocessor's accumulators to L2."""
     memory: float
-    cache_bytes: float
     latency: float
     """Of a load from memory."""
     launch: float
-    """From the end of one kernel to the first load of the next."""
+    """From the end of one kernel to the first data of the next."""
+    turn: float
+    """From one tile's last product to the next one's first, beside the time that storing takes."""
+    relaunch: float
+    """What the kernel that adds up the parts of a split takes, however small."""
+    pairing: float
+    """What starting and ending as a cluster adds."""
 
 
 RATES = {
-    "sm_90a": Rates(6.5e12, 88e9, 45e9, 2.95e12, 30e6, 1.0e-6, 1.2e-6),
+    # Fitted to 300 timings of 22 shapes on an H200, which has the H100's chip. `memory` is the H100's.
+    "sm_90a": Rates(
+        operations=6.8e12,
+        intake=125e9,
+        outflow=100e9,
+        memory=3.05e12,
+        latency=0.7e-6,
+        launch=1.3e-6,
+        turn=0.3e-6,
+        relaunch=0.8e-6,
+        pairing=0.5e-6,
+    ),
 }
 
 
@@ -97,6 +123,8 @@ class Choice(NamedTuple):
     tile: Tile
     split: int = 1
     """How many blocks share each tile's steps along K."""
+    cluster: int = 1
+    """2 if neighbouring blocks load their common operand together, by multicast."""
 
 
 class Prices(NamedTuple):
@@ -127,9 +155,7 @@ def swaps(rows: int, columns: int) -> bool:
 
 
 def _stage_bytes(problem: Problem, tile: Tile) -> float:
-    return tile.depth * (
-        tile.rows * problem.left_bytes + problem.products * tile.columns * problem.right_bytes
-    )
+    return tile.depth * sum(_sides(problem, tile))
 
 
 def _stages(problem: Problem, tile: Tile, target: Architecture, wanted: int | None = None) -> int:
@@ -137,42 +163,98 @@ def _stages(problem: Problem, tile: Tile, target: Architecture, wanted: int | No
     return min(int(room // _stage_bytes(problem, tile)), wanted or MAX_STAGES)
 
 
-def _tiles(problem: Problem, tile: Tile) -> int:
-    return problem.batch * ceil(problem.rows / tile.rows) * ceil(problem.columns / tile.columns)
+def _sides(problem: Problem, tile: Tile) -> tuple[float, float]:
+    """The bytes of a tile's left and right operands for each element of K."""
+    return tile.rows * problem.left_bytes, problem.products * tile.columns * problem.right_bytes
 
 
-def _step_seconds(problem: Problem, tile: Tile, target: Architecture) -> dict[str, float]:
+def footprint(problem: Problem, choice: Choice) -> tuple[int, int]:
+    """The rows and columns that a cluster covers. Its blocks share the larger operand."""
+    (tile, _, cluster), (left, right) = choice, _sides(problem, choice.tile)
+    return (tile.rows, tile.columns * cluster) if left > right else (tile.rows * cluster, tile.columns)
+
+
+def _blocks(problem: Problem, choice: Choice) -> int:
+    rows, columns = footprint(problem, choice)
+    clusters = problem.batch * ceil(problem.rows / rows) * ceil(problem.columns / columns)
+    return clusters * choice.cluster * choice.split
+
+
+def _awkwardness(extents: tuple[int, int], window: tuple[int, int], size: float) -> float:
+    """How much longer TMA takes over a window than over whole, aligned lines. The minor axis comes last."""
+    inside = prod(min(extent / length, 1) for extent, length in zip(extents, window))
+    pitch, run = (gcd(int(x * size), LINE_BYTES) for x in (extents[1], window[1]))
+    return LINE_BYTES / run * (inside * MISALIGNED.get(pitch, 1) + (1 - inside) * OUTSIDE)
+
+
+def _requested(problem: Problem, choice: Choice) -> float:
+    """The bytes that a block asks TMA for in each step, weighted by how awkward they are."""
+    (rows, columns, depth), sides = choice.tile, _sides(problem, choice.tile)
+
+    def awkwardness(extent: int, length: int, by_depth: bool, size: float) -> float:
+        if by_depth:
+            return _awkwardness((extent, problem.depth), (length, depth), size)
+        return _awkwardness((problem.depth, extent), (depth, length), size)
+
+    weighted = [
+        sides[0] * awkwardness(problem.rows, rows, problem.left_by_depth, problem.left_bytes),
+        sides[1] * awkwardness(problem.columns, columns, problem.right_by_depth, problem.right_bytes),
+    ]
+    weighted[sides[0] <= sides[1]] /= choice.cluster
+    return depth * sum(weighted)
+
+
+def _step_seconds(problem: Problem, choice: Choice, target: Architecture) -> dict[str, float]:
     """What each of the things that overlap in one step along K takes."""
+    rates, tile = rates_of(target), choice.tile
     # With tensor memory, an instruction of 64 rows takes as long as one of 128.
     rows = tile.rows * (2 if "tcgen05" in target.features and tile.rows % tcgen05.LANES else 1)
-    rates, held = rates_of(target), rows * tile.columns * problem.products
+    held = rows * tile.columns * problem.products
     return {
         "tensor cores": 2 * held * tile.depth / (rates.operations * problem.rate),
-        "L2": _stage_bytes(problem, tile) / rates.intake,
+        "L2": max(_stage_bytes(problem, tile), _requested(problem, choice)) / rates.intake,
         "latency": rates.latency / max(_stages(problem, tile, target) - 1, 1),
     }
 
 
+def _overlapped(times: Iterable[float]) -> float:
+    """A little more than the longest: things that take about as long get in each other's way."""
+    return sum(time**OVERLAP for time in times) ** (1 / OVERLAP)
+
+
 def prices(problem: Problem, choice: Choice, target: Architecture) -> Prices:
-    (tile, split), rates = choice, rates_of(target)
+    (tile, split, cluster), rates = choice, rates_of(target)
     stored = ACCUMULATOR_BYTES * problem.products if split > 1 else problem.result_bytes
     leaving = tile.rows * tile.columns * stored / rates.outflow
-    fixed = rates.launch + rates.latency
+    leaving *= SCATTERED if swaps(tile.rows, tile.columns) else 1
+    fixed = rates.launch + _stage_bytes(problem, tile) / rates.intake + (cluster > 1) * rates.pairing
     if split > 1:  # A second kernel reads the parts back.
-        leaving, fixed = 2 * leaving, 2 * fixed
-    return Prices(max(_step_seconds(problem, tile, target).values()), leaving, fixed)
+        leaving, fixed = leaving * READ_BACK, fixed + rates.relaunch
+    return Prices(_overlapped(_step_seconds(problem, choice, target).values()), rates.turn + leaving, fixed)
+
+
+def _memory_seconds(problem: Problem, target: Architecture) -> float:
+    read = problem.rows * problem.left_bytes + problem.products * problem.columns * problem.right_bytes
+    traffic = problem.depth * read + problem.rows * problem.columns * problem.result_bytes
+    return problem.batch * traffic / rates_of(target).memory
+
+
+def _rounds(problem: Problem, choice: Choice, target: Architecture) -> tuple[int, int]:
+    """The waves of tiles, and the steps in all of them."""
+    waves = ceil(_blocks(problem, choice) / target.processors)
+    return waves, waves * ceil(problem.depth / (choice.tile.depth * choice.split))
+
+
+def seconds(problem: Problem, choice: Choice, target: Architecture) -> float:
+    (step, leaving, fixed), (waves, steps) = prices(problem, choice, target), _rounds(problem, choice, target)
+    return fixed + _overlapped([steps * step, _memory_seconds(problem, target)]) + waves * leaving
 
 
 def estimate(problem: Problem, choice: Choice, target: Architecture) -> Estimate:
-    (tile, split), (step, leaving, fixed) = choice, prices(problem, choice, target)
-    waves = ceil(_tiles(problem, tile) * split / target.processors)
-    steps = waves * ceil(problem.depth / (tile.depth * split))
-    read = problem.rows * problem.left_bytes + problem.products * problem.columns * problem.right_bytes
-    traffic = problem.depth * read + problem.rows * problem.columns * problem.result_bytes
-    memory = problem.batch * traffic / rates_of(target).memory
-    limits = _step_seconds(problem, tile, target)
-    limit = "memory" if memory > steps * step else max(limits, key=lambda name: limits[name])
-    return Estimate(fixed + max(steps * step, memory) + waves * leaving, limit)
+    _, steps = _rounds(problem, choice, target)
+    totals = {name: steps * time for name, time in _step_seconds(problem, choice, target).items()}
+    totals["memory"] = _memory_seconds(problem, target)
+    return Estimate(seconds(problem, choice, target), max(totals, key=lambda name: totals[name]))
 
 
 def usual_depth(problem: Problem) -> int:
@@ -180,24 +262,36 @@ def usual_depth(problem: Problem) -> int:
     return int(LINE_BYTES / max(problem.left_bytes, problem.right_bytes))
 
 
+def _suits(problem: Problem, rows: int, columns: int, target: Architecture) -> bool:
+    """Whether the target and the operands' formats allow this shape, and it might be the best."""
+    if swaps(rows, columns):  # Only 16-bit operands can be read along either axis.
+        whole = columns // problem.products % wgmma.ROWS == 0 and (
+            problem.rate == 1 or problem.right_by_depth
+        )
+        return whole and problem.rows <= rows and (rows % COLUMN_STEP == 0 or "wgmma" in target.features)
+    if "wgmma" in target.features and problem.rate == 1:
+        return True
+    common = rows in (64, 128) and columns in (32, 64, 128, 192, 256)
+    return common and (rows * columns <= MAX_WARP_TILE or not target.multiplies_by_warp)
+
+
 def tiles(
     problem: Problem, target: Architecture, warps: int | None = None, stages: int | None = None
 ) -> list[Tile]:
     """The tiles worth considering, or if some of them can have so many warps and stages, those."""
-    depth, share = usual_depth(problem), problem.products
+    usual, share = usual_depth(problem), problem.products
+    enough = max(1 << (problem.depth - 1).bit_length(), usual * wgmma.DEPTH_BYTES // LINE_BYTES)
     least = LEAST_WARP_STAGES if target.multiplies_by_warp else LEAST_STAGES
     every = [
-        Tile(rows, width, depth * deeper)
+        Tile(rows, columns // share // COLUMN_STEP * COLUMN_STEP, min(usual * deeper, enough))
         for rows, columns, deeper in SHAPES
-        if (width := columns // share // COLUMN_STEP * COLUMN_STEP)
-        and swaps(rows, width) == swaps(rows, columns)
-        and (rows * columns <= MAX_WARP_TILE or not target.multiplies_by_warp)
+        if columns >= share * COLUMN_STEP and _suits(problem, rows, columns, target)
     ]
 
     def fits(tile: Tile) -> bool:
-        shape = tile[1::-1] if swaps(tile.rows, tile.columns) else tile[:2]
+        rows, columns = (tile.columns, tile.rows) if swaps(tile.rows, tile.columns) else tile[:2]
         held = tile.rows * tile.columns * share
-        shared = not warps or (wgmma.split(*shape, warps) and held <= _sums_of(warps, target))
+        shared = not warps or (wgmma.split(rows, columns, warps) and held <= _sums_of(warps, target))
         return bool(shared) and _stages(problem, tile, target, stages) >= (stages or least)
 
     return list(filter(fits, every)) or every
@@ -209,29 +303,46 @@ def _sums_of(warps: int, target: Architecture) -> int:
 
 
 def _choices(problem: Problem, among: Iterable[Tile], target: Architecture) -> Iterator[Choice]:
-    """Each tile unsplit, and split as far as one wave allows."""
-    for tile in among:
-        yield Choice(tile)
-        most = min(target.processors // max(_tiles(problem, tile), 1), problem.depth // tile.depth, MAX_SPLIT)
-        if most > 1:
-            yield Choice(tile, most)
+    """Each tile alone and in pairs, and each of those unsplit and split as far as one wave allows."""
+    for tile, cluster in product(among, (1, 2) if "wgmma" in target.features else (1,)):
+        yield (whole := Choice(tile, 1, cluster))
+        most = target.processors // max(_blocks(problem, whole), 1)
+        if (split := min(most, problem.depth // tile.depth, MAX_SPLIT)) > 1:
+            yield whole._replace(split=split)
 
 
 def best(problem: Problem, target: Architecture, among: Iterable[Tile] | None = None) -> Choice:
     """The quickest choice. `among` gives the tiles that the caller's kernel can have."""
     choices = _choices(problem, among or tiles(problem, target), target)
-    return min(choices, key=lambda choice: estimate(problem, choice, target).seconds)
+    return min(choices, key=lambda choice: seconds(problem, choice, target))
 
 
-def shortlist(problems: Sequence[Problem], target: Architecture, among: Sequence[Tile]) -> list[Choice]:
-    """The first problem's best choice, and a few more, so that each problem has one near its best."""
-    winners = dict.fromkeys(best(problem, target, among) for problem in problems)
-    times = {choice: [estimate(x, choice, target).seconds for x in problems] for choice in winners}
+def overrides(choice: Choice, target: Architecture, blocks: int | None = None) -> dict[str, int]:
+    """What a kernel must be told beside its tile. Other tensor cores have their own rules for clusters."""
+    paired = {"cluster": min(choice.cluster, blocks or choice.cluster)} if "wgmma" in target.features else {}
+    return {"split": choice.split, **paired}
+
+
+def shortlist(
+    problems: Sequence[Problem], target: Architecture, warps: int | None = None, stages: int | None = None
+) -> list[Choice]:
+    """The first problem's best choice, and what best makes up for it on the others.
+
+    A split would be one more kernel to compile, so only the first choice may have one.
+    """
+
+    def unsplit(problem: Problem) -> Choice:
+        choices = _choices(problem, tiles(problem, target, warps, stages), target)
+        return min((x for x in choices if x.split == 1), key=lambda x: seconds(problem, x, target))
+
+    first, *others = problems
+    chosen = [best(first, target, tiles(first, target, warps, stages))]
+    winners = dict.fromkeys([*chosen, *map(unsplit, others)])
+    times = {choice: [seconds(x, choice, target) for x in problems] for choice in winners}
 
     def mean_time(choices: Sequence[Choice]) -> float:
         return geometric_mean(map(min, zip(*(times[choice] for choice in choices))))
 
-    chosen = list(winners)[:1]
     while len(chosen) < MAX_VARIANTS:
         longer = min(([*chosen, choice] for choice in winners), key=mean_time)
         if mean_time(longer) * WORTH_A_VARIANT > mean_time(chosen):

@@ -67,7 +67,7 @@ def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) 
     problem = _problem(left, right, batch)
     shapes = [x for x in COMMON_SHAPES if prod(x) <= cost.MAX_WARP_TILE or not target().multiplies_by_warp]
     choices = (cost.Choice(cost.Tile(*shape, cost.usual_depth(problem))) for shape in shapes)
-    rows, columns, depth = min(choices, key=lambda x: cost.estimate(problem, x, target()).seconds).tile
+    rows, columns, depth = min(choices, key=lambda x: cost.seconds(problem, x, target())).tile
     if is_fp8(FORMATS[left.format]) and columns > rows:  # Scales along K are cheapest with many rows.
         rows, columns = columns, rows
     return rows, columns, depth
@@ -120,4 +120,6 @@ def matmul(
         return Choice(product, keywords | {"TILE": tile or product_tile(left, right, prod(batch), tf32)})
     problem, options = _problem(left, right, prod(batch)), given()
     best = cost.best(problem, target(), cost.tiles(problem, target(), options.warps, options.stages))
-    return Choice(product, keywords | {"TILE": tuple(best.tile), "split": best.split})
+    return Choice(
+        product, keywords | {"TILE": tuple(best.tile)} | cost.overrides(best, target(), options.blocks)
+    )

@@ -17,7 +17,6 @@ from .asynchronous.lower_channels import LowerChannels
 from .asynchronous.offload_products import OffloadProducts
 from .asynchronous.pipeline import Pipeline
 from .asynchronous.pool_constants import PoolConstants
-from .asynchronous.prefetch import Prefetch
 from .asynchronous.schedule import Schedule
 from .asynchronous.split_loops import SplitLoops
 from .asynchronous.split_roles import SplitRoles
@@ -76,7 +75,6 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     Alternate,
     ClaimPoints,
     AllocateTensorMemory,
-    Prefetch,
     AllocateShared,
     InsertFences,
     PoolConstants,

@@ -163,7 +163,6 @@ def _add_asynchronous_copies() -> None:
         load = f"{copy}.shared::cluster.global.mbarrier::complete_tx::bytes"
         _add(write, f"= [R+n] {box} [R+n]", load, f"{load}.cta_group::2")
         _add(write, f"= [R+n] {box} [R+n] h", f"{load}.multicast::cluster")
-        _add(write, f"= {box}", f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global")
         _add(write, f"= {box} [R+n]", f"{copy}.global.shared::cta.bulk_group")
 
 

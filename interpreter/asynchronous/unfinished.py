@@ -120,11 +120,6 @@ def _load(op: async_copy.LoadOp) -> Function:
     return load
 
 
-@UNFINISHED.of(async_copy.PrefetchOp)
-def _prefetch(_: async_copy.PrefetchOp) -> Function:
-    return lambda role, map, at: None
-
-
 @UNFINISHED.of(async_copy.StoreOp)
 def _store(op: async_copy.StoreOp) -> Function:
     def store(role: Role, map: TensorMap, at: list[int], shared: int, origin: list[int]) -> None:

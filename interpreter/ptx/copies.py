@@ -166,17 +166,6 @@ def _tensor_store(operands: Operands, rank: str, add: str) -> Action:
     return run
 
 
-@semantics(r"cp\.async\.bulk\.prefetch\.tensor\.([1-5])d\.L2\.global(?:\.tile)?")
-def _prefetch_box(operands: Operands, rank: str) -> Action:
-    """Global memory has no caches here, so all that counts is that the operands name a box."""
-    boxes = _boxes(operands, 0, rank)
-
-    def run(state: WarpState, lanes: Lanes) -> None:
-        list(boxes(state, lanes))
-
-    return run
-
-
 @semantics(r"prefetch\.tensormap")
 def _prefetch(operands: Operands) -> Action:
     operands.address(0, U64)

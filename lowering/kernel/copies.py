@@ -172,12 +172,6 @@ def lower_tma_load(walk: Walk, op: async_copy.LoadOp) -> None:
     walk.emit.do(opcode, *operands, guard=walk.threads.one())
 
 
-def lower_prefetch(walk: Walk, op: async_copy.PrefetchOp) -> None:
-    at = (walk.integer(x).word(32) for x in reversed(op.at))
-    opcode = f"cp.async.bulk.prefetch.tensor.{len(op.at)}d.L2.global"
-    walk.emit.do(opcode, walk.place(op.map).word(64), *at, guard=walk.threads.one())
-
-
 def lower_tma_store(walk: Walk, op: async_copy.StoreOp) -> None:
     threads = walk.threads
     source, box = _box(walk, op, threads.warp * (async_copy.MapType.of(op.map).rows if op.banded else 0))
@@ -241,7 +235,6 @@ RULES: Rules = {
     tile.FetchOp: lower_fetch,
     tile.FlushOp: lower_flush,
     async_copy.FetchOp: lower_async_fetch,
-    async_copy.PrefetchOp: lower_prefetch,
     async_copy.LoadOp: lower_tma_load,
     async_copy.StoreOp: lower_tma_store,
     async_copy.ClaimOp: lower_claim,

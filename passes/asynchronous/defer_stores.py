@@ -11,6 +11,7 @@ accumulators. It applies to the stores that `async-stage-stores` gave to TMA, wh
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i1
@@ -28,6 +29,7 @@ from ..analysis.products import (
     registers_of,
     tensor_products,
 )
+from ..analysis.sums import trips
 from ..marks import INDEPENDENT, TEAMS
 from ..rewriting import (
     LaunchPass,
@@ -41,6 +43,9 @@ from ..rewriting import (
     remove_dead_code,
     thread,
 )
+
+LEAST_ELEMENTS = 128 * 128  # Smaller tiles are for kernels of about one wave.
+LEAST_STEPS = 3
 
 _STORING = (
     async_copy.WaitOp,
@@ -87,6 +92,16 @@ def _has_room(products: Sequence[Operation], carried: Sequence[SSAValue], role: 
     held = accumulator_registers(role, warps) + sum(registers_of(x, warps) for x in carried if is_tile(x))
     budget = architecture_of(role).registers_per_thread(warp.launch_of(role).warps.data)
     return held + WORKING_REGISTERS <= number_or(role.registers, budget)
+
+
+def _is_worthwhile(loop: scf.ForOp, launch: host.LaunchOp) -> bool:
+    """Not if a block is known to have one point, or a point so few steps that storing is most of its work."""
+    points, products = integer_of(loop.ub), tensor_products(loop)
+    if points is not None and points * launch.cluster_size <= architecture_of(launch).processors:
+        return False
+    steps = [trips(integer_of(x.lb), x.ub, x.step) for x in all_of(scf.ForOp, loop) if x is not loop]
+    large = any(prod(tile.shape_of(op.result.type)) >= LEAST_ELEMENTS for op in products)
+    return large and all(count is None or count >= LEAST_STEPS for count in steps)
 
 
 def _defer(loop: scf.ForOp, role: warp.RoleOp) -> None:
@@ -140,13 +155,7 @@ class DeferStores(LaunchPass):
     name = "async-defer-stores"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        one_wave = architecture_of(launch).processors // launch.cluster_size
         for role in () if TEAMS in launch.attributes else all_of(warp.RoleOp, launch):
             for loop in [op for op in role.body.ops if isinstance(op, scf.ForOp)]:
-                points = integer_of(loop.ub)
-                if (
-                    INDEPENDENT in loop.attributes
-                    and tensor_products(loop)
-                    and (points or one_wave + 1) > one_wave
-                ):
+                if INDEPENDENT in loop.attributes and _is_worthwhile(loop, launch):
                     _defer(loop, role)

@@ -1,6 +1,6 @@
 """A matmul's tile and split: what `hardware.cost` finds quickest, among the tiles that its kernel allows.
 
-Where extents are `?`, the kernel gets a few variants that between them do well on a spread of extents, and
+Where extents are `?`, the kernel gets two variants that between them do well on a spread of extents, and
 the host plan works out the model's time for each and runs the quickest.
 """
 
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ...hardware import cost
 from ...hardware.architectures import Architecture
 from ...hardware.cost import Choice, Problem, Tile
+from ..options import Options
 from .algebra.build import all_of, apply, constant
 from .algebra.integers import floordiv
 from .algebra.nodes import INT, Node, known
@@ -30,7 +31,8 @@ class Extents(NamedTuple):
 
 
 # What each `?` of `Extents` is tried at. The first is the most likely, and its choice is always a variant.
-_SAMPLES = ((4096, 1024, 256, 16), (4096, 1024, 256), (4096, 1024, 32768), (16, 1))
+# It is not a multiple of a cache line, so that this variant is ready for unaligned rows.
+_SAMPLES = ((4080, 1024, 256, 16), (4080, 1024, 256), (4096, 1024), (16, 1))
 
 
 def computed_tiles(problem: Problem, tiles: Sequence[Tile]) -> list[Tile]:
@@ -41,25 +43,26 @@ def computed_tiles(problem: Problem, tiles: Sequence[Tile]) -> list[Tile]:
 
 
 def _time(problem: Problem, choice: Choice, extents: Extents, target: Architecture) -> Node:
-    """`cost.estimate` as a formula, without the traffic from memory, which is the same for every choice."""
+    """`cost.seconds` as a formula, without the traffic from memory, which is the same for every choice."""
 
     def over(count: Node, size: int) -> Node:
         return floordiv(count + (size - 1), constant(size, INT))
 
     step, leaving, fixed = (round(x * _NANOSECONDS) for x in cost.prices(problem, choice, target))
-    tiles = extents.batch * over(extents.rows, choice.tile.rows) * over(extents.columns, choice.tile.columns)
-    waves = over(tiles * choice.split, target.processors)
+    rows, columns = cost.footprint(problem, choice)
+    clusters = extents.batch * over(extents.rows, rows) * over(extents.columns, columns)
+    waves = over(clusters * (choice.cluster * choice.split), target.processors)
     return waves * (over(extents.depth, choice.tile.depth * choice.split) * step + leaving) + fixed
 
 
 def variants(
-    problem: Problem, extents: Extents, tiles: Sequence[Tile], target: Architecture
+    problem: Problem, extents: Extents, target: Architecture, options: Options
 ) -> list[tuple[Choice, Node]]:
     """Each choice, and when to take it if none before it was taken. The last is for any extents."""
     tried = [samples if (value := known(x)) is None else [value] for x, samples in zip(extents, _SAMPLES)]
     problems = [problem._replace(**dict(zip(Extents._fields, sample))) for sample in product(*tried)]
-    choices = cost.shortlist(problems, target, tiles)[::-1]
-    times = [_time(problems[0], choice, extents, target) for choice in choices]
+    choices = cost.shortlist(problems, target, options.warps, options.stages)[::-1]
+    times = [_time(problem, choice, extents, target) for choice in choices]
     wins = [all_of(apply("lt", time, other) for other in times[at + 1 :]) for at, time in enumerate(times)]
     return list(zip(choices, wins))
 

@@ -45,8 +45,8 @@ class Tiling:
     products: bool = False
     condition: Node = TRUE
     """When this tiling is the one to use."""
-    split: int | None = None
-    """How many blocks share each tile's sums, if the choice of tile counted on that."""
+    overrides: dict[str, int] = field(default_factory=dict)
+    """What the choice of tile counted on, in the words of `tile.grid`."""
 
     def size(self, axis: Axis) -> int:
         return self.sizes.get(axis, 1)
@@ -65,7 +65,11 @@ def tilings(kernel: Kernel, target: Architecture, options: Options) -> list[Tili
         if matrix.inner or matrix.others or not _on_tensor_cores(matrix, target, options):
             return [_for_products(kernel, matrix, _tile_by_rule(kernel, matrix, target))]
         return [
-            replace(_for_products(kernel, matrix, choice.tile), condition=condition, split=choice.split)
+            replace(
+                _for_products(kernel, matrix, choice.tile, trim=not _all_fetched(matrix)),
+                condition=condition,
+                overrides=cost.overrides(choice, target, options.blocks),
+            )
             for choice, condition in _by_cost(kernel, matrix, target, options)
         ]
     plain = _Plain(kernel, target.processors)
@@ -81,8 +85,8 @@ def _covering(axis: Axis, size: int) -> int:
     return min(size, -(-(known(axis.extent) or size) // _MMA_STEP) * _MMA_STEP)
 
 
-def _is_fetched(operand: Node) -> bool:
-    return isinstance(operand, Read) and window(operand, operand.axes) is not None
+def _all_fetched(matrix: Matrix) -> bool:
+    return all(isinstance(x, Read) and window(x, x.axes) is not None for x in _operands(matrix))
 
 
 def _operands(matrix: Matrix) -> list[Node]:
@@ -113,19 +117,26 @@ def _by_cost(
         prod((axis.extent for axis in first.bound), start=ONE),
         prod((axis.extent for axis in _batch(kernel, matrix)), start=ONE),
     )
-    by_depth = (all(innermost_first(x)[:1] == [depth] for x in find(Read, [side])) for side in (left, right))
+    left_by_depth, right_by_depth = (
+        all(innermost_first(x)[:1] == [depth] for x in find(Read, [side])) for side in (left, right)
+    )
+    rows, columns, summed, batch = map(estimate, extents)
     problem = Problem(
-        *map(estimate, extents),
+        rows,
+        columns,
+        summed,
+        batch,
         left.format.bytes,
         right.format.bytes,
         sum(store.value.format.bytes for store in kernel.stores),
         len(matrix.outer),
-        *by_depth,
+        left_by_depth,
+        right_by_depth,
     )
-    tiles = cost.tiles(problem, target, options.warps, options.stages)
-    if not all(map(_is_fetched, _operands(matrix))):
+    if not _all_fetched(matrix):
+        tiles = cost.tiles(problem, target, options.warps, options.stages)
         return [(cost.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
-    return variants(problem, extents, tiles, target)
+    return variants(problem, extents, target, options)
 
 
 def _tile_by_rule(kernel: Kernel, matrix: Matrix, target: Architecture) -> Tile:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -57,11 +57,12 @@ class GraphToTile(ModulePass):
     tf32: bool = False
     warps: int | None = None
     stages: int | None = None
+    blocks: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if level_of(op) != "graph":
             return
-        function, options = entry_of(op), Options(**asdict(self) | {"tf32": self.tf32 or allows_tf32(op)})
+        function, options = entry_of(op), replace(Options(**asdict(self)), tf32=self.tf32 or allows_tf32(op))
         plan = fused_plan(function, self.exact or is_exact(op))
         with _deep_stack():
             lowered = emit(plan, function, options)

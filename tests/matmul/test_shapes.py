@@ -24,9 +24,13 @@ def small_integers(*shape, dtype=ml_dtypes.bfloat16):
 
 
 def test_large_products_get_the_largest_tile_that_fills_the_last_wave():
-    assert cost.best(Problem(4096, 4096, 4096), HOPPER) == ((128, 256, 64), 1)
-    tile, _ = cost.best(Problem(3072, 3072, 3072), HOPPER)
+    assert cost.best(Problem(4096, 4096, 4096), HOPPER)[:2] == ((128, 256, 64), 1)
+    tile = cost.best(Problem(3072, 3072, 3072), HOPPER).tile
     assert 3072 % tile.rows == 3072 % tile.columns == 0 and tile.rows * tile.columns != 128 * 256
+
+
+def test_unaligned_rows_are_multicast_even_if_that_leaves_a_block_spare():
+    assert cost.best(Problem(4904, 4904, 4904), HOPPER).cluster == 2
 
 
 def test_few_rows_are_swapped_and_few_tiles_are_split():
@@ -45,6 +49,12 @@ def test_every_problem_has_a_choice(arch, extents):
     assert choice.tile in cost.tiles(problem, target) and 1 <= choice.split <= cost.MAX_SPLIT
 
 
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_target_gives_a_large_product_a_large_tile(arch):
+    tile, split, _ = cost.best(Problem(8192, 8192, 8192), architecture(arch))
+    assert min(tile.rows, tile.columns) >= 128 and split == 1
+
+
 @pytest.mark.parametrize("options", [{"warps": 4}, {"stages": 7}, {"warps": 12}], ids=str)
 def test_the_default_tile_suits_the_other_overrides(options):
     text = Matmul(4096, 4096, 4096, result="bf16", options=options).compile().ir("async")
@@ -57,6 +67,7 @@ CASES = pytest.mark.parametrize(
     "case",
     [
         Matmul(16, 136, 264, result="bf16", epilogue="bias", options={"tile": (16, 64, 128)}),
+        Matmul(1, 520, 512, result="bf16", epilogue="bias"),
         Matmul(5, 72, 200, b="nk", accumulates=True, options={"tile": (8, 64, 64), "split": 3}),
         Matmul(70, 67, 136, "f16", "f16", epilogue="alpha_beta", options={"tile": (64, 64, 64), "split": 5}),
         Matmul(130, 136, 64, result="bf16", dynamic="mnk", options={"tile": (128, 128, 64), "blocks": 2}),
@@ -87,11 +98,11 @@ def test_the_workspace_is_the_output_in_f32_times_the_split():
 @pytest.mark.parametrize("level", ["tile", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_unknown_extents_pick_a_variant_at_each_call(level):
     program, names = Matmul(1, 1, 1, dynamic="mnk").compile(), []
-    for extents in [(8, 512, 64), (128, 128, 16384), (2048, 2048, 64), (9, 9, 9), (0, 8, 8), (8, 8, 0)]:
+    for extents in [(8, 512, 64), (2048, 2048, 64), (9, 9, 9), (0, 8, 8), (8, 8, 0)]:
         case = Matmul(*extents, dynamic="mnk")
         check(case, program, [level])
         names.append(tuple(launch.name for launch in program.launches(*case.inputs())))
-    assert len(set(names[:4])) == 4 and len(names[1]) == 2 and "strided" in names[3][0]
+    assert len(set(names[:3])) == 3 == program.ptx.count(".entry") and "strided" in names[2][0]
 
 
 @wl.kernel

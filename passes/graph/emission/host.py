@@ -24,6 +24,7 @@ from ..algebra.nodes import ONE, TRUE, Complaint, Node, Reduce, Symbol, Tensor, 
 from ..algebra.rewrite import find
 from ..algebra.windows import Window
 from ..fusion.axes import share_rows
+from ..fusion.vectors import with_a_row
 from ..plan import Allocate, Block, Branch, Kernel, Loop, Plan, Require
 from ..tiling import Tiling, tilings
 from .kernel import grid_of
@@ -107,7 +108,7 @@ class Host(Values):
 
     def launch(self, kernel: Kernel) -> None:
         self.builder.location = kernel.op.location
-        kernel = share_rows(kernel)
+        kernel = with_a_row(share_rows(kernel))
         for axis in (*kernel.axes, *(axis for node in find(Reduce, kernel.values) for axis in node.bound)):
             message = (
                 f"axes that {kernel.op.name} treats as one may hold at most {MAX_EXTENT} elements together"

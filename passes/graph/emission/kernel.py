@@ -25,7 +25,7 @@ def grid_of(kernel: Kernel, tiling: Tiling, host: Surroundings, outside: Builder
     )
     extents = [host.scalar(axis.extent) for axis in tiling.grid] or [host.scalar(1)]
     steps = [host.scalar(tiling.size(axis)) for axis in tiling.grid] or [host.scalar(1)]
-    grid = tile.GridOp(label, extents, steps, split=tiling.split)
+    grid = tile.GridOp(label, extents, steps, None, **tiling.overrides)
     grid.location = kernel.op.location
     root = Scope(Builder(outside.at_end(grid.body.block).point, kernel.op.location))
     emitter = Reductions(host, root, tiling)

@@ -19,15 +19,15 @@ func.func @rounded(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %
   %a = tile.assume %a_any unit 1 align 16 : !tile.view<?x?xbf16>
   %b = tile.assume %b_any unit 1 align 16 : !tile.view<?x?xbf16>
   %c = tile.assume %c_any unit 1 align 16 : !tile.view<?x?xbf16>
-  tile.grid "k" (%i, %j) to (%rows, %rows) step (%c128, %c64) {
-    %zeros = tile.splat %zero : !tile.reg<128x64xf32>
-    %sum = scf.for %k = %c0 to %c4096 step %c64 iter_args(%acc = %zeros) -> (!tile.reg<128x64xf32>) {
+  tile.grid "k" (%i, %j) to (%rows, %rows) step (%c128, %c128) {
+    %zeros = tile.splat %zero : !tile.reg<128x128xf32>
+    %sum = scf.for %k = %c0 to %c4096 step %c64 iter_args(%acc = %zeros) -> (!tile.reg<128x128xf32>) {
       %x = tile.load %a[%i, %k] axes [0, 1] : !tile.reg<128x64xbf16>
-      %y = tile.load %b[%k, %j] axes [0, 1] : !tile.reg<64x64xbf16>
-      %next = tile.matmul %x, %y plus %acc : !tile.reg<128x64xf32>
-      scf.yield %next : !tile.reg<128x64xf32>
+      %y = tile.load %b[%k, %j] axes [0, 1] : !tile.reg<64x128xbf16>
+      %next = tile.matmul %x, %y plus %acc : !tile.reg<128x128xf32>
+      scf.yield %next : !tile.reg<128x128xf32>
     }
-    %narrow = tile.convert %sum : !tile.reg<128x64xbf16>
+    %narrow = tile.convert %sum : !tile.reg<128x128xbf16>
     tile.store %narrow, %c[%i, %j] axes [0, 1]
   }
   func.return
@@ -51,13 +51,13 @@ func.func @wide(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_a
   %a = tile.assume %a_any unit 1 align 16 : !tile.view<?x?xbf16>
   %b = tile.assume %b_any unit 1 align 16 : !tile.view<?x?xbf16>
   %c = tile.assume %c_any unit 1 align 16 : !tile.view<?x?xf32>
-  tile.grid "k" (%i, %j) to (%rows, %rows) step (%c128, %c64) {
-    %zeros = tile.splat %zero : !tile.reg<128x64xf32>
-    %sum = scf.for %k = %c0 to %c4096 step %c64 iter_args(%acc = %zeros) -> (!tile.reg<128x64xf32>) {
+  tile.grid "k" (%i, %j) to (%rows, %rows) step (%c128, %c128) {
+    %zeros = tile.splat %zero : !tile.reg<128x128xf32>
+    %sum = scf.for %k = %c0 to %c4096 step %c64 iter_args(%acc = %zeros) -> (!tile.reg<128x128xf32>) {
       %x = tile.load %a[%i, %k] axes [0, 1] : !tile.reg<128x64xbf16>
-      %y = tile.load %b[%k, %j] axes [0, 1] : !tile.reg<64x64xbf16>
-      %next = tile.matmul %x, %y plus %acc : !tile.reg<128x64xf32>
-      scf.yield %next : !tile.reg<128x64xf32>
+      %y = tile.load %b[%k, %j] axes [0, 1] : !tile.reg<64x128xbf16>
+      %next = tile.matmul %x, %y plus %acc : !tile.reg<128x128xf32>
+      scf.yield %next : !tile.reg<128x128xf32>
     }
     tile.store %sum, %c[%i, %j] axes [0, 1]
   }
@@ -83,15 +83,15 @@ func.func @one_wave(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, 
   %a = tile.assume %a_any unit 1 align 16 : !tile.view<?x?xbf16>
   %b = tile.assume %b_any unit 1 align 16 : !tile.view<?x?xbf16>
   %c = tile.assume %c_any unit 1 align 16 : !tile.view<?x?xbf16>
-  tile.grid "k" (%i, %j) to (%c256, %c256) step (%c128, %c64) {
-    %zeros = tile.splat %zero : !tile.reg<128x64xf32>
-    %sum = scf.for %k = %c0 to %c4096 step %c64 iter_args(%acc = %zeros) -> (!tile.reg<128x64xf32>) {
+  tile.grid "k" (%i, %j) to (%c256, %c256) step (%c128, %c128) {
+    %zeros = tile.splat %zero : !tile.reg<128x128xf32>
+    %sum = scf.for %k = %c0 to %c4096 step %c64 iter_args(%acc = %zeros) -> (!tile.reg<128x128xf32>) {
       %x = tile.load %a[%i, %k] axes [0, 1] : !tile.reg<128x64xbf16>
-      %y = tile.load %b[%k, %j] axes [0, 1] : !tile.reg<64x64xbf16>
-      %next = tile.matmul %x, %y plus %acc : !tile.reg<128x64xf32>
-      scf.yield %next : !tile.reg<128x64xf32>
+      %y = tile.load %b[%k, %j] axes [0, 1] : !tile.reg<64x128xbf16>
+      %next = tile.matmul %x, %y plus %acc : !tile.reg<128x128xf32>
+      scf.yield %next : !tile.reg<128x128xf32>
     }
-    %narrow = tile.convert %sum : !tile.reg<128x64xbf16>
+    %narrow = tile.convert %sum : !tile.reg<128x128xbf16>
     tile.store %narrow, %c[%i, %j] axes [0, 1]
   }
   func.return
