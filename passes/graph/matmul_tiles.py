@@ -32,7 +32,7 @@ class Extents(NamedTuple):
 
 # What each `?` of `Extents` is tried at. The first is the most likely, and its choice is always a variant.
 # It is not a multiple of a cache line, so that this variant is ready for unaligned rows.
-_SAMPLES = ((4080, 1024, 256, 16), (4080, 1024, 256), (4096, 1024), (16, 1))
+_SAMPLES = ((4080, 1024, 256, 64, 16), (4080, 2048), (4096, 1024), (16, 1))
 
 
 def computed_tiles(problem: Problem, tiles: Sequence[Tile]) -> list[Tile]:
