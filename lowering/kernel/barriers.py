@@ -2,7 +2,7 @@
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import mbarrier, mma, warp
+from ...dialects import mbarrier, mma, tile, warp
 from ...dialects.location import refuse
 from ...dialects.ptx import WaitOp
 from ...hardware.architectures import LANES, WARPGROUP
@@ -44,12 +44,24 @@ def lower_expect(walk: Walk, op: mbarrier.ExpectOp) -> None:
     walk.emit.do("mbarrier.expect_tx.shared::cta.b64", *address, op.bytes.data, guard=walk.threads.one())
 
 
+def _lanes_are_together(op: mbarrier.ArriveOp) -> bool:
+    """A wait for products says that the warp's have ended, but does not order its lanes' own accesses."""
+    earlier = op.prev_op
+    if not isinstance(earlier, mma.WaitOp):
+        return isinstance(earlier, warp.SyncOp)
+    while earlier and not any(isinstance(x, tile.SharedAccess | tile.CopyOp) for x in earlier.walk()):
+        if isinstance(earlier, mbarrier.WaitOp | warp.SyncOp):
+            return True
+        earlier = earlier.prev_op
+    return False
+
+
 def lower_arrive(walk: Walk, op: mbarrier.ArriveOp) -> None:
     """Remote arrivals keep the default semantics: `.release.cluster` would add a GPU-wide memory barrier."""
     emit, threads, cluster = walk.emit, walk.threads, warp.launch_of(op).cluster_size
     by_warp = op.per.data != "thread" and threads.count > 1
     warps: Word = threads.warp.compare("eq", 0) if op.per.data == "role" else 1
-    if by_warp and not isinstance(op.prev_op, mma.WaitOp | warp.SyncOp):
+    if by_warp and not _lanes_are_together(op):
         emit.do("bar.warp.sync", ALL_LANES)  # One lane speaks for the whole warp.
 
     def arrive(peer: Int | None, guard: Word) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -67,3 +68,20 @@ def test_example_pipelines_overlap(name, overlap):
     program = kernel.compile(*arguments, blocks=2)
     assert 'warp.role "load"' in program.ir("async") and re.search(overlap, program.ir("async"))
     assemble(program.ptx)
+
+
+def test_a_tile_that_threads_and_tensor_cores_both_read_is_released_by_all_lanes():
+    @wl.kernel
+    def neighbours(a, c):
+        for i in wl.grid(c.shape[0], step=64):
+            previous, total = a.load((0, 0), (64, 64)), wl.zeros((64, 64))
+            for k in range(64, a.shape[1], 64):
+                current = a.load((0, k), (64, 64))
+                total, previous = total + previous @ current, current
+            c.store((i, 0), total + previous)
+
+    a = np.random.default_rng(0).integers(-2, 3, (64, 256)).astype(np.float16)
+    c, parts = np.zeros((128, 64), np.float32), np.split(a.astype(np.float32), 4, axis=1)
+    neighbours.compile(a, c, arch="sm_90a", blocks=1, stages=2).interpret(a, c, level="ptx")
+    wanted = sum(left @ right for left, right in pairwise(parts)) + parts[-1]
+    np.testing.assert_array_equal(c, np.tile(wanted, (2, 1)))
