@@ -63,6 +63,10 @@ def kernels_of(subject: Subject) -> list[Kernel]:
 
 def _advice(kernel: Kernel, processors: int) -> Iterator[str]:
     found = kernel.prediction
+    if found.timeline.stuck:
+        yield "its timeline ends with every warp waiting, so stalls are not counted; interpret it at `ptx`"
+    if found.follows_data:
+        yield "it branches on what arrays hold, and these figures are for arrays of zeros"
     accesses = found.traffic.accesses
     wavefronts, sectors = (sum(getattr(x, name) for x in accesses) for name in ("wavefronts", "sectors"))
     moving = max(found.limits["L2"], found.limits["memory"])
@@ -82,10 +86,6 @@ def _advice(kernel: Kernel, processors: int) -> Iterator[str]:
             yield f"each thread spills {found.assembly.spilled_bytes} bytes; use smaller tiles, or more warps"
     if (filled := kernel.blocks / processors / ceil(kernel.blocks / processors)) < FULL_WAVES:
         yield f"its blocks keep {filled:.0%} of the multiprocessors busy; use smaller tiles, or more work"
-    if found.timeline.stuck:
-        yield "its timeline ends with every warp waiting, so stalls are not counted; interpret it at `ptx`"
-    if found.follows_data:
-        yield "it branches on what arrays hold, and these figures are for arrays of zeros"
 
 
 def _stalls(prediction: Prediction) -> list[dict[str, Any]]:

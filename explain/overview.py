@@ -68,6 +68,6 @@ def _kernel_lines(row: dict[str, Any]) -> Iterator[str]:
     yield (
         f"  {row['blocks']} blocks of {row['threads']} threads{registers}, "
         f"{quantity(row['shared_bytes'], 'B')} shared; "
-        f"{row['resident_blocks']} on a multiprocessor, {row['waves']:.3g} waves"
+        f"{row['resident_blocks']} on a multiprocessor, {row['waves']:,.2f} waves"
     )
     yield from (f"  - {remark}" for remark in row["remarks"][:SUMMARY_REMARKS])

@@ -98,7 +98,7 @@ def _resources(row: Row, subject: Subject) -> Iterator[Element]:
         "shared memory": f"{row['shared_bytes']:,} of {subject.target.shared_bytes:,} bytes",
         "blocks on a multiprocessor": resident,
         "occupancy": f"{row['resident_warps']} of {MAX_RESIDENT_WARPS} warps",
-        "waves": f"{row['waves']:.3g}",
+        "waves": f"{row['waves']:,.2f}",
     }
     yield element("h3", "Resources")
     yield table([*cells], [[*cells.values()]])
