@@ -26,7 +26,7 @@ from ..analysis.products import (
     split_of,
     tensor_products,
 )
-from ..rewriting import all_of
+from ..rewriting import all_of, result_of
 
 ELEMENTS_PER_THREAD = 32  # Enough loads in flight to hide their latency, with room for several blocks.
 USUAL_WARPS = 16  # More than this only for tiles that would not fit otherwise.
@@ -35,8 +35,8 @@ BLOCK_ELEMENTS = 16384  # A cluster shares a larger tile, so that a multiprocess
 SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
 FRAGMENT_ROOM = 120  # Registers for two steps' fragments, and for the addresses of a warp that loads its own.
 PATCH_REGISTERS = 128  # The most that a plain product's sums take of a thread: 8 x 16 of f32.
-UNALIGNED_ROOM = 136  # Loads that cannot go by whole chunks pass through registers.
-CHAINED_ROOM = 56  # A sum that becomes the next product's operand is not held under all of the products.
+UNALIGNED_ROOM = 136  # Unaligned loads pass through registers, and 8-bit sparse fragments are as costly.
+CHAINED_ROOM = 56  # A small sum that feeds the last product is not held under all of that.
 
 HEAVY_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf", "pow")
 
@@ -105,8 +105,12 @@ def _room_wanted(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
     matrices = (op for op in all_of(tile.LoadOp, grid) if len(tile.shape_of(op.result.type)) == 2)
     if any(access_bytes(op)[1] < VECTOR_BYTES and min(op.extents) > 1 for op in matrices):
         return UNALIGNED_ROOM
-    chained = any(op.result in dependencies([products[-1].left]) for op in products[:-1])
-    return CHAINED_ROOM if chained else FRAGMENT_ROOM
+    last = products[-1]
+    if result_of(last.left, tile.DecompressOp) and tile.format_of(last.left.type).bytes == 1:
+        return UNALIGNED_ROOM
+    feeding = [op.result for op in products[:-1] if op.result in dependencies([last.left])]
+    lesser = sum(registers_of(x, WARPGROUP) for x in feeding) < registers_of(last.result, WARPGROUP)
+    return CHAINED_ROOM if feeding and lesser else FRAGMENT_ROOM
 
 
 def _warps_for_fragments(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
