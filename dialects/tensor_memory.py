@@ -11,7 +11,6 @@ from xdsl.dialects.builtin import StringAttr, UnitAttr, i1, i32
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
-    irdl_attr_definition,
     operand_def,
     opt_operand_def,
     opt_prop_def,
@@ -29,11 +28,11 @@ from ..hardware.shared_layout import Panels
 from .definition import Number, Op, Word, define, flag, number, number_or, require, require_choice
 from .mbarrier import BarrierOp
 from .tile import RegType, SharedType, format_of
-from .tile.types import Shaped
+from .tile.types import Shaped, define_shaped
 from .warp import RoleOp, launch_of, role_of
 
 
-@irdl_attr_definition
+@define_shaped
 class TensorType(Shaped[int, None]):
     """A tile in tensor memory: a sum of 32-bit elements, or a left operand packed into 32-bit cells.
 

@@ -21,7 +21,7 @@ from .walk import Rules, Walk
 _WORTH_PINNING = 16  # Instructions before a wait. Fewer are only the bookkeeping of a ring.
 _FENCE = "wgmma.fence.sync.aligned"
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}  # A descriptor's top two bits, for each width of panel.
-_ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
+ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
 _LEFT_REGISTERS = 4  # Of a left operand in registers, for each instruction.
 
 
@@ -41,12 +41,12 @@ class _Operand:
         leading, stride = width * type.shape[1 - minor] // VECTOR_BYTES, SWIZZLE_ROWS * width // VECTOR_BYTES
         if self.transposed and width == VECTOR_BYTES:
             leading, stride = stride, leading
-        start = ((walk.shared & _ADDRESS_MASK) >> 4) + group * self._chunks(group_extent, 0)
+        start = ((walk.shared & ADDRESS_MASK) >> 4) + group * self._chunks(group_extent, 0)
         low = start + walk.place(descriptor) + (leading << 16)
         if _changes(walk, op, other) and not _changes(walk, op, descriptor):
             # ptxas would keep each of a fixed operand's descriptors in two registers throughout the loop.
             # Adding a zero that it cannot see through makes it derive them afresh, in uniform registers.
-            zero = walk.emit("shr.u32", walk.place(other).word(32), _ADDRESS_MASK.bit_length())
+            zero = walk.emit("shr.u32", walk.place(other).word(32), ADDRESS_MASK.bit_length())
             low += Int.within(walk.emit, zero, 0, 1)
         self.first = walk.emit("mov.b64", low.word(32), _SWIZZLE_CODES[width] << 30 | stride)
 

@@ -22,9 +22,9 @@ from ..numbers.elements import from_registers, to_registers
 from ..numbers.integers import Int
 from .access import shared_address
 from .barriers import barrier_address
+from .tensor_cores import ADDRESS_MASK
 from .walk import Rules, Walk
 
-_ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
 _MOST_REPEATS = 16  # Of one load or store: 64 registers, which ptxas must find side by side.
 
 
@@ -105,7 +105,7 @@ def _descriptor(walk: Walk, shared: SSAValue, point: tuple[int, int], depth_axis
     assert type.panels is not None
     high, low = divmod(tcgen05.shared_descriptor(type.shape, size, type.panels, depth_axis), 1 << 32)
     chunks = byte_offset(point, type.shape, size, type.panels) // VECTOR_BYTES
-    start = ((walk.shared & _ADDRESS_MASK) >> 4) + walk.place(shared) + (low + chunks)
+    start = ((walk.shared & ADDRESS_MASK) >> 4) + walk.place(shared) + (low + chunks)
     return walk.emit("mov.b64", start.word(32), high)
 
 

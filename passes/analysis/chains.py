@@ -31,7 +31,7 @@ class Sum(NamedTuple):
         """Looked up afresh, since it may be the total of another sum, which a pass has replaced."""
         if self.loop is None:
             return self.links[0].accumulator
-        return self.loop.iter_args[list(self.loop.results).index(self.total)]
+        return next(start for start, end in zip(self.loop.iter_args, self.loop.results) if end is self.total)
 
     @property
     def starts_at_zero(self) -> bool:
@@ -51,7 +51,12 @@ def sums_of(kernel: Operation) -> list[Sum]:
     chains: dict[SSAValue, list[tile.MatmulOp]] = {}  # By their latest results.
     for op in tensor_products(kernel):
         earlier = op.accumulator
-        continues = earlier in chains and earlier.has_one_use() and chains[earlier][-1].parent is op.parent
+        continues = (
+            earlier
+            and earlier in chains
+            and earlier.has_one_use()
+            and chains[earlier][-1].parent is op.parent
+        )
         chains[op.result] = [*(chains.pop(earlier) if earlier and continues else ()), op]
     return [_carried(Sum(links, [], links[-1].result)) for links in chains.values()]
 

@@ -51,7 +51,8 @@ def _place_wait(op: tile.MatmulOp) -> tm.OrderOp:
 def _owns_its_lanes(role: warp.RoleOp | host.LaunchOp) -> bool:
     """Whether each warp has the same lanes to itself in every buffer, and so can reuse them unasked."""
     target, warps = architecture_of(role), role.warps.data
-    splits = (split_of(target, *tile.shape_of(op.result.type), warps) for op in tensor_products(role))
+    shapes = (tile.shape_of(op.result.type) for op in tensor_products(role))
+    splits = (split_of(target, m, n, warps) for m, n in shapes)
     return warps <= 2 * WARPGROUP and all(split and split.column_groups == 1 for split in splits)
 
 

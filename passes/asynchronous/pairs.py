@@ -56,12 +56,17 @@ def fetches_to_halve(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> list[t
     return rights if same_across_cluster(common, tcgen05.PAIR) else []
 
 
+def _transposed(type: tile.SharedType) -> tile.SharedType:
+    panels = type.panels and type.panels._replace(minor=1 - type.minor)
+    return tile.SharedType(type.shape[::-1], type.element, panels)
+
+
 def _retype_aliases(shared: SSAValue, type: tile.SharedType) -> None:
     for op in users(retype(shared, type)):
         if isinstance(op, tile.SlotOp):
             _retype_aliases(op.result, type)
         elif isinstance(op, tile.TransposeOp):
-            _retype_aliases(op.result, tile.TransposeOp(op.source, op.order.data).result.type)
+            _retype_aliases(op.result, _transposed(type))
 
 
 def pair_up(launch: host.LaunchOp) -> None:

@@ -89,7 +89,8 @@ def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAV
         and not _stacked_load(value)
     ):
         return
-    split = split_of(architecture_of(op), *tile.shape_of(op.result.type), warps)
+    m, n = tile.shape_of(op.result.type)
+    split = split_of(architecture_of(op), m, n, warps)
     described = position == 1 and not architecture_of(op).multiplies_by_warp
     run = split.columns if described and split and split.column_groups > 1 else None
     # A computed tile is held along its rows, so it is written that way whichever axis is the depth.

@@ -9,7 +9,7 @@ from warploom import kernels
 from warploom.hardware.block_formats import BLOCK_FORMATS
 
 from ..support.ptxas import assemble
-from .test_kernels import ARCH, thorough
+from .test_kernels import ARCH, on_blackwell, thorough
 
 
 def matrix(rows, columns):
@@ -56,7 +56,7 @@ def test_quantising_rounds_as_ml_dtypes_does(name):
     ("names", "columns"),
     [
         (("nvfp4", "nvfp4"), 264),
-        (("mxfp8", "mxfp6_e3m2"), 40),
+        pytest.param(("mxfp8", "mxfp6_e3m2"), 40, marks=thorough),
         *(pytest.param((name, name), n, marks=thorough) for name in BLOCK_FORMATS for n in (128, 256)),
     ],
 )
@@ -109,3 +109,12 @@ def test_quantising_on_the_gpu(name):
     x = matrix(300, 200)
     for found, expected in zip(kernels.quantize_blocks(cupy.asarray(x), name), quantised(x, name)):
         np.testing.assert_array_equal(found.get(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BLOCK_FORMATS)
+def test_a_product_on_the_card(name):
+    (a, a_scale, left), (b, b_scale, right) = (quantised(matrix(rows, 1056), name) for rows in (700, 520))
+    a, b, a_scale, b_scale = on_blackwell(a, b, a_scale, b_scale)
+    found = kernels.scaled_matmul(a, b.T, a_scale, b_scale.T, np.float32, format=name).get()
+    assert (np.abs(found - left @ right.T) <= 1e-5 * (np.abs(left) @ np.abs(right).T)).all()

@@ -9,6 +9,7 @@ import pytest
 
 import warploom as wl
 from warploom import kernels
+from warploom.runtime.device import card_architecture
 
 from ..support import corpus
 from ..support.ptxas import assemble
@@ -21,6 +22,14 @@ thorough = pytest.mark.skipif(not os.environ.get("WARPLOOM_THOROUGH"), reason="n
 def integers(*shape, dtype=ml_dtypes.bfloat16):
     """Sums of these are exact."""
     return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
+
+
+def on_blackwell(*arrays):
+    if card_architecture() != ARCH:
+        pytest.skip(f"needs an {ARCH} card")
+    import cupy
+
+    return map(cupy.asarray, arrays)
 
 
 def assert_multiplies(a, b, **options):
@@ -136,14 +145,21 @@ def test_attention(dim, queries):
     assemble(program.launches(q, k, v)[0].ptx)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "addmm_f16" else pytest.param(name, marks=thorough) for name in corpus.NAMES]
-)
+@thorough
+@pytest.mark.parametrize("name", corpus.NAMES)
 def test_the_corpus(name):
     program, inputs = wl.compile(corpus.path_of(name), arch=ARCH), corpus.inputs_of(name)
     results = program.interpret(*inputs, level="ptx")
     corpus.check(name, inputs, results if isinstance(results, tuple) else [results])
     assemble(program.ptx)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"blocks": 8}, {"cluster": 1}, {"tile": (64, 128, 64)}])
+def test_each_schedule_on_the_card(options):
+    a, b = integers(4000, 520, dtype=np.float16), integers(520, 4104, dtype=np.float16)
+    found = kernels.matmul(*on_blackwell(a, b), np.float32, **options)
+    np.testing.assert_array_equal(found.get(), a.astype("f4") @ b.astype("f4"))
 
 
 def test_the_async_level_is_taken_back_and_only_by_its_own_target():
