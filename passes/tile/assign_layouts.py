@@ -127,8 +127,11 @@ def _families(launch: host.LaunchOp) -> dict[SSAValue, Family]:
 
 def _split(op: tile.MatmulOp | mma.WgmmaOp) -> wgmma.Split | mma_sync.Split:
     (m, n), warps, target = tile.shape_of(op.result.type), warp.role_of(op).warps.data, architecture_of(op)
-    by_warp = isinstance(op, tile.MatmulOp) and target.multiplies_by_warp
-    if (split := warp_split(op) if by_warp else split_of(target, m, n, warps)) is None:
+    if isinstance(op, tile.MatmulOp) and target.multiplies_by_warp:
+        split = warp_split(op)
+    else:
+        split = split_of(target, m, n, warps)
+    if split is None:
         raise refuse(op, f"a {m}x{n} product cannot be shared among {warps} warps; use 4 for each 64 rows")
     return split
 

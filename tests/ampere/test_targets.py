@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ml_dtypes import float8_e4m3fn
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 import warploom as wl
 from warploom import kernels
@@ -17,6 +17,7 @@ from warploom.interpreter import run
 from ..support.fake_gpu import FakeGpu
 from ..support.matmuls import Matmul
 from ..support.mutants import mutants
+from ..support.ptxas import assemble
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -83,3 +84,42 @@ def test_the_checker_reports_every_mutant_of_the_groups():
             pass
     # The barriers of the store that follows do the work of the one after the loop.
     assert len(every) > 8 and survivors == ["warp.sync deleted", "warp.sync `scope` narrowed"]
+
+
+BY_HAND = """
+func.func @by_hand(%any: !tile.view<64x64xbf16>, %out: !tile.view<64x64xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %a = tile.assume %any unit 1 align 16 : !tile.view<64x64xbf16>
+  host.launch "square" blocks %c1 warps 8 {
+    %ring = tile.alloc "a" slots 2 : !tile.shared<64x64xbf16, panels 128 along 1>
+    %tiles = channel.create "tiles" depth 2 over (%ring)
+    warp.role "load" warps 4 {
+      %slot = channel.acquire %tiles as producer
+      %free = tile.slot %ring[%slot] : !tile.shared<64x64xbf16, panels 128 along 1>
+      tile.fetch %a[%c0, %c0] axes [0, 1] into %free
+      channel.release %tiles[%slot] as producer
+    }
+    warp.role "compute" warps 4 {
+      %slot = channel.acquire %tiles as consumer
+      %full = tile.slot %ring[%slot] : !tile.shared<64x64xbf16, panels 128 along 1>
+      %left = tile.read %full[%c0, %c0] : !tile.reg<64x64xbf16>
+      %right = tile.read %full[%c0, %c0] : !tile.reg<64x64xbf16>
+      %product = mma.sync %left, %right : !tile.reg<64x64xf32>
+      channel.release %tiles[%slot] as consumer
+      tile.store %product, %out[%c0, %c0] axes [0, 1]
+    }
+  }
+  func.return
+}
+"""
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_120a"])
+def test_roles_and_fragments_written_by_hand(name):
+    program = wl.compile(BY_HAND, arch=name)
+    assert ("mbarrier.test_wait" in program.ptx) == (name == "sm_80") and "ldmatrix" in program.ptx
+    assemble(program.ptx)
+    a, out = np.random.default_rng(0).integers(-2, 3, (64, 64)), np.zeros((64, 64), np.float32)
+    program.interpret(a.astype(bfloat16), out, level="ptx")
+    np.testing.assert_array_equal(out, a @ a)
