@@ -24,7 +24,6 @@ from ..dialects.levels import architecture_of, is_exact
 from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
-from ..dialects.tensor_memory import ReserveOp
 from ..hardware.architectures import LANES, Architecture
 from .kernel import (
     barriers,
@@ -145,7 +144,8 @@ def _lower_launch(
         )
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]
     buffers = _buffers(launch)
-    multiplies = any(isinstance(op, ReserveOp | mma.SyncOp) for op in launch.walk())
+    multiplies = any(isinstance(op, mma.SyncOp) for op in launch.walk())
+    on_blackwell = "tcgen05" in architecture_of(launch).features
     kernel = ptx.KernelOp(
         name,
         body,
@@ -154,8 +154,8 @@ def _lower_launch(
         cluster=launch.cluster_size,
         shared_bytes=_shared_bytes(launch, buffers),
         # Budgets share out the registers of a whole processor, so ptxas must give the block all of them.
-        # Nor should it spill sums, or what works beside tensor memory, to make room for one more block.
-        resident=1 if multiplies or any(role.registers for role in roles) else None,
+        # Nor should it spill sums to make room for one more block. For Blackwell it would spill anything.
+        resident=1 if multiplies or on_blackwell or any(role.registers for role in roles) else None,
         messages=walk.messages,
         buffers=buffers,
         roles=[ptx.Span(role.label.data, role.first_warp, role.warps.data) for role in roles],
