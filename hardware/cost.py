@@ -29,11 +29,8 @@ COLUMN_STEP = 16
 MAX_VARIANTS = 2  # Of a kernel for `?` extents. Each adds to the time that compiling takes.
 WORTH_A_VARIANT = 1.03
 OVERLAP = 4  # The power of the norm that stands for the longest of several times.
-MISALIGNED = {
-    64: 1.3,
-    32: 1.55,
-    16: 2.05,
-}  # By the alignment of rows: each then straddles more lines and sectors.
+# By the alignment of rows, in bytes: each row then straddles more lines and sectors.
+MISALIGNED = {64: 1.3, 32: 1.55, 16: 2.05}
 SCATTERED = 2.0  # A transposed tile is stored element by element.
 READ_BACK = 5.0  # Writing a part, reading it again and adding it, against only writing it.
 OUTSIDE = 2.7  # TMA fills a row outside the array with zeros more slowly than it loads one.
@@ -71,7 +68,7 @@ class Rates(NamedTuple):
 
 
 RATES = {
-    # Fitted to 300 timings of 22 shapes on an H200, which has the H100's chip. `memory` is the H100's.
+    # Fitted to timings of 22 shapes on an H200, which has the H100's chip. `memory` is the H100's.
     "sm_90a": Rates(
         operations=6.8e12,
         intake=125e9,

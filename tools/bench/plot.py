@@ -50,7 +50,8 @@ def picture(suites: Mapping[str, Sequence[Row]]) -> str:
     if not parts:
         raise ToolError("those suites have no `ratio` to draw; run `warploom-bench shapes --json FILE` first")
     size = f'width="{WIDTH}" height="{y + LINE}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11" fill="{INK}">'
+    style = f'font-family="sans-serif" font-size="11" fill="{INK}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>'
     return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 

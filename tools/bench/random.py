@@ -18,4 +18,4 @@ def shapes() -> list[tuple[int, ...]]:
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    return against_cublas("random", shapes(), quick)
+    return against_cublas("random", shapes(), quick, with_library=not quick)

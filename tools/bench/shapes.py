@@ -27,15 +27,17 @@ BATCHES = [(64, 512, 512, 512), (256, 128, 128, 64), (32, 16, 4096, 128)]
 RATIOS = {"ratio": ("fixed", "cuBLAS"), "? ratio": ("?", "cuBLAS"), "matmul ratio": ("matmul", "cuBLAS")}
 
 
-def against_cublas(suite: str, shapes: Sequence[tuple[int, ...]], quick: bool) -> Iterator[Row]:
-    """From `linalg` with fixed shapes and with `?` ones, and unless `quick` from `kernels.matmul` too."""
+def against_cublas(
+    suite: str, shapes: Sequence[tuple[int, ...]], quick: bool, with_library: bool = True
+) -> Iterator[Row]:
+    """From `linalg` with fixed shapes and with `?` ones, and perhaps from `kernels.matmul` too."""
     cases = [Case(m, n, k, "kn") for m, n, k in shapes]
     texts: dict[Case | str, str] = {"?": sources.gemm(None, None, None)}
     programs = prepared(
         {name: (text, {}) for name, text in (texts | {x: sources.gemm(*x) for x in cases}).items()}
     )
     load_ahead([(programs[name], case.inputs()) for case in cases for name in (case, "?")])
-    library = {} if quick else {"matmul": kernels.matmul}
+    library = {"matmul": kernels.matmul} if with_library else {}
     compile_ahead([(function, case.inputs(), {}) for function in library.values() for case in cases])
     for case in with_progress(suite, cases):
         inputs = rotating(case.inputs)
