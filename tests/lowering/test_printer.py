@@ -39,7 +39,8 @@ def kernel(body, attributes=""):
 
 # What each kernel must leave out: other targets' instructions, and one of the two groups of tcgen05.
 OMISSIONS = [
-    ("sm_90a", "tcgen05|cta_group|b128"),
+    ("sm_90a", r"tcgen05|cta_group|b128|^mma\."),
+    ("sm_89", r"^(?!mma\.)"),
     ("sm_100a", "wgmma|cta_group::1"),
     ("sm_100a", "wgmma|cta_group::2"),
 ]
@@ -67,7 +68,10 @@ def every_row(arch="sm_100a", omitted="^$"):
         literal = next((value for prefix, value in literals.items() if opcode.startswith(prefix)), 0)
         others = {"n": literal, "s": "param0" if "param" in opcode else "smem"}
         for form in forms(opcode):
-            add(form, [(registers | others)[slot] for slot in form.sources.lower()])
+            sources = [(registers | others)[slot] for slot in form.sources.lower()]
+            if opcode.startswith("wgmma.mma_async.sp"):  # Its first literal selects the metadata's threads.
+                sources[form.sources.index("n")] = 0
+            add(form, sources)
     rows = KernelOp("rows", block, parameters=[8], threads=128, resident=1)
     return ModuleOp([rows], {ARCH: StringAttr(arch)})
 

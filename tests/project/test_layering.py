@@ -14,6 +14,7 @@ LAYERS = [
     "lowering",
     "interpreter",
     "runtime",
+    "explain",
     "frontend",
     "kernels",
     "tools",
