@@ -7,11 +7,13 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, DenseResourceAttr, ModuleOp, UnknownLoc
 from xdsl.ir import Operation
 from xdsl.printer import Printer
-from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
 
 from ..errors import CompileError
 from . import source as sources
+from .location import refuse
 from .registry import context
+from .upstream import linalg
 from .upstream.normalise import normalise
 from .upstream.parser import UpstreamParser
 from .verify import verify
@@ -111,4 +113,22 @@ def _copy(module: ModuleOp) -> ModuleOp:
     printer = Printer(text, print_generic_format=True, print_debuginfo=True)
     printer.print_op(module)
     printer.print_metadata([Builtin])
-    return parse(text.getvalue(), "<module>")
+    copy = parse(text.getvalue(), "<module>", checked=False)
+    for op in list(copy.walk()):
+        if isinstance(op, linalg.NamedOp):
+            _restore_body(op)
+    verify(copy)
+    return copy
+
+
+def _restore_body(op: linalg.NamedOp) -> None:
+    """Give an op the body that its name implies. The one that xDSL makes lacks the casts of mixed types."""
+    try:
+        model = op.of(op.inputs, op.outputs, dict(op.properties))
+    except VerifyException as error:
+        raise refuse(op, f"{op.name}: {error}") from None
+    op.detach_region(0).erase()
+    op.add_region(model.detach_region(0))
+    model.erase()
+    for nested in op.walk():
+        nested.location = op.location

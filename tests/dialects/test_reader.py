@@ -137,7 +137,9 @@ def test_a_module_is_copied_not_borrowed():
     assert where(addition(copy)) == "<text>:2:3"
 
 
-@pytest.mark.parametrize("name", ["matmul_tn_ragged_f32", "gda_scatter_f32", "resnet_block_const_f32"])
+@pytest.mark.parametrize(
+    "name", ["matmul_f16", "matmul_tn_ragged_f32", "gda_scatter_f32", "resnet_block_const_f32"]
+)
 def test_a_module_of_stock_xdsl_reads_as_its_text_does(name):
     stock = Context()
     for dialect, factory in get_all_dialects().items():
