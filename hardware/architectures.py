@@ -84,7 +84,7 @@ DEFAULT_ARCHITECTURE = "sm_90a"
 
 
 def architecture(name: str) -> Architecture:
-    if name not in ARCHITECTURES:
+    if str(name) not in ARCHITECTURES:
         raise CompileError(f"unknown arch {name!r}; choose from {', '.join(ARCHITECTURES)}")
     return ARCHITECTURES[name]
 

@@ -1,6 +1,7 @@
 """What the shipped functions share: each looks at its arguments, and chooses a kernel and its constants."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class Shipped(Generic[Parameters]):
     def __init__(self, choose: Callable[Parameters, Choice]) -> None:
         functools.update_wrapper(self, choose)
         self._choose: Callable[..., Choice] = choose
+        self._signature = inspect.signature(choose)
         self._calls: Recent[Any] = Recent()
 
     def __repr__(self) -> str:
@@ -66,6 +68,10 @@ class Shipped(Generic[Parameters]):
 
     def _chosen(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Choice, dict[str, Any]]:
         options = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
+        try:
+            self._signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise ArgumentError(f"{self.__name__}: {error}") from None
         outer = _GIVEN.set(options)
         try:
             return self._choose(*arguments, **keywords), options

@@ -57,5 +57,8 @@ class Options:
                 limits = f"from 1 to {most}" if most else "of at least 1"
                 raise CompileError(f"{name} is {value!r}; give a whole number {limits}")
             object.__setattr__(self, name, value and int(value))  # It may be NumPy's.
+        for name in ("tf32", "exact", "watchdog"):
+            if getattr(self, name) not in (None, False, True):
+                raise CompileError(f"{name} is {getattr(self, name)!r}; give True or False")
         if self.blocks and self.blocks < (self.cluster or 1):
             raise CompileError(f"blocks is {self.blocks}, less than one cluster of {self.cluster}; raise it")

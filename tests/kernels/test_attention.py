@@ -155,6 +155,7 @@ def test_error_is_at_most_twice_pytorchs(dim, dtype):
         (inputs(4, 4, heads=(3, 2)), {}, "key heads dividing heads"),
         ([x[0] for x in inputs(4, 4)], {}, r"give q as \[batch"),
         (inputs(4, 4, 264), {}, "from 1 to 256"),
+        (inputs(4, 4), {"attn_mask": None}, "unexpected keyword argument 'attn_mask'"),
         (inputs(4, 4), {"window": 5}, "keys before, keys after"),
         (inputs(4, 4), {"dropout": 0.5}, "an integer `seed`"),
         (inputs(4, 4), {"scale": math.nan}, "a finite number"),

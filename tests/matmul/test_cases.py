@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from warploom import CompileError
 from warploom.passes.options import Options
 
 from ..support.matmuls import LEVELS, Matmul, check
@@ -57,3 +58,9 @@ def test_on_the_gpu(case):
 def test_overrides_may_be_numpy_integers():
     options = Options(tile=tuple(np.array([64, 32, 16])), stages=np.int32(2))
     assert repr(options) == repr(Options(tile=(64, 32, 16), stages=2))
+
+
+@pytest.mark.parametrize(("name", "value"), [("tf32", "no"), ("arch", ["sm_90a"])])
+def test_an_option_of_the_wrong_type_is_refused(name, value):
+    with pytest.raises(CompileError, match=name):
+        Options(**{name: value})
