@@ -24,11 +24,11 @@ _HOMES = {
     ".frontend.compile": "compile load",
     ".frontend.language": """
         Const abs all any arange argmax argmin bf16 bool broadcast_to cdiv ceil clip concatenate cos cumprod
-        cumsum dequantize dot empty erf exp exp2 expand_dims expm1 f16 f32 f64 f8e4m3 f8e5m2 floor fma fmax
-        fmin full full_like grid i16 i32 i64 i8 isfinite isinf isnan kernel log log1p log2 max maximum mean
-        min minimum next_power_of_2 num_programs ones ones_like print prod program_id rand randint randn
-        reshape round rsqrt sigmoid sin sqrt stack static_range sum tan tanh transpose trunc u16 u32 u64 u8
-        where zeros zeros_like
+        cumsum decompress dequantize dot empty erf exp exp2 expand_dims expm1 f16 f32 f64 f8e4m3 f8e5m2
+        floor fma fmax fmin full full_like grid i16 i32 i64 i8 isfinite isinf isnan kernel log log1p log2
+        max maximum mean min minimum next_power_of_2 num_programs ones ones_like print prod program_id rand
+        randint randn reshape round rsqrt sigmoid sin sqrt stack static_range sum tan tanh transpose trunc
+        u16 u32 u64 u8 where zeros zeros_like
     """,
     ".frontend.program": "Program",
     ".runtime.device": "synchronize",
