@@ -8,9 +8,12 @@ from xdsl.dialects.builtin import (
     DenseIntOrFPElementsAttr,
     DenseResourceAttr,
     IntegerAttr,
+    IntegerType,
+    MemRefType,
     ModuleOp,
     TensorType,
     UnknownLoc,
+    UnrealizedConversionCastOp,
 )
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
@@ -59,6 +62,18 @@ def _drop_permissions(op: Operation) -> None:
             raise VerifyException("only the rounding mode to_nearest_even is supported")
 
 
+def _check_sign_cast(op: UnrealizedConversionCastOp) -> None:
+    """Exporters use this cast to hand unsigned integers to `arith`, which takes only signless ones."""
+    types = (*op.operand_types, *op.result_types)
+    integers = [
+        (type.name, shape_of(type), element.bitwidth)
+        for type in types
+        if isinstance(element := element_of(type), IntegerType) and not isinstance(type, MemRefType)
+    ]
+    if not (len(op.operands) == len(op.results) == 1 and len(integers) == 2 and len(set(integers)) == 1):
+        raise VerifyException("it may only change the signedness of one integer or tensor; use an arith cast")
+
+
 def _expand(op: Operation) -> Replacement | None:
     if isinstance(op, GenerateOp | ForallOp):
         op.verify(verify_nested_ops=False)
@@ -66,6 +81,8 @@ def _expand(op: Operation) -> Replacement | None:
     if isinstance(op, linalg.NamedOp) and (successor := op.successor()):
         op.verify(verify_nested_ops=False)
         return [successor], successor.results
+    if isinstance(op, UnrealizedConversionCastOp):
+        _check_sign_cast(op)
     if isinstance(op, linalg.MapOp):
         op.add_output_argument()
     elif any(map(constants.is_abridged, op.properties.values())):
@@ -85,7 +102,7 @@ def _splat(op: Operation) -> Replacement:
 
 
 def _is_arithmetic_on_tensors(op: Operation) -> bool:
-    if op.dialect_name() not in ("arith", "math") or not op.results:
+    if op.dialect_name() not in ("arith", "math", "builtin") or not op.results:
         return False
     # A scalar condition picks a whole tensor: that is not elementwise.
     deciding = op.operand_types[:1] if isinstance(op, arith.SelectOp) else op.operand_types

@@ -70,6 +70,18 @@ def _parse_test(op: type[Operation], parser: Parser) -> Operation:
     )
 
 
+def _parse_division(op: type[Operation], parser: Parser) -> Operation:
+    """`%x, %y exact : i32`"""
+    start = parser.pos
+    names = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+    _skip_permissions(parser)
+    attributes = parser.parse_optional_attr_dict()
+    parser.parse_punctuation(":")
+    type = parser.parse_type()
+    operands = parser.resolve_operands(names, [type, type], start)
+    return op.create(operands=operands, result_types=[type], attributes=attributes)
+
+
 def _parse_select(op: type[Operation], parser: Parser) -> Operation:
     """`%mask, %x, %y : tensor<4xi1>, tensor<4xf32>`"""
     start = parser.pos
@@ -135,6 +147,7 @@ _TESTS = "arith.cmpf arith.cmpi math.isnan math.isinf math.isfinite"
 SPELLINGS: dict[str, Callable[[type[Operation], Parser], Operation]] = {
     **{f"arith.{name}": _parse_cast for name in _CASTS.split()},
     **dict.fromkeys(_TESTS.split(), _parse_test),
+    **{f"arith.{name}": _parse_division for name in ("divsi", "divui", "shrsi", "shrui")},
     "arith.select": _parse_select,
     "memref.copy": _parse_copy,
     "scf.for": _parse_for,

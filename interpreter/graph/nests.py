@@ -30,7 +30,7 @@ from .shaped import writable
 
 MAX_ELEMENTS = 1 << 23  # In any one value of a body: 32 MiB of f32, enough for BLAS to reach its peak.
 
-_SCALAR_DIALECTS = ("arith", "math", "affine")
+_SCALAR_DIALECTS = ("arith", "math", "affine", "builtin")
 _SCALAR_OPS = {"linalg.index", "linalg.yield", "scf.if", "scf.yield", "cf.assert"}
 _SCALAR_OPS |= {"tensor.extract", "tensor.dim", "memref.load", "memref.dim"}
 

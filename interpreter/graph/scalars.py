@@ -163,7 +163,7 @@ def _to_integer(machine: Machine, op: Operation, x: Any) -> Any:
     return wrapped(convert(x, np.dtype(f"{kind}{dtype.itemsize}")), dtype)
 
 
-@means("arith.bitcast")
+@means("arith.bitcast", "builtin.unrealized_conversion_cast")
 def _bitcast(machine: Machine, op: Operation, x: Any) -> Any:
     return np.asarray(x).view(machine.dtype(op))
 

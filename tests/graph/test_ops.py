@@ -112,7 +112,7 @@ def test_integer_ops(width, place):
 
 
 @everywhere
-@pytest.mark.parametrize("width", [8, 32, 64])
+@pytest.mark.parametrize("width", [8, 32, 64] if THOROUGH else [8, 32])
 def test_bit_counts_and_powers(width, place):
     type, top = f"i{width}", 2 ** (width - 1) - 1
     lines = [f"math.{name} %a : {type}" for name in ("ctlz", "cttz", "ctpop")]
@@ -185,3 +185,20 @@ def test_a_slice_at_a_bad_position_is_an_error(name, position, place):
     arguments = arguments_for(entry_of(read(PROGRAMS[name])))
     with pytest.raises(wl.CheckError, match="must lie inside"):
         run(PROGRAMS[name], [np.array(position), *arguments[1:]], place)
+
+
+@everywhere
+def test_unsigned_inputs_as_exporters_cast_them(place):
+    source = """
+    func.func @f(%x: tensor<?xui8>) -> (tensor<?xf32>, tensor<?xui8>) {
+      %bits = builtin.unrealized_conversion_cast %x : tensor<?xui8> to tensor<?xi8>
+      %floats = arith.uitofp %bits : tensor<?xi8> to tensor<?xf32>
+      %ratios = arith.divui %bits, %bits exact : tensor<?xi8>
+      %less = arith.subi %bits, %ratios : tensor<?xi8>
+      %y = builtin.unrealized_conversion_cast %less : tensor<?xi8> to tensor<?xui8>
+      return %floats, %y : tensor<?xf32>, tensor<?xui8>
+    }"""
+    floats, less = agree(source, np.array([1, 128, 255], np.uint8), place=place)
+    assert (floats.tolist(), less.tolist()) == ([1, 128, 255], [0, 127, 254])
+    with pytest.raises(wl.CompileError, match="only change the signedness"):
+        read(source.replace("xui8", "xui16"))

@@ -259,6 +259,8 @@ def _affine_op(op: Operation, operands: Sequence[Node]) -> Node:
 
 def scalar(op: Operation, operands: Sequence[Node]) -> Node:
     """The result of an op on scalars."""
+    if op.name == "builtin.unrealized_conversion_cast":  # The reader lets only changes of signedness through.
+        return convert(operands[0], format_of(op, op.results[0].type))
     supported = len(op.results) == 1 and op.dialect_name() in ("arith", "math", "affine") and not op.regions
     if not supported or (result := _scalar(op, operands, format_of(op, op.results[0].type))) is None:
         raise unsupported(op)
