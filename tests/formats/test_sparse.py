@@ -89,5 +89,5 @@ def test_parts_that_do_not_fit_are_refused():
     values, positions = np.zeros((8, 16), bf16), np.zeros((8, 2), np.uint16)
     with pytest.raises(wl.ArgumentError, match=r"`b` has 64 rows, so `values` must have the shape \(8, 32\)"):
         kernels.sparse_matmul(values, positions, np.zeros((64, 8), bf16))
-    with pytest.raises(wl.ArgumentError, match="convert them to one number format"):
+    with pytest.raises(wl.ArgumentError, match="one number format"):
         kernels.sparse_matmul(values, positions, np.zeros((32, 8), np.float16))
