@@ -1,7 +1,8 @@
 """Products of consecutive groups of rows, each with a matrix of its own, as in a mixture of experts.
 
 Only the device knows where the groups end. So a small kernel checks the offsets and cuts the groups into
-tiles of rows, and the product then looks each of its tiles up in that table.
+tiles of rows, and the product then looks each of its tiles up in that table. Its points are numbered
+band by band and without gaps, so that blocks get even shares whatever the sizes.
 """
 
 from typing import Any
@@ -13,10 +14,11 @@ from .products import operand_format, product_tile, result_dtype, sum_format
 from .shipping import Choice, Shipped, array
 
 GROUPS_AT_ONCE = 128
+BAND = 16  # The most tiles of rows that are walked together, down each column, so that L2 serves them.
 GROUP, FIRST, END, BAND_START, BAND_TILES = COLUMNS = range(5)  # Of the table.
 
 
-def _cut_into_tiles(offsets: Any, rows: Any, height: int, band: int, aligned: bool) -> Any:
+def _cut_into_tiles(offsets: Any, rows: Any, height: int) -> Any:
     """For each tile: its group, its first row, its group's end, and its band. Spare tiles come last, empty.
 
     The rows before the first offset count as group -1, and those after the last as one group more.
@@ -24,7 +26,7 @@ def _cut_into_tiles(offsets: Any, rows: Any, height: int, band: int, aligned: bo
     count = offsets.shape[0]
     table = wl.empty((wl.cdiv(rows, height) + count, len(COLUMNS)), wl.i32)
     for number in wl.grid(table.shape[0]):
-        group = first = end = place = siblings = earlier = faults = wl.i64(0)
+        group = first = end = earlier = faults = wl.i64(0)
         for base in range(0, count + 1, GROUPS_AT_ONCE):
             starts = offsets.load(base - 1, GROUPS_AT_ONCE).astype(wl.i64)
             ends = offsets.load(base, GROUPS_AT_ONCE).astype(wl.i64)
@@ -36,45 +38,31 @@ def _cut_into_tiles(offsets: Any, rows: Any, height: int, band: int, aligned: bo
             own = (within >= 0) & (within < tiles)
             group += wl.sum(wl.where(own, places - 1, 0))
             first += wl.sum(wl.where(own, starts + within * height, 0))
-            place += wl.sum(wl.where(own, within, 0))
-            siblings += wl.sum(wl.where(own, tiles, 0))
             end += wl.sum(wl.where(own, ends, 0))
             earlier += wl.sum(tiles)
         assert faults == 0, "`offsets` must never decrease, and must lie from 0 to the rows of `a`"
-        if not aligned:
-            place, siblings = wl.i64(number), earlier if number < earlier else wl.i64(0)
-        even = max(wl.cdiv(siblings, max(wl.cdiv(siblings, band), 1)), 1)
-        start, length = number - place % even, min(even, siblings - place // even * even)
+        even = max(wl.cdiv(earlier, max(wl.cdiv(earlier, BAND), 1)), 1)
+        start = number - number % even if number < earlier else number
+        length = min(even, earlier - start)
         for column, value in zip(COLUMNS, (group, first, end, start, length)):
             table.store((number, column), 0 if faults else value)  # A GPU carries on after an assertion.
     return table
 
 
 @wl.kernel
-def grouped_product(
-    a: Any,
-    b: Any,
-    offsets: Any,
-    DTYPE: wl.Const,
-    TILE: wl.Const,
-    BAND: wl.Const = 16,
-    ALIGNED: wl.Const = True,
-) -> Any:
+def grouped_product(a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Const) -> Any:
     (BM, BN, BK), (M, K), (groups, _, N) = TILE, a.shape, b.shape
     assert b.shape[1] == K, "the columns of `a` must be as many as the rows of each matrix of `b`"
     assert offsets.shape[0] == groups + 1, "`offsets` must have one element more than `b` has matrices"
-    table, c = _cut_into_tiles(offsets, M, BM, BAND, ALIGNED), wl.empty((M, N), DTYPE)
+    table, c = _cut_into_tiles(offsets, M, BM), wl.empty((M, N), DTYPE)
 
     across = wl.cdiv(N, BN)
     for point in wl.grid(table.shape[0] * across):
         start, length = (table.load((point // max(across, 1), column)) for column in (BAND_START, BAND_TILES))
         j, down = divmod(wl.i32(point - start * across), max(length, 1))
         group, first, end = (table.load((start + down, column)) for column in (GROUP, FIRST, END))
-        i, j, acc = (
-            wl.maximum(first, 0),
-            wl.maximum(j, 0) * BN,
-            0,
-        )  # TMA stores need to see that neither is negative.
+        # TMA stores only where the compiler sees that no coordinate is negative.
+        i, j, acc = wl.maximum(first, 0), wl.maximum(j, 0) * BN, 0
         if i < end:
             for k in range(0, K if 0 <= group < groups else 0, BK):
                 acc += a.load((i, k), (BM, BK)) @ b[group].load((k, j), (BK, BN))
