@@ -94,8 +94,8 @@ def test_leading_logits_of_minus_infinity(call):
 
 
 def test_rows_beyond_a_cluster_loop(call, monkeypatch):
-    monkeypatch.setattr(kernels.rows, "WIDEST_TILE", 256)
-    monkeypatch.setattr(kernels.rows, "LOOP_TILE", 256)
+    monkeypatch.setattr(kernels.rows, "BLOCK_TILE", 32)
+    monkeypatch.setattr(kernels.rows, "LOOP_SHARE", 1)
     x = normal((2, 600), np.float32)
     x[0, :300] = -np.inf
     assert_close(call(kernels.softmax, x, cluster=2), reference_softmax(x), np.float32)
