@@ -135,7 +135,8 @@ class Builder:
         kind = tile.format_of(element).kind
         logical = kind == "bool" and function in ("and", "or", "xor")
         if not on_tiles and (kind == "signed" or logical) and function in FOLDS:
-            return self._integer(function, *operands, element)
+            left, right = operands
+            return self._integer(function, left, right, element)
         return self.value(tile.ElementwiseOp(function, *(self.operand(x, element) for x in operands)))
 
     def _integer(self, function: str, left: Operand, right: Operand, type: Attribute) -> SSAValue:

@@ -117,7 +117,7 @@ class WgmmaOp(Op):
     The result, the accumulator and the operands are in flight until an `mma.wait` covers this op's group.
     Until then the result may only be carried, or be the accumulator of another product, which updates
     it in place. The left operand may be in registers. Operands of f32 are read as tf32; they, and those of
-    8 bits, have K as their minor axis. A left operand straight from `tile.decompress` makes the product sparse.
+    8 bits, have K as their minor axis. A left operand from `tile.decompress` makes the product sparse.
 
         %issued = mma.wgmma %operand, %operand plus %sum : !tile.reg<64x64xf32>
     """

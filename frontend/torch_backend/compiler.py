@@ -154,7 +154,7 @@ def _compiled(module: GraphModule, options: dict[str, Any]) -> GraphModule:
         ]
         if stage % 2:
             part = region(nodes, ours, order)
-            if program := part.outputs and _program(part, options):
+            if part.outputs and (program := _program(part, options)):
                 sizes = [copied(symbols[symbol]) if symbol in symbols else 0 for symbol in part.symbols]
                 call = new.call_function(_caller(program, part, device), (*sizes, *map(copied, part.inputs)))
                 copies |= {

@@ -51,7 +51,7 @@ def split_of(target: Architecture, m: int, n: int, warps: int) -> wgmma.Split | 
 
 
 def warp_split(op: tile.MatmulOp) -> mma_sync.Split | None:
-    """How a role shares a product for `mma.sync`. Warps that shared rows would each compute a held operand."""
+    """How a role shares a product for `mma.sync`. Warps sharing rows would each compute a held operand."""
     role = warp.role_of(op)
     by_rows = any(is_tile(product.left) for product in tensor_products(role))
     m, n = tile.shape_of(op.result.type)

@@ -124,7 +124,7 @@ def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, in
     if launch.stages:
         return least, outer_depth
     if (target := architecture_of(launch)).multiplies_by_warp:
-        # A second block on the multiprocessor works through this one's barriers, and is worth more than depth.
+        # A second block on the multiprocessor works through this one's barriers: worth more than depth.
         beside = (room - outer_depth * outer - (target.shared_bytes + SYSTEM_SHARED_BYTES) // 2) // inner
         overlaps = beside * len(_channels(innermost(fetches, launch))) >= OVERLAP_DEPTH
         most = min(beside if overlaps and launch.warps.data <= WARPGROUP else most, MAX_GROUP_DEPTH)
