@@ -63,7 +63,8 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
         shutil.copytree(folder, copy / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
     for file in (*FILES, ROOT / "pyproject.toml", ROOT / "README.md"):
         shutil.copy(file, copy)
-    python("-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=copy)
+    # As pip does, keep the checkout off the path: a plugin of setuptools may import its own `kernels`.
+    python("-P", "-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=copy)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     installed = {
