@@ -48,6 +48,7 @@ class _Ring:
         writers = [op for op in accesses if isinstance(op, tile.FetchOp | tile.WriteOp)]
         self.by_threads = [op for op in writers if op not in self.by_tma and op not in self.by_pieces]
         self.feeds_products = any(isinstance(op, mma.WgmmaOp | tm.Tcgen05Op | tm.CopyOp) for op in accesses)
+        self.feeds_threads = any(isinstance(op, tile.ReadOp) for op in accesses)
         products = [op for op in accesses if isinstance(op, tm.Tcgen05Op | tm.CopyOp)]
         self.pair = any(op.pair for op in products)
         # A role that only starts products does not wait for them: their end is what releases a slot.
@@ -108,6 +109,8 @@ class _Ring:
             builder.insert(tm.SignalOp(barriers, op.slot, self.pair or bool(self.multicast), self.pair))
             return
         if op.side.data == "consumer":
+            if self.by_tma and self.feeds_threads:  # An arrival alone lets TMA overtake loads on their way.
+                builder.insert(async_copy.FenceOp())
             per = "role" if self.roles["consumer"].single else "warp"
             builder.insert(mbarrier.ArriveOp(self.empty, op.slot, per, everywhere=bool(self.multicast)))
             return
