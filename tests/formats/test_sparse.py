@@ -91,3 +91,19 @@ def test_parts_that_do_not_fit_are_refused():
         kernels.sparse_matmul(values, positions, np.zeros((64, 8), bf16))
     with pytest.raises(wl.ArgumentError, match="one number format"):
         kernels.sparse_matmul(values, positions, np.zeros((32, 8), np.float16))
+
+
+def test_loads_from_a_ring_are_fenced_before_its_slot_is_released():
+    values, positions = kernels.compress(np.zeros((128, 256), np.float16))
+    ptx = kernels.sparse_matmul.compile(values, positions, np.zeros((256, 256), np.float16)).ir("ptx")
+    after_the_load = ptx[ptx.index("ld.shared.u16") :]
+    assert after_the_load.index("fence.proxy.async") < after_the_load.index("mbarrier.arrive")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [(128, 256, 64), (256, 128, 64), (128, 256, 128)])
+def test_a_busy_gpu_does_not_refill_a_slot_that_is_being_read(tile):
+    a, b = pruned(whole((4096, 4096), np.float16)), whole((4096, 4096), np.float16)
+    values, positions = run_on_gpu(kernels.compress, a)
+    product = run_on_gpu(kernels.sparse_matmul, values, positions, b, out_dtype=np.float32, tile=tile)
+    assert_array_equal(product, a.astype(np.float32) @ b.astype(np.float32))
