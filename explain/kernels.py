@@ -53,7 +53,7 @@ def kernels_of(subject: Subject) -> list[Kernel]:
         if blocks > 0:
             key = (blocks, *(np.shape(x.array if isinstance(x, TensorMap) else x) for x in arguments))
             if key not in known and len(known) < MAX_GEOMETRIES:
-                prediction = predict(op.kernel, int(blocks), arguments, subject.target)
+                prediction = predict(op.kernel, int(blocks), arguments, subject.target, subject.card.rates)
                 known[key] = Kernel(op.kernel, launch, int(blocks), prediction)
             known.get(key, [*known.values()][-1]).launches += 1
 

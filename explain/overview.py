@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..hardware.architectures import DEFAULT_ARCHITECTURE
-from ..hardware.cost import RATES
 from .arithmetic import program_flops
 from .choices import fusions
 from .kernels import figures, kernels_of
@@ -22,14 +20,13 @@ def explain(subject: Subject) -> Report:
     seconds, flops, moved = (
         sum(x[name] * x["launches"] for x in rows) for name in ("seconds", "flops", "bytes")
     )
-    notes = list(subject.notes)
-    if subject.target.name not in RATES:
-        notes.append(
-            f"times use the rates of {DEFAULT_ARCHITECTURE}, since {subject.target.name} has none of its own"
-        )
+    notes, card, arch = list(subject.notes), subject.card, subject.target.name
+    if card.arch != arch:
+        notes.append(f"no card of {arch} has been measured, so times use the rates of the {card.name}")
     data = {
         "program": subject.name,
-        "arch": subject.target.name,
+        "arch": arch,
+        "card": card.name,
         "arguments": [
             f"{x.dtype}{list(x.shape)}" if x.shape else f"{x.dtype} {x}" for x in subject.arguments
         ],
@@ -39,7 +36,7 @@ def explain(subject: Subject) -> Report:
         "seconds": seconds,
         "kernels": rows,
     }
-    title = f"{subject.name} on {subject.target.name}"
+    title = f"{subject.name} on {arch}" + f" ({card.name})" * (card.arch == arch)
     lines = [f"{title}: {_totals(data)}", *(f"note: {note}" for note in notes)]
     summary = "\n".join(map(_printable, [*lines, *(line for row in rows for line in _kernel_lines(row))]))
     return Report(title, summary, data, lambda: page(subject, kernels, data, _totals(data)))

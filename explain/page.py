@@ -5,7 +5,6 @@ from pathlib import PurePath
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from ..hardware.cost import rates_of
 from ..hardware.latencies import CLOCK, MAX_RESIDENT_WARPS
 from . import charts, layouts
 from .kernels import WASTE, Kernel
@@ -65,7 +64,7 @@ def _speed(row: Row, subject: Subject) -> Iterator[Element]:
     ]
     roofline = None
     if row["intensity"]:
-        rate, bandwidth = row["flops"] / row["seconds"], rates_of(subject.target).memory
+        rate, bandwidth = row["flops"] / row["seconds"], subject.card.rates.memory
         roofline = charts.roofline(row["intensity"], rate, row["peak_flops_per_second"], bandwidth)
     alone = _figure(
         charts.limits(row["limits"], row["bound"]), "The time that each needs. Latency is the timeline's."

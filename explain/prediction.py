@@ -16,7 +16,7 @@ import numpy as np
 from ..dialects import ptx
 from ..hardware import latencies
 from ..hardware.architectures import Architecture
-from ..hardware.cost import rates_of
+from ..hardware.cost import Rates
 from ..hardware.latencies import CLOCK, QUARTERS
 from ..lowering.printer import print_kernel
 from .instructions import partners
@@ -63,8 +63,10 @@ class Prediction:
         return "latency"
 
 
-def predict(kernel: ptx.KernelOp, blocks: int, arguments: Sequence[Any], target: Architecture) -> Prediction:
-    text, rates = print_kernel(kernel, annotated=True), rates_of(target)
+def predict(
+    kernel: ptx.KernelOp, blocks: int, arguments: Sequence[Any], target: Architecture, rates: Rates
+) -> Prediction:
+    text = print_kernel(kernel, annotated=True)
     parameters = [*arguments, np.zeros(1, np.uint32)] if kernel.error_messages else arguments
     with ThreadPoolExecutor() as threads:
         assembling = threads.submit(assemble, text, target)

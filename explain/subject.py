@@ -17,6 +17,7 @@ from ..dialects import host
 from ..dialects.levels import Level, architecture_of, entry_of
 from ..errors import ArgumentError
 from ..hardware.architectures import VECTOR_BYTES, Architecture
+from ..hardware.cards import CARDS, DEFAULT_CARD, Card
 from ..hardware.formats import FORMATS
 from ..interpreter import views
 from ..interpreter.elements import dtype_for
@@ -24,6 +25,7 @@ from ..interpreter.plan import HOST, Plan, allocation
 from ..interpreter.routine import Function, Routine, Rules
 from ..runtime.arguments import check
 from ..runtime.arrays import Array
+from ..runtime.device import card_name
 from ..runtime.plan import Parameter
 from ..runtime.plan import Plan as CompiledPlan
 from ..runtime.scalars import as_numpy_scalar
@@ -40,6 +42,7 @@ class Subject:
     """The module at a level, which must not be changed."""
     start: Level
     arguments: Sequence[Any]
+    card: Card
     notes: Sequence[str] = ()
     """What was assumed about the call."""
 
@@ -62,6 +65,16 @@ class Subject:
         with np.errstate(all="ignore"):
             body = entry_of(self.at(level), self.name).body.block
             Routine(body, rules).run_through(Plan(None, None), arguments=self.arguments)
+
+
+def card_for(name: str | None) -> Card:
+    """The card of this name; or without one, the machine's own if it is known, and else the default."""
+    if name is None:
+        present = card_name() or ""
+        return next((card for card in CARDS.values() if card.name in present), DEFAULT_CARD)
+    if (card := CARDS.get(str(name).upper())) is None:
+        raise ArgumentError(f"there are no rates for the card {name!r}; choose from {', '.join(CARDS)}")
+    return card
 
 
 def stand_ins(plan: CompiledPlan, given: Sequence[Any]) -> list[Any]:

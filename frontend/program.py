@@ -112,15 +112,16 @@ class Program:
         """The launches that this call would make on a GPU, in order. Nothing runs, and no GPU is needed."""
         return self._launcher.launches(check(self._plan, arguments))
 
-    def explain(self, *arguments: Any, size: int | None = None) -> "Report":
+    def explain(self, *arguments: Any, size: int | None = None, card: str | None = None) -> "Report":
         """Why the program is as fast as it is, and what to change. Nothing runs, and no GPU is needed.
 
         Only the shapes, strides and scalars of `arguments` matter. Without them, each `?` is `size`.
+        Times are for the `card` "H100" or "H200": by default the machine's own, or else the first.
         """
         from ..explain.overview import explain
 
         with collector_paused():
-            return explain(subject_of(self, arguments, size, {}))
+            return explain(subject_of(self, arguments, size, {}, card))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program to one file, whole or not at all, for `wl.load`."""
@@ -134,17 +135,21 @@ def launcher_of(program: Program) -> Launcher:
 
 
 def subject_of(
-    program: Program, arguments: Sequence[Any], size: int | None, shapes: Mapping[int, Sequence[int]]
+    program: Program,
+    arguments: Sequence[Any],
+    size: int | None,
+    shapes: Mapping[int, Sequence[int]],
+    card: str | None = None,
 ) -> "Subject":
     """For warploom's own use: the program with a call's arguments or, if there are none, with such shapes."""
-    from ..explain.subject import Subject, assumed, stand_ins
+    from ..explain.subject import Subject, assumed, card_for, stand_ins
 
     plan, levels, notes = program._plan, program._levels, []
     if size is not None and (arguments or type(size) is not int or not 0 <= size <= MAX_EXTENT):
         raise ArgumentError(f"`size` must be a whole number up to {MAX_EXTENT}, given in place of arguments")
     if not arguments:
         arguments, notes = assumed(plan.parameters, size, shapes)
-    return Subject(plan.name, levels.at, levels.start, stand_ins(plan, arguments), notes)
+    return Subject(plan.name, levels.at, levels.start, stand_ins(plan, arguments), card_for(card), notes)
 
 
 def profile(program: Program, arguments: Sequence[Any]) -> dict[str, Any]:

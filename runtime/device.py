@@ -23,15 +23,19 @@ class _Slot(threading.local):
         self.context = (c_void_p * 1)()
 
 
+def _name_of(handle: int) -> str:
+    name = ctypes.create_string_buffer(NAME_BYTES)
+    driver.call("cuDeviceGetName", name, NAME_BYTES, handle)
+    return name.value.decode()
+
+
 class Device:
     """It works in the primary context, which is the one that torch and CuPy use."""
 
     def __init__(self, number: int) -> None:
         handle = driver.query(c_int, "cuDeviceGet", number)
         self.context: int = driver.query(c_void_p, "cuDevicePrimaryCtxRetain", handle)
-        name = ctypes.create_string_buffer(NAME_BYTES)
-        driver.call("cuDeviceGetName", name, NAME_BYTES, handle)
-        self.name = name.value.decode()
+        self.name = _name_of(handle)
 
         def attribute(which: int) -> int:
             return driver.query(c_int, "cuDeviceGetAttribute", which, handle)
@@ -158,6 +162,14 @@ def card_architecture() -> str | None:
         return None
     target = best_for((major, minor))
     return target and target.name
+
+
+def card_name() -> str | None:
+    """What the driver calls the first GPU, if there is one. It makes no context there."""
+    try:
+        return _name_of(driver.query(c_int, "cuDeviceGet", 0))
+    except DeviceError:
+        return None
 
 
 def synchronize() -> None:

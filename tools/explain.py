@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"{TOOL} {__version__}")
     parser.add_argument("--json", metavar="FILE", help="write the figures here")
     parser.add_argument("-o", "--output", metavar="REPORT.html", help="write the whole report here")
+    parser.add_argument("--card", help="predict for the H100 or the H200 (default: the GPU here, else H100)")
     parser.add_argument(
         "--machine",
         metavar="NAME[,KEY=VALUE...]",
@@ -41,7 +42,7 @@ def _explain(flags: argparse.Namespace) -> int:
     options = {name: getattr(flags, name) for name in Options.__dataclass_fields__}
     with collector_paused():
         program = compile_own(reader.parse(*read_input(flags.file)), options)
-        subject = subject_of(program, (), flags.size, dict(flags.shape))
+        subject = subject_of(program, (), flags.size, dict(flags.shape), flags.card)
         report = study(subject)
         files = [
             (path, make()) for path, make in ((flags.json, report.json), (flags.output, report.html)) if path

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import warploom as wl
-from warploom.explain import rehearsal, resources
+from warploom.explain import rehearsal, resources, subject
 from warploom.tools.bench.sources import gemm
 
 from ..support.commands import command
@@ -155,3 +155,18 @@ def test_names_and_source_stay_text(tmp_path):
 def test_refusals(flags, message):
     outcome = command("warploom-explain", EXAMPLES / "transposes.mlir", "--entry", "plain", *flags)
     assert outcome.status and message in outcome.stderr and outcome.stderr.count("\n") == 1
+
+
+def test_times_are_for_the_named_card_or_the_one_at_hand(monkeypatch):
+    x = np.zeros((4096, 4096), np.float32)
+    program = wl.kernels.add.compile(x, x, arch="sm_90a")
+
+    def rate(present, **card):
+        monkeypatch.setattr(subject, "card_name", lambda: present)
+        data = program.explain(x, x, **card).data
+        return data["card"], round(data["bytes"] / data["kernels"][0]["limits"]["memory"] / 1e12)
+
+    assert rate(None) == rate("NVIDIA L4") == rate("NVIDIA H200", card="H100") == ("H100", 3)
+    assert rate("NVIDIA H200") == rate(None, card="h200") == ("H200", 4)
+    with pytest.raises(wl.ArgumentError, match="choose from H100, H200"):
+        rate(None, card="T4")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -10,9 +11,7 @@ import torch
 from ... import kernels
 from ...dialects.writer import write
 from ...frontend.parallel import MAX_WORKERS
-from ...hardware.architectures import DEFAULT_ARCHITECTURE
-from ...hardware.cost import RATES
-from . import attention, gemm, memory, sources
+from . import attention, formats, gemm, memory, operators, sources
 from .contest import Inputs, contest, normal, rotating
 from .predicting import predicted
 from .preparing import load_ahead, prepared
@@ -20,8 +19,6 @@ from .report import Row, with_progress
 
 # Too small, or too lopsided, to reach either roof.
 AWKWARD_SHAPES = [(1024,) * 3, (3000,) * 3, (128, 8192, 8192), (512, 512, 16384), (8192, 8192, 512)]
-# The model's card is an H100. The second figure puts in the measured rate of this card's memory.
-ERRORS = ("error %", "error % at this card's memory rate")
 
 
 class Case(NamedTuple):
@@ -42,12 +39,22 @@ def _shipped(case: Any, kernel: Any, *scalars: float, **keywords: Any) -> Case:
     return Case(str(case), case.inputs, lambda *inputs: kernel.trace(*scalars, *inputs, **keywords))
 
 
+def _quantized_inputs() -> Inputs:
+    return normal(16, operators.DEPTH), *kernels.quantize(normal(operators.COLUMNS, operators.DEPTH).T)
+
+
 def _cases(quick: bool) -> list[Case]:
     streams = [memory.Case(name, *shape) for name, x in memory.OPERATIONS.items() for shape in x.shapes]
     cases = [
         *(_product(gemm.Case(m, n, k, "kn")) for m, n, k in (*gemm.SHAPES, *AWKWARD_SHAPES)),
         *(_shipped(x, x.operation.ours, *x.operation.scalars) for x in streams),
         *(_shipped(x, kernels.attention, causal=x.causal) for x in (*attention.CASES, attention.DECODE)),
+        *(
+            Case(str(x), partial(x.make, x.size), partial(x.ours.trace, **x.keywords))
+            for x in formats._cases(4096)
+        ),
+        Case("convolution", operators.image_inputs, partial(kernels.conv2d.trace, padding=1)),
+        Case("int4 weights, 16 rows", _quantized_inputs, kernels.quantized_matmul.trace),
     ]
     return cases[:: 3 if quick else 1]
 
@@ -64,7 +71,7 @@ def rows(quick: bool) -> Iterator[Row]:
         ]
         programs = prepared({n: (source, options) for n, (source, options, _) in enumerate(traces)})
         load_ahead([(programs[n], tuple(arguments)) for n, (_, _, arguments) in enumerate(traces)])
-    errors, slowdown = [], _memory_slowdown()
+    errors = []
     for n, case in enumerate(with_progress("model", cases)):
         inputs = rotating(case.inputs)
         calls = {id(x[0]): case.trace(*x)[2] for x in inputs}
@@ -78,34 +85,16 @@ def rows(quick: bool) -> Iterator[Row]:
             yield {"case": case.name, "failure": str(score.failure)}
             continue
         found = predictions[n].result()
-        usual, own = _seconds(found, 1), _seconds(found, slowdown)
-        errors.append([100 * abs(seconds / score.burst - 1) for seconds in (usual, own)])
+        errors.append(100 * abs(found["seconds"] / score.burst - 1))
         yield {
             "case": case.name,
-            "bound": max(found, key=lambda kernel: kernel["seconds"])["bound"],
-            "predicted us": usual * 1e6,
+            "bound": max(found["kernels"], key=lambda kernel: kernel["seconds"])["bound"],
+            "predicted us": found["seconds"] * 1e6,
             "measured us": score.burst * 1e6,
-            **dict(zip(ERRORS, errors[-1])),
+            "error %": errors[-1],
         }
     for name, fold in (("median", median), ("worst", max)) if errors else ():
-        yield {"case": f"{name} of {len(errors)}", **dict(zip(ERRORS, map(fold, zip(*errors))))}
-
-
-def _memory_slowdown() -> float:
-    """How much longer this card takes over a large copy than the model's card would."""
-    inputs = rotating(lambda: (normal(*memory.SHAPES[1]),))
-    seconds = contest({}, inputs, lambda _: None, True, {"neg": torch.neg})["neg"].burst or 0
-    return seconds * RATES[DEFAULT_ARCHITECTURE].memory / (2 * inputs[0][0].nbytes)
-
-
-def _seconds(found: list[dict[str, Any]], slowdown: float) -> float:
-    """The kernels' predicted time, if memory takes so many times as long."""
-    total = 0.0
-    for kernel in found:
-        limits = kernel["limits"]
-        slowest = max((limits | {"memory": limits["memory"] * slowdown}).values())
-        total += kernel["launches"] * (kernel["seconds"] - max(limits.values()) + slowest)
-    return total
+        yield {"case": f"{name} of {len(errors)}", "error %": fold(errors)}
 
 
 def _geometry(argument: Any) -> Any:

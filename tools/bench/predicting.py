@@ -14,8 +14,8 @@ from ...frontend.parallel import python_running
 from ...interpreter import views
 
 
-def predicted(source: str, options: dict[str, Any], arguments: Sequence[Any]) -> list[dict[str, Any]]:
-    """The report's entry for each kernel. An array is dense, given as (dtype, shape, strides)."""
+def predicted(source: str, options: dict[str, Any], arguments: Sequence[Any]) -> dict[str, Any]:
+    """The report's figures, for the card at hand. An array is dense, given as (dtype, shape, strides)."""
     command, environment = python_running(f"from {__name__} import serve; serve()")
     question = json.dumps([source, options, arguments])
     done = subprocess.run(
@@ -32,4 +32,4 @@ def serve() -> None:
     data = (
         compile(source, **options).explain(*(array(*x) if isinstance(x, list) else x for x in arguments)).data
     )
-    print(json.dumps(data["kernels"]))
+    print(json.dumps(data))
