@@ -1,5 +1,6 @@
 """The named pipelines: from any level down to `tile`, `async` or `ptx`."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ from ..passes.options import Options
 from ..passes.registry import TILE_TO_ASYNC
 from ..passes.tile.configure import Configure
 from .to_ptx import AsyncToPtx
+from .twins import lowered_once
 
 
 def pipeline(level: Level, options: Options, start: Level = "graph") -> list[ModulePass]:
@@ -33,8 +35,14 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
 
 def lower(module: ModuleOp, level: Level, options: Options, ctx: Context | None = None) -> None:
     ctx = ctx or context()
-    for step in pipeline(level, options, level_of(module)):
+    start = level_of(module)
+    passes, first = pipeline(level, options, start), len(pipeline("tile", options, start))
+    for step in passes[:first]:
         step.apply(ctx, module)
+    # A watchdog's messages say where each kernel stands, so that no two are equal.
+    with lowered_once(module, ctx) if passes[first:] and not options.watchdog else nullcontext():
+        for step in passes[first:]:
+            step.apply(ctx, module)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ def _graph(size: int | None) -> Callable[[], object]:
     return partial(compile, sources.gemm(size, size, size))
 
 
+def _llama(layers: int) -> Callable[[], object]:
+    return partial(compile, sources.llama(layers))
+
+
 def _kernel(function: Any, shape: tuple[int, ...], arrays: int, **keywords: Any) -> Callable[[], object]:
     x = np.zeros(shape, dtype_for(FORMATS["bf16"]))
     return partial(function.compile, *[x] * arrays, **keywords)
@@ -35,6 +39,8 @@ CASES = {
     "kernels.matmul": partial(_kernel, kernels.matmul, (4096, 4096), 2),
     "kernels.softmax": partial(_kernel, kernels.softmax, (1024, 4096), 1),
     "kernels.attention": partial(_kernel, kernels.attention, (1, 16, 4096, 128), 3, causal=True),
+    "Llama layer": partial(_llama, 1),
+    "10 Llama layers": partial(_llama, 10),
 }
 
 

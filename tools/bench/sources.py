@@ -1,5 +1,14 @@
 """The graphs that the suites compile."""
 
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ...frontend.graph_builder import TensorSpec, trace
+
+_WIDTH, _HIDDEN, _KEY_HEADS, _GROUP, _HEAD = 4096, 14336, 8, 4, 128  # Those of Llama 3 8B.
+
 
 def gemm(m: int | None, n: int | None, k: int | None, layout: str = "kn") -> str:
     """bf16 in and out, summed in f32. None is a `?`, and `layout` gives B as [K,N] (`kn`) or [N,K] (`nk`)."""
@@ -43,3 +52,43 @@ func.func @matmul(%a: {a}, %b: {b}) -> {c} {{
   func.return %c : {c}
 }}
 """
+
+
+def _rms_norm(x: Any, weight: Any) -> Any:
+    wide = x.astype(np.float32)
+    return (wide / np.sqrt((wide * wide).mean(-1, keepdims=True) + 1e-5)).astype(x.dtype) * weight
+
+
+def _rotated(x: Any, cos: Any, sin: Any) -> Any:
+    return x * cos + np.concatenate([-x[..., _HEAD // 2 :], x[..., : _HEAD // 2]], axis=-1) * sin
+
+
+def _decoder_layer(x: Any, cos: Any, sin: Any, *weights: Any) -> Any:
+    first_norm, second_norm, *projections, output, gate, up, down = weights
+    normed = _rms_norm(x, first_norm)
+    q, k, v = (
+        (normed @ w.T).reshape(len(x), _KEY_HEADS, -1, _HEAD).transpose(1, 2, 0, 3) for w in projections
+    )
+    scores = np.matmul(_rotated(q, cos, sin), _rotated(k, cos, sin).mT, dtype=np.float32) * _HEAD**-0.5
+    scores = np.where(np.tril(np.ones_like(scores, dtype=bool)), scores, -np.inf)
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    mixed = (powers / powers.sum(-1, keepdims=True)).astype(x.dtype) @ v
+    x = x + mixed.transpose(2, 0, 1, 3).reshape(x.shape) @ output.T
+    normed = _rms_norm(x, second_norm)
+    gated = normed @ gate.T
+    return x + (gated / (1 + np.exp(-gated)) * (normed @ up.T)) @ down.T
+
+
+def llama(layers: int, tokens: int = 4096) -> ModuleOp:
+    """Decoder layers of Llama 3 8B in bf16, each with weights of its own."""
+    keys = _KEY_HEADS * _HEAD
+    matrices = [(rows, _WIDTH) for rows in (_WIDTH, keys, keys, _WIDTH, _HIDDEN, _HIDDEN)]
+    shapes = [(_WIDTH,), (_WIDTH,), *matrices, (_WIDTH, _HIDDEN)]
+
+    def model(x: Any, cos: Any, sin: Any, *weights: Any) -> Any:
+        for first in range(0, len(weights), len(shapes)):
+            x = _decoder_layer(x, cos, sin, *weights[first : first + len(shapes)])
+        return x
+
+    inputs = [(tokens, _WIDTH), (tokens, _HEAD), (tokens, _HEAD), *shapes * layers]
+    return trace(model, *(TensorSpec(shape, "bfloat16") for shape in inputs))
