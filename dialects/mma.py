@@ -13,9 +13,9 @@ The examples stand in a `host.launch` of 4 warps and use these values:
     %atoms: !tile.shared<32x16xui8, panels 16 along 1>, %scales: !mma.tensor<128x8xi32>
 """
 
-from xdsl.dialects.builtin import f32, i32
+from xdsl.dialects.builtin import UnitAttr, f32, i32
 from xdsl.ir import Attribute, Dialect, SSAValue
-from xdsl.irdl import operand_def, opt_operand_def, prop_def, result_def, traits_def
+from xdsl.irdl import operand_def, opt_operand_def, opt_prop_def, prop_def, result_def, traits_def
 from xdsl.traits import MemoryWriteEffect, Pure
 
 from ..hardware import mma_sync, wgmma
@@ -23,9 +23,9 @@ from ..hardware.architectures import WARPGROUP
 from ..hardware.layout import Layout
 from ..hardware.multiplicands import MULTIPLICANDS, is_transposable
 from . import tensor_memory
-from .definition import Number, Op, define, require
+from .definition import Number, Op, define, flag, require
 from .tile import DecompressOp, RegType, SharedType, format_of, shape_of
-from .tile.compute import verify_product
+from .tile.compute import verify_int4, verify_product
 from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, RoleOp, launch_of, role_of
 
@@ -189,7 +189,7 @@ class SyncOp(Op):
 
     The result's layout says how the warps share it, and so which layouts the operands must have. A
     `tile.read` into those layouts becomes `ldmatrix`. Operands of f32 are read as tf32. A left operand
-    straight from `tile.decompress` makes the product sparse.
+    straight from `tile.decompress` makes the product sparse. `int4` is as on `tile.matmul`.
 
         %summed = mma.sync %fragments, %fragments plus %sum : !tile.reg<64x64xf32>
     """
@@ -198,14 +198,22 @@ class SyncOp(Op):
     left = operand_def(RegType)
     right = operand_def(RegType)
     accumulator = opt_operand_def(RegType)
+    int4 = opt_prop_def(UnitAttr)
     result = result_def(RegType)
     traits = traits_def(Pure())
-    assembly_format = "$left `,` $right (`plus` $accumulator^)? `:` type($result)"
+    assembly_format = "$left `,` $right (`plus` $accumulator^)? (`int4` $int4^)? `:` type($result)"
 
     def __init__(
-        self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None, type: Attribute
+        self,
+        left: SSAValue,
+        right: SSAValue,
+        accumulator: SSAValue | None,
+        type: Attribute,
+        int4: bool = False,
     ) -> None:
-        super().__init__(operands=[left, right, accumulator], result_types=[type])
+        super().__init__(
+            operands=[left, right, accumulator], result_types=[type], properties={"int4": flag(int4)}
+        )
 
     sparse = WgmmaOp.sparse
 
@@ -234,6 +242,9 @@ class SyncOp(Op):
         verify_product(self.left.type, self.right.type, self.accumulator, self.result.type)
         _verify_multiplicand(self.left.type, self.result.type)
         _verify_sparse(self.sparse, self.split)
+        if self.int4:
+            verify_int4(self.left.type, self.result.type)
+            require(not self.sparse, "cannot be both sparse and `int4`")
         for side, operand, layout in zip(("left", "right"), self.operands, self.operand_layouts):
             require(
                 RegType.of(operand).layout in (None, layout),

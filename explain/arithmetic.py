@@ -143,7 +143,7 @@ def _op(op: Operation, crowd: _Crowd) -> float:
     elif isinstance(op, tile.MatmulOp):
         (rows, depth), (other_depth, columns) = crowd.extents(op.left), crowd.extents(op.right)
         values[result] = [rows, columns]
-        return 2 * crowd.total([rows, columns, np.minimum(depth, other_depth)])
+        return (4 if op.int4 else 2) * crowd.total([rows, columns, np.minimum(depth, other_depth)])
     elif isinstance(op, tile.TransposeOp):
         values[result] = [crowd.extents(op.operands[0])[axis] for axis in op.order.data]
     elif isinstance(op, tile.ReduceOp | tile.ScanOp):

@@ -58,12 +58,17 @@ class Architecture:
         return f"{self.name} has no {feature}; " + (f"compile for {others}" if others else "no target has it")
 
 
-_AMPERE = frozenset({"tf32 products", "int8 products"})
-_ADA = _AMPERE | {"fp8 products", "fp8 conversions"}
-_SINCE_HOPPER = _ADA | {"TMA", "clusters", "setmaxnreg", "stmatrix", "elect.sync", "mbarrier.try_wait"}
+_EVERY = frozenset({"tf32 products", "int8 products"})
+_FP8, _INT4 = {"fp8 products", "fp8 conversions"}, {"int4 products"}
+_AMPERE = _EVERY | _INT4
+_ADA = _AMPERE | _FP8
+_SINCE_HOPPER = (
+    _EVERY | _FP8 | {"TMA", "clusters", "setmaxnreg", "stmatrix", "elect.sync", "mbarrier.try_wait"}
+)
 _SINCE_HOPPER |= {"dependent launch", "bf16 additions"}
 _HOPPER = _SINCE_HOPPER | {"wgmma", "coarse fp8 sums", "sparse wgmma"}
 _BLACKWELL = _SINCE_HOPPER | {"tcgen05", "block-scaled products", "launch control"}
+_RTX_50 = _SINCE_HOPPER | _INT4
 
 ARCHITECTURES = {
     row.name: row
@@ -75,9 +80,7 @@ ARCHITECTURES = {
         Architecture(
             "sm_100a", (10, 0), 232448, processors=148, max_cluster=8, features=_BLACKWELL, ptx="8.8"
         ),
-        Architecture(
-            "sm_120a", (12, 0), 101376, processors=170, max_cluster=8, features=_SINCE_HOPPER, ptx="8.7"
-        ),
+        Architecture("sm_120a", (12, 0), 101376, processors=170, max_cluster=8, features=_RTX_50, ptx="8.7"),
     ]
 }
 DEFAULT_ARCHITECTURE = "sm_90a"

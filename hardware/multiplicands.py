@@ -29,6 +29,8 @@ MULTIPLICANDS = {
     "i8": Multiplicand("s8", ("i32", "ui32"), "int8 products"),
     "ui8": Multiplicand("u8", ("i32", "ui32"), "int8 products"),
 }
+PACKED_INT4 = {"i8": "s4", "ui8": "u4"}
+"""The formats whose elements `mma.sync` can also read as two 4-bit integers, with PTX's names for those."""
 
 
 def is_fp8(format: Format) -> bool:

@@ -186,6 +186,12 @@ def as_tf32(x: np.ndarray) -> np.ndarray:
     return (x.view(np.uint32) & np.uint32(TF32_MASK)).view(np.float32)
 
 
+def as_int4(x: np.ndarray, axis: int) -> np.ndarray:
+    """The two 4-bit integers in each int8 or uint8, side by side along an axis, the low one first."""
+    halves = np.stack([x << 4 >> 4, x >> 4], axis + 1)
+    return halves.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+
+
 def matmul(left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`left @ right`, with products and sums in `dtype`."""
     if not is_float(dtype) and left.itemsize == 1:

@@ -10,7 +10,7 @@ from ..frontend import language as wl
 from ..frontend.language.dtypes import DType, as_dtype
 from ..hardware import cost
 from ..hardware.formats import FORMATS, Format
-from ..hardware.multiplicands import MULTIPLICANDS, can_pair, is_fp8
+from ..hardware.multiplicands import MULTIPLICANDS, PACKED_INT4, can_pair, is_fp8
 from ..passes.graph.matmul_tiles import scalar_tile
 from ..runtime.arrays import Array
 from .shipping import Choice, Shipped, array, given, target
@@ -25,7 +25,7 @@ def _matrix(x: Any, batch: list[Any]) -> Any:
 
 
 @wl.kernel
-def product(a: Any, b: Any, DTYPE: wl.Const, TILE: wl.Const) -> Any:
+def product(a: Any, b: Any, DTYPE: wl.Const, TILE: wl.Const, INT4: wl.Const = False) -> Any:
     (BM, BN, BK), shape = TILE, [1] * (max(a.ndim, b.ndim) - 2)
     assert a.shape[-1] == b.shape[-2], "the columns of `a` must be as many as the rows of `b`"
     for x in (a, b):
@@ -37,7 +37,7 @@ def product(a: Any, b: Any, DTYPE: wl.Const, TILE: wl.Const) -> Any:
     for *batch, i, j in wl.grid(c.shape, step=[1] * len(shape) + [BM, BN]):
         left, right, acc = _matrix(a, batch), _matrix(b, batch), 0
         for k in range(0, a.shape[-1], BK):
-            acc += left.load((i, k), (BM, BK)) @ right.load((k, j), (BK, BN))
+            acc += wl.dot(left.load((i, k), (BM, BK)), right.load((k, j), (BK, BN)), int4=INT4)
         c[*batch].store((i, j), acc)
     return c
 
@@ -101,10 +101,19 @@ def matmul(
     out_dtype: Any = None,
     tf32: bool = False,
     tile: tuple[int, int, int] | None = None,
+    *,
+    int4: bool = False,
 ) -> Choice:
-    """`a @ b`, summed in at least 32 bits. The result has the operands' format; narrow integers give i32."""
+    """`a @ b`, summed in at least 32 bits. The result has the operands' format; narrow integers give i32.
+
+    With `int4`, each int8 or uint8 holds two 4-bit integers that are neighbours along K.
+    """
     left, right = array(a, "a", 2), array(b, "b", 2)
     format = operand_format(left, right)
+    if int4 and format.name not in PACKED_INT4:
+        raise ArgumentError(
+            f"`a` and `b` hold {format.numpy}; for `int4`, pack them in pairs as int8 or uint8"
+        )
     try:
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     except ValueError:
@@ -115,7 +124,7 @@ def matmul(
             "they must be [..., M, K] and [..., K, N], with leading axes that broadcast"
         )
     dtype = result_dtype(out_dtype, sum_format(format))
-    keywords = {"a": a, "b": b, "DTYPE": dtype, "tf32": tf32}
+    keywords = {"a": a, "b": b, "DTYPE": dtype, "INT4": bool(int4), "tf32": tf32}
     if tile or is_fp8(format) or not _on_tensor_cores(left, tf32):
         return Choice(product, keywords | {"TILE": tile or product_tile(left, right, prod(batch), tf32)})
     problem, options = _problem(left, right, prod(batch)), given()

@@ -202,10 +202,12 @@ def _add_wgmma() -> None:
 
 
 def _add_mma_sync() -> None:
+    dense = "{RRRR} = {RRRR} {RR} {RRRR}"
+    _add(Effect.READ, dense, "mma.sync.aligned.m16n8k64.row.col.s32.(s4.s4|u4.u4).s32")
     for (a, b), depth in WGMMA_DEPTHS.items():
         sums = "s32" if a in ("s8", "u8") else "f32"
         types = f"row.col.{sums}.{a}.{b}.{sums}"
-        _add(Effect.READ, "{RRRR} = {RRRR} {RR} {RRRR}", f"mma.sync.aligned.m16n8k{depth}.{types}")
+        _add(Effect.READ, dense, f"mma.sync.aligned.m16n8k{depth}.{types}")
         if a != "tf32":
             sparse = f"mma.sp::ordered_metadata.sync.aligned.m16n8k{2 * depth}.{types}"
             _add(Effect.READ, "{RRRR} = {RRRR} {RRRR} {RRRR} R n", sparse)
@@ -259,6 +261,7 @@ _FEATURES = {
     r"(red|atom).*\.bf16$": "bf16 additions",
     r"cvt.*(e4m3|e5m2)": "fp8 conversions",
     r"mma.*(e4m3|e5m2)": "fp8 products",
+    r"mma.*\.[su]4\.": "int4 products",
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import i1, i32
+from xdsl.dialects.builtin import UnitAttr, i1, i32
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
     operand_def,
@@ -15,8 +15,8 @@ from xdsl.irdl import (
 )
 from xdsl.traits import MemoryReadEffect, Pure
 
-from ...hardware.multiplicands import can_pair
-from ..definition import Number, Op, Word, define, number_or, require, require_choice
+from ...hardware.multiplicands import PACKED_INT4, can_pair
+from ..definition import Number, Op, Word, define, flag, number_or, require, require_choice
 from .functions import COMBINERS, COMPARISONS, FUNCTIONS, INTEGERS, UPSTREAM_CONVERSIONS, upstream_function
 from .types import RegType, SharedType, element_of, format_of, is_scalar, shape_of, with_element
 
@@ -249,13 +249,19 @@ def verify_product(
     )
 
 
+def verify_int4(operand: Attribute, result: Attribute) -> None:
+    packed = format_of(operand).name in PACKED_INT4 and format_of(result).bytes == 4
+    require(packed, "takes 4-bit integers in pairs, as i8 or ui8, and sums them in 32 bits")
+
+
 @define
 class MatmulOp(Op):
     """`left @ right`, plus the accumulator if there is one, computed in the result's format.
 
     Operands are register or shared tiles. The result is f32 or f64 for floats and 32 or 64 bits for integers.
     The two 8-bit floats may be mixed. In a module with `warploom.tf32`, a product of f32 into f32 ignores the
-    low 13 bits of its operands.
+    low 13 bits of its operands. With `int4`, each `i8` or `ui8` stands for two 4-bit integers along K, signed
+    or not as it is.
 
         %product = tile.matmul %narrow, %narrow plus %zeros : !tile.reg<64x64xf32>
     """
@@ -264,19 +270,33 @@ class MatmulOp(Op):
     left = operand_def(RegType | SharedType)
     right = operand_def(RegType | SharedType)
     accumulator = opt_operand_def(RegType)
+    int4 = opt_prop_def(UnitAttr)
     result = result_def(RegType)
     traits = traits_def(MemoryReadEffect())
-    assembly_format = "$left `,` $right (`plus` $accumulator^)? `:` type($result)"
+    assembly_format = "$left `,` $right (`plus` $accumulator^)? (`int4` $int4^)? `:` type($result)"
 
     def __init__(
-        self, left: SSAValue, right: SSAValue, element: Attribute, accumulator: SSAValue | None = None
+        self,
+        left: SSAValue,
+        right: SSAValue,
+        element: Attribute,
+        accumulator: SSAValue | None = None,
+        int4: bool = False,
     ) -> None:
         shape = (shape_of(left.type)[0], shape_of(right.type)[-1])
         type = accumulator.type if accumulator else RegType(shape, element)
-        super().__init__(operands=[left, right, accumulator], result_types=[type])
+        super().__init__(
+            operands=[left, right, accumulator], result_types=[type], properties={"int4": flag(int4)}
+        )
+
+    def on(self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None = None) -> "MatmulOp":
+        """The same kind of product, of other operands."""
+        return MatmulOp(left, right, element_of(self.result.type), accumulator, self.int4 is not None)
 
     def verify_(self) -> None:
         verify_product(self.left.type, self.right.type, self.accumulator, self.result.type)
+        if self.int4:
+            verify_int4(self.left.type, self.result.type)
         operand, result = format_of(self.left.type), format_of(self.result.type)
         alike = operand.kind in INTEGERS if result.kind in INTEGERS else operand.is_float and result.is_float
         require(

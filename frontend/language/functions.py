@@ -10,8 +10,8 @@ from xdsl.utils.exceptions import VerifyException
 from ...dialects import tile
 from ...hardware.block_formats import BLOCK_FORMATS
 from ...hardware.sparsity import WORD_VALUES
-from . import shapes
-from .dtypes import Kind, as_dtype, f32, promote, u16
+from . import rearranging, shapes
+from .dtypes import Kind, as_dtype, f32, i8, i32, promote, u8, u16
 from .tiles import Axes, Number, Tile, apply, as_tile, convert, iota, kind_of, stretch
 from .trace import Mistake, builder
 from .views import View
@@ -176,9 +176,21 @@ def cumprod(x: Tile, axis: int | None = None) -> Tile:
     return as_tile(x).cumprod(axis)
 
 
-def dot(a: Tile, b: Tile, acc: Tile | None = None) -> Tile:
-    """`a @ b`, plus `acc` if given."""
-    return as_tile(a) @ b if acc is None else acc + as_tile(a) @ b
+def dot(a: Tile, b: Tile, acc: Tile | None = None, *, int4: bool = False) -> Tile:
+    """`a @ b`, plus `acc` if given. With `int4`, each byte of both holds two 4-bit integers along K."""
+    if not isinstance(int4, bool):
+        raise Mistake("`int4` must be True or False, and known when the kernel is compiled")
+    result = _int4_product(as_tile(a), as_tile(b)) if int4 else as_tile(a) @ b
+    return result if acc is None else acc + result
+
+
+def _int4_product(a: Tile, b: Tile) -> Tile:
+    if a.dtype is not b.dtype or a.dtype not in (i8, u8):
+        raise Mistake(
+            f"these tiles hold {a.dtype} and {b.dtype}; pack 4-bit integers in pairs, "
+            "as wl.i8 in both or wl.u8 in both"
+        )
+    return Tile(rearranging.product(a.value, b.value, i32.element, int4=True))
 
 
 # Shapes, of tiles and of arrays alike.

@@ -77,7 +77,7 @@ def subscript(value: SSAValue, items: Sequence[Any]) -> SSAValue:
     return reshape(value, tuple(shape))
 
 
-def product(left: SSAValue, right: SSAValue, element: Attribute) -> SSAValue:
+def product(left: SSAValue, right: SSAValue, element: Attribute, int4: bool = False) -> SSAValue:
     """`left @ right`. A vector is a row on the left and a column on the right; leading axes are a batch."""
     first, second = tile.shape_of(left.type), tile.shape_of(right.type)
     if not first or not second or first[-1] != second[-2:][0]:
@@ -97,6 +97,6 @@ def product(left: SSAValue, right: SSAValue, element: Attribute) -> SSAValue:
         return [_part(stacked, 0, number * shape[0], shape[0]) for number in range(count)]
 
     pairs = zip(matrices(left, first[:-2], (m, depth)), matrices(right, second[:-2], (depth, n)))
-    results = [builder().value(tile.MatmulOp(a, b, element)) for a, b in pairs]
+    results = [builder().value(tile.MatmulOp(a, b, element, int4=int4)) for a, b in pairs]
     whole = results[0] if count == 1 else builder().value(tile.ConcatOp(results, 0))
     return reshape(whole, batch + rows + columns)

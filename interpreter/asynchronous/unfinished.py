@@ -175,7 +175,8 @@ def stored(operand: SSAValue) -> SSAValue:
 
 @UNFINISHED.of(mma.WgmmaOp, mma.SyncOp)
 def _product(op: mma.WgmmaOp | mma.SyncOp) -> Function:
-    return product(stored(op.left), stored(op.right), op.result)
+    int4 = isinstance(op, mma.SyncOp) and op.int4 is not None
+    return product(stored(op.left), stored(op.right), op.result, int4=int4)
 
 
 class Ring:

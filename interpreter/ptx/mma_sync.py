@@ -22,6 +22,7 @@ def _right_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarray:
 @semantics(r"mma\.sync\.aligned\.m16n8k8\.row\.col\.(f32)\.(tf32)\.(tf32)\.f32")
 @semantics(r"mma\.sync\.aligned\.m16n8k32\.row\.col\.(f32)\.(e4m3|e5m2)\.(e4m3|e5m2)\.f32")
 @semantics(r"mma\.sync\.aligned\.m16n8k32\.row\.col\.(s32)\.(s8|u8)\.(s8|u8)\.s32")
+@semantics(r"mma\.sync\.aligned\.m16n8k64\.row\.col\.(s32)\.(s4|u4)\.(s4|u4)\.s32")
 @semantics(rf"{_SPARSE}\.m16n8k32\.row\.col\.(f32)\.(f16|bf16)\.(\2)\.f32")
 @semantics(rf"{_SPARSE}\.m16n8k64\.row\.col\.(f32)\.(e4m3|e5m2)\.(e4m3|e5m2)\.f32")
 @semantics(rf"{_SPARSE}\.m16n8k64\.row\.col\.(s32)\.(s8|u8)\.(s8|u8)\.s32")

@@ -15,7 +15,7 @@ from ...errors import RaceError
 from ...hardware.architectures import LANES, WARPGROUP
 from ...hardware.multiplicands import TF32_MASK
 from ..checker import Event, Site, Task, describe, report, touched_in_flight
-from ..elements import decompress
+from ..elements import as_int4, decompress
 from ..tensor_map import CHUNK_BYTES, swizzled
 from .decoding import PRED, TYPES, U32, U64, Operands, Slots, semantics
 from .floats import F64, canonical
@@ -54,6 +54,8 @@ def _value_table(kind: str) -> np.ndarray:
 def values_of(data: np.ndarray, kind: str) -> np.ndarray:
     if kind == "tf32":
         return (data.view(U32) & U32.type(TF32_MASK)).view(TYPES[kind]).astype(F64)
+    if kind in ("s4", "u4"):
+        return as_int4(data.view(np.int8 if kind == "s4" else np.uint8), data.ndim - 1).astype(F64)
     return _value_table(kind).take(data.view(f"u{TYPES[kind].itemsize}"))
 
 

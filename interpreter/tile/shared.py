@@ -131,10 +131,12 @@ def _dequantize(op: tile.DequantizeOp) -> Function:
     return values
 
 
-def product(left: SSAValue, right: SSAValue, result: SSAValue, tf32: bool = True) -> Function:
+def product(
+    left: SSAValue, right: SSAValue, result: SSAValue, tf32: bool = True, int4: bool = False
+) -> Function:
     """Any op that multiplies two register or shared tiles, and may add an accumulator.
 
-    With `tf32`, operands of f32 are read as the tensor cores read them.
+    With `tf32`, operands of f32 are read as the tensor cores read them. With `int4`, bytes are pairs.
     """
 
     read_left, read_right, dtype = _reader(left), _reader(right), dtype_of(result.type)
@@ -143,6 +145,8 @@ def product(left: SSAValue, right: SSAValue, result: SSAValue, tf32: bool = True
         sides = read_left(block.shared, a), read_right(block.shared, b)
         if tf32 and sides[0].dtype == dtype == np.float32:
             sides = elements.as_tf32(sides[0]), elements.as_tf32(sides[1])
+        if int4:
+            sides = elements.as_int4(sides[0], 1), elements.as_int4(sides[1], 0)
         total = elements.matmul(*sides, dtype)
         if accumulator is not None:
             total += accumulator
@@ -153,4 +157,4 @@ def product(left: SSAValue, right: SSAValue, result: SSAValue, tf32: bool = True
 
 @SHARED.of(tile.MatmulOp)
 def _matmul(op: tile.MatmulOp) -> Function:
-    return product(op.left, op.right, op.result, allows_tf32(op))
+    return product(op.left, op.right, op.result, allows_tf32(op), op.int4 is not None)

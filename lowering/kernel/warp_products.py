@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...dialects import mma, tile
 from ...hardware.mma_sync import COLUMNS, DEPTH_BYTES, LEFT_REGISTERS, RIGHT_REGISTERS, SUM_REGISTERS
-from ...hardware.multiplicands import MULTIPLICANDS
+from ...hardware.multiplicands import MULTIPLICANDS, PACKED_INT4
 from ..emitter import Word
 from ..numbers.elements import unpack, word_of
 from .tensor_cores import packed
@@ -15,12 +15,20 @@ def _groups(words: Sequence[Word], size: int) -> list[Sequence[Word]]:
     return [words[start : start + size] for start in range(0, len(words), size)]
 
 
+def _opcode(op: mma.SyncOp, step: int) -> str:
+    """Of an instruction that takes `step` elements along K. Pairs of 4-bit integers lie as 8-bit ones do."""
+    formats = [tile.format_of(x.type).name for x in (op.left, op.right)]
+    left, right = (PACKED_INT4[x] if op.int4 else MULTIPLICANDS[x].ptx for x in formats)
+    sums, shape = MULTIPLICANDS[formats[0]].ptx_sum, f"m16n8k{2 * step if op.int4 else step}"
+    name = "mma.sp::ordered_metadata" if op.sparse else "mma"
+    return f"{name}.sync.aligned.{shape}.row.col.{sums}.{left}.{right}.{sums}"
+
+
 def lower_sync(walk: Walk, op: mma.SyncOp) -> None:
     emit, split, result = walk.emit, op.split, tile.format_of(op.result.type)
-    first, second = (MULTIPLICANDS[tile.format_of(x.type).name] for x in (op.left, op.right))
     size, reach = tile.format_of(op.left.type).bytes, 2 if op.sparse else 1
-    step, types = reach * DEPTH_BYTES // size, f"{first.ptx_sum}.{first.ptx}.{second.ptx}.{first.ptx_sum}"
-    opcode = f"mma{'.sp::ordered_metadata' if op.sparse else ''}.sync.aligned.m16n8k{step}.row.col.{types}"
+    step = reach * DEPTH_BYTES // size
+    opcode = _opcode(op, step)
     steps, across = tile.shape_of(op.left.type)[1] // step, split.columns // COLUMNS
 
     left = _groups(packed(walk, op.sparse.values if op.sparse else op.left), LEFT_REGISTERS)

@@ -75,7 +75,7 @@ def multiply_fragments(op: tile.MatmulOp) -> None:
         (a, b), following = following or fragments(k), [] if sparse else fragments(k + step)
         if copies and not sparse:
             move(copies.pop(0), builder)
-        total = builder.value(mma.SyncOp(a, b, total, op.result.type))
+        total = builder.value(mma.SyncOp(a, b, total, op.result.type, op.int4 is not None))
     move([copy for group in copies for copy in group], builder)
     assert total is not None
     replace(op, total)

@@ -21,7 +21,9 @@ def _takes_parts(user: Operation, op: tile.DecompressOp) -> bool:
         return True
     format, depth = tile.format_of(op.result.type), tile.shape_of(op.result.type)[1]
     return (
-        on_tensor_cores(user)
+        isinstance(user, tile.MatmulOp)
+        and on_tensor_cores(user)
+        and not user.int4
         and (architecture_of(op).multiplies_by_warp or "sparse wgmma" in architecture_of(op).features)
         and op.result not in user.operands[1:]
         and wgmma.is_sparse_depth(depth, format.bytes)

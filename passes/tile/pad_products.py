@@ -59,8 +59,7 @@ def _pad(op: tile.MatmulOp) -> None:
     depth = _round_up(k, wgmma.DEPTH_BYTES // tile.format_of(op.left.type).bytes)
     if (rows, columns, depth) == (m, n, k) or not (is_tile(op.left) and is_tile(op.right)):
         return
-    sums = tile.element_of(op.result.type)
-    builder, type = Builder.before(op), tile.RegType((rows, columns), sums)
+    builder, type = Builder.before(op), tile.RegType((rows, columns), tile.element_of(op.result.type))
     left, right = _padded(builder, op.left, (rows, depth), 0), _padded(builder, op.right, (depth, columns), 1)
 
     loop, position = op.parent_op(), carried_position(op)
@@ -69,16 +68,13 @@ def _pad(op: tile.MatmulOp) -> None:
         assert isinstance(loop, scf.ForOp)
         start = _with_zeros(Builder.before(loop), loop.iter_args[position], type.shape)
         loop.operands[3 + position] = start
-        replace(op, builder.value(tile.MatmulOp(left, right, sums, retype(op.accumulator, type))))
+        replace(op, builder.value(op.on(left, right, retype(op.accumulator, type))))
         total = retype(loop.results[position], type)
         cut = Builder.after(loop).insert(tile.SliceOp(total, (0, 0), (m, n)))
         replace_later_uses(total, cut.result, [cut])
         return
     start = op.accumulator and _with_zeros(builder, op.accumulator, type.shape)
-    replace(
-        op,
-        builder.value(tile.SliceOp(builder.value(tile.MatmulOp(left, right, sums, start)), (0, 0), (m, n))),
-    )
+    replace(op, builder.value(tile.SliceOp(builder.value(op.on(left, right, start)), (0, 0), (m, n))))
 
 
 @dataclass(frozen=True)

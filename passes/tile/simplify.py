@@ -32,16 +32,15 @@ def _accumulate(op: tile.ElementwiseOp) -> SSAValue | None:
         if not (product and product.accumulator is None and term.has_one_use() and is_tile(other)):
             continue
         if product.parent is op.parent and is_tile(product.left) and is_tile(product.right):
-            element = tile.element_of(term.type)
             builder = Builder(Builder.before(op).point, product.location)
-            return builder.value(tile.MatmulOp(product.left, product.right, element, other))
+            return builder.value(product.on(product.left, product.right, other))
     return None
 
 
 def _drop_zeros(op: tile.MatmulOp) -> SSAValue | None:
     if op.accumulator is None or constant_of(op.accumulator) != 0:
         return None
-    return Builder.before(op).value(tile.MatmulOp(op.left, op.right, tile.element_of(op.result.type)))
+    return Builder.before(op).value(op.on(op.left, op.right))
 
 
 def _fold_transpose(op: tile.TransposeOp) -> SSAValue | None:

@@ -156,6 +156,8 @@ class StageOperands(LaunchPass):
             return
         staged: dict[SSAValue, SSAValue] = {}
         for op in products:
+            if op.int4 and (lack := architecture_of(op).lacks("int4 products")):
+                raise refuse(op, f"cannot multiply 4-bit integers: {lack}")
             for position in () if scaled_sides(op) else (0, 1):
                 _stage_operand(op, position, staged)
         remove_dead_code(launch)

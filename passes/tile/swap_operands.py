@@ -47,17 +47,17 @@ def _gains(op: tile.MatmulOp) -> bool:
 
 
 def _swap(op: tile.MatmulOp) -> None:
-    builder, element = Builder.before(op), tile.element_of(op.result.type)
+    builder = Builder.before(op)
     left, right = _transposed(builder, op.right), _transposed(builder, op.left)
     if not _is_carried(op):
         start = op.accumulator and _transposed(builder, op.accumulator)
-        replace(op, _transposed(builder, builder.value(tile.MatmulOp(left, right, element, start))))
+        replace(op, _transposed(builder, builder.value(op.on(left, right, start))))
         return
     # The loop carries the transposed sum.
     loop, position, type = op.parent_op(), carried_position(op), _flipped(op.result)
     assert isinstance(loop, scf.ForOp) and position is not None and op.accumulator is not None
     loop.operands[3 + position] = _transposed(Builder.before(loop), loop.iter_args[position])
-    replace(op, builder.value(tile.MatmulOp(left, right, element, retype(op.accumulator, type))))
+    replace(op, builder.value(op.on(left, right, retype(op.accumulator, type))))
     total = retype(loop.results[position], type)
     back = Builder.after(loop).insert(tile.TransposeOp(total, (1, 0)))
     replace_later_uses(total, back.result, [back])

@@ -35,6 +35,11 @@ def product(dtype, m=70, k=136, n=72, turned=False, **keywords):
     return kernels.matmul, (integers(m, k, dtype=dtype), b), {"out_dtype": total, **keywords}
 
 
+def int4(dtype, m=70, n=80, turned=True, **keywords):
+    a, b = np.split(np.random.default_rng(0).integers(0, 256, (m + n, 144)).astype(dtype), [m])
+    return kernels.matmul, (a, b.T if turned else b.T.copy()), {"int4": True, **keywords}
+
+
 def sparse(dtype, tile):
     parts = kernels.compress(kernels.prune(integers(70, 256, dtype=dtype)))
     return kernels.sparse_matmul, (*parts, integers(256, 72, dtype=dtype)), {"tile": tile}
@@ -69,6 +74,8 @@ CASES = {
     "tf32 across": lambda: product(np.float32, tf32=True),
     "int8": lambda: product(np.int8, k=272, turned=True),
     "int8 across": lambda: product(np.int8, k=272, n=80),
+    "int4": lambda: int4(np.int8),
+    "uint4 across": lambda: int4(np.uint8, turned=False),
     "fp8": lambda: product(float8_e4m3fn, k=272, turned=True),
     "2:4": lambda: sparse(bfloat16, (64, 64, 64)),
     "2:4 shallow": lambda: sparse(np.float16, (64, 64, 32)),
@@ -110,6 +117,26 @@ def test_shipped_kernels_on_the_gpu(name):
     keywords["arch"] = "sm_89" if name == "fp8" else "sm_80"
     expected = kernel.compile(*arrays, **keywords).interpret(*arrays, level="tile")
     assert_agree(run_on_gpu(kernel, *arrays, **keywords), expected, name)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keywords"),
+    [
+        (np.int8, {"tile": (64, 64, 64)}),
+        (np.uint8, {"m": 8, "tile": (8, 64, 32)}),
+        (np.int8, {"tile": (40, 20, 16), "split": 2}),
+    ],
+    ids=["plain", "swapped", "padded and split"],
+)
+def test_int4_products(dtype, keywords):
+    kernel, (a, b), keywords = int4(dtype, **keywords)
+    lowest = -8 if dtype == np.int8 else 0
+    halves = [[(x.astype(int) // place - lowest) % 16 + lowest for x in (a, b)] for place in (1, 16)]
+    program = kernel.compile(a, b, arch="sm_89", **keywords)
+    assert "mma.sync.aligned.m16n8k64" in program.ptx
+    assemble(program.ptx)
+    for level in ("tile", "async", "ptx"):
+        np.testing.assert_array_equal(program.interpret(a, b, level=level), sum(x @ y for x, y in halves))
 
 
 def check_corpus(name, inputs, results):

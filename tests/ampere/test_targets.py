@@ -66,6 +66,25 @@ def test_fp8_is_refused_before_ada():
         kernels.add.compile(x, x, arch="sm_86")
 
 
+@pytest.mark.parametrize("name", ["sm_90a", "sm_100a"])
+def test_int4_is_refused_where_warps_do_not_multiply(name):
+    x = np.zeros((64, 64), np.int8)
+    with pytest.raises(wl.CompileError, match=rf"\.py:\d+.*{name} has no int4 products; compile for sm_80, "):
+        kernels.matmul.compile(x, x, int4=True, arch=name)
+
+
+def test_int4_must_be_packed_in_bytes():
+    @wl.kernel
+    def mixed(a, b, c):
+        c.store((0, 0), wl.dot(a.load((0, 0), (64, 64)), b.load((0, 0), (64, 64)), int4=True))
+
+    signed, unsigned, wide = (np.zeros((64, 64), dtype) for dtype in (np.int8, np.uint8, np.int32))
+    with pytest.raises(wl.CompileError, match="pack 4-bit integers in pairs"):
+        mixed.compile(signed, unsigned, wide, arch="sm_80")
+    with pytest.raises(wl.ArgumentError, match="hold int32; for `int4`, pack them in pairs"):
+        kernels.matmul(wide, wide, int4=True)
+
+
 def test_each_target_has_its_own_shared_memory():
     with pytest.raises(wl.CompileError, match="a block has 101376; use at most 2 stages"):
         wl.compile(EXAMPLES / "matmul.mlir", arch="sm_86", tile=(128, 256, 64), stages=3)
