@@ -3,9 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from xdsl.dialects import scf
 
 import warploom as wl
 from warploom.dialects import host, tile
+from warploom.dialects.builder import integer_of
+from warploom.dialects.registry import context
+from warploom.passes.tile.narrow_loops import NarrowLoops
 
 from ..support.graphs import PLACES, agree, kernels, normal, run, tiled
 
@@ -73,6 +77,30 @@ def test_attention_is_one_kernel_under_any_score(name, place):
     module = tiled(source)
     assert (len(kernels(module)), buffers(module), on_tensor_cores(module)) == (1, [(2, 70, 48)], [True] * 2)
     agree(source, *arrays, place=place)
+
+
+SPELLINGS = {
+    "a comparison": visible,
+    "constants chosen by it": lambda s: np.where(visible(s), True, False),
+    "numbers compared": lambda s: np.where(visible(s), 1.0, 0.0).astype(F16) != 0,
+    "numbers, the other way": lambda s: ~(np.where(visible(s), 1, 0) == 0),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_hidden_blocks_are_skipped_however_the_mask_is_spelled(name):
+    def compiled(mask):
+        attention = attend(lambda s: np.where(mask(s), s, -np.inf))
+        module = tiled(wl.trace(attention, *specs(*[(1024, 64)] * 3)))
+        NarrowLoops().apply(context(), module)
+        return module
+
+    def runs_to_the_end(module):
+        (loop,) = ops(scf.ForOp, module)
+        return integer_of(loop.ub) == 1024
+
+    assert not runs_to_the_end(compiled(SPELLINGS[name]))
+    assert runs_to_the_end(compiled(lambda s: s > 0))
 
 
 @everywhere

@@ -91,6 +91,11 @@ def unwidened(node: Node) -> Node:
     return node
 
 
+def _chooses_constants(node: Node) -> bool:
+    """As a mask that is written in numbers does: `tril(ones) == 0` should come back to its condition."""
+    return is_call(node, "select") and all(isinstance(x, Const) for x in node.operands[1:])
+
+
 def convert(node: Node, format: Format) -> Node:
     if node.format == format:
         return node
@@ -100,6 +105,8 @@ def convert(node: Node, format: Format) -> Node:
     value = known(node)
     if value is not None and (format.name in _ROUNDED or not (format.is_float or node.format.is_float)):
         return constant(value, format)
+    if _chooses_constants(node) and not (node.format.is_float and format.name not in _ROUNDED):
+        return select(node.operands[0], *(convert(x, format) for x in node.operands[1:]))
     return Apply(format, "convert", node)
 
 
@@ -158,6 +165,9 @@ def apply(function: str, *operands: Node) -> Node:
             return constant(_FOLDS[function](*values), result)
         if function == "div" and format.is_float and values[1] and isfinite(values[1]):
             return constant(values[0] / values[1], format)
+    if function in COMPARISONS and _chooses_constants(operands[0]) and values[1] is not None:
+        condition, *choices = operands[0].operands
+        return select(condition, *(apply(function, x, operands[1]) for x in choices))
     if len(operands) == 2:
         if format == BOOL and (folded := _on_bools(function, *operands)):
             return folded
@@ -181,6 +191,10 @@ def negation(condition: Node) -> Node:
 def select(condition: Node, then: Node, otherwise: Node) -> Node:
     if isinstance(condition, Const) or then is otherwise:
         return otherwise if condition is FALSE else then
+    if then.format == BOOL and isinstance(otherwise, Const):
+        return apply("and", condition, then) if otherwise is FALSE else apply("or", negation(condition), then)
+    if then.format == BOOL and isinstance(then, Const):
+        return select(negation(condition), otherwise, then)
     # How exporters broadcast a `?` axis: `n == 1 ? 0 : i`. That is `i`, if `i` is below `n` anyway.
     broadcasts = then is ZERO and is_call(condition, "eq") and condition.operands[1] is ONE
     if broadcasts and within(otherwise, condition.operands[0]):
