@@ -115,7 +115,7 @@ class Kernel:
             return source
         raise CompileError(
             f"{self._place}: cannot find the source of {self.__name__}, which a kernel is translated from; "
-            "define it in a file, a notebook or `python -c`, not on standard input or at the plain prompt"
+            'Python keeps none for a pipe, so put it in a file or pipe it to `python -c "$(cat)"`'
         )
 
     def _role(self, parameter: inspect.Parameter) -> Any:

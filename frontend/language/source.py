@@ -1,8 +1,9 @@
 """Finding the syntax tree of a Python function.
 
 Files and notebook cells are in `linecache`. The text of `python -c` is in the command line, and that of
-`exec` is usually a string in some caller's frame. Each candidate is compiled, and the one that yields the
-function's own code wins, so an edited file or a similar string is not mistaken for the source.
+`exec` is usually a string in some caller's frame. What was typed at the prompt is in its history, and a file
+on standard input can be read again; what came through a pipe is gone. Each candidate is compiled, and the one
+that yields the function's own code wins, so an edited file or a similar string is not mistaken for it.
 """
 
 import ast
@@ -10,7 +11,10 @@ import linecache
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
+from importlib.util import decode_source
+from mmap import ACCESS_READ, mmap
 from types import CodeType
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -24,6 +28,7 @@ class Source(NamedTuple):
     definition: Definition
 
 
+_CONTINUATIONS = (" ", "\t", ")", "]", "}", "#")  # What a line starts with if a statement began before it.
 _FOUND: WeakKeyDictionary[CodeType, dict[str, Source | None]] = WeakKeyDictionary()
 
 
@@ -42,13 +47,29 @@ def _search(code: CodeType, near: Source | None) -> Source | None:
     texts = [fresh, remembered, "".join(near.lines) if near else ""]
     if not fresh:
         mark = "lambda" if code.co_name == "<lambda>" else f"def {code.co_name}"
-        texts += [text for text in _strings_at_hand() if mark in text]
+        typed = _standard_input() if code.co_filename.startswith("<stdin") else ()
+        texts += [text for text in (*typed, *_strings_at_hand()) if mark in text]
     # Notebooks and pytest compile a changed tree, so there only the name and the line can agree.
     text = next((text for text in texts if text and code in _parse(text)[1]), fresh)
     definitions = [node for node in _parse(text)[0] if _defines(node, code)]
     if not definitions:
         return None
     return Source(code.co_filename, text.splitlines(keepends=True), definitions[-1])
+
+
+def _standard_input() -> Iterator[str]:
+    """A redirected file; then each statement typed at the prompt, whose lines count from 1."""
+    with suppress(OSError, ValueError, SyntaxError), mmap(0, 0, access=ACCESS_READ) as file:
+        yield decode_source(file[:])
+    if readline := sys.modules.get("readline"):
+        statement = ""
+        for number in range(readline.get_current_history_length(), 0, -1):
+            entry = f"{readline.get_history_item(number)}\n"
+            if not entry.startswith("@") and not statement.startswith(_CONTINUATIONS):
+                statement = ""
+            statement = entry + statement
+            if not statement.startswith(_CONTINUATIONS):
+                yield statement
 
 
 def _strings_at_hand() -> Iterator[str]:

@@ -5,10 +5,12 @@ import functools
 import importlib
 import linecache
 import os
+import re
 import subprocess
 import sys
 import types
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -210,6 +212,28 @@ def test_source_from_the_command_line_and_from_nowhere():
     )
     assert done.stdout == "[0 3 6]\n"
     assert "<stdin>:5: cannot find the source of typed" in done.stderr
+
+
+def test_source_from_a_file_on_standard_input(tmp_path):
+    (script := tmp_path / "script").write_text(f"{PROGRAM}print(x)")
+    environment = os.environ | {"PYTHONPATH": str(Path(wl.__file__).parents[1])}
+    with script.open() as file:
+        assert subprocess.check_output([sys.executable], stdin=file, env=environment) == b"[0 3 6]\n"
+
+
+def test_source_from_the_prompt(monkeypatch):
+    """The prompt compiles one statement at a time, and keeps its lines in readline's history."""
+    history, names = [], {}
+    readline = SimpleNamespace(
+        get_current_history_length=lambda: len(history), get_history_item=lambda n: history[n - 1]
+    )
+    monkeypatch.setitem(sys.modules, "readline", readline)
+    for session, expected in [(PROGRAM, [0, 3, 6]), (PROGRAM.replace("3 * n", "3 + n"), [0, 4, 5])]:
+        statements = [x.splitlines() for x in re.split(r"(?<!kernel)\n(?=\S)", session.strip())]
+        for lines in statements:
+            history += lines
+            exec(compile("\n".join(lines) + "\n", "<stdin>", "single"), names)
+        assert names["x"].tolist() == expected
 
 
 def test_an_edited_callee_is_read_again(tmp_path, monkeypatch, recorded):
