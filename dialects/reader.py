@@ -22,6 +22,11 @@ Source = str | os.PathLike[str] | ModuleOp
 
 # A message quotes at most this many characters on either side of a syntax error.
 QUOTED_CHARACTERS = 60
+# What a file that does not parse probably is, by its suffix.
+_OTHER_LANGUAGES = {
+    ".py": 'Python; run it, and there call `program.explain()` or save `program.ir("tile")`',
+    ".ptx": "PTX, which is only ever written; for IR at the `ptx` level, leave out `-t ptx`",
+}
 
 
 def read(source: Source) -> ModuleOp:
@@ -84,6 +89,8 @@ def _describe(error: Exception) -> str:
 
 
 def _syntax_error(text: str, name: str, first_line: int, position: int, message: str) -> CompileError:
+    if language := _OTHER_LANGUAGES.get(os.path.splitext(name)[1]):
+        return CompileError(f"{name}: this is not MLIR but {language}")
     position = min(position, len(text.rstrip()))
     start = text.rfind("\n", 0, position) + 1
     line = first_line + text.count("\n", 0, start)

@@ -13,6 +13,7 @@ MAX_LIST_ITEMS = 4_000_000  # As long again, for constants written as lists of n
 MAX_NESTING = 50  # The parser, the passes and the interpreter all recurse into regions.
 
 BYTECODE_MAGIC = b"ML\xefR"
+ZIP_MAGIC = b"PK\x03\x04"
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -43,6 +44,10 @@ def decode(file: BinaryIO, name: str) -> str:
     if data.startswith(BYTECODE_MAGIC):
         raise CompileError(
             f"{name}: this is MLIR bytecode, and only text is read; convert it with `mlir-opt FILE`"
+        )
+    if data.startswith(ZIP_MAGIC):
+        raise CompileError(
+            f"{name}: this is an archive; open a saved program with `wl.load`, and give arrays as --inputs"
         )
     encoding = next((encoding for mark, encoding in _ENCODINGS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and b"\0" in data:

@@ -82,6 +82,20 @@ def test_a_hand_written_kernel_is_checked_against_its_own_level():
     assert "at the ptx level" in stdout and "agree with the async level" in stdout
 
 
+def test_a_level_is_not_checked_against_itself():
+    stdout = run(EXAMPLES / "async_matmul.mlir", "--level", "async", "--check")
+    assert "the checker found no fault, but nothing was compared" in stdout and "check passed" not in stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "remedy"),
+    [("k.py", "import warploom", 'program.ir("tile")'), ("k.ptx", ".version 8.2", "leave out `-t ptx`")],
+)
+def test_python_and_ptx_are_told_from_ir(tmp_path, name, text, remedy):
+    (tmp_path / name).write_text(text)
+    assert remedy in refusal(tmp_path / name)
+
+
 def test_only_the_chosen_blocks_are_compared():
     stdout = run(
         MATMUL, "--level", "async", "--tile", "64,64,64", "--only-blocks", "0", "--cluster", 1, "--check"

@@ -70,7 +70,7 @@ def _parser() -> ArgumentParser:
     add = parser.add_argument_group("running").add_argument
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses a GPU if there is one")
     add("--level", choices=("graph", "tile", "async", "ptx"), help="interpret this level (default: tile)")
-    add("--check", action="store_true", help="compare the results with the graph level's")
+    add("--check", action="store_true", help="compare with the file's own level, on the CPU")
     add("--tolerance", type=_tolerance, help="the relative error allowed (default: by the narrowest float)")
     add("--only-blocks", type=_counts, metavar="B,B", help="interpret only these blocks of each kernel")
     add("--profile", metavar="TRACE.json", help="record the timeline on the GPU, as a Perfetto trace")

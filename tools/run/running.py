@@ -45,7 +45,7 @@ def run_file(flags: argparse.Namespace) -> int:
         return 0
 
     program = compile(source, **asdict(options))
-    began = time.perf_counter()
+    began, level = time.perf_counter(), None
     if gpu:
         outcome, place = _on_gpu(job, program, gpu), f"on the {gpu.name}"
     else:
@@ -63,10 +63,12 @@ def run_file(flags: argparse.Namespace) -> int:
         trace = profile(program, [_upload(argument) for argument in job.arguments])
         write_whole(flags.profile, json.dumps(trace).encode())
         print(f"wrote {flags.profile}; open it in Perfetto")
-    if flags.check:
+    if flags.check and level != start:
         _check(job, outcome, written, outputs)
-    else:
-        _describe(outputs, [_preview(output) for output in outputs])
+        return 0
+    _describe(outputs, [_preview(output) for output in outputs])
+    if flags.check:
+        print(_without_reference(start))
     return 0
 
 
@@ -134,7 +136,15 @@ def _check(job: Job, outcome: Outcome, written: Sequence[int], outputs: Sequence
         raise ToolError(
             f"check failed: the {level} level disagrees on {', '.join(wrong)}; --bisect looks for the pass"
         )
-    print(f"check passed: the results agree with the {level} level")
+    why = "" if level == "graph" else ", the highest that this file has"
+    print(f"check passed: the results agree with the {level} level{why}")
+
+
+def _without_reference(level: str) -> str:
+    """What `--check` says of a run that is itself the reference."""
+    found = "the checker found no fault, but " if level in ("async", "ptx") else ""
+    remedy = "run it on a GPU" + " or at a lower --level" * (level != LEVELS[-1])
+    return f"{found}nothing was compared: the {level} level is this file's own reference; {remedy}"
 
 
 def _preview(array: np.ndarray) -> str:
