@@ -70,12 +70,15 @@ def _has(op: Operation, kind: type[Operation]) -> bool:
     return any(isinstance(x, kind) for x in op.walk())
 
 
+def _factors(op: tile.MatmulOp) -> str:
+    (rows, depth), columns = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
+    return f"{rows}x{depth} by {depth}x{columns}"
+
+
 def schedule(launch: host.LaunchOp, grid: tile.GridOp | None) -> Iterator[str]:
     """A sentence for each choice. A launch without a grid is its author's, or adds up a split sum."""
-    for op in grid.walk() if grid else ():
-        if isinstance(op, tile.MatmulOp):
-            (rows, depth), columns = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
-            yield f"Each step multiplies {rows}x{depth} by {depth}x{columns}."
+    if products := [op for op in (grid.walk() if grid else ()) if isinstance(op, tile.MatmulOp)]:
+        yield f"Each step multiplies {', then '.join(map(_factors, products))}."
     roles = [op for op in launch.body.ops if isinstance(op, warp.RoleOp)]
     for role in roles:
         budget = f", {role.registers.data} registers each" if role.registers else ""

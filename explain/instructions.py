@@ -20,6 +20,7 @@ class Kind(Enum):
     BOX_LOAD = r"cp\.async\.bulk\.tensor\..d\.shared"
     BOX_STORE = r"cp(\.reduce)?\.async\.bulk\.tensor"
     SEND = r"st\.async"
+    CLAIM = r"clusterlaunchcontrol\.try_cancel"
     PRODUCT = r"wgmma\.mma_async|tcgen05\.mma"
     COMMIT = r".*\.commit_group"
     DRAIN = r".*\.wait_(group|all)"
@@ -38,7 +39,7 @@ WAITS = (Kind.WAIT, Kind.DRAIN, Kind.SYNC, Kind.CLUSTER_SYNC)
 PAIRED = ".cta_group::2"
 
 _NO_RESULT = re.compile(r"bar|bra|call|pmevent|setmaxnreg|tcgen05\.dealloc|.*wait_group")
-_READS_DATA = re.compile(r"ld\.(?!param)|ldmatrix|atom|wgmma|mma|tcgen05|movmatrix")
+_READS_DATA = re.compile(r"ld\.(?!param)|ldmatrix|atom|wgmma|mma|tcgen05|movmatrix|clusterlaunchcontrol")
 _FREE = re.compile(r"mov|ld\.param|cvta|cvt\.u(32|64)\.u(32|64)")  # ptxas renames or folds these.
 _DEPTHS = {"tf32": 8, "f16": 16, "bf16": 16}  # Of 32 bytes of K; the other formats have 32 elements there.
 

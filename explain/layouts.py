@@ -1,7 +1,9 @@
 """Pictures of where a tile's elements lie: in which thread, or in which bank."""
 
 from collections.abc import Iterator
+from heapq import nlargest
 from itertools import islice, product
+from math import prod
 from xml.etree.ElementTree import Element
 
 from ..dialects import host, tile
@@ -9,7 +11,7 @@ from ..hardware.architectures import VECTOR_BYTES
 from ..hardware.latencies import BANK_BYTES, BANKS
 from ..hardware.layout import offsets
 from ..hardware.shared_layout import byte_offset, swizzle
-from .markup import PALETTE, box, element, label, svg
+from .markup import PALETTE, box, element, label, prose, svg
 
 MAX_PICTURES = 4  # Of each kind.
 ROWS, COLUMNS, CELL = 20, 32, 14  # The corner that is drawn.
@@ -19,10 +21,7 @@ CHUNKS = BANKS * BANK_BYTES // VECTOR_BYTES
 def pictures(launch: host.LaunchOp) -> Iterator[Element]:
     types = dict.fromkeys(type for op in launch.walk() for type in op.result_types)
     held = {type.layout: type for type in types if isinstance(type, tile.RegType) and type.layout}
-    for type in sorted(held.values(), key=lambda type: -type.layout.elements if type.layout else 0)[
-        :MAX_PICTURES
-    ]:
-        yield _registers(type)
+    yield from map(_registers, nlargest(MAX_PICTURES, held.values(), lambda type: prod(type.shape)))
     buffers = (op for op in launch.walk() if isinstance(op, tile.AllocOp))
     named = {tile.SharedType.of(op.result): op.label.data for op in buffers}
     yield from islice((_shared(type, name) for type, name in named.items() if type.rank == 2), MAX_PICTURES)
@@ -38,7 +37,10 @@ def _figure(cells: dict[tuple[int, int], tuple[int, int]], width: int, caption: 
     rows, columns = (1 + max(axis) for axis in zip(*cells))
     picture = svg(columns * width, rows * CELL, caption, *shapes)
     return element(
-        "figure", picture, element("figcaption", caption), style=f"width: {max(columns * width, 240)}px"
+        "figure",
+        picture,
+        element("figcaption", *prose(caption)),
+        style=f"width: {max(columns * width, 240)}px",
     )
 
 

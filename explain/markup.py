@@ -32,6 +32,11 @@ def serialise(node: Element) -> str:
     return tostring(node, encoding="us-ascii", method="html").decode()
 
 
+def prose(text: str) -> list[Child]:
+    """With what stands between backticks as code."""
+    return [element("code", part) if n % 2 else part for n, part in enumerate(text.split("`"))]
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[Child]]) -> Element:
     head = [element("tr", *(element("th", heading) for heading in headings))] if headings else []
     return element("table", *head, *(element("tr", *(element("td", x) for x in row)) for row in rows))

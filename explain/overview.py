@@ -12,6 +12,7 @@ from .report import Report
 from .subject import Subject
 
 SUMMARY_REMARKS = 3  # Of each kernel.
+SKIPPING = 0.9  # Kernels that do less of the stated arithmetic skip some, which must not count as speed.
 
 
 def explain(subject: Subject) -> Report:
@@ -51,9 +52,11 @@ def _totals(row: dict[str, Any]) -> str:
     seconds, flops, moved = row["seconds"], row["flops"], row["bytes"]
     if not seconds:
         return "this call launches no kernel"
+    work, done = quantity(flops, "FLOP"), sum(x["flops"] * x["launches"] for x in row["kernels"])
+    if done < SKIPPING * flops:
+        work, flops = f"{quantity(done, 'FLOP')} of a stated {work}", done
     return (
-        f"{quantity(seconds, 's')} predicted, for {quantity(flops, 'FLOP')} "
-        f"({quantity(flops / seconds, 'FLOP/s')}) "
+        f"{quantity(seconds, 's')} predicted, for {work} ({quantity(flops / seconds, 'FLOP/s')}) "
         f"and {quantity(moved, 'B')} ({quantity(moved / seconds, 'B/s')})"
     )
 

@@ -9,7 +9,7 @@ from ..hardware.latencies import CLOCK, MAX_RESIDENT_WARPS
 from . import charts, layouts
 from .kernels import WASTE, Kernel
 from .listings import Sources, listings, place_of
-from .markup import Child, bullets, element, quantity, table
+from .markup import Child, bullets, element, prose, quantity, table
 from .subject import Subject
 
 CLOSE_UP_CYCLES = 12e-6 * CLOCK
@@ -46,21 +46,22 @@ def _figure(picture: Element, caption: str) -> Element:
 def _quoted(location: str | None, sources: Sources) -> Element:
     if not (place := place_of(location)):
         return element("code")
-    text = f"{PurePath(place[0]).name}:{place[1]}  {sources.line(place).strip()[:QUOTED_COLUMNS]}"
-    return element("code", text, title=str(location))
+    line = sources.line(place).strip()
+    shown = line if len(line) <= QUOTED_COLUMNS else f"{line[: QUOTED_COLUMNS - 1]}\N{HORIZONTAL ELLIPSIS}"
+    return element("code", f"{PurePath(place[0]).name}:{place[1]}  {shown}", title=str(location))
 
 
 def _speed(row: Row, subject: Subject) -> Iterator[Element]:
     verdict = element("strong", f"{quantity(row['seconds'], 's')}, bound by {row['bound']}")
     yield element("p", verdict, f": {row['advice']}.")
     if row["remarks"]:
-        yield bullets(element("span", remark, class_="alarm") for remark in row["remarks"])
+        yield bullets(element("span", *prose(remark), class_="alarm") for remark in row["remarks"])
     facts = [
         ["operations", quantity(row["flops"], "FLOP")],
         ["on tensor cores", quantity(row["tensor_flops"], "FLOP")],
         ["memory", quantity(row["bytes"], "B")],
         ["L2", quantity(row["l2_bytes"], "B")],
-        ["intensity", f"{row['intensity'] or 0:,.2f} FLOP/B"],
+        ["intensity", f"{row['intensity'] or 0:,.4g} FLOP/B"],
     ]
     roofline = None
     if row["intensity"]:
@@ -85,7 +86,7 @@ def _choices(row: Row, sources: Sources) -> Iterator[Element]:
             table(["tile", "split", "the scheduler's estimate", "limit"], cells) if row["tiles"] else None
         )
         yield element("h3", "The schedule")
-        yield _beside(bullets(row["schedule"]), rivals)
+        yield _beside(bullets(element("span", *prose(x)) for x in row["schedule"]), rivals)
 
 
 def _resources(row: Row, subject: Subject) -> Iterator[Element]:

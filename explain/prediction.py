@@ -72,7 +72,7 @@ def predict(
         assembling = threads.submit(assemble, text, target)
         rehearsal = Rehearsal(text)
         marks, first = rehearsal.marks, rehearsal.run(0, blocks, parameters, logged=True)
-        timeline = replay(marks, first, rates)
+        timeline = replay(marks, first, rates, kernel.cluster_size)
         numbers = {(2 * n + 1) * blocks // (2 * SAMPLED_BLOCKS) for n in range(SAMPLED_BLOCKS)}
         team = partners(rehearsal.source)
 

@@ -10,13 +10,14 @@ from ..interpreter.ptx.decoding import U16, U32, U64, Operands
 from ..interpreter.ptx.state import LANE_NUMBERS, RANK_SHIFT, Lanes, WarpState
 from ..interpreter.ptx.syntax import Address
 from . import banks
-from .instructions import ACCESSES, Kind, access_bytes, kind_of, partners, product_work
+from .instructions import ACCESSES, PAIRED, Kind, access_bytes, kind_of, product_work
 
 Probe: TypeAlias = Callable[[WarpState, Lanes], Any]
 
 MEASURED_VISITS = 8  # By each warp to each access. Its later visits are taken to be like those.
 MATRIX_ROWS = 8
 WARP_ROWS = 16  # A warp's share of a wgmma.
+_SENT_BYTES = {Kind.SEND: 4, Kind.CLAIM: 16}  # What one lane's instruction brings to a barrier.
 
 
 class Visit(NamedTuple):
@@ -41,6 +42,8 @@ class Signal(NamedTuple):
     barrier: int
     arrivals: int = 0
     bytes: int = 0
+    ranks: frozenset[int] = frozenset()
+    """The blocks that it goes to, if it names any."""
 
 
 class AccessProbe:
@@ -123,18 +126,23 @@ def _signal(operands: Operands, kind: Kind) -> Probe:
     opcode, words = operands.statement.opcode, operands.words
     position = max(n for n, word in enumerate(words) if isinstance(word, Address))
     barrier = _barrier(operands, position)
-    # Both blocks of a pair report to the first, which is the one replayed.
-    senders = partners(operands.slots.source) if kind is Kind.ARRIVE and "::cluster" in opcode else 1
+    remote = operands.address(position, U32) if kind is Kind.ARRIVE and "::cluster" in opcode else None
     has_amount = position + 1 < len(words) and kind is not Kind.ARRIVE_LATER
     amount = _first(operands, position + 1, U32) if has_amount else None
+    mask = (
+        _first(operands, position + 1, U16) if "multicast" in opcode and kind is Kind.ARRIVE_LATER else None
+    )
 
     def signal(state: WarpState, lanes: Lanes) -> Signal:
-        count, number = senders * len(LANE_NUMBERS[lanes]), amount(state, lanes) if amount else 1
-        if kind is Kind.SEND:
-            return Signal(barrier(state, lanes), bytes=count * U32.itemsize)
+        count, number = len(LANE_NUMBERS[lanes]), amount(state, lanes) if amount else 1
+        if mask:  # Each block that it names does the same, but one speaks for a pair.
+            number = mask(state, lanes).bit_count() // (2 if PAIRED in opcode else 1)
+        if kind in _SENT_BYTES:
+            return Signal(barrier(state, lanes), bytes=count * _SENT_BYTES[kind])
+        ranks = frozenset((remote(state, lanes) >> RANK_SHIFT).tolist() if remote else ())
         if "expect_tx" in opcode:
-            return Signal(barrier(state, lanes), count * (".arrive" in opcode), count * number)
-        return Signal(barrier(state, lanes), count * number)
+            return Signal(barrier(state, lanes), count * (".arrive" in opcode), count * number, ranks)
+        return Signal(barrier(state, lanes), count * number, ranks=ranks)
 
     return signal
 
@@ -148,7 +156,7 @@ def probe_for(operands: Operands) -> Probe | None:
         return BoxProbe(operands)
     if kind is Kind.PRODUCT:
         return ProductProbe(operands)
-    if kind in (Kind.ARRIVE, Kind.ARRIVE_LATER, Kind.SEND):
+    if kind in (Kind.ARRIVE, Kind.ARRIVE_LATER, *_SENT_BYTES):
         return _signal(operands, kind)
     if kind in (Kind.INIT, Kind.WAIT):  # The barrier, then its arrivals or the parity.
         barrier, number = _barrier(operands, len(words) - 2), _first(operands, len(words) - 1, U32)

@@ -115,6 +115,8 @@ class Rehearsal:
             for name, writer in writers
             if name not in found
             and "%clock64" not in writer.operands
+            and "query_cancel"
+            not in writer.opcode  # Every claim is refused, so each block does its own point.
             and "mma" not in writer.opcode  # Sums take over the register of their first value.
             and (reads_data(writer) or not found.isdisjoint(reads(writer)))
         }:

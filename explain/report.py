@@ -22,8 +22,8 @@ _STYLE = """
 .warploom figure {margin: 0; max-width: 100%}
 .warploom figcaption, .warploom .aside {color: #5a6475; font-size: 12px}
 .warploom .beside {display: flex; flex-wrap: wrap; gap: 16px 32px; align-items: flex-start}
-.warploom .pane {flex: 1 1 300px; min-width: 0}
-.warploom .lines {height: 440px; overflow: auto; background: #f7f8fa; border: 1px solid #d5dae3}
+.warploom .pane {flex: 1 1 520px; min-width: 0}
+.warploom .lines {height: 360px; overflow: auto; background: #f7f8fa; border: 1px solid #d5dae3}
 .warploom .lines > * {display: block; white-space: pre; font: 11px/1.5 monospace; padding: 0 6px}
 .warploom .lines label:hover {background: #e3ebf7; cursor: pointer}
 .warploom input {display: none}

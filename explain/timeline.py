@@ -27,6 +27,7 @@ WAITING_FOR = {
     "wgmma": "products", "cp.async.bulk": "stores", "cp.async": "copies", "mbarrier": "an mbarrier",
     "barrier.cluster": "the cluster", "bar": "other warps",
 }  # fmt: skip
+_CLUSTER = ("named", None)  # Its barrier's key.
 _ENGINES = {"wgmma": "products", "tcgen05": "products", "cp.async.bulk": "stores", "cp.async": "copies"}
 
 
@@ -94,8 +95,9 @@ Pause = float | _Barrier
 """What a warp yields: a time to go on at, or a barrier whose phase must end first."""
 
 
-def replay(marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates) -> Timeline:
-    block = _Block(marks, traces, rates)
+def replay(marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates, cluster: int) -> Timeline:
+    """`traces` are those of the first block, in a cluster of so many."""
+    block = _Block(marks, traces, rates, cluster)
     block.run()
     efforts = [effort(mark, rates) for mark in marks]
     busiest = max(block.warps, key=lambda warp: warp.trace.counts @ efforts)
@@ -108,15 +110,24 @@ def replay(marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates) -> Time
     return Timeline(tracks | block.engines, block.now, min(share, 1), block.is_stuck)
 
 
+def _gathering(traces: Sequence[Trace]) -> set[int]:
+    """The barriers at which the first block alone hears from the others, since it signals to none of them."""
+    ranks = defaultdict[int, set[int]](set)
+    for seen in (seen for trace in traces for _, seen in trace.log if isinstance(seen, Signal)):
+        ranks[seen.barrier] |= seen.ranks
+    return {barrier for barrier, named in ranks.items() if named == {0}}
+
+
 class _Block:
-    def __init__(self, marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates) -> None:
+    def __init__(self, marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates, cluster: int) -> None:
         self.marks, self.rates = marks, rates
+        self._senders = dict.fromkeys(_gathering(traces), cluster)
         self.warps = [_Warp(number, trace) for number, trace in enumerate(traces)]
         self.now, self.is_stuck = 0.0, False
         self._is_cut = False
         self.engines: defaultdict[str, list[Span]] = defaultdict(list)
         self._free: defaultdict[Any, float] = defaultdict(float)
-        self._barriers: dict[Any, _Barrier] = {}
+        self._barriers: dict[Any, _Barrier] = {_CLUSTER: _Barrier(len(traces))}
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
 
@@ -164,6 +175,8 @@ class _Block:
                     yield pause
                     warp.spans.append(Span(start, self.now, mark.statement.location, reason))
         if warp.trace.whole:
+            self._barriers[_CLUSTER].arrivals -= 1  # A warp that has exited is not waited for.
+            self._signal(_CLUSTER, 0, 0)
             yield self._free[STORES]
         else:
             self._is_cut = True
@@ -197,7 +210,9 @@ class _Block:
         """At a named barrier; or, with no number, at the cluster's."""
         key, reason = ("named", number), by_prefix(WAITING_FOR, opcode)
         barrier = self._barriers.setdefault(key, _Barrier(0))
-        barrier.arrivals, phase = threads // LANES or len(self.warps), barrier.phase
+        if key != _CLUSTER:
+            barrier.arrivals = threads // LANES or len(self.warps)
+        phase = barrier.phase
         self._signal(key, 1, 0)
         if ".arrive" not in opcode:
             yield barrier if barrier.phase == phase else self.now + latencies.BARRIER_CYCLES, reason
@@ -248,14 +263,15 @@ class _Block:
                 )
             case Box(size):
                 warp.finishing["stores"] = self._store(mark, size)
-            case Signal(barrier, _, size) if kind is Kind.SEND:
+            case Signal(barrier, _, size) if kind in (Kind.SEND, Kind.CLAIM):
                 self._at(self.now + latencies.CLUSTER_CYCLES, partial(self._signal, barrier, 0, -size))
             case Signal(barrier, arrivals) if kind is Kind.ARRIVE_LATER:
                 self._at(
                     warp.finishing[by_prefix(_ENGINES, opcode)], partial(self._signal, barrier, arrivals, 0)
                 )
-            case Signal():
-                self._signal(*seen)
+            case Signal(barrier, arrivals, size, ranks):
+                senders = self._senders.get(barrier, 1) if ranks else 1
+                self._signal(barrier, senders * arrivals, senders * size)
             case (barrier, arrivals):
                 self._barriers[barrier] = _Barrier(arrivals)
             case None if isinstance(mark.probe, ProductProbe):

@@ -112,16 +112,19 @@ class Program:
         """The launches that this call would make on a GPU, in order. Nothing runs, and no GPU is needed."""
         return self._launcher.launches(check(self._plan, arguments))
 
-    def explain(self, *arguments: Any, size: int | None = None, card: str | None = None) -> "Report":
+    def explain(
+        self, *arguments: Any, size: int | None = None, card: str | None = None, machine: str | None = None
+    ) -> "Report":
         """Why the program is as fast as it is, and what to change. Nothing runs, and no GPU is needed.
 
         Only the shapes, strides and scalars of `arguments` matter. Without them, each `?` is `size`.
         Times are for the `card` "H100" or "H200": by default the machine's own, or else the first.
+        A `machine`, such as "systolic,rows=64" or "dataflow", is a model of another kind of accelerator.
         """
-        from ..explain.overview import explain
+        from ..explain.machines import machine_from
 
         with collector_paused():
-            return explain(subject_of(self, arguments, size, {}, card))
+            return machine_from(machine)(subject_of(self, arguments, size, {}, card))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program to one file, whole or not at all, for `wl.load`."""

@@ -14,7 +14,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = ArgumentParser(prog=TOOL, description="Say why a program is as fast as it is. No GPU is needed.")
     parser.add_argument("file", help="a file of IR text at any level, or - for standard input")
     parser.add_argument("--version", action="version", version=f"{TOOL} {__version__}")
-    parser.add_argument("--json", metavar="FILE", help="write the figures here")
+    parser.add_argument(
+        "--json", metavar="FILE", help="write the figures here; - prints them instead of the summary"
+    )
     parser.add_argument("-o", "--output", metavar="REPORT.html", help="write the whole report here")
     parser.add_argument("--card", help="predict for the H100 or the H200 (default: the GPU here, else H100)")
     parser.add_argument(
@@ -32,13 +34,12 @@ def _explain(flags: argparse.Namespace) -> int:
     # After parsing, so that --help does not wait for NumPy and xDSL.
     from ..dialects import reader
     from ..explain.machines import machine_from
-    from ..explain.overview import explain
     from ..frontend.compile import compile_own
     from ..frontend.levels import collector_paused
     from ..frontend.program import subject_of
     from ..passes.options import Options
 
-    study = explain if flags.machine is None else machine_from(flags.machine)
+    study = machine_from(flags.machine)
     options = {name: getattr(flags, name) for name in Options.__dataclass_fields__}
     with collector_paused():
         program = compile_own(reader.parse(*read_input(flags.file)), options)
@@ -48,8 +49,9 @@ def _explain(flags: argparse.Namespace) -> int:
             (path, make()) for path, make in ((flags.json, report.json), (flags.output, report.html)) if path
         ]
     for path, text in files:
-        write_whole(path, text.encode())
-    print(report)
+        if path != "-":
+            write_whole(path, text.encode())
+    print("".join(text for path, text in files if path == "-") or f"{report}\n", end="")
     return 0
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from ...errors import ArgumentError
+from ..overview import explain
 from ..report import Report
 from ..subject import Subject
 from .dataflow import Dataflow
@@ -13,9 +14,11 @@ MACHINES = {"systolic": Systolic, "dataflow": Dataflow}
 MAX_SETTING = {"compute_units": 1 << 16}  # They are dealt out one by one.
 
 
-def machine_from(text: str) -> Callable[[Subject], Report]:
-    """The model that `systolic,rows=32,stationary=output` or the like describes."""
-    name, *pairs = text.split(",")
+def machine_from(text: str | None) -> Callable[[Subject], Report]:
+    """The model that `systolic,rows=32,stationary=output` or the like describes; for None, the GPU's."""
+    if text is None:
+        return explain
+    name, *pairs = "".join(str(text).split()).split(",")
     if name not in MACHINES:
         raise ArgumentError(f"there is no machine {name!r}; choose from {', '.join(MACHINES)}")
     settings = asdict(MACHINES[name]())

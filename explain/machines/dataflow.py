@@ -11,6 +11,7 @@ from typing import Any
 
 from ...dialects import tile
 from ...dialects.location import where
+from ...passes.analysis.flow import is_tile
 from ..arithmetic import executions
 from ..markup import quantity
 from ..report import Report
@@ -41,7 +42,7 @@ class Dataflow:
         names = ("cycles", "unfused cycles", "off-chip bytes", "unfused off-chip bytes")
         totals = [sum(row[name] for row in kernels) for name in names]
         lines = [
-            f"{title}: {cycles} cycles, {quantity(moved, 'B')} off the chip."
+            f"{title}: {cycles:,} cycles, {quantity(moved, 'B')} off the chip."
             for title, cycles, moved in zip(("Fused", "Unfused"), totals[:2], totals[2:])
         ]
         for row in kernels:
@@ -110,7 +111,9 @@ class Dataflow:
 
 
 def _name(stage: Stage) -> str:
-    return f"{stage.kind} at {where(stage.op)}"
+    """With its first tile's shape, which tells apart the stages that one line gives."""
+    first = next(filter(is_tile, (*stage.op.results, *reversed(stage.op.operands))))
+    return f"{stage.kind} of {'x'.join(map(str, tile.shape_of(first.type)))} at {where(stage.op)}"
 
 
 def _round_trip(channel: Channel) -> float:

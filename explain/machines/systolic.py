@@ -57,15 +57,13 @@ class Systolic:
         traffic = sum(row["bytes read"] + row["bytes written"] for row in products)
         difference = _difference(subject, array) if 0 < cycles * cells <= MAX_STEPPED else None
         if difference is not None:
-            evidence = (
-                f"Stepped cycle by cycle on random inputs: the result is within {difference:.1e} of ours."
-            )
+            evidence = f"Stepped cycle by cycle on random inputs, its relative error is {difference:.1e}."
         else:
             evidence = (
                 "Too large to step: the figures are the closed form." if products else "It has no product."
             )
         lines = [
-            f"{cycles} cycles at {busy:.1%} utilisation, with {quantity(traffic, 'B')} of buffer traffic.",
+            f"{cycles:,} cycles at {busy:.1%} utilisation, with {quantity(traffic, 'B')} of buffer traffic.",
             evidence,
         ]
         data = {"cycles": cycles, "utilisation": busy, "buffer_bytes": traffic, "difference": difference}

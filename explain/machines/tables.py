@@ -12,7 +12,9 @@ from ..subject import Subject
 
 
 def _cell(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return format(value, {float: ".3g", int: ","}.get(type(value), ""))
 
 
 def model_report(

@@ -9,9 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from warploom import kernels
-from warploom.explain.machines import machine_from
 from warploom.explain.machines.array import STATIONARY, SystolicArray
-from warploom.frontend.program import subject_of
 
 from ..support.commands import command
 from ..support.matmuls import Matmul
@@ -29,7 +27,7 @@ SCALE_SIM = {
 
 
 def study(machine, program, *arguments):
-    return machine_from(machine)(subject_of(program, arguments, None, {})).data
+    return program.explain(*arguments, machine=machine).data
 
 
 @pytest.mark.parametrize("settings", SCALE_SIM)

@@ -170,3 +170,22 @@ def test_times_are_for_the_named_card_or_the_one_at_hand(monkeypatch):
     assert rate("NVIDIA H200") == rate(None, card="h200") == ("H200", 4)
     with pytest.raises(wl.ArgumentError, match="choose from H100, H200"):
         rate(None, card="T4")
+
+
+@pytest.mark.parametrize("options", [{"tile": (128, 256, 64), "cluster": 2}, {"tile": (64, 32, 128)}])
+def test_blocks_that_claim_their_points_have_a_timeline(options):
+    (kernel,) = wl.compile(gemm(512, 512, 512), arch="sm_100a", **options).explain().data["kernels"]
+    assert kernel["tensor_flops"] == 2 * 512**3 and kernel["limits"]["latency"] > 0
+    assert not any("what arrays hold" in remark for remark in kernel["remarks"])
+
+
+def test_skipped_blocks_do_not_count_as_speed():
+    x = np.zeros((1, 1, 1024, 128), np.float16)
+    report = wl.kernels.attention.compile(x, x, x, causal=True).explain(x, x, x)
+    assert report.data["flops"] > 4 * 1024 * 1024 * 128 > 1.5 * report.data["kernels"][0]["tensor_flops"]
+    assert "FLOP of a stated" in repr(report)
+
+
+def test_the_figures_can_go_to_standard_output():
+    outcome = command("warploom-explain", EXAMPLES / "transposes.mlir", "--entry", "plain", "--json", "-")
+    assert json.loads(outcome.stdout)["bytes"] == 2 * 4 * 1024**2
