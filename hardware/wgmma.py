@@ -11,6 +11,7 @@ COLUMN_STEP = 8  # N is a multiple of this...
 MAX_COLUMNS = 256  # ...up to this.
 DEPTH_BYTES = 32  # What one instruction reads along K.
 REGISTER_BYTES = 4
+SPARE_REGISTERS = 32  # What ptxas wants beside the sums of one instruction, with the largest operands.
 
 
 class Split(NamedTuple):
@@ -61,8 +62,13 @@ def is_sparse_depth(depth: int, size: int) -> bool:
     return size <= 2 and depth * size % (2 * DEPTH_BYTES) == 0
 
 
-def widths(columns: int, integers: bool) -> list[int]:
-    """The N of the instructions that cover so many columns. For integers, N past 24 is a multiple of 16."""
+def widths(columns: int, integers: bool, registers: int) -> list[int]:
+    """The N of the instructions that cover so many columns. For integers, N past 24 is a multiple of 16.
+
+    ptxas wants each instruction to fit the `registers` that a thread starts with, whatever its role gets.
+    """
+    if columns // 2 + SPARE_REGISTERS > registers and columns > MAX_COLUMNS // 2:
+        return [MAX_COLUMNS // 2, *widths(columns - MAX_COLUMNS // 2, integers, registers)]
     odd = integers and columns > 3 * COLUMN_STEP and columns % (2 * COLUMN_STEP)
     return [columns - COLUMN_STEP, COLUMN_STEP] if odd else [columns]
 

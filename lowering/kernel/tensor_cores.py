@@ -88,7 +88,8 @@ def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
         left = _Operand(walk, op, 1, row_group, wgmma.ROWS)
     majors = [x.transposed for x in (left, right) if x and is_transposable(format)]
     sums, fragments, positions = _register_operands(walk, op)
-    parts = _parts(split, sums, not format.is_float)
+    at_launch = walk.target.registers_per_thread(warp.launch_of(op).warps.data)
+    parts = _parts(split, sums, wgmma.widths(split.columns, not format.is_float, at_launch))
     for k, depth in enumerate(depths):
         for (slab, column, width), earlier in parts.items():
             if left:
@@ -106,10 +107,9 @@ def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
 
 
 def _parts(
-    split: wgmma.Split, sums: Sequence[Word], integers: bool
+    split: wgmma.Split, sums: Sequence[Word], widths: Sequence[int]
 ) -> dict[tuple[int, int, int], Sequence[Word]]:
     """The registers of the sum that each instruction of a step updates, by slab, first column and width."""
-    widths = wgmma.widths(split.columns, integers)
     return {
         (slab, column, width): sums[(slab * split.columns + column) // 2 :][: width // 2]
         for slab in range(split.slabs)
