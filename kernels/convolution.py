@@ -15,7 +15,7 @@ from ..frontend import language as wl
 from ..hardware.architectures import VECTOR_BYTES
 from ..runtime.arrays import Array
 from .products import operand_format, product_tile, result_dtype, sum_format
-from .shipping import Choice, Shipped, array
+from .shipping import Choice, Shipped, array, check_tile
 
 Pair = tuple[int, int]
 COPY_TILE = 2, 32, 64  # Rows, columns and channels.
@@ -130,6 +130,7 @@ def conv2d(
     tile: tuple[int, int, int] | None = None,
 ) -> Choice:
     """PyTorch's `conv2d` of [N, C, H, W] and [O, C, R, S]. The result has its channels last in memory."""
+    check_tile(tile)
     images, filters = array(x, "x"), array(weight, "weight")
     format = operand_format(images, filters, ("x", "weight"))
     if (len(images.shape), len(filters.shape)) != (4, 4) or images.shape[1] != filters.shape[1]:

@@ -11,7 +11,7 @@ from ..errors import ArgumentError
 from ..frontend import language as wl
 from ..hardware.formats import FORMATS
 from .products import operand_format, product_tile, result_dtype, sum_format
-from .shipping import Choice, Shipped, array
+from .shipping import Choice, Shipped, array, check_tile
 
 GROUPS_AT_ONCE = 128
 BAND = 16  # The most tiles of rows that are walked together, down each column, so that L2 serves them.
@@ -83,6 +83,7 @@ def grouped_matmul(
     tile: tuple[int, int, int] | None = None,
 ) -> Choice:
     """The rows from `offsets[g]` to `offsets[g + 1]` are those of `a` times `b[g]`. Any others are zero."""
+    check_tile(tile)
     left, right, borders = array(a, "a"), array(b, "b"), array(offsets, "offsets")
     format = operand_format(left, right)
     if (len(left.shape), len(right.shape)) != (2, 3) or left.shape[1] != right.shape[1]:

@@ -13,7 +13,7 @@ from ..hardware.formats import FORMATS, Format
 from ..hardware.multiplicands import MULTIPLICANDS, PACKED_INT4, can_pair, is_fp8
 from ..passes.graph.matmul_tiles import scalar_tile
 from ..runtime.arrays import Array
-from .shipping import Choice, Shipped, array, given, target
+from .shipping import Choice, Shipped, array, check_tile, given, target
 
 COMMON_SHAPES = (128, 256), (128, 128), (64, 128), (64, 64)
 
@@ -108,6 +108,7 @@ def matmul(
 
     With `int4`, each int8 or uint8 holds two 4-bit integers that are neighbours along K.
     """
+    check_tile(tile)
     left, right = array(a, "a", 2), array(b, "b", 2)
     format = operand_format(left, right)
     if int4 and format.name not in PACKED_INT4:

@@ -8,6 +8,7 @@ Products take the integers as they are, which is exact, and each group's sum is 
 The packed format is stored by users, so it never changes: docs/kernels.md defines it.
 """
 
+from numbers import Real
 from typing import Any
 
 from ..errors import ArgumentError
@@ -16,7 +17,7 @@ from ..hardware import cost, wgmma
 from ..hardware.formats import FORMATS
 from ..hardware.shared_layout import SWIZZLE_ROWS
 from .products import result_dtype
-from .shipping import Choice, Shipped, array, target
+from .shipping import Choice, Shipped, array, check_tile, target
 
 WORD_BITS = 16
 BITS, GROUPS = (4, 8), (32, 64, 128, 256)
@@ -102,7 +103,7 @@ def quantize(b: Any, bits: int = 4, group: int = 128) -> Choice:
     if len(shape) != 2:
         raise ArgumentError(f"`b` has the shape {shape}; it must be [K, N]")
     for name, value, choices in (("bits", bits, BITS), ("group", group, GROUPS)):
-        if value not in choices:
+        if not isinstance(value, Real) or value not in choices:
             raise ArgumentError(f"`{name}` is {value!r}; give one of {', '.join(map(str, choices))}")
     return Choice(pack, {"b": b, "BITS": int(bits), "GROUP": int(group), "exact": True})
 
@@ -123,6 +124,7 @@ def quantized_matmul(
     a: Any, packed: Any, scales: Any, out_dtype: Any = None, tile: tuple[int, int, int] | None = None
 ) -> Choice:
     """`a @ b` for f16 or bf16 `a`, given what `quantize(b)` returned."""
+    check_tile(tile)
     left, words, factors = array(a, "a"), array(packed, "packed"), array(scales, "scales", floats=True)
     if left.format not in ("f16", "bf16"):
         raise ArgumentError(f"`a` holds {FORMATS[left.format].numpy}; convert it to float16 or bfloat16")

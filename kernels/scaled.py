@@ -9,7 +9,7 @@ from ..hardware.formats import FORMATS
 from ..hardware.multiplicands import is_fp8
 from .microscaled import block_scaled
 from .products import product_tile, result_dtype
-from .shipping import Choice, Shipped, array
+from .shipping import Choice, Shipped, array, check_tile
 
 BLOCK = 128  # The side of a block that shares a scale. Products take this much of K at a time.
 
@@ -70,6 +70,11 @@ def scaled_product(
     return c
 
 
+def _one_of(*counts: int) -> str:
+    *others, last = map(str, dict.fromkeys(counts))
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def _spans(scale: Any, name: str, matrix: tuple[int, ...], depth_axis: int) -> tuple[int | None, int | None]:
     """What one scale covers, across K and along it."""
     shape = () if isinstance(scale, Real) else array(scale, name, floats=True).shape
@@ -87,7 +92,7 @@ def _spans(scale: Any, name: str, matrix: tuple[int, ...], depth_axis: int) -> t
         ]
     if len(shape) != 2 or len(spans) != 2:
         across, along = matrix[1 - depth_axis], wl.cdiv(matrix[depth_axis], BLOCK)
-        counts = [f"1, {wl.cdiv(across, BLOCK)} or {across}", f"1 or {along}"][:: 1 if depth_axis else -1]
+        counts = [_one_of(1, wl.cdiv(across, BLOCK), across), _one_of(1, along)][:: 1 if depth_axis else -1]
         raise ArgumentError(
             f"`{name}` has the shape {shape}, which does not say what each scale covers of a "
             f"{matrix[0]}x{matrix[1]} matrix; give one number, or {counts[0]} rows by {counts[1]} columns"
@@ -111,6 +116,7 @@ def scaled_matmul(
     of `a` or column of `b`. With a `format`, or one for each side, the four arrays are instead the codes and
     scales of `quantize_blocks`, transposed for `b`. Scales may also come from `lay_out_scales`.
     """
+    check_tile(tile, (2, 3))
     arrays = {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale}
     if format is not None:
         return block_scaled(arrays, format, out_dtype, tile)

@@ -11,7 +11,7 @@ from ..errors import ArgumentError
 from ..frontend.program import Program
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, Architecture, architecture
 from ..hardware.formats import FORMATS
-from ..passes.options import Options
+from ..passes.options import Options, is_count
 from ..runtime.arrays import Array, describe
 from ..runtime.device import card_architecture
 from ..runtime.memo import Recent, fingerprint
@@ -106,6 +106,15 @@ def array(value: Any, name: str, least_rank: int = 0, floats: bool = False) -> A
     if floats and not FORMATS[found.format].is_float:
         raise ArgumentError(f"`{name}` holds {FORMATS[found.format].numpy}; convert it to a float format")
     return found
+
+
+def check_tile(tile: Any, lengths: tuple[int, ...] = (3,)) -> None:
+    """Refuse a `tile` that is given, but is no block's extents."""
+    fits = isinstance(tile, tuple | list) and len(tile) in lengths and all(map(is_count, tile))
+    if not (fits or tile is None):
+        raise ArgumentError(
+            f"`tile` is {tile!r}; give three positive extents M, N, K, such as (128, 256, 64)"
+        )
 
 
 def number(value: Any, name: str) -> float:

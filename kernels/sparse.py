@@ -10,7 +10,7 @@ from ..hardware.formats import FORMATS
 from ..hardware.sparsity import GROUP, KEPT, POSITION_BITS, WORD_COLUMNS, WORD_VALUES
 from ..runtime.arrays import Array
 from .products import operand_format, product_tile, result_dtype, sum_format
-from .shipping import Choice, Shipped, array
+from .shipping import Choice, Shipped, array, check_tile
 
 ROWS, GROUPS = 32, 32  # What a block prunes or compresses.
 WORDS_FETCHED = 8  # A tile of positions goes through shared memory only if it has so many columns.
@@ -141,6 +141,7 @@ def sparse_matmul(
     values: Any, positions: Any, b: Any, out_dtype: Any = None, tile: tuple[int, int, int] | None = None
 ) -> Choice:
     """`a @ b`, given the two parts that `compress(a)` returns. Its formats are those of `matmul`."""
+    check_tile(tile)
     left, places, right = _matrix(values, "values"), _matrix(positions, "positions"), _matrix(b, "b")
     format, (rows, _), (depth, _) = operand_format(left, right, ("values", "b")), left.shape, right.shape
     wanted = (rows, wl.cdiv(depth, GROUP) * KEPT), (rows, wl.cdiv(depth, WORD_COLUMNS))
@@ -150,6 +151,8 @@ def sparse_matmul(
             f"{wanted[1]} of uint16, not {left.shape} and {places.shape} of {FORMATS[places.format].numpy}; "
             "pass what warploom.kernels.compress returns"
         )
+    if tile and tile[2] % WORD_COLUMNS:
+        raise ArgumentError(f"`tile` is {tile}; its depth must be a multiple of {WORD_COLUMNS}")
     dtype = result_dtype(out_dtype, sum_format(format))
     arrays = {"values": values, "positions": positions, "b": b}
     return Choice(sparse_product, arrays | {"DTYPE": dtype, "TILE": tile or product_tile(left, right)})

@@ -50,6 +50,8 @@ def test_refusals():
         wl.ArgumentError, match=r"`a_scale` has the shape \(136, 2\).* 1, 2 or 136 rows by 1 or 3"
     ):
         kernels.scaled_matmul(a, b, np.ones((M, 2), np.float32), one)
+    with pytest.raises(wl.ArgumentError, match="or 1 or 8 rows by 1 columns"):
+        kernels.scaled_matmul(a[:8, :16], b[:16], np.ones(16, np.float32), one)
     with pytest.raises(wl.ArgumentError, match="`b` holds float32"):
         kernels.scaled_matmul(a, b.astype(np.float32), one, one)
     with pytest.raises(wl.ArgumentError, match="cannot multiply the shapes"):

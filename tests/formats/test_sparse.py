@@ -91,6 +91,8 @@ def test_parts_that_do_not_fit_are_refused():
         kernels.sparse_matmul(values, positions, np.zeros((64, 8), bf16))
     with pytest.raises(wl.ArgumentError, match="one number format"):
         kernels.sparse_matmul(values, positions, np.zeros((32, 8), np.float16))
+    with pytest.raises(wl.ArgumentError, match="its depth must be a multiple of 16"):
+        kernels.sparse_matmul(values, positions, np.zeros((32, 8), bf16), tile=(64, 8, 24))
 
 
 def test_loads_from_a_ring_are_fenced_before_its_slot_is_released():

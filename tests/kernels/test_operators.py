@@ -254,6 +254,7 @@ def zeros(*shape, dtype=bf16):
         (kernels.grouped_matmul, (zeros(4, 8), zeros(2, 8, 8), zeros(3)), "give 3 integers"),
         (kernels.quantize, (zeros(8, 8), 3), "`bits` is 3; give one of 4, 8"),
         (kernels.quantize, (zeros(8, 8), 4, 100), "`group` is 100"),
+        (kernels.quantize, (zeros(8, 8), 4, np.array([32, 64])), "`group` is array"),
         (kernels.quantized_matmul, (zeros(1, 32), zeros(32, 8), zeros(1, 8)), "one call of `quantize`"),
         (kernels.quantized_matmul, (zeros(1, 33), zeros(1, 8, 2, 4, dtype=np.int16), zeros(1, 8)), "K fills"),
         (kernels.quantized_matmul, (zeros(1, 8, dtype=float), zeros(1), zeros(1)), "float16 or bfloat16"),
@@ -266,3 +267,20 @@ def zeros(*shape, dtype=bf16):
 def test_refusals(function, arguments, message):
     with pytest.raises(wl.ArgumentError, match=message):
         function(*arguments)
+
+
+@pytest.mark.parametrize("tile", [64, (64,), (0, 64, 64), (64, 64, 64.0), "big"])
+@pytest.mark.parametrize(
+    ("name", "arrays"),
+    [
+        ("matmul", 2),
+        ("conv2d", 2),
+        ("grouped_matmul", 3),
+        ("quantized_matmul", 3),
+        ("sparse_matmul", 3),
+        ("scaled_matmul", 4),
+    ],
+)
+def test_a_malformed_tile_is_refused_before_any_kernel_sees_it(name, arrays, tile):
+    with pytest.raises(wl.ArgumentError, match=f"{name}: `tile` is .*; give three positive extents"):
+        getattr(kernels, name)(*[zeros(8, 8)] * arrays, tile=tile)
