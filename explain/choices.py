@@ -18,6 +18,7 @@ from ..passes.analysis.sums import problem_of, summing_loop
 from ..passes.graph.inline import Inline
 from ..passes.graph.plan import Block, Kernel, blocks_of
 from ..passes.graph.to_tile import fused_plan
+from ..passes.graph.unnest import Unnest
 from ..passes.marks import REMARKS
 from ..passes.tile.specialise import GENERAL
 from .markup import quantity
@@ -40,6 +41,7 @@ def fusions(subject: Subject) -> dict[str, list[dict[str, str]]]:
         return {}
     graph = subject.at("graph").clone()
     Inline(subject.name).apply(context(), graph)
+    Unnest().apply(context(), graph)
     plan = fused_plan(entry_of(graph), is_exact(subject.at("tile")))
     ops: defaultdict[str, set[Operation]] = defaultdict(set)
     for kernel in _kernels(plan.block):

@@ -22,6 +22,7 @@ STOCK_DIALECTS = {
     "func": "Func",
     "math": "Math",
     "memref": "MemRef",
+    "ml_program": "MLProgram",
     "scf": "Scf",
     "tensor": "Tensor",
 }

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC
-from typing import Self
+from typing import ClassVar, Self
 
 from xdsl.dialects import affine, arith, tensor
+from xdsl.dialects.arith import floatingPointLike
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     AffineMapAttr,
@@ -17,8 +18,10 @@ from xdsl.dialects.builtin import (
 from xdsl.dialects.math import FloatingPointLikeUnaryMathOperation
 from xdsl.irdl import (
     IRDLOperation,
+    VarConstraint,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     result_def,
     traits_def,
@@ -61,6 +64,43 @@ class ErfcOp(FloatingPointLikeUnaryMathOperation):
     name = "math.erfc"
 
     traits = traits_def(Pure(), SameOperandsAndResultType())
+
+
+@irdl_op_definition
+class ClampfOp(IRDLOperation):
+    """`maximumf(minimumf(value, high), low)`."""
+
+    name = "math.clampf"
+
+    T: ClassVar = VarConstraint("T", floatingPointLike)
+
+    value = operand_def(T)
+    low = operand_def(T)
+    high = operand_def(T)
+    result = result_def(T)
+    fastmath = opt_prop_def(arith.FastMathFlagsAttr)
+
+    traits = traits_def(Pure())
+    assembly_format = (
+        "$value `to` ` ` `[` $low `,` $high `]` (`fastmath` `` $fastmath^)? attr-dict `:` type($result)"
+    )
+
+
+@irdl_op_definition
+class SincosOp(IRDLOperation):
+    """The sine and the cosine."""
+
+    name = "math.sincos"
+
+    T: ClassVar = VarConstraint("T", floatingPointLike)
+
+    operand = operand_def(T)
+    sin = result_def(T)
+    cos = result_def(T)
+    fastmath = opt_prop_def(arith.FastMathFlagsAttr)
+
+    traits = traits_def(Pure())
+    assembly_format = "$operand (`fastmath` `` $fastmath^)? attr-dict `:` type($operand)"
 
 
 class Classification(IRDLOperation, ABC):
@@ -154,4 +194,16 @@ class PadOp(tensor.PadOp):  # pyright: ignore[reportGeneralTypeIssues]
             )
 
 
-OPS = [RemfOp, IndexCastUIOp, ErfcOp, IsNanOp, IsInfOp, IsFiniteOp, AffineMaxOp, ReshapeOp, PadOp]
+OPS = [
+    RemfOp,
+    IndexCastUIOp,
+    ErfcOp,
+    ClampfOp,
+    SincosOp,
+    IsNanOp,
+    IsInfOp,
+    IsFiniteOp,
+    AffineMaxOp,
+    ReshapeOp,
+    PadOp,
+]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from xdsl.dialects import arith, tensor
+from xdsl.dialects import arith, scf, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     DenseIntOrFPElementsAttr,
@@ -25,7 +25,7 @@ from ..location import refuse
 from . import constants, linalg
 from .shapes import element_of, may_be_equal, shape_of
 from .spellings import PERMISSIONS
-from .sugar import ForallOp, GenerateOp, Replacement, index_constant
+from .sugar import Replacement, Sugar, extents, switch_as_branches
 
 # A resource's blob starts with its alignment, which means nothing once the bytes are copied.
 ALIGNMENT_BYTES = 4
@@ -33,13 +33,20 @@ ALIGNMENT_BYTES = 4
 
 def normalise(module: ModuleOp, resources: Mapping[str, bytes]) -> None:
     for op in list(module.walk(region_first=True)):
-        try:
-            _inline_resources(op, resources)
-            _drop_permissions(op)
-            if replacement := _expand(op):
-                _replace(op, replacement)
-        except VerifyException as error:
-            raise refuse(op, f"{op.name}: {error}") from None
+        _normalise(op, resources)
+
+
+def _normalise(op: Operation, resources: Mapping[str, bytes]) -> None:
+    try:
+        _inline_resources(op, resources)
+        _drop_permissions(op)
+        replacement = _expand(op)
+    except VerifyException as error:
+        raise refuse(op, f"{op.name}: {error}") from None
+    if replacement:
+        _replace(op, replacement)
+        for new in replacement[0]:
+            _normalise(new, resources)
 
 
 def _inline_resources(op: Operation, resources: Mapping[str, bytes]) -> None:
@@ -75,14 +82,16 @@ def _check_sign_cast(op: UnrealizedConversionCastOp) -> None:
 
 
 def _expand(op: Operation) -> Replacement | None:
-    if isinstance(op, GenerateOp | ForallOp):
+    if isinstance(op, Sugar | scf.IndexSwitchOp):
         op.verify(verify_nested_ops=False)
-        return op.expand()
+        return op.expand() if isinstance(op, Sugar) else switch_as_branches(op)
     if isinstance(op, linalg.NamedOp) and (successor := op.successor()):
         op.verify(verify_nested_ops=False)
         return [successor], successor.results
     if isinstance(op, UnrealizedConversionCastOp):
         _check_sign_cast(op)
+    if op.name == "ml_program.global":  # Exporters declare a random seed that nothing reads.
+        return [], []
     if isinstance(op, linalg.MapOp):
         op.add_output_argument()
     elif any(map(constants.is_abridged, op.properties.values())):
@@ -119,9 +128,8 @@ def _elementwise(op: Operation) -> Replacement:
     ops: list[Operation] = []
     outputs: list[SSAValue] = []
     for type in op.result_types:
-        axes = [index_constant(axis) for axis, extent in enumerate(shape_of(type)) if extent == DYNAMIC_INDEX]
-        extents = [tensor.DimOp(model, axis) for axis in axes]
-        ops += [*axes, *extents, empty := tensor.EmptyOp([extent.result for extent in extents], type)]
+        made, sizes = extents([(model, axis) for axis, x in enumerate(shape_of(type)) if x == DYNAMIC_INDEX])
+        ops += [*made, empty := tensor.EmptyOp(sizes, type)]
         outputs.append(empty.tensor)
     block = Block(arg_types=[element_of(value.type) for value in (*op.operands, *outputs)])
     scalar = op.create(

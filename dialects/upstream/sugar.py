@@ -1,12 +1,24 @@
 """Ops that are read only to be rewritten at once into others, so that no pass has to know them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
 from xdsl.dialects import arith, scf, tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX, I64, DenseArrayBase, IndexType, TensorType, i64
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    I64,
+    DenseArrayBase,
+    IndexType,
+    IntegerType,
+    MemRefType,
+    TensorType,
+    UnitAttr,
+    UnrealizedConversionCastOp,
+    i64,
+)
 from xdsl.dialects.utils import DynamicIndexList, parse_assignment, parse_dynamic_index_list_without_types
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
 from xdsl.irdl import (
     AttrSizedOperandSegments,
@@ -26,7 +38,7 @@ from xdsl.traits import IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from . import linalg
-from .shapes import shape_of
+from .shapes import element_of, shape_of
 from .syntax import parse_result_types
 
 # New ops, and the values among theirs that stand for the old op's results.
@@ -37,8 +49,133 @@ def index_constant(value: int) -> arith.ConstantOp:
     return arith.ConstantOp.from_int_and_width(value, IndexType())
 
 
+class Sugar(IRDLOperation, ABC):
+    @abstractmethod
+    def expand(self) -> Replacement: ...
+
+
+class _Rank(Sugar, ABC):
+    """How many axes an array has. It becomes a constant."""
+
+    array = operand_def(TensorType | MemRefType)
+    result = result_def(IndexType)
+
+    assembly_format = "$array attr-dict `:` type($array)"
+
+    def expand(self) -> Replacement:
+        rank = index_constant(len(shape_of(self.array.type)))
+        return [rank], rank.results
+
+
 @irdl_op_definition
-class GenerateOp(IRDLOperation):
+class TensorRankOp(_Rank):
+    name = "tensor.rank"
+
+
+@irdl_op_definition
+class MemRefRankOp(_Rank):
+    name = "memref.rank"
+
+
+@irdl_op_definition
+class BitcastOp(Sugar):
+    """The same bits as elements of another type. It becomes casts of signedness around an `arith.bitcast`."""
+
+    name = "tensor.bitcast"
+
+    source = operand_def(TensorType)
+    result = result_def(TensorType)
+
+    assembly_format = "$source attr-dict `:` type($source) `to` type($result)"
+
+    def expand(self) -> Replacement:
+        def signless(type: Attribute) -> Attribute:
+            element = element_of(type)
+            return (
+                TensorType(IntegerType(element.bitwidth), shape_of(type))
+                if isinstance(element, IntegerType)
+                else type
+            )
+
+        ops: list[Operation] = []
+        value: SSAValue = self.source
+        kinds = UnrealizedConversionCastOp, arith.BitcastOp, UnrealizedConversionCastOp
+        for kind, type in zip(kinds, (signless(value.type), signless(self.result.type), self.result.type)):
+            if type != value.type:
+                ops.append(kind.create(operands=[value], result_types=[type]))
+                value = ops[-1].results[0]
+        return ops, [value]
+
+
+@irdl_op_definition
+class GatherOp(Sugar):
+    """For each row of indices, the slice it picks along `gather_dims`. It becomes a `tensor.generate`."""
+
+    name = "tensor.gather"
+
+    source = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    gather_dims = prop_def(DenseArrayBase.constr(i64))
+    unique = opt_prop_def(UnitAttr)
+    result = result_def(TensorType)
+
+    assembly_format = (
+        "$source `[` $indices `]` `gather_dims` `(` $gather_dims `)` (`unique` $unique^)? attr-dict `:` "
+        "functional-type(operands, results)"
+    )
+
+    def expand(self) -> Replacement:
+        picked, shape = self.gather_dims.get_values(), shape_of(self.source.type)
+        *rows, width = shape_of(self.indices.type) or (0,)
+        if width != len(picked) or list(picked) != sorted(set(picked) & set(range(len(shape)))):
+            raise VerifyException("`gather_dims` must list axes in order, one for each index in a row")
+        whole = len(shape_of(self.result.type)) == len(rows) + len(shape)
+        axes = [axis for axis in range(len(shape)) if whole or axis not in picked]
+        wanted = [*rows, *(1 if axis in picked else shape[axis] for axis in axes)]
+        if self.result.type != (type := TensorType(element_of(self.source.type), wanted)):
+            raise VerifyException(f"mismatched shapes: it gives {type}")
+        body = Block(arg_types=[IndexType()] * len(wanted))
+        at: dict[int, SSAValue] = dict(zip(axes, body.args[len(rows) :]))
+        for column, axis in enumerate(picked):
+            body.add_op(position := index_constant(column))
+            row = [*body.args[: len(rows)], position.result]
+            body.add_op(found := tensor.ExtractOp(self.indices, row, element_of(self.indices.type)))
+            if found.result.type != IndexType():
+                body.add_op(found := arith.IndexCastOp(found, IndexType()))
+            at[axis] = found.result
+        element = tensor.ExtractOp(self.source, [at[axis] for axis in range(len(shape))], type.element_type)
+        body.add_ops([element, tensor.YieldOp(element)])
+        origins = [
+            *((self.indices, axis) for axis in range(len(rows))),
+            *((self.source, axis) for axis in axes),
+        ]
+        ops, sizes = extents([origin for origin, size in zip(origins, wanted) if size == DYNAMIC_INDEX])
+        ops.append(GenerateOp.create(operands=sizes, result_types=[type], regions=[Region(body)]))
+        return ops, ops[-1].results
+
+
+def extents(axes: Sequence[tuple[SSAValue, int]]) -> Replacement:
+    """The sizes of some tensors along one axis each."""
+    numbers = [index_constant(axis) for _, axis in axes]
+    sizes = [tensor.DimOp(source, number) for (source, _), number in zip(axes, numbers)]
+    return [*numbers, *sizes], [size.result for size in sizes]
+
+
+def switch_as_branches(op: scf.IndexSwitchOp) -> Replacement:
+    *cases, last = (op.detach_region(region) for region in (*op.case_regions, op.default_region))
+    ops: list[Operation] = [scf.ExecuteRegionOp(op.result_types, last)]
+    for number, region in reversed(list(zip(op.cases.get_values(), cases))):
+        case, otherwise = index_constant(number), Region(Block([*ops, scf.YieldOp(*ops[-1].results)]))
+        ops = [
+            case,
+            matches := arith.CmpiOp(op.arg, case, "eq"),
+            scf.IfOp(matches, op.result_types, region, otherwise),
+        ]
+    return ops, ops[-1].results
+
+
+@irdl_op_definition
+class GenerateOp(Sugar):
     """A tensor whose every element is computed from its position. It becomes a `linalg.generic`."""
 
     name = "tensor.generate"
@@ -110,7 +247,7 @@ class InParallelOp(IRDLOperation):
 
 
 @irdl_op_definition
-class ForallOp(IRDLOperation):
+class ForallOp(Sugar):
     """Independent iterations that each fill a part of some tensors. It becomes nested `scf.for` loops."""
 
     name = "scf.forall"
@@ -215,4 +352,13 @@ class ForallOp(IRDLOperation):
         innermost.add_op(scf.YieldOp(*latest.values()))
 
 
-OPS = [GenerateOp, ParallelInsertSliceOp, InParallelOp, ForallOp]
+OPS = [
+    TensorRankOp,
+    MemRefRankOp,
+    BitcastOp,
+    GatherOp,
+    GenerateOp,
+    ParallelInsertSliceOp,
+    InParallelOp,
+    ForallOp,
+]

@@ -18,7 +18,17 @@ from ...interpreter.elements import is_float
 from ..language.dtypes import as_dtype
 from .graph import Axes, Graph, Output, Size, element
 from .scalars import UFUNCS, Scalar, cast, compare, op, select
-from .tensor import RECORDERS, Extent, Tensor, as_tensor, dtype_named, extent, product, records, size_of
+from .tensor import (
+    RECORDERS,
+    Extent,
+    Tensor,
+    as_tensor,
+    dtype_named,
+    extent,
+    product,
+    records,
+    size_of,
+)
 
 BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
 _ON_EXTENTS = {"add": "add", "subtract": "sub", "multiply": "mul", "floor_divide": "floordiv"}
@@ -216,7 +226,8 @@ def _variance(
     result = _mean_dtype(x, dtype)
     x = astype(graph, x, _accumulator(result))
     squares = (x - x.mean(axis, keepdims=True)) ** 2
-    return astype(graph, squares.sum(axis, keepdims=keepdims) / (_count(x, axis) - ddof), result)
+    freedom = extent(graph, graph.size("max", size_of(_count(x, axis) - ddof), 0))
+    return astype(graph, squares.sum(axis, keepdims=keepdims) / freedom, result)
 
 
 @records("std")

@@ -56,12 +56,6 @@ def _execute_region(machine: Machine, op: scf.ExecuteRegionOp) -> list[Any]:
     return _run_region(machine, op.region)
 
 
-@means("scf.index_switch")
-def _switch(machine: Machine, op: scf.IndexSwitchOp, index: Any) -> list[Any]:
-    cases = dict(zip(op.cases.get_values(), op.case_regions))
-    return _run_region(machine, cases.get(int(index), op.default_region))
-
-
 def _run_region(machine: Machine, region: Region) -> list[Any]:
     return machine.run(region.block) if region.blocks else []
 

@@ -87,6 +87,7 @@ ON_FLOATS: dict[str, Function] = {
         for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
     },
     **{f"math.{name}": getattr(np, name) for name in ("isnan", "isinf", "isfinite")},
+    "math.clampf": lambda x, low, high: np.maximum(np.minimum(x, high), low),
     "math.absf": np.abs,
     **{f"math.{name}": FUNCTIONS[name] for name in ("erf", "fma", "rsqrt")},
     "math.erfc": lambda x: _in_python(math.erfc)(x).astype(x.dtype),
@@ -177,6 +178,17 @@ def _power(machine: Machine, op: Operation, base: Any, exponent: Any) -> Any:
 def _multiply_extended(machine: Machine, op: Operation, a: Any, b: Any) -> list[Any]:
     read = signed if op.name == "arith.mulsi_extended" else unsigned
     return [a * b, FUNCTIONS["mulhi"](read(a), read(b)).astype(a.dtype)]
+
+
+@means("arith.addui_extended")
+def _add_extended(machine: Machine, op: Operation, a: Any, b: Any) -> list[Any]:
+    total = wrapped(signed(a) + signed(b), a.dtype)
+    return [total, unsigned(total) < unsigned(a)]
+
+
+@means("math.sincos")
+def _sincos(machine: Machine, op: Operation, x: Any) -> list[Any]:
+    return [convert(function(widened(x)), x.dtype) for function in (np.sin, np.cos)]
 
 
 @means("arith.select")

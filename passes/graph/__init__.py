@@ -11,10 +11,11 @@ from xdsl.passes import ModulePass
 from ..options import Options
 from .inline import Inline
 from .to_tile import GraphToTile
+from .unnest import Unnest
 
-PASSES: tuple[type[ModulePass], ...] = (Inline, GraphToTile)
+PASSES: tuple[type[ModulePass], ...] = (Inline, Unnest, GraphToTile)
 
 
 def graph_passes(options: Options) -> list[ModulePass]:
     chosen = {field.name: getattr(options, field.name) for field in fields(GraphToTile)}
-    return [Inline(options.entry), GraphToTile(**chosen)]
+    return [Inline(options.entry), Unnest(), GraphToTile(**chosen)]

@@ -104,6 +104,16 @@ class Loop(NamedTuple):
     results: tuple[Symbol, ...]
 
 
+class While(NamedTuple):
+    """A loop that goes on while the first of the scalars that it carries is true."""
+
+    op: Operation
+    carried: tuple[Symbol, ...]
+    firsts: tuple[Node, ...]
+    body: Block
+    results: tuple[Symbol, ...]
+
+
 class Branch(NamedTuple):
     op: Operation
     condition: Node
@@ -111,7 +121,7 @@ class Branch(NamedTuple):
     results: tuple[Symbol, ...]
 
 
-Step = Tensor | Kernel | Require | Allocate | Loop | Branch
+Step = Tensor | Kernel | Require | Allocate | Loop | While | Branch
 """Tensors are steps only until fusion has put them in kernels."""
 
 
@@ -127,7 +137,7 @@ class Block:
 
 
 def blocks_of(step: Step) -> tuple[Block, ...]:
-    return (step.body,) if isinstance(step, Loop) else step.sides if isinstance(step, Branch) else ()
+    return (step.body,) if isinstance(step, Loop | While) else step.sides if isinstance(step, Branch) else ()
 
 
 @dataclass

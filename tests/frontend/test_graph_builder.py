@@ -72,6 +72,7 @@ FUNCTIONS = {
         n.mean(),
         h.mean(1),
         x.var(0, ddof=1),
+        x[:1].var(0, ddof=2),
         np.std(x, 1, keepdims=True),
     ),
     "products": lambda x, h, n: (x @ x.T, h @ h[0], x[0] @ WEIGHTS, x @ WEIGHTS, n.T @ n, x[None] @ WEIGHTS),
@@ -107,6 +108,7 @@ def assert_same(results, expected):
 
 @pytest.mark.parametrize("rows", [6, None], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.filterwarnings("ignore:Degrees of freedom")
 def test_the_graph_agrees_with_numpy(name, rows):
     module = wl.trace(FUNCTIONS[name], *(wl.TensorSpec((rows, 8), array.dtype) for array in (X, H, N)))
     with np.errstate(all="ignore"):

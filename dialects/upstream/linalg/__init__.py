@@ -2,7 +2,7 @@
 
 from xdsl.ir import Dialect
 
-from .attributes import CastAttr, ElementwiseKindAttr, Iterator, IteratorAttr
+from .attributes import BinaryAttr, CastAttr, ElementwiseKindAttr, Iterator, IteratorAttr, UnaryAttr
 from .axes import BroadcastOp, MapOp, ReduceOp, SoftmaxOp, TransposeOp
 from .named import NAMED_OPS, CopyOp, ElementwiseOp, FillOp, NamedOp, named
 from .structured import GenericOp, IndexOp, StructuredOp, YieldOp
@@ -29,5 +29,5 @@ __all__ = [
 Linalg = Dialect(
     "linalg",
     [GenericOp, YieldOp, IndexOp, MapOp, ReduceOp, TransposeOp, BroadcastOp, SoftmaxOp, *NAMED_OPS.values()],
-    [IteratorAttr, CastAttr, ElementwiseKindAttr],
+    [IteratorAttr, CastAttr, ElementwiseKindAttr, UnaryAttr, BinaryAttr],
 )

@@ -53,3 +53,13 @@ class CastAttr(_InAngleBrackets, EnumAttribute[Cast]):
 @irdl_attr_definition
 class ElementwiseKindAttr(_InAngleBrackets, EnumAttribute[ElementwiseKind]):
     name = "linalg.elementwise_kind"
+
+
+@irdl_attr_definition
+class UnaryAttr(_InAngleBrackets, EnumAttribute[ElementwiseKind]):
+    name = "linalg.unary_fn"
+
+
+@irdl_attr_definition
+class BinaryAttr(_InAngleBrackets, EnumAttribute[ElementwiseKind]):
+    name = "linalg.binary_fn"

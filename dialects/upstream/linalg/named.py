@@ -24,9 +24,9 @@ from ..syntax import (
     print_result_types,
     tensor_types,
 )
-from .attributes import Cast, CastAttr, ElementwiseKind, ElementwiseKindAttr
+from .attributes import BinaryAttr, Cast, CastAttr, ElementwiseKind, ElementwiseKindAttr, UnaryAttr
 from .bodies import Body
-from .structured import StructuredOp, YieldOp, take_properties
+from .structured import GenericOp, StructuredOp, YieldOp, take_properties
 
 
 class NamedOp(StructuredOp, ABC):
@@ -73,7 +73,7 @@ class NamedOp(StructuredOp, ABC):
             return self.default_maps()
         return tuple(map.data for map in self.indexing_maps)
 
-    def successor(self) -> "NamedOp | None":
+    def successor(self) -> StructuredOp | None:
         """The same op as today's MLIR spells it, if that has dropped this one's name."""
         return None
 
@@ -314,6 +314,27 @@ class ElementwiseOp(Elementwise):
         super().print(printer)
 
 
+class Elemwise(NamedOp, ABC):
+    """Older MLIR's `elementwise`. It converts its inputs to the output's type, and they may be scalars."""
+
+    DEFAULT: ClassVar[str]
+
+    fun = opt_prop_def(UnaryAttr | BinaryAttr)
+
+    def default_maps(self) -> tuple[AffineMap, ...]:
+        rank = len(shape_of(self.operands[-1].type))
+        whole, scalar = AffineMap.identity(rank), AffineMap(rank, 0, ())
+        return tuple(whole if shape_of(type) else scalar for type in self.operand_types)
+
+    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+        return body.apply(
+            self.fun.data.value if self.fun else self.DEFAULT, *self.converted(body, elements, old)
+        )
+
+    def successor(self) -> StructuredOp:
+        return GenericOp(self.inputs, self.outputs, self.body.clone(), self.maps(), self.iterators())
+
+
 @irdl_op_definition
 class CopyOp(NamedOp):
     """Copies its input, converted to the output's type.
@@ -361,6 +382,10 @@ def _all_ops() -> list[type[NamedOp]]:
     ops: list[type[NamedOp]] = [ElementwiseOp, CopyOp, FillOp]
     ops += [_define(name, Contraction, FORMULA=formula) for name, formula in CONTRACTIONS.items()]
     ops += [_define(name, Elementwise, FUNCTION=FULL_NAMES.get(name, name)) for name in ELEMENTWISE.split()]
+    ops += [
+        _define("elemwise_unary", Elemwise, DEFAULT="exp"),
+        _define("elemwise_binary", Elemwise, DEFAULT="add"),
+    ]
     for name in CONVOLUTIONS.split():
         ops.append(_define(name, Window, LAYOUTS=_convolution_layouts(name), POOLING=None))
     for image, functions in POOLINGS.items():

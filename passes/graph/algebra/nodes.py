@@ -227,6 +227,14 @@ class Fold(Binder):
         return self.operands[-len(self.names) :]
 
 
+class Repeat(Fold):
+    """A fold that ends when its first state is false. Its one axis only marks what is inside the loop."""
+
+    def finish(self) -> None:
+        super().finish()
+        self.kinds |= {"Fold"}
+
+
 class State(Node):
     """What a loop carries, by name. Its operands are the axes along which it may vary."""
 

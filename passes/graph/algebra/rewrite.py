@@ -20,6 +20,7 @@ from .nodes import (
     Node,
     Read,
     Reduce,
+    Repeat,
     Sum,
     Tensor,
     axes_among,
@@ -130,18 +131,26 @@ def reduce(combiner: str, over: Sequence[Node], body: Node) -> Node:
 
 
 def guarded(root: Node, guard: Node) -> Node:
-    """The same value where the guard holds. Elsewhere it touches no memory and raises no error."""
+    """The same value where the guard holds. Elsewhere it reads nothing, raises no error and never hangs."""
 
     def rule(node: Node) -> Node:
         if isinstance(node, Read):
             return read(node.tensor, node.indices, all_of([guard, node.guard]))
         if isinstance(node, Check):
             return check(node.operands[0], apply("or", negation(guard), node.operands[1]), node.detail)
+        if isinstance(node, Repeat):
+            trip, going, *others = node.operands
+            return rebuild(node, [trip, all_of([guard, going]), *others])
         return node
 
     if guard is TRUE:
         return root
-    return transform([root], rule, lambda node: node.tensors or "Check" in node.kinds)[0]
+    return transform([root], rule, lambda node: node.tensors or can_fail(node))[0]
+
+
+def can_fail(node: Node) -> bool:
+    """Whether some inputs may make a formula raise an error, or never end."""
+    return not node.kinds.isdisjoint(("Check", "Repeat"))
 
 
 def element(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:

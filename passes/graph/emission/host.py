@@ -25,9 +25,10 @@ from ..algebra.rewrite import find
 from ..algebra.windows import Window
 from ..fusion.axes import share_rows
 from ..fusion.vectors import with_a_row
-from ..plan import Allocate, Block, Branch, Kernel, Loop, Plan, Require
+from ..plan import Allocate, Block, Branch, Kernel, Loop, Plan, Require, While
 from ..tiling import Tiling, tilings
 from .kernel import grid_of
+from .loops import repeat
 from .values import Bindings, Scope, Values
 
 Tiler = Callable[[Kernel], list[Tiling]]
@@ -152,6 +153,8 @@ class Host(Values):
                     self.buffer(step.tensor)
                 case Loop():
                     self._loop(step)
+                case While():
+                    self._while(step)
                 case Branch():
                     self._branch(step)
         return [self.scalar(node) for node in block.yields]
@@ -167,6 +170,15 @@ class Host(Values):
         self.bind(
             step.results, self.builder.loop(start, stop, stride, list(map(self.scalar, step.firsts)), body)
         )
+
+    def _while(self, step: While) -> None:
+        def body(builder: Builder, carried: Sequence[SSAValue]) -> list[SSAValue]:
+            inner = self.inner(builder)
+            inner.bind(step.carried, carried)
+            return inner.run(step.body)
+
+        self.builder.location = step.op.location
+        self.bind(step.results, repeat(self.builder, list(map(self.scalar, step.firsts)), body))
 
     def _branch(self, step: Branch) -> None:
         self.builder.location = step.op.location

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 
+from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
-from ..algebra.nodes import Axis, Fold, Node
+from ..algebra.build import all_of
+from ..algebra.nodes import Axis, Fold, Node, Repeat
 from ..tiling import Tiling
 from .memory import Accesses, Surroundings
-from .values import Binding, Bindings, Scope
+from .values import Binding, Bindings, Scope, is_tile
 
 Body = Callable[[Bindings, Scope, Sequence[SSAValue]], Sequence[SSAValue]]
 
@@ -58,5 +60,41 @@ class Loops(Accesses):
             bindings = {**bindings, **{name: Binding(x, scope) for name, x in zip(node.names, states)}}
             return [self.spread(update, bindings, shape, scope.builder) for update in node.nexts]
 
-        firsts = [self.spread(first, bindings, shape, builder) for first in node.firsts]
-        return self.nest(node.bound, bindings, self.home(node, bindings), firsts, step)[node.detail[0]]
+        starts, run = list(node.firsts), self.nest
+        if isinstance(node, Repeat):  # Lanes past an edge hold junk, on which the loop might never end.
+            starts[0], run = all_of([starts[0], self.inside(node.axes, bindings)]), self._repeat
+        firsts = [self.spread(first, bindings, shape, builder) for first in starts]
+        return run(node.bound, bindings, self.home(node, bindings), firsts, step)[node.detail[0]]
+
+    def _repeat(
+        self, axes: Sequence[Axis], bindings: Bindings, scope: Scope, carried: Sequence[SSAValue], body: Body
+    ) -> Sequence[SSAValue]:
+        """Run while the first carried value is true in any lane."""
+        (trip,) = axes
+
+        def step(builder: Builder, states: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            inner = Scope(builder, scope.depth + 1)
+            return body(
+                {**bindings, trip.name: Binding(self.scalar(0), inner, reach=trip.extent)}, inner, states
+            )
+
+        return repeat(scope.builder, carried, step)
+
+
+def repeat(
+    builder: Builder,
+    carried: Sequence[SSAValue],
+    body: Callable[[Builder, Sequence[SSAValue]], Sequence[SSAValue]],
+) -> Sequence[SSAValue]:
+    """An `scf.while` that goes on while the first carried value, or any element of it, is true."""
+    types = [value.type for value in carried]
+    test, block = Block(arg_types=types), Block(arg_types=types)
+    testing, going = builder.at_end(test), test.args[0]
+    if is_tile(going):
+        for position in range(len(tile.shape_of(going.type))):
+            going = testing.value(tile.ReduceOp("or", going, position))
+        going = testing.value(tile.ExtractOp(going, tile.element_of(going.type)))
+    testing.insert(scf.ConditionOp(going, *test.args))
+    inner = builder.at_end(block)
+    inner.insert(scf.YieldOp(*body(inner, block.args)))
+    return builder.insert(scf.WhileOp(carried, types, Region(test), Region(block))).results

@@ -5,82 +5,145 @@ from collections.abc import Callable, Sequence
 from xdsl.dialects import cf, scf
 from xdsl.ir import Block, Operation
 
-from ....dialects.location import refuse
 from ....dialects.upstream import linalg
+from ....hardware.architectures import MAX_EXTENT
 from ..algebra.build import apply, check, convert, negation, select
-from ..algebra.integers import bounds, floordiv
-from ..algebra.nodes import INT, ZERO, Complaint, Fold, Node, State, axes_among, axis, in_order
-from ..algebra.rewrite import guarded
-from .scalars import scalar, unsupported
+from ..algebra.integers import at_least_zero, floordiv
+from ..algebra.nodes import (
+    INT,
+    ZERO,
+    Complaint,
+    Fold,
+    Node,
+    Repeat,
+    State,
+    axes_among,
+    axis,
+    in_order,
+    index,
+)
+from ..algebra.rewrite import guarded, needs_kernel
+from .scalars import scalars, unsupported
 from .shaped import contents, extent_of
 from .tracer import Tracer
 
-_MAX_MASKED_TRIPS = 2**16  # A loop whose length varies by element runs to its greatest, with idle trips.
+Advance = Callable[[Sequence[Node]], Sequence[Node]]
+"""From a loop's states to their next values."""
+Checks = list[tuple[Node, Complaint]]
 
 
-def scalar_result(tracer: Tracer, op: Operation) -> Node:
-    """The result of an op that has no regions and gives one scalar."""
+def scalar_results(tracer: Tracer, op: Operation) -> list[Node]:
+    """The results of an op that has no regions and gives scalars."""
     if op.name in ("tensor.dim", "memref.dim"):
-        return extent_of(tracer, op)
+        return [extent_of(tracer, op)]
     if op.name in ("tensor.extract", "memref.load"):
         indices = [tracer.scalar(value) for value in op.operands[1:]]
-        return tracer.extract(op, contents(tracer, op, op.operands[0]), indices)
+        return [tracer.extract(op, contents(tracer, op, op.operands[0]), indices)]
     operands = [tracer.values[value] for value in op.operands]
     if not all(isinstance(operand, Node) for operand in operands):
         raise unsupported(op)
-    return scalar(op, [tracer.scalar(value) for value in op.operands])
+    return scalars(op, [tracer.scalar(value) for value in op.operands])
 
 
 def evaluate(tracer: Tracer, block: Block, arguments: Sequence[Node], loops: Sequence[Node]) -> list[Node]:
     """What a block yields. `loops` are the indices of the loops around it, linalg's first."""
-    tracer.values.update(zip(block.args, arguments))
-    *ops, end = block.ops
-    checks: list[tuple[Node, Complaint]] = []
-    for op in ops:
-        if isinstance(op, cf.AssertOp):
-            checks.append((tracer.scalar(op.arg), Complaint(op.msg.data, op)))
-        elif isinstance(op, linalg.IndexOp):
-            tracer.values[op.results[0]] = loops[op.dim.value.data]
-        elif isinstance(op, scf.IfOp) and op.results:
-            tracer.values.update(zip(op.results, _branch(tracer, op, loops)))
-        elif isinstance(op, scf.ForOp) and op.results:
-            tracer.values.update(zip(op.results, _loop(tracer, op, loops)))
-        else:
-            result = scalar_result(tracer, op)
-            tracer.values[op.results[0]] = result
-    results = [tracer.scalar(value) for value in end.operands]
+    checks: Checks = []
+    return checked(_run(tracer, block, arguments, loops, checks), checks)
+
+
+def checked(results: Sequence[Node], checks: Checks) -> list[Node]:
     for condition, complaint in checks:
         results = [check(result, condition, complaint) for result in results]
-    return results
+    return list(results)
 
 
-def _branch(tracer: Tracer, op: scf.IfOp, loops: Sequence[Node]) -> list[Node]:
-    condition = tracer.scalar(op.cond)
-    then, otherwise = (evaluate(tracer, region.block, (), loops) for region in op.regions)
-    return [
-        select(condition, guarded(a, condition), guarded(b, negation(condition)))
-        for a, b in zip(then, otherwise)
-    ]
+def _run(
+    tracer: Tracer, block: Block, arguments: Sequence[Node], loops: Sequence[Node], checks: Checks
+) -> list[Node]:
+    tracer.values.update(zip(block.args, arguments))
+    *ops, end = block.ops
+    for op in ops:
+        tracer.values.update(zip(op.results, results_of(tracer, op, loops, checks)))
+    return [tracer.scalar(value) for value in end.operands]
 
 
-def _loop(tracer: Tracer, op: scf.ForOp, loops: Sequence[Node]) -> list[Node]:
+def results_of(tracer: Tracer, op: Operation, loops: Sequence[Node], checks: Checks) -> list[Node]:
+    """The results of any op on scalars. What it asserts is added to `checks`."""
+    match op:
+        case cf.AssertOp():
+            checks.append((tracer.scalar(op.arg), Complaint(op.msg.data, op)))
+            return []
+        case linalg.IndexOp():
+            return [loops[op.dim.value.data]]
+        case scf.ExecuteRegionOp():
+            return _run(tracer, op.region.block, (), loops, checks)
+        case scf.IfOp():
+            return _branch(tracer, op, loops, checks)
+        case scf.ForOp() if op.results:
+            return _loop(tracer, op, loops, checks)
+        case scf.WhileOp() if op.results:
+            return _while(tracer, op, loops)
+    return scalar_results(tracer, op)
+
+
+def _branch(tracer: Tracer, op: scf.IfOp, loops: Sequence[Node], checks: Checks) -> list[Node]:
+    condition, sides = tracer.scalar(op.cond), []
+    for region, taken in zip(op.regions, (condition, negation(condition))):
+        own: Checks = []
+        results = _run(tracer, region.block, (), loops, own) if region.blocks else []
+        sides.append([guarded(result, taken) for result in results])
+        checks += [(apply("or", negation(taken), guarded(holds, taken)), why) for holds, why in own]
+    return [select(condition, a, b) for a, b in zip(*sides)]
+
+
+def _loop(tracer: Tracer, op: scf.ForOp, loops: Sequence[Node], checks: Checks) -> list[Node]:
     start, stop, step = (convert(tracer.scalar(value), INT) for value in (op.lb, op.ub, op.step))
+    firsts, positive = [tracer.scalar(value) for value in op.iter_args], at_least_zero(step - 1)
+    checks.append((positive, Complaint("the step of scf.for must be positive", op)))
+
+    def body(counter: Node, states: Sequence[Node], trip: Node) -> list[Node]:
+        counter = convert(counter, tracer.scalar(op.lb).format)
+        return evaluate(tracer, op.body.block, [counter, *states], [*loops, trip])
+
     trips = apply("max", floordiv(stop - start + step - 1, step), ZERO)
-    most = trips
-    if trips.axes or trips.tensors:
-        if (limit := bounds(trips)[1]) > _MAX_MASKED_TRIPS:
-            raise refuse(
-                op, "this loop's length has no known limit; bound it by a shape, and use arith.select"
-            )
-        most = ZERO + int(limit)
-    trip = axis(f"f{next(tracer.plan.numbers)}", most)
-    counter = convert(start + trip * step, tracer.scalar(op.lb).format)
+    if not (trips.axes or needs_kernel(trips)):
+        trip = axis(f"f{next(tracer.plan.numbers)}", trips)
+        return fold(tracer, [trip], loops, firsts, lambda states: body(start + trip * step, states, trip))
 
-    def advance(states: Sequence[Node]) -> list[Node]:
-        nexts = evaluate(tracer, op.body.block, [counter, *states], [*loops, trip])
-        return only_where(apply("lt", trip, trips), nexts, states) if most is not trips else nexts
+    def advance(states: Sequence[Node], trip: Node) -> list[Node]:
+        following = states[0] + step
+        return [apply("lt", following, stop), following, *body(states[0], states[1:], trip)]
 
-    return fold(tracer, [trip], loops, [tracer.scalar(value) for value in op.iter_args], advance)
+    going = apply("and", positive, apply("lt", start, stop))
+    return _repeat(tracer, loops, [going, start, *firsts], advance)[1:]
+
+
+def _while(tracer: Tracer, op: scf.WhileOp, loops: Sequence[Node]) -> list[Node]:
+    test, body = op.before_region.block, op.after_region.block
+
+    def advance(states: Sequence[Node], trip: Node) -> list[Node]:
+        return evaluate(tracer, test, evaluate(tracer, body, states, [*loops, trip]), [*loops, trip])
+
+    firsts = evaluate(tracer, test, [tracer.scalar(value) for value in op.operands], loops)
+    return _repeat(tracer, loops, firsts, advance)
+
+
+def _repeat(
+    tracer: Tracer,
+    outer: Sequence[Node],
+    firsts: Sequence[Node],
+    advance: Callable[[Sequence[Node], Node], Sequence[Node]],
+) -> list[Node]:
+    """The states after a loop whose length varies by element.
+
+    `firsts` start with whether it goes on, and so does what `advance` makes of the states and the trip.
+    """
+    trip = axis(f"f{next(tracer.plan.numbers)}", index(MAX_EXTENT))
+
+    def step(states: Sequence[Node]) -> list[Node]:
+        return only_where(states[0], advance(states[1:], trip), states)
+
+    return fold(tracer, [trip], outer, firsts, step, Repeat)[1:]
 
 
 def only_where(condition: Node, nexts: Sequence[Node], states: Sequence[Node]) -> list[Node]:
@@ -97,11 +160,12 @@ def fold(
     over: Sequence[Node],
     outer: Sequence[Node],
     firsts: Sequence[Node],
-    advance: Callable[[Sequence[Node]], Sequence[Node]],
+    advance: Advance,
+    kind: type[Fold] = Fold,
 ) -> list[Node]:
     """The states after a nest of loops that runs in order, inside the `outer` ones."""
     if not (bound := axes_among(over)):
         return list(advance(firsts))
     states = states_for(tracer, firsts, [*outer, *over])
     names, operands = tuple(state.detail for state in states), (*bound, *firsts, *advance(states))
-    return [Fold(first.format, (which, len(bound), names), *operands) for which, first in enumerate(firsts)]
+    return [kind(first.format, (which, len(bound), names), *operands) for which, first in enumerate(firsts)]

@@ -1,7 +1,9 @@
 """Loops and branches around whole tensors. They stay loops and branches, in the host plan.
 
-Integers that they carry or give are the plan's scalars. Everything else lives in memory that is allocated
-before the op and written in place at the end of its regions.
+Integers that they carry or give are the plan's scalars, unless they depend on a tensor's elements. Everything
+else lives in memory that is allocated before the op and written in place at the end of its regions.
+
+The host never waits for a kernel. So where elements decide a branch, both sides run, and a select follows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +15,13 @@ from xdsl.ir import Block as IRBlock
 from xdsl.ir import Operation, SSAValue
 
 from ....dialects.location import refuse
-from ..algebra.build import convert, read
+from ..algebra.build import apply, convert, negation, read
 from ..algebra.integers import at_least_zero, bounds
-from ..algebra.nodes import INT, ZERO, Node, Symbol, Tensor, known
-from ..algebra.rewrite import find
-from ..plan import Allocate, Block, Branch, Loop
+from ..algebra.nodes import BOOL, INT, ZERO, Node, Symbol, Tensor, known
+from ..algebra.rewrite import find, guarded, needs_kernel
+from ..plan import Allocate, Block, Branch, Loop, While
 from .scalars import format_of
-from .shaped import contents
+from .shaped import contents, either
 from .tracer import Memory, Tracer
 
 Walk = Callable[[Tracer, IRBlock], Sequence[SSAValue]]
@@ -65,10 +67,25 @@ def _written(tracer: Tracer, op: Operation) -> list[SSAValue]:
     return list(roots)
 
 
-def _is_for_host(op: Operation, value: SSAValue) -> bool:
+def _hands_on_memref(op: Operation) -> Exception:
+    return refuse(op, f"{op.name} cannot hand on a memref; allocate it before the op and write to it")
+
+
+def _is_for_host(tracer: Tracer, op: Operation, value: SSAValue) -> bool:
+    """Whether one of an op's results is a scalar of the plan."""
     if isinstance(value.type, MemRefType):
-        raise refuse(op, f"{op.name} cannot hand on a memref; allocate it before the op and write to it")
-    return not isinstance(value.type, TensorType) and not format_of(op, value.type).is_float
+        raise _hands_on_memref(op)
+    integer = not isinstance(value.type, TensorType) and not format_of(op, value.type).is_float
+    return integer and value not in tracer.in_memory
+
+
+def _scalars(
+    tracer: Tracer, op: Operation, values: Sequence[SSAValue], states: dict[int, Tensor]
+) -> tuple[Node, ...]:
+    """The values that have no state. If the host cannot know one, the next walk gives it a state."""
+    found = {op.results[k]: tracer.scalar(value) for k, value in enumerate(values) if k not in states}
+    tracer.in_memory.update(result for result, node in found.items() if needs_kernel(node))
+    return tuple(found.values())
 
 
 def _as_tensor(tracer: Tracer, op: Operation, value: SSAValue) -> Tensor:
@@ -110,8 +127,7 @@ def _finish(
         write_back(tracer, op, state, _as_tensor(tracer, op, yielded[position]))
     for root, state in memrefs.items():
         write_back(tracer, op, state, tracer.contents[root])
-    scalars = [tracer.scalar(value) for position, value in enumerate(yielded) if position not in states]
-    tracer.block.yields = tuple(tracer.for_host(op, node, "an integer result") for node in scalars)
+    tracer.block.yields = _scalars(tracer, op, yielded, states)
 
 
 def _results(
@@ -127,20 +143,22 @@ def _results(
     return tuple(symbols)
 
 
+def _carried(tracer: Tracer, op: Operation, firsts: Sequence[SSAValue]) -> dict[int, Tensor]:
+    """The states of a loop, by position."""
+    return {
+        position: _initialised(tracer, op, _as_tensor(tracer, op, first))
+        for position, first in enumerate(firsts)
+        if not _is_for_host(tracer, op, op.results[position])
+    }
+
+
 def loop(tracer: Tracer, op: scf.ForOp, walk: Walk) -> None:
     start, stop, step = (
         convert(tracer.for_host(op, tracer.scalar(x), "a bound"), INT) for x in op.operands[:3]
     )
     tracer.require(op, at_least_zero(step - 1), "the step of scf.for must be positive")
-    on_host = [_is_for_host(op, value) for value in op.iter_args]
-    firsts = [
-        tracer.for_host(op, tracer.scalar(x), "an integer") for x, host in zip(op.iter_args, on_host) if host
-    ]
-    states = {
-        position: _initialised(tracer, op, _as_tensor(tracer, op, value))
-        for position, value in enumerate(op.iter_args)
-        if not on_host[position]
-    }
+    states = _carried(tracer, op, op.iter_args)
+    firsts = _scalars(tracer, op, op.iter_args, states)
     memrefs, body, (own, *arguments) = _memref_states(tracer, op), Block(), op.body.block.args
     counter = tracer.symbol(INT, bounds(start)[0], max(bounds(start)[0], bounds(stop)[1]))
     tracer.values[own] = convert(counter, format_of(op, own.type))
@@ -148,14 +166,54 @@ def loop(tracer: Tracer, op: scf.ForOp, walk: Walk) -> None:
     with _inside(tracer, body):
         _finish(tracer, op, walk(tracer, op.body.block), states, memrefs)
     results = _results(tracer, op, op.results, states)
-    tracer.block.steps.append(Loop(op, counter, (start, stop, step), carried, tuple(firsts), body, results))
+    tracer.block.steps.append(Loop(op, counter, (start, stop, step), carried, firsts, body, results))
+
+
+def while_loop(tracer: Tracer, op: scf.WhileOp, walk: Walk) -> None:
+    """The test is traced twice, ahead of the loop and at the end of its body."""
+
+    def test(arguments: Sequence[SSAValue]) -> tuple[Node, Sequence[SSAValue]]:
+        tracer.values.update(zip(op.before_region.block.args, [tracer.values[x] for x in arguments]))
+        condition, *forwarded = walk(tracer, op.before_region.block)
+        return tracer.for_host(op, tracer.scalar(condition), "the condition"), forwarded
+
+    going, forwarded = test(op.operands)
+    states = _carried(tracer, op, forwarded)
+    firsts = (going, *_scalars(tracer, op, forwarded, states))
+    memrefs, body = _memref_states(tracer, op), Block()
+    carried = (tracer.symbol(BOOL), *_results(tracer, op, op.after_region.block.args, states))
+    with _inside(tracer, body):
+        going, forwarded = test(walk(tracer, op.after_region.block))
+        _finish(tracer, op, forwarded, states, memrefs)
+        body.yields = (going, *body.yields)
+    results = (tracer.symbol(BOOL), *_results(tracer, op, op.results, states))
+    tracer.block.steps.append(While(op, carried, firsts, body, results))
+
+
+def _both_sides(tracer: Tracer, op: scf.IfOp, condition: Node, walk: Walk) -> None:
+    outer, held, written = tracer.taken, tracer.contents, _written(tracer, op)
+    sides: list[list[Tensor]] = []
+    for region, taken in zip(op.regions, (condition, negation(condition))):
+        tracer.taken, tracer.contents = apply("and", outer, guarded(taken, outer)), dict(held)
+        yielded = walk(tracer, region.block) if region.blocks else ()
+        sides.append([*(_as_tensor(tracer, op, x) for x in yielded), *(tracer.contents[x] for x in written)])
+    tracer.taken, tracer.contents = outer, held
+    chosen = [either(tracer, op, condition, a, b) for a, b in zip(*sides)]
+    for result, tensor in zip(op.results, chosen):
+        _bind(tracer, result, tensor)
+    tracer.contents.update(zip(written, chosen[len(op.results) :]))
 
 
 def branch(tracer: Tracer, op: scf.IfOp, walk: Walk) -> None:
-    condition = tracer.for_host(op, tracer.scalar(op.cond), "the condition")
+    condition = tracer.scalar(op.cond)
     if known(condition) is not None:
         for block in op.regions[1 - known(condition)].blocks:
             tracer.values.update(zip(op.results, [tracer.values[value] for value in walk(tracer, block)]))
+        return
+    if any(isinstance(type, MemRefType) for type in op.result_types):
+        raise _hands_on_memref(op)
+    if needs_kernel(condition):
+        _both_sides(tracer, op, condition, walk)
         return
     memrefs, sides, outer = _memref_states(tracer, op), (Block(), Block()), tracer.block
     first_inside = next(tracer.plan.numbers)
@@ -164,7 +222,7 @@ def branch(tracer: Tracer, op: scf.IfOp, walk: Walk) -> None:
         with _inside(tracer, side):
             yielded = walk(tracer, region.block) if region.blocks else ()
             for position, value in enumerate(yielded):
-                if position not in states and not _is_for_host(op, value):
+                if position not in states and not _is_for_host(tracer, op, op.results[position]):
                     model = _as_tensor(tracer, op, value)
                     if any(symbol.detail.number > first_inside for symbol in find(Symbol, model.shape)):
                         raise refuse(

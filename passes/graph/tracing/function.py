@@ -2,6 +2,7 @@
 
 Two `?` extents that an op needs to be equal should be one symbol, or their axes would not match. A walk finds
 out only when it reaches the op, so the function is walked again with what was learnt, until nothing new is.
+The same goes for an integer that a loop carries, which may turn out to be one that only kernels can know.
 """
 
 from collections.abc import Sequence
@@ -14,12 +15,13 @@ from xdsl.ir import Block, Operation, SSAValue
 from ....dialects.upstream import linalg, tm_tensor
 from ....dialects.upstream.shapes import element_of, shape_of
 from ....hardware.architectures import MAX_EXTENT
-from ..algebra.build import apply
+from ..algebra.build import apply, negation
 from ..algebra.nodes import INT, Node, Symbol, Tensor, Unknown, index
 from ..algebra.rewrite import needs_kernel, replace
 from ..plan import Plan, Require
+from ..unnest import is_on_scalars
 from . import composites, control, shaped
-from .bodies import evaluate, scalar_result
+from .bodies import Checks, checked, evaluate, results_of, scalar_results
 from .scalars import format_of
 from .structured import structured
 from .tracer import Equality, Memory, Tracer
@@ -27,14 +29,16 @@ from .tracer import Equality, Memory, Tracer
 
 def trace(function: FuncOp) -> Plan:
     equalities: dict[Symbol, Equality] = {}
+    in_memory: set[SSAValue] = set()
     while True:
-        tracer = Tracer()
+        tracer = Tracer(set(in_memory))
         arguments = _arguments(tracer, function, equalities)
         results = _walk(tracer, function.body.block)
-        if not tracer.equalities:
+        if not tracer.equalities and tracer.in_memory == in_memory:
             _finish(tracer, function, arguments, results)
             return tracer.plan
         equalities |= tracer.equalities
+        in_memory = tracer.in_memory
 
 
 def _arguments(
@@ -102,6 +106,28 @@ def _walk(tracer: Tracer, block: Block) -> Sequence[SSAValue]:
     return end.operands
 
 
+def _is_loop_on_elements(tracer: Tracer, op: Operation) -> bool:
+    """Whether it is a loop on scalars that reads tensors. One kernel can run it, rather than one per trip."""
+    if not isinstance(op, scf.ForOp | scf.WhileOp) or not op.results or not is_on_scalars(op):
+        return False
+    for nested in op.walk():
+        for value in (value for value in nested.operands if value in tracer.values):
+            if isinstance(found := tracer.values[value], Node):
+                if needs_kernel(found):
+                    return True
+            elif nested.name in ("tensor.extract", "memref.load"):
+                body = shaped.contents(tracer, op, value).body
+                if body is None or needs_kernel(body):
+                    return True
+    return False
+
+
+def _in_one_kernel(tracer: Tracer, op: Operation) -> None:
+    checks: Checks = []
+    for value, node in zip(op.results, checked(results_of(tracer, op, (), checks), checks)):
+        tracer.values[value] = tracer.read(tracer.define(op, (), value.type, lambda _, node=node: node), ())
+
+
 def _trace_op(tracer: Tracer, op: Operation) -> None:
     on_arrays = not op.results or isinstance(op.results[0].type, TensorType | MemRefType)
     match op:
@@ -113,6 +139,10 @@ def _trace_op(tracer: Tracer, op: Operation) -> None:
             composites.attention(tracer, op)
         case tm_tensor.ScanOp():
             composites.scan(tracer, op)
+        case _ if _is_loop_on_elements(tracer, op):
+            _in_one_kernel(tracer, op)
+        case scf.WhileOp():
+            control.while_loop(tracer, op, _walk)
         case scf.ForOp():
             control.loop(tracer, op, _walk)
         case scf.IfOp():
@@ -120,7 +150,7 @@ def _trace_op(tracer: Tracer, op: Operation) -> None:
         case scf.ExecuteRegionOp():
             tracer.values.update(zip(op.results, [tracer.values[x] for x in _walk(tracer, op.region.block)]))
         case cf.AssertOp():
-            tracer.require(op, tracer.scalar(op.arg), op.msg.data)
+            tracer.require(op, apply("or", negation(tracer.taken), tracer.scalar(op.arg)), op.msg.data)
         case tensor.PadOp():
             padding = op.region.block
             tracer.values[op.result] = shaped.pad(tracer, op, lambda at: evaluate(tracer, padding, at, at)[0])
@@ -128,5 +158,4 @@ def _trace_op(tracer: Tracer, op: Operation) -> None:
             if (result := shaped.RULES[op.name](tracer, op)) is not None:
                 tracer.values.update(zip(op.results, [result]))
         case _:
-            result = scalar_result(tracer, op)
-            tracer.values[op.results[0]] = result
+            tracer.values.update(zip(op.results, scalar_results(tracer, op)))

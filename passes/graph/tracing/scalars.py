@@ -210,6 +210,7 @@ _SPELLED_FLOATS: dict[str, Callable[..., Node | None]] = {
     "math.asinh": _asinh,
     "math.atanh": _atanh,
     "math.cbrt": lambda x: _copysign(_with("pow", apply("abs", x), 1 / 3), x),
+    "math.clampf": lambda x, low, high: apply("max", apply("min", x, high), low),
     "math.copysign": _copysign,
     "math.cosh": _cosh,
     "math.erfc": _erfc,
@@ -257,14 +258,34 @@ def _affine_op(op: Operation, operands: Sequence[Node]) -> Node:
     return reduce(lambda a, b: apply(op.name.removeprefix("affine."), a, b), results)
 
 
-def scalar(op: Operation, operands: Sequence[Node]) -> Node:
-    """The result of an op on scalars."""
+def _multiply_extended(a: Node, b: Node) -> list[Node]:
+    return [apply("mul", a, b), apply("mulhi", a, b)]
+
+
+def _add_extended(a: Node, b: Node) -> list[Node]:
+    return [total := apply("add", a, b), apply("lt", total, a)]
+
+
+_PAIRS: dict[str, Callable[..., list[Node]]] = {
+    "arith.addui_extended": lambda *operands: _add_extended(*map(_as_bits, operands)),
+    "arith.mulsi_extended": _multiply_extended,
+    "arith.mului_extended": lambda *operands: _multiply_extended(*map(_as_bits, operands)),
+    "math.sincos": lambda x: [apply("sin", x), apply("cos", x)],
+}
+
+
+def scalars(op: Operation, operands: Sequence[Node]) -> list[Node]:
+    """The results of an op on scalars."""
+    if op.name in _PAIRS and operands[0].format != BOOL:
+        return [
+            convert(x, format_of(op, type)) for x, type in zip(_PAIRS[op.name](*operands), op.result_types)
+        ]
     if op.name == "builtin.unrealized_conversion_cast":  # The reader lets only changes of signedness through.
-        return convert(operands[0], format_of(op, op.results[0].type))
+        return [convert(operands[0], format_of(op, op.results[0].type))]
     supported = len(op.results) == 1 and op.dialect_name() in ("arith", "math", "affine") and not op.regions
     if not supported or (result := _scalar(op, operands, format_of(op, op.results[0].type))) is None:
         raise unsupported(op)
-    return result
+    return [result]
 
 
 def unsupported(op: Operation) -> Exception:

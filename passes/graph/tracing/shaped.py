@@ -316,7 +316,10 @@ def _copy(tracer: Tracer, op: memref.CopyOp) -> None:
 def _choose(tracer: Tracer, op: arith.SelectOp) -> Value:
     if any(isinstance(tracer.values[value], Memory) for value in op.operands):
         raise refuse(op, "arith.select cannot choose between memrefs; use scf.if around their uses")
-    condition, (a, b) = tracer.scalar(op.cond), (contents(tracer, op, x) for x in (op.lhs, op.rhs))
+    return either(tracer, op, tracer.scalar(op.cond), *(contents(tracer, op, x) for x in (op.lhs, op.rhs)))
+
+
+def either(tracer: Tracer, op: Operation, condition: Node, a: Tensor, b: Tensor) -> Tensor:
     tracer.require_equal(op, a.shape, b.shape, "both choices must have one shape")
     return tracer.define(
         op, a.shape, a.element, lambda at: select(condition, tracer.read(a, at), tracer.read(b, at))

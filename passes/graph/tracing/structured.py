@@ -192,17 +192,17 @@ class _Nest:
         solution = _solve(self.loops, [affine(result, self.loops) for result in map.results], at)
         outputs = [x for x in self.operands[self.inputs :] if isinstance(x, Tensor)]
         firsts = [
-            tracer.read(x, at) if (other, x.shape) == (map, output.shape) else constant(0, x.format)
+            tracer.read(x, at, in_range(at, x.shape)) if other == map else constant(0, x.format)
             for x, other in zip(outputs, self.maps[self.inputs :])
         ]
         states = states_for(tracer, firsts, [*at, *solution.free])
         inputs = [
             self._input(x, own, solution.loops) for x, own in zip(self.operands[: self.inputs], self.maps)
         ]
-        nexts = evaluate(tracer, self.op.body.block, [*inputs, *states], solution.loops)
+        nexts = evaluate(tracer, self.op.body.block, [*inputs, *states], [*solution.loops, *at])
         needed = _dependencies(which, states, nexts)
-        if any((self.maps[self.inputs + k], outputs[k].shape) != (map, output.shape) for k in needed):
-            raise refuse(self.op, "an output reads another that has a different map; split the op in two")
+        if any(self.maps[self.inputs + k] != map for k in needed):
+            raise refuse(self.op, "an output reads another that has a different map; run graph-unnest first")
         if solution.free:
             if found := as_combiner(nexts[which], states[which], states):
                 combiner, value = found

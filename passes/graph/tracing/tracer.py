@@ -31,7 +31,7 @@ from ..algebra.nodes import (
     is_call,
     known,
 )
-from ..algebra.rewrite import element, find, needs_kernel
+from ..algebra.rewrite import can_fail, element, find, guarded, needs_kernel
 from ..plan import Block, Plan, Require
 from .scalars import format_of
 
@@ -79,7 +79,7 @@ class Equality(NamedTuple):
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, in_memory: set[SSAValue]) -> None:
         self.plan = Plan()
         self.block: Block = self.plan.block
         self.values: dict[SSAValue, Node | Tensor | Memory] = {}
@@ -89,6 +89,10 @@ class Tracer:
         """Tensors that differ from another only in a slice: the other, the new part, and where it goes."""
         self.extents: dict[Symbol, tuple[int, int]] = {}
         self.equalities: dict[Symbol, Equality] = {}
+        self.in_memory = in_memory
+        """The integer results of loops and branches that have turned out to depend on tensors' elements."""
+        self.taken: Node = TRUE
+        """Whether the ops at hand run. Only kernels can tell, so they are traced as if they did."""
         self._required: set[Node] = set()
 
     def symbol(self, format: Format = INT, *limits: float) -> Symbol:
@@ -123,6 +127,8 @@ class Tracer:
     def define(self, op: Operation, shape: Sequence[Node], type: Attribute, formula: Formula) -> Tensor:
         tensor = self.memory(op, shape, type)
         tensor.body = constant(0, tensor.format) if ZERO in shape else formula(axes_of(shape))
+        if can_fail(tensor.body):
+            tensor.body = guarded(tensor.body, self.taken)
         if tensor.body.depth > MAX_DEPTH:
             raise refuse(op, f"{op.name} chains more than {MAX_DEPTH} scalar ops; split it into several")
         self.block.steps.append(tensor)

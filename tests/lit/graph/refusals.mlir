@@ -1,9 +1,9 @@
 // RUN: warploom-opt %s -p lower-to-tile --split-input-file --verify-diagnostics | filecheck %s
 
 // CHECK: refusals.mlir:5:{{.*}} arith.mului_extended is not supported
-func.func @unknown_function(%x: i32) -> i32 {
-  %low, %high = arith.mului_extended %x, %x : i32
-  return %high : i32
+func.func @unknown_function(%x: i1) -> i1 {
+  %low, %high = arith.mului_extended %x, %x : i1
+  return %high : i1
 }
 
 // -----
@@ -33,13 +33,16 @@ func.func @too_long(%x: tensor<65536x65536xi8>) -> tensor<4294967296xi8> {
 
 // -----
 
-// CHECK: refusals.mlir:38:{{.*}} scf.while is not supported
-func.func @while_loop(%go: i1) {
-  %r = scf.while (%a = %go) : (i1) -> i1 {
-    scf.condition(%a) %a : i1
+// CHECK: refusals.mlir:38:{{.*}} the condition of scf.while depends on the elements of a tensor
+func.func @until_small(%x: tensor<f32>, %limit: f32) -> tensor<f32> {
+  %r = scf.while (%t = %x) : (tensor<f32>) -> tensor<f32> {
+    %value = tensor.extract %t[] : tensor<f32>
+    %go = arith.cmpf ogt, %value, %limit : f32
+    scf.condition(%go) %t : tensor<f32>
   } do {
-  ^bb0(%b: i1):
-    scf.yield %b : i1
+  ^bb0(%t: tensor<f32>):
+    %next = math.sqrt %t : tensor<f32>
+    scf.yield %next : tensor<f32>
   }
-  return
+  return %r : tensor<f32>
 }
