@@ -31,7 +31,7 @@ from .mbarrier import AllocOp, BarrierOp, BarriersType
 from .tile import CopyOp, RegType, SharedType, ViewType, format_of
 from .tile.memory import STACKED, WINDOW, SharedAccess
 from .tile.types import Shaped, define_shaped
-from .warp import OrderingOp, launch_of, role_of
+from .warp import OrderingOp, launch_of, require_pair, role_of
 
 GROUPS = ("stores", "fetches")
 
@@ -117,7 +117,8 @@ class LoadOp(BoxOp):
     """One thread starts a TMA load. What is outside the view lands as zeros; the barrier gets the whole box.
 
     A `multicast` lands at the same place in every block of the cluster, and signals the barrier of each.
-    A load for a `pair` lands in this block, and signals the barrier of the cluster's first.
+    A load for a `pair` lands in this block, and signals the barrier of the pair's even block. With both,
+    it lands in the same half of every pair, and signals the even block of each.
 
         async_copy.load %map[%i, %j] into %shared[%i, %j] signal %full[%slot]
     """
@@ -151,8 +152,7 @@ class LoadOp(BoxOp):
         self.verify_box()
         clustered = launch_of(self).cluster_size > 1
         require(clustered or not self.multicast, "can multicast only in a launch with a cluster")
-        paired = launch_of(self).cluster_size == 2 and not self.multicast
-        require(paired or not self.pair, "is for a pair, so it needs `cluster 2` and cannot multicast")
+        require_pair(self, self.pair)
 
 
 @define

@@ -18,7 +18,7 @@ from xdsl.ir import Block, Dialect, Region, SSAValue
 from xdsl.irdl import operand_def, opt_prop_def, prop_def, region_def, result_def, traits_def, var_operand_def
 from xdsl.traits import MemoryAllocEffect, MemoryWriteEffect, NoTerminator, Pure
 
-from ..hardware.architectures import MAX_WARPS
+from ..hardware.architectures import MAX_WARPS, is_fallback
 from .definition import Number, Op, define, flag, number, number_or, require
 from .tile import GridOp, ViewType
 from .tile.views import ViewClaim
@@ -124,6 +124,7 @@ class LaunchOp(Op):
 
     It uses the plan's scalars, views and tensor maps. `cluster` divides the number of blocks. `stages` is a
     wish for the passes that make its channels, and `shared` the bytes of shared memory once allocated.
+    With a `fallback`, `cluster` is only preferred: any one may run as several of that size instead.
 
         host.launch "copy" blocks %processors warps 4 cluster 2 {
         }
@@ -134,13 +135,14 @@ class LaunchOp(Op):
     blocks = operand_def(IndexType)
     warps = prop_def(Number)
     cluster = opt_prop_def(Number)
+    fallback = opt_prop_def(Number)
     stages = opt_prop_def(Number)
     shared = opt_prop_def(Number)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
     assembly_format = (
-        "$label `blocks` $blocks `warps` $warps (`cluster` $cluster^)? (`stages` $stages^)? "
-        "(`shared` $shared^)? attr-dict-with-keyword custom<Body>($body)"
+        "$label `blocks` $blocks `warps` $warps (`cluster` $cluster^)? (`fallback` $fallback^)? "
+        "(`stages` $stages^)? (`shared` $shared^)? attr-dict-with-keyword custom<Body>($body)"
     )
 
     def __init__(
@@ -158,12 +160,20 @@ class LaunchOp(Op):
     def cluster_size(self) -> int:
         return number_or(self.cluster, 1)
 
+    @property
+    def least_cluster_size(self) -> int:
+        return number_or(self.fallback, self.cluster_size)
+
     def verify_(self) -> None:
         require(
             0 < self.warps.data <= MAX_WARPS, f"has {self.warps.data} warps; a block has 1 to {MAX_WARPS}"
         )
         require(
             self.cluster_size > 0 and number_or(self.stages, 1) > 0, "needs a positive cluster and stages"
+        )
+        require(
+            not self.fallback or is_fallback(self.fallback.data, self.cluster_size),
+            "needs a fallback that is smaller than its cluster, and divides it",
         )
         require(not self.body.block.args, "takes no block arguments; use the plan's values directly")
         require(

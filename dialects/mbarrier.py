@@ -81,19 +81,29 @@ def _require_count(count: int, what: str) -> None:
 class InitOp(BarrierOp):
     """One thread starts each barrier of the row in phase 0. Synchronise before any other thread uses them.
 
-    mbarrier.init %full arrivals 1
+    A cluster of the launch's fallback size expects `fallback` arrivals instead, if that is given.
+
+        mbarrier.init %full arrivals 1
     """
 
     name = "mbarrier.init"
     arrivals = prop_def(Number)
-    assembly_format = "$barriers `arrivals` $arrivals"
+    fallback = opt_prop_def(Number)
+    assembly_format = "$barriers `arrivals` $arrivals (`fallback` $fallback^)?"
 
-    def __init__(self, barriers: SSAValue, arrivals: int) -> None:
-        super().__init__(operands=[barriers], properties={"arrivals": Number(arrivals)})
+    def __init__(self, barriers: SSAValue, arrivals: int, fallback: int | None = None) -> None:
+        properties = {
+            "arrivals": Number(arrivals),
+            "fallback": None if fallback == arrivals else number(fallback),
+        }
+        super().__init__(operands=[barriers], properties=properties)
 
     def verify_(self) -> None:
         super().verify_()
         _require_count(self.arrivals.data, "arrivals")
+        if self.fallback:
+            _require_count(self.fallback.data, "arrivals")
+            require(launch_of(self).fallback, "can have a fallback only in a launch that has one")
 
 
 @define
@@ -165,6 +175,10 @@ class ArriveOp(BarrierOp):
         _require_count(number_or(self.expect, 1), "bytes")
         choices = sum(x is not None for x in (self.expect, self.peer, self.everywhere))
         require(choices <= 1, "takes at most one of `expect`, `to` and `everywhere`")
+        require(
+            not (self.everywhere and launch_of(self).fallback),
+            "cannot go `everywhere` in a launch with a fallback; arrive at each of `warp.ranks` blocks",
+        )
 
 
 @define

@@ -29,7 +29,7 @@ from .definition import Number, Op, Word, define, flag, number, number_or, requi
 from .mbarrier import BarrierOp
 from .tile import RegType, SharedType, format_of
 from .tile.types import Shaped, define_shaped
-from .warp import RoleOp, launch_of, role_of
+from .warp import RoleOp, launch_of, require_pair, role_of
 
 
 @define_shaped
@@ -75,17 +75,13 @@ class TensorMemoryOp(Op):
         launch_of(self)
 
 
-def _require_pair(op: Op, pair: UnitAttr | None) -> None:
-    require(not pair or launch_of(op).cluster_size == tcgen05.PAIR, "is for a pair, so it needs `cluster 2`")
-
-
 class ReservationOp(TensorMemoryOp):
     columns = prop_def(Number)
     pair = opt_prop_def(UnitAttr)
 
     def verify_(self) -> None:
         super().verify_()
-        _require_pair(self, self.pair)
+        require_pair(self, self.pair)
         require(self.columns.data in tcgen05.RESERVATIONS, f"takes one of {tcgen05.RESERVATIONS} columns")
         role = role_of(self)
         require(not (isinstance(role, RoleOp) and role.single), "needs a whole warp, not a `single` role")
@@ -260,7 +256,7 @@ class CopyOp(TensorMemoryOp):
 
     def verify_(self) -> None:
         super().verify_()
-        _require_pair(self, self.pair)
+        require_pair(self, self.pair)
         alloc_of(self.buffer)
         require(len({x.type for x in self.sources}) == 1, "needs shared tiles of one type")
         tile, (lines, size) = SharedType.of(self.sources[0]), ATOM_SHAPE
@@ -280,7 +276,7 @@ class Tcgen05Op(SlotAccess):
     """One thread starts `left @ right` into a slot, adding to what is there if `plus` is true.
 
     The right operand is a shared tile in panels; the left is another, or slot 0 of a 16-bit buffer of tensor
-    memory. With `pair`, only the cluster's first block runs this. Each block then has its own left operand
+    memory. With `pair`, only the pair's even block runs this. Each block then has its own left operand
     and its own sum, and holds its half of the right operand's columns. Block-scaled operands are
     ui8 codes, each with its format and the buffer of all its scales: `scaled nvfp4 nvfp4 by %a, %b`.
 
@@ -352,7 +348,7 @@ class Tcgen05Op(SlotAccess):
 
     def verify_(self) -> None:
         super().verify_()
-        _require_pair(self, self.pair)
+        require_pair(self, self.pair)
         left, right, total = self.left.type, SharedType.of(self.right), TensorType.of(self.buffer)
         assert isinstance(left, SharedType | TensorType)
         for tile in (x for x in (left, right) if isinstance(x, SharedType)):
@@ -402,7 +398,8 @@ class Tcgen05Op(SlotAccess):
 class SignalOp(BarrierOp):
     """One thread has the barrier get an arrival once all the products that it has started have ended.
 
-    With `everywhere`, the barrier of each block of the cluster gets one. `pair` must be as on those products.
+    With `everywhere`, the barrier of each block of the cluster gets one, and with `both` that of each
+    block of this pair. `pair` must be as on those products.
 
         mma.signal %done[%slot]
     """
@@ -410,18 +407,28 @@ class SignalOp(BarrierOp):
     name = "mma.signal"
     slot = operand_def(i32)
     everywhere = opt_prop_def(UnitAttr)
+    both = opt_prop_def(UnitAttr)
     pair = opt_prop_def(UnitAttr)
-    assembly_format = "$barriers `[` $slot `]` (`everywhere` $everywhere^)? (`pair` $pair^)?"
+    assembly_format = "$barriers `[` $slot `]` (`everywhere` $everywhere^)? (`both` $both^)? (`pair` $pair^)?"
 
     def __init__(
-        self, barriers: SSAValue, slot: SSAValue, everywhere: bool = False, pair: bool = False
+        self,
+        barriers: SSAValue,
+        slot: SSAValue,
+        everywhere: bool = False,
+        pair: bool = False,
+        both: bool = False,
     ) -> None:
-        properties = {"everywhere": flag(everywhere), "pair": flag(pair)}
+        properties = {"everywhere": flag(everywhere), "both": flag(both), "pair": flag(pair)}
         super().__init__(operands=[barriers, slot], properties=properties)
 
     def verify_(self) -> None:
         super().verify_()
-        _require_pair(self, self.pair)
+        require_pair(self, self.pair)
+        require(
+            not self.both or (self.pair and not self.everywhere),
+            "takes `both` only with `pair`, and without `everywhere`",
+        )
 
 
 @define

@@ -9,6 +9,7 @@ from xdsl.irdl import opt_prop_def, prop_def, region_def, result_def, traits_def
 from xdsl.traits import MemoryWriteEffect, NoTerminator, Pure
 
 from ..hardware.architectures import WARPGROUP
+from ..hardware.tcgen05 import PAIR
 from .definition import Number, Op, Word, define, flag, number, require, require_choice
 from .host import LaunchOp
 
@@ -92,6 +93,13 @@ def role_of(op: Operation) -> RoleOp | LaunchOp:
     return parent or launch_of(op)
 
 
+def require_pair(op: Op, pair: UnitAttr | None) -> None:
+    require(
+        not pair or launch_of(op).least_cluster_size % PAIR == 0,
+        "is for a pair, so it needs `cluster 2`, or another even size",
+    )
+
+
 class PlaceOp(Op):
     result = result_def(i32)
     traits = traits_def(Pure())
@@ -132,6 +140,16 @@ class RankOp(PlaceOp):
     """
 
     name = "warp.rank"
+
+
+@define
+class RanksOp(PlaceOp):
+    """How many blocks this cluster has: the launch's `cluster`, or its `fallback`.
+
+    %ranks = warp.ranks
+    """
+
+    name = "warp.ranks"
 
 
 class OrderingOp(Op):
@@ -233,6 +251,7 @@ Warp = Dialect(
         BlockOp,
         BlocksOp,
         RankOp,
+        RanksOp,
         SyncOp,
         ClusterArriveOp,
         ClusterWaitOp,

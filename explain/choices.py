@@ -98,6 +98,8 @@ def schedule(launch: host.LaunchOp, grid: tile.GridOp | None) -> Iterator[str]:
             "share loads by multicast, which saves traffic from L2" if multicast else "share one point's work"
         )
         yield f"Clusters of {launch.cluster_size} blocks {why}."
+    if launch.fallback:
+        yield f"Where no such cluster fits, the card falls back to clusters of {launch.fallback.data}."
 
 
 def rivals(grid: tile.GridOp | None, target: Architecture) -> list[Rival]:

@@ -22,7 +22,18 @@ from ..interpreter.ptx.execution import Kernel, Step, run_warp
 from ..interpreter.ptx.launching import pack, start_block
 from ..interpreter.ptx.state import Lanes, WarpState
 from ..interpreter.ptx.syntax import Statement, parse
-from .instructions import ACCESSES, WAITS, Kind, kind_of, reads, reads_data, unescaped, work_of, writes
+from .instructions import (
+    ACCESSES,
+    WAITS,
+    Kind,
+    kind_of,
+    partners,
+    reads,
+    reads_data,
+    unescaped,
+    work_of,
+    writes,
+)
 from .probes import Probe, probe_for
 
 LOGGED_STEPS = 60_000  # Of all a block's warps, before innermost loops are cut short.
@@ -83,7 +94,8 @@ class Rehearsal:
 
     def run(self, block: int, blocks: int, arguments: Sequence[Any], logged: bool) -> list[Trace]:
         directives, kernel = self.source.directives, Kernel(self.source, self._slots, self._steps)
-        warps, size = directives["reqntid"] // LANES, directives.get("reqnctapercluster", 1)
+        warps = directives["reqntid"] // LANES
+        size = directives.get("reqnctapercluster", partners(self.source))  # With two sizes, the fallback.
         cluster = Cluster(Launch(warps=warps, cluster_size=size), block - block % size)
         states = start_block(kernel, cluster.blocks[block % size], blocks, pack(kernel, arguments))
         budget = LOGGED_STEPS // warps * logged

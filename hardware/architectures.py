@@ -67,7 +67,7 @@ _SINCE_HOPPER = (
 )
 _SINCE_HOPPER |= {"dependent launch", "bf16 additions"}
 _HOPPER = _SINCE_HOPPER | {"wgmma", "coarse fp8 sums", "sparse wgmma"}
-_BLACKWELL = _SINCE_HOPPER | {"tcgen05", "block-scaled products", "launch control"}
+_BLACKWELL = _SINCE_HOPPER | {"tcgen05", "block-scaled products", "launch control", "fallback clusters"}
 _RTX_50 = _SINCE_HOPPER | _INT4
 
 ARCHITECTURES = {
@@ -90,6 +90,11 @@ def architecture(name: str) -> Architecture:
     if str(name) not in ARCHITECTURES:
         raise CompileError(f"unknown arch {name!r}; choose from {', '.join(ARCHITECTURES)}")
     return ARCHITECTURES[name]
+
+
+def is_fallback(smaller: int, cluster: int) -> bool:
+    """Whether a launch that prefers clusters of one size can fall back to the other."""
+    return 0 < smaller < cluster and cluster % smaller == 0
 
 
 def best_for(capability: tuple[int, int]) -> Architecture | None:

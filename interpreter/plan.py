@@ -167,7 +167,15 @@ def _launch_ptx(op: ptx.LaunchOp) -> Function:
         messages, word = kernel.error_messages, np.zeros(1, np.uint32)
         parameters = [*arguments, word] if messages else arguments
         try:
-            launch(printed(), int(blocks), kernel.shared_bytes, parameters, plan.only_blocks, plan.progress)
+            launch(
+                printed(),
+                int(blocks),
+                kernel.shared_bytes,
+                parameters,
+                plan.only_blocks,
+                plan.progress,
+                kernel.fallback_size,
+            )
         except CheckError:
             if not word[0]:  # Otherwise the kernel's own check failed first, and says more.
                 raise

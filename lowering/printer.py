@@ -119,7 +119,9 @@ class _KernelPrinter:
         ]
         if kernel.resident is not None:
             head.append(f".minnctapersm {kernel.resident.value.data}")
-        if kernel.cluster_size > 1:
+        if kernel.fallback:  # Its launches give both sizes.
+            head += [".explicitcluster", f".maxclusterrank {kernel.cluster_size}"]
+        elif kernel.cluster_size > 1:
             head += [".explicitcluster", f".reqnctapercluster {kernel.cluster_size}"]
         return "\n".join([*head, "{", *(f"    {line}" for line in self.declarations()), *self.lines, "}\n"])
 

@@ -152,6 +152,7 @@ def _lower_launch(
         parameters=sizes,
         threads=launch.warps.data * LANES,
         cluster=launch.cluster_size,
+        fallback=launch.fallback and launch.fallback.data,
         shared_bytes=_shared_bytes(launch, buffers),
         # Budgets share out the registers of a whole processor, so ptxas must give the block all of them.
         # Nor should it spill sums to make room for one more block. For Blackwell it would spill anything.
@@ -168,6 +169,8 @@ def _check_features(launch: host.LaunchOp) -> None:
     target = architecture_of(launch)
     if launch.cluster_size > 1 and (lack := target.lacks("clusters")):
         raise refuse(launch, f"this kernel has a cluster of {launch.cluster_size} blocks, but {lack}")
+    if launch.fallback and (lack := target.lacks("fallback clusters")):
+        raise refuse(launch, f"this kernel has two sizes of cluster, but {lack}")
     for op in launch.body.walk():
         needed = "tcgen05" if "pair" in op.properties else _FEATURES.get(type(op))
         if needed and (lack := target.lacks(needed)):

@@ -41,7 +41,7 @@ def _parameter(entry: FuncOp, argument: SSAValue, written: bool) -> Parameter:
 
 def _kernel(op: ptx.KernelOp, text: str) -> KernelCode:
     sizes = (op.thread_count, op.cluster_size, op.shared_bytes)
-    return KernelCode(op.kernel_name, text, *sizes, op.parameter_bytes, op.error_messages)
+    return KernelCode(op.kernel_name, text, *sizes, op.parameter_bytes, op.error_messages, op.fallback_size)
 
 
 def _format(value: SSAValue) -> str:

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
@@ -24,8 +25,7 @@ _NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_WITH_ZEROS = 0, 2, 0
 
 # CUlaunchConfig: the grid, the block, shared bytes, the stream, and a list of attributes.
 _CONFIG = struct.Struct("3I 3I I P P I 4x")
-# CUlaunchAttribute: the kernel may start while the one before it ends.
-_OVERLAP = ctypes.create_string_buffer(struct.pack("i 4x i 60x", driver.PROGRAMMATIC_SERIALIZATION, 1))
+_ATTRIBUTE = struct.Struct("i 4x 3I 52x")  # CUlaunchAttribute: what it is, and its value.
 
 Addresses = Mapping[Buffer, int]
 
@@ -64,6 +64,18 @@ def packer(device: Device, action: Action) -> Packer:
     return pack
 
 
+@cache
+def _attributes(overlaps: bool, cluster: int, fallback: int | None) -> tuple[ctypes.Array[Any], int]:
+    """A launch's attributes and their number, which the cache keeps alive."""
+    rows = [(driver.PROGRAMMATIC_SERIALIZATION, 1, 0, 0)] if overlaps else []
+    if fallback:
+        rows += [
+            (driver.CLUSTER_DIMENSION, fallback, 1, 1),
+            (driver.PREFERRED_CLUSTER_DIMENSION, cluster, 1, 1),
+        ]
+    return ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(*row) for row in rows)), len(rows)
+
+
 class _LaunchPacker:
     """The parameters are a word for each argument and for the error word's address, and then the tensor maps.
 
@@ -75,7 +87,8 @@ class _LaunchPacker:
         self.function, self.description = device.function(kernel), f"launching {kernel.name}"
         self.shape = (run.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
         # Only a kernel that waits for its predecessor may be started early.
-        self.attributes = (ctypes.addressof(_OVERLAP), int("griddepcontrol.wait" in kernel.ptx))
+        attributes, count = _attributes("griddepcontrol.wait" in kernel.ptx, kernel.cluster, kernel.fallback)
+        self.attributes = ctypes.addressof(attributes), count
         arguments = list(run.arguments)
         if kernel.messages:
             with device.setting_up():

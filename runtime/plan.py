@@ -25,6 +25,8 @@ class KernelCode(NamedTuple):
     parameter_bytes: Sequence[int]
     messages: Sequence[str]
     """What each value of the kernel's error word means, from 1 up."""
+    fallback: int | None = None
+    """The size of the clusters that may stand in for one of `cluster` blocks."""
 
 
 class Step(NamedTuple):

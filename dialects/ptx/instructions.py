@@ -39,7 +39,15 @@ class Instruction(NamedTuple):
 
 SLOT_BITS = {"p": 1, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64, "q": 128}
 
-SPECIAL_REGISTERS = ("%tid.x", "%ctaid.x", "%nctaid.x", "%clusterid.x", "%nclusterid.x", "%cluster_ctarank")
+SPECIAL_REGISTERS = (
+    "%tid.x",
+    "%ctaid.x",
+    "%nctaid.x",
+    "%clusterid.x",
+    "%nclusterid.x",
+    "%cluster_ctarank",
+    "%cluster_nctarank",
+)
 SHARED_MEMORY = "smem"
 SHARED_ALIGNMENT = 1024  # Of `smem`: the period of the 128-byte swizzle.
 
@@ -110,6 +118,7 @@ def _add_conversions() -> None:
     pure = Effect.PURE
     _add(pure, "R = s", "mov.u32")
     _add(pure, "H = h", "mov.b16")
+    _add(pure, "H = R", "cvt.u16.u32")
     _add(pure, "R = {HH}", "mov.b32")
     _add(pure, "{HH} = R", "mov.b32")
     _add(pure, "L = {RR}", "mov.b64")
@@ -162,7 +171,7 @@ def _add_asynchronous_copies() -> None:
         copy, box = f"cp.async.bulk.tensor.{rank}d", "[L,{" + "R" * rank + "}]"
         load = f"{copy}.shared::cluster.global.mbarrier::complete_tx::bytes"
         _add(write, f"= [R+n] {box} [R+n]", load, f"{load}.cta_group::2")
-        _add(write, f"= [R+n] {box} [R+n] h", f"{load}.multicast::cluster")
+        _add(write, f"= [R+n] {box} [R+n] h", f"{load}.multicast::cluster(|.cta_group::2)")
         _add(write, f"= {box} [R+n]", f"{copy}.global.shared::cta.bulk_group")
 
 

@@ -35,6 +35,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator, SymbolOpInterface, SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
+from ...hardware.architectures import is_fallback
 from ..async_copy import MapType
 from ..tile import ViewType, format_of, is_scalar
 from .instruction_op import REGISTER_TYPES, InstructionOp
@@ -90,7 +91,7 @@ class KernelOp(IRDLOperation):
     `messages` takes one more: the address of a 32-bit word, where a failed check stores 1 + its message's
     index. `resident` asks ptxas to leave registers for that many blocks on a processor. `buffers` and
     `roles` name ranges of shared memory and of warps, for the checker's reports.
-    Control flow is `scf.for`, `scf.while` and `scf.if` on registers.
+    `fallback` is as on `host.launch`. Control flow is `scf.for`, `scf.while` and `scf.if` on registers.
     """
 
     name = "ptx.kernel"
@@ -99,6 +100,7 @@ class KernelOp(IRDLOperation):
     threads = prop_def(IntegerAttr[I64])
     cluster = prop_def(IntegerAttr[I64])
     shared = prop_def(IntegerAttr[I64])
+    fallback = opt_prop_def(IntegerAttr[I64])
     resident = opt_prop_def(IntegerAttr[I64])
     messages = opt_prop_def(ArrayAttr[StringAttr])
     buffers = opt_prop_def(ArrayAttr[Attribute])
@@ -115,6 +117,7 @@ class KernelOp(IRDLOperation):
         threads: int,
         cluster: int = 1,
         shared_bytes: int = 0,
+        fallback: int | None = None,
         resident: int | None = None,
         messages: Sequence[str] = (),
         buffers: Sequence[Span] = (),
@@ -126,6 +129,7 @@ class KernelOp(IRDLOperation):
             "threads": _integer(threads),
             "cluster": _integer(cluster),
             "shared": _integer(shared_bytes),
+            "fallback": None if fallback is None else _integer(fallback),
             "resident": None if resident is None else _integer(resident),
             "messages": ArrayAttr(map(StringAttr, messages)) if messages else None,
             "buffers": _spans_attr(buffers),
@@ -144,6 +148,10 @@ class KernelOp(IRDLOperation):
     @property
     def cluster_size(self) -> int:
         return self.cluster.value.data
+
+    @property
+    def fallback_size(self) -> int | None:
+        return None if self.fallback is None else self.fallback.value.data
 
     @property
     def shared_bytes(self) -> int:
@@ -208,6 +216,8 @@ class KernelOp(IRDLOperation):
             )
         if not 0 < self.cluster_size <= MAX_CLUSTER:
             raise VerifyException(f"has clusters of {self.cluster_size} blocks; use 1 to {MAX_CLUSTER}")
+        if self.fallback_size is not None and not is_fallback(self.fallback_size, self.cluster_size):
+            raise VerifyException("needs a fallback that is smaller than its cluster, and divides it")
         if any(size not in PARAMETER_BYTES for size in self.parameter_bytes):
             raise VerifyException(
                 f"has parameters of {self.parameter_bytes} bytes; each must be in {PARAMETER_BYTES}"
@@ -245,7 +255,7 @@ class KernelOp(IRDLOperation):
             raise VerifyException(f"holds {op.name} on a value that is no register; use i1, i16, i32 or i64")
 
 
-_OPTIONAL_PROPERTIES = ("resident", "messages", "buffers", "roles")
+_OPTIONAL_PROPERTIES = ("fallback", "resident", "messages", "buffers", "roles")
 
 
 @irdl_op_definition

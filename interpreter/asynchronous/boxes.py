@@ -7,6 +7,7 @@ import numpy as np
 from ...dialects import async_copy, tile
 from ...hardware.shared_layout import byte_offset
 from ...hardware.stacking import place_of
+from ...hardware.tcgen05 import PAIR
 from ..checker import Warp
 from ..routine import failure
 from .role import Role
@@ -38,4 +39,5 @@ def boxes(
 
 def ranks_of(op: async_copy.LoadOp, role: Role) -> Sequence[int]:
     """The blocks in which a load lands."""
-    return range(len(role.block.cluster.blocks)) if op.multicast else [role.block.rank]
+    rank, step = role.block.rank, PAIR if op.pair else 1
+    return range(rank % step, len(role.block.cluster.blocks), step) if op.multicast else [rank]

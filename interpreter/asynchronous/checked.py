@@ -178,8 +178,8 @@ def _load(op: async_copy.LoadOp) -> Function:
         role: CheckedRole, map: TensorMap, at: list[int], shared: int, origin: list[int], row: int, slot: int
     ) -> None:
         ((warp, coordinates, address),) = boxes(op, role, at, shared, origin)
-        barrier, credited = barrier_address(op, row, slot), 0 if op.pair else None
-        tma_load(warp, site, map, coordinates, address, barrier, ranks_of(op, role), credited)
+        barrier, half = barrier_address(op, row, slot), 0 if op.pair else None
+        tma_load(warp, site, map, coordinates, address, barrier, ranks_of(op, role), half)
         role.touch_by_tma(Box(warp, site, map.shared_chunks(address)), write=True)
 
     return load

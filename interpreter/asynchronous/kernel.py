@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 
 from ...dialects import channel, host, mma, tile
 from ...dialects.warp import RoleOp
-from ..checker import Block, Cluster, Launch, Site, Task, Wait
+from ..checker import Block, Launch, Site, Task, Wait
 from ..routine import Frame, Function, Routine
 from ..tensor_map import TensorMap
 from ..tile import SharedPlan
@@ -51,16 +51,13 @@ class Kernel:
         launch = Launch(
             warps=self._op.warps.data,
             cluster_size=self._op.cluster_size,
+            fallback=self._op.fallback and self._op.fallback.data,
             shared_bytes=self._plan.size,
             buffers=self._plan.buffers,
             arrays=[array for array in arrays if isinstance(array, np.ndarray)],
         )
-        firsts = launch.clusters(blocks, only_blocks)
-        for done, first in enumerate(firsts, 1):
-            cluster = Cluster(launch, first)
+        for cluster in launch.clusters(blocks, only_blocks, progress):
             cluster.run(task for block in cluster.blocks for task in self._tasks(plan, blocks, block))
-            if progress:
-                progress(done * launch.cluster_size, len(firsts) * launch.cluster_size)
 
     def _tasks(self, plan: Frame, blocks: int, block: Block) -> list[Task]:
         everyone, parted = self._frame(self._plan, blocks, block.warps), False

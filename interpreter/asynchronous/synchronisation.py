@@ -33,6 +33,11 @@ def _rank(_: warp.RankOp) -> Function:
     return lambda role: np.int32(role.block.rank)
 
 
+@SYNCHRONISATION.of(warp.RanksOp)
+def _ranks(_: warp.RanksOp) -> Function:
+    return lambda role: np.int32(len(role.block.cluster.blocks))
+
+
 @SYNCHRONISATION.of(warp.SyncOp)
 def _sync(op: warp.SyncOp) -> Function:
     if op.scope.data == "warp":
@@ -165,8 +170,11 @@ def barrier_rules(initialise: Function, find: Function) -> Rules:
         site = site_of(op)
 
         def init(role: Role, row: int) -> None:
+            cluster = role.block.cluster
+            fell_back = len(cluster.blocks) == cluster.launch.fallback
+            arrivals = op.fallback if fell_back and op.fallback else op.arrivals
             for slot in range(_slots(op.barriers)):
-                initialise(role.block, role.leader, site, barrier_address(op, row, slot), op.arrivals.data)
+                initialise(role.block, role.leader, site, barrier_address(op, row, slot), arrivals.data)
 
         return init
 

@@ -209,7 +209,8 @@ def tensor_memory_rules(find_barrier: Function, checked: bool) -> Rules:
 
         def signal(role: Role, row: int, slot: int) -> None:
             role.block.tensor_memory.use_group(role.leader, site, 1 + bool(op.pair))
-            for block in role.block.cluster.blocks if op.everywhere else [role.block]:
+            near = pair_of(role.leader, site, tcgen05.PAIR) if op.both else [role.block]
+            for block in role.block.cluster.blocks if op.everywhere else near:
                 barrier = find_barrier(block, role.leader, site, barrier_address(op, row, slot))
                 barrier.arrive_after_products(role.leader, site)
 

@@ -114,7 +114,7 @@ def _load(op: async_copy.LoadOp) -> Function:
             block = role.block_of(op, rank)
             chunks = block.shared.data.reshape(-1, CHUNK_BYTES)
             chunks[map.shared_chunks(address) // CHUNK_BYTES] = map.load(coordinates)
-            owner = role.block_of(op, 0) if op.pair else block
+            owner = role.block_of(op, rank & ~1) if op.pair else block
             _barrier(owner, warp, site, barrier_address(op, row, slot)).expect(warp, site, -map.box_bytes)
 
     return load

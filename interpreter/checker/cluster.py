@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -33,6 +33,7 @@ class Launch:
         *,
         warps: int,
         cluster_size: int = 1,
+        fallback: int | None = None,
         shared_bytes: int = 0,
         buffers: Sequence[Buffer] = (),
         arrays: Iterable[np.ndarray] = (),
@@ -42,6 +43,7 @@ class Launch:
     ) -> None:
         self.warps = warps
         self.cluster_size = cluster_size
+        self.fallback = fallback
         self.shared_bytes = shared_bytes
         self.buffers = buffers
         self.registers = registers or register_share(warps * resident)
@@ -49,29 +51,47 @@ class Launch:
         self.memory = GlobalMemory(arrays, self.stamps, starts_early)
         self.unstarted = Unstarted((), claimable=False)
 
-    def clusters(self, blocks: int, only_blocks: Iterable[int] | None = None) -> Unstarted:
-        """The first block of each cluster to run: all, or just those that hold one of `only_blocks`."""
+    def clusters(
+        self, blocks: int, only_blocks: Iterable[int] | None, progress: Callable[[int, int], None] | None
+    ) -> Iterator[Cluster]:
+        """The clusters to run: all, or just those that hold one of `only_blocks`.
+
+        With a fallback, the second half of the launch has that size, so that both are checked.
+        """
         size = self.cluster_size
         if blocks % size:
             raise CheckError(
                 f"a grid of {blocks} blocks does not divide into clusters of {size}; round it up"
             )
-        if only_blocks is None:
-            self.unstarted = Unstarted(range(0, blocks, size), claimable=True)
-        else:
-            firsts = {block - block % size for block in only_blocks if 0 <= block < blocks}
-            self.unstarted = Unstarted(sorted(firsts), claimable=False)
-        return self.unstarted
+        halfway = blocks - blocks // size // 2 * size if self.fallback else blocks
+        parts = [range(0, halfway, size), range(halfway, blocks, self.fallback or size)]
+        wanted = None if only_blocks is None else list(only_blocks)
+        queues, done = [(_unstarted(part, wanted), part.step) for part in parts], 0
+        for queue, size in queues:
+            self.unstarted = queue
+            for first in queue:
+                yield Cluster(self, first, size)
+                done += size
+                if progress:
+                    progress(done, sum(len(firsts) * each for firsts, each in queues))
+
+
+def _unstarted(firsts: range, only_blocks: list[int] | None) -> Unstarted:
+    if only_blocks is None:
+        return Unstarted(firsts, claimable=True)
+    holders = {block - block % firsts.step for block in only_blocks if firsts.start <= block < firsts.stop}
+    return Unstarted(sorted(holders), claimable=False)
 
 
 class Cluster:
     """The blocks that run together. Clusters run one after another, since they share only global memory."""
 
-    def __init__(self, launch: Launch, first_block: int) -> None:
+    def __init__(self, launch: Launch, first_block: int, size: int | None = None) -> None:
+        size = size or launch.cluster_size
         self.launch = launch
         self.first_block = first_block
-        self.timelines = Timelines(launch.cluster_size, launch.warps)
-        self.blocks = [Block(self, rank) for rank in range(launch.cluster_size)]
+        self.timelines = Timelines(size, launch.warps)
+        self.blocks = [Block(self, rank) for rank in range(size)]
         self.barrier = ClusterBarrier([warp for block in self.blocks for warp in block.warps], self.timelines)
         self._suspicion: str | None = None
 

@@ -20,19 +20,19 @@ def tma_load(
     address: int,
     barrier: int,
     ranks: Iterable[int] | None = None,
-    credited: int | None = None,
+    half: int | None = None,
 ) -> None:
     """Copy a box to shared offset `address` and credit the mbarrier at offset `barrier`.
 
-    Both are in each block of `ranks`; by default, in the warp's own. For a pair, the barrier is instead in
-    the block of rank `credited`.
+    Both are in each block of `ranks`; by default, in the warp's own. For pairs, the barrier is instead in
+    that `half`, 0 or 1, of each such block's pair.
     """
     _check_faults(warp, site, tensor_map.fault(coordinates, address, store=False))
     warp.block.cluster.launch.memory.check_available(warp, site)
     chunks, data = tensor_map.shared_chunks(address), tensor_map.load(coordinates)
     for rank in [warp.block.rank] if ranks is None else ranks:
         block = warp.block.cluster.peer(warp, site, rank)
-        owner = block if credited is None else block.cluster.peer(warp, site, credited)
+        owner = block if half is None else block.cluster.peer(warp, site, rank & ~1 | half)
         mbarrier = owner.mbarrier(warp, site, barrier)
         block.shared.write(warp, chunks, data, site, mbarrier.completion())
         mbarrier.complete_bytes(warp, site, tensor_map.box_bytes)

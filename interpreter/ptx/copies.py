@@ -95,7 +95,7 @@ def _boxes(
 
 @semantics(
     r"cp\.async\.bulk\.tensor\.([1-5])d\.shared::cluster\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
-    r"(?:(\.multicast::cluster)|(\.cta_group::2))?"
+    r"(\.multicast::cluster)?(\.cta_group::2)?"
 )
 def _tensor_load(operands: Operands, rank: str, multicast: str, pair: str) -> Action:
     target, boxes, barrier = operands.address(0, U32), _boxes(operands, 1, rank), operands.address(2, U32)
@@ -120,7 +120,7 @@ def _tensor_load(operands: Operands, rank: str, multicast: str, pair: str) -> Ac
                 offset,
                 barrier_offset,
                 ranks,
-                barrier_block.rank if pair else None,
+                barrier_block.rank % 2 if pair else None,
             )
 
     return run

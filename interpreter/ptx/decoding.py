@@ -48,6 +48,7 @@ SPECIAL_REGISTERS = frozenset(
         "%clusterid.x",
         "%nclusterid.x",
         "%cluster_ctarank",
+        "%cluster_nctarank",
     ]
 )
 SYMBOL_ALIGNMENT = 128  # Of parameters, strings and local arrays alike: enough for any of them.

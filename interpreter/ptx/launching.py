@@ -28,11 +28,13 @@ def launch(
     arguments: Sequence[Argument],
     only_blocks: Iterable[int] | None = None,
     progress: Callable[[int, int], None] | None = None,
+    fallback: int | None = None,
 ) -> None:
     """Run the one kernel in `ptx` on `blocks` blocks, changing arrays in place, or raise a `CheckError`.
 
     An array is passed as its address and a scalar by value. `only_blocks` limits the run to those blocks and
     the rest of their clusters. `progress` is told how many blocks are done, and out of how many.
+    A kernel that prefers clusters of its `.maxclusterrank` needs the size of its `fallback`.
     """
     with np.errstate(all="ignore"):
         kernel = decode(ptx)
@@ -48,7 +50,8 @@ def launch(
         ]
         grid = Launch(
             warps=threads // LANES,
-            cluster_size=directives.get("reqnctapercluster", 1),
+            cluster_size=directives.get("maxclusterrank" if fallback else "reqnctapercluster", 1),
+            fallback=fallback,
             shared_bytes=shared_bytes,
             buffers=kernel.source.buffers,
             arrays=arrays,
@@ -56,11 +59,8 @@ def launch(
             resident=directives.get("minnctapersm", 1),
             starts_early="griddepcontrol.wait" in ptx,  # The runtime overlaps exactly those kernels.
         )
-        firsts = grid.clusters(blocks, only_blocks)
-        for done, first in enumerate(firsts, 1):
-            _run_cluster(kernel, Cluster(grid, first), blocks, packed)
-            if progress:
-                progress(done * grid.cluster_size, len(firsts) * grid.cluster_size)
+        for cluster in grid.clusters(blocks, only_blocks, progress):
+            _run_cluster(kernel, cluster, blocks, packed)
 
 
 def _run_cluster(kernel: Kernel, cluster: Cluster, blocks: int, arguments: Arguments) -> None:
@@ -85,6 +85,7 @@ def start_block(kernel: Kernel, block: Block, blocks: int, arguments: Arguments)
             "%clusterid.x": block.number // size,
             "%nclusterid.x": blocks // size,
             "%cluster_ctarank": block.rank,
+            "%cluster_nctarank": size,
             kernel.source.shared_symbol: state.shared_base,
         }
         for name, slot in kernel.slots.specials.items():

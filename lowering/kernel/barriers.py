@@ -3,6 +3,7 @@
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import mbarrier, mma, tile, warp
+from ...dialects.definition import number_or
 from ...dialects.location import refuse
 from ...dialects.ptx import WaitOp
 from ...hardware.architectures import LANES, WARPGROUP
@@ -10,6 +11,7 @@ from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.integers import Int
 from .access import shared_address
+from .clusters import by_size
 from .shared import peer_address
 from .threads import ALL_LANES
 from .walk import Rules, Walk
@@ -33,8 +35,9 @@ def lower_init(walk: Walk, op: mbarrier.InitOp) -> None:
     start = walk.shared + walk.place(op.barriers)
 
     def initialise() -> None:
+        arrivals = by_size(walk, op, op.arrivals.data, number_or(op.fallback, op.arrivals.data)).word(32)
         for offset in range(0, _row(op.barriers).bytes, mbarrier.BARRIER_BYTES):
-            walk.emit.do("mbarrier.init.shared::cta.b64", *shared_address(start + offset), op.arrivals.data)
+            walk.emit.do("mbarrier.init.shared::cta.b64", *shared_address(start + offset), arrivals)
 
     walk.emit.branch(walk.threads.first(), initialise)
 

@@ -13,6 +13,7 @@ from ...hardware.architectures import LANES, MAX_BLOCKS, MAX_EXTENT
 from ..emitter import Word
 from ..numbers.elements import from_registers, is_narrow, to_registers
 from ..numbers.integers import S32, S64, Int
+from .clusters import rank_of, ranks_of
 from .threads import Threads
 from .values import Tile, View
 from .walk import Rules, Walk
@@ -163,11 +164,9 @@ def _lower_role(walk: Walk, role: warp.RoleOp, block: Threads) -> None:
 
 
 def lower_place(walk: Walk, op: warp.PlaceOp) -> None:
-    cluster = warp.launch_of(op).cluster_size
     name, low, high = {
         warp.BlockOp: ("%ctaid.x", 0, MAX_BLOCKS - 1),
-        warp.BlocksOp: ("%nctaid.x", cluster, MAX_BLOCKS),
-        warp.RankOp: ("%cluster_ctarank", 0, cluster - 1),
+        warp.BlocksOp: ("%nctaid.x", warp.launch_of(op).cluster_size, MAX_BLOCKS),
     }[type(op)]
     walk.define(op.result, [Int.within(walk.emit, walk.emit("mov.u32", name), low, high)])
 
@@ -177,5 +176,7 @@ RULES: Rules = {
     scf.WhileOp: lower_while,
     scf.IfOp: lower_if,
     warp.RoleOp: lower_roles,
-    **dict.fromkeys((warp.BlockOp, warp.BlocksOp, warp.RankOp), lower_place),
+    **dict.fromkeys((warp.BlockOp, warp.BlocksOp), lower_place),
+    warp.RankOp: lambda walk, op: walk.define(op.result, [rank_of(walk, op)]),
+    warp.RanksOp: lambda walk, op: walk.define(op.result, [ranks_of(walk, op)]),
 }

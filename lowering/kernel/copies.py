@@ -18,6 +18,7 @@ from ..numbers.elements import pack
 from ..numbers.integers import Int
 from .access import Address, load_words, shared_address, store_words
 from .barriers import barrier_address
+from .clusters import cluster_mask, half_mask, leader_of
 from .shared import Access, element_offset
 from .walk import Rules, Walk
 from .windows import Window
@@ -162,13 +163,13 @@ def _box(walk: Walk, op: async_copy.BoxOp, rows: Int) -> tuple[Address, list[Wor
 def lower_tma_load(walk: Walk, op: async_copy.LoadOp) -> None:
     target, box = _box(walk, op, walk.number(0))
     opcode = f"cp.async.bulk.tensor.{len(op.at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    leader = walk.number(0) if op.pair else None
+    leader = leader_of(walk, op) if op.pair else None
     operands = [*target, *box, *shared_address(barrier_address(walk, op.barriers, op.slot, leader))]
-    if op.pair:
-        opcode += ".cta_group::2"
     if op.multicast:
         opcode += ".multicast::cluster"
-        operands.append(2 ** warp.launch_of(op).cluster_size - 1)
+        operands.append((half_mask if op.pair else cluster_mask)(walk, op))
+    if op.pair:
+        opcode += ".cta_group::2"
     walk.emit.do(opcode, *operands, guard=walk.threads.one())
 
 

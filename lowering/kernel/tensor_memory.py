@@ -22,6 +22,7 @@ from ..numbers.elements import from_registers, to_registers
 from ..numbers.integers import Int
 from .access import shared_address
 from .barriers import barrier_address
+from .clusters import cluster_mask, pair_mask
 from .tensor_cores import ADDRESS_MASK
 from .walk import Rules, Walk
 
@@ -169,9 +170,9 @@ def lower_product(walk: Walk, op: tm.Tcgen05Op) -> None:
 def lower_signal(walk: Walk, op: tm.SignalOp) -> None:
     opcode = f"tcgen05.commit.{_group(op)}.mbarrier::arrive::one.shared::cluster"
     operands: list[Word] = [*shared_address(barrier_address(walk, op.barriers, op.slot))]
-    if op.everywhere and (cluster := warp.launch_of(op).cluster_size) > 1:
+    if op.both or (op.everywhere and warp.launch_of(op).cluster_size > 1):
         opcode += ".multicast::cluster"
-        operands.append(2**cluster - 1)
+        operands.append((pair_mask if op.both else cluster_mask)(walk, op))
     walk.emit.branch(walk.threads.one(), lambda: walk.emit.do(f"{opcode}.b64", *operands))
 
 

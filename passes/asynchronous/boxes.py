@@ -10,6 +10,7 @@ from ...dialects.builder import INDEX, Builder, Operand, integer_of
 from ...hardware.architectures import MAX_BOX_EXTENT
 from ...hardware.shared_layout import SWIZZLE_ROWS, Panels
 from ...hardware.stacking import box_of, place_of
+from ...hardware.tcgen05 import PAIR
 from ..analysis.flow import dependencies
 from ..rewriting import cone, erase, is_pure, result_of
 
@@ -111,13 +112,19 @@ def load_boxes(
     multicast: bool,
     pair: bool = False,
 ) -> None:
-    """Start the TMA loads that do the work of `fetch`; with `multicast`, this block's share of them."""
+    """Start the TMA loads that do the work of `fetch`; with `multicast`, this block's share of them.
+
+    The blocks of a `pair` load different tiles, so each shares its own with the other pairs.
+    """
     type = tile.SharedType.of(fetch.shared)
     assert type.panels is not None
     whole = shares(type, 1)
-    share = shares(type, launch.cluster_size) if multicast else whole
+    group = PAIR if pair else 1
+    share = shares(type, launch.cluster_size // group) if multicast else whole
     assert whole and share
-    rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX) if multicast else builder.constant(0)
+    rank = builder.constant(0)
+    if multicast:
+        rank = builder.convert(builder.apply("div", builder.value(warp.RankOp(), "rank"), group), INDEX)
     top, left = (builder.mul(rank, part if part < full else 0) for part, full in zip(share, whole))
     boxes = Boxes(fetch, launch, type.panels, share[0])
     for column in range(0, share[1], boxes.width):

@@ -3,10 +3,10 @@
 A cluster that finishes early, or that starts while another kernel still runs, then takes more points.
 Each role's loop over the points becomes:
 
-    while (point >= 0) {
+    while (first >= 0) {
       wait until all have read this slot's last answer;  claim into it     (first role of the first block)
-      the point's work
-      wait for the answer;  point = what was claimed, or -1;  say that it has been read
+      the work of block `first + rank`
+      wait for the answer;  first = the first block claimed, or -1;  say that it has been read
     }
 
 The answers form a ring, so that the first role can run ahead of the last.
@@ -21,25 +21,30 @@ from xdsl.ir import Block, Region, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.builder import INDEX, Builder
+from ...hardware.tcgen05 import PAIR
 from ..analysis.flow import ancestors, terminator
 from ..marks import CLAIMS, INDEPENDENT
 from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace
-from .pairs import leads
 
 DEPTH = 3  # The loads, the products and the epilogue can each be at a different point.
+
+
+def _is_first(builder: Builder) -> SSAValue:
+    return builder.apply("eq", builder.value(warp.RankOp(), "rank"), 0)
 
 
 class _Answers:
     """The ring. A role's place in it follows from how many points it has done."""
 
-    def __init__(self, launch: host.LaunchOp, readers: int) -> None:
+    def __init__(self, launch: host.LaunchOp, readers: Sequence[int]) -> None:
+        """`readers` are those of a cluster of the preferred size, and of the fallback's."""
         self.cluster = launch.cluster_size
         builder = Builder.before(next(op for op in launch.body.ops if isinstance(op, mbarrier.InitOp)))
         self.buffer = builder.value(tile.AllocOp("claims", async_copy.ANSWER, DEPTH), "claims")
         self.answered = builder.value(mbarrier.AllocOp("claims_full", DEPTH), "answered")
         self.read = builder.value(mbarrier.AllocOp("claims_empty", DEPTH), "read")
         builder.insert(mbarrier.InitOp(self.answered, 1))
-        builder.insert(mbarrier.InitOp(self.read, readers))
+        builder.insert(mbarrier.InitOp(self.read, *readers))
 
     @staticmethod
     def _place(builder: Builder, count: SSAValue) -> tuple[SSAValue, SSAValue]:
@@ -50,33 +55,45 @@ class _Answers:
         return builder.insert(mbarrier.WaitOp(self.read, slot, builder.apply("xor", parity, 1)))
 
     def ask(self, builder: Builder, count: SSAValue) -> None:
-        slot, first = self._place(builder, count)[0], leads(builder)
+        slot, first = self._place(builder, count)[0], _is_first(builder)
         answer = builder.value(tile.SlotOp(self.buffer, slot))
         guard([self._wait_for_readers(builder, count)], first)
         builder.insert(mbarrier.ArriveOp(self.answered, slot, "role", expect=async_copy.ANSWER.bytes))
         guard([builder.insert(async_copy.ClaimOp(answer, self.answered, slot))], first)
 
     def take(self, builder: Builder, count: SSAValue, role: warp.RoleOp) -> SSAValue:
-        """The next point, or -1."""
+        """The first block of the next cluster, or -1."""
         slot, parity = self._place(builder, count)
         builder.insert(mbarrier.WaitOp(self.answered, slot, parity))
         block = builder.value(async_copy.ClaimedOp(builder.value(tile.SlotOp(self.buffer, slot))), "claimed")
         builder.insert(async_copy.FenceOp())
         first = builder.constant(0, i32) if self.cluster > 1 else None
         builder.insert(mbarrier.ArriveOp(self.read, slot, "role" if role.single else "warp", peer=first))
-        return builder.apply("floordiv", block, self.cluster)
+        return block
 
     def drain(self, builder: Builder, count: SSAValue) -> None:
         """The first block must not exit while its peers still arrive on its barriers."""
         if self.cluster > 1:
-            first = leads(builder)
+            first = _is_first(builder)
             guard([self._wait_for_readers(builder, builder.add(count, DEPTH - 1))], first)
+
+
+def _stand_in(builder: Builder, body: Block, cluster: int) -> None:
+    """Make a loop's counter, which was a point, the first block of the cluster whose work this one does."""
+    first, uses = body.args[0], list(body.args[0].uses)
+    point = builder.apply("div", first, cluster)
+    point.name_hint, first.name_hint = first.name_hint, "first"
+    for use in uses:
+        use.operation.operands[use.index] = point
+    for block in [op for op in body.walk() if isinstance(op, warp.BlockOp)]:
+        replace(block, builder.add(first, builder.value(warp.RankOp(), "rank")))
 
 
 def _rewrite(loop: scf.ForOp, role: warp.RoleOp, answers: _Answers, asks: bool) -> None:
     builder, body = Builder.before(loop), loop.body.detach_block(0)
     count, end = body.insert_arg(i32, len(body.args)), terminator(body)
     count.name_hint = "done"
+    _stand_in(builder.at_start(body), body, answers.cluster)
     if asks:
         answers.ask(builder.at_start(body), count)
     last = Builder.before(end)
@@ -84,7 +101,8 @@ def _rewrite(loop: scf.ForOp, role: warp.RoleOp, answers: _Answers, asks: bool) 
     test = Block(arg_types=body.arg_types)
     inner = builder.at_end(test)
     inner.insert(scf.ConditionOp(inner.apply("ge", test.args[0], 0), *test.args))
-    starts: Sequence[SSAValue] = [loop.lb, *loop.iter_args, builder.constant(0, i32)]
+    own = builder.sub(builder.value(warp.BlockOp(), "block"), builder.value(warp.RankOp(), "rank"))
+    starts: Sequence[SSAValue] = [own, *loop.iter_args, builder.constant(0, i32)]
     new = builder.insert(scf.WhileOp(starts, body.arg_types, Region(test), Region(body)))
     new.attributes = dict(loop.attributes)
     if asks:
@@ -111,11 +129,15 @@ class ClaimPoints(LaunchPass):
         found = {role: loop for role, loop in zip(roles, loops) if loop}
         if launch.attributes.pop(CLAIMS, None) is None or not roles or len(found) < len(roles):
             return
-        # The only loop under a branch is that of a pair's products, which the first block alone runs.
-        readers = sum(
-            (1 if role.single else role.warps.data) * (1 if any(ancestors(loop, role)) else cluster)
-            for role, loop in found.items()
-        )
+        # The only loop under a branch is that of a pair's products, which its first block alone runs.
+        readers = [
+            sum(
+                (1 if role.single else role.warps.data)
+                * (size // PAIR if any(ancestors(loop, role)) else size)
+                for role, loop in found.items()
+            )
+            for size in (cluster, launch.least_cluster_size)
+        ]
         answers, plan = _Answers(launch, readers), Builder.before(launch)
         launch.operands = [plan.mul(plan.convert(found[roles[0]].ub, INDEX), cluster)]
         if cluster > 1:

@@ -17,12 +17,13 @@ from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.location import refuse
 from ...hardware.architectures import LANES
+from ...hardware.tcgen05 import PAIR
 from ..analysis.flow import CONTROL, steering
 from ..analysis.memory import accesses_of, piece_bytes
 from ..marks import PAIRED
 from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace, result_of, thread
 from .boxes import load_boxes, same_across_cluster, shares
-from .pairs import leads, pair_up
+from .pairs import leader, leads, pair_up
 from .split_roles import goes_by_tma
 
 Cursor = Sequence[SSAValue]
@@ -55,15 +56,15 @@ class _Ring:
         self.signals = {
             side for side, role in self.roles.items() if role.single and any(map(role.is_ancestor, products))
         }
-        cluster = self.launch.cluster_size
+        cluster, self.group = launch.cluster_size, PAIR if self.pair else 1
         flow = [x for op in handovers for x in steering(op, self.launch)]
         self.multicast = [
             op
             for op in self.by_tma
-            if cluster > 1
-            and not self.pair
-            and shares(tile.SharedType.of(op.shared), cluster)
-            and same_across_cluster([*flow, *op.at], cluster)
+            if cluster > self.group
+            and (self.pair or not launch.fallback)
+            and shares(tile.SharedType.of(op.shared), cluster // self.group)
+            and (PAIRED in op.attributes or same_across_cluster([*flow, *op.at], cluster))
         ]
 
     @property
@@ -75,9 +76,8 @@ class _Ring:
         """Every thread that waits on `empty` must hold `full` back, or it could miss a whole phase."""
         return not self.single and (bool(self.by_threads) or not self.by_pieces)
 
-    @property
-    def releasing_blocks(self) -> int:
-        return self.launch.cluster_size if self.multicast else 1
+    def releasing_blocks(self, cluster: int) -> int:
+        return cluster // self.group if self.multicast else 1
 
     def set_up(self, builder: Builder) -> None:
         label, depth = self.op.label.data, self.op.depth.data
@@ -87,7 +87,8 @@ class _Ring:
         self.full = builder.value(mbarrier.AllocOp(f"{label}_full", depth), "full")
         self.empty = builder.value(mbarrier.AllocOp(f"{label}_empty", depth), "empty")
         builder.insert(mbarrier.InitOp(self.full, filled))
-        builder.insert(mbarrier.InitOp(self.empty, consumers * self.releasing_blocks))
+        sizes = self.launch.cluster_size, self.launch.least_cluster_size
+        builder.insert(mbarrier.InitOp(self.empty, *(consumers * self.releasing_blocks(x) for x in sizes)))
 
     def acquire(self, builder: Builder, side: str, cursor: Cursor) -> Cursor:
         """Wait for the slot at the cursor, and give the cursor after it."""
@@ -106,7 +107,10 @@ class _Ring:
         builder = Builder.before(op)
         if op.side.data in self.signals:
             barriers = self.empty if op.side.data == "consumer" else self.full
-            builder.insert(tm.SignalOp(barriers, op.slot, self.pair or bool(self.multicast), self.pair))
+            everywhere = bool(self.multicast)
+            builder.insert(
+                tm.SignalOp(barriers, op.slot, everywhere, self.pair, self.pair and not everywhere)
+            )
             return
         if op.side.data == "consumer":
             if self.by_tma and self.feeds_threads:  # An arrival alone lets TMA overtake loads on their way.
@@ -126,28 +130,32 @@ class _Ring:
         assert op.parent is not None
         first = Builder.before(next((x for x in op.parent.ops if x in loads), op))
         if self.pair:  # The first block's barrier counts the bytes of both.
-            leader = leads(first)
-            guard([first.insert(mbarrier.ArriveOp(self.full, op.slot, "role", expect=2 * size))], leader)
+            leading = leads(first)
+            guard([first.insert(mbarrier.ArriveOp(self.full, op.slot, "role", expect=2 * size))], leading)
         elif self.single:
             first.insert(mbarrier.ArriveOp(self.full, op.slot, "role", expect=size or None))
         elif size:
             first.insert(mbarrier.ExpectOp(self.full, op.slot, size))
         for fetch in loads:
-            load_boxes(
-                Builder.before(fetch),
-                fetch,
-                self.launch,
-                self.full,
-                op.slot,
-                fetch in self.multicast,
-                self.pair,
-            )
+            self._load(fetch, op.slot)
         if self.by_pieces:
             builder.insert(async_copy.ArriveOp(self.full, op.slot))
         if self.by_threads and self.feeds_products:
             builder.insert(async_copy.FenceOp())
         if self.warps_arrive:
             builder.insert(mbarrier.ArriveOp(self.full, op.slot, "warp"))
+
+    def _load(self, fetch: tile.FetchOp, slot: SSAValue) -> None:
+        def load(builder: Builder, multicast: bool) -> list[SSAValue]:
+            load_boxes(builder, fetch, self.launch, self.full, slot, multicast, self.pair)
+            return []
+
+        builder = Builder.before(fetch)
+        if fetch in self.multicast and self.launch.fallback:
+            alone = builder.apply("eq", builder.value(warp.RanksOp(), "ranks"), self.group)
+            builder.branch(alone, lambda inner: load(inner, False), lambda inner: load(inner, True))
+        else:
+            load(builder, fetch in self.multicast)
 
     def finish(self, builder: Builder, cursor: Cursor) -> None:
         """What the producer must see through before it ends."""
@@ -174,9 +182,8 @@ class _SumRing(_Ring):
                 "a channel of sums guards nothing else, and needs a `single` producer of products",
             )
 
-    @property
-    def releasing_blocks(self) -> int:
-        return self.launch.cluster_size if self.pair else 1
+    def releasing_blocks(self, cluster: int) -> int:
+        return self.group
 
     def acquire(self, builder: Builder, side: str, cursor: Cursor) -> Cursor:
         following = super().acquire(builder, side, cursor)
@@ -190,8 +197,9 @@ class _SumRing(_Ring):
         builder = Builder.before(op)
         builder.insert(tm.CompleteOp("loads"))
         builder.insert(tm.OrderOp("before"))
-        leader = builder.constant(0, i32) if self.pair else None
-        builder.insert(mbarrier.ArriveOp(self.empty, op.slot, "warp", peer=leader))
+        builder.insert(
+            mbarrier.ArriveOp(self.empty, op.slot, "warp", peer=leader(builder) if self.pair else None)
+        )
 
 
 def _ring(creation: channel.CreateOp, launch: host.LaunchOp) -> _Ring:

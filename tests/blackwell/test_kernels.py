@@ -12,6 +12,7 @@ from warploom import kernels
 from warploom.runtime.device import card_architecture
 
 from ..support import corpus
+from ..support.fake_gpu import FakeGpu
 from ..support.ptxas import assemble
 
 ARCH = "sm_100a"
@@ -61,6 +62,36 @@ def test_running_clusters_claim_the_others(columns, cluster):
     (launch,) = program.launches(a, b)
     assert "clusterlaunchcontrol.try_cancel" in launch.ptx and launch.grid[0] >= 14
     assemble(launch.ptx)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cluster": 4},
+        pytest.param({"cluster": 4, "blocks": 8}, marks=thorough),
+        pytest.param({"cluster": 8}, marks=thorough),
+    ],
+)
+def test_a_larger_cluster_falls_back_to_pairs(options):
+    # Clusters of both sizes run, and both claim others. The last has spare blocks.
+    a, b = integers(21 * 128, 72), integers(128, 72).T
+    program = assert_multiplies(a, b, tile=(128, 128, 32), stages=2, **options)
+    assert f"cluster {options['cluster']} fallback 2" in (text := program.ir("async"))
+    assert wl.compile(text).ir("async") == text
+    (launch,) = program.launches(a, b)
+    assert "multicast::cluster.cta_group::2" in launch.ptx and "reqnctapercluster" not in launch.ptx
+    assemble(launch.ptx)
+    assert "falls back" in program.explain(a, b).html()
+
+
+def test_a_launch_gives_the_driver_both_sizes_of_cluster(monkeypatch, tmp_path):
+    a, b = integers(1024, 16, dtype=np.float16), integers(16, 32, dtype=np.float16)
+    kernels.matmul.compile(a, b, tile=(128, 32, 16), cluster=4, arch=ARCH).save(tmp_path / "product.wl")
+    with FakeGpu(capability=(10, 0)).installed(monkeypatch):
+        import cupy
+
+        found = wl.load(tmp_path / "product.wl")(cupy.asarray(a), cupy.asarray(b)).get()
+    np.testing.assert_array_equal(found, a @ b)
 
 
 @wl.kernel
@@ -155,7 +186,9 @@ def test_the_corpus(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"blocks": 8}, {"cluster": 1}, {"tile": (64, 128, 64)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"blocks": 8}, {"cluster": 1}, {"cluster": 4}, {"tile": (64, 128, 64)}]
+)
 def test_each_schedule_on_the_card(options):
     a, b = integers(4000, 520, dtype=np.float16), integers(520, 4104, dtype=np.float16)
     found = kernels.matmul(*on_blackwell(a, b), np.float32, **options)

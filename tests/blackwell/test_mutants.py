@@ -14,9 +14,16 @@ from ..support.mutants import mutants
 from .test_kernels import ARCH, integers, thorough
 
 
-def matmul(rows=768, **options):
-    inputs = [[integers(rows, k), integers(k, 32)] for k in (48, 16)]
-    return kernels.matmul.compile(*inputs[0], tile=(128, 32, 16), stages=2, arch=ARCH, **options), inputs
+def matmul(rows=768, columns=32, **options):
+    inputs = [[integers(rows, k), integers(k, columns)] for k in (48, 16)]
+    return kernels.matmul.compile(*inputs[0], tile=(128, columns, 16), stages=2, arch=ARCH, **options), inputs
+
+
+def paired(rows=768, **options):
+    """Blocks pair up only if their right operand is the one that is most worth sharing."""
+    program, inputs = matmul(rows, 128, **options)
+    assert "cta_group::2" in program.ptx
+    return program, inputs
 
 
 @wl.kernel
@@ -37,10 +44,20 @@ def chained():
 
 KERNELS = {
     "one block": lambda: matmul(blocks=1),
-    "pair": lambda: matmul(blocks=2),
+    "multicast": lambda: matmul(blocks=2),
+    "pair": lambda: paired(blocks=2),
     "in role": chained,
     "claims": lambda: matmul(rows=2560),
+    "fallback": lambda: paired(rows=5120, cluster=4),
 }
+
+
+def ends_its_role(op):
+    return (
+        op.name == "scf.for"
+        and op.next_op is None
+        and not any(x.name == "async_copy.load" for x in op.walk())
+    )
 
 
 def reported(module, inputs):
@@ -56,10 +73,12 @@ def reported(module, inputs):
 @pytest.mark.parametrize(
     ("kernel", "most_spare"),
     [
-        ("pair", 5),
+        ("pair", 6),
+        pytest.param("multicast", 5, marks=thorough),
         pytest.param("one block", 7, marks=thorough),
         pytest.param("in role", 6, marks=thorough),
         pytest.param("claims", 8, marks=thorough),
+        pytest.param("fallback", 9, marks=thorough),
     ],
 )
 def test_only_a_fence_that_another_repeats_can_be_deleted(kernel, most_spare):
@@ -76,9 +95,30 @@ def test_only_a_fence_that_another_repeats_can_be_deleted(kernel, most_spare):
         spare = mutant.op.name in ("mma.order", "mma.complete", "warp.sync")
         # The checker wants no proxy fence between a read and an asynchronous write. For a claim, PTX does.
         after_answer = mutant.op.name == "async_copy.fence" and mutant.op.prev_op.name == "async_copy.claimed"
-        assert verdict or spare or after_answer, str(mutant)
+        # A pair's loader sees its ring emptied before it ends, which the barrier before `mma.free` implies.
+        draining = (
+            mutant.op.name == "mbarrier.wait"
+            and kernel in ("pair", "fallback")
+            and ends_its_role(mutant.op.parent_op())
+        )
+        assert verdict or spare or after_answer or draining, str(mutant)
     print(f"{kernel}: {verdicts.total()} mutants, {dict(verdicts)}")
     assert verdicts["RaceError"] and verdicts["DeadlockError"] and verdicts[None] <= most_spare
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("arrivals 2 fallback 1", "arrivals 2"),
+        pytest.param("arrivals 2 fallback 1", "arrivals 1", marks=thorough),
+        pytest.param("everywhere pair", "both pair", marks=thorough),
+    ],
+)
+def test_a_kernel_must_suit_both_sizes_of_cluster(old, new):
+    program, inputs = paired(rows=3072, cluster=4)
+    assert old in (text := program.ir("async"))
+    with pytest.raises(wl.CheckError):
+        wl.compile(text.replace(old, new)).interpret(*inputs[0], level="ptx")
 
 
 @pytest.mark.parametrize(

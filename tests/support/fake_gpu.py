@@ -292,14 +292,19 @@ class FakeGpu:
         threads = int(re.search(r"\.reqntid (\d+)", function.ptx)[1])
         assert (config.grid[1:], config.block[:], extra) == ([1, 1], [threads, 1, 1], None)
         assert config.grid[0] > 0 and config.shared <= function.shared
-        early = [(x.id, x.value[0]) for x in config.attributes[: config.count]] == [(6, 1)]
+        attributes = {x.id: x.value[:3] for x in config.attributes[: config.count]}
+        early, fallback = attributes.pop(6, [0])[0] == 1, attributes.get(4, [None])[0]
+        preferred = re.search(r"\.maxclusterrank (\d+)", function.ptx)
+        assert attributes == ({4: [fallback, 1, 1], 11: [int(preferred[1]), 1, 1]} if preferred else {})
         declared = re.findall(r"\.param (?:\.align 64 )?\.b(\d+) param\d+(\[128\])?", function.ptx)
         arguments = [
             self.argument(parameters[i], int(bits), bool(map)) for i, (bits, map) in enumerate(declared)
         ]
         blocks, shared, stream = config.grid[0], config.shared, config.stream or 0
         self.launched.append(SimpleNamespace(name=function.name, stream=stream, blocks=blocks, early=early))
-        return self.enqueue(stream, lambda: launch(function.ptx, blocks, shared, arguments))
+        return self.enqueue(
+            stream, lambda: launch(function.ptx, blocks, shared, arguments, fallback=fallback)
+        )
 
     def argument(self, pointer, bits, is_map):
         if is_map:

@@ -25,7 +25,7 @@ ORDERING = (
 # How much to change each count by. A wait for fewer pending groups is only slower, so that one only grows.
 COUNTS = {"arrivals": (-1, 1), "expect": (-16, 16), "pending": (1,)}
 # Properties that make an op reach more warps or blocks, and what a mutant has in their place.
-NARROWINGS = {"everywhere": None, "multicast": None, "scope": Word("warp"), "per": Word("role")}
+NARROWINGS = {"everywhere": None, "both": None, "multicast": None, "scope": Word("warp"), "per": Word("role")}
 
 
 class Mutant(NamedTuple):

@@ -10,7 +10,7 @@
 // CHECK:         async_copy.claimed
 // CHECK:         warp.role "multiply"
 // CHECK-NOT:     async_copy.claim into
-// CHECK:         mma.signal {{.*}} everywhere pair
+// CHECK:         mma.signal {{.*}} both pair
 // CHECK:         async_copy.claimed
 // CHECK:         warp.role "compute"
 // CHECK:         async_copy.claimed

@@ -1,0 +1,59 @@
+"""Where a block stands in its cluster, whose size a launch with a fallback learns only as it runs."""
+
+from xdsl.ir import Operation
+
+from ...dialects import warp
+from ...hardware.tcgen05 import PAIR
+from ..emitter import Word
+from ..numbers.division import divide
+from ..numbers.integers import Int
+from .walk import Walk
+
+
+def rank_of(walk: Walk, op: Operation) -> Int:
+    return Int.within(
+        walk.emit, walk.emit("mov.u32", "%cluster_ctarank"), 0, warp.launch_of(op).cluster_size - 1
+    )
+
+
+def ranks_of(walk: Walk, op: Operation) -> Int:
+    launch = warp.launch_of(op)
+    return Int.within(
+        walk.emit, walk.emit("mov.u32", "%cluster_nctarank"), launch.least_cluster_size, launch.cluster_size
+    )
+
+
+def leader_of(walk: Walk, op: Operation) -> Int:
+    """The rank of the even block of this pair."""
+    return (rank_of(walk, op) >> 1) * PAIR
+
+
+def by_size(walk: Walk, op: Operation, preferred: int, fallback: int) -> Int:
+    whole = ranks_of(walk, op).compare("eq", warp.launch_of(op).cluster_size)
+    return walk.number(preferred).select(whole, fallback)
+
+
+def _mask(bits: Int) -> Word:
+    return bits.word(32) if bits.register is None else bits.emit("cvt.u16.u32", bits.word(32))
+
+
+def _every(walk: Walk, op: Operation, step: int) -> Int:
+    """A bit for rank 0 and for each `step`th after it."""
+    launch = warp.launch_of(op)
+    sizes = launch.cluster_size, launch.least_cluster_size
+    return by_size(walk, op, *(sum(1 << rank for rank in range(0, size, step)) for size in sizes))
+
+
+def cluster_mask(walk: Walk, op: Operation) -> Word:
+    """For a multicast to all the cluster's blocks."""
+    return _mask(_every(walk, op, 1))
+
+
+def pair_mask(walk: Walk, op: Operation) -> Word:
+    """For a multicast to both blocks of this pair."""
+    return _mask(walk.number(2**PAIR - 1) << leader_of(walk, op))
+
+
+def half_mask(walk: Walk, op: Operation) -> Word:
+    """For a multicast to the same half of every pair."""
+    return _mask(_every(walk, op, PAIR) << divide(rank_of(walk, op), PAIR)[1])
