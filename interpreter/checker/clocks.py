@@ -11,7 +11,7 @@ timeline of a cluster, the last tick known to be over. There is a timeline for
 So an asynchronous operation moves its data at once, yet counts as unfinished, for each warp, until a chain of
 waits leads from it to that warp. It is as late as the hardware could ever make it.
 
-Fences are clock entries too. `fence.proxy.async` copies what a warp knows of ordinary writes into a second
+Fences are clock entries too. `fence.proxy.async` copies what a warp knows of ordinary accesses into a second
 set of entries, which travel with the rest and are the only ones that TMA and wgmma may rely on.
 """
 
@@ -132,7 +132,7 @@ class Warp:
         self._advance()
 
     def proxy_fence(self) -> None:
-        """`fence.proxy.async`: show TMA and wgmma every ordinary write that this warp knows of."""
+        """`fence.proxy.async`: show TMA and wgmma every ordinary access that this warp knows of."""
         self.clock[self._timelines.fenced] = self.clock[self._timelines.generic]
         self._advance()
 

@@ -104,6 +104,7 @@ class Cluster:
                 raise
         if self._suspicion:
             raise CheckError(self._suspicion)
+        self.launch.memory.end_cluster()
         for block in self.blocks:
             del block.shared  # Megabytes of shadow, in a cycle of references that is collected too rarely.
 

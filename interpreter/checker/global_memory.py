@@ -1,13 +1,16 @@
 """Global memory: the launch's NumPy arrays, at their real addresses.
 
 Using the host's addresses keeps what matters of a view: its alignment, and what it aliases. Only bytes of the
-arrays given can be reached. Plain writes leave the block's number behind, so a second block's write shows.
+arrays given can be reached. Each cell remembers its last plain write and its last read, with their blocks.
+Within a cluster, an access must know of those that it conflicts with; between clusters, only one may write.
+An atomic counts as a read, since it conflicts with plain writes alone.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -18,6 +21,8 @@ from .reports import Site, describe, report
 from .shadow import WIDEST_ACCESS, Shadow, Stamps, unknown
 
 PAGE_BYTES = 2**22  # Shadows are made a page at a time, so a few blocks of a huge problem cost little.
+# The first of two rows of a shadow: 1 + the number of the block that last did so, and the access's stamp.
+_ROWS = {"write": 0, "read": 2}
 
 
 def address_of(array: np.ndarray) -> int:
@@ -66,6 +71,10 @@ class Region:
         self._units: dict[int, np.ndarray] = {}
         self._shadows: dict[int, Shadow] = {}
 
+    @property
+    def is_written(self) -> bool:
+        return bool(self._shadows)
+
     def units(self, width: int) -> tuple[np.ndarray, int]:
         """The region as rows of `width` aligned bytes, and the address of the first."""
         skip = -self.start % width
@@ -83,10 +92,7 @@ class Region:
         return None if inside.all() else int(addresses[inside.argmin()])
 
     def shadows(self, addresses: np.ndarray) -> Iterator[tuple[Shadow, int, np.ndarray]]:
-        """For each page touched: its shadow, its address, and the offsets of `addresses` in it.
-
-        A shadow's rows hold 1 + the number of the block that last wrote each cell, and that write's stamp.
-        """
+        """For each page touched: its shadow, its address, and the offsets of `addresses` in it."""
         base = self.start - self.start % WIDEST_ACCESS
         size = min(PAGE_BYTES, self.stop - base)
         offsets = addresses - base
@@ -97,8 +103,16 @@ class Region:
             parts = [(page, offsets[pages == page]) for page in np.unique(pages).tolist()]
         for page, part in parts:
             if page not in self._shadows:
-                self._shadows[page] = Shadow(size, rows=2)
+                self._shadows[page] = Shadow(size, rows=2 * len(_ROWS))
             yield self._shadows[page], base + page * PAGE_BYTES, part
+
+
+class Access(NamedTuple):
+    verb: str
+    addresses: np.ndarray
+    width: int
+    block: int
+    stamp: int
 
 
 class GlobalMemory:
@@ -113,6 +127,11 @@ class GlobalMemory:
             else:
                 self._regions.append(Region(start, stop, [array]))
         self._starts = [region.start for region in self._regions]
+        # Most arrays are only read, and need no shadow. The running cluster's reads wait here for a write.
+        self._waiting: dict[Region, list[Access]] = {}
+
+    def end_cluster(self) -> None:
+        self._waiting.clear()
 
     def read(self, warp: Warp, addresses: np.ndarray, width: int, site: Site) -> np.ndarray:
         """The `width` bytes at each of a flat array of addresses, as `uint8[len(addresses), width]`."""
@@ -120,6 +139,12 @@ class GlobalMemory:
             return np.zeros((0, width), np.uint8)
         region, here = self._locate(warp, addresses, width, site)
         if here is None:
+            stamp = self._stamps.make(warp, site, warp.now())
+            access = Access("read", addresses.copy(), width, warp.block.number, stamp)
+            if region.is_written:
+                self._record(region, access, (warp, site))
+            else:
+                self._waiting.setdefault(region, []).append(access)
             units, base = region.units(width)
             return units.take((addresses - base) // width, axis=0)
         data = np.empty((len(addresses), width), np.uint8)
@@ -136,7 +161,7 @@ class GlobalMemory:
         event: Event | None = None,
         atomic: bool = False,
     ) -> None:
-        """Store `data`, which is `uint8[len(addresses), width]`. Atomic writes conflict with nothing."""
+        """Store `data`, which is `uint8[len(addresses), width]`. An atomic's own read stands for it."""
         if not addresses.size:
             return
         width = data.shape[-1]
@@ -148,7 +173,10 @@ class GlobalMemory:
         if (address := region.first_unwritable(addresses, width)) is not None:
             raise self._out_of_bounds(warp, site, address, width)
         if not atomic:
-            self._claim(region, warp, addresses, width, site, event or warp.now())
+            for read in self._waiting.pop(region, ()):
+                self._record(region, read)
+            stamp = self._stamps.make(warp, site, event or warp.now())
+            self._record(region, Access("write", addresses, width, warp.block.number, stamp), (warp, site))
         units, base = region.units(width)
         units[(addresses - base) // width] = data
 
@@ -176,34 +204,42 @@ class GlobalMemory:
         last = region.stop - width
         return region, None if addresses[addresses.argmax()] <= last else addresses <= last
 
-    def _claim(
-        self, region: Region, warp: Warp, addresses: np.ndarray, width: int, site: Site, event: Event
-    ) -> None:
-        for shadow, base, offsets in region.shadows(addresses):
-            cells = shadow.cells(offsets, width)
-            owners, stamps = shadow.table[0], shadow.table[1]
-            owner, earlier = warp.block.number + 1, owners.take(cells)
-            if np.count_nonzero(earlier) and (foreign := (earlier != 0) & (earlier != owner)).any():
-                self._check_order(shadow, base, cells[foreign], warp, site)
-            owners[cells] = owner
-            stamps[cells] = self._stamps.make(warp, site, event)
+    def _record(self, region: Region, access: Access, by: tuple[Warp, Site] | None = None) -> None:
+        """With `by`, first check it against what came before."""
+        row = _ROWS[access.verb]
+        for shadow, base, offsets in region.shadows(access.addresses):
+            cells = shadow.cells(offsets, access.width)
+            for earlier in _ROWS if access.verb == "write" else ["write"]:
+                if by and np.count_nonzero(shadow.table[_ROWS[earlier]].take(cells)):
+                    self._check_order(shadow, base, cells, earlier, access.verb, *by)
+            shadow.table[row][cells], shadow.table[row + 1][cells] = access.block + 1, access.stamp
 
-    def _check_order(self, shadow: Shadow, base: int, cells: np.ndarray, warp: Warp, site: Site) -> None:
-        """Other blocks have written `cells`. Only those of the same cluster can have done so in order."""
-        (owners, stamps), cluster = shadow.table[:, cells], warp.block.cluster
+    def _check_order(
+        self, shadow: Shadow, base: int, cells: np.ndarray, earlier: str, verb: str, warp: Warp, site: Site
+    ) -> None:
+        """Clocks span one cluster. Atomics may order a read and another cluster's write, so those pass."""
+        row, cluster = _ROWS[earlier], warp.block.cluster
+        owners, stamps = shadow.table[row : row + 2].take(cells, axis=1)
         ranks = owners - 1 - cluster.first_block
-        unordered = (ranks < 0) | (ranks >= len(cluster.blocks)) | unknown(stamps, warp.clock)
-        if unordered.any():
-            at = unordered.argmax()
-            origin = self._stamps.origin(int(stamps[at]))
-            raise RaceError(
-                report(
-                    f"race on {self._name(base + int(cells[at]) * shadow.cell_bytes)}: two blocks write it",
-                    f"write: {origin.describe(int(owners[at]) - 1 - origin.rank)}",
-                    f"write, with nothing to order it after that: {describe(warp, site)}",
-                    fix="give each block its own part of the output, or use an atomic",
-                )
+        near = (ranks >= 0) & (ranks < len(cluster.blocks))
+        unordered = np.where(near, unknown(stamps, warp.clock), (owners != 0) & (earlier == verb))
+        if not unordered.any():
+            return
+        at = unordered.argmax()
+        origin, block = self._stamps.origin(int(stamps[at])), int(owners[at]) - 1
+        headline = f"race on {self._name(base + int(cells[at]) * shadow.cell_bytes)}"
+        fix = "put a barrier between the two, after waiting for the first if it is a TMA store"
+        if block != warp.block.number:
+            headline += ": two blocks write it" * (earlier == verb)
+            fix = "give each block its own part of the output, or use an atomic"
+        raise RaceError(
+            report(
+                headline,
+                f"{earlier}: {origin.describe(block - origin.rank)}",
+                f"{verb}, with nothing to order it after that: {describe(warp, site)}",
+                fix=fix,
             )
+        )
 
     def _name(self, address: int) -> str:
         """An address in terms of the nearest array, since the number itself changes from run to run."""

@@ -67,4 +67,5 @@ def claim_cluster(warp: Warp, site: Site, address: int, barrier: int, everywhere
     for block in cluster.blocks if everywhere else [warp.block]:
         mbarrier = block.mbarrier(warp, site, barrier)
         block.shared.write(warp, np.array([address]), answer, site, mbarrier.completion())
+        block.shared.require_fenced_reads(warp, np.array([address]), ANSWER_BYTES, site)
         mbarrier.complete_bytes(warp, site, ANSWER_BYTES)

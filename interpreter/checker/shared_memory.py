@@ -89,6 +89,22 @@ class SharedMemory:
             raise self._race(warp, site, "write", int(cells[column]), "read", int(reads[row, column]))
         self._shadow.table[_WRITES][cells] = self._stamps.make(warp, site, event)
 
+    def require_fenced_reads(self, warp: Warp, addresses: np.ndarray, width: int, site: Site) -> None:
+        """For an engine's write. A barrier orders loads only for threads, and TMA can overtake them."""
+        cells = self._shadow.cells(addresses.ravel(), width)
+        reads = self._shadow.table[1 : 1 + len(self._readers)].take(cells, axis=1)
+        late = reads >> TICK_SHIFT > warp.clock[self._cluster.timelines.through_proxy[self._readers], None]
+        if np.count_nonzero(late):
+            row, column = np.argwhere(late)[0].tolist()
+            raise RaceError(
+                report(
+                    f"missing proxy fence on {self._cell_name(int(cells[column]))}",
+                    f"read: {self._cluster.describe(int(reads[row, column]))}",
+                    f"write by an asynchronous engine, which may overtake that read: {describe(warp, site)}",
+                    fix="put fence.proxy.async after the read, before the barrier that hands the buffer back",
+                )
+            )
+
     def note_barrier_use(self, warp: Warp, address: int, width: int, site: Site) -> None:
         """Record the use of an mbarrier as a read: uses may overlap each other, but no write."""
         row, size = self._reader_row(warp.timeline), self._shadow.cell_bytes

@@ -35,6 +35,7 @@ def tma_load(
         owner = block if half is None else block.cluster.peer(warp, site, rank & ~1 | half)
         mbarrier = owner.mbarrier(warp, site, barrier)
         block.shared.write(warp, chunks, data, site, mbarrier.completion())
+        block.shared.require_fenced_reads(warp, chunks, CHUNK_BYTES, site)
         mbarrier.complete_bytes(warp, site, tensor_map.box_bytes)
 
 

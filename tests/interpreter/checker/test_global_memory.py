@@ -52,3 +52,26 @@ def test_one_access_may_span_several_arrays():
     launch = Launch(warps=1, arrays=[first, second])
     write(launch, 0, first, [1, address_of(second) - address_of(first) + 2], 1)
     assert (first.tolist(), second.tolist()) == ([0, 1, 0, 0], [0, 0, 1, 0])
+
+
+@pytest.mark.parametrize("first", ["read", "write"])
+@pytest.mark.parametrize("second", ["read", "write"])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_two_warps_need_an_order_unless_both_read(first, second, ordered):
+    array = np.zeros(64, np.uint8)
+    launch = Launch(warps=2, arrays=[array])
+    cluster, addresses = Cluster(launch, 0), address_of(array) + np.array([8])
+    warps, barrier = cluster.blocks[0].warps, cluster.timelines.new_clock()
+
+    def access(verb, warp):
+        getattr(launch.memory, verb)(warp, addresses, 1 if verb == "read" else np.ones((1, 1), "u1"), SITE)
+
+    access(first, warps[0])
+    if ordered:
+        warps[0].release(barrier)
+        warps[1].acquire(barrier)
+    if ordered or first == second == "read":
+        access(second, warps[1])
+    else:
+        with pytest.raises(RaceError, match=rf"byte 8 .*\n  {first}: .*warp 0.*\n  {second}, .*warp 1"):
+            access(second, warps[1])
