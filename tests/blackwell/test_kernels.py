@@ -76,7 +76,8 @@ def test_a_larger_cluster_falls_back_to_pairs(options):
     # Clusters of both sizes run, and both claim others. The last has spare blocks.
     a, b = integers(21 * 128, 72), integers(128, 72).T
     program = assert_multiplies(a, b, tile=(128, 128, 32), stages=2, **options)
-    assert f"cluster {options['cluster']} fallback 2" in (text := program.ir("async"))
+    text = program.ir("async")
+    assert f"cluster {options['cluster']} fallback 2" in text
     assert wl.compile(text).ir("async") == text
     (launch,) = program.launches(a, b)
     assert "multicast::cluster.cta_group::2" in launch.ptx and "reqnctapercluster" not in launch.ptx

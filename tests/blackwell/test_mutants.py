@@ -116,7 +116,8 @@ def test_only_a_fence_that_another_repeats_can_be_deleted(kernel, most_spare):
 )
 def test_a_kernel_must_suit_both_sizes_of_cluster(old, new):
     program, inputs = paired(rows=3072, cluster=4)
-    assert old in (text := program.ir("async"))
+    text = program.ir("async")
+    assert old in text
     with pytest.raises(wl.CheckError):
         wl.compile(text.replace(old, new)).interpret(*inputs[0], level="ptx")
 
