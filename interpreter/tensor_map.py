@@ -13,9 +13,9 @@ from math import prod
 import numpy as np
 
 from ..errors import CheckError
+from ..hardware.shared_layout import BOX_ALIGNMENT
 
 CHUNK_BYTES = 16
-SHARED_ALIGNMENT = 128
 MAX_RANK = 5
 MAX_BOX_EXTENT = 256
 MAX_STRIDE = 2**40
@@ -63,10 +63,8 @@ class TensorMap:
         """Why the hardware would kill the context for this copy, if it would."""
         if len(coordinates) != self.array.ndim:
             return f"illegal instruction: {len(coordinates)} coordinates for a map of rank {self.array.ndim}"
-        if shared_address % SHARED_ALIGNMENT:
-            return (
-                f"misaligned address: shared offset {shared_address} is not a multiple of {SHARED_ALIGNMENT}"
-            )
+        if shared_address % BOX_ALIGNMENT:
+            return f"misaligned address: shared offset {shared_address} is not a multiple of {BOX_ALIGNMENT}"
         if coordinates[-1] * self.array.itemsize % CHUNK_BYTES:
             return f"illegal instruction: inner coordinate {coordinates[-1]} is not a multiple of 16 bytes"
         if store and min(coordinates) < 0:

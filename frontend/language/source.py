@@ -43,7 +43,9 @@ def source_of(code: CodeType, near: Source | None = None) -> Source | None:
 def _search(code: CodeType, near: Source | None) -> Source | None:
     remembered = "".join(linecache.getlines(code.co_filename))
     linecache.checkcache(code.co_filename)
-    fresh = "".join(linecache.getlines(code.co_filename))
+    # From Python 3.13 the prompt's text is kept apart, where `inspect` finds it only for a whole function.
+    at_prompt = getattr(linecache, "_getlines_from_code", lambda _: [])
+    fresh = "".join(linecache.getlines(code.co_filename) or at_prompt(code))
     texts = [fresh, remembered, "".join(near.lines) if near else ""]
     if not fresh:
         mark = "lambda" if code.co_name == "<lambda>" else f"def {code.co_name}"

@@ -236,6 +236,14 @@ def test_source_from_the_prompt(monkeypatch):
         assert names["x"].tolist() == expected
 
 
+@pytest.mark.skipif(not hasattr(linecache, "_interactive_cache"), reason="needs the prompt of Python 3.13")
+def test_source_pasted_into_the_new_prompt():
+    from _pyrepl.console import InteractiveColoredConsole
+
+    InteractiveColoredConsole(names := {}).runsource(PROGRAM, "<python-input-0>")
+    assert names["x"].tolist() == [0, 3, 6]
+
+
 def test_an_edited_callee_is_read_again(tmp_path, monkeypatch, recorded):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
