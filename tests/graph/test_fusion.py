@@ -273,3 +273,13 @@ def test_deep_programs_stay_small():
         source = wl.trace(function, *normal(200))
         assert max(len(list(grid.walk())) for grid in kernels(tiled(source))) < 1000
         agree(source, *normal(200))
+
+
+@everywhere
+@pytest.mark.parametrize("partner", [F16, np.int8])
+def test_bytes_that_are_made_floats_use_tensor_cores(partner, place):
+    a, b = (x.astype(dtype) for x, dtype in zip(normal((40, 64), (64, 24)), (F32, partner)))
+    a = (a * 40).clip(-128, 127).astype(np.int8)
+    source = wl.trace(lambda a, b: a.astype(F32) @ b.astype(F32), a, b)
+    assert on_tensor_cores(tiled(source)) == [True]
+    agree(source, a, b, place=place)

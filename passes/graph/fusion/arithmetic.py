@@ -1,5 +1,6 @@
 """Rewrites of a kernel's arithmetic. All but the choice of a product's formats are what `exact` forbids."""
 
+from collections.abc import Sequence
 from math import inf
 
 from ....dialects.tile.functions import COMPARISONS
@@ -109,6 +110,20 @@ def sink_factors(kernel: Kernel) -> Kernel:
     return kernel.with_values(values)
 
 
+def _byte_in(side: Node) -> Node | None:
+    """The 8-bit integer that a float is an exact conversion of."""
+    if is_call(side := unwidened(side), "convert") and side.format.is_float and side.format.bytes > 1:
+        (source,) = side.operands
+        return source if not source.format.is_float and source.format.bytes == 1 else None
+    return None
+
+
+def _bytes_as_halves(sides: Sequence[Node]) -> Sequence[Node]:
+    """Either 16-bit float holds every 8-bit integer, so such an operand can take its partner's type."""
+    format = next((unwidened(side).format for side in sides if not _byte_in(side)), FORMATS["f16"])
+    return [convert(x, format) if (x := _byte_in(side)) and is_half(format) else side for side in sides]
+
+
 def choose_formats(kernel: Kernel, exact: bool) -> Kernel:
     """Give each product the narrowest operands that it can have, looking through exporters' widening."""
 
@@ -119,7 +134,7 @@ def choose_formats(kernel: Kernel, exact: bool) -> Kernel:
     def rule(node: Node) -> Node:
         if not (found := as_product(node)):
             return node
-        sides = found.sides
+        sides = _bytes_as_halves(found.sides)
         if all(is_fp8(unwidened(side).format) for side in sides) and node.format == F32:
             return reduce("add", found.node.bound, Times(node.format, "times", *map(unwidened, sides)))
         a, b = sorted(map(narrowest, sides), key=lambda side: side.format.bytes)
