@@ -1,5 +1,6 @@
 """ATen's elementwise ops, reductions and new tensors."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,11 @@ from ..graph_builder.graph import Output, element
 from ..graph_builder.scalars import UFUNCS, Scalar, cast, op, select
 from ..graph_builder.tensor import Extent, Tensor, as_tensor
 from ..language.dtypes import as_dtype
-from .table import FLOAT32, RULES, Result, Unsupported, translates, working_dtype, xp
+from .table import FLOAT32, RULES, Result, Unsupported, translates, widened, working_dtype, xp
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 _SAME_NAME = "exp exp2 expm1 log log2 log1p sqrt sin cos tan tanh erf reciprocal maximum minimum fmax fmin"
+_MATH = "rsqrt log10 erfc sinh cosh asin acos atan atan2 asinh acosh atanh"
 _UFUNCS = {
     **{name: name for name in _SAME_NAME.split()},
     **{
@@ -31,6 +33,7 @@ _UFUNCS = {
     **dict.fromkeys(("div.Tensor", "div.Scalar"), "divide"),
     **dict.fromkeys(("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar"), "power"),
     **dict.fromkeys(("remainder.Tensor", "remainder.Scalar"), "remainder"),
+    **dict.fromkeys(("fmod.Tensor", "fmod.Scalar"), "fmod"),
     **{"abs": "absolute", "neg": "negative", "bitwise_not": "invert", "round": "rint"},
     **{
         name: name
@@ -96,8 +99,17 @@ def _add(name: str, result: Result, a: Any, b: Any, alpha: Any = 1) -> Tensor:
 translates("add.Tensor", "add.Scalar")(partial(_add, "add"))
 translates("sub.Tensor", "sub.Scalar")(partial(_add, "subtract"))
 translates("isnan")(lambda result, x: _compare("not_equal", result, x, x))
+translates("sign")(lambda result, x: _ufunc("sign", result, xp.where(x == x, x, 0)))  # PyTorch's of NaN is 0.
 translates("relu")(lambda result, x: _ufunc("maximum", result, x, 0))
-translates("rsqrt")(lambda result, x: _mapped(result, op("math.rsqrt"), (x,), working_dtype(result.dtype)))
+translates("isinf")(lambda result, x: _compare("equal", result, abs(widened(x)), math.inf))
+
+
+def _math(name: str, result: Result, *operands: Any) -> Tensor:
+    return _mapped(result, op(f"math.{name}"), operands, working_dtype(result.dtype))
+
+
+for _name in _MATH.split():
+    translates(_name)(partial(_math, _name))
 
 
 @translates("sigmoid")
@@ -108,7 +120,9 @@ def _sigmoid(result: Result, x: Tensor) -> Tensor:
 @translates("div.Tensor_mode", "div.Scalar_mode")
 def _divide(result: Result, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "trunc":
-        raise Unsupported("it rounds towards zero")
+        if is_float(result.dtype):
+            raise Unsupported("it rounds floats towards zero")
+        return _mapped(result, op("arith.divsi"), (a, b), result.dtype)
     return _ufunc("floor_divide" if rounding_mode else "divide", result, a, b)
 
 
@@ -128,6 +142,7 @@ def _copy(result: Result, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x.astype(result.dtype)
 
 
+translates("copy")(lambda result, _, x, *__: xp.broadcast_to(x.astype(result.dtype), result.shape))
 RULES[torch.ops.prims.convert_element_type.default] = _copy
 
 

@@ -17,13 +17,13 @@ from ..compile import compile, options_from
 from ..program import Program
 from .regions import Region, device_of, is_view, region, sort_out, stages, symbol_nodes
 from .table import RULES
-from .translate import Translation, example, expression, memory_order
+from .translate import Translation, example, expression, inverse, memory_order
 
 _LOG = logging.getLogger("warploom")
 # Beyond PyTorch's core set: its own definitions of these, in ops that have rules.
 _DECOMPOSED = """
     _adaptive_avg_pool2d _log_softmax _native_batch_norm_legit _native_batch_norm_legit_no_training _softmax
-    elu gelu hardtanh leaky_relu native_group_norm native_layer_norm
+    elu gelu hardtanh leaky_relu native_layer_norm addmv hypot linalg_vector_norm
 """
 
 
@@ -94,17 +94,23 @@ def _passable(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
 
 
+def _permuted(tensor: torch.Tensor, order: list[int] | None) -> torch.Tensor:
+    return tensor if order is None else tensor.permute(order)
+
+
 def _caller(program: Program, part: Region, device: torch.device) -> Callable[..., list[torch.Tensor]]:
     """A function of the region's symbols and inputs."""
     count = len(part.symbols)
-    orders = [memory_order(example(node)) for node in part.outputs]
-    inverses = [None if order == sorted(order) else list(map(order.index, sorted(order))) for order in orders]
+    orders = [memory_order(example(node)) for node in part.inputs]
+    inverses = [inverse(memory_order(example(node))) for node in part.outputs]
+    orders, inverses = ([None if x == sorted(x) else x for x in group] for group in (orders, inverses))
 
     def warploom_region(*arguments: Any) -> list[torch.Tensor]:
         sizes = [torch.empty((size, 0), dtype=torch.bool, device=device) for size in arguments[:count]]
-        results = program(*sizes, *(_passable(x, device) for x in arguments[count:]))
+        tensors = (_permuted(_passable(x, device), order) for x, order in zip(arguments[count:], orders))
+        results = program(*sizes, *tensors)
         results = results if isinstance(results, tuple) else (results,)
-        return [x if inverse is None else x.permute(inverse) for x, inverse in zip(results, inverses)]
+        return list(map(_permuted, results, inverses))
 
     return warploom_region
 

@@ -131,6 +131,19 @@ def _average_pool(
     return (total / (divisor or math.prod(_each(window, 2)))).astype(result.dtype)
 
 
+@translates("native_group_norm")
+def _group_norm(
+    result: Result, x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any
+) -> tuple[Tensor, ...]:
+    batch, channels, positions, groups, eps = sizes_and_eps
+    rows = widened(x).reshape([batch, groups, channels // groups * positions])
+    centred = rows - rows.mean(-1, keepdims=True)
+    y = (centred / xp.sqrt((centred * centred).mean(-1, keepdims=True) + eps)).reshape(result.shape)
+    each_channel = [channels] + [1] * (x.ndim - 2)
+    y = y if weight is None else y * widened(weight).reshape(each_channel)
+    return ((y if bias is None else y + widened(bias).reshape(each_channel)).astype(result.dtype),)
+
+
 @translates("_safe_softmax")
 def _safe_softmax(result: Result, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """A row that is all -inf gives zeros."""

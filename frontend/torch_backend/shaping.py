@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.dialects import tensor
-from xdsl.dialects.builtin import IndexType
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType
+from xdsl.ir import Block, Region, SSAValue
 
 from ...dialects.builder import Builder
-from ...dialects.upstream import linalg
+from ...dialects.upstream import extras, linalg
 from ..graph_builder.arithmetic import stretched
 from ..graph_builder.graph import Output, Size, element, tensor_type
 from ..graph_builder.scalars import cast, compare, select
@@ -32,6 +32,12 @@ def _part(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tenso
     return Tensor(x.graph, value, sizes, x.dtype)
 
 
+def _split_up(sizes: Sequence[Size]) -> tuple[list[SSAValue], list[int]]:
+    """As upstream's ops take them: the values, and the numbers with a `?` for each value."""
+    numbers = [size if isinstance(size, int) else DYNAMIC_INDEX for size in sizes]
+    return [size for size in sizes if not isinstance(size, int)], numbers
+
+
 def _position(x: Tensor, axis: int, given: int | Extent) -> Size:
     """A negative position counts from the end."""
     graph, at = x.graph, size_of(given)
@@ -48,6 +54,23 @@ def _slice(
         raise Unsupported("its step is symbolic")
     first = 0 if start is None or result.sizes[dim] == 0 else _position(x, dim, start)
     return _part(x, dim, first, result.sizes[dim], step)
+
+
+@translates("slice_scatter")
+def _slice_scatter(
+    result: Result, x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Tensor:
+    if not isinstance(step, int):
+        raise Unsupported("its step is symbolic")
+    if 0 in part.sizes:
+        return x
+    starts, steps = [0] * x.ndim, [1] * x.ndim
+    starts[dim], steps[dim] = _position(x, dim, start or 0), step  # pyright: ignore
+    (offsets, at), (sizes, extents) = map(_split_up, (starts, part.sizes))
+    patched = tensor.InsertSliceOp.get(
+        part.astype(x.dtype).value, x.value, extents, at, steps, offsets, sizes
+    )
+    return Tensor(x.graph, x.graph.value(patched), x.sizes, x.dtype)
 
 
 @translates("select.int")
@@ -74,8 +97,15 @@ def _concatenate(result: Result, parts: Sequence[Tensor], dim: int = 0) -> Tenso
 
 @translates("constant_pad_nd")
 def _pad(result: Result, x: Tensor, pad: Sequence[Any], value: float = 0) -> Tensor:
-    widths = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
-    return _view(result, xp.pad(x, widths, constant_values=value))
+    """A negative width crops."""
+    widths = [*map(size_of, pad), *[0] * (2 * x.ndim - len(pad))]
+    (low, before), (high, after) = _split_up(widths[-2::-2]), _split_up(widths[::-2])
+    block = Block(arg_types=[IndexType()] * x.ndim)
+    block.add_op(tensor.YieldOp(x.graph.constant(value, element(x.dtype))))
+    padded = extras.PadOp(
+        x.value, low, high, Region(block), before, after, tensor_type(result.sizes, x.dtype)
+    )
+    return Tensor(x.graph, x.graph.value(padded), result.sizes, x.dtype)
 
 
 @translates("repeat")

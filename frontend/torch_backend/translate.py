@@ -46,8 +46,15 @@ def is_tensor(node: Node) -> bool:
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes from the outermost to the contiguous one."""
-    strides = [stride if isinstance(stride, int) else stride.node.hint for stride in tensor.stride()]
-    return sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.stride()]
+    # Axes of extent 1 and broadcast ones have no place in memory, so they keep the one that they have.
+    placed = [axis for axis, size in enumerate(tensor.shape) if expression(size) != 1 and strides[axis]]
+    by_stride = iter(sorted(placed, key=lambda axis: -strides[axis]))
+    return [next(by_stride) if axis in placed else axis for axis in range(tensor.ndim)]
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _location(node: Node) -> FileLineColLoc:
@@ -80,13 +87,15 @@ class Translation:
             self.values[node] = Tensor(self.graph, parameter.value, sizes, parameter.dtype)
 
     def _parameter(self, tensor: torch.Tensor) -> Tensor:
-        extents = [expression(size) for size in tensor.shape]
-        dtype = self._dtype(tensor)
+        """It comes with its axes in the order of its memory, since row-major arrays are the fastest."""
+        dtype, order = self._dtype(tensor), memory_order(tensor)
+        extents = [expression(tensor.shape[axis]) for axis in order]
         value, sizes = self.graph.parameter([int(x) if x.is_Integer else None for x in extents], dtype)
         for symbol, size in zip(extents, sizes):
             if symbol.is_Symbol:
                 self.sizes.setdefault(symbol, size)
-        return Tensor(self.graph, value, sizes, dtype)
+        given = Tensor(self.graph, value, sizes, dtype)
+        return given if order == sorted(order) else given.transpose(inverse(order))
 
     @staticmethod
     def _dtype(tensor: torch.Tensor) -> Any:
@@ -102,6 +111,8 @@ class Translation:
             parts = formula.args
             if isinstance(formula, sympy.Pow) and formula.exp.is_Integer and formula.exp > 0:
                 name, parts = "mul", [formula.base] * int(formula.exp)
+            if isinstance(formula, functions.Mod | functions.PythonMod):
+                name, parts = "sub", [parts[0], functions.FloorDiv(*parts) * parts[1]]
             if name is None:
                 raise Unsupported(f"a size is {formula}")
             self.sizes[formula] = reduce(partial(self.graph.size, name), map(self.size, parts))

@@ -54,13 +54,21 @@ def views(x, y):
     return moved, moved.t().reshape(-1)[3:], F.pad(x, [1, 0, 2, 2], value=1).tril(), x[2], y.expand(3, -1) * 2
 
 
+def rarer(x, y):
+    changed = x.clone()
+    changed[2:9:3, 1:] = y[1:]
+    angles = torch.atan2(x, y).sinh() + x.sign() * x.fmod(0.7) + (1 / x.round()).isinf()
+    whole = torch.div((x * 9).long(), -4, rounding_mode="trunc")
+    return changed, angles, whole, F.normalize(x), F.pad(x, [-2, 1, 3, -1]), x[:, 0].addmv(x, y)
+
+
 def gathers(x, y):
     at = (y > 0).long() * 3
     return F.embedding(at, x), x[at - 1, torch.arange(12, device=x.device)], x.gather(0, at[None])
 
 
 @anywhere
-@pytest.mark.parametrize("function", [pointwise, reductions, views, gathers])
+@pytest.mark.parametrize("function", [pointwise, reductions, views, rarer, gathers])
 def test_ops(function, device, programs):
     agree(function, torch.randn(10, 12, device=device), torch.randn(12, device=device))
     assert len(programs) == 1 and not leftovers()
@@ -74,6 +82,30 @@ def test_a_convolutional_block(device, programs):
     x = torch.randn(2, 4, 13, 11, device=device).to(memory_format=torch.channels_last)
     agree(model, x, tolerance=2e-3)  # cuDNN multiplies in tf32.
     assert len(programs) == 1 and not leftovers()
+
+
+@anywhere
+def test_group_norm_is_one_kernel(device, programs):
+    x, weight, bias = (torch.randn(shape, device=device) for shape in [(16, 12, 5, 6), 12, 12])
+    agree(lambda x, weight, bias: F.silu(F.group_norm(x, 4, weight, bias)), x, weight, bias)
+    assert len(programs) == 1 and len(programs[0].launches(*(a.cpu() for a in (x, weight, bias)))) == 1
+
+
+@anywhere
+def test_an_input_comes_in_the_order_of_its_memory(device, programs):
+    agree(torch.relu, torch.randn(2, 8, 5, 3, device=device).to(memory_format=torch.channels_last))
+    assert "(%arg0: tensor<2x5x3x8xf32>)" in programs[0].ir("graph").replace("%0", "%arg0")
+
+
+@anywhere
+def test_padding_to_a_multiple(device, programs):
+    def function(x):
+        return F.pad(x, [0, -x.shape[1] % 8], value=1).cumsum(1)
+
+    compiled = torch.compile(function, backend=backend, dynamic=True)
+    for width in (13, 19):
+        agree(function, torch.randn(3, width, device=device), compiled=compiled)
+    assert not leftovers()
 
 
 @anywhere
