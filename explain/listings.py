@@ -5,6 +5,7 @@ places. So the page needs no script.
 """
 
 import hashlib
+import linecache
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -48,6 +49,8 @@ class Sources:
             with suppress(CompileError, OSError, ValueError):
                 if Path(file).suffix in SOURCE_SUFFIXES and Path(file).is_file():
                     self._files[file] = re.split(r"\r\n?|\n", source.load(file))
+                elif file in linecache.cache:  # A notebook's cell.
+                    self._files[file] = [line.rstrip("\n") for line in linecache.getlines(file)]
         return self._files[file]
 
     def line(self, place: Place) -> str:

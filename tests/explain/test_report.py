@@ -1,6 +1,7 @@
 """`warploom-explain` and `Program.explain`, as their users see them."""
 
 import json
+import linecache
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -189,3 +190,11 @@ def test_skipped_blocks_do_not_count_as_speed():
 def test_the_figures_can_go_to_standard_output():
     outcome = command("warploom-explain", EXAMPLES / "transposes.mlir", "--entry", "plain", "--json", "-")
     assert json.loads(outcome.stdout)["bytes"] == 2 * 4 * 1024**2
+
+
+def test_a_notebooks_cell_is_quoted(monkeypatch):
+    cell, text = "/ipykernel_7/42.py", "def fill(x):\n    x.store(0, wl.arange(64))  # In a cell.\n"
+    monkeypatch.setitem(linecache.cache, cell, (len(text), None, text.splitlines(keepends=True), cell))
+    exec(compile(text, cell, "exec"), names := {"wl": wl})
+    x = np.zeros(64, np.int32)
+    assert "# In a cell." in wl.kernel(names["fill"]).compile(x).explain(x)._repr_html_()
