@@ -30,7 +30,7 @@ _UFUNCS = {
         for form in ("Tensor", "Scalar")
     },
     **dict.fromkeys(("mul.Tensor", "mul.Scalar"), "multiply"),
-    **dict.fromkeys(("div.Tensor", "div.Scalar"), "divide"),
+    **dict.fromkeys(("div.Tensor", "div.Scalar", "true_divide.Tensor"), "divide"),
     **dict.fromkeys(("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar"), "power"),
     **dict.fromkeys(("remainder.Tensor", "remainder.Scalar"), "remainder"),
     **dict.fromkeys(("fmod.Tensor", "fmod.Scalar"), "fmod"),

@@ -36,7 +36,7 @@ def _tensors(node: Node) -> list[torch.Tensor]:
 def _symbols(nodes: Iterable[Node]) -> set[sympy.Basic]:
     sizes = []
     for node in nodes:
-        sizes += [example(node)] if isinstance(example(node), torch.SymInt) else []
+        sizes += [example(node)] if isinstance(example(node), torch.SymInt | torch.SymFloat) else []
         sizes += [size for tensor in _tensors(node) for size in tensor.shape]
     return {symbol for size in sizes for symbol in expression(size).free_symbols}
 

@@ -65,7 +65,7 @@ def _slice_scatter(
     if 0 in part.sizes:
         return x
     starts, steps = [0] * x.ndim, [1] * x.ndim
-    starts[dim], steps[dim] = _position(x, dim, start or 0), step  # pyright: ignore
+    starts[dim], steps[dim] = 0 if start is None else _position(x, dim, start), step  # pyright: ignore
     (offsets, at), (sizes, extents) = map(_split_up, (starts, part.sizes))
     patched = tensor.InsertSliceOp.get(
         part.astype(x.dtype).value, x.value, extents, at, steps, offsets, sizes

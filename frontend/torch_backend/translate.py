@@ -7,6 +7,7 @@ from functools import partial, reduce
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.fx import Node
@@ -18,7 +19,7 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
 from ...errors import CompileError
 from ..graph_builder.graph import Graph, Size
 from ..graph_builder.scalars import compare
-from ..graph_builder.tensor import Tensor, extent
+from ..graph_builder.tensor import Tensor, as_tensor, extent
 from . import arithmetic, layers, shaping  # noqa: F401 (they fill the table)
 from .table import DTYPES, RULES, Result, Unsupported
 
@@ -29,6 +30,12 @@ _SIZE_FUNCTIONS = {
     (sympy.Min, functions.Min): "min",
     functions.FloorDiv: "floordiv",
 }
+_REAL_FUNCTIONS = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    (sympy.Pow, functions.FloatPow): operator.pow,
+    (functions.IntTrueDiv, functions.FloatTrueDiv): operator.truediv,
+}
 
 
 def example(node: Node) -> Any:
@@ -36,7 +43,7 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def expression(size: int | torch.SymInt) -> sympy.Expr:
+def expression(size: int | torch.SymInt | torch.SymFloat) -> sympy.Expr:
     return sympy.Integer(size) if isinstance(size, int) else size.node.expr
 
 
@@ -118,10 +125,30 @@ class Translation:
             self.sizes[formula] = reduce(partial(self.graph.size, name), map(self.size, parts))
         return self.sizes[formula]
 
+    def real(self, formula: Any) -> Any:
+        """A float that follows from sizes, such as attention's scale, as a tensor with no axes."""
+        if formula.is_Number:
+            return float(formula)
+        if formula.is_integer:
+            return as_tensor(self.graph, extent(self.graph, self.size(formula)), DTYPES[torch.float64])
+        parts = list(map(self.real, formula.args))
+        if isinstance(formula, functions.ToFloat):
+            return parts[0]
+        if isinstance(formula, functions.OpaqueUnaryFn_sqrt):
+            return np.sqrt(parts[0])
+        function = next((x for kind, x in _REAL_FUNCTIONS.items() if isinstance(formula, kind)), None)
+        if function is None:
+            raise Unsupported(f"an argument is {formula}, known only at run time")
+        if function is operator.pow and isinstance(parts[1], float) and abs(parts[1]) == 0.5:
+            return np.sqrt(parts[0]) if parts[1] > 0 else 1 / np.sqrt(parts[0])
+        return reduce(function, parts)
+
     def _argument(self, node: Node) -> Any:
         if node in self.values:
             return self.values[node]
-        if not isinstance(number := example(node), int | torch.SymInt):
+        if isinstance(number := example(node), torch.SymFloat):
+            return self.real(expression(number))
+        if not isinstance(number, int | torch.SymInt):
             raise Unsupported(f"an argument is a {type(number).__name__}, known only at run time")
         return extent(self.graph, self.size(expression(number)))
 

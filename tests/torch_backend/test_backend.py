@@ -1,5 +1,6 @@
 """torch.compile through warploom gives what eager PyTorch gives."""
 
+import math
 import os
 import subprocess
 import sys
@@ -100,7 +101,9 @@ def test_an_input_comes_in_the_order_of_its_memory(device, programs):
 @anywhere
 def test_padding_to_a_multiple(device, programs):
     def function(x):
-        return F.pad(x, [0, -x.shape[1] % 8], value=1).cumsum(1)
+        padded = F.pad(x, [0, -x.shape[1] % 8], value=1)
+        padded[:, x.shape[1] - 2 : x.shape[1]] = x[:, :2]
+        return padded.cumsum(1)
 
     compiled = torch.compile(function, backend=backend, dynamic=True)
     for width in (13, 19):
@@ -124,6 +127,20 @@ def test_attention_with_dynamic_shapes_compiles_once(device, programs):
         agree(block, x, weight, tolerance=3e-2, compiled=compiled)
     assert len(programs) == 1 and not leftovers()
     assert len(programs[0].launches(*(x.cpu() for x in (x, weight)))) == 2
+
+
+@anywhere
+def test_floats_that_follow_from_dynamic_sizes(device, programs):
+    def attention(q, k, v):
+        scores = q @ k.mT * q.shape[-1] ** -0.5 / (k.shape[1] / q.shape[1]) / math.sqrt(q.shape[0])
+        return scores.softmax(-1) @ v
+
+    compiled = torch.compile(attention, backend=backend, dynamic=True)
+    for queries, keys, depth in [(20, 30, 16), (9, 50, 24)]:
+        arrays = [torch.randn(2, rows, depth, device=device).half() for rows in (queries, keys, keys)]
+        agree(attention, *arrays, tolerance=1e-2, compiled=compiled)
+    assert len(programs) == 1 and not leftovers()
+    assert programs[0].ir("tile").count("host.alloc") == 1  # The result, and no scores.
 
 
 @anywhere
