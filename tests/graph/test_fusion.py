@@ -283,3 +283,16 @@ def test_bytes_that_are_made_floats_use_tensor_cores(partner, place):
     source = wl.trace(lambda a, b: a.astype(F32) @ b.astype(F32), a, b)
     assert on_tensor_cores(tiled(source)) == [True]
     agree(source, a, b, place=place)
+
+
+@everywhere
+def test_attention_in_powers_of_two_stores_no_scores(place):
+    def attention(q, k, v):
+        scores = q @ k.mT / 5
+        powers = np.exp2(scores - scores.max(axis=-1, keepdims=True))
+        return powers @ v / powers.sum(axis=-1, keepdims=True)
+
+    arrays = normal((70, 32), (270, 32), (270, 48), dtype=F16)
+    source = wl.trace(attention, *arrays)
+    assert buffers(tiled(source)) == [(70, 48)]
+    agree(source, *arrays, place=place)

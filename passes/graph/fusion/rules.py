@@ -45,7 +45,7 @@ def _is_weight(node: Node) -> bool:
     """Whether it is an exponential, or will be once the tensor that it reads is computed in place."""
     while isinstance(node := unconverted(node), Read) and node.tensor.body:
         node = node.tensor.body
-    return is_call(node, "exp")
+    return is_call(node, "exp", "exp2")
 
 
 def _can_go_online(node: Reduce) -> bool:
