@@ -10,7 +10,7 @@ from ..hardware.formats import FORMATS
 from ..hardware.sparsity import GROUP, KEPT, POSITION_BITS, WORD_COLUMNS, WORD_VALUES
 from ..runtime.arrays import Array
 from .products import operand_format, product_tile, result_dtype, sum_format
-from .shipping import Choice, Shipped, array, check_tile
+from .shipping import Choice, Shipped, array, check_tile, given, target
 
 ROWS, GROUPS = 32, 32  # What a block prunes or compresses.
 WORDS_FETCHED = 8  # A tile of positions goes through shared memory only if it has so many columns.
@@ -136,6 +136,13 @@ def compress(a: Any) -> Choice:
     return Choice(compression, {"a": a}, {"LOCATE": False})
 
 
+def _usual_tile(values: Array, b: Array) -> tuple[int, int, int]:
+    """Twice as deep as a dense one: sparse `wgmma` is twice as quick, and each step ends in a wait."""
+    rows, columns, depth = product_tile(values, b)
+    quick = "sparse wgmma" in target().features and values.itemsize == 2 and FORMATS[values.format].is_float
+    return rows, columns, depth * GROUP // KEPT if quick and not given().stages else depth
+
+
 @Shipped
 def sparse_matmul(
     values: Any, positions: Any, b: Any, out_dtype: Any = None, tile: tuple[int, int, int] | None = None
@@ -155,4 +162,4 @@ def sparse_matmul(
         raise ArgumentError(f"`tile` is {tile}; its depth must be a multiple of {WORD_COLUMNS}")
     dtype = result_dtype(out_dtype, sum_format(format))
     arrays = {"values": values, "positions": positions, "b": b}
-    return Choice(sparse_product, arrays | {"DTYPE": dtype, "TILE": tile or product_tile(left, right)})
+    return Choice(sparse_product, arrays | {"DTYPE": dtype, "TILE": tile or _usual_tile(left, right)})
