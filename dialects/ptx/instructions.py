@@ -112,6 +112,7 @@ def _add_float_arithmetic() -> None:
     _add(pure, "F = f", "(ex2|rcp).approx(|.ftz).f32", "(lg2|sqrt|rsqrt).approx.f32")
     _add(pure, "F = f f", "(min|max).NaN.f32", "div.full.f32")
     _add(pure, "R = R R", "(add.rn|sub.rn|mul.rn|min|max|min.NaN|max.NaN).(f16x2|bf16x2)")
+    _add(pure, "R = R R R", "fma.rn.(f16x2|bf16x2)")
 
 
 def _add_conversions() -> None:

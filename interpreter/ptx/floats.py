@@ -12,6 +12,7 @@ from math import inf
 
 import numpy as np
 
+from ..elements import convert
 from .decoding import F32, PRED, TYPES, U32, U64, Operands, compute, semantics, unsigned
 from .integers import COMPARISONS
 from .state import Action
@@ -158,6 +159,17 @@ def _narrow_arithmetic(operands: Operands, name: str, kind: str, paired: str) ->
 def _fused_multiply_add(operands: Operands, kind: str) -> Action:
     function = _fma_double if kind == "f64" else _fma_single
     return compute(operands, function, TYPES[kind], [TYPES[kind]] * 3)
+
+
+@semantics(r"fma\.rn\.(f16|bf16)x2")
+def _fused_in_pairs(operands: Operands, kind: str) -> Action:
+    dtype = TYPES[kind]
+
+    def evaluate(*values: np.ndarray) -> np.ndarray:
+        a, b, c = (x.view(dtype).astype(F64) for x in values)
+        return canonical(convert(_add_to_odd(a * b, c), dtype)).view(U32)
+
+    return compute(operands, evaluate, U32, [U32] * 3)
 
 
 @semantics(r"copysign\.(f32|f64)")

@@ -51,8 +51,7 @@ class Pairable(NamedTuple):
     """The result of an instruction that also exists for two 16-bit floats in one register."""
 
     opcode: str
-    left: "Element"
-    right: "Element"
+    operands: Sequence["Element"]
     size: int
     """How many such promises keeping this one takes, itself included."""
 
@@ -97,8 +96,9 @@ def as_real(emit: Emitter, element: Element, format: Format) -> Real:
     match element:
         case Widened(field, narrow):
             return as_real(emit, field, narrow)
-        case Pairable(opcode, left, right, _):
-            result = as_real(emit, left, format).apply(opcode, as_real(emit, right, format)).word
+        case Pairable(opcode, operands, _):
+            first, *others = (as_real(emit, x, format) for x in operands)
+            result = first.apply(opcode, *others).word
             return as_real(emit, Rounded(result) if opcode.endswith(".rn") else result, format)
         case Rounded(value) if format.name == "bf16":
             word = emit("cvt.rn.bf16x2.f32", value, 0)  # The high half of a register is that of an f32.
@@ -154,9 +154,7 @@ def _pack_floats(emit: Emitter, elements: Sequence[Element], format: Format) -> 
         and isinstance(last := elements[-1], Pairable)
         and first.opcode == last.opcode
     ):
-        sides = (
-            _pack_floats(emit, side, format) for side in ([first.left, last.left], [first.right, last.right])
-        )
+        sides = (_pack_floats(emit, side, format) for side in zip(first.operands, last.operands))
         return emit(f"{first.opcode}.{PAIR_TYPES[format.name]}", *sides)
     values = [x.value if isinstance(x, Rounded) else as_real(emit, x, format).word for x in elements]
     values += [0] * (len(values) % 2)

@@ -17,7 +17,7 @@ from .reals import Real
 
 _ROUNDINGS = {"floor": "rmi", "ceil": "rpi", "trunc": "rzi", "round": "rni"}
 _EXTREMES = {"min": "min.NaN", "max": "max.NaN", "minnum": "min", "maxnum": "max"}
-_PAIRABLE = {"add": "add.rn", "sub": "sub.rn", "mul": "mul.rn", **_EXTREMES}
+_PAIRABLE = {"add": "add.rn", "sub": "sub.rn", "mul": "mul.rn", "fma": "fma.rn", **_EXTREMES}
 _NEVER_ROUNDED = {"neg", "abs", "rem", *_ROUNDINGS, *_EXTREMES}
 
 Routine = Callable[..., Real]
@@ -48,6 +48,7 @@ _IN_PLACE: dict[str, Routine] = {
     "fma": Real.fma,
 }
 
+_F32_MANTISSA = 2**23 - 1
 _MAX_PROMISES = 16  # Promises are walked as a tree, which shared operands would make exponential.
 _MAX_MULTIPLIED_POWER = 4  # Up to this, repeated products stay within two units in the last place.
 _SAFE_DIVISORS = (2.0**-100, 2.0**100)  # Their reciprocals, and their sums with anything, are not subnormal.
@@ -100,10 +101,12 @@ class Function:
     def _on_floats(self, arguments: Sequence[Element]) -> Element:
         name, format = self.name, self.format
         in_pairs = format.name == "f16" or name in _EXTREMES or "bf16 additions" in self.emit.features
+        if name == "fma":  # In pairs it rounds once. Only a narrow product gives the same by way of f32.
+            in_pairs &= any(isinstance(x, int) and not x & _F32_MANTISSA for x in arguments[:2])
         if format.bytes == 2 and name in _PAIRABLE and self.on_tiles and in_pairs:
             size = 1 + sum(x.size for x in arguments if isinstance(x, Pairable))
             if size <= _MAX_PROMISES:
-                return Pairable(_PAIRABLE[name], arguments[0], arguments[1], size)
+                return Pairable(_PAIRABLE[name], arguments, size)
         x, *others = (as_real(self.emit, argument, format) for argument in arguments)
         if name in COMPARISONS:
             return x.test("neu" if name == "ne" else name, others[0])

@@ -189,3 +189,17 @@ def test_neighbouring_16_bit_floats_share_instructions(name):
     (got,), ptx = evaluate(name, [x, y], [(name, chain)], "simulator")
     np.testing.assert_array_equal(got.astype(float), np.maximum(x * y + x, y).astype(float))
     assert ptx.count(f".{name}x2 ") == 3 * 2 and "cvt" not in ptx.replace("cvt.u", "")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "factor"), [("f16", 2.0**15), ("bf16", 2.0**127), ("bf16", -0.25)])
+def test_a_multiply_add_by_a_power_of_two_is_done_in_pairs(name, factor, device):
+    x, y = operands(name)
+    x[-256:] = np.arange(256, dtype=np.uint16).view(x.dtype)  # Subnormal numbers keep their value.
+    line = f"""%number = arith.constant {factor:.17e} : {name}
+        %factor = tile.splat %number : {reg([COUNT], name, LAYOUT)}
+        %out = tile.elementwise fma %x, %factor, %y"""
+    (got,), ptx = evaluate(name, [x, y], [(name, line)], device)
+    with np.errstate(all="ignore"):
+        want = elements.convert(x.astype(float) * factor + y.astype(float), x.dtype)
+    assert not wrong(got, want).any() and f"fma.rn.{name}x2" in ptx
