@@ -2,16 +2,17 @@
 
 Only the device knows where the groups end. So a small kernel checks the offsets and cuts the groups into
 tiles of rows, and the product then looks each of its tiles up in that table. Its points are numbered
-band by band and without gaps, so that blocks get even shares whatever the sizes.
+band by band, and a band lies within one group, whose matrix all its tiles read.
 """
 
 from typing import Any
 
 from ..errors import ArgumentError
 from ..frontend import language as wl
+from ..hardware import wgmma
 from ..hardware.formats import FORMATS
-from .products import operand_format, product_tile, result_dtype, sum_format
-from .shipping import Choice, Shipped, array, check_tile
+from .products import on_tensor_cores, operand_format, product_tile, result_dtype, sum_format
+from .shipping import Choice, Shipped, array, check_tile, target
 
 GROUPS_AT_ONCE = 128
 BAND = 16  # The most tiles of rows that are walked together, down each column, so that L2 serves them.
@@ -26,7 +27,7 @@ def _cut_into_tiles(offsets: Any, rows: Any, height: int) -> Any:
     count = offsets.shape[0]
     table = wl.empty((wl.cdiv(rows, height) + count, len(COLUMNS)), wl.i32)
     for number in wl.grid(table.shape[0]):
-        group = first = end = earlier = faults = wl.i64(0)
+        group = first = end = rank = size = earlier = faults = wl.i64(0)
         for base in range(0, count + 1, GROUPS_AT_ONCE):
             starts = offsets.load(base - 1, GROUPS_AT_ONCE).astype(wl.i64)
             ends = offsets.load(base, GROUPS_AT_ONCE).astype(wl.i64)
@@ -39,18 +40,30 @@ def _cut_into_tiles(offsets: Any, rows: Any, height: int) -> Any:
             group += wl.sum(wl.where(own, places - 1, 0))
             first += wl.sum(wl.where(own, starts + within * height, 0))
             end += wl.sum(wl.where(own, ends, 0))
+            rank += wl.sum(wl.where(own, within, 0))
+            size += wl.sum(wl.where(own, tiles, 0))
             earlier += wl.sum(tiles)
         assert faults == 0, "`offsets` must never decrease, and must lie from 0 to the rows of `a`"
-        even = max(wl.cdiv(earlier, max(wl.cdiv(earlier, BAND), 1)), 1)
-        start = number - number % even if number < earlier else number
-        length = min(even, earlier - start)
+        even = max(wl.cdiv(size, max(wl.cdiv(size, BAND), 1)), 1)
+        start, length = number - rank % even, min(even, size - rank + rank % even)
         for column, value in zip(COLUMNS, (group, first, end, start, length)):
             table.store((number, column), 0 if faults else value)  # A GPU carries on after an assertion.
     return table
 
 
+def _product(a: Any, b: Any, group: Any, i: Any, j: Any, tile: tuple[int, int, int]) -> Any:
+    """Rows of no group give zeros."""
+    (BM, BN, BK), acc = tile, 0
+    for k in range(0, a.shape[1] if 0 <= group < b.shape[0] else 0, BK):
+        acc += a.load((i, k), (BM, BK)) @ b[group].load((k, j), (BK, BN))
+    return acc
+
+
 @wl.kernel
-def grouped_product(a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Const) -> Any:
+def grouped_product(
+    a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Const, SHORT: wl.Const = 0
+) -> Any:
+    """Up to `SHORT` rows at the end of a group get a tile of that height."""
     (BM, BN, BK), (M, K), (groups, _, N) = TILE, a.shape, b.shape
     assert b.shape[1] == K, "the columns of `a` must be as many as the rows of each matrix of `b`"
     assert offsets.shape[0] == groups + 1, "`offsets` must have one element more than `b` has matrices"
@@ -62,14 +75,15 @@ def grouped_product(a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Cons
         j, down = divmod(wl.i32(point - start * across), max(length, 1))
         group, first, end = (table.load((start + down, column)) for column in (GROUP, FIRST, END))
         # TMA stores only where the compiler sees that no coordinate is negative.
-        i, j, acc = wl.maximum(first, 0), wl.maximum(j, 0) * BN, 0
-        if i < end:
-            for k in range(0, K if 0 <= group < groups else 0, BK):
-                acc += a.load((i, k), (BM, BK)) @ b[group].load((k, j), (BK, BN))
+        i, j = wl.maximum(first, 0), wl.maximum(j, 0) * BN
+        if end - i > SHORT:
+            acc = _product(a, b, group, i, j, TILE)
             if end - i >= BM:
                 c.store((i, j), acc)
             else:  # A view that ends with the group protects the next one, but TMA cannot store to it.
                 c[:end].store((i, j), acc)
+        elif SHORT and i < end:
+            c[:end].store((i, j), _product(a, b, group, i, j, (SHORT, BN, BK)))
     return c
 
 
@@ -97,6 +111,8 @@ def grouped_matmul(
         )
     dtype = result_dtype(out_dtype, sum_format(format))
     tile = tile or product_tile(left, right, tf32=tf32)
-    return Choice(
-        grouped_product, {"a": a, "b": b, "offsets": offsets, "DTYPE": dtype, "TILE": tile, "tf32": tf32}
-    )
+    # Only with `wgmma` do two heights share a ring. The lower must give each warpgroup whole panels of `b`.
+    halves = "wgmma" in target().features and on_tensor_cores(left, tf32)
+    short = tile[0] // 2 if halves and not any(extent % (2 * wgmma.ROWS) for extent in tile[:2]) else 0
+    constants = {"DTYPE": dtype, "TILE": tile, "SHORT": short}
+    return Choice(grouped_product, {"a": a, "b": b, "offsets": offsets, "tf32": tf32} | constants)

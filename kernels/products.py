@@ -42,7 +42,7 @@ def product(a: Any, b: Any, DTYPE: wl.Const, TILE: wl.Const, INT4: wl.Const = Fa
     return c
 
 
-def _on_tensor_cores(operand: Array, tf32: bool) -> bool:
+def on_tensor_cores(operand: Array, tf32: bool) -> bool:
     return operand.format in MULTIPLICANDS and (tf32 or operand.format != "f32")
 
 
@@ -61,7 +61,7 @@ def _problem(left: Array, right: Array, batch: int) -> cost.Problem:
 
 def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) -> tuple[int, int, int]:
     """For a kernel that does more than multiply: the quickest of the few tiles that suit any of them."""
-    if not _on_tensor_cores(left, tf32):
+    if not on_tensor_cores(left, tf32):
         sum_bytes = FORMATS[sum_format(FORMATS[left.format])].bytes
         return scalar_tile(left.shape[-2], right.shape[-1], batch, sum_bytes, target().processors)
     problem = _problem(left, right, batch)
@@ -126,7 +126,7 @@ def matmul(
         )
     dtype = result_dtype(out_dtype, sum_format(format))
     keywords = {"a": a, "b": b, "DTYPE": dtype, "INT4": bool(int4), "tf32": tf32}
-    if tile or is_fp8(format) or not _on_tensor_cores(left, tf32):
+    if tile or is_fp8(format) or not on_tensor_cores(left, tf32):
         return Choice(product, keywords | {"TILE": tile or product_tile(left, right, prod(batch), tf32)})
     problem, options = _problem(left, right, prod(batch)), given()
     best = cost.best(problem, target(), cost.tiles(problem, target(), options.warps, options.stages))

@@ -26,7 +26,7 @@ OFFLOADED = "offloaded"
 PAIRED = "paired"
 """On such a launch: its blocks multiply in pairs. On a fetch: each block holds half of a common tile."""
 CLAIMS = "claims"
-"""On a persistent launch: its clusters may claim their points from the hardware, not take them in turn."""
+"""On a persistent launch: its clusters may claim their points one by one, not take them in turn."""
 REMARKS = "warploom.remarks"
 """On a launch, for good: the fast paths that it could not take, and why, one to a line."""
 

@@ -301,7 +301,7 @@ class AllocOp(Op):
 
 @define
 class SlotOp(Op):
-    """One slot of a buffer.
+    """One slot of a buffer, as a tile of the buffer's type or of any other that fits in it.
 
     %shared = tile.slot %ring[%slot] : !tile.shared<64x64xbf16, panels 128 along 1>
     """
@@ -313,12 +313,15 @@ class SlotOp(Op):
     traits = traits_def(Pure())
     assembly_format = "$buffer `[` $index `]` `:` type($result)"
 
-    def __init__(self, buffer: SSAValue, index: SSAValue) -> None:
-        super().__init__(operands=[buffer, index], result_types=[buffer.type])
+    def __init__(self, buffer: SSAValue, index: SSAValue, type: Attribute | None = None) -> None:
+        super().__init__(operands=[buffer, index], result_types=[type or buffer.type])
 
     def verify_(self) -> None:
         require(isinstance(self.buffer.owner, AllocOp), "needs the result of a tile.alloc")
-        require(self.result.type == self.buffer.type, f"gives the type of its buffer, {self.buffer.type}")
+        require(
+            SharedType.of(self.result).fits_in(SharedType.of(self.buffer)),
+            f"gives the type of its buffer, {self.buffer.type}, or one that is no larger and no more aligned",
+        )
 
 
 class SharedAccess(Op):
@@ -328,47 +331,53 @@ class SharedAccess(Op):
     at = var_operand_def(IndexType)
     peer = opt_operand_def(i32)
 
-    def verify_access(self, type: RegType) -> None:
-        whole = SharedType.of(self.shared)
+    def extents(self, type: Attribute) -> tuple[int, ...]:
+        """Those of the part that a tile of `type` covers. A scalar covers one element."""
+        return shape_of(type) or (1,) * len(self.at)
+
+    def verify_access(self, type: Attribute) -> None:
+        _require_held(type)
+        whole, shape = SharedType.of(self.shared), self.extents(type)
         require(
-            len(self.at) == whole.rank == type.rank, f"needs {whole.rank} coordinates and a tile of that rank"
+            len(self.at) == whole.rank == len(shape),
+            f"needs {whole.rank} coordinates and a tile of that rank",
         )
-        fits = all(part <= extent for part, extent in zip(type.shape, whole.shape))
-        require(fits, f"has a tile of shape {type.shape}, larger than the shared {whole.shape}")
+        fits = all(part <= extent for part, extent in zip(shape, whole.shape))
+        require(fits, f"has a tile of shape {shape}, larger than the shared {whole.shape}")
         _require_elements(type, whole)
 
 
 @define
 class ReadOp(SharedAccess):
-    """Read shared memory into registers.
+    """Read shared memory into a register tile, or one element into a scalar.
 
     %again = tile.read %shared[%i, %j] : !tile.reg<64x16xbf16>
     """
 
     name = "tile.read"
-    result = result_def(RegType)
+    result = result_def()
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(MemoryReadEffect())
     assembly_format = "$shared `[` $at `]` (`from` $peer^)? `:` type($result)"
 
     def __init__(
-        self, shared: SSAValue, at: Sequence[SSAValue], type: RegType, peer: SSAValue | None = None
+        self, shared: SSAValue, at: Sequence[SSAValue], type: Attribute, peer: SSAValue | None = None
     ) -> None:
         super().__init__(operands=[shared, at, peer], result_types=[type])
 
     def verify_(self) -> None:
-        self.verify_access(RegType.of(self.result))
+        self.verify_access(self.result.type)
 
 
 @define
 class WriteOp(SharedAccess):
-    """Write registers to shared memory. Of the threads that hold an element, only the first writes it.
+    """Write a register tile or a scalar to shared memory. Of an element's holders, only the first writes it.
 
     tile.write %again, %shared[%i, %j]
     """
 
     name = "tile.write"
-    value = operand_def(RegType)
+    value = operand_def()
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(MemoryWriteEffect())
     assembly_format = "$value `,` $shared `[` $at `]` (`to` $peer^)?"
@@ -379,7 +388,7 @@ class WriteOp(SharedAccess):
         super().__init__(operands=[shared, at, peer, value])
 
     def verify_(self) -> None:
-        self.verify_access(RegType.of(self.value))
+        self.verify_access(self.value.type)
 
 
 class CopyOp(WindowOp):

@@ -248,6 +248,9 @@ class SharedType(Shaped[int, Panels]):
         """Its size, rounded up to its alignment: also the distance between two slots."""
         return -(-prod(self.shape) * format_of(self).bytes // self.alignment) * self.alignment
 
+    def fits_in(self, other: "SharedType") -> bool:
+        return self.bytes <= other.bytes and self.alignment <= other.alignment
+
     @classmethod
     def parse_arrangement(cls, parser: AttrParser) -> Panels:
         parser.parse_keyword("panels")

@@ -101,7 +101,7 @@ def watching_registers(op: Operation) -> Function:
 def _access(op: tile.ReadOp | tile.WriteOp) -> Function:
     move, site, type = UNFINISHED(op), site_of(op), tile.SharedType.of(op.shared)
     write = isinstance(op, tile.WriteOp)
-    held = tile.RegType.of(op.value if isinstance(op, tile.WriteOp) else op.result)
+    held = (op.value if isinstance(op, tile.WriteOp) else op.result).type
 
     def access(role: CheckedRole, address: int, at: list[int], peer: int | None, *value: np.ndarray) -> Any:
         start = tuple(part.start for part in part_of(op, at, held))

@@ -8,11 +8,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from xdsl.ir import Attribute
 
 from ...dialects import tile
 from ...hardware import wgmma
 from ...hardware.architectures import LANES, VECTOR_BYTES, WARPGROUP
-from ...hardware.layout import offsets
+from ...hardware.layout import offsets, replicated
 from ..tile.shared import element_offsets
 
 CACHED_FOOTPRINTS = 256  # More than a kernel has accesses to shared memory.
@@ -59,9 +60,11 @@ def of_whole_tile(type: tile.SharedType, warps: int, write: bool) -> list[Share]
 
 @lru_cache(CACHED_FOOTPRINTS)
 def of_access(
-    type: tile.SharedType, at: tuple[int, ...], held: tile.RegType, warps: int, write: bool
+    type: tile.SharedType, at: tuple[int, ...], held: Attribute, warps: int, write: bool
 ) -> list[Share]:
     """For each warp, in a `tile.read` or `tile.write`. Every replica reads, and only the first writes."""
+    if not isinstance(held, tile.RegType):
+        held = tile.RegType([1] * type.rank, held, replicated([1] * type.rank, warps))
     part = element_offsets(type)[tuple(slice(x, x + extent) for x, extent in zip(at, held.shape))]
     if held.layout is None:
         return _in_no_set_way(_footprint(type, part), warps, write)

@@ -50,7 +50,7 @@ class Accessor:
 
 def part_of(op: tile.SharedAccess, at: Sequence[int], type: Attribute) -> tuple[slice, ...]:
     """The slices of the shared tile that `op` reads into, or writes from, a tile of `type`."""
-    whole, shape = tile.shape_of(op.shared.type), tile.shape_of(type)
+    whole, shape = tile.shape_of(op.shared.type), op.extents(type)
     if not all(0 <= x <= limit - extent for x, extent, limit in zip(at, shape, whole)):
         start = [int(x) for x in at]
         raise failure(
@@ -79,10 +79,11 @@ def _slot(op: tile.SlotOp) -> Function:
 
 @SHARED.of(tile.ReadOp)
 def _read(op: tile.ReadOp) -> Function:
-    accessor = Accessor(tile.SharedType.of(op.shared))
+    accessor, shape = Accessor(tile.SharedType.of(op.shared)), tile.shape_of(op.result.type)
 
-    def read(block: Block, address: int, at: list[int], peer: int | None) -> np.ndarray:
-        return accessor.read(block.shared_of(op, peer), address, part_of(op, at, op.result.type))
+    def read(block: Block, address: int, at: list[int], peer: int | None) -> Values:
+        part = part_of(op, at, op.result.type)
+        return accessor.read(block.shared_of(op, peer), address, part).reshape(shape)[()]
 
     return read
 

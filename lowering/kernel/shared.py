@@ -90,8 +90,9 @@ class Access:
         self.vector_bytes = min(VECTOR_BYTES, self.at[minor].alignment * size, row_bytes & -row_bytes)
 
     def _address(self, origin: Sequence[Int], point: Sequence[int]) -> Address:
+        """A scalar has no `origin` and no `point`."""
         coordinates = [(at + start).shifted(x) for at, start, x in zip(self.at, origin, point)]
-        return shared_address(self.base + element_offset(self.type, coordinates))
+        return shared_address(self.base + element_offset(self.type, coordinates or self.at))
 
     def vectors(self) -> Iterator[tuple[list[int], Address, Word]]:
         """Each vector's elements, its address, and whether it is real."""

@@ -1,6 +1,6 @@
-"""Cluster launch control: launch a cluster for each point, and let running ones claim others.
+"""Let clusters claim their points one by one, so that those that finish early take more.
 
-A cluster that finishes early, or that starts while another kernel still runs, then takes more points.
+Points then start in their order, and neighbours still meet in L2 when some take longer than others.
 Each role's loop over the points becomes:
 
     while (first >= 0) {
@@ -9,9 +9,12 @@ Each role's loop over the points becomes:
       wait for the answer;  first = the first block claimed, or -1;  say that it has been read
     }
 
-The answers form a ring, so that the first role can run ahead of the last.
+The answers form a ring, so that the first role can run ahead of the last. With cluster launch control there
+is a cluster for each point, and running ones claim those that have not started. Without it, a block's loading
+thread draws a number from a counter, as late as it can: when it has started a point's last load.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,19 +24,19 @@ from xdsl.ir import Block, Region, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.builder import INDEX, Builder
+from ...dialects.levels import architecture_of
 from ...hardware.tcgen05 import PAIR
 from ..analysis.flow import ancestors, terminator
 from ..marks import CLAIMS, INDEPENDENT
 from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace
-
-DEPTH = 3  # The loads, the products and the epilogue can each be at a different point.
+from .rings import CLAIM_DEPTH as DEPTH
 
 
 def _is_first(builder: Builder) -> SSAValue:
     return builder.apply("eq", builder.value(warp.RankOp(), "rank"), 0)
 
 
-class _Answers:
+class _Answers(ABC):
     """The ring. A role's place in it follows from how many points it has done."""
 
     def __init__(self, launch: host.LaunchOp, readers: Sequence[int]) -> None:
@@ -54,19 +57,19 @@ class _Answers:
         slot, parity = self._place(builder, count)
         return builder.insert(mbarrier.WaitOp(self.read, slot, builder.apply("xor", parity, 1)))
 
-    def ask(self, builder: Builder, count: SSAValue) -> None:
-        slot, first = self._place(builder, count)[0], _is_first(builder)
-        answer = builder.value(tile.SlotOp(self.buffer, slot))
-        guard([self._wait_for_readers(builder, count)], first)
-        builder.insert(mbarrier.ArriveOp(self.answered, slot, "role", expect=async_copy.ANSWER.bytes))
-        guard([builder.insert(async_copy.ClaimOp(answer, self.answered, slot))], first)
+    @abstractmethod
+    def ask(self, body: Block, count: SSAValue) -> None:
+        """Claim a point, somewhere in the body of the first role's loop."""
 
-    def take(self, builder: Builder, count: SSAValue, role: warp.RoleOp) -> SSAValue:
-        """The first block of the next cluster, or -1."""
+    @abstractmethod
+    def _next(self, builder: Builder, answer: SSAValue, current: SSAValue) -> SSAValue:
+        """What `take` gives, by an answer that has arrived."""
+
+    def take(self, builder: Builder, current: SSAValue, count: SSAValue, role: warp.RoleOp) -> SSAValue:
+        """The first block of the cluster whose work follows that of block `current`, or -1."""
         slot, parity = self._place(builder, count)
         builder.insert(mbarrier.WaitOp(self.answered, slot, parity))
-        block = builder.value(async_copy.ClaimedOp(builder.value(tile.SlotOp(self.buffer, slot))), "claimed")
-        builder.insert(async_copy.FenceOp())
+        block = self._next(builder, builder.value(tile.SlotOp(self.buffer, slot)), current)
         first = builder.constant(0, i32) if self.cluster > 1 else None
         builder.insert(mbarrier.ArriveOp(self.read, slot, "role" if role.single else "warp", peer=first))
         return block
@@ -76,6 +79,54 @@ class _Answers:
         if self.cluster > 1:
             first = _is_first(builder)
             guard([self._wait_for_readers(builder, builder.add(count, DEPTH - 1))], first)
+
+
+class _FromHardware(_Answers):
+    def __init__(self, launch: host.LaunchOp, readers: Sequence[int], loop: scf.ForOp) -> None:
+        super().__init__(launch, readers)
+        plan = Builder.before(launch)
+        launch.operands = [plan.mul(plan.convert(loop.ub, INDEX), self.cluster)]
+
+    def ask(self, body: Block, count: SSAValue) -> None:
+        builder = Builder.before(terminator(body)).at_start(body)
+        slot, first = self._place(builder, count)[0], _is_first(builder)
+        answer = builder.value(tile.SlotOp(self.buffer, slot))
+        guard([self._wait_for_readers(builder, count)], first)
+        builder.insert(mbarrier.ArriveOp(self.answered, slot, "role", expect=async_copy.ANSWER.bytes))
+        guard([builder.insert(async_copy.ClaimOp(answer, self.answered, slot))], first)
+
+    def _next(self, builder: Builder, answer: SSAValue, current: SSAValue) -> SSAValue:
+        block = builder.value(async_copy.ClaimedOp(answer), "claimed")
+        builder.insert(async_copy.FenceOp())
+        return block
+
+
+class _FromCounter(_Answers):
+    """For lone blocks. The counter is a temporary of the call, and counts the points after their first.
+
+    An answer is the distance from the point that would be next in turn, so a report that takes all that is
+    loaded as zero sees the blocks share the points evenly.
+    """
+
+    def __init__(self, launch: host.LaunchOp, readers: Sequence[int], loop: scf.ForOp) -> None:
+        super().__init__(launch, readers)
+        self.blocks, self.points = loop.step, loop.ub
+        counter = host.AllocOp(tile.ViewType([1], i32), zeroed=True)
+        self.counter = Builder.before(launch).value(counter, "claimed")
+
+    def ask(self, body: Block, count: SSAValue) -> None:
+        builder = Builder.before(terminator(body))
+        slot, origin = self._place(builder, count)[0], builder.indices([0])
+        earlier = builder.value(tile.AtomicOp("add", builder.constant(1, i32), self.counter, origin))
+        distance = builder.sub(earlier, body.args[0])
+        self._wait_for_readers(builder, count)
+        builder.insert(tile.WriteOp(distance, builder.value(tile.SlotOp(self.buffer, slot)), origin))
+        builder.insert(mbarrier.ArriveOp(self.answered, slot, "role"))
+
+    def _next(self, builder: Builder, answer: SSAValue, current: SSAValue) -> SSAValue:
+        distance = builder.value(tile.ReadOp(answer, builder.indices([0]), i32), "distance")
+        claimed = builder.add(builder.add(current, distance), self.blocks)
+        return builder.apply("select", builder.apply("lt", claimed, self.points), claimed, -1)
 
 
 def _stand_in(builder: Builder, body: Block, cluster: int) -> None:
@@ -95,9 +146,9 @@ def _rewrite(loop: scf.ForOp, role: warp.RoleOp, answers: _Answers, asks: bool) 
     count.name_hint = "done"
     _stand_in(builder.at_start(body), body, answers.cluster)
     if asks:
-        answers.ask(builder.at_start(body), count)
+        answers.ask(body, count)
     last = Builder.before(end)
-    end.operands = [answers.take(last, count, role), *end.operands, last.add(count, 1)]
+    end.operands = [answers.take(last, body.args[0], count, role), *end.operands, last.add(count, 1)]
     test = Block(arg_types=body.arg_types)
     inner = builder.at_end(test)
     inner.insert(scf.ConditionOp(inner.apply("ge", test.args[0], 0), *test.args))
@@ -119,7 +170,7 @@ def _publish_to_the_cluster(first: warp.RoleOp) -> None:
 
 @dataclass(frozen=True)
 class ClaimPoints(LaunchPass):
-    """Have the roles of a launch that is marked for it claim their points from the hardware, one by one."""
+    """Have the roles of a launch that is marked for it claim their points from the hardware or a counter."""
 
     name = "async-claim-points"
 
@@ -128,6 +179,9 @@ class ClaimPoints(LaunchPass):
         loops = [next((x for x in all_of(scf.ForOp, r) if INDEPENDENT in x.attributes), None) for r in roles]
         found = {role: loop for role, loop in zip(roles, loops) if loop}
         if launch.attributes.pop(CLAIMS, None) is None or not roles or len(found) < len(roles):
+            return
+        by_hardware = "launch control" in architecture_of(launch).features
+        if not (by_hardware or roles[0].single):  # Only one thread learns what an atomic gives.
             return
         # The only loop under a branch is that of a pair's products, which its first block alone runs.
         readers = [
@@ -138,8 +192,7 @@ class ClaimPoints(LaunchPass):
             )
             for size in (cluster, launch.least_cluster_size)
         ]
-        answers, plan = _Answers(launch, readers), Builder.before(launch)
-        launch.operands = [plan.mul(plan.convert(found[roles[0]].ub, INDEX), cluster)]
+        answers = (_FromHardware if by_hardware else _FromCounter)(launch, readers, found[roles[0]])
         if cluster > 1:
             _publish_to_the_cluster(roles[0])
         for role, loop in found.items():

@@ -20,20 +20,31 @@ from ..analysis.flow import users
 from ..analysis.memory import accesses_of, buffer_of
 from ..marks import CHANNEL, DEPTH, LATE, LINGERS
 from ..rewriting import LaunchPass, all_of, erase, hoist
+from .rings import Fetches, bytes_of
 
 
-def _insert(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> None:
-    first, block = fetches[0], fetches[0].parent_block()
-    name, depth = first.attributes[CHANNEL], first.attributes[DEPTH]
-    assert block is not None and isinstance(name, StringAttr) and isinstance(depth, Number)
-    old = [buffer for fetch in fetches if (buffer := buffer_of(fetch.shared))]
-    top = Builder.before(first).at_start(launch.body.block)
+def _buffers(fetches: Fetches) -> list[tile.AllocOp]:
+    return [buffer for fetch in fetches if (buffer := buffer_of(fetch.shared))]
+
+
+def _create(fetches: Fetches, launch: host.LaunchOp) -> channel.CreateOp:
+    name, depth = (fetches[0].attributes[mark] for mark in (CHANNEL, DEPTH))
+    assert isinstance(name, StringAttr) and isinstance(depth, Number)
+    old, top = _buffers(fetches), Builder.before(fetches[0]).at_start(launch.body.block)
     rings = [
         top.value(tile.AllocOp(op.label.data, tile.SharedType.of(op.result), depth.data), op.result.name_hint)
         for op in old
     ]
     label = "_".join(dict.fromkeys(op.label.data for op in old))
-    ring = top.value(channel.CreateOp(label, depth.data, rings), name.data)
+    creation = top.insert(channel.CreateOp(label, depth.data, rings))
+    creation.result.name_hint = name.data
+    return creation
+
+
+def _insert(fetches: Fetches, creation: channel.CreateOp) -> None:
+    first, block, old = fetches[0], fetches[0].parent_block(), _buffers(fetches)
+    assert block is not None
+    ring, rings, types = creation.result, creation.buffers, [op.result.type for op in old]
 
     # The producer's side is one run of ops, where the first fetch was.
     anchor = Builder.after(first).insert(channel.AcquireOp(ring, "producer"))
@@ -43,8 +54,8 @@ def _insert(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> None:
             hoist(fetch, anchor)
     builder = Builder.after(anchor)
     anchor.result.name_hint = "slot"
-    for fetch, buffer in zip(fetches, rings):
-        slot = builder.value(tile.SlotOp(buffer, anchor.result))
+    for fetch, buffer, type in zip(fetches, rings, types):
+        slot = builder.value(tile.SlotOp(buffer, anchor.result, type))
         builder.insert(fetch.clone({buffer: slot})).attributes.clear()
         erase(fetch)
     builder.insert(channel.ReleaseOp(ring, anchor.result, "producer"))
@@ -57,7 +68,7 @@ def _insert(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> None:
     builder = Builder.before(in_order([op for buffer in old for op in users(buffer.result)])[0])
     taken = builder.value(channel.AcquireOp(ring, "consumer"), "slot")
     for buffer, slots in zip(old, rings):
-        buffer.result.replace_all_uses_with(builder.value(tile.SlotOp(slots, taken)))
+        buffer.result.replace_all_uses_with(builder.value(tile.SlotOp(slots, taken, buffer.result.type)))
         erase(buffer)
     release = Builder.after(readers[-1]).insert(channel.ReleaseOp(ring, taken, "consumer"))
     if any(LATE in op.attributes or LINGERS in op.attributes for op in readers):
@@ -71,11 +82,13 @@ class InsertChannels(LaunchPass):
     name = "async-insert-channels"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        groups = defaultdict[Attribute, list[tile.FetchOp]](list)
+        groups = defaultdict[Attribute, dict[object, Fetches]](dict)
         for fetch in all_of(tile.FetchOp, launch):
             if CHANNEL in fetch.attributes:
-                groups[fetch.attributes[CHANNEL]].append(fetch)
-        for fetches in groups.values():
-            _insert(fetches, launch)
+                groups[fetch.attributes[CHANNEL]].setdefault(fetch.parent, []).append(fetch)
+        for arms in groups.values():
+            creation = _create(max(arms.values(), key=bytes_of), launch)
+            for fetches in arms.values():
+                _insert(fetches, creation)
         for product in all_of(tile.MatmulOp, launch):
             product.attributes.pop(LINGERS, None)

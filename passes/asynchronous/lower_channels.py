@@ -24,7 +24,7 @@ from ..marks import PAIRED
 from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace, result_of, thread
 from .boxes import load_boxes, same_across_cluster, shares
 from .pairs import leader, leads, pair_up
-from .split_roles import goes_by_tma
+from .rings import goes_by_tma
 
 Cursor = Sequence[SSAValue]
 

@@ -22,7 +22,7 @@ from ..analysis.products import scaled_sides, stored_operands, tensor_products
 from ..marks import PAIRED
 from ..rewriting import all_of, body_of, guard, replace, retype
 from .boxes import same_across_cluster
-from .split_roles import goes_by_tma
+from .rings import goes_by_tma
 
 
 def _column_axis(right: SSAValue) -> int:

@@ -1,13 +1,21 @@
-"""What the rings of a kernel cost in shared memory. Whoever spends that memory asks here what is left."""
+"""Which fetches share a ring, and what rings cost. Whoever spends shared memory asks here what is left."""
 
-from ...dialects import host, mbarrier, tile
+from itertools import combinations
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.levels import architecture_of
-from ..analysis.flow import loop_depth
-from ..analysis.memory import buffer_of, place_buffers
-from ..marks import PAIRED, TEAMS
-from ..rewriting import all_of
+from ..analysis.flow import ancestors, loop_depth
+from ..analysis.memory import accesses_of, buffer_of, place_buffers, suits_tma
+from ..marks import CLAIMS, PAIRED, TEAMS
+from ..rewriting import all_of, cone, is_pure
+
+Fetches = list[tile.FetchOp]
 
 SLOT_BARRIERS = 2 * mbarrier.BARRIER_BYTES  # One says that the slot is full, the other that it is empty.
+CLAIM_DEPTH = 3  # The loads, the products and the epilogue can each be at a different point.
 TENSOR_MEMORY_BYTES = 512  # For its address, and for the barriers that say when products have ended.
 OVERLAP_DEPTH = 2  # The least depth at which a load runs under the work on the tile before it.
 
@@ -17,28 +25,101 @@ def teams_of(launch: host.LaunchOp) -> int:
     return 2 if TEAMS in launch.attributes else 1
 
 
-def staged_fetches(launch: host.LaunchOp) -> list[tile.FetchOp]:
+def staged_fetches(launch: host.LaunchOp) -> Fetches:
     """The fetches into the compiler's own buffers."""
     return [op for op in all_of(tile.FetchOp, launch) if (buffer := buffer_of(op.shared)) and buffer.managed]
 
 
-def innermost(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> list[tile.FetchOp]:
+def innermost(fetches: Fetches, launch: host.LaunchOp) -> Fetches:
     """The fetches in the deepest loops, whose rings matter most."""
     deepest = max((loop_depth(op, launch) for op in fetches), default=0)
     return [op for op in fetches if loop_depth(op, launch) == deepest]
 
 
-def slot_bytes(fetches: list[tile.FetchOp]) -> int:
+def goes_by_tma(fetch: tile.FetchOp) -> bool:
+    panels = tile.SharedType.of(fetch.shared).panels
+    return panels is not None and suits_tma(fetch, panels.minor)
+
+
+def generations_in(block: Block) -> dict[Operation, int]:
+    """For each op of a block, the most products that feed one another on a path to its results."""
+    of_op: dict[Operation, int] = {}
+    of_value: dict[SSAValue, int] = {}
+    for op in block.ops:
+        inputs = [of_value.get(x, 0) for inner in op.walk() for x in inner.operands]
+        if isinstance(op, tile.MatmulOp):
+            inputs += [1 + max(inputs[:2])]
+        of_op[op] = max(inputs, default=0)
+        of_value |= dict.fromkeys([op.shared] if isinstance(op, tile.WriteOp) else op.results, of_op[op])
+    return of_op
+
+
+def channels_of(fetches: Fetches) -> list[Fetches]:
+    """The fetches that feed the same generation of products in one block."""
+    channels: dict[object, Fetches] = {}
+    for fetch in fetches:
+        block = fetch.parent_block()
+        assert block is not None
+        generations = generations_in(block)
+        readers = (block.find_ancestor_op_in_block(op) for op in accesses_of(fetch.shared) if op is not fetch)
+        key = (block, min((generations[op] for op in readers if op), default=0))
+        # To join a channel, a fetch moves up to the first one with all that computes its place.
+        movable = all(map(is_pure, cone([fetch.view, *fetch.at], lambda op, block=block: op.parent is block)))
+        channels.setdefault(key if movable else fetch, []).append(fetch)
+    return list(channels.values())
+
+
+def _can_borrow(guest: Fetches, owner: Fetches) -> bool:
+    """Whether a channel lies in another arm of a branch than `owner`, and fits in that one's slots."""
+    launch = warp.launch_of(owner[0])
+    if len(guest) != len(owner) or "wgmma" not in architecture_of(launch).features:
+        return False
+    fork = next((op for op in ancestors(owner[0], launch) if op.is_ancestor(guest[0])), launch)
+    return (
+        not any(arm.is_ancestor(guest[0]) and arm.is_ancestor(owner[0]) for arm in fork.regions)
+        and isinstance(fork, scf.IfOp)
+        and loop_depth(guest[0], launch) == loop_depth(owner[0], launch)
+        and all(
+            tile.SharedType.of(x.shared).fits_in(tile.SharedType.of(y.shared))
+            and goes_by_tma(x) == goes_by_tma(y)
+            for x, y in zip(guest, owner)
+        )
+    )
+
+
+def bytes_of(fetches: Fetches) -> int:
+    """What one slot for each of these takes."""
     return sum(
         tile.SharedType.of(op.shared).bytes // (1 + (PAIRED in op.attributes)) + SLOT_BARRIERS
         for op in fetches
     )
 
 
-def room_for(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> int:
+def rings_of(fetches: Fetches) -> list[list[Fetches]]:
+    """The channels that take turns with the slots of each ring. The first has the largest tiles."""
+    rings: list[list[Fetches]] = []
+    for channel in channels_of(fetches):
+        for ring in rings:
+            joined = sorted([*ring, channel], key=bytes_of, reverse=True)
+            if all(_can_borrow(guest, owner) for owner, guest in combinations(joined, 2)):
+                ring[:] = joined
+                break
+        else:
+            rings.append([channel])
+    return rings
+
+
+def slot_bytes(fetches: Fetches) -> int:
+    return sum(bytes_of(ring[0]) for ring in rings_of(fetches))
+
+
+def room_for(fetches: Fetches, launch: host.LaunchOp) -> int:
     """The bytes that all other buffers leave for the rings of these fetches."""
     spare = SLOT_BARRIERS * (teams_of(launch) - 1)
-    spare += TENSOR_MEMORY_BYTES * ("tcgen05" in architecture_of(launch).features)
+    if "tcgen05" in architecture_of(launch).features:
+        spare += TENSOR_MEMORY_BYTES
+    elif CLAIMS in launch.attributes:
+        spare += CLAIM_DEPTH * (async_copy.ANSWER.bytes + SLOT_BARRIERS)
     own = frozenset(buffer for op in fetches if (buffer := buffer_of(op.shared)))
     return (
         architecture_of(launch).shared_bytes

@@ -2,7 +2,8 @@
 
 - A fetch runs ahead, in a loading role, if that role can work out where and when from scalars alone.
 - Fetches that feed the same generation of products share a channel. A product's generation is one more than
-  that of any product whose result it multiplies: Q·K is the first, and P·V the second.
+  that of any product whose result it multiplies: Q·K is the first, and P·V the second. The arms of a
+  branch share a channel too, if the tiles of one fit the slots of the other.
 - A product of computed operands that only adds to a loop's variable runs one iteration late, so that the next
   operands are computed under it. With several generations, warpgroups also take turns: each computes while
   the others multiply.
@@ -13,10 +14,11 @@
 """
 
 from dataclasses import dataclass
+from itertools import chain
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr, UnitAttr
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from ...dialects import host, tile, warp
 from ...dialects.definition import Number
@@ -52,11 +54,20 @@ from ..marks import (
     TURNS,
     remark,
 )
-from ..rewriting import LaunchPass, all_of, cone, is_pure
+from ..rewriting import LaunchPass, all_of
 from .group_copies import obstacle_in_role, repeats_in_a_point
 from .offload_products import offload_obstacle
 from .pairs import fetches_to_halve
-from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches
+from .rings import (
+    OVERLAP_DEPTH,
+    channels_of,
+    generations_in,
+    innermost,
+    rings_of,
+    room_for,
+    slot_bytes,
+    staged_fetches,
+)
 
 MAX_DEPTH = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
 MAX_GROUP_DEPTH = 4  # Likewise for `mma.sync`, whose steps take longer.
@@ -79,33 +90,6 @@ def _obstacle(fetch: tile.FetchOp, launch: host.LaunchOp) -> str | None:
     return obstacle_in_role(fetch) if architecture_of(launch).multiplies_by_warp else None
 
 
-def _generations(block: Block) -> dict[Operation, int]:
-    """For each op of a block, the most products that feed one another on a path to its results."""
-    of_op: dict[Operation, int] = {}
-    of_value: dict[SSAValue, int] = {}
-    for op in block.ops:
-        inputs = [of_value.get(x, 0) for inner in op.walk() for x in inner.operands]
-        if isinstance(op, tile.MatmulOp):
-            inputs += [1 + max(inputs[:2])]
-        of_op[op] = max(inputs, default=0)
-        of_value |= dict.fromkeys([op.shared] if isinstance(op, tile.WriteOp) else op.results, of_op[op])
-    return of_op
-
-
-def _channels(fetches: list[tile.FetchOp]) -> list[list[tile.FetchOp]]:
-    channels: dict[object, list[tile.FetchOp]] = {}
-    for fetch in fetches:
-        block = fetch.parent_block()
-        assert block is not None
-        generations = _generations(block)
-        readers = (block.find_ancestor_op_in_block(op) for op in accesses_of(fetch.shared) if op is not fetch)
-        key = (block, min((generations[op] for op in readers if op), default=0))
-        # To join a channel, a fetch moves up to the first one with all that computes its place.
-        movable = all(map(is_pure, cone([fetch.view, *fetch.at], lambda op, block=block: op.parent is block)))
-        channels.setdefault(key if movable else fetch, []).append(fetch)
-    return list(channels.values())
-
-
 def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, int]:
     """The depths of the innermost rings and of the others."""
     inner = slot_bytes(innermost(fetches, launch))
@@ -126,7 +110,7 @@ def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, in
     if (target := architecture_of(launch)).multiplies_by_warp:
         # A second block on the multiprocessor works through this one's barriers: worth more than depth.
         beside = (room - outer_depth * outer - (target.shared_bytes + SYSTEM_SHARED_BYTES) // 2) // inner
-        overlaps = beside * len(_channels(innermost(fetches, launch))) >= OVERLAP_DEPTH
+        overlaps = beside * len(channels_of(innermost(fetches, launch))) >= OVERLAP_DEPTH
         most = min(beside if overlaps and launch.warps.data <= WARPGROUP else most, MAX_GROUP_DEPTH)
     return min(most, MAX_DEPTH), outer_depth
 
@@ -205,8 +189,8 @@ class Schedule(LaunchPass):
             _offload(launch, ahead)
         if ahead:
             (inner_depth, outer_depth), inner = _depths(ahead, launch), innermost(ahead, launch)
-            for number, fetches in enumerate(_channels(ahead)):
-                for fetch in fetches:
+            for number, ring in enumerate(rings_of(ahead)):
+                for fetch in chain(*ring):
                     fetch.attributes[CHANNEL] = StringAttr(f"ring{number}")
                     fetch.attributes[DEPTH] = Number(inner_depth if fetch in inner else outer_depth)
         for loop in all_of(scf.ForOp, launch) if OFFLOADED not in launch.attributes else ():
@@ -225,7 +209,7 @@ class Schedule(LaunchPass):
             for op in products:
                 op.attributes[LINGERS] = UnitAttr()
             return
-        generations, warps = _generations(loop.body.block), launch.warps.data
+        generations, warps = generations_in(loop.body.block), launch.warps.data
         last = max(generations[op] for op in products)
         late = [op for op in products if generations[op] == last and _can_run_late(op, loop)]
         operands = [x for op in late for x in (op.left, op.right)]

@@ -15,7 +15,7 @@ from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
 from ...hardware.architectures import WARPGROUP, Architecture
 from ..analysis.flow import is_tile, users
-from ..analysis.memory import buffer_of, suits_tma
+from ..analysis.memory import buffer_of
 from ..analysis.products import (
     LOADER_REGISTERS,
     WORKING_REGISTERS,
@@ -26,7 +26,7 @@ from ..analysis.products import (
 )
 from ..marks import LATE, TURNS
 from ..rewriting import LaunchPass, all_of, clone, has_effects, move, remove_dead_code
-from .rings import teams_of
+from .rings import goes_by_tma, teams_of
 
 # What the loading role would like to keep when one thread issues TMA loads, and when all its threads copy.
 ISSUING_REGISTERS, COPYING_REGISTERS = 40, 72
@@ -48,11 +48,6 @@ def is_producing(op: Operation) -> bool:
         return op.side.data == "producer" and not _carries_sums(op)
     buffer = buffer_of(op.shared) if isinstance(op, tile.FetchOp) else None
     return buffer is not None and any(isinstance(user, channel.CreateOp) for user in users(buffer.result))
-
-
-def goes_by_tma(fetch: tile.FetchOp) -> bool:
-    panels = tile.SharedType.of(fetch.shared).panels
-    return panels is not None and suits_tma(fetch, panels.minor)
 
 
 def epilogue_registers(target: Architecture, warps: int, loader: int = ISSUING_REGISTERS) -> int:

@@ -55,6 +55,8 @@ class BlockShape:
     """Whether each of the last two axes has loads that are the same along it, which L2 can serve."""
     uneven: bool = False
     """Whether the work of a point changes along the last axis that has several, as under a causal mask."""
+    unforeseen: bool = False
+    """Whether the work of a point depends on what the kernel loads, as with groups of rows of any size."""
     teams: bool = False
     """Whether two teams, of `warps` each, take the points in turn."""
     split: int | None = None
@@ -153,8 +155,10 @@ def plain_warps(elements: int) -> int:
     return 1 << (min(max(wanted, least), USUAL_WARPS) - 1).bit_length()
 
 
-def _axes_behind(grid: tile.GridOp, values: list[SSAValue]) -> set[int]:
-    found = dependencies(values)
+def _axes_behind(grid: tile.GridOp, values: list[SSAValue], through_memory: bool = True) -> set[int]:
+    found = dependencies(
+        values, lambda x: not through_memory and isinstance(x.owner, tile.LoadOp | tile.GatherOp)
+    )
     return {point.index for point in grid.body.block.args if point in found}
 
 
@@ -241,9 +245,11 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
     points = _points_along(grid, axis) if in_step else 1
     pairs = (rank == 2 if points is None else points % 2 == 0) and number_or(grid.blocks, 2) >= 2
     loops = [op for op in grid.walk() if isinstance(op, LOOPS) and tensor_products(op)]
-    uneven = _axes_behind(grid, [x for loop in loops if isinstance(loop, scf.ForOp) for x in controls(loop)])
+    bounds = [x for loop in loops if isinstance(loop, scf.ForOp) for x in controls(loop)]
+    uneven = _axes_behind(grid, bounds, through_memory=False)
+    unforeseen = not uneven and bool(_axes_behind(grid, bounds))
     by_warp = architecture_of(grid).multiplies_by_warp  # Its loads neither cross points nor multicast.
-    teams = not uneven and not by_warp and _wants_teams(grid, products)
+    teams = not (uneven or unforeseen or by_warp) and _wants_teams(grid, products)
     return BlockShape(
         WARPGROUP if teams else (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, products),
         teams=teams,
@@ -253,4 +259,5 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
         in_step=in_step,
         banded=rank >= 2 and all(shared[-2:]),
         uneven=max((a for a in range(rank) if _points_along(grid, a) != 1), default=None) in uneven,
+        unforeseen=unforeseen,
     )

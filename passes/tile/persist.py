@@ -120,6 +120,13 @@ def _move_body(
             guard(guarded, real)
 
 
+def _can_claim(grid: tile.GridOp, shape: BlockShape) -> bool:
+    """Claims from the hardware are free. A counter must be cleared, and serves only lone blocks."""
+    if "launch control" in architecture_of(grid).features:
+        return not grid.blocks
+    return shape.unforeseen and shape.cluster == 1
+
+
 def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
     plan = Builder.before(grid)
     cluster = shape.cluster
@@ -132,7 +139,9 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
         plan.insert(host.AssertOp(few, f"a grid has at most {MAX_POINTS} points; use larger tiles"))
 
     clusters = turns = plan.ceil_div(total, 2) if shape.uneven else total
-    if shape.persistent:  # The fewest blocks that need no more waves: the others would only draw power.
+    if shape.persistent and shape.unforeseen:
+        clusters = plan.apply("min", turns, _resident_clusters(plan, grid, cluster))
+    elif shape.persistent:  # The fewest blocks that need no more waves: the others would only draw power.
         waves = plan.apply("max", plan.ceil_div(turns, _resident_clusters(plan, grid, cluster)), 1)
         clusters = plan.ceil_div(turns, waves)
     counts = [plan.convert(count, i32) for count in counts]
@@ -142,7 +151,7 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
         host.LaunchOp(grid.label.data, plan.mul(clusters, cluster), shape.warps, cluster, stages)
     )
     launch.attributes[MANAGED] = UnitAttr()
-    if shape.persistent and not grid.blocks and "launch control" in architecture_of(grid).features:
+    if shape.persistent and _can_claim(grid, shape):
         launch.attributes[CLAIMS] = UnitAttr()
     if shape.teams:
         launch.attributes[TEAMS] = UnitAttr()

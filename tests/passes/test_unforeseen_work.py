@@ -1,0 +1,86 @@
+"""Points whose work the kernel reads from memory are claimed, and the arms of a branch share a ring."""
+
+import re
+
+import numpy as np
+import pytest
+
+import warploom as wl
+from warploom.dialects import host, mbarrier
+from warploom.dialects.reader import read
+from warploom.interpreter import run as interpret
+
+from ..support.matmuls import assert_same, run
+from ..support.ptxas import assemble
+
+LEVELS = ["async", "ptx", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@wl.kernel
+def prefixes(a, b, depths, WIDTH: wl.Const = 32):
+    """Each 64 rows sum as far as their depth says. A negative one asks for `WIDTH` columns, not 64."""
+    c = wl.empty((a.shape[0], 64), wl.f32, zeroed=True)
+    for i in wl.grid(a.shape[0], step=64):
+        depth = depths.load(i // 64)
+        if depth >= 0:
+            c.store((i, 0), product(a, b, i, depth, 64))
+        else:
+            c.store((i, 0), product(a, b, i, -depth, WIDTH))
+    return c
+
+
+def product(a, b, i, depth, width):
+    acc = 0
+    for k in range(0, depth, 32):
+        acc += a.load((i, k), (64, 32)) @ b.load((k, 0), (32, width))
+    return acc
+
+
+def case(depths):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype(np.float16) for shape in [(64 * len(depths), 96), (96, 64)])
+    expected = np.zeros((len(a), 64), np.float32)
+    for rows, left, depth in zip(np.split(expected, len(depths)), np.split(a, len(depths)), depths):
+        width = 64 if depth >= 0 else 32
+        rows[:, :width] = left[:, : abs(depth)].astype(np.float32) @ b[: abs(depth), :width]
+    return [a, b, np.array(depths, np.int32)], expected
+
+
+@pytest.fixture(scope="module")
+def program():
+    return prefixes.compile(*case([0])[0], arch="sm_90a", blocks=2, stages=2)
+
+
+def test_the_points_are_claimed_and_the_arms_have_one_ring(program):
+    fast = program.ir("async").split("host.launch")[1]
+    assert "tile.atomic add" in fast
+    assert re.findall(r'mbarrier.alloc "(\w+)_full"', fast) == ["a_b", "claims"]
+    assemble(program.ptx)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("depths", [[96], [96, -32, 0, 0, -96, 32, -64, 64, 0]])
+def test_every_point_runs_once_in_every_call(program, depths, level):
+    arguments, expected = case(depths)
+    for _ in range(2):
+        assert_same(run(program, arguments, level), expected)
+
+
+@pytest.mark.gpu
+def test_many_blocks_claim_at_once():
+    arguments, expected = case(np.random.default_rng(0).integers(-3, 4, 3000) * 32)
+    assert_same(run(prefixes.compile(*arguments), arguments, "gpu"), expected)
+
+
+def test_the_checker_sees_a_claim_that_is_read_too_soon(program):
+    module = read(program.ir("async"))
+    launch = next(op for op in module.walk() if isinstance(op, host.LaunchOp))
+    *_, wait = (
+        op
+        for op in launch.walk()
+        if isinstance(op, mbarrier.WaitOp) and op.barriers.owner.label.data == "claims_full"
+    )
+    wait.detach()
+    wait.erase()
+    with pytest.raises(wl.CheckError, match="claims"):
+        interpret(module, case([96, 32, 32])[0])
