@@ -29,7 +29,8 @@ from ..hardware.stacking import box_of
 from .definition import Number, Numbers, Op, Word, define, flag, require, require_choice
 from .mbarrier import AllocOp, BarrierOp, BarriersType
 from .tile import CopyOp, RegType, SharedType, ViewType, format_of
-from .tile.memory import STACKED, WINDOW, SharedAccess
+from .tile.memory import WINDOW
+from .tile.shared import STACKED, SharedAccess
 from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, launch_of, require_pair, role_of
 

@@ -22,23 +22,7 @@ from .compute import (
     function_of,
 )
 from .kernel import AssertOp, GridOp, PrintOp
-from .memory import (
-    AllocOp,
-    AtomicOp,
-    CopyOp,
-    FetchOp,
-    FlushOp,
-    GatherOp,
-    IndexedOp,
-    LoadOp,
-    ReadOp,
-    ScatterOp,
-    SharedAccess,
-    SlotOp,
-    StoreOp,
-    WindowOp,
-    WriteOp,
-)
+from .memory import AtomicOp, GatherOp, IndexedOp, LoadOp, ScatterOp, StoreOp, WindowOp
 from .rearrange import (
     REARRANGEMENTS,
     BroadcastOp,
@@ -51,6 +35,7 @@ from .rearrange import (
     register_sources,
 )
 from .scaling import DequantizeOp
+from .shared import AllocOp, CopyOp, FetchOp, FlushOp, ReadOp, SharedAccess, SlotOp, WriteOp
 from .sparse import DecompressOp
 from .types import (
     LayoutAttr,

@@ -1,0 +1,228 @@
+"""Buffers in shared memory, and the ops that move elements between them, registers and global memory."""
+
+from collections.abc import Sequence
+from math import prod
+
+from xdsl.dialects.builtin import IndexType, StringAttr, UnitAttr, i32
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
+
+from ...hardware.stacking import can_stack
+from ..definition import Number, Numbers, Op, define, flag, number_or, require
+from .memory import WINDOW, WindowOp, require_elements, require_held
+from .types import SharedType, shape_of
+
+STACKED = "(`rows` $rows^)?"
+
+
+@define
+class AllocOp(Op):
+    """A buffer in the block's shared memory, of one or more slots. The result is slot 0, not yet written.
+
+    `async-allocate-shared` gives it a byte offset. A `managed` buffer is the compiler's own: it may share
+    memory with others, and `async-insert-fences` orders the accesses to it and then drops the word.
+
+        %ring = tile.alloc "a" slots 2 : !tile.shared<64x64xbf16, panels 128 along 1>
+    """
+
+    name = "tile.alloc"
+    label = prop_def(StringAttr)
+    slots = opt_prop_def(Number)
+    offset = opt_prop_def(Number)
+    managed = opt_prop_def(UnitAttr)
+    result = result_def(SharedType)
+    traits = traits_def(MemoryAllocEffect())
+    assembly_format = (
+        "$label (`slots` $slots^)? (`offset` $offset^)? (`managed` $managed^)? `:` type($result)"
+    )
+
+    def __init__(self, label: str, type: SharedType, slots: int = 1, managed: bool = False) -> None:
+        properties = {
+            "label": StringAttr(label),
+            "slots": Number(slots) if slots != 1 else None,
+            "managed": flag(managed),
+        }
+        super().__init__(result_types=[type], properties=properties)
+
+    @property
+    def bytes(self) -> int:
+        return number_or(self.slots, 1) * SharedType.of(self.result).bytes
+
+    def verify_(self) -> None:
+        alignment = SharedType.of(self.result).alignment
+        require(number_or(self.slots, 1) > 0, "needs at least one slot")
+        require(
+            number_or(self.offset, 0) % alignment == 0, f"needs an offset that is a multiple of {alignment}"
+        )
+
+
+@define
+class SlotOp(Op):
+    """One slot of a buffer, as a tile of the buffer's type or of any other that fits in it.
+
+    %shared = tile.slot %ring[%slot] : !tile.shared<64x64xbf16, panels 128 along 1>
+    """
+
+    name = "tile.slot"
+    buffer = operand_def(SharedType)
+    index = operand_def(i32)
+    result = result_def(SharedType)
+    traits = traits_def(Pure())
+    assembly_format = "$buffer `[` $index `]` `:` type($result)"
+
+    def __init__(self, buffer: SSAValue, index: SSAValue, type: Attribute | None = None) -> None:
+        super().__init__(operands=[buffer, index], result_types=[type or buffer.type])
+
+    def verify_(self) -> None:
+        require(isinstance(self.buffer.owner, AllocOp), "needs the result of a tile.alloc")
+        require(
+            SharedType.of(self.result).fits_in(SharedType.of(self.buffer)),
+            f"gives the type of its buffer, {self.buffer.type}, or one that is no larger and no more aligned",
+        )
+
+
+class SharedAccess(Op):
+    """An access to the part of a shared tile from `at`: in this block, or in the cluster's block `peer`."""
+
+    shared = operand_def(SharedType)
+    at = var_operand_def(IndexType)
+    peer = opt_operand_def(i32)
+
+    def extents(self, type: Attribute) -> tuple[int, ...]:
+        """Those of the part that a tile of `type` covers. A scalar covers one element."""
+        return shape_of(type) or (1,) * len(self.at)
+
+    def verify_access(self, type: Attribute) -> None:
+        require_held(type)
+        whole, shape = SharedType.of(self.shared), self.extents(type)
+        require(
+            len(self.at) == whole.rank == len(shape),
+            f"needs {whole.rank} coordinates and a tile of that rank",
+        )
+        fits = all(part <= extent for part, extent in zip(shape, whole.shape))
+        require(fits, f"has a tile of shape {shape}, larger than the shared {whole.shape}")
+        require_elements(type, whole)
+
+
+@define
+class ReadOp(SharedAccess):
+    """Read shared memory into a register tile, or one element into a scalar.
+
+    %again = tile.read %shared[%i, %j] : !tile.reg<64x16xbf16>
+    """
+
+    name = "tile.read"
+    result = result_def()
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(MemoryReadEffect())
+    assembly_format = "$shared `[` $at `]` (`from` $peer^)? `:` type($result)"
+
+    def __init__(
+        self, shared: SSAValue, at: Sequence[SSAValue], type: Attribute, peer: SSAValue | None = None
+    ) -> None:
+        super().__init__(operands=[shared, at, peer], result_types=[type])
+
+    def verify_(self) -> None:
+        self.verify_access(self.result.type)
+
+
+@define
+class WriteOp(SharedAccess):
+    """Write a register tile or a scalar to shared memory. Of an element's holders, only the first writes it.
+
+    tile.write %again, %shared[%i, %j]
+    """
+
+    name = "tile.write"
+    value = operand_def()
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$value `,` $shared `[` $at `]` (`to` $peer^)?"
+
+    def __init__(
+        self, value: SSAValue, shared: SSAValue, at: Sequence[SSAValue], peer: SSAValue | None = None
+    ) -> None:
+        super().__init__(operands=[shared, at, peer, value])
+
+    def verify_(self) -> None:
+        self.verify_access(self.value.type)
+
+
+class CopyOp(WindowOp):
+    """A copy between a window and a whole shared tile. The role's threads share the work, in no set way.
+
+    With `rows`, the tile is a matrix whose rows count through a window of those extents, in row-major order,
+    along all the `axes` but the last.
+    """
+
+    shared = operand_def(SharedType)
+    rows = opt_prop_def(Numbers)
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+
+    def __init__(
+        self,
+        view: SSAValue,
+        at: Sequence[SSAValue],
+        axes: Sequence[int],
+        shared: SSAValue,
+        rows: Sequence[int] = (),
+    ) -> None:
+        properties = {"axes": Numbers(tuple(axes)), "rows": Numbers(tuple(rows)) if len(rows) > 1 else None}
+        super().__init__(operands=[view, at, shared], properties=properties)
+
+    @property
+    def tile(self) -> SSAValue:
+        return self.shared
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return self.rows.data if self.rows else ()
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        shape = shape_of(self.shared.type)
+        return (*self.stack, shape[-1]) if self.rows else shape
+
+    def verify_(self) -> None:
+        if self.rows:
+            type, rows = SharedType.of(self.shared), self.rows.data
+            require(
+                type.shape[:-1] == (prod(rows),) and type.minor == 1 and len(rows) > 1 and can_stack(rows),
+                "needs `rows` that multiply to those of a row-major matrix: two or more, "
+                "all but the first a power of two",
+            )
+        super().verify_()
+
+
+@define
+class FetchOp(CopyOp):
+    """Copy a window into a shared tile with plain loads and stores, filling with zeros.
+
+    With `rows [2, 8, 8]` the tile's rows count through those extents along the first three `axes`.
+
+        tile.fetch %view[%i, %j] axes [0, 1] into %shared
+    """
+
+    name = "tile.fetch"
+    assembly_format = f"{WINDOW} {STACKED} `into` $shared"
+
+
+@define
+class FlushOp(CopyOp):
+    """Copy a shared tile into a window with plain loads and stores. It takes `rows` as `tile.fetch` does.
+
+    tile.flush %shared into %view[%i, %j] axes [0, 1]
+    """
+
+    name = "tile.flush"
+    assembly_format = f"$shared `into` {WINDOW} {STACKED}"
