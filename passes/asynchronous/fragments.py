@@ -4,17 +4,25 @@
 
 So two steps' fragments are held at once, and each read has a whole step to arrive. The copies that refill a
 ring just before the product are spread among the steps, where they delay no read that the tensor cores await.
+
+The first read after a loop's barrier would have nothing to hide behind. So a product that is all its loop
+does leaves its last step to the next iteration, which runs it under that read:
+
+    barrier;  read step 0;  multiply the previous iteration's last step;  read step 1;  multiply step 0;  ...
 """
 
-from xdsl.ir import Operation, SSAValue
+from collections.abc import Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, mma, tile
 from ...dialects.builder import Builder
 from ...hardware import mma_sync
 from ...hardware.layout import Layout
 from ...hardware.sparsity import GROUP, KEPT, WORD_COLUMNS
-from ..analysis.flow import is_tile
-from ..rewriting import erase, is_pure, move, replace, result_of, retype
+from ..analysis.flow import accumulates_in_place, carried_position, definer, is_tile
+from ..rewriting import all_of, erase, is_pure, move, replace, replace_later_uses, result_of, retype, thread
 
 
 def _copies_before(op: Operation) -> list[list[Operation]]:
@@ -56,6 +64,35 @@ def _left_fragment(builder: Builder, op: tile.MatmulOp, split: mma_sync.Split, s
     return retype(whole, tile.RegType(tile.shape_of(whole.type), tile.element_of(whole.type), layout))
 
 
+def _can_straddle(op: tile.MatmulOp) -> bool:
+    """Whether there are registers for a step to wait in. Only floats cross a loop's edge packed."""
+    loop = op.parent_op()
+    if loop is None or not accumulates_in_place(op) or not tile.format_of(op.left.type).is_float:
+        return False
+    others = (x for other in loop.walk() if other not in (loop, op) for x in other.results)
+    return not (is_tile(op.left) or any(map(is_tile, others)) or all_of(tile.FetchOp, loop))
+
+
+def _straddle(last: mma.SyncOp, before: Operation) -> None:
+    """Move a loop's last step to just before an op of the next iteration. The first gets zeros."""
+    loop, position, fragments = last.parent_op(), carried_position(last), [last.left, last.right]
+    assert isinstance(loop, scf.ForOp) and position is not None and last.accumulator
+    zeros, type = [Builder.before(loop).constant(0, x.type) for x in fragments], last.result.type
+    replace(last, last.accumulator)
+
+    def finish(builder: Builder, waiting: Sequence[SSAValue], total: SSAValue) -> None:
+        step = builder.insert(mma.SyncOp(waiting[0], waiting[1], total, type))
+        replace_later_uses(total, step.result, [step])
+
+    def steady(block: Block, waiting: Sequence[SSAValue]) -> list[SSAValue]:
+        finish(Builder.before(before), waiting, block.args[1 + position])
+        return fragments
+
+    waiting = thread(loop, zeros, steady)
+    loop = definer(waiting[0])
+    finish(Builder.after(loop), waiting, loop.results[position])
+
+
 def multiply_fragments(op: tile.MatmulOp) -> None:
     (m, depth), n = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
     split, size = mma_sync.split_with(tile.layout_of(op.result), m, n), tile.format_of(op.left.type).bytes
@@ -69,7 +106,9 @@ def multiply_fragments(op: tile.MatmulOp) -> None:
         right = split.right_operand(len(steps), size)
         return [_left_fragment(builder, op, split, steps), _fragment(builder, op.right, 0, steps, right)]
 
-    total, following = op.accumulator, []
+    straddles = copies and depth > step and _can_straddle(op)
+    total, following = op.accumulator, [] if sparse else fragments(0)
+    first_read = op.prev_op
     for k in range(0, depth, step):
         # A sparse step is several times as deep, and has reads enough of its own to overlap.
         (a, b), following = following or fragments(k), [] if sparse else fragments(k + step)
@@ -81,3 +120,6 @@ def multiply_fragments(op: tile.MatmulOp) -> None:
     replace(op, total)
     if sparse:
         erase(sparse)
+    elif straddles:
+        assert first_read and first_read.next_op and isinstance(total.owner, mma.SyncOp)
+        _straddle(total.owner, first_read.next_op)

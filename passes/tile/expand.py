@@ -8,8 +8,11 @@ from xdsl.rewriter import InsertPoint
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder
+from ...dialects.levels import architecture_of
+from ...dialects.location import refuse
 from ...dialects.tile.functions import identity
 from ...hardware.architectures import VECTOR_BYTES
+from ...hardware.multiplicands import is_fp8
 from ..analysis.flow import is_tile
 from ..analysis.products import on_tensor_cores
 from ..rewriting import LaunchPass, all_of, replace
@@ -97,6 +100,10 @@ class Expand(LaunchPass):
 
     def rewrite(self, launch: host.LaunchOp) -> None:
         for product in all_of(tile.MatmulOp, launch):
+            if is_fp8(tile.format_of(product.left.type)) and (
+                lack := architecture_of(launch).lacks("fp8 products")
+            ):
+                raise refuse(product, f"cannot multiply 8-bit floats: {lack}")
             if not on_tensor_cores(product):
                 _expand_product(product)
         for scan in all_of(tile.ScanOp, launch):

@@ -1,5 +1,6 @@
 """What a target lacks is refused by name, the target follows the card, and the checker guards the groups."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,9 @@ def test_fp8_is_refused_before_ada():
     x = np.zeros(64, float8_e4m3fn)
     with pytest.raises(wl.CompileError, match=r"\.py:\d+.*sm_86 has no fp8 conversions; compile for sm_89, "):
         kernels.add.compile(x, x, arch="sm_86")
+    x = np.zeros((4096, 4096), float8_e4m3fn)
+    with pytest.raises(wl.CompileError, match=r"\.py:\d+.*sm_86 has no fp8 products; compile for sm_89, "):
+        kernels.matmul.compile(x, x.T, arch="sm_86")
 
 
 @pytest.mark.parametrize("name", ["sm_90a", "sm_100a"])
@@ -88,6 +92,13 @@ def test_int4_must_be_packed_in_bytes():
 def test_each_target_has_its_own_shared_memory():
     with pytest.raises(wl.CompileError, match="a block has 101376; use at most 2 stages"):
         wl.compile(EXAMPLES / "matmul.mlir", arch="sm_86", tile=(128, 256, 64), stages=3)
+
+
+def test_a_step_of_the_product_follows_the_barrier_at_once():
+    text = wl.compile(EXAMPLES / "matmul.mlir", arch="sm_80", tile=(128, 128, 64)).ir("async")
+    loop = text[text.index("scf.for") : text.index("scf.yield")]
+    steps = re.findall(r"warp\.sync|tile\.read|mma\.sync", loop)
+    assert steps == ["warp.sync", *["tile.read", "tile.read", "mma.sync"] * 4]
 
 
 def test_the_checker_reports_every_mutant_of_the_groups():
