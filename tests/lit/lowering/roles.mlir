@@ -9,6 +9,7 @@
 // CHECK:      mbarrier.init.shared::cta.b64 [%r{{[0-9]+}}+8192], 1;
 // CHECK:      barrier.cluster.wait;
 // CHECK:      griddepcontrol.wait;
+// CHECK-NOT:  launch_dependents
 // CHECK:      setmaxnreg.dec.sync.aligned.u32 40;
 // CHECK:      elect.sync
 // CHECK:      {{^ *}}mbarrier.arrive.expect_tx.shared::cta.b64 _, [%r{{[0-9]+}}+8192], 8192;
