@@ -82,15 +82,16 @@ def _element_and_shape(type: Attribute) -> tuple[Number, tuple[int, ...]]:
     return element, type.get_shape()
 
 
-def parse_dense(parser: Parser) -> DenseIntOrFPElementsAttr:
-    """Parse what follows the keyword `dense`."""
+def parse_dense(parser: Parser, type: Attribute | None = None) -> DenseIntOrFPElementsAttr:
+    """Parse what follows the keyword `dense`: the elements, and then their type unless that is given."""
     literal: Literal = []
     with parser.in_angle_brackets():
         empty = parser._current_token.text == ">"
         if (text := parser.parse_optional_str_literal()) is None and not empty:
             literal = _parse_literal(parser)
-    parser.parse_punctuation(":")
-    type = parser.parse_type()
+    if type is None:
+        parser.parse_punctuation(":")
+        type = parser.parse_type()
     if text is not None:
         return from_bytes(type, from_hexadecimal(text))
     element, shape = _element_and_shape(type)

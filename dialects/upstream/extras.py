@@ -12,10 +12,12 @@ from xdsl.dialects.builtin import (
     AnyFloatConstr,
     IndexType,
     IntegerType,
+    MemRefType,
     TensorType,
     i1,
 )
 from xdsl.dialects.math import FloatingPointLikeUnaryMathOperation
+from xdsl.ir import Attribute
 from xdsl.irdl import (
     IRDLOperation,
     VarConstraint,
@@ -159,16 +161,33 @@ class ReshapeOp(tensor.ReshapeOp):  # pyright: ignore[reportGeneralTypeIssues]
 
     def verify_(self) -> None:
         self.get_irdl_definition().verify(self)
-        source, result = self.source.type, self.result.type
-        if element_of(source) != element_of(result):
-            raise VerifyException(f"cannot change the element type, from {source} to {result}")
-        if shape_of(self.shape.type) != (len(shape_of(result)),):
-            raise VerifyException(
-                f"its shape is {self.shape.type}, but must hold one extent for each axis of {result}"
-            )
-        before, after = shape_of(source), shape_of(result)
-        if DYNAMIC_INDEX not in before + after and math.prod(before) != math.prod(after):
-            raise VerifyException(f"mismatched shapes: {source} and {result} differ in size")
+        _verify_reshape(self.source.type, self.shape.type, self.result.type)
+
+
+@irdl_op_definition
+class MemRefReshapeOp(IRDLOperation):
+    """The same memory, with the extents that another memref holds."""
+
+    name = "memref.reshape"
+
+    source = operand_def(MemRefType)
+    shape = operand_def(MemRefType)
+    result = result_def(MemRefType)
+
+    assembly_format = "$source `(` $shape `)` attr-dict `:` functional-type(operands, results)"
+
+    def verify_(self) -> None:
+        _verify_reshape(self.source.type, self.shape.type, self.result.type)
+
+
+def _verify_reshape(source: Attribute, extents: Attribute, result: Attribute) -> None:
+    if element_of(source) != element_of(result):
+        raise VerifyException(f"cannot change the element type, from {source} to {result}")
+    if shape_of(extents) != (len(shape_of(result)),):
+        raise VerifyException(f"its shape is {extents}, but must hold one extent for each axis of {result}")
+    before, after = shape_of(source), shape_of(result)
+    if DYNAMIC_INDEX not in before + after and math.prod(before) != math.prod(after):
+        raise VerifyException(f"mismatched shapes: {source} and {result} differ in size")
 
 
 class PadOp(tensor.PadOp):  # pyright: ignore[reportGeneralTypeIssues]
@@ -205,5 +224,6 @@ OPS = [
     IsFiniteOp,
     AffineMaxOp,
     ReshapeOp,
+    MemRefReshapeOp,
     PadOp,
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from xdsl.dialects import arith, scf, tensor
+from xdsl.dialects import arith, memref, scf, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     DenseIntOrFPElementsAttr,
@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import (
     TensorType,
     UnknownLoc,
     UnrealizedConversionCastOp,
+    i1,
 )
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
@@ -92,13 +93,58 @@ def _expand(op: Operation) -> Replacement | None:
         _check_sign_cast(op)
     if op.name == "ml_program.global":  # Exporters declare a random seed that nothing reads.
         return [], []
+    if isinstance(op, linalg.GenericOp) and not op.outs:
+        return _with_an_output(op)
+    if isinstance(op, scf.ForOp) and any(isinstance(type, MemRefType) for type in op.result_types):
+        return _without_fixed_memrefs(op)
     if isinstance(op, linalg.MapOp):
         op.add_output_argument()
-    elif any(map(constants.is_abridged, op.properties.values())):
+    elif any(map(constants.is_abridged, op.properties.values())) and not isinstance(op, memref.GlobalOp):
         return _splat(op)
     elif _is_arithmetic_on_tensors(op):
         return _elementwise(op)
     return None
+
+
+def _without_fixed_memrefs(op: scf.ForOp) -> Replacement | None:
+    """Bufferisation has a loop hand on the very memref that it was given."""
+    op.verify(verify_nested_ops=False)
+    block, results = op.body.block, list(op.iter_args)
+    end = block.last_op
+    assert end is not None
+    carried = list(zip(block.args[1:], end.operands, op.iter_args))
+    kept = [
+        k for k, (old, new, _) in enumerate(carried) if old is not new or not isinstance(old.type, MemRefType)
+    ]
+    if len(kept) == len(carried):
+        return None
+    end.operands = [end.operands[k] for k in kept]
+    for old, _, first in (parts for k, parts in enumerate(carried) if k not in kept):
+        old.replace_all_uses_with(first)
+        block.erase_arg(old)
+    loop = scf.ForOp(op.lb, op.ub, op.step, [results[k] for k in kept], op.detach_region(0))
+    for k, result in zip(kept, loop.results):
+        results[k] = result
+    return [loop], results
+
+
+def _with_an_output(op: linalg.GenericOp) -> Replacement:
+    """A nest that is only there for its effects, as canonicalisation leaves one that asserts."""
+    op.get_irdl_definition().verify(op)
+    op.verify_maps()
+    sources, end = op.loop_sources(), op.body.block.last_op
+    if op.results or not isinstance(end, linalg.YieldOp):
+        raise VerifyException("with no `outs` it has no results, and its body must end in linalg.yield")
+    shape = [shape_of(operand.type)[axis] for operand, axis in sources]
+    ops, sizes = extents([source for source, extent in zip(sources, shape) if extent == DYNAMIC_INDEX])
+    if any(isinstance(type, MemRefType) for type in op.operand_types):
+        scratch = memref.AllocOp(sizes, [], MemRefType(i1, shape))
+    else:
+        scratch = tensor.EmptyOp(sizes, TensorType(i1, shape))
+    end.operands = [*end.operands, op.body.block.insert_arg(i1, len(op.body.block.args))]
+    maps = [*op.maps(), AffineMap.identity(len(shape))]
+    parallel = [linalg.Iterator.PARALLEL] * len(shape)
+    return [*ops, scratch, linalg.GenericOp(op.ins, scratch.results, op.detach_region(0), maps, parallel)], []
 
 
 def _splat(op: Operation) -> Replacement:

@@ -8,11 +8,22 @@ for them.
 from collections.abc import Callable
 
 from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import IndexType, IntegerAttr, TensorType, i1, i64
+from xdsl.dialects.builtin import (
+    DenseResourceAttr,
+    IndexType,
+    IntegerAttr,
+    StringAttr,
+    TensorType,
+    UnitAttr,
+    i1,
+    i64,
+)
 from xdsl.dialects.utils import parse_assignment
 from xdsl.ir import Attribute, Operation, Region
 from xdsl.parser import Parser
 
+from . import constants
+from .shapes import element_of, shape_of
 from .syntax import parse_result_types
 
 # Properties that promise something about the operands. An op means the same without them.
@@ -141,6 +152,28 @@ def _parse_copy(op: type[Operation], parser: Parser) -> Operation:
     return op.create(operands=operands, attributes=attributes)
 
 
+def _parse_global(op: type[Operation], parser: Parser) -> Operation:
+    """`"private" constant @name : memref<2xf32> = dense<1.0> {alignment = 64 : i64}`"""
+    visibility = parser.parse_optional_str_literal() or "public"
+    properties: dict[str, Attribute] = {"sym_visibility": StringAttr(visibility), "initial_value": UnitAttr()}
+    if parser.parse_optional_keyword("constant"):
+        properties["constant"] = UnitAttr()
+    properties["sym_name"] = parser.parse_symbol_name()
+    parser.parse_punctuation(":")
+    properties["type"] = type = parser.parse_type()
+    if parser.parse_optional_punctuation("=") and not parser.parse_optional_keyword("uninitialized"):
+        values = TensorType(element_of(type), shape_of(type))
+        if parser.parse_optional_keyword("dense_resource"):
+            with parser.in_angle_brackets():
+                handle = StringAttr(parser.parse_identifier_or_str_literal())
+            properties["initial_value"] = DenseResourceAttr(handle, values)
+        else:
+            parser.parse_keyword("dense")
+            properties["initial_value"] = constants.parse_dense(parser, values)
+    parser.parse_optional_attr_dict()  # An alignment: the plan chooses its own.
+    return op.create(properties=properties)
+
+
 _CASTS = "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui index_cast index_castui bitcast"
 _TESTS = "arith.cmpf arith.cmpi math.isnan math.isinf math.isfinite"
 
@@ -149,7 +182,9 @@ SPELLINGS: dict[str, Callable[[type[Operation], Parser], Operation]] = {
     **dict.fromkeys(_TESTS.split(), _parse_test),
     **{f"arith.{name}": _parse_division for name in ("divsi", "divui", "shrsi", "shrui")},
     "arith.select": _parse_select,
+    "memref.cast": _parse_cast,
     "memref.copy": _parse_copy,
+    "memref.global": _parse_global,
     "scf.for": _parse_for,
     "scf.if": _parse_if,
 }

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.dialects import arith, scf, tensor
+from xdsl.dialects import arith, memref, scf, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     I64,
@@ -154,11 +154,15 @@ class GatherOp(Sugar):
         return ops, ops[-1].results
 
 
+def dim(array: SSAValue, axis: SSAValue) -> Operation:
+    return (tensor.DimOp if isinstance(array.type, TensorType) else memref.DimOp)(array, axis)
+
+
 def extents(axes: Sequence[tuple[SSAValue, int]]) -> Replacement:
-    """The sizes of some tensors along one axis each."""
+    """The sizes of some arrays along one axis each."""
     numbers = [index_constant(axis) for _, axis in axes]
-    sizes = [tensor.DimOp(source, number) for (source, _), number in zip(axes, numbers)]
-    return [*numbers, *sizes], [size.result for size in sizes]
+    sizes = [dim(source, number.result) for (source, _), number in zip(axes, numbers)]
+    return [*numbers, *sizes], [size.results[0] for size in sizes]
 
 
 def switch_as_branches(op: scf.IndexSwitchOp) -> Replacement:

@@ -23,10 +23,12 @@ def parse_operand_group(parser: Parser, keyword: str) -> Sequence[SSAValue]:
     return parser.resolve_operands(names, types, position)
 
 
-def parse_ins_and_outs(parser: Parser) -> tuple[Sequence[SSAValue], Sequence[SSAValue]]:
+def parse_ins_and_outs(
+    parser: Parser, needs_outs: bool = True
+) -> tuple[Sequence[SSAValue], Sequence[SSAValue]]:
     inputs = parse_operand_group(parser, "ins")
     outputs = parse_operand_group(parser, "outs")
-    if not outputs:
+    if needs_outs and not outputs:
         parser.raise_error("expected the destination, as `outs(%value : type)`")
     return inputs, outputs
 

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import AffineMapAttr, DenseIntOrFPElementsAttr, Float
 from xdsl.ir import Operation
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr
 
+from ...dialects.upstream.constants import is_abridged
 from ..elements import FUNCTIONS, convert, is_float
 from .machine import MEANINGS, Machine, means
 
@@ -150,7 +151,8 @@ def _constant(machine: Machine, op: arith.ConstantOp) -> Any:
 
 def elements(constant: DenseIntOrFPElementsAttr, dtype: np.dtype) -> np.ndarray:
     stored = np.frombuffer(constant.data.data, np.uint8 if dtype.kind == "b" else dtype)
-    return stored.astype(dtype, copy=False).reshape(constant.get_shape())
+    stored, shape = stored.astype(dtype, copy=False), constant.get_shape()
+    return np.broadcast_to(stored, shape) if is_abridged(constant) else stored.reshape(shape)
 
 
 @means("arith.extf", "arith.truncf", "arith.sitofp", "arith.uitofp")

@@ -176,7 +176,7 @@ def _reshaped(op: Operation, array: np.ndarray, shape: Sequence[int]) -> np.ndar
     return result
 
 
-@means("tensor.reshape")
+@means("tensor.reshape", "memref.reshape")
 def _reshape(machine: Machine, op: Operation, array: Any, shape: Any) -> Any:
     return _reshaped(op, array, shape.tolist())
 

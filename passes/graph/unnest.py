@@ -14,6 +14,7 @@ from xdsl.rewriter import Rewriter
 from ...dialects.builder import Builder
 from ...dialects.upstream import linalg
 from ...dialects.upstream.shapes import element_of
+from ...dialects.upstream.sugar import dim
 
 
 def is_on_scalars(op: Operation) -> bool:
@@ -42,8 +43,7 @@ def _is_formula(op: linalg.StructuredOp) -> bool:
 
 
 def _extent(builder: Builder, array: SSAValue, axis: int) -> SSAValue:
-    measure = tensor.DimOp if isinstance(array.type, TensorType) else memref.DimOp
-    return builder.value(measure(array, builder.constant(axis)))
+    return builder.value(dim(array, builder.constant(axis)))
 
 
 def _element(builder: Builder, operand: SSAValue, at: Sequence[SSAValue]) -> SSAValue:

@@ -267,3 +267,50 @@ func.func @rank(%x: tensor<3x?xf32>) -> index {
   %r = tensor.rank %x : tensor<3x?xf32>
   return %r : index
 }
+
+// -----
+memref.global "private" constant @row : memref<3xf32> = dense<[1.0, 2.0, 0xFF800000]> {alignment = 64 : i64}
+memref.global constant @ones : memref<300x300xf32> = dense<1.0>
+memref.global "private" @unused : memref<4xi32> = uninitialized
+func.func @bufferised(%x: memref<?xf32>) -> memref<?x3xf32> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c3 = arith.constant 3 : index
+  %size = memref.dim %x, %c0 : memref<?xf32>
+  %rows = arith.divui %size, %c3 : index
+  %shape = memref.alloc() : memref<2xindex>
+  memref.store %rows, %shape[%c0] : memref<2xindex>
+  memref.store %c3, %shape[%c1] : memref<2xindex>
+  %matrix = memref.reshape %x(%shape) : (memref<?xf32>, memref<2xindex>) -> memref<?x3xf32>
+  %row = memref.get_global @row : memref<3xf32>
+  %any = memref.cast %row : memref<3xf32> to memref<?xf32, strided<[?], offset: ?>>
+  %ones = memref.get_global @ones : memref<300x300xf32>
+  %one = memref.load %ones[%c3, %c1] : memref<300x300xf32>
+  %out = memref.alloc(%rows) : memref<?x3xf32>
+  linalg.generic {indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (j)>,
+                                   affine_map<(i, j) -> (i, j)>], iterator_types = ["parallel", "parallel"]}
+      ins(%matrix, %any : memref<?x3xf32>, memref<?xf32, strided<[?], offset: ?>>) outs(%out : memref<?x3xf32>) {
+  ^bb0(%a: f32, %b: f32, %old: f32):
+    %new = math.fma %a, %one, %b : f32
+    linalg.yield %new : f32
+  }
+  %same, %trips = scf.for %i = %c0 to %rows step %c1 iter_args(%m = %out, %n = %c0) -> (memref<?x3xf32>, index) {
+    memref.store %one, %m[%n, %c0] : memref<?x3xf32>
+    %next = arith.addi %n, %c1 : index
+    scf.yield %m, %next : memref<?x3xf32>, index
+  }
+  return %same : memref<?x3xf32>
+}
+
+// -----
+func.func @only_asserts(%x: tensor<?xi32>) -> tensor<?xi32> {
+  %zero = arith.constant 0 : i32
+  linalg.generic {indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
+      ins(%x : tensor<?xi32>) {
+  ^bb0(%a: i32):
+    %positive = arith.cmpi sgt, %a, %zero : i32
+    cf.assert %positive, "must be positive"
+    linalg.yield
+  }
+  return %x : tensor<?xi32>
+}

@@ -121,3 +121,17 @@ def test_rarer_ops(place):
     gives("older_elementwise", place, [halves, matrix, np.float32(0)], np.exp(halves.clip(0), dtype="f4"))
     gives("unread_global", place, [vector[:8]], np.exp(vector[:8]))
     gives("rank", place, [matrix[:3]], 2)
+
+
+@everywhere
+def test_what_bufferisation_writes(place):
+    (x,) = normal(12)
+    gives("bufferised", place, [x], x.reshape(4, 3) * [0, 1, 1] + [1, 2, -np.inf])
+
+
+@everywhere
+def test_a_generic_with_no_outputs_still_asserts(place):
+    x = integers(1, 9, 40)
+    gives("only_asserts", place, [x], x)
+    with pytest.raises(wl.CheckError, match="must be positive"):
+        run(PROGRAMS["only_asserts"], [x - 1], place)

@@ -128,7 +128,7 @@ class StructuredOp(IRDLOperation, ABC):
 
     def verify_(self) -> None:
         verify_destinations(self, self.outputs)
-        self._verify_maps()
+        self.verify_maps()
         self._verify_body()
         extents = [shape_of(operand.type)[axis] for operand, axis in self.loop_sources()]
         if problem := self.misfit(extents, [shape_of(type) for type in self.operand_types]):
@@ -153,7 +153,7 @@ class StructuredOp(IRDLOperation, ABC):
                         return f"mismatched shapes: {subject}, but is indexed from {low} to {high}"
         return None
 
-    def _verify_maps(self) -> None:
+    def verify_maps(self) -> None:
         maps = self.maps()
         if len(maps) != len(self.operands):
             raise VerifyException(
@@ -274,7 +274,7 @@ class GenericOp(StructuredOp):
         if not all(name in list(Iterator) for name in names):
             parser.raise_error('each iterator type must be "parallel" or "reduction"', start)
         entries["iterator_types"] = ArrayAttr(IteratorAttr(Iterator(name)) for name in names)
-        inputs, outputs = parse_ins_and_outs(parser)
+        inputs, outputs = parse_ins_and_outs(parser, needs_outs=False)
         if parser.parse_optional_keyword("attrs"):
             parser.parse_punctuation("=")
             entries |= parser.parse_optional_attr_dict()

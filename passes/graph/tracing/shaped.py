@@ -338,6 +338,7 @@ RULES: dict[str, Callable[[Tracer, Any], Value | None]] = {
     "memref.dealloc": lambda tracer, op: None,
     "memref.expand_shape": _expand,
     "memref.get_global": _global,
+    "memref.reshape": _reshape,
     "memref.store": lambda tracer, op: deliver(tracer, op, [op.memref], [_insert(tracer, op)]),
     "memref.subview": _extract_slice,
     "tensor.cast": _cast,
