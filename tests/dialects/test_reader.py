@@ -81,7 +81,8 @@ def test_a_written_location_wins_if_it_has_a_line(written, expected):
     ("data", "message"),
     [
         (b"ML\xefR\x0bMLIR\0", "MLIR bytecode.*convert it"),
-        (b"PK\3\4\0\0", "not a text file"),
+        (b"PK\3\4\0\0", "this is an archive"),
+        (b"ELF\2\0\0", "not a text file"),
         (b"\x1b[32mmodule {}", r":1:1: Unexpected character: \\x1b"),
         (b"", "there is no program here"),
         (b"// only a comment\n", "there is no program here"),
