@@ -13,7 +13,6 @@ from .shipping import Choice, Shipped, array, number, target
 TILES = {64: (192, 128), 96: (128, 128), 128: (128, 128), 192: (128, 96), 256: (128, 64)}
 # For `mma.sync`. They fit the 99 KB of shared memory that the smallest targets give a block.
 WARP_TILES = {64: (128, 64), 96: (128, 64), 128: (128, 64), 192: (64, 32), 256: (64, 32)}
-MASKED_WARP_TILES = WARP_TILES | {96: (128, 32), 128: (128, 32)}  # A mask's bounds take registers too.
 # With no mask and this many keys, the wider tile's spreading of fixed costs outweighs its ragged last step.
 MANY_KEYS, WIDE_TILES = 8192, {(128, 128): (128, 176)}
 PAIRED_QUERIES = 1024  # From here on, two blocks that share their keys and values are worth a cluster.
@@ -84,7 +83,7 @@ def attention(
     tile, even_work = DECODING_TILE if few else TILES[width], not rule.causal and window is None
     if by_warp := target().multiplies_by_warp:
         crowded = dropout or score or mask  # Each takes registers for every score.
-        rows, step = (WARP_TILES if even_work else MASKED_WARP_TILES)[width]
+        rows, step = WARP_TILES[width]
         tile = DECODING_TILE[0] if few or crowded else rows, step
     elif dropout:  # The generator's state takes registers for every score.
         tile = min(tile[0], 128), 64
