@@ -68,7 +68,7 @@ _SINCE_HOPPER = (
 _SINCE_HOPPER |= {"dependent launch", "bf16 additions"}
 _HOPPER = _SINCE_HOPPER | {"wgmma", "coarse fp8 sums", "sparse wgmma"}
 _BLACKWELL = _SINCE_HOPPER | {"tcgen05", "block-scaled products", "launch control", "fallback clusters"}
-_RTX_50 = _SINCE_HOPPER | _INT4
+_RTX_50 = _SINCE_HOPPER | _INT4 | {"emulated int4"}
 
 ARCHITECTURES = {
     row.name: row

@@ -130,6 +130,10 @@ def matmul(
         return Choice(product, keywords | {"TILE": tile or product_tile(left, right, prod(batch), tf32)})
     problem, options = _problem(left, right, prod(batch)), given()
     best = cost.best(problem, target(), cost.tiles(problem, target(), options.warps, options.stages))
+    if int4 and "emulated int4" in target().features:  # ptxas widens each fragment, in registers.
+        best = best._replace(
+            tile=best.tile._replace(depth=min(best.tile.depth, cost.usual_depth(problem) // 2))
+        )
     return Choice(
         product, keywords | {"TILE": tuple(best.tile)} | cost.overrides(best, target(), options.blocks)
     )

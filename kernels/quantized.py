@@ -113,6 +113,8 @@ def _schedule(m: int, n: int, k: int, group: int) -> tuple[tuple[int, int, int],
     rows = min(wl.cdiv(max(m, 1), wgmma.COLUMN_STEP) * wgmma.COLUMN_STEP, MOST_ROWS)
     columns = wgmma.ROWS if n <= wgmma.ROWS else 2 * wgmma.ROWS
     in_flight = min(STEP_REGISTERS // (group // 4 + rows), wl.cdiv(k, group), SWIZZLE_ROWS)
+    if target().multiplies_by_warp and rows > MOST_ROWS // 4:  # `a` passes through registers too.
+        rows, in_flight = min(rows, MOST_ROWS // 2), 1
     depth = group << max(in_flight, 1).bit_length() - 1
     tiles = max(wl.cdiv(m, rows) * wl.cdiv(n, columns), 1)
     spare = target().processors // tiles

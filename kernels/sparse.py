@@ -139,6 +139,8 @@ def compress(a: Any) -> Choice:
 def _usual_tile(values: Array, b: Array) -> tuple[int, int, int]:
     """Twice as deep as a dense one: sparse `wgmma` is twice as quick, and each step ends in a wait."""
     rows, columns, depth = product_tile(values, b)
+    if values.itemsize == 1 and "sparse wgmma" not in target().features:
+        return rows, columns, depth // 2  # Each element of a step takes registers of its own.
     quick = "sparse wgmma" in target().features and values.itemsize == 2 and FORMATS[values.format].is_float
     return rows, columns, depth * GROUP // KEPT if quick and not given().stages else depth
 

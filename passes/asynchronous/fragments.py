@@ -97,7 +97,9 @@ def multiply_fragments(op: tile.MatmulOp) -> None:
     (m, depth), n = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
     split, size = mma_sync.split_with(tile.layout_of(op.result), m, n), tile.format_of(op.left.type).bytes
     assert split is not None
-    sparse, copies, builder = result_of(op.left, tile.DecompressOp), _copies_before(op), Builder.before(op)
+    sparse, builder = result_of(op.left, tile.DecompressOp), Builder.before(op)
+    # A sum that starts here leaves registers for the copies' addresses only until it does.
+    copies = _copies_before(op) if op.accumulator else []
     step = mma_sync.POSITIONS_DEPTH if sparse else mma_sync.DEPTH_BYTES // size
 
     def fragments(start: int) -> list[SSAValue]:

@@ -90,6 +90,13 @@ def _obstacle(fetch: tile.FetchOp, launch: host.LaunchOp) -> str | None:
     return obstacle_in_role(fetch) if architecture_of(launch).multiplies_by_warp else None
 
 
+def _take_turns(fetches: list[tile.FetchOp]) -> bool:
+    """Whether these feed one chain of products, so that each channel can load under another's product."""
+    block, *others = {fetch.parent_block() for fetch in fetches}
+    chained = block is not None and max(generations_in(block).values()) > 1
+    return chained and not others and len(channels_of(fetches)) > 1
+
+
 def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, int]:
     """The depths of the innermost rings and of the others."""
     inner = slot_bytes(innermost(fetches, launch))
@@ -108,9 +115,11 @@ def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, in
     if launch.stages:
         return least, outer_depth
     if (target := architecture_of(launch)).multiplies_by_warp:
+        if _take_turns(innermost(fetches, launch)):
+            return 1, outer_depth  # More slots would only take registers to count.
         # A second block on the multiprocessor works through this one's barriers: worth more than depth.
         beside = (room - outer_depth * outer - (target.shared_bytes + SYSTEM_SHARED_BYTES) // 2) // inner
-        overlaps = beside * len(channels_of(innermost(fetches, launch))) >= OVERLAP_DEPTH
+        overlaps = beside >= OVERLAP_DEPTH
         most = min(beside if overlaps and launch.warps.data <= WARPGROUP else most, MAX_GROUP_DEPTH)
     return min(most, MAX_DEPTH), outer_depth
 
