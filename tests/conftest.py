@@ -36,7 +36,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except WarploomError as error:
-        asks_more = re.search(r"sm_\w+ has no |has compute capability", str(error))
+        asks_more = re.search(r"sm_\w+ has no |has compute capability|and a block has \d", str(error))
         if asks_more and item.get_closest_marker("gpu") and card_architecture() != DEFAULT_ARCHITECTURE:
             pytest.skip(str(error))
         raise

@@ -52,7 +52,7 @@ def test_every_level(case):
 @CASES
 @pytest.mark.gpu
 def test_on_the_gpu(case):
-    check(case, case.compile(), ["gpu"])
+    check(case, case.compile(arch=None), ["gpu"])
 
 
 def test_overrides_may_be_numpy_integers():

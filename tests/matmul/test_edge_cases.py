@@ -8,6 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import warploom as wl
+from warploom.runtime.device import card_architecture
 
 from ..support.matmuls import Matmul, assert_same, run
 from ..support.ptxas import assemble
@@ -19,15 +20,17 @@ checked = pytest.mark.parametrize("level", ["async", "ptx"])
 
 
 @cache
-def compiled(source, **options):
-    program = wl.compile(source, arch="sm_90a", **options)
+def compiled(source, arch="sm_90a", **options):
+    program = wl.compile(source, arch=arch, **options)
     assemble(program.ptx)
     return program
 
 
 def check_matmul(case, level, **options):
     """One program with `?` extents serves every shape."""
-    program = compiled(Matmul(0, 0, 0, dynamic="mnk").source, **options)
+    program = compiled(
+        Matmul(0, 0, 0, dynamic="mnk").source, card_architecture() if level == "gpu" else "sm_90a", **options
+    )
     inputs = case.inputs()
     assert_same(run(program, inputs, level), case.expected(inputs), str(case))
 

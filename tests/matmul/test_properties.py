@@ -87,4 +87,4 @@ def test_all_levels_agree_after_printing_and_parsing(case):
 @pytest.mark.gpu
 @on_random_matmuls
 def test_the_gpu_agrees(case):
-    check(case, case.compile(), ["gpu"])
+    check(case, case.compile(arch=None), ["gpu"])

@@ -88,7 +88,7 @@ def test_every_level(case):
 @CASES
 @pytest.mark.gpu
 def test_on_the_gpu(case):
-    check(case, case.compile(), ["gpu"])
+    check(case, case.compile(arch=None), ["gpu"])
 
 
 def test_the_workspace_is_the_output_in_f32_times_the_split():

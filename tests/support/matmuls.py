@@ -120,8 +120,9 @@ class Matmul:
             func.return %result : {result}
           }}"""
 
-    def compile(self):
-        return wl.compile(self.source, arch="sm_90a", **self.options)
+    def compile(self, arch="sm_90a"):
+        """None is the card's own target."""
+        return wl.compile(self.source, arch=arch, **self.options)
 
     def inputs(self):
         random = np.random.default_rng(0)
