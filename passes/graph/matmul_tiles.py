@@ -51,7 +51,7 @@ def _time(problem: Problem, choice: Choice, extents: Extents, target: Architectu
     step, leaving, fixed = (round(x * _NANOSECONDS) for x in cost.prices(problem, choice, target))
     rows, columns = cost.footprint(problem, choice)
     clusters = extents.batch * over(extents.rows, rows) * over(extents.columns, columns)
-    waves = over(clusters * (choice.cluster * choice.split), target.processors)
+    waves = over(clusters * (choice.cluster * choice.split), target.resident_blocks(choice.cluster))
     return waves * (over(extents.depth, choice.tile.depth * choice.split) * step + leaving) + fixed
 
 

@@ -10,11 +10,13 @@ from ...hardware.cost import Choice, Problem, Tile
 from ...hardware.multiplicands import multiplies
 from ..options import Options
 from .algebra.integers import at_least_zero, estimate, points
-from .algebra.nodes import ONE, TRUE, Axis, Node, Read, Reduce, Scan, Times, known
+from .algebra.nodes import ONE, TRUE, ZERO, Axis, Node, Read, Reduce, Scan, Times, known
+from .algebra.products import products_in
 from .algebra.rewrite import find, has_loop, walk
 from .algebra.windows import innermost_first, window
 from .fusion.arithmetic import is_half
 from .fusion.rules import MAX_COLUMNS, Matrix, depth_axis, matrix_of, swept_axes
+from .fusion.siblings import uneven_parts
 from .matmul_tiles import DEPTH, Extents, computed_tiles, scalar_tile, variants
 from .plan import Kernel
 
@@ -47,6 +49,8 @@ class Tiling:
     """When this tiling is the one to use."""
     overrides: dict[str, int] = field(default_factory=dict)
     """What the choice of tile counted on, in the words of `tile.grid`."""
+    parts: list[Kernel] = field(default_factory=list)
+    """Pieces of the kernel that lie side by side along the last axis of the grid. A point runs only one."""
 
     def size(self, axis: Axis) -> int:
         return self.sizes.get(axis, 1)
@@ -64,14 +68,7 @@ def tilings(kernel: Kernel, target: Architecture, options: Options) -> list[Tili
             return [_for_products(kernel, matrix, Tile(*options.tile), trim=False)]
         if matrix.inner or matrix.others or not _on_tensor_cores(matrix, target, options):
             return [_for_products(kernel, matrix, _tile_by_rule(kernel, matrix, target))]
-        return [
-            replace(
-                _for_products(kernel, matrix, choice.tile, trim=not _all_fetched(matrix)),
-                condition=condition,
-                overrides=cost.overrides(choice, target, options.blocks),
-            )
-            for choice, condition in _by_cost(kernel, matrix, target, options)
-        ]
+        return _side_by_side(kernel, matrix, target, options) or _by_cost(kernel, matrix, [], target, options)
     plain = _Plain(kernel, target.processors)
     unknown = [axis for axis in plain.bound if known(axis.extent) is None]
     if plain.rereads and unknown == plain.bound == plain.order[:1]:
@@ -106,14 +103,38 @@ def _batch(kernel: Kernel, matrix: Matrix) -> list[Axis]:
     return [axis for axis in kernel.axes if axis not in (matrix.rows, matrix.columns)]
 
 
+def _side_by_side(kernel: Kernel, matrix: Matrix, target: Architecture, options: Options) -> list[Tiling]:
+    """Products of uneven widths as one wide product, if that fills the card with no split.
+
+    Only with `wgmma` do the arms of a branch take turns with one ring.
+    """
+    parts = uneven_parts(kernel, matrix.columns) if "wgmma" in target.features and not matrix.whole else []
+    found = _by_cost(kernel, matrix, parts, target, options) if parts else []
+    return found if all(x.overrides["split"] == 1 for x in found) else []
+
+
 def _by_cost(
-    kernel: Kernel, matrix: Matrix, target: Architecture, options: Options
+    kernel: Kernel, matrix: Matrix, parts: list[Kernel], target: Architecture, options: Options
+) -> list[Tiling]:
+    return [
+        replace(
+            _for_products(kernel, matrix, choice.tile, trim=not _all_fetched(matrix)),
+            condition=condition,
+            overrides=cost.overrides(choice, target, options.blocks),
+            parts=parts,
+        )
+        for choice, condition in _choices(kernel, matrix, parts or [kernel], target, options)
+    ]
+
+
+def _choices(
+    kernel: Kernel, matrix: Matrix, parts: list[Kernel], target: Architecture, options: Options
 ) -> list[tuple[Choice, Node]]:
     first, depth = matrix.outer[0].node, depth_axis(matrix.outer[0].node)
     left, right = sorted(first.body.operands, key=lambda operand: matrix.rows not in operand.axes)
     extents = Extents(
         matrix.rows.extent,
-        matrix.columns.extent,
+        sum((x.extent for part in parts for x in part.axes if x.name == matrix.columns.name), ZERO),
         prod((axis.extent for axis in first.bound), start=ONE),
         prod((axis.extent for axis in _batch(kernel, matrix)), start=ONE),
     )
@@ -128,8 +149,8 @@ def _by_cost(
         batch,
         left.format.bytes,
         right.format.bytes,
-        sum(store.value.format.bytes for store in kernel.stores),
-        len(matrix.outer),
+        max(sum(store.value.format.bytes for store in part.stores) for part in parts),
+        max(len(products_in(part.values)) for part in parts),
         left_by_depth,
         right_by_depth,
     )

@@ -11,7 +11,7 @@ from warploom.dialects.builder import integer_of
 from warploom.dialects.registry import context
 from warploom.passes.tile.narrow_loops import NarrowLoops
 
-from ..support.graphs import PLACES, agree, kernels, normal, run, tiled
+from ..support.graphs import PLACES, THOROUGH, agree, kernels, normal, run, tiled
 
 F16, F32, BF16 = np.float16, np.float32, ml_dtypes.bfloat16
 everywhere = pytest.mark.parametrize("place", PLACES)
@@ -199,6 +199,20 @@ def test_kernels_and_results(name, place):
     source = wl.trace(function, *arrays)
     module = tiled(source)
     assert len(kernels(module)) <= count and all(on_tensor_cores(module))
+    agree(source, *arrays, place=place)
+
+
+@pytest.mark.parametrize("place", PLACES if THOROUGH else [*PLACES, "ptx"])
+@pytest.mark.parametrize(("rows", "widths"), [(12, (328, 72, 72)), (70, (40, 200, 136))])
+def test_products_of_uneven_widths_lie_side_by_side(rows, widths, place):
+    def three(x, first, second, third, bias):
+        return x @ first.T + bias, x @ second.T, np.tanh(x @ third.T / 8)
+
+    arrays = normal((rows, 136), *((width, 136) for width in widths), widths[:1], dtype=F16)
+    source = wl.trace(three, *arrays)
+    (grid,) = kernels(module := tiled(source))
+    assert integer_of(grid.extents[-1]) >= sum(widths)
+    assert len({op.parent for op in ops(tile.MatmulOp, module)}) == 3
     agree(source, *arrays, place=place)
 
 

@@ -7,7 +7,8 @@ from xdsl.ir import SSAValue
 from ....dialects import tile
 from ....dialects.builder import Builder
 from ..algebra.build import constant, neutral
-from ..algebra.nodes import Axis, Scan
+from ..algebra.integers import estimate
+from ..algebra.nodes import Axis, Node, Scan
 from ..algebra.rewrite import find
 from ..plan import Kernel
 from ..tiling import Tiling
@@ -23,18 +24,45 @@ def grid_of(kernel: Kernel, tiling: Tiling, host: Surroundings, outside: Builder
     label = next(
         (name for kind, name in _LABELS.items() if any(kind in x.kinds for x in kernel.values)), "map"
     )
-    extents = [host.scalar(axis.extent) for axis in tiling.grid] or [host.scalar(1)]
-    steps = [host.scalar(tiling.size(axis)) for axis in tiling.grid] or [host.scalar(1)]
-    grid = tile.GridOp(label, extents, steps, None, **tiling.overrides)
+    extents: list[Node | int] = [axis.extent for axis in tiling.grid] or [1]
+    if tiling.parts:
+        extents[-1] = sum(_width(part, tiling) for part in tiling.parts)
+    steps = [tiling.size(axis) for axis in tiling.grid] or [1]
+    grid = tile.GridOp(
+        label, *(list(map(host.scalar, x)) for x in (extents, steps)), None, **tiling.overrides
+    )
     grid.location = kernel.op.location
-    root = Scope(Builder(outside.at_end(grid.body.block).point, kernel.op.location))
+    builder = Builder(outside.at_end(grid.body.block).point, kernel.op.location)
+    _emit(tiling.parts or [kernel], tiling, host, grid.body.block.args, builder)
+    return grid
+
+
+def _width(part: Kernel, tiling: Tiling) -> int:
+    """How much of the grid's last axis a part takes: whole tiles."""
+    last = tiling.grid[-1]
+    (extent,) = (estimate(axis.extent) for axis in part.axes if axis.name == last.name)
+    return extent + -extent % tiling.size(last)
+
+
+def _emit(
+    parts: Sequence[Kernel], tiling: Tiling, host: Surroundings, point: Sequence[SSAValue], builder: Builder
+) -> Sequence[SSAValue]:
+    """Run the part in which a point of the grid lies."""
+    kernel, *others = parts
+    if others:
+        *outer, last = point
+        width = _width(kernel, tiling)
+        return builder.branch(
+            builder.apply("lt", last, width),
+            lambda builder: _emit([kernel], tiling, host, point, builder),
+            lambda builder: _emit(others, tiling, host, [*outer, builder.sub(last, width)], builder),
+        )
+    root = Scope(builder)
     emitter = Reductions(host, root, tiling)
     emitter.origin = kernel.origin
-    bindings = {
-        axis.name: emitter.binding(axis, at, root) for axis, at in zip(tiling.grid, grid.body.block.args)
-    }
+    bindings = {axis.name: emitter.binding(axis, at, root) for axis, at in zip(tiling.grid, point)}
     _sweep(emitter, kernel, tiling.swept, bindings, root)
-    return grid
+    return ()
 
 
 def _sweep(

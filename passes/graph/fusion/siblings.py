@@ -1,10 +1,13 @@
 """Join independent kernels that read the same memory, so that it is read once: Q, K and V, say."""
 
+from dataclasses import replace
+from itertools import chain
+
 from ..algebra.integers import estimate, points
-from ..algebra.nodes import INT, Axis, Read, known
+from ..algebra.nodes import INT, Axis, Read, Reduce, known
 from ..algebra.products import products_in
 from ..algebra.rewrite import find, has_loop
-from ..plan import Kernel
+from ..plan import Kernel, Store
 from .axes import share_rows
 from .rules import holds, matrix_of, size_of
 
@@ -42,6 +45,22 @@ def _together(first: Kernel, second: Kernel) -> Kernel | None:
     # Narrower accumulators, and columns that only one of the products has, both waste the tensor cores.
     small = points([matrix.rows]) <= _FEW_ROWS or points([*axes, *loops.pop()]) <= _LAUNCH_WORK
     return both if small or (not uneven and len(matrix.outer) <= 2) else None
+
+
+def uneven_parts(kernel: Kernel, columns: Axis) -> list[Kernel]:
+    """If joined products differ in their columns, the kernels that have no product in common; else none."""
+    groups: list[list[Store]] = []
+    for store in kernel.stores:
+        own = set(find(Reduce, [store.value]))
+        linked = [x for x in groups if not own.isdisjoint(find(Reduce, [other.value for other in x]))]
+        groups = [x for x in groups if x not in linked] + [[*chain(*linked), store]]
+    widths = [{x for store in group for x in store.place.axes if x.name == columns.name} for group in groups]
+    if any(len(width) != 1 for width in widths) or all(width == {columns} for width in widths):
+        return []
+    return [
+        replace(kernel, axes=tuple(own if x is columns else x for x in kernel.axes), stores=tuple(group))
+        for group, (own,) in zip(groups, widths)
+    ]
 
 
 def join_siblings(kernels: list[Kernel]) -> list[Kernel]:
