@@ -15,6 +15,11 @@ MAX_BOX_EXTENT = 256
 MAX_MAP_RANK = 5
 
 
+def usable_share(cluster: int) -> tuple[int, int]:
+    """Of the multiprocessors. A cluster lies within one group of them, and large ones leave some over."""
+    return (10, 11) if cluster > 2 else (1, 1)
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -36,6 +41,11 @@ class Architecture:
         """What each thread of a block of `warps` warps can start with. They come in eights."""
         warpgroups = -(-warps // WARPGROUP)
         return min(self.registers // (warpgroups * WARPGROUP * LANES) // 8 * 8, self.thread_registers)
+
+    def resident_blocks(self, cluster: int) -> int:
+        """How many blocks run at once, one to a multiprocessor, in clusters of this size."""
+        usable, among = usable_share(cluster)
+        return self.processors * usable // among // cluster * cluster
 
     @property
     def multiplies_by_warp(self) -> bool:

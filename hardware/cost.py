@@ -5,17 +5,17 @@ takes as long as the slowest of the things that overlap in it: the tensor cores,
 latency of memory divided by the loads in flight. The whole cannot beat the traffic from memory.
 
 At 3072 cubed, 288 tiles of 128x256 make three waves on 132 multiprocessors. So do 384 of 128x192, which are a
-quarter smaller; and 256 of 192x192 make two.
+quarter smaller.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
 from math import ceil, gcd, prod
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from . import tcgen05, wgmma
 from .architectures import DEFAULT_ARCHITECTURE, LANES, WARPGROUP, Architecture
+from .shared_layout import SWIZZLE_ROWS
 
 LINE_BYTES = 128  # Of the caches, and of a swizzled row in shared memory.
 ACCUMULATOR_BYTES = 4
@@ -28,16 +28,23 @@ LEAST_WARP_STAGES = 2  # A step of `mma.sync` is long enough to hide the next on
 COLUMN_STEP = 16
 MAX_VARIANTS = 2  # Of a kernel for `?` extents. Each adds to the time that compiling takes.
 WORTH_A_VARIANT = 1.03
-OVERLAP = 4  # The power of the norm that stands for the longest of several times.
+CLUSTERS = (2, 4)
+
+# Fitted, with the last four of `Rates`, to about 1500 timings of 70 shapes.
+OVERLAP = 5  # The power of the norm that stands for the longest of several times.
+POWER = 0.24  # Fewer busy multiprocessors run at a higher clock: this is the exponent.
+CONTENTION = 0.43  # They also get more of L2 each.
+THREE_GROUPS = 1.06  # Three warpgroups have no registers to spare for hiding their stores.
 # By the alignment of rows, in bytes: each row then straddles more lines and sectors.
-MISALIGNED = {64: 1.3, 32: 1.55, 16: 2.05}
-SCATTERED = 2.0  # A transposed tile is stored element by element.
-READ_BACK = 5.0  # Writing a part, reading it again and adding it, against only writing it.
-OUTSIDE = 2.7  # TMA fills a row outside the array with zeros more slowly than it loads one.
+MISALIGNED = {64: 1.5, 32: 1.7, 16: 2.45}
+OUTSIDE = 5.8  # TMA fills a row outside the array with zeros more slowly than it loads one.
+STAGED = 1.8  # Rounding a tile and passing it through shared memory, against only sending it.
+SCATTERED = 7.3  # A transposed tile is stored element by element.
 
 SHAPES = (
-    *((128, columns, 1) for columns in (256, 192, 128)),
-    *((rows, columns, 1) for rows, columns in ((256, 128), (192, 192), (192, 128), (64, 256))),
+    *((128, columns, 1) for columns in (256, 192, 160, 128)),
+    *((rows, columns, 1) for rows, columns in ((256, 128), (192, 192), (192, 128), (160, 128))),
+    *((rows, columns, 1) for rows, columns in ((192, 64), (64, 192))),
     *((128, columns, 2) for columns in (64, 32, 16)),
     *((64, columns, 2) for columns in (128, 64, 32, 16)),
     *((rows, columns, 2) for rows in (48, 32, 24, 16, 8) for columns in (128, 64)),
@@ -59,8 +66,10 @@ class Rates(NamedTuple):
     """Of a load from memory."""
     launch: float
     """From the end of one kernel to the first data of the next."""
-    turn: float
-    """From one tile's last product to the next one's first, beside the time that storing takes."""
+    requests: float
+    """What L2 serves to one multiprocessor's TMA while all the others ask too."""
+    read_back: float
+    """At which the parts of a split are written, read again and added."""
     relaunch: float
     """What the kernel that adds up the parts of a split takes, however small."""
     pairing: float
@@ -68,7 +77,7 @@ class Rates(NamedTuple):
 
 
 RATES = {
-    # Fitted to timings of 22 shapes on an H200, which has the H100's chip. `memory` is the H100's.
+    # Measured on an H200, which has the H100's chip. `memory` is the H100's.
     "sm_90a": Rates(
         operations=6.8e12,
         intake=125e9,
@@ -76,9 +85,10 @@ RATES = {
         memory=3.05e12,
         latency=0.7e-6,
         launch=1.3e-6,
-        turn=0.3e-6,
-        relaunch=0.8e-6,
-        pairing=0.5e-6,
+        requests=142e9,
+        read_back=2.85e12,
+        relaunch=1.65e-6,
+        pairing=0.42e-6,
     ),
 }
 
@@ -121,7 +131,7 @@ class Choice(NamedTuple):
     split: int = 1
     """How many blocks share each tile's steps along K."""
     cluster: int = 1
-    """2 if neighbouring blocks load their common operand together, by multicast."""
+    """How many neighbouring blocks load their common operand together, by multicast."""
 
 
 class Prices(NamedTuple):
@@ -177,9 +187,13 @@ def _blocks(problem: Problem, choice: Choice) -> int:
     return clusters * choice.cluster * choice.split
 
 
+def _waves(problem: Problem, choice: Choice, target: Architecture) -> int:
+    return ceil(_blocks(problem, choice) / target.resident_blocks(choice.cluster))
+
+
 def _awkwardness(extents: tuple[int, int], window: tuple[int, int], size: float) -> float:
     """How much longer TMA takes over a window than over whole, aligned lines. The minor axis comes last."""
-    inside = prod(min(extent / length, 1) for extent, length in zip(extents, window))
+    inside = prod(extent / max(_round_up(extent, length), 1) for extent, length in zip(extents, window))
     pitch, run = (gcd(int(x * size), LINE_BYTES) for x in (extents[1], window[1]))
     return LINE_BYTES / run * (inside * MISALIGNED.get(pitch, 1) + (1 - inside) * OUTSIDE)
 
@@ -206,10 +220,13 @@ def _step_seconds(problem: Problem, choice: Choice, target: Architecture) -> dic
     rates, tile = rates_of(target), choice.tile
     # With tensor memory, an instruction of 64 rows takes as long as one of 128.
     rows = tile.rows * (2 if "tcgen05" in target.features and tile.rows % tcgen05.LANES else 1)
-    held = rows * tile.columns * problem.products
+    work = 2 * rows * tile.columns * problem.products * tile.depth
+    work *= THREE_GROUPS if rows == 3 * wgmma.ROWS else 1
+    busy = _blocks(problem, choice) / max(_waves(problem, choice, target), 1) / target.processors
+    requests = _requested(problem, choice) * busy**CONTENTION / rates.requests
     return {
-        "tensor cores": 2 * held * tile.depth / (rates.operations * problem.rate),
-        "L2": max(_stage_bytes(problem, tile), _requested(problem, choice)) / rates.intake,
+        "tensor cores": work * busy**POWER / (rates.operations * problem.rate),
+        "L2": _overlapped([_stage_bytes(problem, tile) / rates.intake, requests]),
         "latency": rates.latency / max(_stages(problem, tile, target) - 1, 1),
     }
 
@@ -221,13 +238,14 @@ def _overlapped(times: Iterable[float]) -> float:
 
 def prices(problem: Problem, choice: Choice, target: Architecture) -> Prices:
     (tile, split, cluster), rates = choice, rates_of(target)
-    stored = ACCUMULATOR_BYTES * problem.products if split > 1 else problem.result_bytes
-    leaving = tile.rows * tile.columns * stored / rates.outflow
-    leaving *= SCATTERED if swaps(tile.rows, tile.columns) else 1
-    fixed = rates.launch + _stage_bytes(problem, tile) / rates.intake + (cluster > 1) * rates.pairing
+    stored = min(tile.rows, problem.rows) * min(tile.columns, problem.columns) * problem.result_bytes
+    leaving = stored / rates.outflow * (SCATTERED if swaps(tile.rows, tile.columns) else STAGED)
+    fixed = rates.launch + rates.latency + _stage_bytes(problem, tile) / rates.intake
+    fixed += (cluster > 1) * rates.pairing
     if split > 1:  # A second kernel reads the parts back.
-        leaving, fixed = leaving * READ_BACK, fixed + rates.relaunch
-    return Prices(_overlapped(_step_seconds(problem, choice, target).values()), rates.turn + leaving, fixed)
+        parts = split * problem.batch * problem.rows * problem.columns * problem.products * ACCUMULATOR_BYTES
+        fixed += rates.relaunch + parts / rates.read_back
+    return Prices(_overlapped(_step_seconds(problem, choice, target).values()), leaving, fixed)
 
 
 def _memory_seconds(problem: Problem, target: Architecture) -> float:
@@ -236,19 +254,20 @@ def _memory_seconds(problem: Problem, target: Architecture) -> float:
     return problem.batch * traffic / rates_of(target).memory
 
 
-def _rounds(problem: Problem, choice: Choice, target: Architecture) -> tuple[int, int]:
-    """The waves of tiles, and the steps in all of them."""
-    waves = ceil(_blocks(problem, choice) / target.processors)
-    return waves, waves * ceil(problem.depth / (choice.tile.depth * choice.split))
+def _steps(problem: Problem, choice: Choice) -> int:
+    """Of one tile."""
+    return ceil(problem.depth / (choice.tile.depth * choice.split))
 
 
 def seconds(problem: Problem, choice: Choice, target: Architecture) -> float:
-    (step, leaving, fixed), (waves, steps) = prices(problem, choice, target), _rounds(problem, choice, target)
-    return fixed + _overlapped([steps * step, _memory_seconds(problem, target)]) + waves * leaving
+    step, leaving, fixed = prices(problem, choice, target)
+    waves = max(_waves(problem, choice, target), 1)
+    until_last_store = waves * (_steps(problem, choice) * step + leaving) - leaving
+    return fixed + _overlapped([until_last_store, _memory_seconds(problem, target)]) + leaving
 
 
 def estimate(problem: Problem, choice: Choice, target: Architecture) -> Estimate:
-    _, steps = _rounds(problem, choice, target)
+    steps = _waves(problem, choice, target) * _steps(problem, choice)
     totals = {name: steps * time for name, time in _step_seconds(problem, choice, target).items()}
     totals["memory"] = _memory_seconds(problem, target)
     return Estimate(seconds(problem, choice, target), max(totals, key=lambda name: totals[name]))
@@ -261,12 +280,14 @@ def usual_depth(problem: Problem) -> int:
 
 def _suits(problem: Problem, rows: int, columns: int, target: Architecture) -> bool:
     """Whether the target and the operands' formats allow this shape, and it might be the best."""
+    on_hopper = "wgmma" in target.features and problem.rate == 1
     if swaps(rows, columns):  # Only 16-bit operands can be read along either axis.
         whole = columns // problem.products % wgmma.ROWS == 0 and (
             problem.rate == 1 or problem.right_by_depth
         )
-        return whole and problem.rows <= rows and (rows % COLUMN_STEP == 0 or "wgmma" in target.features)
-    if "wgmma" in target.features and problem.rate == 1:
+        suits = problem.rows <= rows if rows < wgmma.ROWS else on_hopper
+        return whole and suits and (rows % COLUMN_STEP == 0 or "wgmma" in target.features)
+    if on_hopper:
         return True
     common = rows in (64, 128) and columns in (32, 64, 128, 192, 256)
     return common and (rows * columns <= MAX_WARP_TILE or not target.multiplies_by_warp)
@@ -299,13 +320,22 @@ def _sums_of(warps: int, target: Architecture) -> int:
     return warps * LANES * min(target.registers_per_thread(warps + WARPGROUP) - 40, 128)
 
 
+def _clusters(problem: Problem, tile: Tile, target: Architecture) -> list[int]:
+    """The sizes of cluster among whose blocks the larger operand divides, in whole swizzles."""
+    left, right = _sides(problem, tile)
+    by_depth = problem.left_by_depth if left > right else problem.right_by_depth
+    rows = (tile.rows if left > right else tile.columns) if by_depth else tile.depth
+    return [1, *(x for x in CLUSTERS if "wgmma" in target.features and rows % (x * SWIZZLE_ROWS) == 0)]
+
+
 def _choices(problem: Problem, among: Iterable[Tile], target: Architecture) -> Iterator[Choice]:
-    """Each tile alone and in pairs, and each of those unsplit and split as far as one wave allows."""
-    for tile, cluster in product(among, (1, 2) if "wgmma" in target.features else (1,)):
-        yield (whole := Choice(tile, 1, cluster))
-        most = target.processors // max(_blocks(problem, whole), 1)
-        if (split := min(most, problem.depth // tile.depth, MAX_SPLIT)) > 1:
-            yield whole._replace(split=split)
+    """Each tile alone and in clusters, and each of those unsplit and split as far as one wave allows."""
+    for tile in among:
+        for cluster in _clusters(problem, tile, target):
+            yield (whole := Choice(tile, 1, cluster))
+            most = target.resident_blocks(cluster) // max(_blocks(problem, whole), 1)
+            if (split := min(most, problem.depth // tile.depth, MAX_SPLIT)) > 1:
+                yield whole._replace(split=split)
 
 
 def best(problem: Problem, target: Architecture, among: Iterable[Tile] | None = None) -> Choice:

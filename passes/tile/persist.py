@@ -19,7 +19,7 @@ from ...dialects.builder import INDEX, Builder, integer_of
 from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
-from ...hardware.architectures import MAX_BLOCKS
+from ...hardware.architectures import MAX_BLOCKS, usable_share
 from ..marks import CLAIMS, INDEPENDENT, MANAGED, SPLIT, TEAMS
 from ..rewriting import all_of, erase, guard, move
 from .block_shape import BlockShape, block_shape
@@ -71,9 +71,8 @@ def _positions(
 
 
 def _resident_clusters(plan: Builder, grid: tile.GridOp, cluster: int) -> SSAValue:
-    processors = plan.value(host.ProcessorsOp())
-    if cluster > 2:  # A cluster lies within one group of multiprocessors, and larger ones leave some over.
-        processors = plan.apply("div", plan.mul(processors, 10), 11)
+    usable, among = usable_share(cluster)
+    processors = plan.apply("div", plan.mul(plan.value(host.ProcessorsOp()), usable), among)
     if grid.blocks:
         if grid.blocks.data < cluster:
             raise refuse(grid, f"blocks is {grid.blocks.data}, less than one cluster of {cluster}; raise it")
