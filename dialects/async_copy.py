@@ -120,6 +120,7 @@ class LoadOp(BoxOp):
     A `multicast` lands at the same place in every block of the cluster, and signals the barrier of each.
     A load for a `pair` lands in this block, and signals the barrier of the pair's even block. With both,
     it lands in the same half of every pair, and signals the even block of each.
+    `once` is a hint that nothing will read this memory again soon, so L2 should drop it first.
 
         async_copy.load %map[%i, %j] into %shared[%i, %j] signal %full[%slot]
     """
@@ -129,10 +130,11 @@ class LoadOp(BoxOp):
     slot = operand_def(i32)
     multicast = opt_prop_def(UnitAttr)
     pair = opt_prop_def(UnitAttr)
+    once = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
         "$map `[` $at `]` `into` $shared `[` $origin `]` `signal` $barriers `[` $slot `]` "
-        "(`multicast` $multicast^)? (`pair` $pair^)?"
+        "(`multicast` $multicast^)? (`pair` $pair^)? (`once` $once^)?"
     )
 
     def __init__(
@@ -145,15 +147,17 @@ class LoadOp(BoxOp):
         slot: SSAValue,
         multicast: bool = False,
         pair: bool = False,
+        once: bool = False,
     ) -> None:
-        operands = [map, at, shared, origin, barriers, slot]
-        super().__init__(operands=operands, properties={"multicast": flag(multicast), "pair": flag(pair)})
+        properties = {"multicast": flag(multicast), "pair": flag(pair), "once": flag(once)}
+        super().__init__(operands=[map, at, shared, origin, barriers, slot], properties=properties)
 
     def verify_(self) -> None:
         self.verify_box()
         clustered = launch_of(self).cluster_size > 1
         require(clustered or not self.multicast, "can multicast only in a launch with a cluster")
         require_pair(self, self.pair)
+        require(not (self.once and (self.multicast or self.pair)), "can be `once` only for its own block")
 
 
 @define

@@ -168,10 +168,12 @@ def _add_asynchronous_copies() -> None:
     _add(write, "= [R+n]", "cp.async.mbarrier.arrive(|.noinc).shared::cta.b64")
     _add(write, "= [R+n] R [R+n]", "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32")
     _add(write, "= [L]", "prefetch.tensormap")
+    _add(Effect.PURE, "L =", "createpolicy.fractional.L2::evict_first.b64")
     for rank in range(1, 6):
         copy, box = f"cp.async.bulk.tensor.{rank}d", "[L,{" + "R" * rank + "}]"
         load = f"{copy}.shared::cluster.global.mbarrier::complete_tx::bytes"
         _add(write, f"= [R+n] {box} [R+n]", load, f"{load}.cta_group::2")
+        _add(write, f"= [R+n] {box} [R+n] L", f"{load}.L2::cache_hint")
         _add(write, f"= [R+n] {box} [R+n] h", f"{load}.multicast::cluster(|.cta_group::2)")
         _add(write, f"= {box} [R+n]", f"{copy}.global.shared::cta.bulk_group")
 

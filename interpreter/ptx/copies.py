@@ -95,11 +95,13 @@ def _boxes(
 
 @semantics(
     r"cp\.async\.bulk\.tensor\.([1-5])d\.shared::cluster\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
-    r"(\.multicast::cluster)?(\.cta_group::2)?"
+    r"(\.multicast::cluster)?(\.cta_group::2)?(\.L2::cache_hint)?"
 )
-def _tensor_load(operands: Operands, rank: str, multicast: str, pair: str) -> Action:
+def _tensor_load(operands: Operands, rank: str, multicast: str, pair: str, hint: str) -> Action:
     target, boxes, barrier = operands.address(0, U32), _boxes(operands, 1, rank), operands.address(2, U32)
     masks, site = operands.reader(3, U16) if multicast else None, operands.site
+    if hint:
+        operands.source(3 + bool(multicast), U64)
 
     def run(state: WarpState, lanes: Lanes) -> None:
         places = zip(target(state, lanes).tolist(), barrier(state, lanes).tolist())
@@ -164,6 +166,13 @@ def _tensor_store(operands: Operands, rank: str, add: str) -> Action:
         _note_issuers(state, state.warp.bulk, lanes)
 
     return run
+
+
+@semantics(r"createpolicy\.fractional\.L2::evict_first\.b64")
+def _policy(operands: Operands) -> Action:
+    """Caches are not modelled, so any value will do."""
+    target = operands.target(0, U64)
+    return lambda state, lanes: state.set(target, np.zeros(LANES, U64), lanes)
 
 
 @semantics(r"prefetch\.tensormap")

@@ -170,6 +170,9 @@ def lower_tma_load(walk: Walk, op: async_copy.LoadOp) -> None:
         operands.append((half_mask if op.pair else cluster_mask)(walk, op))
     if op.pair:
         opcode += ".cta_group::2"
+    if op.once:
+        opcode += ".L2::cache_hint"
+        operands += walk.emit.many("createpolicy.fractional.L2::evict_first.b64", 1)
     walk.emit.do(opcode, *operands, guard=walk.threads.one())
 
 

@@ -111,6 +111,7 @@ def load_boxes(
     slot: SSAValue,
     multicast: bool,
     pair: bool = False,
+    once: bool = False,
 ) -> None:
     """Start the TMA loads that do the work of `fetch`; with `multicast`, this block's share of them.
 
@@ -132,5 +133,5 @@ def load_boxes(
             origin = boxes.origin(builder, builder.add(top, row), builder.add(left, column))
             at = boxes.coordinates(builder, origin)
             builder.insert(
-                async_copy.LoadOp(boxes.map, at, fetch.shared, origin, barriers, slot, multicast, pair)
+                async_copy.LoadOp(boxes.map, at, fetch.shared, origin, barriers, slot, multicast, pair, once)
             )

@@ -25,6 +25,7 @@ from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, repl
 from .boxes import load_boxes, same_across_cluster, shares
 from .pairs import leader, leads, pair_up
 from .rings import goes_by_tma
+from .streams import streamed
 
 Cursor = Sequence[SSAValue]
 
@@ -136,8 +137,9 @@ class _Ring:
             first.insert(mbarrier.ArriveOp(self.full, op.slot, "role", expect=size or None))
         elif size:
             first.insert(mbarrier.ExpectOp(self.full, op.slot, size))
+        streams = [] if self.pair else streamed(loads)
         for fetch in loads:
-            self._load(fetch, op.slot)
+            self._load(fetch, op.slot, fetch in streams and fetch not in self.multicast)
         if self.by_pieces:
             builder.insert(async_copy.ArriveOp(self.full, op.slot))
         if self.by_threads and self.feeds_products:
@@ -145,9 +147,9 @@ class _Ring:
         if self.warps_arrive:
             builder.insert(mbarrier.ArriveOp(self.full, op.slot, "warp"))
 
-    def _load(self, fetch: tile.FetchOp, slot: SSAValue) -> None:
+    def _load(self, fetch: tile.FetchOp, slot: SSAValue, once: bool) -> None:
         def load(builder: Builder, multicast: bool) -> list[SSAValue]:
-            load_boxes(builder, fetch, self.launch, self.full, slot, multicast, self.pair)
+            load_boxes(builder, fetch, self.launch, self.full, slot, multicast, self.pair, once)
             return []
 
         builder = Builder.before(fetch)

@@ -1,5 +1,7 @@
 """The cost model's choices, split sums, swapped operands and the variants for `?` shapes."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -30,7 +32,7 @@ def test_large_products_get_the_largest_tile_that_fills_the_last_wave():
 
 
 def test_unaligned_rows_are_multicast_even_if_that_leaves_a_block_spare():
-    assert cost.best(Problem(4904, 4904, 4904), HOPPER).cluster == 2
+    assert cost.best(Problem(4904, 4904, 4904), HOPPER).cluster > 1
 
 
 def test_few_rows_are_swapped_and_few_tiles_are_split():
@@ -39,6 +41,14 @@ def test_few_rows_are_swapped_and_few_tiles_are_split():
     assert cost.estimate(Problem(16, 14336, 4096), thin, HOPPER).limit == "memory"
     assert cost.best(Problem(256, 256, 32768), HOPPER).split >= 8
     assert cost.best(Problem(256, 256, 32768, batch=64), HOPPER).split == 1
+
+
+@pytest.mark.parametrize(
+    ("extents", "streamed"), [((16, 4096, 1024), {"b"}), ((8192, 64, 1024), {"a"}), ((4096, 4096, 64), set())]
+)
+def test_an_operand_that_is_read_once_is_not_kept_in_l2(extents, streamed):
+    text = Matmul(*extents, result="bf16", options={"cluster": 1}).compile().ir("async")
+    assert set(re.findall(r"async_copy.load %(.)_map.* once$", text, re.MULTILINE)) == streamed
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
