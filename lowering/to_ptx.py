@@ -128,16 +128,11 @@ def _lower_launch(
 
     # Set-up that touches no global memory may overlap the end of the kernel before this one.
     ops = list(launch.body.block.ops)
-    roles = [op for op in ops if isinstance(op, warp.RoleOp)]
-    multiplies = any(isinstance(op, mma.SyncOp) for op in launch.walk())
     set_up = list(takewhile(lambda op: not any(isinstance(x, _GLOBAL_ACCESSES) for x in op.walk()), ops))
     walk.lower(set_up)
     if "dependent launch" in target.features:
+        # No `launch_dependents`: blocks that start before these exit crowd onto the idle multiprocessors.
         walk.emit.do("griddepcontrol.wait")
-        # The next kernel's blocks go where there is room when they start. Beside blocks that fill their
-        # multiprocessors they would crowd onto the idle few, so only light kernels let them in early.
-        if not roles and not multiplies:
-            walk.emit.do("griddepcontrol.launch_dependents")
     walk.lower(ops[len(set_up) :])
 
     body = walk.emit.finish()
@@ -147,6 +142,8 @@ def _lower_launch(
         raise refuse(
             launch, f"the kernel's arguments take over {MAX_PARAMETER_BYTES} bytes; give it fewer arrays"
         )
+    roles = [op for op in ops if isinstance(op, warp.RoleOp)]
+    multiplies = any(isinstance(op, mma.SyncOp) for op in launch.walk())
     buffers = _buffers(launch)
     on_blackwell = "tcgen05" in architecture_of(launch).features
     kernel = ptx.KernelOp(
