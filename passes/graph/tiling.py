@@ -231,6 +231,14 @@ class _Plain:
         self.order = list(dict.fromkeys(everything))
         gathers = any(window(access, usable) is None for access in accesses)
         self.budget = _TILE_ELEMENTS * 4 // self.bytes // (4 if gathers or len(largest) > 6 else 1)
+        summed_across = set(self.contiguous[:1]) & (reduced - set(self.bound))
+        self.in_strips = (
+            len(self.bound) == 1 and not scans and bool(summed_across) and set(self.swept) == summed_across
+        )
+        """Whether statistics of a row weigh a sum of vectors, as in attention with one query. The vectors are
+        most of the traffic, so each block takes a strip of them and works out the statistics for itself."""
+        if self.in_strips:
+            self.swept, self.rereads = [], False
 
     def _taken(self, sizes: dict[Axis, int], beside: Axis) -> int:
         """The elements of a tile along the axes that one may share a value with."""
@@ -262,7 +270,8 @@ class _Plain:
         sizes: dict[Axis, int] = {}
         across = [axis for axis in self.contiguous if axis in grid]
         if serial:
-            self._grow(sizes, across[:1], budget, max(_COALESCED, points(grid) // (2 * self.processors)))
+            share = 0 if self.in_strips else points(grid) // (2 * self.processors)
+            self._grow(sizes, across[:1], budget, max(_COALESCED, share))
         elif len(across) > 1:
             self._grow(sizes, across, budget, isqrt(budget))
         if self.rereads:

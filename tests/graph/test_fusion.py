@@ -310,3 +310,13 @@ def test_attention_in_powers_of_two_stores_no_scores(place):
     source = wl.trace(attention, *arrays)
     assert buffers(tiled(source)) == [(70, 48)]
     agree(source, *arrays, place=place)
+
+
+@everywhere
+@pytest.mark.parametrize("keys", [600, None])
+def test_a_weighted_sum_of_vectors_loads_whole_transactions(keys, place):
+    scores, values = normal((3, 1, 600), (3, 600, 72), dtype=F16)
+    source = wl.trace(lambda s, v: softmax(s) @ v, *specs((3, 1, keys), (3, keys, 72)))
+    matrices = [x for op in ops(tile.LoadOp, tiled(source)) if len(x := tile.shape_of(op.result.type)) == 2]
+    assert [columns for _, columns in matrices] == [32]
+    agree(source, scores, values, place=place)
