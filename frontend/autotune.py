@@ -5,7 +5,7 @@ It is a `Kernel` whose requests have the chosen config filled in, so a repeated 
 
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..runtime.arrays import Array, describe
 from ..runtime.device import device
 from ..runtime.launcher import Launcher
 from ..runtime.libraries import leader
-from ..runtime.memo import Recent
+from ..runtime.memo import Fingerprint, Ready, Recent
 from .cached import Entry
 from .compile import options_for
 from .language.calls import OPTIONS, Const, Kernel, Request
@@ -69,9 +69,14 @@ class Tuned(Kernel):
         """The config that this call would run with. Finding it leaves the arguments as they are."""
         return dict(self._choose(arguments, keywords, grid)[0])
 
-    def _run(self, key: Hashable, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Any:
+    def _prepare(
+        self, key: Fingerprint | None, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any
+    ) -> Ready:
         _, settled = self._choose(arguments, keywords, grid)
-        return super()._run(key if settled else None, arguments, keywords, grid)
+        return super()._prepare(key if settled else None, arguments, keywords, grid)
+
+    def _decides(self, name: str, value: Any) -> bool:
+        return super()._decides(name, value) or (name in self._key and describe(value) is None)
 
     def _request(
         self, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any, general: bool = False

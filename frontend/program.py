@@ -16,7 +16,7 @@ from ..runtime.arrays import Array, as_numpy
 from ..runtime.files import replace_file
 from ..runtime.launcher import Launcher, as_returned
 from ..runtime.libraries import leader, like
-from ..runtime.memo import Call, Memo, fingerprint
+from ..runtime.memo import Call, Memo, Ready, Variation, fingerprint
 from ..runtime.plan import Parameter, Plan
 from ..runtime.scalars import as_numpy_scalar
 from ..runtime.schedule import Launch
@@ -43,10 +43,10 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         """Run on the GPU that holds the arrays, without waiting for it; or interpret CPU arrays at `tile`."""
         key = fingerprint(arguments)
-        call = self._calls.get(key)
-        if call is None:
-            call = self._calls.remember(key, self.bind(*arguments))
-        return call()
+        if (ready := self._calls[key]) is None:
+            places = range(len(arguments))
+            ready = self._calls.remember(key, Ready(self.bind(*arguments), names=places), places)
+        return ready.call()
 
     def bind(self, *arguments: Any) -> Call:
         """Check the arguments now, and give a function that runs the call. Keep the arrays alive for it."""
@@ -169,3 +169,6 @@ class _CpuCall:
 
     def __call__(self) -> Any:
         return self.run()
+
+    def varying(self, places: Sequence[int | None], first: Sequence[Any]) -> tuple[Variation, set[int]]:
+        return lambda _: None, set()

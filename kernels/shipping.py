@@ -12,9 +12,9 @@ from ..frontend.program import Program
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, Architecture, architecture
 from ..hardware.formats import FORMATS
 from ..passes.options import Options, is_count
-from ..runtime.arrays import Array, describe
+from ..runtime.arrays import Array, describe, library_of
 from ..runtime.device import card_architecture
-from ..runtime.memo import Recent, fingerprint
+from ..runtime.memo import Memo, fingerprint
 
 Parameters = ParamSpec("Parameters")
 
@@ -31,6 +31,13 @@ class Choice:
     pinned: dict[str, Any] = field(default_factory=dict)
     """Other keywords for `.compile`, whose program holds as a constant what a call passes as a scalar."""
 
+    def names_of(self, values: list[Any]) -> list[str | None]:
+        """The kernel's name for each of the caller's arrays, if it takes each once and as it is."""
+        passed = [(id(x), name) for name, x in self.keywords.items() if library_of(type(x))]
+        names, given = dict(passed), [id(x) for x in values if library_of(type(x))]
+        one_to_one = len(names) == len(passed) and sorted(names) == sorted(given)
+        return [names.get(id(x)) for x in values] if one_to_one else []
+
 
 class Shipped(Generic[Parameters]):
     """A function that returns a new array. Beside its own parameters it takes the options of `wl.compile`."""
@@ -41,19 +48,19 @@ class Shipped(Generic[Parameters]):
         functools.update_wrapper(self, choose)
         self._choose: Callable[..., Choice] = choose
         self._signature = inspect.signature(choose)
-        self._calls: Recent[Any] = Recent()
+        self._calls = Memo()
 
     def __repr__(self) -> str:
         return f"<warploom.kernels.{self.__name__}>"
 
     def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
         key = fingerprint(arguments, keywords)
-        ready = self._calls.get(key)
+        ready = self._calls[key]
         if ready is None or not ready.holds():
+            values = [*arguments, *keywords.values()]
             choice, options = self._chosen(arguments, keywords)
             ready = choice.kernel.prepare(**choice.keywords | options)
-            if key is not None and ready.call.reusable:
-                self._calls.keep(key, ready)
+            self._calls.remember(key, ready, choice.names_of(values))
         return ready.call()
 
     def compile(self, *arguments: Any, **keywords: Any) -> Program:

@@ -39,12 +39,12 @@ def check(plan: Plan, given: Sequence[Any]) -> Arguments:
     values: list[Array | Scalar] = []
     for position, (parameter, value) in enumerate(zip(plan.parameters, given)):
         try:
-            values.append(_scalar(parameter, value) if parameter.shape is None else _array(parameter, value))
+            values.append((checked_scalar if parameter.shape is None else _array)(parameter, value))
         except ArgumentError as error:
             raise ArgumentError(f"{plan.name}: {name_of(plan, position)} {error}") from None
     arrays = {position: value for position, value in enumerate(values) if isinstance(value, Array)}
     device = _common_device(plan, arrays)
-    _check_overlaps(plan, arrays)
+    _check_overlaps(plan, values)
     return Arguments(values, list(arrays.values()), device)
 
 
@@ -55,10 +55,12 @@ def _spelled(parameter: Parameter) -> str:
     return f"{dtype}[{', '.join('?' if extent is None else str(extent) for extent in parameter.shape)}]"
 
 
-def _scalar(parameter: Parameter, value: Any) -> Scalar:
+def checked_scalar(parameter: Parameter, value: Any) -> Scalar:
+    format = FORMATS[parameter.format]
+    if type(value) is float and format.is_float:
+        return scalar(value, format)
     if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
         value = value.item()
-    format = FORMATS[parameter.format]
     if not isinstance(value, (int, float) if format.is_float else int):
         wanted = {"float": "a number", "bool": "a bool"}.get(format.kind, "a whole number")
         raise ArgumentError(f"must be {wanted}, not {type(value).__name__}")
@@ -121,17 +123,27 @@ def _common_device(plan: Plan, arrays: dict[int, Array]) -> int | None:
     return arrays[first].device
 
 
-def _check_overlaps(plan: Plan, arrays: dict[int, Array]) -> None:
+def clashes(plan: Plan, values: Sequence[Array | Scalar]) -> list[tuple[int, int, range]]:
+    """Each written array and each other one, with the differences of address at which their spans meet."""
+    arrays = {position: x for position, x in enumerate(values) if isinstance(x, Array)}
     outputs = [position for position in arrays if plan.parameters[position].written]
-    spans = {position: array.byte_range for position, array in arrays.items()} if outputs else {}
-    for output in outputs:
-        for other, span in spans.items():
-            near = other != output and span.start < spans[output].stop and spans[output].start < span.stop
-            if near and _share(as_numpy(arrays[output]), as_numpy(arrays[other])):
-                raise ArgumentError(
-                    f"{plan.name}: {name_of(plan, output)} is written by the program, but overlaps "
-                    f"{name_of(plan, other)}; pass a copy of one, or update a single argument in place"
-                )
+    spans = {position: x.reach for position, x in arrays.items()} if outputs else {}
+    return [
+        (output, other, range(span.start - spans[output].stop + 1, span.stop - spans[output].start))
+        for output in outputs
+        for other, span in spans.items()
+        if other != output
+    ]
+
+
+def _check_overlaps(plan: Plan, values: Sequence[Any]) -> None:
+    for output, other, distances in clashes(plan, values):
+        first, second = values[output], values[other]
+        if first.address - second.address in distances and _share(as_numpy(first), as_numpy(second)):
+            raise ArgumentError(
+                f"{plan.name}: {name_of(plan, output)} is written by the program, but overlaps "
+                f"{name_of(plan, other)}; pass a copy of one, or update a single argument in place"
+            )
 
 
 def _share(first: np.ndarray, second: np.ndarray) -> bool:

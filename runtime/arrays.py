@@ -45,10 +45,14 @@ class Array(NamedTuple):
         return FORMATS[self.format].bytes
 
     @property
+    def reach(self) -> range:
+        """The offsets from its address of its lowest byte to its highest."""
+        elements, size = _span(0, self.shape, self.strides), self.itemsize
+        return range(elements.start * size, elements.stop * size)
+
+    @property
     def byte_range(self) -> range:
-        """The addresses from its lowest byte to its highest."""
-        reach, size = _span(0, self.shape, self.strides), self.itemsize
-        return range(self.address + reach.start * size, self.address + reach.stop * size)
+        return range(self.address + self.reach.start, self.address + self.reach.stop)
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

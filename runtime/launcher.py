@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..errors import ArgumentError
 from ..hardware.architectures import architecture
 from . import driver, faults, workspace
-from .arguments import Arguments
+from .arguments import Arguments, checked_scalar, clashes
 from .arrays import Array
 from .device import Constant, Device, device
 from .libraries import gpu_library, leader, like
-from .memo import Recent
+from .memo import Recent, Variation
 from .packing import Request, packer
 from .plan import Plan
 from .schedule import Buffer, Launch, Run, Schedule, Scheduler, View, buffers_of
@@ -51,8 +52,10 @@ class Launcher:
             gpu = device(first.device)
             gpu.require(self.plan.arch)
             with gpu.current():
-                layout = self._layouts.keep(key, _Layout(self, gpu, first, self.schedule(arguments)))
-        return GpuCall(layout, arguments)
+                layout = self._layouts.keep(key, _Layout(self, gpu, first, arguments))
+        values = [value.address if isinstance(value, Array) else value for value in arguments.values]
+        reusable = not layout.returns_argument and all(x.library != "dlpack" for x in arguments.arrays)
+        return GpuCall(layout, layout.completed(values), None if reusable else arguments)
 
     def constant(self, gpu: Device, index: int) -> Constant:
         with self._uploading:
@@ -64,7 +67,9 @@ class Launcher:
 class _Layout:
     """A schedule made ready for one device and one library: its kernels loaded, and its memory arranged."""
 
-    def __init__(self, launcher: Launcher, gpu: Device, first: Array, schedule: Schedule) -> None:
+    def __init__(self, launcher: Launcher, gpu: Device, first: Array, arguments: Arguments) -> None:
+        schedule, self.parameters = launcher.schedule(arguments), launcher.plan.parameters
+        self.passed, self.clashes = launcher._scheduler.passed, clashes(launcher.plan, arguments.values)
         self.device, self.library, self.results = gpu, gpu_library(first), schedule.results
         self.deferred = schedule.deferred
         self.is_current, self.stream = gpu.is_current, self.library.stream
@@ -84,8 +89,13 @@ class _Layout:
         self.returns_argument = len(self.outputs) < len(returned)
         self.returns_outputs = list(self.results) == [buffer.whole() for buffer in self.outputs]
 
+    def completed(self, values: list[Any]) -> list[Any]:
+        """Each argument's address or scalar, to which this adds the deferred scalars."""
+        for step in self.deferred:
+            values.append(step.evaluate(values))
+        return values
+
     def pack(self, values: Sequence[Any], stream: int, allocated: Sequence[int]) -> list[Request]:
-        """`values` holds each argument's address or scalar, then the deferred scalars."""
         addresses: dict[Buffer, int] = {buffer: values[position] for buffer, position in self.inputs.items()}
         addresses.update(zip(self.outputs, allocated))
         for buffer, constant in self.constants.items():
@@ -104,14 +114,36 @@ class _Layout:
 class GpuCall:
     """A call with checked arguments. Calling it is the hot path: each line costs a share of a microsecond."""
 
-    def __init__(self, layout: _Layout, arguments: Arguments) -> None:
-        self._layout = layout
-        self._values = [value.address if isinstance(value, Array) else value for value in arguments.values]
-        for step in layout.deferred:
-            self._values.append(step.evaluate(self._values))
-        self.reusable = not layout.returns_argument and all(x.library != "dlpack" for x in arguments.arrays)
-        self._arguments = None if self.reusable else arguments
-        self._requests = Recent[list[Request]]()
+    def __init__(self, layout: _Layout, values: list[Any], arguments: Arguments | None = None) -> None:
+        """`values` are the layout's `completed` ones. `arguments` are for results that need them."""
+        self._layout, self._values, self._arguments = layout, values, arguments
+        self.reusable = arguments is None
+        self._requests: Recent[list[Request]] = Recent()
+
+    def varying(self, places: Sequence[int | None], first: Sequence[Any]) -> tuple[Variation, set[int]]:
+        layout, parameters = self._layout, self._layout.parameters
+        known = [(n, place) for n, place in enumerate(places) if place is not None]
+        arrays = [(n, place) for n, place in known if parameters[n].shape is not None]
+        scalars = [(n, place) for n, place in known if layout.passed[n]]
+        before = self._values
+
+        def variation(given: Sequence[Any]) -> GpuCall | None:
+            values = before.copy()
+            for n, place in arrays:
+                values[n] = given[place]
+            for output, other, distances in layout.clashes:
+                if values[output] - values[other] in distances:
+                    return None
+            for n, place in scalars:
+                if given[place] != first[place]:
+                    del values[len(parameters) :]  # The deferred scalars may depend on it.
+                    try:
+                        values[n] = checked_scalar(parameters[n], given[place])
+                    except ArgumentError:
+                        return None
+            return GpuCall(layout, values if len(values) == len(before) else layout.completed(values))
+
+        return variation, {place for _, place in (*arrays, *scalars)}
 
     def __call__(self) -> Any:
         layout = self._layout

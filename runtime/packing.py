@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Protocol
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
 from . import driver, faults
 from .device import Device
+from .memo import Recent
 from .scalars import bits_of
 from .schedule import Action, Buffer, Clear, Copy, Map, Passed, Run, View
 
 # Parameters are packed in 64-bit words. The driver reads only the low bytes of a narrower one.
 WORD_BYTES = 8
-MAP_WORDS = TENSOR_MAP_BYTES // WORD_BYTES
 MAP_ALIGNMENT = 64
+_MapStorage = ctypes.c_char * (TENSOR_MAP_BYTES + MAP_ALIGNMENT)
 
 # CUtensorMapDataType. TMA only moves bits and fills with zeros, so unsigned types serve for all.
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -77,7 +78,7 @@ def _attributes(overlaps: bool, cluster: int, fallback: int | None) -> tuple[cty
 
 
 class _LaunchPacker:
-    """The parameters are a word for each argument and for the error word's address, and then the tensor maps.
+    """The parameters are a word for each argument and for the error word's address, or else a tensor map.
 
     Whatever the schedule settles goes into a template once. Packing copies that, and fills in the rest.
     """
@@ -96,14 +97,10 @@ class _LaunchPacker:
         slots = list(enumerate(arguments))
         self.views = [(i, x.buffer, x.byte_offset) for i, x in slots if isinstance(x, View)]
         self.passed = [(i, x.position) for i, x in slots if isinstance(x, Passed)]
-        self.maps = [
-            (i, x.view.buffer, x.view.byte_offset, _encoding(x)) for i, x in slots if isinstance(x, Map)
-        ]
-        self.count, self.pointers = len(arguments), struct.Struct(f"{len(arguments)}P")
+        self.maps = [(i, x.view.buffer, _TensorMaps(x)) for i, x in slots if isinstance(x, Map)]
         words = [0 if isinstance(x, View | Passed | Map) else bits_of(x) for x in arguments]
-        self.template = (c_uint64 * (self.count + len(self.maps) * MAP_WORDS + MAP_ALIGNMENT // WORD_BYTES))(
-            *words
-        )
+        self.template, self.pointers = (c_uint64 * len(words))(*words), struct.Struct(f"{len(words)}P")
+        self.launch = driver.library().cuLaunchKernelEx
 
     def __call__(self, addresses: Addresses, values: Sequence[Any], stream: int) -> Request:
         words = type(self.template).from_buffer_copy(self.template)
@@ -111,16 +108,28 @@ class _LaunchPacker:
             words[slot] = addresses[buffer] + offset
         for slot, position in self.passed:
             words[slot] = bits_of(values[position])
-        start = ctypes.addressof(words)
-        end = start + self.count * WORD_BYTES
-        pointers, free = list(range(start, end, WORD_BYTES)), end + -end % MAP_ALIGNMENT
-        for slot, buffer, offset, (element, rank, *rest) in self.maps:
-            address = c_void_p(addresses[buffer] + offset)
-            driver.call("cuTensorMapEncodeTiled", c_void_p(free), element, rank, address, *rest)
-            pointers[slot], free = free, free + TENSOR_MAP_BYTES
+        start, memory = ctypes.addressof(words), [words]
+        pointers = [*range(start, start + len(words) * WORD_BYTES, WORD_BYTES)]
+        for slot, buffer, maps in self.maps:
+            pointers[slot], storage = maps[addresses[buffer]]
+            memory.append(storage)
         config = _CONFIG.pack(*self.shape, stream, *self.attributes)
         arguments = (config, self.function, self.pointers.pack(*pointers), None)
-        return Request(driver.library().cuLaunchKernelEx, arguments, self.description, words)
+        return Request(self.launch, arguments, self.description, memory)
+
+
+class _TensorMaps(Recent[tuple[int, Any]]):
+    """By the address of its buffer: where a view's tensor map is, and what keeps it there."""
+
+    def __init__(self, map: Map) -> None:
+        self.offset, self.encoding = map.view.byte_offset, _encoding(map)
+
+    def __missing__(self, address: int) -> tuple[int, Any]:
+        storage, (element, rank, *rest) = _MapStorage(), self.encoding
+        start = -(-ctypes.addressof(storage) // MAP_ALIGNMENT) * MAP_ALIGNMENT
+        first = c_void_p(address + self.offset)
+        driver.call("cuTensorMapEncodeTiled", c_void_p(start), element, rank, first, *rest)
+        return self.keep(address, (start, storage))
 
 
 def _encoding(map: Map) -> tuple[Any, ...]:

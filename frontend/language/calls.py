@@ -1,6 +1,6 @@
 """`@wl.kernel`: from a call's arguments to the program that serves them.
 
-A call passes through two caches. The first knows the very same arguments, down to their addresses, and holds
+A call passes through two caches. The first knows arguments of the very same shapes and strides, and holds
 a launch that is ready to go. The second is keyed on what the code depends on: constants, formats, ranks, unit
 axes and alignment. An entry of either serves only while nothing that the kernel read from Python has changed.
 """
@@ -21,7 +21,7 @@ from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
 from ...interpreter.views import fits
 from ...passes.options import Options
 from ...runtime.arrays import describe
-from ...runtime.memo import CAPACITY, Call, Recent, fingerprint
+from ...runtime.memo import CAPACITY, Fingerprint, Memo, Ready, Recent, fingerprint
 from ..compile import compile_own
 from ..levels import collector_paused
 from ..program import Program
@@ -55,15 +55,6 @@ class Request(NamedTuple):
         return *specs, self.grid, (self.options and frozen(self.options)) or None
 
 
-class Ready(NamedTuple):
-    """A call with checked arguments, and a test of whether it is still what the kernel's source says."""
-
-    call: Call
-    holds: Callable[[], bool]
-    same_grid: Callable[..., bool] | None = None
-    """For a grid that is a function: whether (function, arguments, keywords) gives this call's grid again."""
-
-
 class Kernel:
     """A function of the tile language. Call it with arrays, or as `kernel[grid](...)` to give it a grid."""
 
@@ -79,7 +70,7 @@ class Kernel:
         self._source()
         self._roles = {name: self._role(parameter) for name, parameter in self.signature.parameters.items()}
         self._programs: Recent[tuple[Program, Watch]] = Recent()
-        self._calls: Recent[Ready] = Recent()
+        self._calls = Memo()
 
     def __repr__(self) -> str:
         return f"<warploom kernel {self.__name__}{self.signature}>"
@@ -87,10 +78,10 @@ class Kernel:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Compile if need be, and run where the arrays are. Keywords may also be those of `wl.compile`."""
         key = fingerprint(arguments, keywords)
-        known = self._calls.get(key)
+        known = self._calls[key]
         if known is not None and known.holds():
             return known.call()
-        return self._run(key, arguments, keywords, None)
+        return self._prepare(key, arguments, keywords, None).call()
 
     def __getitem__(self, grid: Any) -> "GridKernel":
         return GridKernel(self, grid)
@@ -101,7 +92,9 @@ class Kernel:
 
     def prepare(self, *arguments: Any, **keywords: Any) -> Ready:
         """All of a call short of running it. Keep the arrays alive for it."""
-        return self._ready(self._request(arguments, keywords, None))
+        key = fingerprint(arguments, keywords)
+        known = self._calls[key]
+        return known if known and known.holds() else self._prepare(key, arguments, keywords, None)
 
     def trace(self, *arguments: Any, **keywords: Any) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
         """All of a call short of compiling: its `tile` IR, the options, and the program's arguments."""
@@ -130,20 +123,23 @@ class Kernel:
         known = annotation is Const or annotation is float or isinstance(annotation, DType)
         return annotation if known else None
 
-    def _run(self, key: Hashable, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Any:
-        request = self._request(arguments, keywords, grid)
-        ready = self._ready(request)
-        if key is not None and ready.call.reusable:
-            if callable(grid):
-                ready = ready._replace(
-                    same_grid=_grid_test(request, list(self._roles), len(arguments), keywords)
-                )
-            self._calls.keep(key, ready)
-        return ready.call()
-
-    def _ready(self, request: Request) -> Ready:
+    def _prepare(
+        self, key: Fingerprint | None, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any
+    ) -> Ready:
+        request, parameters = self._request(arguments, keywords, grid), list(self._roles)
         program, watch = self._program(request)
-        return Ready(program.bind(*request.arguments), _validity(watch, request))
+        passed = [name for name, spec in request.specs.items() if not isinstance(spec, Constant)]
+        ready = Ready(
+            program.bind(*request.arguments),
+            _validity(watch, request),
+            _grid_test(request, parameters, len(arguments), keywords) if callable(grid) else None,
+            [None if self._decides(name, request.values[name]) else name for name in passed],
+        )
+        return self._calls.remember(key, ready, [*parameters[: len(arguments)], *keywords])
+
+    def _decides(self, name: str, value: Any) -> bool:
+        """Whether another number of the same Python type might need another program."""
+        return type(value) is int and self._roles[name] is None and not i64.holds(value)
 
     def _program(self, request: Request) -> tuple[Program, Watch]:
         key = request.key()
@@ -213,12 +209,11 @@ class GridKernel:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         kernel, grid = self._kernel, self._grid
-        key = fingerprint((None if callable(grid) else grid, *arguments), keywords)
-        key = None if key is None else (GridKernel, key)
-        known = kernel._calls.get(key)
+        key = fingerprint(arguments, keywords, callable(grid) or _extents(grid))
+        known = kernel._calls[key]
         if known and known.holds() and (not known.same_grid or known.same_grid(grid, arguments, keywords)):
             return known.call()
-        return kernel._run(key, arguments, keywords, grid)
+        return kernel._prepare(key, arguments, keywords, grid).call()
 
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
         """As `Kernel.compile`. The program always launches this grid."""

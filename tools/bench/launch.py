@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Mapping
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, cycle
 from statistics import median
 from typing import Any
 
@@ -20,6 +20,7 @@ from .report import Row, with_progress
 
 SIZE, BLOCK = 4096, 1024
 BATCH = 200
+ADDRESSES = 5001  # More than a kernel remembers.
 QUICK_ROUNDS, ROUNDS = 11, 41
 
 
@@ -64,6 +65,13 @@ def rows(quick: bool) -> Iterator[Row]:
         "Triton": lambda: peer[blocks](next(steps), x, y, out, SIZE, BLOCK=BLOCK),
     }
     yield _row("a new scalar at every call", changing, quick)
+    pool = normal(SIZE + 4 * ADDRESSES, dtype=torch.float32)
+    windows = cycle([pool[4 * n : 4 * n + SIZE] for n in range(ADDRESSES)])
+    moving = {
+        "warploom": lambda: saxpy(2.0, next(windows), y, out),
+        "Triton": lambda: peer[blocks](2.0, next(windows), y, out, SIZE, BLOCK=BLOCK),
+    }
+    yield _row("a new address at every call", moving, quick)
 
 
 def _is_right(call: Callable[[], object], x: torch.Tensor, y: torch.Tensor, out: torch.Tensor) -> bool:
