@@ -22,7 +22,9 @@ ACCUMULATOR_BYTES = 4
 MAX_STAGES = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
 MAX_SPLIT = 128  # One block adds up all the parts of a row.
 STAGING_BYTES = 2**15  # Shared memory through which results leave.
+WARP_STAGING_BYTES = 2**14  # Threads copy them out a chunk at a time.
 MAX_WARP_TILE = 128 * 128  # With `mma.sync`, a larger one leaves no room for a second block.
+LONE_WARP_TILE = 256, 128  # Of 16-bit operands, it makes up for that, given `LEAST_STAGES`.
 LEAST_STAGES = 3
 LEAST_WARP_STAGES = 2  # A step of `mma.sync` is long enough to hide the next one's loads.
 COLUMN_STEP = 16
@@ -166,7 +168,7 @@ def _stage_bytes(problem: Problem, tile: Tile) -> float:
 
 
 def _stages(problem: Problem, tile: Tile, target: Architecture, wanted: int | None = None) -> int:
-    room = target.shared_bytes - STAGING_BYTES
+    room = target.shared_bytes - (WARP_STAGING_BYTES if target.multiplies_by_warp else STAGING_BYTES)
     return min(int(room // _stage_bytes(problem, tile)), wanted or MAX_STAGES)
 
 
@@ -289,8 +291,10 @@ def _suits(problem: Problem, rows: int, columns: int, target: Architecture) -> b
         return whole and suits and (rows % COLUMN_STEP == 0 or "wgmma" in target.features)
     if on_hopper:
         return True
-    common = rows in (64, 128) and columns in (32, 64, 128, 192, 256)
-    return common and (rows * columns <= MAX_WARP_TILE or not target.multiplies_by_warp)
+    if target.multiplies_by_warp and rows * columns > MAX_WARP_TILE:
+        stages = _stages(problem, Tile(rows, columns // problem.products, usual_depth(problem)), target)
+        return (rows, columns) == LONE_WARP_TILE and problem.rate == 1 and stages >= LEAST_STAGES
+    return rows in (64, 128) and columns in (32, 64, 128, 192, 256)
 
 
 def tiles(

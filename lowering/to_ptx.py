@@ -145,7 +145,6 @@ def _lower_launch(
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]
     multiplies = any(isinstance(op, mma.SyncOp) for op in launch.walk())
     buffers = _buffers(launch)
-    on_blackwell = "tcgen05" in architecture_of(launch).features
     kernel = ptx.KernelOp(
         name,
         body,
@@ -155,8 +154,10 @@ def _lower_launch(
         fallback=launch.fallback and launch.fallback.data,
         shared_bytes=_shared_bytes(launch, buffers),
         # Budgets share out the registers of a whole processor, so ptxas must give the block all of them.
-        # Nor should it spill sums to make room for one more block. For Blackwell it would spill anything.
-        resident=1 if multiplies or on_blackwell or any(role.registers for role in roles) else None,
+        # Nor should it spill sums to make room for one more block. Beyond Hopper it would spill anything.
+        resident=1
+        if multiplies or "wgmma" not in target.features or any(role.registers for role in roles)
+        else None,
         messages=walk.messages,
         buffers=buffers,
         roles=[ptx.Span(role.label.data, role.first_warp, role.warps.data) for role in roles],

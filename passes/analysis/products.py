@@ -15,6 +15,7 @@ from .flow import carried_position, elementwise_chain, is_tile, ops_of
 
 LOADER_REGISTERS = 24  # The least that a role can keep, and enough for one thread that issues TMA loads.
 WORKING_REGISTERS = 24  # What a thread needs beside its tiles: addresses, counters and values in passing.
+FRAGMENT_ROOM = 120  # Registers for two steps' fragments, and for the addresses of a warp that loads its own.
 
 
 def on_tensor_cores(op: Operation) -> bool:

@@ -93,13 +93,14 @@ def _straddle(last: mma.SyncOp, before: Operation) -> None:
     finish(Builder.after(loop), waiting, loop.results[position])
 
 
-def multiply_fragments(op: tile.MatmulOp) -> None:
+def multiply_fragments(op: tile.MatmulOp, crowded: bool) -> None:
+    """`crowded` says that the kernel's sums leave few registers."""
     (m, depth), n = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
     split, size = mma_sync.split_with(tile.layout_of(op.result), m, n), tile.format_of(op.left.type).bytes
     assert split is not None
     sparse, builder = result_of(op.left, tile.DecompressOp), Builder.before(op)
-    # A sum that starts here leaves registers for the copies' addresses only until it does.
-    copies = _copies_before(op) if op.accumulator else []
+    # Then a sum that starts here leaves room for the copies' addresses only until it does.
+    copies = [] if crowded and not op.accumulator else _copies_before(op)
     step = mma_sync.POSITIONS_DEPTH if sparse else mma_sync.DEPTH_BYTES // size
 
     def fragments(start: int) -> list[SSAValue]:

@@ -19,7 +19,7 @@ from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
 from ..analysis.flow import accumulates_in_place, is_inside, is_tile, terminator, users
 from ..analysis.memory import aliases_of, buffer_of
-from ..analysis.products import tensor_products
+from ..analysis.products import FRAGMENT_ROOM, accumulator_registers, computing_registers, tensor_products
 from ..rewriting import LaunchPass, replace, result_of
 from .fragments import multiply_fragments
 
@@ -154,9 +154,11 @@ class IssueProducts(LaunchPass):
     def rewrite(self, launch: host.LaunchOp) -> None:
         if not (products := tensor_products(launch)):
             return
-        if architecture_of(launch).multiplies_by_warp:
+        if (target := architecture_of(launch)).multiplies_by_warp:
+            warps = launch.warps.data
+            spare = computing_registers(target, warps) - accumulator_registers(launch, warps)
             for op in products:
-                multiply_fragments(op)
+                multiply_fragments(op, crowded=spare < FRAGMENT_ROOM)
             return
         waits = _Waits()
         waits.closed(launch.body.block)

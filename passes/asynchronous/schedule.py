@@ -115,12 +115,13 @@ def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, in
     if launch.stages:
         return least, outer_depth
     if (target := architecture_of(launch)).multiplies_by_warp:
-        if _take_turns(innermost(fetches, launch)):
-            return 1, outer_depth  # More slots would only take registers to count.
         # A second block on the multiprocessor works through this one's barriers: worth more than depth.
         beside = (room - outer_depth * outer - (target.shared_bytes + SYSTEM_SHARED_BYTES) // 2) // inner
-        overlaps = beside >= OVERLAP_DEPTH
-        most = min(beside if overlaps and launch.warps.data <= WARPGROUP else most, MAX_GROUP_DEPTH)
+        if beside >= OVERLAP_DEPTH and launch.warps.data <= WARPGROUP:
+            most = beside
+        elif _take_turns(innermost(fetches, launch)):
+            most = 1  # More slots would only take registers to count.
+        most = min(most, MAX_GROUP_DEPTH)
     return min(most, MAX_DEPTH), outer_depth
 
 

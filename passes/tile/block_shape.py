@@ -19,6 +19,7 @@ from ..analysis.flow import LOOPS, accumulates_in_place, controls, dependencies,
 from ..analysis.long_axis import long_axis
 from ..analysis.memory import roots, written_roots
 from ..analysis.products import (
+    FRAGMENT_ROOM,
     WORKING_REGISTERS,
     accumulator_registers,
     computing_registers,
@@ -33,7 +34,6 @@ USUAL_WARPS = 16  # More than this only for tiles that would not fit otherwise.
 ROOMY_ELEMENTS = 64  # What a thread of a block of `USUAL_WARPS` can hold with registers to spare.
 BLOCK_ELEMENTS = 16384  # A cluster shares a larger tile, so that a multiprocessor holds several blocks.
 SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
-FRAGMENT_ROOM = 120  # Registers for two steps' fragments, and for the addresses of a warp that loads its own.
 PATCH_REGISTERS = 128  # The most that a plain product's sums take of a thread: 8 x 16 of f32.
 UNALIGNED_ROOM = 136  # Unaligned loads pass through registers, and 8-bit sparse fragments are as costly.
 CHAINED_ROOM = 56  # A small sum that feeds the last product is not held under all of that.

@@ -43,10 +43,10 @@ def test_the_default_target_is_the_cards(monkeypatch):
     assert ".target sm_86" in ptx and "griddepcontrol" not in ptx
 
 
-@pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_89", "sm_120a"])
-def test_a_large_product_gets_a_large_tile(name):
+@pytest.mark.parametrize(("name", "rows"), [("sm_80", 256), ("sm_86", 128), ("sm_89", 128), ("sm_120a", 128)])
+def test_a_large_product_gets_a_large_tile(name, rows):
     assert cost.best(cost.Problem(8192, 8192, 8192), architecture(name)) == cost.Choice(
-        cost.Tile(128, 128, 64)
+        cost.Tile(rows, 128, 64)
     )
 
 
