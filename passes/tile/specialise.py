@@ -16,27 +16,31 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from ...dialects import host, tile
-from ...dialects.builder import Builder
+from ...dialects.builder import Builder, integer_of
 from ..analysis.facts import Facts, facts, run_axis
-from ..analysis.flow import is_inside, is_tile
-from ..rewriting import all_of, move
+from ..analysis.flow import is_inside, is_tile, users
+from ..rewriting import all_of, cone, move
 
 GENERAL = "_strided"  # Ends the name of the variant that assumes nothing.
 
 
+def _outermost(view: SSAValue, grid: tile.GridOp) -> SSAValue:
+    """What a view that the kernel makes is a slice of."""
+    while is_inside(view, grid) and isinstance(view.owner, tile.ViewOp):
+        view = view.owner.base
+    return view
+
+
 def _hopes(grid: tile.GridOp) -> dict[SSAValue, Facts]:
     """The plan's views that are likely to be better than is certain, where that would speed up an access."""
-    views: dict[SSAValue, None] = {}
-    for op in grid.body.walk():
-        if (isinstance(op, tile.WindowOp) and is_tile(op.tile)) or (
-            isinstance(op, tile.GatherOp | tile.ScatterOp) and run_axis(op) is not None
-        ):
-            view = op.view
-            while is_inside(view, grid) and isinstance(view.owner, tile.ViewOp):
-                view = view.owner.base
-            if not is_inside(view, grid):
-                views[view] = None
-    likely = {view: facts(view, likely=True) for view in views}
+    accesses = (
+        op
+        for op in grid.body.walk()
+        if (isinstance(op, tile.WindowOp) and is_tile(op.tile))
+        or (isinstance(op, tile.GatherOp | tile.ScatterOp) and run_axis(op) is not None)
+    )
+    views = (_outermost(op.view, grid) for op in accesses)
+    likely = {view: facts(view, likely=True) for view in views if not is_inside(view, grid)}
     return {view: hope for view, hope in likely.items() if hope.unit is not None and hope != facts(view)}
 
 
@@ -53,10 +57,43 @@ def fork(grid: tile.GridOp) -> tuple[Builder, dict[SSAValue, SSAValue]]:
     return fast, assumed
 
 
+def _measures(view: SSAValue, unit: int) -> dict[SSAValue, int | None]:
+    """The values that are a view's strides, each with its axis; or the extent of its unit axis, with None."""
+    op, found = view.owner, dict[SSAValue, int | None]()
+    if isinstance(op, tile.AssumeOp):
+        found = _measures(op.view, unit)
+    elif isinstance(op, tile.ViewOp):
+        found = {op.sizes[unit]: None, **{stride: axis for axis, stride in enumerate(op.strides)}}
+    elif isinstance(op, host.AllocOp) and (shape := tile.ViewType.of(view).shape)[unit] is None:
+        found = {op.sizes[shape[:unit].count(None)]: None}
+    for query in users(view):
+        if isinstance(query, tile.StrideOp):
+            found[query.result] = query.axis.data
+        elif isinstance(query, tile.DimOp) and query.axis.data == unit:
+            found[query.result] = None
+    return {value: axis for value, axis in found.items() if integer_of(value) is None}
+
+
+def _remeasure(view: SSAValue, grid: tile.GridOp) -> None:
+    """Have the kernel's slices of an assumed view ask that one for its measures, and so share its facts."""
+    unit, plan = facts(view).unit, Builder.before(grid)
+    slices = [op for op in all_of(tile.ViewOp, grid) if _outermost(op.result, grid) is view]
+    within = cone([x for op in slices for x in op.operands], grid.is_ancestor)
+    assert unit is not None
+    for value, axis in _measures(view, unit).items():
+        if uses := [use for use in value.uses if use.operation in slices or use.operation in within]:
+            known = plan.value(tile.DimOp(view, unit) if axis is None else tile.StrideOp(view, axis))
+            for use in uses:
+                use.operation.operands[use.index] = known
+
+
 def _specialise(grid: tile.GridOp) -> None:
     if not (label := grid.label).data.endswith(GENERAL) and _hopes(grid):
         fast, assumed = fork(grid)
-        fast.insert(grid.clone(assumed)).label = label
+        copy = fast.insert(grid.clone(dict(assumed)))
+        copy.label = label
+        for view in assumed.values():
+            _remeasure(view, copy)
 
 
 @dataclass(frozen=True)

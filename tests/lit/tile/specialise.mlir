@@ -49,3 +49,27 @@ func.func @certain(%x_any: !tile.view<?x?xf32>) {
   }
   func.return
 }
+
+// -----
+
+// A slice that the kernel cuts has the strides and the rows of the assumed view, and so its alignment.
+// CHECK-LABEL: @slice
+// CHECK:         [[DENSE:%.*]] = tile.assume %x unit 1 align 16
+// CHECK-DAG:     [[WIDTH:%.*]] = tile.dim [[DENSE]], 1
+// CHECK-DAG:     [[PITCH:%.*]] = tile.stride [[DENSE]], 0
+// CHECK-DAG:     [[STEP:%.*]] = tile.stride [[DENSE]], 1
+// CHECK:         tile.view [[DENSE]] offset %c0 sizes [%i, [[WIDTH]]] strides {{\[}}[[PITCH]], [[STEP]]]
+// CHECK:         tile.view %x offset %c0 sizes [%{{.*}}, %width] strides [%pitch, %step]
+func.func @slice(%x: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %width = tile.dim %x, 1
+  %pitch = tile.stride %x, 0
+  %step = tile.stride %x, 1
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %top = tile.view %x offset %c0 sizes [%i, %width] strides [%pitch, %step] : !tile.view<?x?xf32>
+    %t = tile.load %top[%c0, %c0] axes [0, 1] : !tile.reg<64x64xf32>
+    tile.store %t, %top[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
