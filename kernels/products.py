@@ -73,6 +73,12 @@ def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) 
     return rows, columns, depth
 
 
+def has_room_for_deep_steps(left: Array, right: Array) -> bool:
+    """Whether Hopper can do with two stages of twice the usual depth: not if it turns the tiles on chip."""
+    as_stored = left.itemsize == 2 or left.strides[-1] == right.strides[-2] == 1
+    return "wgmma" in target().features and on_tensor_cores(left, False) and as_stored and not given().stages
+
+
 def operand_format(left: Array, right: Array, names: tuple[str, str] = ("a", "b")) -> Format:
     format = FORMATS[left.format]
     if not can_pair(format, FORMATS[right.format]) or format.kind == "bool":

@@ -8,7 +8,7 @@ from ..frontend import language as wl
 from ..hardware.formats import FORMATS
 from ..hardware.multiplicands import is_fp8
 from .microscaled import block_scaled
-from .products import product_tile, result_dtype
+from .products import has_room_for_deep_steps, product_tile, result_dtype
 from .shipping import Choice, Shipped, array, check_tile
 
 BLOCK = 128  # The side of a block that shares a scale. Products take this much of K at a time.
@@ -40,8 +40,12 @@ def scaled_product(
     B_SPAN: wl.Const,
     DTYPE: wl.Const,
     TILE: wl.Const,
+    BLOCKS: wl.Const = 1,
 ) -> Any:
-    """A span is how many rows (of `b`: columns) and how much of K share a scale. None is all of them."""
+    """A span is how many rows (of `b`: columns) and how much of K share a scale. None is all of them.
+
+    Each step takes so many `BLOCKS` along K.
+    """
     (BM, BN), (M, K), N = TILE, a.shape, b.shape[1]
     left, right = a_scale, b_scale.T if b_scale.ndim == 2 else b_scale
     assert b.shape[0] == K, "the columns of `a` must be as many as the rows of `b`"
@@ -54,14 +58,15 @@ def scaled_product(
 
     for i, j in wl.grid(c.shape, step=(BM, BN)):
         acc = wl.zeros((BM, BN), wl.f32)
-        for k in range(0, K, BLOCK):
-            factor = 1.0
-            if A_SPAN[1]:
-                factor = _scales(left, i, BM, A_SPAN[0], k // BLOCK)
-            if B_SPAN[1]:
-                factor = factor * _as_row(_scales(right, j, BN, B_SPAN[0], k // BLOCK))
-            term = a.load((i, k), (BM, BLOCK)) @ b.load((k, j), (BLOCK, BN))
-            acc += term * factor if A_SPAN[1] or B_SPAN[1] else term
+        for first in range(0, wl.cdiv(K, BLOCK), BLOCKS):
+            for n in wl.static_range(BLOCKS):
+                block, factor = first + n, 1.0
+                if A_SPAN[1]:
+                    factor = _scales(left, i, BM, A_SPAN[0], block)
+                if B_SPAN[1]:
+                    factor = factor * _as_row(_scales(right, j, BN, B_SPAN[0], block))
+                term = a.load((i, block * BLOCK), (BM, BLOCK)) @ b.load((block * BLOCK, j), (BLOCK, BN))
+                acc += term * factor if A_SPAN[1] or B_SPAN[1] else term
         if not A_SPAN[1]:
             acc *= _scales(left, i, BM, A_SPAN[0], 0)
         if not B_SPAN[1]:
@@ -134,10 +139,13 @@ def scaled_matmul(
         "A_SPAN": _spans(a_scale, "a_scale", left.shape, 1),
         "B_SPAN": _spans(b_scale, "b_scale", right.shape, 0),
     }
+    blocks = 1
     if tile is None:
         tile = product_tile(left, right)
         if spans["A_SPAN"] == (BLOCK, BLOCK) or spans["B_SPAN"] == (1, BLOCK):  # These take more registers.
             tile = min(tile[0], BLOCK), tile[1]
-    return Choice(
-        scaled_product, arrays | spans | {"DTYPE": result_dtype(out_dtype, "bf16"), "TILE": tuple(tile[:2])}
-    )
+        # Scales arrive a step ahead, and with so many rows one block's products do not take that long.
+        along_depth = any(span for _, span in spans.values()) and wl.cdiv(left.shape[1], BLOCK) % 2 == 0
+        blocks += along_depth and tile[0] > BLOCK and has_room_for_deep_steps(left, right)
+    constants = {"DTYPE": result_dtype(out_dtype, "bf16"), "TILE": tuple(tile[:2]), "BLOCKS": blocks}
+    return Choice(scaled_product, arrays | spans | constants)

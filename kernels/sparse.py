@@ -1,5 +1,6 @@
 """2:4 sparse matrices: making one, packing it, and multiplying it by a dense one."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,15 @@ from ..frontend import language as wl
 from ..hardware.formats import FORMATS
 from ..hardware.sparsity import GROUP, KEPT, POSITION_BITS, WORD_COLUMNS, WORD_VALUES
 from ..runtime.arrays import Array
-from .products import operand_format, product_tile, result_dtype, sum_format
-from .shipping import Choice, Shipped, array, check_tile, given, target
+from .products import (
+    COMMON_SHAPES,
+    has_room_for_deep_steps,
+    operand_format,
+    product_tile,
+    result_dtype,
+    sum_format,
+)
+from .shipping import Choice, Shipped, array, check_tile
 
 ROWS, GROUPS = 32, 32  # What a block prunes or compresses.
 WORDS_FETCHED = 8  # A tile of positions goes through shared memory only if it has so many columns.
@@ -137,12 +145,10 @@ def compress(a: Any) -> Choice:
 
 
 def _usual_tile(values: Array, b: Array) -> tuple[int, int, int]:
-    """Twice as deep as a dense one: sparse `wgmma` is twice as quick, and each step ends in a wait."""
+    """A large one is twice as deep as a dense one: sparse `wgmma` is twice as quick, and each step waits."""
     rows, columns, depth = product_tile(values, b)
-    if values.itemsize == 1 and "sparse wgmma" not in target().features:
-        return rows, columns, depth // 2  # Each element of a step takes registers of its own.
-    quick = "sparse wgmma" in target().features and values.itemsize == 2 and FORMATS[values.format].is_float
-    return rows, columns, depth * GROUP // KEPT if quick and not given().stages else depth
+    deep = rows * columns >= prod(COMMON_SHAPES[0]) and has_room_for_deep_steps(values, b)
+    return rows, columns, depth * GROUP // KEPT if deep else depth
 
 
 @Shipped

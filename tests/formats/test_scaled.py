@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 import warploom as wl
 from warploom import kernels
 
+from ..support.matmuls import run
 from .cases import call, e4m3, exact, places, whole
 
 M, N, K = 136, 144, 272
@@ -42,6 +43,18 @@ def test_scales(on_gpu, a_shape, b_shape, tile):
     found = call(on_gpu, kernels.scaled_matmul, a, b, *scales, out_dtype=np.float32, tile=tile)
     wanted = exact(*(x.astype(float) * spread(scale, x.shape) for x, scale in zip((a, b), scales)))
     assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_steps_of_two_blocks_take_an_odd_number_of_them(on_gpu):
+    large, factors = np.zeros((4096, 4096), e4m3), np.zeros((4096, 32), np.float32)
+    examples = large, large.T, factors, factors[:32]
+    program = kernels.scaled_matmul.compile(*examples, out_dtype=np.float32, arch="sm_90a")
+    assert "slots 2" in program.ir("async").split("tile.alloc")[1]
+    a, b = whole((M, K), e4m3), whole((K, N), e4m3, "F", seed=1)
+    scales = [2 ** whole(shape, np.float32, seed=2) for shape in [(M, 3), (3, 2)]]
+    wanted = exact(*(x.astype(float) * spread(scale, x.shape) for x, scale in zip((a, b), scales)))
+    assert_array_equal(run(program, [a, b, *scales], "gpu" if on_gpu else "async"), wanted)
 
 
 def test_refusals():
