@@ -11,18 +11,20 @@ from ..errors import ArgumentError
 from ..frontend import language as wl
 from ..hardware import wgmma
 from ..hardware.formats import FORMATS
-from .products import on_tensor_cores, operand_format, product_tile, result_dtype, sum_format
+from ..runtime.arrays import Array
+from .products import COMMON_SHAPES, on_tensor_cores, operand_format, product_tile, result_dtype, sum_format
 from .shipping import Choice, Shipped, array, check_tile, target
 
 GROUPS_AT_ONCE = 128
 BAND = 16  # The most tiles of rows that are walked together, down each column, so that L2 serves them.
-GROUP, FIRST, END, BAND_START, BAND_TILES = COLUMNS = range(5)  # Of the table.
+GROUP, FIRST, END, SIDE, BAND_START, BAND_TILES = COLUMNS = range(6)  # Of the table.
 
 
-def _cut_into_tiles(offsets: Any, rows: Any, height: int) -> Any:
+def _cut_into_tiles(offsets: Any, rows: Any, height: int, tall: int) -> Any:
     """For each tile: its group, its first row, its group's end, and its band. Spare tiles come last, empty.
 
     The rows before the first offset count as group -1, and those after the last as one group more.
+    If `tall` rows hold a group's last two tiles, both start together, and each takes one side of the columns.
     """
     count = offsets.shape[0]
     table = wl.empty((wl.cdiv(rows, height) + count, len(COLUMNS)), wl.i32)
@@ -46,45 +48,57 @@ def _cut_into_tiles(offsets: Any, rows: Any, height: int) -> Any:
         assert faults == 0, "`offsets` must never decrease, and must lie from 0 to the rows of `a`"
         even = max(wl.cdiv(size, max(wl.cdiv(size, BAND), 1)), 1)
         start, length = number - rank % even, min(even, size - rank + rank % even)
-        for column, value in zip(COLUMNS, (group, first, end, start, length)):
+        side = wl.i64(rank > 0 and end - first + height <= tall)
+        for column, value in zip(COLUMNS, (group, first - side * height, end, side, start, length)):
             table.store((number, column), 0 if faults else value)  # A GPU carries on after an assertion.
     return table
 
 
-def _product(a: Any, b: Any, group: Any, i: Any, j: Any, tile: tuple[int, int, int]) -> Any:
-    """Rows of no group give zeros."""
-    (BM, BN, BK), acc = tile, 0
-    for k in range(0, a.shape[1] if 0 <= group < b.shape[0] else 0, BK):
-        acc += a.load((i, k), (BM, BK)) @ b[group].load((k, j), (BK, BN))
+def _product(left: Any, right: Any, corner: tuple[Any, Any], depth: Any, tile: tuple[int, int, int]) -> Any:
+    (i, j), (BM, BN, BK), acc = corner, tile, 0
+    for k in range(0, depth, BK):
+        acc += left.load((i, k), (BM, BK)) @ right.load((k, j), (BK, BN))
     return acc
 
 
 @wl.kernel
 def grouped_product(
-    a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Const, SHORT: wl.Const = 0
+    a: Any, b: Any, offsets: Any, DTYPE: wl.Const, TILE: wl.Const, SHORT: wl.Const = 0, TALL: wl.Const = 0
 ) -> Any:
-    """Up to `SHORT` rows at the end of a group get a tile of that height."""
+    """A group's last rows get a tile of the height `SHORT` or `TALL`, if they fit one. 0 is for none."""
     (BM, BN, BK), (M, K), (groups, _, N) = TILE, a.shape, b.shape
     assert b.shape[1] == K, "the columns of `a` must be as many as the rows of each matrix of `b`"
     assert offsets.shape[0] == groups + 1, "`offsets` must have one element more than `b` has matrices"
-    table, c = _cut_into_tiles(offsets, M, BM), wl.empty((M, N), DTYPE)
+    table, c = _cut_into_tiles(offsets, M, BM, TALL), wl.empty((M, N), DTYPE)
 
     across = wl.cdiv(N, BN)
     for point in wl.grid(table.shape[0] * across):
         start, length = (table.load((point // max(across, 1), column)) for column in (BAND_START, BAND_TILES))
         j, down = divmod(wl.i32(point - start * across), max(length, 1))
-        group, first, end = (table.load((start + down, column)) for column in (GROUP, FIRST, END))
+        group, first, end, side = (table.load((start + down, column)) for column in (GROUP, FIRST, END, SIDE))
         # TMA stores only where the compiler sees that no coordinate is negative.
-        i, j = wl.maximum(first, 0), wl.maximum(j, 0) * BN
-        if end - i > SHORT:
-            acc = _product(a, b, group, i, j, TILE)
-            if end - i >= BM:
+        i, j, depth = wl.maximum(first, 0), wl.maximum(j, 0) * BN, K if 0 <= group < groups else 0
+        rows = end - i
+        if rows > SHORT and not BM < rows <= TALL:
+            acc = _product(a, b[group], (i, j), depth, TILE)
+            if rows >= BM:
                 c.store((i, j), acc)
             else:  # A view that ends with the group protects the next one, but TMA cannot store to it.
                 c[:end].store((i, j), acc)
-        elif SHORT and i < end:
-            c[:end].store((i, j), _product(a, b, group, i, j, (SHORT, BN, BK)))
+        elif TALL and rows > BM:  # Transposed, so that the warpgroups can share it evenly.
+            corner = j + side * (BN // 2), i
+            c[:end].T.store(corner, _product(b[group].T, a.T, corner, depth, (BN // 2, TALL, BK)))
+        elif SHORT and rows > 0:
+            c[:end].store((i, j), _product(a, b[group], (i, j), depth, (SHORT, BN, BK)))
     return c
+
+
+def _last_heights(left: Array, tile: tuple[int, int, int], tf32: bool) -> dict[str, int]:
+    """Only with `wgmma` do several shapes of tile share a ring. Each warpgroup needs whole panels of `b`."""
+    shares = "wgmma" in target().features and on_tensor_cores(left, tf32)
+    short = tile[0] // 2 if shares and not any(extent % (2 * wgmma.ROWS) for extent in tile[:2]) else 0
+    joins = short and left.itemsize == 2 and tuple(tile[:2]) == COMMON_SHAPES[0]
+    return {"SHORT": short, "TALL": tile[0] + short if joins else 0}
 
 
 @Shipped
@@ -111,8 +125,5 @@ def grouped_matmul(
         )
     dtype = result_dtype(out_dtype, sum_format(format))
     tile = tile or product_tile(left, right, tf32=tf32)
-    # Only with `wgmma` do two heights share a ring. The lower must give each warpgroup whole panels of `b`.
-    halves = "wgmma" in target().features and on_tensor_cores(left, tf32)
-    short = tile[0] // 2 if halves and not any(extent % (2 * wgmma.ROWS) for extent in tile[:2]) else 0
-    constants = {"DTYPE": dtype, "TILE": tile, "SHORT": short}
+    constants = {"DTYPE": dtype, "TILE": tile} | _last_heights(left, tile, tf32)
     return Choice(grouped_product, {"a": a, "b": b, "offsets": offsets, "tf32": tf32} | constants)

@@ -69,21 +69,26 @@ def channels_of(fetches: Fetches) -> list[Fetches]:
     return list(channels.values())
 
 
-def _can_borrow(guest: Fetches, owner: Fetches) -> bool:
-    """Whether a channel lies in another arm of a branch than `owner`, and fits in that one's slots."""
-    launch = warp.launch_of(owner[0])
-    if len(guest) != len(owner) or "wgmma" not in architecture_of(launch).features:
-        return False
-    fork = next((op for op in ancestors(owner[0], launch) if op.is_ancestor(guest[0])), launch)
+def _are_alternatives(first: Fetches, second: Fetches) -> bool:
+    """Whether two channels lie as deep in the two arms of a branch."""
+    (a, *_), (b, *_), launch = first, second, warp.launch_of(first[0])
+    fork = next((op for op in ancestors(a, launch) if op.is_ancestor(b)), launch)
+    apart = not any(arm.is_ancestor(a) and arm.is_ancestor(b) for arm in fork.regions)
+    return isinstance(fork, scf.IfOp) and apart and loop_depth(a, launch) == loop_depth(b, launch)
+
+
+def _can_share(channels: list[Fetches]) -> bool:
+    """Whether only one of these runs at a time, and the tiles of each fit the slots of the first."""
+
+    def fits(guest: tile.FetchOp, owner: tile.FetchOp) -> bool:
+        small = tile.SharedType.of(guest.shared).fits_in(tile.SharedType.of(owner.shared))
+        return small and goes_by_tma(guest) == goes_by_tma(owner)
+
+    owner, *guests = channels
     return (
-        not any(arm.is_ancestor(guest[0]) and arm.is_ancestor(owner[0]) for arm in fork.regions)
-        and isinstance(fork, scf.IfOp)
-        and loop_depth(guest[0], launch) == loop_depth(owner[0], launch)
-        and all(
-            tile.SharedType.of(x.shared).fits_in(tile.SharedType.of(y.shared))
-            and goes_by_tma(x) == goes_by_tma(y)
-            for x, y in zip(guest, owner)
-        )
+        "wgmma" in architecture_of(owner[0]).features
+        and all(_are_alternatives(*pair) for pair in combinations(channels, 2))
+        and all(len(guest) == len(owner) and all(map(fits, guest, owner)) for guest in guests)
     )
 
 
@@ -101,7 +106,7 @@ def rings_of(fetches: Fetches) -> list[list[Fetches]]:
     for channel in channels_of(fetches):
         for ring in rings:
             joined = sorted([*ring, channel], key=bytes_of, reverse=True)
-            if all(_can_borrow(guest, owner) for owner, guest in combinations(joined, 2)):
+            if _can_share(joined):
                 ring[:] = joined
                 break
         else:

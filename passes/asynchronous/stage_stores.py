@@ -12,7 +12,7 @@ from itertools import product
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import Builder, integer_of
@@ -92,13 +92,15 @@ def _room(launch: host.LaunchOp) -> int:
     return room_for(fetches, launch) - slot_bytes(fetches) - deeper * slot_bytes(innermost(fetches, launch))
 
 
-def _flush_through(buffer: SSAValue, store: tile.StoreOp, chunks: Chunks, stack: Sequence[int]) -> None:
+def _flush_through(
+    buffer: SSAValue, type: tile.SharedType, store: tile.StoreOp, chunks: Chunks, stack: Sequence[int]
+) -> None:
     """Copy out by threads through the buffer of another store's TMA, which could otherwise cost a stage."""
     builder = Builder.before(store)
     builder.insert(async_copy.WaitOp("stores", 0))
     builder.insert(warp.SyncOp("role"))
     for number, at in enumerate(chunks.origins):
-        slot = builder.value(tile.SlotOp(buffer, builder.constant(number % SLOTS, i32)))
+        slot = builder.value(tile.SlotOp(buffer, builder.constant(number % SLOTS, i32), type))
         builder.insert(tile.WriteOp(chunks.chunk(builder, number), slot, builder.indices([0, 0])))
         builder.insert(warp.SyncOp("role"))
         builder.insert(tile.FlushOp(store.view, shifted(builder, store, at), store.axes.data, slot, stack))
@@ -106,7 +108,7 @@ def _flush_through(buffer: SSAValue, store: tile.StoreOp, chunks: Chunks, stack:
     erase(store)
 
 
-def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[Attribute, SSAValue]) -> bool:
+def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.SharedType, SSAValue]) -> bool:
     """Rewrite one store. True if it now goes by TMA; `buffers` collects those of such stores, by type."""
     whole, size = tile.RegType.of(stored_tile(store)), tile.format_of(store.value.type).bytes
     # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
@@ -122,8 +124,8 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[Attribute, 
     origins = list(product(*(range(0, extent, step) for extent, step in zip(whole.shape, shape))))
     by_tma = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(stack))
     by_tma = by_tma and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
-    if not by_tma and type in buffers:
-        _flush_through(buffers[type], store, Chunks(store, launch, origins, shape, eager=False), stack)
+    if not by_tma and (other := next((x for own, x in buffers.items() if type.fits_in(own)), None)):
+        _flush_through(other, type, store, Chunks(store, launch, origins, shape, eager=False), stack)
         return False
     slots = min(SLOTS if by_tma else 1, len(origins), _room(launch) // (type.bytes * teams_of(launch)))
     if slots < 1:
@@ -174,7 +176,7 @@ class StageStores(LaunchPass):
         if MANAGED not in launch.attributes or not tensor_products(launch) or all_of(warp.RoleOp, launch):
             return
         stores = [op for op in all_of(tile.StoreOp, launch) if _lies_in_chunks(op)]
-        buffers: dict[Attribute, SSAValue] = {}
+        buffers: dict[tile.SharedType, SSAValue] = {}
         if any([_stage(store, launch, buffers) for store in stores]):
             Builder.before(launch).at_end(launch.body.block).insert(async_copy.WaitOp("stores", 0))
         remove_dead_code(launch)
