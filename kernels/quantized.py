@@ -19,16 +19,21 @@ from ..hardware.shared_layout import SWIZZLE_ROWS
 from .products import result_dtype
 from .shipping import Choice, Shipped, array, check_tile, target
 
-WORD_BITS = 16
+WORD_BITS, BYTE_BITS = 16, 8
 BITS, GROUPS = (4, 8), (32, 64, 128, 256)
 QUANTIZED_COLUMNS = 64  # Of `b`, for each block of `quantize`.
 SMALLEST_F16 = 2.0**-24
 
 # For each format: the bits of the least float whose mantissa counts in ones, and that mantissa's length.
 WHOLE_NUMBERS = {wl.f16: (0x6400, 10), wl.bf16: (0x4300, 7)}
+NIBBLE_PLACES = 2  # 4-bit integers are multiplied as quarters: whole ones would take a factor beyond bf16.
+NIBBLE_UNIT = 2.0**-NIBBLE_PLACES
 
 MOST_ROWS = 128  # Of `a` in a tile: a sum and a group's term then take 128 registers.
-STEP_REGISTERS = 192  # For the operands and the terms of the groups that a step keeps in flight.
+# For the operands and the terms of the groups that a step keeps in flight, by the blocks on a multiprocessor.
+STEP_REGISTERS = {1: 192, 2: 128}
+# Of a multiprocessor's weights, and the limits on the stages that hold them. More only delay the first.
+BYTES_AHEAD, FEW_STAGES = 48 * 1024, (2, 4)
 
 
 @wl.kernel
@@ -55,17 +60,31 @@ def pack(b: Any, BITS: wl.Const, GROUP: wl.Const) -> Any:
     return packed.reshape(*scales.shape, GROUP // WORD_BITS, BITS), scales
 
 
+def _from_byte(byte: Any, dtype: Any) -> list[Any]:
+    """The integer in the low byte of each word, as a float. Setting a mantissa is cheaper than converting."""
+    base, mantissa = WHOLE_NUMBERS[dtype]
+    if mantissa >= BYTE_BITS:  # Flipping the sign bit adds 128.
+        return [(byte & 0xFF ^ base + 0x80).bitcast(dtype) - (2**mantissa + 0x80)]
+    # The sign bit falls in the exponent, where it doubles 2^mantissa.
+    return [(byte & 0x7F | base).bitcast(dtype) - (byte & 0x80 | base).bitcast(dtype)]
+
+
+def _from_nibbles(byte: Any, dtype: Any) -> list[Any]:
+    """Likewise the two integers in that byte, times `NIBBLE_UNIT`. Neither needs a shift."""
+    (base, mantissa), values = WHOLE_NUMBERS[dtype], []
+    for low in wl.static_range(0, BYTE_BITS, 4):
+        field, offset = byte & 15 << low ^ 8 << low, 8 * NIBBLE_UNIT
+        if low + 4 <= mantissa:
+            exponent = base - (low + NIBBLE_PLACES << mantissa)
+            values.append((field | exponent).bitcast(dtype) - (2 ** (mantissa - low) * NIBBLE_UNIT + offset))
+        else:  # Up to the first bit of the exponent, the bits of bf16 count in steps of 2^-133.
+            values.append(wl.fma(field.bitcast(dtype), 2.0 ** (133 - low) * NIBBLE_UNIT, -offset))
+    return values
+
+
 def _unpacked(words: Any, bits: int, dtype: Any) -> Any:
-    """The integers in a tile of words, as floats. Setting a mantissa is far cheaper than a conversion."""
-    (base, mantissa), sign, stretches = WHOLE_NUMBERS[dtype], 1 << bits - 1, []
-    for shift in wl.static_range(0, WORD_BITS, bits):
-        field = words.bitcast(wl.u16) >> shift
-        if bits <= mantissa:  # Flipping the sign bit adds `sign`.
-            value = (field & 2 * sign - 1 ^ base + sign).bitcast(dtype) - (2**mantissa + sign)
-        else:  # The sign bit falls in the exponent, where it doubles 2^mantissa.
-            value = (field & sign - 1 | base).bitcast(dtype) - (field & sign | base).bitcast(dtype)
-        stretches.append(value)
-    return wl.concatenate(stretches, axis=1)
+    unpack, unsigned = _from_nibbles if bits == 4 else _from_byte, words.bitcast(wl.u16)
+    return wl.concatenate(unpack(unsigned, dtype) + unpack(unsigned >> BYTE_BITS, dtype), axis=1)
 
 
 @wl.kernel
@@ -92,7 +111,7 @@ def quantized_product(
             ]
             for n, term in enumerate(terms):
                 acc += term * factors[:, n : n + 1].astype(wl.f32)
-        c.T.store((j, i), acc)
+        c.T.store((j, i), acc * 2**NIBBLE_PLACES if BITS == 4 else acc)
     return c
 
 
@@ -108,17 +127,26 @@ def quantize(b: Any, bits: int = 4, group: int = 128) -> Choice:
     return Choice(pack, {"b": b, "BITS": int(bits), "GROUP": int(group), "exact": True})
 
 
-def _schedule(m: int, n: int, k: int, group: int) -> tuple[tuple[int, int, int], int]:
-    """A tile, and how many blocks share its sum: with few rows, every multiprocessor should read weights."""
+def _schedule(m: int, n: int, k: int, group: int, bits: int) -> dict[str, Any]:
+    """A tile, its stages, and how many blocks share its sum: every multiprocessor should read weights."""
     rows = min(wl.cdiv(max(m, 1), wgmma.COLUMN_STEP) * wgmma.COLUMN_STEP, MOST_ROWS)
-    columns = wgmma.ROWS if n <= wgmma.ROWS else 2 * wgmma.ROWS
-    in_flight = min(STEP_REGISTERS // (group // 4 + rows), wl.cdiv(k, group), SWIZZLE_ROWS)
+    few = "wgmma" in target().features and rows <= MOST_ROWS // 2
+    # Two small blocks on a multiprocessor hide each other's waits. But each fetches `a` for itself, and TMA
+    # is slow over a tile that lies mostly outside it.
+    resident = 2 if few and 2 * m > rows else 1
+    columns = wgmma.ROWS if n <= wgmma.ROWS else 2 * wgmma.ROWS // resident
+    in_flight = min(STEP_REGISTERS[resident] // (group // 4 + rows), wl.cdiv(k, group), SWIZZLE_ROWS)
     if target().multiplies_by_warp and rows > MOST_ROWS // 4:  # `a` passes through registers too.
         rows, in_flight = min(rows, MOST_ROWS // 2), 1
     depth = group << max(in_flight, 1).bit_length() - 1
     tiles = max(wl.cdiv(m, rows) * wl.cdiv(n, columns), 1)
-    spare = target().processors // tiles
-    return (rows, columns, depth), max(min(spare, k // (2 * depth), cost.MAX_SPLIT), 1)
+    spare = resident * target().processors // tiles
+    stages = wl.cdiv(BYTES_AHEAD // resident, columns * depth * bits // BYTE_BITS)
+    return {
+        "TILE": (rows, columns, depth),
+        "stages": min(max(stages, FEW_STAGES[0]), FEW_STAGES[1]) if few else None,
+        "split": max(min(spare, k // (2 * depth), cost.MAX_SPLIT), 1),
+    }
 
 
 @Shipped
@@ -141,9 +169,11 @@ def quantized_matmul(
         raise ArgumentError(
             f"`a` has the shape {left.shape}; it must be [M, K], where K fills {groups} groups of {group}"
         )
-    usual, split = _schedule(left.shape[0], n, left.shape[1], group)
+    schedule = _schedule(left.shape[0], n, left.shape[1], group, bits)
     if tile and tile[2] not in range(group, group * SWIZZLE_ROWS + 1, group):
         raise ArgumentError(f"`tile` is {tile}; its depth must be from 1 to {SWIZZLE_ROWS} groups of {group}")
     constants = {"BITS": bits, "GROUP": group, "DTYPE": result_dtype(out_dtype, left.format)}
     arrays = {"a": a, "packed": packed, "scales": scales}
-    return Choice(quantized_product, arrays | constants | {"TILE": tile or usual, "split": split})
+    return Choice(
+        quantized_product, arrays | constants | schedule | ({"TILE": tile, "stages": None} if tile else {})
+    )

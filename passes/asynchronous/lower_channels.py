@@ -25,7 +25,7 @@ from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, repl
 from .boxes import load_boxes, same_across_cluster, shares
 from .pairs import leader, leads, pair_up
 from .rings import goes_by_tma
-from .streams import streamed
+from .streams import is_streamed
 
 Cursor = Sequence[SSAValue]
 
@@ -53,6 +53,7 @@ class _Ring:
         self.feeds_threads = any(isinstance(op, tile.ReadOp) for op in accesses)
         products = [op for op in accesses if isinstance(op, tm.Tcgen05Op | tm.CopyOp)]
         self.pair = any(op.pair for op in products)
+        self.streams = [op for op in self.by_tma if not self.pair and is_streamed(op)]
         # A role that only starts products does not wait for them: their end is what releases a slot.
         self.signals = {
             side for side, role in self.roles.items() if role.single and any(map(role.is_ancestor, products))
@@ -137,9 +138,8 @@ class _Ring:
             first.insert(mbarrier.ArriveOp(self.full, op.slot, "role", expect=size or None))
         elif size:
             first.insert(mbarrier.ExpectOp(self.full, op.slot, size))
-        streams = [] if self.pair else streamed(loads)
         for fetch in loads:
-            self._load(fetch, op.slot, fetch in streams and fetch not in self.multicast)
+            self._load(fetch, op.slot, fetch in self.streams and fetch not in self.multicast)
         if self.by_pieces:
             builder.insert(async_copy.ArriveOp(self.full, op.slot))
         if self.by_threads and self.feeds_products:

@@ -1,4 +1,4 @@
-"""Which of a ring's fetches read their memory only once, so that L2 should not keep it.
+"""Which of a loop's fetches read their memory only once, so that L2 should not keep it.
 
 When one operand of a product has a single tile across, each tile of the other has a single reader. Such a
 stream would otherwise push out of L2 the operand that every block wants. A wrong guess only costs speed.
@@ -10,7 +10,6 @@ from ...dialects import tile
 from ...hardware import wgmma
 from ..analysis.flow import dependencies
 from ..marks import INDEPENDENT
-from .rings import Fetches
 
 
 def _is_one_tile_across(fetch: tile.FetchOp, loop: scf.ForOp) -> bool:
@@ -24,10 +23,10 @@ def _is_one_tile_across(fetch: tile.FetchOp, loop: scf.ForOp) -> bool:
     return 0 < len(across) < len(fetch.extents) and all(across)
 
 
-def streamed(fetches: Fetches) -> Fetches:
-    """Those among the fetches of one slot whose tiles no other block is likely to ask for."""
-    loop = fetches[0].parent_op() if fetches else None
+def is_streamed(fetch: tile.FetchOp) -> bool:
+    """Whether no other block is likely to ask for its tiles."""
+    loop = fetch.parent_op()
     if not isinstance(loop, scf.ForOp) or INDEPENDENT in loop.attributes:
-        return []
-    wide = [fetch for fetch in fetches if not _is_one_tile_across(fetch, loop)]
-    return wide if len(wide) < len(fetches) else []
+        return False
+    thin = [op for op in loop.body.ops if isinstance(op, tile.FetchOp) and _is_one_tile_across(op, loop)]
+    return bool(thin) and fetch not in thin

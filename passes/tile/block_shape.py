@@ -37,6 +37,8 @@ SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is to
 PATCH_REGISTERS = 128  # The most that a plain product's sums take of a thread: 8 x 16 of f32.
 UNALIGNED_ROOM = 136  # Unaligned loads pass through registers, and 8-bit sparse fragments are as costly.
 CHAINED_ROOM = 56  # A small sum that feeds the last product is not held under all of that.
+SMALL_SUMS = 64  # Half of a thread's registers, where two blocks share a multiprocessor.
+SMALL_STAGING_BYTES = 2**14  # Through which such sums leave.
 
 HEAVY_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf", "pow")
 
@@ -57,6 +59,8 @@ class BlockShape:
     """Whether the work of a point changes along the last axis that has several, as under a causal mask."""
     unforeseen: bool = False
     """Whether the work of a point depends on what the kernel loads, as with groups of rows of any size."""
+    resident: int = 1
+    """How many persistent blocks a multiprocessor holds."""
     teams: bool = False
     """Whether two teams, of `warps` each, take the points in turn."""
     split: int | None = None
@@ -162,16 +166,30 @@ def _axes_behind(grid: tile.GridOp, values: list[SSAValue], through_memory: bool
     return {point.index for point in grid.body.block.args if point in found}
 
 
+def _matrix_loads(grid: tile.GridOp) -> dict[tile.LoadOp, int]:
+    """With their bytes."""
+    loads = (op for op in all_of(tile.LoadOp, grid) if len(op.extents) >= 2)
+    return {op: prod(op.extents) * tile.format_of(op.result.type).bytes for op in loads}
+
+
 def _shared_bytes(grid: tile.GridOp) -> list[int]:
     """For each axis, the bytes of the innermost loads that are the same at all points along it."""
-    loads = [op for op in all_of(tile.LoadOp, grid) if len(op.extents) >= 2]
+    loads, totals = _matrix_loads(grid), [0] * len(grid.extents)
     deepest = max((loop_depth(op, grid) for op in loads), default=0)
-    totals = [0] * len(grid.extents)
-    for op in loads:
+    for op, size in loads.items():
         if loop_depth(op, grid) == deepest:
             for axis in set(range(len(totals))) - _axes_behind(grid, [*op.operands, *steering(op, grid)]):
-                totals[axis] += prod(tile.shape_of(op.result.type)) * tile.format_of(op.result.type).bytes
+                totals[axis] += size
     return totals
+
+
+def _resident(grid: tile.GridOp, warps: int) -> int:
+    """Two small blocks with shallow rings fit a multiprocessor, and each works through the other's waits."""
+    target = architecture_of(grid)
+    if warps != WARPGROUP or not grid.stages or "wgmma" not in target.features:
+        return 1
+    needed = grid.stages.data * sum(_matrix_loads(grid).values()) + SMALL_STAGING_BYTES
+    return 2 if 2 * needed <= target.shared_bytes and accumulator_registers(grid, warps) <= SMALL_SUMS else 1
 
 
 def _can_repeat_a_point(grid: tile.GridOp) -> bool:
@@ -250,8 +268,10 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
     unforeseen = not uneven and bool(_axes_behind(grid, bounds))
     by_warp = architecture_of(grid).multiplies_by_warp  # Its loads neither cross points nor multicast.
     teams = not (uneven or unforeseen or by_warp) and _wants_teams(grid, products)
+    warps = WARPGROUP if teams else (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, products)
     return BlockShape(
-        WARPGROUP if teams else (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, products),
+        warps,
+        resident=1 if teams else _resident(grid, warps),
         teams=teams,
         persistent=not by_warp or grid.blocks is not None,
         cluster=number_or(grid.cluster, 2 if pairs and not by_warp else 1) if rank else 1,

@@ -1,7 +1,7 @@
 """Turn each grid into a launch: number its points, and deal them out to blocks.
 
-A kernel with tensor cores gets one block per multiprocessor and an ordinary loop over its points, so that
-later passes can load the next point's tiles under this point's epilogue. Any other gets a block per point.
+A kernel with tensor cores gets the blocks that the card holds at once, and an ordinary loop over its points:
+later passes can then load the next point's tiles under this one's epilogue. Any other gets a block per point.
 """
 
 from collections.abc import Sequence
@@ -70,9 +70,9 @@ def _positions(
     return _row_major(builder, number, counts)
 
 
-def _resident_clusters(plan: Builder, grid: tile.GridOp, cluster: int) -> SSAValue:
-    usable, among = usable_share(cluster)
-    processors = plan.apply("div", plan.mul(plan.value(host.ProcessorsOp()), usable), among)
+def _resident_clusters(plan: Builder, grid: tile.GridOp, shape: BlockShape) -> SSAValue:
+    cluster, (usable, among) = shape.cluster, usable_share(shape.cluster)
+    processors = plan.apply("div", plan.mul(plan.value(host.ProcessorsOp()), usable * shape.resident), among)
     if grid.blocks:
         if grid.blocks.data < cluster:
             raise refuse(grid, f"blocks is {grid.blocks.data}, less than one cluster of {cluster}; raise it")
@@ -139,9 +139,9 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
 
     clusters = turns = plan.ceil_div(total, 2) if shape.uneven else total
     if shape.persistent and shape.unforeseen:
-        clusters = plan.apply("min", turns, _resident_clusters(plan, grid, cluster))
+        clusters = plan.apply("min", turns, _resident_clusters(plan, grid, shape))
     elif shape.persistent:  # The fewest blocks that need no more waves: the others would only draw power.
-        waves = plan.apply("max", plan.ceil_div(turns, _resident_clusters(plan, grid, cluster)), 1)
+        waves = plan.apply("max", plan.ceil_div(turns, _resident_clusters(plan, grid, shape)), 1)
         clusters = plan.ceil_div(turns, waves)
     counts = [plan.convert(count, i32) for count in counts]
     total, turns, stride = (plan.convert(value, i32) for value in (total, turns, clusters))

@@ -55,6 +55,15 @@ def test_grouped_matmul(call, rows, offsets, depth, columns, dtype):
     assert_close(call(kernels.grouped_matmul, a, b, offsets), reference_grouped(a, b, offsets), dtype)
 
 
+@pytest.mark.parametrize("last", [0, 1, 64, 65])
+def test_every_height_of_a_group_s_last_tile(call, last):
+    """Also after a whole tile, which it may join, and among the rows of no group."""
+    offsets = np.cumsum([128 + last, last, 128 + last, 256 + last])
+    a, b = normal((offsets[-1] + last, 16), bf16), normal((3, 16, 392), bf16, 1)
+    c = call(kernels.grouped_matmul, a, b, offsets, tile=(128, 256, 16))
+    assert_close(c, reference_grouped(a, b, offsets), bf16)
+
+
 def test_rows_of_no_group_are_zero_whatever_they_hold(call):
     """Their loop makes no trip, right after one of the same block that did."""
     a, b = np.ones((64, 16), bf16), np.ones((5, 16, 16), bf16)
@@ -119,6 +128,23 @@ def test_quantized_matmul(call, rows, depth, columns, bits, group, dtype):
     assert_close(call(kernels.quantized_matmul, a, packed, scales), a.astype(float) @ weights, dtype)
 
 
+@pytest.mark.parametrize("dtype", [f16, bf16])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_integer_is_unpacked_exactly_at_every_place(call, bits, dtype):
+    packed = (np.arange(256 * 2 * bits) // (2 * bits) * 0x0101).astype(np.int16).reshape(1, 256, 2, bits)
+    scales = np.ones((1, 256), dtype)
+    c = call(kernels.quantized_matmul, np.eye(32, dtype=dtype), packed, scales)
+    assert_array_equal(c.astype(float), dequantized(packed, scales, 32))
+
+
+@pytest.mark.parametrize(("options", "blocks"), [({}, 224), ({"stages": 8}, 112)])
+def test_two_small_blocks_share_a_multiprocessor_if_their_rings_fit(options, blocks):
+    arguments = zeros(16, 512), zeros(4, 14336, 8, 4, dtype=np.int16), zeros(4, 14336)
+    (launch,) = kernels.quantized_matmul.compile(*arguments, arch="sm_90a", **options).launches(*arguments)
+    assert launch.grid[0] == blocks
+    assert max(assemble(launch.ptx).values()) <= 128
+
+
 def test_the_packed_format_stays(call):
     b = (np.arange(32) % 15 - 7).astype(f16)[:, None] / 4
     packed, scales = call(kernels.quantize, b, group=32)
@@ -168,6 +194,16 @@ def _grouped():
     return kernels.grouped_matmul, arguments, {"tile": (128, 64, 64)}, reference_grouped(*arguments)
 
 
+def _grouped_in_three_heights():
+    arguments = normal((240, 72), bf16), normal((3, 72, 136), bf16, 1), np.array([0, 140, 147, 240], np.int32)
+    return (
+        kernels.grouped_matmul,
+        arguments,
+        {"tile": (128, 256, 64), "stages": 4},
+        reference_grouped(*arguments),
+    )
+
+
 def _quantized():
     """Any words, so that the most negative integer occurs too."""
     packed = np.random.default_rng(0).integers(-(2**15), 2**15, (3, 72, 4, 4), np.int16)
@@ -195,8 +231,9 @@ def test_other_targets(case, arch):
 @pytest.mark.parametrize(
     ("case", "signs"),
     [
-        (_grouped, ["3d.shared::cluster.global", "2d.global.shared"]),
-        (_quantized, ["lop3", "sub.rn.bf16x2"]),
+        (_grouped, ["3d.shared::cluster.global", "2d.global.shared", "st.global.v4"]),
+        (_grouped_in_three_heights, ["m64n256k16", "m64n192k16", "m64n128k16", "atom.global"]),
+        (_quantized, ["lop3", "fma.rn.bf16x2", "cache_hint"]),
         (_convolution, ["4d.shared::cluster.global", "4d.global.shared"]),
     ],
 )
