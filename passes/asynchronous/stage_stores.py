@@ -4,6 +4,9 @@ A thread holds an accumulator in pairs scattered over many rows, which makes for
 writes its 16 rows of a chunk of columns to a buffer and, where TMA can, sends them off by itself, with no
 barrier among warps; otherwise the role copies the chunk out row by row. The elementwise ops before the store
 are repeated for each chunk, so that only one chunk of their results is ever in registers.
+
+In a product that was computed transposed a warp holds columns. A chunk is then a few whole rows, which all
+the warps write together.
 """
 
 from collections.abc import Sequence
@@ -46,10 +49,21 @@ def _split_by_rows(store: tile.StoreOp) -> wgmma.Split | None:
     return split if split and split.column_groups == 1 and split.layout == layout else None
 
 
+def _is_turned(store: tile.StoreOp) -> bool:
+    """Whether the stored tile is the transpose of a large `wgmma` accumulator, and goes out along its rows."""
+    shape, target = tile.shape_of(store.value.type), architecture_of(store)
+    if "wgmma" not in target.features or len(shape) != 2 or shape[0] < wgmma.ROWS or shape[0] % BAND:
+        return False
+    layout = tile.layout_of(store.value)
+    split = wgmma.split(shape[1], shape[0], layout.warps)
+    turned = split is not None and split.column_groups == 1 and split.layout.transposed((1, 0)) == layout
+    return turned and facts(store.view, likely=True).unit == store.axes.data[1]
+
+
 def _lies_in_chunks(store: tile.StoreOp) -> bool:
     """Whether the stored tile is an accumulator of which every warp holds a like part of each chunk."""
     if not architecture_of(store).multiplies_by_warp:
-        return _split_by_rows(store) is not None
+        return _split_by_rows(store) is not None or _is_turned(store)
     type = tile.RegType.of(stored_tile(store)) if is_tile(store.value) else None
     if not (
         type and type.rank == 2 and type.layout and (split := mma_sync.split_with(type.layout, *type.shape))
@@ -112,12 +126,14 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.Shared
     """Rewrite one store. True if it now goes by TMA; `buffers` collects those of such stores, by type."""
     whole, size = tile.RegType.of(stored_tile(store)), tile.format_of(store.value.type).bytes
     # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
-    banded = not isinstance(_split_by_rows(store), tcgen05.Split)
-    rows, scope = max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES), "warp" if banded else "role"
+    turned = _is_turned(store)
+    banded = not turned and not isinstance(_split_by_rows(store), tcgen05.Split)
+    rows = BAND if turned else max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
+    scope = "warp" if banded else "role"
     stack, along_rows = box_of(store.extents[:-1], rows), widest_panels((rows, whole.shape[1]), size, 1)
     if stack is None or along_rows is None:
         return False
-    shape = (rows, along_rows.width // size)
+    shape = (rows, whole.shape[1] if turned else along_rows.width // size)
     transposed = facts(store.view, likely=True).unit == store.axes.data[0]
     panels: Panels | None = widest_panels(shape, size, 0) if transposed else along_rows
     type = tile.SharedType(shape, whole.element, panels)
@@ -159,8 +175,11 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.Shared
         builder.insert(tile.WriteOp(chunk, slot, corner))
         builder.insert(async_copy.FenceOp())
         builder.insert(warp.SyncOp(scope))
-        place = boxes.coordinates(builder, at)
-        builder.insert(async_copy.StoreOp(slot, corner, boxes.map, place, banded, stack if banded else ()))
+        for left in range(0, shape[1], boxes.width):
+            origin, place = builder.indices([0, left]), boxes.coordinates(builder, (at[0], at[1] + left))
+            builder.insert(
+                async_copy.StoreOp(slot, origin, boxes.map, place, banded, stack if banded else ())
+            )
         builder.insert(async_copy.CommitOp("stores"))
     erase(store)
     return by_tma

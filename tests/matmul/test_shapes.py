@@ -81,6 +81,10 @@ CASES = pytest.mark.parametrize(
         Matmul(5, 72, 200, b="nk", accumulates=True, options={"tile": (8, 64, 64), "split": 3}),
         Matmul(70, 67, 136, "f16", "f16", epilogue="alpha_beta", options={"tile": (64, 64, 64), "split": 5}),
         Matmul(130, 136, 64, result="bf16", dynamic="mnk", options={"tile": (128, 128, 64), "blocks": 2}),
+        # Computed transposed, and turned back through shared memory.
+        Matmul(168, 264, 72, result="bf16", epilogue="bias", options={"tile": (160, 256, 64), "cluster": 2}),
+        Matmul(88, 131, 64, epilogue="alpha_beta", options={"tile": (80, 128, 64), "blocks": 1}),
+        Matmul(216, 192, 128, b="nk", options={"tile": (208, 192, 64), "split": 2}),
         # One instruction of this width would take more registers than a thread of so many starts with.
         Matmul(72, 208, 64, result="bf16", options={"tile": (192, 208, 32)}),
     ],
