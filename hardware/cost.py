@@ -32,26 +32,34 @@ MAX_VARIANTS = 2  # Of a kernel for `?` extents. Each adds to the time that comp
 WORTH_A_VARIANT = 1.03
 CLUSTERS = (2, 4)
 
-# Fitted, with the last four of `Rates`, to about 1500 timings of 70 shapes.
-OVERLAP = 5  # The power of the norm that stands for the longest of several times.
-POWER = 0.24  # Fewer busy multiprocessors run at a higher clock: this is the exponent.
-CONTENTION = 0.43  # They also get more of L2 each.
-THREE_GROUPS = 1.06  # Three warpgroups have no registers to spare for hiding their stores.
+# Fitted, with the last four of `Rates`, to about 2400 timings of 94 shapes.
+OVERLAP = 5.8  # The power of the norm that stands for the longest of several times.
+POWER = 0.2  # Fewer busy multiprocessors run at a higher clock: this is the exponent.
+CONTENTION = 0.44  # They also get more of L2 each.
+ENERGY = 0.05  # Traffic draws power, and so this share of its time is never hidden.
 # By the alignment of rows, in bytes: each row then straddles more lines and sectors.
-MISALIGNED = {64: 1.5, 32: 1.7, 16: 2.45}
-OUTSIDE = 5.8  # TMA fills a row outside the array with zeros more slowly than it loads one.
-STAGED = 1.8  # Rounding a tile and passing it through shared memory, against only sending it.
-SCATTERED = 7.3  # A transposed tile is stored element by element.
+MISALIGNED = {64: 1.15, 32: 1.6, 16: 2.35}
+OUTSIDE = 6.5  # TMA fills a row outside the array with zeros more slowly than it loads one.
+STAGED = 1.85  # Rounding a tile and passing it through shared memory, against only sending it.
+TURNED = 3.45  # The same for a transposed tile, whose warps wait for each other.
+SCATTERED = 6.85  # A transposed tile of few rows is stored element by element.
 
 SHAPES = (
     *((128, columns, 1) for columns in (256, 192, 160, 128)),
-    *((rows, columns, 1) for rows, columns in ((256, 128), (192, 192), (192, 128), (160, 128))),
-    *((rows, columns, 1) for rows, columns in ((192, 64), (64, 192))),
+    *((192, columns, 1) for columns in (192, 128, 64)),
+    *((rows, columns, 1) for rows, columns in ((256, 128), (64, 192))),
     *((128, columns, 2) for columns in (64, 32, 16)),
     *((64, columns, 2) for columns in (128, 64, 32, 16)),
     *((rows, columns, 2) for rows in (48, 32, 24, 16, 8) for columns in (128, 64)),
 )
 """Rows, columns, and depth in swizzled rows. Small tiles are deeper, to have enough bytes on their way."""
+TAILORED_SHAPES = (
+    (256, 192, 1),
+    *((rows, 256, 1) for rows in (192, 184, 176, 168, 160, 152, 144, 136, 112)),
+    *((rows, 192, 1) for rows in (208, 176, 160)),
+    *((rows, 128, 1) for rows in (240, 224, 176, 160, 112, 96)),
+)
+"""For one 16-bit product with `wgmma`. Most are computed transposed, and gain by filling the last wave."""
 
 
 class Rates(NamedTuple):
@@ -87,10 +95,10 @@ RATES = {
         memory=3.05e12,
         latency=0.7e-6,
         launch=1.3e-6,
-        requests=142e9,
-        read_back=2.85e12,
-        relaunch=1.65e-6,
-        pairing=0.42e-6,
+        requests=148e9,
+        read_back=3.1e12,
+        relaunch=1.75e-6,
+        pairing=0.4e-6,
     ),
 }
 
@@ -223,11 +231,10 @@ def _step_seconds(problem: Problem, choice: Choice, target: Architecture) -> dic
     # With tensor memory, an instruction of 64 rows takes as long as one of 128.
     rows = tile.rows * (2 if "tcgen05" in target.features and tile.rows % tcgen05.LANES else 1)
     work = 2 * rows * tile.columns * problem.products * tile.depth
-    work *= THREE_GROUPS if rows == 3 * wgmma.ROWS else 1
     busy = _blocks(problem, choice) / max(_waves(problem, choice, target), 1) / target.processors
     requests = _requested(problem, choice) * busy**CONTENTION / rates.requests
     return {
-        "tensor cores": work * busy**POWER / (rates.operations * problem.rate),
+        "tensor cores": work * busy**POWER / (rates.operations * problem.rate) + ENERGY * requests,
         "L2": _overlapped([_stage_bytes(problem, tile) / rates.intake, requests]),
         "latency": rates.latency / max(_stages(problem, tile, target) - 1, 1),
     }
@@ -241,7 +248,8 @@ def _overlapped(times: Iterable[float]) -> float:
 def prices(problem: Problem, choice: Choice, target: Architecture) -> Prices:
     (tile, split, cluster), rates = choice, rates_of(target)
     stored = min(tile.rows, problem.rows) * min(tile.columns, problem.columns) * problem.result_bytes
-    leaving = stored / rates.outflow * (SCATTERED if swaps(tile.rows, tile.columns) else STAGED)
+    turned = SCATTERED if tile.rows < wgmma.ROWS else TURNED
+    leaving = stored / rates.outflow * (turned if swaps(tile.rows, tile.columns) else STAGED)
     fixed = rates.launch + rates.latency + _stage_bytes(problem, tile) / rates.intake
     fixed += (cluster > 1) * rates.pairing
     if split > 1:  # A second kernel reads the parts back.
@@ -282,14 +290,12 @@ def usual_depth(problem: Problem) -> int:
 
 def _suits(problem: Problem, rows: int, columns: int, target: Architecture) -> bool:
     """Whether the target and the operands' formats allow this shape, and it might be the best."""
-    on_hopper = "wgmma" in target.features and problem.rate == 1
     if swaps(rows, columns):  # Only 16-bit operands can be read along either axis.
         whole = columns // problem.products % wgmma.ROWS == 0 and (
             problem.rate == 1 or problem.right_by_depth
         )
-        suits = problem.rows <= rows if rows < wgmma.ROWS else on_hopper
-        return whole and suits and (rows % COLUMN_STEP == 0 or "wgmma" in target.features)
-    if on_hopper:
+        return whole and problem.rows <= rows and (rows % COLUMN_STEP == 0 or "wgmma" in target.features)
+    if "wgmma" in target.features and problem.rate == 1:
         return True
     if target.multiplies_by_warp and rows * columns > MAX_WARP_TILE:
         stages = _stages(problem, Tile(rows, columns // problem.products, usual_depth(problem)), target)
@@ -298,16 +304,25 @@ def _suits(problem: Problem, rows: int, columns: int, target: Architecture) -> b
 
 
 def tiles(
-    problem: Problem, target: Architecture, warps: int | None = None, stages: int | None = None
+    problem: Problem,
+    target: Architecture,
+    warps: int | None = None,
+    stages: int | None = None,
+    tailored: bool = True,
 ) -> list[Tile]:
-    """The tiles worth considering, or if some of them can have so many warps and stages, those."""
+    """The tiles worth considering, or if some of them can have so many warps and stages, those.
+
+    The `tailored` ones need known extents, and leave few registers for an epilogue.
+    """
     usual, share = usual_depth(problem), problem.products
     enough = max(1 << (problem.depth - 1).bit_length(), usual * wgmma.DEPTH_BYTES // LINE_BYTES)
     least = LEAST_WARP_STAGES if target.multiplies_by_warp else LEAST_STAGES
+    shapes = [x for x in SHAPES if x[1] >= share * COLUMN_STEP and _suits(problem, *x[:2], target)]
+    if "wgmma" in target.features and problem.rate == share == 1 and tailored:
+        shapes += TAILORED_SHAPES
     every = [
         Tile(rows, columns // share // COLUMN_STEP * COLUMN_STEP, min(usual * deeper, enough))
-        for rows, columns, deeper in SHAPES
-        if columns >= share * COLUMN_STEP and _suits(problem, rows, columns, target)
+        for rows, columns, deeper in shapes
     ]
 
     def fits(tile: Tile) -> bool:
@@ -355,19 +370,22 @@ def overrides(choice: Choice, target: Architecture, blocks: int | None = None) -
 
 
 def shortlist(
-    problems: Sequence[Problem], target: Architecture, warps: int | None = None, stages: int | None = None
+    problems: Sequence[Problem], target: Architecture, warps: int | None, stages: int | None, tailored: bool
 ) -> list[Choice]:
     """The first problem's best choice, and what best makes up for it on the others.
 
     A split would be one more kernel to compile, so only the first choice may have one.
     """
 
+    def among(problem: Problem) -> list[Tile]:
+        return tiles(problem, target, warps, stages, tailored and len(problems) == 1)
+
     def unsplit(problem: Problem) -> Choice:
-        choices = _choices(problem, tiles(problem, target, warps, stages), target)
+        choices = _choices(problem, among(problem), target)
         return min((x for x in choices if x.split == 1), key=lambda x: seconds(problem, x, target))
 
     first, *others = problems
-    chosen = [best(first, target, tiles(first, target, warps, stages))]
+    chosen = [best(first, target, among(first))]
     winners = dict.fromkeys([*chosen, *map(unsplit, others)])
     times = {choice: [seconds(x, choice, target) for x in problems] for choice in winners}
 

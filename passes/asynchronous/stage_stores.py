@@ -12,6 +12,7 @@ the warps write together.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from math import gcd
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
@@ -37,6 +38,7 @@ from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetche
 
 BAND = wgmma.ROWS // WARPGROUP  # The neighbouring rows of an accumulator that one warp holds.
 SLOTS = 2  # One chunk is written while TMA reads the one before.
+AMPLE = 4  # A ring of this depth is worth more than a second slot.
 
 
 def _split_by_rows(store: tile.StoreOp) -> wgmma.Split | None:
@@ -50,9 +52,9 @@ def _split_by_rows(store: tile.StoreOp) -> wgmma.Split | None:
 
 
 def _is_turned(store: tile.StoreOp) -> bool:
-    """Whether the stored tile is the transpose of a large `wgmma` accumulator, and goes out along its rows."""
+    """Whether the stored tile is a large `wgmma` accumulator transposed, and goes out along its rows."""
     shape, target = tile.shape_of(store.value.type), architecture_of(store)
-    if "wgmma" not in target.features or len(shape) != 2 or shape[0] < wgmma.ROWS or shape[0] % BAND:
+    if "wgmma" not in target.features or len(shape) != 2 or shape[0] < wgmma.ROWS:
         return False
     layout = tile.layout_of(store.value)
     split = wgmma.split(shape[1], shape[0], layout.warps)
@@ -99,11 +101,12 @@ def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     return all(op is store or (op in feeding and same_window(op, store)) for op in others)
 
 
-def _room(launch: host.LaunchOp) -> int:
-    """The shared memory that is left when the rings have the least that they should."""
+def _slots_that_fit(launch: host.LaunchOp, size: int) -> int:
+    """Beside rings that are deep enough, or failing that beside the least that they should have."""
     fetches = staged_fetches(launch)
-    deeper = number_or(launch.stages, OVERLAP_DEPTH) - 1
-    return room_for(fetches, launch) - slot_bytes(fetches) - deeper * slot_bytes(innermost(fetches, launch))
+    room, step = room_for(fetches, launch) - slot_bytes(fetches), slot_bytes(innermost(fetches, launch))
+    ample, least = ((room - (number_or(launch.stages, x) - 1) * step) // size for x in (AMPLE, OVERLAP_DEPTH))
+    return ample if ample > 0 else least
 
 
 def _flush_through(
@@ -128,7 +131,9 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.Shared
     # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
     turned = _is_turned(store)
     banded = not turned and not isinstance(_split_by_rows(store), tcgen05.Split)
-    rows = BAND if turned else max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
+    rows = (
+        gcd(whole.shape[0], BAND) if turned else max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
+    )
     scope = "warp" if banded else "role"
     stack, along_rows = box_of(store.extents[:-1], rows), widest_panels((rows, whole.shape[1]), size, 1)
     if stack is None or along_rows is None:
@@ -143,7 +148,7 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.Shared
     if not by_tma and (other := next((x for own, x in buffers.items() if type.fits_in(own)), None)):
         _flush_through(other, type, store, Chunks(store, launch, origins, shape, eager=False), stack)
         return False
-    slots = min(SLOTS if by_tma else 1, len(origins), _room(launch) // (type.bytes * teams_of(launch)))
+    slots = min(SLOTS if by_tma else 1, len(origins), _slots_that_fit(launch, type.bytes * teams_of(launch)))
     if slots < 1:
         remark(
             launch, "an accumulator is stored straight from registers: no shared memory is left to stage it"

@@ -56,12 +56,15 @@ def _time(problem: Problem, choice: Choice, extents: Extents, target: Architectu
 
 
 def variants(
-    problem: Problem, extents: Extents, target: Architecture, options: Options
+    problem: Problem, extents: Extents, target: Architecture, options: Options, light: bool
 ) -> list[tuple[Choice, Node]]:
-    """Each choice, and when to take it if none before it was taken. The last is for any extents."""
+    """Each choice, and when to take it if none before it was taken. The last is for any extents.
+
+    Only a `light` epilogue fits beside the largest accumulators.
+    """
     tried = [samples if (value := known(x)) is None else [value] for x, samples in zip(extents, _SAMPLES)]
     problems = [problem._replace(**dict(zip(Extents._fields, sample))) for sample in product(*tried)]
-    choices = cost.shortlist(problems, target, options.warps, options.stages)[::-1]
+    choices = cost.shortlist(problems, target, options.warps, options.stages, light)[::-1]
     times = [_time(problem, choice, extents, target) for choice in choices]
     wins = [all_of(apply("lt", time, other) for other in times[at + 1 :]) for at, time in enumerate(times)]
     return list(zip(choices, wins))

@@ -10,7 +10,7 @@ from ...hardware.cost import Choice, Problem, Tile
 from ...hardware.multiplicands import multiplies
 from ..options import Options
 from .algebra.integers import at_least_zero, estimate, points
-from .algebra.nodes import ONE, TRUE, ZERO, Axis, Node, Read, Reduce, Scan, Times, known
+from .algebra.nodes import ONE, TRUE, ZERO, Apply, Axis, Node, Read, Reduce, Scan, Times, known
 from .algebra.products import products_in
 from .algebra.rewrite import find, has_loop, walk
 from .algebra.windows import innermost_first, window
@@ -30,6 +30,7 @@ _UNKNOWN_STEP = 256  # Along a `?` axis, so that a short one wastes little, if o
 _ROW_LIMITS = (256, 2048, 16384)  # A row of unknown length is read once by the first variant that holds it.
 _SMALL_WINDOW = 16  # A pooling window shorter than this is a plain loop.
 _MAX_RANK = 4
+_LIGHT_EPILOGUE = 6  # Loads and operations: a bias, a scale and a rounding, say.
 
 
 @dataclass
@@ -157,7 +158,9 @@ def _choices(
     if not _all_fetched(matrix):
         tiles = cost.tiles(problem, target, options.warps, options.stages)
         return [(cost.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
-    return variants(problem, extents, target, options)
+    epilogue = walk(kernel.values, lambda node: not isinstance(node, Reduce))
+    light = len(parts) == 1 and sum(isinstance(node, Apply | Read) for node in epilogue) <= _LIGHT_EPILOGUE
+    return variants(problem, extents, target, options, light)
 
 
 def _tile_by_rule(kernel: Kernel, matrix: Matrix, target: Architecture) -> Tile:

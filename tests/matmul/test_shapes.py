@@ -31,6 +31,21 @@ def test_large_products_get_the_largest_tile_that_fills_the_last_wave():
     assert 3072 % tile.rows == 3072 % tile.columns == 0 and tile.rows * tile.columns != 128 * 256
 
 
+def test_only_known_extents_and_a_light_epilogue_get_a_tailored_tile():
+    def tile_for(function, rows):
+        a, b = wl.TensorSpec((rows, 4096), np.float16), wl.TensorSpec((4096, 6144), np.float16)
+        module = read(wl.compile(wl.trace(function, a, b), arch="sm_90a").ir("tile"))
+        return {(*op.result.type.shape, 1) for op in module.walk() if op.name == "tile.matmul"}
+
+    def heavy(a, b):
+        x = a @ b
+        return x * (1 + np.tanh(x + x * x * x))
+
+    tailored = set(cost.TAILORED_SHAPES)
+    assert tile_for(np.matmul, 4096) <= tailored
+    assert tailored.isdisjoint(tile_for(np.matmul, None) | tile_for(heavy, 4096))
+
+
 def test_unaligned_rows_are_multicast_even_if_that_leaves_a_block_spare():
     assert cost.best(Problem(4904, 4904, 4904), HOPPER).cluster > 1
 
@@ -83,7 +98,8 @@ CASES = pytest.mark.parametrize(
         Matmul(130, 136, 64, result="bf16", dynamic="mnk", options={"tile": (128, 128, 64), "blocks": 2}),
         # Computed transposed, and turned back through shared memory.
         Matmul(168, 264, 72, result="bf16", epilogue="bias", options={"tile": (160, 256, 64), "cluster": 2}),
-        Matmul(88, 131, 64, epilogue="alpha_beta", options={"tile": (80, 128, 64), "blocks": 1}),
+        Matmul(96, 131, 64, epilogue="alpha_beta", options={"tile": (88, 128, 64), "blocks": 1}),
+        Matmul(144, 256, 64, result="bf16", options={"tile": (136, 256, 64), "blocks": 1}),
         Matmul(216, 192, 128, b="nk", options={"tile": (208, 192, 64), "split": 2}),
         # One instruction of this width would take more registers than a thread of so many starts with.
         Matmul(72, 208, 64, result="bf16", options={"tile": (192, 208, 32)}),
