@@ -145,7 +145,7 @@ class Choice(NamedTuple):
 
 
 class Prices(NamedTuple):
-    """In seconds. While memory keeps up, a kernel takes `waves * (steps * step + leaving) + fixed`."""
+    """In seconds. While memory keeps up, a kernel takes about `waves * (steps * step + leaving) + fixed`."""
 
     step: float
     leaving: float
@@ -250,8 +250,7 @@ def prices(problem: Problem, choice: Choice, target: Architecture) -> Prices:
     stored = min(tile.rows, problem.rows) * min(tile.columns, problem.columns) * problem.result_bytes
     turned = SCATTERED if tile.rows < wgmma.ROWS else TURNED
     leaving = stored / rates.outflow * (turned if swaps(tile.rows, tile.columns) else STAGED)
-    fixed = rates.launch + rates.latency + _stage_bytes(problem, tile) / rates.intake
-    fixed += (cluster > 1) * rates.pairing
+    fixed = rates.launch + rates.latency + (cluster > 1) * rates.pairing
     if split > 1:  # A second kernel reads the parts back.
         parts = split * problem.batch * problem.rows * problem.columns * problem.products * ACCUMULATOR_BYTES
         fixed += rates.relaunch + parts / rates.read_back
@@ -271,9 +270,9 @@ def _steps(problem: Problem, choice: Choice) -> int:
 
 def seconds(problem: Problem, choice: Choice, target: Architecture) -> float:
     step, leaving, fixed = prices(problem, choice, target)
-    waves = max(_waves(problem, choice, target), 1)
-    until_last_store = waves * (_steps(problem, choice) * step + leaving) - leaving
-    return fixed + _overlapped([until_last_store, _memory_seconds(problem, target)]) + leaving
+    first = _stage_bytes(problem, choice.tile) / rates_of(target).intake
+    busy = first + _waves(problem, choice, target) * (_steps(problem, choice) * step + leaving)
+    return fixed + _overlapped([busy, _memory_seconds(problem, target)])
 
 
 def estimate(problem: Problem, choice: Choice, target: Architecture) -> Estimate:
