@@ -31,6 +31,7 @@ COLUMN_STEP = 16
 MAX_VARIANTS = 2  # Of a kernel for `?` extents. Each adds to the time that compiling takes.
 WORTH_A_VARIANT = 1.03
 CLUSTERS = (2, 4)
+LONG_DEPTH = 1024  # From here on a tile's stores matter little.
 
 # Fitted, with the last four of `Rates`, to about 2400 timings of 94 shapes.
 OVERLAP = 5.8  # The power of the norm that stands for the longest of several times.
@@ -59,7 +60,7 @@ TAILORED_SHAPES = (
     *((rows, 192, 1) for rows in (208, 176, 160)),
     *((rows, 128, 1) for rows in (240, 224, 176, 160, 112, 96)),
 )
-"""For one 16-bit product with `wgmma`. Most are computed transposed, and gain by filling the last wave."""
+"""For one long 16-bit product with `wgmma`. Most are computed transposed, and only fill the last wave."""
 
 
 class Rates(NamedTuple):
@@ -317,7 +318,7 @@ def tiles(
     enough = max(1 << (problem.depth - 1).bit_length(), usual * wgmma.DEPTH_BYTES // LINE_BYTES)
     least = LEAST_WARP_STAGES if target.multiplies_by_warp else LEAST_STAGES
     shapes = [x for x in SHAPES if x[1] >= share * COLUMN_STEP and _suits(problem, *x[:2], target)]
-    if "wgmma" in target.features and problem.rate == share == 1 and tailored:
+    if tailored and "wgmma" in target.features and problem.rate == share == 1 and problem.depth >= LONG_DEPTH:
         shapes += TAILORED_SHAPES
     every = [
         Tile(rows, columns // share // COLUMN_STEP * COLUMN_STEP, min(usual * deeper, enough))

@@ -158,9 +158,16 @@ def _choices(
     if not _all_fetched(matrix):
         tiles = cost.tiles(problem, target, options.warps, options.stages)
         return [(cost.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
-    epilogue = walk(kernel.values, lambda node: not isinstance(node, Reduce))
-    light = len(parts) == 1 and sum(isinstance(node, Apply | Read) for node in epilogue) <= _LIGHT_EPILOGUE
-    return variants(problem, extents, target, options, light)
+    return variants(problem, extents, target, options, len(parts) == 1 and _ends_lightly(kernel, matrix))
+
+
+def _ends_lightly(kernel: Kernel, matrix: Matrix) -> bool:
+    """Whether little follows the products, and nothing is loaded for it but rows and columns."""
+    after = [
+        x for x in walk(kernel.values, lambda x: not isinstance(x, Reduce)) if isinstance(x, Apply | Read)
+    ]
+    whole = any(isinstance(x, Read) and x.axes >= {matrix.rows, matrix.columns} for x in after)
+    return len(after) <= _LIGHT_EPILOGUE and not whole
 
 
 def _tile_by_rule(kernel: Kernel, matrix: Matrix, target: Architecture) -> Tile:
