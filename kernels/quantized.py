@@ -132,8 +132,8 @@ def _schedule(m: int, n: int, k: int, group: int, bits: int) -> dict[str, Any]:
     rows = min(wl.cdiv(max(m, 1), wgmma.COLUMN_STEP) * wgmma.COLUMN_STEP, MOST_ROWS)
     few = "wgmma" in target().features and rows <= MOST_ROWS // 2
     # Two small blocks on a multiprocessor hide each other's waits. But each fetches `a` for itself, and TMA
-    # is slow over a tile that lies mostly outside it.
-    resident = 2 if few and 2 * m > rows else 1
+    # is slow over rows that lie outside it.
+    resident = 2 if few and m == rows <= MOST_ROWS // 4 else 1
     columns = wgmma.ROWS if n <= wgmma.ROWS else 2 * wgmma.ROWS // resident
     in_flight = min(STEP_REGISTERS[resident] // (group // 4 + rows), wl.cdiv(k, group), SWIZZLE_ROWS)
     if target().multiplies_by_warp and rows > MOST_ROWS // 4:  # `a` passes through registers too.

@@ -145,7 +145,7 @@ def scaled_matmul(
         if spans["A_SPAN"] == (BLOCK, BLOCK) or spans["B_SPAN"] == (1, BLOCK):  # These take more registers.
             tile = min(tile[0], BLOCK), tile[1]
         # Scales arrive a step ahead, and with so many rows one block's products do not take that long.
-        along_depth = any(span for _, span in spans.values()) and wl.cdiv(left.shape[1], BLOCK) % 2 == 0
-        blocks += along_depth and tile[0] > BLOCK and has_room_for_deep_steps(left, right)
+        even = wl.cdiv(left.shape[1], BLOCK) % 2 == 0
+        blocks += even and tile[0] > BLOCK and has_room_for_deep_steps(left, right)
     constants = {"DTYPE": result_dtype(out_dtype, "bf16"), "TILE": tuple(tile[:2]), "BLOCKS": blocks}
     return Choice(scaled_product, arrays | spans | constants)
