@@ -12,7 +12,7 @@ from ..dialects import async_copy, host, tile, warp
 from ..dialects.levels import entry_of, is_exact
 from ..dialects.location import where
 from ..dialects.registry import context
-from ..hardware import cost
+from ..hardware import choosing, cost
 from ..hardware.architectures import Architecture
 from ..passes.analysis.sums import problem_of, summing_loop
 from ..passes.graph.inline import Inline
@@ -109,8 +109,8 @@ def rivals(grid: tile.GridOp | None, target: Architecture) -> list[Rival]:
         return []
     problem, chosen = found
     rows = []
-    for candidate in dict.fromkeys([chosen, *cost.tiles(problem, target)]):
-        choice = cost.best(problem, target, [candidate])
+    for candidate in dict.fromkeys([chosen, *choosing.tiles(problem, target)]):
+        choice = choosing.best(problem, target, [candidate])
         if candidate == chosen and grid.split:
             choice = choice._replace(split=grid.split.data)
         seconds, limit = cost.estimate(problem, choice, target)

@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import ArgumentError, CompileError
 from ..frontend import language as wl
 from ..frontend.language.dtypes import DType, as_dtype
-from ..hardware import cost
+from ..hardware import choosing, cost
 from ..hardware.formats import FORMATS, Format
 from ..hardware.multiplicands import MULTIPLICANDS, PACKED_INT4, can_pair, is_fp8
 from ..passes.graph.matmul_tiles import scalar_tile
@@ -65,8 +65,10 @@ def product_tile(left: Array, right: Array, batch: int = 1, tf32: bool = False) 
         sum_bytes = FORMATS[sum_format(FORMATS[left.format])].bytes
         return scalar_tile(left.shape[-2], right.shape[-1], batch, sum_bytes, target().processors)
     problem = _problem(left, right, batch)
-    shapes = [x for x in COMMON_SHAPES if prod(x) <= cost.MAX_WARP_TILE or not target().multiplies_by_warp]
-    choices = (cost.Choice(cost.Tile(*shape, cost.usual_depth(problem))) for shape in shapes)
+    shapes = [
+        x for x in COMMON_SHAPES if prod(x) <= choosing.MAX_WARP_TILE or not target().multiplies_by_warp
+    ]
+    choices = (cost.Choice(cost.Tile(*shape, choosing.usual_depth(problem))) for shape in shapes)
     rows, columns, depth = min(choices, key=lambda x: cost.seconds(problem, x, target())).tile
     if is_fp8(FORMATS[left.format]) and columns > rows:  # Scales along K are cheapest with many rows.
         rows, columns = columns, rows
@@ -135,11 +137,11 @@ def matmul(
     if tile or is_fp8(format) or not on_tensor_cores(left, tf32):
         return Choice(product, keywords | {"TILE": tile or product_tile(left, right, prod(batch), tf32)})
     problem, options = _problem(left, right, prod(batch)), given()
-    best = cost.best(problem, target(), cost.tiles(problem, target(), options.warps, options.stages))
+    best = choosing.best(problem, target(), choosing.tiles(problem, target(), options.warps, options.stages))
     if int4 and "emulated int4" in target().features:  # ptxas widens each fragment, in registers.
         best = best._replace(
-            tile=best.tile._replace(depth=min(best.tile.depth, cost.usual_depth(problem) // 2))
+            tile=best.tile._replace(depth=min(best.tile.depth, choosing.usual_depth(problem) // 2))
         )
     return Choice(
-        product, keywords | {"TILE": tuple(best.tile)} | cost.overrides(best, target(), options.blocks)
+        product, keywords | {"TILE": tuple(best.tile)} | choosing.overrides(best, target(), options.blocks)
     )

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import ArgumentError
 from ..frontend import language as wl
-from ..hardware import cost, wgmma
+from ..hardware import choosing, wgmma
 from ..hardware.formats import FORMATS
 from ..hardware.shared_layout import SWIZZLE_ROWS
 from .products import result_dtype
@@ -145,7 +145,7 @@ def _schedule(m: int, n: int, k: int, group: int, bits: int) -> dict[str, Any]:
     return {
         "TILE": (rows, columns, depth),
         "stages": min(max(stages, FEW_STAGES[0]), FEW_STAGES[1]) if few else None,
-        "split": max(min(spare, k // (2 * depth), cost.MAX_SPLIT), 1),
+        "split": max(min(spare, k // (2 * depth), choosing.MAX_SPLIT), 1),
     }
 
 

@@ -5,7 +5,7 @@ from numbers import Integral
 
 from ..errors import CompileError
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, MAX_WARPS, architecture
-from ..hardware.cost import MAX_SPLIT
+from ..hardware.choosing import MAX_SPLIT
 
 
 def is_count(value: object) -> bool:

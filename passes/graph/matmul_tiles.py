@@ -9,7 +9,7 @@ from itertools import product
 from math import ceil
 from typing import NamedTuple
 
-from ...hardware import cost
+from ...hardware import choosing, cost
 from ...hardware.architectures import Architecture
 from ...hardware.cost import Choice, Problem, Tile
 from ..options import Options
@@ -39,7 +39,7 @@ def computed_tiles(problem: Problem, tiles: Sequence[Tile]) -> list[Tile]:
     """Those that suit a product whose operands pass through registers."""
     narrow = (tile for tile in tiles if tile.columns * problem.products <= _COMPUTED_COLUMNS)
     upright = (tile for tile in narrow if tile.rows in (64, 128))
-    return list(dict.fromkeys(tile._replace(depth=cost.usual_depth(problem) // 2) for tile in upright))
+    return list(dict.fromkeys(tile._replace(depth=choosing.usual_depth(problem) // 2) for tile in upright))
 
 
 def _time(problem: Problem, choice: Choice, extents: Extents, target: Architecture) -> Node:
@@ -64,7 +64,7 @@ def variants(
     """
     tried = [samples if (value := known(x)) is None else [value] for x, samples in zip(extents, _SAMPLES)]
     problems = [problem._replace(**dict(zip(Extents._fields, sample))) for sample in product(*tried)]
-    choices = cost.shortlist(problems, target, options.warps, options.stages, light)[::-1]
+    choices = choosing.shortlist(problems, target, options.warps, options.stages, light)[::-1]
     times = [_time(problem, choice, extents, target) for choice in choices]
     wins = [all_of(apply("lt", time, other) for other in times[at + 1 :]) for at, time in enumerate(times)]
     return list(zip(choices, wins))

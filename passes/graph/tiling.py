@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from math import isqrt, prod
 
-from ...hardware import cost
+from ...hardware import choosing
 from ...hardware.architectures import Architecture
 from ...hardware.cost import Choice, Problem, Tile
 from ...hardware.multiplicands import multiplies
@@ -121,7 +121,7 @@ def _by_cost(
         replace(
             _for_products(kernel, matrix, choice.tile, trim=not _all_fetched(matrix)),
             condition=condition,
-            overrides=cost.overrides(choice, target, options.blocks),
+            overrides=choosing.overrides(choice, target, options.blocks),
             parts=parts,
         )
         for choice, condition in _choices(kernel, matrix, parts or [kernel], target, options)
@@ -156,8 +156,8 @@ def _choices(
         right_by_depth,
     )
     if not _all_fetched(matrix):
-        tiles = cost.tiles(problem, target, options.warps, options.stages)
-        return [(cost.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
+        tiles = choosing.tiles(problem, target, options.warps, options.stages)
+        return [(choosing.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
     return variants(problem, extents, target, options, len(parts) == 1 and _ends_lightly(kernel, matrix))
 
 

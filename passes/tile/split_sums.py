@@ -26,7 +26,7 @@ from ...dialects import host, tile
 from ...dialects.builder import Builder, constant_of, integer_of
 from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
-from ...hardware import cost
+from ...hardware import choosing
 from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.flow import is_inside
 from ..analysis.sums import problem_of, summing_loop
@@ -157,12 +157,12 @@ def _wanted_parts(grid: tile.GridOp, loop: scf.ForOp) -> int:
     if grid.blocks or not in_strips(grid, loop) or (found := problem_of(grid, loop)) is None:
         return 1
     problem, block = found
-    return cost.best(problem, architecture_of(grid), [block]).split
+    return choosing.best(problem, architecture_of(grid), [block]).split
 
 
 def _split(grid: tile.GridOp, loop: scf.ForOp, parts: int) -> None:
     stores, height = [], None
-    if parts <= cost.MAX_SPLIT and in_strips(grid, loop):
+    if parts <= choosing.MAX_SPLIT and in_strips(grid, loop):
         stores, (rows, columns) = all_of(tile.StoreOp, grid), tile.shape_of(loop.result_types[0])
         most = max(STRIP_ELEMENTS // (parts * columns * len(loop.results)), 1)
         height = next(height for height in range(most, 0, -1) if rows % height == 0)

@@ -11,7 +11,7 @@ import warploom as wl
 from warploom import kernels
 from warploom.dialects import host
 from warploom.dialects.reader import read
-from warploom.hardware import cost
+from warploom.hardware import choosing, cost
 from warploom.hardware.architectures import architecture, best_for
 from warploom.interpreter import run
 
@@ -45,7 +45,7 @@ def test_the_default_target_is_the_cards(monkeypatch):
 
 @pytest.mark.parametrize(("name", "rows"), [("sm_80", 256), ("sm_86", 128), ("sm_89", 128), ("sm_120a", 128)])
 def test_a_large_product_gets_a_large_tile(name, rows):
-    assert cost.best(cost.Problem(8192, 8192, 8192), architecture(name)) == cost.Choice(
+    assert choosing.best(cost.Problem(8192, 8192, 8192), architecture(name)) == cost.Choice(
         cost.Tile(rows, 128, 64)
     )
 

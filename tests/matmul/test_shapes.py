@@ -9,7 +9,7 @@ import pytest
 import warploom as wl
 from warploom.dialects import host
 from warploom.dialects.reader import read
-from warploom.hardware import cost
+from warploom.hardware import choosing, cost
 from warploom.hardware.architectures import ARCHITECTURES, architecture
 from warploom.hardware.cost import Problem
 
@@ -26,8 +26,8 @@ def small_integers(*shape, dtype=ml_dtypes.bfloat16):
 
 
 def test_large_products_get_the_largest_tile_that_fills_the_last_wave():
-    assert cost.best(Problem(4096, 4096, 4096), HOPPER)[:2] == ((128, 256, 64), 1)
-    tile = cost.best(Problem(3072, 3072, 3072), HOPPER).tile
+    assert choosing.best(Problem(4096, 4096, 4096), HOPPER)[:2] == ((128, 256, 64), 1)
+    tile = choosing.best(Problem(3072, 3072, 3072), HOPPER).tile
     assert 3072 % tile.rows == 3072 % tile.columns == 0 and tile.rows * tile.columns != 128 * 256
 
 
@@ -41,21 +41,21 @@ def test_only_known_extents_and_a_light_epilogue_get_a_tailored_tile():
         x = a @ b
         return x * (1 + np.tanh(x + x * x * x))
 
-    tailored = set(cost.TAILORED_SHAPES)
+    tailored = set(choosing.TAILORED_SHAPES)
     assert tile_for(np.matmul, 4096) <= tailored
     assert tailored.isdisjoint(tile_for(np.matmul, None) | tile_for(heavy, 4096))
 
 
 def test_unaligned_rows_are_multicast_even_if_that_leaves_a_block_spare():
-    assert cost.best(Problem(4904, 4904, 4904), HOPPER).cluster > 1
+    assert choosing.best(Problem(4904, 4904, 4904), HOPPER).cluster > 1
 
 
 def test_few_rows_are_swapped_and_few_tiles_are_split():
-    thin = cost.best(Problem(16, 14336, 4096), HOPPER)
+    thin = choosing.best(Problem(16, 14336, 4096), HOPPER)
     assert cost.swaps(*thin.tile[:2])
     assert cost.estimate(Problem(16, 14336, 4096), thin, HOPPER).limit == "memory"
-    assert cost.best(Problem(256, 256, 32768), HOPPER).split >= 8
-    assert cost.best(Problem(256, 256, 32768, batch=64), HOPPER).split == 1
+    assert choosing.best(Problem(256, 256, 32768), HOPPER).split >= 8
+    assert choosing.best(Problem(256, 256, 32768, batch=64), HOPPER).split == 1
 
 
 @pytest.mark.parametrize(
@@ -70,13 +70,13 @@ def test_an_operand_that_is_read_once_is_not_kept_in_l2(extents, streamed):
 @pytest.mark.parametrize("extents", [(0, 0, 0), (1, 1, 1), (8, 2**31 - 1, 8), (8, 8, 2**31 - 1)])
 def test_every_problem_has_a_choice(arch, extents):
     problem, target = Problem(*extents), architecture(arch)
-    choice = cost.best(problem, target)
-    assert choice.tile in cost.tiles(problem, target) and 1 <= choice.split <= cost.MAX_SPLIT
+    choice = choosing.best(problem, target)
+    assert choice.tile in choosing.tiles(problem, target) and 1 <= choice.split <= choosing.MAX_SPLIT
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_target_gives_a_large_product_a_large_tile(arch):
-    tile, split, _ = cost.best(Problem(8192, 8192, 8192), architecture(arch))
+    tile, split, _ = choosing.best(Problem(8192, 8192, 8192), architecture(arch))
     assert min(tile.rows, tile.columns) >= 128 and split == 1
 
 
