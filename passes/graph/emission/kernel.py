@@ -28,9 +28,8 @@ def grid_of(kernel: Kernel, tiling: Tiling, host: Surroundings, outside: Builder
     if tiling.parts:
         extents[-1] = sum(_width(part, tiling) for part in tiling.parts)
     steps = [tiling.size(axis) for axis in tiling.grid] or [1]
-    grid = tile.GridOp(
-        label, *(list(map(host.scalar, x)) for x in (extents, steps)), None, **tiling.overrides
-    )
+    limits, strides = (list(map(host.scalar, x)) for x in (extents, steps))
+    grid = tile.GridOp(label, limits, strides, None, **tiling.overrides)
     grid.location = kernel.op.location
     builder = Builder(outside.at_end(grid.body.block).point, kernel.op.location)
     _emit(tiling.parts or [kernel], tiling, host, grid.body.block.args, builder)
