@@ -57,14 +57,22 @@ def symbol_nodes(graph: Graph) -> dict[sympy.Basic, Node]:
     return {expression(example(node)): node for node in found}
 
 
+def _is_number(tensor: torch.Tensor) -> bool:
+    """PyTorch lets a CPU tensor with no axes stand for a number, beside tensors that are anywhere."""
+    return not tensor.ndim and tensor.device.type == "cpu"
+
+
+def _is_for_the_host(node: Node, device: torch.device) -> bool:
+    """Whether it only makes numbers from numbers, beside a graph that runs elsewhere."""
+    tensors = [x for each in (node, *node.all_input_nodes) for x in _tensors(each)]
+    return device.type != "cpu" and all(map(_is_number, tensors))
+
+
 def _obstacle(node: Node, known: set[sympy.Basic], device: torch.device) -> str | None:
     """Why an op cannot be translated. The surest way to tell is to try."""
     if node.target not in RULES:
         return "warploom has no rule for it"
-    # PyTorch lets a CPU tensor with no axes stand for a number, beside tensors that are anywhere.
-    operands = [
-        x for source in node.all_input_nodes for x in _tensors(source) if x.ndim or x.device.type != "cpu"
-    ]
+    operands = [x for source in node.all_input_nodes for x in _tensors(source) if not _is_number(x)]
     if any(tensor.device != device for tensor in (*_tensors(node), *operands)):
         return f"its tensors are not all on {device}"
     symbols = _symbols([node, *node.all_input_nodes])
@@ -95,7 +103,7 @@ def sort_out(graph: Graph, device: torch.device) -> tuple[set[Node], dict[Node, 
         elif node.target is operator.getitem:
             ours |= {node} if node.args[0] in ours else set()
         elif reason := _obstacle(node, known, device):
-            reasons |= {} if is_view(node) else {node: reason}
+            reasons |= {} if is_view(node) or _is_for_the_host(node, device) else {node: reason}
         else:
             ours.add(node)
     return ours, reasons
