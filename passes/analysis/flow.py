@@ -108,6 +108,12 @@ def ancestors(op: Operation, within: Operation) -> Iterator[Operation]:
         parent = parent.parent_op()
 
 
+def in_different_arms(a: Operation, b: Operation, within: Operation) -> bool:
+    """Whether two ops lie in the two arms of one branch."""
+    fork = next((op for op in ancestors(a, within) if op.is_ancestor(b)), None)
+    return isinstance(fork, scf.IfOp) and fork.true_region.is_ancestor(a) != fork.true_region.is_ancestor(b)
+
+
 def steering(op: Operation, within: Operation) -> list[SSAValue]:
     """The values that decide whether, and how often, `op` runs."""
     return [value for parent in ancestors(op, within) for value in controls(parent)]

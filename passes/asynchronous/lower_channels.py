@@ -53,7 +53,6 @@ class _Ring:
         self.feeds_threads = any(isinstance(op, tile.ReadOp) for op in accesses)
         products = [op for op in accesses if isinstance(op, tm.Tcgen05Op | tm.CopyOp)]
         self.pair = any(op.pair for op in products)
-        self.streams = [op for op in self.by_tma if not self.pair and is_streamed(op)]
         # A role that only starts products does not wait for them: their end is what releases a slot.
         self.signals = {
             side for side, role in self.roles.items() if role.single and any(map(role.is_ancestor, products))
@@ -68,6 +67,8 @@ class _Ring:
             and shares(tile.SharedType.of(op.shared), cluster // self.group)
             and (PAIRED in op.attributes or same_across_cluster([*flow, *op.at], cluster))
         ]
+        alone = [] if self.pair else [op for op in self.by_tma if op not in self.multicast]
+        self.streams = list(filter(is_streamed, alone))
 
     @property
     def single(self) -> bool:
@@ -139,7 +140,7 @@ class _Ring:
         elif size:
             first.insert(mbarrier.ExpectOp(self.full, op.slot, size))
         for fetch in loads:
-            self._load(fetch, op.slot, fetch in self.streams and fetch not in self.multicast)
+            self._load(fetch, op.slot)
         if self.by_pieces:
             builder.insert(async_copy.ArriveOp(self.full, op.slot))
         if self.by_threads and self.feeds_products:
@@ -147,7 +148,9 @@ class _Ring:
         if self.warps_arrive:
             builder.insert(mbarrier.ArriveOp(self.full, op.slot, "warp"))
 
-    def _load(self, fetch: tile.FetchOp, slot: SSAValue, once: bool) -> None:
+    def _load(self, fetch: tile.FetchOp, slot: SSAValue) -> None:
+        once = fetch in self.streams
+
         def load(builder: Builder, multicast: bool) -> list[SSAValue]:
             load_boxes(builder, fetch, self.launch, self.full, slot, multicast, self.pair, once)
             return []

@@ -2,12 +2,11 @@
 
 from itertools import combinations
 
-from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.levels import architecture_of
-from ..analysis.flow import ancestors, loop_depth
+from ..analysis.flow import in_different_arms, loop_depth
 from ..analysis.memory import accesses_of, buffer_of, place_buffers, suits_tma
 from ..marks import CLAIMS, PAIRED, TEAMS
 from ..rewriting import all_of, cone, is_pure
@@ -72,9 +71,7 @@ def channels_of(fetches: Fetches) -> list[Fetches]:
 def _are_alternatives(first: Fetches, second: Fetches) -> bool:
     """Whether two channels lie as deep in the two arms of a branch."""
     (a, *_), (b, *_), launch = first, second, warp.launch_of(first[0])
-    fork = next((op for op in ancestors(a, launch) if op.is_ancestor(b)), launch)
-    apart = not any(arm.is_ancestor(a) and arm.is_ancestor(b) for arm in fork.regions)
-    return isinstance(fork, scf.IfOp) and apart and loop_depth(a, launch) == loop_depth(b, launch)
+    return in_different_arms(a, b, launch) and loop_depth(a, launch) == loop_depth(b, launch)
 
 
 def _can_share(channels: list[Fetches]) -> bool:

@@ -27,7 +27,7 @@ from ...hardware.architectures import WARPGROUP
 from ...hardware.shared_layout import Panels, widest_panels
 from ...hardware.stacking import box_of
 from ..analysis.facts import facts, never_negative
-from ..analysis.flow import LOOPS, ancestors, is_tile
+from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_tile
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
 from ..analysis.products import split_of, tensor_products
 from ..marks import INDEPENDENT, MANAGED, remark
@@ -41,25 +41,23 @@ SLOTS = 2  # One chunk is written while TMA reads the one before.
 AMPLE = 4  # A ring of this depth is worth more than a second slot.
 
 
-def _split_by_rows(store: tile.StoreOp) -> wgmma.Split | None:
-    """How warps share the stored tile, if it lies like an accumulator whose rows they have whole."""
+def _split_by_rows(store: tile.StoreOp, order: Sequence[int] = (0, 1)) -> wgmma.Split | None:
+    """How warps share the stored tile, if in this order of axes they hold an accumulator's whole rows."""
     shape = tile.shape_of(stored_tile(store).type)
     if len(shape) != 2:
         return None
-    layout = tile.layout_of(stored_tile(store))
-    split = split_of(architecture_of(store), *shape, layout.warps)
-    return split if split and split.column_groups == 1 and split.layout == layout else None
+    (rows, columns), layout = (shape[axis] for axis in order), tile.layout_of(stored_tile(store))
+    split = split_of(architecture_of(store), rows, columns, layout.warps)
+    return split if split and split.column_groups == 1 and split.layout.transposed(order) == layout else None
 
 
 def _is_turned(store: tile.StoreOp) -> bool:
     """Whether the stored tile is a large `wgmma` accumulator transposed, and goes out along its rows."""
-    shape, target = tile.shape_of(store.value.type), architecture_of(store)
-    if "wgmma" not in target.features or len(shape) != 2 or shape[0] < wgmma.ROWS:
+    shape = tile.shape_of(store.value.type)
+    if "wgmma" not in architecture_of(store).features or len(shape) != 2 or shape[0] < wgmma.ROWS:
         return False
-    layout = tile.layout_of(store.value)
-    split = wgmma.split(shape[1], shape[0], layout.warps)
-    turned = split is not None and split.column_groups == 1 and split.layout.transposed((1, 0)) == layout
-    return turned and facts(store.view, likely=True).unit == store.axes.data[1]
+    along_rows = facts(store.view, likely=True).unit == store.axes.data[1]
+    return along_rows and _split_by_rows(store, (1, 0)) is not None
 
 
 def _lies_in_chunks(store: tile.StoreOp) -> bool:
@@ -79,10 +77,9 @@ def _lies_in_chunks(store: tile.StoreOp) -> bool:
 
 def _are_alternatives(a: Operation, b: Operation, launch: host.LaunchOp) -> bool:
     """Whether a point of the grid runs at most one of two ops: they lie in the two arms of one branch."""
-    around = [op for op in ancestors(a, launch) if op.is_ancestor(b)]
-    if not around or any(isinstance(op, LOOPS) and INDEPENDENT not in op.attributes for op in around):
-        return False
-    return any(arm.is_ancestor(a) != arm.is_ancestor(b) for arm in around[0].regions)
+    around = (op for op in ancestors(a, launch) if op.is_ancestor(b))
+    repeated = any(isinstance(op, LOOPS) and INDEPENDENT not in op.attributes for op in around)
+    return in_different_arms(a, b, launch) and not repeated
 
 
 def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
@@ -128,8 +125,8 @@ def _flush_through(
 def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.SharedType, SSAValue]) -> bool:
     """Rewrite one store. True if it now goes by TMA; `buffers` collects those of such stores, by type."""
     whole, size = tile.RegType.of(stored_tile(store)), tile.format_of(store.value.type).bytes
-    # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
     turned = _is_turned(store)
+    # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
     banded = not turned and not isinstance(_split_by_rows(store), tcgen05.Split)
     rows = (
         gcd(whole.shape[0], BAND) if turned else max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
@@ -163,6 +160,7 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.Shared
         buffers[type] = buffer
     boxes = Boxes(store, launch, along_rows, BAND if banded else rows) if by_tma else None
     corner = builder.indices([0, 0])
+    starts = {left: builder.indices([0, left]) for left in range(0, shape[1], along_rows.width // size)}
     for number, at in enumerate(origins):
         chunk = chunks.chunk(builder, number)
         if boxes is None:
@@ -180,8 +178,8 @@ def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.Shared
         builder.insert(tile.WriteOp(chunk, slot, corner))
         builder.insert(async_copy.FenceOp())
         builder.insert(warp.SyncOp(scope))
-        for left in range(0, shape[1], boxes.width):
-            origin, place = builder.indices([0, left]), boxes.coordinates(builder, (at[0], at[1] + left))
+        for left, origin in starts.items():
+            place = boxes.coordinates(builder, (at[0], at[1] + left))
             builder.insert(
                 async_copy.StoreOp(slot, origin, boxes.map, place, banded, stack if banded else ())
             )

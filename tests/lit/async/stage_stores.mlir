@@ -10,7 +10,7 @@
 // CHECK-NEXT:    tile.write
 // CHECK-NEXT:    async_copy.fence
 // CHECK-NEXT:    warp.sync warp
-// CHECK:         async_copy.store {{.*}} banded
+// CHECK-NEXT:    async_copy.store {{.*}} banded
 // CHECK:         tile.slice %sum at [0, 224]
 // CHECK:         async_copy.wait stores pending 0
 func.func @by_tma(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_any: !tile.view<?x?xf32>, %rows: index, %depth: index) {
