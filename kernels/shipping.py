@@ -11,7 +11,7 @@ from ..errors import ArgumentError
 from ..frontend.program import Program
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, Architecture, architecture
 from ..hardware.formats import FORMATS
-from ..passes.options import Options, is_count
+from ..passes.options import Options, are_extents
 from ..runtime.arrays import Array, describe, library_of
 from ..runtime.device import card_architecture
 from ..runtime.memo import Memo, fingerprint
@@ -117,8 +117,7 @@ def array(value: Any, name: str, least_rank: int = 0, floats: bool = False) -> A
 
 def check_tile(tile: Any, lengths: tuple[int, ...] = (3,)) -> None:
     """Refuse a `tile` that is given, but is no block's extents."""
-    fits = isinstance(tile, tuple | list) and len(tile) in lengths and all(map(is_count, tile))
-    if not (fits or tile is None):
+    if tile is not None and not are_extents(tile, lengths):
         raise ArgumentError(
             f"`tile` is {tile!r}; give three positive extents M, N, K, such as (128, 256, 64)"
         )

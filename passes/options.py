@@ -8,8 +8,12 @@ from ..hardware.architectures import DEFAULT_ARCHITECTURE, MAX_WARPS, architectu
 from ..hardware.choosing import MAX_SPLIT
 
 
-def is_count(value: object) -> bool:
+def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def are_extents(tile: object, lengths: tuple[int, ...] = (3,)) -> bool:
+    return isinstance(tile, tuple | list) and len(tile) in lengths and all(map(_is_count, tile))
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,12 @@ class Options:
     def __post_init__(self) -> None:
         target = architecture(DEFAULT_ARCHITECTURE if self.arch is None else self.arch)
         if self.tile is not None:
-            if not (
-                isinstance(self.tile, tuple | list) and len(self.tile) == 3 and all(map(is_count, self.tile))
-            ):
+            if not are_extents(self.tile):
                 raise CompileError(
                     f"tile is {self.tile!r}; give three positive extents M, N, K, such as 128,256,64"
                 )
             object.__setattr__(self, "tile", tuple(map(int, self.tile)))
-        if is_count(self.cluster) and self.cluster != 1 and (lack := target.lacks("clusters")):
+        if _is_count(self.cluster) and self.cluster != 1 and (lack := target.lacks("clusters")):
             raise CompileError(f"cluster is {self.cluster}, but {lack}")
         for name, most in [
             ("stages", None),
@@ -53,7 +55,7 @@ class Options:
             ("split", MAX_SPLIT),
         ]:
             value = getattr(self, name)
-            if value is not None and not (is_count(value) and value <= (most or value)):
+            if value is not None and not (_is_count(value) and value <= (most or value)):
                 limits = f"from 1 to {most}" if most else "of at least 1"
                 raise CompileError(f"{name} is {value!r}; give a whole number {limits}")
             object.__setattr__(self, name, value and int(value))  # It may be NumPy's.

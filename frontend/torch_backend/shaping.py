@@ -5,6 +5,7 @@ from typing import Any
 
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType
+from xdsl.dialects.utils import split_dynamic_index_list
 from xdsl.ir import Block, Region, SSAValue
 
 from ...dialects.builder import Builder
@@ -30,12 +31,6 @@ def _part(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tenso
     starts[axis], sizes[axis], steps[axis] = start, size, step  # pyright: ignore
     value = x.graph.value(tensor.ExtractSliceOp(x.value, starts, sizes, steps, tensor_type(sizes, x.dtype)))
     return Tensor(x.graph, value, sizes, x.dtype)
-
-
-def _split_up(sizes: Sequence[Size]) -> tuple[list[SSAValue], list[int]]:
-    """As upstream's ops take them: the values, and the numbers with a `?` for each value."""
-    numbers = [size if isinstance(size, int) else DYNAMIC_INDEX for size in sizes]
-    return [size for size in sizes if not isinstance(size, int)], numbers
 
 
 def _position(x: Tensor, axis: int, given: int | Extent) -> Size:
@@ -66,7 +61,8 @@ def _slice_scatter(
         return x
     starts, steps = [0] * x.ndim, [1] * x.ndim
     starts[dim], steps[dim] = 0 if start is None else _position(x, dim, start), step  # pyright: ignore
-    (offsets, at), (sizes, extents) = map(_split_up, (starts, part.sizes))
+    at, offsets = split_dynamic_index_list(starts, DYNAMIC_INDEX)
+    extents, sizes = split_dynamic_index_list(part.sizes, DYNAMIC_INDEX)
     patched = tensor.InsertSliceOp.get(
         part.astype(x.dtype).value, x.value, extents, at, steps, offsets, sizes
     )
@@ -99,7 +95,8 @@ def _concatenate(result: Result, parts: Sequence[Tensor], dim: int = 0) -> Tenso
 def _pad(result: Result, x: Tensor, pad: Sequence[Any], value: float = 0) -> Tensor:
     """A negative width crops."""
     widths = [*map(size_of, pad), *[0] * (2 * x.ndim - len(pad))]
-    (low, before), (high, after) = _split_up(widths[-2::-2]), _split_up(widths[::-2])
+    before, low = split_dynamic_index_list(widths[-2::-2], DYNAMIC_INDEX)
+    after, high = split_dynamic_index_list(widths[::-2], DYNAMIC_INDEX)
     block = Block(arg_types=[IndexType()] * x.ndim)
     block.add_op(tensor.YieldOp(x.graph.constant(value, element(x.dtype))))
     padded = extras.PadOp(

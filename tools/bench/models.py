@@ -12,8 +12,8 @@ from ...errors import CompileError
 from ...frontend.torch_backend import backend, leftovers
 from .contest import Check, Contestant, Inputs, compared, contest, normal, rotating
 from .report import Row, with_progress
+from .sources import HEAD, HEADS, HIDDEN, KEY_HEADS, WIDTH
 
-WIDTH, HIDDEN, HEADS, KEY_HEADS, HEAD = 4096, 14336, 32, 8, 128  # Those of Llama 3 8B.
 TOKENS, FEW_TOKENS = 4096, 16
 ERROR_FACTOR = 1.5  # How many times eager PyTorch's error against f32 is allowed.
 

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...frontend.graph_builder import TensorSpec, trace
 
-_WIDTH, _HIDDEN, _KEY_HEADS, _GROUP, _HEAD = 4096, 14336, 8, 4, 128  # Those of Llama 3 8B.
+WIDTH, HIDDEN, HEADS, KEY_HEADS, HEAD = 4096, 14336, 32, 8, 128  # Those of Llama 3 8B.
 
 
 def gemm(m: int | None, n: int | None, k: int | None, layout: str = "kn") -> str:
@@ -60,16 +60,14 @@ def _rms_norm(x: Any, weight: Any) -> Any:
 
 
 def _rotated(x: Any, cos: Any, sin: Any) -> Any:
-    return x * cos + np.concatenate([-x[..., _HEAD // 2 :], x[..., : _HEAD // 2]], axis=-1) * sin
+    return x * cos + np.concatenate([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], axis=-1) * sin
 
 
 def _decoder_layer(x: Any, cos: Any, sin: Any, *weights: Any) -> Any:
     first_norm, second_norm, *projections, output, gate, up, down = weights
     normed = _rms_norm(x, first_norm)
-    q, k, v = (
-        (normed @ w.T).reshape(len(x), _KEY_HEADS, -1, _HEAD).transpose(1, 2, 0, 3) for w in projections
-    )
-    scores = np.matmul(_rotated(q, cos, sin), _rotated(k, cos, sin).mT, dtype=np.float32) * _HEAD**-0.5
+    q, k, v = ((normed @ w.T).reshape(len(x), KEY_HEADS, -1, HEAD).transpose(1, 2, 0, 3) for w in projections)
+    scores = np.matmul(_rotated(q, cos, sin), _rotated(k, cos, sin).mT, dtype=np.float32) * HEAD**-0.5
     scores = np.where(np.tril(np.ones_like(scores, dtype=bool)), scores, -np.inf)
     powers = np.exp(scores - scores.max(-1, keepdims=True))
     mixed = (powers / powers.sum(-1, keepdims=True)).astype(x.dtype) @ v
@@ -81,14 +79,14 @@ def _decoder_layer(x: Any, cos: Any, sin: Any, *weights: Any) -> Any:
 
 def llama(layers: int, tokens: int = 4096) -> ModuleOp:
     """Decoder layers of Llama 3 8B in bf16, each with weights of its own."""
-    keys = _KEY_HEADS * _HEAD
-    matrices = [(rows, _WIDTH) for rows in (_WIDTH, keys, keys, _WIDTH, _HIDDEN, _HIDDEN)]
-    shapes = [(_WIDTH,), (_WIDTH,), *matrices, (_WIDTH, _HIDDEN)]
+    keys = KEY_HEADS * HEAD
+    matrices = [(rows, WIDTH) for rows in (WIDTH, keys, keys, WIDTH, HIDDEN, HIDDEN)]
+    shapes = [(WIDTH,), (WIDTH,), *matrices, (WIDTH, HIDDEN)]
 
     def model(x: Any, cos: Any, sin: Any, *weights: Any) -> Any:
         for first in range(0, len(weights), len(shapes)):
             x = _decoder_layer(x, cos, sin, *weights[first : first + len(shapes)])
         return x
 
-    inputs = [(tokens, _WIDTH), (tokens, _HEAD), (tokens, _HEAD), *shapes * layers]
+    inputs = [(tokens, WIDTH), (tokens, HEAD), (tokens, HEAD), *shapes * layers]
     return trace(model, *(TensorSpec(shape, "bfloat16") for shape in inputs))
