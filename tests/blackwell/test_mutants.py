@@ -93,15 +93,13 @@ def test_only_a_fence_that_another_repeats_can_be_deleted(kernel, most_spare):
         verdicts[verdict := reported(mutant.module, inputs)] += 1
         # The passes fence each handover by itself, even where the one beside it would do for both.
         spare = mutant.op.name in ("mma.order", "mma.complete", "warp.sync")
-        # The checker wants no proxy fence between a read and an asynchronous write. For a claim, PTX does.
-        after_answer = mutant.op.name == "async_copy.fence" and mutant.op.prev_op.name == "async_copy.claimed"
         # A pair's loader sees its ring emptied before it ends, which the barrier before `mma.free` implies.
         draining = (
             mutant.op.name == "mbarrier.wait"
             and kernel in ("pair", "fallback")
             and ends_its_role(mutant.op.parent_op())
         )
-        assert verdict or spare or after_answer or draining, str(mutant)
+        assert verdict or spare or draining, str(mutant)
     print(f"{kernel}: {verdicts.total()} mutants, {dict(verdicts)}")
     assert verdicts["RaceError"] and verdicts["DeadlockError"] and verdicts[None] <= most_spare
 

@@ -47,7 +47,7 @@ def test_only_known_extents_and_a_light_epilogue_get_a_tailored_tile():
 
 
 def test_unaligned_rows_are_multicast_even_if_that_leaves_a_block_spare():
-    assert choosing.best(Problem(4904, 4904, 4904), HOPPER).cluster > 1
+    assert choosing.best(Problem(4904, 4904, 4904), HOPPER).cluster == 2
 
 
 def test_few_rows_are_swapped_and_few_tiles_are_split():
