@@ -68,22 +68,40 @@ class MapType(Shaped[int, None]):
 class TensorMapOp(Op):
     """Describe a view to TMA, in the host plan. The view must fit `align 16` with its last axis as the unit.
 
-    %map = async_copy.tensor_map %view : !async_copy.map<16x64xbf16>
+    A map that is `cut` along an axis of extent n serves every view that ends early along it. It has one more
+    axis, in front, whose coordinate `end` is from 0 to n. Along the cut axis `n - end + i` then stands for i,
+    so that TMA takes all from `end` on as outside. No box may begin at a negative i.
+
+        %map = async_copy.tensor_map %view : !async_copy.map<16x64xbf16>
+        %prefixes = async_copy.tensor_map %view cut 0 : !async_copy.map<1x16x64xbf16>
     """
 
     name = "async_copy.tensor_map"
     view = operand_def(ViewType)
+    cut = opt_prop_def(Number)
     result = result_def(MapType)
     traits = traits_def(NoMemoryEffect())
-    assembly_format = "$view `:` type($result)"
+    assembly_format = "$view (`cut` $cut^)? `:` type($result)"
 
-    def __init__(self, view: SSAValue, box: Sequence[int]) -> None:
-        super().__init__(operands=[view], result_types=[MapType(box, ViewType.of(view).element)])
+    def __init__(self, view: SSAValue, box: Sequence[int], cut: int | None = None) -> None:
+        """`box` has an extent for each axis of the view."""
+        type = MapType(box if cut is None else [1, *box], ViewType.of(view).element)
+        properties = {"cut": None if cut is None else Number(cut)}
+        super().__init__(operands=[view], result_types=[type], properties=properties)
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        """Along the view's own axes."""
+        return MapType.of(self.result).shape[self.cut is not None :]
 
     def verify_(self) -> None:
         view, map = ViewType.of(self.view), MapType.of(self.result)
+        if self.cut:
+            require(self.cut.data < view.rank - 1, "can be cut along any axis of its view but the last")
+            require(map.rank == view.rank + 1 and map.shape[0] == 1, "is cut, so its box needs a 1 in front")
         require(
-            (view.rank, view.element) == (map.rank, map.element), "needs a box of its view's rank and format"
+            (view.rank, view.element) == (len(self.box), map.element),
+            "needs a box of its view's rank and format",
         )
 
 
@@ -166,7 +184,8 @@ class StoreOp(BoxOp):
 
     With `banded`, one thread of every warp starts one: warp w moves the box that lies w boxes further along
     the rows, both in the panel and along the map's last axis but one. With `rows`, they count instead through
-    a window of those extents along the axes before the last.
+    a window of those extents along the axes before the last. With `across`, warp w moves the box that lies
+    w panels further, if the tile has that panel.
 
         async_copy.store %shared[%i, %j] into %map[%i, %j]
     """
@@ -174,8 +193,11 @@ class StoreOp(BoxOp):
     name = "async_copy.store"
     banded = opt_prop_def(UnitAttr)
     rows = opt_prop_def(Numbers)
+    across = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
-    assembly_format = f"$shared `[` $origin `]` `into` $map `[` $at `]` (`banded` $banded^)? {STACKED}"
+    assembly_format = (
+        f"$shared `[` $origin `]` `into` $map `[` $at `]` (`banded` $banded^)? {STACKED} (`across` $across^)?"
+    )
 
     def __init__(
         self,
@@ -185,8 +207,10 @@ class StoreOp(BoxOp):
         at: Sequence[SSAValue],
         banded: bool = False,
         rows: Sequence[int] = (),
+        across: bool = False,
     ) -> None:
-        properties = {"banded": flag(banded), "rows": Numbers(tuple(rows)) if len(rows) > 1 else None}
+        stack = Numbers(tuple(rows)) if len(rows) > 1 else None
+        properties = {"banded": flag(banded), "rows": stack, "across": flag(across)}
         super().__init__(operands=[map, at, shared, origin], properties=properties)
 
     @property
@@ -198,6 +222,7 @@ class StoreOp(BoxOp):
         self.verify_box(role_of(self).warps.data if self.banded else 1)
         box = MapType.of(self.map)
         require(self.banded or not self.rows, "takes `rows` only if it is banded")
+        require(not (self.banded and self.across), "is either `banded` or `across`")
         if self.banded:
             extents = self.band_extents
             require(

@@ -108,11 +108,11 @@ def _processors(op: host.ProcessorsOp) -> Function:
 
 @HOST.of(async_copy.TensorMapOp)
 def _tensor_map(op: async_copy.TensorMapOp) -> Function:
-    box = async_copy.MapType.of(op.result)
+    width, cut = async_copy.MapType.of(op.result).width, op.cut and op.cut.data
 
     def tensor_map(_: Plan, view: np.ndarray) -> TensorMap:
         try:
-            return TensorMap(view, box.shape, box.width if box.width > VECTOR_BYTES else 0)
+            return TensorMap(view, op.box, width if width > VECTOR_BYTES else 0, cut=cut)
         except CheckError as error:
             raise ArgumentError(f"{where(op)}: {error}") from None
 

@@ -31,7 +31,10 @@ def swizzled(addresses: np.ndarray, width: int, base_offset: int = 0) -> np.ndar
 
 
 class TensorMap:
-    """A view of `array` in boxes. `steps` takes every nth element along the outer axes."""
+    """A view of `array` in boxes. `steps` takes every nth element along the outer axes.
+
+    With `cut`, coordinates are as `async_copy.tensor_map` says: the first is where that axis ends.
+    """
 
     def __init__(
         self,
@@ -41,12 +44,13 @@ class TensorMap:
         *,
         steps: Sequence[int] | None = None,
         nan_fill: bool = False,
+        cut: int | None = None,
     ) -> None:
         self.array = array
         self.box = tuple(box)
         self.swizzle = swizzle
         self._steps = tuple(steps or [1] * len(box))
-        self._nan_fill = nan_fill
+        self._nan_fill, self._cut = nan_fill, cut
         self._address: int = array.__array_interface__["data"][0]
         if rule := self._broken_rule():
             raise CheckError(
@@ -61,15 +65,26 @@ class TensorMap:
 
     def fault(self, coordinates: Sequence[int], shared_address: int, store: bool) -> str | None:
         """Why the hardware would kill the context for this copy, if it would."""
-        if len(coordinates) != self.array.ndim:
-            return f"illegal instruction: {len(coordinates)} coordinates for a map of rank {self.array.ndim}"
+        if len(coordinates) != (rank := self.array.ndim + (self._cut is not None)):
+            return f"illegal instruction: {len(coordinates)} coordinates for a map of rank {rank}"
         if shared_address % BOX_ALIGNMENT:
             return f"misaligned address: shared offset {shared_address} is not a multiple of {BOX_ALIGNMENT}"
         if coordinates[-1] * self.array.itemsize % CHUNK_BYTES:
             return f"illegal instruction: inner coordinate {coordinates[-1]} is not a multiple of 16 bytes"
         if store and min(coordinates) < 0:
             return f"illegal instruction: a store at the negative coordinates {list(coordinates)}"
+        if self._cut is not None and self.window(coordinates)[0][self._cut] < 0:
+            return f"illegal address: the box at {list(coordinates)} of a cut map begins before its array"
         return None
+
+    def window(self, coordinates: Sequence[int]) -> tuple[Sequence[int], np.ndarray]:
+        """Where in the array a box starts, and as much of the array as counts as inside."""
+        if (axis := self._cut) is None:
+            return coordinates, self.array
+        (end, *starts), whole = coordinates, self.array.shape[axis]
+        inside = 0 <= end <= whole and starts[axis] + self.box[axis] > 0
+        starts[axis], end = (starts[axis] - whole + end, end) if inside else (0, 0)
+        return starts, self.array[(*[slice(None)] * axis, slice(end))]
 
     def shared_chunks(self, address: int) -> np.ndarray:
         """The address of each chunk of a box placed at `address`, in a buffer aligned to 1024 bytes."""
@@ -78,8 +93,8 @@ class TensorMap:
     def load(self, coordinates: Sequence[int]) -> np.ndarray:
         """The box at `coordinates` as `uint8[chunks, 16]`, filled element by element where it is outside."""
         chunks = np.full(self.box_bytes // 2, NAN_FILL if self._nan_fill else 0, np.uint16)
-        inside, source = [], []
-        for start, count, step, extent in zip(coordinates, self._counts, self._steps, self.array.shape):
+        (starts, array), inside, source = self.window(coordinates), [], []
+        for start, count, step, extent in zip(starts, self._counts, self._steps, array.shape):
             first = max(0, -(start // step))
             last = max(first, min(count, -((start - extent) // step)))
             inside.append(slice(first, last))
@@ -92,7 +107,8 @@ class TensorMap:
         per_chunk = CHUNK_BYTES // self.array.itemsize
         steps, strides = (*self._steps[:-1], per_chunk), (*self.array.strides[:-1], self.array.itemsize)
         addresses, inside = np.array(self._address), np.array(True)
-        for start, extent, step, stride, size in zip(coordinates, self.box, steps, strides, self.array.shape):
+        starts, array = self.window(coordinates)
+        for start, extent, step, stride, size in zip(starts, self.box, steps, strides, array.shape):
             positions = np.arange(start, start + extent, step)
             addresses = addresses[..., None] + positions * stride
             inside = inside[..., None] & (positions < size)

@@ -17,7 +17,7 @@ from ..hardware.formats import FORMATS
 from .plan import KernelCode, Parameter, Plan, Region, Step
 from .schedule import OPS
 
-FORMAT = 1
+FORMAT = 2  # It has one op more than format 1, which therefore needs no upgrade.
 INDEX = "program.json"
 
 # What zipfile, json and the constructors below raise on bytes that are not what they should be.

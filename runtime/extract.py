@@ -105,8 +105,10 @@ class _Extractor:
                 return "assert", {"message": op.message.data, "at": where(op)}
             case host.ProcessorsOp():
                 return "processors", {}
+            case async_copy.TensorMapOp() if op.cut:
+                return "cut_map", {"box": op.box, "axis": op.cut.data}
             case async_copy.TensorMapOp():
-                return "tensor_map", {"box": async_copy.MapType.of(op.result).shape}
+                return "tensor_map", {"box": op.box}
             case ptx.LaunchOp():
                 kernel = self.kernels.setdefault(op.kernel, len(self.kernels))
                 return "launch", {"kernel": kernel, "at": where(op)}

@@ -122,7 +122,8 @@ class _TensorMaps(Recent[tuple[int, Any]]):
     """By the address of its buffer: where a view's tensor map is, and what keeps it there."""
 
     def __init__(self, map: Map) -> None:
-        self.offset, self.encoding = map.view.byte_offset, _encoding(map)
+        view, box = _as_tma_sees(map)
+        self.offset, self.encoding = view.byte_offset, _encoding(view, box)
 
     def __missing__(self, address: int) -> tuple[int, Any]:
         storage, (element, rank, *rest) = _MapStorage(), self.encoding
@@ -132,22 +133,30 @@ class _TensorMaps(Recent[tuple[int, Any]]):
         return self.keep(address, (start, storage))
 
 
-def _encoding(map: Map) -> tuple[Any, ...]:
-    """The arguments of cuTensorMapEncodeTiled, less the result and the address. Minor axes come first."""
-    view, size, rank = map.view, map.view.buffer.itemsize, len(map.box)
+def _as_tma_sees(map: Map) -> tuple[View, Sequence[int]]:
+    """A map's view and box. A cut one starts a whole axis early, and its extra axis moves it forward."""
+    (buffer, offset, shape, strides), box, cut = map
     # An axis of extent 1 may have any stride, but the driver judges that too.
-    strides = [
-        size * (view.shape[-1] if n == 1 else stride) for n, stride in zip(view.shape, view.strides[:-1])
-    ]
+    strides = (*(shape[-1] if n == 1 else stride for n, stride in zip(shape, strides[:-1])), 1)
+    if cut is None:
+        return View(buffer, offset, shape, strides), box
+    offset -= shape[cut] * strides[cut]
+    return View(buffer, offset, (shape[cut] + 1, *shape), (strides[cut], *strides)), (1, *box)
+
+
+def _encoding(view: View, box: Sequence[int]) -> tuple[Any, ...]:
+    """The arguments of cuTensorMapEncodeTiled, less the result and the address. Minor axes come first."""
+    size, rank = view.buffer.itemsize, len(box)
+    strides = [size * stride for stride in view.strides[:-1]]
     return (
         _MAP_TYPES[size],
         rank,
         (c_uint64 * rank)(*reversed(view.shape)),
         (c_uint64 * rank)(*reversed(strides)),
-        (ctypes.c_uint32 * rank)(*reversed(map.box)),
+        (ctypes.c_uint32 * rank)(*reversed(box)),
         (ctypes.c_uint32 * rank)(*[1] * rank),
         _NO_INTERLEAVE,
-        _SWIZZLES[map.box[-1] * size],
+        _SWIZZLES[box[-1] * size],
         _L2_PROMOTION_128,
         _FILL_WITH_ZEROS,
     )

@@ -63,6 +63,7 @@ class View(NamedTuple):
 class Map(NamedTuple):
     view: View
     box: Sequence[int]
+    cut: int | None = None
 
 
 class Passed(NamedTuple):
@@ -278,6 +279,9 @@ class _Evaluation:
 
     def do_tensor_map(self, step: Step, view: View) -> Sequence[Any]:
         return (Map(view, step.details["box"]),)
+
+    def do_cut_map(self, step: Step, view: View) -> Sequence[Any]:
+        return (Map(view, step.details["box"], step.details["axis"]),)
 
     def do_alloc(self, step: Step, *sizes: int) -> Sequence[Any]:
         given = iter(sizes)

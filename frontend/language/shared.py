@@ -141,11 +141,11 @@ def store(source: Shared, array: View, at: Any, rows_per_warp: int | None = None
     rows = type.shape[1 - type.minor]
     if rows_per_warp is not None and count(rows_per_warp, "rows_per_warp") % SWIZZLE_ROWS:
         raise Mistake(f"rows_per_warp is {rows_per_warp}; give a multiple of {SWIZZLE_ROWS}")
-    boxes = Boxes(window, current_launch(), type.panels, rows_per_warp or rows)
+    boxes = Boxes(builder(), window, current_launch(), type.panels, rows_per_warp or rows)
     for column in range(0, type.shape[type.minor], boxes.width):
         for row in range(0, rows_per_warp or rows, boxes.height):
-            origin = boxes.origin(builder(), row, column)
-            at = boxes.coordinates(builder(), origin)
+            origin = boxes.origin(row, column)
+            at = boxes.coordinates(origin)
             emit(async_copy.StoreOp(source.value, origin, boxes.map, at, banded=rows_per_warp is not None))
 
 

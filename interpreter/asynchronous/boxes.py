@@ -19,10 +19,15 @@ def boxes(
     """For each box: the warp that starts its copy, its coordinates in the map, and its shared address."""
     type, box = tile.SharedType.of(op.shared), async_copy.MapType.of(op.map)
     size, minor = tile.format_of(type).bytes, type.minor
-    banded = isinstance(op, async_copy.StoreOp) and op.banded
-    for band, warp in enumerate(role.warps if banded else [role.leader]):
+    banded, across = (op.banded, op.across) if isinstance(op, async_copy.StoreOp) else (None, None)
+    for band, warp in enumerate(role.warps if banded or across else [role.leader]):
         coordinates, point = np.array(at).astype(np.int32).tolist(), [int(x) for x in origin]
-        if band:
+        if band and across:
+            coordinates[-1] += band * box.shape[-1]
+            point[minor] += band * box.shape[-1]
+            if point[minor] >= type.shape[minor]:
+                return
+        elif band:
             assert isinstance(op, async_copy.StoreOp)
             for axis, offset in enumerate(reversed(place_of(band * box.rows, op.band_extents))):
                 coordinates[-2 - axis] += offset

@@ -125,7 +125,8 @@ def _store(op: async_copy.StoreOp) -> Function:
     def store(role: Role, map: TensorMap, at: list[int], shared: int, origin: list[int]) -> None:
         for _, coordinates, address in boxes(op, role, at, shared, origin):
             chunks = role.shared.reshape(-1, CHUNK_BYTES)[map.shared_chunks(address) // CHUNK_BYTES]
-            if found := views.window(map.array, coordinates, range(map.array.ndim), map.box):
+            starts, array = map.window(coordinates)
+            if found := views.window(array, starts, range(array.ndim), map.box):
                 part, inside = found
                 role.storing(op, part)
                 part[...] = chunks.view(part.dtype).reshape(map.box)[inside]

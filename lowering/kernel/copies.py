@@ -146,11 +146,13 @@ def lower_async_fetch(walk: Walk, op: async_copy.FetchOp) -> None:
     _for_each_batch(walk, op, size // tile.format_of(op.view.type).bytes, _BATCH, copy)
 
 
-def _box(walk: Walk, op: async_copy.BoxOp, rows: Int) -> tuple[Address, list[Word]]:
-    """The shared address of the box `rows` further on, and its map and coordinates, innermost first."""
+def _box(walk: Walk, op: async_copy.BoxOp, rows: Int, columns: Int) -> tuple[Address, list[Word]]:
+    """The shared address of the box so much further on, and its map and coordinates, innermost first."""
     type = tile.SharedType.of(op.shared)
     origin = [walk.integer(x).knowing(0, extent - 1) for x, extent in zip(op.origin, type.shape)]
     at = [walk.integer(x) for x in op.at]
+    origin[type.minor] += columns
+    at[-1] += columns
     if rows.constant != 0:
         assert isinstance(op, async_copy.StoreOp)
         origin[1 - type.minor] += rows
@@ -161,7 +163,7 @@ def _box(walk: Walk, op: async_copy.BoxOp, rows: Int) -> tuple[Address, list[Wor
 
 
 def lower_tma_load(walk: Walk, op: async_copy.LoadOp) -> None:
-    target, box = _box(walk, op, walk.number(0))
+    target, box = _box(walk, op, walk.number(0), walk.number(0))
     opcode = f"cp.async.bulk.tensor.{len(op.at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     leader = leader_of(walk, op) if op.pair else None
     operands = [*target, *box, *shared_address(barrier_address(walk, op.barriers, op.slot, leader))]
@@ -177,10 +179,18 @@ def lower_tma_load(walk: Walk, op: async_copy.LoadOp) -> None:
 
 
 def lower_tma_store(walk: Walk, op: async_copy.StoreOp) -> None:
-    threads = walk.threads
-    source, box = _box(walk, op, threads.warp * (async_copy.MapType.of(op.map).rows if op.banded else 0))
+    threads, map, type = walk.threads, async_copy.MapType.of(op.map), tile.SharedType.of(op.shared)
+    rows, columns = (
+        threads.warp * (map.rows if op.banded else 0),
+        threads.warp * (map.shape[-1] if op.across else 0),
+    )
+    source, box = _box(walk, op, rows, columns)
+    guard = threads.one_per_warp() if op.banded or op.across else threads.one()
+    if op.across:
+        panel = walk.integer(op.origin[type.minor]) + columns
+        guard = walk.emit.both(guard, panel.compare("lt", type.shape[type.minor]))
     opcode = f"cp.async.bulk.tensor.{len(op.at)}d.global.shared::cta.bulk_group"
-    walk.emit.do(opcode, *box, *source, guard=threads.one_per_warp() if op.banded else threads.one())
+    walk.emit.do(opcode, *box, *source, guard=guard)
 
 
 def lower_commit(walk: Walk, op: async_copy.CommitOp) -> None:

@@ -11,6 +11,7 @@ from ...hardware.architectures import MAX_MAP_RANK, VECTOR_BYTES
 from ...hardware.stacking import can_stack
 from .facts import access_bytes, facts, root_of
 from .flow import CONTROL, LOOPS, ancestors, definer, flows, is_inside, users
+from .slices import slice_of
 
 GLOBAL_WRITES = (tile.StoreOp, tile.FlushOp, tile.ScatterOp, tile.AtomicOp)
 MIN_PIECE = 4  # The fewest bytes that cp.async moves.
@@ -49,9 +50,11 @@ def same_window(a: Operation, b: tile.StoreOp) -> bool:
 
 def suits_tma(op: tile.WindowOp, minor: int) -> bool:
     """Whether TMA can move this window, to or from panels along the tile's axis `minor`."""
-    in_plan = not is_inside(op.view, warp.launch_of(op))
-    has_tma = "TMA" in architecture_of(op).features
-    return has_tma and in_plan and len(op.at) <= MAX_MAP_RANK and access_bytes(op) == (minor, VECTOR_BYTES)
+    if "TMA" not in architecture_of(op).features or access_bytes(op) != (minor, VECTOR_BYTES):
+        return False
+    if is_inside(op.view, launch := warp.launch_of(op)):
+        return len(op.at) < MAX_MAP_RANK and slice_of(op, launch) is not None
+    return len(op.at) <= MAX_MAP_RANK
 
 
 def piece_bytes(fetch: tile.FetchOp) -> int | None:

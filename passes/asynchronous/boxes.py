@@ -12,11 +12,17 @@ from ...hardware.shared_layout import SWIZZLE_ROWS, Panels
 from ...hardware.stacking import box_of, place_of
 from ...hardware.tcgen05 import PAIR
 from ..analysis.flow import dependencies
+from ..analysis.slices import slice_of
 from ..rewriting import cone, erase, is_pure, result_of
 
 
-def shifted(builder: Builder, op: tile.WindowOp, origin: Sequence[Operand]) -> list[SSAValue]:
-    """The view's coordinates of the element `origin` of a matrix, whose rows may stand for several axes."""
+def shifted(
+    builder: Builder, op: tile.WindowOp, origin: Sequence[Operand], at: Sequence[SSAValue] = ()
+) -> list[SSAValue]:
+    """The view's coordinates of the element `origin` of a matrix, whose rows may stand for several axes.
+
+    They count from `at`, or else from the window's own place.
+    """
 
     def divide(row: Operand, extent: int) -> tuple[Operand, Operand]:
         if isinstance(row, int):
@@ -26,7 +32,7 @@ def shifted(builder: Builder, op: tile.WindowOp, origin: Sequence[Operand]) -> l
     if len(origin) < len(op.extents):
         origin = [*place_of(origin[0], op.extents[:-1], divide), origin[1]]
     shifts = dict(zip(op.axes.data, origin))
-    return [builder.add(x, shifts.get(axis, 0)) for axis, x in enumerate(op.at)]
+    return [builder.add(x, shifts.get(axis, 0)) for axis, x in enumerate(at or op.at)]
 
 
 def _alike(a: SSAValue, b: SSAValue) -> bool:
@@ -60,10 +66,12 @@ def _reused(new: async_copy.TensorMapOp) -> SSAValue:
 class Boxes:
     """The tensor map for a window, and the coordinates of any of its boxes."""
 
-    def __init__(self, op: tile.WindowOp, launch: host.LaunchOp, panels: Panels, rows: int) -> None:
-        """`rows` are to be moved by one thread, in as few boxes as there can be."""
-        self.window, axes, self.minor = op, op.axes.data, panels.minor
-        self.stack = op.extents[:-1] if self.minor else op.extents[1:]
+    def __init__(
+        self, builder: Builder, op: tile.WindowOp, launch: host.LaunchOp, panels: Panels, rows: int
+    ) -> None:
+        """`rows` are to be moved by one thread, in as few boxes as there can be, where `builder` stands."""
+        self.builder, self.window, axes, self.minor = builder, op, op.axes.data, panels.minor
+        self.stack = op.extents[:-1] if len(axes) > 2 else (rows,)
         heights = range(min(rows, MAX_BOX_EXTENT) // SWIZZLE_ROWS * SWIZZLE_ROWS, 0, -SWIZZLE_ROWS)
         self.height = next(height for height in heights if rows % height == 0 and box_of(self.stack, height))
         self.width = panels.width // tile.format_of(op.view.type).bytes
@@ -71,18 +79,25 @@ class Boxes:
         self.order = [*(axis for axis in range(len(op.at)) if axis not in inner), *inner]
         plan = Builder(Builder.before(launch).point, op.location)
         box = [*[1] * (len(op.at) - len(inner)), *(box_of(self.stack, self.height) or ()), self.width]
-        name = f"{op.view.name_hint or 'view'}_map"
-        self.map = _reused(plan.insert(async_copy.TensorMapOp(plan.permute(op.view, self.order), box)))
+        part = slice_of(op, launch)
+        base, order = (part.base, [part.axes[x] for x in self.order]) if part else (op.view, self.order)
+        name, cut = f"{base.name_hint or 'view'}_map", self.order.index(part.cut) if part else None
+        self.map = _reused(plan.insert(async_copy.TensorMapOp(plan.permute(base, order), box, cut)))
         self.map.name_hint = name
+        self.end, self.at = list[SSAValue](), list(op.at)
+        if part:
+            beyond = builder.sub(builder.dim(base, part.axes[part.cut]), part.length)
+            self.at[part.cut] = builder.add(beyond, op.at[part.cut])
+            self.end = [builder.apply("max", builder.add(part.start, part.length), 0)]  # If it is empty.
 
-    def origin(self, builder: Builder, row: Operand, column: Operand) -> list[SSAValue]:
+    def origin(self, row: Operand, column: Operand) -> list[SSAValue]:
         """The tile's coordinates of a place given as a row of a panel and a position along the minor axis."""
-        return builder.indices([row, column] if self.minor else [column, row])
+        return self.builder.indices([row, column] if self.minor else [column, row])
 
-    def coordinates(self, builder: Builder, origin: Sequence[Operand]) -> list[SSAValue]:
+    def coordinates(self, origin: Sequence[Operand]) -> list[SSAValue]:
         """The map's coordinates of the tile's element `origin`."""
-        at = shifted(builder, self.window, origin)
-        return [at[axis] for axis in self.order]
+        at = shifted(self.builder, self.window, origin, self.at)
+        return [*self.end, *(at[axis] for axis in self.order)]
 
 
 def same_across_cluster(values: list[SSAValue], cluster: int) -> bool:
@@ -127,11 +142,11 @@ def load_boxes(
     if multicast:
         rank = builder.convert(builder.apply("div", builder.value(warp.RankOp(), "rank"), group), INDEX)
     top, left = (builder.mul(rank, part if part < full else 0) for part, full in zip(share, whole))
-    boxes = Boxes(fetch, launch, type.panels, share[0])
+    boxes = Boxes(builder, fetch, launch, type.panels, share[0])
     for column in range(0, share[1], boxes.width):
         for row in range(0, share[0], boxes.height):
-            origin = boxes.origin(builder, builder.add(top, row), builder.add(left, column))
-            at = boxes.coordinates(builder, origin)
+            origin = boxes.origin(builder.add(top, row), builder.add(left, column))
+            at = boxes.coordinates(origin)
             builder.insert(
                 async_copy.LoadOp(boxes.map, at, fetch.shared, origin, barriers, slot, multicast, pair, once)
             )

@@ -98,7 +98,7 @@ class Chunks:
         whole = tile.shape_of(value.type)
         skipped = len(origin) - len(whole)  # A row that is about to gain its leading axis.
         at = tuple(x if extent > 1 else 0 for x, extent in zip(origin[skipped:], whole))
-        shape = tuple(map(min, self.shape[skipped:], whole))
+        shape = tuple(min(most, extent - x) for most, extent, x in zip(self.shape[skipped:], whole, at))
         if shape == whole:
             return value
         if (value, at) not in self.made:

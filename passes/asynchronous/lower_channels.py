@@ -65,7 +65,7 @@ class _Ring:
             if cluster > self.group
             and (self.pair or not launch.fallback)
             and shares(tile.SharedType.of(op.shared), cluster // self.group)
-            and (PAIRED in op.attributes or same_across_cluster([*flow, *op.at], cluster))
+            and (PAIRED in op.attributes or same_across_cluster([*flow, op.view, *op.at], cluster))
         ]
         alone = [] if self.pair else [op for op in self.by_tma if op not in self.multicast]
         self.streams = list(filter(is_streamed, alone))

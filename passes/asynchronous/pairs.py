@@ -57,7 +57,10 @@ def fetches_to_halve(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> list[t
         return []
     if any(op.rows for op in rights):
         return []
-    common = [*(x for op in ahead for x in steering(op, launch)), *(x for op in rights for x in op.at)]
+    common = [
+        *(x for op in ahead for x in steering(op, launch)),
+        *(x for op in rights for x in (op.view, *op.at)),
+    ]
     return rights if same_across_cluster(common, launch.cluster_size) else []
 
 

@@ -1,7 +1,5 @@
 """Which fetches share a ring, and what rings cost. Whoever spends shared memory asks here what is left."""
 
-from itertools import combinations
-
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
@@ -74,21 +72,6 @@ def _are_alternatives(first: Fetches, second: Fetches) -> bool:
     return in_different_arms(a, b, launch) and loop_depth(a, launch) == loop_depth(b, launch)
 
 
-def _can_share(channels: list[Fetches]) -> bool:
-    """Whether only one of these runs at a time, and the tiles of each fit the slots of the first."""
-
-    def fits(guest: tile.FetchOp, owner: tile.FetchOp) -> bool:
-        small = tile.SharedType.of(guest.shared).fits_in(tile.SharedType.of(owner.shared))
-        return small and goes_by_tma(guest) == goes_by_tma(owner)
-
-    owner, *guests = channels
-    return (
-        "wgmma" in architecture_of(owner[0]).features
-        and all(_are_alternatives(*pair) for pair in combinations(channels, 2))
-        and all(len(guest) == len(owner) and all(map(fits, guest, owner)) for guest in guests)
-    )
-
-
 def bytes_of(fetches: Fetches) -> int:
     """What one slot for each of these takes."""
     return sum(
@@ -97,15 +80,30 @@ def bytes_of(fetches: Fetches) -> int:
     )
 
 
+def _fits(guest: Fetches, owner: Fetches) -> bool:
+    """Whether one channel's tiles can use the slots of another's."""
+
+    def fits(a: tile.FetchOp, b: tile.FetchOp) -> bool:
+        small = tile.SharedType.of(a.shared).fits_in(tile.SharedType.of(b.shared))
+        return small and goes_by_tma(a) == goes_by_tma(b)
+
+    return len(guest) == len(owner) and all(map(fits, guest, owner))
+
+
+def _can_join(channel: Fetches, ring: list[Fetches]) -> bool:
+    """Whether it never runs with those of a ring, and the smaller tiles fit the slots of the largest."""
+    if "wgmma" not in architecture_of(channel[0]).features:
+        return False
+    small, large = sorted((channel, ring[0]), key=bytes_of)
+    return all(_are_alternatives(channel, other) for other in ring) and _fits(small, large)
+
+
 def rings_of(fetches: Fetches) -> list[list[Fetches]]:
     """The channels that take turns with the slots of each ring. The first has the largest tiles."""
     rings: list[list[Fetches]] = []
     for channel in channels_of(fetches):
-        for ring in rings:
-            joined = sorted([*ring, channel], key=bytes_of, reverse=True)
-            if _can_share(joined):
-                ring[:] = joined
-                break
+        if ring := next((ring for ring in rings if _can_join(channel, ring)), None):
+            ring[:] = sorted([*ring, channel], key=bytes_of, reverse=True)
         else:
             rings.append([channel])
     return rings

@@ -5,14 +5,15 @@ writes its 16 rows of a chunk of columns to a buffer and, where TMA can, sends t
 barrier among warps; otherwise the role copies the chunk out row by row. The elementwise ops before the store
 are repeated for each chunk, so that only one chunk of their results is ever in registers.
 
-In a product that was computed transposed a warp holds columns. A chunk is then a few whole rows, which all
-the warps write together.
+In a product that was computed transposed a warp holds columns. A chunk is then some whole rows, which all
+the warps write together, and of which each sends off a panel.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
-from math import gcd
+from functools import cache, partial
+from itertools import combinations
+from math import prod
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
@@ -22,57 +23,27 @@ from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import Builder, integer_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
-from ...hardware import mma_sync, tcgen05, wgmma
-from ...hardware.architectures import WARPGROUP
-from ...hardware.shared_layout import Panels, widest_panels
-from ...hardware.stacking import box_of
-from ..analysis.facts import facts, never_negative
-from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_tile
+from ...hardware import tcgen05
+from ..analysis.facts import never_negative
+from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_inside
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
-from ..analysis.products import split_of, tensor_products
+from ..analysis.products import tensor_products
 from ..marks import INDEPENDENT, MANAGED, remark
 from ..rewriting import LaunchPass, all_of, cone, erase, remove_dead_code
 from .boxes import Boxes, shifted
-from .chunks import Chunks, stored_tile
-from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches, teams_of
-
-BAND = wgmma.ROWS // WARPGROUP  # The neighbouring rows of an accumulator that one warp holds.
-SLOTS = 2  # One chunk is written while TMA reads the one before.
-AMPLE = 4  # A ring of this depth is worth more than a second slot.
-
-
-def _split_by_rows(store: tile.StoreOp, order: Sequence[int] = (0, 1)) -> wgmma.Split | None:
-    """How warps share the stored tile, if in this order of axes they hold an accumulator's whole rows."""
-    shape = tile.shape_of(stored_tile(store).type)
-    if len(shape) != 2:
-        return None
-    (rows, columns), layout = (shape[axis] for axis in order), tile.layout_of(stored_tile(store))
-    split = split_of(architecture_of(store), rows, columns, layout.warps)
-    return split if split and split.column_groups == 1 and split.layout.transposed(order) == layout else None
-
-
-def _is_turned(store: tile.StoreOp) -> bool:
-    """Whether the stored tile is a large `wgmma` accumulator transposed, and goes out along its rows."""
-    shape = tile.shape_of(store.value.type)
-    if "wgmma" not in architecture_of(store).features or len(shape) != 2 or shape[0] < wgmma.ROWS:
-        return False
-    along_rows = facts(store.view, likely=True).unit == store.axes.data[1]
-    return along_rows and _split_by_rows(store, (1, 0)) is not None
-
-
-def _lies_in_chunks(store: tile.StoreOp) -> bool:
-    """Whether the stored tile is an accumulator of which every warp holds a like part of each chunk."""
-    if not architecture_of(store).multiplies_by_warp:
-        return _split_by_rows(store) is not None or _is_turned(store)
-    type = tile.RegType.of(stored_tile(store)) if is_tile(store.value) else None
-    if not (
-        type and type.rank == 2 and type.layout and (split := mma_sync.split_with(type.layout, *type.shape))
-    ):
-        return False
-    rows, size = BAND * type.layout.warps, tile.format_of(type).bytes
-    panels = widest_panels((rows, type.shape[1]), size, 1)
-    period = mma_sync.COLUMNS * split.column_groups * size
-    return panels is not None and type.shape[0] % rows == 0 and panels.width % period == 0
+from .chunks import Chunks
+from .staging import (
+    BAND,
+    SLOTS,
+    Cut,
+    cut_of,
+    is_turned,
+    lies_in_chunks,
+    slots_that_fit,
+    spare_bytes,
+    split_by_rows,
+    turned_cut,
+)
 
 
 def _are_alternatives(a: Operation, b: Operation, launch: host.LaunchOp) -> bool:
@@ -86,7 +57,7 @@ def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     """Whether no later access of this block needs to see the store. Nothing would order one after TMA."""
     for loop in ancestors(store, launch):
         if isinstance(loop, LOOPS) and INDEPENDENT not in loop.attributes:
-            if not isinstance(loop, scf.ForOp):
+            if not isinstance(loop, scf.ForOp) or is_inside(store.view, loop):
                 return False
             counter, step = loop.body.block.args[0], integer_of(loop.step) or 0
             windows = zip(store.axes.data, tile.shape_of(store.value.type))
@@ -98,94 +69,125 @@ def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     return all(op is store or (op in feeding and same_window(op, store)) for op in others)
 
 
-def _slots_that_fit(launch: host.LaunchOp, size: int) -> int:
-    """Beside rings that are deep enough, or failing that beside the least that they should have."""
-    fetches = staged_fetches(launch)
-    room, step = room_for(fetches, launch) - slot_bytes(fetches), slot_bytes(innermost(fetches, launch))
-    ample, least = ((room - (number_or(launch.stages, x) - 1) * step) // size for x in (AMPLE, OVERLAP_DEPTH))
-    return ample if ample > 0 else least
+def _slot_for(builder: Builder, chunk: SSAValue, buffer: SSAValue, slot: int, cut: Cut) -> SSAValue:
+    """A slot as a tile of the chunk's shape."""
+    type = tile.SharedType(tile.shape_of(chunk.type), cut.type.element, cut.type.panels)
+    if not slot and type == buffer.type:
+        return buffer
+    return builder.value(tile.SlotOp(buffer, builder.constant(slot, i32), type))
 
 
-def _flush_through(
-    buffer: SSAValue, type: tile.SharedType, store: tile.StoreOp, chunks: Chunks, stack: Sequence[int]
-) -> None:
-    """Copy out by threads through the buffer of another store's TMA, which could otherwise cost a stage."""
-    builder = Builder.before(store)
-    builder.insert(async_copy.WaitOp("stores", 0))
-    builder.insert(warp.SyncOp("role"))
-    for number, at in enumerate(chunks.origins):
-        slot = builder.value(tile.SlotOp(buffer, builder.constant(number % SLOTS, i32), type))
-        builder.insert(tile.WriteOp(chunks.chunk(builder, number), slot, builder.indices([0, 0])))
+def _copy_out(builder: Builder, store: tile.StoreOp, slot: SSAValue, number: int, cut: Cut) -> None:
+    place = shifted(builder, store, cut.origins[number])
+    builder.insert(tile.FlushOp(store.view, place, store.axes.data, slot, cut.stack))
+
+
+class _Stager:
+    """Rewrites the stores of one launch, which share buffers where they can."""
+
+    def __init__(self, launch: host.LaunchOp, stores: Sequence[tile.StoreOp]) -> None:
+        self.launch = launch
+        self.buffers: list[tile.AllocOp] = []
+        """Those from which TMA stores."""
+        exclusive = all(_are_alternatives(*pair, launch) for pair in combinations(stores, 2))
+        self.one_buffer = len(stores) == 1 or (exclusive and all(map(is_turned, stores)))
+        """Whether the first store's buffer will serve them all, and so may take what memory is spare."""
+
+    def stage(self, store: tile.StoreOp) -> bool:
+        """Rewrite one store. True if it now goes by TMA."""
+        launch, turned = self.launch, is_turned(store)
+        # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
+        banded = not turned and not isinstance(split_by_rows(store), tcgen05.Split)
+        rows = BAND if turned else max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
+        if (cut := cut_of(store, rows, turned)) is None:
+            return False
+        by_tma = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(cut.stack))
+        by_tma = by_tma and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
+        if lent := self._borrow(store, cut, by_tma):
+            self._send(store, *lent, banded) if by_tma else self._flush_through(store, *lent)
+        elif (slots := min(SLOTS, len(cut.origins), slots_that_fit(launch, cut.type.bytes))) < 1:
+            reason = "no shared memory is left to stage it"
+            remark(launch, f"an accumulator is stored straight from registers: {reason}")
+            return False
+        elif by_tma:
+            self._send(store, *self._allocate(store, cut, slots), banded)
+        else:
+            self._flush(store, cut)
+        erase(store)
+        return by_tma
+
+    def _borrow(self, store: tile.StoreOp, cut: Cut, by_tma: bool) -> tuple[Cut, tile.AllocOp] | None:
+        """An earlier store's buffer that can serve this one too, and the chunks for that."""
+        for buffer in self.buffers if self.one_buffer or not by_tma else ():
+            slot = tile.SharedType.of(buffer.result)
+            own = turned_cut(store, slot.bytes) if by_tma else cut
+            if own and own.type.fits_in(slot) and (by_tma or number_or(buffer.slots, 1) >= SLOTS):
+                return own, buffer
+        return None
+
+    def _allocate(self, store: tile.StoreOp, cut: Cut, slots: int) -> tuple[Cut, tile.AllocOp]:
+        room = slots * cut.type.bytes
+        room += spare_bytes(self.launch, room) if self.one_buffer and not self.buffers else 0
+        if is_turned(store):  # Each chunk costs barriers among all warps: halves are better than two slots.
+            halves = 2 * room >= prod(store.extents) * tile.format_of(cut.type).bytes
+            cut = turned_cut(store, room if halves else max(room // SLOTS, cut.type.bytes)) or cut
+        slots = min(room // cut.type.bytes, len(cut.origins))
+        buffer = tile.AllocOp("staging", cut.type, slots)
+        Builder.before(store).at_start(self.launch.body.block).value(buffer, "staging")
+        self.buffers.append(buffer)
+        return cut, buffer
+
+    def _chunks(self, store: tile.StoreOp, cut: Cut, by_tma: bool) -> Chunks:
+        """A copy by threads needs the spare registers itself, so only with TMA do loads start early."""
+        return Chunks(store, self.launch, cut.origins, cut.type.shape, eager=by_tma)
+
+    def _flush(self, store: tile.StoreOp, cut: Cut) -> None:
+        builder, chunks = Builder.before(store), self._chunks(store, cut, by_tma=False)
+        buffer = builder.value(tile.AllocOp("staging", cut.type, managed=True), "staging")
+        corner = builder.indices([0, 0])
+        for number in range(len(cut.origins)):
+            slot = _slot_for(builder, chunk := chunks.chunk(builder, number), buffer, 0, cut)
+            builder.insert(tile.WriteOp(chunk, slot, corner))
+            _copy_out(builder, store, slot, number, cut)
+
+    def _flush_through(self, store: tile.StoreOp, cut: Cut, buffer: tile.AllocOp) -> None:
+        """Copy out by threads through the buffer of another store's TMA, which could else cost a stage."""
+        builder, chunks = Builder.before(store), self._chunks(store, cut, by_tma=False)
+        builder.insert(async_copy.WaitOp("stores", 0))
         builder.insert(warp.SyncOp("role"))
-        builder.insert(tile.FlushOp(store.view, shifted(builder, store, at), store.axes.data, slot, stack))
-    builder.insert(warp.SyncOp("role"))
-    erase(store)
+        for number in range(len(cut.origins)):
+            chunk = chunks.chunk(builder, number)
+            slot = _slot_for(builder, chunk, buffer.result, number % SLOTS, cut)
+            builder.insert(tile.WriteOp(chunk, slot, builder.indices([0, 0])))
+            builder.insert(warp.SyncOp("role"))
+            _copy_out(builder, store, slot, number, cut)
+        builder.insert(warp.SyncOp("role"))
 
-
-def _stage(store: tile.StoreOp, launch: host.LaunchOp, buffers: dict[tile.SharedType, SSAValue]) -> bool:
-    """Rewrite one store. True if it now goes by TMA; `buffers` collects those of such stores, by type."""
-    whole, size = tile.RegType.of(stored_tile(store)), tile.format_of(store.value.type).bytes
-    turned = _is_turned(store)
-    # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
-    banded = not turned and not isinstance(_split_by_rows(store), tcgen05.Split)
-    rows = (
-        gcd(whole.shape[0], BAND) if turned else max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
-    )
-    scope = "warp" if banded else "role"
-    stack, along_rows = box_of(store.extents[:-1], rows), widest_panels((rows, whole.shape[1]), size, 1)
-    if stack is None or along_rows is None:
-        return False
-    shape = (rows, whole.shape[1] if turned else along_rows.width // size)
-    transposed = facts(store.view, likely=True).unit == store.axes.data[0]
-    panels: Panels | None = widest_panels(shape, size, 0) if transposed else along_rows
-    type = tile.SharedType(shape, whole.element, panels)
-    origins = list(product(*(range(0, extent, step) for extent, step in zip(whole.shape, shape))))
-    by_tma = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(stack))
-    by_tma = by_tma and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
-    if not by_tma and (other := next((x for own, x in buffers.items() if type.fits_in(own)), None)):
-        _flush_through(other, type, store, Chunks(store, launch, origins, shape, eager=False), stack)
-        return False
-    slots = min(SLOTS if by_tma else 1, len(origins), _slots_that_fit(launch, type.bytes * teams_of(launch)))
-    if slots < 1:
-        remark(
-            launch, "an accumulator is stored straight from registers: no shared memory is left to stage it"
-        )
-        return False
-
-    # A copy by threads needs the spare registers itself, so only with TMA do loads start early.
-    builder, chunks = Builder.before(store), Chunks(store, launch, origins, shape, eager=by_tma)
-    top = builder.at_start(launch.body.block) if by_tma else builder
-    buffer = top.value(tile.AllocOp("staging", type, slots, managed=not by_tma), "staging")
-    if slots == SLOTS:
-        buffers[type] = buffer
-    boxes = Boxes(store, launch, along_rows, BAND if banded else rows) if by_tma else None
-    corner = builder.indices([0, 0])
-    starts = {left: builder.indices([0, left]) for left in range(0, shape[1], along_rows.width // size)}
-    for number, at in enumerate(origins):
-        chunk = chunks.chunk(builder, number)
-        if boxes is None:
-            builder.insert(tile.WriteOp(chunk, buffer, corner))
-            builder.insert(
-                tile.FlushOp(store.view, shifted(builder, store, at), store.axes.data, buffer, stack)
-            )
-            continue
-        slot = builder.value(tile.SlotOp(buffer, builder.constant(number % slots, i32)))
-        same_as_last = (
-            number == 0 and len(origins) % slots
-        )  # The slot that the last chunk of a tile ended in.
-        builder.insert(async_copy.WaitOp("stores", 0 if same_as_last else slots - 1))
-        builder.insert(warp.SyncOp(scope))
-        builder.insert(tile.WriteOp(chunk, slot, corner))
-        builder.insert(async_copy.FenceOp())
-        builder.insert(warp.SyncOp(scope))
-        for left, origin in starts.items():
-            place = boxes.coordinates(builder, (at[0], at[1] + left))
-            builder.insert(
-                async_copy.StoreOp(slot, origin, boxes.map, place, banded, stack if banded else ())
-            )
-        builder.insert(async_copy.CommitOp("stores"))
-    erase(store)
-    return by_tma
+    def _send(self, store: tile.StoreOp, cut: Cut, buffer: tile.AllocOp, banded: bool) -> None:
+        builder, chunks = Builder.before(store), self._chunks(store, cut, by_tma=True)
+        slots, scope = number_or(buffer.slots, 1), "warp" if banded else "role"
+        assert cut.type.panels is not None
+        boxes_of = cache(partial(Boxes, builder, store, self.launch, cut.type.panels))
+        corner, stack = builder.indices([0, 0]), cut.stack if banded else ()
+        # Unless the last tile's chunks went evenly round the slots, the first here waits for all of them.
+        drains = is_turned(store) or len(cut.origins) % slots != 0
+        for number, at in enumerate(cut.origins):
+            chunk = chunks.chunk(builder, number)
+            rows, columns = tile.shape_of(chunk.type)
+            boxes = boxes_of(BAND if banded else rows)
+            slot = _slot_for(builder, chunk, buffer.result, number % slots, cut)
+            if not (drains and 0 < number < slots):
+                builder.insert(async_copy.WaitOp("stores", 0 if drains and number == 0 else slots - 1))
+                builder.insert(warp.SyncOp(scope))
+            builder.insert(tile.WriteOp(chunk, slot, corner))
+            builder.insert(async_copy.FenceOp())
+            builder.insert(warp.SyncOp(scope))
+            across = columns > boxes.width  # One thread would take long to start them all.
+            for left in range(0, columns, boxes.width * (self.launch.warps.data if across else 1)):
+                origin = builder.indices([0, left]) if left else corner
+                place = boxes.coordinates((at[0], at[1] + left))
+                builder.insert(async_copy.StoreOp(slot, origin, boxes.map, place, banded, stack, across))
+            builder.insert(async_copy.CommitOp("stores"))
 
 
 @dataclass(frozen=True)
@@ -197,8 +199,8 @@ class StageStores(LaunchPass):
     def rewrite(self, launch: host.LaunchOp) -> None:
         if MANAGED not in launch.attributes or not tensor_products(launch) or all_of(warp.RoleOp, launch):
             return
-        stores = [op for op in all_of(tile.StoreOp, launch) if _lies_in_chunks(op)]
-        buffers: dict[tile.SharedType, SSAValue] = {}
-        if any([_stage(store, launch, buffers) for store in stores]):
+        stores = [op for op in all_of(tile.StoreOp, launch) if lies_in_chunks(op)]
+        stager = _Stager(launch, stores)
+        if any([stager.stage(store) for store in stores]):
             Builder.before(launch).at_end(launch.body.block).insert(async_copy.WaitOp("stores", 0))
         remove_dead_code(launch)

@@ -158,6 +158,14 @@ def test_files_of_format_1_still_run(gpu_library):
     assert wl.load(DATA / "chain-format-1.warploom")(X, 2).tolist() == [1, 6, 11, 16]
 
 
+def test_files_of_format_2_still_run(gpu_library):
+    """This one multiplies runs of rows through cut maps. Never write it again."""
+    a, b, c = np.ones((9, 32), "f2"), np.ones((32, 64), "f2"), np.zeros((9, 64), "f4")
+    arguments = [gpu_library.put(x) for x in (a, b, c, np.array([[1, 3], [6, 7]], "i4"))]
+    wl.load(DATA / "runs-format-2.warploom")(*arguments)
+    assert gpu_library.get(arguments[2])[:, 0].tolist() == [0, 32, 32, 0, 0, 0, 32, 0, 0]
+
+
 def test_files_that_cannot_be_loaded_say_why(tmp_path):
     future = io.BytesIO()
     with zipfile.ZipFile(future, "w") as archive:

@@ -270,7 +270,7 @@ class FakeGpu:
     def cuTensorMapEncodeTiled(
         self, out, type, rank, address, dims, strides, box, steps, interleave, swizzle, _, fill
     ):
-        size, (memory, offset) = MAP_ELEMENT_BYTES[type], self.at(address)
+        size = MAP_ELEMENT_BYTES[type]
         assert (
             self.thread.contexts
             and out % 64 == 0
@@ -279,9 +279,16 @@ class FakeGpu:
             and steps[:rank] == [1] * rank
         )
         assert all(stride % 16 == 0 and stride < 2**40 for stride in strides[: rank - 1])
-        array = np.ndarray(dims[:rank][::-1], f"u{size}", memory, offset, [*strides[: rank - 1][::-1], size])
+        axes = list(zip(dims[:rank], [size, *strides[: rank - 1]]))[::-1]
+        # A cut map's first axis is one longer than another of the same stride, and it starts that much early.
+        repeated = axes[0][0] - 1, axes[0][1]
+        cut = axes[1:].index(repeated) if repeated in axes[1:-1] and box[rank - 1] == 1 else None
+        if cut is not None:
+            axes, address = axes[1:], address + repeated[0] * repeated[1]
+        shape, pitches = zip(*axes)
+        array = np.ndarray(shape, f"u{size}", *self.at(address), pitches)
         c_uint64.from_address(out).value = self.handle(
-            TensorMap(array, box[:rank][::-1], (0, 32, 64, 128)[swizzle])
+            TensorMap(array, box[: len(axes)][::-1], (0, 32, 64, 128)[swizzle], cut=cut)
         )
 
     @takes(POINTER(Config), c_void_p, POINTERS, c_void_p)
