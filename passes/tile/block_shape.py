@@ -15,7 +15,16 @@ from ...errors import CompileError
 from ...hardware import mma_sync, wgmma
 from ...hardware.architectures import LANES, MAX_WARPS, VECTOR_BYTES, WARPGROUP
 from ..analysis.facts import access_bytes
-from ..analysis.flow import LOOPS, accumulates_in_place, controls, dependencies, is_tile, loop_depth, steering
+from ..analysis.flow import (
+    LOOPS,
+    accumulates_in_place,
+    ancestors,
+    controls,
+    dependencies,
+    is_tile,
+    loop_depth,
+    steering,
+)
 from ..analysis.long_axis import long_axis
 from ..analysis.memory import roots, written_roots
 from ..analysis.products import (
@@ -265,7 +274,9 @@ def block_shape(grid: tile.GridOp) -> BlockShape:
     loops = [op for op in grid.walk() if isinstance(op, LOOPS) and tensor_products(op)]
     bounds = [x for loop in loops if isinstance(loop, scf.ForOp) for x in controls(loop)]
     uneven = _axes_behind(grid, bounds, through_memory=False)
-    unforeseen = not uneven and bool(_axes_behind(grid, bounds))
+    tests = [op.cond for loop in loops for op in ancestors(loop, grid) if isinstance(op, scf.IfOp)]
+    looked_up = [x for x in (*bounds, *tests) if not _axes_behind(grid, [x], through_memory=False)]
+    unforeseen = not uneven and bool(_axes_behind(grid, looked_up))
     by_warp = architecture_of(grid).multiplies_by_warp  # Its loads neither cross points nor multicast.
     teams = not (uneven or unforeseen or by_warp) and _wants_teams(grid, products)
     warps = WARPGROUP if teams else (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, products)

@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 
 import warploom as wl
 from warploom import interpreter, kernels
+from warploom.frontend.language.dtypes import as_dtype
+from warploom.kernels.grouped import FINE_HEIGHTS, grouped_product
 
 from ..support.kernels import interpret_everywhere, run_on_cpu, run_on_gpu
 from ..support.ptxas import assemble
@@ -56,16 +58,32 @@ def test_grouped_matmul(call, rows, offsets, depth, columns, dtype):
 
 
 @pytest.mark.parametrize("last", [0, 1, 64, 65])
-def test_every_height_of_a_group_s_last_tile(call, last):
-    """Also after a whole tile, which it may join, and among the rows of no group."""
+def test_groups_around_the_heights_of_a_given_tile(call, last):
     offsets = np.cumsum([128 + last, last, 128 + last, 256 + last])
     a, b = normal((offsets[-1] + last, 16), bf16), normal((3, 16, 392), bf16, 1)
-    c = call(kernels.grouped_matmul, a, b, offsets, tile=(128, 256, 16))
+    c = call(kernels.grouped_matmul, a, b, offsets, tile=(128, 256, 16), blocks=2)
     assert_close(c, reference_grouped(a, b, offsets), bf16)
 
 
+@pytest.mark.parametrize("out_dtype", [bf16, np.float32])
+def test_every_fine_height(call, out_dtype):
+    """Each group is a row short of one, and is not cut finer for the sake of idle blocks."""
+    offsets = np.cumsum([3, *np.subtract(FINE_HEIGHTS, 1), 500])
+    a, b = normal((offsets[-1] + 5, 72), bf16), normal((len(offsets) - 1, 72, 264), bf16, 1)
+    tiling = {"TILE": (FINE_HEIGHTS[0], 256, 64), "LOWER": FINE_HEIGHTS[1:], "TURNED": True, "BLOCKS": 1}
+    c = call(grouped_product, a, b, offsets, as_dtype(out_dtype), **tiling)
+    assert_close(c, reference_grouped(a, b, offsets), out_dtype)
+
+
+@pytest.mark.gpu
+def test_large_groups_with_the_default_tiles():
+    offsets = np.cumsum([0, *np.random.default_rng(0).integers(0, 700, 14)])
+    a, b = normal((offsets[-1], 512), bf16), normal((14, 512, 4104), bf16, 1)
+    assert "m64n208k16" in kernels.grouped_matmul.compile(a, b, offsets, arch="sm_90a").ptx
+    assert_close(run_on_gpu(kernels.grouped_matmul, a, b, offsets), reference_grouped(a, b, offsets), bf16)
+
+
 def test_rows_of_no_group_are_zero_whatever_they_hold(call):
-    """Their loop makes no trip, right after one of the same block that did."""
     a, b = np.ones((64, 16), bf16), np.ones((5, 16, 16), bf16)
     a[:16] = a[48:] = np.nan
     c = call(kernels.grouped_matmul, a, b, np.array([16, 16, 24, 32, 32, 48], np.int32), blocks=1)
@@ -195,13 +213,9 @@ def _grouped():
 
 
 def _grouped_in_three_heights():
-    arguments = normal((240, 72), bf16), normal((3, 72, 136), bf16, 1), np.array([0, 140, 147, 240], np.int32)
-    return (
-        kernels.grouped_matmul,
-        arguments,
-        {"tile": (128, 256, 64), "stages": 4},
-        reference_grouped(*arguments),
-    )
+    arguments = normal((400, 72), bf16), normal((3, 72, 136), bf16, 1), np.array([0, 205, 212, 400], np.int32)
+    tiling = {"TILE": (208, 256, 64), "LOWER": (192, 32), "TURNED": True, "BLOCKS": 1, "blocks": 1}
+    return grouped_product, arguments, {"DTYPE": wl.bf16, **tiling}, reference_grouped(*arguments)
 
 
 def _quantized():
@@ -231,8 +245,8 @@ def test_other_targets(case, arch):
 @pytest.mark.parametrize(
     ("case", "signs"),
     [
-        (_grouped, ["3d.shared::cluster.global", "2d.global.shared", "st.global.v4"]),
-        (_grouped_in_three_heights, ["m64n256k16", "m64n192k16", "m64n128k16", "atom.global"]),
+        (_grouped, ["3d.shared::cluster.global", "3d.global.shared"]),
+        (_grouped_in_three_heights, ["m64n208k16", "m64n192k16", "m64n32k16", "atom.global"]),
         (_quantized, ["lop3", "fma.rn.bf16x2", "cache_hint"]),
         (_convolution, ["4d.shared::cluster.global", "4d.global.shared"]),
     ],
