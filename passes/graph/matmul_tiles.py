@@ -10,16 +10,17 @@ from math import ceil
 from typing import NamedTuple
 
 from ...hardware import choosing, cost
-from ...hardware.architectures import Architecture
+from ...hardware.architectures import VECTOR_BYTES, Architecture
 from ...hardware.cost import Choice, Problem, Tile
 from ..options import Options
-from .algebra.build import all_of, apply, constant
-from .algebra.integers import floordiv
+from .algebra.build import all_of, apply, constant, select
+from .algebra.integers import floordiv, mod
 from .algebra.nodes import INT, Node, known
 
 DEPTH = 64  # One 128-byte swizzled row of 16-bit elements.
 _COMPUTED_COLUMNS = 128  # An operand that is computed or gathered needs registers too.
 _SCALAR_TILES = (Tile(128, 256, 8), Tile(128, 128, 16), Tile(64, 64, 16))
+_PIECES_IN_A_LINE = cost.LINE_BYTES // VECTOR_BYTES
 _NANOSECONDS = 1e9  # The plan's arithmetic is on integers.
 
 
@@ -42,13 +43,27 @@ def computed_tiles(problem: Problem, tiles: Sequence[Tile]) -> list[Tile]:
     return list(dict.fromkeys(tile._replace(depth=choosing.usual_depth(problem) // 2) for tile in upright))
 
 
+def _step(problem: Problem, choice: Choice, unknown: dict[str, Node], target: Architecture) -> Node:
+    """The price of a step, which is higher for each of these lengths of an operand's rows if it is uneven."""
+    if not unknown:
+        return constant(round(cost.prices(problem, choice, target).step * _NANOSECONDS), INT)
+    (name, extent), *others = unknown.items()
+    line = choosing.usual_depth(problem)
+    uneven = problem._replace(**{name: getattr(problem, name) + line // _PIECES_IN_A_LINE})
+    halves = apply("eq", mod(extent, constant(line // 2, INT)), constant(0, INT))
+    return select(halves, *(_step(x, choice, dict(others), target) for x in (problem, uneven)))
+
+
 def _time(problem: Problem, choice: Choice, extents: Extents, target: Architecture) -> Node:
     """`cost.seconds` as a formula, without the traffic from memory, which is the same for every choice."""
 
     def over(count: Node, size: int) -> Node:
         return floordiv(count + (size - 1), constant(size, INT))
 
-    step, leaving, fixed = (round(x * _NANOSECONDS) for x in cost.prices(problem, choice, target))
+    minor = ("depth" if problem.left_by_depth else "rows", "depth" if problem.right_by_depth else "columns")
+    unknown = {name: x for name, x in extents._asdict().items() if name in minor and known(x) is None}
+    step = _step(problem, choice, unknown, target)
+    _, leaving, fixed = (round(x * _NANOSECONDS) for x in cost.prices(problem, choice, target))
     rows, columns = cost.footprint(problem, choice)
     clusters = extents.batch * over(extents.rows, rows) * over(extents.columns, columns)
     waves = over(clusters * (choice.cluster * choice.split), target.resident_blocks(choice.cluster))

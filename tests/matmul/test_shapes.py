@@ -137,6 +137,15 @@ def test_unknown_extents_pick_a_variant_at_each_call(level):
     assert len(set(names[:3])) == 3 == program.ptx.count(".entry") and "strided" in names[2][0]
 
 
+def test_the_variant_that_shares_its_loads_is_picked_sooner_for_unaligned_rows():
+    program = Matmul(1, 1, 1, dynamic="mnk").compile()
+    aligned, unaligned = (
+        program.launches(*Matmul(*extents).inputs())[0]
+        for extents in [(1024, 1024, 1024), (1024, 1032, 1032)]
+    )
+    assert "multicast" in unaligned.ptx and "multicast" not in aligned.ptx
+
+
 @wl.kernel
 def gated(a, b, c, scale, out):
     """Two sums, and an epilogue that needs its coordinates and overwrites what it reads."""
