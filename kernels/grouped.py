@@ -18,6 +18,7 @@ from .shipping import Choice, Shipped, array, check_tile, given, target
 
 FINE_HEIGHTS = 208, 200, 192, 184, 176, 168, 160, 144, 128, 96, 64, 32
 """A transposed tile can have any multiple of 8 rows. Large groups are cut into the higher ones."""
+FEW_ROWS = 64  # For each group. Memory then bounds the product, and lower tiles leave room for a stage more.
 ZERO_ROWS = 16
 
 
@@ -80,7 +81,9 @@ def _tiling(left: Array, right: Array, tile: tuple[int, int, int] | None, tf32: 
     (groups, _, columns), (_, width) = right.shape, COMMON_SHAPES[0]
     fills_card = chosen[1] == width or groups * (columns // width) >= target().processors
     if free and left.itemsize == 2 and fills_card:
-        return {"TILE": (FINE_HEIGHTS[0], width, chosen[2]), "LOWER": FINE_HEIGHTS[1:], "TURNED": True}
+        few = left.shape[0] <= FEW_ROWS * groups
+        highest, *lower = (x for x in FINE_HEIGHTS if not few or x <= 2 * FEW_ROWS)
+        return {"TILE": (highest, width, chosen[2]), "LOWER": tuple(lower), "TURNED": True}
     halves = not any(extent % (2 * wgmma.ROWS) for extent in chosen[:2])  # Each needs whole panels of `b`.
     return {"TILE": chosen, "LOWER": (chosen[0] // 2,) if halves else ()}
 

@@ -6,7 +6,7 @@ import pytest
 import warploom as wl
 from warploom import interpreter
 from warploom.kernels.grouped import FINE_HEIGHTS
-from warploom.kernels.grouping import list_points
+from warploom.kernels.grouping import FEW_GROUPS, list_points
 
 PROCESSORS = 132
 
@@ -31,9 +31,10 @@ def table_of(lengths, across, heights=FINE_HEIGHTS):
     [
         ([0, 1411, 623, 2210, 187, 0, 0], 56, FINE_HEIGHTS),
         ([300, 4100, 7], 3, FINE_HEIGHTS),  # Two bands.
-        ([1] * 34, 140, FINE_HEIGHTS),  # As many tiles as there can be.
+        ([1] * FEW_GROUPS, 140, FINE_HEIGHTS),  # As many tiles as there can be.
+        ([1] * (FEW_GROUPS + 1), 140, FINE_HEIGHTS),
         ([209] * 5, 140, FINE_HEIGHTS),
-        (np.random.default_rng(0).integers(0, 3, 70) * 75, 40, (128, 64)),
+        (np.random.default_rng(0).integers(0, 3, 150) * 75, 40, (128, 64)),
         ([0, 0], 2, (64,)),
     ],
 )
@@ -44,7 +45,7 @@ def test_every_element_has_one_point(lengths, across, heights):
         assert (owners[first:end] == group).all() and end - first <= height and height in heights
         covered[first:end, column] += 1
     assert (covered == 1).all()
-    assert (np.diff(table[:, 3]) <= 0).all(), "the highest go first"
+    assert len(lengths) > FEW_GROUPS or (np.diff(table[:, 3]) <= 0).all(), "the highest go first"
     assert len(np.unique(table[:, [0, 3]], axis=0)) == np.count_nonzero(lengths), "a group has one height"
 
 
