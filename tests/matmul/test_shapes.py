@@ -101,6 +101,10 @@ CASES = pytest.mark.parametrize(
         Matmul(96, 131, 64, epilogue="alpha_beta", options={"tile": (88, 128, 64), "blocks": 1}),
         Matmul(144, 256, 64, result="bf16", options={"tile": (136, 256, 64), "blocks": 1}),
         Matmul(216, 192, 128, b="nk", options={"tile": (208, 192, 64), "split": 2}),
+        Matmul(392, 136, 64, result="bf16", options={"tile": (200, 256, 64), "blocks": 1}),  # In two chunks.
+        Matmul(
+            80, 256, 64, options={"tile": (72, 256, 64), "warps": 4, "blocks": 1}
+        ),  # Two panels to a warp.
         # One instruction of this width would take more registers than a thread of so many starts with.
         Matmul(72, 208, 64, result="bf16", options={"tile": (192, 208, 32)}),
     ],

@@ -120,6 +120,20 @@ def test_runs_that_a_loop_moves_are_stored_in_order(run):
     np.testing.assert_array_equal(c, np.concatenate([np.zeros((64, 64)), a[64:] @ b]))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "rule"),
+    [
+        (r"cut \d", "cut 2", "any axis of its view but the last"),
+        ("map<1x", "map<2x", "needs a 1 in front"),
+        (r"cut \d", "", "a box of its view's rank"),
+        ("banded", "banded across", "either `banded` or `across`"),
+    ],
+)
+def test_malformed_maps_and_stores_are_refused(old, new, rule):
+    with pytest.raises(wl.CompileError, match=rule):
+        read(re.sub(old, new, grams.compile(*packed_sequences()[0]).ir("async")))
+
+
 def test_a_box_before_the_start_of_a_cut_map_is_reported():
     arguments, _ = packed_sequences()
     module = read(grams.compile(*arguments).ir("async"))
