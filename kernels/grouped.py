@@ -73,14 +73,14 @@ def grouped_product(
 
 
 def _tiling(left: Array, right: Array, tile: tuple[int, int, int] | None, tf32: bool) -> dict[str, Any]:
-    """Only with `wgmma` do several heights share a ring, and only 16-bit operands are read either way."""
+    """Several heights share a ring only with `wgmma`; fine ones only if the panels of `a` lie along K."""
     chosen = tile or product_tile(left, right, tf32=tf32)
     if "wgmma" not in target().features or not on_tensor_cores(left, tf32):
         return {"TILE": chosen}
     free = not (tile or given().warps or given().stages)
     (groups, _, columns), (_, width) = right.shape, COMMON_SHAPES[0]
     fills_card = chosen[1] == width or groups * (columns // width) >= target().processors
-    if free and left.itemsize == 2 and fills_card:
+    if free and fills_card and left.itemsize == 2 and left.strides[-1] == 1:
         few = left.shape[0] <= FEW_ROWS * groups
         highest, *lower = (x for x in FINE_HEIGHTS if not few or x <= 2 * FEW_ROWS)
         return {"TILE": (highest, width, chosen[2]), "LOWER": tuple(lower), "TURNED": True}

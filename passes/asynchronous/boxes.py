@@ -87,7 +87,7 @@ class Boxes:
         self.end, self.at = list[SSAValue](), list(op.at)
         if part:
             beyond = builder.sub(builder.dim(base, part.axes[part.cut]), part.length)
-            self.at[part.cut] = builder.add(beyond, op.at[part.cut])
+            self.at[part.cut] = builder.add(beyond, builder.apply("min", op.at[part.cut], part.length))
             self.end = [builder.apply("max", builder.add(part.start, part.length), 0)]  # If it is empty.
 
     def origin(self, row: Operand, column: Operand) -> list[SSAValue]:

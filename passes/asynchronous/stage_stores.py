@@ -9,11 +9,10 @@ In a product that was computed transposed a warp holds columns. A chunk is then 
 the warps write together, and of which each sends off a panel.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations
-from math import prod
+from math import gcd, prod
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
@@ -69,6 +68,18 @@ def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     return all(op is store or (op in feeding and same_window(op, store)) for op in others)
 
 
+def _can_send(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
+    """Whether TMA can do this store."""
+    suits = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(store.extents) - 1)
+    return suits and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
+
+
+def _are_alike(a: tile.StoreOp, b: tile.StoreOp, launch: host.LaunchOp) -> bool:
+    """Whether either of two stores runs, and chunks of whole rows suit both."""
+    rows = [(op.extents[1:], tile.format_of(op.value.type)) for op in (a, b)]
+    return is_turned(a) and is_turned(b) and rows[0] == rows[1] and _are_alternatives(a, b, launch)
+
+
 def _slot_for(builder: Builder, chunk: SSAValue, buffer: SSAValue, slot: int, cut: Cut) -> SSAValue:
     """A slot as a tile of the chunk's shape."""
     type = tile.SharedType(tile.shape_of(chunk.type), cut.type.element, cut.type.panels)
@@ -85,24 +96,24 @@ def _copy_out(builder: Builder, store: tile.StoreOp, slot: SSAValue, number: int
 class _Stager:
     """Rewrites the stores of one launch, which share buffers where they can."""
 
-    def __init__(self, launch: host.LaunchOp, stores: Sequence[tile.StoreOp]) -> None:
+    def __init__(self, launch: host.LaunchOp, stores: list[tile.StoreOp]) -> None:
         self.launch = launch
         self.buffers: list[tile.AllocOp] = []
         """Those from which TMA stores."""
-        exclusive = all(_are_alternatives(*pair, launch) for pair in combinations(stores, 2))
-        self.one_buffer = len(stores) == 1 or (exclusive and all(map(is_turned, stores)))
+        self.by_tma = [store for store in stores if _can_send(store, launch)]
+        self.one_buffer = stores == self.by_tma and all(
+            _are_alike(*x, launch) for x in combinations(stores, 2)
+        )
         """Whether the first store's buffer will serve them all, and so may take what memory is spare."""
 
     def stage(self, store: tile.StoreOp) -> bool:
         """Rewrite one store. True if it now goes by TMA."""
-        launch, turned = self.launch, is_turned(store)
+        launch, turned, by_tma = self.launch, is_turned(store), store in self.by_tma
         # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
         banded = not turned and not isinstance(split_by_rows(store), tcgen05.Split)
-        rows = BAND if turned else max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
-        if (cut := cut_of(store, rows, turned)) is None:
+        rows = max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
+        if (cut := cut_of(store, gcd(store.extents[0], BAND) if turned else rows, turned)) is None:
             return False
-        by_tma = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(cut.stack))
-        by_tma = by_tma and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
         if lent := self._borrow(store, cut, by_tma):
             self._send(store, *lent, banded) if by_tma else self._flush_through(store, *lent)
         elif (slots := min(SLOTS, len(cut.origins), slots_that_fit(launch, cut.type.bytes))) < 1:

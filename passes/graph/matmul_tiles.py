@@ -49,9 +49,10 @@ def _step(problem: Problem, choice: Choice, unknown: dict[str, Node], target: Ar
         return constant(round(cost.prices(problem, choice, target).step * _NANOSECONDS), INT)
     (name, extent), *others = unknown.items()
     line = choosing.usual_depth(problem)
-    uneven = problem._replace(**{name: getattr(problem, name) + line // _PIECES_IN_A_LINE})
+    whole = ceil(getattr(problem, name) / line) * line
+    even, uneven = (problem._replace(**{name: whole + x}) for x in (0, line // _PIECES_IN_A_LINE))
     halves = apply("eq", mod(extent, constant(line // 2, INT)), constant(0, INT))
-    return select(halves, *(_step(x, choice, dict(others), target) for x in (problem, uneven)))
+    return select(halves, *(_step(x, choice, dict(others), target) for x in (even, uneven)))
 
 
 def _time(problem: Problem, choice: Choice, extents: Extents, target: Architecture) -> Node:

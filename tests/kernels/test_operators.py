@@ -83,6 +83,12 @@ def test_large_groups_with_the_default_tiles():
     assert_close(run_on_gpu(kernels.grouped_matmul, a, b, offsets), reference_grouped(a, b, offsets), bf16)
 
 
+def test_a_transposed_left_operand_keeps_its_stages():
+    a, b = np.empty((1024, 8192), f16).T, np.empty((8, 1024, 4096), f16)
+    text = kernels.grouped_matmul.compile(a, b, np.zeros(9, np.int32), arch="sm_90a").ir("async")
+    assert 'tile.alloc "b" slots 4' in text and "remarks" not in text
+
+
 def test_rows_of_no_group_are_zero_whatever_they_hold(call):
     a, b = np.ones((64, 16), bf16), np.ones((5, 16, 16), bf16)
     a[:16] = a[48:] = np.nan

@@ -44,6 +44,7 @@ SPANS = [(0, 3), (3, 3), (70, 60), (5, 75), (80, 89), (-9, 500)]
     [
         (SPANS, 100, 0, 1, 2),
         (SPANS, 100, 8, 1, 2),
+        (SPANS, 100, 2**31 - 70, 1, 2),  # Counted from the array's end, it would pass 32 bits.
         ([(0, 1), (1, 1)], 1, 0, 1, 2),  # The stride of a single row may be anything.
         (SPANS, 100, -8, 1, 0),  # A map cuts only the end.
         (SPANS, 100, 0, 2, 0),

@@ -72,6 +72,25 @@ def test_many_blocks_claim_at_once():
     assert_same(run(prefixes.compile(*arguments), arguments, "gpu"), expected)
 
 
+@wl.kernel
+def either_output(a, b, c, d, STEP: wl.Const):
+    for i in wl.grid(4):
+        acc = 0
+        for k in range(0, a.shape[1], 64):
+            acc += b.T.load((0, k), (256, 64)) @ a.T.load((k, i * 136), (64, 136))
+        if i % 2 == 0:
+            c.store((i * 136, 0), acc.T)
+        else:
+            d[i : i + 136 : STEP].store((0, 0), acc.T)
+
+
+@pytest.mark.parametrize(("step", "dtype"), [(1, np.float16), (2, np.float16), (1, np.float32)])
+def test_staging_takes_no_stage_whichever_way_the_arms_store(step, dtype):
+    a, b, c = (np.zeros(shape, np.float16) for shape in [(544, 128), (128, 256), (544, 256)])
+    fast = either_output.compile(a, b, c, c.astype(dtype), step, arch="sm_90a").ir("async").split("launch")[1]
+    assert 'tile.alloc "b" slots 4' in fast and "remarks" not in fast
+
+
 def test_the_checker_sees_a_claim_that_is_read_too_soon(program):
     module = read(program.ir("async"))
     launch = next(op for op in module.walk() if isinstance(op, host.LaunchOp))

@@ -17,26 +17,26 @@ BORDERS = list(accumulate(EXPERT_ROWS, initial=0))
 IMAGES, CHANNELS, SIDE, TAPS = 64, 256, 56, 3
 
 
-def expert_inputs() -> Inputs:
+def expert_inputs(depth: int = DEPTH, columns: int = COLUMNS) -> Inputs:
     offsets = torch.tensor(BORDERS, device="cuda", dtype=torch.int32)
-    return normal(BORDERS[-1], DEPTH), normal(len(EXPERT_ROWS), DEPTH, COLUMNS), offsets
+    return normal(BORDERS[-1], depth), normal(len(EXPERT_ROWS), depth, columns), offsets
 
 
 def expert_loop(a: torch.Tensor, b: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
     """It is told the sizes, and so need not wait for the device."""
-    c = a.new_empty(len(a), COLUMNS)
+    c = a.new_empty(len(a), b.shape[2])
     for matrix, (start, end) in zip(b, pairwise(BORDERS)):
         torch.matmul(a[start:end], matrix, out=c[start:end])
     return c
 
 
-def _grouped(quick: bool) -> Row:
-    inputs = rotating(expert_inputs)
+def _grouped(depth: int, columns: int, quick: bool) -> Row:
+    inputs = rotating(partial(expert_inputs, depth, columns))
     a, b, _ = inputs[0]
     expected = torch.cat([x.double() @ matrix.double() for x, matrix in zip(a.split(list(EXPERT_ROWS)), b)])
     scores = contest({"peer": expert_loop, "ours": kernels.grouped_matmul}, inputs, close_to(expected), quick)
-    case = f"{len(EXPERT_ROWS)} experts of {DEPTH}x{COLUMNS}, {len(a)} rows"
-    return compared(case, scores, 2 * len(a) * DEPTH * COLUMNS / 1e12, "TFLOP/s", {"ratio": ("ours", "peer")})
+    case = f"{len(EXPERT_ROWS)} experts of {depth}x{columns}, {len(a)} rows"
+    return compared(case, scores, 2 * len(a) * depth * columns / 1e12, "TFLOP/s", {"ratio": ("ours", "peer")})
 
 
 def quantized_inputs(rows: int, bits: int) -> list[Inputs]:
@@ -90,7 +90,11 @@ def rows(quick: bool) -> Iterator[Row]:
         packed = kernels.quantize(normal(COLUMNS, DEPTH).T, bits)
         calls.append((kernels.quantized_matmul, (normal(count, DEPTH), *packed), {}))
     compile_ahead(calls)
-    cases = {"grouped": _grouped, "convolution": _convolution}
+    cases = {
+        "experts, up": partial(_grouped, DEPTH, COLUMNS),
+        "experts, down": partial(_grouped, COLUMNS, DEPTH),
+    }
+    cases["convolution"] = partial(_convolution)
     cases |= {f"int{bits}, {count} rows": partial(_quantized, count, bits) for count, bits in formats}
     for name in with_progress("operators", list(cases)):
         yield cases[name](quick)
