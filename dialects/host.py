@@ -41,6 +41,10 @@ class AllocOp(Op):
     def __init__(self, type: ViewType, sizes: Sequence[SSAValue] = (), zeroed: bool = False) -> None:
         super().__init__(operands=[sizes], result_types=[type], properties={"zeroed": flag(zeroed)})
 
+    def size_along(self, axis: int) -> SSAValue:
+        """The operand of an axis whose extent is `?`."""
+        return self.sizes[ViewType.of(self.result).shape[:axis].count(None)]
+
     def verify_(self) -> None:
         unknown = ViewType.of(self.result).shape.count(None)
         require(len(self.sizes) == unknown, f"needs {unknown} sizes, one for each `?`")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..frontend import language as wl
 from ..frontend.language.launches import processors
 
-GROUP, FIRST, END, HEIGHT, COLUMN = FIELDS = range(5)
+FIELDS = range(5)  # A point's group, its first row, the end of its rows, its tile's height, and its column.
 AT_ONCE = 128  # Groups that are read, or columns that are written.
 FEW_GROUPS = 32  # With more, filling the last wave would cost more time than it saves.
 CHOICES = 16  # More than there may be heights.

@@ -37,7 +37,7 @@ def _query(base: SSAValue, kind: type[tile.DimOp | tile.StrideOp], axis: int) ->
     if kind is tile.DimOp and shape[axis] is not None:
         return shape[axis]
     if kind is tile.DimOp and isinstance(op, host.AllocOp):
-        return wrap(op.sizes[shape[:axis].count(None)])
+        return wrap(op.size_along(axis))
     for use in base.uses:
         if isinstance(use.operation, kind) and use.operation.axis.data == axis:
             return Tile(use.operation.result)

@@ -63,7 +63,7 @@ def _axis_divisor(view: SSAValue, axis: int, stride: bool, likely: bool, depth: 
     if isinstance(op := view.owner, tile.ViewOp):
         return divisor((op.strides if stride else op.sizes)[axis], likely, depth)
     if isinstance(op, host.AllocOp) and not stride:
-        own = divisor(op.sizes[type.shape[:axis].count(None)], likely, depth)
+        own = divisor(op.size_along(axis), likely, depth)
         if not likely:
             return own
     unit, align = facts(view, likely)

@@ -35,7 +35,7 @@ def _measure(view: SSAValue, axis: int, stride: bool) -> Hashable:
     if isinstance(op, tile.ViewOp):
         return _meaning((op.strides if stride else op.sizes)[axis])
     if isinstance(op, host.AllocOp) and not stride:
-        return _meaning(op.sizes[shape[:axis].count(None)])
+        return _meaning(op.size_along(axis))
     return view, axis, stride
 
 

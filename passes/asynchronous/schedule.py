@@ -25,6 +25,7 @@ from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse, where
 from ...hardware.architectures import SYSTEM_SHARED_BYTES, WARPGROUP
+from ...hardware.cost import MAX_STAGES
 from ..analysis.flow import (
     accumulates_in_place,
     carried_position,
@@ -69,8 +70,7 @@ from .rings import (
     staged_fetches,
 )
 
-MAX_DEPTH = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
-MAX_GROUP_DEPTH = 4  # Likewise for `mma.sync`, whose steps take longer.
+MAX_GROUP_DEPTH = 4  # In place of `MAX_STAGES` for `mma.sync`, whose steps take longer.
 
 
 def _obstacle(fetch: tile.FetchOp, launch: host.LaunchOp) -> str | None:
@@ -122,14 +122,14 @@ def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, in
         elif _take_turns(innermost(fetches, launch)):
             most = 1  # More slots would only take registers to count.
         most = min(most, MAX_GROUP_DEPTH)
-    return min(most, MAX_DEPTH), outer_depth
+    return min(most, MAX_STAGES), outer_depth
 
 
 def _ring_depth(operand: SSAValue, loop: scf.ForOp) -> int:
     """How many iterations' worth of a shared operand can exist at once; 0 for one that threads write."""
     buffer = buffer_of(operand)
     if buffer is None or not loop.is_ancestor(buffer):
-        return MAX_DEPTH
+        return MAX_STAGES
     depths = (op.attributes.get(DEPTH) for op in accesses_of(buffer.result))
     return next((depth.data for depth in depths if isinstance(depth, Number)), 0)
 

@@ -114,8 +114,13 @@ class _Stager:
         rows = max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
         if (cut := cut_of(store, gcd(store.extents[0], BAND) if turned else rows, turned)) is None:
             return False
-        if lent := self._borrow(store, cut, by_tma):
-            self._send(store, *lent, banded) if by_tma else self._flush_through(store, *lent)
+        if self.one_buffer and self.buffers:
+            (buffer,) = self.buffers
+            self._send(
+                store, turned_cut(store, tile.SharedType.of(buffer.result).bytes) or cut, buffer, banded
+            )
+        elif not by_tma and (buffer := self._lender(cut)):
+            self._flush_through(store, cut, buffer)
         elif (slots := min(SLOTS, len(cut.origins), slots_that_fit(launch, cut.type.bytes))) < 1:
             reason = "no shared memory is left to stage it"
             remark(launch, f"an accumulator is stored straight from registers: {reason}")
@@ -127,18 +132,14 @@ class _Stager:
         erase(store)
         return by_tma
 
-    def _borrow(self, store: tile.StoreOp, cut: Cut, by_tma: bool) -> tuple[Cut, tile.AllocOp] | None:
-        """An earlier store's buffer that can serve this one too, and the chunks for that."""
-        for buffer in self.buffers if self.one_buffer or not by_tma else ():
-            slot = tile.SharedType.of(buffer.result)
-            own = turned_cut(store, slot.bytes) if by_tma else cut
-            if own and own.type.fits_in(slot) and (by_tma or number_or(buffer.slots, 1) >= SLOTS):
-                return own, buffer
-        return None
+    def _lender(self, cut: Cut) -> tile.AllocOp | None:
+        """An earlier store's buffer through which threads can copy these chunks out."""
+        deep = (x for x in self.buffers if number_or(x.slots, 1) >= SLOTS)
+        return next((x for x in deep if cut.type.fits_in(tile.SharedType.of(x.result))), None)
 
     def _allocate(self, store: tile.StoreOp, cut: Cut, slots: int) -> tuple[Cut, tile.AllocOp]:
         room = slots * cut.type.bytes
-        room += spare_bytes(self.launch, room) if self.one_buffer and not self.buffers else 0
+        room += spare_bytes(self.launch, room) if self.one_buffer else 0
         if is_turned(store):  # Each chunk costs barriers among all warps: halves are better than two slots.
             halves = 2 * room >= prod(store.extents) * tile.format_of(cut.type).bytes
             cut = turned_cut(store, room if halves else max(room // SLOTS, cut.type.bytes)) or cut
@@ -157,9 +158,8 @@ class _Stager:
         buffer = builder.value(tile.AllocOp("staging", cut.type, managed=True), "staging")
         corner = builder.indices([0, 0])
         for number in range(len(cut.origins)):
-            slot = _slot_for(builder, chunk := chunks.chunk(builder, number), buffer, 0, cut)
-            builder.insert(tile.WriteOp(chunk, slot, corner))
-            _copy_out(builder, store, slot, number, cut)
+            builder.insert(tile.WriteOp(chunks.chunk(builder, number), buffer, corner))
+            _copy_out(builder, store, buffer, number, cut)
 
     def _flush_through(self, store: tile.StoreOp, cut: Cut, buffer: tile.AllocOp) -> None:
         """Copy out by threads through the buffer of another store's TMA, which could else cost a stage."""

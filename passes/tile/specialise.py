@@ -64,8 +64,8 @@ def _measures(view: SSAValue, unit: int) -> dict[SSAValue, int | None]:
         found = _measures(op.view, unit)
     elif isinstance(op, tile.ViewOp):
         found = {op.sizes[unit]: None, **{stride: axis for axis, stride in enumerate(op.strides)}}
-    elif isinstance(op, host.AllocOp) and (shape := tile.ViewType.of(view).shape)[unit] is None:
-        found[op.sizes[shape[:unit].count(None)]] = None
+    elif isinstance(op, host.AllocOp) and tile.ViewType.of(view).shape[unit] is None:
+        found[op.size_along(unit)] = None
     for query in users(view):
         if isinstance(query, tile.StrideOp):
             found[query.result] = query.axis.data
