@@ -81,7 +81,8 @@ def either_output(a, b, c, d, STEP: wl.Const):
         if i % 2 == 0:
             c.store((i * 136, 0), acc.T)
         else:
-            d[i : i + 136 : STEP].store((0, 0), acc.T)
+            d[i * 136 : (i + 1) * 136 : STEP].store((0, 0), acc.T)
+    return c, d
 
 
 @pytest.mark.parametrize(("step", "dtype"), [(1, np.float16), (2, np.float16), (1, np.float32)])
@@ -89,6 +90,21 @@ def test_staging_takes_no_stage_whichever_way_the_arms_store(step, dtype):
     a, b, c = (np.zeros(shape, np.float16) for shape in [(544, 128), (128, 256), (544, 256)])
     fast = either_output.compile(a, b, c, c.astype(dtype), step, arch="sm_90a").ir("async").split("launch")[1]
     assert 'tile.alloc "b" slots 4' in fast and "remarks" not in fast
+
+
+@pytest.mark.parametrize("level", ["async", "ptx"])
+def test_threads_copy_out_through_the_buffer_of_the_other_arm_s_tma(level):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype(np.float16) for shape in [(544, 64), (64, 256)])
+    arguments = [a, b, *np.zeros((2, 544, 256), np.float16)]
+    program = either_output.compile(*arguments, 2, arch="sm_90a", blocks=1, cluster=1)
+    fast = program.ir("async").split("launch")[1]
+    assert fast.count('tile.alloc "staging"') == 1 and "tile.flush" in fast and "async_copy.store" in fast
+    c, d = run(program, arguments, level)
+    whole, expected = a @ b, np.zeros((2, 544, 256), np.float16)
+    expected[0, :136], expected[0, 272:408] = whole[:136], whole[272:408]
+    expected[1, 136:272:2], expected[1, 408::2] = whole[136:204], whole[408:476]
+    assert_same(np.stack([c, d]), expected)
 
 
 def test_the_checker_sees_a_claim_that_is_read_too_soon(program):
