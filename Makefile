@@ -7,6 +7,8 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # NVIDIA's assembler, for the tests alone. Without its dependencies it is one 37 MB wheel.
 PTXAS := nvidia-cuda-nvcc==13.0.88
 
+QUICK_TESTS := tests/lit tests/dialects/test_examples.py tests/interpreter/test_tile.py tests/project/test_layering.py
+
 # Prints the extra that suits the installed driver, such as [cuda13]; or nothing if there is no GPU.
 define CUDA_EXTRA
 import ctypes
@@ -19,10 +21,14 @@ except OSError:
 endef
 export CUDA_EXTRA
 
-.PHONY: run test lint format docs dev clean
+.PHONY: run quick test lint format docs dev clean
 
 run: .venv/installed
 	$(BIN)/warploom-run examples/matmul.mlir --check
+
+# The tests that take under a minute in all.
+quick: dev
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q $(QUICK_TESTS) $(PYTEST_FLAGS)
 
 test: dev
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 $(PYTEST_FLAGS)
@@ -45,7 +51,7 @@ dev: .venv/installed-dev
 clean:
 	rm -rf .venv build dist *.egg-info .pytest_cache .ruff_cache .hypothesis
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml setup.py
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warploom needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable ".$$($(BIN)/python -c "$$CUDA_EXTRA")"

@@ -3,25 +3,33 @@
 Names load on first use, so that the compiler alone imports neither NumPy nor CuPy.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .runtime.version import __version__ as __version__
+
 if TYPE_CHECKING:
+    from . import expert as expert
+    from . import kernels as kernels
     from .errors import ArgumentError, CheckError, CompileError, DeadlockError, DeviceError, RaceError
     from .frontend.autotune import autotune
-    from .frontend.compile import compile, load
+    from .frontend.compile import load
     from .frontend.graph_builder import TensorSpec, trace
     from .frontend.language import *  # noqa: F403
     from .frontend.program import Program
+    from .frontend.sources import compile
     from .runtime.device import synchronize
 
-__version__ = "0.1.0"
+# `warploom.kernels` is found in this folder, whose docstring says why.
+__path__.append(os.path.join(__path__[0], "kernel_library", "alias"))  # noqa: F405
 
 _HOMES = {
     ".errors": "ArgumentError CheckError CompileError DeadlockError DeviceError RaceError",
     ".frontend.graph_builder": "TensorSpec trace",
     ".frontend.autotune": "autotune",
-    ".frontend.compile": "compile load",
+    ".frontend.compile": "load",
+    ".frontend.sources": "compile",
     ".frontend.language": """
         Const abs all any arange argmax argmin bf16 bool broadcast_to cdiv ceil clip concatenate cos cumprod
         cumsum decompress dequantize dot empty erf exp exp2 expand_dims expm1 f16 f32 f64 f8e4m3 f8e5m2

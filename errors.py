@@ -1,4 +1,4 @@
-"""Everything warploom raises on purpose. The text of each error is the whole report."""
+"""The errors that warploom raises on purpose. Each message is a complete report."""
 
 
 class WarploomError(Exception):

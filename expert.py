@@ -1,4 +1,4 @@
-"""The `async` level in Python: explicit shared tiles, roles, barriers, copies and products.
+"""The `async` level in Python: explicit shared-memory tiles, warp roles, barriers, copies and MMAs.
 
 These work inside a `@wl.kernel`, beside the rest of the language. See docs/expert.md.
 """

@@ -1,6 +1,7 @@
-"""The `async_copy` dialect: copies that go on after the op that starts them, by TMA or by `cp.async`.
+"""The `async_copy` dialect: asynchronous copies, by `cp.async` or by TMA (the Tensor Memory Accelerator).
 
-The tensor map is made in the host plan; the other examples stand in a `host.launch`. They use these values:
+A copy continues after the op that starts it. `async_copy.tensor_map` belongs in the host plan, and the other
+ops belong in a `host.launch`. The examples use these values:
 
     %view: !tile.view<?x?xbf16>, %i: index, %j: index, %slot: i32, %answer: !tile.shared<4xi32>,
     %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %full: !mbarrier.row,
@@ -24,22 +25,27 @@ from xdsl.irdl import (
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, NoMemoryEffect
 
 from ..hardware.architectures import MAX_BOX_EXTENT, MAX_MAP_RANK
-from ..hardware.shared_layout import PANEL_WIDTHS
+from ..hardware.shared_layout import SWIZZLE_WIDTHS
 from ..hardware.stacking import box_of
-from .definition import Number, Numbers, Op, Word, define, flag, require, require_choice
+from .definition import Number, Numbers, Op, Word, define, flag, require, require_choice, word
 from .mbarrier import AllocOp, BarrierOp, BarriersType
-from .tile import CopyOp, RegType, SharedType, ViewType, format_of
-from .tile.memory import WINDOW
-from .tile.shared import STACKED, SharedAccess
+from .tile import CopyOp, RegType, SharedType, ViewType, dtype_of
+from .tile.memory import COMBINE, COMBINERS, WINDOW
+from .tile.shared import STACKED, SharedAccessOp
 from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, launch_of, require_pair, role_of
 
 GROUPS = ("stores", "fetches")
+_EXTREMES = ("i32", "ui32", "i64", "ui64")
+REDUCIBLE = {"add": ("f16", "bf16", "f32", "i32", "ui32", "ui64"), "min": _EXTREMES, "max": _EXTREMES}
+"""The dtypes in which a TMA store can combine, for each function."""
 
 
 @define_shaped
 class MapType(Shaped[int, None]):
-    """A tensor map, with the shape of the box that one copy moves. A row of the box fills one panel.
+    """A TMA descriptor (tensor map), with the shape of the box that one copy moves.
+
+    A row of the box is as wide as a swizzle atom of the shared tile.
 
     !async_copy.map<1x128x64xbf16>
     """
@@ -49,7 +55,7 @@ class MapType(Shaped[int, None]):
     @property
     def width(self) -> int:
         """The bytes in a row of the box, which is also the width of its swizzle (16 meaning none)."""
-        return self.shape[-1] * format_of(self).bytes
+        return self.shape[-1] * dtype_of(self).bytes
 
     @property
     def rows(self) -> int:
@@ -60,17 +66,19 @@ class MapType(Shaped[int, None]):
         require(self.rank <= MAX_MAP_RANK, f"a tensor map has at most {MAX_MAP_RANK} axes")
         require(max(self.shape) <= MAX_BOX_EXTENT, f"a box's extents are at most {MAX_BOX_EXTENT}")
         require(
-            self.width in PANEL_WIDTHS, f"a box's rows have one of {PANEL_WIDTHS} bytes, not {self.width}"
+            self.width in SWIZZLE_WIDTHS, f"a box's rows have one of {SWIZZLE_WIDTHS} bytes, not {self.width}"
         )
 
 
 @define
 class TensorMapOp(Op):
-    """Describe a view to TMA, in the host plan. The view must fit `align 16` with its last axis as the unit.
+    """Create a TMA descriptor in the host plan. The view must satisfy `align 16`, with a contiguous last
+    axis.
 
-    A map that is `cut` along an axis of extent n serves every view that ends early along it. It has one more
-    axis, in front, whose coordinate `end` is from 0 to n. Along the cut axis `n - end + i` then stands for i,
-    so that TMA takes all from `end` on as outside. No box may begin at a negative i.
+    With `cut`, one descriptor serves every prefix of the view along that axis. If the axis has extent n, the
+    descriptor gains a leading axis whose coordinate `end`, from 0 to n, selects the prefix. Element i of the
+    cut axis then has the coordinate `n - end + i`, so TMA treats the elements from `end` on as out of bounds.
+    No box may begin at a negative i.
 
         %map = async_copy.tensor_map %view : !async_copy.map<16x64xbf16>
         %prefixes = async_copy.tensor_map %view cut 0 : !async_copy.map<1x16x64xbf16>
@@ -91,7 +99,7 @@ class TensorMapOp(Op):
 
     @property
     def box(self) -> tuple[int, ...]:
-        """Along the view's own axes."""
+        """The box's extents along the view's own axes."""
         return MapType.of(self.result).shape[self.cut is not None :]
 
     def verify_(self) -> None:
@@ -101,15 +109,16 @@ class TensorMapOp(Op):
             require(map.rank == view.rank + 1 and map.shape[0] == 1, "is cut, so its box needs a 1 in front")
         require(
             (view.rank, view.element) == (len(self.box), map.element),
-            "needs a box of its view's rank and format",
+            "needs a box of its view's rank and dtype",
         )
 
 
 class BoxOp(Op):
-    """One TMA instruction: the box of `map` at `at`, and the rows of one panel from the element `origin`.
+    """One TMA instruction. It copies between the box of `map` at `at` and the shared tile from `origin` on.
 
-    The last coordinate is a multiple of 16 bytes, and the rows start at a multiple of 128 bytes.
-    Coordinates are cut to 32 bits.
+    The box fills consecutive rows of one panel (a column of swizzle atoms). The last coordinate must be a
+    multiple of 16 bytes, and the rows must start at a multiple of 128 bytes. Coordinates are truncated to 32
+    bits.
     """
 
     map = operand_def(MapType)
@@ -123,7 +132,7 @@ class BoxOp(Op):
         require(len(self.at) == map.rank, f"has {len(self.at)} coordinates for a map with {map.rank} axes")
         require(tile.element == map.element, f"needs a shared tile of {map.element}")
         require(
-            tile.panels and tile.panels.width == map.width,
+            tile.swizzle_atom and tile.swizzle_atom.width == map.width,
             f"needs a shared tile in panels of {map.width} bytes",
         )
         require(len(self.origin) == 2, "needs two coordinates in the shared tile")
@@ -133,12 +142,12 @@ class BoxOp(Op):
 
 @define
 class LoadOp(BoxOp):
-    """One thread starts a TMA load. What is outside the view lands as zeros; the barrier gets the whole box.
+    """One thread starts a TMA load. Out-of-bounds elements are zero, and the barrier counts the whole box.
 
-    A `multicast` lands at the same place in every block of the cluster, and signals the barrier of each.
-    A load for a `pair` lands in this block, and signals the barrier of the pair's even block. With both,
-    it lands in the same half of every pair, and signals the even block of each.
-    `once` is a hint that nothing will read this memory again soon, so L2 should drop it first.
+    With `multicast`, the box is written to the same address in every block of the cluster, and signals the
+    barrier of each. With `pair`, it is written to this block and signals the barrier of the pair's even
+    block. With both, it is written to this block's counterpart in every pair, and signals each pair's even
+    block. `once` is a hint that this memory will not be read again soon, so that L2 evicts it first.
 
         async_copy.load %map[%i, %j] into %shared[%i, %j] signal %full[%slot]
     """
@@ -180,12 +189,14 @@ class LoadOp(BoxOp):
 
 @define
 class StoreOp(BoxOp):
-    """One thread starts a TMA store, which skips what is past the view. No coordinate may be negative.
+    """One thread starts a TMA store, which skips out-of-bounds elements. No coordinate may be negative.
 
-    With `banded`, one thread of every warp starts one: warp w moves the box that lies w boxes further along
-    the rows, both in the panel and along the map's last axis but one. With `rows`, they count instead through
-    a window of those extents along the axes before the last. With `across`, warp w moves the box that lies
-    w panels further, if the tile has that panel.
+    With `banded`, one thread of every warp starts a store of that warp's rows. Warp w stores the box that
+    lies w boxes further along the rows, both in the shared tile and along the map's second-to-last axis. With
+    `rows`, the rows instead enumerate a window of those extents over the axes before the last.
+
+    With `across`, warp w stores the box that lies w panels (columns of swizzle atoms) further along, if the
+    tile has that panel. With `combine`, the store is a TMA reduction: a relaxed atomic on each element.
 
         async_copy.store %shared[%i, %j] into %map[%i, %j]
     """
@@ -194,9 +205,11 @@ class StoreOp(BoxOp):
     banded = opt_prop_def(UnitAttr)
     rows = opt_prop_def(Numbers)
     across = opt_prop_def(UnitAttr)
+    combine = opt_prop_def(Word)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
         f"$shared `[` $origin `]` `into` $map `[` $at `]` (`banded` $banded^)? {STACKED} (`across` $across^)?"
+        f" {COMBINE}"
     )
 
     def __init__(
@@ -208,14 +221,15 @@ class StoreOp(BoxOp):
         banded: bool = False,
         rows: Sequence[int] = (),
         across: bool = False,
+        combine: str | None = None,
     ) -> None:
         stack = Numbers(tuple(rows)) if len(rows) > 1 else None
-        properties = {"banded": flag(banded), "rows": stack, "across": flag(across)}
+        properties = {"banded": flag(banded), "rows": stack, "across": flag(across), "combine": word(combine)}
         super().__init__(operands=[map, at, shared, origin], properties=properties)
 
     @property
-    def band_extents(self) -> tuple[int, ...]:
-        """The window that the boxes of a banded store fill, along the axes before the map's last."""
+    def warp_extents(self) -> tuple[int, ...]:
+        """The window that the boxes of a `banded` store fill together, along all axes but the map's last."""
         return self.rows.data if self.rows else (MapType.of(self.map).rows * role_of(self).warps.data,)
 
     def verify_(self) -> None:
@@ -223,20 +237,25 @@ class StoreOp(BoxOp):
         box = MapType.of(self.map)
         require(self.banded or not self.rows, "takes `rows` only if it is banded")
         require(not (self.banded and self.across), "is either `banded` or `across`")
+        if self.combine:
+            require_choice(self.combine, COMBINERS)
+            dtypes = REDUCIBLE[self.combine.data]
+            require(dtype_of(box).name in dtypes, f"can `{self.combine.data}` only {', '.join(dtypes)}")
         if self.banded:
-            extents = self.band_extents
+            extents = self.warp_extents
             require(
                 0 not in extents and box_of(extents, box.rows) == box.shape[-1 - len(extents) : -1],
-                "is banded, so its box's rows must lie along the last axis but one, or run on in `rows`",
+                "is banded, so its box's rows must lie along the second-to-last axis, or be consecutive in "
+                "`rows`",
             )
 
 
 @define
-class FetchOp(CopyOp):
-    """Start `tile.fetch` with `cp.async`, in pieces of so many bytes.
+class CpAsyncOp(CopyOp):
+    """Start an asynchronous `tile.fetch`, using `cp.async` instructions that copy `pieces` bytes each.
 
-    The view must fit that alignment, with its unit axis along the shared tile's minor axis, and the window
-    must start at a multiple of it.
+    The view must be aligned to that size and be contiguous along the shared tile's minor axis. The window
+    must start at a multiple of that size.
 
         async_copy.fetch %view[%i, %j] axes [0, 1] into %shared pieces 8
     """
@@ -260,16 +279,16 @@ class FetchOp(CopyOp):
     def verify_(self) -> None:
         super().verify_()
         tile, pieces = SharedType.of(self.shared), self.pieces.data
-        size = format_of(tile).bytes
+        size = dtype_of(tile).bytes
         whole = pieces in (4, 8, 16) and pieces >= size and tile.shape[tile.minor] * size % pieces == 0
         require(whole, "needs pieces of 4, 8 or 16 bytes that hold whole elements and divide the tile's rows")
 
 
 @define
-class SendOp(SharedAccess):
-    """Start `tile.write` to a block of the cluster, whose barrier gets the bytes as they land.
+class SendOp(SharedAccessOp):
+    """Start an asynchronous `tile.write` to a block of the cluster, whose barrier counts the bytes.
 
-    Unlike a write and a cluster barrier, it waits for none of the sender's earlier accesses.
+    Unlike a write followed by a cluster barrier, it does not wait for the sender's earlier accesses.
 
         async_copy.send %partial into %partials[%i] to %slot signal %full[%slot]
     """
@@ -297,12 +316,12 @@ class SendOp(SharedAccess):
         self.verify_access(RegType.of(self.value))
         require(self.peer and launch_of(self).cluster_size > 1, "needs a peer, in a launch with a cluster")
         require(isinstance(self.barriers.owner, AllocOp), "needs the result of an mbarrier.alloc")
-        require(format_of(self.value.type).bytes >= 4, "sends elements of 32 or 64 bits; convert them")
+        require(dtype_of(self.value.type).bytes >= 4, "sends elements of 32 or 64 bits; convert them")
 
 
 @define
 class ArriveOp(BarrierOp):
-    """Every thread arrives at the barrier once its earlier `async_copy.fetch` pieces have landed.
+    """Every thread arrives at the barrier once its earlier `async_copy.fetch` copies have completed.
 
     async_copy.arrive %full[%slot]
     """
@@ -319,10 +338,11 @@ ANSWER = SharedType((4,), i32)
 
 
 @define
-class ClaimOp(BarrierOp):
-    """One thread asks to take over a cluster of this launch that has not started. Ask no more once refused.
+class TryCancelOp(BarrierOp):
+    """One thread tries to cancel a cluster of this launch that has not started, to take over its work.
 
-    The answer lands in every block of the cluster, and gives its 16 bytes to the barrier of each.
+    This is `try_cancel` of Blackwell's cluster launch control. The 16-byte response is written to every block
+    of the cluster, and is counted on the barrier of each. After a request has failed, do not make another.
 
         async_copy.claim into %answer signal %full[%slot]
     """
@@ -337,8 +357,8 @@ class ClaimOp(BarrierOp):
 
 
 @define
-class ClaimedOp(Op):
-    """Every thread reads an answer: the first block of the cluster that was taken over, or -1 if none was.
+class QueryCancelOp(Op):
+    """Every thread reads the response to `async_copy.claim`: the cancelled cluster's first block, or -1.
 
     %claimed = async_copy.claimed %answer
     """
@@ -367,7 +387,7 @@ class GroupOp(Op):
 
 @define
 class CommitOp(GroupOp):
-    """Every thread closes a group of the `stores` or `fetches` that it has started. It may be empty.
+    """Every thread commits the `stores` or `fetches` that it has started as a group, which may be empty.
 
     async_copy.commit stores
     """
@@ -381,30 +401,41 @@ class CommitOp(GroupOp):
 
 @define
 class WaitOp(GroupOp):
-    """Every thread waits for all its groups but the latest `pending`. It takes a `warp.sync` to tell others.
+    """Every thread waits until at most `pending` of its latest groups are still in flight.
 
-    Fetches have then landed. Stores have read their shared memory, and reach global memory by the end
-    of the kernel.
+    The `fetches` of the other groups have then been written to shared memory. Their `stores` have finished
+    reading shared memory, and reach global memory by the end of the kernel; with `complete`, they have
+    reached it. Other threads can rely on this only after a `warp.sync`.
 
         async_copy.wait stores pending 1
     """
 
     name = "async_copy.wait"
     pending = prop_def(Number)
-    assembly_format = "$kind `pending` $pending"
+    complete = opt_prop_def(UnitAttr)
+    assembly_format = "$kind `pending` $pending (`complete` $complete^)?"
 
-    def __init__(self, kind: str, pending: int) -> None:
-        super().__init__(properties={"kind": Word(kind), "pending": Number(pending)})
+    def __init__(self, kind: str, pending: int, complete: bool = False) -> None:
+        properties = {"kind": Word(kind), "pending": Number(pending), "complete": flag(complete)}
+        super().__init__(properties=properties)
 
 
 @define
 class FenceOp(OrderingOp):
-    """The proxy fence. It must lie between a thread's write to shared memory and a read by TMA or wgmma.
+    """The proxy fence, which must separate a thread's write to shared memory from a read by TMA or wgmma.
 
-    async_copy.fence
+    With `global`, it instead orders the thread's accesses to global memory with TMA's, in both directions.
+
+        async_copy.fence
     """
 
     name = "async_copy.fence"
+    global_memory = opt_prop_def(UnitAttr)
+    assembly_format = "(`global` $global_memory^)?"
+
+    def __init__(self, global_memory: bool = False) -> None:
+        super().__init__()
+        self.global_memory = flag(global_memory)
 
 
 AsyncCopy = Dialect(
@@ -413,11 +444,11 @@ AsyncCopy = Dialect(
         TensorMapOp,
         LoadOp,
         StoreOp,
-        FetchOp,
+        CpAsyncOp,
         SendOp,
         ArriveOp,
-        ClaimOp,
-        ClaimedOp,
+        TryCancelOp,
+        QueryCancelOp,
         CommitOp,
         WaitOp,
         FenceOp,

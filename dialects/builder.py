@@ -1,4 +1,4 @@
-"""Building IR: an insertion point, a source location, and integer arithmetic that folds as it goes."""
+"""An IR builder that tracks an insertion point and a source location, and folds integer arithmetic."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ INDEX = IndexType()
 
 OpT = TypeVar("OpT", bound=Operation)
 Operand = SSAValue | float
-"""A value, or a Python number that takes the type of the values beside it."""
+"""A value, or a Python number that takes the type of the other operands."""
 
 
 def _truncating(a: int, b: int) -> int:
@@ -52,11 +52,11 @@ _ARITH = {
 
 
 def _wrapped(value: int, type: Attribute) -> int:
-    return tile.format_of(type).wrap(value)
+    return tile.dtype_of(type).wrap(value)
 
 
 def constant_of(value: SSAValue) -> float | None:
-    """The number that a scalar, or every element of a splat, is known to be. True is 1."""
+    """The constant value of a scalar or a splat, or None if it is unknown. True is 1."""
     match op := value.owner:
         case arith.ConstantOp(value=FloatAttr() as attribute):
             return attribute.value.data
@@ -64,7 +64,7 @@ def constant_of(value: SSAValue) -> float | None:
             return _wrapped(attribute.value.data, value.type)
         case tile.SplatOp():
             return constant_of(op.source)
-        case tile.ConvertOp() if not tile.format_of(value.type).is_float:
+        case tile.ConvertOp() if not tile.dtype_of(value.type).is_float:
             source = integer_of(op.source)
             return None if source is None else _wrapped(source, value.type)
     return None
@@ -102,7 +102,7 @@ class Builder:
         return op
 
     def value(self, op: Operation, name: str | None = None) -> SSAValue:
-        """Insert an op with one result, and give that."""
+        """Insert an op that has one result, and return the result."""
         (result,) = self.insert(op).results
         if name:
             result.name_hint = name
@@ -112,10 +112,10 @@ class Builder:
         """A scalar, or a splat if `type` is a register tile."""
         if isinstance(type, tile.RegType):
             return self.value(tile.SplatOp(self.constant(value, type.element), type))
-        format = tile.format_of(type)
-        if format.is_float:
+        dtype = tile.dtype_of(type)
+        if dtype.is_float:
             return self.value(arith.ConstantOp(FloatAttr(float(value), type)))  # pyright: ignore
-        if format.kind == "unsigned":  # Upstream constants have no sign.
+        if dtype.kind == "unsigned":  # `arith.constant` takes only signless integers.
             return self.value(tile.ConvertOp(self.constant(value, i64), type))
         whole = _wrapped(int(value), type)
         name = f"c{whole}" if whole >= 0 and type != i1 else None
@@ -128,11 +128,11 @@ class Builder:
         return [self.operand(value) for value in values]
 
     def apply(self, function: str, *operands: Operand) -> SSAValue:
-        """Any function of `tile.elementwise`, on tiles or scalars. Signed scalars use `arith`, and fold."""
+        """Apply a function of `tile.elementwise`. Signed scalars use `arith` ops, and are constant-folded."""
         values = [x for x in operands[function == "select" :] if isinstance(x, SSAValue)]
         element = tile.element_of(values[0].type) if values else INDEX
         on_tiles = any(isinstance(x, SSAValue) and isinstance(x.type, tile.RegType) for x in operands)
-        kind = tile.format_of(element).kind
+        kind = tile.dtype_of(element).kind
         logical = kind == "bool" and function in ("and", "or", "xor")
         if not on_tiles and (kind == "signed" or logical) and function in FOLDS:
             left, right = operands
@@ -166,7 +166,7 @@ class Builder:
         return self.apply("mul", left, right)
 
     def ceil_div(self, left: Operand, right: Operand) -> SSAValue:
-        """For a dividend that is not negative and a positive divisor."""
+        """Divide, rounding up. The dividend must not be negative, and the divisor must be positive."""
         return self.apply(
             "div", self.add(left, self.sub(right, 1) if isinstance(right, SSAValue) else right - 1), right
         )
@@ -175,12 +175,12 @@ class Builder:
         if tile.element_of(value.type) == element:
             return value
         known = integer_of(value)
-        if known is not None and tile.is_scalar(value.type) and tile.format_of(element).kind == "signed":
+        if known is not None and tile.is_scalar(value.type) and tile.dtype_of(element).kind == "signed":
             return self.constant(known, element)
         return self.value(tile.ConvertOp(value, tile.with_element(value.type, element)))
 
     def broadcast(self, value: SSAValue, shape: Sequence[int]) -> SSAValue:
-        """Stretch a scalar, or a tile of the same rank, to `shape`."""
+        """Broadcast a scalar, or a tile of the same rank, to `shape`."""
         if tile.shape_of(value.type) == tuple(shape):
             return value
         kind = tile.BroadcastOp if isinstance(value.type, tile.RegType) else tile.SplatOp
@@ -235,7 +235,7 @@ class Builder:
         then: Callable[[Self], Sequence[SSAValue]],
         otherwise: Callable[[Self], Sequence[SSAValue]] = lambda _: (),
     ) -> Sequence[SSAValue]:
-        """An `scf.if` whose sides are built by two functions that give their results."""
+        """An `scf.if` whose branches are built by two functions, each of which returns its results."""
         blocks = Block(), Block()
         results: Sequence[SSAValue] = ()
         for block, side in zip(blocks, (then, otherwise)):

@@ -1,7 +1,7 @@
-"""The `channel` dialect: a ring of slots handed back and forth between two roles.
+"""The `channel` dialect: a ring buffer whose stages pass between a producer role and a consumer role.
 
-A channel says who owns a slot, and nothing of barriers or phases: `async-lower-channels` derives those.
-The examples stand in a `host.launch` and use this value:
+The IR calls each pipeline stage a slot. A channel says only which role owns a slot; `async-lower-channels`
+derives the barriers and their phases. The ops belong in a `host.launch`. The examples use this value:
 
     %ring: !tile.shared<64x64xbf16, panels 128 along 1>
 """
@@ -23,14 +23,16 @@ SIDES = ("producer", "consumer")
 
 @irdl_attr_definition
 class RingType(ParametrizedAttribute, TypeAttribute):
-    """A channel."""
+    """The type of a channel."""
 
     name = "channel.ring"
 
 
 @define
 class CreateOp(Op):
-    """A channel that guards the slots of buffers in shared or tensor memory. The producer starts with all.
+    """Create a channel of `depth` stages over buffers in shared or tensor memory.
+
+    At first the producer owns every slot.
 
     %tiles = channel.create "tiles" depth 4 over (%ring)
     """
@@ -48,7 +50,7 @@ class CreateOp(Op):
         super().__init__(operands=[buffers], result_types=[RingType()], properties=properties)
 
     def verify_(self) -> None:
-        require(isinstance(self.parent_op(), LaunchOp), "must stand directly in a host.launch")
+        require(isinstance(self.parent_op(), LaunchOp), "must be directly in a host.launch")
         require(self.depth.data > 0, "needs a depth of at least 1")
 
 
@@ -71,7 +73,7 @@ class HandoverOp(Op):
 
 @define
 class AcquireOp(HandoverOp):
-    """Wait until the other side has released this side's next slot, and give its number.
+    """Wait until the other side has released this side's next slot, and return the slot's index.
 
     %slot = channel.acquire %tiles as producer
     """
@@ -86,7 +88,9 @@ class AcquireOp(HandoverOp):
 
 @define
 class ReleaseOp(HandoverOp):
-    """Hand a slot to the other side, with all that this role did to it. Slots go back in the order they came.
+    """Pass a slot to the other side, and order this role's accesses to it before that side's.
+
+    Slots must be released in the order in which they were acquired.
 
     channel.release %tiles[%slot] as producer
     """

@@ -1,4 +1,4 @@
-"""What the definitions of our ops share: plain-valued properties, short syntax and a way to object.
+"""Helpers for defining ops: properties that hold plain values, short assembly formats and verifier checks.
 
 An op's docstring ends with an indented example. The examples of one dialect, in the order of their
 definitions, may use each other's results and the values that the dialect's own docstring declares.
@@ -26,7 +26,7 @@ from xdsl.utils.exceptions import VerifyException
 
 @irdl_attr_definition
 class Number(Data[int], SpacedOpaqueSyntaxAttribute):
-    """A count, a size or an axis: a whole number that is not negative."""
+    """A non-negative integer, such as a count, a size or an axis."""
 
     name = "tile.number"
 
@@ -40,7 +40,7 @@ class Number(Data[int], SpacedOpaqueSyntaxAttribute):
 
 @irdl_attr_definition
 class Numbers(Data[tuple[int, ...]], SpacedOpaqueSyntaxAttribute):
-    """A list of such numbers."""
+    """A list of non-negative integers."""
 
     name = "tile.numbers"
 
@@ -57,7 +57,7 @@ class Numbers(Data[tuple[int, ...]], SpacedOpaqueSyntaxAttribute):
 
 @irdl_attr_definition
 class Word(Data[str], SpacedOpaqueSyntaxAttribute):
-    """One of a few choices, which the op's verifier lists."""
+    """A keyword from a small set, which the op's verifier lists."""
 
     name = "tile.word"
 
@@ -77,12 +77,16 @@ def number_or(attribute: Number | None, default: int) -> int:
     return default if attribute is None else attribute.data
 
 
+def word(text: str | None) -> Word | None:
+    return None if text is None else Word(text)
+
+
 def flag(present: bool) -> UnitAttr | None:
     return UnitAttr() if present else None
 
 
 def require(condition: object, complaint: str) -> None:
-    """In a verifier. The complaint completes a sentence that begins with the op's name."""
+    """Fail verification unless the condition holds. The op's name is put in front of the complaint."""
     if not condition:
         raise VerifyException(complaint)
 
@@ -138,7 +142,7 @@ def define(cls: type[OpT]) -> type[OpT]:
     """`irdl_op_definition` for an `Op`: it completes the assembly format."""
     fields = {name: field for base in reversed(cls.__mro__) for name, field in vars(base).items()}
     operands = [name for name, field in fields.items() if isinstance(field, _OperandFieldDef)]
-    for name in operands:  # xDSL would number a class's own operands before those that it inherits.
+    for name in operands:  # xDSL would number a class's own operands before its inherited ones.
         if name in vars(cls):
             delattr(cls, name)
         setattr(cls, name, fields[name])

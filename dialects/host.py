@@ -1,4 +1,6 @@
-"""The `host` dialect: what the host plan does besides arithmetic on scalars and views.
+"""The `host` dialect: the ops of the host plan, other than arithmetic on scalars and views.
+
+The host plan is the function that runs on the CPU, allocates buffers and launches kernels.
 
 The examples use these values:
 
@@ -21,12 +23,14 @@ from xdsl.traits import MemoryAllocEffect, MemoryWriteEffect, NoTerminator, Pure
 from ..hardware.architectures import MAX_WARPS, is_fallback
 from .definition import Number, Op, define, flag, number, number_or, require
 from .tile import GridOp, ViewType
-from .tile.views import ViewClaim
+from .tile.views import ViewAssertion
 
 
 @define
 class AllocOp(Op):
-    """A new dense, row-major array of junk or zeros, aligned to 256 bytes. Each `?` has an operand.
+    """Allocate a dense, row-major array, aligned to 256 bytes. It is uninitialised unless `zeroed`.
+
+    There is one operand for each `?` extent.
 
     %out = host.alloc (%rows) : !tile.view<?x128xf32>
     """
@@ -42,7 +46,7 @@ class AllocOp(Op):
         super().__init__(operands=[sizes], result_types=[type], properties={"zeroed": flag(zeroed)})
 
     def size_along(self, axis: int) -> SSAValue:
-        """The operand of an axis whose extent is `?`."""
+        """The operand that gives the extent of a `?` axis."""
         return self.sizes[ViewType.of(self.result).shape[:axis].count(None)]
 
     def verify_(self) -> None:
@@ -52,7 +56,7 @@ class AllocOp(Op):
 
 @define
 class ConstantOp(Op):
-    """A read-only array laid out like a new one, and sent to the device once.
+    """A read-only array with the layout of `host.alloc`. It is copied to the device once.
 
     %weights = host.constant dense<[1.0, 2.0]> : tensor<2xf32> -> !tile.view<2xf32>
     """
@@ -73,8 +77,8 @@ class ConstantOp(Op):
 
 
 @define
-class FitsOp(ViewClaim):
-    """Whether `tile.assume` with the same words would hold.
+class FitsOp(ViewAssertion):
+    """Test whether a `tile.assume` with the same `unit` and `align` would hold.
 
     %aligned = host.fits %view unit 1 align 16
     """
@@ -108,7 +112,7 @@ class AssertOp(Op):
 
 @define
 class ProcessorsOp(Op):
-    """How many multiprocessors the device has.
+    """The number of multiprocessors (SMs) on the device.
 
     %processors = host.processors
     """
@@ -124,11 +128,13 @@ class ProcessorsOp(Op):
 
 @define
 class LaunchOp(Op):
-    """A kernel at the `async` level: every warp of each block runs the body. Zero blocks is no launch.
+    """Launch a kernel at the `async` level. Every warp of every block runs the body.
 
-    It uses the plan's scalars, views and tensor maps. `cluster` divides the number of blocks. `stages` is a
-    wish for the passes that make its channels, and `shared` the bytes of shared memory once allocated.
-    With a `fallback`, `cluster` is only preferred: any one may run as several of that size instead.
+    The body uses the host plan's scalars, views and tensor maps directly. With zero blocks, nothing is
+    launched. `cluster` must divide the number of blocks. `stages` is the number of pipeline stages requested
+    of the passes that create channels. `shared` is the size of shared memory in bytes, once it is allocated.
+    With `fallback`, `cluster` is only a preference: the GPU may run any cluster as several of the fallback
+    size.
 
         host.launch "copy" blocks %processors warps 4 cluster 2 {
         }

@@ -1,4 +1,4 @@
-"""The four levels, and what a module says about itself."""
+"""The four levels of IR, and the attributes that hold a module's settings."""
 
 from typing import Literal, get_args
 
@@ -14,12 +14,18 @@ Level = Literal["graph", "tile", "async", "ptx"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 
 ARCH = "warploom.arch"  # The module's target, once one is chosen.
-EXACT = "warploom.exact"  # Present when the liberties that `exact=True` forbids are forbidden.
-TF32 = "warploom.tf32"  # Present when products of f32 drop the low 13 bits of their operands.
+EXACT = "warploom.exact"  # Present with `exact=True`, which forbids the fast-math rewrites.
+TF32 = "warploom.tf32"  # Present when f32 matmuls drop the low 13 bits of their operands.
+STAGE = "loops.stage"  # Marks a function that is partly lowered from the graph level to tiles.
+
+
+def uses_loops(op: Operation) -> bool:
+    """Whether a module or a function is written in the `loops` dialect."""
+    return any(nested.name.startswith("loops.") or STAGE in nested.attributes for nested in op.walk())
 
 
 def level_of(module: ModuleOp) -> Level:
-    """The lowest level of which the module has a trace."""
+    """The lowest level that any of the module's ops belongs to. `loops` is part of the graph level."""
     names = {op.name for op in module.walk()}
     dialects = {name.partition(".")[0] for name in names}
     if "ptx" in dialects:
@@ -28,7 +34,7 @@ def level_of(module: ModuleOp) -> Level:
         return "async"
     signatures = (op.function_type for op in module.ops if isinstance(op, FuncOp))
     has_views = any(isinstance(type, ViewType) for signature in signatures for type in signature.inputs)
-    return "tile" if has_views or dialects & {"tile", "host"} else "graph"
+    return "tile" if (has_views or dialects & {"tile", "host"}) and not uses_loops(module) else "graph"
 
 
 def entry_of(module: ModuleOp, name: str | None = None) -> FuncOp:

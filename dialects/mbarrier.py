@@ -1,7 +1,7 @@
-"""The `mbarrier` dialect: barriers in shared memory that count arrivals and bytes, phase after phase.
+"""The `mbarrier` dialect: barriers in shared memory that count arrivals and transferred bytes.
 
-A phase ends when all its arrivals have come and all the bytes that it expects have landed.
-The examples stand in a `host.launch` and use these values:
+A barrier goes through a sequence of phases. A phase completes when all its arrivals have happened and all the
+bytes that it expects have been written. The ops belong in a `host.launch`. The examples use these values:
 
     %slot: i32, %parity: i32
 """
@@ -29,14 +29,14 @@ ARRIVERS = ("role", "warp", "thread")
 
 @irdl_attr_definition
 class BarriersType(ParametrizedAttribute, TypeAttribute):
-    """A row of barriers in shared memory."""
+    """An array of barriers in shared memory."""
 
     name = "mbarrier.row"
 
 
 @define
 class AllocOp(Op):
-    """Room for a row of barriers. `async-allocate-shared` gives it a byte offset.
+    """Allocate an array of barriers, one for each slot. `async-allocate-shared` assigns its byte offset.
 
     %full = mbarrier.alloc "full" slots 4
     """
@@ -79,9 +79,9 @@ def _require_count(count: int, what: str) -> None:
 
 @define
 class InitOp(BarrierOp):
-    """One thread starts each barrier of the row in phase 0. Synchronise before any other thread uses them.
+    """One thread initialises each barrier of the array to phase 0. Synchronise before other threads use them.
 
-    A cluster of the launch's fallback size expects `fallback` arrivals instead, if that is given.
+    If `fallback` is given, it replaces `arrivals` in a cluster that runs at the launch's fallback size.
 
         mbarrier.init %full arrivals 1
     """
@@ -108,7 +108,8 @@ class InitOp(BarrierOp):
 
 @define
 class FenceOp(OrderingOp):
-    """Publish earlier initialisations to the cluster, through the next cluster barrier, even a relaxed one.
+    """Make earlier `mbarrier.init` ops visible to the cluster at the next cluster barrier, even a relaxed
+    one.
 
     mbarrier.fence
     """
@@ -118,7 +119,7 @@ class FenceOp(OrderingOp):
 
 @define
 class ExpectOp(BarrierOp):
-    """One thread keeps the phase open until so many more bytes land. This is not an arrival.
+    """One thread keeps the current phase open until `bytes` more bytes are written. This is not an arrival.
 
     mbarrier.expect %full[%slot] bytes 16384
     """
@@ -140,9 +141,10 @@ class ExpectOp(BarrierOp):
 class ArriveOp(BarrierOp):
     """Arrive once per `role` (its first warp does), per `warp` or per `thread`.
 
-    An arrival publishes the earlier accesses of the whole warp that makes it. With `expect`, each arrival
-    first expects so many bytes. It goes to this block's barrier, to that of the cluster's block `peer`, or
-    to those of all the cluster's blocks.
+    An arrival releases the earlier accesses of the whole warp that makes it. With `expect`, each arrival
+    first adds that many bytes to those that the phase expects. By default it arrives at this block's barrier.
+    With `to`, it arrives at the barrier of that block of the cluster, and with `everywhere` at those of all
+    blocks.
 
         mbarrier.arrive %full[%slot] per role expect 32768
     """
@@ -183,7 +185,9 @@ class ArriveOp(BarrierOp):
 
 @define
 class WaitOp(BarrierOp):
-    """Every thread waits until the latest phase of this parity has ended. A new barrier lets parity 1 pass.
+    """Every thread waits until the latest phase of this parity has completed.
+
+    On a newly initialised barrier, a wait for parity 1 returns at once.
 
     mbarrier.wait %full[%slot] parity %parity
     """

@@ -1,11 +1,11 @@
-"""The `mma` dialect: the tensor cores.
+"""The `mma` dialect: the matrix multiply-accumulate (MMA) instructions of the tensor cores.
 
-With `mma.sync` a warp multiplies its own registers, and has the result at once. Otherwise, issuing a product
-and waiting for it are separate ops. Hopper's keep their sums in registers. Blackwell's keep them in tensor
-memory, to which every access is asynchronous, and which passes between threads only with an `mma.order` on
-each side of the barrier.
+With `mma.sync`, a warp multiplies operands in its own registers and has the result at once. The other MMAs
+are asynchronous, so issuing one and waiting for it are separate ops. Hopper's `mma.wgmma` accumulates in
+registers. Blackwell's `mma.tcgen05` accumulates in tensor memory. Every access to tensor memory is
+asynchronous, and passing it between threads needs an `mma.order` on each side of the barrier.
 
-The examples stand in a `host.launch` of 4 warps and use these values:
+The ops belong in a `host.launch`. The examples assume 4 warps and use these values:
 
     %shared: !tile.shared<64x64xbf16, panels 128 along 1>, %sum: !tile.reg<64x64xf32>,
     %fragments: !tile.reg<64x64xbf16>,
@@ -21,18 +21,18 @@ from xdsl.traits import MemoryWriteEffect, Pure
 from ..hardware import mma_sync, wgmma
 from ..hardware.architectures import WARPGROUP
 from ..hardware.layout import Layout
-from ..hardware.multiplicands import MULTIPLICANDS, is_transposable
+from ..hardware.mma_dtypes import MMA_DTYPES, is_transposable
 from . import tensor_memory
 from .definition import Number, Op, define, flag, require
-from .tile import DecompressOp, RegType, SharedType, format_of, shape_of
-from .tile.compute import verify_int4, verify_product
+from .tile import DecompressOp, RegType, SharedType, dtype_of, shape_of
+from .tile.compute import verify_int4, verify_matmul
 from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, RoleOp, launch_of, role_of
 
 
 @define_shaped
 class DescriptorType(Shaped[int, None]):
-    """A shared tile as the tensor cores address it.
+    """A matrix descriptor, through which the tensor cores address a shared tile.
 
     !mma.descriptor<128x64xbf16>
     """
@@ -45,7 +45,7 @@ class DescriptorType(Shaped[int, None]):
 
 @define
 class DescriptorOp(Op):
-    """Describe a shared tile in panels, along either axis, to the tensor cores.
+    """Create the matrix descriptor of a swizzled shared tile. Either axis may be the contiguous one.
 
     %operand = mma.descriptor %shared : !mma.descriptor<64x64xbf16>
     """
@@ -62,15 +62,15 @@ class DescriptorOp(Op):
 
     def verify_(self) -> None:
         tile = SharedType.of(self.shared)
-        require(tile.panels, "needs a shared tile in panels, such as `panels 128 along 1`")
+        require(tile.swizzle_atom, "needs a shared tile in panels, such as `panels 128 along 1`")
         require(
-            self.result.type == DescriptorType(tile.shape, tile.element), "keeps the tile's shape and format"
+            self.result.type == DescriptorType(tile.shape, tile.element), "keeps the tile's shape and dtype"
         )
 
 
 @define
 class FenceOp(OrderingOp):
-    """Order earlier accesses to registers before the products that follow. The first product needs one too.
+    """Order earlier register accesses before the `mma.wgmma` ops that follow. The first one needs it too.
 
     mma.fence
     """
@@ -82,29 +82,27 @@ def _stored(operand: SSAValue) -> Attribute:
     return operand.owner.shared.type if isinstance(operand.owner, DescriptorOp) else operand.type
 
 
-def sum_element(operand: Attribute) -> Attribute:
-    """The format in which the tensor cores sum the products of such a tile."""
-    return f32 if format_of(operand).is_float else i32
+def accumulator_element(operand: Attribute) -> Attribute:
+    """The dtype in which the tensor cores accumulate for such an operand."""
+    return f32 if dtype_of(operand).is_float else i32
 
 
-def _verify_multiplicand(left: Attribute, result: Attribute) -> None:
-    format, depth = format_of(left), shape_of(left)[1]
-    require(format.name in MULTIPLICANDS, f"multiplies {', '.join(MULTIPLICANDS)}, not {format.name}")
-    sums = MULTIPLICANDS[format.name].sums
-    require(format_of(result).name in sums, f"multiplies {format.name} into {sums[0]}")
-    require(
-        depth * format.bytes % wgmma.DEPTH_BYTES == 0, f"needs a multiple of {wgmma.DEPTH_BYTES} bytes of K"
-    )
+def _verify_mma_operand(left: Attribute, result: Attribute) -> None:
+    dtype, k_size = dtype_of(left), shape_of(left)[1]
+    require(dtype.name in MMA_DTYPES, f"multiplies {', '.join(MMA_DTYPES)}, not {dtype.name}")
+    accumulators = MMA_DTYPES[dtype.name].accumulators
+    require(dtype_of(result).name in accumulators, f"multiplies {dtype.name} into {accumulators[0]}")
+    require(k_size * dtype.bytes % wgmma.K_BYTES == 0, f"needs a multiple of {wgmma.K_BYTES} bytes of K")
 
 
-def _verify_sparse(sparse: DecompressOp | None, split: wgmma.Split | mma_sync.Split) -> None:
+def _verify_sparse(sparse: DecompressOp | None, split: wgmma.WgmmaSplit | mma_sync.MmaSyncSplit) -> None:
     if sparse:
-        depth, size = shape_of(sparse.result.type)[1], format_of(sparse.result.type).bytes
+        k_size, size = shape_of(sparse.result.type)[1], dtype_of(sparse.result.type).bytes
         require(
-            wgmma.is_sparse_depth(depth, size),
-            f"needs 8 or 16 bits and a multiple of {2 * wgmma.DEPTH_BYTES} bytes of K to be sparse",
+            wgmma.is_sparse_k(k_size, size),
+            f"needs 8 or 16 bits and a multiple of {2 * wgmma.K_BYTES} bytes of K to be sparse",
         )
-        for part, layout in zip(sparse.operands, split.sparse_parts(depth, size)):
+        for part, layout in zip(sparse.operands, split.sparse_parts(k_size, size)):
             require(
                 RegType.of(part).layout in (None, layout), f"needs a sparse part in the layout <{layout}>"
             )
@@ -115,9 +113,9 @@ class WgmmaOp(Op):
     """Start `left @ right`, plus the accumulator if there is one. The role's warpgroups share the work.
 
     The result, the accumulator and the operands are in flight until an `mma.wait` covers this op's group.
-    Until then the result may only be carried, or be the accumulator of another product, which updates
-    it in place. The left operand may be in registers. Operands of f32 are read as tf32; they, and those of
-    8 bits, have K as their minor axis. A left operand from `tile.decompress` makes the product sparse.
+    Until then the result may only be carried through control flow, or be the accumulator of another MMA,
+    which updates it in place. The left operand may be in registers. Operands of f32 are read as tf32. They
+    and 8-bit operands must be K-major. If `tile.decompress` defines the left operand, the MMA is sparse.
 
         %issued = mma.wgmma %operand, %operand plus %sum : !tile.reg<64x64xf32>
     """
@@ -132,7 +130,7 @@ class WgmmaOp(Op):
 
     def __init__(self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None = None) -> None:
         shape = (shape_of(_stored(left))[0], shape_of(_stored(right))[1])
-        type = accumulator.type if accumulator else RegType(shape, sum_element(_stored(left)))
+        type = accumulator.type if accumulator else RegType(shape, accumulator_element(_stored(left)))
         super().__init__(operands=[left, right, accumulator], result_types=[type])
 
     @property
@@ -140,7 +138,7 @@ class WgmmaOp(Op):
         return self.left.owner if isinstance(self.left.owner, DecompressOp) else None
 
     @property
-    def split(self) -> wgmma.Split:
+    def split(self) -> wgmma.WgmmaSplit:
         m, n = RegType.of(self.result).shape
         warps = role_of(self).warps.data
         split = wgmma.split(m, n, warps)
@@ -160,36 +158,36 @@ class WgmmaOp(Op):
                 direct, "needs its descriptors straight from mma.descriptor; carry the slot number instead"
             )
         left = _stored(self.left)
-        verify_product(left, _stored(self.right), self.accumulator, self.result.type)
-        format, depth, result = format_of(left), shape_of(left)[1], RegType.of(self.result)
-        _verify_multiplicand(left, result)
+        verify_matmul(left, _stored(self.right), self.accumulator, self.result.type)
+        dtype, k_size, result = dtype_of(left), shape_of(left)[1], RegType.of(self.result)
+        _verify_mma_operand(left, result)
         for type, axis in ((left, 1), (_stored(self.right), 0)):
             require(
-                is_transposable(format) or not isinstance(type, SharedType) or type.minor == axis,
-                f"reads {format.name} only along K; put that operand in panels along {axis}",
+                is_transposable(dtype) or not isinstance(type, SharedType) or type.minor == axis,
+                f"reads {dtype.name} only along K; put that operand in panels along {axis}",
             )
         role, split = role_of(self), self.split
         whole = not isinstance(role, RoleOp) or (role.first_warp % WARPGROUP == 0 and not role.single)
         require(whole, f"needs a role that starts at a multiple of {WARPGROUP} warps and is not `single`")
         require(result.layout in (None, split.layout), f"gives the layout <{split.layout}>")
         if isinstance(left, RegType):
-            layout = split.left_operand(depth, format.bytes)
+            layout = split.left_operand(k_size, dtype.bytes)
             require(left.layout in (None, layout), f"needs its left operand in the layout <{layout}>")
         _verify_sparse(self.sparse, split)
         right = _stored(self.right)
-        assert isinstance(right, SharedType) and right.panels
+        assert isinstance(right, SharedType) and right.swizzle_atom
         if split.column_groups > 1 and right.minor == 1:
-            whole_panels = split.columns * format.bytes % right.panels.width == 0
-            require(whole_panels, "needs each warpgroup's columns to be whole panels; use narrower panels")
+            whole_atoms = split.columns * dtype.bytes % right.swizzle_atom.width == 0
+            require(whole_atoms, "needs each warpgroup's columns to be whole panels; use narrower panels")
 
 
 @define
 class SyncOp(Op):
-    """`left @ right`, plus the accumulator if there is one, on fragments that each warp holds in registers.
+    """Compute `left @ right`, plus the accumulator if there is one, from fragments in each warp's registers.
 
-    The result's layout says how the warps share it, and so which layouts the operands must have. A
-    `tile.read` into those layouts becomes `ldmatrix`. Operands of f32 are read as tf32. A left operand
-    straight from `tile.decompress` makes the product sparse. `int4` is as on `tile.matmul`.
+    The result's layout says how the warps share the work, and so determines the operands' layouts. A
+    `tile.read` into those layouts becomes `ldmatrix`. Operands of f32 are read as tf32. If `tile.decompress`
+    defines the left operand, the MMA is sparse. `int4` means the same as on `tile.matmul`.
 
         %summed = mma.sync %fragments, %fragments plus %sum : !tile.reg<64x64xf32>
     """
@@ -218,7 +216,7 @@ class SyncOp(Op):
     sparse = WgmmaOp.sparse
 
     @property
-    def split(self) -> mma_sync.Split:
+    def split(self) -> mma_sync.MmaSyncSplit:
         result, warps = RegType.of(self.result), role_of(self).warps.data
         m, n = result.shape
         usual = mma_sync.split(m, n, warps)
@@ -235,12 +233,12 @@ class SyncOp(Op):
 
     @property
     def operand_layouts(self) -> tuple[Layout, Layout]:
-        split, depth, size = self.split, shape_of(self.left.type)[1], format_of(self.left.type).bytes
-        return split.left_operand(depth, size), split.right_operand(depth, size)
+        split, k_size, size = self.split, shape_of(self.left.type)[1], dtype_of(self.left.type).bytes
+        return split.left_operand(k_size, size), split.right_operand(k_size, size)
 
     def verify_(self) -> None:
-        verify_product(self.left.type, self.right.type, self.accumulator, self.result.type)
-        _verify_multiplicand(self.left.type, self.result.type)
+        verify_matmul(self.left.type, self.right.type, self.accumulator, self.result.type)
+        _verify_mma_operand(self.left.type, self.result.type)
         _verify_sparse(self.sparse, self.split)
         if self.int4:
             verify_int4(self.left.type, self.result.type)
@@ -254,7 +252,7 @@ class SyncOp(Op):
 
 @define
 class CommitOp(OrderingOp):
-    """Close a group of the products started since the last commit.
+    """Commit the `mma.wgmma` ops that were started since the last commit, as one group.
 
     mma.commit
     """
@@ -264,7 +262,7 @@ class CommitOp(OrderingOp):
 
 @define
 class WaitOp(Op):
-    """Each warp waits for its part of all the groups but the latest `pending`.
+    """Each warp waits until at most `pending` of its latest groups of MMAs are still in flight.
 
     mma.wait pending 1
     """

@@ -1,4 +1,4 @@
-"""Reads a program at any level, from a file, from text or from a module, into verified IR of our own."""
+"""Reads a program at any level, from a file, from text or from a module, and returns verified IR."""
 
 import os
 from io import StringIO
@@ -13,6 +13,7 @@ from ..errors import CompileError
 from . import source as sources
 from .location import refuse
 from .registry import context
+from .schedule import upgrade_spellings
 from .upstream import linalg
 from .upstream.normalise import normalise
 from .upstream.parser import UpstreamParser
@@ -67,15 +68,16 @@ def parse(
     except CompileError:
         raise
     except Exception as error:
-        # xDSL's parsers meet much bad input with whatever Python raises first.
+        # On much malformed input, xDSL's parsers raise an arbitrary Python exception.
         position = parser.pos if parser else 0
         raise _syntax_error(text, name, first_line, position, _describe(error)) from error
     if isinstance(module.location, UnknownLoc):
         module.location = parser.place(0)
     normalise(module, parser.resources)
+    upgrade_spellings(module)
     if checked:
         verify(module)
-    for op in module.walk():  # Only now: a fault in the text itself is best shown in the text.
+    for op in module.walk():  # This follows verification, so that its errors point into the text.
         op.location = parser.written_location(op)
     return module
 
@@ -104,7 +106,7 @@ def _syntax_error(text: str, name: str, first_line: int, position: int, message:
 
 
 def _copy(module: ModuleOp) -> ModuleOp:
-    """A clone, unless the module was built with xDSL's own linalg or resources: those go through text."""
+    """Clone a module. One that uses xDSL's own linalg ops or resources is printed and parsed instead."""
     dialects = context()
 
     def is_ours(op: Operation) -> bool:
@@ -114,6 +116,7 @@ def _copy(module: ModuleOp) -> ModuleOp:
     if all(map(is_ours, module.walk())):
         copy = module.clone()
         normalise(copy, {})
+        upgrade_spellings(copy)
         verify(copy)
         return copy
     text = StringIO()
@@ -129,7 +132,7 @@ def _copy(module: ModuleOp) -> ModuleOp:
 
 
 def _restore_body(op: linalg.NamedOp) -> None:
-    """Give an op the body that its name implies. The one that xDSL makes lacks the casts of mixed types."""
+    """Give an op the body that its name implies. The body that xDSL builds lacks the casts of mixed types."""
     try:
         model = op.of(op.inputs, op.outputs, dict(op.properties))
     except VerifyException as error:

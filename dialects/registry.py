@@ -10,7 +10,18 @@ from xdsl.ir import Dialect
 from .upstream import STOCK_DIALECTS, completed
 
 # Our own dialects. Each lives in the module of the same name.
-OWN_DIALECTS = ("tile", "host", "warp", "channel", "async_copy", "mbarrier", "mma", "ptx")
+OWN_DIALECTS = (
+    "loops",
+    "tile",
+    "host",
+    "schedule",
+    "warp",
+    "channel",
+    "async_copy",
+    "mbarrier",
+    "mma",
+    "ptx",
+)
 
 
 def _dialect_in(module: str) -> Dialect:

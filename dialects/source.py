@@ -1,6 +1,6 @@
 """Turns a file's bytes into text, and refuses what is not a program of reasonable size before parsing it."""
 
-import codecs
+import json
 import os
 import re
 from typing import BinaryIO
@@ -9,18 +9,11 @@ from ..errors import CompileError
 
 MAX_BYTES = 256 << 20  # Room for 64 million 16-bit weights written in hexadecimal.
 MAX_VALUE_MENTIONS = 1_000_000  # About 300,000 ops, which take a minute to parse.
-MAX_LIST_ITEMS = 4_000_000  # As long again, for constants written as lists of numbers.
+MAX_LIST_ITEMS = 4_000_000  # Constants written as lists of this many numbers also take a minute.
 MAX_NESTING = 50  # The parser, the passes and the interpreter all recurse into regions.
 
 BYTECODE_MAGIC = b"ML\xefR"
 ZIP_MAGIC = b"PK\x03\x04"
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _BRACKETS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*+|(?P<open>[(\[{])|(?P<close>[)\]}])')
 
 
@@ -37,7 +30,7 @@ def load(path: str | os.PathLike[str]) -> str:
 
 
 def decode(file: BinaryIO, name: str) -> str:
-    """The text of an open file, which is in UTF-8 unless a byte-order mark says otherwise."""
+    """The text of an open file, in UTF-8, UTF-16 or UTF-32. Python's JSON reader tells the three apart."""
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise _too_large(name)
@@ -49,11 +42,11 @@ def decode(file: BinaryIO, name: str) -> str:
         raise CompileError(
             f"{name}: this is an archive; open a saved program with `wl.load`, and give arrays as --inputs"
         )
-    encoding = next((encoding for mark, encoding in _ENCODINGS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data:
-        raise CompileError(f"{name}: this is not a text file; give a program in MLIR's text form, as UTF-8")
     # A comment in a legacy encoding does no harm, and anywhere else the parser will point at it.
-    return data.decode(encoding, errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if "\0" in text:
+        raise CompileError(f"{name}: this is not a text file; give a program in MLIR's text form, as UTF-8")
+    return text
 
 
 def _too_large(name: str) -> CompileError:

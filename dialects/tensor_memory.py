@@ -1,8 +1,8 @@
-"""The part of the `mma` dialect for Blackwell, whose tensor cores keep their sums in tensor memory.
+"""Blackwell's part of the `mma` dialect. Its tensor cores keep their accumulators in tensor memory.
 
-Every access to that memory is asynchronous. One thread starts products, and `mma.signal` tells a barrier when
-they have ended; warps load and store, and `mma.complete` waits for that. Whatever passes tensor memory from
-one thread to another needs `mma.order before` on one side of it and `mma.order after` on the other.
+Every access to tensor memory is asynchronous. One thread starts MMAs, and `mma.signal` arrives at a barrier
+when they have completed. Warps load and store, and `mma.complete` waits for those accesses. A barrier that
+passes tensor memory between threads needs `mma.order before` ahead of it and `mma.order after` behind it.
 """
 
 from collections.abc import Sequence
@@ -24,17 +24,17 @@ from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect
 from ..hardware import tcgen05, wgmma
 from ..hardware.architectures import WARPGROUP
 from ..hardware.block_formats import ATOM_ROWS, ATOM_SHAPE, BLOCK_FORMATS, BlockFormat
-from ..hardware.shared_layout import Panels
+from ..hardware.shared_layout import SwizzleAtom
 from .definition import Number, Op, Word, define, flag, number, number_or, require, require_choice
 from .mbarrier import BarrierOp
-from .tile import RegType, SharedType, format_of
+from .tile import RegType, SharedType, dtype_of
 from .tile.types import Shaped, define_shaped
 from .warp import RoleOp, launch_of, require_pair, role_of
 
 
 @define_shaped
 class TensorType(Shaped[int, None]):
-    """A tile in tensor memory: a sum of 32-bit elements, or a left operand packed into 32-bit cells.
+    """A tile in tensor memory: an accumulator of 32-bit elements, or a left operand packed in 32-bit cells.
 
     !mma.tensor<128x256xf32>
     """
@@ -44,11 +44,11 @@ class TensorType(Shaped[int, None]):
     @property
     def cells(self) -> int:
         """The columns that one row takes."""
-        return self.shape[1] * format_of(self).bytes // tcgen05.CELL_BYTES
+        return self.shape[1] * dtype_of(self).bytes // tcgen05.CELL_BYTES
 
     @property
     def pitch(self) -> int:
-        """The columns from one run of 128 rows to the next."""
+        """The distance in columns from one group of 128 rows to the next."""
         return self.cells + -self.cells % tcgen05.COLUMN_ALIGNMENT
 
     @property
@@ -57,14 +57,12 @@ class TensorType(Shaped[int, None]):
 
     def verify(self) -> None:
         self.verify_tile()
-        size = format_of(self).bytes
-        whole = self.rank == 2 and not (
-            self.shape[0] % wgmma.ROWS or self.shape[1] * size % wgmma.DEPTH_BYTES
-        )
+        size = dtype_of(self).bytes
+        whole = self.rank == 2 and not (self.shape[0] % wgmma.ROWS or self.shape[1] * size % wgmma.K_BYTES)
         require(
             whole and size in (2, tcgen05.CELL_BYTES),
             f"tensor memory holds 16- or 32-bit tiles with a multiple of {wgmma.ROWS} rows, "
-            f"each of a multiple of {wgmma.DEPTH_BYTES} bytes",
+            f"each of a multiple of {wgmma.K_BYTES} bytes",
         )
 
 
@@ -89,9 +87,9 @@ class ReservationOp(TensorMemoryOp):
 
 @define
 class ReserveOp(ReservationOp):
-    """One warp of the role takes the block's tensor memory, once, and writes its address to the mailbox.
+    """One warp of the role allocates the block's tensor memory, and writes its address to `mailbox`.
 
-    With `pair`, both blocks do so, after a cluster barrier.
+    A block does this once. With `pair`, both blocks of the pair do it, after a cluster barrier.
 
         mma.reserve %mailbox columns 128 by 0
     """
@@ -116,7 +114,7 @@ MAILBOX = SharedType((1,), i32)
 
 @define
 class BaseOp(TensorMemoryOp):
-    """Every thread reads the address that `mma.reserve` left in the mailbox. Synchronise first.
+    """Every thread reads the address that `mma.reserve` wrote to `mailbox`. Synchronise first.
 
     %base = mma.base %mailbox
     """
@@ -133,7 +131,7 @@ class BaseOp(TensorMemoryOp):
 
 @define
 class AllocOp(TensorMemoryOp):
-    """A buffer in tensor memory, of one or more slots. `async-allocate-tensor-memory` gives it its columns.
+    """A buffer in tensor memory with one or more slots. `async-allocate-tensor-memory` assigns its columns.
 
     %sums = mma.alloc "sums" slots 2 at %base offset 0 : !mma.tensor<64x64xf32>
     """
@@ -181,14 +179,14 @@ class SlotAccess(TensorMemoryOp):
 
 
 class TransferOp(SlotAccess):
-    """A move between a slot and the registers of the role's warps, each of which has its own lanes."""
+    """A transfer between a slot and the role's registers. Each warp has its own tensor memory lanes."""
 
     @property
     def held(self) -> SSAValue:
         raise NotImplementedError
 
     @property
-    def split(self) -> wgmma.Split:
+    def split(self) -> wgmma.WgmmaSplit:
         (m, n), warps = TensorType.of(self.buffer).shape, role_of(self).warps.data
         split = tcgen05.split(m, n, warps)
         require(
@@ -226,16 +224,16 @@ class StoreOp(TransferOp):
 
 
 def scales_type(atoms: int) -> TensorType:
-    """What holds so many atoms of scales."""
+    """The type of a buffer that holds this many atoms of scales."""
     columns = atoms * tcgen05.ATOM_COLUMNS
     return TensorType((tcgen05.LANES, columns + -columns % tcgen05.COLUMN_ALIGNMENT), i32)
 
 
 @define
 class CopyOp(TensorMemoryOp):
-    """One thread starts copying scales to tensor memory, in order with its products. `pair` is as on those.
+    """One thread starts copying block scales from shared to tensor memory, in order with its MMAs.
 
-    Each shared tile has the atoms of 128 rows, one below the other.
+    Each shared tile holds the scale atoms for 128 rows, one below the other. `pair` must match the MMAs.
 
         mma.copy (%atoms) into %scales
     """
@@ -251,7 +249,7 @@ class CopyOp(TensorMemoryOp):
 
     @property
     def atoms(self) -> int:
-        """In each shared tile."""
+        """The number of scale atoms in each shared tile."""
         return SharedType.of(self.sources[0]).shape[0] // ATOM_SHAPE[0]
 
     def verify_(self) -> None:
@@ -260,9 +258,9 @@ class CopyOp(TensorMemoryOp):
         alloc_of(self.buffer)
         require(len({x.type for x in self.sources}) == 1, "needs shared tiles of one type")
         tile, (lines, size) = SharedType.of(self.sources[0]), ATOM_SHAPE
-        whole = tile.shape == (self.atoms * lines, size) and tile.panels == Panels(size, 1)
+        whole = tile.shape == (self.atoms * lines, size) and tile.swizzle_atom == SwizzleAtom(size, 1)
         require(
-            whole and format_of(tile).name == "ui8", f"needs {lines}x{size} ui8 atoms, in panels of {size}"
+            whole and dtype_of(tile).name == "ui8", f"needs {lines}x{size} ui8 atoms, in panels of {size}"
         )
         _require_room(self.buffer, self.atoms * len(self.sources))
 
@@ -273,12 +271,16 @@ def _require_room(buffer: SSAValue, atoms: int) -> None:
 
 @define
 class Tcgen05Op(SlotAccess):
-    """One thread starts `left @ right` into a slot, adding to what is there if `plus` is true.
+    """One thread starts `left @ right` into a slot. If `plus` is true, it adds to the slot's contents.
 
-    The right operand is a shared tile in panels; the left is another, or slot 0 of a 16-bit buffer of tensor
-    memory. With `pair`, only the pair's even block runs this. Each block then has its own left operand
-    and its own sum, and holds its half of the right operand's columns. Block-scaled operands are
-    ui8 codes, each with its format and the buffer of all its scales: `scaled nvfp4 nvfp4 by %a, %b`.
+    The right operand is a swizzled shared tile. The left is either another such tile, or slot 0 of a 16-bit
+    buffer in tensor memory.
+
+    With `pair`, two blocks cooperate (`cta_group::2`) and only the even one runs this op. Each block has its
+    own left operand and accumulator, and holds half of the right operand's columns.
+
+    Block-scaled operands are ui8 codes. Each has a format and a buffer that holds all its scales, as in
+    `scaled nvfp4 nvfp4 by %a, %b`.
 
         mma.tcgen05 %shared, %shared into %sums[%slot] plus %true
     """
@@ -314,20 +316,22 @@ class Tcgen05Op(SlotAccess):
 
     @property
     def formats(self) -> list[BlockFormat]:
-        """Those of the two operands, if they are block-scaled."""
+        """The formats of the two operands, if they are block-scaled."""
         return [BLOCK_FORMATS[word.data] for word in (self.left_format, self.right_format) if word]
 
     def _verify_scaled(self) -> None:
         for word in filter(None, (self.left_format, self.right_format)):
             require_choice(word, BLOCK_FORMATS)
         require(len(self.formats) == len(self.scales) == 2, "needs a format and scales for each operand")
-        (left, right), total = self.formats, TensorType.of(self.buffer)
+        (left, right), accumulator = self.formats, TensorType.of(self.buffer)
         require(left.kind == right.kind, "mixes only 8- and 6-bit block-scaled formats")
-        codes = all(format_of(x.type).name == "ui8" for x in (self.left, self.right))
+        codes = all(dtype_of(x.type).name == "ui8" for x in (self.left, self.right))
         require(codes and not any(self.transposed), "needs ui8 codes in shared panels along K")
-        (m, n), (atoms, spare) = total.shape, divmod(SharedType.of(self.left).shape[1], left.atom_bytes)
-        fits = m == ATOM_ROWS and n in (ATOM_ROWS, 2 * ATOM_ROWS) and format_of(total).name == "f32"
-        require(fits, "scales only into f32 sums of 128 rows, and of 128 or 256 columns")
+        (m, n), (atoms, spare) = accumulator.shape, divmod(SharedType.of(self.left).shape[1], left.atom_bytes)
+        fits = m == ATOM_ROWS and n in (ATOM_ROWS, 2 * ATOM_ROWS) and dtype_of(accumulator).name == "f32"
+        require(
+            fits, "needs an f32 accumulator of 128 rows, and of 128 or 256 columns, for block-scaled operands"
+        )
         require(not spare, f"needs a multiple of {left.atom_bytes} bytes of K")
         for buffer, rows in zip(self.scales, (m, n)):
             alloc_of(buffer)
@@ -339,35 +343,47 @@ class Tcgen05Op(SlotAccess):
 
     @property
     def width(self) -> int:
-        """The N of each instruction: the most that divides the sum's, and takes whole panels."""
+        """The N of each instruction: the largest divisor of the accumulator's N that takes whole panels."""
         right, n = SharedType.of(self.right), TensorType.of(self.buffer).shape[1]
-        assert right.panels is not None
-        panel = right.panels.width // format_of(right).bytes if right.minor == 1 else 1
+        assert right.swizzle_atom is not None
+        atom_width = right.swizzle_atom.width // dtype_of(right).bytes if right.minor == 1 else 1
         widths = range(wgmma.MAX_COLUMNS, 0, -wgmma.COLUMN_STEP)
-        return next((width for width in widths if n % width == 0 and (width == n or width % panel == 0)), 0)
+        return next(
+            (width for width in widths if n % width == 0 and (width == n or width % atom_width == 0)), 0
+        )
 
     def verify_(self) -> None:
         super().verify_()
         require_pair(self, self.pair)
-        left, right, total = self.left.type, SharedType.of(self.right), TensorType.of(self.buffer)
+        left, right, accumulator = self.left.type, SharedType.of(self.right), TensorType.of(self.buffer)
         assert isinstance(left, SharedType | TensorType)
         for tile in (x for x in (left, right) if isinstance(x, SharedType)):
-            require(tile.panels, "needs shared tiles in panels, such as `panels 128 along 1`")
-        (m, n), k = total.shape, left.shape[1]
+            require(tile.swizzle_atom, "needs shared tiles in panels, such as `panels 128 along 1`")
+        (m, n), k = accumulator.shape, left.shape[1]
         shapes = (m, k), (k, n // self.blocks)
         require((left.shape, right.shape) == shapes, f"needs operands of shapes {shapes[0]} and {shapes[1]}")
         if self.scales or self.left_format or self.right_format:
-            return self._verify_scaled()
-        kinds = {tcgen05.OPERANDS.get(format_of(x).name, (None,))[0] for x in (left, right)}
-        alike = len(kinds) == 1 and None not in kinds and (kinds != {"f16"} or left.element == right.element)
+            self._verify_scaled()
+        else:
+            self._verify_dtypes()
+            self._verify_instruction_shape()
+
+    def _verify_dtypes(self) -> None:
+        left, right, accumulator = (dtype_of(x.type) for x in (self.left, self.right, self.buffer))
+        kinds = {tcgen05.OPERANDS.get(x.name, (None,))[0] for x in (left, right)}
+        alike = len(kinds) == 1 and None not in kinds and (kinds != {"f16"} or left == right)
         require(alike, f"needs operands of one kind among {', '.join(tcgen05.OPERANDS)}")
-        require(format_of(total).is_float != (kinds == {"i8"}), "sums floats in f32, and integers in 32 bits")
-        require(format_of(total).bytes == tcgen05.CELL_BYTES, "needs a sum of 32-bit elements")
         require(
-            k * format_of(left).bytes % wgmma.DEPTH_BYTES == 0,
-            f"needs a multiple of {wgmma.DEPTH_BYTES} bytes of K",
+            accumulator.is_float != (kinds == {"i8"}), "accumulates floats in f32, and integers in 32 bits"
         )
+        require(accumulator.bytes == tcgen05.CELL_BYTES, "needs an accumulator of 32-bit elements")
+        k = SharedType.of(self.right).shape[0]
+        require(k * left.bytes % wgmma.K_BYTES == 0, f"needs a multiple of {wgmma.K_BYTES} bytes of K")
         require(kinds != {"tf32"} or not any(self.transposed), "needs tf32 operands in panels along K")
+
+    def _verify_instruction_shape(self) -> None:
+        m, n = TensorType.of(self.buffer).shape
+        kind = tcgen05.OPERANDS[dtype_of(self.right.type).name][0]
         if self.pair:
             fits = m % tcgen05.LANES == n % tcgen05.PAIR_COLUMN_STEP == 0 and n == self.width
             require(
@@ -375,31 +391,30 @@ class Tcgen05Op(SlotAccess):
                 f"needs, for a pair, a multiple of {tcgen05.LANES} rows, "
                 f"and a multiple of {tcgen05.PAIR_COLUMN_STEP} columns up to {wgmma.MAX_COLUMNS}",
             )
-        if isinstance(left, TensorType):
+        if left_in_tensor_memory := isinstance(self.left.type, TensorType):
             alloc_of(self.left)
             require(
-                kinds == {"f16"} and m % tcgen05.LANES == 0 and not self.pair,
-                f"takes from tensor memory only 16-bit tiles of {tcgen05.LANES}s of rows, and not in a pair",
+                kind == "f16" and m % tcgen05.LANES == 0 and not self.pair,
+                f"takes from tensor memory only 16-bit tiles with a multiple of {tcgen05.LANES} rows, "
+                "and not in a pair",
             )
-        strict = (
-            isinstance(left, TensorType) or kinds == {"i8"} or (kinds == {"f8f6f4"} and self.transposed[1])
-        )
+        strict = left_in_tensor_memory or kind == "i8" or (kind == "f8f6f4" and self.transposed[1])
         step = tcgen05.COLUMN_STEP if strict else wgmma.COLUMN_STEP
         require(self.width and self.width % step == 0, f"needs a multiple of {step} columns here")
 
     @property
     def transposed(self) -> tuple[bool, bool]:
-        """For each operand, whether K is not its minor axis."""
+        """For each operand, whether it is MN-major."""
         left = self.left.type
         return isinstance(left, SharedType) and left.minor == 0, SharedType.of(self.right).minor == 1
 
 
 @define
 class SignalOp(BarrierOp):
-    """One thread has the barrier get an arrival once all the products that it has started have ended.
+    """One thread arrives at the barrier once all the MMAs that it has started complete (`tcgen05.commit`).
 
-    With `everywhere`, the barrier of each block of the cluster gets one, and with `both` that of each
-    block of this pair. `pair` must be as on those products.
+    With `everywhere`, it arrives at the barrier of each block of the cluster, and with `both` at that of each
+    block of this pair. `pair` must match the MMAs.
 
         mma.signal %done[%slot]
     """
@@ -452,7 +467,9 @@ class OrderOp(TensorMemoryOp):
 
 @define
 class LoadOp(TransferOp):
-    """Start reading a slot of 32-bit elements. The result can be used at once; the slot is not yet free.
+    """Start reading a slot of 32-bit elements into registers.
+
+    The result can be used at once, but the slot is in use until `mma.complete loads`.
 
     %loaded = mma.load %sums[%slot] : !tile.reg<64x64xf32>
     """
@@ -471,7 +488,7 @@ class LoadOp(TransferOp):
 
     def verify_(self) -> None:
         super().verify_()
-        require(format_of(self.result.type).bytes == tcgen05.CELL_BYTES, "reads only 32-bit elements")
+        require(dtype_of(self.result.type).bytes == tcgen05.CELL_BYTES, "reads only 32-bit elements")
 
 
 @define
@@ -495,9 +512,9 @@ class CompleteOp(TensorMemoryOp):
 
 @define
 class FreeOp(ReservationOp):
-    """The role's first warp gives tensor memory back, after the last access. A block must, before it exits.
+    """The role's first warp deallocates tensor memory. A block must do so after its last access, before exit.
 
-    With `pair`, both blocks do so, after a cluster barrier.
+    With `pair`, both blocks of the pair do it, after a cluster barrier.
 
         mma.free %base columns 128
     """

@@ -9,6 +9,7 @@ from xdsl.traits import NoTerminator
 from xdsl.utils.exceptions import DiagnosticException
 
 from .location import refuse
+from .schedule import verify_schedule
 from .upstream.checks import CHECKS
 
 
@@ -34,12 +35,13 @@ def _verify(op: Operation, visible: set[SSAValue]) -> None:
 def _verify_alone(op: Operation) -> None:
     try:
         op.verify(verify_nested_ops=False)
+        verify_schedule(op)
         if check := CHECKS.get(op.name):
             check(op)
     except DiagnosticException as error:
         raise refuse(op, f"{op.name}: {' '.join(str(error).split())}") from None
     except (LookupError, AttributeError, AssertionError, TypeError, ValueError) as error:
-        # A verifier may look at an op round it, whose turn has not come. That one may be at fault.
+        # A verifier may inspect an enclosing op that has not been verified yet, and that op may be at fault.
         if parent := op.parent_op():
             _verify_alone(parent)
         raise refuse(op, f"{op.name} is malformed ({type(error).__name__}: {error})") from error

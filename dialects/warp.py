@@ -1,11 +1,15 @@
-"""The `warp` dialect: which warps do what, where a block stands, and the barriers built into the hardware.
+"""The `warp` dialect: warp specialisation, a block's position in its launch, and hardware barriers.
 
-Outside any role, "the role" is the whole block. The examples stand in a `host.launch` of 12 warps.
+A *role* is a group of warps that runs its own code, such as a producer or a consumer. Outside any
+`warp.role`, "the role" means the whole block. The ops belong in a `host.launch`. The examples assume 12 warps
+and use this value:
+
+    %armed: i1
 """
 
-from xdsl.dialects.builtin import StringAttr, UnitAttr, i32
-from xdsl.ir import Block, Dialect, Operation, Region
-from xdsl.irdl import opt_prop_def, prop_def, region_def, result_def, traits_def
+from xdsl.dialects.builtin import StringAttr, UnitAttr, i1, i32
+from xdsl.ir import Block, Dialect, Operation, Region, SSAValue
+from xdsl.irdl import operand_def, opt_prop_def, prop_def, region_def, result_def, traits_def
 from xdsl.traits import MemoryWriteEffect, NoTerminator, Pure
 
 from ..hardware.architectures import WARPGROUP
@@ -18,10 +22,11 @@ MIN_REGISTERS, MAX_REGISTERS = 24, 256  # What setmaxnreg can ask for, in steps 
 
 @define
 class RoleOp(Op):
-    """Code for some of a block's warps. Roles end a launch, take its warps in order, and run side by side.
+    """Code that only some of a block's warps run. The roles of a launch run concurrently.
 
-    `registers` is each thread's budget: some roles hand registers back so that others can have more.
-    Only one thread runs a `single` role, which therefore holds no tile in registers and no `warp.sync`.
+    Roles are the last ops of their launch, and take its warps in order. `registers` is each thread's register
+    budget (`setmaxnreg`): some roles give up registers so that others can have more. Only one thread runs a
+    `single` role, so it can contain no register tile and no `warp.sync`.
 
         warp.role "load" warps 4 registers 40 single {
         }
@@ -55,7 +60,7 @@ class RoleOp(Op):
 
     def verify_(self) -> None:
         launch, warps = self.parent_op(), self.warps.data
-        require(isinstance(launch, LaunchOp), "must stand directly in a host.launch")
+        require(isinstance(launch, LaunchOp), "must be directly in a host.launch")
         assert isinstance(launch, LaunchOp)
         require(
             isinstance(self.next_op, RoleOp | None), "can be followed only by roles; move that code into one"
@@ -80,13 +85,13 @@ def launch_of(op: Operation) -> LaunchOp:
     parent: Operation | None = op
     while parent is not None and not isinstance(parent, LaunchOp):
         parent = parent.parent_op()
-    require(parent, "must stand inside a host.launch")
+    require(parent, "must be inside a host.launch")
     assert parent is not None
     return parent
 
 
 def role_of(op: Operation) -> RoleOp | LaunchOp:
-    """What says which warps run `op`: the role around it, or else the launch."""
+    """The op that determines which warps run `op`: the enclosing role, or else the launch."""
     parent = op.parent_op()
     while parent is not None and not isinstance(parent, RoleOp):
         parent = parent.parent_op()
@@ -114,7 +119,7 @@ class PlaceOp(Op):
 
 @define
 class BlockOp(PlaceOp):
-    """This block's number in the launch. The blocks of a cluster have consecutive numbers.
+    """This block's index in the launch. The blocks of a cluster have consecutive indices.
 
     %block = warp.block
     """
@@ -134,7 +139,7 @@ class BlocksOp(PlaceOp):
 
 @define
 class RankOp(PlaceOp):
-    """This block's number in its cluster.
+    """This block's rank, which is its index in its cluster.
 
     %rank = warp.rank
     """
@@ -153,7 +158,7 @@ class RanksOp(PlaceOp):
 
 
 class OrderingOp(Op):
-    """An op with no operands that orders others."""
+    """An op with no operands, whose only effect is to order other ops."""
 
     traits = traits_def(MemoryWriteEffect())
     assembly_format = ""
@@ -167,7 +172,7 @@ class OrderingOp(Op):
 
 @define
 class SyncOp(Op):
-    """Wait for all threads of the `role`, or of this `warp`. Their earlier accesses come before later ones.
+    """Wait for all threads of the `role`, or of this `warp`, and order their accesses across the barrier.
 
     warp.sync role
     """
@@ -188,7 +193,8 @@ class SyncOp(Op):
 
 @define
 class ClusterArriveOp(Op):
-    """Arrive at the barrier of all the cluster's threads. A `relaxed` arrival publishes no earlier write.
+    """Arrive at the barrier of all the cluster's threads. A `relaxed` arrival does not release earlier
+    writes.
 
     warp.cluster_arrive relaxed
     """
@@ -207,7 +213,7 @@ class ClusterArriveOp(Op):
 
 @define
 class ClusterWaitOp(OrderingOp):
-    """Wait until all the cluster's threads have arrived. Arrivals and waits alternate.
+    """Wait until all the cluster's threads have arrived. Arrivals and waits must alternate.
 
     warp.cluster_wait
     """
@@ -216,8 +222,10 @@ class ClusterWaitOp(OrderingOp):
 
 
 @define
-class StartTurnsOp(OrderingOp):
-    """Give the first turn to the role's first warpgroup. It runs once, before any turn is taken.
+class PingPongStartOp(OrderingOp):
+    """Start ping-pong scheduling, by giving the first turn to the role's first warpgroup.
+
+    It runs once, before any `warp.take_turn`.
 
     warp.start_turns
     """
@@ -226,8 +234,10 @@ class StartTurnsOp(OrderingOp):
 
 
 @define
-class TakeTurnOp(OrderingOp):
-    """Each warpgroup waits for its turn. Turns guard no data: they stagger the use of the tensor cores.
+class PingPongWaitOp(OrderingOp):
+    """Each warpgroup waits for its turn in a ping-pong schedule.
+
+    Turns protect no data. They only stagger the warpgroups' use of the tensor cores.
 
     warp.take_turn
     """
@@ -236,13 +246,36 @@ class TakeTurnOp(OrderingOp):
 
 
 @define
-class PassTurnOp(OrderingOp):
-    """Each warpgroup hands the turn to the next, and the last to the first. A turn may be left at exit.
+class PingPongArriveOp(OrderingOp):
+    """Each warpgroup passes the ping-pong turn to the next, and the last passes it to the first.
+
+    The kernel may exit with a turn that nobody has taken.
 
     warp.pass_turn
     """
 
     name = "warp.pass_turn"
+
+
+@define
+class WatchdogOp(Op):
+    """If `armed`, a later wait for another block of this launch fails the run after about ten seconds.
+
+    The compiler arms it when the launch may have more work than can be resident at once.
+
+        warp.watchdog %armed
+    """
+
+    name = "warp.watchdog"
+    armed = operand_def(i1)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$armed"
+
+    def __init__(self, armed: SSAValue) -> None:
+        super().__init__(operands=[armed])
+
+    def verify_(self) -> None:
+        launch_of(self)
 
 
 Warp = Dialect(
@@ -255,9 +288,10 @@ Warp = Dialect(
         SyncOp,
         ClusterArriveOp,
         ClusterWaitOp,
-        StartTurnsOp,
-        TakeTurnOp,
-        PassTurnOp,
+        PingPongStartOp,
+        PingPongWaitOp,
+        PingPongArriveOp,
+        WatchdogOp,
         RoleOp,
     ],
 )

@@ -1,9 +1,9 @@
-"""Prints a module as text that `reader.read` takes back."""
+"""Prints a module as text that `reader.read` can read back."""
 
 from io import StringIO
 
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, Operation
 from xdsl.printer import Printer
 
 from .upstream.constants import print_dense
@@ -25,6 +25,13 @@ class _Printer(Printer):
             print_dense(self, attribute)
         else:
             super().print_attribute(attribute)
+
+    def print_operation_type(self, op: Operation) -> None:
+        # xDSL would print a location before the regions of `scf.while`, which upstream MLIR cannot parse.
+        if op.name == "scf.while" and not self.print_generic_format:
+            self.print_function_type(op.operand_types, op.result_types)
+        else:
+            super().print_operation_type(op)
 
 
 def write(module: ModuleOp, locations: bool = False, generic: bool = False) -> str:

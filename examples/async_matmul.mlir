@@ -1,7 +1,7 @@
 // A warp-specialised matmul, written by hand at the `async` level. docs/debugging.md plants bugs in it.
 //
-// Each block computes 128 x 128 of the result. One thread loads slabs of A and B into a ring of two slots
-// by TMA, and eight warps multiply them. `full` says that a slot has landed; `empty`, that it has been read.
+// Each block computes 128 x 128 of the result. One thread loads tiles of A and B into a two-stage ring buffer
+// by TMA, and eight warps multiply them. `full` says that a slot is loaded, and `empty` that it was read.
 // The compiler chooses the register layouts and places the buffers. It leaves the synchronisation alone.
 
 func.func @matmul(%a: !tile.view<256x512xbf16>, %b: !tile.view<512x256xbf16>) -> !tile.view<256x256xf32> {

@@ -1,4 +1,4 @@
-// Two chained products in a loop, inside a conditional, written at the `tile` level:
+// Two chained matmuls in a loop, inside a conditional, written at the `tile` level:
 //
 //     out = relu(x @ up) @ down    for the tiles of rows that start before `live`; zeros for the others
 //

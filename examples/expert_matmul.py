@@ -1,10 +1,10 @@
 """A persistent producer/consumer matmul, scheduled by hand with `warploom.expert`.
 
-It is the schedule that the compiler finds for the tutorial's matmul. One thread loads slabs of A and B into
-a ring by TMA; two warpgroups multiply them, and store the result by TMA. The two blocks of a cluster take
-neighbouring rows, so each loads half of B for both.
+This is the schedule that the compiler finds for the tutorial's matmul. One thread loads tiles of A and B into
+a ring buffer with the Tensor Memory Accelerator (TMA). Two warpgroups multiply them, and store the result
+with TMA. The two blocks of a cluster take adjacent rows, so each loads half of B and multicasts it to both.
 
-Run it, and the checker goes through every warp's accesses on the CPU.
+Running this file checks every warp's accesses on the CPU.
 """
 
 from typing import NamedTuple
@@ -17,12 +17,13 @@ from warploom import expert
 
 BM, BN, BK = 128, 256, 64
 STAGES, CLUSTER, WARPS = 4, 2, 8
-BAND = 8  # Rows of tile pairs that are walked together, so that a wave's operands stay in L2.
+# Grouped rasterisation visits this many rows of tile pairs together, so that a wave's operands stay in L2.
+RASTER_GROUP = 8
 CHUNK = 64  # Columns of the result that are staged at a time.
 
 
 class Cursor(NamedTuple):
-    """A place in the ring. It runs on from one tile to the next."""
+    """A position in the ring buffer. It carries over from one work tile to the next."""
 
     slot: object
     parity: object
@@ -33,17 +34,17 @@ class Cursor(NamedTuple):
 
 
 def corner(number, rows, columns):
-    """Where this block's half of the pair of tiles with this number starts."""
+    """Return the first row and column of this block's tile, in the pair of tiles with this number."""
     number, rows, columns = wl.u32(number), wl.u32(rows), wl.u32(columns)
-    band, within = divmod(number, BAND * columns)
-    column, row = divmod(within, min(rows - band * BAND, BAND))
-    return (int(band * BAND + row) * CLUSTER + expert.rank()) * BM, int(column) * BN
+    raster_group, within = divmod(number, RASTER_GROUP * columns)
+    column, row = divmod(within, min(rows - raster_group * RASTER_GROUP, RASTER_GROUP))
+    return (int(raster_group * RASTER_GROUP + row) * CLUSTER + expert.rank()) * BM, int(column) * BN
 
 
 @wl.kernel
 def matmul(a, b, c):
-    depth = a.shape[1]
-    assert depth == b.shape[0] and c.shape == (a.shape[0], b.shape[1]), "the shapes must agree"
+    k_size = a.shape[1]
+    assert k_size == b.shape[0] and c.shape == (a.shape[0], b.shape[1]), "the shapes must agree"
     rows, columns = wl.cdiv(c.shape[0], BM * CLUSTER), wl.cdiv(c.shape[1], BN)
     pairs = rows * columns
     waves = max(wl.cdiv(pairs, expert.processors() // CLUSTER), 1)
@@ -62,7 +63,7 @@ def matmul(a, b, c):
             at = Cursor(wl.i32(0), wl.i32(1))  # New barriers let parity 1 pass: the ring starts empty.
             for number in mine:
                 i, j = corner(number, rows, columns)
-                for k in range(0, depth, BK):
+                for k in range(0, k_size, BK):
                     empty[at.slot].wait(at.parity)
                     full[at.slot].arrive(expect=a_ring.nbytes + b_ring.nbytes)
                     expert.load(a, (i, k), a_ring[at.slot], full[at.slot])
@@ -84,7 +85,7 @@ def matmul(a, b, c):
             at = Cursor(wl.i32(0), wl.i32(0))
             for number in mine:
                 acc = multiply(at, None)
-                for _ in range(BK, depth, BK):  # Each product runs while the one before is waited for.
+                for _ in range(BK, k_size, BK):  # Issue each MMA before waiting for the previous one.
                     acc = multiply(at.next(), acc)
                     expert.wait("mma", pending=1)
                     empty[at.slot].arrive(per="warp", everywhere=True)

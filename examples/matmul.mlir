@@ -1,4 +1,4 @@
-// C = A @ B in bf16, summed in f32: what an exporter writes for `a @ b`.
+// C = A @ B in bf16, accumulated in f32: what an exporter writes for `a @ b`.
 //
 //   warploom-run examples/matmul.mlir --check
 //   warploom-opt examples/matmul.mlir -p lower-to-tile

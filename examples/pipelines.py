@@ -1,6 +1,6 @@
 """Three kernels that are not attention, and get their overlapped pipelines from the same passes.
 
-Run this file to check each against NumPy and to see the rings that the compiler chose.
+Run this file to check each against NumPy, and to see how many stages the compiler gave each ring buffer.
 """
 
 import re
@@ -13,7 +13,7 @@ import warploom as wl
 
 @wl.kernel
 def gated_mlp(x, gate, up, BM: wl.Const = 128, BN: wl.Const = 128, BK: wl.Const = 64):
-    """silu(x @ gate) * (x @ up). Both products read one copy of `x`, and stay in flight across steps."""
+    """silu(x @ gate) * (x @ up). Both matmuls read one copy of `x`, and stay in flight across steps."""
     out = wl.empty((x.shape[0], gate.shape[1]), x.dtype)
     for i, j in wl.grid(out.shape, step=(BM, BN)):
         g, u = wl.zeros((BM, BN), wl.f32), wl.zeros((BM, BN), wl.f32)
@@ -27,7 +27,7 @@ def gated_mlp(x, gate, up, BM: wl.Const = 128, BN: wl.Const = 128, BK: wl.Const 
 
 @wl.kernel
 def back_to_back(x, first, second, WIDTH: wl.Const = 128, BM: wl.Const = 128, BH: wl.Const = 128):
-    """silu(x @ first) @ second. The second product runs a step late, under the next step's activation."""
+    """silu(x @ first) @ second. The second matmul is software-pipelined to overlap the next activation."""
     assert x.shape[1] <= WIDTH and second.shape[1] <= WIDTH, "raise WIDTH"
     out = wl.empty((x.shape[0], second.shape[1]), x.dtype)
     for i in wl.grid(x.shape[0], step=BM):

@@ -1,7 +1,7 @@
 // One transpose through shared memory, three ways, at the `async` level with every layout spelled out.
 //
 // A warp writes rows of a 32 x 32 tile and reads its columns. In a plain tile a column lies in the same banks,
-// so eight lanes take turns. Padding each row, or swizzling it, spreads the column over all the banks.
+// so eight lanes conflict. Padding each row, or swizzling it, spreads the column over all the banks.
 //
 //     warploom-explain examples/transposes.mlir --entry plain -o plain.html
 

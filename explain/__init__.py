@@ -1,5 +1,5 @@
-"""Why a program is as fast as it is, with no GPU.
+"""Explains a program's performance without a GPU.
 
-A `subject` is a program with the shapes of one call. Whatever studies it gives a `report`: a few lines for a
-terminal, plain data for JSON, and a page built from `markup`.
+A *subject* (`subject.py`) is a program together with the shapes of one call. Analysing it gives a *report*
+(`report.py`), which has three forms: a summary for a terminal, plain data for JSON, and an HTML page.
 """

@@ -1,9 +1,11 @@
-"""Counts a program's arithmetic as its `tile` level states it, without doing any.
+"""Counts the arithmetic that a program's `tile` level specifies, without performing it.
 
-Only scalars are evaluated, and for every point of a grid at once: a *crowd* is a set of instances of a block
-of IR, with one NumPy array for each value. A loop multiplies the crowd by its trips, and a branch thins it.
-A tile's value is how much of each axis lies inside the arrays that it came from, so that the padding of
-ragged edges is not counted. A product counts 2mnk, and other arithmetic on floats one for each element.
+Only scalars are evaluated, and for all work tiles of a grid at once. A *batch* is a set of executions of one
+block of IR, with a NumPy array for each value. A loop replaces each member of the batch with its iterations,
+and a branch keeps the members that take it.
+
+The value of a tile is its in-bounds extent along each axis, so the padding of partial tiles is not counted. A
+matmul counts as 2mnk operations, and other float arithmetic as one per element.
 """
 
 from collections import defaultdict
@@ -19,9 +21,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from ..dialects import tile
 from ..dialects.builder import constant_of
 from ..interpreter.routine import Frame, captured_by
-from .subject import Subject
+from .subject import ReportSubject
 
-MAX_CROWD = 1 << 20  # A larger one is sampled.
+MAX_BATCH = 1 << 20  # A larger batch is sampled.
 
 _INTEGER_FUNCTIONS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "min": np.minimum, "max": np.maximum,
@@ -35,25 +37,25 @@ _NOT_ARITHMETIC = ("select", "convert")
 
 @dataclass
 class Count:
-    """What one op does in a whole call. An op with regions includes their arithmetic."""
+    """The work of one op in a whole call. An op with regions includes their arithmetic."""
 
     runs: float = 0
     elements: float = 0
-    """Those that it gives or stores, inside their arrays."""
+    """The in-bounds elements that it produces or stores."""
     flops: float = 0
 
 
 Counts = defaultdict[Operation, Count]
 
 
-class _Crowd:
-    """`values` lacks a scalar that depends on data, and a tile that is not known to be clipped."""
+class _Batch:
+    """`values` omits scalars that depend on data, and tiles that are not known to be partial."""
 
     def __init__(self, weights: np.ndarray, values: dict[SSAValue, Any], counts: Counts) -> None:
         self.weights, self.values, self.counts = weights, values, counts
 
-    def taken(self, members: np.ndarray, block: Block, scale: float = 1) -> "_Crowd":
-        """Those members, with the values that `block` uses."""
+    def taken(self, members: np.ndarray, block: Block, scale: float = 1) -> "_Batch":
+        """Return a batch of the chosen members, with the values that `block` uses."""
 
         def take(value: Any) -> Any:
             return (
@@ -68,7 +70,7 @@ class _Crowd:
         values = {
             x: self.values[x] if isinstance(x.type, tile.ViewType) else take(self.values[x]) for x in known
         }
-        return _Crowd(self.weights[members] * scale, values, self.counts)
+        return _Batch(self.weights[members] * scale, values, self.counts)
 
     def extents(self, value: SSAValue) -> list[Any]:
         shape = tile.shape_of(value.type)
@@ -78,8 +80,8 @@ class _Crowd:
         return float(np.sum(prod(extents, start=self.weights)))
 
 
-def executions(subject: Subject) -> dict[Operation, Count]:
-    """The count of each grid that runs, and of each op in it that does."""
+def executions(subject: ReportSubject) -> dict[Operation, Count]:
+    """Return the counts of each grid that runs, and of each op that runs in it."""
     counts = Counts(Count)
 
     def visit(op: tile.GridOp, *arguments: Any) -> None:
@@ -90,69 +92,79 @@ def executions(subject: Subject) -> dict[Operation, Count]:
     return dict(counts)
 
 
-def program_flops(subject: Subject) -> int:
+def program_flops(subject: ReportSubject) -> int:
     return round(sum(count.flops for op, count in executions(subject).items() if isinstance(op, tile.GridOp)))
 
 
 def _sample(count: int) -> np.ndarray:
-    if count <= MAX_CROWD:
+    if count <= MAX_BATCH:
         return np.arange(count)
-    return np.sort(np.random.default_rng(0).integers(count, size=MAX_CROWD))
+    return np.sort(np.random.default_rng(0).integers(count, size=MAX_BATCH))
 
 
 def _grid(op: tile.GridOp, tally: Counts, frame: Frame, extents: list[int], steps: list[int]) -> float:
     counts = [len(range(0, extent, max(step, 1))) for extent, step in zip(extents, steps)]
     if not prod(counts):
         return 0
-    block, points = op.body.block, _sample(prod(counts))
+    block, work_tiles = op.body.block, _sample(prod(counts))
     values = {x: frame[x] for x in captured_by(block)}
-    values.update(zip(block.args, map(np.multiply, np.unravel_index(points, counts or [1]), steps)))
-    return _block(block, _Crowd(np.full(len(points), prod(counts) / len(points)), values, tally))
+    values.update(zip(block.args, map(np.multiply, np.unravel_index(work_tiles, counts or [1]), steps)))
+    return _block(block, _Batch(np.full(len(work_tiles), prod(counts) / len(work_tiles)), values, tally))
 
 
-def _block(block: Block, crowd: _Crowd) -> float:
+def _block(block: Block, batch: _Batch) -> float:
     total = 0.0
-    for op in block.ops if len(crowd.weights) else ():
-        flops, count = _op(op, crowd), crowd.counts[op]
+    for op in block.ops if len(batch.weights) else ():
+        flops, count = _op(op, batch), batch.counts[op]
         tiles = [x for x in (*op.results, *reversed(op.operands)) if tile.shape_of(x.type)]
-        count.runs += crowd.total(())
-        count.elements += crowd.total(crowd.extents(tiles[0])) if tiles else 0
+        count.runs += batch.total(())
+        count.elements += batch.total(batch.extents(tiles[0])) if tiles else 0
         count.flops += flops
         total += flops
     return total
 
 
-def _op(op: Operation, crowd: _Crowd) -> float:
-    values, function = crowd.values, tile.function_of(op)
+def _regions(op: Operation, batch: _Batch) -> float:
+    """Count a branch or a `while` loop. If the condition depends on data, assume that the body runs once."""
+    is_branch = isinstance(op, scf.IfOp)
+    chosen = np.broadcast_to(batch.values.get(op.cond, True) if is_branch else True, len(batch.weights))
+    sides = (chosen, np.logical_not(chosen) if is_branch else chosen)
+    blocks = ((block, side) for region, side in zip(op.regions, sides) for block in region.blocks)
+    return sum(_block(block, batch.taken(np.flatnonzero(side), block)) for block, side in blocks)
+
+
+def _op(op: Operation, batch: _Batch) -> float:
+    values, function = batch.values, tile.function_of(op)
     if isinstance(op, scf.ForOp):
-        return _loop(op, crowd)
-    if op.regions:  # Where the data decide, a branch is taken and a `while` runs once.
-        chosen = np.broadcast_to(
-            values.get(op.cond, True) if isinstance(op, scf.IfOp) else True, len(crowd.weights)
-        )
-        sides = (chosen, np.logical_not(chosen) if isinstance(op, scf.IfOp) else chosen)
-        blocks = ((block, side) for region, side in zip(op.regions, sides) for block in region.blocks)
-        return sum(_block(block, crowd.taken(np.flatnonzero(side), block)) for block, side in blocks)
+        return _loop(op, batch)
+    if op.regions:
+        return _regions(op, batch)
     if len(op.results) != 1:
         return 0
     result = op.results[0]
-    if tile.is_scalar(result.type) and not tile.format_of(result.type).is_float:
+    if tile.is_scalar(result.type) and not tile.dtype_of(result.type).is_float:
         _integer(op, values)
     elif isinstance(op, tile.LoadOp):
-        _clip(op, crowd)
+        _clip(op, batch)
     elif isinstance(op, tile.MatmulOp):
-        (rows, depth), (other_depth, columns) = crowd.extents(op.left), crowd.extents(op.right)
+        (rows, k_size), (other_k, columns) = batch.extents(op.left), batch.extents(op.right)
         values[result] = [rows, columns]
-        return (4 if op.int4 else 2) * crowd.total([rows, columns, np.minimum(depth, other_depth)])
+        return (4 if op.int4 else 2) * batch.total([rows, columns, np.minimum(k_size, other_k)])
     elif isinstance(op, tile.TransposeOp):
-        values[result] = [crowd.extents(op.operands[0])[axis] for axis in op.order.data]
+        values[result] = [batch.extents(op.operands[0])[axis] for axis in op.order.data]
     elif isinstance(op, tile.ReduceOp | tile.ScanOp):
-        return crowd.total(crowd.extents(op.operands[0])) * tile.format_of(op.operands[0].type).is_float
+        return batch.total(batch.extents(op.operands[0])) * tile.dtype_of(op.operands[0].type).is_float
     elif (function or isinstance(op, tile.ConvertOp)) and tile.shape_of(result.type):
-        tiles = [extents for x in op.operands if (extents := crowd.extents(x))]
-        values[result] = [np.minimum.reduce(np.broadcast_arrays(*axis)) for axis in zip(*tiles)]
-        if function and function not in _NOT_ARITHMETIC and tile.format_of(result.type).is_float:
-            return crowd.total(values[result]) * (2 if function == "fma" else 1)
+        return _elementwise(op, function, batch)
+    return 0
+
+
+def _elementwise(op: Operation, function: str | None, batch: _Batch) -> float:
+    """Count an elementwise op or a conversion. Its result is in bounds where all its operands are."""
+    result, tiles = op.results[0], [extents for x in op.operands if (extents := batch.extents(x))]
+    batch.values[result] = [np.minimum.reduce(np.broadcast_arrays(*axis)) for axis in zip(*tiles)]
+    if function and function not in _NOT_ARITHMETIC and tile.dtype_of(result.type).is_float:
+        return batch.total(batch.values[result]) * (2 if function == "fma" else 1)
     return 0
 
 
@@ -168,8 +180,8 @@ def _integer(op: Operation, values: dict[SSAValue, Any]) -> None:
             values[result] = _INTEGER_FUNCTIONS[name](*(np.asarray(x).astype(np.int64) for x in operands))
 
 
-def _clip(op: tile.LoadOp, crowd: _Crowd) -> None:
-    values, extents = crowd.values, list[Any](tile.shape_of(op.results[0].type))
+def _clip(op: tile.LoadOp, batch: _Batch) -> None:
+    values, extents = batch.values, list[Any](tile.shape_of(op.results[0].type))
     for position, axis in enumerate(op.axes.data):
         if op.view in values and (start := values.get(op.at[axis])) is not None:
             stop = np.minimum(start + np.int64(extents[position]), values[op.view].shape[axis])
@@ -177,12 +189,12 @@ def _clip(op: tile.LoadOp, crowd: _Crowd) -> None:
     values[op.results[0]] = extents
 
 
-def _loop(op: scf.ForOp, crowd: _Crowd) -> float:
-    """A loop whose bounds depend on data runs once."""
-    block, bounds = op.body.block, [crowd.values.get(x) for x in (op.lb, op.ub, op.step)]
+def _loop(op: scf.ForOp, batch: _Batch) -> float:
+    """Count a `for` loop. If its bounds depend on data, assume that it runs once."""
+    block, bounds = op.body.block, [batch.values.get(x) for x in (op.lb, op.ub, op.step)]
     known = all(x is not None for x in bounds)
     start, stop, step = (
-        np.broadcast_to(np.asarray(x, np.int64), crowd.weights.shape)
+        np.broadcast_to(np.asarray(x, np.int64), batch.weights.shape)
         for x in (bounds if known else (0, 1, 1))
     )
     trips = np.maximum(-((start - stop) // np.maximum(step, 1)), 0)
@@ -191,14 +203,14 @@ def _loop(op: scf.ForOp, crowd: _Crowd) -> float:
         return 0
     chosen = _sample(int(ends[-1]))
     parents = np.searchsorted(ends, chosen, side="right")
-    inner = crowd.taken(parents, block, ends[-1] / len(chosen))
+    inner = batch.taken(parents, block, ends[-1] / len(chosen))
     if known:
         inner.values[block.args[0]] = start[parents] + (chosen - (ends - trips)[parents]) * step[parents]
     count = _block(block, inner)
-    # A result is as clipped as on its loop's first trip.
+    # A result has the in-bounds extents of the loop's first iteration.
     firsts = np.minimum(np.searchsorted(parents, np.arange(len(trips))), len(parents) - 1)
     assert block.last_op is not None
     for result, yielded in zip(op.results, block.last_op.operands):
         if extents := inner.extents(yielded):
-            crowd.values[result] = [x[firsts] if np.ndim(x) else x for x in extents]
+            batch.values[result] = [x[firsts] if np.ndim(x) else x for x in extents]
     return count

@@ -1,10 +1,10 @@
-"""What one warp's access costs, from its lanes' addresses: sectors of global memory, wavefronts of shared.
+"""The cost of one warp's memory access: sectors for global memory, and wavefronts for shared memory.
 
 >>> lanes = range(32)
 >>> wavefronts({lane: 128 * lane for lane in lanes}, 4)      # A column of a 32x32 tile of f32.
-Cost(actual=32, ideal=1)
+AccessCost(actual=32, ideal=1)
 >>> wavefronts({lane: 132 * lane for lane in lanes}, 4)      # The same, with rows padded by one.
-Cost(actual=1, ideal=1)
+AccessCost(actual=1, ideal=1)
 """
 
 from collections import Counter, defaultdict
@@ -15,23 +15,23 @@ from ..hardware.architectures import LANES
 from ..hardware.latencies import BANK_BYTES, BANKS, SECTOR_BYTES
 
 
-class Cost(NamedTuple):
+class AccessCost(NamedTuple):
     actual: int
     ideal: int
-    """What as many bytes would cost at the best addresses."""
+    """The cost of the same number of bytes at the best possible addresses."""
 
 
-def sectors(addresses: Mapping[int, int], width: int) -> Cost:
-    """`addresses` are by lane, and each starts an aligned access of `width` bytes."""
+def sectors(addresses: Mapping[int, int], width: int) -> AccessCost:
+    """Count the sectors touched. `addresses` maps each lane to an aligned access of `width` bytes."""
     distinct = set(addresses.values())
-    return Cost(len({x // SECTOR_BYTES for x in distinct}), -(-len(distinct) * width // SECTOR_BYTES))
+    return AccessCost(len({x // SECTOR_BYTES for x in distinct}), -(-len(distinct) * width // SECTOR_BYTES))
 
 
-def wavefronts(addresses: Mapping[int, int], width: int, may_pair: bool = False) -> Cost:
-    """A bank serves one word a wavefront, to any number of lanes.
+def wavefronts(addresses: Mapping[int, int], width: int, may_pair: bool = False) -> AccessCost:
+    """Count the wavefronts of an access. In one wavefront, a bank serves one word to any number of lanes.
 
-    Accesses wider than a word go by halves or quarters of the warp, which cannot conflict with each other.
-    A load `may_pair` two of those, if its lanes ask for the same address in twos.
+    Accesses wider than a word are served by half or quarter warps, which cannot conflict with each other.
+    With `may_pair`, a load serves two of those together if pairs of lanes read the same address.
     """
     words = max(width // BANK_BYTES, 1)
     together = LANES // words
@@ -40,5 +40,5 @@ def wavefronts(addresses: Mapping[int, int], width: int, may_pair: bool = False)
     groups: defaultdict[int, set[int]] = defaultdict(set)
     for lane, address in addresses.items():
         groups[lane // together].add(address // (words * BANK_BYTES))
-    depths = (max(Counter(x % (BANKS // words) for x in group).values()) for group in groups.values())
-    return Cost(sum(depths), len(groups))
+    conflict_ways = (max(Counter(x % (BANKS // words) for x in group).values()) for group in groups.values())
+    return AccessCost(sum(conflict_ways), len(groups))

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from ..hardware.latencies import CLOCK
 from .markup import ALARM, PALETTE, box, element, label, quantity, svg
-from .timeline import LOADS, STORES, TENSOR_CORES, Span, Timeline
+from .timeline import LOADS, STORES, TENSOR_CORES, Timeline, TimeSpan
 
 GRID, INK, IDLE = "#e6e9ef", "#5a6475", "#f1f3f6"
 WIDTH, MARGIN, ROW = 1000, 130, 22
@@ -24,7 +24,7 @@ def _line(points: Sequence[tuple[float, float]], colour: str, width: float = 1) 
 
 
 def roofline(intensity: float, rate: float, peak: float, bandwidth: float) -> Element:
-    """Both axes are logarithmic."""
+    """Draw a roofline chart, with both axes logarithmic."""
     ridge, (left, right, top, bottom) = peak / bandwidth, (56, 430, 24, 200)
     xs = range(floor(log10(min(intensity, ridge) / 3)), ceil(log10(max(intensity, ridge) * 3)) + 1)
     ys = range(floor(log10(min(rate, bandwidth * 10.0 ** xs[0]))), ceil(log10(max(peak, rate) * 1.2)) + 1)
@@ -73,7 +73,7 @@ def limits(times: dict[str, float], bound: str) -> Element:
 
 
 def shared_map(buffers: Sequence[dict[str, Any]], capacity: int) -> Element:
-    """A row for each buffer, since those whose lives do not overlap share addresses."""
+    """Draw shared memory with one row per buffer, since buffers with disjoint lifetimes share addresses."""
     scale, shapes = (WIDTH - MARGIN - 220) / capacity, []
     for row, (buffer, colour) in enumerate(zip(buffers, cycle(PALETTE))):
         y, start, size = row * ROW, buffer["offset"], buffer["bytes"]
@@ -86,9 +86,9 @@ def shared_map(buffers: Sequence[dict[str, Any]], capacity: int) -> Element:
     return svg(WIDTH, ROW * len(buffers), "the map of shared memory", *shapes)
 
 
-def _merged(spans: Sequence[Span], end: float, gap: float) -> Iterator[Span]:
-    """The spans before `end`; like ones as one, if no more than `gap` parts them."""
-    runs: dict[str | None, Span] = {}
+def _merged(spans: Sequence[TimeSpan], end: float, gap: float) -> Iterator[TimeSpan]:
+    """Yield the spans before `end`, merging those of the same kind that are at most `gap` apart."""
+    runs: dict[str | None, TimeSpan] = {}
     for span in spans:
         if span.start < end and span.end - span.start > (gap if span.waiting_for else 0):
             run, span = runs.get(span.waiting_for), span._replace(end=min(span.end, end))
@@ -101,7 +101,7 @@ def _merged(spans: Sequence[Span], end: float, gap: float) -> Iterator[Span]:
 
 
 def timeline(whole: Timeline, cycles: float) -> Element:
-    """Its first so many cycles."""
+    """Draw the first `cycles` cycles of a timeline."""
     scale, shapes, bottom = (WIDTH - MARGIN - 30) / cycles, [], ROW * len(whole.tracks)
     for row, (name, spans) in enumerate(whole.tracks.items()):
         y = row * ROW + 2

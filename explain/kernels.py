@@ -1,31 +1,35 @@
-"""The launches of one call, each with all that is known of it, and the advice that follows."""
+"""Analyses the launches of one call, and derives advice from the results."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
-from ..dialects import host, ptx
+from ..dialects import host, ptx, tile
 from ..dialects.location import where
 from ..hardware.architectures import LANES
 from ..hardware.latencies import CLOCK
 from ..interpreter.tensor_map import TensorMap
+from ..passes.tile.specialise import GENERAL
 from . import choices
 from .prediction import Prediction, predict
-from .subject import Subject
+from .subject import ReportSubject
+from .traffic import arrays_of
 
-MAX_GEOMETRIES = 4  # Of one launch in a loop of the host plan. Further ones are taken to be like the last.
-WASTE = 1.25  # An access that costs this many times its ideal gets a remark, if it is not a trifle...
-TRIFLE = 0.1  # ...with less than this share of the kernel's time.
+# A launch in a host loop is analysed for this many geometries. Later ones are assumed to match the last.
+MAX_GEOMETRIES = 4
+WASTE = 1.25  # An access gets a remark if it costs this many times its ideal...
+NEGLIGIBLE_SHARE = 0.1  # ...and takes more than this share of the kernel's time.
 FULL_WAVES = 0.8
 
 _BOUNDS = {
-    "tensor cores": "only fewer operations, or a narrower format, can make it much faster",
-    "memory": "move fewer bytes: fuse it with its neighbours, or use a narrower format",
-    "L2": "larger tiles, or clusters that share loads, would fetch less",
+    "tensor cores": "only fewer operations, or a narrower dtype, can make it much faster",
+    "memory": "move fewer bytes: fuse it with its neighbours, or use a narrower dtype",
+    "L2": "larger tiles, or clusters that share loads, would read less from it",
     "shared memory": "remove bank conflicts, or keep more in registers",
     "instructions": "do less arithmetic for each element, or use the tensor cores",
     "latency": "no unit is kept busy: give it more work at once, more stages, or fuse it with a neighbour",
@@ -33,51 +37,89 @@ _BOUNDS = {
 
 
 @dataclass
-class Kernel:
+class KernelReport:
     op: ptx.KernelOp
     launch: host.LaunchOp | None
-    """None in a program that starts at `ptx`."""
+    """None if the program starts at `ptx`."""
+    grid: tile.GridOp | None
+    """None if the launch is hand-written, or was added by a pass."""
     blocks: int
     prediction: Prediction
     launches: int = 0
 
 
-def kernels_of(subject: Subject) -> list[Kernel]:
-    above: list[host.LaunchOp] = []
+class CallAnalysis(NamedTuple):
+    kernels: list[KernelReport]
+    """Launches of the same code on arrays of the same geometry, as in a model's layers, share one entry."""
+    moved: dict[tuple[int, bool], float]
+    """Maps (an array's first address, whether it is written) to the number of bytes moved."""
+    arrays: list[tuple[range, np.ndarray, bool]]
+    """The arguments and results: the addresses of each, the array, and whether it is a result."""
+
+
+def _launches_above(subject: ReportSubject) -> list[tuple[host.LaunchOp, tile.GridOp | None]]:
+    """List the call's launches at the `async` level, in order, each with the grid that it came from."""
+    launches, grids = list[host.LaunchOp](), defaultdict[Hashable, list[tile.GridOp]](list)
+
+    def key(op: host.LaunchOp | tile.GridOp) -> Hashable:
+        return where(op), op.label.data.removesuffix(GENERAL)
+
+    if subject.start in ("graph", "tile"):
+        subject.visit("tile", tile.GridOp, lambda op, *_: grids[key(op)].append(op))
     if subject.start != "ptx":
-        subject.visit("async", host.LaunchOp, lambda op, *_: above.append(op))
-    launches, found = iter(above), dict[ptx.LaunchOp, dict[Hashable, Kernel]]()
+        subject.visit("async", host.LaunchOp, lambda op, *_: launches.append(op))
+    waiting = {place: iter(own) for place, own in grids.items()}
+    return [(launch, next(waiting.get(key(launch), iter(())), None)) for launch in launches]
+
+
+def call_of(subject: ReportSubject) -> CallAnalysis:
+    above, kernels = iter(_launches_above(subject)), dict[Hashable, KernelReport]()
+    by_launch = defaultdict[ptx.LaunchOp, dict[Hashable, KernelReport]](dict)
+    moved, alive = defaultdict[tuple[int, bool], float](float), list[np.ndarray]()
 
     def visit(op: ptx.LaunchOp, _: object, blocks: int, arguments: list[Any]) -> None:
-        launch, known = next(launches, None), found.setdefault(op, {})
-        if blocks > 0:
-            key = (blocks, *(np.shape(x.array if isinstance(x, TensorMap) else x) for x in arguments))
-            if key not in known and len(known) < MAX_GEOMETRIES:
+        (launch, grid), known, arrays = next(above, (None, None)), by_launch[op], arrays_of(arguments)
+        if blocks <= 0:
+            return
+        geometry = (blocks, *((x.shape, x.strides) for x in arrays))
+        if geometry not in known and len(known) < MAX_GEOMETRIES:
+            scalars = (x for x in arguments if not isinstance(x, np.ndarray | TensorMap))
+            if (key := (op.kernel, geometry, *scalars)) not in kernels:
                 prediction = predict(op.kernel, int(blocks), arguments, subject.target, subject.card.rates)
-                known[key] = Kernel(op.kernel, launch, int(blocks), prediction)
-            known.get(key, [*known.values()][-1]).launches += 1
+                kernels[key] = KernelReport(op.kernel, launch, grid, int(blocks), prediction)
+            known[geometry] = kernels[key]
+        kernel = known.get(geometry, [*known.values()][-1])
+        kernel.launches += 1
+        alive.extend(arrays)  # So that no later array has the same addresses.
+        for (position, writes), size in kernel.prediction.traffic.by_array.items():
+            moved[byte_bounds(arrays[position])[0], writes] += size
 
-    subject.visit("ptx", ptx.LaunchOp, visit)
-    return [kernel for known in found.values() for kernel in known.values()]
+    results = subject.visit("ptx", ptx.LaunchOp, visit)
+    ends = [*((x, False) for x in subject.arguments), *((x, True) for x in results)]
+    arrays = [(range(*byte_bounds(x)), x, is_result) for x, is_result in ends if isinstance(x, np.ndarray)]
+    return CallAnalysis(list(kernels.values()), moved, arrays)
 
 
-def _advice(kernel: Kernel, processors: int) -> Iterator[str]:
+def _advice(kernel: KernelReport, processors: int) -> Iterator[str]:
     found = kernel.prediction
     if found.timeline.stuck:
         yield "its timeline ends with every warp waiting, so stalls are not counted; interpret it at `ptx`"
     if found.follows_data:
-        yield "it branches on what arrays hold, and these figures are for arrays of zeros"
+        yield "it branches on the contents of arrays, and these figures are for arrays of zeros"
     accesses = found.traffic.accesses
     wavefronts, sectors = (sum(getattr(x, name) for x in accesses) for name in ("wavefronts", "sectors"))
     moving = max(found.limits["L2"], found.limits["memory"])
     for x in accesses:
         at = f"{x.instruction} at {x.location}"
         if x.wavefronts > WASTE * x.ideal_wavefronts and (
-            found.limits["shared memory"] * x.wavefronts / wavefronts > TRIFLE * found.seconds
+            found.limits["shared memory"] * x.wavefronts / wavefronts > NEGLIGIBLE_SHARE * found.seconds
         ):
             ways = x.wavefronts / x.ideal_wavefronts
             yield f"{at} has {ways:.3g}-way bank conflicts; pad or swizzle the tile"
-        if x.sectors > WASTE * x.ideal_sectors and moving * x.sectors / sectors > TRIFLE * found.seconds:
+        if (
+            x.sectors > WASTE * x.ideal_sectors
+            and moving * x.sectors / sectors > NEGLIGIBLE_SHARE * found.seconds
+        ):
             used = x.ideal_sectors / x.sectors
             yield f"{at} uses {used:.0%} of its sectors; give neighbouring lanes neighbouring addresses"
     if found.assembly:
@@ -85,7 +127,7 @@ def _advice(kernel: Kernel, processors: int) -> Iterator[str]:
         if found.assembly.spilled_bytes:
             yield f"each thread spills {found.assembly.spilled_bytes} bytes; use smaller tiles, or more warps"
     if (filled := kernel.blocks / processors / ceil(kernel.blocks / processors)) < FULL_WAVES:
-        yield f"its blocks keep {filled:.0%} of the multiprocessors busy; use smaller tiles, or more work"
+        yield f"its blocks keep {filled:.0%} of the SMs busy; use smaller tiles, or more work"
 
 
 def _stalls(prediction: Prediction) -> list[dict[str, Any]]:
@@ -100,10 +142,10 @@ def _stalls(prediction: Prediction) -> list[dict[str, Any]]:
     ]
 
 
-def figures(kernel: Kernel, subject: Subject, fusions: dict[str, list[dict[str, str]]]) -> dict[str, Any]:
-    """The kernel's entry in the JSON. Counts and times are of one launch."""
+def figures(kernel: KernelReport, subject: ReportSubject) -> dict[str, Any]:
+    """Return the kernel's entry in the JSON. Counts and times are for one launch."""
     op, launch, found, target = kernel.op, kernel.launch, kernel.prediction, subject.target
-    grid = choices.grid_of(launch, subject.at("tile")) if launch and subject.start != "async" else None
+    grid, decision = kernel.grid, choices.decision_for(kernel.grid, subject.decisions())
     remarks = [*choices.remarks(launch, grid, bool(found.work["tensor"]))] if launch else []
     return {
         "name": op.kernel_name,
@@ -119,9 +161,10 @@ def figures(kernel: Kernel, subject: Subject, fusions: dict[str, list[dict[str, 
         "bytes": round(found.traffic.memory),
         "l2_bytes": round(found.traffic.loaded + found.traffic.stored),
         "intensity": found.flops / found.traffic.memory if found.traffic.memory else None,
-        "fused": fusions.get(where(launch), []),
+        "fused": choices.fused(decision) if decision else [],
+        "candidates": choices.candidates(decision) if decision else [],
         "schedule": [*choices.schedule(launch, grid)] if launch else [],
-        "tiles": [rival._asdict() for rival in choices.rivals(grid, target)],
+        "tiles": [estimate._asdict() for estimate in choices.tile_estimates(grid, target)],
         "remarks": [*remarks, *_advice(kernel, target.processors)],
         "blocks": kernel.blocks,
         "threads": op.thread_count,

@@ -1,4 +1,4 @@
-"""Pictures of where a tile's elements lie: in which thread, or in which bank."""
+"""Draws tile layouts: which thread holds each element, or which bank."""
 
 from collections.abc import Iterator
 from heapq import nlargest
@@ -14,7 +14,7 @@ from ..hardware.shared_layout import byte_offset, swizzle
 from .markup import PALETTE, box, element, label, prose, svg
 
 MAX_PICTURES = 4  # Of each kind.
-ROWS, COLUMNS, CELL = 20, 32, 14  # The corner that is drawn.
+ROWS, COLUMNS, CELL = 20, 32, 14  # The size of the corner that is drawn, and of a cell in pixels.
 CHUNKS = BANKS * BANK_BYTES // VECTOR_BYTES
 
 
@@ -28,7 +28,7 @@ def pictures(launch: host.LaunchOp) -> Iterator[Element]:
 
 
 def _figure(cells: dict[tuple[int, int], tuple[int, int]], width: int, caption: str) -> Element:
-    """Each cell has a colour's number and a number to show."""
+    """Draw a grid of cells, each given as (index of its colour, number to show)."""
     shapes = []
     for (row, column), (colour, number) in cells.items():
         x, y = column * width, row * CELL
@@ -66,15 +66,15 @@ def _registers(type: tile.RegType) -> Element:
 
 
 def _shared(type: tile.SharedType, name: str) -> Element:
-    size, minor, panels = tile.format_of(type).bytes, type.minor, type.panels
+    size, minor, swizzle_atom = tile.dtype_of(type).bytes, type.minor, type.swizzle_atom
     cells = {}
     for row in range(min(type.shape[1 - minor], ROWS)):
         for chunk, column in enumerate(range(0, type.shape[minor], VECTOR_BYTES // size)[:CHUNKS]):
-            offset = byte_offset((row, column) if minor else (column, row), type.shape, size, panels)
-            bank = swizzle(offset, panels.width if panels else 0) // BANK_BYTES % BANKS
+            offset = byte_offset((row, column) if minor else (column, row), type.shape, size, swizzle_atom)
+            bank = swizzle(offset, swizzle_atom.width if swizzle_atom else 0) // BANK_BYTES % BANKS
             cells[row, chunk] = (bank * CHUNKS // BANKS, bank)
-    how = f"swizzled by {panels.width} bytes" if panels else "plain"
+    how = f"swizzled by {swizzle_atom.width} bytes" if swizzle_atom else "plain"
     extents = "x".join(map(str, type.shape))
     return _figure(
-        cells, 2 * CELL, f"`{name}`, {extents} {type.element}, {how}: the first bank of each 16 bytes"
+        cells, 2 * CELL, f"`{name}`, {extents} {type.element}, {how}: the first bank of each 16-byte chunk"
     )

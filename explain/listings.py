@@ -1,7 +1,7 @@
-"""The source beside each level of IR and the PTX, linked by location.
+"""Shows the source beside each level of IR and the PTX, linked by source location.
 
-A line is the label of a radio button for its place in the source, and style rules hide the lines of other
-places. So the page needs no script.
+Each line is the label of a radio button for its source location, and CSS rules hide the lines of other
+locations. The page therefore needs no script.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from ..dialects.writer import write
 from ..errors import CompileError
 from .instructions import unescaped
 from .markup import element
-from .subject import Subject
+from .subject import ReportSubject
 
 Place = tuple[str, int]
 """A file and a line."""
@@ -27,7 +27,7 @@ Line = tuple[Place | None, str]
 
 MAX_LINES, MAX_COLUMNS = 40_000, 400  # Of a pane. A constant can make a line megabytes long.
 CONTEXT_LINES = 2
-SOURCE_SUFFIXES = (".py", ".mlir")  # A location can name any file, and a report must not quote just any.
+SOURCE_SUFFIXES = (".py", ".mlir")  # A location can name any file, but a report may quote only these kinds.
 
 _LOCATION = re.compile(r' ?loc\((?:"((?:[^"\\]|\\.)*)":(\d+):\d+|unknown)\)')
 
@@ -90,15 +90,14 @@ def _ptx_lines(text: str) -> Iterator[Line]:
             yield place, line
 
 
-def listings(subject: Subject, kernels: Sequence[str], sources: Sources) -> Element:
-    """`kernels` is the annotated PTX of those that the call launches."""
+def listings(subject: ReportSubject, kernels: Sequence[str], sources: Sources) -> Element:
+    """Build the listings. `kernels` holds the annotated PTX of the kernels that the call launches."""
     levels = LEVELS[LEVELS.index(subject.start) : -1]
     panes = {level: [*_ir_lines(write(subject.at(level), locations=True))] for level in levels}
     lowered: dict[str, list[Line]] = {**panes, "PTX": [line for text in kernels for line in _ptx_lines(text)]}
     places = {place for lines in lowered.values() for place, _ in lines if place}
-    stem = (
-        "at" + hashlib.sha256(repr((sorted(places), kernels)).encode()).hexdigest()[:6]
-    )  # Apart from other reports'.
+    # The prefix keeps these IDs distinct from those of other reports in the same notebook.
+    stem = "at" + hashlib.sha256(repr((sorted(places), kernels)).encode()).hexdigest()[:6]
     names = {place: f"{stem}-{number}" for number, place in enumerate(sorted(places))}
     rules = "".join(
         f"#{x}:checked ~ * .lowered > :not(.{x}) {{display: none}}\n"
@@ -114,7 +113,7 @@ def listings(subject: Subject, kernels: Sequence[str], sources: Sources) -> Elem
         *(element("input", type="radio", name=stem, id=x) for x in (stem, *names.values())),
         element(
             "p",
-            "Click a line to see only what shares its place in the source. ",
+            "Click a line to see only the code from the same source line. ",
             element("label", "Show all", for_=stem, class_="button"),
         ),
         element(

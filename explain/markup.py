@@ -1,4 +1,7 @@
-"""HTML and SVG as trees of elements. Strings only ever become text, so no name or source can be markup."""
+"""Builds HTML and SVG as element trees.
+
+Strings always become text, so names and sources cannot inject markup.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -28,12 +31,12 @@ def element(name: str, /, *children: Child, **attributes: str | float) -> Elemen
 
 
 def serialise(node: Element) -> str:
-    """ASCII, whatever the text holds."""
+    """Serialise an element to ASCII, escaping any other characters."""
     return tostring(node, encoding="us-ascii", method="html").decode()
 
 
 def prose(text: str) -> list[Child]:
-    """With what stands between backticks as code."""
+    """Split text into children, turning each part between backticks into code."""
     return [element("code", part) if n % 2 else part for n, part in enumerate(text.split("`"))]
 
 
@@ -62,7 +65,7 @@ def label(x: float, y: float, text: str, anchor: str = "start", **attributes: st
 
 
 def quantity(value: float, unit: str) -> str:
-    """Three figures and an SI prefix: `quantity(2.5e-5, "s")` is `25 us`."""
+    """Format three significant figures with an SI prefix: `quantity(2.5e-5, "s")` is `25 us`."""
     value = float(f"{value:.3g}")
     prefixes = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
     prefix = next((name for name, scale in prefixes.items() if abs(value) >= scale), "")

@@ -1,4 +1,4 @@
-"""The page of a program's report: a section for each kernel, then the listings."""
+"""Builds the HTML page of a report: a section for each kernel, and then the listings."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -7,10 +7,10 @@ from xml.etree.ElementTree import Element
 
 from ..hardware.latencies import CLOCK, MAX_RESIDENT_WARPS
 from . import charts, layouts
-from .kernels import WASTE, Kernel
+from .kernels import WASTE, KernelReport
 from .listings import Sources, listings, place_of
 from .markup import Child, bullets, element, prose, quantity, table
-from .subject import Subject
+from .subject import ReportSubject
 
 CLOSE_UP_CYCLES = 12e-6 * CLOCK
 SHOWN_STALLS = 6
@@ -19,10 +19,11 @@ QUOTED_COLUMNS = 48
 Row = dict[str, Any]
 
 
-def page(subject: Subject, kernels: Sequence[Kernel], data: Row, totals: str) -> list[Element]:
+def page(subject: ReportSubject, kernels: Sequence[KernelReport], data: Row, totals: str) -> list[Element]:
     sources, rows = Sources(), data["kernels"]
     notes = [f"arguments: {', '.join(data['arguments']) or 'none'}", *data["notes"], "nothing ran on a GPU"]
     parts = [element("p", element("strong", totals)), element("p", "; ".join(notes), class_="aside")]
+    parts += [element("p", remark, class_="alarm") for remark in data["remarks"]]
     if len(rows) > 1:
         cells = ([x["name"], str(x["launches"]), quantity(x["seconds"], "s"), x["bound"]] for x in rows)
         parts.append(table(["kernel", "launches", "each", "bound by"], cells))
@@ -30,7 +31,7 @@ def page(subject: Subject, kernels: Sequence[Kernel], data: Row, totals: str) ->
         parts += [element("h2", row["name"]), *_speed(row, subject), *_choices(row, sources)]
         parts += [*_resources(row, subject), *_accesses(row, sources), *_timeline(kernel, row, sources)]
         if kernel.launch and (pictures := [*layouts.pictures(kernel.launch)]):
-            parts += [element("h3", "Layouts, from each tile's corner"), _beside(*pictures)]
+            parts += [element("h3", "Layouts (the top left corner of each tile)"), _beside(*pictures)]
     texts = [*dict.fromkeys(kernel.prediction.text for kernel in kernels)]
     return [*parts, element("h2", "Source, IR and PTX"), listings(subject, texts, sources)]
 
@@ -51,12 +52,12 @@ def _quoted(location: str | None, sources: Sources) -> Element:
     return element("code", f"{PurePath(place[0]).name}:{place[1]}  {shown}", title=str(location))
 
 
-def _speed(row: Row, subject: Subject) -> Iterator[Element]:
+def _speed(row: Row, subject: ReportSubject) -> Iterator[Element]:
     verdict = element("strong", f"{quantity(row['seconds'], 's')}, bound by {row['bound']}")
     yield element("p", verdict, f": {row['advice']}.")
     if row["remarks"]:
         yield bullets(element("span", *prose(remark), class_="alarm") for remark in row["remarks"])
-    facts = [
+    totals_table = [
         ["operations", quantity(row["flops"], "FLOP")],
         ["on tensor cores", quantity(row["tensor_flops"], "FLOP")],
         ["memory", quantity(row["bytes"], "B")],
@@ -68,35 +69,47 @@ def _speed(row: Row, subject: Subject) -> Iterator[Element]:
         rate, bandwidth = row["flops"] / row["seconds"], subject.card.rates.memory
         roofline = charts.roofline(row["intensity"], rate, row["peak_flops_per_second"], bandwidth)
     alone = _figure(
-        charts.limits(row["limits"], row["bound"]), "The time that each needs. Latency is the timeline's."
+        charts.limits(row["limits"], row["bound"]),
+        ("The time that each resource would need alone. Latency comes from the timeline."),
     )
-    yield _beside(table([], facts), roofline, alone)
+    yield _beside(table([], totals_table), roofline, alone)
 
 
 def _choices(row: Row, sources: Sources) -> Iterator[Element]:
     if row["fused"]:
         yield element("h3", "What was fused")
         yield table([], ([x["op"], _quoted(x["location"], sources)] for x in row["fused"]))
+    if row["candidates"]:
+        ranked = (
+            [
+                x["schedule"] + " (in use)" * x["chosen"],
+                quantity(x["seconds"], "s"),
+                quantity(x["margin_seconds"], "s") if x["margin_seconds"] else None,
+            ]
+            for x in row["candidates"]
+        )
+        yield element("h3", "What the graph's scheduler compared")
+        yield table(["schedule", "its estimate on an H100", "margin needed to win"], ranked)
     if row["schedule"]:
         cells = (
             [x["tile"] + " (in use)" * x["chosen"], str(x["split"]), quantity(x["seconds"], "s"), x["limit"]]
             for x in row["tiles"]
         )
-        rivals = (
+        tile_estimates = (
             table(["tile", "split", "the scheduler's estimate", "limit"], cells) if row["tiles"] else None
         )
         yield element("h3", "The schedule")
-        yield _beside(bullets(element("span", *prose(x)) for x in row["schedule"]), rivals)
+        yield _beside(bullets(element("span", *prose(x)) for x in row["schedule"]), tile_estimates)
 
 
-def _resources(row: Row, subject: Subject) -> Iterator[Element]:
+def _resources(row: Row, subject: ReportSubject) -> Iterator[Element]:
     resident = f"{row['resident_blocks']}, limited by {row['occupancy_limit']}"
     cells = {
         "blocks": f"{row['blocks']:,}",
         "threads": str(row["threads"]),
         "registers": str(row["registers"] or "unknown without ptxas"),
         "shared memory": f"{row['shared_bytes']:,} of {subject.target.shared_bytes:,} bytes",
-        "blocks on a multiprocessor": resident,
+        "blocks per SM": resident,
         "occupancy": f"{row['resident_warps']} of {MAX_RESIDENT_WARPS} warps",
         "waves": f"{row['waves']:,.2f}",
     }
@@ -131,24 +144,25 @@ def _accesses(row: Row, sources: Sources) -> Iterator[Element]:
     )
     yield element("h3", "Memory accesses")
     yield table(
-        ["source", "instruction", "requests", "sectors a request", "shared wavefronts a request"], cells
+        ["source", "instruction", "requests", "sectors per request", "shared wavefronts per request"], cells
     )
 
 
-def _timeline(kernel: Kernel, row: Row, sources: Sources) -> Iterator[Element]:
+def _timeline(kernel: KernelReport, row: Row, sources: Sources) -> Iterator[Element]:
     timeline = kernel.prediction.timeline
     if not timeline.cycles:
         return
-    yield element("h3", "Timeline of block 0, alone on its multiprocessor")
+    yield element("h3", "Timeline of block 0, alone on its SM")
     caption = (
-        f"{timeline.share:.0%} of the block's work. Blue works, pink waits; point at a bar for its line."
+        f"{timeline.share:.0%} of the block's work. Blue is busy and pink is waiting. Hover over a bar for "
+        "its source line."
     )
     yield _figure(charts.timeline(timeline, timeline.cycles), caption)
     if timeline.cycles > 2 * CLOSE_UP_CYCLES:
-        yield _figure(charts.timeline(timeline, CLOSE_UP_CYCLES), "Its start, close up.")
+        yield _figure(charts.timeline(timeline, CLOSE_UP_CYCLES), "The start of the timeline, enlarged.")
     cells = (
         [x["track"], x["waiting_for"], f"{x['share']:.0%}", _quoted(x["location"], sources)]
         for x in row["stalls"][:SHOWN_STALLS]
     )
     if row["stalls"]:
-        yield table(["who", "waits for", "of the time", "source"], cells)
+        yield table(["warp", "waits for", "share of the time", "source"], cells)

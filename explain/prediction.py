@@ -1,7 +1,9 @@
-"""One launch's work and time, from the rehearsal of a few of its blocks.
+"""Predicts one launch's work and time, from a sampled simulation of a few of its blocks.
 
-The model is the scheduler's, with its rates (`hardware.cost`): a launch, one trip to memory, and then the
-slowest of the things that overlap. Where the scheduler counts a tile's work, this counts real instructions.
+The model and its rates (`hardware.cost`) are the scheduler's. The time is the launch overhead, plus one
+memory latency unless the arrays fit in L2, plus the time of the slowest of the resources that overlap. The
+scheduler estimates a tile's work, whereas this module counts real instructions. On an H100, a tiny kernel in
+a CUDA graph takes 1.3 to 1.4 µs.
 """
 
 from collections import Counter
@@ -16,18 +18,18 @@ import numpy as np
 from ..dialects import ptx
 from ..hardware import latencies
 from ..hardware.architectures import Architecture
-from ..hardware.cost import Rates
+from ..hardware.cost import CACHED_BYTES, Rates
 from ..hardware.latencies import CLOCK, QUARTERS
 from ..lowering.printer import print_kernel
 from .instructions import partners
-from .probes import ProductProbe
-from .rehearsal import Rehearsal
+from .probes import MmaProbe
 from .resources import Assembly, Occupancy, assemble, occupancy
+from .sampled_simulation import SampledSimulation
 from .timeline import Timeline, effort, port_cycles, replay
 from .traffic import Traffic, traffic
 
-SAMPLED_BLOCKS = 2  # Besides block 0, from the middles of equal parts of the grid.
-# A resource that is this busy is called the bound, though waiting adds a little.
+SAMPLED_BLOCKS = 2  # Besides block 0. They come from the middles of equal parts of the grid.
+# A resource that is this busy is reported as the bound, even though stalls add a little time.
 BOUND_SHARE = 0.75
 
 
@@ -42,10 +44,10 @@ class Prediction:
     waves: float
     timeline: Timeline
     limits: dict[str, float]
-    """The seconds that each resource would take alone. `latency` is the timeline's, wave after wave."""
+    """The seconds that each resource would take alone. `latency` is the timeline's length over all waves."""
     seconds: float
     peak: float
-    """Operations a second, on the units that this kernel uses."""
+    """The peak operations per second of the units that this kernel uses."""
     follows_data: bool
 
     @property
@@ -70,17 +72,20 @@ def predict(
     parameters = [*arguments, np.zeros(1, np.uint32)] if kernel.error_messages else arguments
     with ThreadPoolExecutor() as threads:
         assembling = threads.submit(assemble, text, target)
-        rehearsal = Rehearsal(text)
-        marks, first = rehearsal.marks, rehearsal.run(0, blocks, parameters, logged=True)
+        simulation = SampledSimulation(text)
+        marks, first = simulation.marks, simulation.run(0, blocks, parameters, logged=True)
         timeline = replay(marks, first, rates, kernel.cluster_size)
         numbers = {(2 * n + 1) * blocks // (2 * SAMPLED_BLOCKS) for n in range(SAMPLED_BLOCKS)}
-        team = partners(rehearsal.source)
+        cluster_blocks = partners(simulation.source)
 
         def counted(block: int) -> np.ndarray:
-            """How often a block passes each mark: on average, if it has a partner."""
-            members = range(block - block % team, block - block % team + team)
-            runs = (rehearsal.run(n, blocks, parameters, logged=False) if n else first for n in members)
-            return np.sum([trace.counts for traces in runs for trace in traces], axis=0) / team
+            """Count how often a block passes each mark.
+
+            For a pair of blocks that share MMAs, take the mean.
+            """
+            members = range(block - block % cluster_blocks, block - block % cluster_blocks + cluster_blocks)
+            runs = (simulation.run(n, blocks, parameters, logged=False) if n else first for n in members)
+            return np.sum([trace.counts for traces in runs for trace in traces], axis=0) / cluster_blocks
 
         counts = [counted(block) for block in (0, *sorted(numbers))]
     assembly = assembling.result()
@@ -89,15 +94,15 @@ def predict(
     total = np.mean(counts[1:], axis=0) * blocks
     work = Counter[str]()
     for mark, count in zip(marks, total.tolist()):
-        for name, amount in (mark.probe.work if isinstance(mark.probe, ProductProbe) else mark.work).items():
+        for name, amount in (mark.probe.work if isinstance(mark.probe, MmaProbe) else mark.work).items():
             work[name] += amount * count
     moved = traffic(marks, total, arguments)
 
-    # In one wave the slowest block decides. In many, the average does.
+    # With one wave, the slowest block sets the time. With many, the average block does.
     efforts = np.array(counts) @ [effort(mark, rates) for mark in marks]
     in_turn, waves = ceil(blocks / target.processors), blocks / (target.processors * resident.blocks)
     deciding = efforts.max() if waves <= 1 else efforts[1:].mean()
-    share = float(in_turn / blocks * deciding / efforts[1:].mean())  # The busiest multiprocessor's.
+    share = float(in_turn / blocks * deciding / efforts[1:].mean())  # The busiest SM's share of the work.
     limits = {
         "tensor cores": share * work["tensor load"] / rates.operations,
         "memory": moved.memory / rates.memory,
@@ -108,7 +113,9 @@ def predict(
     }
     if timeline.stuck:
         limits["latency"] = 0
-    seconds = rates.launch + rates.latency + max(limits.values())
+    # The launch overhead already includes the wait for the first data, so remove it from the timeline.
+    busy = limits | {"latency": limits["latency"] - latencies.LOAD_CYCLES / CLOCK}
+    seconds = rates.launch + rates.latency * min(moved.memory / CACHED_BYTES, 1) + max(busy.values())
     peak = 2 * latencies.FLOAT_LANES * CLOCK
     if work["tensor"]:
         peak = rates.operations * work["tensor"] / work["tensor load"]
@@ -123,5 +130,5 @@ def predict(
         limits,
         seconds,
         peak * target.processors,
-        rehearsal.follows_data,
+        simulation.follows_data,
     )

@@ -1,8 +1,8 @@
-"""The real timeline, from clocks read inside the kernels, as a trace that Perfetto opens.
+"""Records the real timeline by reading clocks inside the kernels, and returns a Perfetto trace.
 
-A copy of each kernel's text gets a *stamp* on either side of every wait, and at every product and TMA copy
-that it starts: lane 0 stores the clock and the stamp's number in its warp's log. The program's own kernels
-are not touched, so profiling costs nothing when it is off. The first few blocks are recorded.
+A copy of each kernel's PTX gets a *stamp* before and after every wait, and wherever it starts an MMA or a TMA
+copy. At a stamp, lane 0 stores the clock and the stamp's number in its warp's log. The program's own kernels
+are unchanged, so profiling costs nothing when it is off. Only the first few blocks are recorded.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,25 +20,29 @@ from ..runtime.arguments import check
 from ..runtime.device import synchronize
 from ..runtime.driver import import_cupy
 from ..runtime.launcher import Launcher
-from ..runtime.plan import Plan
-from .instructions import WAITS, Kind, kind_of, unescaped
+from ..runtime.plan import CompiledPlan
+from .instructions import WAITS, InstructionKind, kind_of, unescaped
 from .timeline import WAITING_FOR, by_prefix
 
 RECORDED_BLOCKS = 2
-LOG_ENTRIES = 4096  # Of one warp, each a 32-bit time and a stamp's number. Later stamps are dropped.
+LOG_ENTRIES = 4096  # Per warp. An entry is a 32-bit time and a stamp's number. Later stamps are dropped.
 ENTRY_BYTES = 8
-# The first two entries hold the start and the end, each by the multiprocessor's clock and in nanoseconds.
+# The first two entries hold the start and the end, each in SM cycles and in nanoseconds.
 HEADER_ENTRIES = 2
-CALIBRATION_NANOSECONDS = 20_000  # The global timer is too coarse to give the clock's rate from less.
+CALIBRATION_NANOSECONDS = 20_000  # The global timer is too coarse to calibrate the clock over a shorter time.
 
-_STARTS = {Kind.BOX_LOAD: "TMA load", Kind.BOX_STORE: "TMA store", Kind.COMMIT: "commit"}
+_STARTS = {
+    InstructionKind.BOX_LOAD: "TMA load",
+    InstructionKind.BOX_STORE: "TMA store",
+    InstructionKind.COMMIT: "commit",
+}
 
 
 class Stamp(NamedTuple):
     name: str
     location: str | None
     phase: str
-    """Perfetto's: B begins a slice, E ends it, and i is an instant."""
+    """Perfetto's phase: B begins a slice, E ends it, and i is an instant."""
 
 
 class Instrumented(NamedTuple):
@@ -79,7 +83,7 @@ def _stamp(number: int) -> str:
 
 
 def instrument(text: str, address: int) -> Instrumented:
-    """`text` is one kernel with its locations. The logs lie at `address`, by block and then by warp."""
+    """Add stamps to one kernel's annotated PTX. The logs are at `address`, by block and then by warp."""
     source, lines, stamps = parse(text), ["", *text.split("\n")], list[Stamp]()
 
     def stamp(*fields: Any) -> str:
@@ -89,7 +93,7 @@ def instrument(text: str, address: int) -> Instrumented:
     for statement in source.statements:
         kind, first, last = kind_of(statement.opcode), statement.line, statement.line
         location = statement.location and unescaped(statement.location)
-        if kind is Kind.WAIT:  # A loop, from the label before it to the branch back there.
+        if kind is InstructionKind.WAIT:  # A loop, from the label before it to the branch back there.
             first -= 1
             back = f"bra {lines[first].rstrip(':')};"
             last = next(n for n in range(last, len(lines)) if back in lines[n])
@@ -99,7 +103,7 @@ def instrument(text: str, address: int) -> Instrumented:
             lines[first] = f"{stamp(name, location, 'B')}\n{lines[first]}"
             lines[last] += f"\n{stamp(name, location, 'E')}"
         elif kind in _STARTS:
-            name = "products issued" if statement.opcode.startswith("wgmma") else _STARTS[kind]
+            name = "MMAs issued" if statement.opcode.startswith("wgmma") else _STARTS[kind]
             lines[last] += f"\n{stamp(name, location, 'i')}"
         elif statement.opcode == "ret":
             lines[first] = f"{_times(1)}\n{lines[first]}"
@@ -148,8 +152,8 @@ def events(
                     yield {"ph": "i", "ts": time, "s": "t", **event}
 
 
-def record(plan: Plan, module: ModuleOp, arguments: Sequence[Any]) -> dict[str, Any]:
-    """Run twice, to warm the caches. Of a kernel that is launched several times, the last launch is kept."""
+def record(plan: CompiledPlan, module: ModuleOp, arguments: Sequence[Any]) -> dict[str, Any]:
+    """Profile the second of two runs, when the caches are warm. Only each kernel's last launch is kept."""
     cupy, ops = import_cupy(), {op.kernel_name: op for op in module.ops if isinstance(op, ptx.KernelOp)}
     logs = [
         cupy.zeros((RECORDED_BLOCKS, x.threads // LANES, LOG_ENTRIES, 2), np.uint32) for x in plan.kernels

@@ -1,4 +1,4 @@
-"""A finished report, in its three forms."""
+"""A finished report, as a text summary, JSON or HTML."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from .markup import element, serialise
 
-# Every rule is under one class, so that a report leaves the rest of a notebook alone.
+# Every rule is scoped to one class, so that a report does not restyle the rest of a notebook.
 _STYLE = """
 .warploom {font: 14px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; padding: 4px 24px 24px}
 .warploom h1 {font-size: 22px}
@@ -33,7 +33,7 @@ _STYLE = """
 
 
 class Report:
-    """Prints as a short summary, and shows in a notebook as a page."""
+    """The result of `explain`. It prints as a short summary, and a notebook displays it as a page."""
 
     def __init__(
         self, title: str, summary: str, data: dict[str, Any], draw: Callable[[], Sequence[Element]]
@@ -49,7 +49,7 @@ class Report:
         return json.dumps(self.data, indent=1, allow_nan=False) + "\n"
 
     def html(self) -> str:
-        """One page, which loads nothing and runs no script."""
+        """Return a self-contained HTML page, which loads nothing and runs no script."""
         head = element("head", element("meta", charset="utf-8"), element("title", self._title))
         return (
             f"<!DOCTYPE html>\n{serialise(element('html', head, element('body', self._body), lang='en'))}\n"

@@ -1,4 +1,4 @@
-"""A kernel's registers, as ptxas allots them, and how many of its blocks a multiprocessor holds."""
+"""A kernel's register count, from ptxas, and its occupancy: how many of its blocks fit on one SM."""
 
 import importlib.util
 import re
@@ -22,12 +22,12 @@ class Assembly(NamedTuple):
     registers: int
     spilled_bytes: int
     notes: list[str]
-    """What ptxas said of lost speed."""
+    """The performance warnings from ptxas."""
 
 
 class Occupancy(NamedTuple):
     blocks: int
-    """On one multiprocessor at once."""
+    """The number of blocks that are resident on one SM at once."""
     limit: str
 
 
@@ -42,7 +42,7 @@ def find_ptxas() -> str | None:
 
 
 def assemble(text: str, target: Architecture) -> Assembly | None:
-    """None if there is no ptxas, or none that knows this target."""
+    """Run ptxas on a kernel. Return None if there is no ptxas that supports this target."""
     if (ptxas := find_ptxas()) is None:
         return None
     with tempfile.TemporaryDirectory() as folder:

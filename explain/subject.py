@@ -1,9 +1,11 @@
-"""What a report is about: a program at each of its levels, and the shapes of one call.
+"""The subject of a report: a program at each of its levels, and the shapes of one call.
 
-No element of an array is ever read. Each is stood in for by untouched zeros of the same geometry, for which
-the operating system finds no memory, so that a report on gigabytes costs none.
+No array element is ever read. Each array is replaced by untouched zero pages with the same geometry. The
+operating system does not back those with memory, so a report on gigabytes of arrays needs none.
 """
 
+import mmap
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -18,28 +20,34 @@ from ..dialects.levels import Level, architecture_of, entry_of
 from ..errors import ArgumentError
 from ..hardware.architectures import VECTOR_BYTES, Architecture
 from ..hardware.cards import CARDS, DEFAULT_CARD, Card
-from ..hardware.formats import FORMATS
+from ..hardware.dtypes import DTYPES
 from ..interpreter import views
-from ..interpreter.elements import dtype_for
-from ..interpreter.plan import HOST, Plan, allocation
+from ..interpreter.elements import numpy_dtype
+from ..interpreter.plan import HOST, HostFrame, allocation
 from ..interpreter.routine import Function, Routine, Rules
+from ..passes.graph.scheduling.decisions import Decision
 from ..runtime.arguments import check
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, dense_strides, describe, library_of
 from ..runtime.device import card_name
+from ..runtime.plan import CompiledPlan as CompiledPlan
 from ..runtime.plan import Parameter
-from ..runtime.plan import Plan as CompiledPlan
 from ..runtime.scalars import as_numpy_scalar
+from ..runtime.tensors import may_lack_memory
 
-# For `?` axes: the first that keeps every argument within MAX_ELEMENTS. Speed matters at large sizes.
+# The candidate extents for `?` axes. The first that keeps every argument within MAX_ELEMENTS is used, since
+# performance matters at large sizes.
 DEFAULT_SIZES = (4096, 1024, 256, 64, 16, 4)
 MAX_ELEMENTS = 1 << 26
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Else Linux refuses more than the machine has.
 
 
 @dataclass(frozen=True)
-class Subject:
+class ReportSubject:
     name: str
     at: Callable[[Level], ModuleOp]
     """The module at a level, which must not be changed."""
+    decisions: Callable[[], Sequence[Decision]]
+    """What the scheduler chose for each kernel, if the program starts as a graph."""
     start: Level
     arguments: Sequence[Any]
     card: Card
@@ -50,25 +58,41 @@ class Subject:
     def target(self) -> Architecture:
         return architecture_of(self.at("ptx"))
 
-    def visit(self, level: Level, kind: type[Operation], visitor: Callable[..., None]) -> None:
-        """Run the host plan, but call `visitor(op, frame, *operands)` in place of each such kernel."""
+    def visit(self, level: Level, kind: type[Operation], visitor: Callable[..., None]) -> list[Any]:
+        """Run the host plan and return its results.
+
+        Each op of this `kind` calls `visitor(op, frame, *operands)`.
+        """
         rules = Rules(HOST)
 
         @rules.of(host.AllocOp)
-        def untouched(op: host.AllocOp) -> Function:
-            return allocation(op, zeroed=True)
+        def alloc(op: host.AllocOp) -> Function:
+            return allocation(op, lambda shape, dtype, _: untouched(shape, dtype))
 
         @rules.of(kind)
         def kernel(op: Operation) -> Function:
             return lambda *operands: visitor(op, *operands)
 
+        body, plan = entry_of(self.at(level), self.name).body.block, HostFrame(None, None)
         with np.errstate(all="ignore"):
-            body = entry_of(self.at(level), self.name).body.block
-            Routine(body, rules).run_through(Plan(None, None), arguments=self.arguments)
+            Routine(body, rules).run_through(plan, arguments=self.arguments)
+        return [plan[value] for value in body.last_op.operands] if body.last_op else []
+
+
+def untouched(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Return an array of zeros that occupies address space but no memory."""
+    size = prod(shape) * dtype.itemsize
+    try:
+        pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    except (OSError, OverflowError):
+        raise ArgumentError(
+            f"an array of the shape {tuple(shape)} is too large; give smaller sizes"
+        ) from None
+    return np.frombuffer(pages, np.uint8, size).view(dtype).reshape(shape)
 
 
 def card_for(name: str | None) -> Card:
-    """The card of this name; or without one, the machine's own if it is known, and else the default."""
+    """Look a card up by name. With no name, use the installed GPU if it is known, or else the default."""
     if name is None:
         present = card_name() or ""
         return next((card for card in CARDS.values() if card.name in present), DEFAULT_CARD)
@@ -77,26 +101,55 @@ def card_for(name: str | None) -> Card:
     return card
 
 
-def stand_ins(plan: CompiledPlan, given: Sequence[Any]) -> list[Any]:
-    """For a call's own arguments, on any device: the same shapes, strides and alignment."""
+def placeholders(plan: CompiledPlan, given: Sequence[Any]) -> list[Any]:
+    """Replace a call's arguments with placeholders that have the same shapes, strides and alignment."""
+    if any(map(_lacks_memory, given)):
+        given = [_with_addresses(value) for value in given]
     return [
-        _stand_in(value) if isinstance(value, Array) else as_numpy_scalar(value, FORMATS[parameter.format])
+        _stand_in(value) if isinstance(value, Array) else as_numpy_scalar(value, DTYPES[parameter.format])
         for parameter, value in zip(plan.parameters, check(plan, given).values)
     ]
 
 
+def _lacks_memory(value: Any) -> bool:
+    """True for meta and fake tensors, and for any other non-array that has a shape and a dtype."""
+    if library := library_of(type(value)):
+        return library == "torch" and (value.is_meta or may_lack_memory(type(value)))
+    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic)
+
+
+def _with_addresses(value: Any) -> Any:
+    if not _lacks_memory(value):
+        return _stand_in(array) if (array := describe(value)) else value
+    name, is_tensor = str(value.dtype), library_of(type(value)) is not None
+    try:
+        dtype = np.dtype(name.removeprefix("torch.") if name.startswith("torch.") else value.dtype)
+        shape = tuple(map(int, value.shape))
+    except TypeError:
+        raise ArgumentError(f"{value!r} needs a NumPy dtype, and a number for each extent") from None
+    strides = tuple(map(int, value.stride())) if is_tensor else dense_strides(shape)
+    return _placed(int(value.storage_offset()) if is_tensor else 0, shape, strides, dtype)
+
+
+def _placed(offset: int, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    return views.strided(untouched([views.span(offset, shape, strides).stop], dtype), offset, shape, strides)
+
+
 def _stand_in(array: Array) -> np.ndarray:
-    reach, size = array.byte_range, array.itemsize
+    start, size = array.byte_range.start, array.itemsize
     # A copy of a CPU array on a GPU would keep only the alignment that the plan looks at.
-    skipped = reach.start % (VECTOR_BYTES if array.device is None else views.ALLOCATION_ALIGNMENT) // size
-    memory = views.allocate([skipped + len(reach) // size], dtype_for(FORMATS[array.format]), zeroed=True)
-    return views.strided(memory, skipped + (array.address - reach.start) // size, array.shape, array.strides)
+    skipped = start % (VECTOR_BYTES if array.device is None else views.ALLOCATION_ALIGNMENT)
+    offset = (skipped + array.address - start) // size
+    return _placed(offset, array.shape, array.strides, numpy_dtype(DTYPES[array.format]))
 
 
 def assumed(
     parameters: Sequence[Parameter], size: int | None, shapes: Mapping[int, Sequence[int]]
 ) -> tuple[list[Any], list[str]]:
-    """Dense arguments with `size` for each `?` that `shapes` leaves, and a note on what had to be assumed."""
+    """Make dense arguments, with `size` for each `?` that `shapes` leaves open.
+
+    Also return what was assumed.
+    """
     for number, shape in shapes.items():
         wanted = parameters[number].shape if number < len(parameters) else None
         if (
@@ -113,11 +166,11 @@ def assumed(
         notes += [f"every `?` is taken to be {size}; give a size, or shapes, for another"] * bool(dynamic)
     arguments = []
     for number, parameter in enumerate(parameters):
-        dtype = dtype_for(FORMATS[parameter.format])
+        dtype = numpy_dtype(DTYPES[parameter.format])
         if parameter.shape is None:
             arguments.append(dtype.type(1))
         else:
-            arguments.append(views.allocate(shapes.get(number, _sized(parameter.shape, size)), dtype, True))
+            arguments.append(untouched(shapes.get(number, _sized(parameter.shape, size)), dtype))
     return arguments, notes
 
 

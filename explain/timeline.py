@@ -1,7 +1,8 @@
-"""Replays a rehearsed block against the latency table, to see what overlaps and who waits for whom.
+"""Replays a simulated block against the latency table, to show what overlaps and what waits.
 
-Warps compete for their quarter's scheduler and tensor core, for shared memory and for the paths to and from
-L2, and meet at the kernel's real barriers. The block is alone on its multiprocessor. Times are in cycles.
+An SM has four quarters, each with its own warp scheduler and tensor core. Warps compete for those, for shared
+memory and for the paths to and from L2, and they synchronise at the kernel's real barriers. The block is
+alone on its SM. Times are in cycles.
 """
 
 import heapq
@@ -16,26 +17,27 @@ from ..hardware import latencies
 from ..hardware.architectures import LANES, WARPGROUP
 from ..hardware.cost import Rates
 from ..hardware.latencies import CLOCK, QUARTERS, SECTOR_BYTES
-from .instructions import PAIRED, Kind
-from .probes import Box, ProductProbe, Signal, Visit
-from .rehearsal import Mark, Trace
+from .instructions import PAIRED, InstructionKind
+from .probes import BoxTransfer, MmaProbe, Signal, Visit
+from .sampled_simulation import Mark, WarpTrace
 
 TENSOR_CORES, LOADS, STORES = "tensor cores", "loads", "stores"
-SHORT_CYCLES = 48  # A stretch this short slips between other warps' instructions, and does not queue.
+# A run of instructions this short issues between other warps' instructions, without queueing.
+SHORT_CYCLES = 48
 
 WAITING_FOR = {
-    "wgmma": "products", "cp.async.bulk": "stores", "cp.async": "copies", "mbarrier": "an mbarrier",
+    "wgmma": "MMAs", "cp.async.bulk": "stores", "cp.async": "copies", "mbarrier": "an mbarrier",
     "barrier.cluster": "the cluster", "bar": "other warps",
 }  # fmt: skip
-_CLUSTER = ("named", None)  # Its barrier's key.
-_ENGINES = {"wgmma": "products", "tcgen05": "products", "cp.async.bulk": "stores", "cp.async": "copies"}
+_CLUSTER = ("named", None)  # The key of the cluster's barrier.
+_ENGINES = {"wgmma": "MMAs", "tcgen05": "MMAs", "cp.async.bulk": "stores", "cp.async": "copies"}
 
 
 def by_prefix(table: dict[str, str], opcode: str) -> str:
     return next(name for prefix, name in table.items() if opcode.startswith(prefix))
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     start: float
     end: float
     location: str | None
@@ -43,47 +45,48 @@ class Span(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    tracks: dict[str, list[Span]]
-    """The first warp of each warpgroup of each role, then the engines."""
+    tracks: dict[str, list[TimeSpan]]
+    """A track for the first warp of each warpgroup of each role, and then one for each asynchronous unit."""
     cycles: float
-    """How far it goes."""
+    """The length of the timeline."""
     share: float
-    """How much of the block's work that is."""
+    """The share of the block's work that the timeline covers."""
     stuck: bool
-    """Whether it ends because every warp waits: in a deadlock, or for a peer that is no mirror image."""
+    """Whether it ends with every warp waiting, either in a deadlock or for a peer that behaves differently.
+    """
 
 
 def port_cycles(work: Counter[str]) -> float:
-    """How long some instructions keep their quarter from running others."""
+    """Return the cycles for which these instructions keep their quarter from issuing others."""
     *_, second, first = sorted(work[pipe] for pipe in ("issue", *latencies.PIPES))
     return first + latencies.PIPE_CLASH * second
 
 
 def tensor_cycles(work: Counter[str], rates: Rates) -> float:
-    """On one quarter."""
+    """Return the cycles that this work takes on one quarter's tensor core."""
     return work["tensor load"] * QUARTERS * CLOCK / rates.operations
 
 
 def effort(mark: Mark, rates: Rates) -> float:
-    """A rough cost in cycles, by which to compare parts of a run."""
-    work = mark.probe.work if isinstance(mark.probe, ProductProbe) else mark.work
+    """Return a rough cost in cycles, for comparing parts of a run."""
+    work = mark.probe.work if isinstance(mark.probe, MmaProbe) else mark.work
     return 1 + port_cycles(work) + tensor_cycles(work, rates)
 
 
 @dataclass(eq=False)
-class _Warp:
+class _ReplayWarp:
     number: int
-    trace: Trace
-    spans: list[Span] = field(default_factory=list)
+    trace: WarpTrace
+    spans: list[TimeSpan] = field(default_factory=list)
     done: int = 0
-    """How much of the log is behind it."""
+    """The number of log entries that have been replayed."""
     finishing: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """When the last thing that it gave each engine ends."""
+    """For each asynchronous unit, the time at which this warp's latest operation on it completes."""
     groups: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
 @dataclass
-class _Barrier:
+class _ReplayBarrier:
     arrivals: int
     arrived: int = 0
     bytes: int = 0
@@ -91,18 +94,18 @@ class _Barrier:
     sleepers: list[Callable[[], None]] = field(default_factory=list)
 
 
-Pause = float | _Barrier
-"""What a warp yields: a time to go on at, or a barrier whose phase must end first."""
+Pause = float | _ReplayBarrier
+"""What a warp yields: a time at which to resume, or a barrier whose phase must complete first."""
 
 
-def replay(marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates, cluster: int) -> Timeline:
-    """`traces` are those of the first block, in a cluster of so many."""
-    block = _Block(marks, traces, rates, cluster)
+def replay(marks: Sequence[Mark], traces: Sequence[WarpTrace], rates: Rates, cluster: int) -> Timeline:
+    """Replay the first block's `traces`. `cluster` is the number of blocks in its cluster."""
+    block = _ReplayBlock(marks, traces, rates, cluster)
     block.run()
     efforts = [effort(mark, rates) for mark in marks]
     busiest = max(block.warps, key=lambda warp: warp.trace.counts @ efforts)
     behind = sum(efforts[number] for number, _ in busiest.trace.log[: busiest.done])
-    tracks: dict[str, list[Span]] = {}
+    tracks: dict[str, list[TimeSpan]] = {}
     for warp in block.warps:
         if warp.number % WARPGROUP == 0 or warp.trace.role != traces[warp.number - 1].role:
             tracks[f"{warp.trace.role} warp {warp.number}".lstrip()] = warp.spans
@@ -110,29 +113,31 @@ def replay(marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates, cluster
     return Timeline(tracks | block.engines, block.now, min(share, 1), block.is_stuck)
 
 
-def _gathering(traces: Sequence[Trace]) -> set[int]:
-    """The barriers at which the first block alone hears from the others, since it signals to none of them."""
+def _gathering(traces: Sequence[WarpTrace]) -> set[int]:
+    """Find the barriers at which the first block gathers signals from its peers, and sends them none."""
     ranks = defaultdict[int, set[int]](set)
     for seen in (seen for trace in traces for _, seen in trace.log if isinstance(seen, Signal)):
         ranks[seen.barrier] |= seen.ranks
     return {barrier for barrier, named in ranks.items() if named == {0}}
 
 
-class _Block:
-    def __init__(self, marks: Sequence[Mark], traces: Sequence[Trace], rates: Rates, cluster: int) -> None:
+class _ReplayBlock:
+    def __init__(
+        self, marks: Sequence[Mark], traces: Sequence[WarpTrace], rates: Rates, cluster: int
+    ) -> None:
         self.marks, self.rates = marks, rates
         self._senders = dict.fromkeys(_gathering(traces), cluster)
-        self.warps = [_Warp(number, trace) for number, trace in enumerate(traces)]
+        self.warps = [_ReplayWarp(number, trace) for number, trace in enumerate(traces)]
         self.now, self.is_stuck = 0.0, False
         self._is_cut = False
-        self.engines: defaultdict[str, list[Span]] = defaultdict(list)
+        self.engines: defaultdict[str, list[TimeSpan]] = defaultdict(list)
         self._free: defaultdict[Any, float] = defaultdict(float)
-        self._barriers: dict[Any, _Barrier] = {_CLUSTER: _Barrier(len(traces))}
+        self._barriers: dict[Any, _ReplayBarrier] = {_CLUSTER: _ReplayBarrier(len(traces))}
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
 
     def run(self) -> None:
-        """To the end; or until a warp's log ends short, since the others would then wait in vain."""
+        """Replay to the end, or until a warp's log was cut short, as the others would then wait forever."""
         for warp in self.warps:
             self._resume(self._warp(warp))
         while self._agenda and not self._is_cut:
@@ -145,17 +150,17 @@ class _Block:
 
     def _resume(self, task: Iterator[Pause]) -> None:
         pause = next(task, None)
-        if isinstance(pause, _Barrier):
+        if isinstance(pause, _ReplayBarrier):
             pause.sleepers.append(partial(self._resume, task))
         elif pause is not None:
             self._at(pause, partial(self._resume, task))
 
     def _occupy(self, unit: Any, cycles: float, track: str | None, mark: Mark) -> float:
-        """Queue for a unit, and give the time at which it has finished."""
+        """Queue work on a unit, and return the time at which it completes."""
         start = max(self.now, self._free[unit])
         end = self._free[unit] = start + cycles
         if track:
-            self.engines[track].append(Span(start, end, mark.statement.location))
+            self.engines[track].append(TimeSpan(start, end, mark.statement.location))
         return end
 
     def _signal(self, key: Any, arrivals: int, size: int) -> None:
@@ -166,14 +171,14 @@ class _Block:
                 while barrier.sleepers:
                     self._at(self.now + latencies.BARRIER_CYCLES, barrier.sleepers.pop(0))
 
-    def _warp(self, warp: _Warp) -> Iterator[Pause]:
+    def _warp(self, warp: _ReplayWarp) -> Iterator[Pause]:
         for number, seen in warp.trace.log:
             mark, warp.done = self.marks[number], warp.done + 1
             for pause, reason in self._pauses(warp, mark, seen):
                 start = self.now
-                if isinstance(pause, _Barrier) or pause > start:
+                if isinstance(pause, _ReplayBarrier) or pause > start:
                     yield pause
-                    warp.spans.append(Span(start, self.now, mark.statement.location, reason))
+                    warp.spans.append(TimeSpan(start, self.now, mark.statement.location, reason))
         if warp.trace.whole:
             self._barriers[_CLUSTER].arrivals -= 1  # A warp that has exited is not waited for.
             self._signal(_CLUSTER, 0, 0)
@@ -181,35 +186,38 @@ class _Block:
         else:
             self._is_cut = True
 
-    def _pauses(self, warp: _Warp, mark: Mark, seen: Any) -> Iterator[tuple[Pause, str | None]]:
-        """What a mark makes its warp wait for, and why: None for its own work."""
+    def _pauses(self, warp: _ReplayWarp, mark: Mark, seen: Any) -> Iterator[tuple[Pause, str | None]]:
+        """Yield each pause that a mark causes, with its reason.
+
+        The reason is None for the warp's own work.
+        """
         opcode = mark.statement.opcode
         match mark.kind:
-            case Kind.ARITHMETIC:
+            case InstructionKind.ARITHMETIC:
                 if mark.awaits_loads:
                     yield warp.finishing["loads"], "loads"
                 yield self._compute(warp, mark), None
-            case Kind.GLOBAL | Kind.SHARED | Kind.COPY:
+            case InstructionKind.GLOBAL | InstructionKind.SHARED | InstructionKind.COPY:
                 yield self._access(warp, mark, seen), None
-            case Kind.DRAIN:
+            case InstructionKind.DRAIN:
                 groups, pending = warp.groups[by_prefix(_ENGINES, opcode)], sum(seen)
                 yield (
                     max(groups[: max(len(groups) - pending, 0)][-1:], default=0),
                     by_prefix(WAITING_FOR, opcode),
                 )
-            case Kind.WAIT:
+            case InstructionKind.WAIT:
                 barrier = self._barriers.get(seen[0])
                 if barrier and barrier.phase % 2 == seen[1] % 2:
                     yield barrier, by_prefix(WAITING_FOR, opcode)
-            case Kind.SYNC | Kind.CLUSTER_SYNC:
+            case InstructionKind.SYNC | InstructionKind.CLUSTER_SYNC:
                 yield from self._meet(opcode, *seen or ())
             case _:
                 self._start(warp, mark, seen)
 
     def _meet(self, opcode: str, number: int | None = None, threads: int = 0) -> Iterator[tuple[Pause, str]]:
-        """At a named barrier; or, with no number, at the cluster's."""
+        """Synchronise at a named barrier, or at the cluster's barrier if there is no number."""
         key, reason = ("named", number), by_prefix(WAITING_FOR, opcode)
-        barrier = self._barriers.setdefault(key, _Barrier(0))
+        barrier = self._barriers.setdefault(key, _ReplayBarrier(0))
         if key != _CLUSTER:
             barrier.arrivals = threads // LANES or len(self.warps)
         phase = barrier.phase
@@ -219,7 +227,7 @@ class _Block:
         if number is None:
             yield self.now + latencies.CLUSTER_CYCLES, reason
 
-    def _compute(self, warp: _Warp, mark: Mark) -> float:
+    def _compute(self, warp: _ReplayWarp, mark: Mark) -> float:
         quarter, cycles = warp.number % QUARTERS, port_cycles(mark.work)
         end = (
             self._occupy(("port", quarter), cycles, None, mark)
@@ -230,8 +238,8 @@ class _Block:
             end = max(end, self._multiply(warp, mark, tensor_cycles(mark.work, self.rates)))
         return end + min(mark.work["issue"], latencies.DEPENDENT_CHAIN) * latencies.DEPENDENT_CYCLES
 
-    def _multiply(self, warp: _Warp, mark: Mark, cycles: float) -> float:
-        """One quarter's tensor core is drawn for all four."""
+    def _multiply(self, warp: _ReplayWarp, mark: Mark, cycles: float) -> float:
+        """Occupy a quarter's tensor core. The timeline draws only one of the four."""
         quarter = warp.number % QUARTERS
         drawn = quarter == 0 or mark.statement.opcode.startswith("tcgen05")
         return self._occupy((TENSOR_CORES, quarter), cycles, TENSOR_CORES if drawn else None, mark)
@@ -242,7 +250,7 @@ class _Block:
     def _store(self, mark: Mark, size: int) -> float:
         return self._occupy(STORES, size * CLOCK / self.rates.outflow, STORES, mark)
 
-    def _access(self, warp: _Warp, mark: Mark, visit: Visit) -> float:
+    def _access(self, warp: _ReplayWarp, mark: Mark, visit: Visit) -> float:
         if visit.sectors:
             size = visit.sectors.actual * SECTOR_BYTES
             if mark.statement.opcode.startswith(("st", "red")):
@@ -251,21 +259,21 @@ class _Block:
                 warp.finishing["copies" if visit.wavefronts else "loads"] = self._load(mark, size)
         return self._occupy("shared", visit.wavefronts.actual, None, mark) if visit.wavefronts else 0
 
-    def _start(self, warp: _Warp, mark: Mark, seen: Any) -> None:
-        """What does not hold its warp up."""
+    def _start(self, warp: _ReplayWarp, mark: Mark, seen: Any) -> None:
+        """Replay an instruction that does not block its warp."""
         opcode, kind = mark.statement.opcode, mark.kind
         blocks = 2 if PAIRED in opcode else 1
         match seen:
-            case Box(size, _, barrier, copies) if kind is Kind.BOX_LOAD:
+            case BoxTransfer(size, _, barrier, copies) if kind is InstructionKind.BOX_LOAD:
                 self._at(
                     self._load(mark, size * copies),
                     partial(self._signal, barrier, 0, -size * copies * blocks),
                 )
-            case Box(size):
+            case BoxTransfer(size):
                 warp.finishing["stores"] = self._store(mark, size)
-            case Signal(barrier, _, size) if kind in (Kind.SEND, Kind.CLAIM):
+            case Signal(barrier, _, size) if kind in (InstructionKind.SEND, InstructionKind.TRY_CANCEL):
                 self._at(self.now + latencies.CLUSTER_CYCLES, partial(self._signal, barrier, 0, -size))
-            case Signal(barrier, arrivals) if kind is Kind.ARRIVE_LATER:
+            case Signal(barrier, arrivals) if kind is InstructionKind.ARRIVE_LATER:
                 self._at(
                     warp.finishing[by_prefix(_ENGINES, opcode)], partial(self._signal, barrier, arrivals, 0)
                 )
@@ -273,11 +281,11 @@ class _Block:
                 senders = self._senders.get(barrier, 1) if ranks else 1
                 self._signal(barrier, senders * arrivals, senders * size)
             case (barrier, arrivals):
-                self._barriers[barrier] = _Barrier(arrivals)
-            case None if isinstance(mark.probe, ProductProbe):
+                self._barriers[barrier] = _ReplayBarrier(arrivals)
+            case None if isinstance(mark.probe, MmaProbe):
                 quarters = QUARTERS * blocks if opcode.startswith("tcgen05") else 1
                 end = self._multiply(warp, mark, tensor_cycles(mark.probe.work, self.rates) / quarters)
-                warp.finishing["products"] = end + latencies.PRODUCT_CYCLES
+                warp.finishing["MMAs"] = end + latencies.MMA_CYCLES
             case _:
                 engine = by_prefix(_ENGINES, opcode)
                 warp.groups[engine].append(warp.finishing[engine])

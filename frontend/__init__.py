@@ -1,1 +1,1 @@
-"""The ways in: `wl.compile`, the tile language and the graph builder."""
+"""The entry points: `wl.compile`, the tile language, the graph builder and the PyTorch backend."""

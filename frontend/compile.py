@@ -1,6 +1,7 @@
-"""`wl.compile` and `wl.load`: the two ways to get a program from a file."""
+"""The two ways to get a program from a file: compiling IR, and `wl.load`."""
 
 import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -9,39 +10,38 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.levels import ARCH, level_of
 from ..dialects.reader import Source, read
-from ..errors import CompileError
+from ..errors import CompileError, DeviceError
 from ..passes.options import Options
 from ..runtime import archive
-from ..runtime.device import card_architecture
-from .cached import Entry
+from ..runtime.arrays import gpu_of
+from ..runtime.device import card_architecture, device
+from .cached import plan_of
+from .capture import never_captured
 from .levels import Levels, collector_paused
+from .model import ModelProgram, Signature, saved_weights
+from .parallel import plan_all
 from .program import Program
 
+Job = tuple[Source, dict[str, Any]]
+"""What `wl.compile` takes: a source and its options."""
 
+
+@never_captured
 def compile(source: Source, **options: Any) -> Program:
-    """Compile a path, IR text or a ModuleOp, at any level, to PTX. No GPU is needed.
-
-    The options are `arch`, `entry`, the overrides `tile`, `stages`, `cluster`, `blocks`, `warps` and `split`,
-    and the switches `tf32`, `exact` and `watchdog`. Whatever is refused raises `CompileError` here,
-    not at a call.
-    """
+    """Compile a path, IR text or a ModuleOp. This is `wl.compile` for sources that are IR."""
     with collector_paused():
         return compile_own(read(source), options)
 
 
 def compile_own(module: ModuleOp, options: dict[str, Any]) -> Program:
-    """`compile` without its copy, for a verified module that nothing else will touch."""
+    """Compile a verified module that nothing else uses, and so need not be copied first."""
     levels = Levels(module, options_for(module, options))
-    entry = Entry(module, levels.options)
-    plan = entry.fetch()
-    if plan is None:
-        plan = levels.plan()
-        entry.store(plan)
-    return Program(plan, levels)
+    return Program(plan_of(levels), levels, any_arch=_leaves_arch_open(module, options))
 
 
+@never_captured
 def load(path: str | os.PathLike[str]) -> Program:
-    """The program that `Program.save` wrote, in this release or an earlier one. Nothing is compiled."""
+    """Load a program that `Program.save` wrote, in this release or an earlier one. Nothing is compiled."""
     try:
         plan, notes = archive.unpack(Path(path).read_bytes())
     except (OSError, archive.UnreadableError) as error:
@@ -49,14 +49,55 @@ def load(path: str | os.PathLike[str]) -> Program:
         raise CompileError(f"{path}: cannot load the program: {reason}") from None
     if not {"source", "options"} <= notes.keys():
         raise CompileError(f"{path}: this is an entry of the cache; make a file to load with Program.save")
-    return Program(plan, Levels(notes["source"], options_from(notes["options"])))
+    levels = Levels(notes["source"], options_from(notes["options"]))
+    if archive.MODEL not in notes:
+        return Program(plan, levels)
+    signature = Signature(**notes[archive.MODEL])
+    plan, weights = saved_weights(plan, signature)
+    return ModelProgram(Program(plan, levels), signature, weights)
+
+
+def levels_for(source: Source, options: dict[str, Any]) -> Levels:
+    module = read(source)
+    return Levels(module, options_for(module, options))
+
+
+def compile_all(
+    jobs: Sequence[Job], progress: Callable[[int, int], None] | None = None
+) -> list[Program | CompileError]:
+    """Compile jobs in parallel, and return each one's program or its `CompileError`."""
+    outcomes: dict[int, Program | CompileError] = {}
+    readable: dict[int, Levels] = {}
+    for index, job in enumerate(jobs):
+        try:
+            readable[index] = levels_for(*job)
+        except CompileError as refusal:
+            outcomes[index] = refusal
+    for (index, levels), plan in zip(readable.items(), plan_all([*readable.values()], progress)):
+        outcomes[index] = plan if isinstance(plan, CompileError) else Program(plan, levels)
+    return [outcomes[index] for index in range(len(jobs))]
 
 
 def options_for(module: ModuleOp, keywords: dict[str, Any]) -> Options:
-    """The options for compiling a module. Where neither names a target, it is the card's."""
-    if keywords.get("arch") is None and ARCH not in module.attributes and level_of(module) != "ptx":
+    """Return the options for a module. If neither names a target, the installed GPU's is used."""
+    if _leaves_arch_open(module, keywords):
         keywords = keywords | {"arch": card_architecture()}
     return options_from(keywords)
+
+
+def _leaves_arch_open(module: ModuleOp, keywords: dict[str, Any]) -> bool:
+    return keywords.get("arch") is None and ARCH not in module.attributes and level_of(module) != "ptx"
+
+
+def for_arrays(keywords: dict[str, Any], values: Iterable[Any]) -> dict[str, Any]:
+    """If the keywords name no `arch`, add that of the GPU which holds the arrays among `values`."""
+    number = next((number for number in map(gpu_of, values) if number is not None), None)
+    if number is None or keywords.get("arch") is not None:
+        return keywords
+    try:
+        return keywords | {"arch": device(number).arch}
+    except DeviceError:  # A fake tensor may claim a GPU that is not there.
+        return keywords
 
 
 def options_from(keywords: dict[str, Any]) -> Options:

@@ -1,31 +1,38 @@
-"""A program's IR at each level, made when it is asked for.
+"""A program's IR at each level, lowered on demand.
 
-Compiling goes straight through and keeps only the source: the passes are deterministic, so a level that is
-wanted later is lowered again. Most programs are never asked, and a module of PTX ops is large.
+Compiling keeps only the source. The passes are deterministic, so a level that is requested later is lowered
+again. Few programs are ever inspected, and a module of PTX ops is large.
 """
 
 import gc
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
+from ..dialects import tile
 from ..dialects.levels import LEVELS, Level, entry_of, level_of
 from ..dialects.reader import parse
 from ..dialects.verify import verify
 from ..dialects.writer import write
 from ..errors import ArgumentError
 from ..lowering.pipelines import lower
+from ..passes.graph.scheduling.decisions import Decision, recorded
 from ..passes.options import Options
 from ..runtime.extract import extract
-from ..runtime.plan import Plan
+from ..runtime.plan import CompiledPlan
+from .progress import Progress
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Building IR sets off Python's cycle collector again and again, which would take a third of the time."""
+    """Pause Python's cycle collector.
+
+    Building IR triggers it so often that it would take a third of the time.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -36,12 +43,13 @@ def collector_paused() -> Iterator[None]:
 
 
 class Levels:
-    """The source is a verified module of our own, or the `text` of one, which is parsed only if needed."""
+    """The source is a verified module that this object owns, or its text, which is parsed only if needed."""
 
     def __init__(self, source: ModuleOp | str, options: Options) -> None:
         self._source, self.options = source, options
         self._modules: dict[Level, ModuleOp] = {}
-        self._lock = threading.Lock()
+        self._decisions: list[Decision] = []
+        self._lock = threading.RLock()
 
     @cached_property
     def source(self) -> ModuleOp:
@@ -56,26 +64,51 @@ class Levels:
         return level_of(self.source)
 
     def at(self, level: str) -> ModuleOp:
-        """The module at this level, which is shared and must not be changed."""
+        """Return the module at this level. It is shared, and must not be modified."""
         available = LEVELS[LEVELS.index(self.start) :]
         if level not in available:
             why = f"this program starts at `{self.start}`, so it has no" if level in LEVELS else "there is no"
             raise ArgumentError(f"{why} level {level!r}; choose from {', '.join(available)}")
         with self._lock:
             if level not in self._modules:
-                self._modules[level] = self.source if level == "graph" else self._lowered(level)
+                self._modules[level] = self._made(level)
             return self._modules[level]
 
+    def decisions(self) -> list[Decision]:
+        """What the scheduler chose for each kernel of a graph."""
+        if self.start == "graph":
+            self.at("tile")
+        return self._decisions
+
+    def _made(self, level: Level) -> ModuleOp:
+        """Lower to a level. A graph is fused and scheduled only once, for all the levels below it."""
+        if self.start != "graph":
+            return self._lowered(self.source, level)
+        if level != "tile":
+            return self.source if level == "graph" else self._lowered(self.at("tile"), level)
+        with recorded() as self._decisions:
+            return self._lowered(self.source, level)
+
     @collector_paused()
-    def plan(self) -> Plan:
+    def plan(self) -> CompiledPlan:
         """Compile the source."""
         name = entry_of(self.source, self.options.entry).sym_name.data
-        module = self._lowered("ptx")
+        module = self._lowered(self.source, "ptx")
         return extract(module, entry_of(module, name))
 
     @collector_paused()
-    def _lowered(self, level: Level) -> ModuleOp:
-        module = self.source.clone()
-        lower(module, level, self.options)
-        verify(module)
+    def _lowered(self, above: ModuleOp, level: Level) -> ModuleOp:
+        module = above.clone()
+        with Progress(
+            f"warploom: compiling {entry_of(module, self.options.entry).sym_name.data}"
+        ) as progress:
+            if is_graph := above is self.source and self.start == "graph":
+                progress.say("fusing and scheduling")
+                lower(module, "tile", self.options)
+            if level != "tile" or not is_graph:
+                grids = sum(isinstance(op, tile.GridOp) for op in module.walk())
+                progress.say(f"lowering {grids} kernels" if grids > 1 else "lowering")
+                # Scheduling has used up `split`, which programs of tiles do not take.
+                lower(module, level, replace(self.options, split=None) if is_graph else self.options)
+            verify(module)
         return module

@@ -1,7 +1,7 @@
-"""Compiling many programs at once, in other processes, since the compiler is Python and holds the GIL.
+"""Compiles many programs in parallel. It uses processes, since the compiler is Python and holds the GIL.
 
 `multiprocessing` would either run the user's script again in each worker, or fork a process that has CUDA and
-threads. So a worker is a fresh interpreter that answers each line of JSON with another.
+threads. Each worker is therefore a fresh interpreter, which answers each line of JSON with another.
 """
 
 import base64
@@ -14,59 +14,43 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from subprocess import DEVNULL, PIPE, Popen
-from typing import Any
 
-from ..dialects.reader import Source, read
 from ..errors import CompileError
 from ..passes.options import Options
 from ..runtime import archive
-from ..runtime.plan import Plan
+from ..runtime.plan import CompiledPlan
 from .cached import Entry
-from .compile import options_for
 from .levels import Levels
-from .program import Program
-
-Job = tuple[Source, dict[str, Any]]
-"""What `wl.compile` takes: a source and its options."""
 
 MAX_WORKERS = 16  # Each takes up to 300 MB.
 MIN_JOBS = 3  # A worker takes as long to start as one or two programs take to compile.
 
 
-def compile_all(
-    jobs: Sequence[Job], progress: Callable[[int, int], None] | None = None
-) -> list[Program | CompileError]:
-    """Each job's program, or its refusal. `progress` is told how many are compiled, and out of how many."""
-    outcomes: dict[int, Program | CompileError] = {}
-    missing: dict[int, tuple[Levels, Entry]] = {}
-    for index, (source, options) in enumerate(jobs):
-        try:
-            module = read(source)
-            levels = Levels(module, options_for(module, options))
-        except CompileError as refusal:
-            outcomes[index] = refusal
-            continue
-        entry = Entry(levels.source, levels.options)
-        if plan := entry.fetch():
-            outcomes[index] = Program(plan, levels)
-        else:
-            missing[index] = (levels, entry)
+def plan_all(
+    programs: Sequence[Levels], progress: Callable[[int, int], None] | None = None
+) -> list[CompiledPlan | CompileError]:
+    """Return each program's plan or its `CompileError`. `progress` receives the counts (done, total)."""
+    entries = [Entry(levels.source, levels.options) for levels in programs]
+    outcomes: dict[int, CompiledPlan | CompileError] = {
+        index: plan for index, entry in enumerate(entries) if (plan := entry.fetch())
+    }
+    missing = [index for index in range(len(programs)) if index not in outcomes]
     with _Workers(len(missing)) as workers:
-        pending = {workers.threads.submit(workers.plan, levels): i for i, (levels, _) in missing.items()}
+        pending = {workers.threads.submit(workers.plan, programs[index]): index for index in missing}
         for done, future in enumerate(as_completed(pending), 1):
-            levels, entry = missing[pending[future]]
+            index = pending[future]
             try:
-                entry.store(future.result())
-                outcomes[pending[future]] = Program(future.result(), levels)
+                entries[index].store(future.result())
+                outcomes[index] = future.result()
             except CompileError as refusal:
-                outcomes[pending[future]] = refusal
+                outcomes[index] = refusal
             if progress:
                 progress(done, len(pending))
-    return [outcomes[index] for index in range(len(jobs))]
+    return [outcomes[index] for index in range(len(programs))]
 
 
 def python_running(code: str) -> tuple[list[str], dict[str, str]]:
-    """The command and the environment of an interpreter that imports what this one does."""
+    """Return the command and environment that run `code` in a new interpreter with this one's import path."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return [sys.executable, "-P", "-c", code], environment
 
@@ -76,7 +60,7 @@ def _processors() -> int:
 
 
 class _Workers(ExitStack):
-    """Some processes, and as many threads to wait on them. With none, one thread does the work itself."""
+    """Worker processes, with one thread to wait on each. If there are none, a single thread compiles."""
 
     def __init__(self, jobs: int) -> None:
         super().__init__()
@@ -100,16 +84,16 @@ class _Workers(ExitStack):
         self.callback(worker.kill)
         return worker
 
-    def plan(self, levels: Levels) -> Plan:
+    def plan(self, levels: Levels) -> CompiledPlan:
         worker = self.idle.get()
         try:
-            # Whatever ended a worker is met again here, with a traceback in the caller's process.
+            # If a worker died, compile here, so that the same failure gives a traceback in this process.
             return (worker and _ask(worker, levels)) or levels.plan()
         finally:
             self.idle.put(worker)
 
 
-def _ask(worker: Popen[bytes], levels: Levels) -> Plan | None:
+def _ask(worker: Popen[bytes], levels: Levels) -> CompiledPlan | None:
     assert worker.stdin is not None and worker.stdout is not None
     with suppress(OSError, ValueError):
         worker.stdin.write(json.dumps([levels.text, asdict(levels.options)]).encode() + b"\n")
@@ -123,7 +107,7 @@ def _ask(worker: Popen[bytes], levels: Levels) -> Plan | None:
 
 
 def serve() -> None:
-    """A worker's life."""
+    """Run a worker: compile each request from standard input, and print the answer."""
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         text, options = json.loads(line)

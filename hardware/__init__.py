@@ -1,1 +1,1 @@
-"""Facts with no IR in them: architectures, number formats and the layout algebra."""
+"""What the compiler knows about GPUs, with no IR: architectures, dtypes, layouts and a cost model."""

@@ -1,13 +1,15 @@
-"""Block-scaled formats: narrow floats, of which each 16 or 32 along K share an 8-bit scale.
+"""Block-scaled formats: narrow floats in which each block of 16 or 32 along K shares an 8-bit scale.
 
-Codes are packed into bytes, the first in the low bits. Sixteen 6-bit codes take 12 bytes and then 4 unused
-ones, as the tensor cores read them. Scales travel in *atoms* of 32 lines of 16 bytes, each for 128 rows and
-4 blocks: that of row r and block j is byte 4 * (r // 32) + j of line r % 32.
+The narrow floats, called codes, are packed into bytes with the first in the low bits. Sixteen 6-bit codes
+take 12 bytes followed by 4 unused bytes, which is how the tensor cores read them.
+
+Scales are stored in *atoms* of 32 lines of 16 bytes. One atom covers 128 rows and 4 blocks, and the scale of
+row r and block j is byte `4 * (r // 32) + j` of line `r % 32`.
 """
 
 from typing import NamedTuple
 
-GROUP = 16  # Codes that are packed together.
+GROUP = 16  # How many codes are packed together.
 ATOM_ROWS, ATOM_BLOCKS = 128, 4
 ATOM_SHAPE = 32, 16
 
@@ -17,11 +19,11 @@ class BlockFormat(NamedTuple):
     mantissa: int
     largest: float
     element: str
-    """The name of its codes in ml_dtypes."""
+    """The dtype of the codes, as ml_dtypes names it."""
     kind: str
-    """Of the instruction that takes it. Two formats of one kind can be multiplied together."""
+    """The `kind` of the tcgen05 MMA that takes it. Two formats of one kind can be multiplied together."""
     code: int
-    """What that kind calls it."""
+    """The number that selects this format in an instruction descriptor of that kind."""
     block: int = 32
     scale: str = "float8_e8m0fnu"
 
@@ -31,7 +33,7 @@ class BlockFormat(NamedTuple):
 
     @property
     def per_byte(self) -> int:
-        """How many elements a byte of memory stands for."""
+        """How many elements one byte of memory holds."""
         return 8 // self.bits
 
     @property

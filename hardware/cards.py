@@ -1,4 +1,4 @@
-"""The cards whose times can be predicted. They have one chip, and differ in their memory."""
+"""The cards whose run times the cost model can predict. They have the same chip and different memory."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ CARDS = {
     card.name: card
     for card in [
         Card("H100", "sm_90a", _HOPPER),
-        Card("H200", "sm_90a", _HOPPER._replace(memory=4.3e12)),  # What a large copy reaches.
+        Card("H200", "sm_90a", _HOPPER._replace(memory=4.3e12)),  # The bandwidth of a large copy.
     ]
 }
 DEFAULT_CARD = CARDS["H100"]

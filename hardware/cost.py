@@ -1,8 +1,9 @@
-"""How long a matrix product takes with a given tile, split and cluster.
+"""A cost model that predicts a matmul's run time from its tile shape, split-K factor and cluster size.
 
-A multiprocessor runs one tile at a time, so a kernel takes as long as its waves of tiles. Each step along K
-takes as long as the slowest of the things that overlap in it: the tensor cores, the traffic from L2, and the
-latency of memory divided by the loads in flight. The whole cannot beat the traffic from memory.
+A multiprocessor computes one tile at a time, so a kernel's time is that of its waves of tiles. Three things
+overlap in each step along K, and the slowest sets the pace: the tensor cores, the traffic from L2, and the
+memory latency divided by the number of loads in flight. The time to move the operands and the result through
+global memory is a lower bound on the whole kernel.
 """
 
 from collections.abc import Iterable
@@ -12,47 +13,48 @@ from typing import NamedTuple
 from . import tcgen05, wgmma
 from .architectures import DEFAULT_ARCHITECTURE, Architecture
 
-LINE_BYTES = 128  # Of the caches, and of a swizzled row in shared memory.
+LINE_BYTES = 128  # The size of a cache line, and of a swizzled row in shared memory.
 ACCUMULATOR_BYTES = 4
-MAX_STAGES = 8  # Small tiles need this many to cover the latency of memory; more gain nothing.
-STAGING_BYTES = 2**15  # Shared memory through which results leave.
-WARP_STAGING_BYTES = 2**14  # Threads copy them out a chunk at a time.
+MAX_STAGES = 8  # Small tiles need this many stages to hide the memory latency; more gain nothing.
+CACHED_BYTES = 24 * 2**20  # How much stays in L2 for a second read. Each half of L2 may hold its own copy.
+STAGING_BYTES = 2**15  # The shared memory in which the epilogue stages its results.
+WARP_STAGING_BYTES = 2**14  # The same for `mma.sync`, where threads copy results out in chunks.
 
-# Fitted, with the last four of `Rates`, to about 2400 timings of 94 shapes.
-OVERLAP = 5.8  # The power of the norm that stands for the longest of several times.
-POWER = 0.2  # Fewer busy multiprocessors run at a higher clock: this is the exponent.
-CONTENTION = 0.44  # They also get more of L2 each.
-ENERGY = 0.05  # Traffic draws power, and so this share of its time is never hidden.
-# By the alignment of rows, in bytes: each row then straddles more lines and sectors.
+# The constants below and the last four fields of `Rates` were fitted to about 2400 timings of 94 shapes.
+OVERLAP = 5.8  # Overlapping times combine as a p-norm with this p, which is a smooth maximum.
+POWER = 0.2  # The clock rises when fewer multiprocessors are busy, with this exponent.
+CONTENTION = 0.44  # Each busy multiprocessor then also gets more of L2's bandwidth, with this exponent.
+ENERGY = 0.05  # Memory traffic draws power, so this fraction of its time is never hidden.
+# The slowdown for each row alignment in bytes. A misaligned row straddles more cache lines and sectors.
 MISALIGNED = {64: 1.15, 32: 1.6, 16: 2.35}
-OUTSIDE = 6.5  # TMA fills a row outside the array with zeros more slowly than it loads one.
-STAGED = 1.85  # Rounding a tile and passing it through shared memory, against only sending it.
-TURNED = 3.45  # The same for a transposed tile, whose warps wait for each other.
+OUTSIDE = 6.5  # The slowdown for a row that is out of bounds, which TMA fills with zeros.
+STAGED = 1.85  # The cost of rounding a tile and staging it in shared memory, relative to only storing it.
+TRANSPOSED = 3.45  # The same for a transposed tile, whose warps wait for each other.
 SCATTERED = 6.85  # A transposed tile of few rows is stored element by element.
 
 
 class Rates(NamedTuple):
-    """What the usual card of a target does in a short burst, in bytes, operations and seconds."""
+    """The rates that a target's usual card reaches in a short burst, in bytes, operations and seconds."""
 
     operations: float
-    """Of one multiprocessor's tensor cores, on 16-bit operands."""
+    """The throughput of one multiprocessor's tensor cores on 16-bit operands."""
     intake: float
-    """From L2 into one multiprocessor."""
+    """The bandwidth from L2 into one multiprocessor."""
     outflow: float
-    """From one multiprocessor's accumulators to L2."""
+    """The bandwidth from one multiprocessor's accumulators to L2."""
     memory: float
     latency: float
-    """Of a load from memory."""
+    """The latency of a load from global memory."""
     launch: float
-    """From the end of one kernel to the first data of the next."""
+    """The time from the end of one kernel until the next one receives its first data."""
     requests: float
-    """What L2 serves to one multiprocessor's TMA while all the others ask too."""
+    """The bandwidth from L2 to one multiprocessor's TMA while all the others are loading too."""
     read_back: float
-    """At which the parts of a split are written, read again and added."""
+    """The bandwidth at which split-K's partial results are written, read back and added."""
     relaunch: float
-    """What the kernel that adds up the parts of a split takes, however small."""
+    """The least time that split-K's reduction kernel takes."""
     pairing: float
-    """What starting and ending as a cluster adds."""
+    """The extra time that a cluster takes to start and to finish."""
 
 
 RATES = {
@@ -73,58 +75,58 @@ RATES = {
 
 
 def rates_of(target: Architecture) -> Rates:
-    """A target without a row is taken to have the default's proportions."""
+    """The target's measured rates, or the default target's if it has none."""
     return RATES.get(target.name, RATES[DEFAULT_ARCHITECTURE])
 
 
-class Problem(NamedTuple):
-    """`batch` products of [rows, depth] by [depth, columns]."""
+class MatmulProblem(NamedTuple):
+    """A batch of matmuls of [rows, k] by [k, columns]."""
 
     rows: int
     columns: int
-    depth: int
+    k: int
     batch: int = 1
     left_bytes: float = 2
     right_bytes: float = 2
     result_bytes: float = 2
-    products: int = 1
+    matmuls: int = 1
     """How many right operands, each with its own accumulator, share the left one."""
-    left_by_depth: bool = True
-    right_by_depth: bool = False
-    """Whether an operand's neighbours along K are adjacent in memory, as they are in [M, K] and in [N, K]."""
+    left_k_major: bool = True
+    right_k_major: bool = False
+    """Whether an operand is contiguous along K, as row-major [M, K] and [N, K] arrays are."""
 
     @property
     def rate(self) -> float:
-        """Of the tensor cores, against 16-bit operands: 2 for 8-bit ones, and 0.5 for tf32."""
+        """The tensor cores' throughput relative to 16-bit operands: 2 for 8-bit ones, and 0.5 for tf32."""
         return 2 / max(self.left_bytes, self.right_bytes)
 
 
-class Tile(NamedTuple):
+class TileShape(NamedTuple):
     rows: int
     columns: int
-    depth: int
+    k: int
 
 
-class Choice(NamedTuple):
-    tile: Tile
+class MatmulConfig(NamedTuple):
+    tile: TileShape
     split: int = 1
-    """How many blocks share each tile's steps along K."""
+    """The split-K factor: how many blocks share each tile's loop over K."""
     cluster: int = 1
     """How many neighbouring blocks load their common operand together, by multicast."""
 
 
-class Prices(NamedTuple):
-    """In seconds. While memory keeps up, a kernel takes about `waves * (steps * step + leaving) + fixed`."""
+class CostTerms(NamedTuple):
+    """Times in seconds. Unless memory-bound, a kernel takes `waves * (steps * step + epilogue) + fixed`."""
 
     step: float
-    leaving: float
+    epilogue: float
     fixed: float
 
 
 class Estimate(NamedTuple):
     seconds: float
     limit: str
-    """What the time mostly goes to: "tensor cores", "L2", "latency" or "memory"."""
+    """The bottleneck: "tensor cores", "L2", "latency" or "memory"."""
 
 
 def _round_up(extent: int, step: int) -> int:
@@ -132,7 +134,7 @@ def _round_up(extent: int, step: int) -> int:
 
 
 def swaps(rows: int, columns: int) -> bool:
-    """Whether a tile is better computed transposed. The instruction's rows come in 64s, its columns in 8s."""
+    """Whether a tile needs less padding when transposed. An MMA's M is a multiple of 64, and its N of 8."""
 
     def padded(m: int, n: int) -> int:
         return _round_up(m, wgmma.ROWS) * _round_up(n, wgmma.COLUMN_STEP)
@@ -140,111 +142,113 @@ def swaps(rows: int, columns: int) -> bool:
     return padded(columns, rows) < padded(rows, columns)
 
 
-def _stage_bytes(problem: Problem, tile: Tile) -> float:
-    return tile.depth * sum(sides_of(problem, tile))
+def _stage_bytes(problem: MatmulProblem, tile: TileShape) -> float:
+    return tile.k * sum(sides_of(problem, tile))
 
 
-def stages_of(problem: Problem, tile: Tile, target: Architecture, wanted: int | None = None) -> int:
+def stages_of(
+    problem: MatmulProblem, tile: TileShape, target: Architecture, wanted: int | None = None
+) -> int:
     room = target.shared_bytes - (WARP_STAGING_BYTES if target.multiplies_by_warp else STAGING_BYTES)
     return min(int(room // _stage_bytes(problem, tile)), wanted or MAX_STAGES)
 
 
-def sides_of(problem: Problem, tile: Tile) -> tuple[float, float]:
+def sides_of(problem: MatmulProblem, tile: TileShape) -> tuple[float, float]:
     """The bytes of a tile's left and right operands for each element of K."""
-    return tile.rows * problem.left_bytes, problem.products * tile.columns * problem.right_bytes
+    return tile.rows * problem.left_bytes, problem.matmuls * tile.columns * problem.right_bytes
 
 
-def footprint(problem: Problem, choice: Choice) -> tuple[int, int]:
+def footprint(problem: MatmulProblem, choice: MatmulConfig) -> tuple[int, int]:
     """The rows and columns that a cluster covers. Its blocks share the larger operand."""
     (tile, _, cluster), (left, right) = choice, sides_of(problem, choice.tile)
     return (tile.rows, tile.columns * cluster) if left > right else (tile.rows * cluster, tile.columns)
 
 
-def blocks_of(problem: Problem, choice: Choice) -> int:
+def blocks_of(problem: MatmulProblem, choice: MatmulConfig) -> int:
     rows, columns = footprint(problem, choice)
     clusters = problem.batch * ceil(problem.rows / rows) * ceil(problem.columns / columns)
     return clusters * choice.cluster * choice.split
 
 
-def _waves(problem: Problem, choice: Choice, target: Architecture) -> int:
+def _waves(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> int:
     return ceil(blocks_of(problem, choice) / target.resident_blocks(choice.cluster))
 
 
-def _awkwardness(extents: tuple[int, int], window: tuple[int, int], size: float) -> float:
-    """How much longer TMA takes over a window than over whole, aligned lines. The minor axis comes last."""
+def _misalignment_factor(extents: tuple[int, int], window: tuple[int, int], size: float) -> float:
+    """TMA's slowdown on a window, relative to whole, aligned cache lines. The contiguous axis comes last."""
     inside = prod(extent / max(_round_up(extent, length), 1) for extent, length in zip(extents, window))
     pitch, run = (gcd(int(x * size), LINE_BYTES) for x in (extents[1], window[1]))
     return LINE_BYTES / run * (inside * MISALIGNED.get(pitch, 1) + (1 - inside) * OUTSIDE)
 
 
-def _requested(problem: Problem, choice: Choice) -> float:
-    """The bytes that a block asks TMA for in each step, weighted by how awkward they are."""
-    (rows, columns, depth), sides = choice.tile, sides_of(problem, choice.tile)
+def _requested(problem: MatmulProblem, choice: MatmulConfig) -> float:
+    """The bytes that a block requests from TMA in each step, weighted by their misalignment."""
+    (rows, columns, k_size), sides = choice.tile, sides_of(problem, choice.tile)
 
-    def awkwardness(extent: int, length: int, by_depth: bool, size: float) -> float:
-        if by_depth:
-            return _awkwardness((extent, problem.depth), (length, depth), size)
-        return _awkwardness((problem.depth, extent), (depth, length), size)
+    def misalignment(extent: int, length: int, k_major: bool, size: float) -> float:
+        if k_major:
+            return _misalignment_factor((extent, problem.k), (length, k_size), size)
+        return _misalignment_factor((problem.k, extent), (k_size, length), size)
 
     weighted = [
-        sides[0] * awkwardness(problem.rows, rows, problem.left_by_depth, problem.left_bytes),
-        sides[1] * awkwardness(problem.columns, columns, problem.right_by_depth, problem.right_bytes),
+        sides[0] * misalignment(problem.rows, rows, problem.left_k_major, problem.left_bytes),
+        sides[1] * misalignment(problem.columns, columns, problem.right_k_major, problem.right_bytes),
     ]
     weighted[sides[0] <= sides[1]] /= choice.cluster
-    return depth * sum(weighted)
+    return k_size * sum(weighted)
 
 
-def _step_seconds(problem: Problem, choice: Choice, target: Architecture) -> dict[str, float]:
-    """What each of the things that overlap in one step along K takes."""
+def _step_seconds(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> dict[str, float]:
+    """The time of each activity that overlaps the others in one step along K."""
     rates, tile = rates_of(target), choice.tile
-    # With tensor memory, an instruction of 64 rows takes as long as one of 128.
+    # A tcgen05 MMA of 64 rows takes as long as one of 128.
     rows = tile.rows * (2 if "tcgen05" in target.features and tile.rows % tcgen05.LANES else 1)
-    work = 2 * rows * tile.columns * problem.products * tile.depth
+    work = 2 * rows * tile.columns * problem.matmuls * tile.k
     busy = blocks_of(problem, choice) / max(_waves(problem, choice, target), 1) / target.processors
     requests = _requested(problem, choice) * busy**CONTENTION / rates.requests
     return {
         "tensor cores": work * busy**POWER / (rates.operations * problem.rate) + ENERGY * requests,
-        "L2": _overlapped([_stage_bytes(problem, tile) / rates.intake, requests]),
+        "L2": overlapped([_stage_bytes(problem, tile) / rates.intake, requests]),
         "latency": rates.latency / max(stages_of(problem, tile, target) - 1, 1),
     }
 
 
-def _overlapped(times: Iterable[float]) -> float:
-    """A little more than the longest: things that take about as long get in each other's way."""
+def overlapped(times: Iterable[float]) -> float:
+    """The time of overlapping activities: a little more than the longest, as they contend with each other."""
     return sum(time**OVERLAP for time in times) ** (1 / OVERLAP)
 
 
-def prices(problem: Problem, choice: Choice, target: Architecture) -> Prices:
+def cost_terms(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> CostTerms:
     (tile, split, cluster), rates = choice, rates_of(target)
     stored = min(tile.rows, problem.rows) * min(tile.columns, problem.columns) * problem.result_bytes
-    turned = SCATTERED if tile.rows < wgmma.ROWS else TURNED
-    leaving = stored / rates.outflow * (turned if swaps(tile.rows, tile.columns) else STAGED)
+    transposed = SCATTERED if tile.rows < wgmma.ROWS else TRANSPOSED
+    epilogue = stored / rates.outflow * (transposed if swaps(tile.rows, tile.columns) else STAGED)
     fixed = rates.launch + rates.latency + (cluster > 1) * rates.pairing
-    if split > 1:  # A second kernel reads the parts back.
-        parts = split * problem.batch * problem.rows * problem.columns * problem.products * ACCUMULATOR_BYTES
+    if split > 1:  # A second kernel adds up the partial results.
+        parts = split * problem.batch * problem.rows * problem.columns * problem.matmuls * ACCUMULATOR_BYTES
         fixed += rates.relaunch + parts / rates.read_back
-    return Prices(_overlapped(_step_seconds(problem, choice, target).values()), leaving, fixed)
+    return CostTerms(overlapped(_step_seconds(problem, choice, target).values()), epilogue, fixed)
 
 
-def _memory_seconds(problem: Problem, target: Architecture) -> float:
-    read = problem.rows * problem.left_bytes + problem.products * problem.columns * problem.right_bytes
-    traffic = problem.depth * read + problem.rows * problem.columns * problem.result_bytes
+def _memory_seconds(problem: MatmulProblem, target: Architecture) -> float:
+    read = problem.rows * problem.left_bytes + problem.matmuls * problem.columns * problem.right_bytes
+    traffic = problem.k * read + problem.rows * problem.columns * problem.result_bytes
     return problem.batch * traffic / rates_of(target).memory
 
 
-def _steps(problem: Problem, choice: Choice) -> int:
-    """Of one tile."""
-    return ceil(problem.depth / (choice.tile.depth * choice.split))
+def _steps(problem: MatmulProblem, choice: MatmulConfig) -> int:
+    """How many steps along K one block takes for each tile."""
+    return ceil(problem.k / (choice.tile.k * choice.split))
 
 
-def seconds(problem: Problem, choice: Choice, target: Architecture) -> float:
-    step, leaving, fixed = prices(problem, choice, target)
+def seconds(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> float:
+    step, epilogue, fixed = cost_terms(problem, choice, target)
     first = _stage_bytes(problem, choice.tile) / rates_of(target).intake
-    busy = first + _waves(problem, choice, target) * (_steps(problem, choice) * step + leaving)
-    return fixed + _overlapped([busy, _memory_seconds(problem, target)])
+    busy = first + _waves(problem, choice, target) * (_steps(problem, choice) * step + epilogue)
+    return fixed + overlapped([busy, _memory_seconds(problem, target)])
 
 
-def estimate(problem: Problem, choice: Choice, target: Architecture) -> Estimate:
+def estimate(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> Estimate:
     steps = _waves(problem, choice, target) * _steps(problem, choice)
     totals = {name: steps * time for name, time in _step_seconds(problem, choice, target).items()}
     totals["memory"] = _memory_seconds(problem, target)

@@ -1,16 +1,17 @@
-"""Which thread holds which element of a register tile.
+"""Register layouts, which say which thread holds which element of a tile.
 
-Each hardware dimension (register, lane, warp) is a mixed-radix number, minor digit first. A digit either
-steps along one axis of the tile or is replicated. This is the 128x176 accumulator of wgmma:
+Each hardware index (register, lane, warp) is read as a mixed-radix number, least significant digit first. A
+digit either steps along one axis of the tile, written `extent:axis*stride`, or is replicated, written
+`extent:all`. This is the layout of a 128x176 wgmma accumulator:
 
     reg = [2:d1*1, 2:d0*8, 22:d1*8], lane = [4:d1*2, 8:d0*1], warp = [8:d0*16]
 
-Lane 6 is the digits (2, 1), so it starts at column 2*2 of row 1; its register 3 is the digits (1, 1, 0),
-one column and eight rows further: element (9, 5). Extents need not be powers of two. A layout may cover
-more than its tile; what lies outside is padding, whose registers hold nothing of meaning.
+Lane 6 has the digits (2, 1), so it starts at column 2*2 of row 1. Its register 3 has the digits (1, 1, 0),
+which add one column and eight rows, so it holds element (9, 5). Extents need not be powers of two. A layout
+may cover more than its tile. The excess is padding, whose registers hold undefined values.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -24,7 +25,7 @@ Point = tuple[int, ...]
 class Digit(NamedTuple):
     extent: int
     axis: int | None = None
-    """None when every value of the digit holds the same elements."""
+    """None for a replicated digit, all of whose values hold the same elements."""
     stride: int = 0
 
     def __str__(self) -> str:
@@ -35,7 +36,7 @@ Digits = tuple[Digit, ...]
 
 
 def _merged(digits: Iterable[Digit]) -> Digits:
-    """The canonical spelling: no digit of extent 1, and no two neighbours that could be one."""
+    """The canonical form, in which digits of extent 1 are dropped and contiguous neighbours are merged."""
     result: list[Digit] = []
     for digit in digits:
         if digit.extent == 1:
@@ -50,7 +51,7 @@ def _merged(digits: Iterable[Digit]) -> Digits:
 
 @cache
 def offsets(digits: Digits, rank: int) -> tuple[Point, ...]:
-    """For each value of one hardware dimension, what it adds to an element's coordinates."""
+    """For each value of one hardware index, the offset that it adds to an element's coordinates."""
     points: list[Point] = [(0,) * rank]
     for extent, axis, stride in digits:
         points = [
@@ -63,7 +64,11 @@ def offsets(digits: Digits, rank: int) -> tuple[Point, ...]:
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """Element = offsets(reg)[r] + offsets(lane)[l] + offsets(warp)[w], with w counted within the role."""
+    """Register r of lane l of warp w holds the element `offsets(reg)[r] + offsets(lane)[l] +
+    offsets(warp)[w]`.
+
+    Warps are numbered within their role, the group of warps that runs one branch of a specialised kernel.
+    """
 
     reg: Digits
     lane: Digits
@@ -93,7 +98,7 @@ class Layout:
         return prod(digit.extent for digit in self.warp)
 
     def along(self, axis: int) -> list[Digit]:
-        """The digits that step along `axis`, finest first."""
+        """The digits that step along `axis`, in order of increasing stride."""
         digits = (digit for digits in self.dimensions for digit in digits if digit.axis == axis)
         return sorted(digits, key=lambda digit: digit.stride)
 
@@ -101,11 +106,23 @@ class Layout:
         return prod(digit.extent for digit in self.along(axis))
 
     def run(self, axis: int) -> int:
-        """How many neighbours along `axis` a thread holds together."""
+        """How many consecutive elements along `axis` one thread holds."""
         return next((d.extent for d in self.reg if d.axis == axis and d.stride == 1), 1)
 
+    def warp_stride(self, axis: int) -> int | None:
+        """How many consecutive elements along `axis` lie in one warp, or None if all of them do."""
+        return min((digit.stride for digit in self.warp if digit.axis == axis), default=None)
+
+    def lane_bits(self) -> list[Digit]:
+        """The lane digits split into one digit per bit, starting with the lowest bit of the lane number."""
+        return [
+            Digit(2, axis, stride << bit)
+            for extent, axis, stride in self.lane
+            for bit in range(extent.bit_length() - 1)
+        ]
+
     def flaw(self, shape: Sequence[int]) -> str | None:
-        """Why this layout cannot hold a tile of `shape`, if it cannot."""
+        """The reason why this layout cannot hold a tile of `shape`, or None if it can."""
         for digit in (*self.reg, *self.lane, *self.warp):
             if digit.extent < 1 or not (digit.axis is None or 0 <= digit.axis < len(shape)):
                 return f"digit {digit} needs a positive extent and an axis below {len(shape)}"
@@ -122,7 +139,7 @@ class Layout:
         return None
 
     def renumbered(self, axes: Sequence[int | None]) -> "Layout":
-        """Call axis i `axes[i]`. Threads that differed only along an axis sent to None become replicas."""
+        """Rename axis i to `axes[i]`. The digits of an axis that maps to None become replicated."""
 
         def renumber(digit: Digit) -> Digit:
             axis = None if digit.axis is None else axes[digit.axis]
@@ -135,7 +152,7 @@ class Layout:
         return self.renumbered([order.index(axis) for axis in range(len(order))])
 
     def reduced(self, axis: int, keep: Digit | None = None) -> "Layout":
-        """The layout after folding `axis`, all of it or all but the digit `keep`."""
+        """The layout after a reduction over `axis`. If given, the digit `keep` is left unreduced."""
 
         def fold(digit: Digit) -> Digit:
             if digit.axis != axis:
@@ -144,8 +161,15 @@ class Layout:
 
         return Layout(*(map(fold, digits) for digits in self.dimensions))
 
+    def warps_outermost(self, axis: int) -> "Layout":
+        """The same digits, with new strides that give each warp one contiguous range of `axis`."""
+        moved: dict[Digit, Digit] = {}
+        for digit in sorted(self.along(axis), key=lambda digit: digit in self.warp):
+            moved[digit] = digit._replace(stride=prod(finer.extent for finer in moved))
+        return Layout(*([moved.get(digit, digit) for digit in digits] for digits in self.dimensions))
+
     def resized(self, shape: Sequence[int]) -> "Layout":
-        """The same threads, with just the registers that `shape` needs. Axes of extent 1 are replicated."""
+        """This layout with only as many registers as `shape` needs. Axes of extent 1 are replicated."""
         layout = self.renumbered([None if extent == 1 else axis for axis, extent in enumerate(shape)])
         reg = list(layout.reg)
         for axis, extent in enumerate(shape):
@@ -162,7 +186,7 @@ class Layout:
         return Layout(reg, layout.lane, layout.warp)
 
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> "Layout | None":
-        """The layout in which a row-major reshape moves nothing, not even registers, if there is one."""
+        """The layout in which a row-major reshape leaves each element in its register, if there is one."""
         old_axes, new_axes = ([i for i, extent in enumerate(shape) if extent > 1] for shape in (old, new))
         if [old[i] for i in old_axes] == [new[i] for i in new_axes]:
             if any(self.covers(axis) > 1 for axis in range(len(old)) if axis not in old_axes):
@@ -185,7 +209,7 @@ class Layout:
 
 
 def _split(extent: int, flat_stride: int, shape: Sequence[int]) -> list[Digit] | None:
-    """Cut a digit of the flattened tile at the borders between the axes of `shape`."""
+    """Split a digit of the flattened tile at the boundaries between the axes of `shape`."""
     pieces: list[Digit] = []
     for axis in reversed(range(len(shape))):
         unit = prod(shape[axis + 1 :])
@@ -206,9 +230,9 @@ def renaming(
 ) -> tuple[int | None, ...] | None:
     """For each register of `result`, the register of `source` that holds its element in every thread.
 
-    Result element x is source element x + `at`; a source axis of extent 1 is broadcast, unless `at` is given.
-    A register maps to None when its element lies outside the source or the result. The answer is None
-    when some element would have to come from another thread.
+    Element x of the result is element `x + at` of the source. A source axis of extent 1 is broadcast, unless
+    `at` is given. A register maps to None when its element lies outside the source or the result. The
+    function returns None when some element would have to come from another thread.
     """
     rank = len(source_shape)
     kept = [axis if extent > 1 or at else None for axis, extent in enumerate(source_shape)]
@@ -231,20 +255,21 @@ def renaming(
 
 
 def replicated(shape: Sequence[int], warps: int) -> Layout:
-    """Every thread holds the whole tile."""
+    """The layout in which every thread holds the whole tile."""
     reg = [Digit(shape[axis], axis, 1) for axis in reversed(range(len(shape)))]
     return Layout(reg, [Digit(LANES)], [Digit(warps)])
 
 
-def blocked(shape: Sequence[int], warps: int, minor: int, run: int) -> Layout:
-    """A layout for coalesced access: each thread holds `run` neighbours along `minor`, then lanes follow.
+def blocked(shape: Sequence[int], warps: int, minor: int, run: int, scanned: Collection[int] = ()) -> Layout:
+    """A layout for coalesced access: consecutive lanes hold consecutive runs of `run` elements along `minor`.
 
-    Warps take the other axes first, so that a fold along `minor` stays within a warp when it can.
+    Warps are spread over the other axes first, so that a reduction along `minor` stays within a warp when it
+    can. They are spread over the `scanned` axes last.
     """
     others = [axis for axis in reversed(range(len(shape))) if axis != minor]
     covered = [run if axis == minor else 1 for axis in range(len(shape))]
 
-    def deal(factors: Iterable[int], axes: Sequence[int]) -> list[Digit]:
+    def distribute(factors: Iterable[int], axes: Sequence[int]) -> list[Digit]:
         digits: list[Digit] = []
         for factor in factors:
             axis = next((axis for axis in axes if covered[axis] < shape[axis]), None)
@@ -253,22 +278,22 @@ def blocked(shape: Sequence[int], warps: int, minor: int, run: int) -> Layout:
                 covered[axis] *= factor
         return digits
 
-    lane = deal(_prime_factors(LANES), [minor, *others])
-    warp = deal(_prime_factors(warps), [*others, minor])
+    lane = distribute(_prime_factors(LANES), [minor, *others])
+    warp = distribute(_prime_factors(warps), sorted([*others, minor], key=lambda axis: axis in scanned))
     repeats = [Digit(-(-shape[axis] // covered[axis]), axis, covered[axis]) for axis in (minor, *others)]
     return Layout([Digit(run, minor, 1), *repeats], lane, warp)
 
 
 def patched(shape: Sequence[int], warps: int, runs: dict[int, int]) -> Layout:
-    """A layout for two axes that both matter: each thread holds a patch, of `runs[axis]` neighbours on each.
+    """A layout in which each thread holds a 2-D patch, with `runs[axis]` consecutive elements on each axis.
 
-    Transposing a patch moves nothing between threads, and a patch of an outer product needs few operands.
+    A thread can transpose its patch without communication, and needs few operands for an outer product.
     """
     coarse = [-(-extent // runs.get(axis, 1)) for axis, extent in enumerate(shape)]
     first, second = runs
     covered = [1] * len(shape)
 
-    def deal(factors: Iterable[int]) -> list[Digit]:
+    def distribute(factors: Iterable[int]) -> list[Digit]:
         digits: list[Digit] = []
         for factor in factors:
             free = [axis for axis in (first, second, *range(len(shape))) if covered[axis] < coarse[axis]]
@@ -280,7 +305,7 @@ def patched(shape: Sequence[int], warps: int, runs: dict[int, int]) -> Layout:
                 covered[axis] *= factor
         return sorted(digits, key=lambda digit: digit.axis != first)
 
-    lane, warp = deal(_prime_factors(LANES)), deal(_prime_factors(warps))
+    lane, warp = distribute(_prime_factors(LANES)), distribute(_prime_factors(warps))
     repeats = [Digit(-(-coarse[a] // covered[a]), a, covered[a] * runs.get(a, 1)) for a in range(len(shape))]
     return Layout([*(Digit(run, axis, 1) for axis, run in runs.items()), *repeats], lane, warp)
 

@@ -1,6 +1,6 @@
-"""Rows that stand for several axes: a window of [2, 8, 8] pixels by 64 channels is a matrix of 128 rows.
+"""Flattening several axes into a matrix's rows: [2, 8, 8] pixels by 64 channels is a matrix of 128 rows.
 
-The rows count through those axes in row-major order, which is also the order in which TMA lands a box.
+The rows enumerate those axes in row-major order, which is also the order in which TMA writes a box.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,12 +8,12 @@ from typing import Any
 
 
 def can_stack(extents: Sequence[int]) -> bool:
-    """Whether every power of two that divides the rows cuts them into boxes."""
+    """Whether the rows can be cut into boxes of any power-of-two size that divides their number."""
     return all(extent.bit_count() == 1 for extent in extents[1:])
 
 
 def box_of(extents: Sequence[int], rows: int) -> tuple[int, ...] | None:
-    """The extents that so many rows fill, from any multiple of that number. None if they fill no box."""
+    """The box that `rows` consecutive rows fill, starting at a multiple of `rows`. None if they fill none."""
     box: list[int] = []
     for extent in reversed(extents):
         if rows % extent and extent % rows:
@@ -24,7 +24,7 @@ def box_of(extents: Sequence[int], rows: int) -> tuple[int, ...] | None:
 
 
 def place_of(row: Any, extents: Sequence[int], divide: Callable[[Any, int], Any] = divmod) -> list[Any]:
-    """A row's coordinate along each axis. `divide` is `divmod` for its kind of number."""
+    """A row's coordinate along each axis. `divide` implements `divmod` for the type of `row`."""
     place: list[Any] = []
     for extent in reversed(extents[1:]):
         row, coordinate = divide(row, extent)

@@ -1,4 +1,4 @@
-"""The shapes and register layouts of Hopper's warpgroup matrix instruction."""
+"""The shapes and register layouts of `wgmma`, Hopper's warpgroup matrix multiply-accumulate (MMA)."""
 
 from typing import NamedTuple
 
@@ -6,19 +6,19 @@ from .architectures import WARPGROUP
 from .layout import Digit, Layout
 from .sparsity import GROUP, KEPT, WORD_COLUMNS
 
-ROWS = 64  # M of every instruction.
-COLUMN_STEP = 8  # N is a multiple of this...
-MAX_COLUMNS = 256  # ...up to this.
-DEPTH_BYTES = 32  # What one instruction reads along K.
+ROWS = 64  # The M of every instruction.
+COLUMN_STEP = 8  # N is a multiple of this.
+MAX_COLUMNS = 256  # The largest N.
+K_BYTES = 32  # The bytes along K that one instruction reads.
 REGISTER_BYTES = 4
-SPARE_REGISTERS = 32  # What ptxas wants beside the sums of one instruction, with the largest operands.
+SPARE_REGISTERS = 32  # The most registers that ptxas needs for one instruction besides its accumulator.
 
 
-class Split(NamedTuple):
-    """How the warpgroups of a role share an M x N product.
+class WgmmaSplit(NamedTuple):
+    """How the warpgroups of a role share an M x N matmul.
 
-    Warpgroup g is in row group g % row_groups and column group g // row_groups. For each slab s, it
-    computes the 64 rows from 64 * (s * row_groups + its row group), in its own `columns` columns.
+    Warpgroup g is in row group `g % row_groups` and column group `g // row_groups`. It computes `slabs`
+    slabs, each of 64 rows by `columns` columns. Slab s starts at row `64 * (s * row_groups + its row group)`.
     """
 
     row_groups: int
@@ -28,17 +28,17 @@ class Split(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        """The accumulator's. Slab s is the columns / 2 registers from s * columns / 2."""
+        """The accumulator's layout. Slab s has `columns / 2` registers, from register `s * columns / 2`."""
         return self._fragments(self.columns, 2, Digit(self.column_groups, 1, self.columns))
 
-    def left_operand(self, depth: int, size: int = 2) -> Layout:
-        """The layout of an M x `depth` left operand of `size`-byte elements: four registers a step."""
-        return self._fragments(depth, REGISTER_BYTES // size, Digit(self.column_groups))
+    def left_operand(self, k_size: int, size: int = 2) -> Layout:
+        """The layout of an M x `k_size` left operand of `size`-byte elements, in 4 registers per K step."""
+        return self._fragments(k_size, REGISTER_BYTES // size, Digit(self.column_groups))
 
-    def sparse_parts(self, depth: int, size: int) -> tuple[Layout, Layout]:
-        """The layouts of the values and the positions of a sparse M x `depth` left operand."""
-        values = self.left_operand(depth * KEPT // GROUP, size)
-        return values, positions_layout(values, Digit(self.slabs, 0, ROWS * self.row_groups), depth, size)
+    def sparse_parts(self, k_size: int, size: int) -> tuple[Layout, Layout]:
+        """The layouts of the values and the positions of a sparse M x `k_size` left operand."""
+        values = self.left_operand(k_size * KEPT // GROUP, size)
+        return values, positions_layout(values, Digit(self.slabs, 0, ROWS * self.row_groups), k_size, size)
 
     def _fragments(self, columns: int, run: int, column_groups: Digit) -> Layout:
         slab = Digit(self.slabs, 0, ROWS * self.row_groups)
@@ -49,23 +49,24 @@ class Split(NamedTuple):
         )
 
 
-def positions_layout(values: Layout, slabs: Digit, depth: int, size: int) -> Layout:
-    """For 16-bit values a register of positions serves two instructions, and for 8-bit values one."""
+def positions_layout(values: Layout, slabs: Digit, k_size: int, size: int) -> Layout:
+    """The layout of sparse metadata. One register serves two 16-bit MMAs, or one 8-bit MMA."""
     rows, columns = Digit(2, 0, 8), Digit(2, 1, 1)
     half, lane = (rows, columns) if size == 2 else (columns, rows)
-    reg = [half, Digit(-(-depth // (4 * WORD_COLUMNS)), 1, 4), slabs]
+    reg = [half, Digit(-(-k_size // (4 * WORD_COLUMNS)), 1, 4), slabs]
     return Layout(reg, [lane, Digit(2, 1, 2), Digit(8, 0, 1)], values.warp)
 
 
-def is_sparse_depth(depth: int, size: int) -> bool:
-    """Whether sparse instructions, which read twice as much of K, can take a dense depth of such elements."""
-    return size <= 2 and depth * size % (2 * DEPTH_BYTES) == 0
+def is_sparse_k(k_size: int, size: int) -> bool:
+    """Whether sparse MMAs, which read twice as much of K, can cover a dense K of `k_size` such elements."""
+    return size <= 2 and k_size * size % (2 * K_BYTES) == 0
 
 
 def widths(columns: int, integers: bool, registers: int) -> list[int]:
-    """The N of the instructions that cover so many columns. For integers, N past 24 is a multiple of 16.
+    """The N of each instruction needed to cover `columns`. For integers, an N over 24 is a multiple of 16.
 
-    ptxas wants each instruction to fit the `registers` that a thread starts with, whatever its role gets.
+    ptxas requires each instruction to fit in the `registers` that a thread starts with, even if `setmaxnreg`
+    gives its role more.
     """
     if columns // 2 + SPARE_REGISTERS > registers and columns > MAX_COLUMNS // 2:
         return [MAX_COLUMNS // 2, *widths(columns - MAX_COLUMNS // 2, integers, registers)]
@@ -73,8 +74,8 @@ def widths(columns: int, integers: bool, registers: int) -> list[int]:
     return [columns - COLUMN_STEP, COLUMN_STEP] if odd else [columns]
 
 
-def split(m: int, n: int, warps: int) -> Split | None:
-    """Share rows if that can be done, else columns too. None if the product does not fit the instruction."""
+def split(m: int, n: int, warps: int) -> WgmmaSplit | None:
+    """Split the rows among warpgroups, and the columns too if necessary. None if no split fits wgmma."""
     groups, spare = divmod(warps, WARPGROUP)
     for row_groups in range(groups, 0, -1):
         column_groups = groups // row_groups
@@ -82,5 +83,5 @@ def split(m: int, n: int, warps: int) -> Split | None:
             spare or groups % row_groups or m % (ROWS * row_groups) or n % (COLUMN_STEP * column_groups)
         )
         if fits and n // column_groups <= MAX_COLUMNS:
-            return Split(row_groups, column_groups, m // (ROWS * row_groups), n // column_groups)
+            return WgmmaSplit(row_groups, column_groups, m // (ROWS * row_groups), n // column_groups)
     return None

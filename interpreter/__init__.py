@@ -1,7 +1,8 @@
 """Runs a module of any level on NumPy arrays.
 
 `graph` has an interpreter of its own. From `tile` down, `plan` runs the host plan, and each kernel that it
-meets goes to `tile`, `asynchronous` or `ptx`. The last two run under the `checker`.
+meets goes to `tile`, `asynchronous` or `ptx`. The last two run under the `checker`. A function in the
+`loops` dialect is a host plan too, whose formulas go to `loops`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from ..dialects.levels import entry_of, level_of
+from ..dialects.levels import entry_of, level_of, uses_loops
 
 
 def run(
@@ -23,11 +24,13 @@ def run(
 ) -> list[Any]:
     """The results of a verified module's entry function. Arrays that it writes change in place.
 
-    `only_blocks` limits each kernel to those blocks and the rest of their clusters; at the `tile` level, to
-    those points of the grid. `progress` is told how many blocks of a kernel are done, and out of how many.
+    `only_blocks` limits each kernel to those blocks and the rest of their clusters, or at the `tile` level to
+    those work tiles. `progress` is called with the number of blocks that are done, and their total.
     """
     # Imported here so that the checker and the tables of this package load without every level.
-    if level_of(module) == "graph":
+    if uses_loops(module):
+        from . import loops  # noqa: F401 (it adds its ops to those of the host plan)
+    elif level_of(module) == "graph":
         from .graph import run_graph
 
         return run_graph(module, arguments, entry)

@@ -1,4 +1,4 @@
-"""What each function, conversion, fold and product does to numbers, on NumPy arrays and NumPy scalars.
+"""The numerics of each function, conversion, reduction and matmul, on NumPy arrays and scalars.
 
 This is the reference for `docs/numbers.md`. Floats narrower than f32 are computed in f32 and rounded once.
 Call everything under `np.errstate(all="ignore")`: overflow, NaN and division by zero are results here.
@@ -14,26 +14,27 @@ import numpy as np
 from xdsl.ir import Attribute, Operation
 
 from ..dialects import tile
-from ..dialects.tile.functions import COMPARISONS
-from ..hardware.formats import FORMATS, Format
-from ..hardware.multiplicands import TF32_MASK
-from ..hardware.sparsity import GROUP, KEPT, POSITION_BITS, WORD_VALUES
+from ..dialects.tile.functions import COMPARISONS, can_overflow_fp8
+from ..errors import CheckError
+from ..hardware.dtypes import DTYPES, DType
+from ..hardware.mma_dtypes import TF32_MASK
+from ..hardware.sparsity import GROUP, KEPT, ORDER_RULE, POSITION_BITS, WORD_VALUES
 
 Values = Any
 """A NumPy array or a NumPy scalar."""
 
 
 @cache
-def dtype_for(format: Format) -> np.dtype:
-    return np.dtype(getattr(ml_dtypes, format.numpy, format.numpy))
+def numpy_dtype(dtype: DType) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, dtype.numpy, dtype.numpy))
 
 
-def dtype_of(type: Attribute) -> np.dtype:
+def numpy_dtype_of(type: Attribute) -> np.dtype:
     """The dtype of a scalar, or of the elements of a tile or a view."""
-    return dtype_for(tile.format_of(type))
+    return numpy_dtype(tile.dtype_of(type))
 
 
-_FLOATS = {dtype_for(format) for format in FORMATS.values() if format.is_float}
+_FLOATS = {numpy_dtype(dtype) for dtype in DTYPES.values() if dtype.is_float}
 _NARROW = {dtype for dtype in _FLOATS if dtype.itemsize < 4}
 _SATURATING = {dtype: float(ml_dtypes.finfo(dtype).max) for dtype in _FLOATS if dtype.itemsize == 1}
 
@@ -55,6 +56,11 @@ def _multiply_high(a: Values, b: Values) -> Values:
     wide = object if bits == 64 else f"{a.dtype.kind}8"
     product = np.asarray(a).astype(wide) * np.asarray(b).astype(wide)
     return np.asarray(product >> bits).astype(a.dtype)[()]
+
+
+def _power(x: Values, y: Values) -> Values:
+    """C's `pow`. NumPy takes a square root for an exponent of 0.5, which differs at -0 and at -inf."""
+    return np.power(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), x), y)[()]
 
 
 def _erf(x: Values) -> Values:
@@ -88,9 +94,10 @@ FUNCTIONS: dict[str, Any] = {
     "shl": np.left_shift,
     "shr": np.right_shift,
     "mulhi": _multiply_high,
-    "pow": np.power,
+    "pow": _power,
     "exp": np.exp,
     "exp2": np.exp2,
+    "exp2_ftz": np.exp2,
     "expm1": np.expm1,
     "log": np.log,
     "log2": np.log2,
@@ -121,8 +128,8 @@ def function(name: str, dtype: np.dtype) -> Callable[..., Values]:
     return lambda *operands: convert(compute(*map(_widened, operands)), dtype)
 
 
-def convert(x: Values, dtype: np.dtype) -> Values:
-    """`tile.convert`."""
+def convert(x: Values, dtype: np.dtype, saturate: bool = True) -> Values:
+    """`tile.convert`. Upstream ops do not `saturate` an 8-bit float."""
     if x.dtype == dtype:
         return x
     x = _widened(x)
@@ -130,20 +137,20 @@ def convert(x: Values, dtype: np.dtype) -> Values:
         return _truncated(x, dtype)
     if dtype in _NARROW and x.dtype != np.float32:
         x = _rounded_to_odd(x.astype(np.float64))
-    if largest := _SATURATING.get(dtype):
+    if saturate and (largest := _SATURATING.get(dtype)):
         x = np.clip(x, -largest, largest)
     return x.astype(dtype)
 
 
 def _truncated(x: Values, dtype: np.dtype) -> Values:
     limits, x = np.iinfo(dtype), x.astype(np.float64)
-    beyond = x >= float(limits.max + 1)  # A power of two, so it is exact where the limit itself is not.
+    beyond = x >= float(limits.max + 1)  # This power of two is exact in f64, though the limit is not.
     inside = np.where(beyond | np.isnan(x), 0, np.maximum(x, limits.min)).astype(dtype)
     return np.where(beyond, dtype.type(limits.max), inside)[()]
 
 
 def _rounded_to_odd(x: Values) -> Values:
-    """f64 to f32, with the last bit set when inexact, so that a second rounding is as good as one."""
+    """Round f64 to f32 by round-to-odd, so that a second rounding gives the correctly rounded value."""
     nearest = x.astype(np.float32)
     towards_zero = np.where(np.abs(nearest) > np.abs(x), np.nextafter(nearest, np.float32(0)), nearest)
     return (towards_zero.view(np.uint32) | (nearest != x)).view(np.float32)
@@ -153,16 +160,18 @@ def evaluator(op: Operation) -> Callable[..., Values] | None:
     """What an elementwise op of `tile`, `arith` or `math` computes, if `tile.function_of` knows the op."""
     if (name := tile.function_of(op)) is None:
         return None
-    result = dtype_of(op.results[0].type)
+    result = numpy_dtype_of(op.results[0].type)
     if name == "convert":
-        return lambda x: convert(x, result)
+        return lambda x: convert(x, result, saturate=not can_overflow_fp8(op))
+    if can_overflow_fp8(op):
+        return lambda *operands: convert(FUNCTIONS[name](*map(_widened, operands)), result, saturate=False)
     if name == "bitcast":
         return lambda x: x.view(result)
-    return function(name, dtype_of(op.operands[-1].type))
+    return function(name, numpy_dtype_of(op.operands[-1].type))
 
 
 def reduce(name: str, x: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
-    """Fold with one of the combiners, leaving the axes with extent 1."""
+    """Reduce with one of the combiners. The reduced axes stay, with extent 1."""
     wide = _widened(x)
     return convert(FUNCTIONS[name].reduce(wide, axis, wide.dtype, keepdims=True), x.dtype)
 
@@ -173,9 +182,12 @@ def scan(name: str, x: np.ndarray, axis: int) -> np.ndarray:
 
 
 def decompress(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """`tile.decompress`."""
+    """`tile.decompress`. The caller adds the location to an error."""
     kept = np.arange(values.shape[1])
     places = positions[:, kept // WORD_VALUES] >> kept % WORD_VALUES * POSITION_BITS & GROUP - 1
+    first, second = places[:, ::KEPT], places[:, 1::KEPT]
+    if (wrong := (first >= second) & ((values[:, ::KEPT] != 0) | (values[:, 1::KEPT] != 0))).any():
+        raise CheckError(f"{ORDER_RULE}, but a group has {first[wrong][0]} and then {second[wrong][0]}")
     dense = np.zeros((len(values), len(kept) * GROUP // KEPT), values.dtype)
     np.put_along_axis(dense, kept // KEPT * GROUP + places, values, 1)
     return dense
@@ -193,7 +205,7 @@ def as_int4(x: np.ndarray, axis: int) -> np.ndarray:
 
 
 def matmul(left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`left @ right`, with products and sums in `dtype`."""
+    """`left @ right`, multiplied and accumulated in `dtype`."""
     if not is_float(dtype) and left.itemsize == 1:
         # NumPy multiplies only floats quickly, and f64 holds these sums exactly.
         return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64).astype(dtype)

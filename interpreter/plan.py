@@ -1,8 +1,7 @@
-"""The host plan: buffers, constants, tensor maps, and the kernels of the `tile`, `async` and `ptx` levels."""
+"""Interprets the host plan: buffers, constants, tensor maps, and launches at every level below `graph`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,19 +15,17 @@ from ..errors import ArgumentError, CheckError
 from ..hardware.architectures import MAX_BLOCKS, MAX_EXTENT, VECTOR_BYTES
 from ..lowering.printer import print_kernel
 from . import views
-from .asynchronous import Kernel
-from .checker.shared_memory import UNWRITTEN_BYTE
-from .elements import dtype_of
+from .asynchronous import AsyncKernel
+from .elements import numpy_dtype_of
 from .ptx import launch
 from .routine import Frame, Function, Routine, Rules, failure
 from .tensor_map import TensorMap
-from .tile import COMPUTE, GLOBAL, SCALARS, SHARED, VIEWS, Block, SharedPlan
+from .tile import GRID, SCALARS, VIEWS, DecodedGrid
 
 HOST = Rules(SCALARS, VIEWS)
-GRID = Rules(COMPUTE, GLOBAL, SHARED)
 
 
-class Plan(Frame):
+class HostFrame(Frame):
     def __init__(
         self, only_blocks: Iterable[int] | None, progress: Callable[[int, int], None] | None
     ) -> None:
@@ -42,7 +39,7 @@ def run_plan(
     only_blocks: Iterable[int] | None,
     progress: Callable[[int, int], None] | None,
 ) -> list[Any]:
-    body, plan = function.body.block, Plan(only_blocks, progress)
+    body, plan = function.body.block, HostFrame(only_blocks, progress)
     if len(arguments) != len(body.args):
         raise ArgumentError(
             f"{function.sym_name.data} takes {len(body.args)} arguments, not {len(arguments)}"
@@ -54,7 +51,7 @@ def run_plan(
 
 
 def _accepted(position: int, argument: Any, type: Attribute) -> Any:
-    dtype, array = dtype_of(type), np.asarray(argument)
+    dtype, array = numpy_dtype_of(type), np.asarray(argument)
     if isinstance(type, tile.ViewType):
         extents_fit = all(wanted in (None, extent) for wanted, extent in zip(type.shape, array.shape))
         if array.dtype == dtype and array.ndim == type.rank and extents_fit:
@@ -65,22 +62,22 @@ def _accepted(position: int, argument: Any, type: Attribute) -> Any:
 
 
 @HOST.of(host.AllocOp)
-def allocation(op: host.AllocOp, zeroed: bool = False) -> Function:
+def allocation(op: host.AllocOp, allocate: Callable[..., np.ndarray] = views.allocate) -> Function:
     type = tile.ViewType.of(op.result)
 
-    def alloc(_: Plan, sizes: list[int]) -> np.ndarray:
+    def alloc(_: HostFrame, sizes: list[int]) -> np.ndarray:
         given = iter(sizes)
         shape = [int(next(given)) if extent is None else extent for extent in type.shape]
         if not all(0 <= extent <= MAX_EXTENT for extent in shape):
             raise ArgumentError(f"{where(op)}: these arguments ask for an array of the shape {shape}")
-        return views.allocate(shape, dtype_of(type), zeroed or bool(op.zeroed))
+        return allocate(shape, numpy_dtype_of(type), bool(op.zeroed))
 
     return alloc
 
 
 @HOST.of(host.ConstantOp)
 def _constant(op: host.ConstantOp) -> Function:
-    dtype = dtype_of(op.result.type)
+    dtype = numpy_dtype_of(op.result.type)
     array = views.allocate(op.value.get_shape(), dtype)
     array.reshape(-1)[:] = np.frombuffer(op.value.data.data, np.uint8 if dtype.kind == "b" else dtype)
     array.flags.writeable = False
@@ -94,7 +91,7 @@ def _fits(op: host.FitsOp) -> Function:
 
 @HOST.of(host.AssertOp)
 def _assert(op: host.AssertOp) -> Function:
-    def check(_: Plan, condition: bool) -> None:
+    def check(_: HostFrame, condition: bool) -> None:
         if not condition:
             raise ArgumentError(f"{where(op)}: {op.message.data}")
 
@@ -110,7 +107,7 @@ def _processors(op: host.ProcessorsOp) -> Function:
 def _tensor_map(op: async_copy.TensorMapOp) -> Function:
     width, cut = async_copy.MapType.of(op.result).width, op.cut and op.cut.data
 
-    def tensor_map(_: Plan, view: np.ndarray) -> TensorMap:
+    def tensor_map(_: HostFrame, view: np.ndarray) -> TensorMap:
         try:
             return TensorMap(view, op.box, width if width > VECTOR_BYTES else 0, cut=cut)
         except CheckError as error:
@@ -122,24 +119,12 @@ def _tensor_map(op: async_copy.TensorMapOp) -> Function:
 @HOST.of(tile.GridOp)
 def grid_function(op: tile.GridOp, rules: Rules = GRID) -> Function:
     @cache  # Of a kernel's variants, only the one that runs is decoded.
-    def decoded() -> tuple[Routine, SharedPlan]:
-        return Routine(op.body.block, rules), SharedPlan(op)
+    def decoded() -> DecodedGrid:
+        return DecodedGrid(op, rules)
 
-    def grid(plan: Plan, extents: list[int], steps: list[int]) -> None:
-        if any(step <= 0 for step in steps):
-            raise failure(op, f"has the steps {[int(step) for step in steps]}; they must be positive")
-        counts = [len(range(0, extent, step)) for extent, step in zip(extents, steps)]
-        numbers: Sequence[int] = range(prod(counts))
-        if plan.only_blocks is not None:
-            numbers = [number for number in plan.only_blocks if number in numbers]
-        body, shared = decoded()
-        for done, number in enumerate(numbers, 1):
-            point = [x * step for x, step in zip(np.unravel_index(number, counts), steps)]
-            body.run_through(Block(shared, np.full(shared.size, UNWRITTEN_BYTE, np.uint8)), plan, point)
-            if plan.progress:
-                plan.progress(done, len(numbers))
-
-    return grid
+    return lambda plan, extents, steps: decoded().launch(
+        plan, extents, steps, plan.only_blocks, plan.progress
+    )
 
 
 def _block_count(op: host.LaunchOp | ptx.LaunchOp, blocks: int) -> int:
@@ -150,7 +135,7 @@ def _block_count(op: host.LaunchOp | ptx.LaunchOp, blocks: int) -> int:
 
 @HOST.of(host.LaunchOp)
 def _launch(op: host.LaunchOp) -> Function:
-    decoded = cache(lambda: Kernel(op))
+    decoded = cache(lambda: AsyncKernel(op))
     return lambda plan, blocks: decoded().launch(
         plan, _block_count(op, blocks), plan.only_blocks, plan.progress
     )
@@ -161,7 +146,7 @@ def _launch_ptx(op: ptx.LaunchOp) -> Function:
     kernel = op.kernel
     printed = cache(lambda: print_kernel(kernel, annotated=True))
 
-    def simulate(plan: Plan, blocks: int, arguments: list[Any]) -> None:
+    def simulate(plan: HostFrame, blocks: int, arguments: list[Any]) -> None:
         if not _block_count(op, blocks):
             return
         messages, word = kernel.error_messages, np.zeros(1, np.uint32)
@@ -177,7 +162,7 @@ def _launch_ptx(op: ptx.LaunchOp) -> Function:
                 kernel.fallback_size,
             )
         except CheckError:
-            if not word[0]:  # Otherwise the kernel's own check failed first, and says more.
+            if not word[0]:  # Otherwise the kernel's own check failed first, and its message is better.
                 raise
         if word[0]:
             raise CheckError(messages[word[0] - 1])

@@ -8,19 +8,23 @@ It returns the op's result. A function that may have to wait is a generator, whi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from inspect import isgeneratorfunction
-from operator import itemgetter
+from itertools import repeat
+from operator import call, itemgetter
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.traits import IsTerminator
 
+from ..dialects import tile
 from ..dialects.location import refuse, where
 from ..errors import CheckError
-from .checker import Task
+from .checker import Site, Spin, Task, WarpClock, address_of
+from .dependences import LoopDependences
 
 Function: TypeAlias = Callable[..., Any]
 Rule: TypeAlias = Callable[[Any], Function]
@@ -29,7 +33,7 @@ RuleT = TypeVar("RuleT", bound=Rule)
 
 
 class Rules:
-    """The meaning of each op that may stand in some place, such as the host plan."""
+    """The semantics of each op that may appear in one context, such as the host plan."""
 
     def __init__(self, *inherited: Rules) -> None:
         self._rules: dict[type[Operation], Rule] = {}
@@ -56,8 +60,12 @@ def misplaced(op: Operation) -> Exception:
     return refuse(op, f"{op.name} cannot run here, at this level; move it, or use an op that can")
 
 
+def site_of(op: Operation) -> Site:
+    return Site(op.name, where(op))
+
+
 def failure(op: Operation, complaint: str) -> CheckError:
-    """For a running op. The complaint completes a sentence that begins with the op's name."""
+    """The error for an op that fails at run time. The op's name is put in front of the complaint."""
     return CheckError(f"{where(op)}: {op.name} {complaint}")
 
 
@@ -66,6 +74,11 @@ class Frame:
 
     routine: Routine
     values: list[Any]
+
+    @property
+    def who(self) -> Sequence[WarpClock] | str:
+        """Names the frame in the report of a deadlock."""
+        return "the host"
 
     def __getitem__(self, value: SSAValue) -> Any:
         return self.values[self.routine.slots[value]]
@@ -80,26 +93,33 @@ def captured_by(block: Block) -> list[SSAValue]:
 
 
 class Routine:
-    """A decoded block: a host plan, the body of a kernel or that of a role."""
+    """A decoded block: a host plan, or the body of a kernel or a role. `loops` are watched for spinning."""
 
-    def __init__(self, block: Block, rules: Rule) -> None:
-        self._rules = rules
+    def __init__(
+        self, block: Block, rules: Rule, loops: Mapping[scf.WhileOp, LoopDependences] | None = None
+    ) -> None:
+        self._rules, self._loops = rules, loops or {}
         self.slots: dict[SSAValue, int] = {}
         self.captured = captured_by(block)
-        self._inputs = self._slots([*self.captured, *block.args])
+        self._slots([*self.captured, *block.args])
         self._steps = self._decode(block)
 
     def run(self, frame: Frame, outer: Frame | None = None, arguments: Sequence[Any] = ()) -> Task:
         """Run in `frame`, taking captured values from the frame `outer`."""
-        frame.routine, frame.values = self, [None] * len(self.slots)
-        captured = [outer[value] for value in self.captured] if outer else []
-        _assign(frame, self._inputs, [*captured, *arguments])
+        return self.start(frame, [*self.capture(outer), *arguments])
+
+    def capture(self, outer: Frame | None) -> list[Any]:
+        return [outer[value] for value in self.captured] if outer else []
+
+    def start(self, frame: Frame, inputs: list[Any]) -> Task:
+        """`run`, given the captured values and then the arguments."""
+        frame.routine, frame.values = self, inputs + [None] * (len(self.slots) - len(inputs))
         return _run(self._steps, frame)
 
     def run_through(self, frame: Frame, outer: Frame | None = None, arguments: Sequence[Any] = ()) -> None:
         """`run`, for rules that never wait."""
         for _ in self.run(frame, outer, arguments):
-            raise AssertionError("only a role can wait")
+            raise AssertionError("only a kernel can wait")
 
     def _slots(self, values: Iterable[SSAValue]) -> list[int]:
         return [self.slots.setdefault(value, len(self.slots)) for value in values]
@@ -115,36 +135,38 @@ class Routine:
                 return self._while(op)
             case scf.IfOp():
                 return self._if(op)
-        function, getters = self._rules(op), self._getters(op)
+        function, operands = self._rules(op), self._operands(op)
         (result,) = self._slots(op.results) or [None]
 
-        def call(frame: Frame) -> Any:
-            values = frame.values
-            return function(frame, *[get(values) for get in getters])
-
         def step(frame: Frame) -> None:
-            outcome = call(frame)
+            values = frame.values
+            outcome = function(frame, *operands(values))
             if result is not None:
-                frame.values[result] = outcome
+                values[result] = outcome
 
         def waiting_step(frame: Frame) -> Task:
-            outcome = yield from call(frame)
+            outcome = yield from function(frame, *operands(frame.values))
             if result is not None:
                 frame.values[result] = outcome
 
         return waiting_step if isgeneratorfunction(function) else step
 
-    def _getters(self, op: Operation) -> list[Callable[[list[Any]], Any]]:
+    def _operands(self, op: Operation) -> Callable[[list[Any]], Iterable[Any]]:
+        """A function that picks the operands of `op` from a frame's values, grouped as in its definition."""
+
         def getter(group: SSAValue | Sequence[SSAValue] | None) -> Callable[[list[Any]], Any]:
             if isinstance(group, SSAValue):
                 return itemgetter(*self._slots([group]))
             if group is None:
                 return lambda _: None
-            slots = self._slots(group)
-            return lambda values: [values[slot] for slot in slots]
+            return _picker(self._slots(group))
 
         assert isinstance(op, IRDLOperation)
-        return [getter(getattr(op, name)) for name, _ in op.get_irdl_definition().operands]
+        groups = [getattr(op, name) for name, _ in op.get_irdl_definition().operands]
+        if all(isinstance(group, SSAValue) for group in groups):
+            return _picker(self._slots(groups))
+        getters = [getter(group) for group in groups]
+        return lambda values: map(call, getters, repeat(values))  # pyright: ignore
 
     def _yielded(self, block: Block) -> list[int]:
         assert block.last_op is not None
@@ -178,16 +200,23 @@ class Routine:
         test, body = self._decode(before), self._decode(after)
         condition, *forwarded = self._yielded(before)
         yielded, results = self._yielded(after), self._slots(op.results)
+        watched, site = self._loops.get(op), site_of(op)
+        state = [(self.slots[x], isinstance(x.type, tile.ViewType)) for x in watched.state] if watched else []
 
         def loop(frame: Frame) -> Task:
+            spin = watched and Spin(watched.polls)
             _copy(frame, initial, tested)
             yield from _run(test, frame)
             while frame.values[condition]:
+                if spin and spin.ends_slice(tuple(_frozen(frame.values[x], is_view) for x, is_view in state)):
+                    yield spin.wait(frame.who, site)
                 _copy(frame, forwarded, passed)
                 yield from _run(body, frame)
                 _copy(frame, yielded, tested)
                 yield from _run(test, frame)
             _copy(frame, forwarded, results)
+            if spin:
+                spin.idle = False
 
         return loop
 
@@ -204,6 +233,20 @@ class Routine:
             _copy(frame, yielded, results)
 
         return branch
+
+
+def _picker(slots: list[int]) -> Callable[[list[Any]], list[Any]]:
+    """A function that lists the values in some slots."""
+    if len(slots) <= 1:
+        return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+    pick = itemgetter(*slots)
+    return lambda values: list(pick(values))
+
+
+def _frozen(value: Any, is_view: bool) -> Hashable:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return (address_of(np.asarray(value)), value.shape, value.strides) if is_view else value.tobytes()
 
 
 def _run(steps: list[Step], frame: Frame) -> Task:

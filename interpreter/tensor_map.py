@@ -1,7 +1,7 @@
-"""A TMA tensor map: which bytes of global and shared memory a box covers.
+"""A tensor map of TMA (the Tensor Memory Accelerator): which global and shared bytes a box covers.
 
-Written from the hardware's behaviour, and independent of the compiler's layouts, which it serves to check.
-TMA moves 16-byte *chunks*. A box lands as consecutive rows, and under a swizzle of W bytes the row pitch is W
+This models the hardware's behaviour independently of the compiler's layouts, so that it can check them. TMA
+moves 16-byte *chunks*. A box is written as consecutive rows. With a swizzle of W bytes, the row pitch is W,
 and address bits 4 and up are XORed with bits 7 and up. Axes, boxes and coordinates are outermost first.
 """
 
@@ -20,11 +20,11 @@ MAX_RANK = 5
 MAX_BOX_EXTENT = 256
 MAX_STRIDE = 2**40
 SWIZZLES = (0, 32, 64, 128)
-NAN_FILL = 0x7FF7  # What the hardware repeats, whatever the element's width.
+NAN_FILL = 0x7FF7  # The NaN pattern that the hardware repeats, whatever the element's width.
 
 
 def swizzled(addresses: np.ndarray, width: int, base_offset: int = 0) -> np.ndarray:
-    """Where the bytes that would lie at `addresses` do lie under a swizzle of `width` bytes (0 for none)."""
+    """Apply a swizzle of `width` bytes (0 for none) to shared addresses."""
     if not width:
         return addresses
     return addresses ^ ((addresses >> 7) - base_offset) % (width // CHUNK_BYTES) * CHUNK_BYTES
@@ -33,7 +33,8 @@ def swizzled(addresses: np.ndarray, width: int, base_offset: int = 0) -> np.ndar
 class TensorMap:
     """A view of `array` in boxes. `steps` takes every nth element along the outer axes.
 
-    With `cut`, coordinates are as `async_copy.tensor_map` says: the first is where that axis ends.
+    With `cut`, there is an extra first coordinate that says where that axis ends (see
+    `async_copy.tensor_map`).
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class TensorMap:
         self._chunks = (rows[:, None] + np.arange(0, row_bytes, CHUNK_BYTES)).ravel()
 
     def fault(self, coordinates: Sequence[int], shared_address: int, store: bool) -> str | None:
-        """Why the hardware would kill the context for this copy, if it would."""
+        """The fault that this copy would raise on the hardware, which kills the CUDA context, or None."""
         if len(coordinates) != (rank := self.array.ndim + (self._cut is not None)):
             return f"illegal instruction: {len(coordinates)} coordinates for a map of rank {rank}"
         if shared_address % BOX_ALIGNMENT:
@@ -78,7 +79,7 @@ class TensorMap:
         return None
 
     def window(self, coordinates: Sequence[int]) -> tuple[Sequence[int], np.ndarray]:
-        """Where in the array a box starts, and as much of the array as counts as inside."""
+        """Where a box starts in the array, and the part of the array that counts as in bounds."""
         if (axis := self._cut) is None:
             return coordinates, self.array
         (end, *starts), whole = coordinates, self.array.shape[axis]
@@ -103,7 +104,7 @@ class TensorMap:
         return chunks.view(np.uint8).reshape(-1, CHUNK_BYTES)
 
     def store_targets(self, coordinates: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Each chunk's global address, and whether a store writes it: all of it, if it *starts* inside."""
+        """Each chunk's global address, and whether it *starts* in bounds, so that all of it is stored."""
         per_chunk = CHUNK_BYTES // self.array.itemsize
         steps, strides = (*self._steps[:-1], per_chunk), (*self.array.strides[:-1], self.array.itemsize)
         addresses, inside = np.array(self._address), np.array(True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from .elements import is_float
 from .tensor_map import MAX_STRIDE
 
 ALLOCATION_ALIGNMENT = 256
-JUNK_FLOAT_BYTE = 0xFF  # A NaN in every float format.
-JUNK_INTEGER_BYTE = 0xA5  # Neither 0 nor -1, which are likely right answers.
+JUNK_FLOAT_BYTE = 0xFF  # A NaN in every float dtype.
+JUNK_INTEGER_BYTE = 0xA5  # Neither 0 nor -1, which are often the correct result.
 
 
 def fits(
@@ -52,7 +53,7 @@ def span(offset: int, shape: Sequence[int], strides: Sequence[int]) -> range:
 
 
 def view_flaw(base: range, offset: int, shape: Sequence[int], strides: Sequence[int]) -> str | None:
-    """Why `tile.view` cannot have these operands over a base whose `span` is `base`, if it cannot."""
+    """Why these operands of `tile.view` are invalid for a base whose `span` is `base`, or None if valid."""
     if not all(0 <= extent <= MAX_EXTENT for extent in shape):
         return f"has the sizes {list(shape)}; each must be from 0 to {MAX_EXTENT}"
     reach = span(offset, shape, strides)
@@ -62,7 +63,7 @@ def view_flaw(base: range, offset: int, shape: Sequence[int], strides: Sequence[
     return None
 
 
-class _Memory:
+class _ArrayInterface:
     """Shows NumPy some memory in a new shape, and keeps its owner alive."""
 
     def __init__(self, owner: np.ndarray, interface: dict[str, object]) -> None:
@@ -70,7 +71,7 @@ class _Memory:
 
 
 def strided(base: np.ndarray, offset: int, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
-    """`tile.view`, unchecked. NumPy's `as_strided` has no offset, and fails on some of ml_dtypes' formats."""
+    """`tile.view`, unchecked. NumPy's `as_strided` has no offset, and fails on some types of ml_dtypes."""
     size = base.itemsize
     interface = {
         "data": (address_of(base) + (0 if 0 in shape else offset * size), not base.flags.writeable),
@@ -79,11 +80,11 @@ def strided(base: np.ndarray, offset: int, shape: Sequence[int], strides: Sequen
         "typestr": np.dtype(f"u{size}").str,
         "version": 3,
     }
-    return np.asarray(_Memory(base, interface)).view(base.dtype)
+    return np.asarray(_ArrayInterface(base, interface)).view(base.dtype)
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype, zeroed: bool = False) -> np.ndarray:
-    """`host.alloc`. Its junk is easy to recognise, so that an element that nothing writes shows."""
+    """`host.alloc`. Uninitialised memory gets a recognisable pattern, so that unwritten elements show."""
     size = prod(shape) * dtype.itemsize
     memory = np.zeros(size + ALLOCATION_ALIGNMENT, np.uint8)
     if not zeroed:
@@ -96,20 +97,21 @@ def window(
     view: np.ndarray, at: Sequence[int], axes: Sequence[int], shape: Sequence[int]
 ) -> tuple[np.ndarray, tuple[slice, ...]] | None:
     """The part of a window that lies inside the view, in the tile's axes, and where that is in the tile."""
-    index: list[int | slice] = [int(x) for x in at]
-    fixed = [axis for axis in range(view.ndim) if axis not in axes]
-    if not all(0 <= at[axis] < view.shape[axis] for axis in fixed):
-        return None
-    inside: list[slice] = []
+    index: list[Any] = list(map(int, at))
+    extents, inside = view.shape, []
     for axis, extent in zip(axes, shape):
-        start = int(at[axis])
-        first, stop = max(start, 0), min(start + extent, view.shape[axis])
+        start = index[axis]
+        first, stop = max(start, 0), min(start + extent, extents[axis])
         if first >= stop:
             return None
         index[axis] = slice(first, stop)
         inside.append(slice(first - start, stop - start))
-    kept = sorted(axes)
-    return view[(*index, ...)].transpose([kept.index(axis) for axis in axes]), tuple(inside)
+    if len(axes) < len(index) and not all(type(x) is slice or 0 <= x < n for x, n in zip(index, extents)):
+        return None
+    part = view[(*index, ...)]
+    if len(axes) > 1 and (kept := sorted(axes)) != list(axes):
+        part = part.transpose([kept.index(axis) for axis in axes])
+    return part, tuple(inside)
 
 
 def byte_offsets(view: np.ndarray, index: Sequence[np.ndarray] | None = None) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""From the async level to PTX text, and the named pipelines."""
+"""Lowering from the `async` level to PTX text, and the named pass pipelines."""

@@ -1,8 +1,8 @@
-"""Building `ptx` ops: the only code that creates them.
+"""The emitter, which builds the `ptx` ops of a kernel.
 
-Pure instructions are numbered by value, so asking twice for the same one costs nothing and callers need
-not keep what they computed. A number is known in the block where it was made and in the blocks inside
-that one. Whatever ends up unused is swept away at the end, so callers may also compute speculatively.
+Pure instructions go through value numbering, so emitting one twice costs nothing and callers need not cache
+their results. An instruction is reused in the block where it was emitted and in the blocks nested inside that
+one. Dead code is removed at the end, so callers may also emit instructions speculatively.
 """
 
 from collections import Counter
@@ -27,16 +27,16 @@ Body = Callable[..., Sequence[SSAValue] | None]
 class Emitter:
     def __init__(self, features: frozenset[str]) -> None:
         self.features = features
-        """The target's, by which callers choose among instructions."""
-        self.widens_anew = False
-        """Whether bf16 is widened by an instruction that ptxas does not merge with the usual one."""
+        """The target's features, by which callers choose among instructions."""
+        self.widens_with_prmt = False
+        """Whether bf16 is widened with `prmt`, which ptxas does not merge with an earlier widening."""
         self.block = Block()
         self.location: LocationAttr = UnknownLoc()
         self._numbered: dict[tuple[Source, ...], Sequence[SSAValue]] = {}
         self._uses: Counter[tuple[SSAValue | None, ...]] = Counter()
 
     def count_use(self, *registers: SSAValue | None) -> int:
-        """How often a caller has asked about these registers together, this time included."""
+        """Count a use of this combination of registers, and return how many there have been."""
         self._uses[registers] += 1
         return self._uses[registers]
 
@@ -84,7 +84,7 @@ class Emitter:
             return word
         return self("mov.pred" if bits == 1 else f"mov.b{bits}", int(word))
 
-    # Predicates, folded where they are literal.
+    # Predicate logic, which folds literals.
 
     def both(self, *predicates: Word) -> Word:
         result: Word = 1
@@ -130,7 +130,7 @@ class Emitter:
         return Region(block), yielded
 
     def branch(self, condition: Word, then: Body, otherwise: Body | None = None) -> Sequence[SSAValue]:
-        """Run one of two bodies. A literal condition emits only that one, in line."""
+        """Emit an if-else. If the condition is a literal, only the chosen body is emitted, inline."""
         if isinstance(condition, int):
             body = then if condition else otherwise
             return (body() if body else None) or ()
@@ -153,7 +153,7 @@ class Emitter:
     def loop_while(
         self, test: Callable[..., tuple[Word, Sequence[SSAValue]]], body: Body, carried: Sequence[SSAValue]
     ) -> Sequence[SSAValue]:
-        """`test(*carried)` gives a condition, and the registers that go on to `body` or out of the loop."""
+        """Emit a while loop. `test(*carried)` returns the condition, and the registers to forward."""
         with self._inside(carried) as before:
             condition, forwarded = test(*before.args)
             self.append(scf.ConditionOp.create(operands=[self.register(condition, 1), *forwarded]))
@@ -165,15 +165,15 @@ class Emitter:
 
     def finish(self) -> Block:
         """The kernel's body, without the instructions whose results nothing reads."""
-        _sweep(self.block)
+        _remove_dead_code(self.block)
         return self.block
 
 
-def _sweep(block: Block) -> None:
+def _remove_dead_code(block: Block) -> None:
     for op in reversed(list(block.ops)):
         if not isinstance(op, InstructionOp):
             for region in reversed(op.regions):
                 for inner in region.blocks:
-                    _sweep(inner)
+                    _remove_dead_code(inner)
         elif all(x.first_use is None for x in op.results) and forms(op.opcode)[0].effect is not Effect.WRITE:
             block.erase_op(op)

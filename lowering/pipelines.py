@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -14,8 +14,8 @@ from ..passes.graph import graph_passes
 from ..passes.options import Options
 from ..passes.registry import TILE_TO_ASYNC
 from ..passes.tile.configure import Configure
+from .deduplicate import deduplicated_kernels
 from .to_ptx import AsyncToPtx
-from .twins import lowered_once
 
 
 def pipeline(level: Level, options: Options, start: Level = "graph") -> list[ModulePass]:
@@ -25,11 +25,14 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
     passes = graph_passes(options) if start == "graph" else []
     if passes and options.arch:  # Tiles are sized for the target.
         passes.insert(0, Configure(arch=options.arch))
-    passes.append(Configure(**{field.name: getattr(options, field.name) for field in fields(Configure)}))
+    chosen: dict[str, Any] = {field.name: getattr(options, field.name) for field in fields(Configure)}
+    if start == "graph":  # Its scheduler applies this one.
+        del chosen["split"]
+    passes.append(Configure(**chosen))
     if LEVELS.index(level) >= LEVELS.index("async"):
         passes += [kind() for kind in TILE_TO_ASYNC]
     if level == "ptx":
-        passes.append(AsyncToPtx(watchdog=options.watchdog))
+        passes.append(AsyncToPtx(watchdog=options.watchdog, trap=options.trap))
     return passes
 
 
@@ -40,7 +43,7 @@ def lower(module: ModuleOp, level: Level, options: Options, ctx: Context | None 
     for step in passes[:first]:
         step.apply(ctx, module)
     # A watchdog's messages say where each kernel stands, so that no two are equal.
-    with lowered_once(module, ctx) if passes[first:] and not options.watchdog else nullcontext():
+    with deduplicated_kernels(module, ctx) if passes[first:] and not options.watchdog else nullcontext():
         for step in passes[first:]:
             step.apply(ctx, module)
 

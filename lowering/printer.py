@@ -19,10 +19,11 @@ from ..dialects.ptx.instructions import SHARED_ALIGNMENT, SHARED_MEMORY
 from ..dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES
 from ..hardware.architectures import Architecture
 from .registers import PREFIXES, RegisterNames, bits_of
+from .versions import oldest_version
 
 WATCHDOG_CYCLES = 4_000_000_000  # About two seconds.
 
-_LONG_LOOP = 48  # Instructions. By then the loop's own three cost little.
+_LONG_LOOP = 48  # In a loop of this many instructions, the loop overhead is negligible.
 _DECLARE_SHARED = f".extern .shared .align {SHARED_ALIGNMENT} .b8 {SHARED_MEMORY}[];\n"
 _DECLARE_VPRINTF = ".extern .func (.param .b32 status) vprintf(.param .b64 text, .param .b64 values);\n"
 _TYPES = {1: "pred", 16: "b16", 32: "b32", 64: "b64", 128: "b128"}
@@ -46,7 +47,7 @@ def print_module(module: ModuleOp, *, annotated: bool = False) -> str:
 class KernelText(NamedTuple):
     entry: str
     strings: Sequence[str]
-    """The declarations of what it prints."""
+    """The declarations of the format strings that the kernel prints."""
 
 
 def kernel_text(kernel: KernelOp, annotated: bool = False) -> KernelText:
@@ -56,9 +57,10 @@ def kernel_text(kernel: KernelOp, annotated: bool = False) -> KernelText:
 
 def join_kernels(texts: Sequence[KernelText], target: Architecture) -> str:
     strings = [string for text in texts for string in text.strings]
-    header = f".version {target.ptx}\n.target {target.name}\n.address_size 64\n\n"
+    entries = "".join(text.entry for text in texts)
+    header = f".version {oldest_version(entries, target)}\n.target {target.name}\n.address_size 64\n\n"
     declarations = [_DECLARE_SHARED, _DECLARE_VPRINTF if strings else "", *strings]
-    return "".join([header, *declarations, *(text.entry for text in texts)])
+    return "".join([header, *declarations, entries])
 
 
 def _ascii(text: str) -> str:
@@ -119,7 +121,7 @@ class _KernelPrinter:
         ]
         if kernel.resident is not None:
             head.append(f".minnctapersm {kernel.resident.value.data}")
-        if kernel.fallback:  # Its launches give both sizes.
+        if kernel.fallback:  # The launch supplies both cluster sizes.
             head += [".explicitcluster", f".maxclusterrank {kernel.cluster_size}"]
         elif kernel.cluster_size > 1:
             head += [".explicitcluster", f".reqnctapercluster {kernel.cluster_size}"]
@@ -191,7 +193,7 @@ class _KernelPrinter:
         self.lines.append(f"    {line.rstrip()};")
 
     def copy(self, targets: Sequence[SSAValue], sources: Sequence[Source]) -> bool:
-        """Copy all at once, saving first any source that is also a target. Says whether anything moved."""
+        """Emit a parallel copy, first saving any source that is also a target. Return whether any moved."""
         moves = [(self.names[t], self.text(s), bits_of(t)) for t, s in zip(targets, sources)]
         moves = [move for move in moves if move[0] != move[1]]
         overwritten = {target for target, _, _ in moves}

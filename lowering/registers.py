@@ -1,9 +1,9 @@
-"""Naming registers: leaving SSA form with as few `mov`s as possible.
+"""Register naming, which takes a kernel out of SSA form with as few `mov`s as possible.
 
 ptxas allocates the real registers and removes most copies itself, but it serialises a wgmma whose
-accumulators pass through a `mov` while it is in flight. So values that SSA joins with a copy (a tied
-result and its start, a yielded value and the loop's argument) share one name whenever their
-lifetimes are disjoint, which for a well-formed chain of accumulators is always.
+accumulators pass through a `mov` while it is in flight. So copies are coalesced here: the two sides of a copy
+(a tied result and its initial value, or a yielded value and the loop's argument) share one name whenever
+their lifetimes are disjoint. That is always so for a well-formed chain of accumulators.
 
 Statements are numbered in printing order, and a lifetime is a bit mask whose bit `i` says that the
 value is needed just after point `i`. Masks follow the control flow: a value that only the `else`
@@ -34,7 +34,7 @@ def _span(start: int, stop: int) -> int:
 
 
 class _Lifetimes:
-    """Numbers a kernel's points, and collects the copies that its control flow and tied results imply."""
+    """Numbers a kernel's program points, and collects the copies that control flow and tied results imply."""
 
     def __init__(self, body: Block) -> None:
         self.point = 0

@@ -1,8 +1,9 @@
 """From the `async` level to `ptx`: each `host.launch` becomes a `ptx.kernel` and a `ptx.launch`.
 
-One forward walk turns ops on whole tiles into the instructions of one thread, folding and reusing values
-as it goes, so that no pass has to visit the thousands of `ptx` ops afterwards. It decides nothing that
-the `async` level can state: it allocates no memory and inserts no barrier. All else is read off layouts.
+One forward walk turns ops on whole tiles into the instructions of one thread. It folds and reuses values as
+it goes, so that no pass has to visit the thousands of `ptx` ops afterwards. It makes no decision that the
+`async` level can express, so it allocates no memory and inserts no barrier. The rest follows from the
+layouts.
 """
 
 import re
@@ -30,21 +31,24 @@ from .kernel import (
     compute,
     control,
     copies,
+    failures,
     indexed,
+    mma_sync,
+    reductions,
     reports,
     shared,
     tensor_cores,
     tensor_memory,
-    warp_products,
     windows,
 )
 from .kernel.parameters import Parameters, captured_by
-from .kernel.walk import Rules, Walk
+from .kernel.walk import KernelWalk, Rules
 
 RULES: Rules = {
     op: rule
     for family in (
         compute,
+        reductions,
         control,
         windows,
         indexed,
@@ -53,13 +57,13 @@ RULES: Rules = {
         barriers,
         tensor_cores,
         tensor_memory,
-        warp_products,
+        mma_sync,
         reports,
     )
     for op, rule in family.RULES.items()
 }
 
-MAX_ELEMENTS = 2048  # Of one tile in one thread: several times what its registers hold.
+MAX_ELEMENTS = 2048  # The most elements of one tile per thread, several times what its registers hold.
 MAX_PARAMETER_BYTES = 4096
 
 _FEATURES = dict.fromkeys(tensor_cores.RULES.keys() - {tile.DecompressOp}, "wgmma") | dict.fromkeys(
@@ -70,14 +74,16 @@ _GLOBAL_ACCESSES = (tile.WindowOp, tile.IndexedOp, async_copy.BoxOp, tile.Assert
 
 @dataclass(frozen=True)
 class AsyncToPtx(ModulePass):
-    """Outline each launch as a kernel of PTX instructions. Kernels that come out the same are kept once.
+    """Outline each launch as a kernel of PTX instructions. Duplicate kernels are kept only once.
 
-    With `watchdog`, a wait on an mbarrier that lasts about two seconds stops the kernel with an error.
+    With `watchdog`, a wait on an mbarrier that lasts about two seconds stops the kernel with an error. A
+    failed assertion or an out-of-bounds index also stops it, or without `trap` only stops the block's writes.
     """
 
     name = "async-to-ptx"
 
     watchdog: bool = False
+    trap: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for grid in op.walk():
@@ -86,19 +92,19 @@ class AsyncToPtx(ModulePass):
         kernels: list[ptx.KernelOp] = []
         for launch in [launch for launch in op.walk() if isinstance(launch, host.LaunchOp)]:
             builder, stem = Builder.before(launch), _stem(launch.label.data)
-            kernel, arguments = _lower_launch(launch, stem, builder, self.watchdog)
+            kernel, arguments = _lower_launch(launch, stem, builder, self.watchdog, self.trap)
             if (
-                twin := next((other for other in kernels if _same_but_for_name(other, kernel)), None)
+                duplicate := next((other for other in kernels if _same_but_for_name(other, kernel)), None)
             ) is None:
                 kernel.sym_name = StringAttr(_unused_name(op, stem))
                 op.body.block.add_op(kernel)
-                kernels.append(twin := kernel)
-            builder.insert(ptx.LaunchOp(twin.kernel_name, launch.blocks, arguments))
+                kernels.append(duplicate := kernel)
+            builder.insert(ptx.LaunchOp(duplicate.kernel_name, launch.blocks, arguments))
             Rewriter.erase_op(launch)
 
 
 def _stem(label: str) -> str:
-    """A PTX name that no instruction, keyword or symbol of the printer's has."""
+    """A PTX identifier that cannot clash with an instruction, a keyword or one of the printer's symbols."""
     return re.sub("[^A-Za-z0-9]+", "_", f"{label}_kernel").lstrip("_0123456789")
 
 
@@ -113,15 +119,20 @@ def _same_but_for_name(first: ptx.KernelOp, second: ptx.KernelOp) -> bool:
 
 
 def _lower_launch(
-    launch: host.LaunchOp, name: str, builder: Builder, watchdog: bool
+    launch: host.LaunchOp, name: str, builder: Builder, watchdog: bool, trap: bool
 ) -> tuple[ptx.KernelOp, Sequence[SSAValue]]:
     _check_features(launch)
     _check_layouts(launch)
     target = architecture_of(launch)
-    walk = Walk(RULES, target, launch.warps.data, exact=is_exact(launch), watchdog=watchdog)
+    walk = KernelWalk(RULES, target, launch.warps.data, exact=is_exact(launch), watchdog=watchdog)
     walk.emit.location = launch.location
     parameters = Parameters(walk)
     parameters.take_captured(launch)
+    buffers = _buffers(launch)
+    if not trap and failures.can_fail(launch):
+        offset = -(-_shared_bytes(launch, buffers) // failures.FLAG_BYTES) * failures.FLAG_BYTES
+        buffers.append(ptx.NamedRange("failed", offset, failures.FLAG_BYTES))
+        failures.WriteSuppression(walk, launch, offset)
     for value in list(walk.values):
         if isinstance(value.type, async_copy.MapType):
             walk.emit.do("prefetch.tensormap", walk.place(value).word(64), guard=walk.threads.first())
@@ -131,10 +142,13 @@ def _lower_launch(
     set_up = list(takewhile(lambda op: not any(isinstance(x, _GLOBAL_ACCESSES) for x in op.walk()), ops))
     walk.lower(set_up)
     if "dependent launch" in target.features:
-        # No `launch_dependents`: blocks that start before these exit crowd onto the idle multiprocessors.
+        # There is no `launch_dependents`, because the next kernel's blocks would start early and crowd onto
+        # the idle multiprocessors.
         walk.emit.do("griddepcontrol.wait")
     walk.lower(ops[len(set_up) :])
 
+    if trap:
+        failures.trap_after_reports(walk)
     body = walk.emit.finish()
     _check_instructions(body, target)
     sizes, arguments = parameters.number(builder)
@@ -144,7 +158,6 @@ def _lower_launch(
         )
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]
     multiplies = any(isinstance(op, mma.SyncOp) for op in launch.walk())
-    buffers = _buffers(launch)
     kernel = ptx.KernelOp(
         name,
         body,
@@ -153,14 +166,15 @@ def _lower_launch(
         cluster=launch.cluster_size,
         fallback=launch.fallback and launch.fallback.data,
         shared_bytes=_shared_bytes(launch, buffers),
-        # Budgets share out the registers of a whole processor, so ptxas must give the block all of them.
-        # Nor should it spill sums to make room for one more block. Beyond Hopper it would spill anything.
+        # Role budgets divide up a whole multiprocessor's registers, so ptxas must give the block all of them.
+        # It must not spill accumulators to fit one more block either. Other targets than Hopper always need
+        # the hint, as ptxas would otherwise spill any value there.
         resident=1
         if multiplies or "wgmma" not in target.features or any(role.registers for role in roles)
         else None,
         messages=walk.messages,
         buffers=buffers,
-        roles=[ptx.Span(role.label.data, role.first_warp, role.warps.data) for role in roles],
+        roles=[ptx.NamedRange(role.label.data, role.first_warp, role.warps.data) for role in roles],
     )
     kernel.location = launch.location
     return kernel, arguments
@@ -179,9 +193,8 @@ def _check_features(launch: host.LaunchOp) -> None:
 
 
 def _check_instructions(body: Block, target: Architecture) -> None:
-    for op in reversed(
-        list(body.walk())
-    ):  # What sets up an instruction comes first, and has no line of its own.
+    # Go backwards, because the instructions that prepare another have no source line of their own.
+    for op in reversed(list(body.walk())):
         needed = feature_of(op.opcode) if isinstance(op, ptx.InstructionOp) else None
         if needed and (lack := target.lacks(needed)):
             raise refuse(op, f"this operation needs {needed}, but {lack}")
@@ -198,7 +211,7 @@ def _check_layouts(launch: host.LaunchOp) -> None:
                 raise refuse(op, f"each thread would hold {count} elements of this tile; make it smaller")
             role = warp.role_of(op)
             if isinstance(role, warp.RoleOp) and role.single:
-                raise refuse(op, "a `single` role holds no tile in registers; drop the word")
+                raise refuse(op, "a `single` role holds no tile in registers; remove `single`")
             if type.layout.warps != role.warps.data:
                 raise refuse(
                     op, f"this layout is for {type.layout.warps} warps, and {role.warps.data} run the op"
@@ -207,12 +220,12 @@ def _check_layouts(launch: host.LaunchOp) -> None:
             raise refuse(op, "a role cannot use a register tile from outside; send it through shared memory")
 
 
-def _buffers(launch: host.LaunchOp) -> list[ptx.Span]:
+def _buffers(launch: host.LaunchOp) -> list[ptx.NamedRange]:
     allocations = (op for op in launch.body.walk() if isinstance(op, tile.AllocOp | mbarrier.AllocOp))
-    return [ptx.Span(op.label.data, op.offset.data, op.bytes) for op in allocations if op.offset]
+    return [ptx.NamedRange(op.label.data, op.offset.data, op.bytes) for op in allocations if op.offset]
 
 
-def _shared_bytes(launch: host.LaunchOp, buffers: Sequence[ptx.Span]) -> int:
+def _shared_bytes(launch: host.LaunchOp, buffers: Sequence[ptx.NamedRange]) -> int:
     needed = max([number_or(launch.shared, 0), *(start + size for _, start, size in buffers)])
     if needed > (limit := architecture_of(launch).shared_bytes):
         raise refuse(launch, f"the kernel needs {needed} bytes of shared memory, and a block has {limit}")

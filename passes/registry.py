@@ -1,55 +1,57 @@
-"""Every pass that rewrites IR, for the tools that call them by name."""
+"""The list of all passes that rewrite IR, for the tools that run them by name."""
 
 from xdsl.passes import ModulePass
 
 from . import graph
 from .asynchronous.allocate_shared import AllocateShared
 from .asynchronous.allocate_tensor_memory import AllocateTensorMemory
-from .asynchronous.alternate import Alternate
-from .asynchronous.claim_points import ClaimPoints
 from .asynchronous.defer_stores import DeferStores
+from .asynchronous.dynamic_scheduling import DynamicTileScheduling
 from .asynchronous.group_copies import GroupCopies
 from .asynchronous.insert_channels import InsertChannels
 from .asynchronous.insert_fences import InsertFences
 from .asynchronous.issue_in_role import IssueInRole
-from .asynchronous.issue_products import IssueProducts
+from .asynchronous.issue_mmas import IssueMmas
 from .asynchronous.lower_channels import LowerChannels
-from .asynchronous.offload_products import OffloadProducts
+from .asynchronous.offload_mmas import OffloadMmas
+from .asynchronous.ping_pong import PingPong
 from .asynchronous.pipeline import Pipeline
 from .asynchronous.pool_constants import PoolConstants
-from .asynchronous.schedule import Schedule
+from .asynchronous.schedule import AsyncSchedule
 from .asynchronous.split_loops import SplitLoops
 from .asynchronous.split_roles import SplitRoles
 from .asynchronous.stage_stores import StageStores
 from .tile.assign_layouts import AssignLayouts
 from .tile.configure import Configure
-from .tile.defer_sums import DeferSums
+from .tile.defer_reductions import DeferReductions
 from .tile.expand import Expand
 from .tile.expand_sparse import ExpandSparse
 from .tile.fold_exponentials import FoldExponentials
 from .tile.guard_masks import GuardMasks
 from .tile.load_ahead import LoadAhead
 from .tile.narrow_loops import NarrowLoops
-from .tile.pad_products import PadProducts
+from .tile.order_atomics import OrderAtomics
+from .tile.pad_matmuls import PadMatmuls
 from .tile.persist import Persist
-from .tile.promote_sums import PromoteSums
+from .tile.promote_accumulators import PromoteAccumulators
 from .tile.simplify import Simplify
 from .tile.specialise import Specialise
+from .tile.split_k import SplitK
 from .tile.split_rows import SplitRows
-from .tile.split_sums import SplitSums
 from .tile.stage_exchanges import StageExchanges
 from .tile.stage_operands import StageOperands
 from .tile.swap_operands import SwapOperands
 
 TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
+    OrderAtomics,
     Simplify,
     NarrowLoops,
     FoldExponentials,
     GuardMasks,
-    SplitSums,
+    SplitK,
     SwapOperands,
-    PadProducts,
-    PromoteSums,
+    PadMatmuls,
+    PromoteAccumulators,
     ExpandSparse,
     Specialise,
     Persist,
@@ -58,27 +60,30 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     Expand,
     StageOperands,
     AssignLayouts,
-    DeferSums,
+    DeferReductions,
     StageExchanges,
     StageStores,
-    Schedule,
+    AsyncSchedule,
     InsertChannels,
     GroupCopies,
-    OffloadProducts,
+    OffloadMmas,
     SplitRoles,
     Pipeline,
     SplitLoops,
     DeferStores,
     IssueInRole,
-    IssueProducts,
+    IssueMmas,
     LowerChannels,
-    Alternate,
-    ClaimPoints,
+    PingPong,
+    DynamicTileScheduling,
     AllocateTensorMemory,
     AllocateShared,
     InsertFences,
     PoolConstants,
 )
-"""In the order in which they run. Each acts only on what is left for it, so any stage can be fed back in."""
+"""The passes in the order in which they run.
+
+Each acts only on work that is still left for it, so the output of any pass can be compiled again.
+"""
 
 PASSES: tuple[type[ModulePass], ...] = (*graph.PASSES, Configure, *TILE_TO_ASYNC)

@@ -1,32 +1,38 @@
-"""The surgery that passes share: on kernels, on the variables of control flow, and on dead code."""
+"""The rewriting utilities that passes share: for launches, patterns, control flow and dead code."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from typing import TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import (
+    GreedyRewritePatternApplier,
+    PatternRewriter,
+    PatternRewriteWalker,
+    RewritePattern,
+)
 from xdsl.rewriter import Rewriter
-from xdsl.traits import IsTerminator, MemoryEffect, MemoryWriteEffect, NoMemoryEffect
+from xdsl.traits import IsTerminator
 
 from ..dialects import host
 from ..dialects.builder import Builder
+from .analysis.effects import has_effects
 from .analysis.flow import CONTROL, controls, definer, flows, inputs_of, ops_of, terminator
 
 OpT = TypeVar("OpT", bound=Operation)
 
 
 def all_of(kind: type[OpT], top: Operation) -> list[OpT]:
-    """A list, so that the caller can rewrite as it goes."""
+    """The ops of this kind in `top`. The result is a list, so the caller can rewrite while it iterates."""
     return [op for op in ops_of(top) if isinstance(op, kind)]
 
 
 class LaunchPass(ModulePass):
-    """A pass that works on each `host.launch` by itself."""
+    """A pass that rewrites each `host.launch` independently."""
 
     @abstractmethod
     def rewrite(self, launch: host.LaunchOp) -> None: ...
@@ -36,12 +42,29 @@ class LaunchPass(ModulePass):
             self.rewrite(launch)
 
 
+def apply_patterns(top: Operation, *patterns: RewritePattern, repeat: bool = True) -> None:
+    """Rewrite the ops inside `top` with the first pattern that matches each.
+
+    With `repeat`, go on until no pattern matches. Dead ops are left for `remove_dead_code`.
+    """
+    applier = GreedyRewritePatternApplier(list(patterns), dce_enabled=False)
+    for region in top.regions:
+        PatternRewriteWalker(applier, apply_recursively=repeat).rewrite_region(region)
+
+
+def replace_matched(rewriter: PatternRewriter, op: Operation, value: SSAValue) -> None:
+    """Replace the matched op by a value from a `Builder`, and try the patterns on its op next."""
+    rewriter.replace(op, [], [value])
+    if isinstance(value.owner, Operation):
+        rewriter.handle_operation_insertion(value.owner)
+
+
 def erase(op: Operation) -> None:
     Rewriter.erase_op(op)
 
 
 def replace(op: Operation, *values: SSAValue) -> None:
-    """Erase `op`, and use `values` for its results."""
+    """Erase `op`, and use `values` in place of its results."""
     for result, value in zip(op.results, values, strict=True):
         value.name_hint = value.name_hint or result.name_hint
         result.replace_all_uses_with(value)
@@ -49,7 +72,7 @@ def replace(op: Operation, *values: SSAValue) -> None:
 
 
 def replace_later_uses(old: SSAValue, new: SSAValue, keep: Iterable[Operation]) -> None:
-    """Use `new` for `old`, except in the ops that make one from the other."""
+    """Replace the uses of `old` by `new`, except in the ops of `keep`, which compute `new` from `old`."""
     kept = set(keep)
     old.replace_uses_with_if(new, lambda use: use.operation not in kept)
 
@@ -65,14 +88,14 @@ def move(ops: Iterable[Operation], builder: Builder) -> None:
 
 
 def guard(ops: Sequence[Operation], condition: SSAValue) -> None:
-    """Put consecutive ops, whose results nothing after them uses, under an `scf.if`."""
+    """Move consecutive ops into an `scf.if`. No op after them may use their results."""
     if ops:
         branch = Builder.before(ops[0]).insert(scf.IfOp(condition, [], [scf.YieldOp()]))
         move(ops, Builder.before(branch).at_start(branch.true_region.block))
 
 
 def clone(ops: Iterable[Operation], builder: Builder, values: dict[SSAValue, SSAValue]) -> None:
-    """Copy ops, reading operands through `values` and adding the results to it."""
+    """Clone ops. `values` maps their operands, and gains an entry for each of their results."""
     for op in list(ops):
         builder.insert(op.clone(values))
 
@@ -82,8 +105,8 @@ def body_of(block: Block) -> list[Operation]:
     return [op for op in block.ops if not op.has_trait(IsTerminator)]
 
 
-def cone(values: Iterable[SSAValue], follow: Callable[[Operation], bool]) -> list[Operation]:
-    """The ops that `follow` accepts among those that compute `values`, each after those that it uses."""
+def backward_slice(values: Iterable[SSAValue], follow: Callable[[Operation], bool]) -> list[Operation]:
+    """The ops that compute `values`, in dependence order. The search stops at ops that `follow` rejects."""
     done: dict[Operation, None] = {}
     pending = [(value.owner, False) for value in reversed(list(values))]
     while pending:
@@ -99,7 +122,7 @@ def cone(values: Iterable[SSAValue], follow: Callable[[Operation], bool]) -> lis
 def rebuild(
     op: OpT, operands: Sequence[SSAValue], kept: Sequence[int], added: Sequence[Attribute] = ()
 ) -> OpT:
-    """Replace a control-flow op by one with the same regions, the results `kept` and then new ones."""
+    """Replace a control-flow op by one with the same regions, the results in `kept`, and `added` new ones."""
     new = op.create(
         operands=operands,
         result_types=[*(op.results[index].type for index in kept), *added],
@@ -114,14 +137,14 @@ def rebuild(
     return new
 
 
-def thread(
+def add_carried_values(
     op: Operation,
     state: Sequence[SSAValue],
     through: Callable[[Block, Sequence[SSAValue]], Sequence[SSAValue]],
 ) -> Sequence[SSAValue]:
-    """Carry more variables through a control-flow op, and give their values after it.
+    """Carry more values through a control-flow op, starting from `state`, and return its new results.
 
-    `through(block, values)` rewrites one of its blocks and says what the variables are at its end.
+    `through(block, values)` rewrites one of the op's blocks, and returns the carried values at its end.
     """
     types, is_loop = [value.type for value in state], not isinstance(op, scf.IfOp)
     for region in op.regions:
@@ -140,35 +163,10 @@ def thread(
     ]
 
 
-@cache
-def _has_effects(kind: type[Operation]) -> bool:
-    if issubclass(kind, (*CONTROL, scf.YieldOp, scf.ConditionOp)) or kind.name.startswith(
-        ("arith.", "math.")
-    ):
-        return False
-    return kind.has_trait(MemoryWriteEffect) or not kind.has_trait(MemoryEffect)
-
-
-def has_effects(op: Operation) -> bool:
-    """Whether an op matters even when its results are unused. Control flow matters only for what is in it."""
-    return _has_effects(type(op))
-
-
-@cache
-def _is_pure(kind: type[Operation]) -> bool:
-    return kind.name.startswith(("arith.", "math.")) or (
-        kind.has_trait(NoMemoryEffect) and not kind.has_trait(IsTerminator)
-    )
-
-
-def is_pure(op: Operation) -> bool:
-    """Whether an op can be moved or repeated wherever its operands are known."""
-    return _is_pure(type(op))
-
-
-def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_effects) -> None:
-    """Keep the ops inside `top` that matter and what they need. Unused variables of control flow go too."""
-    ops = ops_of(top)[1:]
+def _find_live(
+    top: Operation, ops: list[Operation], matters: Callable[[Operation], bool]
+) -> tuple[set[Operation], set[SSAValue]]:
+    """The ops that matter, together with the ops and values inside `top` that they depend on."""
     live_ops, live, pending = {top}, set[SSAValue](), list[SSAValue]()
 
     def keep(op: Operation | None) -> None:
@@ -185,8 +183,14 @@ def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_
             live.add(value)
             keep(definer(value))
             pending.extend(inputs_of(value))
+    return live_ops, live
 
-    # Variables are dropped before the ops that compute them, so that nothing is erased while in use.
+
+def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_effects) -> None:
+    """Erase all in `top` but the ops that matter and what they need. Unused carried values are erased too."""
+    ops = ops_of(top)[1:]
+    live_ops, live = _find_live(top, ops, matters)
+    # Carried values are dropped before the ops that compute them, so that nothing is erased while in use.
     pruned = [(op, _drop_assignments(op, live)) for op in ops if isinstance(op, CONTROL) and op in live_ops]
     for op in reversed(ops):
         if op not in live_ops and op.parent_op() in live_ops and not op.has_trait(IsTerminator):
@@ -200,11 +204,11 @@ def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_
 
 
 def _drop_assignments(op: Operation, live: set[SSAValue]) -> set[SSAValue]:
-    """Stop assigning to the variables of `op` that nothing reads, and give their names."""
+    """Remove the operands that set the dead carried values of `op`, and return those values."""
     dead = {target for flow in flows(op) if live.isdisjoint(flow.targets) for target in flow.targets}
 
     def assignments() -> Iterator[tuple[Operation, Sequence[SSAValue]]]:
-        """Each op that assigns, with the targets of its last operands."""
+        """Each op that sets carried values, with the values that its last operands set."""
         yield terminator(op.regions[0].block), op.results
         if isinstance(op, scf.WhileOp):
             yield from ((x, op.regions[0].block.args) for x in (op, terminator(op.regions[1].block)))
@@ -219,17 +223,12 @@ def _drop_assignments(op: Operation, live: set[SSAValue]) -> set[SSAValue]:
 
 
 def needed_between(op: Operation, earlier: Operation) -> list[Operation]:
-    """The ops that compute the operands of `op`, from an earlier op of its block on."""
-    return cone(
+    """The ops that compute the operands of `op`, and that lie in its block at or after `earlier`."""
+    return backward_slice(
         op.operands, lambda other: other.parent is earlier.parent and not other.is_before_in_block(earlier)
     )
 
 
 def hoist(op: Operation, before: Operation) -> None:
-    """Move `op` up to an earlier op of its block, with the ops between them that compute its operands."""
+    """Move `op` up before an earlier op of its block, with the ops between them that compute its operands."""
     move([*needed_between(op, before), op], Builder.before(before))
-
-
-def result_of(value: SSAValue, kind: type[OpT]) -> OpT | None:
-    """The op that gives `value`, if it is of this kind."""
-    return value.op if isinstance(value, OpResult) and isinstance(value.op, kind) else None

@@ -1,9 +1,9 @@
-"""Running compiled programs: arrays in and out, launches, and what is kept on disk.
+"""The runtime: it checks arguments, launches compiled programs, and stores them on disk.
 
-A call passes through four forms, each remembered for as long as it stays true:
+A call passes through four forms. Each is cached for as long as it stays valid:
 
-    plan.Plan            the host plan and its kernels, as plain data         one for each program
-    schedule.Schedule    the plan worked out: buffers and launches, in order  for each shape and stride
-    launcher.GpuCall     a schedule with checked arguments                    for each set of addresses
-    packing.Request      the very bytes that the driver takes                 for each stream and allocation
+- `plan.CompiledPlan` is the host plan and its kernels, as plain data. There is one for each program.
+- `schedule.LaunchSequence` lists the buffers and launches in order, for one set of shapes and strides.
+- `launcher.GpuCall` is a schedule with checked arguments, for one set of addresses.
+- `packing.DriverCall` holds the exact bytes that the driver takes, for one stream and allocation.
 """

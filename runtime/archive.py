@@ -1,4 +1,4 @@
-"""A plan as bytes: the format of saved programs and of the cache. `docs/runtime.md` specifies it.
+"""Serialises a plan, for saved programs and for the cache. `docs/runtime.md` specifies the format.
 
 It is a ZIP archive of JSON, PTX text and raw constants, so reading one runs no code, and its checksums find
 damage. Files outlive releases: a change to `plan.py` or to what an op means needs a new FORMAT, and a
@@ -12,15 +12,21 @@ import zipfile
 import zlib
 from typing import Any
 
-from .. import __version__
-from ..hardware.formats import FORMATS
-from .plan import KernelCode, Parameter, Plan, Region, Step
+from ..hardware.dtypes import DTYPES
+from .plan import CompiledPlan, KernelCode, Parameter, PlanRegion, PlanStep
 from .schedule import OPS
+from .version import __version__
 
-FORMAT = 2  # It has one op more than format 1, which therefore needs no upgrade.
+# Format 2 has one op more than format 1, and format 3 adds a model's bound weights, so none needs an upgrade.
+FORMAT = 3
+MODEL = "model"
+"""The key of the note that only format 3 has.
+
+A file without it is written as format 2, for older releases.
+"""
 INDEX = "program.json"
 
-# What zipfile, json and the constructors below raise on bytes that are not what they should be.
+# The errors that zipfile, json and the constructors below raise on malformed bytes.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError)
 _MISMATCH = (LookupError, TypeError, ValueError, AttributeError)
 
@@ -29,10 +35,10 @@ class UnreadableError(Exception):
     """The bytes hold no plan that this release can run. The text says why, and what to do."""
 
 
-def pack(plan: Plan, notes: dict[str, Any]) -> bytes:
-    """`notes` is whatever else the caller wants back with the plan."""
+def pack(plan: CompiledPlan, notes: dict[str, Any]) -> bytes:
+    """Serialise a plan. `notes` is any other JSON data that `unpack` should return with it."""
     index = {
-        "format": FORMAT,
+        "format": FORMAT if MODEL in notes else 2,
         "writer": f"warploom {__version__}",
         "name": plan.name,
         "arch": plan.arch,
@@ -54,7 +60,7 @@ def pack(plan: Plan, notes: dict[str, Any]) -> bytes:
     return data.getvalue()
 
 
-def unpack(data: bytes) -> tuple[Plan, dict[str, Any]]:
+def unpack(data: bytes) -> tuple[CompiledPlan, dict[str, Any]]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             index = json.loads(archive.read(INDEX))
@@ -65,11 +71,11 @@ def unpack(data: bytes) -> tuple[Plan, dict[str, Any]]:
                 )
             return _plan(archive, index), dict(index["notes"])
     except (*_DAMAGE, *_MISMATCH):
-        raise UnreadableError("it is damaged, or is no saved program; compile and save it again") from None
+        raise UnreadableError("it is damaged, or is not a saved program; compile and save it again") from None
 
 
-def _plan(archive: zipfile.ZipFile, index: dict[str, Any]) -> Plan:
-    return Plan(
+def _plan(archive: zipfile.ZipFile, index: dict[str, Any]) -> CompiledPlan:
+    return CompiledPlan(
         index["name"],
         index["arch"],
         [_parameter(**row) for row in index["parameters"]],
@@ -81,14 +87,14 @@ def _plan(archive: zipfile.ZipFile, index: dict[str, Any]) -> Plan:
 
 
 def _parameter(name: str, format: str, shape: list[int | None] | None, written: bool) -> Parameter:
-    return Parameter(name, FORMATS[format].name, None if shape is None else tuple(shape), written)
+    return Parameter(name, DTYPES[format].name, None if shape is None else tuple(shape), written)
 
 
-def _region(arguments: list[int], steps: list[Any], results: list[int]) -> Region:
-    return Region(arguments, [_step(*step) for step in steps], results)
+def _region(arguments: list[int], steps: list[Any], results: list[int]) -> PlanRegion:
+    return PlanRegion(arguments, [_step(*step) for step in steps], results)
 
 
-def _step(op: str, results: list[int], operands: list[int], details: Any, regions: list[Any]) -> Step:
+def _step(op: str, results: list[int], operands: list[int], details: Any, regions: list[Any]) -> PlanStep:
     if op not in OPS:
         raise ValueError(op)
-    return Step(op, results, operands, details, [_region(*region) for region in regions])
+    return PlanStep(op, results, operands, details, [_region(*region) for region in regions])

@@ -1,6 +1,6 @@
-"""One description of an array, whichever library made it.
+"""Describes an array in the same way, whichever library made it.
 
-No library is imported to recognise its arrays: a caller who holds one has imported it already.
+No array library is imported here, since a caller who holds one of its arrays has already imported it.
 """
 
 import sys
@@ -12,16 +12,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..errors import ArgumentError
-from ..hardware.formats import FORMATS
-from ..interpreter.elements import dtype_for
+from ..hardware.dtypes import DTYPES
+from ..interpreter.elements import numpy_dtype
 from ..interpreter.views import span
 from . import dlpack
-from .driver import import_cupy
 
 Library = Literal["numpy", "torch", "cupy", "dlpack"]
 
 _ARRAY_TYPES: dict[Library, str] = {"torch": "Tensor", "cupy": "ndarray", "numpy": "ndarray"}
-_FORMAT_NAMES = {row.numpy: row.name for row in FORMATS.values() if row.name != "index"}
+_DTYPE_NAMES = {row.numpy: row.name for row in DTYPES.values() if row.name != "index"}
 _span = lru_cache(maxsize=1024)(span)
 
 
@@ -30,23 +29,23 @@ class Array(NamedTuple):
     format: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In elements."""
+    """The strides are counted in elements."""
     address: int
     device: int | None
-    """The GPU's number; None for the CPU."""
+    """The GPU's number, or None for the CPU."""
     writable: bool
     value: Any
     """The caller's own object."""
     keeper: object = None
-    """Whatever else must live for the address to stay valid."""
+    """Any other object that must stay alive for the address to be valid."""
 
     @property
     def itemsize(self) -> int:
-        return FORMATS[self.format].bytes
+        return DTYPES[self.format].bytes
 
     @property
     def reach(self) -> range:
-        """The offsets from its address of its lowest byte to its highest."""
+        """The range of bytes that the array spans, relative to its address."""
         elements, size = _span(0, self.shape, self.strides), self.itemsize
         return range(elements.start * size, elements.stop * size)
 
@@ -72,24 +71,27 @@ def library_of(kind: type) -> Library | None:
 
 
 def describe(value: Any) -> Array | None:
-    """The array's description, or None if it is no array. A refusal reads on from the argument's name."""
+    """Describe an array, or return None if the value is not one.
+
+    An error's message is written to follow the argument's name, which the caller adds.
+    """
     library = library_of(type(value))
     if library is None:
         return None
     array = _DESCRIBERS[library](value)
     if array.address % array.itemsize and 0 not in array.shape:
         raise ArgumentError(
-            f"starts at an address that is no multiple of {array.itemsize}; pass a copy of it"
+            f"starts at an address that is not a multiple of {array.itemsize}; pass a copy of it"
         )
     return array
 
 
 @cache
-def _format(dtype: object) -> str:
+def _dtype_name(dtype: object) -> str:
     name = str(dtype).removeprefix("torch.")  # Another byte order prints as `>f4`, and so is refused.
-    if name not in _FORMAT_NAMES:
-        raise ArgumentError(f"holds {name}, which is not supported; use one of {', '.join(_FORMAT_NAMES)}")
-    return _FORMAT_NAMES[name]
+    if name not in _DTYPE_NAMES:
+        raise ArgumentError(f"holds {name}, which is not supported; use one of {', '.join(_DTYPE_NAMES)}")
+    return _DTYPE_NAMES[name]
 
 
 def _element_strides(value: Any) -> tuple[int, ...]:
@@ -100,16 +102,20 @@ def _element_strides(value: Any) -> tuple[int, ...]:
 
 
 def _describe_numpy(value: Any) -> Array:
-    format, address = _format(value.dtype), value.__array_interface__["data"][0]
+    format, address = _dtype_name(value.dtype), value.__array_interface__["data"][0]
     return Array(
         "numpy", format, value.shape, _element_strides(value), address, None, value.flags.writeable, value
     )
 
 
+def _cupy_device(value: Any) -> int:
+    number = value.data.device_id
+    return number if number >= 0 else max(value.device.id, 0)  # Empty arrays may have no memory.
+
+
 def _describe_cupy(value: Any) -> Array:
-    format, data = _format(value.dtype), value.data
-    device = data.device_id if data.device_id >= 0 else value.device.id  # Empty arrays may have no memory.
-    return Array("cupy", format, value.shape, _element_strides(value), data.ptr, max(device, 0), True, value)
+    layout = _dtype_name(value.dtype), value.shape, _element_strides(value)
+    return Array("cupy", *layout, value.data.ptr, _cupy_device(value), True, value)
 
 
 def _describe_torch(value: Any) -> Array:
@@ -118,11 +124,12 @@ def _describe_torch(value: Any) -> Array:
     try:
         layout, address = (tuple(value.shape), value.stride()), value.data_ptr()
     except RuntimeError:
-        raise ArgumentError("is not an ordinary strided tensor; make it dense first") from None
+        raise ArgumentError(
+            "is not an ordinary strided tensor with memory; pass a plain, dense one"
+        ) from None
     if value.is_neg():
         raise ArgumentError("is a lazily negated view; call resolve_neg() on it")
-    device = value.get_device() if value.is_cuda else None
-    return Array("torch", _format(value.dtype), *layout, address, device, True, value)
+    return Array("torch", _dtype_name(value.dtype), *layout, address, gpu_of(value), True, value)
 
 
 def _describe_dlpack(value: Any) -> Array:
@@ -130,12 +137,26 @@ def _describe_dlpack(value: Any) -> Array:
     if kind in dlpack.HOST_DEVICES:
         device, stream = None, None
     elif kind in dlpack.CUDA_DEVICES:
-        device, stream = int(number), import_cupy().cuda.get_current_stream(int(number)).ptr
+        # Each launch gives the producer its stream later. JAX would mistake NO_STREAM for a stream handle.
+        device, stream = int(number), dlpack.LEGACY_STREAM if dlpack.is_immutable(value) else dlpack.NO_STREAM
     else:
         raise ArgumentError(f"is on a device of DLPack type {int(kind)}; move it to the CPU or an NVIDIA GPU")
     capsule, dtype, shape, strides, address, writable = dlpack.borrow(value, stream)
     strides = dense_strides(shape) if strides is None else strides
-    return Array("dlpack", _format(dtype), shape, strides, address, device, writable, value, capsule)
+    return Array("dlpack", _dtype_name(dtype), shape, strides, address, device, writable, value, capsule)
+
+
+def gpu_of(value: Any) -> int | None:
+    """Return the number of the GPU that holds `value`, or None if it is not an array on a GPU."""
+    match library_of(type(value)):
+        case "torch":
+            return value.get_device() if value.is_cuda else None
+        case "cupy":
+            return _cupy_device(value)
+        case "dlpack":
+            kind, number = value.__dlpack_device__()
+            return int(number) if kind in dlpack.CUDA_DEVICES else None
+    return None
 
 
 _DESCRIBERS = {
@@ -147,10 +168,10 @@ _DESCRIBERS = {
 
 
 def as_numpy(array: Array) -> np.ndarray:
-    """A NumPy array over the same addresses. For an array on a GPU, only its geometry may be used."""
+    """Return a NumPy array over the same addresses. For a GPU array, its elements must not be accessed."""
     if array.library == "numpy":
         return np.asarray(array.value)
-    dtype = dtype_for(FORMATS[array.format])
+    dtype = numpy_dtype(DTYPES[array.format])
     if 0 in array.shape:  # Its address may be null, which NumPy would not take.
         return np.empty(array.shape, dtype)
     interface = {

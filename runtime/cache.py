@@ -1,7 +1,7 @@
-"""The disk cache: a folder of entries, each named by a digest of all that it depends on.
+"""The disk cache: a folder of entries, each named by a digest of everything that it depends on.
 
-It needs no lock. An entry appears by an atomic rename, two processes that make the same entry write the same
-thing, and one that is missing or damaged is made again. A cache that cannot be used only costs time.
+It needs no lock. An entry appears by an atomic rename, two processes that create the same entry write the
+same bytes, and a missing or damaged entry is rebuilt. If the cache is unusable, compiling is only slower.
 """
 
 import hashlib
@@ -11,19 +11,19 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .. import __version__
 from ..errors import CompileError
 from .files import DRAFT_PREFIX, replace_file
+from .version import __version__
 
 DEFAULT_MEGABYTES = 256  # Several thousand kernels.
-DRAFT_SECONDS = 3600  # A draft this old has lost its writer.
+DRAFT_SECONDS = 3600  # A temporary file that is this old has been abandoned by its writer.
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.warploom")
 _COMPILER = ("hardware", "dialects", "passes", "lowering", "runtime", "frontend")
 
 
 def compiler_digest(root: Path) -> str:
-    """Stands for the compiler's version, and changes with any edit of its source."""
+    """Return a digest that identifies the compiler's version, and changes with any edit of its source."""
     digest = hashlib.sha256(__version__.encode())
     for path in sorted(path for folder in _COMPILER for path in (root / folder).rglob("*.py")):
         with suppress(OSError):  # An editor's lock file may be a broken link.
@@ -31,7 +31,7 @@ def compiler_digest(root: Path) -> str:
     return digest.hexdigest()
 
 
-# Taken now, since it is the source as imported that does the compiling.
+# This is computed at import time, because later edits of the files do not affect the running compiler.
 _VERSION = compiler_digest(Path(__file__).parents[1])
 
 
@@ -45,7 +45,7 @@ def key(*parts: str) -> str:
 
 
 def capacity() -> int:
-    """In bytes. Zero turns the cache off."""
+    """Return the cache's size limit in bytes. Zero turns the cache off."""
     text = os.environ.get("WARPLOOM_CACHE_MB") or str(DEFAULT_MEGABYTES)
     if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", text):
         raise CompileError(f"WARPLOOM_CACHE_MB is {text!r}; give a size in megabytes, or 0 for no cache")
@@ -59,12 +59,12 @@ def _path(key: str) -> Path:
 
 
 def fetch(key: str) -> bytes | None:
-    """The entry's bytes, which may be damaged."""
+    """Return the entry's bytes, which may be damaged, or None if there is no entry."""
     data = None
     if capacity():
         with suppress(OSError):
             data = _path(key).read_bytes()
-            os.utime(_path(key))  # The entries that were used longest ago are the first to go.
+            os.utime(_path(key))  # Eviction removes the least recently used entries first.
     return data
 
 
@@ -77,7 +77,7 @@ def store(key: str, data: bytes) -> None:
 
 
 def _trim(folder: Path) -> None:
-    """Delete entries until the rest fit, and abandoned drafts. Other files are never touched."""
+    """Evict entries until the rest fit, and delete abandoned temporary files. Touch no other file."""
     entries: list[tuple[float, int, str]] = []
     for file in list(os.scandir(folder)):
         with suppress(OSError):  # Another process may be trimming too.

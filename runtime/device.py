@@ -1,41 +1,38 @@
-"""One GPU: its context, its loaded kernels, and the constants sent to it."""
+"""One GPU: its context, its loaded kernels, and the constants uploaded to it."""
 
-import ctypes
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from ..errors import DeviceError
-from ..hardware.architectures import architecture, best_for
-from . import driver, faults
+from ..hardware.architectures import architecture
+from . import driver, faults, streams
+from .cards import card, first_card
 from .plan import KernelCode
 
-NAME_BYTES = 256
 
-
-class _Slot(threading.local):
-    """Where the driver writes this thread's current context."""
+class _CurrentContext(threading.local):
+    """Per-thread storage into which the driver writes the current context and its device."""
 
     def __init__(self) -> None:
-        self.context = (c_void_p * 1)()
-
-
-def _name_of(handle: int) -> str:
-    name = ctypes.create_string_buffer(NAME_BYTES)
-    driver.call("cuDeviceGetName", name, NAME_BYTES, handle)
-    return name.value.decode()
+        self.context, self.device = (c_void_p * 1)(), (c_int * 1)()
 
 
 class Device:
-    """It works in the primary context, which is the one that torch and CuPy use."""
+    """One GPU. Kernels and constants are set up in its primary context, which torch and CuPy also use.
+
+    Launches go to the caller's current context if it belongs to this device, so green contexts work too.
+    """
 
     def __init__(self, number: int) -> None:
-        handle = driver.query(c_int, "cuDeviceGet", number)
+        handle = self._handle = driver.query(c_int, "cuDeviceGet", number)
         self.context: int = driver.query(c_void_p, "cuDevicePrimaryCtxRetain", handle)
-        self.name = _name_of(handle)
+        self.name, self.capability = found = card(number)
+        self.arch = found.arch
+        self.driver_version: int = driver.query(c_int, "cuDriverGetVersion")
 
         def attribute(which: int) -> int:
             return driver.query(c_int, "cuDeviceGetAttribute", which, handle)
@@ -44,32 +41,38 @@ class Device:
             attribute(driver.MULTIPROCESSOR_COUNT),
             attribute(driver.L2_CACHE_SIZE),
         )
-        self.capability = (attribute(driver.CAPABILITY_MAJOR), attribute(driver.CAPABILITY_MINOR))
-        self._slot, self._get_current = _Slot(), driver.library().cuCtxGetCurrent
-        # Kernels stay loaded for good: a CUDA graph may hold one, and nothing says when that ends.
+        self._current, self._get_current = _CurrentContext(), driver.library().cuCtxGetCurrent
+        # Kernels are never unloaded: a CUDA graph may refer to one, and there is no way to tell for how long.
         self._functions: dict[tuple[str, int], Any] = {}
 
     def require(self, arch: str) -> None:
-        target, own = architecture(arch), best_for(self.capability)
+        target = architecture(arch)
         if not target.runs_on(self.capability):
             found, needed = (
                 "{}.{}".format(*capability) for capability in (self.capability, target.capability)
             )
             needed += " and later" if target.is_portable else ""
-            remedy = f"compile for {own.name}, or " if own else ""
+            remedy = f"compile for {self.arch}, or " if self.arch else ""
             raise DeviceError(
                 f"the {self.name} has compute capability {found}, but code for {arch} runs only on {needed}; "
                 f"{remedy}pass CPU arrays to interpret the program"
             )
 
     def is_current(self) -> bool:
-        slot = self._slot.context
+        """Whether this thread's current context belongs to this device."""
+        slot = self._current.context
         self._get_current(slot)
-        return slot[0] == self.context
+        if slot[0] == self.context:
+            return True
+        answer = self._current.device
+        return not driver.library().cuCtxGetDevice(answer) and answer[0] == self._handle
+
+    def current(self) -> AbstractContextManager[None]:
+        """Return a context manager that makes this device current for the calling thread."""
+        return nullcontext() if self.is_current() else self._primary()
 
     @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this device the thread's own for a while."""
+    def _primary(self) -> Iterator[None]:
         driver.call("cuCtxPushCurrent_v2", c_void_p(self.context))
         try:
             yield
@@ -78,9 +81,12 @@ class Device:
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
-        """Also allow what the capture of a CUDA graph forbids. Such work is done once, uncaptured."""
+        """Enter the primary context, and allow calls that CUDA graph capture forbids.
+
+        They are not captured.
+        """
         mode = c_int(driver.CAPTURE_RELAXED)
-        with self.current():
+        with self._primary():
             driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
             try:
                 yield
@@ -88,7 +94,7 @@ class Device:
                 driver.library().cuThreadExchangeStreamCaptureMode(byref(mode))
 
     def function(self, kernel: KernelCode) -> c_void_p:
-        """The kernel's handle. The first request has the driver compile the PTX."""
+        """Return the kernel's handle. On first use, the driver compiles the PTX."""
         key = (kernel.ptx, kernel.shared_bytes)
         loaded = self._functions.get(key) or self._functions.setdefault(key, self._load(kernel))
         return c_void_p(loaded.ptr)
@@ -109,23 +115,38 @@ class Device:
             driver.call("cuFuncSetAttribute", handle, driver.MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
         return function
 
+    def finish(self) -> int:
+        """Wait for all work on this device, green contexts included, and return the driver's status."""
+        cuda = driver.library()
+        if not (status := cuda.cuCtxPushCurrent_v2(c_void_p(self.context))):
+            status = cuda.cuCtxSynchronize()
+            cuda.cuCtxPopCurrent_v2(byref(c_void_p()))
+        return status
+
+    def outlast(self, events: Mapping[int, c_void_p], memory: object) -> None:
+        """Keep `memory` alive until the events have completed, and then destroy the events."""
+        with suppress(DeviceError), self.setting_up():  # After a fault nothing runs any more.
+            for event in events.values():
+                driver.call("cuEventSynchronize", event)
+                driver.call("cuEventDestroy_v2", event)
+
     def synchronize(self) -> None:
-        with self.current():
-            status = driver.library().cuCtxSynchronize()
+        status = self.finish()
         faults.raise_pending()
         if status:
             raise driver.failure(f"work on the {self.name}", status)
 
 
-class Constant:
-    """Bytes on a device, there by the time this returns, and freed with this object."""
+class DeviceConstant:
+    """Read-only data in device memory. The constructor waits for the upload, and the finaliser frees it."""
 
     def __init__(self, device: Device, data: bytes) -> None:
         with device.setting_up():
             self.address: int = driver.query(c_uint64, "cuMemAlloc_v2", c_size_t(max(len(data), 1)))
             self._finalizer = weakref.finalize(self, _free, device, self.address)
             self._finalizer.atexit = False
-            # A stream of its own, since the caller's may be capturing, and stream 0 would disturb that.
+            # Use a private stream: the caller's may be capturing a graph, and stream 0 would break that
+            # capture.
             stream = c_void_p(driver.query(c_void_p, "cuStreamCreate", driver.STREAM_NON_BLOCKING))
             try:
                 driver.call("cuMemcpyHtoDAsync_v2", c_uint64(self.address), data, c_size_t(len(data)), stream)
@@ -146,33 +167,24 @@ _DEVICES: dict[int, Device] = {}
 
 
 def device(number: int = 0) -> Device:
-    """The GPU with this number; a `DeviceError` says why there is none."""
+    """Return the GPU with this number, or raise a `DeviceError` that says why it is unavailable."""
     return _DEVICES.get(number) or _DEVICES.setdefault(number, Device(number))
 
 
 def card_architecture() -> str | None:
-    """The best target for the first GPU, if there is one that any suits. It makes no context there."""
-    try:
-        handle = driver.query(c_int, "cuDeviceGet", 0)
-        major, minor = (
-            driver.query(c_int, "cuDeviceGetAttribute", which, handle)
-            for which in (driver.CAPABILITY_MAJOR, driver.CAPABILITY_MINOR)
-        )
-    except DeviceError:
-        return None
-    target = best_for((major, minor))
-    return target and target.name
+    """Return the best target for the first GPU, or None if there is none. This does not initialise CUDA."""
+    first = first_card()
+    return first and first.arch
 
 
 def card_name() -> str | None:
-    """What the driver calls the first GPU, if there is one. It makes no context there."""
-    try:
-        return _name_of(driver.query(c_int, "cuDeviceGet", 0))
-    except DeviceError:
-        return None
+    """Return the name of the first GPU, or None if there is none. This does not initialise CUDA."""
+    first = first_card()
+    return first and first.name
 
 
 def synchronize() -> None:
     """Wait for every GPU that warploom has used, and raise `CheckError` if a kernel's check failed."""
     for used in list(_DEVICES.values()):
         used.synchronize()
+    streams.release_ended_graphs()

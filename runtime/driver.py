@@ -19,14 +19,17 @@ MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES = 5, 6  # CUjit_option
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION, PREFERRED_CLUSTER_DIMENSION = 4, 6, 11  # CUlaunchAttributeID
 CAPTURE_RELAXED = 2  # CUstreamCaptureMode
-STREAM_NON_BLOCKING = 1
+STREAM_NON_BLOCKING, EVENT_UNTIMED = 1, 2
+USER_OBJECT_NO_SYNC, USER_OBJECT_MOVE = 1, 1  # Flags of cuUserObjectCreate and cuGraphRetainUserObject.
 HOST_PORTABLE, HOST_MAPPED = 1, 2  # Flags of cuMemHostAlloc.
 
 LOG_BYTES = 16384
 
+_Status = ctypes.c_int * 1
+
 
 def import_cupy() -> Any:
-    """CuPy, which takes a second to import, and so is left until a GPU has work."""
+    """Import CuPy. That takes a second, so it is put off until there is work for a GPU."""
     try:
         import cupy  # pyright: ignore[reportMissingImports]
     except ImportError as error:
@@ -38,17 +41,28 @@ def import_cupy() -> Any:
 
 
 @cache
-def library() -> Any:
+def _opened(name: str) -> Any:
     try:
-        cuda = ctypes.CDLL(LIBRARY)
+        return ctypes.CDLL(name)
     except OSError:
-        raise DeviceError(
-            f"there is no GPU to run on: NVIDIA's driver ({LIBRARY}) is not installed"
-        ) from None
+        return None
+
+
+def is_started() -> bool:
+    """Whether anything in this process has initialised CUDA. Asking does not initialise it."""
+    cuda = _opened(LIBRARY)
+    return cuda is not None and not cuda.cuDeviceGetCount(_Status())
+
+
+@cache
+def library() -> Any:
+    """Return the initialised driver library. Call this only when there are arrays on a GPU."""
+    if (cuda := _opened(LIBRARY)) is None:
+        raise DeviceError(f"there is no GPU to run on: NVIDIA's driver ({LIBRARY}) is not installed")
     if status := cuda.cuInit(0):
         raise DeviceError(f"there is no GPU to run on: the driver says {_explain(cuda, status)}")
     if not hasattr(cuda, "cuTensorMapEncodeTiled"):
-        raise DeviceError("NVIDIA's driver is too old; install one for CUDA 12.2 or later")
+        raise DeviceError("NVIDIA's driver is too old; install one for CUDA 12 or later")
     return cuda
 
 
@@ -69,20 +83,27 @@ def call(function: str, *arguments: Any) -> None:
 
 
 def query(kind: Any, function: str, *arguments: Any) -> Any:
-    """Call a function whose first parameter receives its answer, of the ctypes type `kind`."""
+    """Call a driver function whose first parameter is an output of the ctypes type `kind`, and return it."""
     answer = kind()
     call(function, ctypes.byref(answer), *arguments)
     return answer.value
 
 
 def is_capturing(stream: int) -> bool:
-    status = ctypes.c_int()
-    call("cuStreamIsCapturing", ctypes.c_void_p(stream), ctypes.byref(status))
-    return bool(status.value)
+    # The default stream never captures, and querying it during another stream's capture is an error.
+    if not stream:
+        return False
+    answer = _Status()
+    if status := library().cuStreamIsCapturing(ctypes.c_void_p(stream), answer):
+        raise failure("cuStreamIsCapturing", status)
+    return answer[0] != 0
 
 
 def jit_log(ptx: bytes) -> str:
-    """Why the driver refuses this PTX, with line numbers. CuPy gives only the error's name."""
+    """Return the driver's log for PTX that it rejects, with line numbers.
+
+    CuPy gives only the error's name.
+    """
     log, module = ctypes.create_string_buffer(LOG_BYTES), ctypes.c_void_p()
     options = (ctypes.c_int * 2)(JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES)
     values = (ctypes.c_void_p * 2)(ctypes.addressof(log), LOG_BYTES)

@@ -1,4 +1,4 @@
-"""Turns a module at the `ptx` level into a `Plan`."""
+"""Turns a module at the `ptx` level into a `CompiledPlan`."""
 
 from collections.abc import Iterable
 from math import prod
@@ -16,11 +16,11 @@ from ..dialects.levels import architecture_of
 from ..dialects.location import refuse, where
 from ..dialects.upstream.constants import is_abridged
 from ..lowering.printer import join_kernels, kernel_text
-from .plan import KernelCode, Parameter, Plan, Region, Step
+from .plan import CompiledPlan, KernelCode, Parameter, PlanRegion, PlanStep
 from .writes import written_arguments
 
 
-def extract(module: ModuleOp, entry: FuncOp) -> Plan:
+def extract(module: ModuleOp, entry: FuncOp) -> CompiledPlan:
     extractor, written = _Extractor(), written_arguments(entry)
     body = extractor.region(entry.body.block)
     parameters = [_parameter(entry, argument, argument.index in written) for argument in entry.args]
@@ -28,7 +28,9 @@ def extract(module: ModuleOp, entry: FuncOp) -> Plan:
     texts = {op: kernel_text(op) for op in module.ops if isinstance(op, ptx.KernelOp)}
     kernels = [_kernel(op, join_kernels([texts[op]], target)) for op in extractor.kernels]
     whole = join_kernels(list(texts.values()), target)
-    return Plan(entry.sym_name.data, target.name, parameters, body, kernels, extractor.constants, whole)
+    return CompiledPlan(
+        entry.sym_name.data, target.name, parameters, body, kernels, extractor.constants, whole
+    )
 
 
 def _parameter(entry: FuncOp, argument: SSAValue, written: bool) -> Parameter:
@@ -36,7 +38,7 @@ def _parameter(entry: FuncOp, argument: SSAValue, written: bool) -> Parameter:
     if not isinstance(type, tile.ViewType) and not tile.is_scalar(type):
         raise refuse(entry, f"a caller cannot pass a {type}; take views and scalars")
     shape = type.shape if isinstance(type, tile.ViewType) else None
-    return Parameter(argument.name_hint or "", tile.format_of(type).name, shape, written)
+    return Parameter(argument.name_hint or "", tile.dtype_of(type).name, shape, written)
 
 
 def _kernel(op: ptx.KernelOp, text: str) -> KernelCode:
@@ -44,8 +46,8 @@ def _kernel(op: ptx.KernelOp, text: str) -> KernelCode:
     return KernelCode(op.kernel_name, text, *sizes, op.parameter_bytes, op.error_messages, op.fallback_size)
 
 
-def _format(value: SSAValue) -> str:
-    return tile.format_of(value.type).name
+def _dtype_name(value: SSAValue) -> str:
+    return tile.dtype_of(value.type).name
 
 
 class _Extractor:
@@ -57,23 +59,23 @@ class _Extractor:
     def number(self, values: Iterable[SSAValue]) -> list[int]:
         return [self.numbers.setdefault(value, len(self.numbers)) for value in values]
 
-    def region(self, block: Block) -> Region:
+    def region(self, block: Block) -> PlanRegion:
         arguments = self.number(block.args)
         steps = [self.step(op) for op in block.ops if not op.has_trait(IsTerminator)]
         last = block.last_op
-        return Region(
+        return PlanRegion(
             arguments, steps, self.number(last.operands if last and last.has_trait(IsTerminator) else ())
         )
 
-    def step(self, op: Operation) -> Step:
+    def step(self, op: Operation) -> PlanStep:
         name, details = self.meaning(op)
         regions = [self.region(region.block) for region in op.regions if region.blocks]
-        return Step(name, self.number(op.results), self.number(op.operands), details, regions)
+        return PlanStep(name, self.number(op.results), self.number(op.operands), details, regions)
 
     def meaning(self, op: Operation) -> tuple[str, dict[str, Any]]:
         match op:
             case arith.ConstantOp() if tile.is_scalar(op.result.type):
-                return "number", {"value": constant_of(op.result), "format": _format(op.result)}
+                return "number", {"value": constant_of(op.result), "format": _dtype_name(op.result)}
             case scf.IfOp() | scf.WhileOp():
                 return op.name.removeprefix("scf."), {}
             case scf.ForOp():
@@ -85,22 +87,24 @@ class _Extractor:
             case tile.AssumeOp() if op.likely:
                 return "same", {}
             case tile.AssumeOp() | host.FitsOp():
-                claim = {"unit": op.unit.data if op.unit else None, "align": op.align.data}
+                assertion = {"unit": op.unit.data if op.unit else None, "align": op.align.data}
                 return (
-                    ("fits", claim) if isinstance(op, host.FitsOp) else ("assume", {**claim, "at": where(op)})
+                    ("fits", assertion)
+                    if isinstance(op, host.FitsOp)
+                    else ("assume", {**assertion, "at": where(op)})
                 )
             case host.AllocOp():
                 shape, zeroed = tile.ViewType.of(op.result).shape, op.zeroed is not None
                 return "alloc", {
                     "shape": shape,
-                    "format": _format(op.result),
+                    "format": _dtype_name(op.result),
                     "zeroed": zeroed,
                     "at": where(op),
                 }
             case host.ConstantOp():
                 self.constants.append(_bytes_of(op))
                 shape, index = tile.ViewType.of(op.result).shape, len(self.constants) - 1
-                return "constant", {"shape": shape, "format": _format(op.result), "index": index}
+                return "constant", {"shape": shape, "format": _dtype_name(op.result), "index": index}
             case host.AssertOp():
                 return "assert", {"message": op.message.data, "at": where(op)}
             case host.ProcessorsOp():
@@ -116,7 +120,7 @@ class _Extractor:
         if function == "select":
             return "select", {}
         if function and all(map(tile.is_scalar, op.operand_types)):
-            formats = {"source": _format(op.operands[-1]), "format": _format(op.results[0])}
+            formats = {"source": _dtype_name(op.operands[-1]), "format": _dtype_name(op.results[0])}
             return "apply", {"function": function, **formats}
         raise refuse(op, f"{op.name} cannot run in the host plan; move it into a kernel")
 
@@ -126,4 +130,4 @@ def _bytes_of(op: host.ConstantOp) -> bytes:
     if is_abridged(op.value):
         data *= prod(op.value.get_shape())
     # xDSL may hold true as -1, and memory holds it as 1.
-    return bytes(map(bool, data)) if _format(op.result) == "i1" else data
+    return bytes(map(bool, data)) if _dtype_name(op.result) == "i1" else data

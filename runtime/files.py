@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Atomic file replacement."""
 
 import os
 import secrets
@@ -9,7 +9,7 @@ DRAFT_PREFIX = ".warploom-"
 
 
 def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
-    """The bytes go to a neighbour, which then takes the file's name. Readers see the old file or the new."""
+    """Write a temporary file beside `path` and rename it, so that readers see the old file or the new one."""
     if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device can't be replaced.
         Path(path).write_bytes(data)
         return

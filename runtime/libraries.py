@@ -8,31 +8,30 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import ArgumentError
-from ..hardware.formats import FORMATS
-from ..interpreter.elements import dtype_for
+from ..hardware.dtypes import DTYPES
+from ..interpreter.elements import numpy_dtype
 from ..interpreter.views import span
 from .arrays import Array
 from .driver import import_cupy
 
 
 class GpuLibrary(Protocol):
-    """The first two are called at every launch, so they are made of the library's own fastest calls."""
+    """An array library on a GPU. Every launch calls `stream` and `address`, so they use its fastest API."""
 
     stream: Callable[[], int]
     address: Callable[[Any], int]
 
-    def allocator(self, shape: tuple[int, ...], format: str) -> Callable[[], Any]:
-        """A function that makes a new dense array, in the order of the current stream."""
+    def allocator(self, shape: tuple[int, ...], dtype_name: str) -> Callable[[], Any]:
+        """Return a function that allocates a contiguous array, ordered on the current stream."""
         ...
 
     def view(self, base: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-        """Other extents and strides over the memory of `base`, from `offset` elements past its first."""
+        """Return a view of the memory of `base` that starts `offset` elements after its first element."""
         ...
 
 
-def _torch_dtype(format: str) -> Any:
-    return getattr(sys.modules["torch"], FORMATS[format].numpy)
+def _torch_dtype(dtype_name: str) -> Any:
+    return getattr(sys.modules["torch"], DTYPES[dtype_name].numpy)
 
 
 class Torch:
@@ -46,10 +45,12 @@ class Torch:
         else:
             self.stream = lambda: torch.cuda.current_stream(device).cuda_stream
 
-    def allocator(self, shape: tuple[int, ...], format: str) -> Callable[[], Any]:
-        return partial(self.torch.empty, shape, dtype=_torch_dtype(format), device=self.device)
+    def allocator(self, shape: tuple[int, ...], dtype_name: str) -> Callable[[], Any]:
+        return partial(self.torch.empty, shape, dtype=_torch_dtype(dtype_name), device=self.device)
 
     def view(self, base: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        if not isinstance(base, self.torch.Tensor):
+            base = self.torch.from_dlpack(base)
         start = base.storage_offset() + span(offset, shape, strides).start
         forward = base.as_strided(shape, [abs(stride) for stride in strides], start)
         backward = [axis for axis, stride in enumerate(strides) if stride < 0]
@@ -65,25 +66,24 @@ class CuPy:
         current = self.cupy.cuda.get_current_stream
         self.stream = lambda: current().ptr
 
-    def allocator(self, shape: tuple[int, ...], format: str) -> Callable[[], Any]:
-        dtype = dtype_for(FORMATS[format])
+    def allocator(self, shape: tuple[int, ...], dtype_name: str) -> Callable[[], Any]:
+        dtype = numpy_dtype(DTYPES[dtype_name])
         try:
             self.cupy.empty(0, dtype)
-        except (TypeError, ValueError):
-            raise ArgumentError(
-                f"the program makes an array of {format}, which CuPy lacks; use torch"
-            ) from None
+        except (TypeError, ValueError):  # CuPy cannot allocate 8-bit floats, but it can view bytes as them.
+            return lambda: self.cupy.empty(shape, f"u{dtype.itemsize}").view(dtype)
         return partial(self.cupy.empty, shape, dtype)
 
     def view(self, base: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         if not isinstance(base, self.cupy.ndarray):
             base = self.cupy.from_dlpack(base)
         size = base.itemsize
-        return self.cupy.ndarray(shape, base.dtype, base.data + offset * size, [size * x for x in strides])
+        bits = self.cupy.ndarray(shape, f"u{size}", base.data + offset * size, [size * x for x in strides])
+        return bits.view(base.dtype)  # This also works for the dtypes that CuPy cannot allocate.
 
 
 def leader(arrays: Sequence[Array]) -> Array | None:
-    """The argument whose library gives the stream and the results: the first tensor, else the first array."""
+    """Choose the argument whose library supplies the stream and the results: torch, then CuPy, then any."""
     for library in ("torch", "cupy"):
         for array in arrays:
             if array.library == library:
@@ -97,7 +97,7 @@ def gpu_library(array: Array) -> GpuLibrary:
 
 
 def like(result: Any, array: Array | None) -> Any:
-    """A NumPy or CuPy result as an array of the library of `array`, without a copy where that can be.
+    """Convert a NumPy or CuPy result to the library of `array`, without a copy if possible.
 
     A scalar becomes a Python number.
     """
@@ -112,6 +112,6 @@ def like(result: Any, array: Array | None) -> Any:
         return torch.from_numpy(result.view(f"i{result.itemsize}")).view(getattr(torch, result.dtype.name))
     if array.library == "dlpack" and hasattr(array.value, "__array_namespace__"):
         namespace = array.value.__array_namespace__()
-        # NumPy exports none of ml_dtypes' formats through DLPack.
+        # NumPy exports none of ml_dtypes' dtypes through DLPack.
         return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)
     return result

@@ -1,8 +1,9 @@
-"""Recognising a call that has been seen before, or one that differs from it only in addresses and numbers.
+"""Caches prepared calls, and recognises a call that differs from an earlier one only in addresses and
+scalars.
 
-Choosing a program and checking its arguments take far longer than a launch, and depend only on what a
-fingerprint holds. Programs run in loops, where shapes stay the same and caching allocators hand out the same
-addresses again and again.
+Choosing a program and checking its arguments take far longer than a launch, and they depend only on the
+call's *fingerprint*. The cache usually hits because programs run in loops, where shapes stay the same and
+caching allocators hand out the same addresses repeatedly.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from ..hardware.architectures import VECTOR_BYTES
 from .arrays import library_of
+from .tensors import drops_gradient, may_lack_memory
 
 # Enough for each layer of a large model to have addresses of its own. An entry takes a few kilobytes.
 CAPACITY = 1024
@@ -19,42 +21,66 @@ CAPACITY = 1024
 Value = TypeVar("Value")
 
 Fingerprint = tuple[Hashable, tuple[Any, ...]]
-"""A call's *form* (its types, shapes, strides and alignment), and each argument's address or number."""
+"""A call's *form* (its types, shapes, strides and alignments), and each argument's address or scalar value.
+"""
 
 Variation = Callable[[Sequence[Any]], "Call | None"]
-"""From a fingerprint's addresses and numbers to the call; or to None, if they need the full checks."""
+"""Builds a call from a fingerprint's addresses and scalars. It returns None if they need the full checks."""
+
+
+class Remembered(NamedTuple):
+    """A cached call, which holds no array.
+
+    `variation` builds other calls of the same form. `free` has the indices of the values that may differ in
+    them.
+    """
+
+    call: "Call"
+    variation: Variation
+    free: set[int]
 
 
 class Call(Protocol):
-    """A program with checked arguments, ready to run."""
+    """A program with checked arguments."""
 
-    reusable: bool
-    """Whether it also serves later arguments with the same fingerprint. If so, it keeps no array alive."""
+    def __call__(self, given: Sequence[Any] = (), keywords: Mapping[str, Any] | None = None) -> Any:
+        """Run the program. A cached call must be given the values whose fingerprint found it."""
+        ...
 
-    def __call__(self) -> Any: ...
+    def bound(self, given: Sequence[Any]) -> "Call":
+        """Return the call bound to these values, which it keeps alive."""
+        ...
 
-    def varying(self, places: Sequence[int | None], first: Sequence[Any]) -> tuple[Variation, set[int]]:
-        """How to make calls of the same form, and which places of their fingerprints are then free to differ.
+    def remembered(self, places: Sequence[int | None], first: Sequence[Any]) -> Remembered | None:
+        """Return a call that later arguments with the same fingerprint can reuse, or None if there is none.
 
-        `places` says where in a fingerprint each of the program's arguments is, and `first` has this call's
-        addresses and numbers. Only if `reusable`.
+        `places` gives the index in the fingerprint of each of the program's arguments. `first` holds this
+        call's addresses and scalars.
         """
         ...
 
 
 class Ready(NamedTuple):
-    """A call with checked arguments, and a test of whether it is still what the kernel's source says."""
+    """A call with checked arguments.
+
+    `holds()` says whether the Python state that the kernel read is unchanged.
+    """
 
     call: Call
     holds: Callable[[], bool] = lambda: True
     same_grid: Callable[..., bool] | None = None
-    """For a grid that is a function: whether (function, arguments, keywords) gives this call's grid again."""
+    """For a grid given as a function: tests whether (function, arguments, keywords) gives the same grid."""
     names: Sequence[Hashable] = ()
-    """What the caller calls each of the program's arguments; None if another value may need other code."""
+    """The caller's name for each program argument, or None where a different value may need different code.
+    """
+
+    def bound(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> "Ready":
+        """Bind a cached call to the values whose fingerprint found it."""
+        return self._replace(call=self.call.bound((*arguments, *keywords.values())))
 
 
 class Recent(dict[Hashable, Value], Generic[Value]):
-    """A bounded dictionary. It empties when full, so a look-up records nothing and needs no lock."""
+    """A bounded dictionary. It is cleared when full, so a lookup needs no bookkeeping and no lock."""
 
     def keep(self, key: Hashable, value: Value) -> Value:
         if len(self) >= CAPACITY:
@@ -64,13 +90,14 @@ class Recent(dict[Hashable, Value], Generic[Value]):
 
 
 class Memo(Recent[Ready]):
-    """Calls by their fingerprints. A miss is first looked for among the calls of the same form."""
+    """Maps fingerprints to calls. On a miss, it tries to derive the call from another of the same form."""
 
     def __init__(self) -> None:
-        # By form, by the places whose values chose a program, as a constant's does, and by those values.
+        # The keys are the form, then the indices of the values that chose the program (such as constants),
+        # and then those values.
         self._forms = Recent[dict[tuple[int, ...], Recent[tuple[Variation, Sequence[Any]]]]]()
-        # A variation is kept only when it comes again. A step counter's would push out the calls that do,
-        # and keep the garbage collector busy.
+        # A variation is cached only the second time that it is seen. Otherwise an argument such as a step
+        # counter would evict the calls that do repeat, and keep the garbage collector busy.
         self._seen = Recent[None]()
 
     def __missing__(self, key: Fingerprint | None) -> Any:
@@ -88,24 +115,28 @@ class Memo(Recent[Ready]):
         return None
 
     def remember(self, key: Fingerprint | None, ready: Ready, given: Sequence[Hashable]) -> Ready:
-        """`given` has the name, among `ready.names`, of each argument in the fingerprint."""
-        if key is None or not ready.call.reusable:
+        """Cache a call. `given` names each argument in the fingerprint, with the names of `ready.names`."""
+        if key is None:
             return ready
         form, values = key
         places = {name: n for n, name in enumerate(given) if name is not None and values[n] is not None}
-        variation, free = ready.call.varying([places.get(name) for name in ready.names], values)
+        remembered = ready.call.remembered([places.get(name) for name in ready.names], values)
+        if remembered is None:
+            return ready
+        call, variation, free = remembered
         if free:
             fixed = tuple(place for place, x in enumerate(values) if x is not None and place not in free)
-            # A new dictionary, since another thread may be going through the old one.
+            # Build a new dictionary, since another thread may be iterating over the old one.
             by_fixed = self._forms.keep(form, {fixed: Recent(), **self._forms.get(form, {})})
             by_fixed[fixed].keep(tuple(map(values.__getitem__, fixed)), (variation, ready[1:]))
-        return self.keep(key, ready)
+        self.keep(key, Ready(call, *ready[1:]))
+        return ready
 
 
 def fingerprint(
     arguments: Sequence[Any], keywords: Mapping[str, Any] | None = None, grid: Hashable = None
 ) -> Fingerprint | None:
-    """Everything that a launch depends on in these values; None if that can't be told cheaply."""
+    """Return everything about these values that a launch depends on, or None if that is not cheap to find."""
     form: list[Hashable] = [grid]
     values: list[Any] = []
     if keywords:
@@ -114,20 +145,24 @@ def fingerprint(
     try:
         for x in arguments:
             marker = _MARKERS[type(x)]
-            if marker is None:  # A torch tensor. In line and flat, it takes a third less time.
+            # A torch tensor. Handling it inline, with no nested tuple, saves a third of the time.
+            if marker is None:
+                if x.requires_grad and drops_gradient(x):
+                    return None
                 value = x.data_ptr()
                 form += x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg(), value % VECTOR_BYTES
             else:
                 mark, value = marker(x)
                 form.append(mark)
             values.append(value)
-    except (TypeError, RuntimeError):  # Unhashable, or a tensor without memory: the slow path explains.
+    # An unhashable value or a tensor without memory. The slow path reports it.
+    except (TypeError, RuntimeError):
         return None
     return tuple(form), tuple(values)
 
 
 Marked = tuple[Hashable, Any]
-"""An argument's part of the form, and its address or number, if it has one."""
+"""An argument's contribution to the form, and its address or scalar value, if it has one."""
 
 
 def _mark_cupy(array: Any) -> Marked:
@@ -159,7 +194,9 @@ def _refuse(value: object) -> Marked:
 
 class _Markers(dict[type, Callable[[Any], Marked] | None]):
     def __missing__(self, kind: type) -> Callable[[Any], Marked] | None:
-        if library := library_of(kind):
+        if (library := library_of(kind)) == "torch" and may_lack_memory(kind):
+            marker = _refuse
+        elif library:
             marker = {"torch": None, "cupy": _mark_cupy}.get(library, _refuse)
         elif kind in (int, float) or issubclass(kind, np.integer | np.floating):
             marker = _mark_number

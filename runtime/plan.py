@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 class Parameter(NamedTuple):
     name: str
-    """What messages call it; empty if the source gave it no name."""
+    """The name used in messages. It is empty if the source has none."""
     format: str
     shape: tuple[int | None, ...] | None
-    """None for a scalar. An extent of None takes any size."""
+    """The shape, or None for a scalar. An extent of None accepts any size."""
     written: bool
 
 
@@ -26,30 +26,35 @@ class KernelCode(NamedTuple):
     messages: Sequence[str]
     """What each value of the kernel's error word means, from 1 up."""
     fallback: int | None = None
-    """The size of the clusters that may stand in for one of `cluster` blocks."""
+    """The smaller cluster size that the GPU may use when `cluster` blocks do not fit."""
+
+    @property
+    def traps(self) -> bool:
+        """Whether any of its checks stops the GPU."""
+        return " trap;" in self.ptx
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     """One op of the host plan. Values are numbered; `schedule.py` gives each `op` its meaning."""
 
     op: str
     results: Sequence[int]
     operands: Sequence[int]
     details: dict[str, Any]
-    regions: Sequence["Region"]
+    regions: Sequence["PlanRegion"]
 
 
-class Region(NamedTuple):
+class PlanRegion(NamedTuple):
     arguments: Sequence[int]
-    steps: Sequence[Step]
+    steps: Sequence[PlanStep]
     results: Sequence[int]
 
 
-class Plan(NamedTuple):
+class CompiledPlan(NamedTuple):
     name: str
     arch: str
     parameters: Sequence[Parameter]
-    body: Region
+    body: PlanRegion
     kernels: Sequence[KernelCode]
     constants: Sequence[bytes]
     ptx: str

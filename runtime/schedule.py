@@ -1,8 +1,9 @@
-"""Works a plan out for given shapes and strides: which buffers it needs and which kernels it launches.
+"""Evaluates a host plan for given shapes and strides, to find its buffers and its kernel launches.
 
-The host plan never reads an element, and of an address it sees only the alignment. So its outcome can name
-memory by buffer and offset, and serve every later call with the same geometry. Scalars that reach only
-kernels, as they are or through arithmetic, stay symbolic too, so a new seed does not make it run again.
+The host plan never reads an array element, and sees only the alignment of an address. The resulting schedule
+therefore refers to memory by buffer and offset, and serves every later call with the same geometry. Scalars
+that only reach kernels, directly or through arithmetic, also stay symbolic. A new random seed, for example,
+needs no new schedule.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,17 +13,17 @@ from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
 from ..hardware.architectures import MAX_BLOCKS, MAX_EXTENT, VECTOR_BYTES
-from ..hardware.formats import FORMATS, Format
+from ..hardware.dtypes import DTYPES, DType
 from ..interpreter.views import fits, span, view_flaw
 from . import scalars
-from .arguments import Arguments, name_of
+from .arguments import CheckedArguments, name_of
 from .arrays import Array, dense_strides
 from .memo import Recent
-from .plan import KernelCode, Plan, Region, Step
+from .plan import CompiledPlan, KernelCode, PlanRegion, PlanStep
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class DeviceBuffer:
     """The memory of an argument, a constant or an allocation."""
 
     format: str
@@ -35,18 +36,18 @@ class Buffer:
 
     @property
     def itemsize(self) -> int:
-        return FORMATS[self.format].bytes
+        return DTYPES[self.format].bytes
 
     @property
     def bytes(self) -> int:
         return prod(self.shape) * self.itemsize
 
-    def whole(self) -> "View":
-        return View(self, 0, self.shape, self.strides)
+    def whole(self) -> "BufferView":
+        return BufferView(self, 0, self.shape, self.strides)
 
 
-class View(NamedTuple):
-    buffer: Buffer
+class BufferView(NamedTuple):
+    buffer: DeviceBuffer
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -61,23 +62,26 @@ class View(NamedTuple):
 
 
 class Map(NamedTuple):
-    view: View
+    view: BufferView
     box: Sequence[int]
     cut: int | None = None
 
 
 class Passed(NamedTuple):
-    """A scalar that the schedule does not depend on: an argument, or past the last of those, a `Deferred`."""
+    """A scalar that the schedule does not depend on.
+
+    Positions past the last argument refer to a `Deferred`.
+    """
 
     position: int
 
 
 class Deferred(NamedTuple):
-    """Arithmetic that is left for each call, since some of its operands are `Passed`."""
+    """Arithmetic that must be evaluated on each call, since some of its operands are `Passed`."""
 
     function: str
-    source: Format
-    result: Format
+    source: DType
+    result: DType
     operands: Sequence[Any]
 
     def evaluate(self, values: Sequence[Any]) -> scalars.Scalar:
@@ -86,7 +90,7 @@ class Deferred(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     """One launch of a kernel."""
 
     name: str
@@ -98,54 +102,54 @@ class Run(NamedTuple):
     kernel: KernelCode
     blocks: int
     arguments: Sequence[Any]
-    """Each is a View, a Map, a Passed or a scalar."""
+    """Each is a `BufferView`, a `Map`, a `Passed` or a scalar."""
 
-    def launch(self) -> Launch:
-        return Launch(self.kernel.name, (self.blocks, 1, 1), self.kernel.ptx)
+    def launch(self) -> KernelLaunch:
+        return KernelLaunch(self.kernel.name, (self.blocks, 1, 1), self.kernel.ptx)
 
 
 class Clear(NamedTuple):
-    buffer: Buffer
+    buffer: DeviceBuffer
 
 
 class Copy(NamedTuple):
-    source: Buffer
-    buffer: Buffer
+    source: DeviceBuffer
+    buffer: DeviceBuffer
 
 
 Action = Run | Clear | Copy
 
 
-class Schedule(NamedTuple):
+class LaunchSequence(NamedTuple):
     actions: Sequence[Action]
     results: Sequence[Any]
-    """Each is a View or a scalar."""
+    """Each is a `BufferView` or a scalar."""
     deferred: Sequence[Deferred]
 
 
-def buffers_of(action: Action) -> Iterator[Buffer]:
+def buffers_of(action: Action) -> Iterator[DeviceBuffer]:
     if not isinstance(action, Run):
         yield from action
         return
     for argument in action.arguments:
-        if isinstance(view := argument.view if isinstance(argument, Map) else argument, View):
+        if isinstance(view := argument.view if isinstance(argument, Map) else argument, BufferView):
             yield view.buffer
 
 
 class Scheduler:
-    """Gives a plan's schedules, and remembers them."""
+    """Computes and caches the schedules of one plan."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CompiledPlan) -> None:
         self.plan = plan
         inspected = _inspected(plan.body, set())
         self.passed = [
             parameter.shape is None and value not in inspected
             for parameter, value in zip(plan.parameters, plan.body.arguments)
         ]
-        self.known = Recent[Schedule]()
+        self.known = Recent[LaunchSequence]()
 
-    def geometry(self, arguments: Arguments) -> Hashable:
-        """All that a schedule depends on in the arguments."""
+    def geometry(self, arguments: CheckedArguments) -> Hashable:
+        """Return a key that holds everything about the arguments that a schedule depends on."""
         marks: list[Hashable] = [arguments.device]
         for value, passed in zip(arguments.values, self.passed):
             if isinstance(value, Array):
@@ -154,27 +158,32 @@ class Scheduler:
                 marks.append(scalars.bits_of(value))
         return tuple(marks)
 
-    def schedule(self, arguments: Arguments, processors: int) -> Schedule:
+    def schedule(self, arguments: CheckedArguments, processors: int) -> LaunchSequence:
         key = self.geometry(arguments)
         return self.known.get(key) or self.known.keep(key, self._evaluate(arguments, processors))
 
-    def _evaluate(self, arguments: Arguments, processors: int) -> Schedule:
+    def _evaluate(self, arguments: CheckedArguments, processors: int) -> LaunchSequence:
         inputs: list[Any] = []
         for position, value in enumerate(arguments.values):
             if isinstance(value, Array):
                 misalignment = value.address % VECTOR_BYTES
                 inputs.append(
-                    Buffer(value.format, value.shape, value.strides, position, None, misalignment).whole()
+                    DeviceBuffer(
+                        value.format, value.shape, value.strides, position, None, misalignment
+                    ).whole()
                 )
             else:
                 inputs.append(Passed(position) if self.passed[position] else value)
         evaluation = _Evaluation(self.plan, processors)
         results = [evaluation.returned(result) for result in evaluation.region(self.plan.body, inputs)]
-        return Schedule(evaluation.actions, results, evaluation.deferred)
+        return LaunchSequence(evaluation.actions, results, evaluation.deferred)
 
 
-def _inspected(region: Region, found: set[int]) -> set[int]:
-    """Add to `found` the values that matter otherwise than to a kernel's arguments. Uses are met first."""
+def _inspected(region: PlanRegion, found: set[int]) -> set[int]:
+    """Add to `found` the values that the host needs, as opposed to those that it only passes to kernels.
+
+    The steps are visited in reverse, so that uses come before definitions.
+    """
     found.update(region.results)
     for step in reversed(region.steps):
         for inner in step.regions:
@@ -187,15 +196,15 @@ def _inspected(region: Region, found: set[int]) -> set[int]:
 
 
 class _Evaluation:
-    """Each op is the method `do_OP`, which takes the step and its operands and gives its results."""
+    """Interprets a host plan. The method `do_OP` takes a step and its operands, and returns its results."""
 
-    def __init__(self, plan: Plan, processors: int) -> None:
+    def __init__(self, plan: CompiledPlan, processors: int) -> None:
         self.plan, self.processors = plan, processors
         self.values: dict[int, Any] = {}
         self.actions: list[Action] = []
         self.deferred: list[Deferred] = []
 
-    def region(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
+    def region(self, region: PlanRegion, arguments: Sequence[Any] = ()) -> list[Any]:
         values = self.values
         values.update(zip(region.arguments, arguments))
         for step in region.steps:
@@ -204,37 +213,37 @@ class _Evaluation:
         return [values[result] for result in region.results]
 
     def returned(self, result: Any) -> Any:
-        """The result; a constant as a copy, since the caller may write to it."""
-        if not isinstance(result, View):
+        """Check a result. A constant is returned as a copy, since the caller may write to it."""
+        if not isinstance(result, BufferView):
             return result
         _check_view(result, self.plan.name)
         if (source := result.buffer).constant is None:
             return result
-        copy = Buffer(source.format, source.shape, source.strides)
+        copy = DeviceBuffer(source.format, source.shape, source.strides)
         self.actions.append(Copy(source, copy))
         return result._replace(buffer=copy)
 
-    def do_number(self, step: Step) -> Sequence[Any]:
+    def do_number(self, step: PlanStep) -> Sequence[Any]:
         value = step.details["value"]
-        return (value if isinstance(value, int) else scalars.scalar(value, FORMATS[step.details["format"]]),)
+        return (value if isinstance(value, int) else scalars.scalar(value, DTYPES[step.details["format"]]),)
 
-    def do_apply(self, step: Step, *operands: Any) -> Sequence[Any]:
+    def do_apply(self, step: PlanStep, *operands: Any) -> Sequence[Any]:
         details = step.details
-        source, result = FORMATS[details["source"]], FORMATS[details["format"]]
+        source, result = DTYPES[details["source"]], DTYPES[details["format"]]
         if Passed not in map(type, operands):
             return (scalars.apply(details["function"], source, result, operands),)
         self.deferred.append(Deferred(details["function"], source, result, operands))
         return (Passed(len(self.plan.parameters) + len(self.deferred) - 1),)
 
-    def do_select(self, step: Step, condition: int, chosen: Any, otherwise: Any) -> Sequence[Any]:
+    def do_select(self, step: PlanStep, condition: int, chosen: Any, otherwise: Any) -> Sequence[Any]:
         return (chosen if condition else otherwise,)
 
-    def do_if(self, step: Step, condition: int) -> Sequence[Any]:
+    def do_if(self, step: PlanStep, condition: int) -> Sequence[Any]:
         if condition:
             return self.region(step.regions[0])
         return self.region(step.regions[1]) if len(step.regions) > 1 else ()
 
-    def do_for(self, step: Step, start: int, stop: int, stride: int, *carried: Any) -> Sequence[Any]:
+    def do_for(self, step: PlanStep, start: int, stop: int, stride: int, *carried: Any) -> Sequence[Any]:
         if stride <= 0:
             raise ArgumentError(f"{step.details['at']}: the loop's step is {stride}; it must be positive")
         state: Sequence[Any] = carried
@@ -242,65 +251,65 @@ class _Evaluation:
             state = self.region(step.regions[0], (index, *state))
         return state
 
-    def do_while(self, step: Step, *carried: Any) -> Sequence[Any]:
+    def do_while(self, step: PlanStep, *carried: Any) -> Sequence[Any]:
         before, after = step.regions
         condition, *forwarded = self.region(before, carried)
         while condition:
             condition, *forwarded = self.region(before, self.region(after, forwarded))
         return forwarded
 
-    def do_processors(self, step: Step) -> Sequence[Any]:
+    def do_processors(self, step: PlanStep) -> Sequence[Any]:
         return (self.processors,)
 
-    def do_assert(self, step: Step, condition: int) -> Sequence[Any]:
+    def do_assert(self, step: PlanStep, condition: int) -> Sequence[Any]:
         if not condition:
             raise ArgumentError(f"{step.details['at']}: {step.details['message']}")
         return ()
 
-    def do_dim(self, step: Step, view: View) -> Sequence[Any]:
+    def do_dim(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (view.shape[step.details["axis"]],)
 
-    def do_stride(self, step: Step, view: View) -> Sequence[Any]:
+    def do_stride(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (view.strides[step.details["axis"]],)
 
-    def do_view(self, step: Step, base: View, offset: int, *rest: int) -> Sequence[Any]:
+    def do_view(self, step: PlanStep, base: BufferView, offset: int, *rest: int) -> Sequence[Any]:
         rank = len(rest) // 2
-        return (View(base.buffer, base.offset + offset, rest[:rank], rest[rank:]),)
+        return (BufferView(base.buffer, base.offset + offset, rest[:rank], rest[rank:]),)
 
-    def do_same(self, step: Step, view: View) -> Sequence[Any]:
+    def do_same(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (view,)
 
-    def do_fits(self, step: Step, view: View) -> Sequence[Any]:
+    def do_fits(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (int(view.fits(step.details["unit"], step.details["align"])),)
 
-    def do_assume(self, step: Step, view: View) -> Sequence[Any]:
+    def do_assume(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         self.require_fit(view, step.details["unit"], step.details["align"], step.details["at"])
         return (view,)
 
-    def do_tensor_map(self, step: Step, view: View) -> Sequence[Any]:
+    def do_tensor_map(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (Map(view, step.details["box"]),)
 
-    def do_cut_map(self, step: Step, view: View) -> Sequence[Any]:
+    def do_cut_map(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (Map(view, step.details["box"], step.details["axis"]),)
 
-    def do_alloc(self, step: Step, *sizes: int) -> Sequence[Any]:
+    def do_alloc(self, step: PlanStep, *sizes: int) -> Sequence[Any]:
         given = iter(sizes)
         shape = tuple(next(given) if extent is None else extent for extent in step.details["shape"])
         if not all(0 <= extent <= MAX_EXTENT for extent in shape):
             raise ArgumentError(
                 f"{step.details['at']}: a new array would have the shape {shape}; "
-                f"extents run from 0 to {MAX_EXTENT}"
+                f"each extent must be from 0 to {MAX_EXTENT}"
             )
-        buffer = Buffer(step.details["format"], shape, dense_strides(shape))
+        buffer = DeviceBuffer(step.details["format"], shape, dense_strides(shape))
         if step.details["zeroed"]:
             self.actions.append(Clear(buffer))
         return (buffer.whole(),)
 
-    def do_constant(self, step: Step) -> Sequence[Any]:
+    def do_constant(self, step: PlanStep) -> Sequence[Any]:
         shape, index = tuple(step.details["shape"]), step.details["index"]
-        return (Buffer(step.details["format"], shape, dense_strides(shape), constant=index).whole(),)
+        return (DeviceBuffer(step.details["format"], shape, dense_strides(shape), constant=index).whole(),)
 
-    def do_launch(self, step: Step, blocks: int, *arguments: Any) -> Sequence[Any]:
+    def do_launch(self, step: PlanStep, blocks: int, *arguments: Any) -> Sequence[Any]:
         kernel, at = self.plan.kernels[step.details["kernel"]], step.details["at"]
         if not 0 <= blocks <= MAX_BLOCKS or blocks % kernel.cluster:
             raise ArgumentError(
@@ -313,12 +322,12 @@ class _Evaluation:
             if isinstance(argument, Map):
                 _check_view(argument.view, at)
                 self.require_fit(argument.view, len(argument.box) - 1, VECTOR_BYTES, at)
-            elif isinstance(argument, View):
+            elif isinstance(argument, BufferView):
                 _check_view(argument, at)
         self.actions.append(Run(kernel, blocks, arguments))
         return ()
 
-    def require_fit(self, view: View, unit: int | None, align: int, at: str) -> None:
+    def require_fit(self, view: BufferView, unit: int | None, align: int, at: str) -> None:
         if view.fits(unit, align):
             return
         position = view.buffer.argument
@@ -332,8 +341,8 @@ class _Evaluation:
         )
 
 
-def _check_view(view: View, at: str) -> None:
-    """Views are judged where they are used: a pure op may have been moved out of its guarding branch."""
+def _check_view(view: BufferView, at: str) -> None:
+    """Check a view where it is used, since the pure op that made it may be hoisted out of its branch."""
     buffer = view.buffer
     if flaw := view_flaw(span(0, buffer.shape, buffer.strides), view.offset, view.shape, view.strides):
         raise ArgumentError(f"{at}: a view {flaw}")

@@ -1,7 +1,7 @@
-"""Times rival programs on a caller's arguments, without changing them.
+"""Times candidate programs on a caller's arguments, without modifying the arguments.
 
-Every array that a program writes is replaced by a scratch copy, which is made afresh before each run. So a
-kernel that updates in place, or counts with atomics, is timed on the data that it would really meet.
+Every array that a program writes is replaced by a scratch copy, which is restored before each run. A kernel
+that updates in place, or counts with atomics, is therefore timed on the data that it would really see.
 """
 
 from collections.abc import Sequence
@@ -12,30 +12,32 @@ from typing import Any
 
 from ..interpreter.views import ALLOCATION_ALIGNMENT
 from . import driver, faults
-from .arguments import Arguments
+from .arguments import CheckedArguments
 from .arrays import Array
 from .device import device
 from .launcher import Launcher
-from .libraries import GpuLibrary, gpu_library, leader
+from .libraries import gpu_library, leader
 
 ROUNDS = 9
-# Zeroing this many times the L2 cache empties it, and keeps the GPU busy until the launch is issued.
+# Zeroing a buffer of this many times the L2 size flushes the cache, and keeps the GPU busy until the launch
+# is issued.
 FLUSH_MULTIPLE = 4
 
 
 class _Scratch:
-    """Copies of arrays, with their strides and their alignment."""
+    """Scratch copies of arrays, which keep the originals' strides and alignment."""
 
-    def __init__(self, library: GpuLibrary) -> None:
-        self.library, self.stream = library, c_void_p(library.stream())
+    def __init__(self, first: Array) -> None:
+        self.first, self.library = first, gpu_library(first)
+        self.stream = c_void_p(self.library.stream())
         self.memory: list[Any] = []
-        self.copies: dict[range, int] = {}
+        self.copies: dict[range, tuple[int, Any]] = {}
 
     def allocate(self, size: int) -> int:
         self.memory.append(self.library.allocator((size,), "ui8")())
         return self.library.address(self.memory[-1])
 
-    def substitute(self, launcher: Launcher, arguments: Arguments) -> Arguments:
+    def substitute(self, launcher: Launcher, arguments: CheckedArguments) -> CheckedArguments:
         values = [
             self._copy(value) if isinstance(value, Array) and parameter.written else value
             for parameter, value in zip(launcher.plan.parameters, arguments.values)
@@ -46,11 +48,14 @@ class _Scratch:
         span = array.byte_range
         if span not in self.copies:
             start = self.allocate(len(span) + ALLOCATION_ALIGNMENT)
-            self.copies[span] = start + (span.start - start) % ALLOCATION_ALIGNMENT
-        return array._replace(address=self.copies[span] + array.address - span.start)
+            self.copies[span] = start + (span.start - start) % ALLOCATION_ALIGNMENT, self.memory[-1]
+        copy, memory = self.copies[span]
+        return array._replace(
+            library=self.first.library, address=copy + array.address - span.start, value=memory
+        )
 
     def refresh(self) -> None:
-        for span, copy in self.copies.items():
+        for span, (copy, _) in self.copies.items():
             if span:
                 driver.call(
                     "cuMemcpyDtoDAsync_v2",
@@ -62,25 +67,25 @@ class _Scratch:
 
 
 def is_capturing(first: Array) -> bool:
-    """Whether the stream of a call with this leading array is being captured, when nothing can be timed."""
+    """Whether the current stream of this array's library is capturing a graph, which prevents timing."""
     assert first.device is not None
     with device(first.device).current():
         return driver.is_capturing(gpu_library(first).stream())
 
 
-def time_each(rivals: Sequence[tuple[Launcher, Arguments]]) -> list[float]:
-    """The median seconds of each. They take turns, so that a drifting clock favours none."""
-    first = leader(rivals[0][1].arrays)
+def time_each(candidates: Sequence[tuple[Launcher, CheckedArguments]]) -> list[float]:
+    """Return each candidate's median time in seconds. Runs are interleaved, so clock drift favours none."""
+    first = leader(candidates[0][1].arrays)
     assert first is not None and first.device is not None
     gpu = device(first.device)
-    with gpu.current(), ExitStack() as cleanup:
-        scratch, flushed = _Scratch(gpu_library(first)), FLUSH_MULTIPLE * gpu.cache_bytes
+    with faults.explained(), gpu.current(), ExitStack() as cleanup:
+        scratch, flushed = _Scratch(first), FLUSH_MULTIPLE * gpu.cache_bytes
         flush = (c_uint64(scratch.allocate(flushed)), 0, c_size_t(flushed), scratch.stream)
-        calls = [launcher.bind(scratch.substitute(launcher, arguments)) for launcher, arguments in rivals]
+        calls = [launcher.bind(scratch.substitute(launcher, arguments)) for launcher, arguments in candidates]
         start, end = (c_void_p(driver.query(c_void_p, "cuEventCreate", 0)) for _ in range(2))
         for event in (start, end):
             cleanup.callback(driver.library().cuEventDestroy_v2, event)
-        times: list[list[float]] = [[] for _ in rivals]
+        times: list[list[float]] = [[] for _ in candidates]
         for _ in range(ROUNDS):
             for call, samples in zip(calls, times):
                 scratch.refresh()

@@ -1,20 +1,22 @@
-"""Places a schedule's temporary buffers in one allocation, sharing memory between those that never meet.
+"""Places a schedule's temporary buffers in one allocation. Buffers with disjoint lifetimes share memory.
 
-Actions run in order on one stream. A kernel that starts early touches no memory until the one before it
-has ended, so a buffer's bytes are free for the action after its last.
+Actions run in order on one stream. A kernel that is launched early touches no memory until the previous
+kernel has ended, so a buffer's bytes can be reused by the action after its last use.
 """
 
 from collections.abc import Collection, Sequence
 
 from ..interpreter.views import ALLOCATION_ALIGNMENT
-from .schedule import Action, Buffer, buffers_of
+from .schedule import Action, DeviceBuffer, buffers_of
 
 
-def place(actions: Sequence[Action], temporaries: Collection[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset, by first fit, and the bytes that they need in all."""
+def place(
+    actions: Sequence[Action], temporaries: Collection[DeviceBuffer]
+) -> tuple[dict[DeviceBuffer, int], int]:
+    """Assign offsets by first fit. Return each temporary's offset, and the total size in bytes."""
     last_use = {buffer: index for index, action in enumerate(actions) for buffer in buffers_of(action)}
-    offsets: dict[Buffer, int] = {}
-    live: list[Buffer] = []
+    offsets: dict[DeviceBuffer, int] = {}
+    live: list[DeviceBuffer] = []
     for index, action in enumerate(actions):
         for buffer in buffers_of(action):
             if buffer in temporaries and buffer not in offsets:

@@ -1,6 +1,6 @@
-"""Which arguments a program may write, found by following each store's address back to where it came from.
+"""Finds the arguments that a program may write, by tracing each store's address back to its origin.
 
-It reads the `ptx` level, since every program has that one, whichever level it was written at.
+The analysis runs on the `ptx` level, since every program has that level, wherever it started.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,9 +12,8 @@ from xdsl.ir import BlockArgument, Operation, OpResult, Region, SSAValue
 
 from ..dialects.ptx import InstructionOp, KernelOp, LaunchOp
 from ..dialects.tile import is_scalar
+from ..lowering.kernel.failures import writes_global_memory
 
-_STORES = ("st.global", "red.global", "atom.global")
-_TMA_STORE = ".global.shared"
 _LOADS = ("ld.", "atom.")
 
 
@@ -28,14 +27,14 @@ def written_arguments(entry: FuncOp) -> set[int]:
 
 def _written_parameters(kernel: KernelOp) -> set[int]:
     instructions = [op for op in kernel.walk() if isinstance(op, InstructionOp)]
-    stores = [op for op in instructions if op.opcode.startswith(_STORES) or _TMA_STORE in op.opcode]
+    stores = [op for op in instructions if writes_global_memory(op.opcode)]
     origins = _origins([op.operands[0] for op in stores], lambda value: value.type != i1)
     reads = [op for op in instructions if ".param." in op.opcode and op.results[0] in origins]
     return {int(str(op.parts()[1][0]).removeprefix("param")) for op in reads}
 
 
 def _origins(values: Iterable[SSAValue], may_be_address: Callable[[SSAValue], bool]) -> set[SSAValue]:
-    """The values, and all that they are computed from."""
+    """Return the backward slice of the values, following only those that may be addresses."""
     found: set[SSAValue] = set()
     pending = list(values)
     while pending:
@@ -52,13 +51,13 @@ def _inputs(value: SSAValue) -> Sequence[SSAValue]:
     assert isinstance(value, OpResult)
     match op := value.op:
         case scf.IfOp():
-            return [_passed_on(region)[value.index] for region in op.regions]
+            return [_yielded(region)[value.index] for region in op.regions]
         case scf.ForOp():
             return [op.body.block.args[value.index + 1]]
         case scf.WhileOp():
             return [op.after_region.block.args[value.index]]
         case InstructionOp() if op.opcode.startswith(_LOADS):
-            return []  # What a load brings is data, not the address that it came from.
+            return []  # A loaded value is data, and is not derived from its address.
     return op.operands
 
 
@@ -66,15 +65,15 @@ def _block_inputs(value: BlockArgument) -> Sequence[SSAValue]:
     index = value.index
     match op := value.block.parent_op():
         case scf.ForOp():
-            return [op.iter_args[index - 1], _passed_on(op.body)[index - 1]] if index else [op.lb]
+            return [op.iter_args[index - 1], _yielded(op.body)[index - 1]] if index else [op.lb]
         case scf.WhileOp() if value.block is op.before_region.block:
-            return [op.arguments[index], _passed_on(op.after_region)[index]]
+            return [op.arguments[index], _yielded(op.after_region)[index]]
         case scf.WhileOp():
-            return [_passed_on(op.before_region)[index + 1]]
+            return [_yielded(op.before_region)[index + 1]]
     return []
 
 
-def _passed_on(region: Region) -> Sequence[SSAValue]:
+def _yielded(region: Region) -> Sequence[SSAValue]:
     terminator = region.block.last_op
     assert isinstance(terminator, Operation)
     return terminator.operands

@@ -1,6 +1,7 @@
 """Set-up for every test: a cache of the run's own, and skipping what needs a GPU."""
 
 import functools
+import os
 import re
 
 import pytest
@@ -22,6 +23,12 @@ def why_no_gpu():
     except Exception as error:
         return f"CuPy finds none: {error}"
     return None if best_for(divmod(int(capability), 10)) else f"this one has compute capability {capability}"
+
+
+def pytest_configure(config):
+    """Make subprocesses import this checkout, as the `pythonpath` setting does for this process."""
+    paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def pytest_collection_modifyitems(items):

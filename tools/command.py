@@ -1,4 +1,4 @@
-"""What the command-line programs share: how they fail, and how they read and write a file."""
+"""The error reporting and file handling that the command-line programs share."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ from ..runtime.files import replace_file
 
 REFUSED = 1
 BAD_USAGE = 2
-# What a shell reports for a program that SIGINT or SIGPIPE ended.
+# The exit statuses that a shell reports for a program killed by SIGINT or SIGPIPE.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
@@ -61,14 +61,14 @@ def _describe(error: Exception) -> str:
 
 
 def read_input(path: str) -> tuple[str, str]:
-    """The text of a file, or of standard input for `-`, and the name that messages give it."""
+    """Return the text of a file, or of standard input for `-`, and its name for use in messages."""
     if path == "-":
         return source.decode(sys.stdin.buffer, "<stdin>"), "<stdin>"
     return source.load(path), path
 
 
 def write_whole(path: str, data: bytes) -> None:
-    """Write a file whole or not at all."""
+    """Write a file atomically."""
     try:
         replace_file(path, data)
     except OSError as error:

@@ -1,7 +1,7 @@
 """`warploom-opt`: reads IR at any level, runs passes on it, and prints IR or PTX.
 
-It takes `xdsl-opt`'s flags, and xDSL's passes beside ours. It differs in how it fails: with one
-message that names the file and line, and with no output.
+It accepts the flags of `xdsl-opt`, and xDSL's passes as well as warploom's. Unlike `xdsl-opt`, it reports a
+failure as one message that names the file and line, and writes no output.
 """
 
 import argparse
@@ -55,8 +55,8 @@ def _command_line() -> ArgumentParser:
         "--syntax-highlight": "print in colour",
         "--no-implicit-module": "require the input to be one builtin.module",
         "--print-debuginfo": "print each op's location",
-        "--verify-diagnostics": "print a refusal as output, and go on with status 0",
-        "--parsing-diagnostics": "the same, but only for refusals while reading",
+        "--verify-diagnostics": "print a compile error as output, and continue with status 0",
+        "--parsing-diagnostics": "the same, but only for errors while parsing",
         "--disable-verify": "do not verify the input, nor the result of each pass",
         "--allow-unregistered-dialect": "accept unknown ops in generic form",
     }
@@ -66,7 +66,7 @@ def _command_line() -> ArgumentParser:
 
 
 def _own_passes() -> dict[str, Callable[[], type[ModulePass]]]:
-    from .universe import UNIVERSE  # Importing every pass takes time that a run without passes is spared.
+    from .universe import UNIVERSE  # Imported late, since loading every pass would slow a run that uses none.
 
     return UNIVERSE.all_passes
 
@@ -95,7 +95,7 @@ def _pipeline(text: str) -> list[ModulePass]:
 
 
 def _chunks(text: str, split: bool) -> Iterator[tuple[str, int]]:
-    """Each separate program in the text, and the line that it starts on."""
+    """Yield each separate program in the text, with the line that it starts on."""
     line = 1
     for chunk in text.split(SEPARATOR) if split else [text]:
         yield chunk, line

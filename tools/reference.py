@@ -25,7 +25,7 @@ WIDTH = 110
 
 
 def own_docstring(thing: object) -> str:
-    """A class's or module's own docstring, never an inherited one."""
+    """Return a class's or module's own docstring, never an inherited one."""
     return inspect.cleandoc(vars(thing).get("__doc__") or "")
 
 
@@ -103,7 +103,7 @@ def _index_page() -> Iterator[str]:
 
 
 def pages() -> dict[str, str]:
-    """The text of each page, by its file's name."""
+    """Map each page's file name to its text."""
     paragraphs = {name: _dialect_page(name) for name in OWN_DIALECTS}
     paragraphs |= {"README": _index_page(), "graph": _graph_page(), "passes": _passes_page()}
     return {

@@ -21,7 +21,7 @@ from xdsl.utils.exceptions import VerifyException
 from .instructions import SHARED_MEMORY, SLOT_BITS, SPECIAL_REGISTERS, Instruction, find, forms
 
 Source = SSAValue | int | str
-"""What fills a slot: a register, a literal (for a float, its bits) or a name."""
+"""An instruction's source operand: a register, a literal (for a float, its bits) or a name."""
 
 Literals = tuple[int | str | None, ...]
 _Parsed = UnresolvedOperand | int | float | str
@@ -74,7 +74,7 @@ class LiteralsAttr(Data[Literals]):
 
 @lru_cache(maxsize=4096)
 def _properties(opcode: str, literals: Literals, guarded: bool, tied: bool) -> dict[str, Attribute]:
-    """Building attributes costs more than building the op, and most instructions repeat."""
+    """The op's properties. They are cached, as they cost more to build than the op and often repeat."""
     flags = {name: UnitAttr() for name, present in (("guarded", guarded), ("tied", tied)) if present}
     return {"opcode": StringAttr(opcode), "literals": LiteralsAttr(literals), **flags}
 
@@ -85,8 +85,8 @@ class InstructionOp(Operation):
         %sum = ptx.op "add.s32" %x, 4 : i32
         %a, %b = ptx.op "ld.global.v2.b32" [%address+16] if %inside into {0, 0} : 2 x i32
 
-    `if` names a predicate that guards the instruction. `into` ties each result to the value that its
-    register holds beforehand: what a guarded load leaves there, or the sums that a wgmma adds to.
+    `if` names a predicate that guards the instruction. `into` ties each result to the value that its register
+    holds beforehand, such as what a guarded load leaves in place, or the accumulator of a wgmma.
     """
 
     # Written without IRDL, whose generic verifier would take longer than the whole lowering.
@@ -118,7 +118,7 @@ class InstructionOp(Operation):
         return opcode.data
 
     def parts(self) -> tuple[Instruction, list[Source], Source | None, list[Source]]:
-        """The row, the sources, the guard, and the values tied to the results."""
+        """The instruction's row in the table, its sources, its guard, and the values tied to its results."""
         literals = self.properties["literals"]
         assert isinstance(literals, LiteralsAttr)
         operands = iter(self.operands)
@@ -253,7 +253,7 @@ def _print_slots(printer: Printer, form: str, slots: str, sources: Sequence[Sour
 
 
 def _parse_slots(parser: Parser, nesting: int = 0) -> list[_Parsed]:
-    """Parse operands into a flat list. Their brackets say nothing that the table does not."""
+    """Parse operands into a flat list. The brackets are dropped, because the instruction table has them."""
     slots: list[_Parsed] = []
     while True:
         if nesting == 0 and parser.parse_optional_punctuation("["):

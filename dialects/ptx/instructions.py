@@ -1,7 +1,7 @@
-"""The table of PTX instructions: each spelling that may be printed, with its operands and its effect.
+"""The table of PTX instructions: each opcode that may be printed, with its operands and its side effects.
 
-The verifier, the printer and the emitter all read this table, and a test holds the simulator to it.
-A row's signature lists results, then `=`, then sources, with one letter for each slot:
+The verifier, the printer and the emitter all read this table, and a test checks the simulator against it. A
+row's signature lists the results, then `=`, then the sources, with one letter for each operand slot:
 
     p  predicate       h  16 bits       r  32 bits       l  64 bits       f  f32       d  f64
     q  128 bits        n  a literal integer    s  a name: a special register, a parameter or `smem`
@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 
 class Effect(Enum):
-    PURE = auto()  # Depends on its sources alone: may be shared, or dropped if unused.
-    READ = auto()  # Depends on memory, time or other lanes: may only be dropped.
-    WRITE = auto()  # Must stay, in its place.
+    PURE = auto()  # It depends only on its sources, so it may be deduplicated, or dropped if unused.
+    READ = auto()  # It depends on memory, time or other lanes, so it may only be dropped if unused.
+    WRITE = auto()  # It may be neither dropped nor moved.
 
 
 class Instruction(NamedTuple):
@@ -47,12 +47,13 @@ SPECIAL_REGISTERS = (
     "%nclusterid.x",
     "%cluster_ctarank",
     "%cluster_nctarank",
+    "%clock64",
 )
 SHARED_MEMORY = "smem"
-SHARED_ALIGNMENT = 1024  # Of `smem`: the period of the 128-byte swizzle.
+SHARED_ALIGNMENT = 1024  # The alignment of `smem`, which is the period of the 128-byte swizzle.
 
 # The K of one wgmma for each pair of operand types: 32 bytes of either operand.
-WGMMA_DEPTHS = {
+WGMMA_K = {
     ("f16", "f16"): 16,
     ("bf16", "bf16"): 16,
     ("tf32", "tf32"): 8,
@@ -105,11 +106,11 @@ def _add_float_arithmetic() -> None:
             f"(neg|abs|rcp.rn|sqrt.rn).{name}",
             f"cvt.(rni|rzi|rmi|rpi).{name}.{name}",
         )
-        # Without `.rn`, ptxas may fuse a product with a sum.
+        # Without `.rn`, ptxas may contract a multiply and an add into an fma.
         _add(pure, f"{result} = {x} {x}", f"(add|sub|mul)(|.rn).{name}", f"(div.rn|min|max|copysign).{name}")
         _add(pure, f"{result} = {x} {x} {x}", f"fma.rn.{name}")
         _add(pure, f"P = {x} {x}", f"setp.(eq|neu|lt|le|gt|ge|nan).{name}")
-    _add(pure, "F = f", "(ex2|rcp).approx(|.ftz).f32", "(lg2|sqrt|rsqrt).approx.f32")
+    _add(pure, "F = f", "(ex2|lg2|rcp).approx(|.ftz).f32", "(sqrt|rsqrt).approx.f32")
     _add(pure, "F = f f", "(min|max).NaN.f32", "div.full.f32")
     _add(pure, "R = R R", "(add.rn|sub.rn|mul.rn|min|max|min.NaN|max.NaN).(f16x2|bf16x2)")
     _add(pure, "R = R R R", "fma.rn.(f16x2|bf16x2)")
@@ -151,13 +152,25 @@ def _add_memory() -> None:
         form, data = f"sync.aligned.m8n8.x{count}(|.trans).shared.b16", "{" + "R" * count + "}"
         _add(read, f"{data} = [R+n]", f"ldmatrix.{form}")
         _add(write, f"= [R+n] {data}", f"stmatrix.{form}")
+
+
+def _add_atomics() -> None:
+    write = Effect.WRITE
+    red, atom = "red(|.release.gpu).global", "atom(|.acquire.gpu|.release.gpu|.acq_rel.gpu).global"
     for bits, x in ((32, "R"), (64, "L")):
         atomics = (f"add.(u|f){bits}", f"(min|max).(s|u){bits}", f"(and|or|xor).b{bits}")
-        _add(write, f"= [L+n] {x}", *(f"red.global.{name}" for name in atomics))
-        _add(write, f"{x} = [L+n] {x}", *(f"atom.global.{name}" for name in (*atomics, f"exch.b{bits}")))
-        _add(write, f"{x} = [L+n] {x} {x}", f"atom.global.cas.b{bits}")
-    _add(write, "= [L+n] H", "red.global.add.noftz.(f16|bf16)")
-    _add(write, "H = [L+n] H", "atom.global.add.noftz.(f16|bf16)")
+        _add(write, f"= [L+n] {x}", *(f"{red}.{name}" for name in atomics))
+        _add(write, f"{x} = [L+n] {x}", *(f"{atom}.{name}" for name in (*atomics, f"exch.b{bits}")))
+        _add(write, f"{x} = [L+n] {x} {x}", f"{atom}.cas.b{bits}")
+    _add(write, "= [L+n] H", f"{red}.add.noftz.(f16|bf16)")
+    _add(write, "H = [L+n] H", f"{atom}.add.noftz.(f16|bf16)")
+    _add(write, "= [L+n] R", "red.global.add.noftz.(f16x2|bf16x2)")
+    for count in (2, 4):
+        accumulators = f"red.global.add.v{count}.f32", f"red.global.add.noftz.v{count}.(f16x2|bf16x2)"
+        _add(write, "= [L+n] {" + "R" * count + "}", *accumulators)
+    # An acquiring load orders other accesses, so it must stay even if its result is unused.
+    _add(write, "R = [L+n]", "ld.(acquire|relaxed).gpu.global.(u8|u16|b32)")
+    _add(write, "L = [L+n]", "ld.(acquire|relaxed).gpu.global.b64")
 
 
 def _add_asynchronous_copies() -> None:
@@ -176,6 +189,8 @@ def _add_asynchronous_copies() -> None:
         _add(write, f"= [R+n] {box} [R+n] L", f"{load}.L2::cache_hint")
         _add(write, f"= [R+n] {box} [R+n] h", f"{load}.multicast::cluster(|.cta_group::2)")
         _add(write, f"= {box} [R+n]", f"{copy}.global.shared::cta.bulk_group")
+        reduction = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.(add|min|max).tile.bulk_group"
+        _add(write, f"= {box} [R+n]", reduction)
 
 
 def _add_synchronisation() -> None:
@@ -185,7 +200,9 @@ def _add_synchronisation() -> None:
     _add(write, "= r n", "bar.sync", "bar.arrive")
     _add(write, "= n", "bar.warp.sync", "pmevent", "setmaxnreg.(inc|dec).sync.aligned.u32")
     _add(write, "=", "barrier.cluster.arrive(|.relaxed)", "barrier.cluster.wait")
-    _add(write, "=", "fence.proxy.async(|.shared::cta)", "fence.mbarrier_init.release.cluster")
+    _add(write, "=", "fence.proxy.async(|.shared::cta|.global)", "fence.mbarrier_init.release.cluster")
+    _add(write, "=", "fence.acq_rel.gpu", "fence.sc.sys", "trap")
+    _add(Effect.READ, "L = s", "mov.u64")
     _add(write, "=", "griddepcontrol.(wait|launch_dependents)")
     _add(Effect.PURE, "R = R r", "mapa.shared::cluster.u32")
     _add(write, "= [R+n] r", "mbarrier.init.shared::cta.b64", "mbarrier.expect_tx.shared::cta.b64")
@@ -197,31 +214,32 @@ def _add_wgmma() -> None:
     write = Effect.WRITE
     _add(write, "=", "wgmma.(fence|commit_group).sync.aligned")
     _add(write, "= n", "wgmma.wait_group.sync.aligned")
-    for ((a, b), depth), columns in product(WGMMA_DEPTHS.items(), range(8, 257, 8)):
+    for ((a, b), k_size), columns in product(WGMMA_K.items(), range(8, 257, 8)):
         integers = a in ("s8", "u8")
         if integers and columns > 24 and columns % 16:
             continue
         types = f"{'s32' if integers else 'f32'}.{a}.{b}"
-        # After A and B: whether to accumulate, two signs, and a flag for each operand that may be MN-major.
-        signs, major = "" if integers else " n n", " n" if depth == 16 else ""
-        sums = "{" + "R" * (columns // 2) + "}"
-        # A sparse one is twice as deep, and takes A's positions and a selector of lanes after B.
+        # A and B are followed by an accumulate flag, two signs, and a flag for each operand that may be
+        # MN-major.
+        signs, major = "" if integers else " n n", " n" if k_size == 16 else ""
+        accumulators = "{" + "R" * (columns // 2) + "}"
+        # A sparse wgmma has twice the K. After B it takes A's metadata and a sparsity selector.
         for sparse, times, extra in [("", 1, ""), (".sp", 2, " R n")][: 1 if a == "tf32" else 2]:
-            ROWS[f"wgmma.mma_async{sparse}.sync.aligned.m64n{columns}k{depth * times}.{types}"] = [
-                (f"{sums} = L L{extra} p{signs}{major}{major}", write),
-                (f"{sums} = {{RRRR}} L{extra} p{signs}{major}", write),
+            ROWS[f"wgmma.mma_async{sparse}.sync.aligned.m64n{columns}k{k_size * times}.{types}"] = [
+                (f"{accumulators} = L L{extra} p{signs}{major}{major}", write),
+                (f"{accumulators} = {{RRRR}} L{extra} p{signs}{major}", write),
             ]
 
 
 def _add_mma_sync() -> None:
     dense = "{RRRR} = {RRRR} {RR} {RRRR}"
     _add(Effect.READ, dense, "mma.sync.aligned.m16n8k64.row.col.s32.(s4.s4|u4.u4).s32")
-    for (a, b), depth in WGMMA_DEPTHS.items():
-        sums = "s32" if a in ("s8", "u8") else "f32"
-        types = f"row.col.{sums}.{a}.{b}.{sums}"
-        _add(Effect.READ, dense, f"mma.sync.aligned.m16n8k{depth}.{types}")
+    for (a, b), k_size in WGMMA_K.items():
+        accumulators = "s32" if a in ("s8", "u8") else "f32"
+        types = f"row.col.{accumulators}.{a}.{b}.{accumulators}"
+        _add(Effect.READ, dense, f"mma.sync.aligned.m16n8k{k_size}.{types}")
         if a != "tf32":
-            sparse = f"mma.sp::ordered_metadata.sync.aligned.m16n8k{2 * depth}.{types}"
+            sparse = f"mma.sp::ordered_metadata.sync.aligned.m16n8k{2 * k_size}.{types}"
             _add(Effect.READ, "{RRRR} = {RRRR} {RRRR} {RRRR} R n", sparse)
 
 
@@ -246,8 +264,8 @@ def _add_tcgen05() -> None:
 
 
 def _add_launch_control() -> None:
-    claim = "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
-    _add(Effect.WRITE, "= [R+n] [R+n]", f"{claim}(|.multicast::cluster::all).b128")
+    try_cancel = "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
+    _add(Effect.WRITE, "= [R+n] [R+n]", f"{try_cancel}(|.multicast::cluster::all).b128")
     _add(Effect.PURE, "Q = {LL}", "mov.b128")
     _add(Effect.PURE, "P = Q", "clusterlaunchcontrol.query_cancel.is_canceled.pred.b128")
     _add(Effect.READ, "R = Q", "clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128")
@@ -257,6 +275,7 @@ _add_integer_arithmetic()
 _add_float_arithmetic()
 _add_conversions()
 _add_memory()
+_add_atomics()
 _add_asynchronous_copies()
 _add_synchronisation()
 _add_wgmma()
@@ -266,20 +285,20 @@ _add_launch_control()
 
 
 _FEATURES = {
-    r"cp\.async\.bulk|prefetch\.tensormap|fence\.proxy\.async|mbarrier.*expect_tx": "TMA",
+    r"cp(\.reduce)?\.async\.bulk|prefetch\.tensormap|fence\.proxy\.async|mbarrier.*expect_tx": "TMA",
     r".*b128": "launch control",
     r".*cluster": "clusters",
     r"setmaxnreg": "setmaxnreg",
-    r"(red|atom).*\.bf16$": "bf16 additions",
+    r"(red|atom).*\.bf16(x2)?$": "bf16 additions",
     r"cvt.*(e4m3|e5m2)": "fp8 conversions",
-    r"mma.*(e4m3|e5m2)": "fp8 products",
-    r"mma.*\.[su]4\.": "int4 products",
+    r"mma.*(e4m3|e5m2)": "fp8 MMA",
+    r"mma.*\.[su]4\.": "int4 MMA",
 }
 
 
 @cache
 def feature_of(opcode: str) -> str | None:
-    """What a target must have for an instruction that the lowering has no substitute for."""
+    """The feature that a target needs for this opcode, if the lowering has no substitute for it."""
     return next((feature for pattern, feature in _FEATURES.items() if re.match(pattern, opcode)), None)
 
 
@@ -292,7 +311,7 @@ def _slots_and_format(operands: str) -> tuple[str, str]:
 
 @cache
 def forms(opcode: str) -> tuple[Instruction, ...]:
-    """The operand lists that an opcode takes: none if the table lacks it."""
+    """The operand lists that an opcode takes. There are none if it is not in the table."""
     found: list[Instruction] = []
     for signature, effect in ROWS.get(opcode, ()):
         (results, results_format), (sources, sources_format) = map(_slots_and_format, signature.split("="))
@@ -302,6 +321,6 @@ def forms(opcode: str) -> tuple[Instruction, ...]:
 
 @cache
 def find(opcode: str, results: int, sources: int) -> Instruction | None:
-    """The form of an opcode that has so many results and sources."""
+    """The form of an opcode that has these numbers of results and sources."""
     matches = (form for form in forms(opcode) if (len(form.results), len(form.sources)) == (results, sources))
     return next(matches, None)

@@ -37,7 +37,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from ...hardware.architectures import is_fallback
 from ..async_copy import MapType
-from ..tile import ViewType, format_of, is_scalar
+from ..tile import ViewType, dtype_of, is_scalar
 from .instruction_op import REGISTER_TYPES, InstructionOp
 
 ADDRESS_BYTES = 8
@@ -49,7 +49,7 @@ MAX_CLUSTER = 8  # Larger clusters are not portable, and the driver refuses them
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*|_[A-Za-z0-9_]+")
 
 
-class Span(NamedTuple):
+class NamedRange(NamedTuple):
     """A named range: the bytes of a shared buffer, or the warps of a role."""
 
     name: str
@@ -61,17 +61,17 @@ def _integer(value: int) -> IntegerAttr[I64]:
     return IntegerAttr(value, i64)
 
 
-def _spans_attr(spans: Sequence[Span]) -> ArrayAttr[Attribute] | None:
+def _spans_attr(spans: Sequence[NamedRange]) -> ArrayAttr[Attribute] | None:
     rows = [ArrayAttr([StringAttr(name), _integer(start), _integer(size)]) for name, start, size in spans]
     return ArrayAttr(rows) if rows else None
 
 
-def _spans(attribute: ArrayAttr[Attribute] | None) -> list[Span]:
-    spans: list[Span] = []
+def _spans(attribute: ArrayAttr[Attribute] | None) -> list[NamedRange]:
+    spans: list[NamedRange] = []
     for row in attribute or ():
         match row.data if isinstance(row, ArrayAttr) else None:
             case (StringAttr() as name, IntegerAttr() as start, IntegerAttr() as size):
-                spans.append(Span(name.data, start.value.data, size.value.data))
+                spans.append(NamedRange(name.data, start.value.data, size.value.data))
             case _:
                 raise VerifyException(f'lists {row}, where each entry must read ["name", start, size]')
     return spans
@@ -87,11 +87,13 @@ class KernelOp(IRDLOperation):
           ptx.op "red.global.add.u32" [%total+0], %lane
         }
 
-    `parameters` gives the bytes of `param0`, `param1` and so on; 128 bytes are a tensor map. A kernel with
-    `messages` takes one more: the address of a 32-bit word, where a failed check stores 1 + its message's
-    index. `resident` asks ptxas to leave registers for that many blocks on a processor. `buffers` and
-    `roles` name ranges of shared memory and of warps, for the checker's reports.
-    `fallback` is as on `host.launch`. Control flow is `scf.for`, `scf.while` and `scf.if` on registers.
+    `parameters` gives the sizes of `param0`, `param1` and so on; a parameter of 128 bytes is a tensor map. A
+    kernel with `messages` takes one more parameter, the address of a 32-bit error word. A failed check stores
+    the index of its message, plus 1, in that word.
+
+    `resident` asks ptxas to leave enough registers for that many blocks per multiprocessor. `buffers` and
+    `roles` name ranges of shared memory and of warps, for the checker's reports. `fallback` means the same as
+    on `host.launch`. Control flow is `scf.for`, `scf.while` and `scf.if` on registers.
     """
 
     name = "ptx.kernel"
@@ -120,8 +122,8 @@ class KernelOp(IRDLOperation):
         fallback: int | None = None,
         resident: int | None = None,
         messages: Sequence[str] = (),
-        buffers: Sequence[Span] = (),
-        roles: Sequence[Span] = (),
+        buffers: Sequence[NamedRange] = (),
+        roles: Sequence[NamedRange] = (),
     ) -> None:
         properties = {
             "sym_name": StringAttr(name),
@@ -167,11 +169,11 @@ class KernelOp(IRDLOperation):
         return [message.data for message in self.messages or ()]
 
     @property
-    def buffer_spans(self) -> list[Span]:
+    def buffer_spans(self) -> list[NamedRange]:
         return _spans(self.buffers)
 
     @property
-    def role_spans(self) -> list[Span]:
+    def role_spans(self) -> list[NamedRange]:
         return _spans(self.roles)
 
     def print(self, printer: Printer) -> None:
@@ -260,7 +262,7 @@ _OPTIONAL_PROPERTIES = ("fallback", "resident", "messages", "buffers", "roles")
 
 @irdl_op_definition
 class LaunchOp(IRDLOperation):
-    """Run a kernel on the host plan's stream. Zero blocks means no launch.
+    """Launch a kernel on the host plan's stream. With zero blocks, nothing is launched.
 
         ptx.launch @total blocks %count (%view, %size : !tile.view<?xf32>, index)
 
@@ -298,17 +300,17 @@ def _passed_bytes(type: Attribute) -> int:
         return ADDRESS_BYTES
     if not is_scalar(type):
         raise VerifyException(f"passes views, tensor maps and scalars, not {type}")
-    return format_of(type).bytes
+    return dtype_of(type).bytes
 
 
 @irdl_op_definition
 class WaitOp(IRDLOperation):
-    """Spin on `mbarrier.try_wait` until the barrier's phase of the given parity has ended.
+    """Spin on `mbarrier.try_wait` until the barrier's phase of the given parity has completed.
 
         ptx.mbarrier.wait %barrier, %parity
         ptx.mbarrier.wait %barrier, %parity watchdog %word {code = 1 : i32}
 
-    With a watchdog, a wait of about two seconds stores `code` in the error word and traps.
+    With a watchdog, a wait that lasts about two seconds stores `code` in the error word and traps.
     """
 
     name = "ptx.mbarrier.wait"

@@ -4,12 +4,13 @@ The examples use these values:
 
     %view: !tile.view<?x?xbf16>, %i: index, %j: index, %slot: i32, %zero: f32, %true: i1,
     %indices: !tile.reg<64xi32>, %single: !tile.reg<1xf32>, %positions: !tile.reg<64x8xui16>,
-    %codes: !tile.reg<128x32xui8>, %atoms: !tile.reg<32x16xui8>
+    %codes: !tile.reg<128x32xui8>, %atoms: !tile.reg<32x16xui8>, %counters: !tile.view<?xi32>
 """
 
 from xdsl.ir import Dialect
 
 from ..definition import Number, Numbers, Word
+from .atomics import AtomicAccess, AtomicCasOp, AtomicLoadOp, AtomicOp, WaitOp
 from .compute import (
     BitcastOp,
     ConvertOp,
@@ -22,7 +23,7 @@ from .compute import (
     function_of,
 )
 from .kernel import AssertOp, GridOp, PrintOp
-from .memory import AtomicOp, GatherOp, IndexedOp, LoadOp, ScatterOp, StoreOp, WindowOp
+from .memory import GatherOp, IndexedOp, LoadOp, ScatterOp, StoreOp, WindowOp
 from .rearrange import (
     REARRANGEMENTS,
     BroadcastOp,
@@ -35,15 +36,15 @@ from .rearrange import (
     register_sources,
 )
 from .scaling import DequantizeOp
-from .shared import AllocOp, CopyOp, FetchOp, FlushOp, ReadOp, SharedAccess, SlotOp, WriteOp
+from .shared import AllocOp, CopyFromSharedOp, CopyOp, CopyToSharedOp, ReadOp, SharedAccessOp, SlotOp, WriteOp
 from .sparse import DecompressOp
 from .types import (
     LayoutAttr,
     RegType,
     SharedType,
     ViewType,
+    dtype_of,
     element_of,
-    format_of,
     is_scalar,
     layout_of,
     shape_of,
@@ -56,19 +57,22 @@ __all__ = [
     "AllocOp",
     "AssertOp",
     "AssumeOp",
+    "AtomicAccess",
+    "AtomicCasOp",
+    "AtomicLoadOp",
     "AtomicOp",
     "BitcastOp",
     "BroadcastOp",
     "ConcatOp",
     "ConvertOp",
+    "CopyFromSharedOp",
     "CopyOp",
+    "CopyToSharedOp",
     "DecompressOp",
     "DequantizeOp",
     "DimOp",
     "ElementwiseOp",
     "ExtractOp",
-    "FetchOp",
-    "FlushOp",
     "GatherOp",
     "GridOp",
     "IndexedOp",
@@ -84,7 +88,7 @@ __all__ = [
     "ReshapeOp",
     "ScanOp",
     "ScatterOp",
-    "SharedAccess",
+    "SharedAccessOp",
     "SharedType",
     "SliceOp",
     "SlotOp",
@@ -95,10 +99,11 @@ __all__ = [
     "TransposeOp",
     "ViewOp",
     "ViewType",
+    "WaitOp",
     "WindowOp",
     "WriteOp",
+    "dtype_of",
     "element_of",
-    "format_of",
     "function_of",
     "is_scalar",
     "layout_of",
@@ -119,12 +124,15 @@ Tile = Dialect(
         GatherOp,
         ScatterOp,
         AtomicOp,
+        AtomicCasOp,
+        AtomicLoadOp,
+        WaitOp,
         AllocOp,
         SlotOp,
         ReadOp,
         WriteOp,
-        FetchOp,
-        FlushOp,
+        CopyToSharedOp,
+        CopyFromSharedOp,
         SplatOp,
         IotaOp,
         ElementwiseOp,

@@ -15,14 +15,14 @@ from xdsl.irdl import (
 )
 from xdsl.traits import MemoryReadEffect, Pure
 
-from ...hardware.multiplicands import PACKED_INT4, can_pair
+from ...hardware.mma_dtypes import PACKED_INT4, can_pair
 from ..definition import Number, Op, Word, define, flag, number_or, require, require_choice
 from .functions import COMBINERS, COMPARISONS, FUNCTIONS, INTEGERS, UPSTREAM_CONVERSIONS, upstream_function
-from .types import RegType, SharedType, element_of, format_of, is_scalar, shape_of, with_element
+from .types import RegType, SharedType, dtype_of, element_of, is_scalar, shape_of, with_element
 
 
 class UnaryOp(Op):
-    """A pure op with one operand, whose result type says the rest."""
+    """A pure op with one operand, which is fully described by its result type."""
 
     source = operand_def()
     result = result_def()
@@ -35,7 +35,7 @@ class UnaryOp(Op):
 
 @define
 class SplatOp(UnaryOp):
-    """A tile whose every element is one scalar.
+    """A tile in which every element is the given scalar.
 
     %zeros = tile.splat %zero : !tile.reg<64x64xf32>
     """
@@ -49,7 +49,7 @@ class SplatOp(UnaryOp):
 
 @define
 class IotaOp(Op):
-    """Each element's own coordinate along one axis.
+    """A tile in which each element is its own coordinate along the given axis.
 
     %columns = tile.iota 1 : !tile.reg<64x64xi32>
     """
@@ -66,7 +66,7 @@ class IotaOp(Op):
     def verify_(self) -> None:
         type = RegType.of(self.result)
         require(self.axis.data < type.rank, f"needs an axis below {type.rank}")
-        require(type.element == i32, "gives i32; use tile.convert for another format")
+        require(type.element == i32, "gives i32; use tile.convert for another dtype")
 
 
 def _elementwise_type(function: str, operands: Sequence[SSAValue]) -> Attribute:
@@ -78,7 +78,7 @@ def _elementwise_type(function: str, operands: Sequence[SSAValue]) -> Attribute:
 class ElementwiseOp(Op):
     """Apply a function to each element. Operands are tiles of one shape and layout, or scalars.
 
-    All share a format, but for the i1 condition of `select`. Comparisons give i1.
+    All operands have one dtype, except for the i1 condition of `select`. Comparisons return i1.
 
         %shifted = tile.elementwise add %zeros, %zero : !tile.reg<64x64xf32>
     """
@@ -99,10 +99,10 @@ class ElementwiseOp(Op):
         name, types = self.function.data, self.operand_types
         arity, kinds = FUNCTIONS[name]
         require(len(types) == arity, f"`{name}` takes {arity} operands, not {len(types)}")
-        format = format_of(types[-1])
+        dtype = dtype_of(types[-1])
         require(
-            format.kind in kinds,
-            f"has no `{name}` on {format.name}; convert to a {' or '.join(kinds)} format",
+            dtype.kind in kinds,
+            f"has no `{name}` on {dtype.name}; convert to a {' or '.join(kinds)} dtype",
         )
         result = _elementwise_type(name, self.operands)
         for position, type in enumerate(types):
@@ -114,10 +114,11 @@ class ElementwiseOp(Op):
 
 @define
 class ConvertOp(UnaryOp):
-    """Change the format of a tile or a scalar.
+    """Convert a tile or a scalar to another dtype.
 
-    Floats round to nearest, ties to even; fp8 saturates at its largest finite value. A float becomes an
-    integer by truncation, saturating, with NaN as 0. Integers wrap. Anything but 0 is true, and true is 1.
+    Floats round to nearest, ties to even, and fp8 saturates at its largest finite value. A float converts to
+    an integer by truncation, with saturation, and NaN becomes 0. Integers wrap. Any nonzero value converts to
+    true, and true converts to 1.
 
         %narrow = tile.convert %shifted : !tile.reg<64x64xbf16>
     """
@@ -125,14 +126,14 @@ class ConvertOp(UnaryOp):
     name = "tile.convert"
 
     def verify_(self) -> None:
-        format_of(self.source.type), format_of(self.result.type)  # pyright: ignore[reportUnusedExpression]
+        dtype_of(self.source.type), dtype_of(self.result.type)  # pyright: ignore[reportUnusedExpression]
         kept = with_element(self.source.type, element_of(self.result.type)) == self.result.type
-        require(kept and (is_scalar(self.source.type) or RegType.of(self.source)), "changes only the format")
+        require(kept and (is_scalar(self.source.type) or RegType.of(self.source)), "changes only the dtype")
 
 
 @define
 class BitcastOp(UnaryOp):
-    """Read the same bits as another format of the same size.
+    """Reinterpret the bits as another dtype of the same size.
 
     %bits = tile.bitcast %shifted : !tile.reg<64x64xi32>
     """
@@ -141,9 +142,9 @@ class BitcastOp(UnaryOp):
 
     def verify_(self) -> None:
         ConvertOp.verify_(self)  # pyright: ignore[reportArgumentType]
-        source, result = format_of(self.source.type), format_of(self.result.type)
+        source, result = dtype_of(self.source.type), dtype_of(self.result.type)
         require(
-            source.bytes == result.bytes, f"needs formats of one size, not {source.name} and {result.name}"
+            source.bytes == result.bytes, f"needs dtypes of one size, not {source.name} and {result.name}"
         )
         require("bool" not in (source.kind, result.kind), "has no bits to take from an i1; use tile.convert")
 
@@ -173,10 +174,10 @@ class FoldOp(Op):
     def verify_fold(self, extent: int | None) -> None:
         require_choice(self.function, COMBINERS)
         source, result, axis = RegType.of(self.source), RegType.of(self.result), self.axis.data
-        format = format_of(source)
+        dtype = dtype_of(source)
         require(
-            format.kind in FUNCTIONS[self.function.data].kinds,
-            f"has no `{self.function.data}` on {format.name}",
+            dtype.kind in FUNCTIONS[self.function.data].kinds,
+            f"has no `{self.function.data}` on {dtype.name}",
         )
         require(axis < source.rank, f"needs an axis below {source.rank}")
         shape = (*source.shape[:axis], extent or source.shape[axis], *source.shape[axis + 1 :])
@@ -188,10 +189,11 @@ class FoldOp(Op):
 
 @define
 class ReduceOp(FoldOp):
-    """Fold one axis, in any order, leaving it with extent 1.
+    """Reduce along one axis, in any order. The axis stays, with extent 1.
 
-    With `groups G every S` it leaves G partial results instead: element j joins number j / S % G. That
-    spares one digit of a layout from the fold. At the `async` level no warp digit is left to fold.
+    With `groups G every S`, the axis keeps G partial results instead, and element j goes into result
+    `j / S % G`. This leaves one digit of a layout unreduced. At the `async` level, a reduction never crosses
+    warps.
 
         %sums = tile.reduce add %shifted axis 1 : !tile.reg<64x1xf32>
     """
@@ -218,7 +220,7 @@ class ReduceOp(FoldOp):
 
 @define
 class ScanOp(FoldOp):
-    """The running fold along one axis, each element included in its own.
+    """An inclusive prefix scan along one axis.
 
     %running = tile.scan add %shifted axis 1 : !tile.reg<64x64xf32>
     """
@@ -234,34 +236,32 @@ class ScanOp(FoldOp):
         self.verify_fold(None)
 
 
-def verify_product(
-    left: Attribute, right: Attribute, accumulator: SSAValue | None, result: Attribute
-) -> None:
-    """The rules that every kind of matrix product shares."""
+def verify_matmul(left: Attribute, right: Attribute, accumulator: SSAValue | None, result: Attribute) -> None:
+    """Check the rules that all matmul and MMA ops share."""
     shapes = [shape_of(type) for type in (left, right, result)]
     require(all(len(shape) == 2 for shape in shapes), "needs tiles with two axes")
-    (m, k), (depth, n), _ = shapes
-    require(k == depth, f"multiplies {m}x{k} by {depth}x{n}; the inner extents must agree")
+    (m, k), (k_size, n), _ = shapes
+    require(k == k_size, f"multiplies {m}x{k} by {k_size}x{n}; the inner extents must agree")
     require(shapes[2] == (m, n), f"gives a {m}x{n} tile")
-    require(can_pair(format_of(left), format_of(right)), "needs operands of one format; convert one of them")
+    require(can_pair(dtype_of(left), dtype_of(right)), "needs operands of one dtype; convert one of them")
     require(
         not accumulator or accumulator.type == result, f"needs an accumulator of its result's type, {result}"
     )
 
 
 def verify_int4(operand: Attribute, result: Attribute) -> None:
-    packed = format_of(operand).name in PACKED_INT4 and format_of(result).bytes == 4
-    require(packed, "takes 4-bit integers in pairs, as i8 or ui8, and sums them in 32 bits")
+    packed = dtype_of(operand).name in PACKED_INT4 and dtype_of(result).bytes == 4
+    require(packed, "takes 4-bit integers in pairs, as i8 or ui8, and accumulates them in 32 bits")
 
 
 @define
 class MatmulOp(Op):
-    """`left @ right`, plus the accumulator if there is one, computed in the result's format.
+    """Compute `left @ right`, plus the accumulator if there is one, in the result's dtype.
 
-    Operands are register or shared tiles. The result is f32 or f64 for floats and 32 or 64 bits for integers.
-    The two 8-bit floats may be mixed. In a module with `warploom.tf32`, a product of f32 into f32 ignores the
-    low 13 bits of its operands. With `int4`, each `i8` or `ui8` stands for two 4-bit integers along K, signed
-    or not as it is.
+    Operands are register or shared tiles. The result is f32 or f64 for floats, and has 32 or 64 bits for
+    integers. The two 8-bit floats may be mixed. In a module with `warploom.tf32`, a matmul of f32 into f32
+    ignores the low 13 bits of its operands. With `int4`, each element packs two 4-bit integers along K, which
+    are signed in an `i8` and unsigned in a `ui8`.
 
         %product = tile.matmul %narrow, %narrow plus %zeros : !tile.reg<64x64xf32>
     """
@@ -290,17 +290,17 @@ class MatmulOp(Op):
         )
 
     def on(self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None = None) -> "MatmulOp":
-        """The same kind of product, of other operands."""
+        """A matmul with the same accumulator dtype and flags, on other operands."""
         return MatmulOp(left, right, element_of(self.result.type), accumulator, self.int4 is not None)
 
     def verify_(self) -> None:
-        verify_product(self.left.type, self.right.type, self.accumulator, self.result.type)
+        verify_matmul(self.left.type, self.right.type, self.accumulator, self.result.type)
         if self.int4:
             verify_int4(self.left.type, self.result.type)
-        operand, result = format_of(self.left.type), format_of(self.result.type)
+        operand, result = dtype_of(self.left.type), dtype_of(self.result.type)
         alike = operand.kind in INTEGERS if result.kind in INTEGERS else operand.is_float and result.is_float
         require(
             alike and result.bytes >= max(4, operand.bytes),
-            f"cannot sum {operand.name} products in {result.name}; "
-            "use a format of their kind, of 32 bits or more",
+            f"cannot accumulate {operand.name} in {result.name}; use a dtype of the same kind, of 32 bits "
+            "or more",
         )

@@ -1,18 +1,20 @@
 """The functions of `tile.elementwise`, and the upstream ops that mean the same.
 
-Integers wrap. `div` and `rem` truncate towards zero, while `floordiv` and `mod` are Python's; an integer
-divided by zero gives some value, and no fault. `min` and `max` give NaN if either operand is NaN; `minnum`
-and `maxnum` drop it. Only `ne` is true of a NaN. `shr` keeps the sign of a signed type, and both shifts move
-everything out when the count is past the width. `round` takes ties to even. `mulhi` is the high half of
-the double-width product.
+Integers wrap. `div` and `rem` truncate towards zero, while `floordiv` and `mod` behave as in Python. An
+integer division by zero has quotient 0 and remainder 0. `min` and `max` return NaN if either operand is NaN,
+while `minnum` and `maxnum` return the other operand. `ne` is the only comparison that is true of a NaN. `shr`
+keeps the sign of a signed type, and both shifts shift every bit out when the count is past the width. `round`
+takes ties to even. `mulhi` is the high half of the double-width product. `exp2_ftz` is an `exp2` that may
+flush a subnormal f32 result to 0.
 """
 
 from typing import NamedTuple
 
 from xdsl.dialects import arith
 from xdsl.ir import Operation
+from xdsl.utils.type import get_element_type_or_self
 
-from ...hardware.formats import Kind
+from ...hardware.dtypes import FP8_OVERFLOWS, Kind
 
 FLOATS: tuple[Kind, ...] = ("float",)
 INTEGERS: tuple[Kind, ...] = ("signed", "unsigned")
@@ -22,16 +24,16 @@ ANY: tuple[Kind, ...] = (*NUMBERS, "bool")
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 COMBINERS = ("add", "mul", "min", "max", "minnum", "maxnum", "and", "or", "xor")
-"""The associative, commutative functions: those that a reduction or a scan can fold with."""
+"""The associative, commutative functions, which a reduction or a scan can use."""
 
 
-class Function(NamedTuple):
+class FunctionSignature(NamedTuple):
     arity: int
     kinds: tuple[Kind, ...]
 
 
-def _rows(names: str, arity: int, kinds: tuple[Kind, ...]) -> dict[str, Function]:
-    return dict.fromkeys(names.split(), Function(arity, kinds))
+def _rows(names: str, arity: int, kinds: tuple[Kind, ...]) -> dict[str, FunctionSignature]:
+    return dict.fromkeys(names.split(), FunctionSignature(arity, kinds))
 
 
 FUNCTIONS = {
@@ -45,6 +47,7 @@ FUNCTIONS = {
     **_rows(
         "exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan tanh erf floor ceil trunc round", 1, FLOATS
     ),
+    **_rows("exp2_ftz", 1, FLOATS),
     **_rows("fma", 3, FLOATS),
     **_rows("select", 3, ANY),
 }
@@ -63,6 +66,7 @@ _UPSTREAM = {
     "math.powf": "pow",
     "math.roundeven": "round",
 }
+_NEVER_ROUNDING = ("arith.constant", "arith.select", "arith.bitcast")
 _INTEGER_PREDICATES = dict(enumerate(COMPARISONS))  # eq, ne, slt, sle, sgt, sge
 _FLOAT_PREDICATES = {1: "eq", 2: "gt", 3: "ge", 4: "lt", 5: "le", 13: "ne"}  # oeq, ogt, oge, olt, ole, une
 
@@ -73,7 +77,7 @@ UPSTREAM_CONVERSIONS = frozenset(
 
 
 def upstream_function(op: Operation) -> str | None:
-    """The function that an `arith` or `math` op computes; None when it is none of ours."""
+    """The function that an `arith` or `math` op computes, or None if it is not in FUNCTIONS."""
     if isinstance(op, arith.CmpiOp):
         return _INTEGER_PREDICATES.get(op.predicate.value.data)
     if isinstance(op, arith.CmpfOp):
@@ -81,8 +85,16 @@ def upstream_function(op: Operation) -> str | None:
     return _UPSTREAM.get(op.name)
 
 
+def can_overflow_fp8(op: Operation) -> bool:
+    """Whether an upstream op rounds to an 8-bit float. It then overflows, where `tile.convert` saturates."""
+    rounds = (
+        op.dialect_name() in ("arith", "math") and op.name not in _NEVER_ROUNDING and len(op.results) == 1
+    )
+    return rounds and str(get_element_type_or_self(op.results[0].type)) in FP8_OVERFLOWS
+
+
 def identity(combiner: str, kind: Kind, size: int) -> float:
-    """The value that changes nothing under `combiner`, in a format of `size` bytes."""
+    """The identity element of `combiner`, in a dtype of `size` bytes."""
     if combiner in ("add", "or", "xor", "mul"):
         return int(combiner == "mul")
     bits = 8 * size

@@ -1,4 +1,4 @@
-"""The grid of blocks, and the ops with which a kernel talks to its author."""
+"""The grid op that defines a kernel, and the ops for debugging one."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -29,11 +29,13 @@ OVERRIDES = ("warps", "stages", "cluster", "blocks", "split")
 
 @irdl_op_definition
 class GridOp(IRDLOperation):
-    """A kernel: its body runs once for each point from 0 up to the extents, in any order or at once.
+    """A kernel. Its body runs once for each work tile, in any order or in parallel.
 
-    It stands in the host plan and uses the plan's scalars and views. Points must not write what others
-    read or write, except with atomics. `warps`, `stages`, `cluster`, `blocks` and `split` override
-    the compiler.
+    The work tiles' coordinates run from 0 up to the extents, by the steps. The op belongs in the host plan,
+    and uses the plan's scalars and views. A work tile must not write what another reads or writes, unless the
+    accesses are atomic or are ordered by atomics. It may wait for any work tile that precedes it in row-major
+    order, and for later ones if the whole grid is resident on the GPU at once. `warps`, `stages`, `cluster`,
+    `blocks` and `split` override the compiler's choices.
 
         tile.grid "scale" (%m, %n) to (%rows, %rows) step (%i, %j) stages 3 {
         }
@@ -69,19 +71,19 @@ class GridOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         label, parentheses = parser.parse_str_literal(), parser.Delimiter.PAREN
-        points = parser.parse_comma_separated_list(
+        coordinates = parser.parse_comma_separated_list(
             parentheses, lambda: parser.parse_argument(expect_type=False)
         )
         parser.parse_keyword("to")
         extents = parser.parse_comma_separated_list(parentheses, lambda: parser.parse_operand(IndexType()))
         parser.parse_keyword("step")
         steps = parser.parse_comma_separated_list(parentheses, lambda: parser.parse_operand(IndexType()))
-        if not len(points) == len(extents) == len(steps):
+        if not len(coordinates) == len(extents) == len(steps):
             parser.raise_error("tile.grid needs one extent and one step for each coordinate")
         overrides = {}
         while name := parser.parse_optional_keyword_in(OVERRIDES):
             overrides[name] = Number.parse_parameter(parser)
-        body = parser.parse_region([point.resolve(IndexType()) for point in points])
+        body = parser.parse_region([coordinate.resolve(IndexType()) for coordinate in coordinates])
         return cls(label, extents, steps, body if body.blocks else None, **overrides)
 
     def print(self, printer: Printer) -> None:
@@ -110,7 +112,7 @@ class GridOp(IRDLOperation):
 
 @define
 class AssertOp(Op):
-    """Fail the run unless every element is true. A GPU carries on, and reports it at a later call.
+    """Fail the run unless every element is true. A GPU traps, unless compiled with `trap=False`.
 
     tile.assert %true, "the rows must be sorted"
     """
@@ -131,7 +133,7 @@ class AssertOp(Op):
 
 @define
 class PrintOp(Op):
-    """Print a line with a scalar in place of each `{}`; a line per element, if the last value is a tile.
+    """Print a line with a scalar in place of each `{}`. If the last value is a tile, print one per element.
 
     tile.print "row {} starts at {}" (%i, %zero)
     """

@@ -1,8 +1,9 @@
 """Ops that move elements between global memory and registers.
 
-A window of a view starts at the coordinates `at`, one per axis of the view. Axis i of the tile runs along
-the view's axis `axes[i]`; the other coordinates stay fixed. Any part of a window may lie outside the view,
-on either side: reads give the fill there, and writes are dropped.
+A window is the rectangular part of a view that a tile covers. It starts at the coordinates `at`, one per axis
+of the view. Axis i of the tile runs along the view's axis `axes[i]`, and the other coordinates stay fixed.
+Any part of a window may be out of bounds, on either side. Reads there return the fill value, and writes are
+dropped.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from xdsl.irdl import (
     AttrSizedOperandSegments,
     operand_def,
     opt_operand_def,
+    opt_prop_def,
     prop_def,
     result_def,
     traits_def,
@@ -20,12 +22,14 @@ from xdsl.irdl import (
 )
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect
 
-from ..definition import Numbers, Op, Word, define, require, require_choice
+from ...hardware.dtypes import DType
+from ..definition import Numbers, Op, Word, define, require, require_choice, word
 from .functions import BITS, INTEGERS
-from .types import RegType, ViewType, element_of, format_of, is_scalar, shape_of
+from .types import RegType, ViewType, dtype_of, element_of, is_scalar, shape_of
 
 WINDOW = "$view `[` $at `]` `axes` $axes"
-ATOMICS = ("add", "min", "max", "and", "or", "xor", "exchange")
+COMBINE = "(`combine` $combine^)?"
+COMBINERS = ("add", "min", "max")
 
 
 def require_elements(tile: Attribute, memory: Attribute) -> None:
@@ -39,6 +43,25 @@ def require_held(type: Attribute) -> None:
     require(isinstance(type, RegType) or is_scalar(type), f"needs a register tile or a scalar, not {type}")
 
 
+def has_atomic(function: str, dtype: DType) -> bool:
+    wide = dtype.bytes >= 4 and (dtype.kind in BITS or function not in ("and", "or", "xor"))
+    return wide or (function == "add" and dtype.name in ("f16", "bf16"))
+
+
+def require_atomic(function: str, memory: Attribute) -> None:
+    dtype = dtype_of(memory)
+    require(
+        has_atomic(function, dtype),
+        f"has no `{function}` on {dtype.name}; atomics take 32 and 64 bits, and `add` takes f16 and bf16 too",
+    )
+
+
+def require_combiner(combine: Word | None, memory: Attribute) -> None:
+    if combine:
+        require_choice(combine, COMBINERS)
+        require_atomic(combine.data, memory)
+
+
 class WindowOp(Op):
     """An access to a window of a view."""
 
@@ -48,12 +71,12 @@ class WindowOp(Op):
 
     @property
     def tile(self) -> SSAValue:
-        """What the window is read into or written from."""
+        """The tile that the window is read into or written from."""
         raise NotImplementedError
 
     @property
     def extents(self) -> tuple[int, ...]:
-        """The window's, along each of `axes`."""
+        """The window's extent along each of `axes`."""
         return shape_of(self.tile.type)
 
     def verify_(self) -> None:
@@ -66,7 +89,9 @@ class WindowOp(Op):
 
 @define
 class LoadOp(WindowOp):
-    """Read a window into registers, or one element into a scalar. The fill is zero unless given.
+    """Read a window into registers, or one element into a scalar.
+
+    Out-of-bounds elements are `fill`, which is zero by default.
 
     %x = tile.load %view[%i, %j] axes [0, 1] : !tile.reg<64x64xbf16>
     """
@@ -107,16 +132,27 @@ class LoadOp(WindowOp):
 class StoreOp(WindowOp):
     """Write a register tile to a window, or a scalar to one element.
 
-    tile.store %x, %view[%i, %j] axes [0, 1]
+    With `combine add`, `min` or `max`, each element is updated by a relaxed atomic with that function.
+
+        tile.store %x, %view[%i, %j] axes [0, 1]
     """
 
     name = "tile.store"
     value = operand_def()
+    combine = opt_prop_def(Word)
     traits = traits_def(MemoryWriteEffect())
-    assembly_format = f"$value `,` {WINDOW}"
+    assembly_format = f"$value `,` {WINDOW} {COMBINE}"
 
-    def __init__(self, value: SSAValue, view: SSAValue, at: Sequence[SSAValue], axes: Sequence[int]) -> None:
-        super().__init__(operands=[view, at, value], properties={"axes": Numbers(tuple(axes))})
+    def __init__(
+        self,
+        value: SSAValue,
+        view: SSAValue,
+        at: Sequence[SSAValue],
+        axes: Sequence[int],
+        combine: str | None = None,
+    ) -> None:
+        properties = {"axes": Numbers(tuple(axes)), "combine": word(combine)}
+        super().__init__(operands=[view, at, value], properties=properties)
 
     @property
     def tile(self) -> SSAValue:
@@ -125,12 +161,13 @@ class StoreOp(WindowOp):
     def verify_(self) -> None:
         super().verify_()
         require_held(self.value.type)
+        require_combiner(self.combine, self.view.type)
 
 
 class IndexedOp(Op):
-    """An access to elements named one by one: per axis of the view, an integer tile or scalar.
+    """An access to individually indexed elements. Each axis of the view has an integer tile or scalar index.
 
-    Where the mask is false nothing is touched. Elsewhere an index outside the view is an error: the access
+    Where the mask is false, memory is not accessed. Elsewhere an out-of-bounds index is an error: the access
     is skipped, and the run reports it.
     """
 
@@ -141,7 +178,7 @@ class IndexedOp(Op):
     def verify_indexed(self, type: Attribute) -> None:
         rank = ViewType.of(self.view).rank
         require(len(self.indices) == rank, f"has {len(self.indices)} indices for a view with {rank} axes")
-        require(all(format_of(x.type).kind in INTEGERS for x in self.indices), "needs integers as indices")
+        require(all(dtype_of(x.type).kind in INTEGERS for x in self.indices), "needs integers as indices")
         require(not self.mask or element_of(self.mask.type) == i1, "needs a mask of i1")
         for operand in self.operands[1:]:
             require_held(operand.type)
@@ -158,7 +195,7 @@ INDEXED = "$view `[` $indices `]` (`mask` $mask^)?"
 
 @define
 class GatherOp(IndexedOp):
-    """Read the named elements. Masked ones are the fill, a tile or a scalar, or zero.
+    """Read the indexed elements. Where the mask is false the result is `fill` (a tile or a scalar), or zero.
 
     %picked = tile.gather %view[%i, %indices] : !tile.reg<64xbf16>
     """
@@ -190,7 +227,7 @@ class GatherOp(IndexedOp):
 
 @define
 class ScatterOp(IndexedOp):
-    """Write the named elements. Of two writes to one element, either may stay.
+    """Write the indexed elements. If two writes go to one element, either may win.
 
     tile.scatter %picked, %view[%j, %indices]
     """
@@ -208,47 +245,3 @@ class ScatterOp(IndexedOp):
 
     def verify_(self) -> None:
         self.verify_indexed(self.value.type)
-
-
-@define
-class AtomicOp(IndexedOp):
-    """Combine each value with the named element, once and indivisibly, and give what was there (masked: 0).
-
-    It orders no other access. Where a layout replicates an element, only the first replica acts and
-    gets the old value.
-
-        %before = tile.atomic add %picked, %view[%j, %indices] : !tile.reg<64xbf16>
-    """
-
-    name = "tile.atomic"
-    value = operand_def()
-    function = prop_def(Word)
-    result = result_def()
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
-    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
-    assembly_format = f"$function $value `,` {INDEXED} `:` type($result)"
-
-    def __init__(
-        self,
-        function: str,
-        value: SSAValue,
-        view: SSAValue,
-        indices: Sequence[SSAValue],
-        mask: SSAValue | None = None,
-    ) -> None:
-        properties = {"function": Word(function)}
-        super().__init__(
-            operands=[view, indices, mask, value], result_types=[value.type], properties=properties
-        )
-
-    def verify_(self) -> None:
-        require_choice(self.function, ATOMICS)
-        self.verify_indexed(self.value.type)
-        require(self.result.type == self.value.type, f"gives the type of its value, {self.value.type}")
-        function, format = self.function.data, format_of(self.view.type)
-        wide = format.bytes >= 4 and (format.kind in BITS or function not in ("and", "or", "xor"))
-        require(
-            wide or (function == "add" and format.name in ("f16", "bf16")),
-            f"has no `{function}` on {format.name}; "
-            "atomics take 32 and 64 bits, and `add` takes f16 and bf16 too",
-        )

@@ -1,7 +1,7 @@
 """Ops that move the elements of a tile without changing them.
 
-At the `async` level each only renames registers (see `register_sources`): whatever has to cross threads
-goes through explicit shared memory by then.
+At the `async` level each of them only renames registers (see `register_sources`). By then, any data that has
+to move between threads goes through explicit shared memory.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from .types import RegType, SharedType, element_of, layout_of, shape_of
 
 def _shapes(source: SSAValue, result: SSAValue) -> tuple[tuple[int, ...], tuple[int, ...]]:
     before, after = RegType.of(source), RegType.of(result)
-    require(before.element == after.element, "cannot change the format; use tile.convert")
+    require(before.element == after.element, "cannot change the dtype; use tile.convert")
     return before.shape, after.shape
 
 
@@ -40,7 +40,9 @@ class BroadcastOp(UnaryOp):
 
 @define
 class ReshapeOp(UnaryOp):
-    """The same elements, in row-major order, under another shape. A plain shared tile is only seen anew.
+    """The same elements, in row-major order, with another shape.
+
+    On an unswizzled shared tile, the result is a view of the same memory.
 
     %flat = tile.reshape %sums : !tile.reg<64xf32>
     """
@@ -51,8 +53,8 @@ class ReshapeOp(UnaryOp):
         source = self.source.type
         if isinstance(source, SharedType):
             old, new = source.shape, shape_of(self.result.type)
-            plain = not source.panels and self.result.type == SharedType(new, source.element)
-            require(plain, "turns a shared tile without panels into another of the same format")
+            plain = not source.swizzle_atom and self.result.type == SharedType(new, source.element)
+            require(plain, "turns a shared tile without panels into another of the same dtype")
         else:
             old, new = _shapes(self.source, self.result)
         require(prod(old) == prod(new), f"cannot turn {prod(old)} elements into {prod(new)}")
@@ -89,7 +91,9 @@ class ExtractOp(UnaryOp):
 
 @define
 class TransposeOp(Op):
-    """Axis i of the result is axis `order[i]` of the source. A shared tile in panels is only seen anew.
+    """Axis i of the result is axis `order[i]` of the source.
+
+    On a swizzled shared tile, the result is a view of the same memory.
 
     %flipped = tile.transpose %sums order [1, 0] : !tile.reg<1x64xf32>
     """
@@ -108,8 +112,10 @@ class TransposeOp(Op):
     @staticmethod
     def _type(source: SSAValue, order: Sequence[int]) -> RegType | SharedType:
         shape = [shape_of(source.type)[axis] for axis in order]
-        if isinstance(source.type, SharedType) and (panels := source.type.panels):
-            return SharedType(shape, source.type.element, panels._replace(minor=order.index(panels.minor)))
+        if isinstance(source.type, SharedType) and (swizzle_atom := source.type.swizzle_atom):
+            return SharedType(
+                shape, source.type.element, swizzle_atom._replace(minor=order.index(swizzle_atom.minor))
+            )
         layout = RegType.of(source).layout
         return RegType(shape, element_of(source.type), layout and layout.transposed(order))
 
@@ -150,7 +156,7 @@ class SliceOp(Op):
 
 @define
 class ConcatOp(Op):
-    """Tiles laid end to end along one axis.
+    """Concatenate tiles along one axis.
 
     %both = tile.concat %half, %wide axis 1 : !tile.reg<64x96xf32>
     """
@@ -188,9 +194,9 @@ REARRANGEMENTS = (BroadcastOp, ReshapeOp, RelayoutOp, ExtractOp, TransposeOp, Sl
 
 
 def register_sources(op: Operation) -> list[tuple[int, int] | None] | None:
-    """For each element that a thread holds of the result, the operand and its element that it is.
+    """For each of a thread's result elements, its source as (operand number, element number in the thread).
 
-    Padding maps to None. The answer is None when the rearrangement has to cross threads.
+    Padding maps to None. The function returns None when the rearrangement moves data between threads.
     """
     source, result = op.operands[0], op.results[0]
     old, new = shape_of(source.type), shape_of(result.type)

@@ -1,4 +1,4 @@
-"""The op that gives block-scaled codes their values."""
+"""The op that dequantises block-scaled codes."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,11 @@ from xdsl.traits import MemoryReadEffect
 
 from ...hardware.block_formats import ATOM_ROWS, ATOM_SHAPE, BLOCK_FORMATS, BlockFormat
 from ..definition import Op, Word, define, require, require_choice
-from .types import RegType, SharedType, format_of, shape_of
+from .types import RegType, SharedType, dtype_of, shape_of
 
 
 def verify_scaled(format: BlockFormat, codes: Attribute, scales: Sequence[Attribute]) -> None:
-    require(all(format_of(x).name == "ui8" for x in (codes, *scales)), "needs its codes and scales as ui8")
+    require(all(dtype_of(x).name == "ui8" for x in (codes, *scales)), "needs its codes and scales as ui8")
     shape = shape_of(codes)
     require(
         len(shape) == 2 and shape[0] % ATOM_ROWS == shape[1] % format.atom_bytes == 0,
@@ -28,10 +28,11 @@ def verify_scaled(format: BlockFormat, codes: Attribute, scales: Sequence[Attrib
 
 @define
 class DequantizeOp(Op):
-    """The values of block-scaled codes, whose blocks lie along the rows. Each 128 rows have a tile of scales.
+    """Dequantise block-scaled codes. The blocks that share a scale lie along the rows.
 
-    That tile is their atoms, one below the other. The op compiles only as `dequantize @ transposed
-    dequantize` of loaded tiles, which a target with block-scaled products takes as they are.
+    There is one tile of scales for every 128 rows, which holds their scale atoms one below the other. The op
+    compiles only in the pattern `dequantize @ transposed dequantize` on loaded tiles. A target with
+    block-scaled MMAs multiplies those tiles directly.
 
         %values = tile.dequantize nvfp4 %codes by (%atoms) : !tile.reg<128x64xbf16>
     """

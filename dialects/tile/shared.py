@@ -18,8 +18,8 @@ from xdsl.irdl import (
 from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
 
 from ...hardware.stacking import can_stack
-from ..definition import Number, Numbers, Op, define, flag, number_or, require
-from .memory import WINDOW, WindowOp, require_elements, require_held
+from ..definition import Number, Numbers, Op, Word, define, flag, number_or, require
+from .memory import COMBINE, WINDOW, WindowOp, require_combiner, require_elements, require_held
 from .types import SharedType, shape_of
 
 STACKED = "(`rows` $rows^)?"
@@ -27,10 +27,11 @@ STACKED = "(`rows` $rows^)?"
 
 @define
 class AllocOp(Op):
-    """A buffer in the block's shared memory, of one or more slots. The result is slot 0, not yet written.
+    """Allocate a buffer of one or more slots (pipeline stages) in shared memory. The result is slot 0.
 
-    `async-allocate-shared` gives it a byte offset. A `managed` buffer is the compiler's own: it may share
-    memory with others, and `async-insert-fences` orders the accesses to it and then drops the word.
+    The buffer is uninitialised, and `async-allocate-shared` assigns its byte offset. A `managed` buffer was
+    created by the compiler, and may share memory with others. `async-insert-fences` orders the accesses to it
+    and then removes the flag.
 
         %ring = tile.alloc "a" slots 2 : !tile.shared<64x64xbf16, panels 128 along 1>
     """
@@ -91,15 +92,15 @@ class SlotOp(Op):
         )
 
 
-class SharedAccess(Op):
-    """An access to the part of a shared tile from `at`: in this block, or in the cluster's block `peer`."""
+class SharedAccessOp(Op):
+    """An access to a shared tile starting at `at`, in this block or in the cluster's block `peer`."""
 
     shared = operand_def(SharedType)
     at = var_operand_def(IndexType)
     peer = opt_operand_def(i32)
 
     def extents(self, type: Attribute) -> tuple[int, ...]:
-        """Those of the part that a tile of `type` covers. A scalar covers one element."""
+        """The extents of the part that a tile of `type` covers. A scalar covers one element."""
         return shape_of(type) or (1,) * len(self.at)
 
     def verify_access(self, type: Attribute) -> None:
@@ -115,7 +116,7 @@ class SharedAccess(Op):
 
 
 @define
-class ReadOp(SharedAccess):
+class ReadOp(SharedAccessOp):
     """Read shared memory into a register tile, or one element into a scalar.
 
     %again = tile.read %shared[%i, %j] : !tile.reg<64x16xbf16>
@@ -137,8 +138,8 @@ class ReadOp(SharedAccess):
 
 
 @define
-class WriteOp(SharedAccess):
-    """Write a register tile or a scalar to shared memory. Of an element's holders, only the first writes it.
+class WriteOp(SharedAccessOp):
+    """Write a register tile or a scalar to shared memory. Only the first replica of an element writes it.
 
     tile.write %again, %shared[%i, %j]
     """
@@ -159,10 +160,10 @@ class WriteOp(SharedAccess):
 
 
 class CopyOp(WindowOp):
-    """A copy between a window and a whole shared tile. The role's threads share the work, in no set way.
+    """A copy between a window and a whole shared tile. How the role's threads share it is unspecified.
 
-    With `rows`, the tile is a matrix whose rows count through a window of those extents, in row-major order,
-    along all the `axes` but the last.
+    With `rows`, the tile is a matrix whose rows enumerate a window of those extents in row-major order. That
+    window lies along all the `axes` but the last.
     """
 
     shared = operand_def(SharedType)
@@ -205,10 +206,10 @@ class CopyOp(WindowOp):
 
 
 @define
-class FetchOp(CopyOp):
-    """Copy a window into a shared tile with plain loads and stores, filling with zeros.
+class CopyToSharedOp(CopyOp):
+    """Copy a window to a shared tile with ordinary loads and stores. Out-of-bounds elements are zero.
 
-    With `rows [2, 8, 8]` the tile's rows count through those extents along the first three `axes`.
+    With `rows [2, 8, 8]`, the tile's rows enumerate those extents along the first three `axes`.
 
         tile.fetch %view[%i, %j] axes [0, 1] into %shared
     """
@@ -218,11 +219,18 @@ class FetchOp(CopyOp):
 
 
 @define
-class FlushOp(CopyOp):
-    """Copy a shared tile into a window with plain loads and stores. It takes `rows` as `tile.fetch` does.
+class CopyFromSharedOp(CopyOp):
+    """Copy a shared tile to a window with ordinary loads and stores.
 
-    tile.flush %shared into %view[%i, %j] axes [0, 1]
+    `rows` means the same as on `tile.fetch`, and `combine` the same as on `tile.store`.
+
+        tile.flush %shared into %view[%i, %j] axes [0, 1]
     """
 
     name = "tile.flush"
-    assembly_format = f"$shared `into` {WINDOW} {STACKED}"
+    combine = opt_prop_def(Word)
+    assembly_format = f"$shared `into` {WINDOW} {STACKED} {COMBINE}"
+
+    def verify_(self) -> None:
+        super().verify_()
+        require_combiner(self.combine, self.view.type)

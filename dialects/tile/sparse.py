@@ -6,16 +6,17 @@ from xdsl.traits import Pure
 
 from ...hardware.sparsity import GROUP, KEPT, WORD_VALUES
 from ..definition import Op, define, require
-from .types import RegType, format_of
+from .types import RegType, dtype_of
 
 
 @define
 class DecompressOp(Op):
-    """Put each value at its position in a group of four along axis 1, with zeros between.
+    """Expand a 2:4 sparse tile: put each value at its position in a group of four along axis 1, among zeros.
 
     Each `ui16` holds the 2-bit positions of eight values, lowest bits first. The two positions of a group
-    must rise, unless both its values are zero. As the left operand of a product, the result is never formed:
-    the sparse tensor cores take its parts, and skip the zeros even where those would meet an infinity.
+    must increase, unless both its values are zero. As the left operand of a matmul, the result is never
+    materialised. The sparse tensor cores read the values and positions, and skip the zeros even where a zero
+    would be multiplied by an infinity.
 
         %spread = tile.decompress %narrow at %positions : !tile.reg<64x128xbf16>
     """
@@ -37,7 +38,7 @@ class DecompressOp(Op):
         whole = values.rank == 2 and values.shape[1] % WORD_VALUES == 0
         require(whole, f"needs values with two axes, and a multiple of {WORD_VALUES} columns")
         rows, columns = values.shape
-        fits = (positions.shape, format_of(positions).name) == ((rows, columns // WORD_VALUES), "ui16")
+        fits = (positions.shape, dtype_of(positions).name) == ((rows, columns // WORD_VALUES), "ui16")
         require(fits, f"needs positions of {rows}x{columns // WORD_VALUES}xui16")
         dense = RegType((rows, columns * GROUP // KEPT), values.element)
         require((result.shape, result.element) == (dense.shape, dense.element), f"gives {dense}")

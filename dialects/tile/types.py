@@ -14,31 +14,31 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
-from ...hardware.formats import FORMATS, Format
+from ...hardware.dtypes import DTYPES, DType
 from ...hardware.layout import Digit, Layout
-from ...hardware.shared_layout import Panels
+from ...hardware.shared_layout import SwizzleAtom
 from ..definition import require
 
 MAX_TILE_ELEMENTS = 2**22  # Far more than a cluster can hold, and little enough to reason about quickly.
 
 
 @cache
-def _format(element: Attribute) -> Format | None:
-    return FORMATS.get(str(element))
+def _dtype(element: Attribute) -> DType | None:
+    return DTYPES.get(str(element))
 
 
 def is_scalar(type: Attribute) -> bool:
-    return not isinstance(type, Shaped) and _format(type) is not None
+    return not isinstance(type, Shaped) and _dtype(type) is not None
 
 
 def element_of(type: Attribute) -> Attribute:
     return type.element if isinstance(type, Shaped) else type
 
 
-def format_of(type: Attribute) -> Format:
-    """The format of a scalar, or of the elements of a tile or a view."""
-    if (found := _format(element_of(type))) is None:
-        raise VerifyException(f"needs numbers, not {type}; the formats are {', '.join(FORMATS)}")
+def dtype_of(type: Attribute) -> DType:
+    """The dtype of a scalar, or of the elements of a tile or a view."""
+    if (found := _dtype(element_of(type))) is None:
+        raise VerifyException(f"needs numbers, not {type}; the dtypes are {', '.join(DTYPES)}")
     return found
 
 
@@ -48,13 +48,13 @@ def shape_of(type: Attribute) -> tuple[int, ...]:
 
 
 def with_element(type: Attribute, element: Attribute) -> Attribute:
-    """A register tile or scalar like `type`, of another format."""
+    """A register tile or scalar type like `type`, with another element type."""
     return RegType(type.shape, element, type.layout) if isinstance(type, RegType) else element
 
 
 @irdl_attr_definition
 class LayoutAttr(Data[Layout]):
-    """Which thread holds which element: mixed-radix digits `extent:axis*stride`, minor first.
+    """Which thread holds which element, as mixed-radix digits `extent:axis*stride`, least significant first.
 
     #tile.layout<reg = [8:d1*1], lane = [32:d1*8], warp = [2:d0*1, 2:all]>
     """
@@ -92,13 +92,13 @@ Extent = TypeVar("Extent", int, int | None, default=int)
 Arrangement = TypeVar("Arrangement", default=None)
 
 
-class Parts(NamedTuple, Generic[Extent, Arrangement]):
+class TypeParts(NamedTuple, Generic[Extent, Arrangement]):
     shape: tuple[Extent, ...]
     element: Attribute
     arrangement: Arrangement | None
 
 
-class Shaped(Data[Parts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Arrangement]):
+class Shaped(Data[TypeParts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Arrangement]):
     """`<128x64xbf16>`, with an optional arrangement after a comma."""
 
     def __init__(
@@ -107,11 +107,11 @@ class Shaped(Data[Parts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Ar
         element: Attribute | None = None,
         arrangement: Arrangement | None = None,
     ) -> None:
-        if isinstance(shape, Parts):  # How the parser builds any Data.
+        if isinstance(shape, TypeParts):  # This is how the parser constructs any `Data`.
             super().__init__(shape)
         else:
             assert element is not None
-            super().__init__(Parts(tuple(shape), element, arrangement))
+            super().__init__(TypeParts(tuple(shape), element, arrangement))
 
     @property
     def shape(self) -> tuple[Extent, ...]:
@@ -139,11 +139,11 @@ class Shaped(Data[Parts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Ar
     def print_arrangement(self, printer: Printer) -> None: ...
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Parts[Any, Any]:
+    def parse_parameter(cls, parser: AttrParser) -> TypeParts[Any, Any]:
         with parser.in_angle_brackets():
             shape, element = parser.parse_ranked_shape()
             arrangement = cls.parse_arrangement(parser) if parser.parse_optional_punctuation(",") else None
-        return Parts(
+        return TypeParts(
             tuple(None if extent == DYNAMIC_INDEX else extent for extent in shape), element, arrangement
         )
 
@@ -156,7 +156,7 @@ class Shaped(Data[Parts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Ar
                 self.print_arrangement(printer)
 
     def verify_tile(self) -> None:
-        require(is_scalar(self.element), f"a tile cannot hold {self.element}; it holds {', '.join(FORMATS)}")
+        require(is_scalar(self.element), f"a tile cannot hold {self.element}; it holds {', '.join(DTYPES)}")
         extents = [extent or 0 for extent in self.shape]
         require(extents and min(extents) > 0, "a tile needs at least one axis, and fixed, positive extents")
         require(prod(extents) <= MAX_TILE_ELEMENTS, f"a tile holds at most {MAX_TILE_ELEMENTS} elements")
@@ -172,7 +172,7 @@ def define_shaped(cls: type[ShapedT]) -> type[ShapedT]:
 
 @define_shaped
 class ViewType(Shaped[int | None, None]):
-    """An array in global memory: an address, extents and strides. Only the extents can be fixed.
+    """An array in global memory: an address, extents and strides. Only the extents can be static.
 
     !tile.view<?x4096xbf16>
     """
@@ -180,14 +180,14 @@ class ViewType(Shaped[int | None, None]):
     name = "tile.view"
 
     def verify(self) -> None:
-        require(is_scalar(self.element), f"a view cannot hold {self.element}; it holds {', '.join(FORMATS)}")
+        require(is_scalar(self.element), f"a view cannot hold {self.element}; it holds {', '.join(DTYPES)}")
         fits = all(extent is None or 0 <= extent <= MAX_EXTENT for extent in self.shape)
         require(fits, f"a view's extents are at most {MAX_EXTENT}; give it more axes")
 
 
 @define_shaped
 class RegType(Shaped[int, Layout]):
-    """A tile spread over the registers of a role's threads. It gains a layout on the way to `async`.
+    """A tile distributed over the registers of a role's threads. Lowering to `async` assigns its layout.
 
     !tile.reg<128x256xf32>
     """
@@ -223,8 +223,11 @@ def layout_of(value: SSAValue) -> Layout:
 
 
 @define_shaped
-class SharedType(Shaped[int, Panels]):
-    """A tile in shared memory: row-major, or in swizzled panels of so many bytes along its minor axis.
+class SharedType(Shaped[int, SwizzleAtom]):
+    """A tile in shared memory, either row-major or swizzled.
+
+    `panels W along A` says that axis A is contiguous, and that the swizzle atom is W bytes wide. A panel is
+    one column of such atoms, and the panels are stored one after another.
 
     !tile.shared<128x64xbf16, panels 128 along 1>
     """
@@ -232,37 +235,37 @@ class SharedType(Shaped[int, Panels]):
     name = "tile.shared"
 
     @property
-    def panels(self) -> Panels | None:
+    def swizzle_atom(self) -> SwizzleAtom | None:
         return self.data.arrangement
 
     @property
     def minor(self) -> int:
-        return self.panels.minor if self.panels else self.rank - 1
+        return self.swizzle_atom.minor if self.swizzle_atom else self.rank - 1
 
     @property
     def alignment(self) -> int:
-        return self.panels.alignment if self.panels else VECTOR_BYTES
+        return self.swizzle_atom.alignment if self.swizzle_atom else VECTOR_BYTES
 
     @property
     def bytes(self) -> int:
-        """Its size, rounded up to its alignment: also the distance between two slots."""
-        return -(-prod(self.shape) * format_of(self).bytes // self.alignment) * self.alignment
+        """The size in bytes, rounded up to the alignment. This is also the distance between two slots."""
+        return -(-prod(self.shape) * dtype_of(self).bytes // self.alignment) * self.alignment
 
     def fits_in(self, other: "SharedType") -> bool:
         return self.bytes <= other.bytes and self.alignment <= other.alignment
 
     @classmethod
-    def parse_arrangement(cls, parser: AttrParser) -> Panels:
+    def parse_arrangement(cls, parser: AttrParser) -> SwizzleAtom:
         parser.parse_keyword("panels")
         width = parser.parse_integer()
         parser.parse_keyword("along")
-        return Panels(width, parser.parse_integer())
+        return SwizzleAtom(width, parser.parse_integer())
 
     def print_arrangement(self, printer: Printer) -> None:
-        assert self.panels is not None
-        printer.print_string(f"panels {self.panels.width} along {self.panels.minor}")
+        assert self.swizzle_atom is not None
+        printer.print_string(f"panels {self.swizzle_atom.width} along {self.swizzle_atom.minor}")
 
     def verify(self) -> None:
         self.verify_tile()
-        if self.panels and (flaw := self.panels.flaw(self.shape, format_of(self).bytes)):
-            raise VerifyException(f"a shared tile of shape {self.shape} cannot be stored so: {flaw}")
+        if self.swizzle_atom and (flaw := self.swizzle_atom.flaw(self.shape, dtype_of(self).bytes)):
+            raise VerifyException(f"a shared tile of shape {self.shape} cannot have this swizzle: {flaw}")

@@ -1,4 +1,4 @@
-"""Ops that describe arrays in global memory. They touch no element."""
+"""Ops that describe arrays in global memory, without accessing their elements."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from xdsl.traits import Pure
 
 from ...hardware.architectures import VECTOR_BYTES
 from ..definition import Number, Op, define, flag, number, require
-from .types import ViewType, format_of
+from .types import ViewType, dtype_of
 
 
 class AxisQuery(Op):
@@ -57,9 +57,9 @@ class StrideOp(AxisQuery):
 
 @define
 class ViewOp(Op):
-    """Other extents and strides over the memory of `base`, from `offset` elements past its first.
+    """A view of the memory of `base` with other extents and strides, starting `offset` elements into it.
 
-    Slices, transposes, reshapes and broadcasts are all this op. It must reach only elements of `base`.
+    Slices, transposes, reshapes and broadcasts are all this op. It must address only elements of `base`.
 
         %row = tile.view %view offset %i sizes [%rows] strides [%pitch] : !tile.view<?xbf16>
     """
@@ -95,11 +95,11 @@ class ViewOp(Op):
         require(type.element == ViewType.of(self.base).element, "cannot change the element type")
 
 
-class ViewClaim(Op):
-    """A statement about a view's memory.
+class ViewAssertion(Op):
+    """A statement about a view's strides and alignment.
 
-    `unit A` says that axis A has stride 1. `align N` says that N bytes divide the address, every other
-    stride, and the length of axis A. When N exceeds the element's size it also says that the view is not
+    `unit A` says that axis A has stride 1. `align N` says that the address, every other stride and the length
+    of axis A are multiples of N bytes. When N exceeds the element's size, it also says that the view is not
     empty and that those strides are positive and under 2^40 bytes. Strides of axes of extent 1 are ignored.
     """
 
@@ -109,7 +109,7 @@ class ViewClaim(Op):
 
     def verify_(self) -> None:
         type, align = ViewType.of(self.view), self.align.data
-        size = format_of(type).bytes
+        size = dtype_of(type).bytes
         require(not self.unit or self.unit.data < type.rank, f"needs a unit axis below {type.rank}")
         valid = size <= align <= VECTOR_BYTES and align.bit_count() == 1
         require(valid, f"has align {align}; use a power of two from {size} to {VECTOR_BYTES}")
@@ -119,11 +119,14 @@ class ViewClaim(Op):
 
 
 @define
-class AssumeOp(ViewClaim):
-    """The same view, with facts that the compiler may rely on. The host plan refuses a call that breaks them.
+class AssumeOp(ViewAssertion):
+    """The same view, with an alignment that the compiler may rely on. The host plan checks it on each call.
 
-    A `likely` assumption is only a hint: it gets a fast variant of each kernel beside the general one.
-    An argument with no assumption is likely to be dense and row-major.
+    `unit A` says that axis A has stride 1. `align N` says that the address, the other strides and the length
+    of axis A are multiples of N bytes.
+
+    A `likely` assumption is only a hint: each kernel gets a fast variant for it beside the general one. An
+    argument with no assumption is treated as likely to be dense and row-major.
 
         %dense = tile.assume %view unit 1 align 16 : !tile.view<?x?xbf16>
     """

@@ -17,6 +17,7 @@ from xdsl.ir import Dialect
 STOCK_DIALECTS = {
     "affine": "Affine",
     "arith": "Arith",
+    "bufferization": "Bufferization",
     "builtin": "Builtin",
     "cf": "Cf",
     "func": "Func",

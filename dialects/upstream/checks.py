@@ -16,7 +16,7 @@ from .sugar import InParallelOp, ParallelInsertSliceOp
 
 
 def kept_axes(sizes: Sequence[int], shape: Sequence[int]) -> list[int] | None:
-    """Which of a slice's `sizes` make up `shape`, the rest being ones that it drops; None if none do."""
+    """The axes that a rank-reducing slice keeps, to turn `sizes` into `shape`. None if it cannot."""
     kept: list[int] = []
     for axis, size in enumerate(sizes):
         if len(kept) < len(shape) and size == shape[len(kept)]:

@@ -36,7 +36,7 @@ Literal = str | list["Literal"]
 
 
 def from_bytes(type: Attribute, data: bytes) -> DenseIntOrFPElementsAttr:
-    """The constant whose little-endian elements are `data`; one element stands for all."""
+    """The constant whose little-endian elements are `data`. A single element makes a splat."""
     element, shape = _element_and_shape(type)
     count, size = math.prod(shape), element.compile_time_size
     if element == i1:

@@ -148,9 +148,9 @@ class AffineMaxOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        twin = affine.MinOp.parse(parser)
-        operands, twin.operands = tuple(twin.operands), ()
-        return cls.create(operands=operands, result_types=[IndexType()], properties={"map": twin.map})
+        minimum = affine.MinOp.parse(parser)
+        operands, minimum.operands = tuple(minimum.operands), ()
+        return cls.create(operands=operands, result_types=[IndexType()], properties={"map": minimum.map})
 
     def print(self, printer: Printer) -> None:
         affine.MinOp.print(self, printer)  # pyright: ignore[reportArgumentType]

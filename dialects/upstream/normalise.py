@@ -107,7 +107,7 @@ def _expand(op: Operation) -> Replacement | None:
 
 
 def _without_fixed_memrefs(op: scf.ForOp) -> Replacement | None:
-    """Bufferisation has a loop hand on the very memref that it was given."""
+    """Remove the memrefs that a loop carries unchanged, which bufferisation leaves behind."""
     op.verify(verify_nested_ops=False)
     block, results = op.body.block, list(op.iter_args)
     end = block.last_op
@@ -129,7 +129,7 @@ def _without_fixed_memrefs(op: scf.ForOp) -> Replacement | None:
 
 
 def _with_an_output(op: linalg.GenericOp) -> Replacement:
-    """A nest that is only there for its effects, as canonicalisation leaves one that asserts."""
+    """Add a dummy output to a generic that has none. Canonicalisation leaves those if the body asserts."""
     op.get_irdl_definition().verify(op)
     op.verify_maps()
     sources, end = op.loop_sources(), op.body.block.last_op

@@ -1,7 +1,8 @@
-"""xDSL's parser, taught the rest of upstream's syntax, and to note where each op stands."""
+"""Extends xDSL's parser with the rest of upstream's syntax, and records the location of each op."""
 
 import re
 from bisect import bisect_right
+from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -17,7 +18,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     UnknownLoc,
 )
-from xdsl.ir import AttributeInvT, Operation, SSAValue
+from xdsl.ir import AttributeInvT, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
 from xdsl.parser import Parser, ParserState, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError, VerifyException
@@ -32,7 +33,8 @@ MAX_AFFINE_TERMS = 200
 
 
 class _Lexer(MLIRLexer):
-    # Names may be in any script. The repeats are possessive: xDSL's take exponential time on an open string.
+    # Names may use any alphabet. The repeats are possessive, because xDSL's patterns take exponential time on
+    # an unterminated string.
     bare_identifier_suffix_regex = re.compile(r"[\w$.]*")
     _suffix_id = re.compile(r"[0-9]+|[\w$.-]+")
     _whitespace_regex = re.compile(r"(?://[^\n]*+|\s++)*+")
@@ -48,7 +50,7 @@ class _Lexer(MLIRLexer):
 
 
 class UpstreamParser(Parser):
-    """Gives each op its place in the text, and keeps aside what the text's own `loc(...)` says."""
+    """Locates each op at its position in the text, and records any written `loc(...)` separately."""
 
     def __init__(self, context: Context, text: str, name: str, first_line: int = 1) -> None:
         super().__init__(context, "", name)
@@ -86,7 +88,7 @@ class UpstreamParser(Parser):
         if not isinstance(op.location, UnknownLoc):
             self._written_locations[place] = op.location
         op.location = place
-        for region in op.regions:  # The ops that the syntax only implies: a named op's body, a bare yield.
+        for region in op.regions:  # Locate the implicit ops too, such as a named op's body or a bare yield.
             for nested in region.ops if len(region.blocks) == 1 else ():
                 if isinstance(nested.location, UnknownLoc):
                     nested.location = place
@@ -96,6 +98,11 @@ class UpstreamParser(Parser):
         if operand.operand_name not in self.ssa_values:
             self._first_uses.setdefault(operand.operand_name, operand.span)
         return super().resolve_operand(operand, type)
+
+    def parse_region(self, arguments: Sequence[Parser.Argument] | None = None) -> Region:
+        """Skip a `loc(...)` before the region. xDSL prints one in `scf.while`, and saved programs hold it."""
+        self.parse_optional_location()
+        return super().parse_region(arguments)
 
     def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
         try:
@@ -146,7 +153,9 @@ class UpstreamParser(Parser):
         self.raise_error("external resources are not supported; put the bytes under dialect_resources")
 
     def _parse_location(self) -> LocationAttr:
-        """Any location, reduced to its first file and line. An alias may come later, so it stays a name."""
+        """Parse a location, and keep its first file and line. An alias may be defined later, so it stays a
+        name.
+        """
         if (alias := self._parse_optional_token(MLIRTokenKind.HASH_IDENT)) is not None:
             return NameLoc(StringAttr(alias.text), NoneAttr())
         if (name := self.parse_optional_str_literal()) is not None:

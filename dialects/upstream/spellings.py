@@ -170,7 +170,7 @@ def _parse_global(op: type[Operation], parser: Parser) -> Operation:
         else:
             parser.parse_keyword("dense")
             properties["initial_value"] = constants.parse_dense(parser, values)
-    parser.parse_optional_attr_dict()  # An alignment: the plan chooses its own.
+    parser.parse_optional_attr_dict()  # This holds an alignment, but the host plan chooses its own.
     return op.create(properties=properties)
 
 

@@ -1,15 +1,19 @@
-"""Ops that are read only to be rewritten at once into others, so that no pass has to know them."""
+"""Ops that are expanded into others as soon as they are read, so that no pass has to know them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Self
 
 from xdsl.dialects import arith, memref, scf, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     I64,
+    ArrayAttr,
     DenseArrayBase,
     IndexType,
+    IntegerAttr,
     IntegerType,
     MemRefType,
     TensorType,
@@ -37,11 +41,11 @@ from xdsl.parser import Parser
 from xdsl.traits import IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
-from . import linalg
-from .shapes import element_of, shape_of
+from . import linalg, tm_tensor
+from .shapes import element_of, may_be_equal, shape_of
 from .syntax import parse_result_types
 
-# New ops, and the values among theirs that stand for the old op's results.
+# The new ops, and the values that replace the old op's results.
 Replacement = tuple[list[Operation], Sequence[SSAValue]]
 
 
@@ -109,7 +113,7 @@ class BitcastOp(Sugar):
 
 @irdl_op_definition
 class GatherOp(Sugar):
-    """For each row of indices, the slice it picks along `gather_dims`. It becomes a `tensor.generate`."""
+    """For each row of indices, the slice it selects along `gather_dims`. It becomes a `tensor.generate`."""
 
     name = "tensor.gather"
 
@@ -126,11 +130,7 @@ class GatherOp(Sugar):
 
     def expand(self) -> Replacement:
         picked, shape = self.gather_dims.get_values(), shape_of(self.source.type)
-        *rows, width = shape_of(self.indices.type) or (0,)
-        if width != len(picked) or list(picked) != sorted(set(picked) & set(range(len(shape)))):
-            raise VerifyException("`gather_dims` must list axes in order, one for each index in a row")
-        whole = len(shape_of(self.result.type)) == len(rows) + len(shape)
-        axes = [axis for axis in range(len(shape)) if whole or axis not in picked]
+        rows, axes = _rows_and_axes("gather_dims", picked, self.indices, self.source, self.result)
         wanted = [*rows, *(1 if axis in picked else shape[axis] for axis in axes)]
         if self.result.type != (type := TensorType(element_of(self.source.type), wanted)):
             raise VerifyException(f"mismatched shapes: it gives {type}")
@@ -154,12 +154,100 @@ class GatherOp(Sugar):
         return ops, ops[-1].results
 
 
+@irdl_op_definition
+class ScatterOp(Sugar):
+    """Replaces the slices of a tensor that rows of indices select. It becomes a `tm_tensor.scatter`."""
+
+    name = "tensor.scatter"
+
+    source = operand_def(TensorType)
+    dest = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    scatter_dims = prop_def(DenseArrayBase.constr(i64))
+    unique = opt_prop_def(UnitAttr)
+    result = result_def(TensorType)
+
+    assembly_format = (
+        "$source `into` $dest `[` $indices `]` `scatter_dims` `(` $scatter_dims `)` (`unique` $unique^)? "
+        "attr-dict `:` functional-type(operands, results)"
+    )
+
+    def expand(self) -> Replacement:
+        picked, shape = self.scatter_dims.get_values(), shape_of(self.dest.type)
+        rows, axes = _rows_and_axes("scatter_dims", picked, self.indices, self.dest, self.source)
+        window = [1 if axis in picked else extent for axis, extent in enumerate(shape)]
+        wanted = TensorType(element_of(self.dest.type), [*rows, *(window[axis] for axis in axes)])
+        if self.result.type != self.dest.type:
+            raise VerifyException(f"mismatched shapes: it gives {self.dest.type}")
+        if element_of(self.source.type) != wanted.element_type or not may_be_equal(
+            shape_of(self.source.type), wanted.get_shape()
+        ):
+            raise VerifyException(f"mismatched shapes: its source must be {wanted}")
+        ops: list[Operation] = []
+        first = min(axes, default=len(shape))
+        absent = [len(rows) + axis - first for axis in range(first, len(shape)) if axis not in axes]
+        updates = _as_rows(ops, _with_unit_axes(ops, self.source, absent), len(rows))
+        indices = _as_rows(ops, self.indices, len(rows))
+        ops.append(tm_tensor.ScatterOp(updates, indices, self.dest, picked, self.unique is not None))
+        return ops, ops[-1].results
+
+
+def _rows_and_axes(
+    keyword: str, picked: Sequence[int], indices: SSAValue, whole: SSAValue, slices: SSAValue
+) -> tuple[list[int], list[int]]:
+    """The batch extents of the indices, and the axes of `whole` that each of its slices keeps."""
+    (*rows, width), rank = shape_of(indices.type) or (0,), len(shape_of(whole.type))
+    if width != len(picked) or list(picked) != sorted(set(picked) & set(range(rank))):
+        raise VerifyException(f"`{keyword}` must list axes in order, one for each index in a row")
+    keeps_all = len(shape_of(slices.type)) == len(rows) + rank
+    return rows, [axis for axis in range(rank) if keeps_all or axis not in picked]
+
+
+def _groups(starts: Sequence[int], rank: int) -> ArrayAttr[ArrayAttr[IntegerAttr]]:
+    """The reassociation in which the first group starts at axis 0, and the others as in `starts`."""
+    borders = [0, *starts[1:], rank]
+    return ArrayAttr(ArrayAttr(IntegerAttr(i, i64) for i in range(*ends)) for ends in pairwise(borders))
+
+
+def _with_unit_axes(ops: list[Operation], value: SSAValue, new: Sequence[int]) -> SSAValue:
+    """Insert axes of extent 1 at the result's positions `new`. The new ops are appended to `ops`."""
+    if not new:
+        return value
+    if not (old := shape_of(value.type)):  # xDSL's `expand_shape` needs an axis to start from.
+        only = tensor.ExtractOp(value, [], element := element_of(value.type))
+        type = TensorType(element, [1] * len(new))
+        ops += [only, tensor.FromElementsOp.create(operands=only.results, result_types=[type])]
+        return ops[-1].results[0]
+    kept = [axis for axis in range(len(old) + len(new)) if axis not in new]
+    shape = [1 if axis in new else old[kept.index(axis)] for axis in range(len(old) + len(new))]
+    sizing, sizes = extents([(value, axis) for axis, extent in enumerate(old) if extent == DYNAMIC_INDEX])
+    type = TensorType(element_of(value.type), shape)
+    ops += [*sizing, tensor.ExpandShapeOp(value, sizes, _groups(kept, len(shape)), shape, type)]
+    return ops[-1].results[0]
+
+
+def _as_rows(ops: list[Operation], value: SSAValue, count: int) -> SSAValue:
+    """The value with its first `count` axes collapsed into one."""
+    if count <= 1:
+        return _with_unit_axes(ops, value, [0] * (1 - count))
+    shape = shape_of(value.type)
+    rows = DYNAMIC_INDEX if DYNAMIC_INDEX in shape[:count] else math.prod(shape[:count])
+    ops.append(
+        tensor.CollapseShapeOp.create(
+            operands=[value],
+            result_types=[TensorType(element_of(value.type), [rows, *shape[count:]])],
+            properties={"reassociation": _groups([0, *range(count, len(shape))], len(shape))},
+        )
+    )
+    return ops[-1].results[0]
+
+
 def dim(array: SSAValue, axis: SSAValue) -> Operation:
     return (tensor.DimOp if isinstance(array.type, TensorType) else memref.DimOp)(array, axis)
 
 
 def extents(axes: Sequence[tuple[SSAValue, int]]) -> Replacement:
-    """The sizes of some arrays along one axis each."""
+    """Ops that compute the extent of each (array, axis) pair, and their results."""
     numbers = [index_constant(axis) for _, axis in axes]
     sizes = [dim(source, number.result) for (source, _), number in zip(axes, numbers)]
     return [*numbers, *sizes], [size.results[0] for size in sizes]
@@ -297,7 +385,8 @@ class ForallOp(Sugar):
         body = parser.parse_region(indices + [name.resolve(type) for (name, _), type in zip(shared, types)])
         if not isinstance(body.block.last_op, InParallelOp):
             body.block.add_op(InParallelOp.create(regions=[Region()]))
-        parser.parse_optional_attr_dict()  # A mapping to processors: the compiler chooses its own.
+        # This holds a mapping to processors, but the compiler chooses its own.
+        parser.parse_optional_attr_dict()
         names = ("staticLowerBound", "staticUpperBound", "staticStep")
         return cls.build(
             operands=[*(values for values, _ in bounds), outputs],
@@ -361,6 +450,7 @@ OPS = [
     MemRefRankOp,
     BitcastOp,
     GatherOp,
+    ScatterOp,
     GenerateOp,
     ParallelInsertSliceOp,
     InParallelOp,

@@ -62,5 +62,5 @@ def print_result_types(printer: Printer, types: Sequence[Attribute], parentheses
 
 
 def tensor_types(outputs: Sequence[SSAValue]) -> list[Attribute]:
-    """The results of an op with these destinations: tensors come back, memrefs change in place."""
+    """The result types of an op with these destinations. Tensors are returned; memrefs change in place."""
     return [output.type for output in outputs if isinstance(output.type, TensorType)]

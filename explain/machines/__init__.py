@@ -6,16 +6,17 @@ from dataclasses import asdict
 from ...errors import ArgumentError
 from ..overview import explain
 from ..report import Report
-from ..subject import Subject
+from ..subject import ReportSubject
 from .dataflow import Dataflow
 from .systolic import Systolic
 
 MACHINES = {"systolic": Systolic, "dataflow": Dataflow}
-MAX_SETTING = {"compute_units": 1 << 16}  # They are dealt out one by one.
+# The model assigns these units one at a time, so their number is limited.
+MAX_SETTING = {"compute_units": 1 << 16}
 
 
-def machine_from(text: str | None) -> Callable[[Subject], Report]:
-    """The model that `systolic,rows=32,stationary=output` or the like describes; for None, the GPU's."""
+def machine_from(text: str | None) -> Callable[[ReportSubject], Report]:
+    """Parse a description such as `systolic,rows=32,stationary=output`. None selects the GPU's model."""
     if text is None:
         return explain
     name, *pairs = "".join(str(text).split()).split(",")

@@ -1,8 +1,9 @@
-"""A tile program on a spatial machine, where all the stages of a kernel run at once on units of their own.
+"""Models a tile program on a spatial machine, where all stages of a kernel run at once on their own units.
 
-Every channel is double-buffered in memory units, so a loop takes the sum of its stages once and its slowest
-stage for each further trip. Kernels run one after another. *Unfused*, each stage has the whole machine in
-turn, and every tile that passes between two computing stages goes off the chip and back.
+Every channel is double-buffered in memory units. A loop therefore takes the sum of its stages for the first
+iteration, and its slowest stage for each further one. Kernels run one after another. In the *unfused*
+variant, each stage uses the whole machine in turn, and every tile that passes between two compute stages goes
+off the chip and back.
 """
 
 from dataclasses import dataclass
@@ -15,12 +16,12 @@ from ...passes.analysis.flow import is_tile
 from ..arithmetic import executions
 from ..markup import quantity
 from ..report import Report
-from ..subject import Subject
-from .stages import Channel, Nest, Stage, bytes_of
+from ..subject import ReportSubject
+from .stages import Channel, DataflowStage, PipelineNest, bytes_of
 from .tables import model_report
 
 BUFFERS = 2
-COMPUTING = ("product", "vector")
+COMPUTING = ("matmul", "vector")
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class Dataflow:
     """The operations that a compute unit does in a cycle. A multiply-add is one."""
     unit_bytes: int = 256 * 1024
     bandwidth: int = 256
-    """Bytes to or from off the chip in a cycle."""
+    """The off-chip bytes per cycle, in either direction."""
 
-    def __call__(self, subject: Subject) -> Report:
+    def __call__(self, subject: ReportSubject) -> Report:
         counts = executions(subject)
         tables: dict[str, list[dict[str, Any]]] = {"kernels": [], "stages": [], "channels": []}
         for grid in (op for op in counts if isinstance(op, tile.GridOp)):
-            self._map(Nest(grid, counts), grid.label.data, tables)
+            self._map(PipelineNest(grid, counts), grid.label.data, tables)
         kernels = tables["kernels"]
         names = ("cycles", "unfused cycles", "off-chip bytes", "unfused off-chip bytes")
         totals = [sum(row[name] for row in kernels) for name in names]
@@ -53,20 +54,20 @@ class Dataflow:
         machine = f"a dataflow machine of {self.compute_units} compute and {self.memory_units} memory units"
         return model_report(subject, self, machine, lines, data, tables)
 
-    def _share(self, stages: list[Stage]) -> dict[Stage, int]:
-        """One unit for each computing stage, and each further one to whichever stage is slowest."""
+    def _share(self, stages: list[DataflowStage]) -> dict[DataflowStage, int]:
+        """Give each compute stage one unit, and then each remaining unit to whichever stage is slowest."""
         units = {stage: 1 for stage in stages if stage.kind in COMPUTING}
         for _ in range(self.compute_units - len(units) if units else 0):
             units[max(units, key=lambda stage: stage.work / units[stage])] += 1
         return units
 
-    def _map(self, nest: Nest, name: str, tables: dict[str, list[dict[str, Any]]]) -> None:
+    def _map(self, nest: PipelineNest, name: str, tables: dict[str, list[dict[str, Any]]]) -> None:
         if not (stages := list(nest.root.leaves())):
             return
         units = self._share(stages)
 
-        def cycles(stage: Stage) -> float:
-            """In all its runs."""
+        def cycles(stage: DataflowStage) -> float:
+            """Return the cycles of all the stage's runs."""
             if stage.kind != "pipeline":
                 return stage.work / (units[stage] * self.lanes if stage in units else self.bandwidth)
             parts, trips = list(map(cycles, stage.inner)), max(x.runs for x in stage.inner) / stage.runs
@@ -110,8 +111,8 @@ class Dataflow:
         ]
 
 
-def _name(stage: Stage) -> str:
-    """With its first tile's shape, which tells apart the stages that one line gives."""
+def _name(stage: DataflowStage) -> str:
+    """Name a stage. The shape of its first tile distinguishes stages from the same source line."""
     first = next(filter(is_tile, (*stage.op.results, *reversed(stage.op.operands))))
     return f"{stage.kind} of {'x'.join(map(str, tile.shape_of(first.type)))} at {where(stage.op)}"
 
@@ -121,5 +122,5 @@ def _round_trip(channel: Channel) -> float:
     reads = [user.runs for user in channel.users if user.kind in COMPUTING]
     if channel.source.kind not in COMPUTING or not reads:
         return 0
-    writes = min(channel.source.runs, max(reads))  # A sum leaves its loop once, not at every trip.
+    writes = min(channel.source.runs, max(reads))  # An accumulator is written once, after its loop.
     return bytes_of(channel.value) * (writes + sum(reads))

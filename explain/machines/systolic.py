@@ -1,4 +1,7 @@
-"""A tile program's products on a systolic array. Everything else in the program is taken to be free."""
+"""Models a tile program's matmuls on a systolic array.
+
+Everything else in the program is assumed to be free.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +13,12 @@ from ...dialects.levels import entry_of
 from ...dialects.location import where
 from ...errors import ArgumentError
 from ...interpreter import elements
-from ...interpreter.plan import GRID, HOST, Plan, grid_function
+from ...interpreter.plan import GRID, HOST, HostFrame, grid_function
 from ...interpreter.routine import Frame, Function, Routine, Rules
 from ..arithmetic import executions
 from ..markup import quantity
 from ..report import Report
-from ..subject import Subject
+from ..subject import ReportSubject
 from .array import STATIONARY, SystolicArray
 from .tables import model_report
 
@@ -32,15 +35,15 @@ class Systolic:
         if self.stationary not in STATIONARY:
             raise ArgumentError(f"stationary is {self.stationary!r}; choose from {', '.join(STATIONARY)}")
 
-    def __call__(self, subject: Subject) -> Report:
+    def __call__(self, subject: ReportSubject) -> Report:
         array, cells = SystolicArray(self.rows, self.columns, self.stationary), self.rows * self.columns
-        products: list[dict[str, Any]] = []
+        matmuls: list[dict[str, Any]] = []
         for op, count in executions(subject).items():
             if isinstance(op, tile.MatmulOp):
                 (m, k), n = tile.shape_of(op.left.type), tile.shape_of(op.result.type)[1]
                 cost, runs = array.cost(m, n, k), round(count.runs)
-                operand, result = (tile.format_of(x.type).bytes for x in (op.left, op.result))
-                products.append(
+                operand, result = (tile.dtype_of(x.type).bytes for x in (op.left, op.result))
+                matmuls.append(
                     {
                         "product": where(op),
                         "tile": f"{m}x{n}x{k}",
@@ -52,15 +55,15 @@ class Systolic:
                         "bytes written": runs * cost.result_writes * result,
                     }
                 )
-        cycles = sum(row["cycles"] for row in products)
-        busy = sum(row["utilisation"] * row["cycles"] for row in products) / max(cycles, 1)
-        traffic = sum(row["bytes read"] + row["bytes written"] for row in products)
+        cycles = sum(row["cycles"] for row in matmuls)
+        busy = sum(row["utilisation"] * row["cycles"] for row in matmuls) / max(cycles, 1)
+        traffic = sum(row["bytes read"] + row["bytes written"] for row in matmuls)
         difference = _difference(subject, array) if 0 < cycles * cells <= MAX_STEPPED else None
         if difference is not None:
             evidence = f"Stepped cycle by cycle on random inputs, its relative error is {difference:.1e}."
         else:
             evidence = (
-                "Too large to step: the figures are the closed form." if products else "It has no product."
+                "Too large to step, so the figures are from a formula." if matmuls else "It has no matmul."
             )
         lines = [
             f"{cycles:,} cycles at {busy:.1%} utilisation, with {quantity(traffic, 'B')} of buffer traffic.",
@@ -68,11 +71,14 @@ class Systolic:
         ]
         data = {"cycles": cycles, "utilisation": busy, "buffer_bytes": traffic, "difference": difference}
         machine = f"a {self.rows}x{self.columns} {self.stationary}-stationary systolic array"
-        return model_report(subject, self, machine, lines, data, {"products": products})
+        return model_report(subject, self, machine, lines, data, {"products": matmuls})
 
 
-def _run(subject: Subject, kernel_rules: Rules) -> list[np.ndarray]:
-    """The results and arguments after a run on seeded floats. Integers stay 0: they may be indices."""
+def _run(subject: ReportSubject, kernel_rules: Rules) -> list[np.ndarray]:
+    """Run on seeded random floats, and return the results and arguments.
+
+    Integers are 0, as they may be indices.
+    """
     rules, rng = Rules(HOST), np.random.default_rng(0)
     rules.of(tile.GridOp)(lambda op: grid_function(op, kernel_rules))
     arguments = [
@@ -81,7 +87,7 @@ def _run(subject: Subject, kernel_rules: Rules) -> list[np.ndarray]:
         else x.copy()
         for x in subject.arguments
     ]
-    body, plan = entry_of(subject.at("tile"), subject.name).body.block, Plan(None, None)
+    body, plan = entry_of(subject.at("tile"), subject.name).body.block, HostFrame(None, None)
     assert body.last_op is not None
     with np.errstate(all="ignore"):
         Routine(body, rules).run_through(plan, arguments=arguments)
@@ -90,19 +96,21 @@ def _run(subject: Subject, kernel_rules: Rules) -> list[np.ndarray]:
     ]
 
 
-def _difference(subject: Subject, array: SystolicArray) -> float:
-    """The largest relative difference between the program's arrays with our products and with the array's."""
+def _difference(subject: ReportSubject, array: SystolicArray) -> float:
+    """Return the largest relative difference between the interpreter's matmuls and the systolic array's."""
     rules = Rules(GRID)
 
     @rules.of(tile.MatmulOp)
     def stepped(op: tile.MatmulOp) -> Function:
-        dtype = elements.dtype_of(op.result.type)
+        dtype = elements.numpy_dtype_of(op.result.type)
 
-        def product(_: Frame, left: np.ndarray, right: np.ndarray, sums: np.ndarray | None) -> np.ndarray:
+        def matmul(
+            _: Frame, left: np.ndarray, right: np.ndarray, accumulators: np.ndarray | None
+        ) -> np.ndarray:
             result = array.multiply(left.astype(dtype), right.astype(dtype))[0]
-            return result if sums is None else sums + result
+            return result if accumulators is None else accumulators + result
 
-        return product
+        return matmul
 
     def relative(actual: np.ndarray, expected: np.ndarray) -> float:
         actual, expected = (np.nan_to_num(x, posinf=0, neginf=0) for x in (actual, expected))

@@ -1,4 +1,4 @@
-"""The report of any model: a few lines, some totals, and tables."""
+"""Builds the report of any machine model: a few lines, some totals, and tables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from ..arithmetic import program_flops
 from ..markup import element, table
 from ..report import Report
-from ..subject import Subject
+from ..subject import ReportSubject
 
 
 def _cell(value: object) -> str:
@@ -18,7 +18,7 @@ def _cell(value: object) -> str:
 
 
 def model_report(
-    subject: Subject,
+    subject: ReportSubject,
     settings: Any,
     machine: str,
     lines: Sequence[str],

@@ -1,6 +1,6 @@
 """Builds graph IR by calling a NumPy function on symbolic tensors.
 
-A `Tensor` takes part in NumPy's own dispatch, so `np.exp(x)` and `x @ w` record linalg ops instead of
+A `SymbolicTensor` takes part in NumPy's own dispatch, so `np.exp(x)` and `x @ w` record linalg ops instead of
 computing. The same function, called on arrays, is therefore its own reference.
 
 | Module | Holds |
@@ -18,8 +18,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.verify import verify
 from . import arithmetic, shaping  # noqa: F401 (they register NumPy's functions)
-from .graph import Graph, refusals
-from .tensor import Tensor, as_tensor, dtype_named
+from .graph import GraphBuilder, refusals
+from .tensor import SymbolicTensor, as_tensor, dtype_named
 
 
 class TensorSpec(NamedTuple):
@@ -35,7 +35,7 @@ def trace(function: Callable[..., Any], *arguments: Any) -> ModuleOp:
     Each argument is a `TensorSpec`, or an array to take the shape and type from. The function returns a
     tensor or a tuple of them. NumPy arrays that it uses become constants.
     """
-    graph = Graph()
+    graph = GraphBuilder()
     with refusals(graph, "trace"):
         tensors = [_parameter(graph, argument) for argument in arguments]
     returned = function(*tensors)
@@ -51,10 +51,10 @@ def trace(function: Callable[..., Any], *arguments: Any) -> ModuleOp:
     return module
 
 
-def _parameter(graph: Graph, argument: Any) -> Tensor:
+def _parameter(graph: GraphBuilder, argument: Any) -> SymbolicTensor:
     if not (hasattr(argument, "shape") and hasattr(argument, "dtype")):
         raise TypeError(f"each argument must be an array or a wl.TensorSpec, not {type(argument).__name__}")
     shape, dtype = list(argument.shape), dtype_named(argument.dtype)
     if not all(extent is None or (isinstance(extent, int) and extent >= 0) for extent in shape):
         raise ValueError(f"each extent must be None or a whole number, but the shape is {tuple(shape)}")
-    return Tensor(graph, *graph.parameter(shape, dtype), dtype)
+    return SymbolicTensor(graph, *graph.parameter(shape, dtype), dtype)

@@ -16,12 +16,12 @@ from ...dialects.builder import Builder
 from ...dialects.upstream import linalg, tm_tensor
 from ...interpreter.elements import is_float
 from ..language.dtypes import as_dtype
-from .graph import Axes, Graph, Output, Size, element
+from .graph import Axes, GraphBuilder, Output, Size, element
 from .scalars import UFUNCS, Scalar, cast, compare, op, select
 from .tensor import (
     RECORDERS,
     Extent,
-    Tensor,
+    SymbolicTensor,
     as_tensor,
     dtype_named,
     extent,
@@ -34,7 +34,7 @@ BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.fl
 _ON_EXTENTS = {"add": "add", "subtract": "sub", "multiply": "mul", "floor_divide": "floordiv"}
 
 
-def common_size(sizes: Sequence[Size], operands: Sequence[Tensor]) -> Size:
+def common_size(sizes: Sequence[Size], operands: Sequence[SymbolicTensor]) -> Size:
     """The extent that these broadcast to. Only a fixed 1 stretches: a `?` must match at run time."""
     fixed = {size for size in sizes if isinstance(size, int)} - {1}
     if len(fixed) > 1:
@@ -42,18 +42,20 @@ def common_size(sizes: Sequence[Size], operands: Sequence[Tensor]) -> Size:
     return fixed.pop() if fixed else next((size for size in sizes if size != 1), 1)
 
 
-def stretched(x: Tensor, loops: Sequence[int], sizes: Sequence[Size]) -> tuple[SSAValue, Axes]:
+def stretched(x: SymbolicTensor, loops: Sequence[int], sizes: Sequence[Size]) -> tuple[SSAValue, Axes]:
     """`x` indexed by these loops, but for its axes of extent 1 that are broadcast."""
     pairs = zip(loops, x.sizes)
     return x.value, [AffineExpr.constant(0) if size == 1 != sizes[loop] else loop for loop, size in pairs]
 
 
-def pointwise(graph: Graph, operands: Sequence[Any], dtypes: Sequence[np.dtype], function: Scalar) -> Tensor:
+def pointwise(
+    graph: GraphBuilder, operands: Sequence[Any], dtypes: Sequence[np.dtype], function: Scalar
+) -> SymbolicTensor:
     """`function` of the operands, broadcast and converted to `dtypes`, whose last is the result's."""
     given = [
         x if isinstance(x, int | float) else as_tensor(graph, x, dtype) for x, dtype in zip(operands, dtypes)
     ]
-    tensors = [x for x in given if isinstance(x, Tensor)]
+    tensors = [x for x in given if isinstance(x, SymbolicTensor)]
     rank = max((x.ndim for x in tensors), default=0)
     sizes = [
         common_size([x.sizes[-back] for x in tensors if x.ndim >= back], tensors)
@@ -64,7 +66,7 @@ def pointwise(graph: Graph, operands: Sequence[Any], dtypes: Sequence[np.dtype],
         rest = iter(elements)
         scalars = [
             cast(builder, next(rest), element(dtype))
-            if isinstance(x, Tensor)
+            if isinstance(x, SymbolicTensor)
             else builder.constant(np.array(x, dtype).item(), element(dtype))
             for x, dtype in zip(given, dtypes)
         ]
@@ -72,14 +74,14 @@ def pointwise(graph: Graph, operands: Sequence[Any], dtypes: Sequence[np.dtype],
 
     inputs = [stretched(x, range(rank - x.ndim, rank), sizes) for x in tensors]
     (value,) = graph.nest(sizes, inputs, [Output(dtypes[-1])], body)
-    return Tensor(graph, value, sizes, dtypes[-1])
+    return SymbolicTensor(graph, value, sizes, dtypes[-1])
 
 
 def common_dtype(operands: Sequence[Any]) -> np.dtype:
     """NumPy's promotion. Python's numbers, and extents, take the type of the floats that they meet."""
     numbers = [0 if isinstance(x, Extent) else x for x in operands if type(x) in (bool, int, float, Extent)]
     arrays = [x for x in operands if type(x) not in (bool, int, float, Extent)]
-    dtypes = [x.dtype if isinstance(x, Tensor) else np.asarray(x).dtype for x in arrays]
+    dtypes = [x.dtype if isinstance(x, SymbolicTensor) else np.asarray(x).dtype for x in arrays]
     return dtype_named(np.result_type(*dtypes, *([] if any(map(is_float, dtypes)) else numbers)))
 
 
@@ -92,7 +94,9 @@ def _scalar(name: str, dtype: np.dtype) -> Scalar:
 
 
 @records("ufunc")
-def _ufunc(graph: Graph, ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Tensor | Extent | int:
+def _ufunc(
+    graph: GraphBuilder, ufunc: np.ufunc, *operands: Any, dtype: Any = None
+) -> SymbolicTensor | Extent | int:
     name = ufunc.__name__
     if name in _ON_EXTENTS and all(isinstance(x, Extent | int) for x in operands):
         return extent(graph, graph.size(_ON_EXTENTS[name], *map(size_of, operands)))
@@ -104,18 +108,18 @@ def _ufunc(graph: Graph, ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> 
 
 
 @records("astype")
-def astype(graph: Graph, x: Tensor, dtype: Any) -> Tensor:
+def astype(graph: GraphBuilder, x: SymbolicTensor, dtype: Any) -> SymbolicTensor:
     target = dtype_named(dtype)
     return x if x.dtype == target else pointwise(graph, [x], [target] * 2, lambda _, value: value)
 
 
 @records("where")
-def where(graph: Graph, condition: Any, a: Any, b: Any) -> Tensor:
+def where(graph: GraphBuilder, condition: Any, a: Any, b: Any) -> SymbolicTensor:
     return pointwise(graph, [condition, a, b], [BOOL, *[common_dtype([a, b])] * 3], select)
 
 
 @records("clip")
-def _clip(graph: Graph, x: Any, min: Any = None, max: Any = None) -> Any:
+def _clip(graph: GraphBuilder, x: Any, min: Any = None, max: Any = None) -> Any:
     x = x if min is None else np.maximum(x, min)
     return x if max is None else np.minimum(x, max)
 
@@ -125,7 +129,7 @@ def _accumulator(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
-def _sum_dtype(x: Tensor, dtype: Any) -> np.dtype:
+def _sum_dtype(x: SymbolicTensor, dtype: Any) -> np.dtype:
     return dtype_named(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else INT64
 
 
@@ -135,45 +139,57 @@ def _extreme(dtype: np.dtype, greatest: bool) -> float:
     return greatest if dtype == BOOL else math.inf if greatest else -math.inf
 
 
-def _axes(x: Tensor, axis: Any) -> Sequence[int]:
+def _axes(x: SymbolicTensor, axis: Any) -> Sequence[int]:
     return range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
 
-def _fold(x: Tensor, axis: Any, keepdims: bool, outputs: Sequence[Output], body: Any) -> Tensor:
+def _fold(
+    x: SymbolicTensor, axis: Any, keepdims: bool, outputs: Sequence[Output], body: Any
+) -> SymbolicTensor:
     """The last output of a reduction along `axis`."""
     axes = _axes(x, axis)
     kept = [loop for loop in range(x.ndim) if loop not in axes]
     *_, value = x.graph.nest(x.sizes, [(x.value, range(x.ndim))], outputs, body, kept)
-    result = Tensor(x.graph, value, [x.sizes[loop] for loop in kept], outputs[-1].dtype)
+    result = SymbolicTensor(x.graph, value, [x.sizes[loop] for loop in kept], outputs[-1].dtype)
     return RECORDERS["expand_dims"](x.graph, result, tuple(axes)) if keepdims else result
 
 
-def _reduce(x: Tensor, name: str, output: Output, axis: Any, keepdims: bool) -> Tensor:
+def _reduce(x: SymbolicTensor, name: str, output: Output, axis: Any, keepdims: bool) -> SymbolicTensor:
     combine = _scalar(name, output.dtype)
     return _fold(x, axis, keepdims, [output], lambda b, new, old: [combine(b, old, cast(b, new, old.type))])
 
 
 def _accumulate(
-    name: str, graph: Graph, x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
-) -> Tensor:
+    name: str,
+    graph: GraphBuilder,
+    x: SymbolicTensor,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+) -> SymbolicTensor:
     result = _sum_dtype(x, dtype)
     total = _reduce(x, name, Output(_accumulator(result), int(name == "multiply")), axis, keepdims)
     return astype(graph, total, result)
 
 
-def _bound(name: str, graph: Graph, x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def _bound(
+    name: str, graph: GraphBuilder, x: SymbolicTensor, axis: Any = None, *, keepdims: bool = False
+) -> SymbolicTensor:
     if any(x.sizes[number] == 0 for number in _axes(x, axis)):
         raise ValueError(f"an empty axis of {x} has no {name}")
     return _reduce(x, name, Output(x.dtype, _extreme(x.dtype, name == "minimum")), axis, keepdims)
 
 
-def _truth(name: str, graph: Graph, x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def _truth(
+    name: str, graph: GraphBuilder, x: SymbolicTensor, axis: Any = None, *, keepdims: bool = False
+) -> SymbolicTensor:
     return _reduce(x, name, Output(BOOL, name == "minimum"), axis, keepdims)
 
 
 def _position(
-    name: str, graph: Graph, x: Tensor, axis: int | None = None, *, keepdims: bool = False
-) -> Tensor:
+    name: str, graph: GraphBuilder, x: SymbolicTensor, axis: int | None = None, *, keepdims: bool = False
+) -> SymbolicTensor:
     """As in NumPy, the first of equals wins, and so does the first NaN."""
     if axis is None:
         found = _position(name, graph, RECORDERS["ravel"](graph, x), 0)
@@ -205,24 +221,32 @@ records("argmax")(partial(_position, "maximum"))
 records("argmin")(partial(_position, "minimum"))
 
 
-def _mean_dtype(x: Tensor, dtype: Any) -> np.dtype:
+def _mean_dtype(x: SymbolicTensor, dtype: Any) -> np.dtype:
     return dtype_named(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
 
 
-def _count(x: Tensor, axis: Any) -> int | Extent:
+def _count(x: SymbolicTensor, axis: Any) -> int | Extent:
     return extent(x.graph, product(x.graph, [x.sizes[number] for number in _axes(x, axis)]))
 
 
 @records("mean")
-def _mean(graph: Graph, x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def _mean(
+    graph: GraphBuilder, x: SymbolicTensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> SymbolicTensor:
     result = _mean_dtype(x, dtype)
     return astype(graph, x.sum(axis, _accumulator(result), keepdims=keepdims) / _count(x, axis), result)
 
 
 @records("var")
 def _variance(
-    graph: Graph, x: Tensor, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
-) -> Tensor:
+    graph: GraphBuilder,
+    x: SymbolicTensor,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+) -> SymbolicTensor:
     result = _mean_dtype(x, dtype)
     x = astype(graph, x, _accumulator(result))
     squares = (x - x.mean(axis, keepdims=True)) ** 2
@@ -231,27 +255,35 @@ def _variance(
 
 
 @records("std")
-def _deviation(graph: Graph, x: Tensor, *arguments: Any, **keywords: Any) -> Any:
+def _deviation(graph: GraphBuilder, x: SymbolicTensor, *arguments: Any, **keywords: Any) -> Any:
     return np.sqrt(x.var(*arguments, **keywords))
 
 
-@records("cumsum")
-def _cumsum(graph: Graph, x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
-    result = _sum_dtype(x, dtype)
-    x = astype(graph, x.ravel() if axis is None else x, _accumulator(result))
-    axis = normalize_axis_index(axis or 0, x.ndim)
+def scanned(x: SymbolicTensor, axis: int, combine: str | Scalar) -> SymbolicTensor:
+    """The running results along an axis of an associative function, or of the ufunc of that name."""
+    graph, axis = x.graph, normalize_axis_index(axis, x.ndim)
     block = Block(arg_types=[element(x.dtype)] * 2)
     inside = graph.inside(block)
-    inside.insert(tm_tensor.YieldOp(_scalar("add", x.dtype)(inside, *block.args)))
+    combine = _scalar(combine, x.dtype) if isinstance(combine, str) else combine
+    inside.insert(tm_tensor.YieldOp(combine(inside, *block.args)))
     outputs = [
         graph.filled(sizes, Output(x.dtype, 0)) for sizes in (x.sizes, x.sizes[:axis] + x.sizes[axis + 1 :])
     ]
     scan = graph.insert(tm_tensor.ScanOp([x.value], outputs, Region(block), axis, inclusive=True))
-    return astype(graph, Tensor(graph, scan.results[0], x.sizes, x.dtype), result)
+    return SymbolicTensor(graph, scan.results[0], x.sizes, x.dtype)
+
+
+@records("cumsum")
+def _cumsum(
+    graph: GraphBuilder, x: SymbolicTensor, axis: int | None = None, dtype: Any = None
+) -> SymbolicTensor:
+    result = _sum_dtype(x, dtype)
+    x = astype(graph, x.ravel() if axis is None else x, _accumulator(result))
+    return astype(graph, scanned(x, axis or 0, "add"), result)
 
 
 @records("einsum")
-def _einsum(graph: Graph, formula: str, *operands: Any, dtype: Any = None) -> Tensor:
+def _einsum(graph: GraphBuilder, formula: str, *operands: Any, dtype: Any = None) -> SymbolicTensor:
     """One loop nest, in the order written. With three operands or more, pair them yourself."""
     left, arrow, output = formula.replace(" ", "").partition("->")
     subscripts, tensors = left.split(","), [as_tensor(graph, x) for x in operands]
@@ -282,16 +314,16 @@ def _einsum(graph: Graph, formula: str, *operands: Any, dtype: Any = None) -> Te
         stretched(x, [loops.index(letter) for letter in axes], sizes) for axes, x in zip(subscripts, tensors)
     ]
     (value,) = graph.nest(sizes, inputs, [Output(wide, 0)], body, range(len(output)))
-    return astype(graph, Tensor(graph, value, sizes[: len(output)], wide), result)
+    return astype(graph, SymbolicTensor(graph, value, sizes[: len(output)], wide), result)
 
 
 @records("matmul")
-def _matmul(graph: Graph, a: Any, b: Any, *, dtype: Any = None) -> Tensor:
+def _matmul(graph: GraphBuilder, a: Any, b: Any, *, dtype: Any = None) -> SymbolicTensor:
     a, b = as_tensor(graph, a), as_tensor(graph, b)
     if 0 in (a.ndim, b.ndim):
         raise ValueError(f"mismatched shapes: {a} and {b}; multiply by a scalar with *")
-    depths = a.sizes[-1], b.sizes[max(b.ndim - 2, 0)]
-    if 1 in depths and depths[0] != depths[1]:  # einsum would stretch it.
+    k_sizes = a.sizes[-1], b.sizes[max(b.ndim - 2, 0)]
+    if 1 in k_sizes and k_sizes[0] != k_sizes[1]:  # einsum would stretch it.
         raise ValueError(f"mismatched shapes: {a} and {b}")
     batch = string.ascii_uppercase[: max(a.ndim, b.ndim, 2) - 2]
     rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)

@@ -6,8 +6,17 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from xdsl.dialects import arith, func, tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX, FileLineColLoc, IntAttr, ModuleOp, StringAttr, TensorType
+from xdsl.dialects import arith, bufferization, func, tensor
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    FileLineColLoc,
+    IntAttr,
+    MemRefType,
+    ModuleOp,
+    StringAttr,
+    TensorType,
+    UnitAttr,
+)
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.rewriter import InsertPoint
@@ -17,7 +26,7 @@ from ...dialects.upstream import constants, linalg
 from ...dialects.upstream.shapes import element_of
 from ...errors import CompileError
 from ..language.dtypes import as_dtype
-from ..language.trace import Mistake
+from ..language.trace import UnlocatedError
 
 Size = int | SSAValue
 """An extent: a number, or an `index` value if it is known only at run time."""
@@ -36,14 +45,14 @@ def caller() -> FileLineColLoc:
 
 
 @contextmanager
-def refusals(graph: "Graph", action: str) -> Iterator[None]:
+def refusals(graph: "GraphBuilder", action: str) -> Iterator[None]:
     """Give the user's line to the ops built inside, and to the errors that NumPy would raise for arrays."""
     place = graph.location = caller()
     try:
         if graph.finished:
             raise ValueError("this tensor belongs to a trace that has ended; pass it in as an argument")
         yield
-    except (TypeError, ValueError, IndexError, OverflowError, Mistake) as error:
+    except (TypeError, ValueError, IndexError, OverflowError, UnlocatedError) as error:
         line = f"{place.filename.data}:{place.line.data}:{place.column.data}"
         raise CompileError(f"{line}: {action}: {error}") from None
 
@@ -67,19 +76,36 @@ class Output(NamedTuple):
     """What a reduction starts from."""
 
 
-class Graph(Builder):
+class GraphBuilder(Builder):
     def __init__(self) -> None:
         self.block, self.finished = Block(), False
         super().__init__(InsertPoint.at_end(self.block))
 
-    def parameter(self, shape: Sequence[int | None], dtype: np.dtype) -> tuple[SSAValue, list[Size]]:
-        type = TensorType(element(dtype), [DYNAMIC_INDEX if extent is None else extent for extent in shape])
+    def argument(self, type: Attribute) -> SSAValue:
         value = self.block.insert_arg(type, len(self.block.args))
         value.name_hint = f"arg{value.index}"
+        return value
+
+    def parameter(
+        self, shape: Sequence[int | None], dtype: np.dtype, written: bool = False
+    ) -> tuple[SSAValue, list[Size]]:
+        """One that is `written` is a memref, and this gives the tensor that it holds at first."""
+        extents = [DYNAMIC_INDEX if extent is None else extent for extent in shape]
+        value = self.argument((MemRefType if written else TensorType)(element(dtype), extents))
+        value = self.value(bufferization.ToTensorOp(value, restrict=True)) if written else value
         return value, [
             self.value(tensor.DimOp(value, self.constant(axis))) if extent is None else extent
             for axis, extent in enumerate(shape)
         ]
+
+    def overwrite(self, parameter: SSAValue, new: SSAValue) -> None:
+        """Have the memref behind a written parameter hold another tensor."""
+        assert isinstance(parameter.owner, bufferization.ToTensorOp)
+        self.insert(
+            bufferization.MaterializeInDestinationOp.build(
+                operands=[new, parameter.owner.memref], result_types=[[]], properties={"writable": UnitAttr()}
+            )
+        )
 
     def finish(self, name: str, results: Sequence[SSAValue]) -> ModuleOp:
         self.insert(func.ReturnOp(*results))

@@ -16,18 +16,20 @@ from ...dialects.builder import Builder
 from ...dialects.upstream import extras, linalg
 from ..language.shapes import as_tuple, subscripts
 from .arithmetic import astype, common_dtype, common_size, stretched
-from .graph import Axes, Graph, Output, Size, element, tensor_type
+from .graph import Axes, GraphBuilder, Output, Size, element, tensor_type
 from .scalars import cast, compare, select
-from .tensor import Tensor, as_tensor, dtype_named, product, records, size_of
+from .tensor import SymbolicTensor, as_tensor, dtype_named, product, records, size_of
 
 
-def _copy(x: Tensor, sizes: Sequence[Size], axes: Axes) -> Tensor:
+def _copy(x: SymbolicTensor, sizes: Sequence[Size], axes: Axes) -> SymbolicTensor:
+    if tuple(sizes) == x.sizes and list(axes) == list(range(x.ndim)):
+        return x
     (value,) = x.graph.nest(sizes, [(x.value, axes)], [Output(x.dtype)], lambda _, new, old: [new])
-    return Tensor(x.graph, value, sizes, x.dtype)
+    return SymbolicTensor(x.graph, value, sizes, x.dtype)
 
 
 @records("transpose", "permute_dims")
-def _transpose(graph: Graph, x: Tensor, axes: Any = None) -> Tensor:
+def _transpose(graph: GraphBuilder, x: SymbolicTensor, axes: Any = None) -> SymbolicTensor:
     order = range(x.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"{axes} must name each axis of {x}")
@@ -35,7 +37,7 @@ def _transpose(graph: Graph, x: Tensor, axes: Any = None) -> Tensor:
 
 
 @records("swapaxes", "matrix_transpose")
-def _swap(graph: Graph, x: Tensor, axis1: int = -2, axis2: int = -1) -> Tensor:
+def _swap(graph: GraphBuilder, x: SymbolicTensor, axis1: int = -2, axis2: int = -1) -> SymbolicTensor:
     order = list(range(x.ndim))
     first, second = (normalize_axis_index(axis, x.ndim) for axis in (axis1, axis2))
     order[first], order[second] = second, first
@@ -43,7 +45,7 @@ def _swap(graph: Graph, x: Tensor, axis1: int = -2, axis2: int = -1) -> Tensor:
 
 
 @records("broadcast_to")
-def _broadcast(graph: Graph, x: Tensor, shape: Any) -> Tensor:
+def _broadcast(graph: GraphBuilder, x: SymbolicTensor, shape: Any) -> SymbolicTensor:
     sizes = [size_of(extent) for extent in as_tuple(shape)]
     loops = range(len(sizes) - x.ndim, len(sizes))
     pairs = [(size, sizes[loop]) for size, loop in zip(x.sizes, loops) if loops.start >= 0]
@@ -55,7 +57,7 @@ def _broadcast(graph: Graph, x: Tensor, shape: Any) -> Tensor:
 
 
 @records("reshape")
-def _reshape(graph: Graph, x: Tensor, shape: Any) -> Tensor:
+def _reshape(graph: GraphBuilder, x: SymbolicTensor, shape: Any) -> SymbolicTensor:
     sizes, total = [size_of(extent) for extent in as_tuple(shape)], product(graph, x.sizes)
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes[sizes.index(-1)] = _quotient(graph, x.sizes, [size for size in sizes if size != -1])
@@ -69,10 +71,10 @@ def _reshape(graph: Graph, x: Tensor, shape: Any) -> Tensor:
         operands=extents, result_types=[TensorType(IndexType(), [len(sizes)])]
     )
     reshaped = extras.ReshapeOp(x.value, graph.value(listed), tensor_type(sizes, x.dtype))
-    return Tensor(graph, graph.value(reshaped), sizes, x.dtype)
+    return SymbolicTensor(graph, graph.value(reshaped), sizes, x.dtype)
 
 
-def _quotient(graph: Graph, dividends: Sequence[Size], divisors: Sequence[Size]) -> Size:
+def _quotient(graph: GraphBuilder, dividends: Sequence[Size], divisors: Sequence[Size]) -> Size:
     """Cancels what it can first, so that a fixed extent stays fixed."""
     above, below = list(dividends), []
     for size in divisors:
@@ -84,12 +86,12 @@ def _quotient(graph: Graph, dividends: Sequence[Size], divisors: Sequence[Size])
 
 
 @records("ravel")
-def _ravel(graph: Graph, x: Tensor) -> Tensor:
+def _ravel(graph: GraphBuilder, x: SymbolicTensor) -> SymbolicTensor:
     return _reshape(graph, x, -1)
 
 
 @records("expand_dims")
-def _expand_dims(graph: Graph, x: Tensor, axis: Any) -> Tensor:
+def _expand_dims(graph: GraphBuilder, x: SymbolicTensor, axis: Any) -> SymbolicTensor:
     rank = x.ndim + len(as_tuple(axis))
     added, rest = normalize_axis_tuple(axis, rank), iter(x.sizes)
     sizes = [1 if loop in added else next(rest) for loop in range(rank)]
@@ -97,7 +99,7 @@ def _expand_dims(graph: Graph, x: Tensor, axis: Any) -> Tensor:
 
 
 @records("squeeze")
-def _squeeze(graph: Graph, x: Tensor, axis: Any = None) -> Tensor:
+def _squeeze(graph: GraphBuilder, x: SymbolicTensor, axis: Any = None) -> SymbolicTensor:
     ones = [number for number, size in enumerate(x.sizes) if size == 1]
     dropped = ones if axis is None else normalize_axis_tuple(axis, x.ndim)
     if not set(dropped) <= set(ones):
@@ -108,7 +110,7 @@ def _squeeze(graph: Graph, x: Tensor, axis: Any = None) -> Tensor:
 
 
 @records("concatenate", "concat")
-def _concatenate(graph: Graph, parts: Sequence[Any], axis: int = 0) -> Tensor:
+def _concatenate(graph: GraphBuilder, parts: Sequence[Any], axis: int = 0) -> SymbolicTensor:
     dtype = common_dtype(parts)
     tensors = [astype(graph, as_tensor(graph, part), dtype) for part in parts]
     axis = normalize_axis_index(axis, tensors[0].ndim)
@@ -125,16 +127,18 @@ def _concatenate(graph: Graph, parts: Sequence[Any], axis: int = 0) -> Tensor:
         joined if number == axis else common_size(column, tensors) for number, column in enumerate(columns)
     ]
     value = graph.value(tensor.ConcatOp([x.value for x in tensors], axis, tensor_type(sizes, dtype)))
-    return Tensor(graph, value, sizes, dtype)
+    return SymbolicTensor(graph, value, sizes, dtype)
 
 
 @records("stack")
-def _stack(graph: Graph, parts: Sequence[Any], axis: int = 0) -> Tensor:
+def _stack(graph: GraphBuilder, parts: Sequence[Any], axis: int = 0) -> SymbolicTensor:
     return _concatenate(graph, [_expand_dims(graph, as_tensor(graph, part), axis) for part in parts], axis)
 
 
 @records("pad")
-def _pad(graph: Graph, x: Tensor, pad_width: Any, *, constant_values: float = 0) -> Tensor:
+def _pad(
+    graph: GraphBuilder, x: SymbolicTensor, pad_width: Any, *, constant_values: float = 0
+) -> SymbolicTensor:
     low, high = np.broadcast_to(pad_width, (x.ndim, 2)).T.tolist()
     if not all(isinstance(width, int) and width >= 0 for width in low + high):
         raise ValueError(f"the widths {pad_width} must be whole numbers")
@@ -142,27 +146,35 @@ def _pad(graph: Graph, x: Tensor, pad_width: Any, *, constant_values: float = 0)
     block = Block(arg_types=[IndexType()] * x.ndim)
     block.add_op(tensor.YieldOp(graph.constant(constant_values, element(x.dtype))))
     padded = extras.PadOp(x.value, [], [], Region(block), low, high, tensor_type(sizes, x.dtype))
-    return Tensor(graph, graph.value(padded), sizes, x.dtype)
+    return SymbolicTensor(graph, graph.value(padded), sizes, x.dtype)
 
 
 @records("full_like")
-def _full_like(graph: Graph, x: Tensor, fill_value: float, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def _full_like(
+    graph: GraphBuilder, x: SymbolicTensor, fill_value: float, dtype: Any = None, *, shape: Any = None
+) -> SymbolicTensor:
     sizes = x.sizes if shape is None else [size_of(extent) for extent in as_tuple(shape)]
     dtype = x.dtype if dtype is None else dtype_named(dtype)
-    return Tensor(graph, graph.filled(sizes, Output(dtype, np.array(fill_value, dtype).item())), sizes, dtype)
+    return SymbolicTensor(
+        graph, graph.filled(sizes, Output(dtype, np.array(fill_value, dtype).item())), sizes, dtype
+    )
 
 
 @records("zeros_like")
-def _zeros_like(graph: Graph, x: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def _zeros_like(
+    graph: GraphBuilder, x: SymbolicTensor, dtype: Any = None, *, shape: Any = None
+) -> SymbolicTensor:
     return _full_like(graph, x, 0, dtype, shape=shape)
 
 
 @records("ones_like")
-def _ones_like(graph: Graph, x: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def _ones_like(
+    graph: GraphBuilder, x: SymbolicTensor, dtype: Any = None, *, shape: Any = None
+) -> SymbolicTensor:
     return _full_like(graph, x, 1, dtype, shape=shape)
 
 
-def _triangle(predicate: str, graph: Graph, x: Tensor, k: int = 0) -> Tensor:
+def _triangle(predicate: str, graph: GraphBuilder, x: SymbolicTensor, k: int = 0) -> SymbolicTensor:
     row, column = (normalize_axis_index(axis, x.ndim) for axis in (-2, -1))
 
     def body(builder: Builder, new: SSAValue, _: SSAValue) -> list[SSAValue]:
@@ -171,7 +183,7 @@ def _triangle(predicate: str, graph: Graph, x: Tensor, k: int = 0) -> Tensor:
         return [select(builder, keep, new, builder.constant(0, new.type))]
 
     (value,) = graph.nest(x.sizes, [(x.value, range(x.ndim))], [Output(x.dtype)], body)
-    return Tensor(graph, value, x.sizes, x.dtype)
+    return SymbolicTensor(graph, value, x.sizes, x.dtype)
 
 
 records("tril")(partial(_triangle, "le"))
@@ -179,7 +191,7 @@ records("triu")(partial(_triangle, "ge"))
 
 
 @records("take")
-def _take(graph: Graph, x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
+def _take(graph: GraphBuilder, x: SymbolicTensor, indices: Any, axis: int | None = None) -> SymbolicTensor:
     """A negative index counts from the end, and one out of range is an error at run time."""
     x, indices = _ravel(graph, x) if axis is None else x, as_tensor(graph, indices)
     axis = normalize_axis_index(axis or 0, x.ndim)
@@ -197,10 +209,10 @@ def _take(graph: Graph, x: Tensor, indices: Any, axis: int | None = None) -> Ten
         return [builder.value(tensor.ExtractOp(x.value, at, element(x.dtype)))]
 
     (value,) = graph.nest(sizes, [(indices.value, chosen)], [Output(x.dtype)], body)
-    return Tensor(graph, value, sizes, x.dtype)
+    return SymbolicTensor(graph, value, sizes, x.dtype)
 
 
-def _bound(graph: Graph, given: Any, default: Size, size: Size) -> Size:
+def _bound(graph: GraphBuilder, given: Any, default: Size, size: Size) -> Size:
     """One end of a slice, counted from the axis's end if it is negative, and kept within the axis."""
     if given is None:
         return default
@@ -210,7 +222,7 @@ def _bound(graph: Graph, given: Any, default: Size, size: Size) -> Size:
     return graph.size("min", graph.size("max", end, 0), size)
 
 
-def _range(graph: Graph, item: Any, size: Size) -> tuple[Size, Size, int]:
+def _range(graph: GraphBuilder, item: Any, size: Size) -> tuple[Size, Size, int]:
     """The first position, the count and the step that an integer or a slice takes from an axis."""
     if not isinstance(item, slice):
         index = size_of(item)
@@ -229,9 +241,11 @@ def _range(graph: Graph, item: Any, size: Size) -> tuple[Size, Size, int]:
 
 
 @records("indexing")
-def _index(graph: Graph, x: Tensor, key: Any) -> Tensor:
+def _index(graph: GraphBuilder, x: SymbolicTensor, key: Any) -> SymbolicTensor:
     items = subscripts(key, x.ndim)
-    arrays = [number for number, item in enumerate(items) if isinstance(item, Tensor | np.ndarray | list)]
+    arrays = [
+        number for number, item in enumerate(items) if isinstance(item, SymbolicTensor | np.ndarray | list)
+    ]
     if arrays:
         (number, *others), rest = arrays, items[: arrays[0]] + items[arrays[0] + 1 :]
         if others or not all(isinstance(item, slice) for item in rest):
@@ -245,7 +259,7 @@ def _index(graph: Graph, x: Tensor, key: Any) -> Tensor:
     )
     if tuple(sizes) != x.sizes or any(start != 0 for start in starts):
         part = tensor.ExtractSliceOp(x.value, starts, sizes, steps, tensor_type(sizes, x.dtype))
-        x = Tensor(graph, graph.value(part), sizes, x.dtype)
+        x = SymbolicTensor(graph, graph.value(part), sizes, x.dtype)
     if dropped := [axis for axis, item in enumerate(used) if not isinstance(item, slice)]:
         x = _squeeze(graph, x, dropped)
     remaining = [item for item in items if item is None or isinstance(item, slice)]

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from xdsl.ir import SSAValue
 
-from ...interpreter.elements import dtype_for
+from ...interpreter.elements import numpy_dtype
 from ..language.dtypes import as_dtype
-from .graph import Graph, Output, Size, element, refusals
+from .graph import GraphBuilder, Output, Size, element, refusals
 from .scalars import cast
 
 Recorder = TypeVar("Recorder", bound=Callable[..., Any])
@@ -29,7 +29,7 @@ def records(*names: str) -> Callable[[Recorder], Recorder]:
     return register
 
 
-def _record(graph: Graph, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+def _record(graph: GraphBuilder, name: str, /, *arguments: Any, **keywords: Any) -> Any:
     with refusals(graph, name):
         if name not in RECORDERS:
             raise ValueError("it cannot be traced; write it with the functions that docs/graphs.md lists")
@@ -38,16 +38,16 @@ def _record(graph: Graph, name: str, /, *arguments: Any, **keywords: Any) -> Any
 
 
 def dtype_named(name: Any) -> np.dtype:
-    format = as_dtype(np.dtype(name) if name in (int, float) else name).format
-    if format.kind == "unsigned":
-        raise TypeError(f"graphs have no unsigned integers such as {format.numpy}; use a signed type")
-    return dtype_for(format)
+    dtype = as_dtype(np.dtype(name) if name in (int, float) else name).ir_dtype
+    if dtype.kind == "unsigned":
+        raise TypeError(f"graphs have no unsigned integers such as {dtype.numpy}; use a signed type")
+    return numpy_dtype(dtype)
 
 
 class _Symbolic(NDArrayOperatorsMixin):
     """Python's operators become ufuncs, and NumPy hands those and its functions back here."""
 
-    graph: Graph
+    graph: GraphBuilder
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method != "__call__":
@@ -73,14 +73,14 @@ class _Symbolic(NDArrayOperatorsMixin):
 class Extent(_Symbolic):
     """An axis's length, known only at run time. It works in shapes and slices, and as a Python integer."""
 
-    def __init__(self, graph: Graph, value: SSAValue) -> None:
+    def __init__(self, graph: GraphBuilder, value: SSAValue) -> None:
         self.graph, self.value = graph, value
 
     def __repr__(self) -> str:
         return "?"
 
 
-def extent(graph: Graph, size: Size) -> int | Extent:
+def extent(graph: GraphBuilder, size: Size) -> int | Extent:
     return size if isinstance(size, int) else Extent(graph, size)
 
 
@@ -88,22 +88,22 @@ def size_of(given: Any) -> Size:
     return given.value if isinstance(given, Extent) else operator.index(given)
 
 
-def product(graph: Graph, sizes: Sequence[Size]) -> Size:
+def product(graph: GraphBuilder, sizes: Sequence[Size]) -> Size:
     return reduce(lambda a, b: graph.size("mul", a, b), sizes, 1)
 
 
 def _method(name: str, spread: bool = False) -> Callable[..., Any]:
     """With `spread`, a shape may be given as several arguments."""
 
-    def method(self: "Tensor", *arguments: Any, **keywords: Any) -> Any:
+    def method(self: "SymbolicTensor", *arguments: Any, **keywords: Any) -> Any:
         arguments = (arguments,) if spread and len(arguments) > 1 else arguments
         return _record(self.graph, name, self, *arguments, **keywords)
 
     return method
 
 
-class Tensor(_Symbolic):
-    def __init__(self, graph: Graph, value: SSAValue, sizes: Sequence[Size], dtype: np.dtype) -> None:
+class SymbolicTensor(_Symbolic):
+    def __init__(self, graph: GraphBuilder, value: SSAValue, sizes: Sequence[Size], dtype: np.dtype) -> None:
         self.graph, self.value, self.sizes, self.dtype = graph, value, tuple(sizes), dtype
 
     def __repr__(self) -> str:
@@ -141,11 +141,11 @@ class Tensor(_Symbolic):
     ravel = flatten = _method("ravel")
 
 
-def as_tensor(graph: Graph, given: Any, dtype: np.dtype | None = None) -> Tensor:
+def as_tensor(graph: GraphBuilder, given: Any, dtype: np.dtype | None = None) -> SymbolicTensor:
     """A tensor as it is; an extent, a number or an array as a new tensor, of `dtype` if that is given."""
     if isinstance(given, _Symbolic) and given.graph is not graph:
         raise ValueError("this tensor belongs to another trace; pass it in as an argument")
-    if isinstance(given, Tensor):
+    if isinstance(given, SymbolicTensor):
         return given
     if isinstance(given, Extent):
         dtype = dtype or np.dtype(np.int64)
@@ -153,7 +153,7 @@ def as_tensor(graph: Graph, given: Any, dtype: np.dtype | None = None) -> Tensor
         (value,) = graph.nest(
             [], [], [Output(dtype)], lambda b, _: [cast(b, cast(b, given.value, whole), type)]
         )
-        return Tensor(graph, value, (), dtype)
+        return SymbolicTensor(graph, value, (), dtype)
     array = np.asarray(given, dtype)
     array = array.astype(dtype_named(array.dtype.name))
-    return Tensor(graph, graph.array(array), array.shape, array.dtype)
+    return SymbolicTensor(graph, graph.array(array), array.shape, array.dtype)

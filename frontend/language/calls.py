@@ -1,8 +1,9 @@
-"""`@wl.kernel`: from a call's arguments to the program that serves them.
+"""`@wl.kernel`: choosing, compiling and caching the program for a call's arguments.
 
-A call passes through two caches. The first knows arguments of the very same shapes and strides, and holds
-a launch that is ready to go. The second is keyed on what the code depends on: constants, formats, ranks, unit
-axes and alignment. An entry of either serves only while nothing that the kernel read from Python has changed.
+There are two caches. The launch cache is keyed on the arguments' exact shapes and strides, and holds a launch
+that is ready to run. The program cache is keyed on what the code is specialised on: constants, dtypes, ranks,
+contiguous axes and alignment. An entry of either is valid only while the Python values that the kernel read
+during translation are unchanged.
 """
 
 import functools
@@ -22,47 +23,48 @@ from ...interpreter.views import fits
 from ...passes.options import Options
 from ...runtime.arrays import describe
 from ...runtime.memo import CAPACITY, Fingerprint, Memo, Ready, Recent, fingerprint
-from ..compile import compile_own
+from ..capture import Outline, call_captured, is_captured, never_captured
+from ..compile import compile_own, for_arrays
 from ..levels import collector_paused
-from ..program import Program
-from .dtypes import DTYPES, DType, Kind, as_dtype, boolean, f64, i64, u64
+from ..program import Program, launcher_of
+from .dtypes import KERNEL_DTYPES, KernelDType, ValueKind, as_dtype, boolean, f64, i64, u64
 from .source import source_of
-from .translate import ArraySpec, Constant, Extents, Spec, translate
+from .translate import ArraySpec, ConstantSpec, Extents, Spec, translate
 from .watch import Watch, frozen
 
 Const: TypeAlias = Annotated[Any, "known when compiling"]
-"""Marks a parameter whose value is part of the kernel: each new value is compiled anew."""
+"""Marks a parameter as a compile-time constant: each new value compiles a new kernel."""
 
 OPTIONS = tuple(field.name for field in fields(Options) if field.name != "entry")
 _TRITON_OPTIONS = {"num_warps": "warps", "num_stages": "stages", "num_ctas": "cluster"}
-_BY_FORMAT = {dtype.format.name: dtype for dtype in DTYPES}
-_SCALARS = {int: Kind(i64, weak=True), float: Kind(f64, weak=True), bool: Kind(boolean)}
-_UNCHANGING = (int, float, str, DType, type(None))
+_BY_IR_NAME = {dtype.ir_dtype.name: dtype for dtype in KERNEL_DTYPES}
+_SCALARS = {int: ValueKind(i64, weak=True), float: ValueKind(f64, weak=True), bool: ValueKind(boolean)}
+_UNCHANGING = (int, float, str, KernelDType, type(None))
 
 
-class Request(NamedTuple):
-    """A call's arguments, sorted by what they are for."""
+class CallRequest(NamedTuple):
+    """A call's arguments, split into specialisation keys, the grid, compiler options and run-time values."""
 
     specs: dict[str, Spec]
     grid: Extents | None
     options: dict[str, Any]
     arguments: list[Any]
     values: dict[str, Any]
-    """Every parameter's, by name."""
+    """The value of every parameter, by name."""
 
     def key(self) -> Hashable:
-        specs = [frozen(x.value) if isinstance(x, Constant) else x for x in self.specs.values()]
+        specs = [frozen(x.value) if isinstance(x, ConstantSpec) else x for x in self.specs.values()]
         return *specs, self.grid, (self.options and frozen(self.options)) or None
 
 
-class Kernel:
-    """A function of the tile language. Call it with arrays, or as `kernel[grid](...)` to give it a grid."""
+class JitKernel:
+    """A function in the tile language. Call it with arrays, or as `kernel[grid](...)` to give it a grid."""
 
     __name__: str
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType):
-            raise CompileError(f"@wl.kernel goes on a function written with def, not on {function!r}")
+            raise CompileError(f"@wl.kernel must decorate a function defined with def, not {function!r}")
         functools.update_wrapper(self, function)
         self.signature = inspect.signature(function, follow_wrapped=False)
         self._function = function
@@ -76,31 +78,48 @@ class Kernel:
         return f"<warploom kernel {self.__name__}{self.signature}>"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """Compile if need be, and run where the arrays are. Keywords may also be those of `wl.compile`."""
+        """Compile if needed, and run on the arrays' device.
+
+        The options of `wl.compile` may be keywords too.
+        """
+        if is_captured():
+            return call_captured(self, arguments, keywords)
         key = fingerprint(arguments, keywords)
         known = self._calls[key]
         if known is not None and known.holds():
-            return known.call()
+            return known.call(arguments, keywords)
         return self._prepare(key, arguments, keywords, None).call()
 
     def __getitem__(self, grid: Any) -> "GridKernel":
         return GridKernel(self, grid)
 
+    @never_captured
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
-        """The program for arguments like these. It takes those that are not constant, with any strides."""
+        """Compile a program for arguments like these. It takes the non-constant ones, with any strides."""
         return self._program(self._request(arguments, keywords, None, general=True))[0]
 
+    @never_captured
     def prepare(self, *arguments: Any, **keywords: Any) -> Ready:
-        """All of a call short of running it. Keep the arrays alive for it."""
+        """Compile and check a call, and return it without running it."""
         key = fingerprint(arguments, keywords)
         known = self._calls[key]
-        return known if known and known.holds() else self._prepare(key, arguments, keywords, None)
+        if known is not None and known.holds():
+            return known.bound(arguments, keywords)
+        return self._prepare(key, arguments, keywords, None)
 
+    @never_captured
     def trace(self, *arguments: Any, **keywords: Any) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
-        """All of a call short of compiling: its `tile` IR, the options, and the program's arguments."""
+        """Translate a call without compiling it. Return its `tile` IR, options and run-time arguments."""
         return self._traced(self._request(arguments, keywords, None))
 
-    def _traced(self, request: Request) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
+    def _outline(self, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any = None) -> Outline:
+        request = self._request(arguments, keywords, grid)
+        names = [name for name, spec in request.specs.items() if not isinstance(spec, ConstantSpec)]
+        passed = dict(zip([*names, *range(len(request.grid or ()))], request.arguments))
+        program, watch = self._program(request)
+        return Outline(launcher_of(program).plan, passed, list(self._roles), reads=watch.places())
+
+    def _traced(self, request: CallRequest) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
         return self._translate(request)[0], request.options, request.arguments
 
     def _source(self) -> Any:
@@ -112,15 +131,15 @@ class Kernel:
         )
 
     def _role(self, parameter: inspect.Parameter) -> Any:
-        """What a parameter's annotation says: `Const`, a format for a scalar, or nothing."""
+        """Read a parameter's annotation as `Const`, as a scalar's dtype, or as None if it is neither."""
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise CompileError(f"{self._place}: a kernel cannot take {parameter}; name each parameter")
         annotation = parameter.annotation
-        if isinstance(annotation, str):  # It may name what only an enclosing function had.
+        if isinstance(annotation, str):  # It cannot be evaluated, as it may name another scope's variable.
             word = annotation.strip("'\"").rpartition(".")[2]
-            own = {"Const": Const, "float": float} | {dtype.name: dtype for dtype in DTYPES}
+            own = {"Const": Const, "float": float} | {dtype.name: dtype for dtype in KERNEL_DTYPES}
             annotation = own.get(word) or self._function.__globals__.get(word)
-        known = annotation is Const or annotation is float or isinstance(annotation, DType)
+        known = annotation is Const or annotation is float or isinstance(annotation, KernelDType)
         return annotation if known else None
 
     def _prepare(
@@ -128,20 +147,20 @@ class Kernel:
     ) -> Ready:
         request, parameters = self._request(arguments, keywords, grid), list(self._roles)
         program, watch = self._program(request)
-        passed = [name for name, spec in request.specs.items() if not isinstance(spec, Constant)]
+        passed = [name for name, spec in request.specs.items() if not isinstance(spec, ConstantSpec)]
         ready = Ready(
             program.bind(*request.arguments),
             _validity(watch, request),
             _grid_test(request, parameters, len(arguments), keywords) if callable(grid) else None,
-            [None if self._decides(name, request.values[name]) else name for name in passed],
+            [None if self._may_need_other_program(name, request.values[name]) else name for name in passed],
         )
         return self._calls.remember(key, ready, [*parameters[: len(arguments)], *keywords])
 
-    def _decides(self, name: str, value: Any) -> bool:
+    def _may_need_other_program(self, name: str, value: Any) -> bool:
         """Whether another number of the same Python type might need another program."""
         return type(value) is int and self._roles[name] is None and not i64.holds(value)
 
-    def _program(self, request: Request) -> tuple[Program, Watch]:
+    def _program(self, request: CallRequest) -> tuple[Program, Watch]:
         key = request.key()
         known = self._programs.get(key)
         if known is not None and known[1].holds():
@@ -150,12 +169,12 @@ class Kernel:
             module, watch = self._translate(request)
             return self._programs.keep(key, (compile_own(module, request.options), watch))
 
-    def _translate(self, request: Request) -> tuple[ModuleOp, Watch]:
+    def _translate(self, request: CallRequest) -> tuple[ModuleOp, Watch]:
         return translate(self._function, self._source(), request.specs, request.grid)
 
     def _request(
         self, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any, general: bool = False
-    ) -> Request:
+    ) -> CallRequest:
         options = {name: value for name, value in keywords.items() if name not in self._roles}
         for name in options:
             if name not in OPTIONS:
@@ -172,17 +191,18 @@ class Kernel:
                 specs[name] = spec = _spec(values[name], role, general)
             except ArgumentError as error:
                 raise ArgumentError(f"{self.__name__}: `{name}` {error}") from None
-            if not isinstance(spec, Constant):
+            if not isinstance(spec, ConstantSpec):
                 passed.append(values[name])
+        options = for_arrays(options, passed)
         if grid is None:
-            return Request(specs, None, options, passed, values)
+            return CallRequest(specs, None, options, passed, values)
         extents = _extents(grid(values) if callable(grid) else grid)
         if general:
-            return Request(specs, extents, options, passed, values)
-        return Request(specs, (None,) * len(extents), options, [*passed, *extents], values)
+            return CallRequest(specs, extents, options, passed, values)
+        return CallRequest(specs, (None,) * len(extents), options, [*passed, *extents], values)
 
     def _bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-        """`Signature.bind`, which takes longer than a launch, only where something is amiss."""
+        """Bind arguments to parameters. `Signature.bind` is slow, so it is used only to report errors."""
         function, code = self._function, self._function.__code__
         names = code.co_varnames[: code.co_argcount]
         given = dict(zip(names, arguments), **keywords)
@@ -199,42 +219,54 @@ class Kernel:
 
 
 class GridKernel:
-    """`kernel[grid]`: the whole function runs once for each point, which `wl.program_id` gives.
+    """`kernel[grid]`: the whole function runs once for each block, and `wl.program_id` gives its index.
 
-    The grid is an integer, a tuple of them, or a function that makes one from a dict of the arguments.
+    The grid is an integer, a tuple of integers, or a function that computes one from a dict of the arguments.
     """
 
-    def __init__(self, kernel: Kernel, grid: Any) -> None:
+    def __init__(self, kernel: JitKernel, grid: Any) -> None:
         self._kernel, self._grid = kernel, () if grid is None else grid
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         kernel, grid = self._kernel, self._grid
+        if is_captured():
+            return call_captured(kernel, arguments, keywords, grid)
         key = fingerprint(arguments, keywords, callable(grid) or _extents(grid))
         known = kernel._calls[key]
         if known and known.holds() and (not known.same_grid or known.same_grid(grid, arguments, keywords)):
-            return known.call()
+            return known.call(arguments, keywords)
         return kernel._prepare(key, arguments, keywords, grid).call()
 
+    @never_captured
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
-        """As `Kernel.compile`. The program always launches this grid."""
+        """Compile a program as `JitKernel.compile` does. The program always launches this grid."""
         return self._kernel._program(self._kernel._request(arguments, keywords, self._grid, general=True))[0]
 
     def trace(self, *arguments: Any, **keywords: Any) -> tuple[ModuleOp, dict[str, Any], list[Any]]:
         return self._kernel._traced(self._kernel._request(arguments, keywords, self._grid))
 
+    def _outline(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Outline:
+        return self._kernel._outline(arguments, keywords, self._grid)
 
-def kernel(function: Callable[..., Any]) -> Kernel:
-    """Make a function a kernel. It is translated at the first call with each kind of arguments."""
-    return Kernel(function)
+
+def kernel(function: Callable[..., Any]) -> JitKernel:
+    """Turn a Python function into a GPU kernel.
+
+    It is compiled on its first call with each new combination of constants, dtypes, ranks and layouts.
+    """
+    return JitKernel(function)
 
 
 def _can_change(value: Any) -> bool:
     return any(map(_can_change, value)) if isinstance(value, tuple) else not isinstance(value, _UNCHANGING)
 
 
-def _validity(watch: Watch, request: Request) -> Callable[[], bool]:
-    """The test of a ready launch. A fingerprint knows a constant object by identity, not by what it holds."""
-    values = [spec.value for spec in request.specs.values() if isinstance(spec, Constant)]
+def _validity(watch: Watch, request: CallRequest) -> Callable[[], bool]:
+    """Make the test that a cached launch is still valid.
+
+    A fingerprint identifies a constant object by its address, so changes to its contents are tested here.
+    """
+    values = [spec.value for spec in request.specs.values() if isinstance(spec, ConstantSpec)]
     objects = [value for value in values if _can_change(value)]
     if not objects:
         return watch.holds
@@ -242,8 +274,10 @@ def _validity(watch: Watch, request: Request) -> Callable[[], bool]:
     return lambda: watch.holds() and frozen(objects) == before
 
 
-def _grid_test(request: Request, names: list[str], count: int, given: dict[str, Any]) -> Callable[..., bool]:
-    """A grid function may read anything, so each call asks it again. The test keeps no array alive."""
+def _grid_test(
+    request: CallRequest, names: list[str], count: int, given: dict[str, Any]
+) -> Callable[..., bool]:
+    """Make the test that a grid function still gives the same grid. The test keeps no array alive."""
     extents = tuple(request.arguments[-len(request.grid or ()) :])
     named = [name for name in names[count:] if name in given]
     implied = {name: request.values[name] for name in names[count:] if name not in given}
@@ -261,7 +295,7 @@ def _spec(value: Any, role: Any, general: bool) -> Spec:
     if role is Const or value is None:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__") and not isinstance(value, type):
             raise ArgumentError("is a wl.Const, so it cannot be an array; drop the annotation")
-        return Constant(value.item() if isinstance(value, np.integer) else value)
+        return ConstantSpec(value.item() if isinstance(value, np.integer) else value)
     if array := describe(value):
         return _array_spec(array.format, array.shape, array.strides, array.address % VECTOR_BYTES, general)
     if not isinstance(value, int | float | np.generic):
@@ -270,22 +304,22 @@ def _spec(value: Any, role: Any, general: bool) -> Spec:
             "annotate the parameter with wl.Const to pass any other Python value"
         )
     if role is not None:
-        return _SCALARS[float] if role is float else Kind(role)
+        return _SCALARS[float] if role is float else ValueKind(role)
     if isinstance(value, np.generic):
         try:
-            return Kind(as_dtype(value.dtype))
+            return ValueKind(as_dtype(value.dtype))
         except CompileError:
-            raise ArgumentError(f"is a {value.dtype}, which kernels do not have; convert it") from None
+            raise ArgumentError(f"is a {value.dtype}, which kernels do not support; convert it") from None
     if isinstance(value, int) and not i64.holds(value):
-        return Kind(u64)
+        return ValueKind(u64)
     return _SCALARS.get(type(value)) or _SCALARS[int if isinstance(value, int) else float]
 
 
 @functools.lru_cache(CAPACITY)
 def _array_spec(
-    format: str, shape: Sequence[int], strides: Sequence[int], offset: int, general: bool
+    dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int, general: bool
 ) -> ArraySpec:
-    size = _BY_FORMAT[format].format.bytes
+    size = _BY_IR_NAME[dtype].ir_dtype.bytes
     best = size, -1
     for axis in range(len(shape)):
         if strides[axis] == 1 or shape[axis] == 1 or 0 in shape:
@@ -294,7 +328,7 @@ def _array_spec(
                 align //= 2
             best = max(best, (align, axis))
     align, unit = best
-    return ArraySpec(_BY_FORMAT[format], len(shape), None if unit < 0 else unit, align, general)
+    return ArraySpec(_BY_IR_NAME[dtype], len(shape), None if unit < 0 else unit, align, general)
 
 
 def _extents(grid: Any) -> tuple[int, ...]:

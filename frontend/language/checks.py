@@ -7,9 +7,9 @@ from xdsl.dialects.builtin import UnitAttr
 from ...dialects import tile
 from .dtypes import boolean
 from .tiles import Tile, cast
-from .trace import Mistake, builder, current
+from .trace import UnlocatedError, builder, current
 
-EARLY = "early"  # Marks, until placement, an assertion that may move to the host plan.
+EARLY = "early"  # Marks an assertion that placement may hoist to the host plan.
 
 
 class Text(NamedTuple):
@@ -19,20 +19,20 @@ class Text(NamedTuple):
 
 
 def check(condition: Any, message: Any) -> tile.AssertOp | None:
-    """Refuse the kernel if the condition is false whatever its arguments; otherwise test it at run time."""
+    """Emit a run-time assertion, or refuse the kernel if the condition is false for all arguments."""
     if not isinstance(condition, Tile) and condition:
         return None
     parts = message.parts if isinstance(message, Text) else [message]
     text = "".join("?" if isinstance(part, Tile) else str(part) for part in parts)
     if not isinstance(condition, Tile):
         if not current().conditional:
-            raise Mistake(text)
+            raise UnlocatedError(text)
         condition = False
     return builder().insert(tile.AssertOp(cast(condition, boolean).value, text))
 
 
 def require(condition: Any, message: str) -> Any:
-    """A check of the language's own, which the host makes beforehand if it can. Gives the condition."""
+    """Emit a built-in check, which is hoisted to the host if possible. Return the condition."""
     if op := check(condition, message):
         op.attributes[EARLY] = UnitAttr()
     return condition
@@ -47,7 +47,10 @@ def _parts(value: Any) -> list[Any]:
 
 
 def print(*values: Any, sep: str = " ") -> None:
-    """Print a line from each block, or one for each element of a tile. A `{}` takes the next value."""
+    """Print one line from each block, or one line for each element of a tile.
+
+    If the first value is a string, each `{}` in it is replaced by the next value.
+    """
     parts: list[Any] = []
     if values and isinstance(values[0], str) and 0 < (holes := values[0].count("{}")) < len(values):
         first, *pieces = values[0].split("{}")

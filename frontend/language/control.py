@@ -1,10 +1,11 @@
-"""Run-time branches and loops, around Python functions that assign to ordinary variables.
+"""Building `scf` branches and loops from Python code that assigns to ordinary variables.
 
-A branch translates each side from the same state, and yields what differs. A loop does not know what it
-carries until it has seen its body, so it translates the body again with wider patterns until none changes:
-`acc = 0.0` before `acc += tile` is found to be a tile on the first round, and carried as one on the second.
+Both sides of a branch are translated from the same snapshot of the variables, and those that differ become
+the results of the `scf.if`. A loop's carried values are known only after its body has been translated, so the
+body is translated repeatedly until their types reach a fixed point. For example, with `acc = 0.0` before
+`acc += tile`, the first attempt finds that `acc` becomes a tile, and the second carries it as one.
 
-`continue`, `break` and `return` are assignments to three hidden variables, which merge like any other.
+`continue`, `break` and `return` are assignments to three hidden flags, which are merged like other variables.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +21,9 @@ from xdsl.traits import Pure
 from ...dialects import tile
 from ...dialects.builder import INDEX, integer_of
 from .dtypes import boolean
-from .merging import Slot, State, Undefined, exported, flatten, join, types_of, unflatten
+from .merging import Slot, Undefined, VariableSnapshot, exported, flatten, join, types_of, unflatten
 from .tiles import Tile, cast
-from .trace import Axis, Mistake, builder, current
+from .trace import GridAxis, UnlocatedError, builder, current
 from .views import View
 from .watch import ABSENT
 
@@ -36,7 +37,7 @@ _RESULT: Slot = (0, "<result>")
 
 
 def truth(value: Any) -> Tile | bool:
-    """What `if value:` tests."""
+    """Convert a value to the condition that `if value:` tests."""
     return cast(value.item(), boolean) if isinstance(value, Tile) else bool(value)
 
 
@@ -55,8 +56,8 @@ def _inline(block: Block) -> None:
 
 @contextmanager
 def tentatively() -> Iterator[Block]:
-    """Translate into a block of its own, and leave no trace if that raises."""
-    state, block = State(), Block()
+    """Translate speculatively. If that raises, its ops and its assignments are discarded."""
+    state, block = VariableSnapshot(), Block()
     try:
         with current().inside(block):
             yield block
@@ -66,15 +67,25 @@ def tentatively() -> Iterator[Block]:
     _inline(block)
 
 
+def dry_run(translate: Callable[[], Any]) -> Any:
+    """Translate something only for its result, and discard its ops and its assignments."""
+    state = VariableSnapshot()
+    try:
+        with current().inside(Block()):
+            return translate()
+    finally:
+        state.restore()
+
+
 @contextmanager
 def enclosed(block: Block, what: str, **changes: Any) -> Iterator[None]:
-    """Translate into a region that gives nothing back: what it assigns is undefined after it."""
-    state, place = State(), _place(what)
+    """Translate into a region with no results. The variables that it assigns are undefined after it."""
+    state, place = VariableSnapshot(), _place(what)
     with current().inside(block, **changes):
         yield
     changed = state.changes()
     if any(slot[1] in FLAGS and value is not False for slot, value in changed.items()):
-        raise Mistake(f"nothing can jump out of {place}; put the rest of it under an `if`")
+        raise UnlocatedError(f"nothing can jump out of {place}; put the rest of it under an `if`")
     lost = Undefined(f"is assigned inside {place}, and cannot be used outside it")
     state.write({slot: lost for slot in changed if slot[1] not in FLAGS})
 
@@ -94,10 +105,10 @@ class _Side(NamedTuple):
 
 
 def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    """`then() if condition else otherwise()`."""
+    """Translate `then() if condition else otherwise()`, where the condition may be a run-time scalar."""
     if not isinstance(condition := truth(condition), Tile):
         return then() if condition else otherwise()
-    state, place, sides = State(), _place("branch"), []
+    state, place, sides = VariableSnapshot(), _place("branch"), []
     for side in (then, otherwise):
         with current().inside(block := Block(), conditional=True):
             result = side()
@@ -113,7 +124,7 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
         else:
             patterns[slot] = join(first.values[slot], second.values[slot], place)
     if isinstance(failure := patterns[_RESULT], Undefined):
-        raise Mistake(f"the result {failure.reason}")
+        raise UnlocatedError(f"the result {failure.reason}")
 
     yields = []
     for block, values in sides:
@@ -128,7 +139,7 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
 def _choose(
     condition: SSAValue, then: Block, otherwise: Block, first: list[SSAValue], second: list[SSAValue]
 ) -> Sequence[SSAValue]:
-    """An `scf.if`; or selects, where both sides are arithmetic on scalars and cheaper than a branch."""
+    """Emit an `scf.if`. If both sides are pure scalar arithmetic, emit selects, which are cheaper."""
     ops = [*then.ops, *otherwise.ops]
     values = [*first, *(result for op in ops for result in op.results)]
     if all(op.has_trait(Pure) for op in ops) and all(tile.is_scalar(value.type) for value in values):
@@ -150,7 +161,7 @@ def _select(condition: SSAValue, a: SSAValue, b: SSAValue) -> SSAValue:
     return builder().apply("select", condition, a, b)
 
 
-class _Loop:
+class _LoopBuilder:
     """A translated body, whose block takes some leading arguments and then the carried values."""
 
     def __init__(
@@ -159,7 +170,7 @@ class _Loop:
         body: Callable[..., None],
         widen: Callable[[Any, Any, str], Any] = join,
     ) -> None:
-        self.state, self.place, self.leading = State(), _place("loop"), len(leading)
+        self.state, self.place, self.leading = VariableSnapshot(), _place("loop"), len(leading)
         self.patterns: dict[Slot, Any] = {}
         while True:
             self.block = Block(arg_types=[*leading, *types_of(self.patterns)])
@@ -176,7 +187,7 @@ class _Loop:
         self.starts = {slot: self.state[slot] for slot in self.patterns}
 
     def export(self, always_assigned: Callable[[str], bool]) -> None:
-        """Carry out the variables that have no value before the loop, but are sure to have one after it."""
+        """Add results for the variables that have no value before the loop, but certainly have one after."""
         for slot, value in self.ends.items():
             if slot in self.patterns or not (
                 self.state[slot] is ABSENT or isinstance(self.state[slot], Undefined)
@@ -193,7 +204,7 @@ class _Loop:
                 self.patterns[slot] = Undefined(reason)
 
     def close(self, *leading: Callable[[], SSAValue]) -> list[SSAValue]:
-        """End the body, and give the values that the loop starts with."""
+        """Terminate the body, and return the initial values of the carried variables."""
         with current().inside(self.block):
             builder().insert(scf.YieldOp(*(make() for make in leading), *flatten(self.patterns, self.ends)))
         return flatten(self.patterns, self.starts)
@@ -217,8 +228,8 @@ def counted_loop(
     body: Callable[[SSAValue], None],
     always_assigned: Callable[[str], bool],
 ) -> None:
-    """An `scf.for` with a positive step; or an `scf.while`, if the body can leave it early."""
-    loop = _Loop([INDEX], body)
+    """Emit an `scf.for` with a positive step, or an `scf.while` if the body can leave the loop early."""
+    loop = _LoopBuilder([INDEX], body)
     loop.export(always_assigned)
     if _own(LEFT) in loop.patterns:
         starts = loop.close(lambda: builder().add(loop.block.args[0], step))
@@ -231,7 +242,7 @@ def counted_loop(
 def while_loop(
     test: Callable[[], Any], body: Callable[[], None], always_assigned: Callable[[str], bool]
 ) -> None:
-    loop = _Loop([], body)
+    loop = _LoopBuilder([], body)
     loop.export(always_assigned)
     loop.repeat_while(loop.close(), test)
 
@@ -239,23 +250,25 @@ def while_loop(
 def grid_loop(
     extents: Sequence[SSAValue], steps: Sequence[SSAValue], body: Callable[..., None], **overrides: int | None
 ) -> None:
-    """A `tile.grid`. Its points are independent, so it carries nothing."""
+    """Emit a `tile.grid`. Its work tiles are independent, so it carries no variable."""
     trace = current()
 
-    def point(*points: SSAValue) -> None:
+    def work_tile(*coordinates: SSAValue) -> None:
         with trace.inside(
-            trace.builder.point.block, axes=list(map(Axis, points, extents, steps)), conditional=False
+            trace.builder.point.block,
+            axes=list(map(GridAxis, coordinates, extents, steps)),
+            conditional=False,
         ):
-            body(*points)
+            body(*coordinates)
 
     def widen(before: Any, after: Any, place: str) -> Any:
         if isinstance(before, Undefined) or join(before, after, place) is before:
             return before
-        remedy = "give the block's own value a new name"
+        remedy = "use a new variable for the block's own value"
         remedy += "" if isinstance(before, View) else ", or combine the blocks' results with an atomic"
         return Undefined(f"is changed inside {place}, whose blocks are independent; {remedy}")
 
-    loop = _Loop([INDEX] * len(extents), point, widen)
+    loop = _LoopBuilder([INDEX] * len(extents), work_tile, widen)
     lost = Undefined(f"belongs to one block of {loop.place}; store it in an array to use it afterwards")
     loop.state.write({slot: lost for slot in loop.ends if loop.state[slot] is ABSENT} | loop.patterns)
     builder().insert(tile.GridOp(trace.name, extents, steps, Region(loop.block), **overrides))

@@ -1,8 +1,8 @@
 """Evaluating a kernel's expressions.
 
-Python itself does most of it: tiles overload the operators, and all else is computed when compiling. What
-is left here is what Python would decide too early (`and`, `or`, `not`, conditionals), and the reads from
-outside the kernel, which are reported to the `Watch`.
+Python does most of the work, because tiles overload the operators and everything else is a constant. This
+module handles what cannot be overloaded (`and`, `or`, `not` and conditional expressions), and reports each
+read of a value from outside the kernel to the `Watch`.
 """
 
 import ast
@@ -20,12 +20,13 @@ from ...errors import WarploomError
 from .checks import Text
 from .control import branch
 from .dtypes import boolean
+from .iterators import Generated
 from .library import missing
 from .merging import Undefined
 from .shapes import PerAxis
-from .source import Definition, Source
+from .source import Definition, PythonSource
 from .tiles import Tile, apply, cast
-from .trace import Misfit, Mistake, Placed, WrongRank, current
+from .trace import LocatedError, LocatedRankError, RankError, UnlocatedError, current
 from .watch import ABSENT
 
 OPERATORS: dict[type, str] = {
@@ -54,15 +55,6 @@ OPERATORS: dict[type, str] = {
 }
 
 
-class Generated(list[Any]):
-    """A generator expression, run at once so that a call can see whether it holds tiles."""
-
-    def __next__(self) -> Any:
-        if not self:
-            raise StopIteration
-        return self.pop(0)
-
-
 @lru_cache(maxsize=4096)  # A loop's body is translated twice or more, and attributes are slow to make.
 def _location(file: str, line: int, column: int) -> FileLineColLoc:
     return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
@@ -77,7 +69,7 @@ def negation(value: Any) -> Any:
 
 
 def _logical(is_and: bool, first: Any, rest: Callable[[], Any]) -> Any:
-    """`first and rest()`, or `first or rest()`. On tiles it goes element by element."""
+    """Evaluate `first and rest()` or `first or rest()`. On tiles this is elementwise."""
     if _is_tile(first):
         return apply("and" if is_and else "or", cast(first, boolean), cast(rest(), boolean))
     is_condition = isinstance(first, Tile) and first.dtype is boolean and not first.shape
@@ -108,9 +100,11 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
 
 
 class Expressions:
-    """One running function, or comprehension: its variables, and how to evaluate expressions among them."""
+    """The scope of one running function or comprehension, in which expressions are evaluated."""
 
-    def __init__(self, function: FunctionType, source: Source, parent: "Expressions | None" = None) -> None:
+    def __init__(
+        self, function: FunctionType, source: PythonSource, parent: "Expressions | None" = None
+    ) -> None:
         self.function, self.source, self.parent = function, source, parent
         self.variables: dict[str, Any] = {}
         self.nonlocals: set[str] = set()
@@ -123,16 +117,16 @@ class Expressions:
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
-        """Give the node's place to the ops built meanwhile, and to whatever is raised."""
+        """Attach the node's source location to the ops that are built and the errors that are raised."""
         builder, file, line, column = current().builder, self.source.file, node.lineno, node.col_offset + 1
         outer, builder.location = builder.location, _location(file, line, column)
         try:
             yield
         except Exception as error:
-            if isinstance(error, WarploomError) and not isinstance(error, Mistake):
+            if isinstance(error, WarploomError) and not isinstance(error, UnlocatedError):
                 raise
-            text = str(error) if isinstance(error, Mistake) else f"{type(error).__name__}: {error}"
-            raise (Misfit if isinstance(error, WrongRank) else Placed)(
+            text = str(error) if isinstance(error, UnlocatedError) else f"{type(error).__name__}: {error}"
+            raise (LocatedRankError if isinstance(error, RankError) else LocatedError)(
                 f"{file}:{line}:{column}: {text}\n    {self.source.lines[line - 1].strip()}"
             ) from error
         finally:
@@ -144,11 +138,11 @@ class Expressions:
         elif self.parent:
             return self.parent.lookup(name)
         elif name in self.function.__code__.co_varnames + self.function.__code__.co_cellvars:
-            raise Mistake(f"`{name}` is used before it is assigned; give it a value first")
+            raise UnlocatedError(f"`{name}` is used before it is assigned; give it a value first")
         else:
             value = current().watch.variable(self.function, name)
         if value is ABSENT:
-            raise Mistake(f"`{name}` is not defined")
+            raise UnlocatedError(f"`{name}` is not defined")
         return _defined(value, f"`{name}`")
 
     def assign(self, target: ast.expr, value: Any) -> None:
@@ -165,11 +159,15 @@ class Expressions:
             case ast.Subscript():
                 self.store(self.evaluate(target.value), self.evaluate(target.slice), value)
             case _:
-                raise Mistake("a kernel cannot assign to an attribute; use a variable, a list or a dict")
+                raise UnlocatedError(
+                    "a kernel cannot assign to an attribute; use a variable, a list or a dict"
+                )
 
     def store(self, container: Any, key: Any, value: Any) -> None:
         if current().watch.is_outside(container):
-            raise Mistake("a kernel cannot change an object from outside it; pass an array as an argument")
+            raise UnlocatedError(
+                "a kernel cannot change an object from outside it; pass an array as an argument"
+            )
         container[key] = value
 
     def _unpack(self, targets: Sequence[ast.expr], items: Any) -> None:
@@ -179,7 +177,7 @@ class Expressions:
             rest = slice(star, len(values) - len(targets) + star + 1)
             values[rest] = [values[rest]]
         if len(values) != len(targets):
-            mistake = WrongRank if isinstance(items, PerAxis) else Mistake
+            mistake = RankError if isinstance(items, PerAxis) else UnlocatedError
             raise mistake(f"cannot unpack {len(values)} values into {len(targets)} names")
         for target, value in zip(targets, values):
             self.assign(target.value if isinstance(target, ast.Starred) else target, value)
@@ -187,8 +185,8 @@ class Expressions:
     def evaluate(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Constant):
             return node.value
-        if isinstance(node, ast.Name):  # The commonest node by far needs its place only if it fails.
-            with suppress(Mistake):
+        if isinstance(node, ast.Name):  # Names are common, and need a location only if they fail.
+            with suppress(UnlocatedError):
                 return self.lookup(node.id)
         with self.at(node):
             return self._evaluate(node)
@@ -199,14 +197,26 @@ class Expressions:
             case ast.Name(name):
                 return self.lookup(name)
             case ast.Attribute(owner, name):
-                owner = evaluate(owner)
-                if not hasattr(type(owner), name) and not hasattr(owner, name):
-                    raise missing(owner, name)
-                return current().watch.attribute(owner, name)
+                return _attribute(evaluate(owner), name)
             case ast.Subscript(owner, key):
-                return _defined(current().watch.item(evaluate(owner), evaluate(key)), "this item")
+                return item_of(evaluate(owner), evaluate(key))
             case ast.Slice(lower, upper, step):
                 return slice(*(part and evaluate(part) for part in (lower, upper, step)))
+            case ast.Call(callee, arguments, keywords):
+                named = [(word.arg and ast.Constant(word.arg), word.value) for word in keywords]
+                return self.call(evaluate(callee), self._items(arguments), self._pairs(named))
+            case ast.JoinedStr(values):
+                parts = tuple(map(self._formatted, values))
+                return Text(parts) if any(isinstance(part, Tile) for part in parts) else "".join(parts)
+            case ast.Lambda():
+                return self.closure(node)
+            case ast.BinOp() | ast.UnaryOp() | ast.BoolOp() | ast.Compare() | ast.IfExp():
+                return self._operation(node)
+        return self._collection(node)
+
+    def _operation(self, node: ast.BinOp | ast.UnaryOp | ast.BoolOp | ast.Compare | ast.IfExp) -> Any:
+        evaluate = self.evaluate
+        match node:
             case ast.BinOp(left, op, right):
                 return getattr(operator, f"__{OPERATORS[type(op)]}__")(evaluate(left), evaluate(right))
             case ast.UnaryOp(ast.Not(), operand):
@@ -221,9 +231,10 @@ class Expressions:
                 if _is_tile(condition := evaluate(test)):
                     return apply("select", condition, evaluate(body), evaluate(orelse))
                 return branch(condition, partial(evaluate, body), partial(evaluate, orelse))
-            case ast.Call(callee, arguments, keywords):
-                named = self._pairs([(word.arg and ast.Constant(word.arg), word.value) for word in keywords])
-                return self.call(evaluate(callee), self._items(arguments), named)
+
+    def _collection(self, node: ast.expr) -> Any:
+        """Evaluate a display or a comprehension, and refuse every other kind of expression."""
+        match node:
             case ast.Tuple(items):
                 return tuple(self._items(items))
             case ast.List(items):
@@ -235,17 +246,14 @@ class Expressions:
             case ast.ListComp(item, loops):
                 return self._comprehend(item, loops)
             case ast.GeneratorExp(item, loops):
-                return Generated(self._comprehend(item, loops))
+                return Generated.of(partial(self._comprehend, item, loops))
             case ast.SetComp(item, loops):
                 return set(self._comprehend(item, loops))
             case ast.DictComp(key, value, loops):
                 return dict(self._comprehend(ast.copy_location(ast.Tuple([key, value]), node), loops))
-            case ast.JoinedStr(values):
-                parts = tuple(map(self._formatted, values))
-                return Text(parts) if any(isinstance(part, Tile) for part in parts) else "".join(parts)
-            case ast.Lambda():
-                return self.closure(node)
-        raise Mistake(f"kernels do not have this kind of expression ({type(node).__name__}); spell it out")
+        raise UnlocatedError(
+            f"kernels do not support this kind of expression ({type(node).__name__}); rewrite it without one"
+        )
 
     def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
         items = []
@@ -295,7 +303,7 @@ class Expressions:
         return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
 
     def signature(self, arguments: ast.arguments) -> inspect.Signature:
-        """That of a nested function, with its defaults evaluated now."""
+        """Build the signature of a nested function, and evaluate its defaults."""
         kinds = inspect.Parameter
         positional = [(x, kinds.POSITIONAL_ONLY) for x in arguments.posonlyargs]
         positional += [(x, kinds.POSITIONAL_OR_KEYWORD) for x in arguments.args]
@@ -318,7 +326,20 @@ class Expressions:
         )
 
 
+def _attribute(owner: Any, name: str) -> Any:
+    try:
+        return current().watch.attribute(owner, name)
+    except AttributeError:
+        if hasattr(type(owner), name):  # A property has failed, and its own error says more.
+            raise
+        raise missing(owner, name) from None
+
+
+def item_of(owner: Any, key: Any) -> Any:
+    return _defined(current().watch.item(owner, key), "this item")
+
+
 def _defined(value: Any, name: str) -> Any:
     if isinstance(value, Undefined):
-        raise Mistake(f"{name} {value.reason}")
+        raise UnlocatedError(f"{name} {value.reason}")
     return value

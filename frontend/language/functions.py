@@ -11,46 +11,53 @@ from ...dialects import tile
 from ...hardware.block_formats import BLOCK_FORMATS
 from ...hardware.sparsity import WORD_VALUES
 from . import rearranging, shapes
-from .dtypes import Kind, as_dtype, f32, i8, i32, promote, u8, u16
-from .tiles import Axes, Number, Tile, apply, as_tile, convert, iota, kind_of, stretch
-from .trace import Mistake, builder
+from .dtypes import ValueKind, as_dtype, f32, i8, i32, promote, u8, u16
+from .tiles import Axes, Number, Tile, apply, as_tile, convert, iota, kind_of, promoted, stretch
+from .trace import UnlocatedError, builder
 from .views import View
 
 # Making tiles.
 
 
 def full(shape: Any, value: Number, dtype: Any = None) -> Tile:
-    """A tile whose every element is `value`. A Python number gives f32, i32 or bool."""
+    """Return a tile filled with `value`. Without `dtype`, a Python number gives f32, i32 or bool."""
     extents = shapes.tile_shape(shape)
-    kind = promote([kind_of(value)], extents) if dtype is None else Kind(as_dtype(dtype), extents)
-    return Tile(stretch(value, kind))
+    kind = promote([kind_of(value)], extents) if dtype is None else ValueKind(as_dtype(dtype), extents)
+    return Tile(stretch(promoted(value, kind) if dtype is None else value, kind))
 
 
 def zeros(shape: Any, dtype: Any = f32) -> Tile:
+    """Return a tile of zeros."""
     return full(shape, 0, dtype)
 
 
 def ones(shape: Any, dtype: Any = f32) -> Tile:
+    """Return a tile of ones."""
     return full(shape, 1, dtype)
 
 
 def full_like(x: Tile, value: Number, dtype: Any = None) -> Tile:
+    """Return a tile filled with `value`, with the shape of `x` and by default its dtype."""
     return full(kind_of(x).shape, value, dtype or kind_of(x).dtype)
 
 
 def zeros_like(x: Tile, dtype: Any = None) -> Tile:
+    """Return a tile of zeros, with the shape of `x` and by default its dtype."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Tile, dtype: Any = None) -> Tile:
+    """Return a tile of ones, with the shape of `x` and by default its dtype."""
     return full_like(x, 1, dtype)
 
 
 def arange(start: int, stop: int | None = None, step: int = 1, dtype: Any = None) -> Tile:
-    """The i32 tile of `range(start, stop, step)`, whose bounds are known when compiling."""
+    """Return `range(start, stop, step)` as a tile, i32 by default. The bounds must be constants."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
     if builtins.any(isinstance(bound, Tile) for bound in bounds):
-        raise Mistake("wl.arange needs bounds known when compiling; write start + wl.arange(N), N a wl.Const")
+        raise UnlocatedError(
+            "wl.arange needs bounds known when compiling; write start + wl.arange(N), where N is a wl.Const"
+        )
     numbers = range(*(shapes.fixed(bound, "a bound of wl.arange") for bound in bounds))
     result = iota(shapes.tile_shape(len(numbers)), 0)
     result = result.astype(promote([kind_of(x) for x in (result, numbers[0], numbers[-1])], (1,)).dtype)
@@ -63,17 +70,18 @@ def arange(start: int, stop: int | None = None, step: int = 1, dtype: Any = None
 
 
 def cdiv(dividend: Any, divisor: Any) -> Any:
-    """The quotient rounded up, whatever the signs."""
+    """Divide and round up, for operands of any sign."""
     if isinstance(divisor, int) and divisor > 0 and kind_of(dividend).weak:
         return (dividend + (divisor - 1)) // divisor
     return dividend // divisor + (dividend % divisor != 0)
 
 
 def next_power_of_2(number: int) -> int:
+    """Return the smallest power of two that is at least `number`, which must be a constant."""
     return 1 << builtins.max(shapes.fixed(number, "this number") - 1, 0).bit_length()
 
 
-# Element by element.
+# Elementwise functions.
 
 
 def _unary(name: str) -> Callable[[Number], Tile]:
@@ -99,39 +107,43 @@ floor, ceil, trunc, round = map(_rounding, ("floor", "ceil", "trunc", "round"))
 
 
 def sigmoid(x: Number) -> Tile:
+    """Return `1 / (1 + exp(-x))`."""
     return 1 / (1 + exp(-x))
 
 
 def where(condition: Any, a: Number, b: Number) -> Tile:
-    """`a` where the condition is true, and `b` elsewhere. Both are computed."""
+    """Select `a` where the condition is true, and `b` elsewhere. Both are always computed."""
     return apply("select", condition, a, b)
 
 
 def maximum(a: Number, b: Number) -> Tile:
-    """The larger of the two; NaN if either is."""
+    """Return the elementwise maximum, which is NaN if either operand is."""
     return apply("max", a, b)
 
 
 def minimum(a: Number, b: Number) -> Tile:
+    """Return the elementwise minimum, which is NaN if either operand is."""
     return apply("min", a, b)
 
 
 def fmax(a: Number, b: Number) -> Tile:
-    """The larger of the two, ignoring a NaN."""
+    """Return the elementwise maximum. If one operand is NaN, the result is the other."""
     return apply("maxnum", a, b)
 
 
 def fmin(a: Number, b: Number) -> Tile:
+    """Return the elementwise minimum. If one operand is NaN, the result is the other."""
     return apply("minnum", a, b)
 
 
 def clip(x: Number, low: Number | None, high: Number | None) -> Tile:
+    """Limit each element to the range from `low` to `high`. A bound of None is ignored."""
     x = x if low is None else maximum(x, low)
     return as_tile(x) if high is None else minimum(x, high)
 
 
 def fma(a: Number, b: Number, c: Number) -> Tile:
-    """`a * b + c`, rounded once."""
+    """Return `a * b + c` with a single rounding."""
     return apply("fma", a, b, c)
 
 
@@ -147,17 +159,20 @@ def isfinite(x: Number) -> Tile:
     return abs(x) < math.inf
 
 
-# Along axes. Tiles have the same as methods.
+# Reductions and scans. Tiles also have these as methods.
 
 
-def sum(x: Number, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Tile:
+def sum(x: Number, axis: Axes | None = None, keepdims: bool = False, dtype: Any = None) -> Tile:
+    """Sum along some axes, or all of them, in at least 32 bits unless `dtype` is given."""
     return as_tile(x).sum(axis, keepdims, dtype)
 
 
 def _reduction(name: str) -> Callable[..., Tile]:
-    def function(x: Number, axis: Axes = None, keepdims: bool = False) -> Tile:
+    def function(x: Number, axis: Axes | None = None, keepdims: bool = False) -> Tile:
         if isinstance(axis, Tile | float):
-            raise Mistake(f"wl.{name} reduces along an axis; wl.maximum and wl.minimum compare two values")
+            raise UnlocatedError(
+                f"wl.{name} reduces along an axis; wl.maximum and wl.minimum compare two values"
+            )
         return getattr(as_tile(x), name)(axis, keepdims)
 
     function.__name__ = function.__qualname__ = name
@@ -177,23 +192,26 @@ def cumprod(x: Tile, axis: int | None = None) -> Tile:
 
 
 def dot(a: Tile, b: Tile, acc: Tile | None = None, *, int4: bool = False) -> Tile:
-    """`a @ b`, plus `acc` if given. With `int4`, each byte of both holds two 4-bit integers along K."""
+    """Return the matmul `a @ b`, plus the accumulator `acc` if it is given.
+
+    With `int4=True`, each byte of `a` and `b` holds two 4-bit integers that are adjacent along K.
+    """
     if not isinstance(int4, bool):
-        raise Mistake("`int4` must be True or False, and known when the kernel is compiled")
-    result = _int4_product(as_tile(a), as_tile(b)) if int4 else as_tile(a) @ b
+        raise UnlocatedError("`int4` must be True or False, and known when the kernel is compiled")
+    result = _int4_matmul(as_tile(a), as_tile(b)) if int4 else as_tile(a) @ b
     return result if acc is None else acc + result
 
 
-def _int4_product(a: Tile, b: Tile) -> Tile:
+def _int4_matmul(a: Tile, b: Tile) -> Tile:
     if a.dtype is not b.dtype or a.dtype not in (i8, u8):
-        raise Mistake(
+        raise UnlocatedError(
             f"these tiles hold {a.dtype} and {b.dtype}; pack 4-bit integers in pairs, "
             "as wl.i8 in both or wl.u8 in both"
         )
-    return Tile(rearranging.product(a.value, b.value, i32.element, int4=True))
+    return Tile(rearranging.matmul(a.value, b.value, i32.element, int4=True))
 
 
-# Shapes, of tiles and of arrays alike.
+# Shape functions, which work on both tiles and arrays.
 
 
 def _shaped(x: Any) -> Any:
@@ -217,41 +235,51 @@ def expand_dims(x: Any, axis: int) -> Any:
 
 
 def dequantize(codes: Tile, scales: Sequence[Tile], format: str) -> Tile:
-    """The bf16 values of block-scaled codes, given a tile of laid-out scales for each 128 rows."""
+    """Decode a tile of block-scaled codes to bf16.
+
+    `scales` has one tile for each 128 rows, in the layout that `warploom.kernels.lay_out_scales` produces.
+    """
     parts = [codes, *scales] if isinstance(scales, tuple | list) else [codes, scales]
     if format not in list(BLOCK_FORMATS) or builtins.any(len(kind_of(x).shape) != 2 for x in parts):
-        raise Mistake(f"this takes tiles with two axes, and a format among {', '.join(BLOCK_FORMATS)}")
+        raise UnlocatedError(f"this takes tiles with two axes, and a format among {', '.join(BLOCK_FORMATS)}")
     values = [part.value for part in parts]
     try:
         (op := tile.DequantizeOp(format, values[0], values[1:])).verify_()
     except VerifyException as complaint:
-        raise Mistake(f"wl.dequantize {complaint}") from None
+        raise UnlocatedError(f"wl.dequantize {complaint}") from None
     return Tile(builder().value(op))
 
 
 def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
-    """Tiles laid end to end along one axis."""
+    """Join tiles along an existing axis."""
     if not isinstance(tiles, tuple | list) or not tiles:
-        raise Mistake("this takes a list of tiles, as in wl.concatenate([a, b], axis=1)")
+        raise UnlocatedError("this takes a list of tiles, as in wl.concatenate([a, b], axis=1)")
     kinds = [kind_of(part) for part in tiles]
     number = shapes.axis_number(axis, len(kinds[0].shape))
     if len({(kind.shape[:number], len(kind.shape), kind.shape[number + 1 :]) for kind in kinds}) > 1:
         listed = " and ".join(str(kind.shape) for kind in kinds)
-        raise Mistake(f"cannot join the shapes {listed} along axis {number}; all other extents must agree")
+        raise UnlocatedError(
+            f"cannot join the shapes {listed} along axis {number}; all other extents must agree"
+        )
     parts = [convert(part, promote(kinds, kinds[0].shape)) for part in tiles]
     return Tile(parts[0] if len(parts) == 1 else builder().value(tile.ConcatOp(parts, number)))
 
 
 def decompress(values: Tile, positions: Tile) -> Tile:
-    """The 2:4 sparse tile with these parts. On the left of `@` it runs on the sparse tensor cores."""
+    """Expand the values and positions of a 2:4 sparse tile into a dense tile.
+
+    When the result is the left operand of `@`, the matmul runs on the sparse tensor cores.
+    """
     shape, places = kind_of(values).shape, kind_of(positions)
     if len(shape) != 2 or shape[1] % WORD_VALUES:
-        raise Mistake(f"the values must have two axes and a multiple of {WORD_VALUES} columns, not {shape}")
-    if places[:2] != (wanted := Kind(u16, (shape[0], shape[1] // WORD_VALUES)))[:2]:
-        raise Mistake(f"the positions of these values must be {wanted}, not {places}")
+        raise UnlocatedError(
+            f"the values must have two axes and a multiple of {WORD_VALUES} columns, not {shape}"
+        )
+    if places[:2] != (wanted := ValueKind(u16, (shape[0], shape[1] // WORD_VALUES)))[:2]:
+        raise UnlocatedError(f"the positions of these values must be {wanted}, not {places}")
     return Tile(builder().value(tile.DecompressOp(values.value, positions.value)))
 
 
 def stack(tiles: Sequence[Tile], axis: int = 0) -> Tile:
-    """Tiles of one shape, side by side along a new axis."""
+    """Join tiles of the same shape along a new axis."""
     return concatenate([expand_dims(part, axis) for part in tiles], axis)

@@ -1,4 +1,4 @@
-"""What Python's builtins, `math` and NumPy mean for run-time values, and remedies for names that we lack."""
+"""Run-time versions of Python's builtins and of `math` and NumPy functions, and hints for unknown names."""
 
 import difflib
 import inspect
@@ -12,10 +12,11 @@ import numpy as np
 
 from ..compile import load
 from . import checks, functions
-from .dtypes import Kind, boolean, f32, f64, i32, i64
+from .dtypes import ValueKind, boolean, f32, f64, i32, i64
+from .iterators import lazily
 from .ranges import make_range
 from .tiles import Tile, apply, cast, convert, power
-from .trace import Mistake
+from .trace import UnlocatedError
 from .views import View
 from .watch import ROOT
 
@@ -29,18 +30,18 @@ def _extreme(function: str, *values: Any) -> Any:
 def _every(function: str, values: Any) -> Any:
     if isinstance(values, Tile):
         return values.all() if function == "and" else values.any()
-    return reduce(partial(apply, function), (cast(value, boolean) for value in values))
+    return reduce(partial(apply, function), (cast(value, boolean) for value in lazily(values)))
 
 
 def _integer(value: Tile) -> Tile:
     if not value.shape:
-        return Tile(convert(value, Kind(i64, weak=True)))
+        return Tile(convert(value, ValueKind(i64, weak=True)))
     return value if value.dtype.is_integer else cast(value, i32)
 
 
 def _real(value: Tile) -> Tile:
     if value.weak:
-        return Tile(convert(value, Kind(f64)), weak=True)
+        return Tile(convert(value, ValueKind(f64)), weak=True)
     return cast(value, f64 if value.dtype is f64 else f32)
 
 
@@ -86,19 +87,19 @@ def _is_run_time(value: Any) -> bool:
 
 
 def counterpart(callee: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
-    """What to call in place of a function that knows nothing of tiles."""
+    """Return the function to call in place of one that does not accept tiles."""
     for table in (_ALWAYS, _AT_RUN_TIME) if _is_run_time(arguments) else (_ALWAYS,):
         if found := next((ours for theirs, ours in table.items() if theirs is callee), None):
             return found
     name = getattr(callee, "__name__", "")
-    if callee is load:  # It reads a saved program, whatever Triton's does.
-        raise Mistake(f"wl.load is not for kernels; {_REMEDIES[name]}")
+    if callee is load:  # Unlike `tl.load`, `wl.load` reads a saved program.
+        raise UnlocatedError(f"wl.load is not for kernels; {_REMEDIES[name]}")
     if not (_is_run_time(arguments) and any(vars(module).get(name) is callee for module in (math, np))):
         return callee
     if isinstance(callee, type):
         return partial(cast, dtype=callee)
     if name not in vars(functions):
-        raise Mistake(f"`{name}` does not take tiles, and wl has no function of that name")
+        raise UnlocatedError(f"`{name}` does not take tiles, and wl has no function of that name")
     return getattr(functions, name)
 
 
@@ -137,7 +138,7 @@ _REMEDIES = {
 
 
 _KEYWORDS = {
-    "mask": "edges need none; for other masks use x.gather or x.scatter",
+    "mask": "out-of-bounds elements need no mask; for other masks use x.gather or x.scatter",
     "other": "write fill=",
     "dim": "write axis=",
     **dict.fromkeys(("keepdim", "keep_dims"), "write keepdims="),
@@ -145,15 +146,15 @@ _KEYWORDS = {
 
 
 def check_keywords(callee: Any, keywords: Iterable[str]) -> None:
-    """Refuse, with our own word for it, a keyword that one of our functions has only in Triton or torch."""
+    """Refuse a keyword that only Triton's or torch's version of a function has, and name warploom's."""
     ours = isinstance(callee, FunctionType | MethodType) and callee.__module__.startswith(f"{ROOT}.")
     for name in keywords if ours else ():
         if name in _KEYWORDS and name not in inspect.signature(callee).parameters:
-            raise Mistake(f"`{callee.__name__}` has no `{name}`; {_KEYWORDS[name]}")
+            raise UnlocatedError(f"`{callee.__name__}` has no `{name}`; {_KEYWORDS[name]}")
 
 
-def missing(owner: Any, name: str) -> Mistake:
-    """The refusal of an attribute that does not exist, with our best guess at what was meant."""
+def missing(owner: Any, name: str) -> UnlocatedError:
+    """Build the error for an attribute that does not exist, with a guess at what was meant."""
     ours = isinstance(owner, ModuleType) and owner.__name__ == ROOT
     names = getattr(owner, "__all__", None) or [known for known in dir(owner) if not known.startswith("_")]
     close = difflib.get_close_matches(name, names, n=1)
@@ -163,12 +164,12 @@ def missing(owner: Any, name: str) -> Mistake:
     elif isinstance(owner, View) and hasattr(Tile, name):
         remedy = "load a tile from it first, with x.load(at, shape)"
     elif isinstance(owner, Tile) and hasattr(View, name):
-        remedy = "that belongs to arrays"
+        remedy = "only arrays have that"
     elif isinstance(owner, Tile | int | float) and name in vars(functions):
         remedy = f"write wl.{name}(x)"
     elif isinstance(owner, int | float) and hasattr(Tile, name):
-        remedy = "make it a scalar of the language first, as in wl.f32(x)"
+        remedy = "convert it to a dtype first, as in wl.f32(x)"
     subject = (
         "wl" if ours else repr(owner).strip("<>") if isinstance(owner, Tile | View) else type(owner).__name__
     )
-    return Mistake(f"{subject} has no `{name}`; {remedy}")
+    return UnlocatedError(f"{subject} has no `{name}`; {remedy}")

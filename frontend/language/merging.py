@@ -1,62 +1,83 @@
-"""What a variable holds where two paths meet: after a branch, and at the head of a loop.
+"""Merging the values of variables where control flow joins: after a branch, and at the head of a loop.
 
-The two values are compared through tuples, lists, dicts, dataclasses and views, down to their leaves. The
-outcome is a *pattern*: the same structure, with `Varying` for each leaf that has to travel as an SSA value.
-Values with nothing in common become `Undefined`, which is an error only if the variable is read again.
+The two values are compared recursively through tuples, lists, dicts, dataclasses and views. The result is a
+*pattern*: the same structure, with `Varying` at each leaf that differs and so must become an SSA value.
+Values that cannot be merged become `Undefined`, which is an error only if the variable is read again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from xdsl.ir import Attribute, Block, SSAValue
 
 from ...dialects import tile
-from .dtypes import Kind, promote
+from .dtypes import ValueKind, promote
 from .shapes import PerAxis
 from .tiles import Tile, is_number, kind_of, stretch
-from .trace import Mistake, current
+from .trace import UnlocatedError, current
 from .views import View
 from .watch import ABSENT, frozen, is_library
 
 Slot = tuple[int, Any]
 """A variable, or an item of a list or dict: its container's identity, and its key there."""
 
+_LEAVES = {Tile, View, bool, int, float, str, type(None)}
+
 
 @dataclass(frozen=True)
 class Undefined:
     reason: str
-    """It completes a sentence that begins with the variable's name."""
+    """The rest of an error message that begins with the variable's name."""
 
 
 @dataclass(frozen=True)
 class Varying:
-    kind: Kind | tile.ViewType
+    kind: ValueKind | tile.ViewType
 
     @property
     def type(self) -> Attribute:
-        if not isinstance(self.kind, Kind):
+        if not isinstance(self.kind, ValueKind):
             return self.kind
         return tile.RegType(self.kind.shape, self.kind.element) if self.kind.shape else self.kind.element
 
 
-class State:
-    """The variables as they are now, so that one path can be translated, examined and undone."""
+def _children(value: Any) -> Iterable[Any]:
+    """The values that translated code can reach through this one, and might change."""
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, tuple | list | deque):
+        return value
+    if type(value) is partial:
+        return value.args, value.keywords
+    attributes = None if is_library(type(value).__module__) else getattr(value, "__dict__", None)
+    return (attributes,) if type(attributes) is dict else ()
+
+
+class VariableSnapshot:
+    """A snapshot of the variables, so that one path can be translated, examined and undone."""
 
     def __init__(self) -> None:
         trace = current()
         self._containers: dict[int, Any] = {}
+        # These have no slots that a branch or a loop could carry, so a change to one is refused.
+        self._whole: list[tuple[Any, Any]] = []
         pending: list[Any] = [*trace.scopes, *trace.captured]
+        seen: set[int] = set()
         while pending:
             value = pending.pop()
-            if isinstance(value, tuple):
-                pending += value
-            is_new = type(value) in (list, dict) and id(value) not in self._containers
-            if is_new and not trace.watch.is_outside(value):
+            if type(value) in _LEAVES or id(value) in seen or trace.watch.is_outside(value):
+                continue
+            seen.add(id(value))
+            if isinstance(value, dict | list | deque):
                 self._containers[id(value)] = value
-                pending += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, set | np.ndarray):
+                self._whole.append((value, value.copy()))
+            pending += _children(value)
         self._copies = {key: container.copy() for key, container in self._containers.items()}
         self.values = self._read()
 
@@ -68,16 +89,22 @@ class State:
         }
 
     def changes(self) -> dict[Slot, Any]:
-        """The slots that hold something else by now. Then all are put back."""
+        """The slots whose values differ from the snapshot's. The snapshot is then restored."""
         now = self._read()
         resized = any(
-            type(old) is list and len(old) != len(self._containers[key]) for key, old in self._copies.items()
+            not isinstance(old, dict) and len(old) != len(self._containers[key])
+            for key, old in self._copies.items()
         )
+        altered = any(not _is_equal(value, old) for value, old in self._whole)
         self.restore()
         if resized:
-            raise Mistake(
+            raise UnlocatedError(
                 "a list cannot grow or shrink in a run-time loop or branch; "
                 "loop over wl.static_range, or give the list all its items beforehand"
+            )
+        if altered:
+            raise UnlocatedError(
+                "a set or a NumPy array cannot change in a run-time loop or branch; use a list"
             )
         slots = self.values | now
         return {slot: now.get(slot, ABSENT) for slot in slots if now.get(slot, ABSENT) is not self[slot]}
@@ -86,6 +113,12 @@ class State:
         for key, container in self._containers.items():
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(self._copies[key])
+        for value, old in self._whole:
+            if isinstance(value, set):
+                value.clear()
+                value.update(old)
+            elif not _is_equal(value, old):
+                value[...] = old
 
     def __getitem__(self, slot: Slot) -> Any:
         return self.values.get(slot, ABSENT)
@@ -98,25 +131,35 @@ class State:
                 self._containers[identity][key] = value
 
 
-class _Parts(NamedTuple):
+def _is_equal(value: Any, old: Any) -> bool:
+    return value == old if isinstance(value, set) else frozen(value) == frozen(old)
+
+
+class _Decomposition(NamedTuple):
     outline: object
-    """What two values must agree on to be merged part by part."""
+    """Two values are merged part by part only if their outlines are equal."""
     items: Sequence[Any]
     build: Callable[[list[Any]], Any]
 
 
-def _parts(value: Any) -> _Parts | None:
+def _parts(value: Any) -> _Decomposition | None:
     kind = tuple if isinstance(value, PerAxis) else type(value)
     if isinstance(value, View):
         outline = View, value.axes, len(value.fixed)
-        return _Parts(outline, [value.base, *value.fixed], lambda x: View(x[0], tuple(x[1:]), value.axes))
+        return _Decomposition(
+            outline, [value.base, *value.fixed], lambda x: View(x[0], tuple(x[1:]), value.axes)
+        )
     if isinstance(value, tuple | list):
-        return _Parts((kind, len(value)), value, getattr(kind, "_make", kind))
+        return _Decomposition((kind, len(value)), value, getattr(kind, "_make", kind))
     if kind is dict:
-        return _Parts((kind, tuple(value)), list(value.values()), lambda items: dict(zip(value, items)))
+        return _Decomposition(
+            (kind, tuple(value)), list(value.values()), lambda items: dict(zip(value, items))
+        )
     if is_dataclass(kind) and not is_library(kind.__module__):
         names = [field.name for field in fields(value)]
-        return _Parts(kind, [getattr(value, name) for name in names], partial(_copy_with, value, names))
+        return _Decomposition(
+            kind, [getattr(value, name) for name in names], partial(_copy_with, value, names)
+        )
     return None
 
 
@@ -146,6 +189,20 @@ def _describe(value: Any) -> str:
     return str(_kind(value) or repr(value))
 
 
+def _common_pattern(a: Any, b: Any) -> Varying:
+    """Return the leaf pattern that can hold either of two different values."""
+    first, second = _kind(a), _kind(b)
+    if (
+        isinstance(first, ValueKind)
+        and isinstance(second, ValueKind)
+        and len({first.shape, second.shape} - {()}) < 2
+    ):
+        return Varying(promote([first, second], first.shape or second.shape))
+    if isinstance(first, tile.ViewType) and first == second:
+        return Varying(first)
+    raise _Mismatch(f"is {_describe(a)} on one path and {_describe(b)} on another")
+
+
 def _join(a: Any, b: Any) -> Any:
     if a is b or (isinstance(a, Tile) and isinstance(b, Tile) and a.value is b.value and a.weak == b.weak):
         return a
@@ -155,18 +212,12 @@ def _join(a: Any, b: Any) -> Any:
     run_time = any(isinstance(x, Tile | View | Varying | SSAValue) or _parts(x) for x in (a, b))
     if not run_time and frozen(a) == frozen(b):
         return a
-    first, second = _kind(a), _kind(b)
-    if isinstance(first, Kind) and isinstance(second, Kind) and len({first.shape, second.shape} - {()}) < 2:
-        joined = Varying(promote([first, second], first.shape or second.shape))
-    elif isinstance(first, tile.ViewType) and first == second:
-        joined = Varying(first)
-    else:
-        raise _Mismatch(f"is {_describe(a)} on one path and {_describe(b)} on another")
+    joined = _common_pattern(a, b)
     return a if isinstance(a, Varying) and a == joined else joined
 
 
 def join(a: Any, b: Any, place: str) -> Any:
-    """The pattern that fits both values. It is `a` itself if that needs no change."""
+    """Return the pattern that fits both values. It is `a` itself if that already fits `b`."""
     if undefined := [x for x in (a, b) if isinstance(x, Undefined)]:
         return undefined[0]
     if (a is ABSENT) != (b is ABSENT):
@@ -174,11 +225,11 @@ def join(a: Any, b: Any, place: str) -> Any:
     try:
         return _join(a, b)
     except _Mismatch as mismatch:
-        return Undefined(f"{mismatch} through {place}; give it one shape and structure on all")
+        return Undefined(f"{mismatch} through {place}; give it the same shape and structure on all")
 
 
 def exported(value: Any, block: Block, place: str) -> Any:
-    """The pattern of a value that only the path through `block` has any use for."""
+    """Return the pattern of a value that is read later only if the path through `block` was taken."""
 
     def visit(item: Any) -> Any:
         if parts := _parts(item):
@@ -212,7 +263,7 @@ def types_of(patterns: dict[Slot, Any]) -> list[Attribute]:
 def flatten(patterns: dict[Slot, Any], values: dict[Slot, Any]) -> list[SSAValue]:
     """The varying leaves of the values, converted to their patterns' types. An absent value gives zeros."""
     return [
-        stretch(0 if leaf is ABSENT else leaf, varying.kind) if isinstance(varying.kind, Kind) else leaf
+        stretch(0 if leaf is ABSENT else leaf, varying.kind) if isinstance(varying.kind, ValueKind) else leaf
         for slot, pattern in patterns.items()
         for varying, leaf in _pairs(pattern, values.get(slot, ABSENT))
     ]
@@ -225,7 +276,7 @@ def unflatten(patterns: dict[Slot, Any], values: Sequence[SSAValue]) -> dict[Slo
     def visit(pattern: Any) -> Any:
         if isinstance(pattern, Varying):
             value = next(remaining)
-            if not isinstance(pattern.kind, Kind):
+            if not isinstance(pattern.kind, ValueKind):
                 return value
             return tiles.setdefault((value, pattern.kind.weak), Tile(value, pattern.kind.weak))
         if (parts := _parts(pattern)) and next(_pairs(pattern, ABSENT), None):

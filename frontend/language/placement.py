@@ -1,9 +1,9 @@
-"""Deciding which ops the host plan runs, and which the blocks do.
+"""Deciding which ops run on the host and which run in the GPU's blocks.
 
-Outside its grids a kernel is the host plan, which has only scalars and views. So work on tiles there moves:
-what writes memory or prints becomes a launch of one block, and a value that a grid uses is computed again by
-each of its blocks. The other way, views and f64 scalars that no block's position affects move to the host:
-TMA can copy only views of the plan, and f64 is slow on a GPU.
+The code outside a kernel's grids is the host plan, which can compute only with scalars and views. Work on
+tiles there has to move. An op that writes memory or prints becomes a launch of one block, and a value that a
+grid uses is rematerialised in each of its blocks. In the other direction, views and f64 scalars that are the
+same in every block are hoisted to the host, because tensor maps are made there and f64 is slow on a GPU.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -19,9 +19,10 @@ from xdsl.traits import IsTerminator
 from ...dialects import async_copy, host, tile
 from ...dialects.builder import Builder
 from ...dialects.location import refuse, where
+from ...passes.analysis.effects import has_effects
 from ...passes.analysis.flow import CONTROL
 from ...passes.analysis.memory import GLOBAL_WRITES, roots
-from ...passes.rewriting import all_of, has_effects, move
+from ...passes.rewriting import all_of, move
 from .checks import EARLY
 
 _KERNELS = (tile.GridOp, host.LaunchOp)
@@ -49,7 +50,7 @@ def _captured(op: Operation) -> Iterator[SSAValue]:
 
 
 def _definitions(values: Iterable[SSAValue], wanted: Callable[[Operation], bool]) -> set[Operation]:
-    """The wanted ops that define these values, and those that define what they use, and so on."""
+    """The backward slice of these values, through the ops for which `wanted` is true."""
     found: set[Operation] = set()
     pending = list(values)
     while pending:
@@ -82,8 +83,8 @@ class _Placer:
         if any(value.owner in self.on_device for value in op.operands):
             raise refuse(
                 op,
-                "outside a grid this is for the host to decide or to return, but it depends on a tile or on "
-                "an array's contents; use only shapes and scalar arguments here, and store results in arrays",
+                "outside a grid, the host must decide or return this, but it depends on a tile or on an "
+                "array's contents; use only shapes and scalar arguments here, and store results in arrays",
             )
         if isinstance(op, _KERNELS):
             self.recompute(op)
@@ -93,7 +94,7 @@ class _Placer:
                     self.place(block)
 
     def place_run(self, ops: list[Operation]) -> None:
-        """Consecutive ops between two launches."""
+        """Place a run of consecutive ops that lies between two launches."""
         following = ops[-1].next_op
         assert following is not None
         for op in ops:
@@ -113,7 +114,7 @@ class _Placer:
             self.recompute(grid)
 
     def recompute(self, kernel: Operation) -> None:
-        """Make each block compute for itself the values that it needs and the host cannot have."""
+        """Rematerialise in the kernel the values that it uses and that the host cannot compute."""
         ops = sorted(_definitions(_captured(kernel), self.on_device.__contains__), key=self.order.__getitem__)
         block = kernel.regions[0].block
         originals, copies = list(block.walk()), {}
@@ -138,7 +139,7 @@ def _has_effects(op: Operation) -> bool:
 
 
 def _is_planned(op: Operation) -> bool:
-    """Whether an op can be nowhere but in the host plan."""
+    """Whether an op has to stay in the host plan."""
     return op.has_trait(IsTerminator) or any(
         isinstance(inner, (*_KERNELS, host.AllocOp)) for inner in op.walk()
     )

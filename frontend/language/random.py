@@ -9,7 +9,7 @@ import math
 from .dtypes import f32, u32, u64
 from .functions import cos, log, sqrt
 from .tiles import Number, Tile, apply, cast, kind_of
-from .trace import Mistake
+from .trace import UnlocatedError
 
 _ROUNDS = 10
 _WORDS = 4
@@ -21,7 +21,7 @@ _MANTISSA_BITS = 24
 def _philox(seed: Number, coordinates: tuple[Number, ...]) -> list[Tile]:
     whole = all(kind_of(x).dtype.is_integer for x in (seed, *coordinates))
     if not (whole and 0 < len(coordinates) <= _WORDS):
-        raise Mistake(
+        raise UnlocatedError(
             f"random numbers take an integer seed and 1 to {_WORDS} integer coordinates, "
             "as in wl.rand(seed, start + wl.arange(N))"
         )
@@ -40,16 +40,16 @@ def _uniform(bits: Tile) -> Tile:
 
 
 def randint(seed: Number, *coordinates: Number) -> Tile:
-    """32 random bits, as u32, for each element of the broadcast coordinates."""
+    """Return 32 random bits, as u32, for each element of the broadcast coordinates."""
     return _philox(seed, coordinates)[0]
 
 
 def rand(seed: Number, *coordinates: Number) -> Tile:
-    """Uniform f32 numbers from 0 up to but not including 1."""
+    """Return uniform random f32 numbers in [0, 1), one for each element of the broadcast coordinates."""
     return _uniform(randint(seed, *coordinates))
 
 
 def randn(seed: Number, *coordinates: Number) -> Tile:
-    """Standard normal f32 numbers, by the Box-Muller transform."""
+    """Return standard normal f32 numbers, computed by the Box-Muller transform."""
     radius, angle, *_ = map(_uniform, _philox(seed, coordinates))
     return sqrt(-2 * log(1 - radius)) * cos(math.tau * angle - math.pi)

@@ -1,4 +1,4 @@
-"""What a `for` statement can run over at run time, and where a block stands in its grid."""
+"""The run-time ranges and grids that a `for` statement can loop over, and a block's position in its grid."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from . import shapes
 from .checks import require
 from .functions import cdiv
 from .tiles import Tile, apply, as_index, wrap
-from .trace import Axis, Mistake, builder, current
+from .trace import GridAxis, UnlocatedError, builder, current
 
 
 @dataclass(frozen=True, eq=False)
-class Range:
+class RunTimeRange:
     """A `range` with a bound that is known only at run time."""
 
     start: Any
@@ -25,21 +25,21 @@ class Range:
         trips = apply("max", cdiv(self.stop - self.start, self.step), 0)
         return apply("select", self.step == 0, 0, trips) if isinstance(self.step, Tile) else trips
 
-    def __reversed__(self) -> "Range":
-        return Range(self.start + (self.trips - 1) * self.step, self.start - self.step, -self.step)
+    def __reversed__(self) -> "RunTimeRange":
+        return RunTimeRange(self.start + (self.trips - 1) * self.step, self.start - self.step, -self.step)
 
     def __iter__(self) -> NoReturn:
-        raise Mistake("a range with run-time bounds can stand only directly in a `for` statement")
+        raise UnlocatedError("a range with run-time bounds can be used only directly in a `for` statement")
 
 
-def make_range(*bounds: Any) -> range | Range:
+def make_range(*bounds: Any) -> range | RunTimeRange:
     """Python's `range`, for run-time bounds too."""
     if not any(isinstance(bound, Tile) for bound in bounds) or len(bounds) > 3:
         return range(*bounds)
     numbers = [wrap(as_index(bound, "a bound of a range")) for bound in bounds]
     start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     require(step != 0, "the step of a range cannot be 0")
-    return Range(start, stop, step)
+    return RunTimeRange(start, stop, step)
 
 
 def static_range(*bounds: int) -> tuple[int, ...]:
@@ -54,49 +54,54 @@ class Grid:
     overrides: dict[str, int | None]
 
     def __iter__(self) -> Iterator[Any]:
-        raise Mistake("wl.grid can stand only directly in a `for` statement")
+        raise UnlocatedError("wl.grid can be used only directly in a `for` statement")
 
 
 def grid(*extents: Any, step: Any = 1, **overrides: int | None) -> Grid:
-    """The points from 0 up to the extents, in steps. A loop over them is one launch, of independent blocks.
+    """Return the coordinates from 0 up to `extents`, in steps of `step`, for a `for` loop.
 
-    `warps`, `stages`, `cluster`, `blocks` and `split` override the compiler's choices for this launch alone.
+    The loop becomes a kernel launch, and each iteration is an independent work tile. `warps`, `stages`,
+    `cluster`, `blocks` and `split` override the compiler's choices for this launch only.
     """
     if current().axes is not None:
-        raise Mistake(
+        raise UnlocatedError(
             "this code already runs once for each block; give one wl.grid all the axes, "
             "loop with range, and launch a kernel that has a wl.grid without [grid]"
         )
     for name, value in overrides.items():
         if name not in OVERRIDES:
-            raise Mistake(f"wl.grid has no option `{name}`; it takes step, {', '.join(OVERRIDES)}")
+            raise UnlocatedError(f"wl.grid has no option `{name}`; it takes step, {', '.join(OVERRIDES)}")
         if value is not None and shapes.fixed(value, name) < 1:
-            raise Mistake(f"{name} is {value}; give a whole number of at least 1")
+            raise UnlocatedError(f"{name} is {value}; give a whole number of at least 1")
     sizes = shapes.spread(extents)
     steps = tuple(step) if isinstance(step, tuple | list) else (step,) * len(sizes)
     if len(steps) != len(sizes):
-        raise Mistake(f"this grid has {len(sizes)} axes but {len(steps)} steps; give one step for each axis")
+        raise UnlocatedError(
+            f"this grid has {len(sizes)} axes but {len(steps)} steps; give one step for each axis"
+        )
     steps = tuple(wrap(as_index(x, "a grid's step")) for x in steps)
     for x in steps:
         require(x > 0, "a grid's steps must be positive")
     return Grid(sizes, steps, overrides)
 
 
-def _axis(axis: int) -> Axis | None:
+def _axis(axis: int) -> GridAxis | None:
     if (axes := current().axes) is None:
-        raise Mistake("there is no block here; launch the kernel as kernel[grid](...), or loop over wl.grid")
+        raise UnlocatedError(
+            "there is no block here; launch the kernel as kernel[grid](...), or loop over wl.grid"
+        )
     if (number := shapes.fixed(axis, "an axis")) < 0:
-        raise Mistake(f"there is no axis {number} of a grid; they count from 0")
+        raise UnlocatedError(f"there is no axis {number} of a grid; they count from 0")
     return axes[number] if number < len(axes) else None
 
 
 def program_id(axis: int = 0) -> Any:
-    """This block's number along an axis of the grid."""
+    """Return this block's index along an axis of the grid."""
     found = _axis(axis)
-    return 0 if found is None else wrap(builder().apply("floordiv", found.point, found.step))
+    return 0 if found is None else wrap(builder().apply("floordiv", found.coordinate, found.step))
 
 
 def num_programs(axis: int = 0) -> Any:
-    """How many blocks the grid has along an axis."""
+    """Return the number of blocks along an axis of the grid."""
     found = _axis(axis)
     return 1 if found is None else cdiv(wrap(found.extent), wrap(found.step))

@@ -1,4 +1,4 @@
-"""NumPy's subscripts, reshapes and matrix products, in terms of the stricter ops of the `tile` dialect."""
+"""NumPy's subscripts, reshapes and matmuls, in terms of the stricter ops of the `tile` dialect."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,11 +9,11 @@ from xdsl.ir import Attribute, SSAValue
 from ...dialects import tile
 from . import shapes
 from .shapes import Shape
-from .trace import Mistake, builder
+from .trace import UnlocatedError, builder
 
 
 def reshape(value: SSAValue, shape: Shape) -> SSAValue:
-    """Any reshape, to and from scalars too. A chain of them is one, so keeping an axis or not is free."""
+    """Any reshape, to and from scalars too. A chain of reshapes folds to one op."""
     if tile.shape_of(value.type) == shape:
         return value
     if isinstance(op := value.owner, tile.ReshapeOp | tile.ExtractOp):
@@ -50,8 +50,8 @@ def _take(value: SSAValue, axis: int, positions: range) -> SSAValue:
 def _fixed_position(value: Any) -> int:
     try:
         return shapes.fixed(value, "a position")
-    except Mistake:
-        raise Mistake(
+    except UnlocatedError:
+        raise UnlocatedError(
             f"a tile's subscripts must be integers known when compiling, unlike {value!r}; "
             "select with wl.where and reduce, or index the array itself"
         ) from None
@@ -71,21 +71,23 @@ def subscript(value: SSAValue, items: Sequence[Any]) -> SSAValue:
             position = _fixed_position(item)
             positions = range(extents[axis])[position : position + 1 or None]
         if not positions:
-            raise Mistake(f"this subscript takes nothing from axis {axis} of a tile of shape {extents}")
+            raise UnlocatedError(
+                f"this subscript takes nothing from axis {axis} of a tile of shape {extents}"
+            )
         value = _take(value, axis, positions)
         axis += 1
     return reshape(value, tuple(shape))
 
 
-def product(left: SSAValue, right: SSAValue, element: Attribute, int4: bool = False) -> SSAValue:
+def matmul(left: SSAValue, right: SSAValue, element: Attribute, int4: bool = False) -> SSAValue:
     """`left @ right`. A vector is a row on the left and a column on the right; leading axes are a batch."""
     first, second = tile.shape_of(left.type), tile.shape_of(right.type)
     if not first or not second or first[-1] != second[-2:][0]:
-        raise Mistake(
-            f"cannot multiply the shapes {first} and {second}: the last extent of the left tile must be "
-            "the first of the right one's rows and columns; check their order, or transpose one with .T"
+        raise UnlocatedError(
+            f"cannot multiply the shapes {first} and {second}: the left tile must have as many columns as "
+            "the right one has rows; check their order, or transpose one with .T"
         )
-    depth, rows, columns = first[-1], first[-2:-1], second[-1:] if len(second) > 1 else ()
+    k_size, rows, columns = first[-1], first[-2:-1], second[-1:] if len(second) > 1 else ()
     batch = shapes.broadcast_shape([first[:-2], second[:-2]])
     m, n, count = prod(rows), prod(columns), prod(batch)
 
@@ -96,7 +98,7 @@ def product(left: SSAValue, right: SSAValue, element: Attribute, int4: bool = Fa
         stacked = reshape(builder().broadcast(padded, batch + shape), (count * shape[0], shape[1]))
         return [_part(stacked, 0, number * shape[0], shape[0]) for number in range(count)]
 
-    pairs = zip(matrices(left, first[:-2], (m, depth)), matrices(right, second[:-2], (depth, n)))
+    pairs = zip(matrices(left, first[:-2], (m, k_size)), matrices(right, second[:-2], (k_size, n)))
     results = [builder().value(tile.MatmulOp(a, b, element, int4=int4)) for a, b in pairs]
     whole = results[0] if count == 1 else builder().value(tile.ConcatOp(results, 0))
     return reshape(whole, batch + rows + columns)

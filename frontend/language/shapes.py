@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from ...dialects.tile.types import MAX_TILE_ELEMENTS
-from .trace import Mistake, WrongRank
+from .trace import RankError, UnlocatedError
 
 Shape = tuple[int, ...]
 
@@ -18,7 +18,7 @@ class PerAxis(tuple[Any, ...]):
         try:
             return super().__getitem__(axis)
         except IndexError:
-            raise WrongRank(f"this array has {len(self)} axes, and so no axis {axis}") from None
+            raise RankError(f"this array has {len(self)} axes, and so no axis {axis}") from None
 
 
 def as_tuple(items: Any) -> tuple[Any, ...]:
@@ -26,7 +26,7 @@ def as_tuple(items: Any) -> tuple[Any, ...]:
 
 
 def spread(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """The items of `f(a, b)` and of `f((a, b))` alike."""
+    """Return the items of a call written either as `f(a, b)` or as `f((a, b))`."""
     return as_tuple(arguments[0]) if len(arguments) == 1 else tuple(arguments)
 
 
@@ -34,21 +34,21 @@ def fixed(value: Any, what: str) -> int:
     """An integer that must be known when compiling."""
     try:
         return operator.index(value)
-    except Mistake:
-        raise Mistake(
+    except UnlocatedError:
+        raise UnlocatedError(
             f"{what} must be known when compiling, but this one is known only at run time; "
             "pass it as a wl.Const parameter"
         ) from None
     except TypeError:
-        raise Mistake(f"{what} must be an integer, not {value!r}") from None
+        raise UnlocatedError(f"{what} must be an integer, not {value!r}") from None
 
 
 def tile_shape(extents: Any) -> Shape:
     shape = tuple(fixed(extent, "a tile's extent") for extent in as_tuple(extents))
     if min(shape, default=1) < 1:
-        raise Mistake(f"a tile cannot have the shape {shape}; every extent must be at least 1")
+        raise UnlocatedError(f"a tile cannot have the shape {shape}; every extent must be at least 1")
     if prod(shape) > MAX_TILE_ELEMENTS:
-        raise Mistake(
+        raise UnlocatedError(
             f"a tile of shape {shape} has over {MAX_TILE_ELEMENTS} elements; loop over smaller ones"
         )
     return shape
@@ -57,15 +57,15 @@ def tile_shape(extents: Any) -> Shape:
 def axis_number(axis: Any, rank: int) -> int:
     number = fixed(axis, "an axis")
     if not -rank <= number < rank:
-        raise Mistake(f"there is no axis {number} among {rank}; use one from {-rank} to {rank - 1}")
+        raise UnlocatedError(f"there is no axis {number} among {rank}; use one from {-rank} to {rank - 1}")
     return number % rank
 
 
 def axis_numbers(axes: Any, rank: int) -> list[int]:
-    """One axis, several, or with None all."""
+    """Normalise one axis, a sequence of axes, or None for all axes, to a list of non-negative numbers."""
     numbers = [axis_number(axis, rank) for axis in (range(rank) if axes is None else as_tuple(axes))]
     if len(set(numbers)) < len(numbers):
-        raise Mistake(f"the axes {axes} name one axis twice")
+        raise UnlocatedError(f"the axes {axes} name one axis twice")
     return numbers
 
 
@@ -73,7 +73,7 @@ def permutation(axes: Sequence[Any], rank: int) -> list[int]:
     """The order of a transpose. With no axes given, they are reversed."""
     order = axis_numbers(axes, rank) if axes else list(reversed(range(rank)))
     if len(order) != rank:
-        raise Mistake(f"an order of axes must name each of the {rank} once, unlike {tuple(axes)}")
+        raise UnlocatedError(f"an order of axes must name each of the {rank} once, unlike {tuple(axes)}")
     return order
 
 
@@ -88,7 +88,7 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     columns = [set(extents) for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))]
     if any(len(extents - {1}) > 1 for extents in columns):
         listed = " and ".join(str(shape) for shape in shapes if shape)
-        raise Mistake(
+        raise UnlocatedError(
             f"the shapes {listed} do not broadcast: counted from the last axis, extents must be equal or 1; "
             "add an axis with x[:, None], or reduce with keepdims=True"
         )
@@ -96,12 +96,12 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def subscripts(key: Any, rank: int) -> list[Any]:
-    """A subscript with its `...` written out: an item for each axis, and None for each new one."""
+    """Expand the `...` of a subscript. The result has an item for each axis, and None for each new axis."""
     items = list(key) if isinstance(key, tuple) else [key]
     dots = [position for position, item in enumerate(items) if item is Ellipsis]
     named = sum(item is not None for item in items) - len(dots)
     if named > rank or len(dots) > 1:
-        raise WrongRank(f"this subscript names {named} axes, but there are {rank}; `...` may appear once")
+        raise RankError(f"this subscript names {named} axes, but there are {rank}; `...` may appear once")
     position = dots[0] if dots else len(items)
     items[position : position + 1] = [slice(None)] * (rank - named)
     return items

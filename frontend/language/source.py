@@ -22,25 +22,25 @@ from weakref import WeakKeyDictionary
 Definition = ast.FunctionDef | ast.Lambda
 
 
-class Source(NamedTuple):
+class PythonSource(NamedTuple):
     file: str
     lines: list[str]
     definition: Definition
 
 
 _CONTINUATIONS = (" ", "\t", ")", "]", "}", "#")  # What a line starts with if a statement began before it.
-_FOUND: WeakKeyDictionary[CodeType, dict[str, Source | None]] = WeakKeyDictionary()
+_FOUND: WeakKeyDictionary[CodeType, dict[str, PythonSource | None]] = WeakKeyDictionary()
 
 
-def source_of(code: CodeType, near: Source | None = None) -> Source | None:
-    """The source of `code`, if it can be had. It may be in the same text as `near`."""
+def source_of(code: CodeType, near: PythonSource | None = None) -> PythonSource | None:
+    """Return the source of `code`, or None if it cannot be found. It may be in the same text as `near`."""
     by_file = _FOUND.setdefault(code, {})  # Code objects compare equal across files.
     if by_file.get(code.co_filename) is None:
         by_file[code.co_filename] = _search(code, near)
     return by_file[code.co_filename]
 
 
-def _search(code: CodeType, near: Source | None) -> Source | None:
+def _search(code: CodeType, near: PythonSource | None) -> PythonSource | None:
     remembered = "".join(linecache.getlines(code.co_filename))
     linecache.checkcache(code.co_filename)
     # From Python 3.13 the prompt's text is kept apart, where `inspect` finds it only for a whole function.
@@ -56,11 +56,11 @@ def _search(code: CodeType, near: Source | None) -> Source | None:
     definitions = [node for node in _parse(text)[0] if _defines(node, code)]
     if not definitions:
         return None
-    return Source(code.co_filename, text.splitlines(keepends=True), definitions[-1])
+    return PythonSource(code.co_filename, text.splitlines(keepends=True), definitions[-1])
 
 
 def _standard_input() -> Iterator[str]:
-    """A redirected file; then each statement typed at the prompt, whose lines count from 1."""
+    """Yield a file redirected to standard input, and then each statement that was typed at the prompt."""
     with suppress(OSError, ValueError, SyntaxError), mmap(0, 0, access=ACCESS_READ) as file:
         yield decode_source(file[:])
     if readline := sys.modules.get("readline"):

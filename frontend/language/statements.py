@@ -1,8 +1,9 @@
-"""Translating a kernel's statements, and the functions that it calls.
+"""Translating a kernel's statements, and inlining the functions that it calls.
 
-A condition or a bound that Python can work out is decided here and leaves nothing in the IR. A loop with
-fixed bounds has three chances: to be run here, if it builds no op; to stay a loop, which is what the compiler
-pipelines; and to be unrolled, if its body needs the counter when compiling.
+A condition or a bound that is constant is evaluated during translation and leaves nothing in the IR. A loop
+with constant bounds is translated in the first of three ways that works. If its body builds no op, it is
+simply run. Otherwise it stays a loop, which the compiler can pipeline. If its body needs the counter as a
+constant, it is unrolled.
 """
 
 import ast
@@ -12,28 +13,32 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from types import FunctionType, MethodType
 from typing import Any
 
 from xdsl.dialects import arith
+from xdsl.ir import Block
 
 from ...errors import CompileError
 from . import control
 from .checks import check
 from .control import FLAGS, JUMPED, LEFT, RETURNED, VALUE, branch, truth
-from .expressions import OPERATORS, Expressions
+from .expressions import OPERATORS, Expressions, item_of
+from .iterators import Guarded, lazily
 from .library import check_keywords, counterpart
-from .merging import Undefined
-from .ranges import Grid, Range
-from .source import Definition, Source, source_of
+from .merging import Undefined, VariableSnapshot
+from .ranges import Grid, RunTimeRange
+from .source import Definition, PythonSource, source_of
 from .tiles import Tile, as_index, wrap
-from .trace import Mistake, Placed, current
+from .trace import LocatedError, UnlocatedError, Unrepeatable, current
 from .watch import is_library
 
-MAX_CALL_DEPTH = 32  # Each call here takes some twenty of Python's thousand frames.
+MAX_CALL_DEPTH = 32  # Inlining a call takes about twenty of the thousand frames that Python allows.
 MAX_UNROLLED = 1024
+_ITERATOR_MODULES = ("builtins", "itertools")  # The state of their iterators cannot be saved and restored.
 
-# A helper with one of these is left to Python, which serves as long as it has no run-time branch or loop.
+# A helper that contains one of these is run by Python. That works unless it has run-time control flow.
 _UNTRANSLATED = (
     ast.Try,
     ast.Yield,
@@ -47,19 +52,23 @@ _UNTRANSLATED = (
 
 
 class _Abandoned(CompileError):
-    """A way of translating a loop does not suit it."""
+    """The way in which a loop is being translated does not work for it, so the next should be tried."""
+
+
+class _AssigningTest(CompileError):
+    """A `while` loop's test assigns to variables, which only the loop's body can carry."""
 
 
 @dataclass(frozen=True, eq=False)
 class Closure:
     """A function defined inside a kernel."""
 
-    home: "Frame"
+    home: "FunctionFrame"
     definition: Definition
     signature: inspect.Signature
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        frame = Frame(self.home.function, self.home.source, self.home)
+        frame = FunctionFrame(self.home.function, self.home.source, self.home)
         return frame.run(self.definition, _bound(self.signature, arguments, keywords))
 
 
@@ -71,8 +80,10 @@ def _bound(
     return bound.arguments
 
 
-class Frame(Expressions):
-    def __init__(self, function: FunctionType, source: Source, parent: Expressions | None = None) -> None:
+class FunctionFrame(Expressions):
+    def __init__(
+        self, function: FunctionType, source: PythonSource, parent: Expressions | None = None
+    ) -> None:
         super().__init__(function, source, parent)
         self._jumps: list[set[str]] = []
         """For each jump in the innermost loop so far, the variables that had a value there."""
@@ -80,7 +91,9 @@ class Frame(Expressions):
     def run(self, definition: Definition, arguments: dict[str, Any]) -> Any:
         scopes = current().scopes
         if len(scopes) >= MAX_CALL_DEPTH:
-            raise Mistake(f"calls nest over {MAX_CALL_DEPTH} deep; a recursion must end on a wl.Const value")
+            raise UnlocatedError(
+                f"calls nest over {MAX_CALL_DEPTH} deep; a recursion must end on a wl.Const value"
+            )
         self.variables |= arguments | dict.fromkeys(FLAGS, False)
         scopes.append(self.variables)
         try:
@@ -91,7 +104,7 @@ class Frame(Expressions):
             scopes.pop()
         if isinstance(value := self.variables[VALUE], Undefined):
             with self.at(definition):
-                raise Mistake(f"the result of {definition.name} {value.reason}")
+                raise UnlocatedError(f"the result of {definition.name} {value.reason}")
         return value
 
     def closure(self, node: Definition) -> Closure:
@@ -111,15 +124,19 @@ class Frame(Expressions):
         is_users = isinstance(callee, FunctionType) and not is_library(callee.__globals__.get("__name__"))
         source = source_of(callee.__code__, self.source) if is_users else None
         if source is None or any(isinstance(node, _UNTRANSLATED) for node in ast.walk(source.definition)):
-            watch.opaque(callee, [*arguments, *keywords.values()])
             check_keywords(callee, keywords)
-            return counterpart(callee, arguments)(*arguments, **keywords)
+            result = counterpart(callee, arguments)(*arguments, **keywords)
+            watch.opaque(callee, [*arguments, *keywords.values()])  # By now it has made its imports.
+            is_library_iterator = (
+                isinstance(result, Iterator) and type(result).__module__ in _ITERATOR_MODULES
+            )
+            return Guarded(result) if is_library_iterator else result
         assert isinstance(callee, FunctionType)
         watch.function(callee)
         bound = _bound(inspect.signature(callee, follow_wrapped=False), arguments, keywords)
         try:
-            return Frame(callee, source).run(source.definition, bound)
-        except Placed as error:
+            return FunctionFrame(callee, source).run(source.definition, bound)
+        except LocatedError as error:
             place = current().builder.location
             note = f"\n  called from {self.source.file}:{place.line.data}"  # pyright: ignore
             raise type(error)(str(error) if note in str(error) else f"{error}{note}") from error.__cause__
@@ -151,82 +168,87 @@ class Frame(Expressions):
         self.variables |= dict.fromkeys(flags, True)
 
     def _execute(self, node: ast.stmt) -> None:
-        evaluate = self.evaluate
-        match node:
-            case ast.Expr(value):
-                evaluate(value)
-            case ast.Assign(targets, value):
-                result = evaluate(value)
-                for target in targets:
-                    self.assign(target, result)
-            case ast.AnnAssign(target, _, value) if value:
-                self.assign(target, evaluate(value))
-            case ast.AugAssign(target, op, value):
-                old = evaluate(target)
-                in_place = "" if current().watch.is_outside(old) else "i"
-                self.assign(
-                    target, getattr(operator, f"__{in_place}{OPERATORS[type(op)]}__")(old, evaluate(value))
-                )
-            case ast.If(test, body, orelse):
-                branch(evaluate(test), partial(self._block, body), partial(self._block, orelse))
-            case ast.For(orelse=[]):
-                self._for(node, evaluate(node.iter))
-            case ast.While(orelse=[]):
-                self._while(node)
-            case ast.For() | ast.While():
-                raise Mistake("a kernel's loops have no `else`; set a variable before `break`, and test it")
-            case ast.Continue():
-                self._jump(JUMPED)
-            case ast.Break():
-                self._jump(JUMPED, LEFT)
-            case ast.Return(value):
-                self.variables[VALUE] = value and evaluate(value)
-                self.variables |= dict.fromkeys(FLAGS, True)
-            case ast.Assert(test, message):
-                if isinstance(condition := evaluate(test), Tile) or not condition:
-                    check(
-                        condition, evaluate(message) if message else f"assertion failed: {ast.unparse(test)}"
-                    )
-            case ast.Raise(error) if error:
-                error = evaluate(error)
-                if not current().conditional:
-                    raise error
-                check(False, error)
-            case ast.With(items, body):
-                with ExitStack() as stack:
-                    for item in items:
-                        entered = stack.enter_context(evaluate(item.context_expr))
-                        if item.optional_vars:
-                            self.assign(item.optional_vars, entered)
-                    self._block(body)
-            case ast.FunctionDef(name, decorator_list=decorators):
-                self.variables[name] = self.closure(node)
-                for decorator in reversed(decorators):
-                    self.variables[name] = self.call(evaluate(decorator), [self.variables[name]], {})
-            case ast.Nonlocal(names) if self.parent:
-                self.nonlocals.update(names)
-            case ast.Import() | ast.ImportFrom():
-                imported: dict[str, Any] = {}
-                exec(
-                    compile(ast.Module([node], []), self.source.file, "exec"),
-                    self.function.__globals__,
-                    imported,
-                )
-                self.variables |= {name: current().watch.admit(value) for name, value in imported.items()}
-            case ast.Delete(targets) if all(isinstance(target, ast.Name) for target in targets):
-                self.variables |= {ast.unparse(target): Undefined("has been deleted") for target in targets}
-            case ast.Pass() | ast.AnnAssign():
-                pass
-            case _:
-                kind = type(node).__name__.lower()
-                raise Mistake(
-                    f"kernels do not have this `{kind}` statement; do that before calling the kernel"
-                )
+        if (handler := _STATEMENTS.get(type(node))) is None:
+            raise _unsupported(node)
+        handler(self, node)
+
+    def _assignment(self, node: ast.Assign | ast.AnnAssign) -> None:
+        if node.value:
+            value = self.evaluate(node.value)
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                self.assign(target, value)
+
+    def _augmented_assignment(self, node: ast.AugAssign) -> None:
+        def updated(old: Any) -> Any:
+            in_place = "" if current().watch.is_outside(old) else "i"
+            function = getattr(operator, f"__{in_place}{OPERATORS[type(node.op)]}__")
+            return function(old, self.evaluate(node.value))
+
+        if isinstance(target := node.target, ast.Subscript):
+            container, key = self.evaluate(target.value), self.evaluate(target.slice)
+            self.store(container, key, updated(item_of(container, key)))
+        else:
+            self.assign(target, updated(self.evaluate(target)))
+
+    def _if(self, node: ast.If) -> None:
+        branch(self.evaluate(node.test), partial(self._block, node.body), partial(self._block, node.orelse))
+
+    def _return(self, node: ast.Return) -> None:
+        self.variables[VALUE] = node.value and self.evaluate(node.value)
+        self.variables |= dict.fromkeys(FLAGS, True)
+
+    def _assert(self, node: ast.Assert) -> None:
+        if isinstance(condition := self.evaluate(node.test), Tile) or not condition:
+            # Only the message's constant text is reported, so its run-time parts need not run.
+            message = node.msg and control.dry_run(partial(self.evaluate, node.msg))
+            check(condition, message if node.msg else f"assertion failed: {ast.unparse(node.test)}")
+
+    def _raise(self, node: ast.Raise) -> None:
+        if node.exc is None:
+            raise _unsupported(node)
+        error = self.evaluate(node.exc)
+        if not current().conditional:
+            raise error
+        check(False, error)
+
+    def _with(self, node: ast.With) -> None:
+        with ExitStack() as stack:
+            for item in node.items:
+                entered = stack.enter_context(self.evaluate(item.context_expr))
+                if item.optional_vars:
+                    self.assign(item.optional_vars, entered)
+            self._block(node.body)
+
+    def _define(self, node: ast.FunctionDef) -> None:
+        decorators = [self.evaluate(decorator) for decorator in node.decorator_list]
+        function = self.closure(node)
+        for decorator in reversed(decorators):
+            function = self.call(decorator, [function], {})
+        self.variables[node.name] = function
+
+    def _nonlocal(self, node: ast.Nonlocal) -> None:
+        if self.parent is None:
+            raise _unsupported(node)
+        self.nonlocals.update(node.names)
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
+        scope, watch, imported = self.function.__globals__, current().watch, {}
+        exec(compile(ast.Module([node], []), self.source.file, "exec"), scope, imported)
+        self.variables |= {name: watch.admit(value) for name, value in imported.items()}
+        if isinstance(node, ast.ImportFrom):
+            module = import_module("." * node.level + (node.module or ""), scope.get("__package__"))
+            for alias in node.names:
+                watch.attribute(watch.admit(module), alias.name)
+
+    def _delete(self, node: ast.Delete) -> None:
+        if not all(isinstance(target, ast.Name) for target in node.targets):
+            raise _unsupported(node)
+        self.variables |= {ast.unparse(target): Undefined("has been deleted") for target in node.targets}
 
     # Loops.
 
-    def _round(self, node: ast.For | ast.While, item: Any = None) -> None:
-        """The body, once."""
+    def _iteration(self, node: ast.For | ast.While, item: Any = None) -> None:
+        """Translate one iteration of the body."""
         self.variables |= dict.fromkeys(FLAGS, False)
         if isinstance(node, ast.For):
             self.assign(node.target, item)
@@ -241,64 +263,63 @@ class Frame(Expressions):
             self._jumps = outer
         self.variables |= dict.fromkeys(FLAGS, self.variables[RETURNED])
 
-    def _assigned_by_first_round(self, name: str) -> bool:
+    def _assigned_by_first_iteration(self, name: str) -> bool:
         return all(name in assigned for assigned in self._jumps)
 
     def _unroll(self, node: ast.For | ast.While, items: Iterable[Any]) -> None:
         for item in items:
-            self._unless_jumped(partial(self._round, node, item))
+            self._unless_jumped(partial(self._iteration, node, item))
             if self.variables[LEFT] is True:
                 break
 
-    def _three_ways(
+    def _run_or_roll(
         self, node: ast.For | ast.While, items: Callable[[], Iterator[Any]], roll: Callable[[], None]
     ) -> None:
-        """Translate a loop whose rounds Python can count, in the first way that suits it."""
+        """Translate a loop whose iterations Python can count, in the first of three ways that suits it."""
 
-        def unroll(may_build: bool) -> None:
-            with control.tentatively() as block:
-
-                def rounds() -> Iterator[Any]:
-                    for number, item in enumerate(items()):
-                        if number >= MAX_UNROLLED:
-                            raise _Abandoned
-                        yield item
-                        if not may_build and not all(isinstance(op, arith.ConstantOp) for op in block.ops):
-                            raise _Abandoned
-
-                self._unroll(node, rounds())
+        def iterations(is_abandoned: Callable[[], bool]) -> Iterator[Any]:
+            for number, item in enumerate(items()):
+                if number >= MAX_UNROLLED:
+                    raise _Abandoned
+                yield item
+                if is_abandoned():
+                    raise _Abandoned
 
         try:
-            return unroll(may_build=False)
-        except _Abandoned:
-            pass
+            with control.tentatively() as block:
+                return self._unroll(node, iterations(partial(_computes, block)))
+        except CompileError as error:
+            if not isinstance(error, _Abandoned) and not isinstance(error.__cause__, Unrepeatable):
+                raise
         try:
             with control.tentatively():
                 roll()
         except CompileError as refusal:
             try:
-                unroll(may_build=True)
+                self._unroll(node, iterations(lambda: False))
             except _Abandoned:
                 raise refusal from refusal.__cause__
 
-    def _for(self, node: ast.For, items: Any) -> None:
+    def _for(self, node: ast.For) -> None:
+        _refuse_else(node)
+        items = self.evaluate(node.iter)
         if isinstance(items, Grid):
             self._loop(partial(self._grid, node, items))
-        elif isinstance(items, Range):
+        elif isinstance(items, RunTimeRange):
             self._loop(partial(self._count, node, items, lambda _: False))
         elif isinstance(items, range):
-            bounds = Range(items.start, items.stop, items.step)
-            roll = partial(self._count, node, bounds, self._assigned_by_first_round)
-            self._loop(partial(self._three_ways, node, items.__iter__, roll))
+            bounds = RunTimeRange(items.start, items.stop, items.step)
+            roll = partial(self._count, node, bounds, self._assigned_by_first_iteration)
+            self._loop(partial(self._run_or_roll, node, items.__iter__, roll))
         else:
-            self._loop(partial(self._unroll, node, items))
+            self._loop(partial(self._unroll, node, lazily(items)))
 
-    def _count(self, node: ast.For, bounds: Range, always_assigned: Callable[[str], bool]) -> None:
+    def _count(self, node: ast.For, bounds: RunTimeRange, always_assigned: Callable[[str], bool]) -> None:
         upwards = isinstance(bounds.step, int) and bounds.step > 0
         start, stop, step = (bounds.start, bounds.stop, bounds.step) if upwards else (0, bounds.trips, 1)
 
         def body(counter: Any) -> None:
-            self._round(node, Tile(counter) if upwards else bounds.start + Tile(counter) * bounds.step)
+            self._iteration(node, Tile(counter) if upwards else bounds.start + Tile(counter) * bounds.step)
 
         control.counted_loop(
             as_index(start, "a bound"), as_index(stop, "a bound"), step, body, always_assigned
@@ -314,32 +335,87 @@ class Frame(Expressions):
                 raise _Abandoned
 
         def roll() -> None:
-            with control.tentatively():
-                runs = truth(self.evaluate(node.test)) is True
-            always_assigned = self._assigned_by_first_round if runs else lambda _: False
-            control.while_loop(partial(self.evaluate, node.test), partial(self._round, node), always_assigned)
-            endless = isinstance(node.test, ast.Constant) and runs
-            if (
-                endless
-                and VALUE in self.variables
-                and not any(isinstance(x, ast.Break) for x in ast.walk(node))
-            ):
-                self.variables[RETURNED] = True
+            try:
+                with control.tentatively():
+                    self._roll_while(node)
+            except _AssigningTest:
+                self._roll_while(_with_test_in_body(node))
 
-        self._loop(partial(self._three_ways, node, tests, roll))
+        _refuse_else(node)
+        self._loop(partial(self._run_or_roll, node, tests, roll))
+
+    def _roll_while(self, node: ast.While) -> None:
+        def test() -> Tile | bool:
+            state, going = VariableSnapshot(), truth(self.evaluate(node.test))
+            if state.changes():
+                raise _AssigningTest
+            return going
+
+        runs = control.dry_run(test) is True
+        always_assigned = self._assigned_by_first_iteration if runs else lambda _: False
+        control.while_loop(test, partial(self._iteration, node), always_assigned)
+        endless = isinstance(node.test, ast.Constant) and runs
+        if endless and VALUE in self.variables and not any(isinstance(x, ast.Break) for x in ast.walk(node)):
+            self.variables[RETURNED] = True
 
     def _grid(self, node: ast.For, grid: Grid) -> None:
-        def body(*points: Any) -> None:
-            one = len(points) == 1 and isinstance(node.target, ast.Name)
-            self._round(node, wrap(points[0]) if one else tuple(map(wrap, points)))
+        def body(*coordinates: Any) -> None:
+            one = len(coordinates) == 1 and isinstance(node.target, ast.Name)
+            self._iteration(node, wrap(coordinates[0]) if one else tuple(map(wrap, coordinates)))
             if self.variables[LEFT] is not False:
-                raise Mistake(
+                raise UnlocatedError(
                     "the blocks of a grid are independent, so none can end it; skip one with `continue`"
                 )
 
         extents = [as_index(extent, "a grid's extent") for extent in grid.extents]
         steps = [as_index(step, "a grid's step") for step in grid.steps]
         control.grid_loop(extents, steps, body, **grid.overrides)
+
+
+_STATEMENTS: dict[type, Callable[[FunctionFrame, Any], object]] = {
+    ast.Expr: lambda frame, node: frame.evaluate(node.value),
+    ast.Assign: FunctionFrame._assignment,
+    ast.AnnAssign: FunctionFrame._assignment,
+    ast.AugAssign: FunctionFrame._augmented_assignment,
+    ast.If: FunctionFrame._if,
+    ast.For: FunctionFrame._for,
+    ast.While: FunctionFrame._while,
+    ast.Continue: lambda frame, _: frame._jump(JUMPED),
+    ast.Break: lambda frame, _: frame._jump(JUMPED, LEFT),
+    ast.Return: FunctionFrame._return,
+    ast.Assert: FunctionFrame._assert,
+    ast.Raise: FunctionFrame._raise,
+    ast.With: FunctionFrame._with,
+    ast.FunctionDef: FunctionFrame._define,
+    ast.Nonlocal: FunctionFrame._nonlocal,
+    ast.Import: FunctionFrame._import,
+    ast.ImportFrom: FunctionFrame._import,
+    ast.Delete: FunctionFrame._delete,
+    ast.Pass: lambda frame, node: None,
+}
+
+
+def _unsupported(node: ast.stmt) -> UnlocatedError:
+    kind = type(node).__name__.lower()
+    return UnlocatedError(
+        f"kernels do not support this `{kind}` statement; do that before calling the kernel"
+    )
+
+
+def _refuse_else(node: ast.For | ast.While) -> None:
+    if node.orelse:
+        raise UnlocatedError("a kernel's loops have no `else`; set a variable before `break`, and test it")
+
+
+def _computes(block: Block) -> bool:
+    return not all(isinstance(op, arith.ConstantOp) for op in block.ops)
+
+
+def _with_test_in_body(node: ast.While) -> ast.While:
+    """The same loop as `while True`, whose body begins by leaving it unless the test holds."""
+    leave = ast.If(node.test, [], [ast.copy_location(ast.Break(), node.test)])
+    body = [ast.copy_location(leave, node.test), *node.body]
+    return ast.copy_location(ast.While(ast.Constant(True), body, []), node)
 
 
 def _is_same_flag(a: Any, b: Any) -> bool:

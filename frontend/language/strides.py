@@ -1,7 +1,7 @@
 """The extents and strides of slices, broadcasts and reshapes, by NumPy's rules.
 
-Each number here is a Python integer or a run-time scalar, and the same arithmetic serves both. A kernel
-carries on after a failed check, so a view that fails one is made empty, and reaches no memory.
+Each number here is a Python integer or a run-time scalar, and the same arithmetic works on both. With
+`trap=False` a kernel continues after a failed check, so a view that fails one is made empty.
 """
 
 import math
@@ -12,7 +12,7 @@ from ...dialects import tile
 from ...hardware.architectures import MAX_EXTENT
 from .checks import require
 from .tiles import Tile, apply, as_index, wrap
-from .trace import Mistake, current
+from .trace import UnlocatedError, current
 
 Numbers = Sequence[Any]
 
@@ -62,7 +62,7 @@ def sliced(item: slice, extent: Any) -> tuple[Any, Any, Any]:
 
 def broadcast(old: Numbers, strides: Numbers, sizes: Numbers) -> tuple[list[Any], list[Any]]:
     if (added := len(sizes) - len(old)) < 0:
-        raise Mistake(f"cannot broadcast an array of {len(old)} axes to {len(sizes)}")
+        raise UnlocatedError(f"cannot broadcast an array of {len(old)} axes to {len(sizes)}")
     steps, valid = [0] * added, True
     for before, after, stride in zip(old, sizes[added:], strides):
         same = is_same(before, after) or before == after
@@ -87,14 +87,14 @@ def reshaped(old: Numbers, strides: Numbers, shape: Numbers) -> tuple[list[Any],
     for part in parts:
         valid &= require_extent(part)
 
-    # A new axis steps over `span` elements, so its stride is the offset of the element with that number.
+    # A new axis steps over `span` elements, so its stride is the offset of the element at that flat index.
     spans = [math.prod(parts[n + 1 :]) for n in range(len(parts))]
     steps, inner, reach, even = [0] * len(parts), 1, 0, True
     for extent, stride in reversed(list(zip(old[before], strides[before]))):
         extent = apply("max", extent, 1)
         steps = [step + span // inner % extent * stride for step, span in zip(steps, spans)]
         joins = (extent == 1) | (inner == 1) | (stride == reach)
-        for span in spans:  # A seam between old axes does no harm if it is one between new axes too.
+        for span in spans:  # A boundary between old axes is harmless if it is also one between new axes.
             joins |= span == inner
         even &= joins
         inner, reach = inner * extent, _where(extent == 1, reach, stride * extent)

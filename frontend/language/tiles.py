@@ -1,7 +1,7 @@
-"""Run-time numbers: tiles, and scalars as tiles with no axes.
+"""Run-time values: tiles, and scalars as tiles with no axes.
 
-Python's own numbers stay Python's for as long as they can. They become constants in the IR only when they
-meet a `Tile`, in the format that promotion chooses.
+Python numbers stay Python numbers until an operation combines one with a `Tile`. It then becomes a constant
+in the IR, in the dtype that promotion chooses.
 """
 
 import math
@@ -9,23 +9,39 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias, Union
 
 import numpy as np
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
 from ...dialects import tile
 from ...dialects.builder import INDEX, integer_of
 from ...dialects.tile.functions import COMPARISONS, FLOATS, FUNCTIONS
-from ...hardware.multiplicands import is_fp8
+from ...hardware.mma_dtypes import is_fp8
 from . import rearranging, shapes
-from .dtypes import DType, Kind, accumulator_of, as_dtype, boolean, dtype_of, f32, f64, i32, i64, promote, u64
+from .dtypes import (
+    KernelDType,
+    ValueKind,
+    accumulator_of,
+    as_dtype,
+    boolean,
+    f32,
+    f64,
+    i32,
+    i64,
+    kernel_dtype_of,
+    promote,
+    u64,
+)
 from .shapes import Shape
-from .trace import Mistake, builder
+from .trace import UnlocatedError, builder
 
 Number: TypeAlias = Union["Tile", float]
 Axes: TypeAlias = int | Sequence[int] | None
 
+NARROWED = "narrowed"  # Marks a conversion until `check_narrowed_scalars` has seen it.
+
 _LARGEST = {"f32": 3.4028234e38, "bf16": 3.38e38, "f16": 65504.0, "f8e4m3": 448.0, "f8e5m2": 57344.0}
-_KEEPS_ANY_FORMAT = ("select", "min", "max", "and", "or", "xor", "not", *COMPARISONS)
-_MAX_EXPANDED_POWER = 16  # Beyond this, a float's repeated products lose more than `pow` does.
+_KEEPS_ANY_DTYPE = ("select", "min", "max", "and", "or", "xor", "not", *COMPARISONS)
+_MAX_EXPANDED_POWER = 16  # Beyond this, repeated multiplication is less accurate than `pow`.
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[["Tile", Number], "Tile"]:
@@ -37,9 +53,9 @@ def _operators(function: str) -> tuple[Callable[["Tile", Number], "Tile"], ...]:
 
 
 class Tile:
-    """A block of numbers of one format, whose shape is known when compiling. It never changes."""
+    """An immutable array in registers, whose shape is known at compile time."""
 
-    __array_ufunc__ = None  # Makes `np.float32(2) * tile` ask the tile.
+    __array_ufunc__ = None  # This makes NumPy defer to the tile in `np.float32(2) * tile`.
 
     def __init__(self, value: SSAValue, weak: bool = False) -> None:
         self.value, self.weak = value, weak or value.type == INDEX
@@ -52,8 +68,8 @@ class Tile:
         return tile.shape_of(self.value.type)
 
     @property
-    def dtype(self) -> DType:
-        return dtype_of(tile.element_of(self.value.type))
+    def dtype(self) -> KernelDType:
+        return kernel_dtype_of(tile.element_of(self.value.type))
 
     @property
     def ndim(self) -> int:
@@ -65,14 +81,14 @@ class Tile:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise Mistake("a scalar has no length, and cannot be unpacked or looped over")
+            raise UnlocatedError("a scalar has no length, and cannot be unpacked or looped over")
         return self.shape[0]
 
     def __iter__(self) -> Any:
         return iter([self[row] for row in range(len(self))])
 
     def _not_known(self) -> NoReturn:
-        raise Mistake(
+        raise UnlocatedError(
             f"Python needs this value when compiling, but it is {kind_of(self)} known only at run time; "
             "pass it as a wl.Const parameter, or use a function of wl"
         )
@@ -120,43 +136,50 @@ class Tile:
 
     def __matmul__(self, other: "Tile") -> "Tile":
         kinds = [kind_of(self), kind_of(other)]
-        if isinstance(other, Tile) and all(is_fp8(tile.format_of(x.value.type)) for x in (self, other)):
-            return Tile(rearranging.product(self.value, other.value, f32.element))
+        if isinstance(other, Tile) and all(is_fp8(tile.dtype_of(x.value.type)) for x in (self, other)):
+            return Tile(rearranging.matmul(self.value, other.value, f32.element))
         dtype = promote(kinds, self.shape).dtype
-        operand = Kind(i32 if dtype is boolean else dtype)
+        operand = ValueKind(i32 if dtype is boolean else dtype)
         left, right = convert(self, operand), convert(other, operand)
-        return Tile(rearranging.product(left, right, accumulator_of(dtype).element))
+        return Tile(rearranging.matmul(left, right, accumulator_of(dtype).element))
 
     def astype(self, dtype: Any) -> "Tile":
-        """Convert each element. Floats round to nearest even, and truncate to integers."""
+        """Convert each element.
+
+        Conversions to floats round to nearest even, and those to integers truncate.
+        """
         return cast(self, dtype)
 
     to = astype
 
     def bitcast(self, dtype: Any) -> "Tile":
-        """Read the same bits as another format of the same size."""
+        """Read the same bits as another dtype of the same size."""
         source, target = cast(self, self.dtype), as_dtype(dtype)
         if target.itemsize != self.dtype.itemsize or boolean in (target, self.dtype):
-            raise Mistake(f"cannot read the bits of {self.dtype} as {target}; use astype to convert values")
+            raise UnlocatedError(
+                f"cannot read the bits of {self.dtype} as {target}; use astype to convert values"
+            )
         type = tile.with_element(source.value.type, target.element)
         return Tile(builder().value(tile.BitcastOp(source.value, type)))
 
     def item(self) -> "Tile":
-        """The only element, as a scalar."""
+        """Return the tile's only element as a scalar."""
         if self.size != 1:
-            raise Mistake(
+            raise UnlocatedError(
                 f"this needs one value, but has {kind_of(self)}; reduce it with .any(), .all() or .sum(), "
                 "or choose for each element with wl.where"
             )
         return self.reshape(()) if self.shape else self
 
     def reshape(self, *shape: Any) -> "Tile":
-        """The same elements in row-major order. One extent may be -1."""
+        """Return the same elements, in row-major order, in a new shape. One extent may be -1."""
         extents = [shapes.fixed(extent, "a tile's extent") for extent in shapes.spread(shape)]
         if extents.count(-1) == 1 and (rest := -math.prod(extents)) > 0:
             extents[extents.index(-1)] = self.size // rest
         if math.prod(extents) != self.size:
-            raise Mistake(f"cannot reshape {self.shape} to {shapes.spread(shape)}; the sizes must agree")
+            raise UnlocatedError(
+                f"cannot reshape {self.shape} to {shapes.spread(shape)}; the sizes must agree"
+            )
         source = convert(self, promote([kind_of(self)], tuple(extents)))
         return Tile(rearranging.reshape(source, shapes.tile_shape(extents)))
 
@@ -167,13 +190,15 @@ class Tile:
         """Drop the given axes of extent 1, or all of them."""
         axes = shapes.axis_numbers(axis, self.ndim)
         if axis is not None and any(self.shape[a] != 1 for a in axes):
-            raise Mistake(f"cannot squeeze axis {axis} of the shape {self.shape}; its extent must be 1")
+            raise UnlocatedError(
+                f"cannot squeeze axis {axis} of the shape {self.shape}; its extent must be 1"
+            )
         return self.reshape([extent for a, extent in enumerate(self.shape) if a not in axes or extent != 1])
 
     def broadcast_to(self, *shape: Any) -> "Tile":
         target = shapes.tile_shape(shapes.spread(shape))
         if shapes.broadcast_shape([self.shape, target]) != target:
-            raise Mistake(f"cannot broadcast {self.shape} to {target}; only extents of 1 grow")
+            raise UnlocatedError(f"cannot broadcast {self.shape} to {target}; only extents of 1 grow")
         return Tile(stretch(self, promote([kind_of(self)], target)))
 
     def transpose(self, *axes: Any) -> "Tile":
@@ -196,9 +221,9 @@ class Tile:
         return Tile(rearranging.subscript(source.value, items)) if self.shape else source
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise Mistake("a tile never changes; build a new one with wl.where or wl.concatenate")
+        raise UnlocatedError("a tile is immutable; build a new one with wl.where or wl.concatenate")
 
-    def _reduce(self, function: str, dtype: DType, axis: Axes, keepdims: bool) -> "Tile":
+    def _reduce(self, function: str, dtype: KernelDType, axis: Axes, keepdims: bool) -> "Tile":
         axes = shapes.axis_numbers(axis, self.ndim)
         value = cast(self, dtype).value
         for number in axes:
@@ -207,7 +232,7 @@ class Tile:
         return Tile(value) if keepdims else Tile(value).squeeze(axes)
 
     def sum(self, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> "Tile":
-        """The sum along some axes or all, in at least 32 bits unless `dtype` says otherwise."""
+        """Sum along some axes, or all of them, in at least 32 bits unless `dtype` is given."""
         return self._reduce("add", as_dtype(dtype or accumulator_of(self.dtype)), axis, keepdims)
 
     def prod(self, axis: Axes = None, keepdims: bool = False) -> "Tile":
@@ -218,7 +243,7 @@ class Tile:
         return total / (self.size // total.size)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> "Tile":
-        """The largest element along some axes or all; NaN if there is one."""
+        """Return the maximum along some axes, or all of them. It is NaN if any element is."""
         return self._reduce("max", _computable(self.dtype), axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> "Tile":
@@ -231,7 +256,7 @@ class Tile:
         return self._reduce("and", boolean, axis, keepdims)
 
     def _position(self, best: "Tile", axis: int | None, keepdims: bool) -> "Tile":
-        """Where `best` first occurs along an axis, or in row-major order."""
+        """Return the index at which `best` first occurs along an axis, or in row-major order."""
         axes = shapes.axis_numbers(axis, self.ndim)
         place: Any = 0
         for number in axes:
@@ -240,7 +265,7 @@ class Tile:
         return apply("select", found, place, self.size).min(axis, keepdims)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
-        """Where the largest element, or a NaN, first occurs, as i32."""
+        """Return the i32 index of the first largest element. NaN counts as largest."""
         return self._position(self.max(axis, keepdims=True), axis, keepdims)
 
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
@@ -252,7 +277,7 @@ class Tile:
         return Tile(builder().value(tile.ScanOp(function, source.value, number)))
 
     def cumsum(self, axis: int | None = None) -> "Tile":
-        """Running sums, in at least 32 bits. With no axis the tile is flattened first."""
+        """Return the running sums, in at least 32 bits. With no axis, the tile is flattened first."""
         return self._scan("add", axis)
 
     def cumprod(self, axis: int | None = None) -> "Tile":
@@ -263,29 +288,29 @@ def is_number(value: object) -> bool:
     return isinstance(value, Tile | int | float | np.generic)
 
 
-def kind_of(value: Any) -> Kind:
+def kind_of(value: Any) -> ValueKind:
     if isinstance(value, Tile):
-        return Kind(value.dtype, value.shape, value.weak)
+        return ValueKind(value.dtype, value.shape, value.weak)
     if isinstance(value, np.generic):
-        return Kind(as_dtype(value.dtype))
+        return ValueKind(as_dtype(value.dtype))
     if isinstance(value, bool):
-        return Kind(boolean)
+        return ValueKind(boolean)
     if isinstance(value, int):
         if not (i64.holds(value) or u64.holds(value)):
-            raise Mistake(f"{value} does not fit in 64 bits; write it as a float")
-        return Kind(i64, weak=True, known=value)
+            raise UnlocatedError(f"{value} does not fit in 64 bits; write it as a float")
+        return ValueKind(i64, weak=True, known=value)
     if isinstance(value, float):
-        return Kind(f64, weak=True)
+        return ValueKind(f64, weak=True)
     if refuse := getattr(value, "refuse_arithmetic", None):
         refuse()
     if hasattr(value, "__dlpack__"):
-        raise Mistake(
+        raise UnlocatedError(
             "a kernel cannot compute with an array from outside; pass it as an argument and load it"
         )
-    raise Mistake(f"this needs a number or a tile, not {value!r}")
+    raise UnlocatedError(f"this needs a number or a tile, not {value!r}")
 
 
-def _constant(number: Any, kind: Kind) -> SSAValue:
+def _constant(number: Any, kind: ValueKind) -> SSAValue:
     number, dtype = number.item() if isinstance(number, np.generic) else number, kind.dtype
     if dtype is boolean:
         return builder().constant(bool(number), kind.element)
@@ -296,33 +321,43 @@ def _constant(number: Any, kind: Kind) -> SSAValue:
         direct = isinstance(number, int) or (math.isfinite(number) and dtype.holds(int(number)))
     if direct:
         return builder().constant(number, kind.element)
-    return builder().convert(builder().constant(number, f64.element), kind.element)  # Which saturates.
+    return builder().convert(builder().constant(number, f64.element), kind.element)  # This saturates.
 
 
-def convert(value: Number, kind: Kind) -> SSAValue:
-    """A value in the format of `kind`, keeping its own shape."""
+def convert(value: Number, kind: ValueKind) -> SSAValue:
+    """Convert a value to the dtype of `kind`, keeping its shape."""
     kind_of(value)
     return builder().convert(value.value, kind.element) if isinstance(value, Tile) else _constant(value, kind)
 
 
-def operand(value: Number, kind: Kind) -> SSAValue:
-    """A value in the format of `kind`: a scalar still, or else a tile broadcast to its shape."""
+def promoted(value: Number, kind: ValueKind) -> Number:
+    """Convert a 64-bit scalar that promotion narrows, and mark the conversion. Leave other values alone."""
+    narrows = kind.dtype.is_integer and kind.dtype.itemsize < i64.itemsize
+    if not (narrows and isinstance(value, Tile) and value.value.type == INDEX):
+        return value
+    if isinstance(op := (narrow := convert(value, kind)).owner, tile.ConvertOp) and op.source is value.value:
+        op.attributes[NARROWED] = UnitAttr()
+    return Tile(narrow)
+
+
+def operand(value: Number, kind: ValueKind) -> SSAValue:
+    """Convert a value to the dtype of `kind`. A tile is also broadcast to its shape, and a scalar is not."""
     converted = convert(value, kind)
     if not (shape := tile.shape_of(converted.type)):
         return converted
     if shapes.broadcast_shape([shape, kind.shape]) != kind.shape:
-        raise Mistake(f"cannot broadcast {shape} to {kind.shape}; only extents of 1 grow")
+        raise UnlocatedError(f"cannot broadcast {shape} to {kind.shape}; only extents of 1 grow")
     padded = rearranging.reshape(converted, (1,) * (len(kind.shape) - len(shape)) + shape)
     return builder().broadcast(padded, kind.shape)
 
 
-def stretch(value: Number, kind: Kind) -> SSAValue:
-    """A value of exactly this kind."""
+def stretch(value: Number, kind: ValueKind) -> SSAValue:
+    """Convert and broadcast a value, even a scalar, to exactly this kind."""
     return builder().broadcast(operand(value, kind), kind.shape)
 
 
 def cast(value: Number, dtype: Any) -> Tile:
-    return Tile(convert(value, Kind(as_dtype(dtype))))
+    return Tile(convert(value, ValueKind(as_dtype(dtype))))
 
 
 def as_tile(value: Number) -> Tile:
@@ -335,12 +370,12 @@ def as_index(value: Any, what: str) -> SSAValue:
     kind = kind_of(value)
     if not kind.dtype.is_integer or math.prod(kind.shape) != 1:
         remedy = "divide with //, or convert with int()" if kind.dtype.is_float else "give one integer"
-        raise Mistake(f"{what} must be an integer, not {kind}; {remedy}")
-    return convert(value.item() if kind.shape else value, Kind(i64, weak=True))
+        raise UnlocatedError(f"{what} must be an integer, not {kind}; {remedy}")
+    return convert(value.item() if kind.shape else value, ValueKind(i64, weak=True))
 
 
 def wrap(value: SSAValue, weak: bool = False) -> Any:
-    """A result as the kernel sees it: Python's own integer or bool, if it has folded to one."""
+    """Wrap an SSA value as a `Tile`, or return a Python integer or bool if it has folded to a constant."""
     known = integer_of(value) if value.type in (INDEX, boolean.element) else None
     if known is None:
         return Tile(value, weak)
@@ -351,20 +386,20 @@ def iota(shape: Shape, axis: int) -> Tile:
     return Tile(builder().value(tile.IotaOp(shape, axis)))
 
 
-def _computable(dtype: DType) -> DType:
-    """fp8 is a format for storage and for matmuls; anything else is computed in f32."""
+def _computable(dtype: KernelDType) -> KernelDType:
+    """fp8 is only stored and multiplied in matmuls, so other operations on it are computed in f32."""
     return f32 if dtype.is_float and dtype.itemsize == 1 else dtype
 
 
-def _working_kind(function: str, kinds: Sequence[Kind], shape: Shape) -> Kind:
+def _working_kind(function: str, kinds: Sequence[ValueKind], shape: Shape) -> ValueKind:
     kind = promote(kinds, shape)
     allowed = FLOATS if function == "div" else FUNCTIONS[function].kinds
     if allowed == FLOATS and not kind.dtype.is_float:
         return kind._replace(dtype=f64 if kind.weak else f32)
-    if kind.dtype is boolean and function not in _KEEPS_ANY_FORMAT:
-        return promote([Kind(i64, weak=True)], shape)
+    if kind.dtype is boolean and function not in _KEEPS_ANY_DTYPE:
+        return promote([ValueKind(i64, weak=True)], shape)
     if kind.dtype.kind not in allowed:
-        raise Mistake(f"`{function}` takes integers, not {kind.dtype}; convert with astype or bitcast")
+        raise UnlocatedError(f"`{function}` takes integers, not {kind.dtype}; convert with astype or bitcast")
     may_be_negative = any(other.weak and other.known is None for other in kinds)
     if function in COMPARISONS and kind.dtype.name == "u32" and may_be_negative:
         return kind._replace(dtype=i64)
@@ -372,13 +407,13 @@ def _working_kind(function: str, kinds: Sequence[Kind], shape: Shape) -> Kind:
 
 
 def apply(function: str, *operands: Number) -> Any:
-    """One of the functions of `tile.elementwise`, after promotion and broadcasting. `div` is Python's `/`."""
+    """Apply a function of `tile.elementwise`, with promotion and broadcasting. `div` is Python's `/`."""
     kinds = [kind_of(value) for value in operands]
     shape = shapes.broadcast_shape([kind.shape for kind in kinds])
     conditions = int(function == "select")
     kind = _working_kind(function, kinds[conditions:], shape)
-    targets = [Kind(boolean, shape)] * conditions + [kind] * (len(operands) - conditions)
-    result = builder().apply(function, *map(operand, operands, targets))
+    targets = [ValueKind(boolean, shape)] * conditions + [kind] * (len(operands) - conditions)
+    result = builder().apply(function, *map(operand, map(promoted, operands, targets), targets))
     return wrap(result, kind.weak and function not in COMPARISONS)
 
 
@@ -395,4 +430,4 @@ def power(base: Number, exponent: Number) -> Tile:
         return as_tile(base) * 0 + 1
     if isinstance(base, int) and base == 2:
         return apply("shl", 1, exponent)
-    raise Mistake("an integer's exponent must be known when compiling; convert the base to a float")
+    raise UnlocatedError("an integer's exponent must be known when compiling; convert the base to a float")

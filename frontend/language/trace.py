@@ -1,6 +1,6 @@
-"""The translation in progress on this thread: where ops go, and what surrounds them."""
+"""The state of the translation that is running on this thread, and the errors that it raises."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,52 +14,58 @@ from ...errors import ArgumentError, CompileError
 from .watch import Watch
 
 
-class Mistake(CompileError):
-    """A refusal that does not know its place yet. The translator adds the user's line."""
+class UnlocatedError(CompileError):
+    """An error with no source location yet. The translator adds the user's file and line."""
 
 
-class WrongRank(Mistake):
+class RankError(UnlocatedError):
     """An array is used as if it had another number of axes."""
 
 
-class Placed(CompileError):
-    """A refusal that names the user's line."""
+class Unrepeatable(UnlocatedError):
+    """An iterator is advanced by code that may be translated again, or that may not run."""
 
 
-class Misfit(Placed, ArgumentError):
-    """A placed `WrongRank`. It is both errors, since either the kernel or its caller may be at fault."""
+class LocatedError(CompileError):
+    """An error whose message has the user's file and line."""
 
 
-class Axis(NamedTuple):
+class LocatedRankError(LocatedError, ArgumentError):
+    """A located rank error. It is both kinds of error, since the kernel or its caller may be at fault."""
+
+
+class GridAxis(NamedTuple):
     """One axis of the grid around the code being translated."""
 
-    point: SSAValue
+    coordinate: SSAValue
     extent: SSAValue
     step: SSAValue
 
 
 @dataclass
-class Trace:
+class TranslationState:
     name: str
     builder: Builder
+    cast: Callable[[Any, Any], Any]
+    """Converts a value to a dtype. Calling a dtype goes through it, because tiles are built on dtypes."""
     watch: Watch = field(default_factory=Watch)
     scopes: list[dict[str, Any]] = field(default_factory=list)
     """The variables of every function that is running, innermost last."""
     captured: list[dict[str, Any]] = field(default_factory=list)
     """The variables that nested functions can reach."""
-    axes: Sequence[Axis] | None = None
-    """None in the host plan."""
+    axes: Sequence[GridAxis] | None = None
+    """The axes of the enclosing grid, or None in the host plan."""
     launch: LaunchOp | None = None
-    """The launch that an expert is writing."""
+    """The enclosing `expert.launch`, if there is one."""
     blocks: tuple[Block, ...] = ()
-    """The regions around the code being translated. One joins its op only when it is complete."""
+    """The blocks around the code being translated. Each is attached to its op only once it is complete."""
     conditional: bool = False
     """Whether a run-time branch or loop may skip the code being translated."""
 
     @contextmanager
     def inside(self, block: Block, **changes: Any) -> Iterator[None]:
-        """Append to `block` for a while, with other values in some of the fields."""
-        changes |= {"builder": self.builder.at_end(block), "blocks": (*self.blocks, block)}
+        """Temporarily append ops to `block`, and override the fields named in `changes`."""
+        changes = {"builder": self.builder.at_end(block), "blocks": (*self.blocks, block)} | changes
         saved = {name: getattr(self, name) for name in changes}
         vars(self).update(changes)
         try:
@@ -68,10 +74,10 @@ class Trace:
             vars(self).update(saved)
 
 
-_CURRENT: ContextVar[Trace | None] = ContextVar("trace", default=None)
+_CURRENT: ContextVar[TranslationState | None] = ContextVar("trace", default=None)
 
 
-def current() -> Trace:
+def current() -> TranslationState:
     if (trace := _CURRENT.get()) is None:
         raise CompileError("tiles exist only inside kernels; call this from a function marked @wl.kernel")
     return trace
@@ -82,7 +88,7 @@ def builder() -> Builder:
 
 
 @contextmanager
-def tracing(trace: Trace) -> Iterator[Trace]:
+def tracing(trace: TranslationState) -> Iterator[TranslationState]:
     token = _CURRENT.set(trace)
     try:
         yield trace

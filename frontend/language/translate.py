@@ -16,43 +16,46 @@ from ...dialects.builder import INDEX, Builder
 from ...dialects.verify import verify
 from ...errors import CompileError
 from ...passes.rewriting import remove_dead_code
+from ...passes.tile.order_atomics import make_polling_atomic
 from . import shapes
 from .control import enclosed
-from .dtypes import DType, Kind
+from .dtypes import KernelDType, ValueKind
+from .narrowing import check_narrowed_scalars
 from .placement import place
-from .source import Source
-from .statements import Frame
-from .tiles import Tile
-from .trace import Axis, Misfit, Mistake, Trace, builder, current, tracing
+from .source import PythonSource
+from .statements import FunctionFrame
+from .subscripts import drop_needless_wraps
+from .tiles import Tile, cast
+from .trace import GridAxis, LocatedRankError, TranslationState, UnlocatedError, builder, current, tracing
 from .views import View
 from .watch import Watch
 
 
 class ArraySpec(NamedTuple):
-    """All that a kernel is specialised on in an array. The last three are the words of `tile.assume`."""
+    """What a kernel is specialised on in an array. `tile.assume` defines the last three fields."""
 
-    dtype: DType
+    dtype: KernelDType
     rank: int
     unit: int | None
     align: int
     likely: bool
 
 
-class Constant(NamedTuple):
+class ConstantSpec(NamedTuple):
     value: Any
 
 
-Spec = ArraySpec | Kind | Constant
+Spec = ArraySpec | ValueKind | ConstantSpec
 Extents = Sequence[int | None]
 """The grid of `kernel[grid]`. An extent that is None is an argument, after the function's own."""
 
 
 def translate(
-    function: FunctionType, source: Source, specs: dict[str, Spec], grid: Extents | None
+    function: FunctionType, source: PythonSource, specs: dict[str, Spec], grid: Extents | None
 ) -> tuple[ModuleOp, Watch]:
-    block, frame = Block(), Frame(function, source)
+    block, frame = Block(), FunctionFrame(function, source)
     name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in function.__name__)
-    trace = Trace(name, Builder(InsertPoint.at_end(block)))
+    trace = TranslationState(name, Builder(InsertPoint.at_end(block)), cast)
     try:
         with tracing(trace), frame.at(source.definition):
             trace.watch.function(function)
@@ -60,16 +63,21 @@ def translate(
             run = partial(frame.run, source.definition, values)
             results = _results(run()) if grid is None else _launch(block, grid, run)
             location = builder().insert(ReturnOp(*results)).location
-    except CompileError as error:  # Our own frames would only bury the message.
-        raise (Misfit if isinstance(error, Misfit) else CompileError)(str(error)) from None
+    except CompileError as error:  # The translator's own traceback would only bury the message.
+        raise (LocatedRankError if isinstance(error, LocatedRankError) else CompileError)(
+            str(error)
+        ) from None
     trace.watch.close()
 
     entry = FuncOp(name, (block.arg_types, [result.type for result in results]), Region(block))
     entry.location = location
-    entry = entry.clone()  # Abandoned attempts still count among the uses of the original's values.
+    entry = entry.clone()  # The original's values still have uses in discarded speculative translations.
+    drop_needless_wraps(entry)
+    make_polling_atomic(entry)
+    check_narrowed_scalars(entry)
     remove_dead_code(entry)
     place(entry)
-    cse(entry.body)  # Equal views and tensor maps have met in the host plan.
+    cse(entry.body)  # Hoisting leaves duplicate views and tensor maps in the host plan.
     remove_dead_code(entry)
     module = ModuleOp([entry])
     module.location = location
@@ -84,9 +92,9 @@ def _argument(block: Block, name: str, type: Any) -> SSAValue:
 
 
 def _parameter(block: Block, name: str, spec: Spec) -> Any:
-    if isinstance(spec, Constant):
+    if isinstance(spec, ConstantSpec):
         return current().watch.admit(spec.value)
-    if isinstance(spec, Kind):
+    if isinstance(spec, ValueKind):
         return Tile(_argument(block, name, spec.element), spec.weak)
     view = _argument(block, name, tile.ViewType([None] * spec.rank, spec.dtype.element))
     return View.of(builder().value(tile.AssumeOp(view, spec.unit, spec.align, spec.likely), view.name_hint))
@@ -95,16 +103,20 @@ def _parameter(block: Block, name: str, spec: Spec) -> Any:
 def _results(returned: Any) -> list[SSAValue]:
     results = () if returned is None else shapes.as_tuple(returned)
     if not all(isinstance(result, View) for result in results):
-        raise Mistake("a kernel returns only arrays; make one with wl.empty, and store the result in it")
+        raise UnlocatedError(
+            "a kernel returns only arrays; make one with wl.empty, and store the result in it"
+        )
     return [result.as_value() for result in results]
 
 
 def _launch(block: Block, grid: Extents, run: Any) -> list[SSAValue]:
-    """Run the whole function in one grid. Its last axis is the fastest, and `program_id(0)` should be."""
+    """Wrap the whole function in one grid. The axes are reversed, so that `program_id(0)` varies fastest."""
     extents = [_argument(block, "programs", INDEX) if x is None else builder().constant(x) for x in grid]
     steps = [builder().constant(1)] * len(grid)
     body = builder().insert(tile.GridOp(current().name, extents[::-1], steps)).body.block
-    with enclosed(body, "grid", axes=list(map(Axis, body.args[::-1], extents, steps))):
+    with enclosed(body, "grid", axes=list(map(GridAxis, body.args[::-1], extents, steps))):
         if run() is not None:
-            raise Mistake("a kernel launched with [grid] returns nothing; store its result in an array")
+            raise UnlocatedError(
+                "a kernel launched with [grid] returns nothing; store its result in an array"
+            )
     return []

@@ -1,9 +1,9 @@
 """Arrays in global memory, as a kernel sees them.
 
-Only a view that the host plan defines can be copied by TMA, and the plan does not know a block's
-coordinates. So indexing and permuting emit no op: `q[b, h].T` remembers `b`, `h` and the order of the
-remaining axes, and hands them to the final load or store. Slices, reshapes and broadcasts do make a
-`tile.view`, but one that keeps the indexed axes, so that it depends on the block only if its own bounds do.
+The Tensor Memory Accelerator (TMA) can copy only from views that the host plan defines, and the host does not
+know a block's coordinates. So integer subscripts and transposes emit no op. `q[b, h].T` records `b`, `h` and
+the order of the remaining axes, and passes them to the final load or store. Slices, reshapes and broadcasts
+do emit a `tile.view`. It keeps the subscripted axes, so it depends on the block only if its own bounds do.
 """
 
 import math
@@ -13,21 +13,23 @@ from typing import Any, NoReturn
 
 from xdsl.ir import Block, SSAValue
 
-from ...dialects import host, tile
+from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
+from ...dialects.tile.memory import COMBINERS
 from ...hardware.architectures import VECTOR_BYTES
-from ...passes.analysis.facts import facts
+from ...passes.analysis.alignment import alignment_of
 from . import shapes
 from .checks import require
-from .dtypes import DType, Kind, as_dtype, boolean, dtype_of, f32, i64
+from .dtypes import KernelDType, ValueKind, as_dtype, boolean, f32, i64, kernel_dtype_of
 from .shapes import PerAxis, Shape
 from .strides import broadcast, index, is_same, require_extent, reshaped, sliced
+from .subscripts import from_start
 from .tiles import Number, Tile, as_index, as_tile, convert, iota, kind_of, operand, stretch, wrap
-from .trace import Mistake, WrongRank, builder, current
+from .trace import RankError, UnlocatedError, builder, current
 
 
 def _query(base: SSAValue, kind: type[tile.DimOp | tile.StrideOp], axis: int) -> Any:
-    """An extent or a stride. Each is asked for once, beside the view's definition."""
+    """Return an extent or a stride. Its op is emitted once, right after the view's definition."""
     op = base.owner
     if isinstance(op, tile.AssumeOp) and isinstance(op.view.owner, tile.ViewOp):
         op = op.view.owner
@@ -47,13 +49,13 @@ def _query(base: SSAValue, kind: type[tile.DimOp | tile.StrideOp], axis: int) ->
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """An array, or a part of one. It holds no elements: `load` brings some into a tile."""
+    """An array in global memory, or a part of one. Use `load` to read elements into a tile."""
 
     base: SSAValue
     fixed: tuple[Any, ...]
     """For each axis of the base, the coordinate that a subscript has chosen, or None."""
     axes: tuple[int, ...]
-    """The axis of the base that each of this view's own axes is."""
+    """For each of this view's axes, the corresponding axis of the base."""
 
     __array_ufunc__ = None
 
@@ -66,8 +68,8 @@ class View:
         return f"<an array of {self.dtype} with {self.ndim} axes>"
 
     @property
-    def dtype(self) -> DType:
-        return dtype_of(tile.element_of(self.base.type))
+    def dtype(self) -> KernelDType:
+        return kernel_dtype_of(tile.element_of(self.base.type))
 
     @property
     def ndim(self) -> int:
@@ -79,7 +81,7 @@ class View:
 
     @property
     def strides(self) -> tuple[Any, ...]:
-        """In elements."""
+        """The strides, counted in elements."""
         return PerAxis(_query(self.base, tile.StrideOp, axis) for axis in self.axes)
 
     @property
@@ -87,7 +89,7 @@ class View:
         return math.prod(self.shape)
 
     def refuse_arithmetic(self, *_: object) -> NoReturn:
-        raise Mistake(
+        raise UnlocatedError(
             "an array is memory, not a value or a pointer; compute with x.load(at, shape), "
             "or with x.gather(indices, mask=...) for single elements"
         )
@@ -116,7 +118,7 @@ class View:
         return self.transpose()
 
     def _restrided(self, offset: Any, sizes: Sequence[Any], strides: Sequence[Any]) -> "View":
-        """New free axes, after the axes that subscripts have fixed."""
+        """Make a view with these sizes and strides, after the axes that subscripts have fixed."""
         kept = [axis for axis, coordinate in enumerate(self.fixed) if coordinate is not None]
         sizes = [*(_query(self.base, tile.DimOp, axis) for axis in kept), *sizes]
         strides = [*(_query(self.base, tile.StrideOp, axis) for axis in kept), *strides]
@@ -126,7 +128,7 @@ class View:
         return View(base, (*(self.fixed[axis] for axis in kept), *(None for _ in free)), tuple(free))
 
     def as_value(self) -> SSAValue:
-        """One `tile.view` that is just this view."""
+        """Materialise this view as one SSA value, with its subscripts and transposes applied."""
         if self.axes == tuple(range(len(self.fixed))):
             return self.base
         offset: Any = 0
@@ -146,13 +148,13 @@ class View:
         return self._restrided(0, *broadcast(self.shape, self.strides, sizes))._likely_dense()
 
     def reshape(self, *shape: Any) -> "View":
-        """The same elements in row-major order, with no copy: the axes that merge must be evenly spaced."""
+        """Return a view of the same elements in a new shape. Axes that are merged must be evenly spaced."""
         sizes, strides = reshaped(self.shape, self.strides, shapes.spread(shape))
         return self._restrided(0, sizes, strides)._likely_dense()
 
     def _likely_dense(self) -> "View":
-        """Strides chosen at run time say nothing to the compiler, so ask it to test for the usual case."""
-        if not self.axes or facts(self.base, likely=True).unit not in (None, self.axes[-1]):
+        """Hint that run-time strides are probably dense, so that the compiler specialises for that case."""
+        if not self.axes or alignment_of(self.base, likely=True).unit not in (None, self.axes[-1]):
             return self
         dense = tile.AssumeOp(self.base, self.axes[-1], VECTOR_BYTES, likely=True)
         return View(builder().value(dense), self.fixed, self.axes)
@@ -173,33 +175,40 @@ class View:
                 strides.append(stride)
             view = self._restrided(offset, sizes, strides)
         fixed, axes = list(view.fixed), []
+        keeps_axes = any(item is None or isinstance(item, slice) for item in items)
         for item, axis in zip(items, view.axes):
             if item is None or isinstance(item, slice):
                 axes.append(axis)
                 continue
-            fixed[axis] = index(item, "a subscript")
-            if isinstance(item, int) and item < 0:
-                fixed[axis] += _query(view.base, tile.DimOp, axis)
+            fixed[axis] = from_start(item, _query(view.base, tile.DimOp, axis), checked=keeps_axes)
         return View(view.base, tuple(fixed), tuple(axes))
 
+    def _from_start(self, items: Sequence[Any]) -> Sequence[Any]:
+        """Wrap the negative integers of a subscript. A negative index in a tile stays out of bounds."""
+        if any(item is None or isinstance(item, slice) for item in items):
+            return items
+        return [x if kind_of(x).shape else from_start(x, extent) for x, extent in zip(items, self.shape)]
+
     def __getitem__(self, key: Any) -> Any:
-        """A smaller view; or, with an integer or a tile of them for every axis, those elements."""
+        """Return a smaller view, or read elements if every axis is given an integer or a tile of integers."""
         items = shapes.subscripts(key, self.ndim)
         if _has_tile(items):
-            return self.gather(items)
+            return self.gather(self._from_start(items))
         view = self._select(items)
         return view if view.ndim else view.gather(())
 
     def __setitem__(self, key: Any, value: Number) -> None:
         items = shapes.subscripts(key, self.ndim)
         if _has_tile(items):
-            return self.scatter(items, value)
+            return self.scatter(self._from_start(items), value)
         view = self._select(items)
         if not view.ndim:
             return view.scatter((), as_tile(value).item())
         shape = kind_of(value).shape
         if len(shape) < view.ndim:
-            raise Mistake(f"a slice with {view.ndim} axes takes a tile with as many; make one with wl.full")
+            raise UnlocatedError(
+                f"a slice with {view.ndim} axes takes a tile with as many; make one with wl.full"
+            )
         for extent, held in zip(view.shape, shape[-view.ndim :]):
             require(
                 extent <= held, "the tile is smaller than the slice; use x.store(at, tile) to write a part"
@@ -209,10 +218,10 @@ class View:
     # Windows.
 
     def _coordinates(self, given: Any) -> list[Any]:
-        """One for each axis of the base, from one for each axis of this view."""
+        """Map coordinates along this view's axes to coordinates along the base's axes."""
         given = shapes.as_tuple(given)
         if len(given) != self.ndim:
-            raise WrongRank(
+            raise RankError(
                 f"this array has {self.ndim} axes and needs as many coordinates, not {len(given)}"
             )
         own = dict(zip(self.axes, given))
@@ -221,68 +230,89 @@ class View:
     def window(self, at: Any, rank: int) -> tuple[list[SSAValue], tuple[int, ...]]:
         """The `at` and `axes` of an op on the base, for a tile that lies along this view's last axes."""
         if _has_tile(shapes.as_tuple(at)):
-            raise Mistake("a window starts at integers; for a tile of indices use x.gather or x.scatter")
+            raise UnlocatedError(
+                "a window starts at integers; for a tile of indices use x.gather or x.scatter"
+            )
         if rank > self.ndim:
-            raise WrongRank(
+            raise RankError(
                 f"a tile of {rank} axes does not fit an array of {self.ndim}; reshape one of them"
             )
         return [as_index(x, "a coordinate") for x in self._coordinates(at)], self.axes[self.ndim - rank :]
 
     def load(self, at: Any = (), shape: Any = (), fill: Number = 0) -> Tile:
-        """The tile of this shape that starts at `at`, with `fill` past any edge; or else one element."""
+        """Load the tile of this shape that starts at the coordinates `at`. Without a shape, load one element.
+
+        Elements that are out of bounds are read as `fill`.
+        """
         shape = shapes.tile_shape(shape)
         if self.ndim and not shapes.as_tuple(at):
-            raise Mistake("a load needs a place and a shape, as in x.load((i, j), (64, 64))")
+            raise UnlocatedError("a load needs coordinates and a shape, as in x.load((i, j), (64, 64))")
         coordinates, axes = self.window(at, len(shape))
-        padding = convert(fill.item() if isinstance(fill, Tile) else fill, Kind(self.dtype))
+        padding = convert(fill.item() if isinstance(fill, Tile) else fill, ValueKind(self.dtype))
         is_zero = repr(constant_of(padding)) in ("0", "0.0")
         op = tile.LoadOp(self.base, coordinates, axes, shape, None if is_zero else padding)
         return Tile(builder().value(op))
 
     def _fitted(self, value: Number) -> Tile:
-        """A value in this view's format, without the axes of extent 1 that it has too many."""
-        converted = Tile(convert(value, Kind(self.dtype)))
+        """Convert a value to this view's dtype, and drop axes of extent 1 until its rank fits."""
+        converted = Tile(convert(value, ValueKind(self.dtype)))
         ones = [axis for axis, extent in enumerate(converted.shape) if extent == 1]
         return converted.squeeze(ones[: max(converted.ndim - self.ndim, 0)])
 
-    def store(self, at: Any, value: Number) -> None:
-        """Write a tile or a scalar at `at`, converted to this array's format, and nothing past any edge."""
+    def store(self, at: Any, value: Number, combine: str | None = None) -> None:
+        """Write a tile or a scalar at `at`, converted to this array's dtype.
+
+        Out-of-bounds elements are skipped.
+
+        With `combine` set to "add", "min" or "max", each element is combined atomically with the one in
+        memory.
+        """
+        if combine not in (None, *COMBINERS):
+            raise UnlocatedError(f"a store cannot combine by {combine!r}; choose from {', '.join(COMBINERS)}")
         fitted = self._fitted(value)
-        builder().insert(tile.StoreOp(fitted.value, self.base, *self.window(at, fitted.ndim)))
+        builder().insert(tile.StoreOp(fitted.value, self.base, *self.window(at, fitted.ndim), combine))
 
     # Single elements.
 
     def _elements(self, indices: Any, mask: Any, value: Any) -> tuple[list[SSAValue], SSAValue | None, Shape]:
         coordinates = self._coordinates(indices)
         if any(item is None or isinstance(item, slice) for item in coordinates):
-            raise Mistake("tiles of indices do not mix with slices; give every axis one, as in wl.arange(n)")
+            raise UnlocatedError(
+                "tiles of indices do not mix with slices; give every axis one, as in wl.arange(n)"
+            )
         given = [x for x in (*coordinates, mask, value) if x is not None]
         shape = shapes.broadcast_shape([kind_of(x).shape for x in given])
         operands = []
         for coordinate in coordinates:
             if not (kind := kind_of(coordinate)).dtype.is_integer:
-                raise Mistake(f"indices must be integers, not {kind.dtype}; pass a condition as mask=")
-            operands.append(operand(coordinate, Kind(kind.dtype, shape, kind.weak and kind.dtype is i64)))
-        return operands, None if mask is None else operand(mask, Kind(boolean, shape)), shape
+                raise UnlocatedError(f"indices must be integers, not {kind.dtype}; pass a condition as mask=")
+            operands.append(
+                operand(coordinate, ValueKind(kind.dtype, shape, kind.weak and kind.dtype is i64))
+            )
+        return operands, None if mask is None else operand(mask, ValueKind(boolean, shape)), shape
 
     def gather(self, indices: Any, mask: Any = None, fill: Number | None = None) -> Tile:
-        """The elements named by an integer or a tile for each axis; `fill` or 0 where the mask is false."""
+        """Read the elements at `indices`, which has an integer or a tile of integers for each axis.
+
+        Where `mask` is false, nothing is read, and the result is `fill` or else 0.
+        """
         operands, condition, shape = self._elements(indices, mask, fill)
-        other = None if fill is None else operand(fill, Kind(self.dtype, shape))
+        other = None if fill is None else operand(fill, ValueKind(self.dtype, shape))
         return Tile(builder().value(tile.GatherOp(self.base, operands, shape, condition, other)))
 
     def scatter(self, indices: Any, value: Number, mask: Any = None) -> None:
-        """Write the named elements, where the mask is true."""
+        """Write `value` to the elements at `indices`, where `mask` is true."""
         operands, condition, shape = self._elements(indices, mask, value)
         builder().insert(
-            tile.ScatterOp(stretch(value, Kind(self.dtype, shape)), self.base, operands, condition)
+            tile.ScatterOp(stretch(value, ValueKind(self.dtype, shape)), self.base, operands, condition)
         )
 
-    def atomic(self, function: str, indices: Any, value: Number, mask: Any = None) -> Tile:
-        """Combine values with the named elements, and give what was there.
+    # Atomics.
 
-        With only integers as indices, a tile goes to the window that starts there, as in `store`.
-        """
+    def _atomic_operands(
+        self, indices: Any, value: Number, mask: Any
+    ) -> tuple[SSAValue, SSAValue, list[SSAValue], SSAValue | None]:
+        """The value, view, indices and mask of an atomic."""
         indices = list(shapes.as_tuple(indices))
         if kind_of(value).shape and not _has_tile(indices, larger_than=0):
             value = self._fitted(value)
@@ -293,8 +323,28 @@ class View:
                 inside = (coordinate >= 0) & (coordinate < _query(self.base, tile.DimOp, axis))
                 mask = inside if mask is None else mask & inside
         operands, condition, shape = self._elements(indices, mask, value)
-        op = tile.AtomicOp(function, stretch(value, Kind(self.dtype, shape)), self.base, operands, condition)
-        return Tile(builder().value(op))
+        return stretch(value, ValueKind(self.dtype, shape)), self.base, operands, condition
+
+    def atomic(self, function: str, indices: Any, value: Number, mask: Any = None) -> Tile:
+        """Atomically combine `value` with the elements at `indices`, and return their old values.
+
+        The operation has acquire and release semantics for the whole block, at GPU scope. If the indices are
+        all scalars, a tile is applied to the window that starts there, as in `store`.
+        """
+        return Tile(builder().value(tile.AtomicOp(function, *self._atomic_operands(indices, value, mask))))
+
+    def atomic_cas(self, indices: Any, expected: Number, value: Number, mask: Any = None) -> Tile:
+        """Compare and swap: write `value` where the elements have the bits of `expected`.
+
+        Return the old values.
+        """
+        kind = ValueKind(self.dtype, shapes.broadcast_shape([kind_of(x).shape for x in (expected, value)]))
+        new, view, places, condition = self._atomic_operands(indices, Tile(stretch(value, kind)), mask)
+        shape = tile.shape_of(new.type)
+        old = stretch(
+            self._fitted(expected) if len(kind.shape) > len(shape) else expected, ValueKind(self.dtype, shape)
+        )
+        return Tile(builder().value(tile.AtomicCasOp(old, new, view, places, condition)))
 
     def atomic_add(self, indices: Any, value: Number, mask: Any = None) -> Tile:
         return self.atomic("add", indices, value, mask)
@@ -304,6 +354,35 @@ class View:
 
     def atomic_min(self, indices: Any, value: Number, mask: Any = None) -> Tile:
         return self.atomic("min", indices, value, mask)
+
+    def _counter(self, at: Any, count: Number) -> tuple[SSAValue, SSAValue, list[SSAValue], SSAValue | None]:
+        if not self.dtype.is_integer or tile.dtype_of(self.base.type).bytes < 4:
+            raise UnlocatedError(
+                f"a counter is an integer of 32 or 64 bits, not {self.dtype}; pass such an array"
+            )
+        if not kind_of(count).dtype.is_integer:
+            raise UnlocatedError(f"a count is an integer, not {kind_of(count).dtype}; convert it")
+        return self._atomic_operands(at, count, None)
+
+    def signal(self, index: Any, count: Number = 1) -> None:
+        """Add `count` to a counter, after making all the block's earlier writes visible to the whole GPU."""
+        op = tile.AtomicOp("add", *self._counter(index, count), order="release")
+        around = (block.parent_op() for block in current().blocks)
+        if current().launch and not any(isinstance(x, warp.RoleOp) and x.single for x in around):
+            builder().insert(warp.SyncOp())  # No pass adds barriers to a launch that an expert has written.
+        builder().insert(op)
+
+    def wait(self, index: Any, count: Number) -> None:
+        """Block until a counter reaches `count`.
+
+        The writes of the blocks that signalled it are then visible.
+        """
+        wanted, view, indices, _ = self._counter(index, count)
+        if tile.shape_of(wanted.type):
+            raise UnlocatedError(
+                "a wait is for one counter and one count; give integers, and loop for several"
+            )
+        builder().insert(tile.WaitOp(view, indices, wanted))
 
 
 def _is_whole(item: slice) -> bool:
@@ -315,9 +394,9 @@ def _has_tile(items: Sequence[Any], larger_than: int = 1) -> bool:
 
 
 def empty(shape: Any, dtype: Any = f32, zeroed: bool = False) -> View:
-    """A new dense array, of junk unless `zeroed`. A kernel may use it as workspace, and return it."""
+    """Allocate a dense array, uninitialised unless `zeroed`, to use as workspace or to return."""
     if current().axes is not None:
-        raise Mistake("arrays are allocated before the blocks start; move wl.empty out of the grid")
+        raise UnlocatedError("arrays are allocated before the blocks start; move wl.empty out of the grid")
     extents = [index(extent, "an extent") for extent in shapes.as_tuple(shape)]
     for extent in extents:
         require_extent(extent)

@@ -1,13 +1,16 @@
-"""What a kernel read from Python while it was translated, so that a change makes it translate again.
+"""Guards on the Python values that a kernel read while it was translated.
 
-The translator reports each global, closure variable and attribute as it reads it. A call then asks
-`Watch.holds`, which costs one comparison by identity for each, and a walk of each mutable container.
+The translator reports each global, closure variable and attribute as it reads it. Every call then asks
+`Watch.holds` whether they are unchanged, and translates the kernel again if not. That costs one comparison by
+identity for each value, and a walk over each mutable container.
 """
 
 import builtins
+import dis
+import math
 import operator
 import sys
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,6 +18,7 @@ from typing import Any
 import numpy as np
 
 ABSENT: Any = object()
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _MUTABLE = (MutableSequence, MutableMapping, set, np.ndarray)
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch", "cupy", "xdsl"}
 _LANGUAGE = __name__.rpartition(".")[0]
@@ -24,14 +28,9 @@ _INTERNAL = tuple(f"{ROOT}.{folder}." for folder in ("frontend", "runtime", "har
 
 
 def is_library(module: str | None) -> bool:
-    """Whether a module's functions are simply called, and trusted never to change."""
+    """Whether a module's functions are called without being inlined, and are assumed never to change."""
     name = module or ""
     return name.partition(".")[0] in _LIBRARIES or name in _PUBLIC or name.startswith(_INTERNAL)
-
-
-def is_installed(function: FunctionType) -> bool:
-    """Whether a function comes from some other package, whose globals are not the user's to change."""
-    return "site-packages" in function.__code__.co_filename and function.__module__ != "__main__"
 
 
 def contents_of(cell: CellType) -> Any:
@@ -55,9 +54,10 @@ class _Identity:
 
 
 def frozen(value: Any, within: tuple[int, ...] = ()) -> Hashable:
-    """A key that is equal only for values that a kernel cannot tell apart: 1, 1.0 and True differ.
+    """Return a hashable key that is equal only for values that behave alike. 1, 1.0 and True all differ.
 
-    Functions made by one `def` or `lambda` over equal values are equal, so a fresh lambda costs no compile.
+    Functions made by the same `def` or `lambda` over equal values are equal, so a new lambda needs no
+    recompile.
     """
     kind = type(value)
     if kind is int or kind is str or value is None:
@@ -99,7 +99,7 @@ class Watch:
         self._frozen: list[tuple[Any, Hashable]] = []
 
     def is_outside(self, value: object) -> bool:
-        """Whether an object outlives the translation."""
+        """Whether an object was made outside the kernel, and so outlives the translation."""
         return id(value) in self._outside
 
     def admit(self, value: Any) -> Any:
@@ -134,10 +134,19 @@ class Watch:
     def attribute(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name)
         if isinstance(owner, ModuleType) and is_library(owner.__name__):
-            return self.admit(value)
-        if not self.is_outside(owner) or type(owner).__module__.startswith(_LANGUAGE):
+            is_setting = isinstance(value, int | float | str) and owner is not math
+            if not is_setting:
+                return self.admit(value)
+        elif type(owner).__module__.startswith(_LANGUAGE):
             return value
-        return self._read((id(owner), name), partial(getattr, owner, name, ABSENT))
+        elif not self.is_outside(owner):
+            member = getattr(type(owner), name, ABSENT)
+            is_code_or_data = isinstance(member, property) or not hasattr(member, "__get__")
+            if member is not ABSENT and is_code_or_data:  # The object is the kernel's, but its class is not.
+                self._scan(self.admit(type(owner)), {name})
+            return value
+        self._reads.setdefault((id(owner), name), (partial(getattr, owner, name, ABSENT), value))
+        return self.admit(value)
 
     def item(self, owner: Any, key: Any) -> Any:
         if not self.is_outside(owner) or isinstance(owner, (tuple, *_MUTABLE)):
@@ -152,7 +161,7 @@ class Watch:
                 self.attribute(function, name)
 
     def opaque(self, callee: Any, arguments: Sequence[Any] = ()) -> None:
-        """Note all that Python may read when it runs `callee` unobserved, going by the names in its code."""
+        """Guard all that a function which is not inlined may read, judging by the names in its code."""
         names = self._scan(callee, set())
         for argument in arguments:
             self._scan(argument, names)
@@ -162,17 +171,19 @@ class Watch:
 
         The result is the names that the function's code mentions.
         """
-        value = getattr(value, "__wrapped__", value)
+        value = value.fget if isinstance(value, property) else getattr(value, "__wrapped__", value)
         if isinstance(value, MethodType):
             return self._scan(value.__self__, self._scan(value.__func__, names))
         key = id(value), frozenset(() if isinstance(value, FunctionType) else names)
         is_new, self._scanned[key] = key not in self._scanned, value
         if isinstance(value, FunctionType):
             names = _names_in(value.__code__)
-            if is_new and not is_library(value.__module__) and not is_installed(value):
+            if is_new and not is_library(value.__module__):
                 self.function(value)
                 for name in (*names, *value.__code__.co_freevars):
                     self._scan(self.variable(value, name), names)
+                for module in _imported_by(value):
+                    self._scan(self.admit(module), names)
         elif is_new and self.is_outside(value) and not _is_foreign(value):
             own = [
                 name for name, member in getattr(value, "__dict__", {}).items() if _is_special(name, member)
@@ -186,11 +197,15 @@ class Watch:
         return names
 
     def close(self) -> None:
-        """End the translation. Whatever it changed itself is no reason to repeat it."""
+        """End the translation. Containers are snapshotted now, so its own changes to them do not count."""
         self._checks = list(self._reads.values())
         self._outside.clear()
         self._scanned.clear()
         self._frozen = [(value, frozen(value)) for value in self._containers.values()]
+
+    def places(self) -> set[Hashable]:
+        """What was read: the id of each container and cell, and each other owner's id paired with a name."""
+        return {*self._reads, *self._containers}
 
     def holds(self) -> bool:
         for getter, value in self._checks:
@@ -208,6 +223,17 @@ def _is_foreign(value: Any) -> bool:
 
 def _is_special(name: str, member: Any) -> bool:
     return name.startswith("__") and isinstance(member, FunctionType)
+
+
+def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
+    """The modules that the function's own `import` statements name, of those that are loaded."""
+    if _IMPORT not in function.__code__.co_code[::2]:
+        return
+    package = function.__globals__.get("__package__") or ""
+    for name in function.__code__.co_names:
+        for full_name in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
+            if full_name in sys.modules:
+                yield sys.modules[full_name]
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -5,14 +5,25 @@ written as `graph` IR and compiled, and whatever is left runs in PyTorch between
 
 | Module | Holds |
 | --- | --- |
-| `compiler` | the back end itself, and its report |
-| `regions` | cutting a graph into regions |
-| `translate` | one region as IR: its arguments, symbolic sizes and strides |
-| `arithmetic`, `shaping`, `layers` | ATen's ops, on the graph builder's tensors |
+| `compiler` | the back end itself |
+| `decompositions`, `prepare` | what is done to a graph before it is cut |
+| `mutations` | where in a graph its inputs are written |
+| `regions` | cutting a graph into regions, and the order that they run in |
+| `translate` | one region as IR, with its arguments and symbolic sizes |
+| `calls` | calling a region's program, and giving its results the traced strides |
+| `streams` | running each node on the stream that it was traced under |
+| `symbols`, `report` | what PyTorch traced; and what is left to it |
+| `arithmetic`, `reductions`, `shaping`, `layers`, `pooling` | ATen's ops, on the graph builder's tensors |
+| `random`, `sorting`, `grouped` | random numbers; top-k, sorts and medians; grouped matmul |
+| `exported`, `formulas` | `wl.compile` of an exported model, and its symbolic numbers as IR |
+| `inspection`, `comparison` | the programs that have run; and checking them against eager |
+| `scatters` | the ops among those that update what indices name |
 | `custom` | a `@wl.kernel` as an op |
 """
 
-from .compiler import Leftover, backend, leftovers
+from .compiler import backend
 from .custom import custom_op
+from .inspection import ProgramCalls, programs
+from .report import Leftover, leftovers
 
-__all__ = ["Leftover", "backend", "custom_op", "leftovers"]
+__all__ = ["Leftover", "ProgramCalls", "backend", "custom_op", "leftovers", "programs"]

@@ -2,59 +2,29 @@
 
 import logging
 import operator
-from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._inductor import config as inductor_config
+from torch._inductor import list_mode_options
 from torch.fx import Graph, GraphModule, Node
 
+from ...dialects.levels import LEVELS
 from ...errors import CompileError
 from ..compile import compile, options_from
-from ..program import Program
-from .regions import Region, device_of, is_view, region, sort_out, stages, symbol_nodes
-from .table import RULES
-from .translate import Translation, example, expression, inverse, memory_order
-
-_LOG = logging.getLogger("warploom")
-# Beyond PyTorch's core set: its own definitions of these, in ops that have rules.
-_DECOMPOSED = """
-    _adaptive_avg_pool2d _log_softmax _native_batch_norm_legit _native_batch_norm_legit_no_training _softmax
-    elu gelu hardtanh leaky_relu native_layer_norm addmv hypot linalg_vector_norm
-"""
-
-
-class Leftover(NamedTuple):
-    """An op that PyTorch runs, why, and how often it occurs."""
-
-    op: str
-    reason: str
-    occurrences: int
-
-
-_LEFT: Counter[tuple[str, str]] = Counter()
-
-
-def leftovers(clear: bool = False) -> list[Leftover]:
-    """What has been left to PyTorch in the graphs compiled so far, or since the last call with `clear`."""
-    found = [Leftover(op, reason, count) for (op, reason), count in _LEFT.most_common()]
-    if clear:
-        _LEFT.clear()
-    return found
-
-
-def _leave(op: object, reason: str) -> None:
-    _LOG.info("%s is left to PyTorch: %s", op, reason)
-    _LEFT[str(op), reason] += 1
-
-
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    extra = get_decompositions([getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()])
-    return {op: rule for op, rule in {**core_aten_decompositions(), **extra}.items() if op not in RULES}
+from ..progress import Progress
+from .calls import caller
+from .comparison import RegionCall, compared
+from .decompositions import decompositions
+from .inspection import recorded
+from .prepare import prepare
+from .regions import FxRegion, Partition, computations
+from .report import leave, reason_for
+from .streams import lost_synchronisation, on_stream, stream_of, uncompiled, with_events_kept
+from .symbols import tensors_of
+from .translate import Translation
 
 
 def _boxed(module: GraphModule) -> Callable[..., Any]:
@@ -68,106 +38,126 @@ def _boxed(module: GraphModule) -> Callable[..., Any]:
 
 
 def backend(
-    module: GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None
+    module: GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """Compile a graph that TorchDynamo has captured. `options` are those of `wl.compile`."""
-    chosen = dict(options or {})
+    """Compile a graph that TorchDynamo has captured.
+
+    `options` are those of `wl.compile`, and two more. With `level`, programs on the CPU are interpreted at
+    that level. With `compare`, True or a relative tolerance, each call is checked against eager.
+
+    `mode` is any of PyTorch's: those that begin with "max-autotune" set the option `autotune`, and the others
+    compile alike.
+    """
+    chosen, modes = dict(options or {}), list_mode_options()
+    level, compare = chosen.pop("level", None), chosen.pop("compare", False)
     options_from(chosen)
+    if level not in (None, *LEVELS):
+        raise CompileError(f"there is no level {level!r}; choose from {', '.join(LEVELS)}")
+    if not isinstance(compare, int | float) or not compare >= 0:
+        raise CompileError(f"the option `compare` is {compare!r}; give True, or a relative tolerance")
+    if mode is not None and mode not in modes:
+        raise CompileError(f"torch.compile has no mode {mode!r}; the modes are {', '.join(modes)}")
+    if mode is not None and mode.startswith("max-autotune"):
+        chosen.setdefault("autotune", True)
 
     def forward(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return _boxed(_compiled(graph, chosen))
+        return _boxed(_Rewriter(graph, chosen, level, compare).rewritten())
 
     def backward(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        _leave("the backward graph", "warploom compiles only inference")
+        leave("the backward graph", "warploom compiles only inference")
         return _boxed(graph)
 
-    return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=_decompositions())(
-        module, inputs
+    if (node := lost_synchronisation(module.graph)) is not None:
+        leave("the whole graph", f"this release of PyTorch cannot keep `{node.name}` in a compiled graph")
+        return uncompiled(module)
+    lower = aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=backward,
+        decompositions=decompositions(),
+        # A `copy_` in the graph does not say which stream wrote the input.
+        keep_inference_input_mutations=all(stream_of(node) is None for node in module.graph.nodes),
     )
-
-
-def _passable(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if not tensor.ndim and tensor.device != device:  # A number. Copying it over would wait for the GPU.
-        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
-    # Weights that are mapped from a file can lie at any address, and a program takes only aligned ones.
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
-
-
-def _permuted(tensor: torch.Tensor, order: list[int] | None) -> torch.Tensor:
-    return tensor if order is None else tensor.permute(order)
-
-
-def _caller(program: Program, part: Region, device: torch.device) -> Callable[..., list[torch.Tensor]]:
-    """A function of the region's symbols and inputs."""
-    count = len(part.symbols)
-    orders = [memory_order(example(node)) for node in part.inputs]
-    inverses = [inverse(memory_order(example(node))) for node in part.outputs]
-    orders, inverses = ([None if x == sorted(x) else x for x in group] for group in (orders, inverses))
-
-    def warploom_region(*arguments: Any) -> list[torch.Tensor]:
-        sizes = [torch.empty((size, 0), dtype=torch.bool, device=device) for size in arguments[:count]]
-        tensors = (_permuted(_passable(x, device), order) for x, order in zip(arguments[count:], orders))
-        results = program(*sizes, *tensors)
-        results = results if isinstance(results, tuple) else (results,)
-        return list(map(_permuted, results, inverses))
-
-    return warploom_region
-
-
-def _program(part: Region, options: dict[str, Any]) -> Program | None:
-    translation = Translation(part.symbols, part.inputs)
-    for node in part.nodes:
-        translation.add(node)
     try:
-        return compile(translation.finish(part.outputs), **options)
-    except CompileError as refusal:
+        return lower(module, inputs)
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        leave("the whole graph", reason_for(error), logging.WARNING)
+        return uncompiled(module)
+
+
+class _Rewriter:
+    """Builds the same computation, with each region replaced by a call of its program."""
+
+    def __init__(
+        self, module: GraphModule, options: dict[str, Any], level: str | None, compare: float
+    ) -> None:
+        prepare(module.graph)
+        self.module, self.options, self.compare = module, options, compare
+        self.partition = Partition(module.graph, inductor_config.fallback_random or compare is not False)
+        self.level = level if self.partition.device.type == "cpu" else None
+        self.graph = Graph()
+        self.copies: dict[Node, Node] = {}
+        self.has_streams = any(stream_of(node) is not None for node in module.graph.nodes)
+
+    def rewritten(self) -> GraphModule:
+        for node, reason in self.partition.reasons.items():
+            leave(node.target, reason)
+        with Progress("warploom: compiling for PyTorch") as progress:
+            stages = list(self.partition.stages())
+            for number, (nodes, is_region) in enumerate(stages, 1):
+                progress.say(f"part {number} of {len(stages)}")
+                (self._compile if is_region else self._copy)(nodes)
+        self._copy([self.module.graph.output_node()])
+        return GraphModule(self.module, self.graph)
+
+    def _copy(self, nodes: Sequence[Node]) -> None:
+        """Have PyTorch run the nodes, each after the views and numbers that it needs."""
+        waiting = list(reversed(nodes))
+        while waiting:
+            if missing := [source for source in waiting[-1].all_input_nodes if source not in self.copies]:
+                waiting += missing
+            elif (node := waiting.pop()) not in self.copies:
+                self.copies[node] = copy = self.graph.node_copy(node, self.copies.__getitem__)
+                if node.op == "call_function":
+                    function = with_events_kept(copy.target)
+                    copy.target = self._placed(function, node) if tensors_of(node) else function
+
+    def _placed(self, function: Any, node: Node) -> Any:
+        on_streams = self.has_streams and self.partition.device.type == "cuda"
+        return on_stream(stream_of(node), function) if on_streams else function
+
+    def _built(self, part: FxRegion) -> RegionCall:
+        translation = Translation(part.inputs, self.partition.extents, part.written.keys())
         for node in part.nodes:
-            if not is_view(node) and node.target is not operator.getitem:
-                _leave(node.target, f"its region was refused: {refusal}")
-        return None
+            translation.add(node)
+        program = compile(translation.finish(part.outputs), **self.options)
+        return caller(recorded(program, self.level), part, translation.numbers, self.partition.device)
 
-
-def _drop_bookkeeping(graph: Graph) -> None:
-    """Remove what would have a region store a tensor only to be asked for its type or its size."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
-        graph.erase_node(node)
-    symbols = symbol_nodes(graph)
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
-        node.replace_all_uses_with(symbols.get(expression(example(node)), node))
-    graph.eliminate_dead_code()
-
-
-def _compiled(module: GraphModule, options: dict[str, Any]) -> GraphModule:
-    """The same computation, with each region replaced by a call of its program."""
-    old, new = module.graph, Graph()
-    _drop_bookkeeping(old)
-    device = device_of(old)
-    ours, reasons = sort_out(old, device)
-    for node, reason in reasons.items():
-        _leave(node.target, reason)
-    when, order, symbols = stages(old, ours), {node: k for k, node in enumerate(old.nodes)}, symbol_nodes(old)
-    copies: dict[Node, Node] = {}
-
-    def copied(node: Node) -> Node:
-        if node not in copies:
-            copies[node] = new.node_copy(node, copied)
-        return copies[node]
-
-    for stage in range(max(when.values()) + 1):
-        nodes = [
-            x for x in old.nodes if when[x] == stage and x.op != "output" and not (x in ours and is_view(x))
-        ]
-        if stage % 2:
-            part = region(nodes, ours, order)
-            if part.outputs and (program := _program(part, options)):
-                sizes = [copied(symbols[symbol]) if symbol in symbols else 0 for symbol in part.symbols]
-                call = new.call_function(_caller(program, part, device), (*sizes, *map(copied, part.inputs)))
-                copies |= {
-                    x: new.call_function(operator.getitem, (call, k)) for k, x in enumerate(part.outputs)
-                }
-                continue
-        for node in nodes:
-            copied(node)
-    copied(old.output_node())
-    return GraphModule(module, new)
+    def _compile(self, members: list[Node]) -> None:
+        """A region that fails is halved until the op at fault stands alone, and only that is left."""
+        partition, part = self.partition, self.partition.region(members)
+        if not part.outputs and not part.written:
+            return
+        try:
+            function = (
+                self._built(part) if self.compare is False else compared(part, self._built, self.compare)
+            )
+        except Exception as error:
+            ops = computations(members)
+            if len(ops) == 1:
+                leave(ops[0].target, reason_for(error))
+                self._copy(members)
+                return
+            first = set(ops[: len(ops) // 2])
+            first |= {x for x in members if x.target is operator.getitem and x.args[0] in first}
+            self._compile([node for node in members if node in first])
+            self._compile([node for node in members if node not in first])
+            return
+        values = [partition.symbols[symbol] for symbol in part.symbols]
+        self._copy([*values, *part.inputs])
+        arguments = tuple(self.copies[x] for x in values), *(self.copies[x] for x in part.inputs)
+        call = self.graph.call_function(self._placed(function, members[0]), arguments)
+        for position, node in enumerate(part.outputs):
+            self.copies[node] = self.graph.call_function(operator.getitem, (call, position))
+        self.copies |= {node: self.copies[target] for target, node in part.written.items()}

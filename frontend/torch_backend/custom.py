@@ -7,13 +7,13 @@ from torch._library.custom_ops import CustomOpDef
 
 from ...dialects.levels import entry_of
 from ...errors import ArgumentError
-from ...hardware.formats import FORMATS
-from ..language.calls import Kernel
+from ...hardware.dtypes import DTYPES
+from ..language.calls import JitKernel
 
 _SCALARS = {"float": "float", "signed": "SymInt", "unsigned": "SymInt", "bool": "bool"}
 
 
-def custom_op(name: str, kernel: Kernel, *examples: Any, **constants: Any) -> CustomOpDef:
+def custom_op(name: str, kernel: JitKernel, *examples: Any, **constants: Any) -> CustomOpDef:
     """Register a kernel as `torch.ops.NAMESPACE.NAME`, given as "namespace::name".
 
     The op takes arguments like the `examples`, of any sizes; `constants` and options go to every call. To be
@@ -26,7 +26,7 @@ def custom_op(name: str, kernel: Kernel, *examples: Any, **constants: Any) -> Cu
     names = list(kernel.signature.parameters)
     written = [name for name, parameter in zip(names, parameters) if parameter.written]
     types = [
-        _SCALARS[FORMATS[x.format].kind] if x.shape is None else f"Tensor(a{k}!)" if x.written else "Tensor"
+        _SCALARS[DTYPES[x.format].kind] if x.shape is None else f"Tensor(a{k}!)" if x.written else "Tensor"
         for k, x in enumerate(parameters)
     ]
     listed = ", ".join(f"{type} {name}" for type, name in zip(types, names))

@@ -5,56 +5,75 @@ that reads it makes it again from its base. So only whole new tensors cross a re
 """
 
 import operator
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import sympy
 import torch
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
 
-from .table import RULES, Unsupported
-from .translate import Translation, example, expression, is_tensor
+from .mutations import is_mutation, storages
+from .random import is_random
+from .report import reason_for
+from .streams import stream_of
+from .symbols import example, expression, fills_storage, is_tensor, symbol_nodes, symbols_of, tensors_of
+from .table import RULES
+from .translate import Translation
 
+aten = torch.ops.aten
+# These copy their first operand's whole storage, and keep its strides and its offset.
+_KEEPING_LAYOUT = (
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.copy.default,
+)
 _BOOKKEEPING = ("_assert", "sym_")  # Ops that touch no element.
 
 
 @dataclass
-class Region:
+class FxRegion:
     nodes: list[Node]
     """In order, with the views that they read."""
     inputs: list[Node]
     outputs: list[Node]
-    symbols: list[sympy.Basic]
-    """Symbolic sizes that it needs, and that no input has as an extent."""
+    symbols: list[sympy.Symbol]
+    """All the symbolic integers that its shapes, strides and arguments are made of."""
 
-
-def _tensors(node: Node) -> list[torch.Tensor]:
-    values = example(node) if isinstance(example(node), list | tuple) else [example(node)]
-    return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _symbols(nodes: Iterable[Node]) -> set[sympy.Basic]:
-    sizes = []
-    for node in nodes:
-        sizes += [example(node)] if isinstance(example(node), torch.SymInt | torch.SymFloat) else []
-        sizes += [size for tensor in _tensors(node) for size in tensor.shape]
-    return {symbol for size in sizes for symbol in expression(size).free_symbols}
+    @property
+    def written(self) -> dict[Node, Node]:
+        """The inputs that it changes in place, each with the node that does so."""
+        return {node.all_input_nodes[0]: node for node in self.nodes if is_mutation(node)}
 
 
 def _sources(node: Node) -> list[Node]:
-    return [source for source in node.all_input_nodes if _tensors(source)]
+    return [source for source in node.all_input_nodes if tensors_of(source)]
 
 
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
-def symbol_nodes(graph: Graph) -> dict[sympy.Basic, Node]:
-    """The graph's arguments that are symbolic sizes."""
-    found = (node for node in graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt))
-    return {expression(example(node)): node for node in found}
+def computations(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if not is_view(node) and node.target is not operator.getitem]
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    return node.target is operator.getitem or getattr(node.target, "__name__", "").startswith(_BOOKKEEPING)
+
+
+def _is_barrier(node: Node) -> bool:
+    """Whether it may have effects besides its results. Only PyTorch's own operators are known not to."""
+    if is_mutation(node):  # It is ordered after the readers of what it overwrites.
+        return False
+    if isinstance(op := node.target, OpOverload):
+        return op.namespace not in ("aten", "prims") or op._schema.is_mutable or not op._schema.returns
+    return isinstance(op, HigherOrderOperator)
 
 
 def _is_number(tensor: torch.Tensor) -> bool:
@@ -62,93 +81,174 @@ def _is_number(tensor: torch.Tensor) -> bool:
     return not tensor.ndim and tensor.device.type == "cpu"
 
 
-def _is_for_the_host(node: Node, device: torch.device) -> bool:
-    """Whether it only makes numbers from numbers, beside a graph that runs elsewhere."""
-    tensors = [x for each in (node, *node.all_input_nodes) for x in _tensors(each)]
-    return device.type != "cpu" and all(map(_is_number, tensors))
+def _is_dense(node: Node) -> bool:
+    """Whether its tensors fill their storage. What inherits an offset may have been traced without it."""
+    while all(map(fills_storage, tensors_of(node))):
+        if node.target not in _KEEPING_LAYOUT and not is_view(node):
+            return True
+        node = node.all_input_nodes[0]
+    return False
 
 
-def _obstacle(node: Node, known: set[sympy.Basic], device: torch.device) -> str | None:
-    """Why an op cannot be translated. The surest way to tell is to try."""
-    if node.target not in RULES:
-        return "warploom has no rule for it"
-    operands = [x for source in node.all_input_nodes for x in _tensors(source) if not _is_number(x)]
-    if any(tensor.device != device for tensor in (*_tensors(node), *operands)):
-        return f"its tensors are not all on {device}"
-    symbols = _symbols([node, *node.all_input_nodes])
-    if not symbols <= known:
-        return "a size depends on the elements of a tensor"
-    try:
-        trial = Translation(sorted(symbols, key=str), _sources(node))
-        for step in (node, *(user for user in node.users if user.target is operator.getitem and user.users)):
-            trial.add(step)
-    except Unsupported as reason:
-        return str(reason)
-    return None
+def _returned(graph: Graph) -> set[Node]:
+    """The outputs that a caller gets. The others are new values of inputs, and are only copied into those."""
+    end = graph.output_node()
+    (outputs,) = end.args
+    roles = end.meta.get("desc")
+    if not isinstance(outputs, list | tuple) or roles is None or len(roles) != len(outputs):
+        return set(end.all_input_nodes)
+    pairs = zip(outputs, roles)
+    return {x for x, role in pairs if isinstance(x, Node) and not isinstance(role, InputMutationAOTOutput)}
 
 
-def device_of(graph: Graph) -> torch.device:
-    """Where the regions run: on the first GPU that the graph uses, if it uses one."""
-    devices = (tensor.device for node in graph.nodes for tensor in _tensors(node))
-    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+class Partition:
+    """Which nodes of a graph warploom runs, and when."""
 
+    def __init__(self, graph: Graph, eager_random: bool = False) -> None:
+        self.graph, self.order = graph, {node: k for k, node in enumerate(graph.nodes)}
+        tensors = [tensor for node in graph.nodes for tensor in tensors_of(node)]
+        self.device = next((x.device for x in tensors if x.device.type == "cuda"), torch.device("cpu"))
+        """Where the regions run: on the first GPU that the graph uses, if it uses one."""
+        self.symbols = symbol_nodes(graph)
+        self.extents = {expression(size) for x in tensors if not x.is_nested for size in x.shape}
+        self.ours: set[Node] = set()
+        self.reasons: dict[Node, str] = {}
+        """For each other op that computes on tensors, why PyTorch runs it."""
+        self._foreign: set[Hashable] = set()
+        """The storages that hold what PyTorch makes, and those that it makes views of."""
+        for node in graph.nodes:
+            if node.op == "call_function":
+                self._sort_out(node)
+                self._foreign |= set() if node in self.ours or is_mutation(node) else storages(node)
+        self._leave_random_ops(eager_random)
+        self._leave_unusual_layouts()
 
-def sort_out(graph: Graph, device: torch.device) -> tuple[set[Node], dict[Node, str]]:
-    """The nodes that can be translated; and for each other op that computes on tensors, why not."""
-    known, ours, reasons = set(symbol_nodes(graph)), set(), {}
-    for node in graph.nodes:
-        if node.op != "call_function" or not _tensors(node):
-            if _sources(node) and node.op == "call_function" and not _is_bookkeeping(node):
-                reasons[node] = "warploom has no rule for it"
+    def _leave_random_ops(self, always: bool) -> None:
+        """If PyTorch runs one it runs them all, so they draw in their order and give eager's numbers."""
+        drawing = list(filter(is_random, self.graph.nodes))
+        if always or not self.ours.issuperset(drawing):
+            for node in (node for node in drawing if node in self.ours):
+                self.ours -= {node, *(x for x in node.users if x.target is operator.getitem)}
+                self.reasons[node] = "PyTorch draws this graph's random numbers"
+
+    def _sort_out(self, node: Node) -> None:
+        if not tensors_of(node):
+            if _sources(node) and not _is_bookkeeping(node):
+                self.reasons[node] = "warploom has no rule for it"
         elif node.target is operator.getitem:
-            ours |= {node} if node.args[0] in ours else set()
-        elif reason := _obstacle(node, known, device):
-            reasons |= {} if is_view(node) or _is_for_the_host(node, device) else {node: reason}
+            self.ours |= {node} if node.args[0] in self.ours else set()
+        elif is_mutation(node) and not self._foreign.isdisjoint(storages(*node.all_input_nodes)):
+            pass  # A program would only copy, or would be given memory that it writes under a second name.
+        elif reason := self._obstacle(node):
+            self.reasons |= {} if is_view(node) or self._is_for_the_host(node) else {node: reason}
         else:
-            ours.add(node)
-    return ours, reasons
+            self.ours.add(node)
 
+    def _is_for_the_host(self, node: Node) -> bool:
+        """Whether it only makes numbers from numbers, beside a graph that runs elsewhere."""
+        tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_of(each)]
+        return self.device.type != "cpu" and all(map(_is_number, tensors))
 
-def _is_bookkeeping(node: Node) -> bool:
-    return node.target is operator.getitem or getattr(node.target, "__name__", "").startswith(_BOOKKEEPING)
+    def _obstacle(self, node: Node) -> str | None:
+        """Why an op cannot be translated. The surest way to tell is to try."""
+        if node.target not in RULES or (node.target is aten.copy_.default and not is_mutation(node)):
+            return "warploom has no rule for it"
+        operands = [x for source in node.all_input_nodes for x in tensors_of(source) if not _is_number(x)]
+        if any(tensor.device != self.device for tensor in (*tensors_of(node), *operands)):
+            return f"its tensors are not all on {self.device}"
+        if node.kwargs.get("pin_memory"):
+            return "its result is in pinned memory"
+        if not symbols_of([node, *node.all_input_nodes]) <= self.symbols.keys():
+            return "a size depends on the elements of a tensor"
+        try:
+            trial = Translation(_sources(node), self.extents, set(_sources(node)[: is_mutation(node)]))
+            for step in (node, *(x for x in node.users if x.target is operator.getitem and x.users)):
+                trial.add(step)
+        except Exception as error:
+            return reason_for(error)
+        return None
 
+    def _leave_unusual_layouts(self) -> None:
+        """A program's results are dense, so PyTorch makes any other tensor that it will look at."""
+        seen = _returned(self.graph)
+        for node in reversed(self.graph.nodes):
+            if is_mutation(node):
+                continue
+            if node in self.ours and node in seen and not is_view(node):
+                maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+                if not _is_dense(node):
+                    self.ours -= {maker, *(x for x in maker.users if x.target is operator.getitem)}
+                    self.reasons[maker] = (
+                        "its result must keep strides or an offset that leave gaps in memory"
+                    )
+                    seen.update(maker.all_input_nodes[:1])  # The operand that it takes its layout from.
+                    continue
+            if node.op != "output" and (node not in self.ours or (node in seen and is_view(node))):
+                seen.update(node.all_input_nodes)
+        self.symbols = symbol_nodes(self.graph)  # A new guard may have made two symbols one.
 
-def stages(graph: Graph, ours: set[Node]) -> dict[Node, int]:
-    """When each node runs, as early as it can: warploom's in odd stages, and PyTorch's in even ones."""
-    found: dict[Node, int] = {}
-    effects = 0  # Ops with side effects, and random ones, keep their order.
-    for node in graph.nodes:
-        sources = _sources(node) if node in ours else node.all_input_nodes
-        earliest = max((found[source] for source in sources), default=0)
-        if node in ours and is_view(node):
-            found[node] = earliest
-        elif node in ours:
-            found[node] = earliest | 1
-        elif node.op == "call_function" and node.is_impure():
-            found[node] = effects = max(earliest + earliest % 2, effects)
-        else:
-            found[node] = earliest + earliest % 2
-    return found
+    def stages(self) -> Iterator[tuple[list[Node], bool]]:
+        """Groups of nodes in the order to run them, and whether each is a region.
 
+        A node runs as early as it can: regions have the odd stages, and PyTorch the even ones. Nothing
+        crosses a barrier or a change of stream, random ops and assertions keep their order, and an input is
+        written after its readers.
+        """
+        when: dict[Node, int] = {}
+        groups: dict[int, list[Node]] = defaultdict(list)
+        last_use: dict[Hashable, int] = defaultdict(int)
+        floor = latest = last_effect = 0
+        stream = None
+        for node in self.graph.nodes:
+            sources = _sources(node) if node in self.ours else node.all_input_nodes
+            when[node] = max((when[source] for source in sources), default=0)
+            if is_mutation(node):
+                when[node] = max(when[node], *(last_use[x] for x in storages(node)))
+            is_formula = node.op == "call_function" and isinstance(
+                example(node), torch.SymInt | torch.SymFloat
+            )
+            if node.op == "output" or (is_view(node) and node in self.ours):
+                continue
+            if is_formula and not _sources(node) and not isinstance(node.target, OpOverload):
+                continue  # It is worked out if and when PyTorch needs it.
+            computes = node.op == "call_function" and node.target is not operator.getitem and tensors_of(node)
+            if (_is_barrier(node) and not _is_bookkeeping(node)) or (computes and stream_of(node) != stream):
+                floor, stream = latest + latest % 2, stream_of(node) if computes else stream
+            stage = when[node] if node.target is operator.getitem else max(when[node], floor)
+            if node in self.ours:
+                stage |= 1
+            else:
+                stage += stage % 2
+                if node.op == "call_function" and node.is_impure():
+                    stage = last_effect = max(stage, last_effect)
+            when[node], latest = stage, max(latest, stage)
+            groups[stage].append(node)
+            last_use |= {x: max(last_use[x], stage) for x in storages(*node.all_input_nodes)}
+        return ((groups[stage], stage % 2 == 1) for stage in sorted(groups))
 
-def region(members: list[Node], ours: set[Node], order: dict[Node, int]) -> Region:
-    """The region of some nodes that are no views."""
-    inside, inputs, waiting = set(members), set(), list(members)
-    while waiting:
-        for source in _sources(waiting.pop()):
-            if source in ours and is_view(source) and source not in inside:
-                inside.add(source)
-                waiting.append(source)
-            elif source not in inside:
-                inputs.add(source)
+    def region(self, members: list[Node]) -> FxRegion:
+        """The region of some nodes that are no views."""
+        inside, inputs, waiting = set(members), set(), list(members)
+        while waiting:
+            for source in _sources(waiting.pop()):
+                if source in self.ours and is_view(source) and source not in inside:
+                    inside.add(source)
+                    waiting.append(source)
+                elif source not in inside:
+                    inputs.add(source)
 
-    def escapes(node: Node) -> bool:
-        return any(escapes(x) if x in ours and is_view(x) else x not in inside for x in node.users)
+        def escapes(node: Node) -> bool:
+            readers = list(node.users)
+            for reader in readers:
+                if reader in self.ours and is_view(reader):
+                    readers += reader.users
+                elif reader not in inside:
+                    return True
+            return False
 
-    extents = {expression(size) for node in inputs for size in example(node).shape}
-    needed = _symbols([*inside, *(source for node in inside for source in node.all_input_nodes)])
-    outputs = [node for node in members if is_tensor(node) and escapes(node)]
-    nodes, arguments = (sorted(group, key=order.__getitem__) for group in (inside, inputs))
-    # With no argument at all, a program could not tell which device to run on.
-    symbols = sorted(needed - extents, key=str) or ([] if inputs else [sympy.Dummy()])
-    return Region(nodes, arguments, outputs, symbols)
+        outputs = [node for node in members if is_tensor(node) and not is_mutation(node) and escapes(node)]
+        needed = symbols_of([*inside, *(source for node in inside for source in node.all_input_nodes)])
+        strides = (expression(stride) for node in outputs for stride in example(node).stride())
+        needed |= {symbol for stride in strides for symbol in stride.free_symbols} & self.symbols.keys()
+        nodes, arguments = (sorted(group, key=self.order.__getitem__) for group in (inside, inputs))
+        return FxRegion(nodes, arguments, outputs, sorted(needed, key=str))

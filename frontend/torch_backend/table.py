@@ -5,30 +5,49 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch.fx import Node
 
 from ...interpreter.elements import is_float
-from ..graph_builder.graph import Graph, Size
-from ..graph_builder.tensor import Extent, Tensor, dtype_named, extent
+from ..graph_builder.graph import GraphBuilder, Size
+from ..graph_builder.tensor import Extent, SymbolicTensor, dtype_named, extent
+from .symbols import tensors_of
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 FLOAT32 = np.dtype(np.float32)
 xp: Any = np  # NumPy's functions give the builder's tensors back, which their annotations do not say.
-DTYPES = {
+TORCH_DTYPES = {
     getattr(torch, name): dtype_named(name)
     for name in ("float64", "float32", "float16", "bfloat16", "int8", "int16", "int32", "int64", "bool")
-}
+} | {torch.uint8: np.dtype(np.int16)}
+"""A graph has only signed integers, so between its arguments and its results a uint8 is held in an int16."""
+MUST_COMPILE = "warploom_must_compile"
+"""Set in the `meta` of a node that PyTorch cannot be left to run."""
 
 
 class Unsupported(Exception):
     """Why an op stays with PyTorch."""
 
 
-class Result(NamedTuple):
+class ResultMetadata(NamedTuple):
     """What PyTorch worked out of an op's first result. Rules take types and shapes from here."""
 
-    graph: Graph
+    graph: GraphBuilder
     dtype: np.dtype
     sizes: Sequence[Size]
+    name: str
+    """The op that the user called, for messages."""
+    node: Node
+    seed: Callable[[], tuple[SymbolicTensor, int]]
+    """Gives the call's random seed, and a number that it has not given before."""
+
+    @property
+    def traced(self) -> torch.Tensor:
+        return tensors_of(self.node)[0]
+
+    @property
+    def must_compile(self) -> bool:
+        """Whether a rule should translate the op even where PyTorch would run it quicker."""
+        return MUST_COMPILE in self.node.meta
 
     @property
     def shape(self) -> list[int | Extent]:
@@ -36,8 +55,9 @@ class Result(NamedTuple):
 
 
 RULES: dict[Any, Callable[..., Any]] = {}
-"""By overload. Each takes a `Result`, then the op's arguments. One with several results gives None for those
-that it lacks."""
+"""By overload. Each takes a `ResultMetadata`, then the op's arguments. One with several results gives None
+for those that it lacks, and may give a function for one that is costly and seldom used.
+"""
 
 
 def translates(*names: str) -> Callable[[Rule], Rule]:
@@ -57,5 +77,11 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if is_float(dtype) and dtype.itemsize < FLOAT32.itemsize else dtype
 
 
-def widened(x: Tensor) -> Tensor:
+def widened(x: SymbolicTensor) -> SymbolicTensor:
     return x.astype(working_dtype(x.dtype))
+
+
+def converted(x: SymbolicTensor, dtype: torch.dtype) -> SymbolicTensor:
+    if dtype != torch.uint8:
+        return x.astype(TORCH_DTYPES[dtype])
+    return (x.astype(np.int64) if is_float(x.dtype) else x).astype(TORCH_DTYPES[dtype]) & 255

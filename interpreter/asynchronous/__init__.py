@@ -1,12 +1,13 @@
-"""The `async` level: a generator for each role of each block, and a clock for each warp.
+"""The interpreter of the `async` level: a generator for each role, and a vector clock for each warp.
 
-The warps of a role run an op together, on whole tiles, as at the `tile` level. Layouts say only which warp
-touches which bytes (`footprints`), and that is what the checker is told.
+The warps of a role run an op together, on whole tiles, as at the `tile` level. Layouts are used only to find
+which warp accesses which bytes (see `footprints`), which is what the race checker needs.
 
-A launch is *finished* once its shared memory is placed and no buffer or channel is left for the compiler to
-manage. Only then is it `checked`. Before that it runs for its values, by the rules in `unfinished`.
+A launch is *finished* once its shared memory is allocated and no buffer or channel is left for the compiler
+to manage. A finished launch runs by the rules in `checked`. An unfinished one runs by those in `unfinished`,
+which compute its values but do not check for races.
 """
 
-from .kernel import Kernel
+from .kernel import AsyncKernel
 
-__all__ = ["Kernel"]
+__all__ = ["AsyncKernel"]

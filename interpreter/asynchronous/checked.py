@@ -1,4 +1,4 @@
-"""Rules for a finished launch. Each tells the checker what every warp touches, and then moves the values."""
+"""Rules for a finished launch. Each reports every warp's accesses to the checker, then moves the values."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from xdsl.ir import Operation
 
 from ...dialects import async_copy, mma, tile
 from .. import checker, views
-from ..checker import Event, LaneOrder, Site, Warp, address_of, tma_load, tma_store
-from ..routine import Function, Rules, failure
+from ..checker import READ, Event, LaneOrder, Site, Units, WarpClock, Warps, tma_load, tma_store
+from ..routine import Function, Rules, failure, site_of
 from ..tensor_map import CHUNK_BYTES, TensorMap
 from ..tile import SharedPlan
 from ..tile.shared import part_of
@@ -17,42 +17,51 @@ from ..tile.shared import write as write_shared
 from . import footprints
 from .boxes import boxes, ranks_of
 from .footprints import Share
-from .products import Products
-from .role import Role, site_of
+from .role import Role
 from .synchronisation import barrier_address, barrier_rules
 from .tensor_memory import tensor_memory_rules
 from .unfinished import UNFINISHED, stored
+from .wgmma_registers import WgmmaRegisters
 
 CHECKED = Rules(
     UNFINISHED,
-    barrier_rules(checker.Block.init_mbarrier, checker.Block.mbarrier),
-    tensor_memory_rules(checker.Block.mbarrier, checked=True),
+    barrier_rules(checker.CheckedBlock.init_mbarrier, checker.CheckedBlock.mbarrier),
+    tensor_memory_rules(checker.CheckedBlock.mbarrier, checked=True),
 )
 
 
-class Box(NamedTuple):
+class TmaBox(NamedTuple):
     """The shared memory of one TMA copy."""
 
-    warp: Warp
+    warp: WarpClock
     site: Site
     chunks: np.ndarray
     tick: int = 0
-    """A store's place in its warp's queue."""
+    """For a store, its position in its warp's queue."""
 
 
 class CheckedRole(Role):
-    def __init__(self, plan: SharedPlan, blocks: int, warps: Sequence[Warp], single: bool = False) -> None:
-        super().__init__(plan, blocks, warps, single)
-        self.products = Products(self)
-        self.stores: list[Box] = []
+    def __init__(
+        self,
+        plan: SharedPlan,
+        blocks: int,
+        block: checker.CheckedBlock,
+        warps: Sequence[WarpClock],
+        single: bool = False,
+    ) -> None:
+        super().__init__(plan, blocks, block, warps, single)
+        self.wgmma_registers = WgmmaRegisters(self)
+        self.stores: list[TmaBox] = []
         """The TMA stores that may still be reading."""
-        self._lane_order = LaneOrder(len(self.block.warps), plan.size)
+        self._lane_order = LaneOrder(len(self.block.warps), block.shared)
 
-    def gather(self, warps: Sequence[Warp]) -> None:
+    def gather(self, warps: Sequence[WarpClock]) -> None:
         for warp in warps:
             self._lane_order.gather(warp)
 
-    def touch(self, block: checker.Block, address: int, shares: list[Share], site: Site, write: bool) -> None:
+    def touch(
+        self, block: checker.CheckedBlock, address: int, shares: list[Share], site: Site, write: bool
+    ) -> None:
         """Check and record an ordinary access to the shared tile at `address` in `block`."""
         note = block.shared.note_write if write else block.shared.note_read
         for warp, (footprint, pieces, lanes) in zip(self.warps, shares):
@@ -60,25 +69,25 @@ class CheckedRole(Role):
             if block is self.block and self.lanes > 1 and lanes.size:
                 self._lane_order.access(warp, lanes, address + pieces.offsets, pieces.width, site, write)
 
-    def touch_by_tma(self, box: Box, write: bool) -> None:
-        """To the rest of its warp, a copy is an access by the one lane that starts it and waits for it."""
+    def touch_by_tma(self, box: TmaBox, write: bool) -> None:
+        """Record a TMA copy for the check between lanes, as an access by the one lane that issues it."""
         if self.lanes > 1:
             lanes = np.zeros_like(box.chunks)
             self._lane_order.access(box.warp, lanes, box.chunks, CHUNK_BYTES, box.site, write)
 
-    def storing(self, op: Operation, view: np.ndarray, index: tuple[np.ndarray, ...] | None = None) -> None:
-        super().storing(op, view, index)
-        if not isinstance(op, tile.AtomicOp):
-            addresses = address_of(view) + views.byte_offsets(view, index)
-            memory, site = self.block.cluster.launch.memory, site_of(op)
-            # The bytes are written back as they are, for the checker to see which block writes them.
-            memory.write(
-                self.leader, addresses, memory.read(self.leader, addresses, view.itemsize, site), site
-            )
+    def actor(self, op: Operation) -> Warps:
+        reads = isinstance(op, tile.LoadOp | tile.GatherOp)
+        held = (op.tile if isinstance(op, tile.WindowOp) else (op.results or op.operands)[-1]).type
+        acting = footprints.holders(held, len(self.warps), replicas=reads)
+        return self.block.cluster.actor(*[self.warps[index] for index in acting], as_one=True)
+
+    def read(self, op: Operation, site: Site, place: np.ndarray | Units) -> None:
+        queues = [warp.cp_async for warp in self.warps] if isinstance(op, async_copy.CpAsyncOp) else []
+        self.memory.note(self.actor(op), READ, site, place, [Event(x.timeline, x.issued) for x in queues])
 
 
 def watching_registers(op: Operation) -> Function:
-    """The rule for any op of a role that has products: it must leave their registers alone."""
+    """Wrap the rule of any op, to check that it does not use the registers of a wgmma in flight."""
     function = CHECKED(op)
     operands = [value for value in op.operands if isinstance(value.type, tile.RegType)]
     writes = any(isinstance(type, tile.RegType) for type in op.result_types)
@@ -87,11 +96,11 @@ def watching_registers(op: Operation) -> Function:
 
     def watched(role: CheckedRole, *arguments: Any) -> Any:
         for operand in operands:
-            role.products.read(op, operand)
+            role.wgmma_registers.read(op, operand)
         result = function(role, *arguments)
         if writes:
-            result = result.view()  # Its own identity, even if the op changed nothing.
-            role.products.wrote(result)
+            result = result.view()  # A new array object, even if the op changed nothing.
+            role.wgmma_registers.wrote(result)
         return result
 
     return watched
@@ -112,9 +121,9 @@ def _access(op: tile.ReadOp | tile.WriteOp) -> Function:
     return access
 
 
-@CHECKED.of(tile.FetchOp, tile.FlushOp, tile.MatmulOp)
-def _whole_tiles(op: tile.FetchOp | tile.FlushOp | tile.MatmulOp) -> Function:
-    move, site, write = UNFINISHED(op), site_of(op), isinstance(op, tile.FetchOp)
+@CHECKED.of(tile.CopyToSharedOp, tile.CopyFromSharedOp, tile.MatmulOp)
+def _whole_tiles(op: tile.CopyToSharedOp | tile.CopyFromSharedOp | tile.MatmulOp) -> Function:
+    move, site, write = UNFINISHED(op), site_of(op), isinstance(op, tile.CopyToSharedOp)
     tiles = {x: x.type for x in op.operands if isinstance(x.type, tile.SharedType)}
 
     def access(role: CheckedRole, *arguments: Any) -> Any:
@@ -126,21 +135,21 @@ def _whole_tiles(op: tile.FetchOp | tile.FlushOp | tile.MatmulOp) -> Function:
     return access
 
 
-@CHECKED.of(async_copy.FetchOp)
-def _fetch(op: async_copy.FetchOp) -> Function:
+@CHECKED.of(async_copy.CpAsyncOp)
+def _cp_async(op: async_copy.CpAsyncOp) -> Function:
     move, site, type = UNFINISHED(op), site_of(op), tile.SharedType.of(op.shared)
 
-    def fetch(role: Role, view: np.ndarray, at: list[int], address: int) -> None:
+    def copy(role: Role, view: np.ndarray, at: list[int], address: int) -> None:
         _require_aligned_pieces(op, view, at)
         for warp, share in zip(role.warps, footprints.of_whole_tile(type, len(role.warps), write=True)):
             offsets, width = share.footprint
             role.block.shared.note_write(warp, address + offsets, width, site, warp.cp_async.issue())
         move(role, view, at, address)
 
-    return fetch
+    return copy
 
 
-def _require_aligned_pieces(op: async_copy.FetchOp, view: np.ndarray, at: list[int]) -> None:
+def _require_aligned_pieces(op: async_copy.CpAsyncOp, view: np.ndarray, at: list[int]) -> None:
     unit, pieces = op.axes.data[-1 if op.rows else tile.SharedType.of(op.shared).minor], op.pieces.data
     if view.size and (not views.array_fits(view, unit, pieces) or at[unit] * view.itemsize % pieces):
         raise failure(
@@ -179,8 +188,8 @@ def _load(op: async_copy.LoadOp) -> Function:
     ) -> None:
         ((warp, coordinates, address),) = boxes(op, role, at, shared, origin)
         barrier, half = barrier_address(op, row, slot), 0 if op.pair else None
-        tma_load(warp, site, map, coordinates, address, barrier, ranks_of(op, role), half)
-        role.touch_by_tma(Box(warp, site, map.shared_chunks(address)), write=True)
+        tma_load(role.block, warp, site, map, coordinates, address, barrier, ranks_of(op, role), half)
+        role.touch_by_tma(TmaBox(warp, site, map.shared_chunks(address)), write=True)
 
     return load
 
@@ -191,31 +200,31 @@ def _store(op: async_copy.StoreOp) -> Function:
 
     def store(role: CheckedRole, map: TensorMap, at: list[int], shared: int, origin: list[int]) -> None:
         for warp, coordinates, address in boxes(op, role, at, shared, origin):
-            tma_store(warp, site, map, coordinates, address)
-            role.stores.append(Box(warp, site, map.shared_chunks(address), warp.bulk.issued))
+            tma_store(role.block, warp, site, map, coordinates, address, op.combine and op.combine.data)
+            role.stores.append(TmaBox(warp, site, map.shared_chunks(address), warp.bulk.issued))
             role.touch_by_tma(role.stores[-1], write=False)
 
     return store
 
 
-@CHECKED.of(async_copy.ClaimOp)
-def _claim(op: async_copy.ClaimOp) -> Function:
+@CHECKED.of(async_copy.TryCancelOp)
+def _try_cancel(op: async_copy.TryCancelOp) -> Function:
     site = site_of(op)
-    return lambda role, row, address, slot: checker.claim_cluster(
+    return lambda role, row, address, slot: role.block.try_cancel_cluster(
         role.leader, site, address, barrier_address(op, row, slot), everywhere=True
     )
 
 
-@CHECKED.of(async_copy.ClaimedOp)
-def _claimed(op: async_copy.ClaimedOp) -> Function:
+@CHECKED.of(async_copy.QueryCancelOp)
+def _query_cancel(op: async_copy.QueryCancelOp) -> Function:
     read, site = UNFINISHED(op), site_of(op)
 
-    def claimed(role: CheckedRole, address: int) -> np.int32:
+    def query_cancel(role: CheckedRole, address: int) -> np.int32:
         for warp in role.warps:
             role.block.shared.note_read(warp, np.array([address]), async_copy.ANSWER.bytes, site)
         return read(role, address)
 
-    return claimed
+    return query_cancel
 
 
 @CHECKED.of(async_copy.WaitOp)
@@ -249,7 +258,7 @@ def _wgmma(op: mma.WgmmaOp) -> Function:
             for warp, event, (offsets, width) in zip(role.warps, events, touched):
                 role.block.shared.note_read(warp, role[operand] + offsets, width, site, event)
         result = multiply(role, *operands)
-        role.products.issue(op, events[0], result)
+        role.wgmma_registers.issue(op, events[0], result)
         return result
 
     return wgmma
@@ -257,15 +266,15 @@ def _wgmma(op: mma.WgmmaOp) -> Function:
 
 @CHECKED.of(mma.FenceOp)
 def _fence(_: mma.FenceOp) -> Function:
-    return lambda role: role.products.fence()
+    return lambda role: role.wgmma_registers.fence()
 
 
 @CHECKED.of(mma.WaitOp)
-def _wait_for_products(op: mma.WaitOp) -> Function:
+def _wait_for_mmas(op: mma.WaitOp) -> Function:
     wait_for_groups = UNFINISHED(op)
 
     def wait(role: CheckedRole) -> None:
         wait_for_groups(role)
-        role.products.retire()
+        role.wgmma_registers.retire()
 
     return wait

@@ -5,36 +5,53 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.ir import Operation
 
-from ...dialects.location import where
 from ...hardware.architectures import LANES
 from .. import checker
-from ..checker import Site, Warp
-from ..tile import Block, SharedPlan
+from ..checker import Site, WarpClock
+from ..routine import site_of
+from ..tile import BlockFrame, SharedPlan
 
 
-def site_of(op: Operation) -> Site:
-    return Site(op.name, where(op))
-
-
-class Role(Block):
+class Role(BlockFrame):
     """`blocks` is the size of the launch. Only one thread of the first warp runs a `single` role."""
 
-    def __init__(self, plan: SharedPlan, blocks: int, warps: Sequence[Warp], single: bool = False) -> None:
-        self.block = warps[0].block
-        super().__init__(plan, self.block.shared.data)
+    def __init__(
+        self,
+        plan: SharedPlan,
+        blocks: int,
+        block: checker.CheckedBlock,
+        warps: Sequence[WarpClock],
+        single: bool = False,
+    ) -> None:
+        self.block = block
+        cluster = self.block.cluster
+        super().__init__(plan, self.block.shared.data, cluster.launch.memory, cluster.actor(warps[0]))
         self.blocks = blocks
         self.warps = warps
         self.leader = warps[0]
-        """The warp of the one thread that acts for the role."""
+        """The warp whose thread runs the ops that only one thread of the role performs."""
         self.lanes = 1 if single else LANES
-        self.turn: Site | None = None
-        """Where the role last took a turn that it has not passed on."""
-        self.turn_offered = False
+        self.ping_pong_site: Site | None = None
+        """Where the role took the ping-pong turn that it still holds, if it holds one."""
+        self.ping_pong_arrived = False
 
-    def gather(self, warps: Sequence[Warp]) -> None:
-        """Told when the lanes of each of `warps` have waited for each other."""
+    @property
+    def who(self) -> Sequence[WarpClock]:
+        return self.warps
 
-    def block_of(self, op: Operation, peer: int | None) -> checker.Block:
+    def synchronise(self) -> None:
+        """Run a barrier among the role's warps."""
+        clock = self.block.cluster.timelines.new_clock()
+        for member in self.warps:
+            member.release(clock)
+        for member in self.warps:
+            member.acquire(clock)
+        self.gather(self.warps)
+
+    def gather(self, warps: Sequence[WarpClock]) -> None:
+        """Called when the lanes of each of `warps` have synchronised with each other."""
+
+    def block_of(self, op: Operation, peer: int | None) -> checker.CheckedBlock:
         return self.block if peer is None else self.block.cluster.peer(self.leader, site_of(op), int(peer))
 
     def shared_of(self, op: Operation, peer: int | None) -> np.ndarray:

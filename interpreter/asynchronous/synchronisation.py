@@ -1,4 +1,4 @@
-"""Rules for the ops that order others. They are the same whether or not the launch is finished."""
+"""Rules for the synchronisation ops, which are the same in finished and unfinished launches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import async_copy, mbarrier, mma, warp
+from ...dialects import async_copy, mbarrier, mma, tile, warp
 from ...dialects.definition import number_or
 from ...errors import CheckError
 from ...hardware.architectures import WARPGROUP
-from ..checker import Queue, Site, Task, Wait, Warp, describe, report
-from ..routine import Function, Rules
+from ..checker import Queue, Site, Task, Wait, WarpClock, describe, report
+from ..routine import Function, Rules, site_of
+from ..tile import GLOBAL
 from ..tile.shared import slot_offset
-from .role import Role, site_of
+from .role import Role
 
 SYNCHRONISATION = Rules()
 
@@ -45,15 +46,28 @@ def _sync(op: warp.SyncOp) -> Function:
     site = site_of(op)
 
     def sync(role: Role) -> Task:
-        yield from require_no_turn(role, site)
-        clock = role.block.cluster.timelines.new_clock()
-        for member in role.warps:
-            member.release(clock)
-        for member in role.warps:
-            member.acquire(clock)
-        role.gather(role.warps)
+        yield from require_no_ping_pong(role, site)
+        role.synchronise()
 
     return sync
+
+
+@SYNCHRONISATION.of(tile.WaitOp)
+def _wait_for_blocks(op: tile.WaitOp) -> Function:
+    site, wait_in_leader = site_of(op), GLOBAL(op)
+
+    def wait(role: Role, *operands: Any) -> Task:
+        yield from require_no_ping_pong(role, site)
+        yield from wait_in_leader(role, *operands)
+        role.synchronise()
+
+    return wait
+
+
+@SYNCHRONISATION.of(warp.WatchdogOp)
+def _watchdog(_: warp.WatchdogOp) -> Function:
+    """Time is not modelled, and a wait that would not end is reported as a deadlock."""
+    return lambda role, armed: None
 
 
 @SYNCHRONISATION.of(warp.ClusterArriveOp)
@@ -67,54 +81,61 @@ def _cluster_wait(op: warp.ClusterWaitOp) -> Function:
     site = site_of(op)
 
     def wait(role: Role) -> Task:
-        yield from require_no_turn(role, site)
+        yield from require_no_ping_pong(role, site)
         yield from role.block.cluster.barrier.wait(role.warps, site)
         role.gather(role.warps)
 
     return wait
 
 
-def _stuck(warps: Sequence[Warp], site: Site, reason: str) -> Wait:
+def _stuck(warps: Sequence[WarpClock], site: Site, reason: str) -> Wait:
     fix = "start the turns once, then take and pass each, with no wait for the whole role in between"
     return Wait(warps, site, lambda: False, lambda: reason, fix)
 
 
-def require_no_turn(role: Role, site: Site) -> Task:
-    """For a point that all the role's warpgroups must reach, which they cannot while one has the turn."""
-    if role.turn and len(role.warps) > WARPGROUP:
+def require_no_ping_pong(role: Role, site: Site) -> Task:
+    """Report a deadlock if all the role's warpgroups must reach `site` while one holds the ping-pong turn."""
+    if role.ping_pong_site and len(role.warps) > WARPGROUP:
         reason = f"waits for a turn that the first warpgroup has not passed on by {site.what} at {site.where}"
-        yield _stuck(role.warps[WARPGROUP:], role.turn, reason)
+        yield _stuck(role.warps[WARPGROUP:], role.ping_pong_site, reason)
 
 
-@SYNCHRONISATION.of(warp.TakeTurnOp)
-def _take_turn(op: warp.TakeTurnOp) -> Function:
+@SYNCHRONISATION.of(warp.PingPongWaitOp)
+def _ping_pong_wait(op: warp.PingPongWaitOp) -> Function:
     site = site_of(op)
 
     def take(role: Role) -> Task:
-        if not role.turn_offered:
+        if not role.ping_pong_arrived:
             yield _stuck(role.warps, site, "waits for a turn that nothing starts or passes")
-        role.turn, role.turn_offered = site, False
+        role.ping_pong_site, role.ping_pong_arrived = site, False
 
     return take
 
 
-@SYNCHRONISATION.of(warp.StartTurnsOp, warp.PassTurnOp)
-def _offer_turn(op: warp.StartTurnsOp | warp.PassTurnOp) -> Function:
-    site, passing = site_of(op), isinstance(op, warp.PassTurnOp)
+@SYNCHRONISATION.of(warp.PingPongStartOp, warp.PingPongArriveOp)
+def _ping_pong_arrive(op: warp.PingPongStartOp | warp.PingPongArriveOp) -> Function:
+    site, passing = site_of(op), isinstance(op, warp.PingPongArriveOp)
 
     def offer(role: Role) -> None:
-        if role.turn_offered or passing != bool(role.turn):
+        if role.ping_pong_arrived or passing != bool(role.ping_pong_site):
             fix = "start the turns once, and then alternate warp.take_turn and warp.pass_turn"
-            raise CheckError(report("a turn is given away unheld", describe(role.leader, site), fix=fix))
-        role.turn, role.turn_offered = None, True
+            raise CheckError(
+                report(
+                    "a turn is passed by a role that does not hold it", describe(role.leader, site), fix=fix
+                )
+            )
+        role.ping_pong_site, role.ping_pong_arrived = None, True
 
     return offer
 
 
-def _queue(op: Operation, member: Warp) -> Queue:
-    if isinstance(op, async_copy.GroupOp):
-        return member.bulk if op.kind.data == "stores" else member.cp_async
-    return member.mma
+def _queues(op: Operation, member: WarpClock) -> list[Queue]:
+    if not isinstance(op, async_copy.GroupOp):
+        return [member.mma]
+    if op.kind.data != "stores":
+        return [member.cp_async]
+    only_read = isinstance(op, async_copy.WaitOp) and not op.complete
+    return [member.bulk] if only_read else [member.bulk, member.bulk_writes]
 
 
 def _in_each_warp(action: Function) -> Function:
@@ -127,22 +148,22 @@ def _in_each_warp(action: Function) -> Function:
 
 @SYNCHRONISATION.of(async_copy.CommitOp, mma.CommitOp)
 def _commit(op: async_copy.CommitOp | mma.CommitOp) -> Function:
-    return _in_each_warp(lambda member: _queue(op, member).commit())
+    return _in_each_warp(lambda member: [queue.commit() for queue in _queues(op, member)])
 
 
 @SYNCHRONISATION.of(async_copy.WaitOp, mma.WaitOp)
 def _wait_for_groups(op: async_copy.WaitOp | mma.WaitOp) -> Function:
-    return _in_each_warp(lambda member: _queue(op, member).wait(op.pending.data))
+    return _in_each_warp(lambda member: [queue.wait(op.pending.data) for queue in _queues(op, member)])
 
 
 @SYNCHRONISATION.of(async_copy.FenceOp)
-def _proxy_fence(_: async_copy.FenceOp) -> Function:
-    return _in_each_warp(Warp.proxy_fence)
+def _proxy_fence(op: async_copy.FenceOp) -> Function:
+    return _in_each_warp(lambda member: member.proxy_fence(["global" if op.global_memory else "shared"]))
 
 
 @SYNCHRONISATION.of(mbarrier.FenceOp)
 def _init_fence(_: mbarrier.FenceOp) -> Function:
-    return _in_each_warp(Warp.init_fence)
+    return _in_each_warp(WarpClock.init_fence)
 
 
 @SYNCHRONISATION.of(mbarrier.AllocOp)
@@ -162,7 +183,7 @@ def barrier_address(
 
 
 def barrier_rules(initialise: Function, find: Function) -> Rules:
-    """The ops on mbarriers, given the checker's `Block.init_mbarrier` and `Block.mbarrier` or their likes."""
+    """Rules for mbarriers, given functions like `CheckedBlock.init_mbarrier` and `CheckedBlock.mbarrier`."""
     rules = Rules()
 
     @rules.of(mbarrier.InitOp)
@@ -204,7 +225,7 @@ def barrier_rules(initialise: Function, find: Function) -> Rules:
         return arrive
 
     @rules.of(async_copy.ArriveOp)
-    def _arrive_after_fetches(op: async_copy.ArriveOp) -> Function:
+    def _arrive_after_copies(op: async_copy.ArriveOp) -> Function:
         site = site_of(op)
 
         def arrive(role: Role, row: int, slot: int) -> None:

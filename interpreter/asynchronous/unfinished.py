@@ -1,5 +1,7 @@
-"""Rules for a launch that the passes have not finished: copies and products complete at once, and no order
-is checked. Barriers and channels only count, which is enough to run the roles in turn and to find a deadlock.
+"""Rules for a launch that the passes have not finished lowering.
+
+Copies and MMAs complete at once, and races are not checked. Barriers and channels only keep counts, which is
+enough to interleave the roles and to find a deadlock.
 """
 
 from collections import Counter
@@ -11,19 +13,20 @@ from xdsl.ir import SSAValue
 
 from ...dialects import async_copy, channel, mma
 from .. import views
-from ..checker import Block, Site, Task, Wait, Warp
-from ..routine import Function, Rules, failure
+from ..checker import CheckedBlock, Site, Task, Wait, WarpClock
+from ..routine import Function, Rules, failure, site_of
 from ..tensor_map import CHUNK_BYTES, TensorMap
 from ..tile import COMPUTE, GLOBAL, SHARED
-from ..tile.shared import fetch, product, write
+from ..tile.memory import part_storer
+from ..tile.shared import copy_to_shared, matmul_function, write
 from .boxes import boxes, ranks_of
-from .role import Role, site_of
+from .role import Role
 from .synchronisation import SYNCHRONISATION, barrier_address, barrier_rules
 from .tensor_memory import tensor_memory_rules
 
 
 class CountingBarrier:
-    """The interface of the checker's `MBarrier`. Arrivals may come before the initialisation."""
+    """A stand-in for the checker's `MBarrier` that only counts. Arrivals may precede its initialisation."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -35,17 +38,17 @@ class CountingBarrier:
         self._count = count
         self._settle()
 
-    def arrive(self, warp: Warp, site: Site, count: int = 1, expect_bytes: int = 0) -> None:
+    def arrive(self, warp: WarpClock, site: Site, count: int = 1, expect_bytes: int = 0) -> None:
         self._arrivals += count
         self.expect(warp, site, expect_bytes)
 
-    arrive_after_cp_async = arrive_after_products = arrive
+    arrive_after_cp_async = arrive_after_mmas = arrive
 
-    def expect(self, warp: Warp, site: Site, size: int) -> None:
+    def expect(self, warp: WarpClock, site: Site, size: int) -> None:
         self._bytes += size
         self._settle()
 
-    def wait(self, warps: Sequence[Warp], site: Site, parity: int) -> Task:
+    def wait(self, warps: Sequence[WarpClock], site: Site, parity: int) -> Task:
         yield Wait(
             warps,
             site,
@@ -63,17 +66,17 @@ class CountingBarrier:
             self._phase += 1
 
 
-_BARRIERS: WeakKeyDictionary[Block, dict[int, CountingBarrier]] = WeakKeyDictionary()
+_BARRIERS: WeakKeyDictionary[CheckedBlock, dict[int, CountingBarrier]] = WeakKeyDictionary()
 
 
-def _barrier(block: Block, warp: Warp, site: Site, address: int) -> CountingBarrier:
+def _barrier(block: CheckedBlock, warp: WarpClock, site: Site, address: int) -> CountingBarrier:
     barriers = _BARRIERS.setdefault(block, {})
     if address not in barriers:
         barriers[address] = CountingBarrier(block.shared.name(address))
     return barriers[address]
 
 
-def _initialise(block: Block, warp: Warp, site: Site, address: int, count: int) -> None:
+def _initialise(block: CheckedBlock, warp: WarpClock, site: Site, address: int, count: int) -> None:
     _barrier(block, warp, site, address).initialise(count)
 
 
@@ -85,7 +88,7 @@ UNFINISHED = Rules(
     barrier_rules(_initialise, _barrier),
     tensor_memory_rules(_barrier, checked=False),
 )
-UNFINISHED.of(async_copy.FetchOp)(fetch)
+UNFINISHED.of(async_copy.CpAsyncOp)(copy_to_shared)
 
 
 @UNFINISHED.of(async_copy.SendOp)
@@ -122,41 +125,42 @@ def _load(op: async_copy.LoadOp) -> Function:
 
 @UNFINISHED.of(async_copy.StoreOp)
 def _store(op: async_copy.StoreOp) -> Function:
+    store_part = part_storer(op)
+
     def store(role: Role, map: TensorMap, at: list[int], shared: int, origin: list[int]) -> None:
         for _, coordinates, address in boxes(op, role, at, shared, origin):
             chunks = role.shared.reshape(-1, CHUNK_BYTES)[map.shared_chunks(address) // CHUNK_BYTES]
             starts, array = map.window(coordinates)
             if found := views.window(array, starts, range(array.ndim), map.box):
                 part, inside = found
-                role.storing(op, part)
-                part[...] = chunks.view(part.dtype).reshape(map.box)[inside]
+                store_part(role, part, chunks.view(part.dtype).reshape(map.box)[inside])
 
     return store
 
 
-@UNFINISHED.of(async_copy.ClaimOp)
-def _claim(op: async_copy.ClaimOp) -> Function:
+@UNFINISHED.of(async_copy.TryCancelOp)
+def _try_cancel(op: async_copy.TryCancelOp) -> Function:
     site = site_of(op)
 
-    def claim(role: Role, row: int, address: int, slot: int) -> None:
-        (answer,) = role.block.cluster.launch.unstarted.claim(role.leader, site)
+    def try_cancel(role: Role, row: int, address: int, slot: int) -> None:
+        (response,) = role.block.cluster.unstarted.try_cancel(role.leader, site)
         for block in role.block.cluster.blocks:
-            block.shared.data[address:][: len(answer)] = answer
+            block.shared.data[address:][: len(response)] = response
             _barrier(block, role.leader, site, barrier_address(op, row, slot)).expect(
-                role.leader, site, -len(answer)
+                role.leader, site, -len(response)
             )
 
-    return claim
+    return try_cancel
 
 
-@UNFINISHED.of(async_copy.ClaimedOp)
-def _claimed(_: async_copy.ClaimedOp) -> Function:
-    def claimed(role: Role, address: int) -> np.int32:
-        answer = role.shared[address:][: async_copy.ANSWER.bytes].tobytes()
-        block = role.block.cluster.launch.unstarted.claimed(role.block, answer)
+@UNFINISHED.of(async_copy.QueryCancelOp)
+def _query_cancel(_: async_copy.QueryCancelOp) -> Function:
+    def query_cancel(role: Role, address: int) -> np.int32:
+        response = role.shared[address:][: async_copy.ANSWER.bytes].tobytes()
+        block = role.block.cluster.unstarted.query_cancel(role.block.number, response)
         return np.int32(-1 if block is None else block)
 
-    return claimed
+    return query_cancel
 
 
 @UNFINISHED.of(mma.DescriptorOp)
@@ -175,35 +179,35 @@ def stored(operand: SSAValue) -> SSAValue:
 
 
 @UNFINISHED.of(mma.WgmmaOp, mma.SyncOp)
-def _product(op: mma.WgmmaOp | mma.SyncOp) -> Function:
+def _mma(op: mma.WgmmaOp | mma.SyncOp) -> Function:
     int4 = isinstance(op, mma.SyncOp) and op.int4 is not None
-    return product(stored(op.left), stored(op.right), op.result, int4=int4)
+    return matmul_function(stored(op.left), stored(op.right), op.result, int4=int4)
 
 
-class Ring:
+class ChannelState:
     """A channel: how many slots each side has acquired and released."""
 
-    def __init__(self, depth: int) -> None:
-        self.depth = depth
+    def __init__(self, stages: int) -> None:
+        self.stages = stages
         self.acquired: Counter[str] = Counter()
         self.released: Counter[str] = Counter()
 
     def available(self, side: str) -> bool:
-        handed = self.released["producer"] if side == "consumer" else self.released["consumer"] + self.depth
+        handed = self.released["producer"] if side == "consumer" else self.released["consumer"] + self.stages
         return self.acquired[side] < handed
 
 
 @UNFINISHED.of(channel.CreateOp)
 def _create(op: channel.CreateOp) -> Function:
-    return lambda _, buffers: Ring(op.depth.data)
+    return lambda _, buffers: ChannelState(op.depth.data)
 
 
 @UNFINISHED.of(channel.AcquireOp)
 def _acquire(op: channel.AcquireOp) -> Function:
     site, side = site_of(op), op.side.data
 
-    def acquire(role: Role, ring: Ring) -> Generator[Wait, None, np.int32]:
-        slot = ring.acquired[side] % ring.depth
+    def acquire(role: Role, ring: ChannelState) -> Generator[Wait, None, np.int32]:
+        slot = ring.acquired[side] % ring.stages
         yield Wait(
             role.warps,
             site,
@@ -221,8 +225,8 @@ def _acquire(op: channel.AcquireOp) -> Function:
 def _release(op: channel.ReleaseOp) -> Function:
     side = op.side.data
 
-    def release(_: Role, ring: Ring, slot: int) -> None:
-        if ring.released[side] == ring.acquired[side] or slot != ring.released[side] % ring.depth:
+    def release(_: Role, ring: ChannelState, slot: int) -> None:
+        if ring.released[side] == ring.acquired[side] or slot != ring.released[side] % ring.stages:
             raise failure(op, f"hands back slot {slot}, which is not the oldest that the {side} holds")
         ring.released[side] += 1
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from ...errors import CheckError, RaceError
 from ...hardware.architectures import LANES
-from .clocks import Timelines, Warp
-from .mbarrier import Step
-from .reports import Site, counted, describe, report
+from .clocks import Timelines, WarpClock
+from .reports import Site, Step, counted, describe, report
 from .scheduler import Task, Wait
 
 NAMED_BARRIERS = 16
@@ -17,19 +16,21 @@ NAMED_BARRIERS = 16
 class Round:
     """One use of a barrier, by `needed` warps or, if that is None, all `members` that have not exited."""
 
-    def __init__(self, name: str, members: Sequence[Warp], needed: int | None, timelines: Timelines) -> None:
+    def __init__(
+        self, name: str, members: Sequence[WarpClock], needed: int | None, timelines: Timelines
+    ) -> None:
         self._name = name
         self._members = members
         self.needed = needed
         self.clock = timelines.new_clock()
-        self.arrivals: dict[Warp, Step] = {}
+        self.arrivals: dict[WarpClock, Step] = {}
 
     def missing(self) -> int:
         if self.needed is not None:
             return self.needed - len(self.arrivals)
         return sum(not warp.exited and warp not in self.arrivals for warp in self._members)
 
-    def add(self, warp: Warp, site: Site) -> None:
+    def add(self, warp: WarpClock, site: Site) -> None:
         step = Step(warp, site, warp.now())
         if warp in self.arrivals:
             raise CheckError(
@@ -42,7 +43,7 @@ class Round:
             )
         self.arrivals[warp] = step
 
-    def wait(self, warps: Sequence[Warp], site: Site) -> Task:
+    def wait(self, warps: Sequence[WarpClock], site: Site) -> Task:
         if self.missing():
             yield Wait(
                 warps,
@@ -58,22 +59,22 @@ class Round:
 class NamedBarrier:
     """`bar.sync` and `bar.arrive`. `threads` is None for the whole block."""
 
-    def __init__(self, name: str, members: Sequence[Warp], timelines: Timelines) -> None:
+    def __init__(self, name: str, members: Sequence[WarpClock], timelines: Timelines) -> None:
         self._name = name
         self._members = members
         self._timelines = timelines
         self._ended = self._round = Round(name, members, 0, timelines)
 
-    def sync(self, warps: Sequence[Warp], site: Site, threads: int | None = None) -> Task:
+    def sync(self, warps: Sequence[WarpClock], site: Site, threads: int | None = None) -> Task:
         yield from self.arrive(warps, site, threads).wait(warps, site)
 
-    def arrive(self, warps: Sequence[Warp], site: Site, threads: int | None = None) -> Round:
+    def arrive(self, warps: Sequence[WarpClock], site: Site, threads: int | None = None) -> Round:
         for warp in warps:
             self._join_round(warp, site, threads)
             warp.release(self._round.clock)
         return self._round
 
-    def _join_round(self, warp: Warp, site: Site, threads: int | None) -> None:
+    def _join_round(self, warp: WarpClock, site: Site, threads: int | None) -> None:
         if threads is not None and (threads <= 0 or threads % LANES):
             headline = f"{self._name} is given a count of {threads} threads"
             raise CheckError(report(headline, describe(warp, site), fix="count whole warps of 32 threads"))
@@ -92,7 +93,7 @@ class NamedBarrier:
         self._check_follows_last_round(warp, site)
         self._round.add(warp, site)
 
-    def _check_follows_last_round(self, warp: Warp, site: Site) -> None:
+    def _check_follows_last_round(self, warp: WarpClock, site: Site) -> None:
         for step in self._ended.arrivals.values():
             if not warp.knows(step.event):
                 raise RaceError(
@@ -108,18 +109,18 @@ class NamedBarrier:
 class ClusterBarrier:
     """`barrier.cluster.arrive` and `.wait`, among all the warps of a cluster that have not exited."""
 
-    def __init__(self, members: Sequence[Warp], timelines: Timelines) -> None:
+    def __init__(self, members: Sequence[WarpClock], timelines: Timelines) -> None:
         self._members = members
         self._timelines = timelines
         self._round = self._new_round()
-        self._arrived_at: dict[Warp, Round] = {}
+        self._arrived_at: dict[WarpClock, Round] = {}
 
-    def sync(self, warps: Sequence[Warp], site: Site) -> Task:
+    def sync(self, warps: Sequence[WarpClock], site: Site) -> Task:
         self.arrive(warps, site)
         yield from self.wait(warps, site)
 
-    def arrive(self, warps: Sequence[Warp], site: Site, relaxed: bool = False) -> None:
-        """A relaxed arrival orders no memory access, only initialisations behind `fence.mbarrier_init`."""
+    def arrive(self, warps: Sequence[WarpClock], site: Site, relaxed: bool = False) -> None:
+        """A relaxed arrival orders no memory access, only initialisations before a `fence.mbarrier_init`."""
         for warp in warps:
             if not self._round.missing():
                 self._round = self._new_round()
@@ -130,7 +131,7 @@ class ClusterBarrier:
             else:
                 warp.release(self._round.clock)
 
-    def wait(self, warps: Sequence[Warp], site: Site) -> Task:
+    def wait(self, warps: Sequence[WarpClock], site: Site) -> Task:
         for position, warp in enumerate(warps):
             # A warp that has not arrived waits for itself, in a round that cannot end.
             awaited = self._arrived_at.pop(warp, None) or self._new_round()

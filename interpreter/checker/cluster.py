@@ -1,31 +1,34 @@
-"""A launch, its clusters and their blocks: what owns the checker's state, and for how long."""
+"""A launch, its clusters and their blocks, which own the checker's state and determine its lifetime."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from ...errors import CheckError, RaceError
+from .actors import Party, Warps
+from .addressed import AddressedMemory
 from .barriers import NAMED_BARRIERS, ClusterBarrier, NamedBarrier
-from .clocks import Event, Timelines, Warp
+from .clocks import WarpClock
 from .global_memory import GlobalMemory
-from .launch_control import Unstarted
-from .mbarrier import MBarrier, Step
+from .launch_control import RESPONSE_BYTES, Unstarted
+from .mbarrier import MBarrier
 from .registers import RegisterPool, register_share
-from .reports import Site, describe, report
-from .scheduler import Task, run_tasks
+from .reports import Site, Step, describe, report
+from .scheduler import PartyRun, Task, run_parties, run_tasks
+from .scope import ClusterScope
 from .shadow import Stamps
-from .shared_memory import Buffer, SharedMemory
+from .shared_memory import SharedBuffer, SharedMemory
 from .tensor_memory import TensorMemory
 
 
-class Launch:
-    """What all the blocks of one kernel launch have in common. `arrays` are all that they may reach.
+class CheckedLaunch:
+    """What all the blocks of one kernel launch have in common.
 
-    A thread starts with `registers` registers; by default, the most that lets `resident` blocks fit.
-    A launch that `starts_early` overlaps the one before it, until a warp awaits that.
+    A thread starts with `registers` registers, by default the most that lets `resident` blocks fit. A launch
+    that `starts_early` overlaps the previous kernel until a warp runs `griddepcontrol.wait`.
     """
 
     def __init__(
@@ -35,8 +38,8 @@ class Launch:
         cluster_size: int = 1,
         fallback: int | None = None,
         shared_bytes: int = 0,
-        buffers: Sequence[Buffer] = (),
-        arrays: Iterable[np.ndarray] = (),
+        buffers: Sequence[SharedBuffer] = (),
+        memory: GlobalMemory | None = None,
         registers: int | None = None,
         resident: int = 1,
         starts_early: bool = False,
@@ -48,15 +51,20 @@ class Launch:
         self.buffers = buffers
         self.registers = registers or register_share(warps * resident)
         self.stamps = Stamps()
-        self.memory = GlobalMemory(arrays, self.stamps, starts_early)
-        self.unstarted = Unstarted((), claimable=False)
+        self.memory = memory or GlobalMemory()
+        self.addressed = AddressedMemory(self.memory, starts_early)
 
-    def clusters(
-        self, blocks: int, only_blocks: Iterable[int] | None, progress: Callable[[int, int], None] | None
-    ) -> Iterator[Cluster]:
-        """The clusters to run: all, or just those that hold one of `only_blocks`.
+    def run(
+        self,
+        start: Callable[[CheckedCluster], PartyRun],
+        blocks: int,
+        only_blocks: Iterable[int] | None,
+        progress: Callable[[int, int], None] | None,
+        backwards: bool = False,
+    ) -> None:
+        """Run all clusters, or just those that hold one of `only_blocks`.
 
-        With a fallback, the second half of the launch has that size, so that both are checked.
+        With a fallback, the second half of the launch uses that cluster size, so that both are checked.
         """
         size = self.cluster_size
         if blocks % size:
@@ -66,56 +74,67 @@ class Launch:
         halfway = blocks - blocks // size // 2 * size if self.fallback else blocks
         parts = [range(0, halfway, size), range(halfway, blocks, self.fallback or size)]
         wanted = None if only_blocks is None else list(only_blocks)
-        queues, done = [(_unstarted(part, wanted), part.step) for part in parts], 0
-        for queue, size in queues:
-            self.unstarted = queue
-            for first in queue:
-                yield Cluster(self, first, size)
-                done += size
-                if progress:
-                    progress(done, sum(len(firsts) * each for firsts, each in queues))
+        queues, done = [(_unstarted(part, wanted, backwards), part.step) for part in parts], 0
+
+        def total() -> int:
+            return sum(len(firsts) * size for firsts, size in queues)
+
+        def run(cluster: CheckedCluster) -> PartyRun:
+            nonlocal done
+            yield from start(cluster)
+            done += cluster.scope.blocks
+            if progress and not backwards:
+                progress(done, total())
+
+        clusters = (CheckedCluster(self, first, size, queue) for queue, size in queues for first in queue)
+        run_parties(map(run, clusters), partial=total() < blocks)
 
 
-def _unstarted(firsts: range, only_blocks: list[int] | None) -> Unstarted:
+def _unstarted(firsts: range, only_blocks: list[int] | None, backwards: bool) -> Unstarted:
     if only_blocks is None:
-        return Unstarted(firsts, claimable=True)
+        return Unstarted(firsts[::-1] if backwards else firsts, cancellable=True)
     holders = {block - block % firsts.step for block in only_blocks if firsts.start <= block < firsts.stop}
-    return Unstarted(sorted(holders), claimable=False)
+    return Unstarted(sorted(holders, reverse=backwards), cancellable=False)
 
 
-class Cluster:
-    """The blocks that run together. Clusters run one after another, since they share only global memory."""
+class CheckedCluster:
+    """The blocks that run together. They share only global memory with the others."""
 
-    def __init__(self, launch: Launch, first_block: int, size: int | None = None) -> None:
+    def __init__(
+        self,
+        launch: CheckedLaunch,
+        first_block: int,
+        size: int | None = None,
+        unstarted: Unstarted | None = None,
+    ) -> None:
         size = size or launch.cluster_size
+        self.unstarted = Unstarted((), cancellable=False) if unstarted is None else unstarted
         self.launch = launch
-        self.first_block = first_block
-        self.timelines = Timelines(size, launch.warps)
-        self.blocks = [Block(self, rank) for rank in range(size)]
+        self.scope = ClusterScope(first_block, size, launch.warps, launch.stamps)
+        self.timelines = self.scope.timelines
+        self.blocks = [CheckedBlock(self, rank) for rank in range(size)]
         self.barrier = ClusterBarrier([warp for block in self.blocks for warp in block.warps], self.timelines)
-        self._suspicion: str | None = None
+        self._party = Party(launch.memory.numbers, self.timelines.fenced_global.start)
+        self._actors: dict[tuple[str, bool, *tuple[WarpClock, ...]], Warps] = {}
 
-    def run(self, tasks: Iterable[Task]) -> None:
-        """Run `tasks` to their end. Between them they must call `Block.exit` for every warp."""
+    def actor(self, *warps: WarpClock, as_one: bool = False) -> Warps:
+        """The actor through which these warps access global memory."""
+        if (key := (warps[0].role, as_one, *warps)) not in self._actors:
+            self._actors[key] = Warps(self._party, warps, as_one)
+        return self._actors[key]
+
+    def run(self, tasks: Iterable[Task]) -> PartyRun:
+        """Run `tasks` to their end. Between them they must call `CheckedBlock.exit` for every warp."""
         try:
-            run_tasks(tasks)
+            yield from run_tasks(tasks)
         except CheckError as error:
-            if isinstance(error, RaceError) or not self._suspicion:
+            if isinstance(error, RaceError) or not self.scope.suspicion:
                 raise
-        if self._suspicion:
-            raise CheckError(self._suspicion)
-        self.launch.memory.end_cluster()
-        for block in self.blocks:
-            del block.shared  # Megabytes of shadow, in a cycle of references that is collected too rarely.
+        if self.scope.suspicion:
+            raise CheckError(self.scope.suspicion)
+        self.blocks.clear()  # Free megabytes of shadow memory without waiting for the cycle collector.
 
-    def suspect(self, text: str) -> None:
-        """Hold a report back. A read of unwritten memory is often half of a race, which says more."""
-        self._suspicion = self._suspicion or text
-
-    def describe(self, stamp: int) -> str:
-        return self.launch.stamps.origin(stamp).describe(self.first_block)
-
-    def peer(self, warp: Warp, site: Site, rank: int) -> Block:
+    def peer(self, warp: WarpClock, site: Site, rank: int) -> CheckedBlock:
         if not 0 <= rank < len(self.blocks):
             headline = f"there is no block of rank {rank} in a cluster of {len(self.blocks)}"
             raise CheckError(
@@ -124,25 +143,28 @@ class Cluster:
         return self.blocks[rank]
 
 
-class Block:
-    def __init__(self, cluster: Cluster, rank: int) -> None:
+class CheckedBlock:
+    def __init__(self, cluster: CheckedCluster, rank: int) -> None:
         launch = cluster.launch
         self.cluster = cluster
         self.rank = rank
-        self.number = cluster.first_block + rank
-        self.warps = [Warp(self, n, rank * launch.warps + n, cluster.timelines) for n in range(launch.warps)]
-        self.shared = SharedMemory(self, launch.shared_bytes)
+        self.number = cluster.scope.first_block + rank
+        self.warps = [
+            WarpClock(self.number, rank, n, rank * launch.warps + n, cluster.timelines)
+            for n in range(launch.warps)
+        ]
+        self.shared = SharedMemory(cluster.scope, self.warps, launch.shared_bytes, launch.buffers)
         self.registers = RegisterPool(launch.warps, launch.registers)
         self._named: dict[int, NamedBarrier] = {}
         self._mbarriers: dict[int, MBarrier] = {}
-        self._guests: dict[int, Step] = {}  # The last use on each timeline that could outlive the block.
         self._running = launch.warps
 
     @cached_property
     def tensor_memory(self) -> TensorMemory:
-        return TensorMemory(self)
+        blocks = self.cluster.blocks
+        return TensorMemory(self.shared, self.warps, lambda rank: blocks[rank].tensor_memory)
 
-    def named_barrier(self, warp: Warp, site: Site, number: int) -> NamedBarrier:
+    def named_barrier(self, warp: WarpClock, site: Site, number: int) -> NamedBarrier:
         if number not in self._named:
             if not 0 <= number < NAMED_BARRIERS:
                 fix = f"use a barrier from 0 to {NAMED_BARRIERS - 1}"
@@ -150,11 +172,11 @@ class Block:
             self._named[number] = NamedBarrier(f"named barrier {number}", self.warps, self.cluster.timelines)
         return self._named[number]
 
-    def init_mbarrier(self, warp: Warp, site: Site, address: int, count: int) -> None:
+    def init_mbarrier(self, warp: WarpClock, site: Site, address: int, count: int) -> None:
         init = Step(warp, site, warp.now())
-        self._mbarriers[address] = MBarrier(self, address, count, init, self._mbarriers.get(address))
+        self._mbarriers[address] = MBarrier(self.shared, address, count, init, self._mbarriers.get(address))
 
-    def mbarrier(self, warp: Warp, site: Site, address: int) -> MBarrier:
+    def mbarrier(self, warp: WarpClock, site: Site, address: int) -> MBarrier:
         if barrier := self._mbarriers.get(address):
             return barrier
         raise RaceError(
@@ -165,36 +187,31 @@ class Block:
             )
         )
 
-    def keep_alive(self, warp: Warp, site: Site, event: Event) -> None:
-        """Note that a peer or an engine uses this block's shared memory until `event`."""
-        step = self._guests[event.timeline] = Step(warp, site, event)
-        if not self._running:
-            raise self._early_exit(step)
-        if not warp.clock[self.cluster.timelines.started + self.rank]:
-            headline = (
-                f"the shared memory of block {self.number} is used before that block is known to have started"
-            )
-            raise RaceError(report(headline, str(step), fix="pass a cluster barrier first"))
+    def pair(self, warp: WarpClock, site: Site, blocks: int) -> list[CheckedBlock]:
+        """The blocks that take part in a `tcgen05` instruction of `warp` whose `cta_group` is `blocks`."""
+        self.tensor_memory.use_group(warp, site, blocks)
+        if self.rank % blocks:
+            headline = "the odd block of a pair starts an MMA"
+            raise CheckError(report(headline, describe(warp, site), fix="leave that to the even block"))
+        return self.cluster.blocks[self.rank : self.rank + blocks]
 
-    def exit(self, warps: Sequence[Warp]) -> None:
-        """Retire `warps`. When the last one goes, so does the block's shared memory."""
+    def try_cancel_cluster(
+        self, warp: WarpClock, site: Site, address: int, barrier: int, everywhere: bool
+    ) -> None:
+        """Write a `try_cancel` response to shared memory and signal an mbarrier, here or in every block."""
+        response = self.cluster.unstarted.try_cancel(warp, site)
+        for block in self.cluster.blocks if everywhere else [self]:
+            mbarrier = block.mbarrier(warp, site, barrier)
+            block.shared.write(warp, np.array([address]), response, site, mbarrier.completion())
+            block.shared.require_fenced_reads(warp, np.array([address]), RESPONSE_BYTES, site)
+            mbarrier.complete_bytes(warp, site, RESPONSE_BYTES)
+
+    def exit(self, warps: Sequence[WarpClock]) -> None:
+        """Retire `warps`. The block's shared memory is retired with the last of its warps."""
         for warp in warps:
             warp.exited = True
         self._running -= len(warps)
         if not self._running:
-            for step in self._guests.values():
-                if not any(warp.knows(step.event) for warp in self.warps):
-                    raise self._early_exit(step)
+            self.shared.retire()
             if "tensor_memory" in vars(self):
                 self.tensor_memory.require_freed()
-
-    def _early_exit(self, step: Step) -> RaceError:
-        if step.warp.block is self:
-            user, fix = "an asynchronous operation", "wait for the operation before the kernel ends"
-        else:
-            user, fix = (
-                "a peer",
-                "end with a cluster barrier, or wait for the peers' last arrivals and copies",
-            )
-        headline = f"block {self.number} may exit while {user} still needs its shared memory"
-        return RaceError(report(headline, str(step), fix=fix))

@@ -1,8 +1,9 @@
-"""Races between the lanes of one warp, which the checker's clocks, being one a warp, cannot see.
+"""Races between the lanes of one warp, which the per-warp vector clocks cannot see.
 
-Lanes are ordered only by what gathers the warp: `bar.warp.sync`, a barrier, or a wait. Between two of those,
-each cell of shared memory remembers one lane that wrote it and one that read it, and no other lane may
-conflict with them. Remembering a single reader can miss a race, but never invents one.
+Lanes are ordered only by the operations that synchronise (`gather`) the warp: `bar.warp.sync`, a barrier, or
+a wait. Between two of those, each cell of shared memory remembers one lane that wrote it and one that read
+it, and no other lane may conflict with them. Remembering a single reader can miss a race, but never invents
+one.
 """
 
 from __future__ import annotations
@@ -13,34 +14,36 @@ import numpy as np
 
 from ...errors import RaceError
 from ...hardware.architectures import LANES
-from .clocks import Warp
+from .clocks import WarpClock
 from .reports import Site, describe, report
 from .shadow import Shadow
+from .shared_memory import SharedMemory
 
-# A mark is `interval << 32 | site << 6 | lane`, where an interval is one warp's time between two gatherings.
+# A mark is `interval << 32 | site << 6 | lane`. An interval is one warp's time between two synchronisations.
 _INTERVAL_SHIFT = 32
 _SITE_SHIFT = 6
 _LANE_MASK = (1 << _SITE_SHIFT) - 1
-_SEVERAL_LANES = LANES  # They stored to one cell at once, and each may read its own copy back.
+_SEVERAL_LANES = LANES  # Several lanes stored to one cell at once, and each may read its own copy back.
 _VERBS = ("write", "read")
 
 
 class LaneOrder:
-    """Follows the warps of one block."""
+    """Tracks the lanes of the warps of one block."""
 
-    def __init__(self, warps: int, shared_bytes: int) -> None:
-        self._shadow = Shadow(shared_bytes, rows=len(_VERBS))
+    def __init__(self, warps: int, shared: SharedMemory) -> None:
+        self._shared = shared
+        self._shadow = Shadow(shared.size, rows=len(_VERBS))
         self._sites: dict[Site, int] = {}
         self._counter = count(1)
         self._intervals = [next(self._counter) for _ in range(warps)]
         self._used = [[False, False] for _ in range(warps)]  # Whether the interval has any write, any read.
 
-    def gather(self, warp: Warp) -> None:
+    def gather(self, warp: WarpClock) -> None:
         self._intervals[warp.index] = next(self._counter)
         self._used[warp.index] = [False, False]
 
     def access(
-        self, warp: Warp, lanes: np.ndarray, addresses: np.ndarray, width: int, site: Site, write: bool
+        self, warp: WarpClock, lanes: np.ndarray, addresses: np.ndarray, width: int, site: Site, write: bool
     ) -> None:
         """Check and record that each of `lanes` touches `width` bytes at its address."""
         cells = self._shadow.cells(addresses, width)
@@ -57,7 +60,7 @@ class LaneOrder:
             table[cells[table.take(cells) != marks]] = base + _SEVERAL_LANES
 
     def _check(
-        self, warp: Warp, lanes: np.ndarray, cells: np.ndarray, site: Site, row: int, verb: str
+        self, warp: WarpClock, lanes: np.ndarray, cells: np.ndarray, site: Site, row: int, verb: str
     ) -> None:
         marks = self._shadow.table[row].take(cells)
         recent = marks >> _INTERVAL_SHIFT == self._intervals[warp.index]
@@ -68,7 +71,7 @@ class LaneOrder:
         if clash.any():
             at = clash.argmax()
             earlier = list(self._sites)[int(marks[at]) % (1 << _INTERVAL_SHIFT) >> _SITE_SHIFT]
-            place = warp.block.shared.name(int(cells[at]) * self._shadow.cell_bytes)
+            place = self._shared.name(int(cells[at]) * self._shadow.cell_bytes)
             raise RaceError(
                 report(
                     f"race between lanes on {place}",

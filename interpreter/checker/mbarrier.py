@@ -1,89 +1,80 @@
-"""An mbarrier whose phases are integers, not parities.
+"""A checked mbarrier, which tracks each phase by its number and not only by its parity.
 
-The hardware counts arrivals and bytes into whichever phase is open, and a wait sees only that phase's parity.
-A kernel means the same in every interleaving if two rules hold, and both are checked by clocks:
+The hardware counts arrivals and bytes towards whichever phase is open, and a wait sees only that phase's
+parity. A kernel behaves the same in every interleaving if two rules hold. Vector clocks check both:
 
 1. Whatever counts towards phase n comes after the end of phase n - 1. Otherwise it could have counted there.
 2. Phase n + 1 ends after every wait for phase n. Otherwise the parity could flip back unseen.
 
-Which phase a wait is *for* follows from what the waiter knows: the first of its parity at which it could
-pass.
+The phase that a wait is *for* follows from the waiter's clock: it is the earliest phase of that parity at
+which the wait could pass.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ...errors import CheckError, RaceError
-from .clocks import Clock, Event, Warp
-from .reports import Site, counted, describe, report
+from .clocks import Clock, Event, WarpClock
+from .reports import Site, Step, counted, report
 from .scheduler import Task, Wait
-
-if TYPE_CHECKING:
-    from .cluster import Block
+from .shared_memory import SharedMemory
 
 BARRIER_BYTES = 8
-MAX_COUNT = 2**20 - 1  # Of arrivals, and of bytes either way: the width of the hardware's fields.
+# The most arrivals, and the most bytes outstanding either way, that the hardware can count.
+MAX_COUNT = 2**20 - 1
 
 
-class Step(NamedTuple):
-    """Something that a warp did to the barrier."""
-
-    warp: Warp
-    site: Site
-    event: Event
-
-    def __str__(self) -> str:
-        return describe(self.warp, self.site)
-
-
-class Phase:
+class BarrierPhase:
     def __init__(self, number: int, arrivals: int, clock: Clock) -> None:
         self.number = number
         self.pending = arrivals
         self.expected_bytes = 0
         self.landed_bytes = 0
-        self.clock = clock  # What a warp learns by waiting for this phase.
+        self.clock = clock  # What a warp acquires by waiting for this phase.
         self.arrivals: list[Step] = []
-        self.holds: list[Step] = []  # Steps that prolong the phase, until an arrival is known to follow them.
-        self.asynchronous = False  # Whether an engine, not a warp, may be the one to end it.
+        # Steps that extend the phase, and that no arrival is yet known to follow.
+        self.holds: list[Step] = []
+        self.asynchronous = False  # Whether an asynchronous operation, not a warp, may complete it.
         self.last: Step | None = None
-        self.waits: dict[Warp, Step] = {}
+        self.waits: dict[WarpClock, Step] = {}
 
 
 class MBarrier:
-    def __init__(self, block: Block, address: int, count: int, init: Step, earlier: MBarrier | None) -> None:
-        self._block = block
+    def __init__(
+        self, shared: SharedMemory, address: int, count: int, init: Step, earlier: MBarrier | None
+    ) -> None:
+        self._shared = shared
         self._address = address
         self._count = count
         self._init = init
-        self._timelines = block.cluster.timelines
-        # A barrier initialised again carries on along the same timeline, from a tick that nobody knows.
+        self._timelines = shared.scope.timelines
+        # A reinitialised barrier continues on the same timeline, from a tick that no warp knows.
         self._timeline = earlier._timeline if earlier else self._timelines.new_barrier()
         self._first_tick = earlier.completion().tick + 1 if earlier else 1
-        self._ended = Phase(-1, 0, self._timelines.new_clock())  # A fresh barrier passes a wait on parity 1.
-        self._open = Phase(0, count, self._timelines.new_clock())
+        # A fresh barrier passes a wait on parity 1.
+        self._ended = BarrierPhase(-1, 0, self._timelines.new_clock())
+        self._open = BarrierPhase(0, count, self._timelines.new_clock())
         if not 0 < count <= MAX_COUNT:
             headline = f"{self} is given an arrival count of {count}"
             raise CheckError(report(headline, str(init), fix=f"use a count from 1 to {MAX_COUNT}"))
-        block.shared.note_write(init.warp, np.array([address]), BARRIER_BYTES, init.site)
-        self._stamp = block.shared.last_write(address)
+        shared.note_write(init.warp, np.array([address]), BARRIER_BYTES, init.site)
+        self._stamp = shared.last_write(address)
 
     def __str__(self) -> str:
-        buffers = self._block.shared.buffers_at(self._address)
+        buffers = self._shared.buffers_at(self._address)
         names = [f"{buffer.name}[{(self._address - buffer.offset) // BARRIER_BYTES}]" for buffer in buffers]
         name = " or ".join(names) or f"at shared offset {self._address}"
-        return f"mbarrier {name} of block {self._block.number}"
+        return f"mbarrier {name} of block {self._shared.block}"
 
     def completion(self) -> Event:
-        """The end of the open phase: the event of a TMA load that credits it."""
+        """The end of the open phase, which is also the event of a TMA load that signals it."""
         return Event(self._timeline, self._first_tick + self._open.number, async_proxy=True)
 
-    def arrive(self, warp: Warp, site: Site, count: int = 1, expect_bytes: int = 0) -> None:
-        """`count` arrivals from one warp, which first announces `expect_bytes`."""
+    def arrive(self, warp: WarpClock, site: Site, count: int = 1, expect_bytes: int = 0) -> None:
+        """Make `count` arrivals from one warp, which first adds `expect_bytes` to the expected bytes."""
         step, phase = self._contribute(warp, site, warp.now()), self._open
         if not 0 < count <= phase.pending:
             raise CheckError(
@@ -101,22 +92,22 @@ class MBarrier:
         warp.release(phase.clock)
         self._settle(step)
 
-    def expect(self, warp: Warp, site: Site, size: int) -> None:
+    def expect(self, warp: WarpClock, site: Site, size: int) -> None:
         """Keep the phase open until `size` more bytes land. This is not an arrival."""
         step = self._contribute(warp, site, warp.now())
         self._open.expected_bytes += size
         self._open.holds.append(step)
         self._settle(step)
 
-    def complete_bytes(self, warp: Warp, site: Site, size: int) -> None:
-        """Credit the bytes of a copy that `warp` issued."""
+    def complete_bytes(self, warp: WarpClock, site: Site, size: int) -> None:
+        """Count the bytes of a copy that `warp` issued."""
         step = self._contribute(warp, site, self.completion())
         self._open.landed_bytes += size
         self._open.asynchronous = True
         warp.release(self._open.clock)
         self._settle(step)
 
-    def arrive_after_cp_async(self, warp: Warp, site: Site, count: int) -> None:
+    def arrive_after_cp_async(self, warp: WarpClock, site: Site, count: int) -> None:
         """`cp.async.mbarrier.arrive`: the phase waits for the warp's copies so far.
 
         With `.noinc`, `count` is the number of lanes; without it the net count is 0.
@@ -129,21 +120,21 @@ class MBarrier:
         else:
             self.expect(warp, site, 0)
 
-    def arrive_after_products(self, warp: Warp, site: Site) -> None:
-        """`tcgen05.commit`: one arrival, once the warp's products so far have ended."""
+    def arrive_after_mmas(self, warp: WarpClock, site: Site) -> None:
+        """`tcgen05.commit`: one arrival, once the warp's earlier MMAs have completed."""
         phase, queue = self._open, warp.mma
         phase.clock[queue.timeline] = max(phase.clock[queue.timeline], queue.issued)
         phase.asynchronous = True
         self.arrive(warp, site)
 
-    def wait(self, warps: Sequence[Warp], site: Site, parity: int) -> Task:
+    def wait(self, warps: Sequence[WarpClock], site: Site, parity: int) -> Task:
         """Each of `warps` waits for the phase of `parity` to end."""
         for position, warp in enumerate(warps):
             if not self.try_wait(warp, site, parity):
                 yield self.sleep(warps[position:], site, parity)
                 self.try_wait(warp, site, parity)
 
-    def try_wait(self, warp: Warp, site: Site, parity: int) -> bool:
+    def try_wait(self, warp: WarpClock, site: Site, parity: int) -> bool:
         """Pass the wait if its phase has ended, and say whether it has."""
         step = Step(warp, site, warp.now())
         self._check_usable(step)
@@ -156,7 +147,7 @@ class MBarrier:
         warp.acquire(self._ended.clock)
         return True
 
-    def sleep(self, warps: Sequence[Warp], site: Site, parity: int) -> Wait:
+    def sleep(self, warps: Sequence[WarpClock], site: Site, parity: int) -> Wait:
         """What to yield after `try_wait` has failed."""
         phase = self._open
         return Wait(
@@ -167,21 +158,21 @@ class MBarrier:
             "check that barrier's arrival count, expected bytes and parity, and that every owner arrives",
         )
 
-    def _phase_awaited(self, warp: Warp, parity: int) -> int:
+    def _phase_awaited(self, warp: WarpClock, parity: int) -> int:
         if self._knows_ended(warp):
             ended = self._open.number
         else:
             ended = max(0, int(warp.clock[self._timeline]) - self._first_tick + 1)
         return ended if ended % 2 == parity else ended - 1
 
-    def _knows_ended(self, warp: Warp) -> bool:
-        """Whether the last phase is over for `warp`: it was seen to end, or all its arrivals were seen."""
+    def _knows_ended(self, warp: WarpClock) -> bool:
+        """Whether `warp` knows that the last phase is complete, by a wait or by knowing all its arrivals."""
         phase = self._ended
         if warp.clock[self._timeline] >= self._first_tick + phase.number:
             return True
         return not phase.asynchronous and all(warp.knows(step.event) for step in phase.arrivals)
 
-    def _contribute(self, warp: Warp, site: Site, event: Event) -> Step:
+    def _contribute(self, warp: WarpClock, site: Site, event: Event) -> Step:
         step = Step(warp, site, event)
         self._check_usable(step)
         if not self._knows_ended(warp):
@@ -211,18 +202,18 @@ class MBarrier:
                     "in a cluster, with fence.mbarrier_init and a cluster barrier",
                 )
             )
-        if (stamp := self._block.shared.last_write(self._address)) != self._stamp:
+        if (stamp := self._shared.last_write(self._address)) != self._stamp:
             raise CheckError(
                 report(
                     f"{self} is used after being overwritten",
-                    f"write: {self._block.cluster.describe(stamp)}",
+                    f"write: {self._shared.scope.describe(stamp)}",
                     f"use: {step}",
                     fix="give the barrier shared memory of its own",
                 )
             )
-        self._block.shared.note_barrier_use(warp, self._address, BARRIER_BYTES, step.site)
-        if warp.block is not self._block:
-            self._block.keep_alive(warp, step.site, step.event)
+        self._shared.note_barrier_use(warp, self._address, BARRIER_BYTES, step.site)
+        if warp.block != self._shared.block:
+            self._shared.keep_alive(warp, step.site, step.event)
 
     def _settle(self, step: Step) -> None:
         """End the open phase if nothing is missing."""
@@ -246,7 +237,7 @@ class MBarrier:
             )
         phase.last = step
         phase.clock[self._timeline] = self.completion().tick
-        self._ended, self._open = phase, Phase(phase.number + 1, self._count, phase.clock.copy())
+        self._ended, self._open = phase, BarrierPhase(phase.number + 1, self._count, phase.clock.copy())
 
     def _overtaken(self, wait: Step, number: int, ender: Step | None) -> RaceError:
         awaited = f"phase {number}" if number >= 0 else "no phase: a fresh barrier passes parity 1"

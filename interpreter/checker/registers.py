@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...errors import CheckError
 from ...hardware.architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE
-from .clocks import Warp
+from .clocks import WarpClock
 from .reports import Site, describe, report
 from .scheduler import Task, Wait
 
@@ -14,7 +14,7 @@ BUDGETS = range(24, 257, 8)  # What setmaxnreg accepts.
 
 
 def register_share(warps: int) -> int:
-    """The most registers that each thread can have, with so many warps on a processor."""
+    """The most registers that each thread can have, with this many warps on a multiprocessor."""
     most = ARCHITECTURES[DEFAULT_ARCHITECTURE].registers_per_thread(warps)
     return most + -most % BUDGETS.step
 
@@ -24,7 +24,9 @@ class RegisterPool:
         self._at_launch = at_launch
         self.budgets = [at_launch] * warps
 
-    def set_budget(self, warps: Sequence[Warp], site: Site, count: int, increase: bool | None = None) -> Task:
+    def set_budget(
+        self, warps: Sequence[WarpClock], site: Site, count: int, increase: bool | None = None
+    ) -> Task:
         """Give each thread of `warps` `count` registers, waiting until the pool has them.
 
         `increase` is the direction that the instruction declares, if it declares one.
@@ -48,14 +50,14 @@ class RegisterPool:
     def _spare(self) -> int:
         return self._at_launch * len(self.budgets) - sum(self.budgets)
 
-    def _sleep(self, warps: Sequence[Warp], site: Site, count: int, more: int) -> Wait:
+    def _sleep(self, warps: Sequence[WarpClock], site: Site, count: int, more: int) -> Wait:
         return Wait(
             warps,
             site,
             lambda: more <= self._spare(),
             lambda: (
-                f"its register budget of {count} cannot be met: it needs {more} more a thread, "
-                f"and {self._spare()} are spare"
+                f"its register budget of {count} cannot be met: it needs {more} more per thread, and "
+                f"{self._spare()} are spare"
             ),
             f"lower the register budgets until they average at most {self._at_launch} over the block's warps",
         )

@@ -1,11 +1,12 @@
-"""Who did what, and where: the vocabulary of the checker's reports."""
+"""The parts of the checker's reports, which say who did what, and where."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...errors import RaceError
-from .clocks import Warp
+from .clocks import Event, WarpClock
 
 
 class Site(NamedTuple):
@@ -14,9 +15,14 @@ class Site(NamedTuple):
     what: str
     where: str
 
+    @property
+    def source(self) -> str:
+        """The place in the program that was compiled, which all the instructions of one op share."""
+        return self.where.partition("(PTX line")[0]
+
 
 class Origin(NamedTuple):
-    """A site as one warp ran it. Blocks go by rank, so that a launch has few origins however long it runs."""
+    """A site as run by one warp. It names the block by rank, so that even a long launch has few origins."""
 
     rank: int
     warp: int
@@ -24,21 +30,36 @@ class Origin(NamedTuple):
     site: Site
 
     def describe(self, first_block: int) -> str:
-        role = f" ({self.role})" if self.role else ""
-        who = f"warp {self.warp}{role} of block {first_block + self.rank}"
+        who = name_warps([self.warp], self.role, first_block + self.rank)
         return f"{self.site.what} at {self.site.where}, by {who}"
 
 
-def origin_of(warp: Warp, site: Site) -> Origin:
-    return Origin(warp.block.rank, warp.index, warp.role, site)
+def name_warps(indices: Sequence[int], role: str, block: int) -> str:
+    warps = f"warp{'s' if len(indices) > 1 else ''} {', '.join(map(str, indices))}"
+    return f"{warps} ({role}) of block {block}" if role else f"{warps} of block {block}"
 
 
-def describe(warp: Warp, site: Site) -> str:
-    return origin_of(warp, site).describe(warp.block.number - warp.block.rank)
+def origin_of(warp: WarpClock, site: Site) -> Origin:
+    return Origin(warp.rank, warp.index, warp.role, site)
+
+
+def describe(warp: WarpClock, site: Site) -> str:
+    return origin_of(warp, site).describe(warp.block - warp.rank)
+
+
+class Step(NamedTuple):
+    """Something that a warp did."""
+
+    warp: WarpClock
+    site: Site
+    event: Event
+
+    def __str__(self) -> str:
+        return describe(self.warp, self.site)
 
 
 def report(headline: str, *facts: str, fix: str) -> str:
-    """The one shape of every report: what is wrong, a line for each party, and the likely fix."""
+    """Format a report: what is wrong, a line for each operation involved, and the likely fix."""
     return "\n  ".join([headline, *facts, f"likely fix: {fix}"])
 
 
@@ -46,7 +67,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def touched_in_flight(warp: Warp, site: Site, what: str, mma: Site) -> RaceError:
+def touched_in_flight(warp: WarpClock, site: Site, what: str, mma: Site) -> RaceError:
     """The report for registers, called `what`, that `site` uses while the MMA issued at `mma` owns them."""
     return RaceError(
         report(

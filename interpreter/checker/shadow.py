@@ -1,4 +1,4 @@
-"""Shadow state: for each piece of a memory, a stamp that says who last touched it.
+"""Shadow memory: for each cell of a memory, a stamp that says who last accessed it.
 
 A stamp is one integer, `tick << 36 | timeline << 24 | origin`, so that a whole access is checked against a
 clock by a few array operations. Zero means untouched.
@@ -10,13 +10,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from .clocks import Clock, Event, Warp
+from .clocks import Clock, Event, WarpClock
 from .reports import Origin, Site
 
 TICK_SHIFT = 36
 TIMELINE_SHIFT = 24
 TIMELINE_MASK = (1 << TICK_SHIFT - TIMELINE_SHIFT) - 1
-WIDEST_ACCESS = 16  # Bytes: a vector of four words, a row of ldmatrix, TMA's unit.
+WIDEST_ACCESS = 16  # In bytes: a vector of four words, a row of ldmatrix, or a chunk of TMA.
 
 
 class Stamps:
@@ -25,8 +25,8 @@ class Stamps:
     def __init__(self) -> None:
         self._numbers: dict[tuple[int, int, str, Site], int] = {}
 
-    def make(self, warp: Warp, site: Site, event: Event) -> int:
-        origin = self._numbers.setdefault((warp.block.rank, warp.index, warp.role, site), len(self._numbers))
+    def make(self, warp: WarpClock, site: Site, event: Event) -> int:
+        origin = self._numbers.setdefault((warp.rank, warp.index, warp.role, site), len(self._numbers))
         return event.tick << TICK_SHIFT | event.timeline << TIMELINE_SHIFT | origin
 
     def origin(self, stamp: int) -> Origin:
@@ -38,13 +38,13 @@ def timeline_of(stamp: int) -> int:
 
 
 def unknown(stamps: np.ndarray, clock: Clock) -> np.ndarray:
-    """Which of `stamps` may not be over yet, for the owner of `clock`."""
+    """Which of `stamps` are not known to be complete, according to `clock`."""
     return clock.take(stamps >> TIMELINE_SHIFT & TIMELINE_MASK) < stamps >> TICK_SHIFT
 
 
 @lru_cache(maxsize=64)
 def _sawtooth(teeth: int, height: int) -> np.ndarray:
-    """0, 1, 2, 0, 1, 2, ...: adding this is much faster than broadcasting along a short axis."""
+    """The array 0, 1, 2, 0, 1, 2, ... Adding it is much faster than broadcasting along a short axis."""
     return np.tile(np.arange(height), teeth)
 
 

@@ -1,6 +1,6 @@
 """Runs the graph level on NumPy. It is the reference that every other level is compared with.
 
-Each op rounds to its result's type, except that sums are kept wider until they are complete.
+Each op rounds to its result's type, except that a sum accumulates in a wider type until it is complete.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import numpy as np
 from xdsl.dialects.builtin import MemRefType, ModuleOp, TensorType
 
 from ...dialects.levels import entry_of
-from . import composites, control, nests, scalars, shaped  # noqa: F401 (they register the ops' meanings)
-from .machine import Machine, dtype_of
+from . import composites, control, nests, scalars, scatter, shaped  # noqa: F401 (they register the ops' meanings)
+from .machine import Machine, numpy_dtype_of
 
 __all__ = ["run_graph"]
 
@@ -22,7 +22,7 @@ def run_graph(module: ModuleOp, arguments: Sequence[Any], entry: str | None = No
     values = [
         argument
         if isinstance(type, TensorType | MemRefType)
-        else np.asarray(argument, dtype_of(type, function))
+        else np.asarray(argument, numpy_dtype_of(type, function))
         for argument, type in zip(arguments, function.function_type.inputs, strict=True)
     ]
     with np.errstate(all="ignore"):

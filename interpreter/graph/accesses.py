@@ -21,8 +21,8 @@ def positions(box: Box) -> tuple[np.ndarray, ...]:
     return np.ix_(*(np.arange(part.start, part.stop) for part in box))
 
 
-class Access:
-    """An operand seen with one axis for each loop, of extent 1 where the map does not use the loop."""
+class OperandAccess:
+    """A view of an operand with one axis for each loop, of extent 1 where the map does not use the loop."""
 
     def __init__(
         self, machine: Machine, op: Operation, array: Any, map: AffineMap, extents: Sequence[int]

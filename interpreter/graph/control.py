@@ -41,7 +41,8 @@ def _while(machine: Machine, op: scf.WhileOp, *initial: Any) -> list[Any]:
 def _if(machine: Machine, op: scf.IfOp, condition: Any) -> list[Any]:
     if condition.ndim == 0:
         return _run_region(machine, op.true_region if condition else op.false_region)
-    # Iterations of a linalg op may differ: run both sides, each failing only for those that take it.
+    # The iterations of a linalg op may diverge, so run both branches, each masked to the iterations that take
+    # it.
     outer = machine.active
     machine.active = outer & condition
     taken = _run_region(machine, op.true_region)

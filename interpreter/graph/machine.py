@@ -1,8 +1,8 @@
 """Evaluates blocks of graph-level ops.
 
-A tensor is an array that nothing writes to, and a memref one that ops may. A scalar is an array
-with no axes; but inside a linalg body it holds the values of many iterations at once, with an axis
-for each loop. So one meaning serves an op in both places.
+A tensor is an array that nothing writes to, and a memref is one that ops may write to. A scalar is an array
+with no axes. Inside a linalg body, however, a scalar holds the values of many iterations at once, with an
+axis for each loop. So one function implements an op in both places.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,8 +14,8 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from ...dialects.location import refuse, where
 from ...dialects.upstream.shapes import element_of
 from ...errors import CheckError
-from ...hardware.formats import FORMATS
-from ..elements import dtype_for
+from ...hardware.dtypes import DTYPES
+from ..elements import numpy_dtype
 
 # Takes the machine, the op and its operands' values. Returns one array, or a list of any number.
 Meaning = Callable[..., Any]
@@ -30,11 +30,11 @@ def means(*names: str) -> Callable[[Meaning], Meaning]:
     return register
 
 
-def dtype_of(type: Attribute, op: Operation) -> np.dtype:
+def numpy_dtype_of(type: Attribute, op: Operation) -> np.dtype:
     """The NumPy type of a scalar, or of the elements of a tensor or memref, that `op` works on."""
-    if (name := str(element_of(type))) not in FORMATS:
-        raise refuse(op, f"{op.name}: the type {name} is not supported; use one of {', '.join(FORMATS)}")
-    return dtype_for(FORMATS[name])
+    if (name := str(element_of(type))) not in DTYPES:
+        raise refuse(op, f"{op.name}: the type {name} is not supported; use one of {', '.join(DTYPES)}")
+    return numpy_dtype(DTYPES[name])
 
 
 def failure(op: Operation, text: str) -> CheckError:
@@ -44,15 +44,15 @@ def failure(op: Operation, text: str) -> CheckError:
 class Machine:
     def __init__(self) -> None:
         self.values: dict[SSAValue, Any] = {}
-        self.positions: Sequence[np.ndarray] = ()  # Along each loop of the innermost linalg op.
-        self.active: Any = True  # Which of its iterations have taken the branches that lead here.
+        self.positions: Sequence[np.ndarray] = ()  # The index along each loop of the innermost linalg op.
+        self.active: Any = True  # The mask of its iterations that have taken the branches that lead here.
         self._last_uses: dict[Block, dict[Operation, list[SSAValue]]] = {}
         self._dtypes: dict[SSAValue, np.dtype] = {}
 
     def dtype(self, op: Operation, result: int = 0) -> np.dtype:
         value = op.results[result]
         if value not in self._dtypes:
-            self._dtypes[value] = dtype_of(value.type, op)
+            self._dtypes[value] = numpy_dtype_of(value.type, op)
         return self._dtypes[value]
 
     def run(self, block: Block, arguments: Iterable[Any] = ()) -> list[Any]:
@@ -75,7 +75,7 @@ class Machine:
 
 
 def _last_uses(block: Block) -> dict[Operation, list[SSAValue]]:
-    """For each op in order, the block's results that are needed no more once it has run."""
+    """For each op in order, the block's values that are dead once it has run."""
     last: dict[SSAValue, Operation] = {result: op for op in block.ops for result in op.results}
     for op in block.ops:
         for nested in op.walk():

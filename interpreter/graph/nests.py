@@ -1,11 +1,11 @@
 """Runs any structured linalg op, with as many iterations in each NumPy call as its body allows.
 
-- If every output is a fold (see `reductions`), the whole nest runs at once.
-- Otherwise the loops whose iterations write different elements run at once, and the others step
-  in order, as for an argmax.
+- If every output is an associative reduction (see `reductions`), the whole nest runs at once.
+- Otherwise the loops whose iterations write different elements run at once, and the others run in order, as
+  for an argmax.
 - A body that does more than compute scalars runs for one iteration at a time.
 
-"At once" means in boxes small enough that memory stays flat.
+"At once" means in boxes of iterations that are small enough to bound memory use.
 """
 
 import itertools
@@ -22,13 +22,13 @@ from xdsl.ir.affine import AffineBinaryOpExpr, AffineDimExpr
 from ...dialects.location import where
 from ...dialects.upstream import linalg
 from ...errors import ArgumentError
-from .accesses import Access, Box, positions
+from .accesses import Box, OperandAccess, positions
 from .machine import Machine, means
-from .reductions import Fold
+from .reductions import ReductionUpdate
 from .scalars import wrapped
 from .shaped import writable
 
-MAX_ELEMENTS = 1 << 23  # In any one value of a body: 32 MiB of f32, enough for BLAS to reach its peak.
+MAX_ELEMENTS = 1 << 23  # The most in any value of a body: 32 MiB of f32, enough for BLAS to reach its peak.
 
 _SCALAR_DIALECTS = ("arith", "math", "affine", "builtin")
 _SCALAR_OPS = {"linalg.index", "linalg.yield", "scf.if", "scf.yield", "cf.assert"}
@@ -49,7 +49,7 @@ def _structured(machine: Machine, op: linalg.StructuredOp, *arrays: Any) -> list
     outputs = [writable(op, operand, array) for operand, array in zip(op.outputs, initial)]
     if 0 not in extents:
         outer = machine.positions
-        _Nest(machine, op, [*inputs, *outputs], extents).run()
+        _NestEvaluator(machine, op, [*inputs, *outputs], extents).run()
         machine.positions = outer
     return outputs
 
@@ -62,12 +62,14 @@ def _is_scalar(op: Operation, body: Block) -> bool:
     return op.dialect_name() in _SCALAR_DIALECTS or op.name in _SCALAR_OPS
 
 
-class _Nest:
+class _NestEvaluator:
     def __init__(
         self, machine: Machine, op: linalg.StructuredOp, arrays: Sequence[Any], extents: list[int]
     ) -> None:
         self.machine, self.op, self.extents, self.body = machine, op, extents, op.body.block
-        self.accesses = [Access(machine, op, array, map, extents) for array, map in zip(arrays, op.maps())]
+        self.accesses = [
+            OperandAccess(machine, op, array, map, extents) for array, map in zip(arrays, op.maps())
+        ]
         self.outputs = self.accesses[len(op.inputs) :]
         assert self.body.last_op is not None
         self.yielded = self.body.last_op.operands
@@ -75,8 +77,8 @@ class _Nest:
     def run(self) -> None:
         if not all(_is_scalar(op, self.body) for op in self.body.walk()):
             self._step_through(set(), one_at_a_time=True)
-        elif folds := self._folds():
-            self._fold(folds)
+        elif reductions := self._reductions():
+            self._reduce(reductions)
         else:
             self._step_through(self._independent_loops(), one_at_a_time=False)
 
@@ -110,38 +112,40 @@ class _Nest:
             return [argument.reshape(()) for argument in arguments]
         return arguments
 
-    def _folds(self) -> dict[int, Fold] | None:
-        """The fold of each output in use, if all have one. An exported row maximum has a spare index."""
+    def _reductions(self) -> dict[int, ReductionUpdate] | None:
+        """The reduction of each used output, if all have one. An exported row maximum has an unused index."""
         olds = self.body.args[len(self.op.inputs) :]
         wanted = [
             number
             for number, output in enumerate(self.op.outputs)
             if isinstance(output.type, MemRefType) or self.op.results[number].first_use is not None
         ]
-        folds = {number: Fold.of(olds[number], self.yielded[number]) for number in wanted}
-        found = {number: fold for number, fold in folds.items() if fold is not None}
-        terms = _slice(self.body, [factor for fold in found.values() for factor in fold.factors])
+        reductions = {number: ReductionUpdate.of(olds[number], self.yielded[number]) for number in wanted}
+        found = {number: reduction for number, reduction in reductions.items() if reduction is not None}
+        terms = _slice(self.body, [factor for reduction in found.values() for factor in reduction.factors])
         indices = [index for number in wanted for index in self.outputs[number].map.results]
         plain = not any(isinstance(index, AffineBinaryOpExpr) for index in indices)
         return found if plain and len(found) == len(wanted) and terms.isdisjoint(olds) else None
 
-    def _fold(self, folds: dict[int, Fold]) -> None:
-        factors = [factor for fold in folds.values() for factor in fold.factors]
+    def _reduce(self, reductions: dict[int, ReductionUpdate]) -> None:
+        factors = [factor for reduction in reductions.values() for factor in reduction.factors]
         needed = _slice(self.body, factors)
         ops = [op for op in self.body.ops if op in needed]
         totals = {}
-        for number, fold in folds.items():
+        for number, reduction in reductions.items():
             output = self.outputs[number]
-            totals[number] = Access(self.machine, self.op, fold.start(output.array), output.map, self.extents)
+            totals[number] = OperandAccess(
+                self.machine, self.op, reduction.start(output.array), output.map, self.extents
+            )
         spans = [*self._spans(ops), *(total.loops for total in totals.values())]
         for box in _boxes([range(extent) for extent in self.extents], spans):
             self.machine.values.update(zip(self.body.args, self._enter(box)))
             for op in ops:
                 self.machine.execute(op)
-            for number, fold in folds.items():
+            for number, reduction in reductions.items():
                 axes = [loop for loop in range(len(box)) if loop not in totals[number].loops]
-                values = [self.machine.values[factor] for factor in fold.factors]
-                fold.add(totals[number].read(box), values, [len(part) for part in box], axes)
+                values = [self.machine.values[factor] for factor in reduction.factors]
+                reduction.add(totals[number].read(box), values, [len(part) for part in box], axes)
         for number, total in totals.items():
             array = self.outputs[number].array
             array[...] = wrapped(total.array, array.dtype)
@@ -163,7 +167,7 @@ class _Nest:
 
 
 def _slice(body: Block, values: Sequence[SSAValue]) -> set[SSAValue | Operation]:
-    """The values and ops that `values` depend on, together with all that may fail."""
+    """The backward slice of `values`, together with every op that may fail and its own slice."""
     needed: set[SSAValue | Operation] = set(values)
     for op in reversed(list(body.ops)[:-1]):
         if op.dialect_name() not in (*_SCALAR_DIALECTS, "linalg") or not needed.isdisjoint(op.results):

@@ -1,4 +1,4 @@
-"""Recognises the bodies that fold with an associative op, so that NumPy can run a whole reduction at once."""
+"""Recognises bodies that reduce with an associative op, so that NumPy can run the whole reduction at once."""
 
 import math
 from collections.abc import Sequence
@@ -15,21 +15,21 @@ _PRODUCT_UNDER = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 EXACT_IN_FLOAT64 = 2**53
 
 
-class Fold(NamedTuple):
+class ReductionUpdate(NamedTuple):
     """An output's update, `old = combiner(old, term)`, where the term is one value or a product of two."""
 
     combiner: Operation
     factors: tuple[SSAValue, ...]
 
     @staticmethod
-    def of(old: SSAValue, new: SSAValue) -> "Fold | None":
+    def of(old: SSAValue, new: SSAValue) -> "ReductionUpdate | None":
         op = new.owner
         if not (isinstance(op, Operation) and op.name in COMBINERS and old in op.operands):
             return None
         term = op.operands[op.operands[0] is old]
         if isinstance(term.owner, Operation) and term.owner.name == _PRODUCT_UNDER.get(op.name):
-            return Fold(op, tuple(term.owner.operands))
-        return Fold(op, (term,))
+            return ReductionUpdate(op, tuple(term.owner.operands))
+        return ReductionUpdate(op, (term,))
 
     def start(self, initial: np.ndarray) -> np.ndarray:
         """A new array that holds the initial values as the combiner reads them."""
@@ -38,7 +38,7 @@ class Fold(NamedTuple):
     def add(
         self, total: np.ndarray, factors: Sequence[Any], shape: Sequence[int], axes: Sequence[int]
     ) -> None:
-        """Fold the terms of a box of iterations along `axes`, into `total`."""
+        """Reduce the terms of a box of iterations along `axes`, into `total`."""
         combine = (ON_FLOATS | ON_SIGNED | ON_UNSIGNED)[self.combiner.name]
         assert isinstance(combine, np.ufunc)
         arrays = [self._read(np.asarray(factor)) for factor in factors]
@@ -55,7 +55,7 @@ class Fold(NamedTuple):
 
 
 def _sum_of_products(a: np.ndarray, b: np.ndarray, shape: Sequence[int], axes: Sequence[int]) -> np.ndarray:
-    """`(a * b).sum(axes, keepdims=True)` over a box of this shape, as one batched matrix product."""
+    """`(a * b).sum(axes, keepdims=True)` over a box of this shape, as one batched matmul."""
     a, b = (_spanning(x, shape, axes) for x in (a, b))
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     rows = [axis for axis in kept if a.shape[axis] > b.shape[axis]]
@@ -63,9 +63,8 @@ def _sum_of_products(a: np.ndarray, b: np.ndarray, shape: Sequence[int], axes: S
     batch = [axis for axis in kept if a.shape[axis] == b.shape[axis]]
     left, right = _grouped(a, batch, rows + columns, axes), _grouped(b, batch, axes, rows + columns)
     if a.dtype.kind == "i" and _largest(left) * _largest(right) * left.shape[-1] < EXACT_IN_FLOAT64:
-        product = (left.astype(np.float64) @ right.astype(np.float64)).astype(
-            np.int64
-        )  # BLAS has no integers.
+        # BLAS has no integer matmul.
+        product = (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64)
     else:
         product = left @ right
     order = [*batch, *rows, *columns, *axes]

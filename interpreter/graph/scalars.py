@@ -1,7 +1,7 @@
 """The `arith`, `math` and `affine` ops.
 
-Where MLIR leaves a result undefined, this gives what the other levels give: a conversion to an
-integer saturates, a shift past the width moves everything out, and no division faults.
+Where MLIR leaves a result undefined, this matches the other levels: a conversion to an integer saturates, a
+shift past the width shifts every bit out, and no division faults.
 """
 
 import math
@@ -40,7 +40,7 @@ def unsigned(x: Any) -> Any:
 def wrapped(x: Any, dtype: np.dtype) -> Any:
     """A result in its op's type: a float rounded, or the low bits of an integer."""
     if is_float(dtype):
-        return convert(x, dtype)
+        return convert(x, dtype, saturate=False)
     return (x & 1).astype(bool) if dtype.kind == "b" != x.dtype.kind else x.astype(dtype, copy=False)
 
 
@@ -58,7 +58,7 @@ def _ceiling_division(a: Any, b: Any) -> Any:
 
 
 def _integer_power(base: Any, exponent: Any) -> Any:
-    """A negative exponent leaves only the powers of 1 and -1."""
+    """With a negative exponent, the result is 0 unless the base is 1 or -1."""
     return np.where(
         (exponent < 0) & (np.abs(base) != 1), 0, base ** np.where(exponent < 0, exponent & 1, exponent)
     )
@@ -92,7 +92,7 @@ ON_FLOATS: dict[str, Function] = {
     "math.absf": np.abs,
     **{f"math.{name}": FUNCTIONS[name] for name in ("erf", "fma", "rsqrt")},
     "math.erfc": lambda x: _in_python(math.erfc)(x).astype(x.dtype),
-    "math.powf": np.power,
+    "math.powf": FUNCTIONS["pow"],
     "math.round": _round_half_away,
     "math.roundeven": np.rint,
 }
@@ -157,7 +157,7 @@ def elements(constant: DenseIntOrFPElementsAttr, dtype: np.dtype) -> np.ndarray:
 
 @means("arith.extf", "arith.truncf", "arith.sitofp", "arith.uitofp")
 def _to_float(machine: Machine, op: Operation, x: Any) -> Any:
-    return convert(unsigned(x) if op.name == "arith.uitofp" else signed(x), machine.dtype(op))
+    return wrapped(unsigned(x) if op.name == "arith.uitofp" else signed(x), machine.dtype(op))
 
 
 @means("arith.fptosi", "arith.fptoui")
@@ -173,7 +173,7 @@ def _bitcast(machine: Machine, op: Operation, x: Any) -> Any:
 
 @means("math.fpowi")
 def _power(machine: Machine, op: Operation, base: Any, exponent: Any) -> Any:
-    return convert(np.power(widened(base), signed(exponent)), machine.dtype(op))
+    return wrapped(np.power(widened(base), signed(exponent)), machine.dtype(op))
 
 
 @means("arith.mulsi_extended", "arith.mului_extended")
@@ -190,7 +190,7 @@ def _add_extended(machine: Machine, op: Operation, a: Any, b: Any) -> list[Any]:
 
 @means("math.sincos")
 def _sincos(machine: Machine, op: Operation, x: Any) -> list[Any]:
-    return [convert(function(widened(x)), x.dtype) for function in (np.sin, np.cos)]
+    return [wrapped(function(widened(x)), x.dtype) for function in (np.sin, np.cos)]
 
 
 @means("arith.select")

@@ -92,7 +92,7 @@ def _dim(machine: Machine, op: Operation, array: Any, axis: Any) -> Any:
 def checked_indices(
     machine: Machine, op: Operation, shape: Sequence[int], indices: Sequence[Any]
 ) -> tuple[Any, ...]:
-    """The indices, with zero for any that are out of range only in iterations that are not active."""
+    """Check indices against their bounds. Those out of range only in inactive iterations become zero."""
     safe = []
     for axis, (index, extent) in enumerate(zip(indices, shape, strict=True)):
         outside = (index < 0) | (index >= extent)
@@ -129,6 +129,17 @@ def writable(op: Operation, destination: SSAValue, array: np.ndarray) -> np.ndar
 def _copy(machine: Machine, op: memref.CopyOp, source: Any, target: Any) -> list[Any]:
     _assign(op, writable(op, op.destination, target), source)
     return []
+
+
+@means("bufferization.to_tensor")
+def _to_tensor(machine: Machine, op: Operation, source: Any) -> Any:
+    return np.array(source)
+
+
+@means("bufferization.materialize_in_destination")
+def _materialize(machine: Machine, op: Operation, source: Any, target: Any) -> list[Any]:
+    _assign(op, target := writable(op, op.operands[1], target), source)
+    return [target] * len(op.results)
 
 
 def _assign(op: Operation, target: np.ndarray, source: np.ndarray) -> None:

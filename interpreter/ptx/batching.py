@@ -1,10 +1,10 @@
-"""Running many like instructions as one, since NumPy's cost is mostly per call and not per lane.
+"""Runs many similar instructions as one, since NumPy's cost is mostly per call and not per lane.
 
-Code for a tile repeats each operation for every element that a thread holds. Within a stretch of instructions
-that act lane by lane, each one joins the first batch of its kind that comes after all that it depends on.
-A batch lays its members' registers end to end, as if of one very wide warp, and runs the first member's
-semantics on that. Loads and stores keep their order within a state space, and batch only with others from the
-same place in the source, so reports stay true.
+Code for a tile repeats each operation for every element that a thread holds. Within a straight run of
+lane-wise instructions, each one joins the first batch of its kind that follows all its dependences. A batch
+concatenates its members' registers, as if they belonged to one very wide warp, and runs the first member's
+semantics on that. Loads and stores keep their order within a state space. They are batched only with others
+from the same source location, so that reports stay accurate.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from ..checker import Site
 from .decoding import PRED, Operands
 from .state import ALL, Action, Lanes, WarpState
 
-SMALLEST_BATCH = 4  # Of arithmetic: below this, joining and splitting registers costs more than it saves.
+# For a smaller batch of arithmetic, joining and splitting registers costs more than it saves.
+SMALLEST_BATCH = 4
 
 
 def form_batches(stretch: Sequence[Operands]) -> list[list[Operands]]:

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..checker import Block, pair_of
+from ..checker import CheckedBlock
 from .decoding import F32, PRED, U32, U64, Operands, semantics
 from .floats import F64, canonical
 from .state import Action, Lanes, WarpState
-from .tcgen05 import GROUP, Issue, one_thread, operand_chunks
+from .tcgen05 import GROUP, IssuedMma, one_thread, operand_chunks
 
 _NARROW = {0: "float8_e4m3fn", 1: "float8_e5m2", 3: "float6_e2m3fn", 4: "float6_e3m2fn", 5: "float4_e2m1fn"}
 _PACKED = {1: "float4_e2m1fn"}
 _SCALES = ("float8_e4m3fn", "float8_e8m0fnu")
 
 
-class ScaledProduct(NamedTuple):
-    """What an instruction descriptor says. A scale's id is the first byte of each cell that is used."""
+class ScaledMmaDescriptor(NamedTuple):
+    """A decoded instruction descriptor. A scale's id is the first byte that is used in each cell."""
 
     m: int
     n: int
@@ -30,8 +30,8 @@ class ScaledProduct(NamedTuple):
     b_id: int
 
 
-def decode_scaled(kind: str, block: int, bits: int, blocks: int) -> ScaledProduct | None:
-    """None if it is invalid, or asks for sparsity, negation, MN-major operands or 64 rows in each block."""
+def decode_scaled(kind: str, block: int, bits: int, blocks: int) -> ScaledMmaDescriptor | None:
+    """Decode a descriptor. None if it is invalid, or is sparse, negated, MN-major or 64 rows per block."""
     a, b = ((_NARROW if kind == "mxf8f6f4" else _PACKED).get(bits >> shift & 7) for shift in (7, 10))
     m, n, powers = (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3, bits >> 23 & 1
     ids, count = (bits >> 29 & 3, bits >> 4 & 3), (32 if kind == "mxf8f6f4" else 64) // block
@@ -42,11 +42,11 @@ def decode_scaled(kind: str, block: int, bits: int, blocks: int) -> ScaledProduc
         or any(x % count for x in ids)
     ):
         return None
-    return ScaledProduct(m, n, a, b, _SCALES[powers], *ids)
+    return ScaledMmaDescriptor(m, n, a, b, _SCALES[powers], *ids)
 
 
 def _elements(data: np.ndarray, name: str, padded: bool) -> np.ndarray:
-    """`[row, k]`. If `padded`, each 16 bytes start with 16 elements, and the rest of them is unused."""
+    """Unpack codes to `[row, k]`. If `padded`, each 16 bytes hold 16 elements followed by unused bits."""
     dtype, rows = getattr(ml_dtypes, name), len(data)
     width = ml_dtypes.finfo(dtype).bits
     bits = np.unpackbits(data.reshape(rows, -1, 16), axis=-1, bitorder="little")
@@ -55,9 +55,9 @@ def _elements(data: np.ndarray, name: str, padded: bool) -> np.ndarray:
 
 
 def _scales(
-    issue: Issue, block: Block, address: int, rows: int, first: int, count: int, name: str
+    issue: IssuedMma, block: CheckedBlock, address: int, rows: int, first: int, count: int, name: str
 ) -> np.ndarray:
-    """`[row, block]`. Row r is in lane r % 32 and column r / 32, and each quarter of the lanes has it."""
+    """The scales as `[row, block]`. Row r is in lane r % 32 and column r / 32 of each lane quarter."""
     cells = block.tensor_memory.data[issue.cells(block, address, 128, -(-rows // 32))]
     quarters = cells.view(np.uint8).reshape(4, 32, -1, 4)
     if (quarters != quarters[0]).any():
@@ -73,8 +73,11 @@ def _copy(operands: Operands, group: str) -> Action:
 
     def run(state: WarpState, lanes: Lanes) -> None:
         descriptor = int(source(state)[one_thread(state, lanes, site)])
-        chunks, issue = operand_chunks(descriptor, 32, 1, False), Issue(state, site, state.warp.mma.issue())
-        for block in pair_of(state.warp, site, int(group)):
+        chunks, issue = (
+            operand_chunks(descriptor, 32, 1, False),
+            IssuedMma(state, site, state.warp.mma.issue()),
+        )
+        for block in state.block.pair(state.warp, site, int(group)):
             lines = issue.read(block, descriptor, None if chunks is None else chunks[:, :1]).view(U32)
             cells = issue.cells(block, int(target(state, lanes)[0]), 128, 4, read=False, write=True)
             block.tensor_memory.data[cells] = np.tile(lines, (4, 1))
@@ -95,28 +98,30 @@ def _multiply(operands: Operands, group: str, kind: str, length: str) -> Action:
     ]
 
     def run(state: WarpState, lanes: Lanes) -> None:
-        lane, blocks = one_thread(state, lanes, site), pair_of(state.warp, site, int(group))
+        lane, blocks = one_thread(state, lanes, site), state.block.pair(state.warp, site, int(group))
         left, right, bits, add = (int(word(state)[lane]) for word in words)
-        sums, a_scales, b_scales = (int(address(state, lanes)[0]) for address in addresses)
-        if (product := decode_scaled(kind, size, bits, len(blocks))) is None:
-            fix = "describe a dense product, of a shape, formats and scales that this kind and group have"
+        accumulators, a_scales, b_scales = (int(address(state, lanes)[0]) for address in addresses)
+        if (descriptor := decode_scaled(kind, size, bits, len(blocks))) is None:
+            fix = "describe a dense MMA, with a shape, dtypes and scales that this kind and group support"
             raise state.error(site, f"the simulator cannot follow the instruction descriptor {bits:#x}", fix)
-        issue = Issue(state, site, state.warp.mma.issue())
+        issue = IssuedMma(state, site, state.warp.mma.issue())
 
-        def elements(block: Block, descriptor: int, rows: int, name: str) -> np.ndarray:
+        def elements(block: CheckedBlock, descriptor: int, rows: int, name: str) -> np.ndarray:
             return _elements(
                 issue.read(block, descriptor, operand_chunks(descriptor, rows, 1, False)), name, padded
             )
 
-        b = np.concatenate([elements(x, right, product.n // len(blocks), product.b) for x in blocks])
+        b = np.concatenate([elements(x, right, descriptor.n // len(blocks), descriptor.b) for x in blocks])
         for block in blocks:
-            a, data = elements(block, left, 128, product.a), block.tensor_memory.data
+            a, data = elements(block, left, 128, descriptor.a), block.tensor_memory.data
             rows, columns = (
                 x
-                * _scales(issue, block, at, len(x), first, x.shape[1] // size, product.scale).repeat(size, 1)
-                for x, at, first in ((a, a_scales, product.a_id), (b, b_scales, product.b_id))
+                * _scales(issue, block, at, len(x), first, x.shape[1] // size, descriptor.scale).repeat(
+                    size, 1
+                )
+                for x, at, first in ((a, a_scales, descriptor.a_id), (b, b_scales, descriptor.b_id))
             )
-            cells = issue.cells(block, sums, 128, product.n, read=bool(add), write=True)
+            cells = issue.cells(block, accumulators, 128, descriptor.n, read=bool(add), write=True)
             total = rows @ columns.T + (data[cells].view(F32) if add else 0)
             data[cells] = canonical(total.astype(F32)).view(U32)
 

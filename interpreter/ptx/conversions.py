@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from ...hardware.multiplicands import TF32_MASK
+from ...hardware.mma_dtypes import TF32_MASK
 from .decoding import F32, TYPES, U16, U32, Operands, bits_of, compute, semantics, unsigned
 from .floats import F64, canonical
 from .state import Action
@@ -24,7 +24,7 @@ def _narrow(x: np.ndarray, dtype: np.dtype, rounding: str, modifiers: str) -> np
     if rounding == "rz":
         too_far = np.abs(rounded.astype(x.dtype)) > np.abs(x)
         rounded = (rounded.view(unsigned(dtype)) - too_far).view(dtype)
-    return rounded if (x.dtype, dtype) == (F64, F32) else canonical(rounded)  # That one keeps payloads.
+    return rounded if (x.dtype, dtype) == (F64, F32) else canonical(rounded)  # f64 to f32 keeps NaN payloads.
 
 
 @semantics(rf"cvt\.{_INTEGER}\.{_INTEGER}")

@@ -1,4 +1,4 @@
-"""Asynchronous copies: `cp.async`, TMA, and the groups by which threads wait for them."""
+"""Asynchronous copies: `cp.async`, TMA (the Tensor Memory Accelerator), and their commit groups."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ def _note_issuers(state: WarpState, queue: Queue, lanes: Lanes) -> None:
 
 
 def _read_ragged(
-    state: WarpState, sources: np.ndarray, sizes: np.ndarray, width: int, site: Site
+    state: WarpState, sources: np.ndarray, sizes: np.ndarray, width: int, site: Site, event: Event
 ) -> np.ndarray:
     if sizes.max() > width or (sources[sizes > 0] % width).any():
         headline = f"a copy of {width} bytes has a misaligned source, or a source size over that"
         raise state.error(site, headline, "clamp the size, or copy with narrower accesses")
     data, wanted = np.zeros((len(sources), width), np.uint8), np.arange(width) < sizes[:, None]
     addresses = sources[:, None] + np.arange(width)
-    data[wanted] = state.memory.read(state.warp, addresses[wanted], 1, site)[:, 0]
+    data[wanted] = state.memory.read(state.actor, addresses[wanted], 1, site, event)[:, 0]
     return data
 
 
@@ -41,30 +41,32 @@ def _copy(operands: Operands, cache: str) -> Action:
 
     def run(state: WarpState, lanes: Lanes) -> None:
         warp, sources, sizes = state.warp, source(state, lanes), size(state)[lanes]
+        event = warp.cp_async.issue()
         if np.count_nonzero(sizes != width):
-            data = _read_ragged(state, sources, sizes, width, site)
+            data = _read_ragged(state, sources, sizes, width, site, event)
         else:
-            data = state.memory.read(warp, sources, width, site)
+            data = state.memory.read(state.actor, sources, width, site, event)
         offsets = target(state, lanes) - state.shared_base
-        state.block.shared.write(warp, offsets, data, site, warp.cp_async.issue())
+        state.block.shared.write(warp, offsets, data, site, event)
         _note_issuers(state, warp.cp_async, lanes)
 
     return run
 
 
-@semantics(r"cp\.async()\.(commit_group|wait_group|wait_all)")
-@semantics(r"cp\.async(\.bulk)\.(commit_group|wait_group)(?:\.read)?")
-def _group(operands: Operands, bulk: str, verb: str) -> Action:
+@semantics(r"cp\.async()\.(commit_group|wait_group|wait_all)()")
+@semantics(r"cp\.async(\.bulk)\.(commit_group|wait_group)(\.read)?")
+def _group(operands: Operands, bulk: str, verb: str, only_read: str) -> Action:
     pending = operands.integer(0) if verb == "wait_group" else 0
 
     def run(state: WarpState, lanes: Lanes) -> None:
         queue = state.warp.bulk if bulk else state.warp.cp_async
         if queue not in state.issuers or not state.issuers[queue][lanes].any():
             return  # These lanes have copied nothing, and cannot wait for what others have.
-        if verb != "wait_group":
-            queue.commit()
-        if verb != "commit_group":
-            queue.wait(pending)
+        for each in [queue, state.warp.bulk_writes] if bulk and not only_read else [queue]:
+            if verb != "wait_group":
+                each.commit()
+            if verb != "commit_group":
+                each.wait(pending)
         while bulk and state.storing and state.warp.knows(Event(queue.timeline, state.storing[0][0])):
             state.lane_order.access(state.warp, *state.storing.popleft()[1])
 
@@ -115,6 +117,7 @@ def _tensor_load(operands: Operands, rank: str, multicast: str, pair: str, hint:
             mask = int(masks(state)[lanes][index]) if masks else 1 << block.rank
             ranks = [peer for peer in range(mask.bit_length()) if mask >> peer & 1]
             tma_load(
+                state.block,
                 state.warp,
                 site,
                 tensor_map,
@@ -150,15 +153,17 @@ def _send(operands: Operands) -> Action:
 
 
 @semantics(r"cp\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta()(?:\.tile)?\.bulk_group")
-@semantics(r"cp\.reduce\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta(\.add)(?:\.tile)?\.bulk_group")
-def _tensor_store(operands: Operands, rank: str, add: str) -> Action:
+@semantics(
+    r"cp\.reduce\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta\.(add|min|max)(?:\.tile)?\.bulk_group"
+)
+def _tensor_store(operands: Operands, rank: str, combine: str) -> Action:
     boxes, source, site = _boxes(operands, 0, rank), operands.address(1, U32), operands.site
 
     def run(state: WarpState, lanes: Lanes) -> None:
         offsets = (source(state, lanes) - state.shared_base).tolist()
         for lane, (tensor_map, at), offset in zip(LANE_NUMBERS[lanes], boxes(state, lanes), offsets):
-            tma_store(state.warp, site, tensor_map, at, offset, np.add if add else None)
-            # To the rest of its warp, the copy is a read by the lane that starts it, until that has waited.
+            tma_store(state.block, state.warp, site, tensor_map, at, offset, combine or None)
+            # For the check between lanes, the copy is a read by the issuing lane until that lane has waited.
             chunks = tensor_map.shared_chunks(offset)
             access = SharedAccess(np.full_like(chunks, lane), chunks, CHUNK_BYTES, site, write=False)
             state.lane_order.access(state.warp, *access)

@@ -1,4 +1,4 @@
-"""Turning a statement into a Python function, once, so that running it involves no text.
+"""Decodes each statement into a Python function once, so that running it involves no text.
 
 Semantics are registered against patterns of whole opcodes. An opcode that matches none is refused, so an
 unknown modifier can never be ignored. Every operand, literals included, becomes a *slot* in the warp's list
@@ -18,7 +18,7 @@ import numpy as np
 from ...errors import CompileError
 from ...hardware.architectures import LANES
 from .state import ALL, Action, Lanes, WarpState
-from .syntax import Address, Source, Statement
+from .syntax import AddressOperand, ParsedKernel, Statement
 
 TYPES: dict[str, np.dtype] = {
     **{
@@ -51,7 +51,7 @@ SPECIAL_REGISTERS = frozenset(
         "%cluster_nctarank",
     ]
 )
-SYMBOL_ALIGNMENT = 128  # Of parameters, strings and local arrays alike: enough for any of them.
+SYMBOL_ALIGNMENT = 128  # This suffices for parameters, strings and local arrays.
 
 Decoder: TypeAlias = Callable[..., Action]
 _D = TypeVar("_D", bound=Decoder)
@@ -85,9 +85,9 @@ def bits_of(dtype: np.dtype) -> int:
 
 
 class Slots:
-    """Numbers a kernel's registers, literals and symbols, and holds what each starts as."""
+    """Numbers a kernel's registers, literals and symbols, and holds their initial values."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ParsedKernel) -> None:
         self.source = source
         self.initial: list[np.ndarray] = []
         self.specials: dict[str, int] = {}  # Slots that differ from warp to warp.
@@ -112,7 +112,7 @@ class Slots:
         if (slot := self._slots.get((word, bits))) is not None:
             return slot
         if word in self.source.register_bits or word == "_":
-            # A register starts as all ones, a NaN in every format, so that using it unset shows.
+            # A register starts as all ones, a NaN in every float dtype, so that an uninitialised use shows.
             value = -1 if self.source.register_bits.get(word, bits) == bits else None
         elif word in SPECIAL_REGISTERS or word == self.source.shared_symbol:
             value = 0 if bits == 32 else None
@@ -174,7 +174,7 @@ class Operands:
     def names(self, position: int) -> tuple[str, ...]:
         """The words of a vector, or the one word of a scalar."""
         word = self._take(position)
-        if isinstance(word, Address):
+        if isinstance(word, AddressOperand):
             raise self.refuse(f"operand {position + 1} must not be an address")
         return (word,) if isinstance(word, str) else word
 
@@ -218,8 +218,8 @@ class Operands:
         self.literals.append(value)
         return value
 
-    def bracket(self, position: int) -> Address:
-        if not isinstance(word := self._take(position), Address):
+    def bracket(self, position: int) -> AddressOperand:
+        if not isinstance(word := self._take(position), AddressOperand):
             raise self.refuse(f"operand {position + 1} must be an address")
         return word
 
@@ -234,7 +234,7 @@ class Operands:
 
         return addresses
 
-    def _take(self, position: int) -> str | tuple[str, ...] | Address:
+    def _take(self, position: int) -> str | tuple[str, ...] | AddressOperand:
         if position >= len(self.words):
             raise self.refuse(f"needs more than {len(self.words)} operands")
         self._taken.add(position)
@@ -256,7 +256,7 @@ def compute(
         return general
     (left, left_type), (right, right_type) = inputs
 
-    def binary(state: WarpState, lanes: Lanes) -> None:  # Most of what any kernel runs, so it is spelled out.
+    def binary(state: WarpState, lanes: Lanes) -> None:  # The most common case, so it has a fast path.
         registers = state.registers
         value = function(registers[left].view(left_type), registers[right].view(right_type))
         if lanes is ALL:

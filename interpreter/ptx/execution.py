@@ -1,20 +1,22 @@
 """Decoding a whole kernel, and running one warp of it.
 
-When lanes disagree at a branch, those with the earlier instruction go first and the others are parked until
-they catch up. For structured control flow printed in order, that reconverges wherever the hardware is sure
-to.
+When lanes diverge at a branch, those at the earlier instruction run first, and the others are parked until
+those catch up. For structured control flow that is printed in order, this reconverges wherever the hardware
+is guaranteed to.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ...hardware.architectures import LANES
-from ..checker import Task
+from ..checker import Spin, Task
 from . import (
+    atomics,
     block_scaled,
     conversions,
     copies,
@@ -30,14 +32,16 @@ from . import (
 )
 from .batching import batch_action, form_batches
 from .decoding import Operands, Slots
+from .loops import Flow, PtxLoop
 from .state import ALL, Action, Lanes, WarpState
-from .syntax import Source, parse
+from .syntax import ParsedKernel, parse
 
 INSTRUCTION_SETS = (
     integers,
     floats,
     conversions,
     memory,
+    atomics,
     copies,
     synchronisation,
     wgmma,
@@ -54,39 +58,53 @@ _EVERY_LANE = bytes([True] * LANES)
 _NO_LANE = bytes(LANES)
 
 
-class Step(NamedTuple):
+class DecodedStatement(NamedTuple):
     """A decoded statement, or batch of them: an action or, if that is None, a jump to `target`."""
 
     action: Action | None
     target: int
     guard: int | None
     negated: bool
+    loop: PtxLoop | None = None
+    """For a backward jump, the loop that it repeats."""
 
 
-class Kernel(NamedTuple):
-    source: Source
+class DecodedKernel(NamedTuple):
+    source: ParsedKernel
     slots: Slots
-    steps: list[Step]
+    steps: list[DecodedStatement]
+    written: Sequence[int] = ()
+    """The positions of the arrays that it may write, among its parameters."""
 
 
 @lru_cache(maxsize=8)
-def decode(ptx: str) -> Kernel:
+def decode(ptx: str, arrays: tuple[int, ...] = ()) -> DecodedKernel:
+    """`arrays` are the positions of the parameters that are arrays or tensor maps."""
     source = parse(ptx)
     slots = Slots(source)
     statements = [Operands(statement, slots) for statement in source.statements]
     actions = {x: x.decode() for x in statements if x.statement.opcode not in _JUMPS}
     groups, positions = _group(statements, set(source.labels.values()))
+    jumps = {position: _jump_target(x) for position, x in enumerate(statements) if x not in actions}
+    names = {name: position for position, name in enumerate(source.parameters) if position in arrays}
+    flow = Flow(statements, jumps, names)
+    loops = {statements[position]: loop for position, loop in flow.loops.items()}
     steps = []
     for group in groups:
         first = group[0]
         if first not in actions:
-            steps.append(Step(None, positions[_jump_target(first)], first.guard, first.statement.negated))
+            target = positions[_jump_target(first)]
+            steps.append(
+                DecodedStatement(None, target, first.guard, first.statement.negated, loops.get(first))
+            )
         elif len(group) == 1:
             action = wgmma.guard_mma_registers(actions[first], group)
-            steps.append(Step(action, 0, first.guard, first.statement.negated))
+            steps.append(DecodedStatement(action, 0, first.guard, first.statement.negated))
         else:
-            steps.append(Step(wgmma.guard_mma_registers(batch_action(group), group), 0, None, False))
-    return Kernel(source, slots, steps)
+            steps.append(
+                DecodedStatement(wgmma.guard_mma_registers(batch_action(group), group), 0, None, False)
+            )
+    return DecodedKernel(source, slots, steps, [names[name] for name in flow.written])
 
 
 def _group(statements: list[Operands], labelled: set[int]) -> tuple[list[list[Operands]], dict[int, int]]:
@@ -115,11 +133,12 @@ def _jump_target(operands: Operands) -> int:
     return source.labels[label]
 
 
-def run_warp(steps: list[Step], state: WarpState) -> Task:
+def run_warp(steps: list[DecodedStatement], state: WarpState) -> Task:
     registers, end = state.registers, len(steps)
     position, active = 0, ALL
     parked: dict[int, np.ndarray] = {}
     horizon = end  # The earliest position at which lanes are parked.
+    spins: dict[range, Spin] = {}  # One for each loop that is running.
     while True:
         if position >= horizon:
             _park(parked, position, active, state, end)
@@ -128,7 +147,7 @@ def run_warp(steps: list[Step], state: WarpState) -> Task:
             position = min(parked)
             active = _as_lanes(parked.pop(position))
             horizon = min(parked, default=end)
-        action, target, guard, negated = steps[position]
+        action, target, guard, negated, loop = steps[position]
         position += 1
         lanes = active
         if guard is not None:
@@ -140,6 +159,8 @@ def run_warp(steps: list[Step], state: WarpState) -> Task:
                 continue
             if flags != (_EVERY_LANE if isinstance(active, slice) else active.tobytes()):
                 lanes = chosen
+        if loop:
+            yield from _repeat(loop, spins, state, lanes)
         if action is not None:
             if (waits := action(state, lanes)) is not None:
                 yield from waits
@@ -148,8 +169,19 @@ def run_warp(steps: list[Step], state: WarpState) -> Task:
         else:
             _park(parked, target, lanes, state, end)
             _park(parked, position, _as_mask(active) & ~_as_mask(lanes), state, end)
-            position, active, horizon = end, ~state.alive, end  # Nobody is running: choose afresh.
+            position, active, horizon = end, ~state.alive, end  # No lane is running, so choose again.
     state.block.exit([state.warp])
+
+
+def _repeat(loop: PtxLoop, spins: dict[range, Spin], state: WarpState, lanes: Lanes) -> Task:
+    """Begin another iteration, and let others run first if the loop spins."""
+    for left in [statements for statements in spins if loop.statements[-1] not in statements]:
+        spins.pop(left).idle = False
+    if (spin := spins.get(loop.statements)) is None:
+        spin = spins[loop.statements] = Spin(loop.polls)
+    values = [state.registers[slot].tobytes() for slot in loop.state]
+    if spin.ends_slice((isinstance(lanes, slice) or lanes.tobytes(), *values)):
+        yield spin.wait([state.warp], loop.site)
 
 
 def _park(parked: dict[int, np.ndarray], position: int, lanes: Lanes, state: WarpState, end: int) -> None:

@@ -1,7 +1,7 @@
 """Floating-point arithmetic, rounded as the hardware rounds it.
 
-The `.approx` instructions give the correctly rounded result, which is within their stated error but not
-always the hardware's bits. A product and a sum are never fused unless the instruction is `fma`.
+The `.approx` instructions give the correctly rounded result, which is within their stated error but does not
+always match the hardware's bits. A multiply and an add are never fused unless the instruction is `fma`.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def _sum_and_error(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def _add_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """An f64 sum whose last bit is set if it is inexact, so that rounding it again is as good as once."""
+    """An f64 sum with round-to-odd, so that rounding it again gives the correctly rounded value."""
     total, error = _sum_and_error(a, b)
     nudge = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
     return np.where(nudge, np.nextafter(total, error * inf), total) if np.count_nonzero(nudge) else total
@@ -67,7 +67,7 @@ def _halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _fma_double(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """Boldo and Melquiond's emulation by rounding to odd, and fractions where its terms leave the range."""
+    """Boldo and Melquiond's emulation by round-to-odd, with exact fractions for extreme exponents."""
     (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
     product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
     total, error = _sum_and_error(c, product)
@@ -88,7 +88,7 @@ def _fma_double(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 def _extremum(name: str, keep_nan: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     choose = {"min": (np.fmin, np.minimum), "max": (np.fmax, np.maximum)}[name][keep_nan]
-    merge = np.bitwise_or if name == "min" else np.bitwise_and  # Of equal values: -0 is less than +0.
+    merge = np.bitwise_or if name == "min" else np.bitwise_and  # This makes -0 less than +0.
 
     def extremum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         chosen = choose(a, b)

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import LANES
-from ..checker import Block, Cluster, LaneOrder, Launch, address_of
+from ..checker import (
+    CheckedBlock,
+    CheckedCluster,
+    CheckedLaunch,
+    GlobalMemory,
+    LaneOrder,
+    PartyRun,
+    address_of,
+    run_in_each_order,
+)
 from ..tensor_map import TensorMap
 from .decoding import U32
-from .execution import Kernel, decode, run_warp
-from .state import LANE_NUMBERS, Arguments, WarpState
+from .execution import DecodedKernel, decode, run_warp
+from .state import LANE_NUMBERS, ParameterSpace, WarpState
 from .wgmma import check_warpgroups
 
 Argument: TypeAlias = np.ndarray | TensorMap | np.generic | int | float
 
 TENSOR_MAP_BYTES = 128
+_ACQUIRE = re.compile(r"(atom|ld)\.(acquire|acq_rel)\.")
+_STRONG_READ, _FENCE = re.compile(r"\batom\.|ld\.relaxed"), re.compile(r"fence\.(sc|acq_rel)\.(gpu|sys)")
 
 
 def launch(
@@ -32,50 +45,59 @@ def launch(
 ) -> None:
     """Run the one kernel in `ptx` on `blocks` blocks, changing arrays in place, or raise a `CheckError`.
 
-    An array is passed as its address and a scalar by value. `only_blocks` limits the run to those blocks and
-    the rest of their clusters. `progress` is told how many blocks are done, and out of how many.
-    A kernel that prefers clusters of its `.maxclusterrank` needs the size of its `fallback`.
+    An array is passed as its address, and a scalar by value. `only_blocks` limits the run to those blocks and
+    the rest of their clusters. `progress` is called with the number of blocks that are done, and their total.
+    A kernel that only prefers clusters of its `.maxclusterrank` needs the size of its `fallback`.
     """
     with np.errstate(all="ignore"):
-        kernel = decode(ptx)
+        arrays = {
+            position: x.array if isinstance(x, TensorMap) else x
+            for position, x in enumerate(arguments)
+            if isinstance(x, np.ndarray | TensorMap)
+        }
+        kernel = decode(ptx, tuple(arrays))
         directives = kernel.source.directives
         threads = directives.get("reqntid", 0)
         if not threads or threads % LANES:
             raise CompileError("the simulator needs a .reqntid that is a multiple of 32")
         packed = pack(kernel, arguments)
-        arrays = [
-            x.array if isinstance(x, TensorMap) else x
-            for x in arguments
-            if isinstance(x, np.ndarray | TensorMap)
-        ]
-        grid = Launch(
-            warps=threads // LANES,
-            cluster_size=directives.get("maxclusterrank" if fallback else "reqnctapercluster", 1),
-            fallback=fallback,
-            shared_bytes=shared_bytes,
-            buffers=kernel.source.buffers,
-            arrays=arrays,
-            registers=directives.get("maxnreg"),
-            resident=directives.get("minnctapersm", 1),
-            starts_early="griddepcontrol.wait" in ptx,  # The runtime overlaps exactly those kernels.
-        )
-        for cluster in grid.clusters(blocks, only_blocks, progress):
-            _run_cluster(kernel, cluster, blocks, packed)
+        written = [arrays[position] for position in kernel.written]
+        acquires = bool(_ACQUIRE.search(ptx) or (_STRONG_READ.search(ptx) and _FENCE.search(ptx)))
+        wanted = None if only_blocks is None else list(only_blocks)
+
+        def run(memory: GlobalMemory, backwards: bool) -> None:
+            CheckedLaunch(
+                warps=threads // LANES,
+                cluster_size=directives.get("maxclusterrank" if fallback else "reqnctapercluster", 1),
+                fallback=fallback,
+                shared_bytes=shared_bytes,
+                buffers=kernel.source.buffers,
+                memory=memory,
+                registers=directives.get("maxnreg"),
+                resident=directives.get("minnctapersm", 1),
+                starts_early="griddepcontrol.wait" in ptx,  # The runtime overlaps exactly those kernels.
+            ).run(partial(_run_cluster, kernel, blocks, packed), blocks, wanted, progress, backwards)
+
+        run_in_each_order(run, arrays.values(), written, acquires, blocks)
 
 
-def _run_cluster(kernel: Kernel, cluster: Cluster, blocks: int, arguments: Arguments) -> None:
+def _run_cluster(
+    kernel: DecodedKernel, blocks: int, arguments: ParameterSpace, cluster: CheckedCluster
+) -> PartyRun:
     states = [start_block(kernel, block, blocks, arguments) for block in cluster.blocks]
-    cluster.run(run_warp(kernel.steps, state) for block in states for state in block)
+    yield from cluster.run(run_warp(kernel.steps, state) for block in states for state in block)
     for block in states:
         check_warpgroups(block)
 
 
-def start_block(kernel: Kernel, block: Block, blocks: int, arguments: Arguments) -> list[WarpState]:
-    size, lane_order = len(block.cluster.blocks), LaneOrder(len(block.warps), block.shared.size)
+def start_block(
+    kernel: DecodedKernel, block: CheckedBlock, blocks: int, arguments: ParameterSpace
+) -> list[WarpState]:
+    size, lane_order = len(block.cluster.blocks), LaneOrder(len(block.warps), block.shared)
     states = []
     for warp in block.warps:
         warp.role = kernel.source.roles.get(warp.index, "")
-        state = WarpState(warp, kernel.slots.initial.copy(), arguments, lane_order)
+        state = WarpState(block, warp, kernel.slots.initial.copy(), arguments, lane_order)
         specials = {
             "%tid.x": warp.index * LANES + LANE_NUMBERS,
             "%ntid.x": len(block.warps) * LANES,
@@ -94,7 +116,7 @@ def start_block(kernel: Kernel, block: Block, blocks: int, arguments: Arguments)
     return states
 
 
-def pack(kernel: Kernel, arguments: Sequence[Argument]) -> Arguments:
+def pack(kernel: DecodedKernel, arguments: Sequence[Argument]) -> ParameterSpace:
     parameters = kernel.source.parameters
     if len(arguments) != len(parameters):
         raise ArgumentError(f"the kernel takes {len(parameters)} arguments, not {len(arguments)}")
@@ -106,7 +128,7 @@ def pack(kernel: Kernel, arguments: Sequence[Argument]) -> Arguments:
         data[address : address + size] = value
         if isinstance(argument, TensorMap):
             tensor_maps[address] = argument
-    return Arguments(bytes(data), tensor_maps)
+    return ParameterSpace(bytes(data), tensor_maps)
 
 
 def _bytes_of(argument: Argument, size: int) -> bytes:

@@ -1,16 +1,14 @@
-"""Loads, stores and atomics in every state space, `ldmatrix`, `stmatrix` and `mapa`."""
+"""Loads and stores in every state space, `ldmatrix`, `stmatrix` and `mapa`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from ...hardware.architectures import LANES
-from ..checker import Block, Site
-from .decoding import F32, TYPES, U16, U32, U64, Operands, semantics, unsigned
-from .floats import canonical, flush
-from .integers import BINARY
+from ..checker import CheckedBlock, Site
+from .decoding import TYPES, U16, U32, U64, Operands, semantics, unsigned
 from .state import ALL, RANK_SHIFT, SHARED_BASE, Action, Lanes, SharedAccess, WarpState
 
 MATRIX_ROWS = 8
@@ -20,7 +18,7 @@ _DATA = r"(?:\.v([24]))?\.([bsu](?:8|16|32|64)|f32|f64)"
 _SPACE = r"(global|shared|shared::cta|shared::cluster)"
 
 
-def cluster_place(state: WarpState, address: int, site: Site) -> tuple[Block, int]:
+def cluster_place(state: WarpState, address: int, site: Site) -> tuple[CheckedBlock, int]:
     """The block that a `shared::cluster` address lies in, and its offset there."""
     block = state.block.cluster.peer(state.warp, site, address >> RANK_SHIFT)
     return block, address % (1 << RANK_SHIFT) - SHARED_BASE
@@ -28,7 +26,7 @@ def cluster_place(state: WarpState, address: int, site: Site) -> tuple[Block, in
 
 def _by_block(
     state: WarpState, space: str, addresses: np.ndarray, site: Site
-) -> Iterator[tuple[Block, Lanes, np.ndarray]]:
+) -> Iterator[tuple[CheckedBlock, Lanes, np.ndarray]]:
     """Each block that a shared access touches, which of the addresses lie there, and their offsets."""
     if space != "shared::cluster":
         yield state.block, ALL, addresses - state.shared_base
@@ -49,7 +47,7 @@ def _read(
     state: WarpState, lanes: Lanes, space: str, addresses: np.ndarray, width: int, site: Site
 ) -> np.ndarray:
     if space == "global":
-        return state.memory.read(state.warp, addresses, width, site)
+        return state.memory.read(state.actor, addresses, width, site)
     data = np.empty((len(addresses), width), np.uint8)
     for block, part, offsets in _by_block(state, space, addresses, site):
         data[part] = block.shared.read(state.warp, offsets, width, site)
@@ -64,7 +62,7 @@ def _write(
     state: WarpState, lanes: Lanes, space: str, addresses: np.ndarray, data: np.ndarray, site: Site
 ) -> None:
     if space == "global":
-        state.memory.write(state.warp, addresses, data, site)
+        state.memory.write(state.actor, addresses, data, site)
         return
     for block, part, offsets in _by_block(state, space, addresses, site):
         block.shared.write(state.warp, offsets, data[part], site)
@@ -148,46 +146,9 @@ def _local(operands: Operands, verb: str) -> Action:
     return store
 
 
-def _atomic_update(name: str, dtype: np.dtype) -> Callable[..., np.ndarray]:
-    if name == "exch":
-        return lambda old, new: new
-    if name == "cas":
-        return lambda old, expected, new: np.where(old == expected, new, old)
-    if dtype == F32:  # In global memory, this one flushes subnormals.
-        return lambda old, value: canonical(flush(flush(old) + flush(value)))
-    if dtype.kind not in "iu":
-        return lambda old, value: canonical(old + value)
-    return BINARY[name]
-
-
-@semantics(r"(atom|red)\.global\.(add|min|max|and|or|xor)\.([bsu](?:32|64))")
-@semantics(r"(atom|red)\.global\.(add)(?:\.noftz)?\.(f16|bf16|f32|f64)")
-@semantics(r"(atom)\.global\.(exch|cas)\.(b32|b64)")
-def _atomic(operands: Operands, form: str, name: str, kind: str) -> Action:
-    """Lanes that share an address take turns, lowest first."""
-    dtype, site, first = TYPES[kind], operands.site, int(form == "atom")
-    target = operands.target(0, dtype) if first else None
-    address, update = operands.address(first, U64), _atomic_update(name, dtype)
-    sources = [operands.reader(first + 1 + index, dtype) for index in range(2 if name == "cas" else 1)]
-
-    def run(state: WarpState, lanes: Lanes) -> None:
-        addresses, firsts, places = np.unique(address(state, lanes), return_index=True, return_inverse=True)
-        words = state.memory.read(state.warp, addresses, dtype.itemsize, site).view(dtype)[:, 0]
-        values, olds = [source(state)[lanes] for source in sources], np.empty(len(places), dtype)
-        repeats = np.delete(np.arange(len(places)), firsts)
-        for turn in (firsts, *repeats[:, None]):
-            olds[turn] = words[places[turn]]
-            words[places[turn]] = update(olds[turn], *[value[turn] for value in values])
-        state.memory.write(state.warp, addresses, words[:, None].view(np.uint8), site, atomic=True)
-        if target is not None:
-            state.scatter(target, olds, lanes)
-
-    return run
-
-
 @semantics(r"(ld|st)matrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared(?:::cta)?\.b16")
 def _matrix(operands: Operands, verb: str, matrices: str, transposed: str) -> Action:
-    """Lane 8m + i gives the address of row i of matrix m. Register m holds it, two elements a lane."""
+    """Lane 8m + i gives the address of row i of matrix m. Register m holds it, two elements per lane."""
     count, site, load = int(matrices), operands.site, verb == "ld"
     slots, address = operands.vector(not load, U32, count, write=load), operands.address(load, U32)
     rows = slice(count * MATRIX_ROWS)

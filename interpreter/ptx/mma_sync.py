@@ -1,10 +1,10 @@
-"""`mma.sync`: one warp's product of fragments in registers, which ends before the next instruction."""
+"""`mma.sync`: one warp's synchronous MMA on fragments in registers."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ...hardware.mma_sync import COLUMNS, LEFT_REGISTERS, RIGHT_REGISTERS, SUM_REGISTERS
+from ...hardware.mma_sync import ACCUMULATOR_REGISTERS, COLUMNS, LEFT_REGISTERS, RIGHT_REGISTERS
 from .decoding import TYPES, U32, Operands, semantics
 from .state import Action, Lanes, WarpState
 from .wgmma import accumulate, decompressed, register_operand, values_of
@@ -13,7 +13,7 @@ _SPARSE = r"mma\.sp::ordered_metadata\.sync\.aligned"
 
 
 def _right_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarray:
-    """`[column, k]`. Register r of lane 4g + q holds word 4r + q of column g."""
+    """B as `[column, k]`. Register r of lane 4g + q holds word 4r + q of column g."""
     words = state.joined(slots, U32).reshape(len(slots), COLUMNS, 4)
     return values_of(words.transpose(1, 0, 2).reshape(COLUMNS, -1), kind)
 
@@ -26,20 +26,22 @@ def _right_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarray:
 @semantics(rf"{_SPARSE}\.m16n8k32\.row\.col\.(f32)\.(f16|bf16)\.(\2)\.f32")
 @semantics(rf"{_SPARSE}\.m16n8k64\.row\.col\.(f32)\.(e4m3|e5m2)\.(e4m3|e5m2)\.f32")
 @semantics(rf"{_SPARSE}\.m16n8k64\.row\.col\.(s32)\.(s8|u8)\.(s8|u8)\.s32")
-def _multiply(operands: Operands, sum_kind: str, a_kind: str, b_kind: str) -> Action:
+def _multiply(operands: Operands, accumulator_kind: str, a_kind: str, b_kind: str) -> Action:
     sparse = operands.site.what.startswith("mma.sp")
     metadata, selector = (operands.reader(4, U32), operands.integer(5)) if sparse else (None, 0)
-    results, site = operands.vector(0, U32, SUM_REGISTERS, write=True), operands.site
-    left, right, sums = (
+    results, site = operands.vector(0, U32, ACCUMULATOR_REGISTERS, write=True), operands.site
+    left, right, accumulators = (
         operands.vector(position, U32, count)
-        for position, count in enumerate((LEFT_REGISTERS, RIGHT_REGISTERS * (1 + sparse), SUM_REGISTERS), 1)
+        for position, count in enumerate(
+            (LEFT_REGISTERS, RIGHT_REGISTERS * (1 + sparse), ACCUMULATOR_REGISTERS), 1
+        )
     )
 
     def run(state: WarpState, lanes: Lanes) -> None:
         state.require_whole_warp(lanes, site)
         a, b = register_operand(state, left, a_kind), _right_operand(state, right, b_kind)
         if metadata:
-            a = decompressed(a, metadata(state), selector)
-        accumulate(state, results, a @ b.T, TYPES[sum_kind], sums)
+            a = decompressed(state, site, a, metadata(state), selector)
+        accumulate(state, results, a @ b.T, TYPES[accumulator_kind], accumulators)
 
     return run

@@ -10,7 +10,18 @@ import numpy as np
 
 from ...errors import CheckError
 from ...hardware.architectures import LANES
-from ..checker import Event, LaneOrder, Queue, Site, Task, Warp, describe, report
+from ..checker import (
+    CheckedBlock,
+    Event,
+    Knowledge,
+    LaneOrder,
+    Queue,
+    Site,
+    Task,
+    WarpClock,
+    describe,
+    report,
+)
 from ..tensor_map import TensorMap
 
 Lanes: TypeAlias = slice | np.ndarray
@@ -23,10 +34,10 @@ LANE_NUMBERS = np.arange(LANES)
 SHARED_BASE = 1024
 RANK_SHIFT = 24
 
-REMEMBERED = 64  # Accesses kept for checks between lanes. Forgetting one can only hide a race.
+REMEMBERED = 64  # How many accesses are kept for checks between lanes. Forgetting one can only hide a race.
 
 
-class Arguments(NamedTuple):
+class ParameterSpace(NamedTuple):
     """A launch's parameter space: its bytes, and the tensor maps that lie in it, by address."""
 
     data: bytes
@@ -34,7 +45,7 @@ class Arguments(NamedTuple):
 
 
 class MmaUse(NamedTuple):
-    """A wgmma's hold on a register: as an accumulator of that shape or, with None, as part of A."""
+    """A wgmma's use of a register: as an accumulator of that shape or, if that is None, as part of A."""
 
     event: Event
     site: Site
@@ -55,26 +66,33 @@ class WarpState:
     """Values never change in place, so registers may share them. Their dtype is the last writer's."""
 
     def __init__(
-        self, warp: Warp, registers: list[np.ndarray], arguments: Arguments, lane_order: LaneOrder
+        self,
+        block: CheckedBlock,
+        warp: WarpClock,
+        registers: list[np.ndarray],
+        arguments: ParameterSpace,
+        lane_order: LaneOrder,
     ) -> None:
         self.warp = warp
-        self.block = warp.block
-        self.memory = warp.block.cluster.launch.memory
+        self.block = block
+        self.memory = block.cluster.launch.addressed
+        self.actor = block.cluster.actor(warp)
+        self.observed: Knowledge = 0  # What its relaxed atomics have found, for its next fence to acquire.
+        self.fenced: Knowledge = 0  # What its last fence released, for its relaxed atomics to pass on.
         self.registers = registers
         self.arguments = arguments
         self.lane_order = lane_order
-        self.shared_base = SHARED_BASE + (warp.block.rank << RANK_SHIFT)
+        self.shared_base = SHARED_BASE + (block.rank << RANK_SHIFT)
         self.alive = np.ones(LANES, bool)
         self.local: dict[int, np.ndarray] = {}  # Words of local memory, by address.
         self.cycles = 0
-        self.issuers: dict[Queue, np.ndarray] = {}  # Groups belong to threads: the lanes that use each queue.
+        self.issuers: dict[Queue, np.ndarray] = {}  # The lanes that use each queue, as groups are per thread.
         self.storing: deque[tuple[int, SharedAccess]] = deque(maxlen=REMEMBERED)  # TMA stores, by tick.
         self._ungathered: deque[tuple[int, SharedAccess]] = deque(maxlen=REMEMBERED)
         self.warpgroup_steps: Counter[Site] = Counter()
         self.mma_uses: dict[int, MmaUse] = {}
-        self.unfenced: dict[int, tuple[Site, bool]] | None = (
-            None  # Accesses since wgmma.fence: where, if a write.
-        )
+        # For each register accessed since `wgmma.fence`: where, and whether it was written.
+        self.unfenced: dict[int, tuple[Site, bool]] | None = None
 
     def set(self, slot: int, value: np.ndarray, lanes: Lanes) -> None:
         """Assign the chosen lanes of a value that has all 32."""
@@ -116,12 +134,12 @@ class WarpState:
         self._ungathered.append((self.warp.tick, access))
 
     def gather(self) -> None:
-        """Order everything that any lane has done before anything that any will do."""
+        """Synchronise the lanes: order all their earlier accesses before all their later ones."""
         self.lane_order.gather(self.warp)
         self._ungathered.clear()
 
     def withhold_from_arrival(self, arrived: Lanes) -> None:
-        """Lanes that arrive speak only for themselves: date the others' accesses after the arrival."""
+        """An arrival releases only its own lanes' accesses, so record the other lanes' again, after it."""
         if isinstance(arrived, slice):
             return
         warp, shared = self.warp, self.block.shared

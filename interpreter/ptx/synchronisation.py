@@ -220,9 +220,10 @@ def _wait(operands: Operands) -> Action:
     return run
 
 
-@semantics(r"fence\.proxy\.async(?:\.shared::(?:cta|cluster))?")
-def _proxy_fence(operands: Operands) -> Action:
-    return lambda state, lanes: state.warp.proxy_fence()
+@semantics(r"fence\.proxy\.async(?:\.(shared)::(?:cta|cluster)|\.(global))?")
+def _proxy_fence(operands: Operands, *named: str) -> Action:
+    spaces = named if any(named) else ("shared", "global")
+    return lambda state, lanes: state.warp.proxy_fence(spaces)
 
 
 @semantics(r"fence\.mbarrier_init\.release\.cluster")
@@ -235,9 +236,9 @@ def _await_earlier_kernel(operands: Operands) -> Action:
     return lambda state, lanes: state.warp.await_earlier_kernel()
 
 
-@semantics(r"fence\.(?:sc|acq_rel)\.(?:cta|cluster|gpu|sys)|griddepcontrol\.launch_dependents")
-def _already_ordered(operands: Operands) -> Action:
-    """Kernels run one after another here, and global memory has no caches."""
+@semantics(r"griddepcontrol\.launch_dependents")
+def _launch_dependents(operands: Operands) -> Action:
+    """Kernels run one after another here."""
     return lambda state, lanes: None
 
 

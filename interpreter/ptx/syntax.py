@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from ...errors import CompileError
-from ..checker import Buffer, Site
+from ..checker import SharedBuffer, Site
 
 
-class Address(NamedTuple):
+class AddressOperand(NamedTuple):
     """`[base+offset]`, or `[tensor_map, {coordinates}]`."""
 
     base: str
@@ -22,7 +22,7 @@ class Address(NamedTuple):
     coordinates: tuple[str, ...]
 
 
-Operand: TypeAlias = str | tuple[str, ...] | Address
+Operand: TypeAlias = str | tuple[str, ...] | AddressOperand
 
 
 class Statement(NamedTuple):
@@ -36,7 +36,7 @@ class Statement(NamedTuple):
 
 
 @dataclass
-class Source:
+class ParsedKernel:
     """A parsed kernel. Registers are declared alone (`%x`) or in families (`%r<8>`)."""
 
     parameters: dict[str, int] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Source:
     shared_symbol: str | None = None
     local_bytes: dict[str, int] = field(default_factory=dict)
     strings: dict[str, bytes] = field(default_factory=dict)
-    buffers: list[Buffer] = field(default_factory=list)
+    buffers: list[SharedBuffer] = field(default_factory=list)
     roles: dict[int, str] = field(default_factory=dict)
     statements: list[Statement] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
@@ -60,11 +60,11 @@ _OPERAND = re.compile(r"\[([^\]]*)\]|[{(]([^})]*)[})]|([^,\s]+)")
 _ADDRESS = re.compile(rf"\s*({_NAME})\s*(?:\+\s*(-?(?:0x[0-9a-fA-F]+|0|[1-9]\d*)))?\s*(?:,\s*\{{(.*)\}})?\s*")
 
 
-def parse(text: str) -> Source:
+def parse(text: str) -> ParsedKernel:
     entries = list(_ENTRY.finditer(text))
     if len(entries) != 1:
         raise CompileError(f"the simulator runs PTX with one .entry, and this has {len(entries)}")
-    (entry,), source = entries, Source()
+    (entry,), source = entries, ParsedKernel()
     head = text[: entry.start()]
     for bits, name, count in _PARAMETER.findall(entry[1]):
         source.parameters[name] = int(bits) // 8 * int(count or 1)
@@ -77,7 +77,7 @@ def parse(text: str) -> Source:
     return source
 
 
-def _parse_body(source: Source, body: str, first_line: int) -> None:
+def _parse_body(source: ParsedKernel, body: str, first_line: int) -> None:
     location = None
     for number, line in enumerate(body.split("\n"), first_line):
         code, _, comment = line.partition("//")
@@ -96,17 +96,17 @@ def _parse_body(source: Source, body: str, first_line: int) -> None:
                 source.statements.append(_parse_instruction(part, location, number, where))
 
 
-def _parse_annotation(source: Source, comment: str) -> None:
+def _parse_annotation(source: ParsedKernel, comment: str) -> None:
     if found := re.fullmatch(r" (shared|role) (.+) (\d+) (\d+)\s*", comment):
         kind, name, start, size = found[1], found[2], int(found[3]), int(found[4])
         if kind == "shared":
-            source.buffers.append(Buffer(name, start, size))
+            source.buffers.append(SharedBuffer(name, start, size))
         else:
             for warp in range(start, start + size):
                 source.roles.setdefault(warp, name)
 
 
-def _parse_declaration(source: Source, text: str, where: str) -> None:
+def _parse_declaration(source: ParsedKernel, text: str, where: str) -> None:
     if registers := re.fullmatch(r"\.reg\s+\.(?:pred|[bsuf](16|32|64|128))\s+(.*)", text):
         for name, count in re.findall(rf"({_NAME})(?:<(\d+)>)?", registers[2]):
             names = [f"{name}{index}" for index in range(int(count))] if count else [name]
@@ -126,7 +126,7 @@ def _parse_instruction(text: str, location: str | None, line: int, where: str) -
         if word or vector:
             operands.append(word or _split(vector))
         elif parts := _ADDRESS.fullmatch(address):
-            operands.append(Address(parts[1], int(parts[2] or "0", 0), _split(parts[3] or "")))
+            operands.append(AddressOperand(parts[1], int(parts[2] or "0", 0), _split(parts[3] or "")))
         else:
             raise CompileError(f"{where}: `[{address}]` is not an address")
     return Statement(opcode, tuple(operands), guard, bool(negation), location, line, Site(opcode, where))

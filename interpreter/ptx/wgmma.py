@@ -1,7 +1,8 @@
 """`wgmma`: operands read through real descriptors, and the rules for the registers that it uses.
 
-Each warp computes its own 16 rows of the 64, so warps need not meet here. Products are summed in f64 and
-rounded to the accumulator once an instruction: exact wherever the hardware is, and otherwise a little closer.
+Each warp computes its own 16 of the 64 rows, so the warps need not synchronise here. An MMA accumulates in
+f64 and rounds once per instruction. That is exact wherever the hardware is, and otherwise a little more
+accurate.
 """
 
 from __future__ import annotations
@@ -11,9 +12,10 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from ...errors import RaceError
+from ...errors import CheckError, RaceError
 from ...hardware.architectures import LANES, WARPGROUP
-from ...hardware.multiplicands import TF32_MASK
+from ...hardware.mma_dtypes import TF32_MASK
+from ...hardware.sparsity import ORDER_FIX
 from ..checker import Event, Site, Task, describe, report, touched_in_flight
 from ..elements import as_int4, decompress
 from ..tensor_map import CHUNK_BYTES, swizzled
@@ -22,9 +24,9 @@ from .floats import F64, canonical
 from .state import SHARED_BASE, Action, Lanes, MmaUse, WarpState
 
 WARP_ROWS = 16
-DEPTH_BYTES = 32  # How much of K one instruction reads.
+K_BYTES = 32  # The bytes along K that one instruction reads.
 A_REGISTERS = 4
-_SWIZZLES = (0, 128, 64, 32)  # By a descriptor's top two bits.
+_SWIZZLES = (0, 128, 64, 32)  # The swizzle width for each value of a descriptor's top two bits.
 
 
 @lru_cache(maxsize=1024)
@@ -32,13 +34,13 @@ def _chunks(descriptor: int, first_row: int, rows: int, mn_major: bool, steps: i
     """The offsets of an operand's 16-byte chunks: `[row, 2 * steps]`, or if MN-major `[k, rows / 8]`."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK_BYTES for shift in (0, 16, 32))
     swizzle, base_offset = _SWIZZLES[descriptor >> 62], descriptor >> 49 & 7
-    if mn_major:  # Only 16-bit types, so K is 16 a step.
+    if mn_major:  # Only 16-bit types can be MN-major, so each step has K = 16.
         line, byte = np.arange(16 * steps), np.arange(2 * first_row, 2 * (first_row + rows), CHUNK_BYTES)
         if not swizzle:
             leading, stride = stride, leading
     else:
-        line, byte = np.arange(first_row, first_row + rows), np.arange(0, DEPTH_BYTES * steps, CHUNK_BYTES)
-    # Lines come in groups of eight, a swizzle wide; a longer line goes on in another such block.
+        line, byte = np.arange(first_row, first_row + rows), np.arange(0, K_BYTES * steps, CHUNK_BYTES)
+    # A swizzle atom has eight lines. A line that is wider than the atom continues in the next atom.
     pitch = swizzle or CHUNK_BYTES
     offsets = (line // 8 * stride + line % 8 * pitch)[:, None] + byte // pitch * leading + byte % pitch
     return swizzled(start + offsets, swizzle, base_offset) - SHARED_BASE
@@ -69,7 +71,7 @@ def _shared_operand(
     mn_major: bool,
     steps: int = 1,
 ) -> np.ndarray:
-    """`[row, k]`, for so many steps of 32 bytes."""
+    """An operand in shared memory as `[row, k]`, for `steps` steps of 32 bytes along K."""
     chunks = _chunks(descriptor, rows.start, len(rows), mn_major, steps)
     data = state.block.shared.read(state.warp, chunks, CHUNK_BYTES, site, event)
     values = values_of(data.reshape(len(chunks), -1), kind)
@@ -82,11 +84,16 @@ def register_operand(state: WarpState, slots: list[int], kind: str) -> np.ndarra
     return values_of(words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1), kind)
 
 
-def decompressed(values: np.ndarray, metadata: np.ndarray, selector: int) -> np.ndarray:
-    """A warp's rows of a sparse A. Lane 4g + q places rows g and g + 8, or for 8 bits one of them."""
-    words = metadata.view(np.uint16).reshape(8, 2, 2, 2)  # By g, the two bits of q, and the half.
+def decompressed(
+    state: WarpState, site: Site, values: np.ndarray, metadata: np.ndarray, selector: int
+) -> np.ndarray:
+    """A warp's rows of a sparse A. Lane 4g + q has the metadata of rows g and g + 8 (of one, for 8 bits)."""
+    words = metadata.view(np.uint16).reshape(8, 2, 2, 2)  # Indexed by g, the two bits of q, and the half.
     rows = words[:, selector].transpose(2, 0, 1) if values.shape[1] == 16 else words.transpose(2, 0, 1, 3)
-    return decompress(values, rows.reshape(WARP_ROWS, -1))
+    try:
+        return decompress(values, rows.reshape(WARP_ROWS, -1))
+    except CheckError as error:
+        raise state.error(site, str(error), ORDER_FIX) from None
 
 
 def accumulate(
@@ -104,8 +111,8 @@ def accumulate(
         registers[slot] = value
 
 
-def _claim(state: WarpState, slots: Slots, registers: list[int], use: MmaUse) -> None:
-    """Hand registers to a wgmma. Only accumulators of one shape, or A operands, may be in two at once."""
+def _hold_registers(state: WarpState, slots: Slots, registers: list[int], use: MmaUse) -> None:
+    """Give registers to a wgmma. Two in flight may share only A operands, or accumulators of one shape."""
     uses, unfenced = state.mma_uses, state.unfenced or {}
     for slot in unfenced.keys() & registers:
         site, written = unfenced[slot]
@@ -156,16 +163,18 @@ def guard_mma_registers(action: Action, members: Sequence[Operands]) -> Action:
 @semantics(r"wgmma\.mma_async\.sp\.sync\.aligned\.(m64n(\d+)k32)\.(f32|f16)\.(f16|bf16)\.(\4)")
 @semantics(r"wgmma\.mma_async\.sp\.sync\.aligned\.(m64n(\d+)k64)\.(f32|f16)\.(e4m3|e5m2)\.(e4m3|e5m2)")
 @semantics(r"wgmma\.mma_async\.sp\.sync\.aligned\.(m64n(\d+)k64)\.(s32)\.(s8|u8)\.(s8|u8)")
-def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str, b_kind: str) -> Action:
-    steps = int(shape.partition("k")[2]) * TYPES[b_kind].itemsize // DEPTH_BYTES  # A sparse one has two.
+def _multiply(
+    operands: Operands, shape: str, n: str, accumulator_kind: str, a_kind: str, b_kind: str
+) -> Action:
+    steps = int(shape.partition("k")[2]) * TYPES[b_kind].itemsize // K_BYTES  # A sparse wgmma has two.
     metadata, selector = (operands.vector(3, U32, 1), operands.integer(4)) if steps > 1 else ([], 0)
     flags = 5 if metadata else 3
-    columns, dtype, site = int(n), TYPES[sum_kind], operands.site
-    sums = operands.vector(0, U32, columns * dtype.itemsize // 8, write=True)
+    columns, dtype, site = int(n), TYPES[accumulator_kind], operands.site
+    accumulators = operands.vector(0, U32, columns * dtype.itemsize // 8, write=True)
     a_registers = operands.vector(1, U32, A_REGISTERS) if len(operands.names(1)) > 1 else []
     a_descriptor = None if a_registers else operands.reader(1, U64)
     b_descriptor, add = operands.reader(2, U64), operands.reader(flags, PRED)
-    operands.slots.mma_registers.update(sums, a_registers, metadata)
+    operands.slots.mma_registers.update(accumulators, a_registers, metadata)
     sign = 1 if dtype.kind == "i" else operands.integer(flags + 1) * operands.integer(flags + 2)
     may_transpose = TYPES[a_kind].itemsize == 2
     a_mn_major = may_transpose and not a_registers and bool(operands.integer(flags + 3))
@@ -177,7 +186,7 @@ def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str
         if state.unfenced is None:
             raise _missing_fence(state, site, "a warp's first wgmma needs one, whatever its registers")
         event = state.warp.mma.issue()
-        _claim(state, operands.slots, sums, MmaUse(event, site, shape))
+        _hold_registers(state, operands.slots, accumulators, MmaUse(event, site, shape))
         if a_descriptor:
             first = state.warp.index % WARPGROUP * WARP_ROWS
             descriptor = state.uniform(a_descriptor(state), lanes, site)
@@ -185,15 +194,19 @@ def _multiply(operands: Operands, shape: str, n: str, sum_kind: str, a_kind: str
                 state, site, event, descriptor, range(first, first + WARP_ROWS), a_kind, a_mn_major
             )
         else:
-            _claim(state, operands.slots, a_registers, MmaUse(event, site, None))
+            _hold_registers(state, operands.slots, a_registers, MmaUse(event, site, None))
             a = register_operand(state, a_registers, a_kind)
         if metadata:
-            _claim(state, operands.slots, metadata, MmaUse(event, site, None))
-            a = decompressed(a, state.joined(metadata, U32), selector)
+            _hold_registers(state, operands.slots, metadata, MmaUse(event, site, None))
+            a = decompressed(state, site, a, state.joined(metadata, U32), selector)
         descriptor = state.uniform(b_descriptor(state), lanes, site)
         b = _shared_operand(state, site, event, descriptor, range(columns), b_kind, b_mn_major, steps)
         accumulate(
-            state, sums, (sign * a) @ b.T, dtype, sums if state.uniform(add(state), lanes, site) else []
+            state,
+            accumulators,
+            (sign * a) @ b.T,
+            dtype,
+            accumulators if state.uniform(add(state), lanes, site) else [],
         )
 
     return run
@@ -217,7 +230,7 @@ def _control(operands: Operands, verb: str) -> Action:
 
 
 def check_warpgroups(states: list[WarpState]) -> None:
-    """Once a block has ended: the warps of each warpgroup must have run the same warpgroup instructions."""
+    """Check, once a block has ended, that each warpgroup's warps ran the same warpgroup instructions."""
     for first in range(0, len(states), WARPGROUP):
         group = states[first : first + WARPGROUP]
         for state in group:

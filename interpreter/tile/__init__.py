@@ -1,9 +1,24 @@
-"""The `tile` level. Scalars are NumPy scalars, register tiles are arrays that nothing changes in place, views
-are strided arrays, and a shared tile is its byte offset in the block's shared memory."""
+"""The interpreter of the `tile` level.
 
-from .block import Block, SharedPlan
+Scalars are NumPy scalars, register tiles are arrays that nothing changes in place, and views are strided
+arrays. A shared tile is its byte offset in the block's shared memory.
+"""
+
+from .atomics import GLOBAL
+from .block import BlockFrame, SharedPlan
 from .compute import COMPUTE, SCALARS
-from .memory import GLOBAL, VIEWS
+from .grid import GRID, DecodedGrid
+from .memory import VIEWS
 from .shared import SHARED
 
-__all__ = ["COMPUTE", "GLOBAL", "SCALARS", "SHARED", "VIEWS", "Block", "SharedPlan"]
+__all__ = [
+    "COMPUTE",
+    "GLOBAL",
+    "GRID",
+    "SCALARS",
+    "SHARED",
+    "VIEWS",
+    "BlockFrame",
+    "DecodedGrid",
+    "SharedPlan",
+]

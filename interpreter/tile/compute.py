@@ -12,8 +12,9 @@ from ...dialects.definition import number_or
 from ...dialects.location import where
 from ...dialects.tile.functions import identity
 from ...errors import CheckError
+from ...hardware.sparsity import ORDER_FIX
 from .. import elements
-from ..elements import Values, dtype_of
+from ..elements import Values, numpy_dtype_of
 from ..routine import Frame, Function, Rules, misplaced
 
 SCALARS = Rules()
@@ -23,7 +24,7 @@ SCALARS = Rules()
 def _constant(op: arith.ConstantOp) -> Function:
     if not tile.is_scalar(op.result.type):
         raise misplaced(op)
-    value = dtype_of(op.result.type).type(constant_of(op.result))
+    value = numpy_dtype_of(op.result.type).type(constant_of(op.result))
     return lambda _: value
 
 
@@ -90,8 +91,8 @@ def _reduce(op: tile.ReduceOp) -> Function:
         return lambda _, source: elements.reduce(name, source, axis)
     joins = np.arange(tile.shape_of(op.source.type)[axis]) // number_or(op.every, 1) % groups
     members = [np.flatnonzero(joins == group) for group in range(groups)]
-    format = tile.format_of(op.result.type)
-    neutral = identity(name, format.kind, format.bytes)
+    dtype = tile.dtype_of(op.result.type)
+    neutral = identity(name, dtype.kind, dtype.bytes)
 
     def fold(source: np.ndarray, indices: np.ndarray) -> np.ndarray:
         if indices.size:
@@ -102,8 +103,14 @@ def _reduce(op: tile.ReduceOp) -> Function:
 
 
 @COMPUTE.of(tile.DecompressOp)
-def _decompress(_: tile.DecompressOp) -> Function:
-    return lambda _, values, positions: elements.decompress(values, positions)
+def _decompress(op: tile.DecompressOp) -> Function:
+    def decompress(_: Frame, values: Values, positions: Values) -> Values:
+        try:
+            return elements.decompress(values, positions)
+        except CheckError as error:
+            raise CheckError(f"{where(op)}: {error}; {ORDER_FIX}") from None
+
+    return decompress
 
 
 @COMPUTE.of(tile.ScanOp)

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
+from xdsl.ir import Operation
 
-from ...dialects import tile
+from ...dialects import async_copy, tile
 from ...dialects.location import where
 from ...errors import ArgumentError
 from .. import elements, views
+from ..checker import UPDATE, WRITE, Units, address_of
 from ..elements import Values
-from ..routine import Frame, Function, Rules, failure
-from .block import Block
+from ..routine import Frame, Function, Rules, failure, site_of
+from .block import BlockFrame
 
 VIEWS = Rules()
 
@@ -34,7 +36,9 @@ def _view(op: tile.ViewOp) -> Function:
         if flaw := views.view_flaw(views.span(0, base.shape, views.strides_of(base)), *parts):
             raise failure(op, flaw)
         if any(extent not in (None, size) for extent, size in zip(declared, sizes)):
-            raise failure(op, f"has the sizes {parts[1]}, against its type {op.result.type}; use `?` there")
+            raise failure(
+                op, f"has the sizes {parts[1]}, which do not match its type {op.result.type}; use `?` there"
+            )
         return views.strided(base, *parts)
 
     return view
@@ -51,52 +55,92 @@ def _assume(op: tile.AssumeOp) -> Function:
             f"needs stride 1 along axis {unit} and rows aligned to {align} bytes, but the array has shape "
             f"{list(view.shape)} and strides {views.strides_of(view)}; pass an aligned copy, or assume less"
         )
-        if isinstance(frame, Block):
+        if isinstance(frame, BlockFrame):
             raise failure(op, complaint)
         raise ArgumentError(f"{where(op)}: {op.name} {complaint}")
 
     return assume
 
 
-GLOBAL = Rules(VIEWS)
+ACCESSES = Rules(VIEWS)
 
 
-def load_window(op: tile.WindowOp, view: np.ndarray, at: Sequence[int], fill: Values = None) -> np.ndarray:
-    shape = op.extents
-    found = views.window(view, at, op.axes.data, shape)
-    if found and found[0].shape == shape:
-        return found[0].copy(order="K")
-    result = np.full(shape, 0 if fill is None else fill, view.dtype)
-    if found:
-        result[found[1]] = found[0]
-    return result
+def require_writable(op: Operation, view: np.ndarray) -> None:
+    if not view.flags.writeable:
+        raise failure(op, "writes to a read-only array; pass a writable one, or write to a copy")
 
 
-def store_window(op: tile.WindowOp, block: Block, view: np.ndarray, at: Sequence[int], value: Values) -> None:
-    if found := views.window(view, at, op.axes.data, op.extents):
-        part, inside = found
-        block.storing(op, part)
-        part[...] = value.reshape(op.extents)[inside]
+def units_of(view: np.ndarray, index: Sequence[np.ndarray] | None = None) -> Units:
+    """The elements at `index`, or all of them."""
+    return Units(address_of(view) + views.byte_offsets(view, index), view.itemsize)
 
 
-@GLOBAL.of(tile.LoadOp)
+def window_loader(op: tile.WindowOp) -> Function:
+    site, axes, shape = site_of(op), op.axes.data, op.extents
+
+    def load(
+        block: BlockFrame, view: np.ndarray, at: Sequence[int], fill: Values | None = None
+    ) -> np.ndarray:
+        found = views.window(view, at, axes, shape)
+        if found and block.memory.follows(view):
+            if op in block.polls:
+                block.poll(op, site, units_of(found[0]))
+            else:
+                block.read(op, site, found[0])
+        if found and found[0].shape == shape:
+            return found[0].copy(order="K")
+        result = np.full(shape, 0 if fill is None else fill, view.dtype)
+        if found:
+            result[found[1]] = found[0]
+        return result
+
+    return load
+
+
+def part_storer(op: tile.StoreOp | tile.CopyFromSharedOp | async_copy.StoreOp) -> Function:
+    """A function that stores to all of a view, or combines with it."""
+    site, name = site_of(op), op.combine.data if op.combine else ""
+
+    def store(block: BlockFrame, part: np.ndarray, value: Values) -> None:
+        require_writable(op, part)
+        block.memory.note(block.actor(op), UPDATE if name else WRITE, site, part, (), name)
+        part[...] = elements.function(name, part.dtype)(part, value) if name else value
+
+    return store
+
+
+def window_storer(op: tile.StoreOp | tile.CopyFromSharedOp) -> Function:
+    store_part, axes, shape = part_storer(op), op.axes.data, op.extents
+
+    def store(block: BlockFrame, view: np.ndarray, at: Sequence[int], value: Values) -> None:
+        if found := views.window(view, at, axes, shape):
+            store_part(block, found[0], value.reshape(shape)[found[1]])
+
+    return store
+
+
+@ACCESSES.of(tile.LoadOp)
 def _load(op: tile.LoadOp) -> Function:
-    return lambda _, view, at, fill: load_window(op, view, at, fill)[()]
+    load = window_loader(op)
+    return lambda block, view, at, fill: load(block, view, at, fill)[()]
 
 
-@GLOBAL.of(tile.StoreOp)
-def _store(op: tile.StoreOp) -> Function:
-    return lambda block, view, at, value: store_window(op, block, view, at, value)
+ACCESSES.of(tile.StoreOp)(window_storer)
 
 
-def _named(
+def stretched(value: Values, shape: Sequence[int]) -> np.ndarray:
+    """`np.broadcast_to`, which is slow even when it has nothing to do."""
+    return np.asarray(value) if value.shape == tuple(shape) else np.broadcast_to(value, shape)
+
+
+def named(
     op: tile.IndexedOp, shape: Sequence[int], view: np.ndarray, indices: list[Values], mask: Values
 ) -> tuple[np.ndarray, tuple[np.ndarray, ...], np.ndarray]:
     """The view with at least one axis, the coordinates of the elements that the mask keeps, and the mask."""
-    mask = np.broadcast_to(True if mask is None else mask, shape)
+    mask = np.ones(shape, bool) if mask is None else stretched(mask, shape)
     if not indices:
         view, indices = view[None], [np.int64(0)]
-    index = tuple(np.broadcast_to(x, shape)[mask] for x in indices)
+    index = tuple(stretched(x, shape)[mask] for x in indices)
     for axis, (coordinates, extent) in enumerate(zip(index, view.shape)):
         if (outside := (coordinates < 0) | (coordinates >= extent)).any():
             raise failure(
@@ -107,12 +151,16 @@ def _named(
     return view, tuple(x.astype(np.int64) for x in index), mask
 
 
-@GLOBAL.of(tile.GatherOp)
-def _gather(op: tile.GatherOp) -> Function:
-    shape = tile.shape_of(op.result.type)
+@ACCESSES.of(tile.GatherOp, tile.AtomicLoadOp)
+def _gather(op: tile.GatherOp | tile.AtomicLoadOp) -> Function:
+    site, shape, atomic = site_of(op), tile.shape_of(op.result.type), isinstance(op, tile.AtomicLoadOp)
 
-    def gather(_: Block, view: np.ndarray, indices: list[Values], mask: Values, fill: Values) -> Values:
-        view, index, mask = _named(op, shape, view, indices, mask)
+    def gather(
+        block: BlockFrame, view: np.ndarray, indices: list[Values], mask: Values, fill: Values | None = None
+    ) -> Values:
+        view, index, mask = named(op, shape, view, indices, mask)
+        if block.memory.follows(view):
+            (block.poll if atomic or op in block.polls else block.read)(op, site, units_of(view, index))
         result = np.full(shape, 0 if fill is None else fill, view.dtype)
         result[mask] = view[index]
         return result[()]
@@ -120,39 +168,16 @@ def _gather(op: tile.GatherOp) -> Function:
     return gather
 
 
-@GLOBAL.of(tile.ScatterOp)
+@ACCESSES.of(tile.ScatterOp)
 def _scatter(op: tile.ScatterOp) -> Function:
-    def scatter(block: Block, view: np.ndarray, indices: list[Values], mask: Values, value: Values) -> None:
-        view, index, mask = _named(op, value.shape, view, indices, mask)
-        block.storing(op, view, index)
+    site = site_of(op)
+
+    def scatter(
+        block: BlockFrame, view: np.ndarray, indices: list[Values], mask: Values, value: Values
+    ) -> None:
+        view, index, mask = named(op, value.shape, view, indices, mask)
+        require_writable(op, view)
+        block.memory.note(block.actor(op), WRITE, site, units_of(view, index))
         view[index] = np.asarray(value)[mask]
 
     return scatter
-
-
-@GLOBAL.of(tile.AtomicOp)
-def _atomic(op: tile.AtomicOp) -> Function:
-    name, dtype = op.function.data, elements.dtype_of(op.value.type)
-    combine = (lambda _, new: new) if name == "exchange" else elements.function(name, dtype)
-
-    def atomic(block: Block, view: np.ndarray, indices: list[Values], mask: Values, value: Values) -> Values:
-        view, index, mask = _named(op, value.shape, view, indices, mask)
-        block.storing(op, view, index)
-        operands = np.asarray(value)[mask]
-        before, result = np.empty_like(operands), np.zeros(value.shape, dtype)
-        for chosen in _rounds(views.byte_offsets(view, index)):
-            where = tuple(x[chosen] for x in index)
-            before[chosen] = view[where]
-            view[where] = combine(before[chosen], operands[chosen])
-        result[mask] = before
-        return result[()]
-
-    return atomic
-
-
-def _rounds(addresses: np.ndarray) -> list[np.ndarray]:
-    """Split positions into rounds in which no address repeats: first every first use, then every second."""
-    order = np.argsort(addresses, kind="stable")
-    ordered = addresses[order]
-    repeats = np.arange(len(order)) - np.searchsorted(ordered, ordered)
-    return np.split(order[np.argsort(repeats, kind="stable")], np.cumsum(np.bincount(repeats))[:-1])

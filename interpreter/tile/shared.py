@@ -1,4 +1,4 @@
-"""Rules for what the ops on shared tiles do to values. The `async` level adds the checks of their order."""
+"""Rules for the values of ops on shared tiles. The `async` level adds the race checks."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,28 +12,28 @@ from ...dialects.levels import allows_tf32
 from ...hardware.shared_layout import byte_offset, swizzle
 from .. import elements
 from ..block_scales import dequantize
-from ..elements import Values, dtype_of
+from ..elements import Values, numpy_dtype_of
 from ..routine import Function, Rules, failure
-from .block import Block
-from .memory import load_window, store_window
+from .block import BlockFrame
+from .memory import window_loader, window_storer
 
 SHARED = Rules()
-CACHED_TABLES = 64  # More than a kernel has types of shared tile.
+CACHED_TABLES = 64  # This is more than the number of shared tile types in a kernel.
 
 
 @lru_cache(CACHED_TABLES)
 def element_offsets(type: tile.SharedType) -> np.ndarray:
-    """Each element's distance in bytes from its tile's start, which is aligned to the swizzle's period."""
+    """Each element's byte offset in its tile. The tile must be aligned to the swizzle's period."""
     points = np.indices(type.shape, sparse=True)
-    offsets = byte_offset(points, type.shape, tile.format_of(type).bytes, type.panels)
-    return swizzle(offsets, type.panels.width) if type.panels else offsets
+    offsets = byte_offset(points, type.shape, tile.dtype_of(type).bytes, type.swizzle_atom)
+    return swizzle(offsets, type.swizzle_atom.width) if type.swizzle_atom else offsets
 
 
-class Accessor:
+class SharedTileAccessor:
     """Reads and writes the shared tiles of one type."""
 
     def __init__(self, type: tile.SharedType) -> None:
-        self._dtype, self._bytes = dtype_of(type), type.bytes
+        self._dtype, self._bytes = numpy_dtype_of(type), type.bytes
         self._positions = element_offsets(type) // self._dtype.itemsize
 
     def read(self, memory: np.ndarray, address: int, part: tuple[slice, ...] = ()) -> np.ndarray:
@@ -48,7 +48,7 @@ class Accessor:
         return memory[address : address + self._bytes].view(self._dtype)
 
 
-def part_of(op: tile.SharedAccess, at: Sequence[int], type: Attribute) -> tuple[slice, ...]:
+def part_of(op: tile.SharedAccessOp, at: Sequence[int], type: Attribute) -> tuple[slice, ...]:
     """The slices of the shared tile that `op` reads into, or writes from, a tile of `type`."""
     whole, shape = tile.shape_of(op.shared.type), op.extents(type)
     if not all(0 <= x <= limit - extent for x, extent, limit in zip(at, shape, whole)):
@@ -79,9 +79,9 @@ def _slot(op: tile.SlotOp) -> Function:
 
 @SHARED.of(tile.ReadOp)
 def _read(op: tile.ReadOp) -> Function:
-    accessor, shape = Accessor(tile.SharedType.of(op.shared)), tile.shape_of(op.result.type)
+    accessor, shape = SharedTileAccessor(tile.SharedType.of(op.shared)), tile.shape_of(op.result.type)
 
-    def read(block: Block, address: int, at: list[int], peer: int | None) -> Values:
+    def read(block: BlockFrame, address: int, at: list[int], peer: int | None) -> Values:
         part = part_of(op, at, op.result.type)
         return accessor.read(block.shared_of(op, peer), address, part).reshape(shape)[()]
 
@@ -90,59 +90,59 @@ def _read(op: tile.ReadOp) -> Function:
 
 @SHARED.of(tile.WriteOp)
 def write(op: tile.WriteOp | async_copy.SendOp) -> Function:
-    accessor = Accessor(tile.SharedType.of(op.shared))
+    accessor = SharedTileAccessor(tile.SharedType.of(op.shared))
 
-    def run(block: Block, address: int, at: list[int], peer: int | None, value: np.ndarray) -> None:
+    def run(block: BlockFrame, address: int, at: list[int], peer: int | None, value: np.ndarray) -> None:
         accessor.write(block.shared_of(op, peer), address, value, part_of(op, at, op.value.type))
 
     return run
 
 
-@SHARED.of(tile.FetchOp)
-def fetch(op: tile.CopyOp) -> Function:
-    accessor, shape = Accessor(tile.SharedType.of(op.shared)), tile.shape_of(op.shared.type)
+@SHARED.of(tile.CopyToSharedOp)
+def copy_to_shared(op: tile.CopyOp) -> Function:
+    accessor, shape = SharedTileAccessor(tile.SharedType.of(op.shared)), tile.shape_of(op.shared.type)
+    load = window_loader(op)
     return lambda block, view, at, address: accessor.write(
-        block.shared, address, load_window(op, view, at).reshape(shape)
+        block.shared, address, load(block, view, at).reshape(shape)
     )
 
 
-@SHARED.of(tile.FlushOp)
-def _flush(op: tile.FlushOp) -> Function:
-    accessor = Accessor(tile.SharedType.of(op.shared))
-    return lambda block, view, at, address: store_window(
-        op, block, view, at, accessor.read(block.shared, address)
-    )
+@SHARED.of(tile.CopyFromSharedOp)
+def _copy_from_shared(op: tile.CopyFromSharedOp) -> Function:
+    accessor, store = SharedTileAccessor(tile.SharedType.of(op.shared)), window_storer(op)
+    return lambda block, view, at, address: store(block, view, at, accessor.read(block.shared, address))
 
 
 def _reader(operand: SSAValue) -> Function:
-    """What gives the elements of a register or shared tile."""
+    """A function that returns the elements of a register or shared tile."""
     if isinstance(operand.type, tile.SharedType):
-        return Accessor(operand.type).read
+        return SharedTileAccessor(operand.type).read
     return lambda _, value: value
 
 
 @SHARED.of(tile.DequantizeOp)
 def _dequantize(op: tile.DequantizeOp) -> Function:
-    readers, dtype = [_reader(x) for x in op.operands], dtype_of(op.result.type)
+    readers, dtype = [_reader(x) for x in op.operands], numpy_dtype_of(op.result.type)
 
-    def values(block: Block, codes: Values, scales: list[Values]) -> np.ndarray:
+    def values(block: BlockFrame, codes: Values, scales: list[Values]) -> np.ndarray:
         first, *atoms = (read(block.shared, x) for read, x in zip(readers, (codes, *scales)))
         return dequantize(op.format, first, atoms).astype(dtype)
 
     return values
 
 
-def product(
+def matmul_function(
     left: SSAValue, right: SSAValue, result: SSAValue, tf32: bool = True, int4: bool = False
 ) -> Function:
-    """Any op that multiplies two register or shared tiles, and may add an accumulator.
+    """The function for any op that multiplies two register or shared tiles, and may add an accumulator.
 
-    With `tf32`, operands of f32 are read as the tensor cores read them. With `int4`, bytes are pairs.
+    With `tf32`, operands of f32 are read as the tensor cores read them. With `int4`, each byte holds two
+    elements.
     """
 
-    read_left, read_right, dtype = _reader(left), _reader(right), dtype_of(result.type)
+    read_left, read_right, dtype = _reader(left), _reader(right), numpy_dtype_of(result.type)
 
-    def multiply(block: Block, a: Values, b: Values, accumulator: np.ndarray | None) -> np.ndarray:
+    def multiply(block: BlockFrame, a: Values, b: Values, accumulator: np.ndarray | None) -> np.ndarray:
         sides = read_left(block.shared, a), read_right(block.shared, b)
         if tf32 and sides[0].dtype == dtype == np.float32:
             sides = elements.as_tf32(sides[0]), elements.as_tf32(sides[1])
@@ -158,4 +158,4 @@ def product(
 
 @SHARED.of(tile.MatmulOp)
 def _matmul(op: tile.MatmulOp) -> Function:
-    return product(op.left, op.right, op.result, allows_tf32(op), op.int4 is not None)
+    return matmul_function(op.left, op.right, op.result, allows_tf32(op), op.int4 is not None)

@@ -1,1 +1,1 @@
-"""Lowering the body of one launch: the state of the walk, and a rule for each op, a file for each family."""
+"""Lowers the body of one launch. `walk` holds the state, and each family of ops has a file of rules."""

@@ -1,13 +1,13 @@
-"""One thread's load or store of up to 16 adjacent bytes, in any space."""
+"""One thread's load or store of up to 16 contiguous bytes, in any state space."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...hardware.formats import Format
+from ...hardware.dtypes import DType
 from ..emitter import Emitter, Word
 from ..numbers.elements import Element, pack
 from ..numbers.integers import S32, Int
-from .values import View
+from .values import LoweredView
 
 _WIDTHS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
@@ -23,10 +23,10 @@ def shared_address(address: Int) -> Address:
     return Address(address.bare(32), address.offset)
 
 
-def global_address(emit: Emitter, view: View, coordinates: Sequence[Int], format: Format) -> Address:
-    """Where an element lies. The registers' share comes first, so that neighbours have it in common."""
+def global_address(emit: Emitter, view: LoweredView, coordinates: Sequence[Int], dtype: DType) -> Address:
+    """An element's address. Register terms are added before constants, so that neighbours share them."""
     base, offset = view.address, 0
-    pitches = [stride * format.bytes for stride in view.strides]
+    pitches = [stride * dtype.bytes for stride in view.strides]
 
     def advance(count: Int, pitch: Int) -> Word:
         if 0 in (count.constant, pitch.constant):
@@ -45,7 +45,7 @@ def global_address(emit: Emitter, view: View, coordinates: Sequence[Int], format
     return Address(base, offset)
 
 
-def within(emit: Emitter, view: View, coordinates: Sequence[Int]) -> Word:
+def within(emit: Emitter, view: LoweredView, coordinates: Sequence[Int]) -> Word:
     """Whether an element is inside the view."""
     tests: list[Word] = []
     for coordinate, extent in zip(coordinates, view.extents):
@@ -56,7 +56,7 @@ def within(emit: Emitter, view: View, coordinates: Sequence[Int]) -> Word:
 def load_words(
     emit: Emitter, space: str, address: Address, guard: Word, size: int, otherwise: Sequence[Word] = ()
 ) -> Sequence[Word]:
-    """`size` bytes in 32-bit words. Where `guard` is false they are `otherwise`, or else zeros."""
+    """Load `size` bytes as 32-bit words. Where `guard` is false, they are `otherwise`, or else zeros."""
     count = -(-size // 4)
     into = () if guard == 1 else otherwise or [0] * count
     return (
@@ -73,14 +73,14 @@ def store_words(
 
 
 def load(
-    emit: Emitter, space: str, address: Address, guard: Word, fill: Sequence[Element], format: Format
+    emit: Emitter, space: str, address: Address, guard: Word, fill: Sequence[Element], dtype: DType
 ) -> Sequence[Word]:
-    """The packed words of as many elements as `fill` has, which they are where `guard` is false."""
-    otherwise = () if guard == 1 else pack(emit, fill, format)
-    return load_words(emit, space, address, guard, len(fill) * format.bytes, otherwise)
+    """Load `len(fill)` elements as packed words. Where `guard` is false, the result is `fill`."""
+    otherwise = () if guard == 1 else pack(emit, fill, dtype)
+    return load_words(emit, space, address, guard, len(fill) * dtype.bytes, otherwise)
 
 
 def store(
-    emit: Emitter, space: str, address: Address, guard: Word, elements: Sequence[Element], format: Format
+    emit: Emitter, space: str, address: Address, guard: Word, elements: Sequence[Element], dtype: DType
 ) -> None:
-    store_words(emit, space, address, guard, len(elements) * format.bytes, pack(emit, elements, format))
+    store_words(emit, space, address, guard, len(elements) * dtype.bytes, pack(emit, elements, dtype))

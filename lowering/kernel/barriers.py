@@ -1,4 +1,4 @@
-"""Rules for mbarriers, and for the barriers that the hardware has built in."""
+"""Rules for mbarriers, and for the hardware's named barriers and cluster barrier."""
 
 from xdsl.ir import Operation, SSAValue
 
@@ -14,9 +14,10 @@ from .access import shared_address
 from .clusters import by_size
 from .shared import peer_address
 from .threads import ALL_LANES
-from .walk import Rules, Walk
+from .walk import KernelWalk, Rules
 
-_TURN_THREADS = 2 * WARPGROUP * LANES  # A warpgroup that waits for its turn, and the one that hands it over.
+# A ping-pong barrier joins two warpgroups: one waits for its turn, and the other passes the turn on.
+_PING_PONG_THREADS = 2 * WARPGROUP * LANES
 
 
 def _row(barriers: SSAValue) -> mbarrier.AllocOp:
@@ -24,14 +25,14 @@ def _row(barriers: SSAValue) -> mbarrier.AllocOp:
     return barriers.owner
 
 
-def barrier_address(walk: Walk, barriers: SSAValue, slot: SSAValue, peer: Int | None = None) -> Int:
-    """Only the start of shared memory is mapped to a peer, so that ptxas can do it once, outside any loop."""
+def barrier_address(walk: KernelWalk, barriers: SSAValue, slot: SSAValue, peer: Int | None = None) -> Int:
+    """A barrier's address. For a peer, `mapa` maps only the base, so that ptxas can hoist it out of loops."""
     index = walk.integer(slot).knowing(0, _row(barriers).slots.data - 1)
     start = walk.shared if peer is None else peer_address(walk.shared, peer)
     return start + walk.place(barriers) + index * mbarrier.BARRIER_BYTES
 
 
-def lower_init(walk: Walk, op: mbarrier.InitOp) -> None:
+def lower_init(walk: KernelWalk, op: mbarrier.InitOp) -> None:
     start = walk.shared + walk.place(op.barriers)
 
     def initialise() -> None:
@@ -42,30 +43,33 @@ def lower_init(walk: Walk, op: mbarrier.InitOp) -> None:
     walk.emit.branch(walk.threads.first(), initialise)
 
 
-def lower_expect(walk: Walk, op: mbarrier.ExpectOp) -> None:
+def lower_expect(walk: KernelWalk, op: mbarrier.ExpectOp) -> None:
     address = shared_address(barrier_address(walk, op.barriers, op.slot))
     walk.emit.do("mbarrier.expect_tx.shared::cta.b64", *address, op.bytes.data, guard=walk.threads.one())
 
 
 def _lanes_are_together(op: mbarrier.ArriveOp) -> bool:
-    """A wait for products says that the warp's have ended, but does not order its lanes' own accesses."""
+    """Whether the warp's lanes are already synchronised before this arrival, so that it needs no barrier.
+
+    An `mma.wait` shows that the warp's MMAs are complete, but does not order its lanes' own shared accesses.
+    """
     earlier = op.prev_op
     if not isinstance(earlier, mma.WaitOp):
         return isinstance(earlier, warp.SyncOp)
-    while earlier and not any(isinstance(x, tile.SharedAccess | tile.CopyOp) for x in earlier.walk()):
+    while earlier and not any(isinstance(x, tile.SharedAccessOp | tile.CopyOp) for x in earlier.walk()):
         if isinstance(earlier, mbarrier.WaitOp | warp.SyncOp):
             return True
         earlier = earlier.prev_op
     return False
 
 
-def lower_arrive(walk: Walk, op: mbarrier.ArriveOp) -> None:
+def lower_arrive(walk: KernelWalk, op: mbarrier.ArriveOp) -> None:
     """Remote arrivals keep the default semantics: `.release.cluster` would add a GPU-wide memory barrier."""
     emit, threads, cluster = walk.emit, walk.threads, warp.launch_of(op).cluster_size
     by_warp = op.per.data != "thread" and threads.count > 1
     warps: Word = threads.warp.compare("eq", 0) if op.per.data == "role" else 1
     if by_warp and not _lanes_are_together(op):
-        emit.do("bar.warp.sync", ALL_LANES)  # One lane speaks for the whole warp.
+        emit.do("bar.warp.sync", ALL_LANES)  # One lane arrives on behalf of the whole warp.
 
     def arrive(peer: Int | None, guard: Word) -> None:
         address = shared_address(barrier_address(walk, op.barriers, op.slot, peer))
@@ -74,7 +78,7 @@ def lower_arrive(walk: Walk, op: mbarrier.ArriveOp) -> None:
         emit.do(f"mbarrier.{name}.shared::{space}.b64", *address, *expected, guard=emit.both(warps, guard))
 
     if not op.everywhere or cluster == 1:
-        # A TMA load that follows is issued by the elected lane, which must be the one that expects it.
+        # The elected lane issues the TMA load that follows, so the same lane must expect its bytes.
         lane = 1 if not by_warp else threads.one_per_warp() if op.expect else threads.lane.compare("eq", 0)
         arrive(walk.integer(op.peer) if op.peer else None, lane)
     elif by_warp:
@@ -84,11 +88,11 @@ def lower_arrive(walk: Walk, op: mbarrier.ArriveOp) -> None:
             arrive(walk.number(rank), 1)
 
 
-def lower_wait(walk: Walk, op: mbarrier.WaitOp) -> None:
+def lower_wait(walk: KernelWalk, op: mbarrier.WaitOp) -> None:
     walk.settle()
     emit, watchdog = walk.emit, None
-    # A block that waits for its peers should hold its tiles packed, so that more blocks fit beside it.
-    emit.widens_anew |= not isinstance(warp.role_of(op), warp.RoleOp)
+    # A block that waits for its peers should keep its tiles packed, so that more blocks can be resident.
+    emit.widens_with_prmt |= not isinstance(warp.role_of(op), warp.RoleOp)
     if walk.watchdog:
         name = _row(op.barriers).label.data
         text = f"the watchdog stopped a wait on {name!r}; interpret the kernel to see why"
@@ -97,19 +101,19 @@ def lower_wait(walk: Walk, op: mbarrier.WaitOp) -> None:
     emit.append(WaitOp(*(emit.register(word, 32) for word in words), watchdog=watchdog))
 
 
-def lower_sync(walk: Walk, op: warp.SyncOp) -> None:
-    if op.scope.data == "warp" or walk.threads.count == LANES:
+def lower_sync(walk: KernelWalk, op: warp.SyncOp) -> None:
+    if op.scope.data == "warp":
         walk.emit.do("bar.warp.sync", ALL_LANES)
     else:
-        walk.emit.do("bar.sync", walk.threads.barrier, walk.threads.count)
+        walk.threads.sync()
 
 
-def lower_cluster_arrive(walk: Walk, op: warp.ClusterArriveOp) -> None:
+def lower_cluster_arrive(walk: KernelWalk, op: warp.ClusterArriveOp) -> None:
     walk.emit.do("barrier.cluster.arrive.relaxed" if op.relaxed else "barrier.cluster.arrive")
 
 
-def lower_turn(walk: Walk, op: Operation) -> None:
-    """Each warpgroup waits at a barrier of its own, at which the one before it arrives."""
+def lower_ping_pong(walk: KernelWalk, op: Operation) -> None:
+    """Each warpgroup waits at its own named barrier, at which the previous warpgroup arrives."""
     walk.settle()
     groups, spare = divmod(walk.threads.count, WARPGROUP * LANES)
     if spare:
@@ -118,17 +122,17 @@ def lower_turn(walk: Walk, op: Operation) -> None:
         )
     if groups == 1:
         return
-    if (role := warp.role_of(op)) not in walk.turn_barriers:
-        walk.turn_barriers[role] = walk.new_barriers(op, groups)
-    first, own = walk.turn_barriers[role], divide(walk.threads.warp, WARPGROUP)[0]
+    if (role := warp.role_of(op)) not in walk.ping_pong_barriers:
+        walk.ping_pong_barriers[role] = walk.new_barriers(op, groups)
+    first, own = walk.ping_pong_barriers[role], divide(walk.threads.warp, WARPGROUP)[0]
     is_last = own.compare("eq", groups - 1)
-    if isinstance(op, warp.StartTurnsOp):
-        walk.emit.do("bar.arrive", first, _TURN_THREADS, guard=is_last)
-    elif isinstance(op, warp.TakeTurnOp):
-        walk.emit.do("bar.sync", (own + first).word(32), _TURN_THREADS)
+    if isinstance(op, warp.PingPongStartOp):
+        walk.emit.do("bar.arrive", first, _PING_PONG_THREADS, guard=is_last)
+    elif isinstance(op, warp.PingPongWaitOp):
+        walk.emit.do("bar.sync", (own + first).word(32), _PING_PONG_THREADS)
     else:
         walk.emit.do(
-            "bar.arrive", walk.number(first).select(is_last, own + first + 1).word(32), _TURN_THREADS
+            "bar.arrive", walk.number(first).select(is_last, own + first + 1).word(32), _PING_PONG_THREADS
         )
 
 
@@ -141,5 +145,5 @@ RULES: Rules = {
     warp.SyncOp: lower_sync,
     warp.ClusterArriveOp: lower_cluster_arrive,
     warp.ClusterWaitOp: lambda walk, _: walk.emit.do("barrier.cluster.wait"),
-    **dict.fromkeys((warp.StartTurnsOp, warp.TakeTurnOp, warp.PassTurnOp), lower_turn),
+    **dict.fromkeys((warp.PingPongStartOp, warp.PingPongWaitOp, warp.PingPongArriveOp), lower_ping_pong),
 }

@@ -1,4 +1,4 @@
-"""Rules for loops, branches and roles, and for where a block stands in its launch."""
+"""Rules for loops, branches and roles, and for a block's position in its launch."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -9,26 +9,28 @@ from xdsl.ir import Block, SSAValue
 from ...dialects import async_copy, tile, warp
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
+from ...dialects.schedule import LoopSchedule
 from ...hardware.architectures import LANES, MAX_BLOCKS, MAX_EXTENT
 from ..emitter import Word
 from ..numbers.elements import from_registers, is_narrow, to_registers
 from ..numbers.integers import S32, S64, Int
 from .clusters import rank_of, ranks_of
 from .threads import Threads
-from .values import Tile, View
-from .walk import Rules, Walk
+from .values import LoweredView, ThreadTile
+from .walk import KernelWalk, Rules
+from .watchdog import deadline_for, lower_watchdog
 
 _MAX_PLACE = 2**18  # Shared memory is smaller than this.
 
 
-def _flatten(walk: Walk, values: Sequence[SSAValue]) -> list[SSAValue]:
+def _flatten(walk: KernelWalk, values: Sequence[SSAValue]) -> list[SSAValue]:
     """The registers that carry some values into or out of a region."""
     emit, registers = walk.emit, list[SSAValue]()
     for value in values:
         match lowered := walk.values[value]:
-            case Tile():
-                registers += to_registers(emit, lowered.elements(), lowered.format)
-            case View(address, extents, strides):
+            case ThreadTile():
+                registers += to_registers(emit, lowered.elements(), lowered.dtype)
+            case LoweredView(address, extents, strides):
                 words = (address, *(x.word(64) for x in (*extents, *strides)))
                 registers += [emit.register(word, 64) for word in words]
             case Int():
@@ -37,19 +39,19 @@ def _flatten(walk: Walk, values: Sequence[SSAValue]) -> list[SSAValue]:
     return registers
 
 
-def _bind(walk: Walk, values: Sequence[SSAValue], registers: Sequence[SSAValue]) -> None:
+def _bind(walk: KernelWalk, values: Sequence[SSAValue], registers: Sequence[SSAValue]) -> None:
     """The inverse of `_flatten`."""
     emit, rest = walk.emit, iter(registers)
     for value in values:
         type = value.type
         if isinstance(type, tile.RegType) or tile.is_scalar(type):
-            format, count = tile.format_of(type), tile.layout_of(value).elements if tile.shape_of(type) else 1
-            taken = list(islice(rest, -(-count * format.bytes // 4) if is_narrow(format) else count))
-            walk.define(value, from_registers(emit, taken, count, format))
+            dtype, count = tile.dtype_of(type), tile.layout_of(value).elements if tile.shape_of(type) else 1
+            taken = list(islice(rest, -(-count * dtype.bytes // 4) if is_narrow(dtype) else count))
+            walk.define(value, from_registers(emit, taken, count, dtype))
         elif isinstance(type, tile.ViewType):
             address = next(rest)
             extents = tuple(Int.within(emit, next(rest), 0, MAX_EXTENT) for _ in type.shape)
-            walk.values[value] = View(
+            walk.values[value] = LoweredView(
                 address, extents, tuple(Int.of(emit, next(rest), S64) for _ in type.shape)
             )
         elif isinstance(type, async_copy.MapType):
@@ -58,13 +60,13 @@ def _bind(walk: Walk, values: Sequence[SSAValue], registers: Sequence[SSAValue])
             walk.values[value] = Int.within(emit, next(rest), 0, _MAX_PLACE)
 
 
-def _lower_region(walk: Walk, block: Block, arguments: Sequence[SSAValue] = ()) -> list[SSAValue]:
+def _lower_region(walk: KernelWalk, block: Block, arguments: Sequence[SSAValue] = ()) -> list[SSAValue]:
     """Lower a block whose last arguments are in these registers, and return the registers that it yields."""
     _bind(walk, block.args[isinstance(block.parent_op(), scf.ForOp) :], arguments)
     return _flatten(walk, walk.lower_block(block))
 
 
-def lower_for(walk: Walk, op: scf.ForOp) -> None:
+def lower_for(walk: KernelWalk, op: scf.ForOp) -> None:
     walk.settle()
     start, stop, step = (walk.integer(x) for x in (op.lb, op.ub, op.step))
     if step.most <= 0:
@@ -72,7 +74,7 @@ def lower_for(walk: Walk, op: scf.ForOp) -> None:
             op, "scf.for needs a positive step; count upwards, and subtract the counter from the end"
         )
     bits = 32 if all(S32.holds(x.least, x.most) for x in (start, stop, step)) else 64
-    # A step that turns out not to be positive would never end the loop, so it runs no iteration.
+    # A step that is not positive at run time would loop forever, so the loop then runs no iteration.
     stop = stop.select(step.compare("gt", 0), start)
 
     def body(counter: SSAValue, *carried: SSAValue) -> list[SSAValue]:
@@ -88,24 +90,26 @@ def lower_for(walk: Walk, op: scf.ForOp) -> None:
     )
 
 
-def lower_while(walk: Walk, op: scf.WhileOp) -> None:
+def lower_while(walk: KernelWalk, op: scf.WhileOp) -> None:
     walk.settle()
     before, after = op.before_region.block, op.after_region.block
+    check = deadline_for(walk, op) if LoopSchedule.spins.is_set(op) else lambda: None
 
     def test(*carried: SSAValue) -> tuple[Word, list[SSAValue]]:
         condition, *forwarded = _lower_region(walk, before, carried)
         return condition, forwarded
 
-    results = walk.emit.loop_while(
-        test, lambda *xs: _lower_region(walk, after, xs), _flatten(walk, op.arguments)
-    )
-    _bind(walk, op.results, results)
+    def body(*carried: SSAValue) -> list[SSAValue]:
+        check()
+        return _lower_region(walk, after, carried)
+
+    _bind(walk, op.results, walk.emit.loop_while(test, body, _flatten(walk, op.arguments)))
 
 
-def lower_if(walk: Walk, op: scf.IfOp) -> None:
+def lower_if(walk: KernelWalk, op: scf.IfOp) -> None:
     walk.settle()
     condition, sides = walk.predicate(op.cond), [region.first_block for region in op.regions]
-    if isinstance(condition, int):  # The side's values stand for the results, with all that is known of them.
+    if isinstance(condition, int):  # Use the taken branch's values directly, which keeps their ranges.
         if (block := sides[1 - condition]) is not None:
             walk.values.update(zip(op.results, [walk.values[x] for x in walk.lower_block(block)]))
         return
@@ -116,8 +120,8 @@ def lower_if(walk: Walk, op: scf.IfOp) -> None:
     _bind(walk, op.results, results)
 
 
-def lower_roles(walk: Walk, op: warp.RoleOp) -> None:
-    """The first role lowers them all, as a chain of branches: ptxas must see that they exclude each other."""
+def lower_roles(walk: KernelWalk, op: warp.RoleOp) -> None:
+    """Lower all roles at the first one, as an if-else chain, so that ptxas sees that they are exclusive."""
     if isinstance(op.prev_op, warp.RoleOp):
         return
     walk.settle()
@@ -136,11 +140,11 @@ def lower_roles(walk: Walk, op: warp.RoleOp) -> None:
 
 
 def _counted_from(number: Int, first: int, count: int) -> Int:
-    """Left as an offset, `first` would cost an instruction in each address that depends on the number."""
+    """`number - first` in a register. As an `Int` offset, `first` would cost an add in every address."""
     return Int.within(number.emit, number.emit.register(number.shifted(-first).word(32), 32), 0, count - 1)
 
 
-def _lower_role(walk: Walk, role: warp.RoleOp, block: Threads) -> None:
+def _lower_role(walk: KernelWalk, role: warp.RoleOp, block: Threads) -> None:
     emit, first, warps = walk.emit, role.first_warp, role.warps.data
     emit.location = role.location
     initial = architecture_of(role).registers_per_thread(block.count // LANES)
@@ -163,7 +167,7 @@ def _lower_role(walk: Walk, role: warp.RoleOp, block: Threads) -> None:
     emit.branch(own_warp.compare("eq", 0), lambda: emit.branch(threads.one_per_warp(), alone))
 
 
-def lower_place(walk: Walk, op: warp.PlaceOp) -> None:
+def lower_place(walk: KernelWalk, op: warp.PlaceOp) -> None:
     name, low, high = {
         warp.BlockOp: ("%ctaid.x", 0, MAX_BLOCKS - 1),
         warp.BlocksOp: ("%nctaid.x", warp.launch_of(op).cluster_size, MAX_BLOCKS),
@@ -176,6 +180,7 @@ RULES: Rules = {
     scf.WhileOp: lower_while,
     scf.IfOp: lower_if,
     warp.RoleOp: lower_roles,
+    warp.WatchdogOp: lower_watchdog,
     **dict.fromkeys((warp.BlockOp, warp.BlocksOp), lower_place),
     warp.RankOp: lambda walk, op: walk.define(op.result, [rank_of(walk, op)]),
     warp.RanksOp: lambda walk, op: walk.define(op.result, [ranks_of(walk, op)]),

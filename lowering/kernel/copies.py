@@ -1,7 +1,9 @@
 """Rules for copies between global and shared memory: by TMA, by `cp.async`, and by plain loads and stores.
 
-A copy by the role's threads is a rolled loop over pieces of the tile, with neighbouring lanes on
-neighbouring pieces, so its code stays small whatever the tile's size.
+TMA is the Tensor Memory Accelerator, whose copies one thread issues.
+
+A copy by the role's threads is a loop over pieces of the tile, in which consecutive lanes take consecutive
+pieces. The loop is not unrolled, so its code stays small whatever the tile's size.
 """
 
 from collections.abc import Callable
@@ -11,21 +13,22 @@ from typing import NamedTuple
 from ...dialects import async_copy, tile, warp
 from ...hardware.architectures import LANES, MAX_BLOCKS, VECTOR_BYTES
 from ...hardware.stacking import place_of
-from ...passes.analysis.facts import access_bytes
+from ...passes.analysis.alignment import access_bytes
 from ..emitter import Word
 from ..numbers.division import divide
-from ..numbers.elements import pack
+from ..numbers.elements import pack, unpack
 from ..numbers.integers import Int
 from .access import Address, load_words, shared_address, store_words
+from .atomics import combine
 from .barriers import barrier_address
 from .clusters import cluster_mask, half_mask, leader_of
-from .shared import Access, element_offset
-from .walk import Rules, Walk
-from .windows import Window
+from .shared import SharedTileAccess, element_offset
+from .walk import KernelWalk, Rules
+from .windows import GlobalWindow
 
-_BATCH = 8  # Pieces that a thread takes in one trip of a copy's loop.
-# Plain loads wait a whole memory latency in each trip, so they fill up to this many registers instead,
-# and no more than this share of a role's budget: their addresses and masks need the rest.
+_BATCH = 8  # How many pieces a thread copies in one iteration.
+# Each iteration of plain loads waits for a whole memory latency, so it loads up to this many registers
+# instead. It uses at most this fraction of the role's budget, because addresses and masks need the rest.
 _REGISTERS_IN_FLIGHT, _SHARE_IN_FLIGHT = 16, 1 / 4
 
 
@@ -35,16 +38,17 @@ class _Piece(NamedTuple):
     """Whether it lies inside the view."""
     in_tile: Address
     exists: Word
-    """False for threads that the last trip has no piece for."""
+    """False in the threads that have no piece in the last iteration."""
 
 
 def _for_each_batch(
-    walk: Walk, op: tile.CopyOp, length: int, batch: int, body: Callable[[list[_Piece]], None]
+    walk: KernelWalk, op: tile.CopyOp, length: int, batch: int, body: Callable[[list[_Piece]], None]
 ) -> None:
-    """Share out the runs of `length` elements along the tile's minor axis, at most `batch` at a time.
+    """Distribute pieces of `length` elements along the tile's minor axis, `batch` per thread at a time.
 
-    The pieces form a table whose rows lie along the view's unit axis. The threads cover a rectangle of it,
-    which each trip of the loop moves by constants, so that a thread's pieces share their arithmetic.
+    The pieces form a table whose rows lie along the view's contiguous axis. The threads cover a rectangle of
+    that table. Each iteration moves the rectangle by constants, so that a thread's pieces share address
+    arithmetic.
     """
     emit, threads, type = walk.emit, walk.threads, tile.SharedType.of(op.shared)
     counts = [extent // length if axis == type.minor else extent for axis, extent in enumerate(type.shape)]
@@ -53,8 +57,8 @@ def _for_each_batch(
     columns, rows = counts[inner], prod(counts) // counts[inner]
     width = threads.count if rows == 1 else min(threads.count, LANES, 1 << (columns - 1).bit_length())
     height = threads.count // width
-    column_trips, across = _in_trips(columns, width, batch)
-    row_trips, down = _in_trips(rows, height, batch // across)
+    column_iterations, across = _iterations_and_steps(columns, width, batch)
+    row_iterations, down = _iterations_and_steps(rows, height, batch // across)
 
     def point_of(row: Int, column: Int) -> list[Int]:
         point = [column] * type.rank
@@ -67,10 +71,10 @@ def _for_each_batch(
         own = [top + i * height for i in range(down)]
         points = [point_of(row, column) for row in own]
         if len(outer) == 1 and outer[0] != type.minor and not op.rows:
-            places = Window(walk, op, points[0]).walk_along(outer[0], height, down)
+            places = GlobalWindow(walk, op, points[0]).walk_along(outer[0], height, down)
         else:
             in_view = ([*place_of(x[0], op.rows.data, divide), x[1]] if op.rows else x for x in points)
-            places = [Window(walk, op, point).locate([0] * len(point)) for point in in_view]
+            places = [GlobalWindow(walk, op, point).locate([0] * len(point)) for point in in_view]
         return [
             _Piece(
                 *place,
@@ -80,34 +84,43 @@ def _for_each_batch(
             for row, point, place in zip(own, points, places)
         ]
 
-    def trip(number: Int) -> None:
-        (row, column), (row_trip, column_trip) = divide(threads.thread, width), divide(number, column_trips)
-        row, column = row + row_trip * (down * height), column + column_trip * (across * width)
+    def iteration(number: Int) -> None:
+        (row, column), (row_iteration, column_iteration) = (
+            divide(threads.thread, width),
+            divide(number, column_iterations),
+        )
+        row, column = row + row_iteration * (down * height), column + column_iteration * (across * width)
         table = zip(*(pieces_down(row, column + j * width) for j in range(across)))
         body([piece for pieces in table for piece in pieces])
 
-    if (trips := row_trips * column_trips) == 1:
-        trip(walk.number(0))
+    if (iterations := row_iterations * column_iterations) == 1:
+        iteration(walk.number(0))
     else:
-        emit.loop(0, trips, 1, bits=32, body=lambda counter: trip(Int.within(emit, counter, 0, trips - 1)))
+        emit.loop(
+            0,
+            iterations,
+            1,
+            bits=32,
+            body=lambda counter: iteration(Int.within(emit, counter, 0, iterations - 1)),
+        )
 
 
-def _in_trips(count: int, at_once: int, most: int) -> tuple[int, int]:
-    """How many trips cover `count`, and how many even steps of `at_once` each makes, up to `most`."""
+def _iterations_and_steps(count: int, at_once: int, most: int) -> tuple[int, int]:
+    """The iterations needed to cover `count`, and the steps of `at_once` in each, which is at most `most`."""
     steps = -(-count // at_once)
-    trips = -(-steps // most)
-    return trips, -(-steps // trips)
+    iterations = -(-steps // most)
+    return iterations, -(-steps // iterations)
 
 
 def _vector_length(op: tile.CopyOp) -> int:
-    """How many elements are neighbours, and aligned, both in the view and in the tile."""
+    """How many elements are contiguous and aligned, both in the view and in the tile."""
     type, (axis, size) = tile.SharedType.of(op.shared), access_bytes(op)
-    return gcd(size // tile.format_of(type).bytes, type.shape[type.minor]) if axis == type.minor else 1
+    return gcd(size // tile.dtype_of(type).bytes, type.shape[type.minor]) if axis == type.minor else 1
 
 
-def lower_fetch(walk: Walk, op: tile.FetchOp) -> None:
-    emit, format, length = walk.emit, tile.format_of(op.view.type), _vector_length(op)
-    size = length * format.bytes
+def lower_copy_to_shared(walk: KernelWalk, op: tile.CopyToSharedOp) -> None:
+    emit, dtype, length = walk.emit, tile.dtype_of(op.view.type), _vector_length(op)
+    size = length * dtype.bytes
 
     def copy(pieces: list[_Piece]) -> None:
         loaded = [load_words(emit, "global", x.in_view, emit.both(x.inside, x.exists), size) for x in pieces]
@@ -117,37 +130,42 @@ def lower_fetch(walk: Walk, op: tile.FetchOp) -> None:
     registers = _REGISTERS_IN_FLIGHT
     if isinstance(role := warp.role_of(op), warp.RoleOp) and role.registers:
         registers = min(registers, int(role.registers.data * _SHARE_IN_FLIGHT))
-    elif walk.target.multiplies_by_warp:  # The threads that copy hold the sums too.
+    elif walk.target.multiplies_by_warp:  # The threads that copy also hold the accumulators.
         registers //= 2
     _for_each_batch(walk, op, length, registers // -(-size // 4), copy)
 
 
-def lower_flush(walk: Walk, op: tile.FlushOp) -> None:
-    emit, format, length = walk.emit, tile.format_of(op.view.type), _vector_length(op)
-    size = length * format.bytes
+def lower_copy_from_shared(walk: KernelWalk, op: tile.CopyFromSharedOp) -> None:
+    emit, dtype, length = walk.emit, tile.dtype_of(op.view.type), _vector_length(op)
+    size = length * dtype.bytes
 
     def copy(pieces: list[_Piece]) -> None:
         guards = [emit.both(piece.inside, piece.exists) for piece in pieces]
         loaded = [load_words(emit, "shared", x.in_tile, guard, size) for x, guard in zip(pieces, guards)]
         for piece, guard, words in zip(pieces, guards, loaded):
-            store_words(emit, "global", piece.in_view, guard, size, words)
+            if op.combine:
+                run = [unpack(emit, words, position, dtype) for position in range(length)]
+                combine(emit, op.combine.data, piece.in_view, guard, run, dtype)
+            else:
+                store_words(emit, "global", piece.in_view, guard, size, words)
 
     _for_each_batch(walk, op, length, _BATCH, copy)
 
 
-def lower_async_fetch(walk: Walk, op: async_copy.FetchOp) -> None:
+def lower_cp_async(walk: KernelWalk, op: async_copy.CpAsyncOp) -> None:
     emit, size = walk.emit, op.pieces.data
-    opcode = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"  # Only whole chunks skip L1.
+    # Only 16-byte copies can skip L1.
+    opcode = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"
 
     def copy(pieces: list[_Piece]) -> None:
         for source, inside, target, exists in pieces:
             emit.do(opcode, *target, *source, size, emit.select(inside, size, 0, 32), guard=exists)
 
-    _for_each_batch(walk, op, size // tile.format_of(op.view.type).bytes, _BATCH, copy)
+    _for_each_batch(walk, op, size // tile.dtype_of(op.view.type).bytes, _BATCH, copy)
 
 
-def _box(walk: Walk, op: async_copy.BoxOp, rows: Int, columns: Int) -> tuple[Address, list[Word]]:
-    """The shared address of the box so much further on, and its map and coordinates, innermost first."""
+def _box(walk: KernelWalk, op: async_copy.BoxOp, rows: Int, columns: Int) -> tuple[Address, list[Word]]:
+    """The shared address, tensor map and coordinates (innermost first) of the box at these offsets."""
     type = tile.SharedType.of(op.shared)
     origin = [walk.integer(x).knowing(0, extent - 1) for x, extent in zip(op.origin, type.shape)]
     at = [walk.integer(x) for x in op.at]
@@ -156,13 +174,13 @@ def _box(walk: Walk, op: async_copy.BoxOp, rows: Int, columns: Int) -> tuple[Add
     if rows.constant != 0:
         assert isinstance(op, async_copy.StoreOp)
         origin[1 - type.minor] += rows
-        for axis, offset in enumerate(reversed(place_of(rows, op.band_extents, divide))):
+        for axis, offset in enumerate(reversed(place_of(rows, op.warp_extents, divide))):
             at[-2 - axis] += offset
     address = shared_address(walk.tile_address(op.shared) + element_offset(type, origin, swizzled=False))
     return address, [walk.place(op.map).word(64), *(x.word(32) for x in reversed(at))]
 
 
-def lower_tma_load(walk: Walk, op: async_copy.LoadOp) -> None:
+def lower_tma_load(walk: KernelWalk, op: async_copy.LoadOp) -> None:
     target, box = _box(walk, op, walk.number(0), walk.number(0))
     opcode = f"cp.async.bulk.tensor.{len(op.at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     leader = leader_of(walk, op) if op.pair else None
@@ -178,7 +196,7 @@ def lower_tma_load(walk: Walk, op: async_copy.LoadOp) -> None:
     walk.emit.do(opcode, *operands, guard=walk.threads.one())
 
 
-def lower_tma_store(walk: Walk, op: async_copy.StoreOp) -> None:
+def lower_tma_store(walk: KernelWalk, op: async_copy.StoreOp) -> None:
     threads, map, type = walk.threads, async_copy.MapType.of(op.map), tile.SharedType.of(op.shared)
     rows, columns = (
         threads.warp * (map.rows if op.banded else 0),
@@ -187,38 +205,49 @@ def lower_tma_store(walk: Walk, op: async_copy.StoreOp) -> None:
     source, box = _box(walk, op, rows, columns)
     guard = threads.one_per_warp() if op.banded or op.across else threads.one()
     if op.across:
-        panel = walk.integer(op.origin[type.minor]) + columns
-        guard = walk.emit.both(guard, panel.compare("lt", type.shape[type.minor]))
+        atom = walk.integer(op.origin[type.minor]) + columns
+        guard = walk.emit.both(guard, atom.compare("lt", type.shape[type.minor]))
     opcode = f"cp.async.bulk.tensor.{len(op.at)}d.global.shared::cta.bulk_group"
+    if op.combine:
+        opcode = (
+            f"cp.reduce.async.bulk.tensor.{len(op.at)}d.global.shared::cta.{op.combine.data}.tile.bulk_group"
+        )
     walk.emit.do(opcode, *box, *source, guard=guard)
 
 
-def lower_commit(walk: Walk, op: async_copy.CommitOp) -> None:
+def lower_commit(walk: KernelWalk, op: async_copy.CommitOp) -> None:
     walk.emit.do("cp.async.bulk.commit_group" if op.kind.data == "stores" else "cp.async.commit_group")
-    if op.kind.data == "stores":  # Or ptxas computes every later chunk first, and runs out of registers.
+    # Without this scheduling barrier, ptxas computes every later chunk first and runs out of registers.
+    if op.kind.data == "stores":
         walk.emit.do("pmevent", 0)
 
 
-def lower_wait(walk: Walk, op: async_copy.WaitOp) -> None:
-    opcode = "cp.async.bulk.wait_group.read" if op.kind.data == "stores" else "cp.async.wait_group"
+def lower_wait(walk: KernelWalk, op: async_copy.WaitOp) -> None:
+    stores = "cp.async.bulk.wait_group" if op.complete else "cp.async.bulk.wait_group.read"
+    opcode = stores if op.kind.data == "stores" else "cp.async.wait_group"
     if op.kind.data == "fetches" and walk.target.multiplies_by_warp:
-        # Or ptxas weaves the arithmetic before the wait into the products after it, and spills.
+        # Without this scheduling barrier, ptxas interleaves the arithmetic before the wait with the MMAs
+        # after it, and spills.
         walk.settle()
         walk.emit.do("pmevent", 0)
     walk.emit.do(opcode, op.pending.data)
 
 
-def lower_arrive(walk: Walk, op: async_copy.ArriveOp) -> None:
+def lower_fence(walk: KernelWalk, op: async_copy.FenceOp) -> None:
+    walk.emit.do("fence.proxy.async.global" if op.global_memory else "fence.proxy.async.shared::cta")
+
+
+def lower_arrive(walk: KernelWalk, op: async_copy.ArriveOp) -> None:
     address = shared_address(barrier_address(walk, op.barriers, op.slot))
     walk.emit.do("cp.async.mbarrier.arrive.noinc.shared::cta.b64", *address)
 
 
-def lower_send(walk: Walk, op: async_copy.SendOp) -> None:
+def lower_send(walk: KernelWalk, op: async_copy.SendOp) -> None:
     assert op.peer
-    emit, access, value = walk.emit, Access(walk, op, op.value), walk.tile(op.value)
+    emit, access, value = walk.emit, SharedTileAccess(walk, op, op.value), walk.tile(op.value)
     barrier = shared_address(barrier_address(walk, op.barriers, op.slot, walk.integer(op.peer)))
     for indices, (base, offset), real in access.vectors():
-        for number, word in enumerate(pack(emit, [value[i] for i in indices], access.format)):
+        for number, word in enumerate(pack(emit, [value[i] for i in indices], access.dtype)):
             emit.do(
                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32",
                 *(base, offset + 4 * number, word, *barrier),
@@ -226,35 +255,35 @@ def lower_send(walk: Walk, op: async_copy.SendOp) -> None:
             )
 
 
-def lower_claim(walk: Walk, op: async_copy.ClaimOp) -> None:
+def lower_try_cancel(walk: KernelWalk, op: async_copy.TryCancelOp) -> None:
     everywhere = ".multicast::cluster::all" if warp.launch_of(op).cluster_size > 1 else ""
     opcode = (
         f"clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes{everywhere}.b128"
     )
-    answer, barrier = walk.tile_address(op.answer), barrier_address(walk, op.barriers, op.slot)
-    walk.emit.do(opcode, *shared_address(answer), *shared_address(barrier), guard=walk.threads.one())
+    response, barrier = walk.tile_address(op.answer), barrier_address(walk, op.barriers, op.slot)
+    walk.emit.do(opcode, *shared_address(response), *shared_address(barrier), guard=walk.threads.one())
 
 
-def lower_claimed(walk: Walk, op: async_copy.ClaimedOp) -> None:
+def lower_query_cancel(walk: KernelWalk, op: async_copy.QueryCancelOp) -> None:
     emit, query = walk.emit, "clusterlaunchcontrol.query_cancel"
     words = load_words(emit, "shared", shared_address(walk.tile_address(op.answer)), 1, VECTOR_BYTES)
-    answer = emit("mov.b128", emit("mov.b64", *words[:2]), emit("mov.b64", *words[2:]))
-    granted = emit(f"{query}.is_canceled.pred.b128", answer)
-    (block,) = emit.many(f"{query}.get_first_ctaid::x.b32.b128", 1, answer, guard=granted, into=[-1])
+    response = emit("mov.b128", emit("mov.b64", *words[:2]), emit("mov.b64", *words[2:]))
+    granted = emit(f"{query}.is_canceled.pred.b128", response)
+    (block,) = emit.many(f"{query}.get_first_ctaid::x.b32.b128", 1, response, guard=granted, into=[-1])
     walk.define(op.result, [Int.within(emit, block, -1, MAX_BLOCKS - 1)])
 
 
 RULES: Rules = {
     async_copy.SendOp: lower_send,
-    tile.FetchOp: lower_fetch,
-    tile.FlushOp: lower_flush,
-    async_copy.FetchOp: lower_async_fetch,
+    tile.CopyToSharedOp: lower_copy_to_shared,
+    tile.CopyFromSharedOp: lower_copy_from_shared,
+    async_copy.CpAsyncOp: lower_cp_async,
     async_copy.LoadOp: lower_tma_load,
     async_copy.StoreOp: lower_tma_store,
-    async_copy.ClaimOp: lower_claim,
-    async_copy.ClaimedOp: lower_claimed,
+    async_copy.TryCancelOp: lower_try_cancel,
+    async_copy.QueryCancelOp: lower_query_cancel,
     async_copy.CommitOp: lower_commit,
     async_copy.WaitOp: lower_wait,
     async_copy.ArriveOp: lower_arrive,
-    async_copy.FenceOp: lambda walk, _: walk.emit.do("fence.proxy.async.shared::cta"),
+    async_copy.FenceOp: lower_fence,
 }

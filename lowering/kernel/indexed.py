@@ -1,7 +1,7 @@
-"""Rules for gathers, scatters and atomics, whose elements are named one by one.
+"""Rules for gathers, scatters, atomics and waits, whose elements are indexed individually.
 
-Indices made from `tile.iota` are one register and a run of offsets, which shows when neighbours in a
-thread are neighbours in memory. Those move as vectors, in threads where no element is masked off.
+Indices made from `tile.iota` are one register plus constant offsets, which shows when a thread's elements are
+contiguous in memory. Those elements are accessed as vectors, in the threads where none is masked off.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,25 +9,26 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import SSAValue
 
 from ...dialects import tile
-from ...hardware.formats import FORMATS
-from ...passes.analysis.facts import facts
+from ...passes.analysis.alignment import alignment_of
 from ..emitter import Word
 from ..numbers.elements import Element, as_int, as_word, constant, from_registers, to_registers, unpack
-from ..numbers.functions import Function
+from ..numbers.functions import FunctionEmitter
 from ..numbers.integers import Int
+from . import atomics
 from .access import Address, global_address, load, store, within
-from .walk import Rules, Walk
+from .walk import KernelWalk, Rules
+from .watchdog import deadline_for
 
 Move = Callable[[list[int], Address, Word], Sequence[Element]]
-"""Moves some adjacent elements where a predicate holds, and returns any that it read."""
+"""Accesses some contiguous elements where a predicate holds, and returns those that it read."""
 
 
 class _Elements:
-    """The elements that an op names in this thread."""
+    """The elements that an op accesses in this thread."""
 
-    def __init__(self, walk: Walk, op: tile.IndexedOp, value: SSAValue, *, writes: bool) -> None:
+    def __init__(self, walk: KernelWalk, op: tile.IndexedOp, value: SSAValue, *, writes: bool) -> None:
         self.walk, self.op, self.view = walk, op, walk.view(op.view)
-        self.holding, self.format = walk.holding(value), tile.format_of(value.type)
+        self.holding, self.dtype = walk.holding(value), tile.dtype_of(value.type)
         self.count = len(self.holding.points)
         self.coordinates = [[as_int(walk.tile(x).at(i)) for x in op.indices] for i in range(self.count)]
         owned = self.holding.owned() if writes else 1
@@ -38,14 +39,14 @@ class _Elements:
         return within(self.walk.emit, self.view, self.coordinates[index])
 
     def _address(self, index: int) -> Address:
-        return global_address(self.walk.emit, self.view, self.coordinates[index], self.format)
+        return global_address(self.walk.emit, self.view, self.coordinates[index], self.dtype)
 
     def singly(self) -> list[list[int]]:
         return [[index] for index in range(self.count)]
 
     def vectors(self) -> list[list[int]]:
-        """The longest aligned runs that lie along the view's unit axis."""
-        unit, align = facts(self.op.view)
+        """The longest aligned runs that lie along the view's contiguous axis."""
+        unit, align = alignment_of(self.op.view)
         if unit is None:
             return self.singly()
 
@@ -58,8 +59,8 @@ class _Elements:
             )
 
         choices = (
-            self.holding.vectors(axis, align // self.format.bytes >> halvings)
-            for halvings in range((align // self.format.bytes).bit_length() - 1)
+            self.holding.vectors(axis, align // self.dtype.bytes >> halvings)
+            for halvings in range((align // self.dtype.bytes).bit_length() - 1)
             for axis in range(len(self.holding.shape))
         )
         return next(
@@ -67,7 +68,7 @@ class _Elements:
         )
 
     def move(self, runs: list[list[int]], move: Move) -> list[Element]:
-        """Move runs whose elements share their masks, and report any that is wanted but outside the view."""
+        """Access runs whose elements share a mask, and report any unmasked run that is out of bounds."""
         emit, results, failed = self.walk.emit, dict[int, Element](), 0
         for run in runs:
             wanted, inside = self.wanted[run[0]], self._inside(run[0])
@@ -82,82 +83,117 @@ class _Elements:
             return self.move(runs, move)
 
         def side(runs: list[list[int]]) -> list[SSAValue]:
-            return to_registers(emit, self.move(runs, move), self.format)
+            return to_registers(emit, self.move(runs, move), self.dtype)
 
         registers = emit.branch(emit.both(*self.wanted), lambda: side(runs), lambda: side(self.singly()))
-        return from_registers(emit, registers, self.count, self.format) if registers else []
+        return from_registers(emit, registers, self.count, self.dtype) if registers else []
 
 
 def _same(a: Int, b: Int) -> bool:
     return a.register is b.register and a.offset == b.offset
 
 
-def lower_gather(walk: Walk, op: tile.GatherOp) -> None:
+def lower_gather(walk: KernelWalk, op: tile.GatherOp) -> None:
     emit, elements = walk.emit, _Elements(walk, op, op.result, writes=False)
-    format = elements.format
-    fill = [walk.tile(op.fill).at(i) if op.fill else constant(emit, 0, format) for i in range(elements.count)]
+    dtype = elements.dtype
+    fill = [walk.tile(op.fill).at(i) if op.fill else constant(emit, 0, dtype) for i in range(elements.count)]
 
     def move(run: list[int], address: Address, guard: Word) -> list[Element]:
-        words = load(emit, "global", address, guard, [fill[index] for index in run], format)
-        return [unpack(emit, words, position, format) for position in range(len(run))]
+        words = load(emit, "global", address, guard, [fill[index] for index in run], dtype)
+        return [unpack(emit, words, position, dtype) for position in range(len(run))]
 
     walk.define(op.result, elements.move_widely(move))
 
 
-def lower_scatter(walk: Walk, op: tile.ScatterOp) -> None:
+def lower_scatter(walk: KernelWalk, op: tile.ScatterOp | tile.AtomicOp) -> None:
     elements = _Elements(walk, op, op.value, writes=True)
     values = walk.tile(op.value).elements()
 
     def move(run: list[int], address: Address, guard: Word) -> list[Element]:
-        store(walk.emit, "global", address, guard, [values[index] for index in run], elements.format)
+        own = [values[index] for index in run]
+        if isinstance(op, tile.AtomicOp):
+            atomics.combine(walk.emit, op.function.data, address, guard, own, elements.dtype)
+        else:
+            store(walk.emit, "global", address, guard, own, elements.dtype)
         return []
 
     elements.move_widely(move)
 
 
-def lower_atomic(walk: Walk, op: tile.AtomicOp) -> None:
-    elements, values = _Elements(walk, op, op.value, writes=True), walk.tile(op.value)
-
-    def move(run: list[int], address: Address, guard: Word) -> list[Element]:
-        return [_atomic(walk, op, values[run[0]], address, guard)]
-
-    walk.define(op.result, elements.move(elements.singly(), move))
-
-
-def _atomic(walk: Walk, op: tile.AtomicOp, element: Element, address: Address, guard: Word) -> Element:
-    emit, name, format = walk.emit, op.function.data, tile.format_of(op.value.type)
-    bits, zero = 8 * format.bytes, constant(emit, 0, format)
-    (operand,) = to_registers(emit, [element], format)
-    if bits == 16:
-        operand = emit.many("mov.b32", 2, operand)[0]
-    if format.is_float and name in ("min", "max"):
-        return _float_extreme(walk, name, operand, address, guard, bits)
-    if name == "add":
-        suffix = f"add.noftz.{format.name}" if bits == 16 else f"add.{'f' if format.is_float else 'u'}{bits}"
-    elif name in ("min", "max"):
-        suffix = f"{name}.{'s' if format.kind == 'signed' else 'u'}{bits}"
-    else:
-        suffix = f"{'exch' if name == 'exchange' else name}.b{bits}"
-    if op.result.first_use is None and name != "exchange":
-        emit.do(f"red.global.{suffix}", *address, operand, guard=guard)
-        return zero
-    (old,) = emit.many(f"atom.global.{suffix}", 1, *address, operand, guard=guard, into=[0] * (guard != 1))
-    return from_registers(emit, [emit("mov.b32", old, old) if bits == 16 else old], 1, format)[0]
+def _lower_ordered(
+    walk: KernelWalk,
+    op: tile.AtomicAccess,
+    access: Callable[[int, Address, Word, str], Element],
+    loops: bool = False,
+) -> None:
+    """Access each element. A single instruction carries the memory order itself; several share two fences."""
+    emit, elements = walk.emit, _Elements(walk, op, op.results[0], writes=True)
+    fenced = loops or elements.count > 1
+    order = "relaxed" if fenced else op.order.data if op.order else "acq_rel" if op.writes else "acquire"
+    if fenced and op.releases:
+        emit.do("fence.acq_rel.gpu", guard=elements.holding.owned())
+    old = elements.move(
+        elements.singly(), lambda run, address, guard: [access(run[0], address, guard, order)]
+    )
+    if fenced and op.acquires:
+        emit.do("fence.acq_rel.gpu", guard=elements.holding.owned())
+    walk.define(op.results[0], old)
 
 
-def _float_extreme(
-    walk: Walk, name: str, operand: SSAValue, address: Address, guard: Word, bits: int
-) -> SSAValue:
-    """No instruction takes the min or max of floats: swap in the new value until no thread interferes."""
-    emit = walk.emit
-    extreme = Function(emit, name, FORMATS[f"f{bits}"])
+def lower_atomic(walk: KernelWalk, op: tile.AtomicOp | tile.AtomicCasOp) -> None:
+    function, values = (
+        (op.function.data, [op.value]) if isinstance(op, tile.AtomicOp) else ("cas", [op.expected, op.value])
+    )
+    dtype, returns_old = tile.dtype_of(op.view.type), op.result.first_use is not None
+    is_blind = not (returns_old or op.acquires or op.releases)
+    if isinstance(op, tile.AtomicOp) and function == "add" and dtype.is_float and is_blind:
+        return lower_scatter(walk, op)  # A vector `red` adds a whole run.
 
-    def attempt(expected: SSAValue) -> tuple[Word, list[SSAValue]]:
-        wanted = as_word(extreme(expected, operand))
-        (found,) = emit.many(f"atom.global.cas.b{bits}", 1, *address, expected, wanted, guard=guard, into=[0])
-        return emit(f"setp.ne.s{bits}", found, expected), [found]
+    def access(index: int, address: Address, guard: Word, order: str) -> Element:
+        operands = [walk.tile(x)[index] for x in values]
+        return atomics.update(
+            walk.emit, function, address, guard, operands, dtype, order, returns_old=returns_old
+        )
 
-    return emit.loop_while(attempt, lambda found: [found], [emit.register(0, bits)])[0]
+    _lower_ordered(walk, op, access, loops=atomics.needs_a_loop(function, dtype))
 
 
-RULES: Rules = {tile.GatherOp: lower_gather, tile.ScatterOp: lower_scatter, tile.AtomicOp: lower_atomic}
+def lower_atomic_load(walk: KernelWalk, op: tile.AtomicLoadOp) -> None:
+    dtype = tile.dtype_of(op.view.type)
+    _lower_ordered(
+        walk, op, lambda _, address, guard, order: atomics.read(walk.emit, address, guard, dtype, order)
+    )
+
+
+def lower_wait(walk: KernelWalk, op: tile.WaitOp) -> None:
+    """The first warp polls, and a barrier extends its acquire to the rest of the role."""
+    walk.settle()
+    emit, threads, elements = walk.emit, walk.threads, _Elements(walk, op, op.count, writes=False)
+    count, order = walk.tile(op.count)[0], "acquire" if op.acquires else "relaxed"
+
+    def poll(_: list[int], address: Address, guard: Word) -> list[Element]:
+        def spin() -> None:
+            check = deadline_for(walk, op)
+
+            def is_short() -> tuple[Word, list[SSAValue]]:
+                found = atomics.read(emit, address, 1, elements.dtype, order)
+                return as_word(FunctionEmitter(emit, "lt", elements.dtype)(found, count)), []
+
+            emit.loop_while(is_short, check, [])
+
+        emit.branch(emit.both(guard, threads.warp.compare("eq", 0)), spin)
+        return []
+
+    elements.move(elements.singly(), poll)
+    if threads.count > 1:
+        threads.sync()
+
+
+RULES: Rules = {
+    tile.GatherOp: lower_gather,
+    tile.ScatterOp: lower_scatter,
+    tile.AtomicOp: lower_atomic,
+    tile.AtomicCasOp: lower_atomic,
+    tile.AtomicLoadOp: lower_atomic_load,
+    tile.WaitOp: lower_wait,
+}

@@ -1,9 +1,9 @@
-"""Passing a kernel what it uses of the host plan.
+"""Turns the values that a kernel captures from the host plan into kernel parameters.
 
-Each captured value is first evaluated in a walk whose instructions are thrown away. That shows which
-are constants, which need no parameter, and the range of the rest: a count of tiles computed from
-extents is known to be natural and small, and so is divided in 32 bits. A view becomes an address,
-extents and strides, of which only those that the finished kernel reads are passed.
+Each captured value is first evaluated in a scratch walk, whose instructions are thrown away. That finds the
+constants, which need no parameter, and the ranges of the other values. For example, a tile count that is
+computed from extents is known to be non-negative and small, so it is divided in 32 bits. A view becomes an
+address, extents and strides. Only the parameters that the finished kernel reads are passed.
 """
 
 from collections.abc import Callable, Hashable
@@ -18,12 +18,12 @@ from ...dialects.location import refuse
 from ...dialects.ptx import InstructionOp
 from ...dialects.ptx.ops import TENSOR_MAP_BYTES
 from ...hardware.architectures import MAX_EXTENT
-from ...hardware.formats import Format
-from ...passes.analysis.facts import divisor
+from ...hardware.dtypes import DType
+from ...passes.analysis.alignment import divisor
 from ..numbers.elements import Element, kind_of, unpack
 from ..numbers.integers import S64, Int
-from .values import View
-from .walk import Walk
+from .values import LoweredView
+from .walk import KernelWalk
 from .windows import define_view
 
 _LOADS = {
@@ -36,7 +36,7 @@ _LOADS = {
 _EVALUATED = (arith.ConstantOp, tile.DimOp, tile.StrideOp, tile.ViewOp, tile.AssumeOp)
 
 
-class _Parameter(NamedTuple):
+class _KernelParameter(NamedTuple):
     register: SSAValue
     size: int
     argument: Callable[[Builder], SSAValue]
@@ -55,14 +55,14 @@ def captured_by(holder: host.LaunchOp | warp.RoleOp) -> list[SSAValue]:
 
 
 class Parameters:
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: KernelWalk) -> None:
         self.walk = walk
-        self._parameters: dict[Hashable, _Parameter] = {}
+        self._parameters: dict[Hashable, _KernelParameter] = {}
 
     def _load(self, key: Hashable, size: int, argument: Callable[[Builder], SSAValue]) -> SSAValue:
         if key not in self._parameters:
             register = self.walk.emit(_LOADS[size], f"unnumbered{len(self._parameters)}")
-            self._parameters[key] = _Parameter(register, size, argument)
+            self._parameters[key] = _KernelParameter(register, size, argument)
         return self._parameters[key].register
 
     def _axis(self, query: type[tile.DimOp | tile.StrideOp], view: SSAValue, axis: int) -> Int:
@@ -72,15 +72,15 @@ class Parameters:
         number = Int.of(self.walk.emit, register, S64)
         return number.knowing(0, MAX_EXTENT) if query is tile.DimOp else number
 
-    def _scalar(self, value: SSAValue, format: Format) -> Element:
+    def _scalar(self, value: SSAValue, dtype: DType) -> Element:
         if isinstance(op := value.owner, tile.DimOp | tile.StrideOp):
             return self._axis(type(op), op.view, op.axis.data)
-        emit, register = self.walk.emit, self._load(value, format.bytes, lambda _: value)
-        if format.bytes == 8:
-            return register if format.is_float else Int.of(emit, register, kind_of(format))
-        return unpack(emit, [register], 0, format)
+        emit, register = self.walk.emit, self._load(value, dtype.bytes, lambda _: value)
+        if dtype.bytes == 8:
+            return register if dtype.is_float else Int.of(emit, register, kind_of(dtype))
+        return unpack(emit, [register], 0, dtype)
 
-    def take(self, value: SSAValue, estimates: Walk | None = None) -> None:
+    def take(self, value: SSAValue, estimates: KernelWalk | None = None) -> None:
         """Define a value of the host plan as a parameter, with what `estimates` knows about it."""
         walk, type = self.walk, value.type
         if isinstance(type, async_copy.MapType):
@@ -95,17 +95,22 @@ class Parameters:
                     list(map(_like, strides, known.strides)),
                 )
             define_view(
-                walk, value, View(self._load(value, 8, lambda _: value), tuple(extents), tuple(strides))
+                walk,
+                value,
+                LoweredView(self._load(value, 8, lambda _: value), tuple(extents), tuple(strides)),
             )
         else:
-            element = self._scalar(value, tile.format_of(type))
+            element = self._scalar(value, tile.dtype_of(type))
             estimate = estimates.tile(value)[0] if estimates else element
             if isinstance(element, Int) and isinstance(estimate, Int):
                 element = _like(element, estimate).knowing(multiple=divisor(value))
             walk.define(value, [estimate if isinstance(estimate, int) else element])
 
     def take_captured(self, launch: host.LaunchOp) -> None:
-        captured, estimates = captured_by(launch), Parameters(Walk(self.walk.rules, self.walk.target, 1))
+        captured, estimates = (
+            captured_by(launch),
+            Parameters(KernelWalk(self.walk.rules, self.walk.target, 1)),
+        )
         for value in captured:
             if not (tile.is_scalar(value.type) or isinstance(value.type, tile.ViewType | async_copy.MapType)):
                 raise refuse(
@@ -131,9 +136,9 @@ class Parameters:
                 self.walk.lower([op])
 
     def number(self, builder: Builder) -> tuple[list[int], list[SSAValue]]:
-        """Name the parameters that the swept kernel still reads, and return their sizes and arguments."""
+        """Name the parameters that are live after dead-code removal, and return their sizes and arguments."""
         live = [parameter for parameter in self._parameters.values() if parameter.register.first_use]
-        live.sort(key=lambda parameter: -parameter.size)  # So that none needs padding.
+        live.sort(key=lambda parameter: -parameter.size)  # Largest first, so that none needs padding.
         for index, register in enumerate([*(parameter.register for parameter in live), self.walk.error_word]):
             if register.first_use and isinstance(op := register.owner, InstructionOp):
                 op.properties = InstructionOp.of(op.parts()[0], [f"param{index}"]).properties

@@ -1,15 +1,15 @@
-"""Rules for what a kernel tells its author: failed assertions, and printed lines."""
+"""Rules for `tile.assert` and `tile.print`."""
 
 from ...dialects import tile
 from ...dialects.ptx import PrintOp
-from ...hardware.formats import FORMATS, Format
+from ...hardware.dtypes import DTYPES, DType
 from ..emitter import Word
 from ..numbers.conversions import convert
 from ..numbers.elements import as_word, to_registers
-from .walk import Rules, Walk
+from .walk import KernelWalk, Rules
 
 
-def lower_assert(walk: Walk, op: tile.AssertOp) -> None:
+def lower_assert(walk: KernelWalk, op: tile.AssertOp) -> None:
     emit, holding = walk.emit, walk.holding(op.condition)
     failed: Word = 0
     for index, element in enumerate(walk.tile(op.condition).elements()):
@@ -17,22 +17,22 @@ def lower_assert(walk: Walk, op: tile.AssertOp) -> None:
     walk.report(op, op.message.data, failed)
 
 
-def _printed_as(format: Format) -> tuple[str, Format]:
-    """The `printf` field for a format, and the 64-bit format that it takes."""
-    field, name = {"float": ("%g", "f64"), "unsigned": ("%llu", "ui64")}.get(format.kind, ("%lld", "i64"))
-    return field, FORMATS[name]
+def _printed_as(dtype: DType) -> tuple[str, DType]:
+    """The `printf` conversion for a dtype, and the 64-bit dtype that it takes."""
+    field, name = {"float": ("%g", "f64"), "unsigned": ("%llu", "ui64")}.get(dtype.kind, ("%lld", "i64"))
+    return field, DTYPES[name]
 
 
-def lower_print(walk: Walk, op: tile.PrintOp) -> None:
+def lower_print(walk: KernelWalk, op: tile.PrintOp) -> None:
     emit, tiles = walk.emit, [walk.tile(value) for value in op.values]
     text, *pieces = op.text.data.replace("%", "%%").split("{}")
-    text += "".join(_printed_as(x.format)[0] + piece for x, piece in zip(tiles, pieces)) + "\n"
+    text += "".join(_printed_as(x.dtype)[0] + piece for x, piece in zip(tiles, pieces)) + "\n"
 
     def line(index: int, guard: Word) -> None:
         values = []
         for x in tiles:
-            wide = _printed_as(x.format)[1]
-            values += to_registers(emit, [convert(emit, x.at(index), x.format, wide)], wide)
+            wide = _printed_as(x.dtype)[1]
+            values += to_registers(emit, [convert(emit, x.at(index), x.dtype, wide)], wide)
         emit.branch(guard, lambda: emit.append(PrintOp(text, values)))
 
     if not tiles:

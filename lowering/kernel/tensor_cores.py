@@ -1,4 +1,4 @@
-"""Rules for the `mma` dialect: descriptors, and one wgmma for each slab of rows and 32 bytes of K."""
+"""Rules for Hopper's MMAs: matrix descriptors, and one wgmma for each 64 rows and 32 bytes of K."""
 
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
@@ -9,122 +9,125 @@ from ...dialects import mma, tile, warp
 from ...dialects.location import refuse
 from ...hardware import wgmma
 from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
-from ...hardware.multiplicands import MULTIPLICANDS, is_fp8, is_transposable
+from ...hardware.mma_dtypes import MMA_DTYPES, is_fp8, is_transposable
 from ...hardware.shared_layout import SWIZZLE_ROWS, byte_offset
 from ...passes.analysis.flow import LOOPS, ancestors, is_inside, users
 from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.elements import pack, unpack, word_of
 from ..numbers.integers import Int
-from .walk import Rules, Walk
+from .walk import KernelWalk, Rules
 
-_WORTH_PINNING = 16  # Instructions before a wait. Fewer are only the bookkeeping of a ring.
+_WORTH_A_BARRIER = 16  # Fewer instructions than this before a wait are only ring-buffer bookkeeping.
 _FENCE = "wgmma.fence.sync.aligned"
-_SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}  # A descriptor's top two bits, for each width of panel.
+_SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}  # A descriptor's top two bits, for each swizzle width.
 ADDRESS_MASK = 0x3FFFF  # Drops the block's rank in its cluster, which would spill into the next field.
-_LEFT_REGISTERS = 4  # Of a left operand in registers, for each instruction.
+_LEFT_REGISTERS = 4  # The registers of a left operand that one instruction reads.
 
 
 class _Operand:
-    """A shared tile as one side of a product, whose K lies along `depth_axis`."""
+    """A shared tile as one operand of an MMA, with K along `k_axis`."""
 
-    def __init__(self, walk: Walk, op: mma.WgmmaOp, depth_axis: int, group: Int, group_extent: int) -> None:
+    def __init__(self, walk: KernelWalk, op: mma.WgmmaOp, k_axis: int, group: Int, group_extent: int) -> None:
         """This warpgroup reads from `group * group_extent` along the other axis."""
-        descriptor, other = (op.left, op.right) if depth_axis else (op.right, op.left)
+        descriptor, other = (op.left, op.right) if k_axis else (op.right, op.left)
         assert isinstance(descriptor.owner, mma.DescriptorOp)
-        self.emit, self.depth_axis = walk.emit, depth_axis
+        self.emit, self.k_axis = walk.emit, k_axis
         self.type = type = tile.SharedType.of(descriptor.owner.shared)
-        assert type.panels is not None
-        width, minor = type.panels
-        self.transposed = int(minor != depth_axis)
-        # The distances to the next panel and to the next eight rows. One form has them the other way round.
+        assert type.swizzle_atom is not None
+        width, minor = type.swizzle_atom
+        self.transposed = int(minor != k_axis)
+        # The offsets to the next swizzle atom along the minor axis, and to the next eight rows. An unswizzled
+        # MN-major operand swaps them.
         leading, stride = width * type.shape[1 - minor] // VECTOR_BYTES, SWIZZLE_ROWS * width // VECTOR_BYTES
         if self.transposed and width == VECTOR_BYTES:
             leading, stride = stride, leading
         start = ((walk.shared & ADDRESS_MASK) >> 4) + group * self._chunks(group_extent, 0)
         low = start + walk.place(descriptor) + (leading << 16)
-        if _changes(walk, op, other) and not _changes(walk, op, descriptor):
-            # ptxas would keep each of a fixed operand's descriptors in two registers throughout the loop.
-            # Adding a zero that it cannot see through makes it derive them afresh, in uniform registers.
+        if _varies_in_loop(walk, op, other) and not _varies_in_loop(walk, op, descriptor):
+            # ptxas would keep each descriptor of a loop-invariant operand in two registers throughout the
+            # loop. Adding a zero that it cannot fold makes it recompute them in uniform registers.
             zero = walk.emit("shr.u32", walk.place(other).word(32), ADDRESS_MASK.bit_length())
             low += Int.within(walk.emit, zero, 0, 1)
         self.first = walk.emit("mov.b64", low.word(32), _SWIZZLE_CODES[width] << 30 | stride)
 
-    def _chunks(self, across: int, depth: int) -> int:
-        point = (across, depth) if self.depth_axis else (depth, across)
+    def _chunks(self, across: int, k_offset: int) -> int:
+        point = (across, k_offset) if self.k_axis else (k_offset, across)
         return (
-            byte_offset(point, self.type.shape, tile.format_of(self.type).bytes, self.type.panels)
+            byte_offset(point, self.type.shape, tile.dtype_of(self.type).bytes, self.type.swizzle_atom)
             // VECTOR_BYTES
         )
 
-    def descriptor(self, across: int, depth: int) -> SSAValue:
-        chunks = self._chunks(across, depth)
+    def descriptor(self, across: int, k_offset: int) -> SSAValue:
+        chunks = self._chunks(across, k_offset)
         return self.emit("add.s64", self.first, chunks) if chunks else self.first
 
 
-def _changes(walk: Walk, op: mma.WgmmaOp, operand: SSAValue) -> bool:
-    """Whether an operand is a shared tile that each trip of the loop around `op` picks anew."""
+def _varies_in_loop(walk: KernelWalk, op: mma.WgmmaOp, operand: SSAValue) -> bool:
+    """Whether an operand is a shared tile that can differ in each iteration of the loop around `op`."""
     if not isinstance(operand.owner, mma.DescriptorOp) or walk.place(operand).constant is not None:
         return False
     loop = next((x for x in ancestors(op, warp.launch_of(op)) if isinstance(x, LOOPS)), None)
     return loop is not None and is_inside(operand.owner.shared, loop)
 
 
-def lower_descriptor(walk: Walk, op: mma.DescriptorOp) -> None:
+def lower_descriptor(walk: KernelWalk, op: mma.DescriptorOp) -> None:
     walk.values[op.result] = walk.place(op.shared)
 
 
-def lower_wgmma(walk: Walk, op: mma.WgmmaOp) -> None:
-    emit, split, format = walk.emit, op.split, tile.format_of(op.right.type)
+def lower_wgmma(walk: KernelWalk, op: mma.WgmmaOp) -> None:
+    emit, split, dtype = walk.emit, op.split, tile.dtype_of(op.right.type)
     column_group, row_group = divide(divide(walk.threads.warp, WARPGROUP)[0], split.row_groups)
     right = _Operand(walk, op, 0, column_group, split.columns)
-    step = wgmma.DEPTH_BYTES // format.bytes * (2 if op.sparse else 1)
-    depths = range(0, right.type.shape[0], step)
-    first, second = (MULTIPLICANDS[tile.format_of(x.type).name] for x in (op.left, op.right))
-    types, signs = f"{first.ptx_sum}.{first.ptx}.{second.ptx}", (1, 1) if format.is_float else ()
+    step = wgmma.K_BYTES // dtype.bytes * (2 if op.sparse else 1)
+    k_offsets = range(0, right.type.shape[0], step)
+    first, second = (MMA_DTYPES[tile.dtype_of(x.type).name] for x in (op.left, op.right))
+    types, signs = f"{first.ptx_accumulator}.{first.ptx}.{second.ptx}", (1, 1) if dtype.is_float else ()
 
     left = None
     if isinstance(op.left.type, mma.DescriptorType):
         left = _Operand(walk, op, 1, row_group, wgmma.ROWS)
-    majors = [x.transposed for x in (left, right) if x and is_transposable(format)]
-    sums, fragments, positions = _register_operands(walk, op)
+    majors = [x.transposed for x in (left, right) if x and is_transposable(dtype)]
+    accumulators, fragments, positions = _register_operands(walk, op)
     at_launch = walk.target.registers_per_thread(warp.launch_of(op).warps.data)
-    parts = _parts(split, sums, wgmma.widths(split.columns, not format.is_float, at_launch))
-    for k, depth in enumerate(depths):
+    parts = _parts(split, accumulators, wgmma.widths(split.columns, not dtype.is_float, at_launch))
+    for k, k_offset in enumerate(k_offsets):
         for (slab, column, width), earlier in parts.items():
             if left:
-                a = [left.descriptor(slab * split.row_groups * wgmma.ROWS, depth)]
+                a = [left.descriptor(slab * split.row_groups * wgmma.ROWS, k_offset)]
             else:
-                a = fragments[(slab * len(depths) + k) * _LEFT_REGISTERS :][:_LEFT_REGISTERS]
+                a = fragments[(slab * len(k_offsets) + k) * _LEFT_REGISTERS :][:_LEFT_REGISTERS]
             opcode = f"wgmma.mma_async{'.sp' if op.sparse else ''}.sync.aligned.m64n{width}k{step}.{types}"
-            # A register of positions, and which two lanes of each quad hold this step's.
-            word, selector = divmod(k, format.bytes)
+            # The metadata register, and which two lanes of each quad hold this step's metadata.
+            word, selector = divmod(k, dtype.bytes)
             sparse = (positions[slab * len(positions) // split.slabs + word], selector) if positions else ()
-            sources = (*a, right.descriptor(column, depth), *sparse, int(bool(earlier)), *signs, *majors)
+            sources = (*a, right.descriptor(column, k_offset), *sparse, int(bool(earlier)), *signs, *majors)
             parts[slab, column, width] = emit.many(opcode, width // 2, *sources, into=earlier)
-    registers, result = [x for part in parts.values() for x in part], tile.format_of(op.result.type)
+    registers, result = [x for part in parts.values() for x in part], tile.dtype_of(op.result.type)
     walk.define(op.result, [unpack(emit, [x], 0, result) for x in registers])
 
 
 def _parts(
-    split: wgmma.Split, sums: Sequence[Word], widths: Sequence[int]
+    split: wgmma.WgmmaSplit, accumulators: Sequence[Word], widths: Sequence[int]
 ) -> dict[tuple[int, int, int], Sequence[Word]]:
-    """The registers of the sum that each instruction of a step updates, by slab, first column and width."""
+    """The accumulator registers that each instruction of a step updates, by (slab, first column, width)."""
     return {
-        (slab, column, width): sums[(slab * split.columns + column) // 2 :][: width // 2]
+        (slab, column, width): accumulators[(slab * split.columns + column) // 2 :][: width // 2]
         for slab in range(split.slabs)
         for column, width in zip(accumulate(widths, initial=0), widths)
     }
 
 
-def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SSAValue], list[SSAValue]]:
-    """The accumulator, unless absent or zero; the left operand, if in registers; its positions, if any."""
+def _register_operands(
+    walk: KernelWalk, op: mma.WgmmaOp
+) -> tuple[list[Word], list[SSAValue], list[SSAValue]]:
+    """The registers of the accumulator (none if it is zero), the left operand and its sparse metadata."""
     emit, last = walk.emit, walk.emit.block.last_op
     walk.settle()
-    sums: list[Word] = []
+    accumulators: list[Word] = []
     if op.accumulator:
         accumulator = walk.tile(op.accumulator)
-        sums = [word_of(emit, x, accumulator.format, 32) for x in accumulator.elements()]
+        accumulators = [word_of(emit, x, accumulator.dtype, 32) for x in accumulator.elements()]
     fragments = positions = list[SSAValue]()
     if op.sparse:
         fragments, positions = (packed(walk, part) for part in op.sparse.operands)
@@ -132,46 +135,50 @@ def _register_operands(walk: Walk, op: mma.WgmmaOp) -> tuple[list[Word], list[SS
         fragments = packed(walk, op.left)
     if emit.block.last_op is not last:
         emit.do(_FENCE)  # The program's own fence came before these registers were written.
-    return sums if any(x != 0 for x in sums) else [], fragments, positions
+    return accumulators if any(x != 0 for x in accumulators) else [], fragments, positions
 
 
-def packed(walk: Walk, value: SSAValue) -> list[SSAValue]:
+def packed(walk: KernelWalk, value: SSAValue) -> list[SSAValue]:
     held = walk.tile(value)
-    return [walk.emit.register(word, 32) for word in pack(walk.emit, held.elements(), held.format)]
+    return [walk.emit.register(word, 32) for word in pack(walk.emit, held.elements(), held.dtype)]
 
 
-def lower_decompress(walk: Walk, op: tile.DecompressOp) -> None:
-    """The product takes the parts. They are packed here, ahead of its fence."""
+def lower_decompress(walk: KernelWalk, op: tile.DecompressOp) -> None:
+    """The MMA reads the values and positions directly. They are packed here, ahead of its fence."""
     if not all(isinstance(user, mma.WgmmaOp | mma.SyncOp) and user.sparse is op for user in users(op.result)):
-        raise refuse(op, "only a product can take a sparse tile in its parts; run tile-expand-sparse first")
+        raise refuse(
+            op, "only an MMA can take a sparse tile in its compressed form; run tile-expand-sparse first"
+        )
     for part in op.operands:
         packed(walk, part)
 
 
-def lower_fence(walk: Walk, op: mma.FenceOp) -> None:
+def lower_fence(walk: KernelWalk, op: mma.FenceOp) -> None:
     walk.settle()
-    if isinstance(product := op.next_op, mma.WgmmaOp) and is_fp8(tile.format_of(product.right.type)):
-        _pin(walk)  # A promoted product must have been added before the next takes its registers.
+    if isinstance(mma_op := op.next_op, mma.WgmmaOp) and is_fp8(tile.dtype_of(mma_op.right.type)):
+        # Add the previous partial result to the f32 accumulator before this MMA reuses its registers.
+        _scheduling_barrier(walk)
     walk.emit.do(_FENCE)
 
 
-def _work_under_products(walk: Walk) -> int:
-    """How many instructions of this block follow the last one that concerns the tensor cores."""
+def _work_under_mmas(walk: KernelWalk) -> int:
+    """How many instructions of this block follow its last `wgmma` instruction."""
     later = takewhile(
         lambda op: not getattr(op, "opcode", "").startswith("wgmma"), reversed(walk.emit.block.ops)
     )
     return sum(1 for _ in later)
 
 
-def _pin(walk: Walk) -> None:
-    """ptxas moves nothing across a profiler event, which takes one issue slot and does nothing else."""
-    if _work_under_products(walk) >= _WORTH_PINNING:
+def _scheduling_barrier(walk: KernelWalk) -> None:
+    """Emit a scheduling barrier. ptxas moves nothing across `pmevent`, which costs one issue slot."""
+    if _work_under_mmas(walk) >= _WORTH_A_BARRIER:
         walk.emit.do("pmevent", 0)
 
 
-def lower_wait(walk: Walk, op: mma.WaitOp) -> None:
+def lower_wait(walk: KernelWalk, op: mma.WaitOp) -> None:
     walk.settle()
-    _pin(walk)  # Or ptxas would lift the wait above arithmetic that was meant to run under the products.
+    # Otherwise ptxas would hoist the wait above arithmetic that is meant to overlap the MMAs.
+    _scheduling_barrier(walk)
     walk.emit.do("wgmma.wait_group.sync.aligned", op.pending.data)
 
 

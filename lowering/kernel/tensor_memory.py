@@ -24,16 +24,16 @@ from .access import shared_address
 from .barriers import barrier_address
 from .clusters import cluster_mask, pair_mask
 from .tensor_cores import ADDRESS_MASK
-from .walk import Rules, Walk
+from .walk import KernelWalk, Rules
 
-_MOST_REPEATS = 16  # Of one load or store: 64 registers, which ptxas must find side by side.
+_MOST_REPEATS = 16  # The largest `.x` count of a load or store. It takes 64 consecutive registers.
 
 
 def _group(op: tm.ReservationOp | tm.Tcgen05Op | tm.CopyOp | tm.SignalOp) -> str:
     return f"cta_group::{tcgen05.PAIR if op.pair else 1}"
 
 
-def lower_reserve(walk: Walk, op: tm.ReserveOp) -> None:
+def lower_reserve(walk: KernelWalk, op: tm.ReserveOp) -> None:
     def reserve() -> None:
         mailbox = shared_address(walk.tile_address(op.mailbox))
         walk.emit.do(f"tcgen05.alloc.{_group(op)}.sync.aligned.shared::cta.b32", *mailbox, op.columns.data)
@@ -42,38 +42,38 @@ def lower_reserve(walk: Walk, op: tm.ReserveOp) -> None:
     walk.emit.branch(walk.threads.warp.compare("eq", op.warp.data), reserve)
 
 
-def lower_base(walk: Walk, op: tm.BaseOp) -> None:
+def lower_base(walk: KernelWalk, op: tm.BaseOp) -> None:
     address = walk.emit("ld.shared.b32", *shared_address(walk.tile_address(op.mailbox)))
     walk.define(op.result, [Int.within(walk.emit, address, 0, tcgen05.COLUMNS - 1)])
 
 
-def lower_free(walk: Walk, op: tm.FreeOp) -> None:
+def lower_free(walk: KernelWalk, op: tm.FreeOp) -> None:
     opcode, base = f"tcgen05.dealloc.{_group(op)}.sync.aligned.b32", walk.integer(op.base).word(32)
     walk.emit.branch(walk.threads.warp.compare("eq", 0), lambda: walk.emit.do(opcode, base, op.columns.data))
 
 
-def lower_alloc(walk: Walk, op: tm.AllocOp) -> None:
+def lower_alloc(walk: KernelWalk, op: tm.AllocOp) -> None:
     if op.base is None or op.offset is None:
         raise refuse(op, f"{op.label.data!r} has no columns yet; run async-allocate-tensor-memory first")
     walk.values[op.result] = walk.integer(op.base) + op.offset.data
 
 
-def _slot_address(walk: Walk, op: tm.SlotAccess) -> Int:
+def _slot_address(walk: KernelWalk, op: tm.SlotAccess) -> Int:
     slot = walk.integer(op.slot).knowing(0, number_or(tm.alloc_of(op.buffer).slots, 1) - 1)
     return walk.place(op.buffer) + slot * tm.TensorType.of(op.buffer).columns
 
 
-def _transfers(walk: Walk, op: tm.TransferOp) -> Iterator[tuple[str, int, Word]]:
-    """In the order of the layout's registers: each instruction's shape, its count of them, its address."""
+def _transfers(walk: KernelWalk, op: tm.TransferOp) -> Iterator[tuple[str, int, Word]]:
+    """Each instruction's shape, register count and address, in the order of the layout's registers."""
     split, type = op.split, tm.TensorType.of(op.buffer)
-    # Eight elements of a row are eight cells in two registers of each of four lanes, or four cells in one.
-    cells = wgmma.COLUMN_STEP * tile.format_of(type).bytes // tcgen05.CELL_BYTES
+    # Eight elements of a row take eight cells (two registers in each of four lanes), or four if 16-bit.
+    cells = wgmma.COLUMN_STEP * tile.dtype_of(type).bytes // tcgen05.CELL_BYTES
     group, quarter = divide(walk.threads.warp, WARPGROUP)
     column_group, row_group = divide(group, split.row_groups)
     steps = split.columns // wgmma.COLUMN_STEP
     for slab in range(split.slabs):
         run, half = divide(row_group + slab * split.row_groups, 2)
-        lane = quarter * tcgen05.QUARTER + half * tcgen05.BAND
+        lane = quarter * tcgen05.QUARTER + half * tcgen05.LANE_GROUP
         start = _slot_address(walk, op) + lane * (1 << tcgen05.LANE_SHIFT)
         start += run * type.pitch + column_group * (steps * cells)
         done = 0
@@ -83,34 +83,34 @@ def _transfers(walk: Walk, op: tm.TransferOp) -> Iterator[tuple[str, int, Word]]
             done += repeats
 
 
-def lower_load(walk: Walk, op: tm.LoadOp) -> None:
+def lower_load(walk: KernelWalk, op: tm.LoadOp) -> None:
     registers: list[SSAValue] = []
     for shape, count, address in _transfers(walk, op):
         registers += walk.emit.many(f"tcgen05.ld.sync.aligned.{shape}.b32", count, address)
-    format = tile.format_of(op.result.type)
-    walk.define(op.result, from_registers(walk.emit, registers, len(registers), format))
+    dtype = tile.dtype_of(op.result.type)
+    walk.define(op.result, from_registers(walk.emit, registers, len(registers), dtype))
 
 
-def lower_store(walk: Walk, op: tm.StoreOp) -> None:
+def lower_store(walk: KernelWalk, op: tm.StoreOp) -> None:
     value, first = walk.tile(op.value), 0
     for shape, count, address in _transfers(walk, op):
-        last = first + count * tcgen05.CELL_BYTES // value.format.bytes
-        registers = to_registers(walk.emit, [value[i] for i in range(first, last)], value.format)
+        last = first + count * tcgen05.CELL_BYTES // value.dtype.bytes
+        registers = to_registers(walk.emit, [value[i] for i in range(first, last)], value.dtype)
         walk.emit.do(f"tcgen05.st.sync.aligned.{shape}.b32", address, *registers)
         first = last
 
 
-def _descriptor(walk: Walk, shared: SSAValue, point: tuple[int, int], depth_axis: int) -> SSAValue:
-    """Of the part of a shared tile from `point`."""
-    type, size = tile.SharedType.of(shared), tile.format_of(shared.type).bytes
-    assert type.panels is not None
-    high, low = divmod(tcgen05.shared_descriptor(type.shape, size, type.panels, depth_axis), 1 << 32)
-    chunks = byte_offset(point, type.shape, size, type.panels) // VECTOR_BYTES
+def _descriptor(walk: KernelWalk, shared: SSAValue, point: tuple[int, int], k_axis: int) -> SSAValue:
+    """The matrix descriptor for the part of a shared tile that starts at `point`."""
+    type, size = tile.SharedType.of(shared), tile.dtype_of(shared.type).bytes
+    assert type.swizzle_atom is not None
+    high, low = divmod(tcgen05.shared_descriptor(type.shape, size, type.swizzle_atom, k_axis), 1 << 32)
+    chunks = byte_offset(point, type.shape, size, type.swizzle_atom) // VECTOR_BYTES
     start = ((walk.shared & ADDRESS_MASK) >> 4) + walk.place(shared) + (low + chunks)
     return walk.emit("mov.b64", start.word(32), high)
 
 
-def lower_copy(walk: Walk, op: tm.CopyOp) -> None:
+def lower_copy(walk: KernelWalk, op: tm.CopyOp) -> None:
     def issue() -> None:
         for atom, (number, source) in product(range(op.atoms), enumerate(op.sources)):
             target = walk.place(op.buffer) + tcgen05.scale_column(atom, number, len(op.sources))
@@ -120,11 +120,11 @@ def lower_copy(walk: Walk, op: tm.CopyOp) -> None:
     walk.emit.branch(walk.threads.one(), issue)
 
 
-def _issue_scaled(walk: Walk, op: tm.Tcgen05Op) -> None:
+def _issue_scaled(walk: KernelWalk, op: tm.Tcgen05Op) -> None:
     (left, right), (m, n) = op.formats, tm.TensorType.of(op.buffer).shape
     opcode = f"tcgen05.mma.{_group(op)}.kind::{left.kind}.block_scale.block{left.block}"
-    sums, adds = _slot_address(walk, op).word(32), walk.predicate(op.adds) if op.adds else 0
-    for k in range(0, tile.shape_of(op.left.type)[1], wgmma.DEPTH_BYTES):
+    accumulators, adds = _slot_address(walk, op).word(32), walk.predicate(op.adds) if op.adds else 0
+    for k in range(0, tile.shape_of(op.left.type)[1], wgmma.K_BYTES):
         atom, first = divmod(k * left.per_byte // left.block, ATOM_BLOCKS)
         scales = (
             (walk.place(buffer) + tcgen05.scale_column(atom, 0, rows // ATOM_ROWS)).word(32)
@@ -132,20 +132,20 @@ def _issue_scaled(walk: Walk, op: tm.Tcgen05Op) -> None:
         )
         operands = _descriptor(walk, op.left, (0, k), 1), _descriptor(walk, op.right, (k, 0), 0)
         instruction = tcgen05.scaled_descriptor(left, right, m * op.blocks, n, first)
-        walk.emit.do(opcode, sums, *operands, instruction, *scales, 1 if k else adds)
+        walk.emit.do(opcode, accumulators, *operands, instruction, *scales, 1 if k else adds)
 
 
-def lower_product(walk: Walk, op: tm.Tcgen05Op) -> None:
+def lower_mma(walk: KernelWalk, op: tm.Tcgen05Op) -> None:
     walk.settle()
     if op.scales:
         walk.emit.branch(walk.threads.one(), lambda: _issue_scaled(walk, op))
         return
-    total, format = tm.TensorType.of(op.buffer), tile.format_of(op.right.type)
-    (m, n), depth = total.shape, tile.shape_of(op.right.type)[0]
-    height, step = tcgen05.instruction_rows(m), wgmma.DEPTH_BYTES // format.bytes
-    formats = tile.format_of(op.left.type).name, format.name, tile.format_of(total).name
-    instruction = tcgen05.instruction_descriptor(formats, height * op.blocks, op.width, op.transposed)
-    opcode = f"tcgen05.mma.{_group(op)}.kind::{tcgen05.OPERANDS[format.name][0]}"
+    accumulator_type, dtype = tm.TensorType.of(op.buffer), tile.dtype_of(op.right.type)
+    (m, n), k_size = accumulator_type.shape, tile.shape_of(op.right.type)[0]
+    height, step = tcgen05.instruction_rows(m), wgmma.K_BYTES // dtype.bytes
+    dtypes = tile.dtype_of(op.left.type).name, dtype.name, tile.dtype_of(accumulator_type).name
+    instruction = tcgen05.instruction_descriptor(dtypes, height * op.blocks, op.width, op.transposed)
+    opcode = f"tcgen05.mma.{_group(op)}.kind::{tcgen05.OPERANDS[dtype.name][0]}"
     adds = walk.predicate(op.adds) if op.adds else 0
 
     def at_row(address: Int, type: tm.TensorType, row: int, cell: int) -> Word:
@@ -155,19 +155,19 @@ def lower_product(walk: Walk, op: tm.Tcgen05Op) -> None:
     def issue() -> None:
         for row in range(0, m, height):
             for column in range(0, n, op.width):
-                sums = at_row(_slot_address(walk, op), total, row, column)
-                for k in range(0, depth, step):
+                accumulators = at_row(_slot_address(walk, op), accumulator_type, row, column)
+                for k in range(0, k_size, step):
                     if isinstance(left := op.left.type, tm.TensorType):
-                        a = at_row(walk.place(op.left), left, row, k * format.bytes // tcgen05.CELL_BYTES), 0
+                        a = at_row(walk.place(op.left), left, row, k * dtype.bytes // tcgen05.CELL_BYTES), 0
                     else:
                         a = (_descriptor(walk, op.left, (row, k), 1),)
                     b = _descriptor(walk, op.right, (k, column), 0)
-                    walk.emit.do(opcode, sums, *a, b, instruction, 1 if k else adds)
+                    walk.emit.do(opcode, accumulators, *a, b, instruction, 1 if k else adds)
 
     walk.emit.branch(walk.threads.one(), issue)
 
 
-def lower_signal(walk: Walk, op: tm.SignalOp) -> None:
+def lower_signal(walk: KernelWalk, op: tm.SignalOp) -> None:
     opcode = f"tcgen05.commit.{_group(op)}.mbarrier::arrive::one.shared::cluster"
     operands: list[Word] = [*shared_address(barrier_address(walk, op.barriers, op.slot))]
     if op.both or (op.everywhere and warp.launch_of(op).cluster_size > 1):
@@ -176,7 +176,7 @@ def lower_signal(walk: Walk, op: tm.SignalOp) -> None:
     walk.emit.branch(walk.threads.one(), lambda: walk.emit.do(f"{opcode}.b64", *operands))
 
 
-def lower_complete(walk: Walk, op: tm.CompleteOp) -> None:
+def lower_complete(walk: KernelWalk, op: tm.CompleteOp) -> None:
     walk.emit.do(f"tcgen05.wait::{'ld' if op.kind.data == 'loads' else 'st'}.sync.aligned")
 
 
@@ -187,7 +187,7 @@ RULES: Rules = {
     tm.AllocOp: lower_alloc,
     tm.LoadOp: lower_load,
     tm.StoreOp: lower_store,
-    tm.Tcgen05Op: lower_product,
+    tm.Tcgen05Op: lower_mma,
     tm.CopyOp: lower_copy,
     tm.SignalOp: lower_signal,
     tm.CompleteOp: lower_complete,

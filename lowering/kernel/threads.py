@@ -1,4 +1,4 @@
-"""The threads of a role: which one this is, and which elements of a layout it holds."""
+"""The threads of a role: a thread's own index, and which elements of a layout it holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ class Threads:
     emit: Emitter
     count: int
     thread: Int
-    """This thread's number in the role."""
+    """This thread's index in the role."""
     warp: Int
-    """Its warp's number in the role, in a register that ptxas knows to be the same in every lane."""
+    """Its warp's index in the role, in a register that ptxas knows to be uniform across the warp."""
     barrier: int
-    """The hardware barrier at which the whole role meets."""
+    """The named barrier at which the whole role synchronises."""
 
     @property
     def lane(self) -> Int:
@@ -32,7 +32,7 @@ class Threads:
         return self.thread.compare("eq", 0)
 
     def one_per_warp(self) -> Word:
-        """Picks the same lane each time. Behind `elect`, ptxas issues TMA with no loop over the lanes."""
+        """A predicate for one fixed lane. Under `elect`, ptxas issues TMA with no loop over lanes."""
         if self.count > 1 and "elect.sync" in self.emit.features:
             return self.emit("elect.sync", ALL_LANES)
         return self.lane.compare("eq", 0)
@@ -40,11 +40,18 @@ class Threads:
     def one(self) -> Word:
         return self.emit.both(self.warp.compare("eq", 0), self.one_per_warp())
 
+    def sync(self) -> None:
+        if self.count == LANES:
+            self.emit.do("bar.warp.sync", ALL_LANES)
+        else:
+            self.emit.do("bar.sync", self.barrier, self.count)
+
     def _digits(self, layout: Layout) -> list[tuple[Digit, Int]]:
         """This thread's value of each lane and warp digit."""
         values: list[tuple[Digit, Int]] = []
         weight = 1
-        for digit in Layout([], [*layout.lane, *layout.warp], []).lane:  # Merged where a digit spans both.
+        # `Layout` merges a digit that spans both lanes and warps.
+        for digit in Layout([], [*layout.lane, *layout.warp], []).lane:
             values.append((digit, divide(divide(self.thread, weight)[0], digit.extent)[1]))
             weight *= digit.extent
         return values
@@ -64,7 +71,7 @@ class Threads:
         )
 
 
-class Holding:
+class ThreadElements:
     """The part of a tile that one thread holds: element i is at `origin + points[i]`."""
 
     def __init__(self, threads: Threads, layout: Layout, shape: Sequence[int]) -> None:
@@ -85,7 +92,7 @@ class Holding:
         return self.threads.first_replica(self.layout)
 
     def vectors(self, axis: int | None, most: int) -> list[list[int]]:
-        """Group the elements into runs along `axis`, each either all real or all padding.
+        """Group the elements into runs along `axis`, none of which mixes real elements with padding.
 
         Their length is the largest power of two, up to `most`, at whose multiples they can all start.
         """

@@ -1,31 +1,31 @@
-"""What a value of the `async` level is to one thread."""
+"""How one thread represents each value of the `async` level."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...hardware.formats import Format
+from ...hardware.dtypes import DType
 from ..emitter import Emitter, Word
 from ..numbers.elements import Element, Field, is_narrow, pack, unpack
 from ..numbers.integers import Int
 
 
-class Tile:
+class ThreadTile:
     """The elements that a thread holds of a register tile; a scalar is a tile of one.
 
     An element is computed when it is first needed. A chain of elementwise ops is thus emitted element by
     element rather than op by op, and its temporaries never take more than a few registers.
     """
 
-    def __init__(self, format: Format, count: int, compute: Callable[[int], Element], depth: int = 0) -> None:
-        self.format = format
+    def __init__(self, dtype: DType, count: int, compute: Callable[[int], Element], depth: int = 0) -> None:
+        self.dtype = dtype
         self.depth = depth
-        """The length of the longest chain of tiles that this one is waiting on."""
+        """The length of the longest chain of unevaluated tiles that this one depends on."""
         self._compute = compute
         self._elements: list[Element | None] = [None] * count
 
     @staticmethod
-    def of(format: Format, elements: Sequence[Element]) -> "Tile":
-        return Tile(format, len(elements), elements.__getitem__)
+    def of(dtype: DType, elements: Sequence[Element]) -> "ThreadTile":
+        return ThreadTile(dtype, len(elements), elements.__getitem__)
 
     def __len__(self) -> int:
         return len(self._elements)
@@ -43,15 +43,15 @@ class Tile:
         return self[index if len(self._elements) > 1 else 0]
 
     def settle(self, emit: Emitter, start: int, stop: int) -> None:
-        """Emit all that some elements need, the rounding and packing of narrow floats included."""
+        """Evaluate a range of elements, including the rounding and packing of narrow floats."""
         elements = [self[index] for index in range(start, min(stop, len(self)))]
-        if is_narrow(self.format) and not all(isinstance(x, Field | int) for x in elements):
-            words = pack(emit, elements, self.format)
-            self._elements[start:stop] = [unpack(emit, words, i, self.format) for i in range(len(elements))]
+        if is_narrow(self.dtype) and not all(isinstance(x, Field | int) for x in elements):
+            words = pack(emit, elements, self.dtype)
+            self._elements[start:stop] = [unpack(emit, words, i, self.dtype) for i in range(len(elements))]
         self.depth = 0
 
 
-class View(NamedTuple):
+class LoweredView(NamedTuple):
     """An array in global memory. Strides count elements."""
 
     address: Word
@@ -59,9 +59,9 @@ class View(NamedTuple):
     strides: tuple[Int, ...]
 
 
-Lowered = Tile | View | Int
-"""An `Int` is where something lies: the address of a tensor map, or a place in shared memory.
+Lowered = ThreadTile | LoweredView | Int
+"""An `Int` here is a location: the address of a tensor map, or an offset in shared memory.
 
-A row of barriers counts bytes from the start of shared memory. A tile or its descriptor counts
-16-byte chunks, as descriptors do.
+The offset of an array of barriers is in bytes. That of a tile or its descriptor is in 16-byte chunks, which
+is the unit that descriptors use.
 """

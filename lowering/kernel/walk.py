@@ -14,20 +14,20 @@ from ...hardware.layout import replicated
 from ..emitter import Emitter, Word
 from ..numbers.elements import Element, as_int, as_word
 from ..numbers.integers import Int
-from .threads import ALL_LANES, Holding, Threads
-from .values import Lowered, Tile, View
+from .threads import ALL_LANES, ThreadElements, Threads
+from .values import Lowered, LoweredView, ThreadTile
 
-Rules = Mapping[type[Operation], Callable[["Walk", Any], None]]
-"""How to lower each kind of op. The entry for `Operation` takes whatever has none of its own."""
+Rules = Mapping[type[Operation], Callable[["KernelWalk", Any], None]]
+"""How to lower each kind of op. The entry for `Operation` is the default."""
 
 HARDWARE_BARRIERS = 16
 
 SHARED_ADDRESSES = 2**30  # In a cluster, a block's own addresses carry its rank from bit 24.
-_MAX_DEPTH = 32  # Of a chain of unevaluated tiles, each link of which takes a few Python frames.
+_MAX_DEPTH = 32  # The longest chain of unevaluated tiles. Each link takes a few Python stack frames.
 _SETTLED_TOGETHER = 4  # The most elements that share a register.
 
 
-class Walk:
+class KernelWalk:
     def __init__(
         self, rules: Rules, target: Architecture, warps: int, *, exact: bool = False, watchdog: bool = False
     ) -> None:
@@ -35,16 +35,19 @@ class Walk:
         self.emit = emit = Emitter(target.features)
         self.values: dict[SSAValue, Lowered] = {}
         self.messages: list[str] = []
-        self.turn_barriers: dict[Operation, int] = {}
+        self.ping_pong_barriers: dict[Operation, int] = {}
+        self.oversubscribed: Word = 0
+        """Whether the launch may have more work than is resident at once, so that its waits need a timeout.
+        """
         self._barriers = 1
-        self._pending: list[tuple[SSAValue, Tile]] = []
+        self._pending: list[tuple[SSAValue, ThreadTile]] = []
         self._lowered: set[Operation] = set()
 
         thread = Int.within(emit, emit("mov.u32", "%tid.x"), 0, warps * LANES - 1)
         warp = emit("shfl.sync.idx.b32", (thread >> 5).word(32), 0, LANES - 1, ALL_LANES)
         self.threads = Threads(emit, warps * LANES, thread, Int.within(emit, warp, 0, warps - 1), barrier=0)
         self.shared = Int.within(emit, emit("mov.u32", SHARED_MEMORY), 0, SHARED_ADDRESSES, SHARED_ALIGNMENT)
-        self.error_word = emit("ld.param.b64", "error")  # Named once the other parameters are counted.
+        self.error_word = emit("ld.param.b64", "error")  # It is named once the other parameters are counted.
 
     def lower(self, ops: Iterable[Operation]) -> None:
         for op in ops:
@@ -65,14 +68,14 @@ class Walk:
     def number(self, value: int) -> Int:
         return Int(self.emit, None, value)
 
-    def tile(self, value: SSAValue) -> Tile:
+    def tile(self, value: SSAValue) -> ThreadTile:
         lowered = self.values[value]
-        assert isinstance(lowered, Tile)
+        assert isinstance(lowered, ThreadTile)
         return lowered
 
-    def view(self, value: SSAValue) -> View:
+    def view(self, value: SSAValue) -> LoweredView:
         lowered = self.values[value]
-        assert isinstance(lowered, View)
+        assert isinstance(lowered, LoweredView)
         return lowered
 
     def place(self, value: SSAValue) -> Int:
@@ -89,16 +92,18 @@ class Walk:
     def tile_address(self, value: SSAValue) -> Int:
         return self.shared + self.place(value) * VECTOR_BYTES
 
-    def holding(self, value: SSAValue) -> Holding:
+    def holding(self, value: SSAValue) -> ThreadElements:
         """This thread's part of a register tile or a scalar."""
         shape, warps = tile.shape_of(value.type), -(-self.threads.count // LANES)
-        return Holding(self.threads, tile.layout_of(value) if shape else replicated((), warps), shape)
+        return ThreadElements(self.threads, tile.layout_of(value) if shape else replicated((), warps), shape)
 
     def define(self, value: SSAValue, elements: Sequence[Element]) -> None:
-        self.values[value] = Tile.of(tile.format_of(value.type), elements)
+        self.values[value] = ThreadTile.of(tile.dtype_of(value.type), elements)
 
-    def defer(self, value: SSAValue, compute: Callable[[int], Element], inputs: Sequence[Tile] = ()) -> None:
-        """Define a tile by a rule for its elements, which reads `inputs`. A scalar is computed at once."""
+    def defer(
+        self, value: SSAValue, compute: Callable[[int], Element], inputs: Sequence[ThreadTile] = ()
+    ) -> None:
+        """Define a tile lazily, by a function that computes its elements from `inputs`. A scalar is eager."""
         if not isinstance(value.type, tile.RegType):
             return self.define(value, [compute(0)])
         emit, location = self.emit, self.emit.location
@@ -110,7 +115,7 @@ class Walk:
             return element
 
         depth = 1 + max((x.depth for x in inputs), default=0)
-        lazy = Tile(tile.format_of(value.type), tile.layout_of(value).elements, located, depth)
+        lazy = ThreadTile(tile.dtype_of(value.type), tile.layout_of(value).elements, located, depth)
         self.values[value] = lazy
         self._pending.append((value, lazy))
         if depth > _MAX_DEPTH:
@@ -119,8 +124,9 @@ class Walk:
     def settle(self) -> None:
         """Compute every deferred tile that a later op needs.
 
-        This must precede a region, since what is first computed inside one is unknown after it, and
-        the ops of the tensor cores and barriers, around which the schedule has placed the arithmetic.
+        Call this before a region, because a value that is first computed inside one is not available after
+        it. Also call it before MMAs and barriers, so that the arithmetic stays where the schedule has placed
+        it.
         """
         needed = [
             x for value, x in self._pending if any(u.operation not in self._lowered for u in value.uses)
@@ -136,7 +142,9 @@ class Walk:
         """The first of `count` hardware barriers that nothing else uses."""
         self._barriers += count
         if self._barriers > HARDWARE_BARRIERS:
-            raise refuse(op, f"the roles and turns need over {HARDWARE_BARRIERS} barriers; use fewer roles")
+            raise refuse(
+                op, f"the roles and their ping-pong need over {HARDWARE_BARRIERS} barriers; use fewer roles"
+            )
         return self._barriers - count
 
     def error_code(self, op: Operation, text: str) -> int:

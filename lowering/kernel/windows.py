@@ -1,7 +1,7 @@
 """Rules for views, and for loading and storing a window of one.
 
-Neighbours that a thread holds along the view's unit axis move together, as wide as the view's alignment
-allows. Each such vector is masked at the edges, unless its coordinates are known to be inside.
+A thread's consecutive elements along the view's contiguous axis move as vectors, as wide as the view's
+alignment allows. Each vector is masked at the view's edges, unless its coordinates are known to be in bounds.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,56 +10,57 @@ from xdsl.ir import SSAValue
 
 from ...dialects import tile
 from ...hardware.architectures import MAX_EXTENT
-from ...passes.analysis.facts import access_bytes, facts
+from ...passes.analysis.alignment import access_bytes, alignment_of
 from ..emitter import Word
 from ..numbers.elements import constant, unpack
 from ..numbers.integers import Int
 from .access import Address, global_address, load, store, within
-from .values import View
-from .walk import Rules, Walk
+from .atomics import combine
+from .values import LoweredView
+from .walk import KernelWalk, Rules
 
-_FAR = 2**62  # A window that starts here is outside any view, and can be walked without wrapping.
+_FAR = 2**62  # A window that starts here is outside any view, and its coordinates cannot overflow.
 
 
-def define_view(walk: Walk, value: SSAValue, view: View) -> None:
-    """Define a view, taking in what its type and the assumptions about it say."""
-    type, (unit, align) = tile.ViewType.of(value), facts(value)
+def define_view(walk: KernelWalk, value: SSAValue, view: LoweredView) -> None:
+    """Define a view, refined by its type's static extents and by alignment analysis."""
+    type, (unit, align) = tile.ViewType.of(value), alignment_of(value)
     extents = [
         x.knowing(0, MAX_EXTENT) if fixed is None else walk.number(fixed)
         for x, fixed in zip(view.extents, type.shape)
     ]
     strides = list(view.strides)
     if unit is not None:
-        extents[unit] = extents[unit].knowing(multiple=align // tile.format_of(type).bytes)
+        extents[unit] = extents[unit].knowing(multiple=align // tile.dtype_of(type).bytes)
         strides[unit] = walk.number(1)
-    walk.values[value] = View(view.address, tuple(extents), tuple(strides))
+    walk.values[value] = LoweredView(view.address, tuple(extents), tuple(strides))
 
 
-def lower_view(walk: Walk, op: tile.ViewOp) -> None:
-    offset = walk.integer(op.offset) * tile.format_of(op.result.type).bytes
+def lower_view(walk: KernelWalk, op: tile.ViewOp) -> None:
+    offset = walk.integer(op.offset) * tile.dtype_of(op.result.type).bytes
     address = walk.view(op.base).address
     if offset.constant != 0:
         address = walk.emit("add.s64", address, offset.word(64))
     extents, strides = (tuple(map(walk.integer, values)) for values in (op.sizes, op.strides))
-    define_view(walk, op.result, View(address, extents, strides))
+    define_view(walk, op.result, LoweredView(address, extents, strides))
 
 
-def lower_assume(walk: Walk, op: tile.AssumeOp) -> None:
+def lower_assume(walk: KernelWalk, op: tile.AssumeOp) -> None:
     define_view(walk, op.result, walk.view(op.view))
 
 
-def lower_axis_query(walk: Walk, op: tile.DimOp | tile.StrideOp) -> None:
+def lower_axis_query(walk: KernelWalk, op: tile.DimOp | tile.StrideOp) -> None:
     view = walk.view(op.view)
     walk.define(op.result, [(view.extents if isinstance(op, tile.DimOp) else view.strides)[op.axis.data]])
 
 
-class Window:
-    """The elements of a view that an op's tile lies over."""
+class GlobalWindow:
+    """The elements of a view that an op's tile covers."""
 
-    def __init__(self, walk: Walk, op: tile.WindowOp, origin: Sequence[Int]) -> None:
-        """`origin` is a point of the tile, from which `locate` counts."""
+    def __init__(self, walk: KernelWalk, op: tile.WindowOp, origin: Sequence[Int]) -> None:
+        """`origin` is the element of the tile from which `locate` counts."""
         self.emit, self.view, self.axes = walk.emit, walk.view(op.view), op.axes.data
-        self.format = tile.format_of(op.view.type)
+        self.dtype = tile.dtype_of(op.view.type)
         self.start = [walk.integer(x).extreme("min", _FAR).extreme("max", -_FAR) for x in op.at]
         for axis, x in zip(self.axes, origin):
             self.start[axis] += x
@@ -70,19 +71,20 @@ class Window:
         for axis, x in zip(self.axes, point):
             coordinates[axis] = coordinates[axis].shifted(x)
         inside = within(self.emit, self.view, coordinates)
-        return global_address(self.emit, self.view, coordinates, self.format), inside
+        return global_address(self.emit, self.view, coordinates, self.dtype), inside
 
     def walk_along(self, axis: int, step: int, count: int) -> list[tuple[Address, Word]]:
-        """As `locate`, for elements `step` apart along an axis of the tile, from the origin on.
+        """Like `locate`, for `count` elements that are `step` apart along an axis, starting at the origin.
 
-        Each address is made from the one before it, and each mask from one register. Were they made apart,
-        ptxas would keep a multiple of the stride for each throughout a loop.
+        Each address is computed from the previous one, and every mask from one register. If they were
+        computed independently, ptxas would keep a multiple of the stride live for each of them throughout a
+        loop.
         """
         emit, along, origin = self.emit, self.axes[axis], [0] * len(self.axes)
-        start, pitch = self.start[along], self.view.strides[along] * (step * self.format.bytes)
+        start, pitch = self.start[along], self.view.strides[along] * (step * self.dtype.bytes)
         if count == 1 or pitch.constant is not None:
             return [self.locate([*origin[:axis], i * step, *origin[axis + 1 :]]) for i in range(count)]
-        base, offset = global_address(emit, self.view, self.start, self.format)
+        base, offset = global_address(emit, self.view, self.start, self.dtype)
         extents, others = ([*xs[:along], *xs[along + 1 :]] for xs in (self.view.extents, self.start))
         left = (self.view.extents[along] - start).extreme("min", count * step).extreme("max", 0)
         left = left.select(within(emit, self.view._replace(extents=tuple(extents)), others), 0)
@@ -94,29 +96,33 @@ class Window:
         return places
 
 
-def _vectors(walk: Walk, op: tile.WindowOp) -> Iterator[tuple[list[int], Address, Word]]:
-    """Each vector's elements, its address, and whether it is real and inside the view."""
+def _vectors(walk: KernelWalk, op: tile.WindowOp) -> Iterator[tuple[list[int], Address, Word]]:
+    """Each vector's elements, its address, and a predicate that is false for padding or out of bounds."""
     holding, (axis, size) = walk.holding(op.tile), access_bytes(op)
-    window = Window(walk, op, holding.origin)
-    for indices in holding.vectors(axis, size // window.format.bytes):
+    window = GlobalWindow(walk, op, holding.origin)
+    for indices in holding.vectors(axis, size // window.dtype.bytes):
         address, inside = window.locate(holding.points[indices[0]])
         yield indices, address, walk.emit.both(inside, holding.real(indices[0]))
 
 
-def lower_load(walk: Walk, op: tile.LoadOp) -> None:
-    emit, format = walk.emit, tile.format_of(op.result.type)
-    fill = walk.tile(op.fill)[0] if op.fill else constant(emit, 0, format)
+def lower_load(walk: KernelWalk, op: tile.LoadOp) -> None:
+    emit, dtype = walk.emit, tile.dtype_of(op.result.type)
+    fill = walk.tile(op.fill)[0] if op.fill else constant(emit, 0, dtype)
     loaded: dict[int, tuple[Sequence[Word], int]] = {}
     for indices, address, guard in _vectors(walk, op):
-        words = load(emit, "global", address, guard, [fill] * len(indices), format)
+        words = load(emit, "global", address, guard, [fill] * len(indices), dtype)
         loaded |= {index: (words, position) for position, index in enumerate(indices)}
-    walk.defer(op.result, lambda index: unpack(emit, *loaded[index], format))
+    walk.defer(op.result, lambda index: unpack(emit, *loaded[index], dtype))
 
 
-def lower_store(walk: Walk, op: tile.StoreOp) -> None:
+def lower_store(walk: KernelWalk, op: tile.StoreOp) -> None:
     emit, value, owned = walk.emit, walk.tile(op.value), walk.holding(op.value).owned()
-    for indices, address, guard in _vectors(walk, op):
-        store(emit, "global", address, emit.both(owned, guard), [value[i] for i in indices], value.format)
+    for indices, address, inside in _vectors(walk, op):
+        guard, run = emit.both(owned, inside), [value[i] for i in indices]
+        if op.combine:
+            combine(emit, op.combine.data, address, guard, run, value.dtype)
+        else:
+            store(emit, "global", address, guard, run, value.dtype)
 
 
 RULES: Rules = {

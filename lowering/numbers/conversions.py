@@ -2,7 +2,7 @@
 
 import math
 
-from ...hardware.formats import Format
+from ...hardware.dtypes import DType
 from ..emitter import Emitter, Word
 from .elements import (
     Element,
@@ -19,13 +19,13 @@ from .elements import (
     unpack,
 )
 from .halves import bits_of, held_in
-from .integers import S32, S64, Int, Kind, narrowest
+from .integers import S32, S64, Int, IntKind, narrowest
 from .reals import Real, literal
 
 _WHOLE_IN_F32 = 2**24  # f32 holds every integer up to this.
 
 
-def convert(emit: Emitter, element: Element, source: Format, result: Format) -> Element:
+def convert(emit: Emitter, element: Element, source: DType, result: DType) -> Element:
     if source == result:
         return element
     if source.kind == "bool":
@@ -45,7 +45,7 @@ def convert(emit: Emitter, element: Element, source: Format, result: Format) -> 
         )
     if isinstance(element, Field) and result.name == "f32":
         return Widened(element, source)
-    if isinstance(element, Widened) and element.format == result and result.bytes == 2:
+    if isinstance(element, Widened) and element.dtype == result and result.bytes == 2:
         return element.field
     real = as_real(emit, element, source)
     if result.is_float:
@@ -53,7 +53,7 @@ def convert(emit: Emitter, element: Element, source: Format, result: Format) -> 
     return real.test("neu", 0.0) if result.kind == "bool" else _truncate(real, kind_of(result))
 
 
-def bitcast(emit: Emitter, element: Element, source: Format, result: Format) -> Element:
+def bitcast(emit: Emitter, element: Element, source: DType, result: DType) -> Element:
     if isinstance(element, Int) and not result.is_float:
         return held_in(element.cast(kind_of(result)), bits_of(element))
     if isinstance(element, Int) and (bits := bits_of(element)):
@@ -70,22 +70,22 @@ def _real_of(integer: Int, bits: int) -> Real:
     )
 
 
-def _to_float(real: Real, format: Format) -> Element:
-    if not is_narrow(format):
-        return real.resized(8 * format.bytes).word
+def _to_float(real: Real, dtype: DType) -> Element:
+    if not is_narrow(dtype):
+        return real.resized(8 * dtype.bytes).word
     if real.constant == 0:
         return real.resized(32).word
     return Rounded(real.word if real.bits == 32 else _round_to_odd(real))
 
 
 def _round_to_odd(real: Real) -> Word:
-    """The f32 from which a second rounding gives what one rounding of the f64 would."""
+    """Round an f64 to an f32 by round-to-odd, so that a second rounding gives the correctly rounded value."""
     emit = real.emit
     chopped = Real(emit, emit("cvt.rz.f32.f64", real.word), 32)
     return emit("or.b32", chopped.word, emit.select(chopped.resized(64).test("neu", real), 1, 0, 32))
 
 
-def _truncate(real: Real, kind: Kind) -> Int:
+def _truncate(real: Real, kind: IntKind) -> Int:
     emit, machine = real.emit, kind if kind.bits >= 32 else S32
     if (known := real.constant) is not None:
         return Int.of(emit, 0 if math.isnan(known) else int(min(max(known, kind.low), kind.high)), kind)

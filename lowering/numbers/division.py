@@ -1,9 +1,9 @@
-"""Integer division. ptxas expands `div` in full even for a constant, so constants never reach it."""
+"""Integer division. ptxas expands `div` in full even for a constant divisor, so those are handled here."""
 
-from .integers import INDEX, S64, U32, U64, Int, Kind, narrowest
+from .integers import INDEX, S64, U32, U64, Int, IntKind, narrowest
 
 
-def divide(a: Int, b: Int | int, kind: Kind = INDEX, *, floor: bool = True) -> tuple[Int, Int]:
+def divide(a: Int, b: Int | int, kind: IntKind = INDEX, *, floor: bool = True) -> tuple[Int, Int]:
     """The quotient, rounded down or else towards zero, and the remainder."""
     b = a.like(b)
     if a.least >= 0 and b.least >= 0:
@@ -14,7 +14,9 @@ def divide(a: Int, b: Int | int, kind: Kind = INDEX, *, floor: bool = True) -> t
 
 
 def _divide_natural(a: Int, b: Int) -> tuple[Int, Int]:
-    b = b.extreme("max", 1)  # Division by zero may give any value, but not one outside the known range.
+    if b.least == 0:  # Division by zero gives 0, with a remainder of 0.
+        quotient, remainder = _divide_natural(a, b.extreme("max", 1))
+        return quotient.select(b.compare("ne", 0), 0), remainder
     if a.most < b.least:
         return a.like(0), a
     kind = U32 if U32.holds(0, max(a.most, b.most)) else U64
@@ -29,8 +31,8 @@ def _divide_natural(a: Int, b: Int) -> tuple[Int, Int]:
     return quotient, remainder.knowing(0, min(a.most, b.most - 1))
 
 
-def _multiply_by_reciprocal(a: Int, divisor: int, kind: Kind) -> Int:
-    """Granlund and Montgomery's division: exact while the reciprocal's error, times `a`, stays under one."""
+def _multiply_by_reciprocal(a: Int, divisor: int, kind: IntKind) -> Int:
+    """Granlund and Montgomery's division. It is exact while the reciprocal's error times `a` is under 1."""
     if a.constant is not None:
         return a.like(a.constant // divisor)
     length = divisor.bit_length()
@@ -45,10 +47,10 @@ def _multiply_by_reciprocal(a: Int, divisor: int, kind: Kind) -> Int:
     return a.add(high, kind, sign=-1).shift_right(1, kind).add(high, kind).shift_right(length - 1, kind)
 
 
-def _floor_by_constant(a: Int, divisor: int, kind: Kind) -> tuple[Int, Int]:
+def _floor_by_constant(a: Int, divisor: int, kind: IntKind) -> tuple[Int, Int]:
     if divisor.bit_count() == 1:
         return a.shift_right(divisor.bit_length() - 1, kind), a.bitwise("and", divisor - 1, kind)
-    # For a negative a, ~a is natural and a // d == ~(~a // d).
+    # For a negative a, ~a is non-negative and a // d == ~(~a // d).
     kind = narrowest(min(a.least, -divisor), max(a.most, divisor)) or S64
     sign = a.shift_right(kind.bits - 1, kind)
     natural = a.bitwise("xor", sign, kind).knowing(0, max(a.most, ~a.least))
@@ -58,14 +60,20 @@ def _floor_by_constant(a: Int, divisor: int, kind: Kind) -> tuple[Int, Int]:
 
 
 def magnitude(a: Int) -> Int:
-    """The absolute value, exactly: that of the most negative number needs an unsigned register."""
+    """The exact absolute value. For the most negative number, it needs an unsigned register.
+
+    ptxas 13.0 assumes that the result of `abs` is positive even after it is negated, and folds comparisons of
+    it wrongly. It introduces such negations itself, in adds and multiplies, so `abs` is never emitted.
+    """
     if a.least >= 0 or a.constant is not None:
         return a if a.least >= 0 else a.like(-a.offset)
-    bits = (narrowest(a.least, a.most) or S64).bits
-    return Int.within(a.emit, a.emit(f"abs.s{bits}", a.word(bits)), max(0, -a.most), max(a.most, -a.least))
+    emit, bits = a.emit, (narrowest(a.least, a.most) or S64).bits
+    sign = emit(f"shr.s{bits}", a.word(bits), bits - 1)
+    size = emit(f"sub.s{bits}", emit(f"xor.b{bits}", a.word(bits), sign), sign)
+    return Int.within(emit, size, max(0, -a.most), max(a.most, -a.least))
 
 
-def _divide_signed(a: Int, b: Int, kind: Kind, floor: bool) -> tuple[Int, Int]:
+def _divide_signed(a: Int, b: Int, kind: IntKind, floor: bool) -> tuple[Int, Int]:
     emit, zero = a.emit, a.like(0)
     quotient, remainder = (x.cast(kind) for x in _divide_natural(magnitude(a), magnitude(b)))
     a_negative, b_negative = a.compare("lt", 0), b.compare("lt", 0)

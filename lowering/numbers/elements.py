@@ -1,15 +1,15 @@
-"""How an element of each format is held, in a register and in memory.
+"""How an element of each dtype is represented, in a register and in memory.
 
-| Format | Element |
+| Dtype | Element |
 | --- | --- |
 | integers | an `Int` |
 | bool | a predicate |
 | f32, f64 | a register or literal of its bits; or a narrow float that is still to be `Widened` |
 | f16, bf16, fp8 | the f32 that equals it; or a `Field`, a `Rounded` or a `Pairable` |
 
-Narrow floats are kept as promises until it is known how they are needed. If two neighbours are then
-packed into one register, loaded pairs pass through untouched, two results are rounded by one `cvt`, and
-16-bit arithmetic works on both halves at once.
+Narrow floats are kept in a deferred form until it is known how they will be used. This pays when two
+neighbours are packed into one register: a loaded pair passes through untouched, one `cvt` rounds two results,
+and 16-bit arithmetic works on both halves at once.
 """
 
 import math
@@ -20,14 +20,14 @@ from typing import NamedTuple, TypeAlias
 from xdsl.ir import SSAValue
 
 from ...dialects.ptx.instruction_op import bits_float
-from ...hardware.formats import Format
+from ...hardware.dtypes import DType
 from ..emitter import Emitter, Word
 from .halves import Bits, held_in
-from .integers import Int, Kind
+from .integers import Int, IntKind
 from .reals import Real, literal
 
 PAIR_TYPES = {"f16": "f16x2", "bf16": "bf16x2", "f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
-"""PTX's name for two neighbours of each narrow format."""
+"""PTX's name for a packed pair of each narrow dtype."""
 
 # `prmt` selectors: each hexadecimal digit picks a byte of the result from the eight of its two sources.
 _JOIN_BYTES, _JOIN_HALVES = 0x0040, 0x5410
@@ -53,25 +53,25 @@ class Pairable(NamedTuple):
     opcode: str
     operands: Sequence["Element"]
     size: int
-    """How many such promises keeping this one takes, itself included."""
+    """How many deferred instructions this one's expression tree has, including itself."""
 
 
 class Widened(NamedTuple):
     """The f32 that equals a field. Until it is used, it takes no register of its own."""
 
     field: Field
-    format: Format
+    dtype: DType
 
 
 Element: TypeAlias = Int | Word | Field | Rounded | Pairable | Widened
 
 
-def is_narrow(format: Format) -> bool:
-    return format.name in PAIR_TYPES
+def is_narrow(dtype: DType) -> bool:
+    return dtype.name in PAIR_TYPES
 
 
-def kind_of(format: Format) -> Kind:
-    return Kind(8 * format.bytes, format.kind == "signed")
+def kind_of(dtype: DType) -> IntKind:
+    return IntKind(8 * dtype.bytes, dtype.kind == "signed")
 
 
 def as_int(element: Element) -> Int:
@@ -84,81 +84,81 @@ def as_word(element: Element) -> Word:
     return element
 
 
-def constant(emit: Emitter, value: float, format: Format) -> Element:
-    """A number that the format can represent."""
-    if format.is_float:
-        return literal(value, 64 if format.bytes == 8 else 32)
-    return int(value != 0) if format.kind == "bool" else Int.of(emit, int(value), kind_of(format))
+def constant(emit: Emitter, value: float, dtype: DType) -> Element:
+    """A constant, which the dtype must be able to represent."""
+    if dtype.is_float:
+        return literal(value, 64 if dtype.bytes == 8 else 32)
+    return int(value != 0) if dtype.kind == "bool" else Int.of(emit, int(value), kind_of(dtype))
 
 
-def as_real(emit: Emitter, element: Element, format: Format) -> Real:
+def as_real(emit: Emitter, element: Element, dtype: DType) -> Real:
     """The value of a float: an f64 as it is, and anything else as an f32."""
     match element:
         case Widened(field, narrow):
             return as_real(emit, field, narrow)
         case Pairable(opcode, operands, _):
-            first, *others = (as_real(emit, x, format) for x in operands)
+            first, *others = (as_real(emit, x, dtype) for x in operands)
             result = first.apply(opcode, *others).word
-            return as_real(emit, Rounded(result) if opcode.endswith(".rn") else result, format)
-        case Rounded(value) if format.name == "bf16":
-            word = emit("cvt.rn.bf16x2.f32", value, 0)  # The high half of a register is that of an f32.
+            return as_real(emit, Rounded(result) if opcode.endswith(".rn") else result, dtype)
+        case Rounded(value) if dtype.name == "bf16":
+            word = emit("cvt.rn.bf16x2.f32", value, 0)  # A bf16 in a register's high half is the equal f32.
         case Rounded():
-            return as_real(emit, Field(_pack_floats(emit, [element], format), 0), format)
-        case Field(word, position) if format.name == "bf16" and emit.widens_anew:
+            return as_real(emit, Field(_pack_floats(emit, [element], dtype), 0), dtype)
+        case Field(word, position) if dtype.name == "bf16" and emit.widens_with_prmt:
             word = emit("prmt.b32", word, 0, _WIDEN_HALF[position])
-        case Field(word, position) if format.name == "bf16":
+        case Field(word, position) if dtype.name == "bf16":
             word = emit("and.b32", word, 0xFFFF0000) if position else emit("shl.b32", word, 16)
         case Field(word, position):
-            if format.bytes == 1:
+            if dtype.bytes == 1:
                 pair = emit.many("mov.b32", 2, word)[position // 2]
-                word = emit(f"cvt.rn.f16x2.{PAIR_TYPES[format.name]}", pair)
+                word = emit(f"cvt.rn.f16x2.{PAIR_TYPES[dtype.name]}", pair)
             word = emit("cvt.f32.f16", emit.many("mov.b32", 2, word)[position % 2])
         case _:
             word = as_word(element)
-    return Real(emit, word, 64 if format.bytes == 8 else 32)
+    return Real(emit, word, 64 if dtype.bytes == 8 else 32)
 
 
-def word_of(emit: Emitter, element: Element, format: Format, bits: int) -> Word:
-    """The register of an element that has one to itself."""
+def word_of(emit: Emitter, element: Element, dtype: DType, bits: int) -> Word:
+    """The register of an element that is not packed with others."""
     if isinstance(element, Int):
         return element.word(bits)
-    return as_real(emit, element, format).word if format.is_float else as_word(element)
+    return as_real(emit, element, dtype).word if dtype.is_float else as_word(element)
 
 
-def _literal_bits(word: int, format: Format) -> int:
-    """The encoding of an f32 literal that a narrow format holds exactly. Each is a cut of f32 or of f16."""
+def _literal_bits(word: int, dtype: DType) -> int:
+    """Encode an f32 literal that a narrow dtype holds exactly, by truncating its f32 or f16 encoding."""
     value = bits_float(word, "f")
-    if math.isnan(value) or (math.isinf(value) and format.name == "f8E4M3FN"):
-        return (1 << 8 * format.bytes - 1) - 1
-    if format.name == "bf16":
+    if math.isnan(value) or (math.isinf(value) and dtype.name == "f8E4M3FN"):
+        return (1 << 8 * dtype.bytes - 1) - 1
+    if dtype.name == "bf16":
         return word >> 16
-    if format.name == "f8E4M3FN":  # Its exponent has one bit less than f16's, and a bias lower by 8.
+    if dtype.name == "f8E4M3FN":  # Its exponent has one bit less than f16's, and a bias lower by 8.
         (half,) = struct.unpack("<H", struct.pack("<e", value * 2.0**-8))
         return half >> 8 & 0x80 | half >> 7 & 0x7F
     (half,) = struct.unpack("<H", struct.pack("<e", value))
-    return half >> 8 * (2 - format.bytes)
+    return half >> 8 * (2 - dtype.bytes)
 
 
-def _pack_floats(emit: Emitter, elements: Sequence[Element], format: Format) -> Word:
-    """One register of narrow floats. Where they do not fill it, its upper bits mean nothing."""
-    first, size = elements[0], format.bytes
+def _pack_floats(emit: Emitter, elements: Sequence[Element], dtype: DType) -> Word:
+    """Pack narrow floats into one register. If they do not fill it, its upper bits are undefined."""
+    first, size = elements[0], dtype.bytes
     if all(isinstance(x, int) for x in elements):
-        return sum(_literal_bits(x, format) << 8 * size * i for i, x in enumerate(elements))  # pyright: ignore
+        return sum(_literal_bits(x, dtype) << 8 * size * i for i, x in enumerate(elements))  # pyright: ignore
     if fields := [x for x in elements if isinstance(x, Field)]:
         if len(fields) == len(elements) and len({x.word for x in fields}) <= 2:
             return _pick_fields(emit, fields, size)
         if size == 1:  # Going through f32 would saturate an infinity.
-            return _join(emit, [_pack_floats(emit, [x], format) for x in elements], size)
+            return _join(emit, [_pack_floats(emit, [x], dtype) for x in elements], size)
     if (
         isinstance(first, Pairable)
         and isinstance(last := elements[-1], Pairable)
         and first.opcode == last.opcode
     ):
-        sides = (_pack_floats(emit, side, format) for side in zip(first.operands, last.operands))
-        return emit(f"{first.opcode}.{PAIR_TYPES[format.name]}", *sides)
-    values = [x.value if isinstance(x, Rounded) else as_real(emit, x, format).word for x in elements]
+        sides = (_pack_floats(emit, side, dtype) for side in zip(first.operands, last.operands))
+        return emit(f"{first.opcode}.{PAIR_TYPES[dtype.name]}", *sides)
+    values = [x.value if isinstance(x, Rounded) else as_real(emit, x, dtype).word for x in elements]
     values += [0] * (len(values) % 2)
-    opcode = f"cvt.rn{'.satfinite' if size == 1 else ''}.{PAIR_TYPES[format.name]}.f32"
+    opcode = f"cvt.rn{'.satfinite' if size == 1 else ''}.{PAIR_TYPES[dtype.name]}.f32"
     pairs = [emit(opcode, high, low) for low, high in zip(values[::2], values[1::2])]
     return pairs[0] if size == 2 else emit("mov.b32", pairs[0], pairs[-1])
 
@@ -185,55 +185,55 @@ def _join(emit: Emitter, words: Sequence[Word], size: int) -> Word:
     return _join(emit, [emit("prmt.b32", x[0], x[-1], selector) for x in pairs], 2)
 
 
-def pack(emit: Emitter, elements: Sequence[Element], format: Format) -> list[Word]:
-    """The 32-bit words that hold these elements in memory. Bits past the last element mean nothing."""
-    if format.bytes == 8:
-        longs = [word_of(emit, x, format, 64) for x in elements]
+def pack(emit: Emitter, elements: Sequence[Element], dtype: DType) -> list[Word]:
+    """The 32-bit words that hold these elements in memory. Bits past the last element are undefined."""
+    if dtype.bytes == 8:
+        longs = [word_of(emit, x, dtype, 64) for x in elements]
         halves = (
             (x % 2**32, x % 2**64 >> 32) if isinstance(x, int) else emit.many("mov.b64", 2, x) for x in longs
         )
         return [half for pair in halves for half in pair]
-    count = 4 // format.bytes
+    count = 4 // dtype.bytes
     groups = [elements[i : i + count] for i in range(0, len(elements), count)]
-    if is_narrow(format):
-        return [_pack_floats(emit, group, format) for group in groups]
+    if is_narrow(dtype):
+        return [_pack_floats(emit, group, dtype) for group in groups]
 
     def low_bits(x: Element) -> Word:
-        if format.kind == "bool":
+        if dtype.kind == "bool":
             return emit.select(as_word(x), 1, 0, 32)
-        return word_of(emit, x, format, 32)
+        return word_of(emit, x, dtype, 32)
 
-    return [_join(emit, [low_bits(x) for x in group], format.bytes) for group in groups]
+    return [_join(emit, [low_bits(x) for x in group], dtype.bytes) for group in groups]
 
 
-def unpack(emit: Emitter, words: Sequence[Word], index: int, format: Format) -> Element:
+def unpack(emit: Emitter, words: Sequence[Word], index: int, dtype: DType) -> Element:
     """Element number `index` of the words that `pack` gives."""
-    if format.bytes == 8:
+    if dtype.bytes == 8:
         word = emit("mov.b64", *words[2 * index : 2 * index + 2])
-        return word if format.is_float else Int.of(emit, word, kind_of(format))
-    place, position = divmod(index, 4 // format.bytes)
-    word, kind = words[place], kind_of(format)
-    if format.is_float:
-        return Field(word, position) if is_narrow(format) else word
-    if format.kind == "bool":
+        return word if dtype.is_float else Int.of(emit, word, kind_of(dtype))
+    place, position = divmod(index, 4 // dtype.bytes)
+    word, kind = words[place], kind_of(dtype)
+    if dtype.is_float:
+        return Field(word, position) if is_narrow(dtype) else word
+    if dtype.kind == "bool":
         return emit("setp.ne.s32", emit("and.b32", word, 0xFF << 8 * position), 0)
-    half = Bits(word, position) if format.bytes == 2 and not isinstance(word, int) else None
-    if format.bytes < 4:
+    half = Bits(word, position) if dtype.bytes == 2 and not isinstance(word, int) else None
+    if dtype.bytes < 4:
         word = emit(f"bfe.{kind.suffix}", word, kind.bits * position, kind.bits)
     return held_in(Int.of(emit, word, kind), half)
 
 
-def to_registers(emit: Emitter, elements: Sequence[Element], format: Format) -> list[SSAValue]:
+def to_registers(emit: Emitter, elements: Sequence[Element], dtype: DType) -> list[SSAValue]:
     """The registers in which control flow carries these elements: one each, but narrow floats are packed."""
-    if is_narrow(format):
-        return [emit.register(word, 32) for word in pack(emit, elements, format)]
-    bits = 1 if format.kind == "bool" else max(32, 8 * format.bytes)
-    return [emit.register(word_of(emit, x, format, bits), bits) for x in elements]
+    if is_narrow(dtype):
+        return [emit.register(word, 32) for word in pack(emit, elements, dtype)]
+    bits = 1 if dtype.kind == "bool" else max(32, 8 * dtype.bytes)
+    return [emit.register(word_of(emit, x, dtype, bits), bits) for x in elements]
 
 
-def from_registers(emit: Emitter, registers: Sequence[SSAValue], count: int, format: Format) -> list[Element]:
-    if is_narrow(format):
-        return [unpack(emit, registers, index, format) for index in range(count)]
-    if format.kind in ("signed", "unsigned"):
-        return [Int.of(emit, register, kind_of(format)) for register in registers]
+def from_registers(emit: Emitter, registers: Sequence[SSAValue], count: int, dtype: DType) -> list[Element]:
+    if is_narrow(dtype):
+        return [unpack(emit, registers, index, dtype) for index in range(count)]
+    if dtype.kind in ("signed", "unsigned"):
+        return [Int.of(emit, register, kind_of(dtype)) for register in registers]
     return list(registers)

@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ...dialects.ptx import InstructionOp
 from ...dialects.tile.functions import COMPARISONS
-from ...hardware.formats import Format
+from ...hardware.dtypes import DType
 from ..emitter import Emitter, Word
 from . import transcendental, trigonometry
 from .division import divide, magnitude
 from .elements import Element, Field, Pairable, Rounded, as_int, as_real, as_word, is_narrow, kind_of, pack
 from .halves import bits_after, held_in
-from .integers import Int, Kind
+from .integers import Int, IntKind
+from .precision import Precision
+from .quotients import approximate_quotient, is_safe, python_division, quotient, reciprocal
 from .reals import Real
 
 _ROUNDINGS = {"floor": "rmi", "ceil": "rpi", "trunc": "rzi", "round": "rni"}
@@ -22,17 +23,29 @@ _NEVER_ROUNDED = {"neg", "abs", "rem", *_ROUNDINGS, *_EXTREMES}
 
 Routine = Callable[..., Real]
 _QUICK: dict[str, Routine] = {
-    "exp": transcendental.quick_exp,
-    "exp2": transcendental.quick_exp2,
+    "exp": lambda x: (x * transcendental.LOG2_E).apply("ex2.approx"),
+    "exp2": lambda x: x.apply("ex2.approx"),
+    "exp2_ftz": transcendental.quick_exp2,
+    "expm1": transcendental.quick_expm1,
     "tanh": transcendental.quick_tanh,
     "erf": transcendental.quick_erf,
     "rsqrt": lambda x: x.apply("rsqrt.approx"),
     "log": transcendental.log,
     "log2": transcendental.log2,
-    "log1p": transcendental.log1p,
+    "log1p": transcendental.quick_log1p,
 }
 """f32 routines that use the hardware's approximations."""
+_FLUSHING: dict[str, Routine] = {
+    "exp": lambda x: transcendental.quick_exp2(x * transcendental.LOG2_E),
+    "exp2": transcendental.quick_exp2,
+}
+"""Routines for a result whose subnormal values may be flushed to 0."""
+_ROUGH: dict[str, Routine] = {
+    name: getattr(transcendental, f"rough_{name}") for name in ("expm1", "log", "log1p", "tanh")
+}
+"""Routines for a result that will be rounded to 16 bits."""
 _IN_F64: dict[str, Routine] = {
+    "exp2_ftz": transcendental.exp2,
     **{name: getattr(transcendental, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
     "tanh": transcendental.tanh,
     "erf": transcendental.erf,
@@ -49,74 +62,76 @@ _IN_PLACE: dict[str, Routine] = {
 }
 
 _F32_MANTISSA = 2**23 - 1
-_MAX_PROMISES = 16  # Promises are walked as a tree, which shared operands would make exponential.
-_MAX_MULTIPLIED_POWER = 4  # Up to this, repeated products stay within two units in the last place.
-_SAFE_DIVISORS = (2.0**-100, 2.0**100)  # Their reciprocals, and their sums with anything, are not subnormal.
+_MAX_DEFERRED = 16  # Deferred instructions are walked as a tree, which shared operands make exponential.
+_MAX_MULTIPLIED_POWER = 4  # Up to this power, repeated multiplication stays within two ulps.
 
 
 @dataclass(frozen=True)
-class Function:
-    """One function on one format. Calling it emits the instructions for one element."""
+class FunctionEmitter:
+    """One function on one dtype. Calling it emits the instructions for one element."""
 
     emit: Emitter
     name: str
-    format: Format
-    """That of the operands."""
+    dtype: DType
+    """The dtype of the operands."""
     exact: bool = False
     on_tiles: bool = False
     """Whether the function will be applied to many elements."""
     shared_divisor: bool = False
     """Whether many of them have the same last operand."""
+    precision: Precision = Precision.FULL
+    """How much precision the result's users can observe."""
 
     def __call__(self, *arguments: Element) -> Element:
         if self.name == "select":
             return self._select(as_word(arguments[0]), *arguments[1:])
-        if self.format.is_float:
+        if self.dtype.is_float:
             return self._on_floats(arguments)
-        if self.format.kind == "bool":
+        if self.dtype.kind == "bool":
             return _on_bools(self.emit, self.name, *map(as_word, arguments))
         a, b = as_int(arguments[0]), as_int(arguments[-1])
         if self.name in COMPARISONS:
             return a.compare(self.name, b)
-        kind = kind_of(self.format)
+        kind = kind_of(self.dtype)
         return held_in(_on_integers(self.name, a, b, kind), bits_after(self.name, a, b, kind))
 
     def _select(self, condition: Word, a: Element, b: Element) -> Element:
-        emit, format = self.emit, self.format
+        emit, dtype = self.emit, self.dtype
         if isinstance(condition, int):
             return a if condition else b
         if isinstance(a, Int):
             return a.select(condition, as_int(b))
-        if format.kind == "bool":
+        if dtype.kind == "bool":
             return emit.select(condition, as_word(a), as_word(b), 1)
-        if format.bytes == 1:  # Going through f32 would saturate an infinity.
-            return Field(
-                emit.select(condition, *pack(emit, [a], format), *pack(emit, [b], format), bits=32), 0
-            )
-        if isinstance(a, Rounded | int) and isinstance(b, Rounded | int) and is_narrow(format):
+        if dtype.bytes == 1:  # Going through f32 would saturate an infinity.
+            return Field(emit.select(condition, *pack(emit, [a], dtype), *pack(emit, [b], dtype), bits=32), 0)
+        if isinstance(a, Rounded | int) and isinstance(b, Rounded | int) and is_narrow(dtype):
             first, second = (x.value if isinstance(x, Rounded) else x for x in (a, b))
             return Rounded(emit.select(condition, first, second, 32))
-        return as_real(emit, b, format).unless(condition, as_real(emit, a, format)).word
+        return as_real(emit, b, dtype).unless(condition, as_real(emit, a, dtype)).word
 
     def _on_floats(self, arguments: Sequence[Element]) -> Element:
-        name, format = self.name, self.format
-        in_pairs = format.name == "f16" or name in _EXTREMES or "bf16 additions" in self.emit.features
-        if name == "fma":  # In pairs it rounds once. Only a narrow product gives the same by way of f32.
+        name, dtype = self.name, self.dtype
+        in_pairs = dtype.name == "f16" or name in _EXTREMES or "bf16 additions" in self.emit.features
+        # The packed fma rounds once. That matches the f32 path only if a factor is a power of two or zero.
+        if name == "fma":
             in_pairs &= any(isinstance(x, int) and not x & _F32_MANTISSA for x in arguments[:2])
-        if format.bytes == 2 and name in _PAIRABLE and self.on_tiles and in_pairs:
+        if dtype.bytes == 2 and name in _PAIRABLE and self.on_tiles and in_pairs:
             size = 1 + sum(x.size for x in arguments if isinstance(x, Pairable))
-            if size <= _MAX_PROMISES:
+            if size <= _MAX_DEFERRED:
                 return Pairable(_PAIRABLE[name], arguments, size)
-        x, *others = (as_real(self.emit, argument, format) for argument in arguments)
+        x, *others = (as_real(self.emit, argument, dtype) for argument in arguments)
         if name in COMPARISONS:
             return x.test("neu" if name == "ne" else name, others[0])
         result = self._on_reals(x, others).word
-        return Rounded(result) if is_narrow(format) and name not in _NEVER_ROUNDED else result
+        return Rounded(result) if is_narrow(dtype) and name not in _NEVER_ROUNDED else result
 
     def _on_reals(self, x: Real, others: Sequence[Real]) -> Real:
         name = self.name
-        if name in ("add", "sub", "mul", "neg", "abs"):
-            return x.apply(name, *others)  # With no rounding named, ptxas may fuse these.
+        if name == "sub":
+            return x - others[0]  # Never fused: in `a * b - max`, the largest score must give exactly 0.
+        if name in ("add", "mul", "neg", "abs"):
+            return x.apply(name, *others)  # Without a rounding mode, ptxas may fuse these.
         if name in _ROUNDINGS:
             return x.rounded(_ROUNDINGS[name])
         if name in _EXTREMES:
@@ -126,36 +141,25 @@ class Function:
         if name == "div":
             return self._divide(x, *others)
         if name in ("floordiv", "mod"):
-            return _python_division(x, *others)[name == "mod"]
+            return python_division(x, *others)[name == "mod"]
         if name == "pow" and (power := _small_power(x, others[0].constant)):
             return power
         if name in _IN_PLACE:
             return _IN_PLACE[name](x, *others)
         if name in _QUICK and x.bits == 32 and not self.exact:
-            return _QUICK[name](x)
+            if name in _FLUSHING and (self.precision is Precision.NORMAL or self.dtype.name == "f16"):
+                return _FLUSHING[name](x)
+            return (_ROUGH if name in _ROUGH and self.precision is Precision.ROUNDED else _QUICK)[name](x)
         return _IN_F64[name](x.resized(64), *(y.resized(64) for y in others)).resized(x.bits)
 
     def _divide(self, x: Real, y: Real) -> Real:
-        quick, known = x.bits == 32 and self.on_tiles and not self.exact, y.constant
-        if known is not None and _is_safe(known) and (quick or abs(math.frexp(known)[0]) == 0.5):
-            return x.apply("mul", 1 / known)
-        if not quick:
+        if is_safe(y.constant) and abs(math.frexp(y.constant or 0)[0]) == 0.5:
+            return x.apply("mul", reciprocal(y))
+        if x.bits == 64 or not self.on_tiles or self.exact:
             return x / y
-        if self.shared_divisor:
-            return x.apply("mul", y.apply("rcp.approx"))
-        return x.apply("mul", y.apply("rcp.approx.ftz")) if _is_shifted(y) else x.apply("div.full", y)
-
-
-def _is_safe(divisor: float) -> bool:
-    return _SAFE_DIVISORS[0] <= abs(divisor) <= _SAFE_DIVISORS[1]
-
-
-def _is_shifted(y: Real) -> bool:
-    """Whether y is a sum with a constant, like a sigmoid's 1 + exp(-x), and so cannot be subnormal."""
-    op = None if isinstance(y.word, int) else y.word.owner
-    if not isinstance(op, InstructionOp) or op.opcode != "add.f32":
-        return False
-    return any(isinstance(x, int) and _is_safe(y.holding(x).constant or 0) for x in op.parts()[1])
+        if self.precision <= Precision.APPROXIMATE:
+            return approximate_quotient(x, y, self.shared_divisor)
+        return quotient(x, y)
 
 
 def _small_power(x: Real, exponent: float | None) -> Real | None:
@@ -167,19 +171,7 @@ def _small_power(x: Real, exponent: float | None) -> Real | None:
     return power
 
 
-def _python_division(x: Real, y: Real) -> tuple[Real, Real]:
-    """`divmod` of floats, step for step as Python and NumPy compute it."""
-    emit, rest = x.emit, trigonometry.remainder(x, y)
-    opposite = emit.select(y.test("lt", 0.0), rest.test("gt", 0.0), rest.test("lt", 0.0), 1)
-    quotient = (x - rest) / y
-    quotient = quotient.unless(opposite, quotient - 1)
-    whole = quotient.rounded("rmi")
-    whole = whole.unless((quotient - whole).test("gt", 0.5), whole + 1)
-    whole = whole.unless(quotient.test("eq", 0.0), x.like(0.0).with_sign_of(x / y))
-    return whole.unless(y.test("eq", 0.0), x / y), rest.unless(opposite, rest + y).with_sign_of(y)
-
-
-def _on_integers(name: str, a: Int, b: Int, kind: Kind) -> Int:
+def _on_integers(name: str, a: Int, b: Int, kind: IntKind) -> Int:
     match name:
         case "add" | "sub":
             return a.add(b, kind, sign=1 if name == "add" else -1)

@@ -1,8 +1,8 @@
 """Bit operations on 16-bit integers, done on both halves of a register at once.
 
-An integer that was loaded beside its neighbour remembers that register. Any chain of masks and shifts by
-constants leaves it in the form `(word & keep) ^ flip`, which is one instruction for the two of them. The
-ordinary `Int` is emitted too, and whichever of the two forms goes unused is dropped.
+An integer that was loaded as half of a register remembers that register. Any chain of masks and shifts by
+constants keeps it in the form `(word & keep) ^ flip`, which is one instruction for both halves. The ordinary
+`Int` is emitted too, and dead-code removal drops whichever form is unused.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from ..emitter import Emitter
-from .integers import Int, Kind
+from .integers import Int, IntKind
 
 BITS = 16
 ALL = 2**BITS - 1
@@ -43,13 +43,13 @@ def bits_of(value: Int) -> Bits | None:
 
 
 def held_in(value: Int, bits: Bits | None) -> Int:
-    """The same number, which is also known to be these bits, or none."""
+    """The same number, with a record of the packed bits that equal it, or with none."""
     parts = value.emit, value.register, value.offset, value.low, value.high, value.multiple
     return Int(*parts) if bits is None else _Half(*parts, bits)
 
 
-def bits_after(name: str, a: Int, b: Int, kind: Kind) -> Bits | None:
-    """The result of a function, if it keeps the form."""
+def bits_after(name: str, a: Int, b: Int, kind: IntKind) -> Bits | None:
+    """The result of a function as `Bits`, or None if it does not have that form."""
     if name in ("and", "or", "xor") and a.constant is not None:
         a, b = b, a
     if (bits := bits_of(a)) is None or b.constant is None:

@@ -1,4 +1,4 @@
-"""Integers that know their range, so that arithmetic folds as it is emitted.
+"""Integers with known ranges, so that arithmetic is simplified as it is emitted.
 
 An `Int` is the exact number `register + offset`, with bounds on the register and a power of two that
 divides it. That is enough to
@@ -8,7 +8,7 @@ divides it. That is enough to
   which end up as the immediates of addresses and comparisons;
 - decide comparisons, which drops the masks of accesses that cannot cross an edge.
 
-Each operation takes the `Kind` of its result. If the exact result may leave that kind's range, the
+Each operation takes the `IntKind` of its result. If the exact result may leave that kind's range, the
 machine instruction is used and wraps. The Python operators work on `INDEX`.
 """
 
@@ -22,7 +22,7 @@ from ..emitter import Emitter, Word
 from ..registers import bits_of
 
 
-class Kind(NamedTuple):
+class IntKind(NamedTuple):
     """An integer type. Those of 8 and 16 bits are held in 32-bit registers, extended."""
 
     bits: int
@@ -51,17 +51,17 @@ class Kind(NamedTuple):
         return self.low <= low and high <= self.high
 
 
-S32, U32, S64, U64 = Kind(32, True), Kind(32, False), Kind(64, True), Kind(64, False)
+S32, U32, S64, U64 = IntKind(32, True), IntKind(32, False), IntKind(64, True), IntKind(64, False)
 INDEX = S64
 
-_ANY_POWER = 1 << 64  # Stands for the power of two that divides zero.
-_CLAMP = 1 << 30  # Comparing with a smaller constant gives the same answer after clamping to this.
-_FEW = 3  # So many comparisons of two registers cost less than clamping their difference.
+_ANY_POWER = 1 << 64  # The power of two that is taken to divide zero.
+_CLAMP = 1 << 30  # Clamping a value to this does not change its comparison with a smaller constant.
+_FEW = 3  # This many comparisons of two registers cost less than clamping their difference.
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
-def narrowest(low: int, high: int) -> Kind | None:
+def narrowest(low: int, high: int) -> IntKind | None:
     """The cheapest register that holds a range."""
     if low >= -(2**31) and high < 2**31:
         return S32
@@ -91,7 +91,7 @@ class Int:
         return Int(emit, None, low) if low >= high else Int(emit, register, 0, low, high, multiple)
 
     @staticmethod
-    def of(emit: Emitter, word: Word, kind: Kind, multiple: int = 1) -> "Int":
+    def of(emit: Emitter, word: Word, kind: IntKind, multiple: int = 1) -> "Int":
         """Any value of a kind, properly extended in its register."""
         if isinstance(word, int):
             return Int(emit, None, kind.wrap(word))
@@ -121,7 +121,7 @@ class Int:
         return Int(self.emit, self.register, self.offset + by, self.low, self.high, self.multiple)
 
     def knowing(self, least: int | None = None, most: int | None = None, multiple: int = 1) -> "Int":
-        """The same value, with facts that the caller vouches for."""
+        """The same value, with bounds and a divisor that the caller guarantees."""
         if self.register is None:
             return self
         low = self.low if least is None else max(self.low, least - self.offset)
@@ -147,13 +147,13 @@ class Int:
             return offset
         return self.emit(f"add.s{bits}", self.bare(bits), offset) if offset else self.bare(bits)
 
-    def _wrapped(self, opcode: str, kind: Kind, *sources: Word, multiple: int = 1) -> "Int":
+    def _wrapped(self, opcode: str, kind: IntKind, *sources: Word, multiple: int = 1) -> "Int":
         result = self.emit(opcode, *sources)
         if kind.bits < 32:
             result = self.emit(f"bfe.{kind.suffix}", result, 0, kind.bits)
         return Int.of(self.emit, result, kind, multiple)
 
-    def cast(self, kind: Kind) -> "Int":
+    def cast(self, kind: IntKind) -> "Int":
         """Wrap into a kind's range."""
         if kind.holds(self.least, self.most):
             return self
@@ -164,7 +164,7 @@ class Int:
 
     # Arithmetic.
 
-    def add(self, other: "Int | int", kind: Kind = INDEX, sign: int = 1) -> "Int":
+    def add(self, other: "Int | int", kind: IntKind = INDEX, sign: int = 1) -> "Int":
         """`self + sign * other`, for a sign of 1 or -1."""
         other, name = self.like(other), "add" if sign > 0 else "sub"
         offset = self.offset + sign * other.offset
@@ -183,7 +183,7 @@ class Int:
         )
         return self._wrapped(f"{name}.s{kind.width}", kind, *words, multiple=multiple)
 
-    def multiply(self, other: "Int | int", kind: Kind = INDEX) -> "Int":
+    def multiply(self, other: "Int | int", kind: IntKind = INDEX) -> "Int":
         other = self.like(other)
         if self.register is None:
             return (
@@ -213,7 +213,7 @@ class Int:
             product = self.emit("mul.lo.s64", self.word(64), other.word(64))
         return Int.within(self.emit, product, min(corners), max(corners), multiple)
 
-    def multiply_high(self, other: "Int", kind: Kind) -> "Int":
+    def multiply_high(self, other: "Int", kind: IntKind) -> "Int":
         """The upper half of the full product."""
         if kind.bits < 32:
             return self.multiply(other).shift_right(kind.bits)
@@ -230,12 +230,12 @@ class Int:
         low, high = pick(self.least, other.least), pick(self.most, other.most)
         return Int.within(self.emit, result, low, high, min(self.alignment, other.alignment))
 
-    def _holder(self, other: "Int") -> Kind:
+    def _holder(self, other: "Int") -> IntKind:
         holder = narrowest(min(self.least, other.least), max(self.most, other.most))
         assert holder is not None, "the operands are of different kinds"
         return holder
 
-    def bitwise(self, name: str, other: "Int | int", kind: Kind = INDEX) -> "Int":
+    def bitwise(self, name: str, other: "Int | int", kind: IntKind = INDEX) -> "Int":
         """`and`, `or` or `xor`."""
         other = self.like(other)
         if self.register is None:
@@ -244,7 +244,8 @@ class Int:
             return other.bitwise(name, self, kind)
         if other.constant == 0:
             return other if name == "and" else self
-        # The part of an offset that lies above all the other operand's bits is dropped, or passes through.
+        # The part of an offset above all the other operand's bits is dropped by `and`, and kept by the
+        # others.
         above = self.offset - self.offset % (1 << other.most.bit_length()) if other.least >= 0 else 0
         if above and kind.holds(self.least - above, self.most - above):
             below = self.shifted(-above).bitwise(name, other, kind)
@@ -264,19 +265,19 @@ class Int:
             self.emit, self.emit(f"{name}.b{bits}", self.word(bits), other.word(bits)), low, high, multiple
         )
 
-    def _distance(self, kind: Kind) -> Word:
-        """This value as a shift count. Machine shifts saturate, and take a negative count as a huge one."""
+    def _distance(self, kind: IntKind) -> Word:
+        """This value as a shift count. PTX shifts saturate, and treat a negative count as a huge one."""
         if kind.bits < 64 or S32.holds(self.least, self.most):
             return self.word(32)
         return self.cast(U64).extreme("min", 64).word(32)
 
-    def shift_left(self, count: "Int | int", kind: Kind = INDEX) -> "Int":
+    def shift_left(self, count: "Int | int", kind: IntKind = INDEX) -> "Int":
         count = self.like(count)
         if count.register is None:
             return self.multiply(kind.wrap(1 << count.offset) if 0 <= count.offset < kind.bits else 0, kind)
         return self._wrapped(f"shl.b{kind.width}", kind, self.word(kind.width), count._distance(kind))
 
-    def shift_right(self, count: "Int | int", kind: Kind = INDEX) -> "Int":
+    def shift_right(self, count: "Int | int", kind: IntKind = INDEX) -> "Int":
         """Round towards minus infinity: an arithmetic shift for signed kinds."""
         count = self.like(count)
         low, high = min(self.least, 0), max(self.most, 0)
@@ -349,7 +350,7 @@ class Int:
             return self.emit(f"setp.{relation}.s{holder.bits}", self.bare(holder.bits), bound)
         if relation in ("le", "gt"):
             relation, bound = "lt" if relation == "le" else "ge", bound + 1
-        # Bounds between two multiples give the same answer, so neighbouring elements share a predicate.
+        # Round the bound to a multiple, which gives the same answer, so that neighbours share a predicate.
         bound += -bound % self.multiple
         return self.emit(f"setp.{relation}.{holder.suffix}", self.bare(holder.bits), bound)
 

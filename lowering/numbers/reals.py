@@ -46,7 +46,7 @@ class Real:
         return total
 
     def rounded(self, mode: str) -> "Real":
-        """A whole number: `rni` is the nearest, `rzi` towards zero, `rmi` down and `rpi` up."""
+        """Round to an integer: `rni` to the nearest, `rzi` towards zero, `rmi` down and `rpi` up."""
         return self.apply(f"cvt.{mode}.f{self.bits}")
 
     def resized(self, bits: int) -> "Real":

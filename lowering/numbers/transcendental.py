@@ -1,11 +1,13 @@
-"""Exponentials, logarithms, `tanh`, `erf` and powers, with no library to call.
+"""Exponentials, logarithms, `tanh`, `erf` and powers, emitted inline without a math library.
 
 The f64 routines reduce their argument and sum a Taylor series; each is good to a few units in the last
 place. The `quick_` routines are for f32 and build on the hardware's `ex2.approx`. Where that is forbidden
-or no such routine exists, f32 is computed in f64 and rounded.
+or no such routine exists, f32 is computed in f64 and rounded. The `rough_` routines are good to about
+2^-16, for results that are rounded to 16 bits.
 """
 
 import math
+from collections.abc import Sequence
 
 from .reals import Real
 
@@ -29,26 +31,78 @@ _ERFC_SCALED = (
     1.3913279878637539e-09, 5.748140361127855e-10, 1.3735317513572542e-10, 1.8427525694857684e-11,
     1.129161226964584e-12,
 )  # fmt: skip
-# erf(x) / x in x^2 for x < 0.75, and log2(erfc(x)) from there on, falling for ever: both off by 7e-8.
+# Fits of erf(x) / x in x^2 for x < 0.75, and of log2(erfc(x)) above that. The second keeps decreasing for
+# large x. The error of both is 7e-8.
 _QUICK_ERF_BORDER = 0.75
 _QUICK_ERF = (1.12837911, -0.376119286, 0.112737328, -0.0263601746, 0.00415875996)
 _QUICK_ERFC = (-0.00139680679, -1.62108183, -0.931452572, -0.136765063, 0.0243376922, -0.00205842615)
-# tanh(x) / x in x^2 for x < 0.55: off by 4e-8.
+# A fit of tanh(x) / x in x^2 for x < 0.55, with an error of 4e-8.
 _QUICK_TANH_BORDER = 0.55
 _QUICK_TANH = (1.0, -0.333329558, 0.133209318, -0.0526835956, 0.0164578483)
+# A fit of (log1p(m) - m) / m^2 for -0.25 <= m <= 0.5, with an error of 3e-8.
+_QUICK_LOG1P = (
+    -0.500000606, 0.333335486, -0.249934423, 0.199770773, -0.16822812, 0.149839159, -0.120673644, 0.0541324363
+)  # fmt: skip
+# Below this, a three-term series has an error of 2^-17. Above it, the hardware's functions are no worse.
+_ROUGH_BORDER = 2.0**-5
+_LN2_F32 = 0.693145751953125  # Its products with whole numbers below 2^8 are exact.
+_EXPM1_TERMS_F32 = 6
 
 
 def quick_exp2(x: Real) -> Real:
+    """2^x, with a subnormal result flushed to 0."""
     return x.apply("ex2.approx.ftz")
 
 
-def quick_exp(x: Real) -> Real:
-    return quick_exp2(x * LOG2_E)
+def quick_expm1(x: Real) -> Real:
+    bounded = x.apply("max.NaN", -20.0).apply("min.NaN", 89.0)  # Beyond these the result is -1 or infinite.
+    k = (bounded * LOG2_E).rounded("rni")
+    r = k.fma(_LN2_F32 - LN2, k.fma(-_LN2_F32, bounded))
+    small = (r * r).fma(r.polynomial(_EXPM1_SERIES[:_EXPM1_TERMS_F32]), r)
+    half_scale = x.holding(x.emit("shl.b32", (k + (2.0**23 + 126)).word, 23))
+    return (small.fma(half_scale, half_scale - 0.5) * 2).unless(abs(x).test("lt", 2.0**-25), x)
+
+
+def quick_log1p(x: Real) -> Real:
+    """With 1 + x = 2^k (1 + m). The scaling is exact, so the rounding of 1 + x only chooses k."""
+    emit = x.emit
+    shifted_k = emit("and.b32", emit("sub.s32", (x + 1).word, x.like(0.75).word), 0xFF800000)
+    four_over_power = x.holding(emit("sub.s32", x.like(4.0).word, shifted_k))
+    m = x.holding(emit("sub.s32", x.word, shifted_k)) + four_over_power.fma(0.25, -1.0)
+    k_ln2 = x.holding(emit("cvt.rn.f32.s32", shifted_k))
+    result = k_ln2.fma(LN2 * 2.0**-23, (m * m).fma(m.polynomial(_QUICK_LOG1P), m))
+    # The hardware's logarithm is right for -1 and below.
+    result = result.unless(x.test("le", -1.0), (x + 1).apply("lg2.approx.ftz"))
+    return x.unless(x.test("lt", math.inf), result).unless(x.test("eq", 0.0), x)
+
+
+def _rough(x: Real, series: Sequence[float], elsewhere: Real) -> Real:
+    return elsewhere.unless(abs(x).test("lt", _ROUGH_BORDER), x * x.polynomial(series))
+
+
+def rough_expm1(x: Real) -> Real:
+    return _rough(x, (1, 1 / 2, 1 / 6), quick_exp2(x * LOG2_E) - 1)
+
+
+def rough_log1p(x: Real) -> Real:
+    return _rough(x, (1, -1 / 2, 1 / 3), (x + 1).apply("lg2.approx.ftz") * LN2)
+
+
+def rough_log(x: Real) -> Real:
+    return _rough(x - 1, (1, -1 / 2, 1 / 3), x.apply("lg2.approx") * LN2)
+
+
+def rough_tanh(x: Real) -> Real:
+    return _large_tanh(x).unless(abs(x).test("lt", _ROUGH_BORDER), x * (x * x).fma(-1 / 3, 1.0))
+
+
+def _large_tanh(x: Real) -> Real:
+    return (quick_exp2(x * (2 * LOG2_E)) + 1).apply("rcp.approx.ftz").fma(-2.0, 1.0)
 
 
 def quick_tanh(x: Real) -> Real:
-    large = (quick_exp2(x * (2 * LOG2_E)) + 1).apply("rcp.approx.ftz").fma(-2.0, 1.0)
-    return large.unless(abs(x).test("lt", _QUICK_TANH_BORDER), x * (x * x).polynomial(_QUICK_TANH))
+    small = x * (x * x).polynomial(_QUICK_TANH)
+    return _large_tanh(x).unless(abs(x).test("lt", _QUICK_TANH_BORDER), small)
 
 
 def quick_erf(x: Real) -> Real:
@@ -122,17 +176,17 @@ def _split_exponent(x: Real) -> tuple[Real, Real]:
 
 
 def _log_near_one(m: Real) -> tuple[Real, Real]:
-    """log m = 2 atanh(s) with s = (m - 1) / (m + 1), as a leading part and a small rest."""
+    """log m = 2 atanh(s) with s = (m - 1) / (m + 1), as a leading part and a small correction."""
     f = m - 1
     reciprocal = (m + 1).apply("rcp.approx.ftz" if m.bits == 32 else "rcp.rn")
     s = f * reciprocal
-    s_error = (-s).fma(f, s.fma(-2.0, f)) * reciprocal  # Takes out the reciprocal's error too.
+    s_error = (-s).fma(f, s.fma(-2.0, f)) * reciprocal  # This also corrects the reciprocal's error.
     series = (s * s).polynomial(_ATANH_SERIES[:_ATANH_TERMS_F32] if m.bits == 32 else _ATANH_SERIES)
     return s * 2, (s * s * s).fma(series, s_error * 2)
 
 
 def _at_edges(result: Real, x: Real) -> Real:
-    """A logarithm of x, where x is not positive and finite."""
+    """Fix the special cases of a logarithm, where x is not positive and finite."""
     result = x.unless(x.test("lt", math.inf), result)
     return result.unless(x.test("lt", 0.0), math.nan).unless(x.test("eq", 0.0), -math.inf)
 
@@ -151,7 +205,7 @@ def log2(x: Real) -> Real:
 
 def log1p(x: Real) -> Real:
     whole = x + 1
-    lost = (x - (whole - 1)) / whole  # What the sum rounded away, to first order.
+    lost = (x - (whole - 1)) / whole  # The rounding error of the addition, to first order.
     finite = x.emit.both(whole.test("gt", 0.0), whole.test("lt", math.inf))
     return (log(whole) + x.like(0.0).unless(finite, lost)).unless(whole.test("eq", 1.0), x)
 

@@ -1,8 +1,8 @@
 """Sine, cosine and tangent of any finite f32 or f64, and the exact remainder of a division.
 
-An angle becomes a number of quarter turns and a rest of at most pi/4. Moderate angles subtract multiples
-of pi/2 in three parts (Cody and Waite); larger ones branch off to multiply by just those bits of 2/pi
-that matter at their exponent (Payne and Hanek).
+Range reduction splits an angle into a number of quarter turns and a remainder of at most pi/4. For moderate
+angles it subtracts a multiple of pi/2 in three parts (Cody and Waite). Larger angles take a slow path, which
+multiplies by only those bits of 2/pi that matter at their exponent (Payne and Hanek).
 """
 
 import math
@@ -18,8 +18,8 @@ _MODERATE = {32: 2.0**16, 64: 2.0**30}
 _SINE_SERIES = [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)]
 _COSINE_SERIES = [(-1) ** n / math.factorial(2 * n) for n in range(9)]
 _SINE_TERMS_F32, _COSINE_TERMS_F32 = 5, 6
-_TURN_WORDS = 20  # 64-bit words of 1 / (2 pi): f64's largest exponent, and a window of two more.
-_STRIDE = 2.0**20  # A remainder's loop takes off 20 bits of the quotient at a time, which f32 holds exactly.
+_TURN_WORDS = 20  # The 64-bit words of 1 / (2 pi) needed for f64's largest exponent, plus two.
+_STRIDE = 2.0**20  # Each step of `remainder` takes 20 bits of the quotient, which f32 holds exactly.
 
 
 @cache
@@ -76,7 +76,7 @@ def _reduce(x: Real) -> tuple[SSAValue, Real]:
     def is_huge(angle: Real) -> Word:
         return abs(angle).test("gt", _MODERATE[x.bits])
 
-    # This loop runs at most once. ptxas would flatten a branch, and every angle would pay for the long way.
+    # This loop runs at most once. ptxas would if-convert a branch, and every angle would take the slow path.
     quarters, moderate = _reduce_moderate(x)
     quarters, rest = emit.loop_while(
         lambda quarters, rest: (is_huge(x.holding(rest)), [quarters, rest]),

@@ -1,1 +1,1 @@
-"""Questions about IR that several passes ask. Nothing here changes it."""
+"""Analyses that several passes share. They inspect the IR and, but for `masks`, never change it."""

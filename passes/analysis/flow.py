@@ -1,26 +1,28 @@
-"""How values flow through `scf.for`, `scf.if` and `scf.while`. Passes ask here, and treat the three alike."""
+"""How values flow through `scf.for`, `scf.if` and `scf.while`, so that passes can treat all three alike."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from ...dialects import tile
+
+OpT = TypeVar("OpT", bound=Operation)
 
 CONTROL = (scf.ForOp, scf.IfOp, scf.WhileOp)
 LOOPS = (scf.ForOp, scf.WhileOp)
 
 
-class Flow(NamedTuple):
-    """One variable of a control-flow op: what is assigned to it, and the names under which it is read."""
+class CarriedValue(NamedTuple):
+    """A value that control flow carries: the operands that set it, and the values that hold it."""
 
     sources: tuple[SSAValue, ...]
     targets: tuple[SSAValue, ...]
 
 
 def ops_of(top: Operation) -> list[Operation]:
-    """What `top.walk()` yields, several times sooner: that passes each op up a chain of generators."""
+    """The ops that `top.walk()` yields. This is several times faster, because it nests no generators."""
     found = [top]
 
     def add_inside(parent: Operation) -> None:
@@ -42,9 +44,13 @@ def terminator(block: Block) -> Operation:
     return block.last_op
 
 
-def flows(op: Operation) -> list[Flow]:
-    def paired(sources: Iterable[Iterable[SSAValue]], targets: Iterable[Iterable[SSAValue]]) -> list[Flow]:
-        return [Flow(*pair) for pair in zip(zip(*sources), zip(*targets))]
+def flows(op: Operation) -> list[CarriedValue]:
+    """The values that a control-flow op carries. Any other op carries none."""
+
+    def paired(
+        sources: Iterable[Iterable[SSAValue]], targets: Iterable[Iterable[SSAValue]]
+    ) -> list[CarriedValue]:
+        return [CarriedValue(*pair) for pair in zip(zip(*sources), zip(*targets))]
 
     match op:
         case scf.ForOp():
@@ -72,14 +78,19 @@ def controls(op: Operation) -> tuple[SSAValue, ...]:
 
 
 def definer(value: SSAValue) -> Operation:
-    """The op that gives a value, as a result or as an argument of its region."""
+    """The op that defines a value, either as a result or as an argument of one of its regions."""
     op = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
     assert op is not None
     return op
 
 
+def result_of(value: SSAValue, kind: type[OpT]) -> OpT | None:
+    """The op whose result is `value`, if that op is of this kind."""
+    return value.op if isinstance(value, OpResult) and isinstance(value.op, kind) else None
+
+
 def inputs_of(value: SSAValue) -> tuple[SSAValue, ...]:
-    """The values that `value` is computed from, those that steer its control flow included."""
+    """The values that `value` is directly computed from, including its control dependences."""
     op = definer(value)
     if isinstance(op, CONTROL):
         sources = next((flow.sources for flow in flows(op) if value in flow.targets), ())
@@ -90,7 +101,7 @@ def inputs_of(value: SSAValue) -> tuple[SSAValue, ...]:
 def dependencies(
     values: Iterable[SSAValue], stop: Callable[[SSAValue], bool] = lambda _: False
 ) -> set[SSAValue]:
-    """These values and all that they depend on, looking no further than values that `stop`."""
+    """These values and all that they depend on. The search ends at any value for which `stop` holds."""
     found, pending = set[SSAValue](), list(values)
     while pending:
         if (value := pending.pop()) not in found:
@@ -109,12 +120,12 @@ def ancestors(op: Operation, within: Operation) -> Iterator[Operation]:
 
 
 def in_different_arms(a: Operation, b: Operation, within: Operation) -> bool:
-    """Whether two ops lie in the two arms of one branch."""
+    """Whether two ops lie in opposite arms of the same `scf.if`."""
     fork = next((op for op in ancestors(a, within) if op.is_ancestor(b)), None)
     return isinstance(fork, scf.IfOp) and fork.true_region.is_ancestor(a) != fork.true_region.is_ancestor(b)
 
 
-def steering(op: Operation, within: Operation) -> list[SSAValue]:
+def control_dependences(op: Operation, within: Operation) -> list[SSAValue]:
     """The values that decide whether, and how often, `op` runs."""
     return [value for parent in ancestors(op, within) for value in controls(parent)]
 
@@ -138,7 +149,7 @@ def uses_within(op: Operation) -> set[SSAValue]:
 
 
 def carried_position(op: Operation) -> int | None:
-    """Which of its loop's variables the result of `op` becomes, if that is the result's only use."""
+    """The position of the loop-carried value that the result of `op` becomes, if that is its only use."""
     use, loop = op.results[0].get_unique_use(), op.parent_op()
     return (
         use.index
@@ -148,7 +159,7 @@ def carried_position(op: Operation) -> int | None:
 
 
 def accumulates_in_place(op: Operation) -> bool:
-    """Whether a product is in a chain of them that adds to a loop's variable, unseen by other ops."""
+    """Whether a matmul is in a chain of matmuls that adds to a loop-carried value which no other op reads."""
     last = op
     while (use := last.results[0].get_unique_use()) and type(use.operation) is type(op) and use.index == 2:
         last = use.operation
@@ -167,7 +178,7 @@ def accumulates_in_place(op: Operation) -> bool:
 
 
 def elementwise_chain(op: Operation) -> list[Operation]:
-    """The op, and then each elementwise op of its block that is the only user of the one before."""
+    """The op, followed by each elementwise op of its block that is the only user of the one before it."""
     chain = [op]
     while (
         (use := chain[-1].results[0].get_unique_use())

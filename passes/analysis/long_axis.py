@@ -1,8 +1,8 @@
-"""Whether the blocks of a cluster can share a kernel's tiles, each taking a stretch of their longest axis.
+"""Decide whether the blocks of a cluster can divide a kernel's tiles along their longest axis.
 
-The long axis is known by its extent: every tile that has an axis of that extent is divided along it, and all
-else is computed alike by every block. That is right if no op moves an element along the axis, except to
-reduce it, and if no block depends on what another writes to global memory.
+The long axis is identified by its extent. Every tile that has an axis of that extent is divided along it, and
+every block computes all other values in full. This is legal if no op moves an element along the axis, except
+to reduce it, and if no block depends on what another writes to global memory.
 """
 
 from collections import defaultdict
@@ -15,8 +15,9 @@ from ...dialects import tile
 from ...dialects.builder import integer_of
 from .flow import CONTROL, LOOPS, ancestors, is_inside, is_tile
 from .memory import roots, written_roots
+from .ordering import commute, ordering_ops
 
-_ALONG_FOR_THE_RIDE = (
+_PASS_THROUGH_OPS = (
     *CONTROL,
     scf.YieldOp,
     scf.ConditionOp,
@@ -33,7 +34,7 @@ _ALONG_FOR_THE_RIDE = (
 
 
 def axis_of(value: SSAValue, length: int) -> int | None:
-    """Which of a value's axes is the long one, if any."""
+    """The index of the value's long axis, if it has one."""
     shape = tile.shape_of(value.type)
     return shape.index(length) if length in shape else None
 
@@ -48,11 +49,11 @@ def _keeps_the_axis(op: Operation, length: int) -> bool:
         return len({None if axis is None else prod(shape[:axis]) for shape, axis in sides}) == 1
     if isinstance(op, tile.ScanOp):
         return op.axis.data != axis_of(op.source, length)
-    return isinstance(op, _ALONG_FOR_THE_RIDE) or tile.function_of(op) is not None
+    return isinstance(op, _PASS_THROUGH_OPS) or tile.function_of(op) is not None
 
 
 def _stays_with_its_block(op: Operation, kernel: Operation, length: int) -> bool:
-    """Whether each element of a long access has the same block in every round of the loops around it."""
+    """Whether each element of an access on the long axis goes to the same block in every iteration."""
     loops = [loop for loop in ancestors(op, kernel) if isinstance(loop, LOOPS)]
     if not isinstance(op, tile.WindowOp):
         return not loops
@@ -70,13 +71,14 @@ def _stays_with_its_block(op: Operation, kernel: Operation, length: int) -> bool
 
 
 def _writes_are_private(kernel: Operation, length: int) -> bool:
+    """Whether no block would access global memory that another block of its cluster writes."""
     written, accesses = written_roots(kernel), defaultdict(list)
     for op in kernel.walk():
         if isinstance(op, tile.WindowOp | tile.IndexedOp):
             for root in roots(op.view) & written:
                 accesses[root].append(op)
     for ops in accesses.values():
-        if all(isinstance(op, tile.AtomicOp) and not op.result.first_use for op in ops):
+        if all(commute(op, ops[0]) for op in ops):
             continue
         if not any(is_long(op, length) for op in ops):  # Only the first block will write these.
             if all(isinstance(op, tile.StoreOp | tile.ScatterOp) for op in ops):
@@ -100,7 +102,9 @@ def long_axis(kernel: Operation) -> int | None:
     length = max(max(shapes, key=lambda shape: (prod(shape), shape), default=(1,)))
     if length == 1 or any(shape.count(length) > 1 for shape in shapes):
         return None
-    if any(isinstance(op, tile.MatmulOp | tile.AllocOp) for op in ops):
+    if any(isinstance(op, tile.MatmulOp | tile.AllocOp | tile.AtomicCasOp) for op in ops) or ordering_ops(
+        kernel
+    ):
         return None
     divisible = all(_keeps_the_axis(op, length) for op in ops if is_long(op, length))
     return length if divisible and _writes_are_private(kernel, length) else None

@@ -1,8 +1,9 @@
-"""What a mask's index arithmetic says about whole tiles.
+"""Work out, from a mask's index arithmetic, where it keeps or hides whole tiles.
 
-A mask such as `(k + iota(1) < keys) & (k + iota(1) <= q + iota(0))` is a conjunction of inequalities
-`linear form >= 0`. Over a tile, each form lies between its scalar part plus two constants, so scalars alone
-tell whether the mask hides nothing, or everything. Arithmetic on coordinates is taken not to wrap.
+A mask such as `(k + iota(1) < keys) & (k + iota(1) <= q + iota(0))` is a conjunction of inequalities `linear
+form >= 0`. Over one tile, each form stays within a constant range around its scalar part. Scalar arithmetic
+can therefore tell whether the mask hides nothing, or everything. The analysis assumes that arithmetic on
+coordinates does not overflow.
 """
 
 from collections import Counter
@@ -17,7 +18,7 @@ from ...dialects.builder import INDEX, Builder, constant_of, integer_of
 from .flow import is_inside, is_tile
 
 Term = SSAValue | int | None
-"""A scalar; the coordinate along the axis of this number; or None, for the constant 1."""
+"""A term of a linear form: a scalar value, the number of an axis for its coordinate, or None for 1."""
 Linear = dict[Term, int]
 
 _NEGATIONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
@@ -31,7 +32,7 @@ def _combine(*parts: tuple[int, Linear]) -> Linear:
 
 
 def _axes_through(op: Operation) -> list[int | None] | None:
-    """For a rearrangement, the result's axis that each of the source's axes becomes; None for extent 1."""
+    """The result axis that each source axis of a rearrangement becomes. An axis of extent 1 maps to None."""
     if not isinstance(op, tile.SplatOp | tile.BroadcastOp | tile.TransposeOp | tile.ReshapeOp):
         return None
     old, new = tile.shape_of(op.operands[0].type), tile.shape_of(op.results[0].type)
@@ -51,9 +52,9 @@ def _renumbered(form: Linear, axes: Sequence[int | None]) -> Linear:
 
 
 def _linear(value: SSAValue, loop: scf.ForOp) -> Linear | None:
-    """In terms of coordinates, the loop's counter, and scalars that the loop does not change."""
-    format, op = tile.format_of(value.type), value.owner
-    if format.kind != "signed" or format.bytes < 4:
+    """The value as a linear form in tile coordinates, the loop's counter and loop-invariant scalars."""
+    dtype, op = tile.dtype_of(value.type), value.owner
+    if dtype.kind != "signed" or dtype.bytes < 4:
         return None
     if (known := integer_of(value)) is not None:
         return {None: known}
@@ -78,7 +79,10 @@ def _linear(value: SSAValue, loop: scf.ForOp) -> Linear | None:
 
 
 def _conditions(mask: SSAValue, holds: bool, loop: scf.ForOp) -> list[Linear | None]:
-    """Forms that are all at least 0 exactly where the mask is `holds`. None is any other condition."""
+    """Linear forms that are all at least 0 exactly where the mask equals `holds`.
+
+    None in the list stands for a condition that is not linear.
+    """
     op = mask.owner
     if not isinstance(op, Operation):
         return [None]
@@ -102,11 +106,11 @@ def _conditions(mask: SSAValue, holds: bool, loop: scf.ForOp) -> list[Linear | N
 
 
 class Mask(NamedTuple):
-    """A `select` in a loop that keeps a tile where some conditions hold, and puts a constant elsewhere."""
+    """A `select` in a loop that keeps a tile where some conditions hold, and gives a constant elsewhere."""
 
     op: tile.ElementwiseOp
     side: int
-    """Which of its operands is the tile that it keeps."""
+    """The position of the operand that it keeps."""
     fill: float
     conditions: list[Linear | None]
 
@@ -122,18 +126,18 @@ def masks_in(loop: scf.ForOp) -> list[Mask]:
     return masks
 
 
-class Span(NamedTuple):
-    """The values of a loop's counter from `start` up to `stop`, where None sets no limit."""
+class CounterRange(NamedTuple):
+    """The values of a loop's counter from `start` up to `stop`. None leaves that side unbounded."""
 
     start: SSAValue | None
     stop: SSAValue | None
 
 
-def span_where(mask: Mask, loop: scf.ForOp, everywhere: bool) -> Span:
-    """Where each of the mask's linear conditions holds all over the tile, or else somewhere in it.
+def span_where(mask: Mask, loop: scf.ForOp, everywhere: bool) -> CounterRange:
+    """The iterations in which each of the mask's linear conditions holds somewhere in the tile.
 
-    The arithmetic goes before the loop. With `everywhere`, the span is empty if a condition fails that
-    does not involve the counter.
+    With `everywhere`, the conditions must hold in the whole tile, and the range is empty if one that does not
+    involve the counter fails. The ops that compute the range are inserted before the loop.
     """
     builder, counter = Builder.before(loop), loop.body.block.args[0]
     shape, extreme = tile.shape_of(mask.op.result.type), min if everywhere else max
@@ -148,17 +152,17 @@ def span_where(mask: Mask, loop: scf.ForOp, everywhere: bool) -> Span:
         for term, coefficient in form.items():
             if isinstance(term, SSAValue) and term is not counter:
                 rest = builder.add(rest, builder.mul(builder.convert(term, INDEX), coefficient))
-        slope = form.get(counter, 0)  # The condition is now: slope * counter + rest >= 0.
+        slope = form.get(counter, 0)  # The condition is `slope * counter + rest >= 0`.
         if slope > 0:
             limit("max", builder.sub(0, builder.apply("floordiv", rest, slope)))
         elif slope < 0:
             limit("min", builder.add(builder.apply("floordiv", rest, -slope), 1))
         elif everywhere:
             limit("min", builder.apply("select", builder.apply("ge", rest, 0), loop.ub, loop.lb))
-    return Span(limits.get("max"), limits.get("min"))
+    return CounterRange(limits.get("max"), limits.get("min"))
 
 
 def first_step_from(builder: Builder, loop: scf.ForOp, value: SSAValue) -> SSAValue:
-    """The first value of the loop's counter that is at least `value`, were the loop to go on for ever."""
+    """The first value of the loop's counter that is at least `value`, ignoring the loop's upper bound."""
     distance = builder.apply("max", builder.sub(value, loop.lb), 0)
     return builder.add(loop.lb, builder.mul(builder.ceil_div(distance, loop.step), loop.step))

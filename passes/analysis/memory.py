@@ -1,4 +1,4 @@
-"""Who touches which memory, and how much shared memory a kernel needs."""
+"""Which ops access which memory, and where a kernel's buffers go in shared memory."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,17 +9,17 @@ from ...dialects import async_copy, host, mbarrier, mma, tile, warp
 from ...dialects.levels import architecture_of
 from ...hardware.architectures import MAX_MAP_RANK, VECTOR_BYTES
 from ...hardware.stacking import can_stack
-from .facts import access_bytes, facts, root_of
+from .alignment import access_bytes, alignment_of, root_of
 from .flow import CONTROL, LOOPS, ancestors, definer, flows, is_inside, users
 from .slices import slice_of
 
-GLOBAL_WRITES = (tile.StoreOp, tile.FlushOp, tile.ScatterOp, tile.AtomicOp)
-MIN_PIECE = 4  # The fewest bytes that cp.async moves.
-SMALL_BUFFER = 1024  # Reusing the memory of a smaller buffer would cost a barrier and save next to nothing.
+GLOBAL_WRITES = (tile.StoreOp, tile.CopyFromSharedOp, tile.ScatterOp, tile.AtomicOp, tile.AtomicCasOp)
+MIN_PIECE = 4  # The smallest copy that `cp.async` can make, in bytes.
+SMALL_BUFFER = 1024  # Reusing the memory of a smaller buffer would cost a barrier and save very little.
 
 
 def roots(view: SSAValue) -> frozenset[SSAValue]:
-    """The arguments and allocations whose memory a view may show. A written root overlaps no other."""
+    """The arguments and allocations that a view may look into. A root that is written aliases no other."""
     seen, pending = set[SSAValue](), [view]
     while pending:
         if (root := root_of(pending.pop())) not in seen:
@@ -49,7 +49,7 @@ def same_window(a: Operation, b: tile.StoreOp) -> bool:
 
 
 def suits_tma(op: tile.WindowOp, minor: int) -> bool:
-    """Whether TMA can move this window, to or from panels along the tile's axis `minor`."""
+    """Whether TMA can copy this window to or from swizzle atoms that run along the tile's axis `minor`."""
     if "TMA" not in architecture_of(op).features or access_bytes(op) != (minor, VECTOR_BYTES):
         return False
     if is_inside(op.view, launch := warp.launch_of(op)):
@@ -57,17 +57,17 @@ def suits_tma(op: tile.WindowOp, minor: int) -> bool:
     return len(op.at) <= MAX_MAP_RANK
 
 
-def piece_bytes(fetch: tile.FetchOp) -> int | None:
-    """The size of the pieces in which cp.async can make a fetch, if it can."""
-    (axis, size), type = access_bytes(fetch), tile.SharedType.of(fetch.shared)
-    row = type.shape[type.minor] * tile.format_of(type).bytes
+def piece_bytes(copy: tile.CopyToSharedOp) -> int | None:
+    """The bytes that each `cp.async` of this copy can move, or None if `cp.async` cannot do the copy."""
+    (axis, size), type = access_bytes(copy), tile.SharedType.of(copy.shared)
+    row = type.shape[type.minor] * tile.dtype_of(type).bytes
     return size if axis == type.minor and size >= MIN_PIECE and row % size == 0 else None
 
 
 def stacks_rows(op: tile.WindowOp, matrix: SSAValue) -> bool:
-    """Whether a window of more than two axes can move as `matrix`, which it is reshaped to or from."""
+    """Whether a window of more than two axes can be copied as `matrix`, which it is reshaped to or from."""
     *rows, columns = op.extents or (0,)
-    across = facts(op.view, likely=True).unit in op.axes.data[:-1]
+    across = alignment_of(op.view, likely=True).unit in op.axes.data[:-1]
     return len(rows) > 1 and tile.shape_of(matrix.type)[1:] == (columns,) and can_stack(rows) and not across
 
 
@@ -75,7 +75,7 @@ _ALIASES = (tile.SlotOp, tile.TransposeOp, tile.ReshapeOp, mma.DescriptorOp)
 
 
 def aliases_of(value: SSAValue) -> Iterator[SSAValue]:
-    """A shared tile or a descriptor, then each value that it was derived from, back to the buffer."""
+    """A shared tile or a descriptor, followed by each value that it was derived from, back to the buffer."""
     yield value
     while isinstance(op := value.owner, _ALIASES):
         yield (value := op.operands[0])
@@ -87,7 +87,7 @@ def buffer_of(value: SSAValue) -> tile.AllocOp | None:
 
 
 def accesses_of(shared: SSAValue) -> list[Operation]:
-    """The ops that use a shared tile, under any of its names."""
+    """The ops that use a shared tile, directly or through an alias."""
     return [
         access
         for op in users(shared)
@@ -103,37 +103,42 @@ class Placement(NamedTuple):
     bytes: int
 
 
+def _live_range(buffer: Buffer, position: dict[Operation, int]) -> range:
+    """The positions of the ops during which no other buffer may use this buffer's memory."""
+    if not (isinstance(buffer, tile.AllocOp) and buffer.managed and buffer.bytes >= SMALL_BUFFER):
+        return range(len(position))
+    end, home = position[buffer], buffer.parent_op()
+    assert home is not None
+    for access in accesses_of(buffer.result):
+        # A buffer that is filled before a loop and used inside it stays live until that loop ends.
+        last = [access, *(op for op in ancestors(access, home) if isinstance(op, LOOPS))][-1]
+        end = max(end, *(position[op] for op in last.walk()))
+    return range(position[buffer], end + 1)
+
+
+def _alignment(buffer: Buffer) -> int:
+    if isinstance(buffer, mbarrier.AllocOp):
+        return mbarrier.BARRIER_BYTES
+    return tile.SharedType.of(buffer.result).alignment
+
+
 def place_buffers(launch: host.LaunchOp, without: frozenset[Buffer] = frozenset()) -> Placement:
-    """First fit, around the buffers that have an offset. Managed buffers of one role share when they can."""
+    """Place the buffers by first fit, around those that already have an offset.
+
+    Managed buffers of the same role share memory if their live ranges do not overlap.
+    """
     position = {op: index for index, op in enumerate(launch.walk())}
-
-    def lifetime(buffer: Buffer) -> range:
-        if not (isinstance(buffer, tile.AllocOp) and buffer.managed and buffer.bytes >= SMALL_BUFFER):
-            return range(len(position))
-        end, home = position[buffer], buffer.parent_op()
-        assert home is not None
-        for access in accesses_of(buffer.result):
-            # A use in a loop that the buffer was filled before lasts until that loop is over.
-            last = [access, *(op for op in ancestors(access, home) if isinstance(op, LOOPS))][-1]
-            end = max(end, *(position[op] for op in last.walk()))
-        return range(position[buffer], end + 1)
-
-    def alignment(buffer: Buffer) -> int:
-        if isinstance(buffer, mbarrier.AllocOp):
-            return mbarrier.BARRIER_BYTES
-        return tile.SharedType.of(buffer.result).alignment
-
     buffers = [op for op in position if isinstance(op, Buffer) and op not in without]
-    lives = {buffer: lifetime(buffer) for buffer in buffers}
+    lives = {buffer: _live_range(buffer, position) for buffer in buffers}
 
     def coexist(a: Buffer, b: Buffer) -> bool:
         overlap = lives[a].start < lives[b].stop and lives[b].start < lives[a].stop
         return overlap or warp.role_of(a) is not warp.role_of(b)
 
     offsets = {buffer: buffer.offset.data for buffer in buffers if buffer.offset}
-    for buffer in sorted(buffers, key=lambda buffer: -alignment(buffer)):
+    for buffer in sorted(buffers, key=lambda buffer: -_alignment(buffer)):
         if buffer not in offsets:
-            offset, step = 0, alignment(buffer)
+            offset, step = 0, _alignment(buffer)
             for start, size in sorted(
                 (at, other.bytes) for other, at in offsets.items() if coexist(buffer, other)
             ):

@@ -1,1 +1,1 @@
-"""Passes that make a block asynchronous: its schedule, roles, channels, barriers and shared memory."""
+"""The passes that make a kernel asynchronous, by adding its roles, channels, barriers and shared memory."""

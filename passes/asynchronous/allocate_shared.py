@@ -1,4 +1,7 @@
-"""Give every buffer and barrier its place in shared memory."""
+"""Give every buffer and barrier an offset in shared memory.
+
+The compiler's own buffers share memory when their live ranges do not overlap. The author's buffers never do.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +15,7 @@ from ..rewriting import LaunchPass
 
 @dataclass(frozen=True)
 class AllocateShared(LaunchPass):
-    """Assign byte offsets, letting the compiler's buffers share memory when their lives do not overlap."""
+    """Assign byte offsets. The compiler's buffers share memory when their live ranges do not overlap."""
 
     name = "async-allocate-shared"
 

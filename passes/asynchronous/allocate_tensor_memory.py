@@ -1,7 +1,7 @@
-"""Give every buffer of tensor memory its columns, and have the block reserve them at its start and free them.
+"""Assign columns to every buffer in tensor memory, and make the block reserve and free those columns.
 
-Buffers that one role fills and drains share columns when their lives do not overlap. The role that loads the
-last sums frees the memory, since it has then seen every product end.
+Buffers that one role both writes and reads share columns when their live ranges do not overlap. The role that
+loads the last accumulators frees the memory, because by then it has seen every MMA complete.
 """
 
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.definition import Number
 from ...dialects.location import refuse
+from ...dialects.schedule import LaunchSchedule
 from ...hardware import tcgen05
 from ..analysis.flow import users
-from ..marks import MANAGED
 from ..rewriting import LaunchPass, all_of, erase, move
-from .issue_in_role import hand_over
+from .issue_in_role import sync_tensor_memory
 
 
 def _end_of(access: Operation) -> Operation | None:
-    """The op by which an access has ended, if its own block shows one."""
+    """The op after which an access is known to be complete, if there is one in the same block of ops."""
     signal = op = access.next_op
     if not isinstance(access, tm.Tcgen05Op):
         return op if isinstance(op, tm.CompleteOp) else None
@@ -34,13 +34,13 @@ def _end_of(access: Operation) -> Operation | None:
 
 
 def _columns(buffers: list[tm.AllocOp], launch: host.LaunchOp) -> dict[tm.AllocOp, int]:
-    """First fit, the widest first. In a kernel written by hand, no buffer shares its columns."""
+    """Place the buffers by first fit, widest first. In a hand-written launch, no buffers share columns."""
     position = {op: index for index, op in enumerate(launch.walk())}
 
     def lifetime(buffer: tm.AllocOp) -> range:
         accesses = users(buffer.result)
         ends = [position[end] for op in accesses if (end := _end_of(op))]
-        if MANAGED not in launch.attributes or not ends or len(ends) < len(accesses):
+        if not LaunchSchedule.managed.is_set(launch) or not ends or len(ends) < len(accesses):
             return range(len(position))
         return range(min(position[op] for op in accesses), max(ends) + 1)
 
@@ -56,12 +56,15 @@ def _columns(buffers: list[tm.AllocOp], launch: host.LaunchOp) -> dict[tm.AllocO
 
 
 def _start(launch: host.LaunchOp) -> Builder:
-    """Before the next kernel may start: it could take the columns, and then wait for this one to end."""
+    """The place to reserve tensor memory, which must come before the next kernel is allowed to start.
+
+    Otherwise that kernel could take the columns, and then wait for this one to end.
+    """
     ops = list(launch.body.ops)
     set_up = (tile.AllocOp, mbarrier.AllocOp, mbarrier.InitOp, mbarrier.FenceOp, tm.AllocOp)
     first = next(op for op in ops if not isinstance(op, (*set_up, warp.ClusterArriveOp, warp.ClusterWaitOp)))
     if isinstance(first, warp.SyncOp) and isinstance(role := first.next_op, warp.RoleOp):
-        erase(first)  # The one that publishes the address serves.
+        erase(first)  # The barrier that publishes the base address replaces this one.
         return Builder.before(role)
     return Builder.before(first)
 
@@ -81,7 +84,7 @@ def _free(launch: host.LaunchOp, roles: list[warp.RoleOp], base: SSAValue, colum
         for op in (tm.OrderOp("before"), warp.ClusterArriveOp(), warp.ClusterWaitOp(), tm.OrderOp("after")):
             builder.insert(op)
     else:
-        hand_over(builder)
+        sync_tensor_memory(builder)
     builder.insert(tm.FreeOp(base, columns, pair))
 
 
@@ -97,14 +100,14 @@ class AllocateTensorMemory(LaunchPass):
             return
         if placed := [*all_of(tm.ReserveOp, launch), *(buffer for buffer in buffers if buffer.offset)]:
             raise refuse(
-                placed[0], "tensor memory is placed by hand only in part; place all its buffers, or none"
+                placed[0], "only some buffers of tensor memory are placed by hand; place all of them, or none"
             )
         offsets = _columns(buffers, launch)
         if (needed := max(at + buffer.columns for buffer, at in offsets.items())) > tcgen05.COLUMNS:
             raise refuse(
                 max(buffers, key=lambda buffer: buffer.columns),
                 f"the kernel needs {needed} columns of tensor memory, and a block has {tcgen05.COLUMNS}; "
-                "use smaller tiles, or ones of a multiple of 128 rows",
+                "use smaller tiles, or tiles with a multiple of 128 rows",
             )
         columns = next(count for count in tcgen05.RESERVATIONS if count >= needed)
         roles = all_of(warp.RoleOp, launch)
@@ -114,7 +117,7 @@ class AllocateTensorMemory(LaunchPass):
         builder = _start(launch)
         mailbox = builder.value(tile.AllocOp("tensor_memory", tm.MAILBOX), "mailbox")
         builder.insert(tm.ReserveOp(mailbox, columns, roles[-1].first_warp if roles else 0, pair))
-        hand_over(builder)
+        sync_tensor_memory(builder)
         base = builder.insert(tm.BaseOp(mailbox))
         base.result.name_hint = "base"
         for buffer, offset in offsets.items():

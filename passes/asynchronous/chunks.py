@@ -1,4 +1,4 @@
-"""Computing a stored tile a chunk at a time, each chunk from the same parts of what the tile is made from."""
+"""Compute a stored tile one chunk at a time, each from the same chunk of the tiles that it depends on."""
 
 from collections.abc import Sequence
 
@@ -7,25 +7,27 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import host, tile
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
-from ..analysis.facts import access_bytes
-from ..analysis.flow import definer, is_tile, loop_depth
-from ..analysis.memory import GLOBAL_WRITES, roots, same_window, stacks_rows
-from ..analysis.products import (
+from ..analysis.alignment import access_bytes
+from ..analysis.effects import is_pure
+from ..analysis.flow import definer, is_tile, loop_depth, result_of
+from ..analysis.matmuls import (
     REGISTER_BYTES,
     WORKING_REGISTERS,
     accumulator_registers,
     computing_registers,
-    tensor_products,
+    tensor_core_matmuls,
 )
-from ..rewriting import cone, hoist, is_pure, needed_between, result_of, retype
+from ..analysis.memory import GLOBAL_WRITES, roots, same_window, stacks_rows
+from ..analysis.ordering import comes_before, ordering_ops
+from ..rewriting import backward_slice, hoist, needed_between, retype
 from .boxes import shifted
-from .rings import teams_of
+from .rings import consumer_groups_of
 
-Point = tuple[int, ...]
+Origin = tuple[int, ...]
 
 
 def stored_tile(store: tile.StoreOp) -> SSAValue:
-    """What a store writes; or the matrix that this was reshaped from, if that can be stored as it is."""
+    """The tile that a store writes, or the matrix behind its reshape if that can be stored directly."""
     reshape = result_of(store.value, tile.ReshapeOp)
     return reshape.source if reshape and stacks_rows(store, reshape.source) else store.value
 
@@ -38,21 +40,27 @@ def _adds_leading_axis(op: Operation) -> bool:
 
 
 def _registers(load: tile.LoadOp) -> int:
-    """Narrow elements share a register only when they arrive together."""
-    size = tile.format_of(load.result.type).bytes
+    """The registers that a loaded tile takes. Narrow elements share a register only if loaded together."""
+    size = tile.dtype_of(load.result.type).bytes
     held = size if access_bytes(load)[1] >= REGISTER_BYTES else max(size, REGISTER_BYTES)
     return tile.layout_of(load.result).elements * held // REGISTER_BYTES
 
 
 class Chunks:
-    """The elementwise ops and loads behind a store are repeated for each chunk; the rest is sliced."""
+    """Repeats the elementwise ops and loads that feed a store for each chunk, and slices all other values."""
 
     def __init__(
-        self, store: tile.StoreOp, launch: host.LaunchOp, origins: Sequence[Point], shape: Point, eager: bool
+        self,
+        store: tile.StoreOp,
+        launch: host.LaunchOp,
+        origins: Sequence[Origin],
+        shape: Origin,
+        eager: bool,
     ) -> None:
         self.value, self.origins, self.shape = stored_tile(store), origins, shape
-        self.made: dict[tuple[SSAValue, Point], SSAValue] = {}
+        self.made: dict[tuple[SSAValue, Origin], SSAValue] = {}
         others = [op for op in launch.walk() if isinstance(op, GLOBAL_WRITES) and op is not store]
+        fences = [op for op in ordering_ops(launch) if comes_before(op, store)]
 
         def is_repeatable(op: Operation) -> bool:
             if (
@@ -63,15 +71,16 @@ class Chunks:
                 return False
             if isinstance(op, tile.LoadOp):
                 writers = others if same_window(op, store) else [store, *others]
-                return not any(roots(op.view) & roots(writer.view) for writer in writers)
+                overwritten = any(roots(op.view) & roots(writer.view) for writer in writers)
+                return not overwritten and not any(comes_before(op, fence) for fence in fences)
             return bool(tile.function_of(op)) or isinstance(op, tile.BroadcastOp) or _adds_leading_axis(op)
 
-        ops = cone([self.value], is_repeatable)
+        ops = backward_slice([self.value], is_repeatable)
         self.repeated, self.loads = set(ops), [op for op in ops if isinstance(op, tile.LoadOp)]
-        # As many chunks' loads start early as the registers that the products leave can hold.
+        # Start the loads of as many chunks early as fit in the registers that the accumulators leave free.
         warps = launch.warps.data
         spare = computing_registers(
-            architecture_of(launch), warps * teams_of(launch)
+            architecture_of(launch), warps * consumer_groups_of(launch)
         ) - accumulator_registers(launch, warps)
         each = sum(map(_registers, self.loads)) // len(origins)
         self.ahead = max(spare - 3 * WORKING_REGISTERS, 0) // max(each, 1) if eager else 0
@@ -79,14 +88,18 @@ class Chunks:
             self._start_early(load)
 
     def _start_early(self, load: tile.LoadOp) -> None:
-        """Load the first chunks' parts before the products, whose time then hides their latency."""
-        products = load.prev_op
-        while products is not None and not tensor_products(products):
-            products = products.prev_op
+        """Move the loads of the first chunks above the matmuls, which then hide their latency."""
+        matmuls = load.prev_op
+        while matmuls is not None and not tensor_core_matmuls(matmuls):
+            matmuls = None if ordering_ops(matmuls) else matmuls.prev_op
         for at in self.origins[: self.ahead]:
             part = definer(self._part(Builder.before(load), load.result, at))
-            if products is not None and all(map(is_pure, needed_between(part, products))):
-                hoist(part, products)
+            if (
+                matmuls is not None
+                and not ordering_ops(matmuls)
+                and all(map(is_pure, needed_between(part, matmuls)))
+            ):
+                hoist(part, matmuls)
 
     def chunk(self, builder: Builder, number: int) -> SSAValue:
         for at in self.origins[number : number + self.ahead + 1]:
@@ -94,9 +107,9 @@ class Chunks:
                 self._part(builder, load.result, at)
         return self._part(builder, self.value, self.origins[number])
 
-    def _part(self, builder: Builder, value: SSAValue, origin: Point) -> SSAValue:
+    def _part(self, builder: Builder, value: SSAValue, origin: Origin) -> SSAValue:
         whole = tile.shape_of(value.type)
-        skipped = len(origin) - len(whole)  # A row that is about to gain its leading axis.
+        skipped = len(origin) - len(whole)  # This is 1 for a row that is about to gain a leading axis.
         at = tuple(x if extent > 1 else 0 for x, extent in zip(origin[skipped:], whole))
         shape = tuple(min(most, extent - x) for most, extent, x in zip(self.shape[skipped:], whole, at))
         if shape == whole:

@@ -1,14 +1,15 @@
-"""Run loads ahead in the warps that compute, where a target has no registers to spare for a loading role.
+"""Run loads ahead within the warps that compute, on targets with no registers to spare for a producer role.
 
-A loop's channels become groups of `cp.async`. Where the consumer acquired a slot, the role waits for that
-slot's group and meets at a barrier. That barrier also says that every warp has left the slot used before,
-which is therefore refilled at once:
+The channels of a loop become groups of `cp.async` copies. Where the consumer acquired a stage, the warps wait
+for that stage's group and meet at a barrier. The barrier also shows that every warp has finished with the
+previous stage, so that stage is refilled at once:
 
-    fetch steps 0 to depth - 2, a group for each
-    for i { wait for all but depth - 2 groups;  barrier;  fetch step i + depth - 1;  commit;  use step i }
+    copy steps 0 to stages - 2, in one group each
+    for i { wait for all but stages - 2 groups;  barrier;  copy step i + stages - 1;  commit;  use step i }
 
-Channels that an iteration uses one after another take turns in one such sequence, each refilled at the
-next one's barrier. So attention overlaps its loads with one slot each: V arrives under Q·K, and K under P·V.
+Channels that an iteration uses one after another share one such sequence, and each is refilled at the next
+one's barrier. Attention thus overlaps its loads with only one stage each: V arrives during Q·K, and K during
+P·V.
 """
 
 from collections.abc import Sequence
@@ -21,71 +22,84 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import async_copy, channel, host, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
+from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ..analysis.effects import is_pure
 from ..analysis.flow import LOOPS, ancestors, users
 from ..analysis.memory import piece_bytes
-from ..marks import INDEPENDENT, MANAGED
-from ..rewriting import LaunchPass, all_of, clone, cone, erase, is_pure, remove_dead_code, replace, thread
-from .rings import staged_fetches
+from ..rewriting import (
+    LaunchPass,
+    add_carried_values,
+    all_of,
+    backward_slice,
+    clone,
+    erase,
+    remove_dead_code,
+    replace,
+)
+from .rings import staged_copies
 
 
-def _placing(fetch: tile.FetchOp) -> list[Operation]:
-    """The ops of its own block that work out a fetch's window."""
-    return cone([fetch.view, *fetch.at], lambda op: op.parent is fetch.parent)
+def _address_slice(copy: tile.CopyToSharedOp) -> list[Operation]:
+    """The ops in a copy's own block that compute the address of its window."""
+    return backward_slice([copy.view, *copy.at], lambda op: op.parent is copy.parent)
 
 
-def obstacle_in_role(fetch: tile.FetchOp) -> str | None:
-    """Why the window of a later iteration's fetch cannot be known in this one, if it cannot."""
-    loop = fetch.parent_op()
+def obstacle_in_role(copy: tile.CopyToSharedOp) -> str | None:
+    """The reason why this iteration cannot compute the copy's address for a later one, or None if it can."""
+    loop = copy.parent_op()
     if not isinstance(loop, scf.ForOp):
-        return "it does not stand directly in a counted loop"
-    ops = _placing(fetch)
-    inputs = {fetch.view, *fetch.at, *(x for op in ops for x in op.operands)}
+        return "it is not directly inside a counted loop"
+    ops = _address_slice(copy)
+    inputs = {copy.view, *copy.at, *(x for op in ops for x in op.operands)}
     if not inputs.isdisjoint(loop.body.block.args[1:]):
-        return "its place is carried from one iteration to the next; compute it from the loop's counter"
+        return "its address is carried from one iteration to the next; compute it from the loop's counter"
     if not all(is_pure(op) or isinstance(op, tile.LoadOp | tile.GatherOp) for op in ops):
-        return "a branch or a loop computes its place"
+        return "a branch or a loop computes its address"
     return None
 
 
-def repeats_in_a_point(fetch: tile.FetchOp) -> bool:
-    """Whether a fetch is in a loop of the program's own. The others have nothing to run ahead of."""
-    around = ancestors(fetch, warp.launch_of(fetch))
-    return any(isinstance(op, LOOPS) and INDEPENDENT not in op.attributes for op in around)
+def repeats_in_a_work_tile(copy: tile.CopyToSharedOp) -> bool:
+    """Whether a copy is in one of the kernel's own loops. Any other copy has no iteration to run ahead of."""
+    around = ancestors(copy, warp.launch_of(copy))
+    return any(isinstance(op, LOOPS) and not LoopSchedule.work_tiles.is_set(op) for op in around)
 
 
-def _start(builder: Builder, fetch: tile.FetchOp, values: dict[SSAValue, SSAValue], shared: SSAValue) -> None:
-    """Start a fetch by `cp.async`, or if its alignment forbids that, make it."""
-    view, *at = (values.get(x, x) for x in (fetch.view, *fetch.at))
-    copy = builder.insert(tile.FetchOp(view, at, fetch.axes.data, shared, fetch.stack))
-    copy.location = fetch.location
+def _start(
+    builder: Builder, copy_in: tile.CopyToSharedOp, values: dict[SSAValue, SSAValue], shared: SSAValue
+) -> None:
+    """Start a copy with `cp.async` or, if it is not aligned well enough, do it synchronously."""
+    view, *at = (values.get(x, x) for x in (copy_in.view, *copy_in.at))
+    copy = builder.insert(tile.CopyToSharedOp(view, at, copy_in.axes.data, shared, copy_in.stack))
+    copy.location = copy_in.location
     if pieces := piece_bytes(copy):
         Builder.before(copy).insert(
-            async_copy.FetchOp(view, at, fetch.axes.data, shared, pieces, fetch.stack)
+            async_copy.CpAsyncOp(view, at, copy_in.axes.data, shared, pieces, copy_in.stack)
         )
         erase(copy)
 
 
 @dataclass
-class _Phase:
-    """The channels whose slots an iteration holds together."""
+class _CopyPhase:
+    """The channels whose stages an iteration holds at the same time."""
 
     acquires: list[channel.AcquireOp]
-    fetches: list[tile.FetchOp]
+    copies: list[tile.CopyToSharedOp]
 
     def fill(self, builder: Builder, loop: scf.ForOp, counter: SSAValue, slot: SSAValue) -> None:
-        """Fetch the tiles of the iteration with this counter, which may be past the last, as one group."""
-        ops = list(dict.fromkeys(op for fetch in self.fetches for op in _placing(fetch)))
+        """Copy the tiles of one iteration as a group. Its counter may lie past the loop's end."""
+        ops = list(dict.fromkeys(op for copy in self.copies for op in _address_slice(copy)))
 
         def start(inner: Builder) -> list[SSAValue]:
             values: dict[SSAValue, SSAValue] = {loop.body.block.args[0]: counter}
             clone(ops, inner, values)
-            for fetch in self.fetches:
-                ring = fetch.shared.owner
+            for copy in self.copies:
+                ring = copy.shared.owner
                 assert isinstance(ring, tile.SlotOp)
-                _start(inner, fetch, values, inner.value(tile.SlotOp(ring.buffer, slot)))
+                _start(inner, copy, values, inner.value(tile.SlotOp(ring.buffer, slot)))
             return []
 
-        # A window may lie anywhere, so plain arithmetic needs no branch to cut the loop's code in two.
+        # A window may lie out of bounds, so an address of plain arithmetic needs no guard. That is better,
+        # because a branch would split the loop's body in two.
         if all(not op.operands or tile.function_of(op) in ("add", "sub", "mul", "convert") for op in ops):
             start(builder)
         else:
@@ -93,16 +107,18 @@ class _Phase:
         builder.insert(async_copy.CommitOp("fetches"))
 
 
-def _phases(block: Block) -> list[_Phase]:
-    phases, held = list[_Phase](), 0
+def _phases(block: Block) -> list[_CopyPhase]:
+    phases, held = list[_CopyPhase](), 0
     for op in block.ops:
         if isinstance(op, channel.AcquireOp) and op.side.data == "consumer":
             if not held:
-                phases.append(_Phase([], []))
+                phases.append(_CopyPhase([], []))
             slots = (slot for buffer in op.creation.buffers for slot in users(buffer))
-            fetches = {x for slot in slots for x in users(slot.results[0]) if isinstance(x, tile.FetchOp)}
+            copies = {
+                x for slot in slots for x in users(slot.results[0]) if isinstance(x, tile.CopyToSharedOp)
+            }
             phases[-1].acquires.append(op)
-            phases[-1].fetches += [x for x in block.ops if isinstance(x, tile.FetchOp) and x in fetches]
+            phases[-1].copies += [x for x in block.ops if isinstance(x, tile.CopyToSharedOp) and x in copies]
             held += 1
         elif isinstance(op, channel.ReleaseOp) and op.side.data == "consumer":
             held -= 1
@@ -111,8 +127,8 @@ def _phases(block: Block) -> list[_Phase]:
 
 def _load_ahead(loop: scf.ForOp) -> None:
     phases = _phases(loop.body.block)
-    depth, builder = phases[0].acquires[0].creation.depth.data, Builder.before(loop)
-    ahead = len(phases) * depth - 1  # The groups that are under way when one is awaited, itself included.
+    stages, builder = phases[0].acquires[0].creation.depth.data, Builder.before(loop)
+    ahead = len(phases) * stages - 1  # The groups that are in flight when one is awaited, including that one.
 
     def later(builder: Builder, counter: SSAValue, steps: int) -> SSAValue:
         return builder.add(counter, builder.mul(loop.step, steps))
@@ -122,7 +138,7 @@ def _load_ahead(loop: scf.ForOp) -> None:
         phases[phase].fill(builder, loop, later(builder, loop.lb, step), builder.constant(step, i32))
 
     def steady(block: Block, cursor: Sequence[SSAValue]) -> list[SSAValue]:
-        (slot, previous), counter = cursor if depth > 1 else (first, first), block.args[0]
+        (slot, previous), counter = cursor if stages > 1 else (first, first), block.args[0]
         for number, phase in enumerate(phases):
             inner = Builder.before(phase.acquires[0])
             if not ahead:
@@ -131,41 +147,41 @@ def _load_ahead(loop: scf.ForOp) -> None:
             inner.insert(async_copy.WaitOp("fetches", max(ahead - 1, 0)))
             inner.insert(warp.SyncOp())
             if ahead:
-                steps, freed = (depth, slot) if number else (depth - 1, previous)
+                steps, freed = (stages, slot) if number else (stages - 1, previous)
                 phases[number - 1].fill(inner, loop, later(inner, counter, steps), freed)
-        for op in [fetch for phase in phases for fetch in phase.fetches]:
+        for op in [copy for phase in phases for copy in phase.copies]:
             erase(op)
         for op in [op for op in block.ops if isinstance(op, channel.HandoverOp)]:
             replace(op, *[slot] * len(op.results))
         assert block.last_op is not None
         end = Builder.before(block.last_op)
         following = end.add(slot, 1)
-        return [end.apply("select", end.apply("eq", following, depth), 0, following), slot]
+        return [end.apply("select", end.apply("eq", following, stages), 0, following), slot]
 
-    first, last = builder.constant(0, i32), builder.constant(depth - 1, i32)
+    first, last = builder.constant(0, i32), builder.constant(stages - 1, i32)
     first.name_hint, last.name_hint = "slot", "previous"
     after = Builder.after(loop)
     after.insert(async_copy.WaitOp("fetches", 0))
     after.insert(warp.SyncOp())  # The loop may run again.
-    thread(loop, [first, last], steady)
+    add_carried_values(loop, [first, last], steady)
 
 
 @dataclass(frozen=True)
 class GroupCopies(LaunchPass):
-    """On a target that multiplies warp by warp, lower channels to `cp.async` groups in the computing role."""
+    """On a target that uses `mma.sync`, lower channels to groups of `cp.async` copies in a single role."""
 
     name = "async-group-copies"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        in_one_role = MANAGED in launch.attributes and not all_of(warp.RoleOp, launch)
+        in_one_role = LaunchSchedule.managed.is_set(launch) and not all_of(warp.RoleOp, launch)
         if not (in_one_role and architecture_of(launch).multiplies_by_warp):
             return
-        for fetch in filter(piece_bytes, staged_fetches(launch)):
-            builder = Builder.before(fetch)
-            _start(builder, fetch, {}, fetch.shared)
+        for copy in filter(piece_bytes, staged_copies(launch)):
+            builder = Builder.before(copy)
+            _start(builder, copy, {}, copy.shared)
             builder.insert(async_copy.CommitOp("fetches"))
             builder.insert(async_copy.WaitOp("fetches", 0))
-            erase(fetch)
+            erase(copy)
         for loop in reversed(all_of(scf.ForOp, launch)):
             if any(isinstance(op, channel.HandoverOp) for op in loop.body.ops):
                 _load_ahead(loop)

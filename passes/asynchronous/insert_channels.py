@@ -1,63 +1,61 @@
-"""Turn the buffer of each fetch that runs ahead into a ring, and say when its slots change hands.
+"""Give each copy that runs ahead a multi-stage buffer, and mark where its stages are acquired and released.
 
-    %slot = channel.acquire %ring as producer;  the fetches;  channel.release
+    %slot = channel.acquire %ring as producer;  the copies;  channel.release
     ...
     %slot = channel.acquire %ring as consumer;  the first reader ... the last reader;  channel.release
 
-The program is still sequential: one body plays both sides.
+The program is still sequential after this pass, because the same body acts as producer and as consumer.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import StringAttr, UnitAttr
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Operation
 
 from ...dialects import channel, host, tile
 from ...dialects.builder import Builder
-from ...dialects.definition import Number
+from ...dialects.schedule import CopySchedule, OverlapSchedule
 from ..analysis.flow import users
 from ..analysis.memory import accesses_of, buffer_of
-from ..marks import CHANNEL, DEPTH, LATE, LINGERS
 from ..rewriting import LaunchPass, all_of, erase, hoist
-from .rings import Fetches, bytes_of
+from .rings import Copies, bytes_of
 
 
-def _buffers(fetches: Fetches) -> list[tile.AllocOp]:
-    return [buffer for fetch in fetches if (buffer := buffer_of(fetch.shared))]
+def _buffers(copies: Copies) -> list[tile.AllocOp]:
+    return [buffer for copy in copies if (buffer := buffer_of(copy.shared))]
 
 
-def _create(fetches: Fetches, launch: host.LaunchOp) -> channel.CreateOp:
-    name, depth = (fetches[0].attributes[mark] for mark in (CHANNEL, DEPTH))
-    assert isinstance(name, StringAttr) and isinstance(depth, Number)
-    old, top = _buffers(fetches), Builder.before(fetches[0]).at_start(launch.body.block)
+def _create(copies: Copies, launch: host.LaunchOp) -> channel.CreateOp:
+    name, stages = CopySchedule.channel.get(copies[0]), CopySchedule.stages.get(copies[0])
+    assert stages is not None
+    old, top = _buffers(copies), Builder.before(copies[0]).at_start(launch.body.block)
     rings = [
-        top.value(tile.AllocOp(op.label.data, tile.SharedType.of(op.result), depth.data), op.result.name_hint)
+        top.value(tile.AllocOp(op.label.data, tile.SharedType.of(op.result), stages), op.result.name_hint)
         for op in old
     ]
     label = "_".join(dict.fromkeys(op.label.data for op in old))
-    creation = top.insert(channel.CreateOp(label, depth.data, rings))
-    creation.result.name_hint = name.data
+    creation = top.insert(channel.CreateOp(label, stages, rings))
+    creation.result.name_hint = name
     return creation
 
 
-def _insert(fetches: Fetches, creation: channel.CreateOp) -> None:
-    first, block, old = fetches[0], fetches[0].parent_block(), _buffers(fetches)
+def _insert(copies: Copies, creation: channel.CreateOp) -> None:
+    first, block, old = copies[0], copies[0].parent_block(), _buffers(copies)
     assert block is not None
     ring, rings, types = creation.result, creation.buffers, [op.result.type for op in old]
 
-    # The producer's side is one run of ops, where the first fetch was.
+    # The producer's ops are made consecutive, at the position of the first copy.
     anchor = Builder.after(first).insert(channel.AcquireOp(ring, "producer"))
-    for fetch, buffer in zip(fetches, rings):
-        fetch.operands = [fetch.view, *fetch.at, buffer]
-        if fetch is not first:
-            hoist(fetch, anchor)
+    for copy, buffer in zip(copies, rings):
+        copy.operands = [copy.view, *copy.at, buffer]
+        if copy is not first:
+            hoist(copy, anchor)
     builder = Builder.after(anchor)
     anchor.result.name_hint = "slot"
-    for fetch, buffer, type in zip(fetches, rings, types):
+    for copy, buffer, type in zip(copies, rings, types):
         slot = builder.value(tile.SlotOp(buffer, anchor.result, type))
-        builder.insert(fetch.clone({buffer: slot})).attributes.clear()
-        erase(fetch)
+        builder.insert(copy.clone({buffer: slot})).attributes.clear()
+        erase(copy)
     builder.insert(channel.ReleaseOp(ring, anchor.result, "producer"))
 
     def in_order(ops: list[Operation]) -> list[Operation]:
@@ -71,24 +69,24 @@ def _insert(fetches: Fetches, creation: channel.CreateOp) -> None:
         buffer.result.replace_all_uses_with(builder.value(tile.SlotOp(slots, taken, buffer.result.type)))
         erase(buffer)
     release = Builder.after(readers[-1]).insert(channel.ReleaseOp(ring, taken, "consumer"))
-    if any(LATE in op.attributes or LINGERS in op.attributes for op in readers):
-        release.attributes[LATE] = UnitAttr()
+    if any(OverlapSchedule.pipelined.is_set(op) or OverlapSchedule.in_flight.is_set(op) for op in readers):
+        OverlapSchedule.pipelined.set(release)
 
 
 @dataclass(frozen=True)
 class InsertChannels(LaunchPass):
-    """Put a channel between the fetches that the schedule runs ahead and the ops that read their tiles."""
+    """Put a channel between the copies that run ahead and the ops that read their tiles."""
 
     name = "async-insert-channels"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        groups = defaultdict[Attribute, dict[object, Fetches]](dict)
-        for fetch in all_of(tile.FetchOp, launch):
-            if CHANNEL in fetch.attributes:
-                groups[fetch.attributes[CHANNEL]].setdefault(fetch.parent, []).append(fetch)
+        groups = defaultdict[str, dict[object, Copies]](dict)
+        for copy in all_of(tile.CopyToSharedOp, launch):
+            if (name := CopySchedule.channel.get(copy)) is not None:
+                groups[name].setdefault(copy.parent, []).append(copy)
         for arms in groups.values():
             creation = _create(max(arms.values(), key=bytes_of), launch)
-            for fetches in arms.values():
-                _insert(fetches, creation)
-        for product in all_of(tile.MatmulOp, launch):
-            product.attributes.pop(LINGERS, None)
+            for copies in arms.values():
+                _insert(copies, creation)
+        for matmul in all_of(tile.MatmulOp, launch):
+            OverlapSchedule.in_flight.pop(matmul)

@@ -1,9 +1,15 @@
-"""Order the accesses that the threads of a role make to the same memory.
+"""Insert the barriers and fences that order accesses by the threads of one role to the same memory.
 
-It runs last, on addresses, because buffers that share memory conflict like one. Going through a role, it
-keeps the accesses since the last `warp.sync`, and puts a new one before an access that conflicts with any of
-them. A write that the tensor cores then read gets a proxy fence too. It minds the compiler's own buffers and,
-in a kernel that came from a grid, global memory; the rest is the author's, and is only checked.
+The pass runs after allocation and compares addresses, because two buffers that share memory conflict like
+one. It walks each role, keeps the set of accesses since the last `warp.sync`, and inserts a new barrier
+before any access that conflicts with one of them. A write that the tensor cores then read also gets a proxy
+fence.
+
+The pass protects the compiler's own buffers and, in a kernel that came from a grid, global memory. All other
+memory is the author's to synchronise, and the interpreter only checks it.
+
+A release conflicts with every earlier access to global memory, and an acquire with every later one. Only a
+few threads run an atomic, and the resulting barriers extend its ordering to their whole block.
 """
 
 from dataclasses import dataclass
@@ -15,29 +21,30 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import async_copy, host, mma, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.definition import number_or
+from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.flow import LOOPS, is_tile
 from ..analysis.memory import GLOBAL_WRITES, buffer_of, roots
-from ..marks import INDEPENDENT, MANAGED
+from ..analysis.ordering import commute, may_precede, ordering_ops
 from ..rewriting import LaunchPass, all_of
 
 
-class Access(NamedTuple):
+class MemoryAccess(NamedTuple):
     op: Operation
     place: range | frozenset[SSAValue]
-    """Bytes of shared memory, or the arrays in global memory that it may fall in."""
+    """The byte range in shared memory, or the arrays in global memory that the access may touch."""
     writes: bool
 
 
 class Pending(NamedTuple):
-    unsynced: frozenset[Access] = frozenset()
-    unfenced: frozenset[Access] = frozenset()
+    unsynced: frozenset[MemoryAccess] = frozenset()
+    unfenced: frozenset[MemoryAccess] = frozenset()
     """The writes to shared memory that the asynchronous proxy may not see yet."""
 
     def __or__(self, other: "Pending") -> "Pending":
         return Pending(self.unsynced | other.unsynced, self.unfenced | other.unfenced)
 
 
-def _overlap(a: Access, b: Access) -> bool:
+def _overlap(a: MemoryAccess, b: MemoryAccess) -> bool:
     if isinstance(a.place, range) and isinstance(b.place, range):
         return a.place.start < b.place.stop and b.place.start < a.place.stop
     return isinstance(a.place, frozenset) and not a.place.isdisjoint(
@@ -46,7 +53,7 @@ def _overlap(a: Access, b: Access) -> bool:
 
 
 def _same_threads(a: Operation, b: Operation) -> bool:
-    """Whether two accesses to one window have each element in the same single thread."""
+    """Whether two accesses are to the same window, and one and the same thread accesses each element."""
     if not (isinstance(a, tile.LoadOp | tile.StoreOp) and isinstance(b, tile.LoadOp | tile.StoreOp)):
         return False
     if (a.view, tuple(a.at), a.axes, a.tile.type) != (
@@ -60,39 +67,64 @@ def _same_threads(a: Operation, b: Operation) -> bool:
     return all(digit.axis is not None for digit in (*layout.lane, *layout.warp))
 
 
-def _conflict(earlier: Access, later: Access, repeated: bool) -> bool:
-    """`repeated` says that a loop may lie between them, so that equal coordinates need not be one place."""
+def _conflict(earlier: MemoryAccess, later: MemoryAccess, repeated: bool) -> bool:
+    """Whether two accesses need a barrier between them.
+
+    `repeated` says that they may be in different iterations, where equal coordinates can be different
+    addresses.
+    """
+    acquires = isinstance(earlier.op, tile.AtomicAccess) and earlier.op.acquires
+    releases = isinstance(later.op, tile.AtomicAccess) and later.op.releases
+    if isinstance(earlier.place, range) or isinstance(later.place, range):
+        return (earlier.writes or later.writes) and _overlap(earlier, later)
+    if acquires or releases:
+        return True
     if not ((earlier.writes or later.writes) and _overlap(earlier, later)):
         return False
-    atomic = isinstance(earlier.op, tile.AtomicOp) and isinstance(later.op, tile.AtomicOp)
-    return not (atomic or (not repeated and _same_threads(earlier.op, later.op)))
+    return not (commute(earlier.op, later.op) or (not repeated and _same_threads(earlier.op, later.op)))
+
+
+def _order_tma(op: tile.AtomicAccess) -> None:
+    """Extend an acquire or a release to its role's TMA copies, which go through the asynchronous proxy."""
+    role = warp.role_of(op)
+    copies, alone = all_of(async_copy.BoxOp, role), isinstance(role, warp.RoleOp) and role.single
+    if op.releases and any(isinstance(x, async_copy.StoreOp) and may_precede(x, op) for x in copies):
+        before = Builder.before(op)
+        before.insert(async_copy.WaitOp("stores", 0, complete=True))
+        before.insert(async_copy.FenceOp(global_memory=True))
+        before.insert(warp.SyncOp())
+    if op.acquires and any(may_precede(op, x) for x in copies):
+        after = Builder.after(op)
+        if not (alone or isinstance(op, tile.WaitOp)):
+            after.insert(warp.SyncOp())
+        after.insert(async_copy.FenceOp(global_memory=True))
 
 
 class _Fences:
-    """Finds the barriers of one launch: `before[op]` says whether the one before `op` needs a proxy fence."""
+    """Finds a launch's barriers. `before` maps each op that needs one to whether it needs a fence too."""
 
     def __init__(self, launch: host.LaunchOp) -> None:
-        self.minds_global = MANAGED in launch.attributes
+        self.protects_global = LaunchSchedule.managed.is_set(launch)
         self.order = {op: position for position, op in enumerate(launch.walk())}
         self.operands = [access for op in all_of(mma.WgmmaOp, launch) for access in self.accesses(op)]
         self.before: dict[Operation, bool] = {}
 
-    def accesses(self, op: Operation) -> list[Access]:
-        found: list[Access] = []
-        if isinstance(op, tile.SharedAccess | tile.CopyOp | mma.WgmmaOp):
+    def accesses(self, op: Operation) -> list[MemoryAccess]:
+        found: list[MemoryAccess] = []
+        if isinstance(op, tile.SharedAccessOp | tile.CopyOp | mma.WgmmaOp):
             for buffer in (buffer_of(x) for x in op.operands if not is_tile(x)):
                 if buffer and buffer.managed:
                     start = number_or(buffer.offset, 0)
-                    writes = isinstance(op, tile.WriteOp | tile.FetchOp | async_copy.FetchOp)
-                    found.append(Access(op, range(start, start + buffer.bytes), writes))
-        if self.minds_global and isinstance(op, tile.WindowOp | tile.IndexedOp):
-            found.append(Access(op, roots(op.view), isinstance(op, GLOBAL_WRITES)))
+                    writes = isinstance(op, tile.WriteOp | tile.CopyToSharedOp | async_copy.CpAsyncOp)
+                    found.append(MemoryAccess(op, range(start, start + buffer.bytes), writes))
+        if self.protects_global and isinstance(op, tile.WindowOp | tile.IndexedOp):
+            found.append(MemoryAccess(op, roots(op.view), isinstance(op, GLOBAL_WRITES)))
         return found
 
-    def protect(self, op: Operation, accesses: list[Access], pending: Pending) -> Pending:
-        """Put before `op` whatever these accesses need."""
-        products = [access for access in accesses if isinstance(access.op, mma.WgmmaOp)]
-        fence = any(_overlap(write, read) for write in pending.unfenced for read in products)
+    def protect(self, op: Operation, accesses: list[MemoryAccess], pending: Pending) -> Pending:
+        """Record any barrier and fence that these accesses need before `op`. Return what stays pending."""
+        matmuls = [access for access in accesses if isinstance(access.op, mma.WgmmaOp)]
+        fence = any(_overlap(write, read) for write in pending.unfenced for read in matmuls)
         race = any(
             _conflict(earlier, later, self.order[earlier.op] >= self.order[later.op])
             for earlier in pending.unsynced
@@ -108,11 +140,13 @@ class _Fences:
         for op in block.ops:
             if isinstance(op, warp.SyncOp) and op.scope.data == "role":
                 pending = pending._replace(unsynced=frozenset())
-            elif isinstance(op, mma.WaitOp):  # A product goes on reading until here.
+            elif isinstance(op, tile.WaitOp):  # This op ends with a barrier of its own.
+                pending = self.protect(op, self.accesses(op), pending)._replace(unsynced=frozenset())
+            elif isinstance(op, mma.WaitOp):  # An MMA goes on reading its operands until here.
                 pending |= Pending(
                     frozenset(x for x in self.operands if warp.role_of(x.op) is warp.role_of(op))
                 )
-            elif isinstance(op, warp.TakeTurnOp | mma.FenceOp):
+            elif isinstance(op, warp.PingPongWaitOp | mma.FenceOp):
                 pending = self.protect(op, self._issued_from(op), pending)
             elif isinstance(op, LOOPS):
                 pending = self.loop(op, pending)
@@ -129,10 +163,10 @@ class _Fences:
                 pending = self.protect(op, accesses, pending) | Pending(frozenset(accesses), written)
         return pending
 
-    def _issued_from(self, start: Operation) -> list[Access]:
-        """The accesses of the products that follow. Their barrier goes first: in a turn it would hang."""
-        last = warp.PassTurnOp if isinstance(start, warp.TakeTurnOp) else mma.CommitOp
-        accesses: list[Access] = []
+    def _issued_from(self, start: Operation) -> list[MemoryAccess]:
+        """The accesses of the next MMAs. Their barrier must precede `start`: in a turn it would hang."""
+        last = warp.PingPongArriveOp if isinstance(start, warp.PingPongWaitOp) else mma.CommitOp
+        accesses: list[MemoryAccess] = []
         op = start.next_op
         while op is not None and not isinstance(op, last):
             accesses += self.accesses(op) if isinstance(op, mma.WgmmaOp) else []
@@ -140,29 +174,31 @@ class _Fences:
         return accesses
 
     def loop(self, loop: Operation, pending: Pending) -> Pending:
-        # A conflict with what came before the loop needs a barrier once, not in every iteration.
+        # A conflict with an access before the loop needs one barrier there, not one in every iteration.
         pending = self.protect(loop, [access for op in loop.walk() for access in self.accesses(op)], pending)
         while True:
             after = seen = pending
             for region in loop.regions:
                 after = self.block(region.block, after)
                 seen |= after
-            if INDEPENDENT in loop.attributes:
+            if LoopSchedule.work_tiles.is_set(loop):
                 after = after._replace(
                     unsynced=frozenset(x for x in after.unsynced if isinstance(x.place, range))
                 )
             if pending | after == pending:
-                return seen if INDEPENDENT not in loop.attributes else pending
+                return seen if not LoopSchedule.work_tiles.is_set(loop) else pending
             pending |= after
 
 
 @dataclass(frozen=True)
 class InsertFences(LaunchPass):
-    """Add the barriers and proxy fences that the compiler's own uses of memory need."""
+    """Add the barriers and proxy fences that the compiler's own memory accesses need."""
 
     name = "async-insert-fences"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
+        for op in ordering_ops(launch) if LaunchSchedule.managed.is_set(launch) else ():
+            _order_tma(op)
         fences = _Fences(launch)
         fences.block(launch.body.block, Pending())
         for op, proxy in fences.before.items():
@@ -173,5 +209,5 @@ class InsertFences(LaunchPass):
         for op in launch.walk():
             if isinstance(op, tile.AllocOp):
                 op.managed = None
-            op.attributes.pop(INDEPENDENT, None)
-        launch.attributes.pop(MANAGED, None)
+            LoopSchedule.work_tiles.pop(op)
+        LaunchSchedule.managed.pop(launch)

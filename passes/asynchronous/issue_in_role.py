@@ -1,12 +1,13 @@
-"""The general form of a product on tensor memory: the role that computes its operands also starts it.
+"""Lower the remaining matmuls to MMAs on tensor memory, issued by the role that computes their operands.
 
-    mma.store the left operand and the sum so far;  mma.complete stores
+    mma.store the left operand and the accumulator;  mma.complete stores
     mma.order before;  warp.sync role;  mma.order after
     mma.tcgen05;  mma.signal %done
-    ... whatever needs neither the result nor the operands' slots ...
+    ... ops that need neither the result nor the operands' stages ...
     mbarrier.wait %done;  mma.order after;  mma.load;  mma.complete loads
 
-A sum that a loop only adds to is stored before the loop and loaded after it.
+This is the general form, for matmuls that got no role of their own. An accumulator that a loop only adds to
+is stored before the loop and loaded after it.
 """
 
 from collections.abc import Sequence
@@ -21,26 +22,26 @@ from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
 from ...hardware.architectures import WARPGROUP
-from ..analysis.chains import Sum, sums_of, tensor_type
+from ..analysis.accumulators import Accumulator, accumulators_of, tensor_type
 from ..analysis.flow import is_tile
+from ..analysis.matmuls import split_of, tensor_core_matmuls
 from ..analysis.memory import buffer_of
-from ..analysis.products import split_of, tensor_products
-from ..rewriting import LaunchPass, remove_dead_code, thread
-from .issue_products import claims_of, touched_by
-from .offload_products import drop_links
+from ..rewriting import LaunchPass, add_carried_values, remove_dead_code
+from .issue_mmas import held_by, touched_by
+from .offload_mmas import erase_matmuls
 
 
-def hand_over(builder: Builder) -> None:
-    """Order the accesses to tensor memory that the role has completed before those that it will start."""
+def sync_tensor_memory(builder: Builder) -> None:
+    """Order the role's completed accesses to tensor memory before the accesses that it will start next."""
     for op in (tm.OrderOp("before"), warp.SyncOp(), tm.OrderOp("after")):
         builder.insert(op)
 
 
 def _place_wait(op: tile.MatmulOp) -> tm.OrderOp:
-    """Insert the fence that will follow a product's wait, as late in its block as that can be."""
+    """Insert the fence that will follow the wait for a matmul, as late in its block of ops as possible."""
     last: Operation = op
-    if (claims := claims_of(op)) is not None:
-        held = {claim: 0 for claim in claims if claim is op.result or not is_tile(claim)}
+    if (resources := held_by(op)) is not None:
+        held = {resource: 0 for resource in resources if resource is op.result or not is_tile(resource)}
         while (following := last.next_op) and not following.has_trait(IsTerminator):
             if isinstance(following, warp.RoleOp) or any(x in held for x in touched_by(following, held)):
                 break
@@ -49,29 +50,31 @@ def _place_wait(op: tile.MatmulOp) -> tm.OrderOp:
 
 
 def _owns_its_lanes(role: warp.RoleOp | host.LaunchOp) -> bool:
-    """Whether each warp has the same lanes to itself in every buffer, and so can reuse them unasked."""
+    """Whether each warp has the same lanes of every buffer to itself, and so needs no barrier for them."""
     target, warps = architecture_of(role), role.warps.data
-    shapes = (tile.shape_of(op.result.type) for op in tensor_products(role))
+    shapes = (tile.shape_of(op.result.type) for op in tensor_core_matmuls(role))
     splits = (split_of(target, m, n, warps) for m, n in shapes)
     return warps <= 2 * WARPGROUP and all(split and split.column_groups == 1 for split in splits)
 
 
 def _store(builder: Builder, value: SSAValue, buffer: SSAValue, private: bool) -> None:
     if not private:
-        hand_over(builder)
+        sync_tensor_memory(builder)
     builder.insert(tm.StoreOp(value, buffer, builder.constant(0, i32)))
     builder.insert(tm.CompleteOp("stores"))
 
 
-def _issue(total: Sum, fences: dict[tile.MatmulOp, tm.OrderOp], private: bool) -> list[mbarrier.WaitOp]:
-    """Rewrite one sum, and give its waits, whose parities are not right yet."""
-    first, waits = total.links[0], list[mbarrier.WaitOp]()
+def _issue(
+    total: Accumulator, fences: dict[tile.MatmulOp, tm.OrderOp], private: bool
+) -> list[mbarrier.WaitOp]:
+    """Lower the matmuls of one accumulator, and return their waits. Their parities are set later."""
+    first, waits = total.matmuls[0], list[mbarrier.WaitOp]()
     top = Builder.before(first).at_start(warp.role_of(first).body.block)
     zero, buffer = top.constant(0, i32), top.value(tm.AllocOp("sum", total.type), "sum")
     stored = total.loop is not None or not total.starts_at_zero
     if stored and total.start:
         _store(Builder.before(total.loop or first), total.start, buffer, private)
-    for op in total.links:
+    for op in total.matmuls:
         builder, left = Builder.before(op), op.left
         done = top.value(mbarrier.AllocOp("product", 1), "product")
         top.insert(mbarrier.InitOp(done, 1))
@@ -80,40 +83,44 @@ def _issue(total: Sum, fences: dict[tile.MatmulOp, tm.OrderOp], private: bool) -
             _store(builder, op.left, left, private)
         if any(shared.managed for x in (op.left, op.right) if (shared := buffer_of(x))):
             builder.insert(async_copy.FenceOp())
-        hand_over(builder)
+        sync_tensor_memory(builder)
         adds = builder.constant(1, i1) if stored or op is not first else None
         builder.insert(tm.Tcgen05Op(left, op.right, buffer, zero, adds))
         builder.insert(tm.SignalOp(done, zero))
         waits.append(Builder.before(fences[op]).insert(mbarrier.WaitOp(done, zero, zero)))
-    builder = Builder.after(total.loop or fences[total.links[-1]])
+    builder = Builder.after(total.loop or fences[total.matmuls[-1]])
     loaded = builder.value(tm.LoadOp(buffer, zero, tile.RegType.of(total.total)), total.total.name_hint)
     builder.insert(tm.CompleteOp("loads"))
     total.total.replace_all_uses_with(loaded)
-    drop_links(total)
+    erase_matmuls(total)
     return waits
 
 
 def _flip_parity(block: Block, wait: mbarrier.WaitOp, state: Sequence[SSAValue]) -> Sequence[SSAValue]:
-    """Carry the parity of a wait through the loops and branches around it."""
+    """Carry the parity of a wait through the loops and branches around it, and flip it after each wait."""
     around = block.find_ancestor_op_in_block(wait)
     if around is wait:
         wait.operands = [wait.barriers, wait.slot, *state]
         return [Builder.after(wait).apply("xor", state[0], 1)]
-    return thread(around, state, lambda inner, state: _flip_parity(inner, wait, state)) if around else state
+    return (
+        add_carried_values(around, state, lambda inner, state: _flip_parity(inner, wait, state))
+        if around
+        else state
+    )
 
 
 @dataclass(frozen=True)
 class IssueInRole(LaunchPass):
-    """On a target with tensor memory, have one thread of the role start each `tile.matmul` that is left."""
+    """On a target with tensor memory, make one thread of the role issue each remaining `tile.matmul`."""
 
     name = "async-issue-in-role"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if "tcgen05" not in architecture_of(launch).features or not (products := tensor_products(launch)):
+        if "tcgen05" not in architecture_of(launch).features or not (matmuls := tensor_core_matmuls(launch)):
             return
-        private = all(map(_owns_its_lanes, {warp.role_of(op) for op in products}))
-        fences = {op: _place_wait(op) for op in products}
-        waits = [wait for total in sums_of(launch) for wait in _issue(total, fences, private)]
+        private = all(map(_owns_its_lanes, {warp.role_of(op) for op in matmuls}))
+        fences = {op: _place_wait(op) for op in matmuls}
+        waits = [wait for total in accumulators_of(launch) for wait in _issue(total, fences, private)]
         for wait in waits:
             _flip_parity(warp.role_of(wait).body.block, wait, [wait.parity])
         remove_dead_code(launch)

@@ -1,4 +1,4 @@
-"""Tidy a function for its readers: the passes make constants wherever they need one."""
+"""Merge equal integer constants, so that the IR is easier to read. Other passes make many copies."""
 
 from dataclasses import dataclass
 

@@ -1,180 +1,220 @@
-"""Decide what runs ahead, what runs late, and how deep each ring is. The passes after this only carry it out.
+"""Decide which copies run ahead, which matmuls are software-pipelined, and how many stages each buffer has.
 
-- A fetch runs ahead, in a loading role, if that role can work out where and when from scalars alone.
-- Fetches that feed the same generation of products share a channel. A product's generation is one more than
-  that of any product whose result it multiplies: Q·K is the first, and P·V the second. The arms of a
-  branch share a channel too, if the tiles of one fit the slots of the other.
-- A product of computed operands that only adds to a loop's variable runs one iteration late, so that the next
-  operands are computed under it. With several generations, warpgroups also take turns: each computes while
-  the others multiply.
-- Products that only accumulate from shared memory linger: the next iteration's are issued before they end.
-- With tensor memory, products that need nothing from registers get a role of their own, in pairs of blocks if
-  those share their right operands.
-- With `mma.sync` there is one role. Its loops' fetches run ahead by whole iterations, and nothing runs late.
+This pass only records its decisions, in attributes of the `schedule` dialect. Later passes carry them out.
+
+- A copy to shared memory runs ahead, in a producer role, if that role can compute its address and its control
+  flow from scalars alone.
+- Copies that feed the same generation of matmuls share a channel. A matmul's generation is one more than that
+  of any matmul whose result it multiplies, so Q·K is the first and P·V is the second. The two arms of a
+  branch also share a channel, if the tiles of one fit the stages of the other.
+- A matmul that has computed operands and only adds to a loop-carried accumulator is software-pipelined. It
+  runs one iteration late, so that it overlaps the computation of its next operands. With several generations,
+  the warpgroups also ping-pong: each does its arithmetic while the others run MMAs.
+- Matmuls that only accumulate operands from shared memory stay in flight, so the next iteration's are issued
+  before they complete.
+- With tensor memory, matmuls that need nothing from registers get a role of their own. They run across pairs
+  of blocks if those blocks share their right operands.
+- With `mma.sync` there is only one role. The copies in its loops run ahead by whole iterations, and no matmul
+  is software-pipelined.
 """
 
 from dataclasses import dataclass
 from itertools import chain
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import SSAValue
 
 from ...dialects import host, tile, warp
-from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse, where
+from ...dialects.schedule import CopySchedule, LaunchSchedule, LoopSchedule, OverlapSchedule, add_remark
 from ...hardware.architectures import SYSTEM_SHARED_BYTES, WARPGROUP
 from ...hardware.cost import MAX_STAGES
 from ..analysis.flow import (
     accumulates_in_place,
     carried_position,
+    control_dependences,
     dependencies,
     is_inside,
     is_tile,
-    steering,
 )
-from ..analysis.memory import accesses_of, buffer_of, roots, written_roots
-from ..analysis.products import (
+from ..analysis.matmuls import (
     WORKING_REGISTERS,
     accumulator_registers,
     computing_registers,
     registers_of,
-    tensor_products,
+    tensor_core_matmuls,
 )
-from ..marks import (
-    CHANNEL,
-    DEPTH,
-    INDEPENDENT,
-    LATE,
-    LINGERS,
-    MANAGED,
-    OFFLOADED,
-    PAIRED,
-    TEAMS,
-    TURNS,
-    remark,
-)
+from ..analysis.memory import accesses_of, buffer_of, roots, written_roots
+from ..analysis.ordering import ordering_ops
 from ..rewriting import LaunchPass, all_of
-from .group_copies import obstacle_in_role, repeats_in_a_point
-from .offload_products import offload_obstacle
-from .pairs import fetches_to_halve
+from .group_copies import obstacle_in_role, repeats_in_a_work_tile
+from .guarded_loads import ordering_obstacle, waits_before
+from .offload_mmas import offload_obstacle
+from .pairs import copies_to_halve
 from .rings import (
-    OVERLAP_DEPTH,
+    MIN_OVERLAP_STAGES,
     channels_of,
     generations_in,
     innermost,
     rings_of,
     room_for,
     slot_bytes,
-    staged_fetches,
+    staged_copies,
 )
 
-MAX_GROUP_DEPTH = 4  # In place of `MAX_STAGES` for `mma.sync`, whose steps take longer.
+MAX_CP_ASYNC_STAGES = 4  # This replaces `MAX_STAGES` for `mma.sync`, whose K steps take longer.
 
 
-def _obstacle(fetch: tile.FetchOp, launch: host.LaunchOp) -> str | None:
-    """Why a fetch cannot run ahead of the computation, if it cannot."""
-    written = written_roots(launch)
-    if roots(fetch.view) & written:
-        return "the kernel also writes that array"
-    needed = dependencies(
-        [fetch.view, *fetch.at, *steering(fetch, launch)], lambda x: not is_inside(x, launch)
-    )
+def _obstacle(copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> str | None:
+    """The reason why a copy cannot run ahead of the computation, or None if it can."""
+    if obstacle := ordering_obstacle(copy, launch):
+        return obstacle
+    written, inputs = written_roots(launch), [copy.view, *copy.at, *control_dependences(copy, launch)]
+    inputs += [
+        x for wait in waits_before(copy, launch) for x in (*wait.operands, *control_dependences(wait, launch))
+    ]
+    needed = dependencies(inputs, lambda x: not is_inside(x, launch))
     if any(map(is_tile, needed)):
-        return "its place or its control flow depends on a computed tile"
+        return "its address or its control flow depends on a computed tile"
     if any(
         isinstance(op := x.owner, tile.LoadOp | tile.IndexedOp) and roots(op.view) & written for x in needed
     ):
-        return "its place or its control flow depends on memory that the kernel writes"
-    return obstacle_in_role(fetch) if architecture_of(launch).multiplies_by_warp else None
+        return "its address or its control flow depends on memory that the kernel writes"
+    return obstacle_in_role(copy) if architecture_of(launch).multiplies_by_warp else None
 
 
-def _take_turns(fetches: list[tile.FetchOp]) -> bool:
-    """Whether these feed one chain of products, so that each channel can load under another's product."""
-    block, *others = {fetch.parent_block() for fetch in fetches}
+def _feed_one_chain(copies: list[tile.CopyToSharedOp]) -> bool:
+    """Whether these copies feed one chain of matmuls, so that each can load during another's matmul."""
+    block, *others = {copy.parent_block() for copy in copies}
     chained = block is not None and max(generations_in(block).values()) > 1
-    return chained and not others and len(channels_of(fetches)) > 1
+    return chained and not others and len(channels_of(copies)) > 1
 
 
-def _depths(fetches: list[tile.FetchOp], launch: host.LaunchOp) -> tuple[int, int]:
-    """The depths of the innermost rings and of the others."""
-    inner = slot_bytes(innermost(fetches, launch))
-    outer, room = slot_bytes(fetches) - inner, room_for(fetches, launch)
-    least = launch.stages.data if launch.stages else OVERLAP_DEPTH
-    outer_depth = OVERLAP_DEPTH if least * inner + OVERLAP_DEPTH * outer <= room else 1
-    most = (room - outer_depth * outer) // inner
+def _stage_counts(copies: list[tile.CopyToSharedOp], launch: host.LaunchOp) -> tuple[int, int]:
+    """The number of stages for the innermost ring buffers, and the number for all the others."""
+    inner = slot_bytes(innermost(copies, launch))
+    outer, room = slot_bytes(copies) - inner, room_for(copies, launch)
+    least = launch.stages.data if launch.stages else MIN_OVERLAP_STAGES
+    outer_stages = MIN_OVERLAP_STAGES if least * inner + MIN_OVERLAP_STAGES * outer <= room else 1
+    most = (room - outer_stages * outer) // inner
     if most < (least if launch.stages else 1):
         wanted, limit = least if launch.stages else 1, architecture_of(launch).shared_bytes
         raise refuse(
-            fetches[0],
+            copies[0],
             f"{wanted} stage{'s' * (wanted > 1)} of these tiles would take shared memory to "
             f"{limit - room + outer + wanted * inner} bytes, and a block has {limit}; "
             + (f"use at most {most} stages, or a smaller tile" if most > 0 else "use a smaller tile"),
         )
     if launch.stages:
-        return least, outer_depth
+        return least, outer_stages
     if (target := architecture_of(launch)).multiplies_by_warp:
-        # A second block on the multiprocessor works through this one's barriers: worth more than depth.
-        beside = (room - outer_depth * outer - (target.shared_bytes + SYSTEM_SHARED_BYTES) // 2) // inner
-        if beside >= OVERLAP_DEPTH and launch.warps.data <= WARPGROUP:
+        # A second block on the multiprocessor works while this one waits at barriers. That is worth more than
+        # extra stages.
+        beside = (room - outer_stages * outer - (target.shared_bytes + SYSTEM_SHARED_BYTES) // 2) // inner
+        if beside >= MIN_OVERLAP_STAGES and launch.warps.data <= WARPGROUP:
             most = beside
-        elif _take_turns(innermost(fetches, launch)):
-            most = 1  # More slots would only take registers to count.
-        most = min(most, MAX_GROUP_DEPTH)
-    return min(most, MAX_STAGES), outer_depth
+        elif _feed_one_chain(innermost(copies, launch)):
+            most = 1  # More stages would only cost the registers that count them.
+        most = min(most, MAX_CP_ASYNC_STAGES)
+    return min(most, MAX_STAGES), outer_stages
 
 
-def _ring_depth(operand: SSAValue, loop: scf.ForOp) -> int:
-    """How many iterations' worth of a shared operand can exist at once; 0 for one that threads write."""
+def _ring_stages(operand: SSAValue, loop: scf.ForOp) -> int:
+    """For how many iterations a shared operand can be held at once. It is 0 if threads write it."""
     buffer = buffer_of(operand)
     if buffer is None or not loop.is_ancestor(buffer):
         return MAX_STAGES
-    depths = (op.attributes.get(DEPTH) for op in accesses_of(buffer.result))
-    return next((depth.data for depth in depths if isinstance(depth, Number)), 0)
+    return next(filter(None, map(CopySchedule.stages.get, accesses_of(buffer.result))), 0)
 
 
-def _can_run_late(product: tile.MatmulOp, loop: scf.ForOp) -> bool:
-    """Whether the product, and what leads to it from its own variable, is needed by nothing else."""
-    if (position := carried_position(product)) is None:
+def _can_pipeline(matmul: tile.MatmulOp, loop: scf.ForOp) -> bool:
+    """Whether no other op needs the matmul's result, or the values that lead to it from its accumulator."""
+    if (position := carried_position(matmul)) is None:
         return False
     value: SSAValue = loop.body.block.args[1 + position]
     while (
         (use := value.get_unique_use())
         and tile.function_of(use.operation)
-        and use.operation.parent is product.parent
+        and use.operation.parent is matmul.parent
     ):
         value = use.operation.results[0]
-    return value is product.accumulator and value.has_one_use()
+    return value is matmul.accumulator and value.has_one_use()
 
 
-def _can_wait(operand: SSAValue, loop: scf.ForOp, late: list[tile.MatmulOp]) -> bool:
-    """Whether an operand of a late product can be kept until the next iteration."""
+def _can_wait(operand: SSAValue, loop: scf.ForOp, pipelined: list[tile.MatmulOp]) -> bool:
+    """Whether an operand of a pipelined matmul can be kept until the next iteration."""
     if (buffer := buffer_of(operand)) is None:
-        return not isinstance(operand.owner, tile.DecompressOp)  # That one must stay beside its product.
-    depth, others = _ring_depth(operand, loop), [op for op in accesses_of(buffer.result) if op not in late]
-    if depth == 0:  # Threads write it: that can follow the late product, if nothing else reads it.
+        # A decompression must stay beside its matmul.
+        return not isinstance(operand.owner, tile.DecompressOp)
+    stages, others = (
+        _ring_stages(operand, loop),
+        [op for op in accesses_of(buffer.result) if op not in pipelined],
+    )
+    # Threads write it. Their writes can move after the pipelined matmul, if nothing else reads it.
+    if stages == 0:
         return all(isinstance(op, tile.WriteOp) and op.parent is loop.body.block for op in others)
-    return depth >= OVERLAP_DEPTH or all(isinstance(op, tile.FetchOp) for op in others)
+    return stages >= MIN_OVERLAP_STAGES or all(isinstance(op, tile.CopyToSharedOp) for op in others)
 
 
-def _offload(launch: host.LaunchOp, ahead: list[tile.FetchOp]) -> None:
+def _offload(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> None:
     if obstacle := offload_obstacle(launch, ahead):
         if scaled := all_of(tile.DequantizeOp, launch):
             raise refuse(
-                scaled[0], f"block-scaled products need a role of their own, but {obstacle}; change that"
+                scaled[0], f"block-scaled matmuls need a role of their own, but {obstacle}; change that"
             )
-        return remark(launch, f"the products have no role of their own: {obstacle}")
-    launch.attributes[OFFLOADED] = UnitAttr()
-    for fetch in fetches_to_halve(launch, ahead):
-        launch.attributes[PAIRED] = fetch.attributes[PAIRED] = UnitAttr()
+        return add_remark(launch, f"the matmuls have no role of their own: {obstacle}")
+    LaunchSchedule.mma_role.set(launch)
+    for copy in copies_to_halve(launch, ahead):
+        LaunchSchedule.paired.set(launch)
+        CopySchedule.paired.set(copy)
+
+
+def _copies_that_run_ahead(launch: host.LaunchOp) -> list[tile.CopyToSharedOp]:
+    """Choose the copies that run ahead, and leave a remark about each that cannot."""
+    ahead: list[tile.CopyToSharedOp] = []
+    for copy in staged_copies(launch):
+        if architecture_of(launch).multiplies_by_warp and not repeats_in_a_work_tile(copy):
+            continue
+        if obstacle := _obstacle(copy, launch):
+            add_remark(launch, f"the load at {where(copy)} does not run ahead: {obstacle}")
+        else:
+            ahead.append(copy)
+    return ahead
+
+
+def _assign_channels(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> None:
+    (inner_stages, outer_stages), inner = _stage_counts(ahead, launch), innermost(ahead, launch)
+    for number, ring in enumerate(rings_of(ahead)):
+        for copy in chain(*ring):
+            CopySchedule.channel.set(copy, f"ring{number}")
+            CopySchedule.stages.set(copy, inner_stages if copy in inner else outer_stages)
+
+
+def _can_stay_in_flight(op: tile.MatmulOp, loop: scf.ForOp) -> bool:
+    stages = (0 if is_tile(x) else _ring_stages(x, loop) for x in (op.left, op.right))
+    return accumulates_in_place(op) and min(stages) >= MIN_OVERLAP_STAGES
+
+
+def _matmuls_to_pipeline(candidates: list[tile.MatmulOp], loop: scf.ForOp) -> list[tile.MatmulOp]:
+    """The candidates that can run an iteration late, if they have computed operands that can all wait."""
+    pipelined = [op for op in candidates if _can_pipeline(op, loop)]
+    operands = [x for op in pipelined for x in (op.left, op.right)]
+    computed = any(is_tile(x) or _ring_stages(x, loop) == 0 for x in operands)
+    return pipelined if computed and all(_can_wait(x, loop, pipelined) for x in operands) else []
+
+
+def _has_registers_for(pipelined: list[tile.MatmulOp], loop: scf.ForOp, warps: int) -> bool:
+    needed = accumulator_registers(loop, warps) + WORKING_REGISTERS
+    needed += sum(registers_of(x, warps) for x in {op.left for op in pipelined if is_tile(op.left)})
+    return needed <= computing_registers(architecture_of(loop), warps)
 
 
 @dataclass(frozen=True)
-class Schedule(LaunchPass):
-    """Mark the fetches that run ahead, the depths of their rings, and the products that run late or linger.
+class AsyncSchedule(LaunchPass):
+    """Mark the copies that run ahead, their stages, and the matmuls that overlap the next iteration.
 
-    `overlap=false` keeps every product in its own iteration, and `turns=false` lets warpgroups run free.
+    `overlap=false` keeps every matmul in its own iteration. `turns=false` turns off ping-pong within a loop.
     """
 
     name = "async-schedule"
@@ -182,58 +222,38 @@ class Schedule(LaunchPass):
     turns: bool = True
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if MANAGED not in launch.attributes or all_of(warp.RoleOp, launch):
+        if not LaunchSchedule.managed.is_set(launch) or all_of(warp.RoleOp, launch):
             return
-        ahead: list[tile.FetchOp] = []
-        by_warp = architecture_of(launch).multiplies_by_warp
-        for fetch in staged_fetches(launch):
-            if by_warp and not repeats_in_a_point(fetch):
-                continue
-            if obstacle := _obstacle(fetch, launch):
-                remark(launch, f"the load at {where(fetch)} does not run ahead: {obstacle}")
-            else:
-                ahead.append(fetch)
-        if len(ahead) < len(staged_fetches(launch)) or not ahead:
-            launch.attributes.pop(TEAMS, None)
-        if "tcgen05" in architecture_of(launch).features and tensor_products(launch):
+        target, ahead = architecture_of(launch), _copies_that_run_ahead(launch)
+        if len(ahead) < len(staged_copies(launch)) or not ahead:
+            LaunchSchedule.ping_pong.pop(launch)
+        if "tcgen05" in target.features and tensor_core_matmuls(launch):
             _offload(launch, ahead)
         if ahead:
-            (inner_depth, outer_depth), inner = _depths(ahead, launch), innermost(ahead, launch)
-            for number, ring in enumerate(rings_of(ahead)):
-                for fetch in chain(*ring):
-                    fetch.attributes[CHANNEL] = StringAttr(f"ring{number}")
-                    fetch.attributes[DEPTH] = Number(inner_depth if fetch in inner else outer_depth)
-        for loop in all_of(scf.ForOp, launch) if OFFLOADED not in launch.attributes else ():
-            products = tensor_products(loop)
-            own = products and all(op.parent is loop.body.block for op in products)
-            if own and self.overlap and not by_warp and INDEPENDENT not in loop.attributes:
-                self._overlap(loop, products, launch)
+            _assign_channels(launch, ahead)
+        if not self.overlap or target.multiplies_by_warp or LaunchSchedule.mma_role.is_set(launch):
+            return
+        for loop in all_of(scf.ForOp, launch):
+            matmuls = tensor_core_matmuls(loop)
+            own = matmuls and all(op.parent is loop.body.block for op in matmuls) and not ordering_ops(loop)
+            if own and not LoopSchedule.work_tiles.is_set(loop):
+                self._overlap(loop, matmuls, launch)
 
-    def _overlap(self, loop: scf.ForOp, products: list[tile.MatmulOp], launch: host.LaunchOp) -> None:
-        def can_linger(op: tile.MatmulOp) -> bool:
-            rings = (0 if is_tile(x) else _ring_depth(x, loop) for x in (op.left, op.right))
-            return accumulates_in_place(op) and min(rings) >= OVERLAP_DEPTH
-
+    def _overlap(self, loop: scf.ForOp, matmuls: list[tile.MatmulOp], launch: host.LaunchOp) -> None:
         in_registers = "wgmma" in architecture_of(launch).features
-        if in_registers and all(map(can_linger, products)):
-            for op in products:
-                op.attributes[LINGERS] = UnitAttr()
+        if in_registers and all(_can_stay_in_flight(op, loop) for op in matmuls):
+            for op in matmuls:
+                OverlapSchedule.in_flight.set(op)
             return
         generations, warps = generations_in(loop.body.block), launch.warps.data
-        last = max(generations[op] for op in products)
-        late = [op for op in products if generations[op] == last and _can_run_late(op, loop)]
-        operands = [x for op in late for x in (op.left, op.right)]
-        computed = any(is_tile(x) or _ring_depth(x, loop) == 0 for x in operands)
-        if not (computed and all(_can_wait(x, loop, late) for x in operands)):
+        last = max(generations[op] for op in matmuls)
+        if not (pipelined := _matmuls_to_pipeline([op for op in matmuls if generations[op] == last], loop)):
             return
-        needed = accumulator_registers(loop, warps) + WORKING_REGISTERS
-        needed += sum(registers_of(x, warps) for x in {op.left for op in late if is_tile(op.left)})
-        if needed > computing_registers(architecture_of(launch), warps):
-            remark(
-                launch, f"the product at {where(late[0])} does not overlap the next step: registers are short"
-            )
+        if not _has_registers_for(pipelined, loop, warps):
+            place = where(pipelined[0])
+            add_remark(launch, f"the matmul at {place} does not overlap the next step: registers are short")
             return
-        for op in late:
-            op.attributes[LATE] = UnitAttr()
+        for op in pipelined:
+            OverlapSchedule.pipelined.set(op)
         if self.turns and in_registers and warps > WARPGROUP and last > 1:
-            loop.attributes[TURNS] = UnitAttr()
+            LoopSchedule.ping_pong.set(loop)

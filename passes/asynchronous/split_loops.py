@@ -1,8 +1,12 @@
-"""Cut a loop where a test on its counter changes its answer, so that no part has the branch.
+"""Split a loop at the points where a test of its counter changes, so that no part needs the branch.
 
-for i in lo..hi { A; if (start <= i and i < stop) { B } else { C } }
+    for i in lo..hi { A; if (start <= i and i < stop) { B } else { C } }
 
-for i in lo..start { A; C };  for i in start..stop { A; B };  for i in stop..hi { A; C }
+becomes
+
+    for i in lo..start { A; C };  for i in start..stop { A; B };  for i in stop..hi { A; C }
+
+The same iterations run in the same order, because `start` and `stop` are loop-invariant.
 """
 
 from dataclasses import dataclass
@@ -12,15 +16,15 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder
+from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.flow import is_inside, is_tile, terminator
-from ..analysis.masks import Span, first_step_from
-from ..analysis.products import tensor_products
-from ..marks import INDEPENDENT, MANAGED
+from ..analysis.masks import CounterRange, first_step_from
+from ..analysis.matmuls import tensor_core_matmuls
 from ..rewriting import LaunchPass, all_of, body_of, move, remove_dead_code, replace
 
 
-def _span(condition: SSAValue, loop: scf.ForOp) -> Span | None:
-    """Where the condition holds, if it is `counter >= start`, `counter < stop` or both."""
+def _span(condition: SSAValue, loop: scf.ForOp) -> CounterRange | None:
+    """The range in which a condition holds, if it is `counter >= start`, `counter < stop` or both."""
     both = isinstance(op := condition.owner, Operation) and tile.function_of(op) == "and"
     limits: dict[str | None, SSAValue] = {}
     for test in (x.owner for x in (op.operands if isinstance(op, Operation) and both else [condition])):
@@ -30,10 +34,10 @@ def _span(condition: SSAValue, loop: scf.ForOp) -> Span | None:
         if test.operands[0] is not loop.body.block.args[0] or is_inside(test.operands[1], loop):
             return None
         limits[function] = test.operands[1]
-    return Span(limits.get("ge"), limits.get("lt"))
+    return CounterRange(limits.get("ge"), limits.get("lt"))
 
 
-def _split(loop: scf.ForOp, branch: scf.IfOp, span: Span) -> None:
+def _split(loop: scf.ForOp, branch: scf.IfOp, span: CounterRange) -> None:
     builder, carried, start = Builder.before(loop), list(loop.iter_args), loop.lb
     parts = [(limit, side) for limit, side in zip(span, (1, 0)) if limit is not None]
     position = loop.body.block.get_operation_index(branch)
@@ -51,15 +55,15 @@ def _split(loop: scf.ForOp, branch: scf.IfOp, span: Span) -> None:
 
 @dataclass(frozen=True)
 class SplitLoops(LaunchPass):
-    """Split each loop of products at a branch that picks a tile by its counter, such as a guarded mask."""
+    """Split each matmul loop at a branch that selects a tile by the counter, such as a guarded mask."""
 
     name = "async-split-loops"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if MANAGED not in launch.attributes:
+        if not LaunchSchedule.managed.is_set(launch):
             return
         for loop in reversed(all_of(scf.ForOp, launch)):
-            if INDEPENDENT in loop.attributes or not tensor_products(loop):
+            if LoopSchedule.work_tiles.is_set(loop) or not tensor_core_matmuls(loop):
                 continue
             for op in loop.body.ops:
                 if (

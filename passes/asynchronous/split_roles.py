@@ -1,9 +1,11 @@
-"""Give the two sides of the channels their own warps.
+"""Warp specialisation: give the producer and the consumer of the channels their own warps.
 
-Each role gets a copy of the whole loop nest and keeps what its own side needs, so scalar arithmetic is
-repeated rather than passed along, and any nesting of loops and branches works.
+Each role gets a copy of the whole loop nest, and keeps only the ops that its side needs. Scalar arithmetic is
+thus repeated rather than communicated, and any nesting of loops and branches works. The roles exchange data
+only through the channels.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
@@ -13,59 +15,72 @@ from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
+from ...dialects.schedule import LoopSchedule, OverlapSchedule
 from ...hardware.architectures import WARPGROUP, Architecture
+from ..analysis.effects import has_effects
 from ..analysis.flow import is_tile, users
-from ..analysis.memory import buffer_of
-from ..analysis.products import (
+from ..analysis.matmuls import (
     LOADER_REGISTERS,
     WORKING_REGISTERS,
     accumulator_registers,
     computing_registers,
     registers_of,
-    tensor_products,
+    tensor_core_matmuls,
 )
-from ..marks import LATE, TURNS
-from ..rewriting import LaunchPass, all_of, clone, has_effects, move, remove_dead_code
-from .rings import goes_by_tma, teams_of
+from ..analysis.memory import buffer_of
+from ..rewriting import LaunchPass, all_of, clone, move, remove_dead_code
+from .guarded_loads import waits_before
+from .rings import consumer_groups_of, goes_by_tma
 
-# What the loading role would like to keep when one thread issues TMA loads, and when all its threads copy.
+# The registers that the producer role prefers when one thread issues TMA loads, and when all threads copy.
 ISSUING_REGISTERS, COPYING_REGISTERS = 40, 72
 
 
-def _carries_sums(op: channel.HandoverOp) -> bool:
+def _carries_accumulators(op: channel.HandoverOp) -> bool:
     return any(isinstance(buffer.type, tm.TensorType) for buffer in op.creation.buffers)
 
 
-def _is_multiplying(op: Operation) -> bool:
-    """Whether an op is for the role of offloaded products, which takes tiles and gives sums."""
+def _is_mma_role_op(op: Operation) -> bool:
+    """Whether an op belongs to the MMA role, which consumes operand tiles and produces accumulators."""
     if isinstance(op, channel.HandoverOp):
-        return _carries_sums(op) == (op.side.data == "producer")
+        return _carries_accumulators(op) == (op.side.data == "producer")
     return isinstance(op, tm.Tcgen05Op | tm.CopyOp)
 
 
 def is_producing(op: Operation) -> bool:
     if isinstance(op, channel.HandoverOp):
-        return op.side.data == "producer" and not _carries_sums(op)
-    buffer = buffer_of(op.shared) if isinstance(op, tile.FetchOp) else None
+        return op.side.data == "producer" and not _carries_accumulators(op)
+    buffer = buffer_of(op.shared) if isinstance(op, tile.CopyToSharedOp) else None
     return buffer is not None and any(isinstance(user, channel.CreateOp) for user in users(buffer.result))
 
 
+def _keep(role: warp.RoleOp, is_own: Callable[[Operation], bool]) -> None:
+    """Reduce a copy of the kernel to one role's own ops, and the waits for other blocks that guard them."""
+    own = [op for op in role.walk() if isinstance(op, tile.CopyToSharedOp | tm.Tcgen05Op) and is_own(op)]
+    waits = {wait for op in own for wait in waits_before(op, role)}
+    remove_dead_code(role, lambda op: is_own(op) or op in waits)
+
+
 def epilogue_registers(target: Architecture, warps: int, loader: int = ISSUING_REGISTERS) -> int:
-    """What each of `warps` computing warps can have beside a loading and a multiplying warpgroup."""
+    """The registers for each thread of `warps` consumer warps, beside a producer and an MMA warpgroup."""
     total = warps + 2 * WARPGROUP
     pool = target.registers_per_thread(total) * total - (loader + LOADER_REGISTERS) * WARPGROUP
     return min(pool // warps, target.thread_registers) // 8 * 8
 
 
 def _budgets(launch: host.LaunchOp, single: bool) -> tuple[int, int] | tuple[None, None]:
-    """Registers for each loading and each computing thread. The loader gives way when tiles need them."""
-    target, team = architecture_of(launch), launch.warps.data
-    warps = team * teams_of(launch)
+    """The registers for each producer and each consumer thread. The producer yields some to large tiles."""
+    target, group_warps = architecture_of(launch), launch.warps.data
+    warps = group_warps * consumer_groups_of(launch)
     start = target.registers_per_thread(warps + WARPGROUP)
     if start == target.thread_registers:
         return None, None
-    operands = {op.left for op in tensor_products(launch) if is_tile(op.left) and LATE in op.attributes}
-    needed = accumulator_registers(launch, team) + sum(registers_of(x, team) for x in operands)
+    operands = {
+        op.left
+        for op in tensor_core_matmuls(launch)
+        if is_tile(op.left) and OverlapSchedule.pipelined.is_set(op)
+    }
+    needed = accumulator_registers(launch, group_warps) + sum(registers_of(x, group_warps) for x in operands)
     loader = ISSUING_REGISTERS if single else COPYING_REGISTERS
     while (
         loader > LOADER_REGISTERS
@@ -78,9 +93,9 @@ def _budgets(launch: host.LaunchOp, single: bool) -> tuple[int, int] | tuple[Non
 
 @dataclass(frozen=True)
 class SplitRoles(LaunchPass):
-    """Split a block into a loading role, which produces for the channels, and a computing role.
+    """Split a block into a producer role, which loads into the channels, and a consumer role, which computes.
 
-    Offloaded products get a third between them, of one thread.
+    Offloaded matmuls get a third role between those two, in which one thread issues the MMAs.
     """
 
     name = "async-split-roles"
@@ -88,7 +103,7 @@ class SplitRoles(LaunchPass):
     def rewrite(self, launch: host.LaunchOp) -> None:
         if not all_of(channel.CreateOp, launch) or all_of(warp.RoleOp, launch):
             return
-        single = all(goes_by_tma(op) for op in all_of(tile.FetchOp, launch) if is_producing(op))
+        single = all(goes_by_tma(op) for op in all_of(tile.CopyToSharedOp, launch) if is_producing(op))
         offloaded = bool(all_of(tm.Tcgen05Op, launch))
         loader_registers, computing = _budgets(launch, single)
         if offloaded:
@@ -103,15 +118,15 @@ class SplitRoles(LaunchPass):
         if offloaded:
             multiply = builder.insert(warp.RoleOp("multiply", WARPGROUP, LOADER_REGISTERS, single=True))
             clone(ops, builder.at_end(multiply.body.block), {})
-            remove_dead_code(multiply, _is_multiplying)
+            _keep(multiply, _is_mma_role_op)
         compute = builder.insert(warp.RoleOp("compute", launch.warps.data, computing))
         launch.warps = Number(compute.first_warp + compute.warps.data)
         clone(ops, builder.at_end(load.body.block), {})
         move(ops, builder.at_end(compute.body.block))
-        remove_dead_code(load, is_producing)
+        _keep(load, is_producing)
         remove_dead_code(
             compute,
-            lambda op: has_effects(op) and not (is_producing(op) or (offloaded and _is_multiplying(op))),
+            lambda op: has_effects(op) and not (is_producing(op) or (offloaded and _is_mma_role_op(op))),
         )
         for op in load.walk():
-            op.attributes.pop(TURNS, None)
+            LoopSchedule.ping_pong.pop(op)

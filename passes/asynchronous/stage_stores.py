@@ -1,12 +1,16 @@
-"""Store accumulators by way of shared memory, a chunk at a time.
+"""Store accumulators through shared memory, one chunk at a time.
 
-A thread holds an accumulator in pairs scattered over many rows, which makes for slow stores. So each warp
-writes its 16 rows of a chunk of columns to a buffer and, where TMA can, sends them off by itself, with no
-barrier among warps; otherwise the role copies the chunk out row by row. The elementwise ops before the store
-are repeated for each chunk, so that only one chunk of their results is ever in registers.
+Each thread holds pairs of an accumulator's elements that are scattered over many rows, so direct stores are
+slow. Instead, each warp writes its 16 rows of a chunk of columns to a staging buffer. If the Tensor Memory
+Accelerator (TMA) can do the store, each warp then issues its own, with no barrier among the warps. Otherwise
+the role's threads copy the chunk out row by row. TMA stores are asynchronous, so they are used only if no
+later access of the block needs to see them.
 
-In a product that was computed transposed a warp holds columns. A chunk is then some whole rows, which all
-the warps write together, and of which each sends off a panel.
+The elementwise ops before the store are repeated for each chunk, so that only one chunk of their results is
+in registers at a time.
+
+If the matmul was computed transposed, each warp holds columns. A chunk is then a group of whole rows. All the
+warps write it together, and each stores one swizzle atom's width of it.
 """
 
 from dataclasses import dataclass
@@ -22,193 +26,239 @@ from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import Builder, integer_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
+from ...dialects.schedule import LaunchSchedule, LoopSchedule, add_remark
 from ...hardware import tcgen05
-from ..analysis.facts import never_negative
+from ..analysis.alignment import never_negative
 from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_inside
+from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
-from ..analysis.products import tensor_products
-from ..marks import INDEPENDENT, MANAGED, remark
-from ..rewriting import LaunchPass, all_of, cone, erase, remove_dead_code
+from ..analysis.ordering import comes_before, commute, may_precede, ordering_ops
+from ..rewriting import LaunchPass, all_of, backward_slice, erase, remove_dead_code
 from .boxes import Boxes, shifted
 from .chunks import Chunks
 from .staging import (
-    BAND,
     SLOTS,
-    Cut,
-    cut_of,
-    is_turned,
+    WARP_ROWS,
+    Chunking,
+    chunking_of,
+    is_transposed,
     lies_in_chunks,
     slots_that_fit,
     spare_bytes,
     split_by_rows,
-    turned_cut,
+    transposed_chunking,
 )
 
 
 def _are_alternatives(a: Operation, b: Operation, launch: host.LaunchOp) -> bool:
-    """Whether a point of the grid runs at most one of two ops: they lie in the two arms of one branch."""
+    """Whether a work tile runs at most one of two ops, because they are in opposite arms of a branch."""
     around = (op for op in ancestors(a, launch) if op.is_ancestor(b))
-    repeated = any(isinstance(op, LOOPS) and INDEPENDENT not in op.attributes for op in around)
+    repeated = any(isinstance(op, LOOPS) and not LoopSchedule.work_tiles.is_set(op) for op in around)
     return in_different_arms(a, b, launch) and not repeated
 
 
-def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
-    """Whether no later access of this block needs to see the store. Nothing would order one after TMA."""
+def _never_overwrites_itself(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
+    """Whether each iteration of the kernel's own loops around a store writes a different window."""
     for loop in ancestors(store, launch):
-        if isinstance(loop, LOOPS) and INDEPENDENT not in loop.attributes:
+        if isinstance(loop, LOOPS) and not LoopSchedule.work_tiles.is_set(loop):
             if not isinstance(loop, scf.ForOp) or is_inside(store.view, loop):
                 return False
             counter, step = loop.body.block.args[0], integer_of(loop.step) or 0
             windows = zip(store.axes.data, tile.shape_of(store.value.type))
             if not any(store.at[axis] is counter and step >= extent for axis, extent in windows):
                 return False
+    return True
+
+
+def _follows_a_release(op: Operation, store: tile.StoreOp, launch: host.LaunchOp) -> bool:
+    """Whether `op` runs only after a release that follows the store. A release waits for TMA stores."""
+    releases = (x for x in ordering_ops(launch) if x.releases and x.parent is store.parent)
+    between = any(comes_before(store, x) and comes_before(x, op) for x in releases)
+    return between and not may_precede(op, store)
+
+
+def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
+    """Whether no later access of this block needs to see the store before a release has waited for it."""
     others = [op for op in launch.walk() if (view := accessed_view(op)) and roots(view) & roots(store.view)]
-    others = [op for op in others if not _are_alternatives(op, store, launch)]
-    feeding = cone([store.value], lambda op: bool(tile.function_of(op)) or isinstance(op, tile.LoadOp))
+    others = [op for op in others if not (_are_alternatives(op, store, launch) or commute(op, store))]
+    if not others:  # Only combining stores access the array, and their order does not matter.
+        return True
+    if not _never_overwrites_itself(store, launch):
+        return False
+    others = [op for op in others if not _follows_a_release(op, store, launch)]
+    feeding = backward_slice(
+        [store.value], lambda op: bool(tile.function_of(op)) or isinstance(op, tile.LoadOp)
+    )
     return all(op is store or (op in feeding and same_window(op, store)) for op in others)
 
 
-def _can_send(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
+def _can_use_tma(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     """Whether TMA can do this store."""
     suits = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(store.extents) - 1)
+    if store.combine:
+        suits &= tile.dtype_of(store.value.type).name in async_copy.REDUCIBLE[store.combine.data]
     return suits and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
 
 
-def _are_alike(a: tile.StoreOp, b: tile.StoreOp, launch: host.LaunchOp) -> bool:
-    """Whether either of two stores runs, and chunks of whole rows suit both."""
-    rows = [(op.extents[1:], tile.format_of(op.value.type)) for op in (a, b)]
-    return is_turned(a) and is_turned(b) and rows[0] == rows[1] and _are_alternatives(a, b, launch)
+def _can_share_buffer(a: tile.StoreOp, b: tile.StoreOp, launch: host.LaunchOp) -> bool:
+    """Whether at most one of two stores runs, and the same chunks of whole rows suit both."""
+    rows = [(op.extents[1:], tile.dtype_of(op.value.type)) for op in (a, b)]
+    return is_transposed(a) and is_transposed(b) and rows[0] == rows[1] and _are_alternatives(a, b, launch)
 
 
-def _slot_for(builder: Builder, chunk: SSAValue, buffer: SSAValue, slot: int, cut: Cut) -> SSAValue:
-    """A slot as a tile of the chunk's shape."""
-    type = tile.SharedType(tile.shape_of(chunk.type), cut.type.element, cut.type.panels)
+def _slot_for(builder: Builder, chunk: SSAValue, buffer: SSAValue, slot: int, chunking: Chunking) -> SSAValue:
+    """One stage of the staging buffer, as a tile of the chunk's shape."""
+    type = tile.SharedType(tile.shape_of(chunk.type), chunking.type.element, chunking.type.swizzle_atom)
     if not slot and type == buffer.type:
         return buffer
     return builder.value(tile.SlotOp(buffer, builder.constant(slot, i32), type))
 
 
-def _copy_out(builder: Builder, store: tile.StoreOp, slot: SSAValue, number: int, cut: Cut) -> None:
-    place = shifted(builder, store, cut.origins[number])
-    builder.insert(tile.FlushOp(store.view, place, store.axes.data, slot, cut.stack))
+def _copy_out(builder: Builder, store: tile.StoreOp, slot: SSAValue, number: int, chunking: Chunking) -> None:
+    place = shifted(builder, store, chunking.origins[number])
+    builder.insert(
+        tile.CopyFromSharedOp(store.view, place, store.axes.data, slot, chunking.stack)
+    ).combine = store.combine
 
 
 class _Stager:
-    """Rewrites the stores of one launch, which share buffers where they can."""
+    """Rewrites the stores of one launch, and lets them share staging buffers where they can."""
 
     def __init__(self, launch: host.LaunchOp, stores: list[tile.StoreOp]) -> None:
         self.launch = launch
         self.buffers: list[tile.AllocOp] = []
-        """Those from which TMA stores."""
-        self.by_tma = [store for store in stores if _can_send(store, launch)]
+        """The staging buffers from which TMA stores."""
+        self.by_tma = [store for store in stores if _can_use_tma(store, launch)]
         self.one_buffer = stores == self.by_tma and all(
-            _are_alike(*x, launch) for x in combinations(stores, 2)
+            _can_share_buffer(*x, launch) for x in combinations(stores, 2)
         )
-        """Whether the first store's buffer will serve them all, and so may take what memory is spare."""
+        """Whether the first store's buffer will serve all the stores, and so may take all spare memory."""
 
     def stage(self, store: tile.StoreOp) -> bool:
-        """Rewrite one store. True if it now goes by TMA."""
-        launch, turned, by_tma = self.launch, is_turned(store), store in self.by_tma
-        # Tensor memory deals its bands to warps out of order, so there one thread sends the chunk for all.
-        banded = not turned and not isinstance(split_by_rows(store), tcgen05.Split)
-        rows = max(BAND * launch.warps.data, 0 if banded else tcgen05.LANES)
-        if (cut := cut_of(store, gcd(store.extents[0], BAND) if turned else rows, turned)) is None:
+        """Rewrite one store, and return whether it uses TMA."""
+        launch, transposed, by_tma = self.launch, is_transposed(store), store in self.by_tma
+        # Tensor memory assigns rows to warps out of order, so there one thread stores the chunk for all.
+        per_warp = not transposed and not isinstance(split_by_rows(store), tcgen05.Tcgen05Split)
+        rows = max(WARP_ROWS * launch.warps.data, 0 if per_warp else tcgen05.LANES)
+        if (
+            chunking := chunking_of(
+                store, gcd(store.extents[0], WARP_ROWS) if transposed else rows, transposed
+            )
+        ) is None:
             return False
         if self.one_buffer and self.buffers:
             (buffer,) = self.buffers
-            self._send(
-                store, turned_cut(store, tile.SharedType.of(buffer.result).bytes) or cut, buffer, banded
+            self._store_by_tma(
+                store,
+                transposed_chunking(store, tile.SharedType.of(buffer.result).bytes) or chunking,
+                buffer,
+                per_warp,
             )
-        elif not by_tma and (buffer := self._lender(cut)):
-            self._flush_through(store, cut, buffer)
-        elif (slots := min(SLOTS, len(cut.origins), slots_that_fit(launch, cut.type.bytes))) < 1:
+        elif not by_tma and (buffer := self._reusable_buffer(chunking)):
+            self._copy_out_through(store, chunking, buffer)
+        elif (slots := min(SLOTS, len(chunking.origins), slots_that_fit(launch, chunking.type.bytes))) < 1:
             reason = "no shared memory is left to stage it"
-            remark(launch, f"an accumulator is stored straight from registers: {reason}")
+            add_remark(launch, f"an accumulator is stored straight from registers: {reason}")
             return False
         elif by_tma:
-            self._send(store, *self._allocate(store, cut, slots), banded)
+            self._store_by_tma(store, *self._allocate(store, chunking, slots), per_warp)
         else:
-            self._flush(store, cut)
+            self._copy_from_shared(store, chunking)
         erase(store)
         return by_tma
 
-    def _lender(self, cut: Cut) -> tile.AllocOp | None:
-        """An earlier store's buffer through which threads can copy these chunks out."""
+    def _reusable_buffer(self, chunking: Chunking) -> tile.AllocOp | None:
+        """Find an earlier store's buffer through which threads can copy out these chunks."""
         deep = (x for x in self.buffers if number_or(x.slots, 1) >= SLOTS)
-        return next((x for x in deep if cut.type.fits_in(tile.SharedType.of(x.result))), None)
+        return next((x for x in deep if chunking.type.fits_in(tile.SharedType.of(x.result))), None)
 
-    def _allocate(self, store: tile.StoreOp, cut: Cut, slots: int) -> tuple[Cut, tile.AllocOp]:
-        room = slots * cut.type.bytes
+    def _allocate(self, store: tile.StoreOp, chunking: Chunking, slots: int) -> tuple[Chunking, tile.AllocOp]:
+        room = slots * chunking.type.bytes
         room += spare_bytes(self.launch, room) if self.one_buffer else 0
-        if is_turned(store):  # Each chunk costs barriers among all warps: halves are better than two slots.
-            halves = 2 * room >= prod(store.extents) * tile.format_of(cut.type).bytes
-            cut = turned_cut(store, room if halves else max(room // SLOTS, cut.type.bytes)) or cut
-        slots = min(room // cut.type.bytes, len(cut.origins))
-        buffer = tile.AllocOp("staging", cut.type, slots)
+        # Each chunk costs barriers among all the warps, so two large chunks are better than two stages.
+        if is_transposed(store):
+            halves = 2 * room >= prod(store.extents) * tile.dtype_of(chunking.type).bytes
+            chunking = (
+                transposed_chunking(store, room if halves else max(room // SLOTS, chunking.type.bytes))
+                or chunking
+            )
+        slots = min(room // chunking.type.bytes, len(chunking.origins))
+        buffer = tile.AllocOp("staging", chunking.type, slots)
         Builder.before(store).at_start(self.launch.body.block).value(buffer, "staging")
         self.buffers.append(buffer)
-        return cut, buffer
+        return chunking, buffer
 
-    def _chunks(self, store: tile.StoreOp, cut: Cut, by_tma: bool) -> Chunks:
-        """A copy by threads needs the spare registers itself, so only with TMA do loads start early."""
-        return Chunks(store, self.launch, cut.origins, cut.type.shape, eager=by_tma)
+    def _chunks(self, store: tile.StoreOp, chunking: Chunking, by_tma: bool) -> Chunks:
+        """Loads start early only with TMA, because a copy by threads needs the spare registers itself."""
+        return Chunks(store, self.launch, chunking.origins, chunking.type.shape, eager=by_tma)
 
-    def _flush(self, store: tile.StoreOp, cut: Cut) -> None:
-        builder, chunks = Builder.before(store), self._chunks(store, cut, by_tma=False)
-        buffer = builder.value(tile.AllocOp("staging", cut.type, managed=True), "staging")
+    def _copy_from_shared(self, store: tile.StoreOp, chunking: Chunking) -> None:
+        builder, chunks = Builder.before(store), self._chunks(store, chunking, by_tma=False)
+        buffer = builder.value(tile.AllocOp("staging", chunking.type, managed=True), "staging")
         corner = builder.indices([0, 0])
-        for number in range(len(cut.origins)):
+        for number in range(len(chunking.origins)):
             builder.insert(tile.WriteOp(chunks.chunk(builder, number), buffer, corner))
-            _copy_out(builder, store, buffer, number, cut)
+            _copy_out(builder, store, buffer, number, chunking)
 
-    def _flush_through(self, store: tile.StoreOp, cut: Cut, buffer: tile.AllocOp) -> None:
-        """Copy out by threads through the buffer of another store's TMA, which could else cost a stage."""
-        builder, chunks = Builder.before(store), self._chunks(store, cut, by_tma=False)
+    def _copy_out_through(self, store: tile.StoreOp, chunking: Chunking, buffer: tile.AllocOp) -> None:
+        """Copy out with threads through another store's TMA buffer. A new buffer could cost a load stage."""
+        builder, chunks = Builder.before(store), self._chunks(store, chunking, by_tma=False)
         builder.insert(async_copy.WaitOp("stores", 0))
         builder.insert(warp.SyncOp("role"))
-        for number in range(len(cut.origins)):
+        for number in range(len(chunking.origins)):
             chunk = chunks.chunk(builder, number)
-            slot = _slot_for(builder, chunk, buffer.result, number % SLOTS, cut)
+            slot = _slot_for(builder, chunk, buffer.result, number % SLOTS, chunking)
             builder.insert(tile.WriteOp(chunk, slot, builder.indices([0, 0])))
             builder.insert(warp.SyncOp("role"))
-            _copy_out(builder, store, slot, number, cut)
+            _copy_out(builder, store, slot, number, chunking)
         builder.insert(warp.SyncOp("role"))
 
-    def _send(self, store: tile.StoreOp, cut: Cut, buffer: tile.AllocOp, banded: bool) -> None:
-        builder, chunks = Builder.before(store), self._chunks(store, cut, by_tma=True)
-        slots, scope = number_or(buffer.slots, 1), "warp" if banded else "role"
-        assert cut.type.panels is not None
-        boxes_of = cache(partial(Boxes, builder, store, self.launch, cut.type.panels))
-        corner, stack = builder.indices([0, 0]), cut.stack if banded else ()
-        # Unless the last tile's chunks went evenly round the slots, the first here waits for all of them.
-        drains = is_turned(store) or len(cut.origins) % slots != 0
-        for number, at in enumerate(cut.origins):
+    def _store_by_tma(
+        self, store: tile.StoreOp, chunking: Chunking, buffer: tile.AllocOp, per_warp: bool
+    ) -> None:
+        builder, chunks = Builder.before(store), self._chunks(store, chunking, by_tma=True)
+        slots, scope = number_or(buffer.slots, 1), "warp" if per_warp else "role"
+        assert chunking.type.swizzle_atom is not None
+        boxes_of = cache(partial(Boxes, builder, store, self.launch, chunking.type.swizzle_atom))
+        combine = store.combine and store.combine.data
+        corner, stack = builder.indices([0, 0]), chunking.stack if per_warp else ()
+        # If the previous tile's chunks did not go evenly round the stages, the first chunk waits for them
+        # all.
+        drains = is_transposed(store) or len(chunking.origins) % slots != 0
+        for number, at in enumerate(chunking.origins):
             chunk = chunks.chunk(builder, number)
             rows, columns = tile.shape_of(chunk.type)
-            boxes = boxes_of(BAND if banded else rows)
-            slot = _slot_for(builder, chunk, buffer.result, number % slots, cut)
+            boxes = boxes_of(WARP_ROWS if per_warp else rows)
+            slot = _slot_for(builder, chunk, buffer.result, number % slots, chunking)
             if not (drains and 0 < number < slots):
                 builder.insert(async_copy.WaitOp("stores", 0 if drains and number == 0 else slots - 1))
                 builder.insert(warp.SyncOp(scope))
             builder.insert(tile.WriteOp(chunk, slot, corner))
             builder.insert(async_copy.FenceOp())
             builder.insert(warp.SyncOp(scope))
-            across = columns > boxes.width  # One thread would take long to start them all.
+            # Each warp then issues one box, since one thread would be slow to issue them all.
+            across = columns > boxes.width
             for left in range(0, columns, boxes.width * (self.launch.warps.data if across else 1)):
                 origin = builder.indices([0, left]) if left else corner
                 place = boxes.coordinates((at[0], at[1] + left))
-                builder.insert(async_copy.StoreOp(slot, origin, boxes.map, place, banded, stack, across))
+                builder.insert(
+                    async_copy.StoreOp(slot, origin, boxes.map, place, per_warp, stack, across, combine)
+                )
             builder.insert(async_copy.CommitOp("stores"))
 
 
 @dataclass(frozen=True)
 class StageStores(LaunchPass):
-    """Store accumulators in chunks of columns through shared memory, by TMA where it applies."""
+    """Store accumulators through shared memory in chunks of columns, by TMA where possible."""
 
     name = "async-stage-stores"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if MANAGED not in launch.attributes or not tensor_products(launch) or all_of(warp.RoleOp, launch):
+        if (
+            not LaunchSchedule.managed.is_set(launch)
+            or not tensor_core_matmuls(launch)
+            or all_of(warp.RoleOp, launch)
+        ):
             return
         stores = [op for op in all_of(tile.StoreOp, launch) if lies_in_chunks(op)]
         stager = _Stager(launch, stores)

@@ -1,6 +1,7 @@
-"""How an accumulator is cut into chunks on its way out, and how much shared memory those get.
+"""How an accumulator is divided into chunks for storing, and how much shared memory the chunks get.
 
-The tensor cores wait while a tile goes through the staging slots, so these get what the rings cannot use.
+The tensor cores are idle while a tile passes through the staging buffer, so that buffer gets all the memory
+that the ring buffers cannot use.
 """
 
 from collections.abc import Sequence
@@ -12,22 +13,22 @@ from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
 from ...hardware import mma_sync, wgmma
 from ...hardware.architectures import WARPGROUP
-from ...hardware.shared_layout import SWIZZLE_ROWS, widest_panels
+from ...hardware.shared_layout import SWIZZLE_ROWS, widest_swizzle_atom
 from ...hardware.stacking import box_of
-from ..analysis.facts import facts
+from ..analysis.alignment import alignment_of
 from ..analysis.flow import is_tile
-from ..analysis.products import split_of, tensor_products
-from ..rewriting import cone
+from ..analysis.matmuls import split_of, tensor_core_matmuls
+from ..rewriting import backward_slice
 from .chunks import stored_tile
-from .rings import OVERLAP_DEPTH, innermost, room_for, slot_bytes, staged_fetches, teams_of
+from .rings import MIN_OVERLAP_STAGES, consumer_groups_of, innermost, room_for, slot_bytes, staged_copies
 
-BAND = wgmma.ROWS // WARPGROUP  # The neighbouring rows of an accumulator that one warp holds.
-SLOTS = 2  # One chunk is written while TMA reads the one before.
-AMPLE = 4  # A ring of this depth is worth more than a second slot.
+WARP_ROWS = wgmma.ROWS // WARPGROUP  # The consecutive rows of an accumulator that one warp holds.
+SLOTS = 2  # One chunk is written while TMA reads the previous one.
+AMPLE_STAGES = 4  # This many stages for the loads are worth more than a second stage for the stores.
 
 
-def split_by_rows(store: tile.StoreOp, order: Sequence[int] = (0, 1)) -> wgmma.Split | None:
-    """How warps share the stored tile, if in this order of axes they hold an accumulator's whole rows."""
+def split_by_rows(store: tile.StoreOp, order: Sequence[int] = (0, 1)) -> wgmma.WgmmaSplit | None:
+    """How warps share the stored tile, if they hold whole rows of an accumulator with this order of axes."""
     shape = tile.shape_of(stored_tile(store).type)
     if len(shape) != 2:
         return None
@@ -36,76 +37,84 @@ def split_by_rows(store: tile.StoreOp, order: Sequence[int] = (0, 1)) -> wgmma.S
     return split if split and split.column_groups == 1 and split.layout.transposed(order) == layout else None
 
 
-def is_turned(store: tile.StoreOp) -> bool:
-    """Whether the stored tile is a large `wgmma` accumulator transposed, and goes out along its rows."""
+def is_transposed(store: tile.StoreOp) -> bool:
+    """Whether the stored tile is a large `wgmma` accumulator transposed, and is stored along its rows."""
     shape = tile.shape_of(store.value.type)
     if "wgmma" not in architecture_of(store).features or len(shape) != 2 or shape[0] < wgmma.ROWS:
         return False
-    along_rows = facts(store.view, likely=True).unit == store.axes.data[1]
+    along_rows = alignment_of(store.view, likely=True).unit == store.axes.data[1]
     return along_rows and split_by_rows(store, (1, 0)) is not None
 
 
 def lies_in_chunks(store: tile.StoreOp) -> bool:
-    """Whether the stored tile is an accumulator of which every warp holds a like part of each chunk."""
+    """Whether the stored tile is an accumulator of which every warp holds an equal part of each chunk."""
     if not architecture_of(store).multiplies_by_warp:
-        return split_by_rows(store) is not None or is_turned(store)
+        return split_by_rows(store) is not None or is_transposed(store)
     type = tile.RegType.of(stored_tile(store)) if is_tile(store.value) else None
     if not (
         type and type.rank == 2 and type.layout and (split := mma_sync.split_with(type.layout, *type.shape))
     ):
         return False
-    rows, size = BAND * type.layout.warps, tile.format_of(type).bytes
-    panels = widest_panels((rows, type.shape[1]), size, 1)
+    rows, size = WARP_ROWS * type.layout.warps, tile.dtype_of(type).bytes
+    swizzle_atom = widest_swizzle_atom((rows, type.shape[1]), size, 1)
     period = mma_sync.COLUMNS * split.column_groups * size
-    return panels is not None and type.shape[0] % rows == 0 and panels.width % period == 0
+    return swizzle_atom is not None and type.shape[0] % rows == 0 and swizzle_atom.width % period == 0
 
 
-class Cut(NamedTuple):
-    """A stored tile in chunks. The last of a turned tile may have fewer rows."""
+class Chunking(NamedTuple):
+    """The division of a stored tile into chunks. The last chunk of a transposed tile may have fewer rows."""
 
     type: tile.SharedType
     origins: list[tuple[int, ...]]
     stack: tuple[int, ...]
-    """The extents, along the window's axes but the last, of a chunk's rows."""
+    """The extents that a chunk's rows cover along all the window's axes but the last."""
 
 
-def cut_of(store: tile.StoreOp, rows: int, whole_rows: bool) -> Cut | None:
-    whole, size = tile.RegType.of(stored_tile(store)), tile.format_of(store.value.type).bytes
+def chunking_of(store: tile.StoreOp, rows: int, whole_rows: bool) -> Chunking | None:
+    whole, size = tile.RegType.of(stored_tile(store)), tile.dtype_of(store.value.type).bytes
     stack = (rows,) if whole_rows else box_of(store.extents[:-1], rows)
-    if stack is None or (panels := widest_panels((rows, whole.shape[1]), size, 1)) is None:
+    if stack is None or (swizzle_atom := widest_swizzle_atom((rows, whole.shape[1]), size, 1)) is None:
         return None
-    shape = (rows, whole.shape[1] if whole_rows else panels.width // size)
-    if facts(store.view, likely=True).unit == store.axes.data[0]:
-        panels = widest_panels(shape, size, 0)
+    shape = (rows, whole.shape[1] if whole_rows else swizzle_atom.width // size)
+    if alignment_of(store.view, likely=True).unit == store.axes.data[0]:
+        swizzle_atom = widest_swizzle_atom(shape, size, 0)
     origins = list(product(*(range(0, extent, step) for extent, step in zip(whole.shape, shape))))
-    return Cut(tile.SharedType(shape, whole.element, panels), origins, tuple(stack))
+    return Chunking(tile.SharedType(shape, whole.element, swizzle_atom), origins, tuple(stack))
 
 
-def turned_cut(store: tile.StoreOp, room: int) -> Cut | None:
-    """In chunks of as many whole rows as so many bytes hold; or few, if what they load takes registers."""
+def transposed_chunking(store: tile.StoreOp, room: int) -> Chunking | None:
+    """Make chunks of as many whole rows as fit in `room` bytes, or of few if their loads need registers."""
     rows, columns = tile.shape_of(store.value.type)
-    epilogue = cone([store.value], lambda op: any(map(is_tile, op.results)) and not tensor_products(op))
+    epilogue = backward_slice(
+        [store.value], lambda op: any(map(is_tile, op.results)) and not tensor_core_matmuls(op)
+    )
     if any(isinstance(op, tile.LoadOp) for op in epilogue):
-        rows = BAND
-    most = room // (columns * tile.format_of(store.value.type).bytes) // SWIZZLE_ROWS * SWIZZLE_ROWS
-    return cut_of(store, min(rows, most), whole_rows=True) if most else None
+        rows = WARP_ROWS
+    most = room // (columns * tile.dtype_of(store.value.type).bytes) // SWIZZLE_ROWS * SWIZZLE_ROWS
+    return chunking_of(store, min(rows, most), whole_rows=True) if most else None
 
 
 def slots_that_fit(launch: host.LaunchOp, size: int) -> int:
-    """For each team, beside rings that are deep enough, or failing that beside the least that they need."""
-    fetches, size = staged_fetches(launch), size * teams_of(launch)
-    room, step = room_for(fetches, launch) - slot_bytes(fetches), slot_bytes(innermost(fetches, launch))
-    ample, least = ((room - (number_or(launch.stages, x) - 1) * step) // size for x in (AMPLE, OVERLAP_DEPTH))
+    """How many staging slots of `size` bytes fit for each consumer role.
+
+    The ring buffers first get `AMPLE_STAGES` stages. If no slot fits then, they get only the least they need.
+    """
+    copies, size = staged_copies(launch), size * consumer_groups_of(launch)
+    room, step = room_for(copies, launch) - slot_bytes(copies), slot_bytes(innermost(copies, launch))
+    ample, least = (
+        (room - (number_or(launch.stages, x) - 1) * step) // size for x in (AMPLE_STAGES, MIN_OVERLAP_STAGES)
+    )
     return ample if ample > 0 else least
 
 
 def spare_bytes(launch: host.LaunchOp, taken: int) -> int:
-    """What each team can have beyond `taken` at no cost: too little for a stage, or for a second block."""
-    fetches, teams = staged_fetches(launch), teams_of(launch)
-    if "wgmma" not in architecture_of(launch).features:  # Pairs may yet halve their tiles.
+    """The bytes beyond `taken` that each consumer role can have without costing a stage or a second block."""
+    copies, consumer_groups = staged_copies(launch), consumer_groups_of(launch)
+    # With tensor memory, pairing may still halve the tiles.
+    if "wgmma" not in architecture_of(launch).features:
         return 0
-    if not fetches or innermost(fetches, launch) != fetches:
+    if not copies or innermost(copies, launch) != copies:
         return 0
-    room, step = room_for(fetches, launch) - teams * taken, slot_bytes(fetches)
+    room, step = room_for(copies, launch) - consumer_groups * taken, slot_bytes(copies)
     spare = room - number_or(launch.stages, room // step) * step
-    return max(spare, 0) // teams if 2 * spare < architecture_of(launch).shared_bytes else 0
+    return max(spare, 0) // consumer_groups if 2 * spare < architecture_of(launch).shared_bytes else 0

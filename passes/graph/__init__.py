@@ -1,7 +1,8 @@
 """Passes from upstream MLIR to the `tile` level.
 
 `graph-to-tile` analyses first and rewrites once. `tracing` turns ops into the formulas of `algebra`, `fusion`
-groups those into kernels, `tiling` sizes their tiles, and `emission` writes the IR.
+groups those into kernels, `scheduling` finds the quickest launches for each, and `emission` writes the IR.
+Between those steps, `write_loops` and `read_loops` turn the plan into the `loops` dialect and back.
 """
 
 from dataclasses import fields
@@ -10,10 +11,10 @@ from xdsl.passes import ModulePass
 
 from ..options import Options
 from .inline import Inline
-from .to_tile import GraphToTile
+from .to_tile import STEPS, GraphToTile
 from .unnest import Unnest
 
-PASSES: tuple[type[ModulePass], ...] = (Inline, Unnest, GraphToTile)
+PASSES: tuple[type[ModulePass], ...] = (Inline, Unnest, GraphToTile, *STEPS)
 
 
 def graph_passes(options: Options) -> list[ModulePass]:

@@ -1,29 +1,49 @@
-"""A function as a list of steps: what tracing makes, fusion rewrites and emission turns into IR."""
+"""A function as a list of steps: what tracing makes, fusion and scheduling rewrite, and emission lowers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
+from math import prod
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Operation
 
 from .algebra.build import read
-from .algebra.nodes import Apply, Axis, Complaint, Node, Read, Symbol, Tensor, axes_among
-from .algebra.rewrite import find, substitute
+from .algebra.integers import estimate
+from .algebra.nodes import TRUE, Apply, Axis, Complaint, Node, Read, Symbol, Tensor, axes_among, known
+from .algebra.rewrite import find, needs_kernel, reads_of, substitute
+
+MAX_STORES = 8  # Of one kernel, whose registers must hold them all.
 
 
 class Store(NamedTuple):
     place: Read
-    """The element written, spelled as a read of it."""
+    """The element written, spelled as a read of it. Its indices may read other tensors, as a scatter's do."""
     value: Node
+    combiner: str | None = None
+    """The function that atomically combines the value with what is there. None replaces that."""
+
+
+class Split(NamedTuple):
+    """One axis cut into pieces, of which each point of the kernel covers one.
+
+    A reduction over the axis then folds only that piece, and a scan along it starts afresh in each.
+    """
+
+    axis: Axis
+    piece: Axis
+    """The kernel's axis that counts the pieces."""
+    length: int
+    """A power of two. The last piece may be shorter."""
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Stores made at every point of some axes, outermost first."""
+    """Stores made at every point of some axes, outermost first. A point reads before it writes."""
 
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
@@ -31,34 +51,37 @@ class Kernel:
     """What messages about the kernel point to."""
     fused: tuple[Tensor, ...] = field(default=(), compare=False)
     """The tensors whose formulas it has taken in."""
+    splits: tuple[Split, ...] = ()
 
     @classmethod
-    def storing(cls, tensor: Tensor, place: Node | None = None) -> Kernel:
-        """The kernel that computes a tensor that is not empty, into its own memory or some other place."""
-        place = place or read(tensor, tensor.indices)
-        assert isinstance(place, Read) and tensor.body is not None
-        return cls(axes_among(tensor.indices), (Store(place, tensor.body),), tensor.op, (tensor,))
+    def storing(cls, tensor: Tensor) -> Kernel:
+        """The kernel that computes a tensor that is not empty."""
+        assert tensor.body is not None
+        store = Store(place_in(tensor, tensor.indices), tensor.body)
+        return cls(axes_among(tensor.indices), (store,), tensor.op, (tensor,))
 
     def origin(self, node: Node) -> Operation:
         """The op that a read or a float function came from, if only one can have; else the kernel's own."""
         bodies = [(tensor.op, tensor.body) for tensor in self.fused if tensor.body]
         if isinstance(node, Read):
             ops = {op for op, body in bodies if node.tensor in body.tensors}
-        elif isinstance(node, Apply) and node.format.is_float:
+        elif isinstance(node, Apply) and node.dtype.is_float:
             ops = {op for op, body in bodies if node.function in body.kinds}
         else:
             return self.op
         return ops.pop() if len(ops) == 1 else self.op
 
-    @property
+    @cached_property
     def values(self) -> list[Node]:
-        return [store.value for store in self.stores]
+        """What it stores, and then those indices of its stores that it has to read or check."""
+        indices = (at for store in self.stores for at in store.place.operands if needs_kernel(at))
+        return [*(store.value for store in self.stores), *indices]
 
-    @property
+    @cached_property
     def inputs(self) -> frozenset[Tensor]:
         return frozenset().union(*(value.tensors for value in self.values))
 
-    @property
+    @cached_property
     def outputs(self) -> frozenset[Tensor]:
         return frozenset(store.place.tensor for store in self.stores)
 
@@ -70,14 +93,116 @@ class Kernel:
     def accesses(self) -> list[Read]:
         return [*find(Read, self.values), *(store.place for store in self.stores)]
 
+    def unused_name(self, skipped: int = 0) -> str:
+        """For a new axis, after so many other new ones."""
+        return f"p{1 + skipped + max((int(axis.name[1:]) for axis in self.axes), default=0)}"
+
     def with_values(self, values: Sequence[Node]) -> Kernel:
-        return replace(self, stores=tuple(Store(old.place, new) for old, new in zip(self.stores, values)))
+        indices, stores = iter(values[len(self.stores) :]), []
+        for (place, _, combiner), value in zip(self.stores, values):
+            guard, *at = (next(indices) if needs_kernel(x) else x for x in place.operands)
+            stores.append(Store(place_in(place.tensor, at, guard), value, combiner))
+        return replace(self, stores=tuple(stores))
 
     def over(self, axes: Sequence[Node], old: Mapping[Axis, Node]) -> Kernel:
         """The same work over other axes, given the old ones in terms of them."""
-        nodes = substitute([node for store in self.stores for node in store], old)
-        stores = tuple(Store(place, value) for place, value in zip(nodes[::2], nodes[1::2]))  # pyright: ignore
+        nodes = iter(substitute([node for store in self.stores for node in store[:2]], old))
+        stores = tuple(Store(next(nodes), next(nodes), x.combiner) for x in self.stores)  # pyright: ignore
         return replace(self, axes=axes_among(axes), stores=stores)
+
+    def reads_only_what_it_replaces(self) -> bool:
+        """Whether each point reads, of the memory that the kernel writes, just the element that it writes."""
+        for place, _, combiner in self.stores:
+            own = {place} if not combiner and place.tensors == {place.tensor} else set()
+            if place.tensor in self.inputs and not set(reads_of(place.tensor, self.values)) <= own:
+                return False
+        return True
+
+
+def place_in(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Read:
+    place = read(tensor, indices, guard)
+    return place if isinstance(place, Read) else Read(tensor.dtype, tensor, guard, *indices)
+
+
+@dataclass
+class Tiling:
+    """How much of each axis a block takes at a time. Every tiling is correct; they differ in speed."""
+
+    rank: int
+    """Of every tile. A value has extent 1 where it does not depend on an axis."""
+    grid: list[Axis]
+    serial: list[Axis]
+    """The kernel's other axes, which each block loops over, outermost first."""
+    sizes: dict[Axis, int] = field(default_factory=dict)
+    positions: dict[str, int] = field(default_factory=dict)
+    """Where an axis lies in a tile, unless a matmul wants it elsewhere."""
+    whole: set[Axis] = field(default_factory=set)
+    """Axes that one tile covers although their extents do not show it: pieces, and `?` axes that fit."""
+    matmuls: bool = False
+    """Whether sums of products become `tile.matmul`."""
+    overrides: dict[str, int] = field(default_factory=dict)
+    """What the choice of tile counted on, in the words of `tile.grid`."""
+    looks_back: bool = False
+    """Whether the axis of the kernel's one scan is the grid's last, and blocks pass their totals along it."""
+
+    def size(self, axis: Axis) -> int:
+        return self.sizes.get(axis, 1)
+
+    def elements(self, axes: Iterable[Axis]) -> int:
+        return prod(map(self.size, axes))
+
+    @property
+    def blocks(self) -> int:
+        """The work tiles of the grid, for likely extents."""
+        return prod(-(-estimate(axis.extent) // self.size(axis)) for axis in self.grid)
+
+    def is_whole(self, axis: Axis) -> bool:
+        extent = known(axis.extent)
+        return axis in self.whole or (extent is not None and extent <= self.size(axis))
+
+
+class Part(NamedTuple):
+    kernel: Kernel
+    tiling: Tiling
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Scheduled kernels that run as one grid. Each block runs one of them, so they must be independent."""
+
+    parts: tuple[Part, ...]
+
+    @property
+    def inputs(self) -> frozenset[Tensor]:
+        return frozenset().union(*(part.kernel.inputs for part in self.parts))
+
+    @property
+    def outputs(self) -> frozenset[Tensor]:
+        return frozenset().union(*(part.kernel.outputs for part in self.parts))
+
+
+@dataclass(frozen=True)
+class Variants:
+    """Several schedules of one kernel. The first whose condition holds runs; the last one's is true."""
+
+    cases: tuple[tuple[Node, tuple[Launch | Variants, ...]], ...]
+
+    @property
+    def inputs(self) -> frozenset[Tensor]:
+        return frozenset().union(*(step.inputs for _, steps in self.cases for step in steps))
+
+    @property
+    def outputs(self) -> frozenset[Tensor]:
+        """What every case writes, and so not the temporaries of one."""
+        return frozenset.intersection(*(steps[-1].outputs for _, steps in self.cases))
+
+
+def launches_in(steps: Iterable[Step]) -> Iterator[Launch]:
+    for step in steps:
+        if isinstance(step, Launch):
+            yield step
+        elif isinstance(step, Variants):
+            yield from launches_in(x for _, own in step.cases for x in own)
 
 
 class Require(NamedTuple):
@@ -121,23 +246,36 @@ class Branch(NamedTuple):
     results: tuple[Symbol, ...]
 
 
-Step = Tensor | Kernel | Require | Allocate | Loop | While | Branch
-"""Tensors are steps only until fusion has put them in kernels."""
+Step = Tensor | Kernel | Launch | Variants | Require | Allocate | Loop | While | Branch
+"""Fusion turns tensors into kernels, and scheduling turns kernels into launches and variants."""
 
 
 @dataclass
 class Block:
     steps: list[Step] = field(default_factory=list)
-    kept: set[Tensor] = field(default_factory=set)
-    """Tensors that must end up in memory."""
-    places: dict[Tensor, Node] = field(default_factory=dict)
-    """Those of them that belong in another's memory, and the element that each of theirs replaces."""
     yields: tuple[Node, ...] = ()
     """The scalars that it hands to the loop or branch around it."""
 
 
 def blocks_of(step: Step) -> tuple[Block, ...]:
     return (step.body,) if isinstance(step, Loop | While) else step.sides if isinstance(step, Branch) else ()
+
+
+def blocks_in(block: Block) -> Iterator[Block]:
+    """The block and all those inside it, innermost first."""
+    for step in block.steps:
+        for inner in blocks_of(step):
+            yield from blocks_in(inner)
+    yield block
+
+
+def inputs_of(step: Step) -> frozenset[Tensor]:
+    """The tensors that a step reads, with any steps inside it."""
+    if isinstance(step, Tensor):
+        return step.body.tensors if step.body else frozenset()
+    if isinstance(step, Kernel | Launch | Variants):
+        return step.inputs
+    return frozenset().union(*(inputs_of(x) for block in blocks_of(step) for x in block.steps))
 
 
 @dataclass

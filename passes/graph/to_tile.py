@@ -1,9 +1,14 @@
-"""From a function on whole tensors to a host plan with kernels: trace it, fuse it, and emit it."""
+"""From a function on whole tensors to a host plan with kernels: trace it, fuse, schedule and emit.
+
+Each step is a pass, and between them the function is in the `loops` dialect. A pass first takes any earlier
+step that the function has not had, and hands its `Plan` straight on, so `graph-to-tile` prints nothing.
+"""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -13,19 +18,23 @@ from xdsl.rewriter import Rewriter
 from xdsl.transforms.common_subexpression_elimination import cse
 from xdsl.transforms.dead_code_elimination import region_dce
 
-from ...dialects.levels import allows_tf32, entry_of, is_exact, level_of
+from ...dialects.levels import allows_tf32, architecture_of, entry_of, is_exact, level_of, uses_loops
+from ...hardware.architectures import Architecture, architecture
 from ..options import Options
 from .emission import emit
 from .fusion import fuse
 from .plan import Plan
+from .read_loops import STAGES, read_loops, stage_of
+from .scheduling import schedule
 from .tracing import trace
 from .tracing.tracer import MAX_DEPTH
+from .write_loops import write_loops
 
 _FRAMES_PER_LEVEL = 16  # Of a formula, with room for the formulas that fusion puts around it.
 
 
 @contextmanager
-def _deep_stack() -> Iterator[None]:
+def deep_stack() -> Iterator[None]:
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + MAX_DEPTH * _FRAMES_PER_LEVEL)
     try:
@@ -34,11 +43,17 @@ def _deep_stack() -> Iterator[None]:
         sys.setrecursionlimit(limit)
 
 
-def fused_plan(function: FuncOp, exact: bool) -> Plan:
-    """The kernels of a function with no calls, before they are tiled."""
-    with _deep_stack():
-        plan = trace(function)
-        fuse(plan, exact)
+def staged_plan(function: FuncOp) -> tuple[Plan, str]:
+    """The plan of a function with no calls, and the stage that it has reached."""
+    return (read_loops(function), stage_of(function)) if uses_loops(function) else (trace(function), "traced")
+
+
+def fused_plan(function: FuncOp, exact: bool, target: Architecture) -> Plan:
+    """The kernels of a function with no calls, before they are scheduled."""
+    with deep_stack():
+        plan, stage = staged_plan(function)
+        if stage == "traced":
+            fuse(plan, exact, target)
     return plan
 
 
@@ -46,11 +61,14 @@ def fused_plan(function: FuncOp, exact: bool) -> Plan:
 class GraphToTile(ModulePass):
     """Fuse the ops of a function with no calls into kernels, and tile those.
 
-    `tile` is a block's (M, N, K) in every matmul, and `exact` forbids the liberties taken with rounding.
-    The other options only inform the choice of tiles: `tile-configure` records them.
+    `tile` is a block's (M, N, K) in every matmul, and `exact` forbids the fast-math rewrites.
+    The other options only inform the choice of tiles: `tile-configure` records them. This is the pipeline
+    `graph-to-loops,loops-fuse,loops-schedule,loops-to-tile`, whose passes all take these options.
     """
 
     name = "graph-to-tile"
+    stage: ClassVar[str | None] = None
+    """Of the `loops` dialect, at which the pass stops. With none it goes on to tiles."""
     tile: tuple[int, ...] | None = None
     exact: bool = False
     arch: str | None = None
@@ -58,16 +76,67 @@ class GraphToTile(ModulePass):
     warps: int | None = None
     stages: int | None = None
     blocks: int | None = None
+    split: int | None = None
+    candidate: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if level_of(op) != "graph":
             return
-        function, options = entry_of(op), replace(Options(**asdict(self)), tf32=self.tf32 or allows_tf32(op))
-        plan = fused_plan(function, self.exact or is_exact(op))
-        with _deep_stack():
-            lowered = emit(plan, function, options)
+        function, exact = entry_of(op), self.exact or is_exact(op)
+        options = replace(Options(**asdict(self)), exact=exact, tf32=self.tf32 or allows_tf32(op))
+        target = architecture(self.arch) if self.arch else architecture_of(op)
+        with deep_stack():
+            plan, stage = staged_plan(function)
+            left = STAGES[STAGES.index(stage) + 1 : STAGES.index(self.stage or STAGES[-1]) + 1]
+            if "fused" in left:
+                fuse(plan, exact, target)
+            if "scheduled" in left:
+                schedule(plan, target, options)
+            if self.stage:
+                lowered = write_loops(plan, function, left[-1] if left else stage)
+            else:
+                lowered = emit(plan, function, target)
         for old in list(op.ops):
             Rewriter.erase_op(old)
         op.body.block.add_op(lowered)
-        cse(lowered)
-        region_dce(lowered.body)
+        if not self.stage:
+            cse(lowered)
+            region_dce(lowered.body)
+
+    def steps(self) -> list[ModulePass]:
+        """The passes that do the same one after another, with IR between them."""
+        return [kind(**asdict(self)) for kind in STEPS]
+
+
+@dataclass(frozen=True)
+class GraphToLoops(GraphToTile):
+    """Write each tensor as a formula for one element, and each update in place as a kernel."""
+
+    name = "graph-to-loops"
+    stage = "traced"
+
+
+@dataclass(frozen=True)
+class LoopsFuse(GraphToTile):
+    """Choose the tensors that kernels store, and compute the others where they are read."""
+
+    name = "loops-fuse"
+    stage = "fused"
+
+
+@dataclass(frozen=True)
+class LoopsSchedule(GraphToTile):
+    """Give each kernel its quickest schedule, after splitting it or storing its operands if that pays."""
+
+    name = "loops-schedule"
+    stage = "scheduled"
+
+
+@dataclass(frozen=True)
+class LoopsToTile(GraphToTile):
+    """Emit each launch as a `tile.grid`, as its schedule says."""
+
+    name = "loops-to-tile"
+
+
+STEPS = (GraphToLoops, LoopsFuse, LoopsSchedule, LoopsToTile)

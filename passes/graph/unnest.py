@@ -22,7 +22,7 @@ def is_on_scalars(op: Operation) -> bool:
     return not any(
         any(isinstance(type, TensorType | MemRefType) for type in nested.result_types)
         or isinstance(nested, memref.StoreOp | memref.CopyOp | linalg.StructuredOp | linalg.SoftmaxOp)
-        or nested.dialect_name() == "tm_tensor"
+        or nested.dialect_name() in ("bufferization", "tm_tensor")
         or (isinstance(nested, scf.ForOp | scf.WhileOp) and not nested.results)
         for nested in op.walk()
     )

@@ -1,17 +1,21 @@
 """Decide, once, which thread holds which element of every register tile.
 
-1. Cheap tiles (those made from coordinates and scalars) are recomputed for each user, so that they never
-   tie two users to one layout.
-2. Tiles that must agree form a family: the operands and result of an elementwise op, a loop's variable.
-3. Families that the hardware constrains (accumulators) get their layout first. Layouts then spread through
-   transposes, reshapes, slices, reductions and broadcasts. Of the families left, the largest takes the
-   layout that suits its memory accesses, which spreads in turn.
-4. Where two neighbours ended up disagreeing, a `tile.relayout` goes between them, on the smaller side.
+1. Cheap tiles, which are made from coordinates and scalars, are rematerialised for each user, so that they
+   never force two users into one layout.
+2. Tiles that must have the same layout form a layout class. Examples are the operands and result of an
+   elementwise op, and the values of one loop-carried variable.
+3. The classes that the hardware constrains, such as accumulators, get their layouts first. Layouts then
+   propagate through transposes, reshapes, slices, reductions and broadcasts. The largest class that is left
+   takes the layout that suits its memory accesses, and that layout propagates in turn.
+4. Where two neighbouring classes disagree, a `tile.relayout` is inserted on the side of the smaller tile.
+
+A layout never changes a tile's values, so any assignment is legal once the conversions are in place.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 from math import prod
 
 from xdsl.ir import Operation, SSAValue
@@ -26,41 +30,45 @@ from ...dialects.tensor_memory import TransferOp
 from ...hardware import mma_sync, wgmma
 from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Digit, Layout, blocked, patched
-from ..analysis.facts import access_bytes, facts, run_axis
-from ..analysis.flow import definer, flows, is_tile, users
-from ..analysis.products import split_of, warp_split
+from ..analysis.alignment import access_bytes, alignment_of, run_axis
+from ..analysis.flow import definer, flows, is_tile, result_of, users
+from ..analysis.matmuls import split_of, warp_split
 from ..rewriting import (
     LaunchPass,
     all_of,
+    backward_slice,
     clone,
-    cone,
     remove_dead_code,
     replace_later_uses,
-    result_of,
     retype,
 )
 
-PRODUCTS = (tile.MatmulOp, mma.WgmmaOp)
-LINKS = (tile.BroadcastOp, tile.ReduceOp, tile.TransposeOp, tile.ReshapeOp, tile.SliceOp, tile.ConcatOp)
-OUTER_PRODUCT_RUN = 4  # Each operand of a patch is then one 16-byte read of f32.
-CROSSING_RUN = 8  # A square patch of bytes with this side takes 16 registers.
+MATMULS = (tile.MatmulOp, mma.WgmmaOp)
+SHAPE_OPS = (tile.BroadcastOp, tile.ReduceOp, tile.TransposeOp, tile.ReshapeOp, tile.SliceOp, tile.ConcatOp)
+OUTER_PRODUCT_RUN = 4  # Each operand of a thread's patch of the result is then one 16-byte read of f32.
+TRANSPOSING_RUN = 8  # A square patch of bytes with this side takes 16 registers.
 
 
 def _recompute_cheap_tiles(launch: host.LaunchOp) -> None:
     cheap = set[Operation]()
 
     def recompute(user: Operation) -> None:
-        """Give an op its own copies. Each link starts afresh, since its source is in another family."""
+        """Give an op private copies of its cheap operands, and likewise each shape op among those.
+
+        The source of a shape op is in another layout class, so it must not share the user's copies.
+        """
         copies: dict[SSAValue, SSAValue] = {}
         builder, ops = (
             Builder.before(user),
-            cone(user.operands, lambda op: op in cheap and not isinstance(op, LINKS)),
+            backward_slice(user.operands, lambda op: op in cheap and not isinstance(op, SHAPE_OPS)),
         )
-        for link in dict.fromkeys(definer(x) for op in (*ops, user) for x in op.operands):
-            if isinstance(link, tile.BroadcastOp) or (link in cheap and isinstance(link, LINKS)):
-                copy = builder.insert(link.clone())
+        for shape_op in dict.fromkeys(definer(x) for op in (*ops, user) for x in op.operands):
+            if isinstance(shape_op, tile.BroadcastOp) or (
+                shape_op in cheap and isinstance(shape_op, SHAPE_OPS)
+            ):
+                copy = builder.insert(shape_op.clone())
                 recompute(copy)
-                copies[link.results[0]] = copy.results[0]
+                copies[shape_op.results[0]] = copy.results[0]
         clone(ops, builder, copies)
         user.operands = [copies.get(operand, operand) for operand in user.operands]
 
@@ -78,7 +86,7 @@ def _recompute_cheap_tiles(launch: host.LaunchOp) -> None:
 
 
 @dataclass(eq=False)
-class Family:
+class LayoutClass:
     members: list[SSAValue] = field(default_factory=list)
     layout: Layout | None = None
 
@@ -100,15 +108,20 @@ def _role(value: SSAValue) -> warp.RoleOp | host.LaunchOp:
     return warp.role_of(definer(value))
 
 
-def _families(launch: host.LaunchOp) -> dict[SSAValue, Family]:
-    families: dict[SSAValue, Family] = {}
+def _layout_classes(launch: host.LaunchOp) -> dict[SSAValue, LayoutClass]:
+    layout_classes: dict[SSAValue, LayoutClass] = {}
 
     def join(*values: SSAValue | None) -> None:
-        found = [families.setdefault(x, Family([x])) for x in values if x is not None and is_tile(x)]
+        found = [
+            layout_classes.setdefault(x, LayoutClass([x])) for x in values if x is not None and is_tile(x)
+        ]
         for other in found[1:]:
-            if other is not (family := families[found[0].members[0]]) and families[other.members[0]] is other:
-                family.members += other.members
-                families.update(dict.fromkeys(other.members, family))
+            if (
+                other is not (layout_class := layout_classes[found[0].members[0]])
+                and layout_classes[other.members[0]] is other
+            ):
+                layout_class.members += other.members
+                layout_classes.update(dict.fromkeys(other.members, layout_class))
 
     for op in launch.walk():
         for operand in filter(is_tile, op.operands):
@@ -118,37 +131,39 @@ def _families(launch: host.LaunchOp) -> dict[SSAValue, Family]:
             join(result)
         for flow in flows(op):
             join(*flow.sources, *flow.targets)
-        if isinstance(op, (*PRODUCTS, mma.SyncOp)):
+        if isinstance(op, (*MATMULS, mma.SyncOp)):
             join(op.result, op.accumulator)
-        elif tile.function_of(op) or isinstance(op, tile.IndexedOp):
+        elif tile.function_of(op) or isinstance(op, tile.IndexedOp | tile.ScanOp):
             join(*op.operands, *op.results)
-    return families
+    return layout_classes
 
 
-def _split(op: tile.MatmulOp | mma.WgmmaOp) -> wgmma.Split | mma_sync.Split:
+def _split(op: tile.MatmulOp | mma.WgmmaOp) -> wgmma.WgmmaSplit | mma_sync.MmaSyncSplit:
     (m, n), warps, target = tile.shape_of(op.result.type), warp.role_of(op).warps.data, architecture_of(op)
     if isinstance(op, tile.MatmulOp) and target.multiplies_by_warp:
         split = warp_split(op)
     else:
         split = split_of(target, m, n, warps)
     if split is None:
-        raise refuse(op, f"a {m}x{n} product cannot be shared among {warps} warps; use 4 for each 64 rows")
+        raise refuse(
+            op, f"a {m}x{n} matmul cannot be shared among {warps} warps; use 4 warps for each 64 rows"
+        )
     return split
 
 
 def _left_layout(op: tile.MatmulOp | mma.WgmmaOp) -> Layout:
-    return _split(op).left_operand(tile.shape_of(op.left.type)[1], tile.format_of(op.left.type).bytes)
+    return _split(op).left_operand(tile.shape_of(op.left.type)[1], tile.dtype_of(op.left.type).bytes)
 
 
 def _sparse_layouts(op: tile.DecompressOp) -> tuple[Layout, Layout]:
-    product = next(user for user in users(op.result) if isinstance(user, (*PRODUCTS, mma.SyncOp)))
-    return (product.split if isinstance(product, mma.SyncOp) else _split(product)).sparse_parts(
-        tile.shape_of(op.result.type)[1], tile.format_of(op.result.type).bytes
+    matmul = next(user for user in users(op.result) if isinstance(user, (*MATMULS, mma.SyncOp)))
+    return (matmul.split if isinstance(matmul, mma.SyncOp) else _split(matmul)).sparse_parts(
+        tile.shape_of(op.result.type)[1], tile.dtype_of(op.result.type).bytes
     )
 
 
 def _result_layout(op: Operation, source: Layout) -> Layout | None:
-    """The layout in which the result of a link costs least, if its source's layout says."""
+    """The cheapest layout for the result of a shape op, if the layout of its source determines one."""
     old, new = tile.shape_of(op.operands[0].type), tile.shape_of(op.results[0].type)
     match op:
         case tile.ReduceOp():
@@ -164,6 +179,7 @@ def _result_layout(op: Operation, source: Layout) -> Layout | None:
 
 
 def _source_layout(op: Operation, source: SSAValue, result: Layout) -> Layout | None:
+    """The layout that a shape op's source should have, if the layout of its result determines one."""
     old, new = tile.shape_of(source.type), tile.shape_of(op.results[0].type)
     match op:
         case tile.TransposeOp():
@@ -177,18 +193,21 @@ def _source_layout(op: Operation, source: SSAValue, result: Layout) -> Layout | 
     return None
 
 
-def _spread(families: dict[SSAValue, Family], seeds: list[Family]) -> None:
-    for family in seeds:  # The list grows as layouts spread.
-        assert family.layout is not None
-        for op in family.ops():
-            if not (isinstance(op, LINKS) and is_tile(op.results[0])):
+def _propagate(layout_classes: dict[SSAValue, LayoutClass], seeds: list[LayoutClass]) -> None:
+    for layout_class in seeds:  # The list grows as layouts propagate.
+        assert layout_class.layout is not None
+        for op in layout_class.ops():
+            if not (isinstance(op, SHAPE_OPS) and is_tile(op.results[0])):
                 continue
-            result = families[op.results[0]]
+            result = layout_classes[op.results[0]]
             for source in op.operands:
-                if families[source] is family and result.layout is None:
-                    neighbour, layout = result, _result_layout(op, family.layout)
-                elif result is family and families[source].layout is None:
-                    neighbour, layout = families[source], _source_layout(op, source, family.layout)
+                if layout_classes[source] is layout_class and result.layout is None:
+                    neighbour, layout = result, _result_layout(op, layout_class.layout)
+                elif result is layout_class and layout_classes[source].layout is None:
+                    neighbour, layout = (
+                        layout_classes[source],
+                        _source_layout(op, source, layout_class.layout),
+                    )
                 else:
                     continue
                 if layout and not layout.flaw(neighbour.shape):
@@ -196,32 +215,36 @@ def _spread(families: dict[SSAValue, Family], seeds: list[Family]) -> None:
                     seeds.append(neighbour)
 
 
-def _wishes(families: dict[SSAValue, Family], start: Family) -> dict[int, int]:
-    """The runs that a family's accesses want along each axis, seen through transposes. Stores come first."""
+def _preferred_runs(layout_classes: dict[SSAValue, LayoutClass], start: LayoutClass) -> dict[int, int]:
+    """For each axis, how many consecutive elements a thread should hold to vectorise the class's accesses.
+
+    Accesses on the far side of a transpose count too. The axes of stores come first in the result.
+    """
     stores, loads = defaultdict[int, int](int), defaultdict[int, int](int)
     axes_of = {start: list(range(len(start.shape)))}
     pending = [start]
-    for family in pending:
-        axes = axes_of[family]
-        for op in family.ops():
+    for layout_class in pending:
+        axes = axes_of[layout_class]
+        for op in layout_class.ops():
             if isinstance(op, tile.TransposeOp):
-                order, forward = op.order.data, families[op.source] is family
-                neighbour = families[op.result if forward else op.source]
+                order, forward = op.order.data, layout_classes[op.source] is layout_class
+                neighbour = layout_classes[op.result if forward else op.source]
                 if neighbour not in axes_of:
                     axes_of[neighbour] = [
                         axes[order[i] if forward else order.index(i)] for i in range(len(axes))
                     ]
                     pending.append(neighbour)
             elif isinstance(op, tile.LoadOp | tile.StoreOp):
-                unit = facts(op.view, likely=True).unit
-                if unit in op.axes.data and family.shape[axis := op.axes.data.index(unit)] > 1:
-                    wishes = stores if isinstance(op, tile.StoreOp) else loads
-                    run = access_bytes(op)[1] // tile.format_of(op.view.type).bytes
-                    wishes[axes[axis]] = max(wishes[axes[axis]], run)
+                unit = alignment_of(op.view, likely=True).unit
+                if unit in op.axes.data and layout_class.shape[axis := op.axes.data.index(unit)] > 1:
+                    preferred_runs = stores if isinstance(op, tile.StoreOp) else loads
+                    run = access_bytes(op)[1] // tile.dtype_of(op.view.type).bytes
+                    preferred_runs[axes[axis]] = max(preferred_runs[axes[axis]], run)
             elif isinstance(op, tile.GatherOp | tile.ScatterOp) and (axis := run_axis(op)) is not None:
-                run = facts(op.view).align // tile.format_of(op.view.type).bytes
+                run = alignment_of(op.view).align // tile.dtype_of(op.view.type).bytes
                 loads[axes[axis]] = max(loads[axes[axis]], run)
-    return {axis: max(stores[axis], loads[axis]) for axis in [*stores, *loads]}
+    # Stores decide: they fill whole memory sectors only if neighbouring lanes write neighbouring addresses.
+    return {axis: stores[axis] or loads[axis] for axis in [*stores, *loads]}
 
 
 def _is_outer_product(op: Operation) -> bool:
@@ -230,68 +253,81 @@ def _is_outer_product(op: Operation) -> bool:
     return tile.function_of(op) in ("mul", "fma") and len(shapes) == 2 and all(len(s) == 2 for s in shapes)
 
 
-def _crossing_runs(family: Family) -> dict[int, int]:
-    """The runs of a tile that is read along one axis of shared memory and written along the other."""
-    accesses = [op for op in family.ops() if isinstance(op, tile.SharedAccess)]
-    types = {type.minor: type for op in accesses if (type := tile.SharedType.of(op.shared)).panels}
+def _transposing_runs(layout_class: LayoutClass) -> dict[int, int]:
+    """The run lengths for a tile that is read along one axis of shared memory and written along the other."""
+    accesses = [op for op in layout_class.ops() if isinstance(op, tile.SharedAccessOp)]
+    types = {type.minor: type for op in accesses if (type := tile.SharedType.of(op.shared)).swizzle_atom}
     if len(types) < 2:
         return {}
     return {
-        axis: min(VECTOR_BYTES // tile.format_of(type).bytes, CROSSING_RUN) for axis, type in types.items()
+        axis: min(VECTOR_BYTES // tile.dtype_of(type).bytes, TRANSPOSING_RUN) for axis, type in types.items()
     }
 
 
-def _own_layout(families: dict[SSAValue, Family], family: Family) -> Layout:
-    shape, warps = family.shape, family.warps
+def _preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class: LayoutClass) -> Layout:
+    """The layout that suits a class's own accesses, for a class to which no layout has propagated."""
+    shape, warps = layout_class.shape, layout_class.warps
     share = max(prod(shape) // (warps * LANES), 1)
-    wishes = _crossing_runs(family) or _wishes(families, family)
-    if any(map(_is_outer_product, family.ops())):
-        wishes = {1: OUTER_PRODUCT_RUN, 0: OUTER_PRODUCT_RUN}
-    if not wishes:
+    preferred_runs = _transposing_runs(layout_class) or _preferred_runs(layout_classes, layout_class)
+    if any(map(_is_outer_product, layout_class.ops())):
+        preferred_runs = {1: OUTER_PRODUCT_RUN, 0: OUTER_PRODUCT_RUN}
+    if not preferred_runs:
         longest = max((axis for axis, extent in enumerate(shape) if extent > 1), default=0)
-        indexed = any(isinstance(op, tile.IndexedOp) for op in family.ops())
-        wishes = {longest: 1 if indexed else VECTOR_BYTES // 4}
-    runs = dict(list(wishes.items())[:2])
+        indexed = any(isinstance(op, tile.IndexedOp) for op in layout_class.ops())
+        preferred_runs = {longest: 1 if indexed else VECTOR_BYTES // 4}
+    runs = dict(list(preferred_runs.items())[:2])
     for axis in runs:
         while shape[axis] % runs[axis]:
             runs[axis] //= 2
-    while prod(runs.values()) > share:  # Rather shorter runs than idle threads.
+    while prod(runs.values()) > share:  # Shorter runs are better than idle threads.
         runs[max(reversed(runs), key=lambda axis: runs[axis])] //= 2
-    return patched(shape, warps, runs) if len(runs) == 2 else blocked(shape, warps, *runs.popitem())
+    scanned = sorted({op.axis.data for op in layout_class.ops() if isinstance(op, tile.ScanOp)})
+    layout = (
+        patched(shape, warps, runs) if len(runs) == 2 else blocked(shape, warps, *runs.popitem(), scanned)
+    )
+    # Each warp of a scan then has only one total to pass on.
+    return reduce(Layout.warps_outermost, scanned, layout)
 
 
-def _choose(launch: host.LaunchOp, families: dict[SSAValue, Family]) -> None:
-    distinct = list(dict.fromkeys(families.values()))
-    products = [op for op in launch.walk() if isinstance(op, PRODUCTS)]
-    for family in distinct:
-        family.layout = next(filter(None, (tile.RegType.of(x).layout for x in family.members)), None)
-    for op in products:
-        families[op.result].layout = _split(op).layout
+def _apply_hardware_layouts(launch: host.LaunchOp, layout_classes: dict[SSAValue, LayoutClass]) -> None:
+    """Set the layouts that the tensor cores and tensor memory require. Accumulators take precedence."""
+    matmuls = [op for op in launch.walk() if isinstance(op, MATMULS)]
+    for op in matmuls:
+        layout_classes[op.result].layout = _split(op).layout
     for op in all_of(mma.SyncOp, launch):
         for value, layout in zip((op.result, op.left, op.right), (op.split.layout, *op.operand_layouts)):
-            families[value].layout = families[value].layout or layout
+            layout_classes[value].layout = layout_classes[value].layout or layout
     for op in all_of(TransferOp, launch):
-        families[op.held].layout = op.split.layout
-    for op in products:
+        layout_classes[op.held].layout = op.split.layout
+    for op in matmuls:
         if is_tile(op.left):
-            families[op.left].layout = families[op.left].layout or _left_layout(op)
+            layout_classes[op.left].layout = layout_classes[op.left].layout or _left_layout(op)
         if sparse := result_of(op.left, tile.DecompressOp):
             for part, layout in zip(sparse.operands, _sparse_layouts(sparse)):
-                families[part].layout = families[part].layout or layout
-    _spread(families, [family for family in distinct if family.layout])
+                layout_classes[part].layout = layout_classes[part].layout or layout
 
-    def priority(family: Family) -> tuple[bool, int, bool]:
-        ops = list(family.ops())
+
+def _choose_layouts(launch: host.LaunchOp, layout_classes: dict[SSAValue, LayoutClass]) -> None:
+    distinct = list(dict.fromkeys(layout_classes.values()))
+    for layout_class in distinct:
+        given = (tile.RegType.of(x).layout for x in layout_class.members)
+        layout_class.layout = next(filter(None, given), None)
+    _apply_hardware_layouts(launch, layout_classes)
+    _propagate(layout_classes, [layout_class for layout_class in distinct if layout_class.layout])
+
+    def priority(layout_class: LayoutClass) -> tuple[bool, int, bool, bool]:
+        ops = list(layout_class.ops())
         return (
             any(map(_is_outer_product, ops)),
-            prod(family.shape),
+            prod(layout_class.shape),
+            any(isinstance(op, tile.ScanOp) for op in ops),
             any(isinstance(op, tile.WindowOp) for op in ops),
         )
 
-    for family in sorted(distinct, key=priority, reverse=True):
-        if family.layout is None:
-            family.layout = _own_layout(families, family)
-            _spread(families, [family])
+    for layout_class in sorted(distinct, key=priority, reverse=True):
+        if layout_class.layout is None:
+            layout_class.layout = _preferred_layout(layout_classes, layout_class)
+            _propagate(layout_classes, [layout_class])
 
 
 def with_layout(value: SSAValue, layout: Layout) -> tile.RegType:
@@ -300,7 +336,7 @@ def with_layout(value: SSAValue, layout: Layout) -> tile.RegType:
 
 
 def _reconcile(op: Operation) -> None:
-    """Convert where an op's own rule disagrees with the layouts that its neighbours got."""
+    """Insert a layout conversion where an op needs another layout than its operand or result was given."""
 
     def convert_source(layout: Layout, position: int = 0) -> None:
         if tile.layout_of(source := op.operands[position]) != layout:
@@ -308,7 +344,7 @@ def _reconcile(op: Operation) -> None:
                 tile.RelayoutOp(source, with_layout(source, layout))
             )
 
-    if isinstance(op, PRODUCTS) and is_tile(op.left):
+    if isinstance(op, MATMULS) and is_tile(op.left):
         convert_source(_left_layout(op))
     elif isinstance(op, mma.SyncOp):
         for position, layout in enumerate(op.operand_layouts):
@@ -333,7 +369,7 @@ def _reconcile(op: Operation) -> None:
 
 @dataclass(frozen=True)
 class AssignLayouts(LaunchPass):
-    """Give every register tile a layout, outward from the tensor cores and from memory."""
+    """Give every register tile a layout, starting from the tensor cores and from memory accesses."""
 
     name = "tile-assign-layouts"
 
@@ -341,11 +377,11 @@ class AssignLayouts(LaunchPass):
         if all(tile.RegType.of(x).layout for op in launch.walk() for x in op.results if is_tile(x)):
             return
         _recompute_cheap_tiles(launch)
-        families = _families(launch)
-        _choose(launch, families)
-        for value, family in families.items():
-            assert family.layout is not None
-            retype(value, with_layout(value, family.layout))
+        layout_classes = _layout_classes(launch)
+        _choose_layouts(launch, layout_classes)
+        for value, layout_class in layout_classes.items():
+            assert layout_class.layout is not None
+            retype(value, with_layout(value, layout_class.layout))
         for op in list(launch.walk()):
             _reconcile(op)
         cse(launch.body)

@@ -1,6 +1,6 @@
-"""The rules that choose a kernel's warps and cluster, and say what its order of tiles should respect."""
+"""The heuristics that choose a kernel's warps, its cluster size and the order of its work tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from xdsl.dialects import scf
@@ -14,130 +14,153 @@ from ...dialects.location import refuse
 from ...errors import CompileError
 from ...hardware import mma_sync, wgmma
 from ...hardware.architectures import LANES, MAX_WARPS, VECTOR_BYTES, WARPGROUP
-from ..analysis.facts import access_bytes
+from ..analysis.alignment import access_bytes
 from ..analysis.flow import (
     LOOPS,
     accumulates_in_place,
     ancestors,
+    control_dependences,
     controls,
     dependencies,
     is_tile,
     loop_depth,
-    steering,
+    result_of,
 )
 from ..analysis.long_axis import long_axis
-from ..analysis.memory import roots, written_roots
-from ..analysis.products import (
+from ..analysis.matmuls import (
     FRAGMENT_ROOM,
     WORKING_REGISTERS,
     accumulator_registers,
     computing_registers,
     registers_of,
     split_of,
-    tensor_products,
+    tensor_core_matmuls,
 )
-from ..rewriting import all_of, result_of
+from ..analysis.memory import roots, written_roots
+from ..analysis.ordering import ordering_ops, waiting_ops
+from ..rewriting import all_of
 
-ELEMENTS_PER_THREAD = 32  # Enough loads in flight to hide their latency, with room for several blocks.
-USUAL_WARPS = 16  # More than this only for tiles that would not fit otherwise.
-ROOMY_ELEMENTS = 64  # What a thread of a block of `USUAL_WARPS` can hold with registers to spare.
-BLOCK_ELEMENTS = 16384  # A cluster shares a larger tile, so that a multiprocessor holds several blocks.
-SHORTEST_SHARED_AXIS = 1024  # Any shorter, and a block's stretch of a row is too short to read efficiently.
-PATCH_REGISTERS = 128  # The most that a plain product's sums take of a thread: 8 x 16 of f32.
-UNALIGNED_ROOM = 136  # Unaligned loads pass through registers, and 8-bit sparse fragments are as costly.
-CHAINED_ROOM = 56  # A small sum that feeds the last product is not held under all of that.
-SMALL_SUMS = 64  # Half of a thread's registers, where two blocks share a multiprocessor.
-SMALL_STAGING_BYTES = 2**14  # Through which such sums leave.
+# This keeps enough loads in flight to hide their latency, and leaves room for several blocks.
+ELEMENTS_PER_THREAD = 32
+USUAL_WARPS = 16  # A block gets more warps than this only if its tiles would not fit otherwise.
+MAX_ELEMENTS_PER_THREAD = 64  # What a thread in a block of `USUAL_WARPS` can hold with registers to spare.
+BLOCK_ELEMENTS = 16384  # A cluster shares any larger tile, so that a multiprocessor can hold several blocks.
+# Along a shorter axis, each block's part of a row would be too short to read efficiently.
+SHORTEST_SHARED_AXIS = 1024
+# The most registers for the accumulator of a matmul without tensor cores: 8 x 16 of f32.
+PATCH_REGISTERS = 128
+UNALIGNED_REGISTERS = 136  # Unaligned loads pass through registers, and 8-bit sparse fragments take as many.
+CHAINED_REGISTERS = 56  # Chained MMAs need fewer registers, because the first accumulator dies early.
+SMALL_ACCUMULATOR = 64  # This is half of a thread's registers when two blocks share a multiprocessor.
+SMALL_STAGING_BYTES = 2**14  # The shared memory through which such an accumulator is stored.
 
-HEAVY_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf", "pow")
+HEAVY_FUNCTIONS = (
+    "exp",
+    "exp2",
+    "exp2_ftz",
+    "expm1",
+    "log",
+    "log2",
+    "log1p",
+    "sin",
+    "cos",
+    "tan",
+    "tanh",
+    "erf",
+    "pow",
+)
 
 
 @dataclass(frozen=True)
 class BlockShape:
     warps: int
     persistent: bool
-    """Whether a block takes one point after another, so that its loads can run ahead across them."""
+    """Whether a block loops over work tiles, so that its loads can run ahead from one into the next."""
     cluster: int = 1
     cluster_axis: int = -1
-    """The grid's axis along which a cluster's blocks lie."""
-    in_step: bool = False
-    """Whether a cluster's blocks run the same steps, and so can share their loads."""
-    banded: bool = False
-    """Whether each of the last two axes has loads that are the same along it, which L2 can serve."""
+    """The grid axis along which the blocks of a cluster lie."""
+    in_lockstep: bool = False
+    """Whether the blocks of a cluster run the same iterations, and so can share their loads."""
+    grouped_raster: bool = False
+    """Whether to use grouped rasterisation: along each of the last two axes, L2 can serve repeated loads."""
     uneven: bool = False
-    """Whether the work of a point changes along the last axis that has several, as under a causal mask."""
-    unforeseen: bool = False
-    """Whether the work of a point depends on what the kernel loads, as with groups of rows of any size."""
+    """Whether the work per tile varies along the last axis that has several tiles, as with a causal mask."""
+    data_dependent: bool = False
+    """Whether the work per tile depends on data that the kernel loads, as with groups of rows of any size."""
     resident: int = 1
-    """How many persistent blocks a multiprocessor holds."""
-    teams: bool = False
-    """Whether two teams, of `warps` each, take the points in turn."""
+    """How many persistent blocks one multiprocessor holds."""
+    ping_pong: bool = False
+    """Whether two consumer warpgroups, of `warps` warps each, take alternate work tiles."""
     split: int | None = None
-    """If a cluster's blocks all run one point, the extent of the tiles' axis that they share."""
+    """If all the blocks of a cluster run one work tile, the extent of the axis that they divide."""
 
 
-def _tensor_core_warps(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
+def _tensor_core_warps(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> int:
     target = architecture_of(grid)
-    shapes = [tile.shape_of(op.result.type) for op in products]
+    shapes = [tile.shape_of(op.result.type) for op in matmuls]
 
-    def splits(warps: int) -> list[wgmma.Split | None]:
+    def splits(warps: int) -> list[wgmma.WgmmaSplit | None]:
         return [split_of(target, m, n, warps) for m, n in shapes]
 
     def room(warps: int) -> int:
         return computing_registers(target, warps) - WORKING_REGISTERS
 
-    # Two warpgroups keep the tensor cores busy while either waits. They should share rows, which lets one
-    # product feed the next from registers.
+    # Two warpgroups keep the tensor cores busy while either one waits. They should divide the rows and not
+    # the columns, because one matmul can then feed the next from registers.
     choices = [grid.warps.data] if grid.warps else [groups * WARPGROUP for groups in (2, 3, 1, 4)]
     choices = [warps for warps in choices if warps + WARPGROUP <= MAX_WARPS and all(splits(warps))]
     choices.sort(key=lambda warps: any(split and split.column_groups > 1 for split in splits(warps)))
     names = ", ".join(f"{m}x{n}" for m, n in dict.fromkeys(shapes))
     if not choices:
         raise refuse(
-            products[0],
-            f"products of {names} cannot be shared among {number_or(grid.warps, 0) or 'any'} warps: "
-            f"each {WARPGROUP} take a multiple of {wgmma.ROWS} rows and at most {wgmma.MAX_COLUMNS} columns; "
+            matmuls[0],
+            f"matmuls of {names} cannot be shared among {number_or(grid.warps, 0) or 'any'} warps: "
+            f"each group of {WARPGROUP} warps takes a multiple of {wgmma.ROWS} rows "
+            f"and at most {wgmma.MAX_COLUMNS} columns; "
             "change the tile or `warps`",
         )
     for warps in choices:
         if accumulator_registers(grid, warps) <= room(warps):
             return warps
-    raise _too_large(grid, products, choices[0])
+    raise _too_large(grid, matmuls, choices[0])
 
 
-def _too_large(grid: tile.GridOp, products: list[tile.MatmulOp], warps: int) -> CompileError:
-    names = ", ".join(f"{m}x{n}" for m, n in dict.fromkeys(tile.shape_of(op.result.type) for op in products))
+def _too_large(grid: tile.GridOp, matmuls: list[tile.MatmulOp], warps: int) -> CompileError:
+    names = ", ".join(f"{m}x{n}" for m, n in dict.fromkeys(tile.shape_of(op.result.type) for op in matmuls))
     room = computing_registers(architecture_of(grid), warps) - WORKING_REGISTERS
     return refuse(
-        products[0],
+        matmuls[0],
         f"accumulators of {names} need {accumulator_registers(grid, warps)} registers in each thread "
         f"of {warps} warps, and {room} are free; use a smaller tile",
     )
 
 
-def _room_wanted(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
-    """The registers that a thread should have beside its sums for `mma.sync`."""
+def _spare_registers_wanted(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> int:
+    """The registers that a thread should have for `mma.sync`, besides its accumulators."""
     matrices = (op for op in all_of(tile.LoadOp, grid) if len(tile.shape_of(op.result.type)) == 2)
     if any(access_bytes(op)[1] < VECTOR_BYTES and min(op.extents) > 1 for op in matrices):
-        return UNALIGNED_ROOM
-    last = products[-1]
-    if result_of(last.left, tile.DecompressOp) and tile.format_of(last.left.type).bytes == 1:
-        return UNALIGNED_ROOM
-    feeding = [op.result for op in products[:-1] if op.result in dependencies([last.left])]
+        return UNALIGNED_REGISTERS
+    last = matmuls[-1]
+    if result_of(last.left, tile.DecompressOp) and tile.dtype_of(last.left.type).bytes == 1:
+        return UNALIGNED_REGISTERS
+    feeding = [op.result for op in matmuls[:-1] if op.result in dependencies([last.left])]
     lesser = sum(registers_of(x, WARPGROUP) for x in feeding) < registers_of(last.result, WARPGROUP)
-    return CHAINED_ROOM if feeding and lesser else FRAGMENT_ROOM
+    return CHAINED_REGISTERS if feeding and lesser else FRAGMENT_ROOM
 
 
-def _warps_for_fragments(grid: tile.GridOp, products: list[tile.MatmulOp]) -> int:
-    """The fewest warps whose sums leave ample room: the more a warp sums, the more it reuses fragments."""
-    target, shapes = architecture_of(grid), dict.fromkeys(tile.shape_of(op.result.type) for op in products)
+def _warps_for_fragments(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> int:
+    """The fewest warps whose accumulators leave enough registers free.
+
+    Fewer warps are better, because a warp with a larger accumulator reuses each fragment more often.
+    """
+    target, shapes = architecture_of(grid), dict.fromkeys(tile.shape_of(op.result.type) for op in matmuls)
     names = ", ".join(f"{m}x{n}" for m, n in shapes)
     choices = [grid.warps.data] if grid.warps else [groups * WARPGROUP for groups in (1, 2, 3, 4)]
     if not (choices := [warps for warps in choices if all(mma_sync.split(m, n, warps) for m, n in shapes)]):
         raise refuse(
-            products[0],
-            f"products of {names} cannot be shared among {number_or(grid.warps, 0) or 'any'} warps: "
-            f"each takes a multiple of {mma_sync.ROWS} rows and of {mma_sync.COLUMNS} columns; "
+            matmuls[0],
+            f"matmuls of {names} cannot be shared among {number_or(grid.warps, 0) or 'any'} warps: "
+            f"each warp takes a multiple of {mma_sync.ROWS} rows and of {mma_sync.COLUMNS} columns; "
             "change the tile or `warps`",
         )
 
@@ -145,103 +168,115 @@ def _warps_for_fragments(grid: tile.GridOp, products: list[tile.MatmulOp]) -> in
         return computing_registers(target, warps) - accumulator_registers(grid, warps)
 
     warps = next(
-        (warps for warps in choices if spare(warps) >= _room_wanted(grid, products)), max(choices, key=spare)
+        (warps for warps in choices if spare(warps) >= _spare_registers_wanted(grid, matmuls)),
+        max(choices, key=spare),
     )
     if spare(warps) < WORKING_REGISTERS:
-        raise _too_large(grid, products, warps)
+        raise _too_large(grid, matmuls, warps)
     return warps
 
 
 def largest_tile(kernel: Operation) -> int:
-    """The elements of the kernel's largest register tile."""
+    """The number of elements in the kernel's largest register tile."""
     return max(
         (prod(tile.shape_of(x.type)) for op in kernel.walk() for x in op.results if is_tile(x)), default=1
     )
 
 
 def plain_warps(elements: int) -> int:
-    """The warps for a kernel without tensor cores whose largest tile has so many elements."""
-    if elements > USUAL_WARPS * LANES * ROOMY_ELEMENTS:
+    """The number of warps for a kernel without tensor cores, given the size of its largest tile."""
+    if elements > USUAL_WARPS * LANES * MAX_ELEMENTS_PER_THREAD:
         return MAX_WARPS
     wanted = -(-elements // (LANES * ELEMENTS_PER_THREAD))
     least = min(WARPGROUP, -(-elements // LANES))
     return 1 << (min(max(wanted, least), USUAL_WARPS) - 1).bit_length()
 
 
-def _axes_behind(grid: tile.GridOp, values: list[SSAValue], through_memory: bool = True) -> set[int]:
+def _grid_axes_used_by(grid: tile.GridOp, values: list[SSAValue], through_memory: bool = True) -> set[int]:
+    """The grid axes whose coordinates these values depend on. Without `through_memory`, loads are opaque."""
     found = dependencies(
         values, lambda x: not through_memory and isinstance(x.owner, tile.LoadOp | tile.GatherOp)
     )
-    return {point.index for point in grid.body.block.args if point in found}
+    return {coordinate.index for coordinate in grid.body.block.args if coordinate in found}
 
 
 def _matrix_loads(grid: tile.GridOp) -> dict[tile.LoadOp, int]:
-    """With their bytes."""
+    """The loads of two or more axes, each with its size in bytes."""
     loads = (op for op in all_of(tile.LoadOp, grid) if len(op.extents) >= 2)
-    return {op: prod(op.extents) * tile.format_of(op.result.type).bytes for op in loads}
+    return {op: prod(op.extents) * tile.dtype_of(op.result.type).bytes for op in loads}
 
 
-def _shared_bytes(grid: tile.GridOp) -> list[int]:
-    """For each axis, the bytes of the innermost loads that are the same at all points along it."""
+def _reused_bytes(grid: tile.GridOp) -> list[int]:
+    """For each grid axis, the bytes of the innermost loads that are the same for all work tiles along it."""
     loads, totals = _matrix_loads(grid), [0] * len(grid.extents)
     deepest = max((loop_depth(op, grid) for op in loads), default=0)
     for op, size in loads.items():
         if loop_depth(op, grid) == deepest:
-            for axis in set(range(len(totals))) - _axes_behind(grid, [*op.operands, *steering(op, grid)]):
+            for axis in set(range(len(totals))) - _grid_axes_used_by(
+                grid, [*op.operands, *control_dependences(op, grid)]
+            ):
                 totals[axis] += size
     return totals
 
 
-def _resident(grid: tile.GridOp, warps: int) -> int:
-    """Two small blocks with shallow rings fit a multiprocessor, and each works through the other's waits."""
+def _resident_blocks(grid: tile.GridOp, warps: int) -> int:
+    """Two small blocks with few stages fit one multiprocessor, where each works while the other waits."""
     target = architecture_of(grid)
     if warps != WARPGROUP or not grid.stages or "wgmma" not in target.features:
         return 1
     needed = grid.stages.data * sum(_matrix_loads(grid).values()) + SMALL_STAGING_BYTES
-    return 2 if 2 * needed <= target.shared_bytes and accumulator_registers(grid, warps) <= SMALL_SUMS else 1
+    return (
+        2
+        if 2 * needed <= target.shared_bytes and accumulator_registers(grid, warps) <= SMALL_ACCUMULATOR
+        else 1
+    )
 
 
-def _can_repeat_a_point(grid: tile.GridOp) -> bool:
-    """Whether a spare block can run a point again, unnoticed, if it only skips the stores."""
+def _can_repeat_a_work_tile(grid: tile.GridOp) -> bool:
+    """Whether a spare block can repeat a work tile without any effect, provided that it skips the stores."""
     written = written_roots(grid)
-    reads = (op for op in grid.walk() if isinstance(op, tile.LoadOp | tile.GatherOp | tile.AtomicOp))
-    return not any(roots(op.view) & written for op in reads)
+    reads = (op for op in grid.walk() if isinstance(op, tile.LoadOp | tile.GatherOp | tile.AtomicAccess))
+    return not ordering_ops(grid) and not any(roots(op.view) & written for op in reads)
 
 
-def _points_along(grid: tile.GridOp, axis: int) -> int | None:
+def _work_tiles_along(grid: tile.GridOp, axis: int) -> int | None:
     extent, step = integer_of(grid.extents[axis]), integer_of(grid.steps[axis])
     return None if extent is None or not step else -(-extent // step)
 
 
-def _wants_teams(grid: tile.GridOp, products: list[tile.MatmulOp]) -> bool:
-    """Whether the products are one loop, which one warpgroup can run, with much arithmetic after it."""
-    if "tcgen05" in architecture_of(grid).features:  # Its epilogue already runs beside the products.
+def _wants_ping_pong(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> bool:
+    """Whether the matmuls form one loop that a single warpgroup can run, followed by a heavy epilogue."""
+    if "tcgen05" in architecture_of(grid).features:  # There the epilogue already overlaps the MMAs.
         return False
-    loop = products[0].parent_op()
+    loop = matmuls[0].parent_op()
     if grid.warps or loop is None or loop.parent_op() is not grid:
         return False
-    if not all(op.parent_op() is loop and accumulates_in_place(op) for op in products):
+    if not all(op.parent_op() is loop and accumulates_in_place(op) for op in matmuls):
         return False
-    target, shapes = architecture_of(grid), {tile.shape_of(op.result.type) for op in products}
+    target, shapes = architecture_of(grid), {tile.shape_of(op.result.type) for op in matmuls}
     room = computing_registers(target, 2 * WARPGROUP) - 2 * WORKING_REGISTERS
     if accumulator_registers(grid, WARPGROUP) > room or not all(
         wgmma.split(m, n, WARPGROUP) for m, n in shapes
     ):
         return False
     epilogue = [op for op in grid.body.ops if any(tile.shape_of(type) in shapes for type in op.result_types)]
-    counts = [_points_along(grid, axis) for axis in range(len(grid.extents))]
+    counts = [_work_tiles_along(grid, axis) for axis in range(len(grid.extents))]
     several = None in counts or prod(n or 0 for n in counts) > number_or(grid.blocks, target.processors)
     return several and any(tile.function_of(op) in HEAVY_FUNCTIONS for op in epilogue)
 
 
 def _patch_warps(grid: tile.GridOp) -> int | None:
-    """For one large product on multiply-adds. The larger a thread's patch, the fewer operands it reads."""
-    products = all_of(tile.MatmulOp, grid)
-    if len(products) != 1 or (elements := prod(tile.shape_of(products[0].result.type))) < largest_tile(grid):
+    """The warps for one large matmul without tensor cores.
+
+    Few warps are best, because a thread with a larger patch of the result reads fewer operands for each
+    multiply-add.
+    """
+    matmuls = all_of(tile.MatmulOp, grid)
+    if len(matmuls) != 1 or (elements := prod(tile.shape_of(matmuls[0].result.type))) < largest_tile(grid):
         return None
     warps = min(plain_warps(-(-elements // 2)), 2 * WARPGROUP)
     large = elements > WARPGROUP * LANES * ELEMENTS_PER_THREAD
-    return warps if large and registers_of(products[0].result, warps) <= PATCH_REGISTERS else None
+    return warps if large and registers_of(matmuls[0].result, warps) <= PATCH_REGISTERS else None
 
 
 def _plain_shape(grid: tile.GridOp) -> BlockShape:
@@ -252,43 +287,85 @@ def _plain_shape(grid: tile.GridOp) -> BlockShape:
         cluster = min(1 << (-(-elements // BLOCK_ELEMENTS) - 1).bit_length(), most)
     cluster = number_or(grid.cluster, cluster) if length else 1
     share = -(-elements // cluster)
-    halved = cluster > 1 and share <= BLOCK_ELEMENTS  # Each thread then holds `ROOMY_ELEMENTS`.
+    halved = cluster > 1 and share <= BLOCK_ELEMENTS  # Each thread then holds `MAX_ELEMENTS_PER_THREAD`.
     warps = number_or(grid.warps, _patch_warps(grid) or plain_warps(-(-share // 2) if halved else share))
     return BlockShape(warps, grid.blocks is not None, cluster, split=length if cluster > 1 else None)
 
 
-def block_shape(grid: tile.GridOp) -> BlockShape:
-    rank = len(grid.extents)
-    if number_or(grid.cluster, 1) > 1 and (lack := architecture_of(grid).lacks("clusters")):
-        raise refuse(grid, f"this grid asks for a cluster, but {lack}")
-    if not (products := tensor_products(grid)):
-        return _plain_shape(grid)
+def _pairs_up(grid: tile.GridOp, axis: int) -> bool:
+    """Whether to form clusters of two along an axis, which halves the L2 traffic of their common loads.
 
-    shared = [size * (_points_along(grid, a) != 1) for a, size in enumerate(_shared_bytes(grid))]
-    axis = max(range(rank), key=lambda axis: shared[axis], default=-1)
-    in_step = rank > 0 and shared[axis] > 0 and _can_repeat_a_point(grid)
-    # A pair of blocks halves their common traffic from L2. An odd count would leave a block with nothing
-    # to do, which is a fair risk in one large matrix but not in each of a batch.
-    points = _points_along(grid, axis) if in_step else 1
-    pairs = (rank == 2 if points is None else points % 2 == 0) and number_or(grid.blocks, 2) >= 2
-    loops = [op for op in grid.walk() if isinstance(op, LOOPS) and tensor_products(op)]
+    An odd number of work tiles leaves one block with nothing to do. When the number is unknown, that is a
+    fair risk for one large matrix, but not for each matrix of a batch.
+    """
+    count = _work_tiles_along(grid, axis)
+    even = len(grid.extents) == 2 if count is None else count % 2 == 0
+    return even and number_or(grid.blocks, 2) >= 2
+
+
+def _work_variation(grid: tile.GridOp) -> tuple[set[int], bool]:
+    """The grid axes along which the matmul loops change length and, if none, whether loaded data does it."""
+    loops = [op for op in grid.walk() if isinstance(op, LOOPS) and tensor_core_matmuls(op)]
     bounds = [x for loop in loops if isinstance(loop, scf.ForOp) for x in controls(loop)]
-    uneven = _axes_behind(grid, bounds, through_memory=False)
+    uneven_axes = _grid_axes_used_by(grid, bounds, through_memory=False)
     tests = [op.cond for loop in loops for op in ancestors(loop, grid) if isinstance(op, scf.IfOp)]
-    looked_up = [x for x in (*bounds, *tests) if not _axes_behind(grid, [x], through_memory=False)]
-    unforeseen = not uneven and bool(_axes_behind(grid, looked_up))
-    by_warp = architecture_of(grid).multiplies_by_warp  # Its loads neither cross points nor multicast.
-    teams = not (uneven or unforeseen or by_warp) and _wants_teams(grid, products)
-    warps = WARPGROUP if teams else (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, products)
+    looked_up = [x for x in (*bounds, *tests) if not _grid_axes_used_by(grid, [x], through_memory=False)]
+    return uneven_axes, not uneven_axes and bool(_grid_axes_used_by(grid, looked_up))
+
+
+def _with_load_sharing(grid: tile.GridOp, shape: BlockShape) -> BlockShape:
+    """Add to `shape` the cluster and the order of work tiles that let blocks share loads."""
+    rank = len(grid.extents)
+    reused = [size * (_work_tiles_along(grid, a) != 1) for a, size in enumerate(_reused_bytes(grid))]
+    axis = max(range(rank), key=lambda axis: reused[axis], default=-1)
+    in_lockstep = rank > 0 and reused[axis] > 0 and _can_repeat_a_work_tile(grid)
+    multicasts = in_lockstep and _pairs_up(grid, axis) and not architecture_of(grid).multiplies_by_warp
+    return replace(
+        shape,
+        cluster=number_or(grid.cluster, 2 if multicasts else 1) if rank else 1,
+        cluster_axis=axis if in_lockstep else rank - 1,
+        in_lockstep=in_lockstep,
+        grouped_raster=rank >= 2 and all(reused[-2:]),
+    )
+
+
+def _tensor_core_shape(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> BlockShape:
+    uneven_axes, data_dependent = _work_variation(grid)
+    # With `mma.sync`, loads do not run ahead into the next work tile, so a persistent block gains nothing.
+    by_warp = architecture_of(grid).multiplies_by_warp
+    regular = not (uneven_axes or data_dependent or by_warp or ordering_ops(grid))
+    if ping_pong := regular and _wants_ping_pong(grid, matmuls):
+        warps, resident = WARPGROUP, 1
+    else:
+        warps = (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, matmuls)
+        resident = _resident_blocks(grid, warps)
+    last_axis = max((a for a in range(len(grid.extents)) if _work_tiles_along(grid, a) != 1), default=None)
     return BlockShape(
         warps,
-        resident=1 if teams else _resident(grid, warps),
-        teams=teams,
         persistent=not by_warp or grid.blocks is not None,
-        cluster=number_or(grid.cluster, 2 if pairs and not by_warp else 1) if rank else 1,
-        cluster_axis=axis if in_step else rank - 1,
-        in_step=in_step,
-        banded=rank >= 2 and all(shared[-2:]),
-        uneven=max((a for a in range(rank) if _points_along(grid, a) != 1), default=None) in uneven,
-        unforeseen=unforeseen,
+        resident=resident,
+        ping_pong=ping_pong,
+        uneven=last_axis in uneven_axes,
+        data_dependent=data_dependent,
+    )
+
+
+def block_shape(grid: tile.GridOp) -> BlockShape:
+    if number_or(grid.cluster, 1) > 1 and (lack := architecture_of(grid).lacks("clusters")):
+        raise refuse(grid, f"this grid asks for a cluster, but {lack}")
+    if not (matmuls := tensor_core_matmuls(grid)):
+        return _plain_shape(grid)
+    shape = _with_load_sharing(grid, _tensor_core_shape(grid, matmuls))
+    if not waiting_ops(grid):
+        return shape
+    # A kernel that waits for other blocks gets one block for each work tile, in the grid's own order. The GPU
+    # starts blocks in order, so any earlier work tile that a block waits for has already started, however
+    # few blocks are resident.
+    return replace(
+        shape,
+        persistent=grid.blocks is not None,
+        resident=1,
+        grouped_raster=False,
+        uneven=False,
+        data_dependent=False,
     )

@@ -1,4 +1,4 @@
-"""Record the caller's choices in the IR, so that its text alone says how to compile it."""
+"""Record the caller's options in the IR, so that the text alone says how to compile it."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from ..rewriting import all_of
 
 @dataclass(frozen=True)
 class Configure(ModulePass):
-    """Put the target on the module, and the overrides that are given on each `tile.grid`."""
+    """Put the target on the module, and put the given overrides on each `tile.grid`."""
 
     name = "tile-configure"
     arch: str | None = None

@@ -1,27 +1,30 @@
-"""Spell out, in simpler tile ops, what the hardware has no instruction for."""
+"""Expand each matmul that the tensor cores cannot run into a loop of multiply-adds.
+
+The loop adds one outer product for each step along K, and reads both operands from shared memory.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Block, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
-from ...dialects.tile.functions import identity
 from ...hardware.architectures import VECTOR_BYTES
-from ...hardware.multiplicands import is_fp8
+from ...hardware.mma_dtypes import is_fp8
 from ..analysis.flow import is_tile
-from ..analysis.products import on_tensor_cores
-from ..rewriting import LaunchPass, all_of, replace
+from ..analysis.matmuls import on_tensor_cores
+from ..rewriting import LaunchPass, all_of, apply_patterns
 
-UNROLLED = 8  # Steps of K in one trip, so that the reads of one run under the arithmetic of another.
+UNROLLED = 8  # The K steps in one iteration. The reads of one step then overlap the arithmetic of another.
 
 
-def _once_known(operand: SSAValue, op: tile.MatmulOp) -> Builder:
-    """The earliest place in the product's block for an operand, whose registers are free from there."""
+def _earliest_builder(operand: SSAValue, op: tile.MatmulOp) -> Builder:
+    """The earliest place in the matmul's block to stage an operand. Its registers are free from there on."""
     here = Builder.before(op)
     if isinstance(operand.owner, Block):
         return here.at_start(operand.owner) if operand.owner is op.parent else here
@@ -32,19 +35,19 @@ def _once_known(operand: SSAValue, op: tile.MatmulOp) -> Builder:
     )
 
 
-def _expand_product(op: tile.MatmulOp) -> None:
-    """A sum of outer products. Both operands wait in shared memory with K as their rows."""
+def _expand_matmul(op: tile.MatmulOp) -> SSAValue:
+    """Compute a matmul as a sum of outer products. Both operands are staged with K as their row axis."""
     builder, type = Builder.before(op), tile.RegType.of(op.result)
-    element, depth = type.element, tile.shape_of(op.left.type)[1]
+    element, k_size = type.element, tile.shape_of(op.left.type)[1]
 
     def staged(label: str, operand: SSAValue, order: Sequence[int]) -> SSAValue:
-        builder = _once_known(operand, op)
+        builder = _earliest_builder(operand, op)
         if not is_tile(operand):
             whole = tile.RegType(tile.shape_of(operand.type), tile.element_of(operand.type))
             operand = builder.value(tile.ReadOp(operand, builder.indices([0, 0]), whole))
         rows = builder.value(tile.TransposeOp(builder.convert(operand, element), order))
-        # Longer rows put the elements that a warp writes down a column into different banks.
-        shape = (depth, tile.shape_of(rows.type)[1] + VECTOR_BYTES // tile.format_of(element).bytes)
+        # Padding the rows spreads the elements that a warp writes down one column over different banks.
+        shape = (k_size, tile.shape_of(rows.type)[1] + VECTOR_BYTES // tile.dtype_of(element).bytes)
         shared = builder.value(tile.AllocOp(label, tile.SharedType(shape, element), managed=True))
         builder.insert(tile.WriteOp(rows, shared, builder.indices([0, 0])))
         return shared
@@ -59,11 +62,11 @@ def _expand_product(op: tile.MatmulOp) -> None:
         a, b = (
             builder.broadcast(x, type.shape) for x in (builder.value(tile.TransposeOp(column, (1, 0))), row)
         )
-        if tile.format_of(element).is_float:
+        if tile.dtype_of(element).is_float:
             return builder.apply("fma", a, b, total)
         return builder.add(builder.mul(a, b), total)
 
-    unrolled = max(count for count in range(1, UNROLLED + 1) if depth % count == 0)
+    unrolled = max(count for count in range(1, UNROLLED + 1) if k_size % count == 0)
 
     def steps(builder: Builder, first: SSAValue, carried: Sequence[SSAValue]) -> list[SSAValue]:
         (total,) = carried
@@ -71,40 +74,26 @@ def _expand_product(op: tile.MatmulOp) -> None:
             total = step(builder, builder.add(first, k), total)
         return [total]
 
-    replace(op, *builder.loop(0, depth, unrolled, [op.accumulator or builder.constant(0, type)], steps))
+    return builder.loop(0, k_size, unrolled, [op.accumulator or builder.constant(0, type)], steps)[0]
 
 
-def _expand_scan(op: tile.ScanOp) -> None:
-    """Combine each element with the one 1, 2, 4... places before it."""
-    builder, type, axis = Builder.before(op), tile.RegType.of(op.result), op.axis.data
-    format, function = tile.format_of(type), op.function.data
-    neutral = identity(function, format.kind, format.bytes)
-
-    def shape_with(extent: int) -> list[int]:
-        return [extent if i == axis else other for i, other in enumerate(type.shape)]
-
-    value, distance = op.source, 1
-    while distance < type.shape[axis]:
-        head = builder.constant(neutral, tile.RegType(shape_with(distance), type.element))
-        longer = builder.value(tile.ConcatOp([head, value], axis))
-        earlier = builder.value(tile.SliceOp(longer, [0] * type.rank, type.shape))
-        value, distance = builder.apply(function, earlier, value), 2 * distance
-    replace(op, value)
+class ExpandMatmul(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.MatmulOp, rewriter: PatternRewriter) -> None:
+        if not on_tensor_cores(op):
+            rewriter.replace(op, [], [_expand_matmul(op)])
 
 
 @dataclass(frozen=True)
 class Expand(LaunchPass):
-    """Turn products that the tensor cores cannot take into loops of multiply-adds, and scans into shifts."""
+    """Turn the matmuls that the tensor cores cannot run into loops of multiply-adds."""
 
     name = "tile-expand"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        for product in all_of(tile.MatmulOp, launch):
-            if is_fp8(tile.format_of(product.left.type)) and (
-                lack := architecture_of(launch).lacks("fp8 products")
-            ):
-                raise refuse(product, f"cannot multiply 8-bit floats: {lack}")
-            if not on_tensor_cores(product):
-                _expand_product(product)
-        for scan in all_of(tile.ScanOp, launch):
-            _expand_scan(scan)
+        matmuls = all_of(tile.MatmulOp, launch)
+        for op in matmuls:
+            if is_fp8(tile.dtype_of(op.left.type)) and (lack := architecture_of(op).lacks("fp8 MMA")):
+                raise refuse(op, f"cannot multiply 8-bit floats: {lack}")
+        if not all(map(on_tensor_cores, matmuls)):
+            apply_patterns(launch, ExpandMatmul(), repeat=False)

@@ -1,10 +1,11 @@
-"""Apply a mask only in the iterations where it hides something.
+"""Apply a mask only in the loop iterations where it hides something.
 
     %clear = start <= counter and counter < stop
     %masked = scf.if %clear { yield %x } else { the mask's arithmetic; yield select(mask, %x, fill) }
 
-`async-split-loops` later cuts the loop at `start` and `stop`, and the branch goes away. It comes after
-software pipelining, so that the pipeline runs on from one part into the next.
+This is legal because the mask keeps the whole tile between `start` and `stop`. `async-split-loops` later
+splits the loop at those two points, which removes the branch. That pass runs after software pipelining, so
+the pipeline continues from one part of the loop into the next.
 """
 
 from dataclasses import dataclass
@@ -21,8 +22,8 @@ from ...dialects.builder import INDEX, Builder
 from ...dialects.levels import is_exact
 from ..analysis.flow import is_tile
 from ..analysis.masks import Mask, masks_in, span_where
-from ..analysis.products import tensor_products
-from ..rewriting import all_of, clone, cone, remove_dead_code, replace
+from ..analysis.matmuls import tensor_core_matmuls
+from ..rewriting import all_of, backward_slice, clone, remove_dead_code, replace
 
 
 def _guard(loop: scf.ForOp, mask: Mask) -> None:
@@ -38,7 +39,11 @@ def _guard(loop: scf.ForOp, mask: Mask) -> None:
 
     def masked(builder: Builder) -> list[SSAValue]:
         copies: dict[SSAValue, SSAValue] = {}
-        clone([*cone(mask.op.operands[:1], lambda op: is_tile(op.results[0])), mask.op], builder, copies)
+        clone(
+            [*backward_slice(mask.op.operands[:1], lambda op: is_tile(op.results[0])), mask.op],
+            builder,
+            copies,
+        )
         return [copies[mask.op.result]]
 
     replace(mask.op, *builder.branch(clear, lambda _: [mask.op.operands[mask.side]], masked))
@@ -46,14 +51,16 @@ def _guard(loop: scf.ForOp, mask: Mask) -> None:
 
 @dataclass(frozen=True)
 class GuardMasks(ModulePass):
-    """In loops of products, put each mask made of linear conditions under a test on the loop's counter."""
+    """In loops with matmuls, put each mask of linear conditions under a test of the loop's counter."""
 
     name = "tile-guard-masks"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for grid in [] if is_exact(op) else all_of(tile.GridOp, op):
             loops = [
-                loop for loop in all_of(scf.ForOp, grid) if loop.lb.type == INDEX and tensor_products(loop)
+                loop
+                for loop in all_of(scf.ForOp, grid)
+                if loop.lb.type == INDEX and tensor_core_matmuls(loop)
             ]
             masks = [(loop, mask) for loop in loops for mask in masks_in(loop) if None not in mask.conditions]
             for loop, mask in masks:

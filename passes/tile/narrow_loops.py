@@ -1,9 +1,12 @@
-"""Skip the iterations of a loop in which a mask hides the whole tile, when those change nothing.
+"""Skip the loop iterations in which a mask hides the whole tile, if those iterations change nothing.
 
-Whether they do is worked out by running the body on symbols, with the masked tile all fill. In an online
-softmax: max(m, -inf) is m, so exp(m - m) is 1 and exp(-inf - m) is 0, so `l * 1 + 0` is l and
-`acc * 1 + 0 @ v` is acc. This takes a variable that starts finite to stay so, and zero times anything to
-be zero: an infinity or a NaN among the hidden operands never shows. `exact` forbids it.
+To find that out, the pass evaluates the loop's body symbolically, with the masked tile set to its fill value.
+In an online softmax, max(m, -inf) is m, so exp(m - m) is 1 and exp(-inf - m) is 0. Then `l * 1 + 0` is l, and
+`acc * 1 + 0 @ v` is acc.
+
+This assumes that a loop-carried value which starts finite stays finite, and that zero times anything is zero.
+An infinity or a NaN among the hidden operands therefore never reaches the result. `exact` turns this pass
+off.
 """
 
 import math
@@ -19,12 +22,13 @@ from xdsl.passes import ModulePass
 from ...dialects import tile
 from ...dialects.builder import INDEX, Builder, constant_of
 from ...dialects.levels import is_exact
+from ..analysis.effects import has_effects
 from ..analysis.flow import terminator
 from ..analysis.masks import Mask, first_step_from, masks_in, span_where
-from ..rewriting import all_of, body_of, has_effects
+from ..rewriting import all_of, body_of
 
 Symbol = float | SSAValue
-"""The number that all of a value's elements are, or the value that it equals."""
+"""What is known about a value: the number that all its elements are, or another value that it equals."""
 
 _NEUTRAL = {"add": 0, "mul": 1, "max": -math.inf, "maxnum": -math.inf, "min": math.inf, "minnum": math.inf}
 _UNARY: dict[str, Callable[[float], float | None]] = {
@@ -34,51 +38,70 @@ _UNARY: dict[str, Callable[[float], float | None]] = {
 }
 
 
-def _changes_nothing(loop: scf.ForOp, mask: Mask) -> bool:
-    variables = loop.body.block.args[1:]
-    symbols: dict[SSAValue, Symbol] = {mask.op.result: mask.fill}
-    starts = (constant_of(start) for start in loop.iter_args)
-    finite = set[Symbol](
-        x for x, start in zip(variables, starts) if start is not None and math.isfinite(start)
-    )
+def _identity_result(op: Operation, function: str, operands: list[Symbol]) -> Symbol | None:
+    """Evaluate an op of which one operand may be the identity, as in `x + 0`, or may be 0 in a product."""
+    if _NEUTRAL[function] not in operands:
+        return 0.0 if function == "mul" and 0 in operands else None
+    other = operands[-1] if operands[0] == _NEUTRAL[function] else operands[0]
+    return other if not isinstance(other, SSAValue) or other.type == op.results[0].type else None
 
-    def symbol(value: SSAValue) -> Symbol:
+
+class _SymbolicIteration:
+    """One iteration of a loop, evaluated with the mask hiding its whole tile. None means unknown."""
+
+    def __init__(self, loop: scf.ForOp, mask: Mask) -> None:
+        self.symbols: dict[SSAValue, Symbol] = {mask.op.result: mask.fill}
+        starts = zip(loop.body.block.args[1:], map(constant_of, loop.iter_args))
+        self.finite = set[Symbol](x for x, start in starts if start is not None and math.isfinite(start))
+        for op in body_of(loop.body.block):
+            if op is not mask.op and len(op.results) == 1 and op.operands:
+                result = self._evaluate(op, [self.symbol(x) for x in op.operands])
+                if result is not None:
+                    self.symbols[op.results[0]] = result
+
+    def symbol(self, value: SSAValue) -> Symbol:
         known = constant_of(value)
-        return symbols.get(value, value if known is None else known)
+        return self.symbols.get(value, value if known is None else known)
 
-    def is_finite(x: Symbol) -> bool:
-        return x in finite or (not isinstance(x, SSAValue) and math.isfinite(x))
-
-    def evaluate(op: Operation, operands: list[Symbol]) -> Symbol | None:
-        first, last, function = operands[0], operands[-1], tile.function_of(op)
+    def _evaluate(self, op: Operation, operands: list[Symbol]) -> Symbol | None:
+        first = operands[0]
         if isinstance(op, tile.BroadcastOp | tile.ReshapeOp | tile.TransposeOp | tile.SplatOp):
-            if first in finite:
-                finite.add(op.results[0])
+            if first in self.finite:
+                self.finite.add(op.results[0])
             return None if isinstance(first, SSAValue) else first
         if isinstance(op, tile.ReduceOp):
             return first if first == _NEUTRAL.get(op.function.data) else None
         if isinstance(op, tile.MatmulOp):
-            return (last if op.accumulator else 0.0) if 0 in operands[:2] else None
-        if function == "convert" or (function == "select" and operands[1] == last):
-            return last if function == "select" or last in (0, 1) else None
+            return (operands[-1] if op.accumulator else 0.0) if 0 in operands[:2] else None
+        return self._elementwise(op, operands)
+
+    def _elementwise(self, op: Operation, operands: list[Symbol]) -> Symbol | None:
+        first, last, function = operands[0], operands[-1], tile.function_of(op)
+        if function == "convert":
+            return last if last in (0, 1) else None
+        if function == "select":
+            return last if operands[1] == last else None
         if function in _UNARY:
             return None if isinstance(first, SSAValue) else _UNARY[function](first)
-        if function == "sub" and is_finite(last):
-            return 0.0 if first == last else first if first == -math.inf or last == 0 else None
+        if function == "sub":
+            return self._difference(first, last)
         scales = function in ("mul", "div") and not isinstance(last, SSAValue) and 0 < last < math.inf
         if scales and first in (0, -math.inf):
             return first
-        if function in _NEUTRAL and _NEUTRAL[function] in operands:
-            other = last if first == _NEUTRAL[function] else first
-            return other if not isinstance(other, SSAValue) or other.type == op.results[0].type else None
-        return 0.0 if function == "mul" and 0 in operands else None
+        return _identity_result(op, function, operands) if function in _NEUTRAL else None
 
-    for op in body_of(loop.body.block):
-        if op is not mask.op and len(op.results) == 1 and op.operands:
-            result = evaluate(op, [symbol(x) for x in op.operands])
-            if result is not None:
-                symbols[op.results[0]] = result
-    return all(symbol(new) is old for old, new in zip(variables, terminator(loop.body.block).operands))
+    def _difference(self, left: Symbol, right: Symbol) -> Symbol | None:
+        if not (right in self.finite or (not isinstance(right, SSAValue) and math.isfinite(right))):
+            return None
+        if left == right:
+            return 0.0
+        return left if left == -math.inf or right == 0 else None
+
+
+def _changes_nothing(loop: scf.ForOp, mask: Mask) -> bool:
+    """Whether a fully masked iteration leaves every loop-carried value as it was."""
+    iteration, body = _SymbolicIteration(loop, mask), loop.body.block
+    return all(iteration.symbol(new) is old for old, new in zip(body.args[1:], terminator(body).operands))
 
 
 def _narrow(loop: scf.ForOp) -> None:
@@ -95,7 +118,7 @@ def _narrow(loop: scf.ForOp) -> None:
 
 @dataclass(frozen=True)
 class NarrowLoops(ModulePass):
-    """Tighten the bounds of loops to leave out the iterations that a mask makes idle."""
+    """Tighten the bounds of loops, to leave out the fully masked iterations that change nothing."""
 
     name = "tile-narrow-loops"
 

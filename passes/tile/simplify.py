@@ -1,113 +1,164 @@
-"""Bring kernels to the form that later passes look for."""
+"""Canonicalise kernels into the forms that later passes look for.
+
+The pass folds additions into matmuls, transposes and reshapes into loads, and splats into scalars. It then
+moves views that are the same for all work tiles to the host plan, and removes dead and repeated ops. Folding
+an addition changes the order in which its terms are added. The other rewrites keep every value.
+"""
 
 from dataclasses import dataclass
+from math import nan
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, f32, f64, i8
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
-from ..analysis.flow import is_inside, is_tile, users
-from ..rewriting import all_of, cone, is_pure, move, remove_dead_code, replace, result_of
+from ...dialects.tile.functions import can_overflow_fp8
+from ...hardware.dtypes import FP8_OVERFLOWS
+from ..analysis.effects import is_pure
+from ..analysis.flow import is_inside, is_tile, result_of, users
+from ..rewriting import (
+    all_of,
+    apply_patterns,
+    backward_slice,
+    move,
+    remove_dead_code,
+    replace,
+    replace_matched,
+)
 
 
-def _use_scalars(op: tile.ElementwiseOp) -> SSAValue | None:
-    """A splat operand becomes its scalar."""
-    operands = [splat.source if (splat := result_of(x, tile.SplatOp)) else x for x in op.operands]
-    if operands == list(op.operands):
-        return None
-    builder = Builder.before(op)
-    return builder.broadcast(builder.apply(op.function.data, *operands), tile.shape_of(op.result.type))
+class UseScalarOperands(RewritePattern):
+    """An elementwise op broadcasts its scalar operands, so it can take the scalar in place of a splat."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.ElementwiseOp, rewriter: PatternRewriter) -> None:
+        operands = [splat.source if (splat := result_of(x, tile.SplatOp)) else x for x in op.operands]
+        if operands == list(op.operands):
+            return
+        builder, shape = Builder.before(op), tile.shape_of(op.result.type)
+        replace_matched(rewriter, op, builder.broadcast(builder.apply(op.function.data, *operands), shape))
 
 
-def _accumulate(op: tile.ElementwiseOp) -> SSAValue | None:
-    """`x + a @ b` starts the product from `x`."""
-    if op.function.data != "add":
-        return None
-    for term, other in (op.operands[::-1], op.operands):
-        product = result_of(term, tile.MatmulOp)
-        if not (product and product.accumulator is None and term.has_one_use() and is_tile(other)):
-            continue
-        if product.parent is op.parent and is_tile(product.left) and is_tile(product.right):
-            builder = Builder(Builder.before(op).point, product.location)
-            return builder.value(product.on(product.left, product.right, other))
-    return None
+class FoldAddIntoMatmul(RewritePattern):
+    """`x + a @ b` is a matmul whose accumulator starts at `x`."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.ElementwiseOp, rewriter: PatternRewriter) -> None:
+        if op.function.data != "add":
+            return
+        for term, other in (op.operands[::-1], op.operands):
+            matmul = result_of(term, tile.MatmulOp)
+            if not (matmul and matmul.accumulator is None and term.has_one_use() and is_tile(other)):
+                continue
+            if matmul.parent is op.parent and is_tile(matmul.left) and is_tile(matmul.right):
+                builder = Builder(Builder.before(op).point, matmul.location)
+                replace_matched(rewriter, op, builder.value(matmul.on(matmul.left, matmul.right, other)))
+                return
 
 
-def _drop_zeros(op: tile.MatmulOp) -> SSAValue | None:
-    if op.accumulator is None or constant_of(op.accumulator) != 0:
-        return None
-    return Builder.before(op).value(op.on(op.left, op.right))
+class DropZeroAccumulator(RewritePattern):
+    """A matmul without an accumulator starts at zero."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.MatmulOp, rewriter: PatternRewriter) -> None:
+        if op.accumulator is not None and constant_of(op.accumulator) == 0:
+            replace_matched(rewriter, op, Builder.before(op).value(op.on(op.left, op.right)))
 
 
-def _fold_transpose(op: tile.TransposeOp) -> SSAValue | None:
-    """A load can read its window along any axes, so it absorbs a transpose."""
-    order, load = op.order.data, result_of(op.source, tile.LoadOp)
-    if list(order) == sorted(order):
-        return op.source
-    if not (load and op.source.has_one_use()):
-        return None
-    axes = [load.axes.data[axis] for axis in order]
-    shape = tile.shape_of(op.result.type)
+def _reload(load: tile.LoadOp, axes: list[int], shape: tuple[int, ...]) -> SSAValue:
+    """Load the same window at the same place in the program, along other axes."""
     return Builder.before(load).value(tile.LoadOp(load.view, load.at, axes, shape, load.fill))
 
 
-def _fold_reshape(op: tile.ReshapeOp) -> SSAValue | None:
-    """A load absorbs a reshape that only drops axes of extent 1, and two reshapes are one."""
-    old, new = tile.shape_of(op.source.type), tile.shape_of(op.result.type)
-    if inner := result_of(op.source, tile.ReshapeOp):
-        return Builder.before(op).reshape(inner.source, new)
-    load = result_of(op.source, tile.LoadOp)
-    if not (load and op.source.has_one_use() and tuple(extent for extent in old if extent > 1) == new):
-        return None
-    axes = [axis for axis, extent in zip(load.axes.data, old) if extent > 1]
-    return Builder.before(load).value(tile.LoadOp(load.view, load.at, axes, new, load.fill))
+class FoldTranspose(RewritePattern):
+    """An identity transpose does nothing, and a load can read its window along the transposed axes."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.TransposeOp, rewriter: PatternRewriter) -> None:
+        order, load = op.order.data, result_of(op.source, tile.LoadOp)
+        if list(order) == sorted(order):
+            replace_matched(rewriter, op, op.source)
+        elif load and op.source.has_one_use():
+            axes = [load.axes.data[axis] for axis in order]
+            replace_matched(rewriter, op, _reload(load, axes, tile.shape_of(op.result.type)))
 
 
-def _fold_splat(op: tile.BroadcastOp | tile.ConvertOp) -> SSAValue | None:
-    if not (splat := result_of(op.source, tile.SplatOp)):
-        return None
-    builder, element = Builder.before(op), tile.element_of(op.result.type)
-    return builder.broadcast(builder.convert(splat.source, element), tile.shape_of(op.result.type))
+class FoldReshape(RewritePattern):
+    """Two reshapes are one, and a load can absorb a reshape that only drops axes of extent 1."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.ReshapeOp, rewriter: PatternRewriter) -> None:
+        if not is_tile(op.result):
+            return
+        old, new = tile.shape_of(op.source.type), tile.shape_of(op.result.type)
+        load = result_of(op.source, tile.LoadOp)
+        if inner := result_of(op.source, tile.ReshapeOp):
+            replace_matched(rewriter, op, Builder.before(op).reshape(inner.source, new))
+        elif load and op.source.has_one_use() and tuple(extent for extent in old if extent > 1) == new:
+            axes = [axis for axis, extent in zip(load.axes.data, old) if extent > 1]
+            replace_matched(rewriter, op, _reload(load, axes, new))
 
 
-def _convert_first(op: tile.ConvertOp) -> SSAValue | None:
-    """A store can absorb the reshape of a matrix into more axes, if that comes last."""
-    reshape, shape = result_of(op.source, tile.ReshapeOp), tile.shape_of(op.result.type)
-    if not (
-        reshape and op.source.has_one_use() and len(tile.shape_of(reshape.source.type)) == 2 < len(shape)
-    ):
-        return None
-    if not all(isinstance(user, tile.StoreOp) for user in users(op.result)):
-        return None
-    builder = Builder.before(op)
-    return builder.reshape(builder.convert(reshape.source, tile.element_of(op.result.type)), shape)
+class FoldSplat(RewritePattern):
+    """A broadcast or a conversion of a splat is another splat."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.BroadcastOp | tile.ConvertOp, rewriter: PatternRewriter) -> None:
+        if splat := result_of(op.source, tile.SplatOp):
+            builder = Builder.before(op)
+            scalar = builder.convert(splat.source, tile.element_of(op.result.type))
+            replace_matched(rewriter, op, builder.broadcast(scalar, tile.shape_of(op.result.type)))
 
 
-def _simplified(op: Operation) -> SSAValue | None:
-    match op:
-        case tile.ElementwiseOp() if is_tile(op.result):
-            return _accumulate(op) or _use_scalars(op)
-        case tile.MatmulOp():
-            return _drop_zeros(op)
-        case tile.TransposeOp():
-            return _fold_transpose(op)
-        case tile.ReshapeOp() if is_tile(op.result):
-            return _fold_reshape(op)
-        case tile.BroadcastOp():
-            return _fold_splat(op)
-        case tile.ConvertOp():
-            return _fold_splat(op) or _convert_first(op)
-    return None
+class ConvertBeforeReshape(RewritePattern):
+    """A store can absorb the reshape of a matrix into more axes, but only if the reshape comes last."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.ConvertOp, rewriter: PatternRewriter) -> None:
+        reshape, shape = result_of(op.source, tile.ReshapeOp), tile.shape_of(op.result.type)
+        if not (reshape and op.source.has_one_use()):
+            return
+        only_stored = all(isinstance(user, tile.StoreOp) for user in users(op.result))
+        if only_stored and len(tile.shape_of(reshape.source.type)) == 2 < len(shape):
+            builder = Builder.before(op)
+            converted = builder.convert(reshape.source, tile.element_of(op.result.type))
+            replace_matched(rewriter, op, builder.reshape(converted, shape))
+
+
+PATTERNS = (
+    FoldAddIntoMatmul(),
+    UseScalarOperands(),
+    DropZeroAccumulator(),
+    FoldTranspose(),
+    FoldReshape(),
+    FoldSplat(),
+    ConvertBeforeReshape(),
+)
+
+
+def _overflow_fp8(op: Operation, function: str) -> SSAValue:
+    """Rebuild an upstream op that may overflow when it rounds to fp8, given that `tile.convert` saturates."""
+    builder, type = Builder.before(op), op.results[0].type
+    wide, *others = (x if x.type == f64 else builder.convert(x, f32) for x in op.operands)
+    wide = wide if function == "convert" else builder.apply(function, wide, *others)
+    size, limit = builder.apply("abs", wide), FP8_OVERFLOWS[str(type)]
+    if str(type) == "f8E4M3FN":
+        return builder.convert(builder.apply("select", builder.apply("gt", size, limit), nan, wide), type)
+    code = builder.value(tile.BitcastOp(builder.convert(wide, type), i8))
+    # Infinity is encoded as the largest finite value plus one.
+    step = builder.convert(builder.apply("ge", size, limit), i8)
+    return builder.value(tile.BitcastOp(builder.add(code, step), type))
 
 
 def _hoist_views(grid: tile.GridOp) -> None:
-    """A view that is the same at every point belongs in the host plan, where it can have a tensor map."""
+    """Move each view that is the same for all work tiles to the host plan, where it can have a tensor map."""
     for view in all_of(tile.ViewOp, grid):
-        ops = cone(view.results, lambda op: is_pure(op) and op.parent is grid.body.block)
+        ops = backward_slice(view.results, lambda op: is_pure(op) and op.parent is grid.body.block)
         made = {result for op in ops for result in op.results}
         invariant = all(x in made or not is_inside(x, grid) for op in ops for x in op.operands)
         if invariant and not any(map(is_tile, made)):
@@ -116,18 +167,16 @@ def _hoist_views(grid: tile.GridOp) -> None:
 
 @dataclass(frozen=True)
 class Simplify(ModulePass):
-    """Fold sums into products, transposes and reshapes into loads, and splats into scalars; merge repeats."""
+    """Fold additions into matmuls, transposes and reshapes into loads, and splats into scalars."""
 
     name = "tile-simplify"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for inner in list(op.walk()):
+            if can_overflow_fp8(inner) and (function := tile.function_of(inner)):
+                replace(inner, _overflow_fp8(inner, function))
         for grid in all_of(tile.GridOp, op):
-            for inner in list(grid.body.walk()):
-                while (value := _simplified(inner)) is not None:
-                    replace(inner, value)
-                    if not isinstance(value.owner, Operation):
-                        break
-                    inner = value.owner
+            apply_patterns(grid, *PATTERNS)
             _hoist_views(grid)
             remove_dead_code(grid)
             cse(grid.body)

@@ -1,9 +1,10 @@
-"""Give each kernel a fast variant for the arrays that it is likely to meet, beside one for any strides.
+"""Give each kernel a fast variant for the arrays that it is likely to get, and a general one for any strides.
 
     scf.if (host.fits %a unit 1 align 16, and so on for each view) { the kernel, on assumed views }
     else { the kernel as it was }
 
-Later passes read only certain facts, so the first gets TMA and wide accesses, and the second plain loads.
+Later passes rely only on proven alignment. So the first variant gets wide accesses and copies by the Tensor
+Memory Accelerator (TMA), and the second gets plain loads.
 """
 
 from dataclasses import dataclass
@@ -17,48 +18,58 @@ from xdsl.passes import ModulePass
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder, integer_of
-from ..analysis.facts import Facts, facts, run_axis
+from ..analysis.alignment import ViewAlignment, alignment_of, run_axis
 from ..analysis.flow import is_inside, is_tile, users
-from ..rewriting import all_of, cone, move
+from ..rewriting import all_of, backward_slice, move
 
-GENERAL = "_strided"  # Ends the name of the variant that assumes nothing.
+GENERAL = "_strided"  # The suffix in the name of the variant that assumes nothing.
 
 
 def _outermost(view: SSAValue, grid: tile.GridOp) -> SSAValue:
-    """What a view that the kernel makes is a slice of."""
+    """The view of the host plan that a view inside the kernel was sliced from."""
     while is_inside(view, grid) and isinstance(view.owner, tile.ViewOp):
         view = view.owner.base
     return view
 
 
-def _hopes(grid: tile.GridOp) -> dict[SSAValue, Facts]:
-    """The plan's views that are likely to be better than is certain, where that would speed up an access."""
+def _unproven_alignments(grid: tile.GridOp) -> dict[SSAValue, ViewAlignment]:
+    """The views of the host plan whose alignment is unproven, and worth a check at run time."""
     accesses = (
         op
         for op in grid.body.walk()
         if (isinstance(op, tile.WindowOp) and is_tile(op.tile))
-        or (isinstance(op, tile.GatherOp | tile.ScatterOp) and run_axis(op) is not None)
+        or (isinstance(op, tile.GatherOp | tile.ScatterOp | tile.AtomicOp) and run_axis(op) is not None)
     )
     views = (_outermost(op.view, grid) for op in accesses)
-    likely = {view: facts(view, likely=True) for view in views if not is_inside(view, grid)}
-    return {view: hope for view, hope in likely.items() if hope.unit is not None and hope != facts(view)}
+    likely = {view: alignment_of(view, likely=True) for view in views if not is_inside(view, grid)}
+    return {
+        view: alignment
+        for view, alignment in likely.items()
+        if alignment.unit is not None and alignment != alignment_of(view)
+    }
 
 
 def fork(grid: tile.GridOp) -> tuple[Builder, dict[SSAValue, SSAValue]]:
-    """Keep a kernel for unlikely arrays only. Gives the place for what else runs, and the views there."""
-    builder, hopes = Builder.before(grid), _hopes(grid)
-    tests = [builder.value(host.FitsOp(view, *hope)) for view, hope in hopes.items()]
+    """Move a kernel into the `else` arm of an alignment check.
+
+    Return a builder for the fast arm, and a map from each checked view to its aligned version there.
+    """
+    builder, unproven = Builder.before(grid), _unproven_alignments(grid)
+    tests = [builder.value(host.FitsOp(view, *alignment)) for view, alignment in unproven.items()]
     fits = reduce(lambda a, b: builder.apply("and", a, b), tests) if tests else builder.constant(1, i1)
     choice = builder.insert(scf.IfOp(fits, [], [scf.YieldOp()], [scf.YieldOp()]))
     fast, general = (builder.at_start(region.block) for region in choice.regions)
-    assumed = {view: fast.value(tile.AssumeOp(view, *hope), view.name_hint) for view, hope in hopes.items()}
+    assumed = {
+        view: fast.value(tile.AssumeOp(view, *alignment), view.name_hint)
+        for view, alignment in unproven.items()
+    }
     grid.label = StringAttr(grid.label.data + GENERAL)
     move([grid], general)
     return fast, assumed
 
 
 def _measures(view: SSAValue, unit: int) -> dict[SSAValue, int | None]:
-    """The values that are a view's strides, each with its axis; or the extent of its unit axis, with None."""
+    """Map the values that are a view's strides to their axes, and its unit-stride extent to None."""
     op, found = view.owner, dict[SSAValue, int | None]()
     if isinstance(op, tile.AssumeOp):
         found = _measures(op.view, unit)
@@ -75,10 +86,10 @@ def _measures(view: SSAValue, unit: int) -> dict[SSAValue, int | None]:
 
 
 def _remeasure(view: SSAValue, grid: tile.GridOp) -> None:
-    """Have the kernel's slices of an assumed view ask that one for its measures, and so share its facts."""
-    unit, plan = facts(view).unit, Builder.before(grid)
+    """Make the kernel's slices take their strides and extents from the view whose alignment is known."""
+    unit, plan = alignment_of(view).unit, Builder.before(grid)
     slices = [op for op in all_of(tile.ViewOp, grid) if _outermost(op.result, grid) is view]
-    within = cone([x for op in slices for x in op.operands], grid.is_ancestor)
+    within = backward_slice([x for op in slices for x in op.operands], grid.is_ancestor)
     assert unit is not None
     for value, axis in _measures(view, unit).items():
         if uses := [use for use in value.uses if use.operation in slices or use.operation in within]:
@@ -88,7 +99,7 @@ def _remeasure(view: SSAValue, grid: tile.GridOp) -> None:
 
 
 def _specialise(grid: tile.GridOp) -> None:
-    if not (label := grid.label).data.endswith(GENERAL) and _hopes(grid):
+    if not (label := grid.label).data.endswith(GENERAL) and _unproven_alignments(grid):
         fast, assumed = fork(grid)
         copy = fast.insert(grid.clone(dict(assumed)))
         copy.label = label
@@ -98,7 +109,7 @@ def _specialise(grid: tile.GridOp) -> None:
 
 @dataclass(frozen=True)
 class Specialise(ModulePass):
-    """Make a variant of each kernel for aligned, dense arrays, and pick between the two in the host plan."""
+    """Make a variant of each kernel for aligned, dense arrays, and choose the variant in the host plan."""
 
     name = "tile-specialise"
 

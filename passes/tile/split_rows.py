@@ -1,18 +1,19 @@
-"""Share rows that are too long for one block among the blocks of a cluster.
+"""Divide rows that are too long for one block among the blocks of a cluster.
 
-Each block takes one stretch of the long axis, so every element is still read once and kept in registers.
-A reduction along the axis becomes
+Each block takes one segment of the long axis, so every element is still read once and kept in registers. A
+reduction along the axis becomes:
 
-    reduce this block's stretch
+    reduce this block's segment
     send the result to this block's column of a table in every block's shared memory
-    wait on the mbarrier that counts this block's table's bytes
+    wait on the mbarrier that counts the bytes arriving in this block's table
     reduce the table
 
-after which all the blocks hold the same bits, and so take the same branches. In a loop, where a table is used
-again, plain writes between two cluster barriers take the place of the sends; they cost a GPU-wide fence.
+All the blocks then hold the same bits, and so take the same branches. Inside a loop the table is reused, so
+plain writes between two cluster barriers replace the sends. Those barriers cost a GPU-wide fence.
 
-A block may be written to only once it has started, which an arrival at the top of the kernel shows. None can
-exit too early, since each waits for everything that is written to it.
+A block's shared memory may be written only once the block has started, which it signals by arriving on the
+cluster barrier at the top of the kernel. No block can exit too early, because each waits for everything that
+is written to it.
 """
 
 from collections.abc import Sequence
@@ -24,19 +25,18 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.builder import INDEX, Builder
-from ...dialects.definition import Number
+from ...dialects.schedule import LaunchSchedule
 from ...dialects.tile.functions import identity
 from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.flow import LOOPS, ancestors, users
 from ..analysis.long_axis import axis_of, is_long
-from ..marks import SPLIT
 from ..rewriting import LaunchPass, guard, replace, replace_later_uses, retype
 
 _OUTPUTS = (tile.StoreOp, tile.ScatterOp, tile.AtomicOp, tile.PrintOp)
 
 
-def _stretch(length: int, blocks: int) -> int:
-    """Each block's share of the axis. Where that is not exact, it is whole vectors and the last is short."""
+def _segment_length(length: int, blocks: int) -> int:
+    """Each block's share of the axis. An inexact one is rounded up to whole vectors, so the last is short."""
     return length // blocks if length % blocks == 0 else -(-length // (blocks * VECTOR_BYTES)) * VECTOR_BYTES
 
 
@@ -51,12 +51,12 @@ def _cluster_barrier() -> list[Operation]:
 class _Splitter:
     def __init__(self, launch: host.LaunchOp, length: int) -> None:
         self.launch, self.length, self.blocks = launch, length, launch.cluster_size
-        self.stretch = _stretch(length, self.blocks)
-        self.ragged = self.stretch * self.blocks != length
+        self.segment = _segment_length(length, self.blocks)
+        self.ragged = self.segment * self.blocks != length
         self.ops = list(launch.body.walk())
         self.top = Builder.before(self.ops[0])
         self.rank = self.top.value(warp.RankOp(), "rank")
-        self.offset = self.top.mul(self.top.convert(self.rank, INDEX), self.stretch)
+        self.offset = self.top.mul(self.top.convert(self.rank, INDEX), self.segment)
         self.start: Operation | None = None
         self.axes: dict[SSAValue, int] = {}
 
@@ -79,7 +79,7 @@ class _Splitter:
 
     def narrowed(self, value: SSAValue, axis: int) -> tile.RegType:
         type = tile.RegType.of(value)
-        return tile.RegType(_with_extent(type.shape, axis, self.stretch), type.element)
+        return tile.RegType(_with_extent(type.shape, axis, self.segment), type.element)
 
     def positions(self, builder: Builder, like: SSAValue) -> SSAValue:
         iota = builder.value(tile.IotaOp(tile.shape_of(like.type), self.axes[like]))
@@ -106,7 +106,7 @@ class _Splitter:
 
     def shift(self, builder: Builder, op: tile.WindowOp) -> None:
         view, at, axis = op.view, list(op.at), op.axes.data[self.axes[op.tile]]
-        if self.ragged:  # The view ends where the whole window does, so that the last stretch stops there.
+        if self.ragged:  # Cut the view at the end of the whole window, so that the last segment stops there.
             sizes = [builder.dim(view, number) for number in range(len(at))]
             end = builder.apply("max", builder.add(at[axis], self.length), 0)
             sizes[axis] = builder.apply("min", sizes[axis], end)
@@ -122,6 +122,7 @@ class _Splitter:
             new = tile.GatherOp(op.view, op.indices, tile.shape_of(long.type), mask, op.fill)
         elif isinstance(op, tile.AtomicOp):
             new = tile.AtomicOp(op.function.data, op.value, op.view, op.indices, mask)
+            new.order = op.order
         else:
             assert isinstance(op, tile.ScatterOp)
             new = tile.ScatterOp(op.value, op.view, op.indices, mask)
@@ -131,16 +132,16 @@ class _Splitter:
     def finish(self, op: tile.ReduceOp) -> None:
         function, axis, partial = op.function.data, op.axis.data, op.result
         if self.ragged:
-            builder, format = Builder.before(op), tile.format_of(partial.type)
-            neutral = identity(function, format.kind, format.bytes)
+            builder, dtype = Builder.before(op), tile.dtype_of(partial.type)
+            neutral = identity(function, dtype.kind, dtype.bytes)
             op.operands = [builder.apply("select", self.inside(builder, op.source), op.source, neutral)]
 
         around, builder = list(ancestors(op, self.launch)), Builder.after(op)
         if self.start is None:
             self.start = self.top.insert(warp.ClusterArriveOp(relaxed=True))
             (Builder.before(around[-1]) if around else builder).insert(warp.ClusterWaitOp())
-        readers, format = set(users(partial)), tile.format_of(partial.type)
-        own = partial if format.bytes >= 4 else builder.convert(partial, f32 if format.is_float else i32)
+        readers, dtype = set(users(partial)), tile.dtype_of(partial.type)
+        own = partial if dtype.bytes >= 4 else builder.convert(partial, f32 if dtype.is_float else i32)
         partials = self.exchange(builder, own, axis, repeats=any(isinstance(x, LOOPS) for x in around))
         whole = builder.convert(
             builder.value(tile.ReduceOp(function, partials, axis)), tile.element_of(partial.type)
@@ -148,7 +149,7 @@ class _Splitter:
         replace_later_uses(partial, whole, set(users(partial)) - readers)
 
     def exchange(self, builder: Builder, own: SSAValue, axis: int, repeats: bool) -> SSAValue:
-        """Every block's tile, side by side along `axis`."""
+        """Gather every block's tile, side by side along `axis`."""
         assert self.start
         shape, element = _with_extent(tile.shape_of(own.type), axis, self.blocks), tile.element_of(own.type)
         setup = Builder.before(self.start)
@@ -156,7 +157,7 @@ class _Splitter:
         origin = builder.indices([0] * len(shape))
         column = [*origin[:axis], builder.convert(self.rank, INDEX), *origin[axis + 1 :]]
         peers = [builder.constant(peer, i32) for peer in range(self.blocks)]
-        if repeats:  # The first barrier lets the peers finish reading the last table.
+        if repeats:  # The first barrier lets the other blocks finish reading the table's previous contents.
             writes = [tile.WriteOp(own, table, column, peer) for peer in peers]
             for op in (*_cluster_barrier(), *writes, *_cluster_barrier()):
                 builder.insert(op)
@@ -164,7 +165,7 @@ class _Splitter:
             landed, zero = setup.value(mbarrier.AllocOp("landed", 1), "landed"), setup.constant(0, i32)
             setup.insert(mbarrier.InitOp(landed, 1))
             setup.insert(mbarrier.FenceOp())
-            size = prod(shape) * tile.format_of(element).bytes
+            size = prod(shape) * tile.dtype_of(element).bytes
             builder.insert(mbarrier.ArriveOp(landed, zero, "role", expect=size))
             for peer in peers:
                 builder.insert(async_copy.SendOp(own, table, column, peer, landed, zero))
@@ -174,10 +175,10 @@ class _Splitter:
 
 @dataclass(frozen=True)
 class SplitRows(LaunchPass):
-    """Divide the long axis of a marked launch among each cluster's blocks, and reduce across them."""
+    """Divide a launch's `split_axis` among the blocks of each cluster, and reduce across those blocks."""
 
     name = "tile-split-rows"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if isinstance(length := launch.attributes.pop(SPLIT, None), Number):
-            _Splitter(launch, length.data).run()
+        if length := LaunchSchedule.split_axis.pop(launch):
+            _Splitter(launch, length).run()

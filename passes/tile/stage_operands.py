@@ -1,9 +1,13 @@
-"""Put the operands of the tensor cores where those read them: in swizzled shared memory.
+"""Put the operands of tensor-core matmuls in swizzled shared memory, where the tensor cores read them.
 
-A loaded operand goes there directly, as a `tile.fetch` that the schedule can later run ahead. So does any
-other matrix that a loop of products loads, and its users read it from there. A computed operand is written
-where it is computed, except that a left operand computed beside its product stays in registers.
-A format that is read only along K is turned in registers, if memory has it the other way.
+A loaded operand is copied there directly by a `tile.fetch`, which `async-schedule` can later run ahead. So is
+any other matrix that a loop with matmuls loads, and its users then read it from shared memory.
+
+A computed operand is written to shared memory where it is computed. The exception is a left operand that is
+computed in the same block of ops as its matmul, which stays in registers.
+
+The tensor cores read some dtypes only in K-major order. If memory has such an operand the other way round, it
+is transposed in registers.
 """
 
 from dataclasses import dataclass
@@ -15,15 +19,15 @@ from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
+from ...dialects.schedule import LoopSchedule
 from ...hardware.block_formats import ATOM_ROWS
-from ...hardware.multiplicands import is_transposable
-from ...hardware.shared_layout import Panels, widest_panels
-from ..analysis.facts import facts
-from ..analysis.flow import LOOPS, definer, is_tile, users
+from ...hardware.mma_dtypes import is_transposable
+from ...hardware.shared_layout import SwizzleAtom, widest_swizzle_atom
+from ..analysis.alignment import alignment_of
+from ..analysis.flow import LOOPS, definer, is_tile, result_of, users
+from ..analysis.matmuls import scaled_sides, split_of, takes_left_from_registers, tensor_core_matmuls
 from ..analysis.memory import stacks_rows
-from ..analysis.products import scaled_sides, split_of, takes_held_left, tensor_products
-from ..marks import INDEPENDENT
-from ..rewriting import LaunchPass, all_of, remove_dead_code, replace, result_of
+from ..rewriting import LaunchPass, all_of, remove_dead_code, replace
 
 
 def _fills_with_zero(load: tile.LoadOp) -> bool:
@@ -32,27 +36,35 @@ def _fills_with_zero(load: tile.LoadOp) -> bool:
 
 
 def _stacked_load(value: SSAValue) -> tile.LoadOp | None:
-    """The load of several axes that a matrix was reshaped from, if one fetch can do the work of both."""
+    """The load of more than two axes that a matrix was reshaped from, if one copy can do both steps."""
     reshape = result_of(value, tile.ReshapeOp)
     load = reshape and result_of(reshape.source, tile.LoadOp)
     return load if load and _fills_with_zero(load) and stacks_rows(load, value) else None
 
 
-def _panels(value: SSAValue, minor: int, run: int | None = None) -> Panels | None:
-    """Along the axis that memory has contiguous, if `value` is loaded; each `run` columns in whole panels."""
+def _swizzle_atom(value: SSAValue, minor: int, run: int | None = None) -> SwizzleAtom | None:
+    """Choose the swizzle atom for an operand. For a loaded one, it runs along the axis contiguous in memory.
+
+    If `run` is given, each group of that many columns consists of whole atoms.
+    """
     shape = list(tile.shape_of(value.type))
     if (load := result_of(value, tile.LoadOp)) and (
-        unit := facts(load.view, likely=True).unit
+        unit := alignment_of(load.view, likely=True).unit
     ) in load.axes.data:
         minor = load.axes.data.index(unit)
     if run and shape[minor] % run == 0:
         shape[minor] = run
-    return widest_panels(shape, tile.format_of(value.type).bytes, minor)
+    return widest_swizzle_atom(shape, tile.dtype_of(value.type).bytes, minor)
 
 
-def _stage(value: SSAValue, panels: Panels | None, label: str, turned: bool = False) -> SSAValue:
-    """A new shared tile that holds `value`, from where that is defined. A `turned` one is never fetched."""
-    stacked = None if turned else _stacked_load(value)
+def _stage(
+    value: SSAValue, swizzle_atom: SwizzleAtom | None, label: str, transposed: bool = False
+) -> SSAValue:
+    """Make a shared tile that holds `value`, and fill it where `value` is defined.
+
+    A `transposed` value always passes through registers, and is never copied directly from global memory.
+    """
+    stacked = None if transposed else _stacked_load(value)
     type, op = tile.RegType.of(value), stacked or definer(value)
     builder = (
         Builder.after(op) if isinstance(value.owner, Operation) else Builder.before(op).at_start(value.owner)
@@ -60,58 +72,64 @@ def _stage(value: SSAValue, panels: Panels | None, label: str, turned: bool = Fa
     load = stacked or result_of(value, tile.LoadOp)
     label = (load and load.view.name_hint) or value.name_hint or label
     shared = builder.value(
-        tile.AllocOp(label, tile.SharedType(type.shape, type.element, panels), managed=True), label
+        tile.AllocOp(label, tile.SharedType(type.shape, type.element, swizzle_atom), managed=True), label
     )
-    if load and _fills_with_zero(load) and not turned:
+    if load and _fills_with_zero(load) and not transposed:
         builder.insert(
-            tile.FetchOp(load.view, load.at, load.axes.data, shared, load.extents[:-1] if stacked else ())
+            tile.CopyToSharedOp(
+                load.view, load.at, load.axes.data, shared, load.extents[:-1] if stacked else ()
+            )
         )
     else:
         builder.insert(tile.WriteOp(value, shared, builder.indices([0, 0])))
     return shared
 
 
-def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAValue]) -> None:
-    value, depth_axis = op.operands[position], 1 - position
-    if not is_tile(value):
-        return
-    flip = result_of(value, tile.TransposeOp)
-    source = flip.source if flip else value
-    load = result_of(source, tile.LoadOp)
+def _stays_in_registers(op: tile.MatmulOp) -> bool:
+    """Whether the left operand is computed beside its matmul, which can take it from registers."""
+    value, load = op.left, result_of(op.left, tile.LoadOp)
     beside = definer(value).parent is op.parent or value.owner is op.parent
-    warps = warp.role_of(op).warps.data
-    if (
-        position == 0
-        and beside
-        and takes_held_left(op, warps)
-        and not flip
-        and not (load and _fills_with_zero(load))
-        and not _stacked_load(value)
-    ):
+    if not (beside and takes_left_from_registers(op, warp.role_of(op).warps.data)):
+        return False
+    copied = (load and _fills_with_zero(load)) or _stacked_load(value)
+    return not (copied or result_of(value, tile.TransposeOp))
+
+
+def _columns_per_warpgroup(op: tile.MatmulOp) -> int | None:
+    """The columns of the right operand that one descriptor covers, if warpgroups divide the columns."""
+    target, (m, n) = architecture_of(op), tile.shape_of(op.result.type)
+    split = split_of(target, m, n, warp.role_of(op).warps.data)
+    return split.columns if not target.multiplies_by_warp and split and split.column_groups > 1 else None
+
+
+def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAValue]) -> None:
+    value, label = op.operands[position], ("left", "right")[position]
+    if not is_tile(value) or (position == 0 and _stays_in_registers(op)):
         return
-    m, n = tile.shape_of(op.result.type)
-    split = split_of(architecture_of(op), m, n, warps)
-    described = position == 1 and not architecture_of(op).multiplies_by_warp
-    run = split.columns if described and split and split.column_groups > 1 else None
-    # A computed tile is held along its rows, so it is written that way whichever axis is the depth.
-    panels = _panels(source, depth_axis ^ bool(flip) if load else 1, run)
-    along_depth, format = depth_axis ^ bool(flip), tile.format_of(value.type)
-    if not is_transposable(format) and not (panels and panels.minor == along_depth):
-        panels = widest_panels(tile.shape_of(source.type), format.bytes, along_depth)
-        shared = _stage(source, panels, ("left", "right")[position], turned=True)
-        op.operands[position] = Builder.before(op).value(tile.TransposeOp(shared, (1, 0))) if flip else shared
+    transpose = result_of(value, tile.TransposeOp)
+    source = transpose.source if transpose else value
+    k_axis, dtype = (1 - position) ^ bool(transpose), tile.dtype_of(value.type)
+    # Threads hold a computed tile along its rows, so it is written that way whichever axis is K.
+    minor = k_axis if result_of(source, tile.LoadOp) else 1
+    swizzle_atom = _swizzle_atom(source, minor, _columns_per_warpgroup(op) if position == 1 else None)
+    if not is_transposable(dtype) and not (swizzle_atom and swizzle_atom.minor == k_axis):
+        swizzle_atom = widest_swizzle_atom(tile.shape_of(source.type), dtype.bytes, k_axis)
+        shared = _stage(source, swizzle_atom, label, transposed=True)
+        op.operands[position] = (
+            Builder.before(op).value(tile.TransposeOp(shared, (1, 0))) if transpose else shared
+        )
         return
-    if source not in staged or tile.SharedType.of(staged[source]).panels != panels:
-        staged[source] = _stage(source, panels, ("left", "right")[position])
+    if source not in staged or tile.SharedType.of(staged[source]).swizzle_atom != swizzle_atom:
+        staged[source] = _stage(source, swizzle_atom, label)
     shared = staged[source]
     op.operands[position] = (
-        Builder.before(op).value(tile.TransposeOp(shared, flip.order.data)) if flip else shared
+        Builder.before(op).value(tile.TransposeOp(shared, transpose.order.data)) if transpose else shared
     )
 
 
 def _stage_scaled(op: tile.DequantizeOp) -> None:
-    """Fetch the codes and the scales of one side of a block-scaled product."""
-    if lack := architecture_of(op).lacks("block-scaled products"):
+    """Stage the codes and the scales of one operand of a block-scaled matmul."""
+    if lack := architecture_of(op).lacks("block-scaled MMA"):
         raise refuse(op, f"cannot multiply {op.word.data}: {lack}")
     readers = [
         y for x in users(op.result) for y in (users(x.result) if isinstance(x, tile.TransposeOp) else [x])
@@ -124,39 +142,45 @@ def _stage_scaled(op: tile.DequantizeOp) -> None:
             )
         if tile.shape_of(reader.results[0].type) not in ((ATOM_ROWS, ATOM_ROWS), (ATOM_ROWS, 2 * ATOM_ROWS)):
             raise refuse(
-                reader, "a block-scaled product has 128 rows, and 128 or 256 columns; change the tile"
+                reader, "a block-scaled matmul has 128 rows, and 128 or 256 columns; change the tile"
             )
     for position, value in enumerate(op.operands):
         if is_tile(value):
-            op.operands[position] = _stage(value, widest_panels(tile.shape_of(value.type), 1, 1), "codes")
+            op.operands[position] = _stage(
+                value, widest_swizzle_atom(tile.shape_of(value.type), 1, 1), "codes"
+            )
 
 
 def _is_streamed(load: tile.LoadOp) -> bool:
-    """Whether a load brings a new matrix to each step of a loop of products."""
+    """Whether a load brings in a new matrix for each iteration of a loop with tensor-core matmuls."""
     loop = load.parent_op()
-    in_loop = isinstance(loop, LOOPS) and INDEPENDENT not in loop.attributes and bool(tensor_products(loop))
+    in_loop = (
+        isinstance(loop, LOOPS)
+        and not LoopSchedule.work_tiles.is_set(loop)
+        and bool(tensor_core_matmuls(loop))
+    )
     return (
         in_loop
         and len(load.axes.data) == 2
         and _fills_with_zero(load)
-        and _panels(load.result, 1) is not None
+        and _swizzle_atom(load.result, 1) is not None
     )
 
 
 @dataclass(frozen=True)
 class StageOperands(LaunchPass):
-    """Give the tensor cores their operands in shared memory, fetching the loaded ones straight into it."""
+    """Stage the operands of the tensor cores in shared memory, and copy the loaded ones straight into it."""
 
     name = "tile-stage-operands"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
         for scaled in all_of(tile.DequantizeOp, launch):
             _stage_scaled(scaled)
-        if not (products := tensor_products(launch)):
+        if not (matmuls := tensor_core_matmuls(launch)):
             return
         staged: dict[SSAValue, SSAValue] = {}
-        for op in products:
-            if op.int4 and (lack := architecture_of(op).lacks("int4 products")):
+        for op in matmuls:
+            if op.int4 and (lack := architecture_of(op).lacks("int4 MMA")):
                 raise refuse(op, f"cannot multiply 4-bit integers: {lack}")
             for position in () if scaled_sides(op) else (0, 1):
                 _stage_operand(op, position, staged)
@@ -164,13 +188,13 @@ class StageOperands(LaunchPass):
         for load in all_of(tile.LoadOp, launch):
             value = load.result
             if value not in staged and _is_streamed(load):
-                staged[value] = _stage(value, _panels(value, 1), "streamed")
+                staged[value] = _stage(value, _swizzle_atom(value, 1), "streamed")
             if value in staged and _fills_with_zero(load):
-                fetch = next(op for op in users(staged[value]) if isinstance(op, tile.FetchOp))
-                whole = Builder.after(fetch)
+                copy = next(op for op in users(staged[value]) if isinstance(op, tile.CopyToSharedOp))
+                whole = Builder.after(copy)
                 read = whole.insert(tile.ReadOp(staged[value], whole.indices([0, 0]), tile.RegType.of(value)))
                 builder = Builder.before(read)
-                for part in users(value):  # Each slice can then take the layout that its users want.
+                for part in users(value):  # Each slice can then take the layout that its own users prefer.
                     if isinstance(part, tile.SliceOp):
                         at, type = builder.indices(part.at.data), tile.RegType.of(part.result)
                         replace(part, builder.value(tile.ReadOp(staged[value], at, type)))

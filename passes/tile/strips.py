@@ -1,4 +1,4 @@
-"""Computing only some rows of what a kernel stores, each from the same rows of what it is made from."""
+"""Compute a strip of rows of a stored tile, from the same rows of the tiles that it depends on."""
 
 from collections.abc import Sequence
 
@@ -7,30 +7,23 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from ...dialects import tile
 from ...dialects.builder import Builder
+from ..analysis.alignment import axis_before_reshape
+from ..analysis.effects import has_effects
 from ..analysis.flow import definer, is_tile
 from ..analysis.memory import roots, same_window
-from ..rewriting import all_of, cone, erase, has_effects, retype
-
-
-def _source_axis(op: tile.ReshapeOp, axis: int) -> int | None:
-    """Where an axis was before a reshape that only adds or drops axes of extent 1."""
-    old, new = (
-        {i: extent for i, extent in enumerate(tile.shape_of(x.type)) if extent > 1}
-        for x in (op.source, op.result)
-    )
-    return dict(zip(new, old)).get(axis) if list(old.values()) == list(new.values()) else None
+from ..rewriting import all_of, backward_slice, erase, retype
 
 
 def _keeps_rows_apart(op: Operation) -> bool:
     if isinstance(op, tile.ReshapeOp):
         long = (axis for axis, extent in enumerate(tile.shape_of(op.result.type)) if extent > 1)
-        return all(_source_axis(op, axis) is not None for axis in long)
+        return all(axis_before_reshape(op, axis) is not None for axis in long)
     simple = tile.SplatOp | tile.IotaOp | tile.BroadcastOp | tile.LoadOp | tile.GatherOp
     return isinstance(op, simple) or bool(tile.function_of(op))
 
 
 def in_strips(grid: tile.GridOp, loop: scf.ForOp) -> bool:
-    """Whether the kernel only stores tiles shaped like the loop's sums, made from them element by element."""
+    """Whether the kernel only stores tiles shaped like the loop's accumulators, computed elementwise."""
     stores = [op for op in grid.body.walk() if has_effects(op)]
     shapes = {tile.shape_of(type) for type in loop.result_types}
     if not all(isinstance(op, tile.StoreOp) and op.parent_op() is grid for op in stores):
@@ -39,10 +32,14 @@ def in_strips(grid: tile.GridOp, loop: scf.ForOp) -> bool:
     if len(shapes | {tile.shape_of(op.value.type) for op in stores}) > 1:
         return False
     needed = [*loop.iter_args, *(x for op in stores for x in op.operands)]
-    ops = cone(needed, lambda op: op is not loop and op.parent_op() is grid)
+    ops = backward_slice(needed, lambda op: op is not loop and op.parent_op() is grid)
     if not all(_keeps_rows_apart(op) and is_tile(op.results[0]) for op in ops if _touches_tiles(op)):
         return False
-    # Strips run side by side, so each may read only the elements that it will itself overwrite.
+    return _reads_only_own_elements(ops, stores)
+
+
+def _reads_only_own_elements(ops: list[Operation], stores: list[tile.StoreOp]) -> bool:
+    """Strips run concurrently, so each may read only those stored elements that it will overwrite itself."""
     accesses = [op for op in (*ops, *stores) if isinstance(op, tile.WindowOp | tile.IndexedOp)]
     return all(
         op is store or (same_window(op, store) and op.is_before_in_block(store))
@@ -57,32 +54,34 @@ def _touches_tiles(op: Operation) -> bool:
 
 
 class Strips:
-    """Makes the `height` rows from `first` of tiles whose ops keep rows apart."""
+    """Builds the `height` rows from row `first` of tiles whose ops treat each row independently."""
 
     def __init__(self, builder: Builder, first: SSAValue, height: int) -> None:
         self.builder, self.first, self.height = builder, first, height
         self.made: dict[tuple[SSAValue, int], SSAValue] = {}
 
-    def standing_for(self, type: Attribute, strip: SSAValue) -> SSAValue:
-        """A stand-in for a whole tile, of which only this strip is ever computed."""
+    def placeholder(self, type: Attribute, strip: SSAValue) -> SSAValue:
+        """Make a placeholder for a whole tile, of which only this strip is ever computed."""
         whole = self.builder.constant(0, type)
         self.made[whole, 0] = strip
         return whole
 
     def cut(self, stores: Sequence[tile.StoreOp]) -> None:
-        """Replace stores by those of their strips, at the builder's place."""
+        """Replace each store by a store of its strip, at the builder's insertion point."""
         values = [self._strip(op.value, 0) for op in stores]
         for op, value in zip(stores, values):
-            self.builder.insert(tile.StoreOp(value, op.view, self._lower(op, 0), op.axes.data))
+            self.builder.insert(
+                tile.StoreOp(value, op.view, self._shifted(op, 0), op.axes.data)
+            ).combine = op.combine
             erase(op)
 
-    def _lower(self, op: tile.WindowOp, axis: int) -> list[SSAValue]:
+    def _shifted(self, op: tile.WindowOp, axis: int) -> list[SSAValue]:
         at = list(op.at)
         at[op.axes.data[axis]] = self.builder.add(at[op.axes.data[axis]], self.first)
         return at
 
     def _strip(self, value: SSAValue, axis: int) -> SSAValue:
-        """`axis` is the one of this tile that the rows run along."""
+        """Build the strip of a value. `axis` is the value's axis that corresponds to the stored rows."""
         shape = list(tile.shape_of(value.type))
         if (value, axis) not in self.made:
             if not shape or shape[axis] == 1:
@@ -94,8 +93,8 @@ class Strips:
     def _make(self, op: Operation, axis: int, shape: Sequence[int]) -> SSAValue:
         builder = Builder(self.builder.point, op.location)
         if isinstance(op, tile.LoadOp):
-            return builder.value(tile.LoadOp(op.view, self._lower(op, axis), op.axes.data, shape, op.fill))
-        source_axis = _source_axis(op, axis) if isinstance(op, tile.ReshapeOp) else axis
+            return builder.value(tile.LoadOp(op.view, self._shifted(op, axis), op.axes.data, shape, op.fill))
+        source_axis = axis_before_reshape(op, axis) if isinstance(op, tile.ReshapeOp) else axis
         assert source_axis is not None
         copy = op.clone({x: self._strip(x, source_axis) for x in op.operands if is_tile(x)})
         element = tile.element_of(op.results[0].type)

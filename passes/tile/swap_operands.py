@@ -1,8 +1,9 @@
-"""Compute a product of few rows as its transpose: (A B)' = B' A'.
+"""Compute a matmul with few rows as its transpose: (A B)' = B' A'.
 
-The tensor cores take rows in 64s but columns in 8s. So 16x128 wastes three quarters of each instruction, and
-of the shared memory that holds A, where 128x16 wastes nothing. The transposes move no data: a load reads its
-window along other axes, and the result's is only a layout.
+The tensor cores take rows in multiples of 64, but columns in multiples of 8. A 16x128 result therefore wastes
+three quarters of each instruction, and of the shared memory that holds A, while a 128x16 result wastes
+nothing. The transposes move no data: a load reads its window along other axes, and transposing the result
+only changes its layout.
 """
 
 from dataclasses import dataclass
@@ -16,20 +17,20 @@ from xdsl.passes import ModulePass
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
 from ...hardware import cost
-from ..analysis.flow import accumulates_in_place, carried_position
-from ..analysis.products import tensor_products
-from ..rewriting import all_of, remove_dead_code, replace, replace_later_uses, result_of, retype
+from ..analysis.flow import accumulates_in_place, carried_position, result_of
+from ..analysis.matmuls import tensor_core_matmuls
+from ..rewriting import all_of, remove_dead_code, replace, replace_later_uses, retype
 
 
-def _flipped(value: SSAValue) -> tile.RegType:
+def _transposed_type(value: SSAValue) -> tile.RegType:
     return tile.RegType(tile.shape_of(value.type)[::-1], tile.element_of(value.type))
 
 
 def _transposed(builder: Builder, value: SSAValue) -> SSAValue:
     if constant_of(value) == 0:
-        return builder.constant(0, _flipped(value))
+        return builder.constant(0, _transposed_type(value))
     if load := result_of(value, tile.LoadOp):
-        shape, axes = _flipped(value).shape, load.axes.data[::-1]
+        shape, axes = _transposed_type(value).shape, load.axes.data[::-1]
         return Builder.before(load).value(tile.LoadOp(load.view, load.at, axes, shape, load.fill))
     return builder.value(tile.TransposeOp(value, (1, 0)))
 
@@ -39,8 +40,8 @@ def _is_carried(op: tile.MatmulOp) -> bool:
     return alone and accumulates_in_place(op)
 
 
-def _gains(op: tile.MatmulOp) -> bool:
-    """The left operand must come from memory: on the right it cannot stay in registers."""
+def _is_worth_swapping(op: tile.MatmulOp) -> bool:
+    """Both operands must be loaded, because the left one cannot stay in registers when it moves right."""
     in_place = _is_carried(op) or not isinstance(op.parent_op(), scf.ForOp)
     loaded = all(result_of(x, tile.LoadOp) for x in (op.left, op.right))
     return in_place and loaded and cost.swaps(*tile.shape_of(op.result.type))
@@ -53,8 +54,8 @@ def _swap(op: tile.MatmulOp) -> None:
         start = op.accumulator and _transposed(builder, op.accumulator)
         replace(op, _transposed(builder, builder.value(op.on(left, right, start))))
         return
-    # The loop carries the transposed sum.
-    loop, position, type = op.parent_op(), carried_position(op), _flipped(op.result)
+    # The loop carries the transposed accumulator.
+    loop, position, type = op.parent_op(), carried_position(op), _transposed_type(op.result)
     assert isinstance(loop, scf.ForOp) and position is not None and op.accumulator is not None
     loop.operands[3 + position] = _transposed(Builder.before(loop), loop.iter_args[position])
     replace(op, builder.value(op.on(left, right, retype(op.accumulator, type))))
@@ -65,13 +66,13 @@ def _swap(op: tile.MatmulOp) -> None:
 
 @dataclass(frozen=True)
 class SwapOperands(ModulePass):
-    """Transpose a kernel's products if all of them then fit the tensor cores with less padding."""
+    """Transpose a kernel's matmuls, if all of them then fit the tensor cores with less padding."""
 
     name = "tile-swap-operands"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for grid in all_of(tile.GridOp, op):
-            if (products := tensor_products(grid)) and all(map(_gains, products)):
-                for product in products:
-                    _swap(product)
+            if (matmuls := tensor_core_matmuls(grid)) and all(map(_is_worth_swapping, matmuls)):
+                for matmul in matmuls:
+                    _swap(matmul)
                 remove_dead_code(grid)

@@ -100,7 +100,7 @@ EVERY = [(name, arch) for name in CASES for arch in TARGETS if name != "fp8" or 
 
 
 @pytest.mark.parametrize(("name", "arch"), EVERY if THOROUGH else SAMPLE)
-def test_shipped_kernels_assemble_and_agree_with_the_tile_level(name, arch):
+def test_library_kernels_assemble_and_agree_with_the_tile_level(name, arch):
     kernel, arrays, keywords = CASES[name]()
     program = kernel.compile(*arrays, arch=arch, **keywords)
     assert f".target {arch}\n" in program.ptx
@@ -112,7 +112,7 @@ def test_shipped_kernels_assemble_and_agree_with_the_tile_level(name, arch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_shipped_kernels_on_the_gpu(name):
+def test_library_kernels_on_the_gpu(name):
     kernel, arrays, keywords = CASES[name]()
     keywords["arch"] = "sm_89" if name == "fp8" else "sm_80"
     expected = kernel.compile(*arrays, **keywords).interpret(*arrays, level="tile")
@@ -128,7 +128,7 @@ def test_shipped_kernels_on_the_gpu(name):
     ],
     ids=["plain", "swapped", "padded and split"],
 )
-def test_int4_products(dtype, keywords):
+def test_int4_matmuls(dtype, keywords):
     kernel, (a, b), keywords = int4(dtype, **keywords)
     lowest = -8 if dtype == np.int8 else 0
     halves = [[(x.astype(int) // place - lowest) % 16 + lowest for x in (a, b)] for place in (1, 16)]
@@ -168,7 +168,7 @@ def test_a_ring_that_goes_round_many_times():
     np.testing.assert_array_equal(from_gpu(result), a.astype("f4") @ b.astype("f4"))
 
 
-def test_chained_products_in_a_branch_load_ahead():
+def test_chained_matmuls_in_a_branch_load_ahead():
     program = wl.compile(EXAMPLES / "chained.mlir", arch="sm_80")
     text = program.ir("async")
     assert "async_copy.fetch" in text and not re.search(

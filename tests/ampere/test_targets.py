@@ -11,7 +11,7 @@ import warploom as wl
 from warploom import kernels
 from warploom.dialects import host
 from warploom.dialects.reader import read
-from warploom.hardware import choosing, cost
+from warploom.hardware import cost, tile_selection
 from warploom.hardware.architectures import architecture, best_for
 from warploom.interpreter import run
 
@@ -44,9 +44,9 @@ def test_the_default_target_is_the_cards(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "rows"), [("sm_80", 256), ("sm_86", 128), ("sm_89", 128), ("sm_120a", 128)])
-def test_a_large_product_gets_a_large_tile(name, rows):
-    assert choosing.best(cost.Problem(8192, 8192, 8192), architecture(name)) == cost.Choice(
-        cost.Tile(rows, 128, 64)
+def test_a_large_matmul_gets_a_large_tile(name, rows):
+    assert tile_selection.best(cost.MatmulProblem(8192, 8192, 8192), architecture(name)) == cost.MatmulConfig(
+        cost.TileShape(rows, 128, 64)
     )
 
 
@@ -66,14 +66,14 @@ def test_fp8_is_refused_before_ada():
     with pytest.raises(wl.CompileError, match=r"\.py:\d+.*sm_86 has no fp8 conversions; compile for sm_89, "):
         kernels.add.compile(x, x, arch="sm_86")
     x = np.zeros((4096, 4096), float8_e4m3fn)
-    with pytest.raises(wl.CompileError, match=r"\.py:\d+.*sm_86 has no fp8 products; compile for sm_89, "):
+    with pytest.raises(wl.CompileError, match=r"\.py:\d+.*sm_86 has no fp8 MMA; compile for sm_89, "):
         kernels.matmul.compile(x, x.T, arch="sm_86")
 
 
 @pytest.mark.parametrize("name", ["sm_90a", "sm_100a"])
 def test_int4_is_refused_where_warps_do_not_multiply(name):
     x = np.zeros((64, 64), np.int8)
-    with pytest.raises(wl.CompileError, match=rf"\.py:\d+.*{name} has no int4 products; compile for sm_80, "):
+    with pytest.raises(wl.CompileError, match=rf"\.py:\d+.*{name} has no int4 MMA; compile for sm_80, "):
         kernels.matmul.compile(x, x, int4=True, arch=name)
 
 
@@ -94,7 +94,7 @@ def test_each_target_has_its_own_shared_memory():
         wl.compile(EXAMPLES / "matmul.mlir", arch="sm_86", tile=(128, 256, 64), stages=3)
 
 
-def test_a_step_of_the_product_follows_the_barrier_at_once():
+def test_a_step_of_the_matmul_follows_the_barrier_at_once():
     text = wl.compile(EXAMPLES / "matmul.mlir", arch="sm_80", tile=(128, 128, 64)).ir("async")
     loop = text[text.index("scf.for") : text.index("scf.yield")]
     steps = re.findall(r"warp\.sync|tile\.read|mma\.sync", loop)

@@ -1,4 +1,4 @@
-"""MXFP8, MXFP6, MXFP4 and NVFP4, against ml_dtypes' rounding and a plain product of the values."""
+"""MXFP8, MXFP6, MXFP4 and NVFP4, against ml_dtypes' rounding and a plain matmul of the values."""
 
 import ml_dtypes
 import numpy as np
@@ -60,7 +60,7 @@ def test_quantising_rounds_as_ml_dtypes_does(name):
         *(pytest.param((name, name), n, marks=thorough) for name in BLOCK_FORMATS for n in (128, 256)),
     ],
 )
-def test_a_product_is_that_of_the_values(names, columns):
+def test_a_matmul_is_that_of_the_values(names, columns):
     (a, a_scale, left), (b, b_scale, right) = map(quantised, (matrix(136, 288), matrix(columns, 288)), names)
     arguments = a, b.T, kernels.lay_out_scales(a_scale), b_scale.T
     program = kernels.scaled_matmul.compile(*arguments, np.float32, format=names, arch=ARCH, blocks=2)
@@ -75,7 +75,7 @@ def test_a_product_is_that_of_the_values(names, columns):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"arch": "sm_90a"}, wl.CompileError, "sm_90a has no block-scaled products; compile for sm_100a"),
+        ({"arch": "sm_90a"}, wl.CompileError, "sm_90a has no block-scaled MMA; compile for sm_100a"),
         ({"format": "fp4"}, wl.ArgumentError, "choose from mxfp8"),
         ({"format": ("mxfp4", "mxfp8")}, wl.ArgumentError, "only 8- and 6-bit formats mix"),
         ({"format": "nvfp4"}, wl.ArgumentError, r"`a_scale` has the shape \(8, 2\); give \(8, 4\)"),
@@ -113,7 +113,7 @@ def test_quantising_on_the_gpu(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
-def test_a_product_on_the_card(name):
+def test_a_matmul_on_the_card(name):
     (a, a_scale, left), (b, b_scale, right) = (quantised(matrix(rows, 1056), name) for rows in (700, 520))
     a, b, a_scale, b_scale = on_blackwell(a, b, a_scale, b_scale)
     found = kernels.scaled_matmul(a, b.T, a_scale, b_scale.T, np.float32, format=name).get()

@@ -9,11 +9,11 @@ from warploom import kernels
 from warploom.hardware import tcgen05
 from warploom.hardware.block_formats import BLOCK_FORMATS
 from warploom.hardware.layout import offsets
-from warploom.hardware.shared_layout import Panels, byte_offset
+from warploom.hardware.shared_layout import SwizzleAtom, byte_offset
 from warploom.interpreter.ptx.block_scaled import decode_scaled
-from warploom.interpreter.ptx.tcgen05 import decode_product, operand_chunks, sum_lanes, transfer_cells
+from warploom.interpreter.ptx.tcgen05 import accumulator_lanes, decode_mma, operand_chunks, transfer_cells
 
-# MN x K, the bytes of an element and of a panel, whether MN is minor, the descriptor, and its step along K.
+# MN x K, the bytes of an element and of a swizzle atom, whether MN is minor, the descriptor, its K step.
 TILES = [
     ((128, 64), 2, 128, False, 0x4000404000000000, 2),
     ((64, 32), 2, 64, False, 0x8000402000000000, 2),
@@ -26,7 +26,7 @@ TILES = [
 ]
 SCALE_ATOM = 0x0000400800000000
 
-# The kind, the formats, M, N, which operands have MN minor, and the descriptor.
+# The kind, the dtypes, M, N, which operands have MN minor, and the descriptor.
 PRODUCTS = [
     ("f16", ("f16", "f16", "f32"), 128, 256, (False, False), 0x08400010),
     ("f16", ("f16", "f16", "f32"), 64, 64, (False, False), 0x04100010),
@@ -53,15 +53,15 @@ SCALED = [
 
 @pytest.mark.parametrize(("shape", "size", "width", "mn_minor", "descriptor", "step"), TILES)
 def test_the_generator_describes_a_tile(shape, size, width, mn_minor, descriptor, step):
-    panels = Panels(width, 0 if mn_minor else 1)
-    assert tcgen05.shared_descriptor(shape, size, panels, depth_axis=1) == descriptor
-    assert step is None or byte_offset((0, 32 // size), shape, size, panels) // 16 == step
+    swizzle_atom = SwizzleAtom(width, 0 if mn_minor else 1)
+    assert tcgen05.shared_descriptor(shape, size, swizzle_atom, k_axis=1) == descriptor
+    assert step is None or byte_offset((0, 32 // size), shape, size, swizzle_atom) // 16 == step
 
 
 def test_the_generator_steps_through_boxes_and_describes_scales():
-    steps = [byte_offset((0, k), (128, 128), 2, Panels(128, 1)) // 16 for k in range(0, 128, 16)]
+    steps = [byte_offset((0, k), (128, 128), 2, SwizzleAtom(128, 1)) // 16 for k in range(0, 128, 16)]
     assert steps == [0, 2, 4, 6, 0x400, 0x402, 0x404, 0x406]
-    assert tcgen05.shared_descriptor((32, 16), 1, Panels(16, 1), depth_axis=1) == SCALE_ATOM
+    assert tcgen05.shared_descriptor((32, 16), 1, SwizzleAtom(16, 1), k_axis=1) == SCALE_ATOM
 
 
 @pytest.mark.parametrize(("shape", "size", "width", "mn_minor", "descriptor", "step"), TILES)
@@ -83,12 +83,12 @@ def test_the_simulator_ignores_an_unused_stride_but_not_the_version_bit():
     assert operand_chunks(SCALE_ATOM, 32, 1, False)[:, 0].tolist() == list(range(0, 512, 16))
 
 
-@pytest.mark.parametrize(("kind", "formats", "m", "n", "transposed", "descriptor"), PRODUCTS)
-def test_each_side_knows_an_instruction(kind, formats, m, n, transposed, descriptor):
-    assert tcgen05.instruction_descriptor(formats, m, n, transposed) == descriptor
-    a, b = (PTX_NAMES.get(name, name) for name in formats[:2])
+@pytest.mark.parametrize(("kind", "dtypes", "m", "n", "transposed", "descriptor"), PRODUCTS)
+def test_each_side_knows_an_instruction(kind, dtypes, m, n, transposed, descriptor):
+    assert tcgen05.instruction_descriptor(dtypes, m, n, transposed) == descriptor
+    a, b = (PTX_NAMES.get(name, name) for name in dtypes[:2])
     total = "s32" if kind == "i8" else "f32"
-    assert decode_product(kind, descriptor, blocks=max(m // 128, 1)) == (m, n, a, b, total, *transposed)
+    assert decode_mma(kind, descriptor, blocks=max(m // 128, 1)) == (m, n, a, b, total, *transposed)
 
 
 @pytest.mark.parametrize(("name", "m", "first", "descriptor"), SCALED)
@@ -101,13 +101,13 @@ def test_each_side_knows_a_scaled_instruction(name, m, first, descriptor):
 
 def test_the_simulator_knows_the_second_code_of_fp4_and_refuses_all_ones():
     assert decode_scaled("mxf8f6f4", 32, 0x08A01400, 1)[:4] == (128, 128, "float8_e4m3fn", "float4_e2m1fn")
-    assert decode_product("f16", 0xFFFFFFFF, 1) is decode_scaled("mxf4", 32, 0xFFFFFFFF, 1) is None
+    assert decode_mma("f16", 0xFFFFFFFF, 1) is decode_scaled("mxf4", 32, 0xFFFFFFFF, 1) is None
 
 
 @pytest.mark.parametrize(("rows", "lanes"), [(128, {17: 17, 127: 127}), (64, {15: 15, 16: 32, 63: 111})])
 def test_each_side_knows_the_lane_of_a_row(rows, lanes):
     assert {row: tcgen05.place_of_row(row, rows)[0] for row in lanes} == lanes
-    assert {row: sum_lanes(rows)[row] for row in lanes} == lanes
+    assert {row: accumulator_lanes(rows)[row] for row in lanes} == lanes
 
 
 @pytest.mark.parametrize(

@@ -41,14 +41,14 @@ def assert_multiplies(a, b, **options):
     return program
 
 
-def test_a_large_matmul_runs_in_pairs_with_three_roles_and_two_sums():
+def test_a_large_matmul_runs_in_pairs_with_three_roles_and_two_accumulators():
     a, b = integers(380, 136), integers(136, 264)  # Several tiles for each block, and a spare block.
     program = assert_multiplies(a, b, tile=(128, 256, 64), blocks=2)
     (launch,) = program.launches(a, b)
     assert "tcgen05.mma.cta_group::2" in launch.ptx and "wgmma" not in program.ptx
     assert 'warp.role "multiply"' in program.ir("async") and 'mma.alloc "sum" slots 2' in program.ir("async")
     assemble(program.ptx)
-    # With no step along K, the sums in tensor memory are never written.
+    # With no step along K, the accumulators in tensor memory are never written.
     assert not program.interpret(a[:, :0], b[:0], level="ptx").any()
     # Rows that TMA cannot move take the other variant.
     a, b = integers(130, 67), integers(67, 131)
@@ -56,7 +56,7 @@ def test_a_large_matmul_runs_in_pairs_with_three_roles_and_two_sums():
 
 
 @pytest.mark.parametrize(("columns", "cluster"), [(32, 2), pytest.param(24, 1, marks=thorough)])
-def test_running_clusters_claim_the_others(columns, cluster):
+def test_running_clusters_cancel_the_others(columns, cluster):
     a, b = integers(7 * 256, 24), integers(24, columns)
     program = assert_multiplies(a, b, tile=(128, columns, 16), cluster=cluster)
     (launch,) = program.launches(a, b)
@@ -73,7 +73,7 @@ def test_running_clusters_claim_the_others(columns, cluster):
     ],
 )
 def test_a_larger_cluster_falls_back_to_pairs(options):
-    # Clusters of both sizes run, and both claim others. The last has spare blocks.
+    # Clusters of both sizes run, and both cancel others. The last has spare blocks.
     a, b = integers(21 * 128, 72), integers(128, 72).T
     program = assert_multiplies(a, b, tile=(128, 128, 32), stages=2, **options)
     text = program.ir("async")
@@ -97,7 +97,7 @@ def test_a_launch_gives_the_driver_both_sizes_of_cluster(monkeypatch, tmp_path):
 
 @wl.kernel
 def stages(a, b, repeats, out, COMPUTED: wl.Const):
-    """A nest of loops, and then another loop, add to one sum."""
+    """A nest of loops, and then another loop, add to one accumulator."""
     for i in wl.grid(a.shape[0], step=128):
         total = wl.zeros((128, 16), wl.f32)
         for _ in range(repeats):
@@ -110,7 +110,7 @@ def stages(a, b, repeats, out, COMPUTED: wl.Const):
 
 
 @pytest.mark.parametrize("computed", [False, True])
-def test_a_sum_stays_in_tensor_memory_through_nested_and_later_loops(computed):
+def test_an_accumulator_stays_in_tensor_memory_through_nested_and_later_loops(computed):
     a, b, out = integers(256, 48), integers(48, 16), np.zeros((256, 16), np.float32)
     program = stages.compile(a, b, 2, out, COMPUTED=computed, arch=ARCH, blocks=1)
     assert ('warp.role "multiply"' in program.ir("async")) != computed
@@ -120,7 +120,7 @@ def test_a_sum_stays_in_tensor_memory_through_nested_and_later_loops(computed):
 
 
 @thorough
-def test_pairs_and_claims_are_the_default_for_a_large_matmul():
+def test_pairs_and_dynamic_scheduling_are_the_default_for_a_large_matmul():
     a = np.zeros((4096, 4096), ml_dtypes.bfloat16)
     (launch,) = kernels.matmul.compile(a, a, arch=ARCH).launches(a, a)
     assert "tcgen05.mma.cta_group::2" in launch.ptx and "try_cancel" in launch.ptx
@@ -156,7 +156,7 @@ def test_other_tiles(tile, options, flipped):
 
 @thorough
 @pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e5m2, np.float32])
-def test_other_formats(dtype):
+def test_other_dtypes(dtype):
     a, b = integers(128, 160, dtype=dtype), integers(160, 48, dtype=dtype)
     program = assert_multiplies(a, b, tile=(128, 24, 64), tf32=True, blocks=1)
     assert "tcgen05.mma" in program.ptx

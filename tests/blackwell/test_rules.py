@@ -14,7 +14,7 @@ COMMIT = "@%first tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::clus
 FREE = "@%p0 tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r0, 32;"
 OWN_LANES = "shl.b32 %r1, %warp, 21;"
 
-# Each thread stores its number as a sum. A 128x8 product of ones adds 16, and each loads its own row back.
+# Each thread stores its number in the accumulator. A 128x8 MMA of ones adds 16, and each loads its row.
 KERNEL = f"""
     setp.eq.u32 %p0, %warp, 0;
     {ALLOCATE} {RELINQUISH}
@@ -55,7 +55,7 @@ def test_the_kernel_is_right():
         ("tcgen05.wait::st.sync.aligned;", "", "race on column(?s:.*)complete the load or store"),
         (f"{BEFORE} bar.sync 1;", "bar.sync 1;", "race on column(?s:.*)before_thread_sync"),
         (f"bar.sync 1; {AFTER}", "bar.sync 1;", "race on column(?s:.*)after_thread_sync"),
-        (wait(0, 0), "bar.sync 3;", "race on column(?s:.*)product may still be running"),
+        (wait(0, 0), "bar.sync 3;", "race on column(?s:.*)MMA may still be running"),
         (f"{wait(0, 0)} {AFTER}", wait(0, 0), "race on column(?s:.*)after_thread_sync"),
         (COMMIT, "", "deadlock"),
         (
@@ -83,7 +83,7 @@ def test_a_broken_rule_is_reported(old, new, report):
 
 CLAIM = "@%first clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128"
 CLAIM += " [%smem+16], [%smem];"
-CLAIMING = f"""
+CANCELLING = f"""
     .reg .b128 %q;
     @%first mbarrier.init.shared::cta.b64 [%smem], 1; bar.sync 0;
     @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%smem], 16;
@@ -96,18 +96,18 @@ CLAIMING = f"""
 """
 
 
-def test_a_claimed_block_never_starts():
+def test_a_cancelled_block_never_starts():
     claimed = np.zeros(3, np.int32)
-    simulate(CLAIMING, claimed, blocks=3)
+    simulate(CANCELLING, claimed, blocks=3)
     assert claimed.tolist() == [2, -1, 0]
 
 
 @pytest.mark.parametrize(
     ("text", "report"),
     [
-        (CLAIMING.replace("@%p0 ", ""), "a refusal is asked for its block"),
-        (CLAIMING + CLAIM, "claimed after a refusal"),
-        (CLAIMING.replace(wait(0, 0), ""), "race on"),
+        (CANCELLING.replace("@%p0 ", ""), "refused cancellation is queried"),
+        (CANCELLING + CLAIM, "claimed after a refusal"),
+        (CANCELLING.replace(wait(0, 0), ""), "race on"),
     ],
     ids=["block of a refusal", "claim after a refusal", "no wait"],
 )

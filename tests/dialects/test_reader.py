@@ -7,6 +7,7 @@ import pytest
 from xdsl.context import Context
 from xdsl.dialects import arith, get_all_dialects
 from xdsl.parser import Parser
+from xdsl.printer import Printer
 
 import warploom as wl
 from warploom.dialects import source
@@ -34,6 +35,9 @@ def addition(module):
         codecs.BOM_UTF8 + PROGRAM.encode(),
         PROGRAM.encode("utf-16"),
         PROGRAM.encode("utf-32"),
+        codecs.BOM_UTF16_BE + PROGRAM.encode("utf-16-be"),
+        codecs.BOM_UTF32_BE + PROGRAM.encode("utf-32-be"),
+        PROGRAM.encode("utf-16-le"),
         PROGRAM.replace("\n", "\r\n").encode(),
         PROGRAM.replace("{\n", "{ // note\n").replace("\n", "\r").encode(),
         PROGRAM.replace(" ", "\t").encode(),
@@ -155,3 +159,20 @@ def test_a_pass_that_erases_a_value_in_use_is_caught():
     op.erase(safe_erase=False)
     with pytest.raises(wl.CompileError, match=r"<text>:3:3: func\.return uses .* has been erased"):
         verify(module)
+
+
+def test_a_while_loop_with_a_location_before_its_regions_is_read():
+    """xDSL's own printer writes this, so saved programs hold it."""
+    module = read("""func.func @count(%n: i32) -> i32 {
+      %last = scf.while (%i = %n) : (i32) -> i32 {
+        %more = arith.cmpi slt, %i, %n : i32
+        scf.condition(%more) %i : i32
+      } do {
+      ^bb0(%j: i32):
+        scf.yield %j : i32
+      }
+      return %last : i32
+    }""")
+    Printer(text := io.StringIO(), print_debuginfo=True).print_op(module)
+    assert '-> i32 loc("<text>":2:7) {' in text.getvalue()
+    assert write(read(text.getvalue()), locations=True) == write(module, locations=True)

@@ -83,6 +83,6 @@ def test_a_profile_has_each_roles_waits(tmp_path):
     events = [x for x in json.loads(trace.read_text())["traceEvents"] if x["pid"] == 1 and x["ph"] != "M"]
     names = [x["name"] for x in events]
     assert names.count("TMA load") == 8 * 3  # Eight steps, of one box of A and two of B.
-    assert names.count("products issued") == 8 * 8  # By each of eight warps.
+    assert names.count("MMAs issued") == 8 * 8  # By each of eight warps.
     assert "wait for an mbarrier" in names
     assert all(-1 < x["ts"] < 1000 and 0 <= x.get("dur", 0) < 1000 for x in events)

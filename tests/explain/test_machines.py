@@ -63,7 +63,7 @@ def test_a_program_runs_on_the_array(matmul, stationary):
 def test_dataflow_of_a_matmul(matmul):
     data = study("dataflow,compute_units=2,lanes=16", matmul.compile())
     assert data["off_chip_bytes"] == 2 * (128 * 100 + 2 * 100 * 64) + 4 * 128 * 64
-    assert data["kernels"][0]["slowest stage"].startswith("product")
+    assert data["kernels"][0]["slowest stage"].startswith("matmul")
     assert 1 <= data["cycles"] / (128 * 64 * 100 / 32) < 1.02
     assert sorted(row["bytes"] for row in data["channels"]) == [2 * 64 * 64 * size for size in (2, 2, 4)]
     assert not study("dataflow,memory_units=1", matmul.compile())["kernels"][0]["fits"]
@@ -88,7 +88,7 @@ def test_the_scatter_matrix_is_a_nested_pipeline():
     arguments = np.zeros((640, 128), bfloat16), np.zeros(128, np.float32)
     data = study("dataflow", kernel.compile(*arguments), *arguments)
     runs = {row["stage"].split()[0]: row["runs"] for row in data["stages"]}
-    assert (runs["vector"], runs["product"], runs["store"]) == (10, 10, 1)
+    assert (runs["vector"], runs["matmul"], runs["store"]) == (10, 10, 1)
     assert data["off_chip_bytes"] < data["unfused_off_chip_bytes"]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import warploom as wl
-from warploom.explain import rehearsal, resources, subject
+from warploom.explain import resources, sampled_simulation, subject
 from warploom.tools.bench.sources import gemm
 
 from ..support.commands import command
@@ -55,7 +55,7 @@ def test_a_large_matmul(tmp_path):
     assert 1 < figures["seconds"] / (figures["flops"] / kernel["peak_flops_per_second"]) < 1.1
     assert kernel["resident_blocks"] == 1
     assert [x["tile"] for x in kernel["tiles"] if x["chosen"]] == ["128x256x64"]
-    assert {x["waiting_for"] for x in kernel["stalls"]} >= {"an mbarrier", "products"}
+    assert {x["waiting_for"] for x in kernel["stalls"]} >= {"an mbarrier", "MMAs"}
     page = Page(html.read_text())
     assert "svg" in page.tags and not page.attributes & {"src", "href"}
     assert all(
@@ -105,10 +105,10 @@ def test_registers_come_from_ptxas():
 
 def test_loops_that_are_cut_short_count_the_same(monkeypatch):
     program = wl.compile(gemm(1024, 1024, 2048), tile=(128, 128, 64), blocks=4)
-    monkeypatch.setattr(rehearsal, "LOGGED_STEPS", 10**7)
+    monkeypatch.setattr(sampled_simulation, "LOGGED_STEPS", 10**7)
     (whole,) = program.explain().data["kernels"]
-    monkeypatch.setattr(rehearsal, "LOGGED_STEPS", 30_000)
-    monkeypatch.setattr(rehearsal, "COUNTED_STEPS", 5_000)
+    monkeypatch.setattr(sampled_simulation, "LOGGED_STEPS", 30_000)
+    monkeypatch.setattr(sampled_simulation, "COUNTED_STEPS", 5_000)
     (cut,) = program.explain().data["kernels"]
     assert cut["timeline_seconds"] < whole["timeline_seconds"] / 2
     assert cut["tensor_flops"] == whole["tensor_flops"] == 2 * 1024 * 1024 * 2048
@@ -174,10 +174,10 @@ def test_times_are_for_the_named_card_or_the_one_at_hand(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"tile": (128, 256, 64), "cluster": 2}, {"tile": (64, 32, 128)}])
-def test_blocks_that_claim_their_points_have_a_timeline(options):
+def test_blocks_that_schedule_dynamically_have_a_timeline(options):
     (kernel,) = wl.compile(gemm(512, 512, 512), arch="sm_100a", **options).explain().data["kernels"]
     assert kernel["tensor_flops"] == 2 * 512**3 and kernel["limits"]["latency"] > 0
-    assert not any("what arrays hold" in remark for remark in kernel["remarks"])
+    assert not any("the contents of arrays" in remark for remark in kernel["remarks"])
 
 
 def test_skipped_blocks_do_not_count_as_speed():

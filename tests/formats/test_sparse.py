@@ -71,7 +71,7 @@ PRODUCTS = places(
 
 
 @pytest.mark.parametrize(("on_gpu", "dtype", "order", "shape", "tile", "instruction"), PRODUCTS)
-def test_products(on_gpu, dtype, order, shape, tile, instruction):
+def test_matmuls(on_gpu, dtype, order, shape, tile, instruction):
     m, n, k = shape
     a, b = pruned(whole((m, k), dtype)), whole((k, n), dtype, order, seed=1)
     keywords = {"out_dtype": np.float32, "tile": tile, "instruction": instruction}
@@ -89,9 +89,9 @@ def test_parts_that_do_not_fit_are_refused():
     values, positions = np.zeros((8, 16), bf16), np.zeros((8, 2), np.uint16)
     with pytest.raises(wl.ArgumentError, match=r"`b` has 64 rows, so `values` must have the shape \(8, 32\)"):
         kernels.sparse_matmul(values, positions, np.zeros((64, 8), bf16))
-    with pytest.raises(wl.ArgumentError, match="one number format"):
+    with pytest.raises(wl.ArgumentError, match="same numeric dtype"):
         kernels.sparse_matmul(values, positions, np.zeros((32, 8), np.float16))
-    with pytest.raises(wl.ArgumentError, match="its depth must be a multiple of 16"):
+    with pytest.raises(wl.ArgumentError, match="its K must be a multiple of 16"):
         kernels.sparse_matmul(values, positions, np.zeros((32, 8), bf16), tile=(64, 8, 24))
 
 
@@ -109,3 +109,29 @@ def test_a_busy_gpu_does_not_refill_a_slot_that_is_being_read(tile):
     values, positions = run_on_gpu(kernels.compress, a)
     product = run_on_gpu(kernels.sparse_matmul, values, positions, b, out_dtype=np.float32, tile=tile)
     assert_array_equal(product, a.astype(np.float32) @ b.astype(np.float32))
+
+
+def disordered(dtype, field):
+    """Operands whose last group in one row has the positions `field`."""
+    values, positions = np.ones((64, 64), dtype), np.full((64, 8), 0x4444, np.uint16)
+    positions[37, 7] = 0x0444 | field << 12
+    return values, positions, whole((128, 32), dtype)
+
+
+@pytest.mark.parametrize("field", [0b0001, 0b1010], ids=["falling", "equal"])
+@pytest.mark.parametrize(
+    ("dtype", "arch"), [(bf16, "sm_90a"), (np.int8, "sm_80"), (np.float32, "sm_90a"), (bf16, "sm_100a")]
+)
+def test_positions_that_do_not_increase_are_reported_at_every_level(dtype, arch, field):
+    values, positions, b = disordered(dtype, field)
+    program = kernels.sparse_matmul.compile(values, positions, b, arch=arch)
+    for level in "tile", "async", "ptx":
+        with pytest.raises(wl.CheckError, match="positions of a 2:4 sparse group must increase"):
+            program.interpret(values, positions, b, level=level)
+
+
+def test_a_group_of_zeros_may_have_any_positions():
+    values, positions, b = disordered(bf16, 0)
+    values[37, -2:] = 0
+    found = kernels.sparse_matmul(values, positions, b, out_dtype=np.float32)
+    assert_array_equal(found, exact(decompress(values, positions), b))

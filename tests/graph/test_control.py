@@ -50,7 +50,7 @@ def test_only_the_side_that_is_taken_can_fail(place):
     gives("row_if_it_exists", place, [x, np.array(77), filled], np.ones(16), 8)
     assert (filled == x[3, 3]).all()
     with pytest.raises(wl.CheckError, match=r"must lie inside|out of range"):
-        run(PROGRAMS["row_if_it_exists"], [x, np.array(-1), filled], place)
+        run(PROGRAMS["row_if_it_exists"], [x, np.array(-1), filled], place, trap=False)
 
 
 @everywhere
@@ -72,7 +72,7 @@ def test_loops_whose_length_varies_by_element(place):
     ends, (x,) = np.array([0, 2, 2, 5, 9, 10, 14], np.int32), normal(14)
     gives("segment_sums", place, [ends, x], [part.sum() for part in np.split(x, ends[1:-1])])
     with pytest.raises(wl.CheckError, match="out of range"):
-        run(PROGRAMS["segment_sums"], [ends, x[:13]], place)
+        run(PROGRAMS["segment_sums"], [ends, x[:13]], place, trap=False)
 
 
 @everywhere
@@ -86,7 +86,7 @@ def test_an_assertion_in_a_branch_of_a_body(place):
     (table,), indices = normal(9), integers(-5, 9, 20, dtype=np.int64)
     gives("guarded_assertion", place, [table, indices], table[np.maximum(indices, 0)])
     with pytest.raises(wl.CheckError, match=r"too big|out of range"):
-        run(PROGRAMS["guarded_assertion"], [table, indices + 9], place)
+        run(PROGRAMS["guarded_assertion"], [table, indices + 9], place, trap=False)
 
 
 @everywhere
@@ -134,4 +134,4 @@ def test_a_generic_with_no_outputs_still_asserts(place):
     x = integers(1, 9, 40)
     gives("only_asserts", place, [x], x)
     with pytest.raises(wl.CheckError, match="must be positive"):
-        run(PROGRAMS["only_asserts"], [x - 1], place)
+        run(PROGRAMS["only_asserts"], [x - 1], place, trap=False)

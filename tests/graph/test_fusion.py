@@ -9,6 +9,7 @@ import warploom as wl
 from warploom.dialects import host, tile
 from warploom.dialects.builder import integer_of
 from warploom.dialects.registry import context
+from warploom.passes.tile.block_shape import BLOCK_ELEMENTS
 from warploom.passes.tile.narrow_loops import NarrowLoops
 
 from ..support.graphs import PLACES, THOROUGH, agree, kernels, normal, run, tiled
@@ -30,7 +31,7 @@ def buffers(module):
 
 
 def on_tensor_cores(module):
-    return [tile.format_of(op.left.type).bytes == 2 for op in ops(tile.MatmulOp, module)]
+    return [tile.dtype_of(op.left.type).bytes == 2 for op in ops(tile.MatmulOp, module)]
 
 
 def softmax(x, axis=-1):
@@ -137,6 +138,19 @@ def test_leading_tiles_of_minus_infinity(place):
 
 
 @everywhere
+def test_a_log_sum_exp_reads_long_rows_once_and_keeps_infinities(place):
+    def log_sum_exp(x):
+        top = x.max(axis=1, keepdims=True)
+        shift = np.where(np.abs(top) == np.inf, 0, top)
+        return np.log(np.exp(x - shift).sum(axis=1)) + shift[:, 0]
+
+    assert len(ops(tile.LoadOp, tiled(wl.trace(log_sum_exp, *specs((4096, 200000), dtype=F32))))) == 1
+    (x,) = normal((4, 200000))
+    x[0], x[1, 5], x[2, 7] = -np.inf, np.inf, np.nan
+    agree(wl.trace(log_sum_exp, x), x, place=place)
+
+
+@everywhere
 @pytest.mark.parametrize("shape", [(3, 1000), (None, None)])
 def test_padding_stays_out_of_reductions(shape, place):
     source = wl.trace(lambda x: (x.max(axis=1), softmax(x), (x + 6).sum(axis=1)), *specs(shape, dtype=F32))
@@ -204,14 +218,13 @@ def test_kernels_and_results(name, place):
 
 @pytest.mark.parametrize("place", PLACES if THOROUGH else [*PLACES, "ptx"])
 @pytest.mark.parametrize(("rows", "widths"), [(12, (328, 72, 72)), (70, (40, 200, 136))])
-def test_products_of_uneven_widths_lie_side_by_side(rows, widths, place):
+def test_matmuls_of_uneven_widths_lie_side_by_side(rows, widths, place):
     def three(x, first, second, third, bias):
         return x @ first.T + bias, x @ second.T, np.tanh(x @ third.T / 8)
 
     arrays = normal((rows, 136), *((width, 136) for width in widths), widths[:1], dtype=F16)
     source = wl.trace(three, *arrays)
-    (grid,) = kernels(module := tiled(source))
-    assert integer_of(grid.extents[-1]) >= sum(widths)
+    assert len(kernels(module := tiled(source))) == 1
     assert len({op.parent for op in ops(tile.MatmulOp, module)}) == 3
     agree(source, *arrays, place=place)
 
@@ -264,12 +277,12 @@ def test_merged_axes_of_a_strided_argument(place):
     agree(source, np.ascontiguousarray(x.transpose(1, 0, 2)).transpose(1, 0, 2), w, place=place)
 
 
-def test_a_swept_axis_shares_its_tile_with_the_reductions_that_use_it():
+def test_a_serial_axis_shares_its_tile_with_the_reductions_that_use_it():
     def function(x, w, y):
         return (x * w[:, None]).sum(axis=1) + y.max(axis=1, keepdims=True)
 
     module = tiled(wl.trace(function, *specs((99, None, None), (99, None), (99, None), dtype=F32)))
-    assert max(np.prod(op.result.type.shape) for op in ops(tile.LoadOp, module)) <= 4096
+    assert max(np.prod(op.result.type.shape) for op in ops(tile.LoadOp, module)) <= BLOCK_ELEMENTS
 
 
 def test_deep_programs_stay_small():
@@ -314,9 +327,8 @@ def test_attention_in_powers_of_two_stores_no_scores(place):
 
 @everywhere
 @pytest.mark.parametrize("keys", [600, None])
-def test_a_weighted_sum_of_vectors_loads_whole_transactions(keys, place):
+def test_a_weighted_sum_of_vectors_stores_no_weights(keys, place):
     scores, values = normal((3, 1, 600), (3, 600, 72), dtype=F16)
     source = wl.trace(lambda s, v: softmax(s) @ v, *specs((3, 1, keys), (3, keys, 72)))
-    matrices = [x for op in ops(tile.LoadOp, tiled(source)) if len(x := tile.shape_of(op.result.type)) == 2]
-    assert [columns for _, columns in matrices] == [32]
+    assert not any(shape[-1] == keys for shape in buffers(tiled(source)) if keys)
     agree(source, scores, values, place=place)

@@ -13,7 +13,7 @@ import warploom as wl
 from warploom.dialects.levels import entry_of
 from warploom.dialects.reader import read
 from warploom.dialects.upstream.shapes import element_of, shape_of
-from warploom.interpreter.elements import dtype_of
+from warploom.interpreter.elements import numpy_dtype_of
 
 from ..support.graphs import PLACES, THOROUGH, agree, normal, run
 
@@ -30,7 +30,7 @@ def arguments_for(function, unknown=7, scalar=3):
     """Small numbers; positive integers, so that they can divide and index."""
     random, arguments = np.random.default_rng(0), []
     for type in function.function_type.inputs:
-        dtype = dtype_of(element_of(type))
+        dtype = numpy_dtype_of(element_of(type))
         shape = [unknown if extent < 0 else extent for extent in shape_of(type)]
         values = random.uniform(0.5, 2, shape) if dtype.kind in "fV" else random.integers(1, 5, shape)
         values = values % 2 if dtype.kind == "b" else values
@@ -155,7 +155,7 @@ def test_argmax_meets_nan_and_ties(place):
 def test_a_gather_out_of_range_is_an_error(index, place):
     table, indices = np.ones((10, 40), np.float32), np.array([0, index, 3])
     with pytest.raises(wl.CheckError, match="out of range"):
-        run(wl.trace(lambda x, i: np.tanh(x)[i][:1], table, indices), [table, indices], place)
+        run(wl.trace(lambda x, i: np.tanh(x)[i][:1], table, indices), [table, indices], place, trap=False)
 
 
 @everywhere
@@ -173,9 +173,9 @@ def test_assertions(place):
     with pytest.raises(wl.ArgumentError, match="mismatched shapes"):
         run(source, [good, good[:4]], place)
     with pytest.raises(wl.CheckError, match="must be positive"):
-        run(source, [bad, good], place)
+        run(source, [bad, good], place, trap=False)
     with pytest.raises(wl.CheckError, match="the first must be positive"):
-        run(source, [good, -good], place)
+        run(source, [good, -good], place, trap=False)
 
 
 @everywhere
@@ -184,7 +184,7 @@ def test_assertions(place):
 def test_a_slice_at_a_bad_position_is_an_error(name, position, place):
     arguments = arguments_for(entry_of(read(PROGRAMS[name])))
     with pytest.raises(wl.CheckError, match="must lie inside"):
-        run(PROGRAMS[name], [np.array(position), *arguments[1:]], place)
+        run(PROGRAMS[name], [np.array(position), *arguments[1:]], place, trap=False)
 
 
 @everywhere

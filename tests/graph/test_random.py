@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 import warploom as wl
+from warploom.passes.graph.fusion.axes import flattened, merge_axes
+from warploom.passes.graph.scheduling import plain, splitting
+from warploom.passes.graph.scheduling.search import Schedule
 
 from ..support.graphs import PLACES, THOROUGH, agree
+from .test_schedules import scheduling
 
 SEEDS = range(400 if THOROUGH else 24)
 EXTENTS = [1, 2, 3, 4, 6, 8, 12, 17, 24, 40, 70]
@@ -119,6 +123,37 @@ class Writer:
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graph(seed, place):
+    _check_random_graph(seed, place)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_graph_under_a_random_schedule(seed, place, monkeypatch):
+    """Any rewrite and any tiling must be right, also those that the cost model would not choose here."""
+    random = np.random.default_rng(seed)
+
+    def any_tiling(work, target, guesses):
+        choices = [x for x in plain.choices(work, target) if guesses or not x.whole]
+        return choices[random.integers(len(choices))]
+
+    def any_schedule(kernel, search, rewrites):
+        shaped = flattened(merge_axes(kernel))
+        split = splitting.split(shaped, int(random.choice([4, 16])), search.sample, search.temporaries)
+        found = [*search._staged(kernel), *filter(None, [split])] if rewrites and not kernel.splits else []
+        if not found or random.random() < 0.1:
+            return search.best(kernel, 0)
+        staged = found[random.integers(len(found))]
+        return Schedule.joining(any_schedule(x, search, rewrites - 1) for x in (*staged.earlier, staged.last))
+
+    monkeypatch.setenv("WARPLOOM_CACHE_MB", "0")
+    monkeypatch.setattr(plain, "best", any_tiling)
+    monkeypatch.setattr(
+        scheduling, "for_any_size", lambda x, search, _: any_schedule(x, search.cautious(), 2)
+    )
+    _check_random_graph(seed + 1000, place)
+
+
+def _check_random_graph(seed, place):
     writer = Writer(seed, np.float16 if seed % 3 == 0 else np.float32)
     program = writer.write(3 + seed % 10)
     unknown = 0.6 * (seed % 2)  # The share of extents that are `?`. Only a fixed 1 broadcasts.

@@ -142,7 +142,7 @@ def test_an_unfinished_launch_has_no_races_but_can_deadlock():
 
 
 # Three times: sum += convert(load) @ x, with the left operand in registers.
-PRODUCTS = f"""
+MMAS = f"""
   tile.fetch %x[%c0, %c0] axes [0, 1] into %ring
   async_copy.fence
   warp.sync role
@@ -160,34 +160,39 @@ PRODUCTS = f"""
   mma.wait pending 0 // after
   %narrow = tile.convert %total : !tile.reg<64x64xbf16>
   tile.store %narrow, %y[%c0, %c0] axes [0, 1]"""
-OVERLAPPED = changed(changed(PRODUCTS, "wgmma %left", "wgmma %right"), "0 // inside", "1")
+OVERLAPPED = changed(changed(MMAS, "wgmma %left", "wgmma %right"), "0 // inside", "1")
 AFRESH = changed(
-    changed(PRODUCTS, "%left, %right plus %sum", "%right, %right"),
+    changed(MMAS, "%left, %right plus %sum", "%right, %right"),
     "scf.yield %next",
     f"%added = tile.elementwise add %sum, %next : {SUMS}\nscf.yield %added",
 )
 
 
-@pytest.mark.parametrize("body", [PRODUCTS, OVERLAPPED, AFRESH])
-def test_products(body):
+@pytest.mark.parametrize("body", [MMAS, OVERLAPPED, AFRESH])
+def test_matmuls(body):
     np.testing.assert_array_equal(launch(body), 3 * EXACT @ EXACT)
 
 
 @pytest.mark.parametrize(
     ("body", "old", "new", "report"),
     [
-        (PRODUCTS, "async_copy.fence", "", "missing proxy fence"),
-        (PRODUCTS, "0 // inside", "1", r"%left, in the next trip of its loop, is touched.*tile.load"),
+        (MMAS, "async_copy.fence", "", "missing proxy fence"),
+        (MMAS, "0 // inside", "1", r"%left, in the next iteration of its loop, is touched.*tile.load"),
         (OVERLAPPED, "0 // after", "1", "accumulator %total is touched.*tile.convert"),
-        (OVERLAPPED, "plus %sum", "", "%next, in the next trip of its loop, is touched"),
+        (OVERLAPPED, "plus %sum", "", "%next, in the next iteration of its loop, is touched"),
         (OVERLAPPED, "mma.commit", "", "in flight"),
-        (OVERLAPPED, "mma.fence", "", "first product"),
-        (changed(PRODUCTS, "mma.fence"), "%total =", "mma.fence\n%total =", "operand %left is written after"),
+        (OVERLAPPED, "mma.fence", "", "first MMA"),
+        (changed(MMAS, "mma.fence"), "%total =", "mma.fence\n%total =", "operand %left is written after"),
         (changed(AFRESH, "mma.fence"), "%total =", "mma.fence\n%total =", "last result is read after"),
-        (changed(OVERLAPPED, "mma.fence"), "%zeros =", "mma.fence\n%zeros =", "sum %sum is touched after"),
+        (
+            changed(OVERLAPPED, "mma.fence"),
+            "%zeros =",
+            "mma.fence\n%zeros =",
+            "accumulator %sum is touched after",
+        ),
     ],
 )
-def test_faulty_products(body, old, new, report):
+def test_faulty_matmuls(body, old, new, report):
     with pytest.raises(wl.RaceError, match=re.compile(report, re.DOTALL)):
         launch(changed(body, old, new))
 
@@ -232,10 +237,10 @@ def test_register_budgets_must_add_up():
         ("warp.start_turns warp.take_turn warp.take_turn", "nothing starts or passes"),
         ("warp.start_turns warp.take_turn", "not passed on by the end of the kernel"),
         ("warp.start_turns warp.take_turn warp.sync role warp.pass_turn", "not passed on by warp.sync"),
-        ("warp.start_turns warp.pass_turn", "given away unheld"),
+        ("warp.start_turns warp.pass_turn", "does not hold it"),
     ],
 )
-def test_turns(ops, report):
+def test_ping_pong(ops, report):
     launch("warp.start_turns" + " warp.take_turn warp.pass_turn" * 2, "blocks %c1 warps 8 shared 16448")
     with pytest.raises(wl.CheckError, match=report):
         launch(ops, "blocks %c1 warps 8 shared 16448")

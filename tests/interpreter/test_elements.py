@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from warploom.dialects.tile.functions import COMPARISONS, FUNCTIONS
-from warploom.hardware.formats import FORMATS
+from warploom.hardware.dtypes import DTYPES
 from warploom.interpreter import elements
 
 nan, inf = np.nan, np.inf
@@ -24,10 +24,10 @@ def same(actual, expected, dtype):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_every_function_keeps_its_format_on_tiles_and_scalars(name):
+def test_every_function_keeps_its_dtype_on_tiles_and_scalars(name):
     arity, kinds = FUNCTIONS[name]
-    for format in (format for format in FORMATS.values() if format.kind in kinds):
-        dtype = elements.dtype_for(format)
+    for format in (format for format in DTYPES.values() if format.kind in kinds):
+        dtype = elements.numpy_dtype(format)
         operands = [np.array([1, 2, 3]).astype(dtype)] * arity
         if name == "select":
             operands[0] = np.array([True, False, True])
@@ -88,6 +88,6 @@ def test_narrow_sums_are_rounded_once():
     same(elements.scan("add", ones, 1)[:, -1], [1000], bfloat16)
 
 
-def test_integer_products_are_summed_in_the_result_format():
+def test_integer_matmuls_are_summed_in_the_result_dtype():
     left = np.full((1, 3), -128, np.int8)
     same(elements.matmul(left, left.T, np.dtype(np.int32)), [[3 * 2**14]], np.int32)

@@ -1,4 +1,4 @@
-"""The shipped kernels against NumPy in f64, at every level and on the GPU."""
+"""The kernel library against NumPy in f64, at every level and on the GPU."""
 
 import ml_dtypes
 import numpy as np
@@ -175,8 +175,8 @@ ONES = np.ones((4, 6), np.float32)
         (lambda: kernels.add(ONES, ONES.T), "do not broadcast"),
         (lambda: kernels.transpose(ONES[0]), "at least 2 axes"),
         (lambda: kernels.matmul(ONES, ONES), r"cannot multiply the shapes \(4, 6\) and \(4, 6\)"),
-        (lambda: kernels.matmul(ONES, ONES.T.astype(bf16)), "one number format"),
-        (lambda: kernels.matmul(ONES, ONES.T, out_dtype=complex), "not a number format"),
+        (lambda: kernels.matmul(ONES, ONES.T.astype(bf16)), "same numeric dtype"),
+        (lambda: kernels.matmul(ONES, ONES.T, out_dtype=complex), "not a dtype"),
     ],
 )
 def test_refusals(attempt, message):

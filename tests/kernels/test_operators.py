@@ -1,4 +1,4 @@
-"""Grouped and quantized products and convolution against NumPy in f64, at every level and on the GPU."""
+"""Grouped and quantized matmuls and convolution against NumPy in f64, at every level and on the GPU."""
 
 import os
 from itertools import accumulate, pairwise
@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import warploom as wl
 from warploom import interpreter, kernels
 from warploom.frontend.language.dtypes import as_dtype
-from warploom.kernels.grouped import FINE_HEIGHTS, grouped_product
+from warploom.kernel_library.grouped import FINE_HEIGHTS, grouped_product
 
 from ..support.kernels import interpret_everywhere, run_on_cpu, run_on_gpu
 from ..support.ptxas import assemble
@@ -41,7 +41,7 @@ def reference_grouped(a, b, offsets):
 
 
 @pytest.mark.parametrize(
-    ("rows", "offsets", "depth", "columns", "dtype"),
+    ("rows", "offsets", "k_size", "columns", "dtype"),
     [
         (400, [0, 0, 128, 129, 129, 400], 72, 264, bf16),
         (90, [7, 40, 61], 37, 19, f16),  # Rows of no group, and nothing aligned.
@@ -51,8 +51,8 @@ def reference_grouped(a, b, offsets):
         (9, [0, 4, 9], 0, 8, bf16),
     ],
 )
-def test_grouped_matmul(call, rows, offsets, depth, columns, dtype):
-    a, b = normal((rows, depth), dtype), normal((len(offsets) - 1, depth, columns), dtype, 1)
+def test_grouped_matmul(call, rows, offsets, k_size, columns, dtype):
+    a, b = normal((rows, k_size), dtype), normal((len(offsets) - 1, k_size, columns), dtype, 1)
     offsets = np.array(offsets, np.int64 if dtype is f16 else np.int32)
     assert_close(call(kernels.grouped_matmul, a, b, offsets), reference_grouped(a, b, offsets), dtype)
 
@@ -97,7 +97,7 @@ def test_rows_of_no_group_are_zero_whatever_they_hold(call):
 
 
 @wl.kernel
-def groups_along_depth(a, b, offsets):
+def groups_along_k(a, b, offsets):
     c = wl.empty((offsets.shape[0] - 1, 16, 16), wl.f32)
     for g in wl.grid(c.shape[0], blocks=1):
         acc, first, end = 0, offsets[g], offsets[g + 1]
@@ -108,11 +108,11 @@ def groups_along_depth(a, b, offsets):
 
 
 @pytest.mark.parametrize("run", [run_on_cpu, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
-def test_an_empty_group_does_not_keep_the_sum_before_it(run):
-    depths = [0, 8, 8, 0, 16]
-    offsets = np.cumsum([0, *depths], dtype=np.int32)
-    c = run(groups_along_depth, np.ones((16, 32), bf16), np.ones((32, 16), bf16), offsets)
-    assert_array_equal(c, np.reshape(depths, (5, 1, 1)) * np.ones((16, 16)))
+def test_an_empty_group_does_not_keep_the_accumulator_before_it(run):
+    k_sizes = [0, 8, 8, 0, 16]
+    offsets = np.cumsum([0, *k_sizes], dtype=np.int32)
+    c = run(groups_along_k, np.ones((16, 32), bf16), np.ones((32, 16), bf16), offsets)
+    assert_array_equal(c, np.reshape(k_sizes, (5, 1, 1)) * np.ones((16, 16)))
 
 
 @pytest.mark.parametrize(
@@ -120,21 +120,27 @@ def test_an_empty_group_does_not_keep_the_sum_before_it(run):
 )
 def test_bad_offsets_are_reported(call, offsets):
     with pytest.raises(wl.CheckError, match="`offsets` must never decrease"):
-        call(kernels.grouped_matmul, normal((16, 16), bf16), normal((2, 16, 8), bf16), np.array(offsets))
+        call(
+            kernels.grouped_matmul,
+            normal((16, 16), bf16),
+            normal((2, 16, 8), bf16),
+            np.array(offsets),
+            trap=False,
+        )
 
 
-def dequantized(packed, scales, depth):
+def dequantized(packed, scales, k_size):
     """The stored format, as the manual defines it."""
     groups, columns, runs, bits = packed.shape
     words = packed.reshape(groups, columns, runs * bits).astype(np.int64)
     fields = np.concatenate([words >> shift for shift in range(0, 16, bits)], axis=2) % 2**bits
     integers = np.where(fields < 2 ** (bits - 1), fields, fields - 2**bits)
     weights = integers * scales.astype(float)[:, :, None]
-    return weights.transpose(0, 2, 1).reshape(groups * runs * 16, columns)[:depth]
+    return weights.transpose(0, 2, 1).reshape(groups * runs * 16, columns)[:k_size]
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns", "bits", "group", "dtype"),
+    ("rows", "k_size", "columns", "bits", "group", "dtype"),
     [
         (1, 640, 136, 4, 128, bf16),
         (16, 300, 72, 8, 128, bf16),
@@ -143,12 +149,12 @@ def dequantized(packed, scales, depth):
         (3, 2048, 16, 4, 64, bf16),  # The sum is split.
     ],
 )
-def test_quantized_matmul(call, rows, depth, columns, bits, group, dtype):
-    a, b = normal((rows, depth), dtype), normal((depth, columns), dtype, 1)
+def test_quantized_matmul(call, rows, k_size, columns, bits, group, dtype):
+    a, b = normal((rows, k_size), dtype), normal((k_size, columns), dtype, 1)
     b[:, 1], b[:, 2] = 0, b[:, 2] * 2e-5
     packed, scales = call(kernels.quantize, b, bits, group)
-    weights = dequantized(packed, scales, depth)
-    assert (np.abs(weights - b.astype(float)) <= np.repeat(scales.astype(float), group, 0)[:depth] / 2).all()
+    weights = dequantized(packed, scales, k_size)
+    assert (np.abs(weights - b.astype(float)) <= np.repeat(scales.astype(float), group, 0)[:k_size] / 2).all()
     assert_close(call(kernels.quantized_matmul, a, packed, scales), a.astype(float) @ weights, dtype)
 
 

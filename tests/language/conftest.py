@@ -1,4 +1,4 @@
-"""The `run` fixture: a kernel at every level of the interpreter, and in a twin of each test on the GPU."""
+"""The `run` fixture: a kernel at every level of the interpreter, and in a copy of each test on the GPU."""
 
 import pytest
 

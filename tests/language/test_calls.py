@@ -4,12 +4,10 @@ import dataclasses
 import functools
 import importlib
 import linecache
-import os
 import re
 import subprocess
 import sys
 import types
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -203,22 +201,18 @@ def test_source_from_a_notebook(monkeypatch):
 
 
 def test_source_from_the_command_line_and_from_nowhere():
-    environment = os.environ | {"PYTHONPATH": str(Path(wl.__file__).parents[1])}
     unseen = "exec(compile(sys.stdin.read(), '<stdin>', 'exec'))"
     script = f"{PROGRAM}print(x)\nimport sys\n{unseen}"
     typed = PROGRAM.replace("fill", "typed")
-    done = subprocess.run(
-        [sys.executable, "-c", script], input=typed, env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], input=typed, capture_output=True, text=True)
     assert done.stdout == "[0 3 6]\n"
     assert "<stdin>:5: cannot find the source of typed" in done.stderr
 
 
 def test_source_from_a_file_on_standard_input(tmp_path):
     (script := tmp_path / "script").write_text(f"{PROGRAM}print(x)")
-    environment = os.environ | {"PYTHONPATH": str(Path(wl.__file__).parents[1])}
     with script.open() as file:
-        assert subprocess.check_output([sys.executable], stdin=file, env=environment) == b"[0 3 6]\n"
+        assert subprocess.check_output([sys.executable], stdin=file) == b"[0 3 6]\n"
 
 
 def test_source_from_the_prompt(monkeypatch):

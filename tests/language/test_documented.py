@@ -8,7 +8,7 @@ import pytest
 
 import warploom as wl
 from warploom import expert, kernels
-from warploom.frontend.language.calls import Kernel
+from warploom.frontend.language.calls import JitKernel
 from warploom.frontend.language.launches import Barrier
 from warploom.frontend.language.shared import Shared
 from warploom.frontend.language.tiles import Tile
@@ -29,7 +29,7 @@ def members(kind):
         ("api.md", r"@?wl\.", wl.__all__),
         ("api.md", "", kernels.__all__),
         ("api.md", "", [field.name for field in fields(Options)]),
-        ("api.md", r"kernel\.", members(Kernel)),
+        ("api.md", r"kernel\.", members(JitKernel)),
         ("api.md", r"x\.", members(View)),
         ("api.md", r"(t|wl)\.", members(Tile)),
         ("expert.md", "", expert.__all__),

@@ -87,7 +87,7 @@ def test_a_block_that_exits_too_early_is_reported():
         read_from_a_peer(np.zeros(1, np.int32), False)
 
 
-def test_fetches_and_a_transposed_operand(run):
+def test_copies_to_shared_and_a_transposed_operand(run):
     @wl.kernel
     def gram(x, out):
         with expert.launch(1, warps=4):
@@ -152,7 +152,7 @@ def view_of_a_block(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (outside_a_launch, "belongs inside `with expert.launch"),
+        (outside_a_launch, "only inside `with expert.launch"),
         (code_after_a_role, "followed only by roles"),
         (value_from_another_role, "`t` is assigned inside the role"),
         (view_of_a_block, "only views that the host knows"),

@@ -93,7 +93,7 @@ def list_grows(x, n):
         parts.append(i)
 
 
-@mistake("for the host to decide")
+@mistake("the host must decide")
 def grid_depends_on_data(x, n):
     for i in wl.grid(int(x[0, 0])):  # !
         x[i, 1] = 0
@@ -116,7 +116,7 @@ def triton_load(x, n):
     wl.load(x)  # !
 
 
-@mistake("`store` has no `mask`; edges need none")
+@mistake("`store` has no `mask`; out-of-bounds elements need no mask")
 def triton_mask(x, n):
     x.store((0, 0), wl.ones(4), mask=n > 0)  # !
 
@@ -141,7 +141,7 @@ def captured_array(x, n):
     x.store((0, 0), wl.ones(4) * OUTSIDE)  # !
 
 
-@mistake("a tile never changes")
+@mistake("a tile is immutable")
 def assignment_to_a_tile(x, n):
     wl.zeros(4)[0] = 1  # !
 
@@ -161,7 +161,7 @@ def static_assertion(x, n):
     assert x.ndim == 3, "needs three axes"  # !
 
 
-@mistake("do not have this `try` statement")
+@mistake("do not support this `try` statement")
 def unsupported_statement(x, n):
     try:  # !
         x[0, 0] = n
@@ -223,9 +223,9 @@ def test_assertions(run):
     with pytest.raises(wl.ArgumentError, match="multiple of 4"):
         run(careful, np.arange(7))
     with pytest.raises(wl.CheckError, match=re.escape("x.load(i, 4) >= 0")):
-        run(careful, np.arange(8) - 1)
+        run(careful, np.arange(8) - 1, trap=False)
     with pytest.raises(wl.CheckError, match=r"test_mistakes.py:\d+.*too large"):
-        run(careful, np.arange(8) + 100)
+        run(careful, np.arange(8) + 100, trap=False)
 
 
 def test_print(run, capfd):

@@ -103,7 +103,7 @@ def test_a_bad_index_is_reported(run):
         x[0] = x[at]
 
     with pytest.raises(wl.CheckError, match=r"test_views.py:\d+"):
-        run(pick, np.zeros(3), 3)
+        run(pick, np.zeros(3), 3, trap=False)
 
 
 def test_a_reshape_that_needs_a_copy_is_refused(run):

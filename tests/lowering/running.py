@@ -6,16 +6,16 @@ import pytest
 from warploom.dialects.reader import read
 from warploom.dialects.registry import context
 from warploom.dialects.verify import verify
-from warploom.hardware.formats import FORMATS
+from warploom.hardware.dtypes import DTYPES
 from warploom.interpreter import run as interpret
-from warploom.interpreter.elements import dtype_for
+from warploom.interpreter.elements import numpy_dtype
 from warploom.lowering.to_ptx import AsyncToPtx
 
 DEVICES = ["simulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def dtype(name):
-    return dtype_for(FORMATS[name])
+    return numpy_dtype(DTYPES[name])
 
 
 def reg(shape, format, layout):

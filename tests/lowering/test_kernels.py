@@ -16,7 +16,7 @@ on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
 def numbered(shape, format):
-    """Small whole numbers that every format holds, in no pattern."""
+    """Small whole numbers that every dtype holds, in no pattern."""
     return np.random.default_rng(1).integers(0, 9, shape).astype(np.float32).astype(dtype(format))
 
 
@@ -133,7 +133,7 @@ def test_shared_tiles_agree_between_copies_matrices_and_vectors(arrangement, dev
         (128, 40, 4, None, "64 along 0"),
     ],
 )
-def test_products_of_every_arrangement(m, n, warps, left, right, device):
+def test_matmuls_of_every_arrangement(m, n, warps, left, right, device):
     split = wgmma.split(m, n, warps)
     total = reg((m, n), "f32", split.layout)
     if left:

@@ -1,4 +1,4 @@
-"""Every function and conversion on every format, against NumPy."""
+"""Every function and conversion on every dtype, against NumPy."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from warploom.dialects.tile.functions import COMPARISONS, FUNCTIONS
-from warploom.hardware.formats import FORMATS
+from warploom.hardware.dtypes import DTYPES
 from warploom.interpreter import elements
 from warploom.lowering.printer import print_module
 
@@ -18,21 +18,23 @@ from .running import DEVICES, dtype, lowered, module_text, reg, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-NAMES = [name for name in FORMATS if name != "index"]
+NAMES = [name for name in DTYPES if name != "index"]
 WARPS, COUNT = 8, 1024
 LAYOUT = f"reg = [4:d0*1], lane = [32:d0*4], warp = [{WARPS}:d0*128]"
 
 # How many units in the last place a function may be off. The rest are exact.
-ULPS = dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "sin", "cos", "erf"], 3)
+ULPS = dict.fromkeys(
+    ["exp", "exp2", "exp2_ftz", "expm1", "log", "log2", "log1p", "rsqrt", "sin", "cos", "erf"], 3
+)
 ULPS |= {"tanh": 4, "tan": 4, "pow": 6}
-QUICK_ULPS = ULPS | {"div": 2}
+QUICK_ULPS = ULPS | {"div": 1}
 
 
 def special_values(name):
     type = dtype(name)
     if name == "i1":
         return np.array([False, True])
-    if not FORMATS[name].is_float:
+    if not DTYPES[name].is_float:
         limits = np.iinfo(type)
         edges = [0, 1, 2, 3, 7, limits.bits, 100, limits.max, limits.max - 1, limits.max // 2 + 1]
         return np.array(edges + ([-1, -2, -7, limits.min, limits.min + 1] if limits.min else []), type)
@@ -49,13 +51,13 @@ def operands(name):
         return np.tile(pairs, COUNT // 4)
     bits = rng.integers(0, 256, (2, 256 * type.itemsize), np.uint8).view(type)
     rest = (2, COUNT - pairs.shape[1] - 256)
-    scale = 2.0 ** rng.integers(-4, 5, rest) if FORMATS[name].is_float else 30
+    scale = 2.0 ** rng.integers(-4, 5, rest) if DTYPES[name].is_float else 30
     ordinary = elements.convert(rng.standard_normal(rest) * scale, type)
     return np.concatenate([pairs, bits, ordinary], axis=1)
 
 
 def evaluate(name, inputs, lines, device, exact=False):
-    """Run `lines`, each (result format, op without its type), on the tiles %x and %y."""
+    """Run `lines`, each (result dtype, op without its type), on the tiles %x and %y."""
     formats = sorted({format for format, _ in lines})
     arguments = [f"%in: !tile.view<2x{COUNT}x{name}>", *(f"%{f}: !tile.view<?x{COUNT}x{f}>" for f in formats)]
     plan = [
@@ -90,7 +92,7 @@ def wrong(got, want, ulps=0, floor=0.0):
 
 
 def check_functions(name, device, exact):
-    format, (x, y) = FORMATS[name], operands(name)
+    format, (x, y) = DTYPES[name], operands(name)
     names = [function for function, row in FUNCTIONS.items() if format.kind in row.kinds]
     lines = []
     for function in names:
@@ -108,17 +110,16 @@ def check_functions(name, device, exact):
             )
         else:
             want = elements.function(function, x.dtype)(*arguments)
-        if function in ("exp", "exp2") and name != "f64" and not exact:
-            floor = 2.0**-126  # `ex2.approx.ftz` gives no subnormals.
-            ulps += np.abs(x.astype(float)) * (function == "exp" and name == "f32")  # x log2(e) is rounded.
+        if function == "exp2_ftz" and name != "f64" and not exact:
+            floor = 2.0**-126
+        if function == "exp" and name == "f32" and not exact:
+            ulps += np.abs(x.astype(float))  # x log2(e) is rounded.
         if function == "fma" and name == "f64":  # NumPy rounds the product.
             floor, want = np.abs(x * y) * 2.0**-52 + 5e-324, np.where(np.isinf(x * y), got, want)
             ulps = 1
         bad = wrong(got, want, min(ulps, 1) if format.bytes < 4 and np.isscalar(ulps) else ulps, floor)
         if function in ("min", "max", "minnum", "maxnum"):
             bad &= x != y  # Either zero may be the smaller.
-        if function in ("div", "rem", "floordiv", "mod") and not format.is_float:
-            bad &= y != 0
         if bad.any():
             failures[function] = [(x[i], y[i], got[i], want[i]) for i in np.flatnonzero(bad)[:3]]
     assert not failures
@@ -142,7 +143,7 @@ def test_conversions(name, device):
     x, y = operands(name)
     if name in ("f64", "i32"):  # Just above a tie of bf16 and of f16, where rounding twice goes wrong.
         x[-2:] = [1 + 2.0**-8 + 2.0**-40, 1 + 2.0**-11 + 2.0**-40] if name == "f64" else 2**30 + 2**22 + 1
-    alike = [other for other in NAMES if FORMATS[other].bytes == x.itemsize and "i1" not in (name, other)]
+    alike = [other for other in NAMES if DTYPES[other].bytes == x.itemsize and "i1" not in (name, other)]
     lines = [(other, "%out = tile.convert %x") for other in NAMES]
     results, ptx = evaluate(
         name, [x, y], lines + [(other, "%out = tile.bitcast %x") for other in alike], device
@@ -160,7 +161,7 @@ def test_conversions(name, device):
 def test_division_by_constants_uses_no_div(name, device):
     x, y = operands(name)
     limits = np.iinfo(x.dtype)
-    divisors = [1, 3, 7, 8, 100, limits.max, *([-1, -7, -8, limits.min] if limits.min else [])]
+    divisors = [0, 1, 3, 7, 8, 100, limits.max, *([-1, -7, -8, limits.min] if limits.min else [])]
     cases = list(itertools.product(divisors, ("div", "rem", "floordiv", "mod")))
     lines = [
         (

@@ -1,6 +1,8 @@
 """The instruction table against ptxas, and the printer's treatment of copies."""
 
 import re
+import subprocess
+from collections import defaultdict
 
 import pytest
 from xdsl.context import Context
@@ -12,8 +14,11 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 
 from warploom.dialects.levels import ARCH
 from warploom.dialects.ptx import PTX, InstructionOp, KernelOp
-from warploom.dialects.ptx.instructions import ROWS, find, forms
+from warploom.dialects.ptx.instructions import ROWS, feature_of, find, forms
+from warploom.explain.resources import find_ptxas
+from warploom.hardware.architectures import ARCHITECTURES
 from warploom.lowering.printer import print_module
+from warploom.lowering.versions import oldest_version
 
 from ..support.ptxas import assemble
 
@@ -81,6 +86,35 @@ def test_ptxas_accepts_every_row(arch, omitted):
     text = print_module(every_row(arch, omitted))
     # Rows in no sensible order draw notes from the optimiser, so it sees none of them.
     assert "rows" in assemble(text.replace("    mov.u32 %r0,", "    ret;\n    mov.u32 %r0,"))
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_each_instruction_asks_for_the_oldest_version_that_has_it(arch, tmp_path):
+    """Under the target's first version, ptxas says of each line which later one it needs."""
+    target = ARCHITECTURES[arch]
+    if find_ptxas() is None:
+        pytest.skip("ptxas is not installed")
+    # ptxas gives up after some hundreds of errors, so most of what the target lacks is left out.
+    omitted = [f"^{re.escape(x)}$" for x in ROWS if feature_of(x) and target.lacks(feature_of(x))]
+    omitted += ["cta_group::2", *filter(target.lacks, ["wgmma", "tcgen05"])]
+    omitted += [r"^mbarrier\.arrive"] * (target.ptx == "7.0")  # There its `_` is fatal.
+    text = print_module(every_row(arch, "|".join(omitted)))
+    text = text.replace("    ret;", "    mbarrier.test_wait.parity.shared::cta.b64 %p0, [%r0], 0;\n    ret;")
+    (tmp_path / "k.ptx").write_text(re.sub(r"\.version \S+", f".version {target.ptx}", text))
+    command = [find_ptxas(), f"-arch={arch}", "k.ptx"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    needed, lacking = defaultdict(lambda: target.ptx), set()
+    for line, complaint in re.findall(r"line (\d+); error +: (.*)", log):
+        if version := re.search(r"PTX ISA (?:\.version )?(\d\.\d)", complaint):
+            needed[int(line)] = max(needed[int(line)], version[1])
+        else:
+            lacking.add(int(line))
+    assert needed or arch == "sm_120a", log
+    lines = enumerate(text.split("\n"), 1)
+    wrong = {
+        x.strip(): needed[n] for n, x in lines if n not in lacking and oldest_version(x, target) != needed[n]
+    }
+    assert not wrong, wrong
 
 
 def test_every_row_survives_printing_and_parsing():

@@ -1,7 +1,7 @@
 """The checker reports every mutant that breaks a kernel's protocol, at the `async` level.
 
 A mutant that survives shows either a gap in the checker or a redundant op in the compiler's output.
-`pytest -s` prints the counts that docs/debugging.md gives.
+`pytest -s` prints how many the checker reports.
 """
 
 from collections import Counter
@@ -44,7 +44,7 @@ def chained():
 # what comes after it.
 KERNELS = {
     "multicast": lambda: matmul(Matmul(512, 128, 256, result="bf16"), cluster=2, blocks=2),
-    "plain loads": lambda: matmul(Matmul(256, 125, 255, result="bf16", dynamic="k"), 63, blocks=1),
+    "plain loads": lambda: matmul(Matmul(256, 125, 255, result="bf16", dynamic="nk"), 63, blocks=1),
     "cp.async": lambda: matmul(Matmul(256, 128, 196, result="f16"), blocks=1),
     "chained": chained,
     "by hand": lambda: (wl.compile(EXAMPLES / "async_matmul.mlir"), [integers((256, 512), (512, 256))]),

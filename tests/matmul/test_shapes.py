@@ -9,9 +9,9 @@ import pytest
 import warploom as wl
 from warploom.dialects import host
 from warploom.dialects.reader import read
-from warploom.hardware import choosing, cost
+from warploom.hardware import cost, tile_selection
 from warploom.hardware.architectures import ARCHITECTURES, architecture
-from warploom.hardware.cost import Problem
+from warploom.hardware.cost import MatmulProblem
 
 from ..support.kernels import run_on_cpu, run_on_gpu
 from ..support.matmuls import LEVELS, Matmul, assert_same, check
@@ -25,9 +25,9 @@ def small_integers(*shape, dtype=ml_dtypes.bfloat16):
     return np.random.default_rng(sum(shape)).integers(-2, 3, shape).astype(dtype)
 
 
-def test_large_products_get_the_largest_tile_that_fills_the_last_wave():
-    assert choosing.best(Problem(4096, 4096, 4096), HOPPER)[:2] == ((128, 256, 64), 1)
-    tile = choosing.best(Problem(3072, 3072, 3072), HOPPER).tile
+def test_large_matmuls_get_the_largest_tile_that_fills_the_last_wave():
+    assert tile_selection.best(MatmulProblem(4096, 4096, 4096), HOPPER)[:2] == ((128, 256, 64), 1)
+    tile = tile_selection.best(MatmulProblem(3072, 3072, 3072), HOPPER).tile
     assert 3072 % tile.rows == 3072 % tile.columns == 0 and tile.rows * tile.columns != 128 * 256
 
 
@@ -41,21 +41,21 @@ def test_only_known_extents_and_a_light_epilogue_get_a_tailored_tile():
         x = a @ b
         return x * (1 + np.tanh(x + x * x * x))
 
-    tailored = set(choosing.TAILORED_SHAPES)
+    tailored = set(tile_selection.TAILORED_SHAPES)
     assert tile_for(np.matmul, 4096) <= tailored
     assert tailored.isdisjoint(tile_for(np.matmul, None) | tile_for(heavy, 4096))
 
 
 def test_unaligned_rows_are_multicast_even_if_that_leaves_a_block_spare():
-    assert choosing.best(Problem(4904, 4904, 4904), HOPPER).cluster == 2
+    assert tile_selection.best(MatmulProblem(4904, 4904, 4904), HOPPER).cluster == 2
 
 
 def test_few_rows_are_swapped_and_few_tiles_are_split():
-    thin = choosing.best(Problem(16, 14336, 4096), HOPPER)
+    thin = tile_selection.best(MatmulProblem(16, 14336, 4096), HOPPER)
     assert cost.swaps(*thin.tile[:2])
-    assert cost.estimate(Problem(16, 14336, 4096), thin, HOPPER).limit == "memory"
-    assert choosing.best(Problem(256, 256, 32768), HOPPER).split >= 8
-    assert choosing.best(Problem(256, 256, 32768, batch=64), HOPPER).split == 1
+    assert cost.estimate(MatmulProblem(16, 14336, 4096), thin, HOPPER).limit == "memory"
+    assert tile_selection.best(MatmulProblem(256, 256, 32768), HOPPER).split >= 8
+    assert tile_selection.best(MatmulProblem(256, 256, 32768, batch=64), HOPPER).split == 1
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,16 @@ def test_an_operand_that_is_read_once_is_not_kept_in_l2(extents, streamed):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("extents", [(0, 0, 0), (1, 1, 1), (8, 2**31 - 1, 8), (8, 8, 2**31 - 1)])
 def test_every_problem_has_a_choice(arch, extents):
-    problem, target = Problem(*extents), architecture(arch)
-    choice = choosing.best(problem, target)
-    assert choice.tile in choosing.tiles(problem, target) and 1 <= choice.split <= choosing.MAX_SPLIT
+    problem, target = MatmulProblem(*extents), architecture(arch)
+    choice = tile_selection.best(problem, target)
+    assert (
+        choice.tile in tile_selection.tiles(problem, target) and 1 <= choice.split <= tile_selection.MAX_SPLIT
+    )
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_every_target_gives_a_large_product_a_large_tile(arch):
-    tile, split, _ = choosing.best(Problem(8192, 8192, 8192), architecture(arch))
+def test_every_target_gives_a_large_matmul_a_large_tile(arch):
+    tile, split, _ = tile_selection.best(MatmulProblem(8192, 8192, 8192), architecture(arch))
     assert min(tile.rows, tile.columns) >= 128 and split == 1
 
 
@@ -164,7 +166,7 @@ def gated(a, b, c, scale, out):
 
 
 @PLACES
-def test_several_sums_with_an_epilogue_are_split(run):
+def test_several_accumulators_with_an_epilogue_are_split(run):
     a, b, c = small_integers(70, 200), small_integers(200, 72), small_integers(201, 72)[1:]
     scale, out = small_integers(70, dtype=np.float32), small_integers(70, 72, dtype=np.float32)
     wide, first, second = (x.astype(np.float32) for x in (a, b, c))
@@ -186,7 +188,7 @@ def centred_sums(x, out, BEGIN: wl.Const):
 
 
 @PLACES
-def test_any_sum_can_be_split_even_into_more_parts_than_it_has_steps(run):
+def test_any_accumulator_can_be_split_even_into_more_parts_than_it_has_steps(run):
     x, out = small_integers(27, 40, dtype=np.int32), np.zeros((8, 40), np.int32)
     run(centred_sums, x, out, BEGIN=3)
     sums = x[3:].reshape(3, 8, 40).sum(0, dtype=np.int32)

@@ -27,7 +27,7 @@ def chained():
     return wl.compile(EXAMPLES / "chained.mlir", blocks=2)
 
 
-def test_chained_products_in_a_branch_are_specialised(chained):
+def test_chained_matmuls_in_a_branch_are_specialised(chained):
     text = chained.ir("async")
     assert re.search(r'warp.role "load" .* single', text) and "warp.take_turn" in text
     assemble(chained.ptx)
@@ -35,7 +35,7 @@ def test_chained_products_in_a_branch_are_specialised(chained):
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("live", [0, 300])
-def test_chained_products_in_a_branch(chained, level, live):
+def test_chained_matmuls_in_a_branch(chained, level, live):
     rng = np.random.default_rng(0)
     arrays = [rng.integers(-1, 2, shape).astype(bfloat16) for shape in [(512, 128), (128, 384), (384, 128)]]
     x, up, down = (array.astype(np.float32) for array in arrays)

@@ -1,4 +1,4 @@
-"""A run of rows that a kernel slices for itself goes by TMA, which must not reach past its end."""
+"""A slice of rows that a kernel makes for itself is copied by TMA, which must not reach past its end."""
 
 import re
 from itertools import pairwise
@@ -46,7 +46,7 @@ SPANS = [(0, 3), (3, 3), (70, 60), (5, 75), (80, 89), (-9, 500)]
         (SPANS, 100, 8, 1, 2),
         (SPANS, 100, 2**31 - 70, 1, 2),  # Counted from the array's end, it would pass 32 bits.
         ([(0, 1), (1, 1)], 1, 0, 1, 2),  # The stride of a single row may be anything.
-        (SPANS, 100, -8, 1, 0),  # A map cuts only the end.
+        (SPANS, 100, -8, 1, 0),  # A tensor map clips only the end of the slice.
         (SPANS, 100, 0, 2, 0),
     ],
 )
@@ -88,7 +88,7 @@ def test_what_follows_a_run_loads_as_zero(run):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_a_cluster_does_not_share_runs_that_differ_among_its_blocks(arch):
-    """Their coordinates are equal, and here so are their trips."""
+    """Their coordinates are equal, and here so are their trip counts."""
 
     @wl.kernel
     def each_own(a, b, offsets):
@@ -107,7 +107,7 @@ def test_a_cluster_does_not_share_runs_that_differ_among_its_blocks(arch):
 
 
 def test_runs_that_a_loop_moves_are_stored_in_order(run):
-    """Each trip's window is further on in its run, but all are the same rows of the array."""
+    """Each iteration's window is further on in its slice, but all are the same rows of the array."""
 
     @wl.kernel
     def overwrite(a, b, c):

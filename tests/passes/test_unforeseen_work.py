@@ -1,4 +1,4 @@
-"""Points whose work the kernel reads from memory are claimed, and the arms of a branch share a ring."""
+"""Data-dependent work tiles are scheduled dynamically, and the arms of a branch share a ring buffer."""
 
 import re
 
@@ -18,7 +18,7 @@ LEVELS = ["async", "ptx", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 @wl.kernel
 def prefixes(a, b, depths, WIDTH: wl.Const = 32):
-    """Each 64 rows sum as far as their depth says. A negative one asks for `WIDTH` columns, not 64."""
+    """Each 64 rows have their own extent of K. A negative one asks for `WIDTH` columns, not 64."""
     c = wl.empty((a.shape[0], 64), wl.f32, zeroed=True)
     for i in wl.grid(a.shape[0], step=64):
         depth = depths.load(i // 64)
@@ -51,7 +51,7 @@ def program():
     return prefixes.compile(*case([0])[0], arch="sm_90a", blocks=2, stages=2)
 
 
-def test_the_points_are_claimed_and_the_arms_have_one_ring(program):
+def test_the_work_tiles_are_scheduled_dynamically_and_the_arms_have_one_ring(program):
     fast = program.ir("async").split("host.launch")[1]
     assert "tile.atomic add" in fast
     assert re.findall(r'mbarrier.alloc "(\w+)_full"', fast) == ["a_b", "claims"]
@@ -60,14 +60,14 @@ def test_the_points_are_claimed_and_the_arms_have_one_ring(program):
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("depths", [[96], [96, -32, 0, 0, -96, 32, -64, 64, 0]])
-def test_every_point_runs_once_in_every_call(program, depths, level):
+def test_every_work_tile_runs_once_in_every_call(program, depths, level):
     arguments, expected = case(depths)
     for _ in range(2):
         assert_same(run(program, arguments, level), expected)
 
 
 @pytest.mark.gpu
-def test_many_blocks_claim_at_once():
+def test_many_blocks_take_work_at_once():
     arguments, expected = case(np.random.default_rng(0).integers(-3, 4, 3000) * 32)
     assert_same(run(prefixes.compile(*arguments), arguments, "gpu"), expected)
 
@@ -107,7 +107,7 @@ def test_threads_copy_out_through_the_buffer_of_the_other_arm_s_tma(level):
     assert_same(np.stack([c, d]), expected)
 
 
-def test_the_checker_sees_a_claim_that_is_read_too_soon(program):
+def test_the_checker_sees_a_scheduler_response_that_is_read_too_soon(program):
     module = read(program.ir("async"))
     launch = next(op for op in module.walk() if isinstance(op, host.LaunchOp))
     *_, wait = (

@@ -1,9 +1,10 @@
-"""The repository's root is the package, so the lists that describe it can fall behind the tree."""
+"""The distributions hold the whole package and nothing else, and work outside the checkout."""
 
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
 import zipfile
 from importlib import import_module
@@ -16,19 +17,12 @@ import warploom as wl
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = sorted(path.parent for path in ROOT.glob("[a-z]*/__init__.py"))
-FILES = sorted([*ROOT.glob("*.py"), ROOT / "py.typed"])
+FILES = sorted({*ROOT.glob("*.py"), *ROOT.glob("*.pyi"), ROOT / "py.typed"} - {ROOT / "setup.py"})
 SOURCES = [path.relative_to(ROOT) for folder in FOLDERS for path in sorted(folder.rglob("*.py"))]
 
 
-def test_every_folder_of_source_is_a_listed_package():
-    found = {".".join(("warploom", *path.parent.parts)) for path in SOURCES} | {"warploom"}
-    assert sorted(PROJECT["tool"]["setuptools"]["packages"]) == sorted(found)
+def test_every_folder_of_source_is_a_package():
     assert [path for path in SOURCES if not (ROOT / path).with_name("__init__.py").exists()] == []
-
-
-def test_the_development_path_links_to_all_of_the_package():
-    links = [link for link in (ROOT / ".devpath" / "warploom").iterdir() if link.name != "__pycache__"]
-    assert {link.name: link.resolve() for link in links} == {x.name: x.resolve() for x in FOLDERS + FILES}
 
 
 def test_every_entry_point_exists():
@@ -56,15 +50,20 @@ def python(*arguments, cwd, path=""):
     return done.stdout
 
 
-def test_a_wheel_works_outside_the_checkout(tmp_path):
+def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     pytest.importorskip("setuptools", "70.1")
     copy, site = tmp_path / "my-checkout", tmp_path / "site"
-    for folder in FOLDERS:
-        shutil.copytree(folder, copy / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in (*FILES, ROOT / "pyproject.toml", ROOT / "README.md"):
+    ignored = shutil.ignore_patterns("__pycache__", "data")
+    for folder in (*FOLDERS, ROOT / "tests", ROOT / "docs", ROOT / "examples"):
+        shutil.copytree(folder, copy / folder.name, ignore=ignored)
+    for file in (*FILES, ROOT / "pyproject.toml", ROOT / "setup.py", ROOT / "README.md"):
         shutil.copy(file, copy)
-    # As pip does, keep the checkout off the path: a plugin of setuptools may import its own `kernels`.
-    python("-P", "-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=copy)
+    python("-c", "from setuptools.build_meta import build_sdist; build_sdist('..')", cwd=copy)
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
+        sdist.extractall(tmp_path, filter="data")
+    unpacked = tmp_path / f"warploom-{wl.__version__}"
+    assert not {"tests", "docs", "examples"} & {path.name for path in unpacked.iterdir()}
+    python("-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=unpacked)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     installed = {
@@ -74,7 +73,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
 
     shutil.copy(ROOT / "tests" / "data" / "corpus" / "saxpy_dyn_f32.mlir", tmp_path / "program.mlir")
     script = """if True:
-        import warploom, xdsl.universe
+        import warploom.kernels, xdsl.universe
         from warploom.tools.run import main
         print(warploom.__file__, "lower-to-ptx" in xdsl.universe.Universe.get_multiverse().all_passes)
         raise SystemExit(main(["program.mlir", "--device", "cpu", "--check"]))"""
@@ -91,4 +90,4 @@ def test_the_compiler_alone_imports_no_array_library(tmp_path):
         assert main([sys.argv[1], "-t", "ptx", "-p", "lower-to-ptx", "-o", "out.ptx"]) == 0
         print(sorted({"numpy", "ml_dtypes", "cupy", "torch"} & set(sys.modules)))"""
     program = ROOT / "tests" / "data" / "corpus" / "mlp_const_f16.mlir"
-    assert python("-c", script, program, cwd=tmp_path, path=ROOT / ".devpath") == "[]\n"
+    assert python("-c", script, program, cwd=tmp_path, path=ROOT / "tests" / "checkout") == "[]\n"

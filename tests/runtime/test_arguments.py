@@ -40,9 +40,9 @@ REFUSALS = [
     ((1.0, ones(2, 2), ones(4)), r"not float32\[2, 2\]"),
     ((1.0, ones(4, dtype=">f4"), ones(4)), "holds >f4, which is not supported"),
     ((1.0, ones(4, dtype="c8"), ones(4)), "holds complex64"),
-    ((1.0, ones(17, dtype="u1")[1:].view("f4"), ones(4)), "no multiple of 4"),
+    ((1.0, ones(17, dtype="u1")[1:].view("f4"), ones(4)), "not a multiple of 4"),
     ((1.0, np.ones(4, "f4,u1")["f0"], ones(4)), "not whole elements"),
-    ((1.0, np.broadcast_to(ones(1), 2**31), ones(4)), "extents stop at 2147483647"),
+    ((1.0, np.broadcast_to(ones(1), 2**31), ones(4)), "no extent may exceed 2147483647"),
     ((1.0, ones(4), read_only(ones(4))), r"argument 2 \(`y`\) is written by the program, but is read-only"),
     ((1.0, ones(4), Foreign(read_only(ones(4)))), "read-only"),
     ((1.0, ones(4), as_strided(ones(1), [4], [0])), "its elements overlap"),
@@ -129,7 +129,8 @@ def test_tensors_that_have_no_plain_memory_are_refused():
     ]:
         with pytest.raises(wl.ArgumentError, match=message):
             program(x)
-    assert program(torch.nn.Parameter(torch.ones(2))).tolist() == [1, 1]
+    with torch.no_grad():
+        assert program(torch.nn.Parameter(torch.ones(2))).tolist() == [1, 1]
     assert program(torch.ones(0)).shape == (0,)
 
 

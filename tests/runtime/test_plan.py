@@ -5,8 +5,8 @@ import pytest
 
 import warploom as wl
 from warploom.dialects.tile.functions import COMPARISONS, FUNCTIONS
-from warploom.hardware.formats import FORMATS
-from warploom.interpreter.elements import dtype_for
+from warploom.hardware.dtypes import DTYPES
+from warploom.interpreter.elements import numpy_dtype
 
 from ..support.ptxas import assemble
 from .programs import DATA, compiled
@@ -47,7 +47,7 @@ def test_launches_are_listed_without_a_gpu():
 def test_every_scalar_function_agrees_with_the_interpreter(fake_gpu, name):
     import cupy
 
-    format, lines, types = FORMATS[name], [], []
+    format, lines, types = DTYPES[name], [], []
     for function, (arity, kinds) in FUNCTIONS.items():
         if format.kind in kinds and function != "select":
             types.append("i1" if function in COMPARISONS else name)
@@ -58,7 +58,7 @@ def test_every_scalar_function_agrees_with_the_interpreter(fake_gpu, name):
     body = "\n".join(f"%r{i} = {line} : {type}" for i, (line, type) in enumerate(zip(lines, types)))
     body += f"\nfunc.return {', '.join(f'%r{i}' for i in range(len(types)))} : {', '.join(types)}"
     program, x = plan(body, f", %a: {name}, %b: {name}", ", ".join(types)), np.zeros(1, "i4")
-    samples = np.array([-7, 2, 0, -1, -128, 2**40 + 100]).astype(dtype_for(format))
+    samples = np.array([-7, 2, 0, -1, -128, 2**40 + 100]).astype(numpy_dtype(format))
     for a in samples:
         for b in samples:
             on_gpu, on_cpu = program(cupy.asarray(x), a, b), program(x, a, b)
@@ -79,7 +79,7 @@ def test_arithmetic_that_reaches_only_kernels_is_redone_without_the_rest_of_the_
         program(x, value, count)
         results.append(x.get().tolist())
     assert results == [[2, 2, 0, 0], [5, 5, 0, 0], [10, 10, 0, 0], [20] * 4]
-    assert len(program._launcher._layouts) == 2
+    assert len(program._launcher._prepared_schedules) == 2
 
 
 def test_loops_and_branches_choose_the_launches():

@@ -14,6 +14,7 @@ import pytest
 
 import warploom as wl
 from warploom.frontend import parallel
+from warploom.frontend.compile import compile_all
 from warploom.frontend.levels import Levels
 from warploom.runtime import cache
 
@@ -198,7 +199,7 @@ def test_workers_compile_refuse_and_fill_the_cache(compilations, monkeypatch):
     monkeypatch.setattr(parallel, "_processors", lambda: 2)
     jobs = [(DATA / "programs.mlir", {"entry": entry}) for entry in ("axpy", "absent", "chain")] + [("{", {})]
     steps = []
-    axpy, absent, chain, unparsed = parallel.compile_all(jobs, lambda *step: steps.append(step))
+    axpy, absent, chain, unparsed = compile_all(jobs, lambda *step: steps.append(step))
     assert "no function named 'absent'" in str(absent) and isinstance(unparsed, wl.CompileError)
     assert chain(X, 0).tolist() == [1, 3, 5, 7] and axpy.ptx == compiled("axpy").ptx
     with pytest.raises(wl.ArgumentError, match=r"programs\.mlir:\d+:3: x and y"):
@@ -209,5 +210,5 @@ def test_workers_compile_refuse_and_fill_the_cache(compilations, monkeypatch):
 def test_the_caller_compiles_what_a_dead_worker_did_not(compilations, monkeypatch):
     monkeypatch.setattr(parallel, "_processors", lambda: 2)
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
-    programs = parallel.compile_all([(TEXT, {"entry": entry}) for entry in ("axpy", "copy", "chain")])
+    programs = compile_all([(TEXT, {"entry": entry}) for entry in ("axpy", "copy", "chain")])
     assert programs[2](X, 0).tolist() == [1, 3, 5, 7] and len(compilations) == 3

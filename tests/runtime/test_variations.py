@@ -63,7 +63,7 @@ def test_a_bool_does_not_keep_addresses_from_varying(gpu_library, full_checks):
     assert len(full_checks) == 2
 
 
-def test_an_integer_changes_format_with_its_size(gpu_library):
+def test_an_integer_changes_dtype_with_its_size(gpu_library):
     @wl.kernel
     def halve(y, n):
         y.store((0,), wl.full((1,), n // 2, wl.f64))
@@ -93,7 +93,7 @@ def test_overlaps_alignment_and_ranges_are_still_checked(gpu_library):
         fill(memory[:16], 300)
 
 
-def test_a_shipped_function_tells_its_arrays_apart(gpu_library, full_checks):
+def test_a_library_function_tells_its_arrays_apart(gpu_library, full_checks):
     a, b, c = (gpu_library.put(np.full((8, 24), n, "f4")) for n in (1, 10, 100))
     for x, y, total in [(a, a, 3), (a, b, 12), (b, c, 120), (c, a, 201), (b, b, 30)]:
         assert (gpu_library.get(wl.kernels.saxpy(2.0, x, y)) == total).all()

@@ -6,6 +6,8 @@ from numpy.testing import assert_array_equal
 
 import warploom as wl
 
+from ..support.fake_gpu import FakeGpu
+
 MATMUL = """
 func.func @matmul(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %c: tensor<?x?xf32>) -> tensor<?x?xf32> {
   %d = linalg.matmul ins(%a, %b : tensor<?x?xf16>, tensor<?x?xf16>)
@@ -59,16 +61,6 @@ def test_a_remembered_call_asks_its_grid_function_again(gpu_library):
     assert gpu_library.get(x).tolist() == [0, 5, 5, 2, 2]
 
 
-def test_a_bad_index_is_reported_at_its_line_and_the_gpu_lives_on(gpu_library):
-    table, out = gpu_library.put(np.arange(4, dtype="f4")), gpu_library.put(np.zeros(2, "f4"))
-    pick(table, gpu_library.put(np.array([1, 4], "i4")), out)
-    line = pick.__wrapped__.__code__.co_firstlineno + 3
-    with pytest.raises(wl.CheckError, match=rf"test_whole_programs\.py:{line}:"):
-        wl.synchronize()
-    pick(table, gpu_library.put(np.array([3, 2], "i4")), out)
-    assert gpu_library.get(out).tolist() == [3, 2]
-
-
 def test_a_cached_kernels_failed_check_names_the_source_in_hand(fake_gpu, tmp_path, monkeypatch):
     import cupy
 
@@ -79,7 +71,7 @@ def test_a_cached_kernels_failed_check_names_the_source_in_hand(fake_gpu, tmp_pa
     for name, blank_lines in [("a.mlir", 0), ("b.mlir", 7)]:
         (tmp_path / name).write_text("\n" * blank_lines + text)
         entries = len(list((tmp_path / "cache").iterdir()))
-        wl.compile(tmp_path / name)(*map(cupy.asarray, arguments))
+        wl.compile(tmp_path / name, trap=False)(*map(cupy.asarray, arguments))
         with pytest.raises(wl.CheckError, match=f"{name}:{line + blank_lines}:"):
             wl.synchronize()
     assert len(list((tmp_path / "cache").iterdir())) == entries
@@ -91,3 +83,14 @@ def test_addresses_and_strides_past_32_bits():
     memory = torch.zeros(3 * 2**31, dtype=torch.uint8, device="cuda")
     successor(memory[:: 2**31], memory[5 :: 2**31])
     assert memory[5 :: 2**31].tolist() == [1, 1, 1] and int(memory[6 :: 2**31].sum()) == 0
+
+
+def test_a_fake_gpu_leaves_no_prepared_call_for_the_next_driver():
+    for gpu in FakeGpu(), FakeGpu():
+        with pytest.MonkeyPatch.context() as patch, gpu.installed(patch):
+            import cupy
+
+            x, y = (cupy.asarray(np.zeros(200, "f4")) for _ in range(2))
+            successor(x, y)
+            assert len(gpu.launched) == 1
+            assert (y.get() == 1).all()

@@ -1,4 +1,4 @@
-"""The temporaries of products belong to one call: neither a replay nor another stream sees stale ones."""
+"""The temporaries of matmuls belong to one call: neither a replay nor another stream sees stale ones."""
 
 from itertools import pairwise
 
@@ -12,7 +12,7 @@ def integers(seed, *shape):
     return np.random.default_rng(seed).integers(-2, 3, shape).astype(np.float16)
 
 
-def test_a_captured_grouped_product_follows_new_sizes(gpu_library):
+def test_a_captured_grouped_matmul_follows_new_sizes(gpu_library):
     a, b, put = integers(0, 150, 16), integers(1, 2, 16, 64), gpu_library.put
     arguments = put(a), put(b), put(np.array([0, 75, 150], np.int32))
     kernels.grouped_matmul(*arguments, tile=(64, 64, 16), blocks=2)
@@ -25,20 +25,20 @@ def test_a_captured_grouped_product_follows_new_sizes(gpu_library):
         assert_array_equal(gpu_library.get(c), np.concatenate(expected))
 
 
-def test_split_sums_on_two_streams_and_in_a_replay_keep_their_parts_apart(gpu_library):
+def test_split_k_on_two_streams_and_in_a_replay_keep_their_parts_apart(gpu_library):
     b, lefts = integers(0, 128, 64), [integers(seed, 16, 128) for seed in (1, 2)]
     right, (first, second) = gpu_library.put(b), map(gpu_library.put, lefts)
 
-    def product(left):
+    def multiply(left):
         return kernels.matmul(left, right, tile=(16, 64, 64), split=2)
 
-    assert_array_equal(gpu_library.get(product(first)), lefts[0] @ b)
+    assert_array_equal(gpu_library.get(multiply(first)), lefts[0] @ b)
     with gpu_library.capture() as replay:
-        captured = product(first)
+        captured = multiply(first)
     with gpu_library.stream():
         gpu_library.keep_busy()  # The other stream's call starts meanwhile.
         replay()
-        direct = product(first)
+        direct = multiply(first)
         with gpu_library.stream():
-            assert_array_equal(gpu_library.get(product(second)), lefts[1] @ b)
+            assert_array_equal(gpu_library.get(multiply(second)), lefts[1] @ b)
         assert_array_equal([gpu_library.get(captured), gpu_library.get(direct)], [lefts[0] @ b] * 2)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from warploom.hardware.formats import FORMATS
-from warploom.interpreter.elements import dtype_for
+from warploom.hardware.dtypes import DTYPES
+from warploom.interpreter.elements import numpy_dtype
 
 CORPUS = Path(__file__).parents[1] / "data" / "corpus"
 INDEX = json.loads((CORPUS / "index.json").read_text())
@@ -22,7 +22,7 @@ def inputs_of(name):
     inputs = []
     with np.load(CORPUS / f"{name}.npz") as data:
         for number, argument in enumerate(INDEX[name]["args"]):
-            array = data[f"in{number}"].astype(dtype_for(FORMATS[argument["dtype"]]))
+            array = data[f"in{number}"].astype(numpy_dtype(DTYPES[argument["dtype"]]))
             inputs.append(array[()] if argument.get("kind") == "scalar" else array)
     return inputs
 
@@ -33,6 +33,6 @@ def check(name, inputs, results):
         for number, wanted in enumerate(INDEX[name]["results"]):
             result = inputs[wanted["arg"]] if "arg" in wanted else results[number]
             expected = data[f"out{number}"].astype(np.float64)
-            assert (result.shape, result.dtype) == (expected.shape, dtype_for(FORMATS[wanted["dtype"]]))
+            assert (result.shape, result.dtype) == (expected.shape, numpy_dtype(DTYPES[wanted["dtype"]]))
             error = np.linalg.norm(result.astype(np.float64) - expected) / np.linalg.norm(expected)
             assert error <= wanted["tol"], f"result {number} of {name} is off by {error:.3g}"

@@ -9,6 +9,7 @@ import gc
 import re
 import sys
 import threading
+import weakref
 from contextlib import contextmanager
 from ctypes import (
     CFUNCTYPE,
@@ -24,17 +25,21 @@ from ctypes import (
 )
 from types import ModuleType, SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 
+from warploom.errors import CheckError
 from warploom.interpreter import views
 from warploom.interpreter.ptx import launch
 from warploom.interpreter.tensor_map import TensorMap
-from warploom.runtime import device, driver, faults
+from warploom.runtime import device, driver, faults, streams
+from warploom.runtime.memo import Recent
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, INVALID_HANDLE, CAPTURE_UNSUPPORTED = 1, 201, 218, 400, 900
+LAUNCH_FAILED = 719
 HANDLES = 0x7F00_0000_0000  # Handles lie above 2^32, so that one cut to an int is not found.
 DEFAULT_SHARED_BYTES = 48 << 10
-MAP_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 4: 8}
+MAP_DTYPES = {0: "u1", 1: "u2", 2: "u4", 3: "i4", 4: "u8", 5: "i8", 6: "f2", 7: "f4", 9: ml_dtypes.bfloat16}
 
 INT, UINT, U64, POINTERS = POINTER(c_int), POINTER(c_uint), POINTER(c_uint64), POINTER(c_void_p)
 
@@ -62,19 +67,31 @@ def takes(*types):
     return mark
 
 
+def forget_prepared_calls():
+    """Kernels outlive a test, and their prepared calls hold the handles of the driver that loaded them."""
+    kinds = {Recent, *Recent.__subclasses__()}
+    for cache in gc.get_referrers(*kinds):
+        if type(cache) in kinds:
+            cache.clear()
+
+
 class ThreadState(threading.local):
     def __init__(self):
         self.contexts, self.stream, self.relaxed = [], 0, 0
 
 
 class FakeGpu:
-    """`launched` lists each launch's kernel, stream, blocks and whether it may start early."""
+    """`launched` lists each launch's kernel, stream, blocks and whether it may start early.
+
+    `order` lists launches, waits between streams and waits of the host. `capabilities` overrides a GPU's.
+    """
 
     def __init__(self, capability=(9, 0), processors=4):
         self.attributes = {16: processors, 38: 1024, 75: capability[0], 76: capability[1]}
         self.thread, self.lock = ThreadState(), threading.RLock()
         self.memory, self.objects, self.launched, self.freed, self.crashes = [], [], [], [], []
         self.uploads, self.graph, self.jit_error = 0, None, None
+        self.order, self.capabilities, self.version, self.status = [], {}, 13000, 0
         methods = {name: getattr(self, name) for name in dir(self) if re.match("cu[A-Z]", name)}
         self.library = SimpleNamespace(**{name: self._exported(method) for name, method in methods.items()})
 
@@ -92,23 +109,38 @@ class FakeGpu:
         return ctypes.CDLL(None)._FuncPtr(ctypes.cast(pointer, c_void_p).value)  # It has no argtypes.
 
     @contextmanager
-    def installed(self, patch):
+    def installed(self, patch, watching=False):
+        """Only a process of its own may be `watching` for failed checks, since that lasts until it exits."""
+        if device._DEVICES:
+            forget_prepared_calls()
+        if not watching:
+            patch.setattr(faults, "_start_watching", lambda: None)
+        patch.setattr(driver, "is_started", lambda: True)
         patch.setitem(sys.modules, "cupy", fake_cupy(self))
         patch.setattr(driver, "library", lambda: self.library)
         for module, name, empty in [
             (device, "_DEVICES", {}),
             (faults, "PAGES", []),
             (faults, "_addresses", {}),
+            (streams, "_graphs", {}),
         ]:
             patch.setattr(module, name, empty)
-        yield self
-        for finalizer in self.finalizers():
-            finalizer.detach()
-        assert not self.crashes
+        try:
+            yield self
+        finally:
+            for finalizer in self.finalizers():
+                finalizer.detach()
+            if device._DEVICES:
+                forget_prepared_calls()
+        assert not self.crashes, self.crashes
 
     def finalizers(self):
         """Constants that are still alive must not be handed to another driver to free."""
-        return [x._finalizer for x in gc.get_objects() if type(x) is device.Constant] if self.uploads else []
+        return (
+            [x._finalizer for x in gc.get_objects() if type(x) is device.DeviceConstant]
+            if self.uploads
+            else []
+        )
 
     def handle(self, value):
         self.objects.append(value)
@@ -127,6 +159,8 @@ class FakeGpu:
     def enqueue(self, stream, work):
         if not self.thread.contexts:
             return INVALID_CONTEXT
+        if self.status:
+            return self.status
         if self.graph is not None and stream == self.graph.stream:
             self.graph.work.append(work)
         else:
@@ -143,11 +177,26 @@ class FakeGpu:
 
     @contextmanager
     def capture(self):
-        """Gives a function that replays what was captured."""
+        """Gives a function that replays what was captured. The graph ends when that function does."""
         with self.stream() as stream:
-            graph = self.graph = SimpleNamespace(stream=stream, work=[])
-            yield lambda: [work() for work in graph.work]
+            graph = self.graph = SimpleNamespace(stream=stream, work=[], destructors=[])
+
+            def replay():
+                return [work() for work in graph.work]
+
+            weakref.finalize(replay, lambda: [destroy() for destroy in graph.destructors])
+            yield replay
             self.graph = None
+
+    @contextmanager
+    def green_context(self, number=0):
+        """Another context of a GPU, which shares the kernels of its primary one."""
+        self.thread.contexts.append(self.handle(number))
+        yield self.thread.contexts[-1]
+        self.thread.contexts.pop()
+
+    def device_of(self, context):
+        return self.objects[context - HANDLES]
 
     @takes(c_int, POINTER(c_char_p))
     def cuGetErrorName(self, status, name):
@@ -165,7 +214,17 @@ class FakeGpu:
 
     @takes(INT, c_int, c_int)
     def cuDeviceGetAttribute(self, answer, attribute, number):
-        answer[0] = self.attributes[attribute]
+        answer[0] = (self.attributes | dict(zip((75, 76), self.capabilities.get(number, ()))))[attribute]
+
+    @takes(INT)
+    def cuDriverGetVersion(self, version):
+        version[0] = self.version
+
+    @takes(INT)
+    def cuCtxGetDevice(self, number):
+        if not self.thread.contexts:
+            return INVALID_CONTEXT
+        number[0] = self.device_of(self.thread.contexts[-1])
 
     @takes(POINTERS, c_int)
     def cuDevicePrimaryCtxRetain(self, context, number):
@@ -186,7 +245,7 @@ class FakeGpu:
 
     @takes()
     def cuCtxSynchronize(self):
-        return 0 if self.thread.contexts else INVALID_CONTEXT
+        return self.status if self.thread.contexts else INVALID_CONTEXT
 
     @takes(INT)
     def cuThreadExchangeStreamCaptureMode(self, mode):
@@ -196,13 +255,33 @@ class FakeGpu:
     def cuStreamIsCapturing(self, stream, status):
         status[0] = self.graph is not None and stream == self.graph.stream
 
+    @takes(c_void_p, INT, U64, POINTERS, c_void_p, c_void_p)
+    def cuStreamGetCaptureInfo_v2(self, stream, status, capture, graph, nodes, count):
+        assert stream == self.graph.stream
+        status[0], capture[0], graph[0] = 1, stream, self.handle(self.graph)
+
+    @takes(POINTERS, c_void_p, CFUNCTYPE(None, c_void_p), c_uint, c_uint)
+    def cuUserObjectCreate(self, token, pointer, destroy, references, flags):
+        assert (references, flags) == (1, 1)
+        token[0] = self.handle(lambda: destroy(pointer))
+
+    @takes(c_void_p, c_void_p, c_uint, c_uint)
+    def cuGraphRetainUserObject(self, graph, token, references, flags):
+        assert (references, flags) == (1, 1)
+        self.objects[graph - HANDLES].destructors.append(self.objects[token - HANDLES])
+
+    @takes(c_void_p, c_void_p, c_uint)
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.order.append((stream or 0, "waits for", self.objects[event - HANDLES].stream))
+
     @takes(POINTERS, c_uint)
     def cuStreamCreate(self, stream, flags):
         stream[0] = self.handle("stream")
 
     @takes(c_void_p)
     def cuStreamSynchronize(self, stream):
-        return CAPTURE_UNSUPPORTED if self.forbidden() else 0
+        self.order.append(("host", "waits for", stream or 0))
+        return CAPTURE_UNSUPPORTED if self.forbidden() else self.status
 
     @takes(c_void_p)
     def cuStreamDestroy_v2(self, stream):
@@ -214,15 +293,19 @@ class FakeGpu:
 
     @takes(c_void_p, c_void_p)
     def cuEventRecord(self, event, stream):
+        self.objects[event - HANDLES].stream = stream or 0
         self.objects[event - HANDLES].time = sum(
             launch.blocks for launch in self.launched
         )  # A block takes 1 ms.
 
     @takes(c_void_p)
     def cuEventSynchronize(self, event):
+        self.order.append(("host", "waits for", self.objects[event - HANDLES].stream))
         return CAPTURE_UNSUPPORTED if self.forbidden() else 0
 
-    cuEventDestroy_v2 = cuEventSynchronize
+    @takes(c_void_p)
+    def cuEventDestroy_v2(self, event):
+        assert hasattr(self.objects[event - HANDLES], "time")
 
     @takes(POINTER(ctypes.c_float), c_void_p, c_void_p)
     def cuEventElapsedTime(self, time, start, end):
@@ -257,6 +340,8 @@ class FakeGpu:
 
     @takes(POINTERS, c_char_p, c_uint, INT, POINTERS)
     def cuModuleLoadDataEx(self, module, ptx, count, options, values):
+        if self.status:
+            return self.status
         given = dict(zip(options[:count], values[:count]))
         ctypes.memmove(given[5], self.jit_error.encode(), min(len(self.jit_error), given[6]))
         return INVALID_PTX
@@ -270,7 +355,7 @@ class FakeGpu:
     def cuTensorMapEncodeTiled(
         self, out, type, rank, address, dims, strides, box, steps, interleave, swizzle, _, fill
     ):
-        size = MAP_ELEMENT_BYTES[type]
+        size = np.dtype(MAP_DTYPES[type]).itemsize
         assert (
             self.thread.contexts
             and out % 64 == 0
@@ -286,7 +371,8 @@ class FakeGpu:
         if cut is not None:
             axes, address = axes[1:], address + repeated[0] * repeated[1]
         shape, pitches = zip(*axes)
-        array = np.ndarray(shape, f"u{size}", *self.at(address), pitches)
+        array = np.ndarray(shape, MAP_DTYPES[type], *self.at(address), pitches)
+        c_uint64.from_address(out + 8).value = 2**64 - 1
         c_uint64.from_address(out).value = self.handle(
             TensorMap(array, box[: len(axes)][::-1], (0, 32, 64, 128)[swizzle], cut=cut)
         )
@@ -294,7 +380,7 @@ class FakeGpu:
     @takes(POINTER(Config), c_void_p, POINTERS, c_void_p)
     def cuLaunchKernelEx(self, config, handle, parameters, extra):
         config, function = config[0], self.objects[handle - HANDLES]
-        if self.thread.contexts[-1:] != [function.context]:
+        if [*map(self.device_of, self.thread.contexts[-1:])] != [self.device_of(function.context)]:
             return INVALID_HANDLE
         threads = int(re.search(r"\.reqntid (\d+)", function.ptx)[1])
         assert (config.grid[1:], config.block[:], extra) == ([1, 1], [threads, 1, 1], None)
@@ -308,10 +394,22 @@ class FakeGpu:
             self.argument(parameters[i], int(bits), bool(map)) for i, (bits, map) in enumerate(declared)
         ]
         blocks, shared, stream = config.grid[0], config.shared, config.stream or 0
-        self.launched.append(SimpleNamespace(name=function.name, stream=stream, blocks=blocks, early=early))
-        return self.enqueue(
-            stream, lambda: launch(function.ptx, blocks, shared, arguments, fallback=fallback)
+        flags = [c_uint64.from_address(parameters[i] + 8).value for i, (_, map) in enumerate(declared) if map]
+        details = {"early": early, "context": self.thread.contexts[-1], "map_flags": flags}
+        self.launched.append(
+            SimpleNamespace(name=function.name, ptx=function.ptx, stream=stream, blocks=blocks, **details)
         )
+        self.order.append((stream, "runs", function.name))
+
+        def run():
+            try:
+                launch(function.ptx, blocks, shared, arguments, fallback=fallback)
+            except CheckError as error:
+                if "the kernel traps" not in str(error):
+                    raise
+                self.status = LAUNCH_FAILED
+
+        return self.enqueue(stream, run)
 
     def argument(self, pointer, bits, is_map):
         if is_map:
@@ -355,6 +453,10 @@ def fake_cupy(gpu):
         def __setitem__(self, index, value):
             self.host()[index] = value
 
+        def view(self, dtype):
+            assert np.dtype(dtype).itemsize == self.itemsize
+            return ndarray(self.shape, dtype, self.data, self.strides)
+
         def transpose(self, *axes):
             return wrap(self.host().transpose(*axes), self.data.device_id)
 
@@ -366,6 +468,11 @@ def fake_cupy(gpu):
     def current_device():
         return gpu.objects[gpu.thread.contexts[-1] - HANDLES] if gpu.thread.contexts else 0
 
+    def empty(shape, dtype):
+        if np.dtype(dtype).name.startswith("float8"):  # CuPy has these only as views of other arrays.
+            raise ValueError(f"Unsupported dtype {dtype}")
+        return wrap(gpu.allocate(shape, dtype), current_device())
+
     def asarray(values, device=0):
         array = gpu.allocate(values.shape, values.dtype)
         array[...] = values
@@ -373,7 +480,7 @@ def fake_cupy(gpu):
 
     class Module:
         def load(self, ptx):
-            if gpu.jit_error or not gpu.thread.contexts:
+            if gpu.jit_error or gpu.status or not gpu.thread.contexts:
                 raise RuntimeError("CUDA_ERROR_INVALID_PTX: a PTX JIT compilation failed")
             self.ptx = ptx.decode()
 
@@ -384,8 +491,7 @@ def fake_cupy(gpu):
             return SimpleNamespace(ptr=gpu.handle(function))
 
     cupy = ModuleType("cupy")
-    cupy.ndarray, cupy.asarray = ndarray, asarray
-    cupy.empty = lambda shape, dtype: wrap(gpu.allocate(shape, dtype), current_device())
+    cupy.ndarray, cupy.asarray, cupy.empty = ndarray, asarray, empty
     cupy.cuda = SimpleNamespace(
         Module=Module, get_current_stream=lambda *_: SimpleNamespace(ptr=gpu.thread.stream)
     )

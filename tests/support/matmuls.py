@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import warploom as wl
-from warploom.hardware.formats import FORMATS
-from warploom.interpreter.elements import convert, dtype_for
+from warploom.hardware.dtypes import DTYPES
+from warploom.interpreter.elements import convert, numpy_dtype
 
 from .strided import from_gpu, stored, to_gpu
 
@@ -127,7 +127,7 @@ class Matmul:
     def inputs(self):
         random = np.random.default_rng(0)
         arrays = [
-            random.integers(-2, 3, [getattr(self, axis) for axis in axes]).astype(dtype_for(FORMATS[format]))
+            random.integers(-2, 3, [getattr(self, axis) for axis in axes]).astype(numpy_dtype(DTYPES[format]))
             for _, axes, format in self._operands()
         ]
         return [*map(stored, arrays, self.storage), *arrays[2:]]
@@ -137,7 +137,7 @@ class Matmul:
         product = (a if self.a == "mk" else a.T) @ (b if self.b == "kn" else b.T)
         if self.accumulates:
             product += rest.pop(0)
-        return convert(EPILOGUES[self.epilogue][2](product, *rest), dtype_for(FORMATS[self.result]))
+        return convert(EPILOGUES[self.epilogue][2](product, *rest), numpy_dtype(DTYPES[self.result]))
 
 
 def assert_same(actual, expected, where=""):

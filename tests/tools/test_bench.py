@@ -21,9 +21,11 @@ def test_an_unknown_suite_is_refused(capsys):
 def test_a_card_that_cannot_run_the_kernels_gets_one_line(monkeypatch, capsys):
     from ..support.fake_gpu import FakeGpu
 
-    with FakeGpu(capability=(8, 0)).installed(monkeypatch):
+    with FakeGpu(capability=(7, 0)).installed(monkeypatch):
         assert bench.main(["gemm"]) == 1
-    assert capsys.readouterr().err.count("\n") == 1
+    message = capsys.readouterr().err
+    assert message.count("\n") == 1
+    assert "has compute capability 7.0" in message
 
 
 def test_a_failed_case_fails_the_run_and_the_other_figures_are_kept(monkeypatch, capsys, tmp_path):
@@ -48,7 +50,7 @@ def test_a_compile_is_measured_cold_and_warm():
 
 
 @pytest.mark.parametrize(("extents", "layout"), [((3, 4, 5), "kn"), ((None,) * 3, "nk")])
-def test_the_gemm_graph_is_a_product(extents, layout):
+def test_the_gemm_graph_is_a_matmul(extents, layout):
     a, b = np.arange(15).reshape(3, 5) % 4, np.arange(20).reshape(5, 4) % 3
     operands = (x.astype(ml_dtypes.bfloat16) for x in (a, b if layout == "kn" else b.T))
     assert (wl.compile(sources.gemm(*extents, layout)).interpret(*operands, level="graph") == a @ b).all()

@@ -11,8 +11,9 @@ from warploom.dialects import mbarrier, tile
 from warploom.dialects.levels import entry_of
 from warploom.dialects.reader import read
 from warploom.errors import DeviceError
+from warploom.frontend import progress
 from warploom.lowering.pipelines import pipeline
-from warploom.tools.run import progress, running
+from warploom.tools.run import running
 from warploom.tools.run.comparison import compare
 from warploom.tools.run.data import inputs_of
 
@@ -51,6 +52,42 @@ def test_inputs_and_outputs_travel_in_files(name, device, tmp_path):
         for key, result in zip(found, corpus.INDEX[name]["results"]):
             assert found[key].dtype == expected[key].dtype
             assert np.linalg.norm(found[key] - expected[key]) <= result["tol"] * np.linalg.norm(expected[key])
+
+
+def test_inputs_come_from_standard_input(tmp_path):
+    program, given = corpus.path_of("argmax_f32"), corpus.CORPUS / "argmax_f32.npz"
+    piped = command("warploom-run", program, "--level", "graph", "--inputs", "-", stdin=given.read_bytes())
+    assert (
+        piped.stdout.splitlines()[1:] == run(program, "--level", "graph", "--inputs", given).splitlines()[1:]
+    )
+    assert "<stdin>: not a file of arrays" in refusal(program, "--inputs", "-")
+    assert "not both" in refusal("-", "--inputs", "-")
+
+
+NARROW = """
+func.func @f(%a: tensor<64xTYPE>, %b: tensor<64xf32>) -> (tensor<64xf32>, tensor<64xTYPE>, tensor<64xf32>) {
+  %wide = arith.extf %a : tensor<64xTYPE> to tensor<64xf32>
+  %sum = arith.addf %wide, %b : tensor<64xf32>
+  %narrow = arith.truncf %sum : tensor<64xf32> to tensor<64xTYPE>
+  %back = arith.extf %narrow : tensor<64xTYPE> to tensor<64xf32>
+  return %sum, %narrow, %back : tensor<64xf32>, tensor<64xTYPE>, tensor<64xf32>
+}"""
+
+
+@pytest.mark.parametrize("type", ["f8E5M2", "f8E4M3FN", "bf16"])
+def test_a_narrow_type_hides_no_wrong_result(type, tmp_path, monkeypatch):
+    (path := tmp_path / "narrow.mlir").write_text(NARROW.replace("TYPE", type))
+    assert "check passed" in run(path, "--device", "cpu", "--check")
+    honest = running._on_cpu
+    for number, factor in [(0, 0), (0, 1.001), (1, 0), (1, 0.8), (2, 0), (2, 0.95)]:
+
+        def spoiled(*arguments, number=number, factor=factor):
+            outcome = honest(*arguments)
+            outcome.results[number][...] = outcome.results[number].astype(np.float32) * factor
+            return outcome
+
+        monkeypatch.setattr(running, "_on_cpu", spoiled)
+        assert f"disagrees on out{number};" in refusal(path, "--device", "cpu", "--check")
 
 
 def test_random_inputs_follow_the_seed_and_the_sizes():

@@ -153,15 +153,15 @@ def test_numbers_that_are_cpu_tensors(device, programs):
 
 def test_what_is_left_to_pytorch_is_reported(programs):
     def function(x):
-        ordered = (x.t() * 2).sort(dim=1).values
+        ordered = (x.t() * 2).lgamma()
         x.mul_(2)
-        return ordered.t().reshape(-1)[: x.shape[0]] + 1, torch.zeros(x.shape[0] * 2), x.to(torch.uint8)
+        return ordered.t().reshape(-1)[: x.shape[0]] + 1, torch.zeros(x.shape[0] * 2), x.to(torch.uint16)
 
     compiled = torch.compile(function, backend=backend, dynamic=True)
     x, y = (same := torch.rand(5, 7) * 9), same.clone()
     torch.testing.assert_close([*compiled(x), x], [*function(y), y])
     reasons = {left.op: left.reason for left in leftovers()}
-    assert "no rule" in reasons["aten.sort.default"] and "uint8" in reasons["aten._to_copy.default"]
+    assert "no rule" in reasons["aten.lgamma.default"] and "uint16" in reasons["aten._to_copy.default"]
     assert len(programs) == 2
 
 
@@ -223,7 +223,7 @@ def test_the_back_end_has_a_name(programs):
 
 def test_two_ranks():
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / ".devpath"), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
         [*command, "--nproc-per-node=2", ROOT / "examples" / "tensor_parallel.py"],
         env=environment,

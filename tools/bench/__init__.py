@@ -1,28 +1,38 @@
 """`warploom-bench`: checks warploom's kernels, then times them against their peers in the same run."""
 
 import json
+import time
 from collections.abc import Sequence
-from importlib import import_module
+from importlib.util import find_spec
 
 from ... import __version__
 from ..command import ArgumentParser, ToolError, exit_status, write_whole
-from .report import Row, table
+from . import racing
+from .report import Row, line, note, table
 
 TOOL = "warploom-bench"
 
-# Each is a module here, with `rows(quick)`. They import torch, and so are loaded only when they run.
+# Each suite is a module here. They import torch, and so are loaded only when they run.
+# These suites define `cases(seed)`, and `racing` runs them.
+RACES = {
+    "graphs": "small PyTorch graphs against the better of eager PyTorch and torch.compile",
+    "random-graphs": "100 seeded random PyTorch graphs against the same",
+    "networks": "whole models against the same (needs transformers and timm)",
+}
+# The others have `rows(quick)`.
 SUITES = {
-    "gemm": "bf16 matrix products against cuBLAS",
-    "shapes": "bf16 products of the shapes that models have, against cuBLAS",
-    "random": "bf16 products of seeded random shapes, against cuBLAS",
-    "formats": "fp8, int8, tf32, f32 and 2:4 sparse products against PyTorch's",
+    "gemm": "bf16 matmuls against cuBLAS",
+    "shapes": "bf16 matmuls with shapes from real models, against cuBLAS",
+    "random": "bf16 matmuls of seeded random shapes, against cuBLAS",
+    "formats": "fp8, int8, tf32, f32 and 2:4 sparse matmuls against PyTorch's",
     "memory": "memory-bound kernels against torch.neg, eager PyTorch and torch.compile",
     "launch": "the host's time for a cached call, against Triton",
     "attention": "attention against PyTorch's cuDNN back end",
-    "operators": "grouped and quantized products against cuBLAS, and convolution against cuDNN",
+    "operators": "grouped and quantized matmuls against cuBLAS, and convolution against cuDNN",
     "ampere": "sm_80 code against cuBLAS and PyTorch's FlashAttention-2 back end, on any card",
     "schedule": "what each scheduling step is worth, by leaving it out",
     "models": "a Llama 3 layer and its parts against torch.compile's default back end",
+    **RACES,
     "model": "the times that warploom-explain predicts, against measured ones",
     "compiler": "the time and memory that compiling takes (needs no GPU)",
     "cpu": "the interpreter's time and memory on matmuls (needs no GPU)",
@@ -37,15 +47,45 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--quick", action="store_true", help="bursts only, fewer rounds, and no torch.compile"
     )
+    parser.add_argument(
+        "--deadline",
+        type=float,
+        metavar="SECONDS",
+        help="stop after this long, and report what has been timed",
+    )
+    races = parser.add_argument_group(f"for {', '.join(RACES)}")
+    races.add_argument(
+        "--cases", nargs="+", metavar="NAME", default=["*"], help="only these; * and ? are wildcards"
+    )
+    races.add_argument("--skip", nargs="+", metavar="NAME", default=[], help="all but these")
+    races.add_argument("--seed", type=int, default=0, help="the seed of the random graphs")
+    races.add_argument("--jobs", type=int, metavar="N", help="how many cases compile in parallel")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.suites if name not in SUITES]:
         parser.error(f"there is no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
-    return exit_status(
-        TOOL, lambda: _run(list(dict.fromkeys(options.suites or SUITES)), options.quick, options.json)
-    )
+    for name in ("jobs", "deadline"):
+        if (value := getattr(options, name)) is not None and not value > 0:
+            parser.error(f"--{name} must be above 0")
+    suites = list(dict.fromkeys(options.suites or (SUITES if options.cases == ["*"] else RACES)))
+    deadline = time.monotonic() + (options.deadline or float("inf"))
+    race = racing.Race(options.quick, options.seed, options.cases, options.skip, options.jobs, deadline)
+    return exit_status(TOOL, lambda: _run(suites, race, options.json))
 
 
-def _run(suites: Sequence[str], quick: bool, path: str | None) -> int:
+def _check_patterns(suites: Sequence[str], race: racing.Race) -> None:
+    if find_spec("torch") is None:  # `inspect_card` reports that.
+        return
+    for pattern in (x for x in (*race.cases, *race.skip) if x != "*"):
+        if not any(racing.Race(cases=[pattern]).names(suite) for suite in suites if suite in RACES):
+            names = " ".join(
+                name for suite in suites if suite in RACES for name in racing.Race().names(suite)
+            )
+            choices = f"choose from {names}" if names else f"only {', '.join(RACES)} have named cases"
+            raise ToolError(f"there is no case {pattern!r}; {choices}")
+
+
+def _run(suites: Sequence[str], race: racing.Race, path: str | None) -> int:
+    _check_patterns(suites, race)
     card = None
     if set(suites) - {"compiler", "cpu"}:
         from .card import inspect_card
@@ -53,12 +93,30 @@ def _run(suites: Sequence[str], quick: bool, path: str | None) -> int:
         card = inspect_card()
         print(card.summary(), flush=True)
     results: dict[str, list[Row]] = {}
-    report = {"warploom": __version__, "quick": quick, "card": card and card._asdict(), "suites": results}
+    report = {
+        "warploom": __version__,
+        "quick": race.quick,
+        "seed": race.seed,
+        "card": card and card._asdict(),
+    }
     for name in suites:
-        results[name] = list(import_module(f".{name}", __name__).rows(quick))
-        print(f"\n{name}: {SUITES[name]}\n{table(results[name])}", flush=True)
-        if path:  # After every suite, so that an interrupted run keeps what it has.
-            write_whole(path, json.dumps(report, indent=1).encode() + b"\n")
+        if time.monotonic() >= race.deadline:
+            note(f"{name}: the deadline came before this suite")
+            continue
+        rows = results[name] = []
+        for row in racing.rows(name, race) if name in RACES else racing.module_of(name).rows(race.quick):
+            rows.append(row)
+            if path:  # After every row, so that an interrupted run keeps what it has.
+                write_whole(path, json.dumps({**report, "suites": results}, indent=1).encode() + b"\n")
+            if name in RACES:
+                note(line(row))
+            elif time.monotonic() >= race.deadline:
+                note(f"{name}: the deadline came after {row['case']}")
+                break
+        if name in RACES:
+            order = race.names(name)
+            rows.sort(key=lambda row: order.index(str(row["case"])))
+        print(f"\n{name}: {SUITES[name]}\n{table(rows)}", flush=True)
     if failures := sum("failure" in row for rows in results.values() for row in rows):
         raise ToolError(f"{failures} of the cases above failed, and have no figure")
     return 0

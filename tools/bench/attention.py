@@ -15,10 +15,10 @@ from .report import Row, with_progress
 
 TOKENS, HIDDEN = 16384, 2048
 SIZES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (256, 4096)]  # Head dimension, and sequence.
-ERROR_FACTOR = 2  # How many times the peer's error against float64 is allowed.
+ERROR_FACTOR = 2  # The error against float64 may be this many times the peer's.
 
 
-class Case(NamedTuple):
+class AttentionCase(NamedTuple):
     batch: int
     heads: int
     key_heads: int
@@ -47,15 +47,17 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case(TOKENS // length, HIDDEN // dimension, HIDDEN // dimension, length, length, dimension, causal)
+    AttentionCase(
+        TOKENS // length, HIDDEN // dimension, HIDDEN // dimension, length, length, dimension, causal
+    )
     for dimension, length in SIZES
     for causal in (False, True)
 ]
-DECODE = Case(batch=8, heads=32, key_heads=8, queries=1, keys=8192, dimension=128, causal=False)
+DECODE = AttentionCase(batch=8, heads=32, key_heads=8, queries=1, keys=8192, dimension=128, causal=False)
 
 
-def as_good_as_cudnn(case: Case, inputs: Inputs) -> Check:
-    """Two heads are held to float64. All are held to cuDNN, within the sum of the errors allowed."""
+def as_good_as_cudnn(case: AttentionCase, inputs: Inputs) -> Check:
+    """Check two heads against float64, and all heads against cuDNN within the sum of the allowed errors."""
     q, k, v = inputs
     peer, group = case.cudnn(q, k, v), case.heads // case.key_heads
     exact = {

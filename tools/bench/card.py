@@ -1,4 +1,4 @@
-"""Which GPU a run had, and whether it was at its usual speed."""
+"""Records which GPU a run used, and whether it ran at its usual speed."""
 
 import subprocess
 from importlib.util import find_spec
@@ -15,7 +15,7 @@ LOAD_CALLS = 1000  # About 0.2 s of work, during which the clock is read.
 QUERY_SECONDS = 10
 
 
-class Card(NamedTuple):
+class CardStatus(NamedTuple):
     name: str
     processors: int
     torch: str
@@ -30,7 +30,7 @@ class Card(NamedTuple):
         return f"{self.name}, {self.processors} multiprocessors{status}, torch {self.torch}, {probe}"
 
 
-def inspect_card() -> Card:
+def inspect_card() -> CardStatus:
     gpu = device()
     gpu.require(card_architecture() or DEFAULT_ARCHITECTURE)
     if find_spec("torch") is None:
@@ -55,7 +55,9 @@ def inspect_card() -> Card:
         torch.matmul(a, b)
     status = _status(str(torch.cuda.get_device_properties(0).uuid))
     torch.cuda.synchronize()
-    return Card(gpu.name, gpu.processors, str(torch.__version__), tflops, tflops < HEALTHY_TFLOPS, status)
+    return CardStatus(
+        gpu.name, gpu.processors, str(torch.__version__), tflops, tflops < HEALTHY_TFLOPS, status
+    )
 
 
 def _status(uuid: str) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The `compiler` suite: the time and memory from a source to PTX, cold and from the disk cache.
 
-Imports are left out. A Python kernel's time includes its translation to IR.
+Import time is excluded. A Python kernel's time includes its translation to IR.
 """
 
 import subprocess
@@ -13,8 +13,8 @@ import numpy as np
 
 from ... import kernels
 from ...frontend.compile import compile
-from ...hardware.formats import FORMATS
-from ...interpreter.elements import dtype_for
+from ...hardware.dtypes import DTYPES
+from ...interpreter.elements import numpy_dtype
 from . import sources
 from .isolated import failed, in_a_process
 from .report import Row, with_progress
@@ -29,7 +29,7 @@ def _llama(layers: int) -> Callable[[], object]:
 
 
 def _kernel(function: Any, shape: tuple[int, ...], arrays: int, **keywords: Any) -> Callable[[], object]:
-    x = np.zeros(shape, dtype_for(FORMATS["bf16"]))
+    x = np.zeros(shape, numpy_dtype(DTYPES["bf16"]))
     return partial(function.compile, *[x] * arrays, **keywords)
 
 

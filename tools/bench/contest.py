@@ -1,15 +1,17 @@
-"""Times functions against each other on a GPU, so that neither order, the cache nor the host favours one.
+"""Times functions against each other on a GPU, so that run order, the cache and the host favour none of them.
 
     inputs = rotating(lambda: (normal(4096, 4096), normal(4096, 4096)))
     a, b = inputs[0]
     scores = contest({"cuBLAS": torch.matmul, "ours": program}, inputs, close_to(a.double() @ b.double()))
     print(standings(scores, 2 * 4096**3 / 1e12))
 
-Each contestant is captured in a CUDA graph, so the host's time does not count. It is checked on what that
-very graph computes, and timed with events in an order that is shuffled every round. A *burst* is a
-millisecond or two after idling; *sustained* is at the power limit, where the clock falls and rounds vary.
+Each contestant is captured in a CUDA graph, so host time does not count. The output of that same graph is
+checked, and the graphs are timed with events, in an order that is shuffled every round. A *burst* measurement
+runs for a millisecond or two after idling. A *sustained* one runs at the power limit, where the clock falls
+and rounds vary more.
 """
 
+import ctypes
 import random
 import time
 from collections import deque
@@ -25,13 +27,13 @@ from .report import Row
 
 Inputs = tuple[torch.Tensor, ...]
 Contestant = Callable[..., torch.Tensor]
-"""Takes one set of inputs and gives its output."""
+"""Takes one set of inputs and returns its output."""
 Check = Callable[[torch.Tensor], str | None]
-"""What is wrong with an output for the first set of inputs, if anything."""
+"""Takes the output for the first set of inputs, and returns what is wrong with it, or None."""
 
 IDLE_SECONDS = 0.02  # Lets the clock recover between bursts.
 BURST_SECONDS = 1.5e-3
-SUSTAINED_SECONDS = 0.15  # Timed after a run-up of the same length.
+SUSTAINED_SECONDS = 0.15  # Timed after a warm-up of the same length.
 QUICK_ROUNDS, BURST_ROUNDS, SUSTAINED_ROUNDS = 7, 15, 5
 MAX_CALLS = 200  # In one graph.
 CACHE_MULTIPLE = 3  # The inputs in rotation take this many times the L2 cache.
@@ -52,12 +54,12 @@ class Score:
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    """Random data matters: on zeros a GPU draws less power, and so runs faster."""
+    """Return random data. On zeros a GPU draws less power, and so would run faster."""
     return torch.randn(shape, device="cuda", dtype=dtype)
 
 
 def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
-    """Enough sets of inputs that each has left the L2 cache before its next turn."""
+    """Make enough sets of inputs that each is evicted from the L2 cache before it is used again."""
     first = make()
     cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     count = min(ceil(CACHE_MULTIPLE * cache / sum(x.nbytes for x in first)), MAX_CALLS)
@@ -65,7 +67,7 @@ def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
 
 
 def close_to(expected: torch.Tensor, floor: float = 1e-3) -> Check:
-    """Within a unit in the last place of the output's type, plus `floor` times the typical magnitude."""
+    """Allow an error of one ULP of the output's dtype, plus `floor` times the typical magnitude."""
     slack = floor * expected.square().mean().sqrt()
 
     def check(output: torch.Tensor) -> str | None:
@@ -81,11 +83,14 @@ def close_to(expected: torch.Tensor, floor: float = 1e-3) -> Check:
     return check
 
 
-class _Graph:
-    """So many calls of a contestant, which go round the inputs and end with the first set."""
+class CudaGraph:
+    """A CUDA graph of `calls` calls of a contestant.
+
+    They cycle through the inputs, ending with the first set.
+    """
 
     def __init__(self, contestant: Contestant, inputs: Sequence[Inputs], calls: int) -> None:
-        self.calls, self.graph = calls, torch.cuda.CUDAGraph()
+        self.calls, self.graph = calls, torch.cuda.CUDAGraph(keep_graph=True)
         contestant(*inputs[0])  # Compiles, loads and tunes.
         # Keeping an output for each set makes the allocator rotate those too.
         self.outputs = deque[torch.Tensor](maxlen=len(inputs))
@@ -104,13 +109,23 @@ class _Graph:
         self.graph.replay()
         return self.outputs[-1]
 
+    def launches(self) -> int:
+        """Return the number of kernels, copies and fills in one call."""
+        count, handle = ctypes.c_size_t(), ctypes.c_void_p(self.graph.raw_cuda_graph())
+        if status := ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(handle, None, ctypes.byref(count)):
+            raise RuntimeError(f"cuGraphGetNodes failed with status {status}")
+        return count.value // self.calls
+
     def seconds(self, replays: int) -> float:
-        """Per call."""
-        return _seconds(self.graph.replay, replays) / self.calls
+        """Return the time of one call."""
+        return seconds_of(self.graph.replay, replays) / self.calls
 
 
-def _seconds(run: Callable[[], object], repeats: int) -> float:
-    """The GPU's time for one run. As many runs go before, and keep it busy while the host gets ahead."""
+def seconds_of(run: Callable[[], object], repeats: int) -> float:
+    """Return the GPU time of one run.
+
+    As many untimed runs come first, to let the host get ahead of the GPU.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for index in range(2 * repeats):
         if index == repeats:
@@ -128,19 +143,20 @@ def contest(
     quick: bool = True,
     yardsticks: Mapping[str, Contestant] | None = None,
 ) -> dict[str, Score]:
-    """Each one's score. `yardsticks` do other work, and so are not checked. Unless `quick`, sustained too.
+    """Check and time each contestant. Unless `quick` is set, also measure sustained speed.
 
-    One that is refused or wrong gets a `failure` and no time, and the rest go on.
+    `yardsticks` compute something else, so they are timed but not checked. A contestant that is refused or
+    wrong gets a `failure` and no time, and the others still run.
     """
     torch.cuda.empty_cache()  # Gives back the memory of earlier contests' graphs.
     everyone = {**(yardsticks or {}), **contestants}
     scores = {name: Score() for name in everyone}
-    graphs: dict[str, _Graph] = {}
+    graphs: dict[str, CudaGraph] = {}
     calls = None
     for name, contestant in everyone.items():
         try:
             calls = calls or _calls_in_a_burst(contestant, inputs)
-            graph = _Graph(contestant, inputs, calls)
+            graph = CudaGraph(contestant, inputs, calls)
             scores[name].failure = check(graph.output()) if name in contestants else None
         except WarploomError as error:
             scores[name].failure = str(error)
@@ -158,11 +174,11 @@ def contest(
 
 
 def _calls_in_a_burst(contestant: Contestant, inputs: Sequence[Inputs]) -> int:
-    calls = min(BURST_SECONDS / _seconds(lambda: contestant(*inputs[0]), 2), MAX_CALLS)
+    calls = min(BURST_SECONDS / seconds_of(lambda: contestant(*inputs[0]), 2), MAX_CALLS)
     return len(inputs) * max(round(calls / len(inputs)), 1)
 
 
-def _rounds(graphs: Mapping[str, _Graph], rounds: int, idle: float, replays: int) -> dict[str, float]:
+def _rounds(graphs: Mapping[str, CudaGraph], rounds: int, idle: float, replays: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(rounds):
         for name in random.sample(list(graphs), len(graphs)):
@@ -174,7 +190,7 @@ def _rounds(graphs: Mapping[str, _Graph], rounds: int, idle: float, replays: int
 def compared(
     case: str, scores: Mapping[str, Score], work: float, unit: str, ratios: Mapping[str, tuple[str, str]]
 ) -> Row:
-    """A row of rates in bursts, and for each named (ours, peer) the ratio of their speeds."""
+    """Build a row with each burst rate, and the speed ratio of each (ours, peer) pair in `ratios`."""
     row: Row = {"case": case}
     row |= {f"{name} {unit}": work / score.burst for name, score in scores.items() if score.burst}
     for mode, prefix in (("burst", ""), ("sustained", "sustained ")):
@@ -188,7 +204,7 @@ def compared(
 
 
 def standings(scores: Mapping[str, Score], work: float) -> str:
-    """A line for each contestant: its time, `work` per second, and its speed against the first."""
+    """Format one line per contestant: its time, its `work` per second, and its speed against the first."""
     first = next((score.burst for score in scores.values() if score.burst), 0.0)
     width, lines = max(map(len, scores)), []
     for name, score in scores.items():

@@ -1,6 +1,6 @@
-"""The `formats` suite: fp8, int8, tf32, f32 and 2:4 sparse products against PyTorch's. B is [N,K]."""
+"""The `formats` suite: fp8, int8, tf32, f32 and 2:4 sparse matmuls against PyTorch's. B is [N,K]."""
 
-# PyTorch has these products only under private names.
+# PyTorch has these matmuls only under private names.
 # pyright: reportPrivateImportUsage=false
 
 from collections.abc import Callable, Iterator
@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import kernels
-from ...kernels.scaled import BLOCK
+from ...kernel_library.scaled import BLOCK
 from .contest import Check, Contestant, Inputs, close_to, compared, contest, normal, rotating
 from .preparing import compile_ahead
 from .report import Row, with_progress
 
 INT8_SPREAD = 20  # The deviation of the random integers.
-FP8_FLOOR, TF32_FLOOR = 3e-3, 5e-3  # Errors allowed, against the typical result. Unpromoted fp8 sums fail.
+# The errors allowed, relative to the typical result. fp8 fails if it is never promoted to an f32 accumulator.
+FP8_FLOOR, TF32_FLOOR = 3e-3, 5e-3
 
 
-class Case(NamedTuple):
+class DTypeCase(NamedTuple):
     name: str
     size: int
     make: Callable[[int], Inputs]
@@ -48,12 +49,12 @@ def _scaled(size: int, a_shape: tuple[int, ...] = (), b_shape: tuple[int, ...] =
 
 
 def _blocks(size: int) -> Inputs:
-    """Scales for each 128 of a row of A, and for each 128 x 128 of B, laid out as PyTorch wants them."""
+    """Make 1 x 128 block scales for A and 128 x 128 block scales for B, in PyTorch's layout."""
     a, b, a_scale, b_scale = _scaled(size, (size // BLOCK, size), (size // BLOCK, size // BLOCK))
     return a, b, a_scale.T, b_scale.T
 
 
-def _cases(size: int) -> list[Case]:
+def _cases(size: int) -> list[DTypeCase]:
     scaled_mm, floats = (
         partial(torch._scaled_mm, out_dtype=torch.bfloat16),
         partial(_pair, dtype=torch.float32),
@@ -64,12 +65,15 @@ def _cases(size: int) -> list[Case]:
         "fp8 by block": _blocks,
     }
     return [
-        *(Case(name, size, make, scaled_mm, kernels.scaled_matmul, FP8_FLOOR) for name, make in fp8.items()),
-        Case(
+        *(
+            DTypeCase(name, size, make, scaled_mm, kernels.scaled_matmul, FP8_FLOOR)
+            for name, make in fp8.items()
+        ),
+        DTypeCase(
             "int8", size, partial(_pair, dtype=torch.int8, spread=INT8_SPREAD), torch._int_mm, kernels.matmul
         ),
-        Case("tf32", size, floats, torch.matmul, kernels.matmul, TF32_FLOOR, tf32=True),
-        Case("f32", size, floats, torch.matmul, kernels.matmul),
+        DTypeCase("tf32", size, floats, torch.matmul, kernels.matmul, TF32_FLOOR, tf32=True),
+        DTypeCase("f32", size, floats, torch.matmul, kernels.matmul),
     ]
 
 
@@ -91,7 +95,7 @@ def _row(
     return compared(name, scores, 2 * size**3 / 1e12, "TFLOP/s", {"ratio": ("warploom", "peer")})
 
 
-def _dense(case: Case, quick: bool) -> Row:
+def _dense(case: DTypeCase, quick: bool) -> Row:
     inputs = rotating(partial(case.make, case.size))
     check = _check(inputs[0][0].double() @ inputs[0][1].double(), case.floor)
     before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, case.tf32

@@ -1,4 +1,4 @@
-"""The `gemm` suite: bf16 products from `linalg`, with fixed and with `?` shapes, against cuBLAS."""
+"""The `gemm` suite: bf16 matmuls from `linalg`, with fixed and with `?` shapes, against cuBLAS."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -15,7 +15,7 @@ SHAPES = [(2048,) * 3, (4096,) * 3, (8192,) * 3, (4096, 14336, 4096), (4096, 409
 RATIOS = {"ratio": ("fixed", "cuBLAS"), "? ratio": ("?", "cuBLAS")}
 
 
-class Case(NamedTuple):
+class GemmCase(NamedTuple):
     m: int
     n: int
     k: int
@@ -36,8 +36,8 @@ class Case(NamedTuple):
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    cases = [Case(m, n, k, layout) for (m, n, k), layout in product(SHAPES, ("kn", "nk"))]
-    texts: dict[Case | str, str] = {case: sources.gemm(*case) for case in cases}
+    cases = [GemmCase(m, n, k, layout) for (m, n, k), layout in product(SHAPES, ("kn", "nk"))]
+    texts: dict[GemmCase | str, str] = {case: sources.gemm(*case) for case in cases}
     texts |= {layout: sources.gemm(None, None, None, layout) for layout in ("kn", "nk")}
     programs = prepared({name: (text, {}) for name, text in texts.items()})
     load_ahead([(programs[name], case.inputs()) for case in cases for name in (case, case.layout)])

@@ -1,4 +1,4 @@
-"""Timing a case in a process of its own, so that no cache in memory helps and the peak memory is its own."""
+"""Times a case in a new process, so that no in-memory cache helps it and its peak memory can be measured."""
 
 import json
 import re
@@ -15,9 +15,9 @@ from .report import Row
 
 
 def in_a_process(suite: str, case: str, cache: str) -> tuple[float, float]:
-    """The seconds and peak megabytes of one of a suite module's `CASES`, with the disk cache in `cache`.
+    """Return the seconds and peak megabytes of one of a suite's `CASES`, with the disk cache in `cache`.
 
-    A case does its imports and its set-up, and gives the function to be timed.
+    A case does its imports and its set-up, and returns the function to time.
     """
     command, environment = python_running(f"from {__name__} import time_case; time_case({suite!r}, {case!r})")
     environment |= {"WARPLOOM_CACHE_DIR": cache, "WARPLOOM_CACHE_MB": ""}

@@ -20,7 +20,7 @@ from .report import Row, with_progress
 
 SIZE, BLOCK = 4096, 1024
 BATCH = 200
-ADDRESSES = 5001  # More than a kernel remembers.
+ADDRESSES = 5001  # More than a kernel's launch cache holds.
 QUICK_ROUNDS, ROUNDS = 11, 41
 
 

@@ -21,7 +21,7 @@ class Operation(NamedTuple):
     inputs: Callable[[int, int], Inputs]
     shapes: list[tuple[int, int]]
     scalars: tuple[float, ...] = ()
-    """What ours takes before the arrays."""
+    """The arguments that our kernel takes before the arrays."""
 
 
 def _labelled(rows: int, columns: int) -> Inputs:
@@ -65,7 +65,7 @@ OPERATIONS = {
 }
 
 
-class Case(NamedTuple):
+class MemoryCase(NamedTuple):
     name: str
     rows: int
     columns: int
@@ -85,20 +85,20 @@ class Case(NamedTuple):
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    cases = [Case(name, *shape) for name, operation in OPERATIONS.items() for shape in operation.shapes]
+    cases = [MemoryCase(name, *shape) for name, operation in OPERATIONS.items() for shape in operation.shapes]
     compile_ahead([(x.operation.ours, (*x.operation.scalars, *x.inputs()), {}) for x in cases])
     for case in with_progress("memory", cases):
         yield _row(case, quick)
 
 
-def _row(case: Case, quick: bool) -> Row:
+def _row(case: MemoryCase, quick: bool) -> Row:
     eager, inputs = case.operation.eager, rotating(case.inputs)
     expected = eager(*(x.double() if x.is_floating_point() else x for x in inputs[0]))
     moved = sum(x.nbytes for x in inputs[0]) + expected.numel() * inputs[0][0].itemsize
     peers = {"eager": eager} | ({} if quick else {"compiled": _compiled(eager)})
-    # PyTorch may round more often than once, so it is not held to the check.
-    yardsticks = {"neg": lambda x, *_: torch.neg(x), **peers}
-    scores = contest({"warploom": case.ours}, inputs, close_to(expected), quick, yardsticks)
+    # PyTorch may round more than once, so its results are not checked.
+    baselines = {"neg": lambda x, *_: torch.neg(x), **peers}
+    scores = contest({"warploom": case.ours}, inputs, close_to(expected), quick, baselines)
     scores["neg"] = scores["neg"].scaled(moved / (2 * inputs[0][0].nbytes))  # As if it moved as many bytes.
     best = min(peers, key=lambda name: scores[name].burst or 0)
     ratios = {"neg ratio": ("warploom", "neg"), "torch ratio": ("warploom", best)}

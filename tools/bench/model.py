@@ -17,44 +17,44 @@ from .predicting import predicted
 from .preparing import load_ahead, prepared
 from .report import Row, with_progress
 
-# Too small, or too lopsided, to reach either roof.
+# These are too small or too skewed to reach either limit of the roofline.
 AWKWARD_SHAPES = [(1024,) * 3, (3000,) * 3, (128, 8192, 8192), (512, 512, 16384), (8192, 8192, 512)]
 
 
-class Case(NamedTuple):
+class PredictionCase(NamedTuple):
     name: str
     inputs: Callable[[], Inputs]
     trace: Callable[..., tuple[Any, dict[str, Any], list[Any]]]
-    """Gives the source, its options and the program's arguments for some inputs."""
+    """Returns the source, its options and the program's arguments for given inputs."""
 
     def __str__(self) -> str:
         return self.name
 
 
-def _product(case: gemm.Case) -> Case:
-    return Case(str(case), case.inputs, lambda *inputs: (sources.gemm(*case), {}, list(inputs)))
+def _gemm(case: gemm.GemmCase) -> PredictionCase:
+    return PredictionCase(str(case), case.inputs, lambda *inputs: (sources.gemm(*case), {}, list(inputs)))
 
 
-def _shipped(case: Any, kernel: Any, *scalars: float, **keywords: Any) -> Case:
-    return Case(str(case), case.inputs, lambda *inputs: kernel.trace(*scalars, *inputs, **keywords))
+def _library_case(case: Any, kernel: Any, *scalars: float, **keywords: Any) -> PredictionCase:
+    return PredictionCase(str(case), case.inputs, lambda *inputs: kernel.trace(*scalars, *inputs, **keywords))
 
 
 def _quantized_inputs() -> Inputs:
-    return normal(16, operators.DEPTH), *kernels.quantize(normal(operators.COLUMNS, operators.DEPTH).T)
+    return normal(16, operators.K), *kernels.quantize(normal(operators.COLUMNS, operators.K).T)
 
 
-def _cases(quick: bool) -> list[Case]:
-    streams = [memory.Case(name, *shape) for name, x in memory.OPERATIONS.items() for shape in x.shapes]
+def _cases(quick: bool) -> list[PredictionCase]:
+    streams = [memory.MemoryCase(name, *shape) for name, x in memory.OPERATIONS.items() for shape in x.shapes]
     cases = [
-        *(_product(gemm.Case(m, n, k, "kn")) for m, n, k in (*gemm.SHAPES, *AWKWARD_SHAPES)),
-        *(_shipped(x, x.operation.ours, *x.operation.scalars) for x in streams),
-        *(_shipped(x, kernels.attention, causal=x.causal) for x in (*attention.CASES, attention.DECODE)),
+        *(_gemm(gemm.GemmCase(m, n, k, "kn")) for m, n, k in (*gemm.SHAPES, *AWKWARD_SHAPES)),
+        *(_library_case(x, x.operation.ours, *x.operation.scalars) for x in streams),
+        *(_library_case(x, kernels.attention, causal=x.causal) for x in (*attention.CASES, attention.DECODE)),
         *(
-            Case(str(x), partial(x.make, x.size), partial(x.ours.trace, **x.keywords))
+            PredictionCase(str(x), partial(x.make, x.size), partial(x.ours.trace, **x.keywords))
             for x in formats._cases(4096)
         ),
-        Case("convolution", operators.image_inputs, partial(kernels.conv2d.trace, padding=1)),
-        Case("int4 weights, 16 rows", _quantized_inputs, kernels.quantized_matmul.trace),
+        PredictionCase("convolution", operators.image_inputs, partial(kernels.conv2d.trace, padding=1)),
+        PredictionCase("int4 weights, 16 rows", _quantized_inputs, kernels.quantized_matmul.trace),
     ]
     return cases[:: 3 if quick else 1]
 

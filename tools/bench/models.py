@@ -69,26 +69,29 @@ def _layer_inputs(tokens: int) -> Inputs:
     return normal(1, tokens, WIDTH), angles.cos(), angles.sin(), *norms, *projections, *_mlp_weights()
 
 
-class Case(NamedTuple):
+class ModelCase(NamedTuple):
     name: str
     function: Contestant
     inputs: Callable[[], Inputs]
     peer: tuple[str, Contestant] | None = None
-    """Whom to race, if not `torch.compile`."""
+    """The peer to compare with, if it is not `torch.compile`."""
 
     def __str__(self) -> str:
         return self.name
 
 
 CASES = [
-    *(Case(f"Llama layer, {n} tokens", llama_layer, partial(_layer_inputs, n)) for n in (TOKENS, FEW_TOKENS)),
-    Case(
+    *(
+        ModelCase(f"Llama layer, {n} tokens", llama_layer, partial(_layer_inputs, n))
+        for n in (TOKENS, FEW_TOKENS)
+    ),
+    ModelCase(
         "linear, bias, GELU",
         linear_gelu,
         lambda: (normal(TOKENS, WIDTH), _weight(HIDDEN, WIDTH), normal(HIDDEN)),
     ),
-    Case("gated MLP", gated_mlp, lambda: (normal(TOKENS, WIDTH), *_mlp_weights())),
-    Case(
+    ModelCase("gated MLP", gated_mlp, lambda: (normal(TOKENS, WIDTH), *_mlp_weights())),
+    ModelCase(
         "decomposed attention",
         decomposed_attention,
         lambda: tuple(normal(1, HEADS, TOKENS, HEAD) for _ in range(3)),
@@ -126,7 +129,7 @@ def _all_in_warploom(function: Contestant) -> Contestant:
     return call
 
 
-def row(case: Case, quick: bool) -> Row:
+def row(case: ModelCase, quick: bool) -> Row:
     inputs = rotating(case.inputs)
     default = ("torch.compile", torch.compile(case.function, fullgraph=True, dynamic=False))
     name, peer = case.peer or (("eager", case.function) if quick else default)

@@ -35,7 +35,7 @@ def _bar(y: int, case: str, ratio: float) -> list[str]:
 
 
 def picture(suites: Mapping[str, Sequence[Row]]) -> str:
-    """Of the rows that have a `ratio`."""
+    """Return an SVG that shows the rows that have a `ratio`."""
     parts, y = list[str](), 0
     for suite, rows in suites.items():
         if not (ratios := {str(row["case"]): float(row["ratio"]) for row in rows if "ratio" in row}):

@@ -1,4 +1,4 @@
-"""Predicts a program's time in a process of its own, so that the `model` suite can do many side by side."""
+"""Predicts a program's time in a new process, so that the `model` suite can predict many in parallel."""
 
 import json
 import subprocess
@@ -15,7 +15,10 @@ from ...interpreter import views
 
 
 def predicted(source: str, options: dict[str, Any], arguments: Sequence[Any]) -> dict[str, Any]:
-    """The report's figures, for the card at hand. An array is dense, given as (dtype, shape, strides)."""
+    """Return the report's data for the installed GPU.
+
+    Each array is dense, and given as (dtype, shape, strides).
+    """
     command, environment = python_running(f"from {__name__} import serve; serve()")
     question = json.dumps([source, options, arguments])
     done = subprocess.run(

@@ -1,4 +1,4 @@
-"""Getting many programs ready at once, since compiling takes longer than timing."""
+"""Compiles and loads many programs in parallel, since that takes longer than timing them."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 from ...errors import CompileError, WarploomError
-from ...frontend.parallel import Job, compile_all
+from ...frontend.compile import Job, compile_all
 from ...frontend.program import Program
 from .report import note
 
@@ -14,7 +14,10 @@ Name = TypeVar("Name")
 
 
 def prepared(jobs: Mapping[Name, Job]) -> dict[Name, Callable[..., Any]]:
-    """Each (source, options) as a contestant. One that is refused raises its refusal when it is called."""
+    """Compile each (source, options) to a contestant.
+
+    One that fails to compile raises its error when called.
+    """
     outcomes = compile_all(list(jobs.values()), lambda done, total: note(f"compiled {done}/{total}"))
     return {name: x if isinstance(x, Program) else _refusing(x) for name, x in zip(jobs, outcomes)}
 
@@ -27,11 +30,11 @@ def _refusing(refusal: CompileError) -> Callable[..., NoReturn]:
 
 
 def load_ahead(calls: list[tuple[Callable[..., Any], tuple[Any, ...]]]) -> None:
-    """Have the driver compile the PTX that these (program, arguments) would launch, side by side."""
+    """Make the driver compile, in parallel, the PTX that these (program, arguments) pairs would launch."""
 
     def load(program: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         if isinstance(program, Program):
-            with suppress(WarploomError):  # The contest meets it again, and reports it.
+            with suppress(WarploomError):  # The contest hits the same error, and reports it.
                 program.bind(*arguments)
 
     with ThreadPoolExecutor() as threads:
@@ -39,7 +42,7 @@ def load_ahead(calls: list[tuple[Callable[..., Any], tuple[Any, ...]]]) -> None:
 
 
 def compile_ahead(calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]]) -> None:
-    """Fill the disk cache and the driver for each (shipped kernel, arguments, keywords), side by side."""
+    """Compile and load, in parallel, each (library function, arguments, keywords) call."""
     traces = []
     for function, arguments, keywords in calls:
         with suppress(WarploomError):

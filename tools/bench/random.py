@@ -11,7 +11,7 @@ STEP, MOST = 8, 16384
 
 
 def shapes() -> list[tuple[int, ...]]:
-    """Half have extents spread evenly, which makes them large. The rest are even on a logarithmic scale."""
+    """Draw half of the extents uniformly, which makes them large, and the other half log-uniformly."""
     draw, steps = Random(SEED).random, MOST // STEP
     even = [tuple(STEP * (1 + int(draw() * steps)) for _ in range(3)) for _ in range(COUNT // 2)]
     return even + [tuple(STEP * round(steps ** draw()) for _ in range(3)) for _ in range(COUNT // 2)]

@@ -1,4 +1,4 @@
-"""What a suite gives, and how it is shown."""
+"""The rows that a suite produces, and their formatting."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,8 +22,14 @@ def with_progress(suite: str, cases: Sequence[Case]) -> Iterator[Case]:
         yield case
 
 
+def line(row: Row) -> str:
+    """Format one row as a line."""
+    figures = (f"{name} {_cell(value)}" for name, value in row.items() if name != "case" and value != "")
+    return f"{row['case']}: {'; '.join(figures)}"
+
+
 def table(rows: Sequence[Row]) -> str:
-    """A table for each run of rows with the same headings, and then the failures."""
+    """Format a table for each run of rows with the same headings, and then list the failures."""
     measured = [{name: value for name, value in row.items() if name != "failure"} for row in rows]
     tables = [_table(list(group)) for _, group in groupby((row for row in measured if len(row) > 1), list)]
     failures = [f"FAILED {row['case']}: {row['failure']}" for row in rows if "failure" in row]
@@ -38,8 +44,8 @@ def _table(rows: list[Row]) -> str:
             rows.append({"case": label, **{name: fold(values) for name, values in ratios.items()}})
     cells = [headings, *([_cell(row.get(name, "")) for name in headings] for row in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*cells))
-    lines = ("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in cells)
-    return "\n".join(line.rstrip() for line in lines)
+    lines = ("  ".join([case.ljust(first), *map(str.rjust, rest, widths)]) for case, *rest in cells)
+    return "\n".join(map(str.rstrip, lines))
 
 
 def _cell(value: str | float) -> str:

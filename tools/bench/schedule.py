@@ -9,10 +9,10 @@ from xdsl.passes import ModulePass
 
 from ...dialects.registry import context
 from ...frontend import language as wl
-from ...kernels.attending import Rule, prefill
-from ...kernels.attention import TILES
+from ...kernel_library.attending import AttentionOptions, prefill
+from ...kernel_library.attention import TILES
 from ...lowering.pipelines import pipeline
-from ...passes.asynchronous.schedule import Schedule
+from ...passes.asynchronous.schedule import AsyncSchedule
 from ...passes.options import Options
 from ...passes.tile.persist import Persist
 from .attention import CASES, as_good_as_cudnn
@@ -23,22 +23,22 @@ from .report import Row
 WHOLE = "the whole schedule"
 CHANGES: dict[str, dict[str, ModulePass | None]] = {
     WHOLE: {},
-    "no turns": {Schedule.name: Schedule(turns=False)},
-    "no late product, no turns": {Schedule.name: Schedule(overlap=False)},
-    "no hidden blocks skipped": {"tile-narrow-loops": None},
+    "no ping-pong": {AsyncSchedule.name: AsyncSchedule(turns=False)},
+    "no pipelined matmul, no ping-pong": {AsyncSchedule.name: AsyncSchedule(overlap=False)},
+    "no masked blocks skipped": {"tile-narrow-loops": None},
     "every block masked": {"tile-guard-masks": None},
     "a branch for the mask, one loop": {"async-split-loops": None},
     "scale not folded into exp2": {"tile-fold-exponentials": None},
-    "sums cross threads each step": {"tile-defer-sums": None},
+    "row sums reduced across threads each step": {"tile-defer-sums": None},
     "tiles in plain order": {Persist.name: Persist(balance=False)},
 }
 """For each variant, the passes that it replaces or drops."""
 
 EPILOGUE_SHAPES = [(8192, 8192, 512), (8192, 4096, 1024), (4096, 4096, 4096)]
 EPILOGUE_SCHEDULES = {
-    "two teams, 128x128": {"BN": 128},
-    "one team, 128x128": {"BN": 128, "warps": 8},
-    "one team, 128x256": {"BN": 256},
+    "ping-pong, 128x128": {"BN": 128},
+    "cooperative, 128x128": {"BN": 128, "warps": 8},
+    "cooperative, 128x256": {"BN": 256},
 }
 
 
@@ -74,7 +74,9 @@ def _rows(case: str, scores: dict[str, Score], teraflop: float) -> Iterator[Row]
 def rows(quick: bool) -> Iterator[Row]:
     for case in (case for case in CASES if case.causal and case.keys == 4096 and case.dimension <= 128):
         inputs, dim = rotating(case.inputs), case.dimension
-        source = prefill.trace(*inputs[0], None, Rule(dim**-0.5, causal=True), dim, (*TILES[dim], dim))[0]
+        source = prefill.trace(
+            *inputs[0], None, AttentionOptions(dim**-0.5, causal=True), dim, (*TILES[dim], dim)
+        )[0]
         programs = prepared({name: (_lowered(source, changes), {}) for name, changes in CHANGES.items()})
         load_ahead([(program, inputs[0]) for program in programs.values()])
         yield from _rows(

@@ -1,4 +1,4 @@
-"""The `shapes` suite: bf16 products of the shapes that models have, untuned, against cuBLAS."""
+"""The `shapes` suite: bf16 matmuls with shapes from real models, untuned, against cuBLAS."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ import torch
 from ... import kernels
 from . import sources
 from .contest import close_to, compared, contest, normal, rotating
-from .gemm import Case
+from .gemm import GemmCase
 from .preparing import compile_ahead, load_ahead, prepared
 from .report import Row, with_progress
 
@@ -30,9 +30,9 @@ RATIOS = {"ratio": ("fixed", "cuBLAS"), "? ratio": ("?", "cuBLAS"), "matmul rati
 def against_cublas(
     suite: str, shapes: Sequence[tuple[int, ...]], quick: bool, with_library: bool = True
 ) -> Iterator[Row]:
-    """From `linalg` with fixed shapes and with `?` ones, and perhaps from `kernels.matmul` too."""
-    cases = [Case(m, n, k, "kn") for m, n, k in shapes]
-    texts: dict[Case | str, str] = {"?": sources.gemm(None, None, None)}
+    """Time `linalg` matmuls with fixed and with `?` shapes, and maybe `kernels.matmul`, against cuBLAS."""
+    cases = [GemmCase(m, n, k, "kn") for m, n, k in shapes]
+    texts: dict[GemmCase | str, str] = {"?": sources.gemm(None, None, None)}
     programs = prepared(
         {name: (text, {}) for name, text in (texts | {x: sources.gemm(*x) for x in cases}).items()}
     )
@@ -43,7 +43,7 @@ def against_cublas(
         inputs = rotating(case.inputs)
         check = close_to(case.cublas(*(x.double() for x in inputs[0])))
         ours = {"fixed": programs[case], "?": programs["?"], **library}
-        # cuBLAS may round the parts of a split sum to bf16, which the check would not forgive.
+        # cuBLAS may round split-K partial results to bf16, which would fail the check.
         scores = contest(ours, inputs, check, quick, yardsticks={"cuBLAS": case.cublas})
         yield compared(f"{case.m}x{case.n}x{case.k}", scores, case.teraflop, "TFLOP/s", RATIOS)
 

@@ -11,7 +11,10 @@ WIDTH, HIDDEN, HEADS, KEY_HEADS, HEAD = 4096, 14336, 32, 8, 128  # Those of Llam
 
 
 def gemm(m: int | None, n: int | None, k: int | None, layout: str = "kn") -> str:
-    """bf16 in and out, summed in f32. None is a `?`, and `layout` gives B as [K,N] (`kn`) or [N,K] (`nk`)."""
+    """Return a bf16 matmul that accumulates in f32.
+
+    An extent of None is dynamic. `layout` gives B as [K,N] (`kn`) or [N,K] (`nk`).
+    """
     extents = {axis: "?" if extent is None else str(extent) for axis, extent in zip("mnk", (m, n, k))}
 
     def tensor(axes: str, element: str) -> str:

@@ -9,12 +9,14 @@ from ...dialects.registry import context
 from ...dialects.verify import verify
 from ...dialects.writer import write
 from ...errors import CompileError, WarploomError
+from ...passes.graph import GraphToTile
 from ..command import ToolError
 from .job import Job, Outcome
 
 
 def bisect(job: Job, passes: Sequence[ModulePass]) -> None:
     """Print a line for each pass, and raise at the first after which the program is wrong."""
+    passes = [x for step in passes for x in (step.steps() if type(step) is GraphToTile else [step])]
     reference = job.interpret(job.source)
     module, dialects = job.source.clone(), context()
     text = write(module)

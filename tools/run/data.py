@@ -1,14 +1,17 @@
-"""A run's inputs, from an `.npz` file or at random, and its outputs."""
+"""Loads a run's inputs from an `.npz` file or generates them at random, and saves its outputs."""
 
 import io
 import math
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
@@ -16,11 +19,12 @@ from xdsl.ir import SSAValue
 from ...dialects.tile import ViewType
 from ...dialects.upstream import linalg
 from ...interpreter import elements
-from ...interpreter.graph.machine import dtype_of
+from ...interpreter.graph.machine import numpy_dtype_of
 from ..command import ToolError, write_whole
 
-# For `?` axes: the first that keeps every input under MAX_RANDOM_ELEMENTS. No tile divides them, so edges are
-# ragged; and they are multiples of 8, so rows of 16-bit numbers are aligned as the fast paths need.
+# The candidate extents for `?` axes. The first that keeps every input under MAX_RANDOM_ELEMENTS is used. No
+# tile size divides them, so partial tiles are exercised. Most are multiples of 8, so that rows of 16-bit
+# numbers have the alignment that the fast paths need.
 DEFAULT_SIZES = (264, 72, 24, 8, 2)
 MAX_RANDOM_ELEMENTS = 1 << 19
 # Random integers stay under this, since they may be indices.
@@ -31,7 +35,7 @@ class Input(NamedTuple):
     key: str
     dtype: np.dtype
     shape: tuple[int | None, ...] | None
-    """None for a scalar. An extent of None takes any size."""
+    """The shape, or None for a scalar. An extent of None accepts any size."""
     is_weight: bool = False
 
     def accepts(self, shape: Sequence[int]) -> bool:
@@ -50,18 +54,18 @@ def inputs_of(function: FuncOp) -> list[Input]:
     inputs = []
     for number, type in enumerate(function.function_type.inputs):
         if isinstance(type, ViewType):
-            inputs.append(Input(f"in{number}", elements.dtype_of(type), type.shape))
+            inputs.append(Input(f"in{number}", elements.numpy_dtype_of(type), type.shape))
         elif isinstance(type, TensorType | MemRefType):
             shape = tuple(None if extent == DYNAMIC_INDEX else extent for extent in type.get_shape())
-            is_weight = len(shape) == 2 and _is_right_factor(function.args[number])
-            inputs.append(Input(f"in{number}", dtype_of(type, function), shape, is_weight))
+            is_weight = len(shape) == 2 and _is_right_matmul_operand(function.args[number])
+            inputs.append(Input(f"in{number}", numpy_dtype_of(type, function), shape, is_weight))
         else:
-            inputs.append(Input(f"in{number}", dtype_of(type, function), None))
+            inputs.append(Input(f"in{number}", numpy_dtype_of(type, function), None))
     return inputs
 
 
-def _is_right_factor(value: SSAValue) -> bool:
-    """Whether a product takes this on its right, perhaps after transposes, reshapes or conversions."""
+def _is_right_matmul_operand(value: SSAValue) -> bool:
+    """Whether this is a matmul's right operand, perhaps after transposes, reshapes or conversions."""
     pending = [value]
     while pending:
         value = pending.pop()
@@ -76,7 +80,10 @@ def _is_right_factor(value: SSAValue) -> bool:
 
 
 def _stored(dtype: np.dtype) -> np.dtype:
-    """`.npz` files know only NumPy's own types, so bf16 and fp8 travel as float32."""
+    """Return the dtype used in `.npz` files.
+
+    They hold only NumPy's own types, so bf16 and fp8 become float32.
+    """
     return np.dtype(np.float32) if elements.is_float(dtype) and dtype.isbuiltin != 1 else dtype
 
 
@@ -104,7 +111,10 @@ def random_arguments(
 
 
 def _random(generator: np.random.Generator, input: Input, shape: Sequence[int]) -> np.ndarray:
-    """Weights are scaled as a new model's are. Otherwise values and errors grow with each layer."""
+    """Generate one input.
+
+    Weights are scaled as in a newly initialised model, or errors would grow by layer.
+    """
     dtype, scale = input.dtype, max(1, *shape) ** -0.5 if input.is_weight else 1
     try:
         if elements.is_float(dtype):
@@ -115,19 +125,21 @@ def _random(generator: np.random.Generator, input: Input, shape: Sequence[int]) 
 
 
 def load_arguments(path: str, inputs: Sequence[Input]) -> list[Any]:
+    """Load the arguments from an `.npz` file, or from standard input for `-`."""
+    name = "<stdin>" if path == "-" else path
     try:
-        with zipfile.ZipFile(path) as archive:
-            keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        # An archive is read from its end, which a pipe does not allow, so it is taken into memory first.
+        file = io.BytesIO(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
+        with NpzFile(file, allow_pickle=False) as arrays:
             wanted = [input.key for input in inputs]
-            if sorted(key for key in keys if re.fullmatch(r"in\d+", key)) != sorted(wanted):
-                takes, holds = ", ".join(wanted) or "nothing", ", ".join(keys) or "nothing"
-                raise ToolError(f"{path}: the program takes {takes}, but the file holds {holds}")
-        with np.load(path, allow_pickle=False) as arrays:
-            return [_converted(path, input, np.asarray(arrays[input.key])) for input in inputs]
+            if sorted(key for key in arrays.files if re.fullmatch(r"in\d+", key)) != sorted(wanted):
+                takes, holds = ", ".join(wanted) or "nothing", ", ".join(arrays.files) or "nothing"
+                raise ToolError(f"{name}: the program takes {takes}, but the file holds {holds}")
+            return [_converted(name, input, np.asarray(arrays[input.key])) for input in inputs]
     except OSError as error:
-        raise ToolError(f"{path}: cannot read the file: {error.strerror or error}") from None
+        raise ToolError(f"{name}: cannot read the file: {error.strerror or error}") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ToolError(f"{path}: not a file of arrays as numpy.savez writes them ({error})") from None
+        raise ToolError(f"{name}: not a file of arrays as numpy.savez writes them ({error})") from None
 
 
 def _converted(path: str, input: Input, array: np.ndarray) -> Any:

@@ -1,4 +1,4 @@
-"""What `warploom-run` does with its flags."""
+"""The body of `warploom-run`: it compiles a file, runs it, and checks the results."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from ...dialects.levels import LEVELS, architecture_of, entry_of, level_of
 from ...errors import DeviceError
 from ...frontend.compile import compile, options_for
 from ...frontend.program import Program, profile
+from ...frontend.progress import Progress
 from ...lowering.pipelines import pipeline
 from ...passes.options import Options
 from ...runtime.device import Device, device
@@ -21,9 +22,7 @@ from ...runtime.driver import import_cupy
 from ..command import ToolError, read_input, write_whole
 from . import data
 from .bisection import bisect
-from .comparison import default_tolerance
 from .job import Job, Outcome
-from .progress import Progress
 
 PREVIEWED_ELEMENTS = 6
 
@@ -38,8 +37,7 @@ def run_file(flags: argparse.Namespace) -> int:
         arguments = data.load_arguments(flags.inputs, inputs)
     else:
         arguments = data.random_arguments(inputs, flags.seed, flags.size, dict(flags.shape))
-    tolerance = default_tolerance(source, options.tf32) if flags.tolerance is None else flags.tolerance
-    job = Job(source, options, arguments, tolerance, flags.only_blocks)
+    job = Job(source, options, arguments, flags.tolerance, flags.only_blocks)
     if flags.bisect:
         bisect(job, pipeline(flags.level or "ptx", options, start))
         return 0
@@ -73,7 +71,7 @@ def run_file(flags: argparse.Namespace) -> int:
 
 
 def _choose_gpu(flags: argparse.Namespace, arch: str) -> tuple[Device | None, str]:
-    """The GPU to use; or None, and a remark if one was looked for."""
+    """Return the GPU to use, or None. The text says why there is none, if one was looked for."""
     if flags.device == "cpu" or (
         flags.device == "auto" and (flags.level or flags.only_blocks or flags.bisect)
     ):
@@ -90,7 +88,7 @@ def _choose_gpu(flags: argparse.Namespace, arch: str) -> tuple[Device | None, st
 
 
 def _default_level(start: str, checking: bool) -> str:
-    """The highest level with blocks; for a check, the highest that is not itself the reference."""
+    """Choose the highest level that has blocks. For a check, it must also be below the reference."""
     below = checking or start == "graph"
     return LEVELS[min(LEVELS.index(start) + below, len(LEVELS) - 1)]
 
@@ -101,13 +99,15 @@ def _listed(returned: Any) -> list[Any]:
 
 def _on_cpu(job: Job, program: Program, level: str) -> Outcome:
     arguments = job.fresh_arguments()
-    with Progress(f"{level} level") as progress:
-        returned = program.interpret(*arguments, level=level, only_blocks=job.only_blocks, progress=progress)
+    with Progress(f"{level} level", logs=True) as progress:
+        returned = program.interpret(
+            *arguments, level=level, only_blocks=job.only_blocks, progress=progress.blocks
+        )
     return Outcome([np.asarray(x) for x in _listed(returned)], [np.asarray(x) for x in arguments])
 
 
 def _upload(x: Any) -> Any:
-    """Arrays cross as their bits: CuPy holds the narrow floats, but does not convert all of them."""
+    """Copy an array to the GPU as raw bits, because CuPy cannot convert every narrow float."""
     return import_cupy().asarray(x.view(f"u{x.itemsize}")).view(x.dtype) if isinstance(x, np.ndarray) else x
 
 
@@ -141,7 +141,7 @@ def _check(job: Job, outcome: Outcome, written: Sequence[int], outputs: Sequence
 
 
 def _without_reference(level: str) -> str:
-    """What `--check` says of a run that is itself the reference."""
+    """Return what `--check` prints when the level that ran is itself the reference."""
     found = "the checker found no fault, but " if level in ("async", "ptx") else ""
     remedy = "run it on a GPU" + " or at a lower --level" * (level != LEVELS[-1])
     return f"{found}nothing was compared: the {level} level is this file's own reference; {remedy}"

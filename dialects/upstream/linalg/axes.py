@@ -1,4 +1,4 @@
-"""The ops that name axes where others have maps: map, reduce, transpose, broadcast and softmax."""
+"""The linalg ops that take a list of axes in place of maps: map, reduce, transpose, broadcast and softmax."""
 
 from abc import ABC
 from collections.abc import Sequence
@@ -130,7 +130,7 @@ class MapOp(StructuredOp):
 
 @irdl_op_definition
 class ReduceOp(StructuredOp):
-    """Folds some axes of its inputs into its outputs.
+    """Reduces some axes of its inputs into its outputs.
 
     %sums = linalg.reduce { arith.addf } ins(%x : tensor<4x8xf32>) outs(%y : tensor<4xf32>) dimensions = [1]
     """

@@ -1,4 +1,4 @@
-"""Builds the scalar bodies that named ops leave unwritten, from the same ops as upstream MLIR."""
+"""Builds the implicit scalar bodies of named ops, from the same ops as upstream MLIR uses."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 
-class Function(NamedTuple):
+class ScalarFunction(NamedTuple):
     """A scalar function: the op that computes it on each kind of number, if there is one."""
 
     arity: int
@@ -19,38 +19,38 @@ class Function(NamedTuple):
 
 
 FUNCTIONS = {
-    "exp": Function(1, math.ExpOp),
-    "log": Function(1, math.LogOp),
-    "abs": Function(1, math.AbsFOp),
-    "ceil": Function(1, math.CeilOp),
-    "floor": Function(1, math.FloorOp),
-    "negf": Function(1, arith.NegfOp),
-    "reciprocal": Function(1, arith.DivfOp),
-    "round": Function(1, math.RoundOp),
-    "sqrt": Function(1, math.SqrtOp),
-    "rsqrt": Function(1, math.RsqrtOp),
-    "square": Function(1, arith.MulfOp),
-    "tanh": Function(1, math.TanhOp),
-    "erf": Function(1, math.ErfOp),
-    "sin": Function(1, math.SinOp),
-    "cos": Function(1, math.CosOp),
-    "tan": Function(1, math.TanOp),
-    "add": Function(2, arith.AddfOp, arith.AddiOp, arith.OrIOp),
-    "sub": Function(2, arith.SubfOp, arith.SubiOp),
-    "mul": Function(2, arith.MulfOp, arith.MuliOp, arith.AndIOp),
-    "div": Function(2, arith.DivfOp, arith.DivSIOp),
-    "div_unsigned": Function(2, None, arith.DivUIOp),
-    "max_signed": Function(2, arith.MaximumfOp, arith.MaxSIOp, arith.MaxSIOp),
-    "min_signed": Function(2, arith.MinimumfOp, arith.MinSIOp, arith.MinSIOp),
-    "max_unsigned": Function(2, arith.MaximumfOp, arith.MaxUIOp, arith.MaxUIOp),
-    "min_unsigned": Function(2, arith.MinimumfOp, arith.MinUIOp, arith.MinUIOp),
-    "powf": Function(2, math.PowFOp),
-    "select": Function(3, arith.SelectOp, arith.SelectOp, arith.SelectOp),
+    "exp": ScalarFunction(1, math.ExpOp),
+    "log": ScalarFunction(1, math.LogOp),
+    "abs": ScalarFunction(1, math.AbsFOp),
+    "ceil": ScalarFunction(1, math.CeilOp),
+    "floor": ScalarFunction(1, math.FloorOp),
+    "negf": ScalarFunction(1, arith.NegfOp),
+    "reciprocal": ScalarFunction(1, arith.DivfOp),
+    "round": ScalarFunction(1, math.RoundOp),
+    "sqrt": ScalarFunction(1, math.SqrtOp),
+    "rsqrt": ScalarFunction(1, math.RsqrtOp),
+    "square": ScalarFunction(1, arith.MulfOp),
+    "tanh": ScalarFunction(1, math.TanhOp),
+    "erf": ScalarFunction(1, math.ErfOp),
+    "sin": ScalarFunction(1, math.SinOp),
+    "cos": ScalarFunction(1, math.CosOp),
+    "tan": ScalarFunction(1, math.TanOp),
+    "add": ScalarFunction(2, arith.AddfOp, arith.AddiOp, arith.OrIOp),
+    "sub": ScalarFunction(2, arith.SubfOp, arith.SubiOp),
+    "mul": ScalarFunction(2, arith.MulfOp, arith.MuliOp, arith.AndIOp),
+    "div": ScalarFunction(2, arith.DivfOp, arith.DivSIOp),
+    "div_unsigned": ScalarFunction(2, None, arith.DivUIOp),
+    "max_signed": ScalarFunction(2, arith.MaximumfOp, arith.MaxSIOp, arith.MaxSIOp),
+    "min_signed": ScalarFunction(2, arith.MinimumfOp, arith.MinSIOp, arith.MinSIOp),
+    "max_unsigned": ScalarFunction(2, arith.MaximumfOp, arith.MaxUIOp, arith.MaxUIOp),
+    "min_unsigned": ScalarFunction(2, arith.MinimumfOp, arith.MinUIOp, arith.MinUIOp),
+    "powf": ScalarFunction(2, math.PowFOp),
+    "select": ScalarFunction(3, arith.SelectOp, arith.SelectOp, arith.SelectOp),
 }
 
 
-class Body:
-    """A block of scalar ops in the making, with one argument for each of `types`."""
+class BodyBuilder:
+    """Builds a block of scalar ops, with one argument for each of `types`."""
 
     def __init__(self, types: Sequence[Attribute]) -> None:
         self.block = Block(arg_types=types)

@@ -25,7 +25,7 @@ from ..syntax import (
     tensor_types,
 )
 from .attributes import BinaryAttr, Cast, CastAttr, ElementwiseKind, ElementwiseKindAttr, UnaryAttr
-from .bodies import Body
+from .bodies import BodyBuilder
 from .structured import GenericOp, StructuredOp, YieldOp, take_properties
 
 
@@ -49,7 +49,7 @@ class NamedOp(StructuredOp, ABC):
     ) -> Self:
         if len(outputs) != 1:
             raise VerifyException(f"{cls.name} takes one output, but has {len(outputs)}")
-        body = Body([element_of(value.type) for value in (*inputs, *outputs)])
+        body = BodyBuilder([element_of(value.type) for value in (*inputs, *outputs)])
         types = tensor_types(outputs) if result_types is None else result_types
         op = cls.build(operands=[inputs, outputs], result_types=[types], regions=[Region(body.block)])
         take_properties(op, attributes)
@@ -65,7 +65,7 @@ class NamedOp(StructuredOp, ABC):
     def default_maps(self) -> tuple[AffineMap, ...]: ...
 
     @abstractmethod
-    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def compute(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         """Emit the output's new element, given the inputs' elements and its old one."""
 
     def maps(self) -> tuple[AffineMap, ...]:
@@ -74,14 +74,14 @@ class NamedOp(StructuredOp, ABC):
         return tuple(map.data for map in self.indexing_maps)
 
     def successor(self) -> StructuredOp | None:
-        """The same op as today's MLIR spells it, if that has dropped this one's name."""
+        """The equivalent op in current MLIR, if MLIR has removed this one."""
         return None
 
-    def converted(self, body: Body, values: Sequence[SSAValue], like: SSAValue) -> list[SSAValue]:
+    def converted(self, body: BodyBuilder, values: Sequence[SSAValue], like: SSAValue) -> list[SSAValue]:
         unsigned = self.cast == CastAttr(Cast.CAST_UNSIGNED) or self.name.endswith("_unsigned")
         return [body.cast(value, like.type, unsigned) for value in values]
 
-    def multiply_and_add(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def multiply_and_add(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         """`old + a * b`. A quantised op's last two inputs are the zero points of `a` and `b`."""
         a, b, *zero_points = self.converted(body, elements, old)
         if zero_points:
@@ -126,7 +126,7 @@ def _parse_options(parser: Parser) -> dict[str, Attribute]:
 def _maps(
     loops: str, operands: Sequence[str], first: dict[str, AffineExpr] | None = None
 ) -> tuple[AffineMap, ...]:
-    """A map for each operand, whose axes are named by the loops' letters. `first` overrides the first's."""
+    """A map for each operand, whose axes are named by loop letters. `first` overrides operand 0's."""
     plain = {letter: AffineExpr.dimension(position) for position, letter in enumerate(loops)}
     tables = [plain | (first or {})] + [plain] * (len(operands) - 1)
     return tuple(
@@ -164,7 +164,7 @@ class Contraction(NamedOp, ABC):
         maps = ArrayAttr(AffineMapAttr(map) for map in self.maps())
         return named(name, self.inputs, self.outputs, **(self.properties | {"indexing_maps": maps}))
 
-    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def compute(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         if not self.FORMULA and len(elements) != 2:
             raise VerifyException(f"{self.name} takes 2 inputs, but has {len(elements)}")
         return self.multiply_and_add(body, elements, old)
@@ -193,11 +193,11 @@ CONTRACTIONS = {
 SPATIAL_AXES = "dhw"
 
 
-class Window(NamedOp, ABC):
+class SlidingWindowOp(NamedOp, ABC):
     """A convolution or a pooling. Along each spatial axis, output position `o` and window position
     `k` read the input at `o * stride + k * dilation`. The op's name gives the operands' layouts."""
 
-    LAYOUTS: ClassVar[tuple[str, str, str]]  # Of the input, the window and the output.
+    LAYOUTS: ClassVar[tuple[str, str, str]]  # The axes of the input, the window and the output.
     POOLING: ClassVar[str | None]  # The function that combines elements; a convolution has none.
 
     strides = opt_prop_def(DenseIntElementsAttr)
@@ -216,7 +216,7 @@ class Window(NamedOp, ABC):
         zero_points = ["", ""] if self.name.endswith("_q") else []
         return _maps(loops, [image, window, *zero_points, output], sliding)
 
-    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def compute(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         if self.POOLING is None:
             return self.multiply_and_add(body, elements, old)
         return body.apply(self.POOLING, old, *self.converted(body, elements[:1], old))
@@ -267,7 +267,7 @@ class Elementwise(NamedOp, ABC):
     def default_maps(self) -> tuple[AffineMap, ...]:
         return (AffineMap.identity(len(shape_of(self.operands[-1].type))),) * len(self.operands)
 
-    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def compute(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         return body.apply(self.FUNCTION, *elements)
 
     def successor(self) -> NamedOp | None:
@@ -295,7 +295,7 @@ class ElementwiseOp(Elementwise):
 
     kind = prop_def(ElementwiseKindAttr)
 
-    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def compute(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         return body.apply(self.kind.data.value, *elements)
 
     @classmethod
@@ -326,7 +326,7 @@ class Elemwise(NamedOp, ABC):
         whole, scalar = AffineMap.identity(rank), AffineMap(rank, 0, ())
         return tuple(whole if shape_of(type) else scalar for type in self.operand_types)
 
-    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def compute(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         return body.apply(
             self.fun.data.value if self.fun else self.DEFAULT, *self.converted(body, elements, old)
         )
@@ -347,7 +347,7 @@ class CopyOp(NamedOp):
     def default_maps(self) -> tuple[AffineMap, ...]:
         return (AffineMap.identity(len(shape_of(self.operands[-1].type))),) * 2
 
-    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def compute(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         return self.converted(body, elements, old)[0]
 
 
@@ -364,7 +364,7 @@ class FillOp(NamedOp):
         rank = len(shape_of(self.operands[-1].type))
         return AffineMap(rank, 0, ()), AffineMap.identity(rank)
 
-    def compute(self, body: Body, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
+    def compute(self, body: BodyBuilder, elements: Sequence[SSAValue], old: SSAValue) -> SSAValue:
         return self.converted(body, elements, old)[0]
 
 
@@ -387,13 +387,16 @@ def _all_ops() -> list[type[NamedOp]]:
         _define("elemwise_binary", Elemwise, DEFAULT="add"),
     ]
     for name in CONVOLUTIONS.split():
-        ops.append(_define(name, Window, LAYOUTS=_convolution_layouts(name), POOLING=None))
+        ops.append(_define(name, SlidingWindowOp, LAYOUTS=_convolution_layouts(name), POOLING=None))
     for image, functions in POOLINGS.items():
         layouts = image, "".join(axis for axis in image if axis in SPATIAL_AXES), image
         for name in functions.split():
             ops.append(
                 _define(
-                    f"pooling_{image}_{name}", Window, LAYOUTS=layouts, POOLING=FULL_NAMES.get(name, name)
+                    f"pooling_{image}_{name}",
+                    SlidingWindowOp,
+                    LAYOUTS=layouts,
+                    POOLING=FULL_NAMES.get(name, name),
                 )
             )
     return ops

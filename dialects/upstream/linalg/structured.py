@@ -65,7 +65,7 @@ class PureOnTensors(RecursiveMemoryEffect):
 
 
 def verify_destinations(op: Operation, outputs: Sequence[SSAValue]) -> None:
-    """The rules of every op that is given its destinations, structured or not."""
+    """Check the rules of every destination-style op, structured or not."""
     if not outputs or not all(isinstance(output.type, TensorType | MemRefType) for output in outputs):
         raise VerifyException("`outs` must hold ranked tensors or memrefs")
     if len({type(t) for t in op.operand_types if isinstance(t, TensorType | MemRefType)}) > 1:
@@ -135,7 +135,7 @@ class StructuredOp(IRDLOperation, ABC):
             raise VerifyException(problem)
 
     def misfit(self, extents: Sequence[int], shapes: Sequence[Sequence[int]]) -> str | None:
-        """Why operands of these shapes don't fit loops of these extents, if they don't."""
+        """The reason why operands of these shapes do not fit loops of these extents, or None if they do."""
         for number, (map, shape) in enumerate(zip(self.maps(), shapes)):
             for axis, (expression, extent) in enumerate(zip(map.results, shape)):
                 used = [extents[loop] for loop in expression.used_dims()]
@@ -204,7 +204,7 @@ def _span(expression: AffineExpr, extents: Sequence[int]) -> tuple[int, int]:
 
 
 def take_properties(op: Operation, attributes: dict[str, Attribute]) -> None:
-    """Upstream's custom forms mix properties and attributes in one dictionary: sort them out."""
+    """Sort the entries of one dictionary, as upstream's custom forms have, into properties and attributes."""
     assert isinstance(op, IRDLOperation)
     known = op.get_irdl_definition().properties
     for name, value in attributes.items():

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from math import isfinite
+from math import isfinite, nan
 from typing import Any
 
 from xdsl.dialects.builtin import (
@@ -21,16 +21,18 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute
 
 from ....dialects.tile.functions import COMPARISONS, identity
-from ....hardware.formats import Format
+from ....hardware.dtypes import DTYPES, FP8_OVERFLOWS, DType
 from .integers import at_least_zero, bounds, floordiv, mod, never_negative, within
 from .nodes import (
     BOOL,
+    F32,
     FALSE,
     INT,
     ONE,
     TRUE,
     ZERO,
     Apply,
+    Axis,
     Check,
     Complaint,
     Const,
@@ -53,40 +55,40 @@ _MAX_FACTOR = 2**31
 _MAX_TERMS = 16
 
 
-def element_type(format: Format) -> Attribute:
-    if format.is_float:
-        return _FLOATS[format.name]
-    if format == BOOL:
+def element_type(dtype: DType) -> Attribute:
+    if dtype.is_float:
+        return _FLOATS[dtype.name]
+    if dtype == BOOL:
         return i1
     return IntegerType(
-        8 * format.bytes, Signedness.UNSIGNED if format.kind == "unsigned" else Signedness.SIGNLESS
+        8 * dtype.bytes, Signedness.UNSIGNED if dtype.kind == "unsigned" else Signedness.SIGNLESS
     )
 
 
-def constant(value: float, format: Format) -> Node:
-    if format.is_float:
-        type = _ROUNDED.get(format.name)
-        return Const(format, FloatAttr(float(value), type).value.data if type else float(value))
-    if format == BOOL:
+def constant(value: float, dtype: DType) -> Node:
+    if dtype.is_float:
+        type = _ROUNDED.get(dtype.name)
+        return Const(dtype, FloatAttr(float(value), type).value.data if type else float(value))
+    if dtype == BOOL:
         return TRUE if value else FALSE
-    span = 2 ** (8 * format.bytes)
-    lowest = -span // 2 if format.kind == "signed" else 0
-    return Const(format, (int(value) - lowest) % span + lowest)
+    span = 2 ** (8 * dtype.bytes)
+    lowest = -span // 2 if dtype.kind == "signed" else 0
+    return Const(dtype, (int(value) - lowest) % span + lowest)
 
 
-def neutral(combiner: str, format: Format) -> Node:
-    return constant(identity(combiner, format.kind, format.bytes), format)
+def neutral(combiner: str, dtype: DType) -> Node:
+    return constant(identity(combiner, dtype.kind, dtype.bytes), dtype)
 
 
-def is_wider(format: Format, than: Format) -> bool:
-    """Whether it holds every value of another format, of its own kind."""
-    fits = format.kind == than.kind or (format.kind, than.kind) == ("signed", "unsigned")
-    return fits and format.bytes > than.bytes
+def is_wider(dtype: DType, than: DType) -> bool:
+    """Whether it holds every value of another dtype, of its own kind."""
+    fits = dtype.kind == than.kind or (dtype.kind, than.kind) == ("signed", "unsigned")
+    return fits and dtype.bytes > than.bytes
 
 
 def unwidened(node: Node) -> Node:
     """The narrowest value that this one is an exact conversion of."""
-    while is_call(node, "convert") and is_wider(node.format, node.operands[0].format):
+    while is_call(node, "convert") and is_wider(node.dtype, node.operands[0].dtype):
         node = node.operands[0]
     return node
 
@@ -96,26 +98,39 @@ def _chooses_constants(node: Node) -> bool:
     return is_call(node, "select") and all(isinstance(x, Const) for x in node.operands[1:])
 
 
-def convert(node: Node, format: Format) -> Node:
-    if node.format == format:
+def convert(node: Node, dtype: DType) -> Node:
+    if node.dtype == dtype:
         return node
     node = unwidened(node)
-    if node.format == format:
+    if node.dtype == dtype:
         return node
     value = known(node)
-    if value is not None and (format.name in _ROUNDED or not (format.is_float or node.format.is_float)):
-        return constant(value, format)
-    if _chooses_constants(node) and not (node.format.is_float and format.name not in _ROUNDED):
-        return select(node.operands[0], *(convert(x, format) for x in node.operands[1:]))
-    return Apply(format, "convert", node)
+    if value is not None and (dtype.name in _ROUNDED or not (dtype.is_float or node.dtype.is_float)):
+        return constant(value, dtype)
+    if _chooses_constants(node) and not (node.dtype.is_float and dtype.name not in _ROUNDED):
+        return select(node.operands[0], *(convert(x, dtype) for x in node.operands[1:]))
+    return Apply(dtype, "convert", node)
 
 
-def bitcast(node: Node, format: Format) -> Node:
-    return node if node.format == format else Apply(format, "bitcast", node)
+def bitcast(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else Apply(dtype, "bitcast", node)
+
+
+def overflowing(node: Node, dtype: DType) -> Node:
+    """Upstream's rounding to an 8-bit float: past the range, an infinity, or NaN if the dtype has none."""
+    if unwidened(node).dtype == dtype:
+        return unwidened(node)
+    wide = node if node.dtype.bytes == 8 else convert(node, F32)
+    size, limit = apply("abs", wide), constant(FP8_OVERFLOWS[dtype.name], wide.dtype)
+    if dtype.name == "f8E4M3FN":
+        return convert(select(apply("gt", size, limit), constant(nan, wide.dtype), wide), dtype)
+    byte = DTYPES["ui8"]  # The infinity's code follows the largest value's.
+    step = convert(apply("ge", size, limit), byte)
+    return bitcast(apply("add", bitcast(convert(wide, dtype), byte), step), dtype)
 
 
 def _is_index(node: Node) -> bool:
-    if node.format != INT or node.tensors or len(node.terms) > _MAX_TERMS:
+    if node.dtype != INT or node.tensors or len(node.terms) > _MAX_TERMS:
         return False
     low, high = bounds(node, _MULTIPLIED_EXTENT)
     return max(-low, high) < 2**62 and all(abs(x) <= _MAX_FACTOR for atoms, x in node.terms.items() if atoms)
@@ -153,23 +168,23 @@ def _on_bools(function: str, a: Node, b: Node) -> Node | None:
 def apply(function: str, *operands: Node) -> Node:
     if function == "select":
         return select(*operands)
-    format = operands[0].format
-    result = BOOL if function in (*COMPARISONS, "inside") else format
-    if function == "not" and format == BOOL:
+    dtype = operands[0].dtype
+    result = BOOL if function in (*COMPARISONS, "inside") else dtype
+    if function == "not" and dtype == BOOL:
         return negation(*operands)
     if function == "inside":
         return Apply(BOOL, function, *operands)
     values = [known(x) for x in operands]
-    if None not in values and (format.name in _ROUNDED or format.kind in ("signed", "unsigned")):
+    if None not in values and (dtype.name in _ROUNDED or dtype.kind in ("signed", "unsigned")):
         if function in _FOLDS:
             return constant(_FOLDS[function](*values), result)
-        if function == "div" and format.is_float and values[1] and isfinite(values[1]):
-            return constant(values[0] / values[1], format)
+        if function == "div" and dtype.is_float and values[1] and isfinite(values[1]):
+            return constant(values[0] / values[1], dtype)
     if function in COMPARISONS and _chooses_constants(operands[0]) and values[1] is not None:
         condition, *choices = operands[0].operands
         return select(condition, *(apply(function, x, operands[1]) for x in choices))
     if len(operands) == 2:
-        if format == BOOL and (folded := _on_bools(function, *operands)):
+        if dtype == BOOL and (folded := _on_bools(function, *operands)):
             return folded
         if all(map(_is_index, operands)) and (folded := _on_indices(function, *operands)):
             return folded
@@ -191,15 +206,25 @@ def negation(condition: Node) -> Node:
 def select(condition: Node, then: Node, otherwise: Node) -> Node:
     if isinstance(condition, Const) or then is otherwise:
         return otherwise if condition is FALSE else then
-    if then.format == BOOL and isinstance(otherwise, Const):
+    if then.dtype == BOOL and isinstance(otherwise, Const):
         return apply("and", condition, then) if otherwise is FALSE else apply("or", negation(condition), then)
-    if then.format == BOOL and isinstance(then, Const):
+    if then.dtype == BOOL and isinstance(then, Const):
         return select(negation(condition), otherwise, then)
+    # `i >= 1 ? f(i) : f(0)`, as when a difference is taken after a first element has been put in front.
+    if (
+        is_call(condition, "ge")
+        and condition.operands[1] is ZERO
+        and _is_index(then)
+        and _is_index(otherwise)
+    ):
+        position = condition.operands[0] + 1
+        if isinstance(position, Axis) and all(position in atoms for atoms in (then - otherwise).terms):
+            return then
     # How exporters broadcast a `?` axis: `n == 1 ? 0 : i`. That is `i`, if `i` is below `n` anyway.
     broadcasts = then is ZERO and is_call(condition, "eq") and condition.operands[1] is ONE
     if broadcasts and within(otherwise, condition.operands[0]):
         return otherwise
-    return Apply(then.format, "select", condition, then, otherwise)
+    return Apply(then.dtype, "select", condition, then, otherwise)
 
 
 def conjuncts(condition: Node) -> list[Node]:
@@ -222,12 +247,12 @@ def in_range(indices: Sequence[Node], shape: Sequence[Node]) -> Node:
 
 def read(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:
     if guard is FALSE or ZERO in tensor.shape:
-        return constant(0, tensor.format)
+        return constant(0, tensor.dtype)
     indices = [ZERO if extent is ONE else at for at, extent in zip(indices, tensor.shape, strict=True)]
     if guard is not TRUE and in_range(indices, tensor.shape) is TRUE:
         guard = TRUE
-    return Read(tensor.format, tensor, guard, *indices)
+    return Read(tensor.dtype, tensor, guard, *indices)
 
 
 def check(value: Node, condition: Node, complaint: Complaint) -> Node:
-    return value if condition is TRUE else Check(value.format, complaint, value, condition)
+    return value if condition is TRUE else Check(value.dtype, complaint, value, condition)

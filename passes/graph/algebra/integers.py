@@ -60,7 +60,7 @@ def _bounds(node: Node, largest: int) -> tuple[float, float]:
             return 0, max(0, d - 1)
         if c >= 0 and a > -inf and b < inf:
             return (a // c, b // c) if c == d > 0 else (min(a, 0), max(b, 0))
-    if is_call(node, "convert") and node.operands[0].format == BOOL:
+    if is_call(node, "convert") and node.operands[0].dtype == BOOL:
         return 0, 1
     return -inf, inf
 
@@ -167,6 +167,8 @@ def floordiv(node: Node, divisor: Node) -> Node:
         return quotient + floordiv(digits[0], index(known(divisor) // digits[1]))
     if is_call(rest, "floordiv") and never_negative(rest.operands[1]):
         return quotient + floordiv(rest.operands[0], rest.operands[1] * divisor)
+    if is_call(rest, "mod") and (count := exact_quotient(rest.operands[1], divisor)) and known(count):
+        return quotient + mod(floordiv(rest.operands[0], divisor), count)
     return quotient + Apply(INT, "floordiv", rest, divisor)
 
 

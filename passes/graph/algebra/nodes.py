@@ -11,11 +11,11 @@ from zlib import crc32
 
 from xdsl.ir import Attribute, Operation
 
-from ....hardware.formats import FORMATS, Format
+from ....hardware.dtypes import DTYPES, DType
 
-INT = FORMATS["i64"]
-"""The format of indices. Upstream's `index` is the same thing here."""
-BOOL, F32 = FORMATS["i1"], FORMATS["f32"]
+INT = DTYPES["i64"]
+"""The dtype of indices. Upstream's `index` is the same thing here."""
+BOOL, F32 = DTYPES["i1"], DTYPES["f32"]
 
 Terms = Mapping[tuple["Node", ...], int]
 """A polynomial: each product of atoms, with its coefficient. The constant term is the empty product."""
@@ -26,7 +26,7 @@ _INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 class Node:
     """One scalar, as a function of its free axes. `+`, `-` and `*` are for indices only."""
 
-    format: Format
+    dtype: DType
     detail: Any
     """What tells the node from others of its class with the same operands."""
     operands: tuple[Node, ...]
@@ -42,17 +42,17 @@ class Node:
     order: int
     """A sort key that depends only on the formula, so that output is the same from run to run."""
 
-    def __new__(cls, format: Format, detail: Any, *operands: Node) -> Self:
-        key = (cls, format.name, repr(detail) if cls is Const else detail, operands)
+    def __new__(cls, dtype: DType, detail: Any, *operands: Node) -> Self:
+        key = (cls, dtype.name, repr(detail) if cls is Const else detail, operands)
         if (node := _INTERNED.get(key)) is None:
             node = super().__new__(cls)
-            node.format, node.detail, node.operands = format, detail, operands
+            node.dtype, node.detail, node.operands = dtype, detail, operands
             node.axes = frozenset().union(*(x.axes for x in operands))
             node.tensors = frozenset().union(*(x.tensors for x in operands))
             kind = detail if cls is Apply else cls.__name__
             node.kinds = frozenset([kind]).union(*(x.kinds for x in operands))
             node.depth = 1 + max((x.depth for x in operands), default=0)
-            own = crc32(f"{cls.__name__} {format.name} {detail}".encode())
+            own = crc32(f"{cls.__name__} {dtype.name} {detail}".encode())
             node.order = hash((own, *(x.order for x in operands)))
             node.ranges = {}
             node.finish()
@@ -147,7 +147,7 @@ class Apply(Node):
 
 
 class Times(Node):
-    """Two operands of one format, multiplied in the node's own. Under a sum it is a `tile.matmul`."""
+    """Two operands of one dtype, multiplied in the node's own. Under a sum it is a `tile.matmul`."""
 
 
 class Read(Node):
@@ -167,6 +167,8 @@ class Read(Node):
 
     def finish(self) -> None:
         self.tensors |= {self.tensor}
+        self.windows: dict[frozenset[Axis], Any] = {}
+        """What `windows.window` has found."""
 
 
 @dataclass(frozen=True)
@@ -325,11 +327,13 @@ class Tensor:
     number: int
     shape: tuple[Node, ...]
     element: Attribute
-    format: Format
+    dtype: DType
     op: Operation
     body: Node | None = None
     strides: tuple[Node, ...] | None = None
     """Those of an argument. Whatever the plan allocates is dense."""
+    zero_padded: bool = False
+    """Whether its rows are longer than the axis that they are read along, and hold zeros past its end."""
 
     def __repr__(self) -> str:
         return f"t{self.number}"

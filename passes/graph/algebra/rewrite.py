@@ -63,9 +63,9 @@ def rebuild(node: Node, operands: Sequence[Node]) -> Node:
         case Sum():
             return recombine(total(product(atoms) * factor for atoms, factor in node.terms_over(operands)))
         case Apply(function="convert"):
-            return convert(operands[0], node.format)
+            return convert(operands[0], node.dtype)
         case Apply(function="bitcast"):
-            return bitcast(operands[0], node.format)
+            return bitcast(operands[0], node.dtype)
         case Apply():
             return apply(node.function, *operands)
         case Read():
@@ -74,7 +74,7 @@ def rebuild(node: Node, operands: Sequence[Node]) -> Node:
             return check(operands[0], operands[1], node.detail)
         case Reduce():
             return reduce(node.combiner, operands[:-1], operands[-1])
-    return type(node)(node.format, node.detail, *operands)
+    return type(node)(node.dtype, node.detail, *operands)
 
 
 def transform(
@@ -123,11 +123,11 @@ def _named(bound: Sequence[Axis], free: Iterable[Axis]) -> tuple[Axis, ...]:
 def reduce(combiner: str, over: Sequence[Node], body: Node) -> Node:
     bound = axes_among(over)
     if any(axis.extent is ZERO for axis in bound):
-        return neutral(combiner, body.format)
+        return neutral(combiner, body.dtype)
     if not bound:
         return body
     named = _named(bound, body.axes - set(bound))
-    return Reduce(body.format, (combiner, len(bound)), *named, *substitute([body], dict(zip(bound, named))))
+    return Reduce(body.dtype, (combiner, len(bound)), *named, *substitute([body], dict(zip(bound, named))))
 
 
 def guarded(root: Node, guard: Node) -> Node:

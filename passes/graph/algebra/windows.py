@@ -5,6 +5,7 @@ past the end then read zeros and write nothing, with no mask. A guard such as `1
 """
 
 from collections.abc import Sequence, Set
+from math import prod
 from typing import NamedTuple
 
 from .build import apply, conjuncts
@@ -33,18 +34,27 @@ def innermost_first(access: Read) -> list[Axis]:
     """The axes of an access, by how far a step along each moves in a row-major tensor."""
     order: list[Axis] = []
     for at in reversed(access.indices):
-        steps = (linear(at) or ({}, ZERO))[0]
-        order += sorted(in_order(at.axes), key=lambda axis: abs(estimate(steps.get(axis, ONE))))
+        steps: dict[Axis, int] = {}
+        for atoms, factor in at.terms.items():
+            step = abs(factor) * prod(abs(estimate(atom)) for atom in atoms if not atom.axes)
+            steps |= {axis: min(step, steps.get(axis, step)) for atom in atoms for axis in atom.axes}
+        order += sorted(in_order(at.axes), key=steps.__getitem__)
     return list(dict.fromkeys(order))
 
 
 def window(access: Read, tiled: Set[Axis]) -> Window | None:
     """How to reach the elements when the `tiled` axes span tiles and the others are scalars."""
+    if (key := frozenset(tiled & access.axes)) not in access.windows:
+        access.windows[key] = _window(access, key)
+    return access.windows[key]
+
+
+def _window(access: Read, tiled: Set[Axis]) -> Window | None:
     tensor, indices = access.tensor, access.indices
     strides = tensor.strides or dense_strides(tensor.shape)
     own = tuple(map(Dimension, tensor.shape, strides, indices))
     moving = [dimension for dimension in own if dimension.at.axes]
-    whole = all(isinstance(x.at, Axis) and x.at.extent is x.size for x in moving)
+    whole = all(isinstance(x.at, Axis) and (x.at.extent is x.size or tensor.zero_padded) for x in moving)
     if whole and len({x.at for x in moving}) == len(moving):
         return Window(own, None)
     if found := _by_axes(access, own, tiled):

@@ -4,7 +4,7 @@
 | --- | --- |
 | `values` | scopes, and formulas' arithmetic on scalars and tiles |
 | `memory` | loads, stores, gathers and checks |
-| `loops`, `reductions` | loops over axes; reductions, products, and sums that follow a running maximum |
+| `loops`, `reductions` | loops over axes; reductions, matmuls, and sums that follow a running maximum |
 | `kernel`, `host` | one `tile.grid`; the function around them |
 """
 

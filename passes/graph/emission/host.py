@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from xdsl.dialects import func
@@ -14,36 +14,44 @@ from xdsl.rewriter import InsertPoint
 
 from ....dialects import host, tile
 from ....dialects.builder import Builder
-from ....dialects.levels import architecture_of
-from ....hardware.architectures import MAX_EXTENT, architecture
-from ...options import Options
+from ....hardware.architectures import MAX_EXTENT, Architecture
 from ...tile.specialise import fork
 from ..algebra.build import all_of, apply, read
 from ..algebra.integers import at_least_zero
 from ..algebra.nodes import ONE, TRUE, Complaint, Node, Reduce, Symbol, Tensor, dense_strides, known
 from ..algebra.rewrite import find
 from ..algebra.windows import Window
-from ..fusion.axes import share_rows
-from ..fusion.vectors import with_a_row
-from ..plan import Allocate, Block, Branch, Kernel, Loop, Plan, Require, While
-from ..tiling import Tiling, tilings
+from ..plan import (
+    Allocate,
+    Block,
+    Branch,
+    Kernel,
+    Launch,
+    Loop,
+    Plan,
+    Require,
+    Step,
+    Variants,
+    While,
+    launches_in,
+)
+from ..scheduling.search import plain_launch
+from ..scheduling.workload import Sample
 from .kernel import grid_of
 from .loops import repeat
 from .values import Bindings, Scope, Values
-
-Tiler = Callable[[Kernel], list[Tiling]]
 
 
 class Host(Values):
     """Emits one block of the plan. It sees what the blocks around it have made."""
 
-    def __init__(self, plan: Plan, tiler: Tiler, builder: Builder, outer: Host | None = None) -> None:
+    def __init__(self, plan: Plan, target: Architecture, builder: Builder, outer: Host | None = None) -> None:
         self.made: ChainMap[Hashable, SSAValue] = outer.made.new_child() if outer else ChainMap()
         super().__init__(Scope(builder), self.made)  # pyright: ignore[reportArgumentType]
-        self.plan, self.tiler, self.builder = plan, tiler, builder
+        self.plan, self.target, self.builder = plan, target, builder
 
     def inner(self, builder: Builder) -> Host:
-        return Host(self.plan, self.tiler, builder, self)
+        return Host(self.plan, self.target, builder, self)
 
     def bind(self, symbols: Sequence[Symbol], values: Sequence[SSAValue]) -> None:
         self.done.update((self.key(symbol, {}), value) for symbol, value in zip(symbols, values))
@@ -54,14 +62,20 @@ class Host(Values):
             return (builder.stride if is_stride else builder.dim)(self.made[argument], axis)
         return super().make(node, bindings, builder)
 
+    def _allocated(self, shape: Sequence[Node], element: Attribute, zeroed: bool) -> SSAValue:
+        sizes = [self.scalar(extent) for extent in shape if known(extent) is None]
+        return self.builder.value(
+            host.AllocOp(tile.ViewType(list(map(known, shape)), element), sizes, zeroed)
+        )
+
+    def zeros(self, shape: Sequence[Node], element: Attribute) -> SSAValue:
+        return self._allocated(shape, element, zeroed=True)
+
     def buffer(self, tensor: Tensor) -> SSAValue:
+        if tensor in self.plan.constants and tensor not in self.made:
+            self.made[tensor] = self.builder.value(host.ConstantOp(self.plan.constants[tensor]))
         if tensor not in self.made:
-            if tensor in self.plan.constants:
-                op = host.ConstantOp(self.plan.constants[tensor])
-            else:
-                type = tile.ViewType([known(extent) for extent in tensor.shape], tensor.element)
-                op = host.AllocOp(type, [self.scalar(x) for x in tensor.shape if known(x) is None])
-            self.made[tensor] = self.builder.value(op)
+            self.made[tensor] = self._allocated(tensor.shape, tensor.element, zeroed=False)
         return self.made[tensor]
 
     def view(self, tensor: Tensor, window: Window) -> SSAValue:
@@ -90,7 +104,7 @@ class Host(Values):
                 self.inner(builder),
                 replace(argument, strides=None, body=read(argument, argument.indices)),
             )
-            inner.launch(Kernel.storing(duplicate))
+            inner.launch(plain_launch(Kernel.storing(duplicate), self.target, Sample())[0])
             return [inner.buffer(duplicate)]
 
         if (argument, "dense") not in self.made:
@@ -107,22 +121,28 @@ class Host(Values):
             op.location = complaint.op.location
             self.builder.insert(op)
 
-    def launch(self, kernel: Kernel) -> None:
-        self.builder.location = kernel.op.location
-        kernel = with_a_row(share_rows(kernel))
-        for axis in (*kernel.axes, *(axis for node in find(Reduce, kernel.values) for axis in node.bound)):
+    def launch(self, launch: Launch) -> None:
+        self._prepare([launch])
+        self.builder.insert(grid_of(launch, self, self.builder))
+
+    def _prepare(self, steps: Sequence[Launch | Variants]) -> None:
+        """Check the extents of a kernel's launches, and allocate what the last of them writes."""
+        for kernel, _ in (part for launch in launches_in(steps[-1:]) for part in launch.parts):
+            self.builder.location = kernel.op.location
             message = (
                 f"axes that {kernel.op.name} treats as one may hold at most {MAX_EXTENT} elements together"
             )
-            self.require(at_least_zero(axis.extent * -1 + MAX_EXTENT), Complaint(message, kernel.op))
-        for store in kernel.stores:
-            self.buffer(store.place.tensor)
-        choices, emitter = self.tiler(kernel), self
-        if len(choices) > 1 and choices[-1].products:
-            emitter = self._for_likely_arrays(
-                self.builder.insert(grid_of(kernel, choices[-1], self, self.builder))
-            )
-        emitter._variants(kernel, choices)
+            for axis in (*kernel.axes, *(x for node in find(Reduce, kernel.values) for x in node.bound)):
+                self.require(at_least_zero(axis.extent * -1 + MAX_EXTENT), Complaint(message, kernel.op))
+            for store in kernel.stores:
+                self.buffer(store.place.tensor)
+
+    def _variants(self, step: Variants) -> None:
+        (*_, (_, last)), emitter = step.cases, self
+        self._prepare(last)
+        if len(last) == 1 and isinstance(last[0], Launch) and last[0].parts[0].tiling.matmuls:
+            emitter = self._for_likely_arrays(self.builder.insert(grid_of(last[0], self, self.builder)))
+        emitter._cases(step.cases)
 
     def _for_likely_arrays(self, general: tile.GridOp) -> Host:
         """Leave arrays with odd strides to one kernel, rather than compile each variant twice."""
@@ -131,22 +151,23 @@ class Host(Values):
         inner.made.update((key, assumed[view]) for key, view in self.made.items() if view in assumed)
         return inner
 
-    def _variants(self, kernel: Kernel, choices: Sequence[Tiling]) -> Sequence[SSAValue]:
-        first, *others = choices
-        if first.condition is TRUE or not others:
-            self.builder.insert(grid_of(kernel, first, self, self.builder))
-            return ()
+    def _cases(self, cases: Sequence[tuple[Node, Sequence[Step]]]) -> Sequence[SSAValue]:
+        (condition, steps), *others = cases
+        if condition is TRUE or not others:
+            return self.run(Block(list(steps)))
         return self.builder.branch(
-            self.scalar(first.condition),
-            lambda builder: self.inner(builder)._variants(kernel, [first]),
-            lambda builder: self.inner(builder)._variants(kernel, others),
+            self.scalar(condition),
+            lambda builder: self.inner(builder).run(Block(list(steps))),
+            lambda builder: self.inner(builder)._cases(others),
         )
 
     def run(self, block: Block) -> list[SSAValue]:
         for step in block.steps:
             match step:
-                case Kernel():
+                case Launch():
                     self.launch(step)
+                case Variants():
+                    self._variants(step)
                 case Require():
                     self.require(*step)
                 case Allocate():
@@ -191,18 +212,17 @@ class Host(Values):
         self.bind(step.results, results)
 
 
-def _view_type(type: Attribute) -> Attribute:
+def view_type(type: Attribute) -> Attribute:
     if not isinstance(type, TensorType | MemRefType):
         return type
     return tile.ViewType([None if x == DYNAMIC_INDEX else x for x in type.get_shape()], type.element_type)
 
 
-def emit(plan: Plan, function: func.FuncOp, options: Options) -> func.FuncOp:
+def emit(plan: Plan, function: func.FuncOp, target: Architecture) -> func.FuncOp:
     """The function at the `tile` level."""
-    target = architecture(options.arch) if options.arch else architecture_of(function)
-    block = IRBlock(arg_types=map(_view_type, function.function_type.inputs))
+    block = IRBlock(arg_types=map(view_type, function.function_type.inputs))
     builder = Builder(InsertPoint.at_end(block), function.location)
-    emitter = Host(plan, lambda kernel: tilings(kernel, target, options), builder)
+    emitter = Host(plan, target, builder)
     for argument, value, original in zip(plan.arguments, block.args, function.args):
         value.name_hint = original.name_hint
         if isinstance(argument, Tensor):

@@ -1,83 +1,134 @@
 """One kernel as a `tile.grid`."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
+from math import prod
 
-from xdsl.ir import SSAValue
+from xdsl.dialects import scf
+from xdsl.ir import Block, Region, SSAValue
 
 from ....dialects import tile
 from ....dialects.builder import Builder
+from ....hardware.architectures import MAX_EXTENT
 from ..algebra.build import constant, neutral
-from ..algebra.integers import estimate
-from ..algebra.nodes import Axis, Node, Scan
-from ..algebra.rewrite import find
-from ..plan import Kernel
-from ..tiling import Tiling
+from ..algebra.integers import bounds, estimate, floordiv
+from ..algebra.nodes import Axis, Node, Read, Scan, index, known
+from ..algebra.rewrite import find, has_loop
+from ..naming import label_of
+from ..plan import Kernel, Launch, Part, Store
+from .look_back import WORD, LookBack, group_size
 from .memory import Surroundings
 from .reductions import Reductions
 from .values import Binding, Bindings, Scope, combine, is_tile
 
-_LABELS = {"Times": "matmul", "Scan": "scan", "Reduce": "reduce", "Fold": "fold"}
 
+def grid_of(launch: Launch, host: Surroundings, outside: Builder) -> tile.GridOp:
+    """The op, not yet in any block. The scalars and views that it needs are added to the plan.
 
-def grid_of(kernel: Kernel, tiling: Tiling, host: Surroundings, outside: Builder) -> tile.GridOp:
-    """The op, not yet in any block. The scalars and views that it needs are added to the plan."""
-    label = next(
-        (name for kind, name in _LABELS.items() if any(kind in x.kinds for x in kernel.values)), "map"
-    )
-    extents: list[Node | int] = [axis.extent for axis in tiling.grid] or [1]
-    if tiling.parts:
-        extents[-1] = sum(_width(part, tiling) for part in tiling.parts)
-    steps = [tiling.size(axis) for axis in tiling.grid] or [1]
+    The parts of a launch lie one after another along the grid's last axis. Matmuls share the other axes.
+    """
+    (kernel, tiling), *others = launch.parts
+    label = label_of(part.kernel for part in launch.parts)
+    shared = _shared_axes(launch.parts[0]) if others else tiling.grid
+    extents: list[Node | int] = [axis.extent for axis in shared]
+    steps = [tiling.size(axis) for axis in shared]
+    if others or not shared:
+        extents.append(sum(prod(_counts(part)) for part in launch.parts))
+        steps.append(1)
     limits, strides = (list(map(host.scalar, x)) for x in (extents, steps))
     grid = tile.GridOp(label, limits, strides, None, **tiling.overrides)
     grid.location = kernel.op.location
     builder = Builder(outside.at_end(grid.body.block).point, kernel.op.location)
-    _emit(tiling.parts or [kernel], tiling, host, grid.body.block.args, builder)
+    if others:
+        _choose_part(launch.parts, host, grid.body.block.args, builder)
+    else:
+        _emit(launch.parts[0], host, grid.body.block.args, builder)
     return grid
 
 
-def _width(part: Kernel, tiling: Tiling) -> int:
-    """How much of the grid's last axis a part takes: whole tiles."""
-    last = tiling.grid[-1]
-    (extent,) = (estimate(axis.extent) for axis in part.axes if axis.name == last.name)
-    return extent + -extent % tiling.size(last)
+def _shared_axes(part: Part) -> list[Axis]:
+    return part.tiling.grid[:-1] if part.tiling.matmuls else []
 
 
-def _emit(
-    parts: Sequence[Kernel], tiling: Tiling, host: Surroundings, point: Sequence[SSAValue], builder: Builder
+def _counts(part: Part) -> list[int]:
+    """The tiles along each of the grid's axes that a part has to itself."""
+    extents = {axis.name: estimate(axis.extent) for axis in part.kernel.axes}
+    own = part.tiling.grid[len(_shared_axes(part)) :]
+    return [-(-extents[axis.name] // part.tiling.size(axis)) for axis in own]
+
+
+def _choose_part(
+    parts: Sequence[Part], host: Surroundings, point: Sequence[SSAValue], builder: Builder
 ) -> Sequence[SSAValue]:
-    """Run the part in which a point of the grid lies."""
-    kernel, *others = parts
-    if others:
-        *outer, last = point
-        width = _width(kernel, tiling)
+    """Run the part in which a work tile lies."""
+    *shared, number = point
+    if len(parts) > 1:
+        first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        count = sum(prod(_counts(part)) for part in first)
         return builder.branch(
-            builder.apply("lt", last, width),
-            lambda builder: _emit([kernel], tiling, host, point, builder),
-            lambda builder: _emit(others, tiling, host, [*outer, builder.sub(last, width)], builder),
+            builder.apply("lt", number, count),
+            lambda builder: _choose_part(first, host, point, builder),
+            lambda builder: _choose_part(second, host, [*shared, builder.sub(number, count)], builder),
         )
-    root = Scope(builder)
-    emitter = Reductions(host, root, tiling)
-    emitter.origin = kernel.origin
-    bindings = {axis.name: emitter.binding(axis, at, root) for axis, at in zip(tiling.grid, point)}
-    _sweep(emitter, kernel, tiling.swept, bindings, root)
+    (part,), own = parts, list[SSAValue]()
+    for position, (axis, count) in enumerate(zip(part.tiling.grid[::-1], _counts(part)[::-1]), 1):
+        outermost = position == len(_counts(part))
+        own.insert(
+            0,
+            builder.mul(number if outermost else builder.apply("rem", number, count), part.tiling.size(axis)),
+        )
+        number = builder.apply("div", number, count)
+    _emit(part, host, [*shared, *own], Builder(builder.point, part.kernel.op.location))
     return ()
 
 
-def _sweep(
+def _emit(part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Builder) -> None:
+    (kernel, tiling), root = part, Scope(builder)
+    emitter = Reductions(host, root, tiling)
+    emitter.origin = kernel.origin
+    bindings = {axis.name: emitter.binding(axis, at, root) for axis, at in zip(tiling.grid, point)}
+    for axis, piece, length in kernel.splits:
+        start = builder.mul(bindings[piece.name].origin, length)
+        end = builder.add(start, length)
+        uneven = (known(axis.extent) or 1) % length != 0
+        emitter.pieces[axis] = start, builder.apply("min", end, host.scalar(axis.extent)) if uneven else end
+    if not tiling.matmuls:
+        _load_early(emitter, kernel, bindings)
+    if tiling.looks_back:
+        _scan_across_blocks(emitter, kernel, bindings, builder)
+    _loop_and_store(emitter, kernel, tiling.serial, bindings, root)
+
+
+def _load_early(emitter: Reductions, kernel: Kernel, bindings: Bindings) -> None:
+    """Start the largest loads outside loops ahead of every reduction: ptxas moves none past a barrier."""
+    tiling, loads = emitter.tiling, find(Read, kernel.values)
+    largest = max((tiling.elements(access.axes) for access in loads), default=0)
+    for access in loads if any(map(has_loop, kernel.values)) else ():
+        inner = [axis for axis in access.axes if axis not in tiling.grid]
+        ready = all(map(tiling.is_whole, inner)) and access.kinds.isdisjoint(
+            ("Reduce", "State", "Fold", "Scan")
+        )
+        if ready and tiling.elements(access.axes) == largest > 1:
+            emitter.value(
+                access, {**bindings, **{x.name: emitter.binding(x, None, emitter.root) for x in inner}}
+            )
+
+
+def _loop_and_store(
     emitter: Reductions, kernel: Kernel, axes: Sequence[Axis], bindings: Bindings, scope: Scope
 ) -> None:
     """Run through the axes that a block covers itself. A reduction comes before the loops that it serves."""
     emitter.prepare(kernel.values, bindings)
     if not axes:
+        for value in kernel.values if kernel.writes_in_place else ():
+            emitter.value(value, bindings)  # Every load comes before the first store.
         for store in kernel.stores:
-            maker = store.place.tensor.op if store.place.tensor in kernel.fused else kernel.op
-            emitter.store(store, bindings, Builder(scope.builder.point, maker.location))
+            _store(emitter, kernel, store, bindings, scope.builder)
         return
     scans = [scan for scan in find(Scan, kernel.values) if scan.axis is axes[0]]
     firsts = [
         emitter.spread(
-            neutral(scan.detail, scan.format) if scan.detail else constant(0, scan.format),
+            neutral(scan.detail, scan.dtype) if scan.detail else constant(0, scan.dtype),
             {},
             emitter.shape([axis for axis in kernel.axes if axis is not scan.axis], bindings),
             scope.builder,
@@ -87,10 +138,28 @@ def _sweep(
 
     def step(bindings: Bindings, scope: Scope, before: Sequence[SSAValue]) -> list[SSAValue]:
         lasts = [_scan(emitter, kernel, scan, last, bindings, scope) for scan, last in zip(scans, before)]
-        _sweep(emitter, kernel, axes[1:], bindings, scope)
+        _loop_and_store(emitter, kernel, axes[1:], bindings, scope)
         return lasts
 
     emitter.nest(axes[:1], bindings, scope, firsts, step)
+
+
+def _store(emitter: Reductions, kernel: Kernel, store: Store, bindings: Bindings, builder: Builder) -> None:
+    """What stays the same along an axis of the grid is stored by the first block along it."""
+    maker = store.place.tensor.op if store.place.tensor in kernel.fused else kernel.op
+    builder, tiling = Builder(builder.point, maker.location), emitter.tiling
+    axes = frozenset(kernel.axes) if store.combiner else store.place.axes | store.value.axes
+    names = {axis.name for axis in axes}
+    repeats = [x for x in tiling.grid if x.name not in names and not tiling.is_whole(x)]
+    if not repeats:
+        emitter.store(store, axes, bindings, builder)
+        return
+    tests = (builder.apply("eq", bindings[axis.name].origin, 0) for axis in repeats)
+    first, block = reduce(partial(builder.apply, "and"), tests), Block([scf.YieldOp()])
+    emitter.store(
+        store, axes, bindings, builder.at_start(block)
+    )  # What it needs is emitted ahead of the branch.
+    builder.insert(scf.IfOp(first, [], Region(block), Region()))
 
 
 def _scan(
@@ -110,3 +179,18 @@ def _scan(
     corner = [(extent - 1) * (axis == position) for axis, extent in enumerate(shape)]
     last = builder.value(tile.SliceOp(result, corner, [extent - at for extent, at in zip(shape, corner)]))
     return last if is_tile(before) else builder.value(tile.ExtractOp(last, before.type))
+
+
+def _scan_across_blocks(emitter: Reductions, kernel: Kernel, bindings: Bindings, builder: Builder) -> None:
+    (scan,), (*rows, axis) = find(Scan, kernel.values), emitter.tiling.grid
+    size = emitter.tiling.size(axis)
+    own = builder.value(tile.ScanOp(scan.detail, emitter.spread(scan.body, bindings, [size], builder), 0))
+    total = builder.value(
+        tile.ExtractOp(builder.value(tile.SliceOp(own, [size - 1], [1])), tile.element_of(own.type))
+    )
+    tiles = floordiv(axis.extent + (size - 1), index(size))
+    table = emitter.host.zeros([*(x.extent for x in rows), index(2), index(2), tiles], WORD)
+    group = group_size(-(-int(min(bounds(axis.extent)[1], MAX_EXTENT)) // size))
+    look_back = LookBack(table, [bindings[x.name].origin for x in rows], scan.detail, group)
+    before = look_back.before(builder, builder.apply("div", bindings[axis.name].origin, size), total)
+    emitter.done[emitter.key(scan, bindings)] = builder.apply(scan.detail, before, own)

@@ -9,7 +9,7 @@ from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
 from ..algebra.build import all_of
 from ..algebra.nodes import Axis, Fold, Node, Repeat
-from ..tiling import Tiling
+from ..plan import Tiling
 from .memory import Accesses, Surroundings
 from .values import Binding, Bindings, Scope, is_tile
 
@@ -20,6 +20,8 @@ class Loops(Accesses):
     def __init__(self, host: Surroundings, root: Scope, tiling: Tiling) -> None:
         super().__init__(host, root, tiling.rank)
         self.tiling = tiling
+        self.pieces: dict[Axis, tuple[SSAValue, SSAValue]] = {}
+        """For each axis that is split, where this block's piece starts and ends."""
 
     def make(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
         if isinstance(node, Fold):
@@ -32,7 +34,7 @@ class Loops(Accesses):
         tiled = axis in self.tiling.sizes
         position = self.tiling.positions.get(axis.name, 1) if tiled else None
         if origin is None or self.tiling.is_whole(axis):
-            origin, scope = self.scalar(0), self.root
+            origin, scope = self.pieces[axis][0] if axis in self.pieces else self.scalar(0), self.root
         return Binding(origin, scope, size, position, axis.extent)
 
     def nest(
@@ -50,8 +52,10 @@ class Loops(Accesses):
         inner = Scope(scope.builder.at_end(block), scope.depth + 1)
         inside = {**bindings, axis.name: self.binding(axis, block.args[0], inner)}
         inner.builder.insert(scf.YieldOp(*self.nest(rest, inside, inner, block.args[1:], body)))
-        limits = self.scalar(0), self.scalar(axis.extent), self.scalar(self.tiling.size(axis))
-        return scope.builder.insert(scf.ForOp(*limits, carried, block)).results
+        limits = self.pieces.get(axis) or (self.scalar(0), self.scalar(axis.extent))
+        return scope.builder.insert(
+            scf.ForOp(*limits, self.scalar(self.tiling.size(axis)), carried, block)
+        ).results
 
     def _fold(self, node: Fold, bindings: Bindings, builder: Builder) -> SSAValue:
         shape = self.shape(node.axes, bindings)

@@ -1,9 +1,9 @@
 """A kernel's accesses to memory, and its checks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Protocol
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 
 from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
@@ -20,6 +20,7 @@ class Surroundings(Protocol):
 
     def scalar(self, node: Node | int) -> SSAValue: ...
     def buffer(self, tensor: Tensor) -> SSAValue: ...
+    def zeros(self, shape: Sequence[Node], element: Attribute) -> SSAValue: ...
     def view(self, tensor: Tensor, window: Window) -> SSAValue: ...
 
 
@@ -27,7 +28,7 @@ def _is_for_host(node: Node) -> bool:
     """Whether it is one of the plan's scalars, or an integer that is made from them alone."""
     if node.axes or needs_kernel(node) or "State" in node.kinds or isinstance(node, Const):
         return False
-    return isinstance(node, Symbol) or not node.format.is_float
+    return isinstance(node, Symbol) or not node.dtype.is_float
 
 
 class Accesses(Values):
@@ -79,39 +80,43 @@ class Accesses(Values):
         return self.host.view(access.tensor, found), at, [x for x, _ in ordered], [x for _, x in ordered]
 
     def _named(
-        self, access: Read, bindings: Bindings, builder: Builder
+        self, access: Read, axes: Set[Axis], bindings: Bindings, builder: Builder
     ) -> tuple[list[SSAValue], SSAValue | None]:
         """The indices and the mask of a gather or a scatter."""
-        shape = self.shape(access.axes, bindings)
+        shape = self.shape(axes, bindings)
 
         def stretched(node: Node) -> SSAValue:
             value = self.value(node, bindings)
             return builder.broadcast(value, shape) if is_tile(value) else value
 
-        mask = all_of([access.guard, self.inside(access.axes, bindings)])
+        mask = all_of([access.guard, self.inside(axes, bindings)])
         return list(map(stretched, access.indices)), None if mask is TRUE else stretched(mask)
 
     def _load(self, access: Read, bindings: Bindings, builder: Builder) -> SSAValue:
         if (found := self._window(access, bindings)) is None:
-            indices, mask = self._named(access, bindings, builder)
+            indices, mask = self._named(access, access.axes, bindings, builder)
             shape = self.shape(access.axes, bindings)
             return builder.value(tile.GatherOp(self.host.buffer(access.tensor), indices, shape, mask))
         view, at, numbers, axes = self._placed(access, found, bindings)
         loaded = builder.value(tile.LoadOp(view, at, numbers, _extents(axes, bindings)))
         return builder.reshape(loaded, self.shape(axes, bindings))
 
-    def store(self, store: Store, bindings: Bindings, builder: Builder) -> None:
-        place, tensor = store.place, store.place.tensor
-        value = builder.broadcast(
-            self.typed(store.value, bindings, tensor.element), self.shape(place.axes, bindings)
-        )
-        found = self._window(place, bindings)
-        if found is None or found.dense or not found.exact:
-            indices, mask = self._named(place, bindings, builder)
-            builder.insert(tile.ScatterOp(value, self.host.buffer(tensor), indices, mask))
+    def store(self, store: Store, axes: Set[Axis], bindings: Bindings, builder: Builder) -> None:
+        """There is one write for each point of `axes`. Those of a scatter may go to the same place."""
+        (place, _, combiner), memory = store, self.host.buffer(store.place.tensor)
+        value = self.typed(store.value, bindings, place.tensor.element)
+        value, found = builder.broadcast(value, self.shape(axes, bindings)), self._window(place, bindings)
+        if found and found.exact and not found.dense and place.guard is TRUE and axes == place.axes:
+            view, at, numbers, own = self._placed(place, found, bindings)
+            builder.insert(
+                tile.StoreOp(builder.reshape(value, _extents(own, bindings)), view, at, numbers, combiner)
+            )
+            return
+        indices, mask = self._named(place, axes, bindings, builder)
+        if combiner:
+            builder.insert(tile.AtomicOp(combiner, value, memory, indices, mask, "relaxed"))
         else:
-            view, at, numbers, axes = self._placed(place, found, bindings)
-            builder.insert(tile.StoreOp(builder.reshape(value, _extents(axes, bindings)), view, at, numbers))
+            builder.insert(tile.ScatterOp(value, memory, indices, mask))
 
 
 def _extents(axes: Sequence[Axis], bindings: Bindings) -> list[int]:

@@ -1,4 +1,4 @@
-"""Reductions and products.
+"""Reductions and matmuls.
 
 Reductions over the same axes share one loop, if none needs another's result. A sum that needs a maximum only
 through `exp(s - max)` shares the loop too, and is rescaled as the maximum grows. For `softmax(q k) v` that is
@@ -16,11 +16,11 @@ from xdsl.ir import SSAValue
 
 from ....dialects import tile
 from ....dialects.builder import Builder
-from ....hardware.formats import FORMATS, Format
+from ....hardware.dtypes import DTYPES, DType
 from ..algebra.build import constant, convert, element_type, neutral, select, unwidened
 from ..algebra.integers import at_least_zero
+from ..algebra.matmuls import LOWEST, online_weight, unconverted
 from ..algebra.nodes import TRUE, Axis, Binder, Node, Reduce, State, Times, in_order, product
-from ..algebra.products import LOWEST, online_weight, unconverted
 from ..algebra.rewrite import find, reduce, replace
 from .loops import Loops
 from .values import Binding, Bindings, Scope, combine, is_tile
@@ -74,7 +74,7 @@ class Reductions(Loops):
 
 
 def _running(top: Reduce) -> State:
-    return State(top.format, f"max{top.order}", *in_order(top.axes), *top.bound)
+    return State(top.dtype, f"max{top.order}", *in_order(top.axes), *top.bound)
 
 
 class _Group:
@@ -87,29 +87,29 @@ class _Group:
         self.totals: dict[Reduce, Reduce] = {}
         """For each such maximum, the sum of the weights alone."""
         for node, (weight, top) in list(self.online.items()):
-            total = reduce("add", self.bound, convert(weight, node.format))
+            total = reduce("add", self.bound, convert(weight, node.dtype))
             assert isinstance(total, Reduce)
             self.online[self.totals.setdefault(top, total)] = weight, top
-        plain = [node for node in (*nodes, *self.totals.values()) if not self._is_product(node)]
+        plain = [node for node in (*nodes, *self.totals.values()) if not self._is_matmul(node)]
         self.nodes = list(dict.fromkeys([*plain, *nodes]))
         self.looped = not all(map(emitter.tiling.is_whole, self.bound))
         # Where nothing needs a running total, lanes keep their own and meet once, after the loop.
-        self.by_lane = self.looped and not self.online and not emitter.tiling.products
+        self.by_lane = self.looped and not self.online and not emitter.tiling.matmuls
         self.vanishing: list[Node] = []
         """Weights that are zero in the padding, because their scores are masked."""
 
-    def _is_product(self, node: Reduce) -> bool:
-        return self.emitter.tiling.products and isinstance(node.body, Times)
+    def _is_matmul(self, node: Reduce) -> bool:
+        return self.emitter.tiling.matmuls and isinstance(node.body, Times)
 
-    def _format(self, node: Reduce) -> Format:
-        """Products of narrow integers are summed in 32 bits, and wrap afterwards."""
-        return FORMATS["i32"] if self._is_product(node) and node.format.bytes < 4 else node.format
+    def _dtype(self, node: Reduce) -> DType:
+        """Matmuls of narrow integers accumulate in 32 bits, and wrap afterwards."""
+        return DTYPES["i32"] if self._is_matmul(node) and node.dtype.bytes < 4 else node.dtype
 
     def _first(self, node: Reduce, lanes: Bindings) -> SSAValue:
         """A running maximum starts finite, or scores of -inf would be shifted by -inf and give NaN."""
-        start = neutral(node.combiner, self._format(node))
+        start = neutral(node.combiner, self._dtype(node))
         if node in self.totals:
-            start = constant(LOWEST[node.format.name], node.format)
+            start = constant(LOWEST[node.dtype.name], node.dtype)
         shape = self.emitter.shape([*node.axes, *(self.bound if self.by_lane else ())], lanes)
         return self.emitter.spread(start, {}, shape, self.home.builder)
 
@@ -122,7 +122,7 @@ class _Group:
             results = {node: self._across_lanes(node, x, lanes, builder) for node, x in results.items()}
         for top in self.totals:
             self._restore_infinity(top, results, builder)
-        return {node: builder.convert(x, element_type(node.format)) for node, x in results.items()}
+        return {node: builder.convert(x, element_type(node.dtype)) for node, x in results.items()}
 
     def _restore_infinity(self, top: Reduce, results: dict[Reduce, SSAValue], builder: Builder) -> None:
         """Where no score has weight, all were -inf. As written, that makes a sum NaN unless it is empty."""
@@ -131,20 +131,21 @@ class _Group:
         if (some := at_least_zero(product(axis.extent for axis in self.bound) - 1)) is not TRUE:
             weightless = builder.apply("and", weightless, self.emitter.scalar(some))
         for node in (node for node, (_, own) in self.online.items() if own is top):
-            spoilt = self.emitter.scalar(constant(nan, node.format))
+            spoilt = self.emitter.scalar(constant(nan, node.dtype))
             results[node] = combine(builder, "select", weightless, spoilt, results[node])
 
     def _across_lanes(self, node: Reduce, value: SSAValue, bindings: Bindings, builder: Builder) -> SSAValue:
-        for axis in self.bound:
-            if (position := bindings[axis.name].position) is not None:
-                value = builder.value(tile.ReduceOp(node.combiner, value, position))
+        # The last axis goes first: it lies within warps, and leaves little for them to exchange.
+        positions = (bindings[axis.name].position for axis in self.bound)
+        for position in sorted((x for x in positions if x is not None), reverse=True):
+            value = builder.value(tile.ReduceOp(node.combiner, value, position))
         if is_tile(value) and not self.emitter.shape(node.axes, bindings):
             return builder.value(tile.ExtractOp(value, tile.element_of(value.type)))
         return value
 
     def _masked(self, node: Node, over: Sequence[Axis], padding: Node, bindings: Bindings) -> Node:
         """The value with another in the lanes past the ends of some axes."""
-        if padding is constant(0, node.format):
+        if padding is constant(0, node.dtype):
             if unconverted(node) in self.vanishing:
                 return node
             over = [axis for axis in over if not self.emitter.is_zero_past(node, axis, bindings)]
@@ -156,27 +157,27 @@ class _Group:
         for top in self.totals:
             score = unwidened(top.body)
             new[top] = _running(top)
-            new[score] = self._masked(score, self.bound, constant(-inf, score.format), bindings)
+            new[score] = self._masked(score, self.bound, constant(-inf, score.dtype), bindings)
         self.vanishing = replace([weight for weight, _ in self.online.values()], new)
         bodies = [node.body for node in self.nodes]
         return replace(bodies, new) if new else bodies
 
     def _step(self, bindings: Bindings, scope: Scope, carried: Sequence[SSAValue]) -> list[SSAValue]:
         emitter, builder, bodies = self.emitter, scope.builder, self._terms(bindings)
-        if not emitter.tiling.products and not self.online:
+        if not emitter.tiling.matmuls and not self.online:
             emitter.prepare(bodies, bindings)
         scales: dict[Node, SSAValue] = {}
         results: list[SSAValue] = []
         for position, (node, body) in enumerate(zip(self.nodes, bodies)):
             total = carried[position] if carried else None
             if total is not None and node in self.online:
-                scale = builder.convert(scales[self.online[node][1]], element_type(node.format))
+                scale = builder.convert(scales[self.online[node][1]], element_type(node.dtype))
                 total = combine(builder, "mul", total, scale)
-            if self._is_product(node):
+            if self._is_matmul(node):
                 results.append(self._multiply(node, body, total, bindings, builder))
                 continue
             if node not in self.totals:
-                body = self._masked(body, self.bound, neutral(node.combiner, node.format), bindings)
+                body = self._masked(body, self.bound, neutral(node.combiner, node.dtype), bindings)
             term = emitter.spread(body, bindings, emitter.shape([*node.axes, *self.bound], bindings), builder)
             term = term if self.by_lane else self._across_lanes(node, term, bindings, builder)
             results.append(term if total is None else builder.apply(node.combiner, total, term))
@@ -189,13 +190,13 @@ class _Group:
         self, node: Reduce, body: Node, total: SSAValue | None, bindings: Bindings, builder: Builder
     ) -> SSAValue:
         emitter = self.emitter
-        (depth,) = (axis for axis in self.bound if bindings[axis.name].position is not None)
+        (k,) = (axis for axis in self.bound if bindings[axis.name].position is not None)
         rows, columns = (next(x for x in node.axes if bindings[x.name].position == side) for side in (0, 1))
         left, right = sorted(body.operands, key=lambda operand: rows not in operand.axes)
         operands: list[SSAValue] = []
         for operand, other, position in ((left, rows, 1), (right, columns, 0)):
-            own = {**bindings, depth.name: bindings[depth.name]._replace(position=position)}
-            operand = self._masked(operand, [depth], constant(0, operand.format), own)
+            own = {**bindings, k.name: bindings[k.name]._replace(position=position)}
+            operand = self._masked(operand, [k], constant(0, operand.dtype), own)
             emitter.prepare([operand], own)
-            operands.append(emitter.spread(operand, own, emitter.shape([other, depth], own), builder))
-        return builder.value(tile.MatmulOp(operands[0], operands[1], element_type(self._format(node)), total))
+            operands.append(emitter.spread(operand, own, emitter.shape([other, k], own), builder))
+        return builder.value(tile.MatmulOp(operands[0], operands[1], element_type(self._dtype(node)), total))

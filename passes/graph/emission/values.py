@@ -107,21 +107,19 @@ class Values:
     def scalar(self, node: Node | int) -> SSAValue:
         """A value that depends on no axis; an `index`, if it is an index."""
         node = index(node)
-        return self.typed(node, {}, INDEX if node.format == INT else element_type(node.format))
+        return self.typed(node, {}, INDEX if node.dtype == INT else element_type(node.dtype))
 
     def typed(self, node: Node, bindings: Bindings, element: Attribute) -> SSAValue:
         return self.home(node, bindings).builder.convert(self.value(node, bindings), element)
 
     def spread(self, node: Node, bindings: Bindings, shape: Sequence[int], builder: Builder) -> SSAValue:
-        """The value in its format's own type, stretched to a shape."""
-        return builder.broadcast(self.typed(node, bindings, element_type(node.format)), shape)
+        """The value in its dtype's own type, stretched to a shape."""
+        return builder.broadcast(self.typed(node, bindings, element_type(node.dtype)), shape)
 
     def make(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
         match node:
             case Const():
-                return builder.constant(
-                    node.value, INDEX if node.format == INT else element_type(node.format)
-                )
+                return builder.constant(node.value, INDEX if node.dtype == INT else element_type(node.dtype))
             case State():
                 return bindings[node.detail].origin
             case Axis() if bindings[node.name].position is None:
@@ -132,7 +130,7 @@ class Values:
             case Sum():
                 return self._polynomial(node, bindings, builder)
             case Times():
-                return self.value(apply("mul", *(convert(x, node.format) for x in node.operands)), bindings)
+                return self.value(apply("mul", *(convert(x, node.dtype) for x in node.operands)), bindings)
             case Apply(function="inside", operands=(Axis() as axis,)):
                 return self._inside(axis, bindings, builder)
         assert isinstance(node, Apply), f"{node} has no value here"
@@ -156,7 +154,7 @@ class Values:
         return binding.reach is not axis.extent or (known(axis.extent) or 1) % binding.size != 0
 
     def _index_type(self, nodes: Sequence[Node], tiled: bool) -> Attribute:
-        return INDEX if not tiled else i32 if all(_fits_i32(x) for x in nodes if x.format == INT) else i64
+        return INDEX if not tiled else i32 if all(_fits_i32(x) for x in nodes if x.dtype == INT) else i64
 
     def _polynomial(self, node: Sum, bindings: Bindings, builder: Builder) -> SSAValue:
         """Scalars are added first, then tiles from the smallest up, so that most work is on few lanes."""
@@ -183,14 +181,14 @@ class Values:
         function, operands = node.function, node.operands
         if function == "ge" and operands[1] is ZERO and isinstance(operands[0], Sum):
             operands = _two_sides(operands[0])
-        if function in ("floordiv", "mod") and node.format == INT and all(map(never_negative, operands)):
+        if function in ("floordiv", "mod") and node.dtype == INT and all(map(never_negative, operands)):
             function = "div" if function == "floordiv" else "rem"
         tiled = any(is_tile(self.value(operand, bindings)) for operand in operands)
         whole = i64 if function == "bitcast" else self._index_type([node, *operands], tiled)
         values = [
-            self.typed(x, bindings, whole if x.format == INT else element_type(x.format)) for x in operands
+            self.typed(x, bindings, whole if x.dtype == INT else element_type(x.dtype)) for x in operands
         ]
-        element = whole if node.format == INT else element_type(node.format)
+        element = whole if node.dtype == INT else element_type(node.dtype)
         if function == "convert":
             return builder.convert(values[0], element)
         if function == "bitcast":

@@ -1,68 +1,84 @@
-"""Rewrites of a kernel's arithmetic. All but the choice of a product's formats are what `exact` forbids."""
+"""Rewrites of a kernel's arithmetic. With `exact`, only a matmul's operands are narrowed, and only exactly.
 
-from collections.abc import Sequence
-from math import inf
+None may make a finite result infinite or NaN, lose accuracy, or skip a rounding that later code can observe.
+So each has a proof of range from `algebra.ranges`, or of what becomes of the value.
+"""
 
-from ....dialects.tile.functions import COMPARISONS
-from ....hardware.formats import FORMATS, Format
-from ....hardware.multiplicands import is_fp8
-from ..algebra.build import apply, constant, convert, is_wider, select, unwidened
+from collections.abc import Callable, Sequence
+from math import frexp, inf
+
+from ....hardware.dtypes import DTYPES, DType
+from ....hardware.mma_dtypes import is_fp8
+from ..algebra.build import apply, bitcast, constant, convert, select, unwidened
 from ..algebra.integers import at_least_zero
-from ..algebra.nodes import F32, Apply, Const, Node, Reduce, Times, is_call, known, product
-from ..algebra.products import as_product, deep_factors, maximum_in, online_weight, unconverted
-from ..algebra.rewrite import find, has_loop, reduce, transform, walk
+from ..algebra.matmuls import as_matmul, deep_factors, maximum_in, online_weight, unconverted
+from ..algebra.nodes import F32, Apply, Const, Node, Reduce, Times, axis, index, is_call, known, product
+from ..algebra.ranges import Range, is_softmax_sum, normal_range, range_of, sum_range, unrounded_range
+from ..algebra.rewrite import find, has_loop, rebuild, reduce, transform, walk
 from ..plan import Kernel
 
+F16, BF16 = DTYPES["f16"], DTYPES["bf16"]
 _MAX_SUNK_DEPTH = 12  # Factors are looked for this far down. Shared ones would make more exponential.
-_STEPPED = ("floor", "ceil", "trunc", "round", "rem", "mod", "floordiv", "bitcast")
-_EXACT_IN_ANY_FORMAT = ("select", "neg", "abs", "min", "max", "minnum", "maxnum")
+_MODEST = 2.0**8  # A constant within this factor of 1 moves the threshold of underflow by no more.
+_BF16_PARTS = {"bf16": 1, "f16": 2, "f32": 3}  # Each part holds 8 bits of a significand.
+_SCALING = ("mul", "div", "neg", "abs", "select", "convert")
+_ACTIVATIONS = ("exp", "exp2", "tanh", "erf")
+_SMOOTH = (*_SCALING, *_ACTIVATIONS, "add", "sub", "min", "max", "minnum", "maxnum", "sqrt", "rsqrt")
+
+Factors = list[tuple[str, Node]]
+"""What to do to a sum: `mul` or `div` by a value, or keep it `if` or `unless` a condition holds."""
 
 
-def is_half(format: Format) -> bool:
-    return format.is_float and format.bytes == 2
-
-
-def _has_narrow_results(kernel: Kernel) -> bool:
-    """Whether everything that it stores is rounded to 16 bits or fewer in the end."""
-    return all(value.format.is_float and value.format.bytes <= 2 for value in kernel.values)
+def is_half(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bytes == 2
 
 
 def _is_weighted(node: Node) -> bool:
     return any(map(maximum_in, deep_factors(node)))
 
 
-def _pull(node: Node, over: Reduce, outside: list[tuple[str, Node]], depth: int = _MAX_SUNK_DEPTH) -> Node:
-    """What is left of a term without the factors that are the same in every term. Those go to `outside`."""
+def _pull(node: Node, over: Reduce, outside: Factors, every: bool, depth: int = _MAX_SUNK_DEPTH) -> Node:
+    """What is left of a term without factors that are the same in every term. Those go to `outside`.
+
+    Unless `every` one is asked for, only those move that need no proof: masks, a softmax's denominator, and
+    the significand of a constant, whose power of two stays behind and scales a bf16 exactly.
+    """
 
     def fixed(part: Node) -> bool:
         return part.axes.isdisjoint(over.bound)
 
+    def inner(part: Node) -> Node:
+        return _pull(part, over, outside, every, depth - 1)
+
     def without(function: str, part: Node, rest: Node) -> Node:
         outside.append((function, part))
-        return _pull(rest, over, outside, depth - 1)
+        return inner(rest)
 
     if not depth or fixed(node) or not isinstance(node, Apply):
         return node
     match node.function, node.operands:
-        case "mul", (a, b) if fixed(a) or fixed(b):
-            return without("mul", a, b) if fixed(a) else without("mul", b, a)
         case "mul", (a, b):
-            return apply("mul", _pull(a, over, outside, depth - 1), _pull(b, over, outside, depth - 1))
-        case "div", (a, b) if fixed(b):
+            a, b = (b, a) if fixed(a) else (a, b)
+            if fixed(b) and every:
+                return without("mul", b, a)
+            is_modest = isinstance(b, Const) and 1 / _MODEST <= abs(b.value) <= _MODEST
+            if is_modest and node.dtype == over.dtype == F32 and unwidened(a).dtype == BF16:
+                power = min(1, 2.0 ** (frexp(known(b))[1] - 1))
+                outside.append(("mul", constant(known(b) / power, F32)))
+                return convert(apply("mul", unwidened(a), constant(power, BF16)), F32)
+            return apply("mul", *map(inner, node.operands))
+        case "div", (a, b) if fixed(b) and (every or (is_softmax_sum(b) and _is_weighted(a))):
             return without("div", b, a)
         case "select", (condition, a, b) if fixed(condition) and 0 in (known(a), known(b)):
             return without("unless", condition, b) if known(a) == 0 else without("if", condition, a)
-        case "convert", (source,) if source.format.is_float:
-            found: list[tuple[str, Node]] = []
-            rest = _pull(source, over, found, depth - 1)
-            # A factor may be what keeps a value in the narrower format's range.
-            if (
-                is_wider(node.format, source.format)
-                or unwidened(rest).format == node.format
-                or maximum_in(rest)
-            ):
+        case "convert", (source,) if source.dtype.is_float and min(node.dtype.bytes, source.dtype.bytes) > 1:
+            # Another value would be rounded, so only a softmax's weights may change here.
+            found: Factors = []
+            rest = _pull(source, over, found, False, depth - 1)
+            fits = all(unrounded_range(rest).fits(x.dtype) for x in (node, source))
+            if fits and _is_weighted(rest):
                 outside += found
-                return convert(rest, node.format)
+                return convert(rest, node.dtype)
     return node
 
 
@@ -71,9 +87,59 @@ def _as_mask(node: Node) -> Node:
     for scores, term in (node.operands, node.operands[::-1]) if is_call(node, "add") else ():
         mask = unconverted(term)
         if has_loop(scores) and is_call(mask, "select") and set(map(known, mask.operands[1:])) == {0, -inf}:
-            choices = [scores if known(x) == 0 else constant(-inf, node.format) for x in mask.operands[1:]]
+            choices = [scores if known(x) == 0 else constant(-inf, node.dtype) for x in mask.operands[1:]]
             return select(mask.operands[0], *choices)
     return node
+
+
+def _scaled(total: Node, factors: Factors, some: Node) -> Node | None:
+    """A sum times its factors, with no overflow or underflow on the way. `some` is whether it has terms."""
+    dtype = total.dtype
+    scale, stepwise, size, is_normal = constant(1, dtype), total, Range(1, 1), True
+    for function, part in factors:
+        part = convert(part, dtype)
+        scale, stepwise = apply(function, scale, part), apply(function, stepwise, part)
+        size = size.times(range_of(part)) if function == "mul" else size.over(range_of(part))
+        is_normal &= size.is_normal(dtype) or is_softmax_sum(part)
+    zero = constant(0, dtype)  # An empty sum is 0, even if its factor is 1 / 0.
+    if is_normal:
+        return apply("mul", total, scale if isinstance(scale, Const) else select(some, scale, zero))
+    if len(factors) == 2:
+        # Their product is out of range only if both pull the same way, and then one at a time is safe.
+        large = apply("ge", apply("abs", scale), constant(normal_range(dtype).least, dtype))
+        usable = apply("and", large, apply("lt", apply("abs", scale), constant(inf, dtype)))
+        stepwise = select(usable, apply("mul", total, scale), stepwise)
+    return select(some, stepwise, zero) if len(factors) <= 2 else None
+
+
+def _sunk(node: Reduce, every: bool) -> Node | None:
+    outside: Factors = []
+    body = _pull(node.body, node, outside, every)
+    if not outside or not (as_matmul(node) or _is_weighted(body)):
+        return None
+    if every and not sum_range(node, unrounded_range(body)).is_normal(node.dtype):
+        return None
+    some = at_least_zero(product(x.extent for x in node.bound) - 1)
+    result = _scaled(reduce("add", node.bound, body), [x for x in outside if x[0] in ("mul", "div")], some)
+    zero = constant(0, node.dtype)
+    for function, part in outside:
+        if result and function in ("if", "unless"):
+            result = select(part, result, zero) if function == "if" else select(part, zero, result)
+    return result
+
+
+def _from_the_maximum(node: Reduce) -> Node | None:
+    """A log-sum-exp shifts by 0 where its maximum is infinite. Choosing later lets one loop find both."""
+    if not (is_call(node.body, "exp") and is_call(difference := node.body.operands[0], "sub")):
+        return None
+    score, shift = difference.operands
+    if not is_call(shift, "select") or known(shift.operands[1]) != 0:
+        return None
+    infinite, _, top = shift.operands
+    weight = apply("exp", apply("sub", score, top))
+    if infinite is not apply("eq", apply("abs", top), constant(inf, top.dtype)) or not maximum_in(weight):
+        return None
+    return select(infinite, apply("exp", top), reduce("add", node.bound, weight))
 
 
 def _sink(node: Node) -> Node:
@@ -82,107 +148,193 @@ def _sink(node: Node) -> Node:
     if node.combiner == "and" and is_call(node.body, "eq") and known(node.body.operands[1]) == -inf:
         # Every score is -inf just when the greatest is, and that one is usually at hand.
         top = reduce("max", node.bound, unwidened(node.body.operands[0]))
-        return apply("eq", top, constant(-inf, top.format))
-    if node.combiner != "add" or not node.format.is_float:
+        return apply("eq", top, constant(-inf, top.dtype))
+    if node.combiner != "add" or not node.dtype.is_float:
         return node
-    outside: list[tuple[str, Node]] = []
-    body = _pull(node.body, node, outside)
-    if not outside or not (as_product(node) or _is_weighted(body)):
-        return node
-    zero, scale = constant(0, node.format), constant(1, node.format)
-    for function, part in outside:
-        if function in ("mul", "div"):
-            scale = apply(function, scale, convert(part, node.format))
-    if not isinstance(scale, Const):  # An empty sum is 0, even if its factor is 1 / 0.
-        scale = select(at_least_zero(product(axis.extent for axis in node.bound) - 1), scale, zero)
-    result = apply("mul", reduce("add", node.bound, body), scale)
-    for function, part in outside:
-        if function in ("if", "unless"):
-            result = select(part, result, zero) if function == "if" else select(part, zero, result)
-    return result
+    return _from_the_maximum(node) or _sunk(node, every=True) or _sunk(node, every=False) or node
+
+
+def _by_reciprocal(node: Node) -> Node:
+    """A softmax's denominator is at least 1 and no more than its count of terms, so it has a reciprocal."""
+    if is_call(node, "div") and node.dtype == F32 and is_softmax_sum(node.operands[1]):
+        weight, total = node.operands
+        if total.axes < weight.axes:
+            return apply("mul", weight, apply("div", constant(1, F32), total))
+    return node
 
 
 def sink_factors(kernel: Kernel) -> Kernel:
-    """Apply a factor once to a sum, not to each of its terms: attention's scale, and softmax's `1 / l`."""
-    values = transform(kernel.values, _sink, has_loop)
+    """Apply a factor once to a sum, not to each of its terms: a quantized operand's scale, or softmax's."""
+    values = transform(transform(kernel.values, _sink, has_loop), _by_reciprocal, has_loop)
     if any(map(online_weight, find(Reduce, values))):
         values = transform(values, _as_mask, has_loop)
     return kernel.with_values(values)
 
 
+def _feeding(nodes: Sequence[Node], through: Callable[[Node], object]) -> set[Node]:
+    """Some nodes, and whatever reaches them through nodes of some kind."""
+    return {*nodes, *(operand for node in walk(nodes, through) for operand in node.operands)}
+
+
+def _rewritten(
+    roots: Sequence[Node], rule: Callable[[Node, Node], Node], enter: Callable[[Node], object] = has_loop
+) -> list[Node]:
+    """`transform`, for a rule that is given the node as it was and as it is."""
+    new: dict[Node, Node] = {}
+    for node in walk(roots, enter):
+        new[node] = rule(node, rebuild(node, [new.get(operand, operand) for operand in node.operands]))
+    return [new.get(root, root) for root in roots]
+
+
+def _finer_than(dtype: DType, values: Sequence[Node]) -> set[Node]:
+    """The values of which more is asked than to be scaled and rounded to a dtype."""
+
+    def scales(node: Node) -> bool:
+        return is_call(node, *_SCALING) and node.dtype != dtype
+
+    others = (node for node in walk(values, has_loop) if not is_call(node, *_SCALING))
+    return _feeding([*values, *(operand for node in others for operand in node.operands)], scales)
+
+
 def _byte_in(side: Node) -> Node | None:
     """The 8-bit integer that a float is an exact conversion of."""
-    if is_call(side := unwidened(side), "convert") and side.format.is_float and side.format.bytes > 1:
+    if is_call(side := unwidened(side), "convert") and side.dtype.is_float and side.dtype.bytes > 1:
         (source,) = side.operands
-        return source if not source.format.is_float and source.format.bytes == 1 else None
+        return source if not source.dtype.is_float and source.dtype.bytes == 1 else None
     return None
 
 
 def _bytes_as_halves(sides: Sequence[Node]) -> Sequence[Node]:
-    """Either 16-bit float holds every 8-bit integer, so such an operand can take its partner's type."""
-    format = next((unwidened(side).format for side in sides if not _byte_in(side)), FORMATS["f16"])
-    return [convert(x, format) if (x := _byte_in(side)) and is_half(format) else side for side in sides]
+    """Either 16-bit float holds every 8-bit number, so such an operand can take its partner's type."""
+    bytes = [_byte_in(x) or (unwidened(x) if is_fp8(unwidened(x).dtype) else None) for x in sides]
+    dtypes = [unwidened(side).dtype for side, byte in zip(sides, bytes) if not byte]
+    dtype = next((x if is_half(x) else BF16 for x in dtypes), F16)
+    return [convert(byte, dtype) if byte else unwidened(side) for side, byte in zip(sides, bytes)]
 
 
-def choose_formats(kernel: Kernel, exact: bool) -> Kernel:
-    """Give each product the narrowest operands that it can have, looking through exporters' widening."""
+def _in_parts(side: Node, name: str) -> tuple[Node, Node]:
+    """An axis, and bf16 values along it whose sum is the operand. Only bf16 has the range of f32."""
+    count = _BF16_PARTS[side.dtype.name]
+    if count == 1:
+        return index(0), side
+    part, word = axis(name, index(count)), DTYPES["ui32"]
+    rest = whole = convert(side, F32)
+    parts: list[Node] = []
+    for _ in range(count):
+        parts.append(bitcast(apply("and", bitcast(rest, word), constant(0xFFFF0000, word)), F32))
+        rest = apply("sub", rest, parts[-1])
+    low = parts[1] if count == 2 else select(at_least_zero(part - 2), parts[2], parts[1])
+    # A low part keeps the operand's sign and is not zero, so that its product with an infinity is no NaN.
+    low = select(
+        apply("gt", apply("abs", low), constant(0, F32)), low, apply("mul", whole, constant(2**-40, F32))
+    )
+    return part, convert(select(at_least_zero(part - 1), low, parts[0]), BF16)
 
-    def narrowest(side: Node) -> Node:
-        side = unwidened(side)
-        return convert(side, FORMATS["f16"]) if side.format.is_float and side.format.bytes == 1 else side
+
+def choose_dtypes(kernel: Kernel, exact: bool) -> Kernel:
+    """Give each matmul the narrowest operands that it can have, looking through exporters' widening.
+
+    Beside a 16-bit operand, a softmax's weights are rounded to its dtype if the result will be. Any other
+    f32 operand is split into bf16 parts, which lose nothing, where the kernel stores only 16-bit results:
+    tensor cores truncate their sums, which f32 results would show.
+    """
+    sums = find(Reduce, kernel.values)
+    may_split = all(as_matmul(x) and not has_loop(x.body) and x.dtype == F32 for x in sums)
+    may_split &= not exact and all(is_half(value.dtype) for value in kernel.values)
+
+    def rule(old: Node, node: Node) -> Node:
+        if not (found := as_matmul(node)):
+            return node
+        bound, sides = found.node.bound, list(map(unwidened, found.sides))
+        if all(is_fp8(side.dtype) for side in sides) and node.dtype == F32:
+            return reduce("add", bound, Times(F32, "times", *sides))
+        sides = _bytes_as_halves(sides) if node.dtype.is_float else sides
+        a, b = sorted(sides, key=lambda side: side.dtype.bytes)
+        same = a.dtype == b.dtype
+        if not exact and is_half(a.dtype) and b.dtype == F32 and maximum_in(b):
+            same = old not in _finer_than(a.dtype, kernel.values)
+        if may_split and not same and is_half(a.dtype):
+            parts, sides = zip(*map(_in_parts, sides, ("left", "right")))
+            return reduce("add", [*parts, *bound], Times(F32, "times", *sides))
+        operands = (convert(side, a.dtype if same else node.dtype) for side in sides)
+        return reduce("add", bound, Times(node.dtype, "times", *operands))
+
+    return kernel.with_values(_rewritten(kernel.values, rule))
+
+
+def _unobserved(values: Sequence[Node]) -> set[Node]:
+    """The 16-bit values, computed from a reduction, whose rounding nothing that follows can tell.
+
+    A comparison, a step or a conversion to another kind can tell. So can a sum, by cancelling, unless an
+    activation's own error lies between. An f16 also overflows and underflows where an f32 does not. The
+    scores of a softmax are exempt from the last two: their rounding is only noise in the weights.
+    """
+    nodes = list(walk(values, has_loop))
+    weights = [node.operands[0] for node in nodes if maximum_in(node)]
+    scores = set(walk(weights, lambda node: has_loop(node) and not isinstance(node, Times)))
+
+    def is_smooth(node: Node) -> bool:
+        if isinstance(node, Reduce | Times):
+            return node.dtype.is_float
+        return is_call(node, *_SMOOTH) and node.dtype.is_float and node.dtype.bytes > 1
+
+    def cancels(node: Node) -> bool:
+        if is_call(node, "add"):
+            return not all(range_of(operand).positive for operand in node.operands)
+        return is_call(node, "sub") or (isinstance(node, Reduce) and node.combiner == "add")
+
+    def passes(node: Node) -> bool:
+        return has_loop(node) and not isinstance(node, Times) and not is_call(node, *_ACTIVATIONS)
+
+    def finds_empty_rows(node: Node) -> bool:
+        return is_call(node, "eq") and node.operands[0] in scores and known(node.operands[1]) == -inf
+
+    stepped = [node for node in nodes if not is_smooth(node) and not finds_empty_rows(node)]
+    finer = [value for value in values if not is_half(value.dtype)]
+    observed = _feeding([*stepped, *finer], lambda node: has_loop(node) and not isinstance(node, Times))
+    observed |= _feeding([node for node in nodes if cancels(node) and node not in scores], passes)
+    coarse = all(value.dtype == BF16 for value in values)
+    rounded = (node for node in nodes if is_half(node.dtype) and node not in observed)
+    return {node for node in rounded if node in scores or (coarse and node.dtype == BF16)}
+
+
+def _lifted(node: Node, unrounded: bool) -> Node:
+    if unrounded and is_call(node, "convert") and node.operands[0].dtype == F32:
+        return node.operands[0]
+    return convert(node, F32) if is_half(node.dtype) else node
+
+
+def _in_pairs(values: Sequence[Node]) -> list[Node]:
+    """Widening two 16-bit floats, adding or multiplying, and rounding back is one packed instruction.
+
+    The bits are the same, since f32 has over twice the digits. The terms of a sum keep their form, by which
+    matmuls and softmaxes are known.
+    """
+    terms = {unwidened(node.body) for node in find(Reduce, values)}
 
     def rule(node: Node) -> Node:
-        if not (found := as_product(node)):
+        if not (is_call(node, "convert") and is_half(node.dtype)):
             return node
-        sides = _bytes_as_halves(found.sides)
-        if all(is_fp8(unwidened(side).format) for side in sides) and node.format == F32:
-            return reduce("add", found.node.bound, Times(node.format, "times", *map(unwidened, sides)))
-        a, b = sorted(map(narrowest, sides), key=lambda side: side.format.bytes)
-        may_round = not exact and is_half(a.format) and b.format == F32
-        same = a.format == b.format or (may_round and (_is_weighted(b) or _has_narrow_results(kernel)))
-        operands = (convert(side, a.format if same else node.format) for side in sides)
-        return reduce("add", found.node.bound, Times(node.format, "times", *operands))
+        (wide,) = node.operands
+        if wide.dtype != F32 or not is_call(wide, "add", "mul", *([] if has_loop(wide) else ["sub"])):
+            return node
+        operands = [convert(operand, node.dtype) for operand in wide.operands]
+        is_exact = all(convert(narrow, F32) is operand for narrow, operand in zip(operands, wide.operands))
+        return apply(wide.detail, *operands) if is_exact else node
 
-    return kernel.with_values(transform(kernel.values, rule, has_loop))
-
-
-def _is_sensitive(node: Node) -> bool:
-    """Whether the last bit of a float operand can change the result altogether."""
-    if not isinstance(node, Apply) or not node.operands[-1].format.is_float:
-        return False
-    if node.function in COMPARISONS:
-        return not any(isinstance(operand, Const) for operand in node.operands)
-    return node.function in _STEPPED or (node.function == "convert" and not node.format.is_float)
-
-
-def _lifted(node: Node) -> Node:
-    if not is_half(node.format):
-        return node
-    return (
-        node.operands[0]
-        if is_call(node, "convert") and node.operands[0].format == F32
-        else convert(node, F32)
-    )
-
-
-def _in_f32(node: Node) -> Node:
-    if isinstance(node, Reduce) and is_half(node.format):
-        return convert(reduce(node.combiner, node.bound, _lifted(node.body)), node.format)
-    if is_call(node, "convert"):
-        widens = is_half(node.operands[0].format) and is_wider(node.format, node.operands[0].format)
-        return convert(_lifted(node.operands[0]), node.format) if widens else node
-    if not isinstance(node, Apply) or not node.format.is_float or node.format.bytes < 2:
-        return node
-    if node.function in _EXACT_IN_ANY_FORMAT and not any(is_call(x, "convert") for x in node.operands):
-        return node
-    function, operands = node.function, list(map(_lifted, node.operands))
-    if function == "div" and operands[1].axes < operands[0].axes:
-        function, operands[1] = "mul", apply("div", constant(1, operands[1].format), operands[1])
-    return convert(apply(function, *operands), node.format)
+    return _rewritten(values, lambda old, new: new if old in terms else rule(new), lambda _: True)
 
 
 def drop_roundings(kernel: Kernel) -> Kernel:
-    """Compute in f32 what is stored in 16 bits, rounding only for memory and for the tensor cores."""
-    if not _has_narrow_results(kernel) or any(map(_is_sensitive, walk(kernel.values))):
-        return kernel
-    return kernel.with_values(transform(kernel.values, _in_f32))
+    """Keep an accumulator's f32 through the 16-bit arithmetic after it, where nothing can observe that."""
+    dropped = _unobserved(kernel.values)
+
+    def rule(old: Node, node: Node) -> Node:
+        if old not in dropped and dropped.isdisjoint(old.operands):
+            return node
+        if not isinstance(node, Apply | Reduce) or len(old.operands) != len(node.operands):
+            return node
+        operands = [_lifted(new, was in dropped) for was, new in zip(old.operands, node.operands)]
+        return convert(operands[0] if is_call(node, "convert") else rebuild(node, operands), node.dtype)
+
+    return kernel.with_values(_in_pairs(_rewritten(kernel.values, rule)))

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from ....hardware.architectures import MAX_EXTENT
 from ..algebra.integers import exact_quotient, floordiv, mod, points
+from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import INT, Axis, Node, Read, Reduce, Scan, axis, is_call, known
-from ..algebra.products import products_in
-from ..algebra.rewrite import find, reduce, replace, substitute, transform, walk
+from ..algebra.rewrite import find, has_loop, reduce, replace, substitute, transform, walk
 from ..algebra.windows import window
 from ..plan import Kernel
 
@@ -45,7 +45,7 @@ def split_axes(kernel: Kernel) -> Kernel:
     """Where a reshape reads `[m // S, m % S]`, run over `b` and `s` instead of `m`."""
     scanned = {scan.axis for scan in find(Scan, kernel.values)}
     while any(map(_divides, kernel.values)):
-        name = f"p{1 + max((int(axis.name[1:]) for axis in kernel.axes), default=0)}"
+        name = kernel.unused_name()
         if not (found := _division(kernel.values, [x for x in kernel.axes if x not in scanned], name)):
             return kernel.with_values(transform(kernel.values, _split_bound, _divides))
         old, (outer, inner) = found
@@ -108,21 +108,50 @@ def _merge_bound(node: Reduce) -> Node:
 
 
 def merge_axes(kernel: Kernel) -> Kernel:
-    """Make one axis of a product's several rows, of its several columns, and of those it sums over."""
-    products = products_in(kernel.values)
-    if not products:
+    """Make one axis of a matmul's several rows, of its several columns, and of those it sums over."""
+    matmuls = matmuls_in(kernel.values)
+    if not matmuls:
         return kernel
-    if len(products) == len(find(Reduce, kernel.values)):
-        outermost = [product.node for product in products if product.node.axes <= set(kernel.axes)]
+    if len(matmuls) == len(find(Reduce, kernel.values)):
+        outermost = [matmul.node for matmul in matmuls if matmul.node.axes <= set(kernel.axes)]
         kernel = kernel.with_values(replace(kernel.values, {node: _merge_bound(node) for node in outermost}))
-    for group in (products[-1].rows, products[-1].columns):
+    for group in (matmuls[-1].rows, matmuls[-1].columns):
         members = [axis for axis in kernel.axes if axis in group]
         while len(members) > 1:
             *members, outer, inner = members
             both, values = _merged(outer, inner)
             merged = kernel.over([both if x is inner else x for x in kernel.axes if x is not outer], values)
-            old, new = ([node for store in x.stores for node in store] for x in (kernel, merged))
+            old, new = ([node for store in x.stores for node in store[:2]] for x in (kernel, merged))
             if not _is_better(old, new, outer, inner):
                 break
             kernel, members = merged, [*members, both]
+    return kernel
+
+
+def flattened(kernel: Kernel) -> Kernel:
+    """Merge neighbouring axes that every access walks as one, so that tiles need not end with each row."""
+
+    def as_one(nodes: Sequence[Node], merged: Sequence[Node], outer: Axis, inner: Axis) -> bool:
+        fits = (known(outer.extent * inner.extent) or MAX_EXTENT + 1) <= MAX_EXTENT
+        return fits and _obstacles(merged)[0] <= _obstacles(nodes)[0] == 0
+
+    def rule(node: Node) -> Node:
+        while isinstance(node, Reduce) and len(node.bound) > 1:
+            *others, outer, inner = node.bound
+            both, values = _merged(outer, inner)
+            if not as_one([node.body], body := substitute([node.body], values), outer, inner):
+                break
+            node = reduce(node.combiner, [*others, both], *body)
+        return node
+
+    if kernel.splits or any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
+        return kernel
+    kernel = kernel.with_values(transform(kernel.values, rule, has_loop))
+    for position in reversed(range(len(kernel.axes) - 1)):
+        outer, inner = kernel.axes[position : position + 2]
+        both, values = _merged(outer, inner)
+        merged = kernel.over([both if x is inner else x for x in kernel.axes if x is not outer], values)
+        old, new = ([node for store in x.stores for node in store[:2]] for x in (kernel, merged))
+        if as_one(old, new, outer, inner) and all(x.strides is None for x in kernel.outputs):
+            kernel = merged
     return kernel

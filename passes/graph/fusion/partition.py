@@ -1,28 +1,34 @@
 """Decide which tensors are stored. Each of those is a kernel; the rest are computed where they are read.
 
-The walk runs from the last tensor to the first, so it knows every reader of the one that it decides. Views
-and elementwise tensors join their readers. A reduction joins its one reader if that kernel can still hold it.
-Otherwise something must be stored: not the reduction itself, but its outlet, the end of the elementwise work
-that follows it. The walk goes back to there, and the outlet's new kernel takes the reduction in.
+The walk runs from the last tensor to the first, so it knows every reader of the one that it decides. A view
+joins its readers. So does an elementwise tensor, unless storing it takes less time than computing it again.
+A reduction joins its one reader if that kernel can hold it; the scheduler parts them if that is quicker.
+Otherwise something must be stored: not the reduction itself, but its materialisation point, the end of the
+elementwise work that follows it. The walk goes back to there, and the new kernel takes the reduction in.
+
+No tensor moves past a kernel that overwrites what it reads.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from heapq import heappop, heappush
 
+from ....hardware.architectures import Architecture
+from ....hardware.cost import rates_of
+from ....hardware.latencies import CLOCK, FLOAT_LANES, SECTOR_BYTES
 from ..algebra.build import unwidened
 from ..algebra.integers import estimate, exact_quotient, flatten, linear, points
-from ..algebra.nodes import ONE, TRUE, ZERO, Read, Reduce, Tensor, is_call, product
-from ..algebra.products import products_in
-from ..algebra.rewrite import find, has_loop, inline, reads_of
-from ..plan import Block, Kernel, Store
+from ..algebra.matmuls import matmuls_in
+from ..algebra.nodes import ONE, TRUE, ZERO, Axis, Read, Reduce, Scan, Tensor, is_call, product
+from ..algebra.rewrite import find, has_loop, inline, reads_of, walk
+from ..plan import MAX_STORES, Block, Kernel, Store
 from .axes import share_rows, split_axes
-from .rules import holds, size_of
+from .rules import holds, size_of, slots_of
 
-_MAX_COPIES = 4  # Of an elementwise formula. Stencils of stencils would otherwise grow without limit.
 _MAX_NODES = 400  # In one kernel, beyond which registers run out and compiling slows down.
 _MAX_DEPTH = 100  # Of a kernel's formulas: each tensor that joins has everything above it rebuilt.
-_MAX_STORES = 8
+_CACHED_ELEMENTS = 4096  # A table of no more stays in L1.
 
 Kernels = dict[int, Kernel]
 """By the position in the block at which each runs."""
@@ -39,8 +45,8 @@ def inlined(kernel: Kernel, tensor: Tensor) -> Kernel:
     return split_axes(kernel.with_values(inline(kernel.values, tensor)))
 
 
-def _is_full(kernel: Kernel) -> bool:
-    return max(value.depth for value in kernel.values) > _MAX_DEPTH or size_of(kernel) > _MAX_NODES
+def _is_full(kernel: Kernel, more: int = 0) -> bool:
+    return max(value.depth for value in kernel.values) > _MAX_DEPTH or size_of(kernel) + more > _MAX_NODES
 
 
 def _covers(kernel: Kernel, access: Read) -> bool:
@@ -60,6 +66,30 @@ def _reaches_all(access: Read) -> bool:
     return regular and exact_quotient(product(x.extent for x in access.axes), access.tensor.size) is not None
 
 
+def _sectors(kernels: Kernels) -> int:
+    """The memory sectors that gathers move, if they take each element from another place in a large table."""
+    reads = (x for kernel in kernels.values() for x in find(Read, kernel.values) if x.indices)
+    scattered = (x for x in reads if x.indices[-1].tensors and x.indices[-1].axes)
+    return sum(points(x.axes) for x in scattered if estimate(x.tensor.size) > _CACHED_ELEMENTS)
+
+
+def _follows_the_scans(kernel: Kernel, tensor: Tensor, reads: list[Read]) -> bool:
+    """Whether the kernel is elementwise work on a scan's results, in the order in which those come."""
+    assert tensor.body is not None
+    scans = find(Scan, [tensor.body])
+    if (
+        len(reads) > 1
+        or any(map(has_loop, kernel.values))
+        or not all(x.detail and not has_loop(x.body) for x in scans)
+    ):
+        return False
+    indices = dict(zip(tensor.indices, reads[0].indices))
+    along = [(indices[scan.axis], scan.axis.extent) for scan in scans]
+    return _covers(kernel, reads[0]) and all(
+        isinstance(at, Axis) and at.extent is extent for at, extent in along
+    )
+
+
 def _joined(kernel: Kernel, tensor: Tensor) -> Kernel | None:
     """The kernel with a reduction computed in it, if no element is then computed twice."""
     assert tensor.body is not None
@@ -68,36 +98,26 @@ def _joined(kernel: Kernel, tensor: Tensor) -> Kernel | None:
         return None
     if sum(points(x.axes) for x in reads) > estimate(tensor.size) or _is_full(kernel):
         return None
-    joined = inlined(kernel, tensor)
-    if not tensor.body.kinds.isdisjoint(("Fold", "Scan")) or not holds(share_rows(joined)):
+    if "Scan" in tensor.body.kinds:
+        return inlined(kernel, tensor) if _follows_the_scans(kernel, tensor, reads) else None
+    if not holds(share_rows(joined := inlined(kernel, tensor))):
         return None
-    return replace(joined, op=tensor.op) if products_in([tensor.body]) else joined
+    return replace(joined, op=tensor.op) if matmuls_in([tensor.body]) else joined
 
 
-def _absorbed(tensor: Tensor, readers: Kernels) -> Kernels | None:
-    """The readers, with the tensor computed in each; None if it had better be stored."""
-    assert tensor.body is not None
-    reads = [x for kernel in readers.values() for x in reads_of(tensor, kernel.values)]
-    if "Check" in tensor.body.kinds and not any(map(_reaches_all, reads)):
-        return None  # Every element's check must be made, even if nothing wants its value.
-    if has_loop(tensor.body) and readers:
-        (position, kernel), *others = readers.items()
-        joined = None if others else _joined(kernel, tensor)
-        return joined and {position: joined}
-    if not is_view(tensor) and (len(reads) > _MAX_COPIES or any(map(_is_full, readers.values()))):
-        return None
-    return {position: inlined(kernel, tensor) for position, kernel in readers.items()}
+class Overwrites:
+    """Where in a block each array is written in place."""
 
+    def __init__(self, block: Block) -> None:
+        self._positions = defaultdict[Tensor, list[int]](list)
+        for position, step in enumerate(block.steps):
+            for target in step.outputs if isinstance(step, Kernel) else ():
+                self._positions[target].append(position)
 
-def _attached(tensor: Tensor, readers: Kernels) -> Kernels | None:
-    """The first reader, computing the tensor and storing it too, for the others."""
-    assert tensor.body is not None
-    position = min(readers)
-    kernel = readers[position]
-    place = next((x for x in reads_of(tensor, kernel.values) if _covers(kernel, x)), None)
-    if place is None or len(kernel.stores) >= _MAX_STORES:
-        return None
-    return _absorbed(tensor, {position: replace(kernel, stores=(*kernel.stores, Store(place, place)))})
+    def spoil(self, tensor: Tensor, start: int, end: int) -> bool:
+        """Whether something that a tensor reads is overwritten between two positions."""
+        sources = tensor.body.tensors & self._positions.keys() if tensor.body else ()
+        return any(start < position < end for source in sources for position in self._positions[source])
 
 
 def _merges_tile_axes(view: Tensor) -> bool:
@@ -108,19 +128,87 @@ def _merges_tile_axes(view: Tensor) -> bool:
 
 
 class _Walk:
-    def __init__(self, block: Block, pinned: set[Tensor]) -> None:
-        self.block = block
+    def __init__(self, block: Block, pinned: set[Tensor], kept: set[Tensor], target: Architecture) -> None:
+        self.kept, self.target, self.overwrites = kept, target, Overwrites(block)
         self.positions = {step: k for k, step in enumerate(block.steps) if isinstance(step, Tensor)}
-        self.roots = pinned | set(block.places)
+        self.given = {k: step for k, step in enumerate(block.steps) if isinstance(step, Kernel)}
+        self.roots = set(pinned)
         """Tensors that have kernels of their own, whatever their readers."""
         self.users: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.positions}
-        live = self.roots | block.kept
+        live = self.roots.union(kept, *(kernel.inputs for kernel in self.given.values()))
         for tensor in reversed(self.positions):
             assert tensor.body is not None
             if tensor in live or "Check" in tensor.body.kinds:
                 live |= tensor.body.tensors
                 for source in tensor.body.tensors & self.users.keys():
                     self.users[source].append(tensor)
+
+    def _recipe(self, tensor: Tensor) -> tuple[float, set[Tensor]]:
+        """The issue slots of one element, and the memory that it reads, back to the nearest reductions."""
+        slots, sources, waiting, seen = 0.0, set[Tensor](), [tensor], {tensor}
+        while waiting:
+            own = waiting.pop()
+            if own.body is None or has_loop(own.body) or own not in self.positions or len(seen) > _MAX_DEPTH:
+                sources.add(own)
+                continue
+            share = min(estimate(own.size) / max(estimate(tensor.size), 1), 1)
+            slots += share * sum(map(slots_of, walk([own.body])))
+            waiting += sorted(own.body.tensors - seen, key=lambda x: x.number)
+            seen |= own.body.tensors
+        return slots, sources
+
+    def _is_quicker_stored(self, tensor: Tensor, readers: Kernels) -> bool:
+        """Than computed again for each read. Its first reader can often store it, which saves a launch."""
+        rates, size, (slots, sources) = rates_of(self.target), estimate(tensor.size), self._recipe(tensor)
+
+        def bytes_of(some: set[Tensor]) -> int:
+            return sum(min(estimate(x.size), size) * x.dtype.bytes for x in some)
+
+        reads = [x for kernel in readers.values() for x in reads_of(tensor, share_rows(kernel).values)]
+        repeated = max(sum(points(x.axes) for x in reads) - size, 0)
+        again = sum(bytes_of(sources - kernel.inputs) for kernel in list(readers.values())[1:]) / rates.memory
+        again += repeated * slots / (self.target.processors * FLOAT_LANES * CLOCK)
+        return again > max(len(readers), 2) * bytes_of({tensor}) / rates.memory + rates.launch / len(readers)
+
+    def _multiplies_gathers(self, tensor: Tensor, before: Kernels, after: Kernels) -> bool:
+        """Whether to gather all of a tensor's sources takes longer than to store it and gather that."""
+        if is_view(tensor) or not (already := _sectors(before)):
+            return False
+        rates, stored = rates_of(self.target), 2 * estimate(tensor.size) * tensor.dtype.bytes
+        return (_sectors(after) - already) * SECTOR_BYTES > stored + rates.launch * rates.memory
+
+    def _absorbed(self, tensor: Tensor, readers: Kernels) -> Kernels | None:
+        """The readers, with the tensor computed in each; None if it cannot be, or had better be stored."""
+        assert tensor.body is not None
+        reads = [x for kernel in readers.values() for x in reads_of(tensor, kernel.values)]
+        if "Check" in tensor.body.kinds and not any(map(_reaches_all, reads)):
+            return None  # Every element's check must be made, even if nothing wants its value.
+        if self.overwrites.spoil(tensor, self.positions[tensor], max(readers, default=0)):
+            return None
+        if has_loop(tensor.body) and readers:
+            (position, kernel), *others = readers.items()
+            joined = None if others else _joined(kernel, tensor)
+            return {position: joined} if joined and joined.reads_only_what_it_replaces() else None
+        if not is_view(tensor) and readers:
+            copies = (len(reads) - 1) * sum(1 for _ in walk([tensor.body])) // len(readers)
+            if any(_is_full(kernel, copies) for kernel in readers.values()):
+                return None
+            if len(reads) > 1 and self._is_quicker_stored(tensor, readers):
+                return None
+        changed = {position: inlined(kernel, tensor) for position, kernel in readers.items()}
+        if self._multiplies_gathers(tensor, readers, changed):
+            return None
+        return changed if all(x.reads_only_what_it_replaces() for x in changed.values()) else None
+
+    def _attached(self, tensor: Tensor, readers: Kernels) -> Kernels | None:
+        """The first reader, computing the tensor and storing it too, for the others."""
+        kernel = readers[position := min(readers)]
+        place = next((x for x in reads_of(tensor, kernel.values) if _covers(kernel, x)), None)
+        if place is None or len(kernel.stores) >= MAX_STORES:
+            return None
+        return self._absorbed(
+            tensor, {position: replace(kernel, stores=(*kernel.stores, Store(place, place)))}
+        )
 
     def _downstream(self, start: Tensor) -> Iterator[tuple[Tensor, bool]]:
         """What depends on a tensor, in order; each with whether all later ones do so only through it."""
@@ -135,34 +223,37 @@ class _Walk:
             _, tensor = heappop(waiting)
             yield tensor, not waiting
 
-    def outlet(self, start: Tensor, stored: set[Tensor]) -> Tensor:
-        """What to store so that a reduction need not be: the last of the narrowest tensors that follow it.
+    def materialisation_point(self, start: Tensor, stored: set[Tensor]) -> Tensor:
+        """Follow a reduction's elementwise users, and take the last one with the smallest dtype.
 
-        A row's statistic is followed by whole rows. Those are stored only as the operand of a product.
+        The users of a row's statistic are whole rows. Those count only if they are a matmul's operand.
         """
         assert start.body is not None
-        if "Reduce" not in start.body.kinds or start in self.block.kept:
+        if start.body.kinds.isdisjoint(("Reduce", "Scan")) or start in self.kept:
             return start
-        rows = start.size * product(axis.extent for axis in find(Reduce, [start.body])[-1].bound)
-        sizes = [start.size] if products_in([start.body]) else [start.size, rows]
-        candidates, feeds_product = [start], False
+        rows = start.size * product(x.extent for node in find(Reduce, [start.body])[-1:] for x in node.bound)
+        sizes = [start.size] if matmuls_in([start.body]) else [start.size, rows]
+        candidates, feeds_matmul = [start], False
         for tensor, alone in self._downstream(start):
             assert tensor.body is not None
             if has_loop(tensor.body) or tensor.size not in sizes or tensor in stored:
-                feeds_product = bool(products_in([tensor.body]))
+                feeds_matmul = bool(matmuls_in([tensor.body]))
                 break
             if alone and (not is_view(tensor) or _merges_tile_axes(tensor)):
                 candidates.append(tensor)
-            if tensor in self.block.kept:
+            if tensor in self.kept:
                 break
-        candidates = [x for x in candidates if x.size is start.size or feeds_product]
-        return max(reversed(candidates), key=lambda x: (x.size is not start.size, -x.format.bytes))
+        candidates = [x for x in candidates if x.size is start.size or feeds_matmul]
+        return max(reversed(candidates), key=lambda x: (x.size is not start.size, -x.dtype.bytes))
 
     def run(self) -> Kernels:
         order = list(self.positions)
-        kernels: Kernels = {}
-        waiting: dict[Tensor, frozenset[int]] = {}
+        kernels = dict(self.given)
+        waiting = defaultdict[Tensor, set[int]](set)
         """The kernels that read each tensor."""
+        for position, kernel in kernels.items():
+            for source in kernel.inputs:
+                waiting[source].add(position)
         stored: set[Tensor] = set()
         history: list[tuple[Tensor, dict[int, Kernel | None]]] = []
         while order:
@@ -186,7 +277,7 @@ class _Walk:
             kernels |= changed
             for position, kernel in changed.items():
                 for source in kernel.inputs:
-                    waiting[source] = waiting.get(source, frozenset()) | {position}
+                    waiting[source].add(position)
         return kernels
 
     def _decide(self, tensor: Tensor, readers: Kernels, stored: set[Tensor]) -> Kernels | Tensor:
@@ -194,14 +285,14 @@ class _Walk:
         if ZERO in tensor.shape:
             return {}
         if tensor not in self.roots:
-            if tensor not in self.block.kept and (changed := _absorbed(tensor, readers)) is not None:
+            if tensor not in self.kept and (changed := self._absorbed(tensor, readers)) is not None:
                 return changed
-            if (outlet := self.outlet(tensor, stored)) is not tensor:
-                return outlet
-            if readers and (changed := _attached(tensor, readers)):
+            if (later := self.materialisation_point(tensor, stored)) is not tensor:
+                return later
+            if readers and (changed := self._attached(tensor, readers)):
                 return changed
         stored.add(tensor)
-        return {self.positions[tensor]: split_axes(Kernel.storing(tensor, self.block.places.get(tensor)))}
+        return {self.positions[tensor]: split_axes(Kernel.storing(tensor))}
 
 
 def _restore(kernels: Kernels, before: dict[int, Kernel | None]) -> None:
@@ -212,6 +303,6 @@ def _restore(kernels: Kernels, before: dict[int, Kernel | None]) -> None:
             kernels[position] = kernel
 
 
-def partition(block: Block, pinned: set[Tensor]) -> Kernels:
-    """The block's kernels. The `pinned` tensors are in memory from their own place in the block on."""
-    return _Walk(block, pinned).run()
+def partition(block: Block, pinned: set[Tensor], kept: set[Tensor], target: Architecture) -> Kernels:
+    """The block's kernels. `kept` tensors end up in memory; `pinned` ones are there once they are defined."""
+    return _Walk(block, pinned, kept, target).run()

@@ -1,43 +1,42 @@
-"""Whether a kernel can hold its reductions: each computed once, with work enough for every block."""
+"""Whether one kernel can hold some reductions at all. Whether it should is for the cost model to say."""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import inf, prod
 from typing import NamedTuple
 
-from ..algebra.integers import estimate, points
-from ..algebra.nodes import Axis, Node, Read, Reduce, is_call, known
-from ..algebra.products import Product, as_product, products_in, unconverted
+from ....hardware.latencies import FUNCTION_SLOTS
+from ..algebra.integers import estimate
+from ..algebra.matmuls import Matmul, as_matmul, matmuls_in, unconverted
+from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, is_call, known
 from ..algebra.rewrite import find, walk
 from ..plan import Kernel
 
 MAX_COLUMNS = 256  # The widest accumulator of the tensor cores.
-MAX_PRODUCTS = 3  # Accumulators that can share a block's registers and still be worth their instructions.
-FEW_ROWS = 64  # With fewer independent rows than this, a block for each leaves most of the GPU idle.
-LONG_ROW = 2**18  # Elements that one block gets through in the time of a few launches.
-_DEEP_ENOUGH = 4  # How much larger than its neighbours a product must be for storing it to cost too much.
+MAX_MATMULS = 3  # Accumulators that can share a block's registers and still be worth their instructions.
 
 
-class Matrix(NamedTuple):
-    """The two axes along which a kernel with products is tiled."""
+class MatmulNest(NamedTuple):
+    """The two axes along which a kernel with matmuls is tiled."""
 
     rows: Axis
     columns: Axis
-    outer: list[Product]
-    inner: list[Product]
+    outer: list[Matmul]
+    inner: list[Matmul]
     """Those inside the loop of another."""
     others: list[Reduce]
     whole: bool
     """Whether one tile must hold all the columns."""
 
 
-def depth_axis(node: Reduce) -> Axis:
-    """The axis that a product steps through a tile at a time."""
+def k_axis(node: Reduce) -> Axis:
+    """The axis that a matmul steps through a tile at a time."""
     return max(reversed(node.bound), key=lambda axis: min(estimate(axis.extent), MAX_COLUMNS))
 
 
 def missing(kernel: Kernel, node: Node) -> list[Axis]:
     """The kernel's axes along which a value does not change."""
-    names = {axis.name for axis in node.axes}
+    names = {axis.name for axis in (*node.axes, *(split.piece for split in kernel.splits))}
     return [axis for axis in kernel.axes if axis.name not in names]
 
 
@@ -52,16 +51,16 @@ def _can_go_online(node: Reduce) -> bool:
     return node.combiner in ("max", "and") or (node.combiner == "add" and _is_weight(node.body))
 
 
-def _arranged(kernel: Kernel, products: list[Product], rows: Axis, columns: Axis) -> Matrix | None:
-    outer = [x for x in products if x.separates(rows.name, columns.name) and not missing(kernel, x.node)]
-    nested = set(find(Reduce, [product.node.body for product in outer]))
-    outer = [product for product in outer if product.node not in nested]
-    inner = [product for product in products if product not in outer]
-    others = [node for node in find(Reduce, kernel.values) if not as_product(node)]
-    if not outer or max(len(outer), len(inner)) > MAX_PRODUCTS:
+def _arranged(kernel: Kernel, matmuls: list[Matmul], rows: Axis, columns: Axis) -> MatmulNest | None:
+    outer = [x for x in matmuls if x.separates(rows.name, columns.name) and not missing(kernel, x.node)]
+    nested = set(find(Reduce, [matmul.node.body for matmul in outer]))
+    outer = [matmul for matmul in outer if matmul.node not in nested]
+    inner = [matmul for matmul in matmuls if matmul not in outer]
+    others = [node for node in find(Reduce, kernel.values) if not as_matmul(node)]
+    if not outer or max(len(outer), len(inner)) > MAX_MATMULS:
         return None
     narrow = (known(columns.extent) or MAX_COLUMNS + 1) <= MAX_COLUMNS
-    loops = {product.node.bound for product in outer}
+    loops = {matmul.node.bound for matmul in outer}
     along_row = [node for node in others if node.bound == (columns,)]
     online = [node for node in others if node not in along_row]
     if any(not set(missing(kernel, node)) <= {columns} or columns in node.axes for node in others):
@@ -71,27 +70,26 @@ def _arranged(kernel: Kernel, products: list[Product], rows: Axis, columns: Axis
         for node in online
     ):
         return None
-    for product in inner:
-        (depth, *_) = (depth_axis(x.node) for x in outer)
+    for matmul in inner:
+        (k, *_) = (k_axis(x.node) for x in outer)
         if (
             len(outer) > 1
-            or not product.separates(rows.name, depth.name)
-            or missing(kernel, product.node) != [columns]
+            or not matmul.separates(rows.name, k.name)
+            or missing(kernel, matmul.node) != [columns]
         ):
             return None
-        small = _DEEP_ENOUGH * max(points(product.node.bound), estimate(columns.extent))
-        if not online and not (narrow and small <= min(points([rows]), points([depth]))):
+        if not online and not narrow:
             return None
     whole = bool(along_row) or columns not in kernel.axes
     if whole and not narrow:
         return None
-    return Matrix(rows, columns, outer, inner, others, whole or (narrow and bool(online or inner)))
+    return MatmulNest(rows, columns, outer, inner, others, whole or (narrow and bool(online or inner)))
 
 
-def matrix_of(kernel: Kernel) -> Matrix | None:
-    """How a kernel's products can all run on tiles; None if it has none, or they cannot."""
-    products = products_in(kernel.values)
-    if not products or any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
+def matmul_nest_of(kernel: Kernel) -> MatmulNest | None:
+    """How a kernel's matmuls can all run on tiles; None if it has none, or they cannot."""
+    matmuls = matmuls_in(kernel.values)
+    if not matmuls or any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
         return None
     widest = {axis.name: axis for axis in kernel.axes}
     order = list(widest)
@@ -104,10 +102,10 @@ def matrix_of(kernel: Kernel) -> Matrix | None:
         return widest.get(best.name, best)
 
     # The output's contiguous axis is best along the columns, but the rest of the kernel may not allow it.
-    first, second = sorted(map(longest, (products[-1].rows, products[-1].columns)), key=place)
+    first, second = sorted(map(longest, (matmuls[-1].rows, matmuls[-1].columns)), key=place)
     for rows, columns in ((first, second), (second, first)):
-        if rows in kernel.axes and (matrix := _arranged(kernel, products, rows, columns)):
-            return matrix
+        if rows in kernel.axes and (nest := _arranged(kernel, matmuls, rows, columns)):
+            return nest
     return None
 
 
@@ -115,32 +113,30 @@ def outermost_reductions(kernel: Kernel) -> list[Reduce]:
     return [x for x in find(Reduce, kernel.values) if x.axes <= set(kernel.axes)]
 
 
-def swept_axes(kernel: Kernel) -> list[Axis]:
-    """The axes that a block must cover all of, since some reduction serves every point along them."""
-    lacking = [missing(kernel, node) for node in outermost_reductions(kernel)]
-    counts = {axis: sum(axis in axes for axes in lacking) for axis in kernel.axes}
-    return sorted((axis for axis in kernel.axes if counts[axis]), key=lambda axis: counts[axis])
-
-
 def holds(kernel: Kernel) -> bool:
+    """Whether the kernel has some tiling under which no block repeats another's reductions."""
     if any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
         return False
-    if products_in(kernel.values):
-        return matrix_of(kernel) is not None
-    outermost, swept = outermost_reductions(kernel), swept_axes(kernel)
-    nested = [node for node in find(Reduce, kernel.values) if node not in outermost]
-    if nested and (swept or len(outermost) > 1 or any(missing(kernel, node) for node in nested)):
-        return False
+    if matmuls_in(kernel.values):
+        return matmul_nest_of(kernel) is not None
+    outermost = outermost_reductions(kernel)
+    for node in (node for node in find(Reduce, kernel.values) if node not in outermost):
+        if any(not inner.axes.isdisjoint(node.bound) for inner in find(Reduce, [node.body])):
+            return False
+        if prod(known(axis.extent) or inf for axis in missing(kernel, node)) > MAX_COLUMNS:
+            return False
     served = sorted((node.axes for node in outermost), key=len)
-    if not all(a <= b for a, b in pairwise(served)):
-        return False
-    rows = points(axis for axis in kernel.axes if axis not in swept)
-    serial = [swept, *(list(node.axes - set(kernel.axes)) + list(node.bound) for node in nested)]
-    if swept:
-        serial += [list(node.bound) for node in outermost]
-    unknown = any(known(axis.extent) is None for axes in serial for axis in axes)
-    return rows >= FEW_ROWS or (max(map(points, serial)) <= LONG_ROW and not (unknown and rows == 1))
+    return all(a <= b for a, b in pairwise(served))
 
 
 def size_of(kernel: Kernel) -> int:
     return sum(1 for _ in walk(kernel.values))
+
+
+def slots_of(node: Node) -> float:
+    """The issue slots that one element of a node takes, apart from its operands and from memory."""
+    if not isinstance(node, Apply):
+        return float(isinstance(node, Check))
+    widest = max(node.dtype.bytes, node.operands[-1].dtype.bytes)
+    doubled = widest == 8 and bool(node.tensors)
+    return FUNCTION_SLOTS.get(node.function, 1) * (3 if doubled else 1)

@@ -102,7 +102,7 @@ def _loop(tracer: Tracer, op: scf.ForOp, loops: Sequence[Node], checks: Checks) 
     checks.append((positive, Complaint("the step of scf.for must be positive", op)))
 
     def body(counter: Node, states: Sequence[Node], trip: Node) -> list[Node]:
-        counter = convert(counter, tracer.scalar(op.lb).format)
+        counter = convert(counter, tracer.scalar(op.lb).dtype)
         return evaluate(tracer, op.body.block, [counter, *states], [*loops, trip])
 
     trips = apply("max", floordiv(stop - start + step - 1, step), ZERO)
@@ -152,7 +152,7 @@ def only_where(condition: Node, nexts: Sequence[Node], states: Sequence[Node]) -
 
 def states_for(tracer: Tracer, models: Sequence[Node], indices: Sequence[Node]) -> list[Node]:
     varying = in_order(frozenset().union(*(at.axes for at in indices)))
-    return [State(model.format, f"s{next(tracer.plan.numbers)}", *varying) for model in models]
+    return [State(model.dtype, f"s{next(tracer.plan.numbers)}", *varying) for model in models]
 
 
 def fold(
@@ -168,4 +168,4 @@ def fold(
         return list(advance(firsts))
     states = states_for(tracer, firsts, [*outer, *over])
     names, operands = tuple(state.detail for state in states), (*bound, *firsts, *advance(states))
-    return [kind(first.format, (which, len(bound), names), *operands) for which, first in enumerate(firsts)]
+    return [kind(first.dtype, (which, len(bound), names), *operands) for which, first in enumerate(firsts)]

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import f32
 from xdsl.ir import Operation
 
 from ....dialects.upstream import linalg, tm_tensor
-from ..algebra.build import apply, constant, convert, select
+from ..algebra.build import apply, constant, convert, neutral, select
 from ..algebra.integers import at_least_zero
 from ..algebra.nodes import BOOL, F32, ONE, ZERO, Axis, Node, Scan, State, Tensor, axis, known
 from ..algebra.rewrite import reduce
@@ -22,7 +22,7 @@ def _with(items: Sequence[Node], position: int, item: Node) -> list[Node]:
 
 
 def _widened(tracer: Tracer, op: Operation, source: Tensor) -> Tensor:
-    if source.format.bytes >= F32.bytes:
+    if source.dtype.bytes >= F32.bytes:
         return source
     return tracer.define(op, source.shape, f32, lambda at: convert(tracer.read(source, at), F32))
 
@@ -48,7 +48,7 @@ def _softmax(tracer: Tracer, op: Operation, x: Tensor, along: int) -> tuple[Tens
 def _converted(tracer: Tracer, op: Operation, source: Tensor, output: Tensor) -> Tensor:
     tracer.require_equal(op, source.shape, output.shape, "the output must have the result's shape")
     return tracer.define(
-        op, source.shape, output.element, lambda at: convert(tracer.read(source, at), output.format)
+        op, source.shape, output.element, lambda at: convert(tracer.read(source, at), output.dtype)
     )
 
 
@@ -59,42 +59,44 @@ def softmax(tracer: Tracer, op: linalg.SoftmaxOp) -> None:
 
 def attention(tracer: Tracer, op: tm_tensor.AttentionOp) -> None:
     q, k, v = (_widened(tracer, op, contents(tracer, op, value)) for value in op.inputs[:3])
-    *batch, queries, depth = q.shape
+    *batch, queries, head_size = q.shape
     keys, width = v.shape[-2:]
-    tracer.require_equal(op, k.shape, [*batch, keys, depth], "the keys must fit the queries and the values")
+    tracer.require_equal(
+        op, k.shape, [*batch, keys, head_size], "the keys must fit the queries and the values"
+    )
     tracer.require_equal(op, v.shape[:-2], batch, "the values must have the queries' batch")
 
     def score(at: Sequence[Node]) -> Node:
         *b, i, j = at
-        d = axis("d", depth)
+        d = axis("d", head_size)
         return reduce("add", [d], apply("mul", tracer.read(q, [*b, i, d]), tracer.read(k, [*b, j, d])))
 
-    products = tracer.define(op, [*batch, queries, keys], q.element, score)
-    size = known(depth)
+    scores = tracer.define(op, [*batch, queries, keys], q.element, score)
+    size = known(head_size)
     scale = (
-        constant(size**-0.5, q.format)
+        constant(size**-0.5, q.dtype)
         if size
-        else apply("rsqrt", convert(apply("max", depth, ONE), q.format))
+        else apply("rsqrt", convert(apply("max", head_size, ONE), q.dtype))
     )
     masks = [contents(tracer, op, value) for value in op.inputs[3:]]
     for mask in masks:
-        full = [ONE if own is ONE else extent for own, extent in zip(mask.shape, products.shape)]
+        full = [ONE if own is ONE else extent for own, extent in zip(mask.shape, scores.shape)]
         tracer.require_equal(op, mask.shape, full, "the mask must fit the scores")
 
     def masked(at: Sequence[Node]) -> Node:
-        value = apply("mul", tracer.read(products, at), scale)
+        value = apply("mul", tracer.read(scores, at), scale)
         for entry in (tracer.read(mask, at) for mask in masks):
-            if entry.format == BOOL:
-                return select(entry, value, constant(-inf, q.format))
-            value = apply("add", value, convert(entry, q.format))
+            if entry.dtype == BOOL:
+                return select(entry, value, constant(-inf, q.dtype))
+            value = apply("add", value, convert(entry, q.dtype))
         return value
 
-    weights, top = _softmax(tracer, op, tracer.define(op, products.shape, q.element, masked), len(batch) + 1)
+    weights, top = _softmax(tracer, op, tracer.define(op, scores.shape, q.element, masked), len(batch) + 1)
 
     def mixed(at: Sequence[Node]) -> Node:
         *b, i, d = at
-        j, zero = axis("j", keys), constant(0, q.format)
-        unreachable = apply("eq", tracer.read(top, [*b, i, ZERO]), constant(-inf, q.format))
+        j, zero = axis("j", keys), constant(0, q.dtype)
+        unreachable = apply("eq", tracer.read(top, [*b, i, ZERO]), constant(-inf, q.dtype))
         weight = select(unreachable, zero, tracer.read(weights, [*b, i, j]))
         return reduce("add", [j], apply("mul", weight, tracer.read(v, [*b, j, d])))
 
@@ -117,12 +119,14 @@ def scan(tracer: Tracer, op: tm_tensor.ScanOp) -> None:
             value = select(later, earlier, tracer.read(start, [*at[:along], *at[along + 1 :]]))
         if not isinstance(at[along], Axis):
             return value
-        state = State(value.format, "scanned", *at)
+        state = State(value.dtype, "scanned", *at)
         (update,) = evaluate(tracer, op.body.block, [state, value], at)
         if not (found := as_combiner(update, state, [state])) or found[1] is not value:
-            return Scan(value.format, "", at[along], select(later, update, value))
-        wide = convert(value, F32) if value.format.is_float and value.format.bytes < F32.bytes else value
-        return convert(Scan(wide.format, found[0], at[along], wide), value.format)
+            return Scan(value.dtype, "", at[along], select(later, update, value))
+        if value is neutral(found[0], value.dtype):
+            return value
+        wide = convert(value, F32) if value.dtype.is_float and value.dtype.bytes < F32.bytes else value
+        return convert(Scan(wide.dtype, found[0], at[along], wide), value.dtype)
 
     result = tracer.define(op, source.shape, source.element, running)
 

@@ -6,7 +6,7 @@ else lives in memory that is allocated before the op and written in place at the
 The host never waits for a kernel. So where elements decide a branch, both sides run, and a select follows.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from xdsl.dialects import memref, scf
@@ -20,26 +20,22 @@ from ..algebra.integers import at_least_zero, bounds
 from ..algebra.nodes import BOOL, INT, ZERO, Node, Symbol, Tensor, known
 from ..algebra.rewrite import find, guarded, needs_kernel
 from ..plan import Allocate, Block, Branch, Loop, While
-from .scalars import format_of
+from .scalars import dtype_of
 from .shaped import contents, either
-from .tracer import Memory, Tracer
+from .tracer import Memory, Tracer, Write
 
 Walk = Callable[[Tracer, IRBlock], Sequence[SSAValue]]
 """Traces a block's ops, and gives what its terminator hands on."""
 
 
-def write_back(tracer: Tracer, op: Operation, target: Tensor, new: Tensor) -> None:
-    """Have `target`'s memory hold `new`. If that is `target` with a slice changed, write only the slice."""
-    if new is target:
-        return
-    tracer.require_equal(op, new.shape, target.shape, "what it hands on must keep its shape")
-    whole, part, place = tracer.patches.get(new, (None, new, None))
-    if whole is not target:
-        part, place = new, None
-    result = tracer.copy(op, part)
-    if ZERO not in (*result.shape, *target.shape):
-        tracer.block.kept.add(result)
-        tracer.block.places[result] = read(target, place.locate(result.indices) if place else result.indices)
+def write_back(tracer: Tracer, op: Operation, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Have the memory of the first of each pair hold the second. All are read before any is written."""
+    copies: list[tuple[Tensor, Tensor, Tensor]] = []
+    for target, new in pairs:
+        tracer.require_equal(op, new.shape, target.shape, "what it hands on must keep its shape")
+        if new is not target and ZERO not in (*new.shape, *target.shape):
+            copies.append((target, new, tracer.copy(op, new, target.shape)))
+    tracer.writes += [Write(tracer.block, *own, copies[-1][-1]) for own in copies]
 
 
 @contextmanager
@@ -55,7 +51,7 @@ def _written(tracer: Tracer, op: Operation) -> list[SSAValue]:
     roots: dict[SSAValue, None] = {}
     for nested in op.walk():
         targets = [nested.operands[1]] if isinstance(nested, memref.StoreOp | memref.CopyOp) else []
-        if nested.dialect_name() in ("linalg", "tm_tensor"):
+        if nested.dialect_name() in ("bufferization", "linalg", "tm_tensor"):
             targets = [
                 x for x in getattr(nested, "outputs", nested.operands[1:]) if isinstance(x.type, MemRefType)
             ]
@@ -75,7 +71,7 @@ def _is_for_host(tracer: Tracer, op: Operation, value: SSAValue) -> bool:
     """Whether one of an op's results is a scalar of the plan."""
     if isinstance(value.type, MemRefType):
         raise _hands_on_memref(op)
-    integer = not isinstance(value.type, TensorType) and not format_of(op, value.type).is_float
+    integer = not isinstance(value.type, TensorType) and not dtype_of(op, value.type).is_float
     return integer and value not in tracer.in_memory
 
 
@@ -106,7 +102,7 @@ def _state(tracer: Tracer, op: Operation, model: Tensor) -> Tensor:
 
 def _initialised(tracer: Tracer, op: Operation, first: Tensor) -> Tensor:
     state = _state(tracer, op, first)
-    write_back(tracer, op, state, first)
+    write_back(tracer, op, [(state, first)])
     return state
 
 
@@ -123,10 +119,8 @@ def _finish(
     states: dict[int, Tensor],
     memrefs: dict[SSAValue, Tensor],
 ) -> None:
-    for position, state in states.items():
-        write_back(tracer, op, state, _as_tensor(tracer, op, yielded[position]))
-    for root, state in memrefs.items():
-        write_back(tracer, op, state, tracer.contents[root])
+    pairs = [(state, _as_tensor(tracer, op, yielded[position])) for position, state in states.items()]
+    write_back(tracer, op, [*pairs, *((state, tracer.contents[root]) for root, state in memrefs.items())])
     tracer.block.yields = _scalars(tracer, op, yielded, states)
 
 
@@ -138,7 +132,7 @@ def _results(
         if position in states:
             _bind(tracer, value, states[position])
         else:
-            symbols.append(tracer.symbol(format_of(op, value.type)))
+            symbols.append(tracer.symbol(dtype_of(op, value.type)))
             tracer.values[value] = symbols[-1]
     return tuple(symbols)
 
@@ -161,7 +155,7 @@ def loop(tracer: Tracer, op: scf.ForOp, walk: Walk) -> None:
     firsts = _scalars(tracer, op, op.iter_args, states)
     memrefs, body, (own, *arguments) = _memref_states(tracer, op), Block(), op.body.block.args
     counter = tracer.symbol(INT, bounds(start)[0], max(bounds(start)[0], bounds(stop)[1]))
-    tracer.values[own] = convert(counter, format_of(op, own.type))
+    tracer.values[own] = convert(counter, dtype_of(op, own.type))
     carried = _results(tracer, op, arguments, states)
     with _inside(tracer, body):
         _finish(tracer, op, walk(tracer, op.body.block), states, memrefs)

@@ -22,8 +22,11 @@ from ..plan import Plan, Require
 from ..unnest import is_on_scalars
 from . import composites, control, shaped
 from .bodies import Checks, checked, evaluate, results_of, scalar_results
-from .scalars import format_of
+from .in_place import write_in_place
+from .scalars import dtype_of
+from .scatter import scatter
 from .structured import structured
+from .through_views import update_through_views
 from .tracer import Equality, Memory, Tracer
 
 
@@ -49,7 +52,7 @@ def _arguments(
     resolved: dict[Node, Node] = {}
     for position, value in enumerate(function.args):
         if not isinstance(value.type, TensorType | MemRefType):
-            tracer.values[value] = symbol = tracer.symbol(format_of(function, value.type))
+            tracer.values[value] = symbol = tracer.symbol(dtype_of(function, value.type))
             plan.arguments.append(symbol)
             continue
         shape: list[Node] = []
@@ -91,12 +94,15 @@ def _finish(
             result = tracer.define(end, (), value.type, lambda _, node=result: node)
         else:
             result = shaped.contents(tracer, end, value)
-        if result in plan.results or result.strides is not None or result in plan.constants:
+        given = (
+            result.strides is not None or result in plan.constants or (memrefs and result in tracer.updates)
+        )
+        if given or result in plan.results:
             result = tracer.copy(end, result)  # Every result is a new array.
-        plan.block.kept.add(result)
         plan.results.append(result)
-    for value, argument in memrefs.items():
-        control.write_back(tracer, end, argument, tracer.contents[value])
+    control.write_back(tracer, end, [(argument, tracer.contents[x]) for x, argument in memrefs.items()])
+    update_through_views(tracer)
+    write_in_place(tracer)
 
 
 def _walk(tracer: Tracer, block: Block) -> Sequence[SSAValue]:
@@ -139,6 +145,8 @@ def _trace_op(tracer: Tracer, op: Operation) -> None:
             composites.attention(tracer, op)
         case tm_tensor.ScanOp():
             composites.scan(tracer, op)
+        case tm_tensor.ScatterOp():
+            scatter(tracer, op)
         case _ if _is_loop_on_elements(tracer, op):
             _in_one_kernel(tracer, op)
         case scf.WhileOp():

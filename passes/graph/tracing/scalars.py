@@ -11,51 +11,54 @@ from xdsl.ir.affine import AffineBinaryOpExpr, AffineConstantExpr, AffineDimExpr
 
 from ....dialects import tile
 from ....dialects.location import refuse
-from ....dialects.tile.functions import COMPARISONS, FUNCTIONS
-from ....hardware.formats import FORMATS, Format
-from ..algebra.build import apply, bitcast, constant, convert, negation, select
+from ....dialects.tile.functions import COMPARISONS, FUNCTIONS, can_overflow_fp8
+from ....hardware.dtypes import DTYPES, DType
+from ....hardware.mma_dtypes import is_fp8
+from ..algebra.build import apply, bitcast, constant, convert, negation, overflowing, select, unwidened
 from ..algebra.integers import floordiv, mod, never_negative
-from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, index, known
+from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, State, index, known
 
 _MAX_UNROLLED_POWER = 64
 _ATAN_STEPS = {"f32": 2, "f64": 3}  # The error goes from 0.07 to 1e-4, 4e-13 and 2e-38.
+_HYPERBOLIC_TAIL = 80  # Here exp(x) is finite in f32, and exp(x / 2) - 1 is exp(x / 2) in f64.
+_INVERSE_HYPERBOLIC_TAIL = 2.0**60  # Here 1 + x is x in f64.
 _ERFC_TAIL = 1.5  # From here on, 1 - erf(x) would lose more than five bits.
-_ERFC_ZERO = 30  # From here on, erfc is 0 in every format.
+_ERFC_ZERO = 30  # From here on, erfc is 0 in every dtype.
 _ERFC_TERMS = {"f32": 10, "f64": 48}  # The continued fraction has converged at the tail's start.
 
 
-def format_of(op: Operation, element: Attribute) -> Format:
+def dtype_of(op: Operation, element: Attribute) -> DType:
     if not tile.is_scalar(element):
-        raise refuse(op, f"{op.name} on {element} is not supported; use one of {', '.join(FORMATS)}")
-    return INT if isinstance(element, IndexType) else tile.format_of(element)
+        raise refuse(op, f"{op.name} on {element} is not supported; use one of {', '.join(DTYPES)}")
+    return INT if isinstance(element, IndexType) else tile.dtype_of(element)
 
 
 def _signed(x: Node) -> Node:
     """Upstream reads a true i1 as -1."""
-    return apply("neg", convert(x, FORMATS["i8"])) if x.format == BOOL else x
+    return apply("neg", convert(x, DTYPES["i8"])) if x.dtype == BOOL else x
 
 
 def _unsigned(x: Node) -> Node:
-    if x.format.kind != "signed" or (x.format == INT and never_negative(x)):
+    if x.dtype.kind != "signed" or (x.dtype == INT and never_negative(x)):
         return x
-    return convert(x, FORMATS[f"u{x.format.name}"])
+    return convert(x, DTYPES[f"u{x.dtype.name}"])
 
 
 def _unsigned_alike(*operands: Node) -> list[Node]:
     found = [_unsigned(x) for x in operands]
-    format = next((x.format for x in found if x.format.kind == "unsigned"), found[0].format)
-    return [convert(x, format) for x in found]
+    dtype = next((x.dtype for x in found if x.dtype.kind == "unsigned"), found[0].dtype)
+    return [convert(x, dtype) for x in found]
 
 
-def _narrowed(x: Node, format: Format) -> Node:
+def _narrowed(x: Node, dtype: DType) -> Node:
     """Wrap an integer to another width. For an i1 that is its lowest bit."""
-    if format == BOOL != x.format and not x.format.is_float:
-        x = apply("and", x, constant(1, x.format))
-    return convert(x, format)
+    if dtype == BOOL != x.dtype and not x.dtype.is_float:
+        x = apply("and", x, constant(1, x.dtype))
+    return convert(x, dtype)
 
 
 def _with(function: str, x: Node, number: float) -> Node:
-    return apply(function, x, constant(number, x.format))
+    return apply(function, x, constant(number, x.dtype))
 
 
 def _is_nan(x: Node) -> Node:
@@ -75,7 +78,7 @@ def _compare_floats(predicate: str, a: Node, b: Node) -> Node:
 
 
 def _has_sign(x: Node) -> Node:
-    return _with("lt", bitcast(x, FORMATS[f"i{8 * x.format.bytes}"]), 0)
+    return _with("lt", bitcast(x, DTYPES[f"i{8 * x.dtype.bytes}"]), 0)
 
 
 def _copysign(magnitude: Node, sign: Node) -> Node:
@@ -86,34 +89,63 @@ def _copysign(magnitude: Node, sign: Node) -> Node:
 def _round_away(x: Node) -> Node:
     whole = apply("trunc", x)
     halfway = _with("ge", apply("abs", apply("sub", x, whole)), 0.5)
-    return select(halfway, apply("add", whole, _copysign(constant(1, x.format), x)), whole)
+    return select(halfway, apply("add", whole, _copysign(constant(1, x.dtype), x)), whole)
 
 
 def _ceil_div(a: Node, b: Node) -> Node:
     inexact = _with("ne", apply("mod", a, b), 0)
-    return apply("add", apply("floordiv", a, b), convert(inexact, a.format))
+    return apply("add", apply("floordiv", a, b), convert(inexact, a.dtype))
 
 
 def _power(x: Node, exponent: Node) -> Node | None:
     times = known(exponent)
     if times is None or not abs(times) <= _MAX_UNROLLED_POWER or times != int(times):
-        return apply("pow", x, convert(exponent, x.format)) if x.format.is_float else None
+        return apply("pow", x, convert(exponent, x.dtype)) if x.dtype.is_float else None
     if times < 0:
         positive = _power(x, index(-int(times)))
-        return apply("div", constant(1, x.format), positive) if positive and x.format.is_float else None
-    result = constant(1, x.format)
+        return apply("div", constant(1, x.dtype), positive) if positive and x.dtype.is_float else None
+    result = constant(1, x.dtype)
     for bit in f"{int(times):b}":
         result = apply("mul", result, result)
         result = apply("mul", result, x) if bit == "1" else result
     return result
 
 
+def _grown(function: str, x: Node, ordinary: Callable[[Node], Node]) -> Node:
+    """A function that tends to exp(|x|) / 2, from `function` of |x|. Far out, it squares that of a half."""
+    size = apply("abs", x)
+    far = _with("gt", size, _HYPERBOLIC_TAIL)
+    grown = apply(function, select(far, _with("mul", size, 0.5), size))
+    return select(far, apply("mul", _with("mul", grown, 0.5), grown), _with("mul", ordinary(grown), 0.5))
+
+
 def _sinh(x: Node) -> Node:
-    return _with("mul", apply("sub", apply("expm1", x), apply("expm1", apply("neg", x))), 0.5)
+    return _copysign(_grown("expm1", x, lambda e: apply("add", e, apply("div", e, _with("add", e, 1)))), x)
 
 
 def _cosh(x: Node) -> Node:
-    return _with("mul", apply("add", apply("exp", x), apply("exp", apply("neg", x))), 0.5)
+    return _grown("exp", x, lambda e: apply("add", e, apply("div", constant(1, e.dtype), e)))
+
+
+def _log_twice(size: Node, near: Node) -> Node:
+    """log1p(near), or far out log(2 size), whose argument could overflow."""
+    far, zero = _with("gt", size, _INVERSE_HYPERBOLIC_TAIL), constant(0, size.dtype)
+    doubled = select(far, constant(math.log(2), size.dtype), zero)
+    return apply("add", apply("log1p", select(far, size, near)), doubled)
+
+
+def _cbrt(x: Node) -> Node:
+    """A third is not a float, so one step of Newton's follows the power."""
+    size = apply("abs", x)
+    root = _with("pow", size, 1 / 3)
+    step = _with("mul", apply("sub", apply("div", size, apply("mul", root, root)), root), 1 / 3)
+    return _copysign(select(_is_nan(step), root, apply("add", root, step)), x)
+
+
+def _log10(x: Node) -> Node:
+    """An f32 goes by way of f64, so that a power of ten gives a whole number."""
+    wide = convert(x, DTYPES["f64"]) if unwidened(x).dtype == F32 else x
+    return _with("mul", apply("log2", wide), math.log10(2))
 
 
 def _atanh(x: Node) -> Node:
@@ -121,30 +153,30 @@ def _atanh(x: Node) -> Node:
 
 
 def _asinh(x: Node) -> Node:
-    size, one = apply("abs", x), constant(1, x.format)
+    size, one = apply("abs", x), constant(1, x.dtype)
     inverse = apply("div", one, size)  # This form neither overflows nor cancels.
     root = apply("sqrt", apply("fma", inverse, inverse, one))
-    return _copysign(apply("log1p", apply("add", size, apply("div", size, apply("add", inverse, root)))), x)
+    return _copysign(_log_twice(size, apply("add", size, apply("div", size, apply("add", inverse, root)))), x)
 
 
 def _acosh(x: Node) -> Node:
     below = _with("sub", x, 1)
     root = apply("mul", apply("sqrt", below), apply("sqrt", _with("add", x, 1)))
-    return apply("log1p", apply("add", below, root))
+    return _log_twice(x, apply("add", below, root))
 
 
 def _atan2(y: Node, x: Node) -> Node:
     """Within an octant, refine a straight line's guess: a step by the tangent of the error cubes it."""
     across, up = apply("abs", x), apply("abs", y)
     slope = apply("div", apply("min", across, up), apply("max", across, up))
-    slope = select(apply("eq", across, up), convert(_with("gt", up, 0), x.format), slope)
+    slope = select(apply("eq", across, up), convert(_with("gt", up, 0), x.dtype), slope)
     angle = _with("mul", slope, math.pi / 4)
-    for _ in range(_ATAN_STEPS[x.format.name]):
+    for _ in range(_ATAN_STEPS[x.dtype.name]):
         sin, cos = apply("sin", angle), apply("cos", angle)
         error = apply("div", apply("fma", slope, cos, apply("neg", sin)), apply("fma", slope, sin, cos))
         angle = apply("add", angle, error)
     for flipped, about in ((apply("gt", up, across), math.pi / 2), (_has_sign(x), math.pi)):
-        angle = select(flipped, apply("sub", constant(about, x.format), angle), angle)
+        angle = select(flipped, apply("sub", constant(about, x.dtype), angle), angle)
     return _copysign(angle, y)
 
 
@@ -155,23 +187,23 @@ def _other_leg(x: Node) -> Node:
 def _erfc(x: Node) -> Node:
     """In the tail, the even part of Laplace's continued fraction."""
     far = _with("min", x, _ERFC_ZERO)
-    square, terms = apply("mul", far, far), _ERFC_TERMS[x.format.name]
+    square, terms = apply("mul", far, far), _ERFC_TERMS[x.dtype.name]
     fraction = _with("add", square, 2 * terms + 0.5)
     for n in range(terms, 0, -1):
-        rest = apply("div", constant(n * (n - 0.5), x.format), fraction)
+        rest = apply("div", constant(n * (n - 0.5), x.dtype), fraction)
         fraction = apply("sub", _with("add", square, 2 * n - 1.5), rest)
     ratio = apply("div", _with("mul", far, math.pi**-0.5), fraction)
     tail = apply("mul", ratio, apply("exp", apply("neg", square)))
-    return select(_with("ge", x, _ERFC_TAIL), tail, apply("sub", constant(1, x.format), apply("erf", x)))
+    return select(_with("ge", x, _ERFC_TAIL), tail, apply("sub", constant(1, x.dtype), apply("erf", x)))
 
 
 def _as_bits(x: Node) -> Node:
-    return convert(x, FORMATS[f"ui{8 * x.format.bytes}"])
+    return convert(x, DTYPES[f"ui{8 * x.dtype.bytes}"])
 
 
 def _count_ones(bits: Node) -> Node:
     """Add neighbouring fields, of one bit at first, until one field is the whole number."""
-    width, field = 8 * bits.format.bytes, 1
+    width, field = 8 * bits.dtype.bytes, 1
     while field < width:
         every_other = (2**width - 1) // (2**field + 1)
         low, high = (_with("and", part, every_other) for part in (bits, _with("shr", bits, field)))
@@ -180,7 +212,7 @@ def _count_ones(bits: Node) -> Node:
 
 
 def _leading_zeros(bits: Node) -> Node:
-    for step in range((8 * bits.format.bytes).bit_length() - 1):
+    for step in range((8 * bits.dtype.bytes).bit_length() - 1):
         bits = apply("or", bits, _with("shr", bits, 2**step))
     return _count_ones(apply("not", bits))
 
@@ -188,12 +220,12 @@ def _leading_zeros(bits: Node) -> Node:
 def _integer_power(x: Node, exponent: Node) -> Node:
     """A negative exponent gives 0, unless the base is 1 or -1."""
     square = _as_bits(x)
-    result = constant(1, square.format)
-    for bit in range(8 * x.format.bytes - 1):
+    result = constant(1, square.dtype)
+    for bit in range(8 * x.dtype.bytes - 1):
         is_set = _with("ne", _with("and", _as_bits(exponent), 2**bit), 0)
         result, square = select(is_set, apply("mul", result, square), result), apply("mul", square, square)
     vanishes = apply("and", _with("lt", exponent, 0), _with("ne", apply("abs", x), 1))
-    return select(vanishes, constant(0, x.format), convert(result, x.format))
+    return select(vanishes, constant(0, x.dtype), convert(result, x.dtype))
 
 
 _BIT_COUNTS: dict[str, Callable[[Node], Node]] = {
@@ -204,12 +236,12 @@ _BIT_COUNTS: dict[str, Callable[[Node], Node]] = {
 _SPELLED_FLOATS: dict[str, Callable[..., Node | None]] = {
     "math.acos": lambda x: _atan2(_other_leg(x), x),
     "math.asin": lambda x: _atan2(x, _other_leg(x)),
-    "math.atan": lambda x: _atan2(x, constant(1, x.format)),
+    "math.atan": lambda x: _atan2(x, constant(1, x.dtype)),
     "math.atan2": _atan2,
     "math.acosh": _acosh,
     "math.asinh": _asinh,
     "math.atanh": _atanh,
-    "math.cbrt": lambda x: _copysign(_with("pow", apply("abs", x), 1 / 3), x),
+    "math.cbrt": _cbrt,
     "math.clampf": lambda x, low, high: apply("max", apply("min", x, high), low),
     "math.copysign": _copysign,
     "math.cosh": _cosh,
@@ -218,7 +250,7 @@ _SPELLED_FLOATS: dict[str, Callable[..., Node | None]] = {
     "math.isfinite": lambda x: _with("lt", apply("abs", x), math.inf),
     "math.isinf": lambda x: _with("eq", apply("abs", x), math.inf),
     "math.isnan": _is_nan,
-    "math.log10": lambda x: _with("mul", apply("log2", x), math.log10(2)),
+    "math.log10": _log10,
     "math.powf": _power,
     "math.round": _round_away,
     "math.sinh": _sinh,
@@ -276,14 +308,24 @@ _PAIRS: dict[str, Callable[..., list[Node]]] = {
 
 def scalars(op: Operation, operands: Sequence[Node]) -> list[Node]:
     """The results of an op on scalars."""
-    if op.name in _PAIRS and operands[0].format != BOOL:
+    if op.name in _PAIRS and operands[0].dtype != BOOL:
         return [
-            convert(x, format_of(op, type)) for x, type in zip(_PAIRS[op.name](*operands), op.result_types)
+            convert(x, dtype_of(op, type)) for x, type in zip(_PAIRS[op.name](*operands), op.result_types)
         ]
     if op.name == "builtin.unrealized_conversion_cast":  # The reader lets only changes of signedness through.
-        return [convert(operands[0], format_of(op, op.results[0].type))]
+        return [convert(operands[0], dtype_of(op, op.results[0].type))]
     supported = len(op.results) == 1 and op.dialect_name() in ("arith", "math", "affine") and not op.regions
-    if not supported or (result := _scalar(op, operands, format_of(op, op.results[0].type))) is None:
+    if not supported:
+        raise unsupported(op)
+    dtype = dtype_of(op, op.results[0].type)
+    # A loop's state keeps its dtype, so that a sum is still seen to be one.
+    if can_overflow_fp8(op) and not any(isinstance(x, State) for x in operands):
+        wide = [convert(x, F32) if is_fp8(x.dtype) else x for x in operands]
+        result = wide[0] if op.name == "arith.truncf" else _scalar(op, wide, F32)
+        result = result and overflowing(result, dtype)
+    else:
+        result = _scalar(op, operands, dtype)
+    if result is None:
         raise unsupported(op)
     return [result]
 
@@ -292,22 +334,22 @@ def unsupported(op: Operation) -> Exception:
     return refuse(op, f"{op.name} is not supported here; express it with the ops that docs/models.md lists")
 
 
-def _scalar(op: Operation, operands: Sequence[Node], format: Format) -> Node | None:
+def _scalar(op: Operation, operands: Sequence[Node], dtype: DType) -> Node | None:
     name = op.name.partition(".")[2]
     if isinstance(op, arith.ConstantOp) and isinstance(op.value, FloatAttr | IntegerAttr):
-        return constant(op.value.value.data, format)
+        return constant(op.value.value.data, dtype)
     if op.name in ("affine.apply", "affine.min", "affine.max"):
         return _affine_op(op, operands)
     if op.name in _SPELLED_FLOATS:
-        wide = [convert(x, F32) if x.format.is_float and x.format.bytes < 4 else x for x in operands]
+        wide = [convert(x, F32) if x.dtype.is_float and x.dtype.bytes < 4 else x for x in operands]
         result = _SPELLED_FLOATS[op.name](*wide)
-        return result and convert(result, format)
+        return result and convert(result, dtype)
     match function := tile.function_of(op):
         case "convert":
-            return convert(operands[0], format)
+            return convert(operands[0], dtype)
         case "bitcast":
-            return bitcast(operands[0], format)
-        case str() if operands[-1].format.kind in FUNCTIONS[function].kinds:
+            return bitcast(operands[0], dtype)
+        case str() if operands[-1].dtype.kind in FUNCTIONS[function].kinds:
             return apply(function, *operands)
     if isinstance(op, arith.CmpfOp):
         return _compare_floats(arith.CMPF_COMPARISON_OPERATIONS[op.predicate.value.data], *operands)
@@ -318,17 +360,17 @@ def _scalar(op: Operation, operands: Sequence[Node], format: Format) -> Node | N
             predicate[1:], *(map(_signed, operands) if predicate[0] == "s" else _unsigned_alike(*operands))
         )
     if name in ("extui", "uitofp", "index_castui"):
-        return _narrowed(_unsigned(operands[0]), format)
+        return _narrowed(_unsigned(operands[0]), dtype)
     if name in ("extsi", "sitofp", "index_cast", "trunci"):
-        return _narrowed(_signed(operands[0]), format)
+        return _narrowed(_signed(operands[0]), dtype)
     if name in ("fptoui", "fptosi"):
-        return _narrowed(convert(operands[0], _unsigned(constant(-1, format)).format), format)
-    if format == BOOL:
+        return _narrowed(convert(operands[0], _unsigned(constant(-1, dtype)).dtype), dtype)
+    if dtype == BOOL:
         return apply(_ON_BOOLS[name], *operands) if name in _ON_BOOLS else None
     if op.name in _UNSIGNED:
-        return convert(apply(_UNSIGNED[op.name], *_unsigned_alike(*operands)), format)
+        return convert(apply(_UNSIGNED[op.name], *_unsigned_alike(*operands)), dtype)
     if name in ("ceildivsi", "ceildivui"):
-        return convert(_ceil_div(*(operands if name == "ceildivsi" else _unsigned_alike(*operands))), format)
+        return convert(_ceil_div(*(operands if name == "ceildivsi" else _unsigned_alike(*operands))), dtype)
     if op.name in _BIT_COUNTS:
-        return convert(_BIT_COUNTS[op.name](_as_bits(operands[0])), format)
+        return convert(_BIT_COUNTS[op.name](_as_bits(operands[0])), dtype)
     return _power(*operands) or _integer_power(*operands) if name == "ipowi" else None

@@ -17,8 +17,8 @@ from ..algebra.build import all_of, apply, constant, convert, in_range, select
 from ..algebra.integers import at_least_zero, flatten, floordiv, mod, unflatten
 from ..algebra.nodes import INT, ONE, ZERO, Node, Tensor, index, known, product, total
 from ..algebra.rewrite import needs_kernel
-from .scalars import format_of
-from .tracer import Memory, Slice, Tracer
+from .scalars import dtype_of
+from .tracer import Memory, Slice, Tracer, Update
 
 Value = Node | Tensor | Memory
 
@@ -68,9 +68,9 @@ def patched(tracer: Tracer, op: Operation, whole: Tensor, new: Tensor, part: Sli
         tracer.require(
             op, all_of(at_least_zero(x - 1) for x in part.steps if not known(x)), "steps must be positive"
         )
-    result = tracer.define(op, whole.shape, whole.element, formula)
-    if not any(map(needs_kernel, part.offsets)):  # Or the host could not say where to write it.
-        tracer.patches[result] = whole, new, part
+    values = tracer.copy(op, new)
+    result = tracer.define(op, whole.shape, whole.element, formula, fresh=True)
+    tracer.updates[result] = Update(whole, values, tuple(part.locate(values.indices)))
     return result
 
 
@@ -214,7 +214,7 @@ def extent_of(tracer: Tracer, op: Operation) -> Node:
 
 def _filled(tracer: Tracer, op: Operation, value: Node | None, sizes: Sequence[SSAValue]) -> Tensor:
     type = op.results[0].type
-    value = value or constant(0, format_of(op, element_of(type)))
+    value = value or constant(0, dtype_of(op, element_of(type)))
     return tracer.define(op, _mixed(tracer, op, shape_of(type), sizes), element_of(type), lambda _: value)
 
 
@@ -226,10 +226,10 @@ def _allocate(tracer: Tracer, op: memref.AllocOp) -> Value:
 def _constant(tracer: Tracer, op: Operation, values: Attribute | None) -> Tensor:
     if not isinstance(values, DenseIntOrFPElementsAttr):
         raise refuse(op, f"{op.name} needs dense elements")
-    format = format_of(op, values.get_element_type())
+    dtype = dtype_of(op, values.get_element_type())
     if not len(values) or values.is_splat():
         return _filled(
-            tracer, op, constant(first_element(values).value.data, format) if len(values) else None, ()
+            tracer, op, constant(first_element(values).value.data, dtype) if len(values) else None, ()
         )
     result = tracer.memory(op, [index(extent) for extent in values.get_shape()], values.get_element_type())
     tracer.plan.constants[result] = values
@@ -305,12 +305,10 @@ def _insert(tracer: Tracer, op: Operation) -> Tensor:
     return patched(tracer, op, whole, new, Slice(at, [ONE] * len(at), [ONE] * len(at), ()))
 
 
-def _copy(tracer: Tracer, op: memref.CopyOp) -> None:
-    source = contents(tracer, op, op.source)
-    tracer.require_equal(
-        op, source.shape, contents(tracer, op, op.destination).shape, "both sides must agree"
-    )
-    deliver(tracer, op, [op.destination], [source])
+def _copy(tracer: Tracer, op: Operation) -> None:
+    source, old = (contents(tracer, op, value) for value in op.operands)
+    tracer.require_equal(op, source.shape, old.shape, "both sides must agree")
+    deliver(tracer, op, op.operands[1:], [source])
 
 
 def _choose(tracer: Tracer, op: arith.SelectOp) -> Value:
@@ -329,6 +327,8 @@ def either(tracer: Tracer, op: Operation, condition: Node, a: Tensor, b: Tensor)
 RULES: dict[str, Callable[[Tracer, Any], Value | None]] = {
     "arith.constant": lambda tracer, op: _constant(tracer, op, op.value),
     "arith.select": _choose,
+    "bufferization.materialize_in_destination": _copy,
+    "bufferization.to_tensor": lambda tracer, op: contents(tracer, op, op.memref),
     "memref.alloc": _allocate,
     "memref.alloca": _allocate,
     "memref.assume_alignment": lambda tracer, op: tracer.values[op.memref],

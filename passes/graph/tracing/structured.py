@@ -14,7 +14,19 @@ from xdsl.ir.affine import AffineMap
 from ....dialects.location import refuse
 from ....dialects.tile.functions import COMBINERS
 from ....dialects.upstream import linalg
-from ..algebra.build import all_of, apply, check, constant, convert, in_range, negation, neutral, select
+from ....hardware.mma_dtypes import is_fp8
+from ..algebra.build import (
+    all_of,
+    apply,
+    check,
+    constant,
+    convert,
+    in_range,
+    negation,
+    neutral,
+    overflowing,
+    select,
+)
 from ..algebra.integers import floordiv, linear, mod
 from ..algebra.nodes import (
     F32,
@@ -74,11 +86,12 @@ def _uses(node: Node, states: Sequence[Node]) -> bool:
 
 def combined(combiner: str, first: Node, over: Sequence[Node], value: Node) -> Node:
     """A reduction that starts from `first`. Narrow floats are summed in f32."""
-    format = first.format
-    if combiner in ("add", "mul") and format.is_float and format.bytes < F32.bytes:
-        return convert(combined(combiner, convert(first, F32), over, convert(value, F32)), format)
+    dtype = first.dtype
+    if combiner in ("add", "mul") and dtype.is_float and dtype.bytes < F32.bytes:
+        wide = combined(combiner, convert(first, F32), over, convert(value, F32))
+        return overflowing(wide, dtype) if is_fp8(dtype) else convert(wide, dtype)
     result = reduce(combiner, over, value)
-    return result if known(first) == known(neutral(combiner, format)) else apply(combiner, first, result)
+    return result if known(first) == known(neutral(combiner, dtype)) else apply(combiner, first, result)
 
 
 def as_combiner(update: Node, state: Node, states: Sequence[Node]) -> tuple[str, Node] | None:
@@ -118,7 +131,7 @@ def _at_the_best(
     def first_where(condition: Node) -> Node:
         return reduce("min", [j], select(condition, j, j.extent))
 
-    is_nan = apply("ne", x, x) if x.format.is_float else FALSE
+    is_nan = apply("ne", x, x) if x.dtype.is_float else FALSE
     spreads_nan = as_combiner(nexts[position], best, states) == (combiner, x)
     if spreads_nan and takes is apply("or", beats, apply("and", is_nan, apply("eq", best, best))):
         counted = TRUE  # NumPy's: the first NaN wins.
@@ -128,7 +141,7 @@ def _at_the_best(
         counted = negation(is_nan)
     else:
         return None
-    candidate = select(counted, x, neutral(combiner, x.format))
+    candidate = select(counted, x, neutral(combiner, x.dtype))
     top = reduce(combiner, [j], candidate)
     winner = first_where(apply("or", apply("eq", candidate, top), FALSE if takes is beats else is_nan))
     found = top if label is x else substitute([label], {j: winner})[0]
@@ -192,7 +205,7 @@ class _Nest:
         solution = _solve(self.loops, [affine(result, self.loops) for result in map.results], at)
         outputs = [x for x in self.operands[self.inputs :] if isinstance(x, Tensor)]
         firsts = [
-            tracer.read(x, at, in_range(at, x.shape)) if other == map else constant(0, x.format)
+            tracer.read(x, at, in_range(at, x.shape)) if other == map else constant(0, x.dtype)
             for x, other in zip(outputs, self.maps[self.inputs :])
         ]
         states = states_for(tracer, firsts, [*at, *solution.free])
@@ -206,9 +219,7 @@ class _Nest:
         if solution.free:
             if found := as_combiner(nexts[which], states[which], states):
                 combiner, value = found
-                value = select(
-                    solution.guard, guarded(value, solution.guard), neutral(combiner, value.format)
-                )
+                value = select(solution.guard, guarded(value, solution.guard), neutral(combiner, value.dtype))
                 return combined(combiner, firsts[which], solution.free, value)
             if solution.guard is TRUE and (found := _at_the_best(solution, which, states, firsts, nexts)):
                 return found

@@ -1,12 +1,13 @@
 """The state of a walk over a function.
 
 Memrefs are traced as values too: each allocation or argument has a current tensor, which a write replaces.
-Only at the end of a function, or of a loop's body, does anything get written in place.
+`in_place` decides afterwards which of those writes reuse memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import i1
@@ -14,7 +15,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from ....dialects.location import refuse
 from ....hardware.architectures import MAX_EXTENT
-from ....hardware.formats import Format
+from ....hardware.dtypes import DType
 from ..algebra.build import all_of, apply, check, conjuncts, constant, in_range, read
 from ..algebra.integers import at_least_zero, bounds
 from ..algebra.nodes import (
@@ -33,7 +34,7 @@ from ..algebra.nodes import (
 )
 from ..algebra.rewrite import can_fail, element, find, guarded, needs_kernel
 from ..plan import Block, Plan, Require
-from .scalars import format_of
+from .scalars import dtype_of
 
 MAX_DEPTH = 1000  # Of one op's formula. Formulas are emitted by recursion.
 _MAX_COPIED_DEPTH = (
@@ -69,6 +70,33 @@ class Memory(NamedTuple):
     path: tuple[Slice | tuple[Node, ...], ...] = ()
 
 
+class Update(NamedTuple):
+    """How a tensor differs from its `base`: each element of `values` goes to the place at `indices`."""
+
+    base: Tensor
+    values: Tensor
+    indices: tuple[Node, ...]
+    """Like the guard, in terms of the indices of `values`."""
+    guard: Node = TRUE
+    combiner: str | None = None
+
+    @property
+    def tensors(self) -> frozenset[Tensor]:
+        return frozenset([self.base, self.values]).union(*(x.tensors for x in (self.guard, *self.indices)))
+
+
+class Write(NamedTuple):
+    """At some point in a block, `target`'s memory must come to hold `new`."""
+
+    block: Block
+    target: Tensor
+    new: Tensor
+    copy: Tensor
+    """Of `new`, made before any write at that point."""
+    after: Tensor
+    """The step that marks the point."""
+
+
 class Equality(NamedTuple):
     """An argument's `?` extent that must equal something else."""
 
@@ -85,18 +113,20 @@ class Tracer:
         self.values: dict[SSAValue, Node | Tensor | Memory] = {}
         self.contents: dict[SSAValue, Tensor] = {}
         """What each root memref holds by now."""
-        self.patches: dict[Tensor, tuple[Tensor, Tensor, Slice]] = {}
-        """Tensors that differ from another only in a slice: the other, the new part, and where it goes."""
+        self.updates: dict[Tensor, Update] = {}
+        """The tensors that differ from another only in part. Those that a scatter makes have no formula."""
+        self.writes: list[Write] = []
         self.extents: dict[Symbol, tuple[int, int]] = {}
         self.equalities: dict[Symbol, Equality] = {}
         self.in_memory = in_memory
         """The integer results of loops and branches that have turned out to depend on tensors' elements."""
         self.taken: Node = TRUE
         """Whether the ops at hand run. Only kernels can tell, so they are traced as if they did."""
+        self._defined: dict[Hashable, Tensor] = {}
         self._required: set[Node] = set()
 
-    def symbol(self, format: Format = INT, *limits: float) -> Symbol:
-        return Symbol(format, Unknown(next(self.plan.numbers), *limits))
+    def symbol(self, dtype: DType = INT, *limits: float) -> Symbol:
+        return Symbol(dtype, Unknown(next(self.plan.numbers), *limits))
 
     def scalar(self, value: SSAValue) -> Node:
         node = self.values[value]
@@ -122,20 +152,26 @@ class Tracer:
             if low < 0 or high > MAX_EXTENT:
                 fits = all_of([at_least_zero(extent), at_least_zero(extent * -1 + MAX_EXTENT)])
                 self.require(op, fits, f"each size in {op.name} must be from 0 to {MAX_EXTENT}")
-        return Tensor(next(self.plan.numbers), tuple(shape), type, format_of(op, type), op)
+        return Tensor(next(self.plan.numbers), tuple(shape), type, dtype_of(op, type), op)
 
-    def define(self, op: Operation, shape: Sequence[Node], type: Attribute, formula: Formula) -> Tensor:
+    def define(
+        self, op: Operation, shape: Sequence[Node], type: Attribute, formula: Formula, fresh: bool = False
+    ) -> Tensor:
+        """Unless it must be `fresh`, this is an earlier tensor of the block if that has the same formula."""
         tensor = self.memory(op, shape, type)
-        tensor.body = constant(0, tensor.format) if ZERO in shape else formula(axes_of(shape))
+        tensor.body = constant(0, tensor.dtype) if ZERO in shape else formula(axes_of(shape))
         if can_fail(tensor.body):
             tensor.body = guarded(tensor.body, self.taken)
         if tensor.body.depth > MAX_DEPTH:
             raise refuse(op, f"{op.name} chains more than {MAX_DEPTH} scalar ops; split it into several")
-        self.block.steps.append(tensor)
-        return tensor
+        key = id(self.block), tensor.body, tensor.shape, type
+        if fresh or not tensor.body.tensors or self._defined.setdefault(key, tensor) is tensor:
+            self.block.steps.append(tensor)
+            return tensor
+        return self._defined[key]
 
-    def copy(self, op: Operation, source: Tensor) -> Tensor:
-        return self.define(op, source.shape, source.element, lambda at: self.read(source, at))
+    def copy(self, op: Operation, source: Tensor, shape: Sequence[Node] | None = None) -> Tensor:
+        return self.define(op, shape or source.shape, source.element, partial(self.read, source), fresh=True)
 
     def read(self, tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:
         """An element that is known to exist, at least where the guard holds."""
@@ -143,8 +179,8 @@ class Tracer:
         if body and not needs_kernel(body) and body.depth <= _MAX_COPIED_DEPTH:
             return element(tensor, indices)
         position = known(indices[0]) if len(indices) == 1 else None
-        if values and not tensor.format.is_float and position is not None and 0 <= position < len(values):
-            return constant(values.get_values()[position], tensor.format)  # It may be a size, for the host.
+        if values and not tensor.dtype.is_float and position is not None and 0 <= position < len(values):
+            return constant(values.get_values()[position], tensor.dtype)  # It may be a size, for the host.
         return read(tensor, indices, guard)
 
     def extract(self, op: Operation, tensor: Tensor, indices: Sequence[Node]) -> Node:

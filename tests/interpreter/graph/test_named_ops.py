@@ -11,7 +11,7 @@ from warploom.dialects.reader import read
 from warploom.dialects.upstream.shapes import shape_of
 from warploom.dialects.writer import write
 from warploom.interpreter.graph import run_graph
-from warploom.interpreter.graph.machine import dtype_of
+from warploom.interpreter.graph.machine import numpy_dtype_of
 
 CASES = (Path(__file__).parents[2] / "data" / "named_ops.mlir").read_text().split("// -----\n")
 
@@ -21,7 +21,7 @@ def test_named_op_agrees_with_its_generic_form(text):
     module = read(write(read(text)))
     function, random = entry_of(module, "named"), np.random.default_rng(0)
     arguments = [
-        random.integers(-9, 10, shape_of(type)).astype(dtype_of(type, function))
+        random.integers(-9, 10, shape_of(type)).astype(numpy_dtype_of(type, function))
         for type in function.function_type.inputs
     ]
     np.testing.assert_array_equal(

@@ -144,7 +144,7 @@ def test_degenerate_matmuls(m, n, k):
     np.testing.assert_array_equal(c, np.full((m, n), k + 1))
 
 
-def test_integer_products_too_big_for_a_float_stay_exact():
+def test_integer_matmuls_too_big_for_a_float_stay_exact():
     a = np.int64([[2**31 + 1, 3]])
     assert run_graph(matmul("i64"), [a, a.T, np.int64([[0]])])[0].item() == (2**31 + 1) ** 2 + 9
 

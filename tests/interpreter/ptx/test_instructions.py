@@ -16,7 +16,10 @@ from ...support.ptx_text import kernel_text, simulate
 
 def example(form):
     """The instruction on whatever operands fit."""
-    names = {"n": "16", "s": "a0" if "param" in form.opcode else "smem"}
+    names = {
+        "n": "16",
+        "s": "a0" if "param" in form.opcode else "%clock64" if "64" in form.opcode else "smem",
+    }
     names |= {
         slot: {1: "%p0", 16: "%h0", 32: "%r0", 64: "%rd0", 128: "%q0"}[bits]
         for slot, bits in SLOT_BITS.items()

@@ -82,7 +82,7 @@ PROGRAMS = QUICK | SLOW if THOROUGH else QUICK
 
 # Mutants that leave the protocol whole: their pattern, how many a kernel may have, and in which kernels.
 HARMLESS = [
-    # Nothing but wgmma has touched the registers since an earlier fence, as in later trips of a K loop.
+    # Nothing but wgmma has touched the registers since an earlier fence, as in later iterations of a K loop.
     (r"deleted wgmma\.fence", 1, PROGRAMS),
     (r"deleted wgmma\.fence", 1, ["attention"]),
     # Before the epilogue reuses its buffer, a ring that has wrapped has ordered the warps already.

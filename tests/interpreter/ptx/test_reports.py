@@ -359,7 +359,7 @@ FAULTS = [
     (elected, "bar.warp.sync -1; // filled", "", RaceError, "race between lanes.*\n.*\n.*cp.async.bulk"),
     (elected, "bar.warp.sync -1; // stored", "", RaceError, "race between lanes.*\n.*cp.async.bulk"),
     (elected, "bar.warp.sync -1; // refilled", "", RaceError, "race on shared offset 4 "),
-    (outputs, "%block, 40", "%block, 0", RaceError, r"two blocks write it\n.*block 0\n.*block 1"),
+    (outputs, "%block, 40", "%block, 0", RaceError, r"write: .*block 0\n  read, .*block 1"),
     (outputs, "%block, 40", "%block, 39", CheckError, "out-of-bounds access of 4 bytes to byte 156"),
     (outputs, "[%rd0+0]", "[%rd0+4]", CheckError, "out-of-bounds access of 4 bytes to byte 288"),
     (outputs, "[%rd0+0]", "[%rd0+1]", CheckError, "misaligned access of 4 bytes to byte 1"),

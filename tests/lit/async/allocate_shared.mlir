@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file --verify-diagnostics -p 'async-allocate-shared' | filecheck %s
 
-// The compiler's buffers share memory when their lives do not overlap; the author's never do.
+// The compiler's buffers share memory when their live ranges do not overlap. The author's buffers never do.
 // CHECK-LABEL: @reuse
 // CHECK:         shared 32768
 // CHECK:         "own" offset 0
@@ -25,7 +25,7 @@ func.func @reuse(%x: !tile.view<?x?xf32>, %y: !tile.view<?x?xf32>) {
 
 // -----
 
-// What does not fit is refused.
+// Buffers that do not fit in shared memory are refused.
 // CHECK:         allocate_shared.mlir:{{.*}}: the kernel needs 245760 bytes of shared memory
 func.func @too_much() {
   %c1 = arith.constant 1 : index

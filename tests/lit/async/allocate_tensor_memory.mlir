@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file --verify-diagnostics -p async-allocate-tensor-memory | filecheck %s
 
-// A buffer takes the columns of one that is done with, but not of one that is still needed.
+// A buffer reuses the columns of a dead buffer, but not those of a live one.
 // CHECK-LABEL: @by_liveness
 // CHECK:         mma.reserve %mailbox columns 128 by 0
 // CHECK:         mma.alloc "first" at %base offset 0
@@ -10,7 +10,7 @@
 // CHECK-NEXT:    mma.order after
 // CHECK-NEXT:    mma.free %base columns 128
 func.func @by_liveness(%blocks: index, %slot: i32, %x: f32) {
-  host.launch "k" blocks %blocks warps 4 attributes {managed} {
+  host.launch "k" blocks %blocks warps 4 attributes {schedule = #schedule.launch<managed>} {
     %first = mma.alloc "first" : !mma.tensor<64x64xf32>
     %throughout = mma.alloc "throughout" : !mma.tensor<64x64xf32>
     %second = mma.alloc "second" : !mma.tensor<64x64xf32>

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-persist,tile-stage-operands,tile-assign-layouts,async-stage-stores,async-schedule,async-insert-channels,async-split-roles,async-pipeline,async-defer-stores' | filecheck %s
 
-// The stores follow the first product of the next point, and those of the last point follow the loop.
+// The stores follow the first matmul of the next work tile, and those of the last work tile follow the loop.
 // CHECK-LABEL: @rounded
 // CHECK:         warp.role "compute"
 // CHECK:         tile.matmul
@@ -35,7 +35,7 @@ func.func @rounded(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %
 
 // -----
 
-// An f32 result would need the registers of the next sums.
+// An f32 result is not deferred, because it would hold the registers of the next accumulators.
 // CHECK-LABEL: @wide
 // CHECK:         warp.role "compute"
 // CHECK:         tile.matmul
@@ -66,7 +66,7 @@ func.func @wide(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_a
 
 // -----
 
-// With one wave there is no next point.
+// With only one wave, a block has no next work tile.
 // CHECK-LABEL: @one_wave
 // CHECK:         warp.role "compute"
 // CHECK:         tile.matmul

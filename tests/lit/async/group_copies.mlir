@@ -1,8 +1,8 @@
 // RUN: warploom-opt %s -p 'tile-configure{arch=sm_80 stages=1},tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule,async-insert-channels,async-group-copies' | filecheck %s
 // RUN: warploom-opt %s -p 'lower-to-async{arch=sm_80 stages=2}' | filecheck %s --check-prefix DEEP
 
-// The queries are awaited where they stand. With one slot each, V arrives under the first product, and the
-// next K under the second.
+// The queries are awaited right after their copy. With one stage each, V arrives during the first matmul, and
+// the next K during the second.
 // CHECK:         async_copy.fetch %q
 // CHECK-NEXT:    async_copy.commit fetches
 // CHECK-NEXT:    async_copy.wait fetches pending 0
@@ -20,7 +20,7 @@
 // CHECK:         %next = tile.matmul
 // CHECK-NOT:     channel
 
-// With two, two later groups stay under way. The refill follows the reads of two steps' fragments.
+// With two stages, two later groups stay in flight. The refill follows the reads of two steps' fragments.
 // DEEP:          scf.for %j
 // DEEP:          async_copy.wait fetches pending 2
 // DEEP-NEXT:     warp.sync role

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule,async-insert-channels' | filecheck %s
 
-// A slot is held from its first reader to its last, which for the queries is the whole loop.
+// A stage is held from its first reader to its last. For the queries, that is the whole loop.
 // CHECK-LABEL: @attention
 // CHECK:         [[Q:%.*]] = channel.create "q" depth 2
 // CHECK:         channel.release [[Q]][{{.*}}] as producer
@@ -9,8 +9,8 @@
 // CHECK:         %raw = tile.matmul
 // CHECK-NEXT:    channel.release {{.*}} as consumer{{$}}
 // CHECK:         %next = tile.matmul
-// CHECK-NEXT:    channel.release {{.*}} as consumer {late}
-// CHECK:         } {turns}
+// CHECK-NEXT:    channel.release {{.*}} as consumer {schedule = #schedule.overlap<pipelined>}
+// CHECK:         } {schedule = #schedule.loop<ping_pong>}
 // CHECK-NEXT:    channel.release [[Q]]
 func.func @attention(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v_any: !tile.view<?x?xbf16>, %out_any: !tile.view<?x?xf32>, %length: index) {
   %c0 = arith.constant 0 : index

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'async-allocate-shared,async-insert-fences' | filecheck %s
 
-// Buffers that share an address conflict like one.
+// Two buffers at the same address conflict as if they were one.
 // CHECK-LABEL: @reuse
 // CHECK:         tile.fetch
 // CHECK-NEXT:    warp.sync role
@@ -24,7 +24,7 @@ func.func @reuse(%x: !tile.view<?x?xf32>, %y: !tile.view<?x?xf32>) {
 
 // -----
 
-// The author's races are left for the checker to report.
+// Races in the author's own buffers are left for the checker to report.
 // CHECK-LABEL: @authors_own
 // CHECK-NOT:     warp.sync
 // CHECK:         func.return
@@ -41,7 +41,7 @@ func.func @authors_own(%x: !tile.view<?x?xf32>, %y: !tile.view<?x?xf32>) {
 
 // -----
 
-// The tensor cores read what threads wrote: one fence, before the loop.
+// The tensor cores read what threads wrote, which needs one proxy fence, before the loop.
 // CHECK-LABEL: @proxy
 // CHECK:         async_copy.fence
 // CHECK-NEXT:    warp.sync role
@@ -68,7 +68,7 @@ func.func @proxy(%x: !tile.view<?x?xbf16>) {
 
 // -----
 
-// A block's threads see its own earlier stores.
+// All the threads of a block see that block's earlier stores.
 // CHECK-LABEL: @global
 // CHECK:         tile.store
 // CHECK-NEXT:    warp.sync role
@@ -76,11 +76,38 @@ func.func @proxy(%x: !tile.view<?x?xbf16>) {
 func.func @global(%x: !tile.view<?x?xf32>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
-  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
     %v = tile.load %x[%c0, %c0] axes [] : f32
     tile.store %v, %x[%c0, %c1] axes []
     %w = tile.load %x[%c0, %c1] axes [] : f32
     tile.print "{}" (%w)
+  }
+  func.return
+}
+
+// -----
+
+// A release follows all the block's earlier accesses, and an acquire precedes all its later ones. Only
+// atomics that commute need no barrier between them.
+// CHECK-LABEL: @ordered
+// CHECK:         tile.store
+// CHECK-NEXT:    warp.sync role
+// CHECK-NEXT:    order acq_rel
+// CHECK-NEXT:    warp.sync role
+// CHECK-NEXT:    tile.atomic add
+// CHECK-NEXT:    combine add
+// CHECK-NEXT:    warp.sync role
+// CHECK-NEXT:    tile.atomic max
+func.func @ordered(%x: !tile.view<?xi32>, %flag: !tile.view<?xi32>, %sums: !tile.view<?xi32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %one = arith.constant 1 : i32
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
+    tile.store %one, %x[%c0] axes []
+    %a = tile.atomic add %one, %flag[%c0] order acq_rel : i32
+    %b = tile.atomic add %one, %sums[%c0] order relaxed : i32
+    tile.store %one, %sums[%c0] axes [] combine add
+    %c = tile.atomic max %one, %sums[%c0] order relaxed : i32
   }
   func.return
 }

@@ -1,6 +1,7 @@
 // RUN: warploom-opt %s -p 'tile-configure{arch=sm_100a},tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule,async-insert-channels,async-offload-products,async-split-roles,async-issue-in-role' | filecheck %s
 
-// The sum is stored before its loop and loaded after it. A slot is released only once its product has ended.
+// The accumulator is stored before its loop and loaded after it. A stage is released only once its MMA is
+// complete.
 // CHECK:         warp.role "compute"
 // CHECK:         mma.store %first
 // CHECK-NEXT:    mma.complete stores

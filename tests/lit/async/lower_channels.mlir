@@ -1,6 +1,7 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule,async-insert-channels,async-split-roles,async-pipeline,async-issue-products,async-lower-channels' | filecheck %s
 
-// Blocks of a cluster share B. Cursors cross points, and the producer outlives its peers' last arrivals.
+// The blocks of a cluster share B. Cursors carry over from one work tile to the next, and the producer waits
+// for the other blocks' last arrivals before it exits.
 // CHECK-LABEL: @multicast
 // CHECK:         mbarrier.init %full arrivals 1
 // CHECK:         mbarrier.init %empty arrivals 16
@@ -38,7 +39,7 @@ func.func @multicast(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>,
 
 // -----
 
-// What TMA cannot take goes by cp.async, with the proxy fence on the reader's side.
+// A copy that TMA cannot do uses cp.async, with the proxy fence on the consumer's side.
 // CHECK-LABEL: @in_pieces
 // CHECK:         mbarrier.init %full arrivals 128
 // CHECK:         mbarrier.init %empty arrivals 8

@@ -1,6 +1,7 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule,async-insert-channels,async-split-roles,async-pipeline' | filecheck %s
 
-// The first product overwrites, each step frees the slot before its own, and no step at all gives zeros.
+// The first matmul overwrites the accumulator, each iteration releases the previous stage, and a loop with no
+// iterations gives zeros.
 // CHECK-LABEL: @lingering
 // CHECK:         warp.role "compute"
 // CHECK:         %sum = scf.if
@@ -38,7 +39,7 @@ func.func @lingering(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>,
 
 // -----
 
-// Both products are issued in one turn, before the softmax. The next weights are made last.
+// Both matmuls are issued in one turn, before the softmax. The next weights are converted last.
 // CHECK-LABEL: @woven
 // CHECK:         warp.role "compute"
 // CHECK-NEXT:    warp.start_turns

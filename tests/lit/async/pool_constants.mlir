@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'async-pool-constants' | filecheck %s
 
-// One constant of each value and type.
+// One constant is kept for each value and type.
 // CHECK-LABEL: @pooled
 // CHECK-NEXT:    %c1 = arith.constant 1 : index
 // CHECK-NEXT:    %c1_i32 = arith.constant 1 : i32

@@ -1,10 +1,10 @@
 // RUN: warploom-opt %s --split-input-file --verify-diagnostics -p 'tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule' | filecheck %s
 
-// Both operands share a ring that fills shared memory.
+// Both operands share a ring buffer that fills shared memory.
 // CHECK-LABEL: @product
-// CHECK:         tile.fetch {{.*}} {channel = "ring0", depth = #tile<number 4>}
-// CHECK:         tile.fetch {{.*}} {channel = "ring0", depth = #tile<number 4>}
-// CHECK:         tile.matmul {{.*}} {lingers}
+// CHECK:         tile.fetch {{.*}} {schedule = #schedule.copy<channel = "ring0", stages = 4>}
+// CHECK:         tile.fetch {{.*}} {schedule = #schedule.copy<channel = "ring0", stages = 4>}
+// CHECK:         tile.matmul {{.*}} {schedule = #schedule.overlap<in_flight>}
 func.func @product(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_any: !tile.view<?x?xf32>, %rows: index, %depth: index) {
   %c0 = arith.constant 0 : index
   %c64 = arith.constant 64 : index
@@ -30,9 +30,9 @@ func.func @product(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %
 
 // -----
 
-// With one slot, a product must end before the next can start.
+// With one stage, a matmul must complete before the next can start.
 // CHECK-LABEL: @one_stage
-// CHECK-NOT:     lingers
+// CHECK-NOT:     in_flight
 // CHECK:         func.return
 func.func @one_stage(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_any: !tile.view<?x?xf32>, %rows: index, %depth: index) {
   %c0 = arith.constant 0 : index
@@ -59,13 +59,13 @@ func.func @one_stage(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>,
 
 // -----
 
-// Each generation has its ring, and the second runs late.
+// Each generation of matmuls has its own ring buffer, and the second generation is software-pipelined.
 // CHECK-LABEL: @attention
-// CHECK:         tile.fetch %q{{.*}} "ring0", depth = #tile<number 2>
+// CHECK:         tile.fetch %q{{.*}} "ring0", stages = 2
 // CHECK:         tile.fetch %k{{.*}} "ring1"
 // CHECK:         tile.fetch %v{{.*}} "ring2"
-// CHECK:         tile.matmul {{.*}} {late}
-// CHECK:         } {turns}
+// CHECK:         tile.matmul {{.*}} {schedule = #schedule.overlap<pipelined>}
+// CHECK:         } {schedule = #schedule.loop<ping_pong>}
 func.func @attention(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v_any: !tile.view<?x?xbf16>, %out_any: !tile.view<?x?xf32>, %length: index) {
   %c0 = arith.constant 0 : index
   %c64 = arith.constant 64 : index
@@ -144,7 +144,7 @@ func.func @reads_its_output(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?
 
 // -----
 
-// The rings must fit.
+// Ring buffers that do not fit in shared memory are refused.
 // CHECK:         schedule.mlir:{{.*}}: 5 stages {{.*}} use at most 4 stages
 func.func @too_deep(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_any: !tile.view<?x?xf32>, %rows: index, %depth: index) {
   %c0 = arith.constant 0 : index

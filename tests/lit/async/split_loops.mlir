@@ -1,6 +1,7 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-guard-masks,tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule,async-insert-channels,async-split-roles,async-pipeline,async-split-loops' | filecheck %s
 
-// The steady state becomes a loop with no mask, then one with it. The pipeline is not drained between them.
+// The steady state becomes a loop without the mask and a loop with it. The pipeline is not drained between
+// them.
 // CHECK-LABEL: @causal
 // CHECK:         warp.role "compute"
 // CHECK:         scf.for %j

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-persist,tile-stage-operands,tile-assign-layouts,async-schedule,async-insert-channels,async-split-roles' | filecheck %s
 
-// One thread can issue TMA loads, and its warpgroup hands registers over.
+// One thread can issue the TMA loads, so its warpgroup gives registers to the consumer.
 // CHECK-LABEL: @by_tma
 // CHECK:         warps 12
 // CHECK:         warp.role "load" warps 4 registers 40 single
@@ -33,7 +33,7 @@ func.func @by_tma(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c
 
 // -----
 
-// Other copies take all the role's threads.
+// Copies without TMA need all the threads of the role.
 // CHECK-LABEL: @by_threads
 // CHECK:         warp.role "load" warps 4 registers 72 {
 func.func @by_threads(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_any: !tile.view<?x?xf32>, %rows: index, %depth: index) {

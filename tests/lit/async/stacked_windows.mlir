@@ -1,7 +1,7 @@
 // RUN: warploom-opt %s --split-input-file --verify-diagnostics -p 'tile-simplify,tile-persist,tile-stage-operands,tile-assign-layouts,async-stage-stores' | filecheck %s
 
-// A window of several axes is fetched and stored as the matrix that it is reshaped to or from.
-// The store in the other arm of the branch does not keep the first from TMA.
+// A window of more than two axes is loaded and stored as the matrix that it is reshaped to or from. The store
+// in the other arm of the branch does not stop the first store from using TMA.
 // CHECK-LABEL: @pixels
 // CHECK:         tensor_map {{.*}} : !async_copy.map<1x2x8x64xbf16>
 // CHECK:         tile.fetch {{.*}} axes [0, 1, 2, 3] rows [2, 8, 8] into

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-persist,tile-stage-operands,tile-assign-layouts,async-stage-stores' | filecheck %s
 
-// Each warp sends off its own rows, 128 bytes of columns at a time.
+// Each warp stores its own rows by TMA, 128 bytes of columns at a time.
 // CHECK-LABEL: @by_tma
 // CHECK:         tensor_map {{.*}} : !async_copy.map<16x32xf32>
 // CHECK:         tile.alloc "staging" slots 2
@@ -38,7 +38,7 @@ func.func @by_tma(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c
 
 // -----
 
-// TMA would write past rows that do not end at a multiple of 16 bytes.
+// TMA is not used here, because it would write past rows that do not end at a multiple of 16 bytes.
 // CHECK-LABEL: @ragged_rows
 // CHECK-NOT:     async_copy.store
 // CHECK:         tile.write

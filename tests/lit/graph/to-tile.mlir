@@ -28,7 +28,7 @@ func.func @linear(%x: tensor<4096x512xbf16>, %w: tensor<4096x512xbf16>, %bias: t
 
 // A softmax reads its row once, and keeps it.
 // CHECK-LABEL: @softmax(
-// CHECK:         tile.load %x{{.*}} : !tile.reg<4096xf32>
+// CHECK:         tile.load %x{{.*}} : !tile.reg<{{([0-9]+x)?}}4096xf32>
 // CHECK-NOT:     {{tile.load|scf.for}}
 // CHECK:         tile.store
 func.func @softmax(%x: tensor<512x4096xf32>) -> tensor<512x4096xf32> {
@@ -65,7 +65,7 @@ func.func @attention(%q: !heads, %k: !heads, %v: !heads) -> !heads {
 // CHECK-LABEL: @views(
 // CHECK:         host.assert {{.*}}mismatched shapes
 // CHECK:         %[[VIEW:.*]] = tile.view %x {{.*}} : !tile.view<?x4x8xf32>
-// CHECK:         tile.grid "map"
+// CHECK:         tile.grid "add"
 // CHECK:           tile.load %[[VIEW]]
 // CHECK-NOT:     {{tile.gather|tile.grid}}
 // CHECK:         func.return
@@ -82,7 +82,7 @@ func.func @views(%x: tensor<?x64xf32>, %y: tensor<?x4x8xf32>) -> tensor<?x4x8xf3
 
 // A convolution gathers its operand inside the product's loop: it reads the argument itself.
 // CHECK-LABEL: @convolution(
-// CHECK:         tile.grid "matmul"
+// CHECK:         tile.grid "conv_2d_nchw_fchw"
 // CHECK:         scf.for
 // CHECK:           tile.gather %x
 // CHECK:           tile.matmul

@@ -31,7 +31,7 @@ func.func @plan(%fixed: !tile.view<2x256xbf16>, %any: !tile.view<?x?xbf16>) {
   // Dividing a row by its sum takes one reciprocal, and results are rounded two at a time.
   // CHECK-LABEL:   .entry normalise_kernel
   // CHECK-COUNT-5: shfl.sync.bfly.b32
-  // CHECK:         rcp.approx.f32
+  // CHECK:         rcp.approx.ftz.f32
   // CHECK-NOT:     rcp
   // CHECK-COUNT-4: cvt.rn.bf16x2.f32
   // CHECK-NEXT:    st.global.v4.b32

@@ -22,7 +22,7 @@ func.func @other_warps(%n: index) {
 
 // -----
 
-// CHECK: 'buffer' has no place in shared memory; run tile-allocate-shared first
+// CHECK: 'buffer' has no place in shared memory; run async-allocate-shared first
 func.func @no_offset(%n: index) {
   host.launch "k" blocks %n warps 1 {
     %x = tile.alloc "buffer" : !tile.shared<32xi32>
@@ -53,7 +53,7 @@ func.func @crossing(%n: index) {
 
 // -----
 
-// CHECK: tile.reduce folds across warps or changes layout
+// CHECK: tile.reduce runs across warps or changes layout
 func.func @across_warps(%n: index) {
   host.launch "k" blocks %n warps 2 {
     %x = tile.iota 0 : !tile.reg<64xi32, #tile.layout<reg = [], lane = [32:d0*1], warp = [2:d0*32]>>

@@ -10,7 +10,7 @@ func.func @rows(%x_any: !tile.view<?x?xf32>, %y_any: !tile.view<?x?xf32>) {
   %c1 = arith.constant 1 : index
   %x = tile.assume %x_any unit 1 align 16 : !tile.view<?x?xf32>
   %y = tile.assume %y_any unit 1 align 16 : !tile.view<?x?xf32>
-  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
     %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<4x256xf32>
     %m = tile.reduce max %t axis 1 : !tile.reg<4x1xf32>
     tile.store %m, %y[%c0, %c0] axes [0, 1]
@@ -20,7 +20,7 @@ func.func @rows(%x_any: !tile.view<?x?xf32>, %y_any: !tile.view<?x?xf32>) {
 
 // -----
 
-// Accesses that run along different axes meet in patches, which need no exchange.
+// Accesses along different axes get one layout of small patches, so no exchange is needed.
 // CHECK:         #tile.layout<reg = [4:d0*1, 4:d1*1,
 // CHECK-NOT:     tile.relayout
 // CHECK:         func.return
@@ -29,7 +29,7 @@ func.func @transposed(%x_any: !tile.view<?x?xf32>, %y_any: !tile.view<?x?xf32>) 
   %c1 = arith.constant 1 : index
   %x = tile.assume %x_any unit 1 align 16 : !tile.view<?x?xf32>
   %y = tile.assume %y_any unit 1 align 16 : !tile.view<?x?xf32>
-  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
     %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<64x64xf32>
     tile.store %t, %y[%c0, %c0] axes [1, 0]
   }
@@ -38,7 +38,7 @@ func.func @transposed(%x_any: !tile.view<?x?xf32>, %y_any: !tile.view<?x?xf32>) 
 
 // -----
 
-// Coordinates that are wanted in two layouts are made twice.
+// Coordinates that are needed in two layouts are computed twice.
 // CHECK-LABEL: @coordinates
 // CHECK-COUNT-2: tile.iota
 // CHECK-NOT:     tile.relayout
@@ -47,7 +47,7 @@ func.func @coordinates(%x_any: !tile.view<?x?xi32>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %x = tile.assume %x_any unit 1 align 16 : !tile.view<?x?xi32>
-  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
     %n = tile.iota 0 : !tile.reg<64xi32>
     %row = tile.reshape %n : !tile.reg<1x64xi32>
     %column = tile.reshape %n : !tile.reg<64x1xi32>

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file --verify-diagnostics -p 'tile-configure{stages=3 exact=true}' | filecheck %s
 
-// An override that is given replaces the grid's own, and the others stay.
+// An override that is given replaces the grid's own value. The grid's other values stay.
 // CHECK:         module attributes {warploom.arch = "sm_90a", warploom.exact}
 // CHECK:         stages 3 cluster 2 {
 func.func @overrides() {

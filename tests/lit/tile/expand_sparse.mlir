@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s -p 'tile-expand-sparse' | filecheck %s
 
-// The left of a product stays in its parts. The right of one is spelled out.
+// A sparse left operand of a matmul stays compressed. A sparse right operand is decompressed.
 // CHECK-LABEL: @both_sides
 // CHECK:         tile.elementwise select
 // CHECK:         %[[DENSE:.*]] = tile.elementwise select

@@ -1,11 +1,11 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-fold-exponentials' | filecheck %s
 
-// The mask and the maximum work on the unscaled product, and one multiply-add feeds exp2.
+// The mask and the maximum use the unscaled matmul result, and one multiply-add feeds exp2.
 // CHECK-LABEL: @constant_scale
 // CHECK:         [[T:%.*]] = tile.elementwise select %seen, %raw, %hidden
 // CHECK:         tile.reduce max [[T]]
 // CHECK:         [[E:%.*]] = tile.elementwise fma [[T]],
-// CHECK-NEXT:    %p = tile.elementwise exp2 [[E]]
+// CHECK-NEXT:    %p = tile.elementwise exp2_ftz [[E]]
 func.func @constant_scale(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v_any: !tile.view<?x?xbf16>, %out_any: !tile.view<?x?xf32>, %length: index) {
   %c0 = arith.constant 0 : index
   %c64 = arith.constant 64 : index
@@ -55,9 +55,10 @@ func.func @constant_scale(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xb
 
 // -----
 
-// A scale that may be negative cannot pass a maximum.
+// A scale that may be negative cannot move past a maximum.
 // CHECK-LABEL: @unknown_sign
-// CHECK:         %p = tile.elementwise exp %shifted
+// CHECK:         [[E:%.*]] = tile.elementwise mul %shifted,
+// CHECK-NEXT:    %p = tile.elementwise exp2_ftz [[E]]
 func.func @unknown_sign(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v_any: !tile.view<?x?xbf16>, %out_any: !tile.view<?x?xf32>, %length: index, %any_scale: f32) {
   %c0 = arith.constant 0 : index
   %c64 = arith.constant 64 : index

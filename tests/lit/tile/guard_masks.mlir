@@ -57,7 +57,7 @@ func.func @causal(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v
 
 // -----
 
-// Scalars cannot tell where this mask holds everywhere.
+// Scalar arithmetic cannot tell where this mask keeps a whole tile.
 // CHECK-LABEL: @not_an_inequality
 // CHECK-NOT:     scf.if
 // CHECK:         %s = tile.elementwise select

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-load-ahead' | filecheck %s
 
-// An operand comes from the step before, unless the kernel writes its array.
+// An operand is loaded one iteration early, unless the kernel writes its array.
 // CHECK-LABEL: @ahead
 // CHECK:         tile.load %a[%c0, %c0]
 // CHECK-NEXT:    scf.for
@@ -13,7 +13,7 @@ func.func @ahead(%a: !tile.view<?x?xf32>, %c: !tile.view<?x?xf32>, %depth: index
   %c1 = arith.constant 1 : index
   %step = arith.constant 16 : index
   %zero = arith.constant 0.0 : f32
-  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
     %zeros = tile.splat %zero : !tile.reg<64x64xf32>
     %sum = scf.for %k = %c0 to %depth step %step iter_args(%acc = %zeros) -> (!tile.reg<64x64xf32>) {
       %x = tile.load %a[%c0, %k] axes [0, 1] : !tile.reg<64x16xf32>
@@ -28,7 +28,7 @@ func.func @ahead(%a: !tile.view<?x?xf32>, %c: !tile.view<?x?xf32>, %depth: index
 
 // -----
 
-// The tensor cores' operands run ahead in a ring instead.
+// The operands of the tensor cores are left alone, because they run ahead through a ring buffer.
 // CHECK-LABEL: @half
 // CHECK-NOT:     tile.load
 // CHECK:         scf.for
@@ -37,7 +37,7 @@ func.func @half(%a: !tile.view<?x?xbf16>, %c: !tile.view<?x?xf32>, %depth: index
   %c1 = arith.constant 1 : index
   %step = arith.constant 16 : index
   %zero = arith.constant 0.0 : f32
-  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
     %zeros = tile.splat %zero : !tile.reg<64x64xf32>
     %sum = scf.for %k = %c0 to %depth step %step iter_args(%acc = %zeros) -> (!tile.reg<64x64xf32>) {
       %x = tile.load %a[%c0, %k] axes [0, 1] : !tile.reg<64x16xbf16>

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-narrow-loops' | filecheck %s
 
-// Blocks above the diagonal leave the maximum and the sum as they are, so the loop stops before them.
+// Tiles above the diagonal change neither the maximum nor the sum, so the loop stops before them.
 // CHECK-LABEL: @causal
 // CHECK:         [[STOP:%.*]] = arith.minsi %length,
 // CHECK-NEXT:    scf.for %j = %c0 to [[STOP]]
@@ -53,7 +53,7 @@ func.func @causal(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v
 
 // -----
 
-// From a maximum of -inf, a wholly hidden block gives NaN. That is a change, so nothing is skipped.
+// If the maximum starts at -inf, a fully masked tile gives NaN. That is a change, so nothing is skipped.
 // CHECK-LABEL: @starts_at_infinity
 // CHECK:         scf.for %j = %c0 to %length
 func.func @starts_at_infinity(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>, %v_any: !tile.view<?x?xbf16>, %out_any: !tile.view<?x?xf32>, %length: index) {

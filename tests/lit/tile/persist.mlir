@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file --verify-diagnostics -p 'tile-persist' | filecheck %s
 
-// Pairs of blocks loop over the points. The last pair may have a spare block, which skips its store.
+// Pairs of blocks loop over the work tiles. The last pair may have a spare block, which skips its store.
 // CHECK-LABEL: @product
 // CHECK:         host.processors
 // CHECK:         host.launch "k" blocks %{{.*}} warps 8 cluster 2
@@ -34,7 +34,7 @@ func.func @product(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %
 
 // -----
 
-// Three tiles of rows do not pair up, and 192 rows take three warpgroups.
+// Three row tiles cannot form pairs, and 192 rows take three warpgroups.
 // CHECK-LABEL: @odd_count
 // CHECK:         host.launch "k" blocks %{{.*}} warps 12 attributes
 // CHECK-NOT:     scf.if
@@ -64,7 +64,7 @@ func.func @odd_count(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>,
 
 // -----
 
-// Without products, each point has a block.
+// Without matmuls, each work tile gets its own block.
 // CHECK-LABEL: @plain
 // CHECK:         host.launch "k" blocks %c13{{.*}} warps 4
 // CHECK-NOT:     scf.for
@@ -82,7 +82,7 @@ func.func @plain(%x: !tile.view<?x?xf32>) {
 
 // -----
 
-// A block takes a long tile and then a short one, when work grows along the grid.
+// When work grows along the grid, a block takes a long work tile and then a short one.
 // CHECK-LABEL: @longest_first
 // CHECK:         scf.for %point
 // CHECK:         scf.for %point
@@ -136,7 +136,7 @@ func.func @longest_first(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf
 
 // -----
 
-// An axis of one point after it changes nothing.
+// A trailing axis with only one work tile does not change that.
 // CHECK-LABEL: @idle_last_axis
 // CHECK:         scf.for %point
 // CHECK:         scf.for %point
@@ -190,7 +190,7 @@ func.func @idle_last_axis(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xb
 
 // -----
 
-// An accumulator must fit.
+// An accumulator that does not fit in registers is refused.
 // CHECK:         persist.mlir:{{.*}}: accumulators of 256x256 need 256 registers
 func.func @too_large(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_any: !tile.view<?x?xf32>, %rows: index, %depth: index) {
   %c0 = arith.constant 0 : index

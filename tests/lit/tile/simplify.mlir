@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-simplify' | filecheck %s
 
-// A sum starts the product.
+// A value that is added to a matmul becomes its accumulator.
 // CHECK-LABEL: @sum_joins_product
 // CHECK:         tile.matmul %t, %t plus %t
 // CHECK-NEXT:    tile.store
@@ -18,7 +18,7 @@ func.func @sum_joins_product(%x: !tile.view<?x?xf32>) {
 
 // -----
 
-// A product that is needed by itself stays.
+// A matmul whose result has another use is left alone.
 // CHECK-LABEL: @product_used_twice
 // CHECK:         tile.matmul %t, %t :
 // CHECK-NEXT:    tile.elementwise add
@@ -53,7 +53,7 @@ func.func @transposed_load(%x: !tile.view<?x?xf32>) {
 
 // -----
 
-// Only a view that is the same at every point moves to the host plan.
+// Only a view that is the same for all work tiles moves to the host plan.
 // CHECK-LABEL: @views
 // CHECK:         %same = tile.view
 // CHECK-NEXT:    tile.grid

@@ -20,7 +20,7 @@ func.func @unknown(%x: !tile.view<?x?xf32>) {
 
 // -----
 
-// Rows of 24 bytes cannot be aligned further than 8.
+// Rows of 24 bytes can be aligned to at most 8 bytes.
 // CHECK-LABEL: @odd_rows
 // CHECK:         host.fits %x unit 1 align 8
 func.func @odd_rows(%x: !tile.view<8x6xf32>) {
@@ -35,7 +35,7 @@ func.func @odd_rows(%x: !tile.view<8x6xf32>) {
 
 // -----
 
-// What is certain needs no test.
+// An alignment that is already proven needs no test.
 // CHECK-LABEL: @certain
 // CHECK-NOT:     host.fits
 // CHECK:         func.return
@@ -52,7 +52,7 @@ func.func @certain(%x_any: !tile.view<?x?xf32>) {
 
 // -----
 
-// A slice that the kernel cuts has the strides and the rows of the assumed view, and so its alignment.
+// A slice made in the kernel takes its strides and extents from the assumed view, and so has its alignment.
 // CHECK-LABEL: @slice
 // CHECK:         [[DENSE:%.*]] = tile.assume %x unit 1 align 16
 // CHECK-DAG:     [[WIDTH:%.*]] = tile.dim [[DENSE]], 1

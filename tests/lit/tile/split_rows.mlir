@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p tile-persist,tile-split-rows | filecheck %s
 
-// A tile too large for a block is divided, and its sum crosses the cluster. Only one block stores the sum.
+// A tile that is too large for one block is divided, and summed across the cluster. One block stores the sum.
 // CHECK-LABEL: @wide
 // CHECK:         host.launch "wide" blocks %{{.*}} warps {{.*}} cluster [[BLOCKS:[0-9]]]
 // CHECK:           %rank = warp.rank
@@ -33,7 +33,7 @@ func.func @wide(%x: !tile.view<4x65536xf32>, %y: !tile.view<4xf32>) {
 
 // -----
 
-// Stretches that overrun the axis see a view cut at the window's end, and keep their excess out of a reduction.
+// If the segments overrun the axis, the view is cut at the window's end and the reduction ignores the excess.
 // CHECK-LABEL: @ragged
 // CHECK:         host.launch "ragged" {{.*}} cluster 2
 // CHECK:           [[CUT:%.*]] = tile.view %x {{.*}} : !tile.view<101xf32>
@@ -53,7 +53,7 @@ func.func @ragged(%x: !tile.view<500xf32>, %y: !tile.view<1xf32>) {
 
 // -----
 
-// A scan moves elements along the axis, so one block keeps the whole of it.
+// A scan moves elements along the axis, so one block keeps the whole axis.
 // CHECK-LABEL: @scan
 // CHECK-NOT:     cluster
 // CHECK:         tile.scan add {{.*}} : !tile.reg<256xf32>
@@ -69,7 +69,7 @@ func.func @scan(%x: !tile.view<256xf32>) {
 
 // -----
 
-// One block would overwrite the element that its neighbour has yet to read.
+// The axis is not divided if one block would overwrite an element that its neighbour has yet to read.
 // CHECK-LABEL: @shift
 // CHECK-NOT:     cluster
 // CHECK:         tile.load {{.*}} : !tile.reg<256xf32>

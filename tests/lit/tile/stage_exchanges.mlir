@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-assign-layouts,tile-stage-exchanges' | filecheck %s
 
-// One partial result per warp crosses shared memory.
+// One partial result for each warp passes through shared memory.
 // CHECK-LABEL: @across_warps
 // CHECK:         tile.reduce max %t axis 1 groups 4 every 128
 // CHECK-NEXT:    tile.alloc "exchange" managed : !tile.shared<1x4xf32>
@@ -12,7 +12,7 @@ func.func @across_warps(%x_any: !tile.view<?x?xf32>, %y_any: !tile.view<?x?xf32>
   %c1 = arith.constant 1 : index
   %x = tile.assume %x_any unit 1 align 16 : !tile.view<?x?xf32>
   %y = tile.assume %y_any unit 1 align 16 : !tile.view<?x?xf32>
-  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
     %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<1x1024xf32>
     %m = tile.reduce max %t axis 1 : !tile.reg<1x1xf32>
     tile.store %m, %y[%c0, %c0] axes [0, 1]
@@ -22,7 +22,7 @@ func.func @across_warps(%x_any: !tile.view<?x?xf32>, %y_any: !tile.view<?x?xf32>
 
 // -----
 
-// A slice that each thread already holds is a renaming; one that shifts across threads is not.
+// A slice that each thread already holds only renames registers. One that moves across threads needs memory.
 // CHECK-LABEL: @slices
 // CHECK:         %half = tile.slice
 // CHECK:         tile.write %t
@@ -32,12 +32,57 @@ func.func @slices(%x_any: !tile.view<?x?xf32>, %y_any: !tile.view<?x?xf32>) {
   %c1 = arith.constant 1 : index
   %x = tile.assume %x_any unit 1 align 16 : !tile.view<?x?xf32>
   %y = tile.assume %y_any unit 1 align 16 : !tile.view<?x?xf32>
-  host.launch "k" blocks %c1 warps 4 attributes {managed} {
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
     %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<4x256xf32>
     %half = tile.slice %t at [0, 128] : !tile.reg<4x128xf32>
     %odd = tile.slice %t at [0, 1] : !tile.reg<4x128xf32>
     %s = tile.elementwise add %half, %odd : !tile.reg<4x128xf32>
     tile.store %s, %y[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// Each warp scans one segment of the row. One total for each warp passes through shared memory, and the slice
+// of the last element moves no more than that.
+// CHECK-LABEL: @scan_across_warps
+// CHECK:         tile.scan add {{.*}} axis 2 : !tile.reg<1x4x1024xf32
+// CHECK:         tile.alloc "exchange" managed : !tile.shared<1x1x4xf32>
+// CHECK-NOT:     tile.alloc
+// CHECK:         tile.store
+// CHECK:         tile.alloc "exchange" managed : !tile.shared<1x4xf32>
+// CHECK-NOT:     tile.alloc
+func.func @scan_across_warps(%x_any: !tile.view<?x?xf32>, %y: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %x = tile.assume %x_any unit 1 align 16 : !tile.view<?x?xf32>
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
+    %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<1x4096xf32>
+    %s = tile.scan add %t axis 1 : !tile.reg<1x4096xf32>
+    tile.store %s, %x[%c0, %c0] axes [0, 1]
+    %last = tile.slice %s at [0, 4095] : !tile.reg<1x1xf32>
+    tile.store %last, %y[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// When each warp has its own row, neither the scan nor the slice needs shared memory.
+// CHECK-LABEL: @scan_within_warps
+// CHECK-NOT:     tile.alloc
+// CHECK:         %s = tile.scan add %t axis 1
+// CHECK-NOT:     tile.alloc
+func.func @scan_within_warps(%x_any: !tile.view<?x?xf32>, %y: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %x = tile.assume %x_any unit 1 align 16 : !tile.view<?x?xf32>
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
+    %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<4x1000xf32>
+    %s = tile.scan add %t axis 1 : !tile.reg<4x1000xf32>
+    %last = tile.slice %s at [0, 999] : !tile.reg<4x1xf32>
+    tile.store %last, %y[%c0, %c0] axes [0, 1]
   }
   func.return
 }

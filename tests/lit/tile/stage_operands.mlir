@@ -1,6 +1,7 @@
 // RUN: warploom-opt %s --split-input-file --verify-diagnostics -p 'tile-persist,tile-stage-operands' | filecheck %s
 
-// Loads go straight to panels along their contiguous axis; the computed left operand stays in registers.
+// Loads are copied into swizzle atoms along their contiguous axis. The computed left operand stays in
+// registers.
 // CHECK-LABEL: @attention
 // CHECK:         tile.alloc "q" managed : !tile.shared<128x64xbf16, panels 128 along 1>
 // CHECK-NEXT:    tile.fetch
@@ -57,7 +58,7 @@ func.func @attention(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf16>,
 
 // -----
 
-// 176 columns are a whole number of panels only at 32 bytes.
+// 176 columns are a whole number of swizzle atoms only if the atoms are 32 bytes wide.
 // CHECK:         tile.shared<64x176xbf16, panels 32 along 1>
 func.func @narrow_panels(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, %c_any: !tile.view<?x?xf32>, %rows: index, %depth: index) {
   %c0 = arith.constant 0 : index

@@ -1,6 +1,6 @@
 // RUN: warploom-opt %s --split-input-file -p 'tile-swap-operands' | filecheck %s
 
-// The loads change axes, and the sum is turned back once, after its loop.
+// The loads swap their axes, and the accumulator is transposed back once, after its loop.
 // CHECK-LABEL: @few_rows
 // CHECK:         tile.load %a[%i, %k] axes [1, 0] : !tile.reg<64x16xbf16>
 // CHECK:         tile.load %b[%k, %j] axes [1, 0] : !tile.reg<128x64xbf16>
@@ -31,7 +31,7 @@ func.func @few_rows(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>, 
 
 // -----
 
-// This tile fits as it is.
+// This tile already fits the tensor cores.
 // CHECK-LABEL: @few_columns
 // CHECK-NOT:     tile.transpose
 // CHECK:         func.return

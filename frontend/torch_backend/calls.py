@@ -1,0 +1,98 @@
+"""What runs in place of a region's nodes: its program, between PyTorch's tensors and numbers."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._prims_common import make_contiguous_strides_for
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ...errors import ArgumentError, CheckError, CompileError
+from .random import draw_seed
+from .regions import FxRegion, computations
+from .report import leave, reason_for
+from .symbols import evaluator, example, expression, fills_storage, inverse, memory_order
+from .translate import SymbolicScalar
+
+
+def _passable(
+    tensor: torch.Tensor, order: list[int] | None, written: bool, device: torch.device
+) -> torch.Tensor:
+    if written:  # This has a version counter of its own. AOTAutograd bumps the tensor's, where eager would.
+        return tensor.data if order is None else tensor.data.permute(order)
+    if not tensor.ndim and tensor.device != device:  # A number. Copying it over would wait for the GPU.
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    # Weights that are mapped from a file can lie at any address, and a program takes only aligned ones.
+    tensor = tensor.clone() if tensor.is_neg() or tensor.data_ptr() % tensor.itemsize else tensor
+    return tensor if order is None else tensor.permute(order)
+
+
+def _layout(tensor: torch.Tensor, known: set[sympy.Symbol]) -> list[Any]:
+    """The shape and strides to give a program's result, which is dense in the tensor's memory order."""
+    order, strides = memory_order(tensor), list(map(expression, tensor.stride()))
+    if not fills_storage(tensor) or not all(stride.free_symbols <= known for stride in strides):
+        dense = make_contiguous_strides_for([tensor.shape[axis] for axis in order])
+        strides = [expression(dense[axis]) for axis in inverse(order)]
+    return [list(map(expression, tensor.shape)), strides]
+
+
+def in_pytorch(part: FxRegion, values: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    found: dict[Node, Any] = dict(zip(part.inputs, tensors))
+
+    def value(node: Node) -> Any:
+        return found[node] if node in found else evaluator(part.symbols, expression(example(node)))(*values)
+
+    for node in part.nodes:
+        call: Any = node.target
+        found[node] = call(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # pyright: ignore
+    return [found[node] for node in part.outputs]
+
+
+def caller(
+    program: Callable[..., Any], part: FxRegion, numbers: Sequence[SymbolicScalar], device: torch.device
+) -> Callable[..., Sequence[torch.Tensor]]:
+    """A function of the values of the region's symbols, and of its inputs."""
+    orders = [None if (x := memory_order(example(node))) == sorted(x) else x for node in part.inputs]
+    written = list(map(part.written.__contains__, part.inputs))
+    layouts = [_layout(example(node), set(part.symbols)) for node in part.outputs]
+    evaluate = evaluator(part.symbols, [[number.formula for number in numbers], layouts])
+    are_extents, on_cpu, reported = [number.is_extent for number in numbers], device.type == "cpu", set()
+    seeds = [position for position, number in enumerate(numbers) if number.is_seed]
+
+    def warploom_region(values: Sequence[int], *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        scalars = None
+        try:
+            scalars, layouts = evaluate(*values)
+            for position in seeds:
+                scalars[position] = draw_seed(device)
+            results = program(
+                *[_passable(*each, device) for each in zip(tensors, orders, written)],
+                *[
+                    torch.empty((x, 0), dtype=torch.bool, device=device) if is_extent else x
+                    for x, is_extent in zip(scalars, are_extents)
+                ],
+            )
+        except (CheckError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            # PyTorch can start over only if no input has been written. A refusal comes before any launch.
+            if any(written) and scalars is not None and not isinstance(error, ArgumentError | CompileError):
+                raise
+            if type(error) not in reported:
+                reported.add(type(error))
+                for op in dict.fromkeys(node.target for node in computations(part.nodes)):
+                    leave(op, f"in a call, {reason_for(error)}", logging.WARNING)
+            return in_pytorch(part, values, tensors)
+        results = results if isinstance(results, tuple) else () if results is None else (results,)
+        if on_cpu:  # The interpreter's results lie in NumPy's memory, which PyTorch cannot resize.
+            results = [result.clone(memory_format=torch.contiguous_format) for result in results]
+        for result, (shape, strides) in zip(results, layouts):
+            if result.stride() != tuple(strides) or result.shape != tuple(shape):
+                result.as_strided_(shape, strides)
+        return results
+
+    return warploom_region

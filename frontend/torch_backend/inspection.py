@@ -1,0 +1,61 @@
+"""The record of the programs that `torch.compile` has made and run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..program import Program
+
+if TYPE_CHECKING:
+    from ...explain.report import Report
+
+
+@dataclass
+class ProgramCalls:
+    """A program, the arguments of its latest call, and how often it was called."""
+
+    program: Program
+    layouts: Sequence[Any]
+    """For each argument, its shape, strides and dtype; or a number."""
+    calls: int = 0
+
+    @property
+    def arguments(self) -> list[Any]:
+        """Numbers, and tensors on the device `meta`, each with its axes in the order of its memory."""
+        return [
+            torch.empty_strided(*x[:2], dtype=x[2], device="meta") if isinstance(x, tuple) else x
+            for x in self.layouts
+        ]
+
+    def explain(self, **keywords: Any) -> "Report":
+        """`Program.explain` for these arguments."""
+        return self.program.explain(*self.arguments, **keywords)
+
+
+_CALLED: dict[Program, ProgramCalls] = {}
+
+
+def programs(clear: bool = False) -> list[ProgramCalls]:
+    """The programs that have run so far, or since the last call with `clear`, the earliest first."""
+    found = list(_CALLED.values())
+    if clear:
+        _CALLED.clear()
+    return found
+
+
+def recorded(program: Program, level: str | None) -> Callable[..., Any]:
+    """The program, as a function that `programs` knows of. With a `level`, it is interpreted there."""
+    varies = any(x.shape is None or None in x.shape for x in program.parameters)
+
+    def run(*arguments: Any) -> Any:
+        record = _CALLED.get(program) or _CALLED.setdefault(program, ProgramCalls(program, ()))
+        if varies or not record.calls:
+            record.layouts = [
+                (x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in arguments
+            ]
+        record.calls += 1
+        return program(*arguments) if level is None else program.interpret(*arguments, level=level)
+
+    return run

@@ -1,0 +1,50 @@
+"""Tidying a graph before it is cut into regions."""
+
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from .mutations import mutate_early
+from .symbols import evaluator, example, expression, symbol_nodes, symbols_of
+from .table import RULES
+
+aten = torch.ops.aten
+_QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
+# The arguments that go into a loop nest's indexing maps, where only constants may multiply a loop.
+_FIXED = ("stride", "padding", "dilation", "output_padding", "groups", "kernel_size")
+
+
+def _specialise(node: Node, known: Set[Any]) -> None:
+    """PyTorch guards on each value that this reads, and compiles again for another."""
+
+    def fixed(source: Node) -> Any:
+        return int(example(source)) if symbols_of([source]) <= known else source
+
+    op: Any = node.target
+    for position, (argument, given) in enumerate(zip(op._schema.arguments, node.args)):
+        if argument.name in _FIXED and op is not aten.empty_strided.default:
+            node.update_arg(position, map_arg(given, fixed))
+
+
+def prepare(graph: Graph) -> None:
+    """Fix windows' geometry, and remove what would have a tensor stored only to be asked for its size."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    known = symbol_nodes(graph)
+    for node in graph.nodes:
+        if node.target in RULES:
+            _specialise(node, known.keys())
+    known = symbol_nodes(graph)
+    for node in graph.nodes:
+        if node.target in _QUERIES and example(node) is not None and symbols_of([node]) <= known.keys():
+            symbols = list(symbols_of([node]))
+            function = evaluator(symbols, expression(example(node)))
+            function.__name__ = "sym_formula"  # FX refuses a lambda.
+            with graph.inserting_before(node):
+                formula = graph.call_function(function, tuple(known[symbol] for symbol in symbols))
+            node.replace_all_uses_with(formula, propagate_meta=True)
+    graph.eliminate_dead_code()
+    mutate_early(graph)

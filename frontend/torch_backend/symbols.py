@@ -1,0 +1,88 @@
+"""What PyTorch recorded about a node while tracing: its fake tensors, their layouts, and symbolic numbers."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._sympy.printers import PythonPrinter
+
+
+def example(node: Node) -> Any:
+    """What the node gives: a fake tensor, a symbolic number, or a sequence of those."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(example(node), torch.Tensor)
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    values = example(node) if isinstance(example(node), list | tuple) else [example(node)]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def expression(number: float | torch.SymInt | torch.SymFloat) -> Any:
+    return sympy.sympify(number) if isinstance(number, int | float) else number.node.expr
+
+
+def symbols_of(nodes: Iterable[Node]) -> set[sympy.Symbol]:
+    """The symbols in these nodes' numbers and shapes."""
+    numbers = []
+    for node in nodes:
+        numbers += [example(node)] if isinstance(example(node), torch.SymInt | torch.SymFloat) else []
+        numbers += [size for tensor in tensors_of(node) for size in tensor.shape]
+    return {symbol for number in numbers for symbol in expression(number).free_symbols}
+
+
+def symbol_nodes(graph: Graph) -> dict[sympy.Symbol, Node]:
+    """The graph's arguments that are symbolic integers."""
+    found = (node for node in graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt))
+    return {symbol: node for node in found if (symbol := expression(example(node))).is_Symbol}
+
+
+def evaluator(symbols: Sequence[sympy.Symbol], formulas: Any) -> Callable[..., Any]:
+    """A Python function from the symbols' values to those of a formula, or of nested lists of formulas."""
+
+    def source(part: Any) -> str:
+        return (
+            f"[{', '.join(map(source, part))}]" if isinstance(part, list) else PythonPrinter().doprint(part)
+        )
+
+    names = {"math": math, "torch": torch, "__name__": __name__}
+    return eval(f"lambda {', '.join(map(str, symbols))}: {source(formulas)}", names)
+
+
+def hint(number: int | torch.SymInt) -> int:
+    """Its value in the call that was traced."""
+    return number if isinstance(number, int) else number.node.hint or 0
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes from the outermost to the contiguous one."""
+    strides = list(map(hint, tensor.stride()))
+    # Axes of extent 1 and broadcast ones have no place in memory, so they keep the one that they have.
+    placed = [axis for axis, size in enumerate(tensor.shape) if expression(size) != 1 and strides[axis]]
+    by_stride = iter(sorted(placed, key=lambda axis: -strides[axis]))
+    return [next(by_stride) if axis in placed else axis for axis in range(tensor.ndim)]
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def fills_storage(tensor: torch.Tensor) -> bool:
+    """Whether each element of the storage is exactly one of the tensor's. PyTorch then guards on that."""
+    equal, count = [(tensor.storage_offset(), 0)], 1
+    if any(expression(size) == 0 for size in tensor.shape):
+        return expression(tensor.storage_offset()) == 0
+    for axis in reversed(memory_order(tensor)):
+        if expression(tensor.shape[axis]) != 1:
+            equal.append((tensor.stride(axis), count))
+            count = count * tensor.shape[axis]
+    if hint(tensor.untyped_storage().nbytes()) != hint(count) * tensor.itemsize:
+        return False
+    return all(hint(a) == hint(b) for a, b in equal) and all(guard_or_false(a == b) for a, b in equal)

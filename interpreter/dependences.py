@@ -1,0 +1,146 @@
+"""Dependence analysis of a kernel: which arrays it may write, and what decides when each loop ends."""
+
+from collections.abc import Callable, Hashable, Iterable
+from types import UnionType
+from typing import NamedTuple, TypeVar
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from ..dialects import async_copy, tile
+
+T = TypeVar("T", bound=Hashable)
+
+_GLOBAL = tile.ViewType | async_copy.MapType
+_MEMORY = _GLOBAL | tile.SharedType
+_TO_GLOBAL = (
+    tile.StoreOp
+    | tile.ScatterOp
+    | tile.CopyFromSharedOp
+    | tile.AtomicOp
+    | tile.AtomicCasOp
+    | async_copy.StoreOp
+)
+_TO_SHARED = tile.WriteOp | tile.CopyToSharedOp | async_copy.CpAsyncOp | async_copy.LoadOp | async_copy.SendOp
+
+
+def closure(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> set[T]:
+    found, pending = set[T](), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += inputs(node)
+    return found
+
+
+def _yielded(block: Block) -> list[SSAValue]:
+    assert block.last_op is not None
+    return list(block.last_op.operands)
+
+
+def _controls(op: Operation | None) -> list[SSAValue]:
+    """What decides whether, and how often, the regions of `op` run."""
+    match op:
+        case scf.IfOp():
+            return [op.cond]
+        case scf.ForOp():
+            return [op.lb, op.ub, op.step]
+        case scf.WhileOp():
+            return _yielded(op.before_region.block)[:1]
+    return []
+
+
+def _inputs(value: SSAValue) -> list[SSAValue]:
+    """The data and control dependences of a value."""
+    owner = value.owner
+    op, index = (owner.parent_op(), owner.args.index(value)) if isinstance(owner, Block) else (owner, 0)
+    if not isinstance(owner, Block):
+        index = owner.results.index(value)
+    match op:
+        case scf.IfOp():
+            sources = [_yielded(region.block)[index] for region in op.regions]
+        case scf.ForOp():
+            index -= owner is not op  # The counter comes before the carried values.
+            sources = [op.iter_args[index], _yielded(op.body.block)[index]] if index >= 0 else []
+        case scf.WhileOp() if owner is op.before_region.block:
+            sources = [op.operands[index], _yielded(op.after_region.block)[index]]
+        case scf.WhileOp():
+            sources = [_yielded(op.before_region.block)[index + 1]]
+        case _:
+            sources = [] if isinstance(owner, Block) else list(owner.operands)
+    return [*sources, *_controls(op)]
+
+
+def _memories(values: Iterable[SSAValue], kind: type | UnionType = _MEMORY) -> set[SSAValue]:
+    """Those of `values` that name memory, and all that they may be views of."""
+
+    def named(candidates: Iterable[SSAValue]) -> list[SSAValue]:
+        return [value for value in candidates if isinstance(value.type, kind)]
+
+    return closure(named(values), lambda value: named(_inputs(value)))
+
+
+def observes(op: Operation) -> bool:
+    return any(result.first_use for result in op.results)
+
+
+def acquires(op: Operation) -> bool:
+    """Whether an op acquires. An update whose result is unused does not, since it might have run first."""
+    return isinstance(op, tile.AtomicAccess) and op.acquires and (not op.writes or observes(op))
+
+
+def _written_by(op: Operation) -> set[SSAValue]:
+    if isinstance(op, _TO_GLOBAL):
+        return _memories(op.operands, _GLOBAL)
+    return _memories(op.operands, tile.SharedType) if isinstance(op, _TO_SHARED) else set()
+
+
+def _read_for(values: Iterable[SSAValue]) -> set[SSAValue]:
+    """The memory from which `values` are loaded."""
+    loads = [x.owner for x in values if isinstance(x.owner, Operation) and not isinstance(x.type, _MEMORY)]
+    return _memories(x for op in loads if not isinstance(op, tile.DimOp | tile.StrideOp) for x in op.operands)
+
+
+def _slice(loop: scf.WhileOp, roots: Iterable[SSAValue]) -> set[SSAValue]:
+    """The backward slice of `roots` within a loop."""
+
+    def inside(values: Iterable[SSAValue]) -> list[SSAValue]:
+        return [value for value in values if value.owner is not loop and loop.is_ancestor(value.owner)]
+
+    return closure(inside(roots), lambda value: inside(_inputs(value)))
+
+
+class LoopDependences(NamedTuple):
+    state: list[SSAValue]
+    """The values that decide whether this loop, or another that waits for it, ever ends."""
+    polls: bool
+    """Whether any of them is read from memory that the kernel writes."""
+
+
+class Dependences:
+    def __init__(self, kernel: Operation) -> None:
+        ops = list(kernel.walk())
+        self._writers = {op: memories for op in ops if (memories := _written_by(op))}
+        self.written = set[SSAValue]().union(*self._writers.values())
+        """The views, maps and shared tiles through which the kernel may write."""
+        self.acquires = any(map(acquires, ops))
+        self.may_wait = any(isinstance(op, tile.WaitOp | scf.WhileOp) for op in ops)
+        loops = {op: _slice(op, _controls(op)) for op in ops if isinstance(op, scf.WhileOp)}
+        self._awaited = _memories(op.view for op in ops if isinstance(op, tile.WaitOp))
+        self._awaited |= _read_for(value for values in loops.values() for value in values)
+        self.loops = {loop: self._loop(loop, values) for loop, values in loops.items()}
+
+    def _loop(self, loop: scf.WhileOp, state: set[SSAValue]) -> LoopDependences:
+        """Extend a loop's state with whatever decides its writes to memory that something waits on."""
+        writers = [op for op in loop.walk() if op in self._writers]
+        while read := _read_for(state):
+            roots = list(state)
+            for op in writers:
+                if not self._writers[op].isdisjoint(read | self._awaited):
+                    roots += op.operands
+                    while (op := op.parent_op()) and op is not loop:
+                        roots += _controls(op)
+            if (wider := _slice(loop, roots)) == state:
+                break
+            state = wider
+        return LoopDependences(list(state), not read.isdisjoint(self.written))

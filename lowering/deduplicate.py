@@ -1,0 +1,120 @@
+"""Lower duplicate kernels only once. The layers of a model often differ only in the arrays that they use.
+
+Two grids are duplicates if they are the same op for op. The ops of the host plan that compute their inputs
+must be the same too, because the alignment analysis reads those. For each set of duplicates, one
+representative copy of all these ops goes through the passes in a function of its own, and a call takes the
+place of each duplicate. Afterwards each call is replaced by the lowered representative, applied to that
+duplicate's own values.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import LocationAttr, ModuleOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from ..dialects import host, tile
+from ..dialects.builder import Builder
+from ..passes.analysis.flow import definer
+from ..passes.analysis.memory import roots, written_roots
+from ..passes.asynchronous.pool_constants import PoolConstants
+from ..passes.rewriting import all_of, backward_slice, body_of
+
+# These ops put their source location into the kernel's error messages.
+_REPORTING = (tile.AssertOp, tile.IndexedOp)
+
+
+class _KernelSlice(NamedTuple):
+    grid: tile.GridOp
+    setup: list[Operation]
+    """The ops of the host plan that the grid depends on, in order."""
+    inputs: list[SSAValue]
+    """The values that those ops and the grid take from elsewhere: arguments and results of control flow."""
+
+    @classmethod
+    def of(cls, grid: tile.GridOp) -> "_KernelSlice":
+        inside = set(grid.walk())
+        captured = [x for op in grid.walk() for x in op.operands if definer(x) not in inside]
+        setup = backward_slice(captured, lambda op: not op.regions)
+        made = {result for op in setup for result in op.results}
+        used = (*(x for op in setup for x in op.operands), *captured)
+        return cls(grid, setup, list(dict.fromkeys(x for x in used if x not in made)))
+
+    @property
+    def values(self) -> list[SSAValue]:
+        return [*self.inputs, *(result for op in self.setup for result in op.results)]
+
+    def can_move(self) -> bool:
+        """Whether the passes would know just as much if the inputs were the arguments of a function."""
+        if any(isinstance(definer(x), scf.ForOp) and isinstance(x.owner, Block) for x in self.inputs):
+            return False
+        chosen = [x for x in self.inputs if isinstance(x.type, tile.ViewType) and roots(x) != {x}]
+        return not chosen or written_roots(self.grid).isdisjoint(root for x in chosen for root in roots(x))
+
+    def key(self) -> Hashable:
+        numbers = {value: number for number, value in enumerate(self.inputs)}
+        parts: list[Hashable] = [value.type for value in self.inputs]
+        for op in (*self.setup, *self.grid.walk()):
+            blocks = [block for region in op.regions for block in region.blocks]
+            defined = [*op.results, *(argument for block in blocks for argument in block.args)]
+            parts += [
+                (op.name, *(numbers[operand] for operand in op.operands)),
+                () if isinstance(op, host.ConstantOp) else (*op.properties.items(), *op.attributes.items()),
+                (*(value.type for value in defined), *((len(x.args), len(x.ops)) for x in blocks)),
+                op.location if isinstance(op, _REPORTING) else None,
+            ]
+            numbers.update({value: len(numbers) + offset for offset, value in enumerate(defined)})
+        return tuple(parts)
+
+
+class _Representative:
+    def __init__(self, module: ModuleOp, name: str, duplicates: Sequence[_KernelSlice]) -> None:
+        first = duplicates[0]
+        block = Block(arg_types=[value.type for value in first.inputs])
+        copies: dict[SSAValue, SSAValue] = dict(zip(first.inputs, block.args))
+        block.add_ops([*(op.clone(copies) for op in (*first.setup, first.grid)), func.ReturnOp()])
+        self.placeholders = [copies[value] for value in first.values]
+        self.function = func.FuncOp(name, (block.arg_types, ()), Region(block), "private")
+        Rewriter.insert_op(self.function, InsertPoint.at_end(module.body.block))
+        locations = [op.location for op in first.grid.walk()]
+        self.calls: dict[func.CallOp, dict[LocationAttr, LocationAttr]] = {}
+        """For each call, a map from the representative's source locations to those of that duplicate."""
+        for duplicate in duplicates:
+            pairs = zip(locations, (op.location for op in duplicate.grid.walk()))
+            self.calls[call := func.CallOp(name, duplicate.values, ())] = dict(reversed(list(pairs)))
+            Rewriter.replace_op(duplicate.grid, call)
+
+    def copy_out(self) -> None:
+        existing = {value.owner for value in self.placeholders}
+        lowered = [op for op in body_of(self.function.body.block) if op not in existing]
+        for call, locations in self.calls.items():
+            values, builder = dict(zip(self.placeholders, call.operands)), Builder.before(call)
+            for op in lowered:
+                for copy in builder.insert(op.clone(values)).walk():
+                    copy.location = locations.get(copy.location, copy.location)
+            Rewriter.erase_op(call)
+        Rewriter.erase_op(self.function)
+
+
+@contextmanager
+def deduplicated_kernels(module: ModuleOp, ctx: Context) -> Iterator[None]:
+    """Inside this context, passes see only one grid for each set of duplicates."""
+    sets: dict[Hashable, list[_KernelSlice]] = {}
+    grids = all_of(tile.GridOp, module)
+    for kernel in map(_KernelSlice.of, grids if len(grids) > 1 else ()):
+        if kernel.can_move():
+            sets.setdefault(kernel.key(), []).append(kernel)
+    repeated = [duplicates for duplicates in sets.values() if len(duplicates) > 1]
+    representatives = [
+        _Representative(module, f"duplicate.{number}", duplicates)
+        for number, duplicates in enumerate(repeated)
+    ]
+    yield
+    for representative in representatives:
+        representative.copy_out()
+    if representatives:
+        PoolConstants().apply(ctx, module)

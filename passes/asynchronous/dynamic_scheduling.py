@@ -1,0 +1,211 @@
+"""Dynamic tile scheduling: clusters claim work tiles at run time, so that those which finish early take more.
+
+Work tiles then start in order, and neighbouring tiles still share data in L2 when some take longer than
+others. Any assignment is legal, because work tiles are independent. Each role's loop over the work tiles
+becomes:
+
+    while (first >= 0) {
+      wait until all have read this stage;  request a work tile into it     (first role of the first block)
+      the work of block `first + rank`
+      wait for the response;  first = the first block claimed, or -1;  signal that it has been read
+    }
+
+The responses go through a ring buffer, so that the first role can run ahead of the last. With cluster launch
+control, the launch has one cluster for each work tile, and running clusters cancel and take over those that
+have not started. Without it, a block's producer thread takes a number from an atomic counter. It does so as
+late as possible, once it has started the last load of its current work tile.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import i32
+from xdsl.ir import Block, Region, SSAValue
+
+from ...dialects import async_copy, host, mbarrier, tile, warp
+from ...dialects.builder import INDEX, Builder
+from ...dialects.levels import architecture_of
+from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ...hardware.tcgen05 import PAIR
+from ..analysis.flow import ancestors, terminator
+from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace
+from .rings import SCHEDULER_STAGES
+
+
+def _is_first(builder: Builder) -> SSAValue:
+    return builder.apply("eq", builder.value(warp.RankOp(), "rank"), 0)
+
+
+class _SchedulerResponses(ABC):
+    """The ring buffer of responses. A role's stage in it follows from its count of finished work tiles."""
+
+    def __init__(self, launch: host.LaunchOp, readers: Sequence[int]) -> None:
+        """`readers` counts the arrivals in a cluster of the preferred size and of the fallback size."""
+        self.cluster = launch.cluster_size
+        builder = Builder.before(next(op for op in launch.body.ops if isinstance(op, mbarrier.InitOp)))
+        self.buffer = builder.value(tile.AllocOp("claims", async_copy.ANSWER, SCHEDULER_STAGES), "claims")
+        self.answered = builder.value(mbarrier.AllocOp("claims_full", SCHEDULER_STAGES), "answered")
+        self.read = builder.value(mbarrier.AllocOp("claims_empty", SCHEDULER_STAGES), "read")
+        builder.insert(mbarrier.InitOp(self.answered, 1))
+        builder.insert(mbarrier.InitOp(self.read, *readers))
+
+    @staticmethod
+    def _stage_and_parity(builder: Builder, count: SSAValue) -> tuple[SSAValue, SSAValue]:
+        return builder.apply("rem", count, SCHEDULER_STAGES), builder.apply(
+            "and", builder.apply("div", count, SCHEDULER_STAGES), 1
+        )
+
+    def _wait_for_readers(self, builder: Builder, count: SSAValue) -> mbarrier.WaitOp:
+        slot, parity = self._stage_and_parity(builder, count)
+        return builder.insert(mbarrier.WaitOp(self.read, slot, builder.apply("xor", parity, 1)))
+
+    @abstractmethod
+    def request(self, body: Block, count: SSAValue) -> None:
+        """Insert the request for the next work tile into the body of the first role's loop."""
+
+    @abstractmethod
+    def _next(self, builder: Builder, response: SSAValue, current: SSAValue) -> SSAValue:
+        """Compute the result of `take` from a response that has arrived."""
+
+    def take(self, builder: Builder, current: SSAValue, count: SSAValue, role: warp.RoleOp) -> SSAValue:
+        """Wait for the response, and return the first block of the cluster whose work comes next, or -1."""
+        slot, parity = self._stage_and_parity(builder, count)
+        builder.insert(mbarrier.WaitOp(self.answered, slot, parity))
+        block = self._next(builder, builder.value(tile.SlotOp(self.buffer, slot)), current)
+        first = builder.constant(0, i32) if self.cluster > 1 else None
+        builder.insert(mbarrier.ArriveOp(self.read, slot, "role" if role.single else "warp", peer=first))
+        return block
+
+    def drain(self, builder: Builder, count: SSAValue) -> None:
+        """Keep the first block from exiting while the other blocks can still arrive on its barriers."""
+        if self.cluster > 1:
+            first = _is_first(builder)
+            guard([self._wait_for_readers(builder, builder.add(count, SCHEDULER_STAGES - 1))], first)
+
+
+class _HardwareScheduler(_SchedulerResponses):
+    def __init__(self, launch: host.LaunchOp, readers: Sequence[int], loop: scf.ForOp) -> None:
+        super().__init__(launch, readers)
+        plan = Builder.before(launch)
+        launch.operands = [plan.mul(plan.convert(loop.ub, INDEX), self.cluster)]
+
+    def request(self, body: Block, count: SSAValue) -> None:
+        builder = Builder.before(terminator(body)).at_start(body)
+        slot, first = self._stage_and_parity(builder, count)[0], _is_first(builder)
+        response = builder.value(tile.SlotOp(self.buffer, slot))
+        guard([self._wait_for_readers(builder, count)], first)
+        builder.insert(mbarrier.ArriveOp(self.answered, slot, "role", expect=async_copy.ANSWER.bytes))
+        guard([builder.insert(async_copy.TryCancelOp(response, self.answered, slot))], first)
+
+    def _next(self, builder: Builder, response: SSAValue, current: SSAValue) -> SSAValue:
+        block = builder.value(async_copy.QueryCancelOp(response), "claimed")
+        builder.insert(async_copy.FenceOp())
+        return block
+
+
+class _CounterScheduler(_SchedulerResponses):
+    """Schedules blocks without clusters by an atomic counter, which is a temporary of the call.
+
+    The counter counts the work tiles after each block's first. A response is the distance from the work tile
+    that round-robin order would give next. The sampled simulation treats all loaded data as zero, and
+    therefore sees the blocks share the work tiles evenly.
+    """
+
+    def __init__(self, launch: host.LaunchOp, readers: Sequence[int], loop: scf.ForOp) -> None:
+        super().__init__(launch, readers)
+        self.blocks, self.work_tiles = loop.step, loop.ub
+        counter = host.AllocOp(tile.ViewType([1], i32), zeroed=True)
+        self.counter = Builder.before(launch).value(counter, "claimed")
+
+    def request(self, body: Block, count: SSAValue) -> None:
+        builder = Builder.before(terminator(body))
+        slot, origin = self._stage_and_parity(builder, count)[0], builder.indices([0])
+        earlier = builder.value(
+            tile.AtomicOp("add", builder.constant(1, i32), self.counter, origin, order="relaxed")
+        )
+        distance = builder.sub(earlier, body.args[0])
+        self._wait_for_readers(builder, count)
+        builder.insert(tile.WriteOp(distance, builder.value(tile.SlotOp(self.buffer, slot)), origin))
+        builder.insert(mbarrier.ArriveOp(self.answered, slot, "role"))
+
+    def _next(self, builder: Builder, response: SSAValue, current: SSAValue) -> SSAValue:
+        distance = builder.value(tile.ReadOp(response, builder.indices([0]), i32), "distance")
+        next_tile = builder.add(builder.add(current, distance), self.blocks)
+        return builder.apply("select", builder.apply("lt", next_tile, self.work_tiles), next_tile, -1)
+
+
+def _count_in_blocks(builder: Builder, body: Block, cluster: int) -> None:
+    """Make the loop's counter the first block of the claimed cluster, instead of a work tile number."""
+    first, uses = body.args[0], list(body.args[0].uses)
+    work_tile = builder.apply("div", first, cluster)
+    work_tile.name_hint, first.name_hint = first.name_hint, "first"
+    for use in uses:
+        use.operation.operands[use.index] = work_tile
+    for block in [op for op in body.walk() if isinstance(op, warp.BlockOp)]:
+        replace(block, builder.add(first, builder.value(warp.RankOp(), "rank")))
+
+
+def _rewrite(loop: scf.ForOp, role: warp.RoleOp, responses: _SchedulerResponses, requests: bool) -> None:
+    builder, body = Builder.before(loop), loop.body.detach_block(0)
+    count, end = body.insert_arg(i32, len(body.args)), terminator(body)
+    count.name_hint = "done"
+    _count_in_blocks(builder.at_start(body), body, responses.cluster)
+    if requests:
+        responses.request(body, count)
+    last = Builder.before(end)
+    end.operands = [responses.take(last, body.args[0], count, role), *end.operands, last.add(count, 1)]
+    test = Block(arg_types=body.arg_types)
+    inner = builder.at_end(test)
+    inner.insert(scf.ConditionOp(inner.apply("ge", test.args[0], 0), *test.args))
+    own = builder.sub(builder.value(warp.BlockOp(), "block"), builder.value(warp.RankOp(), "rank"))
+    starts: Sequence[SSAValue] = [own, *loop.iter_args, builder.constant(0, i32)]
+    new = builder.insert(scf.WhileOp(starts, body.arg_types, Region(test), Region(body)))
+    new.attributes = dict(loop.attributes)
+    if requests:
+        responses.drain(builder, new.results[-1])
+    replace(loop, *new.results[1:-1])
+
+
+def _publish_to_the_cluster(first: warp.RoleOp) -> None:
+    if isinstance(sync := first.prev_op, warp.SyncOp):
+        for op in (mbarrier.FenceOp(), warp.ClusterArriveOp(relaxed=True), warp.ClusterWaitOp()):
+            Builder.before(first).insert(op)
+        erase(sync)
+
+
+@dataclass(frozen=True)
+class DynamicTileScheduling(LaunchPass):
+    """Make a launch with `dynamic_tiles` claim its work tiles from the hardware or from an atomic counter."""
+
+    name = "async-claim-points"
+
+    def rewrite(self, launch: host.LaunchOp) -> None:
+        roles, cluster = all_of(warp.RoleOp, launch), launch.cluster_size
+        loops = [
+            next((x for x in all_of(scf.ForOp, r) if LoopSchedule.work_tiles.is_set(x)), None) for r in roles
+        ]
+        found = {role: loop for role, loop in zip(roles, loops) if loop}
+        if not LaunchSchedule.dynamic_tiles.pop(launch) or not roles or len(found) < len(roles):
+            return
+        by_hardware = "launch control" in architecture_of(launch).features
+        if not (by_hardware or roles[0].single):  # Only one thread sees the result of the atomic.
+            return
+        # The only loop under a branch is the MMA loop of a pair, which runs in the pair's first block alone.
+        readers = [
+            sum(
+                (1 if role.single else role.warps.data)
+                * (size // PAIR if any(ancestors(loop, role)) else size)
+                for role, loop in found.items()
+            )
+            for size in (cluster, launch.least_cluster_size)
+        ]
+        responses = (_HardwareScheduler if by_hardware else _CounterScheduler)(
+            launch, readers, found[roles[0]]
+        )
+        if cluster > 1:
+            _publish_to_the_cluster(roles[0])
+        for role, loop in found.items():
+            _rewrite(loop, role, responses, requests=role is roles[0])
+        remove_dead_code(launch)

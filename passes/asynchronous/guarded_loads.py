@@ -1,0 +1,65 @@
+"""Decide which copies to shared memory can run ahead in a kernel that writes their array or orders memory.
+
+A copy must start after every acquire that precedes it, and must complete before every release or write that
+follows it. The producer role cannot see the consumer's atomics, but it can repeat a wait on a counter that
+only grows. With `mma.sync` there is only one role, and its copies run ahead only within their own loop.
+"""
+
+from xdsl.ir import Operation
+
+from ...dialects import async_copy, host, tile
+from ...dialects.levels import architecture_of
+from ...dialects.schedule import LoopSchedule
+from ..analysis.alignment import never_negative
+from ..analysis.flow import LOOPS
+from ..analysis.memory import GLOBAL_WRITES, accessed_view, accesses_of, roots
+from ..analysis.ordering import comes_before, may_precede, ordering_ops
+from ..rewriting import all_of
+
+
+def waits_before(op: Operation, top: Operation) -> list[tile.WaitOp]:
+    return [wait for wait in all_of(tile.WaitOp, top) if may_precede(wait, op)]
+
+
+def _writers(op: tile.WindowOp | tile.IndexedOp, launch: host.LaunchOp) -> list[Operation]:
+    writes = (x for x in launch.walk() if isinstance(x, (*GLOBAL_WRITES, async_copy.StoreOp)))
+    return [x for x in writes if (view := accessed_view(x)) and roots(view) & roots(op.view)]
+
+
+def _can_repeat(op: Operation, copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> bool:
+    """Whether the producer role can repeat the acquire `op`.
+
+    The copies in one block of ops start together, at the first of them, so the wait must not lie between two.
+    """
+    if not isinstance(op, tile.WaitOp):
+        return False
+    neighbours = (x for x in all_of(tile.CopyToSharedOp, launch) if x.parent is copy.parent)
+    if comes_before(op, copy) and any(comes_before(x, op) for x in neighbours):
+        return False
+    return all(
+        isinstance(x, tile.AtomicOp) and x.function.data == "add" and never_negative(x.value)
+        for x in _writers(op, launch)
+    )
+
+
+def _may_overtake(op: Operation, copy: tile.CopyToSharedOp) -> bool:
+    """Whether an op can run after a copy has started, but before the copy is known to be complete."""
+    home = copy.parent_op()
+    if isinstance(home, LOOPS) and not LoopSchedule.work_tiles.is_set(home) and home.is_ancestor(op):
+        return True
+    return comes_before(copy, op) and any(comes_before(op, x) for x in accesses_of(copy.shared))
+
+
+def ordering_obstacle(copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> str | None:
+    """The reason why memory ordering keeps a copy from running ahead, or None if it does not."""
+    ordering, writers = ordering_ops(launch), _writers(copy, launch)
+    acquires = [op for op in ordering if op.acquires and may_precede(op, copy)]
+    if writers and (not acquires or any(may_precede(op, copy) or _may_overtake(op, copy) for op in writers)):
+        return "the kernel also writes that array"
+    if any(op.releases and _may_overtake(op, copy) for op in ordering):
+        return "an atomic or a signal must follow it"
+    if architecture_of(launch).multiplies_by_warp:
+        guarded = any(_may_overtake(op, copy) for op in acquires)
+    else:
+        guarded = not all(_can_repeat(op, copy, launch) for op in acquires)
+    return "it must follow an atomic, or a wait that the producer cannot repeat" if guarded else None

@@ -1,0 +1,18 @@
+"""From kernels to launches: each kernel gets the candidate schedule that the cost model finds quickest.
+
+| Module | Holds |
+| --- | --- |
+| `workload` | a kernel's arithmetic and memory accesses, as numbers |
+| `plain`, `plain_cost`, `matmul`, `matmul_tiles` | the tilings of one kernel, and the time that each takes |
+| `staging`, `splitting`, `vectors` | rewrites that turn a kernel into others that may be quicker together |
+| `search` | the choice among all of those |
+| `floor` | the least time that a kernel or a whole graph could take |
+| `decisions` | what was chosen, and the runners-up |
+| `variants` | the same for `?` extents, where the host plan makes the last choice |
+| `siblings`, `grouping` | independent kernels that share their loads, or only a launch |
+| `schedule` | all of these in order |
+"""
+
+from .schedule import schedule
+
+__all__ = ["schedule"]

@@ -1,0 +1,260 @@
+"""The time that a tiling takes if it uses no tensor cores.
+
+A kernel takes a launch, and then about the longest of four times that overlap: its bytes over the memory's
+bandwidth, each multiprocessor's traffic with L2, its instructions over the rate of issue, and the latency
+of each block's dependent steps, wave after wave. The last is what punishes too few loads in flight.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import ceil, inf, log2, prod
+from typing import NamedTuple
+
+from ....hardware import cost
+from ....hardware.architectures import LANES, Architecture
+from ....hardware.latencies import CLOCK, MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS, QUARTERS, SECTOR_BYTES
+from ...tile.block_shape import BLOCK_ELEMENTS, plain_warps
+from .workload import Access, Workload
+
+SMALL_BYTES = 2**22  # A kernel that touches no more than this is likely to find it in L2.
+
+
+class Constants(NamedTuple):
+    """Fitted to timings, on an H100, of about 600 tilings of 40 kernels."""
+
+    overlap: float = 2.3
+    """The power of the norm that stands for the longest of several times."""
+    launch: float = 0.18e-6
+    """What a kernel adds to a chain of them, beyond its blocks."""
+    dispatch: float = 0.45e-9
+    """The card starts one block in this time."""
+    drain: float = 0.27e-6
+    """From a block's last instruction to the start of the next in its place."""
+    tail: float = 0.53
+    """The share of a block's time that the first wave's start and the last one's end add."""
+    issue: float = 0.56
+    """Cycles for each issue slot. Packed instructions and folded conversions bring it under 1."""
+    dependent: float = 1.4
+    """Cycles from one of a thread's instructions to the next."""
+    setup: float = 36
+    """The slots that a thread spends on finding its place."""
+    access: float = 4.9
+    """The slots of one load or store."""
+    gather: float = 4
+    """The slots that each element of a gather adds."""
+    shuffle: float = 8.2
+    """The slots of one step of a reduction across threads."""
+    barrier: float = 0.13e-6
+    cluster: float = 0.4e-6
+    """The seconds that a reduction waits for the other warps, and for the other blocks of a cluster."""
+    latency: float = 0.3e-6
+    cached: float = 0.06e-6
+    """The latency that a load exposes, and the same in a kernel so small that its inputs are in L2."""
+    exposed: float = 0.1
+    """How much of a block's own traffic and instructions adds to its latency."""
+    segment: float = 4.4
+    line: float = 113
+    """Each contiguous run of a tile costs as much as this many more bytes: in memory, and in L2."""
+    intake: float = 1.1
+    """The rate at which a multiprocessor's own loads and stores reach L2, against TMA's."""
+    registers: float = 19
+    """What a thread needs beside its tiles."""
+    crowding: float = 0.004
+    """The share of time that each warp of a block adds, as large blocks wait longer for their slowest."""
+
+
+CONSTANTS = Constants()
+
+
+class TileSizes(NamedTuple):
+    sizes: tuple[int, ...]
+    loops_over_either: bool
+    whole: bool = False
+    """Whether it counts on one tile to cover each `?` axis that a reduction runs over."""
+
+
+def round_down(count: int) -> int:
+    return 1 << (max(count, 1).bit_length() - 1)
+
+
+@lru_cache(maxsize=64)
+def tiles_of(work: Workload) -> list[tuple[int, ...]]:
+    """The sets of axes that some value spans, without those that lie within another."""
+    sets = {frozenset(x.axes) for x in (*work.arithmetic, *work.accesses)}
+    return sorted(tuple(sorted(x)) for x in sets if not any(x < other for other in sets))
+
+
+class BlockWork:
+    """One block of a tiling: what it loops over, and how its threads share a tile."""
+
+    def __init__(self, work: Workload, choice: TileSizes, target: Architecture) -> None:
+        self.work, self.sizes = work, list(choice.sizes)
+        serial = [x.role == "serial" or (x.role == "either" and choice.loops_over_either) for x in work.loops]
+        steps = [-(-loop.extent // size) for loop, size in zip(work.loops, self.sizes)]
+        self.trips = [count if own else 1 for count, own in zip(steps, serial)]
+        self.looped = {
+            axis
+            for axis, loop in enumerate(work.loops)
+            if serial[axis] and (steps[axis] > 1 or not (loop.fixed or choice.whole))
+        }
+        self.largest = max(tiles_of(work), key=self.elements)
+        self.cluster = 1
+        if self.elements(self.largest) > BLOCK_ELEMENTS:
+            longest = max(self.largest, key=self.sizes.__getitem__)
+            wanted = 1 << (-(-self.elements(self.largest) // BLOCK_ELEMENTS) - 1).bit_length()
+            self.cluster = min(wanted, target.max_cluster)
+            self.sizes[longest] = -(-self.sizes[longest] // self.cluster)
+        self.count = self.cluster * prod(count for count, own in zip(steps, serial) if not own)
+        self.warps = plain_warps(self.elements(self.largest) // min(self.cluster, 2) or 1)
+        self._deal()
+
+    def elements(self, axes: Sequence[int]) -> int:
+        return prod([self.sizes[axis] for axis in axes])
+
+    def rounds(self, axes: Sequence[int], passes: int) -> int:
+        """How often a block computes a tile along these axes."""
+        return prod([self.trips[x] for x in axes]) * (1 if self.looped.isdisjoint(axes) else passes)
+
+    def _deal(self) -> None:
+        """Lanes lie along the contiguous axis first and warps last, as in `hardware.layout.blocked`."""
+        axes = [axis for axis in self.largest if self.sizes[axis] > 1]
+        self.lanes_along, self.warps_along = dict.fromkeys(axes, 1), dict.fromkeys(axes, 1)
+        self.run = 1
+        if not axes:
+            return
+        along_first = [x for x in self.work.accesses if x.axes[:1] == (axes[0],)]
+        runs = [x.vector // x.size for x in [x for x in along_first if x.written] or along_first]
+        share = self.elements(axes) // (self.warps * LANES)
+        left = {axis: float(self.sizes[axis]) for axis in axes}
+        self.run = min(max(runs, default=1), round_down(share))
+        left[axes[0]] /= self.run
+        for along, count, order in (
+            (self.lanes_along, LANES, axes),
+            (self.warps_along, self.warps, [*axes[1:], axes[0]]),
+        ):
+            for axis in order:
+                along[axis] = min(count, 1 << (ceil(left[axis]) - 1).bit_length())
+                count, left[axis] = count // along[axis], left[axis] / along[axis]
+
+    def held(self, axes: Sequence[int]) -> float:
+        """The elements of a tile along these axes that each thread has."""
+        lanes, warps, sizes = self.lanes_along, self.warps_along, self.sizes
+        if all(axis in lanes or sizes[axis] == 1 for axis in axes):
+            return prod([-(-sizes[x] // (lanes[x] * warps[x])) for x in axes if x in lanes])
+        return max(1, self.elements(axes) / (self.warps * LANES))
+
+    def run_bytes(self, access: Access) -> int:
+        """Of each stretch of a tile that is contiguous in memory."""
+        run = 1
+        for axis, stride in zip(access.axes, access.strides):
+            if stride > run:
+                break
+            run += stride * (min(self.sizes[axis], self.work.loops[axis].extent) - 1)
+        return run * access.size
+
+    def filled(self, axes: Sequence[int]) -> float:
+        """The elements of an average tile that are no padding."""
+        loops = self.work.loops
+        return prod([loops[x].extent / -(-loops[x].extent // self.sizes[x]) for x in axes])
+
+
+class _Totals:
+    """What one block does."""
+
+    def __init__(self, block: BlockWork, constants: Constants) -> None:
+        self.block, self.constants = block, constants
+        self.slots, self.waits, self.moved = constants.setup, 0.0, 0.0
+        self.steps: dict[frozenset[int], int] = {}
+        """The loads that a block waits for one after another, in each of its loops."""
+        self.registers, self.in_flight = constants.registers, 0.0
+        for x in block.work.arithmetic:
+            self.slots += (x.slots + x.multiply_adds) * block.held(x.axes) * block.rounds(x.axes, x.passes)
+        for access in block.work.accesses:
+            self._access(access)
+        self._reductions()
+
+    def _access(self, access: Access) -> None:
+        block, constants = self.block, self.constants
+        held, rounds = block.held(access.axes), block.rounds(access.axes, access.passes)
+        along = block.sizes[access.axes[0]] if access.axes else 1
+        run = min(
+            access.vector // access.size, along & -along, held, block.run if access.axes[:1] == (0,) else held
+        )
+        gathers = access.gathers or any(block.sizes[x] > 1 for x in access.axes[len(access.strides) :])
+        self.slots += rounds * held * (constants.access / run + constants.gather * gathers)
+        length = block.run_bytes(access)
+        sectors = max(length, SECTOR_BYTES) + constants.line
+        self.moved += rounds * block.filled(access.axes) * access.size * sectors / length
+        if not access.written:
+            self.in_flight += held * max(access.size / 4, 1 / run) + held / run * 2 * gathers
+            loops = frozenset(block.looped.intersection(access.axes))
+            self.steps[loops] = max(self.steps.get(loops, 0), rounds * (1 + access.indirect))
+
+    def _reductions(self) -> None:
+        block, constants, kept = self.block, self.constants, 0.0
+        reread = any(access.passes > 1 for access in block.work.accesses)
+        for free, bound, every_step in block.work.reductions:
+            rounds = block.rounds((*free, *bound) if every_step else free, 1)
+            inside = all(x in block.lanes_along or block.sizes[x] == 1 for x in bound)
+            lanes = prod(block.lanes_along.get(x, 1) for x in bound) if inside else LANES
+            warps = prod(block.warps_along.get(x, 1) for x in bound) if inside else block.warps
+            exchanges = log2(lanes) + (warps > 1) * (2 + warps / 2)
+            self.slots += rounds * block.held(free) * exchanges * constants.shuffle
+            self.waits += rounds * ((warps > 1) * constants.barrier + (block.cluster > 1) * constants.cluster)
+            held = block.held((*free, *bound))
+            kept = (
+                kept + held
+                if not (every_step or block.looped.isdisjoint(bound))
+                else max(kept, held if reread else held / 2)
+            )
+        self.registers += kept
+
+
+def memory_seconds(block: BlockWork, resident: int, target: Architecture, constants: Constants) -> float:
+    """What is read again comes from L2, if that holds all that was touched in between."""
+    total, loads = 0.0, [x for x in block.work.accesses if not x.written]
+    looped = [x for x in loads if not block.looped.isdisjoint(x.axes)]
+    between = sum(
+        block.filled(x.axes) * block.rounds(x.axes, 1) * x.size for x in looped if x.passes > 1 or x.repeated
+    )
+    evicted = between * min(block.count, resident * target.processors) > cost.CACHED_BYTES
+    for access in block.work.accesses:
+        wanted = block.count * block.filled(access.axes) * block.rounds(access.axes, 1) * access.size
+        moved = max(wanted, access.footprint) if access.footprint > cost.CACHED_BYTES else access.footprint
+        if evicted and access in looped:
+            moved = (moved + access.repeated) * access.passes
+        total += moved * (1 + constants.segment / max(block.run_bytes(access), SECTOR_BYTES))
+    return total / cost.rates_of(target).memory
+
+
+def seconds(
+    work: Workload, choice: TileSizes, target: Architecture, constants: Constants = CONSTANTS
+) -> float:
+    if choice.whole and any(
+        not x.fixed and x.role == "serial" and x.extent > size for x, size in zip(work.loops, choice.sizes)
+    ):
+        return inf
+    block, rates = BlockWork(work, choice, target), cost.rates_of(target)
+    totals, threads = _Totals(block, constants), block.warps * LANES
+    most = target.registers_per_thread(block.warps)
+    spilled = max(totals.registers / most, 1) ** 4
+    registers = min(totals.registers + totals.in_flight, most)
+    fitting = int(target.registers // (threads * registers))
+    resident = max(min(MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS // block.warps, fitting), 1)
+    in_turn = -(-block.count // target.processors)
+    moving = totals.moved / (rates.intake * constants.intake)
+    issuing = block.warps * totals.slots * spilled * constants.issue / (QUARTERS * CLOCK)
+    # Loads that find no free registers wait for earlier ones.
+    batches = max(totals.in_flight / max(most - totals.registers, 8), 1)
+    latency = constants.latency if work.footprint > SMALL_BYTES else constants.cached
+    alone = sum(totals.steps.values()) * batches * latency + totals.waits + constants.drain
+    alone += totals.slots * constants.dependent / CLOCK + constants.exposed * (moving + issuing)
+    times = (
+        memory_seconds(block, resident, target, constants),
+        in_turn * moving,
+        in_turn * issuing,
+        max(in_turn / resident, 1) * alone,
+        block.count * constants.dispatch,
+    )
+    longest = sum(time**constants.overlap for time in times) ** (1 / constants.overlap)
+    return constants.launch + constants.tail * alone + longest * (1 + constants.crowding * block.warps)

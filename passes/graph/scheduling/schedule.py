@@ -1,0 +1,59 @@
+"""Scheduling from end to end: a plan of kernels becomes a plan of launches."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+
+from ....dialects.location import refuse
+from ....hardware.architectures import Architecture
+from ...options import Options
+from ..algebra.nodes import Tensor
+from ..plan import Kernel, Launch, Plan, Variants, blocks_in, launches_in
+from .decisions import decided
+from .grouping import share_launches
+from .matmul import Timed
+from .search import Search
+from .siblings import join_siblings
+from .staging import Temporaries
+from .variants import for_any_size
+
+
+def schedule(plan: Plan, target: Architecture, options: Options) -> None:
+    for block in blocks_in(plan.block):
+        runs = [list(run) for _, run in groupby(block.steps, lambda step: isinstance(step, Kernel))]
+        block.steps = []
+        for run in runs:
+            kernels = [step for step in run if isinstance(step, Kernel)]
+            block.steps += _launches(kernels, target, options, Temporaries(plan.numbers)) if kernels else run
+    parts = [
+        x for block in blocks_in(plan.block) for launch in launches_in(block.steps) for x in launch.parts
+    ]
+    if (
+        (options.split or 1) > 1
+        and parts
+        and not any(x.kernel.splits or "split" in x.tiling.overrides for x in parts)
+    ):
+        raise refuse(
+            parts[0].kernel.op,
+            f"split is {options.split}, but the program has no reduction or scan that blocks could "
+            "share; leave it out",
+        )
+
+
+def _launches(
+    kernels: Sequence[Kernel], target: Architecture, options: Options, temporaries: Temporaries
+) -> list[Launch | Variants]:
+    searcher = partial(Search, target, options, temporaries)
+    search = searcher()
+    steps: list[Timed] = []
+    stored: dict[Tensor, frozenset[Tensor]] = {}
+    """The temporaries that a later kernel can use again, each with all that it was computed from."""
+    for kernel in join_siblings(kernels, search):
+        earlier = set(stored)
+        for timed in decided(kernel, for_any_size(kernel, search, searcher), search).steps:
+            if not timed.step.outputs <= earlier:
+                steps.append(timed)
+            stored |= dict.fromkeys(timed.step.outputs - kernel.outputs, kernel.inputs)
+        if kernel.writes_in_place:
+            stored = {x: sources for x, sources in stored.items() if sources.isdisjoint(kernel.outputs)}
+    return share_launches(steps, target)

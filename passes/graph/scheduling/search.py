@@ -1,0 +1,223 @@
+"""The candidate schedules of one kernel, and the choice among them.
+
+A candidate is the kernel under one tiling, or the best schedules of the kernels that some rewrite makes of
+it. Rewrites cost a launch each, so they are tried only while the best so far is that far above the floor.
+"""
+
+from collections.abc import Iterable, Iterator
+from math import inf
+from typing import NamedTuple
+
+from ....hardware import cost
+from ....hardware.architectures import Architecture
+from ...options import Options
+from ..algebra.integers import points
+from ..algebra.matmuls import Matmul, matmuls_in
+from ..algebra.nodes import Read, Reduce
+from ..algebra.rewrite import find
+from ..fusion.axes import flattened, merge_axes, share_rows
+from ..fusion.rules import outermost_reductions
+from ..plan import Kernel, Launch, Part
+from . import matmul, plain, splitting, staging
+from .floor import floor_of
+from .matmul import Timed
+from .staging import Staged, Temporaries
+from .vectors import with_a_row
+from .workload import Sample, axes_by_contiguity, traffic, workload_of
+
+MAX_REWRITES = 12  # Of one kernel, one after another.
+DOUBT = 1.04  # A rewrite has to win by this factor, since the model errs and compiling takes time.
+MAX_TEMPORARIES = 1.1  # Over the bytes that a kernel must move.
+NEAR = 1.1  # A schedule within this factor of its floor is good enough.
+PARTIALS_COST = 4  # Few blocks fold the partial results, so each byte of those counts this many times.
+FAR = 2.5  # The same factor, once the search has used up its effort.
+EFFORT = 20  # The kernels that are tiled in the search for one schedule, before it turns greedy.
+SHORTEST_PIECE, SHORTEST_MATMUL_PIECE = 16, 128
+THIN = 16
+
+
+class Schedule(NamedTuple):
+    steps: tuple[Timed, ...]
+    doubt: float = 0
+    """Seconds that count against it in a comparison, beyond those that are predicted."""
+
+    @classmethod
+    def joining(cls, schedules: Iterable["Schedule"]) -> "Schedule":
+        """One after another. What several of them would store is stored once."""
+        steps, doubt = list[Timed](), 0.0
+        for schedule in schedules:
+            steps += [x for x in schedule.steps if all(x.step != other.step for other in steps)]
+            doubt += schedule.doubt
+        return cls(tuple(steps), doubt)
+
+    @property
+    def seconds(self) -> float:
+        return sum(timed.seconds for timed in self.steps) + self.doubt
+
+
+def plain_launch(
+    kernel: Kernel, target: Architecture, sample: Sample, guesses: bool = False
+) -> tuple[Launch, float]:
+    """The kernel under its best tiling without tensor cores, and the time that it takes."""
+    work = workload_of(kernel, axes := axes_by_contiguity(kernel, sample), sample)
+    choice = plain.best(work, target, guesses)
+    launch = Launch((Part(kernel, plain.tiling_of(kernel, axes, work, choice)),))
+    return launch, max(plain.seconds(work, choice, target), cost.rates_of(target).launch)
+
+
+def _is_thin(matmul: Matmul) -> bool:
+    """Whether its tiles would be mostly padding."""
+    return min(map(points, (matmul.rows, matmul.columns, matmul.node.bound))) < THIN
+
+
+class Search:
+    """Finds schedules for one guess at the `?` extents."""
+
+    def __init__(
+        self, target: Architecture, options: Options, temporaries: Temporaries, sample: Sample | None = None
+    ) -> None:
+        self.target, self.options, self.temporaries = target, options, temporaries
+        self.sample, self.rates = sample or Sample(), cost.rates_of(target)
+        self.guesses, self._effort = True, 0
+        self._floors: dict[Kernel, float] = {}
+        self._best: dict[Kernel, Schedule] = {}
+
+    def cautious(self) -> "Search":
+        """A search whose schedules are right for any extents, since none takes a `?` axis to fit one tile."""
+        search = Search(self.target, self.options, self.temporaries, self.sample)
+        search.guesses = False
+        return search
+
+    def floor(self, kernel: Kernel) -> float:
+        """No schedule of the kernel is quicker than this."""
+        if kernel not in self._floors:
+            self._floors[kernel] = floor_of(
+                [kernel], traffic(kernel, self.sample), self.sample, self.target, self.options.tf32
+            )
+        return self._floors[kernel]
+
+    def best(self, kernel: Kernel, rewrites: int = MAX_REWRITES) -> Schedule:
+        if kernel not in self._best:
+            self._best[kernel] = self.candidates(kernel, rewrites)[0]
+        return self._best[kernel]
+
+    def candidates(self, kernel: Kernel, rewrites: int = MAX_REWRITES) -> list[Schedule]:
+        """The quickest first. Past its effort, the search takes the first rewrite that is good enough."""
+        if rewrites == MAX_REWRITES and (forced := self._as_asked(kernel)):
+            return [forced]
+        self._effort = 0 if rewrites == MAX_REWRITES else self._effort + 1
+        found = list(self._tilings(kernel))
+        margin = bool(matmuls_in(kernel.values)) * 2 * self.rates.launch  # Their model is the coarser.
+        plain_seconds, floor = min(x.seconds for x in found), self.floor(kernel)
+        limit = (plain_seconds - margin) / DOUBT
+        kinds = (
+            (self._split, self._staged) if self._is_mostly_reduction(kernel) else (self._staged, self._split)
+        )
+        for rewritten in kinds if rewrites and not kernel.splits else ():
+            if limit <= self._enough(floor):
+                break
+            for staged in rewritten(kernel):
+                if schedule := self._in_turn(kernel, staged, limit, rewrites - 1):
+                    limit, doubt = min(limit, schedule.seconds), schedule.seconds * (DOUBT - 1) + margin
+                    found.append(schedule._replace(doubt=schedule.doubt + doubt))
+                    if self._effort > EFFORT and found[-1].seconds < min(plain_seconds, self._enough(floor)):
+                        return sorted(found, key=lambda schedule: schedule.seconds)
+        return sorted(found, key=lambda schedule: schedule.seconds)
+
+    def _enough(self, floor: float) -> float:
+        """The time at which the search stops. It asks for less the longer it has run, so that it ends."""
+        spent = self._effort / EFFORT
+        return (FAR * spent**2 if spent > 1 else NEAR) * floor + self.rates.launch
+
+    def _tilings(self, kernel: Kernel) -> Iterator[Schedule]:
+        doubt = 0.0
+        if matmuls_in(kernel.values):
+            shaped = kernel if kernel.splits else share_rows(merge_axes(kernel))
+            found = list(matmul.tilings(shaped, self.target, self.options))
+            yield from (Schedule((timed,)) for timed in found)
+            good = any(x.seconds < NEAR * self.floor(kernel) + 2 * self.rates.launch for x in found)
+            if good or (found and (self.options.tile or not all(map(_is_thin, matmuls_in(shaped.values))))):
+                return
+            # Without matmul tiles the operands may have to change threads, which the model does not see.
+            doubt = min((x.seconds / 8 + 2 * self.rates.launch for x in found), default=0.0)
+        first = self._plain(kernel if kernel.splits else share_rows(kernel))
+        yield Schedule((first,), doubt)
+        if tiling := plain.looking_back(kernel, self.sample):
+            seconds = plain.seconds_of(kernel, tiling, self.sample, self.target)
+            yield Schedule((Timed(Launch((Part(kernel, tiling),)), seconds),))
+        if (
+            first.seconds > NEAR * self.floor(kernel) + self.rates.launch
+            and (flat := flattened(kernel)) is not kernel
+        ):
+            second = self._plain(share_rows(flat))
+            yield Schedule((second,), doubt + second.seconds * (DOUBT - 1))
+
+    def _plain(self, kernel: Kernel) -> Timed:
+        return Timed(*plain_launch(kernel, self.target, self.sample, self.guesses))
+
+    def _in_turn(self, kernel: Kernel, staged: Staged, limit: float, rewrites: int) -> Schedule | None:
+        """None if it cannot beat `limit`, or if its temporaries are too large."""
+        stored = sum(self.sample.bytes(x) for own in staged.earlier for x in own.outputs - kernel.outputs)
+        if stored > MAX_TEMPORARIES * traffic(kernel, self.sample):
+            return None
+        kernels, schedules = [*staged.earlier, staged.last], list[Schedule]()
+        for position, own in enumerate(kernels):
+            if sum(x.seconds for x in schedules) + sum(map(self.floor, kernels[position:])) >= limit:
+                return None
+            schedules.append(self.best(own, rewrites))
+        return Schedule.joining(schedules)
+
+    def _is_mostly_reduction(self, kernel: Kernel) -> bool:
+        """Whether the reduction that a split would cut runs over one of the kernel's largest reads.
+
+        A reduction that is needed both inside another and outside is better stored first, and so made once.
+        """
+        outer = outermost_reductions(kernel)
+        inner = {(x.depth, x.tensors) for x in find(Reduce, kernel.values) if x not in outer}
+        if any((x.depth, x.tensors) in inner for x in outer):
+            return False
+        axes, reads = splitting.long_axes(kernel, self.sample), find(Read, kernel.values)
+        sizes = [(self.sample.points(x.axes), not x.axes.isdisjoint(axes)) for x in reads]
+        return not matmuls_in(kernel.values) and max(sizes, default=(0, False))[1]
+
+    def _as_asked(self, kernel: Kernel) -> Schedule | None:
+        """With `split`, the kernel in at most so many pieces, unless the tile level is to split it."""
+        shaped, pieces = merge_axes(kernel), self.options.split or 1
+        if pieces == 1 or matmul.splits_itself(share_rows(shaped), self.target, self.options):
+            return None
+        terms = self.sample.points(splitting.long_axes(shaped, self.sample))
+        length = 1 << (-(-terms // pieces) - 1).bit_length()
+        staged = splitting.split(shaped, length, self.sample, self.temporaries)
+        return staged and Schedule.joining(self.best(x, 1) for x in (*staged.earlier, staged.last))
+
+    def _staged(self, kernel: Kernel) -> Iterator[Staged]:
+        rewrites = (
+            staging.with_operands_stored,
+            staging.with_reductions_stored,
+            staging.with_shared_values_stored,
+            staging.in_two_parts,
+        )
+        yield from filter(None, (rewrite(kernel, self.temporaries) for rewrite in rewrites))
+        if not matmuls_in(kernel.values) and (widened := with_a_row(kernel, self.options.exact)):
+            yield widened
+
+    def _split(self, kernel: Kernel) -> list[Staged]:
+        """The most promising lengths of piece. The tile level splits the K of a lone matmul by itself."""
+        shaped = merge_axes(kernel) if matmuls_in(kernel.values) else flattened(kernel)
+        if self.options.split or matmul.splits_itself(share_rows(shaped), self.target, self.options):
+            return []
+        shortest = SHORTEST_MATMUL_PIECE if matmuls_in(shaped.values) else SHORTEST_PIECE
+        terms = self.sample.points(splitting.long_axes(shaped, self.sample))
+        length, found = 1 << max(terms.bit_length() - 3, 0), dict[float, Staged]()
+        while length >= shortest and (
+            staged := splitting.split(shaped, length, self.sample, self.temporaries)
+        ):
+            (first,), least = staged.earlier, min(found, default=inf)
+            partials = sum(map(self.sample.bytes, first.outputs)) * PARTIALS_COST / self.rates.memory
+            found[seconds := self.best(first, 0).seconds + partials + self.floor(staged.last)] = staged
+            if (seconds > least / DOUBT and len(found) > 2) or seconds < NEAR * self.floor(
+                kernel
+            ) + self.rates.launch:
+                break
+            length //= 4
+        return [found[seconds] for seconds in sorted(found)[:2]]

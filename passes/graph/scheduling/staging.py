@@ -1,0 +1,239 @@
+"""Rewrites that compute part of a kernel in another kernel before it, and read the stored result.
+
+Fusion takes in all that one kernel can hold. These are the ways back, for when the parts are quicker.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace as with_fields
+from typing import NamedTuple
+
+from xdsl.ir import Operation
+
+from ....hardware.architectures import VECTOR_BYTES
+from ....hardware.cost import LINE_BYTES
+from ..algebra.build import constant, element_type, read, select, unwidened
+from ..algebra.integers import at_least_zero, estimate, points
+from ..algebra.matmuls import Matmul, matmuls_in
+from ..algebra.nodes import (
+    BOOL,
+    INT,
+    ZERO,
+    Apply,
+    Axis,
+    Node,
+    Read,
+    Reduce,
+    Scan,
+    Tensor,
+    Times,
+    axes_of,
+    axis,
+    in_order,
+    index,
+    is_call,
+    known,
+)
+from ..algebra.rewrite import find, guarded, has_loop, replace, substitute, walk
+from ..algebra.windows import innermost_first
+from ..fusion.axes import merge_axes, split_axes
+from ..fusion.rules import matmul_nest_of, missing, slots_of
+from ..plan import Kernel, Store, place_in
+from .workload import Sample, suits_tma
+
+_SHORT = 16  # Elements. A row of fewer is too short to load well.
+_AFFINE = frozenset(("Sum", "Const", "Symbol", "floordiv", "mod"))
+_LEAST_SLOTS = 4  # Less arithmetic than this is as cheap as a load.
+_REPEATS = 1.5  # Padding alone makes a tensor at most about this much larger.
+
+
+class Staged(NamedTuple):
+    """Kernels that together do what one did. The last one makes its stores."""
+
+    earlier: list[Kernel]
+    last: Kernel
+
+
+def _as_body(node: Node, axes: Sequence[Axis]) -> Node:
+    """The formula with these axes renamed to those of a tensor."""
+    return substitute([node], dict(zip(axes, axes_of(tuple(axis.extent for axis in axes)))))[0]
+
+
+class Temporaries:
+    """Makes the tensors that hold parts of formulas. Equal parts get the same tensor."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self._numbers = numbers
+        self._tensors: dict[object, Tensor] = {}
+
+    def tensor(self, node: Node, axes: Sequence[Axis], op: Operation, key: object = ()) -> Tensor:
+        """For a formula whose free axes are among these, which become the tensor's."""
+        shape, body = tuple(axis.extent for axis in axes), _as_body(node, axes)
+        if (body, shape, key) not in self._tensors:
+            tensor = Tensor(next(self._numbers), shape, element_type(node.dtype), node.dtype, op, body)
+            self._tensors[body, shape, key] = tensor
+        return self._tensors[body, shape, key]
+
+
+def memory_order(node: Node) -> list[Axis]:
+    """A value's axes, outermost first: as in the largest tensor that it reads, but a long one last."""
+    largest = max(find(Read, [node]), key=lambda access: points(access.axes), default=None)
+    regular = (
+        {x for at in largest.indices if at.kinds <= _AFFINE for x in at.axes & node.axes}
+        if largest
+        else set()
+    )
+    known_order = [x for x in innermost_first(largest) if x in regular] if largest else []
+    order = list(dict.fromkeys([*known_order, *reversed(in_order(node.axes))]))[::-1]
+    last = next((x for x in reversed(order) if points([x]) >= _SHORT), None)
+    return sorted(order, key=lambda x: x is last)
+
+
+def _reads_for_copies(kernel: Kernel, part: Node, tensor: Tensor) -> dict[Node, Node]:
+    """Each pass of a softmax or a norm has its own copy of a part, along other axes. All read its tensor."""
+    reads: dict[Node, Node] = {}
+    for node in walk(kernel.values, lambda node: node.depth >= part.depth):
+        if (node.depth, node.tensors) == (part.depth, part.tensors):
+            axes = memory_order(node)
+            if tuple(axis.extent for axis in axes) == tensor.shape and _as_body(node, axes) is tensor.body:
+                reads[node] = read(tensor, axes)
+    return reads
+
+
+def _stored(kernel: Kernel, parts: Iterable[Node], temporaries: Temporaries) -> Staged | None:
+    """Parts with the same axes share a kernel, and so their loads."""
+    stores, reads = defaultdict[tuple[Axis, ...], dict[Tensor, Store]](dict), dict[Node, Node]()
+    for part in parts:
+        axes = memory_order(part)
+        tensor = temporaries.tensor(part, axes, kernel.op)
+        own = Kernel.storing(tensor)
+        stores[own.axes][tensor] = own.stores[0]
+        reads |= _reads_for_copies(kernel, part, tensor)
+    if not reads:
+        return None
+    earlier = [
+        Kernel(axes, tuple(own.values()), next(iter(own)).op, kernel.fused) for axes, own in stores.items()
+    ]
+    return Staged(earlier, kernel.with_values(replace(kernel.values, reads)))
+
+
+def _unfolds(node: Node) -> bool:
+    """Whether it slides a window, as a convolution does: stored, it would be many times its source."""
+    sliding = (
+        x for x in find(Read, [node]) if any(len(at.axes) > 1 and at.kinds <= _AFFINE for at in x.indices)
+    )
+    return any(points(x.axes) > estimate(x.tensor.size) * _REPEATS for x in sliding)
+
+
+def _is_worth_sharing(node: Node, matmuls: bool) -> bool:
+    """Masks are left in place, since later passes skip the tiles that they hide."""
+    if isinstance(node, Reduce) or not node.axes or not node.kinds.isdisjoint(("State", "Scan")):
+        return False
+    is_mask = node.dtype == BOOL or (is_call(node, "select") and not node.operands[-1].tensors)
+    if is_mask or (matmuls and has_loop(node)) or _unfolds(node):
+        return False
+    return sum(map(slots_of, walk([node]))) >= _LEAST_SLOTS
+
+
+def with_shared_values_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
+    """Compute once the values that are broadcast: a normalised vector, say, or a table of sines."""
+    parts, matmuls = dict[Node, None](), bool(find(Times, kernel.values))
+    for user in walk(kernel.values, lambda node: node not in parts):
+        for operand in map(unwidened, user.operands) if isinstance(user, Apply) else ():
+            if operand.axes < user.axes and missing(kernel, operand) and _is_worth_sharing(operand, matmuls):
+                parts[operand] = None
+    inner = {x for part in parts for x in walk(part.operands)}
+    return _stored(kernel, [part for part in parts if part not in inner], temporaries)
+
+
+def _packed(operand: Node, matmul: Matmul, kernel: Kernel, temporaries: Temporaries) -> Read:
+    """A copy that is a batch of matrices. Zeros fill rows to whole vectors or lines."""
+    sides, order = {*matmul.rows, *matmul.columns}, memory_order(operand)
+    groups = {x: "K" if x in matmul.node.bound else "side" if x in sides else "batch" for x in order}
+    last = next(groups[x] for x in reversed(order) if groups[x] != "batch")
+    axes = sorted(order, key=lambda x: (groups[x] != "batch", groups[x] == last))
+    length, size = known(axes[-1].extent) or 0, operand.dtype.bytes
+    if not (spare := -length % ((LINE_BYTES if length * size > 8 * LINE_BYTES else VECTOR_BYTES) // size)):
+        return place_in(temporaries.tensor(operand, axes, kernel.op), axes)
+    longer = Axis(INT, axes[-1].name, index(length + spare))
+    exists = at_least_zero(longer * -1 + (length - 1))
+    element = guarded(substitute([operand], {axes[-1]: longer})[0], exists)
+    padded = select(exists, element, constant(0, operand.dtype))
+    tensor = temporaries.tensor(padded, [*axes[:-1], longer], kernel.op, "padded")
+    tensor.zero_padded = True
+    return place_in(tensor, axes)
+
+
+def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
+    """Store each operand of a matmul that TMA cannot load: computed, unaligned, strided or gathered."""
+    kernel, reads = merge_axes(kernel), dict[Node, Node]()
+    for matmul in (x for x in matmuls_in(kernel.values) if isinstance(x.node.body, Times)):
+        batch = matmul.node.axes - {*matmul.rows, *matmul.columns}
+        for side in matmul.node.body.operands:
+            operand = side if side.dtype.bytes == 2 else unwidened(side)
+            loadable = isinstance(operand, Read) and suits_tma(operand, batch, Sample())
+            if operand.tensors and not (loadable or has_loop(operand) or _unfolds(operand)):
+                reads[operand] = _packed(operand, matmul, kernel, temporaries)
+    copies = dict.fromkeys(tensor for place in reads.values() for tensor in place.tensors)
+    earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
+    return Staged(earlier, kernel.with_values(replace(kernel.values, reads))) if reads else None
+
+
+def _materialisation_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce]) -> Node:
+    """Follow a reduction's elementwise users, and take the last one with the smallest dtype."""
+    users = defaultdict[Node, list[Node]](list)
+    for node in walk(kernel.values, has_loop):
+        for operand in set(node.operands):
+            users[operand].append(node)
+    best = node = start
+    while len(users[node]) == 1 and node not in kernel.values:
+        (node,) = users[node]
+        if not isinstance(node, Apply) or node.axes != start.axes or "State" in node.kinds:
+            break
+        if any(x not in layer for x in find(Reduce, [node])):
+            break
+        if node.dtype.bytes <= best.dtype.bytes:
+            best = node
+    return best
+
+
+def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
+    """Store a reduction that needs no other, and those over the same axes: a row's statistics, say.
+
+    Attention's scores are never stored, since they grow with the square of its length.
+    """
+    if (nest := matmul_nest_of(kernel)) and nest.inner and nest.others:
+        return None
+    found = [node for node in find(Reduce, kernel.values) if "State" not in node.kinds]
+    first = next((node for node in found if "Reduce" not in node.body.kinds), None)
+    layer = [node for node in found if first and (node.axes, node.bound) == (first.axes, first.bound)]
+    layer = [node for node in layer if set(find(Reduce, [node])) <= set(layer)]
+    parts = dict.fromkeys(_materialisation_point(kernel, node, layer) for node in layer)
+    if kernel.splits or (len(layer) == len(found) and not any(missing(kernel, x) for x in parts)):
+        return None
+    return _stored(kernel, parts, temporaries)
+
+
+def _boundary(kernel: Kernel) -> tuple[Axis, int] | None:
+    """A place along one of the kernel's axes at which it stops choosing one value and chooses another."""
+    free = set(kernel.axes) - {scan.axis for scan in find(Scan, kernel.values)}
+    for node in reversed(list(walk(kernel.values, lambda node: "select" in node.kinds))):
+        if not is_call(node, "select") or not all(x.tensors for x in node.operands[1:]):
+            continue
+        test = node.operands[0]
+        for along in test.axes & free if is_call(test, "ge") and test.operands[1] is ZERO else ():
+            if (start := known(test.operands[0] - along)) is not None and known(along.extent):
+                return along, -start
+    return None
+
+
+def in_two_parts(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
+    """A concatenation's parts as kernels of their own, so that no element computes both."""
+    if kernel.writes_in_place or not (found := _boundary(kernel)):
+        return None
+    old, border = found
+    parts: list[Kernel] = []
+    for start, extent in ((0, index(border)), (border, old.extent - border)):
+        new = axis(old.name, extent)
+        parts.append(kernel.over([new if x is old else x for x in kernel.axes], {old: new + start}))
+    return Staged(parts[:1], parts[1])
