@@ -26,6 +26,7 @@ from .tile.configure import Configure
 from .tile.defer_reductions import DeferReductions
 from .tile.expand import Expand
 from .tile.expand_sparse import ExpandSparse
+from .tile.find_windows import FindWindows
 from .tile.fold_exponentials import FoldExponentials
 from .tile.guard_masks import GuardMasks
 from .tile.load_ahead import LoadAhead
@@ -44,6 +45,7 @@ from .tile.swap_operands import SwapOperands
 
 TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     OrderAtomics,
+    FindWindows,
     Simplify,
     NarrowLoops,
     FoldExponentials,

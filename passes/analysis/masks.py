@@ -21,7 +21,7 @@ Term = SSAValue | int | None
 """A term of a linear form: a scalar value, the number of an axis for its coordinate, or None for 1."""
 Linear = dict[Term, int]
 
-_NEGATIONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+NEGATIONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
 
 def _combine(*parts: tuple[int, Linear]) -> Linear:
@@ -31,7 +31,7 @@ def _combine(*parts: tuple[int, Linear]) -> Linear:
     return {term: coefficient for term, coefficient in total.items() if coefficient}
 
 
-def _axes_through(op: Operation) -> list[int | None] | None:
+def axes_through(op: Operation) -> list[int | None] | None:
     """The result axis that each source axis of a rearrangement becomes. An axis of extent 1 maps to None."""
     if not isinstance(op, tile.SplatOp | tile.BroadcastOp | tile.TransposeOp | tile.ReshapeOp):
         return None
@@ -64,7 +64,7 @@ def _linear(value: SSAValue, loop: scf.ForOp) -> Linear | None:
         return {op.axis.data: 1}
     if not isinstance(op, Operation):
         return None
-    axes, function = _axes_through(op), tile.function_of(op)
+    axes, function = axes_through(op), tile.function_of(op)
     if axes is None and function not in ("add", "sub", "neg", "mul", "convert"):
         return None
     forms = [form for x in op.operands if (form := _linear(x, loop)) is not None]
@@ -88,19 +88,19 @@ def _conditions(mask: SSAValue, holds: bool, loop: scf.ForOp) -> list[Linear | N
         return [None]
     if constant_of(mask) == holds:
         return []
-    if (axes := _axes_through(op)) is not None:
+    if (axes := axes_through(op)) is not None:
         return [form and _renumbered(form, axes) for form in _conditions(op.operands[0], holds, loop)]
     function = tile.function_of(op)
     if function == "not":
         return _conditions(op.operands[0], not holds, loop)
     if function == ("and" if holds else "or"):
         return [form for operand in op.operands for form in _conditions(operand, holds, loop)]
-    if function not in _NEGATIONS:
+    if function not in NEGATIONS:
         return [None]
     left, right = (_linear(x, loop) for x in op.operands)
     if left is None or right is None:
         return [None]
-    function = function if holds else _NEGATIONS[function]
+    function = function if holds else NEGATIONS[function]
     sign = 1 if function in ("gt", "ge") else -1
     return [_combine((sign, left), (-sign, right), (-(function in ("gt", "lt")), {None: 1}))]
 

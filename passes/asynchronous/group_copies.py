@@ -69,13 +69,12 @@ def _start(
 ) -> None:
     """Start a copy with `cp.async` or, if it is not aligned well enough, do it synchronously."""
     view, *at = (values.get(x, x) for x in (copy_in.view, *copy_in.at))
-    copy = builder.insert(tile.CopyToSharedOp(view, at, copy_in.axes.data, shared, copy_in.stack))
+    if pieces := piece_bytes(copy_in):
+        copy = async_copy.CpAsyncOp(view, at, copy_in.axes.data, shared, pieces, copy_in.stack)
+    else:
+        copy = tile.CopyToSharedOp(view, at, copy_in.axes.data, shared, copy_in.stack)
     copy.location = copy_in.location
-    if pieces := piece_bytes(copy):
-        Builder.before(copy).insert(
-            async_copy.CpAsyncOp(view, at, copy_in.axes.data, shared, pieces, copy_in.stack)
-        )
-        erase(copy)
+    builder.insert(copy)
 
 
 @dataclass

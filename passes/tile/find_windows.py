@@ -1,0 +1,348 @@
+"""Turn gathers and scatters into windows of strided views, which wide loads, `cp.async` and TMA can move.
+
+An access qualifies if its indices are linear in the tile's coordinates, and each part of its mask bounds one
+coordinate. Strides and bounds may be any scalars. The view ends where the mask does, so the load needs none:
+
+    %x = tile.gather %memory[start + rows * pitch + columns] mask (rows < m) & (columns < n)
+
+    %view = tile.view %memory offset start sizes [min(m, 64), min(n, 64)] strides [pitch, 1]
+    %x = tile.load %view[0, 0] axes [0, 1]
+
+An index out of bounds is still an error, which one check of the view's corners finds.
+
+That view is made inside the kernel, and TMA needs one from the host plan. So a kernel with tensor-core
+matmuls also gets a variant in which one view serves all the work tiles and all the trips of its loops. The
+host plan runs that variant if every such view is aligned and lies inside its array.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.transforms.common_subexpression_elimination import cse
+
+from ...dialects import host, tile
+from ...dialects.builder import Builder, integer_of
+from ...dialects.levels import architecture_of
+from ...hardware.architectures import MAX_EXTENT, MAX_MAP_RANK, VECTOR_BYTES
+from ..analysis.alignment import alignment_of, divisor
+from ..analysis.effects import is_pure
+from ..analysis.flow import is_inside, is_tile, ops_of, result_of
+from ..analysis.matmuls import tensor_core_matmuls
+from ..analysis.memory import MIN_PIECE
+from ..analysis.polynomials import Polynomials, Ranges
+from ..graph.algebra.integers import exact_quotient, linear
+from ..graph.algebra.nodes import ONE, ZERO, Node, axes_of, index, known, polynomial, product
+from ..rewriting import all_of, erase, move, remove_dead_code, replace
+from .specialise import GENERAL
+
+Indexed = tile.GatherOp | tile.ScatterOp
+GENERAL_WINDOWS = "_local"  # The suffix in the name of the variant whose kernel makes its own views.
+
+
+class TileAxis(NamedTuple):
+    """How an access depends on its coordinate along one axis of the tile."""
+
+    position: int
+    extent: int
+    steps: list[Node]
+    """How far a step along it moves each index."""
+    starts: list[Node]
+    """The mask keeps only coordinates from each of these on."""
+    stops: list[Node]
+    """The mask keeps only coordinates below each of these."""
+
+
+class LinearAccess(NamedTuple):
+    op: Indexed
+    corner: list[Node]
+    """The indices of the tile's first element."""
+    axes: list[TileAxis]
+    conditions: list[Node]
+    """Scalars that the mask needs to be at least 0."""
+
+
+class ViewAxis(NamedTuple):
+    size: Node
+    steps: list[Node]
+    at: Node
+
+
+def _shape(op: Indexed) -> tuple[int, ...]:
+    return tile.shape_of((op.result if isinstance(op, tile.GatherOp) else op.value).type)
+
+
+def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
+    shape = _shape(op)
+    at = axes_of(list(map(index, shape)))
+    indices = [form for x in op.indices if (found := polynomials.of(x, at)) and (form := linear(found))]
+    conditions = polynomials.conditions(op.mask, at) if op.mask else []
+    if len(indices) < len(op.indices) or conditions is None:
+        return None
+    axes = {
+        axis: TileAxis(position, shape[position], [steps.get(axis, ZERO) for steps, _ in indices], [], [])
+        for position, axis in enumerate(at)
+        if any(axis in steps for steps, _ in indices)
+    }
+    builder = Builder.before(op)
+
+    def divided(node: Node, by: int) -> Node:
+        exact = exact_quotient(node, index(by))
+        return exact or polynomials.scalar(builder.apply("floordiv", polynomials.emit(builder, node), by))
+
+    for condition in (x for x in conditions if x.axes):
+        if not (form := linear(condition)) or len(form[0]) > 1:
+            return None
+        ((axis, step),), rest = form[0].items(), form[1]
+        if axis not in axes or (slope := known(step)) is None:
+            return None
+        if slope > 0:
+            axes[axis].starts.append(divided(rest, slope) * -1)
+        else:
+            axes[axis].stops.append(divided(rest, -slope) + 1)
+    repeats = len(axes) < sum(extent > 1 for extent in shape)
+    if not axes or (repeats and isinstance(op, tile.ScatterOp)):
+        return None
+    corner = [start for _, start in indices]
+    return LinearAccess(op, corner, list(axes.values()), [x for x in conditions if not x.axes])
+
+
+def _all_true(builder: Builder, tests: Sequence[SSAValue]) -> SSAValue:
+    return reduce(partial(builder.apply, "and"), tests, builder.constant(1, i1))
+
+
+def _strided_view(
+    builder: Builder,
+    polynomials: Polynomials,
+    base: SSAValue,
+    corner: Sequence[Node],
+    axes: Sequence[ViewAxis],
+) -> tuple[SSAValue, SSAValue]:
+    """A view that starts at the indices `corner`, and whether it lies in `base`. If not, it is empty."""
+    emit, tests = partial(polynomials.emit, builder), list[SSAValue]()
+    for number, start in enumerate(corner):
+        low = high = emit(start)
+        for size, steps, _ in axes:
+            reach = builder.mul(emit(size - 1), step := emit(steps[number]))
+            sign = integer_of(step)
+            if sign is None or sign < 0:
+                low = builder.add(low, reach if sign else builder.apply("min", reach, 0))
+            if sign is None or sign > 0:
+                high = builder.add(high, reach if sign else builder.apply("max", reach, 0))
+        tests += [builder.apply("ge", low, 0), builder.apply("lt", high, builder.dim(base, number))]
+    sizes = [emit(axis.size) for axis in axes]
+    inside = _all_true(builder, tests)
+    if integer_of(inside) != 1:
+        sizes = [builder.apply("select", inside, size, 0) for size in sizes]
+
+    def in_memory(indices: Sequence[Node]) -> SSAValue:
+        moves = ((x, number) for number, x in enumerate(indices) if x is not ZERO)
+        terms = (builder.mul(emit(x), builder.stride(base, number)) for x, number in moves)
+        return reduce(builder.add, terms, builder.constant(0))
+
+    return builder.view(base, in_memory(corner), sizes, [in_memory(x.steps) for x in axes]), inside
+
+
+def _use_window(access: LinearAccess, view: SSAValue, at: Sequence[SSAValue]) -> None:
+    """The tile's axes are the last ones of the view."""
+    op, builder, shape = access.op, Builder.before(access.op), _shape(access.op)
+    numbers, extents = range(len(at) - len(access.axes), len(at)), [axis.extent for axis in access.axes]
+    if isinstance(op, tile.ScatterOp):
+        builder.insert(tile.StoreOp(builder.reshape(op.value, extents), view, at, numbers))
+        return erase(op)
+    fill = splat.source if op.fill and (splat := result_of(op.fill, tile.SplatOp)) else op.fill
+    is_uniform = not (fill and is_tile(fill))
+    loaded = builder.value(tile.LoadOp(view, at, numbers, extents, fill if is_uniform else None))
+    spanned = {axis.position for axis in access.axes}
+    loaded = builder.reshape(loaded, [x if position in spanned else 1 for position, x in enumerate(shape)])
+    loaded = builder.broadcast(loaded, shape)
+    replace(
+        op, builder.apply("select", op.mask, loaded, fill) if op.mask and fill and not is_uniform else loaded
+    )
+
+
+def _vector_bytes(view: SSAValue, at: Sequence[SSAValue]) -> int:
+    """The widest access that a window of the view is likely to allow."""
+    (unit, align), size = alignment_of(view, likely=True), tile.dtype_of(view.type).bytes
+    return 0 if unit is None else min(align, divisor(at[unit], likely=True) * size)
+
+
+def _in_the_kernel(access: LinearAccess, polynomials: Polynomials, least_bytes: int) -> None:
+    """Make a view of just the elements that the mask keeps, if its accesses would be wide enough."""
+    builder, corner, axes = Builder.before(access.op), access.corner, list[ViewAxis]()
+    emit = partial(polynomials.emit, builder)
+    wanted = _all_true(builder, [builder.apply("ge", emit(x), 0) for x in access.conditions])
+    for axis in access.axes:
+        start = reduce(partial(builder.apply, "max"), map(emit, axis.starts), builder.constant(0))
+        stop = reduce(partial(builder.apply, "min"), map(emit, axis.stops), builder.constant(axis.extent))
+        size = builder.apply("max", builder.sub(stop, start), 0)
+        size = builder.apply("select", wanted, size, 0) if access.conditions else size
+        first = polynomials.scalar(start)
+        corner = [x + first * step for x, step in zip(corner, axis.steps)]
+        axes.append(ViewAxis(polynomials.scalar(size), axis.steps, first * -1))
+    view, inside = _strided_view(builder, polynomials, access.op.view, corner, axes)
+    if _vector_bytes(view, at := [emit(axis.at) for axis in axes]) >= least_bytes:
+        empty = (builder.apply("eq", emit(axis.size), 0) for axis in axes)
+        valid = reduce(partial(builder.apply, "or"), empty, inside)
+        builder.insert(tile.AssertOp(valid, f"an index of {access.op.name} is out of bounds"))
+        _use_window(access, view, at)
+
+
+def _by_variables(node: Node, polynomials: Polynomials, grid: tile.GridOp) -> dict[Node, Node]:
+    """For each product of the kernel's own scalars, its coefficient, which the host plan can compute."""
+    parts: dict[Node, Node] = {ONE: ZERO}
+    for atoms, factor in node.terms.items():
+        own = [x for x in atoms if polynomials.varies_in(x, grid)]
+        others = tuple(x for x in atoms if x not in own)
+        parts[product(own)] = parts.get(product(own), ZERO) + polynomial([(others, factor)])
+    return parts
+
+
+def _for_all_work_tiles(access: LinearAccess, ranges: Ranges) -> tuple[list[Node], list[ViewAxis]] | None:
+    """The corner and the axes of a view that holds every window of the access, and ends where its mask does.
+
+    Whatever moves the window and is not a shift along an axis of the tile, such as a batch, gets an axis.
+    """
+    polynomials, grid = ranges.polynomials, ranges.grid
+    shifts, sizes, corner = dict[int, Node](), dict[int, Node](), access.corner
+    for number, (_, _, steps, starts, stops) in enumerate(access.axes):
+        if max(len(starts), len(stops)) > 1 or any(polynomials.varies_in(x, grid) for x in steps):
+            return None
+        shift = ZERO
+        if starts or stops:
+            shift = starts[0] * -1 if starts else _by_variables(stops[0], polynomials, grid)[ONE] - stops[0]
+        if stops:
+            sizes[number] = stops[0] + shift
+        shifts[number], corner = shift, [x - shift * step for x, step in zip(corner, steps)]
+    parts, outer = [_by_variables(x, polynomials, grid) for x in corner], list[tuple[Node, list[Node]]]()
+    for variable in dict.fromkeys(x for part in parts for x in part if x is not ONE):
+        moves = [part.get(variable, ZERO) for part in parts]
+        for number, axis in enumerate(access.axes):
+            if not (axis.starts or axis.stops) and (times := _multiple(moves, axis.steps)):
+                shifts[number] += variable * times
+                break
+        else:
+            outer.append((variable, moves))
+
+    def covering(at: Node, extent: int, steps: list[Node], clipped: bool = False) -> ViewAxis | None:
+        if not (ends := ranges.of(at)):
+            return None
+        ranges.assumed += [] if clipped else [ends[0]]
+        return ViewAxis(ends[1] + extent, steps, at)
+
+    axes = [covering(variable, 1, moves) for variable, moves in outer]
+    for number, axis in enumerate(access.axes):
+        found = covering(shifts[number], axis.extent, axis.steps, bool(axis.starts))
+        axes.append(found and found._replace(size=sizes.get(number, found.size)))
+    known_axes = [x for x in axes if x and not polynomials.varies_in(x.size, grid)]
+    return (
+        ([part[ONE] for part in parts], known_axes) if len(known_axes) == len(axes) <= MAX_MAP_RANK else None
+    )
+
+
+def _multiple(moves: Sequence[Node], steps: Sequence[Node]) -> int | None:
+    """The positive constant that `steps` must be multiplied by to give `moves`, if there is one."""
+    quotient = next(exact_quotient(move, step) for move, step in zip(moves, steps) if step is not ZERO)
+    times = (quotient and known(quotient)) or 0
+    return times if times > 0 and all(move is step * times for move, step in zip(moves, steps)) else None
+
+
+def _in_the_host_plan(access: LinearAccess, ranges: Ranges) -> host.FitsOp | None:
+    """Use a view of the host plan, and return the test that it must pass. It is empty if it does not suit."""
+    op, polynomials, plan = access.op, ranges.polynomials, ranges.plan
+    if len(access.axes) < 2 or is_inside(op.view, ranges.grid):
+        return None
+    if not (found := _for_all_work_tiles(access, ranges)):
+        return None
+    (corner, axes), builder = found, Builder.before(op)
+    at = [polynomials.emit(builder, axis.at) for axis in axes]
+    sizes = [plan.apply("max", polynomials.emit(plan, axis.size), 0) for axis in axes]
+    sizes = [plan.apply("select", plan.apply("le", size, MAX_EXTENT), size, 0) for size in sizes]
+    axes = [axis._replace(size=polynomials.scalar(size)) for axis, size in zip(axes, sizes)]
+    view, _ = _strided_view(plan, polynomials, op.view, corner, axes)
+    unit, size = alignment_of(view, likely=True).unit, tile.dtype_of(view.type).bytes
+    if unit is None or unit < len(at) - len(access.axes) or divisor(at[unit]) * size < VECTOR_BYTES:
+        return None
+    if isinstance(op, tile.ScatterOp) and not any(axis.starts for axis in access.axes):
+        at = [builder.apply("max", x, 0) for x in at]  # This only shows TMA that none is negative.
+    if access.conditions:  # A window past the end of the view is empty.
+        wanted = _all_true(
+            builder, [builder.apply("ge", polynomials.emit(builder, x), 0) for x in access.conditions]
+        )
+        other = int(unit == 0)
+        at[other] = builder.apply("select", wanted, at[other], sizes[other])
+    _use_window(access, view, at)
+    return plan.insert(host.FitsOp(view, unit, VECTOR_BYTES))
+
+
+def _linear_accesses(grid: tile.GridOp, polynomials: Polynomials) -> list[LinearAccess]:
+    ops = (op for op in ops_of(grid) if isinstance(op, Indexed) and _shape(op))
+    return [access for op in ops if (access := _as_linear(op, polynomials))]
+
+
+def _hoist_indices(grid: tile.GridOp) -> None:
+    """Move the views and the integer scalars that are the same for all work tiles to the host plan."""
+    for op in ops_of(grid)[1:]:
+        types = [x.type for x in (*op.operands, *op.results) if not isinstance(x.type, tile.ViewType)]
+        on_integers = all(tile.is_scalar(x) and not tile.dtype_of(x).is_float for x in types)
+        if is_pure(op) and on_integers and not any(is_inside(x, grid) for x in op.operands):
+            move([op], Builder.before(grid))
+
+
+def _variant_for_tma(grid: tile.GridOp) -> tile.GridOp | None:
+    """Make a copy of the kernel that uses views of the host plan, and a branch that chooses between them."""
+    fast, polynomials = Builder.before(grid).insert(grid.clone()), Polynomials()
+    _hoist_indices(fast)
+    ranges = Ranges(polynomials, fast)
+    tests = [x for access in _linear_accesses(fast, polynomials) if (x := _in_the_host_plan(access, ranges))]
+    if not tests:
+        erase(fast)
+        return None
+    plan = ranges.plan
+    bounds = [plan.apply("ge", polynomials.emit(plan, x), 0) for x in dict.fromkeys(ranges.assumed)]
+    suits = _all_true(plan, [*bounds, *(test.result for test in tests)])
+    choice = plan.insert(scf.IfOp(suits, [], [scf.YieldOp()], [scf.YieldOp()]))
+    then, otherwise = (plan.at_start(region.block) for region in choice.regions)
+    for test in tests:
+        aligned = then.value(tile.AssumeOp(test.view, test.unit and test.unit.data, VECTOR_BYTES))
+        test.view.replace_uses_with_if(aligned, lambda use: fast.is_ancestor(use.operation))
+    grid.label = StringAttr(grid.label.data + GENERAL_WINDOWS)
+    move([fast], then)
+    move([grid], otherwise)
+    return fast
+
+
+def _find_windows(grid: tile.GridOp) -> None:
+    multiplies, plan = bool(tensor_core_matmuls(grid)), grid.parent_block()
+    assert plan is not None
+    before, variants = set(plan.ops), [grid]
+    is_fallback = grid.label.data.endswith((GENERAL, GENERAL_WINDOWS))
+    if multiplies and "TMA" in architecture_of(grid).features and not is_fallback:
+        variants += filter(None, [_variant_for_tma(grid)])
+    for variant in variants:
+        polynomials = Polynomials()
+        for access in _linear_accesses(variant, polynomials):
+            _in_the_kernel(access, polynomials, MIN_PIECE if multiplies else VECTOR_BYTES)
+        remove_dead_code(variant)
+        cse(variant.body)
+    for op in reversed([op for op in plan.ops if op not in before and is_pure(op)]):
+        if not any(result.first_use for result in op.results):
+            erase(op)
+
+
+@dataclass(frozen=True)
+class FindWindows(ModulePass):
+    """Turn gathers and scatters with linear indices, under masks that are bounds, into loads and stores."""
+
+    name = "tile-find-windows"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for grid in all_of(tile.GridOp, op):
+            if any(isinstance(x, Indexed) for x in ops_of(grid)):
+                _find_windows(grid)
