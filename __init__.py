@@ -31,12 +31,14 @@ _HOMES = {
     ".frontend.compile": "load",
     ".frontend.sources": "compile",
     ".frontend.language": """
-        Const abs all any arange argmax argmin bf16 bool broadcast_to cdiv ceil clip concatenate cos cumprod
-        cumsum decompress dequantize dot empty erf exp exp2 expand_dims expm1 f16 f32 f64 f8e4m3 f8e5m2
-        floor fma fmax fmin full full_like grid i16 i32 i64 i8 isfinite isinf isnan kernel log log1p log2
-        max maximum mean min minimum next_power_of_2 num_programs ones ones_like print prod program_id rand
-        randint randn reshape round rsqrt sigmoid sin sqrt stack static_range sum tan tanh transpose trunc
-        u16 u32 u64 u8 where zeros zeros_like
+        Const abs acos acosh all any arange argmax argmin argsort asin asinh atan atan2 atanh bf16 bool
+        broadcast_to cbrt cdiv ceil clip clz concatenate copysign cos cosh ctz cumprod cumsum decompress
+        dequantize dot empty erf erfc erfinv exp exp2 expand_dims expm1 f16 f32 f64 f8e4m3 f8e5m2 flip floor
+        fma fmax fmin full full_like grid histogram hypot i16 i32 i64 i8 isfinite isinf isnan kernel lgamma
+        log log10 log1p log2 max maximum mean min minimum mulhi next_power_of_2 num_programs ones ones_like
+        popcount print prod program_id rand randint randn reduce reshape round rsqrt scan sigmoid sign signbit
+        sin sinh sort sqrt stack static_range sum take_along_axis tan tanh topk transpose trunc u16 u32 u64 u8
+        where zeros zeros_like
     """,
     ".frontend.program": "Program",
     ".runtime.device": "synchronize",

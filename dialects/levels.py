@@ -70,4 +70,5 @@ def is_exact(op: Operation) -> bool:
 
 
 def allows_tf32(op: Operation) -> bool:
-    return _module_has(op, TF32)
+    """Whether a matmul may use tf32, by its own flag or its module's. For any other op, the module's."""
+    return "tf32" in op.properties or _module_has(op, TF32)

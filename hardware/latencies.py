@@ -39,5 +39,8 @@ FUNCTION_SLOTS = {
     **dict.fromkeys(("div", "rem", "floordiv", "mod", "sqrt"), 8),
     **dict.fromkeys(("tanh", "expm1", "erf", "log", "log2", "log1p"), 16),
     **dict.fromkeys(("sin", "cos", "tan"), 28),
+    **dict.fromkeys(("asin", "acos", "atan", "atan2", "hypot", "cbrt", "log10"), 32),
+    **dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "erfinv"), 44),
     "pow": 60,
+    "lgamma": 300,
 }

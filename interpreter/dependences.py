@@ -21,7 +21,14 @@ _TO_GLOBAL = (
     | tile.AtomicCasOp
     | async_copy.StoreOp
 )
-_TO_SHARED = tile.WriteOp | tile.CopyToSharedOp | async_copy.CpAsyncOp | async_copy.LoadOp | async_copy.SendOp
+_TO_SHARED = (
+    tile.WriteOp
+    | tile.CountOp
+    | tile.CopyToSharedOp
+    | async_copy.CpAsyncOp
+    | async_copy.LoadOp
+    | async_copy.SendOp
+)
 
 
 def closure(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> set[T]:

@@ -7,6 +7,7 @@ Call everything under `np.errstate(all="ignore")`: overflow, NaN and division by
 import math
 from collections.abc import Callable
 from functools import cache
+from statistics import NormalDist
 from typing import Any
 
 import ml_dtypes
@@ -63,8 +64,34 @@ def _power(x: Values, y: Values) -> Values:
     return np.power(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), x), y)[()]
 
 
-def _erf(x: Values) -> Values:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)[()]
+def _in_python(function: Callable[[float], float]) -> Callable[[Values], Values]:
+    return lambda x: np.asarray(np.frompyfunc(function, 1, 1)(x), np.float64).astype(x.dtype)[()]
+
+
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
+def _erfinv(x: float) -> float:
+    if not abs(x) < 1:
+        return x * math.inf if abs(x) == 1 else math.nan
+    root = -NormalDist().inv_cdf((1 - abs(x)) / 2) / math.sqrt(2)
+    # A step of Newton's restores the bits that the subtraction takes from a small argument.
+    excess = math.erf(root) - abs(x) if abs(x) < 0.5 else 1 - abs(x) - math.erfc(root)
+    return math.copysign(root - excess * math.sqrt(math.pi) / 2 * math.exp(root * root), x)
+
+
+def _popcount(x: Values) -> Values:
+    return np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype)
+
+
+def _leading_zeros(x: Values) -> Values:
+    for step in range((8 * x.itemsize).bit_length() - 1):
+        x = x | x >> 2**step
+    return _popcount(~x)
 
 
 FUNCTIONS: dict[str, Any] = {
@@ -108,7 +135,18 @@ FUNCTIONS: dict[str, Any] = {
     "cos": np.cos,
     "tan": np.tan,
     "tanh": np.tanh,
-    "erf": _erf,
+    "erf": _in_python(math.erf),
+    "erfc": _in_python(math.erfc),
+    "erfinv": _in_python(_erfinv),
+    "lgamma": _in_python(_lgamma),
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+    },
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "cbrt", "log10", "hypot", "copysign")},
+    "popcount": _popcount,
+    "clz": _leading_zeros,
+    "ctz": lambda x: _popcount(~x & (x - 1)),
     "floor": np.floor,
     "ceil": np.ceil,
     "trunc": np.trunc,
@@ -179,6 +217,10 @@ def reduce(name: str, x: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
 def scan(name: str, x: np.ndarray, axis: int) -> np.ndarray:
     wide = _widened(x)
     return convert(FUNCTIONS[name].accumulate(wide, axis, wide.dtype), x.dtype)
+
+
+def histogram(values: np.ndarray, bins: int) -> np.ndarray:
+    return np.bincount(values[(values >= 0) & (values < bins)], minlength=bins).astype(np.int32)
 
 
 def decompress(values: np.ndarray, positions: np.ndarray) -> np.ndarray:

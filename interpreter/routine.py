@@ -2,8 +2,9 @@
 
 A *rule* takes an op and gives the function that performs it. That function takes the frame and then the op's
 operands as its definition groups them: a list for a variadic one, None for an optional one that is absent.
-It returns the op's result. A function that may have to wait is a generator, which yields the scheduler a
-`Wait`. Structured control flow is decoded here; everything else comes from the rules.
+It returns the op's result, or a list if the op may have several. A function that may have to wait is a
+generator, which yields the scheduler a `Wait`. Structured control flow is decoded here; everything else comes
+from the rules.
 """
 
 from __future__ import annotations
@@ -136,6 +137,9 @@ class Routine:
             case scf.IfOp():
                 return self._if(op)
         function, operands = self._rules(op), self._operands(op)
+        if isinstance(op, tile.FoldWithOp):
+            results = self._slots(op.results)
+            return lambda frame: _assign(frame, results, function(frame, *operands(frame.values)))
         (result,) = self._slots(op.results) or [None]
 
         def step(frame: Frame) -> None:

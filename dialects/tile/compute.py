@@ -16,8 +16,8 @@ from xdsl.irdl import (
 from xdsl.traits import MemoryReadEffect, Pure
 
 from ...hardware.mma_dtypes import PACKED_INT4, can_pair
-from ..definition import Number, Op, Word, define, flag, number_or, require, require_choice
-from .functions import COMBINERS, COMPARISONS, FUNCTIONS, INTEGERS, UPSTREAM_CONVERSIONS, upstream_function
+from ..definition import Number, Op, Word, define, flag, require, require_choice
+from .functions import COMPARISONS, FUNCTIONS, INTEGERS, UPSTREAM_CONVERSIONS, upstream_function
 from .types import RegType, SharedType, dtype_of, element_of, is_scalar, shape_of, with_element
 
 
@@ -164,78 +164,6 @@ def function_of(op: Operation) -> str | None:
     return None if on_bools and function not in ("and", "or", "xor", "eq", "ne", "select") else function
 
 
-class FoldOp(Op):
-    function = prop_def(Word)
-    source = operand_def(RegType)
-    axis = prop_def(Number)
-    result = result_def(RegType)
-    traits = traits_def(Pure())
-
-    def verify_fold(self, extent: int | None) -> None:
-        require_choice(self.function, COMBINERS)
-        source, result, axis = RegType.of(self.source), RegType.of(self.result), self.axis.data
-        dtype = dtype_of(source)
-        require(
-            dtype.kind in FUNCTIONS[self.function.data].kinds,
-            f"has no `{self.function.data}` on {dtype.name}",
-        )
-        require(axis < source.rank, f"needs an axis below {source.rank}")
-        shape = (*source.shape[:axis], extent or source.shape[axis], *source.shape[axis + 1 :])
-        require(
-            (result.shape, result.element) == (shape, source.element),
-            f"gives {RegType(shape, source.element)}",
-        )
-
-
-@define
-class ReduceOp(FoldOp):
-    """Reduce along one axis, in any order. The axis stays, with extent 1.
-
-    With `groups G every S`, the axis keeps G partial results instead, and element j goes into result
-    `j / S % G`. This leaves one digit of a layout unreduced. At the `async` level, a reduction never crosses
-    warps.
-
-        %sums = tile.reduce add %shifted axis 1 : !tile.reg<64x1xf32>
-    """
-
-    name = "tile.reduce"
-    groups = opt_prop_def(Number)
-    every = opt_prop_def(Number)
-    assembly_format = "$function $source `axis` $axis (`groups` $groups^ `every` $every)? `:` type($result)"
-
-    def __init__(self, function: str, source: SSAValue, axis: int, groups: int = 1, every: int = 1) -> None:
-        type = RegType.of(source)
-        shape = (*type.shape[:axis], groups, *type.shape[axis + 1 :])
-        properties: dict[str, Attribute] = {"function": Word(function), "axis": Number(axis)}
-        if groups > 1:
-            properties |= {"groups": Number(groups), "every": Number(every)}
-        super().__init__(
-            operands=[source], result_types=[RegType(shape, type.element)], properties=properties
-        )
-
-    def verify_(self) -> None:
-        require(number_or(self.groups, 1) and number_or(self.every, 1), "needs positive `groups` and `every`")
-        self.verify_fold(number_or(self.groups, 1))
-
-
-@define
-class ScanOp(FoldOp):
-    """An inclusive prefix scan along one axis.
-
-    %running = tile.scan add %shifted axis 1 : !tile.reg<64x64xf32>
-    """
-
-    name = "tile.scan"
-    assembly_format = "$function $source `axis` $axis `:` type($result)"
-
-    def __init__(self, function: str, source: SSAValue, axis: int) -> None:
-        properties = {"function": Word(function), "axis": Number(axis)}
-        super().__init__(operands=[source], result_types=[source.type], properties=properties)
-
-    def verify_(self) -> None:
-        self.verify_fold(None)
-
-
 def verify_matmul(left: Attribute, right: Attribute, accumulator: SSAValue | None, result: Attribute) -> None:
     """Check the rules that all matmul and MMA ops share."""
     shapes = [shape_of(type) for type in (left, right, result)]
@@ -259,9 +187,9 @@ class MatmulOp(Op):
     """Compute `left @ right`, plus the accumulator if there is one, in the result's dtype.
 
     Operands are register or shared tiles. The result is f32 or f64 for floats, and has 32 or 64 bits for
-    integers. The two 8-bit floats may be mixed. In a module with `warploom.tf32`, a matmul of f32 into f32
-    ignores the low 13 bits of its operands. With `int4`, each element packs two 4-bit integers along K, which
-    are signed in an `i8` and unsigned in a `ui8`.
+    integers. The two 8-bit floats may be mixed. With `tf32`, or in a module with `warploom.tf32`, a matmul of
+    f32 into f32 ignores the low 13 bits of its operands. With `int4`, each element packs two 4-bit integers
+    along K, which are signed in an `i8` and unsigned in a `ui8`.
 
         %product = tile.matmul %narrow, %narrow plus %zeros : !tile.reg<64x64xf32>
     """
@@ -271,9 +199,12 @@ class MatmulOp(Op):
     right = operand_def(RegType | SharedType)
     accumulator = opt_operand_def(RegType)
     int4 = opt_prop_def(UnitAttr)
+    tf32 = opt_prop_def(UnitAttr)
     result = result_def(RegType)
     traits = traits_def(MemoryReadEffect())
-    assembly_format = "$left `,` $right (`plus` $accumulator^)? (`int4` $int4^)? `:` type($result)"
+    assembly_format = (
+        "$left `,` $right (`plus` $accumulator^)? (`int4` $int4^)? (`tf32` $tf32^)? `:` type($result)"
+    )
 
     def __init__(
         self,
@@ -282,16 +213,17 @@ class MatmulOp(Op):
         element: Attribute,
         accumulator: SSAValue | None = None,
         int4: bool = False,
+        tf32: bool = False,
     ) -> None:
         shape = (shape_of(left.type)[0], shape_of(right.type)[-1])
         type = accumulator.type if accumulator else RegType(shape, element)
-        super().__init__(
-            operands=[left, right, accumulator], result_types=[type], properties={"int4": flag(int4)}
-        )
+        properties = {"int4": flag(int4), "tf32": flag(tf32)}
+        super().__init__(operands=[left, right, accumulator], result_types=[type], properties=properties)
 
     def on(self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None = None) -> "MatmulOp":
         """A matmul with the same accumulator dtype and flags, on other operands."""
-        return MatmulOp(left, right, element_of(self.result.type), accumulator, self.int4 is not None)
+        flags = self.int4 is not None, self.tf32 is not None
+        return MatmulOp(left, right, element_of(self.result.type), accumulator, *flags)
 
     def verify_(self) -> None:
         verify_matmul(self.left.type, self.right.type, self.accumulator, self.result.type)

@@ -5,7 +5,8 @@ integer division by zero has quotient 0 and remainder 0. `min` and `max` return 
 while `minnum` and `maxnum` return the other operand. `ne` is the only comparison that is true of a NaN. `shr`
 keeps the sign of a signed type, and both shifts shift every bit out when the count is past the width. `round`
 takes ties to even. `mulhi` is the high half of the double-width product. `exp2_ftz` is an `exp2` that may
-flush a subnormal f32 result to 0.
+flush a subnormal f32 result to 0. `popcount`, `clz` and `ctz` count the ones, the leading zeros and the
+trailing zeros among the dtype's bits.
 """
 
 from typing import NamedTuple
@@ -43,7 +44,9 @@ FUNCTIONS = {
     **_rows("and or xor", 2, BITS),
     **_rows("not", 1, BITS),
     **_rows("shl shr mulhi", 2, INTEGERS),
-    **_rows("minnum maxnum pow", 2, FLOATS),
+    **_rows("popcount clz ctz", 1, INTEGERS),
+    **_rows("minnum maxnum pow atan2 hypot copysign", 2, FLOATS),
+    **_rows("asin acos atan sinh cosh asinh acosh atanh cbrt log10 erfc erfinv lgamma", 1, FLOATS),
     **_rows(
         "exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan tanh erf floor ceil trunc round", 1, FLOATS
     ),
@@ -63,6 +66,9 @@ _UPSTREAM = {
     "arith.select": "select",
     "math.absf": "abs",
     "math.absi": "abs",
+    "math.ctpop": "popcount",
+    "math.ctlz": "clz",
+    "math.cttz": "ctz",
     "math.powf": "pow",
     "math.roundeven": "round",
 }

@@ -12,7 +12,7 @@ from ...hardware.block_formats import BLOCK_FORMATS
 from ...hardware.sparsity import WORD_VALUES
 from . import rearranging, shapes
 from .dtypes import ValueKind, as_dtype, f32, i8, i32, promote, u8, u16
-from .tiles import Axes, Number, Tile, apply, as_tile, convert, iota, kind_of, promoted, stretch
+from .tiles import Axes, Number, Tile, apply, as_tile, convert, iota, kind_of, matmul, promoted, stretch
 from .trace import UnlocatedError, builder
 from .views import View
 
@@ -92,6 +92,14 @@ def _unary(name: str) -> Callable[[Number], Tile]:
     return function
 
 
+def _binary(name: str) -> Callable[[Number, Number], Tile]:
+    def function(a: Number, b: Number) -> Tile:
+        return apply(name, a, b)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
 def _rounding(name: str) -> Callable[[Number], Tile]:
     def function(x: Number) -> Tile:
         return apply(name, x) if kind_of(x).dtype.is_float else as_tile(x)
@@ -103,6 +111,11 @@ def _rounding(name: str) -> Callable[[Number], Tile]:
 exp, exp2, expm1, log, log2, log1p = map(_unary, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
 sqrt, rsqrt, erf, abs = map(_unary, ("sqrt", "rsqrt", "erf", "abs"))
 sin, cos, tan, tanh = map(_unary, ("sin", "cos", "tan", "tanh"))
+asin, acos, atan, sinh, cosh = map(_unary, ("asin", "acos", "atan", "sinh", "cosh"))
+asinh, acosh, atanh, cbrt, log10 = map(_unary, ("asinh", "acosh", "atanh", "cbrt", "log10"))
+erfc, erfinv, lgamma = map(_unary, ("erfc", "erfinv", "lgamma"))
+popcount, clz, ctz = map(_unary, ("popcount", "clz", "ctz"))
+atan2, hypot, copysign, mulhi = map(_binary, ("atan2", "hypot", "copysign", "mulhi"))
 floor, ceil, trunc, round = map(_rounding, ("floor", "ceil", "trunc", "round"))
 
 
@@ -159,6 +172,19 @@ def isfinite(x: Number) -> Tile:
     return abs(x) < math.inf
 
 
+def signbit(x: Number) -> Tile:
+    """Return whether the sign is negative, as it is for -0.0."""
+    return copysign(1.0, x) < 0
+
+
+def sign(x: Number) -> Tile:
+    """Return -1, 0 or 1 in the dtype of `x`, or NaN for a NaN."""
+    value = as_tile(x)
+    return where(value == 0, 0, clip(value * math.inf if value.dtype.is_float else value, -1, 1)).astype(
+        value.dtype
+    )
+
+
 # Reductions and scans. Tiles also have these as methods.
 
 
@@ -191,14 +217,16 @@ def cumprod(x: Tile, axis: int | None = None) -> Tile:
     return as_tile(x).cumprod(axis)
 
 
-def dot(a: Tile, b: Tile, acc: Tile | None = None, *, int4: bool = False) -> Tile:
+def dot(a: Tile, b: Tile, acc: Tile | None = None, *, int4: bool = False, tf32: bool = False) -> Tile:
     """Return the matmul `a @ b`, plus the accumulator `acc` if it is given.
 
-    With `int4=True`, each byte of `a` and `b` holds two 4-bit integers that are adjacent along K.
+    With `int4=True`, each byte of `a` and `b` holds two 4-bit integers that are adjacent along K. `tf32=True`
+    lets this matmul take f32 operands on the tensor cores, with less precision.
     """
-    if not isinstance(int4, bool):
-        raise UnlocatedError("`int4` must be True or False, and known when the kernel is compiled")
-    result = _int4_matmul(as_tile(a), as_tile(b)) if int4 else as_tile(a) @ b
+    if not (isinstance(int4, bool) and isinstance(tf32, bool)):
+        name = "tf32" if isinstance(int4, bool) else "int4"
+        raise UnlocatedError(f"`{name}` must be True or False, and known when the kernel is compiled")
+    result = _int4_matmul(as_tile(a), as_tile(b)) if int4 else matmul(as_tile(a), b, tf32)
     return result if acc is None else acc + result
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..compile import load
-from . import checks, functions
+from . import checks, functions, lookups, sorting
 from .dtypes import ValueKind, boolean, f32, f64, i32, i64
 from .iterators import lazily
 from .ranges import make_range
@@ -73,6 +73,7 @@ _AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     math.pow: lambda base, exponent: apply("pow", base, exponent),
     np.abs: functions.abs,
     np.power: power,
+    np.bitwise_count: lambda value: functions.popcount(functions.abs(value)),
     np.matmul: functions.dot,
     np.logical_and: lambda a, b: cast(a, boolean) & cast(b, boolean),
     np.logical_or: lambda a, b: cast(a, boolean) | cast(b, boolean),
@@ -92,15 +93,20 @@ def counterpart(callee: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
         if found := next((ours for theirs, ours in table.items() if theirs is callee), None):
             return found
     name = getattr(callee, "__name__", "")
+    if callee is np.histogram and _is_run_time(arguments):
+        raise UnlocatedError(
+            "np.histogram does not take tiles; wl.histogram counts the integers below `bins`"
+        )
     if callee is load:  # Unlike `tl.load`, `wl.load` reads a saved program.
         raise UnlocatedError(f"wl.load is not for kernels; {_REMEDIES[name]}")
     if not (_is_run_time(arguments) and any(vars(module).get(name) is callee for module in (math, np))):
         return callee
     if isinstance(callee, type):
         return partial(cast, dtype=callee)
-    if name not in vars(functions):
-        raise UnlocatedError(f"`{name}` does not take tiles, and wl has no function of that name")
-    return getattr(functions, name)
+    for module in (functions, lookups, sorting):
+        if found := vars(module).get(name.replace("arc", "a")):
+            return found
+    raise UnlocatedError(f"`{name}` does not take tiles, and wl has no function of that name")
 
 
 _REMEDIES = {
@@ -119,6 +125,7 @@ _REMEDIES = {
     "unsqueeze": "write x[:, None] or wl.expand_dims",
     "random": "write wl.rand(seed, coordinates...)",
     "inf": "write math.inf",
+    "associative_scan": "write wl.scan(combine, tiles, axis)",
     **dict.fromkeys(("cat", "concat"), "write wl.concatenate"),
     **dict.fromkeys(("static_assert", "device_assert"), "write Python's assert"),
     **dict.fromkeys(("static_print", "device_print"), "write wl.print"),

@@ -9,7 +9,7 @@ same in every block are hoisted to the host, because tensor maps are made there 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
-from xdsl.dialects import arith, scf
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import f64
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -20,7 +20,7 @@ from ...dialects import async_copy, host, tile
 from ...dialects.builder import Builder
 from ...dialects.location import refuse, where
 from ...passes.analysis.effects import has_effects
-from ...passes.analysis.flow import CONTROL
+from ...passes.analysis.flow import CONTROL, ops_of
 from ...passes.analysis.memory import GLOBAL_WRITES, roots
 from ...passes.rewriting import all_of, move
 from .checks import EARLY
@@ -40,8 +40,7 @@ _ACCESSES = (tile.WindowOp, tile.IndexedOp)
 
 def _is_arithmetic(op: Operation) -> bool:
     """Whether an op is pure, and one that both the host plan and a block can run."""
-    on_scalars = all(tile.is_scalar(result.type) for result in op.results)
-    return isinstance(op, (arith.ConstantOp, *_VIEW_OPS)) or (on_scalars and tile.function_of(op) is not None)
+    return isinstance(op, _VIEW_OPS) or tile.is_arithmetic(op)
 
 
 def _captured(op: Operation) -> Iterator[SSAValue]:
@@ -147,7 +146,7 @@ def _is_planned(op: Operation) -> bool:
 
 def _hoist(kernel: Operation) -> None:
     movable: set[Operation] = set()
-    inside = list(kernel.regions[0].walk())
+    inside = ops_of(kernel)[1:]
 
     def is_invariant(op: Operation) -> bool:
         return all(x.owner in movable or not kernel.is_ancestor(x.owner) for x in op.operands)

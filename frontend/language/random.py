@@ -6,8 +6,9 @@ the seed as its key and the low 32 bits of each coordinate as its counter.
 
 import math
 
+from . import shapes
 from .dtypes import f32, u32, u64
-from .functions import cos, log, sqrt
+from .functions import cos, log, sin, sqrt, stack
 from .tiles import Number, Tile, apply, cast, kind_of
 from .trace import UnlocatedError
 
@@ -39,17 +40,31 @@ def _uniform(bits: Tile) -> Tile:
     return (bits >> (32 - _MANTISSA_BITS)).astype(f32) * 2.0**-_MANTISSA_BITS
 
 
-def randint(seed: Number, *coordinates: Number) -> Tile:
-    """Return 32 random bits, as u32, for each element of the broadcast coordinates."""
-    return _philox(seed, coordinates)[0]
+def _first(numbers: list[Tile], count: int | None) -> Tile:
+    if count is None:
+        return numbers[0]
+    if not 1 <= shapes.fixed(count, "`count`") <= _WORDS:
+        raise UnlocatedError(
+            f"`count` is {count}, but Philox gives 1 to {_WORDS} numbers for each coordinate"
+        )
+    return stack(numbers[:count], axis=-1)
 
 
-def rand(seed: Number, *coordinates: Number) -> Tile:
-    """Return uniform random f32 numbers in [0, 1), one for each element of the broadcast coordinates."""
-    return _uniform(randint(seed, *coordinates))
+def randint(seed: Number, *coordinates: Number, count: int | None = None) -> Tile:
+    """Return 32 random bits, as u32, for each element of the broadcast coordinates.
+
+    With `count`, a new last axis holds up to four numbers for each, at the cost of one.
+    """
+    return _first(_philox(seed, coordinates), count)
 
 
-def randn(seed: Number, *coordinates: Number) -> Tile:
+def rand(seed: Number, *coordinates: Number, count: int | None = None) -> Tile:
+    """Return uniform random f32 numbers in [0, 1), in the shape that `randint` gives."""
+    return _uniform(randint(seed, *coordinates, count=count))
+
+
+def randn(seed: Number, *coordinates: Number, count: int | None = None) -> Tile:
     """Return standard normal f32 numbers, computed by the Box-Muller transform."""
-    radius, angle, *_ = map(_uniform, _philox(seed, coordinates))
-    return sqrt(-2 * log(1 - radius)) * cos(math.tau * angle - math.pi)
+    uniform = list(map(_uniform, _philox(seed, coordinates)))
+    polar = [(sqrt(-2 * log(1 - r)), math.tau * angle - math.pi) for r, angle in (uniform[:2], uniform[2:])]
+    return _first([radius * wave(angle) for radius, angle in polar for wave in (cos, sin)], count)

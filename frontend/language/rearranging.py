@@ -31,13 +31,21 @@ def _part(value: SSAValue, axis: int, start: int, extent: int) -> SSAValue:
     return builder().value(tile.SliceOp(value, at, (*shape[:axis], extent, *shape[axis + 1 :])))
 
 
+def flip(value: SSAValue, axis: int) -> SSAValue:
+    shape = tile.shape_of(value.type)
+    if (last := shape[axis] - 1) & shape[axis] == 0:
+        return builder().value(tile.ButterflyOp(value, axis, last)) if last else value
+    indices = builder().apply("sub", last, builder().value(tile.IotaOp(shape, axis)))
+    return builder().value(tile.TakeOp(value, indices, axis))
+
+
 def _take(value: SSAValue, axis: int, positions: range) -> SSAValue:
     """The elements at evenly spaced positions along one axis."""
     shape, count, step = tile.shape_of(value.type), len(positions), positions.step
     if step == 1 or count == 1:
         return _part(value, axis, positions[0], count)
     if step < 0:
-        return builder().value(tile.ConcatOp([_part(value, axis, at, 1) for at in positions], axis))
+        return flip(_take(value, axis, positions[::-1]), axis)
     start = min(positions[0], shape[axis] - count * step)
     if start < 0:  # There is no room for `count` whole steps, so the last element comes by itself.
         parts = [_take(value, axis, positions[:-1]), _part(value, axis, positions[-1], 1)]
@@ -79,7 +87,7 @@ def subscript(value: SSAValue, items: Sequence[Any]) -> SSAValue:
     return reshape(value, tuple(shape))
 
 
-def matmul(left: SSAValue, right: SSAValue, element: Attribute, int4: bool = False) -> SSAValue:
+def matmul(left: SSAValue, right: SSAValue, element: Attribute, **flags: bool) -> SSAValue:
     """`left @ right`. A vector is a row on the left and a column on the right; leading axes are a batch."""
     first, second = tile.shape_of(left.type), tile.shape_of(right.type)
     if not first or not second or first[-1] != second[-2:][0]:
@@ -99,6 +107,6 @@ def matmul(left: SSAValue, right: SSAValue, element: Attribute, int4: bool = Fal
         return [_part(stacked, 0, number * shape[0], shape[0]) for number in range(count)]
 
     pairs = zip(matrices(left, first[:-2], (m, k_size)), matrices(right, second[:-2], (k_size, n)))
-    results = [builder().value(tile.MatmulOp(a, b, element, int4=int4)) for a, b in pairs]
+    results = [builder().value(tile.MatmulOp(a, b, element, None, **flags)) for a, b in pairs]
     whole = results[0] if count == 1 else builder().value(tile.ConcatOp(results, 0))
     return reshape(whole, batch + rows + columns)

@@ -138,7 +138,7 @@ class FunctionFrame(Expressions):
             return FunctionFrame(callee, source).run(source.definition, bound)
         except LocatedError as error:
             place = current().builder.location
-            note = f"\n  called from {self.source.file}:{place.line.data}"  # pyright: ignore
+            note = f"\n  called from {place.filename.data}:{place.line.data}"  # pyright: ignore
             raise type(error)(str(error) if note in str(error) else f"{error}{note}") from error.__cause__
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:

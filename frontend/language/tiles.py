@@ -135,13 +135,7 @@ class Tile:
         return power(base, self)
 
     def __matmul__(self, other: "Tile") -> "Tile":
-        kinds = [kind_of(self), kind_of(other)]
-        if isinstance(other, Tile) and all(is_fp8(tile.dtype_of(x.value.type)) for x in (self, other)):
-            return Tile(rearranging.matmul(self.value, other.value, f32.element))
-        dtype = promote(kinds, self.shape).dtype
-        operand = ValueKind(i32 if dtype is boolean else dtype)
-        left, right = convert(self, operand), convert(other, operand)
-        return Tile(rearranging.matmul(left, right, accumulator_of(dtype).element))
+        return matmul(self, other)
 
     def astype(self, dtype: Any) -> "Tile":
         """Convert each element.
@@ -415,6 +409,15 @@ def apply(function: str, *operands: Number) -> Any:
     targets = [ValueKind(boolean, shape)] * conditions + [kind] * (len(operands) - conditions)
     result = builder().apply(function, *map(operand, map(promoted, operands, targets), targets))
     return wrap(result, kind.weak and function not in COMPARISONS)
+
+
+def matmul(a: Tile, b: Tile, tf32: bool = False) -> Tile:
+    kinds = [kind_of(a), kind_of(b)]
+    if isinstance(b, Tile) and all(is_fp8(tile.dtype_of(x.value.type)) for x in (a, b)):
+        return Tile(rearranging.matmul(a.value, b.value, f32.element))
+    dtype = promote(kinds, a.shape).dtype
+    left, right = (convert(x, ValueKind(i32 if dtype is boolean else dtype)) for x in (a, b))
+    return Tile(rearranging.matmul(left, right, accumulator_of(dtype).element, tf32=tf32 and dtype is f32))
 
 
 def power(base: Number, exponent: Number) -> Tile:

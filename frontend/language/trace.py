@@ -48,6 +48,8 @@ class TranslationState:
     builder: Builder
     cast: Callable[[Any, Any], Any]
     """Converts a value to a dtype. Calling a dtype goes through it, because tiles are built on dtypes."""
+    call: Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+    """Calls a function that the user passed to one of ours, translating it as the kernel's own calls do."""
     watch: Watch = field(default_factory=Watch)
     scopes: list[dict[str, Any]] = field(default_factory=list)
     """The variables of every function that is running, innermost last."""

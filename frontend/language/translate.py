@@ -55,7 +55,7 @@ def translate(
 ) -> tuple[ModuleOp, Watch]:
     block, frame = Block(), FunctionFrame(function, source)
     name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in function.__name__)
-    trace = TranslationState(name, Builder(InsertPoint.at_end(block)), cast)
+    trace = TranslationState(name, Builder(InsertPoint.at_end(block)), cast, frame.call)
     try:
         with tracing(trace), frame.at(source.definition):
             trace.watch.function(function)

@@ -98,7 +98,11 @@ def watching_registers(op: Operation) -> Function:
         for operand in operands:
             role.wgmma_registers.read(op, operand)
         result = function(role, *arguments)
-        if writes:
+        if isinstance(op, tile.FoldWithOp):
+            result = [x.view() for x in result]
+            for x in result:
+                role.wgmma_registers.wrote(x)
+        elif writes:
             result = result.view()  # A new array object, even if the op changed nothing.
             role.wgmma_registers.wrote(result)
         return result
@@ -121,8 +125,8 @@ def _access(op: tile.ReadOp | tile.WriteOp) -> Function:
     return access
 
 
-@CHECKED.of(tile.CopyToSharedOp, tile.CopyFromSharedOp, tile.MatmulOp)
-def _whole_tiles(op: tile.CopyToSharedOp | tile.CopyFromSharedOp | tile.MatmulOp) -> Function:
+@CHECKED.of(tile.CopyToSharedOp, tile.CopyFromSharedOp, tile.MatmulOp, tile.TakeOp)
+def _whole_tiles(op: Operation) -> Function:
     move, site, write = UNFINISHED(op), site_of(op), isinstance(op, tile.CopyToSharedOp)
     tiles = {x: x.type for x in op.operands if isinstance(x.type, tile.SharedType)}
 
@@ -133,6 +137,21 @@ def _whole_tiles(op: tile.CopyToSharedOp | tile.CopyFromSharedOp | tile.MatmulOp
         return move(role, *arguments)
 
     return access
+
+
+@CHECKED.of(tile.CountOp)
+def _count(op: tile.CountOp) -> Function:
+    """Any warp may update any bin."""
+    move, site, type = UNFINISHED(op), site_of(op), tile.SharedType.of(op.shared)
+
+    def count(role: CheckedRole, values: np.ndarray, address: int) -> None:
+        for warp, share in zip(role.warps, footprints.of_whole_tile(type, len(role.warps), write=False)):
+            role.block.shared.note_update(
+                warp, address + share.footprint.offsets, share.footprint.width, site
+            )
+        move(role, values, address)
+
+    return count
 
 
 @CHECKED.of(async_copy.CpAsyncOp)

@@ -1,7 +1,8 @@
 """One block's shared memory, with every access checked.
 
 Each cell remembers its last write, and its last read on each timeline. A read must happen after that write. A
-write must happen after that write and after all those reads. Addresses count from the start of the block's
+write must happen after that write and after all those reads. An atomic update is remembered like a read,
+but updates and reads must be ordered with each other too. Addresses count from the start of the block's
 shared memory.
 """
 
@@ -20,6 +21,7 @@ from .shadow import TICK_SHIFT, Shadow, timeline_of, unknown
 
 UNWRITTEN_BYTE = 0xFF  # A NaN in every float dtype.
 _WRITES = 0  # The shadow row of last writes. Each reader gets a later row when it first appears.
+_USES = ("read", "atomic update")
 
 
 class SharedBuffer(NamedTuple):
@@ -46,7 +48,8 @@ class SharedMemory:
         self.size = size
         self._shadow = Shadow(size, rows=2 + 2 * len(warps))  # Enough for most kernels.
         self.data = np.full(self._shadow.table.shape[1] * self._shadow.cell_bytes, UNWRITTEN_BYTE, np.uint8)
-        self._rows: dict[int, int] = {}
+        self._rows: dict[tuple[int, bool], int] = {}  # By timeline, and whether the row holds updates.
+        self._is_updated = False
         self._readers = np.zeros(0, np.int64)  # The timeline of each row after the first.
 
     def read(
@@ -71,14 +74,29 @@ class SharedMemory:
         self, warp: WarpClock, addresses: np.ndarray, width: int, site: Site, event: Event | None = None
     ) -> None:
         """Check and record a read without returning its bytes."""
+        self._note_use(warp, addresses, width, site, event or warp.now(), updates=False)
+
+    def note_update(self, warp: WarpClock, addresses: np.ndarray, width: int, site: Site) -> None:
+        """Check and record an atomic update without changing any bytes."""
+        self._is_updated = True
+        self._note_use(warp, addresses, width, site, warp.now(), updates=True)
+
+    def _note_use(
+        self, warp: WarpClock, addresses: np.ndarray, width: int, site: Site, event: Event, updates: bool
+    ) -> None:
         if not addresses.size:
             return
-        event = event or warp.now()
         cells = self._cells(warp, addresses, width, site, event)
-        written = self._check_last_writes(warp, cells, site, event, "read")
+        written = self._check_last_writes(warp, cells, site, event, _USES[updates])
         if np.count_nonzero(written) < len(written):
             self._suspect_unwritten(warp, site, cells[written.argmin()])
-        row = self._reader_row(event.timeline)
+        for (_, other), row in self._rows.items() if self._is_updated else ():
+            if other != updates and (unordered := unknown(self._shadow.table[row][cells], warp.clock)).any():
+                cell = int(cells[unordered.argmax()])
+                raise self._race(
+                    warp, site, _USES[updates], cell, _USES[other], int(self._shadow.table[row][cell])
+                )
+        row = self._reader_row(event.timeline, updates)
         self._shadow.table[row][cells] = self._stamps.make(warp, site, event)
 
     def note_write(
@@ -94,7 +112,8 @@ class SharedMemory:
         unordered = reads >> TICK_SHIFT > warp.clock[self._readers, None]
         if np.count_nonzero(unordered):
             row, column = np.argwhere(unordered)[0].tolist()
-            raise self._race(warp, site, "write", int(cells[column]), "read", int(reads[row, column]))
+            use = _USES[list(self._rows)[row][1]]
+            raise self._race(warp, site, "write", int(cells[column]), use, int(reads[row, column]))
         self._shadow.table[_WRITES][cells] = self._stamps.make(warp, site, event)
 
     def require_fenced_reads(self, warp: WarpClock, addresses: np.ndarray, width: int, site: Site) -> None:
@@ -182,10 +201,10 @@ class SharedMemory:
             )
         )
 
-    def _reader_row(self, timeline: int) -> int:
-        if row := self._rows.get(timeline):
+    def _reader_row(self, timeline: int, updates: bool = False) -> int:
+        if row := self._rows.get((timeline, updates)):
             return row
-        row = self._rows[timeline] = len(self._rows) + 1
+        row = self._rows[timeline, updates] = len(self._rows) + 1
         self._readers = np.append(self._readers, timeline)
         if row == len(self._shadow.table):
             self._shadow.grow(2 * row)

@@ -120,3 +120,15 @@ def _atomic(
             state.scatter(target, olds[:, 0], lanes)
 
     return run
+
+
+@semantics(r"red\.shared\.add\.u32")
+def _add_in_shared(operands: Operands) -> Action:
+    address, value, site = operands.address(0, U32), operands.reader(1, U32), operands.site
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        shared, offsets = state.block.shared, address(state, lanes) - state.shared_base
+        shared.note_update(state.warp, offsets, U32.itemsize, site)
+        np.add.at(shared.data.view(U32), offsets // U32.itemsize, value(state)[lanes])
+
+    return run

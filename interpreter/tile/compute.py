@@ -16,6 +16,7 @@ from ...hardware.sparsity import ORDER_FIX
 from .. import elements
 from ..elements import Values, numpy_dtype_of
 from ..routine import Frame, Function, Rules, misplaced
+from .folds import reduce_with, scan_with
 
 SCALARS = Rules()
 
@@ -116,6 +117,22 @@ def _decompress(op: tile.DecompressOp) -> Function:
 @COMPUTE.of(tile.ScanOp)
 def _scan(op: tile.ScanOp) -> Function:
     return lambda _, source: elements.scan(op.function.data, source, op.axis.data)
+
+
+COMPUTE.of(tile.ReduceWithOp)(reduce_with)
+COMPUTE.of(tile.ScanWithOp)(scan_with)
+
+
+@COMPUTE.of(tile.ButterflyOp)
+def _butterfly(op: tile.ButterflyOp) -> Function:
+    partners = np.arange(tile.shape_of(op.source.type)[op.axis.data]) ^ op.mask.data
+    return lambda _, source: source.take(partners, op.axis.data)
+
+
+@COMPUTE.of(tile.HistogramOp)
+def _histogram(op: tile.HistogramOp) -> Function:
+    (bins,) = tile.shape_of(op.result.type)
+    return lambda _, values: elements.histogram(values, bins)
 
 
 @COMPUTE.of(tile.AssertOp)

@@ -120,6 +120,26 @@ def _reader(operand: SSAValue) -> Function:
     return lambda _, value: value
 
 
+@SHARED.of(tile.TakeOp)
+def _take(op: tile.TakeOp) -> Function:
+    read, axis = _reader(op.source), op.axis.data
+    last = tile.shape_of(op.source.type)[axis] - 1
+    return lambda block, source, indices: np.take_along_axis(
+        read(block.shared, source), indices.clip(0, last), axis
+    )
+
+
+@SHARED.of(tile.CountOp)
+def _count(op: tile.CountOp) -> Function:
+    accessor = SharedTileAccessor(tile.SharedType.of(op.shared))
+
+    def count(block: BlockFrame, values: np.ndarray, address: int) -> None:
+        counts = accessor.read(block.shared, address)
+        accessor.write(block.shared, address, counts + elements.histogram(values, len(counts)))
+
+    return count
+
+
 @SHARED.of(tile.DequantizeOp)
 def _dequantize(op: tile.DequantizeOp) -> Function:
     readers, dtype = [_reader(x) for x in op.operands], numpy_dtype_of(op.result.type)

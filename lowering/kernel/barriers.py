@@ -56,7 +56,8 @@ def _lanes_are_together(op: mbarrier.ArriveOp) -> bool:
     earlier = op.prev_op
     if not isinstance(earlier, mma.WaitOp):
         return isinstance(earlier, warp.SyncOp)
-    while earlier and not any(isinstance(x, tile.SharedAccessOp | tile.CopyOp) for x in earlier.walk()):
+    accesses = (tile.SharedAccessOp, tile.CopyOp, tile.TakeOp, tile.CountOp)
+    while earlier and not any(isinstance(x, accesses) for x in earlier.walk()):
         if isinstance(earlier, mbarrier.WaitOp | warp.SyncOp):
             return True
         earlier = earlier.prev_op

@@ -6,7 +6,7 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import mma, tile, warp
 from ...dialects.builder import constant_of
 from ...dialects.location import refuse
-from ...dialects.tile.moves import is_padding, picked_axis
+from ...dialects.tile.moves import butterfly_masks, is_padding, picked_axis
 from ...hardware.architectures import LANES
 from ...hardware.dtypes import DType
 from ..emitter import Word
@@ -114,6 +114,15 @@ def _lower_padding(walk: KernelWalk, op: Operation) -> None:
     walk.defer(op.results[0], lambda i: select(holding.real(i), source[i], fill[0]), [source])
 
 
+def lower_butterfly(walk: KernelWalk, op: tile.ButterflyOp) -> None:
+    if (masks := butterfly_masks(op)) is None:
+        raise refuse(op, "tile.butterfly pairs elements of different warps; run tile-stage-exchanges first")
+    (own, lanes), source, axis = masks, walk.tile(op.source), op.axis.data
+    held = {point: index for index, point in enumerate(walk.holding(op.source).points)}
+    partners = [source[held[(*x[:axis], x[axis] ^ own, *x[axis + 1 :])]] for x in held]
+    walk.define(op.result, [shuffle(walk, x, source.dtype, lanes) if lanes else x for x in partners])
+
+
 def lower_extract(walk: KernelWalk, op: tile.ExtractOp) -> None:
     """Every lane holds the element, but ptxas knows that a value is uniform only if a shuffle produced it.
 
@@ -138,4 +147,5 @@ RULES: Rules = {
     tile.IotaOp: lower_iota,
     **dict.fromkeys(tile.REARRANGEMENTS, lower_rearrangement),
     tile.ExtractOp: lower_extract,
+    tile.ButterflyOp: lower_butterfly,
 }

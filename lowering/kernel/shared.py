@@ -21,8 +21,8 @@ from ...hardware.shared_layout import swizzle
 from ...hardware.wgmma import REGISTER_BYTES
 from ..emitter import Word
 from ..numbers.division import divide
-from ..numbers.elements import pack, unpack
-from ..numbers.integers import Int
+from ..numbers.elements import as_int, pack, unpack
+from ..numbers.integers import U32, Int
 from .access import Address, load_words, shared_address, store
 from .threads import ThreadElements
 from .walk import SHARED_ADDRESSES, KernelWalk, Rules
@@ -190,10 +190,35 @@ def lower_write(walk: KernelWalk, op: tile.WriteOp) -> None:
             )
 
 
+def lower_take(walk: KernelWalk, op: tile.TakeOp) -> None:
+    if not isinstance(type := op.source.type, tile.SharedType):
+        raise refuse(op, "tile.take reads registers of other threads; run tile-stage-exchanges first")
+    holding, indices, axis = walk.holding(op.result), walk.tile(op.indices), op.axis.data
+    base, dtype, elements = walk.tile_address(op.source), tile.dtype_of(type), []
+    for index, point in enumerate(holding.points):
+        at = [start.shifted(x) for start, x in zip(holding.origin, point)]
+        at[axis] = as_int(indices[index]).extreme("max", 0).extreme("min", type.shape[axis] - 1)
+        address = shared_address(base + element_offset(type, at))
+        words = load_words(walk.emit, "shared", address, holding.real(index), dtype.bytes)
+        elements.append(unpack(walk.emit, words, 0, dtype))
+    walk.define(op.result, elements)
+
+
+def lower_count(walk: KernelWalk, op: tile.CountOp) -> None:
+    emit, holding, type = walk.emit, walk.holding(op.values), tile.SharedType.of(op.shared)
+    base, (bins,) = walk.tile_address(op.shared), type.shape
+    for index, value in enumerate(map(as_int, walk.tile(op.values).elements())):
+        counted = emit.both(holding.owned(), holding.real(index), value.cast(U32).compare("lt", bins))
+        address = shared_address(base + element_offset(type, [value.knowing(0, bins - 1)]))
+        emit.do("red.shared.add.u32", *address, 1, guard=counted)
+
+
 RULES: Rules = {
     tile.AllocOp: lower_alloc,
     mbarrier.AllocOp: lower_alloc,
     tile.SlotOp: lower_slot,
     tile.ReadOp: lower_read,
     tile.WriteOp: lower_write,
+    tile.TakeOp: lower_take,
+    tile.CountOp: lower_count,
 }

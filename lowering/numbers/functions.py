@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...dialects.tile.functions import COMPARISONS
 from ...hardware.dtypes import DType
 from ..emitter import Emitter, Word
-from . import transcendental, trigonometry
+from . import special, transcendental, trigonometry
 from .division import divide, magnitude
 from .elements import Element, Field, Pairable, Rounded, as_int, as_real, as_word, is_narrow, kind_of, pack
 from .halves import bits_after, held_in
@@ -22,7 +22,10 @@ _PAIRABLE = {"add": "add.rn", "sub": "sub.rn", "mul": "mul.rn", "fma": "fma.rn",
 _NEVER_ROUNDED = {"neg", "abs", "rem", *_ROUNDINGS, *_EXTREMES}
 
 Routine = Callable[..., Real]
+_SPECIAL_NAMES = "asin acos atan atan2 sinh cosh asinh acosh atanh cbrt log10 erfc erfinv hypot"
+_SPECIAL: dict[str, Routine] = {name: getattr(special, name) for name in _SPECIAL_NAMES.split()}
 _QUICK: dict[str, Routine] = {
+    **_SPECIAL,
     "exp": lambda x: (x * transcendental.LOG2_E).apply("ex2.approx"),
     "exp2": lambda x: x.apply("ex2.approx"),
     "exp2_ftz": transcendental.quick_exp2,
@@ -50,6 +53,8 @@ _IN_F64: dict[str, Routine] = {
     "tanh": transcendental.tanh,
     "erf": transcendental.erf,
     "pow": transcendental.power,
+    "lgamma": special.lgamma,
+    **_SPECIAL,
     "rsqrt": lambda x: x.apply("sqrt.rn").apply("rcp.rn"),
 }
 _IN_PLACE: dict[str, Routine] = {
@@ -59,8 +64,10 @@ _IN_PLACE: dict[str, Routine] = {
     "rem": trigonometry.remainder,
     "sqrt": lambda x: x.apply("sqrt.rn"),
     "fma": Real.fma,
+    "copysign": Real.with_sign_of,
 }
 
+_SELECT_BITS = 0xF0 & ~0xAA | 0xCC & 0xAA  # The truth table that `lop3` takes for `b if c else a`.
 _F32_MANTISSA = 2**23 - 1
 _MAX_DEFERRED = 16  # Deferred instructions are walked as a tree, which shared operands make exponential.
 _MAX_MULTIPLIED_POWER = 4  # Up to this power, repeated multiplication stays within two ulps.
@@ -112,6 +119,9 @@ class FunctionEmitter:
 
     def _on_floats(self, arguments: Sequence[Element]) -> Element:
         name, dtype = self.name, self.dtype
+        if name == "copysign" and is_narrow(dtype):  # Going through f32 would lose the sign of a NaN.
+            size, sign = (pack(self.emit, [x], dtype)[0] for x in arguments)
+            return Field(self.emit("lop3.b32", size, sign, 1 << 8 * dtype.bytes - 1, _SELECT_BITS), 0)
         in_pairs = dtype.name == "f16" or name in _EXTREMES or "bf16 additions" in self.emit.features
         # The packed fma rounds once. That matches the f32 path only if a factor is a power of two or zero.
         if name == "fma":
@@ -149,7 +159,8 @@ class FunctionEmitter:
         if name in _QUICK and x.bits == 32 and not self.exact:
             if name in _FLUSHING and (self.precision is Precision.NORMAL or self.dtype.name == "f16"):
                 return _FLUSHING[name](x)
-            return (_ROUGH if name in _ROUGH and self.precision is Precision.ROUNDED else _QUICK)[name](x)
+            rough = name in _ROUGH and self.precision is Precision.ROUNDED
+            return (_ROUGH if rough else _QUICK)[name](x, *others)
         return _IN_F64[name](x.resized(64), *(y.resized(64) for y in others)).resized(x.bits)
 
     def _divide(self, x: Real, y: Real) -> Real:
@@ -187,12 +198,25 @@ def _on_integers(name: str, a: Int, b: Int, kind: IntKind) -> Int:
             return divide(a, b, kind, floor=name in ("floordiv", "mod"))[name in ("rem", "mod")]
         case "min" | "max":
             return a.extreme(name, b)
+        case "popcount" | "clz" | "ctz":
+            return _count_bits(name, a.cast(kind._replace(signed=False)), kind)
         case "shl":
             return a.shift_left(b, kind)
         case "shr":
             return a.shift_right(b, kind)
         case _:
             return a.bitwise(name, b, kind)
+
+
+def _count_bits(name: str, bits: Int, kind: IntKind) -> Int:
+    emit, unsigned = bits.emit, kind._replace(signed=False)
+    if name == "ctz":  # Count the ones of a mask of the trailing zeros.
+        bits = bits.add(1, unsigned, sign=-1).bitwise(
+            "and", _on_integers("not", bits, bits, unsigned), unsigned
+        )
+    count = emit(f"{'clz' if name == 'clz' else 'popc'}.b{kind.width}", bits.word(kind.width))
+    extension = kind.width - kind.bits if name == "clz" else 0
+    return Int.within(emit, count, extension, extension + kind.bits).shifted(-extension)
 
 
 def _on_bools(emit: Emitter, name: str, a: Word, b: Word = 0) -> Word:

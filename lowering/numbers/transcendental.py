@@ -163,7 +163,7 @@ def erf(x: Real) -> Real:
     return large.unless(size.test("lt", 1.0), x * (x * x).polynomial(_ERF_SERIES))
 
 
-def _split_exponent(x: Real) -> tuple[Real, Real]:
+def split_exponent(x: Real) -> tuple[Real, Real]:
     """k and m such that x = 2^k m, with m between 1/sqrt(2) and sqrt(2), for a positive, finite x."""
     emit, bits = x.emit, x.bits
     fraction_bits, least_exponent = (23, -126) if bits == 32 else (52, -1022)
@@ -175,7 +175,7 @@ def _split_exponent(x: Real) -> tuple[Real, Real]:
     return exponent.unless(subnormal, exponent - fraction_bits), x.holding(m)
 
 
-def _log_near_one(m: Real) -> tuple[Real, Real]:
+def log_near_one(m: Real) -> tuple[Real, Real]:
     """log m = 2 atanh(s) with s = (m - 1) / (m + 1), as a leading part and a small correction."""
     f = m - 1
     reciprocal = (m + 1).apply("rcp.approx.ftz" if m.bits == 32 else "rcp.rn")
@@ -185,22 +185,22 @@ def _log_near_one(m: Real) -> tuple[Real, Real]:
     return s * 2, (s * s * s).fma(series, s_error * 2)
 
 
-def _at_edges(result: Real, x: Real) -> Real:
+def at_edges(result: Real, x: Real) -> Real:
     """Fix the special cases of a logarithm, where x is not positive and finite."""
     result = x.unless(x.test("lt", math.inf), result)
     return result.unless(x.test("lt", 0.0), math.nan).unless(x.test("eq", 0.0), -math.inf)
 
 
 def log(x: Real) -> Real:
-    k, m = _split_exponent(x)
-    leading, rest = _log_near_one(m)
-    return _at_edges(k.fma(LN2, leading + rest), x)
+    k, m = split_exponent(x)
+    leading, rest = log_near_one(m)
+    return at_edges(k.fma(LN2, leading + rest), x)
 
 
 def log2(x: Real) -> Real:
-    k, m = _split_exponent(x)
-    leading, rest = _log_near_one(m)
-    return _at_edges((leading + rest).fma(LOG2_E, k), x)
+    k, m = split_exponent(x)
+    leading, rest = log_near_one(m)
+    return at_edges((leading + rest).fma(LOG2_E, k), x)
 
 
 def log1p(x: Real) -> Real:
@@ -219,12 +219,12 @@ def _sum_exactly(a: Real, b: Real) -> tuple[Real, Real]:
 def power(x: Real, y: Real) -> Real:
     """C's `pow` in f64. An error in log x is multiplied by y, so the logarithm is kept in two parts."""
     emit, size = x.emit, abs(x)
-    k, m = _split_exponent(size)
-    leading, rest = _log_near_one(m)
+    k, m = split_exponent(size)
+    leading, rest = log_near_one(m)
     scaled = k * LN2
     high, low = _sum_exactly(scaled, leading)
     high, low = _sum_exactly(high, low + (k.fma(LN2_REST, k.fma(LN2, -scaled)) + rest))
-    high = _at_edges(high, size)
+    high = at_edges(high, size)
     product = y * high
     correction = y.like(0.0).unless(abs(product).test("lt", _EXP_LIMIT), y.fma(low, y.fma(high, -product)))
     k, r = _split_ln2(_clamped(product, -_EXP_LIMIT, _EXP_LIMIT))

@@ -22,7 +22,10 @@ class CarriedValue(NamedTuple):
 
 
 def ops_of(top: Operation) -> list[Operation]:
-    """The ops that `top.walk()` yields. This is several times faster, because it nests no generators."""
+    """The ops that `top.walk()` yields, but not those in the body of a reduction or a scan.
+
+    This is several times faster, because it nests no generators.
+    """
     found = [top]
 
     def add_inside(parent: Operation) -> None:
@@ -31,7 +34,7 @@ def ops_of(top: Operation) -> list[Operation]:
                 op = block.first_op
                 while op is not None:
                     found.append(op)
-                    if op.regions:
+                    if op.regions and not isinstance(op, tile.FoldWithOp):
                         add_inside(op)
                     op = op.next_op
 

@@ -27,6 +27,8 @@ from ..analysis.memory import GLOBAL_WRITES, buffer_of, roots
 from ..analysis.ordering import commute, may_precede, ordering_ops
 from ..rewriting import LaunchPass, all_of
 
+_SHARED_WRITES = (tile.WriteOp, tile.CopyToSharedOp, async_copy.CpAsyncOp, tile.CountOp)
+
 
 class MemoryAccess(NamedTuple):
     op: Operation
@@ -111,11 +113,11 @@ class _Fences:
 
     def accesses(self, op: Operation) -> list[MemoryAccess]:
         found: list[MemoryAccess] = []
-        if isinstance(op, tile.SharedAccessOp | tile.CopyOp | mma.WgmmaOp):
+        if isinstance(op, tile.SharedAccessOp | tile.CopyOp | mma.WgmmaOp | tile.TakeOp | tile.CountOp):
             for buffer in (buffer_of(x) for x in op.operands if not is_tile(x)):
                 if buffer and buffer.managed:
                     start = number_or(buffer.offset, 0)
-                    writes = isinstance(op, tile.WriteOp | tile.CopyToSharedOp | async_copy.CpAsyncOp)
+                    writes = isinstance(op, _SHARED_WRITES)
                     found.append(MemoryAccess(op, range(start, start + buffer.bytes), writes))
         if self.protects_global and isinstance(op, tile.WindowOp | tile.IndexedOp):
             found.append(MemoryAccess(op, roots(op.view), isinstance(op, GLOBAL_WRITES)))

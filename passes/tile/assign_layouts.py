@@ -44,7 +44,14 @@ from ..rewriting import (
 )
 
 MATMULS = (tile.MatmulOp, mma.WgmmaOp)
-SHAPE_OPS = (tile.BroadcastOp, tile.ReduceOp, tile.TransposeOp, tile.ReshapeOp, tile.SliceOp, tile.ConcatOp)
+SHAPE_OPS = (
+    tile.BroadcastOp,
+    *tile.REDUCTIONS,
+    tile.TransposeOp,
+    tile.ReshapeOp,
+    tile.SliceOp,
+    tile.ConcatOp,
+)
 OUTER_PRODUCT_RUN = 4  # Each operand of a thread's patch of the result is then one 16-byte read of f32.
 TRANSPOSING_RUN = 8  # A square patch of bytes with this side takes 16 registers.
 
@@ -133,8 +140,13 @@ def _layout_classes(launch: host.LaunchOp) -> dict[SSAValue, LayoutClass]:
             join(*flow.sources, *flow.targets)
         if isinstance(op, (*MATMULS, mma.SyncOp)):
             join(op.result, op.accumulator)
-        elif tile.function_of(op) or isinstance(op, tile.IndexedOp | tile.ScanOp):
+        elif tile.function_of(op) or isinstance(op, (tile.IndexedOp, tile.ButterflyOp, *tile.SCANS)):
             join(*op.operands, *op.results)
+        elif isinstance(op, tile.ReduceWithOp):
+            join(*op.sources)
+            join(*op.results)
+        elif isinstance(op, tile.TakeOp):
+            join(op.indices, op.result)
     return layout_classes
 
 
@@ -169,6 +181,8 @@ def _result_layout(op: Operation, source: Layout) -> Layout | None:
         case tile.ReduceOp():
             kept = Digit(number_or(op.groups, 1), op.axis.data, number_or(op.every, 1))
             return source.reduced(op.axis.data, kept).resized(new)
+        case tile.ReduceWithOp():
+            return source.reduced(op.axis.data).resized(new)
         case tile.TransposeOp():
             return source.transposed(op.order.data)
         case tile.ReshapeOp():
@@ -200,7 +214,7 @@ def _propagate(layout_classes: dict[SSAValue, LayoutClass], seeds: list[LayoutCl
             if not (isinstance(op, SHAPE_OPS) and is_tile(op.results[0])):
                 continue
             result = layout_classes[op.results[0]]
-            for source in op.operands:
+            for source in filter(is_tile, op.operands):
                 if layout_classes[source] is layout_class and result.layout is None:
                     neighbour, layout = result, _result_layout(op, layout_class.layout)
                 elif result is layout_class and layout_classes[source].layout is None:
@@ -264,6 +278,18 @@ def _transposing_runs(layout_class: LayoutClass) -> dict[int, int]:
     }
 
 
+def _ordered_axes(layout_class: LayoutClass) -> set[int]:
+    """The axes along which a class's elements are combined in order."""
+    return {
+        op.axis.data
+        for op in layout_class.ops()
+        if isinstance(op, tile.SCANS)
+        or (
+            isinstance(op, tile.ReduceWithOp) and not op.commutative and op.sources[0] in layout_class.members
+        )
+    }
+
+
 def _preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class: LayoutClass) -> Layout:
     """The layout that suits a class's own accesses, for a class to which no layout has propagated."""
     shape, warps = layout_class.shape, layout_class.warps
@@ -281,7 +307,7 @@ def _preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class:
             runs[axis] //= 2
     while prod(runs.values()) > share:  # Shorter runs are better than idle threads.
         runs[max(reversed(runs), key=lambda axis: runs[axis])] //= 2
-    scanned = sorted({op.axis.data for op in layout_class.ops() if isinstance(op, tile.ScanOp)})
+    scanned = sorted(_ordered_axes(layout_class))
     layout = (
         patched(shape, warps, runs) if len(runs) == 2 else blocked(shape, warps, *runs.popitem(), scanned)
     )
@@ -320,7 +346,7 @@ def _choose_layouts(launch: host.LaunchOp, layout_classes: dict[SSAValue, Layout
         return (
             any(map(_is_outer_product, ops)),
             prod(layout_class.shape),
-            any(isinstance(op, tile.ScanOp) for op in ops),
+            any(isinstance(op, tile.SCANS) for op in ops),
             any(isinstance(op, tile.WindowOp) for op in ops),
         )
 
@@ -358,11 +384,11 @@ def _reconcile(op: Operation) -> None:
         convert_source(layout)
     elif isinstance(op, tile.ExtractOp):
         convert_source(tile.layout_of(op.source).resized(tile.shape_of(op.source.type)))
-    elif isinstance(op, tile.ReduceOp | tile.TransposeOp) and is_tile(op.result):
-        natural, wanted = _result_layout(op, tile.layout_of(op.source)), op.result.type
+    elif isinstance(op, (*tile.REDUCTIONS, tile.TransposeOp)) and is_tile(op.results[0]):
+        natural = _result_layout(op, tile.layout_of(op.operands[0]))
         assert natural is not None
-        if natural != tile.layout_of(op.result):
-            result = retype(op.result, with_layout(op.result, natural))
+        for old in [x for x in op.results if tile.layout_of(x) != natural]:
+            wanted, result = old.type, retype(old, with_layout(old, natural))
             conversion = Builder.after(op).insert(tile.RelayoutOp(result, wanted))
             replace_later_uses(result, conversion.result, [conversion])
 

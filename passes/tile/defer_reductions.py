@@ -17,7 +17,7 @@ from ...dialects.builder import Builder, constant_of
 from ...dialects.schedule import LaunchSchedule
 from ..analysis.flow import definer, is_tile, result_of, terminator
 from ..rewriting import LaunchPass, all_of, remove_dead_code, replace_later_uses, retype
-from .stage_exchanges import fold
+from .combiners import fold
 
 OpT = TypeVar("OpT", tile.ElementwiseOp, tile.ReduceOp)
 

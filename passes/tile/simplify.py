@@ -17,10 +17,10 @@ from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
-from ...dialects.tile.functions import can_overflow_fp8
+from ...dialects.tile.functions import COMBINERS, can_overflow_fp8
 from ...hardware.dtypes import FP8_OVERFLOWS
 from ..analysis.effects import is_pure
-from ..analysis.flow import is_inside, is_tile, result_of, users
+from ..analysis.flow import is_inside, is_tile, result_of, terminator, users
 from ..rewriting import (
     all_of,
     apply_patterns,
@@ -130,6 +130,23 @@ class ConvertBeforeReshape(RewritePattern):
             replace_matched(rewriter, op, builder.reshape(converted, shape))
 
 
+class NameCombiner(RewritePattern):
+    """A body that only applies one of COMBINERS to its arguments is the reduction or scan of that name."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.ReduceWithOp | tile.ScanWithOp, rewriter: PatternRewriter) -> None:
+        block, reverse = op.body.block, isinstance(op, tile.ScanWithOp) and op.reverse
+        result = terminator(block).operands[0].owner
+        if len(op.sources) > 1 or reverse or not isinstance(result, Operation):
+            return
+        function = tile.function_of(result)
+        if function in COMBINERS and set(result.operands) == set(block.args[:2]):
+            kind = tile.ScanOp if isinstance(op, tile.ScanWithOp) else tile.ReduceOp
+            replace_matched(
+                rewriter, op, Builder.before(op).value(kind(function, op.sources[0], op.axis.data))
+            )
+
+
 PATTERNS = (
     FoldAddIntoMatmul(),
     UseScalarOperands(),
@@ -138,6 +155,7 @@ PATTERNS = (
     FoldReshape(),
     FoldSplat(),
     ConvertBeforeReshape(),
+    NameCombiner(),
 )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 
 import ml_dtypes
@@ -26,7 +27,9 @@ LAYOUT = f"reg = [4:d0*1], lane = [32:d0*4], warp = [{WARPS}:d0*128]"
 ULPS = dict.fromkeys(
     ["exp", "exp2", "exp2_ftz", "expm1", "log", "log2", "log1p", "rsqrt", "sin", "cos", "erf"], 3
 )
-ULPS |= {"tanh": 4, "tan": 4, "pow": 6}
+ULPS |= {"tanh": 4, "tan": 4, "pow": 6, "erfc": 5, "lgamma": 8}
+SPECIAL = "asin acos atan atan2 sinh cosh asinh acosh atanh cbrt log10 erfinv hypot"
+ULPS |= dict.fromkeys(SPECIAL.split(), 3)
 QUICK_ULPS = ULPS | {"div": 1}
 
 
@@ -94,6 +97,10 @@ def wrong(got, want, ulps=0, floor=0.0):
 def check_functions(name, device, exact):
     format, (x, y) = DTYPES[name], operands(name)
     names = [function for function, row in FUNCTIONS.items() if format.kind in row.kinds]
+    if (exact or name not in ("f32", "f64")) and not os.environ.get("WARPLOOM_THOROUGH"):
+        names = [
+            x for x in names if x not in (*SPECIAL.split(), "erfc", "lgamma")
+        ]  # The routines are the same.
     lines = []
     for function in names:
         arguments = ["%less", "%x", "%y"] if function == "select" else ["%x", "%y", "%x"]
@@ -114,6 +121,10 @@ def check_functions(name, device, exact):
             floor = 2.0**-126
         if function == "exp" and name == "f32" and not exact:
             ulps += np.abs(x.astype(float))  # x log2(e) is rounded.
+        if (
+            function == "lgamma"
+        ):  # It has zeros among the negative numbers, and the reference errs at 1 and 2.
+            floor = 2.0**-47
         if function == "fma" and name == "f64":  # NumPy rounds the product.
             floor, want = np.abs(x * y) * 2.0**-52 + 5e-324, np.where(np.isinf(x * y), got, want)
             ulps = 1

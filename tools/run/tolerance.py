@@ -71,7 +71,7 @@ def _floats(values: Iterable[SSAValue]) -> set[DType]:
 def _rounded_by(op: Operation) -> set[DType]:
     """Return the float dtypes that an op rounds its results to. Ops that only move data round nothing."""
     arithmetic = op.dialect_name() in ("arith", "math", "ptx") or tile.function_of(op) is not None
-    computes = arithmetic or _is_matmul(op) or isinstance(op, tile.ReduceOp | tile.ScanOp | tile.AtomicOp)
+    computes = arithmetic or _is_matmul(op) or isinstance(op, (*tile.REDUCTIONS, *tile.SCANS, tile.AtomicOp))
     exact = not op.operands or op.name in ("arith.extf", "arith.select", "arith.bitcast")
     return _floats(op.results) if computes and not exact else set()
 
