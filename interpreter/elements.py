@@ -163,7 +163,7 @@ def function(name: str, dtype: np.dtype) -> Callable[..., Values]:
         return compute
     if name in COMPARISONS:
         return lambda *operands: compute(*map(_widened, operands))
-    return lambda *operands: convert(compute(*map(_widened, operands)), dtype)
+    return lambda *operands: convert(compute(*map(_widened, operands)), dtype, saturate=name != "copysign")
 
 
 def convert(x: Values, dtype: np.dtype, saturate: bool = True) -> Values:
