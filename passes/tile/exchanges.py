@@ -33,8 +33,8 @@ def in_shared(builder: Builder, value: SSAValue, swizzled: bool = True) -> SSAVa
 
 def through_shared(builder: Builder, values: Sequence[SSAValue], layout: Layout) -> list[SSAValue]:
     """Give tiles of one shape another layout. All are written before any is read, so one barrier serves."""
-    buffers = [in_shared(builder, value) for value in values]
     origin = builder.indices([0] * tile.RegType.of(values[0]).rank)
+    buffers = [in_shared(builder, value) for value in values]
     return [
         builder.value(tile.ReadOp(x, origin, with_layout(old, layout))) for x, old in zip(buffers, values)
     ]

@@ -44,6 +44,57 @@ def true_division(x, n):
     x.load((n / 2, 0), (4, 4))  # !
 
 
+@mistake(r"`combine` must return a scalar i32 as item 1, but it returns a scalar f32; convert")
+def combine_changes_a_dtype(x, n):
+    wl.scan(lambda a, b: (a[0] + b[0], a[1] / b[1]), (x.load((0, 0), 8), wl.arange(8)), 0)  # !
+
+
+@mistake(r"`combine` must return a scalar f32, but it returns a tile .* single elements")
+def combine_changes_a_shape(x, n):
+    t = x.load((0, 0), 8)
+    wl.reduce(lambda a, b: a + b + t, t, 0)  # !
+
+
+@mistake("`combine` must return a tuple of 2 values")
+def combine_drops_an_item(x, n):
+    wl.reduce(lambda a, b: a[0] + b[0], (x.load((0, 0), 8), wl.arange(8)), 0)  # !
+
+
+@mistake("`combine` may only compute with scalars.*tile.gather")
+def combine_reads_memory(x, n):
+    wl.scan(lambda a, b: a + b * x[0, 0], x.load((0, 0), 8), 0)  # !
+
+
+@mistake("wl.scan takes a function and then a tile")
+def tile_before_combine(x, n):
+    wl.scan(x.load((0, 0), 8), wl.maximum)  # !
+
+
+@mistake("`k` is 9, but axis 1 of this tile has 8 elements; choose it from 1 to 8")
+def k_beyond_the_axis(x, n):
+    wl.topk(x.load((0, 0), (4, 8)), 9)  # !
+
+
+@mistake("`k` must be known when compiling")
+def run_time_k(x, n):
+    wl.topk(x.load((0, 0), (4, 8)), n)  # !
+
+
+@mistake("what wl.histogram counts must be a tile of integers")
+def histogram_of_floats(x, n):
+    wl.histogram(x.load((0, 0), 8), 4)  # !
+
+
+@mistake("the indices must have as many axes as the tile")
+def too_few_axes_of_indices(x, n):
+    wl.take_along_axis(x.load((0, 0), (4, 8)), wl.arange(4), 1)  # !
+
+
+@mistake("`count` is 5, but Philox gives 1 to 4")
+def too_many_random_words(x, n):
+    wl.rand(n, wl.arange(8), count=5)  # !
+
+
 @mistake("needs one value.*wl.where")
 def branch_on_a_tile(x, n):
     if x.load((0, 0), (4, 4)) > 0:  # !
@@ -146,9 +197,9 @@ def assignment_to_a_tile(x, n):
     wl.zeros(4)[0] = 1  # !
 
 
-@mistake("`atan` does not take tiles")
+@mistake("`gamma` does not take tiles")
 def unknown_function(x, n):
-    math.atan(n)  # !
+    math.gamma(n)  # !
 
 
 @mistake("ZeroDivisionError")

@@ -14,17 +14,11 @@ from ....dialects.location import refuse
 from ....dialects.tile.functions import COMPARISONS, FUNCTIONS, can_overflow_fp8
 from ....hardware.dtypes import DTYPES, DType
 from ....hardware.mma_dtypes import is_fp8
-from ..algebra.build import apply, bitcast, constant, convert, negation, overflowing, select, unwidened
+from ..algebra.build import apply, bitcast, constant, convert, negation, overflowing, select
 from ..algebra.integers import floordiv, mod, never_negative
 from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, State, index, known
 
 _MAX_UNROLLED_POWER = 64
-_ATAN_STEPS = {"f32": 2, "f64": 3}  # The error goes from 0.07 to 1e-4, 4e-13 and 2e-38.
-_HYPERBOLIC_TAIL = 80  # Here exp(x) is finite in f32, and exp(x / 2) - 1 is exp(x / 2) in f64.
-_INVERSE_HYPERBOLIC_TAIL = 2.0**60  # Here 1 + x is x in f64.
-_ERFC_TAIL = 1.5  # From here on, 1 - erf(x) would lose more than five bits.
-_ERFC_ZERO = 30  # From here on, erfc is 0 in every dtype.
-_ERFC_TERMS = {"f32": 10, "f64": 48}  # The continued fraction has converged at the tail's start.
 
 
 def dtype_of(op: Operation, element: Attribute) -> DType:
@@ -77,19 +71,10 @@ def _compare_floats(predicate: str, a: Node, b: Node) -> Node:
     return negation(_compare_floats(opposite, a, b) if opposite == "one" else apply(opposite[1:], a, b))
 
 
-def _has_sign(x: Node) -> Node:
-    return _with("lt", bitcast(x, DTYPES[f"i{8 * x.dtype.bytes}"]), 0)
-
-
-def _copysign(magnitude: Node, sign: Node) -> Node:
-    size = apply("abs", magnitude)
-    return select(_has_sign(sign), apply("neg", size), size)
-
-
 def _round_away(x: Node) -> Node:
     whole = apply("trunc", x)
     halfway = _with("ge", apply("abs", apply("sub", x, whole)), 0.5)
-    return select(halfway, apply("add", whole, _copysign(constant(1, x.dtype), x)), whole)
+    return select(halfway, apply("add", whole, apply("copysign", constant(1, x.dtype), x)), whole)
 
 
 def _ceil_div(a: Node, b: Node) -> Node:
@@ -111,110 +96,8 @@ def _power(x: Node, exponent: Node) -> Node | None:
     return result
 
 
-def _grown(function: str, x: Node, ordinary: Callable[[Node], Node]) -> Node:
-    """A function that tends to exp(|x|) / 2, from `function` of |x|. Far out, it squares that of a half."""
-    size = apply("abs", x)
-    far = _with("gt", size, _HYPERBOLIC_TAIL)
-    grown = apply(function, select(far, _with("mul", size, 0.5), size))
-    return select(far, apply("mul", _with("mul", grown, 0.5), grown), _with("mul", ordinary(grown), 0.5))
-
-
-def _sinh(x: Node) -> Node:
-    return _copysign(_grown("expm1", x, lambda e: apply("add", e, apply("div", e, _with("add", e, 1)))), x)
-
-
-def _cosh(x: Node) -> Node:
-    return _grown("exp", x, lambda e: apply("add", e, apply("div", constant(1, e.dtype), e)))
-
-
-def _log_twice(size: Node, near: Node) -> Node:
-    """log1p(near), or far out log(2 size), whose argument could overflow."""
-    far, zero = _with("gt", size, _INVERSE_HYPERBOLIC_TAIL), constant(0, size.dtype)
-    doubled = select(far, constant(math.log(2), size.dtype), zero)
-    return apply("add", apply("log1p", select(far, size, near)), doubled)
-
-
-def _cbrt(x: Node) -> Node:
-    """A third is not a float, so one step of Newton's follows the power."""
-    size = apply("abs", x)
-    root = _with("pow", size, 1 / 3)
-    step = _with("mul", apply("sub", apply("div", size, apply("mul", root, root)), root), 1 / 3)
-    return _copysign(select(_is_nan(step), root, apply("add", root, step)), x)
-
-
-def _log10(x: Node) -> Node:
-    """An f32 goes by way of f64, so that a power of ten gives a whole number."""
-    wide = convert(x, DTYPES["f64"]) if unwidened(x).dtype == F32 else x
-    return _with("mul", apply("log2", wide), math.log10(2))
-
-
-def _atanh(x: Node) -> Node:
-    return _with("mul", apply("sub", apply("log1p", x), apply("log1p", apply("neg", x))), 0.5)
-
-
-def _asinh(x: Node) -> Node:
-    size, one = apply("abs", x), constant(1, x.dtype)
-    inverse = apply("div", one, size)  # This form neither overflows nor cancels.
-    root = apply("sqrt", apply("fma", inverse, inverse, one))
-    return _copysign(_log_twice(size, apply("add", size, apply("div", size, apply("add", inverse, root)))), x)
-
-
-def _acosh(x: Node) -> Node:
-    below = _with("sub", x, 1)
-    root = apply("mul", apply("sqrt", below), apply("sqrt", _with("add", x, 1)))
-    return _log_twice(x, apply("add", below, root))
-
-
-def _atan2(y: Node, x: Node) -> Node:
-    """Within an octant, refine a straight line's guess: a step by the tangent of the error cubes it."""
-    across, up = apply("abs", x), apply("abs", y)
-    slope = apply("div", apply("min", across, up), apply("max", across, up))
-    slope = select(apply("eq", across, up), convert(_with("gt", up, 0), x.dtype), slope)
-    angle = _with("mul", slope, math.pi / 4)
-    for _ in range(_ATAN_STEPS[x.dtype.name]):
-        sin, cos = apply("sin", angle), apply("cos", angle)
-        error = apply("div", apply("fma", slope, cos, apply("neg", sin)), apply("fma", slope, sin, cos))
-        angle = apply("add", angle, error)
-    for flipped, about in ((apply("gt", up, across), math.pi / 2), (_has_sign(x), math.pi)):
-        angle = select(flipped, apply("sub", constant(about, x.dtype), angle), angle)
-    return _copysign(angle, y)
-
-
-def _other_leg(x: Node) -> Node:
-    return apply("sqrt", apply("mul", _with("add", apply("neg", x), 1), _with("add", x, 1)))
-
-
-def _erfc(x: Node) -> Node:
-    """In the tail, the even part of Laplace's continued fraction."""
-    far = _with("min", x, _ERFC_ZERO)
-    square, terms = apply("mul", far, far), _ERFC_TERMS[x.dtype.name]
-    fraction = _with("add", square, 2 * terms + 0.5)
-    for n in range(terms, 0, -1):
-        rest = apply("div", constant(n * (n - 0.5), x.dtype), fraction)
-        fraction = apply("sub", _with("add", square, 2 * n - 1.5), rest)
-    ratio = apply("div", _with("mul", far, math.pi**-0.5), fraction)
-    tail = apply("mul", ratio, apply("exp", apply("neg", square)))
-    return select(_with("ge", x, _ERFC_TAIL), tail, apply("sub", constant(1, x.dtype), apply("erf", x)))
-
-
 def _as_bits(x: Node) -> Node:
     return convert(x, DTYPES[f"ui{8 * x.dtype.bytes}"])
-
-
-def _count_ones(bits: Node) -> Node:
-    """Add neighbouring fields, of one bit at first, until one field is the whole number."""
-    width, field = 8 * bits.dtype.bytes, 1
-    while field < width:
-        every_other = (2**width - 1) // (2**field + 1)
-        low, high = (_with("and", part, every_other) for part in (bits, _with("shr", bits, field)))
-        bits, field = apply("add", low, high), 2 * field
-    return bits
-
-
-def _leading_zeros(bits: Node) -> Node:
-    for step in range((8 * bits.dtype.bytes).bit_length() - 1):
-        bits = apply("or", bits, _with("shr", bits, 2**step))
-    return _count_ones(apply("not", bits))
 
 
 def _integer_power(x: Node, exponent: Node) -> Node:
@@ -228,32 +111,14 @@ def _integer_power(x: Node, exponent: Node) -> Node:
     return select(vanishes, constant(0, x.dtype), convert(result, x.dtype))
 
 
-_BIT_COUNTS: dict[str, Callable[[Node], Node]] = {
-    "math.ctlz": _leading_zeros,
-    "math.ctpop": _count_ones,
-    "math.cttz": lambda bits: _count_ones(apply("and", apply("not", bits), _with("sub", bits, 1))),
-}
 _SPELLED_FLOATS: dict[str, Callable[..., Node | None]] = {
-    "math.acos": lambda x: _atan2(_other_leg(x), x),
-    "math.asin": lambda x: _atan2(x, _other_leg(x)),
-    "math.atan": lambda x: _atan2(x, constant(1, x.dtype)),
-    "math.atan2": _atan2,
-    "math.acosh": _acosh,
-    "math.asinh": _asinh,
-    "math.atanh": _atanh,
-    "math.cbrt": _cbrt,
     "math.clampf": lambda x, low, high: apply("max", apply("min", x, high), low),
-    "math.copysign": _copysign,
-    "math.cosh": _cosh,
-    "math.erfc": _erfc,
     "math.fpowi": _power,
     "math.isfinite": lambda x: _with("lt", apply("abs", x), math.inf),
     "math.isinf": lambda x: _with("eq", apply("abs", x), math.inf),
     "math.isnan": _is_nan,
-    "math.log10": _log10,
     "math.powf": _power,
     "math.round": _round_away,
-    "math.sinh": _sinh,
 }
 _UNSIGNED = {f"arith.{name}ui": name for name in ("div", "rem", "min", "max", "shr")}
 _ON_BOOLS = {"addi": "xor", "subi": "xor", "muli": "and", "minsi": "or", "maxsi": "and"}
@@ -371,6 +236,4 @@ def _scalar(op: Operation, operands: Sequence[Node], dtype: DType) -> Node | Non
         return convert(apply(_UNSIGNED[op.name], *_unsigned_alike(*operands)), dtype)
     if name in ("ceildivsi", "ceildivui"):
         return convert(_ceil_div(*(operands if name == "ceildivsi" else _unsigned_alike(*operands))), dtype)
-    if op.name in _BIT_COUNTS:
-        return convert(_BIT_COUNTS[op.name](_as_bits(operands[0])), dtype)
     return _power(*operands) or _integer_power(*operands) if name == "ipowi" else None

@@ -71,3 +71,37 @@ func.func @views(%x: !tile.view<?x?xf32>) {
   }
   func.return
 }
+
+// -----
+
+// A body that is only a named function of its two arguments takes that name. A reversed scan has none.
+// CHECK-LABEL: @named_functions
+// CHECK:         tile.reduce max %t axis 0
+// CHECK:         tile.reduce_with
+// CHECK:         tile.scan_with
+func.func @named_functions(%x: !tile.view<?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %t = tile.load %x[%c0] axes [0] : !tile.reg<8xf32>
+    %largest = tile.reduce_with %t axis 0 : !tile.reg<1xf32> {
+    ^bb0(%a: f32, %b: f32):
+      %r = tile.elementwise max %b, %a : f32
+      tile.yield %r
+    }
+    %first = tile.reduce_with %t axis 0 : !tile.reg<1xf32> {
+    ^bb0(%a: f32, %b: f32):
+      %r = tile.elementwise max %a, %a : f32
+      tile.yield %r
+    }
+    %suffixes = tile.scan_with %t axis 0 reverse : !tile.reg<8xf32> {
+    ^bb0(%a: f32, %b: f32):
+      %r = tile.elementwise add %a, %b : f32
+      tile.yield %r
+    }
+    tile.store %largest, %x[%c0] axes [0]
+    tile.store %first, %x[%c0] axes [0]
+    tile.store %suffixes, %x[%c0] axes [0]
+  }
+  func.return
+}

@@ -3,7 +3,7 @@
 // One partial result for each warp passes through shared memory.
 // CHECK-LABEL: @across_warps
 // CHECK:         tile.reduce max %t axis 1 groups 4 every 128
-// CHECK-NEXT:    tile.alloc "exchange" managed : !tile.shared<1x4xf32>
+// CHECK:         tile.alloc "exchange" managed : !tile.shared<1x4xf32>
 // CHECK:         tile.write
 // CHECK-NEXT:    tile.read
 // CHECK-NEXT:    %m = tile.reduce max
@@ -83,6 +83,44 @@ func.func @scan_within_warps(%x_any: !tile.view<?x?xf32>, %y: !tile.view<?x?xf32
     %s = tile.scan add %t axis 1 : !tile.reg<4x1000xf32>
     %last = tile.slice %s at [0, 999] : !tile.reg<4x1xf32>
     tile.store %last, %y[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// Pairs within a warp stay in registers. Those that span warps are read from a shared copy.
+// CHECK-LABEL: @butterflies
+// CHECK:         %near = tile.butterfly %t axis 0 mask 5
+// CHECK:         tile.write %near, %exchange
+// CHECK:         %far = tile.take %exchange
+func.func @butterflies(%x_any: !tile.view<?xi32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %x = tile.assume %x_any unit 0 align 16 : !tile.view<?xi32>
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
+    %t = tile.load %x[%c0] axes [0] : !tile.reg<512xi32>
+    %near = tile.butterfly %t axis 0 mask 5 : !tile.reg<512xi32>
+    %far = tile.butterfly %near axis 0 mask 128 : !tile.reg<512xi32>
+    tile.store %far, %x[%c0] axes [0]
+  }
+  func.return
+}
+
+// -----
+
+// A histogram is counted in a shared tile that starts as zeros.
+// CHECK-LABEL: @histogram
+// CHECK:         tile.write
+// CHECK-NEXT:    tile.count %t into %exchange
+// CHECK:         %counts = tile.read %exchange
+func.func @histogram(%x: !tile.view<?xi32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
+    %t = tile.load %x[%c0] axes [0] : !tile.reg<512xi32>
+    %counts = tile.histogram %t : !tile.reg<10xi32>
+    tile.store %counts, %x[%c0] axes [0]
   }
   func.return
 }
