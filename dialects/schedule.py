@@ -123,6 +123,8 @@ class LaunchSchedule(ScheduleAttr):
       `tile-persist` sets it for `async-alternate`.
     - `dynamic_tiles`: the clusters may claim work tiles at run time, instead of taking them round-robin.
       `tile-persist` sets it for `async-claim-points`.
+    - `ordered`: the launch came from an `ordered` grid, so its blocks take every work tile by ticket, and all
+      its loads share one ring buffer. `tile-persist` sets it, and `async-claim-points` removes it.
     - `mma_role`: the matmuls get a role of their own, and their accumulators get a channel in tensor memory.
       `async-schedule` sets it for `async-offload-products`.
     - `paired`: each MMA spans a pair of blocks. `async-schedule` sets it for `async-lower-channels`.
@@ -137,6 +139,7 @@ class LaunchSchedule(ScheduleAttr):
     split_axis = ScheduleField(int, "host.launch")
     ping_pong = ScheduleField(bool, "host.launch")
     dynamic_tiles = ScheduleField(bool, "host.launch")
+    ordered = ScheduleField(bool, "host.launch")
     mma_role = ScheduleField(bool, "host.launch")
     paired = ScheduleField(bool, "host.launch")
 

@@ -12,8 +12,9 @@ from ..dialects.levels import LEVELS, Level, level_of
 from ..dialects.registry import context
 from ..passes.graph import graph_passes
 from ..passes.options import Options
-from ..passes.registry import TILE_TO_ASYNC
+from ..passes.registry import BEFORE_MERGING, TILE_TO_ASYNC
 from ..passes.tile.configure import Configure
+from ..passes.tile.merging import Merge
 from .deduplicate import deduplicated_kernels
 from .to_ptx import AsyncToPtx
 
@@ -29,6 +30,8 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
     if start == "graph":  # Its scheduler applies this one.
         del chosen["split"]
     passes.append(Configure(**chosen))
+    if options.merge:
+        passes += [*(kind() for kind in BEFORE_MERGING), Merge(options.entry)]
     if LEVELS.index(level) >= LEVELS.index("async"):
         passes += [kind() for kind in TILE_TO_ASYNC]
     if level == "ptx":

@@ -42,6 +42,8 @@ class Options:
     """The runner-up that each kernel of a graph uses instead of its best schedule, if one is close."""
     autotune: bool = False
     """Whether a graph's first call on a GPU times the first few candidates, and keeps the fastest."""
+    merge: bool | None = None
+    """Whether to merge all the kernels into one. None leaves it to the compiler, which so far never does."""
 
     def __post_init__(self) -> None:
         target = architecture(DEFAULT_ARCHITECTURE if self.arch is None else self.arch)
@@ -66,7 +68,7 @@ class Options:
                 limits = f"from 1 to {most}" if most else "of at least 1"
                 raise CompileError(f"{name} is {value!r}; give a whole number {limits}")
             object.__setattr__(self, name, value and int(value))  # The value may be a NumPy integer.
-        for name in ("tf32", "exact", "watchdog", "trap", "autotune"):
+        for name in ("tf32", "exact", "watchdog", "trap", "autotune", "merge"):
             if getattr(self, name) not in (None, False, True):
                 raise CompileError(f"{name} is {getattr(self, name)!r}; give True or False")
         object.__setattr__(self, "trap", self.trap is None or bool(self.trap))

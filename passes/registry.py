@@ -30,6 +30,7 @@ from .tile.find_windows import FindWindows
 from .tile.fold_exponentials import FoldExponentials
 from .tile.guard_masks import GuardMasks
 from .tile.load_ahead import LoadAhead
+from .tile.merging import Merge
 from .tile.narrow_loops import NarrowLoops
 from .tile.order_atomics import OrderAtomics
 from .tile.pad_matmuls import PadMatmuls
@@ -88,4 +89,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
 Each acts only on work that is still left for it, so the output of any pass can be compiled again.
 """
 
-PASSES: tuple[type[ModulePass], ...] = (*graph.PASSES, Configure, *TILE_TO_ASYNC)
+BEFORE_MERGING: tuple[type[ModulePass], ...] = (Simplify, SplitK, SwapOperands)
+"""The passes that judge a kernel as a whole, and so must see it before it becomes a stage of another."""
+
+PASSES: tuple[type[ModulePass], ...] = (*graph.PASSES, Configure, Merge, *TILE_TO_ASYNC)

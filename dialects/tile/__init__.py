@@ -60,7 +60,7 @@ from .types import (
     shape_of,
     with_element,
 )
-from .views import AssumeOp, DimOp, StrideOp, ViewOp
+from .views import AssumeOp, DimOp, PickOp, StrideOp, ViewOp
 
 __all__ = [
     "REARRANGEMENTS",
@@ -96,6 +96,7 @@ __all__ = [
     "LayoutAttr",
     "LoadOp",
     "MatmulOp",
+    "PickOp",
     "PrintOp",
     "ReadOp",
     "ReduceOp",
@@ -140,6 +141,7 @@ Tile = Dialect(
         StrideOp,
         ViewOp,
         AssumeOp,
+        PickOp,
         LoadOp,
         StoreOp,
         GatherOp,

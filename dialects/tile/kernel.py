@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.dialects.builtin import IndexType, StringAttr, i1
+from xdsl.dialects.builtin import IndexType, StringAttr, UnitAttr, i1
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -21,7 +21,7 @@ from xdsl.printer import Printer
 from xdsl.traits import MemoryWriteEffect, NoTerminator
 
 from ...hardware.architectures import MAX_WARPS
-from ..definition import Number, Op, define, number_or, require
+from ..definition import Number, Op, define, flag, number_or, require
 from .types import RegType, element_of, is_scalar
 
 OVERRIDES = ("warps", "stages", "cluster", "blocks", "split")
@@ -37,6 +37,9 @@ class GridOp(IRDLOperation):
     order, and for later ones if the whole grid is resident on the GPU at once. `warps`, `stages`, `cluster`,
     `blocks` and `split` override the compiler's choices.
 
+    In an `ordered` grid, work tiles wait only for earlier ones. Persistent blocks then take them in order, by
+    ticket, so the kernel ends however few of its blocks the GPU runs at once.
+
         tile.grid "scale" (%m, %n) to (%rows, %rows) step (%i, %j) stages 3 {
         }
     """
@@ -50,6 +53,7 @@ class GridOp(IRDLOperation):
     cluster = opt_prop_def(Number)
     blocks = opt_prop_def(Number)
     split = opt_prop_def(Number)
+    ordered = opt_prop_def(UnitAttr)
     body = region_def("single_block")
     irdl_options = (SameVariadicOperandSize(),)
     traits = traits_def(NoTerminator())
@@ -83,8 +87,11 @@ class GridOp(IRDLOperation):
         overrides = {}
         while name := parser.parse_optional_keyword_in(OVERRIDES):
             overrides[name] = Number.parse_parameter(parser)
+        ordered = parser.parse_optional_keyword("ordered")
         body = parser.parse_region([coordinate.resolve(IndexType()) for coordinate in coordinates])
-        return cls(label, extents, steps, body if body.blocks else None, **overrides)
+        op = cls(label, extents, steps, body if body.blocks else None, **overrides)
+        op.ordered = flag(ordered is not None)
+        return op
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -96,7 +103,7 @@ class GridOp(IRDLOperation):
         for name in OVERRIDES:
             if isinstance(value := self.properties.get(name), Number):
                 printer.print_string(f" {name} {value.data}")
-        printer.print_string(" ")
+        printer.print_string(" ordered " if self.ordered else " ")
         printer.print_region(self.body, print_entry_block_args=False, print_empty_block=False)
 
     def verify_(self) -> None:
@@ -106,6 +113,9 @@ class GridOp(IRDLOperation):
         for name in OVERRIDES:
             require(number_or(getattr(self, name), 1) > 0, f"needs `{name}` to be at least 1")
         require(number_or(self.warps, 1) <= MAX_WARPS, f"can have at most {MAX_WARPS} warps")
+        require(
+            not self.ordered or number_or(self.cluster, 1) == 1, "is `ordered`, so it can have no cluster"
+        )
         nested = any(isinstance(op, GridOp) for op in self.body.walk())
         require(not nested, "cannot hold another grid; give this one more axes, or use scf.for")
 

@@ -71,18 +71,24 @@ class AllocOp(Op):
 class SlotOp(Op):
     """One slot of a buffer, as a tile of the buffer's type or of any other that fits in it.
 
-    %shared = tile.slot %ring[%slot] : !tile.shared<64x64xbf16, panels 128 along 1>
+    With `offset`, the tile starts that many bytes into the slot.
+
+        %shared = tile.slot %ring[%slot] : !tile.shared<64x64xbf16, panels 128 along 1>
     """
 
     name = "tile.slot"
     buffer = operand_def(SharedType)
     index = operand_def(i32)
+    offset = opt_prop_def(Number)
     result = result_def(SharedType)
     traits = traits_def(Pure())
-    assembly_format = "$buffer `[` $index `]` `:` type($result)"
+    assembly_format = "$buffer `[` $index `]` (`offset` $offset^)? `:` type($result)"
 
-    def __init__(self, buffer: SSAValue, index: SSAValue, type: Attribute | None = None) -> None:
-        super().__init__(operands=[buffer, index], result_types=[type or buffer.type])
+    def __init__(
+        self, buffer: SSAValue, index: SSAValue, type: Attribute | None = None, offset: int = 0
+    ) -> None:
+        properties = {"offset": Number(offset) if offset else None}
+        super().__init__(operands=[buffer, index], result_types=[type or buffer.type], properties=properties)
 
     def verify_(self) -> None:
         require(isinstance(self.buffer.owner, AllocOp), "needs the result of a tile.alloc")
@@ -90,6 +96,10 @@ class SlotOp(Op):
             SharedType.of(self.result).fits_in(SharedType.of(self.buffer)),
             f"gives the type of its buffer, {self.buffer.type}, or one that is no larger and no more aligned",
         )
+        if self.offset:
+            own, offset = SharedType.of(self.result), self.offset.data
+            fits = offset % own.alignment == 0 and offset + own.bytes <= SharedType.of(self.buffer).bytes
+            require(fits, f"needs an offset that is a multiple of {own.alignment}, and keeps it in its slot")
 
 
 class SharedAccessOp(Op):

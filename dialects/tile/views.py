@@ -95,6 +95,35 @@ class ViewOp(Op):
         require(type.element == ViewType.of(self.base).element, "cannot change the element type")
 
 
+@define
+class PickOp(Op):
+    """In a kernel, the view or tensor map at position `index` in a list of those of the host plan.
+
+    The list is passed as a table among the kernel's parameters, so its length does not affect the code.
+
+        %layer = tile.pick %i of (%view, %view) : !tile.view<?x?xbf16>
+    """
+
+    name = "tile.pick"
+    index = operand_def(IndexType)
+    choices = var_operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "$index `of` ` ` `(` $choices `)` `:` type($result)"
+
+    def __init__(self, index: SSAValue, choices: Sequence[SSAValue]) -> None:
+        super().__init__(operands=[index, choices], result_types=[choices[0].type])
+
+    def verify_(self) -> None:
+        type, kernel = self.result.type, self.parent_op()
+        require(type.name in (ViewType.name, "async_copy.map"), "picks among views or tensor maps")
+        require(self.choices and all(x.type == type for x in self.choices), f"needs choices that are {type}")
+        while kernel and kernel.name not in ("tile.grid", "host.launch"):
+            kernel = kernel.parent_op()
+        outside = kernel and not any(kernel.is_ancestor(x.owner) for x in self.choices)
+        require(outside, "belongs in a kernel, and takes its choices from the host plan")
+
+
 class ViewAssertion(Op):
     """A statement about a view's strides and alignment.
 

@@ -1,18 +1,29 @@
 """Rules for the ops through which blocks communicate in global memory: atomics and waits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 import numpy as np
 
-from ...dialects import tile
+from ...dialects import host, tile
+from ...dialects.builder import constant_of
 from .. import dependences, elements
-from ..checker import UPDATE, Task, Wait
+from ..checker import UPDATE, Spin, Task, Wait
 from ..elements import Values
-from ..routine import Function, Rules, site_of
+from ..routine import Function, Rules, failure, site_of
 from .block import BlockFrame
 from .memory import ACCESSES, named, require_writable, stretched, units_of
 
 GLOBAL = Rules(ACCESSES)
+
+
+@GLOBAL.of(tile.PickOp)
+def _pick(op: tile.PickOp) -> Function:
+    def pick(_: BlockFrame, index: int, choices: list[object]) -> object:
+        if not 0 <= index < len(choices):
+            raise failure(op, f"has the index {index}, and only {len(choices)} choices")
+        return choices[index]
+
+    return pick
 
 
 def _update(op: tile.AtomicOp | tile.AtomicCasOp, function: str, change: Callable[..., Values]) -> Function:
@@ -55,10 +66,30 @@ def _rounds(addresses: np.ndarray) -> list[np.ndarray]:
     return np.split(order[np.argsort(repeats, kind="stable")], np.cumsum(np.bincount(repeats))[:-1])
 
 
+def _takes_turns(op: tile.AtomicOp) -> bool:
+    """Whether the op takes a ticket in a launch whose blocks wait for one another.
+
+    Other blocks must run first. One block would otherwise take every ticket, and hide any missing wait.
+    """
+    launch = op.parent_op()
+    while launch and not isinstance(launch, host.LaunchOp):
+        launch = launch.parent_op()
+    is_ticket = op.function.data == "add" and dependences.observes(op) and constant_of(op.value)
+    return bool(launch and is_ticket and any(isinstance(x, tile.WaitOp) for x in launch.walk()))
+
+
 @GLOBAL.of(tile.AtomicOp)
 def _atomic(op: tile.AtomicOp) -> Function:
     name, dtype = op.function.data, elements.numpy_dtype_of(op.value.type)
-    return _update(op, name, (lambda _, new: new) if name == "exchange" else elements.function(name, dtype))
+    update = _update(op, name, (lambda _, new: new) if name == "exchange" else elements.function(name, dtype))
+    if not _takes_turns(op):
+        return update
+
+    def take_ticket(block: BlockFrame, *operands: Values) -> Generator[Wait, None, Values]:
+        yield Spin(polls=False).wait(block.who, site_of(op))
+        return update(block, *operands)
+
+    return take_ticket
 
 
 @GLOBAL.of(tile.AtomicCasOp)

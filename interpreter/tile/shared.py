@@ -74,7 +74,8 @@ def _alloc(op: tile.AllocOp) -> Function:
 def _slot(op: tile.SlotOp) -> Function:
     assert isinstance(op.buffer.owner, tile.AllocOp)
     slots, size = number_or(op.buffer.owner.slots, 1), tile.SharedType.of(op.buffer).bytes
-    return lambda _, address, slot: address + slot_offset(op, slot, slots, size)
+    offset = number_or(op.offset, 0)
+    return lambda _, address, slot: address + slot_offset(op, slot, slots, size) + offset
 
 
 @SHARED.of(tile.ReadOp)

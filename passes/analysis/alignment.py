@@ -101,6 +101,9 @@ def alignment_of(view: SSAValue, likely: bool = False) -> ViewAlignment:
         if op.likely and not likely:
             return alignment_of(op.view)
         return ViewAlignment(op.unit.data if op.unit else None, op.align.data)
+    if isinstance(op, tile.PickOp):
+        units, aligns = zip(*(alignment_of(x, likely) for x in op.choices))
+        return ViewAlignment(units[0], min(aligns)) if len(set(units)) == 1 else ViewAlignment(None, size)
     unit, elements = None, 1
     if isinstance(op, tile.ViewOp):
         unit, elements = _strided_alignment(op, likely)

@@ -24,8 +24,20 @@ def roots(view: SSAValue) -> frozenset[SSAValue]:
     while pending:
         if (root := root_of(pending.pop())) not in seen:
             seen.add(root)
-            pending.extend(x for flow in flows(definer(root)) if root in flow.targets for x in flow.sources)
-    return frozenset(root for root in seen if not isinstance(definer(root), CONTROL))
+            op = definer(root)
+            pending.extend(x for flow in flows(op) if root in flow.targets for x in flow.sources)
+            pending.extend(op.choices if isinstance(op, tile.PickOp) else ())
+            pending.extend(op.operands if isinstance(op, async_copy.TensorMapOp) else ())
+    indirect = (*CONTROL, tile.PickOp, async_copy.TensorMapOp)
+    return frozenset(root for root in seen if not isinstance(definer(root), indirect))
+
+
+def may_alias(a: SSAValue, b: SSAValue) -> bool:
+    """Whether two views may look into one array at the same time. Picks by one index go together."""
+    x, y = a.owner, b.owner
+    if isinstance(x, tile.PickOp) and isinstance(y, tile.PickOp) and x.index is y.index:
+        return any(map(may_alias, x.choices, y.choices))
+    return not roots(a).isdisjoint(roots(b))
 
 
 def accessed_view(op: Operation) -> SSAValue | None:
@@ -33,6 +45,8 @@ def accessed_view(op: Operation) -> SSAValue | None:
         return op.view
     if isinstance(op, async_copy.BoxOp) and isinstance(op.map.owner, async_copy.TensorMapOp):
         return op.map.owner.view
+    if isinstance(op, async_copy.BoxOp) and isinstance(op.map.owner, tile.PickOp):
+        return op.map
     return None
 
 
@@ -52,7 +66,7 @@ def suits_tma(op: tile.WindowOp, minor: int) -> bool:
     """Whether TMA can copy this window to or from swizzle atoms that run along the tile's axis `minor`."""
     if "TMA" not in architecture_of(op).features or access_bytes(op) != (minor, VECTOR_BYTES):
         return False
-    if is_inside(op.view, launch := warp.launch_of(op)):
+    if is_inside(op.view, launch := warp.launch_of(op)) and not isinstance(op.view.owner, tile.PickOp):
         return len(op.at) < MAX_MAP_RANK and slice_of(op, launch) is not None
     return len(op.at) <= MAX_MAP_RANK
 

@@ -83,7 +83,14 @@ class Boxes:
         part = slice_of(op, launch)
         base, order = (part.base, [part.axes[x] for x in self.order]) if part else (op.view, self.order)
         name, cut = f"{base.name_hint or 'view'}_map", self.order.index(part.cut) if part else None
-        self.map = _reused(plan.insert(async_copy.TensorMapOp(plan.permute(base, order), box, cut)))
+
+        def map_of(view: SSAValue) -> SSAValue:
+            return _reused(plan.insert(async_copy.TensorMapOp(plan.permute(view, order), box, cut)))
+
+        if pick := result_of(base, tile.PickOp):
+            self.map = Builder.after(pick).value(tile.PickOp(pick.index, list(map(map_of, pick.choices))))
+        else:
+            self.map = map_of(base)
         self.map.name_hint = name
         self.end, self.at = list[SSAValue](), list(op.at)
         if part:

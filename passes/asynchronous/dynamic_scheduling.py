@@ -14,6 +14,10 @@ The responses go through a ring buffer, so that the first role can run ahead of 
 control, the launch has one cluster for each work tile, and running clusters cancel and take over those that
 have not started. Without it, a block's producer thread takes a number from an atomic counter. It does so as
 late as possible, once it has started the last load of its current work tile.
+
+In an `ordered` launch a block claims even its first work tile from the counter. Every work tile below a
+claimed one then belongs to a running block, and a block does its own in order. So the earliest unfinished
+work tile is always running, and waits for earlier work tiles end however few blocks are resident.
 """
 
 from abc import ABC, abstractmethod
@@ -36,6 +40,16 @@ from .rings import SCHEDULER_STAGES
 
 def _is_first(builder: Builder) -> SSAValue:
     return builder.apply("eq", builder.value(warp.RankOp(), "rank"), 0)
+
+
+def _ticket_counter(launch: host.LaunchOp) -> SSAValue:
+    return Builder.before(launch).value(host.AllocOp(tile.ViewType([1], i32), zeroed=True), "claimed")
+
+
+def _take_ticket(builder: Builder, counter: SSAValue) -> SSAValue:
+    """Only the role's first thread gets the result."""
+    origin = builder.indices([0])
+    return builder.value(tile.AtomicOp("add", builder.constant(1, i32), counter, origin, order="relaxed"))
 
 
 class _SchedulerResponses(ABC):
@@ -115,17 +129,16 @@ class _CounterScheduler(_SchedulerResponses):
 
     def __init__(self, launch: host.LaunchOp, readers: Sequence[int], loop: scf.ForOp) -> None:
         super().__init__(launch, readers)
-        self.blocks, self.work_tiles = loop.step, loop.ub
-        counter = host.AllocOp(tile.ViewType([1], i32), zeroed=True)
-        self.counter = Builder.before(launch).value(counter, "claimed")
+        self.blocks, self.work_tiles, self.counter = loop.step, loop.ub, _ticket_counter(launch)
+        self.claims_first = LaunchSchedule.ordered.is_set(launch)
 
     def request(self, body: Block, count: SSAValue) -> None:
-        builder = Builder.before(terminator(body))
+        self.request_after(Builder.before(terminator(body)), body.args[0], count)
+
+    def request_after(self, builder: Builder, current: SSAValue, count: SSAValue) -> None:
         slot, origin = self._stage_and_parity(builder, count)[0], builder.indices([0])
-        earlier = builder.value(
-            tile.AtomicOp("add", builder.constant(1, i32), self.counter, origin, order="relaxed")
-        )
-        distance = builder.sub(earlier, body.args[0])
+        earlier = _take_ticket(builder, self.counter)
+        distance = builder.sub(earlier, builder.add(current, self.blocks) if self.claims_first else current)
         self._wait_for_readers(builder, count)
         builder.insert(tile.WriteOp(distance, builder.value(tile.SlotOp(self.buffer, slot)), origin))
         builder.insert(mbarrier.ArriveOp(self.answered, slot, "role"))
@@ -160,12 +173,33 @@ def _rewrite(loop: scf.ForOp, role: warp.RoleOp, responses: _SchedulerResponses,
     inner = builder.at_end(test)
     inner.insert(scf.ConditionOp(inner.apply("ge", test.args[0], 0), *test.args))
     own = builder.sub(builder.value(warp.BlockOp(), "block"), builder.value(warp.RankOp(), "rank"))
-    starts: Sequence[SSAValue] = [own, *loop.iter_args, builder.constant(0, i32)]
+    done = builder.constant(0, i32)
+    if isinstance(responses, _CounterScheduler) and responses.claims_first:
+        before = builder.sub(own, responses.blocks)
+        if requests:
+            responses.request_after(builder, before, done)
+        own, done = responses.take(builder, before, done, role), builder.constant(1, i32)
+    starts: Sequence[SSAValue] = [own, *loop.iter_args, done]
     new = builder.insert(scf.WhileOp(starts, body.arg_types, Region(test), Region(body)))
     new.attributes = dict(loop.attributes)
     if requests:
         responses.drain(builder, new.results[-1])
     replace(loop, *new.results[1:-1])
+
+
+def _claim_without_roles(launch: host.LaunchOp) -> None:
+    """All the warps run one loop, so a word of shared memory is enough to pass them each ticket."""
+    loop = next((x for x in all_of(scf.ForOp, launch) if LoopSchedule.work_tiles.is_set(x)), None)
+    if loop is None:
+        return
+    builder, body, test = Builder.before(loop), loop.body.detach_block(0), Block()
+    word = builder.value(tile.AllocOp("claim", tile.SharedType([1], i32), managed=True), "claim")
+    inner, origin = builder.at_end(test), builder.indices([0])
+    inner.insert(tile.WriteOp(_take_ticket(inner, _ticket_counter(launch)), word, origin))
+    ticket = inner.value(tile.ReadOp(word, origin, i32), "ticket")
+    inner.insert(scf.ConditionOp(inner.apply("lt", ticket, loop.ub), ticket))
+    builder.insert(scf.WhileOp([], [i32], Region(test), Region(body))).attributes = dict(loop.attributes)
+    erase(loop)
 
 
 def _publish_to_the_cluster(first: warp.RoleOp) -> None:
@@ -182,15 +216,22 @@ class DynamicTileScheduling(LaunchPass):
     name = "async-claim-points"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
+        if LaunchSchedule.ordered.is_set(launch) and not all_of(warp.RoleOp, launch):
+            _claim_without_roles(launch)
+        else:
+            self._claim_by_roles(launch, LaunchSchedule.ordered.is_set(launch))
+        LaunchSchedule.ordered.pop(launch)
+
+    def _claim_by_roles(self, launch: host.LaunchOp, ordered: bool) -> None:
         roles, cluster = all_of(warp.RoleOp, launch), launch.cluster_size
         loops = [
             next((x for x in all_of(scf.ForOp, r) if LoopSchedule.work_tiles.is_set(x)), None) for r in roles
         ]
         found = {role: loop for role, loop in zip(roles, loops) if loop}
-        if not LaunchSchedule.dynamic_tiles.pop(launch) or not roles or len(found) < len(roles):
+        if not (LaunchSchedule.dynamic_tiles.pop(launch) or ordered) or not roles or len(found) < len(roles):
             return
-        by_hardware = "launch control" in architecture_of(launch).features
-        if not (by_hardware or roles[0].single):  # Only one thread sees the result of the atomic.
+        by_hardware = "launch control" in architecture_of(launch).features and not ordered
+        if not (by_hardware or roles[0].single or ordered):  # Threads that copy gain too little.
             return
         # The only loop under a branch is the MMA loop of a pair, which runs in the pair's first block alone.
         readers = [

@@ -12,18 +12,31 @@ from ...dialects.levels import architecture_of
 from ...dialects.schedule import LoopSchedule
 from ..analysis.alignment import never_negative
 from ..analysis.flow import LOOPS
-from ..analysis.memory import GLOBAL_WRITES, accessed_view, accesses_of, roots
+from ..analysis.memory import GLOBAL_WRITES, accessed_view, accesses_of, may_alias, roots, written_roots
 from ..analysis.ordering import comes_before, may_precede, ordering_ops
 from ..rewriting import all_of
 
 
+def _needs_no_acquire(op: Operation, top: Operation) -> bool:
+    """Whether `op` copies an array that neither the kernel nor anything that it synchronises with writes.
+
+    Only the kernel's own blocks can signal a counter that the host plan has allocated.
+    """
+    if not isinstance(op, tile.CopyToSharedOp) or roots(op.view) & written_roots(top):
+        return False
+    watched = (root for x in ordering_ops(top) if x.acquires for root in roots(x.view))
+    return all(isinstance(root.owner, host.AllocOp) for root in watched)
+
+
 def waits_before(op: Operation, top: Operation) -> list[tile.WaitOp]:
-    return [wait for wait in all_of(tile.WaitOp, top) if may_precede(wait, op)]
+    """The waits that the role of `op` must repeat."""
+    waits = [wait for wait in all_of(tile.WaitOp, top) if may_precede(wait, op)]
+    return [] if waits and _needs_no_acquire(op, top) else waits
 
 
 def _writers(op: tile.WindowOp | tile.IndexedOp, launch: host.LaunchOp) -> list[Operation]:
     writes = (x for x in launch.walk() if isinstance(x, (*GLOBAL_WRITES, async_copy.StoreOp)))
-    return [x for x in writes if (view := accessed_view(x)) and roots(view) & roots(op.view)]
+    return [x for x in writes if (view := accessed_view(x)) and may_alias(view, op.view)]
 
 
 def _can_repeat(op: Operation, copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> bool:

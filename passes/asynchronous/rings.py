@@ -1,9 +1,14 @@
-"""Which copies share a ring buffer, and how much shared memory the ring buffers take or leave free."""
+"""Which copies share a ring buffer, and how much shared memory the ring buffers take or leave free.
+
+The branches of an `ordered` launch are whole kernels, too many for each to have buffers of its own. Their
+loads all go through one ring buffer, the *pool*, so those of the next work tile can start during this one.
+"""
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.levels import architecture_of
+from ...dialects.ptx.instructions import SHARED_ALIGNMENT
 from ...dialects.schedule import CopySchedule, LaunchSchedule
 from ..analysis.effects import is_pure
 from ..analysis.flow import in_different_arms, loop_depth
@@ -17,6 +22,7 @@ SLOT_BARRIERS = 2 * mbarrier.BARRIER_BYTES
 SCHEDULER_STAGES = 3  # The loads, the MMAs and the epilogue can each be at a different work tile.
 # Shared memory for the tensor memory address, and for the barriers that signal completed MMAs.
 TENSOR_MEMORY_BYTES = 512
+POOL = "pool"  # The name of the channel that all the branches of an `ordered` launch share.
 MIN_OVERLAP_STAGES = 2  # The fewest stages with which a load overlaps the work on the previous tile.
 
 
@@ -34,8 +40,24 @@ def staged_copies(launch: host.LaunchOp) -> Copies:
     ]
 
 
+def pooled(copies: Copies) -> Copies:
+    """The copies that use the pool. A tile that is kept while an inner loop loads others would block it."""
+    launch = warp.launch_of(copies[0]) if copies else None
+    if not (launch and LaunchSchedule.ordered.is_set(launch)) or architecture_of(launch).multiplies_by_warp:
+        return []
+
+    def is_kept(copy: tile.CopyToSharedOp) -> bool:
+        block = copy.parent_block()
+        assert block is not None
+        return any(x.parent is not block and block.is_ancestor(x) for x in copies)
+
+    return [copy for copy in copies if not is_kept(copy)]
+
+
 def innermost(copies: Copies, launch: host.LaunchOp) -> Copies:
     """The copies in the most deeply nested loops, whose ring buffers matter most."""
+    if pool := pooled(copies):
+        return pool
     deepest = max((loop_depth(op, launch) for op in copies), default=0)
     return [op for op in copies if loop_depth(op, launch) == deepest]
 
@@ -109,17 +131,28 @@ def _can_join(channel: Copies, ring: list[Copies]) -> bool:
 
 def rings_of(copies: Copies) -> list[list[Copies]]:
     """Group the channels that can share a ring buffer. The first of each group has the largest tiles."""
-    rings: list[list[Copies]] = []
-    for channel in channels_of(copies):
+    rings, pool = list[list[Copies]](), pooled(copies)
+    for channel in channels_of([copy for copy in copies if copy not in pool]):
         if ring := next((ring for ring in rings if _can_join(channel, ring)), None):
             ring[:] = sorted([*ring, channel], key=bytes_of, reverse=True)
         else:
             rings.append([channel])
-    return rings
+    return [sorted(channels_of(pool), key=bytes_of, reverse=True), *rings] if pool else rings
+
+
+def packed(channel: Copies) -> tuple[list[int], int]:
+    """The offsets of a channel's tiles within one stage of the pool, and the bytes that they span."""
+    offsets, size = list[int](), 0
+    for copy in channel:
+        offsets.append(size)
+        size += -(-tile.SharedType.of(copy.shared).bytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+    return offsets, size
 
 
 def slot_bytes(copies: Copies) -> int:
-    return sum(bytes_of(ring[0]) for ring in rings_of(copies))
+    rings = rings_of(copies)
+    pool = max(packed(channel)[1] for channel in rings.pop(0)) + SLOT_BARRIERS if pooled(copies) else 0
+    return pool + sum(bytes_of(ring[0]) for ring in rings)
 
 
 def room_for(copies: Copies, launch: host.LaunchOp) -> int:
@@ -127,7 +160,7 @@ def room_for(copies: Copies, launch: host.LaunchOp) -> int:
     spare = SLOT_BARRIERS * (consumer_groups_of(launch) - 1)
     if "tcgen05" in architecture_of(launch).features:
         spare += TENSOR_MEMORY_BYTES
-    elif LaunchSchedule.dynamic_tiles.is_set(launch):
+    elif LaunchSchedule.dynamic_tiles.is_set(launch) or LaunchSchedule.ordered.is_set(launch):
         spare += SCHEDULER_STAGES * (async_copy.ANSWER.bytes + SLOT_BARRIERS)
     own = frozenset(buffer for op in copies if (buffer := buffer_of(op.shared)))
     return (

@@ -18,6 +18,7 @@ This pass only records its decisions, in attributes of the `schedule` dialect. L
   is software-pipelined.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
 
@@ -54,9 +55,11 @@ from .offload_mmas import offload_obstacle
 from .pairs import copies_to_halve
 from .rings import (
     MIN_OVERLAP_STAGES,
+    POOL,
     channels_of,
     generations_in,
     innermost,
+    pooled,
     rings_of,
     room_for,
     slot_bytes,
@@ -185,9 +188,14 @@ def _copies_that_run_ahead(launch: host.LaunchOp) -> list[tile.CopyToSharedOp]:
 
 def _assign_channels(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> None:
     (inner_stages, outer_stages), inner = _stage_counts(ahead, launch), innermost(ahead, launch)
+    pool = pooled(ahead)
+    if pool and inner_stages < max(Counter(channel[0].parent for channel in channels_of(pool)).values()):
+        raise refuse(
+            pool[0], "too few stages fit for the tiles of one step; use smaller tiles or more stages"
+        )
     for number, ring in enumerate(rings_of(ahead)):
         for copy in chain(*ring):
-            CopySchedule.channel.set(copy, f"ring{number}")
+            CopySchedule.channel.set(copy, POOL if copy in pool else f"ring{number}")
             CopySchedule.stages.set(copy, inner_stages if copy in inner else outer_stages)
 
 
@@ -241,9 +249,14 @@ class AsyncSchedule(LaunchPass):
 
     def _overlap(self, loop: scf.ForOp, matmuls: list[tile.MatmulOp], launch: host.LaunchOp) -> None:
         in_registers = "wgmma" in architecture_of(launch).features
+        # The pool's stages must be released in order, so a step that takes several cannot keep one of them.
+        if LaunchSchedule.ordered.is_set(launch) and len(channels_of(all_of(tile.CopyToSharedOp, loop))) > 1:
+            return
         if in_registers and all(_can_stay_in_flight(op, loop) for op in matmuls):
             for op in matmuls:
                 OverlapSchedule.in_flight.set(op)
+            return
+        if LaunchSchedule.ordered.is_set(launch):
             return
         generations, warps = generations_in(loop.body.block), launch.warps.data
         last = max(generations[op] for op in matmuls)

@@ -94,6 +94,8 @@ def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
 
 def _can_use_tma(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     """Whether TMA can do this store."""
+    if LaunchSchedule.ordered.is_set(launch):  # Each of its many stores would need a buffer of its own.
+        return False
     suits = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(store.extents) - 1)
     if store.combine:
         suits &= tile.dtype_of(store.value.type).name in async_copy.REDUCIBLE[store.combine.data]

@@ -26,6 +26,7 @@ from .fusion import fuse
 from .plan import Plan
 from .read_loops import STAGES, read_loops, stage_of
 from .scheduling import schedule
+from .scheduling.stages import STAGE_WARPS
 from .tracing import trace
 from .tracing.tracer import MAX_DEPTH
 from .write_loops import write_loops
@@ -78,12 +79,15 @@ class GraphToTile(ModulePass):
     blocks: int | None = None
     split: int | None = None
     candidate: int | None = None
+    merge: bool | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if level_of(op) != "graph":
             return
         function, exact = entry_of(op), self.exact or is_exact(op)
         options = replace(Options(**asdict(self)), exact=exact, tf32=self.tf32 or allows_tf32(op))
+        if self.merge:
+            options = replace(options, warps=self.warps or STAGE_WARPS)
         target = architecture(self.arch) if self.arch else architecture_of(op)
         with deep_stack():
             plan, stage = staged_plan(function)

@@ -5,7 +5,8 @@ each block runs an ordinary loop over its work tiles. Later passes can then load
 during this one's epilogue. Any order is legal, because the work tiles of a grid are independent.
 
 Any other kernel gets one block for each work tile, and so does a kernel that waits for other blocks. If those
-blocks might not all be resident at once, a watchdog bounds the waits.
+blocks might not all be resident at once, a watchdog bounds the waits. An `ordered` grid is the exception:
+it is persistent, and `async-claim-points` hands out its work tiles in order.
 """
 
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ from ..analysis.memory import GLOBAL_WRITES, roots
 from ..analysis.ordering import waiting_ops
 from ..rewriting import all_of, erase, guard, move
 from .block_shape import BlockShape, block_shape
+from .ordered import blocks_per_processor
 
 # The rows of tiles in one group of the grouped rasterisation. A wave of blocks then covers a nearly square
 # region, and rereads little from memory.
@@ -36,7 +38,7 @@ RASTER_GROUP = 16
 MAX_WORK_TILES = MAX_BLOCKS // 2
 
 
-def _row_major(builder: Builder, number: SSAValue, counts: Sequence[SSAValue]) -> list[SSAValue]:
+def row_major(builder: Builder, number: SSAValue, counts: Sequence[SSAValue]) -> list[SSAValue]:
     positions: list[SSAValue] = []
     for count in reversed(counts[1:]):
         positions.insert(0, builder.apply("rem", number, count))
@@ -49,7 +51,7 @@ def _grouped_raster(
 ) -> list[SSAValue]:
     """Grouped rasterisation: go down each column of a group of rows, then across, then to the next group."""
     apply, (*outer, rows, columns) = builder.apply, counts
-    *positions, number = _row_major(builder, number, [*outer, builder.mul(rows, columns)])
+    *positions, number = row_major(builder, number, [*outer, builder.mul(rows, columns)])
     size = builder.mul(columns, height)
     first, within = builder.mul(apply("div", number, size), height), apply("rem", number, size)
     even = (integer_of(rows) or 1) % height == 0
@@ -69,7 +71,7 @@ def _from_both_ends(builder: Builder, number: SSAValue, counts: Sequence[SSAValu
     if len(counts) > 1 and integer_of(counts[-1]) == 1:
         return [*_from_both_ends(builder, number, counts[:-1]), builder.constant(0, i32)]
     apply = builder.apply
-    *positions, round_number = _row_major(builder, number, counts)
+    *positions, round_number = row_major(builder, number, counts)
     half = apply("div", round_number, 2)
     mirrored = apply("max", builder.sub(builder.sub(counts[-1], 1), half), 0)
     return [*positions, apply("select", apply("eq", apply("rem", round_number, 2), 0), mirrored, half)]
@@ -84,7 +86,7 @@ def _positions(
     if shape.grouped_raster:
         stacked = shape.cluster if shape.cluster_axis == len(counts) - 2 else 1
         return _grouped_raster(builder, number, counts, RASTER_GROUP // stacked)
-    return _row_major(builder, number, counts)
+    return row_major(builder, number, counts)
 
 
 def _resident_clusters(plan: Builder, grid: tile.GridOp, shape: BlockShape) -> SSAValue:
@@ -153,7 +155,9 @@ def _waits_for_itself(grid: tile.GridOp) -> bool:
 
 def _record_schedule(launch: host.LaunchOp, grid: tile.GridOp, shape: BlockShape) -> None:
     LaunchSchedule.managed.set(launch)
-    if shape.persistent and _can_schedule_dynamically(grid, shape):
+    if grid.ordered:
+        LaunchSchedule.ordered.set(launch)
+    elif shape.persistent and _can_schedule_dynamically(grid, shape):
         LaunchSchedule.dynamic_tiles.set(launch)
     if shape.ping_pong:
         LaunchSchedule.ping_pong.set(launch)
@@ -180,9 +184,8 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
     elif shape.persistent:  # Use the fewest blocks that need no extra wave. More would only draw power.
         waves = plan.apply("max", plan.ceil_div(rounds, _resident_clusters(plan, grid, shape)), 1)
         clusters = plan.ceil_div(rounds, waves)
-    oversubscribed = (
-        plan.apply("gt", total, _resident_clusters(plan, grid, shape)) if _waits_for_itself(grid) else None
-    )
+    may_hang = _waits_for_itself(grid) and not grid.ordered
+    oversubscribed = plan.apply("gt", total, _resident_clusters(plan, grid, shape)) if may_hang else None
     counts = [plan.convert(count, i32) for count in counts]
     total, rounds, stride = (plan.convert(value, i32) for value in (total, rounds, clusters))
     stages = grid.stages and grid.stages.data
@@ -219,4 +222,8 @@ class Persist(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for grid in all_of(tile.GridOp, op):
             shape = block_shape(grid)
+            if grid.ordered:
+                shape = BlockShape(
+                    shape.warps, True, data_dependent=True, resident=blocks_per_processor(grid)
+                )
             _persist(grid, replace(shape, uneven=shape.uneven and self.balance))

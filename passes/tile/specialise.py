@@ -40,7 +40,10 @@ def _unproven_alignments(grid: tile.GridOp) -> dict[SSAValue, ViewAlignment]:
         if (isinstance(op, tile.WindowOp) and is_tile(op.tile))
         or (isinstance(op, tile.GatherOp | tile.ScatterOp | tile.AtomicOp) and run_axis(op) is not None)
     )
-    views = (_outermost(op.view, grid) for op in accesses)
+    bases = (_outermost(op.view, grid) for op in accesses)
+    views = (
+        x for base in bases for x in (base.owner.choices if isinstance(base.owner, tile.PickOp) else [base])
+    )
     likely = {view: alignment_of(view, likely=True) for view in views if not is_inside(view, grid)}
     return {
         view: alignment

@@ -8,10 +8,12 @@ computed in the same block of ops as its matmul, which stays in registers.
 
 The tensor cores read some dtypes only in K-major order. If memory has such an operand the other way round, it
 is transposed in registers.
+
+An `ordered` launch also copies the matrices that it never writes, so that they load while it waits.
 """
 
 from dataclasses import dataclass
-from math import copysign
+from math import copysign, prod
 
 from xdsl.ir import Operation, SSAValue
 
@@ -19,15 +21,18 @@ from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
-from ...dialects.schedule import LoopSchedule
+from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ...hardware.block_formats import ATOM_ROWS
 from ...hardware.mma_dtypes import is_transposable
 from ...hardware.shared_layout import SwizzleAtom, widest_swizzle_atom
 from ..analysis.alignment import alignment_of
 from ..analysis.flow import LOOPS, definer, is_tile, result_of, users
 from ..analysis.matmuls import scaled_sides, split_of, takes_left_from_registers, tensor_core_matmuls
-from ..analysis.memory import stacks_rows
+from ..analysis.memory import roots, stacks_rows, suits_tma, written_roots
 from ..rewriting import LaunchPass, all_of, remove_dead_code, replace
+
+# A smaller tile would waste a stage of the ring buffer, and a larger one would leave it too few.
+PREFETCHED_BYTES = range(2**11, 2**15 + 1)
 
 
 def _fills_with_zero(load: tile.LoadOp) -> bool:
@@ -167,6 +172,16 @@ def _is_streamed(load: tile.LoadOp) -> bool:
     )
 
 
+def _can_run_ahead(load: tile.LoadOp, launch: host.LaunchOp) -> bool:
+    """Whether a load of an `ordered` launch is a large tile that can be fetched before any wait."""
+    if not (LaunchSchedule.ordered.is_set(launch) and len(load.extents) == 2 and _fills_with_zero(load)):
+        return False
+    large = prod(load.extents) * tile.dtype_of(load.result.type).bytes in PREFETCHED_BYTES
+    swizzle_atom = _swizzle_atom(load.result, 1) if large else None
+    unwritten = swizzle_atom and written_roots(launch).isdisjoint(roots(load.view))
+    return bool(swizzle_atom and unwritten and suits_tma(load, swizzle_atom.minor))
+
+
 @dataclass(frozen=True)
 class StageOperands(LaunchPass):
     """Stage the operands of the tensor cores in shared memory, and copy the loaded ones straight into it."""
@@ -176,7 +191,7 @@ class StageOperands(LaunchPass):
     def rewrite(self, launch: host.LaunchOp) -> None:
         for scaled in all_of(tile.DequantizeOp, launch):
             _stage_scaled(scaled)
-        if not (matmuls := tensor_core_matmuls(launch)):
+        if not (matmuls := tensor_core_matmuls(launch)) and not LaunchSchedule.ordered.is_set(launch):
             return
         staged: dict[SSAValue, SSAValue] = {}
         for op in matmuls:
@@ -187,7 +202,7 @@ class StageOperands(LaunchPass):
         remove_dead_code(launch)
         for load in all_of(tile.LoadOp, launch):
             value = load.result
-            if value not in staged and _is_streamed(load):
+            if value not in staged and (_is_streamed(load) or _can_run_ahead(load, launch)):
                 staged[value] = _stage(value, _swizzle_atom(value, 1), "streamed")
             if value in staged and _fills_with_zero(load):
                 copy = next(op for op in users(staged[value]) if isinstance(op, tile.CopyToSharedOp))

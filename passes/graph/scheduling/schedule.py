@@ -14,6 +14,7 @@ from .grouping import share_launches
 from .matmul import Timed
 from .search import Search
 from .siblings import join_siblings
+from .stages import as_stage
 from .staging import Temporaries
 from .variants import for_any_size
 
@@ -56,4 +57,6 @@ def _launches(
             stored |= dict.fromkeys(timed.step.outputs - kernel.outputs, kernel.inputs)
         if kernel.writes_in_place:
             stored = {x: sources for x, sources in stored.items() if sources.isdisjoint(kernel.outputs)}
+    if options.merge:
+        return [as_stage(timed.step, target, options) for timed in steps]
     return share_launches(steps, target)

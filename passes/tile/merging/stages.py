@@ -1,0 +1,169 @@
+"""The kernels of a host plan as stages: their work tiles, and which of them can share their code."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import numpy as np
+from xdsl.dialects import arith, scf
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from ....dialects import tile
+from ....dialects.builder import Builder, integer_of
+from ....dialects.definition import number_or
+from ....dialects.location import refuse
+from ...analysis.alignment import alignment_of
+from ...analysis.effects import is_pure
+from ...analysis.flow import ancestors, controls, ops_of, terminator
+from ...analysis.ordering import polling_loads, spins
+from ...rewriting import all_of, body_of, clone, replace
+from ..ordered import resident_blocks
+from .footprints import Footprint, footprints_of
+
+REMEDY = "compile with merge=False"
+MAX_STAGES = 1024
+MAX_WORK_TILES = 2**17
+# Each work tile costs a ticket, a wait and a signal, so a stage has about one for each block. A long stage
+# has several, so that little time is lost if the GPU runs fewer blocks than expected.
+LONG_RUN, MAX_WAVES = 8, 4
+
+
+def _unroll(loop: scf.ForOp) -> None:
+    start, stop, step = map(integer_of, controls(loop))
+    if start is None or stop is None or not step or step < 0:
+        raise refuse(loop, f"a loop over kernels can be merged only if its bounds are constants; {REMEDY}")
+    if len(counts := range(start, stop, step)) > MAX_STAGES:
+        raise refuse(loop, f"this loop runs {len(counts)} times, and {MAX_STAGES} can be merged; {REMEDY}")
+    builder, body, carried = Builder.before(loop), loop.body.block, list(loop.iter_args)
+    for count in counts:
+        values: dict[SSAValue, SSAValue] = dict(
+            zip(body.args, [builder.constant(count, loop.lb.type), *carried])
+        )
+        clone(body_of(body), builder, values)
+        carried = [values.get(x, x) for x in terminator(body).operands]
+    replace(loop, *carried)
+
+
+def kernels_of(function: FuncOp) -> list[tile.GridOp]:
+    """The kernels in the order in which they run. The host plan's loops over kernels are unrolled."""
+    while True:
+        grids = all_of(tile.GridOp, function)
+        if len(grids) > MAX_STAGES:
+            raise refuse(grids[MAX_STAGES], f"at most {MAX_STAGES} kernels can be merged; {REMEDY}")
+        around = next((path for grid in grids if (path := list(ancestors(grid, function)))), None)
+        if around is None or (len(grids) == 1 and all(isinstance(op, scf.IfOp) for op in around)):
+            return grids
+        if not isinstance(outermost := around[-1], scf.ForOp):
+            raise refuse(
+                outermost,
+                "the kernels to run are chosen at each call here, so they cannot be merged; "
+                f"give the program static shapes and no branches, or {REMEDY}",
+            )
+        _unroll(outermost)
+
+
+def identity(value: SSAValue) -> Hashable:
+    """A key that is equal for values which pure ops compute in the same way from the same inputs."""
+    if isinstance(op := value.owner, Operation) and is_pure(op) and op.name != "host.constant":
+        return op.name, value.type, *op.properties.items(), *map(identity, op.operands)
+    return value
+
+
+@dataclass(eq=False)
+class Stage:
+    """One kernel. Each work tile of the merged kernel is a run of `run` consecutive work tiles of `grid`."""
+
+    grid: tile.GridOp
+    counts: list[int]
+    """The number of the grid's own work tiles along each of its axes."""
+    run: int
+    first: int
+    """The number, in the merged kernel, of its first work tile."""
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The number, in the grid, of the work tile that begins each run."""
+        return np.arange(0, prod(self.counts), self.run)
+
+    @property
+    def work_tiles(self) -> range:
+        return range(self.first, self.first - (-prod(self.counts) // self.run))
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        return [x.over_runs(self.starts) for x in footprints_of(self.grid, self.counts)]
+
+    @cached_property
+    def ops(self) -> list[Operation]:
+        """The body's ops without its constants, which may lie anywhere in the function."""
+        return [op for op in ops_of(self.grid)[1:] if not isinstance(op, arith.ConstantOp)]
+
+    def views(self) -> list[SSAValue]:
+        """The views of the host plan that the body uses, in order."""
+        made = {result for op in self.ops for result in op.results}
+        made |= {x for op in self.ops for region in op.regions for block in region.blocks for x in block.args}
+        used = (x for op in self.ops for x in op.operands if isinstance(x.type, tile.ViewType))
+        return [x for x in dict.fromkeys(used) if x not in made]
+
+    def fixed_coordinates(self) -> Iterator[tuple[Operation, int]]:
+        """Each operand that is a window's constant position on an axis along which it does not extend."""
+        for op in self.ops:
+            if isinstance(op, tile.WindowOp):
+                for axis, at in enumerate(op.at):
+                    if axis not in op.axes.data and integer_of(at) is not None:
+                        yield op, 1 + axis
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Equal for stages that differ only in their views and in their fixed coordinates."""
+        views, fixed = self.views(), set(self.fixed_coordinates())
+        numbers = {x: number for number, x in enumerate((*self.grid.body.block.args, *views))}
+        parts: list[Hashable] = [(*self.counts, *map(identity, self.grid.steps))]
+        parts += [(x.type, alignment_of(x, likely=True)) for x in views]
+        for op in self.ops:
+            blocks = [block for region in op.regions for block in region.blocks]
+            defined = [*op.results, *(x for block in blocks for x in block.args)]
+            operands = (
+                None if (op, i) in fixed else numbers[x] if x in numbers else identity(x)
+                for i, x in enumerate(op.operands)
+            )
+            parts.append(
+                (op.name, *operands, *op.properties.items(), *(x.type for x in defined), len(blocks))
+            )
+            numbers.update({x: len(numbers) + offset for offset, x in enumerate(defined)})
+        return tuple(parts)
+
+
+def _counts(grid: tile.GridOp) -> list[int]:
+    """The number of work tiles along each axis of a kernel, which must be fit to be a stage."""
+    loops = all_of(scf.WhileOp, grid)
+    if all_of(tile.WaitOp, grid) or polling_loads(grid) or any(map(spins, loops)):
+        raise refuse(grid, f"this kernel's blocks wait for others already, so it cannot be merged; {REMEDY}")
+    if number_or(grid.cluster, 1) > 1:
+        raise refuse(grid, f"a merged kernel has no clusters; leave `cluster` out, or {REMEDY}")
+    counts = []
+    for extent, step in zip(map(integer_of, grid.extents), map(integer_of, grid.steps)):
+        if extent is None or step is None or step <= 0:
+            raise refuse(
+                grid,
+                "the size of this kernel is not known until it is called, so it cannot be merged; "
+                f"give the program static shapes, or {REMEDY}",
+            )
+        counts.append(len(range(0, extent, step)))
+    return counts
+
+
+def stages_of(grids: Sequence[tile.GridOp]) -> list[Stage]:
+    """A stage for each kernel that has any work."""
+    stages: list[Stage] = []
+    for grid in grids:
+        if total := prod(counts := _counts(grid)):
+            blocks = resident_blocks(grid)
+            waves = min(max(total // (blocks * LONG_RUN), 1), MAX_WAVES)
+            first = stages[-1].work_tiles.stop if stages else 0
+            stages.append(Stage(grid, counts, -(-total // (blocks * waves)), first))
+            if stages[-1].work_tiles.stop > MAX_WORK_TILES:
+                raise refuse(grid, f"a merged kernel has at most {MAX_WORK_TILES} work tiles; {REMEDY}")
+    return stages
