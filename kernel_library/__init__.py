@@ -6,6 +6,7 @@ the same results.
 """
 
 from .attention import attention
+from .attention_backward import attention_backward
 from .convolution import conv2d
 from .dense_matmul import matmul
 from .elementwise import add, saxpy, transpose
@@ -19,6 +20,7 @@ from .sparse import compress, prune, sparse_matmul
 __all__ = [
     "add",
     "attention",
+    "attention_backward",
     "compress",
     "conv2d",
     "cross_entropy",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import ArgumentError
+from ..hardware.dtypes import DTYPES
 from ..runtime.arrays import Array
 from .attending import AttentionOptions, decode, prefill
 from .dispatch import KernelChoice, LibraryFunction, array, number, target
@@ -51,17 +52,82 @@ def _check_arrays(q: Array, k: Array, v: Array) -> None:
         raise ArgumentError(f"the head dimension is {q.shape[3]}; it can be from 1 to {max(TILES)}")
 
 
+def _check_bias(bias: Array, shape: tuple[int, ...]) -> None:
+    if not (DTYPES[bias.format].is_float or DTYPES[bias.format].kind == "bool"):
+        raise ArgumentError(f"`bias` holds {bias.format}; give floats to add, or bools that are true to keep")
+    if len(bias.shape) > 4 or any(x not in (1, y) for x, y in zip(bias.shape[::-1], shape[::-1])):
+        raise ArgumentError(f"`bias` has the shape {bias.shape}; it must broadcast to the scores' {shape}")
+
+
+def _is_seed(seed: Any) -> bool:
+    if seed is None or isinstance(seed, int | float):
+        return isinstance(seed, int)
+    held = array(seed, "seed")
+    return math.prod(held.shape) == 1 and DTYPES[held.format].kind in ("signed", "unsigned")
+
+
+def _is_interleaved(x: Array) -> bool:
+    """Whether an array is a transposed `[batch, sequence, heads, dim]`, as a model's projections give."""
+    return min(x.shape[1:3]) > 1 and 0 < x.strides[1] < x.strides[2]
+
+
+def checked_call(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool,
+    scale: float | None,
+    window: Any,
+    score: Any,
+    mask: Any,
+    bias: Any,
+    dropout: float,
+    seed: Any,
+    lse: bool = False,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Check the arguments that both directions take. Return the kernel's keywords, and the pinned ones."""
+    arrays = array(q, "q"), array(k, "k"), array(v, "v")
+    _check_arrays(*arrays)
+    dim = arrays[0].shape[3]
+    scale, dropout = number(dim**-0.5 if scale is None else scale, "scale"), number(dropout, "dropout")
+    if not math.isfinite(scale):
+        raise ArgumentError(f"`scale` is {scale}; give a finite number")
+    if not 0 <= dropout < 1 or (dropout and not _is_seed(seed)):
+        raise ArgumentError(
+            f"`dropout` is {dropout}; give a probability below 1, and an integer `seed` or an array of one"
+        )
+    if not all(function is None or callable(function) for function in (score, mask)):
+        raise ArgumentError(
+            "`score` and `mask` must be functions of a score's indices, not arrays; pass an array as `bias`"
+        )
+    if bias is not None:
+        _check_bias(array(bias, "bias"), (*arrays[0].shape[:3], arrays[1].shape[2]))
+    interleaved = tuple(map(_is_interleaved, arrays))
+    options = _interned_options(
+        scale, bool(causal), _window(window), score, mask, dropout, bool(lse), interleaved
+    )
+    keywords = {"q": q, "k": k, "v": v, "bias": bias, "seed": seed if dropout else None}
+    is_constant = dropout and isinstance(seed, int)
+    pinned = {"seed": None, "RULE": options._replace(seed=seed)} if is_constant else {}
+    return keywords | {"RULE": options, "DIM": dim}, pinned
+
+
+def padded_width(dim: int) -> int:
+    return min(size for size in TILES if size >= dim)
+
+
 def _choose_tile(
-    options: AttentionOptions, queries: int, keys: int, dim: int, unmasked: bool
+    options: AttentionOptions, queries: int, keys: int, dim: int, unmasked: bool, biased: bool
 ) -> tuple[int, int, int]:
     """Return the numbers of queries and keys in a tile, and the padded head dimension."""
-    width, decoding = min(size for size in TILES if size >= dim), queries <= FEW_QUERIES
+    width, decoding = padded_width(dim), queries <= FEW_QUERIES
     tile = DECODING_TILE if decoding else TILES[width]
     if target().multiplies_by_warp:
-        needs_registers = options.dropout or options.score or options.mask  # Each needs some for every score.
+        # Each of these needs registers for every score.
+        needs_registers = options.dropout or options.score or options.mask or biased
         rows, step = WARP_TILES[width]
         tile = DECODING_TILE[0] if decoding or needs_registers else rows, step
-    elif options.dropout:  # The random number generator's state needs registers for every score.
+    elif options.dropout or biased:  # Each needs registers for every score.
         tile = min(tile[0], 128), 64
     elif unmasked and keys >= MANY_KEYS:
         tile = WIDE_TILES.get(tile, tile)
@@ -81,38 +147,29 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     score: Callable[..., Any] | None = None,
     mask: Callable[..., Any] | None = None,
+    bias: Any = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: Any = None,
     lse: bool = False,
 ) -> KernelChoice:
     """Compute `softmax(q @ k.T * scale) @ v` on f16 or bf16 arrays of shape `[batch, heads, sequence, dim]`.
 
     `scale` defaults to `dim ** -0.5`. `k` and `v` may have fewer heads than `q`, as in grouped-query
     attention. `window` is `(keys before, keys after)`. Both `causal` and `window` align the last query with
-    the last key. `dropout` is a probability, and needs an integer `seed`.
+    the last key. `dropout` is a probability, and needs a `seed`: an integer, or an array of one integer.
+    `bias` broadcasts to `[batch, heads, queries, keys]`. Floats are added to the scaled scores, and bools are
+    true for the scores to keep.
 
     `score(s, batch, head, query, key)` returns new values for the scaled scores `s`, and
     `mask(batch, head, query, key)` returns true for the scores to keep. Both are written in the tile
     language. A row whose keys are all masked gives 0. With `lse=True`, the result is a pair: the output, and
     the f32 log-sum-exp of each row's scores.
     """
-    arrays = array(q, "q"), array(k, "k"), array(v, "v")
-    _check_arrays(*arrays)
-    (_, _, queries, dim), keys = arrays[0].shape, arrays[1].shape[2]
-    scale, dropout = number(dim**-0.5 if scale is None else scale, "scale"), number(dropout, "dropout")
-    if not math.isfinite(scale):
-        raise ArgumentError(f"`scale` is {scale}; give a finite number")
-    if not 0 <= dropout < 1 or (dropout and not isinstance(seed, int)):
-        raise ArgumentError(f"`dropout` is {dropout}; give a probability below 1, and an integer `seed`")
-    if not all(function is None or callable(function) for function in (score, mask)):
-        raise ArgumentError("`score` and `mask` must be functions of a score's indices, not arrays")
-
-    options = _interned_options(scale, bool(causal), _window(window), score, mask, dropout, bool(lse))
-    unmasked = not options.causal and window is None
-    tile = _choose_tile(options, queries, keys, dim, unmasked)
-    keywords = {"q": q, "k": k, "v": v, "seed": seed if dropout else None, "RULE": options, "DIM": dim}
+    keywords, pinned = checked_call(q, k, v, causal, scale, window, score, mask, bias, dropout, seed, lse)
+    (_, _, queries, dim), keys = array(q, "q").shape, array(k, "k").shape[2]
+    unmasked = not causal and window is None
+    tile = _choose_tile(keywords["RULE"], queries, keys, dim, unmasked, bias is not None)
     can_pair_blocks = not target().multiplies_by_warp and -(-queries // tile[0]) % 2 == 0
     if unmasked and can_pair_blocks and queries >= PAIRED_QUERIES:
         keywords["cluster"] = 2
-    pinned = {"seed": None, "RULE": options._replace(seed=seed)} if dropout else {}
     return KernelChoice(decode if queries <= FEW_QUERIES else prefill, keywords | {"TILE": tile}, pinned)

@@ -1,9 +1,11 @@
 """Which matmuls run on the tensor cores, and how many registers their accumulators take."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from math import prod
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import tile, warp
 from ...dialects.levels import allows_tf32, architecture_of
@@ -11,7 +13,7 @@ from ...hardware import mma_sync, tcgen05, wgmma
 from ...hardware.architectures import LANES, WARPGROUP, Architecture
 from ...hardware.mma_dtypes import is_fp8, multiplies
 from ...hardware.wgmma import REGISTER_BYTES
-from .flow import carried_position, elementwise_chain, is_tile, ops_of
+from .flow import carried_position, elementwise_chain, is_tile, ops_of, terminator, uses_within
 
 # The fewest registers that a role can keep. They are enough for one thread that issues TMA loads.
 LOADER_REGISTERS = 24
@@ -91,13 +93,43 @@ def _promoted_accumulator(op: tile.MatmulOp) -> SSAValue | None:
     return None if last is op or carried_position(last) is None else last.results[0]
 
 
+def _from_matmuls(ops: Sequence[Operation]) -> set[SSAValue]:
+    """The tiles that a block computes from the results of matmuls, and the variables that it sets to those.
+
+    Other tiles are loaded or computed from coordinates, which can happen just where they are needed.
+    """
+    found = set[SSAValue]()
+    for op in ops:
+        if tensor_core_matmuls(op) or not found.isdisjoint(uses_within(op)):
+            found.update(x for x in op.results if is_tile(x) and not isinstance(op, tile.BroadcastOp))
+        if isinstance(op, tile.MatmulOp) and op.accumulator:
+            found.add(op.accumulator)
+    if (block := ops[-1].parent) and isinstance(block.parent_op(), scf.ForOp):
+        found.update(old for old, new in zip(block.args[1:], terminator(block).operands) if new in found)
+    return found
+
+
+def live_registers(ops: Sequence[Operation], warps: int) -> int:
+    """The most registers that tiles take while any one matmul runs, if a block's ops run in this order.
+
+    The elementwise ops between matmuls do not raise the count, because they are fused and work in place.
+    """
+    counted, live, peak = _from_matmuls(ops), set[SSAValue](), 0
+    for op in reversed(ops):
+        if isinstance(op, tile.MatmulOp):
+            held = {*live, op.result, op.left} & counted
+            peak = max(peak, sum(registers_of(x, warps) for x in held))
+        live = (live - set(op.results)) | uses_within(op)
+    return peak
+
+
 def accumulator_registers(kernel: Operation, warps: int) -> int:
     """The most registers that the accumulators of any one block of ops take in each thread.
 
     A chain of matmuls counts once. The results of promoted fp8 matmuls also count once, because each is added
-    to its accumulator before the next matmul starts.
+    to its accumulator before the next matmul starts. Results that are never live together share registers.
     """
-    totals, promoted = Counter[object](), defaultdict[object, dict[SSAValue, int]](dict)
+    totals, promoted = Counter[Block | None](), defaultdict[Block | None, dict[SSAValue, int]](dict)
     for op in tensor_core_matmuls(kernel):
         if total := _promoted_accumulator(op):
             promoted[op.parent_block()][total] = registers_of(op.result, warps)
@@ -107,7 +139,10 @@ def accumulator_registers(kernel: Operation, warps: int) -> int:
         totals[block] += max(accumulators.values()) + sum(
             registers_of(total, warps) for total in accumulators
         )
-    return max(totals.values(), default=0)
+    return max(
+        (min(total, live_registers(list(block.ops), warps)) for block, total in totals.items() if block),
+        default=0,
+    )
 
 
 def computing_registers(target: Architecture, warps: int, loader: int = LOADER_REGISTERS) -> int:

@@ -1,0 +1,159 @@
+"""Attention's backward pass in the tile language. It recomputes the probabilities from the log-sum-exp.
+
+With `delta` for each row's dot product of the output and its gradient `dO`:
+
+    dV = P' dO        dS = P * (dO V' - delta)        dK = dS' Q * scale        dQ = dS K * scale
+
+A work tile holds some keys and values while the queries stream past. It computes the scores transposed, so
+that P' and dS' feed their matmuls from registers. Every work tile adds its part of dQ to an f32 array, in
+whatever order they run. In deterministic mode a second kernel computes dQ instead, at the cost of two more
+matmuls.
+"""
+
+import math
+from typing import Any
+
+from ..frontend import language as wl
+from ..frontend.language.derivatives import with_derivative
+from .attending import (
+    AttentionOptions,
+    Extras,
+    biased,
+    check_shapes,
+    empty_like,
+    extras_for,
+    is_visible,
+    survives_dropout,
+)
+
+LOG2_E = math.log2(math.e)
+ROWS = 32  # The rows of a work tile in the kernels that have no matmul.
+
+
+def _in_base_two(options: AttentionOptions, extras: Extras) -> bool:
+    """Whether the scale and log2(e) can be one factor. A bias or a `score` could then overflow."""
+    return options.score is None and extras.bias is None
+
+
+def _statistics(arrays: tuple[Any, ...], sums: Any, width: int, unit: float) -> tuple[Any, Any]:
+    """Return the log-sum-exp times `unit`, and `delta`, in rows that suit TMA. Also clear `sums`."""
+    grad, out, lse, grad_lse = arrays
+    shape = (*out.shape[:2], wl.cdiv(out.shape[2], ROWS) * ROWS)
+    shifts, deltas = wl.empty(shape, wl.f32), wl.empty(shape, wl.f32)
+    for b, h, i in wl.grid(shape, step=(1, 1, ROWS)):
+        o, do = (x[b, h].load((i, 0), (ROWS, width)).astype(wl.f32) for x in (out, grad))
+        rows = (b, h, i + wl.arange(ROWS)), i + wl.arange(ROWS) < out.shape[2]
+        delta, log_sum = (o * do).sum(axis=1), lse.gather(*rows, fill=-math.inf)
+        deltas[b, h].store(i, delta if grad_lse is None else delta - grad_lse.gather(*rows, fill=0))
+        # A row with no visible key then has probabilities of 0.
+        shifts[b, h].store(i, wl.where(log_sum == -math.inf, math.inf, log_sum * unit))
+        if sums is not None:
+            sums[b, h].store((i, 0), wl.zeros((ROWS, width)))
+    return shifts, deltas
+
+
+def _score_gradients(
+    products: Any, dp: Any, row: Any, indices: Any, lengths: Any, extras: Extras, options: AttentionOptions
+) -> tuple[Any, Any]:
+    """Return a tile's probabilities after dropout, and the gradient of its scaled scores."""
+    (shift, delta), slope = row, None
+    visible = is_visible(options, indices, *lengths)
+    if options.mask is not None:
+        visible &= options.mask(*indices)
+    if _in_base_two(options, extras):
+        p = wl.exp2(products * (options.scale * LOG2_E) - shift)
+    else:
+        s = biased(products * options.scale, extras.bias, indices)
+        if options.score is not None:
+            s, slope = with_derivative(options.score(s, *indices), s)
+            visible &= indices[2] < lengths[0]  # The function may give anything for a padding row.
+        p = wl.exp(s - shift)
+    p = weights = wl.where(visible, p, 0)
+    if options.dropout:
+        factor = wl.where(survives_dropout(options, extras.seed, indices), 1 / (1 - options.dropout), 0)
+        weights, dp = p * factor, dp * factor
+    if slope is not None:
+        p = wl.where(p == 0, 0, p * slope)
+    return weights, p * (dp - delta)
+
+
+def _add_heads(parts: Any, total: Any, scale: float) -> None:
+    """Store the scaled sum of each group of heads of the f32 array `parts`."""
+    group, width = parts.shape[1] // max(total.shape[1], 1), parts.shape[3]
+    for b, h, i in wl.grid(total.shape[:3], step=(1, 1, ROWS)):
+        rows = wl.zeros((ROWS, width))
+        for head in range(h * group, (h + 1) * group):
+            rows += parts[b, head].load((i, 0), (ROWS, width))
+        total[b, h].store((i, 0), rows * scale)
+
+
+@wl.kernel
+def backward(
+    grad: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    bias: Any,
+    seed: Any,
+    grad_lse: Any,
+    RULE: wl.Const,
+    DIM: wl.Const,
+    TILE: wl.Const,
+    QUERY_TILE: wl.Const,
+    SPLIT_HEADS: wl.Const,
+) -> Any:
+    """Return dQ, dK and dV. Each tile is (queries, keys, padded head dimension).
+
+    With a `QUERY_TILE`, dQ has a kernel of its own. With `SPLIT_HEADS`, the heads that share keys get work
+    tiles of their own, and their gradients are added afterwards.
+    """
+    check_shapes(q, k, v, DIM)
+    for axis in wl.static_range(4):
+        assert grad.shape[axis] == q.shape[axis] == out.shape[axis], "grad and out must have q's shape"
+    (height, step, width), extras, lengths = TILE, extras_for(q, k, bias, seed), (q.shape[2], k.shape[2])
+    dq, dk, dv = (empty_like(x, DIM, order) for x, order in zip((q, k, v), RULE.interleaved))
+    sums = None if QUERY_TILE else wl.empty((*q.shape[:3], width), wl.f32)
+    unit = LOG2_E if _in_base_two(RULE, extras) else 1.0
+    statistics = _statistics((grad, out, lse, grad_lse), sums, width, unit)
+
+    group = q.shape[1] // max(k.shape[1], 1)
+    heads, parts = group, (dk, dv)
+    if SPLIT_HEADS:
+        heads, parts = 1, [wl.empty((*q.shape[:2], k.shape[2], width), wl.f32) for _ in parts]
+    for b, h, j in wl.grid(parts[0].shape[:3], step=(1, 1, step)):
+        keys, values = (x[b, h * heads // group].load((j, 0), (step, width)) for x in (k, v))
+        dkeys, dvalues = wl.zeros((step, width)), wl.zeros((step, width))
+        for head in range(h * heads, (h + 1) * heads):
+            for i in range(0, q.shape[2], height):
+                queries, do = (x[b, head].load((i, 0), (height, width)) for x in (q, grad))
+                row = [x[b, head].load(i, height)[None, :] for x in statistics]
+                indices = b, head, i + wl.arange(height)[None, :], j + wl.arange(step)[:, None]
+                p, ds = _score_gradients(keys @ queries.T, values @ do.T, row, indices, lengths, extras, RULE)
+                dvalues += p.astype(q.dtype) @ do
+                ds = ds.astype(q.dtype)
+                dkeys += ds @ queries
+                if sums is not None:
+                    sums[b, head].store((i, 0), ds.T @ keys, combine="add")
+        parts[0][b, h].store((j, 0), dkeys * RULE.scale)
+        parts[1][b, h].store((j, 0), dvalues)
+    if SPLIT_HEADS:
+        _add_heads(parts[0], dk, 1.0)
+        _add_heads(parts[1], dv, 1.0)
+
+    if sums is not None:
+        _add_heads(sums, dq, RULE.scale)
+        return dq, dk, dv
+    height, step, _ = QUERY_TILE
+    for b, h, i in wl.grid(q.shape[:3], step=(1, 1, height)):
+        queries, do = (x[b, h].load((i, 0), (height, width)) for x in (q, grad))
+        row = [x[b, h].load(i, height)[:, None] for x in statistics]
+        dqueries = wl.zeros((height, width))
+        for j in range(0, k.shape[2], step):
+            keys, values = (x[b, h // group].load((j, 0), (step, width)) for x in (k, v))
+            indices = b, h, i + wl.arange(height)[:, None], j + wl.arange(step)[None, :]
+            _, ds = _score_gradients(queries @ keys.T, do @ values.T, row, indices, lengths, extras, RULE)
+            dqueries += ds.astype(q.dtype) @ keys
+        dq[b, h].store((i, 0), dqueries * RULE.scale)
+    return dq, dk, dv
