@@ -3,8 +3,11 @@
 import logging
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._inductor import config as inductor_config
@@ -24,14 +27,26 @@ from .regions import FxRegion, Partition, computations
 from .report import leave, reason_for
 from .streams import lost_synchronisation, on_stream, stream_of, uncompiled, with_events_kept
 from .symbols import tensors_of
+from .training import divide, training_composites, training_decompositions
 from .translate import Translation
 
 
 def _boxed(module: GraphModule) -> Callable[..., Any]:
-    """In AOTAutograd's calling convention: the arguments come as one list."""
+    """In AOTAutograd's calling convention: the arguments come as one list.
+
+    The graph empties that list, so each saved tensor is freed after its last use.
+    """
+    graph = module.graph
+    with graph.inserting_before(next(iter(graph.nodes))):
+        inputs, arguments = graph.find_nodes(op="placeholder"), graph.placeholder("arguments")
+        for node in reversed(inputs):
+            node.replace_all_uses_with(graph.call_method("pop", (arguments,)))
+    for node in inputs:
+        graph.erase_node(node)
+    module.recompile()
 
     def call(arguments: list[Any]) -> Any:
-        return module.forward(*arguments)
+        return module.forward(arguments)
 
     call._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
     return call
@@ -60,25 +75,28 @@ def backend(
     if mode is not None and mode.startswith("max-autotune"):
         chosen.setdefault("autotune", True)
 
-    def forward(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return _boxed(_Rewriter(graph, chosen, level, compare).rewritten())
+    eager_random, exact = inductor_config.fallback_random or compare is not False, bool(chosen.get("exact"))
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
-    def backward(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        leave("the backward graph", "warploom compiles only inference")
-        return _boxed(graph)
+    def compiled(graph: GraphModule, _: Sequence[Any], is_backward: bool = False) -> Callable[..., Any]:
+        prepare(graph.graph)
+        regions = Partition(graph.graph, eager_random, is_backward)
+        return _boxed(_Rewriter(graph, regions, chosen, level, compare).rewritten())
 
     if (node := lost_synchronisation(module.graph)) is not None:
         leave("the whole graph", f"this release of PyTorch cannot keep `{node.name}` in a compiled graph")
         return uncompiled(module)
     lower = aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=backward,
-        decompositions=decompositions(),
+        fw_compiler=compiled,
+        bw_compiler=partial(compiled, is_backward=True),
+        partition_fn=partial(divide, exact=exact),
+        decompositions=training_decompositions(eager_random) if trains else decompositions(),
         # A `copy_` in the graph does not say which stream wrote the input.
         keep_inference_input_mutations=all(stream_of(node) is None for node in module.graph.nodes),
     )
     try:
-        return lower(module, inputs)
+        with training_composites(exact, eager_random) if trains else nullcontext():
+            return lower(module, inputs)
     except RestartAnalysis:
         raise
     except Exception as error:
@@ -90,11 +108,14 @@ class _Rewriter:
     """Builds the same computation, with each region replaced by a call of its program."""
 
     def __init__(
-        self, module: GraphModule, options: dict[str, Any], level: str | None, compare: float
+        self,
+        module: GraphModule,
+        partition: Partition,
+        options: dict[str, Any],
+        level: str | None,
+        compare: float,
     ) -> None:
-        prepare(module.graph)
-        self.module, self.options, self.compare = module, options, compare
-        self.partition = Partition(module.graph, inductor_config.fallback_random or compare is not False)
+        self.module, self.partition, self.options, self.compare = module, partition, options, compare
         self.level = level if self.partition.device.type == "cpu" else None
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
@@ -131,12 +152,14 @@ class _Rewriter:
         translation = Translation(part.inputs, self.partition.extents, part.written.keys())
         for node in part.nodes:
             translation.add(node)
+            if node in part.outputs:
+                translation.keep(node)
         program = compile(translation.finish(part.outputs), **self.options)
         return caller(recorded(program, self.level), part, translation.numbers, self.partition.device)
 
     def _compile(self, members: list[Node]) -> None:
         """A region that fails is halved until the op at fault stands alone, and only that is left."""
-        partition, part = self.partition, self.partition.region(members)
+        part = self.partition.region(members)
         if not part.outputs and not part.written:
             return
         try:
@@ -154,7 +177,7 @@ class _Rewriter:
             self._compile([node for node in members if node in first])
             self._compile([node for node in members if node not in first])
             return
-        values = [partition.symbols[symbol] for symbol in part.symbols]
+        values = [self.partition.symbols[symbol] for symbol in part.symbols]
         self._copy([*values, *part.inputs])
         arguments = tuple(self.copies[x] for x in values), *(self.copies[x] for x in part.inputs)
         call = self.graph.call_function(self._placed(function, members[0]), arguments)

@@ -9,6 +9,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from .gradients import DEFINITIONS
 from .report import reason_for
 from .symbols import inverse, memory_order
 from .table import RULES
@@ -20,7 +21,7 @@ _DECOMPOSED = """
     _native_batch_norm_legit_functional _batch_norm_with_update_functional _batch_norm_no_update
     native_batch_norm upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d dist
     upsample_nearest2d permute_copy view_copy narrow_copy as_strided_copy unbind_copy bucketize
-    tril_indices triu_indices
+    tril_indices triu_indices batch_norm_backward
 """
 _ON_LISTS = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div erf erfc exp expm1 floor
@@ -38,7 +39,7 @@ _FOR_EACH: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def _laid_out(found: Any, wanted: Any) -> Any:
+def laid_out(found: Any, wanted: Any) -> Any:
     """A decomposition's result, with its axes in the order in memory that the op itself gives them."""
     if not isinstance(found, torch.Tensor) or not isinstance(wanted, torch.Tensor):
         return found
@@ -57,7 +58,7 @@ def _decompose(op: Any, definition: Callable[..., Any], *arguments: Any, **keywo
         with disable_proxy_modes_tracing():
             wanted = tree_leaves(op(*arguments, **keywords))
         found, structure = tree_flatten(results)
-        return structure.unflatten(map(_laid_out, found, wanted))
+        return structure.unflatten(map(laid_out, found, wanted))
     except Exception as error:
         reason_for(error)
         return NotImplemented
@@ -77,6 +78,10 @@ def _for_each(name: str, *arguments: Any, **keywords: Any) -> Any:
     return [function(*row, **keywords) for row in zip(*columns)]
 
 
+def guarded(definitions: dict[Any, Callable[..., Any]]) -> dict[Any, partial[Any]]:
+    return {op: partial(_decompose, op, rule) for op, rule in definitions.items()}
+
+
 @cache
 def decompositions() -> dict[Any, partial[Any]]:
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()])
@@ -85,4 +90,4 @@ def decompositions() -> dict[Any, partial[Any]]:
         packet = getattr(torch.ops.aten, f"_foreach_{name}")
         overloads = (getattr(packet, overload) for overload in packet.overloads())
         definitions |= {op: partial(_for_each, name) for op in overloads if not op._schema.is_mutable}
-    return {op: partial(_decompose, op, rule) for op, rule in definitions.items() if op not in RULES}
+    return guarded({op: rule for op, rule in definitions.items() if op not in RULES} | DEFINITIONS)

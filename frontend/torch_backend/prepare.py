@@ -29,6 +29,14 @@ def _specialise(node: Node, known: Set[Any]) -> None:
             node.update_arg(position, map_arg(given, fixed))
 
 
+def _fix_taps(node: Node) -> None:
+    """The gradients of a convolution are written differently for each size of window."""
+    is_backward = node.target is aten.convolution_backward.default
+    if is_backward or (node.target is aten.convolution.default and node.args[6]):
+        weight: Any = node.args[2 if is_backward else 1]
+        list(map(int, example(weight).shape[2:]))
+
+
 def prepare(graph: Graph) -> None:
     """Fix windows' geometry, and remove what would have a tensor stored only to be asked for its size."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
@@ -37,6 +45,7 @@ def prepare(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target in RULES:
             _specialise(node, known.keys())
+            _fix_taps(node)
     known = symbol_nodes(graph)
     for node in graph.nodes:
         if node.target in _QUERIES and example(node) is not None and symbols_of([node]) <= known.keys():

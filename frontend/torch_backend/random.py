@@ -24,7 +24,7 @@ from ..model import SEED_LIMIT, SEED_WORDS
 from .shaping import INT64, positions
 from .table import FLOAT32, ResultMetadata, Unsupported, translates, widened, working_dtype, xp
 
-_ROUNDS, _MULTIPLIER, _KEY_STEP = 10, 0xD256D193 - 2**32, 0x9E3779B9 - 2**32  # As signed words.
+ROUNDS, MULTIPLIER, KEY_STEP = 10, 0xD256D193 - 2**32, 0x9E3779B9 - 2**32  # As signed words.
 _WORD, _WORD_BITS = np.dtype(np.int32), 32
 
 
@@ -50,11 +50,11 @@ def _words(result: ResultMetadata) -> list[SymbolicTensor]:
     def body(builder: Builder, counter: SSAValue, key: SSAValue, *old: SSAValue) -> list[SSAValue]:
         upper = op("arith.shrui")(builder, counter, builder.constant(_WORD_BITS, i64))
         left, right, key = (cast(builder, x, i32) for x in (counter, upper, key))
-        xor, multiplier = op("arith.xori"), builder.constant(_MULTIPLIER, i32)
-        for _ in range(_ROUNDS):
+        xor, multiplier = op("arith.xori"), builder.constant(MULTIPLIER, i32)
+        for _ in range(ROUNDS):
             low, high = builder.insert(arith.MulUIExtendedOp(left, multiplier)).results
             left, right = xor(builder, xor(builder, high, key), right), low
-            key = op("arith.addi")(builder, key, builder.constant(_KEY_STEP, i32))
+            key = op("arith.addi")(builder, key, builder.constant(KEY_STEP, i32))
         return [left, right]
 
     inputs = [(counters.value, range(counters.ndim)), ((seed[0] + number).value, [])]
@@ -170,13 +170,13 @@ _draws("randint_like.low_dtype")(lambda result, _, low, high: _integers(result, 
 
 
 @_draws("bernoulli.p", "bernoulli.Tensor")
-def _bernoulli(result: ResultMetadata, _: Any, p: Any = 0.5) -> SymbolicTensor:
+def bernoulli(result: ResultMetadata, _: Any, p: Any = 0.5) -> SymbolicTensor:
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise Unsupported("its probability is not between 0 and 1")
     return _unit(result, FLOAT32) < as_tensor(result.graph, p, FLOAT32).astype(FLOAT32)
 
 
-_draws("bernoulli")(lambda result, p: _bernoulli(result, None, p))
+_draws("bernoulli")(lambda result, p: bernoulli(result, None, p))
 
 
 @_draws("native_dropout")
@@ -188,5 +188,5 @@ def _dropout(
         return x, xp.ones_like(x, dtype=bool)
     if not isinstance(p, int | float):
         raise Unsupported("its probability is known only at run time")
-    kept = _bernoulli(result, None, 1 - p)
+    kept = bernoulli(result, None, 1 - p)
     return widened(x) * kept.astype(_float_dtype(result)) * (1 / (1 - p) if p < 1 else 0.0), kept

@@ -71,6 +71,8 @@ def _is_barrier(node: Node) -> bool:
     """Whether it may have effects besides its results. Only PyTorch's own operators are known not to."""
     if is_mutation(node):  # It is ordered after the readers of what it overwrites.
         return False
+    if node.target in RULES and node.target is not aten.copy_.default:
+        return False
     if isinstance(op := node.target, OpOverload):
         return op.namespace not in ("aten", "prims") or op._schema.is_mutable or not op._schema.returns
     return isinstance(op, HigherOrderOperator)
@@ -104,7 +106,8 @@ def _returned(graph: Graph) -> set[Node]:
 class Partition:
     """Which nodes of a graph warploom runs, and when."""
 
-    def __init__(self, graph: Graph, eager_random: bool = False) -> None:
+    def __init__(self, graph: Graph, eager_random: bool = False, is_backward: bool = False) -> None:
+        self.is_backward = is_backward
         self.graph, self.order = graph, {node: k for k, node in enumerate(graph.nodes)}
         tensors = [tensor for node in graph.nodes for tensor in tensors_of(node)]
         self.device = next((x.device for x in tensors if x.device.type == "cuda"), torch.device("cpu"))
@@ -192,7 +195,8 @@ class Partition:
 
         A node runs as early as it can: regions have the odd stages, and PyTorch the even ones. Nothing
         crosses a barrier or a change of stream, random ops and assertions keep their order, and an input is
-        written after its readers.
+        written after its readers. In a backward graph nothing crosses any op that PyTorch runs: what it
+        computes again would otherwise run at the start, and be stored until it is needed.
         """
         when: dict[Node, int] = {}
         groups: dict[int, list[Node]] = defaultdict(list)
@@ -212,7 +216,8 @@ class Partition:
             if is_formula and not _sources(node) and not isinstance(node.target, OpOverload):
                 continue  # It is worked out if and when PyTorch needs it.
             computes = node.op == "call_function" and node.target is not operator.getitem and tensors_of(node)
-            if (_is_barrier(node) and not _is_bookkeeping(node)) or (computes and stream_of(node) != stream):
+            is_barrier = _is_barrier(node) or (self.is_backward and node in self.reasons)
+            if (is_barrier and not _is_bookkeeping(node)) or (computes and stream_of(node) != stream):
                 floor, stream = latest + latest % 2, stream_of(node) if computes else stream
             stage = when[node] if node.target is operator.getitem else max(when[node], floor)
             if node in self.ours:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.node import map_arg
 from xdsl.dialects import cf, tensor
 from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, i64
 from xdsl.dialects.utils import split_dynamic_index_list
@@ -52,10 +53,24 @@ def _as_strided(
 ) -> SymbolicTensor:
     """Only as a reshape of all the memory, which is how a global pooling's result becomes channels-last."""
     source = example(result.node.all_input_nodes[0])
-    if offset is not None or not fills_storage(source) or not fills_storage(result.traced):
+    if offset not in (None, 0) or not fills_storage(source) or not fills_storage(result.traced):
         raise Unsupported("it is no reshape")
     order = memory_order(result.traced)
     stored = x.transpose(memory_order(source)).reshape([result.shape[axis] for axis in order])
+    return stored.transpose(inverse(order))
+
+
+@translates("as_strided_scatter")
+def _as_strided_scatter(
+    result: ResultMetadata, x: SymbolicTensor, part: SymbolicTensor, *layout: Any
+) -> SymbolicTensor:
+    """Only where it replaces all the memory, as in the gradient of the reshape above."""
+    base, *_ = traced = map_arg(result.node.args, example)
+    place = base.as_strided(*traced[2:])  # pyright: ignore
+    if not fills_storage(result.traced) or not fills_storage(place):
+        raise Unsupported("it is no reshape")
+    order = memory_order(result.traced)
+    stored = part.transpose(memory_order(place)).reshape([result.shape[axis] for axis in order])
     return stored.transpose(inverse(order))
 
 

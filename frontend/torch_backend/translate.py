@@ -37,8 +37,8 @@ from ..graph_builder.graph import GraphBuilder, Output, Size, element
 from ..graph_builder.scalars import cast, compare
 from ..graph_builder.tensor import SymbolicTensor, extent
 from ..model import SEED_WORDS
-from . import arithmetic, grouped, layers, pooling, random, reductions, scatters, shaping, sorting  # noqa: F401 (they fill the table)
-from .symbols import example, expression, inverse, is_tensor, memory_order
+from . import arithmetic, gradients, grouped, layers, pooling, random, reductions, scatters, shaping, sorting  # noqa: F401 (they fill the table)
+from .symbols import example, expression, inverse, is_tensor, memory_order, tensors_of
 from .table import RULES, TORCH_DTYPES, ResultMetadata, Unsupported, converted
 
 _SIZE_FUNCTIONS = {
@@ -114,6 +114,7 @@ class Translation:
         self.seed: SymbolicTensor | None = None
         self.draws = count()
         self.arrays: dict[Node, SSAValue] = {}
+        self.results: dict[Node, SSAValue] = {}
         parameters = [self._parameter(node, node in written) for node in inputs]
         if not inputs:  # With no array at all, a program could not tell which device to run on.
             self._extent(sympy.Integer(0))
@@ -240,6 +241,14 @@ class Translation:
         if node.target is torch.ops.aten.copy_.default:
             self.write(node.all_input_nodes[0], node)
 
+    def keep(self, node: Node) -> None:
+        """Have a result's later readers read it as it is stored, so that it needs no second array."""
+        self.results[node] = stored = self._stored(node, example(node))
+        x, order = self.values[node], memory_order(example(node))
+        if example(node).dtype != torch.uint8:
+            sizes = [x.sizes[axis] for axis in order]
+            self.values[node] = SymbolicTensor(self.graph, stored, sizes, x.dtype).transpose(inverse(order))
+
     def write(self, target: Node, new: Node) -> None:
         """Have an input that is `written` hold a node's value once the function ends."""
         self.graph.overwrite(self.arrays[target], self._stored(new, example(target)))
@@ -250,12 +259,13 @@ class Translation:
         return (_with_signedness(x.astype(_INT8), _UINT8) if layout.dtype == torch.uint8 else x).value
 
     def _result(self, node: Node) -> ResultMetadata:
-        first = example(node) if is_tensor(node) else example(node)[0]
+        first = tensors_of(node)[0]
         sizes = [self.size(expression(size)) for size in first.shape]
         return ResultMetadata(self.graph, self._dtype(first), sizes, name_of(node), node, self._seed)
 
     def finish(self, outputs: Sequence[Node]) -> ModuleOp:
-        return self.graph.finish("forward", [self._stored(node, example(node)) for node in outputs])
+        results = [self.results.get(node) or self._stored(node, example(node)) for node in outputs]
+        return self.graph.finish("forward", results)
 
 
 def _with_signedness(x: SymbolicTensor, dtype: np.dtype) -> SymbolicTensor:

@@ -3,6 +3,7 @@
 The walk runs from the last tensor to the first, so it knows every reader of the one that it decides. A view
 joins its readers. So does an elementwise tensor, unless storing it takes less time than computing it again.
 A reduction joins its one reader if that kernel can hold it; the scheduler parts them if that is quicker.
+A matmul with a short K may join several, as attention's scores do in the backward pass.
 Otherwise something must be stored: not the reduction itself, but its materialisation point, the end of the
 elementwise work that follows it. The walk goes back to there, and the new kernel takes the reduction in.
 
@@ -24,7 +25,7 @@ from ..algebra.nodes import ONE, TRUE, ZERO, Axis, Read, Reduce, Scan, Tensor, i
 from ..algebra.rewrite import find, has_loop, inline, reads_of, walk
 from ..plan import MAX_STORES, Block, Kernel, Store
 from .axes import share_rows, split_axes
-from .rules import holds, size_of, slots_of
+from .rules import MAX_COLUMNS, holds, matmul_nest_of, size_of, slots_of
 
 _MAX_NODES = 400  # In one kernel, beyond which registers run out and compiling slows down.
 _MAX_DEPTH = 100  # Of a kernel's formulas: each tensor that joins has everything above it rebuilt.
@@ -49,10 +50,12 @@ def _is_full(kernel: Kernel, more: int = 0) -> bool:
     return max(value.depth for value in kernel.values) > _MAX_DEPTH or size_of(kernel) + more > _MAX_NODES
 
 
-def _covers(kernel: Kernel, access: Read) -> bool:
-    """Whether the kernel's points and the tensor's elements correspond one to one."""
+def _covers(kernel: Kernel, access: Read, rows: bool = False) -> bool:
+    """Whether the tensor's elements correspond one to one to the kernel's points, or else to its `rows`."""
     form = linear(flatten(access.indices, access.tensor.shape))
-    if access.guard is not TRUE or not form or form[1] is not ZERO or set(form[0]) != set(kernel.axes):
+    if access.guard is not TRUE or not form or form[1] is not ZERO:
+        return False
+    if not (set(form[0]) <= set(kernel.axes) if rows else set(form[0]) == set(kernel.axes)):
         return False
     steps, reached = dict(form[0]), ONE
     while axis := next((axis for axis, step in steps.items() if step is reached), None):
@@ -103,6 +106,24 @@ def _joined(kernel: Kernel, tensor: Tensor) -> Kernel | None:
     if not holds(share_rows(joined := inlined(kernel, tensor))):
         return None
     return replace(joined, op=tensor.op) if matmuls_in([tensor.body]) else joined
+
+
+def _is_cheap_matmul(tensor: Tensor) -> bool:
+    """Whether its K is so short that computing an element takes less time than storing and loading it."""
+    matmuls = matmuls_in([tensor.body]) if tensor.body else []
+    return len(matmuls) == 1 and points(matmuls[0].node.bound) <= MAX_COLUMNS
+
+
+def _are_narrow_matmuls(tensor: Tensor, readers: Kernels) -> bool:
+    """Whether each reads the tensor just once, as the operand of a matmul whose columns fit in a tile."""
+
+    def is_narrow(kernel: Kernel) -> bool:
+        nest, reads = matmul_nest_of(kernel), reads_of(tensor, kernel.values)
+        if not nest or len(reads) > 1 or reads[0].axes <= set(kernel.axes):
+            return False
+        return points(x for x in kernel.axes if x not in reads[0].axes) <= MAX_COLUMNS
+
+    return all(map(is_narrow, readers.values()))
 
 
 class Overwrites:
@@ -160,6 +181,10 @@ class _Walk:
     def _is_quicker_stored(self, tensor: Tensor, readers: Kernels) -> bool:
         """Than computed again for each read. Its first reader can often store it, which saves a launch."""
         rates, size, (slots, sources) = rates_of(self.target), estimate(tensor.size), self._recipe(tensor)
+        if any(x.size is tensor.size and _is_cheap_matmul(x) for x in sources) and _are_narrow_matmuls(
+            tensor, readers
+        ):
+            return False  # The sources need not reach memory either.
 
         def bytes_of(some: set[Tensor]) -> int:
             return sum(min(estimate(x.size), size) * x.dtype.bytes for x in some)
@@ -186,9 +211,13 @@ class _Walk:
         if self.overwrites.spoil(tensor, self.positions[tensor], max(readers, default=0)):
             return None
         if has_loop(tensor.body) and readers:
-            (position, kernel), *others = readers.items()
-            joined = None if others else _joined(kernel, tensor)
-            return {position: joined} if joined and joined.reads_only_what_it_replaces() else None
+            if len(readers) > 1 and not (_is_cheap_matmul(tensor) and _are_narrow_matmuls(tensor, readers)):
+                return None
+            joined = {at: x for at, kernel in readers.items() if (x := _joined(kernel, tensor))}
+            fits = len(joined) == len(readers) and all(
+                x.reads_only_what_it_replaces() for x in joined.values()
+            )
+            return joined if fits else None
         if not is_view(tensor) and readers:
             copies = (len(reads) - 1) * sum(1 for _ in walk([tensor.body])) // len(readers)
             if any(_is_full(kernel, copies) for kernel in readers.values()):
@@ -201,9 +230,13 @@ class _Walk:
         return changed if all(x.reads_only_what_it_replaces() for x in changed.values()) else None
 
     def _attached(self, tensor: Tensor, readers: Kernels) -> Kernels | None:
-        """The first reader, computing the tensor and storing it too, for the others."""
+        """The first reader, computing the tensor and storing it too, for the others.
+
+        A result that is a statistic of rows, as a norm's mean is in training, is stored once for each row.
+        """
         kernel = readers[position := min(readers)]
-        place = next((x for x in reads_of(tensor, kernel.values) if _covers(kernel, x)), None)
+        rows = tensor in self.kept and all(x.body and has_loop(x.body) for x in self._recipe(tensor)[1])
+        place = next((x for x in reads_of(tensor, kernel.values) if _covers(kernel, x, rows)), None)
         if place is None or len(kernel.stores) >= MAX_STORES:
             return None
         return self._absorbed(

@@ -1,0 +1,62 @@
+"""`scaled_dot_product_attention` in a graph that is differentiated.
+
+PyTorch would choose one of its own kernels, differently on each device, before autograd sees the op. It is
+written out instead, and `scores` compiles that without storing the scores.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from ...passes.graph.fusion.rules import MAX_COLUMNS
+from .decompositions import laid_out
+
+
+def _written_out(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float
+) -> Tensor:
+    scores = q @ k.mT * scale
+    if causal:
+        query, key = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
+        scores = torch.where(key <= query[:, None], scores, -torch.inf)
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else torch.where(mask, scores, -torch.inf)
+    weights = scores.softmax(-1) if mask is None else torch._safe_softmax(scores, -1)
+    return (torch.native_dropout(weights, dropout, True)[0] if dropout else weights).to(v.dtype) @ v
+
+
+def attention(
+    exact: bool,
+    eager_random: bool,
+    composite: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    arguments = q, k, v, attn_mask, dropout_p, is_causal
+    own = partial(composite, *arguments, scale=scale, enable_gqa=enable_gqa)
+    learns_mask = attn_mask is not None and attn_mask.requires_grad
+    is_trained = torch.is_grad_enabled() and (learns_mask or any(x.requires_grad for x in (q, k, v)))
+    if not is_trained or not all(x.numel() and x.shape[-1] <= MAX_COLUMNS for x in (q, k, v)):
+        return own()
+    if dropout_p and (eager_random or dropout_p == 1):
+        return own()
+    with disable_proxy_modes_tracing():  # This also checks the arguments.
+        wanted = own()
+    scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
+    if exact:
+        return own()
+    if enable_gqa:
+        k, v = (
+            x.unsqueeze(-3).expand(*x.shape[:-2], q.shape[-3] // x.shape[-3], -1, -1).flatten(-4, -3)
+            for x in (k, v)
+        )
+    return laid_out(_written_out(q, k, v, *arguments[3:], scale), wanted)

@@ -1,0 +1,50 @@
+"""Edits of a traced graph that keep each node's fake tensor and source line."""
+
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .symbols import example
+
+CONVERSIONS = torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default
+_INHERITED = (
+    "stack_trace",
+    "nn_module_stack",
+    "source_fn_stack",
+    "original_aten",
+    "partitioner_tag",
+    "custom",
+)
+
+
+def recompute(node: Node) -> Node:
+    """Forbid the partitioner to save the node's value."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    node.meta.setdefault("ac_graph_id", 0)
+    return node
+
+
+def retrace(node: Node) -> None:
+    """Work the node's fake value out from its arguments'."""
+    op: Any = node.target
+    with example(node.all_input_nodes[0]).fake_mode, enable_python_dispatcher():
+        node.meta["val"] = op(*map_arg(node.args, example), **map_arg(node.kwargs, example))  # pyright: ignore
+    node.meta.pop("tensor_meta", None)
+
+
+def insert_before(user: Node, op: Any, *arguments: Any, **keywords: Any) -> Node:
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(op, arguments, keywords)
+    node.meta = {key: user.meta[key] for key in _INHERITED if key in user.meta}
+    retrace(node)
+    return node
+
+
+def convert_before(user: Node, source: Node, dtype: torch.dtype) -> Node:
+    if example(source).dtype == dtype:
+        return source
+    return insert_before(user, torch.ops.aten._to_copy.default, source, dtype=dtype)
