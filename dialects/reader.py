@@ -1,10 +1,19 @@
 """Reads a program at any level, from a file, from text or from a module, and returns verified IR."""
 
 import os
+from collections.abc import Mapping
 from io import StringIO
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, DenseResourceAttr, ModuleOp, UnknownLoc
+from xdsl.dialects.builtin import (
+    Builtin,
+    DenseResourceAttr,
+    FileLineColLoc,
+    IntAttr,
+    ModuleOp,
+    StringAttr,
+    UnknownLoc,
+)
 from xdsl.ir import Operation
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
@@ -14,7 +23,7 @@ from . import source as sources
 from .location import refuse
 from .registry import context
 from .schedule import upgrade_spellings
-from .upstream import linalg
+from .upstream import foreign, linalg, through_iree
 from .upstream.normalise import normalise
 from .upstream.parser import UpstreamParser
 from .verify import verify
@@ -57,9 +66,54 @@ def parse(
     """Parse `text`, which starts at line `first_line` of the file `name`, and verify it if `checked`."""
     text = sources.tidy(text)
     sources.check_limits(text, name, first_line)
+    dialects = dialects or context()
+    if not dialects.allow_unregistered and (dialect := foreign.dialect_for_iree(text)):
+        module, resources = _lowered(text, dialect, name, first_line, dialects)
+        return _finished(module, resources, checked)
+    if not dialects.allow_unregistered and (refusal := foreign.first_refusal(text)):
+        raise _syntax_error(text, name, first_line, *refusal)
+    module, parser = _parsed(text, name, first_line, dialects, implicit_module)
+    _finished(module, parser.resources, checked)
+    for op in module.walk():  # This follows verification, so that its errors point into the text.
+        op.location = parser.written_location(op)
+    return module
+
+
+def _finished(module: ModuleOp, resources: Mapping[str, bytes], checked: bool) -> ModuleOp:
+    normalise(module, resources)
+    upgrade_spellings(module)
+    if checked:
+        verify(module)
+    return module
+
+
+def _lowered(
+    text: str, dialect: str, name: str, first_line: int, dialects: Context
+) -> tuple[ModuleOp, Mapping[str, bytes]]:
+    """Parse what IREE makes of a text. The user never sees that, so no location may point into it."""
+    lowered, unseen = (
+        through_iree.lower(text, dialect, name, first_line, dialects),
+        f"{name} (lowered by IREE)",
+    )
+    module, parser = _parsed(lowered, unseen, 1, dialects, implicit_module=True)
+    file = StringAttr(name)
+    last = FileLineColLoc(file, IntAttr(first_line), IntAttr(1))
+    for op in module.walk():
+        place = parser.written_location(op)
+        if isinstance(place, FileLineColLoc) and place.filename.data == through_iree.UNNAMED:
+            last = FileLineColLoc(file, IntAttr(place.line.data + first_line - 1), place.column)
+        elif isinstance(place, FileLineColLoc) and place.filename.data != unseen:
+            last = place
+        op.location = last
+    return module, parser.resources
+
+
+def _parsed(
+    text: str, name: str, first_line: int, dialects: Context, implicit_module: bool
+) -> tuple[ModuleOp, UpstreamParser]:
     parser = None
     try:
-        parser = UpstreamParser(dialects or context(), text, name, first_line)
+        parser = UpstreamParser(dialects, text, name, first_line)
         if parser._current_token.span.start >= len(text):
             raise CompileError(f"{name}:{first_line}: there is no program here, only white space or comments")
         module = parser.parse_module(implicit_module)
@@ -73,13 +127,7 @@ def parse(
         raise _syntax_error(text, name, first_line, position, _describe(error)) from error
     if isinstance(module.location, UnknownLoc):
         module.location = parser.place(0)
-    normalise(module, parser.resources)
-    upgrade_spellings(module)
-    if checked:
-        verify(module)
-    for op in module.walk():  # This follows verification, so that its errors point into the text.
-        op.location = parser.written_location(op)
-    return module
+    return module, parser
 
 
 def _describe(error: Exception) -> str:

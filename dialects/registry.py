@@ -7,7 +7,7 @@ from importlib import import_module
 from xdsl.context import Context
 from xdsl.ir import Dialect
 
-from .upstream import STOCK_DIALECTS, completed
+from .upstream import STOCK_DIALECTS, WHOLE_DIALECTS, completed
 
 # Our own dialects. Each lives in the module of the same name.
 OWN_DIALECTS = (
@@ -31,8 +31,7 @@ def _dialect_in(module: str) -> Dialect:
 
 
 DIALECTS: dict[str, Callable[[], Dialect]] = {
-    **{name: partial(completed, name) for name in STOCK_DIALECTS},
-    **{name: partial(_dialect_in, f"upstream.{name}") for name in ("linalg", "tm_tensor")},
+    **{name: partial(completed, name) for name in (*STOCK_DIALECTS, *WHOLE_DIALECTS)},
     **{name: partial(_dialect_in, name) for name in OWN_DIALECTS},
 }
 

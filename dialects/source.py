@@ -6,6 +6,7 @@ import re
 from typing import BinaryIO
 
 from ..errors import CompileError
+from .upstream import through_iree
 
 MAX_BYTES = 256 << 20  # Room for 64 million 16-bit weights written in hexadecimal.
 MAX_VALUE_MENTIONS = 1_000_000  # About 300,000 ops, which take a minute to parse.
@@ -35,9 +36,7 @@ def decode(file: BinaryIO, name: str) -> str:
     if len(data) > MAX_BYTES:
         raise _too_large(name)
     if data.startswith(BYTECODE_MAGIC):
-        raise CompileError(
-            f"{name}: this is MLIR bytecode, and only text is read; convert it with `mlir-opt FILE`"
-        )
+        return through_iree.as_text(data, name)
     if data.startswith(ZIP_MAGIC):
         raise CompileError(
             f"{name}: this is an archive; open a saved program with `wl.load`, and give arrays as --inputs"

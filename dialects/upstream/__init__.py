@@ -5,7 +5,11 @@
 | `linalg`, `tm_tensor` | whole dialects |
 | `extras` | single ops added to xDSL's other dialects |
 | `parser`, `spellings`, `constants` | syntax: locations, resources, optional parts, dense constants |
-| `sugar`, `normalise` | forms that are rewritten into others as soon as they are read |
+| `normalise` | rewrites many forms into fewer, as soon as they are read |
+| `sugar`, `packing`, `loop_forms`, `buffers`, `iree_linalg_ext`, `hlo` | the ops that it rewrites |
+| `expansion`, `sorting` | what they are rewritten with |
+| `foreign` | finding StableHLO, TOSA and what is never supported |
+| `through_iree`, `iree_process` | lowering StableHLO and TOSA |
 | `checks` | rules that xDSL's verifiers leave out |
 """
 
@@ -27,16 +31,20 @@ STOCK_DIALECTS = {
     "scf": "Scf",
     "tensor": "Tensor",
 }
+# The dialects that are written here, each in the module of its name.
+WHOLE_DIALECTS = {"hlo": "Hlo", "iree_linalg_ext": "LinalgExt", "linalg": "Linalg", "tm_tensor": "TMTensor"}
 
 
 def completed(name: str) -> Dialect:
-    """One of xDSL's dialects, with our ops added to it or in place of its own."""
-    from . import extras, sugar
+    """One of those dialects, with the ops of other modules here added to it or in place of its own."""
+    from . import buffers, extras, loop_forms, packing, sugar
 
-    stock: Dialect = getattr(import_module(f"xdsl.dialects.{name}"), STOCK_DIALECTS[name])
-    ours = {op.name: op for op in (*extras.OPS, *sugar.OPS) if op.dialect_name() == name}
+    package = "xdsl.dialects" if name in STOCK_DIALECTS else __name__
+    base: Dialect = getattr(import_module(f"{package}.{name}"), (STOCK_DIALECTS | WHOLE_DIALECTS)[name])
+    added = (op for module in (buffers, extras, loop_forms, packing, sugar) for op in module.OPS)
+    ours = {op.name: op for op in added if op.dialect_name() == name}
     if not ours:
-        return stock
+        return base
     return Dialect(
-        name, list(({op.name: op for op in stock.operations} | ours).values()), list(stock.attributes)
+        name, list(({op.name: op for op in base.operations} | ours).values()), list(base.attributes)
     )

@@ -1,4 +1,4 @@
-"""Ops that xDSL's arith, math, affine and tensor dialects lack, and two whose verifiers are too strict."""
+"""Ops that xDSL's arith, math, affine, tensor and memref lack, and a few whose verifiers are too strict."""
 
 import math
 from abc import ABC
@@ -164,6 +164,13 @@ class ReshapeOp(tensor.ReshapeOp):  # pyright: ignore[reportGeneralTypeIssues]
         _verify_reshape(self.source.type, self.shape.type, self.result.type)
 
 
+class ExpandShapeOp(tensor.ExpandShapeOp):  # pyright: ignore[reportGeneralTypeIssues]
+    """xDSL's verifier refuses a source with no axes. `checks` has the rules."""
+
+    def verify_(self) -> None:
+        self.get_irdl_definition().verify(self)
+
+
 @irdl_op_definition
 class MemRefReshapeOp(IRDLOperation):
     """The same memory, with the extents that another memref holds."""
@@ -178,6 +185,48 @@ class MemRefReshapeOp(IRDLOperation):
 
     def verify_(self) -> None:
         _verify_reshape(self.source.type, self.shape.type, self.result.type)
+
+
+@irdl_op_definition
+class MemRefTransposeOp(IRDLOperation):
+    """The same memory, with its axes in another order."""
+
+    name = "memref.transpose"
+
+    source = operand_def(MemRefType)
+    permutation = prop_def(AffineMapAttr)
+    result = result_def(MemRefType)
+
+    traits = traits_def(Pure())
+
+    @property
+    def order(self) -> list[int]:
+        """For each axis of the result, the source's axis."""
+        return [getattr(result, "position", -1) for result in self.permutation.data.results]
+
+    def verify_(self) -> None:
+        source, shape = self.source.type, shape_of(self.source.type)
+        if sorted(self.order) != list(range(len(shape))):
+            raise VerifyException(f"its map must list each axis of {source} once")
+        wanted = [shape[axis] for axis in self.order]
+        if list(shape_of(self.result.type)) != wanted or element_of(self.result.type) != element_of(source):
+            raise VerifyException(f"mismatched shapes: it gives {MemRefType(element_of(source), wanted)}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        name, permutation = parser.parse_unresolved_operand(), AffineMapAttr(parser.parse_affine_map())
+        parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        source = parser.resolve_operand(name, parser.parse_type())
+        parser.parse_keyword("to")
+        return cls.create(
+            operands=[source], result_types=[parser.parse_type()], properties={"permutation": permutation}
+        )
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_operand(self.source)
+        printer.print_string(f" {self.permutation.data} : {self.source.type} to {self.result.type}")
 
 
 def _verify_reshape(source: Attribute, extents: Attribute, result: Attribute) -> None:
@@ -224,6 +273,8 @@ OPS = [
     IsFiniteOp,
     AffineMaxOp,
     ReshapeOp,
+    ExpandShapeOp,
     MemRefReshapeOp,
+    MemRefTransposeOp,
     PadOp,
 ]

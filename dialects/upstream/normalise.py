@@ -1,35 +1,45 @@
 """Rewrites what was just parsed into the fewer forms that the passes and the interpreter handle."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from xdsl.dialects import arith, memref, scf, tensor
+from xdsl.dialects import arith, func, memref, scf, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
+    ArrayAttr,
     DenseIntOrFPElementsAttr,
     DenseResourceAttr,
+    DictionaryAttr,
+    FunctionType,
     IntegerAttr,
     IntegerType,
     MemRefType,
     ModuleOp,
+    StringAttr,
     TensorType,
     UnknownLoc,
     UnrealizedConversionCastOp,
     i1,
 )
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
 from xdsl.irdl import IRDLOperation
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from ..location import refuse
-from . import constants, linalg
+from . import buffers, constants, linalg, loop_forms
 from .shapes import element_of, may_be_equal, shape_of
 from .spellings import PERMISSIONS
 from .sugar import Replacement, Sugar, extents, switch_as_branches
+from .through_iree import SIGNED_TYPE
 
 # A resource's blob starts with its alignment, which means nothing once the bytes are copied.
 ALIGNMENT_BYTES = 4
+EXPANSIONS = {
+    "scf.index_switch": switch_as_branches,
+    "bufferization.alloc_tensor": buffers.alloc_tensor,
+    **loop_forms.EXPANSIONS,
+}
 
 
 def normalise(module: ModuleOp, resources: Mapping[str, bytes]) -> None:
@@ -83,9 +93,11 @@ def _check_sign_cast(op: UnrealizedConversionCastOp) -> None:
 
 
 def _expand(op: Operation) -> Replacement | None:
-    if isinstance(op, Sugar | scf.IndexSwitchOp):
+    if isinstance(op, Sugar) or op.name in EXPANSIONS:
         op.verify(verify_nested_ops=False)
-        return op.expand() if isinstance(op, Sugar) else switch_as_branches(op)
+        return op.expand() if isinstance(op, Sugar) else EXPANSIONS[op.name](op)
+    if isinstance(op, func.FuncOp) and not op.is_declaration and op.sym_visibility != StringAttr("private"):
+        _restore_signs(op)
     if isinstance(op, linalg.NamedOp) and (successor := op.successor()):
         op.verify(verify_nested_ops=False)
         return [successor], successor.results
@@ -104,6 +116,42 @@ def _expand(op: Operation) -> Replacement | None:
     elif _is_arithmetic_on_tensors(op):
         return _elementwise(op)
     return None
+
+
+def _restore_signs(function: func.FuncOp) -> None:
+    """Give a function back the unsigned arguments and results that IREE made signless."""
+    block = function.body.blocks[0]
+
+    def signed(key: str, values: Sequence[SSAValue]) -> dict[int, Attribute]:
+        notes = function.properties.get(key)
+        if not isinstance(notes, ArrayAttr) or SIGNED_TYPE not in str(notes):
+            return {}
+        del function.properties[key]
+        types = (note.data.get(SIGNED_TYPE) if isinstance(note, DictionaryAttr) else None for note in notes)
+        return {k: type for k, (type, x) in enumerate(zip(types, values)) if type and type != x.type}
+
+    def cast(value: SSAValue, type: Attribute, point: InsertPoint) -> Operation:
+        Rewriter.insert_op(op := UnrealizedConversionCastOp.get([value], [type]), point)
+        op.location = function.location
+        return op
+
+    if (end := block.last_op) is None:
+        return
+    casts: list[Operation] = []
+    for position, type in signed("arg_attrs", block.args).items():
+        old = block.args[position]
+        new = block.insert_arg(type, position)
+        new.name_hint = old.name_hint
+        casts.append(cast(new, old.type, InsertPoint.at_start(block)))
+        old.replace_all_uses_with(casts[-1].results[0])
+        block.erase_arg(old)
+    for position, type in signed("res_attrs", end.operands).items():
+        casts.append(cast(end.operands[position], type, InsertPoint.before(end)))
+        end.operands[position] = casts[-1].results[0]
+    if casts:
+        function.function_type = FunctionType.from_lists(block.arg_types, end.operand_types)
+    for op in casts:
+        _normalise(op, {})
 
 
 def _without_fixed_memrefs(op: scf.ForOp) -> Replacement | None:

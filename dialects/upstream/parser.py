@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,17 +10,28 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import (
     DenseIntOrFPElementsAttr,
     FileLineColLoc,
+    IndexType,
     IntAttr,
     LocationAttr,
     ModuleOp,
     NameLoc,
     NoneAttr,
     StringAttr,
+    TensorType,
     UnknownLoc,
+    UnregisteredAttr,
 )
 from xdsl.ir import AttributeInvT, Operation, Region, SSAValue
-from xdsl.ir.affine import AffineMap
+from xdsl.ir.affine import (
+    AffineBinaryOpExpr,
+    AffineBinaryOpKind,
+    AffineConstantExpr,
+    AffineExpr,
+    AffineMap,
+    AffineSet,
+)
 from xdsl.parser import Parser, ParserState, UnresolvedOperand
+from xdsl.parser.affine_parser import AffineParser
 from xdsl.utils.exceptions import ParseError, VerifyException
 from xdsl.utils.lexer import Input, Span, Token
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
@@ -47,6 +58,24 @@ class _Lexer(MLIRLexer):
             raise ParseError(span, "this string has an unknown escape, or does not end on its line")
         self.pos = match.end()
         return Token(MLIRTokenKind.STRING_LIT, StringLiteral(start_pos, self.pos, self.input))
+
+
+class _AffineParser(AffineParser):
+    """Also reads semi-affine expressions, which multiply or divide by a symbol, and `symbol(%n)`."""
+
+    _KINDS = {kind.get_token(): kind for kind in AffineBinaryOpKind}
+
+    def _create_binop_expr(self, lhs: AffineExpr, rhs: AffineExpr, binop: MLIRToken) -> AffineExpr:
+        sides = (lhs, rhs) if binop.text == "*" else (rhs,)
+        if binop.text in ("+", "-") or any(isinstance(side, AffineConstantExpr) for side in sides):
+            return super()._create_binop_expr(lhs, rhs, binop)
+        if all(side.used_dims() for side in sides):
+            raise ParseError(binop.span, f"`{binop.text}` by a dimension is not affine; pass it as a symbol")
+        return AffineBinaryOpExpr(self._KINDS[binop.text], lhs, rhs)
+
+    def _parse_primary(self, parse_optional_bare_id: Callable[[], AffineExpr | None]) -> AffineExpr:
+        self.parse_optional_keyword("symbol")
+        return super()._parse_primary(parse_optional_bare_id)
 
 
 class UpstreamParser(Parser):
@@ -117,10 +146,10 @@ class UpstreamParser(Parser):
 
     def _get_op_by_name(self, name: str) -> Any:
         op = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
+        start = self.lexer.input.content.rfind(name, 0, self.pos)
         if op is None:
-            start = self.lexer.input.content.rfind(name, 0, self.pos)
             self.raise_error(self._unknown(name), start if start >= 0 else self.pos)
-        custom = self.lexer.input.content[self.pos : self.pos + 1] != "("
+        custom = self.lexer.input.content[start - 1 : start] != '"'
         return _Respelled(op) if custom and op.name in SPELLINGS else op
 
     def _unknown(self, name: str) -> str:
@@ -134,10 +163,39 @@ class UpstreamParser(Parser):
         return constants.parse_dense(self)
 
     def parse_affine_map(self) -> AffineMap:
-        start, map = self.pos, super().parse_affine_map()
+        start, map = self.pos, _AffineParser(self._parser_state).parse_affine_map()
         if any(sum(1 for _ in result.dfs()) > 2 * MAX_AFFINE_TERMS for result in map.results):
             self.raise_error(f"an affine expression may have at most {MAX_AFFINE_TERMS} terms", start)
         return map
+
+    def parse_affine_set(self) -> AffineSet:
+        return _AffineParser(self._parser_state).parse_affine_set()
+
+    def parse_affine_map_of_ssa_ids(self) -> tuple[AffineMap, Sequence[SSAValue[IndexType]]]:
+        map, spans = _AffineParser(self._parser_state).parse_affine_map_of_ssa_ids()
+        return map, [self.resolve_operand(UnresolvedOperand(span, 0), IndexType()) for span in spans]
+
+    def _parse_dialect_type_or_attribute_body(
+        self, attr_name: str, is_type: bool, is_opaque: bool, starting_opaque_pos: int | None
+    ) -> Any:
+        """An attribute of an unknown dialect is kept as its text, since it means nothing to known ops."""
+        strict = not self.ctx.allow_unregistered
+        is_foreign = attr_name.partition(".")[0] not in self.ctx.registered_dialect_names
+        self.ctx.allow_unregistered |= is_foreign and not is_type
+        try:
+            return super()._parse_dialect_type_or_attribute_body(
+                attr_name, is_type, is_opaque, starting_opaque_pos
+            )
+        finally:
+            self.ctx.allow_unregistered = not strict
+
+    def _parse_tensor_attrs(self) -> Any:
+        start, type = self.pos, super()._parse_tensor_attrs()
+        if isinstance(type, TensorType) and isinstance(encoding := type.encoding, UnregisteredAttr):
+            self.raise_error(
+                f"the encoding #{encoding.attr_name.data} is not supported; use plain, dense tensors", start
+            )
+        return type
 
     # xDSL keeps the bytes of resources in one table for the whole process, and never frees them.
 

@@ -23,6 +23,8 @@ from xdsl.ir import Attribute, Operation, Region
 from xdsl.parser import Parser
 
 from . import constants
+from .buffers import parse_conversion
+from .loop_forms import parse_affine_if, parse_parallel
 from .shapes import element_of, shape_of
 from .syntax import parse_result_types
 
@@ -181,10 +183,14 @@ SPELLINGS: dict[str, Callable[[type[Operation], Parser], Operation]] = {
     **{f"arith.{name}": _parse_cast for name in _CASTS.split()},
     **dict.fromkeys(_TESTS.split(), _parse_test),
     **{f"arith.{name}": _parse_division for name in ("divsi", "divui", "shrsi", "shrui")},
+    **{f"bufferization.to_{name}": parse_conversion for name in ("buffer", "memref", "tensor")},
+    "affine.if": parse_affine_if,
     "arith.select": _parse_select,
+    "bufferization.clone": parse_conversion,
     "memref.cast": _parse_cast,
     "memref.copy": _parse_copy,
     "memref.global": _parse_global,
     "scf.for": _parse_for,
     "scf.if": _parse_if,
+    "scf.parallel": parse_parallel,
 }

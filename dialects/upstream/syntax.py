@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import TensorType
+from xdsl.dialects.builtin import I64, DenseArrayBase, TensorType, i64
 from xdsl.ir import Attribute, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -41,6 +41,13 @@ def print_ins_and_outs(printer: Printer, inputs: Sequence[SSAValue], outputs: Se
                 printer.print_list(values, printer.print_ssa_value)
                 printer.print_string(" : ")
                 printer.print_list([value.type for value in values], printer.print_attribute)
+
+
+def parse_integers(parser: Parser) -> DenseArrayBase[I64]:
+    """Parse `[1, 2]`."""
+    return DenseArrayBase.from_list(
+        i64, parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_integer)
+    )
 
 
 def parse_result_types(parser: Parser) -> list[Attribute]:

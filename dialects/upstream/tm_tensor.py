@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import (
     IndexType,
     IntegerAttr,
     IntegerType,
+    UnitAttr,
     i1,
     i64,
 )
@@ -42,6 +43,8 @@ from .syntax import (
     print_result_types,
     tensor_types,
 )
+
+SKIP_OUTSIDE = "warploom.skip_outside"
 
 
 class _DestinationOp(IRDLOperation, ABC):
@@ -145,6 +148,7 @@ class ScatterOp(_DestinationOp):
     Update n is the window `updates[n]`, whose axes are the last axes of the original. It starts at
     `indices[n, k]` along axis `dimension_map[k]`, and at 0 along the others. The body takes an element of
     the update, then the original's. `unique_indices(true)` promises that no two windows overlap.
+    A window that does not fit is an error, but with the attribute `warploom.skip_outside` it is skipped.
 
         %new = tm_tensor.scatter {dimension_map = array<i64: 0>} unique_indices(false)
             ins(%rows, %at : tensor<3x4xf32>, tensor<3x1xi32>) outs(%table : tensor<8x4xf32>) {
@@ -168,6 +172,7 @@ class ScatterOp(_DestinationOp):
         dimension_map: Sequence[int],
         unique_indices: bool,
         body: Region | None = None,
+        skips_outside: bool = False,
     ) -> None:
         """With no body, an update replaces the original's element."""
         if body is None:
@@ -180,8 +185,13 @@ class ScatterOp(_DestinationOp):
                 "dimension_map": DenseArrayBase.from_list(i64, dimension_map),
                 "unique_indices": BoolAttr.from_bool(unique_indices),
             },
+            attributes={SKIP_OUTSIDE: UnitAttr()} if skips_outside else {},
             regions=[body],
         )
+
+    @property
+    def skips_outside(self) -> bool:
+        return SKIP_OUTSIDE in self.attributes
 
     @property
     def updates(self) -> SSAValue:

@@ -16,6 +16,11 @@ def _scatter(
     if misfit := op.misfit(updates.shape, indices.shape, original.shape):
         raise failure(op, f"{op.name}: {misfit}")
     target = writable(op, op.original, original)
+    if op.skips_outside:
+        window = np.array([*[1] * (target.ndim + 1 - updates.ndim), *updates.shape[1:]], int)
+        latest = (np.array(target.shape, int) - window)[list(op.dimension_map)]
+        fitting = ((indices >= 0) & (indices <= latest)).all(axis=1)
+        updates, indices = updates[fitting], indices[fitting]
     if updates.size == 0:
         return [target]
     row, *window = np.indices(updates.shape, sparse=True)

@@ -12,6 +12,7 @@ from xdsl.traits import SymbolTable
 
 from ...dialects.location import refuse
 from ...dialects.upstream.checks import kept_axes
+from ...dialects.upstream.extras import MemRefTransposeOp
 from ...dialects.upstream.shapes import may_be_equal, shape_of
 from ..views import strided
 from .machine import Machine, failure, means
@@ -203,6 +204,22 @@ def _expand(
     machine: Machine, op: tensor.ExpandShapeOp | memref.ExpandShapeOp, array: Any, *sizes: Any
 ) -> Any:
     return _reshaped(op, array, _merged(op.static_output_shape.get_values(), sizes))
+
+
+@means("memref.transpose")
+def _transpose(machine: Machine, op: MemRefTransposeOp, array: Any) -> Any:
+    return array.transpose(op.order)
+
+
+@means("memref.view")
+def _view(machine: Machine, op: memref.ViewOp, array: Any, offset: Any, *sizes: Any) -> Any:
+    shape, dtype = _allocated_shape(op, sizes), machine.dtype(op)
+    end = offset + math.prod(shape) * dtype.itemsize
+    if offset < 0 or end > array.size:
+        raise failure(op, f"{op.name}: bytes {offset} to {end} are out of range for {array.size}")
+    if not array.flags.c_contiguous:
+        raise failure(op, f"{op.name}: the buffer's bytes are not adjacent; pass a contiguous array")
+    return array[offset:end].view(dtype).reshape(shape)
 
 
 @means("tensor.concat")

@@ -11,12 +11,13 @@ from xdsl.passes import ModulePass
 
 from ..options import Options
 from .inline import Inline
+from .renest import Renest
 from .to_tile import STEPS, GraphToTile
 from .unnest import Unnest
 
-PASSES: tuple[type[ModulePass], ...] = (Inline, Unnest, GraphToTile, *STEPS)
+PASSES: tuple[type[ModulePass], ...] = (Inline, Renest, Unnest, GraphToTile, *STEPS)
 
 
 def graph_passes(options: Options) -> list[ModulePass]:
     chosen = {field.name: getattr(options, field.name) for field in fields(GraphToTile)}
-    return [Inline(options.entry), Unnest(), GraphToTile(**chosen)]
+    return [Inline(options.entry), Renest(), Unnest(), GraphToTile(**chosen)]

@@ -84,7 +84,7 @@ def test_a_written_location_wins_if_it_has_a_line(written, expected):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"ML\xefR\x0bMLIR\0", "MLIR bytecode.*convert it"),
+        (b"ML\xefR\x0bMLIR\0", "bytecode"),
         (b"PK\3\4\0\0", "this is an archive"),
         (b"ELF\2\0\0", "not a text file"),
         (b"\x1b[32mmodule {}", r":1:1: Unexpected character: \\x1b"),

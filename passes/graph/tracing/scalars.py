@@ -196,7 +196,7 @@ def scalars(op: Operation, operands: Sequence[Node]) -> list[Node]:
 
 
 def unsupported(op: Operation) -> Exception:
-    return refuse(op, f"{op.name} is not supported here; express it with the ops that docs/models.md lists")
+    return refuse(op, f"{op.name} is not supported here; express it with the ops that docs/mlir.md lists")
 
 
 def _scalar(op: Operation, operands: Sequence[Node], dtype: DType) -> Node | None:

@@ -12,7 +12,20 @@ from ....dialects.tile.memory import COMBINERS, has_atomic
 from ....dialects.upstream import tm_tensor
 from ..algebra.build import all_of, apply, check, constant, convert, in_range, negation, select
 from ..algebra.integers import at_least_zero, estimate
-from ..algebra.nodes import INT, ONE, TRUE, ZERO, Complaint, Node, State, Tensor, axis, index, product
+from ..algebra.nodes import (
+    INT,
+    ONE,
+    TRUE,
+    ZERO,
+    Complaint,
+    Node,
+    State,
+    Tensor,
+    axes_of,
+    axis,
+    index,
+    product,
+)
 from ..algebra.rewrite import find, reduce
 from .bodies import evaluate, fold, only_where
 from .scalars import dtype_of
@@ -40,18 +53,17 @@ class _Scatter:
             op, apply("or", apply("eq", self.count, ZERO), fits), f"the updates of {op.name} must fit"
         )
         self.starts: dict[int, Tensor] = {}
+        row, inside = axes_of([self.count]), list[Node]()
         for column, along in enumerate(op.dimension_map):
-
-            def start(at: Sequence[Node], column: int = column, along: int = along) -> Node:
-                value = convert(tracer.read(given, [*at, index(column)]), INT)
-                exists = in_range([value], [self.base.shape[along] - self.window[along] + 1])
-                return check(
-                    select(exists, value, ZERO),
-                    exists,
-                    Complaint(f"an index of {op.name} is out of range", op),
-                )
-
-            self.starts[along] = tracer.define(op, [self.count], i64, start)
+            value = convert(tracer.read(given, [*row, index(column)]), INT)
+            inside.append(in_range([value], [self.base.shape[along] - self.window[along] + 1]))
+            start = select(inside[-1], value, ZERO)
+            if not op.skips_outside:
+                start = check(start, inside[-1], Complaint(f"an index of {op.name} is out of range", op))
+            self.starts[along] = tracer.define(op, [self.count], i64, lambda _, start=start: start)
+        made = all_of(inside) if op.skips_outside else TRUE
+        self.made = tracer.define(op, [self.count], i1, lambda _: made)
+        """For each update, whether it is made rather than skipped."""
 
     def corner(self, number: Node) -> list[Node]:
         starts = (self.starts.get(along) for along in range(len(self.window)))
@@ -82,14 +94,16 @@ class _Scatter:
         def by_pairs(at: Sequence[Node]) -> Node:
             other = axis("other", self.count)
             same = (apply("eq", a, b) for a, b in zip(key(*at), key(other)))
-            return negation(reduce("or", [other], all_of([at_least_zero(other - at[0] - 1), *same])))
+            later = [at_least_zero(other - at[0] - 1), tracer.read(self.made, [other])]
+            return negation(reduce("or", [other], all_of([*later, *same])))
 
         if estimate(self.count) ** 2 <= _LAUNCH_COST + _TABLE_COST * estimate(product(shape)):
             return tracer.define(op, [self.count], i1, by_pairs)
         dtype = dtype_of(op, i32)
         numbers = tracer.define(op, [self.count], i32, lambda at: convert(at[0], dtype))
         empty = tracer.define(op, shape, i32, lambda _: constant(0, dtype))
-        last = self.updated(empty, Update(empty, numbers, key(*numbers.indices), combiner="max"))
+        made = tracer.read(self.made, numbers.indices)
+        last = self.updated(empty, Update(empty, numbers, key(*numbers.indices), made, "max"))
         return tracer.define(
             op,
             [self.count],
@@ -101,7 +115,7 @@ class _Scatter:
         """An element of the result, by going through all the updates."""
         number = axis(f"f{next(self.tracer.plan.numbers)}", self.count)
         within = [position - start for position, start in zip(at, self.corner(number))]
-        hit = in_range(within, self.window)
+        hit = all_of([in_range(within, self.window), self.tracer.read(self.made, [number])])
         update = self.tracer.read(
             self.updates, [number, *within[len(within) + 1 - len(self.updates.shape) :]], hit
         )
@@ -113,7 +127,7 @@ class _Scatter:
 
     def result(self) -> Tensor:
         tracer, op, base, at = self.tracer, self.op, self.base, self.updates.indices
-        old, guard, combiner = State(base.dtype, "original", *at), TRUE, None
+        old, guard, combiner = State(base.dtype, "original", *at), tracer.read(self.made, at[:1]), None
         value = self.combined(tracer.read(self.updates, at), old, at)
         replaces, found = old not in find(State, [value]), as_combiner(value, old, [old])
         if found and found[0] in COMBINERS and has_atomic(found[0], base.dtype):
@@ -121,7 +135,7 @@ class _Scatter:
         elif op.unique_indices or self.count is ONE:
             value = self.combined(tracer.read(self.updates, at), tracer.read(base, self.place(at)), at)
         elif replaces and all(self.window[along] is ONE for along in self.starts):
-            guard = tracer.read(self.is_last(), at[:1])
+            guard = all_of([guard, tracer.read(self.is_last(), at[:1])])
         else:
             return tracer.define(op, base.shape, base.element, self.in_order)
         values = tracer.define(op, self.updates.shape, base.element, lambda _: value)

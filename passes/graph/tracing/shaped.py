@@ -1,24 +1,27 @@
 """The ops of `tensor` and `memref`. Each only says which element of its operand an element is."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
 from xdsl.dialects import arith, memref, tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, DenseIntOrFPElementsAttr, IntegerType
+from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, DenseIntOrFPElementsAttr, IntegerType, i8
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.traits import SymbolTable
 
 from ....dialects.location import refuse
 from ....dialects.upstream.checks import kept_axes
 from ....dialects.upstream.constants import first_element
+from ....dialects.upstream.extras import MemRefTransposeOp
 from ....dialects.upstream.shapes import element_of, shape_of
-from ..algebra.build import all_of, apply, constant, convert, in_range, select
+from ....hardware.dtypes import DTYPES
+from ..algebra.build import all_of, apply, bitcast, constant, convert, in_range, select
 from ..algebra.integers import at_least_zero, flatten, floordiv, mod, unflatten
 from ..algebra.nodes import INT, ONE, ZERO, Node, Tensor, index, known, product, total
 from ..algebra.rewrite import needs_kernel
 from .scalars import dtype_of
-from .tracer import Memory, Slice, Tracer, Update
+from .tracer import Memory, Recast, Slice, Tracer, Update
 
 Value = Node | Tensor | Memory
 
@@ -81,11 +84,7 @@ def contents(tracer: Tracer, op: Operation, value: SSAValue | Memory) -> Tensor:
         if not found.path:
             return tracer.contents[found.root]
         parent, last = contents(tracer, op, Memory(found.root, found.path[:-1])), found.path[-1]
-        return (
-            sliced(tracer, op, parent, last)
-            if isinstance(last, Slice)
-            else reshaped(tracer, op, parent, last)
-        )
+        return sliced(tracer, op, parent, last) if isinstance(last, Slice) else last.forward(op, parent)
     assert isinstance(found, Tensor)
     return found
 
@@ -96,13 +95,10 @@ def overwrite(tracer: Tracer, op: Operation, target: Value, new: Tensor) -> None
         tracer.contents[target.root] = new
         return
     parent, last = Memory(target.root, target.path[:-1]), target.path[-1]
-    old = contents(tracer, op, parent)
-    whole = (
-        patched(tracer, op, old, new, last)
-        if isinstance(last, Slice)
-        else reshaped(tracer, op, new, old.shape)
-    )
-    overwrite(tracer, op, parent, whole)
+    if isinstance(last, Slice):
+        overwrite(tracer, op, parent, patched(tracer, op, contents(tracer, op, parent), new, last))
+    else:
+        overwrite(tracer, op, parent, last.back(op, new))
 
 
 def deliver(tracer: Tracer, op: Operation, outputs: Sequence[SSAValue], results: Sequence[Tensor]) -> None:
@@ -152,9 +148,66 @@ def _slice_of(tracer: Tracer, op: Any, whole: SSAValue, type: Attribute) -> Slic
 def _seen_as(tracer: Tracer, op: Operation, step: Slice | tuple[Node, ...]) -> Value:
     source = tracer.values[op.operands[0]]
     if isinstance(source, Memory):
-        return Memory(source.root, (*source.path, step))
+        view = (
+            step if isinstance(step, Slice) else _reshaping(tracer, contents(tracer, op, source).shape, step)
+        )
+        return Memory(source.root, (*source.path, view))
     assert isinstance(source, Tensor)
     return sliced(tracer, op, source, step) if isinstance(step, Slice) else reshaped(tracer, op, source, step)
+
+
+def _reshaping(tracer: Tracer, old: Sequence[Node], new: Sequence[Node]) -> Recast:
+    return Recast(lambda op, x: reshaped(tracer, op, x, new), lambda op, x: reshaped(tracer, op, x, old))
+
+
+def _viewed(tracer: Tracer, op: Operation, *views: Slice | Recast) -> Memory:
+    source = tracer.values[op.operands[0]]
+    assert isinstance(source, Memory)
+    return Memory(source.root, (*source.path, *views))
+
+
+def _transpose(tracer: Tracer, op: MemRefTransposeOp) -> Value:
+    def permuted(order: Sequence[int], op: Operation, x: Tensor) -> Tensor:
+        shape, inverse = [x.shape[axis] for axis in order], [order.index(axis) for axis in range(len(order))]
+        return tracer.define(op, shape, x.element, lambda at: tracer.read(x, [at[axis] for axis in inverse]))
+
+    back = [op.order.index(axis) for axis in range(len(op.order))]
+    return _viewed(tracer, op, Recast(partial(permuted, op.order), partial(permuted, back)))
+
+
+def _view(tracer: Tracer, op: memref.ViewOp) -> Value:
+    """Bytes as elements of another type, least significant first."""
+    element, byte = element_of(op.result.type), DTYPES["ui8"]
+    shape, dtype = _mixed(tracer, op, shape_of(op.result.type), op.sizes), dtype_of(op, element)
+    bits, width, count = DTYPES[f"ui{8 * dtype.bytes}"], index(dtype.bytes), product(shape)
+
+    def joined(op: Operation, x: Tensor) -> Tensor:
+        def formula(at: Sequence[Node]) -> Node:
+            parts = [
+                convert(convert(tracer.read(x, [at[0] * width + k]), byte), bits) for k in range(dtype.bytes)
+            ]
+            value = reduce(
+                lambda high, low: apply("or", apply("shl", high, constant(8, bits)), low), parts[::-1]
+            )
+            return (bitcast if dtype.is_float else convert)(value, dtype)
+
+        return tracer.define(op, [count], element, formula)
+
+    def split(op: Operation, x: Tensor) -> Tensor:
+        def formula(at: Sequence[Node]) -> Node:
+            value = (bitcast if dtype.is_float else convert)(tracer.read(x, [floordiv(at[0], width)]), bits)
+            return convert(apply("shr", value, convert(mod(at[0], width) * 8, bits)), DTYPES["i8"])
+
+        return tracer.define(op, [count * width], i8, formula)
+
+    first, (size,) = (
+        tracer.for_host(op, tracer.scalar(op.byte_shift), "the offset"),
+        contents(tracer, op, op.source).shape,
+    )
+    fits = all_of([at_least_zero(first), at_least_zero(size - first - count * width)])
+    tracer.require(op, fits, f"the bytes in {op.name} must lie inside its operand")
+    part = Slice([first], [count * width], [ONE], [0])
+    return _viewed(tracer, op, part, Recast(joined, split), _reshaping(tracer, [count], shape))
 
 
 def _extract_slice(tracer: Tracer, op: tensor.ExtractSliceOp | memref.SubviewOp) -> Value:
@@ -341,6 +394,8 @@ RULES: dict[str, Callable[[Tracer, Any], Value | None]] = {
     "memref.reshape": _reshape,
     "memref.store": lambda tracer, op: deliver(tracer, op, [op.memref], [_insert(tracer, op)]),
     "memref.subview": _extract_slice,
+    "memref.transpose": _transpose,
+    "memref.view": _view,
     "tensor.cast": _cast,
     "tensor.collapse_shape": _collapse,
     "tensor.concat": _concat,

@@ -63,11 +63,18 @@ class Slice(NamedTuple):
         ]
 
 
+class Recast(NamedTuple):
+    """A view that holds all of a tensor in another arrangement: a reshape or a transpose, say."""
+
+    forward: Callable[[Operation, Tensor], Tensor]
+    back: Callable[[Operation, Tensor], Tensor]
+
+
 class Memory(NamedTuple):
-    """A memref: slices and reshapes, applied in turn to the allocation or argument `root`."""
+    """A memref: views, applied in turn to the allocation or argument `root`."""
 
     root: SSAValue
-    path: tuple[Slice | tuple[Node, ...], ...] = ()
+    path: tuple[Slice | Recast, ...] = ()
 
 
 class Update(NamedTuple):

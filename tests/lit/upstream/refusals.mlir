@@ -19,9 +19,9 @@ func.func @f(%x: f32) {
 
 // -----
 
-// CHECK: refusals.mlir:24:{{[0-9]+}}: unsupported op stablehlo.abs: lower it first
+// CHECK: refusals.mlir:24:{{[0-9]+}}: unsupported op mhlo.abs: lower it first
 func.func @f(%x: tensor<4xf32>) {
-  %y = "stablehlo.abs"(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  %y = "mhlo.abs"(%x) : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
 
@@ -162,3 +162,48 @@ func.func @f() {
 "func.func"() <{sym_name = "f"}> ({
   "func.return"() : () -> ()
 }) : () -> ()
+
+// -----
+
+// CHECK: complex numbers are not supported; keep the real and imaginary parts in two real tensors
+func.func @complex_constant() {
+  %r = arith.constant dense<(1.0, 2.0)> : tensor<2xcomplex<f32>>
+  return
+}
+
+// -----
+
+// CHECK: the torch dialect is not supported; export with torch-mlir's output_type="linalg-on-tensors"
+func.func private @torch(!torch.vtensor<[2], f32>)
+
+// -----
+
+// CHECK: the FNUZ floats are not supported, {{.*}}; convert to f8E4M3FN or f8E5M2
+func.func private @fnuz(tensor<2xf8E4M3FNUZ>)
+
+// -----
+
+// CHECK: FFTs are not supported; compute this one outside the program
+func.func @fft(%x: tensor<2xf32>, %stage: index) {
+  %r:2 = iree_linalg_ext.fft ins(%stage : index) outs(%x, %x : tensor<2xf32>, tensor<2xf32>) : tensor<2xf32>, tensor<2xf32>
+  return
+}
+
+// -----
+
+// An unknown attribute means nothing on an op, but in a type it would change the arguments.
+// CHECK: the encoding #sparse_tensor.encoding is not supported; use plain, dense tensors
+func.func private @sparse(tensor<2xf32, #sparse_tensor.encoding<{map = (i) -> (i : compressed)}>>)
+
+// -----
+
+// CHECK: `*` by a dimension is not affine; pass it as a symbol
+#square = affine_map<(i, j) -> (i * j)>
+
+// -----
+
+// CHECK: linalg.pack: mismatched shapes: tensor<2x2xi32> cannot be the packed form of tensor<5xi32>
+func.func @too_few_tiles(%x: tensor<5xi32>, %e: tensor<2x2xi32>) {
+  %p = linalg.pack %x inner_dims_pos = [0] inner_tiles = [2] into %e : tensor<5xi32> -> tensor<2x2xi32>
+  return
+}

@@ -1,0 +1,74 @@
+"""The ops of `bufferization` that only allocate or copy, as the few that the passes know."""
+
+from abc import ABC
+
+from xdsl.dialects import bufferization, memref, tensor
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType, UnitAttr
+from xdsl.ir import Attribute, Operation
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, result_def
+from xdsl.parser import Parser
+
+from .expansion import Expansion
+from .shapes import element_of, shape_of
+from .sugar import Replacement, Sugar
+
+
+def alloc_tensor(op: bufferization.AllocTensorOp) -> Replacement:
+    if op.copy:
+        return [], [op.copy]
+    empty = tensor.EmptyOp(op.dynamic_sizes, op.tensor.type)
+    return [empty], empty.results
+
+
+class _NewBuffer(Sugar, ABC):
+    """It becomes an allocation and a copy."""
+
+    source = operand_def(TensorType | MemRefType)
+    read_only = opt_prop_def(UnitAttr)
+    result = result_def(MemRefType)
+
+    def expand(self) -> Replacement:
+        builder, wanted, shape = Expansion.start(), self.result.type, shape_of(self.result.type)
+        sizes = [size for size, extent in zip(builder.sizes(self.source), shape) if extent == DYNAMIC_INDEX]
+        buffer = builder.value(memref.AllocOp(sizes, [], MemRefType(wanted.element_type, shape)))
+        if isinstance(self.source.type, TensorType):
+            fill, writable = bufferization.MaterializeInDestinationOp, {"writable": UnitAttr()}
+            builder.insert(fill.build(operands=[self.source, buffer], result_types=[[]], properties=writable))
+        else:
+            builder.insert(memref.CopyOp(self.source, buffer))
+        if buffer.type != wanted:
+            buffer = builder.value(memref.CastOp.get(buffer, wanted))
+        return builder.replacement(self, [buffer])
+
+
+@irdl_op_definition
+class CloneOp(_NewBuffer):
+    name = "bufferization.clone"
+
+
+@irdl_op_definition
+class ToBufferOp(_NewBuffer):
+    name = "bufferization.to_buffer"
+
+
+@irdl_op_definition
+class ToMemRefOp(_NewBuffer):
+    name = "bufferization.to_memref"  # The name of `to_buffer` until MLIR 20.
+
+
+def parse_conversion(op: type[Operation], parser: Parser) -> Operation:
+    """`%x restrict writable : memref<4xf32> to tensor<4xf32>`. MLIR 19 writes only the memref's type."""
+    name = parser.parse_unresolved_operand()
+    flags = [word for word in ("read_only", "restrict", "writable") if parser.parse_optional_keyword(word)]
+    parser.parse_optional_attr_dict()
+    parser.parse_punctuation(":")
+    types: list[Attribute] = [first := parser.parse_type()]
+    if parser.parse_optional_keyword("to"):
+        types.append(parser.parse_type())
+    else:
+        types.insert(op is bufferization.ToTensorOp, TensorType(element_of(first), shape_of(first)))
+    operands = [parser.resolve_operand(name, types[0])]
+    return op.create(operands=operands, result_types=types[1:], properties=dict.fromkeys(flags, UnitAttr()))
+
+
+OPS = [CloneOp, ToBufferOp, ToMemRefOp]

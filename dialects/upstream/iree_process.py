@@ -1,0 +1,259 @@
+"""The script that `through_iree` runs. It takes a program on its standard input, and answers in JSON.
+
+IREE parses and verifies the program, and its passes do nearly all the lowering. Its own pipeline for
+StableHLO is not used whole. That one reshapes every contraction into a matmul, which would hinder fusion, and
+it changes some programs' values: it clamps a scatter's indices, and loses infinities in a top-k. `_prepare`
+keeps the other known faults away from the passes that remain.
+
+This file imports nothing of warploom, so that it starts quickly.
+"""
+
+import json
+import re
+import sys
+from importlib import import_module
+from itertools import count
+from typing import Any
+
+ir: Any = import_module("iree.compiler.ir")
+PassManager: Any = import_module("iree.compiler.passmanager").PassManager
+
+_TO_PLAIN_STABLEHLO = """
+    inline, symbol-dce,
+    func.func(chlo-legalize-to-stablehlo, iree-stablehlo-legalize-custom-calls,
+              iree-stablehlo-preprocessing-einsum-to-dot-general,
+              iree-stablehlo-preprocessing-unfuse-batch-norm)
+"""
+_STABLEHLO_TO_LINALG = """
+    func.func(iree-stablehlo-canonicalize, cse, iree-stablehlo-legalize-control-flow),
+    iree-stablehlo-preprocessing-flatten-scf-tuples,
+    func.func(canonicalize, iree-stablehlo-canonicalize, cse, iree-stablehlo-legalize-shape-computations,
+              iree-stablehlo-to-linalg-ext, chlo-legalize-to-stablehlo),
+    iree-stablehlo-to-iree-input, reconcile-unrealized-casts, func.func(canonicalize)
+"""
+
+# IREE cannot parse Shardy's ops. They say only where arrays lie, so one GPU can do without them.
+_MESH = re.compile(rb"^[ \t]*sdy\.mesh .*", re.MULTILINE)
+_PLACEMENT = re.compile(rb"sdy\.(?:sharding_constraint|reshard) (%\S+) <.*>(?: \{.*\})? :")
+_PLACING_CALLS = ("Sharding", "LayoutConstraint", "annotate_device_placement")
+_SCATTER_LISTS = (
+    "update_window_dims",
+    "inserted_window_dims",
+    "input_batching_dims",
+    "scatter_indices_batching_dims",
+    "scatter_dims_to_operand_dims",
+)
+_NUMBERS = count()
+
+
+class RefusedError(Exception):
+    def __init__(self, op: Any, message: str) -> None:
+        super().__init__(message)
+        self.location = op.location
+
+
+def _place(location: Any) -> tuple[str, int, int] | None:
+    """The first file and line in a location, which is the innermost frame of a call stack."""
+    if isinstance(location, ir.FileLineColLoc):
+        return location.filename, location.start_line, location.start_col
+    parts = [getattr(location, name) for name in ("child_loc", "callee", "caller") if hasattr(location, name)]
+    return next(filter(None, map(_place, [*parts, *getattr(location, "locations", ())])), None)
+
+
+def _ops(op: Any) -> list[Any]:
+    """The ops inside one, innermost first."""
+    inner = (x.operation for region in op.regions for block in region for x in block.operations)
+    return [found for nested in inner for found in (*_ops(nested), nested)]
+
+
+def _run(pipeline: str, module: Any) -> None:
+    PassManager.parse(f"builtin.module({' '.join(pipeline.split())})").run(module)
+
+
+def _replace(op: Any, values: Any) -> None:
+    for result, value in zip(op.results, values):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+def _lower_tosa(module: Any) -> None:
+    # Record the unsigned types that a function takes and gives, as IREE does for StableHLO.
+    for function in (op for op in _ops(module) if op.name == "func.func"):
+        type = function.attributes["function_type"].value
+        for key, types in (("arg_attrs", type.inputs), ("res_attrs", type.results)):
+            notes = [{"iree.abi.encoding": ir.TypeAttr.get(x)} if "ui" in str(x) else {} for x in types]
+            function.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(note) for note in notes])
+    _run("iree-tosa-input-transformation-pipeline", module)
+
+
+def _lower_stablehlo(module: Any) -> None:
+    for op in (op for op in _ops(module) if op.name == "stablehlo.composite"):
+        with ir.InsertionPoint(op), op.location:
+            types, callee = [x.type for x in op.results], {"callee": op.attributes["decomposition"]}
+            _replace(op, ir.Operation.create("func.call", types, list(op.operands), callee).results)
+    _run(_TO_PLAIN_STABLEHLO, module)
+    for op in _ops(module):
+        with ir.InsertionPoint(op), op.location:
+            _prepare(op, module)
+    _run(_STABLEHLO_TO_LINALG, module)
+
+
+def _prepare(op: Any, module: Any) -> None:
+    """Rewrite an op that IREE would refuse or get wrong."""
+    match op.name.removeprefix("stablehlo."):
+        case "optimization_barrier":
+            _replace(op, op.operands)
+        case "custom_call":
+            _custom_call(op)
+        case (
+            "dot" | "dot_general" | "convolution"
+        ):  # IREE would widen unsigned operands as if they had signs.
+            for position in (0, 1):
+                _convert_if_unsigned(op, position, op.result.type.element_type)
+        case "gather":
+            _convert_if_unsigned(op, 1, ir.IntegerType.get_signless(64))
+            _move_as_signless(op)
+        case "reverse":
+            _move_as_signless(op)
+        case "scatter":
+            if len(op.results) > 1:
+                raise RefusedError(
+                    op, "a scatter into several arrays at once is not supported; use one for each"
+                )
+            _convert_if_unsigned(op, 1, ir.IntegerType.get_signless(64))
+            _keep_for_warploom(op, _scatter_settings(op), module)
+        case "select_and_scatter":
+            _keep_for_warploom(op, _window_settings(op), module)
+
+
+def _custom_call(op: Any) -> None:
+    target = op.attributes["call_target_name"].value
+    if target not in _PLACING_CALLS:
+        remedy = "use jax.lax.top_k" if target == "ApproxTopK" else "compute this step outside the program"
+        raise RefusedError(op, f"the custom call @{target} runs code that is not in the program; {remedy}")
+    _replace(op, op.operands)
+
+
+def _is_unsigned(value: Any) -> bool:
+    return str(value.type.element_type).startswith("ui")
+
+
+def _converted(value: Any, element: Any) -> Any:
+    type = ir.RankedTensorType.get(value.type.shape, element)
+    return ir.Operation.create("stablehlo.convert", [type], [value]).result
+
+
+def _convert_if_unsigned(op: Any, position: int, element: Any) -> None:
+    if _is_unsigned(op.operands[position]):
+        op.operands[position] = _converted(op.operands[position], element)
+
+
+def _move_as_signless(op: Any) -> None:
+    if not _is_unsigned(op.result):
+        return
+    unsigned = op.result.type.element_type
+    signless = ir.IntegerType.get_signless(unsigned.width)
+    _convert_if_unsigned(op, 0, signless)
+    copy = op.clone()
+    copy.result.set_type(ir.RankedTensorType.get(op.result.type.shape, signless))
+    _replace(op, [_converted(copy.result, unsigned)])
+
+
+def _scatter_settings(op: Any) -> dict[str, Any]:
+    given = dict(re.findall(r"(\w+) = (\[.*?\]|\d+)", str(op.attributes["scatter_dimension_numbers"])))
+    unique = "unique_indices" in op.attributes and op.attributes["unique_indices"].value
+    return {
+        **{key: ir.DenseI64ArrayAttr.get(json.loads(given.get(key, "[]"))) for key in _SCATTER_LISTS},
+        "index_vector_dim": ir.Attribute.parse(given.get("index_vector_dim", "0")),
+        "unique_indices": ir.BoolAttr.get(unique),
+    }
+
+
+def _window_settings(op: Any) -> dict[str, Any]:
+    def numbers(key: str, default: list[int]) -> list[int]:
+        return list(op.attributes[key]) if key in op.attributes else default * op.result.type.rank
+
+    lists = {key: numbers(key, [1]) for key in ("window_dimensions", "window_strides")}
+    lists["low_padding"] = numbers("padding", [0, 0])[::2]
+    return {key: ir.DenseI64ArrayAttr.get(values) for key, values in lists.items()}
+
+
+def _keep_for_warploom(op: Any, settings: dict[str, Any], module: Any) -> None:
+    """Move an op to the `hlo` dialect, which IREE leaves alone. Its regions become functions to lower."""
+    bodies = ir.ArrayAttr.get([_outlined(op, region.blocks[0], module) for region in op.regions])
+    name = op.name.replace("stablehlo", "hlo")
+    _replace(
+        op,
+        ir.Operation.create(name, [op.result.type], list(op.operands), settings | {"bodies": bodies}).results,
+    )
+
+
+def _outlined(op: Any, block: Any, module: Any) -> Any:
+    *_, end = block.operations
+    name = f"hlo.body.{next(_NUMBERS)}"
+    type = ir.FunctionType.get([x.type for x in block.arguments], [x.type for x in end.operands])
+    ir.Operation.create("func.return", [], list(end.operands), ip=ir.InsertionPoint(end))
+    end.erase()
+    inside = _ops(op)
+    own = {
+        *(value for x in inside for value in x.results),
+        *(a for x in (op, *inside) for r in x.regions for b in r for a in b.arguments),
+    }
+    for user in _ops(op):
+        for position, value in enumerate(user.operands):
+            if value not in own:
+                if getattr(value.owner, "name", "") != "stablehlo.constant":
+                    raise RefusedError(op, f"the body of {op.name} may use only its arguments and constants")
+                user.operands[position] = value.owner.clone(ir.InsertionPoint(user)).result
+    attributes = {
+        "sym_name": ir.StringAttr.get(name),
+        "sym_visibility": ir.StringAttr.get("private"),
+        "function_type": ir.TypeAttr.get(type),
+    }
+    start = ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0])
+    block.append_to(ir.Operation.create("func.func", attributes=attributes, regions=1, ip=start).regions[0])
+    return ir.FlatSymbolRefAttr.get(name)
+
+
+def _answer(task: str, program: bytes, refused: dict[str, str]) -> dict[str, Any]:
+    if task == "print":
+        return {"text": ir.Module.parse(program).operation.get_asm(enable_debug_info=True)}
+    parsed = ir.Module.parse(_PLACEMENT.sub(rb"stablehlo.optimization_barrier \1 :", _MESH.sub(b"", program)))
+    module = parsed.operation
+    for op in _ops(module):
+        signature = " ".join([op.name, *(str(value.type) for value in (*op.operands, *op.results))])
+        for pattern, message in refused.items():
+            if re.search(pattern, signature):
+                raise RefusedError(op, f"{op.name}: {message}")
+    (_lower_tosa if task == "tosa" else _lower_stablehlo)(module)
+    firsts = {op.name: op for op in reversed(_ops(module))}
+    places = {name: _place(op.location) for name, op in firsts.items()}
+    return {"text": module.get_asm(enable_debug_info=True), "ops": places}
+
+
+def _failure(error: Any) -> dict[str, Any]:
+    location, message = next(((x.location, x.message) for x in error.error_diagnostics), (None, str(error)))
+    if found := re.match(r"failed to legalize operation '([\w.]+)'", message):
+        message = (
+            f"IREE cannot lower this {found[1]}; docs/mlir.md lists what stays out, and the ways round it"
+        )
+    return {"error": " ".join(message.split())[:500], "place": _place(location)}
+
+
+def main(task: str, refused: str) -> None:
+    with ir.Context() as context, ir.Location.unknown():
+        context.allow_unregistered_dialects = True
+        context.enable_multithreading(False)
+        try:
+            answer = _answer(task, sys.stdin.buffer.read(), json.loads(refused))
+        except ir.MLIRError as error:
+            answer = _failure(error)
+            if task == "print":
+                answer["error"] = f"cannot read this MLIR bytecode ({answer['error']}); save it as text"
+        except RefusedError as error:
+            answer = {"error": str(error), "place": _place(error.location)}
+    json.dump(answer, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

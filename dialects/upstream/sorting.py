@@ -1,0 +1,142 @@
+"""A stable sort by any comparison, written in ops that the rest of the compiler knows.
+
+Short runs are sorted by rank: an element's place is the number of elements in its run that precede it. Then
+rounds of merging double the runs' length. Each place of a merged run finds its own element by a binary search
+("merge path"), so every step is parallel over all the elements, and nothing is scattered.
+"""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects.builtin import i1, i32
+from xdsl.ir import SSAValue
+
+from ..builder import Operand, integer_of
+from .expansion import Expansion, Values, replaced
+
+RUN = 256  # Ranking takes this many comparisons for each element. Each doubling saves a round of launches.
+
+Comparison = Callable[[Expansion, Values, Values], SSAValue]
+"""Given two places' elements, one from each array, whether the first must come before the second."""
+
+
+def sort(
+    builder: Expansion, arrays: Values, axis: int, precedes: Comparison, count: int | None = None
+) -> Sequence[SSAValue]:
+    """The arrays, sorted together along an axis. With a `count`, later places may be missing from the result.
+
+    Elements keep their order if neither precedes the other, and also if each does, as under `<=`.
+    """
+    sorter = _Sorter(builder.sizes(arrays[0]), axis, precedes)
+    length = integer_of(sorter.length)
+    if length is not None and length <= 1:
+        return arrays
+    # Only the first `count` of each run can be among the first `count` of all.
+    while length is not None and count and length > RUN >= 2 * count:
+        arrays = sorter.in_runs(builder, arrays, RUN, count)
+        sorter = _Sorter(builder.sizes(arrays[0]), axis, precedes)
+        length = integer_of(sorter.length)
+    if length is not None and length <= RUN:
+        return sorter.in_runs(builder, arrays, length, min(count or length, length))
+
+    def is_unfinished(inner: Expansion, width: SSAValue, *_: SSAValue) -> SSAValue:
+        return inner.apply("lt", width, sorter.length)
+
+    def merge(inner: Expansion, width: SSAValue, probes: SSAValue, *runs: SSAValue) -> Values:
+        return [inner.mul(width, 2), inner.add(probes, 1), *sorter.merged(inner, runs, width, probes)]
+
+    firsts = [*builder.indices([RUN, RUN.bit_length()]), *sorter.in_runs(builder, arrays, RUN, RUN)]
+    return builder.repeat(firsts, is_unfinished, merge)[2:]
+
+
+class _Sorter:
+    def __init__(self, sizes: Values, axis: int, precedes: Comparison) -> None:
+        self.sizes, self.axis, self.precedes, self.length = sizes, axis, precedes, sizes[axis]
+
+    def _compared(self, builder: Expansion, arrays: Values, at: Values, *places: SSAValue) -> Values:
+        """Whether the element at the first place precedes that at the second, and the other way round."""
+        a, b = ([builder.extract(x, replaced(at, self.axis, place)) for x in arrays] for place in places)
+        return self.precedes(builder, a, b), self.precedes(builder, b, a)
+
+    def _taken(
+        self, builder: Expansion, arrays: Values, length: Operand, place: Callable[..., SSAValue]
+    ) -> list[SSAValue]:
+        def taken(array: SSAValue) -> SSAValue:
+            return builder.generate(
+                replaced(self.sizes, self.axis, length),
+                lambda b, at: b.extract(array, replaced(at, self.axis, self._clamped(b, place(b, at)))),
+            )
+
+        return [taken(array) for array in arrays]
+
+    def _clamped(self, builder: Expansion, place: SSAValue) -> SSAValue:
+        """The same place, in a form that shows that it needs no check of its range."""
+        return builder.apply("min", builder.apply("max", place, 0), builder.sub(self.length, 1))
+
+    def in_runs(self, builder: Expansion, arrays: Values, run: int, kept: int) -> list[SSAValue]:
+        """The first `kept` elements of each sorted run, one run after another."""
+        axis, runs = self.axis, builder.ceil_div(self.length, run)
+
+        def comes_first(b: Expansion, at: Values, j: SSAValue) -> SSAValue:
+            start, i = b.mul(at[axis], run), at[axis + 1]
+            other, own = b.add(start, j), b.add(start, i)
+
+            def compare(b: Expansion) -> SSAValue:
+                forward, back = self._compared(b, arrays, [*at[:axis], *at[axis + 1 :]], other, own)
+                return b.select(b.apply("xor", forward, back), forward, b.apply("lt", j, i))
+
+            exist = b.all_of([b.apply("lt", place, self.length) for place in (other, own)])
+            first = b.choose(exist, compare, b.apply("lt", j, i))
+            return b.select(first, b.constant(1, i32), b.constant(0, i32))
+
+        ranks = builder.fold("add", replaced(self.sizes, axis, runs, run), run, comes_first)
+
+        def holder(b: Expansion, at: Values, i: SSAValue) -> SSAValue:
+            is_it = b.apply(
+                "eq", b.extract(ranks, replaced(at, axis + 1, i)), b.cast_index(at[axis + 1], i32)
+            )
+            return b.select(is_it, b.cast_index(i, i32), b.constant(0, i32))
+
+        order = builder.fold("max", replaced(self.sizes, axis, runs, kept), run, holder)
+
+        def place(b: Expansion, at: Values) -> SSAValue:
+            which, rank = b.unflatten(at[axis], [runs, kept])
+            return b.add(b.mul(which, run), b.cast_index(b.extract(order, replaced(at, axis, which, rank))))
+
+        length = self.length
+        if kept < run:
+            whole, rest = (builder.apply(function, length, run) for function in ("div", "rem"))
+            length = builder.add(builder.mul(whole, kept), builder.apply("min", rest, kept))
+        return self._taken(builder, arrays, length, place)
+
+    def merged(self, builder: Expansion, arrays: Values, width: SSAValue, probes: SSAValue) -> list[SSAValue]:
+        """Merge each pair of sorted runs of `width` elements. A search needs `probes` steps."""
+
+        def source(b: Expansion, at: Values) -> SSAValue:
+            here = at[self.axis]
+            start = b.sub(here, b.apply("rem", here, b.mul(width, 2)))
+            middle = b.apply("min", b.add(start, width), self.length)
+            end = b.apply("min", b.add(middle, width), self.length)
+            # If the left run's next element is at `left`, the right run's is at `both - left`.
+            both = b.add(here, middle)
+
+            def overtakes(b: Expansion, right: SSAValue, left: SSAValue) -> SSAValue:
+                places = (self._clamped(b, place) for place in (right, left))
+                forward, back = self._compared(b, arrays, at, *places)
+                return b.apply("and", forward, b.apply("xor", back, b.constant(True, i1)))
+
+            def probe(b: Expansion, _: SSAValue, span: Values) -> Values:
+                low, high = span
+                left = b.apply("div", b.add(low, high), 2)
+                too_far = b.apply(
+                    "or", b.apply("ge", low, high), overtakes(b, b.sub(b.sub(both, left), 1), left)
+                )
+                return b.select(too_far, low, b.add(left, 1)), b.select(too_far, left, high)
+
+            span = b.apply("max", start, b.sub(both, end)), b.apply("min", here, middle)
+            left, _ = b.loop(0, probes, 1, span, probe)
+            right = b.sub(both, left)
+            wins = b.apply("and", b.apply("lt", right, end), overtakes(b, right, left))
+            return b.cast_index(b.select(b.apply("or", b.apply("ge", left, middle), wins), right, left), i32)
+
+        sources = builder.generate(self.sizes, source)
+        return self._taken(builder, arrays, self.length, lambda b, at: b.cast_index(b.extract(sources, at)))
