@@ -122,7 +122,7 @@ class _ConfigSearch(TimedSearch):
             return usable, True
         module, options = self.job(usable)
         # The IR of one config stands for the kernel, its types and its constants.
-        identity = Entry(module, options_for(module, options)).key
+        identity = Entry.of(module, options_for(module, options)).key
         best = self.winner(first, identity, repr(self.kernel._configs), repr(self.sizes))
         return (usable, False) if best is None else (self.first_usable([best, usable]), True)
 

@@ -1,4 +1,4 @@
-"""Looks a source program up in the disk cache.
+"""Looks a program or a kernel up in the disk cache.
 
 The key omits whatever cannot change the code: comments, spacing, value names and source locations. Error
 messages do quote locations, so an entry lists the locations of the source that created it. On a hit, each is
@@ -6,62 +6,54 @@ replaced with the corresponding location in the current source.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from ..dialects.location import where
 from ..dialects.writer import write
+from ..passes.analysis.flow import ops_of
 from ..passes.options import Options
 from ..runtime import archive, cache
-from ..runtime.plan import CompiledPlan, PlanRegion
-from .levels import Levels
+from ..runtime.plan import CompiledPlan, PlanRegion, PlanStep
 
 
-def plan_of(levels: Levels) -> CompiledPlan:
-    """Return the source's plan from the cache, or else compile it and store it there."""
-    entry = Entry(levels.source, levels.options)
-    if (plan := entry.fetch()) is None:
-        entry.store(plan := levels.plan())
-    return plan
+class Entry(NamedTuple):
+    key: str
+    places: Sequence[str]
+    """The source's locations. Those of two sources with the same key correspond one to one."""
 
-
-class Entry:
-    def __init__(self, source: ModuleOp, options: Options) -> None:
+    @classmethod
+    def of(cls, source: ModuleOp, options: Options) -> "Entry":
         numbers: dict[str, int] = {}
-        # The key records which ops share a location, so two sources' locations correspond one to one.
-        sharing = [numbers.setdefault(where(op), len(numbers)) for op in source.walk()]
-        self.places = list(numbers)
+        sharing = [numbers.setdefault(where(op), len(numbers)) for op in ops_of(source)]
         with _anonymous(source):
-            self.key = cache.key(
-                "program", repr(replace(options, autotune=False)), str(sharing), write(source, generic=True)
-            )
+            text = write(source, generic=True)
+        return cls(
+            cache.key("program", repr(replace(options, autotune=False)), str(sharing), text), [*numbers]
+        )
 
     def fetch(self) -> CompiledPlan | None:
         try:
             plan, notes = archive.unpack(cache.fetch(self.key) or b"")
         except archive.UnreadableError:
             return None
-        if notes.get("key") != self.key:
-            return None
-        return (
-            plan
-            if notes["places"] == self.places
-            else _relocated(plan, dict(zip(notes["places"], self.places)))
-        )
+        return relocated(plan, notes["places"], self.places) if notes.get("key") == self.key else None
 
     def store(self, plan: CompiledPlan) -> None:
-        cache.store(self.key, archive.pack(plan, {"key": self.key, "places": self.places}))
+        if cache.capacity():
+            cache.store(self.key, archive.pack(plan, {"key": self.key, "places": self.places}))
 
 
 @contextmanager
 def _anonymous(module: ModuleOp) -> Iterator[None]:
     """Temporarily hide all value names except those of function arguments, which messages quote."""
-    values = [result for op in module.walk() for result in op.results]
+    values = [result for op in ops_of(module) for result in op.results]
     values += [
         x for block in module.walk_blocks() if not isinstance(block.parent_op(), FuncOp) for x in block.args
     ]
@@ -75,18 +67,27 @@ def _anonymous(module: ModuleOp) -> Iterator[None]:
             value.name_hint = name
 
 
-def _relocated(plan: CompiledPlan, places: dict[str, str]) -> CompiledPlan:
-    files = "|".join(re.escape(file) for file in {place.rsplit(":", 2)[0] for place in places})
+def relocated(plan: CompiledPlan, old: Sequence[str], new: Sequence[str]) -> CompiledPlan:
+    """Return the plan with each location in `old` replaced by the corresponding one in `new`."""
+    if old == new:
+        return plan
+    places = dict(zip(old, new))
+    files = "|".join(map(re.escape, sorted({place.rsplit(":", 2)[0] for place in places})))
     pattern = re.compile(rf"(?:{files}):\d+:\d+|<unknown>")
     move = partial(pattern.sub, lambda match: places.get(match[0], match[0]))
     kernels = [kernel._replace(messages=list(map(move, kernel.messages))) for kernel in plan.kernels]
-    _relocate_steps(plan.body, move)
-    return plan._replace(kernels=kernels)
+    return plan._replace(kernels=kernels, body=_relocated_region(plan.body, move))
 
 
-def _relocate_steps(region: PlanRegion, move: Callable[[str], str]) -> None:
-    for step in region.steps:
-        for name in step.details.keys() & {"at", "message"}:
-            step.details[name] = move(step.details[name])
-        for inner in step.regions:
-            _relocate_steps(inner, move)
+def _relocated_region(region: PlanRegion, move: Callable[[str], str]) -> PlanRegion:
+    return region._replace(steps=[_relocated_step(step, move) for step in region.steps])
+
+
+def _relocated_step(step: PlanStep, move: Callable[[str], str]) -> PlanStep:
+    moved = {name: move(step.details[name]) for name in step.details.keys() & {"at", "message"}}
+    if "places" in step.details:
+        moved |= {"places": list(map(move, step.details["places"]))}
+    if not moved and not step.regions:
+        return step
+    regions = [_relocated_region(inner, move) for inner in step.regions]
+    return step._replace(details=step.details | moved, regions=regions)

@@ -15,12 +15,11 @@ from ..passes.options import Options
 from ..runtime import archive
 from ..runtime.arrays import gpu_of
 from ..runtime.device import card_architecture, device
-from .cached import plan_of
 from .capture import never_captured
 from .levels import Levels, collector_paused
 from .model import ModelProgram, Signature, saved_weights
-from .parallel import plan_all
 from .program import Program
+from .variants import plan_all, plan_of
 
 Job = tuple[Source, dict[str, Any]]
 """What `wl.compile` takes: a source and its options."""

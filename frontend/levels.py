@@ -1,7 +1,7 @@
 """A program's IR at each level, lowered on demand.
 
-Compiling keeps only the source. The passes are deterministic, so a level that is requested later is lowered
-again. Few programs are ever inspected, and a module of PTX ops is large.
+Compiling keeps no level below `tile`. The passes are deterministic, so a level that is requested later is
+lowered again. Few programs are ever inspected, and a module of PTX ops is large.
 """
 
 import gc
@@ -20,11 +20,15 @@ from ..dialects.verify import verify
 from ..dialects.writer import write
 from ..errors import ArgumentError
 from ..lowering.pipelines import lower
+from ..lowering.separate import Needs
 from ..passes.graph.scheduling.decisions import Decision, recorded
 from ..passes.options import Options
+from ..passes.rewriting import all_of
 from ..runtime.extract import extract
 from ..runtime.plan import CompiledPlan
 from .progress import Progress
+
+MAX_PRUNED = 2  # After this many partial lowerings to one level, it is cheaper to lower everything once.
 
 
 @contextmanager
@@ -48,6 +52,7 @@ class Levels:
     def __init__(self, source: ModuleOp | str, options: Options) -> None:
         self._source, self.options = source, options
         self._modules: dict[Level, ModuleOp] = {}
+        self._pruned: dict[Level, dict[Needs, ModuleOp]] = {}
         self._decisions: list[Decision] = []
         self._lock = threading.RLock()
 
@@ -74,6 +79,19 @@ class Levels:
                 self._modules[level] = self._made(level)
             return self._modules[level]
 
+    def pruned(self, level: str, needs: Needs | None) -> ModuleOp:
+        """Return the module at this level. It may lack the kernels that a call does not need."""
+        with self._lock:
+            if needs is None or level not in ("async", "ptx") or level in self._modules:
+                return self.at(level)
+            known = self._pruned.setdefault(level, {})
+            if needs not in known and len(known) == MAX_PRUNED:
+                known.clear()
+                return self.at(level)
+            if needs not in known:
+                known[needs] = self._lowered(self.at("tile"), level, needs)
+            return known[needs]
+
     def decisions(self) -> list[Decision]:
         """What the scheduler chose for each kernel of a graph."""
         if self.start == "graph":
@@ -91,14 +109,15 @@ class Levels:
 
     @collector_paused()
     def plan(self) -> CompiledPlan:
-        """Compile the source."""
+        """Compile the source as one module, with all its variants."""
         name = entry_of(self.source, self.options.entry).sym_name.data
-        module = self._lowered(self.source, "ptx")
+        module = self._lowered(self._modules.get("tile", self.source), "ptx")
         return extract(module, entry_of(module, name))
 
     @collector_paused()
-    def _lowered(self, above: ModuleOp, level: Level) -> ModuleOp:
+    def _lowered(self, above: ModuleOp, level: Level, needs: Needs | None = None) -> ModuleOp:
         module = above.clone()
+        drop_variants = needs.prune(module) if needs else None
         with Progress(
             f"warploom: compiling {entry_of(module, self.options.entry).sym_name.data}"
         ) as progress:
@@ -106,9 +125,11 @@ class Levels:
                 progress.say("fusing and scheduling")
                 lower(module, "tile", self.options)
             if level != "tile" or not is_graph:
-                grids = sum(isinstance(op, tile.GridOp) for op in module.walk())
+                grids = len(all_of(tile.GridOp, module))
                 progress.say(f"lowering {grids} kernels" if grids > 1 else "lowering")
-                # Scheduling has used up `split`, which programs of tiles do not take.
-                lower(module, level, replace(self.options, split=None) if is_graph else self.options)
+                # Lowering to tiles has used up `split` and `merge`.
+                is_tiled = is_graph or above is not self.source
+                options = replace(self.options, split=None, merge=False) if is_tiled else self.options
+                lower(module, level, options, specialised=drop_variants)
             verify(module)
         return module

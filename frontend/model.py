@@ -188,7 +188,7 @@ class ModelProgram(Program):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save the program with the weights' current values, which are stored after the plan's constants."""
         weights = (np.ravel(_on_host(x)).view(np.uint8).data for x in self._weights.latest)
-        plan = self._plan._replace(constants=[*self._plan.constants, *weights])
+        plan = self._plan.whole()._replace(constants=[*self._plan.constants, *weights])
         replace_file(path, archive.pack(plan, self._notes() | {archive.MODEL: self._signature._asdict()}))
 
     def _inputs(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[int, Any]:

@@ -1,4 +1,4 @@
-"""Compiles many programs in parallel. It uses processes, since the compiler is Python and holds the GIL.
+"""Compiles many programs or kernels in parallel, in processes, since the compiler holds the GIL.
 
 `multiprocessing` would either run the user's script again in each worker, or fork a process that has CUDA and
 threads. Each worker is therefore a fresh interpreter, which answers each line of JSON with another.
@@ -12,41 +12,46 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from importlib import import_module
 from subprocess import DEVNULL, PIPE, Popen
+from typing import Any, NamedTuple
 
 from ..errors import CompileError
-from ..passes.options import Options
 from ..runtime import archive
 from ..runtime.plan import CompiledPlan
-from .cached import Entry
-from .levels import Levels
 
 MAX_WORKERS = 16  # Each takes up to 300 MB.
-MIN_JOBS = 3  # A worker takes as long to start as one or two programs take to compile.
 
 
-def plan_all(
-    programs: Sequence[Levels], progress: Callable[[int, int], None] | None = None
+class Job(NamedTuple):
+    """Two ways to make the same plan."""
+
+    here: Callable[[], CompiledPlan]
+    function: Callable[..., CompiledPlan]
+    """The function that a worker calls. It must be defined at the top level of its module."""
+    arguments: Callable[[], Sequence[Any]]
+    """Gives that function's arguments, which JSON must be able to hold."""
+
+
+def outcomes_of(
+    jobs: Sequence[Job], workers: int, progress: Callable[[int, int], None] | None = None
 ) -> list[CompiledPlan | CompileError]:
-    """Return each program's plan or its `CompileError`. `progress` receives the counts (done, total)."""
-    entries = [Entry(levels.source, levels.options) for levels in programs]
-    outcomes: dict[int, CompiledPlan | CompileError] = {
-        index: plan for index, entry in enumerate(entries) if (plan := entry.fetch())
-    }
-    missing = [index for index in range(len(programs)) if index not in outcomes]
-    with _Workers(len(missing)) as workers:
-        pending = {workers.threads.submit(workers.plan, programs[index]): index for index in missing}
-        for done, future in enumerate(as_completed(pending), 1):
-            index = pending[future]
-            try:
-                entries[index].store(future.result())
-                outcomes[index] = future.result()
-            except CompileError as refusal:
-                outcomes[index] = refusal
-            if progress:
-                progress(done, len(pending))
-    return [outcomes[index] for index in range(len(programs))]
+    """Return each job's plan or its `CompileError`, using at most this many worker processes.
+
+    `progress` receives the counts (done, total).
+    """
+    outcomes: list[CompiledPlan | CompileError] = []
+    progress, count = progress or (lambda done, total: None), min(workers, _processors(), MAX_WORKERS)
+    if count < 2:
+        for job in jobs:
+            outcomes.append(_outcome(job, None))
+            progress(len(outcomes), len(jobs))
+        return outcomes
+    with _Workers(count) as pool:
+        futures = [pool.threads.submit(pool.outcome, job) for job in jobs]
+        for done, _ in enumerate(as_completed(futures), 1):
+            progress(done, len(jobs))
+    return [future.result() for future in futures]
 
 
 def python_running(code: str) -> tuple[list[str], dict[str, str]]:
@@ -60,17 +65,13 @@ def _processors() -> int:
 
 
 class _Workers(ExitStack):
-    """Worker processes, with one thread to wait on each. If there are none, a single thread compiles."""
+    """Worker processes, with one thread to wait on each."""
 
-    def __init__(self, jobs: int) -> None:
+    def __init__(self, count: int) -> None:
         super().__init__()
-        count = min(jobs, _processors(), MAX_WORKERS)
-        self.threads = ThreadPoolExecutor(max(count, 1))
+        self.threads = ThreadPoolExecutor(count)
         self.callback(self.threads.shutdown, cancel_futures=True)
         self.idle = queue.SimpleQueue[Popen[bytes] | None]()
-        if jobs < MIN_JOBS or count == 1:
-            self.idle.put(None)
-            return
         for _ in range(count):
             self.idle.put(self._start())
 
@@ -84,19 +85,27 @@ class _Workers(ExitStack):
         self.callback(worker.kill)
         return worker
 
-    def plan(self, levels: Levels) -> CompiledPlan:
+    def outcome(self, job: Job) -> CompiledPlan | CompileError:
         worker = self.idle.get()
         try:
-            # If a worker died, compile here, so that the same failure gives a traceback in this process.
-            return (worker and _ask(worker, levels)) or levels.plan()
+            return _outcome(job, worker)
         finally:
             self.idle.put(worker)
 
 
-def _ask(worker: Popen[bytes], levels: Levels) -> CompiledPlan | None:
+def _outcome(job: Job, worker: Popen[bytes] | None) -> CompiledPlan | CompileError:
+    try:
+        # If a worker died, compile here, so that the same failure gives a traceback in this process.
+        return (worker and _ask(worker, job)) or job.here()
+    except CompileError as refusal:
+        return refusal
+
+
+def _ask(worker: Popen[bytes], job: Job) -> CompiledPlan | None:
     assert worker.stdin is not None and worker.stdout is not None
+    request = [job.function.__module__, job.function.__name__, job.arguments()]
     with suppress(OSError, ValueError):
-        worker.stdin.write(json.dumps([levels.text, asdict(levels.options)]).encode() + b"\n")
+        worker.stdin.write(json.dumps(request).encode() + b"\n")
         worker.stdin.flush()
         compiled, text = json.loads(worker.stdout.readline())
         if not compiled:
@@ -110,12 +119,10 @@ def serve() -> None:
     """Run a worker: compile each request from standard input, and print the answer."""
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
-        text, options = json.loads(line)
+        module, name, arguments = json.loads(line)
         try:
-            answer = [
-                True,
-                base64.b64encode(archive.pack(Levels(text, Options(**options)).plan(), {})).decode(),
-            ]
+            plan = getattr(import_module(module), name)(*arguments)
+            answer = [True, base64.b64encode(archive.pack(plan, {})).decode()]
         except CompileError as refusal:
             answer = [False, str(refusal)]
         print(json.dumps(answer), file=answers, flush=True)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .. import interpreter
+from ..dialects.levels import entry_of
 from ..dialects.writer import write
 from ..errors import ArgumentError
 from ..hardware.architectures import MAX_EXTENT
@@ -16,6 +17,7 @@ from ..runtime import archive
 from ..runtime.arguments import CheckedArguments, check, check_tensor
 from ..runtime.arrays import Array, as_numpy
 from ..runtime.device import device
+from ..runtime.extract import extract
 from ..runtime.files import replace_file
 from ..runtime.launcher import Launcher, as_returned
 from ..runtime.libraries import leader, like
@@ -24,9 +26,9 @@ from ..runtime.plan import CompiledPlan, Parameter
 from ..runtime.scalars import as_numpy_scalar
 from ..runtime.schedule import KernelLaunch
 from ..runtime.tensors import version_bumper
-from .cached import plan_of
 from .capture import Outline, call_captured, is_captured, never_captured
 from .levels import Levels, collector_paused
+from .variants import needs_of, plan_of
 
 if TYPE_CHECKING:  # Most programs are never explained, and so need not wait for these.
     from ..explain.report import Report
@@ -118,8 +120,9 @@ class Program:
             )
         self._check_tensors(checked, arguments)
         levels = self._levels
-        module = levels.at(("tile" if levels.start == "graph" else levels.start) if level is None else level)
-        self._launcher.schedule(checked)  # This runs the host plan's checks before any kernel runs.
+        level = ("tile" if levels.start == "graph" else levels.start) if level is None else level
+        schedule = self._launcher.schedule(checked)  # The host plan's checks come before any kernel runs.
+        module = levels.pruned(level, needs_of(schedule.reached) if self._plan.variants else None)
         values = [
             as_numpy(value) if isinstance(value, Array) else as_numpy_scalar(value, DTYPES[parameter.format])
             for parameter, value in zip(self._plan.parameters, checked.values)
@@ -148,7 +151,7 @@ class Program:
     @property
     def ptx(self) -> str:
         """One PTX module with all the program's kernels and their variants."""
-        return self._plan.ptx
+        return self._plan.whole().ptx
 
     def launches(self, *arguments: Any) -> list[KernelLaunch]:
         """Return the launches that this call would make, in order. Nothing runs, and no GPU is needed."""
@@ -174,7 +177,7 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program atomically to one file, which `wl.load` reads."""
-        replace_file(path, archive.pack(self._plan, self._notes()))
+        replace_file(path, archive.pack(self._plan.whole(), self._notes()))
 
     def _notes(self) -> dict[str, Any]:
         # Only the options that were chosen, since an earlier release refuses one that it does not know.
@@ -212,7 +215,8 @@ def profile(program: Program, arguments: Sequence[Any]) -> dict[str, Any]:
     """Return a Perfetto trace of one call on CuPy arrays. This is internal to warploom."""
     from ..explain.profiling import record
 
-    return record(program._plan, program._levels.at("ptx"), arguments)
+    module = program._levels.at("ptx")
+    return record(extract(module, entry_of(module, program._plan.name)), module, arguments)
 
 
 @dataclass(frozen=True)

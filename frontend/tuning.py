@@ -22,8 +22,8 @@ from ..runtime.launcher import Launcher
 from ..runtime.libraries import leader
 from .cached import Entry
 from .levels import Levels
-from .parallel import plan_all
 from .progress import Progress
+from .variants import plan_all
 
 SCHEDULES = 4  # How many schedules are timed: the scheduler's choice and its runners-up.
 NOISE = 1.02  # A runner-up must win by this factor.
@@ -131,7 +131,7 @@ class _ScheduleSearch(TimedSearch):
         logging.getLogger("warploom").info("%s: %s", self.label, text)
 
     def admits(self, index: int, launcher: Launcher) -> bool:
-        is_new = all(launcher.plan.ptx != other.plan.ptx for other in self.launchers.values())
+        is_new = all(launcher.plan.whole().ptx != other.plan.whole().ptx for other in self.launchers.values())
         if is_new:
             self.launchers.setdefault(index, launcher)
         return is_new or index == 0
@@ -158,7 +158,7 @@ class Tuner:
         with self._tuning:
             if (situation := (first.device, repr(sizes))) not in self._winners:
                 search = _ScheduleSearch(self._levels, default, given)
-                best = search.winner(first, Entry(search.source, search.options).key, repr(sizes))
+                best = search.winner(first, Entry.of(search.source, search.options).key, repr(sizes))
                 if best is None:
                     return None
                 self._winners[situation] = search.launcher(best)

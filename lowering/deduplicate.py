@@ -19,7 +19,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from ..dialects import host, tile
 from ..dialects.builder import Builder
-from ..passes.analysis.flow import definer
+from ..dialects.location import where
+from ..passes.analysis.flow import definer, ops_of
 from ..passes.analysis.memory import roots, written_roots
 from ..passes.asynchronous.pool_constants import PoolConstants
 from ..passes.rewriting import all_of, backward_slice, body_of
@@ -28,7 +29,7 @@ from ..passes.rewriting import all_of, backward_slice, body_of
 _REPORTING = (tile.AssertOp, tile.IndexedOp)
 
 
-class _KernelSlice(NamedTuple):
+class KernelSlice(NamedTuple):
     grid: tile.GridOp
     setup: list[Operation]
     """The ops of the host plan that the grid depends on, in order."""
@@ -36,9 +37,9 @@ class _KernelSlice(NamedTuple):
     """The values that those ops and the grid take from elsewhere: arguments and results of control flow."""
 
     @classmethod
-    def of(cls, grid: tile.GridOp) -> "_KernelSlice":
-        inside = set(grid.walk())
-        captured = [x for op in grid.walk() for x in op.operands if definer(x) not in inside]
+    def of(cls, grid: tile.GridOp) -> "KernelSlice":
+        inside = set(ops := ops_of(grid))
+        captured = [x for op in ops for x in op.operands if definer(x) not in inside]
         setup = backward_slice(captured, lambda op: not op.regions)
         made = {result for op in setup for result in op.results}
         used = (*(x for op in setup for x in op.operands), *captured)
@@ -55,30 +56,44 @@ class _KernelSlice(NamedTuple):
         chosen = [x for x in self.inputs if isinstance(x.type, tile.ViewType) and roots(x) != {x}]
         return not chosen or written_roots(self.grid).isdisjoint(root for x in chosen for root in roots(x))
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Hashable, ...]:
+        """A key that is equal for kernels that differ only in their inputs and their source locations."""
         numbers = {value: number for number, value in enumerate(self.inputs)}
         parts: list[Hashable] = [value.type for value in self.inputs]
-        for op in (*self.setup, *self.grid.walk()):
+        for op in (*self.setup, *ops_of(self.grid)):
             blocks = [block for region in op.regions for block in region.blocks]
             defined = [*op.results, *(argument for block in blocks for argument in block.args)]
             parts += [
                 (op.name, *(numbers[operand] for operand in op.operands)),
                 () if isinstance(op, host.ConstantOp) else (*op.properties.items(), *op.attributes.items()),
                 (*(value.type for value in defined), *((len(x.args), len(x.ops)) for x in blocks)),
-                op.location if isinstance(op, _REPORTING) else None,
             ]
             numbers.update({value: len(numbers) + offset for offset, value in enumerate(defined)})
         return tuple(parts)
 
+    def reported_places(self) -> tuple[str, ...]:
+        """The source locations that the kernel's error messages may quote."""
+        return tuple(where(op) for op in ops_of(self.grid) if isinstance(op, _REPORTING))
+
+    def function(self, name: str) -> func.FuncOp:
+        """Copy the set-up and the grid into a function of the inputs."""
+        block = Block(arg_types=[value.type for value in self.inputs])
+        copies: dict[SSAValue, SSAValue] = dict(zip(self.inputs, block.args))
+        block.add_ops([*(op.clone(copies) for op in (*self.setup, self.grid)), func.ReturnOp()])
+        return func.FuncOp(name, (block.arg_types, ()), Region(block), "private")
+
+
+def placeholders(function: func.FuncOp) -> list[SSAValue]:
+    """The values in a new `KernelSlice.function` that stand for the slice's `values`."""
+    setup = body_of(function.body.block)[:-1]
+    return [*function.args, *(result for op in setup for result in op.results)]
+
 
 class _Representative:
-    def __init__(self, module: ModuleOp, name: str, duplicates: Sequence[_KernelSlice]) -> None:
+    def __init__(self, module: ModuleOp, name: str, duplicates: Sequence[KernelSlice]) -> None:
         first = duplicates[0]
-        block = Block(arg_types=[value.type for value in first.inputs])
-        copies: dict[SSAValue, SSAValue] = dict(zip(first.inputs, block.args))
-        block.add_ops([*(op.clone(copies) for op in (*first.setup, first.grid)), func.ReturnOp()])
-        self.placeholders = [copies[value] for value in first.values]
-        self.function = func.FuncOp(name, (block.arg_types, ()), Region(block), "private")
+        self.function = first.function(name)
+        self.placeholders = placeholders(self.function)
         Rewriter.insert_op(self.function, InsertPoint.at_end(module.body.block))
         locations = [op.location for op in first.grid.walk()]
         self.calls: dict[func.CallOp, dict[LocationAttr, LocationAttr]] = {}
@@ -103,11 +118,11 @@ class _Representative:
 @contextmanager
 def deduplicated_kernels(module: ModuleOp, ctx: Context) -> Iterator[None]:
     """Inside this context, passes see only one grid for each set of duplicates."""
-    sets: dict[Hashable, list[_KernelSlice]] = {}
+    sets: dict[Hashable, list[KernelSlice]] = {}
     grids = all_of(tile.GridOp, module)
-    for kernel in map(_KernelSlice.of, grids if len(grids) > 1 else ()):
+    for kernel in map(KernelSlice.of, grids if len(grids) > 1 else ()):
         if kernel.can_move():
-            sets.setdefault(kernel.key(), []).append(kernel)
+            sets.setdefault((kernel.key(), kernel.reported_places()), []).append(kernel)
     repeated = [duplicates for duplicates in sets.values() if len(duplicates) > 1]
     representatives = [
         _Representative(module, f"duplicate.{number}", duplicates)

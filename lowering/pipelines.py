@@ -1,5 +1,6 @@
 """The named pipelines: from any level down to `tile`, `async` or `ptx`."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from ..passes.options import Options
 from ..passes.registry import BEFORE_MERGING, TILE_TO_ASYNC
 from ..passes.tile.configure import Configure
 from ..passes.tile.merging import Merge
+from ..passes.tile.specialise import Specialise
 from .deduplicate import deduplicated_kernels
 from .to_ptx import AsyncToPtx
 
@@ -39,7 +41,14 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
     return passes
 
 
-def lower(module: ModuleOp, level: Level, options: Options, ctx: Context | None = None) -> None:
+def lower(
+    module: ModuleOp,
+    level: Level,
+    options: Options,
+    ctx: Context | None = None,
+    specialised: Callable[[ModuleOp], None] | None = None,
+) -> None:
+    """Lower a module in place. `specialised` is called with it once each kernel has its variants."""
     ctx = ctx or context()
     start = level_of(module)
     passes, first = pipeline(level, options, start), len(pipeline("tile", options, start))
@@ -49,6 +58,8 @@ def lower(module: ModuleOp, level: Level, options: Options, ctx: Context | None 
     with deduplicated_kernels(module, ctx) if passes[first:] and not options.watchdog else nullcontext():
         for step in passes[first:]:
             step.apply(ctx, module)
+            if specialised and isinstance(step, Specialise):
+                specialised(module)
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,18 @@ def join_kernels(texts: Sequence[KernelText], target: Architecture) -> str:
     return "".join([header, *declarations, entries])
 
 
+def kernel_in(module: str) -> KernelText:
+    """The inverse of `join_kernels`, for a module of one kernel."""
+    start = module.index("\n.visible .entry ")
+    lines = module[:start].splitlines(keepends=True)
+    return KernelText(module[start:], [line for line in lines if line.startswith(".global ")])
+
+
+def renamed(module: str, old: str, new: str) -> str:
+    """Give the only kernel of a PTX module another name."""
+    return module.replace(f".entry {old}(", f".entry {new}(").replace(f" {old}$text", f" {new}$text")
+
+
 def _ascii(text: str) -> str:
     return text.encode("unicode_escape").decode()
 

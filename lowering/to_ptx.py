@@ -7,16 +7,17 @@ layouts.
 """
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import takewhile
 
 from xdsl.context import Context
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
-from xdsl.traits import SymbolTable
 
 from ..dialects import async_copy, host, mbarrier, mma, ptx, tile, warp
 from ..dialects.builder import Builder
@@ -26,6 +27,8 @@ from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
 from ..hardware.architectures import LANES, Architecture
+from ..passes.analysis.flow import ops_of
+from ..passes.rewriting import all_of
 from .kernel import (
     barriers,
     compute,
@@ -86,36 +89,55 @@ class AsyncToPtx(ModulePass):
     trap: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for grid in op.walk():
-            if isinstance(grid, tile.GridOp):
-                raise refuse(grid, "tile.grid has no warps or layouts yet; run lower-to-async first")
-        kernels: list[ptx.KernelOp] = []
-        for launch in [launch for launch in op.walk() if isinstance(launch, host.LaunchOp)]:
-            builder, stem = Builder.before(launch), _stem(launch.label.data)
+        if grids := all_of(tile.GridOp, op):
+            raise refuse(grids[0], "tile.grid has no warps or layouts yet; run lower-to-async first")
+        kernels: dict[Hashable, ptx.KernelOp] = {}
+        names = KernelNames(x.sym_name.data for x in op.ops if isinstance(x, func.FuncOp | ptx.KernelOp))
+        launches = all_of(host.LaunchOp, op)
+        for launch in launches:
+            builder, stem = Builder.before(launch), stem_of(launch.label.data)
             kernel, arguments = _lower_launch(launch, stem, builder, self.watchdog, self.trap)
-            if (
-                duplicate := next((other for other in kernels if _same_but_for_name(other, kernel)), None)
-            ) is None:
-                kernel.sym_name = StringAttr(_unused_name(op, stem))
+            first = kernels.setdefault(_structure(kernel) if len(launches) > 1 else None, kernel)
+            if first is kernel:
+                kernel.sym_name = StringAttr(names.unused(stem))
                 op.body.block.add_op(kernel)
-                kernels.append(duplicate := kernel)
-            builder.insert(ptx.LaunchOp(duplicate.kernel_name, launch.blocks, arguments))
+            builder.insert(ptx.LaunchOp(first.kernel_name, launch.blocks, arguments))
             Rewriter.erase_op(launch)
 
 
-def _stem(label: str) -> str:
+def stem_of(label: str) -> str:
     """A PTX identifier that cannot clash with an instruction, a keyword or one of the printer's symbols."""
     return re.sub("[^A-Za-z0-9]+", "_", f"{label}_kernel").lstrip("_0123456789")
 
 
-def _unused_name(module: ModuleOp, stem: str) -> str:
-    names = (f"{stem}_{number}" if number else stem for number in count())
-    return next(name for name in names if SymbolTable.lookup_symbol(module, name) is None)
+class KernelNames:
+    """Tells kernels of the same stem apart, by a number after each but the first."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken, self._counts = set(taken), Counter[str]()
+
+    def unused(self, stem: str) -> str:
+        number = self._counts[stem]
+        self._counts[stem] += 1
+        name = f"{stem}_{number}" if number else stem
+        return self.unused(stem) if name in self._taken else name
+
+    @staticmethod
+    def stem(name: str) -> str:
+        return re.sub(r"_\d+$", "", name)
 
 
-def _same_but_for_name(first: ptx.KernelOp, second: ptx.KernelOp) -> bool:
-    same = first.properties | {"sym_name": second.sym_name} == second.properties
-    return same and first.body.is_structurally_equivalent(second.body)
+def _structure(kernel: ptx.KernelOp) -> Hashable:
+    """A key that is equal for kernels that differ only in their names."""
+    numbers: dict[SSAValue, int] = {}
+    parts: list[Hashable] = [item for item in kernel.properties.items() if item[0] != "sym_name"]
+    for op in ops_of(kernel)[1:]:
+        blocks = [block for region in op.regions for block in region.blocks]
+        parts += (type(op), *op.properties.items(), *[numbers[x] for x in op.operands])
+        parts += [len(block.ops) for block in blocks]
+        for value in (*op.results, *(x for block in blocks for x in block.args)):
+            numbers[value] = len(numbers)
+    return tuple(parts)
 
 
 def _lower_launch(
@@ -194,7 +216,7 @@ def _check_features(launch: host.LaunchOp) -> None:
 
 def _check_instructions(body: Block, target: Architecture) -> None:
     # Go backwards, because the instructions that prepare another have no source line of their own.
-    for op in reversed(list(body.walk())):
+    for op in reversed([op for top in body.ops for op in ops_of(top)]):
         needed = feature_of(op.opcode) if isinstance(op, ptx.InstructionOp) else None
         if needed and (lack := target.lacks(needed)):
             raise refuse(op, f"this operation needs {needed}, but {lack}")

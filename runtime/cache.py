@@ -17,6 +17,11 @@ from .version import __version__
 
 DEFAULT_MEGABYTES = 256  # Several thousand kernels.
 DRAFT_SECONDS = 3600  # A temporary file that is this old has been abandoned by its writer.
+# Trimming reads the whole folder, so a process trims at its first store and this often as it fills the cache.
+TRIMS = 64
+
+_unchecked: dict[Path, int] = {}
+"""The bytes that this process has stored in each folder since it last trimmed it."""
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.warploom")
 _COMPILER = ("hardware", "dialects", "passes", "lowering", "runtime", "frontend")
@@ -69,11 +74,14 @@ def fetch(key: str) -> bytes | None:
 
 
 def store(key: str, data: bytes) -> None:
-    if len(data) <= capacity():
+    if len(data) <= (room := capacity()):
         with suppress(OSError):
-            _path(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder := _path(key).parent).mkdir(mode=0o700, parents=True, exist_ok=True)
             replace_file(_path(key), data)
-            _trim(_path(key).parent)
+            _unchecked[folder] = _unchecked.get(folder, room) + len(data)
+            if _unchecked[folder] > room // TRIMS:
+                _unchecked[folder] = 0
+                _trim(folder)
 
 
 def _trim(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """Turns a module at the `ptx` level into a `CompiledPlan`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -16,14 +16,14 @@ from ..dialects.levels import architecture_of
 from ..dialects.location import refuse, where
 from ..dialects.upstream.constants import is_abridged
 from ..lowering.printer import join_kernels, kernel_text
+from ..lowering.separate import PendingKernelOp
 from .plan import CompiledPlan, KernelCode, Parameter, PlanRegion, PlanStep
 from .writes import written_arguments
 
 
 def extract(module: ModuleOp, entry: FuncOp) -> CompiledPlan:
-    extractor, written = _Extractor(), written_arguments(entry)
+    extractor, parameters = _Extractor(), parameters_of(entry)
     body = extractor.region(entry.body.block)
-    parameters = [_parameter(entry, argument, argument.index in written) for argument in entry.args]
     target = architecture_of(module)
     texts = {op: kernel_text(op) for op in module.ops if isinstance(op, ptx.KernelOp)}
     kernels = [_kernel(op, join_kernels([texts[op]], target)) for op in extractor.kernels]
@@ -31,6 +31,21 @@ def extract(module: ModuleOp, entry: FuncOp) -> CompiledPlan:
     return CompiledPlan(
         entry.sym_name.data, target.name, parameters, body, kernels, extractor.constants, whole
     )
+
+
+def extract_part(module: ModuleOp, function: FuncOp, given: Sequence[SSAValue]) -> CompiledPlan:
+    """Extract a part of a plan, for the linker. It takes the `given` values, and does not compute them."""
+    extractor, known, target = _Extractor(), {value.owner for value in given}, architecture_of(module)
+    arguments, (*ops, end) = extractor.number(given), function.body.block.ops
+    steps = [extractor.step(op) for op in ops if op not in known]
+    body = PlanRegion(arguments, steps, extractor.number(end.operands))
+    kernels = [_kernel(op, join_kernels([kernel_text(op)], target)) for op in extractor.kernels]
+    return CompiledPlan(function.sym_name.data, target.name, [], body, kernels, extractor.constants, "")
+
+
+def parameters_of(entry: FuncOp) -> list[Parameter]:
+    written = written_arguments(entry)
+    return [_parameter(entry, argument, argument.index in written) for argument in entry.args]
 
 
 def _parameter(entry: FuncOp, argument: SSAValue, written: bool) -> Parameter:
@@ -116,6 +131,8 @@ class _Extractor:
             case ptx.LaunchOp():
                 kernel = self.kernels.setdefault(op.kernel, len(self.kernels))
                 return "launch", {"kernel": kernel, "at": where(op)}
+            case PendingKernelOp():
+                return "variant", {"number": op.number.data, "stem": op.stem.data}
         function = tile.function_of(op)
         if function == "select":
             return "select", {}

@@ -52,8 +52,16 @@ class Launcher:
 
     def schedule(self, arguments: CheckedArguments) -> LaunchSequence:
         """Return the call's schedule. For CPU arrays, assume the typical GPU of the plan's architecture."""
+        return self._scheduled(arguments)[1]
+
+    def _scheduled(self, arguments: CheckedArguments) -> tuple[Scheduler, LaunchSequence]:
+        """Compile the variants that the call needs. Return its schedule, and the scheduler that made it."""
         target = architecture(self.plan.arch) if arguments.device is None else device(arguments.device)
-        return self._scheduler.schedule(arguments, target.processors)
+        scheduler = self._scheduler
+        while not all((schedule := scheduler.schedule(arguments, target.processors)).reached.values()):
+            assert self.plan.variants is not None
+            scheduler = self._scheduler = Scheduler(self.plan.variants.including(schedule.reached))
+        return scheduler, schedule
 
     def launches(self, arguments: CheckedArguments) -> list[KernelLaunch]:
         return [action.launch() for action in self.schedule(arguments).actions if isinstance(action, Run)]
@@ -61,13 +69,14 @@ class Launcher:
     def bind(self, arguments: CheckedArguments) -> "GpuCall":
         first = leader(arguments.arrays)
         assert first is not None and first.device is not None
-        key = (*[x.library for x in arguments.arrays], self._scheduler.geometry(arguments))
-        prepared = self._prepared_schedules.get(key)
+        libraries = [x.library for x in arguments.arrays]
+        prepared = self._prepared_schedules.get((*libraries, self._scheduler.geometry(arguments)))
         if prepared is None:
             gpu = device(first.device)
             gpu.require(self.plan.arch)
             with faults.explained(), gpu.current():
-                prepared = self._prepared_schedules.keep(key, _PreparedSchedule(self, gpu, first, arguments))
+                prepared = _PreparedSchedule(self, gpu, first, arguments)
+            self._prepared_schedules.keep((*libraries, prepared.geometry), prepared)
         values = [value.address if isinstance(value, Array) else value for value in arguments.values]
         given = [value.value if isinstance(value, Array) else value for value in arguments.values]
         reusable = not (prepared.returns_argument or prepared.producers)
@@ -105,8 +114,9 @@ class _PreparedSchedule:
     """A schedule prepared for one device and set of array libraries, with its kernels loaded."""
 
     def __init__(self, launcher: Launcher, gpu: Device, first: Array, arguments: CheckedArguments) -> None:
-        schedule, self.parameters = launcher.schedule(arguments), launcher.plan.parameters
-        self.passed, self.clashes = launcher._scheduler.passed, clashes(launcher.plan, arguments.values)
+        (scheduler, schedule), self.parameters = launcher._scheduled(arguments), launcher.plan.parameters
+        self.geometry = scheduler.geometry(arguments)
+        self.passed, self.clashes = scheduler.passed, clashes(launcher.plan, arguments.values)
         self.device, self.library, self.results = gpu, gpu_library(first), schedule.results
         self.plan, self.deferred = launcher.plan, schedule.deferred
         self.reaches = arguments.tensors()

@@ -3,8 +3,8 @@
 Nothing here refers to the IR, so a plan is quick to store and to load, and stays valid when dialects change.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Protocol
 
 
 class Parameter(NamedTuple):
@@ -50,6 +50,24 @@ class PlanRegion(NamedTuple):
     results: Sequence[int]
 
 
+Variant = tuple[int, ...]
+"""A part of a plan that is compiled apart. `(n,)` is the n-th kernel of the `tile` level, with its fast
+variants. `(n, k)` is its k-th variant for any strides, and `(n, FAST)` marks the fast ones, which are never
+missing.
+"""
+FAST = -1
+
+
+class Variants(Protocol):
+    """Compiles a plan's kernels when they are first needed."""
+
+    def including(self, wanted: Collection[Variant]) -> "CompiledPlan":
+        """Return a plan that holds these variants, and all those that were compiled before."""
+        ...
+
+    def whole(self) -> "CompiledPlan": ...
+
+
 class CompiledPlan(NamedTuple):
     name: str
     arch: str
@@ -58,4 +76,10 @@ class CompiledPlan(NamedTuple):
     kernels: Sequence[KernelCode]
     constants: Sequence[bytes]
     ptx: str
-    """All the kernels as one module."""
+    """All the kernels as one module. It is empty until the plan is whole."""
+    variants: Variants | None = None
+    """Set if the plan may lack kernels. A `variant` step then marks the place of each."""
+
+    def whole(self) -> "CompiledPlan":
+        """Return the plan with all its kernels, and compile those that no call has needed yet."""
+        return self.variants.whole() if self.variants else self

@@ -6,7 +6,7 @@ that only reach kernels, directly or through arithmetic, also stay symbolic. A n
 needs no new schedule.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from . import scalars
 from .arguments import CheckedArguments, name_of
 from .arrays import Array, dense_strides
 from .memo import Recent
-from .plan import CompiledPlan, KernelCode, PlanRegion, PlanStep
+from .plan import CompiledPlan, KernelCode, PlanRegion, PlanStep, Variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +125,8 @@ class LaunchSequence(NamedTuple):
     results: Sequence[Any]
     """Each is a `BufferView` or a scalar."""
     deferred: Sequence[Deferred]
+    reached: Mapping[Variant, bool]
+    """The variants that the call reaches, and whether the plan holds each. If not, actions are missing."""
 
 
 def buffers_of(action: Action) -> Iterator[DeviceBuffer]:
@@ -176,7 +178,7 @@ class Scheduler:
                 inputs.append(Passed(position) if self.passed[position] else value)
         evaluation = _Evaluation(self.plan, processors)
         results = [evaluation.returned(result) for result in evaluation.region(self.plan.body, inputs)]
-        return LaunchSequence(evaluation.actions, results, evaluation.deferred)
+        return LaunchSequence(evaluation.actions, results, evaluation.deferred, evaluation.reached)
 
 
 def _inspected(region: PlanRegion, found: set[int]) -> set[int]:
@@ -203,6 +205,7 @@ class _Evaluation:
         self.values: dict[int, Any] = {}
         self.actions: list[Action] = []
         self.deferred: list[Deferred] = []
+        self.reached: dict[Variant, bool] = {}
 
     def region(self, region: PlanRegion, arguments: Sequence[Any] = ()) -> list[Any]:
         values = self.values
@@ -308,6 +311,10 @@ class _Evaluation:
     def do_constant(self, step: PlanStep) -> Sequence[Any]:
         shape, index = tuple(step.details["shape"]), step.details["index"]
         return (DeviceBuffer(step.details["format"], shape, dense_strides(shape), constant=index).whole(),)
+
+    def do_variant(self, step: PlanStep) -> Sequence[Any]:
+        self.reached[step.details["variant"]] = step.details["compiled"]
+        return ()
 
     def do_launch(self, step: PlanStep, blocks: int, *arguments: Any) -> Sequence[Any]:
         kernel, at = self.plan.kernels[step.details["kernel"]], step.details["at"]

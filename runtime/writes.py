@@ -1,6 +1,6 @@
 """Finds the arguments that a program may write, by tracing each store's address back to its origin.
 
-The analysis runs on the `ptx` level, since every program has that level, wherever it started.
+The analysis runs on the `tile` level or on `ptx`, since every program has that level, wherever it started.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,20 +13,24 @@ from xdsl.ir import BlockArgument, Operation, OpResult, Region, SSAValue
 from ..dialects.ptx import InstructionOp, KernelOp, LaunchOp
 from ..dialects.tile import is_scalar
 from ..lowering.kernel.failures import writes_global_memory
+from ..passes.analysis.flow import ops_of
+from ..passes.analysis.memory import GLOBAL_WRITES
 
 _LOADS = ("ld.", "atom.")
 
 
 def written_arguments(entry: FuncOp) -> set[int]:
-    launches = [op for op in entry.walk() if isinstance(op, LaunchOp)]
+    ops = ops_of(entry)
+    launches = [op for op in ops if isinstance(op, LaunchOp)]
     stored = {kernel: _written_parameters(kernel) for kernel in {launch.kernel for launch in launches}}
     targets = [x for op in launches for i, x in enumerate(op.arguments) if i in stored[op.kernel]]
+    targets += [op.view for op in ops if isinstance(op, GLOBAL_WRITES)]
     origins = _origins(targets, lambda value: not is_scalar(value.type))
     return {argument.index for argument in entry.args if argument in origins}
 
 
 def _written_parameters(kernel: KernelOp) -> set[int]:
-    instructions = [op for op in kernel.walk() if isinstance(op, InstructionOp)]
+    instructions = [op for op in ops_of(kernel) if isinstance(op, InstructionOp)]
     stores = [op for op in instructions if writes_global_memory(op.opcode)]
     origins = _origins([op.operands[0] for op in stores], lambda value: value.type != i1)
     reads = [op for op in instructions if ".param." in op.opcode and op.results[0] in origins]
