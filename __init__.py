@@ -35,10 +35,10 @@ _HOMES = {
         broadcast_to cbrt cdiv ceil clip clz concatenate copysign cos cosh ctz cumprod cumsum decompress
         dequantize dot empty erf erfc erfinv exp exp2 expand_dims expm1 f16 f32 f64 f8e4m3 f8e5m2 flip floor
         fma fmax fmin full full_like grid histogram hypot i16 i32 i64 i8 isfinite isinf isnan kernel lgamma
-        log log10 log1p log2 max maximum mean min minimum mulhi next_power_of_2 num_programs ones ones_like
-        popcount print prod program_id rand randint randn reduce reshape round rsqrt scan sigmoid sign signbit
-        sin sinh sort sqrt stack static_range sum take_along_axis tan tanh topk transpose trunc u16 u32 u64 u8
-        where zeros zeros_like
+        log log10 log1p log2 max maximum mean min minimum mulhi multiple_of next_power_of_2 num_programs ones
+        ones_like popcount print prod program_id rand randint randn reduce reshape round rsqrt scan sigmoid
+        sign signbit sin sinh sort sqrt stack static_range sum take_along_axis tan tanh topk transpose trunc
+        u16 u32 u64 u8 where zeros zeros_like
     """,
     ".frontend.program": "Program",
     ".runtime.device": "synchronize",

@@ -260,11 +260,11 @@ def replicated(shape: Sequence[int], warps: int) -> Layout:
     return Layout(reg, [Digit(LANES)], [Digit(warps)])
 
 
-def blocked(shape: Sequence[int], warps: int, minor: int, run: int, scanned: Collection[int] = ()) -> Layout:
+def blocked(shape: Sequence[int], warps: int, minor: int, run: int, folded: Collection[int] = ()) -> Layout:
     """A layout for coalesced access: consecutive lanes hold consecutive runs of `run` elements along `minor`.
 
     Warps are spread over the other axes first, so that a reduction along `minor` stays within a warp when it
-    can. They are spread over the `scanned` axes last.
+    can. They are spread last over the `folded` axes, which are scanned or reduced.
     """
     others = [axis for axis in reversed(range(len(shape))) if axis != minor]
     covered = [run if axis == minor else 1 for axis in range(len(shape))]
@@ -279,7 +279,7 @@ def blocked(shape: Sequence[int], warps: int, minor: int, run: int, scanned: Col
         return digits
 
     lane = distribute(_prime_factors(LANES), [minor, *others])
-    warp = distribute(_prime_factors(warps), sorted([*others, minor], key=lambda axis: axis in scanned))
+    warp = distribute(_prime_factors(warps), sorted([*others, minor], key=lambda axis: axis in folded))
     repeats = [Digit(-(-shape[axis] // covered[axis]), axis, covered[axis]) for axis in (minor, *others)]
     return Layout([Digit(run, minor, 1), *repeats], lane, warp)
 

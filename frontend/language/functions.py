@@ -11,6 +11,7 @@ from ...dialects import tile
 from ...hardware.block_formats import BLOCK_FORMATS
 from ...hardware.sparsity import WORD_VALUES
 from . import rearranging, shapes
+from .checks import require
 from .dtypes import ValueKind, as_dtype, f32, i8, i32, promote, u8, u16
 from .tiles import Axes, Number, Tile, apply, as_tile, convert, iota, kind_of, matmul, promoted, stretch
 from .trace import UnlocatedError, builder
@@ -79,6 +80,19 @@ def cdiv(dividend: Any, divisor: Any) -> Any:
 def next_power_of_2(number: int) -> int:
     """Return the smallest power of two that is at least `number`, which must be a constant."""
     return 1 << builtins.max(shapes.fixed(number, "this number") - 1, 0).bit_length()
+
+
+def multiple_of(x: Any, factor: int) -> Any:
+    """Return an integer, or a tile of them, that the compiler knows to be a multiple of `factor`.
+
+    It is checked. A window that starts at such a coordinate can move whole vectors.
+    """
+    if (step := shapes.fixed(factor, "the factor")) < 1 or not kind_of(x).dtype.is_integer:
+        raise UnlocatedError(
+            "wl.multiple_of takes an integer and a positive constant, as in wl.multiple_of(n, 8)"
+        )
+    require(x % step == 0, f"this is not a multiple of {step}, as wl.multiple_of says it is")
+    return x // step * step
 
 
 # Elementwise functions.

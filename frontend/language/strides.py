@@ -73,8 +73,12 @@ def broadcast(old: Numbers, strides: Numbers, sizes: Numbers) -> tuple[list[Any]
     return _empty_unless(valid, sizes), steps
 
 
-def reshaped(old: Numbers, strides: Numbers, shape: Numbers) -> tuple[list[Any], list[Any]]:
-    """Leading and trailing axes that keep their extents keep their strides. Those between are regrouped."""
+def reshaped(old: Numbers, strides: Numbers, shape: Numbers, dense: bool) -> tuple[list[Any], list[Any]]:
+    """Leading and trailing axes that keep their extents keep their strides. Those between are regrouped.
+
+    `dense` says that the last axis has stride 1 and is not of extent 1. The new strides then show their
+    alignment, which a view that differs from block to block has no other way to prove.
+    """
     sizes = [index(extent, "an extent") for extent in shape]
     shortest = min(len(old), len(sizes))
     front = next((n for n in range(shortest) if not is_same(old[n], sizes[n])), shortest)
@@ -91,7 +95,7 @@ def reshaped(old: Numbers, strides: Numbers, shape: Numbers) -> tuple[list[Any],
     spans = [math.prod(parts[n + 1 :]) for n in range(len(parts))]
     steps, inner, reach, even = [0] * len(parts), 1, 0, True
     for extent, stride in reversed(list(zip(old[before], strides[before]))):
-        extent = apply("max", extent, 1)
+        extent = extent if dense and is_same(extent, old[-1]) else apply("max", extent, 1)
         steps = [step + span // inner % extent * stride for step, span in zip(steps, spans)]
         joins = (extent == 1) | (inner == 1) | (stride == reach)
         for span in spans:  # A boundary between old axes is harmless if it is also one between new axes.
@@ -102,5 +106,7 @@ def reshaped(old: Numbers, strides: Numbers, shape: Numbers) -> tuple[list[Any],
         even | (math.prod(old) == 0),
         "this reshape needs a copy, as its axes are not evenly spaced; pass a contiguous array",
     )
+    if dense and parts and not back:
+        steps[-1] = 1
     sizes[after] = _empty_unless(valid, parts)
     return sizes, [*strides[: before.start], *steps, *strides[before.stop :]]

@@ -17,7 +17,7 @@ from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
 from ...dialects.tile.memory import COMBINERS
 from ...hardware.architectures import VECTOR_BYTES
-from ...passes.analysis.alignment import alignment_of
+from ...passes.analysis.alignment import alignment_of, divisor
 from . import shapes
 from .checks import require
 from .dtypes import KernelDType, ValueKind, as_dtype, boolean, f32, i64, kernel_dtype_of
@@ -149,7 +149,9 @@ class View:
 
     def reshape(self, *shape: Any) -> "View":
         """Return a view of the same elements in a new shape. Axes that are merged must be evenly spaced."""
-        sizes, strides = reshaped(self.shape, self.strides, shapes.spread(shape))
+        is_contiguous = self.axes[-1:] == (alignment_of(self.base).unit,)
+        dense = is_contiguous and divisor(as_index(self.shape[-1], "an extent")) > 1
+        sizes, strides = reshaped(self.shape, self.strides, shapes.spread(shape), dense)
         return self._restrided(0, sizes, strides)._likely_dense()
 
     def _likely_dense(self) -> "View":

@@ -22,7 +22,8 @@ from ...dialects import async_copy, host, mma, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.definition import number_or
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
-from ..analysis.flow import LOOPS, is_tile
+from ..analysis.coordinates import residues
+from ..analysis.flow import LOOPS, ancestors, is_inside, is_tile
 from ..analysis.memory import GLOBAL_WRITES, buffer_of, roots
 from ..analysis.ordering import commute, may_precede, ordering_ops
 from ..rewriting import LaunchPass, all_of
@@ -54,19 +55,32 @@ def _overlap(a: MemoryAccess, b: MemoryAccess) -> bool:
     )
 
 
-def _same_threads(a: Operation, b: Operation) -> bool:
-    """Whether two accesses are to the same window, and one and the same thread accesses each element."""
+def _varies(value: SSAValue, op: Operation) -> bool:
+    """Whether a value may differ between two runs of `op` in one work tile."""
+    loops = (x for x in ancestors(op, warp.launch_of(op)) if isinstance(x, LOOPS))
+    return any(is_inside(value, loop) and not LoopSchedule.work_tiles.is_set(loop) for loop in loops)
+
+
+def _same_threads(a: Operation, b: Operation, repeated: bool) -> bool:
+    """Whether one and the same thread makes both accesses, for each element that they have in common.
+
+    That is so for windows of one layout which lie a whole number of tiles apart. Only the first replica of an
+    element stores it, while all of them load it.
+    """
+    if all(isinstance(op, tile.StoreOp | tile.ScatterOp) and not is_tile(op.value) for op in (a, b)):
+        return True
     if not (isinstance(a, tile.LoadOp | tile.StoreOp) and isinstance(b, tile.LoadOp | tile.StoreOp)):
         return False
-    if (a.view, tuple(a.at), a.axes, a.tile.type) != (
-        b.view,
-        tuple(b.at),
-        b.axes,
-        b.tile.type,
-    ) or not is_tile(a.tile):
+    if (a.view, a.axes, a.tile.type) != (b.view, b.axes, b.tile.type) or not is_tile(a.tile):
         return False
-    layout = tile.layout_of(a.tile)
-    return all(digit.axis is not None for digit in (*layout.lane, *layout.warp))
+    starts, layout = residues(a), tile.layout_of(a.tile)
+    unknowns = [a.view, *(start.base for start in starts if start.base)]
+    if starts != residues(b) or (
+        (repeated or a.parent is not b.parent) and any(_varies(x, a) for x in unknowns)
+    ):
+        return False
+    both_store = isinstance(a, tile.StoreOp) and isinstance(b, tile.StoreOp)
+    return both_store or all(digit.axis is not None for digit in (*layout.lane, *layout.warp))
 
 
 def _conflict(earlier: MemoryAccess, later: MemoryAccess, repeated: bool) -> bool:
@@ -83,7 +97,7 @@ def _conflict(earlier: MemoryAccess, later: MemoryAccess, repeated: bool) -> boo
         return True
     if not ((earlier.writes or later.writes) and _overlap(earlier, later)):
         return False
-    return not (commute(earlier.op, later.op) or (not repeated and _same_threads(earlier.op, later.op)))
+    return not (commute(earlier.op, later.op) or _same_threads(earlier.op, later.op, repeated))
 
 
 def _order_tma(op: tile.AtomicAccess) -> None:

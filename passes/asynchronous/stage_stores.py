@@ -26,9 +26,11 @@ from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import Builder, integer_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
+from ...dialects.location import where
 from ...dialects.schedule import LaunchSchedule, LoopSchedule, add_remark
 from ...hardware import tcgen05
 from ..analysis.alignment import never_negative
+from ..analysis.coordinates import Residue, residues
 from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_inside
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
@@ -99,7 +101,22 @@ def _can_use_tma(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     suits = not architecture_of(store).multiplies_by_warp and suits_tma(store, len(store.extents) - 1)
     if store.combine:
         suits &= tile.dtype_of(store.value.type).name in async_copy.REDUCIBLE[store.combine.data]
-    return suits and all(map(never_negative, store.at)) and _nothing_follows(store, launch)
+    if not (suits and _nothing_follows(store, launch)):
+        return False
+    if not all(never_negative(x) or start == Residue() for x, start in zip(store.at, residues(store))):
+        reason = "it may start before the array; give its coordinates as max(x, 0)"
+        add_remark(launch, f"the store at {where(store)} does not use TMA: {reason}")
+        return False
+    return True
+
+
+def _move_past_the_end(store: tile.StoreOp) -> None:
+    """TMA stores take no negative coordinate, so put a tile that lies wholly before the array after it."""
+    builder = Builder.before(store)
+    for axis, x in enumerate(store.at):
+        if not never_negative(x):
+            beyond = builder.apply("select", builder.apply("lt", x, 0), builder.dim(store.view, axis), 0)
+            store.operands[1 + axis] = builder.add(builder.apply("max", x, 0), beyond)
 
 
 def _can_share_buffer(a: tile.StoreOp, b: tile.StoreOp, launch: host.LaunchOp) -> bool:
@@ -218,6 +235,7 @@ class _Stager:
     def _store_by_tma(
         self, store: tile.StoreOp, chunking: Chunking, buffer: tile.AllocOp, per_warp: bool
     ) -> None:
+        _move_past_the_end(store)
         builder, chunks = Builder.before(store), self._chunks(store, chunking, by_tma=True)
         slots, scope = number_or(buffer.slots, 1), "warp" if per_warp else "role"
         assert chunking.type.swizzle_atom is not None

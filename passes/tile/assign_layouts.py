@@ -25,12 +25,14 @@ from ...dialects import host, mma, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
-from ...dialects.location import refuse
+from ...dialects.location import refuse, where
+from ...dialects.schedule import add_remark
 from ...dialects.tensor_memory import TransferOp
 from ...hardware import mma_sync, wgmma
 from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Digit, Layout, blocked, patched
 from ..analysis.alignment import access_bytes, alignment_of, run_axis
+from ..analysis.coordinates import lacks_a_hint
 from ..analysis.flow import definer, flows, is_tile, result_of, users
 from ..analysis.matmuls import split_of, warp_split
 from ..rewriting import (
@@ -308,9 +310,9 @@ def _preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class:
     while prod(runs.values()) > share:  # Shorter runs are better than idle threads.
         runs[max(reversed(runs), key=lambda axis: runs[axis])] //= 2
     scanned = sorted(_ordered_axes(layout_class))
-    layout = (
-        patched(shape, warps, runs) if len(runs) == 2 else blocked(shape, warps, *runs.popitem(), scanned)
-    )
+    reductions = (op for op in layout_class.ops() if isinstance(op, tile.REDUCTIONS))
+    folded = scanned or {op.axis.data for op in reductions if op.sources[0] in layout_class.members}
+    layout = patched(shape, warps, runs) if len(runs) == 2 else blocked(shape, warps, *runs.popitem(), folded)
     # Each warp of a scan then has only one total to pass on.
     return reduce(Layout.warps_outermost, scanned, layout)
 
@@ -402,6 +404,11 @@ class AssignLayouts(LaunchPass):
     def rewrite(self, launch: host.LaunchOp) -> None:
         if all(tile.RegType.of(x).layout for op in launch.walk() for x in op.results if is_tile(x)):
             return
+        for op in filter(lacks_a_hint, all_of(tile.WindowOp, launch)):
+            reason = "its start may be unaligned; if it never is, say so with wl.multiple_of"
+            add_remark(
+                launch, f"the access at {where(op)} moves {access_bytes(op)[1]} bytes at a time: {reason}"
+            )
         _recompute_cheap_tiles(launch)
         layout_classes = _layout_classes(launch)
         _choose_layouts(launch, layout_classes)

@@ -1,30 +1,54 @@
-"""Prefetch into registers, one iteration early, the matmul inputs that do not go through a ring buffer.
+"""Prefetch into registers the loads of a loop that do not go through a ring buffer.
 
-These are the operands of matmuls without tensor cores, and the scales of fp8 matmuls:
+The operands of matmuls without tensor cores, and the scales of fp8 matmuls, are loaded one iteration early:
 
     for k { x = load(k); matmul(x) }    becomes    x = load(0); for k { y = load(k + 1); matmul(x); x = y }
 
 The next iteration's tiles are then in flight while this iteration's are multiplied. The kernel must not write
 their arrays. The extra load in the last iteration is harmless, because a window may lie out of bounds and
 nothing reads the result.
+
+A loop with no matmul may do so little in an iteration that many must be in flight. It is unrolled, and each
+group of iterations starts with the loads of the next group. Those are skipped past the loop's end, so they
+may be gathers too, and may depend on one another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile
-from ...dialects.builder import Builder
-from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ...dialects.builder import Builder, integer_of
+from ...dialects.levels import architecture_of
+from ...dialects.location import where
+from ...dialects.schedule import LaunchSchedule, LoopSchedule, add_remark
 from ...hardware.mma_dtypes import is_fp8
 from ..analysis.effects import is_pure
-from ..analysis.flow import elementwise_chain, is_inside, is_tile
-from ..analysis.matmuls import on_tensor_cores
+from ..analysis.flow import LOOPS, controls, elementwise_chain, is_inside, is_tile, ops_of, terminator
+from ..analysis.matmuls import on_tensor_cores, registers_of
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops
-from ..rewriting import LaunchPass, add_carried_values, all_of, backward_slice, clone, remove_dead_code
+from ..rewriting import (
+    LaunchPass,
+    add_carried_values,
+    all_of,
+    backward_slice,
+    body_of,
+    clone,
+    remove_dead_code,
+    replace,
+)
+
+Values = Sequence[SSAValue]
+
+# A loop runs ahead unasked only if an iteration is this small. A larger one has enough loads in flight.
+_SMALL_LOAD_REGISTERS, _SMALL_BODY = 4, 32
+_USUAL_REGISTERS, _USUAL_GROUP = 32, 16  # For the loads of one group.
+_MAX_GROUP = 32
 
 
 def _loads_to_prefetch(matmul: tile.MatmulOp) -> list[tile.LoadOp]:
@@ -76,9 +100,101 @@ def _rotate(loop: scf.ForOp, address_slices: list[list[Operation]], matmul: tile
     add_carried_values(loop, load_at(Builder.before(loop), loop.lb), use_carried)
 
 
+def _known_early(loop: scf.ForOp, written: frozenset[SSAValue]) -> list[Operation]:
+    """The ops of a loop's body that need only its counter, and memory that the kernel never writes."""
+    ops, known = list[Operation](), {loop.body.block.args[0]}
+    for op in body_of(loop.body.block):
+        reads = isinstance(op, tile.LoadOp | tile.GatherOp) and not roots(op.view) & written
+        if (reads or is_pure(op)) and all(x in known or not is_inside(x, loop) for x in op.operands):
+            ops.append(op)
+            known.update(op.results)
+    return ops
+
+
+def _group_size(loop: scf.ForOp, loads: list[Operation], launch: host.LaunchOp) -> int:
+    """How many iterations to load at once, or 0 to leave the loop alone.
+
+    Unless `stages` asks for it, only a loop that stores is worth it: ptxas moves no load up across a store.
+    """
+    warps, ops = launch.warps.data, ops_of(loop)
+    registers = sum(registers_of(op.results[0], warps) for op in loads)
+    room = architecture_of(launch).registers_per_thread(warps) // 4  # Two groups take half of them.
+    if launch.stages:
+        size = min(launch.stages.data - 1, _MAX_GROUP, room // registers)
+        if size < launch.stages.data - 1:
+            add_remark(launch, f"the loop at {where(loop)} has only {size + 1} stages, to fit in registers")
+        return size
+    is_small = registers <= _SMALL_LOAD_REGISTERS and sum(bool(op.operands) for op in ops) <= _SMALL_BODY
+    if not (is_small and any(isinstance(op, tile.StoreOp | tile.ScatterOp) for op in ops)):
+        return 0
+    return min(min(room, _USUAL_REGISTERS) // registers, _USUAL_GROUP)
+
+
+def _unroll(loop: scf.ForOp, loads: list[Operation], size: int) -> None:
+    block, builder = loop.body.block, Builder.before(loop)
+    (counter, *variables), results = block.args, [op.results[0] for op in loads]
+    early = backward_slice(results, lambda op: op.parent is block)
+
+    def steps_from(builder: Builder, first: SSAValue) -> Iterator[tuple[SSAValue, SSAValue]]:
+        """The counter of each iteration of a group, and whether that iteration exists."""
+        for number in range(size):
+            place = builder.add(first, builder.mul(loop.step, number))
+            yield place, builder.apply("lt", place, loop.ub)
+
+    def run(
+        builder: Builder, ops: list[Operation], values: dict[SSAValue, SSAValue], wanted: Values
+    ) -> Values:
+        clone(ops, builder, values)
+        return [values.get(x, x) for x in wanted]
+
+    def nothing(builder: Builder, steps: int = 1) -> list[SSAValue]:
+        return [builder.constant(0, x.type) for x in results] * steps
+
+    def load_group(builder: Builder, first: SSAValue) -> Values:
+        """The first iteration's branch holds those of the others, so that they reuse its addresses."""
+
+        def load_each(inner: Builder) -> list[SSAValue]:
+            loaded: list[SSAValue] = []
+            for place, exists in steps_from(inner, first):
+                load = partial(run, ops=early, values={counter: place}, wanted=results)
+                loaded += load(inner) if place is first else inner.branch(exists, load, nothing)
+            return loaded
+
+        return builder.branch(builder.apply("lt", first, loop.ub), load_each, partial(nothing, steps=size))
+
+    def run_group(builder: Builder, first: SSAValue, carried: Values) -> Values:
+        state, loaded = carried[: len(variables)], iter(carried[len(variables) :])
+        following = load_group(builder, builder.add(first, span))
+        rest = [op for op in body_of(block) if op not in loads]
+        for place, exists in steps_from(builder, first):
+            values = dict(zip([counter, *variables, *results], [place, *state, *islice(loaded, len(loads))]))
+            step = partial(run, ops=rest, values=values, wanted=terminator(block).operands)
+            state = (
+                step(builder) if place is first else builder.branch(exists, step, lambda _, old=state: old)
+            )
+        return [*state, *following]
+
+    span = builder.mul(loop.step, size)
+    ends = builder.loop(loop.lb, loop.ub, span, [*loop.iter_args, *load_group(builder, loop.lb)], run_group)
+    replace(loop, *ends[: len(variables)])
+
+
+def _run_ahead(loop: scf.ForOp, launch: host.LaunchOp, written: frozenset[SSAValue]) -> bool:
+    """Unroll an innermost loop that uses no shared memory, if that pays."""
+    if any(isinstance(op, (*LOOPS, tile.SharedAccessOp, tile.CopyOp)) for op in ops_of(loop)[1:]):
+        return False
+    loads = [op for op in _known_early(loop, written) if not is_pure(op)]
+    if not loads or not (size := _group_size(loop, loads, launch)):
+        return False
+    start, stop, step = map(integer_of, controls(loop))
+    trips = size if start is None or stop is None or not step else len(range(start, stop, step))
+    _unroll(loop, loads, max(min(size, trips), 1))
+    return True
+
+
 @dataclass(frozen=True)
 class LoadAhead(LaunchPass):
-    """Load operands an iteration early for matmuls without tensor cores, and likewise scales for fp8."""
+    """Prefetch for matmuls without tensor cores, for fp8 scales, and in loops with no matmul."""
 
     name = "tile-load-ahead"
 
@@ -86,7 +202,13 @@ class LoadAhead(LaunchPass):
         if not LaunchSchedule.managed.is_set(launch):
             return
         written, rotated = written_roots(launch), False
+        is_plain = not all_of(tile.MatmulOp, launch)
         for loop in all_of(scf.ForOp, launch):
+            if LoopSchedule.work_tiles.is_set(loop) or ordering_ops(loop):
+                continue
+            if is_plain:
+                rotated |= _run_ahead(loop, launch, written)
+                continue
             matmuls = [op for op in loop.body.ops if isinstance(op, tile.MatmulOp)]
             loads = dict.fromkeys(
                 load for op in matmuls for load in _loads_to_prefetch(op) if not roots(load.view) & written
@@ -94,7 +216,7 @@ class LoadAhead(LaunchPass):
             address_slices = [
                 address_slice for load in loads if (address_slice := _address_slice(load, loop))
             ]
-            if address_slices and not LoopSchedule.work_tiles.is_set(loop) and not ordering_ops(loop):
+            if address_slices:
                 _rotate(loop, address_slices, matmuls[0])
                 rotated = True
         if rotated:

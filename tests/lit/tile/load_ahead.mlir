@@ -49,3 +49,29 @@ func.func @half(%a: !tile.view<?x?xbf16>, %c: !tile.view<?x?xf32>, %depth: index
   }
   func.return
 }
+
+// -----
+
+// With three stages, a loop with no matmul loads two iterations at a time, but not from an array that it writes.
+// CHECK-LABEL: @no_matmul
+// CHECK-COUNT-2: tile.load %x
+// CHECK:         scf.for
+// CHECK-COUNT-2: tile.load %x
+// CHECK:         tile.load %y
+// CHECK:         tile.store
+// CHECK:         scf.if
+// CHECK-NEXT:      tile.load %y
+func.func @no_matmul(%x: !tile.view<?xf32>, %y: !tile.view<?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %step = arith.constant 128 : index
+  host.launch "k" blocks %c1 warps 4 stages 3 attributes {schedule = #schedule.launch<managed>} {
+    scf.for %i = %c0 to %length step %step {
+      %a = tile.load %x[%i] axes [0] : !tile.reg<128xf32>
+      %b = tile.load %y[%i] axes [0] : !tile.reg<128xf32>
+      %sum = tile.elementwise add %a, %b : !tile.reg<128xf32>
+      tile.store %sum, %y[%i] axes [0]
+    }
+  }
+  func.return
+}

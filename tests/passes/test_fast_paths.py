@@ -1,0 +1,105 @@
+"""Ordinary ways to write a kernel keep its fast paths, or get a remark that says why not."""
+
+import numpy as np
+import pytest
+
+import warploom as wl
+
+from ..support.kernels import run_on_cpu, run_on_gpu
+from ..support.ptxas import assemble
+
+RUNS = [run_on_cpu, pytest.param(run_on_gpu, marks=pytest.mark.gpu)]
+
+
+def compiled(kernel, *arguments, **keywords):
+    """The program that a call with exactly these arguments runs."""
+    module, options, _ = kernel.trace(*arguments, **keywords)
+    return wl.compile(module, **options)
+
+
+def small_integers(*shape, dtype=np.float16):
+    return np.random.default_rng(0).integers(-3, 4, shape).astype(dtype)
+
+
+@wl.kernel
+def grouped_order(a, b, c, shift, STEP: wl.Const = 64):
+    """Triton's order of tiles, whose coordinates the compiler cannot prove to be positive."""
+    rows, columns = wl.cdiv(a.shape[0], 64), wl.cdiv(b.shape[1], 64)
+    for tile in wl.grid(rows * columns):
+        first, within = tile // (8 * columns) * 8, tile % (8 * columns)
+        height = min(rows - first, 8)
+        i, j = first + within % height, within // height * 64
+        c.store(((i + shift) * STEP, j), a.load((i * 64, 0), (64, 16)) @ b.load((0, j), (16, 64)))
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_whole_tiles_are_stored_by_tma_whatever_their_sign(run):
+    a, b, c = small_integers(128, 16), small_integers(16, 64), np.zeros((128, 64), np.float16)
+    assert "async_copy.store" in compiled(grouped_order, a, b, c, -1).ir("async")
+    run(grouped_order, a, b, c, -1)
+    np.testing.assert_array_equal(c, np.concatenate([a[64:] @ b, np.zeros((64, 64))]))
+    assert "does not use TMA: it may start before" in compiled(grouped_order, a, b, c, -1, STEP=60).ir(
+        "async"
+    )
+
+
+@wl.kernel
+def second_of_each_pair(x, y, width, HINT: wl.Const):
+    width = wl.multiple_of(width, 8) if HINT else width
+    for i in wl.grid(y.shape[0]):
+        y[i].store(0, x[2 * i : 2 * i + 2].reshape(-1, width)[1].load(0, 1024))
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_hint_gives_a_reshape_with_run_time_extents_wide_loads(run):
+    x, y = small_integers(4, 1024), np.zeros((2, 1024), np.float16)
+    assert "say so with wl.multiple_of" in compiled(second_of_each_pair, x, y, 1024, HINT=False).ir("async")
+    hinted = compiled(second_of_each_pair, x, y, 1024, HINT=True)
+    assert "ld.global.u16" not in hinted.ptx and "remarks" not in hinted.ir("async")
+    run(second_of_each_pair, x, y, 1024, HINT=True)
+    np.testing.assert_array_equal(y, x[1::2])
+    with pytest.raises(wl.ArgumentError, match=r"test_fast_paths.py:\d+.*not a multiple of 8"):
+        run(second_of_each_pair, x, y, 4, HINT=True)
+
+
+@wl.kernel
+def decayed_sums(x, order, out):
+    for c in wl.grid(x.shape[1], step=128):
+        state = wl.zeros(128)
+        for t in range(order.shape[0]):
+            state = state * 2 + x[order[t]].load(c, 128)
+            out[t].store(c, state)
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(("steps", "options"), [(7, {"stages": 4}), (17, {})], ids=str)
+def test_a_loop_with_no_matmul_loads_ahead_and_needs_no_barrier(run, steps, options):
+    x, order = small_integers(5, 100, dtype=np.float32), np.arange(steps, dtype=np.int32) * 3 % 5
+    out = np.zeros((steps, 100), np.float32)
+    ptx = compiled(decayed_sums, x, order, out, **options).ptx
+    assert "bar.sync" not in ptx and ptx.count("ld.global") == 2 * 2 * (options.get("stages", 17) - 1)
+    assemble(ptx)
+    run(decayed_sums, x, order, out, **options)
+    np.testing.assert_array_equal(out, np.tril(2.0 ** np.subtract.outer(*[np.arange(steps)] * 2)) @ x[order])
+
+
+@pytest.mark.parametrize(("step", "barriers"), [(96, False), (192, False), (48, True)])
+def test_stores_in_a_loop_need_a_barrier_only_if_other_threads_touch_their_elements(step, barriers):
+    @wl.kernel
+    def double(x, start):
+        for i in range(start, x.shape[0], step):
+            x.store(i, x.load(i, 96) * 2)
+
+    x = np.ones(300, np.float32)
+    assert ("warp.sync" in compiled(double, x, 5, warps=3).ir("async")) == barriers
+    run_on_cpu(double, x, 5, warps=3)
+    assert x.sum() == sum(2.0 ** sum(i <= at < i + 96 for i in range(5, 300, step)) for at in range(300))
+
+
+def test_column_sums_stay_within_threads_where_there_are_enough_columns():
+    @wl.kernel
+    def column_sums(x, out):
+        out.store(0, x.load((0, 0), (8, 1024)).sum(axis=0))
+
+    ptx = compiled(column_sums, np.zeros((8, 1024), np.float32), np.zeros(1024, np.float32), warps=8).ptx
+    assert ".shared.v" not in ptx and "shfl.sync.bfly" not in ptx and "bar.sync" not in ptx
