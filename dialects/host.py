@@ -4,7 +4,7 @@ The host plan is the function that runs on the CPU, allocates buffers and launch
 
 The examples use these values:
 
-    %view: !tile.view<?x?xbf16>, %rows: index
+    %view: !tile.view<?x?xbf16>, %flat: !tile.view<?xf32>, %rows: index
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import (
     UnitAttr,
     i1,
 )
-from xdsl.ir import Block, Dialect, Region, SSAValue
+from xdsl.ir import Attribute, Block, Dialect, Region, SSAValue
 from xdsl.irdl import operand_def, opt_prop_def, prop_def, region_def, result_def, traits_def, var_operand_def
 from xdsl.traits import MemoryAllocEffect, MemoryWriteEffect, NoTerminator, Pure
 
@@ -74,6 +74,29 @@ class ConstantOp(Op):
     def verify_(self) -> None:
         type = ViewType(self.value.get_shape(), self.value.get_element_type())
         require(self.result.type == type, f"gives {type}")
+
+
+@define
+class ReinterpretOp(Op):
+    """The bytes of an argument as elements of another dtype. The argument must be dense, with one axis.
+
+    Any bytes after the last whole element are left out.
+
+        %bits = host.reinterpret %flat : !tile.view<?xi32>
+    """
+
+    name = "host.reinterpret"
+    view = operand_def(ViewType)
+    result = result_def(ViewType)
+    traits = traits_def(Pure())
+    assembly_format = "$view `:` type($result)"
+
+    def __init__(self, view: SSAValue, element: Attribute) -> None:
+        super().__init__(operands=[view], result_types=[ViewType([None], element)])
+
+    def verify_(self) -> None:
+        require(ViewType.of(self.view).rank == 1, "needs a view with one axis")
+        require(ViewType.of(self.result).shape == (None,), "gives a view with one `?` axis")
 
 
 @define
@@ -192,4 +215,4 @@ class LaunchOp(Op):
         )
 
 
-Host = Dialect("host", [AllocOp, ConstantOp, FitsOp, AssertOp, ProcessorsOp, LaunchOp])
+Host = Dialect("host", [AllocOp, ConstantOp, ReinterpretOp, FitsOp, AssertOp, ProcessorsOp, LaunchOp])

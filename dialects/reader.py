@@ -1,7 +1,9 @@
 """Reads a program at any level, from a file, from text or from a module, and returns verified IR."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from io import StringIO
 
 from xdsl.context import Context
@@ -32,6 +34,7 @@ Source = str | os.PathLike[str] | ModuleOp
 
 # A message quotes at most this many characters on either side of a syntax error.
 QUOTED_CHARACTERS = 60
+_TRITON = re.compile(r'^[ \t]*(?:module *\{ *)?"?tt\.func\b', re.MULTILINE)
 # What a file that does not parse probably is, by its suffix.
 _OTHER_LANGUAGES = {
     ".py": 'Python; run it, and there call `program.explain()` or save `program.ir("tile")`',
@@ -66,15 +69,31 @@ def parse(
     """Parse `text`, which starts at line `first_line` of the file `name`, and verify it if `checked`."""
     text = sources.tidy(text)
     sources.check_limits(text, name, first_line)
+    if _TRITON.search(text):
+        return _parse_triton(text, name, first_line, checked, implicit_module)
     dialects = dialects or context()
     if not dialects.allow_unregistered and (dialect := foreign.dialect_for_iree(text)):
         module, resources = _lowered(text, dialect, name, first_line, dialects)
         return _finished(module, resources, checked)
     if not dialects.allow_unregistered and (refusal := foreign.first_refusal(text)):
         raise _syntax_error(text, name, first_line, *refusal)
-    module, parser = _parsed(text, name, first_line, dialects, implicit_module)
+    module, parser = _parsed(text, name, first_line, partial(UpstreamParser, dialects), implicit_module)
     _finished(module, parser.resources, checked)
     for op in module.walk():  # This follows verification, so that its errors point into the text.
+        op.location = parser.written_location(op)
+    return module
+
+
+def _parse_triton(text: str, name: str, first_line: int, checked: bool, implicit_module: bool) -> ModuleOp:
+    # Few programs are Triton's, and defining its ops takes time.
+    from .triton.branches import structure_branches
+    from .triton.parser import TritonParser
+
+    module, parser = _parsed(text, name, first_line, TritonParser, implicit_module)
+    structure_branches(module)
+    if checked:
+        verify(module)
+    for op in module.walk():
         op.location = parser.written_location(op)
     return module
 
@@ -95,7 +114,7 @@ def _lowered(
         through_iree.lower(text, dialect, name, first_line, dialects),
         f"{name} (lowered by IREE)",
     )
-    module, parser = _parsed(lowered, unseen, 1, dialects, implicit_module=True)
+    module, parser = _parsed(lowered, unseen, 1, partial(UpstreamParser, dialects), implicit_module=True)
     file = StringAttr(name)
     last = FileLineColLoc(file, IntAttr(first_line), IntAttr(1))
     for op in module.walk():
@@ -109,11 +128,11 @@ def _lowered(
 
 
 def _parsed(
-    text: str, name: str, first_line: int, dialects: Context, implicit_module: bool
+    text: str, name: str, first_line: int, kind: Callable[..., UpstreamParser], implicit_module: bool
 ) -> tuple[ModuleOp, UpstreamParser]:
     parser = None
     try:
-        parser = UpstreamParser(dialects, text, name, first_line)
+        parser = kind(text, name, first_line)
         if parser._current_token.span.start >= len(text):
             raise CompileError(f"{name}:{first_line}: there is no program here, only white space or comments")
         module = parser.parse_module(implicit_module)

@@ -5,12 +5,16 @@ it is used, and the rules in `upstream.checks`.
 """
 
 from xdsl.ir import ErasedSSAValue, Operation, Region, SSAValue
-from xdsl.traits import NoTerminator
+from xdsl.traits import NoTerminator, OpTrait
 from xdsl.utils.exceptions import DiagnosticException
 
 from .location import refuse
 from .schedule import verify_schedule
 from .upstream.checks import CHECKS
+
+
+class SelfVerifying(OpTrait):
+    """Marks an op that only shares its name with one of xDSL's, and to which `CHECKS` does not apply."""
 
 
 def verify(module: Operation) -> None:
@@ -36,7 +40,7 @@ def _verify_alone(op: Operation) -> None:
     try:
         op.verify(verify_nested_ops=False)
         verify_schedule(op)
-        if check := CHECKS.get(op.name):
+        if (check := CHECKS.get(op.name)) and not op.has_trait(SelfVerifying):
             check(op)
     except DiagnosticException as error:
         raise refuse(op, f"{op.name}: {' '.join(str(error).split())}") from None

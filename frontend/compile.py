@@ -12,6 +12,7 @@ from ..dialects.levels import ARCH, level_of
 from ..dialects.reader import Source, read
 from ..errors import CompileError, DeviceError
 from ..passes.options import Options
+from ..passes.triton import lower_triton
 from ..runtime import archive
 from ..runtime.arrays import gpu_of
 from ..runtime.device import card_architecture, device
@@ -34,7 +35,7 @@ def compile(source: Source, **options: Any) -> Program:
 
 def compile_own(module: ModuleOp, options: dict[str, Any]) -> Program:
     """Compile a verified module that nothing else uses, and so need not be copied first."""
-    levels = Levels(module, options_for(module, options))
+    levels = Levels(lower_triton(module), options_for(module, options))
     return Program(plan_of(levels), levels, any_arch=_leaves_arch_open(module, options))
 
 
@@ -57,7 +58,7 @@ def load(path: str | os.PathLike[str]) -> Program:
 
 
 def levels_for(source: Source, options: dict[str, Any]) -> Levels:
-    module = read(source)
+    module = lower_triton(read(source))
     return Levels(module, options_for(module, options))
 
 

@@ -84,6 +84,18 @@ def _constant(op: host.ConstantOp) -> Function:
     return lambda _: array
 
 
+@HOST.of(host.ReinterpretOp)
+def _reinterpret(op: host.ReinterpretOp) -> Function:
+    dtype = numpy_dtype_of(op.result.type)
+
+    def reinterpret(_: HostFrame, view: np.ndarray) -> np.ndarray:
+        if not view.flags.c_contiguous:
+            raise ArgumentError(f"{where(op)}: only a dense array can be read as another dtype; pass a copy")
+        return view.view(np.uint8)[: view.nbytes - view.nbytes % dtype.itemsize].view(dtype)
+
+    return reinterpret
+
+
 @HOST.of(host.FitsOp)
 def _fits(op: host.FitsOp) -> Function:
     return lambda _, view: np.bool_(views.array_fits(view, op.unit.data if op.unit else None, op.align.data))

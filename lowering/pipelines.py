@@ -17,6 +17,7 @@ from ..passes.registry import BEFORE_MERGING, TILE_TO_ASYNC
 from ..passes.tile.configure import Configure
 from ..passes.tile.merging import Merge
 from ..passes.tile.specialise import Specialise
+from ..passes.triton import lower_triton
 from .deduplicate import deduplicated_kernels
 from .to_ptx import AsyncToPtx
 
@@ -50,7 +51,7 @@ def lower(
 ) -> None:
     """Lower a module in place. `specialised` is called with it once each kernel has its variants."""
     ctx = ctx or context()
-    start = level_of(module)
+    start = level_of(lower_triton(module))
     passes, first = pipeline(level, options, start), len(pipeline("tile", options, start))
     for step in passes[:first]:
         step.apply(ctx, module)

@@ -2,7 +2,7 @@
 
 from xdsl.passes import ModulePass
 
-from . import graph
+from . import graph, triton
 from .asynchronous.allocate_shared import AllocateShared
 from .asynchronous.allocate_tensor_memory import AllocateTensorMemory
 from .asynchronous.defer_stores import DeferStores
@@ -92,4 +92,4 @@ Each acts only on work that is still left for it, so the output of any pass can 
 BEFORE_MERGING: tuple[type[ModulePass], ...] = (Simplify, SplitK, SwapOperands)
 """The passes that judge a kernel as a whole, and so must see it before it becomes a stage of another."""
 
-PASSES: tuple[type[ModulePass], ...] = (*graph.PASSES, Configure, Merge, *TILE_TO_ASYNC)
+PASSES: tuple[type[ModulePass], ...] = (*graph.PASSES, *triton.PASSES, Configure, Merge, *TILE_TO_ASYNC)

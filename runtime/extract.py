@@ -99,6 +99,8 @@ class _Extractor:
                 return op.name.removeprefix("tile."), {"axis": op.axis.data}
             case tile.ViewOp():
                 return "view", {}
+            case host.ReinterpretOp():
+                return "reinterpret", {"format": _dtype_name(op.result), "at": where(op)}
             case tile.AssumeOp() if op.likely:
                 return "same", {}
             case tile.AssumeOp() | host.FitsOp():

@@ -7,7 +7,7 @@ needs no new schedule.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -278,6 +278,22 @@ class _Evaluation:
     def do_view(self, step: PlanStep, base: BufferView, offset: int, *rest: int) -> Sequence[Any]:
         rank = len(rest) // 2
         return (BufferView(base.buffer, base.offset + offset, rest[:rank], rest[rank:]),)
+
+    def do_reinterpret(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
+        old, size = view.buffer, DTYPES[step.details["format"]].bytes
+        if (
+            old.argument is None
+            or view != old.whole()
+            or not view.fits(0, old.itemsize)
+            or old.misalignment % size
+        ):
+            raise ArgumentError(
+                f"{step.details['at']}: only a whole, dense argument whose address is a multiple of {size} "
+                "can be read as another dtype; pass a copy"
+            )
+        return (
+            replace(old, format=step.details["format"], shape=(old.bytes // size,), strides=(1,)).whole(),
+        )
 
     def do_same(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (view,)

@@ -22,7 +22,9 @@ def roots(view: SSAValue) -> frozenset[SSAValue]:
     """The arguments and allocations that a view may look into. A root that is written aliases no other."""
     seen, pending = set[SSAValue](), [view]
     while pending:
-        if (root := root_of(pending.pop())) not in seen:
+        if isinstance((root := root_of(pending.pop())).owner, host.ReinterpretOp):
+            pending += root.owner.operands
+        elif root not in seen:
             seen.add(root)
             op = definer(root)
             pending.extend(x for flow in flows(op) if root in flow.targets for x in flow.sources)

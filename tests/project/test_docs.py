@@ -35,11 +35,11 @@ def scripts():
 
 @pytest.mark.parametrize(("page", "script"), list(scripts()))
 def test_python_examples_run(page, script, tmp_path, monkeypatch):
-    if re.search(r"^import torch", script, re.MULTILINE):
-        pytest.importorskip("torch")
+    for package in re.findall(r"^import (torch|triton)", script, re.MULTILINE):
+        pytest.importorskip(package)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
-    file = tmp_path / f"{page.stem}.py"  # A real file, since @wl.kernel reads its function's source.
+    file = tmp_path / f"{page.stem}_md.py"  # A real file, since @wl.kernel reads its function's source.
     file.write_text(script, encoding="utf-8")
     runpy.run_path(str(file), run_name="__main__")
 

@@ -32,6 +32,7 @@ SUITES = {
     "ampere": "sm_80 code against cuBLAS and PyTorch's FlashAttention-2 back end, on any card",
     "schedule": "what each scheduling step is worth, by leaving it out",
     "models": "a Llama 3 layer and its parts against torch.compile's default back end",
+    "triton": "Triton kernels against the same source on Triton (needs liger-kernel and fla-core)",
     **RACES,
     "model": "the times that warploom-explain predicts, against measured ones",
     "compiler": "the time and memory that compiling takes (needs no GPU)",

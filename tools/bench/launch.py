@@ -6,6 +6,7 @@ A batch of calls fits in the driver's queue, so the GPU's own time does not coun
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import count, cycle
 from statistics import median
@@ -59,19 +60,19 @@ def rows(quick: bool) -> Iterator[Row]:
         if wrong := [name for name, call in calls.items() if not _is_right(call, x, y, out)]:
             yield {"case": case, "failure": f"{' and '.join(wrong)} gave a wrong result"}
         else:
-            yield _row(case, calls, quick)
+            yield timed(case, calls, quick)
     changing = {
         "warploom": lambda: saxpy(next(steps), x, y, out),
         "Triton": lambda: peer[blocks](next(steps), x, y, out, SIZE, BLOCK=BLOCK),
     }
-    yield _row("a new scalar at every call", changing, quick)
+    yield timed("a new scalar at every call", changing, quick)
     pool = normal(SIZE + 4 * ADDRESSES, dtype=torch.float32)
     windows = cycle([pool[4 * n : 4 * n + SIZE] for n in range(ADDRESSES)])
     moving = {
         "warploom": lambda: saxpy(2.0, next(windows), y, out),
         "Triton": lambda: peer[blocks](2.0, next(windows), y, out, SIZE, BLOCK=BLOCK),
     }
-    yield _row("a new address at every call", moving, quick)
+    yield timed("a new address at every call", moving, quick)
 
 
 def _is_right(call: Callable[[], object], x: torch.Tensor, y: torch.Tensor, out: torch.Tensor) -> bool:
@@ -80,14 +81,18 @@ def _is_right(call: Callable[[], object], x: torch.Tensor, y: torch.Tensor, out:
     return torch.equal(out, 2 * x + y)  # Doubling is exact, so a fused multiply-add changes nothing.
 
 
-def _row(case: str, calls: Mapping[str, Callable[[], object]], quick: bool) -> Row:
+def timed(
+    case: str, calls: Mapping[str, Callable[[], object]], quick: bool, contexts: Mapping[str, Any] = {}
+) -> Row:
+    """`contexts` may have a function that gives the context manager in which a call is to be made."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(QUICK_ROUNDS if quick else ROUNDS):
         for name, call in random.sample(list(calls.items()), len(calls)):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(BATCH):
-                call()
-            samples[name].append((time.perf_counter() - start) / BATCH * 1e6)
+            with contexts.get(name, nullcontext)():
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                for _ in range(BATCH):
+                    call()
+                samples[name].append((time.perf_counter() - start) / BATCH * 1e6)
     ours, theirs = median(samples["warploom"]), median(samples["Triton"])
     return {"case": case, "warploom us": ours, "Triton us": theirs, "share of Triton's time": ours / theirs}

@@ -17,6 +17,7 @@ from ...frontend.program import Program, profile
 from ...frontend.progress import Progress
 from ...lowering.pipelines import pipeline
 from ...passes.options import Options
+from ...passes.triton import lower_triton
 from ...runtime.device import Device, device
 from ...runtime.driver import import_cupy
 from ..command import ToolError, read_input, write_whole
@@ -28,7 +29,7 @@ PREVIEWED_ELEMENTS = 6
 
 
 def run_file(flags: argparse.Namespace) -> int:
-    source = reader.parse(*read_input(flags.file))
+    source = lower_triton(reader.parse(*read_input(flags.file)))
     options = options_for(source, {field.name: getattr(flags, field.name) for field in fields(Options)})
     function, start = entry_of(source, options.entry), level_of(source)
     gpu, why_not = _choose_gpu(flags, options.arch or architecture_of(source).name)

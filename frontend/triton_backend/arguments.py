@@ -1,0 +1,132 @@
+"""From a launch's Python arguments to those of its Triton IR, and from those to a program's.
+
+A pointer has no extent, but its tensor's storage has. So a program takes each storage as one array, and each
+pointer as an index into it. A kernel may reach the whole storage, as it can under Triton.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...errors import ArgumentError
+from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
+from ...runtime.memo import Fingerprint
+
+
+class Slot(NamedTuple):
+    """One argument of Triton IR."""
+
+    name: str
+    type: str
+    """Triton's name for its type, such as "*fp16" or "i32"."""
+    value: Any
+    pads_with_nan: bool = False
+
+
+def slots(name: str, type: Any, value: Any) -> Iterator[Slot]:
+    """The arguments that a Python value becomes. A constant has none, and a tuple or a descriptor several."""
+    if isinstance(type, tuple):
+        for number, pair in enumerate(zip(type, value)):
+            yield from slots(f"{name}[{number}]", *pair)
+    elif type.startswith("tensordesc"):
+        yield Slot(name, "*", value.base, value.padding == "nan")
+        yield from (Slot(name, "i32", extent) for extent in value.shape)
+        yield from (Slot(name, "i64", stride) for stride in value.strides)
+    elif type != "constexpr":
+        yield Slot(name, type, value)
+
+
+class Layout(NamedTuple):
+    """What a program depends on, beyond what Triton specialises on. A tuple has an item for each pointer."""
+
+    sharing: tuple[int, ...]
+    """The first pointer that has the same storage."""
+    aligned: tuple[bool, ...]
+    """Whether the storage is whole, aligned vectors."""
+    pads_with_nan: tuple[bool, ...]
+    axes: int
+    """The number of axes of the grid."""
+
+
+class Signature:
+    """Reads the arguments of all the launches that Triton specialises alike."""
+
+    def __init__(self, arguments: dict[str, Any], specialisation: Sequence[Any]) -> None:
+        self.types = [entry[0] for entry in specialisation]
+        flat = self.slots(arguments)
+        self.count = len(flat)
+        self.pointers = [n for n, slot in enumerate(flat) if slot.type.startswith("*")]
+        self.floats = [n for n, slot in enumerate(flat) if slot.type.startswith(("fp", "bf"))]
+        is_plain = all(isinstance(x, str) and not x.startswith("tensordesc") for x in self.types)
+        self.names = [slot.name for slot in flat] if is_plain else None
+
+    def slots(self, arguments: dict[str, Any]) -> list[Slot]:
+        return [
+            x for (name, value), type in zip(arguments.items(), self.types) for x in slots(name, type, value)
+        ]
+
+    def fingerprint(self, arguments: dict[str, Any], grid: Sequence[int]) -> Fingerprint:
+        """Describe a launch. This is the hot path, where every line adds to the launch time.
+
+        The values are the arguments with an index for each pointer, the storages' addresses, and the grid.
+        """
+        if self.names is None:
+            flat = self.slots(arguments)
+            values, form = [slot.value for slot in flat], [tuple(slot.pads_with_nan for slot in flat)]
+        else:
+            values, form = [arguments[name] for name in self.names], [()]
+        addresses, marks = [], []
+        for place in self.pointers:
+            tensor = values[place]
+            try:
+                storage = tensor.untyped_storage()
+            except AttributeError:
+                storage = (tensor := tensor_of(tensor)).untyped_storage()
+            values[place] = tensor.storage_offset()
+            addresses.append(address := storage.data_ptr())
+            marks.append(
+                (addresses.index(address), storage.nbytes(), address % VECTOR_BYTES, tensor.get_device())
+            )
+        zeros = [values[place] == 0 and repr(values[place]) for place in self.floats]  # 0.0 equals -0.0.
+        return (tuple(marks), *form, len(grid), *zeros), (*values, *addresses, *grid)
+
+    def layout(self, key: Fingerprint) -> Layout:
+        marks, pads, axes, *_ = key[0]  # pyright: ignore[reportGeneralTypeIssues]
+        aligned = tuple(size > 0 and not size % VECTOR_BYTES and not rest for _, size, rest, _ in marks)
+        return Layout(
+            tuple(x[0] for x in marks), aligned, tuple(bool(pads and pads[n]) for n in self.pointers), axes
+        )
+
+    def places(self, layout: Layout, axes: int) -> list[int | None]:
+        """Where each argument of a program is among a fingerprint's values. None is a grid extent of 1."""
+        places: list[int | None] = []
+        for place in range(self.count):
+            if place in self.pointers and layout.sharing[pointer := self.pointers.index(place)] == pointer:
+                places.append(self.count + pointer)
+            places.append(place)
+        grid = self.count + len(self.pointers)
+        return places + [grid + axis if axis < layout.axes else None for axis in range(axes)]
+
+
+def tensor_of(value: Any) -> Any:
+    """The tensor itself, or the one that `triton.reinterpret` wrapped."""
+    if not hasattr(
+        tensor := value if hasattr(value, "untyped_storage") else getattr(value, "base", None),
+        "untyped_storage",
+    ):
+        raise ArgumentError(
+            f"a {type(value).__name__} does not say where its storage ends; pass a torch tensor"
+        )
+    return tensor
+
+
+def whole_storage(slot: Slot, dtype: Any) -> Any:
+    """A tensor of the pointer's whole storage. As under Triton, autograd does not see writes to it."""
+    tensor = tensor_of(slot.value)
+    storage = tensor.untyped_storage()
+    if storage.nbytes() and not storage.data_ptr():
+        raise ArgumentError(f"`{slot.name}` has no memory; pass a tensor on the CPU or on a GPU")
+    if (count := storage.nbytes() // dtype.itemsize) > MAX_EXTENT:
+        raise ArgumentError(
+            f"the storage of `{slot.name}` has {count} elements, past the limit of {MAX_EXTENT}"
+        )
+    return tensor.new_empty(0, dtype=dtype).set_(storage, 0, (count,), (1,))

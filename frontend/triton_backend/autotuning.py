@@ -1,0 +1,58 @@
+"""`triton.autotune` inside `enabled()`.
+
+Triton's autotuner does the work, on a copy of itself that has another cache. So a choice that was made for
+one back end is never used for the other, in this process or from the disk. On a GPU the configurations are
+timed as usual. Times on a CPU would mean nothing, so there the first one that compiles is taken.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import inf
+from typing import Any
+
+from ...errors import CompileError
+from .launching import TUNING
+
+# Added to the time of a configuration that falls back to Triton, which thus wins only if they all do.
+FALLBACK_MILLISECONDS = 1e6
+
+
+@contextmanager
+def _set(flag: str) -> Iterator[None]:
+    setattr(TUNING, flag, True)
+    try:
+        yield
+    finally:
+        setattr(TUNING, flag, False)
+
+
+@_set("is_probing")
+def _compiles(launch: Callable[[], None]) -> bool:
+    try:
+        launch()
+    except CompileError:
+        return False
+    return True
+
+
+def run_tuned(
+    run: Callable[..., Any], tuner: Any, choices: dict[Any, Any], is_gpu: bool, *given: Any, **keywords: Any
+) -> Any:
+    """`run` is Triton's own `Autotuner.run`, and `choices` takes the place of the tuner's cache."""
+    found = False
+
+    def time(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+        nonlocal found
+        if is_gpu:
+            penalty = 0 if _compiles(launch) else FALLBACK_MILLISECONDS
+            with _set("is_timing"):
+                return [x + penalty for x in tuner.do_bench(launch, quantiles=quantiles)]
+        is_first = not found and _compiles(launch)
+        found |= is_first
+        return [0 if is_first else inf] * len(quantiles)
+
+    twin = object.__new__(type(tuner))
+    twin.__dict__ = {**tuner.__dict__, "cache": choices, "cache_results": False, "do_bench": time}
+    result = run(twin, *given, **keywords)
+    tuner.best_config = twin.best_config
+    return result

@@ -1,0 +1,133 @@
+"""A Triton kernel's IR at each level, and its program."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, i32
+
+from ...dialects import tile
+from ...dialects.levels import entry_of
+from ...dialects.reader import parse
+from ...dialects.writer import write
+from ...errors import CompileError
+from ...hardware.dtypes import DType
+from ...passes.options import Options
+from ...passes.triton import TritonToTile, lower_triton
+from ...passes.triton.inline import triton_functions
+from ...runtime.memo import Fingerprint
+from ..levels import Levels, collector_paused
+from ..program import Program
+from ..variants import plan_of
+from .arguments import Layout, Signature
+
+if TYPE_CHECKING:
+    from ...explain.report import Report
+
+LEVELS = ("tile", "async", "ptx")
+
+
+def _annotate(module: ModuleOp, pointers: Sequence[int], layout: Layout) -> None:
+    """Tell `tt-to-tile` which storage each pointer is in."""
+    kernel = triton_functions(module)[0]
+    attributes = [dict(x.data) for x in kernel.arg_attrs or ()] or [{} for _ in kernel.args]
+    for place, first, aligned, pads_with_nan in zip(pointers, *layout[:3]):
+        settings = {"storage": pointers[first], "aligned": aligned, "padding": 1 + pads_with_nan}
+        attributes[place] |= {f"warploom.{name}": IntegerAttr(int(x), i32) for name, x in settings.items()}
+    kernel.arg_attrs = ArrayAttr(map(DictionaryAttr, attributes))
+
+
+class Kernel:
+    """One specialisation of a kernel, for one layout of its tensors."""
+
+    @collector_paused()
+    def __init__(
+        self, text: str, signature: Signature, layout: Layout, options: Options, on_gpu: bool
+    ) -> None:
+        module = parse(text, "<Triton IR>")
+        _annotate(module, signature.pointers, layout)
+        lower_triton(module, TritonToTile(layout.axes, one_device=not on_gpu, tested=True))
+        entry = entry_of(module)
+        self.text, self.name, self.levels = text, entry.sym_name.data, Levels(module, options)
+        self.signature, self._refusal = signature, ""
+        fixed = signature.count + len(set(layout.sharing))
+        self.places = signature.places(layout, len(entry.args) - fixed)
+        self.dtypes = [tile.dtype_of(argument.type) for argument in entry.args]
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(plan_of(self.levels), self.levels)
+
+    @contextmanager
+    def remembering_refusal(self) -> Iterator[None]:
+        """Compile in this context. If that is refused, later attempts fail at once."""
+        if self._refusal:
+            raise CompileError(self._refusal)
+        try:
+            yield
+        except CompileError as refusal:
+            self._refusal = str(refusal)
+            raise
+
+    def parameters(self, key: Fingerprint) -> Iterator[tuple[DType, int | None, Any]]:
+        """Each argument of the program: its dtype, its pointer's number if it is an array, and its value."""
+        for dtype, place in zip(self.dtypes, self.places):
+            value = 1 if place is None else key[1][place]
+            pointer = (place or 0) - self.signature.count
+            is_array = place is not None and 0 <= pointer < len(self.signature.pointers)
+            yield dtype, pointer if is_array else None, value if dtype.is_float else dtype.wrap(int(value))
+
+
+def torch_dtype(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.numpy)
+
+
+class _Stages(Mapping[str, str]):
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("ttir", *LEVELS))
+
+    def __len__(self) -> int:
+        return 1 + len(LEVELS)
+
+    def __getitem__(self, stage: str) -> str:
+        if stage not in tuple(self):
+            raise KeyError(stage)
+        kernel = self._kernel
+        return (
+            kernel.text
+            if stage == "ttir"
+            else kernel.program.ptx
+            if stage == "ptx"
+            else write(kernel.levels.at(stage))
+        )
+
+
+class Launch(NamedTuple):
+    """What `kernel[grid](...)` returns inside `enabled()`. It keeps no tensor alive."""
+
+    kernel: Kernel
+    key: Fingerprint
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    @property
+    def asm(self) -> Mapping[str, str]:
+        """The kernel's text as "ttir", at the levels "tile" and "async", and as "ptx"."""
+        return _Stages(self.kernel)
+
+    def explain(self, card: str | None = None) -> "Report":
+        """Report what limits this launch's speed on a GPU, as `Program.explain` does. No GPU is needed."""
+        marks, arguments = self.key[0][0], []  # pyright: ignore[reportIndexIssue]
+        for dtype, pointer, value in self.kernel.parameters(self.key):
+            if pointer is not None:
+                count = marks[pointer][1] // dtype.bytes
+                value = sys.modules["torch"].empty(count, dtype=torch_dtype(dtype), device="meta")
+            arguments.append(value)
+        return self.kernel.program.explain(*arguments, card=card)

@@ -1,0 +1,164 @@
+"""Launches a `@triton.jit` function: on the CPU by the interpreter, and on a GPU by warploom's runtime."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import index
+from typing import Any
+
+from ... import interpreter
+from ...errors import ArgumentError, CompileError
+from ...hardware.architectures import MAX_EXTENT
+from ...runtime import arrays
+from ...runtime.arguments import CheckedArguments, check
+from ...runtime.memo import Fingerprint, Memo, Ready
+from ...runtime.scalars import as_numpy_scalar
+from ..compile import for_arrays, options_from
+from ..program import launcher_of
+from . import tracing
+from .arguments import Signature, tensor_of, whole_storage
+from .kernels import Kernel, Launch, torch_dtype
+from .report import FALLBACKS, Fallback
+
+
+class Tuning(threading.local):
+    is_probing = False
+    """A launch only compiles, and raises the `CompileError` that would make it fall back."""
+    is_timing = False
+    """A launch that falls back is not reported, since its configuration may not be chosen."""
+
+
+TUNING = Tuning()
+
+
+class _Untracked(CheckedArguments):
+    """Arguments whose gradients and versions the runtime leaves alone, as Triton does."""
+
+    def tensors(self) -> dict[int, int]:
+        return {}
+
+
+@dataclass
+class _Specialisation:
+    signature: Signature
+    texts: dict[str | None, str] = field(default_factory=dict)
+    calls: Memo = field(default_factory=Memo)
+
+
+def _grid(grid: Any) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(index, grid))
+    except TypeError:
+        extents = ()
+    if not 1 <= len(extents) <= 3 or min(extents) < 0 or max(extents) > MAX_EXTENT:
+        raise ArgumentError(f"the grid is {grid!r}; give one to three whole numbers from 0 to {MAX_EXTENT}")
+    return extents
+
+
+def _is_on_gpu(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_on_gpu, value))
+    return arrays.gpu_of(value) is not None or arrays.gpu_of(getattr(value, "base", None)) is not None
+
+
+def on_gpu(values: Sequence[Any]) -> bool:
+    return _is_on_gpu(tuple(values))
+
+
+class Launcher:
+    """The launches of one function, with one set of options. It must not keep the function alive."""
+
+    def __init__(
+        self, function: Any, level: str, keywords: dict[str, Any], fall_back: Callable[..., Any]
+    ) -> None:
+        self.level, self.keywords, self.fall_back = level, keywords, fall_back
+        self.binder = tracing.binder_of(function)
+        self.specialisations: dict[Hashable, _Specialisation] = {}
+        self.kernels: dict[Hashable, Kernel | str] = {}
+        """A string says why the kernel cannot be lowered."""
+
+    def __call__(
+        self, function: Any, given: Sequence[Any], keywords: dict[str, Any], grid: Any, debug: bool
+    ) -> Any:
+        """This is the hot path, where every line adds to the launch time."""
+        binding = arguments, specialisation, options = self.binder(*given, **keywords)
+        name = (*specialisation, str(options), debug)
+        if (known := self.specialisations.get(name)) is None:
+            known = self.specialisations[name] = _Specialisation(Signature(arguments, specialisation))
+        try:
+            key = known.signature.fingerprint(arguments, _grid(grid(arguments) if callable(grid) else grid))
+            ready = known.calls[key] or self._prepare(function, known, binding, key, debug)
+        except (CompileError, ArgumentError) as refusal:
+            if TUNING.is_probing or not on_gpu(arguments.values()):
+                raise
+            if not TUNING.is_timing:
+                FALLBACKS[Fallback(function.__name__, str(refusal))] = None
+            return self.fall_back(function, *given, grid=grid, warmup=False, **keywords)
+        for (variable, _), (value, scope) in function.used_global_vals.items():
+            if (now := scope.get(variable)) != value:
+                raise RuntimeError(
+                    f"the global {variable} has changed from {value} to {now} since the kernel was compiled"
+                )
+        if not TUNING.is_probing:
+            for hook in function.pre_run_hooks:
+                hook(*given, **keywords)
+            ready.call()
+        return Launch(ready.holds(), key)
+
+    def _kernel(
+        self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool
+    ) -> Kernel:
+        """Launches that differ only in hints, such as `num_warps`, have the same IR and share a kernel."""
+        if function.is_gluon():
+            raise CompileError(
+                f"{function.fn.__code__.co_filename}:{function.starting_line_number}: Gluon is not supported"
+            )
+        signature = known.signature
+        flat = signature.slots(binding[0])
+        tensors = [tensor_of(flat[place].value) for place in signature.pointers]
+        options, is_gpu = options_from(for_arrays(self.keywords, tensors)), on_gpu(tensors)
+        if options.arch not in known.texts:
+            known.texts[options.arch] = tracing.trace(function, binding, debug, options.arch)
+        name = known.texts[options.arch], signature.layout(key), options, is_gpu
+        if name not in self.kernels:
+            try:
+                self.kernels[name] = Kernel(name[0], signature, *name[1:])
+            except CompileError as refusal:
+                self.kernels[name] = str(refusal)
+        if isinstance(kernel := self.kernels[name], str):
+            raise CompileError(kernel)
+        return kernel
+
+    def _prepare(
+        self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool
+    ) -> Ready:
+        kernel, signature = self._kernel(function, known, binding, key, debug), known.signature
+        flat, values = signature.slots(binding[0]), []
+        for dtype, pointer, value in kernel.parameters(key):
+            if pointer is not None:
+                value = whole_storage(flat[signature.pointers[pointer]], torch_dtype(dtype))
+            values.append(value)
+        is_gpu = on_gpu(values)
+        if not is_gpu and self.level == "tile":  # Nothing need be compiled for this.
+            return _ready(partial(_interpret, kernel, values), kernel)
+        with kernel.remembering_refusal():
+            launcher = launcher_of(kernel.program)
+            checked = _Untracked(*check(launcher.plan, values))
+            launcher.schedule(checked)  # This compiles the variant that the launch needs.
+        if not is_gpu:
+            return _ready(partial(kernel.program.interpret, *values, level=self.level), kernel)
+        return known.calls.remember(key, _ready(launcher.bind(checked), kernel), range(len(key[1])))
+
+
+def _ready(call: Any, kernel: Kernel) -> Ready:
+    """The memo returns `holds` with each call, and here it gives the call's kernel."""
+    return Ready(call, lambda: kernel, names=kernel.places)  # pyright: ignore[reportArgumentType]
+
+
+def _interpret(kernel: Kernel, values: Sequence[Any]) -> None:
+    described = zip(map(arrays.describe, values), values, kernel.dtypes)
+    arguments = [
+        arrays.as_numpy(array) if array else as_numpy_scalar(x, dtype) for array, x, dtype in described
+    ]
+    interpreter.run(kernel.levels.at("tile"), arguments)

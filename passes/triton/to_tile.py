@@ -1,0 +1,53 @@
+"""Turn each Triton kernel into a host plan with one `tile.grid`, which has a work tile for each program.
+
+A pointer becomes an index into a *storage*, which is a dense array with one axis, and a load or a store
+becomes a gather or a scatter. `tile-find-windows` later turns those into windows where it can.
+
+The plan takes the kernel's arguments, with an array for each pointer, and then the grid's extents, `x` first.
+There are as many of those as the kernel uses, and at least `axes`. Unless the caller has `tested` the
+`tt.divisibility` of each integer, the plan does so, and has a general variant of the kernel for when it
+fails. An atomic with the scope `sys` is refused, unless `one_device` says that no other device is running.
+
+A pointer with the attribute `warploom.storage = N` becomes an index into the array of argument N, so that
+pointers can share a storage. Argument N itself becomes an array and an index. `warploom.aligned` on it says
+whether the array's address and length are multiples of 16 bytes.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+from xdsl.transforms.common_subexpression_elimination import cse
+from xdsl.utils.exceptions import VerifyException
+
+from ...dialects.location import refuse
+from ...dialects.verify import verify
+from ..rewriting import remove_dead_code
+from ..tile.order_atomics import make_polling_atomic
+from .inline import triton_functions
+
+
+@dataclass(frozen=True)
+class TritonToTile(ModulePass):
+    """Turn each Triton kernel into a host plan and a grid, and its pointers into indices of arrays."""
+
+    name = "tt-to-tile"
+    axes: int | None = None
+    one_device: bool = False
+    tested: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in triton_functions(op):
+            from .kernel import convert_kernel  # Few programs are Triton's, and defining its ops takes time.
+
+            try:
+                function = convert_kernel(kernel, self.axes or 1, self.one_device, self.tested)
+            except VerifyException as error:
+                raise refuse(kernel, f"{kernel.sym_name.data} {error}") from None
+            Rewriter.replace_op(kernel, function)
+            verify(function)
+            make_polling_atomic(function)
+            cse(function.body)
+            remove_dead_code(function)

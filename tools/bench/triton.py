@@ -1,0 +1,119 @@
+"""The `triton` suite: the same Triton source on warploom and on Triton's own back end.
+
+Each side autotunes the kernels for itself. A case fails if any of its kernels falls back to Triton.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from ...errors import WarploomError
+from ...frontend import triton_backend
+from ..command import ToolError
+from . import launch
+from .contest import QUICK_ROUNDS, Check, Inputs, close_to, compared, contest, normal, rotating, seconds_of
+from .measuring import fault
+from .report import Row, with_progress
+from .triton_libraries import LIGER, LINEAR_ATTENTION, Sizes, built
+
+SIDE, ATTENTION = 4096, (4, 32, 4096, 128)
+STEPS = 3  # In each timed round of a library's op.
+
+
+def _ours(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        with triton_backend.enabled():
+            return function(*arguments)
+
+    return run
+
+
+def _own_kernel(
+    case: str, function: Callable[..., Any], inputs: list[Inputs], check: Check, work: float, quick: bool
+) -> Row:
+    def output(*arguments: torch.Tensor) -> torch.Tensor:
+        return function(*arguments)[0]
+
+    scores = contest({"Triton": output, "ours": _ours(output)}, inputs, check, quick)
+    return compared(case, scores, work / 1e12, "TFLOP/s", {"ratio": ("ours", "Triton")})
+
+
+def _matmul(quick: bool) -> Row:
+    from .triton_peer import matmul
+
+    inputs = rotating(lambda: (normal(SIDE, SIDE), normal(SIDE, SIDE)))
+    check = close_to(inputs[0][0].double() @ inputs[0][1].double())
+    return _own_kernel(f"pointer matmul, {SIDE}^3", matmul, inputs, check, 2 * SIDE**3, quick)
+
+
+def _attention(causal: bool, quick: bool) -> Row:
+    from .triton_peer import attention
+
+    inputs, (batch, heads, length, features) = (
+        rotating(lambda: tuple(normal(*ATTENTION) for _ in range(3))),
+        ATTENTION,
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.float() for x in inputs[0]), is_causal=causal
+    )
+    case, work = (
+        f"pointer attention{', causal' * causal}",
+        4 * batch * heads * length**2 * features / (1 + causal),
+    )
+    return _own_kernel(case, partial(attention, causal=causal), inputs, close_to(expected, 0.1), work, quick)
+
+
+def _library(name: str, heading: str, quick: bool) -> Row:
+    """Time a forward and a backward pass. Some ops wait for the GPU, so they are called and not replayed."""
+    sides, results, cotangents = {"Triton": nullcontext, "ours": triton_backend.enabled}, {}, []
+    for side, context in sides.items():
+        with context():
+            built(name, Sizes(), "cuda").step(cotangents)  # Autotuning may run a kernel in place many times.
+            torch.manual_seed(1)
+            results[side] = built(name, Sizes(), "cuda").step([torch.randn_like(x) for x in cotangents])
+    if failure := fault(results.pop("ours"), [results.pop("Triton")], Sizes().dtype):
+        return {"case": name, "failure": failure}
+    step, times = partial(built(name, Sizes(), "cuda").step, cotangents), {side: [] for side in sides}
+    for _ in range(2 if quick else QUICK_ROUNDS):
+        for side, context in sides.items():
+            with context():
+                times[side].append(seconds_of(step, STEPS))
+    theirs, ours = map(min, times.values())
+    return {"case": name, "Triton us": theirs * 1e6, "ours us": ours * 1e6, f"{heading} ratio": theirs / ours}
+
+
+def _launch(quick: bool) -> Row:
+    from .triton_peer import saxpy
+
+    x, y, out = (normal(launch.SIZE, dtype=torch.float32) for _ in range(3))
+    call: Any = saxpy[(launch.SIZE // launch.BLOCK,)]
+
+    def run() -> None:
+        call(2.0, x, y, out, launch.SIZE, BLOCK=launch.BLOCK)
+
+    return launch.timed(
+        "a launch", {"warploom": run, "Triton": run}, quick, {"warploom": triton_backend.enabled}
+    )
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    if missing := [name for name in ("triton", "liger_kernel", "fla") if find_spec(name) is None]:
+        raise ToolError(
+            f"the triton suite cannot import {missing[0]}; install triton, liger-kernel and fla-core"
+        )
+    cases: dict[str, Callable[[bool], Row]] = {"matmul": _matmul, "launch": _launch}
+    cases = {**{f"attention{', causal' * x}": partial(_attention, x) for x in (False, True)}, **cases}
+    cases |= {name: partial(_library, name, "linear attention") for name in LINEAR_ATTENTION}
+    cases |= {name: partial(_library, name, "Liger") for name in LIGER}
+    for name in with_progress("triton", list(cases)):
+        try:
+            row = cases[name](quick)
+        except (WarploomError, torch.OutOfMemoryError) as error:
+            row = {"case": name, "failure": str(error)}
+        left = triton_backend.fallbacks(clear=True)
+        yield {"case": name, "failure": f"it fell back to Triton: {left[0]}"} if left else row
+        torch.cuda.empty_cache()
