@@ -282,6 +282,7 @@ class CpAsyncOp(CopyOp):
         size = dtype_of(tile).bytes
         whole = pieces in (4, 8, 16) and pieces >= size and tile.shape[tile.minor] * size % pieces == 0
         require(whole, "needs pieces of 4, 8 or 16 bytes that hold whole elements and divide the tile's rows")
+        require(pieces == 16 or not self.is_indexed, "needs pieces of 16 bytes beside tiles of indices")
 
 
 @define

@@ -161,6 +161,15 @@ class Layout:
 
         return Layout(*(map(fold, digits) for digits in self.dimensions))
 
+    def within(self, warps: int) -> "Layout | None":
+        """The layout of the first `warps` warps, or None unless the others only repeat what those hold."""
+        if self.warps == warps:
+            return self
+        *rest, last = self.warp or [Digit(1)]
+        if last.axis is not None or last.extent * warps % self.warps:
+            return None
+        return Layout(self.reg, self.lane, [*rest, Digit(last.extent * warps // self.warps)])
+
     def warps_outermost(self, axis: int) -> "Layout":
         """The same digits, with new strides that give each warp one contiguous range of `axis`."""
         moved: dict[Digit, Digit] = {}

@@ -41,6 +41,7 @@ from .tile.specialise import Specialise
 from .tile.split_k import SplitK
 from .tile.split_rows import SplitRows
 from .tile.stage_exchanges import StageExchanges
+from .tile.stage_gathers import StageGathers
 from .tile.stage_operands import StageOperands
 from .tile.swap_operands import SwapOperands
 
@@ -62,6 +63,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     LoadAhead,
     Expand,
     StageOperands,
+    StageGathers,
     AssignLayouts,
     DeferReductions,
     StageExchanges,

@@ -17,10 +17,11 @@ from xdsl.irdl import (
 )
 from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
 
+from ...hardware.architectures import VECTOR_BYTES
 from ...hardware.stacking import can_stack
 from ..definition import Number, Numbers, Op, Word, define, flag, number_or, require
 from .memory import COMBINE, WINDOW, WindowOp, require_combiner, require_elements, require_held
-from .types import SharedType, shape_of
+from .types import RegType, SharedType, ViewType, dtype_of, shape_of
 
 STACKED = "(`rows` $rows^)?"
 
@@ -176,6 +177,7 @@ class CopyOp(WindowOp):
     window lies along all the `axes` but the last.
     """
 
+    at = var_operand_def()
     shared = operand_def(SharedType)
     rows = opt_prop_def(Numbers)
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
@@ -196,6 +198,10 @@ class CopyOp(WindowOp):
         return self.shared
 
     @property
+    def is_indexed(self) -> bool:
+        return any(isinstance(x.type, RegType) for x in self.at)
+
+    @property
     def stack(self) -> tuple[int, ...]:
         return self.rows.data if self.rows else ()
 
@@ -204,7 +210,20 @@ class CopyOp(WindowOp):
         shape = shape_of(self.shared.type)
         return (*self.stack, shape[-1]) if self.rows else shape
 
+    def _verify_indexed(self) -> None:
+        type, rank = SharedType.of(self.shared), ViewType.of(self.view).rank
+        require(not (self.axes.data or self.rows), "takes neither `axes` nor `rows` beside tiles of indices")
+        require(len(self.at) == rank, f"has {len(self.at)} indices for a view with {rank} axes")
+        fit = all(dtype_of(x.type).kind == "signed" and shape_of(x.type) in ((), type.shape) for x in self.at)
+        require(fit, f"needs indices that are signed scalars, or tiles of shape {type.shape}")
+        whole = type.shape[type.minor] * dtype_of(type).bytes % VECTOR_BYTES == 0
+        require(whole, f"needs rows that are a multiple of {VECTOR_BYTES} bytes")
+        require_elements(type, self.view.type)
+
     def verify_(self) -> None:
+        if self.is_indexed:
+            return self._verify_indexed()
+        require(all(isinstance(x.type, IndexType) for x in self.at), "needs coordinates of type index")
         if self.rows:
             type, rows = SharedType.of(self.shared), self.rows.data
             require(
@@ -220,6 +239,10 @@ class CopyToSharedOp(CopyOp):
     """Copy a window to a shared tile with ordinary loads and stores. Out-of-bounds elements are zero.
 
     With `rows [2, 8, 8]`, the tile's rows enumerate those extents along the first three `axes`.
+
+    If any coordinate is a tile, there are no `axes`, and each element has its own indices, as in a gather. A
+    negative first index gives zero, and any other that is out of bounds is an error. Each 16 bytes along the
+    tile's minor axis must be an aligned vector of the view.
 
         tile.fetch %view[%i, %j] axes [0, 1] into %shared
     """
@@ -243,4 +266,5 @@ class CopyFromSharedOp(CopyOp):
 
     def verify_(self) -> None:
         super().verify_()
+        require(not self.is_indexed, "takes no tiles of indices")
         require_combiner(self.combine, self.view.type)

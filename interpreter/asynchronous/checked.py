@@ -159,7 +159,8 @@ def _cp_async(op: async_copy.CpAsyncOp) -> Function:
     move, site, type = UNFINISHED(op), site_of(op), tile.SharedType.of(op.shared)
 
     def copy(role: Role, view: np.ndarray, at: list[int], address: int) -> None:
-        _require_aligned_pieces(op, view, at)
+        if not op.is_indexed:
+            _require_aligned_pieces(op, view, at)
         for warp, share in zip(role.warps, footprints.of_whole_tile(type, len(role.warps), write=True)):
             offsets, width = share.footprint
             role.block.shared.note_write(warp, address + offsets, width, site, warp.cp_async.issue())

@@ -9,13 +9,14 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from ...dialects import async_copy, tile
 from ...dialects.definition import number_or
 from ...dialects.levels import allows_tf32
+from ...hardware.architectures import VECTOR_BYTES
 from ...hardware.shared_layout import byte_offset, swizzle
 from .. import elements
 from ..block_scales import dequantize
 from ..elements import Values, numpy_dtype_of
-from ..routine import Function, Rules, failure
+from ..routine import Function, Rules, failure, site_of
 from .block import BlockFrame
-from .memory import window_loader, window_storer
+from .memory import named, units_of, window_loader, window_storer
 
 SHARED = Rules()
 CACHED_TABLES = 64  # This is more than the number of shared tile types in a kernel.
@@ -99,10 +100,32 @@ def write(op: tile.WriteOp | async_copy.SendOp) -> Function:
     return run
 
 
+def _indexed_loader(op: tile.CopyOp) -> Function:
+    site, type = site_of(op), tile.SharedType.of(op.shared)
+
+    def load(block: BlockFrame, view: np.ndarray, at: list[Values]) -> np.ndarray:
+        view, index, mask = named(op, type.shape, view, at, at[0] >= 0)
+        units, addresses = units_of(view, index), np.full(type.shape, -1)
+        if block.memory.follows(view):
+            block.read(op, site, units)
+        addresses[mask] = units[0]
+        vectors = np.moveaxis(addresses, type.minor, -1).reshape(-1, VECTOR_BYTES // view.itemsize)
+        whole = vectors == vectors[:, :1] // VECTOR_BYTES * VECTOR_BYTES + np.arange(
+            0, VECTOR_BYTES, view.itemsize
+        )
+        if not (whole.all(1) | (vectors < 0).all(1)).all():
+            raise failure(op, "has indices that are not aligned vectors of its view; use tile.gather")
+        result = np.zeros(type.shape, view.dtype)
+        result[mask] = view[index]
+        return result
+
+    return load
+
+
 @SHARED.of(tile.CopyToSharedOp)
 def copy_to_shared(op: tile.CopyOp) -> Function:
     accessor, shape = SharedTileAccessor(tile.SharedType.of(op.shared)), tile.shape_of(op.shared.type)
-    load = window_loader(op)
+    load = _indexed_loader(op) if op.is_indexed else window_loader(op)
     return lambda block, view, at, address: accessor.write(
         block.shared, address, load(block, view, at).reshape(shape)
     )

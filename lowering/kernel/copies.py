@@ -11,14 +11,15 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from ...dialects import async_copy, tile, warp
+from ...dialects.location import refuse
 from ...hardware.architectures import LANES, MAX_BLOCKS, VECTOR_BYTES
 from ...hardware.stacking import place_of
 from ...passes.analysis.alignment import access_bytes
 from ..emitter import Word
 from ..numbers.division import divide
-from ..numbers.elements import pack, unpack
+from ..numbers.elements import as_int, pack, unpack
 from ..numbers.integers import Int
-from .access import Address, load_words, shared_address, store_words
+from .access import Address, global_address, load_words, shared_address, store_words, within
 from .atomics import combine
 from .barriers import barrier_address
 from .clusters import cluster_mask, half_mask, leader_of
@@ -41,6 +42,24 @@ class _Piece(NamedTuple):
     """False in the threads that have no piece in the last iteration."""
 
 
+def _indexed_pieces(walk: KernelWalk, op: tile.CopyOp) -> list[_Piece]:
+    """The vectors whose indices this thread holds. Any that is out of bounds, and not masked, is reported."""
+    emit, type, view = walk.emit, tile.SharedType.of(op.shared), walk.view(op.view)
+    holding, dtype = walk.holding(next(x for x in op.at if tile.shape_of(x.type))), tile.dtype_of(type)
+    runs, pieces, failed = holding.vectors(type.minor, VECTOR_BYTES // dtype.bytes), list[_Piece](), 0
+    if len(runs[0]) * dtype.bytes < VECTOR_BYTES:
+        raise refuse(op, f"{op.name} needs a layout that gives each thread the indices of whole vectors")
+    for first, *_ in runs:
+        indices = [as_int(walk.tile(x).at(first)) for x in op.at]
+        point = [start.shifted(x) for start, x in zip(holding.origin, holding.points[first])]
+        inside, exists = within(emit, view, indices), emit.both(holding.owned(), holding.real(first))
+        failed = emit.either(failed, emit.both(exists, indices[0].compare("ge", 0), emit.negate(inside)))
+        in_tile = shared_address(walk.tile_address(op.shared) + element_offset(type, point))
+        pieces.append(_Piece(global_address(emit, view, indices, dtype), inside, in_tile, exists))
+    walk.report(op, "an index of tile.gather is out of bounds", failed)
+    return pieces
+
+
 def _for_each_batch(
     walk: KernelWalk, op: tile.CopyOp, length: int, batch: int, body: Callable[[list[_Piece]], None]
 ) -> None:
@@ -50,6 +69,8 @@ def _for_each_batch(
     that table. Each iteration moves the rectangle by constants, so that a thread's pieces share address
     arithmetic.
     """
+    if op.is_indexed:
+        return body(_indexed_pieces(walk, op))
     emit, threads, type = walk.emit, walk.threads, tile.SharedType.of(op.shared)
     counts = [extent // length if axis == type.minor else extent for axis, extent in enumerate(type.shape)]
     unit = access_bytes(op)[0]
@@ -114,7 +135,8 @@ def _iterations_and_steps(count: int, at_once: int, most: int) -> tuple[int, int
 
 def _vector_length(op: tile.CopyOp) -> int:
     """How many elements are contiguous and aligned, both in the view and in the tile."""
-    type, (axis, size) = tile.SharedType.of(op.shared), access_bytes(op)
+    type = tile.SharedType.of(op.shared)
+    axis, size = (type.minor, VECTOR_BYTES) if op.is_indexed else access_bytes(op)
     return gcd(size // tile.dtype_of(type).bytes, type.shape[type.minor]) if axis == type.minor else 1
 
 

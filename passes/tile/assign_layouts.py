@@ -44,6 +44,7 @@ from ..rewriting import (
     replace_later_uses,
     retype,
 )
+from .stage_gathers import index_layout
 
 MATMULS = (tile.MatmulOp, mma.WgmmaOp)
 SHAPE_OPS = (
@@ -147,6 +148,8 @@ def _layout_classes(launch: host.LaunchOp) -> dict[SSAValue, LayoutClass]:
         elif isinstance(op, tile.ReduceWithOp):
             join(*op.sources)
             join(*op.results)
+        elif isinstance(op, tile.CopyOp):
+            join(*op.at)
         elif isinstance(op, tile.TakeOp):
             join(op.indices, op.result)
     return layout_classes
@@ -325,6 +328,9 @@ def _apply_hardware_layouts(launch: host.LaunchOp, layout_classes: dict[SSAValue
     for op in all_of(mma.SyncOp, launch):
         for value, layout in zip((op.result, op.left, op.right), (op.split.layout, *op.operand_layouts)):
             layout_classes[value].layout = layout_classes[value].layout or layout
+    for op in all_of(tile.CopyOp, launch):
+        for indices in filter(is_tile, op.at):
+            layout_classes[indices].layout = index_layout(op)
     for op in all_of(TransferOp, launch):
         layout_classes[op.held].layout = op.split.layout
     for op in matmuls:

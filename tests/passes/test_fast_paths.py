@@ -1,5 +1,7 @@
 """Ordinary ways to write a kernel keep its fast paths, or get a remark that says why not."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ import warploom as wl
 from ..support.kernels import run_on_cpu, run_on_gpu
 from ..support.ptxas import assemble
 
+THOROUGH = os.environ.get("WARPLOOM_THOROUGH") == "1"
 RUNS = [run_on_cpu, pytest.param(run_on_gpu, marks=pytest.mark.gpu)]
 
 
@@ -103,3 +106,51 @@ def test_column_sums_stay_within_threads_where_there_are_enough_columns():
 
     ptx = compiled(column_sums, np.zeros((8, 1024), np.float32), np.zeros(1024, np.float32), warps=8).ptx
     assert ".shared.v" not in ptx and "shfl.sync.bfly" not in ptx and "bar.sync" not in ptx
+
+
+@wl.kernel
+def gathered_product(x, w, rows, y):
+    for i in wl.grid(y.shape[0], step=128):
+        row, acc = rows.load(i, 128, fill=-1)[:, None], wl.zeros((128, 16))
+        for k in range(0, x.shape[1], 32):
+            column = k + wl.arange(32)[None, :]
+            a = x.gather((row // 2, column), mask=(row != -1) & (column < x.shape[1]))
+            acc += a @ w.load((0, k), (16, 32)).T
+        y.store((i, 0), acc)
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(
+    "options", [{}, *[{"arch": "sm_80"}, {"arch": "sm_100a"}, {"warps": 4}] * THOROUGH], ids=str
+)
+def test_gathered_rows_run_ahead(run, options):
+    x, w, y = small_integers(9, 72), small_integers(16, 72), np.zeros((150, 16), np.float32)
+    rows = np.random.default_rng(0).integers(-1, 18, 150, np.int32)
+    program = compiled(gathered_product, x, w, rows, y, **options)
+    assert "axes []" in program.ir("async")
+    assemble(program.ptx)
+    run(gathered_product, x, w, rows, y, **options)
+    np.testing.assert_array_equal(y, np.where(rows[:, None] < 0, 0, x[rows // 2]) @ w.T)
+    for level, wrong in [("async", 18), ("ptx", -3)]:
+        rows[5] = wrong
+        with pytest.raises(wl.CheckError, match=r"test_fast_paths.py:\d+.*out of bounds"):
+            program.interpret(x, w, rows, y, level=level)
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(("start", "is_copied"), [(8, True), *[(4, False)] * THOROUGH])
+def test_pages_that_are_looked_up_in_the_loop_are_copied_if_their_vectors_are_aligned(run, start, is_copied):
+    @wl.kernel
+    def weighted_pages(p, cache, table, out):
+        acc = wl.zeros((64, 16))
+        for n in range(0, p.shape[1], 32):
+            token = (n + wl.arange(32))[:, None]
+            values = cache.gather((table.gather(token // 4), token % 4, start + wl.arange(16)[None, :]))
+            acc += p.load((0, n), (64, 32)) @ values
+        out.store((0, 0), acc)
+
+    p, cache, out = small_integers(64, 96), small_integers(30, 4, 24), np.zeros((64, 16), np.float32)
+    table = np.random.default_rng(0).permutation(30)[:24]
+    assert ("axes []" in compiled(weighted_pages, p, cache, table, out).ir("async")) == is_copied
+    run(weighted_pages, p, cache, table, out)
+    np.testing.assert_array_equal(out, p @ cache[table].reshape(96, 24)[:, start : start + 16])

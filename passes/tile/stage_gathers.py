@@ -1,0 +1,111 @@
+"""Copy the gathered operands of matmuls straight to shared memory, so that they can run ahead like windows.
+
+The copy takes tiles of indices. It gets a private copy of all the ops that compute them, whose layouts then
+follow the copy's own. One warpgroup holds each such tile whole, so a producer role can compute them too.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import i32
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import host, tile, warp
+from ...dialects.builder import Builder, constant_of
+from ...dialects.levels import architecture_of
+from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES, WARPGROUP
+from ...hardware.layout import Digit, Layout, blocked
+from ...hardware.shared_layout import widest_swizzle_atom
+from ..analysis.flow import definer, is_tile, ops_of, result_of
+from ..analysis.matmuls import tensor_core_matmuls
+from ..analysis.runs import reads_vectors
+from ..rewriting import LaunchPass, all_of, backward_slice, erase, remove_dead_code, retype
+
+_ADDRESSING = (tile.SplatOp, tile.IotaOp, tile.BroadcastOp, tile.ReshapeOp, tile.LoadOp, tile.GatherOp)
+
+
+def _is_addressing(op: Operation) -> bool:
+    return isinstance(op, _ADDRESSING) or tile.function_of(op) is not None
+
+
+def _index_ops(gather: tile.GatherOp) -> list[Operation]:
+    return backward_slice(gather.operands, lambda op: any(map(is_tile, op.results)))
+
+
+def _can_copy(value: SSAValue, minor: int) -> bool:
+    gather = result_of(value, tile.GatherOp)
+    if gather is None or not reads_vectors(gather, minor):
+        return False
+    if gather.fill is not None and repr(constant_of(gather.fill)) not in ("0", "0.0"):
+        return False
+    ops = _index_ops(gather)
+    tiles = (x for op in (*ops, gather) for x in op.operands if is_tile(x))
+    signed = all(tile.dtype_of(x.type).kind == "signed" for x in gather.indices)
+    return signed and all(_is_addressing(definer(x)) for x in tiles)
+
+
+def _copy(gather: tile.GatherOp, shared: SSAValue, builder: Builder) -> None:
+    """The mask becomes a negative first index, and one that is negative by mistake becomes too large."""
+    own: dict[SSAValue, SSAValue] = {}
+    for op in _index_ops(gather):
+        Builder.after(op).insert(op.clone(own))
+    first, *others = (own.get(x, x) for x in gather.indices)
+    first = first if tile.dtype_of(first.type).bytes >= 4 else builder.convert(first, i32)
+    first = builder.apply("select", builder.apply("lt", first, 0), MAX_EXTENT, first)
+    if gather.mask:
+        first = builder.apply("select", own.get(gather.mask, gather.mask), first, -1)
+    builder.insert(tile.CopyToSharedOp(gather.view, [first, *others], (), shared))
+
+
+def index_layout(copy: tile.CopyOp) -> Layout:
+    """The layout of a copy's indices: a vector for each lane, within one warpgroup if there can be roles."""
+    type, warps = tile.SharedType.of(copy.shared), warp.role_of(copy).warps.data
+    group = warps if architecture_of(copy).multiplies_by_warp or warps % WARPGROUP else WARPGROUP
+    layout = blocked(type.shape, group, type.minor, VECTOR_BYTES // tile.dtype_of(type).bytes)
+    return Layout(layout.reg, layout.lane, [*layout.warp, Digit(warps // group)])
+
+
+def producer_can_compute(value: SSAValue, copy: tile.CopyToSharedOp) -> bool:
+    """Whether the warps that will start a copy can compute a tile that the copy depends on."""
+    if not (copy.is_indexed and _is_addressing(definer(value))):
+        return False
+    return architecture_of(copy).multiplies_by_warp or tile.layout_of(value).within(WARPGROUP) is not None
+
+
+def fit_to_role(role: warp.RoleOp) -> None:
+    """Drop from the layouts of a producer's tiles the replicas in the warps that it does not have."""
+    for value in [x for op in ops_of(role) for x in op.results if is_tile(x)]:
+        type, layout = tile.RegType.of(value), tile.layout_of(value).within(role.warps.data)
+        retype(value, tile.RegType(type.shape, type.element, layout))
+
+
+@dataclass(frozen=True)
+class StageGathers(LaunchPass):
+    """Turn a gather of whole vectors that feeds the tensor cores into a copy to shared memory."""
+
+    name = "tile-stage-gathers"
+
+    def rewrite(self, launch: host.LaunchOp) -> None:
+        if not (all_of(tile.GatherOp, launch) and (matmuls := tensor_core_matmuls(launch))):
+            return
+        for op in matmuls:
+            if _can_copy(op.left, 1):
+                type, builder = tile.RegType.of(op.left), Builder.after(definer(op.left))
+                swizzle_atom = widest_swizzle_atom(type.shape, tile.dtype_of(type).bytes, 1)
+                buffer = tile.AllocOp(
+                    "gathered", tile.SharedType(type.shape, type.element, swizzle_atom), managed=True
+                )
+                builder.insert(
+                    tile.WriteOp(op.left, builder.value(buffer, "gathered"), builder.indices([0, 0]))
+                )
+                op.operands[0] = buffer.result
+        for write in all_of(tile.WriteOp, launch):
+            type, buffer = tile.SharedType.of(write.shared), result_of(write.shared, tile.AllocOp)
+            fills = buffer and buffer.managed and type.shape == tile.shape_of(write.value.type)
+            if (
+                fills
+                and (gather := result_of(write.value, tile.GatherOp))
+                and _can_copy(write.value, type.minor)
+            ):
+                _copy(gather, write.shared, Builder(Builder.before(write).point, gather.location))
+                erase(write)
+        remove_dead_code(launch)
