@@ -24,16 +24,12 @@ def fits(
         return False
     if align == size or unit is None:
         return True
-    others = [
-        stride * size
-        for axis, (extent, stride) in enumerate(zip(shape, strides))
-        if axis != unit and extent > 1
-    ]
-    return (
-        0 not in shape
-        and all(0 < stride < MAX_STRIDE for stride in others)
-        and all(number % align == 0 for number in (address, shape[unit] * size, *others))
-    )
+    if 0 in shape or address % align or shape[unit] * size % align:
+        return False
+    for axis, stride in enumerate(strides):
+        if axis != unit and shape[axis] > 1 and (stride * size % align or not 0 < stride * size < MAX_STRIDE):
+            return False
+    return True
 
 
 def strides_of(array: np.ndarray) -> list[int]:
@@ -48,8 +44,13 @@ def span(offset: int, shape: Sequence[int], strides: Sequence[int]) -> range:
     """From the lowest to the highest offset of a view's elements."""
     if 0 in shape:
         return range(0)
-    steps = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
-    return range(offset + sum(min(x, 0) for x in steps), offset + sum(max(x, 0) for x in steps) + 1)
+    lowest = highest = offset
+    for extent, stride in zip(shape, strides):
+        if stride < 0:
+            lowest += (extent - 1) * stride
+        else:
+            highest += (extent - 1) * stride
+    return range(lowest, highest + 1)
 
 
 def view_flaw(base: range, offset: int, shape: Sequence[int], strides: Sequence[int]) -> str | None:

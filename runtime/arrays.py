@@ -21,7 +21,12 @@ Library = Literal["numpy", "torch", "cupy", "dlpack"]
 
 _ARRAY_TYPES: dict[Library, str] = {"torch": "Tensor", "cupy": "ndarray", "numpy": "ndarray"}
 _DTYPE_NAMES = {row.numpy: row.name for row in DTYPES.values() if row.name != "index"}
-_span = lru_cache(maxsize=1024)(span)
+
+
+@lru_cache(1024)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...], dtype_name: str) -> range:
+    elements, size = span(0, shape, strides), DTYPES[dtype_name].bytes
+    return range(elements.start * size, elements.stop * size)
 
 
 class Array(NamedTuple):
@@ -46,8 +51,7 @@ class Array(NamedTuple):
     @property
     def reach(self) -> range:
         """The range of bytes that the array spans, relative to its address."""
-        elements, size = _span(0, self.shape, self.strides), self.itemsize
-        return range(elements.start * size, elements.stop * size)
+        return _reach(self.shape, self.strides, self.format)
 
     @property
     def byte_range(self) -> range:

@@ -12,6 +12,7 @@ from ..hardware.architectures import architecture
 from . import driver, faults, streams
 from .cards import card, first_card
 from .plan import KernelCode
+from .tensor_maps import TensorMaps
 
 
 class _CurrentContext(threading.local):
@@ -42,6 +43,7 @@ class Device:
             attribute(driver.L2_CACHE_SIZE),
         )
         self._current, self._get_current = _CurrentContext(), driver.library().cuCtxGetCurrent
+        self.tensor_maps = TensorMaps(self.driver_version)
         # Kernels are never unloaded: a CUDA graph may refer to one, and there is no way to tell for how long.
         self._functions: dict[tuple[str, int], Any] = {}
 

@@ -7,10 +7,10 @@ Only a call on DLPack arrays waits for the GPU. Any call can be captured in a CU
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_void_p
-from operator import itemgetter
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
 from ..hardware.architectures import architecture
@@ -19,9 +19,10 @@ from .arguments import CheckedArguments, check_tensor, checked_scalar, clashes
 from .arrays import Array, library_of
 from .device import Device, DeviceConstant, device
 from .libraries import CuPy, gpu_library, leader, like
-from .memo import Recent, Remembered
-from .packing import DriverCall, packer
-from .plan import CompiledPlan, Parameter
+from .memo import Recent, Remembered, picker
+from .packing import FIXED, LoadedKernel, Packer, Place
+from .plan import CompiledPlan, KernelCode
+from .scalars import word_of
 from .schedule import (
     Action,
     BufferView,
@@ -32,7 +33,7 @@ from .schedule import (
     Scheduler,
     buffers_of,
 )
-from .tensors import drops_gradient, forward_mode, version_bumper
+from .tensors import drops_gradient, forward_mode, holds, version_bumper
 
 
 def as_returned(results: Sequence[Any]) -> Any:
@@ -48,6 +49,7 @@ class Launcher:
         self._scheduler = Scheduler(plan)
         self._prepared_schedules = Recent[_PreparedSchedule]()
         self._constants: dict[tuple[Device, int], DeviceConstant] = {}
+        self._loaded: dict[tuple[Device, str], LoadedKernel] = {}
         self._uploading = threading.Lock()
 
     def schedule(self, arguments: CheckedArguments) -> LaunchSequence:
@@ -77,17 +79,14 @@ class Launcher:
             with faults.explained(), gpu.current():
                 prepared = _PreparedSchedule(self, gpu, first, arguments)
             self._prepared_schedules.keep((*libraries, prepared.geometry), prepared)
-        values = [value.address if isinstance(value, Array) else value for value in arguments.values]
-        given = [value.value if isinstance(value, Array) else value for value in arguments.values]
-        reusable = not (prepared.returns_argument or prepared.producers)
-        call = GpuCall(
-            prepared,
-            prepared.completed(values),
-            prepared.tensors(range(len(given))),
-            None if reusable else arguments,
-        )
-        call.verify(given)
-        return call.bound(given)
+        values = [value.address if type(value) is Array else value for value in arguments.values]
+        given = [value.value if type(value) is Array else value for value in arguments.values]
+        tensors = prepared.tensors(range(len(given)))
+        if tensors:
+            tensors.verify(given, tensors.places)
+        kept = arguments if prepared.returns_argument or prepared.producers else None
+        numbers = prepared.numbers(values)
+        return _BoundCall(prepared, numbers, numbers.words, tensors, kept, given)
 
     def constant(self, gpu: Device, index: int) -> DeviceConstant:
         with self._uploading:
@@ -95,59 +94,73 @@ class Launcher:
                 self._constants[gpu, index] = DeviceConstant(gpu, self.plan.constants[index])
             return self._constants[gpu, index]
 
+    def loaded(self, gpu: Device, kernel: KernelCode) -> LoadedKernel:
+        key = gpu, kernel.name
+        return self._loaded.get(key) or self._loaded.setdefault(key, LoadedKernel.of(gpu, kernel))
+
+
+_TensorPlace = tuple[int, int, int]
+"""A tensor's position as a program argument, its index among a call's values, and its span in bytes."""
+
 
 class _Tensors:
     """Locates the torch tensors among the values that are passed to a call."""
 
-    def __init__(self, places: Sequence[tuple[int, int, int]], parameters: Sequence[Parameter]) -> None:
-        """Each entry is a tensor's position as a program argument, its index among the values, and its byte
-        span.
-        """
-        self.places = places
-        written = [place for position, place, _ in places if parameters[position].written]
-        one = slice(written[0], written[0] + 1) if len(written) == 1 else None
-        self.written = (itemgetter(one) if one else itemgetter(*written)) if written else None
+    def __init__(self, plan: CompiledPlan, places: Sequence[_TensorPlace]) -> None:
+        self.plan, self.places = plan, places
+        written = [place for position, place, _ in places if plan.parameters[position].written]
+        self.written = picker(written) if written else None
         self.forward_mode, self.bump_versions = forward_mode(), version_bumper()
+
+    def verify(self, given: Sequence[Any], places: Sequence[_TensorPlace]) -> None:
+        """Run the checks that a fingerprint does not cover."""
+        for position, place, reach in places:
+            check_tensor(self.plan, position, given[place], reach)
 
 
 class _PreparedSchedule:
     """A schedule prepared for one device and set of array libraries, with its kernels loaded."""
 
     def __init__(self, launcher: Launcher, gpu: Device, first: Array, arguments: CheckedArguments) -> None:
-        (scheduler, schedule), self.parameters = launcher._scheduled(arguments), launcher.plan.parameters
-        self.geometry = scheduler.geometry(arguments)
-        self.passed, self.clashes = scheduler.passed, clashes(launcher.plan, arguments.values)
-        self.device, self.library, self.results = gpu, gpu_library(first), schedule.results
-        self.plan, self.deferred = launcher.plan, schedule.deferred
-        self.reaches = arguments.tensors()
+        scheduler, schedule = launcher._scheduled(arguments)
+        self.geometry, self.passed = scheduler.geometry(arguments), scheduler.passed
+        self.plan, self.deferred, self.results = launcher.plan, schedule.deferred, schedule.results
+        self.clashes, self.reaches = clashes(launcher.plan, arguments.values), arguments.tensors()
+        self.device, self.library = gpu, gpu_library(first)
         libraries = {x.library for x in arguments.arrays}
         self.producers = "dlpack" in libraries
         self.other_stream = CuPy().stream if {"torch", "cupy"} <= libraries else self.library.stream
         self.is_mixed = self.producers or len(libraries) > 1
         self.only_torch = libraries == {"torch"}
         self.is_current, self.stream = gpu.is_current, self.library.stream
-        actions = [action for action in schedule.actions if isinstance(action, Run) or action.buffer.bytes]
-        self.packers = [packer(gpu, action) for action in actions]
-        self._place_buffers(launcher, actions)
+        actions = [action for action in schedule.actions if type(action) is Run or action.buffer.bytes]
+        self.run = Packer(gpu, actions, self._placed(launcher, actions), partial(launcher.loaded, gpu)).run
 
-    def _place_buffers(self, launcher: Launcher, actions: Sequence[Action]) -> None:
-        """Sort the buffers into inputs, constants, outputs and temporaries, and plan their allocation."""
+    def _placed(self, launcher: Launcher, actions: Sequence[Action]) -> dict[DeviceBuffer, Place]:
+        """Sort the buffers into inputs, constants, outputs and temporaries, and say where each one is.
+
+        The words of a call are those of the arguments, of the deferred scalars, and of its allocations.
+        """
         used = {buffer for action in actions for buffer in buffers_of(action)}
-        returned = dict.fromkeys(result.buffer for result in self.results if isinstance(result, BufferView))
+        returned = dict.fromkeys(result.buffer for result in self.results if type(result) is BufferView)
         self.inputs = {x: x.argument for x in (*used, *returned) if x.argument is not None}
         self.constants = {
             x: launcher.constant(self.device, x.constant) for x in used if x.constant is not None
         }
         self.needs_keeping_for_graphs = bool(self.constants) or not self.only_torch
         self.outputs = [buffer for buffer in returned if buffer not in self.inputs]
-        self.offsets, size = workspace.place(actions, used - {*self.inputs, *self.constants, *self.outputs})
-        self.allocators: list[Callable[[], Any]] = [
-            self.library.allocator(x.shape, x.format) for x in self.outputs
-        ]
-        if self.offsets:
+        self.allocators = [self.library.allocator(x.shape, x.format) for x in self.outputs]
+        start = len(self.passed) + len(self.deferred)
+        places = {buffer: (position, 0) for buffer, position in self.inputs.items()}
+        places |= {buffer: (FIXED, constant.address) for buffer, constant in self.constants.items()}
+        places |= {buffer: (index, 0) for index, buffer in enumerate(self.outputs, start)}
+        if temporaries := used - places.keys():
+            offsets, size = workspace.place(actions, temporaries)
+            places |= {buffer: (start + len(self.outputs), offset) for buffer, offset in offsets.items()}
             self.allocators.append(self.library.allocator((size,), "ui8"))
         self.returns_argument = len(self.outputs) < len(returned)
         self.returns_outputs = list(self.results) == [buffer.whole() for buffer in self.outputs]
+        return places
 
     def tensors(self, places: Sequence[int | None]) -> _Tensors | None:
         """`places` gives the index of each program argument among the call's values, or None."""
@@ -156,24 +169,13 @@ class _PreparedSchedule:
             for n, place in enumerate(places)
             if place is not None and n in self.reaches
         ]
-        return _Tensors(known, self.parameters) if known else None
+        return _Tensors(self.plan, known) if known else None
 
-    def completed(self, values: list[Any]) -> list[Any]:
+    def numbers(self, values: list[Any]) -> "_Numbers":
         """Append the deferred scalars to `values`, which holds each argument's address or scalar value."""
         for step in self.deferred:
             values.append(step.evaluate(values))
-        return values
-
-    def pack(self, values: Sequence[Any], stream: int, allocated: Sequence[int]) -> list[DriverCall]:
-        addresses: dict[DeviceBuffer, int] = {
-            buffer: values[position] for buffer, position in self.inputs.items()
-        }
-        addresses.update(zip(self.outputs, allocated))
-        for buffer, constant in self.constants.items():
-            addresses[buffer] = constant.address
-        for buffer, offset in self.offsets.items():
-            addresses[buffer] = allocated[-1] + offset
-        return [pack(addresses, values, stream) for pack in self.packers]
+        return _Numbers(values, tuple(map(word_of, values)))
 
     def keep_for_graph(self, stream: int, memory: object) -> None:
         """Keep memory alive for a CUDA graph, which may outlive the program and the arrays.
@@ -186,66 +188,107 @@ class _PreparedSchedule:
             streams.keep_for_graph(stream, memory)
 
 
-class GpuCall:
-    """A call with checked arguments. `__call__` is the hot path, where every line adds to the launch time."""
+class _Numbers(NamedTuple):
+    """A call's scalars. The items for its arrays are not read."""
+
+    values: Sequence[Any]
+    """Those of the arguments, followed by the deferred ones."""
+    words: tuple[int, ...]
+
+
+class _Variations:
+    """Makes calls that differ from a first one, which passed every check, in their addresses and scalars."""
 
     def __init__(
         self,
         prepared: _PreparedSchedule,
-        values: list[Any],
-        tensors: _Tensors | None,
-        arguments: CheckedArguments | None = None,
+        numbers: _Numbers,
+        places: Sequence[int | None],
+        first: Sequence[Any],
     ) -> None:
-        """`values` come from `prepared.completed`.
-
-        A call that keeps its `arguments` cannot be reused for others.
+        """`first` has the values in the first call's fingerprint, and `places` gives the index there of each
+        of the program's arguments.
         """
-        self._prepared, self._values, self._tensors, self._arguments = prepared, values, tensors, arguments
-        self._requests: Recent[list[DriverCall]] = Recent()
-        # The tensors whose new addresses have not been checked.
-        self._moved: Sequence[tuple[int, int, int]] = ()
-        self._own_stream: int | None = None
+        self._prepared, self._tensors = prepared, prepared.tensors(places)
+        known = [(n, place) for n, place in enumerate(places) if place is not None]
+        arrays = {n: place for n, place in known if prepared.plan.parameters[n].shape is not None}
+        scalars = {n: place for n, place in known if prepared.passed[n]}
+        self.free, self._positions = {*arrays.values(), *scalars.values()}, list(scalars)
+        self._addresses_in, self._scalars_in = picker([*arrays.values()]), picker([*scalars.values()])
+        self._first_addresses, self._latest = self._addresses_in(first), (self._scalars_in(first), numbers)
+        # The addresses in a fingerprint are put before the other words, and then picked in the right order.
+        where = {n: index for index, n in enumerate(arrays)}
+        order = [where.get(n, len(arrays) + n) for n in range(len(numbers.words))]
+        self._in_order = picker(order)
+        self._clashes = [(order[output], order[other], span) for output, other, span in prepared.clashes]
+        self._checks = [(where[x[0]], x) for x in self._tensors.places] if self._tensors else ()
+
+    def call(self, given: Sequence[Any]) -> "GpuCall | None":
+        """Return the call for a fingerprint's values, or None if they need the full checks."""
+        addresses, scalars, (latest, numbers) = (
+            self._addresses_in(given),
+            self._scalars_in(given),
+            self._latest,
+        )
+        if scalars != latest and (numbers := self._updated(numbers, latest, scalars)) is None:
+            return None
+        words, first, moved = addresses + numbers.words, self._first_addresses, ()
+        if addresses != first:
+            for output, other, distances in self._clashes:
+                if words[output] - words[other] in distances:
+                    return None
+            # Freeing or shrinking a tensor's storage gives it another address.
+            moved = [place for index, place in self._checks if addresses[index] != first[index]]
+        return GpuCall(self._prepared, numbers, self._in_order(words), self._tensors, moved)
+
+    def _updated(self, old: _Numbers, before: Sequence[Any], scalars: Sequence[Any]) -> _Numbers | None:
+        """Check the scalars that have changed, and redo only the arithmetic that depends on them."""
+        prepared, values, words, changed = self._prepared, list(old.values), list(old.words), set[int]()
+        for n, value, earlier in zip(self._positions, scalars, before):
+            if value != earlier:
+                try:
+                    values[n] = checked_scalar(prepared.plan.parameters[n], value)
+                except ArgumentError:
+                    return None
+                changed.add(n)
+        for n, step in enumerate(prepared.deferred, len(prepared.passed)):
+            if not changed.isdisjoint(step.positions):
+                values[n] = step.evaluate(values)
+                changed.add(n)
+        for n in changed:
+            words[n] = word_of(values[n])
+        self._latest = scalars, (numbers := _Numbers(values, tuple(words)))
+        return numbers
+
+
+class GpuCall:
+    """A call with checked arguments. `__call__` is the hot path, where every line adds to the launch time."""
+
+    __slots__ = "_moved", "_numbers", "_prepared", "_tensors", "_words"
+
+    _arguments: CheckedArguments | None = None
+    """Only a bound call keeps these, if it returns one of them or borrows them through DLPack."""
+    _own_stream: int | None = None
+
+    def __init__(
+        self,
+        prepared: _PreparedSchedule,
+        numbers: _Numbers,
+        words: tuple[int, ...],
+        tensors: _Tensors | None,
+        moved: Sequence[_TensorPlace] = (),
+    ) -> None:
+        """`words` has this call's addresses too. The storage of the `moved` tensors is still to check."""
+        self._prepared, self._numbers, self._words = prepared, numbers, words
+        self._tensors, self._moved = tensors, moved
 
     def bound(self, given: Sequence[Any]) -> "GpuCall":
-        return _BoundCall(self, given)
-
-    def verify(self, given: Sequence[Any], places: Sequence[tuple[int, int, int]] = ()) -> None:
-        """Run the checks that a fingerprint does not cover, on the tensors at `places` or else on all."""
-        for position, place, reach in places or (self._tensors.places if self._tensors else ()):
-            check_tensor(self._prepared.plan, position, given[place], reach)
+        if self._tensors:
+            self._tensors.verify(given, self._moved)
+        return _BoundCall(self._prepared, self._numbers, self._words, self._tensors, self._arguments, given)
 
     def remembered(self, places: Sequence[int | None], first: Sequence[Any]) -> Remembered | None:
-        prepared, parameters, before = self._prepared, self._prepared.parameters, self._values
-        known = {n: place for n, place in enumerate(places) if place is not None}
-        if self._arguments is not None or any(parameters[n].written for n in prepared.reaches.keys() - known):
-            return None
-        arrays = [(n, place) for n, place in known.items() if parameters[n].shape is not None]
-        scalars = [(n, place) for n, place in known.items() if prepared.passed[n]]
-        tensors = prepared.tensors(places)
-
-        def variation(given: Sequence[Any]) -> GpuCall | None:
-            values = before.copy()
-            for n, place in arrays:
-                values[n] = given[place]
-            for output, other, distances in prepared.clashes:
-                if values[output] - values[other] in distances:
-                    return None
-            for n, place in scalars:
-                if given[place] != first[place]:
-                    del values[len(parameters) :]  # The deferred scalars may depend on it.
-                    try:
-                        values[n] = checked_scalar(parameters[n], given[place])
-                    except ArgumentError:
-                        return None
-            call = GpuCall(
-                prepared, values if len(values) == len(before) else prepared.completed(values), tensors
-            )
-            if tensors:  # Freeing or shrinking a tensor's storage gives it another address.
-                call._moved = [x for x in tensors.places if given[x[1]] != first[x[1]]]
-            return call
-
-        free = {place for _, place in (*arrays, *scalars)}
-        return Remembered(GpuCall(prepared, before, tensors), variation, free)
+        return None
 
     def __call__(
         self, given: Sequence[Any] = (), keywords: Mapping[str, Any] | None = None, stream: int | None = None
@@ -262,33 +305,25 @@ class GpuCall:
             stream = prepared.stream()
             if prepared.is_mixed:
                 return self._call_with_mixed_libraries(given, stream)
-        if tensors and (self._moved or tensors.forward_mode._current_level >= 0):
-            self._verify_again(given, tensors)
-        key, arrays, allocated = stream, (), ()
+        if tensors:
+            if tensors.forward_mode._current_level >= 0:  # Then any tensor may have a tangent.
+                tensors.verify(given, tensors.places)
+            for position, place, reach in self._moved:
+                if not holds(given[place], self._words[position], reach):
+                    check_tensor(prepared.plan, position, given[place], reach)
+            self._moved = ()
+        words, arrays = self._words, ()
         if prepared.allocators:
             arrays = [allocate() for allocate in prepared.allocators]
-            allocated = tuple(map(prepared.library.address, arrays))
-            key = (stream, allocated)
-        requests = self._requests.get(key)
-        if requests is None:
-            requests = self._requests.keep(key, prepared.pack(self._values, stream, allocated))
+            words = (*words, *map(prepared.library.address, arrays))
         if prepared.needs_keeping_for_graphs and stream and driver.is_capturing(stream):
             prepared.keep_for_graph(stream, (arrays, given, self._arguments))
-        for request in requests:
-            if status := request.function(*request.arguments):
-                # After a trap, the kernel's own report says more than the driver's error.
-                faults.raise_pending()
-                raise driver.failure(request.description, status)
+        prepared.run(words, stream)
         if tensors and tensors.written:
             tensors.bump_versions(tensors.written(given))
-        if self._own_stream not in (None, stream):
+        if self._own_stream is not None and self._own_stream != stream:
             self._ran_elsewhere(stream)
         return self._results(arrays) if prepared.results else None
-
-    def _verify_again(self, given: Sequence[Any], tensors: _Tensors) -> None:
-        """Check the tensors that have moved. Under forward-mode AD, any may have a tangent, so check all."""
-        self.verify(given, self._moved if tensors.forward_mode._current_level < 0 else ())
-        self._moved = ()
 
     def _call_with_mixed_libraries(self, given: Sequence[Any], stream: int) -> Any:
         """Launch in order with the streams of the other libraries whose arrays are arguments."""
@@ -324,14 +359,30 @@ class GpuCall:
 class _BoundCall(GpuCall):
     """A call bound to its arguments. It keeps them alive until its kernels finish, and ignores new ones."""
 
-    def __init__(self, call: GpuCall, given: Sequence[Any]) -> None:
-        super().__init__(call._prepared, call._values, call._tensors, call._arguments)
-        self._requests, self._moved, self._given = call._requests, call._moved, given
+    def __init__(
+        self,
+        prepared: _PreparedSchedule,
+        numbers: _Numbers,
+        words: tuple[int, ...],
+        tensors: _Tensors | None,
+        arguments: CheckedArguments | None,
+        given: Sequence[Any],
+    ) -> None:
+        super().__init__(prepared, numbers, words, tensors)
+        self._arguments, self._given = arguments, given
         places = self._tensors.places if self._tensors else ()
         self._addresses = [(given[place], given[place].data_ptr()) for _, place, _ in places]
         self._ends: dict[int, c_void_p] = {}
         with self._prepared.device.current():
             self._own_stream = self._prepared.stream()
+
+    def remembered(self, places: Sequence[int | None], first: Sequence[Any]) -> Remembered | None:
+        prepared, known = self._prepared, {n for n, place in enumerate(places) if place is not None}
+        writes_unknown = any(prepared.plan.parameters[n].written for n in prepared.reaches.keys() - known)
+        if self._arguments is not None or writes_unknown:
+            return None
+        variations = _Variations(prepared, self._numbers._replace(words=self._words), places, first)
+        return Remembered(variations.call, variations.free)
 
     def __call__(
         self, given: Sequence[Any] = (), keywords: Mapping[str, Any] | None = None, stream: int | None = None
@@ -339,8 +390,8 @@ class _BoundCall(GpuCall):
         for tensor, address in self._addresses:
             if tensor.data_ptr() != address:
                 raise ArgumentError("a tensor's memory was freed or moved after it was bound; bind it again")
-            if tensor.requires_grad and drops_gradient(tensor):
-                self.verify(self._given)
+            if tensor.requires_grad and drops_gradient(tensor) and self._tensors:
+                self._tensors.verify(self._given, self._tensors.places)
         return GpuCall.__call__(self, self._given)
 
     def _ran_elsewhere(self, stream: int) -> None:

@@ -1,12 +1,11 @@
-"""Caches prepared calls, and recognises a call that differs from an earlier one only in addresses and
-scalars.
+"""Caches prepared calls by their *form*: all that they depend on except addresses and most scalars.
 
-Choosing a program and checking its arguments take far longer than a launch, and they depend only on the
-call's *fingerprint*. The cache usually hits because programs run in loops, where shapes stay the same and
-caching allocators hand out the same addresses repeatedly.
+Choosing a program and checking its arguments take far longer than a launch. A call of a known form skips that
+work, and repeats only the checks that depend on its addresses and scalars.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -15,7 +14,7 @@ from ..hardware.architectures import VECTOR_BYTES
 from .arrays import library_of
 from .tensors import drops_gradient, may_lack_memory
 
-# Enough for each layer of a large model to have addresses of its own. An entry takes a few kilobytes.
+# The most entries in a cache. One that holds a small kernel's call takes a few kilobytes.
 CAPACITY = 1024
 
 Value = TypeVar("Value")
@@ -29,13 +28,10 @@ Variation = Callable[[Sequence[Any]], "Call | None"]
 
 
 class Remembered(NamedTuple):
-    """A cached call, which holds no array.
-
-    `variation` builds other calls of the same form. `free` has the indices of the values that may differ in
-    them.
+    """`variation` builds calls of one form, and holds no array. `free` has the indices of the values that may
+    differ between them.
     """
 
-    call: "Call"
     variation: Variation
     free: set[int]
 
@@ -52,7 +48,7 @@ class Call(Protocol):
         ...
 
     def remembered(self, places: Sequence[int | None], first: Sequence[Any]) -> Remembered | None:
-        """Return a call that later arguments with the same fingerprint can reuse, or None if there is none.
+        """Return a way to make the call again for arguments of the same form, or None if there is none.
 
         `places` gives the index in the fingerprint of each of the program's arguments. `first` holds this
         call's addresses and scalars.
@@ -82,34 +78,51 @@ class Ready(NamedTuple):
 class Recent(dict[Hashable, Value], Generic[Value]):
     """A bounded dictionary. It is cleared when full, so a lookup needs no bookkeeping and no lock."""
 
+    capacity = CAPACITY
+
     def keep(self, key: Hashable, value: Value) -> Value:
-        if len(self) >= CAPACITY:
+        if len(self) >= self.capacity:
             self.clear()
         self[key] = value
         return value
 
 
-class Memo(Recent[Ready]):
-    """Maps fingerprints to calls. On a miss, it tries to derive the call from another of the same form."""
+Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
+
+
+def picker(indices: Sequence[int]) -> Picker:
+    """Return a function that takes the items at these indices from a tuple."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1 or None) if indices else slice(0))
+
+
+class _Table(Recent[tuple[Variation, Sequence[Any]]]):
+    """Maps the values that chose a program, such as constants, to a variation and the rest of a `Ready`."""
+
+    def __init__(self, fixed: Sequence[int]) -> None:
+        self.fixed, self.pick = fixed, picker(fixed)
+
+
+class Memo(Recent[tuple[object, Sequence[_Table]]]):
+    """Finds the call for a fingerprint. For each form it holds a token that stands for it, and its tables."""
 
     def __init__(self) -> None:
-        # The keys are the form, then the indices of the values that chose the program (such as constants),
-        # and then those values.
-        self._forms = Recent[dict[tuple[int, ...], Recent[tuple[Variation, Sequence[Any]]]]]()
-        # A variation is cached only the second time that it is seen. Otherwise an argument such as a step
+        # A whole call is kept only the second time that it is seen. Otherwise an argument such as a step
         # counter would evict the calls that do repeat, and keep the garbage collector busy.
-        self._seen = Recent[None]()
+        self._repeated, self._seen = Recent[Ready](), Recent[None]()
 
-    def __missing__(self, key: Fingerprint | None) -> Any:
-        if key is None:
+    def __getitem__(self, key: Any) -> Any:
+        if key is None or (entry := self.get(key[0])) is None:
             return None
-        form, values = key
-        for fixed, variations in self._forms.get(form, {}).items():
-            known = variations.get(fixed and tuple(map(values.__getitem__, fixed)))
-            if known and (call := known[0](values)):
-                ready, digest = Ready(call, *known[1]), hash(values)
-                if digest in self._seen:
-                    return self.keep(key, ready)
+        (token, tables), values = entry, key[1]
+        if ready := self._repeated.get(exact := (token, values)):
+            return ready
+        for table in tables:
+            if (known := table.get(table.pick(values))) and (call := known[0](values)):
+                ready = tuple.__new__(Ready, (call, *known[1]))  # This is half the cost of `Ready(...)`.
+                if (digest := hash(exact)) in self._seen:
+                    return self._repeated.keep(exact, ready)
                 self._seen.keep(digest, None)
                 return ready
         return None
@@ -118,19 +131,25 @@ class Memo(Recent[Ready]):
         """Cache a call. `given` names each argument in the fingerprint, with the names of `ready.names`."""
         if key is None:
             return ready
-        form, values = key
+        values = key[1]
         places = {name: n for n, name in enumerate(given) if name is not None and values[n] is not None}
-        remembered = ready.call.remembered([places.get(name) for name in ready.names], values)
-        if remembered is None:
-            return ready
-        call, variation, free = remembered
-        if free:
-            fixed = tuple(place for place, x in enumerate(values) if x is not None and place not in free)
-            # Build a new dictionary, since another thread may be iterating over the old one.
-            by_fixed = self._forms.keep(form, {fixed: Recent(), **self._forms.get(form, {})})
-            by_fixed[fixed].keep(tuple(map(values.__getitem__, fixed)), (variation, ready[1:]))
-        self.keep(key, Ready(call, *ready[1:]))
+        if remembered := ready.call.remembered([places.get(name) for name in ready.names], values):
+            variation, free = remembered
+            fixed = [place for place, x in enumerate(values) if x is not None and place not in free]
+            # An entry that this replaces could not serve this call, and the two may alternate.
+            if self._put(key, fixed, (variation, ready[1:])):
+                self._put(key, range(len(values)), (variation, ready[1:]))
         return ready
+
+    def _put(self, key: Fingerprint, fixed: Sequence[int], entry: tuple[Variation, Sequence[Any]]) -> bool:
+        """Enter a call in the table for these indices, and return whether it replaces another."""
+        (form, values), (_, tables) = key, self.get(key[0], (None, ()))
+        if (table := next((x for x in tables if x.fixed == fixed), None)) is None:
+            tables = (table := _Table(fixed), *tables)  # Another thread may be iterating over the old tuple.
+        replaces = (chosen := table.pick(values)) in table
+        table.keep(chosen, entry)
+        self.keep(form, (object(), tables))  # The new token retires the whole calls of this form.
+        return replaces
 
 
 def fingerprint(

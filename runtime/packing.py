@@ -1,80 +1,43 @@
-"""Turns a schedule's actions into driver calls whose arguments are already packed as bytes."""
+"""Packs a schedule's actions into the bytes that the driver takes, and hands them to it.
+
+A call is described by its *words*: the address of each array, and the bits of each scalar. All the
+launches' parameters lie side by side in one *frame* of host memory, so a call with new addresses
+rewrites them in one step. The driver copies a launch's parameters before it returns.
+"""
 
 import ctypes
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_size_t, c_uint64, c_void_p
-from functools import cache
-from typing import Any, NamedTuple, Protocol
+from ctypes import c_char, c_size_t, c_uint64, c_void_p
+from functools import cache, lru_cache
+from operator import add
+from typing import Any, NamedTuple
 
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
-from ..interpreter.views import span
 from . import driver, faults
 from .device import Device
-from .memo import Recent
-from .scalars import bits_of
-from .schedule import Action, BufferView, Clear, Copy, DeviceBuffer, Map, Passed, Run
+from .memo import CAPACITY, Recent, picker
+from .plan import KernelCode
+from .scalars import word_of
+from .schedule import Action, BufferView, Clear, DeviceBuffer, Map, Passed, Run
+from .tensor_maps import MAP_ALIGNMENT, MapLayout, layout_of
 
 # Parameters are packed in 64-bit words. The driver reads only the low bytes of a narrower one.
 WORD_BYTES = 8
-MAP_ALIGNMENT = 128
-_MapStorage = ctypes.c_char * (TENSOR_MAP_BYTES + MAP_ALIGNMENT)
-
-# CUtensorMapDataType. Only TMA reductions depend on more than the element size, so other dtypes map to
-# unsigned types.
-_MAP_TYPES = {"i32": 3, "i64": 5, "f16": 6, "f32": 7, "bf16": 9}
-_UNSIGNED_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
-_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes in a row of the box.
-_NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_WITH_ZEROS = 0, 2, 0
-
-# Bit 85 of a tensor map may be set only for views that span at least 128 KiB. Drivers up to CUDA 13.3 also
-# set it for smaller views that are not contiguous, which makes Blackwell fault intermittently; Hopper ignores
-# the bit. See the known issues of NVIDIA's driver 595.71.05, and
-# https://github.com/triton-lang/triton/issues/10442.
-_LARGE_VIEW_BIT, _LARGE_VIEW_BYTES, _LAST_FAULTY_DRIVER = 85, 128 << 10, 13030
 
 # CUlaunchConfig: the grid, the block, shared bytes, the stream, and a list of attributes.
 _CONFIG = struct.Struct("3I 3I I P P I 4x")
 _ATTRIBUTE = struct.Struct("i 4x 3I 52x")  # CUlaunchAttribute: its ID and its value.
 
-Addresses = Mapping[DeviceBuffer, int]
+_PARAMETER = re.compile(r"\.param [^,)]* param(\d+)")
 
+Place = tuple[int, int]
+"""The index of one of a call's words, and a number to add to it."""
+FIXED = -1  # The index of a word that is always zero.
 
-class DriverCall(NamedTuple):
-    """`function(*arguments)` returns the driver's status.
-
-    The object is immutable, so threads may share it.
-    """
-
-    function: Callable[..., int]
-    arguments: tuple[Any, ...]
-    description: str
-    memory: object = None
-    """Keeps alive the memory that the arguments point into."""
-
-
-class Packer(Protocol):
-    def __call__(self, addresses: Addresses, values: Sequence[Any], stream: int) -> DriverCall:
-        """`values` are the call's arguments, of which only scalars are read."""
-        ...
-
-
-def packer(device: Device, action: Action) -> Packer:
-    """Return a function that packs the action for a given set of addresses."""
-    if isinstance(action, Run):
-        return _LaunchPacker(device, action)
-
-    def pack(addresses: Addresses, values: Sequence[Any], stream: int) -> DriverCall:
-        cuda, target = driver.library(), c_uint64(addresses[action.buffer])
-        rest = (c_size_t(action.buffer.bytes), c_void_p(stream))
-        match action:
-            case Clear():
-                return DriverCall(cuda.cuMemsetD8Async, (target, 0, *rest), "zeroing a new array")
-            case Copy(source):
-                arguments = (target, c_uint64(addresses[source]), *rest)
-                return DriverCall(cuda.cuMemcpyDtoDAsync_v2, arguments, "copying a constant")
-
-    return pack
+_DriverCall = tuple[Callable[..., int], tuple[Any, ...], str]
+"""A function that returns the driver's status, its arguments, and what it does."""
 
 
 @cache
@@ -89,97 +52,124 @@ def _attributes(overlaps: bool, cluster: int, fallback: int | None) -> tuple[cty
     return ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(*row) for row in rows)), len(rows)
 
 
-class _LaunchPacker:
-    """Packs a kernel launch.
+class LoadedKernel(NamedTuple):
+    """What every launch of a kernel on one GPU passes."""
 
-    Each parameter is a tensor map or one word, and the error word's address is last.
+    function: c_void_p
+    attributes: tuple[int, int]
+    """Their address and their count."""
+    parameters: Sequence[int]
+    """The position of each parameter's first argument, after which it is named."""
+    error_word: Sequence[int]
+    """Its address, which is the last parameter, if the kernel has one."""
 
-    The values that the schedule fixes are written into a template once. Each call copies the template and
-    fills in the rest.
-    """
-
-    def __init__(self, device: Device, run: Run) -> None:
-        kernel = run.kernel
-        self.function, self.description = device.function(kernel), f"launching {kernel.name}"
-        self.shape = (run.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+    @classmethod
+    def of(cls, device: Device, kernel: KernelCode) -> "LoadedKernel":
+        function, error_word = device.function(kernel), []
         # Only a kernel that waits for its predecessor may be started early.
         attributes, count = _attributes("griddepcontrol.wait" in kernel.ptx, kernel.cluster, kernel.fallback)
-        self.attributes = ctypes.addressof(attributes), count
-        arguments = list(run.arguments)
         if kernel.messages:
             with device.setting_up():
-                arguments.append(faults.word_of(kernel, device.finish))
-        slots = list(enumerate(arguments))
-        self.views = [(i, x.buffer, x.byte_offset) for i, x in slots if isinstance(x, BufferView)]
-        self.passed = [(i, x.position) for i, x in slots if isinstance(x, Passed)]
-        self.maps = [(i, x.view.buffer, _TensorMaps(device, x)) for i, x in slots if isinstance(x, Map)]
-        words = [0 if isinstance(x, BufferView | Passed | Map) else bits_of(x) for x in arguments]
-        self.template, self.pointers = (c_uint64 * len(words))(*words), struct.Struct(f"{len(words)}P")
-        self.launch = driver.library().cuLaunchKernelEx
-
-    def __call__(self, addresses: Addresses, values: Sequence[Any], stream: int) -> DriverCall:
-        words = type(self.template).from_buffer_copy(self.template)
-        for slot, buffer, offset in self.views:
-            words[slot] = addresses[buffer] + offset
-        for slot, position in self.passed:
-            words[slot] = bits_of(values[position])
-        start, memory = ctypes.addressof(words), [words]
-        pointers = [*range(start, start + len(words) * WORD_BYTES, WORD_BYTES)]
-        for slot, buffer, maps in self.maps:
-            pointers[slot], storage = maps[addresses[buffer]]
-            memory.append(storage)
-        config = _CONFIG.pack(*self.shape, stream, *self.attributes)
-        arguments = (config, self.function, self.pointers.pack(*pointers), None)
-        return DriverCall(self.launch, arguments, self.description, memory)
+                error_word.append(faults.word_of(kernel, device.finish))
+        parameters = [int(number) for number in _PARAMETER.findall(kernel.ptx)]
+        return cls(function, (ctypes.addressof(attributes), count), parameters, error_word)
 
 
-class _TensorMaps(Recent[tuple[int, Any]]):
-    """Maps a buffer's address to the address of the view's tensor map, and the storage that holds the map."""
-
-    def __init__(self, device: Device, map: Map) -> None:
-        view, box = _as_tma_sees(map)
-        self.offset, self.encoding = view.byte_offset, _encoding(view, box)
-        spanned = len(span(0, map.view.shape, map.view.strides)) * view.buffer.itemsize
-        self.needs_workaround = spanned < _LARGE_VIEW_BYTES and device.driver_version <= _LAST_FAULTY_DRIVER
-
-    def __missing__(self, address: int) -> tuple[int, Any]:
-        storage, (element, rank, *rest) = _MapStorage(), self.encoding
-        start = -(-ctypes.addressof(storage) // MAP_ALIGNMENT) * MAP_ALIGNMENT
-        first = c_void_p(address + self.offset)
-        driver.call("cuTensorMapEncodeTiled", c_void_p(start), element, rank, first, *rest)
-        if self.needs_workaround:
-            ctypes.c_uint8.from_address(start + _LARGE_VIEW_BIT // 8).value &= ~(1 << _LARGE_VIEW_BIT % 8)
-        return self.keep(address, (start, storage))
+@lru_cache(CAPACITY)
+def _format(maps: int, words: int) -> struct.Struct:
+    return struct.Struct(f"{TENSOR_MAP_BYTES}s" * maps + f"{words}q")
 
 
-def _as_tma_sees(map: Map) -> tuple[BufferView, Sequence[int]]:
-    """Return the view and the box to encode in a tensor map.
+class Packer:
+    """Runs a list of actions, for any addresses and passed scalars. Threads may share it.
 
-    A map with a `cut` axis starts one whole extent of that axis early, and gets an extra leading axis whose
-    coordinate moves it forward again.
+    A frame holds all the actions' tensor maps in order, and then their other arguments, as one word each.
     """
-    (buffer, offset, shape, strides), box, cut = map
-    # The stride of an axis of extent 1 is never used, but the driver validates it anyway.
-    strides = (*(shape[-1] if n == 1 else stride for n, stride in zip(shape, strides[:-1])), 1)
-    if cut is None:
-        return BufferView(buffer, offset, shape, strides), box
-    offset -= shape[cut] * strides[cut]
-    return BufferView(buffer, offset, (shape[cut] + 1, *shape), (strides[cut], *strides)), (1, *box)
+
+    def __init__(
+        self,
+        device: Device,
+        actions: Sequence[Action],
+        places: Mapping[DeviceBuffer, Place],
+        load: Callable[[KernelCode], LoadedKernel],
+    ) -> None:
+        self._layouts: list[MapLayout] = []
+        self._actions: list[tuple[Action, LoadedKernel | None, list[tuple[bool, int]]]] = []
+        """With each action, its arguments: whether each is a map, and how many of its kind come before."""
+        maps, others = list[Place](), list[Place]()
+        for action in actions:
+            kernel, slots = None, list[tuple[bool, int]]()
+            if isinstance(action, Run):
+                arguments = (*action.arguments, *(kernel := load(action.kernel)).error_word)
+            else:
+                arguments = [buffer.whole() for buffer in action]
+            for x in arguments:
+                if is_map := isinstance(x, Map):
+                    self._layouts.append(layout_of(x))
+                    x = x.view
+                slots.append((is_map, len(part := maps if is_map else others)))
+                if isinstance(x, BufferView):
+                    index, start = places[x.buffer]
+                    part.append((index, start + x.byte_offset))
+                else:
+                    part.append((x.position, 0) if isinstance(x, Passed) else (FIXED, word_of(x)))
+            self._actions.append((action, kernel, slots))
+        self._pick, self._offsets = picker([x[0] for x in maps + others]), [x[1] for x in maps + others]
+        self._format, self._map_of = _format(len(maps), len(others)), device.tensor_maps.__getitem__
+        self._idle: list[_Frame] = []
+
+    def run(self, words: Sequence[int], stream: int) -> None:
+        """This is the hot path, where every line adds to the time of a call."""
+        try:
+            frame = self._idle.pop()  # The driver releases the GIL, so each thread needs a frame to itself.
+        except IndexError:
+            frame = _Frame(self._format.size)
+        if words != frame.words:
+            frame.words, values = None, map(add, self._pick((*words, 0)), self._offsets)
+            # `zip` takes one address for each layout, and leaves the other values.
+            maps = map(self._map_of, zip(self._layouts, values)) if self._layouts else ()
+            self._format.pack_into(frame.memory, frame.skip, *maps, *values)
+            frame.words = words
+        for function, arguments, description in frame.get(stream) or self._calls(frame, stream):
+            if status := function(*arguments):
+                faults.raise_pending()  # After a trap, the kernel's own report says more than the driver's.
+                raise driver.failure(description, status)
+        self._idle.append(frame)
+
+    def _calls(self, frame: "_Frame", stream: int) -> list[_DriverCall]:
+        cuda, start, calls = driver.library(), frame.address, list[_DriverCall]()
+        words = start + len(self._layouts) * TENSOR_MAP_BYTES
+        for action, kernel, slots in self._actions:
+            pointers = [
+                start + n * TENSOR_MAP_BYTES if is_map else words + n * WORD_BYTES for is_map, n in slots
+            ]
+            if isinstance(action, Run):
+                assert kernel is not None
+                code, firsts = action.kernel, [pointers[n] for n in kernel.parameters]
+                parameters = _format(0, len(firsts)).pack(*firsts)
+                shape = action.blocks, 1, 1, code.threads, 1, 1, code.shared_bytes
+                config = _CONFIG.pack(*shape, stream, *kernel.attributes)
+                arguments = config, kernel.function, parameters, None
+                calls.append((cuda.cuLaunchKernelEx, arguments, f"launching {code.name}"))
+                continue
+            *source, target = map(c_uint64.from_address, pointers)  # Each is read when it is passed.
+            rest = c_size_t(action.buffer.bytes), c_void_p(stream)
+            if isinstance(action, Clear):
+                calls.append((cuda.cuMemsetD8Async, (target, 0, *rest), "zeroing a new array"))
+            else:
+                calls.append((cuda.cuMemcpyDtoDAsync_v2, (target, *source, *rest), "copying a constant"))
+        return frame.keep(stream, calls)
 
 
-def _encoding(view: BufferView, box: Sequence[int]) -> tuple[Any, ...]:
-    """Return the arguments of cuTensorMapEncodeTiled except the result and the address, minor axis first."""
-    size, rank = view.buffer.itemsize, len(box)
-    strides = [size * stride for stride in view.strides[:-1]]
-    return (
-        _MAP_TYPES.get(view.buffer.format, _UNSIGNED_MAP_TYPES[size]),
-        rank,
-        (c_uint64 * rank)(*reversed(view.shape)),
-        (c_uint64 * rank)(*reversed(strides)),
-        (ctypes.c_uint32 * rank)(*reversed(box)),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
-        _NO_INTERLEAVE,
-        _SWIZZLES[box[-1] * size],
-        _L2_PROMOTION_128,
-        _FILL_WITH_ZEROS,
-    )
+class _Frame(Recent[list[_DriverCall]]):
+    """Memory for one call's parameters. It maps each stream to the driver calls that read them."""
+
+    capacity = 16
+
+    def __init__(self, size: int) -> None:
+        self.memory = bytearray(size + MAP_ALIGNMENT)
+        self._pin = c_char.from_buffer(self.memory)  # While this exists, the memory cannot move.
+        self.skip = -ctypes.addressof(self._pin) % MAP_ALIGNMENT
+        self.address = ctypes.addressof(self._pin) + self.skip
+        self.words: Sequence[int] | None = None
+        """Those that the memory was last packed for."""

@@ -1,19 +1,26 @@
 """Scalar arithmetic for the host plan. Integers and bools are Python ints, for speed; floats are NumPy's."""
 
-from collections.abc import Sequence
-from math import inf
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
 
 from ..dialects.builder import FOLDS
-from ..hardware.dtypes import DType
+from ..hardware.dtypes import DTYPES, DType
 from ..interpreter import elements
 
 Scalar = int | np.generic
 
 # A fast path for the common float dtypes: NumPy's type, and a magnitude that does not overflow it.
-_USUAL = {"f64": (np.float64, inf), "f32": (np.float32, 3e38)}
+_USUAL = {"f64": (np.float64, math.inf), "f32": (np.float32, 3e38)}
+_UNPACK: dict[type, Any] = {np.float64: struct.Struct("q").unpack, np.float32: struct.Struct("I").unpack}
+# On Python's floats these are C's.
+_ON_FLOATS = {name: getattr(operator, name) for name in ("add", "sub", "mul")}
+_ON_FLOATS |= {"div": operator.truediv, "pow": math.pow}
 
 
 def scalar(number: float, dtype: DType) -> Scalar:
@@ -38,18 +45,52 @@ def bits_of(value: Scalar) -> int:
     return int.from_bytes(cast(bytes, value) if isinstance(value, np.floating) else value.tobytes(), "little")
 
 
+def word_of(value: Scalar) -> int:
+    """Return a scalar's bits as a signed 64-bit number."""
+    if unpack := _UNPACK.get(type(value)):
+        return unpack(value)[0]
+    bits = value if type(value) is int else bits_of(value)
+    return bits if bits < 1 << 63 else bits - (1 << 64)
+
+
 def apply(function: str, source: DType, result: DType, operands: Sequence[Any]) -> Scalar:
     """Evaluate a `tile.elementwise` function, a `convert` or a `bitcast` on scalars."""
-    if function == "convert" and source.is_float and result.name in _USUAL:
-        return scalar(float(operands[0]), result)  # Nearly every Python float argument takes this path.
-    if not source.is_float and not result.is_float:
-        if function == "convert":
-            return result.wrap(operands[0])
-        if function in FOLDS:
-            try:
-                return result.wrap(FOLDS[function](*operands))
-            except ZeroDivisionError:
-                pass  # Division by zero gives an unspecified value and no fault. Use the interpreter's value.
+    return evaluator(function, source.name, result.name)(*operands)
+
+
+@cache
+def evaluator(function: str, source_name: str, result_name: str) -> Callable[..., Scalar]:
+    """Return `apply` for one function and pair of dtypes. The usual ones do without NumPy's arrays."""
+    source, result = DTYPES[source_name], DTYPES[result_name]
+    general = partial(_interpreted, function, source, result)
+    if function == "convert" and (result.name == "f64" or (source.is_float and result.name in _USUAL)):
+        return lambda x: scalar(float(x), result)  # Nearly every Python float argument takes this path.
+    if source.name == result.name == "f64" and (on_floats := _ON_FLOATS.get(function)):
+        return _or_else(lambda a, b: np.float64(on_floats(float(a), float(b))), general)
+    if source.is_float or result.is_float:
+        return general
+    if function == "convert":
+        return result.wrap
+    if (fold := FOLDS.get(function)) is None:
+        return general
+    wrap = result.wrap
+    return _or_else(lambda a, b: wrap(fold(a, b)), general)
+
+
+def _or_else(fast: Callable[[Any, Any], Scalar], general: Callable[..., Scalar]) -> Callable[..., Scalar]:
+    def evaluate(a: Any, b: Any) -> Scalar:
+        try:
+            return fast(a, b)
+        except (
+            ArithmeticError,
+            ValueError,
+        ):  # Python refuses a division by zero, say, and a kernel does not.
+            return general(a, b)
+
+    return evaluate
+
+
+def _interpreted(function: str, source: DType, result: DType, *operands: Any) -> Scalar:
     inputs, dtype = [as_numpy_scalar(operand, source) for operand in operands], elements.numpy_dtype(result)
     with np.errstate(all="ignore"):
         if function == "convert":

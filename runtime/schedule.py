@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
 from ..hardware.architectures import MAX_BLOCKS, MAX_EXTENT, VECTOR_BYTES
-from ..hardware.dtypes import DTYPES, DType
+from ..hardware.dtypes import DTYPES
 from ..interpreter.views import fits, span, view_flaw
 from . import scalars
 from .arguments import CheckedArguments, name_of
@@ -22,7 +22,7 @@ from .memo import Recent
 from .plan import CompiledPlan, KernelCode, PlanRegion, PlanStep, Variant
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class DeviceBuffer:
     """The memory of an argument, a constant or an allocation."""
 
@@ -79,14 +79,13 @@ class Passed(NamedTuple):
 class Deferred(NamedTuple):
     """Arithmetic that must be evaluated on each call, since some of its operands are `Passed`."""
 
-    function: str
-    source: DType
-    result: DType
+    function: Callable[..., scalars.Scalar]
     operands: Sequence[Any]
+    positions: Sequence[int]
+    """Those of the operands that are `Passed`."""
 
     def evaluate(self, values: Sequence[Any]) -> scalars.Scalar:
-        operands = [values[x.position] if isinstance(x, Passed) else x for x in self.operands]
-        return scalars.apply(self.function, self.source, self.result, operands)
+        return self.function(*[values[x.position] if type(x) is Passed else x for x in self.operands])
 
 
 @dataclass(frozen=True)
@@ -232,10 +231,12 @@ class _Evaluation:
 
     def do_apply(self, step: PlanStep, *operands: Any) -> Sequence[Any]:
         details = step.details
-        source, result = DTYPES[details["source"]], DTYPES[details["format"]]
+        function = scalars.evaluator(details["function"], details["source"], details["format"])
         if Passed not in map(type, operands):
-            return (scalars.apply(details["function"], source, result, operands),)
-        self.deferred.append(Deferred(details["function"], source, result, operands))
+            return (function(*operands),)
+        self.deferred.append(
+            Deferred(function, operands, [x.position for x in operands if type(x) is Passed])
+        )
         return (Passed(len(self.plan.parameters) + len(self.deferred) - 1),)
 
     def do_select(self, step: PlanStep, condition: int, chosen: Any, otherwise: Any) -> Sequence[Any]:
@@ -367,6 +368,8 @@ class _Evaluation:
 def _check_view(view: BufferView, at: str) -> None:
     """Check a view where it is used, since the pure op that made it may be hoisted out of its branch."""
     buffer = view.buffer
+    if view.shape is buffer.shape and view.strides is buffer.strides and not view.offset:
+        return
     if flaw := view_flaw(span(0, buffer.shape, buffer.strides), view.offset, view.shape, view.strides):
         raise ArgumentError(f"{at}: a view {flaw}")
 

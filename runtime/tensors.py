@@ -41,6 +41,15 @@ def require_runnable(tensor: Any, reach: int) -> None:
         )
 
 
+def holds(tensor: Any, address: int, reach: int) -> bool:
+    """A quick test that a tensor's storage holds `reach` bytes from its address. If not, more is checked."""
+    storage = tensor.untyped_storage()
+    try:
+        return (start := storage.data_ptr()) > 0 and address + reach - start <= storage.nbytes()
+    except RuntimeError:
+        return False
+
+
 def _require_memory(tensor: Any, reach: int) -> None:
     storage = tensor.untyped_storage()
     size = storage.nbytes()

@@ -1,5 +1,7 @@
 """A call that differs from an earlier one in addresses and numbers skips checks, but none that matters."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -108,3 +110,63 @@ def test_a_tuned_kernel_chooses_again_for_a_scalar_in_its_key(gpu_library, capsy
     for factor in (1.0, 2.0, 1.0):
         tuned(x, y, factor, 8)
     assert capsys.readouterr().err.count("chose") == 2
+
+
+def test_tensor_maps_follow_new_addresses(gpu_library, full_checks):
+    copy, values = compiled("copy"), np.arange(12 * 64).reshape(12, 64).astype("f2")
+    x, y = gpu_library.put(values), gpu_library.put(np.zeros((12, 64), "f2"))
+    for source, target in [(0, 2), (1, 0), (2, 1)]:
+        copy(x[4 * source : 4 * source + 4], y[4 * target : 4 * target + 4])
+    assert_array_equal(gpu_library.get(y), np.roll(values, -4, 0))
+    assert len(full_checks) == 1
+
+
+def test_streams_and_captures_keep_their_own_addresses(fake_gpu, full_checks):
+    import cupy
+
+    axpy, x, y = compiled("axpy"), cupy.asarray(np.ones(4, "f4")), cupy.asarray(np.zeros(16, "f4"))
+    axpy(1.0, x, y[:4])
+    with fake_gpu.capture() as replay:
+        axpy(2.0, x, y[4:8])
+    with fake_gpu.stream() as stream:
+        axpy(3.0, x, y[8:12])
+    axpy(4.0, x, y[12:])
+    replay()
+    assert y.get()[::4].tolist() == [1, 2, 3, 4] and len(full_checks) == 1
+    assert [launch.stream for launch in fake_gpu.launched[2:]] == [stream, 0]
+
+
+def test_threads_with_their_own_addresses_and_scalars_do_not_mix(gpu_library):
+    axpy, x, y = compiled("axpy"), gpu_library.put(np.ones(4, "f4")), gpu_library.put(np.zeros(128, "f4"))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: axpy(n + 1.0, x, y[4 * n : 4 * n + 4]), range(32)))
+    assert gpu_library.get(y).tolist() == np.repeat(np.arange(1, 33), 4).tolist()
+
+
+def test_arithmetic_on_new_scalars_is_that_of_the_interpreter(gpu_library, full_checks):
+    @wl.kernel
+    def rates(y, lr, beta, step):
+        results = lr / (1 - beta**step), beta * 2, (step - 5) // 2
+        for _ in wl.grid(1):
+            for n in wl.static_range(3):
+                y.store(n, wl.full((1,), results[n], wl.f64))
+
+    y, expected = gpu_library.put(np.zeros(3, "f8")), np.zeros(3, "f8")
+    for scalars in [
+        (0.1, 0.9, 1),
+        (0.1, 0.9, 2),
+        (0.2, 0.9, 2),
+        (0.2, 1.0, -3),
+        (0.2, 1e300, 7),
+        (0.1, 0.9, 1),
+    ]:
+        rates(y, *scalars), rates(expected, *scalars)
+        np.testing.assert_allclose(gpu_library.get(y), expected, rtol=1e-14)
+    assert len(full_checks) == 1
+
+
+def test_interleaved_views_may_alternate(gpu_library, full_checks):
+    axpy, memory = compiled("axpy"), gpu_library.put(np.ones(32, "f4"))
+    for start in (0, 16) * 4:
+        axpy(1.0, memory[start : start + 16 : 2], memory[start + 1 : start + 16 : 2])
+    assert gpu_library.get(memory).tolist() == [1, 5] * 16 and len(full_checks) <= 3
