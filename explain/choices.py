@@ -80,6 +80,9 @@ def _tiling(part: Part) -> str:
     words = [
         f"{'matmul ' * tiling.matmuls}tiles of {sizes} over {extents}" if axes else "one element per block"
     ]
+    if tiling.patch:
+        rows = len(kernel.stores) // len(kernel.outputs)
+        words = [f"a patch of {rows}x{tiling.elements(axes[1:])} in each thread"]
     words += [f"in pieces of {split.length}" for split in kernel.splits]
     words += [f"{name} {value}" for name, value in tiling.overrides.items() if value > 1]
     return ", ".join(words + ["with look-back"] * tiling.looks_back)

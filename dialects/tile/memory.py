@@ -8,7 +8,7 @@ dropped.
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import IndexType, i1
+from xdsl.dialects.builtin import IndexType, UnitAttr, i1
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
@@ -23,7 +23,7 @@ from xdsl.irdl import (
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect
 
 from ...hardware.dtypes import DType
-from ..definition import Numbers, Op, Word, define, require, require_choice, word
+from ..definition import Numbers, Op, Word, define, flag, require, require_choice, word
 from .functions import BITS, INTEGERS
 from .types import RegType, ViewType, dtype_of, element_of, is_scalar, shape_of
 
@@ -197,15 +197,19 @@ INDEXED = "$view `[` $indices `]` (`mask` $mask^)?"
 class GatherOp(IndexedOp):
     """Read the indexed elements. Where the mask is false the result is `fill` (a tile or a scalar), or zero.
 
+    With `padded`, so is the result of an index that is out of bounds, which is then no error. Such a gather
+    may also read the other elements in the same 16 bytes, so the kernel must not write the view.
+
     %picked = tile.gather %view[%i, %indices] : !tile.reg<64xbf16>
     """
 
     name = "tile.gather"
     fill = opt_operand_def()
+    padded = opt_prop_def(UnitAttr)
     result = result_def()
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(MemoryReadEffect())
-    assembly_format = f"{INDEXED} (`fill` $fill^)? `:` type($result)"
+    assembly_format = f"{INDEXED} (`fill` $fill^)? (`padded` $padded^)? `:` type($result)"
 
     def __init__(
         self,
@@ -214,10 +218,13 @@ class GatherOp(IndexedOp):
         shape: Sequence[int],
         mask: SSAValue | None = None,
         fill: SSAValue | None = None,
+        padded: bool = False,
     ) -> None:
         element = ViewType.of(view).element
         type = RegType(shape, element) if shape else element
-        super().__init__(operands=[view, indices, mask, fill], result_types=[type])
+        super().__init__(
+            operands=[view, indices, mask, fill], result_types=[type], properties={"padded": flag(padded)}
+        )
 
     def verify_(self) -> None:
         self.verify_indexed(self.result.type)

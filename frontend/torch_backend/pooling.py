@@ -156,9 +156,8 @@ def _adaptive_max_pool(
     )
 
 
-@translates("_adaptive_avg_pool3d")
-def _adaptive_average_pool(result: ResultMetadata, x: SymbolicTensor, _: Any) -> SymbolicTensor:
-    (values, fresh), axes = _adaptive(result, widened(x), 3), (-5, -3, -1)
+def _adaptive_average_pool(rank: int, result: ResultMetadata, x: SymbolicTensor, _: Any) -> SymbolicTensor:
+    (values, fresh), axes = _adaptive(result, widened(x), rank), tuple(range(1 - 2 * rank, 0, 2))
     return xp.where(fresh, values, 0).sum(axes) / fresh.sum(axes, values.dtype)
 
 
@@ -166,3 +165,4 @@ for _rank in (2, 3):
     translates(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     translates(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     translates(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
+    translates(f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_average_pool, _rank))

@@ -138,6 +138,8 @@ def named(
 ) -> tuple[np.ndarray, tuple[np.ndarray, ...], np.ndarray]:
     """The view with at least one axis, the coordinates of the elements that the mask keeps, and the mask."""
     mask = np.ones(shape, bool) if mask is None else stretched(mask, shape)
+    for x, extent in zip(indices, view.shape) if isinstance(op, tile.GatherOp) and op.padded else ():
+        mask = mask & (x >= 0) & (x < extent)
     if not indices:
         view, indices = view[None], [np.int64(0)]
     index = tuple(stretched(x, shape)[mask] for x in indices)

@@ -11,11 +11,11 @@ from xdsl.ir import SSAValue
 from ...dialects import tile
 from ...passes.analysis.alignment import alignment_of
 from ..emitter import Word
-from ..numbers.elements import Element, as_int, as_word, constant, from_registers, to_registers, unpack
+from ..numbers.elements import Element, as_int, as_word, constant, from_registers, pack, to_registers, unpack
 from ..numbers.functions import FunctionEmitter
 from ..numbers.integers import Int
 from . import atomics
-from .access import Address, global_address, load, store, within
+from .access import Address, global_address, load, load_words, store, within
 from .walk import KernelWalk, Rules
 from .watchdog import deadline_for
 
@@ -74,8 +74,31 @@ class _Elements:
             wanted, inside = self.wanted[run[0]], self._inside(run[0])
             results |= zip(run, move(run, self._address(run[0]), emit.both(wanted, inside)))
             failed = emit.either(failed, emit.both(wanted, emit.negate(inside)))
-        self.walk.report(self.op, f"an index of {self.op.name} is out of bounds", failed)
+        if not (isinstance(self.op, tile.GatherOp) and self.op.padded):
+            self.walk.report(self.op, f"an index of {self.op.name} is out of bounds", failed)
         return [results[index] for index in sorted(results)]
+
+    def in_shared_vectors(self, fill: Element) -> list[Element] | None:
+        """Take each element from the aligned vector around it, which earlier gathers may have loaded.
+
+        The taps of a sliding window then share their loads, whatever its shift and its stride.
+        """
+        emit, (unit, align), found = self.walk.emit, alignment_of(self.op.view), list[Element]()
+        uniform = all(self.wanted[x] == self.wanted[run[0]] for run in self.vectors() for x in run)
+        if unit is None or not uniform:
+            return None
+        for coordinates, wanted in zip(self.coordinates, self.wanted):
+            at = coordinates[unit]
+            length = min(align // self.dtype.bytes, at.multiple)
+            start = [x.shifted(-(at.offset % length) * (axis == unit)) for axis, x in enumerate(coordinates)]
+            address = global_address(emit, self.view, start, self.dtype)
+            guard = emit.both(wanted, within(emit, self.view, start))
+            otherwise = pack(emit, [fill] * length, self.dtype)
+            if (key := (address, guard, length, *otherwise)) not in self.walk.loaded:
+                size = length * self.dtype.bytes
+                self.walk.loaded[key] = load_words(emit, "global", address, guard, size, otherwise)
+            found.append(unpack(emit, self.walk.loaded[key], at.offset % length, self.dtype))
+        return found
 
     def move_widely(self, move: Move) -> list[Element]:
         emit, runs = self.walk.emit, self.vectors()
@@ -97,6 +120,10 @@ def lower_gather(walk: KernelWalk, op: tile.GatherOp) -> None:
     emit, elements = walk.emit, _Elements(walk, op, op.result, writes=False)
     dtype = elements.dtype
     fill = [walk.tile(op.fill).at(i) if op.fill else constant(emit, 0, dtype) for i in range(elements.count)]
+
+    uniform = not (op.fill and tile.shape_of(op.fill.type))
+    if op.padded and uniform and (shared := elements.in_shared_vectors(fill[0])):
+        return walk.define(op.result, shared)
 
     def move(run: list[int], address: Address, guard: Word) -> list[Element]:
         words = load(emit, "global", address, guard, [fill[index] for index in run], dtype)

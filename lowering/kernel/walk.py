@@ -1,6 +1,6 @@
 """The state of the one forward walk that lowers a kernel."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -39,6 +39,8 @@ class KernelWalk:
         self.oversubscribed: Word = 0
         """Whether the launch may have more work than is resident at once, so that its waits need a timeout.
         """
+        self.loaded: dict[Hashable, Sequence[Word]] = {}
+        """The vectors that padded gathers have loaded in the current block."""
         self._barriers = 1
         self._pending: list[tuple[SSAValue, ThreadTile]] = []
         self._lowered: set[Operation] = set()
@@ -50,10 +52,12 @@ class KernelWalk:
         self.error_word = emit("ld.param.b64", "error")  # It is named once the other parameters are counted.
 
     def lower(self, ops: Iterable[Operation]) -> None:
+        outer, self.loaded = self.loaded, {}
         for op in ops:
             self.emit.location = op.location
             self.rules.get(type(op), self.rules[Operation])(self, op)
             self._lowered.add(op)
+        self.loaded = outer
 
     def lower_block(self, block: Block) -> Sequence[SSAValue]:
         """Lower a region's block, and return the operands of its terminator."""

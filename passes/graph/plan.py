@@ -124,6 +124,17 @@ def place_in(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Rea
     return place if isinstance(place, Read) else Read(tensor.dtype, tensor, guard, *indices)
 
 
+class PatchWork(NamedTuple):
+    """What a thread needs for one patch of a result."""
+
+    slots: float
+    l1_cycles: float
+    """For a whole warp."""
+    registers: float
+    steps: int
+    """The loads that it waits for one after another."""
+
+
 @dataclass
 class Tiling:
     """How much of each axis a block takes at a time. Every tiling is correct; they differ in speed."""
@@ -144,6 +155,8 @@ class Tiling:
     """What the choice of tile counted on, in the words of `tile.grid`."""
     looks_back: bool = False
     """Whether the axis of the kernel's one scan is the grid's last, and blocks pass their totals along it."""
+    patch: PatchWork | None = field(default=None, compare=False)
+    """For the cost model alone, if `scheduling.patches` made it."""
 
     def size(self, axis: Axis) -> int:
         return self.sizes.get(axis, 1)

@@ -282,7 +282,9 @@ def _in_the_host_plan(access: LinearAccess, ranges: Ranges) -> host.FitsOp | Non
 
 
 def _linear_accesses(grid: tile.GridOp, polynomials: Polynomials) -> list[LinearAccess]:
-    ops = (op for op in ops_of(grid) if isinstance(op, Indexed) and _shape(op))
+    ops = (
+        op for op in ops_of(grid) if isinstance(op, Indexed) and _shape(op) and "padded" not in op.properties
+    )
     return [access for op in ops if (access := _as_linear(op, polynomials))]
 
 

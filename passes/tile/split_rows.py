@@ -119,7 +119,7 @@ class _Splitter:
         mask = self.inside(builder, long)
         mask = builder.apply("and", mask, op.mask) if op.mask else mask
         if isinstance(op, tile.GatherOp):
-            new = tile.GatherOp(op.view, op.indices, tile.shape_of(long.type), mask, op.fill)
+            new = tile.GatherOp(op.view, op.indices, tile.shape_of(long.type), mask, op.fill, bool(op.padded))
         elif isinstance(op, tile.AtomicOp):
             new = tile.AtomicOp(op.function.data, op.value, op.view, op.indices, mask)
             new.order = op.order

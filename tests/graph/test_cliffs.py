@@ -34,11 +34,7 @@ OPERATOR_MULTIPLE = 2
 RANDOM_MULTIPLE, RANDOM_MEAN_MULTIPLE = 5, 2.5
 SEED, COUNT = 0, 40
 
-OPERATORS = {
-    name: case
-    for name, case in graphs.cases(0).items()
-    if not name.startswith(("conv_", "pool_", "upsample_"))
-}
+OPERATORS = {name: case for name, case in graphs.cases(0).items() if not name.startswith("conv_")}
 WAITS = {"recurrent_64_steps": 63, "cache_append": 1}
 """How often a tiny step must wait for the whole of the one before. The floor counts only one launch."""
 KNOWN_CLIFFS = {

@@ -22,7 +22,8 @@ from xdsl.ir import Attribute
 
 from ....dialects.tile.functions import COMPARISONS, identity
 from ....hardware.dtypes import DTYPES, FP8_OVERFLOWS, DType
-from .integers import at_least_zero, bounds, floordiv, mod, never_negative, within
+from .coordinates import rounded_down
+from .integers import at_least_zero, bounds, floordiv, mod, never_negative, remembered, within
 from .nodes import (
     BOOL,
     F32,
@@ -98,6 +99,18 @@ def _chooses_constants(node: Node) -> bool:
     return is_call(node, "select") and all(isinstance(x, Const) for x in node.operands[1:])
 
 
+def _truncated(node: Node, clamped: bool = False) -> Node | None:
+    """The index that a float converts to, if that can be written without floats.
+
+    Rounding down and rounding towards zero agree on a value that is `clamped` to 0 or more afterwards.
+    """
+    if is_call(node, "min", "max") and (limit := known(node.operands[1])) is not None and limit % 1 == 0:
+        inner = _truncated(node.operands[0], clamped or (is_call(node, "max") and limit >= 0))
+        return inner and apply(node.detail, inner, constant(limit, INT))
+    result = rounded_down(node)
+    return result if result and (clamped or is_call(node, "floor") or never_negative(result)) else None
+
+
 def convert(node: Node, dtype: DType) -> Node:
     if node.dtype == dtype:
         return node
@@ -107,6 +120,8 @@ def convert(node: Node, dtype: DType) -> Node:
     value = known(node)
     if value is not None and (dtype.name in _ROUNDED or not (dtype.is_float or node.dtype.is_float)):
         return constant(value, dtype)
+    if dtype == INT and node.dtype.is_float and (position := _truncated(node)):
+        return position
     if _chooses_constants(node) and not (node.dtype.is_float and dtype.name not in _ROUNDED):
         return select(node.operands[0], *(convert(x, dtype) for x in node.operands[1:]))
     return Apply(dtype, "convert", node)
@@ -242,7 +257,12 @@ def all_of(conditions: Iterable[Node]) -> Node:
 
 def in_range(indices: Sequence[Node], shape: Sequence[Node]) -> Node:
     """The condition that some indices name an element."""
-    return all_of(at_least_zero(x) for at, extent in zip(indices, shape) for x in (at, extent - at - 1))
+    return all_of(x for at, extent in zip(indices, shape) for x in _bounds_checks(at, extent))
+
+
+@remembered
+def _bounds_checks(at: Node, extent: Node) -> tuple[Node, Node]:
+    return at_least_zero(at), at_least_zero(extent - at - 1)
 
 
 def read(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:

@@ -4,8 +4,12 @@ Collapsing `[B, S]` reads `[m // S, m % S]`, and expanding it again sets `m = b 
 two cancel, whether or not `S` is known. Divisors are positive, and division rounds down.
 """
 
-from collections.abc import Iterable
-from math import gcd, inf, prod
+import operator
+from collections.abc import Callable, Iterable
+from functools import wraps
+from itertools import product as combinations
+from math import floor, gcd, inf, prod
+from typing import TypeVar, cast
 
 from ....hardware.architectures import MAX_EXTENT
 from .nodes import (
@@ -29,7 +33,29 @@ from .nodes import (
     total,
 )
 
+FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
+
 TYPICAL_EXTENT = 4096  # What choices that affect only speed take a `?` to be.
+_MAX_FLOAT_DEPTH = 12
+_ROUNDING = 2**-23  # The most that one operation in f32 errs by, relative to its result.
+_MONOTONIC: dict[str, Callable[..., float]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
+    **{"min": min, "max": max, "floor": floor},
+}
+
+
+def remembered(function: FunctionT) -> FunctionT:
+    """Keep a function's results for as long as the node that is its first argument lives."""
+
+    @wraps(function)
+    def lookup(node: Node, *others: Node) -> object:
+        if isinstance(node, Const):  # Some of these live for ever.
+            return function(node, *others)
+        if (key := (function, *others)) not in node.facts:
+            node.facts[key] = function(node, *others)
+        return node.facts[key]
+
+    return cast(FunctionT, lookup)
 
 
 def bounds(node: Node, largest: int = MAX_EXTENT) -> tuple[float, float]:
@@ -62,7 +88,29 @@ def _bounds(node: Node, largest: int) -> tuple[float, float]:
             return (a // c, b // c) if c == d > 0 else (min(a, 0), max(b, 0))
     if is_call(node, "convert") and node.operands[0].dtype == BOOL:
         return 0, 1
+    if is_call(node, "convert") and node.dtype == INT and node.operands[0].dtype.is_float:
+        low, high = _float_bounds(node.operands[0], largest)
+        if max(-low, high) <= MAX_EXTENT:
+            return int(low), int(high)
     return -inf, inf
+
+
+def _float_bounds(node: Node, largest: int) -> tuple[float, float]:
+    """The range of a float that is computed from indices, with room for any rounding. It is never NaN."""
+    ends: list[float] = []
+    if node.tensors or node.dtype.bytes < 4 or node.depth > _MAX_FLOAT_DEPTH:
+        return -inf, inf
+    if isinstance(node, Const):
+        ends = [node.value]
+    elif is_call(node, "convert") and node.operands[0].dtype == INT:
+        ends = list(bounds(node.operands[0], largest))
+    elif is_call(node, *_MONOTONIC):
+        sides = [_float_bounds(x, largest) for x in node.operands]
+        if all(abs(x) < inf for side in sides for x in side):
+            ends = [_MONOTONIC[node.detail](*corner) for corner in combinations(*sides)]
+    if not ends or not all(abs(x) <= MAX_EXTENT for x in ends):
+        return -inf, inf
+    return min(x - abs(x) * _ROUNDING for x in ends), max(x + abs(x) * _ROUNDING for x in ends)
 
 
 def _term_bounds(atoms: Iterable[Node], factor: int, largest: int) -> tuple[float, float]:
@@ -107,15 +155,18 @@ def _extreme_atom(atom: Node, greatest: bool) -> Node:
     return atom
 
 
+@remembered
 def never_negative(node: Node) -> bool:
     return bounds(node)[0] >= 0 or bounds(_extreme(node, False))[0] >= 0
 
 
+@remembered
 def within(node: Node, extent: Node) -> bool:
     """Whether `0 <= node < extent` for certain."""
     return never_negative(node) and never_negative(extent - node - 1)
 
 
+@remembered
 def at_least_zero(node: Node) -> Node:
     """The one form that every inequality of indices takes."""
     if never_negative(node):
@@ -157,6 +208,7 @@ def _digits(node: Node, divisor: Node) -> tuple[Node, int, Node] | None:
     return None
 
 
+@remembered
 def floordiv(node: Node, divisor: Node) -> Node:
     if divisor is ZERO:  # Only an empty tensor asks, and nothing reads the answer.
         return ZERO
@@ -172,6 +224,7 @@ def floordiv(node: Node, divisor: Node) -> Node:
     return quotient + Apply(INT, "floordiv", rest, divisor)
 
 
+@remembered
 def mod(node: Node, divisor: Node) -> Node:
     if divisor is ZERO:
         return ZERO
@@ -186,6 +239,7 @@ def mod(node: Node, divisor: Node) -> Node:
     return Apply(INT, "mod", rest, divisor)
 
 
+@remembered
 def recombine(node: Node) -> Node:
     """Turn `x // d * d + x % d` back into `x`."""
     for atoms, factor in node.terms.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 from weakref import WeakValueDictionary
 from zlib import crc32
@@ -39,6 +39,8 @@ class Node:
     depth: int
     ranges: dict[int, tuple[float, float]]
     """What `integers.bounds` has found."""
+    facts: dict[Hashable, Any]
+    """What the functions that are `remembered` have found."""
     order: int
     """A sort key that depends only on the formula, so that output is the same from run to run."""
 
@@ -54,7 +56,7 @@ class Node:
             node.depth = 1 + max((x.depth for x in operands), default=0)
             own = crc32(f"{cls.__name__} {dtype.name} {detail}".encode())
             node.order = hash((own, *(x.order for x in operands)))
-            node.ranges = {}
+            node.ranges, node.facts = {}, {}
             node.finish()
             _INTERNED[key] = node
         return node
@@ -83,7 +85,8 @@ class Node:
         return polynomial((a + b, m * n) for a, m in self.terms.items() for b, n in theirs)
 
     def __sub__(self, other: Node | int) -> Node:
-        return self + index(other) * -1
+        negated = ((atoms, -factor) for atoms, factor in index(other).terms.items())
+        return polynomial([*self.terms.items(), *negated])
 
 
 class Const(Node):
@@ -256,8 +259,13 @@ class Scan(Node):
         return self.operands[1]
 
 
+@lru_cache(maxsize=4096)
+def _constant_index(value: int) -> Node:
+    return Const(INT, value)
+
+
 def index(value: Node | int) -> Node:
-    return value if isinstance(value, Node) else Const(INT, value)
+    return value if isinstance(value, Node) else _constant_index(value)
 
 
 ZERO, ONE = index(0), index(1)

@@ -8,9 +8,9 @@ from collections.abc import Sequence, Set
 from math import prod
 from typing import NamedTuple
 
-from .build import apply, conjuncts
+from .build import apply, conjuncts, in_range
 from .integers import estimate, flatten, linear
-from .nodes import ONE, ZERO, Axis, Node, Read, dense_strides, in_order, is_call, known, total
+from .nodes import ONE, ZERO, Axis, Const, Node, Read, dense_strides, in_order, is_call, known, total
 
 
 class Dimension(NamedTuple):
@@ -40,6 +40,24 @@ def innermost_first(access: Read) -> list[Axis]:
             steps |= {axis: min(step, steps.get(axis, step)) for atom in atoms for axis in atom.axes}
         order += sorted(in_order(at.axes), key=steps.__getitem__)
     return list(dict.fromkeys(order))
+
+
+def bounds_of(access: Read) -> set[Node]:
+    """The conditions under which a read is inside its tensor."""
+    return set(conjuncts(in_range(access.indices, access.tensor.shape)))
+
+
+def padded_read(node: Node) -> Read | None:
+    """The read in `inside ? x[i] : constant`, which is how padding is written."""
+    if not is_call(node, "select"):
+        return None
+    condition, access, fill = node.operands
+    pads = isinstance(access, Read) and isinstance(fill, Const) and not any(x.tensors for x in access.indices)
+    return (
+        access
+        if isinstance(access, Read) and pads and set(conjuncts(condition)) == bounds_of(access)
+        else None
+    )
 
 
 def window(access: Read, tiled: Set[Axis]) -> Window | None:

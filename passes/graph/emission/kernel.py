@@ -86,6 +86,8 @@ def _emit(part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Bu
     (kernel, tiling), root = part, Scope(builder)
     emitter = Reductions(host, root, tiling)
     emitter.origin = kernel.origin
+    if not (tiling.matmuls or kernel.writes_in_place):
+        emitter.share_vectors(kernel.values)
     bindings = {axis.name: emitter.binding(axis, at, root) for axis, at in zip(tiling.grid, point)}
     for axis, piece, length in kernel.splits:
         start = builder.mul(bindings[piece.name].origin, length)
@@ -120,7 +122,9 @@ def _loop_and_store(
     """Run through the axes that a block covers itself. A reduction comes before the loops that it serves."""
     emitter.prepare(kernel.values, bindings)
     if not axes:
-        for value in kernel.values if kernel.writes_in_place else ():
+        for value in (
+            kernel.values if kernel.writes_in_place or len(kernel.outputs) < len(kernel.stores) else ()
+        ):
             emitter.value(value, bindings)  # Every load comes before the first store.
         for store in kernel.stores:
             _store(emitter, kernel, store, bindings, scope.builder)

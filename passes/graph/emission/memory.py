@@ -7,10 +7,23 @@ from xdsl.ir import Attribute, SSAValue
 
 from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
-from ..algebra.build import all_of, apply, negation
-from ..algebra.nodes import TRUE, Axis, Check, Const, Node, Read, Symbol, Tensor, in_order, is_call, known
-from ..algebra.rewrite import needs_kernel
-from ..algebra.windows import Window, window
+from ..algebra.build import all_of, apply, conjuncts, negation
+from ..algebra.nodes import (
+    TRUE,
+    ZERO,
+    Axis,
+    Check,
+    Const,
+    Node,
+    Read,
+    Symbol,
+    Tensor,
+    in_order,
+    is_call,
+    known,
+)
+from ..algebra.rewrite import needs_kernel, walk
+from ..algebra.windows import Window, bounds_of, padded_read, window
 from ..plan import Store
 from .values import Bindings, Scope, Values, is_tile
 
@@ -35,8 +48,24 @@ class Accesses(Values):
     def __init__(self, host: Surroundings, root: Scope, rank: int) -> None:
         super().__init__(root, {}, rank)
         self.host = host
+        self.shares_vectors = False
+        """Whether reads at computed indices are padded gathers, whose neighbours share their loads."""
+        self.fills: dict[Tensor, Node] = {}
+        """What all such gathers of a tensor give outside it, since only those that agree can share."""
+
+    def share_vectors(self, values: Sequence[Node]) -> None:
+        selects = walk(values, lambda node: "select" in node.kinds)
+        self.shares_vectors = True
+        self.fills = {access.tensor: x.operands[2] for x in selects if (access := padded_read(x))}
 
     def make(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
+        access = padded_read(node) if self.fills else None
+        if (
+            access
+            and node.operands[2] is self.fills.get(access.tensor)
+            and not self._window(access, bindings)
+        ):
+            return self.value(access, bindings)
         if isinstance(node, Read):
             return self._load(node, bindings, builder)
         if isinstance(node, Check):
@@ -61,7 +90,7 @@ class Accesses(Values):
             return all(self.is_zero_past(x, axis, bindings) for x in node.operands[-2:])
         if isinstance(node, Read) and any(axis in at.axes for at in node.indices):
             found = self._window(node, bindings)
-            return found is None or found.exact
+            return found.exact if found else known(self.fills.get(node.tensor, ZERO)) == 0
         return known(node) == 0
 
     def _placed(
@@ -80,7 +109,7 @@ class Accesses(Values):
         return self.host.view(access.tensor, found), at, [x for x, _ in ordered], [x for _, x in ordered]
 
     def _named(
-        self, access: Read, axes: Set[Axis], bindings: Bindings, builder: Builder
+        self, access: Read, guard: Node, axes: Set[Axis], bindings: Bindings, builder: Builder
     ) -> tuple[list[SSAValue], SSAValue | None]:
         """The indices and the mask of a gather or a scatter."""
         shape = self.shape(axes, bindings)
@@ -89,14 +118,22 @@ class Accesses(Values):
             value = self.value(node, bindings)
             return builder.broadcast(value, shape) if is_tile(value) else value
 
-        mask = all_of([access.guard, self.inside(axes, bindings)])
+        mask = all_of([guard, self.inside(axes, bindings)])
         return list(map(stretched, access.indices)), None if mask is TRUE else stretched(mask)
+
+    def _gather(self, access: Read, bindings: Bindings, builder: Builder) -> SSAValue:
+        padded, guard = self.shares_vectors and not any(at.tensors for at in access.indices), access.guard
+        if padded:
+            guard = all_of(x for x in conjuncts(guard) if x not in bounds_of(access))
+        indices, mask = self._named(access, guard, access.axes, bindings, builder)
+        memory, shape = self.host.buffer(access.tensor), self.shape(access.axes, bindings)
+        fill = self.fills.get(access.tensor) if padded else None
+        fill = fill and self.typed(fill, {}, access.tensor.element)
+        return builder.value(tile.GatherOp(memory, indices, shape, mask, fill, padded))
 
     def _load(self, access: Read, bindings: Bindings, builder: Builder) -> SSAValue:
         if (found := self._window(access, bindings)) is None:
-            indices, mask = self._named(access, access.axes, bindings, builder)
-            shape = self.shape(access.axes, bindings)
-            return builder.value(tile.GatherOp(self.host.buffer(access.tensor), indices, shape, mask))
+            return self._gather(access, bindings, builder)
         view, at, numbers, axes = self._placed(access, found, bindings)
         loaded = builder.value(tile.LoadOp(view, at, numbers, _extents(axes, bindings)))
         return builder.reshape(loaded, self.shape(axes, bindings))
@@ -112,7 +149,7 @@ class Accesses(Values):
                 tile.StoreOp(builder.reshape(value, _extents(own, bindings)), view, at, numbers, combiner)
             )
             return
-        indices, mask = self._named(place, axes, bindings, builder)
+        indices, mask = self._named(place, place.guard, axes, bindings, builder)
         if combiner:
             builder.insert(tile.AtomicOp(combiner, value, memory, indices, mask, "relaxed"))
         else:

@@ -23,6 +23,7 @@ from ..algebra.integers import estimate, exact_quotient, flatten, linear, points
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import ONE, TRUE, ZERO, Axis, Read, Reduce, Scan, Tensor, is_call, product
 from ..algebra.rewrite import find, has_loop, inline, reads_of, walk
+from ..algebra.windows import padded_read
 from ..plan import MAX_STORES, Block, Kernel, Store
 from .axes import share_rows, split_axes
 from .rules import MAX_COLUMNS, holds, matmul_nest_of, size_of, slots_of
@@ -218,7 +219,7 @@ class _Walk:
                 x.reads_only_what_it_replaces() for x in joined.values()
             )
             return joined if fits else None
-        if not is_view(tensor) and readers:
+        if readers and not is_view(tensor) and not padded_read(unwidened(tensor.body)):
             copies = (len(reads) - 1) * sum(1 for _ in walk([tensor.body])) // len(readers)
             if any(_is_full(kernel, copies) for kernel in readers.values()):
                 return None

@@ -66,7 +66,11 @@ def _outline(schedule: Schedule) -> tuple[object, ...]:
 def _retiled(schedule: Schedule, search: Search) -> Iterator[Schedule]:
     """The same kernels, with other tiles for the one that takes longest."""
     longest = max(schedule.steps, key=lambda timed: timed.seconds)
-    if not isinstance(longest.step, Launch) or len(longest.step.parts) != 1:
+    if (
+        not isinstance(longest.step, Launch)
+        or len(longest.step.parts) != 1
+        or longest.step.parts[0].tiling.patch
+    ):
         return
     part = longest.step.parts[0]
     if part.tiling.matmuls:

@@ -227,6 +227,11 @@ def memory_seconds(block: BlockWork, resident: int, target: Architecture, consta
     return total / cost.rates_of(target).memory
 
 
+def overlapped(times: Sequence[float], constants: Constants = CONSTANTS) -> float:
+    """Somewhat more than the longest of several times, since they do not overlap perfectly."""
+    return sum(time**constants.overlap for time in times) ** (1 / constants.overlap)
+
+
 def seconds(
     work: Workload, choice: TileSizes, target: Architecture, constants: Constants = CONSTANTS
 ) -> float:
@@ -256,5 +261,5 @@ def seconds(
         max(in_turn / resident, 1) * alone,
         block.count * constants.dispatch,
     )
-    longest = sum(time**constants.overlap for time in times) ** (1 / constants.overlap)
+    longest = overlapped(times, constants)
     return constants.launch + constants.tail * alone + longest * (1 + constants.crowding * block.warps)

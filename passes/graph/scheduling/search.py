@@ -18,7 +18,7 @@ from ..algebra.rewrite import find
 from ..fusion.axes import flattened, merge_axes, share_rows
 from ..fusion.rules import outermost_reductions
 from ..plan import Kernel, Launch, Part
-from . import matmul, plain, splitting, staging
+from . import matmul, patches, plain, splitting, staging
 from .floor import floor_of
 from .matmul import Timed
 from .staging import Staged, Temporaries
@@ -142,6 +142,8 @@ class Search:
             doubt = min((x.seconds / 8 + 2 * self.rates.launch for x in found), default=0.0)
         first = self._plain(kernel if kernel.splits else share_rows(kernel))
         yield Schedule((first,), doubt)
+        if first.seconds > NEAR * self.floor(kernel) + self.rates.launch:
+            yield from (Schedule((x,)) for x in patches.tilings(kernel, self.sample, self.target))
         if tiling := plain.looking_back(kernel, self.sample):
             seconds = plain.seconds_of(kernel, tiling, self.sample, self.target)
             yield Schedule((Timed(Launch((Part(kernel, tiling),)), seconds),))
@@ -196,6 +198,7 @@ class Search:
             staging.with_reductions_stored,
             staging.with_shared_values_stored,
             staging.in_two_parts,
+            patches.with_tables_transposed,
         )
         yield from filter(None, (rewrite(kernel, self.temporaries) for rewrite in rewrites))
         if not matmuls_in(kernel.values) and (widened := with_a_row(kernel, self.options.exact)):

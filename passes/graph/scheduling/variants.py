@@ -16,8 +16,8 @@ from ..algebra.integers import at_least_zero
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import TRUE, Axis, Node, Reduce, Scan, Symbol, known
 from ..algebra.rewrite import find
-from ..plan import Kernel, Part, Variants, launches_in
-from . import plain
+from ..plan import Kernel, Part, Tiling, Variants, launches_in
+from . import patches, plain
 from .matmul import Timed
 from .search import Schedule, Search
 from .workload import Sample, traffic
@@ -63,7 +63,11 @@ def _parts(schedule: Schedule) -> list[Part]:
 
 
 def _seconds(schedule: Schedule, sample: Sample, target: Architecture) -> float:
-    return sum(inf if x.tiling.matmuls else plain.seconds_of(*x, sample, target) for x in _parts(schedule))
+    def seconds(kernel: Kernel, tiling: Tiling) -> float:
+        price = patches.seconds if tiling.patch else plain.seconds_of
+        return inf if tiling.matmuls else price(kernel, tiling, sample, target)
+
+    return sum(seconds(*part) for part in _parts(schedule))
 
 
 def _fits(schedule: Schedule) -> Node:

@@ -1,0 +1,280 @@
+"""The schedule for sliding windows: each thread computes a small patch of the result, in registers.
+
+It serves depthwise convolutions, pooling, resizing and stencils. A patch is one vector along the result's
+contiguous axis, times a few rows. The rows and the window's taps are unrolled, so a value that several of
+them read is one node, and is loaded once. The patches are numbered in the order of memory and dealt to
+consecutive threads, so that no lane idles whatever the extents are.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace as with_fields
+from functools import cache, partial, reduce
+from itertools import product as combinations
+from math import gcd, inf, prod
+
+from ....hardware import cost
+from ....hardware.architectures import LANES, MAX_EXTENT, VECTOR_BYTES, WARPGROUP, Architecture
+from ....hardware.latencies import CLOCK, DIVISION_SLOTS, MAX_RESIDENT_WARPS, QUARTERS
+from ..algebra import nodes
+from ..algebra.build import all_of, apply, unwidened
+from ..algebra.integers import at_least_zero, floordiv, points, unflatten
+from ..algebra.matmuls import matmuls_in
+from ..algebra.nodes import (
+    INT,
+    ONE,
+    ZERO,
+    Axis,
+    Node,
+    Read,
+    Reduce,
+    Times,
+    axes_among,
+    axis,
+    index,
+    is_call,
+    known,
+)
+from ..algebra.rewrite import find, guarded, has_loop, replace, substitute, transform, walk
+from ..algebra.rewrite import reduce as reduction
+from ..algebra.windows import innermost_first
+from ..fusion.rules import slots_of
+from ..plan import MAX_STORES, Kernel, Launch, Part, PatchWork, Store, Tiling, place_in
+from .matmul import Timed
+from .plain_cost import CONSTANTS, overlapped
+from .staging import Staged, Temporaries
+from .workload import Sample, traffic
+
+THREADS = WARPGROUP * LANES
+MAX_TAPS = 1024  # Of a window. A longer reduction is better shared among threads.
+MAX_UNROLLED = 100  # Taps times rows, beyond which the code is long and the registers run out.
+MAX_REGISTERS = 200
+LEAST_GAIN = 1.03  # More rows must be this much quicker, since they take longer to compile.
+SMALL_SHARE = 16  # A table is small if the kernel has this many points for each of its elements.
+
+
+def _sliding_axes(kernel: Kernel) -> list[Axis]:
+    """The kernel's axes along which a read is shifted, strided or scaled, innermost first."""
+    indices = (at for x in find(Read, kernel.values) for at in x.indices)
+    moved = {x for at in indices if not (isinstance(at, Axis) or at.tensors) for x in at.axes}
+    return [x for x in innermost_first(kernel.stores[0].place) if x in moved]
+
+
+def _suits(kernel: Kernel) -> bool:
+    if kernel.splits or kernel.writes_in_place or not _sliding_axes(kernel) or matmuls_in(kernel.values):
+        return False
+    if any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
+        return False
+    whole = all(store.place.axes == set(kernel.axes) for store in kernel.stores)
+    return whole and all(
+        prod(known(x.extent) or inf for x in node.bound) <= MAX_TAPS for node in find(Reduce, kernel.values)
+    )
+
+
+def _unrolled(kernel: Kernel, shared: Sequence[Axis], rows: int) -> Kernel | None:
+    """Unroll the taps that slide along the `shared` axes, and the others too while the code stays short."""
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, Reduce):
+            return node
+        indices = [at for x in find(Read, [node.body]) for at in x.indices if not at.axes.isdisjoint(shared)]
+        taps = [x for x in node.bound if any(x in at.axes for at in indices)]
+        if points(node.bound) * rows <= MAX_UNROLLED:
+            taps = node.bound
+        if points(taps) * rows > MAX_UNROLLED:
+            raise OverflowError
+        places = combinations(*(range(known(x.extent)) for x in taps))
+        terms = [substitute([node.body], dict(zip(taps, map(index, at))))[0] for at in places]
+        rest = [x for x in node.bound if x not in taps]
+        return reduction(node.combiner, rest, reduce(partial(apply, node.combiner), terms))
+
+    try:
+        return kernel.with_values(transform(kernel.values, rule, has_loop))
+    except OverflowError:
+        return None
+
+
+def _jammed(kernel: Kernel, old: Axis, rows: int) -> tuple[Kernel, Node]:
+    """Let each point make the stores of several steps along an axis. Also return the new, shorter axis."""
+    new, stores = axis(old.name, floordiv(old.extent + (rows - 1), index(rows))), list[Store]()
+    for row in range(rows):
+        exists = at_least_zero(old.extent - new * rows - row - 1)
+        for place, value, combiner in kernel.over([], {old: new * rows + row}).stores:
+            guard = all_of([place.guard, exists])
+            stores.append(
+                Store(place_in(place.tensor, place.indices, guard), guarded(value, exists), combiner)
+            )
+    axes = axes_among(new if x is old else x for x in kernel.axes)
+    return with_fields(kernel, axes=axes, stores=tuple(stores)), new
+
+
+def _vector_length(kernel: Kernel, contiguous: Axis) -> int:
+    narrowest = min(store.place.dtype.bytes for store in kernel.stores)
+    return gcd(VECTOR_BYTES // max(narrowest, 2), known(contiguous.extent) or 1)
+
+
+def _patch(kernel: Kernel, order: Sequence[Axis], along: Axis | None, rows: int) -> Kernel | None:
+    """The kernel over its patches, and last over the lanes of each. `order` is its axes, outermost first."""
+    contiguous, length = order[-1], _vector_length(kernel, order[-1])
+    shared = [x for x, count in ((along, rows), (contiguous, length)) if x and count > 1]
+    if (unrolled := _unrolled(kernel, shared, rows)) is None:
+        return None
+    outer, lanes = list[Node](order), Axis(INT, kernel.unused_name(), index(length))
+    if along and rows > 1:
+        unrolled, outer[outer.index(along)] = _jammed(unrolled, along, rows)
+    if length == 1:
+        return with_fields(unrolled, axes=(*axes_among(outer), lanes))
+    outer[-1] = axis(contiguous.name, floordiv(contiguous.extent, index(length)))
+    return unrolled.over([*outer, lanes], {contiguous: outer[-1] * length + lanes})
+
+
+def _dealt(patch: Kernel, work: PatchWork) -> Part | None:
+    """The same with the patches numbered along one axis. If that might be too long, the outermost stays."""
+    *axes, lanes = patch.axes
+    fits = (known(nodes.product(x.extent for x in axes)) or inf) <= MAX_EXTENT
+    kept, axes = ([], axes) if fits or len(axes) < 2 else (axes[:1], axes[1:])
+    count = nodes.product(x.extent for x in axes)
+    if not axes or (known(count) or 0) > MAX_EXTENT:
+        return None
+    thread = Axis(INT, axes[-1].name, count)
+    sizes = {thread: THREADS} | ({} if lanes.extent is ONE else {lanes: known(lanes.extent)})
+    kernel = patch.over([*kept, *sizes], dict(zip(axes, unflatten(thread, [x.extent for x in axes]))))
+    positions = {x.name: position for position, x in enumerate(sizes)}
+    return Part(kernel, Tiling(len(sizes), list(kernel.axes), [], sizes, positions, patch=work))
+
+
+def tilings(kernel: Kernel, sample: Sample, target: Architecture) -> Iterator[Timed]:
+    """The quickest patch, if the kernel slides a window and has no tables to transpose first."""
+    if not _suits(kernel) or _crossed_tables(kernel):
+        return
+    order, sliding = innermost_first(kernel.stores[0].place)[::-1], _sliding_axes(kernel)
+    # Neighbouring threads share the innermost halo through L1, so a thread's own rows run along the next.
+    along = next((x for x in reversed(sliding[:2]) if x is not order[-1]), None)
+    counts = range(1, MAX_STORES // len(kernel.stores) + 1)
+    even = [x for x in counts if along and (known(along.extent) or 1) % x == 0]
+    if not along and _vector_length(kernel, order[-1]) == 1:  # The loads can be vectors even so.
+        along = order[-1]
+    counts = even if len(even) > 1 else [x for x in counts if x in (1, 2, 4)] if along else [1]
+    best, least, moved = None, inf, traffic(kernel, sample)
+    for patch in filter(None, (_patch(kernel, order, along, rows) for rows in counts)):
+        work = _Thread(patch).work()
+        time = _seconds(work, -(-sample.points(patch.axes[:-1]) // THREADS), moved, target)
+        if time * LEAST_GAIN > least:
+            break
+        best, least = (patch, work), time
+    if best and (part := _dealt(*best)):
+        yield Timed(Launch((part,)), seconds(*part, sample, target))
+
+
+def _crossed_tables(kernel: Kernel) -> list[Read]:
+    """The reads of small tables, such as filters, that are not contiguous along a patch's vector."""
+    contiguous = innermost_first(kernel.stores[0].place)[0]
+    return [
+        access
+        for access in find(Read, kernel.values)
+        if all(isinstance(at, Axis) or not at.axes for at in access.operands)
+        and points(access.axes) * SMALL_SHARE <= points(kernel.axes)
+        and contiguous in innermost_first(access)[1:]
+    ]
+
+
+def with_tables_transposed(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
+    """Copy those tables, so that a thread loads one vector of each for a tap."""
+    if not _suits(kernel):
+        return None
+    contiguous, reads = innermost_first(kernel.stores[0].place)[0], dict[Node, Node]()
+    for access in _crossed_tables(kernel):
+        axes = sorted(innermost_first(access)[::-1], key=lambda x: x is contiguous)
+        reads[access] = place_in(temporaries.tensor(access, axes, kernel.op), axes)
+    copies = dict.fromkeys(tensor for place in reads.values() for tensor in place.tensors)
+    earlier = [with_fields(Kernel.storing(x), fused=kernel.fused) for x in copies]
+    return Staged(earlier, kernel.with_values(replace(kernel.values, reads))) if reads else None
+
+
+class _Thread:
+    """Counts what one thread does for its patch."""
+
+    def __init__(self, patch: Kernel) -> None:
+        self.own, self.lanes = set(patch.axes), patch.axes[-1]
+        self.length = points([self.lanes])
+        self.slots = CONSTANTS.setup + len(patch.stores) * CONSTANTS.access
+        self.slots += sum(DIVISION_SLOTS / (4 if known(x.extent) else 1) for x in patch.axes[1:-1])
+        places = (store.place for store in patch.stores)
+        self.l1_cycles = sum(
+            _l1_cycles(max(x.indices[-1].terms.values(), default=1) * x.dtype.bytes) for x in places
+        )
+        self.registers = CONSTANTS.registers + len(patch.stores) * self.length
+        self.steps = max((points(node.bound) for node in find(Reduce, patch.values)), default=1)
+        self._elements, self._vectors = set[object](), set[object]()
+        self._in_lane = cache(lambda at, lane: substitute([at], {self.lanes: index(lane)})[0])
+        for node in walk(patch.values):
+            if isinstance(node, Read):
+                self._load(node)
+            elif node.axes:
+                self.slots += self._trips(node) * self._slots(node)
+
+    def work(self) -> PatchWork:
+        return PatchWork(self.slots, self.l1_cycles, self.registers, self.steps)
+
+    def _trips(self, node: Node) -> int:
+        return points((node.axes - self.own).union(node.bound if isinstance(node, Reduce) else ()))
+
+    def _slots(self, node: Node) -> float:
+        """A load's padding is free, its widening is counted with it, and a multiplication joins its sum."""
+        if not (node.tensors or node.dtype.is_float or "convert" in node.kinds):
+            return 1  # Indices differ between lanes by constants.
+        source = unwidened(node)
+        if is_call(source, "select") and not source.operands[2].axes:
+            source = source.operands[1]
+        multiplies = any(is_call(x, "mul") or isinstance(x, Times) for x in node.operands)
+        if isinstance(source, Read) or (is_call(node, "add") and multiplies):
+            return 0
+        return (self.length if self.lanes in node.axes else 1) * max(slots_of(node), 1)
+
+    def _load(self, access: Read) -> None:
+        size, trips, shape = access.dtype.bytes, self._trips(access), access.tensor.shape
+        across = any(self.lanes in at.axes for at in access.indices[:-1])
+        for lane in range(self.length if self.lanes in access.axes else 1):
+            *others, last = (self._in_lane(at, lane) for at in access.indices or [ZERO])
+            if (key := (access.tensor, *others, last)) in self._elements:
+                continue
+            self._elements.add(key)
+            self.slots += trips * (size < 4)
+            terms = {atoms: factor for atoms, factor in last.terms.items() if atoms}
+            width = gcd(VECTOR_BYTES // size, known(shape[-1]) or 1, *terms.values()) if terms else 1
+            if (
+                key := (access.tensor, *others, *terms.items(), last.terms.get((), 0) // width)
+            ) in self._vectors:
+                continue
+            self._vectors.add(key)
+            step = cost.LINE_BYTES if across else max(terms.values(), default=0) * size
+            self.slots += trips * CONSTANTS.access
+            self.l1_cycles += trips * _l1_cycles(step)
+            self.registers += max(width * size / 4, 1)
+
+
+def _l1_cycles(step: float) -> float:
+    """How long L1 takes for a warp's access, if its lanes lie this many bytes apart."""
+    return min(max(LANES * step / cost.LINE_BYTES, 1), LANES)
+
+
+def _seconds(work: PatchWork, blocks: int, moved: int, target: Architecture) -> float:
+    """The same overlap of memory, instructions and latency as in `plain_cost`, with L1 in place of L2."""
+    if work.registers > MAX_REGISTERS:
+        return inf
+    in_turn = -(-blocks // target.processors)
+    resident = min(target.registers // (THREADS * work.registers), MAX_RESIDENT_WARPS // WARPGROUP)
+    alone = work.steps * CONSTANTS.latency + CONSTANTS.drain + work.slots * CONSTANTS.dependent / CLOCK
+    times = (
+        moved / cost.rates_of(target).memory,
+        in_turn * WARPGROUP * work.l1_cycles / CLOCK,
+        in_turn * WARPGROUP * work.slots / (QUARTERS * CLOCK),
+        max(in_turn / resident, 1) * alone,
+        blocks * CONSTANTS.dispatch,
+    )
+    return CONSTANTS.launch + CONSTANTS.tail * alone + overlapped(times)
+
+
+def seconds(kernel: Kernel, tiling: Tiling, sample: Sample, target: Architecture) -> float:
+    assert tiling.patch is not None
+    blocks = prod(-(-sample(x.extent) // tiling.size(x)) for x in tiling.grid)
+    return _seconds(tiling.patch, blocks, traffic(kernel, sample), target)
