@@ -75,6 +75,13 @@ def renamed(module: str, old: str, new: str) -> str:
     return module.replace(f".entry {old}(", f".entry {new}(").replace(f" {old}$text", f" {new}$text")
 
 
+def _parameter(arguments: range, size: int) -> str:
+    name, count = f"param{arguments.start}", len(arguments)
+    if size == TENSOR_MAP_BYTES:
+        return f"\n    .param .align 64 .b8 {name}[{size * count}]"
+    return f"\n    .param .b{8 * size} {name}" + f"[{count}]" * (count > 1)
+
+
 def _ascii(text: str) -> str:
     return text.encode("unicode_escape").decode()
 
@@ -122,11 +129,7 @@ class _KernelPrinter:
         self.block(kernel.body.block)
         self.emit("ret")
         sizes = kernel.parameter_bytes + [ADDRESS_BYTES] * bool(kernel.error_messages)
-        parameters = [
-            f"\n    .param .align 64 .b8 param{i}[{size}]" if size == TENSOR_MAP_BYTES
-            else f"\n    .param .b{8 * size} param{i}"
-            for i, size in enumerate(sizes)
-        ]  # fmt: skip
+        parameters = [_parameter(own, sizes[own.start]) for own in kernel.declared_parameters]
         head = [
             f"\n.visible .entry {kernel.kernel_name}({','.join(parameters)})",
             f".reqntid {kernel.thread_count}",

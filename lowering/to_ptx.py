@@ -68,6 +68,7 @@ RULES: Rules = {
 
 MAX_ELEMENTS = 2048  # The most elements of one tile per thread, several times what its registers hold.
 MAX_PARAMETER_BYTES = 4096
+MAX_BYTES_WITH_TABLES = 32764  # This needs PTX 8.1, and so CUDA 12.1.
 
 _FEATURES = dict.fromkeys(tensor_cores.RULES.keys() - {tile.DecompressOp}, "wgmma") | dict.fromkeys(
     tensor_memory.RULES, "tcgen05"
@@ -173,11 +174,10 @@ def _lower_launch(
         failures.trap_after_reports(walk)
     body = walk.emit.finish()
     _check_instructions(body, target)
-    sizes, arguments = parameters.number(builder)
-    if sum(sizes) + ADDRESS_BYTES > MAX_PARAMETER_BYTES:  # An error word may come last.
-        raise refuse(
-            launch, f"the kernel's arguments take over {MAX_PARAMETER_BYTES} bytes; give it fewer arrays"
-        )
+    sizes, arguments, tables = parameters.number(builder)
+    limit = MAX_BYTES_WITH_TABLES if tables else MAX_PARAMETER_BYTES
+    if sum(sizes) + ADDRESS_BYTES > limit:  # An error word may come last.
+        raise refuse(launch, f"the kernel's arguments take over {limit} bytes; give it fewer arrays")
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]
     multiplies = any(isinstance(op, mma.SyncOp) for op in launch.walk())
     kernel = ptx.KernelOp(
@@ -196,6 +196,7 @@ def _lower_launch(
         else None,
         messages=walk.messages,
         buffers=buffers,
+        tables=tables,
         roles=[ptx.NamedRange(role.label.data, role.first_warp, role.warps.data) for role in roles],
     )
     kernel.location = launch.location

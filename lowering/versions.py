@@ -17,6 +17,7 @@ _NEEDS = {
     r"\.block(16|32)": "8.8",
 }
 _NEEDS_ON = {"sm_89": {r"^cvt.*e[45]m[23]": "8.1"}}
+_TABLE = re.compile(r" param\d+\[(?!128\])|\.b64 param\d+\[")
 _OPCODE = re.compile(r"^ +(?:@\S+ )?([a-z][^ ;]*)", re.MULTILINE)
 
 
@@ -28,4 +29,6 @@ def _needed_by(opcode: str, arch: str) -> str:
 
 def oldest_version(text: str, target: Architecture) -> str:
     """The oldest PTX version that accepts these printed kernel bodies on the target."""
-    return max([target.ptx, *(_needed_by(opcode, target.name) for opcode in set(_OPCODE.findall(text)))])
+    needs = [_needed_by(opcode, target.name) for opcode in set(_OPCODE.findall(text))]
+    tables = "8.1" * bool(_TABLE.search(text))  # They may take the parameters past 4 kB.
+    return max([target.ptx, tables, *needs])

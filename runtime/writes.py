@@ -33,8 +33,8 @@ def _written_parameters(kernel: KernelOp) -> set[int]:
     instructions = [op for op in ops_of(kernel) if isinstance(op, InstructionOp)]
     stores = [op for op in instructions if writes_global_memory(op.opcode)]
     origins = _origins([op.operands[0] for op in stores], lambda value: value.type != i1)
-    reads = [op for op in instructions if ".param." in op.opcode and op.results[0] in origins]
-    return {int(str(op.parts()[1][0]).removeprefix("param")) for op in reads}
+    reads = {op.parameter for op in instructions if op.results and op.results[0] in origins}
+    return {number for own in kernel.declared_parameters if own.start in reads for number in own}
 
 
 def _origins(values: Iterable[SSAValue], may_be_address: Callable[[SSAValue], bool]) -> set[SSAValue]:
@@ -60,7 +60,7 @@ def _inputs(value: SSAValue) -> Sequence[SSAValue]:
             return [op.body.block.args[value.index + 1]]
         case scf.WhileOp():
             return [op.after_region.block.args[value.index]]
-        case InstructionOp() if op.opcode.startswith(_LOADS):
+        case InstructionOp() if op.opcode.startswith(_LOADS) and ".param." not in op.opcode:
             return []  # A loaded value is data, and is not derived from its address.
     return op.operands
 

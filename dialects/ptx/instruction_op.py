@@ -117,6 +117,16 @@ class InstructionOp(Operation):
         assert isinstance(opcode, StringAttr)
         return opcode.data
 
+    @property
+    def parameter(self) -> int | None:
+        """The number of the kernel's parameter that the instruction names, if it names one."""
+        if ".param." not in self.opcode and self.opcode != "mov.u64":
+            return None
+        name = self.parts()[1][0]
+        return (
+            int(name.removeprefix("param")) if isinstance(name, str) and _PARAMETER.fullmatch(name) else None
+        )
+
     def parts(self) -> tuple[Instruction, list[Source], Source | None, list[Source]]:
         """The instruction's row in the table, its sources, its guard, and the values tied to its results."""
         literals = self.properties["literals"]

@@ -143,6 +143,7 @@ def _add_memory() -> None:
     read, write = Effect.READ, Effect.WRITE
     _add(Effect.PURE, "R = [s]", "ld.param.(u8|u16|b32)")
     _add(Effect.PURE, "L = [s]", "ld.param.b64")
+    _add(Effect.PURE, "L = [L+n]", "ld.param.b64")  # From a table, whose address `mov.u64` gives.
     _add(Effect.PURE, "L = s", "cvta.param.u64")
     widths = {"u8": "R", "u16": "R", "b32": "R", "v2.b32": "{RR}", "v4.b32": "{RRRR}"}
     for (space, a), (width, data) in product((("global", "L"), ("shared(|::cluster)", "R")), widths.items()):

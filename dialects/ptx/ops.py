@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from xdsl.dialects import scf
@@ -94,6 +95,9 @@ class KernelOp(IRDLOperation):
     `resident` asks ptxas to leave enough registers for that many blocks per multiprocessor. `buffers` and
     `roles` name ranges of shared memory and of warps, for the checker's reports. `fallback` means the same as
     on `host.launch`. Control flow is `scf.for`, `scf.while` and `scf.if` on registers.
+
+    Each of `tables` is a range of parameters, all of 8 or all of 128 bytes. It is declared as one array under
+    the name of the first, so that the kernel can index it.
     """
 
     name = "ptx.kernel"
@@ -107,6 +111,7 @@ class KernelOp(IRDLOperation):
     messages = opt_prop_def(ArrayAttr[StringAttr])
     buffers = opt_prop_def(ArrayAttr[Attribute])
     roles = opt_prop_def(ArrayAttr[Attribute])
+    tables = opt_prop_def(ArrayAttr[Attribute])
     body = region_def("single_block")
     traits = traits_def(IsolatedFromAbove(), NoTerminator(), SymbolOpInterface())
 
@@ -124,6 +129,7 @@ class KernelOp(IRDLOperation):
         messages: Sequence[str] = (),
         buffers: Sequence[NamedRange] = (),
         roles: Sequence[NamedRange] = (),
+        tables: Sequence[NamedRange] = (),
     ) -> None:
         properties = {
             "sym_name": StringAttr(name),
@@ -136,6 +142,7 @@ class KernelOp(IRDLOperation):
             "messages": ArrayAttr(map(StringAttr, messages)) if messages else None,
             "buffers": _spans_attr(buffers),
             "roles": _spans_attr(roles),
+            "tables": _spans_attr(tables),
         }
         super().__init__(properties=properties, regions=[Region(body)])
 
@@ -175,6 +182,14 @@ class KernelOp(IRDLOperation):
     @property
     def role_spans(self) -> list[NamedRange]:
         return _spans(self.roles)
+
+    @property
+    def declared_parameters(self) -> list[range]:
+        """The arguments that each parameter of the PTX holds. The error word's address is the last."""
+        count = len(self.parameters) + bool(self.messages)
+        inner = {n for _, start, size in _spans(self.tables) for n in range(start + 1, start + size)}
+        starts = [number for number in range(count) if number not in inner]
+        return [range(*pair) for pair in pairwise([*starts, count])]
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -236,15 +251,20 @@ class KernelOp(IRDLOperation):
                 raise VerifyException(
                     f"has {self.thread_count // 32} warps, and the role {name} lies outside"
                 )
+        for name, start, size in _spans(self.tables):
+            entries = self.parameter_bytes[start : start + size]
+            if start < 0 or entries not in ([ADDRESS_BYTES] * size, [TENSOR_MAP_BYTES] * size):
+                raise VerifyException(f"needs the table {name} to be parameters of 8 or of 128 bytes each")
         for op in self.body.walk():
             self._verify_statement(op)
 
     def _verify_statement(self, op: Operation) -> None:
         if isinstance(op, InstructionOp):
-            if ".param." in op.opcode:
-                count = len(self.parameters) + bool(self.messages)
-                if (name := op.parts()[1][0]) not in [f"param{i}" for i in range(count)]:
-                    raise VerifyException(f"has {count} parameters, but {op.opcode} reads {name}")
+            if (number := op.parameter) is not None and not any(
+                own.start == number for own in self.declared_parameters
+            ):
+                count = len(self.declared_parameters)
+                raise VerifyException(f"has {count} parameters, but {op.opcode} reads param{number}")
         elif not isinstance(op, _STATEMENTS):
             raise VerifyException(
                 f"holds {op.name}; a kernel holds only ptx ops, scf.for, scf.while and scf.if"
@@ -257,7 +277,7 @@ class KernelOp(IRDLOperation):
             raise VerifyException(f"holds {op.name} on a value that is no register; use i1, i16, i32 or i64")
 
 
-_OPTIONAL_PROPERTIES = ("fallback", "resident", "messages", "buffers", "roles")
+_OPTIONAL_PROPERTIES = ("fallback", "resident", "messages", "buffers", "roles", "tables")
 
 
 @irdl_op_definition

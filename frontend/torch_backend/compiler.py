@@ -100,6 +100,8 @@ def backend(
     except RestartAnalysis:
         raise
     except Exception as error:
+        if chosen.get("merge") and isinstance(error, CompileError):
+            raise
         leave("the whole graph", reason_for(error), logging.WARNING)
         return uncompiled(module)
 
@@ -123,6 +125,11 @@ class _Rewriter:
 
     def rewritten(self) -> GraphModule:
         for node, reason in self.partition.reasons.items():
+            if self.options.get("merge"):
+                raise CompileError(
+                    f"{node.target} is left to PyTorch ({reason}), so the graph cannot be merged; "
+                    "compile with merge=False"
+                )
             leave(node.target, reason)
         with Progress("warploom: compiling for PyTorch") as progress:
             stages = list(self.partition.stages())
@@ -167,6 +174,8 @@ class _Rewriter:
                 self._built(part) if self.compare is False else compared(part, self._built, self.compare)
             )
         except Exception as error:
+            if self.options.get("merge"):  # Its halves would not be one kernel.
+                raise
             ops = computations(members)
             if len(ops) == 1:
                 leave(ops[0].target, reason_for(error))

@@ -86,8 +86,8 @@ def decode(ptx: str, arrays: tuple[int, ...] = ()) -> DecodedKernel:
     actions = {x: x.decode() for x in statements if x.statement.opcode not in _JUMPS}
     groups, positions = _group(statements, set(source.labels.values()))
     jumps = {position: _jump_target(x) for position, x in enumerate(statements) if x not in actions}
-    names = {name: position for position, name in enumerate(source.parameters) if position in arrays}
-    flow = Flow(statements, jumps, names)
+    names = {position: name for position, (name, *_) in enumerate(source.arguments) if position in arrays}
+    flow = Flow(statements, jumps, set(names.values()))
     loops = {statements[position]: loop for position, loop in flow.loops.items()}
     steps = []
     for group in groups:
@@ -104,7 +104,7 @@ def decode(ptx: str, arrays: tuple[int, ...] = ()) -> DecodedKernel:
             steps.append(
                 DecodedStatement(wgmma.guard_mma_registers(batch_action(group), group), 0, None, False)
             )
-    return DecodedKernel(source, slots, steps, [names[name] for name in flow.written])
+    return DecodedKernel(source, slots, steps, [x for x, name in names.items() if name in flow.written])
 
 
 def _group(statements: list[Operands], labelled: set[int]) -> tuple[list[list[Operands]], dict[int, int]]:
@@ -180,7 +180,7 @@ def _repeat(loop: PtxLoop, spins: dict[range, Spin], state: WarpState, lanes: La
     if (spin := spins.get(loop.statements)) is None:
         spin = spins[loop.statements] = Spin(loop.polls)
     values = [state.registers[slot].tobytes() for slot in loop.state]
-    if spin.ends_slice((isinstance(lanes, slice) or lanes.tobytes(), *values)):
+    if spin.ends_slice((isinstance(lanes, slice) or lanes.tobytes(), *values)) or loop.takes_turns:
         yield spin.wait([state.warp], loop.site)
 
 

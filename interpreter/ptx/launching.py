@@ -117,12 +117,12 @@ def start_block(
 
 
 def pack(kernel: DecodedKernel, arguments: Sequence[Argument]) -> ParameterSpace:
-    parameters = kernel.source.parameters
+    parameters = kernel.source.arguments
     if len(arguments) != len(parameters):
         raise ArgumentError(f"the kernel takes {len(parameters)} arguments, not {len(arguments)}")
     data, tensor_maps = bytearray(kernel.slots.symbol_bytes), {}
-    for (name, size), argument in zip(parameters.items(), arguments):
-        address, value = kernel.slots.symbols[name], _bytes_of(argument, size)
+    for (name, offset, size), argument in zip(parameters, arguments):
+        address, value = kernel.slots.symbols[name] + offset, _bytes_of(argument, size)
         if len(value) != size:
             raise ArgumentError(f"the kernel's {name} has {size} bytes, but its argument has {len(value)}")
         data[address : address + size] = value

@@ -17,6 +17,7 @@ from .syntax import AddressOperand
 
 _READS_GLOBAL = re.compile(r"(ld|atom)\.\S*global")
 _WRITES_GLOBAL = re.compile(r"(st|atom|red)\.\S*global|cp\.\S*\.global\.shared")
+_TAKES_A_TICKET, _SYNCHRONISES = re.compile(r"atom\.global\.add"), re.compile(r"ld\.acquire|red\.release")
 _READS_ON_CHIP = re.compile(r"ld\S*\.shared|wgmma\.mma|tcgen05\.ld")
 _WRITES_ON_CHIP = re.compile(r"st\S*\.shared|cp\.\S*\.shared\S*\.global|tcgen05\.(st|mma|cp)")
 
@@ -28,6 +29,8 @@ class PtxLoop(NamedTuple):
     """The slots of the registers that decide whether this loop, or another that waits for it, ever ends."""
     polls: bool
     """Whether any of them is read from an array that the kernel writes."""
+    takes_turns: bool
+    """Whether it takes tickets and its blocks synchronise. A block that took them all would hide races."""
 
 
 class Flow:
@@ -43,6 +46,7 @@ class Flow:
                 self._writers[slot].append(position)
         self.written = self._memories(self._matching(range(len(statements)), _WRITES_GLOBAL))
         """The parameters through which the kernel may write."""
+        self._synchronises = bool(self._matching(range(len(statements)), _SYNCHRONISES))
         bodies = {end: range(start, end + 1) for end, start in jumps.items() if start <= end}
         exits = {end: self._slice(body, self._exits(body)) for end, body in bodies.items()}
         self._awaited = self._read_by(position for found in exits.values() for position in found)
@@ -119,4 +123,5 @@ class Flow:
             found = self._slice(body, [*found, *roots])
         state = {slot for position in found for slot in self._statements[position].writes}
         named = self._statements[min(self._matching(found, _READS_GLOBAL), default=body[-1])]
-        return PtxLoop(body, named.site, tuple(state), not read.isdisjoint(self.written))
+        turns = self._synchronises and bool(self._matching(found, _TAKES_A_TICKET))
+        return PtxLoop(body, named.site, tuple(state), not read.isdisjoint(self.written), turns)

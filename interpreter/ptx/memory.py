@@ -112,10 +112,22 @@ def _store(operands: Operands, space: str, vector: str, kind: str) -> Action:
     return run
 
 
+def _load_from_table(operands: Operands, dtype: np.dtype, held: np.dtype) -> Action:
+    target, address = operands.target(0, held), operands.address(1, U64)
+
+    def run(state: WarpState, lanes: Lanes) -> None:
+        data = np.frombuffer(state.arguments.data, dtype)
+        state.scatter(target, data[address(state, lanes) // dtype.itemsize].astype(held), lanes)
+
+    return run
+
+
 @semantics(r"ld\.param\.([bsu](?:8|16|32|64)|f32|f64)")
 def _load_parameter(operands: Operands, kind: str) -> Action:
     dtype, (name, offset, _) = TYPES[kind], operands.bracket(1)
     held = operands.width(0, dtype)
+    if name in operands.slots.source.register_bits:
+        return _load_from_table(operands, dtype, held)
     if not 0 <= offset <= operands.slots.source.parameters.get(name, 0) - dtype.itemsize:
         raise operands.refuse(f"[{name}+{offset}] is not {dtype.itemsize} bytes of a parameter")
     target, start = operands.target(0, held), operands.slots.symbols[name] + offset

@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from ...dialects.ptx.ops import TENSOR_MAP_BYTES
 from ...errors import CompileError
 from ..checker import SharedBuffer, Site
 
@@ -40,6 +41,8 @@ class ParsedKernel:
     """A parsed kernel. Registers are declared alone (`%x`) or in families (`%r<8>`)."""
 
     parameters: dict[str, int] = field(default_factory=dict)
+    arguments: list[tuple[str, int, int]] = field(default_factory=list)
+    """Each argument's parameter, and its offset and size there. A table of words or maps takes several."""
     directives: dict[str, int] = field(default_factory=dict)
     register_bits: dict[str, int] = field(default_factory=dict)
     shared_symbol: str | None = None
@@ -67,7 +70,9 @@ def parse(text: str) -> ParsedKernel:
     (entry,), source = entries, ParsedKernel()
     head = text[: entry.start()]
     for bits, name, count in _PARAMETER.findall(entry[1]):
-        source.parameters[name] = int(bits) // 8 * int(count or 1)
+        source.parameters[name] = size = int(bits) // 8 * int(count or 1)
+        step = min(size, TENSOR_MAP_BYTES) if bits == "8" else int(bits) // 8
+        source.arguments += [(name, offset, step) for offset in range(0, size, step)]
     source.directives = {name: int(value) for name, value in re.findall(r"\.(\w+)\s+(\d+)", entry[2])}
     if shared := re.search(rf"\.extern\s+\.shared[^;]*?({_NAME})\[\]", head):
         source.shared_symbol = shared[1]

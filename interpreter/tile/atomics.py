@@ -6,6 +6,7 @@ import numpy as np
 
 from ...dialects import host, tile
 from ...dialects.builder import constant_of
+from ...passes.analysis.ordering import ordering_ops
 from .. import dependences, elements
 from ..checker import UPDATE, Spin, Task, Wait
 from ..elements import Values
@@ -67,7 +68,7 @@ def _rounds(addresses: np.ndarray) -> list[np.ndarray]:
 
 
 def _takes_turns(op: tile.AtomicOp) -> bool:
-    """Whether the op takes a ticket in a launch whose blocks wait for one another.
+    """Whether the op takes a ticket in a launch whose blocks synchronise.
 
     Other blocks must run first. One block would otherwise take every ticket, and hide any missing wait.
     """
@@ -75,7 +76,7 @@ def _takes_turns(op: tile.AtomicOp) -> bool:
     while launch and not isinstance(launch, host.LaunchOp):
         launch = launch.parent_op()
     is_ticket = op.function.data == "add" and dependences.observes(op) and constant_of(op.value)
-    return bool(launch and is_ticket and any(isinstance(x, tile.WaitOp) for x in launch.walk()))
+    return bool(launch and is_ticket and not (op.acquires or op.releases) and ordering_ops(launch))
 
 
 @GLOBAL.of(tile.AtomicOp)

@@ -4,9 +4,12 @@ Each captured value is first evaluated in a scratch walk, whose instructions are
 constants, which need no parameter, and the ranges of the other values. For example, a tile count that is
 computed from extents is known to be non-negative and small, so it is divided in 32 bits. A view becomes an
 address, extents and strides. Only the parameters that the finished kernel reads are passed.
+
+The choices of a `tile.pick` become tables: arrays of parameters that the kernel indexes. A view has one for
+its addresses, and one for each extent and stride that is not the same constant in all of them.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects import arith
@@ -16,7 +19,7 @@ from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.location import refuse
 from ...dialects.ptx import InstructionOp
-from ...dialects.ptx.ops import TENSOR_MAP_BYTES
+from ...dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES, NamedRange
 from ...hardware.architectures import MAX_EXTENT
 from ...hardware.dtypes import DType
 from ...passes.analysis.alignment import divisor
@@ -39,30 +42,33 @@ _EVALUATED = (arith.ConstantOp, tile.DimOp, tile.StrideOp, tile.ViewOp, tile.Ass
 class _KernelParameter(NamedTuple):
     register: SSAValue
     size: int
-    argument: Callable[[Builder], SSAValue]
-    """Gives the value to pass, adding any op that it needs to the host plan."""
+    arguments: Callable[[Builder], Sequence[SSAValue]]
+    """Gives the value to pass, or those of a table, adding any op that they need to the host plan."""
 
 
 def captured_by(holder: host.LaunchOp | warp.RoleOp) -> list[SSAValue]:
-    """The values from outside that an op's body uses."""
+    """The values from outside that an op's body uses, other than as the choices of a pick."""
     inside = set(holder.walk())
 
     def is_outside(value: SSAValue) -> bool:
         owner = value.owner
         return (owner if isinstance(owner, Operation) else owner.parent_op()) not in inside
 
-    return list(dict.fromkeys(x for op in holder.body.walk() for x in op.operands if is_outside(x)))
+    operands = (op.operands[:1] if isinstance(op, tile.PickOp) else op.operands for op in holder.body.walk())
+    return list(dict.fromkeys(x for used in operands for x in used if is_outside(x)))
 
 
 class Parameters:
     def __init__(self, walk: KernelWalk) -> None:
         self.walk = walk
         self._parameters: dict[Hashable, _KernelParameter] = {}
+        self._picks: dict[tile.PickOp, Callable[[], None]] = {}
+        walk.rules = {**walk.rules, tile.PickOp: self.lower_pick}
 
     def _load(self, key: Hashable, size: int, argument: Callable[[Builder], SSAValue]) -> SSAValue:
         if key not in self._parameters:
             register = self.walk.emit(_LOADS[size], f"unnumbered{len(self._parameters)}")
-            self._parameters[key] = _KernelParameter(register, size, argument)
+            self._parameters[key] = _KernelParameter(register, size, lambda builder: [argument(builder)])
         return self._parameters[key].register
 
     def _axis(self, query: type[tile.DimOp | tile.StrideOp], view: SSAValue, axis: int) -> Int:
@@ -119,6 +125,56 @@ class Parameters:
         estimates._evaluate(captured)
         for value in captured:
             self.take(value, estimates.walk)
+        picks = [op for op in launch.walk() if isinstance(op, tile.PickOp)]
+        estimates._evaluate([x for op in picks for x in op.choices if isinstance(x.type, tile.ViewType)])
+        for op in picks:
+            self._take_choices(op, estimates.walk)
+
+    def _table(self, key: Hashable, size: int, entries: Callable[[Builder], Sequence[SSAValue]]) -> SSAValue:
+        """The address of a table: a generic one for tensor maps, and else one in the parameter space."""
+        if key not in self._parameters:
+            opcode = "mov.u64" if size == ADDRESS_BYTES else _LOADS[size]
+            register = self.walk.emit(opcode, f"unnumbered{len(self._parameters)}")
+            self._parameters[key] = _KernelParameter(register, size, entries)
+        return self._parameters[key].register
+
+    def _take_choices(self, op: tile.PickOp, estimates: KernelWalk) -> None:
+        """Pass the tables of a pick, and give the walk the rule that indexes them."""
+        walk, choices, is_map = self.walk, tuple(op.choices), isinstance(op.result.type, async_copy.MapType)
+        size = TENSOR_MAP_BYTES if is_map else ADDRESS_BYTES
+
+        def entry(table: SSAValue) -> SSAValue:
+            index = walk.integer(op.index).extreme("max", 0).extreme("min", len(choices) - 1)
+            address = walk.emit("mad.wide.s32", index.word(32), size, table)
+            return address if is_map else walk.emit("ld.param.b64", address, 0)
+
+        def measure(query: type[tile.DimOp | tile.StrideOp], axis: int) -> Callable[[], Int]:
+            views = map(estimates.view, choices)
+            known = {(x.extents if query is tile.DimOp else x.strides)[axis].constant for x in views}
+            if len(known) == 1 and (constant := known.pop()) is not None:
+                return lambda: walk.number(constant)
+            table = self._table(
+                (query, choices, axis), size, lambda builder: [builder.value(query(x, axis)) for x in choices]
+            )
+            return lambda: Int.of(walk.emit, entry(table), S64)
+
+        table, axes = (
+            self._table(choices, size, lambda _: choices),
+            range(0 if is_map else tile.ViewType.of(op.result).rank),
+        )
+        extents, strides = ([measure(query, axis) for axis in axes] for query in (tile.DimOp, tile.StrideOp))
+
+        def define() -> None:
+            if is_map:
+                walk.values[op.result] = Int.of(walk.emit, entry(table), S64)
+            else:
+                measures = (tuple(x() for x in own) for own in (extents, strides))
+                define_view(walk, op.result, LoweredView(entry(table), *measures))
+
+        self._picks[op] = define
+
+    def lower_pick(self, _: KernelWalk, op: tile.PickOp) -> None:
+        self._picks[op]()
 
     def _evaluate(self, values: list[SSAValue]) -> None:
         """Lower the host ops that compute these values, taking whatever else they need as parameters."""
@@ -135,14 +191,19 @@ class Parameters:
             else:
                 self.walk.lower([op])
 
-    def number(self, builder: Builder) -> tuple[list[int], list[SSAValue]]:
-        """Name the parameters that are live after dead-code removal, and return their sizes and arguments."""
+    def number(self, builder: Builder) -> tuple[list[int], list[SSAValue], list[NamedRange]]:
+        """Name the parameters that are live after dead-code removal. Return sizes, arguments and tables."""
         live = [parameter for parameter in self._parameters.values() if parameter.register.first_use]
         live.sort(key=lambda parameter: -parameter.size)  # Largest first, so that none needs padding.
-        for index, register in enumerate([*(parameter.register for parameter in live), self.walk.error_word]):
+        sizes, arguments, tables = list[int](), list[SSAValue](), list[NamedRange]()
+        for register, size, values in (*live, _KernelParameter(self.walk.error_word, 0, lambda _: ())):
             if register.first_use and isinstance(op := register.owner, InstructionOp):
-                op.properties = InstructionOp.of(op.parts()[0], [f"param{index}"]).properties
-        return [parameter.size for parameter in live], [parameter.argument(builder) for parameter in live]
+                op.properties = InstructionOp.of(op.parts()[0], [f"param{len(sizes)}"]).properties
+            if len(own := values(builder)) > 1:
+                tables.append(NamedRange(own[0].name_hint or "table", len(sizes), len(own)))
+            sizes += [size] * len(own)
+            arguments += own
+        return sizes, arguments, tables
 
 
 def _like(number: Int, estimate: Int) -> Int:

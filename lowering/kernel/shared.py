@@ -45,7 +45,7 @@ def lower_slot(walk: KernelWalk, op: tile.SlotOp) -> None:
     assert isinstance(alloc, tile.AllocOp)
     index = walk.integer(op.index).knowing(0, number_or(alloc.slots, 1) - 1)
     chunks = tile.SharedType.of(op.buffer).bytes // VECTOR_BYTES
-    walk.values[op.result] = walk.place(op.buffer) + index * chunks
+    walk.values[op.result] = walk.place(op.buffer) + index * chunks + number_or(op.offset, 0) // VECTOR_BYTES
 
 
 def element_offset(type: tile.SharedType, point: Sequence[Int], *, swizzled: bool = True) -> Int:

@@ -389,12 +389,15 @@ class FakeGpu:
         early, fallback = attributes.pop(6, [0])[0] == 1, attributes.get(4, [None])[0]
         preferred = re.search(r"\.maxclusterrank (\d+)", function.ptx)
         assert attributes == ({4: [fallback, 1, 1], 11: [int(preferred[1]), 1, 1]} if preferred else {})
-        declared = re.findall(r"\.param (?:\.align 64 )?\.b(\d+) param\d+(\[128\])?", function.ptx)
-        arguments = [
-            self.argument(parameters[i], int(bits), bool(map)) for i, (bits, map) in enumerate(declared)
-        ]
+        declared = re.findall(r"\.param (?:\.align \d+ )?\.b(\d+) param\d+(?:\[(\d+)\])?", function.ptx)
+        places = []
+        for i, (bits, count) in enumerate(declared):
+            size = 128 if count and bits == "8" else int(bits) // 8
+            offsets = range(0, int(count or 1) * int(bits) // 8, size)
+            places += [(parameters[i] + offset, int(bits), size == 128) for offset in offsets]
+        arguments = [self.argument(*place) for place in places]
         blocks, shared, stream = config.grid[0], config.shared, config.stream or 0
-        flags = [c_uint64.from_address(parameters[i] + 8).value for i, (_, map) in enumerate(declared) if map]
+        flags = [c_uint64.from_address(pointer + 8).value for pointer, _, is_map in places if is_map]
         details = {"early": early, "context": self.thread.contexts[-1], "map_flags": flags}
         self.launched.append(
             SimpleNamespace(name=function.name, ptx=function.ptx, stream=stream, blocks=blocks, **details)

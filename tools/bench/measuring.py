@@ -29,7 +29,7 @@ from .racing import module_of
 from .report import Row
 from .workloads import BenchWorkload, Case, built
 
-EAGER, DEFAULT, OURS = "eager", "torch.compile", "warploom"
+EAGER, DEFAULT, OURS, UNMERGED = "eager", "torch.compile", "warploom", "unmerged"
 CONTESTANT_SECONDS = 0.1  # A slow contestant gets only the rounds that fit in this time, and at least one.
 ULPS, LEAST_TOLERANCE = 4, 1e-4  # How far a result may be from a peer's, relative to its size,
 SPREAD = 3  # or else how many times as far as the peers are from each other.
@@ -115,6 +115,15 @@ def predicted_seconds(step: Callable[[], object]) -> float:
     return sum(each.calls * each.explain().data["seconds"] for each in programs(clear=True))
 
 
+def _compilers(workload: BenchWorkload, quick: bool) -> dict[str, dict[str, Any]]:
+    """The keywords of `torch.compile` for each entrant. Ours comes last."""
+    peer = {"mode": "max-autotune-no-cudagraphs"} if workload.merged else {}
+    compilers: dict[str, dict[str, Any]] = {} if quick else {DEFAULT: peer}
+    if workload.merged:
+        compilers[UNMERGED] = {"backend": backend, "options": {"merge": False}}
+    return compilers | {OURS: {"backend": backend, "options": {"merge": True} if workload.merged else None}}
+
+
 def measure(case: Case, quick: bool, lock: str) -> Iterator[Row]:
     """Yield the case's row a few figures at a time. `stage` names the work that comes next."""
     held, workload = torch.cuda.memory_allocated(), built(case, "cuda")
@@ -124,13 +133,12 @@ def measure(case: Case, quick: bool, lock: str) -> Iterator[Row]:
     entrants = {EAGER: _Entrant(workload, workload.function)}
     first = {i: value for i, (version, value) in enumerate(before) if workload.inputs[i]._version != version}
     del before
-    backends: dict[str, Any] = {OURS: backend} if quick else {DEFAULT: "inductor", OURS: backend}
-    for name, chosen in backends.items():
+    for name, settings in _compilers(workload, quick).items():
         yield {"stage": f"compiling with {name}"}
         torch.cuda.empty_cache()
-        entrants[name] = _Entrant(workload, torch.compile(workload.function, backend=chosen, dynamic=False))
+        entrants[name] = _Entrant(workload, torch.compile(workload.function, dynamic=False, **settings))
     yield {"stage": "checking"}
-    *peers, ours = (entrant.results(first) for entrant in entrants.values())
+    *peers, ours = (entrant.results(first) for name, entrant in entrants.items() if name != UNMERGED)
     if failure := fault(ours, peers, workload.precision):
         yield {"failure": failure}
         return
@@ -142,7 +150,9 @@ def measure(case: Case, quick: bool, lock: str) -> Iterator[Row]:
         seconds = _least_seconds(entrants)
     compiled, left = {name: x for name, x in entrants.items() if name != EAGER}, leftovers()
     yield {
-        "ratio": min(value for name, value in seconds.items() if name != OURS) / seconds[OURS],
+        "ratio": min(value for name, value in seconds.items() if name in (EAGER, DEFAULT)) / seconds[OURS],
+        **({"over unmerged": seconds[UNMERGED] / seconds[OURS]} if workload.merged else {}),
+        **({"TB/s of all tensors": resident / seconds[OURS] / 1e12} if workload.merged else {}),
         **{f"{name} us": value * 1e6 for name, value in seconds.items()},
         "predicted us": "",
         **{f"{name} launches": str(x.graph.launches() if x.graph else "") for name, x in compiled.items()},

@@ -17,6 +17,8 @@ class BenchWorkload(NamedTuple):
     """The narrowest float dtype that it computes in, which sets the tolerance of the check."""
     trained: torch.nn.Module | None = None
     """With a model, the function gives a loss, and a step also computes the parameters' gradients."""
+    merged: bool = False
+    """Whether to merge its kernels, and to race that against unmerged ones and PyTorch's best mode."""
 
 
 Case = Callable[[], BenchWorkload]

@@ -1,0 +1,259 @@
+"""Merged kernels give the results of their parts, order what they must, and refuse what they cannot merge."""
+
+import re
+from functools import cache
+from itertools import product
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import warploom as wl
+from warploom import interpreter
+from warploom.dialects import host, tile
+from warploom.dialects.reader import read
+from warploom.passes.rewriting import all_of
+from warploom.passes.tile.merging.footprints import footprints_of
+
+from ..runtime.conftest import fake_gpu, gpu_library  # noqa: F401 (they are fixtures)
+from ..support.graphs import THOROUGH, agree, assert_close, kernels, normal, tiled
+from ..support.ptxas import assemble
+
+BLOCKS = 3  # Few enough that each block runs several stages.
+
+
+def layers(x, *weights):
+    for weight in weights:
+        wide = x.astype(np.float32)
+        x = x + weight @ (wide / np.sqrt((wide * wide).mean() + 1e-5)).astype(x.dtype)
+    return x
+
+
+def recurrent(xs, state, weight):
+    for step in range(xs.shape[0]):
+        state = np.tanh(xs[step] + state @ weight)
+    return state
+
+
+def layer_arguments(count, width=64):
+    return [x / bfloat16(8) for x in normal(width, *[(width, width)] * count, dtype=bfloat16)]
+
+
+def recurrent_arguments(steps):
+    return [x / bfloat16(4) for x in normal((steps, 16, 64), (16, 64), (64, 64), dtype=bfloat16)]
+
+
+GRAPHS = {layers: lambda: layer_arguments(4), recurrent: lambda: recurrent_arguments(4)}
+
+
+@cache
+def merged(function, **options):
+    return wl.compile(wl.trace(function, *GRAPHS[function]()), merge=True, **{"blocks": BLOCKS} | options)
+
+
+@pytest.mark.parametrize("function", GRAPHS)
+def test_a_graph_is_one_launch_that_runs_at_every_level(function):
+    program, arguments = merged(function), GRAPHS[function]()
+    assert len(program.launches(*arguments)) == 1
+    assemble(program.ptx)
+    wanted = program.interpret(*arguments, level="graph")
+    for level in ("tile", "async", "ptx"):
+        assert_close(program.interpret(*arguments, level=level), wanted)
+    assert_close(interpreter.run(read(program.ir("tile")), arguments)[0], wanted)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", *["sm_100a", "sm_120a"] * THOROUGH])
+@pytest.mark.parametrize("function", GRAPHS)
+def test_other_targets_merge_too(function, arch):
+    arguments = GRAPHS[function]()
+    module = tiled(wl.trace(function, *arguments), arch=arch, merge=True, blocks=BLOCKS)
+    assert len(kernels(module)) == 1
+    agree(wl.trace(function, *arguments), *arguments, place="async", arch=arch, merge=True, blocks=BLOCKS)
+
+
+def test_arrays_of_any_strides_are_still_one_launch():
+    program, arguments = merged(recurrent), recurrent_arguments(4)
+    strided = [np.asfortranarray(x) for x in arguments]
+    assert len(program.launches(*strided)) == 1
+    assert_close(program.interpret(*strided, level="async"), program.interpret(*arguments, level="graph"))
+
+
+@pytest.mark.parametrize("merge", [None, False])
+def test_nothing_is_merged_unasked(merge):
+    assert len(kernels(tiled(wl.trace(layers, *layer_arguments(3)), merge=merge))) >= 3
+
+
+def test_neither_code_nor_workspace_grows_with_depth():
+    def sizes(count):
+        module = tiled(wl.trace(layers, *layer_arguments(count)), merge=True)
+        (grid,) = kernels(module)
+        return len(list(grid.walk())), len(all_of(host.AllocOp, module))
+
+    assert sizes(5) == sizes(9)
+
+
+def test_weights_load_without_waiting_and_all_stages_share_one_ring_buffer():
+    fast = merged(layers).ir("async").split("_strided")[0]
+    loader, computer = fast.split('warp.role "compute"')
+    assert "async_copy.load" in loader and "tile.wait" not in loader and "tile.wait" in computer
+    assert len(re.findall(r"tile\.alloc .* slots", loader)) == 2  # The pool, and the tickets.
+
+
+@pytest.mark.parametrize("function", GRAPHS)
+def test_it_ends_when_only_its_last_block_is_ever_resident(function):
+    program, arguments = merged(function), GRAPHS[function]()
+    last = program.launches(*arguments)[0].grid[0] - 1
+    found = program.interpret(*arguments, level="ptx", only_blocks=[last])
+    assert_close(found, program.interpret(*arguments, level="graph"))
+
+
+def replaced_once(pattern, new, text):
+    """Each way to replace one match in the variant for aligned arrays, which comes first."""
+    end = text.rfind("_strided") if "_strided" in text and "ptx.kernel" not in text else len(text)
+    matches = [x for x in re.finditer(pattern, text) if x.start() < end]
+    assert matches
+    return [text[: x.start()] + x.expand(new) + text[x.end() :] for x in matches]
+
+
+MUTANTS = [
+    (layers, "tile", r".*tile\.wait.*", "", wl.RaceError),
+    (layers, "tile", r".*tile\.atomic add.*", "", wl.DeadlockError),
+    (layers, "tile", "order release", "order relaxed", wl.RaceError),
+    (layers, "async", r".*tile\.wait.*", "", wl.RaceError),
+    (layers, "async", r".*order release.*", "", wl.DeadlockError),
+    (layers, "async", r"warp\.sync role\n(.*order release)", r"\1", wl.RaceError),
+    (recurrent, "async", r".*fence global.*", "", wl.RaceError),
+]
+
+
+@pytest.mark.parametrize(("function", "level", "pattern", "new", "error"), MUTANTS)
+def test_each_lost_wait_or_signal_is_found(function, level, pattern, new, error):
+    for mutant in replaced_once(pattern, new, merged(function).ir(level)):
+        with pytest.raises(error):
+            interpreter.run(read(mutant), GRAPHS[function]())
+
+
+@pytest.mark.parametrize(("old", "new"), [("ld.acquire", "ld.relaxed"), ("red.release.gpu", "red")])
+def test_a_weakened_instruction_is_found(old, new):
+    with pytest.raises(wl.RaceError):
+        interpreter.run(read(merged(layers).ir("ptx").replace(old, new)), GRAPHS[layers]())
+
+
+@wl.kernel
+def overwriting(x, indices):
+    """Its kernels write what earlier ones read, and meet through a transpose, a gather and a scatter."""
+    flipped, picked = wl.empty((32, 32), wl.i32), wl.empty(32, wl.i32, zeroed=True)
+    for i, j in wl.grid((32, 32), step=(8, 16)):
+        flipped.store((j, i), x.load((i, j), (8, 16)).T)
+    for i in wl.grid(32, step=4):
+        x.store((i, 0), flipped.load((31 - i - 3, 0), (4, 32)) + 1)
+    for i in wl.grid(32, step=8):
+        picked.atomic_add(indices.load(i, 8), x.gather((indices.load(i, 8) % 32, wl.arange(8) + i)))
+    for i in wl.grid(32):
+        flipped[i].store(0, x[i].load(0, 32) * picked[i])
+    return flipped
+
+
+def overwriting_arguments(seed=0):
+    random = np.random.default_rng(seed)
+    return random.integers(99, size=(32, 32), dtype=np.int32), random.integers(32, size=32, dtype=np.int32)
+
+
+@pytest.mark.parametrize("level", ["tile", "async"])
+def test_writes_wait_for_earlier_reads_and_indices_from_memory_are_safe(level):
+    ours, theirs = overwriting_arguments(), overwriting_arguments()
+    found = overwriting.compile(*ours, merge=True, blocks=5).interpret(*ours, level=level)
+    assert np.array_equal(found, overwriting(*theirs)) and np.array_equal(ours[0], theirs[0])
+
+
+def test_counters_survive_replays_and_two_streams(gpu_library):  # noqa: F811
+    program, arguments = merged(layers), layer_arguments(4)
+    wanted, on_gpu = program.interpret(*arguments, level="graph"), list(map(gpu_library.put, arguments))
+    results = []
+    for _ in range(2):
+        with gpu_library.stream():
+            results.append(program(*on_gpu))
+    with gpu_library.capture() as replay:
+        results.append(program(*on_gpu))
+    for _ in range(2):
+        replay()
+    wl.synchronize()
+    for result in results:
+        assert_close(gpu_library.get(result), wanted)
+
+
+def test_a_failed_call_ends_and_the_next_is_right(gpu_library):  # noqa: F811
+    x, indices = overwriting_arguments()
+    program = overwriting.compile(x, indices, merge=True, blocks=2, trap=False)
+    with pytest.raises(wl.CheckError, match="out of bounds"):
+        program(gpu_library.put(x), gpu_library.put(np.where(np.arange(32) == 9, 32, indices)))
+        wl.synchronize()
+    found = program(gpu_library.put(x), gpu_library.put(indices))
+    assert np.array_equal(gpu_library.get(found), overwriting(x, indices))
+
+
+@wl.kernel
+def waiting(x):
+    done = wl.empty(1, wl.i32, zeroed=True)
+    for i in wl.grid(4):
+        x[i] = 1
+    for _ in wl.grid(4):
+        done.signal(0)
+        done.wait(0, 4)
+
+
+@wl.kernel
+def unsized(x):
+    for _ in range(2):
+        for i in wl.grid(x.shape[0]):
+            x[i] += 1
+
+
+@wl.kernel
+def branching(x, twice):
+    for i in wl.grid(4):
+        x[i] += 1
+    if twice:
+        for i in wl.grid(4):
+            x[i] += 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "extra", "reason"),
+    [
+        (waiting, (), "wait for others already"),
+        (unsized, (), "not known until it is called"),
+        (branching, (1,), "chosen at each call"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused_with_its_reason(kernel, extra, reason):
+    with pytest.raises(wl.CompileError, match=rf"test_merge\.py:\d+.*{reason}.*merge=False"):
+        kernel.compile(np.zeros(4, np.int32), *extra, merge=True)
+
+
+VIEW = """
+func.func @f() {{
+  %a = host.alloc () : !tile.view<4x6x5xi32>
+  {constants}
+  %v = tile.view %a offset %offset sizes [%rows, %columns] strides [%pitch, %stride] : !tile.view<3x4xi32>
+  tile.grid "g" (%i, %j) to (%rows, %columns) step (%one, %two) {{
+    %x = tile.load %v[%i, %j] axes [1] : !tile.reg<3xi32>
+  }}
+  func.return
+}}"""
+
+
+def test_a_footprint_holds_every_element_that_a_strided_view_reaches():
+    exact = 0
+    for offset, pitch, stride in product((0, 3, 28), (0, 5, 7, 30), (1, 2, 5, 9)):
+        numbers = dict(offset=offset, pitch=pitch, stride=stride, rows=3, columns=4, one=1, two=2)
+        constants = "\n".join(f"%{name} = arith.constant {x} : index" for name, x in numbers.items())
+        (grid,) = all_of(tile.GridOp, read(VIEW.format(constants=constants)))
+        (footprint,) = footprints_of(grid, [3, 2])
+        for number, (i, j) in enumerate(product(range(3), (0, 2))):
+            reached = np.transpose(
+                np.unravel_index(offset + i * pitch + np.arange(j, min(j + 3, 4)) * stride, (4, 6, 5))
+            )
+            assert ((footprint.low[number] <= reached) & (reached <= footprint.high[number])).all()
+            exact += np.array_equal([footprint.low[number], footprint.high[number]], reached[[0, -1]])
+    assert exact > 100
