@@ -11,11 +11,12 @@ from math import gcd
 from typing import NamedTuple
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, BlockArgument, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from ...dialects import host, tile, warp
 from ...dialects.builder import integer_of
 from ...hardware.architectures import VECTOR_BYTES
+from .flow import definer, flows, is_inside
 
 ANYTHING = 2**30  # Every power of two divides zero, and this one stands for them all.
 # How far definitions are followed. Without a limit, shared subexpressions would make the walk exponential.
@@ -43,16 +44,33 @@ def divisor(value: SSAValue, likely: bool = False, depth: int = _DEPTH) -> int:
                 return min(divisor(loop.lb, likely, depth - 2), divisor(loop.step, likely, depth - 2))
             case tile.GridOp() as grid:
                 return divisor(grid.steps[value.index], likely, depth - 1)
-        return 1
+        return min((divisor(x, likely, depth - 2) for x in _start_and_step(value)), default=1)
     if isinstance(op, tile.DimOp | tile.StrideOp):
         return _axis_divisor(op.view, op.axis.data, isinstance(op, tile.StrideOp), likely, depth - 1)
     function = tile.function_of(op)
     if function == "convert" and tile.dtype_of(op.operands[0].type).kind in ("signed", "unsigned"):
         return divisor(op.operands[0], likely, depth - 1) if tile.dtype_of(value.type).bytes >= 4 else 1
-    if function in ("add", "sub", "min", "max", "select", "rem", "mod", "mul"):
+    if function in ("neg", "abs", "shl"):
+        shift = (integer_of(op.operands[1]) or 0) if function == "shl" else 0
+        return min(divisor(op.operands[0], likely, depth - 1) << shift % 64, ANYTHING)
+    if function in ("add", "sub", "min", "max", "select", "rem", "mod", "or", "xor", "mul", "and"):
         left, right = (divisor(operand, likely, depth - 2) for operand in op.operands[-2:])
-        return min(left * right, ANYTHING) if function == "mul" else min(left, right)
+        return min({"mul": left * right, "and": max(left, right)}.get(function, min(left, right)), ANYTHING)
     return 1
+
+
+def _start_and_step(value: BlockArgument) -> tuple[SSAValue, ...]:
+    """The first value and the increment of a loop's variable, if each iteration adds the same to it."""
+    loop = definer(value)
+    carried = flows(loop)
+    sources = next((flow.sources for flow in carried if value in flow.targets), ())
+    if len(sources) == 1:  # A `while` loop passes it from its test to its body.
+        sources = next((flow.sources for flow in carried if sources[0] in flow.targets), ())
+    if len(sources) == 2 and isinstance(op := sources[1].owner, Operation) and tile.function_of(op) == "add":
+        old, step = op.operands
+        if old is value and (integer_of(step) is not None or not is_inside(step, loop)):
+            return sources[0], step
+    return ()
 
 
 def _axis_divisor(view: SSAValue, axis: int, stride: bool, likely: bool, depth: int) -> int:
@@ -199,14 +217,16 @@ def never_negative(value: SSAValue) -> bool:
         op = value.owner
         if isinstance(op, Block):
             parent = op.parent_op()
-            counter = isinstance(parent, scf.ForOp) and value is op.args[0] and holds(parent.lb)
-            return counter or isinstance(parent, tile.GridOp)
+            if isinstance(parent, scf.ForOp) and value is op.args[0]:
+                return holds(parent.lb)
+            terms = _start_and_step(value) if isinstance(value, BlockArgument) else ()
+            return all(map(holds, terms)) if terms else isinstance(parent, tile.GridOp)
         match tile.function_of(op):
-            case "add" | "mul" | "div" | "floordiv" | "mod" | "min" | "select":
+            case "add" | "mul" | "div" | "floordiv" | "mod" | "min" | "select" | "or" | "xor":
                 return all(map(holds, op.operands[-2:]))
             case "max" | "and":
                 return any(map(holds, op.operands))
-            case "rem" | "shr":
+            case "rem" | "shr" | "shl":
                 return holds(op.operands[0])
             case "convert":
                 return tile.dtype_of(value.type).bytes >= 4 and holds(op.operands[0])

@@ -154,3 +154,17 @@ def test_pages_that_are_looked_up_in_the_loop_are_copied_if_their_vectors_are_al
     assert ("axes []" in compiled(weighted_pages, p, cache, table, out).ir("async")) == is_copied
     run(weighted_pages, p, cache, table, out)
     np.testing.assert_array_equal(out, p @ cache[table].reshape(96, 24)[:, start : start + 16])
+
+
+def test_shifts_masks_and_running_offsets_keep_wide_accesses():
+    @wl.kernel
+    def copy(x, y, start, count):
+        i, j = start & -8, 0
+        while j < count:
+            y.store(j, x.load(i + (count << 3), 1024))
+            i, j = i + 1024, j + 1024
+
+    x, y = small_integers(4096), np.zeros(1024, np.float16)
+    assert "u16" not in compiled(copy, x, y, 13, 2).ptx
+    run_on_cpu(copy, x, y, 13, 2)
+    np.testing.assert_array_equal(y, x[8 + 16 :][:1024])
