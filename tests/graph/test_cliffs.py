@@ -38,7 +38,7 @@ OPERATORS = {name: case for name, case in graphs.cases(0).items() if not name.st
 WAITS = {"recurrent_64_steps": 63, "cache_append": 1}
 """How often a tiny step must wait for the whole of the one before. The floor counts only one launch."""
 KNOWN_CLIFFS = {
-    38: "every index of a gather is checked, though a second gather uses only a tenth of them",
+    38: "every index of a gather is checked, but the floor counts only the tenth of them that is used",
 }
 
 

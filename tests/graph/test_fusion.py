@@ -332,3 +332,13 @@ def test_a_weighted_sum_of_vectors_stores_no_weights(keys, place):
     source = wl.trace(lambda s, v: softmax(s) @ v, *specs((3, 1, keys), (3, keys, 72)))
     assert not any(shape[-1] == keys for shape in buffers(tiled(source)) if keys)
     agree(source, scores, values, place=place)
+
+
+def test_a_gather_of_which_little_is_used_is_checked_but_not_stored():
+    (table,), rows = normal((9, 40)), np.arange(30) % 9
+    source = wl.trace(lambda table, rows: np.take(table, rows, axis=0)[:3, :5] + 1, table, rows)
+    assert max(map(np.prod, buffers(tiled(source)))) <= len(rows)
+    agree(source, table, rows)
+    rows[17] += 9
+    with pytest.raises(wl.CheckError, match="out of range"):
+        run(source, [table, rows])

@@ -18,10 +18,10 @@ from heapq import heappop, heappush
 from ....hardware.architectures import Architecture
 from ....hardware.cost import rates_of
 from ....hardware.latencies import CLOCK, FLOAT_LANES, SECTOR_BYTES
-from ..algebra.build import unwidened
+from ..algebra.build import all_of, check, element_type, unwidened
 from ..algebra.integers import estimate, exact_quotient, flatten, linear, points
 from ..algebra.matmuls import matmuls_in
-from ..algebra.nodes import ONE, TRUE, ZERO, Axis, Read, Reduce, Scan, Tensor, is_call, product
+from ..algebra.nodes import BOOL, ONE, TRUE, ZERO, Axis, Check, Read, Reduce, Scan, Tensor, is_call, product
 from ..algebra.rewrite import find, has_loop, inline, reads_of, walk
 from ..algebra.windows import padded_read
 from ..plan import MAX_STORES, Block, Kernel, Store
@@ -68,6 +68,15 @@ def _covers(kernel: Kernel, access: Read, rows: bool = False) -> bool:
 def _reaches_all(access: Read) -> bool:
     regular = access.guard is TRUE and not any(at.tensors for at in access.indices)
     return regular and exact_quotient(product(x.extent for x in access.axes), access.tensor.size) is not None
+
+
+def _checks_alone(tensor: Tensor) -> Kernel:
+    """A kernel that makes a tensor's checks, as of an embedding's indices, and stores only their verdicts."""
+    assert tensor.body is not None
+    checks = find(Check, [tensor.body])
+    verdict = all_of(check(x.operands[1], x.operands[1], x.detail) for x in checks)
+    shape = tuple(size if at in verdict.axes else ONE for at, size in zip(tensor.indices, tensor.shape))
+    return Kernel.storing(Tensor(tensor.number, shape, element_type(BOOL), BOOL, tensor.op, verdict))
 
 
 def _sectors(kernels: Kernels) -> int:
@@ -207,8 +216,12 @@ class _Walk:
         """The readers, with the tensor computed in each; None if it cannot be, or had better be stored."""
         assert tensor.body is not None
         reads = [x for kernel in readers.values() for x in reads_of(tensor, kernel.values)]
+        checks: Kernels = {}
         if "Check" in tensor.body.kinds and not any(map(_reaches_all, reads)):
-            return None  # Every element's check must be made, even if nothing wants its value.
+            # Every element's check must be made, even if nothing wants its value.
+            if has_loop(tensor.body) or sum(points(x.axes) for x in reads) >= estimate(tensor.size):
+                return None
+            checks = {self.positions[tensor]: _checks_alone(tensor)}
         if self.overwrites.spoil(tensor, self.positions[tensor], max(readers, default=0)):
             return None
         if has_loop(tensor.body) and readers:
@@ -228,7 +241,7 @@ class _Walk:
         changed = {position: inlined(kernel, tensor) for position, kernel in readers.items()}
         if self._multiplies_gathers(tensor, readers, changed):
             return None
-        return changed if all(x.reads_only_what_it_replaces() for x in changed.values()) else None
+        return checks | changed if all(x.reads_only_what_it_replaces() for x in changed.values()) else None
 
     def _attached(self, tensor: Tensor, readers: Kernels) -> Kernels | None:
         """The first reader, computing the tensor and storing it too, for the others.

@@ -144,13 +144,15 @@ class BlockWork:
         return max(1, self.elements(axes) / (self.warps * LANES))
 
     def run_bytes(self, access: Access) -> int:
-        """Of each stretch of a tile that is contiguous in memory."""
-        run = 1
+        """The bytes that a tile uses of each stretch of memory in which it skips no whole sector."""
+        run = used = 1
         for axis, stride in zip(access.axes, access.strides):
-            if stride > run:
+            if (stride - run) * access.size >= SECTOR_BYTES:
                 break
-            run += stride * (min(self.sizes[axis], self.work.loops[axis].extent) - 1)
-        return run * access.size
+            count = min(self.sizes[axis], self.work.loops[axis].extent)
+            run += stride * (count - 1)
+            used = min(used * count, run)
+        return used * access.size
 
     def filled(self, axes: Sequence[int]) -> float:
         """The elements of an average tile that are no padding."""
@@ -183,7 +185,8 @@ class _Totals:
         gathers = access.gathers or any(block.sizes[x] > 1 for x in access.axes[len(access.strides) :])
         self.slots += rounds * held * (constants.access / run + constants.gather * gathers)
         length = block.run_bytes(access)
-        sectors = max(length, SECTOR_BYTES) + constants.line
+        spread = min(max(access.strides[:1] or [1]), length // access.size) or 1
+        sectors = max(length * min(spread, SECTOR_BYTES // access.size), SECTOR_BYTES) + constants.line
         self.moved += rounds * block.filled(access.axes) * access.size * sectors / length
         if not access.written:
             self.in_flight += held * max(access.size / 4, 1 / run) + held / run * 2 * gathers
