@@ -4,7 +4,7 @@ The host plan is the function that runs on the CPU, allocates buffers and launch
 
 The examples use these values:
 
-    %view: !tile.view<?x?xbf16>, %flat: !tile.view<?xf32>, %rows: index
+    %view: !tile.view<?x?xbf16>, %flat: !tile.view<?xf32>, %flag: !tile.view<i1>, %rows: index
 """
 
 from collections.abc import Sequence
@@ -134,6 +134,29 @@ class AssertOp(Op):
 
 
 @define
+class ReadOp(Op):
+    """Wait for the kernels so far, and give a flag that they wrote. It decides whether a loop goes on.
+
+    `assumed` is the answer wherever the plan is followed without running kernels, as in a report.
+
+        %more = host.read %flag assumed
+    """
+
+    name = "host.read"
+    view = operand_def(ViewType)
+    assumed = opt_prop_def(UnitAttr)
+    result = result_def(i1)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$view (`assumed` $assumed^)?"
+
+    def __init__(self, view: SSAValue, assumed: bool) -> None:
+        super().__init__(operands=[view], result_types=[i1], properties={"assumed": flag(assumed)})
+
+    def verify_(self) -> None:
+        require(self.view.type == ViewType((), i1), "needs a view of one i1, with no axes")
+
+
+@define
 class ProcessorsOp(Op):
     """The number of multiprocessors (SMs) on the device.
 
@@ -215,4 +238,4 @@ class LaunchOp(Op):
         )
 
 
-Host = Dialect("host", [AllocOp, ConstantOp, ReinterpretOp, FitsOp, AssertOp, ProcessorsOp, LaunchOp])
+Host = Dialect("host", [AllocOp, ConstantOp, ReinterpretOp, FitsOp, AssertOp, ReadOp, ProcessorsOp, LaunchOp])

@@ -69,6 +69,10 @@ class ReportSubject:
         def alloc(op: host.AllocOp) -> Function:
             return allocation(op, lambda shape, dtype, _: untouched(shape, dtype))
 
+        @rules.of(host.ReadOp)
+        def read(op: host.ReadOp) -> Function:
+            return lambda *_: np.bool_(op.assumed is not None)
+
         @rules.of(kind)
         def kernel(op: Operation) -> Function:
             return lambda *operands: visitor(op, *operands)

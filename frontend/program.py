@@ -25,6 +25,7 @@ from ..runtime.memo import Call, Memo, Ready, fingerprint
 from ..runtime.plan import CompiledPlan, Parameter
 from ..runtime.scalars import as_numpy_scalar
 from ..runtime.schedule import KernelLaunch
+from ..runtime.stepwise import run_stepwise
 from ..runtime.tensors import version_bumper
 from .capture import Outline, call_captured, is_captured, never_captured
 from .levels import Levels, collector_paused
@@ -80,6 +81,9 @@ class Program:
             self._check_tensors(checked, arguments)
             return DeferredCall(lambda: self.interpret(*arguments)), True
         launcher = self._launcher_for(checked)
+        if launcher.schedule(checked).reads:
+            self._check_tensors(checked, arguments)
+            return DeferredCall(lambda: run_stepwise(launcher, checked)), True
         call = launcher.bind(checked)  # This refuses bad arguments before anything is timed.
         if self._tuner is None or (tuned := self._tuner.launcher(launcher, checked, arguments)) is launcher:
             return call, True
@@ -122,7 +126,8 @@ class Program:
         levels = self._levels
         level = ("tile" if levels.start == "graph" else levels.start) if level is None else level
         schedule = self._launcher.schedule(checked)  # The host plan's checks come before any kernel runs.
-        module = levels.pruned(level, needs_of(schedule.reached) if self._plan.variants else None)
+        is_known = self._plan.variants and not schedule.reads
+        module = levels.pruned(level, needs_of(schedule.reached) if is_known else None)
         values = [
             as_numpy(value) if isinstance(value, Array) else as_numpy_scalar(value, DTYPES[parameter.format])
             for parameter, value in zip(self._plan.parameters, checked.values)

@@ -110,6 +110,11 @@ def _assert(op: host.AssertOp) -> Function:
     return check
 
 
+@HOST.of(host.ReadOp)
+def _read(op: host.ReadOp) -> Function:
+    return lambda _, view: view[()]
+
+
 @HOST.of(host.ProcessorsOp)
 def _processors(op: host.ProcessorsOp) -> Function:
     return lambda _: np.int64(architecture_of(op).processors)

@@ -124,6 +124,8 @@ class _Extractor:
                 return "constant", {"shape": shape, "format": _dtype_name(op.result), "index": index}
             case host.AssertOp():
                 return "assert", {"message": op.message.data, "at": where(op)}
+            case host.ReadOp():
+                return "read", {"assumed": op.assumed is not None}
             case host.ProcessorsOp():
                 return "processors", {}
             case async_copy.TensorMapOp() if op.cut:

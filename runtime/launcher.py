@@ -2,7 +2,8 @@
 
 It uses the caller's current stream, and the allocator of the caller's array library.
 
-Only a call on DLPack arrays waits for the GPU. Any call can be captured in a CUDA graph, even the first one.
+Only a call on DLPack arrays waits for the GPU here; `stepwise` runs the plans that must wait. Any other call
+can be captured in a CUDA graph, even the first one.
 """
 
 import threading
@@ -69,6 +70,8 @@ class Launcher:
         return [action.launch() for action in self.schedule(arguments).actions if isinstance(action, Run)]
 
     def bind(self, arguments: CheckedArguments) -> "GpuCall":
+        if self.schedule(arguments).reads:
+            raise ArgumentError(f"{self.plan.name} waits for the GPU in a loop, so it can only be called")
         first = leader(arguments.arrays)
         assert first is not None and first.device is not None
         libraries = [x.library for x in arguments.arrays]

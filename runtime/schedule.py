@@ -1,6 +1,6 @@
 """Evaluates a host plan for given shapes and strides, to find its buffers and its kernel launches.
 
-The host plan never reads an array element, and sees only the alignment of an address. The resulting schedule
+A plan that has no `read` step sees no element of an array, and only the alignment of an address. Its schedule
 therefore refers to memory by buffer and offset, and serves every later call with the same geometry. Scalars
 that only reach kernels, directly or through arithmetic, also stay symbolic. A new random seed, for example,
 needs no new schedule.
@@ -126,6 +126,8 @@ class LaunchSequence(NamedTuple):
     deferred: Sequence[Deferred]
     reached: Mapping[Variant, bool]
     """The variants that the call reaches, and whether the plan holds each. If not, actions are missing."""
+    reads: bool = False
+    """Whether the plan reads a flag from the GPU. The actions are then a guess, and `stepwise` runs it."""
 
 
 def buffers_of(action: Action) -> Iterator[DeviceBuffer]:
@@ -164,20 +166,22 @@ class Scheduler:
         return self.known.get(key) or self.known.keep(key, self._evaluate(arguments, processors))
 
     def _evaluate(self, arguments: CheckedArguments, processors: int) -> LaunchSequence:
-        inputs: list[Any] = []
-        for position, value in enumerate(arguments.values):
-            if isinstance(value, Array):
-                misalignment = value.address % VECTOR_BYTES
-                inputs.append(
-                    DeviceBuffer(
-                        value.format, value.shape, value.strides, position, None, misalignment
-                    ).whole()
-                )
-            else:
-                inputs.append(Passed(position) if self.passed[position] else value)
-        evaluation = _Evaluation(self.plan, processors)
+        inputs = [Passed(n) if self.passed[n] else value for n, value in enumerate(inputs_of(arguments))]
+        evaluation = Evaluation(self.plan, processors)
         results = [evaluation.returned(result) for result in evaluation.region(self.plan.body, inputs)]
-        return LaunchSequence(evaluation.actions, results, evaluation.deferred, evaluation.reached)
+        return LaunchSequence(
+            evaluation.actions, results, evaluation.deferred, evaluation.reached, evaluation.reads
+        )
+
+
+def inputs_of(arguments: CheckedArguments) -> list[Any]:
+    """The arguments as the plan sees them: arrays as views of buffers, and scalars as they are."""
+    return [
+        DeviceBuffer(x.format, x.shape, x.strides, position, None, x.address % VECTOR_BYTES).whole()
+        if isinstance(x, Array)
+        else x
+        for position, x in enumerate(arguments.values)
+    ]
 
 
 def _inspected(region: PlanRegion, found: set[int]) -> set[int]:
@@ -196,7 +200,7 @@ def _inspected(region: PlanRegion, found: set[int]) -> set[int]:
     return found
 
 
-class _Evaluation:
+class Evaluation:
     """Interprets a host plan. The method `do_OP` takes a step and its operands, and returns its results."""
 
     def __init__(self, plan: CompiledPlan, processors: int) -> None:
@@ -205,6 +209,7 @@ class _Evaluation:
         self.actions: list[Action] = []
         self.deferred: list[Deferred] = []
         self.reached: dict[Variant, bool] = {}
+        self.reads = False
 
     def region(self, region: PlanRegion, arguments: Sequence[Any] = ()) -> list[Any]:
         values = self.values
@@ -261,6 +266,13 @@ class _Evaluation:
         while condition:
             condition, *forwarded = self.region(before, self.region(after, forwarded))
         return forwarded
+
+    def do_read(self, step: PlanStep, flag: BufferView) -> Sequence[Any]:
+        self.reads = True
+        return (int(self.flag(flag, step.details["assumed"])),)
+
+    def flag(self, view: BufferView, assumed: bool) -> bool:
+        return assumed
 
     def do_processors(self, step: PlanStep) -> Sequence[Any]:
         return (self.processors,)
@@ -375,5 +387,5 @@ def _check_view(view: BufferView, at: str) -> None:
 
 
 OPS: dict[str, Callable[..., Sequence[Any]]] = {
-    name.removeprefix("do_"): method for name, method in vars(_Evaluation).items() if name.startswith("do_")
+    name.removeprefix("do_"): method for name, method in vars(Evaluation).items() if name.startswith("do_")
 }

@@ -97,8 +97,12 @@ def parse_dense(parser: Parser, type: Attribute | None = None) -> DenseIntOrFPEl
     element, shape = _element_and_shape(type)
     if empty and 0 in shape:
         return from_bytes(type, b"")
-    numbers = [literal] if isinstance(literal, str) else _flatten(literal, shape, type)
-    return from_bytes(type, b"".join(_pack(number, element) for number in numbers))
+    if not isinstance(literal, str):
+        return from_bytes(type, b"".join(_pack(number, element) for number in _flatten(literal, shape, type)))
+    splat = _pack(literal, element)
+    return from_bytes(
+        type, b"\xff" if element == i1 and any(splat) else splat
+    )  # It may be read as packed bits.
 
 
 def _parse_literal(parser: Parser) -> Literal:

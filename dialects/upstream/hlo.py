@@ -6,8 +6,9 @@ They mean what https://openxla.org/stablehlo/spec says, and StableHLO's verifier
 
 from abc import ABC
 
-from xdsl.dialects import func
+from xdsl.dialects import func, tensor
 from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
     I64,
     ArrayAttr,
     BoolAttr,
@@ -23,6 +24,7 @@ from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     result_def,
+    var_operand_def,
 )
 from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import VerifyException
@@ -184,4 +186,33 @@ class SelectAndScatterOp(_WithBodies):
         return builder.replacement(self, [builder.generate(extents, gathered)])
 
 
-Hlo = Dialect("hlo", [ScatterOp, SelectAndScatterOp])
+@irdl_op_definition
+class DynamicUpdateSliceOp(_WithBodies):
+    """It becomes `tensor.insert_slice`, at the nearest place where the update fits."""
+
+    name = "hlo.dynamic_update_slice"
+
+    original = operand_def(TensorType)
+    update = operand_def(TensorType)
+    starts = var_operand_def(TensorType)
+    result = result_def(TensorType)
+
+    def expand(self) -> Replacement:
+        builder, shape = Expansion.start(), shape_of(self.update.type)
+        sizes, starts = (
+            builder.sizes(self.update),
+            [builder.cast_index(builder.extract(x, ())) for x in self.starts],
+        )
+        latest = map(builder.sub, builder.sizes(self.original), sizes)
+        offsets = [
+            builder.apply("min", builder.apply("max", start, 0), last) for start, last in zip(starts, latest)
+        ]
+        dynamic = [size for size, extent in zip(sizes, shape) if extent == DYNAMIC_INDEX]
+        lists = [DYNAMIC_INDEX] * len(shape), shape, [1] * len(shape)
+        insert = tensor.InsertSliceOp.get(
+            self.update, self.original, lists[1], lists[0], lists[2], offsets, dynamic
+        )
+        return builder.replacement(self, builder.insert(insert).results)
+
+
+Hlo = Dialect("hlo", [DynamicUpdateSliceOp, ScatterOp, SelectAndScatterOp])

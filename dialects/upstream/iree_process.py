@@ -9,6 +9,7 @@ This file imports nothing of warploom, so that it starts quickly.
 """
 
 import json
+import math
 import re
 import sys
 from importlib import import_module
@@ -35,6 +36,9 @@ _STABLEHLO_TO_LINALG = """
 # IREE cannot parse Shardy's ops. They say only where arrays lie, so one GPU can do without them.
 _MESH = re.compile(rb"^[ \t]*sdy\.mesh .*", re.MULTILINE)
 _PLACEMENT = re.compile(rb"sdy\.(?:sharding_constraint|reshard) (%\S+) <.*>(?: \{.*\})? :")
+# TOSA's custom syntax changes between releases. Its form in MLIR 21 and 22 is nearly the generic one.
+_TOSA_OP = re.compile(rb"= tosa\.(\w+)\s+((?:%[\w#$.-]+[\s,]*)*)(\{[^{}]*\}\s*:\s*\()")
+_TOSA_MODE = re.compile(rb'\b(nan_|rounding_|)mode = "?([A-Z_]+)\b"?')
 _PLACING_CALLS = ("Sharding", "LayoutConstraint", "annotate_device_placement")
 _SCATTER_LISTS = (
     "update_window_dims",
@@ -43,6 +47,7 @@ _SCATTER_LISTS = (
     "scatter_indices_batching_dims",
     "scatter_dims_to_operand_dims",
 )
+_LARGEST = {"f32": (2 - 2**-23) * 2**127, "bf16": (2 - 2**-7) * 2**127, "f16": 65504.0}
 _NUMBERS = count()
 
 
@@ -84,6 +89,17 @@ def _lower_tosa(module: Any) -> None:
             notes = [{"iree.abi.encoding": ir.TypeAttr.get(x)} if "ui" in str(x) else {} for x in types]
             function.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(note) for note in notes])
     _run("iree-tosa-input-transformation-pipeline", module)
+    # Maxima and minima start from the extreme finite floats, where TOSA says infinities.
+    for op in _ops(module):
+        pad = op.parent if op.name == "tensor.yield" else None
+        if op.name == "linalg.fill" or (pad and any("_max" in use.owner.name for use in pad.result.uses)):
+            seed = op.operands[0]
+            value = getattr(seed.owner, "name", None) == "arith.constant" and seed.owner.attributes["value"]
+            if isinstance(value, ir.FloatAttr) and abs(value.value) == _LARGEST.get(str(seed.type)):
+                infinity = {"value": ir.FloatAttr.get(seed.type, value.value * math.inf)}
+                op.operands[0] = ir.Operation.create(
+                    "arith.constant", [seed.type], [], infinity, ip=ir.InsertionPoint(op)
+                ).result
 
 
 def _lower_stablehlo(module: Any) -> None:
@@ -105,14 +121,21 @@ def _prepare(op: Any, module: Any) -> None:
             _replace(op, op.operands)
         case "custom_call":
             _custom_call(op)
-        case (
-            "dot" | "dot_general" | "convolution"
-        ):  # IREE would widen unsigned operands as if they had signs.
-            for position in (0, 1):
+        case "dot" | "dot_general" | "convolution":
+            if "algorithm" in op.attributes:  # It only permits less precision than the types have.
+                del op.attributes["algorithm"]
+            for position in (0, 1):  # IREE would widen unsigned operands as if they had signs.
                 _convert_if_unsigned(op, position, op.result.type.element_type)
         case "gather":
             _convert_if_unsigned(op, 1, ir.IntegerType.get_signless(64))
             _move_as_signless(op)
+        case "dynamic_reshape":
+            _replace(op, ir.Operation.create("tensor.reshape", [op.result.type], list(op.operands)).results)
+        case "dynamic_update_slice" if not op.result.type.has_static_shape:
+            _keep_for_warploom(op, {}, module)
+        case "reduce_window" if len(op.results) == 1 and _is_scan(op):
+            with ir.InsertionPoint(scan := _with_initial_value(op)):
+                _reduce_as_signed(scan)
         case "reverse":
             _move_as_signless(op)
         case "scatter":
@@ -138,6 +161,11 @@ def _is_unsigned(value: Any) -> bool:
     return str(value.type.element_type).startswith("ui")
 
 
+def _signless(value: Any) -> Any:
+    element = value.type.element_type
+    return ir.IntegerType.get_signless(element.width) if _is_unsigned(value) else element
+
+
 def _converted(value: Any, element: Any) -> Any:
     type = ir.RankedTensorType.get(value.type.shape, element)
     return ir.Operation.create("stablehlo.convert", [type], [value]).result
@@ -149,14 +177,46 @@ def _convert_if_unsigned(op: Any, position: int, element: Any) -> None:
 
 
 def _move_as_signless(op: Any) -> None:
+    if _is_unsigned(op.result):
+        _convert_if_unsigned(op, 0, _signless(op.result))
+        copy = op.clone()
+        copy.result.set_type(ir.RankedTensorType.get(op.result.type.shape, _signless(op.result)))
+        _replace(op, [_converted(copy.result, op.result.type.element_type)])
+
+
+def _is_scan(op: Any) -> bool:
+    sizes = zip(op.attributes["window_dimensions"], op.operands[0].type.shape, op.result.type.shape)
+    return op.result.type.has_static_shape and any(
+        1 < window == before == after for window, before, after in sizes
+    )
+
+
+def _with_initial_value(op: Any) -> Any:
+    """IREE's scans ignore the initial value, so combine it with their results. Give the scan."""
+    scan, type = op.clone(), op.result.type
+    spread = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get([])}
+    initial = ir.Operation.create("stablehlo.broadcast_in_dim", [type], [op.operands[1]], spread).result
+    axes = {"dimensions": ir.DenseI64ArrayAttr.get(list(range(type.rank)))}
+    combined = ir.Operation.create("stablehlo.map", [type], [initial, scan.result], axes, regions=1)
+    op.regions[0].blocks[0].append_to(combined.regions[0])
+    _replace(op, combined.results)
+    return scan
+
+
+def _reduce_as_signed(op: Any) -> None:
+    """IREE's scans take no unsigned integers. In i64 a sum or a product wraps alike, and order is kept."""
     if not _is_unsigned(op.result):
         return
-    unsigned = op.result.type.element_type
-    signless = ir.IntegerType.get_signless(unsigned.width)
-    _convert_if_unsigned(op, 0, signless)
-    copy = op.clone()
-    copy.result.set_type(ir.RankedTensorType.get(op.result.type.shape, signless))
-    _replace(op, [_converted(copy.result, unsigned)])
+    unsigned, wide, (combine, *_) = op.result.type.element_type, ir.IntegerType.get_signless(64), _ops(op)
+    exact = ("add", "multiply", *(("maximum", "minimum") if unsigned.width < 64 else ()))
+    if len(_ops(op)) == 2 and combine.name.removeprefix("stablehlo.") in exact:
+        for position in (0, 1):
+            _convert_if_unsigned(op, position, wide)
+        copy = op.clone()
+        block = copy.regions[0].blocks[0]
+        for value in (copy.result, *block.arguments, block.operations[0].result):
+            value.set_type(ir.RankedTensorType.get(value.type.shape, wide))
+        _replace(op, [_converted(copy.result, unsigned)])
 
 
 def _scatter_settings(op: Any) -> dict[str, Any]:
@@ -180,51 +240,60 @@ def _window_settings(op: Any) -> dict[str, Any]:
 
 def _keep_for_warploom(op: Any, settings: dict[str, Any], module: Any) -> None:
     """Move an op to the `hlo` dialect, which IREE leaves alone. Its regions become functions to lower."""
-    bodies = ir.ArrayAttr.get([_outlined(op, region.blocks[0], module) for region in op.regions])
-    name = op.name.replace("stablehlo", "hlo")
-    _replace(
-        op,
-        ir.Operation.create(name, [op.result.type], list(op.operands), settings | {"bodies": bodies}).results,
+    bodies = ir.ArrayAttr.get([_outlined(region.blocks[0], module) for region in op.regions])
+    for position, operand in enumerate(op.operands):
+        _convert_if_unsigned(op, position, _signless(operand))
+    name, type = (
+        op.name.replace("stablehlo", "hlo"),
+        ir.RankedTensorType.get(op.result.type.shape, _signless(op.result)),
     )
+    result = ir.Operation.create(name, [type], list(op.operands), settings | {"bodies": bodies}).result
+    _replace(op, [_converted(result, op.result.type.element_type)])
 
 
-def _outlined(op: Any, block: Any, module: Any) -> Any:
+def _outlined(block: Any, module: Any) -> Any:
     *_, end = block.operations
     name = f"hlo.body.{next(_NUMBERS)}"
     type = ir.FunctionType.get([x.type for x in block.arguments], [x.type for x in end.operands])
     ir.Operation.create("func.return", [], list(end.operands), ip=ir.InsertionPoint(end))
     end.erase()
-    inside = _ops(op)
-    own = {
-        *(value for x in inside for value in x.results),
-        *(a for x in (op, *inside) for r in x.regions for b in r for a in b.arguments),
-    }
-    for user in _ops(op):
-        for position, value in enumerate(user.operands):
-            if value not in own:
-                if getattr(value.owner, "name", "") != "stablehlo.constant":
-                    raise RefusedError(op, f"the body of {op.name} may use only its arguments and constants")
-                user.operands[position] = value.owner.clone(ir.InsertionPoint(user)).result
     attributes = {
         "sym_name": ir.StringAttr.get(name),
         "sym_visibility": ir.StringAttr.get("private"),
         "function_type": ir.TypeAttr.get(type),
     }
     start = ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0])
-    block.append_to(ir.Operation.create("func.func", attributes=attributes, regions=1, ip=start).regions[0])
+    function = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=start)
+    block.append_to(function.regions[0])
+    for user in _ops(function):  # Constants have been hoisted out of the body.
+        for position, value in enumerate(user.operands):
+            if getattr(value.owner, "name", None) == "stablehlo.constant":
+                user.operands[position] = value.owner.clone(ir.InsertionPoint(user)).result
     return ir.FlatSymbolRefAttr.get(name)
+
+
+def _respelled(program: bytes) -> bytes:
+    """The program in syntax that IREE parses, with each op still on its line."""
+
+    def mode(found: re.Match[bytes]) -> bytes:
+        return b"%smode = #tosa.%smode<%s>" % (found[1], found[1] or b"resize_", found[2])
+
+    program = _TOSA_OP.sub(lambda op: b'= "tosa.%s"(%s) %s' % op.groups(), program)
+    program = _TOSA_MODE.sub(mode, program) if b"tosa." in program else program
+    return _PLACEMENT.sub(rb"stablehlo.optimization_barrier \1 :", _MESH.sub(b"", program))
 
 
 def _answer(task: str, program: bytes, refused: dict[str, str]) -> dict[str, Any]:
     if task == "print":
         return {"text": ir.Module.parse(program).operation.get_asm(enable_debug_info=True)}
-    parsed = ir.Module.parse(_PLACEMENT.sub(rb"stablehlo.optimization_barrier \1 :", _MESH.sub(b"", program)))
+    parsed = ir.Module.parse(_respelled(program))
     module = parsed.operation
-    for op in _ops(module):
-        signature = " ".join([op.name, *(str(value.type) for value in (*op.operands, *op.results))])
-        for pattern, message in refused.items():
-            if re.search(pattern, signature):
-                raise RefusedError(op, f"{op.name}: {message}")
+    signatures = [
+        (op, " ".join([op.name, *(str(x.type) for x in (*op.operands, *op.results))])) for op in _ops(module)
+    ]
+    for pattern, message in refused.items():
+        for op in (op for op, signature in signatures if re.search(pattern, signature)):
+            raise RefusedError(op, f"{op.name}: {message}")
     (_lower_tosa if task == "tosa" else _lower_stablehlo)(module)
     firsts = {op.name: op for op in reversed(_ops(module))}
     places = {name: _place(op.location) for name, op in firsts.items()}
@@ -232,7 +301,9 @@ def _answer(task: str, program: bytes, refused: dict[str, str]) -> dict[str, Any
 
 
 def _failure(error: Any) -> dict[str, Any]:
-    location, message = next(((x.location, x.message) for x in error.error_diagnostics), (None, str(error)))
+    location, message = None, str(error)
+    for first in error.error_diagnostics[:1]:
+        location, message = ir.Location.from_attr(first.location.attr), first.message
     if found := re.match(r"failed to legalize operation '([\w.]+)'", message):
         message = (
             f"IREE cannot lower this {found[1]}; docs/mlir.md lists what stays out, and the ways round it"

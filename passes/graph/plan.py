@@ -231,6 +231,14 @@ class Allocate(NamedTuple):
     tensor: Tensor
 
 
+class Fetch(NamedTuple):
+    """The host waits for the kernels so far, and reads a flag that they wrote in place."""
+
+    flag: Tensor
+    value: Symbol
+    assumed: bool
+
+
 class Loop(NamedTuple):
     op: Operation
     counter: Symbol
@@ -259,7 +267,7 @@ class Branch(NamedTuple):
     results: tuple[Symbol, ...]
 
 
-Step = Tensor | Kernel | Launch | Variants | Require | Allocate | Loop | While | Branch
+Step = Tensor | Kernel | Launch | Variants | Require | Allocate | Fetch | Loop | While | Branch
 """Fusion turns tensors into kernels, and scheduling turns kernels into launches and variants."""
 
 
@@ -288,6 +296,8 @@ def inputs_of(step: Step) -> frozenset[Tensor]:
         return step.body.tensors if step.body else frozenset()
     if isinstance(step, Kernel | Launch | Variants):
         return step.inputs
+    if isinstance(step, Fetch):
+        return frozenset([step.flag])
     return frozenset().union(*(inputs_of(x) for block in blocks_of(step) for x in block.steps))
 
 

@@ -28,6 +28,7 @@ from .plan import (
     Allocate,
     Block,
     Branch,
+    Fetch,
     Kernel,
     Launch,
     Loop,
@@ -115,6 +116,8 @@ class _Writer:
                 self.name(
                     [tensor], builder.insert(host.AllocOp(_type_of_array(tensor), self.sizes(tensor))).results
                 )
+            case Fetch(flag, value, assumed):
+                self.name([value], builder.insert(host.ReadOp(self.array(flag), assumed)).results)
             case Loop(_, counter, limits, carried, firsts, body, results):
                 start, stop, stride = self.scalars(limits)
                 lasts = builder.loop(

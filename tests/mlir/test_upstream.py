@@ -54,6 +54,14 @@ def test_semi_affine_maps_and_mixed_radix_indices(place):
     gives(text, [np.int64(11), np.int64(4)], list(np.int64([3, 13, 2, 3, 11])), place)
 
 
+def test_a_short_splat_of_booleans(place):
+    text = """func.func @main() -> tensor<3xi1> {
+      %all = arith.constant dense<true> : tensor<3xi1>
+      return %all : tensor<3xi1>
+    }"""
+    gives(text, [], [np.ones(3, bool)], place)
+
+
 def test_bufferization_allocates_and_copies(place):
     text = """module attributes {tosa.target_env = #tosa.target_env<level = none>, other.id = #other<id 3>} {
     func.func @main(%x: tensor<3xi32> {other.layout = #other.layout<[1]>}) -> (tensor<3xi32>, tensor<3xi32>) {

@@ -34,6 +34,7 @@ SUITES = {
     "models": "a Llama 3 layer and its parts against torch.compile's default back end",
     "triton": "Triton kernels against the same source on Triton (needs liger-kernel and fla-core)",
     **RACES,
+    "xla": "a transformer block in JAX and its gradient, against XLA (needs JAX and the extra stablehlo)",
     "model": "the times that warploom-explain predicts, against measured ones",
     "compiler": "the time and memory that compiling takes (needs no GPU)",
     "cpu": "the interpreter's time and memory on matmuls (needs no GPU)",

@@ -25,6 +25,7 @@ from ..plan import (
     Allocate,
     Block,
     Branch,
+    Fetch,
     Kernel,
     Launch,
     Loop,
@@ -172,6 +173,8 @@ class Host(Values):
                     self.require(*step)
                 case Allocate():
                     self.buffer(step.tensor)
+                case Fetch(flag, value, assumed):
+                    self.bind([value], [self.builder.value(host.ReadOp(self.buffer(flag), assumed))])
                 case Loop():
                     self._loop(step)
                 case While():

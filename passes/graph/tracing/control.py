@@ -3,14 +3,15 @@
 Integers that they carry or give are the plan's scalars, unless they depend on a tensor's elements. Everything
 else lives in memory that is allocated before the op and written in place at the end of its regions.
 
-The host never waits for a kernel. So where elements decide a branch, both sides run, and a select follows.
+The host waits for a kernel only to learn whether a loop goes on. Where elements decide a branch, both sides
+run, and a select follows.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from xdsl.dialects import memref, scf
-from xdsl.dialects.builtin import MemRefType, TensorType
+from xdsl.dialects.builtin import MemRefType, TensorType, i1, i64
 from xdsl.ir import Block as IRBlock
 from xdsl.ir import Operation, SSAValue
 
@@ -19,8 +20,8 @@ from ..algebra.build import apply, convert, negation, read
 from ..algebra.integers import at_least_zero, bounds
 from ..algebra.nodes import BOOL, INT, ZERO, Node, Symbol, Tensor, known
 from ..algebra.rewrite import find, guarded, needs_kernel
-from ..plan import Allocate, Block, Branch, Loop, While
-from .scalars import dtype_of
+from ..plan import Allocate, Block, Branch, Fetch, Loop, While
+from .scalars import dtype_of, to_index
 from .shaped import contents, either
 from .tracer import Memory, Tracer, Write
 
@@ -146,10 +147,42 @@ def _carried(tracer: Tracer, op: Operation, firsts: Sequence[SSAValue]) -> dict[
     }
 
 
+def _going(tracer: Tracer, op: Operation, condition: Node, is_first: bool) -> Node:
+    """A loop's condition, for the host. Where no kernel runs, the loop is assumed to make one trip."""
+    if not needs_kernel(condition):
+        return condition
+    condition = apply("and", tracer.taken, guarded(condition, tracer.taken))
+    flag = _initialised(tracer, op, tracer.define(op, (), i1, lambda _: condition))
+    tracer.block.steps.append(Fetch(flag, value := tracer.symbol(BOOL), is_first))
+    return value
+
+
+def _counted_in_memory(tracer: Tracer, op: scf.ForOp, walk: Walk) -> None:
+    """A loop whose bounds depend on elements. Only kernels see its counter."""
+    start, stop, step = (to_index(tracer.scalar(x)) for x in op.operands[:3])
+    positive = apply("gt", step, ZERO)
+    tracer.require(op, apply("or", negation(tracer.taken), positive), "the step of scf.for must be positive")
+    counter = _initialised(tracer, op, tracer.define(op, (), i64, lambda _: start))
+    going = apply("and", positive, apply("lt", read(counter, ()), stop))
+    states = _carried(tracer, op, op.iter_args)
+    firsts = (_going(tracer, op, going, True), *_scalars(tracer, op, op.iter_args, states))
+    memrefs, body, (own, *arguments) = _memref_states(tracer, op), Block(), op.body.block.args
+    tracer.values[own] = convert(read(counter, ()), dtype_of(op, own.type))
+    carried = (tracer.symbol(BOOL), *_results(tracer, op, arguments, states))
+    with _inside(tracer, body):
+        _finish(tracer, op, walk(tracer, op.body.block), states, memrefs)
+        following = tracer.define(op, (), i64, lambda _: apply("add", read(counter, ()), step))
+        write_back(tracer, op, [(counter, following)])
+        body.yields = (_going(tracer, op, going, False), *body.yields)
+    results = (tracer.symbol(BOOL), *_results(tracer, op, op.results, states))
+    tracer.block.steps.append(While(op, carried, firsts, body, results))
+
+
 def loop(tracer: Tracer, op: scf.ForOp, walk: Walk) -> None:
-    start, stop, step = (
-        convert(tracer.for_host(op, tracer.scalar(x), "a bound"), INT) for x in op.operands[:3]
-    )
+    if any(needs_kernel(tracer.scalar(x)) for x in op.operands[:3]):
+        _counted_in_memory(tracer, op, walk)
+        return
+    start, stop, step = (to_index(tracer.scalar(x)) for x in op.operands[:3])
     tracer.require(op, at_least_zero(step - 1), "the step of scf.for must be positive")
     states = _carried(tracer, op, op.iter_args)
     firsts = _scalars(tracer, op, op.iter_args, states)
@@ -166,18 +199,18 @@ def loop(tracer: Tracer, op: scf.ForOp, walk: Walk) -> None:
 def while_loop(tracer: Tracer, op: scf.WhileOp, walk: Walk) -> None:
     """The test is traced twice, ahead of the loop and at the end of its body."""
 
-    def test(arguments: Sequence[SSAValue]) -> tuple[Node, Sequence[SSAValue]]:
+    def test(arguments: Sequence[SSAValue], is_first: bool) -> tuple[Node, Sequence[SSAValue]]:
         tracer.values.update(zip(op.before_region.block.args, [tracer.values[x] for x in arguments]))
         condition, *forwarded = walk(tracer, op.before_region.block)
-        return tracer.for_host(op, tracer.scalar(condition), "the condition"), forwarded
+        return _going(tracer, op, tracer.scalar(condition), is_first), forwarded
 
-    going, forwarded = test(op.operands)
+    going, forwarded = test(op.operands, True)
     states = _carried(tracer, op, forwarded)
     firsts = (going, *_scalars(tracer, op, forwarded, states))
     memrefs, body = _memref_states(tracer, op), Block()
     carried = (tracer.symbol(BOOL), *_results(tracer, op, op.after_region.block.args, states))
     with _inside(tracer, body):
-        going, forwarded = test(walk(tracer, op.after_region.block))
+        going, forwarded = test(walk(tracer, op.after_region.block), False)
         _finish(tracer, op, forwarded, states, memrefs)
         body.yields = (going, *body.yields)
     results = (tracer.symbol(BOOL), *_results(tracer, op, op.results, states))

@@ -15,8 +15,8 @@ from ....dialects.tile.functions import COMPARISONS, FUNCTIONS, can_overflow_fp8
 from ....hardware.dtypes import DTYPES, DType
 from ....hardware.mma_dtypes import is_fp8
 from ..algebra.build import apply, bitcast, constant, convert, negation, overflowing, select
-from ..algebra.integers import floordiv, mod, never_negative
-from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, State, index, known
+from ..algebra.integers import bounds, floordiv, mod, never_negative
+from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, State, index, is_call, known
 
 _MAX_UNROLLED_POWER = 64
 
@@ -171,6 +171,38 @@ _PAIRS: dict[str, Callable[..., list[Node]]] = {
 }
 
 
+def _as_index(x: Node) -> Node | None:
+    """A narrower integer as an index, if it is a constant or an index that is sure to fit."""
+    if x.dtype.kind != "signed" or x.dtype == INT:
+        return None
+    if known(x) is not None:
+        return convert(x, INT)
+    return x.operands[0] if is_call(x, "convert") and _fits(x.operands[0], x.dtype) else None
+
+
+def to_index(x: Node) -> Node:
+    return _as_index(x) or convert(x, INT)
+
+
+def _fits(wide: Node, dtype: DType) -> bool:
+    low, high = bounds(wide)
+    return wide.dtype == INT and max(-low - 1, high) < 2 ** (8 * dtype.bytes - 1)
+
+
+def _on_narrow_indices(op: Operation, operands: Sequence[Node], dtype: DType) -> Node | None:
+    """StableHLO computes positions in i32. Only as indices would they be seen to make masks and windows."""
+    indices = [found for x in operands if (found := _as_index(x))]
+    if not indices or len(indices) < len(operands):
+        return None
+    if dtype == INT and op.name in ("arith.index_cast", "arith.extsi"):
+        return indices[0]
+    if (function := tile.function_of(op)) in COMPARISONS:
+        return apply(function, *indices)
+    if function in ("add", "sub", "mul", "min", "max", "div", "rem"):
+        return convert(wide, dtype) if _fits(wide := apply(function, *indices), dtype) else None
+    return None
+
+
 def scalars(op: Operation, operands: Sequence[Node]) -> list[Node]:
     """The results of an op on scalars."""
     if op.name in _PAIRS and operands[0].dtype != BOOL:
@@ -205,6 +237,8 @@ def _scalar(op: Operation, operands: Sequence[Node], dtype: DType) -> Node | Non
         return constant(op.value.value.data, dtype)
     if op.name in ("affine.apply", "affine.min", "affine.max"):
         return _affine_op(op, operands)
+    if found := _on_narrow_indices(op, operands, dtype):
+        return found
     if op.name in _SPELLED_FLOATS:
         wide = [convert(x, F32) if x.dtype.is_float and x.dtype.bytes < 4 else x for x in operands]
         result = _SPELLED_FLOATS[op.name](*wide)

@@ -49,9 +49,9 @@ class _Scatter:
         self.window = [ONE] * (len(self.base.shape) - len(window)) + window
         tracer.require_equal(op, given.shape[:1], [self.count], "there must be indices for each update")
         fits = all_of(at_least_zero(whole - part) for whole, part in zip(self.base.shape, self.window))
-        tracer.require(
-            op, apply("or", apply("eq", self.count, ZERO), fits), f"the updates of {op.name} must fit"
-        )
+        if not op.skips_outside:
+            is_empty = apply("eq", self.count, ZERO)
+            tracer.require(op, apply("or", is_empty, fits), f"the updates of {op.name} must fit")
         self.starts: dict[int, Tensor] = {}
         row, inside = axes_of([self.count]), list[Node]()
         for column, along in enumerate(op.dimension_map):

@@ -18,9 +18,9 @@ from ....dialects.upstream.shapes import element_of, shape_of
 from ....hardware.dtypes import DTYPES
 from ..algebra.build import all_of, apply, bitcast, constant, convert, in_range, select
 from ..algebra.integers import at_least_zero, flatten, floordiv, mod, unflatten
-from ..algebra.nodes import INT, ONE, ZERO, Node, Tensor, index, known, product, total
+from ..algebra.nodes import ONE, ZERO, Node, Tensor, index, known, product, total
 from ..algebra.rewrite import needs_kernel
-from .scalars import dtype_of
+from .scalars import dtype_of, to_index
 from .tracer import Memory, Recast, Slice, Tracer, Update
 
 Value = Node | Tensor | Memory
@@ -247,7 +247,7 @@ def _expand(tracer: Tracer, op: tensor.ExpandShapeOp) -> Value:
 
 def _reshape(tracer: Tracer, op: tensor.ReshapeOp) -> Value:
     sizes, rank = contents(tracer, op, op.shape), len(shape_of(op.result.type))
-    shape = [tracer.for_host(op, convert(tracer.read(sizes, [index(a)]), INT), "a size") for a in range(rank)]
+    shape = [tracer.for_host(op, to_index(tracer.read(sizes, [index(a)])), "a size") for a in range(rank)]
     size = contents(tracer, op, op.source).size
     tracer.require_equal(op, [size], [product(shape)], "the number of elements must not change")
     return _seen_as(tracer, op, _with_static_extents(tracer, op, shape))

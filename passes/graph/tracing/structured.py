@@ -148,6 +148,34 @@ def _at_the_best(
     return select(replace([takes], {x: top, best: firsts[position]})[0], found, firsts[which])
 
 
+def _first_of_the_best(
+    solution: Solution, which: int, states: Sequence[Node], firsts: Sequence[Node], nexts: Sequence[Node]
+) -> Node | None:
+    """The label of JAX's argmax or argmin, whose body compares labels too so that it can run in any order.
+
+    From the neutral element and the label 0, it gives the first NaN, or else the first of the best.
+    """
+    if len(states) != 2 or len(solution.free) != 1 or not is_call(nexts[1 - which], "select"):
+        return None
+    (j,), old, best, (*_, x) = solution.free, states[which], states[1 - which], nexts[1 - which].operands
+    label = convert(j, old.dtype)
+    for function, combiner in (("gt", "max"), ("lt", "min")):
+        keeps = apply("or", apply(function, best, x), apply("ne", best, best) if x.dtype.is_float else FALSE)
+        ties = apply("and", apply("eq", best, x), apply("lt", old, label))
+        spelled = [select(apply("or", keeps, ties), old, label), select(keeps, best, x)]
+        starts = [constant(0, old.dtype), neutral(combiner, x.dtype)]
+        if [nexts[which], nexts[1 - which]] == spelled and [firsts[which], firsts[1 - which]] == starts:
+            if _uses(x, states):
+                return None
+            is_nan = apply("ne", x, x) if x.dtype.is_float else FALSE
+            wins = apply("or", apply("eq", x, reduce(combiner, [j], x)), is_nan)
+            return convert(
+                apply("min", reduce("min", [j], select(wins, j, j.extent)), apply("max", j.extent - 1, ZERO)),
+                old.dtype,
+            )
+    return None
+
+
 class _Nest:
     def __init__(self, tracer: Tracer, op: linalg.StructuredOp) -> None:
         self.tracer, self.op = tracer, op
@@ -221,8 +249,9 @@ class _Nest:
                 combiner, value = found
                 value = select(solution.guard, guarded(value, solution.guard), neutral(combiner, value.dtype))
                 return combined(combiner, firsts[which], solution.free, value)
-            if solution.guard is TRUE and (found := _at_the_best(solution, which, states, firsts, nexts)):
-                return found
+            for recognise in (_at_the_best, _first_of_the_best) if solution.guard is TRUE else ():
+                if found := recognise(solution, which, states, firsts, nexts):
+                    return found
 
         def advance(current: Sequence[Node]) -> list[Node]:
             updates = replace([nexts[k] for k in needed], {states[k]: x for k, x in zip(needed, current)})

@@ -30,19 +30,3 @@ func.func @too_long(%x: tensor<65536x65536xi8>) -> tensor<4294967296xi8> {
   %r = tensor.collapse_shape %x [[0, 1]] : tensor<65536x65536xi8> into tensor<4294967296xi8>
   return %r : tensor<4294967296xi8>
 }
-
-// -----
-
-// CHECK: refusals.mlir:38:{{.*}} the condition of scf.while depends on the elements of a tensor
-func.func @until_small(%x: tensor<f32>, %limit: f32) -> tensor<f32> {
-  %r = scf.while (%t = %x) : (tensor<f32>) -> tensor<f32> {
-    %value = tensor.extract %t[] : tensor<f32>
-    %go = arith.cmpf ogt, %value, %limit : f32
-    scf.condition(%go) %t : tensor<f32>
-  } do {
-  ^bb0(%t: tensor<f32>):
-    %next = math.sqrt %t : tensor<f32>
-    scf.yield %next : tensor<f32>
-  }
-  return %r : tensor<f32>
-}
