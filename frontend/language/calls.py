@@ -29,7 +29,7 @@ from ..levels import collector_paused
 from ..program import Program, launcher_of
 from .dtypes import KERNEL_DTYPES, KernelDType, ValueKind, as_dtype, boolean, f64, i64, u64
 from .source import source_of
-from .translate import ArraySpec, ConstantSpec, Extents, Spec, translate
+from .translate import ArraySpec, ConstantSpec, Extents, ListSpec, Spec, translate
 from .watch import Watch, frozen
 
 Const: TypeAlias = Annotated[Any, "known when compiling"]
@@ -51,6 +51,12 @@ class CallRequest(NamedTuple):
     arguments: list[Any]
     values: dict[str, Any]
     """The value of every parameter, by name."""
+
+    def passed(self) -> dict[str, Any]:
+        """The run-time arguments other than the grid, by name."""
+        lists = [name for name, spec in self.specs.items() if isinstance(spec, ListSpec)]
+        names = (name for name, spec in self.specs.items() if not isinstance(spec, ConstantSpec))
+        return _flattened({name: self.values[name] for name in names}, lists)
 
     def key(self) -> Hashable:
         specs = [frozen(x.value) if isinstance(x, ConstantSpec) else x for x in self.specs.values()]
@@ -114,8 +120,7 @@ class JitKernel:
 
     def _outline(self, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any = None) -> Outline:
         request = self._request(arguments, keywords, grid)
-        names = [name for name, spec in request.specs.items() if not isinstance(spec, ConstantSpec)]
-        passed = dict(zip([*names, *range(len(request.grid or ()))], request.arguments))
+        passed = dict(zip([*request.passed(), *range(len(request.grid or ()))], request.arguments))
         program, watch = self._program(request)
         return Outline(launcher_of(program).plan, passed, list(self._roles), reads=watch.places())
 
@@ -145,20 +150,36 @@ class JitKernel:
     def _prepare(
         self, key: Fingerprint | None, arguments: Sequence[Any], keywords: dict[str, Any], grid: Any
     ) -> Ready:
-        request, parameters = self._request(arguments, keywords, grid), list(self._roles)
+        parameters = list(self._roles)
+        given = dict(zip(parameters, arguments), **keywords)
+        if lists := [name for name in parameters if self._is_list(name, given.get(name))]:
+            # The fingerprint must show each item, so that the same launch serves other addresses.
+            given, lengths = _flattened(given, lists), tuple(len(given[name]) for name in lists)
+            if callable(grid):
+                grid = grid(
+                    self._bind(arguments, {name: x for name, x in keywords.items() if name in parameters})
+                )
+            key = fingerprint(
+                (), given, (len(arguments), *lists, lengths, None if grid is None else _extents(grid))
+            )
+            if (known := self._calls[key]) is not None and known.holds():
+                return known.bound((), given)
+        request = self._request(arguments, keywords, grid)
         program, watch = self._program(request)
-        passed = [name for name, spec in request.specs.items() if not isinstance(spec, ConstantSpec)]
         ready = Ready(
             program.bind(*request.arguments),
             _validity(watch, request),
             _grid_test(request, parameters, len(arguments), keywords) if callable(grid) else None,
-            [None if self._may_need_other_program(name, request.values[name]) else name for name in passed],
+            [None if self._may_need_other_program(name, x) else name for name, x in request.passed().items()],
         )
-        return self._calls.remember(key, ready, [*parameters[: len(arguments)], *keywords])
+        return self._calls.remember(key, ready, list(given))
+
+    def _is_list(self, name: str, value: Any) -> bool:
+        return isinstance(value, list | tuple) and self._roles[name] is not Const
 
     def _may_need_other_program(self, name: str, value: Any) -> bool:
         """Whether another number of the same Python type might need another program."""
-        return type(value) is int and self._roles[name] is None and not i64.holds(value)
+        return type(value) is int and self._roles.get(name) is None and not i64.holds(value)
 
     def _program(self, request: CallRequest) -> tuple[Program, Watch]:
         key = request.key()
@@ -192,7 +213,7 @@ class JitKernel:
             except ArgumentError as error:
                 raise ArgumentError(f"{self.__name__}: `{name}` {error}") from None
             if not isinstance(spec, ConstantSpec):
-                passed.append(values[name])
+                passed += values[name] if isinstance(spec, ListSpec) else [values[name]]
         options = for_arrays(options, passed)
         if grid is None:
             return CallRequest(specs, None, options, passed, values)
@@ -257,6 +278,14 @@ def kernel(function: Callable[..., Any]) -> JitKernel:
     return JitKernel(function)
 
 
+def _flattened(values: dict[str, Any], lists: Sequence[str]) -> dict[str, Any]:
+    """Replace each of the named lists by its items, under names such as `x[0]`."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= {f"{name}[{n}]": x for n, x in enumerate(value)} if name in lists else {name: value}
+    return flat
+
+
 def _can_change(value: Any) -> bool:
     return any(map(_can_change, value)) if isinstance(value, tuple) else not isinstance(value, _UNCHANGING)
 
@@ -296,11 +325,18 @@ def _spec(value: Any, role: Any, general: bool) -> Spec:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__") and not isinstance(value, type):
             raise ArgumentError("is a wl.Const, so it cannot be an array; drop the annotation")
         return ConstantSpec(value.item() if isinstance(value, np.integer) else value)
+    if isinstance(value, list | tuple):
+        if not all(isinstance(x, int | float | np.generic) or describe(x) for x in value):
+            raise ArgumentError(
+                "is a list, so it can hold only arrays and numbers; "
+                "annotate the parameter with wl.Const to pass any other Python value"
+            )
+        return ListSpec(tuple(_spec(x, role, general) for x in value))
     if array := describe(value):
         return _array_spec(array.format, array.shape, array.strides, array.address % VECTOR_BYTES, general)
     if not isinstance(value, int | float | np.generic):
         raise ArgumentError(
-            f"must be an array, a number or None, not {type(value).__name__}; "
+            f"must be an array, a number, a list of those or None, not {type(value).__name__}; "
             "annotate the parameter with wl.Const to pass any other Python value"
         )
     if role is not None:

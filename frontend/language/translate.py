@@ -20,6 +20,7 @@ from ...passes.tile.order_atomics import make_polling_atomic
 from . import shapes
 from .control import enclosed
 from .dtypes import KernelDType, ValueKind
+from .lists import ListArgument
 from .narrowing import check_narrowed_scalars
 from .placement import place
 from .source import PythonSource
@@ -45,7 +46,11 @@ class ConstantSpec(NamedTuple):
     value: Any
 
 
-Spec = ArraySpec | ValueKind | ConstantSpec
+class ListSpec(NamedTuple):
+    items: tuple["Spec", ...]
+
+
+Spec = ArraySpec | ValueKind | ConstantSpec | ListSpec
 Extents = Sequence[int | None]
 """The grid of `kernel[grid]`. An extent that is None is an argument, after the function's own."""
 
@@ -94,6 +99,8 @@ def _argument(block: Block, name: str, type: Any) -> SSAValue:
 def _parameter(block: Block, name: str, spec: Spec) -> Any:
     if isinstance(spec, ConstantSpec):
         return current().watch.admit(spec.value)
+    if isinstance(spec, ListSpec):
+        return ListArgument(_parameter(block, name, item) for item in spec.items)
     if isinstance(spec, ValueKind):
         return Tile(_argument(block, name, spec.element), spec.weak)
     view = _argument(block, name, tile.ViewType([None] * spec.rank, spec.dtype.element))

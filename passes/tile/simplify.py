@@ -179,7 +179,7 @@ def _hoist_views(grid: tile.GridOp) -> None:
         ops = backward_slice(view.results, lambda op: is_pure(op) and op.parent is grid.body.block)
         made = {result for op in ops for result in op.results}
         invariant = all(x in made or not is_inside(x, grid) for op in ops for x in op.operands)
-        if invariant and not any(map(is_tile, made)):
+        if invariant and not any(is_tile(x) or isinstance(x.owner, tile.PickOp) for x in made):
             move(ops, Builder.before(grid))
 
 
