@@ -1,4 +1,4 @@
-"""A list of arrays or numbers that is passed to a kernel. Its length is a constant, but an index need not be."""
+"""A kernel's argument that is a list of arrays or numbers. Its length is constant, but not its indices."""
 
 from typing import Any
 

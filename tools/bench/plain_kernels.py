@@ -6,12 +6,34 @@ They are examples of the language as well as the cases of the `language` suite.
 # Tiles and arrays have no annotations in the tile language.
 # ruff: noqa: ANN001, ANN201, ANN202
 # pyright: reportAttributeAccessIssue=false, reportGeneralTypeIssues=false
+import math
+
 from ...frontend import language as wl
 
 
 @wl.kernel
+def paged_decoding(q, keys, values, table, lengths, G: wl.Const = 4, D: wl.Const = 128, BLOCK: wl.Const = 64):
+    """Attention for one token of each sequence. The caches are [page, 16 tokens, head, D]."""
+    out = wl.empty(q.shape, q.dtype)
+    for s, head in wl.grid(q.shape[0], keys.shape[2]):
+        queries, length = q[s].load((head * G, 0), (G, D)), lengths[s]
+        peak, weight, total = wl.full((G, 1), -math.inf), wl.zeros((G, 1)), wl.zeros((G, D))
+        for start in range(0, length, BLOCK):
+            token = start + wl.arange(BLOCK)
+            page = table.gather((s, token // 16), mask=token < length)
+            at, present = (page[:, None], token[:, None] % 16, head, wl.arange(D)), token[:, None] < length
+            scores = wl.where(token < length, queries @ keys.gather(at, present).T * D**-0.5, -math.inf)
+            higher = wl.maximum(peak, scores.max(axis=1, keepdims=True))
+            shares, decay = wl.exp(scores - higher), wl.exp(peak - higher)
+            weight = weight * decay + shares.sum(axis=1, keepdims=True)
+            total, peak = total * decay + shares.astype(q.dtype) @ values.gather(at, present), higher
+        out[s].store((head * G, 0), total / weight)
+    return out
+
+
+@wl.kernel
 def expert_matmul(x, weights, rows, experts, BM: wl.Const = 128, BN: wl.Const = 256, BK: wl.Const = 64):
-    """Multiply gathered rows of `x` by `weights[e].T`. Each BM of `rows` have one expert, and -1 pads them."""
+    """Multiply gathered rows of `x` by `weights[e].T`. Each BM of `rows` have one expert; -1 pads them."""
     y = wl.empty((rows.shape[0], weights.shape[1]), x.dtype)
     for i, j in wl.grid(y.shape, step=(BM, BN)):
         weight, row = weights[experts[i // BM]], rows.load(i, BM, fill=-1)[:, None]
@@ -91,7 +113,7 @@ def gated_linear_attention(q, k, v, log_gates, D: wl.Const = 128, CHUNK: wl.Cons
 def prefix_sums(x, BLOCK: wl.Const = 8192, WINDOW: wl.Const = 32):
     """A single pass over i32, in which each block looks back over a window of its predecessors at a time.
 
-    A block's word of `status` holds a sum, and below it 1 if that is of the block alone, or 2 if of all so far.
+    A block's word of `status` holds a sum, and below it 1 if that is the block's own, or 2 if of all so far.
     """
     y, blocks = wl.empty(x.shape, x.dtype), wl.cdiv(x.shape[0], BLOCK)
     status, tickets = wl.empty(blocks, wl.i64, zeroed=True), wl.empty(1, wl.i32, zeroed=True)
