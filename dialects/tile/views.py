@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import IndexType, UnitAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     operand_def,
@@ -16,6 +16,7 @@ from xdsl.irdl import (
 from xdsl.traits import Pure
 
 from ...hardware.architectures import VECTOR_BYTES
+from ...hardware.mma_dtypes import is_fp8
 from ..definition import Number, Op, define, flag, number, require
 from .types import ViewType, dtype_of
 
@@ -59,7 +60,8 @@ class StrideOp(AxisQuery):
 class ViewOp(Op):
     """A view of the memory of `base` with other extents and strides, starting `offset` elements into it.
 
-    Slices, transposes, reshapes and broadcasts are all this op. It must address only elements of `base`.
+    Slices, transposes, reshapes and broadcasts are all this op. It must address only elements of `base`. If
+    those are bytes, it may read them as 8-bit floats.
 
         %row = tile.view %view offset %i sizes [%rows] strides [%pitch] : !tile.view<?xbf16>
     """
@@ -83,8 +85,9 @@ class ViewOp(Op):
         sizes: Sequence[SSAValue],
         strides: Sequence[SSAValue],
         shape: Sequence[int | None],
+        element: Attribute | None = None,
     ) -> None:
-        type = ViewType(shape, ViewType.of(base).element)
+        type = ViewType(shape, element or ViewType.of(base).element)
         super().__init__(operands=[base, offset, sizes, strides], result_types=[type])
 
     def verify_(self) -> None:
@@ -92,7 +95,8 @@ class ViewOp(Op):
         require(
             len(self.sizes) == len(self.strides) == type.rank, f"needs {type.rank} sizes and as many strides"
         )
-        require(type.element == ViewType.of(self.base).element, "cannot change the element type")
+        as_fp8 = is_fp8(dtype_of(type)) and dtype_of(self.base.type).bytes == 1
+        require(as_fp8 or type.element == ViewType.of(self.base).element, "cannot change the element type")
 
 
 @define

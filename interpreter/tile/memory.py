@@ -29,7 +29,7 @@ def _stride(op: tile.StrideOp) -> Function:
 
 @VIEWS.of(tile.ViewOp)
 def _view(op: tile.ViewOp) -> Function:
-    declared = tile.ViewType.of(op.result).shape
+    declared, dtype = tile.ViewType.of(op.result).shape, elements.numpy_dtype_of(op.result.type)
 
     def view(_: Frame, base: np.ndarray, offset: int, sizes: list[int], strides: list[int]) -> np.ndarray:
         parts = int(offset), [int(x) for x in sizes], [int(x) for x in strides]
@@ -39,7 +39,7 @@ def _view(op: tile.ViewOp) -> Function:
             raise failure(
                 op, f"has the sizes {parts[1]}, which do not match its type {op.result.type}; use `?` there"
             )
-        return views.strided(base, *parts)
+        return views.strided(base, *parts).view(dtype)
 
     return view
 

@@ -1,8 +1,9 @@
 """Canonicalise kernels into the forms that later passes look for.
 
-The pass folds additions into matmuls, transposes and reshapes into loads, and splats into scalars. It then
-moves views that are the same for all work tiles to the host plan, and removes dead and repeated ops. Folding
-an addition changes the order in which its terms are added. The other rewrites keep every value.
+The pass moves to the host plan the branches between matmuls that it can decide (see `unswitch`). It folds
+additions into matmuls, transposes, reshapes and bitcasts into loads, and splats into scalars. It then moves
+views that are the same for all work tiles to the host plan, and removes dead and repeated ops. Folding an
+addition changes the order in which its terms are added. The other rewrites keep every value.
 """
 
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
 from ...dialects.tile.functions import COMBINERS, can_overflow_fp8
 from ...hardware.dtypes import FP8_OVERFLOWS
+from ...hardware.mma_dtypes import is_fp8
 from ..analysis.effects import is_pure
 from ..analysis.flow import is_inside, is_tile, result_of, terminator, users
 from ..rewriting import (
@@ -30,6 +32,7 @@ from ..rewriting import (
     replace,
     replace_matched,
 )
+from .unswitch import unswitch
 
 
 class UseScalarOperands(RewritePattern):
@@ -104,6 +107,24 @@ class FoldReshape(RewritePattern):
             replace_matched(rewriter, op, _reload(load, axes, new))
 
 
+class FoldBitcast(RewritePattern):
+    """A load of bytes can read them as another dtype, so that a matmul's operand is still a plain load."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tile.BitcastOp, rewriter: PatternRewriter) -> None:
+        load, shape = result_of(op.source, tile.LoadOp), tile.shape_of(op.result.type)
+        if not (load and load.fill is None and is_fp8(tile.dtype_of(op.result.type)) and len(shape) > 1):
+            return
+        builder, type = Builder.before(load), tile.ViewType.of(load.view)
+        sizes = [builder.dim(load.view, axis) for axis in range(type.rank)]
+        strides = [builder.stride(load.view, axis) for axis in range(type.rank)]
+        view = tile.ViewOp(
+            load.view, builder.constant(0), sizes, strides, type.shape, tile.element_of(op.result.type)
+        )
+        reload = tile.LoadOp(builder.value(view, load.view.name_hint), load.at, load.axes.data, shape)
+        replace_matched(rewriter, op, builder.value(reload))
+
+
 class FoldSplat(RewritePattern):
     """A broadcast or a conversion of a splat is another splat."""
 
@@ -153,6 +174,7 @@ PATTERNS = (
     DropZeroAccumulator(),
     FoldTranspose(),
     FoldReshape(),
+    FoldBitcast(),
     FoldSplat(),
     ConvertBeforeReshape(),
     NameCombiner(),
@@ -193,6 +215,8 @@ class Simplify(ModulePass):
         for inner in list(op.walk()):
             if can_overflow_fp8(inner) and (function := tile.function_of(inner)):
                 replace(inner, _overflow_fp8(inner, function))
+        for grid in all_of(tile.GridOp, op):
+            unswitch(grid)
         for grid in all_of(tile.GridOp, op):
             apply_patterns(grid, *PATTERNS)
             _hoist_views(grid)

@@ -2,6 +2,7 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -168,3 +169,26 @@ def test_shifts_masks_and_running_offsets_keep_wide_accesses():
     assert "u16" not in compiled(copy, x, y, 13, 2).ptx
     run_on_cpu(copy, x, y, 13, 2)
     np.testing.assert_array_equal(y, x[8 + 16 :][:1024])
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("options", [{}, *[{"arch": "sm_89"}, {"arch": "sm_100a"}] * THOROUGH], ids=str)
+def test_the_format_of_8_bit_floats_may_be_an_argument(run, options):
+    @wl.kernel
+    def product(a, b, c, format):
+        total = wl.zeros((64, 16))
+        for k in range(0, a.shape[1], 32):
+            x, y = a.load((0, k), (64, 32)), b.load((0, k), (16, 32)).T
+            if format == 1:
+                total += x.bitcast(wl.f8e5m2) @ y.bitcast(wl.f8e5m2)
+            else:
+                total += x.bitcast(wl.f8e4m3) @ y.bitcast(wl.f8e4m3)
+        c.store((0, 0), total)
+
+    a, b, c = small_integers(64, 64), small_integers(16, 64)[::-1], np.zeros((64, 16), np.float32)
+    for format, dtype in enumerate([ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]):
+        codes = [np.ascontiguousarray(x.astype(dtype)).view(np.uint8) for x in (a, b)]
+        run(product, *codes, c, format, **options)
+        np.testing.assert_array_equal(c, a @ b.T)
+    text = compiled(product, *codes, c, 0, **options).ir("async")
+    assert "tile.bitcast" not in text and "remarks" not in text

@@ -105,3 +105,40 @@ func.func @named_functions(%x: !tile.view<?xf32>) {
   }
   func.return
 }
+
+// -----
+
+// The host plan takes over a choice between matmuls, but not one that depends on the loop's counter.
+// CHECK-LABEL: @unswitch
+// CHECK:         scf.if %flag
+// CHECK-NEXT:      tile.grid
+// CHECK-NOT:         scf.if %flag
+// CHECK:             scf.if %first
+// CHECK:           tile.grid
+// CHECK-NOT:         scf.if %flag
+func.func @unswitch(%x: !tile.view<?x?xf32>, %flag: i1, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    scf.for %k = %c0 to %length step %c1 {
+      %t = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<8x8xf32>
+      %u = scf.if %flag -> (!tile.reg<8x8xf32>) {
+        %p = tile.matmul %t, %t : !tile.reg<8x8xf32>
+        scf.yield %p : !tile.reg<8x8xf32>
+      } else {
+        %p = tile.matmul %t, %t plus %t : !tile.reg<8x8xf32>
+        scf.yield %p : !tile.reg<8x8xf32>
+      }
+      %first = arith.cmpi eq, %k, %c0 : index
+      %v = scf.if %first -> (!tile.reg<8x8xf32>) {
+        %p = tile.matmul %u, %t : !tile.reg<8x8xf32>
+        scf.yield %p : !tile.reg<8x8xf32>
+      } else {
+        %p = tile.matmul %t, %u : !tile.reg<8x8xf32>
+        scf.yield %p : !tile.reg<8x8xf32>
+      }
+      tile.store %v, %x[%c0, %c0] axes [0, 1]
+    }
+  }
+  func.return
+}
