@@ -1,10 +1,13 @@
 """Lists of arrays and numbers as a kernel's arguments."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 import warploom as wl
 
+from ..support.fake_gpu import FakeGpu
 from ..support.kernels import interpret_everywhere
 
 
@@ -54,3 +57,14 @@ def test_misuse_is_refused():
         add_scaled(arrays(4, 4), arrays(4, 4), [1, 1], 1)
     with pytest.raises(wl.ArgumentError, match="overlap"):
         add_scaled(arrays(4, 4), arrays(4) * 2, [1, 1])
+
+
+@pytest.mark.parametrize("device", ["fake", pytest.param("real", marks=pytest.mark.gpu)])
+def test_a_cached_launch_serves_other_arrays_and_numbers(device, monkeypatch):
+    with FakeGpu().installed(monkeypatch) if device == "fake" else nullcontext():
+        import cupy
+
+        sets = [[[cupy.asarray(x) for x in arrays(8, 8)] for _ in "xy"] for _ in range(2)]
+        for number, factor in [(0, 1.0), (1, 2.0), (0, 4.0), (0, 4.0)]:
+            add_scaled(*sets[number], [factor, 0.0])
+        assert [[y.get()[1] for y in ys] for _, ys in sets] == [[10, 1], [3, 1]]
