@@ -5,6 +5,7 @@ the same arguments, and an optional `arch`. It returns a program that takes only
 the same results.
 """
 
+from . import gradients  # noqa: F401 (it makes the functions differentiable)
 from .attention import attention
 from .attention_backward import attention_backward
 from .convolution import conv2d

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Generic, ParamSpec
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from ..errors import ArgumentError
 from ..frontend.capture import Outline, call_captured, is_captured, never_captured
@@ -17,10 +17,13 @@ from ..passes.options import Options, are_extents
 from ..runtime.arrays import Array, describe, library_of
 from ..runtime.device import card_architecture
 from ..runtime.memo import Memo, fingerprint
+from ..runtime.tensors import drops_gradient
 
 Parameters = ParamSpec("Parameters")
+Backward = TypeVar("Backward", bound=Callable[..., Any])
 
 _OPTIONS = ("arch", "stages", "cluster", "blocks", "split", "warps", "exact", "watchdog", "trap")
+_GENERAL = ("arch", "exact", "watchdog", "trap")  # The options that also suit a backward function's kernels.
 _GIVEN: ContextVar[dict[str, Any]] = ContextVar("options")
 
 
@@ -46,6 +49,16 @@ class KernelChoice:
         return [names.get(id(x)) for x in values] if one_to_one else []
 
 
+class _Derivative(NamedTuple):
+    backward: Callable[..., Any]
+    by: Sequence[str]
+    extra: str | None
+
+
+def _needs_gradient(value: Any) -> bool:
+    return library_of(type(value)) == "torch" and drops_gradient(value)
+
+
 class LibraryFunction(Generic[Parameters]):
     """A function of the kernel library. It takes the options of `wl.compile` as extra keywords."""
 
@@ -56,6 +69,7 @@ class LibraryFunction(Generic[Parameters]):
         self._choose: Callable[..., KernelChoice] = choose
         self._signature = inspect.signature(choose)
         self._calls = Memo()
+        self._derivative: _Derivative | None = None
 
     def __repr__(self) -> str:
         return f"<warploom.kernels.{self.__name__}>"
@@ -64,6 +78,8 @@ class LibraryFunction(Generic[Parameters]):
         if is_captured():
             return call_captured(self, arguments, keywords)
         key = fingerprint(arguments, keywords)
+        if key is None and self._derivative and any(map(_needs_gradient, (*arguments, *keywords.values()))):
+            return self._differentiated(arguments, keywords)
         ready = self._calls[key]
         if ready is None or not ready.holds():
             values = [*arguments, *keywords.values()]
@@ -71,6 +87,43 @@ class LibraryFunction(Generic[Parameters]):
             ready = choice.kernel.prepare(**choice.keywords | options)
             self._calls.remember(key, ready, choice.names_of(values))
         return ready.call(arguments, keywords)
+
+    def differentiable(self, *by: str, extra: str | None = None) -> Callable[[Backward], Backward]:
+        """Register the backward function, which gives the gradients by these parameters.
+
+        `extra` is a flag that adds a second result, which the backward function needs.
+        """
+
+        def register(backward: Backward) -> Backward:
+            self._derivative = _Derivative(backward, by, extra)
+            return backward
+
+        return register
+
+    def _differentiated(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        from ..frontend.autograd import differentiated
+
+        assert self._derivative is not None
+        backward, by, extra = self._derivative
+        options = {name: keywords[name] for name in _OPTIONS if name in keywords}
+        bound = self._bound(arguments, {name: x for name, x in keywords.items() if name not in options})
+        given = bound.arguments | ({extra: True} if extra else {})
+        bound.apply_defaults()
+        for name in (name for name, x in given.items() if _needs_gradient(x)):
+            if name not in by or given[name].itemsize < 2:
+                raise ArgumentError(
+                    f"{self.__name__}: `{name}` requires a gradient, but there are gradients only by "
+                    f"{', '.join(by)}, in floats of at least 16 bits; pass its .detach()"
+                )
+        known = bound.arguments | {"options": {name: options[name] for name in _GENERAL if name in options}}
+        result = differentiated(self.__name__, lambda: self(**given, **options), backward, known, by)
+        return result[0] if extra and not bound.arguments[extra] else result
+
+    def _bound(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> inspect.BoundArguments:
+        try:
+            return self._signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise ArgumentError(f"{self.__name__}: {error}") from None
 
     @never_captured
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
@@ -99,10 +152,7 @@ class LibraryFunction(Generic[Parameters]):
         options = {name: keywords[name] for name in _OPTIONS if name in keywords}
         keywords = {name: value for name, value in keywords.items() if name not in options}
         options = for_arrays(options, [*arguments, *keywords.values()])
-        try:
-            self._signature.bind(*arguments, **keywords)
-        except TypeError as error:
-            raise ArgumentError(f"{self.__name__}: {error}") from None
+        self._bound(arguments, keywords)
         outer = _GIVEN.set(options)
         try:
             return self._choose(*arguments, **keywords), options

@@ -134,3 +134,26 @@ def grouped_matmul(
     dtype = result_dtype(out_dtype, accumulator_dtype(element_type))
     constants = {"DTYPE": dtype, "BLOCKS": given().blocks} | _tiling(left, right, tile, tf32)
     return KernelChoice(grouped_product, {"a": a, "b": b, "offsets": offsets, "tf32": tf32} | constants)
+
+
+@wl.kernel
+def outer_products(a: Any, b: Any, offsets: Any, TILE: wl.Const) -> Any:
+    (BM, BN, BK), rows = TILE, a.shape[0]
+    assert b.shape[0] == rows, "`a` and `b` must have the same number of rows"
+    c = wl.empty((offsets.shape[0] - 1, a.shape[1], b.shape[1]), a.dtype)
+    for group, i, j in wl.grid(c.shape, step=(1, BM, BN)):
+        first, end = (wl.minimum(wl.maximum(offsets.load(group + n), 0), rows) for n in (0, 1))
+        acc = wl.zeros((BM, BN), wl.f64 if a.dtype == wl.f64 else wl.f32)
+        for k in range(first, end, BK):
+            acc += a[:end].T.load((i, k), (BM, BK)) @ b[:end].load((k, j), (BK, BN))
+        c[group].store((i, j), acc)
+    return c
+
+
+@LibraryFunction
+def grouped_outer_products(a: Any, b: Any, offsets: Any, tf32: bool = False) -> KernelChoice:
+    """Compute `a[rows].T @ b[rows]` for each group of rows. This is `grouped_matmul`'s gradient by `b`."""
+    left, right, (borders,) = array(a, "a", 2), array(b, "b", 2), array(offsets, "offsets").shape
+    turned = left._replace(shape=left.shape[::-1], strides=left.strides[::-1])
+    tile = matmul_tile(turned, right, max(borders - 1, 1), tf32)
+    return KernelChoice(outer_products, {"a": a, "b": b, "offsets": offsets, "TILE": tile, "tf32": tf32})

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from xdsl.dialects import tensor
-from xdsl.dialects.builtin import IndexType, TensorType
+from xdsl.dialects.builtin import IndexType, TensorType, i64
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr
 
@@ -26,6 +26,15 @@ def _copy(x: SymbolicTensor, sizes: Sequence[Size], axes: Axes) -> SymbolicTenso
         return x
     (value,) = x.graph.nest(sizes, [(x.value, axes)], [Output(x.dtype)], lambda _, new, old: [new])
     return SymbolicTensor(x.graph, value, sizes, x.dtype)
+
+
+def positions(graph: GraphBuilder, size: Size) -> SymbolicTensor:
+    """0, 1, 2 and so on."""
+    dtype = np.dtype(np.int64)
+    (value,) = graph.nest(
+        [size], [], [Output(dtype)], lambda b, _: [cast(b, b.value(linalg.IndexOp(0)), i64)]
+    )
+    return SymbolicTensor(graph, value, [size], dtype)
 
 
 @records("transpose", "permute_dims")

@@ -1,18 +1,42 @@
 """`scaled_dot_product_attention` in a graph that is differentiated.
 
-PyTorch would choose one of its own kernels, differently on each device, before autograd sees the op. It is
-written out instead, and `scores` compiles that without storing the scores.
+PyTorch would choose one of its own kernels, differently on each device, before autograd sees the op. It
+becomes the library's attention instead. Where that does not apply it is written out, for `scores`.
 """
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...passes.graph.fusion.rules import MAX_COLUMNS
 from .decompositions import laid_out
+from .random import draw_seed
+from .table import library
+
+
+def _not_ahead(batch: Any, head: Any, query: Any, key: Any) -> Any:
+    """PyTorch's causal mask aligns the first query with the first key."""
+    return key <= query
+
+
+def _by_kernel(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float
+) -> Tensor:
+    keywords: dict[str, Any] = {"scale": scale}
+    if causal:
+        keywords |= (
+            {"causal": True} if statically_known_true(q.shape[2] == k.shape[2]) else {"mask": _not_ahead}
+        )
+    if mask is not None:
+        keywords["bias"] = mask[(None,) * (4 - mask.ndim)]
+    if dropout:
+        keywords |= {"dropout": dropout, "seed": draw_seed(q.device)}
+    return library().attention(q, k, v, **keywords)
 
 
 def _written_out(
@@ -52,6 +76,14 @@ def attention(
     with disable_proxy_modes_tracing():  # This also checks the arguments.
         wanted = own()
     scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
+    is_plain = (
+        q.ndim == k.ndim == 4
+        and k.shape == v.shape
+        and q.shape[0] == k.shape[0]
+        and q.shape[1] % k.shape[1] == 0
+    )
+    if is_plain and q.itemsize == 2 and not learns_mask:
+        return laid_out(_by_kernel(*arguments, scale), wanted)
     if exact:
         return own()
     if enable_gqa:

@@ -20,7 +20,8 @@ from ..compile import compile, options_from
 from ..progress import Progress
 from .calls import caller
 from .comparison import RegionCall, compared
-from .decompositions import decompositions
+from .decompositions import decompositions, guarded
+from .grouped import grouped_by_kernel
 from .inspection import recorded
 from .prepare import prepare
 from .regions import FxRegion, Partition, computations
@@ -86,11 +87,12 @@ def backend(
     if (node := lost_synchronisation(module.graph)) is not None:
         leave("the whole graph", f"this release of PyTorch cannot keep `{node.name}` in a compiled graph")
         return uncompiled(module)
+    table = training_decompositions(eager_random) if trains else decompositions()
     lower = aot_autograd(
         fw_compiler=compiled,
         bw_compiler=partial(compiled, is_backward=True),
         partition_fn=partial(divide, exact=exact),
-        decompositions=training_decompositions(eager_random) if trains else decompositions(),
+        decompositions=table | guarded({torch.ops.aten._grouped_mm.default: grouped_by_kernel}),
         # A `copy_` in the graph does not say which stream wrote the input.
         keep_inference_input_mutations=all(stream_of(node) is None for node in module.graph.nodes),
     )

@@ -1,10 +1,13 @@
-"""ATen's grouped matmul, as a batched one."""
+"""ATen's grouped matmul: by the library's kernels, or in an exported model as a batched matmul."""
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..graph_builder.tensor import SymbolicTensor, size_of
 from .shaping import INT64, positions
-from .table import ResultMetadata, Unsupported, translates, xp
+from .table import ResultMetadata, Unsupported, library, translates, xp
 
 _ROW_UNIT = 64  # The rows of one MMA.
 
@@ -43,3 +46,18 @@ def _grouped(
     products = xp.matmul(a[sources], b[owner], dtype=result.dtype).reshape([batches * height, b.shape[2]])
     places = (row + shifts[group_of(row, ends)]).clip(0, batches * height - 1)
     return xp.where((row < ends[-1])[:, None], products[places], 0)
+
+
+def grouped_by_kernel(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """The decomposition under `torch.compile`. The library's kernels pad no group."""
+    if offs is None or bias is not None or out_dtype not in (None, a.dtype) or a.dtype != b.dtype:
+        return NotImplemented
+    offsets = torch.nn.functional.pad(offs, [1, 0])
+    with torch.no_grad():
+        if b.ndim == 3:
+            return library().grouped_matmul(a, b, offsets)
+        if a.ndim == 3:
+            return library().grouped_matmul(b.mT, a.mT, offsets).mT
+        return library().grouped.grouped_outer_products(a.mT, b, offsets)

@@ -143,7 +143,10 @@ class Partition:
         elif is_mutation(node) and not self._foreign.isdisjoint(storages(*node.all_input_nodes)):
             pass  # A program would only copy, or would be given memory that it writes under a second name.
         elif reason := self._obstacle(node):
-            self.reasons |= {} if is_view(node) or self._is_for_the_host(node) else {node: reason}
+            is_kernel = getattr(node.target, "namespace", None) == "warploom" and node.target not in RULES
+            self.reasons |= (
+                {} if is_kernel or is_view(node) or self._is_for_the_host(node) else {node: reason}
+            )
         else:
             self.ours.add(node)
 

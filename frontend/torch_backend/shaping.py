@@ -15,21 +15,14 @@ from xdsl.ir import Block, Region, SSAValue
 from ...dialects.builder import Builder
 from ...dialects.upstream import extras, linalg
 from ..graph_builder.arithmetic import stretched
-from ..graph_builder.graph import GraphBuilder, Output, Size, element, tensor_type
+from ..graph_builder.graph import Output, Size, element, tensor_type
 from ..graph_builder.scalars import cast, compare, select
+from ..graph_builder.shaping import positions
 from ..graph_builder.tensor import Extent, SymbolicTensor, size_of
 from .symbols import example, fills_storage, inverse, memory_order
 from .table import ResultMetadata, Unsupported, translates, xp
 
 INT64 = np.dtype(np.int64)
-
-
-def positions(graph: GraphBuilder, size: Size) -> SymbolicTensor:
-    """0, 1, 2 and so on."""
-    (value,) = graph.nest(
-        [size], [], [Output(INT64)], lambda b, _: [cast(b, b.value(linalg.IndexOp(0)), i64)]
-    )
-    return SymbolicTensor(graph, value, [size], INT64)
 
 
 def positions_along(x: SymbolicTensor, axis: int) -> SymbolicTensor:

@@ -1,6 +1,7 @@
 """The table of ATen ops, and what their rules share."""
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -70,6 +71,11 @@ def translates(*names: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def library() -> Any:
+    """`warploom.kernels`. A model's graph calls it as the model itself might, and so from a layer above."""
+    return import_module("warploom.kernels")
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:

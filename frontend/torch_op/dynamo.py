@@ -21,7 +21,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .calls import GraphValueRef, RecordedCall, closure, references_in, register, substitute
-from .ops import SYMBOLS, record
+from .ops import SYMBOLS, is_differentiable, record
 
 _REASON = (
     "warploom puts a call into a graph only if it runs a kernel or a program on torch tensors. A kernel has "
@@ -78,7 +78,8 @@ def _read_call(context: ComptimeContext) -> None:
     except NotImplementedError:  # This is also how Dynamo says that a value is not a constant.
         return
     tensors = [value for value in reader.values if isinstance(value, variables.TensorVariable)]
-    if tensors and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if tensors and (not needs_gradient or is_differentiable(parts[0])):
         frame["key"] = variables.ConstantVariable.create(
             register(RecordedCall._make([*parts, _assigned(tracer)]))
         )

@@ -45,6 +45,10 @@ class Result(NamedTuple):
     rank: int
 
 
+def is_differentiable(target: Any) -> bool:
+    return getattr(target, "_derivative", None) is not None
+
+
 @torch.compiler.allow_in_graph
 def record(key: str, *values: Any) -> Any:
     """Apply the op of a call to a graph's values. With real tensors and no tracer, just make the call."""
@@ -52,6 +56,8 @@ def record(key: str, *values: Any) -> Any:
     if not (get_proxy_mode() or any(map(is_fake, tensors))):
         with _disable_current_modes():
             return call.run(values)
+    if is_differentiable(call.target) and any(map(drops_gradient, tensors)):
+        return call.target._differentiated(*call.inputs(values))
     examples = [_example(value) for value in values]
     outline = _outline(call, examples, tensors[0].device)
     plan, slots = outline.plan, _value_indices(call, outline, examples)

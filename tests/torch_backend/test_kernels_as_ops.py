@@ -324,7 +324,7 @@ def test_export():
 
 def test_a_gradient_is_never_dropped():
     def function(x):
-        return x + kernels.softmax(x * 2)
+        return x + kernels.add(x * 2, x)
 
     x = torch.randn(4, 8, requires_grad=True)
     with pytest.raises(wl.ArgumentError, match="grad"):

@@ -1,0 +1,253 @@
+"""The backward graph is compiled, gives the right gradients, and saves little."""
+
+import copy
+import os
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from warploom.frontend.torch_backend import backend, compiler, leftovers  # noqa: E402
+from warploom.frontend.torch_backend.dropout import MASK  # noqa: E402
+from warploom.tools.bench.training import SmallGpt  # noqa: E402
+
+from ..support.gradients import anywhere, as_accurate, cases, differentiate, half, rarely  # noqa: E402
+from .launched_only import program_for  # noqa: E402
+
+F, randn = torch.nn.functional, torch.randn
+attend = F.scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(monkeypatch):
+    monkeypatch.setattr(compiler, "compile", lambda module: module)
+    monkeypatch.setattr(compiler, "recorded", lambda module, _: lambda *xs: program_for(module, xs)(*xs))
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    leftovers(clear=True)
+    yield
+    assert leftovers() == []
+
+
+def compiled(function, dynamic=False):
+    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
+
+
+def saved_by(function, *inputs):
+    """The shapes and dtypes of the tensors that a call saves."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        function(*(x.detach().requires_grad_(x.is_floating_point()) for x in inputs))
+    return [(x.numel(), x.dtype) for x in saved]
+
+
+def last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def capped(q, k, v):
+    ahead = torch.arange(q.shape[2], device=q.device)[:, None] - torch.arange(k.shape[2], device=q.device)
+    return (torch.tanh(q @ k.mT / 20) * 5).masked_fill(ahead < 0, -torch.inf).softmax(-1) @ v
+
+
+def by_hand(q, k, v):
+    weights = (scores := q @ k.mT).sub(scores.amax(-1, keepdim=True)).exp()
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
+def with_a_scaled_gradient(q, k, v):
+    """The row sum of softmax's gradient is not that of the output's here."""
+    weights = (q @ k.mT / 4).softmax(-1)
+    return (weights * 0.25 + (weights * 0.75).detach()) @ v
+
+
+def heads(make=half, shared=2):
+    return [make(1, 2, 40, 16), make(1, shared, 48, 16), make(1, shared, 48, 16)]
+
+
+def experts(a, b, ends):
+    if a.dtype == torch.bfloat16:
+        return torch._grouped_mm(a, b, ends)
+    return torch.cat([part @ matrix for part, matrix in zip(a.tensor_split(ends[:-1].tolist()), b)])
+
+
+LAYERS = {
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, [24], w, b), lambda: [half(3, 7, 24), half(24), half(24)]),
+    "rms_norm": (lambda x, w: F.rms_norm(x, [24], w, 1e-6), lambda: [half(21, 24), half(24)]),
+    "group_norm": (lambda x, w: F.group_norm(x, 2, w), lambda: [half(3, 8, 5), half(8)]),
+    "batch_norm_and_mean": (
+        lambda x, w: F.adaptive_avg_pool2d(F.batch_norm(x, None, None, w, None, True).relu(), 1),
+        lambda: [last(half(4, 8, 5, 5)), half(8)],
+    ),
+    "embedding_and_loss": (
+        lambda table, ids: F.cross_entropy(F.embedding(ids, table, 2), ids, ignore_index=1),
+        lambda: [half(9, 20), torch.randint(9, [30])],
+    ),
+    "weighted_loss": (
+        lambda x, t: F.cross_entropy(x, t, torch.arange(5.0).to(x), reduction="none"),
+        lambda: [half(3, 5, 4, 2), torch.randint(5, [3, 4, 2])],
+    ),
+    "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1), lambda: [last(half(2, 3, 9, 8))]),
+    "max_pool_of_256_columns": (lambda x: F.max_pool2d(x, 2, 1, 0, (1, 2)), lambda: [half(1, 1, 3, 256)]),
+    "average_pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), lambda: [half(2, 3, 9, 8)]),
+    "adaptive_pool": (lambda x: F.adaptive_avg_pool2d(x, (4, 11)), lambda: [half(2, 3, 9, 8)]),
+    "convolution": (
+        lambda x, w, b: F.conv2d(x, w, b, 1, 1),
+        lambda: [last(half(2, 8, 6, 5)), last(half(16, 8, 3, 3)), half(16)],
+    ),
+    "strided_groups": (
+        lambda x, w: F.conv2d(x, w, None, (2, 1), 1, 1, 2),
+        lambda: [half(2, 4, 7, 6), half(6, 2, 3, 3)],
+    ),
+    "strided_and_dilated": (
+        lambda x, w: F.conv2d(x, w, None, (3, 2), (0, 3), (1, 2)),
+        lambda: [half(2, 4, 8, 9), half(6, 4, 2, 3)],
+    ),
+    "grouped_matmul": (experts, lambda: [half(40, 16), half(3, 16, 24), torch.tensor([8, 8, 40]).int()]),
+    "attention": (lambda *xs: attend(*xs, is_causal=True, enable_gqa=True), lambda: heads(shared=1)),
+    "attention_with_a_mask": (attend, lambda: [*heads(), torch.arange(40)[:, None] > torch.arange(48)]),
+    "attention_with_a_learnt_bias": (attend, lambda: [*heads(), half(2, 40, 48)]),
+    "attention_written_out": (capped, heads),
+    "attention_with_large_scores": (lambda q, k, v: (q @ k.mT * 30).softmax(-1) @ v, heads),
+    "attention_with_a_softmax_by_hand": (by_hand, heads),
+    "attention_with_a_scaled_gradient": (with_a_scaled_gradient, heads),
+}
+
+
+@cases(LAYERS, ["layer_norm", "embedding_and_loss", "max_pool", "strided_groups", "attention_written_out"])
+def test_gradients_are_as_accurate_as_eager(name, device):
+    function, inputs = LAYERS[name]
+    as_accurate(compiled(function), function, inputs(), device)
+
+
+@cases(LAYERS, [])
+def test_dynamic_shapes(name, device):
+    function, inputs = LAYERS[name]
+    as_accurate(compiled(function, dynamic=True), function, inputs(), device)
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """PyTorch runs the graphs that would have been compiled."""
+    monkeypatch.setattr(compiler._Rewriter, "rewritten", lambda self: self.module)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [capped, by_hand, lambda *xs: attend(*xs, dropout_p=0.1), lambda q, k, v: (q @ k.mT).relu() @ v],
+)
+def test_no_scores_are_saved(function, traced_only):
+    assert max(saved_by(compiled(function), *heads(randn)))[0] == 2 * 48 * 16
+
+
+def test_only_a_true_softmax_gradient_is_rewritten(traced_only):
+    as_accurate(compiled(with_a_scaled_gradient), with_a_scaled_gradient, heads(), "cpu")
+
+
+def test_a_loss_saves_its_narrow_logits(traced_only):
+    loss = compiled(lambda x, w, labels: F.cross_entropy((x @ w).float(), labels))
+    saved = saved_by(loss, half(30, 8), half(8, 50), torch.arange(30))
+    assert [dtype for size, dtype in saved if size == 30 * 50] == [torch.bfloat16]
+
+
+@anywhere
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_dropout_saves_a_seed_and_follows_manual_seed(device, checkpointed):
+    def plain(x):
+        return F.dropout(x, 0.5)
+
+    function = compiled((lambda x: checkpoint(plain, x, use_reentrant=False)) if checkpointed else plain)
+    x, results = torch.ones(300, device=device, requires_grad=True), []
+    assert saved_by(function, x) == [(2, torch.int64)]
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        results.append(function(x))
+    assert results[0].equal(results[2]) and not results[0].equal(results[1]) and 0.7 < results[0].mean() < 1.3
+    assert torch.autograd.grad(results[1].sum(), x)[0].equal(results[1])
+
+
+def test_pytorch_computes_the_same_mask():
+    seed = torch.tensor([2**62 + 12345, 2**32 - 50])
+    assert compiled(lambda seed: MASK(seed, [5, 20], 0.3))(seed).equal(MASK(seed, [5, 20], 0.3))
+
+
+@rarely
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_both_passes_of_attention_drop_the_same_weights(device, dtype):
+    """With the identity as its values, attention gives its weights."""
+    q, k = (randn(1, 2, 32, 32, device=device, dtype=dtype) for _ in range(2))
+    v = torch.eye(32, device=device, dtype=dtype).repeat(1, 2, 1, 1)
+    found = differentiate(compiled(lambda *xs: attend(*xs, dropout_p=0.5)), [q, k, v])
+    kept = found[0] != 0
+    wanted = differentiate(lambda q, k, v: ((q @ k.mT / 32**0.5).softmax(-1) * kept * 2) @ v, [q, k, v])
+    assert 0.4 < kept.float().mean() < 0.6
+    torch.testing.assert_close(found, wanted, atol=8 * torch.finfo(dtype).eps, rtol=0.02)
+
+
+def test_a_saved_tensor_is_freed_after_its_last_use():
+    graph, alive = torch.fx.Graph(), []
+    doubled = graph.call_function(torch.mul, (graph.placeholder("x"), 2))
+    graph.output(graph.call_method("apply_", (doubled, graph.placeholder("probe"))))
+    arguments = [torch.ones(1), lambda x: alive.append(first() is not None) or x]
+    first = weakref.ref(arguments[0])
+    compiler._boxed(torch.fx.GraphModule({}, graph))(arguments)
+    assert alive == [False]
+
+
+def test_a_second_derivative_is_refused(traced_only):
+    x = torch.ones(3, requires_grad=True)
+    (slope,) = torch.autograd.grad(compiled(lambda x: x.sin().sum())(x), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        slope.sum().backward()
+
+
+def losses(model, batches, compile, accumulated=2):
+    """Train with autocast, gradient accumulation and AdamW."""
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, foreach=True)
+    forward, step, found = compile(model), compile(optimizer.step), []
+    for number, batch in enumerate(batches, 1):
+        with torch.autocast(batch.device.type, torch.bfloat16):
+            found.append(forward(batch))
+        found[-1].backward()
+        if number % accumulated == 0:
+            step()
+            optimizer.zero_grad()
+    return torch.stack(found).detach()
+
+
+@rarely
+def test_a_small_gpt_follows_eager(device, monkeypatch):
+    """The text counts upwards in steps, which the model must learn from the tokens before."""
+    monkeypatch.undo()
+    steps, shape, sizes = (200, (16, 128), (128, 2)) if device == "cuda" else (3, (2, 20), (32, 1))
+    with torch.device(device):
+        model = SmallGpt(64, shape[1], *sizes, heads=2, checkpointed=True)
+        starts, strides = (
+            torch.randint(64, (2 * steps, shape[0], 1)),
+            torch.randint(1, 4, (2 * steps, shape[0], 1)),
+        )
+        batches = (starts + strides * torch.arange(shape[1] + 1)) % 64
+    eager = losses(copy.deepcopy(model), batches, lambda function: function)
+    ours = losses(model, batches, lambda function: torch.compile(function, backend=backend))
+    torch.testing.assert_close(ours[:6], eager[:6], atol=0.02, rtol=0)
+    if device == "cuda":
+        torch.testing.assert_close(*(x.view(-1, 40).mean(1) for x in (ours, eager)), atol=0.05, rtol=0.1)
+        assert ours[-40:].mean() < ours[0] / 8
+
+
+def test_data_parallel_on_two_ranks():
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*command, "--nproc-per-node=2", Path(__file__).parents[2] / "examples" / "data_parallel.py"],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.stdout.count("has the gradients of the whole batch") == 2, done.stderr
