@@ -7,7 +7,6 @@ that the plan has reached, and waits for them.
 from ctypes import c_void_p
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ..errors import ArgumentError
 from . import driver, faults, streams
@@ -27,8 +26,7 @@ class _Stepper(Evaluation):
         self.launcher, self.given, self.first, self.stream = launcher, arguments.values, first, stream
         self.gpu, self.library = device(first.device), gpu_library(first)
         super().__init__(launcher.plan.whole(), self.gpu.processors)
-        self.arrays = WeakKeyDictionary[DeviceBuffer, Any]()
-        """An allocation lasts only as long as the plan can reach it, so a long loop needs no more memory."""
+        self.arrays = dict[DeviceBuffer, Any]()
 
     def array(self, buffer: DeviceBuffer) -> Any:
         if buffer.argument is not None:
@@ -56,6 +54,9 @@ class _Stepper(Evaluation):
         self.launch()
         driver.call("cuStreamSynchronize", c_void_p(self.stream))
         faults.raise_pending()  # After a failed check the flag may never change.
+        # Free what earlier trips allocated, so that a long loop needs no more memory than a short one.
+        live = {value.buffer for value in self.values.values() if isinstance(value, BufferView)}
+        self.arrays = {buffer: array for buffer, array in self.arrays.items() if buffer in live}
         array = self.library.view(self.array(view.buffer), *view[1:])
         return bool(array if self.first.library == "torch" else array.get())
 
