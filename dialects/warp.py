@@ -26,7 +26,8 @@ class RoleOp(Op):
 
     Roles are the last ops of their launch, and take its warps in order. `registers` is each thread's register
     budget (`setmaxnreg`): some roles give up registers so that others can have more. Only one thread runs a
-    `single` role, so it can contain no register tile and no `warp.sync`.
+    `single` role, so it can contain no register tile and no `warp.sync`. Roles that share a warpgroup must
+    have the same budget.
 
         warp.role "load" warps 4 registers 40 single {
         }
@@ -77,8 +78,15 @@ class RoleOp(Op):
             require(
                 valid, f"has {budget} registers; use a multiple of 8 from {MIN_REGISTERS} to {MAX_REGISTERS}"
             )
-            whole = self.first_warp % WARPGROUP == warps % WARPGROUP == 0
-            require(whole, f"sets registers, so it must start and end at a multiple of {WARPGROUP} warps")
+            whole = all(
+                edge % WARPGROUP == 0 or (isinstance(other, RoleOp) and other.registers == self.registers)
+                for edge, other in ((self.first_warp, self.prev_op), (last, self.next_op))
+            )
+            require(
+                whole,
+                f"sets registers, so it must start and end at a multiple of {WARPGROUP} warps, "
+                "or beside a role with the same budget",
+            )
 
 
 def launch_of(op: Operation) -> LaunchOp:

@@ -10,12 +10,14 @@ from .attention import checked_call, padded_width
 from .dispatch import KernelChoice, LibraryFunction, array, target
 
 # The numbers of queries and keys in a tile, indexed by the padded head dimension.
-TILES = {64: (128, 128), 96: (64, 128), 128: (64, 128), 192: (64, 64), 256: (64, 64)}
+TILES = {64: (128, 128), 96: (64, 128), 128: (64, 128), 192: (64, 64), 256: (32, 64)}
 # The same for the kernel that computes dQ alone.
 QUERY_TILES = {64: (128, 128), 96: (128, 64), 128: (128, 64), 192: (128, 32), 256: (64, 32)}
 # Both for `mma.sync`. These fit in the 99 KB of shared memory that the smallest targets give a block.
 WARP_TILES = {64: (64, 64), 96: (32, 64), 128: (32, 64), 192: (32, 32), 256: (32, 32)}
 WARP_QUERY_TILES = {64: (64, 64), 96: (64, 32), 128: (64, 32), 192: (64, 16), 256: (64, 16)}
+CROWDED_STEP = 64  # The most that a step covers if dropout or a function needs registers for every score.
+WIDEST_IN_ONE_KERNEL = 192  # Beside wider heads, shared memory has no room for a tile of dQ.
 # With fewer work tiles than this for each SM, the heads that share keys do not share a work tile.
 FEW_WAVES = 2
 
@@ -32,7 +34,9 @@ def _choose_tiles(width: int, needs_registers: bool) -> tuple[tuple[int, int], t
     """Return the tile of the kernel for dK and dV, and that of the kernel for dQ alone."""
     if target().multiplies_by_warp:
         return WARP_TILES[width], WARP_QUERY_TILES[width]
-    return TILES[width], QUERY_TILES[width]
+    (height, step), (rows, keys) = TILES[width], QUERY_TILES[width]
+    most = CROWDED_STEP if needs_registers else max(height, keys)
+    return (min(height, most), step), (rows, min(keys, most))
 
 
 @LibraryFunction
@@ -78,7 +82,7 @@ def attention_backward(
     few = batch * key_heads * -(-keys // step) < FEW_WAVES * target().processors
     constants = {
         "TILE": (height, step, width),
-        "QUERY_TILE": (*query_tile, width) if deterministic else None,
+        "QUERY_TILE": (*query_tile, width) if deterministic or width > WIDEST_IN_ONE_KERNEL else None,
         "SPLIT_HEADS": few and queries.shape[1] > key_heads,
     }
     arrays = {"grad": grad, "out": out, "lse": lse, "grad_lse": grad_lse}

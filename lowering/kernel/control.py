@@ -1,6 +1,6 @@
 """Rules for loops, branches and roles, and for a block's position in its launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from xdsl.dialects import scf
@@ -10,7 +10,7 @@ from ...dialects import async_copy, tile, warp
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...dialects.schedule import LoopSchedule
-from ...hardware.architectures import LANES, MAX_BLOCKS, MAX_EXTENT
+from ...hardware.architectures import LANES, MAX_BLOCKS, MAX_EXTENT, WARPGROUP
 from ..emitter import Word
 from ..numbers.elements import from_registers, is_narrow, to_registers
 from ..numbers.integers import S32, S64, Int
@@ -127,15 +127,29 @@ def lower_roles(walk: KernelWalk, op: warp.RoleOp) -> None:
     walk.settle()
     block = walk.threads
 
-    def choose(role: warp.RoleOp) -> None:
-        later = role.next_op
+    groups: list[list[warp.RoleOp]] = []  # A warpgroup's warps must all run the same `setmaxnreg`.
+    for role in warp.launch_of(op).body.ops:
+        if isinstance(role, warp.RoleOp) and role.registers and role.first_warp % WARPGROUP:
+            groups[-1].append(role)
+        elif isinstance(role, warp.RoleOp):
+            groups.append([role])
+
+    def choose(groups: list[list[warp.RoleOp]], lower: Callable[[list[warp.RoleOp]], None]) -> None:
+        first, *later = groups
         walk.emit.branch(
-            block.warp.compare("lt", role.first_warp + role.warps.data),
-            lambda: _lower_role(walk, role, block),
-            (lambda: choose(later)) if isinstance(later, warp.RoleOp) else None,
+            block.warp.compare("lt", first[-1].first_warp + first[-1].warps.data),
+            lambda: lower(first),
+            (lambda: choose(later, lower)) if later else None,
         )
 
-    choose(op)
+    def lower_group(roles: list[warp.RoleOp]) -> None:
+        _set_budget(walk, roles[0], block)
+        if len(roles) == 1:
+            _lower_role(walk, roles[0], block)
+        else:
+            choose([[role] for role in roles], lambda alone: _lower_role(walk, alone[0], block))
+
+    choose(groups, lower_group)
     walk.threads = block
 
 
@@ -144,12 +158,16 @@ def _counted_from(number: Int, first: int, count: int) -> Int:
     return Int.within(number.emit, number.emit.register(number.shifted(-first).word(32), 32), 0, count - 1)
 
 
+def _set_budget(walk: KernelWalk, role: warp.RoleOp, block: Threads) -> None:
+    walk.emit.location = role.location
+    initial = architecture_of(role).registers_per_thread(block.count // LANES)
+    if role.registers and (budget := role.registers.data) != initial:
+        walk.emit.do(f"setmaxnreg.{'inc' if budget > initial else 'dec'}.sync.aligned.u32", budget)
+
+
 def _lower_role(walk: KernelWalk, role: warp.RoleOp, block: Threads) -> None:
     emit, first, warps = walk.emit, role.first_warp, role.warps.data
     emit.location = role.location
-    initial = architecture_of(role).registers_per_thread(block.count // LANES)
-    if role.registers and (budget := role.registers.data) != initial:
-        emit.do(f"setmaxnreg.{'inc' if budget > initial else 'dec'}.sync.aligned.u32", budget)
     thread, own_warp = (
         _counted_from(block.thread, first * LANES, warps * LANES),
         _counted_from(block.warp, first, warps),

@@ -1,7 +1,6 @@
 """Which matmuls run on the tensor cores, and how many registers their accumulators take."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from math import prod
 
 from xdsl.dialects import scf
@@ -93,29 +92,29 @@ def _promoted_accumulator(op: tile.MatmulOp) -> SSAValue | None:
     return None if last is op or carried_position(last) is None else last.results[0]
 
 
-def _from_matmuls(ops: Sequence[Operation]) -> set[SSAValue]:
+def matmul_tiles(block: Block) -> set[SSAValue]:
     """The tiles that a block computes from the results of matmuls, and the variables that it sets to those.
 
     Other tiles are loaded or computed from coordinates, which can happen just where they are needed.
     """
     found = set[SSAValue]()
-    for op in ops:
+    for op in block.ops:
         if tensor_core_matmuls(op) or not found.isdisjoint(uses_within(op)):
             found.update(x for x in op.results if is_tile(x) and not isinstance(op, tile.BroadcastOp))
         if isinstance(op, tile.MatmulOp) and op.accumulator:
             found.add(op.accumulator)
-    if (block := ops[-1].parent) and isinstance(block.parent_op(), scf.ForOp):
+    if isinstance(block.parent_op(), scf.ForOp):
         found.update(old for old, new in zip(block.args[1:], terminator(block).operands) if new in found)
     return found
 
 
-def live_registers(ops: Sequence[Operation], warps: int) -> int:
-    """The most registers that tiles take while any one matmul runs, if a block's ops run in this order.
+def _live_registers(block: Block, warps: int) -> int:
+    """The most registers that tiles take while any one matmul of a block runs.
 
     The elementwise ops between matmuls do not raise the count, because they are fused and work in place.
     """
-    counted, live, peak = _from_matmuls(ops), set[SSAValue](), 0
-    for op in reversed(ops):
+    counted, live, peak = matmul_tiles(block), set[SSAValue](), 0
+    for op in reversed(block.ops):
         if isinstance(op, tile.MatmulOp):
             held = {*live, op.result, op.left} & counted
             peak = max(peak, sum(registers_of(x, warps) for x in held))
@@ -140,7 +139,7 @@ def accumulator_registers(kernel: Operation, warps: int) -> int:
             registers_of(total, warps) for total in accumulators
         )
     return max(
-        (min(total, live_registers(list(block.ops), warps)) for block, total in totals.items() if block),
+        (min(total, _live_registers(block, warps)) for block, total in totals.items() if block),
         default=0,
     )
 

@@ -56,6 +56,9 @@ def touched_by(op: Operation, ages: Ages) -> list[SSAValue]:
         # Allocation may later give any two managed buffers the same address.
         if isinstance(inner, tile.WriteOp | tile.CopyToSharedOp):
             touched += [x for x in ages if isinstance(x.type, tile.SharedType)]
+        # ptxas serialises a kernel's MMAs if one is in flight while an indexed write reads an accumulator.
+        if isinstance(inner, tile.AtomicAccess | tile.ScatterOp):
+            touched += ages
     return touched
 
 

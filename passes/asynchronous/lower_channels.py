@@ -67,7 +67,8 @@ class _RingBuffer:
         self.by_threads = [op for op in writers if op not in self.by_tma and op not in self.by_cp_async]
 
     def _classify_readers(self, accesses: list[Operation]) -> None:
-        self.feeds_mmas = any(isinstance(op, mma.WgmmaOp | tm.Tcgen05Op | tm.CopyOp) for op in accesses)
+        asynchronous = mma.WgmmaOp | tm.Tcgen05Op | tm.CopyOp | async_copy.StoreOp
+        self.feeds_async_proxy = any(isinstance(op, asynchronous) for op in accesses)
         self.feeds_threads = any(isinstance(op, tile.ReadOp) for op in accesses)
         matmuls = [op for op in accesses if isinstance(op, tm.Tcgen05Op | tm.CopyOp)]
         self.pair = any(op.pair for op in matmuls)
@@ -119,7 +120,7 @@ class _RingBuffer:
         builder.insert(mbarrier.WaitOp(self.empty if side == "producer" else self.full, slot, parity))
         if side in self.signals:
             builder.insert(tm.OrderOp("after"))
-        if side == "consumer" and self.by_cp_async and self.feeds_mmas:
+        if side == "consumer" and self.by_cp_async and self.feeds_async_proxy:
             # The producer cannot fence, because it does not wait for its copies.
             builder.insert(async_copy.FenceOp())
         following = builder.add(slot, 1)
@@ -171,7 +172,7 @@ class _RingBuffer:
         """Arrive on `full` for the data that does not come by TMA."""
         if self.by_cp_async:
             builder.insert(async_copy.ArriveOp(self.full, slot))
-        if self.by_threads and self.feeds_mmas:
+        if self.by_threads and self.feeds_async_proxy:
             builder.insert(async_copy.FenceOp())
         if self.warps_arrive:
             builder.insert(mbarrier.ArriveOp(self.full, slot, "warp"))

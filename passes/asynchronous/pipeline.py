@@ -8,9 +8,9 @@ becomes
 
     if lo < hi { early(lo);  for i in lo+1..hi { early(i) interleaved with late(i-1) };  late(hi-1) }
 
-The steady state issues this iteration's first MMAs, then the late MMAs, and only then uses the early results.
-The arithmetic on those results thus overlaps the late MMAs. `async-schedule` has checked that no early op
-needs a late one. A later pass inserts the waits, from the order that is chosen here.
+`async-schedule` has checked that no early op needs a late one. `list_scheduling.py` orders the steady state,
+so that the arithmetic on the early results overlaps the late MMAs. It also orders any other loop in which one
+matmul feeds another. A later pass inserts the waits, from the order that is chosen here.
 """
 
 from collections.abc import Sequence
@@ -21,11 +21,16 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import channel, host, tile, warp
 from ...dialects.builder import Builder, constant_of, integer_of
-from ...dialects.schedule import LoopSchedule, OverlapSchedule
+from ...dialects.levels import architecture_of
+from ...dialects.schedule import LaunchSchedule, LoopSchedule, OverlapSchedule
 from ..analysis.effects import is_pure
 from ..analysis.flow import is_tile, terminator, users, uses_within
+from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import buffer_of
+from ..analysis.ordering import ordering_ops
 from ..rewriting import LaunchPass, all_of, body_of, clone, move, remove_dead_code, replace
+from .list_scheduling import overlapped_order
+from .rings import generations_in
 
 Values = dict[SSAValue, SSAValue]
 
@@ -74,15 +79,21 @@ def _refills(loop: scf.ForOp, pipelined: set[Operation]) -> list[Operation]:
     return [op for op in loop.body.ops if op not in pipelined and refills(op)]
 
 
-def _first_mmas(early: list[Operation]) -> range:
-    """The positions of the first matmuls, including any ops between them that take no time."""
-    first = stop = next((at for at, op in enumerate(early) if isinstance(op, tile.MatmulOp)), 0)
-    for position, op in enumerate(early[first:], first):
-        if isinstance(op, tile.MatmulOp):
-            stop = position + 1
-        elif not (isinstance(op, channel.AcquireOp) or (is_pure(op) and not any(map(is_tile, op.results)))):
+def _take_turns(order: list[Operation], pipelined: set[Operation]) -> list[Operation]:
+    """Put the MMAs up to the last late one into a ping-pong turn.
+
+    A block barrier inside a turn would hang, so the turn starts after any early op that might need one.
+    """
+    stop = 1 + max(at for at, op in enumerate(order) if op in pipelined and isinstance(op, tile.MatmulOp))
+    start = stop
+    for at, op in reversed(list(enumerate(order[:stop]))):
+        if op in pipelined or isinstance(op, tile.MatmulOp):
+            start = at
+        elif not (is_pure(op) or isinstance(op, channel.AcquireOp)):
             break
-    return range(first, stop)
+    builder = Builder.before(order[0])
+    wait, arrive = builder.insert(warp.PingPongWaitOp()), builder.insert(warp.PingPongArriveOp())
+    return [*order[:start], wait, *order[start:stop], arrive, *order[stop:]]
 
 
 def _interleave(loop: scf.ForOp, pipelined: set[Operation]) -> list[Operation]:
@@ -91,15 +102,10 @@ def _interleave(loop: scf.ForOp, pipelined: set[Operation]) -> list[Operation]:
     ops = body_of(loop.body.block)
     early = [op for op in ops if op not in pipelined and op not in refills]
     releases = [op for op in ops if op in pipelined and isinstance(op, channel.ReleaseOp)]
-    matmuls = _first_mmas(early)
-    issued = [
-        *early[matmuls.start : matmuls.stop],
-        *(op for op in ops if op in pipelined and op not in releases),
-    ]
-    if LoopSchedule.ping_pong.pop(loop):
-        builder = Builder.before(ops[0])
-        issued = [builder.insert(warp.PingPongWaitOp()), *issued, builder.insert(warp.PingPongArriveOp())]
-    return [*early[: matmuls.start], *issued, *early[matmuls.stop :], *releases, *refills]
+    late = [op for op in ops if op in pipelined and op not in releases]
+    first = next((at for at, op in enumerate(early) if isinstance(op, tile.MatmulOp)), 0)
+    order = overlapped_order([*early[:first], *late, *early[first:], *releases], pipelined, refills)
+    return _take_turns(order, pipelined) if LoopSchedule.ping_pong.pop(loop) else order
 
 
 def _crossing_values(
@@ -160,9 +166,25 @@ def _expand(loop: scf.ForOp) -> None:
     replace(loop, *results)
 
 
+def _has_mmas_to_order(loop: scf.ForOp, launch: host.LaunchOp) -> bool:
+    """Whether a loop has asynchronous MMAs, of which some depend on others, and the compiler orders it."""
+    managed = LaunchSchedule.managed.is_set(launch) and not LoopSchedule.work_tiles.is_set(loop)
+    if not (managed and "wgmma" in architecture_of(launch).features) or ordering_ops(loop):
+        return False
+    block, matmuls = loop.body.block, tensor_core_matmuls(loop)
+    return (
+        len(matmuls) > 1
+        and all(op.parent is block for op in matmuls)
+        and max(generations_in(block).values()) > 1
+    )
+
+
 @dataclass(frozen=True)
 class Pipeline(LaunchPass):
-    """Give each loop with `pipelined` ops a prologue and an epilogue, and interleave the rest."""
+    """Give each loop with `pipelined` ops a prologue and an epilogue, and interleave the rest.
+
+    In any other loop of dependent matmuls, issue each as early as its operands and the registers allow.
+    """
 
     name = "async-pipeline"
 
@@ -172,6 +194,10 @@ class Pipeline(LaunchPass):
             for loop in all_of(scf.ForOp, launch)
             if any(OverlapSchedule.pipelined.is_set(op) for op in loop.body.ops)
         ]
+        for loop in all_of(scf.ForOp, launch):
+            if loop not in loops and _has_mmas_to_order(loop, launch):
+                block = loop.body.block
+                move(overlapped_order(body_of(block)), Builder.before(terminator(block)))
         if not loops:
             return
         if ping_pong_loop := next((loop for loop in loops if LoopSchedule.ping_pong.is_set(loop)), None):

@@ -7,12 +7,13 @@ loads all go through one ring buffer, the *pool*, so those of the next work tile
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
+from ...dialects.channel import CreateOp
 from ...dialects.levels import architecture_of
 from ...dialects.ptx.instructions import SHARED_ALIGNMENT
 from ...dialects.schedule import CopySchedule, LaunchSchedule
 from ..analysis.effects import is_pure
-from ..analysis.flow import in_different_arms, loop_depth
-from ..analysis.memory import accesses_of, buffer_of, place_buffers, suits_tma
+from ..analysis.flow import dependencies, in_different_arms, is_inside, is_tile, loop_depth
+from ..analysis.memory import accesses_of, buffer_of, place_buffers, roots, suits_tma, written_roots
 from ..rewriting import all_of, backward_slice
 
 Copies = list[tile.CopyToSharedOp]
@@ -65,6 +66,18 @@ def innermost(copies: Copies, launch: host.LaunchOp) -> Copies:
 def goes_by_tma(copy: tile.CopyToSharedOp) -> bool:
     swizzle_atom = tile.SharedType.of(copy.shared).swizzle_atom
     return swizzle_atom is not None and suits_tma(copy, swizzle_atom.minor)
+
+
+def address_obstacle(inputs: list[SSAValue], launch: host.LaunchOp) -> str | None:
+    """Why a role that only copies could not compute a copy's address and control flow, or None if it can."""
+    needed, written = dependencies(inputs, lambda x: not is_inside(x, launch)), written_roots(launch)
+    if any(map(is_tile, needed)):
+        return "its address or its control flow depends on a computed tile"
+    if any(
+        isinstance(op := x.owner, tile.LoadOp | tile.IndexedOp) and roots(op.view) & written for x in needed
+    ):
+        return "its address or its control flow depends on memory that the kernel writes"
+    return None
 
 
 def generations_in(block: Block) -> dict[Operation, int]:
@@ -162,6 +175,7 @@ def room_for(copies: Copies, launch: host.LaunchOp) -> int:
         spare += TENSOR_MEMORY_BYTES
     elif LaunchSchedule.dynamic_tiles.is_set(launch) or LaunchSchedule.ordered.is_set(launch):
         spare += SCHEDULER_STAGES * (async_copy.ANSWER.bytes + SLOT_BARRIERS)
+    spare += SLOT_BARRIERS * sum(op.depth.data for op in all_of(CreateOp, launch))
     own = frozenset(buffer for op in copies if (buffer := buffer_of(op.shared)))
     return (
         architecture_of(launch).shared_bytes

@@ -35,9 +35,8 @@ from ..analysis.flow import (
     accumulates_in_place,
     carried_position,
     control_dependences,
-    dependencies,
-    is_inside,
     is_tile,
+    users,
 )
 from ..analysis.matmuls import (
     WORKING_REGISTERS,
@@ -46,7 +45,7 @@ from ..analysis.matmuls import (
     registers_of,
     tensor_core_matmuls,
 )
-from ..analysis.memory import accesses_of, buffer_of, roots, written_roots
+from ..analysis.memory import accesses_of, buffer_of
 from ..analysis.ordering import ordering_ops
 from ..rewriting import LaunchPass, all_of
 from .group_copies import obstacle_in_role, repeats_in_a_work_tile
@@ -56,6 +55,7 @@ from .pairs import copies_to_halve
 from .rings import (
     MIN_OVERLAP_STAGES,
     POOL,
+    address_obstacle,
     channels_of,
     generations_in,
     innermost,
@@ -73,17 +73,12 @@ def _obstacle(copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> str | None:
     """The reason why a copy cannot run ahead of the computation, or None if it can."""
     if obstacle := ordering_obstacle(copy, launch):
         return obstacle
-    written, inputs = written_roots(launch), [copy.view, *copy.at, *control_dependences(copy, launch)]
+    inputs = [copy.view, *copy.at, *control_dependences(copy, launch)]
     inputs += [
         x for wait in waits_before(copy, launch) for x in (*wait.operands, *control_dependences(wait, launch))
     ]
-    needed = dependencies(inputs, lambda x: not is_inside(x, launch))
-    if any(map(is_tile, needed)):
-        return "its address or its control flow depends on a computed tile"
-    if any(
-        isinstance(op := x.owner, tile.LoadOp | tile.IndexedOp) and roots(op.view) & written for x in needed
-    ):
-        return "its address or its control flow depends on memory that the kernel writes"
+    if obstacle := address_obstacle(inputs, launch):
+        return obstacle
     return obstacle_in_role(copy) if architecture_of(launch).multiplies_by_warp else None
 
 
@@ -148,8 +143,11 @@ def _can_pipeline(matmul: tile.MatmulOp, loop: scf.ForOp) -> bool:
 def _can_wait(operand: SSAValue, loop: scf.ForOp, pipelined: list[tile.MatmulOp]) -> bool:
     """Whether an operand of a pipelined matmul can be kept until the next iteration."""
     if (buffer := buffer_of(operand)) is None:
-        # A decompression must stay beside its matmul.
-        return not isinstance(operand.owner, tile.DecompressOp)
+        # A decompression must stay beside its matmul. An operand that another matmul takes at once would be
+        # held twice.
+        others = (op for op in users(operand) if op not in pipelined)
+        is_shared = any(isinstance(op, tile.MatmulOp | tile.WriteOp) for op in others)
+        return not (is_shared or isinstance(operand.owner, tile.DecompressOp))
     stages, others = (
         _ring_stages(operand, loop),
         [op for op in accesses_of(buffer.result) if op not in pipelined],

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
-from ...dialects import channel, host, tile, warp
+from ...dialects import async_copy, channel, host, tile, warp
 from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.definition import Number
@@ -27,7 +27,7 @@ from ..analysis.matmuls import (
     registers_of,
     tensor_core_matmuls,
 )
-from ..analysis.memory import buffer_of
+from ..analysis.memory import accesses_of, buffer_of
 from ..rewriting import LaunchPass, all_of, clone, move, remove_dead_code
 from .guarded_loads import waits_before
 from .rings import consumer_groups_of, goes_by_tma
@@ -47,9 +47,22 @@ def _is_mma_role_op(op: Operation) -> bool:
     return isinstance(op, tm.Tcgen05Op | tm.CopyOp)
 
 
+def _carries_stores(creation: channel.CreateOp) -> bool:
+    return any(
+        isinstance(op, async_copy.StoreOp) for buffer in creation.buffers for op in accesses_of(buffer)
+    )
+
+
+def _is_store_role_op(op: Operation) -> bool:
+    """Whether an op belongs to the store role, in a kernel that has one. That role does every TMA store."""
+    if isinstance(op, channel.HandoverOp):
+        return op.side.data == "consumer" and _carries_stores(op.creation)
+    return isinstance(op, async_copy.StoreOp | async_copy.CommitOp | async_copy.WaitOp)
+
+
 def is_producing(op: Operation) -> bool:
     if isinstance(op, channel.HandoverOp):
-        return op.side.data == "producer" and not _carries_accumulators(op)
+        return op.side.data == "producer" and not (_carries_accumulators(op) or _carries_stores(op.creation))
     buffer = buffer_of(op.shared) if isinstance(op, tile.CopyToSharedOp) else None
     return buffer is not None and any(isinstance(user, channel.CreateOp) for user in users(buffer.result))
 
@@ -95,7 +108,8 @@ def _budgets(launch: host.LaunchOp, single: bool) -> tuple[int, int] | tuple[Non
 class SplitRoles(LaunchPass):
     """Split a block into a producer role, which loads into the channels, and a consumer role, which computes.
 
-    Offloaded matmuls get a third role between those two, in which one thread issues the MMAs.
+    Offloaded matmuls get a third role between those two, in which one thread issues the MMAs. If the stores
+    go through a channel, one warp of the producer's warpgroup becomes the store role, which issues them.
     """
 
     name = "async-split-roles"
@@ -114,7 +128,12 @@ class SplitRoles(LaunchPass):
         ops = [op for op in launch.body.ops if op not in common]
 
         builder = Builder.before(launch).at_end(launch.body.block)
-        load = builder.insert(warp.RoleOp("load", WARPGROUP, loader_registers, single))
+        stores = any(map(_carries_stores, all_of(channel.CreateOp, launch)))
+        load = builder.insert(warp.RoleOp("load", WARPGROUP - stores, loader_registers, single))
+        if stores:
+            store = builder.insert(warp.RoleOp("store", 1, loader_registers, single=True))
+            clone(ops, builder.at_end(store.body.block), {})
+            _keep(store, _is_store_role_op)
         if offloaded:
             multiply = builder.insert(warp.RoleOp("multiply", WARPGROUP, LOADER_REGISTERS, single=True))
             clone(ops, builder.at_end(multiply.body.block), {})
@@ -124,9 +143,7 @@ class SplitRoles(LaunchPass):
         clone(ops, builder.at_end(load.body.block), {})
         move(ops, builder.at_end(compute.body.block))
         _keep(load, is_producing)
-        remove_dead_code(
-            compute,
-            lambda op: has_effects(op) and not (is_producing(op) or (offloaded and _is_mma_role_op(op))),
-        )
-        for op in load.walk():
+        others = [is_producing, *[_is_mma_role_op] * offloaded, *[_is_store_role_op] * stores]
+        remove_dead_code(compute, lambda op: has_effects(op) and not any(owns(op) for owns in others))
+        for op in (op for role in all_of(warp.RoleOp, launch)[:-1] for op in role.walk()):
             LoopSchedule.ping_pong.pop(op)

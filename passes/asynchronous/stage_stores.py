@@ -50,6 +50,7 @@ from .staging import (
     split_by_rows,
     transposed_chunking,
 )
+from .store_role import holds_accumulator, send_to_store_role
 
 
 def _are_alternatives(a: Operation, b: Operation, launch: host.LaunchOp) -> bool:
@@ -143,11 +144,11 @@ def _copy_out(builder: Builder, store: tile.StoreOp, slot: SSAValue, number: int
 class _Stager:
     """Rewrites the stores of one launch, and lets them share staging buffers where they can."""
 
-    def __init__(self, launch: host.LaunchOp, stores: list[tile.StoreOp]) -> None:
+    def __init__(self, launch: host.LaunchOp, stores: list[tile.StoreOp], by_tma: list[tile.StoreOp]) -> None:
         self.launch = launch
         self.buffers: list[tile.AllocOp] = []
         """The staging buffers from which TMA stores."""
-        self.by_tma = [store for store in stores if _can_use_tma(store, launch)]
+        self.by_tma = by_tma
         self.one_buffer = stores == self.by_tma and all(
             _can_share_buffer(*x, launch) for x in combinations(stores, 2)
         )
@@ -269,7 +270,10 @@ class _Stager:
 
 @dataclass(frozen=True)
 class StageStores(LaunchPass):
-    """Store accumulators through shared memory in chunks of columns, by TMA where possible."""
+    """Store accumulators through shared memory in chunks of columns, by TMA where possible.
+
+    If a loop of matmuls has a combining store, the stores go through a channel to a role of their own.
+    """
 
     name = "async-stage-stores"
 
@@ -280,8 +284,12 @@ class StageStores(LaunchPass):
             or all_of(warp.RoleOp, launch)
         ):
             return
-        stores = [op for op in all_of(tile.StoreOp, launch) if lies_in_chunks(op)]
-        stager = _Stager(launch, stores)
+        stores = [op for op in all_of(tile.StoreOp, launch) if lies_in_chunks(op) or holds_accumulator(op)]
+        by_tma = [op for op in stores if _can_use_tma(op, launch)]
+        if send_to_store_role(launch, by_tma):
+            stores = [op for op in stores if op not in by_tma]
+        stores = list(filter(lies_in_chunks, stores))
+        stager = _Stager(launch, stores, [op for op in stores if op in by_tma])
         if any([stager.stage(store) for store in stores]):
             Builder.before(launch).at_end(launch.body.block).insert(async_copy.WaitOp("stores", 0))
         remove_dead_code(launch)

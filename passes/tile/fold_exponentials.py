@@ -13,7 +13,8 @@ as its rate, so that the multiplication is exact and the peak's weight is exactl
 that they have no fractional part.
 
 If the weights are only summed or fed to a matmul, they are added to a weight of 1. Subnormal weights are then
-flushed to zero, which saves three instructions.
+flushed to zero, which saves three instructions. The same holds for weights that are recomputed from a stored
+log-sum-exp, as in a backward pass.
 """
 
 import math
@@ -61,6 +62,11 @@ def _is_maximum(value: SSAValue) -> bool:
     if isinstance(op, tile.BroadcastOp | tile.ReshapeOp | tile.ExtractOp):
         return _is_maximum(op.source)
     return isinstance(op, tile.ReduceOp | tile.ElementwiseOp) and op.function.data in _MAXIMA
+
+
+def _is_loaded(value: SSAValue) -> bool:
+    op = value.owner
+    return _is_loaded(op.source) if isinstance(op, tile.ReshapeOp) else isinstance(op, tile.LoadOp)
 
 
 def _consumers(value: SSAValue) -> list[Operation]:
@@ -130,7 +136,9 @@ class _Folder:
             return
         scores, shift = difference.operands[0], _unbroadcast(difference.operands[1])
         consumers = _consumers(op.results[0])
-        if not ((shift in self.peaks or _is_maximum(shift)) and all(map(_is_sum, consumers))):
+        is_stored = scores in self.scaled and shift is not difference.operands[1] and _is_loaded(shift)
+        recomputed = is_stored and all(isinstance(x, tile.MatmulOp) for x in consumers)
+        if not ((recomputed or shift in self.peaks or _is_maximum(shift)) and all(map(_is_sum, consumers))):
             return
         running = result_of(shift, tile.ElementwiseOp)
         tops = [shift, *(running.operands if running and running.function.data in _MAXIMA else ())]

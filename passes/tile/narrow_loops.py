@@ -2,7 +2,7 @@
 
 To find that out, the pass evaluates the loop's body symbolically, with the masked tile set to its fill value.
 In an online softmax, max(m, -inf) is m, so exp(m - m) is 1 and exp(-inf - m) is 0. Then `l * 1 + 0` is l, and
-`acc * 1 + 0 @ v` is acc.
+`acc * 1 + 0 @ v` is acc. A store that adds a tile of zeros changes nothing either.
 
 This assumes that a loop-carried value which starts finite stays finite, and that zero times anything is zero.
 An infinity or a NaN among the hidden operands therefore never reaches the result. `exact` turns this pass
@@ -98,14 +98,22 @@ class _SymbolicIteration:
         return left if left == -math.inf or right == 0 else None
 
 
+def _adds_zero(op: Operation, iteration: _SymbolicIteration) -> bool:
+    if not (isinstance(op, tile.StoreOp) and op.combine):
+        return False
+    return op.combine.data == "add" and iteration.symbol(op.value) == 0
+
+
 def _changes_nothing(loop: scf.ForOp, mask: Mask) -> bool:
-    """Whether a fully masked iteration leaves every loop-carried value as it was."""
+    """Whether a fully masked iteration leaves memory and every loop-carried value as they were."""
     iteration, body = _SymbolicIteration(loop, mask), loop.body.block
+    if not all(_adds_zero(op, iteration) for op in loop.walk() if has_effects(op)):
+        return False
     return all(iteration.symbol(new) is old for old, new in zip(body.args[1:], terminator(body).operands))
 
 
 def _narrow(loop: scf.ForOp) -> None:
-    if loop.lb.type != INDEX or any(map(has_effects, loop.walk())):
+    if loop.lb.type != INDEX:
         return
     for mask in masks_in(loop):
         if _changes_nothing(loop, mask):

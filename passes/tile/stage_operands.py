@@ -1,7 +1,8 @@
 """Put the operands of tensor-core matmuls in swizzled shared memory, where the tensor cores read them.
 
 A loaded operand is copied there directly by a `tile.fetch`, which `async-schedule` can later run ahead. So is
-any other matrix that a loop with matmuls loads, and its users then read it from shared memory.
+any other matrix that a loop with matmuls loads, and its users then read it from shared memory. A vector
+goes the same way if the accumulators leave no registers to load it into.
 
 A computed operand is written to shared memory where it is computed. The exception is a left operand that is
 computed in the same block of ops as its matmul, which stays in registers.
@@ -15,6 +16,7 @@ An `ordered` launch also copies the matrices that it never writes, so that they 
 from dataclasses import dataclass
 from math import copysign, prod
 
+from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile, warp
@@ -22,12 +24,21 @@ from ...dialects.builder import Builder, constant_of
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ...hardware.architectures import MAX_MAP_RANK
 from ...hardware.block_formats import ATOM_ROWS
 from ...hardware.mma_dtypes import is_transposable
-from ...hardware.shared_layout import SwizzleAtom, widest_swizzle_atom
+from ...hardware.shared_layout import SWIZZLE_ROWS, SwizzleAtom, widest_swizzle_atom
 from ..analysis.alignment import alignment_of
-from ..analysis.flow import LOOPS, definer, is_tile, result_of, users
-from ..analysis.matmuls import scaled_sides, split_of, takes_left_from_registers, tensor_core_matmuls
+from ..analysis.flow import LOOPS, definer, dependencies, is_inside, is_tile, result_of, users
+from ..analysis.matmuls import (
+    WORKING_REGISTERS,
+    accumulator_registers,
+    computing_registers,
+    scaled_sides,
+    split_of,
+    takes_left_from_registers,
+    tensor_core_matmuls,
+)
 from ..analysis.memory import roots, stacks_rows, suits_tma, written_roots
 from ..rewriting import LaunchPass, all_of, remove_dead_code, replace
 
@@ -182,6 +193,49 @@ def _can_run_ahead(load: tile.LoadOp, launch: host.LaunchOp) -> bool:
     return bool(swizzle_atom and unwritten and suits_tma(load, swizzle_atom.minor))
 
 
+def _rows_that_crowd_registers(loop: scf.ForOp, launch: host.LaunchOp) -> list[tile.ReshapeOp]:
+    """The vectors that a loop of dependent matmuls loads as rows, if the registers cannot hold them early.
+
+    A thread needs a quarter of a row that is broadcast over an accumulator.
+    """
+    target, warps, matmuls = architecture_of(launch), launch.warps.data, tensor_core_matmuls(loop)
+    results = {op.result for op in matmuls}
+    if "wgmma" not in target.features or results.isdisjoint(dependencies(op.left for op in matmuls)):
+        return []
+    rows: list[tile.ReshapeOp] = []
+    for op in loop.body.ops:
+        if isinstance(op, tile.ReshapeOp) and (load := result_of(op.source, tile.LoadOp)):
+            is_row = tile.shape_of(op.result.type) == (1, *load.extents) and load.parent is op.parent
+            is_plain = len(load.at) < MAX_MAP_RANK and not is_inside(load.view, launch)
+            if (
+                is_row
+                and is_plain
+                and len(load.extents) == 1
+                and _fills_with_zero(load)
+                and suits_tma(load, 0)
+            ):
+                rows.append(op)
+    needed = accumulator_registers(loop, warps) + sum(tile.shape_of(op.result.type)[1] // 4 for op in rows)
+    return rows if needed + 2 * WORKING_REGISTERS >= computing_registers(target, warps) else []
+
+
+def _load_as_matrix(row: tile.ReshapeOp, launch: host.LaunchOp) -> None:
+    """Load a vector as the first row of a swizzle atom, so that it streams like any matrix.
+
+    Its view gains an axis of extent 1. The other rows lie past the edge, and read no memory.
+    """
+    load, plan = result_of(row.source, tile.LoadOp), Builder.before(launch)
+    assert load is not None
+    axes, (unit, align) = range(len(load.at)), alignment_of(load.view)
+    sizes, strides = ([query(load.view, axis) for axis in axes] for query in (plan.dim, plan.stride))
+    view = plan.view(load.view, 0, [*sizes, 1], [*strides, align])
+    view = plan.value(tile.AssumeOp(view, unit, align), load.view.name_hint)
+    builder, shape = Builder.before(load), tile.shape_of(row.result.type)
+    at, order = builder.indices([*load.at, 0]), (len(axes), *load.axes.data)
+    matrix = builder.value(tile.LoadOp(view, at, order, (SWIZZLE_ROWS, shape[1])))
+    replace(row, builder.value(tile.SliceOp(matrix, (0, 0), shape)))
+
+
 @dataclass(frozen=True)
 class StageOperands(LaunchPass):
     """Stage the operands of the tensor cores in shared memory, and copy the loaded ones straight into it."""
@@ -193,6 +247,11 @@ class StageOperands(LaunchPass):
             _stage_scaled(scaled)
         if not (matmuls := tensor_core_matmuls(launch)) and not LaunchSchedule.ordered.is_set(launch):
             return
+        for loop in all_of(scf.ForOp, launch) if LaunchSchedule.managed.is_set(launch) else ():
+            for row in (
+                () if LoopSchedule.work_tiles.is_set(loop) else _rows_that_crowd_registers(loop, launch)
+            ):
+                _load_as_matrix(row, launch)
         staged: dict[SSAValue, SSAValue] = {}
         for op in matmuls:
             if op.int4 and (lack := architecture_of(op).lacks("int4 MMA")):
