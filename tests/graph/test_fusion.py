@@ -342,3 +342,16 @@ def test_a_gather_of_which_little_is_used_is_checked_but_not_stored():
     rows[17] += 9
     with pytest.raises(wl.CheckError, match="out of range"):
         run(source, [table, rows])
+
+
+def test_attention_before_a_narrow_projection_stores_no_scores():
+    def block(q, k, v, weight):
+        return attend(lambda s: s / 8)(q, k, v) @ weight
+
+    module = tiled(wl.trace(block, *specs(*[(4, 2048, 64)] * 3, (64, 128))))
+    assert max(map(np.prod, buffers(module))) <= 4 * 2048 * 128
+
+
+def test_scores_are_stored_if_they_are_smaller_than_a_very_wide_head():
+    module = tiled(wl.trace(attend(lambda s: s / 32), *specs(*[(256, 256, 1024)] * 3)))
+    assert 256**3 in map(np.prod, buffers(module))

@@ -205,6 +205,24 @@ class _Walk:
         again += repeated * slots / (self.target.processors * FLOAT_LANES * CLOCK)
         return again > max(len(readers), 2) * bytes_of({tensor}) / rates.memory + rates.launch / len(readers)
 
+    def _would_strand_more(self, tensor: Tensor, readers: Kernels) -> bool:
+        """Whether a matmul feeds another, and is fed by a larger one, as attention's second matmul may be.
+
+        A kernel chains only two matmuls, so the smaller of the results between them should be the one stored.
+        """
+        assert tensor.body is not None
+        feeds = any(
+            tensor in matmul.node.tensors
+            for kernel in readers.values()
+            for matmul in matmuls_in(kernel.values)
+        )
+        if not (feeds and matmuls_in([tensor.body])):
+            return False
+        sources = (x for operand in tensor.body.tensors for x in self._recipe(operand)[1])
+        return any(
+            x.body and matmuls_in([x.body]) and estimate(x.size) > estimate(tensor.size) for x in sources
+        )
+
     def _multiplies_gathers(self, tensor: Tensor, before: Kernels, after: Kernels) -> bool:
         """Whether to gather all of a tensor's sources takes longer than to store it and gather that."""
         if is_view(tensor) or not (already := _sectors(before)):
@@ -226,6 +244,8 @@ class _Walk:
             return None
         if has_loop(tensor.body) and readers:
             if len(readers) > 1 and not (_is_cheap_matmul(tensor) and _are_narrow_matmuls(tensor, readers)):
+                return None
+            if self._would_strand_more(tensor, readers):
                 return None
             joined = {at: x for at, kernel in readers.items() if (x := _joined(kernel, tensor))}
             fits = len(joined) == len(readers) and all(

@@ -48,6 +48,7 @@ THREADS = WARPGROUP * LANES
 MAX_TAPS = 1024  # Of a window. A longer reduction is better shared among threads.
 MAX_UNROLLED = 100  # Taps times rows, beyond which the code is long and the registers run out.
 MAX_REGISTERS = 200
+MAX_SIDE = 8  # Of a matmul, such as the filters of a group. A wider one belongs on the tensor cores.
 LEAST_GAIN = 1.03  # More rows must be this much quicker, since they take longer to compile.
 SMALL_SHARE = 16  # A table is small if the kernel has this many points for each of its elements.
 
@@ -60,7 +61,9 @@ def _sliding_axes(kernel: Kernel) -> list[Axis]:
 
 
 def _suits(kernel: Kernel) -> bool:
-    if kernel.splits or kernel.writes_in_place or not _sliding_axes(kernel) or matmuls_in(kernel.values):
+    if kernel.splits or kernel.writes_in_place or not _sliding_axes(kernel):
+        return False
+    if any(min(points(x.rows), points(x.columns)) > MAX_SIDE for x in matmuls_in(kernel.values)):
         return False
     if any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
         return False

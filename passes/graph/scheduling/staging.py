@@ -200,10 +200,13 @@ def _materialisation_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce
 def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
     """Store a reduction that needs no other, and those over the same axes: a row's statistics, say.
 
-    Attention's scores are never stored, since they grow with the square of its length.
+    Attention's scores grow with the square of its length. They are stored only if that length is known, and
+    the head is so wide that several tiles would each compute them.
     """
     if (nest := matmul_nest_of(kernel)) and nest.inner and nest.others:
-        return None
+        lengths = nest.rows, *nest.outer[0].node.bound
+        if nest.whole or not all(known(x.extent) for x in lengths):
+            return None
     found = [node for node in find(Reduce, kernel.values) if "State" not in node.kinds]
     first = next((node for node in found if "Reduce" not in node.body.kinds), None)
     layer = [node for node in found if first and (node.axes, node.bound) == (first.axes, first.bound)]
