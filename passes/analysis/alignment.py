@@ -16,7 +16,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from ...dialects import host, tile, warp
 from ...dialects.builder import integer_of
 from ...hardware.architectures import VECTOR_BYTES
-from .flow import definer, flows, is_inside
+from .flow import flows, is_inside
 
 ANYTHING = 2**30  # Every power of two divides zero, and this one stands for them all.
 # How far definitions are followed. Without a limit, shared subexpressions would make the walk exponential.
@@ -61,7 +61,8 @@ def divisor(value: SSAValue, likely: bool = False, depth: int = _DEPTH) -> int:
 
 def _start_and_step(value: BlockArgument) -> tuple[SSAValue, ...]:
     """The first value and the increment of a loop's variable, if each iteration adds the same to it."""
-    loop = definer(value)
+    if (loop := value.block.parent_op()) is None:  # The front end asks before it attaches a block.
+        return ()
     carried = flows(loop)
     sources = next((flow.sources for flow in carried if value in flow.targets), ())
     if len(sources) == 1:  # A `while` loop passes it from its test to its body.
