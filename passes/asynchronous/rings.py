@@ -15,6 +15,7 @@ from ..analysis.effects import is_pure
 from ..analysis.flow import dependencies, in_different_arms, is_inside, is_tile, loop_depth
 from ..analysis.memory import accesses_of, buffer_of, place_buffers, roots, suits_tma, written_roots
 from ..rewriting import all_of, backward_slice
+from ..tile.stage_gathers import producer_can_compute
 
 Copies = list[tile.CopyToSharedOp]
 
@@ -68,10 +69,10 @@ def goes_by_tma(copy: tile.CopyToSharedOp) -> bool:
     return swizzle_atom is not None and suits_tma(copy, swizzle_atom.minor)
 
 
-def address_obstacle(inputs: list[SSAValue], launch: host.LaunchOp) -> str | None:
+def address_obstacle(inputs: list[SSAValue], launch: host.LaunchOp, is_indexed: bool = False) -> str | None:
     """Why a role that only copies could not compute a copy's address and control flow, or None if it can."""
     needed, written = dependencies(inputs, lambda x: not is_inside(x, launch)), written_roots(launch)
-    if any(map(is_tile, needed)):
+    if any(is_tile(x) and not (is_indexed and producer_can_compute(x)) for x in needed):
         return "its address or its control flow depends on a computed tile"
     if any(
         isinstance(op := x.owner, tile.LoadOp | tile.IndexedOp) and roots(op.view) & written for x in needed

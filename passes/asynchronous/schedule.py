@@ -3,7 +3,7 @@
 This pass only records its decisions, in attributes of the `schedule` dialect. Later passes carry them out.
 
 - A copy to shared memory runs ahead, in a producer role, if that role can compute its address and its control
-  flow from scalars alone.
+  flow from scalars alone, or from the tiles of indices that `tile-stage-gathers` gave it.
 - Copies that feed the same generation of matmuls share a channel. A matmul's generation is one more than that
   of any matmul whose result it multiplies, so Q·K is the first and P·V is the second. The two arms of a
   branch also share a channel, if the tiles of one fit the stages of the other.
@@ -77,7 +77,7 @@ def _obstacle(copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> str | None:
     inputs += [
         x for wait in waits_before(copy, launch) for x in (*wait.operands, *control_dependences(wait, launch))
     ]
-    if obstacle := address_obstacle(inputs, launch):
+    if obstacle := address_obstacle(inputs, launch, copy.is_indexed):
         return obstacle
     return obstacle_in_role(copy) if architecture_of(launch).multiplies_by_warp else None
 

@@ -29,6 +29,7 @@ from ..analysis.matmuls import (
 )
 from ..analysis.memory import accesses_of, buffer_of
 from ..rewriting import LaunchPass, all_of, clone, move, remove_dead_code
+from ..tile.stage_gathers import fit_to_role
 from .guarded_loads import waits_before
 from .rings import consumer_groups_of, goes_by_tma
 
@@ -143,6 +144,7 @@ class SplitRoles(LaunchPass):
         clone(ops, builder.at_end(load.body.block), {})
         move(ops, builder.at_end(compute.body.block))
         _keep(load, is_producing)
+        fit_to_role(load)
         others = [is_producing, *[_is_mma_role_op] * offloaded, *[_is_store_role_op] * stores]
         remove_dead_code(compute, lambda op: has_effects(op) and not any(owns(op) for owns in others))
         for op in (op for role in all_of(warp.RoleOp, launch)[:-1] for op in role.walk()):

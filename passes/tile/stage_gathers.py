@@ -64,11 +64,10 @@ def index_layout(copy: tile.CopyOp) -> Layout:
     return Layout(layout.reg, layout.lane, [*layout.warp, Digit(warps // group)])
 
 
-def producer_can_compute(value: SSAValue, copy: tile.CopyToSharedOp) -> bool:
-    """Whether the warps that will start a copy can compute a tile that the copy depends on."""
-    if not (copy.is_indexed and _is_addressing(definer(value))):
-        return False
-    return architecture_of(copy).multiplies_by_warp or tile.layout_of(value).within(WARPGROUP) is not None
+def producer_can_compute(value: SSAValue) -> bool:
+    """Whether the warps that will start an indexed copy can compute a tile that it depends on."""
+    in_one_role = architecture_of(op := definer(value)).multiplies_by_warp
+    return _is_addressing(op) and (in_one_role or tile.layout_of(value).within(WARPGROUP) is not None)
 
 
 def fit_to_role(role: warp.RoleOp) -> None:

@@ -128,7 +128,7 @@ def test_gathered_rows_run_ahead(run, options):
     x, w, y = small_integers(9, 72), small_integers(16, 72), np.zeros((150, 16), np.float32)
     rows = np.random.default_rng(0).integers(-1, 18, 150, np.int32)
     program = compiled(gathered_product, x, w, rows, y, **options)
-    assert "axes []" in program.ir("async")
+    assert "cp.async.cg" in program.ptx and "remarks" not in program.ir("async")
     assemble(program.ptx)
     run(gathered_product, x, w, rows, y, **options)
     np.testing.assert_array_equal(y, np.where(rows[:, None] < 0, 0, x[rows // 2]) @ w.T)
@@ -152,7 +152,7 @@ def test_pages_that_are_looked_up_in_the_loop_are_copied_if_their_vectors_are_al
 
     p, cache, out = small_integers(64, 96), small_integers(30, 4, 24), np.zeros((64, 16), np.float32)
     table = np.random.default_rng(0).permutation(30)[:24]
-    assert ("axes []" in compiled(weighted_pages, p, cache, table, out).ir("async")) == is_copied
+    assert ("cp.async.cg" in compiled(weighted_pages, p, cache, table, out).ptx) == is_copied
     run(weighted_pages, p, cache, table, out)
     np.testing.assert_array_equal(out, p @ cache[table].reshape(96, 24)[:, start : start + 16])
 
