@@ -28,7 +28,7 @@ from ..runtime.extract import extract
 from ..runtime.plan import CompiledPlan
 from .progress import Progress
 
-MAX_PRUNED = 2  # After this many partial lowerings to one level, it is cheaper to lower everything once.
+MAX_PRUNED = 8  # How many partly lowered modules a program keeps for the interpreter.
 
 
 @contextmanager
@@ -52,7 +52,7 @@ class Levels:
     def __init__(self, source: ModuleOp | str, options: Options) -> None:
         self._source, self.options = source, options
         self._modules: dict[Level, ModuleOp] = {}
-        self._pruned: dict[Level, dict[Needs, ModuleOp]] = {}
+        self._pruned: dict[tuple[str, Needs], ModuleOp] = {}
         self._decisions: list[Decision] = []
         self._lock = threading.RLock()
 
@@ -84,13 +84,11 @@ class Levels:
         with self._lock:
             if needs is None or level not in ("async", "ptx") or level in self._modules:
                 return self.at(level)
-            known = self._pruned.setdefault(level, {})
-            if needs not in known and len(known) == MAX_PRUNED:
-                known.clear()
-                return self.at(level)
-            if needs not in known:
-                known[needs] = self._lowered(self.at("tile"), level, needs)
-            return known[needs]
+            if (level, needs) not in self._pruned:
+                if len(self._pruned) == MAX_PRUNED:
+                    del self._pruned[next(iter(self._pruned))]
+                self._pruned[level, needs] = self._lowered(self.at("tile"), level, needs)
+            return self._pruned[level, needs]
 
     def decisions(self) -> list[Decision]:
         """What the scheduler chose for each kernel of a graph."""

@@ -5,8 +5,10 @@ There is no autotuning here. Wave quantisation often decides: for M = N = K = 30
 take two.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from statistics import geometric_mean
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from math import hypot
+from operator import truediv
 
 from . import wgmma
 from .architectures import LANES, WARPGROUP, Architecture
@@ -29,8 +31,7 @@ LONE_WARP_TILE = 256, 128  # With 16-bit operands and `LEAST_STAGES`, this tile 
 LEAST_STAGES = 3
 LEAST_WARP_STAGES = 2  # A step of `mma.sync` is long enough to hide the next step's loads.
 COLUMN_STEP = 16
-MAX_VARIANTS = 2  # How many variants a kernel with dynamic shapes may have. Each adds compile time.
-WORTH_A_VARIANT = 1.03
+WORTH_A_VARIANT = 1.005  # The least mean speed-up, over all the samples, for which a kernel is added.
 CLUSTERS = (2, 4)
 LONG_K = 1024  # With K at least this long, the cost of the epilogue matters little.
 
@@ -137,10 +138,20 @@ def _choices(
 
 
 def best(
-    problem: MatmulProblem, target: Architecture, among: Iterable[TileShape] | None = None
+    problem: MatmulProblem,
+    target: Architecture,
+    among: Iterable[TileShape] | None = None,
+    may_split: bool = True,
 ) -> MatmulConfig:
     """The fastest configuration. `among` lists the tiles that the caller's kernel can use."""
-    choices = _choices(problem, among or tiles(problem, target), target)
+    return _best(problem, target, tuple(among or tiles(problem, target)), may_split)
+
+
+@lru_cache(1024)  # A model's layers ask the same questions.
+def _best(
+    problem: MatmulProblem, target: Architecture, among: tuple[TileShape, ...], may_split: bool
+) -> MatmulConfig:
+    choices = (x for x in _choices(problem, among, target) if may_split or x.split == 1)
     return min(choices, key=lambda choice: seconds(problem, choice, target))
 
 
@@ -151,35 +162,26 @@ def overrides(choice: MatmulConfig, target: Architecture, blocks: int | None = N
 
 
 def shortlist(
-    problems: Sequence[MatmulProblem],
+    winners: Mapping[MatmulProblem, MatmulConfig],
     target: Architecture,
-    warps: int | None,
-    stages: int | None,
-    tailored: bool,
+    chosen: Sequence[MatmulConfig],
+    room: Callable[[Sequence[MatmulConfig]], bool],
 ) -> list[MatmulConfig]:
-    """The best configuration for the first problem, then those that best complement it on the others.
+    """Extend `chosen` to a few configurations that between them do well on a sample of problems.
 
-    Split-K adds a kernel to compile, so only the first configuration may use it.
+    `winners` has the best for each problem, and `room` says whether a list is short enough.
     """
+    times = {x: [seconds(problem, x, target) for problem in winners] for x in (*chosen, *winners.values())}
+    least = list(map(min, zip(*times.values())))
 
-    def among(problem: MatmulProblem) -> list[TileShape]:
-        return tiles(problem, target, warps, stages, tailored and len(problems) == 1)
+    def slowdown(choices: Sequence[MatmulConfig]) -> float:
+        """A root mean square, so that one bad case weighs more than many small losses."""
+        reached = map(min, zip(*(times[choice] for choice in choices)))
+        return hypot(*map(truediv, reached, least))
 
-    def unsplit(problem: MatmulProblem) -> MatmulConfig:
-        choices = _choices(problem, among(problem), target)
-        return min((x for x in choices if x.split == 1), key=lambda x: seconds(problem, x, target))
-
-    first, *others = problems
-    chosen = [best(first, target, among(first))]
-    winners = dict.fromkeys([*chosen, *map(unsplit, others)])
-    times = {choice: [seconds(x, choice, target) for x in problems] for choice in winners}
-
-    def mean_time(choices: Sequence[MatmulConfig]) -> float:
-        return geometric_mean(map(min, zip(*(times[choice] for choice in choices))))
-
-    while len(chosen) < MAX_VARIANTS:
-        longer = min(([*chosen, choice] for choice in winners), key=mean_time)
-        if mean_time(longer) * WORTH_A_VARIANT > mean_time(chosen):
+    chosen = list(chosen)
+    while longer := min(filter(room, ([*chosen, x] for x in times)), key=slowdown, default=None):
+        if slowdown(longer) * WORTH_A_VARIANT > slowdown(chosen):
             break
         chosen = longer
     return chosen

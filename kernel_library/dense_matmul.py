@@ -14,6 +14,7 @@ from ..hardware.mma_dtypes import MMA_DTYPES, PACKED_INT4, can_pair, is_fp8
 from ..passes.graph.scheduling.matmul_tiles import scalar_tile
 from ..runtime.arrays import Array
 from .dispatch import KernelChoice, LibraryFunction, array, check_tile, given, target
+from .heights import choice_for
 
 COMMON_SHAPES = (128, 256), (128, 128), (64, 128), (64, 64)
 
@@ -142,9 +143,7 @@ def matmul(
     if tile or is_fp8(element_type) or not on_tensor_cores(left, tf32):
         return KernelChoice(product, keywords | {"TILE": tile or matmul_tile(left, right, prod(batch), tf32)})
     problem, options = _problem(left, right, prod(batch)), given()
-    best = tile_selection.best(
-        problem, target(), tile_selection.tiles(problem, target(), options.warps, options.stages)
-    )
+    best = choice_for(problem, target(), options.warps, options.stages)
     # ptxas widens each fragment in registers, so use a smaller K.
     if int4 and "emulated int4" in target().features:
         best = best._replace(

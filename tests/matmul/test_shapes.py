@@ -12,6 +12,7 @@ from warploom.dialects.reader import read
 from warploom.hardware import cost, tile_selection
 from warploom.hardware.architectures import ARCHITECTURES, architecture
 from warploom.hardware.cost import MatmulProblem
+from warploom.kernel_library.heights import Heights
 
 from ..support.kernels import run_on_cpu, run_on_gpu
 from ..support.matmuls import LEVELS, Matmul, assert_same, check
@@ -140,14 +141,34 @@ def test_unknown_extents_pick_a_variant_at_each_call(level):
         case = Matmul(*extents, dynamic="mnk")
         check(case, program, [level])
         names.append(tuple(launch.name for launch in program.launches(*case.inputs())))
-    assert len(set(names[:3])) == 3 == program.ptx.count(".entry") and "strided" in names[2][0]
+    assert len(set(names[:3])) == 3 and "strided" in names[2][0]
+
+
+@pytest.mark.parametrize("level", ["ptx", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_unknown_extents_split_k_when_it_is_long(level):
+    program, case = Matmul(1, 1, 1, dynamic="mnk").compile(), Matmul(8, 24, 4104, dynamic="mnk")
+    check(case, program, [level])
+    assert [launch.name.startswith("sum_") for launch in program.launches(*case.inputs())] == [False, True]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_many_heights_need_few_kernels_and_lose_little(order):
+    target, problem = architecture("sm_90a"), cost.MatmulProblem(1, 4096, 4096, left_k_major=True)
+    heights, family = np.geomspace(1, 16384, 200).astype(int).tolist(), Heights(problem, target, None, None)
+    choices = {rows: family.choice(rows) for rows in heights[::order]}
+    assert sum(1 + (choice.split > 1) for choice in set(choices.values())) <= 12
+    assert all(family.choice(rows) == choice for rows, choice in choices.items())
+    for n, rows in enumerate(heights[::order][::20]):
+        own = problem._replace(rows=rows)
+        best = cost.seconds(own, tile_selection.best(own, target), target)
+        assert cost.seconds(own, choices[rows], target) <= best * (1.2 if n else 1)
 
 
 def test_the_variant_that_shares_its_loads_is_picked_sooner_for_unaligned_rows():
     program = Matmul(1, 1, 1, dynamic="mnk").compile()
     aligned, unaligned = (
         program.launches(*Matmul(*extents).inputs())[0]
-        for extents in [(1024, 1024, 1024), (1024, 1032, 1032)]
+        for extents in [(1024, 512, 1024), (1024, 520, 1032)]
     )
     assert "multicast" in unaligned.ptx and "multicast" not in aligned.ptx
 

@@ -270,7 +270,7 @@ def _choices(
     if _suits_ping_pong(kernel, problem, target) and None not in map(known, extents) and not options.warps:
         return problem, [(tile_selection.best(problem, target, [_PING_PONG]), TRUE)]
     light = len(parts) == 1 and _ends_lightly(kernel, nest)
-    return problem, variants(problem, extents, target, options, light)
+    return problem, variants(problem, extents, target, options, light, may_split=len(parts) == 1)
 
 
 def _suits_ping_pong(kernel: Kernel, problem: MatmulProblem, target: Architecture) -> bool:

@@ -1,11 +1,11 @@
 """A matmul's tile and split: what `hardware.cost` finds quickest, among the tiles that its kernel allows.
 
-Where extents are `?`, the kernel gets two variants that between them do well on a spread of extents, and
+Where extents are `?`, the kernel gets a few variants that between them do well on a spread of extents, and
 the host plan works out the model's time for each and runs the quickest.
 """
 
 from collections.abc import Sequence
-from itertools import product
+from functools import lru_cache, partial, reduce
 from math import ceil
 from typing import NamedTuple
 
@@ -13,15 +13,16 @@ from ....hardware import cost, tile_selection
 from ....hardware.architectures import VECTOR_BYTES, Architecture
 from ....hardware.cost import MatmulConfig, MatmulProblem, TileShape
 from ...options import Options
-from ..algebra.build import all_of, apply, constant, select
+from ..algebra.build import apply, constant, select
 from ..algebra.integers import floordiv, mod
-from ..algebra.nodes import INT, Node, known
+from ..algebra.nodes import INT, TRUE, Node, known
 
 K_STEP = 64  # One 128-byte swizzled row of 16-bit elements.
 _COMPUTED_COLUMNS = 128  # An operand that is computed or gathered needs registers too.
 _SCALAR_TILES = (TileShape(128, 256, 8), TileShape(128, 128, 16), TileShape(64, 64, 16))
 _PIECES_IN_A_LINE = cost.LINE_BYTES // VECTOR_BYTES
 _NANOSECONDS = 1e9  # The plan's arithmetic is on integers.
+_UNHIDDEN = 8  # Of two times that overlap, about an eighth of the shorter shows.
 
 
 class Extents(NamedTuple):
@@ -31,9 +32,19 @@ class Extents(NamedTuple):
     batch: Node
 
 
-# What each `?` of `Extents` is tried at. The first is the most likely, and its choice is always a variant.
-# It is not a multiple of a cache line, so that this variant is ready for unaligned rows.
-_SAMPLES = ((4080, 1024, 256, 64, 16), (4080, 2048), (4096, 1024), (16, 1))
+# The likeliest extents, whose choice is the default variant. They are not multiples of a cache line, so that
+# this variant is ready for unaligned rows.
+_LIKELIEST = (4080, 4080, 4096, 16)
+# The other values that each `?` of `Extents` is tried at.
+_SAMPLES = (
+    (8, 16, 64, 128, 264, 512, 1024, 2056, 4096, 8192),
+    (24, 64, 136, 256, 520, 1024, 2056, 4096, 8192, 14336),
+    (64, 264, 512, 1024, 2056, 4096, 4096, 8200, 16384),
+    (16, 1),
+)
+# Stepping through each list by an irrational share of its length spreads a few combinations evenly.
+_STEPS, _COMBINATIONS = (0.8191725, 0.6710436, 0.5497005, 0.4142136), 32
+_MOST_VARIANTS = (1, 4, 7, 10, 10)  # By the number of `?`. Each adds to the time that scheduling takes.
 
 
 def computed_tiles(problem: MatmulProblem, tiles: Sequence[TileShape]) -> list[TileShape]:
@@ -60,34 +71,75 @@ def _step(
 
 
 def _time(problem: MatmulProblem, choice: MatmulConfig, extents: Extents, target: Architecture) -> Node:
-    """`cost.seconds` as a formula, without the traffic from memory, which is the same for every choice."""
+    """`cost.seconds` as a formula. A step has the price that it has in `problem`."""
 
-    def over(count: Node, size: int) -> Node:
-        return floordiv(count + (size - 1), constant(size, INT))
+    def over(count: Node, size: float) -> Node:
+        return floordiv(count + (ceil(size) - 1), constant(ceil(size), INT))
 
     minor = ("k" if problem.left_k_major else "rows", "k" if problem.right_k_major else "columns")
     unknown = {name: x for name, x in extents._asdict().items() if name in minor and known(x) is None}
-    step = _step(problem, choice, unknown, target)
-    _, leaving, fixed = (round(x * _NANOSECONDS) for x in cost.cost_terms(problem, choice, target))
+    step, rates = _step(problem, choice, unknown, target), cost.rates_of(target)
+    # With no batch there are no partial results, whose cost depends on the extents.
+    terms = cost.cost_terms(problem._replace(batch=0), choice, target)
+    _, leaving, fixed = (round(x * _NANOSECONDS) for x in terms)
     rows, columns = cost.footprint(problem, choice)
     clusters = extents.batch * over(extents.rows, rows) * over(extents.columns, columns)
     waves = over(clusters * (choice.cluster * choice.split), target.resident_blocks(choice.cluster))
-    return waves * (over(extents.k, choice.tile.k * choice.split) * step + leaving) + fixed
+    busy = waves * (over(extents.k, choice.tile.k * choice.split) * step + leaving)
+
+    results = extents.batch * extents.rows * extents.columns
+    operands = extents.rows * ceil(problem.left_bytes)
+    operands += extents.columns * ceil(problem.matmuls * problem.right_bytes)
+    traffic = extents.batch * extents.k * operands + results * ceil(problem.result_bytes)
+    memory = over(traffic, rates.memory / _NANOSECONDS)
+    parts = (choice.split > 1) * choice.split * problem.matmuls * cost.ACCUMULATOR_BYTES
+    overlapped = apply("max", busy, memory) + over(apply("min", busy, memory), _UNHIDDEN)
+    return overlapped + over(results * parts, rates.read_back / _NANOSECONDS) + fixed
+
+
+@lru_cache(256)
+def _shortlist(
+    likeliest: MatmulProblem,
+    unknown: tuple[int, ...],
+    target: Architecture,
+    options: Options,
+    may_split: bool,
+) -> list[tuple[MatmulConfig, MatmulProblem]]:
+    """The configurations for these `?` extents, the default first, each with a problem that it suits."""
+    winners: dict[MatmulProblem, MatmulConfig] = {}
+    for n in range(_COMBINATIONS):
+        values = {Extents._fields[x]: _SAMPLES[x][int(n * _STEPS[x] % 1 * len(_SAMPLES[x]))] for x in unknown}
+        if (problem := likeliest._replace(**values) if n else likeliest) not in winners:
+            among = tile_selection.tiles(problem, target, options.warps, options.stages, tailored=False)
+            winners[problem] = tile_selection.best(problem, target, among, may_split or not n)
+    most, suited = _MOST_VARIANTS[len(unknown)], dict(zip(reversed(winners.values()), reversed(winners)))
+    chosen = tile_selection.shortlist(winners, target, [winners[likeliest]], lambda x: len(x) <= most)
+    return [(choice, suited[choice]) for choice in chosen]
 
 
 def variants(
-    problem: MatmulProblem, extents: Extents, target: Architecture, options: Options, light: bool
+    problem: MatmulProblem,
+    extents: Extents,
+    target: Architecture,
+    options: Options,
+    light: bool,
+    may_split: bool = True,
 ) -> list[tuple[MatmulConfig, Node]]:
     """Each choice, and when to take it if none before it was taken. The last is for any extents.
 
-    Only a `light` epilogue fits beside the largest accumulators.
+    Only a `light` epilogue fits beside the largest accumulators. `may_split` does not limit the last.
     """
-    tried = [samples if (value := known(x)) is None else [value] for x, samples in zip(extents, _SAMPLES)]
-    problems = [problem._replace(**dict(zip(Extents._fields, sample))) for sample in product(*tried)]
-    choices = tile_selection.shortlist(problems, target, options.warps, options.stages, light)[::-1]
-    times = [_time(problem, choice, extents, target) for choice in choices]
-    wins = [all_of(apply("lt", time, other) for other in times[at + 1 :]) for at, time in enumerate(times)]
-    return list(zip(choices, wins))
+    unknown = tuple(n for n, x in enumerate(extents) if known(x) is None)
+    sizes = (_LIKELIEST[n] if n in unknown else known(x) for n, x in enumerate(extents))
+    likeliest = problem._replace(**dict(zip(Extents._fields, sizes)))
+    if not unknown:
+        among = tile_selection.tiles(likeliest, target, options.warps, options.stages, light)
+        return [(tile_selection.best(likeliest, target, among), TRUE)]
+    choices = _shortlist(likeliest, unknown, target, options, may_split and not options.split)[::-1]
+    times = [_time(suited, choice, extents, target) for choice, suited in choices]
+    later = [reduce(partial(apply, "min"), times[:at:-1]) for at in range(len(times) - 1)]
+    wins = [*(apply("lt", time, least) for time, least in zip(times, later)), TRUE]
+    return [(choice, win) for (choice, _), win in zip(choices, wins)]
 
 
 def scalar_tile(
