@@ -3,7 +3,9 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import interpreter
@@ -211,9 +213,12 @@ def subject_of(
     if not arguments:
         arguments, notes = assumed(plan.parameters, size, shapes)
     arguments = placeholders(plan, arguments)
-    return ReportSubject(
-        plan.name, levels.at, levels.decisions, levels.start, arguments, card_for(card), notes
-    )
+    needs = None
+    with suppress(ArgumentError):  # A report can describe some calls that could not run.
+        reached = program._launcher.schedule(check(plan, arguments)).reached
+        needs = needs_of(reached)._replace(fast=True, general=True) if plan.variants else None
+    at = partial(levels.pruned, needs=needs)
+    return ReportSubject(plan.name, at, levels.decisions, levels.start, arguments, card_for(card), notes)
 
 
 def profile(program: Program, arguments: Sequence[Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from .parallel import Job, outcomes_of
 from .progress import Progress
 
 # A worker process takes about as long to start as one or two programs, or five kernels, take to compile.
-MIN_PROGRAMS, KERNELS_PER_WORKER = 3, 10
+MIN_PROGRAMS, KERNELS_PER_WORKER = 3, 16
 
 
 @collector_paused()

@@ -167,8 +167,7 @@ def test_many_heights_need_few_kernels_and_lose_little(order):
 def test_the_variant_that_shares_its_loads_is_picked_sooner_for_unaligned_rows():
     program = Matmul(1, 1, 1, dynamic="mnk").compile()
     aligned, unaligned = (
-        program.launches(*Matmul(*extents).inputs())[0]
-        for extents in [(1024, 512, 1024), (1024, 520, 1032)]
+        program.launches(*Matmul(*extents).inputs())[0] for extents in [(1024, 512, 1024), (1024, 520, 1032)]
     )
     assert "multicast" in unaligned.ptx and "multicast" not in aligned.ptx
 
