@@ -158,6 +158,8 @@ def span_where(mask: Mask, loop: scf.ForOp, everywhere: bool) -> CounterRange:
         elif slope < 0:
             limit("min", builder.add(builder.apply("floordiv", rest, -slope), 1))
         elif everywhere:
+            if (integer_of(rest) or 0) < 0:
+                return CounterRange(None, loop.lb)
             limit("min", builder.apply("select", builder.apply("ge", rest, 0), loop.ub, loop.lb))
     return CounterRange(limits.get("max"), limits.get("min"))
 

@@ -32,6 +32,8 @@ def _guard(loop: scf.ForOp, mask: Mask) -> None:
         loop.body.block.args[0],
         Builder.before(mask.op),
     )
+    if span.stop is loop.lb:  # It masks something in every iteration.
+        return
     tests = [
         builder.apply(test, counter, limit) for test, limit in zip(("ge", "lt"), span) if limit is not None
     ]

@@ -40,7 +40,7 @@ from ..analysis.matmuls import (
     tensor_core_matmuls,
 )
 from ..analysis.memory import roots, stacks_rows, suits_tma, written_roots
-from ..rewriting import LaunchPass, all_of, remove_dead_code, replace
+from ..rewriting import LaunchPass, all_of, backward_slice, remove_dead_code, replace
 
 # A smaller tile would waste a stage of the ring buffer, and a larger one would leave it too few.
 PREFETCHED_BYTES = range(2**11, 2**15 + 1)
@@ -101,6 +101,12 @@ def _stage(
     return shared
 
 
+def _follows_a_scan_of_columns(value: SSAValue) -> bool:
+    """In an operand's layout each row is in other lanes, so such a scan would shuffle every element."""
+    inputs = (x for op in backward_slice([value], lambda op: bool(tile.function_of(op))) for x in op.operands)
+    return any(isinstance(x.owner, tile.SCANS) and x.owner.axis.data == 0 for x in inputs)
+
+
 def _stays_in_registers(op: tile.MatmulOp) -> bool:
     """Whether the left operand is computed beside its matmul, which can take it from registers."""
     value, load = op.left, result_of(op.left, tile.LoadOp)
@@ -108,7 +114,7 @@ def _stays_in_registers(op: tile.MatmulOp) -> bool:
     if not (beside and takes_left_from_registers(op, warp.role_of(op).warps.data)):
         return False
     copied = (load and _fills_with_zero(load)) or _stacked_load(value)
-    return not (copied or result_of(value, tile.TransposeOp))
+    return not (copied or result_of(value, tile.TransposeOp) or _follows_a_scan_of_columns(value))
 
 
 def _columns_per_warpgroup(op: tile.MatmulOp) -> int | None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import warploom as wl
+from warploom.tools.bench import plain_kernels
 
 from ..support.kernels import run_on_cpu, run_on_gpu
 from ..support.ptxas import assemble
@@ -192,3 +193,9 @@ def test_the_format_of_8_bit_floats_may_be_an_argument(run, options):
         np.testing.assert_array_equal(c, a @ b.T)
     text = compiled(product, *codes, c, 0, **options).ir("async")
     assert "tile.bitcast" not in text and "remarks" not in text
+
+
+def test_a_scan_between_matmuls_needs_no_shuffles_and_its_triangular_mask_no_second_loop():
+    x = np.zeros((1, 64, 128), np.float16)
+    text = compiled(plain_kernels.gated_linear_attention, x, x, x, x.astype(np.float32), warps=8).ptx
+    assert "shfl.sync.bfly" not in text and text.count("wgmma.commit_group") == 4 * text.count(".entry")
