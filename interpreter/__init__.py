@@ -12,6 +12,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.levels import entry_of, level_of, uses_loops
+from ..errors import ArgumentError
 
 
 def run(
@@ -34,7 +35,12 @@ def run(
         from .graph import run_graph
 
         return run_graph(module, arguments, entry)
+    from .checker.orders import DEFERRED
     from .plan import run_plan
 
+    queued = len(DEFERRED.get() or ())
     with np.errstate(all="ignore"):
-        return run_plan(entry_of(module, entry), arguments, only_blocks, progress)
+        results = run_plan(entry_of(module, entry), arguments, only_blocks, progress)
+    if len(DEFERRED.get() or ()) > queued + 1:
+        raise ArgumentError("each of several concurrent ranks must be one kernel; run the others separately")
+    return results

@@ -149,6 +149,7 @@ def _add_memory() -> None:
     for (space, a), (width, data) in product((("global", "L"), ("shared(|::cluster)", "R")), widths.items()):
         _add(read, f"{data} = [{a}+n]", f"ld.{space}.{width}")
         _add(write, f"= [{a}+n] {data}", f"st.{space}.{width}")
+    _add(write, "= [L+n]", "prefetch.global.L2")
     for count in (1, 2, 4):
         form, data = f"sync.aligned.m8n8.x{count}(|.trans).shared.b16", "{" + "R" * count + "}"
         _add(read, f"{data} = [R+n]", f"ldmatrix.{form}")
@@ -173,6 +174,9 @@ def _add_atomics() -> None:
     # An acquiring load orders other accesses, so it must stay even if its result is unused.
     _add(write, "R = [L+n]", "ld.(acquire|relaxed).gpu.global.(u8|u16|b32)")
     _add(write, "L = [L+n]", "ld.(acquire|relaxed).gpu.global.b64")
+    for bits, x in ((32, "R"), (64, "L")):  # A signal and a wait between GPUs.
+        _add(write, f"= [L+n] {x}", f"red.release.sys.global.add.u{bits}")
+        _add(write, f"{x} = [L+n]", f"ld.acquire.sys.global.b{bits}")
 
 
 def _add_asynchronous_copies() -> None:

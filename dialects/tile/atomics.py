@@ -3,10 +3,13 @@
 A release makes the accesses before it visible to the whole GPU. An acquire that reads the released value
 orders all accesses after it behind those. In a `tile.grid` this holds for the whole block. In a `host.launch`
 it holds for the threads that perform the atomic, and a `warp.sync` extends it to the rest of their role.
+
+A signal and a wait may have `system` scope, which extends their order to other GPUs and to the host.
 """
 
 from collections.abc import Sequence
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import AttrSizedOperandSegments, operand_def, opt_prop_def, prop_def, result_def, traits_def
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect
@@ -19,7 +22,7 @@ from .types import RegType, ViewType, dtype_of, is_scalar
 ATOMICS = ("add", "min", "max", "and", "or", "xor", "exchange")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 
-_ORDER = "(`order` $order^)?"
+_ORDER = "(`order` $order^)? (`system` $system^)?"
 
 
 class AtomicAccess(IndexedOp):
@@ -30,6 +33,7 @@ class AtomicAccess(IndexedOp):
     """
 
     order = opt_prop_def(Word)
+    system = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     # Even an atomic load has a write effect, so that no two loads are merged across it.
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
@@ -49,6 +53,12 @@ class AtomicAccess(IndexedOp):
     def verify_(self) -> None:
         if self.order:
             require_choice(self.order, ORDERS if self.writes else ORDERS[:2])
+        if self.system:
+            waits = isinstance(self, WaitOp) and self.acquires
+            signals = isinstance(self, AtomicOp) and self.is_signal and self.order == Word("release")
+            require(
+                waits or signals, "can have `system` scope only as a wait, or as a release of one counter"
+            )
 
 
 @define
@@ -79,6 +89,12 @@ class AtomicOp(AtomicAccess):
         super().__init__(
             operands=[view, indices, mask, value], result_types=[value.type], properties=properties
         )
+
+    @property
+    def is_signal(self) -> bool:
+        """Whether it adds to one integer, and nothing uses the old value."""
+        counts = is_scalar(self.value.type) and dtype_of(self.value.type).kind in INTEGERS
+        return self.function.data == "add" and counts and not self.result.first_use
 
     def verify_(self) -> None:
         super().verify_()

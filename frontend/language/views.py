@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import host, tile, warp
@@ -366,25 +367,38 @@ class View:
             raise UnlocatedError(f"a count is an integer, not {kind_of(count).dtype}; convert it")
         return self._atomic_operands(at, count, None)
 
-    def signal(self, index: Any, count: Number = 1) -> None:
-        """Add `count` to a counter, after making all the block's earlier writes visible to the whole GPU."""
+    def signal(self, index: Any, count: Number = 1, scope: str = "gpu") -> None:
+        """Add `count` to a counter, after making all the block's earlier writes visible to the whole GPU.
+
+        With `scope="system"` they are also visible to other GPUs and to the host.
+        """
         op = tile.AtomicOp("add", *self._counter(index, count), order="release")
+        op.system = _system_flag(scope)
+        if op.system and not op.is_signal:
+            raise UnlocatedError("a signal at system scope is for one counter; loop for several")
         around = (block.parent_op() for block in current().blocks)
         if current().launch and not any(isinstance(x, warp.RoleOp) and x.single for x in around):
             builder().insert(warp.SyncOp())  # No pass adds barriers to a launch that an expert has written.
         builder().insert(op)
 
-    def wait(self, index: Any, count: Number) -> None:
+    def wait(self, index: Any, count: Number, scope: str = "gpu") -> None:
         """Block until a counter reaches `count`.
 
-        The writes of the blocks that signalled it are then visible.
+        The writes of the blocks that signalled it are then visible. Those of another GPU need
+        `scope="system"` on both sides.
         """
         wanted, view, indices, _ = self._counter(index, count)
         if tile.shape_of(wanted.type):
             raise UnlocatedError(
                 "a wait is for one counter and one count; give integers, and loop for several"
             )
-        builder().insert(tile.WaitOp(view, indices, wanted))
+        builder().insert(tile.WaitOp(view, indices, wanted)).system = _system_flag(scope)
+
+
+def _system_flag(scope: object) -> UnitAttr | None:
+    if not isinstance(scope, str) or scope not in ("gpu", "system"):
+        raise UnlocatedError(f'the scope is {scope!r}; give "gpu" or "system"')
+    return UnitAttr() if scope == "system" else None
 
 
 def _is_whole(item: slice) -> bool:

@@ -17,7 +17,7 @@ from .launch_control import RESPONSE_BYTES, Unstarted
 from .mbarrier import MBarrier
 from .registers import RegisterPool, register_share
 from .reports import Site, Step, describe, report
-from .scheduler import PartyRun, Task, run_parties, run_tasks
+from .scheduler import PartyRun, Task, run_tasks
 from .scope import ClusterScope
 from .shadow import Stamps
 from .shared_memory import SharedBuffer, SharedMemory
@@ -87,7 +87,7 @@ class CheckedLaunch:
                 progress(done, total())
 
         clusters = (CheckedCluster(self, first, size, queue) for queue, size in queues for first in queue)
-        run_parties(map(run, clusters), partial=total() < blocks)
+        self.memory.run_parties(map(run, clusters), total() < blocks)
 
 
 def _unstarted(firsts: range, only_blocks: list[int] | None, backwards: bool) -> Unstarted:

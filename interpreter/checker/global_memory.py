@@ -8,7 +8,8 @@ the kernel writes are tracked. `actors` defines happens-before, and `history` st
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -21,6 +22,7 @@ from .clocks import Event
 from .history import History, Place, Units
 from .regions import AddressSpace, Region, address_of
 from .reports import Site, report
+from .scheduler import PartyRun, run_parties
 
 _WRITES = (WRITE, UPDATE)
 # An atomic on more addresses synchronises with its whole region, which can hide a race but not invent one.
@@ -81,6 +83,15 @@ class GlobalMemory:
         self._left: dict[int, Knowledge] = {}  # What atomics have released at each address.
         self._counters: defaultdict[int, _Counter] = defaultdict(_Counter)  # The same for signals.
         self._pools: defaultdict[Region | None, _Pool] = defaultdict(_Pool)
+        self._system: GlobalMemory | None = None
+        self.run_parties: Callable[[Iterator[PartyRun], bool], None] = run_parties
+
+    def of_one_gpu(self, run_parties: Callable[[Iterator[PartyRun], bool], None]) -> GlobalMemory:
+        """The same memory, for one of several GPUs. Only at system scope does it see the others' releases."""
+        own = copy(self)
+        own._left, own._counters, own._pools = {}, defaultdict(_Counter), defaultdict(_Pool)
+        own._system, own.run_parties = self, run_parties
+        return own
 
     def follows(self, view: np.ndarray) -> bool:
         """Whether accesses to a view may need checking. It is quick, and passes some that `note` ignores."""
@@ -119,11 +130,15 @@ class GlobalMemory:
         relaxed.number = next(self.numbers)
         return 1 << relaxed.number
 
-    def meet(self, addresses: np.ndarray, released: Knowledge = 0, surplus: int = 0) -> Knowledge:
+    def meet(
+        self, addresses: np.ndarray, released: Knowledge = 0, surplus: int = 0, system: bool = False
+    ) -> Knowledge:
         """Return the knowledge that an atomic finds at `addresses`, and add what it has `released` there.
 
         A wait passes the `surplus` by which the counter exceeds the count that it waits for.
         """
+        if system and self._system:
+            return self._system.meet(addresses, released, surplus) | self.meet(addresses, released, surplus)
         pool = self._pools[self.space.region_at(int(addresses[0]))]
         found, everything = pool.everywhere, pool.anywhere
         pool.anywhere |= released
@@ -137,8 +152,10 @@ class GlobalMemory:
                 self._left[address] = left | released
         return found
 
-    def signal(self, address: int, amount: int, released: Knowledge) -> None:
+    def signal(self, address: int, amount: int, released: Knowledge, system: bool = False) -> None:
         """Like `meet`, for an atomic add to a counter whose old value is unused."""
+        if system and self._system:
+            self._system.signal(address, amount, released)
         self._pools[self.space.region_at(address)].anywhere |= released
         self._counters[address].add(amount, released)
 

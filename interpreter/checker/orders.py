@@ -10,7 +10,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import redirect_stdout
+from contextvars import ContextVar
 from io import StringIO
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,16 @@ from ...errors import CheckError, RaceError
 from .global_memory import GlobalMemory
 
 MOST_BLOCKS_RUN_TWICE = 64
+
+
+class DeferredLaunch(NamedTuple):
+    run: Callable[[GlobalMemory, bool], None]
+    arrays: Collection[np.ndarray]
+    written: Sequence[np.ndarray]
+
+
+DEFERRED: ContextVar[list[DeferredLaunch] | None] = ContextVar("deferred", default=None)
+"""Inside `concurrent_ranks`, the launches that are to run together."""
 
 
 def run_in_each_order(
@@ -28,6 +40,8 @@ def run_in_each_order(
     blocks: int,
 ) -> None:
     """Call `run(memory, backwards)` for each order. The arrays end as the forward run leaves them."""
+    if (deferred := DEFERRED.get()) is not None:
+        return deferred.append(DeferredLaunch(run, arrays, written))
     if not (acquires and 1 < blocks <= MOST_BLOCKS_RUN_TWICE):
         run(GlobalMemory(arrays, written, acquires), False)
         return

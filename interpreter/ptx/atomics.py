@@ -37,7 +37,7 @@ def _synchronise(
         released = state.actor.release()
     else:
         released = state.fenced | sum(map(memory.number, writes)) if writes else 0
-    found = memory.meet(addresses, released)
+    found = memory.meet(addresses, released, system=scope == "sys")
     if order in ("acquire", "acq_rel"):
         state.actor.acquire(found)
     elif reads:

@@ -43,7 +43,7 @@ def _update(op: tile.AtomicOp | tile.AtomicCasOp, function: str, change: Callabl
         if (access := memory.note(actor, UPDATE, site, place, (), function, observes)) and memory.acquires:
             released = actor.release() if op.releases else memory.number(access)
             if is_signal:
-                memory.signal(int(place.addresses[0]), int(operands[0][0]), released)
+                memory.signal(int(place.addresses[0]), int(operands[0][0]), released, bool(op.system))
             elif (found := memory.meet(place.addresses, released)) and acquires:
                 actor.acquire(found)
         before, result = np.empty_like(operands[0]), np.zeros(shape, view.dtype)
@@ -119,6 +119,6 @@ def _wait(op: tile.WaitOp) -> Function:
                 "check the count, and that every block that it counts signals before that block itself waits",
                 on_others=True,
             )
-        block.poll(op, site, units_of(view, index), surplus=int(view[at]) - int(count))
+        block.poll(op, site, units_of(view, index), int(view[at]) - int(count), bool(op.system))
 
     return wait

@@ -73,8 +73,8 @@ class BlockFrame(Frame):
         """Check and record a plain read of global memory."""
         self.memory.note(self.actor(op), READ, site, place)
 
-    def poll(self, op: Operation, site: Site, place: Units, surplus: int = 0) -> None:
+    def poll(self, op: Operation, site: Site, place: Units, surplus: int = 0, system: bool = False) -> None:
         """Check and record an atomic read."""
         actor, acquires = self.actor(op), not isinstance(op, tile.AtomicAccess) or op.acquires
         if self.memory.note(actor, POLL, site, place) and acquires:
-            actor.acquire(self.memory.meet(place.addresses, surplus=surplus))
+            actor.acquire(self.memory.meet(place.addresses, surplus=surplus, system=system))

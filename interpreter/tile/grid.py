@@ -8,7 +8,7 @@ import numpy as np
 
 from ...dialects import tile
 from ...passes.analysis.ordering import polling_loads
-from ..checker import GlobalMemory, PartyRun, WorkTile, run_in_each_order, run_parties, run_tasks
+from ..checker import GlobalMemory, PartyRun, WorkTile, run_in_each_order, run_tasks
 from ..checker.shared_memory import UNWRITTEN_BYTE
 from ..dependences import Dependences
 from ..routine import Frame, Routine, Rules, failure
@@ -60,7 +60,9 @@ class DecodedGrid:
                 if progress and not backwards:
                     progress(next(done), len(numbers))
 
-            run_parties(map(work_tile, numbers[::-1] if backwards else numbers), len(numbers) < len(every))
+            memory.run_parties(
+                map(work_tile, numbers[::-1] if backwards else numbers), len(numbers) < len(every)
+            )
 
         views = {x: plan[x] for x in self._body.captured if isinstance(x.type, tile.ViewType)}
         written = [view for value, view in views.items() if value in self._dependences.written]

@@ -16,8 +16,8 @@ def needs_a_loop(function: str, dtype: DType) -> bool:
     return dtype.is_float and function in ("min", "max")
 
 
-def _space(order: str) -> str:
-    return "global" if order == "relaxed" else f"{order}.gpu.global"
+def _space(order: str, scope: str) -> str:
+    return "global" if order == "relaxed" else f"{order}.{scope}.global"
 
 
 def _suffix(function: str, dtype: DType) -> str:
@@ -39,6 +39,7 @@ def update(
     order: str = "relaxed",
     *,
     returns_old: bool = False,
+    scope: str = "gpu",
 ) -> Element:
     """Update one element, and return its old value if `returns_old`. Only `cas` takes two operands."""
     operands = [to_registers(emit, [element], dtype)[0] for element in elements]
@@ -46,7 +47,7 @@ def update(
         operands = [emit.many("mov.b32", 2, x)[0] for x in operands]
     if needs_a_loop(function, dtype):
         return _float_extreme(emit, function, operands[0], address, guard, 8 * dtype.bytes)
-    opcode = f"{_space(order)}.{_suffix(function, dtype)}"
+    opcode = f"{_space(order, scope)}.{_suffix(function, dtype)}"
     if not returns_old and function not in ("exchange", "cas") and order in ("relaxed", "release"):
         emit.do(f"red.{opcode}", *address, *operands, guard=guard)
         return constant(emit, 0, dtype)
@@ -68,10 +69,12 @@ def _float_extreme(
     return emit.loop_while(attempt, lambda found: [found], [emit.register(0, bits)])[0]
 
 
-def read(emit: Emitter, address: Address, guard: Word, dtype: DType, order: str) -> Element:
+def read(
+    emit: Emitter, address: Address, guard: Word, dtype: DType, order: str, scope: str = "gpu"
+) -> Element:
     """Load one element that other blocks may be writing."""
     width = f"{'u' if dtype.bytes < 4 else 'b'}{8 * dtype.bytes}"
-    words = emit.many(f"ld.{order}.gpu.global.{width}", 1, *address, guard=guard, into=[0] * (guard != 1))
+    words = emit.many(f"ld.{order}.{scope}.global.{width}", 1, *address, guard=guard, into=[0] * (guard != 1))
     return unpack(emit, emit.many("mov.b64", 2, *words) if dtype.bytes == 8 else words, 0, dtype)
 
 

@@ -147,6 +147,10 @@ def lower_scatter(walk: KernelWalk, op: tile.ScatterOp | tile.AtomicOp) -> None:
     elements.move_widely(move)
 
 
+def _scope(op: tile.AtomicAccess) -> str:
+    return "sys" if op.system else "gpu"
+
+
 def _lower_ordered(
     walk: KernelWalk,
     op: tile.AtomicAccess,
@@ -179,7 +183,15 @@ def lower_atomic(walk: KernelWalk, op: tile.AtomicOp | tile.AtomicCasOp) -> None
     def access(index: int, address: Address, guard: Word, order: str) -> Element:
         operands = [walk.tile(x)[index] for x in values]
         return atomics.update(
-            walk.emit, function, address, guard, operands, dtype, order, returns_old=returns_old
+            walk.emit,
+            function,
+            address,
+            guard,
+            operands,
+            dtype,
+            order,
+            returns_old=returns_old,
+            scope=_scope(op),
         )
 
     _lower_ordered(walk, op, access, loops=atomics.needs_a_loop(function, dtype))
@@ -203,7 +215,7 @@ def lower_wait(walk: KernelWalk, op: tile.WaitOp) -> None:
             check = deadline_for(walk, op)
 
             def is_short() -> tuple[Word, list[SSAValue]]:
-                found = atomics.read(emit, address, 1, elements.dtype, order)
+                found = atomics.read(emit, address, 1, elements.dtype, order, _scope(op))
                 return as_word(FunctionEmitter(emit, "lt", elements.dtype)(found, count)), []
 
             emit.loop_while(is_short, check, [])
