@@ -16,6 +16,7 @@ from ..passes.options import Options
 from ..passes.registry import BEFORE_MERGING, TILE_TO_ASYNC
 from ..passes.tile.configure import Configure
 from ..passes.tile.merging import Merge
+from ..passes.tile.prefetching import LaunchEarly
 from ..passes.tile.specialise import Specialise
 from ..passes.triton import lower_triton
 from .deduplicate import deduplicated_kernels
@@ -35,6 +36,8 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
     passes.append(Configure(**chosen))
     if options.merge:
         passes += [*(kind() for kind in BEFORE_MERGING), Merge(options.entry)]
+    elif start == "graph":
+        passes.append(LaunchEarly())
     if LEVELS.index(level) >= LEVELS.index("async"):
         passes += [kind() for kind in TILE_TO_ASYNC]
     if level == "ptx":

@@ -165,8 +165,8 @@ def _lower_launch(
     set_up = list(takewhile(lambda op: not any(isinstance(x, _GLOBAL_ACCESSES) for x in op.walk()), ops))
     walk.lower(set_up)
     if "dependent launch" in target.features:
-        # There is no `launch_dependents`, because the next kernel's blocks would start early and crowd onto
-        # the idle multiprocessors.
+        # Only `tile.launch_next` gives a `launch_dependents`, because the blocks of most kernels would start
+        # early and crowd onto the idle multiprocessors.
         walk.emit.do("griddepcontrol.wait")
     walk.lower(ops[len(set_up) :])
 

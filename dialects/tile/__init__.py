@@ -31,7 +31,7 @@ from .folds import (
     YieldOp,
     is_arithmetic,
 )
-from .kernel import AssertOp, GridOp, PrintOp
+from .kernel import AssertOp, GridOp, LaunchNextOp, PrefetchOp, PrintOp
 from .lookups import ButterflyOp, CountOp, HistogramOp, TakeOp
 from .memory import GatherOp, IndexedOp, LoadOp, ScatterOp, StoreOp, WindowOp
 from .rearrange import (
@@ -93,10 +93,12 @@ __all__ = [
     "HistogramOp",
     "IndexedOp",
     "IotaOp",
+    "LaunchNextOp",
     "LayoutAttr",
     "LoadOp",
     "MatmulOp",
     "PickOp",
+    "PrefetchOp",
     "PrintOp",
     "ReadOp",
     "ReduceOp",
@@ -181,6 +183,8 @@ Tile = Dialect(
         HistogramOp,
         CountOp,
         GridOp,
+        LaunchNextOp,
+        PrefetchOp,
         AssertOp,
         PrintOp,
     ],

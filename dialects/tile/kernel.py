@@ -1,6 +1,7 @@
 """The grid op that defines a kernel, and the ops for debugging one."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Self
 
 from xdsl.dialects.builtin import IndexType, StringAttr, UnitAttr, i1
@@ -21,10 +22,11 @@ from xdsl.printer import Printer
 from xdsl.traits import MemoryWriteEffect, NoTerminator
 
 from ...hardware.architectures import MAX_WARPS
-from ..definition import Number, Op, define, flag, number_or, require
-from .types import RegType, element_of, is_scalar
+from ..definition import Number, Numbers, Op, define, flag, number_or, require
+from .types import RegType, ViewType, element_of, is_scalar
 
 OVERRIDES = ("warps", "stages", "cluster", "blocks", "split")
+MAX_PREFETCHED = 2**22
 
 
 @irdl_op_definition
@@ -118,6 +120,49 @@ class GridOp(IRDLOperation):
         )
         nested = any(isinstance(op, GridOp) for op in self.body.walk())
         require(not nested, "cannot hold another grid; give this one more axes, or use scf.for")
+
+
+@define
+class LaunchNextOp(Op):
+    """Let the next kernel's blocks start once all of this one's have run the op. It is only a hint.
+
+    They still wait for this kernel to end before they access global memory.
+
+        tile.launch_next
+    """
+
+    name = "tile.launch_next"
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = ""
+
+
+@define
+class PrefetchOp(Op):
+    """Start to bring a window of a view into L2. It is only a hint, so it races with nothing.
+
+    tile.prefetch %view[%i, %j] axes [0, 1] extents [16, 512]
+    """
+
+    name = "tile.prefetch"
+    view = operand_def(ViewType)
+    at = var_operand_def(IndexType)
+    axes = prop_def(Numbers)
+    extents = prop_def(Numbers)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$view `[` $at `]` `axes` $axes `extents` $extents"
+
+    def __init__(
+        self, view: SSAValue, at: Sequence[SSAValue], axes: Sequence[int], extents: Sequence[int]
+    ) -> None:
+        properties = {"axes": Numbers(tuple(axes)), "extents": Numbers(tuple(extents))}
+        super().__init__(operands=[view, at], properties=properties)
+
+    def verify_(self) -> None:
+        rank, axes, extents = ViewType.of(self.view).rank, self.axes.data, self.extents.data
+        require(len(self.at) == rank, f"has {len(self.at)} coordinates for a view with {rank} axes")
+        distinct = len(set(axes)) == len(axes) == len(extents) and all(axis < rank for axis in axes)
+        require(distinct, f"needs a different axis of the view, below {rank}, for each extent")
+        require(0 < prod(extents) <= MAX_PREFETCHED, f"can cover from 1 to {MAX_PREFETCHED} elements")
 
 
 @define

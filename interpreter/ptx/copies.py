@@ -180,7 +180,8 @@ def _policy(operands: Operands) -> Action:
     return lambda state, lanes: state.set(target, np.zeros(LANES, U64), lanes)
 
 
-@semantics(r"prefetch\.tensormap")
+@semantics(r"prefetch\.(?:tensormap|global\.L2)")
 def _prefetch(operands: Operands) -> Action:
+    """It gives the thread no value, so it may even come before `griddepcontrol.wait`."""
     operands.address(0, U64)
     return lambda state, lanes: None

@@ -10,21 +10,11 @@ from ...passes.analysis.ordering import ordering_ops
 from .. import dependences, elements
 from ..checker import UPDATE, Spin, Task, Wait
 from ..elements import Values
-from ..routine import Function, Rules, failure, site_of
+from ..routine import Function, Rules, site_of
 from .block import BlockFrame
 from .memory import ACCESSES, named, require_writable, stretched, units_of
 
 GLOBAL = Rules(ACCESSES)
-
-
-@GLOBAL.of(tile.PickOp)
-def _pick(op: tile.PickOp) -> Function:
-    def pick(_: BlockFrame, index: int, choices: list[object]) -> object:
-        if not 0 <= index < len(choices):
-            raise failure(op, f"has the index {index}, and only {len(choices)} choices")
-        return choices[index]
-
-    return pick
 
 
 def _update(op: tile.AtomicOp | tile.AtomicCasOp, function: str, change: Callable[..., Values]) -> Function:

@@ -65,6 +65,21 @@ def _assume(op: tile.AssumeOp) -> Function:
 ACCESSES = Rules(VIEWS)
 
 
+@ACCESSES.of(tile.PickOp)
+def _pick(op: tile.PickOp) -> Function:
+    def pick(_: Frame, index: int, choices: list[object]) -> object:
+        if not 0 <= index < len(choices):
+            raise failure(op, f"has the index {index}, and only {len(choices)} choices")
+        return choices[index]
+
+    return pick
+
+
+@ACCESSES.of(tile.LaunchNextOp, tile.PrefetchOp)
+def _hint(op: tile.LaunchNextOp | tile.PrefetchOp) -> Function:
+    return lambda *_: None
+
+
 def require_writable(op: Operation, view: np.ndarray) -> None:
     if not view.flags.writeable:
         raise failure(op, "writes to a read-only array; pass a writable one, or write to a copy")

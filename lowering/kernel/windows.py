@@ -5,13 +5,16 @@ alignment allows. Each vector is masked at the view's edges, unless its coordina
 """
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 from xdsl.ir import SSAValue
 
 from ...dialects import tile
 from ...hardware.architectures import MAX_EXTENT
+from ...hardware.cost import LINE_BYTES
 from ...passes.analysis.alignment import access_bytes, alignment_of
 from ..emitter import Word
+from ..numbers.division import divide
 from ..numbers.elements import constant, unpack
 from ..numbers.integers import Int
 from .access import Address, global_address, load, store, within
@@ -125,7 +128,33 @@ def lower_store(walk: KernelWalk, op: tile.StoreOp) -> None:
             store(emit, "global", address, guard, run, value.dtype)
 
 
+def lower_prefetch(walk: KernelWalk, op: tile.PrefetchOp) -> None:
+    """The threads take the window's cache lines in turn. A view with no contiguous axis is left alone."""
+    emit, view, dtype = walk.emit, walk.view(op.view), tile.dtype_of(op.view.type)
+    extents, unit = dict(zip(op.axes.data, op.extents.data)), alignment_of(op.view).unit
+    if unit not in extents:
+        return
+    line = LINE_BYTES // dtype.bytes
+    digits = [(unit, -(-extents.pop(unit) // line), line), *((axis, n, 1) for axis, n in extents.items())]
+    lines = prod(count for _, count, _ in digits)
+    for first in range(0, lines, walk.threads.count):
+        number, coordinates = walk.threads.thread + first, list(map(walk.integer, op.at))
+        exists = number.compare("lt", lines)
+        for axis, count, step in digits:
+            number, digit = divide(number, count)
+            coordinates[axis] += digit * step
+        address = global_address(emit, view, coordinates, dtype)
+        emit.do("prefetch.global.L2", *address, guard=emit.both(exists, within(emit, view, coordinates)))
+
+
+def lower_launch_next(walk: KernelWalk, op: tile.LaunchNextOp) -> None:
+    if "dependent launch" in walk.target.features:
+        walk.emit.do("griddepcontrol.launch_dependents")
+
+
 RULES: Rules = {
+    tile.PrefetchOp: lower_prefetch,
+    tile.LaunchNextOp: lower_launch_next,
     tile.ViewOp: lower_view,
     tile.AssumeOp: lower_assume,
     tile.DimOp: lower_axis_query,

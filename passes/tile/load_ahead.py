@@ -11,6 +11,9 @@ nothing reads the result.
 A loop with no matmul may do so little in an iteration that many must be in flight. It is unrolled, and each
 group of iterations starts with the loads of the next group. Those are skipped past the loop's end, so they
 may be gathers too, and may depend on one another.
+
+In an `ordered` launch a loop's matrices come through a ring buffer, and its vectors are loaded one iteration
+early. The last iteration loads its own again, since other blocks may still be writing what lies beyond.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,7 +30,7 @@ from ...dialects.levels import architecture_of
 from ...dialects.location import where
 from ...dialects.schedule import LaunchSchedule, LoopSchedule, add_remark
 from ...hardware.mma_dtypes import is_fp8
-from ..analysis.effects import is_pure
+from ..analysis.effects import has_effects, is_pure
 from ..analysis.flow import LOOPS, controls, elementwise_chain, is_inside, is_tile, ops_of, terminator
 from ..analysis.matmuls import on_tensor_cores, registers_of
 from ..analysis.memory import roots, written_roots
@@ -78,7 +81,9 @@ def _address_slice(load: tile.LoadOp, loop: scf.ForOp) -> list[Operation] | None
     return ops if free and not is_inside(load.view, loop) else None
 
 
-def _rotate(loop: scf.ForOp, address_slices: list[list[Operation]], matmul: tile.MatmulOp) -> None:
+def _rotate(
+    loop: scf.ForOp, address_slices: list[list[Operation]], before: Operation, last: int | None = None
+) -> None:
     counter, loads = (
         loop.body.block.args[0],
         [address_slice[-1].results[0] for address_slice in address_slices],
@@ -89,8 +94,9 @@ def _rotate(loop: scf.ForOp, address_slices: list[list[Operation]], matmul: tile
         clone(dict.fromkeys(op for address_slice in address_slices for op in address_slice), builder, values)
         return [values[load] for load in loads]
 
-    builder = Builder.before(matmul)
-    following = load_at(builder, builder.add(counter, loop.step))
+    builder = Builder.before(before)
+    place = builder.add(counter, loop.step)
+    following = load_at(builder, place if last is None else builder.apply("min", place, last))
 
     def use_carried(_: object, carried: Sequence[SSAValue]) -> list[SSAValue]:
         for load, value in zip(loads, carried):
@@ -98,6 +104,20 @@ def _rotate(loop: scf.ForOp, address_slices: list[list[Operation]], matmul: tile
         return following
 
     add_carried_values(loop, load_at(Builder.before(loop), loop.lb), use_carried)
+
+
+def _rotate_vectors(loop: scf.ForOp) -> bool:
+    """Load early the vectors of a loop that only reads memory, and that streams a matrix."""
+    loads = [op for op in loop.body.ops if isinstance(op, tile.LoadOp) and is_tile(op.result)]
+    start, stop, step = map(integer_of, controls(loop))
+    if start is None or stop is None or not step or len(steps := range(start, stop, step)) < 2:
+        return False
+    if any(map(has_effects, ops_of(loop))) or all(len(op.extents) == 1 for op in loads):
+        return False
+    slices = [own for op in loads if len(op.extents) == 1 and (own := _address_slice(op, loop))]
+    if slices:
+        _rotate(loop, slices, loads[0], steps[-1])
+    return bool(slices)
 
 
 def _known_early(loop: scf.ForOp, written: frozenset[SSAValue]) -> list[Operation]:
@@ -205,6 +225,9 @@ class LoadAhead(LaunchPass):
         is_plain = not all_of(tile.MatmulOp, launch)
         for loop in all_of(scf.ForOp, launch):
             if LoopSchedule.work_tiles.is_set(loop) or ordering_ops(loop):
+                continue
+            if LaunchSchedule.ordered.is_set(launch) and not all_of(tile.MatmulOp, loop):
+                rotated |= _rotate_vectors(loop)
                 continue
             if is_plain:
                 rotated |= _run_ahead(loop, launch, written)

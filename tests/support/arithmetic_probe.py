@@ -93,7 +93,9 @@ def inputs():
 def probes():
     """Each probe's name, its instruction and its literals."""
     for opcode in ROWS:
-        if not opcode.startswith(("wgmma", "mapa", "createpolicy")) and not opcode.endswith("b128"):
+        if not opcode.startswith(("wgmma", "mapa", "createpolicy", "ld.param")) and not opcode.endswith(
+            "b128"
+        ):
             for form in forms(opcode):
                 if (form.effect is Effect.PURE or opcode.startswith("shfl")) and "s" not in form.sources:
                     for literals in _LITERALS.get(opcode.partition(".")[0], [()]):

@@ -24,15 +24,20 @@ from xdsl.ir import Operation, SSAValue
 
 from ....dialects import host, tile
 from ....dialects.builder import INDEX, Builder, integer_of
+from ....dialects.levels import architecture_of
 from ...analysis.effects import is_pure
 from ...analysis.flow import ops_of, uses_within
+from ...analysis.matmuls import tensor_core_matmuls
 from ...analysis.memory import roots, written_roots
 from ...rewriting import clone, erase
+from ..ordered import blocks_per_processor
 from ..persist import row_major
+from ..prefetching import prefetch_weights
 from .dependences import Order
 from .stages import Stage, identity
 
 COUNTER_PITCH = 8  # Each counter has a 32-byte sector of its own.
+PREFETCHED_BYTES = 2**17  # For each multiprocessor, which leaves most of L2 free.
 
 
 class Column(IntEnum):
@@ -115,6 +120,10 @@ class _Branch:
             at = [number, builder.constant(self.first_signal)]
             signals = builder.value(tile.LoadOp(table, at, [1], shape), "signals")
         if self.waits:
+            # The producer role cannot fetch a matmul's weights before its other operand, which must wait.
+            if tensor_core_matmuls(stage.grid) or "TMA" not in architecture_of(stage.grid).features:
+                budget = PREFETCHED_BYTES // blocks_per_processor(stage.grid)
+                prefetch_weights(builder, stage.grid, values | self._coordinates(builder, start), budget)
             count = _cell(builder, table, number, Column.COUNT, "count")
             builder.insert(tile.WaitOp(counters, [read(Column.COUNTER, "counter"), origin], count))
         self._body(builder, start, stop, values)
@@ -122,6 +131,12 @@ class _Branch:
             one, real = builder.constant(1, tile.RegType(shape, i32)), builder.apply("gt", signals, 0)
             builder.insert(tile.AtomicOp("add", one, counters, [signals, origin], real, order="release"))
         return []
+
+    def _coordinates(self, builder: Builder, number: SSAValue) -> dict[SSAValue, SSAValue]:
+        """The coordinates of one of the stage's own work tiles."""
+        stage = self.stages[0]
+        positions = row_major(builder, number, builder.indices(stage.counts))
+        return dict(zip(stage.grid.body.block.args, map(builder.mul, positions, stage.grid.steps)))
 
     def _body(
         self, builder: Builder, start: SSAValue, stop: SSAValue, values: dict[SSAValue, SSAValue]
@@ -131,9 +146,7 @@ class _Branch:
         clone(hoisted, builder, values)
 
         def work_tile(builder: Builder, number: SSAValue, _: object = None) -> list[SSAValue]:
-            positions = row_major(builder, number, builder.indices(stage.counts))
-            for coordinate, position, step in zip(grid.body.block.args, positions, grid.steps):
-                values[coordinate] = builder.mul(position, step)
+            values.update(self._coordinates(builder, number))
             clone([op for op in grid.body.ops if op not in hoisted], builder, values)
             return []
 
