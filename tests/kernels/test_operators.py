@@ -193,6 +193,13 @@ def reference_conv2d(x, weight, stride=1, padding=0, dilation=1):
     return np.einsum("nchwrs,ocrs->nohw", taps, weight.astype(float), optimize=True)
 
 
+def reference_grouped_conv2d(x, weight, bias, groups, **steps):
+    parts = zip(np.split(x, groups, 1), np.split(weight, groups))
+    return (
+        np.concatenate([reference_conv2d(*x, **steps) for x in parts], 1) + bias.astype(float)[:, None, None]
+    )
+
+
 def channels_last(x):
     return np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
 
@@ -217,6 +224,36 @@ def channels_last(x):
 def test_conv2d(call, images, filters, steps, arrange, dtype):
     x, weight = arrange(normal(images, dtype)), arrange(normal(filters, dtype, 1))
     assert_close(call(kernels.conv2d, x, weight, **steps), reference_conv2d(x, weight, **steps), dtype)
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "groups", "stride"),
+    [
+        ((2, 16, 5, 6), (8, 16, 3, 3), 1, 1),
+        ((2, 48, 5, 6), (48, 24, 2, 3), 2, 1),
+        ((1, 6, 7, 7), (6, 2, 3, 3), 3, 2),
+    ],
+)
+def test_conv2d_with_a_bias_and_groups(call, images, filters, groups, stride):
+    x, weight = channels_last(normal(images, bf16)), channels_last(normal(filters, bf16, 1))
+    keywords = {"bias": normal(filters[:1], bf16, 2), "groups": groups, "stride": stride, "padding": 1}
+    assert_close(
+        call(kernels.conv2d, x, weight, **keywords), reference_grouped_conv2d(x, weight, **keywords), bf16
+    )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"groups": 0}, "`groups` is 0"),
+        ({"groups": 3}, r"\[O, C / 3, R, S\], where 3 groups divide C and O"),
+        ({"groups": 1}, r"\[N, C, H, W\] and \[O, C, R, S\]"),
+        ({"groups": 2, "bias": np.zeros((1, 4), np.float32)}, r"`bias` has the shape \(1, 4\)"),
+    ],
+)
+def test_conv2d_refuses_what_does_not_fit(keywords, message):
+    with pytest.raises(wl.ArgumentError, match=message):
+        kernels.conv2d(np.zeros((1, 6, 8, 8), f16), np.zeros((4, 3, 3, 3), f16), **keywords)
 
 
 def _grouped():
