@@ -196,8 +196,9 @@ class ScheduleOp(DirectiveOp):
     Blocks divide the `grid` axes among them, and each loops over the `serial` ones. They take the `tile`
     axes so many indices at a time, and the others one by one. `layout` lists the dimensions of a register
     tile. One tile must cover each `whole` axis, or each piece of it. With `matmuls`, sums of `loops.multiply`
-    run as `tile.matmul`, and `layout` has their rows and columns. A scan's axis is `serial`; or with
-    `look_back` it is the grid's last, and blocks pass their totals along it. Attributes go to `tile.grid`.
+    run as `tile.matmul`, and `layout` has their rows and then their columns. The rows may be several axes,
+    such as a convolution's pixels, and so may K. A scan's axis is `serial`; or with `look_back` it is the
+    grid's last, and blocks pass their totals along it. Attributes go to `tile.grid`.
 
         loops.schedule grid (%p0) tile (%p0, %r0) by [4, 256] layout (%p0, %r0) whole (%r0)
     """
@@ -227,7 +228,7 @@ class ScheduleOp(DirectiveOp):
         require(placed <= set(map(name_of, self.tiled)), "has an axis in `layout` that is not in `tile`")
         for axis in () if self.matmuls else self.tiled:
             require(name_of(axis) in placed, f"tiles {spelled(axis)}; add it to `layout`")
-        require(not self.matmuls or len(placed) == 2, "with `matmuls` needs a `layout` of rows and columns")
+        require(not self.matmuls or len(placed) >= 2, "with `matmuls` needs a `layout` of rows and columns")
         for key, value in self.attributes.items():
             known = key in tile.kernel.OVERRIDES and isinstance(value, IntegerAttr)
             require(
@@ -278,10 +279,10 @@ class KernelOp(NestOp):
             if isinstance(op, ReduceOp) and isinstance(op.value.owner, MultiplyOp):
                 sides = tiled.intersection(map(name_of, free[op.result]))
                 require(
-                    len(sides) == 2
-                    and name_of(schedule.layout[0]) in sides
-                    and len({*op.axes} & {*schedule.tiled}) == 1,
-                    "has a matmul without one tiled axis each for M, N and K; "
+                    len(sides) == len(schedule.layout)
+                    and names_of(schedule.layout[:-1]) <= sides
+                    and not {*op.axes}.isdisjoint(schedule.tiled),
+                    "has a matmul without tiled axes for each of M, N and K; "
                     "tile those, with M first in `layout`",
                 )
 

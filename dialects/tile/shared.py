@@ -227,9 +227,12 @@ class CopyOp(WindowOp):
         if self.rows:
             type, rows = SharedType.of(self.shared), self.rows.data
             require(
-                type.shape[:-1] == (prod(rows),) and type.minor == 1 and len(rows) > 1 and can_stack(rows),
-                "needs `rows` that multiply to those of a row-major matrix: two or more, "
+                type.shape[:-1] == (prod(rows),) and len(rows) > 1 and can_stack(rows),
+                "needs `rows` that multiply to those of a matrix: two or more, "
                 "all but the first a power of two",
+            )
+            require(
+                type.minor == 1 or not isinstance(self, CopyToSharedOp), "with `rows` needs a row-major tile"
             )
         super().verify_()
 

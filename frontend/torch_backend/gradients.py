@@ -24,11 +24,11 @@ aten = torch.ops.aten
 _MEAN = 1  # ATen's number for this reduction of a loss.
 
 
-def _geometries(rank: int, *parts: Sequence[int]) -> list[Geometry]:
+def geometries_of(rank: int, *parts: Sequence[int]) -> list[Geometry]:
     return list(map(Geometry, *(each(part, rank) for part in parts)))
 
 
-def _require_fixed_taps(weight: SymbolicTensor) -> None:
+def require_fixed_taps(weight: SymbolicTensor) -> None:
     if not is_float(weight.dtype) or not all(isinstance(size, int) for size in weight.sizes[2:]):
         raise Unsupported("it is on integers, or the size of its window is known only at run time")
 
@@ -48,8 +48,8 @@ def _convolution(
     groups: int,
     ___: Any,
 ) -> tuple[Callable[[], SymbolicTensor] | None, ...]:
-    _require_fixed_taps(weight)
-    geometries = _geometries(x.ndim - 2, strides, padding, dilations)
+    require_fixed_taps(weight)
+    geometries = geometries_of(x.ndim - 2, strides, padding, dilations)
     outputs, images = (x, gradient) if transposed else (gradient, x)
     return (
         None
@@ -85,7 +85,9 @@ class _Readers:
     def __init__(self, x: Tensor, rank: int, *geometry: Sequence[int]) -> None:
         shape, strides, padding, dilations = geometry
         self.x, self.rank, self.taps = x, rank, [int(n) for n in each(shape, rank)]
-        self.geometries = _geometries(rank, *([*map(int, x)] for x in (strides or shape, padding, dilations)))
+        self.geometries = geometries_of(
+            rank, *([*map(int, x)] for x in (strides or shape, padding, dilations))
+        )
         self.extents = x.shape[-rank:]
         self.counts = [(n + x.stride - 1) // x.stride for n, x in zip(self.extents, self.geometries)]
         self.shifts = [

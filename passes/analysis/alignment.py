@@ -127,9 +127,9 @@ def alignment_of(view: SSAValue, likely: bool = False) -> ViewAlignment:
     if isinstance(op, tile.ViewOp):
         unit, elements = _strided_alignment(op, likely)
     elif type.rank and (likely or isinstance(op, host.AllocOp | host.ConstantOp)):
-        unit = type.rank - 1
+        unit = max((axis for axis, extent in enumerate(type.shape) if extent != 1), default=type.rank - 1)
         if likely or None not in type.shape:
-            elements = gcd(type.shape[-1] or 0, ANYTHING)
+            elements = gcd(type.shape[unit] or 0, ANYTHING)
     return ViewAlignment(unit, size if 0 in type.shape else max(size, min(elements * size, VECTOR_BYTES)))
 
 
@@ -154,7 +154,11 @@ def access_bytes(op: tile.WindowOp) -> tuple[int | None, int]:
     """
     unit, align = alignment_of(op.view)
     size = tile.dtype_of(op.view.type).bytes
-    axes = (None, op.axes.data[-1]) if isinstance(op, tile.CopyOp) and op.rows else op.axes.data
+    axes = op.axes.data
+    if (
+        isinstance(op, tile.CopyOp) and op.rows
+    ):  # The matrix's rows are adjacent only within a row of the box.
+        axes, align = axes[-2:], min(align, op.stack[-1] * size) if unit == axes[-2] else align
     if unit is None or unit not in axes:
         return None, size
     return axes.index(unit), min(align, divisor(op.at[unit]) * size)

@@ -9,31 +9,13 @@ from ...dialects import async_copy, host, tile, warp
 from ...dialects.builder import INDEX, Builder, Operand, integer_of
 from ...hardware.architectures import MAX_BOX_EXTENT
 from ...hardware.shared_layout import SWIZZLE_ROWS, SwizzleAtom
-from ...hardware.stacking import box_of, place_of
+from ...hardware.stacking import box_of
 from ...hardware.tcgen05 import PAIR
 from ..analysis.effects import is_pure
 from ..analysis.flow import dependencies, result_of
 from ..analysis.slices import slice_of
 from ..rewriting import backward_slice, erase
-
-
-def shifted(
-    builder: Builder, op: tile.WindowOp, origin: Sequence[Operand], at: Sequence[SSAValue] = ()
-) -> list[SSAValue]:
-    """The coordinates in the view of element `origin` of a matrix, whose rows may stand for several axes.
-
-    The matrix starts at `at` if that is given, and otherwise at the start of the window.
-    """
-
-    def divide(row: Operand, extent: int) -> tuple[Operand, Operand]:
-        if isinstance(row, int):
-            return divmod(row, extent)
-        return builder.apply("div", row, extent), builder.apply("rem", row, extent)
-
-    if len(origin) < len(op.extents):
-        origin = [*place_of(origin[0], op.extents[:-1], divide), origin[1]]
-    shifts = dict(zip(op.axes.data, origin))
-    return [builder.add(x, shifts.get(axis, 0)) for axis, x in enumerate(at or op.at)]
+from ..stacked import shifted
 
 
 def _are_equivalent(a: SSAValue, b: SSAValue) -> bool:

@@ -7,9 +7,10 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import host, tile
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
+from ...hardware.stacking import box_of
 from ..analysis.alignment import access_bytes
 from ..analysis.effects import is_pure
-from ..analysis.flow import definer, is_tile, loop_depth, result_of
+from ..analysis.flow import definer, is_tile, loop_depth
 from ..analysis.matmuls import (
     REGISTER_BYTES,
     WORKING_REGISTERS,
@@ -17,19 +18,13 @@ from ..analysis.matmuls import (
     computing_registers,
     tensor_core_matmuls,
 )
-from ..analysis.memory import GLOBAL_WRITES, roots, same_window, stacks_rows
+from ..analysis.memory import GLOBAL_WRITES, roots, same_window
 from ..analysis.ordering import comes_before, ordering_ops
 from ..rewriting import backward_slice, hoist, needed_between, retype
-from .boxes import shifted
+from ..stacked import load_part, stacked_load, stored_tile
 from .rings import consumer_groups_of
 
 Origin = tuple[int, ...]
-
-
-def stored_tile(store: tile.StoreOp) -> SSAValue:
-    """The tile that a store writes, or the matrix behind its reshape if that can be stored directly."""
-    reshape = result_of(store.value, tile.ReshapeOp)
-    return reshape.source if reshape and stacks_rows(store, reshape.source) else store.value
 
 
 def _adds_leading_axis(op: Operation) -> bool:
@@ -73,38 +68,43 @@ class Chunks:
                 writers = others if same_window(op, store) else [store, *others]
                 overwritten = any(roots(op.view) & roots(writer.view) for writer in writers)
                 return not overwritten and not any(comes_before(op, fence) for fence in fences)
+            if load := stacked_load(op):
+                return box_of(load.extents[:-1], shape[0]) is not None and is_repeatable(load)
             return bool(tile.function_of(op)) or isinstance(op, tile.BroadcastOp) or _adds_leading_axis(op)
 
         ops = backward_slice([self.value], is_repeatable)
-        self.repeated, self.loads = set(ops), [op for op in ops if isinstance(op, tile.LoadOp)]
+        boxes = {load: op for op in ops if (load := stacked_load(op))}
+        loads = [op for op in ops if isinstance(op, tile.LoadOp)]
+        self.repeated, self.loads = set(ops), [boxes.get(op, op) for op in loads]
+        """For a box, its reshape to a matrix stands in for the load."""
         # Start the loads of as many chunks early as fit in the registers that the accumulators leave free.
         warps = launch.warps.data
         spare = computing_registers(
             architecture_of(launch), warps * consumer_groups_of(launch)
         ) - accumulator_registers(launch, warps)
-        each = sum(map(_registers, self.loads)) // len(origins)
+        each = sum(map(_registers, loads)) // len(origins)
         self.ahead = max(spare - 3 * WORKING_REGISTERS, 0) // max(each, 1) if eager else 0
         for load in self.loads:
             self._start_early(load)
 
-    def _start_early(self, load: tile.LoadOp) -> None:
+    def _start_early(self, load: Operation) -> None:
         """Move the loads of the first chunks above the matmuls, which then hide their latency."""
         matmuls = load.prev_op
         while matmuls is not None and not tensor_core_matmuls(matmuls):
             matmuls = None if ordering_ops(matmuls) else matmuls.prev_op
         for at in self.origins[: self.ahead]:
-            part = definer(self._part(Builder.before(load), load.result, at))
+            part = definer(self._part(Builder.before(load), load.results[0], at))
             if (
                 matmuls is not None
                 and not ordering_ops(matmuls)
-                and all(map(is_pure, needed_between(part, matmuls)))
+                and all(is_pure(x) or x is stacked_load(part) for x in needed_between(part, matmuls))
             ):
                 hoist(part, matmuls)
 
     def chunk(self, builder: Builder, number: int) -> SSAValue:
         for at in self.origins[number : number + self.ahead + 1]:
             for load in self.loads:
-                self._part(builder, load.result, at)
+                self._part(builder, load.results[0], at)
         return self._part(builder, self.value, self.origins[number])
 
     def _part(self, builder: Builder, value: SSAValue, origin: Origin) -> SSAValue:
@@ -115,14 +115,19 @@ class Chunks:
         if shape == whole:
             return value
         if (value, at) not in self.made:
-            op = value.owner
+            op, layout = definer(value), tile.layout_of(value).resized(shape)
             if op not in self.repeated:
                 new = tile.SliceOp(value, at, shape)
             elif isinstance(op, tile.LoadOp):
-                new = tile.LoadOp(op.view, shifted(builder, op, at), op.axes.data, shape, op.fill)
+                new = load_part(builder, op, at, shape)
+            elif load := stacked_load(op):
+                box = builder.insert(load_part(builder, load, at, shape))
+                held = tile.RegType(
+                    box.extents, tile.element_of(value.type), layout.reshaped(shape, box.extents)
+                )
+                new = tile.ReshapeOp(retype(box.result, held), value.type)
             else:
-                assert isinstance(op, Operation)
                 new = op.clone({x: self._part(builder, x, origin) for x in op.operands})
-            type = tile.RegType(shape, tile.element_of(value.type), tile.layout_of(value).resized(shape))
+            type = tile.RegType(shape, tile.element_of(value.type), layout)
             self.made[value, at] = retype(builder.value(new), type)
         return self.made[value, at]

@@ -36,7 +36,8 @@ from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
 from ..analysis.ordering import comes_before, commute, may_precede, ordering_ops
 from ..rewriting import LaunchPass, all_of, backward_slice, erase, remove_dead_code
-from .boxes import Boxes, shifted
+from ..stacked import shifted
+from .boxes import Boxes
 from .chunks import Chunks
 from .staging import (
     SLOTS,

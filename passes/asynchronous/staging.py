@@ -19,7 +19,7 @@ from ..analysis.alignment import alignment_of
 from ..analysis.flow import is_tile
 from ..analysis.matmuls import split_of, tensor_core_matmuls
 from ..rewriting import backward_slice
-from .chunks import stored_tile
+from ..stacked import stored_tile
 from .rings import MIN_OVERLAP_STAGES, consumer_groups_of, innermost, room_for, slot_bytes, staged_copies
 
 WARP_ROWS = wgmma.ROWS // WARPGROUP  # The consecutive rows of an accumulator that one warp holds.
@@ -76,7 +76,7 @@ def chunking_of(store: tile.StoreOp, rows: int, whole_rows: bool) -> Chunking | 
     if stack is None or (swizzle_atom := widest_swizzle_atom((rows, whole.shape[1]), size, 1)) is None:
         return None
     shape = (rows, whole.shape[1] if whole_rows else swizzle_atom.width // size)
-    if alignment_of(store.view, likely=True).unit == store.axes.data[0]:
+    if alignment_of(store.view, likely=True).unit == store.axes.data[-2]:
         swizzle_atom = widest_swizzle_atom(shape, size, 0)
     origins = list(product(*(range(0, extent, step) for extent, step in zip(whole.shape, shape))))
     return Chunking(tile.SharedType(shape, whole.element, swizzle_atom), origins, tuple(stack))

@@ -233,12 +233,14 @@ class _Reader:
     def part(self, op: loops.KernelOp) -> Part:
         if not (schedule := op.schedule):
             raise refuse(op, "loops.kernel has no schedule, as each one in loops.variants must")
+        layout = self.axes(schedule.layout)
+        stacked = max(len(layout) - 2, 0) if schedule.matmuls else 0  # A matmul's rows may be several axes.
         tiling = Tiling(
-            len(schedule.layout),
+            len(layout) - stacked,
             list(self.axes(schedule.grid)),
             list(self.axes(schedule.serial)),
             dict(zip(self.axes(schedule.tiled), schedule.sizes.data)),
-            {axis.name: position for position, axis in enumerate(self.axes(schedule.layout))},
+            {axis.name: max(position - stacked, 0) for position, axis in enumerate(layout)},
             set(self.axes(schedule.whole)),
             schedule.matmuls is not None,
             {key: x.value.data for key, x in schedule.attributes.items() if isinstance(x, IntegerAttr)},

@@ -17,6 +17,7 @@ too. The workspace is then no larger along its rows and columns than the stored 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -31,6 +32,7 @@ from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...hardware import tile_selection
 from ...hardware.architectures import VECTOR_BYTES
+from ...hardware.stacking import box_of
 from ..analysis.flow import is_inside
 from ..analysis.k_loop import k_loop_of, problem_of
 from ..rewriting import all_of, clone, erase, remove_dead_code
@@ -42,6 +44,8 @@ STRIP_ELEMENTS = 4096
 
 def _tiles_the_array(grid: tile.GridOp, axis: int, store: tile.StoreOp, count: SSAValue) -> bool:
     """Whether the tiles stored along a grid axis lie side by side, from the start of the array."""
+    if axis == -2 and len(store.extents) > 2:  # Its rows are a box of several axes.
+        return False
     at, extent = store.at[store.axes.data[axis]], tile.shape_of(store.value.type)[axis]
     side_by_side = at is grid.body.block.args[axis] and integer_of(grid.steps[axis]) == extent
     alone = (integer_of(at), integer_of(count)) == (0, 1)
@@ -173,7 +177,9 @@ def _split(grid: tile.GridOp, loop: scf.ForOp, parts: int) -> None:
     if parts <= tile_selection.MAX_SPLIT and in_strips(grid, loop):
         stores, (rows, columns) = all_of(tile.StoreOp, grid), tile.shape_of(loop.result_types[0])
         most = max(STRIP_ELEMENTS // (parts * columns * len(loop.results)), 1)
-        height = next(height for height in range(most, 0, -1) if rows % height == 0)
+        stacks = [op.extents[:-1] for op in all_of(tile.WindowOp, grid) if prod(op.extents[:-1]) == rows]
+        heights = (height for height in range(most, 0, -1) if rows % height == 0)
+        height = next(height for height in heights if all(box_of(stack, height) for stack in stacks))
     spaces = [_Workspace(grid, total, parts, stores) for total in loop.results]
     _compute_parts(grid, loop, spaces, parts)
     _add_parts(grid, loop, spaces, height)

@@ -7,18 +7,20 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from ...dialects import tile
 from ...dialects.builder import Builder
+from ...hardware.stacking import box_of
 from ..analysis.alignment import axis_before_reshape
 from ..analysis.effects import has_effects
 from ..analysis.flow import definer, is_tile
 from ..analysis.memory import roots, same_window
 from ..rewriting import all_of, backward_slice, erase, retype
+from ..stacked import load_part, shifted, stacked_load, stored_tile
 
 
 def _keeps_rows_apart(op: Operation) -> bool:
-    if isinstance(op, tile.ReshapeOp):
+    if isinstance(op, tile.ReshapeOp) and not stacked_load(op):
         long = (axis for axis, extent in enumerate(tile.shape_of(op.result.type)) if extent > 1)
         return all(axis_before_reshape(op, axis) is not None for axis in long)
-    simple = tile.SplatOp | tile.IotaOp | tile.BroadcastOp | tile.LoadOp | tile.GatherOp
+    simple = tile.SplatOp | tile.IotaOp | tile.BroadcastOp | tile.ReshapeOp | tile.LoadOp | tile.GatherOp
     return isinstance(op, simple) or bool(tile.function_of(op))
 
 
@@ -29,9 +31,9 @@ def in_strips(grid: tile.GridOp, loop: scf.ForOp) -> bool:
     if not all(isinstance(op, tile.StoreOp) and op.parent_op() is grid for op in stores):
         return False
     stores = all_of(tile.StoreOp, grid)
-    if len(shapes | {tile.shape_of(op.value.type) for op in stores}) > 1:
+    if len(shapes | {tile.shape_of(stored_tile(op).type) for op in stores}) > 1:
         return False
-    needed = [*loop.iter_args, *(x for op in stores for x in op.operands)]
+    needed = [*loop.iter_args, *(x for op in stores for x in (stored_tile(op), *op.operands[:-1]))]
     ops = backward_slice(needed, lambda op: op is not loop and op.parent_op() is grid)
     if not all(_keeps_rows_apart(op) and is_tile(op.results[0]) for op in ops if _touches_tiles(op)):
         return False
@@ -68,17 +70,13 @@ class Strips:
 
     def cut(self, stores: Sequence[tile.StoreOp]) -> None:
         """Replace each store by a store of its strip, at the builder's insertion point."""
-        values = [self._strip(op.value, 0) for op in stores]
+        builder, values = self.builder, [self._strip(stored_tile(op), 0) for op in stores]
         for op, value in zip(stores, values):
-            self.builder.insert(
-                tile.StoreOp(value, op.view, self._shifted(op, 0), op.axes.data)
-            ).combine = op.combine
+            box = box_of(op.extents[:-1], self.height)
+            assert box is not None
+            value, at = builder.reshape(value, (*box, op.extents[-1])), shifted(builder, op, (self.first, 0))
+            builder.insert(tile.StoreOp(value, op.view, at, op.axes.data)).combine = op.combine
             erase(op)
-
-    def _shifted(self, op: tile.WindowOp, axis: int) -> list[SSAValue]:
-        at = list(op.at)
-        at[op.axes.data[axis]] = self.builder.add(at[op.axes.data[axis]], self.first)
-        return at
 
     def _strip(self, value: SSAValue, axis: int) -> SSAValue:
         """Build the strip of a value. `axis` is the value's axis that corresponds to the stored rows."""
@@ -92,8 +90,9 @@ class Strips:
 
     def _make(self, op: Operation, axis: int, shape: Sequence[int]) -> SSAValue:
         builder = Builder(self.builder.point, op.location)
-        if isinstance(op, tile.LoadOp):
-            return builder.value(tile.LoadOp(op.view, self._shifted(op, axis), op.axes.data, shape, op.fill))
+        if load := op if isinstance(op, tile.LoadOp) else stacked_load(op):
+            origin = [self.first if own == axis else 0 for own in range(len(shape))]
+            return builder.reshape(builder.value(load_part(builder, load, origin, shape)), shape)
         source_axis = axis_before_reshape(op, axis) if isinstance(op, tile.ReshapeOp) else axis
         assert source_axis is not None
         copy = op.clone({x: self._strip(x, source_axis) for x in op.operands if is_tile(x)})

@@ -10,4 +10,6 @@ In this form a reshape is index arithmetic, fusion is substitution, and a matmul
 | `integers` | ranges, proofs and division for indices |
 | `build` | constructors that simplify |
 | `rewrite` | walks, substitution and reductions |
+| `windows`, `boxes` | which accesses are windows of a strided view; the same with zero padding |
+| `matmuls`, `convolutions` | which sums are matmuls, and which of those are convolutions |
 """

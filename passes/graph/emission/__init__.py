@@ -5,6 +5,7 @@
 | `values` | scopes, and formulas' arithmetic on scalars and tiles |
 | `memory` | loads, stores, gathers and checks |
 | `loops`, `reductions` | loops over axes; reductions, matmuls, and sums that follow a running maximum |
+| `stacks` | matmuls whose rows, or whose K, are a box of several axes |
 | `kernel`, `host` | one `tile.grid`; the function around them |
 """
 

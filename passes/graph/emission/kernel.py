@@ -15,10 +15,11 @@ from ..algebra.integers import bounds, estimate, floordiv
 from ..algebra.nodes import Axis, Node, Read, Scan, index, known
 from ..algebra.rewrite import find, has_loop
 from ..naming import label_of
-from ..plan import Kernel, Launch, Part, Store
+from ..plan import Kernel, Launch, Part, Store, Tiling
 from .look_back import WORD, LookBack, group_size
 from .memory import Surroundings
 from .reductions import Reductions
+from .stacks import row_axes, tile_count
 from .values import Binding, Bindings, Scope, combine, is_tile
 
 
@@ -29,9 +30,9 @@ def grid_of(launch: Launch, host: Surroundings, outside: Builder) -> tile.GridOp
     """
     (kernel, tiling), *others = launch.parts
     label = label_of(part.kernel for part in launch.parts)
-    shared = _shared_axes(launch.parts[0]) if others else tiling.grid
-    extents: list[Node | int] = [axis.extent for axis in shared]
-    steps = [tiling.size(axis) for axis in shared]
+    shared = [[axis] for axis in _shared_axes(launch.parts[0])] if others else _grid_axes(tiling)
+    extents: list[Node | int] = [tile_count(x, tiling) if x[1:] else x[0].extent for x in shared]
+    steps = [1 if x[1:] else tiling.size(x[0]) for x in shared]
     if others or not shared:
         extents.append(sum(prod(_counts(part)) for part in launch.parts))
         steps.append(1)
@@ -44,6 +45,12 @@ def grid_of(launch: Launch, host: Surroundings, outside: Builder) -> tile.GridOp
     else:
         _emit(launch.parts[0], host, grid.body.block.args, builder)
     return grid
+
+
+def _grid_axes(tiling: Tiling) -> list[list[Axis]]:
+    """What each axis of the `tile.grid` runs over. One axis numbers all the tiles of a matmul's rows."""
+    rows = row_axes(tiling)
+    return [rows if axis in rows else [axis] for axis in tiling.grid if axis not in rows[1:]]
 
 
 def _shared_axes(part: Part) -> list[Axis]:
@@ -84,11 +91,15 @@ def _choose_part(
 
 def _emit(part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Builder) -> None:
     (kernel, tiling), root = part, Scope(builder)
-    emitter = Reductions(host, root, tiling)
+    emitter = Reductions(host, root, part)
     emitter.origin = kernel.origin
     if not (tiling.matmuls or kernel.writes_in_place):
         emitter.share_vectors(kernel.values)
-    bindings = {axis.name: emitter.binding(axis, at, root) for axis, at in zip(tiling.grid, point)}
+    bindings = {
+        axis.name: emitter.binding(axis, origin, root)
+        for axes, at in zip(_grid_axes(tiling), point)
+        for axis, origin in zip(axes, emitter.origins(axes, at, builder) if axes[1:] else [at])
+    }
     for axis, piece, length in kernel.splits:
         start = builder.mul(bindings[piece.name].origin, length)
         end = builder.add(start, length)

@@ -22,11 +22,11 @@ from ..algebra.integers import at_least_zero
 from ..algebra.matmuls import LOWEST, online_weight, unconverted
 from ..algebra.nodes import TRUE, Axis, Binder, Node, Reduce, State, Times, in_order, product
 from ..algebra.rewrite import find, reduce, replace
-from .loops import Loops
+from .stacks import Stacks
 from .values import Binding, Bindings, Scope, combine, is_tile
 
 
-class Reductions(Loops):
+class Reductions(Stacks):
     def make(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
         if isinstance(node, Reduce):
             self.prepare([node], bindings)
@@ -117,7 +117,8 @@ class _Group:
         emitter, builder = self.emitter, self.home.builder
         lanes = {**self.outer, **{axis.name: emitter.binding(axis, None, self.home) for axis in self.bound}}
         firsts = [self._first(node, lanes) for node in self.nodes] if self.looped else []
-        results = dict(zip(self.nodes, emitter.nest(self.bound, self.outer, self.home, firsts, self._step)))
+        run = emitter.in_one_loop if all(map(self._is_matmul, self.nodes)) else emitter.nest
+        results = dict(zip(self.nodes, run(self.bound, self.outer, self.home, firsts, self._step)))
         if self.by_lane:
             results = {node: self._across_lanes(node, x, lanes, builder) for node, x in results.items()}
         for top in self.totals:
@@ -190,13 +191,13 @@ class _Group:
         self, node: Reduce, body: Node, total: SSAValue | None, bindings: Bindings, builder: Builder
     ) -> SSAValue:
         emitter = self.emitter
-        (k,) = (axis for axis in self.bound if bindings[axis.name].position is not None)
+        summed = [axis for axis in self.bound if bindings[axis.name].position is not None]
         rows, columns = (next(x for x in node.axes if bindings[x.name].position == side) for side in (0, 1))
         left, right = sorted(body.operands, key=lambda operand: rows not in operand.axes)
         operands: list[SSAValue] = []
         for operand, other, position in ((left, rows, 1), (right, columns, 0)):
-            own = {**bindings, k.name: bindings[k.name]._replace(position=position)}
-            operand = self._masked(operand, [k], constant(0, operand.dtype), own)
+            own = {**bindings, **{k.name: bindings[k.name]._replace(position=position) for k in summed}}
+            operand = self._masked(operand, summed, constant(0, operand.dtype), own)
             emitter.prepare([operand], own)
-            operands.append(emitter.spread(operand, own, emitter.shape([other, k], own), builder))
+            operands.append(emitter.spread(operand, own, emitter.shape([other, *summed], own), builder))
         return builder.value(tile.MatmulOp(operands[0], operands[1], element_type(self._dtype(node)), total))

@@ -6,12 +6,16 @@ from ....hardware.architectures import Architecture
 from ..algebra.nodes import Tensor
 from ..plan import Block, Kernel, Plan, Require, blocks_of, inputs_of
 from .arithmetic import choose_dtypes, drop_roundings, sink_factors
+from .concatenations import write_into_concatenations
+from .layouts import choose_layouts
 from .partition import Overwrites, inlined, is_view, partition
 
 
 def fuse(plan: Plan, exact: bool, target: Architecture) -> None:
     results = {result for result in plan.results if isinstance(result, Tensor)}
     _fuse_block(plan.block, results, set(), exact, target)
+    choose_layouts(plan)
+    write_into_concatenations(plan)
 
 
 def _fuse_block(

@@ -199,8 +199,12 @@ class _Walk:
         def bytes_of(some: set[Tensor]) -> int:
             return sum(min(estimate(x.size), size) * x.dtype.bytes for x in some)
 
-        reads = [x for kernel in readers.values() for x in reads_of(tensor, share_rows(kernel).values)]
-        repeated = max(sum(points(x.axes) for x in reads) - size, 0)
+        def evaluations(kernel: Kernel) -> int:
+            """A convolution computes its image once, in a copy, and not for each tap."""
+            counts = [points(x.axes) for x in reads_of(tensor, share_rows(kernel).values)]
+            return sum(min(x, size) for x in counts) if matmuls_in(kernel.values) else sum(counts)
+
+        repeated = max(sum(map(evaluations, readers.values())) - size, 0)
         again = sum(bytes_of(sources - kernel.inputs) for kernel in list(readers.values())[1:]) / rates.memory
         again += repeated * slots / (self.target.processors * FLOAT_LANES * CLOCK)
         return again > max(len(readers), 2) * bytes_of({tensor}) / rates.memory + rates.launch / len(readers)

@@ -16,6 +16,7 @@ from ....hardware.latencies import CLOCK, FLOAT_LANES
 from ....hardware.mma_dtypes import multiplies
 from ...options import Options
 from ...tile.block_shape import HEAVY_FUNCTIONS
+from ..algebra.convolutions import as_convolution
 from ..algebra.integers import estimate, points
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import ONE, TRUE, ZERO, Apply, Axis, Node, Read, Reduce, Times, known
@@ -82,8 +83,10 @@ def splits_itself(kernel: Kernel, target: Architecture, options: Options) -> boo
 def other_tiles(part: Part, target: Architecture, options: Options) -> Iterator[Timed]:
     """A matmul of known extents that TMA feeds, under each tile that the cost model considers for it."""
     kernel, nest = part.kernel, matmul_nest_of(part.kernel)
-    if options.tile or not nest or not part.tiling.overrides or not _loads_its_operands(nest):
+    if options.tile or not nest or not part.tiling.overrides or not loads_its_operands(nest):
         return
+    if any(x.slides for x in map(as_convolution, nest.outer) if x) or len(part.tiling.positions) > 2:
+        return  # The search has already given a convolution's other tiles.
     problem, ((chosen, _), *_) = _choices(kernel, nest, [kernel], target, options)
     beside = _by_cost(kernel, nest, [kernel], target, options).seconds - cost.seconds(problem, chosen, target)
     light = _ends_lightly(kernel, nest)
@@ -164,7 +167,7 @@ def _covering(axis: Axis, size: int) -> int:
     return min(size, -(-(known(axis.extent) or size) // _MMA_STEP) * _MMA_STEP)
 
 
-def _loads_its_operands(nest: MatmulNest) -> bool:
+def loads_its_operands(nest: MatmulNest) -> bool:
     return all(isinstance(x, Read) and window(x, x.axes) is not None for x in _operands(nest))
 
 
@@ -218,7 +221,7 @@ def _by_cost(
     problem, choices = _choices(kernel, nest, parts, target, options)
     cases: list[tuple[Node, tuple[Launch]]] = []
     for choice, condition in choices:
-        tiling = _tiling_for(kernel, nest, choice.tile, trim=not _loads_its_operands(nest))
+        tiling = _tiling_for(kernel, nest, choice.tile, trim=not loads_its_operands(nest))
         tiling.overrides = tile_selection.overrides(choice, target, options.blocks)
         tiling.overrides["split"] = options.split or choice.split
         cases.append((condition, (Launch(tuple(Part(part, tiling) for part in parts)),)))
@@ -237,7 +240,7 @@ def _by_cost(
 def _choices(
     kernel: Kernel, nest: MatmulNest, parts: list[Kernel], target: Architecture, options: Options
 ) -> tuple[MatmulProblem, list[tuple[MatmulConfig, Node]]]:
-    first, k = nest.outer[0].node, k_axis(nest.outer[0].node)
+    k = k_axis(first := max((x.node for x in nest.outer), key=lambda node: points(node.bound)))
     left, right = sorted(first.body.operands, key=lambda operand: nest.rows not in operand.axes)
     extents = Extents(
         nest.rows.extent,
@@ -264,7 +267,7 @@ def _choices(
         left_k_major,
         right_k_major,
     )
-    if not _loads_its_operands(nest):
+    if not loads_its_operands(nest):
         tiles = tile_selection.tiles(problem, target, options.warps, options.stages)
         return problem, [(tile_selection.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
     if _suits_ping_pong(kernel, problem, target) and None not in map(known, extents) and not options.warps:

@@ -18,7 +18,7 @@ from ..algebra.rewrite import find
 from ..fusion.axes import flattened, merge_axes, share_rows
 from ..fusion.rules import outermost_reductions
 from ..plan import Kernel, Launch, Part
-from . import matmul, patches, plain, splitting, staging
+from . import convolution, matmul, patches, plain, repacking, splitting, staging
 from .floor import floor_of
 from .matmul import Timed
 from .staging import Staged, Temporaries
@@ -132,8 +132,10 @@ class Search:
     def _tilings(self, kernel: Kernel) -> Iterator[Schedule]:
         doubt = 0.0
         if matmuls_in(kernel.values):
-            shaped = kernel if kernel.splits else share_rows(merge_axes(kernel))
-            found = list(matmul.tilings(shaped, self.target, self.options))
+            shaped, found = kernel, convolution.tilings(kernel, self.target, self.options, self.sample)
+            if not found:
+                shaped = kernel if kernel.splits else share_rows(merge_axes(kernel))
+                found = list(matmul.tilings(shaped, self.target, self.options))
             yield from (Schedule((timed,)) for timed in found)
             good = any(x.seconds < NEAR * self.floor(kernel) + 2 * self.rates.launch for x in found)
             if good or (found and (self.options.tile or not all(map(_is_thin, matmuls_in(shaped.values))))):
@@ -160,7 +162,7 @@ class Search:
     def _in_turn(self, kernel: Kernel, staged: Staged, limit: float, rewrites: int) -> Schedule | None:
         """None if it cannot beat `limit`, or if its temporaries are too large."""
         stored = sum(self.sample.bytes(x) for own in staged.earlier for x in own.outputs - kernel.outputs)
-        if stored > MAX_TEMPORARIES * traffic(kernel, self.sample):
+        if stored > MAX_TEMPORARIES * staged.growth * traffic(kernel, self.sample):
             return None
         kernels, schedules = [*staged.earlier, staged.last], list[Schedule]()
         for position, own in enumerate(kernels):
@@ -193,6 +195,7 @@ class Search:
         return staged and Schedule.joining(self.best(x, 1) for x in (*staged.earlier, staged.last))
 
     def _staged(self, kernel: Kernel) -> Iterator[Staged]:
+        yield from repacking.repacked(kernel, self.temporaries, self.target, self.options, self.sample)
         rewrites = (
             staging.with_operands_stored,
             staging.with_reductions_stored,
@@ -208,6 +211,8 @@ class Search:
         """The most promising lengths of piece. The tile level splits the K of a lone matmul by itself."""
         shaped = merge_axes(kernel) if matmuls_in(kernel.values) else flattened(kernel)
         if self.options.split or matmul.splits_itself(share_rows(shaped), self.target, self.options):
+            return []
+        if convolution.convolutions_in(kernel, self.target, self.options):
             return []
         shortest = SHORTEST_MATMUL_PIECE if matmuls_in(shaped.values) else SHORTEST_PIECE
         terms = self.sample.points(splitting.long_axes(shaped, self.sample))

@@ -13,6 +13,7 @@ from xdsl.ir import Operation
 from ....hardware.architectures import VECTOR_BYTES
 from ....hardware.cost import LINE_BYTES
 from ..algebra.build import constant, element_type, read, select, unwidened
+from ..algebra.convolutions import as_convolution
 from ..algebra.integers import at_least_zero, estimate, points
 from ..algebra.matmuls import Matmul, matmuls_in
 from ..algebra.nodes import (
@@ -52,6 +53,8 @@ class Staged(NamedTuple):
 
     earlier: list[Kernel]
     last: Kernel
+    growth: float = 1
+    """How many times larger than usual its temporaries may be."""
 
 
 def _as_body(node: Node, axes: Sequence[Axis]) -> Node:
@@ -76,7 +79,14 @@ class Temporaries:
 
 
 def memory_order(node: Node) -> list[Axis]:
-    """A value's axes, outermost first: as in the largest tensor that it reads, but a long one last."""
+    """A value's axes, outermost first: as in the largest tensor that it reads, but a long one last.
+
+    The result of a convolution is channels-last.
+    """
+    for convolution in filter(None, map(as_convolution, matmuls_in([node]))):
+        if convolution.slides and not convolution.sums_pixels and convolution.node.axes == node.axes:
+            others = [x for x in in_order(node.axes) if x not in (*convolution.pixels, convolution.filters)]
+            return [*convolution.pixels, *others, convolution.filters]
     largest = max(find(Read, [node]), key=lambda access: points(access.axes), default=None)
     regular = (
         {x for at in largest.indices if at.kinds <= _AFFINE for x in at.axes & node.axes}
@@ -147,18 +157,28 @@ def with_shared_values_stored(kernel: Kernel, temporaries: Temporaries) -> Stage
 
 
 def _packed(operand: Node, matmul: Matmul, kernel: Kernel, temporaries: Temporaries) -> Read:
-    """A copy that is a batch of matrices. Zeros fill rows to whole vectors or lines."""
+    """A copy that is a batch of matrices."""
     sides, order = {*matmul.rows, *matmul.columns}, memory_order(operand)
     groups = {x: "K" if x in matmul.node.bound else "side" if x in sides else "batch" for x in order}
     last = next(groups[x] for x in reversed(order) if groups[x] != "batch")
     axes = sorted(order, key=lambda x: (groups[x] != "batch", groups[x] == last))
+    return padded_copy(operand, axes, kernel, temporaries)
+
+
+def lengthened(operand: Node, along: Axis, length: int) -> tuple[Node, Axis]:
+    """A value with zeros after its end along an axis, and the longer axis."""
+    longer = Axis(INT, along.name, index(length))
+    exists = at_least_zero(along.extent - longer - 1)
+    element = guarded(substitute([operand], {along: longer})[0], exists)
+    return select(exists, element, constant(0, operand.dtype)), longer
+
+
+def padded_copy(operand: Node, axes: Sequence[Axis], kernel: Kernel, temporaries: Temporaries) -> Read:
+    """A copy with these axes. Zeros fill rows to whole vectors or lines."""
     length, size = known(axes[-1].extent) or 0, operand.dtype.bytes
     if not (spare := -length % ((LINE_BYTES if length * size > 8 * LINE_BYTES else VECTOR_BYTES) // size)):
         return place_in(temporaries.tensor(operand, axes, kernel.op), axes)
-    longer = Axis(INT, axes[-1].name, index(length + spare))
-    exists = at_least_zero(longer * -1 + (length - 1))
-    element = guarded(substitute([operand], {axes[-1]: longer})[0], exists)
-    padded = select(exists, element, constant(0, operand.dtype))
+    padded, longer = lengthened(operand, axes[-1], length + spare)
     tensor = temporaries.tensor(padded, [*axes[:-1], longer], kernel.op, "padded")
     tensor.zero_padded = True
     return place_in(tensor, axes)

@@ -33,7 +33,7 @@ func.func @pixels(%x_any: !tile.view<?x?x?x?xbf16>, %w_any: !tile.view<?x?xbf16>
 
 // -----
 
-// CHECK: needs `rows` that multiply to those of a row-major matrix
+// CHECK: needs `rows` that multiply to those of a matrix
 func.func @too_few(%x: !tile.view<?x?x?xbf16>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index

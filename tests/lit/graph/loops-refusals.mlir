@@ -156,7 +156,7 @@ func.func @pieces(%x: !tile.view<1000xf32>) -> !tile.view<4xf32> attributes {loo
 
 // -----
 
-// CHECK: loops.kernel: has a matmul without one tiled axis each for M, N and K; tile those, with M first in `layout`
+// CHECK: loops.kernel: has a matmul without tiled axes for each of M, N and K; tile those, with M first in `layout`
 func.func @f(%a: !tile.view<64x64xf16>, %b: !tile.view<64x64xf16>) -> !tile.view<64x64xf32> attributes {loops.stage = "scheduled"} {
   %c64 = arith.constant 64 : index
   %p0 = loops.axis p0 to %c64

@@ -80,16 +80,18 @@ func.func @views(%x: tensor<?x64xf32>, %y: tensor<?x4x8xf32>) -> tensor<?x4x8xf3
 
 // -----
 
-// A convolution gathers its operand inside the product's loop: it reads the argument itself.
+// A convolution has one loop over its taps and channels, which loads a box of pixels as the rows of a matrix.
 // CHECK-LABEL: @convolution(
-// CHECK:         tile.grid "conv_2d_nchw_fchw"
+// CHECK-NOT:     tile.gather
 // CHECK:         scf.for
-// CHECK:           tile.gather %x
-// CHECK:           tile.matmul
-func.func @convolution(%x: tensor<4x16x30x30xf16>, %filters: tensor<64x16x3x3xf16>, %y: tensor<4x64x28x28xf32>) -> tensor<4x64x28x28xf32> {
-  %r = linalg.conv_2d_nchw_fchw ins(%x, %filters : tensor<4x16x30x30xf16>, tensor<64x16x3x3xf16>)
-      outs(%y : tensor<4x64x28x28xf32>) -> tensor<4x64x28x28xf32>
-  return %r : tensor<4x64x28x28xf32>
+// CHECK-NOT:       scf.for
+// CHECK:           %[[BOX:.*]] = tile.load {{.*}} : !tile.reg<{{[0-9]+x[0-9]+x[0-9x]+}}f16>
+// CHECK-NEXT:      %[[ROWS:.*]] = tile.reshape %[[BOX]]
+// CHECK:           tile.matmul %[[ROWS]]
+func.func @convolution(%x: tensor<32x30x30x64xf16>, %filters: tensor<3x3x64x64xf16>, %y: tensor<32x28x28x64xf32>) -> tensor<32x28x28x64xf32> {
+  %r = linalg.conv_2d_nhwc_hwcf ins(%x, %filters : tensor<32x30x30x64xf16>, tensor<3x3x64x64xf16>)
+      outs(%y : tensor<32x28x28x64xf32>) -> tensor<32x28x28x64xf32>
+  return %r : tensor<32x28x28x64xf32>
 }
 
 // -----

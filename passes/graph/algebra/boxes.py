@@ -1,0 +1,155 @@
+"""A read with zero padding as a window of one view, which TMA can load as a box.
+
+A convolution reads `x[n, S * h + r - P, c]`, and zero where that is outside `x`. Here `h` spans a tile and
+the tap `r` is a scalar. A view of every `S`th row has the same edges as `x`, so the load pads by itself:
+
+    view[(r - P) % S, n, h + (r - P) // S, c]
+
+Scalars that cannot leave their tensor, such as that phase, only move the view's address. If there are too
+many of them for a tensor map, they share one axis.
+"""
+
+from collections.abc import Set
+from math import gcd, inf
+
+from ....hardware.architectures import MAX_EXTENT, MAX_MAP_RANK
+from .build import conjuncts
+from .integers import bounds, exact_quotient, floordiv, linear, mod, never_negative, within
+from .nodes import ZERO, Axis, Node, Read, dense_strides, in_order, index, is_call, known, polynomial, total
+from .windows import Dimension, Window
+
+
+def zero_padded(node: Node) -> tuple[Node, list[Node]]:
+    """What a value is where some conditions hold, and those conditions. It is zero elsewhere."""
+    conditions: list[Node] = []
+    while is_call(node, "select") and repr(known(node.operands[2])) in ("0", "0.0"):
+        conditions, node = conditions + conjuncts(node.operands[0]), node.operands[1]
+    return node, conditions
+
+
+def zero_padded_read(node: Node) -> tuple[Read, list[Node]] | None:
+    node, conditions = zero_padded(node)
+    return (node, conditions + conjuncts(node.guard)) if isinstance(node, Read) else None
+
+
+def box(node: Node, tiled: Set[Axis]) -> Window | None:
+    """How one load gives a value when the `tiled` axes span tiles and the others are scalars."""
+    if not (found := zero_padded_read(node)):
+        return None
+    access, conditions = found
+    if any(x.tensors or "State" in x.kinds for x in (*access.indices, *conditions)):
+        return None
+    tensor = access.tensor
+    window = _box(access, conditions, tiled, tensor.strides or dense_strides(tensor.shape))
+    if window and len(window.dimensions) > MAX_MAP_RANK and tensor.strides:
+        dense = _box(access, conditions, tiled, dense_strides(tensor.shape))
+        return dense._replace(dense=True) if dense and len(dense.dimensions) <= MAX_MAP_RANK else window
+    return window
+
+
+def ends_with(window: Window, axis: Axis, padded: bool) -> bool:
+    """Whether a load gives zeros past the end of an axis. The rows of a `padded` tensor end in zeros."""
+    return any(x.at is axis and (x.size is axis.extent or padded) for x in window.dimensions)
+
+
+def _limits(access: Read, conditions: list[Node]) -> dict[int, tuple[Node, Node]] | None:
+    """The range that the conditions give each index that they restrict; None if they say anything else."""
+    limits: dict[int, tuple[Node, Node]] = {}
+    for condition in conditions:
+        if not (is_call(condition, "ge") and condition.operands[1] is ZERO and condition.axes):
+            return None
+        for number, (at, size) in enumerate(zip(access.indices, access.tensor.shape)):
+            low, high = limits.get(number, (ZERO, size))
+            start, stop = at - condition.operands[0], at + condition.operands[0] + 1
+            if not start.axes and known(start - low) is not None:
+                limits[number] = start if known(start - low) > 0 else low, high
+            elif not stop.axes and known(high - stop) is not None:
+                limits[number] = low, stop if known(high - stop) > 0 else high
+            else:
+                continue
+            break
+        else:
+            return None
+    return limits if all(never_negative(high - low) for low, high in limits.values()) else None
+
+
+def _split(at: Node, tiled: Set[Axis]) -> tuple[dict[Axis, Node], Node] | None:
+    """The step of an index along each tiled axis, and the scalar that is left."""
+    moving = polynomial(x for x in at.terms.items() if any(not atom.axes.isdisjoint(tiled) for atom in x[0]))
+    form = linear(moving)
+    return (form[0], at - moving) if form else None
+
+
+def _scalar_dimension(at: Node, stride: Node) -> tuple[Dimension, Node] | None:
+    """An axis of a view with just the range of a scalar index, and the offset of its first element."""
+    start = polynomial(x for x in at.terms.items() if not any(atom.axes for atom in x[0]))
+    scale = gcd(*(at - start).terms.values())
+    at = polynomial((atoms, factor // scale) for atoms, factor in (at - start).terms.items())
+    low, high = bounds(at)
+    if isinstance(at, Axis) or ((form := linear(at * -1)) and list(form[0].values()) == [index(1)]):
+        (axis,) = at.axes
+        first, size = ZERO if at is axis else axis.extent * -1 + 1, axis.extent
+    elif max(-low, high) < inf and all(known(axis.extent) for axis in at.axes):
+        first, size = index(int(low)), index(int(high - low) + 1)
+    else:
+        return None
+    return Dimension(size, stride * scale, at - first), (start + first * scale) * stride
+
+
+def _joined(a: Dimension, b: Dimension) -> Dimension | None:
+    """One axis that reaches every address that two do."""
+    known_strides = known(a.stride), known(b.stride)
+    for unit in (a.stride, b.stride) if None in known_strides else (index(gcd(*known_strides)),):
+        if (m := exact_quotient(a.stride, unit)) and (n := exact_quotient(b.stride, unit)):
+            size = (a.size - 1) * m + (b.size - 1) * n + 1
+            return Dimension(size, unit, a.at * m + b.at * n) if (known(size) or 0) <= MAX_EXTENT else None
+    return None
+
+
+def _box(access: Read, conditions: list[Node], tiled: Set[Axis], strides: tuple[Node, ...]) -> Window | None:
+    tensor, limits = access.tensor, _limits(access, conditions)
+    if limits is None:
+        return None
+    clipped, offsets, moves = list[Dimension](), list[Node](), list[tuple[Node, Node]]()
+    for number, (at, size, stride) in enumerate(zip(access.indices, tensor.shape, strides)):
+        if not (form := _split(at, tiled)):
+            return None
+        steps, rest = form
+        if number not in limits:
+            is_free = linear(rest) and all(x.axes.isdisjoint(at.axes) for x in conditions)
+            if not (is_free or within(at, size)):
+                return None
+            is_padded = tensor.zero_padded and at is access.indices[-1]
+            clipped += (
+                Dimension(size if is_padded else axis.extent, stride * steps[axis], axis)
+                for axis in in_order(steps)
+            )
+            moves.append((rest, stride))
+            continue
+        low, high = limits[number]
+        step = next(iter(steps.values()), index(1))
+        if len(steps) > 1 or (known(step) or 0) < 1:
+            return None
+        count = floordiv(high - low, step)
+        # Each phase must have as many elements, unless the last ones are never read.
+        if count * step is not high - low and not never_negative(count * step + low - at - 1):
+            return None
+        clipped.append(Dimension(count, stride * step, total(steps) + floordiv(rest - low, step)))
+        moves.append((mod(rest - low, step) + low, stride))
+    scalars: list[Dimension] = []
+    for at, stride in moves:
+        if not at.axes:
+            offsets.append(at * stride)
+        elif found := _scalar_dimension(at, stride):
+            scalars.append(found[0])
+            offsets.append(found[1])
+        else:
+            return None
+    while (
+        len(scalars) > 1 and len(scalars) + len(clipped) > MAX_MAP_RANK and (both := _joined(*scalars[-2:]))
+    ):
+        scalars[-2:] = [both]
+    spanned = [axis for dimension in clipped for axis in dimension.at.axes & tiled]
+    if len(spanned) != len(set(spanned)):
+        return None
+    return Window((*scalars, *clipped), total(offsets), exact=not limits)

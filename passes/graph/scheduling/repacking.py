@@ -1,0 +1,185 @@
+"""Copy a convolution's operands into the form in which TMA can load them.
+
+An image is copied to [group, *pixels, channel], and zeros fill its channels up to a whole vector or swizzle
+atom. Whatever computes it, such as a norm and an activation, is computed once, in that copy. The copy has at
+most one element for each position that the filter covers, and never one for each tap.
+
+With few channels, a box would have very short rows. But the taps along a row of the image read neighbouring
+pixels, so they and their channels are one contiguous run, which can be the matmul's K.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace as with_fields
+
+from ....hardware.architectures import VECTOR_BYTES, Architecture
+from ....hardware.cost import LINE_BYTES
+from ...options import Options
+from ..algebra.boxes import zero_padded
+from ..algebra.build import all_of, apply, constant, in_range, read, select
+from ..algebra.convolutions import Convolution, Slide
+from ..algebra.integers import floordiv, mod, never_negative, unflatten
+from ..algebra.nodes import INT, TRUE, ZERO, Axis, Node, Read, Times, in_order, index, is_call, known, product
+from ..algebra.rewrite import guarded, has_loop, reduce, replace, substitute
+from ..fusion.axes import split_axes
+from ..plan import Kernel
+from .convolution import contiguous_axes, convolutions_in
+from .staging import Staged, Temporaries, lengthened, padded_copy
+from .workload import Sample
+
+_GROWTH = 3  # A copy of three 16-bit channels has eight.
+
+
+def _by_position(
+    image: Node, slides: Sequence[Slide]
+) -> tuple[Node, dict[Axis, Axis], dict[Axis, Node]] | None:
+    """The image over the positions that its windows cover; each pixel axis's position; and where that is."""
+    values, positions, places = dict[Axis, Node](), dict[Axis, Axis](), dict[Axis, Node]()
+    for pixel, tap, stride, dilation in slides:
+        reach = (tap.extent - 1) * dilation
+        first, span = (ZERO, reach) if dilation > 0 else (reach, reach * -1)
+        extent = apply("max", (pixel.extent - 1) * stride + span + 1, ZERO)
+        positions[pixel] = position = Axis(INT, pixel.name, extent)
+        places[position] = pixel * stride + tap * dilation - first
+        # Any pixel and tap that give this position will do, even if they are out of range.
+        pixels = pow(stride, -1, abs(dilation))
+        values |= {
+            pixel: (position + first) * pixels,
+            tap: (position + first) * ((1 - stride * pixels) // dilation),
+        }
+    (unslid,) = substitute([image], values)
+    return (unslid, positions, places) if substitute([unslid], places)[0] is image else None
+
+
+def _arranged(operand: Node, kernel: Kernel, inner: Sequence[Axis]) -> list[Axis]:
+    """An operand's axes, with `inner` last and those that only choose a matrix first."""
+    outer = [axis for axis in (*kernel.axes, *in_order(operand.axes)) if axis not in inner]
+    return [axis for axis in dict.fromkeys([*outer, *inner]) if axis in operand.axes]
+
+
+def _interior(image: Node, position: Axis, stride: int) -> tuple[Node, Node]:
+    """The first of the positions that are not zero padding and their number, if a load can pad the others."""
+    start, stop = ZERO, position.extent
+    for condition in zero_padded(image)[1]:
+        if is_call(condition, "ge") and condition.operands[1] is ZERO and condition.axes == {position}:
+            low, high = position - condition.operands[0], position + condition.operands[0] + 1
+            start = start if low.axes else apply("max", start, low)
+            stop = stop if high.axes else apply("min", stop, high)
+    count = known(stop - start) or 0
+    count += -count % stride
+    fits = count > 1 and never_negative(position.extent - start - count)
+    return (start, index(count)) if fits else (ZERO, position.extent)
+
+
+def _with_one_channel_axis(convolution: Convolution) -> Convolution:
+    """Fusion divides the channels where a group norm reads them. The copy hides that from the sum."""
+    node, taps = convolution.node, [slide.tap for slide in convolution.slides]
+    parts = [axis for axis in node.bound if axis not in taps]
+    if convolution.sums_pixels or len(parts) < 2:
+        return convolution
+    channels = Axis(INT, parts[0].name, product(axis.extent for axis in parts))
+    values = dict(zip(parts, unflatten(channels, [axis.extent for axis in parts])))
+    image, other = substitute([convolution.image, convolution.other], values)
+    return convolution._replace(image=image, other=other, channels=channels)
+
+
+def _sum(convolution: Convolution, over: Sequence[Axis], image: Node, other: Node) -> Node:
+    return reduce("add", over, Times(convolution.node.dtype, "times", image, other))
+
+
+class _Repacker:
+    def __init__(self, kernel: Kernel, temporaries: Temporaries, sample: Sample) -> None:
+        self.kernel, self.temporaries, self.sample = kernel, temporaries, sample
+
+    def _copy(self, operand: Node, inner: Sequence[Axis]) -> Read:
+        return padded_copy(operand, _arranged(operand, self.kernel, inner), self.kernel, self.temporaries)
+
+    def _image(self, convolution: Convolution) -> Node | None:
+        if not (found := _by_position(convolution.image, convolution.slides)):
+            return None
+        image, positions, places = found
+        # A sum over pixels needs a window that ends with them, so there the padding is written out.
+        strides, inside = {slide.pixel: slide.stride for slide in convolution.slides}, TRUE
+        for pixel in () if convolution.sums_pixels else convolution.pixels:
+            start, count = _interior(image, whole := positions.get(pixel, pixel), strides.get(pixel, 1))
+            if count is not whole.extent:
+                positions[pixel] = part = Axis(INT, whole.name, count)
+                (image,) = substitute([image], {whole: part + start})
+                places[part] = places.pop(whole, pixel) - start
+                inside = all_of([inside, in_range([places[part]], [count])])
+        inner = [*(positions.get(x, x) for x in convolution.pixels), convolution.channels]
+        (copy,) = substitute([self._copy(image, inner)], places)
+        return select(inside, guarded(copy, inside), constant(0, copy.dtype))
+
+    def by_channels(self, convolution: Convolution, every: bool = False) -> Node | None:
+        """The same sum, of copies of `every` operand or only of those that need one."""
+        node, image, other, pixels, slides, channels, filters = convolution
+        loads_image, loads_other = (None, None) if every else contiguous_axes(convolution, self.sample)
+        taps = [slide.tap for slide in slides]
+        if not loads_other:
+            other = self._copy(
+                other, [*pixels, filters] if convolution.sums_pixels else [filters, *taps, channels]
+            )
+        if image := image if loads_image else self._image(convolution):
+            return _sum(
+                convolution, node.bound if convolution.sums_pixels else [channels, *taps], image, other
+            )
+        return None
+
+    def by_atoms(self, convolution: Convolution) -> Node | None:
+        """The same, with zeros for more channels, so that every row of a box is a whole swizzle atom."""
+        count, channels = known(convolution.channels.extent) or 0, convolution.channels
+        line = LINE_BYTES // convolution.image.dtype.bytes
+        atom = line // 2 if count > line // 2 else line // 4
+        if convolution.sums_pixels or not convolution.slides or not count % atom or count <= line // 8:
+            return None
+        (image, longer), (other, _) = (
+            lengthened(x, channels, count + -count % atom) for x in convolution[1:3]
+        )
+        return self.by_channels(convolution._replace(image=image, other=other, channels=longer), every=True)
+
+    def by_rows(self, convolution: Convolution) -> Node | None:
+        """The same sum, with one axis for the taps along a row and their channels."""
+        _, image, other, pixels, slides, channels, filters = convolution
+        run, count = VECTOR_BYTES // image.dtype.bytes, known(channels.extent)
+        last = next((x for x in slides if x.pixel is pixels[-1] and x.dilation == 1), None)
+        if convolution.sums_pixels or not (last and count) or 2 * count * image.dtype.bytes > LINE_BYTES:
+            return None
+        if not (found := _by_position(image, slides)) or not other.axes >= {last.tap, channels}:
+            return None
+        (unslid, positions, places), width = found, count + -count % run
+        row = Axis(INT, channels.name, last.tap.extent * width)
+
+        def copied(operand: Node, inner: Sequence[Axis], start: Node) -> Node:
+            *outer, along, _ = _arranged(operand, self.kernel, [*inner, channels])
+            padded, longer = lengthened(operand, channels, width)
+            both = Axis(INT, channels.name, along.extent * width)
+            (padded,) = substitute(
+                [padded], {along: floordiv(both, index(width)), longer: mod(both, index(width))}
+            )
+            tensor = self.temporaries.tensor(padded, [*outer, both], self.kernel.op)
+            return read(tensor, [*(places.get(x, x) for x in outer), start + row])
+
+        taps = [slide.tap for slide in slides if slide is not last]
+        image = copied(unslid, [positions.get(x, x) for x in pixels], last.pixel * (last.stride * width))
+        other = copied(other, [filters, *taps, last.tap], ZERO)
+        return _sum(convolution, [*taps, row], image, other)
+
+
+def repacked(
+    kernel: Kernel, temporaries: Temporaries, target: Architecture, options: Options, sample: Sample
+) -> Iterator[Staged]:
+    """The ways to give a kernel's convolutions better operands."""
+    found, repacker = convolutions_in(kernel, target, options), _Repacker(kernel, temporaries, sample)
+    operands = [operand for x in found for operand in (x.image, x.other)]
+    if any(map(has_loop, operands)) or not all(x.tensors for x in operands):
+        return
+    for rewrite in (repacker.by_channels, repacker.by_atoms, repacker.by_rows):
+        own = [(x, rewrite(x)) for x in map(_with_one_channel_axis, found)]
+        if not any(new for _, new in own):
+            continue
+        sums: dict[Node, Node] = {x.node: new or repacker.by_channels(x) or x.node for x, new in own}
+        last = kernel.with_values(replace(kernel.values, sums))
+        copies = sorted(last.inputs - kernel.inputs, key=lambda tensor: tensor.number)
+        if copies:
+            earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
+            yield Staged(earlier, last, _GROWTH)

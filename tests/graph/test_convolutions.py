@@ -1,0 +1,183 @@
+"""Dense convolutions in graphs: their values against PyTorch's, and that TMA feeds their tensor cores."""
+
+import re
+from random import Random
+
+import pytest
+
+import warploom as wl
+
+from ..support.graphs import THOROUGH
+from ..support.ptxas import assemble
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+from warploom.tools.bench import convolutions, workloads  # noqa: E402
+
+BY_TMA = re.compile(r"cp\.async\.bulk\.tensor\.\dd\.shared")
+
+
+def channels_last(function):
+    """The same function of tensors that have their channels last. An exported program's are row-major."""
+
+    def permuted(*tensors):
+        return function(*(x.movedim(-1, 1) if x.ndim > 2 else x for x in tensors)).movedim(1, -1)
+
+    return permuted
+
+
+def weight_gradient(x, gradient):
+    shape = (gradient.shape[1], x.shape[1], 3, 3)
+    return torch.nn.grad.conv2d_weight(x, shape, gradient, stride=2, padding=1)
+
+
+def branches(x, wide, narrow):
+    return torch.cat([F.conv2d(x, wide, padding=1).relu(), F.conv2d(x, narrow)], 1)
+
+
+CASES = {
+    "bias_residual_relu": (
+        channels_last(lambda x, w, b, y: (F.conv2d(x, w, b, padding=1) + y).relu()),
+        [(3, 7, 7, 64), (40, 3, 3, 64), (40,), (3, 7, 7, 40)],
+        (1, 1),
+    ),
+    "stride_2_in_place": (
+        channels_last(lambda x, w: F.conv2d(x, w, stride=2, padding=1)),
+        [(2, 12, 12, 72), (16, 3, 3, 72)],
+        (1, 1),
+    ),
+    "stride_2_of_odd_sizes": (
+        channels_last(lambda x, w: F.conv2d(x, w, stride=2, padding=1)),
+        [(2, 11, 13, 24), (32, 3, 3, 24)],
+        (2, 1),
+    ),
+    "channels_first_after_an_activation": (
+        lambda x, w, t: F.conv2d(F.silu(x), w, padding=(2, 1), dilation=(2, 1)) + t[:, :, None, None],
+        [(3, 40, 8, 8), (48, 40, 3, 3), (3, 48)],
+        (2, 1),
+    ),
+    "three_channels": (
+        lambda x, w: F.conv2d(x, w, stride=2, padding=5),
+        [(1, 3, 30, 30), (32, 3, 11, 11)],
+        (3, 1),
+    ),
+    "groups": (
+        channels_last(lambda x, w: F.conv2d(x, w, padding=1, groups=2)),
+        [(1, 8, 8, 64), (48, 3, 3, 32)],
+        (1, 1),
+    ),
+    "three_dimensions": (
+        channels_last(lambda x, w: F.conv3d(x, w, stride=(1, 2, 2), padding=(1, 0, 1))),
+        [(2, 5, 8, 8, 32), (16, 2, 2, 3, 32)],
+        (1, 1),
+    ),
+    "split_k_with_an_epilogue": (
+        channels_last(lambda x, w, y, t: F.conv2d(x, w, padding=1) + y + t[:, :, None, None]),
+        [(2, 4, 6, 512), (16, 3, 3, 512), (2, 4, 6, 16), (2, 16)],
+        (2, 1),
+    ),
+    "transposed_with_an_epilogue": (
+        channels_last(lambda x, w, b: F.conv_transpose1d(x, w, b, stride=2, padding=1).relu()),
+        [(2, 40, 64), (64, 4, 32), (32,)],
+        (2, 2),
+    ),
+    "weight_gradient": (channels_last(weight_gradient), [(8, 12, 12, 32), (8, 6, 6, 24)], (1, 1)),
+    "an_intermediate_goes_channels_last": (
+        channels_last(lambda x, v, w: F.conv2d(F.conv2d(x, v, padding=1).relu(), w, padding=1)),
+        [(1, 8, 8, 32), (64, 3, 3, 32), (16, 3, 3, 64)],
+        (2, 2),
+    ),
+    "into_a_concatenation": (
+        channels_last(lambda x, u, v, w: F.conv2d(branches(x, u, v), w, padding=1)),
+        [(1, 8, 8, 32), (48, 3, 3, 32), (16, 1, 1, 32), (16, 3, 3, 64)],
+        (3, 3),
+    ),
+    "into_a_concatenated_result": (
+        channels_last(lambda x, u, v: branches(x, u, v).tanh()),
+        [(1, 8, 8, 32), (48, 3, 3, 32), (16, 1, 1, 32)],
+        (2, 2),
+    ),
+}
+"""Each with the shapes of its inputs, the number of its launches, and how many of those TMA feeds."""
+AT_PTX = ("bias_residual_relu", "stride_2_in_place", "channels_first_after_an_activation", "weight_gradient")
+
+
+def inputs_of(shapes, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    return [(torch.randn(shape, generator=generator) / 4).to(device, torch.bfloat16) for shape in shapes]
+
+
+def compiled(function, inputs, **options):
+    return wl.compile(workloads.exported(workloads.BenchWorkload(function, tuple(inputs))), **options)
+
+
+def assert_close(found, function, inputs):
+    wanted = function(*(x.cpu().float() for x in inputs))
+    torch.testing.assert_close(found.cpu().float(), wanted, rtol=0, atol=float(wanted.abs().max()) / 100)
+
+
+def code_of(launch):
+    return launch.ptx.split(f".entry {launch.name}(")[1].split(".entry")[0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_hopper(name):
+    function, shapes, counts = CASES[name]
+    program = compiled(function, inputs := inputs_of(shapes), arch="sm_90a")
+    kernels = list(map(code_of, program.launches(*inputs)))
+    assert (len(kernels), sum(bool(BY_TMA.search(x)) for x in kernels)) == counts
+    assert all(BY_TMA.search(x) for x in kernels if "wgmma" in x)
+    at_ptx = THOROUGH or name in AT_PTX
+    assert_close(program.interpret(*inputs, level="ptx" if at_ptx else "async"), function, inputs)
+    if THOROUGH:
+        assemble(program.ptx)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", *["sm_100a"] * THOROUGH])
+@pytest.mark.parametrize("name", CASES if THOROUGH else ["stride_2_in_place"])
+def test_on_other_targets(name, arch):
+    function, shapes, _ = CASES[name]
+    program = compiled(function, inputs := inputs_of(shapes), arch=arch)
+    assert "cp.async" in program.ptx
+    assert_close(program.interpret(*inputs, level="ptx"), function, inputs)
+    assemble(program.ptx)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name):
+    function, shapes, _ = CASES[name]
+    inputs = inputs_of(shapes, "cuda")
+    assert_close(compiled(function, inputs)(*inputs), function, inputs)
+
+
+def test_an_infinity_reaches_only_the_windows_that_hold_it():
+    """No filler, be it a channel or a tap, may multiply a real element by zero."""
+    function, shapes, _ = CASES["three_channels"]
+    x, weight = inputs_of(shapes)
+    x[0, 1, 14, 14] = torch.inf
+    found = compiled(function, [x, weight], arch="sm_90a").interpret(x, weight)
+    assert torch.equal(found.isfinite(), function(x.float(), weight.float()).isfinite())
+
+
+def small_layer(seed):
+    """Any geometry, at a size that the interpreter runs quickly."""
+    choose = Random(seed).choice
+    rank, groups, taps = choose((1, 2, 2, 3)), choose((1, 1, 2)), choose((1, 2, 3, 3, 4))
+    dilation, padding = choose((1, 1, 2)), choose((0, 1, 2, 4))
+    sides = tuple((taps - 1) * dilation + 2 * padding + choose((1, 2, 5, 6)) for _ in range(rank))
+    channels, filters = (groups * choose((3, 8, 20, 32, 72)) for _ in range(2))
+    shape = choose((1, 3)), channels, filters, sides, taps, choose((1, 2, 2, 3)), padding, dilation, groups
+    return convolutions.Layer(
+        choose(("dense", "dense", "transposed")), *shape, activated=choose((False, True))
+    )
+
+
+@pytest.mark.parametrize("seed", range(80 if THOROUGH else 6))
+def test_a_random_layer(seed):
+    function, inputs, *_ = workloads.built(small_layer(seed).workload, "cpu")
+    if seed % 3:
+        function = channels_last(function)
+        inputs = [x.movedim(1, -1).contiguous() if x.ndim > 2 else x for x in inputs]
+    assert_close(compiled(function, inputs, arch="sm_90a").interpret(*inputs), function, inputs)
