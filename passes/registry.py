@@ -24,6 +24,7 @@ from .asynchronous.stage_stores import StageStores
 from .tile.assign_layouts import AssignLayouts
 from .tile.configure import Configure
 from .tile.defer_reductions import DeferReductions
+from .tile.drop_wraps import DropWraps
 from .tile.expand import Expand
 from .tile.expand_sparse import ExpandSparse
 from .tile.find_windows import FindWindows
@@ -47,6 +48,7 @@ from .tile.swap_operands import SwapOperands
 
 TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     OrderAtomics,
+    DropWraps,
     FindWindows,
     Simplify,
     NarrowLoops,

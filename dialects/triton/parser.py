@@ -7,7 +7,7 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, LocationAttr, NameLoc
+from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, LocationAttr, ModuleOp, NameLoc
 from xdsl.ir import Attribute, Dialect, Operation
 from xdsl.parser import Parser
 
@@ -59,6 +59,14 @@ class TritonParser(UpstreamParser):
             return _BareWhile
         op = self.ctx.get_optional_op(name)
         return op if op in OPS else super()._get_op_by_name(name)
+
+    def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
+        """xDSL drops one number from `%h_1_2`, and could then print that value and another both as `%h_1`."""
+        module = super().parse_module(allow_implicit_module)
+        arguments = (x for block in module.walk_blocks() for x in block.args)
+        for value in (*arguments, *(x for op in module.walk() for x in op.results)):
+            value.name_hint = value.name_hint and re.sub(r"_(?=\d[\d_]*$)", ".", value.name_hint)
+        return module
 
     def _unknown(self, name: str) -> str:
         return f"unknown op {name} in Triton IR; give the `ttir` stage, from Triton 3.6 to 3.9"

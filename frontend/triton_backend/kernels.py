@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, i32
 
 from ...dialects import tile
+from ...dialects.definition import Number
 from ...dialects.levels import entry_of
 from ...dialects.reader import parse
 from ...dialects.writer import write
 from ...errors import CompileError
+from ...hardware.architectures import LANES, MAX_WARPS
 from ...hardware.dtypes import DType
+from ...interpreter.elements import numpy_dtype
 from ...passes.options import Options
+from ...passes.rewriting import all_of
+from ...passes.tile.block_shape import MAX_ELEMENTS_PER_THREAD, largest_tile
 from ...passes.triton import TritonToTile, lower_triton
 from ...passes.triton.inline import triton_functions
 from ...runtime.memo import Fingerprint
@@ -39,17 +44,31 @@ def _annotate(module: ModuleOp, pointers: Sequence[int], layout: Layout) -> None
     kernel.arg_attrs = ArrayAttr(map(DictionaryAttr, attributes))
 
 
+def _follow_hint(grid: tile.GridOp, warps: int) -> None:
+    """Use the author's `num_warps`, which allows for the values that are live, if it suits the tiles."""
+    if 1 <= largest_tile(grid) / (warps * LANES) <= MAX_ELEMENTS_PER_THREAD and warps <= MAX_WARPS:
+        grid.warps, grid.cluster = Number(warps), Number(1)
+
+
 class Kernel:
     """One specialisation of a kernel, for one layout of its tensors."""
 
     @collector_paused()
     def __init__(
-        self, text: str, signature: Signature, layout: Layout, options: Options, on_gpu: bool
+        self,
+        text: str,
+        signature: Signature,
+        layout: Layout,
+        options: Options,
+        on_gpu: bool,
+        warps: int | None,
     ) -> None:
         module = parse(text, "<Triton IR>")
         _annotate(module, signature.pointers, layout)
         lower_triton(module, TritonToTile(layout.axes, one_device=not on_gpu, tested=True))
         entry = entry_of(module)
+        if warps:
+            _follow_hint(all_of(tile.GridOp, entry)[0], warps)
         self.text, self.name, self.levels = text, entry.sym_name.data, Levels(module, options)
         self.signature, self._refusal = signature, ""
         fixed = signature.count + len(set(layout.sharing))
@@ -122,12 +141,17 @@ class Launch(NamedTuple):
         """The kernel's text as "ttir", at the levels "tile" and "async", and as "ptx"."""
         return _Stages(self.kernel)
 
-    def explain(self, card: str | None = None) -> "Report":
-        """Report what limits this launch's speed on a GPU, as `Program.explain` does. No GPU is needed."""
+    def placeholders(self) -> list[Any]:
+        """The program's arguments in this launch, with an array that must not be read for each storage."""
+        from ...explain.subject import untouched
+
         marks, arguments = self.key[0][0], []  # pyright: ignore[reportIndexIssue]
         for dtype, pointer, value in self.kernel.parameters(self.key):
             if pointer is not None:
-                count = marks[pointer][1] // dtype.bytes
-                value = sys.modules["torch"].empty(count, dtype=torch_dtype(dtype), device="meta")
+                value = untouched([marks[pointer][1] // dtype.bytes], numpy_dtype(dtype))
             arguments.append(value)
-        return self.kernel.program.explain(*arguments, card=card)
+        return arguments
+
+    def explain(self, card: str | None = None) -> "Report":
+        """Report what limits this launch's speed on a GPU, as `Program.explain` does. No GPU is needed."""
+        return self.kernel.program.explain(*self.placeholders(), card=card)

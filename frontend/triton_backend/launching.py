@@ -109,7 +109,7 @@ class Launcher:
     def _kernel(
         self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool
     ) -> Kernel:
-        """Launches that differ only in hints, such as `num_warps`, have the same IR and share a kernel."""
+        """Launches that differ only in hints, such as `num_stages`, have the same IR and share a kernel."""
         if function.is_gluon():
             raise CompileError(
                 f"{function.fn.__code__.co_filename}:{function.starting_line_number}: Gluon is not supported"
@@ -120,10 +120,13 @@ class Launcher:
         options, is_gpu = options_from(for_arrays(self.keywords, tensors)), on_gpu(tensors)
         if options.arch not in known.texts:
             known.texts[options.arch] = tracing.trace(function, binding, debug, options.arch)
-        name = known.texts[options.arch], signature.layout(key), options, is_gpu
+        text = known.texts[options.arch]
+        # Where there is a matmul, the warps have roles that Triton's do not.
+        warps = None if " tt.dot" in text else (binding[2] | binding[0]).get("num_warps")
+        name = text, signature.layout(key), options, is_gpu, warps
         if name not in self.kernels:
             try:
-                self.kernels[name] = Kernel(name[0], signature, *name[1:])
+                self.kernels[name] = Kernel(text, signature, *name[1:])
             except CompileError as refusal:
                 self.kernels[name] = str(refusal)
         if isinstance(kernel := self.kernels[name], str):

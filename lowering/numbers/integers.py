@@ -177,6 +177,11 @@ class Int:
                 return self.shifted(offset - self.offset) if self.register else other.shifted(self.offset)
             total = self.emit(f"{name}.s{holder.bits}", self.bare(holder.bits), other.bare(holder.bits))
             return Int.within(self.emit, total, low, high, min(self.multiple, other.multiple)).shifted(offset)
+        # An offset below what divides both registers carries into no higher bit, so it survives the wrap.
+        if (common := min(self.multiple, other.multiple, 1 << kind.bits - 1)) > 1 and sign > 0:
+            mine, theirs = self.offset % common, other.offset % common
+            if 0 < mine + theirs < common and self.register and other.register:
+                return self.shifted(-mine).add(other.shifted(-theirs), kind).shifted(mine + theirs)
         words, multiple = (
             (self.word(kind.width), other.word(kind.width)),
             min(self.alignment, other.alignment),
@@ -325,6 +330,9 @@ class Int:
             return difference._compare_register(relation, gap)
         if other.register is None:
             return self._compare_register(relation, gap)
+        common = min(self.multiple, other.multiple, other.alignment)
+        if relation in ("lt", "ge") and self.offset % common:  # Neighbours then share a predicate.
+            return self.shifted(-(self.offset % common)).compare(relation, other)
         holder = self._holder(other)
         suffix = holder.suffix if relation in _COMPARISONS else f"s{holder.bits}"
         return self.emit(f"setp.{relation}.{suffix}", self.word(holder.bits), other.word(holder.bits))
@@ -337,7 +345,10 @@ class Int:
         fits = narrowest(low, high) in (S32, U32)
         if fits and (self.offset or other.offset or min(self.multiple, other.multiple) > 1):
             return self.shifted(-self.offset) - other.shifted(-other.offset)
-        if fits or not S64.holds(low, high) or self.emit.count_use(self.register, other.register) <= _FEW:
+        if fits or not S64.holds(low, high):
+            return None
+        in_vectors = min(self.multiple, other.multiple) > 1  # Their elements must get the same predicate.
+        if self.emit.count_use(self.register, other.register) <= _FEW and not in_vectors:
             return None
         difference = self.shifted(-self.offset) - other.shifted(-other.offset)
         clamped = difference.extreme("min", _CLAMP).extreme("max", -_CLAMP)

@@ -8,7 +8,9 @@ coordinate. Strides and bounds may be any scalars. The view ends where the mask 
     %view = tile.view %memory offset start sizes [min(m, 64), min(n, 64)] strides [pitch, 1]
     %x = tile.load %view[0, 0] axes [0, 1]
 
-An index out of bounds is still an error, which one check of the view's corners finds.
+An index out of bounds is still an error, which one check of the view's corners finds. The view is then empty,
+so the check can wait until the loads that follow it have started. An access to a flat array that stays a
+gather or a scatter gets a remark that says why.
 
 That view is made inside the kernel, and TMA needs one from the host plan. So a kernel with tensor-core
 matmuls also gets a variant in which one view serves all the work tiles and all the trips of its loops. The
@@ -18,21 +20,25 @@ host plan runs that variant if every such view is aligned and lies inside its ar
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from math import prod
 from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.traits import IsTerminator
 from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder, integer_of
 from ...dialects.levels import architecture_of
+from ...dialects.location import where
+from ...dialects.schedule import add_remark
 from ...hardware.architectures import MAX_EXTENT, MAX_MAP_RANK, VECTOR_BYTES
 from ..analysis.alignment import alignment_of, divisor
-from ..analysis.effects import is_pure
+from ..analysis.effects import has_effects, is_pure
 from ..analysis.flow import is_inside, is_tile, ops_of, result_of
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import MIN_PIECE
@@ -44,6 +50,7 @@ from .specialise import GENERAL
 
 Indexed = tile.GatherOp | tile.ScatterOp
 GENERAL_WINDOWS = "_local"  # The suffix in the name of the variant whose kernel makes its own views.
+NOT_BOUNDS = "its mask is not just bounds on each axis, joined by `&`"
 
 
 class TileAxis(NamedTuple):
@@ -78,13 +85,24 @@ def _shape(op: Indexed) -> tuple[int, ...]:
     return tile.shape_of((op.result if isinstance(op, tile.GatherOp) else op.value).type)
 
 
+def _remark(op: Indexed, reason: str) -> None:
+    """Only an array with one axis is indexed as by pointers, where the author may have meant a window."""
+    if len(op.indices) == 1 and prod(_shape(op)) > 1:
+        kind = "load" if isinstance(op, tile.GatherOp) else "store"
+        add_remark(
+            op, f"the {kind} at {where(op)} is not a window, and so cannot be an asynchronous copy: {reason}"
+        )
+
+
 def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
     shape = _shape(op)
     at = axes_of(list(map(index, shape)))
     indices = [form for x in op.indices if (found := polynomials.of(x, at)) and (form := linear(found))]
     conditions = polynomials.conditions(op.mask, at) if op.mask else []
-    if len(indices) < len(op.indices) or conditions is None:
-        return None
+    if len(indices) < len(op.indices):
+        return _remark(op, "its indices are looked up, wrap round, or are otherwise not linear")
+    if conditions is None:
+        return _remark(op, NOT_BOUNDS)
     axes = {
         axis: TileAxis(position, shape[position], [steps.get(axis, ZERO) for steps, _ in indices], [], [])
         for position, axis in enumerate(at)
@@ -98,17 +116,17 @@ def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
 
     for condition in (x for x in conditions if x.axes):
         if not (form := linear(condition)) or len(form[0]) > 1:
-            return None
+            return _remark(op, NOT_BOUNDS)
         ((axis, step),), rest = form[0].items(), form[1]
         if axis not in axes or (slope := known(step)) is None:
-            return None
+            return _remark(op, NOT_BOUNDS)
         if slope > 0:
             axes[axis].starts.append(divided(rest, slope) * -1)
         else:
             axes[axis].stops.append(divided(rest, -slope) + 1)
     repeats = len(axes) < sum(extent > 1 for extent in shape)
     if not axes or (repeats and isinstance(op, tile.ScatterOp)):
-        return None
+        return _remark(op, "it repeats elements")
     corner = [start for _, start in indices]
     return LinearAccess(op, corner, list(axes.values()), [x for x in conditions if not x.axes])
 
@@ -173,8 +191,8 @@ def _vector_bytes(view: SSAValue, at: Sequence[SSAValue]) -> int:
     return 0 if unit is None else min(align, divisor(at[unit], likely=True) * size)
 
 
-def _in_the_kernel(access: LinearAccess, polynomials: Polynomials, least_bytes: int) -> None:
-    """Make a view of just the elements that the mask keeps, if its accesses would be wide enough."""
+def _in_the_kernel(access: LinearAccess, polynomials: Polynomials, least_bytes: int) -> tile.AssertOp | None:
+    """Use a view of just the elements that the mask keeps, if it has wide accesses. Return its check."""
     builder, corner, axes = Builder.before(access.op), access.corner, list[ViewAxis]()
     emit = partial(polynomials.emit, builder)
     wanted = _all_true(builder, [builder.apply("ge", emit(x), 0) for x in access.conditions])
@@ -190,8 +208,23 @@ def _in_the_kernel(access: LinearAccess, polynomials: Polynomials, least_bytes: 
     if _vector_bytes(view, at := [emit(axis.at) for axis in axes]) >= least_bytes:
         empty = (builder.apply("eq", emit(axis.size), 0) for axis in axes)
         valid = reduce(partial(builder.apply, "or"), empty, inside)
-        builder.insert(tile.AssertOp(valid, f"an index of {access.op.name} is out of bounds"))
+        check = builder.insert(tile.AssertOp(valid, f"an index of {access.op.name} is out of bounds"))
         _use_window(access, view, at)
+        return check
+    return _remark(
+        access.op, f"no axis is known to be contiguous, in whole and aligned runs of {least_bytes} bytes"
+    )
+
+
+def _delay(check: tile.AssertOp) -> None:
+    """Move a check down past loads and arithmetic. ptxas would start no load before the check's branch."""
+    last: Operation = check
+    while (op := last.next_op) and not op.regions and (not has_effects(op) or isinstance(op, tile.AssertOp)):
+        if op.has_trait(IsTerminator):
+            break
+        last = op
+    if last is not check:
+        move([check], Builder.after(last))
 
 
 def _by_variables(node: Node, polynomials: Polynomials, grid: tile.GridOp) -> dict[Node, Node]:
@@ -328,9 +361,10 @@ def _find_windows(grid: tile.GridOp) -> None:
     if multiplies and "TMA" in architecture_of(grid).features and not is_fallback:
         variants += filter(None, [_variant_for_tma(grid)])
     for variant in variants:
-        polynomials = Polynomials()
-        for access in _linear_accesses(variant, polynomials):
-            _in_the_kernel(access, polynomials, MIN_PIECE if multiplies else VECTOR_BYTES)
+        polynomials, least = Polynomials(), MIN_PIECE if multiplies else VECTOR_BYTES
+        checks = [_in_the_kernel(x, polynomials, least) for x in _linear_accesses(variant, polynomials)]
+        for check in filter(None, checks):
+            _delay(check)
         remove_dead_code(variant)
         cse(variant.body)
     for op in reversed([op for op in plan.ops if op not in before and is_pure(op)]):

@@ -15,7 +15,7 @@ from functools import reduce
 
 from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp, i32
+from xdsl.dialects.builtin import ModuleOp, StringAttr, i32
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
@@ -23,7 +23,7 @@ from ...dialects import host, tile, warp
 from ...dialects.builder import INDEX, Builder, integer_of
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
-from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ...dialects.schedule import REMARKS, LaunchSchedule, LoopSchedule, add_remark
 from ...hardware.architectures import MAX_BLOCKS, usable_share
 from ..analysis.memory import GLOBAL_WRITES, roots
 from ..analysis.ordering import waiting_ops
@@ -155,6 +155,9 @@ def _waits_for_itself(grid: tile.GridOp) -> bool:
 
 def _record_schedule(launch: host.LaunchOp, grid: tile.GridOp, shape: BlockShape) -> None:
     LaunchSchedule.managed.set(launch)
+    for op in grid.walk():  # Earlier passes leave their remarks on the ops that they are about.
+        if isinstance(remark := op.attributes.pop(REMARKS, None), StringAttr):
+            add_remark(launch, remark.data)
     if grid.ordered:
         LaunchSchedule.ordered.set(launch)
     elif shape.persistent and _can_schedule_dynamically(grid, shape):

@@ -54,17 +54,21 @@ def _converted(conversion: Conversion, original: Block, types: Sequence[Attribut
     """A new block with these arguments, which holds the original's ops and ends as it does."""
     block = Block(arg_types=types)
     with conversion.inside(block) as builder:
-        results = conversion.block(original, _wholes(conversion, original.args, block.args))
-        ending = terminator(original)
-        builder.insert(ending.create(operands=_parts(conversion, results)))
+        arguments = list[SSAValue](block.args)
+        if isinstance(original.parent_op(), scf.ForOp):
+            arguments[0] = builder.convert(arguments[0], original.args[0].type)
+        results = conversion.block(original, _wholes(conversion, original.args, arguments))
+        builder.insert(terminator(original).create(operands=_parts(conversion, results)))
     return block
 
 
 @converts(scf.ForOp)
 def _for(conversion: Conversion, op: scf.ForOp) -> list[Value]:
-    bounds, initial = [conversion[x] for x in (op.lb, op.ub, op.step)], _parts(conversion, op.iter_args)
-    block = _converted(conversion, op.body.block, [x.type for x in (bounds[0], *initial)])
-    loop = conversion.builder.insert(scf.ForOp(*bounds, initial, block))  # pyright: ignore[reportCallIssue]
+    """The counter becomes an `index`, which is what the passes that split and narrow loops reason about."""
+    builder, initial = conversion.builder, _parts(conversion, op.iter_args)
+    start, stop, step = (builder.convert(conversion[x], INDEX) for x in (op.lb, op.ub, op.step))
+    block = _converted(conversion, op.body.block, [INDEX, *(x.type for x in initial)])
+    loop = builder.insert(scf.ForOp(start, stop, step, initial, block))
     results = list[SSAValue](loop.results)
     for position, (argument, last) in enumerate(zip(block.args[1:], terminator(block).operands)):
         if argument is last:  # Usually this is the offsets of pointers that the loop moves all alike.

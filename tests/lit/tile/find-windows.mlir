@@ -3,8 +3,9 @@
 // A range under a bound becomes a view that ends at the bound, and a check that the view is inside the array.
 // CHECK-LABEL: @bounded_range
 // CHECK:         %[[VIEW:.*]] = tile.view %x
-// CHECK:         tile.assert %{{.*}}, "an index of tile.gather is out of bounds"
-// CHECK-NEXT:    tile.load %[[VIEW]]
+// CHECK:         tile.load %[[VIEW]]
+// CHECK-NEXT:    tile.assert %{{.*}}, "an index of tile.gather is out of bounds"
+// CHECK-NEXT:    tile.store
 // CHECK-NOT:     tile.gather %
 func.func @bounded_range(%x: !tile.view<?xf32>, %y: !tile.view<?xf32>) {
   %n = tile.dim %y, 0
@@ -26,7 +27,7 @@ func.func @bounded_range(%x: !tile.view<?xf32>, %y: !tile.view<?xf32>) {
 // A range that wraps around is no window.
 // CHECK-LABEL: @wrapped_range
 // CHECK-NOT:     tile.view %
-// CHECK:         tile.gather %x
+// CHECK:         tile.gather %x{{.*}} is not a window{{.*}} wrap round
 func.func @wrapped_range(%x: !tile.view<?xf32>, %y: !tile.view<?xf32>) {
   %n = tile.dim %y, 0
   %c128 = arith.constant 128 : index

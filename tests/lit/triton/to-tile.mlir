@@ -27,7 +27,7 @@ tt.func public @clear(%x: !tt.ptr<f32> {tt.divisibility = 16 : i32}, %n: i32 {tt
 
 // A loop that moves all its pointers alike carries one scalar.
 // CHECK-LABEL: func.func @walk
-// CHECK:         scf.for {{.*}} -> (index) : i32
+// CHECK:         scf.for {{.*}} -> (index) {
 tt.func public @walk(%x: !tt.ptr<i32>, %n: i32) {
   %steps = arith.constant dense<8> : tensor<8xi32>
   %at = tt.make_range {end = 8 : i32, start = 0 : i32} : tensor<8xi32>

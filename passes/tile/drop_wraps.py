@@ -1,0 +1,175 @@
+"""Replace indices that wrap round or are clamped by masked ones, where no result depends on the difference.
+
+Triton's matmuls keep their loads inside an array with `rows % m`, and then store only where `rows < m`. Row i
+of a matmul depends only on row i of its left operand, so nothing sees what the rows from m on hold:
+
+    %a = tile.gather %x[(rows % m) * pitch + columns]
+    %a = tile.gather %x[rows * pitch + columns] mask rows < m
+
+The second form is a window, which TMA can copy. `minimum(rows, m - 1)` and `where(rows < m, rows, 0)` are
+treated alike. A remainder equals `rows` only if that is not negative. Where the host plan has to test this,
+the kernel keeps its original form as a general variant.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.traits import IsTerminator
+
+from ...dialects import tile
+from ...dialects.builder import INDEX, Builder, integer_of
+from ..analysis.flow import CONTROL, flows, is_tile, users
+from ..analysis.masks import axes_through
+from ..analysis.polynomials import Polynomials, Ranges
+from ..graph.algebra.nodes import ZERO, Node, axes_of, index
+from ..rewriting import all_of, erase, move, remove_dead_code, replace
+from .specialise import GENERAL
+
+
+class Wrap(NamedTuple):
+    """An op whose result is `plain` at the first `count` coordinates along `axis`."""
+
+    op: tile.ElementwiseOp
+    plain: SSAValue
+    axis: int
+    count: Node
+    start: Node | None
+    """The first element of `plain`, if the op needs that to be at least 0."""
+
+
+def _coordinates(value: SSAValue) -> tuple[Node, ...]:
+    return axes_of(list(map(index, tile.shape_of(value.type))))
+
+
+def _as_wraps(op: tile.ElementwiseOp, polynomials: Polynomials) -> Iterator[Wrap]:
+    function, at = op.function.data, _coordinates(op.result)
+    if function not in ("rem", "mod", "min", "select") or not at or tile.dtype_of(op.result.type).is_float:
+        return
+    if function == "select":
+        choices = [(op.operands[1], x) for x in polynomials.conditions(op.operands[0], at) or ()]
+        choices = choices if len(choices) == 1 else []
+    else:
+        orders = [op.operands[:], op.operands[::-1]][: 1 + (function == "min")]
+        forms = ((x, polynomials.of(x, at), polynomials.of(limit, at)) for x, limit in orders)
+        choices = [(x, limit - form - int(function != "min")) for x, form, limit in forms if form and limit]
+    for plain, slack in choices:  # The op gives `plain` wherever `slack` is at least 0.
+        for axis, coordinate in enumerate(at):
+            if is_tile(plain) and not (count := slack + coordinate + 1).axes:
+                start = polynomials.of(plain, at) if function in ("rem", "mod") else None
+                if start is None or not (start := start - coordinate).axes:
+                    yield Wrap(op, plain, axis, count, start)
+
+
+def _axis_after(op: Operation, operand: SSAValue, axis: int) -> int | None:
+    """The axis of the op's result whose element i depends on the operand only through its element i."""
+    if (axes := axes_through(op)) is not None:
+        return axes[axis]
+    if isinstance(op, tile.MatmulOp):
+        return None if operand is (op.right, op.left)[axis] else axis
+    if isinstance(op, tile.ReduceOp | tile.ScanOp):
+        return None if axis == op.axis.data else axis
+    return axis if tile.function_of(op) or isinstance(op, tile.GatherOp) else None
+
+
+def _affected_gathers(wrap: Wrap, polynomials: Polynomials) -> dict[tile.GatherOp, int] | None:
+    """The gathers that the wrapped elements reach, each with its axis, or None if they could be seen."""
+    axes, pending, writes = {wrap.op.result: wrap.axis}, [wrap.op.result], list[tuple[Operation, int]]()
+    while pending:
+        axis = axes[value := pending.pop()]
+        for user in users(value):
+            holder = user.parent_op() if user.has_trait(IsTerminator) else user
+            if isinstance(user, tile.ScatterOp | tile.AtomicOp) and not any(
+                x.first_use for x in user.results
+            ):
+                writes.append((user, axis))
+                continue
+            if isinstance(holder, CONTROL) and not holder.is_ancestor(wrap.op):
+                reached = {x: axis for flow in flows(holder) if value in flow.sources for x in flow.targets}
+            elif (after := _axis_after(user, value, axis)) is not None:
+                reached = {user.results[0]: after}
+            else:
+                return None
+            pending += reached.keys() - axes.keys()
+            if any(axes.setdefault(x, new) != new for x, new in reached.items()):
+                return None
+    for op, axis in writes:
+        assert isinstance(op, tile.ScatterOp | tile.AtomicOp)
+        at = _coordinates(op.value)
+        bounds = op.mask and op.mask not in axes and _conjuncts(op.mask, at, polynomials)
+        if not bounds or not any(x is wrap.count - 1 - at[axis] for x in bounds):
+            return None
+    return {x.owner: axis for x, axis in axes.items() if isinstance(x.owner, tile.GatherOp)}
+
+
+def _conjuncts(mask: SSAValue, at: tuple[Node, ...], polynomials: Polynomials) -> list[Node]:
+    """Bounds that hold wherever the mask does. The rest of it need not be linear."""
+    if (found := polynomials.conditions(mask, at)) is not None:
+        return found
+    op = mask.owner
+    if isinstance(op, Operation) and tile.function_of(op) == "and":
+        return [bound for x in op.operands for bound in _conjuncts(x, at, polynomials)]
+    return []
+
+
+def _drop(wrap: Wrap, gathers: dict[tile.GatherOp, int], polynomials: Polynomials) -> None:
+    for gather, axis in gathers.items():
+        builder, shape = Builder.before(gather), tile.shape_of(gather.result.type)
+        steps = builder.convert(builder.value(tile.IotaOp(shape, axis)), INDEX)
+        mask = builder.apply("lt", steps, polynomials.emit(builder, wrap.count))
+        mask = builder.apply("and", gather.mask, mask) if gather.mask else mask
+        masked = tile.GatherOp(gather.view, gather.indices, shape, mask, gather.fill, bool(gather.padded))
+        replace(gather, builder.value(masked))
+    replace(wrap.op, wrap.plain)
+
+
+def _droppable(grid: tile.GridOp) -> Iterator[tuple[Wrap, dict[tile.GatherOp, int], Polynomials]]:
+    for op in all_of(tile.ElementwiseOp, grid):
+        polynomials = Polynomials()  # Each rewrite makes more values linear.
+        for wrap in _as_wraps(op, polynomials):
+            if gathers := _affected_gathers(wrap, polynomials):
+                yield wrap, gathers, polynomials
+                break
+
+
+def _drop_wraps(original: tile.GridOp) -> None:
+    plan = Builder.before(original)
+    grid, tests = plan.insert(original.clone()), list[SSAValue]()
+    for wrap, gathers, polynomials in _droppable(grid):
+        ranges = Ranges(polynomials, grid)
+        if ends := (ZERO, ZERO) if wrap.start is None else ranges.of(wrap.start):
+            bounds = dict.fromkeys([ends[0], *ranges.assumed])
+            tests += [ranges.plan.apply("ge", polynomials.emit(ranges.plan, x), 0) for x in bounds]
+            _drop(wrap, gathers, polynomials)
+    if not tests:
+        return erase(grid)
+    remove_dead_code(grid)
+    suits = reduce(partial(plan.apply, "and"), tests, plan.constant(1, i1))
+    if integer_of(suits) == 1:
+        return erase(original)
+    choice = plan.insert(scf.IfOp(suits, [], [scf.YieldOp()], [scf.YieldOp()]))
+    original.label = StringAttr(original.label.data + GENERAL)
+    for variant, region in zip((grid, original), choice.regions):
+        move([variant], plan.at_start(region.block))
+
+
+@dataclass(frozen=True)
+class DropWraps(ModulePass):
+    """Mask the loads whose indices wrap round or are clamped, where only discarded results would change."""
+
+    name = "tile-drop-wraps"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for grid in all_of(tile.GridOp, op):
+            if (
+                not grid.label.data.endswith(GENERAL)
+                and all_of(tile.GatherOp, grid)
+                and any(_droppable(grid))
+            ):
+                _drop_wraps(grid)

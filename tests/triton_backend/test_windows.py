@@ -1,0 +1,74 @@
+"""Pointer code in Triton's usual style gets TMA, warp specialisation and wide accesses, and stays right."""
+
+import re
+
+import pytest
+
+torch = pytest.importorskip("torch")
+triton = pytest.importorskip("triton", reason="the extra `triton` is not installed")
+tl = triton.language
+
+from warploom.frontend import triton_backend  # noqa: E402
+from warploom.tools.bench import triton_peer  # noqa: E402
+
+
+def ptx_of(launch):
+    """The PTX of the variant that this launch runs."""
+    (run,) = launch.kernel.program.launches(*launch.placeholders())
+    return run.ptx
+
+
+def is_warp_specialised_with_tma(launch):
+    ptx = ptx_of(launch)
+    return all(x in ptx for x in ("cp.async.bulk.tensor", "wgmma", "setmaxnreg")) and "ld.global" not in ptx
+
+
+def test_a_matmul_whose_rows_wrap_round():
+    a, b = torch.randint(-2, 3, (150, 80)).bfloat16(), torch.randint(-2, 3, (48, 80)).bfloat16().T
+    with triton_backend.enabled("ptx"):
+        c, launch = triton_peer.matmul(a, b)
+    assert torch.equal(c, a @ b) and is_warp_specialised_with_tma(launch)
+
+
+def test_causal_attention():
+    q, k, v = torch.randn(3, 1, 2, 136, 64).half()
+    with triton_backend.enabled("ptx"):
+        out, launch = triton_peer.attention(q, k, v, causal=True)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), is_causal=True
+    )
+    torch.testing.assert_close(out.double(), expected, atol=2e-3, rtol=2e-3)
+    assert is_warp_specialised_with_tma(launch)
+
+
+@triton.jit
+def _rows(table, chosen, out, width, BLOCK: tl.constexpr):
+    rows, columns = tl.program_id(0) * 4 + tl.arange(0, 4), tl.arange(0, BLOCK)
+    values = tl.load(table + tl.load(chosen + rows)[:, None] * width + columns, columns < width)
+    tl.store(out + rows[:, None] * width + columns, values, columns < width)
+
+
+def test_looked_up_rows_stay_a_gather_of_vectors_and_say_why():
+    table, chosen, out = torch.randn(9, 400).half(), torch.randint(9, (8,)), torch.empty(8, 400).half()
+    with triton_backend.enabled("ptx"):
+        launch = _rows[(2,)](table, chosen, out, 400, 512, num_warps=8)
+    assert torch.equal(out, table[chosen])
+    ptx = ptx_of(launch)
+    assert "ld.global.v4" in ptx and "st.global.v4" in ptx and ".u16" not in ptx and "ntid 256" in ptx
+    assert re.search(r"load at \S+test_windows.py:\d+:\d+ is not a window.*looked up", str(launch.explain()))
+
+
+@triton.jit
+def _near_the_wrap(sums, below, start, limit):
+    at = tl.arange(0, 1024)
+    tl.store(sums + at, start + at)
+    tl.store(below + at, start + at < limit)
+
+
+@pytest.mark.parametrize(("start", "limit"), [(2**31 - 400, 2**31 - 16), (-(2**31), 16 - 2**31), (-512, 48)])
+def test_offsets_within_a_vector_wrap_and_compare_exactly(start, limit):
+    sums, below = torch.empty(1024, dtype=torch.int32), torch.empty(1024, dtype=torch.bool)
+    with triton_backend.enabled("ptx"):
+        _near_the_wrap[(1,)](sums, below, start, limit, num_warps=1)
+    expected = (start + torch.arange(1024)).int()
+    assert torch.equal(sums, expected) and torch.equal(below, expected < limit)
