@@ -4,7 +4,8 @@ This is list scheduling, over any number of matmuls. Each step takes the first o
 
 1. A matmul that can be issued without waiting for an MMA, and whose tiles fit in the free registers. The ops
    that compute its operands go just before it. A matmul whose result this iteration reads comes before one
-   that only accumulates, so that there is arithmetic to overlap the latter.
+   that only accumulates, so that there is arithmetic to overlap the latter. But idle tensor cores first get
+   one whose operands need not pass through shared memory.
 2. The next op, in the order of the source, that does not wait for the newest MMA.
 3. The next op that does. The tensor cores then run dry.
 
@@ -78,10 +79,10 @@ def _dependences(ops: Sequence[Operation]) -> dict[Operation, set[Operation]]:
     return found
 
 
-def _on_demand(ops: Sequence[Operation], dependences: dict[Operation, set[Operation]]) -> set[Operation]:
+def _on_demand(ops: Sequence[Operation]) -> set[Operation]:
     """The ops that run only once another needs them, because their results would hold registers until then.
 
-    They are the roundings of matmuls' operands, the reads of rows, and what broadcasts or releases those.
+    They are the roundings of matmuls' operands, the reads of rows, and the broadcasts of those rows.
     """
     found = set[Operation]()
     for op in ops:
@@ -91,8 +92,7 @@ def _on_demand(ops: Sequence[Operation], dependences: dict[Operation, set[Operat
             is_loaded = _place_of(buffer_of(op.shared)) not in (_MANAGED, _OTHER)
             lazy = is_loaded and tile.shape_of(op.result.type)[:1] == (1,)
         else:
-            follows = not found.isdisjoint(dependences[op])
-            lazy = follows and isinstance(op, tile.BroadcastOp | channel.ReleaseOp)
+            lazy = isinstance(op, tile.BroadcastOp) and op.source.owner in found
         if lazy:
             found.add(op)
     return found
@@ -106,7 +106,7 @@ class _Scheduler:
         assert block is not None
         self.late, self.warps = late, role.warps.data
         self.dependences = _dependences(ops)
-        self.on_demand = _on_demand(ops, self.dependences) | set(last)
+        self.on_demand = _on_demand(ops) | set(last)
         self.tiles, self.outputs = matmul_tiles(block), set(terminator(block).operands)
         registers = architecture_of(role).registers_per_thread(warp.launch_of(role).warps.data)
         if isinstance(role, warp.RoleOp):
@@ -126,6 +126,8 @@ class _Scheduler:
 
     def waits_for(self, op: Operation) -> int:
         """How many of the MMAs in flight must complete before an op runs. They complete in order."""
+        if any(isinstance(x, tile.AssertOp) for x in op.walk()):  # ptxas may serialise MMAs around a trap.
+            return len(self.in_flight)
         ages = {x: count for count, mma in enumerate(self.in_flight, 1) for x in held_by(mma) or ()}
         if isinstance(op, tile.MatmulOp):  # MMAs may share a left operand, and may chain in an accumulator.
             touched = [x for x in op.operands[:1] if isinstance(x.owner, tile.MatmulOp)]
@@ -149,24 +151,33 @@ class _Scheduler:
         # The choice of warps has made room for the first matmul, and `async-schedule` for the late ones.
         return group[-1] in self.late or not any(map(on_tensor_cores, self.order)) or self.fits(group)
 
-    def next_ops(self) -> list[Operation]:
-        def only_accumulates(op: Operation) -> bool:
-            return carried_position(op) is not None or accumulates_in_place(op)
+    def priority(self, group: Sequence[Operation]) -> tuple[bool, ...]:
+        """The key that orders the matmuls which can be issued, each of which ends its group of ops."""
+        op = group[-1]
+        readers = [x for x in users(op.operands[0]) if x in self.pending and x not in group]
+        # No other op may read a left operand in registers while its MMA is in flight.
+        blocks_a_reader = is_tile(op.operands[0]) and not all(map(on_tensor_cores, readers))
+        idles_at_a_barrier = not self.in_flight and any(isinstance(x, tile.WriteOp) for x in group)
+        only_accumulates = carried_position(op) is not None or accumulates_in_place(op)
+        return op in self.late, blocks_a_reader, idles_at_a_barrier, only_accumulates
 
-        matmuls = filter(on_tensor_cores, self.pending)
-        for op in sorted(matmuls, key=lambda op: (op in self.late, only_accumulates(op))):
-            if self.can_issue(group := self.with_inputs(op)):
-                return group
+    def next_ops(self) -> list[Operation]:
+        groups = (self.with_inputs(op) for op in self.pending if on_tensor_cores(op))
+        if issuable := list(filter(self.can_issue, groups)):
+            return min(issuable, key=self.priority)
         others = [op for op in self.pending if op not in self.on_demand and not on_tensor_cores(op)]
         ready = (op for op in others if self.is_ready(op))
         if (first := next(ready, None)) is None:
-            blocked = next((op for op in self.pending if op not in self.on_demand), None)
-            return self.with_inputs(blocked) if blocked else list(self.pending)
+            matmul = next(filter(on_tensor_cores, self.pending), None)
+            return self.with_inputs(matmul) if matmul else list(self.pending)
         drains = len(self.in_flight) or None
         return self.with_inputs(next((op for op in (first, *ready) if self.waits_for(op) != drains), first))
 
     def is_ready(self, op: Operation) -> bool:
-        waiting = (x for x in self.dependences[op] if x in self.pending)
+        """Whether an op needs only ops that run on demand. A release is no reason to run those."""
+        waiting = [x for x in self.dependences[op] if x in self.pending]
+        if isinstance(op, channel.ReleaseOp):
+            return not waiting
         return all(x in self.on_demand and self.is_ready(x) for x in waiting)
 
     def run(self, ops: Sequence[Operation]) -> None:
@@ -188,7 +199,7 @@ def overlapped_order(
     scheduler = _Scheduler([*ops, *last], late, last)
     first = next((at for at, op in enumerate(ops) if op in late or on_tensor_cores(op)), 0)
     for op in ops[:first]:
-        if op not in scheduler.on_demand:
+        if op not in scheduler.on_demand and scheduler.is_ready(op):
             scheduler.run(scheduler.with_inputs(op))
     while scheduler.pending:
         scheduler.run(scheduler.next_ops())

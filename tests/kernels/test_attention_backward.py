@@ -2,13 +2,15 @@
 
 import math
 import os
+import re
 
 import numpy as np
 import pytest
 
 import warploom as wl
-from warploom import kernels
+from warploom import interpreter, kernels
 
+from ..support.ptxas import assemble
 from ..support.strided import from_gpu, to_gpu
 from .test_attention import alibi, at, inputs, same_document
 
@@ -28,8 +30,9 @@ def run(function, level, *arrays, arch=None, **keywords):
     if level == "gpu":
         moved = {name: to_gpu(x) if isinstance(x, np.ndarray) else x for name, x in keywords.items()}
         return [from_gpu(x) for x in function(*map(to_gpu, arrays), **moved)]
-    if level == "tile":
-        return function(*arrays, **keywords)
+    if level == "tile":  # A call would also lower the kernels, which takes far longer than running them.
+        module, _, arguments = function.trace(*arrays, **keywords)
+        return interpreter.run(module, arguments)
     extra = [x for x in keywords.values() if isinstance(x, np.ndarray)]
     return function.compile(*arrays, arch=arch, **keywords).interpret(*arrays, *extra, level=level)
 
@@ -134,13 +137,31 @@ def test_deterministic_gradients(name, level):
     check(level, arrays, options={"deterministic": True}, **keywords)
 
 
-@pytest.mark.parametrize("name, level", [("dim 64", "async"), ("dim 128, causal, grouped", "ptx")])
+@pytest.mark.parametrize(
+    "name, level", [pytest.param("dim 64", "async", marks=thorough), ("dim 128, causal, grouped", "ptx")]
+)
 def test_the_schedule_has_no_race(name, level):
     arrays, keywords = CASES[name]
     check(level, arrays, options={"blocks": 2}, **keywords)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_100a", marks=thorough)])
+@pytest.mark.parametrize("dim, causal", [(128, True), pytest.param(64, False, marks=thorough)])
+def test_the_usual_kernels_neither_spill_nor_serialise(dim, causal):
+    q, k, v = inputs(256, 256, dim)
+    program = kernels.attention_backward.compile(q, q, k, v, q, np.zeros(q.shape[:3], np.float32), causal)
+    head, *entries = re.split(r"(?=\.visible \.entry)", program.ptx)
+    assert len(assemble(head + "".join(x for x in entries if "_strided" not in x.partition("(")[0]))) == 3
+    assert "cp.reduce.async.bulk.tensor" in program.ptx and 'warp.role "store"' in program.ir("async")
+
+
+@thorough
+@pytest.mark.parametrize("options", [{"tile": (64, 64)}, {"cluster": 2}, {"stages": 1}], ids=str)
+def test_overrides(options):
+    check("async", inputs(130, 300, 128), options=options)
+
+
+@thorough
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100a"])
 def test_other_targets(arch):
     check("async", inputs(70, 140), options={"arch": arch}, causal=True)
 
@@ -157,7 +178,7 @@ def test_results_are_laid_out_like_their_inputs(level):
     q, v = (np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2) for x in (q, v))
     results = check(level, [q, k, v])
     if level != "gpu":
-        assert [x.strides for x in (*results, kernels.attention(q, k, v))] == [
+        assert [x.strides for x in (*results, *run(kernels.attention, level, q, k, v))] == [
             x.strides for x in (q, k, v, q)
         ]
 
@@ -166,7 +187,9 @@ def test_results_are_laid_out_like_their_inputs(level):
 @pytest.mark.parametrize("queries, keys", [(0, 5), (3, 0)])
 def test_empty_sequences(level, queries, keys):
     q, k, v = inputs(queries, keys)
-    results = run(kernels.attention_backward, level, q, q, k, v, *kernels.attention(q, k, v, lse=True))
+    results = run(
+        kernels.attention_backward, level, q, q, k, v, *run(kernels.attention, "tile", q, k, v, lse=True)
+    )
     assert [x.shape for x in results] == [x.shape for x in (q, k, v)]
     assert not any(x.astype(np.float32).any() for x in results)
 

@@ -61,7 +61,9 @@ def as_good_as_cudnn(case: AttentionCase, inputs: Inputs) -> Check:
     q, k, v = inputs
     peer, group = case.cudnn(q, k, v), case.heads // case.key_heads
     exact = {
-        (batch, head): _exact(q[batch, head], k[batch, head // group], v[batch, head // group], case.causal)
+        (batch, head): exact_attention(
+            q[batch, head], k[batch, head // group], v[batch, head // group], case.causal
+        )
         for batch, head in [(0, 0), (case.batch - 1, case.heads - 1)]
     }
 
@@ -79,7 +81,7 @@ def as_good_as_cudnn(case: AttentionCase, inputs: Inputs) -> Check:
     return check
 
 
-def _exact(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+def exact_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
     scores = q.double() @ k.double().T * q.shape[1] ** -0.5
     if causal:
         scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), float("-inf"))

@@ -104,3 +104,45 @@ func.func @unknown_sign(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?x?xbf1
   }
   func.return
 }
+
+// -----
+
+// Weights that are recomputed from a stored log-sum-exp, and only feed a matmul, may be flushed.
+// CHECK-LABEL: @recomputed
+// CHECK:         tile.elementwise exp2_ftz
+func.func @recomputed(%x: !tile.view<?x?xbf16>, %sums: !tile.view<?x?xf32>, %out: !tile.view<?x?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c64 = arith.constant 64 : index
+  tile.grid "k" (%i) to (%length) step (%c64) {
+    %a = tile.load %x[%i, %c0] axes [0, 1] : !tile.reg<64x64xbf16>
+    %row = tile.load %sums[%c0, %i] axes [0, 1] : !tile.reg<1x64xf32>
+    %s = tile.matmul %a, %a : !tile.reg<64x64xf32>
+    %shift = tile.broadcast %row : !tile.reg<64x64xf32>
+    %shifted = tile.elementwise sub %s, %shift : !tile.reg<64x64xf32>
+    %p = tile.elementwise exp %shifted : !tile.reg<64x64xf32>
+    %weights = tile.convert %p : !tile.reg<64x64xbf16>
+    %o = tile.matmul %weights, %a : !tile.reg<64x64xf32>
+    tile.store %o, %out[%i, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// They keep their subnormals if they are stored.
+// CHECK-LABEL: @recomputed_and_stored
+// CHECK:         tile.elementwise exp %
+func.func @recomputed_and_stored(%x: !tile.view<?x?xbf16>, %sums: !tile.view<?x?xf32>, %out: !tile.view<?x?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c64 = arith.constant 64 : index
+  tile.grid "k" (%i) to (%length) step (%c64) {
+    %a = tile.load %x[%i, %c0] axes [0, 1] : !tile.reg<64x64xbf16>
+    %row = tile.load %sums[%c0, %i] axes [0, 1] : !tile.reg<1x64xf32>
+    %s = tile.matmul %a, %a : !tile.reg<64x64xf32>
+    %shift = tile.broadcast %row : !tile.reg<64x64xf32>
+    %shifted = tile.elementwise sub %s, %shift : !tile.reg<64x64xf32>
+    %p = tile.elementwise exp %shifted : !tile.reg<64x64xf32>
+    tile.store %p, %out[%i, %c0] axes [0, 1]
+  }
+  func.return
+}

@@ -101,3 +101,52 @@ func.func @starts_at_infinity(%q_any: !tile.view<?x?xbf16>, %k_any: !tile.view<?
   }
   func.return
 }
+
+// -----
+
+// Adding a hidden tile to memory changes nothing.
+// CHECK-LABEL: @adds_zeros
+// CHECK:         [[STOP:%.*]] = arith.minsi %length,
+// CHECK-NEXT:    scf.for %j = %c0 to [[STOP]]
+func.func @adds_zeros(%x: !tile.view<?x?xf32>, %out: !tile.view<?x?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c64 = arith.constant 64 : index
+  %zero = arith.constant 0.0 : f32
+  tile.grid "k" (%i) to (%length) step (%c64) {
+    scf.for %j = %c0 to %length step %c64 {
+      %values = tile.load %x[%i, %j] axes [0, 1] : !tile.reg<64x64xf32>
+      %across = tile.iota 1 : !tile.reg<64x64xi32>
+      %row = tile.convert %i : i32
+      %first = tile.convert %j : i32
+      %column = tile.elementwise add %across, %first : !tile.reg<64x64xi32>
+      %seen = tile.elementwise le %column, %row : !tile.reg<64x64xi1>
+      %kept = tile.elementwise select %seen, %values, %zero : !tile.reg<64x64xf32>
+      tile.store %kept, %out[%c0, %j] axes [0, 1] combine add
+    }
+  }
+  func.return
+}
+
+// -----
+
+// A maximum with zero may change memory.
+// CHECK-LABEL: @raises_to_zero
+// CHECK:         scf.for %j = %c0 to %length
+func.func @raises_to_zero(%x: !tile.view<?x?xf32>, %out: !tile.view<?x?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c64 = arith.constant 64 : index
+  %zero = arith.constant 0.0 : f32
+  tile.grid "k" (%i) to (%length) step (%c64) {
+    scf.for %j = %c0 to %length step %c64 {
+      %values = tile.load %x[%i, %j] axes [0, 1] : !tile.reg<64x64xf32>
+      %across = tile.iota 1 : !tile.reg<64x64xi32>
+      %row = tile.convert %i : i32
+      %first = tile.convert %j : i32
+      %column = tile.elementwise add %across, %first : !tile.reg<64x64xi32>
+      %seen = tile.elementwise le %column, %row : !tile.reg<64x64xi1>
+      %kept = tile.elementwise select %seen, %values, %zero : !tile.reg<64x64xf32>
+      tile.store %kept, %out[%c0, %j] axes [0, 1] combine max
+    }
+  }
+  func.return
+}
