@@ -16,7 +16,7 @@ from ...dialects.builder import FOLDS
 from ...dialects.tile.functions import COMPARISONS
 from ...hardware.dtypes import DTYPES
 from ...runtime.plan import CompiledPlan, PlanRegion, PlanStep
-from ...runtime.schedule import DeviceBuffer, _Evaluation
+from ...runtime.schedule import DeviceBuffer, Evaluation
 
 _ARITHMETIC = {
     **{name: FOLDS[name] for name in ("add", "sub", "mul", "floordiv", "mod", "div", "rem")},
@@ -60,7 +60,7 @@ def _backward_slice(region: PlanRegion, needed: set[int]) -> set[int]:
     return needed
 
 
-class _SymbolicEvaluation(_Evaluation):
+class _SymbolicEvaluation(Evaluation):
     def __init__(self, plan: CompiledPlan, processors: int) -> None:
         super().__init__(plan, processors)
         self.needed = _backward_slice(plan.body, set(_fixed_extents(plan.body)))
