@@ -125,6 +125,8 @@ class LaunchSchedule(ScheduleAttr):
       `tile-persist` sets it for `async-claim-points`.
     - `ordered`: the launch came from an `ordered` grid, so its blocks take every work tile by ticket, and all
       its loads share one ring buffer. `tile-persist` sets it, and `async-claim-points` removes it.
+    - `pooled`: the loads are too many for a ring buffer each, so those that are used in turn share one.
+      `async-schedule` sets it for `async-insert-channels`.
     - `mma_role`: the matmuls get a role of their own, and their accumulators get a channel in tensor memory.
       `async-schedule` sets it for `async-offload-products`.
     - `paired`: each MMA spans a pair of blocks. `async-schedule` sets it for `async-lower-channels`.
@@ -140,6 +142,7 @@ class LaunchSchedule(ScheduleAttr):
     ping_pong = ScheduleField(bool, "host.launch")
     dynamic_tiles = ScheduleField(bool, "host.launch")
     ordered = ScheduleField(bool, "host.launch")
+    pooled = ScheduleField(bool, "host.launch")
     mma_role = ScheduleField(bool, "host.launch")
     paired = ScheduleField(bool, "host.launch")
 

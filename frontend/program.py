@@ -215,8 +215,9 @@ def subject_of(
     arguments = placeholders(plan, arguments)
     needs = None
     with suppress(ArgumentError):  # A report can describe some calls that could not run.
-        reached = program._launcher.schedule(check(plan, arguments)).reached
-        needs = needs_of(reached)._replace(fast=True, general=True) if plan.variants else None
+        schedule = program._launcher.schedule(check(plan, arguments))
+        if plan.variants and not schedule.reads:
+            needs = needs_of(schedule.reached)._replace(fast=True, general=True)
     at = partial(levels.pruned, needs=needs)
     return ReportSubject(plan.name, at, levels.decisions, levels.start, arguments, card_for(card), notes)
 

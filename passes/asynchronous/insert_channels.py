@@ -15,7 +15,7 @@ from xdsl.ir import Operation
 
 from ...dialects import channel, host, tile
 from ...dialects.builder import Builder
-from ...dialects.schedule import CopySchedule, OverlapSchedule
+from ...dialects.schedule import CopySchedule, LaunchSchedule, OverlapSchedule
 from ...hardware.shared_layout import SWIZZLE_WIDTHS, SwizzleAtom
 from ..analysis.flow import users
 from ..analysis.memory import accesses_of, buffer_of
@@ -105,6 +105,7 @@ class InsertChannels(LaunchPass):
                 groups[name].setdefault(copy.parent, []).append(copy)
         if pool := groups.pop(POOL, None):
             _insert_pool([copy for copies in pool.values() for copy in copies], launch)
+        LaunchSchedule.pooled.pop(launch)
         for arms in groups.values():
             creation = _create(max(arms.values(), key=bytes_of), launch)
             for copies in arms.values():

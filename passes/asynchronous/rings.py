@@ -2,7 +2,10 @@
 
 The branches of an `ordered` launch are whole kernels, too many for each to have buffers of its own. Their
 loads all go through one ring buffer, the *pool*, so those of the next work tile can start during this one.
+The matmuls of a long unrolled loop share a pool for the same reason.
 """
+
+from functools import cache
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -12,7 +15,7 @@ from ...dialects.levels import architecture_of
 from ...dialects.ptx.instructions import SHARED_ALIGNMENT
 from ...dialects.schedule import CopySchedule, LaunchSchedule
 from ..analysis.effects import is_pure
-from ..analysis.flow import dependencies, in_different_arms, is_inside, is_tile, loop_depth
+from ..analysis.flow import dependencies, in_different_arms, is_inside, is_tile, loop_depth, ops_of
 from ..analysis.memory import accesses_of, buffer_of, place_buffers, roots, suits_tma, written_roots
 from ..rewriting import all_of, backward_slice
 from ..tile.stage_gathers import producer_can_compute
@@ -45,6 +48,8 @@ def staged_copies(launch: host.LaunchOp) -> Copies:
 def pooled(copies: Copies) -> Copies:
     """The copies that use the pool. A tile that is kept while an inner loop loads others would block it."""
     launch = warp.launch_of(copies[0]) if copies else None
+    if launch and LaunchSchedule.pooled.is_set(launch):
+        return _used_in_turn(copies, launch)
     if not (launch and LaunchSchedule.ordered.is_set(launch)) or architecture_of(launch).multiplies_by_warp:
         return []
 
@@ -54,6 +59,29 @@ def pooled(copies: Copies) -> Copies:
         return any(x.parent is not block and block.is_ancestor(x) for x in copies)
 
     return [copy for copy in copies if not is_kept(copy)]
+
+
+def _used_in_turn(copies: Copies, launch: host.LaunchOp) -> Copies:
+    """The most channels of which each is read for the last time before the next is loaded."""
+    position = {op: index for index, op in enumerate(ops_of(launch))}
+
+    def end_of(channel: Copies) -> int:
+        return max(position[ops_of(op)[-1]] for copy in channel for op in _readers(copy))
+
+    chosen, end = set[Operation](), -1
+    for channel in sorted(channels_of(copies), key=end_of):
+        if position[channel[0]] > end:
+            chosen.update(channel)
+            end = end_of(channel)
+    return [copy for copy in copies if copy in chosen]
+
+
+def _readers(copy: tile.CopyToSharedOp) -> frozenset[Operation]:
+    """The ops in a copy's block that read its tile or hold an op that does. If there are none, the copy."""
+    block = copy.parent_block()
+    assert block is not None
+    readers = (block.find_ancestor_op_in_block(op) for op in accesses_of(copy.shared) if op is not copy)
+    return frozenset(filter(None, readers)) or frozenset([copy])
 
 
 def innermost(copies: Copies, launch: host.LaunchOp) -> Copies:
@@ -95,14 +123,17 @@ def generations_in(block: Block) -> dict[Operation, int]:
 
 
 def channels_of(copies: Copies) -> list[Copies]:
-    """Group into channels the copies that feed the same generation of matmuls in one block of ops."""
-    channels: dict[object, Copies] = {}
+    """Group into channels the copies that feed the same generation of matmuls in one block of ops.
+
+    In a `pooled` launch they must feed the very same ops.
+    """
+    channels, generations = dict[object, Copies](), cache(generations_in)
+    in_turn = bool(copies) and LaunchSchedule.pooled.is_set(warp.launch_of(copies[0]))
     for copy in copies:
-        block = copy.parent_block()
+        block, readers = copy.parent_block(), _readers(copy)
         assert block is not None
-        generations = generations_in(block)
-        readers = (block.find_ancestor_op_in_block(op) for op in accesses_of(copy.shared) if op is not copy)
-        key = (block, min((generations[op] for op in readers if op), default=0))
+        generation = min((generations(block)[op] for op in readers - {copy}), default=0)
+        key = readers if in_turn else (block, generation)
         # To join a channel, a copy must move up to the first one, with all the ops that compute its address.
         movable = all(
             map(is_pure, backward_slice([copy.view, *copy.at], lambda op, block=block: op.parent is block))

@@ -184,10 +184,19 @@ def _copies_that_run_ahead(launch: host.LaunchOp) -> list[tile.CopyToSharedOp]:
     return ahead
 
 
+def _needs_a_pool(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> bool:
+    """Whether not even one stage for each load fits, in a kernel whose loads could share a pool."""
+    can_pool = "wgmma" in architecture_of(launch).features and launch.cluster_size == 1
+    if not can_pool or pooled(ahead) or len(tensor_core_matmuls(launch)) < 2:
+        return False
+    return slot_bytes(ahead) > room_for(ahead, launch)
+
+
 def _assign_channels(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> None:
     (inner_stages, outer_stages), inner = _stage_counts(ahead, launch), innermost(ahead, launch)
     pool = pooled(ahead)
-    if pool and inner_stages < max(Counter(channel[0].parent for channel in channels_of(pool)).values()):
+    at_once = Counter(channel[0].parent for channel in channels_of(pool)).values()
+    if pool and not LaunchSchedule.pooled.is_set(launch) and inner_stages < max(at_once):
         raise refuse(
             pool[0], "too few stages fit for the tiles of one step; use smaller tiles or more stages"
         )
@@ -235,6 +244,9 @@ class AsyncSchedule(LaunchPass):
             LaunchSchedule.ping_pong.pop(launch)
         if "tcgen05" in target.features and tensor_core_matmuls(launch):
             _offload(launch, ahead)
+        if ahead and _needs_a_pool(launch, ahead):
+            LaunchSchedule.pooled.set(launch)
+            LaunchSchedule.ping_pong.pop(launch)
         if ahead:
             _assign_channels(launch, ahead)
         if not self.overlap or target.multiplies_by_warp or LaunchSchedule.mma_role.is_set(launch):
@@ -247,14 +259,15 @@ class AsyncSchedule(LaunchPass):
 
     def _overlap(self, loop: scf.ForOp, matmuls: list[tile.MatmulOp], launch: host.LaunchOp) -> None:
         in_registers = "wgmma" in architecture_of(launch).features
+        has_pool = LaunchSchedule.ordered.is_set(launch) or LaunchSchedule.pooled.is_set(launch)
         # The pool's stages must be released in order, so a step that takes several cannot keep one of them.
-        if LaunchSchedule.ordered.is_set(launch) and len(channels_of(all_of(tile.CopyToSharedOp, loop))) > 1:
+        if has_pool and len(channels_of(all_of(tile.CopyToSharedOp, loop))) > 1:
             return
         if in_registers and all(_can_stay_in_flight(op, loop) for op in matmuls):
             for op in matmuls:
                 OverlapSchedule.in_flight.set(op)
             return
-        if LaunchSchedule.ordered.is_set(launch):
+        if has_pool:
             return
         generations, warps = generations_in(loop.body.block), launch.warps.data
         last = max(generations[op] for op in matmuls)
