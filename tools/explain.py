@@ -34,16 +34,22 @@ def _explain(flags: argparse.Namespace) -> int:
     # After parsing, so that --help does not wait for NumPy and xDSL.
     from ..dialects import reader
     from ..explain.machines import machine_from
+    from ..explain.subject import assumed
     from ..frontend.compile import compile_own
     from ..frontend.levels import collector_paused
     from ..frontend.program import subject_of
     from ..passes.options import Options
+    from .run.data import with_scalars
 
     study = machine_from(flags.machine)
     options = {name: getattr(flags, name) for name in Options.__dataclass_fields__}
     with collector_paused():
         program = compile_own(reader.parse(*read_input(flags.file)), options)
-        subject = subject_of(program, (), flags.size, dict(flags.shape), flags.card)
+        if flags.scalar:
+            given, _ = assumed(program.parameters, flags.size, dict(flags.shape))
+            subject = subject_of(program, with_scalars(given, dict(flags.scalar)), None, {}, flags.card)
+        else:
+            subject = subject_of(program, (), flags.size, dict(flags.shape), flags.card)
         report = study(subject)
         files = [
             (path, make()) for path, make in ((flags.json, report.json), (flags.output, report.html)) if path

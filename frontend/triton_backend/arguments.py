@@ -67,14 +67,15 @@ class Signature:
     def fingerprint(self, arguments: dict[str, Any], grid: Sequence[int]) -> Fingerprint:
         """Describe a launch. This is the hot path, where every line adds to the launch time.
 
-        The values are the arguments with an index for each pointer, the storages' addresses, and the grid.
+        The values are the arguments with an index for each pointer, the address of each pointer's storage
+        unless an earlier one shares it, and the grid.
         """
         if self.names is None:
             flat = self.slots(arguments)
             values, form = [slot.value for slot in flat], [tuple(slot.pads_with_nan for slot in flat)]
         else:
             values, form = [arguments[name] for name in self.names], [()]
-        addresses, marks = [], []
+        spans, addresses, marks = [], [], []
         for place in self.pointers:
             tensor = values[place]
             try:
@@ -82,10 +83,10 @@ class Signature:
             except AttributeError:
                 storage = (tensor := tensor_of(tensor)).untyped_storage()
             values[place] = tensor.storage_offset()
-            addresses.append(address := storage.data_ptr())
-            marks.append(
-                (addresses.index(address), storage.nbytes(), address % VECTOR_BYTES, tensor.get_device())
-            )
+            span = address, size = storage.data_ptr(), storage.nbytes()
+            addresses.append(None if span in spans else address)
+            spans.append(span)
+            marks.append((spans.index(span), size, address % VECTOR_BYTES, tensor.get_device()))
         zeros = [values[place] == 0 and repr(values[place]) for place in self.floats]  # 0.0 equals -0.0.
         return (tuple(marks), *form, len(grid), *zeros), (*values, *addresses, *grid)
 

@@ -11,9 +11,10 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, Module
 from ...dialects import tile
 from ...dialects.definition import Number
 from ...dialects.levels import entry_of
+from ...dialects.location import where
 from ...dialects.reader import parse
 from ...dialects.writer import write
-from ...errors import CompileError
+from ...errors import CompileError, WarploomError
 from ...hardware.architectures import LANES, MAX_WARPS
 from ...hardware.dtypes import DType
 from ...interpreter.elements import numpy_dtype
@@ -81,7 +82,7 @@ class Kernel:
 
     @contextmanager
     def remembering_refusal(self) -> Iterator[None]:
-        """Compile in this context. If that is refused, later attempts fail at once."""
+        """Compile in this context. If that fails, later attempts are refused at once."""
         if self._refusal:
             raise CompileError(self._refusal)
         try:
@@ -89,6 +90,12 @@ class Kernel:
         except CompileError as refusal:
             self._refusal = str(refusal)
             raise
+        except WarploomError:
+            raise
+        except Exception as error:  # Triton can still run the kernel, so this too is a refusal.
+            place = where(entry_of(self.levels.source))
+            self._refusal = f"{place}: compiling failed with {error!r}, which is a bug in warploom"
+            raise CompileError(self._refusal) from error
 
     def parameters(self, key: Fingerprint) -> Iterator[tuple[DType, int | None, Any]]:
         """Each argument of the program: its dtype, its pointer's number if it is an array, and its value."""

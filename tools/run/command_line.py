@@ -25,6 +25,12 @@ def _shape(text: str) -> tuple[int, tuple[int, ...]]:
     return int(match[1]), _counts(match[2])
 
 
+def _scalar(text: str) -> tuple[int, float]:
+    if (match := re.fullmatch(r"(?:in)?(\d+)=(-?\d+(\.\d*)?(e[-+]?\d+)?)", text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form in2=4096")
+    return int(match[1]), float(match[2]) if match[3] or match[4] else int(match[2])
+
+
 def _tolerance(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
@@ -38,6 +44,7 @@ def add_shape_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--size", type=_count, help="the extent of every `?` axis of the inputs")
     add("--shape", type=_shape, action="append", default=[], metavar="inN=AxB", help="one input's shape")
+    add("--scalar", type=_scalar, action="append", default=[], metavar="inN=X", help="one scalar's value")
 
 
 def add_compiling_flags(parser: ArgumentParser) -> None:
@@ -105,8 +112,8 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--bisect, --only-blocks and --level use the interpreter; drop --device cuda")
     if options.inputs == options.file == "-":
         parser.error("standard input can hold the program or --inputs, but not both; name a file for one")
-    if options.inputs and (options.size is not None or options.shape):
-        parser.error("--size and --shape are for random inputs; drop them or --inputs")
+    if options.inputs and (options.size is not None or options.shape or options.scalar):
+        parser.error("--size, --shape and --scalar are for random inputs; drop them or --inputs")
     if options.only_blocks and options.level == "graph":
         parser.error("the graph level has no blocks; give --only-blocks a lower --level")
     if options.bisect and options.output:

@@ -110,6 +110,18 @@ def random_arguments(
     return arguments
 
 
+def with_scalars(arguments: Sequence[Any], scalars: Mapping[int, float]) -> list[Any]:
+    """Return the arguments with the values that `--scalar` gives."""
+    arguments = list(arguments)
+    for number, value in scalars.items():
+        if number >= len(arguments) or not isinstance(old := arguments[number], np.generic):
+            raise ToolError(f"--scalar names in{number}, which is not a scalar argument of the program")
+        if not elements.is_float(old.dtype) and np.array(value).astype(old.dtype) != value:
+            raise ToolError(f"--scalar makes in{number} {value}, which does not fit {old.dtype}")
+        arguments[number] = old.dtype.type(value)
+    return arguments
+
+
 def _random(generator: np.random.Generator, input: Input, shape: Sequence[int]) -> np.ndarray:
     """Generate one input.
 

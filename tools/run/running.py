@@ -38,6 +38,7 @@ def run_file(flags: argparse.Namespace) -> int:
         arguments = data.load_arguments(flags.inputs, inputs)
     else:
         arguments = data.random_arguments(inputs, flags.seed, flags.size, dict(flags.shape))
+        arguments = data.with_scalars(arguments, dict(flags.scalar))
     job = Job(source, options, arguments, flags.tolerance, flags.only_blocks)
     if flags.bisect:
         bisect(job, pipeline(flags.level or "ptx", options, start))
