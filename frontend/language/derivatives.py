@@ -59,6 +59,21 @@ _PARTIALS: dict[str, Sequence[Callable[..., Number]]] = {
     "tan": (lambda y, x: 1 + y * y,),
     "tanh": (lambda y, x: 1 - y * y,),
     "erf": (lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x),),
+    "erfc": (lambda y, x: -2 / math.sqrt(math.pi) * exp(-x * x),),
+    "erfinv": (lambda y, x: math.sqrt(math.pi) / 2 * exp(y * y),),
+    "log10": (lambda y, x: math.log10(math.e) / x,),
+    "cbrt": (lambda y, x: 1 / (3 * y * y),),
+    "asin": (lambda y, x: rsqrt(1 - x * x),),
+    "acos": (lambda y, x: -rsqrt(1 - x * x),),
+    "atan": (lambda y, x: 1 / (1 + x * x),),
+    "atan2": (lambda y, a, b: b / (a * a + b * b), lambda y, a, b: -a / (a * a + b * b)),
+    "hypot": (lambda y, a, b: a / y, lambda y, a, b: b / y),
+    "sinh": (lambda y, x: apply("cosh", x),),
+    "cosh": (lambda y, x: apply("sinh", x),),
+    "asinh": (lambda y, x: rsqrt(x * x + 1),),
+    "acosh": (lambda y, x: rsqrt(x * x - 1),),
+    "atanh": (lambda y, x: 1 / (1 - x * x),),
+    "copysign": (lambda y, a, b: where(a == 0, 0, y / a), lambda *_: 0.0),
 }
 _STEP_FUNCTIONS = ("floor", "ceil", "trunc", "round", "floordiv")
 

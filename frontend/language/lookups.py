@@ -49,11 +49,11 @@ def take_along_axis(x: Tile, indices: Tile, axis: int | None = -1) -> Tile:
         (indices >= -extent) & (indices < extent),
         f"an index is outside the {extent} elements of the tile's axis",
     )
-    operands = [
+    held, places = [
         t.broadcast_to((*others[:number], t.shape[number], *others[number + 1 :])).value
         for t in (source, cast(where(indices < 0, indices + extent, indices), i32))
     ]
-    return Tile(builder().value(tile.TakeOp(*operands, number)))
+    return Tile(builder().value(tile.TakeOp(held, places, number)))
 
 
 def histogram(x: Tile, bins: int, mask: Any = None) -> Tile:

@@ -149,7 +149,7 @@ def stretched(value: Values, shape: Sequence[int]) -> np.ndarray:
 
 
 def named(
-    op: tile.IndexedOp, shape: Sequence[int], view: np.ndarray, indices: list[Values], mask: Values
+    op: Operation, shape: Sequence[int], view: np.ndarray, indices: list[Values], mask: Values
 ) -> tuple[np.ndarray, tuple[np.ndarray, ...], np.ndarray]:
     """The view with at least one axis, the coordinates of the elements that the mask keeps, and the mask."""
     mask = np.ones(shape, bool) if mask is None else stretched(mask, shape)

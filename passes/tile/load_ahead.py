@@ -122,7 +122,7 @@ def _rotate_vectors(loop: scf.ForOp) -> bool:
 
 def _known_early(loop: scf.ForOp, written: frozenset[SSAValue]) -> list[Operation]:
     """The ops of a loop's body that need only its counter, and memory that the kernel never writes."""
-    ops, known = list[Operation](), {loop.body.block.args[0]}
+    ops, known = list[Operation](), set[SSAValue](loop.body.block.args[:1])
     for op in body_of(loop.body.block):
         reads = isinstance(op, tile.LoadOp | tile.GatherOp) and not roots(op.view) & written
         if (reads or is_pure(op)) and all(x in known or not is_inside(x, loop) for x in op.operands):
@@ -187,7 +187,9 @@ def _unroll(loop: scf.ForOp, loads: list[Operation], size: int) -> None:
         following = load_group(builder, builder.add(first, span))
         rest = [op for op in body_of(block) if op not in loads]
         for place, exists in steps_from(builder, first):
-            values = dict(zip([counter, *variables, *results], [place, *state, *islice(loaded, len(loads))]))
+            values = dict[SSAValue, SSAValue](
+                zip([counter, *variables, *results], [place, *state, *islice(loaded, len(loads))])
+            )
             step = partial(run, ops=rest, values=values, wanted=terminator(block).operands)
             state = (
                 step(builder) if place is first else builder.branch(exists, step, lambda _, old=state: old)

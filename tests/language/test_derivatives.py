@@ -42,6 +42,11 @@ FUNCTIONS = {
     "exponentials": lambda x, n: np.exp(x) + np.exp2(x) + np.expm1(x),
     "logarithms": lambda x, n: np.log(x) + np.log2(x) + np.log1p(x),
     "trigonometry": lambda x, n: np.sin(x) * np.cos(x) + np.tan(x / 4) + np.tanh(x),
+    "inverses": lambda x, n: np.arcsin(x / 9) * np.arccos(x / 9) + np.arctan(x) * np.arctan2(x, 1 + x * x),
+    "hyperbolic": lambda x, n: (
+        np.sinh(x) + np.cosh(x) * np.arcsinh(x) + np.arccosh(2 + x) + np.arctanh(x / 9)
+    ),
+    "sizes": lambda x, n: np.hypot(x, x * x) + np.cbrt(x) + np.log10(x) + np.copysign(x, -x),
     "corners": lambda x, n: abs(x - 1) + np.maximum(x, 1.5) * np.minimum(2 - x, x) + np.floor(x),
     "select": lambda x, n: np.where(x > 1, x * x, 3.0),
     "root of a clamp": lambda x, n: np.sqrt(np.maximum(x - 1, 0)),

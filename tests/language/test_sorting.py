@@ -156,3 +156,17 @@ def test_histogram_counts_what_is_in_range_and_not_masked(run, block, bins, dtyp
     np.testing.assert_array_equal(out, np.bincount(x[(x >= 0) & (x < bins)], minlength=bins))
     assemble(ptx := count.compile(x, out).ptx)
     assert "red.shared" in ptx
+
+
+@pytest.mark.parametrize("barrier", [0, 1])
+def test_the_checker_finds_a_count_that_is_not_ordered_with_the_zeros_or_the_read(barrier):
+    @wl.kernel
+    def count(x, out):
+        out.store(0, wl.histogram(x.load(0, 128), 128))
+
+    arguments = np.arange(128, dtype=np.int32)[::-1].copy(), np.zeros(128, np.int32)
+    lines = wl.compile(count.trace(*arguments)[0]).ir("async").splitlines()
+    del lines[[number for number, line in enumerate(lines) if "warp.sync" in line][barrier]]
+    for level in ("async", "ptx"):
+        with pytest.raises(wl.RaceError, match="atomic update"):
+            wl.compile("\n".join(lines)).interpret(*arguments, level=level)
