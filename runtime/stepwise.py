@@ -23,7 +23,8 @@ from .tensors import version_bumper
 class _Stepper(Evaluation):
     def __init__(self, launcher: Launcher, arguments: CheckedArguments, first: Array, stream: int) -> None:
         assert first.device is not None
-        self.launcher, self.given, self.first, self.stream = launcher, arguments.values, first, stream
+        self.launcher, self.first, self.stream = launcher, first, stream
+        self.given: list[Any] = arguments.values
         self.gpu, self.library = device(first.device), gpu_library(first)
         super().__init__(launcher.plan.whole(), self.gpu.processors)
         self.arrays = dict[DeviceBuffer, Any]()

@@ -16,6 +16,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.registry import DIALECTS, OWN_DIALECTS
 from ..dialects.upstream import extras, sugar
+from ..dialects.upstream.normalise import EXPANSIONS
 from ..interpreter.graph.machine import MEANINGS
 from .command import write_whole
 from .universe import UNIVERSE
@@ -59,10 +60,17 @@ def _listed(names: list[str]) -> str:
     return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), WIDTH, break_on_hyphens=False)
 
 
+def graph_ops() -> set[str]:
+    """The upstream ops that the interpreter knows, or that are rewritten as they are read."""
+    dialects = [DIALECTS[name]() for name in DIALECTS.keys() - {*OWN_DIALECTS, "hlo"}]
+    rewritten = (op.name for dialect in dialects for op in dialect.operations if issubclass(op, sugar.Sugar))
+    return {*MEANINGS, *EXPANSIONS, *rewritten, *(op.name for op in (*extras.OPS, *sugar.OPS)), "func.func"}
+
+
 def _graph_page() -> Iterator[str]:
     yield "# Ops of the graph level"
     yield "These upstream ops are read and interpreted, in custom and generic form. MLIR defines them."
-    names = {*MEANINGS, *(op.name for op in (*extras.OPS, *sugar.OPS)), "func.func"}
+    names = graph_ops()
     for dialect in sorted({name.partition(".")[0] for name in names}):
         yield f"## `{dialect}`"
         yield _listed([name.partition(".")[2] for name in names if name.startswith(f"{dialect}.")])

@@ -103,19 +103,18 @@ class Expansion(Builder):
         maps, loops = [AffineMap.identity(len(sizes))], [linalg.Iterator.PARALLEL] * len(sizes)
         return self.value(linalg.GenericOp([], [self.empty(sizes, element.type)], Region(block), maps, loops))
 
-    def fold(
+    def sum(
         self,
-        combiner: str,
         sizes: Sequence[Operand],
         count: Operand,
         term: Callable[[Self, Values, SSAValue], SSAValue],
     ) -> SSAValue:
-        """The integer tensor whose element at `at` combines 0 and `term(builder, at, j)` for `j < count`."""
+        """The integer tensor whose element at `at` is the sum of `term(builder, at, j)` for `j < count`."""
         rank = len(sizes)
         block, inner, (*at, j) = self._body(rank + 1)
         value = term(inner, at, j)
         block.insert_arg(i1, 0)
-        inner.insert(linalg.YieldOp(inner.apply(combiner, block.insert_arg(value.type, 1), value)))
+        inner.insert(linalg.YieldOp(inner.add(block.insert_arg(value.type, 1), value)))
         zeros = self.generate(sizes, lambda inner, _: inner.constant(0, value.type))
         *kept, folded = map(AffineExpr.dimension, range(rank + 1))
         maps = [AffineMap(rank + 1, 0, (folded,)), AffineMap(rank + 1, 0, tuple(kept))]

@@ -89,6 +89,7 @@ def _lower_tosa(module: Any) -> None:
             notes = [{"iree.abi.encoding": ir.TypeAttr.get(x)} if "ui" in str(x) else {} for x in types]
             function.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(note) for note in notes])
     _run("iree-tosa-input-transformation-pipeline", module)
+    del module.attributes["tosa.target_env"]
     # Maxima and minima start from the extreme finite floats, where TOSA says infinities.
     for op in _ops(module):
         pad = op.parent if op.name == "tensor.yield" else None

@@ -67,7 +67,7 @@ class _Packing(Sugar, ABC):
     ) -> tuple[Sequence[int], dict[int, SSAValue], Values]:
         """The plain axis that each outer one counts, the tiled axes' sizes, and any padding value."""
         rank, axes = len(shape_of(plain.type)), self.inner_dims_pos.get_values()
-        order = (self.outer_dims_perm and self.outer_dims_perm.get_values()) or range(rank)
+        order = self.outer_dims_perm.get_values() if self.outer_dims_perm else range(rank)
         numbers = self.static_inner_tiles.get_values()
         if sorted(order) != list(range(rank)) or len(set(axes) & set(order)) != len(axes):
             raise VerifyException(f"its lists must name different axes of {plain.type}")

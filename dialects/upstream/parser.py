@@ -21,7 +21,7 @@ from xdsl.dialects.builtin import (
     UnknownLoc,
     UnregisteredAttr,
 )
-from xdsl.ir import AttributeInvT, Operation, Region, SSAValue
+from xdsl.ir import Attribute, AttributeInvT, Operation, Region, SSAValue
 from xdsl.ir.affine import (
     AffineBinaryOpExpr,
     AffineBinaryOpKind,
@@ -167,6 +167,16 @@ class UpstreamParser(Parser):
         if any(sum(1 for _ in result.dfs()) > 2 * MAX_AFFINE_TERMS for result in map.results):
             self.raise_error(f"an affine expression may have at most {MAX_AFFINE_TERMS} terms", start)
         return map
+
+    def parse_optional_attr_dict(self) -> dict[str, Attribute]:
+        """MLIR 24 writes hints about memory before this, as `alignment = 64` or `alignment(64)`."""
+        while self._current_token.text in ("alignment", "nontemporal"):
+            self._consume_token()
+            bracketed = self.parse_optional_punctuation("=") is None and self.parse_punctuation("(")
+            self.parse_integer()
+            if bracketed:
+                self.parse_punctuation(")")
+        return super().parse_optional_attr_dict()
 
     def parse_affine_set(self) -> AffineSet:
         return _AffineParser(self._parser_state).parse_affine_set()

@@ -2,7 +2,7 @@
 
 Short runs are sorted by rank: an element's place is the number of elements in its run that precede it. Then
 rounds of merging double the runs' length. Each place of a merged run finds its own element by a binary search
-("merge path"), so every step is parallel over all the elements, and nothing is scattered.
+("merge path"), so every step is parallel over all the elements.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import SSAValue
 
 from ..builder import Operand, integer_of
+from . import tm_tensor
 from .expansion import Expansion, Values, replaced
 
 RUN = 256  # Ranking takes this many comparisons for each element. Each doubling saves a round of launches.
@@ -20,20 +21,26 @@ Comparison = Callable[[Expansion, Values, Values], SSAValue]
 
 
 def sort(
-    builder: Expansion, arrays: Values, axis: int, precedes: Comparison, count: int | None = None
+    builder: Expansion,
+    arrays: Values,
+    axis: int,
+    precedes: Comparison,
+    count: int | None = None,
+    has_ties: bool = True,
 ) -> Sequence[SSAValue]:
     """The arrays, sorted together along an axis. With a `count`, later places may be missing from the result.
 
-    Elements keep their order if neither precedes the other, and also if each does, as under `<=`.
+    Elements keep their order if neither precedes the other, and also if each does, as under `<=`. With
+    no such ties, half the comparisons can be saved.
     """
-    sorter = _Sorter(builder.sizes(arrays[0]), axis, precedes)
+    sorter = _Sorter(builder.sizes(arrays[0]), axis, precedes, has_ties)
     length = integer_of(sorter.length)
     if length is not None and length <= 1:
         return arrays
     # Only the first `count` of each run can be among the first `count` of all.
     while length is not None and count and length > RUN >= 2 * count:
         arrays = sorter.in_runs(builder, arrays, RUN, count)
-        sorter = _Sorter(builder.sizes(arrays[0]), axis, precedes)
+        sorter = _Sorter(builder.sizes(arrays[0]), axis, precedes, has_ties)
         length = integer_of(sorter.length)
     if length is not None and length <= RUN:
         return sorter.in_runs(builder, arrays, length, min(count or length, length))
@@ -48,14 +55,41 @@ def sort(
     return builder.repeat(firsts, is_unfinished, merge)[2:]
 
 
-class _Sorter:
-    def __init__(self, sizes: Values, axis: int, precedes: Comparison) -> None:
-        self.sizes, self.axis, self.precedes, self.length = sizes, axis, precedes, sizes[axis]
+def _inverse(builder: Expansion, ranks: SSAValue, axis: int, kept: int) -> SSAValue:
+    """For each of the first `kept` ranks along an axis, the position that has it."""
+    sizes = builder.sizes(ranks)
 
-    def _compared(self, builder: Expansion, arrays: Values, at: Values, *places: SSAValue) -> Values:
-        """Whether the element at the first place precedes that at the second, and the other way round."""
+    def place(b: Expansion, at: Values) -> SSAValue:
+        own, index = b.unflatten(at[0], sizes), b.constant(0)
+        for column, each in enumerate(replaced(own, axis, b.cast_index(b.extract(ranks, own)))):
+            index = b.select(b.apply("eq", at[1], column), each, index)
+        return index
+
+    count = builder.product(sizes)
+    positions = builder.generate([count], lambda b, at: b.cast_index(b.unflatten(at[0], sizes)[axis], i32))
+    places, unset = (
+        builder.generate([count, len(sizes)], place),
+        builder.empty(replaced(sizes, axis, kept), i32),
+    )
+    return builder.value(
+        tm_tensor.ScatterOp(positions, places, unset, range(len(sizes)), True, skips_outside=True)
+    )
+
+
+class _Sorter:
+    def __init__(self, sizes: Values, axis: int, precedes: Comparison, has_ties: bool) -> None:
+        self.sizes, self.axis, self.length = sizes, axis, sizes[axis]
+        self.precedes, self.has_ties = precedes, has_ties
+
+    def _is_before(
+        self, builder: Expansion, arrays: Values, at: Values, places: Values, if_tied: SSAValue
+    ) -> SSAValue:
+        """Whether the element at the first place comes before that at the second."""
         a, b = ([builder.extract(x, replaced(at, self.axis, place)) for x in arrays] for place in places)
-        return self.precedes(builder, a, b), self.precedes(builder, b, a)
+        forward = self.precedes(builder, a, b)
+        if not self.has_ties:
+            return forward
+        return builder.select(builder.apply("xor", forward, self.precedes(builder, b, a)), forward, if_tied)
 
     def _taken(
         self, builder: Expansion, arrays: Values, length: Operand, place: Callable[..., SSAValue]
@@ -80,23 +114,16 @@ class _Sorter:
             start, i = b.mul(at[axis], run), at[axis + 1]
             other, own = b.add(start, j), b.add(start, i)
 
-            def compare(b: Expansion) -> SSAValue:
-                forward, back = self._compared(b, arrays, [*at[:axis], *at[axis + 1 :]], other, own)
-                return b.select(b.apply("xor", forward, back), forward, b.apply("lt", j, i))
-
+            row, is_earlier = [*at[:axis], *at[axis + 1 :]], b.apply("lt", j, i)
             exist = b.all_of([b.apply("lt", place, self.length) for place in (other, own)])
-            first = b.choose(exist, compare, b.apply("lt", j, i))
+            first = b.choose(
+                exist, lambda b: self._is_before(b, arrays, row, (other, own), is_earlier), is_earlier
+            )
             return b.select(first, b.constant(1, i32), b.constant(0, i32))
 
-        ranks = builder.fold("add", replaced(self.sizes, axis, runs, run), run, comes_first)
+        ranks = builder.sum(replaced(self.sizes, axis, runs, run), run, comes_first)
 
-        def holder(b: Expansion, at: Values, i: SSAValue) -> SSAValue:
-            is_it = b.apply(
-                "eq", b.extract(ranks, replaced(at, axis + 1, i)), b.cast_index(at[axis + 1], i32)
-            )
-            return b.select(is_it, b.cast_index(i, i32), b.constant(0, i32))
-
-        order = builder.fold("max", replaced(self.sizes, axis, runs, kept), run, holder)
+        order = _inverse(builder, ranks, axis + 1, kept)
 
         def place(b: Expansion, at: Values) -> SSAValue:
             which, rank = b.unflatten(at[axis], [runs, kept])
@@ -120,9 +147,8 @@ class _Sorter:
             both = b.add(here, middle)
 
             def overtakes(b: Expansion, right: SSAValue, left: SSAValue) -> SSAValue:
-                places = (self._clamped(b, place) for place in (right, left))
-                forward, back = self._compared(b, arrays, at, *places)
-                return b.apply("and", forward, b.apply("xor", back, b.constant(True, i1)))
+                places = [self._clamped(b, place) for place in (right, left)]
+                return self._is_before(b, arrays, at, places, b.constant(False, i1))
 
             def probe(b: Expansion, _: SSAValue, span: Values) -> Values:
                 low, high = span

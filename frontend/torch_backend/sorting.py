@@ -2,7 +2,8 @@
 
 Each element has an integer key, whose order is PyTorch's: NaN is the greatest, and both zeros are equal. Ties
 go to the earlier element, so every result is stable. A few of the greatest are found by one row maximum each.
-Anything else is found from ranks: how many elements of its row come before an element.
+One element, such as a median, is found from ranks: how many elements of its row come before an element.
+Anything else takes the sort that StableHLO takes too.
 """
 
 from functools import partial
@@ -10,14 +11,16 @@ from typing import Any
 
 import numpy as np
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from xdsl.ir import SSAValue
 
+from ...dialects.upstream.expansion import Expansion, Values
+from ...dialects.upstream.sorting import sort
 from ...interpreter.elements import is_float
 from ..graph_builder.arithmetic import pointwise
-from ..graph_builder.graph import Output, element
+from ..graph_builder.graph import element
 from ..graph_builder.scalars import op
-from ..graph_builder.tensor import SymbolicTensor, product
+from ..graph_builder.tensor import SymbolicTensor, product, size_of
 from .arithmetic import filled
-from .scatters import scattered
 from .shaping import INT64, positions, positions_along
 from .symbols import example
 from .table import ResultMetadata, Unsupported, translates, widened, xp
@@ -96,14 +99,20 @@ def _taken(x: SymbolicTensor, indices: SymbolicTensor) -> tuple[SymbolicTensor, 
     return x.ravel()[starts + indices], indices
 
 
-def _by_ranks(x: SymbolicTensor, count: Any, descending: bool) -> tuple[SymbolicTensor, SymbolicTensor]:
-    """The first `count` of each sorted row. Each position is written to the place that its rank names."""
-    ranks = _ranks(x, descending)
-    places = {axis: positions_along(x, axis) for axis in range(x.ndim - 1)} | {x.ndim - 1: ranks}
-    here = xp.broadcast_to(positions_along(x, -1), x.shape)
-    unwritten = SymbolicTensor(x.graph, x.graph.filled(x.sizes, Output(INT64)), x.sizes, INT64)
-    order = scattered(unwritten, places, here, None, unique=True)
-    return _taken(x, order if count is None else order[..., :count])
+def _sorted(x: SymbolicTensor, count: Any, descending: bool) -> tuple[SymbolicTensor, SymbolicTensor]:
+    """The first `count` of each sorted row, and their positions."""
+    graph, here = x.graph, xp.broadcast_to(positions_along(x, -1).astype(INT32), x.shape)
+    has_ties, builder = x.dtype.itemsize > INT32.itemsize, Expansion(graph.point, graph.location)
+    keys = _keys(x, descending) if has_ties else _packed(x, descending)[0]
+
+    def precedes(builder: Expansion, first: Values, second: Values) -> SSAValue:
+        return builder.apply("gt", first[0], second[0])
+
+    known = count if isinstance(count, int) else None
+    _, order = sort(builder, [keys.value, here.value], x.ndim - 1, precedes, known, has_ties)
+    sizes = [*x.sizes[:-1], x.sizes[-1] if count is None else size_of(count)]
+    firsts = builder.generate(sizes, lambda b, at: b.extract(order, at))
+    return _taken(x, SymbolicTensor(graph, firsts, sizes, INT32).astype(INT64))
 
 
 def _rows(
@@ -133,7 +142,7 @@ def _first(
     if isinstance(k, int) and 0 < k <= rounds and x.dtype.itemsize <= INT32.itemsize:
         found = _by_maxima(_rows(result, x, dim, min(MAX_HELD, MAX_VISITS // k)), k, largest)
     else:
-        found = _by_ranks(_rows(result, x, dim), k, largest)
+        found = _sorted(_rows(result, x, dim), k, largest)
     return [each.swapaxes(dim, -1) for each in found]
 
 
@@ -143,7 +152,7 @@ def _sort(
 ) -> list[SymbolicTensor]:
     if 0 in result.sizes:
         return [filled(result, 0)] * 2
-    return [each.swapaxes(dim, -1) for each in _by_ranks(_rows(result, x, dim), None, descending)]
+    return [each.swapaxes(dim, -1) for each in _sorted(_rows(result, x, dim), None, descending)]
 
 
 def _one_of_each(rows: SymbolicTensor, place: SymbolicTensor, dim: int | None) -> list[SymbolicTensor]:

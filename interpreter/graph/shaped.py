@@ -78,7 +78,7 @@ def _from_elements(machine: Machine, op: tensor.FromElementsOp, *values: Any) ->
     return np.array(values, machine.dtype(op)).reshape(shape_of(op.result.type))
 
 
-@means("tensor.cast", "memref.cast")
+@means("tensor.cast", "memref.cast", "memref.assume_alignment")
 def _cast(machine: Machine, op: Operation, array: Any) -> Any:
     _checked_shape(op, array.shape)
     return array

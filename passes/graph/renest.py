@@ -7,7 +7,7 @@ one place in an iteration, and that the place follows the counters. Tracing then
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects import affine, arith, memref, scf
@@ -151,7 +151,8 @@ def _part(builder: Builder, array: SSAValue, axes: Sequence[Sequence[SSAValue]])
 
 
 def _raise(nest: Sequence[scf.ForOp], written: dict[SSAValue, list[_Subscript]]) -> None:
-    outside, counters = Builder.before(nest[0]), [loop.body.block.args[0] for loop in nest]
+    outside = Builder.before(nest[0])
+    counters: list[Any] = [loop.body.block.args[0] for loop in nest]
     ranges: list[Sequence[SSAValue]] = []
     for loop in nest:
         start, stop, step = (
@@ -189,7 +190,7 @@ def _raise(nest: Sequence[scf.ForOp], written: dict[SSAValue, list[_Subscript]])
         for op in list(loop.body.block.ops)[:-1] if loop is not nest[-1] else ():
             if not op.regions:
                 inside.insert(op.clone(values))
-    held = dict(zip(written, block.args[1:]))
+    held: dict[SSAValue, SSAValue] = dict(zip(written, block.args[1:]))
     _copy(inside, nest[-1].body.block, values, held)
     inside.insert(linalg.YieldOp(*held.values()))
     parallel = [all(dimension in map.results for map in maps) for dimension in dimensions]

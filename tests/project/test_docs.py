@@ -35,8 +35,10 @@ def scripts():
 
 @pytest.mark.parametrize(("page", "script"), list(scripts()))
 def test_python_examples_run(page, script, tmp_path, monkeypatch):
-    for package in re.findall(r"^import (torch|triton)", script, re.MULTILINE):
+    for package in re.findall(r"^import (torch|triton|jax)", script, re.MULTILINE):
         pytest.importorskip(package)
+    if "tosa." in script:
+        pytest.importorskip("iree.compiler", reason="needs the extra `stablehlo`")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     file = tmp_path / f"{page.stem}_md.py"  # A real file, since @wl.kernel reads its function's source.
