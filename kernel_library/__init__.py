@@ -6,7 +6,7 @@ the same results.
 """
 
 from . import gradients  # noqa: F401 (it makes the functions differentiable)
-from .attention import attention
+from .attention import attention, paged_attention
 from .attention_backward import attention_backward
 from .convolution import conv2d
 from .dense_matmul import matmul
@@ -29,6 +29,7 @@ __all__ = [
     "lay_out_scales",
     "layer_norm",
     "matmul",
+    "paged_attention",
     "prune",
     "quantize",
     "quantize_blocks",

@@ -14,8 +14,9 @@ from ..frontend.language.views import View
 
 # The initial running maximum. It is finite, so that a fully masked row gives 0 instead of NaN.
 LOWEST = -1e38
-PROCESSORS = 132  # Decoding splits the keys until each of this many SMs has about one work tile.
-MAX_SPLITS = 32
+# Probabilities are multiplied by this before they are rounded to 8 bits, so that small ones do not vanish.
+FP8_UNIT = 256.0
+FP8_GROUP = 16  # `ReorderedValues` reorders the keys within each group of this many.
 
 
 class AttentionOptions(NamedTuple):
@@ -74,15 +75,48 @@ def survives_dropout(options: AttentionOptions, seed: Any, indices: tuple[Any, .
     return wl.rand(options.seed if seed is None else seed, *indices) >= options.dropout
 
 
-def empty_like(x: Any, dim: int, interleaved: bool) -> Any:
+def empty_like(x: Any, dim: int, interleaved: bool, dtype: Any) -> Any:
     """Allocate a result of the shape of `x`. If `interleaved`, the heads of a token lie side by side."""
     batch, heads, length = x.shape[:3]
     if interleaved:
-        return wl.empty((batch, length, heads, dim), x.dtype).swapaxes(1, 2)
-    return wl.empty((batch, heads, length, dim), x.dtype)
+        return wl.empty((batch, length, heads, dim), dtype).swapaxes(1, 2)
+    return wl.empty((batch, heads, length, dim), dtype)
 
 
-def _attend(
+def _is_fp8(x: Any) -> bool:
+    return x.dtype.itemsize == 1
+
+
+def _in_operand_order(x: Any) -> Any:
+    """Reorder the columns, so that each thread's part of an accumulator is its part of an 8-bit operand.
+
+    A thread holds pairs of columns of the one, and runs of four of the other.
+    """
+    rows, columns = x.shape
+    return x.reshape(rows, columns // FP8_GROUP, 2, 4, 2).transpose(0, 1, 3, 2, 4).reshape(rows, columns)
+
+
+class ReorderedValues(NamedTuple):
+    """One head's 8-bit values as the tensor cores read them: `[dim, keys]`, with keys in operand order."""
+
+    array: Any
+
+
+def _reordered(v: Any, step: int, width: int) -> Any:
+    result = wl.empty((*v.shape[:2], width, wl.cdiv(v.shape[2], step) * step), v.dtype)
+    for b, h, j in wl.grid(v.shape[:3], step=(1, 1, step)):
+        result[b, h].store((0, j), _in_operand_order(v[b, h].load((j, 0), (step, width)).T))
+    return result
+
+
+def _fp8_weighted_values(p: Any, v: Any, start: Any, width: int) -> Any:
+    weights = (p * FP8_UNIT).astype(wl.f8e4m3)
+    if isinstance(v, ReorderedValues):
+        return _in_operand_order(weights) @ v.array.load((0, start), (width, p.shape[1])).T
+    return weights @ v.load((start, 0), (p.shape[1], width))
+
+
+def attend(
     q: Any, k: Any, v: Any, span: Any, rows: Any, extras: Extras, options: AttentionOptions, step: int
 ) -> Any:
     """Attend a tile of queries to a range of one head's keys. Return the output and the log-sum-exp."""
@@ -102,8 +136,11 @@ def _attend(
         row_max, total = new_max, total * decay + p.sum(axis=1, keepdims=True)
         if options.dropout:
             p = wl.where(survives_dropout(options, extras.seed, indices), p * (1 / (1 - options.dropout)), 0)
-        out = out * decay + p.astype(v.dtype) @ v.load((j, 0), (step, q.shape[1]))
-    return out * wl.where(total == 0, 0, 1 / total), row_max + wl.log(total)
+        if _is_fp8(q):  # The tensor cores add 8-bit products imprecisely, so each step starts from zero.
+            out = wl.fma(out, decay, _fp8_weighted_values(p, v, j, q.shape[1]))
+        else:
+            out = out * decay + p.astype(v.dtype) @ v.load((j, 0), (step, q.shape[1]))
+    return out * wl.where(total == 0, 0, (1 / FP8_UNIT if _is_fp8(q) else 1) / total), row_max + wl.log(total)
 
 
 def check_shapes(q: Any, k: Any, v: Any, dim: int) -> None:
@@ -113,9 +150,8 @@ def check_shapes(q: Any, k: Any, v: Any, dim: int) -> None:
     assert k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0, "the key heads must divide the query heads"
 
 
-def _outputs(q: Any, k: Any, v: Any, dim: int, options: AttentionOptions) -> tuple[Any, Any]:
-    check_shapes(q, k, v, dim)
-    out = empty_like(q, dim, options.interleaved[0])
+def outputs(q: Any, dim: int, options: AttentionOptions) -> tuple[Any, Any]:
+    out = empty_like(q, dim, options.interleaved[0], wl.bf16 if _is_fp8(q) else q.dtype)
     return out, wl.empty(q.shape[:3], wl.f32) if options.lse else None
 
 
@@ -124,51 +160,17 @@ def prefill(
     q: Any, k: Any, v: Any, bias: Any, seed: Any, RULE: wl.Const, DIM: wl.Const, TILE: wl.Const
 ) -> Any:
     """Attention for many queries: each block runs a tile of one head's queries against all the keys."""
-    (height, step, width), (out, lse) = TILE, _outputs(q, k, v, DIM, RULE)
+    check_shapes(q, k, v, DIM)
+    (height, step, width), (out, lse) = TILE, outputs(q, DIM, RULE)
     group, extras = q.shape[1] // max(k.shape[1], 1), extras_for(q, k, bias, seed)
+    reordered = _reordered(v, step, width) if _is_fp8(v) else None
     for b, h, i in wl.grid(q.shape[:3], step=(1, 1, height)):
         rows = b, h, i + wl.arange(height)[:, None], q.shape[2]
         tile = q[b, h].load((i, 0), (height, width))
-        o, log_sum = _attend(
-            tile, k[b, h // group], v[b, h // group], (0, k.shape[2]), rows, extras, RULE, step
-        )
+        keys = k[b, h // group]
+        values = v[b, h // group] if reordered is None else ReorderedValues(reordered[b, h // group])
+        o, log_sum = attend(tile, keys, values, (0, k.shape[2]), rows, extras, RULE, step)
         out[b, h].store((i, 0), o)
         if RULE.lse:
             lse[b, h].store(i, log_sum[:, 0])
-    return (out, lse) if RULE.lse else out
-
-
-@wl.kernel
-def decode(
-    q: Any, k: Any, v: Any, bias: Any, seed: Any, RULE: wl.Const, DIM: wl.Const, TILE: wl.Const
-) -> Any:
-    """Attention for few queries: heads that share their keys go in one tile, and blocks split the keys."""
-    (height, step, width), (out, lse) = TILE, _outputs(q, k, v, DIM, RULE)
-    (batch, heads, keys), queries = k.shape[:3], max(q.shape[2], 1)
-    group, extras = q.shape[1] // max(heads, 1), extras_for(q, k, bias, seed)
-    count = group * q.shape[2]
-    splits = max(min(PROCESSORS // max(batch * heads * wl.cdiv(count, height), 1), MAX_SPLITS), 1)
-    length = max(wl.cdiv(keys, splits * step), 1) * step
-    parts = wl.empty((batch, heads, max(wl.cdiv(keys, length), 1), count, DIM), wl.f32)
-    weights = wl.empty(parts.shape[:4], wl.f32)
-
-    for part, b, h, i in wl.grid((parts.shape[2], batch, heads, count), step=(1, 1, 1, height), cluster=1):
-        row, column = i + wl.arange(height)[:, None], wl.arange(width)[None, :]
-        head, query = h * group + row // queries, row % queries
-        tile = q.gather((b, head, query, column), mask=(row < count) & (column < DIM))
-        span = part * length, min((part + 1) * length, keys)
-        o, log_sum = _attend(tile, k[b, h], v[b, h], span, (b, head, query, queries), extras, RULE, step)
-        parts[b, h, part].store((i, 0), o)
-        weights[b, h, part].store(i, log_sum[:, 0])
-
-    for b, h, i in wl.grid((batch, heads, count)):
-        log_sum = weights[b, h, :, i].load(0, MAX_SPLITS, fill=-math.inf)[:, None]
-        row_max = wl.maximum(log_sum.max(axis=0, keepdims=True), LOWEST)
-        shares = wl.exp(log_sum - row_max)
-        total = shares.sum(axis=0, keepdims=True)
-        o = (parts[b, h, :, i].load((0, 0), (MAX_SPLITS, width)) * shares).sum(axis=0, keepdims=True)
-        head, query = h * group + i // queries, i % queries
-        out[b, head].store((query, 0), o * wl.where(total == 0, 0, 1 / total))
-        if RULE.lse:
-            lse[b, head].store(query, (row_max + wl.log(total))[0])
     return (out, lse) if RULE.lse else out

@@ -113,7 +113,7 @@ def backward(
     for axis in wl.static_range(4):
         assert grad.shape[axis] == q.shape[axis] == out.shape[axis], "grad and out must have q's shape"
     (height, step, width), extras, lengths = TILE, extras_for(q, k, bias, seed), (q.shape[2], k.shape[2])
-    dq, dk, dv = (empty_like(x, DIM, order) for x, order in zip((q, k, v), RULE.interleaved))
+    dq, dk, dv = (empty_like(x, DIM, order, x.dtype) for x, order in zip((q, k, v), RULE.interleaved))
     sums = None if QUERY_TILE else wl.empty((*q.shape[:3], width), wl.f32)
     unit = LOG2_E if _in_base_two(RULE, extras) else 1.0
     statistics = _statistics((grad, out, lse, grad_lse), sums, width, unit)

@@ -1,4 +1,4 @@
-"""`kernels.attention`: checks the arguments, and chooses a kernel and a tile size."""
+"""`kernels.attention` and `kernels.paged_attention`: each checks its arguments, and chooses a kernel."""
 
 import functools
 import math
@@ -8,7 +8,8 @@ from typing import Any
 from ..errors import ArgumentError
 from ..hardware.dtypes import DTYPES
 from ..runtime.arrays import Array
-from .attending import AttentionOptions, decode, prefill
+from .attending import AttentionOptions, prefill
+from .decoding import decode, paged_decode
 from .dispatch import KernelChoice, LibraryFunction, array, number, target
 
 # The numbers of queries and keys in a tile, indexed by the padded head dimension.
@@ -22,6 +23,7 @@ MANY_KEYS, WIDE_TILES = 8192, {(128, 128): (128, 176)}
 PAIRED_QUERIES = 1024
 FEW_QUERIES = 16  # With at most this many queries, a tile of one head's queries would be nearly empty.
 DECODING_TILE = 64, 64
+FP8 = "f8E4M3FN"
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,18 +40,22 @@ def _window(window: Any) -> tuple[int | None, int | None]:
     return sides[0], sides[1]
 
 
+def _check_dtypes(*arrays: Array) -> None:
+    dtypes = [x.format for x in arrays]
+    if set(dtypes) not in ({"f16"}, {"bf16"}, {FP8}):
+        raise ArgumentError(
+            f"q, k and v hold {', '.join(dtypes)}; convert them all to f16, all to bf16, or all to {FP8}"
+        )
+
+
 def _check_arrays(q: Array, k: Array, v: Array) -> None:
-    dtypes = [x.format for x in (q, k, v)]
-    if set(dtypes) not in ({"f16"}, {"bf16"}):
-        raise ArgumentError(f"q, k and v hold {', '.join(dtypes)}; convert them all to f16, or all to bf16")
+    _check_dtypes(q, k, v)
     alike = len(q.shape) == len(k.shape) == 4 and k.shape == v.shape and q.shape[::3] == k.shape[::3]
     if not (alike and k.shape[1] and q.shape[1] % k.shape[1] == 0):
         raise ArgumentError(
             f"the shapes are {q.shape}, {k.shape}, {v.shape}; give q as [batch, heads, queries, dim], "
             "and k and v as [batch, key heads, keys, dim], with key heads dividing heads"
         )
-    if not 0 < q.shape[3] <= max(TILES):
-        raise ArgumentError(f"the head dimension is {q.shape[3]}; it can be from 1 to {max(TILES)}")
 
 
 def _check_bias(bias: Array, shape: tuple[int, ...]) -> None:
@@ -71,6 +77,20 @@ def _is_interleaved(x: Array) -> bool:
     return min(x.shape[1:3]) > 1 and 0 < x.strides[1] < x.strides[2]
 
 
+def _scale(scale: float | None, dim: int) -> float:
+    if not 0 < dim <= max(TILES):
+        raise ArgumentError(f"the head dimension is {dim}; it can be from 1 to {max(TILES)}")
+    scale = number(dim**-0.5 if scale is None else scale, "scale")
+    if not math.isfinite(scale):
+        raise ArgumentError(f"`scale` is {scale}; give a finite number")
+    return scale
+
+
+def _check_functions(*functions: Any) -> None:
+    if not all(function is None or callable(function) for function in functions):
+        raise ArgumentError("`score` and `mask` must be functions of a score's indices, not arrays")
+
+
 def checked_call(
     q: Any,
     k: Any,
@@ -89,17 +109,12 @@ def checked_call(
     arrays = array(q, "q"), array(k, "k"), array(v, "v")
     _check_arrays(*arrays)
     dim = arrays[0].shape[3]
-    scale, dropout = number(dim**-0.5 if scale is None else scale, "scale"), number(dropout, "dropout")
-    if not math.isfinite(scale):
-        raise ArgumentError(f"`scale` is {scale}; give a finite number")
+    scale, dropout = _scale(scale, dim), number(dropout, "dropout")
     if not 0 <= dropout < 1 or (dropout and not _is_seed(seed)):
         raise ArgumentError(
             f"`dropout` is {dropout}; give a probability below 1, and an integer `seed` or an array of one"
         )
-    if not all(function is None or callable(function) for function in (score, mask)):
-        raise ArgumentError(
-            "`score` and `mask` must be functions of a score's indices, not arrays; pass an array as `bias`"
-        )
+    _check_functions(score, mask)
     if bias is not None:
         _check_bias(array(bias, "bias"), (*arrays[0].shape[:3], arrays[1].shape[2]))
     interleaved = tuple(map(_is_interleaved, arrays))
@@ -152,7 +167,9 @@ def attention(
     seed: Any = None,
     lse: bool = False,
 ) -> KernelChoice:
-    """Compute `softmax(q @ k.T * scale) @ v` on f16 or bf16 arrays of shape `[batch, heads, sequence, dim]`.
+    """Compute `softmax(q @ k.T * scale) @ v` on arrays of shape `[batch, heads, sequence, dim]`.
+
+    They hold f16, bf16 or 8-bit floats in the e4m3 format. The last give a result in bf16.
 
     `scale` defaults to `dim ** -0.5`. `k` and `v` may have fewer heads than `q`, as in grouped-query
     attention. `window` is `(keys before, keys after)`. Both `causal` and `window` align the last query with
@@ -169,7 +186,59 @@ def attention(
     (_, _, queries, dim), keys = array(q, "q").shape, array(k, "k").shape[2]
     unmasked = not causal and window is None
     tile = _choose_tile(keywords["RULE"], queries, keys, dim, unmasked, bias is not None)
+    if array(q, "q").format == FP8:  # An 8-bit MMA reads 32 keys at a time.
+        tile = tile[0], max(tile[1] // 32 * 32, 32), tile[2]
     can_pair_blocks = not target().multiplies_by_warp and -(-queries // tile[0]) % 2 == 0
     if unmasked and can_pair_blocks and queries >= PAIRED_QUERIES:
         keywords["cluster"] = 2
     return KernelChoice(decode if queries <= FEW_QUERIES else prefill, keywords | {"TILE": tile}, pinned)
+
+
+@LibraryFunction
+def paged_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    table: Any,
+    lengths: Any,
+    scale: float | None = None,
+    *,
+    window: int | None = None,
+    score: Callable[..., Any] | None = None,
+    mask: Callable[..., Any] | None = None,
+    lse: bool = False,
+) -> KernelChoice:
+    """Compute causal attention for the last few tokens of each sequence, with keys and values in pages.
+
+    `q` is `[batch, heads, queries, dim]`, and `k` and `v` are `[pages, page size, key heads, dim]`.
+    Sequence b has `lengths[b]` tokens, of which the queries are the last. Its token t lies in the page
+    `table[b, t // page size]`. `window` is how many keys before its own a query sees. The other arguments are
+    those of `attention`.
+    """
+    queries, keys, values = array(q, "q"), array(k, "k"), array(v, "v")
+    _check_dtypes(queries, keys, values)
+    alike = len(queries.shape) == len(keys.shape) == 4 and keys.shape == values.shape
+    alike = alike and queries.shape[3] == keys.shape[3]
+    if not (alike and all(keys.shape[1:3]) and queries.shape[1] % keys.shape[2] == 0):
+        raise ArgumentError(
+            f"the shapes are {queries.shape}, {keys.shape}, {values.shape}; give q as [batch, heads, "
+            "queries, dim], and k and v as [pages, page size, key heads, dim], with key heads dividing heads"
+        )
+    batch, _, count, dim = queries.shape
+    for name, value, rank in ("table", table, 2), ("lengths", lengths, 1):
+        found = array(value, name)
+        if found.format not in ("i32", "i64") or len(found.shape) != rank or found.shape[0] != batch:
+            raise ArgumentError(
+                f"`{name}` holds {found.format} in the shape {found.shape}; give i32 or i64, with "
+                f"{'a row' if rank == 2 else 'one number'} for each of the {batch} sequences"
+            )
+    if not (window is None or (isinstance(window, int) and 0 <= window < 2**30)):
+        raise ArgumentError(f"`window` is {window!r}; give the number of earlier keys that a query sees")
+    _check_functions(score, mask)
+    layout = _is_interleaved(queries), False, False
+    options = _interned_options(_scale(scale, dim), True, (window, None), score, mask, 0.0, bool(lse), layout)
+    tile = _choose_tile(options, min(count, FEW_QUERIES), 0, dim, unmasked=False, biased=False)
+    arrays = {"q": q, "k": k, "v": v, "table": table, "lengths": lengths}
+    return KernelChoice(
+        paged_decode, arrays | {"RULE": options, "DIM": dim, "PAGE": keys.shape[1], "TILE": tile}
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import ArgumentError
 from ..passes.options import are_extents
 from .attending_backward import backward
-from .attention import checked_call, padded_width
+from .attention import FP8, checked_call, padded_width
 from .dispatch import KernelChoice, LibraryFunction, array, target
 
 # The numbers of queries and keys in a tile, indexed by the padded head dimension.
@@ -69,6 +69,8 @@ def attention_backward(
     """
     keywords, pinned = checked_call(q, k, v, causal, scale, window, score, mask, bias, dropout, seed)
     queries, (batch, key_heads, keys, dim) = array(q, "q"), array(k, "k").shape
+    if queries.format == FP8:
+        raise ArgumentError("attention on 8-bit floats has no backward pass; use f16 or bf16 for training")
     for name, value in ("grad", grad), ("out", out):
         _check_like(value, name, queries.shape, queries.format)
     for name, value in ("lse", lse), ("grad_lse", lse if grad_lse is None else grad_lse):

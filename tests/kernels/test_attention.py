@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 import warploom as wl
 from warploom import kernels
@@ -133,6 +133,20 @@ def test_dropout_follows_its_seed(level):
     assert np.array_equal(kept, attend("tile", [q, k, identity], dropout=0.25, seed=7) != 0)
     assert abs(kept.mean() - 0.75) < 0.02 and not np.array_equal(kept, other != 0)
     assert_close(first, exact(q, k, identity)[0] * kept / 0.75, identity)
+
+
+@pytest.mark.parametrize(
+    "queries, level",
+    [(130, "ptx"), (2, "tile"), *(pytest.param(n, "gpu", marks=pytest.mark.gpu) for n in (130, 2))],
+)
+def test_fp8(queries, level):
+    """Within a rounding of each probability to e4m3, and of the result to bf16."""
+    arrays = inputs(queries, 150, 128, heads=(2, 1), dtype=float8_e4m3fn)
+    result, (p, expected, _) = attend(level, arrays, causal=True), exact(*arrays, causal=True)
+    error = np.abs(result.astype(np.float64) - expected)
+    assert result.dtype == bfloat16
+    assert (error <= 2.0**-4 * (p @ np.abs(arrays[2].astype(np.float64))) + 2.0**-8 * np.abs(expected)).all()
+    assert np.linalg.norm(error) <= 0.03 * np.linalg.norm(expected)
 
 
 @pytest.mark.gpu

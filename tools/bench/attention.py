@@ -1,4 +1,4 @@
-"""The `attention` suite: bf16 attention against cuDNN through PyTorch, and decoding against a copy."""
+"""The `attention` suite: attention against cuDNN through PyTorch, and decoding against a copy."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -56,6 +56,11 @@ CASES = [
 DECODE = AttentionCase(batch=8, heads=32, key_heads=8, queries=1, keys=8192, dimension=128, causal=False)
 
 
+PAGED = AttentionCase(batch=32, heads=32, key_heads=8, queries=1, keys=4096, dimension=128, causal=False)
+PAGE_SIZE = 16
+FP8_ERROR = 0.04  # The relative error that rounding the probabilities to 8 bits may cause.
+
+
 def as_good_as_cudnn(case: AttentionCase, inputs: Inputs) -> Check:
     """Check two heads against float64, and all heads against cuDNN within the sum of the allowed errors."""
     q, k, v = inputs
@@ -88,6 +93,42 @@ def exact_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: b
     return scores.softmax(-1) @ v.double()
 
 
+def _paged_row(case: AttentionCase, quick: bool) -> Row:
+    """The same keys and values in shuffled pages. cuDNN reads them from dense arrays."""
+    q, k, v = case.inputs()
+    table = torch.randperm(case.batch * case.keys // PAGE_SIZE, device=q.device)
+    caches = [
+        x.transpose(1, 2).reshape(len(table), PAGE_SIZE, case.key_heads, -1)[table.argsort()] for x in (k, v)
+    ]
+    pages = table.view(case.batch, -1).int(), torch.full([case.batch], case.keys, device=q.device).int()
+    contestants = {"cuDNN": case.cudnn, "warploom": lambda q, *_: kernels.paged_attention(q, *caches, *pages)}
+    yardsticks = {"neg": lambda q, k, v: torch.neg(k)}
+    scores = contest(contestants, [(q, k, v)], as_good_as_cudnn(case, (q, k, v)), quick, yardsticks)
+    ratios = {"ratio": ("warploom", "cuDNN"), "neg ratio": ("warploom", "neg")}
+    return compared(f"paged {case}", scores, 2 * k.nbytes / 1e12, "TB/s", ratios)
+
+
+def _fp8_row(case: AttentionCase, quick: bool) -> Row:
+    """Each set of inputs holds the same values in 8 and in 16 bits."""
+
+    def make() -> Inputs:
+        narrow = [x.to(torch.float8_e4m3fn) for x in case.inputs()]
+        return *narrow, *(x.bfloat16() for x in narrow)
+
+    def check(output: torch.Tensor) -> str | None:
+        error = float((output - expected).norm() / expected.norm())
+        return None if error <= FP8_ERROR else f"the relative error is {error:.3g}"
+
+    inputs = rotating(make)
+    expected = case.cudnn(*inputs[0][3:]).float()
+    contestants = {
+        "bf16": lambda *x: kernels.attention(x[3], x[4], x[5], case.causal),
+        "warploom": lambda *x: kernels.attention(x[0], x[1], x[2], case.causal),
+    }
+    scores = contest(contestants, inputs, check, quick)
+    return compared(f"fp8 {case}", scores, case.teraflop, "TFLOP/s", {"bf16 ratio": ("warploom", "bf16")})
+
+
 def rows(quick: bool) -> Iterator[Row]:
     cases = [*CASES, DECODE]
     compile_ahead([(kernels.attention, case.inputs(), {"causal": case.causal}) for case in cases])
@@ -104,3 +145,5 @@ def rows(quick: bool) -> Iterator[Row]:
         scores = contest(contestants, inputs, check, quick, {"neg": lambda q, k, v: torch.neg(k)})
         ratios["neg ratio"] = ("warploom", "neg")
         yield compared(str(case), scores, 2 * inputs[0][1].nbytes / 1e12, "TB/s", ratios)
+    yield _paged_row(PAGED, quick)
+    yield from (_fp8_row(case, quick) for case in CASES if (case.dimension, case.keys) == (128, 4096))

@@ -75,7 +75,7 @@ def rows(quick: bool) -> Iterator[Row]:
     for case in (case for case in CASES if case.causal and case.keys == 4096 and case.dimension <= 128):
         inputs, dim = rotating(case.inputs), case.dimension
         source = prefill.trace(
-            *inputs[0], None, AttentionOptions(dim**-0.5, causal=True), dim, (*TILES[dim], dim)
+            *inputs[0], None, None, AttentionOptions(dim**-0.5, causal=True), dim, (*TILES[dim], dim)
         )[0]
         programs = prepared({name: (_lowered(source, changes), {}) for name, changes in CHANGES.items()})
         load_ahead([(program, inputs[0]) for program in programs.values()])
