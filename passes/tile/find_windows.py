@@ -10,7 +10,8 @@ coordinate. Strides and bounds may be any scalars. The view ends where the mask 
 
 An index out of bounds is still an error, which one check of the view's corners finds. The view is then empty,
 so the check can wait until the loads that follow it have started. An access to a flat array that stays a
-gather or a scatter gets a remark that says why.
+gather or a scatter gets a remark that says why. In a kernel with matmuls, a relaxed atomic whose result is
+unused becomes a combining store in the same way.
 
 That view is made inside the kernel, and TMA needs one from the host plan. So a kernel with tensor-core
 matmuls also gets a variant in which one view serves all the work tiles and all the trips of its loops. The
@@ -36,6 +37,7 @@ from ...dialects.builder import Builder, integer_of
 from ...dialects.levels import architecture_of
 from ...dialects.location import where
 from ...dialects.schedule import add_remark
+from ...dialects.tile.memory import COMBINERS
 from ...hardware.architectures import MAX_EXTENT, MAX_MAP_RANK, VECTOR_BYTES
 from ..analysis.alignment import alignment_of, divisor
 from ..analysis.effects import has_effects, is_pure
@@ -48,7 +50,8 @@ from ..graph.algebra.nodes import ONE, ZERO, Node, axes_of, index, known, polyno
 from ..rewriting import all_of, erase, move, remove_dead_code, replace
 from .specialise import GENERAL
 
-Indexed = tile.GatherOp | tile.ScatterOp
+Write = tile.ScatterOp | tile.AtomicOp
+Indexed = tile.GatherOp | Write
 GENERAL_WINDOWS = "_local"  # The suffix in the name of the variant whose kernel makes its own views.
 NOT_BOUNDS = "its mask is not just bounds on each axis, joined by `&`"
 
@@ -125,7 +128,7 @@ def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
         else:
             axes[axis].stops.append(divided(rest, -slope) + 1)
     repeats = len(axes) < sum(extent > 1 for extent in shape)
-    if not axes or (repeats and isinstance(op, tile.ScatterOp)):
+    if not axes or (repeats and isinstance(op, Write)):
         return _remark(op, "it repeats elements")
     corner = [start for _, start in indices]
     return LinearAccess(op, corner, list(axes.values()), [x for x in conditions if not x.axes])
@@ -171,8 +174,9 @@ def _use_window(access: LinearAccess, view: SSAValue, at: Sequence[SSAValue]) ->
     """The tile's axes are the last ones of the view."""
     op, builder, shape = access.op, Builder.before(access.op), _shape(access.op)
     numbers, extents = range(len(at) - len(access.axes), len(at)), [axis.extent for axis in access.axes]
-    if isinstance(op, tile.ScatterOp):
-        builder.insert(tile.StoreOp(builder.reshape(op.value, extents), view, at, numbers))
+    if isinstance(op, Write):
+        combine = op.function.data if isinstance(op, tile.AtomicOp) else None
+        builder.insert(tile.StoreOp(builder.reshape(op.value, extents), view, at, numbers, combine))
         return erase(op)
     fill = splat.source if op.fill and (splat := result_of(op.fill, tile.SplatOp)) else op.fill
     is_uniform = not (fill and is_tile(fill))
@@ -302,7 +306,7 @@ def _in_the_host_plan(access: LinearAccess, ranges: Ranges) -> host.FitsOp | Non
     unit, size = alignment_of(view, likely=True).unit, tile.dtype_of(view.type).bytes
     if unit is None or unit < len(at) - len(access.axes) or divisor(at[unit]) * size < VECTOR_BYTES:
         return None
-    if isinstance(op, tile.ScatterOp) and not any(axis.starts for axis in access.axes):
+    if isinstance(op, Write) and not any(axis.starts for axis in access.axes):
         at = [builder.apply("max", x, 0) for x in at]  # This only shows TMA that none is negative.
     if access.conditions:  # A window past the end of the view is empty.
         wanted = _all_true(
@@ -314,11 +318,32 @@ def _in_the_host_plan(access: LinearAccess, ranges: Ranges) -> host.FitsOp | Non
     return plan.insert(host.FitsOp(view, unit, VECTOR_BYTES))
 
 
-def _linear_accesses(grid: tile.GridOp, polynomials: Polynomials) -> list[LinearAccess]:
-    ops = (
-        op for op in ops_of(grid) if isinstance(op, Indexed) and _shape(op) and "padded" not in op.properties
+def _only_combines(op: tile.AtomicOp, grid: tile.GridOp) -> bool:
+    """Whether an atomic only combines a matrix with memory, in a kernel where TMA could do that instead."""
+    is_plain = op.function.data in COMBINERS and not (op.acquires or op.releases or op.result.first_use)
+    is_matrix = len(_shape(op)) == 2 and len(op.indices) > 1
+    return (
+        is_plain and is_matrix and "TMA" in architecture_of(grid).features and bool(tensor_core_matmuls(grid))
     )
-    return [access for op in ops if (access := _as_linear(op, polynomials))]
+
+
+def _may_repeat_an_element(access: LinearAccess) -> bool:
+    """False if each axis of the tile moves an index that no other moves, by a constant."""
+    moves = [[x for x in steps if x is not ZERO] for steps in zip(*(axis.steps for axis in access.axes))]
+    return any(len(steps) > 1 or None in map(known, steps) for steps in moves)
+
+
+def _linear_accesses(grid: tile.GridOp, polynomials: Polynomials) -> list[LinearAccess]:
+    found: list[LinearAccess] = []
+    for op in ops_of(grid):
+        if not isinstance(op, Indexed) or not _shape(op) or "padded" in op.properties:
+            continue
+        if isinstance(op, tile.AtomicOp) and not _only_combines(op, grid):
+            continue
+        access = _as_linear(op, polynomials)
+        if access and not (isinstance(op, tile.AtomicOp) and _may_repeat_an_element(access)):
+            found.append(access)
+    return found
 
 
 def _hoist_indices(grid: tile.GridOp) -> None:
@@ -380,5 +405,6 @@ class FindWindows(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for grid in all_of(tile.GridOp, op):
-            if any(isinstance(x, Indexed) for x in ops_of(grid)):
+            indexed = (x for x in ops_of(grid) if isinstance(x, Indexed))
+            if any(not isinstance(x, tile.AtomicOp) or _only_combines(x, grid) for x in indexed):
                 _find_windows(grid)

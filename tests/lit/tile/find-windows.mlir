@@ -40,3 +40,43 @@ func.func @wrapped_range(%x: !tile.view<?xf32>, %y: !tile.view<?xf32>) {
   }
   func.return
 }
+
+// -----
+
+// An atomic that only adds a matmul's result to a window is a combining store.
+// CHECK-LABEL: @atomic_window
+// CHECK-NOT:     = tile.atomic
+// CHECK:         tile.store %t, {{.*}} combine add
+func.func @atomic_window(%x: !tile.view<?x?xbf16>, %y: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %a = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<64x64xbf16>
+    %t = tile.matmul %a, %a : !tile.reg<64x64xf32>
+    %rows = tile.iota 0 : !tile.reg<64x64xi32>
+    %columns = tile.iota 1 : !tile.reg<64x64xi32>
+    %sums = tile.elementwise add %rows, %columns : !tile.reg<64x64xi32>
+    %old = tile.atomic add %t, %y[%rows, %columns] order relaxed : !tile.reg<64x64xf32>
+  }
+  func.return
+}
+
+// -----
+
+// One that adds several elements to the same place stays an atomic.
+// CHECK-LABEL: @atomic_diagonals
+// CHECK-NOT:     combine
+// CHECK:         = tile.atomic add
+func.func @atomic_diagonals(%x: !tile.view<?x?xbf16>, %y: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %a = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<64x64xbf16>
+    %t = tile.matmul %a, %a : !tile.reg<64x64xf32>
+    %rows = tile.iota 0 : !tile.reg<64x64xi32>
+    %columns = tile.iota 1 : !tile.reg<64x64xi32>
+    %sums = tile.elementwise add %rows, %columns : !tile.reg<64x64xi32>
+    %old = tile.atomic add %t, %y[%c0, %sums] order relaxed : !tile.reg<64x64xf32>
+  }
+  func.return
+}
