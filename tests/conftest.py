@@ -1,6 +1,7 @@
 """Set-up for every test: a cache of the run's own, and skipping what needs a GPU."""
 
 import functools
+import gc
 import os
 import re
 
@@ -35,6 +36,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU, and {reason}"))
+
+
+def pytest_collection_finish():
+    """Spare the cycle collector from scanning every imported module again and again."""
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 @pytest.hookimpl(wrapper=True)
