@@ -1,6 +1,6 @@
 """A kernel's argument that is a list of arrays or numbers. Its length is constant, but not its indices."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from ...dialects import tile
 from .checks import require
@@ -34,3 +34,6 @@ class ListArgument(tuple[Any, ...]):
                 "only a block can choose from a list of arrays at run time; move this into the grid"
             )
         return View.of(builder().value(tile.PickOp(as_index(position, "an index"), [x.base for x in self])))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise UnlocatedError("a kernel cannot change a list that is passed to it; store to an array instead")

@@ -160,7 +160,7 @@ def test_a_program_takes_the_arguments_that_are_not_constant_with_any_strides():
         (lambda x: record(x, callee, 1), "too many positional"),
         (lambda x: record(x, callee, out=x), "multiple values"),
         (lambda x: record(x, callee, num_warps=4), "write warps="),
-        (lambda x: record([0], callee), "`out` must be an array, a number or None, not list"),
+        (lambda x: record({0}, callee), "`out` must be an array, a number, a list of those or None, not set"),
         (lambda x: record(x.astype(complex), callee), "`out` holds complex128"),
         (lambda x: record(np.broadcast_to(x, 1), callee), "read-only"),
         (lambda x: record[-1](x, callee), "the grid is -1"),
