@@ -108,12 +108,23 @@ def matmul_tiles(block: Block) -> set[SSAValue]:
     return found
 
 
-def _live_registers(block: Block, warps: int) -> int:
-    """The most registers that tiles take while any one matmul of a block runs.
+def _computed_from_loads(block: Block) -> set[SSAValue]:
+    """The 32-bit tiles that a block computes from loaded ones. Narrower ones are mostly matmuls' operands."""
+    loaded, found = set[SSAValue](), set[SSAValue]()
+    for op in block.ops:
+        if isinstance(op, tile.LoadOp | tile.GatherOp) or not loaded.isdisjoint(op.operands):
+            loaded.update(x for x in op.results if is_tile(x) and not isinstance(op, tile.BroadcastOp))
+            if not isinstance(op, (tile.LoadOp, *tile.REARRANGEMENTS)):
+                found.update(x for x in op.results if x in loaded)
+    return {x for x in found if tile.dtype_of(x.type).bytes >= REGISTER_BYTES}
+
+
+def _live_registers(block: Block, counted: set[SSAValue], warps: int) -> int:
+    """The most registers that the `counted` tiles take while any one matmul of a block runs.
 
     The elementwise ops between matmuls do not raise the count, because they are fused and work in place.
     """
-    counted, live, peak = matmul_tiles(block), set[SSAValue](), 0
+    live, peak = set[SSAValue](), 0
     for op in reversed(block.ops):
         if isinstance(op, tile.MatmulOp):
             held = {*live, op.result, op.left} & counted
@@ -138,10 +149,18 @@ def accumulator_registers(kernel: Operation, warps: int) -> int:
         totals[block] += max(accumulators.values()) + sum(
             registers_of(total, warps) for total in accumulators
         )
-    return max(
-        (min(total, _live_registers(block, warps)) for block, total in totals.items() if block),
-        default=0,
-    )
+    live = {block: _live_registers(block, matmul_tiles(block), warps) for block in totals if block}
+    return max((min(totals[block], registers) for block, registers in live.items()), default=0)
+
+
+def tile_registers(kernel: Operation, warps: int) -> int:
+    """The registers that the accumulators take in each thread, with the other tiles that outlive a matmul."""
+    others = 0
+    for block in {op.parent for op in tensor_core_matmuls(kernel) if op.parent}:
+        tiles = matmul_tiles(block)
+        everything = _live_registers(block, tiles | _computed_from_loads(block), warps)
+        others = max(others, everything - _live_registers(block, tiles, warps))
+    return accumulator_registers(kernel, warps) + others
 
 
 def computing_registers(target: Architecture, warps: int, loader: int = LOADER_REGISTERS) -> int:

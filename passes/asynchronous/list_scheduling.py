@@ -98,6 +98,15 @@ def _on_demand(ops: Sequence[Operation]) -> set[Operation]:
     return found
 
 
+def _disturbs_mmas(op: Operation) -> bool:
+    """Whether ptxas would wait for all MMAs before an op: it can trap, or it reads an MMA's accumulator."""
+    if any(isinstance(x, tile.AssertOp) for x in op.walk()):
+        return True
+    readers = ((x, user) for x in op.operands if is_tile(x) for user in users(x))
+    accumulated = any(isinstance(user, tile.MatmulOp) and user.accumulator is x for x, user in readers)
+    return accumulated and not isinstance(op, tile.MatmulOp)
+
+
 class _Scheduler:
     def __init__(
         self, ops: Sequence[Operation], late: Collection[Operation], last: Sequence[Operation]
@@ -126,7 +135,7 @@ class _Scheduler:
 
     def waits_for(self, op: Operation) -> int:
         """How many of the MMAs in flight must complete before an op runs. They complete in order."""
-        if any(isinstance(x, tile.AssertOp) for x in op.walk()):  # ptxas may serialise MMAs around a trap.
+        if _disturbs_mmas(op):
             return len(self.in_flight)
         ages = {x: count for count, mma in enumerate(self.in_flight, 1) for x in held_by(mma) or ()}
         if isinstance(op, tile.MatmulOp):  # MMAs may share a left operand, and may chain in an accumulator.

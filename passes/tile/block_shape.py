@@ -11,6 +11,7 @@ from ...dialects.builder import integer_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
+from ...dialects.schedule import add_remark
 from ...errors import CompileError
 from ...hardware import mma_sync, wgmma
 from ...hardware.architectures import LANES, MAX_WARPS, VECTOR_BYTES, WARPGROUP
@@ -35,6 +36,7 @@ from ..analysis.matmuls import (
     registers_of,
     split_of,
     tensor_core_matmuls,
+    tile_registers,
 )
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops, waiting_ops
@@ -119,10 +121,15 @@ def _tensor_core_warps(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> int:
             f"and at most {wgmma.MAX_COLUMNS} columns; "
             "change the tile or `warps`",
         )
-    for warps in choices:
-        if accumulator_registers(grid, warps) <= room(warps):
-            return warps
-    raise _too_large(grid, matmuls, choices[0])
+    if not (fitting := [warps for warps in choices if accumulator_registers(grid, warps) <= room(warps)]):
+        raise _too_large(grid, matmuls, choices[0])
+    # Warpgroups that divide the columns cost less than spills do.
+    return min(fitting, key=lambda warps: _spilled_registers(grid, warps))
+
+
+def _spilled_registers(grid: tile.GridOp, warps: int) -> int:
+    """How many registers of each thread the tiles alone would overflow, however little else it needs."""
+    return max(tile_registers(grid, warps) - computing_registers(architecture_of(grid), warps), 0)
 
 
 def _too_large(grid: tile.GridOp, matmuls: list[tile.MatmulOp], warps: int) -> CompileError:
@@ -339,6 +346,9 @@ def _tensor_core_shape(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> Block
     else:
         warps = (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, matmuls)
         resident = _resident_blocks(grid, warps)
+        if spilled := _spilled_registers(grid, warps):
+            reason = f"the tiles that are live during a matmul need {spilled} more than a thread has"
+            add_remark(grid, f"registers are likely to spill: {reason}; use smaller tiles, or more warps")
     last_axis = max((a for a in range(len(grid.extents)) if _work_tiles_along(grid, a) != 1), default=None)
     return BlockShape(
         warps,

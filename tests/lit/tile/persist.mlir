@@ -213,3 +213,46 @@ func.func @too_large(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf16>,
   }
   func.return
 }
+
+// -----
+
+// The accumulator fits one warpgroup, but not beside the two tiles that outlive its matmul.
+// CHECK-LABEL: @backs_off
+// CHECK:         host.launch {{.*}} warps 8
+// CHECK-NOT:     spill
+func.func @backs_off(%x: !tile.view<?x?xbf16>, %y: !tile.view<?x?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c64 = arith.constant 64 : index
+  tile.grid "k" (%i) to (%length) step (%c64) {
+    %gates = tile.load %y[%i, %c0] axes [0, 1] : !tile.reg<64x256xf32>
+    %early = tile.elementwise exp %gates : !tile.reg<64x256xf32>
+    %other = tile.elementwise tanh %gates : !tile.reg<64x256xf32>
+    %a = tile.load %x[%i, %c0] axes [0, 1] : !tile.reg<64x64xbf16>
+    %b = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<64x256xbf16>
+    %t = tile.matmul %a, %b : !tile.reg<64x256xf32>
+    %out = tile.elementwise fma %t, %early, %other : !tile.reg<64x256xf32>
+    tile.store %out, %y[%i, %c0] axes [0, 1]
+  }
+  func.return
+}
+
+// -----
+
+// CHECK-LABEL: @told_to_spill
+// CHECK:         host.launch {{.*}} warps 4
+// CHECK-SAME:    registers are likely to spill
+func.func @told_to_spill(%x: !tile.view<?x?xbf16>, %y: !tile.view<?x?xf32>, %length: index) {
+  %c0 = arith.constant 0 : index
+  %c64 = arith.constant 64 : index
+  tile.grid "k" (%i) to (%length) step (%c64) warps 4 {
+    %gates = tile.load %y[%i, %c0] axes [0, 1] : !tile.reg<64x256xf32>
+    %early = tile.elementwise exp %gates : !tile.reg<64x256xf32>
+    %other = tile.elementwise tanh %gates : !tile.reg<64x256xf32>
+    %a = tile.load %x[%i, %c0] axes [0, 1] : !tile.reg<64x64xbf16>
+    %b = tile.load %x[%c0, %c0] axes [0, 1] : !tile.reg<64x256xbf16>
+    %t = tile.matmul %a, %b : !tile.reg<64x256xf32>
+    %out = tile.elementwise fma %t, %early, %other : !tile.reg<64x256xf32>
+    tile.store %out, %y[%i, %c0] axes [0, 1]
+  }
+  func.return
+}
