@@ -47,6 +47,11 @@ class Device:
         # Kernels are never unloaded: a CUDA graph may refer to one, and there is no way to tell for how long.
         self._functions: dict[tuple[str, int], Any] = {}
 
+    @property
+    def kernel_count(self) -> int:
+        """How many kernels have been loaded."""
+        return len(self._functions)
+
     def require(self, arch: str) -> None:
         target = architecture(arch)
         if not target.runs_on(self.capability):

@@ -1,5 +1,7 @@
 """A call that differs from an earlier one in addresses and numbers skips checks, but none that matters."""
 
+import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +10,8 @@ from numpy.testing import assert_array_equal
 
 import warploom as wl
 from warploom.runtime.launcher import Launcher
+from warploom.runtime.memo import Recent
+from warploom.runtime.tensor_maps import TensorMaps
 
 from .programs import compiled
 
@@ -170,3 +174,20 @@ def test_interleaved_views_may_alternate(gpu_library, full_checks):
     for start in (0, 16) * 4:
         axpy(1.0, memory[start : start + 16 : 2], memory[start + 1 : start + 16 : 2])
     assert gpu_library.get(memory).tolist() == [1, 5] * 16 and len(full_checks) <= 3
+
+
+def test_memory_stays_flat_while_shapes_change(fake_gpu, monkeypatch):
+    import cupy
+
+    monkeypatch.setattr(Recent, "capacity", 16)
+    monkeypatch.setattr(TensorMaps, "capacity", 16)
+    for name in ("cuLaunchKernelEx", "cuTensorMapEncodeTiled"):  # The fake keeps a record of each.
+        monkeypatch.setattr(fake_gpu.library, name, lambda *_: 0)
+    copy, x, y = compiled("copy"), *(cupy.asarray(np.zeros((4096, 64), "f2")) for _ in range(2))
+    blocks = []
+    for rows in range(1, 2081):
+        copy(x[rows % 7 :][:rows], y[:rows])
+        if rows in (1120, 2080):  # By then the caches of layouts, which hold 1024, are full.
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+    assert blocks[1] - blocks[0] < 500 and len(fake_gpu.memory) == 2

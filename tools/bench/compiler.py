@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import kernels
+from ... import Const, grid, kernel, kernels, static_range
 from ...frontend.compile import compile
 from ...hardware.dtypes import DTYPES
 from ...interpreter.elements import numpy_dtype
@@ -33,12 +33,37 @@ def _kernel(function: Any, shape: tuple[int, ...], arrays: int, **keywords: Any)
     return partial(function.compile, *[x] * arrays, **keywords)
 
 
+def _recurrent(steps: int) -> Callable[[], object]:
+    return partial(compile, sources.recurrent(steps))
+
+
+def _grouped() -> Callable[[], object]:
+    a, b = (np.zeros(x, numpy_dtype(DTYPES["bf16"])) for x in [(16384, 4096), (8, 4096, 4096)])
+    return partial(kernels.grouped_matmul.compile, a, b, np.zeros(9, np.int32))
+
+
+@kernel
+def unrolled(a: Any, b: Any, COUNT: Const) -> None:
+    for i in grid(a.shape[0], step=64):
+        x = a.load((i, 0), (64, 64))
+        for n in static_range(COUNT):
+            x = (x @ b[n].load((0, 0), (64, 64))).astype(a.dtype)
+        a.store((i, 0), x)
+
+
+def _unrolled(count: int) -> Callable[[], object]:
+    return partial(unrolled.compile, np.zeros((256, 64), "f2"), np.zeros((count, 64, 64), "f2"), count)
+
+
 CASES = {
     "gemm": partial(_graph, 4096),
     "gemm with ? shapes": partial(_graph, None),
     "kernels.matmul": partial(_kernel, kernels.matmul, (4096, 4096), 2),
     "kernels.softmax": partial(_kernel, kernels.softmax, (1024, 4096), 1),
     "kernels.attention": partial(_kernel, kernels.attention, (1, 16, 4096, 128), 3, causal=True),
+    "kernels.grouped_matmul": _grouped,
+    **{f"{steps} recurrent steps": partial(_recurrent, steps) for steps in (20, 200)},
+    **{f"{count} unrolled matmuls": partial(_unrolled, count) for count in (10, 100)},
     "Llama layer": partial(_llama, 1),
     "10 Llama layers": partial(_llama, 10),
 }

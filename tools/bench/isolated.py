@@ -36,12 +36,13 @@ def time_case(suite: str, case: str) -> None:
     timed = import_module(suite).CASES[case]()
     start = time.perf_counter()
     timed()
-    print(json.dumps([time.perf_counter() - start, _peak_megabytes()]))
+    print(json.dumps([time.perf_counter() - start, megabytes("VmHWM")]))
 
 
-def _peak_megabytes() -> float:
+def megabytes(field: str) -> float:
+    """This process's memory: "VmRSS" now, or "VmHWM" at its peak. Other systems than Linux give the peak."""
     # Linux starts a child's `ru_maxrss` at its parent's, and that has PyTorch in it.
     status = Path("/proc/self/status")
-    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+    if status.exists() and (peak := re.search(rf"{field}:\s*(\d+) kB", status.read_text())):
         return int(peak[1]) / 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)

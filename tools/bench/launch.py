@@ -22,6 +22,7 @@ from .report import Row, with_progress
 SIZE, BLOCK = 4096, 1024
 BATCH = 200
 ADDRESSES = 5001  # More than a kernel's launch cache holds.
+TENSORS = 146
 QUICK_ROUNDS, ROUNDS = 11, 41
 
 
@@ -73,6 +74,20 @@ def rows(quick: bool) -> Iterator[Row]:
         "Triton": lambda: peer[blocks](2.0, next(windows), y, out, SIZE, BLOCK=BLOCK),
     }
     yield timed("a new address at every call", moving, quick)
+    both = {
+        "warploom": lambda: saxpy(next(steps), next(windows), y, out),
+        "Triton": lambda: peer[blocks](next(steps), next(windows), y, out, SIZE, BLOCK=BLOCK),
+    }
+    yield timed("a new scalar and address", both, quick)
+    # As in an optimiser, whose step changes after each pass over a model's tensors.
+    groups = [[normal(768 << n % 4, dtype=torch.float32) for _ in range(3)] for n in range(TENSORS)]
+    passes = ((step, *group) for step in steps for group in groups)
+
+    def triton_each(step: float, x: torch.Tensor, *others: torch.Tensor) -> None:
+        peer[(-(-len(x) // BLOCK),)](step, x, *others, len(x), BLOCK=BLOCK)
+
+    each = {"warploom": lambda: saxpy(*next(passes)), "Triton": lambda: triton_each(*next(passes))}
+    yield timed(f"{TENSORS} tensors in turn", each, quick)
 
 
 def _is_right(call: Callable[[], object], x: torch.Tensor, y: torch.Tensor, out: torch.Tensor) -> bool:

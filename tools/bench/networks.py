@@ -72,7 +72,7 @@ def _audio_inference() -> BenchWorkload:
     return BenchWorkload(lambda sound: encoder(sound)[0], (torch.randn(8, 80, 3000).bfloat16(),))
 
 
-def _vision(name: str, batch: int = 64, training: bool = False) -> BenchWorkload:
+def vision(name: str, batch: int = 64, training: bool = False) -> BenchWorkload:
     layout = torch.channels_last
     model = import_module("timm").create_model(name).to(torch.bfloat16, memory_format=layout).train(training)
     images = torch.randn(batch, 3, 224, 224).to(torch.bfloat16, memory_format=layout)
@@ -94,14 +94,14 @@ def cases(seed: int) -> dict[str, Case]:
         "gpt2": lambda: _text_inference(_transformer("gpt2", "ForCausalLM"), 8, 1024, use_cache=False),
         "t5_encoder": lambda: _text_inference(_transformer("t5").encoder, 32, 512),
         "whisper_encoder": _audio_inference,
-        "vit_b16": partial(_vision, "vit_base_patch16_224"),
-        "swin_tiny": partial(_vision, "swin_tiny_patch4_window7_224"),
-        "resnet50": partial(_vision, "resnet50"),
-        "mobilenet_v3": partial(_vision, "mobilenetv3_large_100", 128),
-        "convnext_tiny": partial(_vision, "convnext_tiny"),
+        "vit_b16": partial(vision, "vit_base_patch16_224"),
+        "swin_tiny": partial(vision, "swin_tiny_patch4_window7_224"),
+        "resnet50": partial(vision, "resnet50"),
+        "mobilenet_v3": partial(vision, "mobilenetv3_large_100", 128),
+        "convnext_tiny": partial(vision, "convnext_tiny"),
         "train_gpt2": lambda: _text_training(_transformer("gpt2", "ForCausalLM", **no_dropout), 8, 1024),
         "train_llama_4_layers": lambda: _text_training(
             _transformer("llama", "ForCausalLM", **shallow), 4, 2048
         ),
-        "train_resnet18": partial(_vision, "resnet18", training=True),
+        "train_resnet18": partial(vision, "resnet18", training=True),
     }

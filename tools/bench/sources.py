@@ -93,3 +93,14 @@ def llama(layers: int, tokens: int = 4096) -> ModuleOp:
 
     inputs = [(tokens, WIDTH), (tokens, HEAD), (tokens, HEAD), *shapes * layers]
     return trace(model, *(TensorSpec(shape, "bfloat16") for shape in inputs))
+
+
+def recurrent(steps: int) -> ModuleOp:
+    """An unrolled recurrent network, in which each step reads its own slice of the input."""
+
+    def model(xs: Any, state: Any, weight: Any) -> Any:
+        for step in range(steps):
+            state = np.tanh(xs[step] + state @ weight)
+        return state
+
+    return trace(model, *(TensorSpec(x, "bfloat16") for x in [(steps, 64, 256), (64, 256), (256, 256)]))
