@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Self, TypeVar
 
 from xdsl.dialects import arith, scf
@@ -53,6 +54,13 @@ _ARITH = {
 
 def _wrapped(value: int, type: Attribute) -> int:
     return tile.dtype_of(type).wrap(value)
+
+
+@lru_cache(1024)
+def _integer_constant(value: int, type: Attribute) -> tuple[Attribute, str | None]:
+    """A constant's attribute, which takes longer to make than its op, and its name."""
+    whole = _wrapped(value, type)
+    return IntegerAttr(whole, type), f"c{whole}" if whole >= 0 and type != i1 else None  # pyright: ignore
 
 
 def constant_of(value: SSAValue) -> float | None:
@@ -117,9 +125,8 @@ class Builder:
             return self.value(arith.ConstantOp(FloatAttr(float(value), type)))  # pyright: ignore
         if dtype.kind == "unsigned":  # `arith.constant` takes only signless integers.
             return self.value(tile.ConvertOp(self.constant(value, i64), type))
-        whole = _wrapped(int(value), type)
-        name = f"c{whole}" if whole >= 0 and type != i1 else None
-        return self.value(arith.ConstantOp(IntegerAttr(whole, type)), name)  # pyright: ignore
+        attribute, name = _integer_constant(int(value), type)
+        return self.value(arith.ConstantOp.create(result_types=[type], properties={"value": attribute}), name)
 
     def operand(self, value: Operand, type: Attribute = INDEX) -> SSAValue:
         return value if isinstance(value, SSAValue) else self.constant(value, type)

@@ -4,6 +4,7 @@ An op's docstring ends with an indented example. The examples of one dialect, in
 definitions, may use each other's results and the values that the dialect's own docstring declares.
 """
 
+from abc import ABCMeta
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -131,7 +132,16 @@ class Body(CustomDirective):
         printer.print_region(op.regions[self.region.index], print_empty_block=False)
 
 
-class Op(IRDLOperation):
+class Concrete(ABCMeta):
+    """The metaclass of classes that have no virtual subclasses.
+
+    `isinstance` then runs in C. With xDSL's `ABCMeta` it would take a tenth of the compile time.
+    """
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class Op(IRDLOperation, metaclass=Concrete):
     """An op whose assembly format leaves out the types of its operands: with layouts, they are long."""
 
 

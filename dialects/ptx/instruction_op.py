@@ -18,6 +18,7 @@ from xdsl.parser import AttrParser, Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from ..definition import Concrete
 from .instructions import SHARED_MEMORY, SLOT_BITS, SPECIAL_REGISTERS, Instruction, find, forms
 
 Source = SSAValue | int | str
@@ -79,7 +80,7 @@ def _properties(opcode: str, literals: Literals, guarded: bool, tied: bool) -> d
     return {"opcode": StringAttr(opcode), "literals": LiteralsAttr(literals), **flags}
 
 
-class InstructionOp(Operation):
+class InstructionOp(Operation, metaclass=Concrete):
     """One PTX instruction, run by each thread and spelled as in PTX.
 
         %sum = ptx.op "add.s32" %x, 4 : i32

@@ -17,7 +17,7 @@ from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
 from ...hardware.dtypes import DTYPES, DType
 from ...hardware.layout import Digit, Layout
 from ...hardware.shared_layout import SwizzleAtom
-from ..definition import require
+from ..definition import Concrete, require
 
 MAX_TILE_ELEMENTS = 2**22  # Far more than a cluster can hold, and little enough to reason about quickly.
 
@@ -98,7 +98,9 @@ class TypeParts(NamedTuple, Generic[Extent, Arrangement]):
     arrangement: Arrangement | None
 
 
-class Shaped(Data[TypeParts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Arrangement]):
+class Shaped(
+    Data[TypeParts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Arrangement], metaclass=Concrete
+):
     """`<128x64xbf16>`, with an optional arrangement after a comma."""
 
     def __init__(
