@@ -36,6 +36,7 @@ from .tile.narrow_loops import NarrowLoops
 from .tile.order_atomics import OrderAtomics
 from .tile.pad_matmuls import PadMatmuls
 from .tile.persist import Persist
+from .tile.prefetching import LaunchEarly
 from .tile.promote_accumulators import PromoteAccumulators
 from .tile.simplify import Simplify
 from .tile.specialise import Specialise
@@ -96,4 +97,11 @@ Each acts only on work that is still left for it, so the output of any pass can 
 BEFORE_MERGING: tuple[type[ModulePass], ...] = (Simplify, SplitK, SwapOperands)
 """The passes that judge a kernel as a whole, and so must see it before it becomes a stage of another."""
 
-PASSES: tuple[type[ModulePass], ...] = (*graph.PASSES, *triton.PASSES, Configure, Merge, *TILE_TO_ASYNC)
+PASSES: tuple[type[ModulePass], ...] = (
+    *graph.PASSES,
+    *triton.PASSES,
+    Configure,
+    Merge,
+    LaunchEarly,
+    *TILE_TO_ASYNC,
+)

@@ -139,6 +139,26 @@ def test_a_weakened_instruction_is_found(old, new):
         interpreter.run(read(merged(layers).ir("ptx").replace(old, new)), GRAPHS[layers]())
 
 
+def test_explain_says_that_it_describes_the_kernels_unmerged():
+    report = merged(recurrent).explain()
+    assert "unmerged" in str(report) and sum(x["launches"] for x in report.data["kernels"]) > 1
+
+
+@wl.kernel
+def hashed(x, out):
+    for i in wl.grid(64):
+        x[i] = i
+    for i in wl.grid(64):
+        out[i] = x[(i.to(wl.i32) * 2**30 + 2**30) // 2**27 % 61]
+
+
+def test_an_index_that_overflows_waits_for_the_element_that_it_reads():
+    ours, theirs = np.zeros((2, 2, 64), np.int32)
+    hashed(*ours, merge=True)
+    hashed(*theirs)
+    assert np.array_equal(ours, theirs)
+
+
 @wl.kernel
 def overwriting(x, indices):
     """Its kernels write what earlier ones read, and meet through a transpose, a gather and a scatter."""

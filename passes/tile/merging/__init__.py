@@ -37,6 +37,11 @@ class Merge(ModulePass):
             raise refuse(launches[0], f"only kernels at the `tile` level can be merged; {REMEDY}")
         if len(grids) < 2:
             return
+        ops = ops_of(function)
+        for read in (
+            x for x in ops[ops.index(grids[0]) : ops.index(grids[-1])] if isinstance(x, host.ReadOp)
+        ):
+            raise refuse(read, f"the host reads an element here, between two kernels; {REMEDY}")
         stages = stages_of(grids)
         order = order_work_tiles(stages)
         reuse_temporaries(function, stages, order)

@@ -2,7 +2,7 @@
 
 All the work tiles are evaluated at once, as NumPy arrays. A bound is a box in the array that the view looks
 into. Whatever is not understood, such as an index that is loaded from memory, may take any value, so a box
-can be too large but never too small. The analysis assumes that arithmetic on coordinates does not overflow.
+can be too large but never too small.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -139,7 +139,15 @@ class _Bounds:
         rule = (
             _COMPARISONS.get(function) if is_bool else _FUNCTIONS.get(function) if _is_wide(value) else None
         )
-        return rule(*map(self.of, op.operands)) if rule and all(map(_is_wide, op.operands)) else unknown
+        if not (rule and all(map(_is_wide, op.operands))):
+            return unknown
+        # A result that may overflow may be anything. A float holds integers exactly up to 2**53.
+        (low, high), limit = (
+            rule(*map(self.of, op.operands)),
+            2.0 ** (53 if tile.dtype_of(value.type).bytes > 4 else 31),
+        )
+        fits = (low >= -limit) & (high < limit)
+        return Interval(np.where(fits, low, -inf), np.where(fits, high, inf))
 
     def _argument(self, value: SSAValue, block: Block) -> Interval | None:
         if (parent := block.parent_op()) is self.grid:

@@ -11,14 +11,14 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from ....dialects import tile
-from ....dialects.builder import Builder, integer_of
+from ....dialects.builder import FOLDS, Builder, integer_of
 from ....dialects.definition import number_or
 from ....dialects.location import refuse
 from ...analysis.alignment import alignment_of
 from ...analysis.effects import is_pure
 from ...analysis.flow import ancestors, controls, ops_of, terminator
 from ...analysis.ordering import polling_loads, spins
-from ...rewriting import all_of, body_of, clone, replace
+from ...rewriting import all_of, body_of, replace
 from ..ordered import resident_blocks
 from .footprints import Footprint, footprints_of
 
@@ -41,7 +41,12 @@ def _unroll(loop: scf.ForOp) -> None:
         values: dict[SSAValue, SSAValue] = dict(
             zip(body.args, [builder.constant(count, loop.lb.type), *carried])
         )
-        clone(body_of(body), builder, values)
+        for op in body_of(body):
+            operands, function = [values.get(x, x) for x in op.operands], tile.function_of(op)
+            if function in FOLDS and None not in map(integer_of, operands):  # Offsets must stay constants.
+                values[op.results[0]] = builder.apply(function, *operands)
+            else:
+                builder.insert(op.clone(values))
         carried = [values.get(x, x) for x in terminator(body).operands]
     replace(loop, *carried)
 
@@ -130,7 +135,14 @@ class Stage:
                 for i, x in enumerate(op.operands)
             )
             parts.append(
-                (op.name, *operands, *op.properties.items(), *(x.type for x in defined), len(blocks))
+                (
+                    op.name,
+                    *operands,
+                    *op.properties.items(),
+                    *op.attributes.items(),
+                    *(x.type for x in defined),
+                    len(blocks),
+                )
             )
             numbers.update({x: len(numbers) + offset for offset, x in enumerate(defined)})
         return tuple(parts)

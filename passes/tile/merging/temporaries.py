@@ -16,7 +16,7 @@ from ....dialects import host, tile
 from ....dialects.builder import Builder
 from ...analysis.flow import terminator
 from ...analysis.memory import roots
-from ...rewriting import move
+from ...rewriting import all_of, move
 from .dependences import Order, as_set
 from .stages import Stage
 
@@ -36,9 +36,8 @@ def _share(users: dict[SSAValue, int], order: Order, key: Callable[[SSAValue], H
 def reuse_temporaries(function: FuncOp, stages: Sequence[Stage], order: Order) -> None:
     """Equal stages share first, so that each layer of a model uses the same temporaries as the one before."""
     body = function.body.block
-    returned = {
-        root for x in terminator(body).operands if isinstance(x.type, tile.ViewType) for root in roots(x)
-    }
+    kept = (x for op in (terminator(body), *all_of(host.ReadOp, function)) for x in op.operands)
+    returned = {root for x in kept if isinstance(x.type, tile.ViewType) for root in roots(x)}
     users, origins = dict[SSAValue, int](), dict[SSAValue, Hashable]()
     for stage in stages:
         for position, footprint in enumerate(stage.footprints):
