@@ -34,6 +34,8 @@ from ...dialects.levels import architecture_of
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ...hardware.tcgen05 import PAIR
 from ..analysis.flow import ancestors, terminator
+from ..analysis.memory import roots, written_roots
+from ..analysis.ordering import ordering_ops
 from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace
 from .rings import SCHEDULER_STAGES
 
@@ -83,10 +85,14 @@ class _SchedulerResponses(ABC):
     def _next(self, builder: Builder, response: SSAValue, current: SSAValue) -> SSAValue:
         """Compute the result of `take` from a response that has arrived."""
 
-    def take(self, builder: Builder, current: SSAValue, count: SSAValue, role: warp.RoleOp) -> SSAValue:
-        """Wait for the response, and return the first block of the cluster whose work comes next, or -1."""
+    def wait_for_response(self, builder: Builder, count: SSAValue) -> SSAValue:
         slot, parity = self._stage_and_parity(builder, count)
         builder.insert(mbarrier.WaitOp(self.answered, slot, parity))
+        return slot
+
+    def take(self, builder: Builder, current: SSAValue, count: SSAValue, role: warp.RoleOp) -> SSAValue:
+        """Wait for the response, and return the first block of the cluster whose work comes next, or -1."""
+        slot = self.wait_for_response(builder, count)
         block = self._next(builder, builder.value(tile.SlotOp(self.buffer, slot)), current)
         first = builder.constant(0, i32) if self.cluster > 1 else None
         builder.insert(mbarrier.ArriveOp(self.read, slot, "role" if role.single else "warp", peer=first))
@@ -160,13 +166,28 @@ def _count_in_blocks(builder: Builder, body: Block, cluster: int) -> None:
         replace(block, builder.add(first, builder.value(warp.RankOp(), "rank")))
 
 
+def _reads_what_others_write(launch: host.LaunchOp) -> bool:
+    """Whether the producer role of an `ordered` launch loads from an array that the kernel writes."""
+    if not LaunchSchedule.ordered.is_set(launch):
+        return False
+    producer, written = all_of(warp.RoleOp, launch)[0], written_roots(launch)
+    loads = (op for op in producer.walk() if isinstance(op, tile.LoadOp | tile.GatherOp))
+    return any(roots(op.view) & written for op in loads)
+
+
 def _rewrite(loop: scf.ForOp, role: warp.RoleOp, responses: _SchedulerResponses, requests: bool) -> None:
+    producer_reads = _reads_what_others_write(warp.launch_of(role))
     builder, body = Builder.before(loop), loop.body.detach_block(0)
     count, end = body.insert_arg(i32, len(body.args)), terminator(body)
     count.name_hint = "done"
     _count_in_blocks(builder.at_start(body), body, responses.cluster)
     if requests:
+        if producer_reads and not role.single:  # Only the first warp sends the response.
+            Builder.before(end).insert(warp.SyncOp())
         responses.request(body, count)
+    elif producer_reads:  # The response shows that the producer has made its reads.
+        for signal in (x for op in body.ops for x in ordering_ops(op) if x.releases):
+            responses.wait_for_response(Builder.before(signal), count)
     last = Builder.before(end)
     end.operands = [responses.take(last, body.args[0], count, role), *end.operands, last.add(count, 1)]
     test = Block(arg_types=body.arg_types)

@@ -3,15 +3,18 @@
 A copy must start after every acquire that precedes it, and must complete before every release or write that
 follows it. The producer role cannot see the consumer's atomics, but it can repeat a wait on a counter that
 only grows. With `mma.sync` there is only one role, and its copies run ahead only within their own loop.
+
+In an `ordered` launch the producer may also read scalars that other work tiles write, such as a cache's
+length. The consumer then signals only once the producer has finished the work tile (`async-claim-points`).
 """
 
 from xdsl.ir import Operation
 
 from ...dialects import async_copy, host, tile
 from ...dialects.levels import architecture_of
-from ...dialects.schedule import LoopSchedule
+from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.alignment import never_negative
-from ..analysis.flow import LOOPS
+from ..analysis.flow import LOOPS, control_dependences, definer, dependencies, is_inside
 from ..analysis.memory import GLOBAL_WRITES, accessed_view, accesses_of, may_alias, roots, written_roots
 from ..analysis.ordering import comes_before, may_precede, ordering_ops
 from ..rewriting import all_of
@@ -22,7 +25,11 @@ def _needs_no_acquire(op: Operation, top: Operation) -> bool:
 
     Only the kernel's own blocks can signal a counter that the host plan has allocated.
     """
-    if not isinstance(op, tile.CopyToSharedOp) or roots(op.view) & written_roots(top):
+    if not isinstance(op, tile.CopyToSharedOp):
+        return False
+    needed = dependencies([*op.operands, *control_dependences(op, top)], lambda x: not is_inside(x, top))
+    views = [op.view, *(view for x in needed if (view := accessed_view(definer(x))))]
+    if any(roots(view) & written_roots(top) for view in views):
         return False
     watched = (root for x in ordering_ops(top) if x.acquires for root in roots(x.view))
     return all(isinstance(root.owner, host.AllocOp) for root in watched)
@@ -37,6 +44,18 @@ def waits_before(op: Operation, top: Operation) -> list[tile.WaitOp]:
 def _writers(op: tile.WindowOp | tile.IndexedOp, launch: host.LaunchOp) -> list[Operation]:
     writes = (x for x in launch.walk() if isinstance(x, (*GLOBAL_WRITES, async_copy.StoreOp)))
     return [x for x in writes if (view := accessed_view(x)) and may_alias(view, op.view)]
+
+
+def is_settled(load: Operation, launch: host.LaunchOp) -> bool:
+    """Whether a load's work tile cannot write its array, and signals nothing until it has made its copies."""
+    if not (LaunchSchedule.ordered.is_set(launch) and isinstance(load, tile.LoadOp | tile.GatherOp)):
+        return False
+    if "tcgen05" in architecture_of(launch).features:  # The signal would not follow the MMA role's load.
+        return False
+    if any(may_precede(x, load) or may_precede(load, x) for x in _writers(load, launch)):
+        return False
+    awaited = [*all_of(tile.CopyToSharedOp, launch), *all_of(tile.WaitOp, launch)]
+    return not any(may_precede(op, x) for op in ordering_ops(launch) if op.releases for x in awaited)
 
 
 def _can_repeat(op: Operation, copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> bool:

@@ -19,6 +19,7 @@ from ..analysis.flow import dependencies, in_different_arms, is_inside, is_tile,
 from ..analysis.memory import accesses_of, buffer_of, place_buffers, roots, suits_tma, written_roots
 from ..rewriting import all_of, backward_slice
 from ..tile.stage_gathers import producer_can_compute
+from .guarded_loads import is_settled
 
 Copies = list[tile.CopyToSharedOp]
 
@@ -102,9 +103,8 @@ def address_obstacle(inputs: list[SSAValue], launch: host.LaunchOp, is_indexed: 
     needed, written = dependencies(inputs, lambda x: not is_inside(x, launch)), written_roots(launch)
     if any(is_tile(x) and not (is_indexed and producer_can_compute(x)) for x in needed):
         return "its address or its control flow depends on a computed tile"
-    if any(
-        isinstance(op := x.owner, tile.LoadOp | tile.IndexedOp) and roots(op.view) & written for x in needed
-    ):
+    loads = (op for x in needed if isinstance(op := x.owner, tile.LoadOp | tile.IndexedOp))
+    if any(roots(op.view) & written and not is_settled(op, launch) for op in loads):
         return "its address or its control flow depends on memory that the kernel writes"
     return None
 

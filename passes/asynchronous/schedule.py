@@ -66,6 +66,7 @@ from .rings import (
     staged_copies,
 )
 
+MAX_POOL_STAGES = 16
 MAX_CP_ASYNC_STAGES = 4  # This replaces `MAX_STAGES` for `mma.sync`, whose K steps take longer.
 
 
@@ -115,7 +116,8 @@ def _stage_counts(copies: list[tile.CopyToSharedOp], launch: host.LaunchOp) -> t
         elif _feed_one_chain(innermost(copies, launch)):
             most = 1  # More stages would only cost the registers that count them.
         most = min(most, MAX_CP_ASYNC_STAGES)
-    return min(most, MAX_STAGES), outer_stages
+    # The pool's depth is how far weights can run ahead of a wait, so it takes all the room.
+    return min(most, MAX_POOL_STAGES if pooled(copies) else MAX_STAGES), outer_stages
 
 
 def _ring_stages(operand: SSAValue, loop: scf.ForOp) -> int:

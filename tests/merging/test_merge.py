@@ -160,6 +160,38 @@ def test_an_index_that_overflows_waits_for_the_element_that_it_reads():
 
 
 @wl.kernel
+def counted(a, b, length, out):
+    """The matmul's trip count is written before it runs, and again afterwards."""
+    for _ in wl.grid(1):
+        length[0] += 64
+    for i in wl.grid(128, step=64):
+        acc = wl.zeros((64, 64))
+        for k in range(0, length[0], 64):
+            acc += a.load((i, k), (64, 64)) @ b.load((k, 0), (64, 64))
+        out.store((i, 0), acc)
+    for _ in wl.grid(1):
+        length[0] += 64
+
+
+@pytest.mark.parametrize("start", [-64, 64])
+def test_the_producer_may_read_a_length_that_other_stages_write(start):
+    a, b = np.ones((128, 192), bfloat16), np.ones((192, 64), bfloat16)
+    length, out = np.array([start], np.int32), np.empty((128, 64), np.float32)
+    program = counted.compile(a, b, length, out, merge=True)
+    program.interpret(a, b, length, out, level="async")
+    assert (out == start + 64).all() and length[0] == start + 128
+    program.interpret(np.asfortranarray(a), b, np.array([start], np.int32), out, level="async")
+    text = program.ir("async")
+    assert "async_copy.load" in text
+    if start < 0:  # With no tile to load, only this wait puts the signal after the producer's read.
+        mutant, count = re.subn(
+            r".*mbarrier\.wait %answered.*\n((.*warp\.sync.*\n)?.*order release)", r"\1", text
+        )
+        with pytest.raises(wl.RaceError):
+            assert count and interpreter.run(read(mutant), [a, b, np.array([start], np.int32), out])
+
+
+@wl.kernel
 def overwriting(x, indices):
     """Its kernels write what earlier ones read, and meet through a transpose, a gather and a scatter."""
     flipped, picked = wl.empty((32, 32), wl.i32), wl.empty(32, wl.i32, zeroed=True)

@@ -25,11 +25,12 @@ from xdsl.ir import Operation, SSAValue
 from ....dialects import host, tile
 from ....dialects.builder import INDEX, Builder, integer_of
 from ....dialects.levels import architecture_of
+from ....hardware.shared_layout import SWIZZLE_ROWS
 from ...analysis.effects import is_pure
 from ...analysis.flow import ops_of, uses_within
 from ...analysis.matmuls import tensor_core_matmuls
 from ...analysis.memory import roots, written_roots
-from ...rewriting import clone, erase
+from ...rewriting import all_of, clone, erase
 from ..ordered import blocks_per_processor
 from ..persist import row_major
 from ..prefetching import prefetch_weights
@@ -70,6 +71,16 @@ def _invariant_ops(grid: tile.GridOp) -> list[Operation]:
             hoisted.insert(0, op)
             needed |= uses_within(op)
     return hoisted
+
+
+def _loads_run_ahead(grid: tile.GridOp) -> bool:
+    """Whether a producer role will fetch a stage's weights before its wait, so that it needs no prefetch.
+
+    The role cannot fetch a matmul's weights before its other operand, which must wait.
+    """
+    matrices = (op.extents for op in all_of(tile.LoadOp, grid) if len(op.extents) > 1)
+    whole = all(len(extents) == 2 and extents[0] % SWIZZLE_ROWS == 0 for extents in matrices)
+    return whole and "TMA" in architecture_of(grid).features and not tensor_core_matmuls(grid)
 
 
 class _Branch:
@@ -120,8 +131,7 @@ class _Branch:
             at = [number, builder.constant(self.first_signal)]
             signals = builder.value(tile.LoadOp(table, at, [1], shape), "signals")
         if self.waits:
-            # The producer role cannot fetch a matmul's weights before its other operand, which must wait.
-            if tensor_core_matmuls(stage.grid) or "TMA" not in architecture_of(stage.grid).features:
+            if not _loads_run_ahead(stage.grid):
                 budget = PREFETCHED_BYTES // blocks_per_processor(stage.grid)
                 prefetch_weights(builder, stage.grid, values | self._coordinates(builder, start), budget)
             count = _cell(builder, table, number, Column.COUNT, "count")

@@ -6,7 +6,7 @@ second can start. The pass adds no wait to make that so.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -21,35 +21,39 @@ from .dependences import Order, as_set
 from .stages import Stage
 
 
-def _share(users: dict[SSAValue, int], order: Order, key: Callable[[SSAValue], Hashable]) -> None:
-    """Replace each array by the first earlier one with the same key that is free, and update `users`."""
-    kept = defaultdict[Hashable, list[SSAValue]](list)
-    for array in list(users):
-        others, finished = kept[key(array)], order.before_all(users[array])
-        if free := next((x for x in others if not users[x] & ~finished), None):
-            array.replace_all_uses_with(free)
+def _share(arrays: Iterable[SSAValue], users: dict[SSAValue, int], order: Order) -> dict[SSAValue, SSAValue]:
+    """Replace each array by the first earlier one of its type that is free. Return the replacements."""
+    kept, replaced = list[SSAValue](), dict[SSAValue, SSAValue]()
+    for array in sorted(dict.fromkeys(arrays), key=lambda x: users[x].bit_length()):
+        finished = order.before_all(users[array])
+        if free := next((x for x in kept if x.type == array.type and not users[x] & ~finished), None):
+            array.replace_all_uses_with(replaced.setdefault(array, free))
             users[free] |= users.pop(array)
         else:
-            others.append(array)
+            kept.append(array)
+    return replaced
 
 
 def reuse_temporaries(function: FuncOp, stages: Sequence[Stage], order: Order) -> None:
-    """Equal stages share first, so that each layer of a model uses the same temporaries as the one before."""
+    """The inputs of equal stages share first, since their branch then needs no table of tensor maps."""
     body = function.body.block
     kept = (x for op in (terminator(body), *all_of(host.ReadOp, function)) for x in op.operands)
     returned = {root for x in kept if isinstance(x.type, tile.ViewType) for root in roots(x)}
-    users, origins = dict[SSAValue, int](), dict[SSAValue, Hashable]()
+    users, inputs = dict[SSAValue, int](), defaultdict[Hashable, list[SSAValue]](list)
     for stage in stages:
         for position, footprint in enumerate(stage.footprints):
             op, tiles = footprint.root.owner, as_set(stage.first + np.flatnonzero(footprint.touches))
             plain = isinstance(op, host.AllocOp) and op.parent is body and not (op.sizes or op.zeroed)
             if plain and tiles and footprint.root not in returned:
                 users[footprint.root] = users.get(footprint.root, 0) | tiles
-                origins.setdefault(footprint.root, (stage.kind, position))
+                if not footprint.writes:
+                    inputs[stage.kind, position].append(footprint.root)
     assert body.first_op is not None
     allocations = [op for op in body.ops if isinstance(op, host.AllocOp) and op.result in users]
     for op in reversed(allocations):  # Any of them may replace any other, so they all come first.
         if op is not body.first_op:
             move([op], Builder.before(body.first_op))
-    _share(users, order, lambda array: (array.type, origins[array]))
-    _share(users, order, lambda array: array.type)
+    homes = {array: array for array in users}
+    for arrays in (*inputs.values(), homes):
+        replaced = _share((homes[x] for x in arrays), users, order)
+        homes |= {array: replaced[home] for array, home in homes.items() if home in replaced}
