@@ -123,8 +123,8 @@ def _prepare(op: Any, module: Any) -> None:
         case "custom_call":
             _custom_call(op)
         case "dot" | "dot_general" | "convolution":
-            if "algorithm" in op.attributes:  # It only permits less precision than the types have.
-                del op.attributes["algorithm"]
+            if "algorithm" in op.attributes:
+                _follow_algorithm(op)
             for position in (0, 1):  # IREE would widen unsigned operands as if they had signs.
                 _convert_if_unsigned(op, position, op.result.type.element_type)
         case "gather":
@@ -148,6 +148,18 @@ def _prepare(op: Any, module: Any) -> None:
             _keep_for_warploom(op, _scatter_settings(op), module)
         case "select_and_scatter":
             _keep_for_warploom(op, _window_settings(op), module)
+
+
+def _follow_algorithm(op: Any) -> None:
+    """Round the operands of a product that asks for 16 bits. Any other algorithm gets full precision."""
+    asked = dict(re.findall(r"(\w+) = (\w+)", str(op.attributes["algorithm"])))
+    del op.attributes["algorithm"]
+    for position, side in enumerate(("lhs", "rhs")):
+        if asked["num_primitive_operations"] == "1" and (name := asked[f"{side}_precision_type"]) in (
+            "bf16",
+            "f16",
+        ):
+            op.operands[position] = _converted(op.operands[position], ir.Type.parse(name))
 
 
 def _custom_call(op: Any) -> None:

@@ -32,6 +32,7 @@ from .plan import (
     Allocate,
     Block,
     Branch,
+    Fetch,
     Kernel,
     Launch,
     Loop,
@@ -176,6 +177,9 @@ class _Reader:
                 return Allocate(self.array(op, op.result, self.shape(op.result, self.of(op.sizes))))
             case host.ConstantOp():
                 self.plan.constants[self.array(op, op.result, self.shape(op.result, ()))] = op.value
+            case host.ReadOp():
+                (value,) = self.symbols(op, op.results)
+                return Fetch(self.arrays[op.view], value, op.assumed is not None)
             case host.AssertOp():
                 return Require(self.nodes[op.condition], Complaint(op.message.data, op))
             case loops.KernelOp() if not op.schedule:

@@ -135,6 +135,12 @@ def test_jaxs_spellings_are_fused_and_parallel():
     assert re.search(r"loops.index %p\d - %r\d|loops.index -%r\d", fused)
 
 
+def test_a_product_rounds_its_operands_if_its_algorithm_says_so():
+    text = jax.jit(lambda x: lax.dot(x, x, precision="BF16_BF16_F32")).lower(X).as_text()
+    rounded = X.astype(jnp.bfloat16).astype(np.float32)
+    assert_close(*run(text, [X]), rounded @ rounded)
+
+
 def test_symbolic_shapes_take_any_size_and_jax_arrays_come_back():
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6"), jnp.float32)
     function = jax.jit(lambda x: jax.nn.softmax(x.reshape(-1, 3)) / x.shape[0])

@@ -5,6 +5,8 @@ import pytest
 
 import warploom as wl
 
+from ..support.commands import command
+
 DOUBLING = """func.func @main(%x: tensor<3xi32>, %limit: i32) -> (tensor<3xi32>, tensor<3xi32>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
@@ -33,6 +35,13 @@ def test_the_data_decide_the_number_of_trips(level):
     program = wl.compile(DOUBLING)
     for x, wanted in CASES:
         assert [y.tolist() for y in program.interpret(np.int32(x), 10, level=level)] == wanted
+
+
+def test_the_loops_dialect_holds_the_read():
+    printed = command("warploom-opt", "-p", "loops-fuse", stdin=DOUBLING).stdout
+    assert printed.count("host.read") == 4
+    x, wanted = CASES[0]
+    assert [y.tolist() for y in wl.compile(printed).interpret(np.int32(x), 10)] == wanted
 
 
 def test_each_call_on_a_gpu_reads_its_own_flags(gpu_library, tmp_path):
