@@ -50,6 +50,10 @@ def _run(
     return never_captured(_program)(formula, *keys)(*tensors)
 
 
+def _dtypes(tensors: dict[str, Any], wanted: set[str]) -> tuple[tuple[str, np.dtype], ...]:
+    return tuple((name, dtype_named(x.dtype)) for name, x in tensors.items() if name in wanted)
+
+
 def _wide(x: Any) -> Any:
     return x.astype(np.float64 if x.dtype == np.float64 else np.float32)
 
@@ -121,33 +125,46 @@ def _attention(
     )
 
 
-def conv2d_gradients(gradient: Any, x: Any, weight: Any, geometries: Any, wanted: Any) -> Any:
-    """All the arrays are channels-last."""
+def conv2d_gradients(gradient: Any, x: Any, weight: Any, geometries: Any, groups: int, wanted: Any) -> Any:
+    """All the arrays are channels-last. `wanted` has names and dtypes."""
     gradient, x, weight = (each.transpose(0, 3, 1, 2) for each in (gradient, x, weight))
-    found = [input_gradient(gradient, weight, x.shape[2:], geometries, 1, x.dtype)] if "x" in wanted else []
-    found += [weight_gradient(gradient, x, weight.shape[2:], geometries, 1)] if "weight" in wanted else []
-    return [each.astype(x.dtype).transpose(0, 2, 3, 1) for each in found]
+
+    def by(name: str) -> Any:
+        if name == "bias":
+            return _wide(gradient).sum((0, 2, 3))
+        if name == "x":
+            return input_gradient(gradient, weight, x.shape[2:], geometries, groups, x.dtype).transpose(
+                0, 2, 3, 1
+            )
+        return weight_gradient(gradient, x, weight.shape[2:], geometries, groups).transpose(0, 2, 3, 1)
+
+    return [by(name).astype(dtype) for name, dtype in wanted]
 
 
-@conv2d.differentiable("x", "weight")
+@conv2d.differentiable("x", "weight", "bias")
 def _conv2d(
     gradient: Any,
     x: Any,
     weight: Any,
+    bias: Any,
     stride: Any,
     padding: Any,
     dilation: Any,
+    groups: int,
     tf32: bool,
     wanted: set[str],
     options: dict[str, Any],
 ) -> Any:
     geometries = tuple(map(Geometry, *(np.broadcast_to(n, 2).tolist() for n in (stride, padding, dilation))))
     tensors = [each.permute(0, 2, 3, 1) for each in (gradient.to(x.dtype), x, weight)]
-    found = _run(
-        conv2d_gradients, tensors, options | {"tf32": tf32}, geometries=geometries, wanted=frozenset(wanted)
+    given = {"x": x, "weight": weight, "bias": bias}
+    constants = {"geometries": geometries, "groups": int(groups), "wanted": _dtypes(given, wanted)}
+    found = _run(conv2d_gradients, tensors, options | {"tf32": tf32}, **constants)
+    found = (
+        each.permute(0, 3, 1, 2) if each.ndim > 1 else each
+        for each in (found if len(wanted) > 1 else [found])
     )
-    found = iter(found if len(wanted) > 1 else [found])
-    return [next(found).permute(0, 3, 1, 2) if name in wanted else None for name in ("x", "weight")]
+    return [next(found) if name in wanted else None for name in given]
 
 
 def softmax_gradient(gradient: Any, y: Any) -> Any:
@@ -176,7 +193,7 @@ def _norm(
     gradient: Any, x: Any, vectors: dict[str, Any], wanted: set[str], options: Any, **constants: Any
 ) -> Any:
     tensors = [_rows(gradient), _rows(x), *([] if vectors["weight"] is None else [vectors["weight"]])]
-    sums = tuple((name, dtype_named(vector.dtype)) for name, vector in vectors.items() if name in wanted)
+    sums = _dtypes(vectors, wanted)
     found = _run(norm_gradients, tensors, options, rows=2, sums=sums, **constants)
     found = iter(found if sums else [found])
     return next(found).view(x.shape), *(next(found) if name in wanted else None for name in vectors)

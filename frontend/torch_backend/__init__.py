@@ -8,6 +8,7 @@ written as `graph` IR and compiled, and whatever is left runs in PyTorch between
 | `compiler` | the back end itself |
 | `decompositions`, `prepare` | what is done to a graph before it is cut |
 | `training`, `scores`, `attention`, `dropout`, `editing` | what a backward graph computes again |
+| `lifetimes` | where a backward graph is cut, to free what was saved |
 | `gradients` | the backward ops of convolutions, pooling and losses |
 | `mutations` | where in a graph its inputs are written |
 | `regions` | cutting a graph into regions, and the order that they run in |

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .symbols import example
+from .symbols import example, tensors_of
 
 CONVERSIONS = torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default
 _INHERITED = (
@@ -31,7 +31,8 @@ def recompute(node: Node) -> Node:
 def retrace(node: Node) -> None:
     """Work the node's fake value out from its arguments'."""
     op: Any = node.target
-    with example(node.all_input_nodes[0]).fake_mode, enable_python_dispatcher():
+    mode = next(x.fake_mode for other in node.graph.nodes for x in tensors_of(other))
+    with mode, enable_python_dispatcher():
         node.meta["val"] = op(*map_arg(node.args, example), **map_arg(node.kwargs, example))  # pyright: ignore
     node.meta.pop("tensor_meta", None)
 

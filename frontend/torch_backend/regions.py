@@ -15,6 +15,7 @@ from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
 
+from .lifetimes import cuts
 from .mutations import is_mutation, storages
 from .random import is_random
 from .report import reason_for
@@ -205,7 +206,7 @@ class Partition:
         groups: dict[int, list[Node]] = defaultdict(list)
         last_use: dict[Hashable, int] = defaultdict(int)
         floor = latest = last_effect = 0
-        stream = None
+        stream, borders = None, {*self.reasons, *cuts(self.graph)} if self.is_backward else ()
         for node in self.graph.nodes:
             sources = _sources(node) if node in self.ours else node.all_input_nodes
             when[node] = max((when[source] for source in sources), default=0)
@@ -219,7 +220,7 @@ class Partition:
             if is_formula and not _sources(node) and not isinstance(node.target, OpOverload):
                 continue  # It is worked out if and when PyTorch needs it.
             computes = node.op == "call_function" and node.target is not operator.getitem and tensors_of(node)
-            is_barrier = _is_barrier(node) or (self.is_backward and node in self.reasons)
+            is_barrier = _is_barrier(node) or node in borders
             if (is_barrier and not _is_bookkeeping(node)) or (computes and stream_of(node) != stream):
                 floor, stream = latest + latest % 2, stream_of(node) if computes else stream
             stage = when[node] if node.target is operator.getitem else max(when[node], floor)

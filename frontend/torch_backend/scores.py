@@ -18,6 +18,7 @@ from .editing import CONVERSIONS, convert_before, insert_before, recompute, retr
 from .symbols import example, expression, hint, is_tensor
 
 aten = torch.ops.aten
+_SCORE = "warploom_score"
 _COPIES = (*CONVERSIONS, aten.alias.default, aten.detach.default, aten.clone.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
 _STATISTICS = (aten.amax.default, aten.sum.dim_IntList)
@@ -166,6 +167,8 @@ def _recompute_from(first: Node, late: set[Node], constant: set[Node]) -> None:
     masks = _reached(early, lambda node: (x for x in node.all_input_nodes if x in constant))
     for node in (masks | scores) - late:
         recompute(node)
+    for node in early:
+        node.meta[_SCORE] = True
     for node in statistics:
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     _widen([node for node in graph.nodes if node in scores])
@@ -182,3 +185,32 @@ def recompute_scores(joint: Graph) -> None:
         if node not in late and _is_narrow(node, 0):
             _recompute_from(node, late, constant)
     joint.eliminate_dead_code()
+
+
+def _is_minus_infinity(node: Any) -> bool:
+    node = _copied(node)
+    return node.target is aten.scalar_tensor.default and node.args[0] == -torch.inf
+
+
+def zero_masked_weights(backward: Graph) -> None:
+    """Mask a recomputed softmax's weights as well as its scores, so that masked tiles can be skipped.
+
+    That changes only a row with no key at all, whose output was NaN.
+    """
+    for weights in backward.find_nodes(op="call_function", target=aten.div.Tensor):
+        masked = weights
+        for op in (aten.exp.default, aten.sub.Tensor, aten.where.self):
+            masked = _copied(masked.all_input_nodes[0]) if masked.all_input_nodes else masked
+            if masked.target is not op or _SCORE not in masked.meta:
+                break
+        else:
+            condition, *sides = masked.args
+            sides = [0.0 if _is_minus_infinity(side) else weights for side in sides]
+            if sides.count(weights) == 1:
+                users, like = list(weights.users), example(weights)
+                zero = insert_before(
+                    weights, aten.scalar_tensor.default, 0, dtype=like.dtype, device=like.device
+                )
+                zeroed = insert_before(weights.next, aten.where.self, condition, *(x or zero for x in sides))
+                for user in users:
+                    user.replace_input_with(weights, zeroed)

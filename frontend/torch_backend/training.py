@@ -22,7 +22,7 @@ from .decompositions import decompositions, guarded
 from .dropout import MASK, seeded_dropout
 from .editing import recompute
 from .random import is_random
-from .scores import recompute_scores
+from .scores import recompute_scores, zero_masked_weights
 from .symbols import example, expression, is_tensor
 
 aten = torch.ops.aten
@@ -92,4 +92,8 @@ def divide(
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if not exact:
         recompute_scores(joint.graph)
-    return min_cut_rematerialization_partition(joint, inputs, **keywords)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **keywords)
+    if not exact:
+        zero_masked_weights(backward.graph)
+        backward.recompile()
+    return forward, backward

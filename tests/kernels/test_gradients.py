@@ -51,9 +51,9 @@ FUNCTIONS = {
         lambda: [half(9, 24), torch.arange(9)],
     ),
     "conv2d": (
-        lambda x, w: kernels.conv2d(x, w, (2, 1), 1).relu_(),
-        lambda x, w: F.conv2d(x, w, None, (2, 1), 1).relu_(),
-        lambda: [half(2, 8, 7, 6), half(16, 8, 3, 3)],
+        lambda x, w, b: kernels.conv2d(x, w, (2, 1), 1, bias=b, groups=2).relu_(),
+        lambda x, w, b: F.conv2d(x, w, b, (2, 1), 1, 1, 2).relu_(),
+        lambda: [half(2, 16, 7, 6), half(16, 8, 3, 3), half(16)],
     ),
     "grouped_matmul": (
         kernels.grouped_matmul,

@@ -1,4 +1,4 @@
-"""Runs PyTorch's OpInfo samples through the back end, against eager: values, shapes, types and strides.
+"""Runs PyTorch's OpInfo samples through the back end, against eager: values, types, strides and gradients.
 
     python tests/torch_backend/opinfo.py --device cuda --workers 14 --seconds 280
     python tests/torch_backend/opinfo.py --ops cumsum nn.functional.gelu --variants bf16
@@ -32,6 +32,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from warploom.frontend.torch_backend import backend, compiler, leftovers
 
 VARIANTS = {"f32": (torch.float32, False), "bf16": (torch.bfloat16, False), "dynamic": (torch.float32, True)}
+VARIANTS |= {f"{name}-gradients": variant for name, variant in VARIANTS.items()}
 OPS = {op.full_name: op for op in common_methods_invocations.op_db}
 # Jiterator's ops compile CUDA text and cannot be traced. Sparse tensors never reach a back end.
 OPS = {name: op for name, op in OPS.items() if not name.startswith(("jiterator", "sparse."))}
@@ -64,7 +65,6 @@ def set_up(options):
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
     torch._C._set_cudnn_allow_tf32(False)
     torch.fx.experimental._config.use_duck_shape = False  # Or one sample's fixed size would fix the others'.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 30
@@ -78,14 +78,16 @@ def set_up(options):
 
 
 @functools.lru_cache(4)
-def samples_of(name, dtype):
+def samples_of(name, dtype, trains):
     """Shuffled, so that any first few are a fair choice. An op on integers alone gets int64."""
     op, device = OPS[name], OPTIONS.device
     supported = op.supported_dtypes(device)
-    if dtype == torch.float32 and dtype not in supported:
+    if trains:
+        supported = op.supported_backward_dtypes(device) if op.supports_autograd else ()
+    elif dtype == torch.float32 and dtype not in supported:
         dtype = torch.int64
     torch.manual_seed(0)
-    found = op.sample_inputs(device, dtype) if dtype in supported else []
+    found = op.sample_inputs(device, dtype, requires_grad=trains) if dtype in supported else []
     samples = [((sample.input, *sample.args), sample.kwargs) for sample in found]
     random.Random(OPTIONS.seed).shuffle(samples)
     return samples[::-1] if OPTIONS.backwards else samples
@@ -94,13 +96,29 @@ def samples_of(name, dtype):
 def twin(x):
     """A copy with the same strides and offset, since some ops write their arguments."""
     if x.layout != torch.strided or x.is_conj():
-        return x.detach().clone()
-    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+        return x.detach().clone().requires_grad_(x.requires_grad)
+    copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return copy.requires_grad_(x.requires_grad)
+
+
+def trained(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.requires_grad]
+
+
+def gradients(results, inputs):
+    """Their strides may differ from eager's, so they are made row-major."""
+    if not torch.is_grad_enabled() or not (results := trained(results)) or not (inputs := trained(inputs)):
+        return []
+    noise = [
+        torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(x) for x in results
+    ]
+    return [x.contiguous() for x in torch.autograd.grad(results, inputs, noise, materialize_grads=True)]
 
 
 def eager(op, sample):
     arguments, keywords = tree_map_only(torch.Tensor, twin, sample)
-    return op(*arguments, **keywords)
+    results = op(*arguments, **keywords)
+    return results, gradients(results, (arguments, keywords))
 
 
 def in_f64(op, sample):
@@ -134,7 +152,11 @@ def compiled(op, samples, dynamic):
     torch._dynamo.reset_code(function.__code__)
     tensors = [twin(leaves[k]) for k in places]
     found = iter(torch.compile(function, backend=counted, dynamic=dynamic)(*tensors))
-    return [[next(found) if isinstance(x, torch.Tensor) else None for x in results] for results in others]
+    found = [[next(found) if isinstance(x, torch.Tensor) else None for x in results] for results in others]
+    inputs = structure.unflatten([dict(zip(places, tensors)).get(k) for k in range(len(leaves))])
+    inputs = [trained(own) if trained(results) else [] for own, results in zip(inputs, found)]
+    slopes = iter(gradients(found, inputs))
+    return [results + [next(slopes) for _ in own] for results, own in zip(found, inputs)]
 
 
 def value_difference(found, wanted, exact):
@@ -172,7 +194,7 @@ def difference(op, sample, found, wanted, has_values):
             continue
         if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
             return f"result {k} is {spelled(a)} for {spelled(b)}"
-        tied = has_values and k == 1 and op.name in SELECTING and points_at(sample[0][0], *found)
+        tied = has_values and k == 1 and op.name in SELECTING and points_at(sample[0][0], *found[:2])
         if has_values and not tied and (text := value_difference(a, b, lambda k=k: exact() and exact()[k])):
             return f"result {k}: {text}"
         # A stride that no element depends on may differ, since PyTorch's tracing does not keep it.
@@ -230,7 +252,8 @@ def check(task, cases, outcome):
 
 
 def run(task):
-    op, samples = OPS[task.op], samples_of(task.op, VARIANTS[task.variant][0])
+    torch.set_grad_enabled(trains := task.variant.endswith("gradients"))
+    op, samples = OPS[task.op], samples_of(task.op, VARIANTS[task.variant][0], trains)
     outcome, cases = Outcome(task, len(samples), Counter(), [], set()), []
     for sample in samples[task.start : task.stop]:
         before = random_state()

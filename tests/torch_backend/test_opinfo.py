@@ -25,7 +25,7 @@ def sweep(*arguments):
 
 
 def test_a_slice():
-    assert sweep("--slice", 12, "--first", 2) >= 6
+    assert sweep("--slice", 12, "--first", 2, "--variants", "f32", "bf16", "dynamic", "f32-gradients") >= 6
 
 
 @pytest.mark.gpu

@@ -13,7 +13,8 @@ torch = pytest.importorskip("torch")
 
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from warploom.frontend.torch_backend import backend, compiler, leftovers  # noqa: E402
+from warploom.frontend.torch_backend import backend, compiler, leftovers, lifetimes  # noqa: E402
+from warploom.frontend.torch_backend.calls import in_pytorch  # noqa: E402
 from warploom.frontend.torch_backend.dropout import MASK  # noqa: E402
 from warploom.tools.bench.training import SmallGpt  # noqa: E402
 
@@ -251,3 +252,22 @@ def test_data_parallel_on_two_ranks():
         timeout=600,
     )
     assert done.stdout.count("has the gradients of the whole batch") == 2, done.stderr
+
+
+def test_a_backward_graph_is_cut_to_free_what_was_saved(monkeypatch):
+    regions = []
+    monkeypatch.setattr(lifetimes, "LEAST_BYTES", 0)
+
+    def built(_, part):
+        regions.append(part)
+        return lambda values, *tensors: in_pytorch(part, values, tensors)
+
+    monkeypatch.setattr(compiler._Rewriter, "_built", built)
+
+    def chain(x, *weights):
+        for weight in weights:
+            x = (x @ weight).sin()
+        return x
+
+    as_accurate(compiled(chain), chain, [randn(64, 8), *randn(4, 8, 8)], "cpu")
+    assert len(regions) >= 4

@@ -18,6 +18,7 @@ RACES = {
     "graphs": "small PyTorch graphs against the better of eager PyTorch and torch.compile",
     "random-graphs": "100 seeded random PyTorch graphs against the same",
     "convolutions": "40 seeded random convolutions and a block of a diffusion U-Net, against the same",
+    "training": "forward and backward passes against the same, with their peak memory",
     "networks": "whole models against the same (needs transformers and timm)",
 }
 # The others have `rows(quick)`.

@@ -164,7 +164,7 @@ def _store(emitter: Reductions, kernel: Kernel, store: Store, bindings: Bindings
     maker = store.place.tensor.op if store.place.tensor in kernel.fused else kernel.op
     builder, tiling = Builder(builder.point, maker.location), emitter.tiling
     axes = frozenset(kernel.axes) if store.combiner else store.place.axes | store.value.axes
-    names = {axis.name for axis in axes}
+    names = {axis.name for axis in (*axes, *(split.piece for split in kernel.splits if split.axis in axes))}
     repeats = [x for x in tiling.grid if x.name not in names and not tiling.is_whole(x)]
     if not repeats:
         emitter.store(store, axes, bindings, builder)

@@ -234,6 +234,18 @@ class _Walk:
         rates, stored = rates_of(self.target), 2 * estimate(tensor.size) * tensor.dtype.bytes
         return (_sectors(after) - already) * SECTOR_BYTES > stored + rates.launch * rates.memory
 
+    def _is_stored_for_matmuls(self, view: Tensor, readers: Kernels) -> bool:
+        """Whether it merges transposed axes of a computed tensor, which matmuls read only this way."""
+        if len(readers) < 2 or not is_view(view) or not _merges_tile_axes(view):
+            return False
+        source, is_transposed = view, False
+        while source.body and is_view(source):
+            (access,) = find(Read, [source.body])
+            is_transposed |= set(access.indices) == set(source.indices) and access.indices != source.indices
+            if (source := access.tensor) in self.kept or len(self.users.get(source, ())) != 1:
+                return False
+        return is_transposed and all(matmuls_in(kernel.values) for kernel in readers.values())
+
     def _absorbed(self, tensor: Tensor, readers: Kernels) -> Kernels | None:
         """The readers, with the tensor computed in each; None if it cannot be, or had better be stored."""
         assert tensor.body is not None
@@ -256,6 +268,8 @@ class _Walk:
                 x.reads_only_what_it_replaces() for x in joined.values()
             )
             return joined if fits else None
+        if self._is_stored_for_matmuls(tensor, readers):
+            return None
         if readers and not is_view(tensor) and not padded_read(unwidened(tensor.body)):
             copies = (len(reads) - 1) * sum(1 for _ in walk([tensor.body])) // len(readers)
             if any(_is_full(kernel, copies) for kernel in readers.values()):

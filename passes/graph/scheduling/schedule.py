@@ -9,6 +9,7 @@ from ....hardware.architectures import Architecture
 from ...options import Options
 from ..algebra.nodes import Tensor
 from ..plan import Kernel, Launch, Plan, Variants, blocks_in, launches_in
+from .columns import join_column_sums
 from .decisions import decided
 from .grouping import share_launches
 from .matmul import Timed
@@ -49,7 +50,7 @@ def _launches(
     steps: list[Timed] = []
     stored: dict[Tensor, frozenset[Tensor]] = {}
     """The temporaries that a later kernel can use again, each with all that it was computed from."""
-    for kernel in join_siblings(kernels, search):
+    for kernel in join_column_sums(join_siblings(kernels, search), search):
         earlier = set(stored)
         for timed in decided(kernel, for_any_size(kernel, search, searcher), search).steps:
             if not timed.step.outputs <= earlier:

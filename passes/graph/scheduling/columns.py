@@ -1,0 +1,85 @@
+"""Have a kernel that passes over rows also take their column sums, which would need a pass of their own.
+
+A norm's gradient is such a pair: one kernel writes each row's, and one sums the weight's over the rows.
+Joined, each block takes a few rows and stores their column sums, and a small second kernel adds those up.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace as with_fields
+
+from ..algebra.integers import floordiv, mod
+from ..algebra.matmuls import matmuls_in
+from ..algebra.nodes import INT, Axis, Node, Read, Reduce, known
+from ..algebra.rewrite import find, replace
+from ..fusion.axes import flattened
+from ..plan import MAX_STORES, Kernel
+from . import splitting
+from .search import DOUBT, Schedule, Search
+from .siblings import independent_tail
+
+PIECE_ROWS = (8, 16, 64)
+_LEAST_PIECES = 4
+
+
+def _is_plain(kernel: Kernel) -> bool:
+    """Whether it has fixed extents, and no matmul, scan or write in place."""
+    axes = [*kernel.axes, *(axis for node in find(Reduce, kernel.values) for axis in node.bound)]
+    loops = any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values)
+    return all(known(x.extent) for x in axes) and not (
+        loops or kernel.writes_in_place or matmuls_in(kernel.values)
+    )
+
+
+def _joined(rows: Kernel, columns: Kernel, search: Search) -> Iterator[list[Kernel]]:
+    """For each length of piece, the two kernels that replace these."""
+    if len(columns.axes) != 1 or len(rows.axes) < 2 or rows.axes[-1].extent is not columns.axes[0].extent:
+        return
+    if not (_is_plain(rows) and _is_plain(columns)) or not rows.inputs.isdisjoint(columns.outputs):
+        return
+    while len(rows.axes) > 2:
+        *others, outer, inner, last = rows.axes
+        both = Axis(INT, inner.name, outer.extent * inner.extent)
+        rows = rows.over(
+            [*others, both, last], {outer: floordiv(both, inner.extent), inner: mod(both, inner.extent)}
+        )
+    sums = find(Reduce, (columns := flattened(columns)).values)
+    if {x.extent for node in sums for x in node.bound} != {rows.axes[0].extent}:
+        return
+    if any(len(node.bound) > 1 or "Reduce" in node.body.kinds for node in sums):
+        return
+    # With the names that the reductions along them have, both kinds of sum share each load.
+    row, column = Axis(INT, "r0", rows.axes[0].extent), Axis(INT, "r1", rows.axes[1].extent)
+    rows = rows.over([row, column], dict(zip(rows.axes, [row, column])))
+    columns = columns.over([column], {columns.axes[0]: column})
+    written: dict[Node, Node] = {store.place: store.value for store in rows.stores}
+    wanted = {x for x in find(Read, columns.values) if x.tensor in rows.outputs}
+    shared = set(find(Read, columns.values)) & {*find(Read, rows.values), *written}
+    if not wanted <= written.keys() or not any(x.axes == {row, column} for x in shared):
+        return
+    for length in (x for x in PIECE_ROWS if x * _LEAST_PIECES <= search.sample(row.extent)):
+        if staged := splitting.split(columns, length, search.sample, search.temporaries):
+            (partials,) = staged.earlier
+            partials = partials.with_values(replace(partials.values, written))
+            if len(stores := rows.stores + partials.stores) <= MAX_STORES:
+                axes, fused = (partials.splits[0].piece, row, column), rows.fused + columns.fused
+                yield [with_fields(partials, axes=axes, stores=stores, op=rows.op, fused=fused), staged.last]
+
+
+def join_column_sums(kernels: Sequence[Kernel], search: Search) -> list[Kernel]:
+    """A kernel moves up to its partner, which may be the first kernel that it depends on."""
+
+    def seconds(some: Sequence[Kernel]) -> float:
+        return Schedule.joining(map(search.best, some)).seconds
+
+    done: list[Kernel] = []
+    for kernel in kernels:
+        free = list(independent_tail(done, kernel))
+        for position in [*free, len(done) - len(free) - 1][: len(done)]:
+            pair = done[position], kernel
+            best = min([*_joined(*pair, search), *_joined(*pair[::-1], search)], key=seconds, default=None)
+            if best and seconds(best) * DOUBT < seconds(pair):
+                done[position : position + 1] = best
+                break
+        else:
+            done.append(kernel)
+    return done

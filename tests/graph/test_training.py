@@ -1,0 +1,102 @@
+"""The fusions that backward graphs need: their kernels at full size, and their values when small."""
+
+import numpy as np
+import pytest
+
+import warploom as wl
+from warploom.dialects.levels import architecture_of, entry_of
+from warploom.passes.graph.algebra.integers import estimate
+from warploom.passes.graph.algebra.matmuls import matmuls_in
+from warploom.passes.graph.plan import launches_in
+from warploom.passes.graph.scheduling import schedule
+from warploom.passes.graph.to_tile import deep_stack, fused_plan
+from warploom.passes.options import Options
+
+from .test_loops import check
+
+HALF = np.float16
+
+
+def kernels_of(function, *shapes):
+    module = wl.trace(function, *(wl.TensorSpec(shape, HALF) for shape in shapes))
+    plan = fused_plan(entry_of(module), False, architecture_of(module))
+    with deep_stack():
+        schedule(plan, architecture_of(module), Options())
+    return [part.kernel for launch in launches_in(plan.block.steps) for part in launch.parts]
+
+
+def largest(tensors):
+    return max(estimate(x.size) for x in tensors)
+
+
+def norm_with_statistics(x):
+    mean = x.astype(np.float32).mean(-1, keepdims=True)
+    scale = 1 / np.sqrt(((x - mean) ** 2).mean(-1, keepdims=True))
+    return ((x - mean) * scale).astype(HALF), mean, scale
+
+
+def rows_and_columns(x, gradient):
+    terms = gradient.astype(np.float32) * x
+    return (gradient - x * terms.mean(-1, keepdims=True)).astype(HALF), terms.sum((0, 1))
+
+
+def result_and_its_column_sums(x, gradient):
+    result = x * gradient
+    return result, result.astype(np.float32).sum((0, 1))
+
+
+def rows_and_their_sums(x, gradient):
+    result, _ = rows_and_columns(x, gradient)
+    return result, result.astype(np.float32).sum((0, 1))
+
+
+def heads_into_two_matmuls(x, a, b):
+    rows = (x * x).transpose(0, 2, 1, 3).reshape(-1, x.shape[1] * x.shape[3])
+    return rows @ a, rows.T @ b
+
+
+def two_readers_of_scores(q, k, a, b):
+    weights = np.tanh(np.matmul(q, k.mT, dtype=np.float32)).astype(HALF)
+    return weights @ a, weights.mT @ b
+
+
+def test_row_statistics_are_stored_beside_the_rows():
+    (kernel,) = kernels_of(norm_with_statistics, (8192, 1024))
+    assert len(kernel.outputs) == 3
+
+
+@pytest.mark.parametrize("function", [rows_and_columns, rows_and_their_sums, result_and_its_column_sums])
+def test_column_sums_share_a_pass_over_rows(function):
+    _, *others = kernels_of(function, *[(8, 4096, 1024)] * 2)
+    assert others and all(largest(kernel.inputs) <= 4096 * 1024 for kernel in others)
+
+
+def test_transposed_heads_are_stored_as_the_matrix_that_matmuls_read():
+    first, *_ = kernels_of(heads_into_two_matmuls, (4, 32, 2048, 64), (2048, 2048), (8192, 2048))
+    assert [len(x.shape) for x in first.outputs] == [2] and not matmuls_in(first.values)
+
+
+@pytest.mark.parametrize(("columns", "is_stored"), [(64, False), (1024, True)])
+def test_scores_are_computed_again_only_for_narrow_matmuls(columns, is_stored):
+    kernels = kernels_of(two_readers_of_scores, *[(8, 4096, 64)] * 2, *[(8, 4096, columns)] * 2)
+    assert any(largest(kernel.outputs) == 8 * 4096**2 for kernel in kernels) == is_stored
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (norm_with_statistics, 1),
+        (rows_and_columns, 2),
+        (rows_and_their_sums, 2),
+        (result_and_its_column_sums, 2),
+    ],
+)
+def test_values(function, count, monkeypatch):
+    """The rows do not fill the last piece, and the two kernels are joined although that is no quicker."""
+    monkeypatch.setattr("warploom.passes.graph.scheduling.columns.DOUBT", 0)
+    arrays = np.random.default_rng(0).standard_normal((count, 3, 25, 40)).astype(HALF)
+    program = wl.compile(wl.trace(function, *arrays))
+    for found, wanted in zip(program.interpret(*arrays, level="ptx"), function(*arrays), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=4e-3, rtol=2e-3)
+    assert len(program.launches(*arrays)) == count
+    check(wl.trace(function, *arrays), *arrays)
