@@ -26,7 +26,7 @@ from ..runtime.libraries import leader, like
 from ..runtime.memo import Call, Memo, Ready, fingerprint
 from ..runtime.plan import CompiledPlan, Parameter
 from ..runtime.scalars import as_numpy_scalar
-from ..runtime.schedule import KernelLaunch
+from ..runtime.schedule import KernelLaunch, capacity_for
 from ..runtime.stepwise import run_stepwise
 from ..runtime.tensors import version_bumper
 from .capture import Outline, call_captured, is_captured, never_captured
@@ -47,7 +47,7 @@ class Program:
         """With `any_arch`, the source is compiled again for arrays on another kind of GPU."""
         self._plan, self._levels = plan, levels
         self._launcher = Launcher(plan)
-        self._calls, self._tuner = Memo(), None
+        self._calls, self._tuner = Memo(capacity_for(plan)), None
         if levels.options.autotune and levels.start == "graph":
             from .tuning import Tuner  # Most programs are never tuned, so it is imported only here.
 

@@ -130,7 +130,7 @@ def matmul(
             f"`a` and `b` hold {element_type.numpy}; for `int4`, pack them in pairs as int8 or uint8"
         )
     try:
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2]) if right.shape[2:] else left.shape[:-2]
     except ValueError:
         batch = None
     if batch is None or left.shape[-1] != right.shape[-2]:

@@ -8,7 +8,8 @@ can be captured in a CUDA graph, even the first one.
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_void_p
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,8 +34,11 @@ from .schedule import (
     Run,
     Scheduler,
     buffers_of,
+    capacity_for,
 )
 from .tensors import drops_gradient, forward_mode, holds, version_bumper
+
+MIN_PARALLEL_LOADS = 4
 
 
 def as_returned(results: Sequence[Any]) -> Any:
@@ -48,7 +52,7 @@ class Launcher:
     def __init__(self, plan: CompiledPlan) -> None:
         self.plan = plan
         self._scheduler = Scheduler(plan)
-        self._prepared_schedules = Recent[_PreparedSchedule]()
+        self._prepared_schedules = Recent[_PreparedSchedule](capacity_for(plan))
         self._constants: dict[tuple[Device, int], DeviceConstant] = {}
         self._loaded: dict[tuple[Device, str], LoadedKernel] = {}
         self._uploading = threading.Lock()
@@ -70,8 +74,6 @@ class Launcher:
         return [action.launch() for action in self.schedule(arguments).actions if isinstance(action, Run)]
 
     def bind(self, arguments: CheckedArguments) -> "GpuCall":
-        if self.schedule(arguments).reads:
-            raise ArgumentError(f"{self.plan.name} waits for the GPU in a loop, so it can only be called")
         first = leader(arguments.arrays)
         assert first is not None and first.device is not None
         libraries = [x.library for x in arguments.arrays]
@@ -96,6 +98,13 @@ class Launcher:
             if (gpu, index) not in self._constants:
                 self._constants[gpu, index] = DeviceConstant(gpu, self.plan.constants[index])
             return self._constants[gpu, index]
+
+    def load(self, gpu: Device, kernels: Sequence[KernelCode], stream: Callable[[], int]) -> None:
+        """Load many new kernels at once. The driver compiles each one's PTX in the thread that loads it."""
+        new = {kernel.name: kernel for kernel in kernels if (gpu, kernel.name) not in self._loaded}
+        if len(new) >= MIN_PARALLEL_LOADS and not driver.is_capturing(stream()):
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(gpu.function, new.values()))
 
     def loaded(self, gpu: Device, kernel: KernelCode) -> LoadedKernel:
         key = gpu, kernel.name
@@ -126,6 +135,8 @@ class _PreparedSchedule:
 
     def __init__(self, launcher: Launcher, gpu: Device, first: Array, arguments: CheckedArguments) -> None:
         scheduler, schedule = launcher._scheduled(arguments)
+        if schedule.reads:
+            raise ArgumentError(f"{launcher.plan.name} waits for the GPU in a loop, so it can only be called")
         self.geometry, self.passed = scheduler.geometry(arguments), scheduler.passed
         self.plan, self.deferred, self.results = launcher.plan, schedule.deferred, schedule.results
         self.clashes, self.reaches = clashes(launcher.plan, arguments.values), arguments.tensors()
@@ -136,7 +147,8 @@ class _PreparedSchedule:
         self.is_mixed = self.producers or len(libraries) > 1
         self.only_torch = libraries == {"torch"}
         self.is_current, self.stream = gpu.is_current, self.library.stream
-        actions = [action for action in schedule.actions if type(action) is Run or action.buffer.bytes]
+        actions = [action for action in schedule.actions if isinstance(action, Run) or action.buffer.bytes]
+        launcher.load(gpu, [action.kernel for action in actions if type(action) is Run], self.stream)
         self.run = Packer(gpu, actions, self._placed(launcher, actions), partial(launcher.loaded, gpu)).run
 
     def _placed(self, launcher: Launcher, actions: Sequence[Action]) -> dict[DeviceBuffer, Place]:
@@ -376,8 +388,8 @@ class _BoundCall(GpuCall):
         places = self._tensors.places if self._tensors else ()
         self._addresses = [(given[place], given[place].data_ptr()) for _, place, _ in places]
         self._ends: dict[int, c_void_p] = {}
-        with self._prepared.device.current():
-            self._own_stream = self._prepared.stream()
+        with prepared.device.current():
+            self._own_stream = prepared.stream()
 
     def remembered(self, places: Sequence[int | None], first: Sequence[Any]) -> Remembered | None:
         prepared, known = self._prepared, {n for n, place in enumerate(places) if place is not None}

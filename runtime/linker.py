@@ -4,22 +4,15 @@ A `variant` step stands for a part, which is a plan of its own whose arguments a
 linker puts the part's steps after it, names the kernels, and drops the steps that nothing needs.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 
 from ..hardware.architectures import architecture
 from ..lowering.printer import join_kernels, kernel_in, renamed
 from ..lowering.to_ptx import KernelNames
-from .plan import FAST, CompiledPlan, KernelCode, PlanRegion, PlanStep, Variant
+from .plan import FAST, CompiledPlan, KernelCode, PlanRegion, PlanStep, Variant, steps_in
 
 _PURE = {"number", "apply", "select", "dim", "stride", "view", "same", "fits", "processors"}
-
-
-def steps_in(region: PlanRegion) -> Iterator[PlanStep]:
-    for step in region.steps:
-        yield step
-        for inner in step.regions:
-            yield from steps_in(inner)
 
 
 def pending_in(plan: CompiledPlan) -> list[PlanStep]:

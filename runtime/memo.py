@@ -80,6 +80,9 @@ class Recent(dict[Hashable, Value], Generic[Value]):
 
     capacity = CAPACITY
 
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self.capacity = min(self.capacity, capacity)
+
     def keep(self, key: Hashable, value: Value) -> Value:
         if len(self) >= self.capacity:
             self.clear()
@@ -107,7 +110,8 @@ class _Table(Recent[tuple[Variation, Sequence[Any]]]):
 class Memo(Recent[tuple[object, Sequence[_Table]]]):
     """Finds the call for a fingerprint. For each form it holds a token that stands for it, and its tables."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        super().__init__(capacity)
         # A whole call is kept only the second time that it is seen. Otherwise an argument such as a step
         # counter would evict the calls that do repeat, and keep the garbage collector busy.
         self._repeated, self._seen = Recent[Ready](), Recent[None]()
@@ -148,6 +152,8 @@ class Memo(Recent[tuple[object, Sequence[_Table]]]):
             tables = (table := _Table(fixed), *tables)  # Another thread may be iterating over the old tuple.
         replaces = (chosen := table.pick(values)) in table
         table.keep(chosen, entry)
+        if len(self) >= self.capacity:
+            self._repeated.clear()
         self.keep(form, (object(), tables))  # The new token retires the whole calls of this form.
         return replaces
 

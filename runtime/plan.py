@@ -3,7 +3,7 @@
 Nothing here refers to the IR, so a plan is quick to store and to load, and stays valid when dialects change.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 
@@ -48,6 +48,13 @@ class PlanRegion(NamedTuple):
     arguments: Sequence[int]
     steps: Sequence[PlanStep]
     results: Sequence[int]
+
+
+def steps_in(region: PlanRegion) -> Iterator[PlanStep]:
+    for step in region.steps:
+        yield step
+        for inner in step.regions:
+            yield from steps_in(inner)
 
 
 Variant = tuple[int, ...]

@@ -66,28 +66,32 @@ def evaluator(function: str, source_name: str, result_name: str) -> Callable[...
     if function == "convert" and (result.name == "f64" or (source.is_float and result.name in _USUAL)):
         return lambda x: scalar(float(x), result)  # Nearly every Python float argument takes this path.
     if source.name == result.name == "f64" and (on_floats := _ON_FLOATS.get(function)):
-        return _or_else(lambda a, b: np.float64(on_floats(float(a), float(b))), general)
+        return partial(_on_floats, on_floats, general)
     if source.is_float or result.is_float:
         return general
     if function == "convert":
         return result.wrap
     if (fold := FOLDS.get(function)) is None:
         return general
-    wrap = result.wrap
-    return _or_else(lambda a, b: wrap(fold(a, b)), general)
+    wrap, end = result.wrap, 2 if result.kind == "bool" else 1 << 8 * result.bytes - 1
 
-
-def _or_else(fast: Callable[[Any, Any], Scalar], general: Callable[..., Scalar]) -> Callable[..., Scalar]:
-    def evaluate(a: Any, b: Any) -> Scalar:
+    def on_integers(a: int, b: int) -> Scalar:
         try:
-            return fast(a, b)
-        except (
-            ArithmeticError,
-            ValueError,
-        ):  # Python refuses a division by zero, say, and a kernel does not.
+            value = +fold(a, b)
+        except ZeroDivisionError:  # The value is unspecified, and there is no fault. Use the interpreter's.
             return general(a, b)
+        return value if 0 <= value < end else wrap(value)
 
-    return evaluate
+    return on_integers
+
+
+def _on_floats(
+    fast: Callable[[float, float], float], general: Callable[..., Scalar], a: Any, b: Any
+) -> Scalar:
+    try:
+        return np.float64(fast(float(a), float(b)))
+    except (ArithmeticError, ValueError):  # Python refuses a division by zero, say, and a kernel does not.
+        return general(a, b)
 
 
 def _interpreted(function: str, source: DType, result: DType, *operands: Any) -> Scalar:

@@ -6,7 +6,7 @@ that only reach kernels, directly or through arithmetic, also stay symbolic. A n
 needs no new schedule.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -18,8 +18,10 @@ from ..interpreter.views import fits, span, view_flaw
 from . import scalars
 from .arguments import CheckedArguments, name_of
 from .arrays import Array, dense_strides
-from .memo import Recent
-from .plan import CompiledPlan, KernelCode, PlanRegion, PlanStep, Variant
+from .memo import CAPACITY, Recent
+from .plan import CompiledPlan, KernelCode, PlanRegion, PlanStep, Variant, steps_in
+
+CACHED_STEPS, LEAST_SCHEDULES = 2**20, 16
 
 
 @dataclass(eq=False, slots=True)
@@ -139,17 +141,23 @@ def buffers_of(action: Action) -> Iterator[DeviceBuffer]:
             yield view.buffer
 
 
+def capacity_for(plan: CompiledPlan) -> int:
+    """How many schedules of a plan to cache. Those of a large model take a megabyte each."""
+    return max(LEAST_SCHEDULES, min(CAPACITY, CACHED_STEPS // (1 + sum(1 for _ in steps_in(plan.body)))))
+
+
 class Scheduler:
     """Computes and caches the schedules of one plan."""
 
     def __init__(self, plan: CompiledPlan) -> None:
         self.plan = plan
         inspected = _inspected(plan.body, set())
+        self._decoder = _Decoder(inspected)
         self.passed = [
             parameter.shape is None and value not in inspected
             for parameter, value in zip(plan.parameters, plan.body.arguments)
         ]
-        self.known = Recent[LaunchSequence]()
+        self.known = Recent[LaunchSequence](capacity_for(plan))
 
     def geometry(self, arguments: CheckedArguments) -> Hashable:
         """Return a key that holds everything about the arguments that a schedule depends on."""
@@ -167,7 +175,7 @@ class Scheduler:
 
     def _evaluate(self, arguments: CheckedArguments, processors: int) -> LaunchSequence:
         inputs = [Passed(n) if self.passed[n] else value for n, value in enumerate(inputs_of(arguments))]
-        evaluation = Evaluation(self.plan, processors)
+        evaluation = Evaluation(self.plan, processors, self._decoder)
         results = [evaluation.returned(result) for result in evaluation.region(self.plan.body, inputs)]
         return LaunchSequence(
             evaluation.actions, results, evaluation.deferred, evaluation.reached, evaluation.reads
@@ -200,11 +208,32 @@ def _inspected(region: PlanRegion, found: set[int]) -> set[int]:
     return found
 
 
+class _Decoder(dict[int, list[tuple[PlanStep, Callable[..., Any] | None]]]):
+    """Maps a region's `id` to its steps, each with the function of its operands if it is plain arithmetic."""
+
+    def __init__(self, inspected: Container[int] = ()) -> None:
+        """No operand of a value that the host inspects is `Passed`."""
+        self._inspected = inspected
+
+    def decode(self, region: PlanRegion) -> list[tuple[PlanStep, Callable[..., Any] | None]]:
+        return self.setdefault(id(region), [(step, self._function(step)) for step in region.steps])
+
+    def _function(self, step: PlanStep) -> Callable[..., Any] | None:
+        details = step.details
+        if step.op == "apply" and len(step.operands) == 2 and step.results[0] in self._inspected:
+            return scalars.evaluator(details["function"], details["source"], details["format"])
+        return None
+
+
 class Evaluation:
     """Interprets a host plan. The method `do_OP` takes a step and its operands, and returns its results."""
 
-    def __init__(self, plan: CompiledPlan, processors: int) -> None:
-        self.plan, self.processors = plan, processors
+    def __init__(self, plan: CompiledPlan, processors: int, decoder: _Decoder | None = None) -> None:
+        self.plan, self.processors, self._decoder = (
+            plan,
+            processors,
+            _Decoder() if decoder is None else decoder,
+        )
         self.values: dict[int, Any] = {}
         self.actions: list[Action] = []
         self.deferred: list[Deferred] = []
@@ -214,9 +243,14 @@ class Evaluation:
     def region(self, region: PlanRegion, arguments: Sequence[Any] = ()) -> list[Any]:
         values = self.values
         values.update(zip(region.arguments, arguments))
-        for step in region.steps:
-            results = OPS[step.op](self, step, *[values[operand] for operand in step.operands])
-            values.update(zip(step.results, results))
+        for step, arithmetic in self._decoder.get(id(region)) or self._decoder.decode(region):
+            op, results, operands, _, _ = step
+            if arithmetic:  # Most steps are of this kind.
+                values[results[0]] = arithmetic(values[operands[0]], values[operands[1]])
+            elif len(results) == 1:
+                (values[results[0]],) = OPS[op](self, step, *map(values.__getitem__, operands))
+            else:
+                values.update(zip(results, OPS[op](self, step, *map(values.__getitem__, operands))))
         return [values[result] for result in region.results]
 
     def returned(self, result: Any) -> Any:

@@ -233,3 +233,16 @@ def test_dlpack_arrays_and_mixed_libraries_run_on_the_gpu():
     compiled("axpy")(1.0, Foreign(x[4:]), Foreign(y))
     assert y.tolist() == [5, 10, 15, 20]
     assert compiled("chain")(Foreign(y), 0).get().tolist() == [6, 12, 18, 24]
+
+
+def test_many_kernels_are_loaded_at_once_and_each_only_once(fake_gpu):
+    import cupy
+
+    @wl.kernel
+    def in_steps(x):
+        for step in (1, 2, 3, 4, 1):
+            for i in wl.grid(x.shape[0], step=32):
+                x.store(i, 2 * x.load(i, 32) + step)
+
+    in_steps(x := cupy.asarray(np.zeros(4, "f4")))
+    assert x.get().tolist() == [53] * 4 and device.device().kernel_count == 4

@@ -143,8 +143,9 @@ class FakeGpu:
         )
 
     def handle(self, value):
-        self.objects.append(value)
-        return HANDLES + len(self.objects) - 1
+        with self.lock:
+            self.objects.append(value)
+            return HANDLES + len(self.objects) - 1
 
     def allocate(self, shape, dtype):
         whole = views.allocate([int(np.prod(shape)) * np.dtype(dtype).itemsize], np.dtype("u1"))
