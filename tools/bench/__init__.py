@@ -29,6 +29,8 @@ SUITES = {
     "formats": "fp8, int8, tf32, f32 and 2:4 sparse matmuls against PyTorch's",
     "memory": "memory-bound kernels against torch.neg, eager PyTorch and torch.compile",
     "launch": "the host's time for a cached call, against Triton",
+    "serving": "matmuls of ever new heights against cuBLAS, and the memory that 100,000 new shapes take",
+    "startup": "the compile time and host time of whole models, against torch.compile's default back end",
     "attention": "attention against PyTorch's cuDNN back end",
     "operators": "grouped and quantized matmuls against cuBLAS, and convolution against cuDNN",
     "ampere": "sm_80 code against cuBLAS and PyTorch's FlashAttention-2 back end, on any card",
