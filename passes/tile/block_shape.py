@@ -56,21 +56,11 @@ CHAINED_REGISTERS = 56  # Chained MMAs need fewer registers, because the first a
 SMALL_ACCUMULATOR = 64  # This is half of a thread's registers when two blocks share a multiprocessor.
 SMALL_STAGING_BYTES = 2**14  # The shared memory through which such an accumulator is stored.
 
-HEAVY_FUNCTIONS = (
-    "exp",
-    "exp2",
-    "exp2_ftz",
-    "expm1",
-    "log",
-    "log2",
-    "log1p",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "erf",
-    "pow",
-)
+_HEAVY = """
+    exp exp2 exp2_ftz expm1 log log2 log10 log1p pow cbrt sin cos tan asin acos atan atan2
+    sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma
+"""
+HEAVY_FUNCTIONS = tuple(_HEAVY.split())
 
 
 @dataclass(frozen=True)
