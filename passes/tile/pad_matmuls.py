@@ -76,9 +76,11 @@ class PadMatmul(RewritePattern):
 
         loop, position = op.parent_op(), carried_position(op)
         if position is None or not (isinstance(op.accumulator, BlockArgument) and accumulates_in_place(op)):
-            start = op.accumulator and _with_zeros(builder, op.accumulator, type.shape)
-            padded = builder.value(op.on(left, right, start))
-            rewriter.replace(op, [], [builder.value(tile.SliceOp(padded, (0, 0), shape))])
+            # ptxas serialises an MMA whose accumulator is partly constant zeros, so that is added afterwards.
+            added = op.accumulator if type.shape != shape else None
+            padded = builder.value(op.on(left, right, None if added else op.accumulator))
+            product = builder.value(tile.SliceOp(padded, (0, 0), shape))
+            rewriter.replace(op, [], [builder.add(added, product) if added else product])
             return
         # The loop carries the padded accumulator, so that it is padded and sliced only once.
         assert isinstance(loop, scf.ForOp)
