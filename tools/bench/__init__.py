@@ -33,6 +33,7 @@ SUITES = {
     "startup": "the compile time and host time of whole models, against torch.compile's default back end",
     "attention": "attention against PyTorch's cuDNN back end",
     "operators": "grouped and quantized matmuls against cuBLAS, and convolution against cuDNN",
+    "language": "plainly written kernels of the tile language against Triton and PyTorch",
     "ampere": "sm_80 code against cuBLAS and PyTorch's FlashAttention-2 back end, on any card",
     "schedule": "what each scheduling step is worth, by leaving it out",
     "models": "a Llama 3 layer and its parts against torch.compile's default back end",
