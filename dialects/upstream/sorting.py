@@ -5,6 +5,7 @@ rounds of merging double the runs' length. Each place of a merged run finds its 
 ("merge path"), so every step is parallel over all the elements.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import i1, i32
@@ -15,6 +16,7 @@ from . import tm_tensor
 from .expansion import Expansion, Values, replaced
 
 RUN = 256  # Ranking takes this many comparisons for each element. Each doubling saves a round of launches.
+FILTERED = 4096  # From this length on, finding the first few elements starts by discarding most of them.
 
 Comparison = Callable[[Expansion, Values, Values], SSAValue]
 """Given two places' elements, one from each array, whether the first must come before the second."""
@@ -37,6 +39,9 @@ def sort(
     length = integer_of(sorter.length)
     if length is not None and length <= 1:
         return arrays
+    if length is not None and count and length > max(FILTERED, 16 * count):
+        arrays = sorter.candidates(builder, arrays, count, math.isqrt(length // count))
+        return sort(builder, arrays, axis, precedes, count, has_ties)
     # Only the first `count` of each run can be among the first `count` of all.
     while length is not None and count and length > RUN >= 2 * count:
         arrays = sorter.in_runs(builder, arrays, RUN, count)
@@ -105,6 +110,45 @@ class _Sorter:
     def _clamped(self, builder: Expansion, place: SSAValue) -> SSAValue:
         """The same place, in a form that shows that it needs no check of its range."""
         return builder.apply("min", builder.apply("max", place, 0), builder.sub(self.length, 1))
+
+    def candidates(self, builder: Expansion, arrays: Values, count: int, size: int) -> list[SSAValue]:
+        """Elements, still in their order, among which are the first `count` of the sorted order.
+
+        Cut a row into groups of `size`. Only the `count` groups whose own first elements come first can hold
+        any of those. The elements after the last whole group are kept too.
+        """
+        axis, groups = self.axis, builder.apply("div", self.length, size)
+
+        def leader(b: Expansion, at: Values) -> SSAValue:
+            start, never = b.mul(at[axis], size), b.constant(False, i1)
+
+            def compete(b: Expansion, j: SSAValue, best: Values) -> Values:
+                places = b.add(start, j), self._clamped(b, best[0])
+                return [b.select(self._is_before(b, arrays, at, places, never), *places)]
+
+            return b.cast_index(b.loop(1, size, 1, [start], compete)[0], i32)
+
+        leaders = builder.generate(replaced(self.sizes, axis, groups), leader)
+        firsts = self._taken(builder, arrays, groups, lambda b, at: b.cast_index(b.extract(leaders, at)))
+
+        def precedes(b: Expansion, first: Values, second: Values) -> SSAValue:
+            return self.precedes(b, first[:-1], second[:-1])
+
+        *_, best = sort(builder, [*firsts, leaders], axis, precedes, count, self.has_ties)
+        chosen = builder.generate(replaced(self.sizes, axis, count), lambda b, at: b.extract(best, at))
+        (chosen,) = sort(builder, [chosen], axis, lambda b, x, y: b.apply("lt", x[0], y[0]), has_ties=False)
+
+        def place(b: Expansion, at: Values) -> SSAValue:
+            which, within = b.unflatten(at[axis], [count + 1, size])
+
+            def group(b: Expansion) -> SSAValue:
+                return b.apply("div", b.cast_index(b.extract(chosen, replaced(at, axis, which))), size)
+
+            return b.add(b.mul(b.choose(b.apply("lt", which, count), group, groups), size), within)
+
+        return self._taken(
+            builder, arrays, builder.add(builder.apply("rem", self.length, size), count * size), place
+        )
 
     def in_runs(self, builder: Expansion, arrays: Values, run: int, kept: int) -> list[SSAValue]:
         """The first `kept` elements of each sorted run, one run after another."""

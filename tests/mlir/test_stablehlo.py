@@ -87,6 +87,7 @@ if THOROUGH:
             np.uint32([1, 2]),
         ),
         "long rows": (lambda x: (jnp.argsort(x), lax.top_k(x, 5)), (normal((2, 700))[0] * 20).round()),
+        "vocabulary": (lambda x: lax.top_k(x, 7), (normal((2, 9001))[0] * 3).round()),
         "statistics": (lambda x: (jnp.median(x, 1), jnp.unique(x.round(), size=4), jnp.histogram(x, 5)), X),
         "solver": (lambda x, b: jax.scipy.sparse.linalg.cg(x @ x.T + 9 * jnp.eye(6), b)[0], X, Y[0]),
         "special": (

@@ -227,7 +227,8 @@ def test_irees_sort_is_stable(extent, length, predicate, place):
     gives(text, [keys, values], [np.take_along_axis(x, order, 0) for x in (keys, values)], place)
 
 
-def test_irees_topk_prefers_lower_indices(place):
+@pytest.mark.parametrize("length", [300, 4200])
+def test_irees_topk_prefers_lower_indices(length, place):
     text = """func.func @main(%x: tensor<300xf32>) -> (tensor<4xf32>, tensor<4xi32>) {
       %least = arith.constant dense<0xFF800000> : tensor<4xf32>
       %none = arith.constant dense<2147483647> : tensor<4xi32>
@@ -239,6 +240,6 @@ def test_irees_topk_prefers_lower_indices(place):
       } -> tensor<4xf32>, tensor<4xi32>
       return %y#0, %y#1 : tensor<4xf32>, tensor<4xi32>
     }"""
-    x = np.full(300, -np.inf, np.float32)
-    x[[7, 280, 299]] = 1, 2, 1
-    gives(text, [x], [x[[280, 7, 299, 0]], ints(280, 7, 299, 0)], place)
+    x, best = np.full(length, -np.inf, np.float32), ints(280, 7, length - 1, 0)
+    x[best[:3]] = 2, 1, 1
+    gives(text.replace("300", str(length)), [x], [x[best], best], place)
