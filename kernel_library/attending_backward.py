@@ -52,6 +52,11 @@ def _statistics(arrays: tuple[Any, ...], sums: Any, width: int, unit: float) -> 
     return shifts, deltas
 
 
+def _times_slope(x: Any, slope: Any) -> Any:
+    """Apply the derivative of the `score` function, if there is one. It may be NaN for a hidden score."""
+    return x if slope is None else wl.where(x == 0, 0, x * slope)
+
+
 def _score_gradients(
     products: Any, dp: Any, row: Any, indices: Any, lengths: Any, extras: Extras, options: AttentionOptions
 ) -> tuple[Any, Any]:
@@ -68,13 +73,13 @@ def _score_gradients(
             s, slope = with_derivative(options.score(s, *indices), s)
             visible &= indices[2] < lengths[0]  # The function may give anything for a padding row.
         p = wl.exp(s - shift)
-    p = weights = wl.where(visible, p, 0)
-    if options.dropout:
-        factor = wl.where(survives_dropout(options, extras.seed, indices), 1 / (1 - options.dropout), 0)
-        weights, dp = p * factor, dp * factor
-    if slope is not None:
-        p = wl.where(p == 0, 0, p * slope)
-    return weights, p * (dp - delta)
+    p = wl.where(visible, p, 0)
+    if not options.dropout:
+        return p, _times_slope(p, slope) * (dp - delta)
+    # The sign says which are dropped, so that the mask needs no registers of its own.
+    p = wl.where(survives_dropout(options, extras.seed, indices), p, -p)
+    gain = 1 / (1 - options.dropout)
+    return wl.where(p < 0, 0, p * gain), _times_slope(p * wl.where(p < 0, delta, dp * gain - delta), slope)
 
 
 def _add_heads(parts: Any, total: Any, scale: float) -> None:

@@ -26,6 +26,7 @@ from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from ...dialects import host, tile, warp
+from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse, where
 from ...dialects.schedule import CopySchedule, LaunchSchedule, LoopSchedule, OverlapSchedule, add_remark
@@ -47,7 +48,7 @@ from ..analysis.matmuls import (
 )
 from ..analysis.memory import accesses_of, buffer_of
 from ..analysis.ordering import ordering_ops
-from ..rewriting import LaunchPass, all_of
+from ..rewriting import LaunchPass, all_of, move
 from .group_copies import obstacle_in_role, repeats_in_a_work_tile
 from .guarded_loads import ordering_obstacle, waits_before
 from .offload_mmas import offload_obstacle
@@ -56,6 +57,7 @@ from .rings import (
     MIN_OVERLAP_STAGES,
     POOL,
     address_obstacle,
+    bytes_of,
     channels_of,
     generations_in,
     innermost,
@@ -227,6 +229,20 @@ def _has_registers_for(pipelined: list[tile.MatmulOp], loop: scf.ForOp, warps: i
     return needed <= computing_registers(architecture_of(loop), warps)
 
 
+def _has_memory_for(pipelined: list[tile.MatmulOp], loop: scf.ForOp, launch: host.LaunchOp) -> bool:
+    """Whether the ring buffers fit if the operands that threads write stay live throughout the loop."""
+    operands = (x for op in pipelined for x in (op.left, op.right) if not is_tile(x))
+    written = {buffer_of(x) for x in operands if _ring_stages(x, loop) == 0}
+    places = {op: op.next_op for op in loop.body.ops if op in written and op.next_op}
+    ahead = [op for op in staged_copies(launch) if CopySchedule.stages.is_set(op)]
+    rings = sum(bytes_of(first) * (CopySchedule.stages.get(first[0]) or 0) for first, *_ in rings_of(ahead))
+    move(places, Builder.before(loop))
+    fits = not places or rings <= room_for(ahead, launch)
+    for op, following in reversed(places.items()):
+        move([op], Builder.before(following))
+    return fits
+
+
 @dataclass(frozen=True)
 class AsyncSchedule(LaunchPass):
     """Mark the copies that run ahead, their stages, and the matmuls that overlap the next iteration.
@@ -275,10 +291,13 @@ class AsyncSchedule(LaunchPass):
         last = max(generations[op] for op in matmuls)
         if not (pipelined := _matmuls_to_pipeline([op for op in matmuls if generations[op] == last], loop)):
             return
-        if not _has_registers_for(pipelined, loop, warps):
-            place = where(pipelined[0])
-            add_remark(launch, f"the matmul at {place} does not overlap the next step: registers are short")
-            return
+        for fits, reason in (
+            (_has_registers_for(pipelined, loop, warps), "registers are short"),
+            (_has_memory_for(pipelined, loop, launch), "shared memory is short"),
+        ):
+            if not fits:
+                place = where(pipelined[0])
+                return add_remark(launch, f"the matmul at {place} does not overlap the next step: {reason}")
         for op in pipelined:
             OverlapSchedule.pipelined.set(op)
         if self.turns and in_registers and warps > WARPGROUP and last > 1:

@@ -85,3 +85,21 @@ def test_a_tile_that_threads_and_tensor_cores_both_read_is_released_by_all_lanes
     neighbours.compile(a, c, arch="sm_90a", blocks=1, stages=2).interpret(a, c, level="ptx")
     wanted = sum(left @ right for left, right in pairwise(parts)) + parts[-1]
     np.testing.assert_array_equal(c, np.tile(wanted, (2, 1)))
+
+
+@wl.kernel
+def two_computed_operands(a, x, out):
+    for i in wl.grid(a.shape[0], step=128):
+        u, v = wl.zeros((128, 128)), wl.zeros((128, 128))
+        for k in range(0, a.shape[1], 64):
+            left = a.load((i, k), (128, 64))
+            u += left @ (x.load((k, 0), (64, 128)) * 2)
+            v += left @ (x.load((k, 128), (64, 128)) + 2)
+        out.store((i, 0), u + v)
+
+
+def test_matmuls_are_not_pipelined_if_their_operands_must_share_memory():
+    a, x, out = (np.ones(shape, np.float16) for shape in [(128, 128), (128, 256), (128, 128)])
+    program = two_computed_operands.compile(a, x, out)
+    program.interpret(a, x, out, level="async")
+    assert (out == 5 * 128).all() and "shared memory is short" in program.ir("async")

@@ -97,11 +97,17 @@ def _paged_row(case: AttentionCase, quick: bool) -> Row:
     """The same keys and values in shuffled pages. cuDNN reads them from dense arrays."""
     q, k, v = case.inputs()
     table = torch.randperm(case.batch * case.keys // PAGE_SIZE, device=q.device)
-    caches = [
+    keys, values = [
         x.transpose(1, 2).reshape(len(table), PAGE_SIZE, case.key_heads, -1)[table.argsort()] for x in (k, v)
     ]
-    pages = table.view(case.batch, -1).int(), torch.full([case.batch], case.keys, device=q.device).int()
-    contestants = {"cuDNN": case.cudnn, "warploom": lambda q, *_: kernels.paged_attention(q, *caches, *pages)}
+    pages, lengths = (
+        table.view(case.batch, -1).int(),
+        torch.full([case.batch], case.keys, device=q.device).int(),
+    )
+    contestants = {
+        "cuDNN": case.cudnn,
+        "warploom": lambda q, *_: kernels.paged_attention(q, keys, values, pages, lengths),
+    }
     yardsticks = {"neg": lambda q, k, v: torch.neg(k)}
     scores = contest(contestants, [(q, k, v)], as_good_as_cudnn(case, (q, k, v)), quick, yardsticks)
     ratios = {"ratio": ("warploom", "cuDNN"), "neg ratio": ("warploom", "neg")}

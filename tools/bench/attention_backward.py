@@ -42,7 +42,8 @@ def _cudnn(grad: torch.Tensor, *arrays: Any) -> Gradients:
 
 
 def _ours(*arrays: torch.Tensor, **keywords: Any) -> Gradients:
-    return kernels.attention_backward(*arrays[:-1], **keywords)
+    grad, q, k, v, out, lse, _ = arrays
+    return kernels.attention_backward(grad, q, k, v, out, lse, **keywords)
 
 
 def _as_good_as_cudnn(case: AttentionCase, inputs: Inputs) -> Callable[[Gradients], str | None]:
