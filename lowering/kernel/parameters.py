@@ -10,6 +10,7 @@ its addresses, and one for each extent and stride that is not the same constant 
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects import arith
@@ -128,7 +129,10 @@ class Parameters:
         picks = [op for op in launch.walk() if isinstance(op, tile.PickOp)]
         estimates._evaluate([x for op in picks for x in op.choices if isinstance(x.type, tile.ViewType)])
         for op in picks:
-            self._take_choices(op, estimates.walk)
+            if isinstance(op.result.type, async_copy.MapType):
+                self._take_maps(op)
+            else:
+                self._take_views(op, estimates.walk)
 
     def _table(self, key: Hashable, size: int, entries: Callable[[Builder], Sequence[SSAValue]]) -> SSAValue:
         """The address of a table: a generic one for tensor maps, and else one in the parameter space."""
@@ -138,38 +142,54 @@ class Parameters:
             self._parameters[key] = _KernelParameter(register, size, entries)
         return self._parameters[key].register
 
-    def _take_choices(self, op: tile.PickOp, estimates: KernelWalk) -> None:
-        """Pass the tables of a pick, and give the walk the rule that indexes them."""
-        walk, choices, is_map = self.walk, tuple(op.choices), isinstance(op.result.type, async_copy.MapType)
-        size = TENSOR_MAP_BYTES if is_map else ADDRESS_BYTES
-
-        def entry(table: SSAValue) -> SSAValue:
-            index = walk.integer(op.index).extreme("max", 0).extreme("min", len(choices) - 1)
-            address = walk.emit("mad.wide.s32", index.word(32), size, table)
-            return address if is_map else walk.emit("ld.param.b64", address, 0)
-
-        def measure(query: type[tile.DimOp | tile.StrideOp], axis: int) -> Callable[[], Int]:
-            views = map(estimates.view, choices)
-            known = {(x.extents if query is tile.DimOp else x.strides)[axis].constant for x in views}
-            if len(known) == 1 and (constant := known.pop()) is not None:
-                return lambda: walk.number(constant)
-            table = self._table(
-                (query, choices, axis), size, lambda builder: [builder.value(query(x, axis)) for x in choices]
-            )
-            return lambda: Int.of(walk.emit, entry(table), S64)
-
-        table, axes = (
-            self._table(choices, size, lambda _: choices),
-            range(0 if is_map else tile.ViewType.of(op.result).rank),
+    def _entry(self, table: SSAValue, index: Int, count: int, size: int) -> SSAValue:
+        """The address of an entry of a table."""
+        return self.walk.emit(
+            "mad.wide.s32", index.extreme("max", 0).extreme("min", count - 1).word(32), size, table
         )
-        extents, strides = ([measure(query, axis) for axis in axes] for query in (tile.DimOp, tile.StrideOp))
+
+    def _words(
+        self, op: tile.PickOp, key: Hashable, word: Callable[[Builder, SSAValue], SSAValue]
+    ) -> Callable[[], Int]:
+        """Pass a table with a word for each choice. The result loads the word that the pick selects."""
+        walk, choices = self.walk, tuple(op.choices)
+        table = self._table(
+            (key, choices), ADDRESS_BYTES, lambda builder: [word(builder, x) for x in choices]
+        )
+
+        def load() -> Int:
+            address = self._entry(table, walk.integer(op.index), len(choices), ADDRESS_BYTES)
+            return Int.of(walk.emit, walk.emit("ld.param.b64", address, 0), S64)
+
+        return load
+
+    def _take_maps(self, op: tile.PickOp) -> None:
+        """A tensor map is large, so one that repeats is passed once, and found through a table of numbers."""
+        walk, maps = self.walk, tuple(dict.fromkeys(op.choices))
+        table, number = self._table(maps, TENSOR_MAP_BYTES, lambda _: maps), partial(walk.integer, op.index)
+        if len(maps) < len(op.choices):
+            number = self._words(op, "numbers", lambda builder, x: builder.constant(maps.index(x)))
 
         def define() -> None:
-            if is_map:
-                walk.values[op.result] = Int.of(walk.emit, entry(table), S64)
-            else:
-                measures = (tuple(x() for x in own) for own in (extents, strides))
-                define_view(walk, op.result, LoweredView(entry(table), *measures))
+            address = self._entry(table, number(), len(maps), TENSOR_MAP_BYTES)
+            walk.values[op.result] = Int.of(walk.emit, address, S64)
+
+        self._picks[op] = define
+
+    def _take_views(self, op: tile.PickOp, estimates: KernelWalk) -> None:
+        def measure(query: type[tile.DimOp | tile.StrideOp], axis: int) -> Callable[[], Int]:
+            views = map(estimates.view, op.choices)
+            known = {(x.extents if query is tile.DimOp else x.strides)[axis].constant for x in views}
+            if len(known) == 1 and (constant := known.pop()) is not None:
+                return partial(self.walk.number, constant)
+            return self._words(op, (query, axis), lambda builder, x: builder.value(query(x, axis)))
+
+        address, axes = self._words(op, "addresses", lambda _, x: x), range(tile.ViewType.of(op.result).rank)
+        measures = [[measure(query, axis) for axis in axes] for query in (tile.DimOp, tile.StrideOp)]
+
+        def define() -> None:
+            extents, strides = (tuple(load() for load in own) for own in measures)
+            define_view(self.walk, op.result, LoweredView(address().word(64), extents, strides))
 
         self._picks[op] = define
 

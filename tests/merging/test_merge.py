@@ -16,10 +16,12 @@ from warploom.passes.rewriting import all_of
 from warploom.passes.tile.merging.footprints import footprints_of
 
 from ..runtime.conftest import fake_gpu, gpu_library  # noqa: F401 (they are fixtures)
+from ..support import corpus
 from ..support.graphs import THOROUGH, agree, assert_close, kernels, normal, tiled
 from ..support.ptxas import assemble
 
 BLOCKS = 3  # Few enough that each block runs several stages.
+STATIC = [name for name in corpus.NAMES if "?" not in corpus.path_of(name).read_text()]
 
 
 def layers(x, *weights):
@@ -69,6 +71,14 @@ def test_other_targets_merge_too(function, arch):
     module = tiled(wl.trace(function, *arguments), arch=arch, merge=True, blocks=BLOCKS)
     assert len(kernels(module)) == 1
     agree(wl.trace(function, *arguments), *arguments, place="async", arch=arch, merge=True, blocks=BLOCKS)
+
+
+@pytest.mark.parametrize("name", STATIC if THOROUGH else ["cross_entropy_f32"])
+def test_an_exporter_s_program_merges(name):
+    inputs, program = corpus.inputs_of(name), wl.compile(corpus.path_of(name), merge=True, blocks=BLOCKS)
+    assert len(program.launches(*inputs)) == 1
+    results = program.interpret(*inputs, level="async")
+    corpus.check(name, inputs, results if isinstance(results, tuple) else [results])
 
 
 def test_arrays_of_any_strides_are_still_one_launch():

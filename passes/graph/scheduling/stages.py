@@ -5,6 +5,7 @@ has one block there, of the same few warps in every stage, and no clusters. That
 memory by a ring buffer, which wants tiles of several rows and many kilobytes.
 """
 
+from functools import lru_cache
 from math import prod
 
 from ....hardware.architectures import LANES, WARPGROUP, Architecture
@@ -31,7 +32,8 @@ def _streaming(work: Workload, elements: int) -> TileSizes | None:
     ):
         return None
     along, across = (work.loops[axis] for axis in axes)
-    if along.role != "serial" or across.role == "serial" or across.extent < STREAMED_ROWS:
+    parallel = [loop for loop in work.loops if loop.role != "serial"]
+    if along.role != "serial" or parallel != [across] or across.extent < STREAMED_ROWS:
         return None
     # Each thread holds an accumulator for each element that it loads in one step.
     chunk = elements // STREAMED_ROWS // (1 << (len(matrices) - 1).bit_length())
@@ -39,19 +41,26 @@ def _streaming(work: Workload, elements: int) -> TileSizes | None:
     return TileSizes(tuple(sizes.get(axis, 1) for axis in range(len(work.loops))), False) if chunk else None
 
 
-def _retiled(part: Part, target: Architecture, warps: int) -> Part:
-    kernel, sample = part.kernel, Sample()
-    work = workload_of(kernel, axes := axes_by_contiguity(kernel, sample), sample)
-    if part.tiling.matmuls or not work.loops or not all(loop.fixed for loop in work.loops):
-        return part
-    elements = warps * LANES * MAX_ELEMENTS_PER_THREAD
+@lru_cache(maxsize=4096)
+def _best(work: Workload, target: Architecture, elements: int) -> TileSizes:
+    """The quickest tiling among those whose tiles have at most so many elements, if there are any."""
 
     def rank(choice: TileSizes) -> tuple[int, float]:
         largest = max(prod(choice.sizes[axis] for axis in tile) for tile in tiles_of(work))
         tiles = prod(-(-loop.extent // size) for loop, size in zip(work.loops, choice.sizes))
         return max(largest, elements), seconds(work, choice, target) + plain.TIE_SECONDS * tiles**0.5
 
-    choice = _streaming(work, elements) or min(plain.choices(work, target), key=rank)
+    return _streaming(work, elements) or min(plain.choices(work, target), key=rank)
+
+
+def _retiled(part: Part, target: Architecture, warps: int) -> Part:
+    if part.tiling.matmuls:
+        return part
+    kernel, sample = part.kernel, Sample()
+    work = workload_of(kernel, axes := axes_by_contiguity(kernel, sample), sample)
+    if not work.loops or not all(loop.fixed for loop in work.loops):
+        return part
+    choice = _best(work, target, warps * LANES * MAX_ELEMENTS_PER_THREAD)
     return Part(kernel, plain.tiling_of(kernel, axes, work, choice))
 
 
