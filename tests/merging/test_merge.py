@@ -280,12 +280,27 @@ def branching(x, twice):
             x[i] += 1
 
 
+@wl.kernel
+def repeating(x, times):
+    for _ in range(times):
+        for i in wl.grid(4):
+            x[i] += 1
+
+
+def test_a_kernel_under_a_branch_runs_only_if_it_is_taken():
+    for twice in (0, 1):
+        x = np.zeros(4, np.int32)
+        program = branching.compile(x, twice, merge=True)
+        program(x, twice)
+        assert (x == 1 + twice).all() and len(program.launches(x, twice)) == 1
+
+
 @pytest.mark.parametrize(
     ("kernel", "extra", "reason"),
     [
         (waiting, (), "wait for others already"),
         (unsized, (), "not known until it is called"),
-        (branching, (1,), "chosen at each call"),
+        (repeating, (2,), "bounds are constants"),
     ],
 )
 def test_what_cannot_be_merged_is_refused_with_its_reason(kernel, extra, reason):

@@ -10,7 +10,7 @@ from xdsl.dialects import arith, scf
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from ....dialects import tile
+from ....dialects import host, tile
 from ....dialects.builder import FOLDS, Builder, integer_of
 from ....dialects.definition import number_or
 from ....dialects.location import refuse
@@ -18,7 +18,7 @@ from ...analysis.alignment import alignment_of
 from ...analysis.effects import is_pure
 from ...analysis.flow import ancestors, controls, ops_of, terminator
 from ...analysis.ordering import polling_loads, spins
-from ...rewriting import all_of, body_of, replace
+from ...rewriting import all_of, body_of, guard, move, replace
 from ..ordered import resident_blocks
 from .footprints import Footprint, footprints_of
 
@@ -51,8 +51,26 @@ def _unroll(loop: scf.ForOp) -> None:
     replace(loop, *carried)
 
 
+def _predicate(branch: scf.IfOp) -> None:
+    """Move a branch's kernels out of it. Their work tiles then test its condition, and may do nothing."""
+    builder = Builder.before(branch)
+    for region, condition in zip(branch.regions, (branch.cond, builder.apply("xor", branch.cond, 1))):
+        ops = body_of(region.block) if region.blocks else []
+        inner = [x for op in ops for x in ops_of(op)]
+        if any(
+            isinstance(x, host.AssertOp | host.ReadOp) or (isinstance(x, tile.AssumeOp) and not x.likely)
+            for x in inner
+        ):
+            raise refuse(
+                branch, f"the host checks or reads arrays under this branch, so it cannot be merged; {REMEDY}"
+            )
+        for grid in (x for x in inner if isinstance(x, tile.GridOp)):
+            guard(list(grid.body.ops), condition)
+        move(ops, builder)
+
+
 def kernels_of(function: FuncOp) -> list[tile.GridOp]:
-    """The kernels in the order in which they run. The host plan's loops over kernels are unrolled."""
+    """The kernels in the order in which they run. None is left in a loop or a branch of the host plan."""
     while True:
         grids = all_of(tile.GridOp, function)
         if len(grids) > MAX_STAGES:
@@ -60,13 +78,12 @@ def kernels_of(function: FuncOp) -> list[tile.GridOp]:
         around = next((path for grid in grids if (path := list(ancestors(grid, function)))), None)
         if around is None or (len(grids) == 1 and all(isinstance(op, scf.IfOp) for op in around)):
             return grids
-        if not isinstance(outermost := around[-1], scf.ForOp):
-            raise refuse(
-                outermost,
-                "the kernels to run are chosen at each call here, so they cannot be merged; "
-                f"give the program static shapes and no branches, or {REMEDY}",
-            )
-        _unroll(outermost)
+        if isinstance(outermost := around[-1], scf.ForOp):
+            _unroll(outermost)
+        elif isinstance(outermost, scf.IfOp):
+            _predicate(outermost)
+        else:
+            raise refuse(outermost, f"a `while` loop over kernels cannot be merged; {REMEDY}")
 
 
 def identity(value: SSAValue) -> Hashable:
