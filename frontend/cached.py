@@ -6,8 +6,7 @@ replaced with the corresponding location in the current source.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -15,9 +14,8 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from ..dialects.location import where
-from ..dialects.writer import write
 from ..passes.analysis.flow import ops_of
+from ..passes.analysis.structure import Digester, places_of, structure_of
 from ..passes.options import Options
 from ..runtime import archive, cache
 from ..runtime.plan import CompiledPlan, PlanRegion, PlanStep
@@ -30,13 +28,11 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, source: ModuleOp, options: Options) -> "Entry":
-        numbers: dict[str, int] = {}
-        sharing = [numbers.setdefault(where(op), len(numbers)) for op in ops_of(source)]
-        with _anonymous(source):
-            text = write(source, generic=True)
-        return cls(
-            cache.key("program", repr(replace(options, autotune=False)), str(sharing), text), [*numbers]
-        )
+        places, sharing = places_of(ops := ops_of(source))
+        # Messages quote the names of a function's arguments.
+        names = tuple(x.name_hint for op in ops if isinstance(op, FuncOp) and op.body.blocks for x in op.args)
+        digest = Digester().digest((replace(options, autotune=False), names, sharing, structure_of(ops)))
+        return cls(cache.key("program", digest), places)
 
     def fetch(self) -> CompiledPlan | None:
         try:
@@ -48,23 +44,6 @@ class Entry(NamedTuple):
     def store(self, plan: CompiledPlan) -> None:
         if cache.capacity():
             cache.store(self.key, archive.pack(plan, {"key": self.key, "places": self.places}))
-
-
-@contextmanager
-def _anonymous(module: ModuleOp) -> Iterator[None]:
-    """Temporarily hide all value names except those of function arguments, which messages quote."""
-    values = [result for op in ops_of(module) for result in op.results]
-    values += [
-        x for block in module.walk_blocks() if not isinstance(block.parent_op(), FuncOp) for x in block.args
-    ]
-    names = [value.name_hint for value in values]
-    for value in values:
-        value.name_hint = None
-    try:
-        yield
-    finally:
-        for value, name in zip(values, names):
-            value.name_hint = name
 
 
 def relocated(plan: CompiledPlan, old: Sequence[str], new: Sequence[str]) -> CompiledPlan:

@@ -5,6 +5,7 @@ Variants for other strides and sizes wait. Each distinct kernel has its own entr
 program that holds the same kernel finds.
 """
 
+import gc
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict
@@ -139,7 +140,10 @@ class _Variants:
 
 
 def _part(module: ModuleOp, options: Options, general: int | None) -> CompiledPlan:
-    return extract_part(*separate.lower_kernel(module, options, general))
+    part = extract_part(*separate.lower_kernel(module, options, general))
+    del module
+    gc.collect(0)  # The collector is paused, and a kernel's IR takes megabytes.
+    return part
 
 
 @collector_paused()

@@ -22,6 +22,7 @@ from ..dialects.builder import Builder
 from ..dialects.location import where
 from ..passes.analysis.flow import definer, ops_of
 from ..passes.analysis.memory import roots, written_roots
+from ..passes.analysis.structure import structure_of
 from ..passes.asynchronous.pool_constants import PoolConstants
 from ..passes.rewriting import all_of, backward_slice, body_of
 
@@ -58,18 +59,7 @@ class KernelSlice(NamedTuple):
 
     def key(self) -> tuple[Hashable, ...]:
         """A key that is equal for kernels that differ only in their inputs and their source locations."""
-        numbers = {value: number for number, value in enumerate(self.inputs)}
-        parts: list[Hashable] = [value.type for value in self.inputs]
-        for op in (*self.setup, *ops_of(self.grid)):
-            blocks = [block for region in op.regions for block in region.blocks]
-            defined = [*op.results, *(argument for block in blocks for argument in block.args)]
-            parts += [
-                (op.name, *(numbers[operand] for operand in op.operands)),
-                () if isinstance(op, host.ConstantOp) else (*op.properties.items(), *op.attributes.items()),
-                (*(value.type for value in defined), *((len(x.args), len(x.ops)) for x in blocks)),
-            ]
-            numbers.update({value: len(numbers) + offset for offset, value in enumerate(defined)})
-        return tuple(parts)
+        return structure_of((*self.setup, *ops_of(self.grid)), self.inputs, opaque=(host.ConstantOp,))
 
     def reported_places(self) -> tuple[str, ...]:
         """The source locations that the kernel's error messages may quote."""

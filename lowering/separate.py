@@ -4,13 +4,12 @@ A kernel is lowered in a module of its own, beside a copy of the host ops that i
 therefore be cached, shared with its duplicates, made in another process, or put off until a call needs it.
 """
 
-import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, var_operand_def
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
@@ -19,11 +18,11 @@ from ..dialects import host, tile
 from ..dialects.builder import Builder
 from ..dialects.definition import Number, number_or
 from ..dialects.levels import entry_of
-from ..dialects.location import where
 from ..dialects.registry import context
 from ..dialects.verify import verify
 from ..passes.analysis.flow import ancestors, ops_of
 from ..passes.analysis.k_loop import k_loop_of
+from ..passes.analysis.structure import Digester, places_of
 from ..passes.options import Options
 from ..passes.rewriting import all_of, erase
 from ..passes.tile.specialise import GENERAL, Specialise
@@ -135,25 +134,15 @@ class Digests:
     """Identifies the kernels of one module, in the same way in every process."""
 
     def __init__(self, module: ModuleOp, options: Options) -> None:
-        self._texts: dict[Attribute, str] = {}
-        self._digests: dict[Hashable, str] = {}
-        self._settings = self._text((*module.attributes.items(), *_passes(options)))
+        self._digester, self._digests = Digester(), dict[Hashable, str]()
+        self._settings = self._digester.digest((*module.attributes.items(), *_passes(options)))
 
     def of(self, kernel: KernelSlice) -> tuple[str, list[str]]:
         """Return a kernel's digest and its source locations. Those of equal digests correspond one to one."""
-        places: dict[str, int] = {}
-        sharing = [places.setdefault(where(op), len(places)) for op in ops_of(kernel.grid)]
-        if (digest := self._digests.get(key := (kernel.key(), *sharing))) is None:
-            text = self._settings + self._text(key)
-            digest = self._digests[key] = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-        return digest, list(places)
-
-    def _text(self, part: object) -> str:
-        if isinstance(part, tuple):
-            return f"({','.join(map(self._text, part))})"
-        if isinstance(part, int | str) or not isinstance(part, Attribute):
-            return repr(part)
-        return self._texts.get(part) or self._texts.setdefault(part, str(part))
+        places, sharing = places_of(ops_of(kernel.grid))
+        if (digest := self._digests.get(key := (self._settings, kernel.key(), sharing))) is None:
+            digest = self._digests[key] = self._digester.digest(key)
+        return digest, places
 
 
 class Needs(NamedTuple):

@@ -28,6 +28,7 @@ from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
 from ..hardware.architectures import LANES, Architecture
 from ..passes.analysis.flow import ops_of
+from ..passes.analysis.structure import structure_of
 from ..passes.rewriting import all_of
 from .kernel import (
     barriers,
@@ -130,15 +131,8 @@ class KernelNames:
 
 def _structure(kernel: ptx.KernelOp) -> Hashable:
     """A key that is equal for kernels that differ only in their names."""
-    numbers: dict[SSAValue, int] = {}
-    parts: list[Hashable] = [item for item in kernel.properties.items() if item[0] != "sym_name"]
-    for op in ops_of(kernel)[1:]:
-        blocks = [block for region in op.regions for block in region.blocks]
-        parts += (type(op), *op.properties.items(), *[numbers[x] for x in op.operands])
-        parts += [len(block.ops) for block in blocks]
-        for value in (*op.results, *(x for block in blocks for x in block.args)):
-            numbers[value] = len(numbers)
-    return tuple(parts)
+    own = (item for item in kernel.properties.items() if item[0] != "sym_name")
+    return *own, structure_of(ops_of(kernel)[1:])
 
 
 def _lower_launch(

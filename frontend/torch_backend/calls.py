@@ -25,7 +25,7 @@ def _passable(
         return tensor.data if order is None else tensor.data.permute(order)
     if not tensor.ndim and tensor.device != device:  # A number. Copying it over would wait for the GPU.
         return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
-    tensor = tensor.detach() if tensor.requires_grad else tensor
+    tensor = tensor.detach() if tensor.requires_grad and torch.is_grad_enabled() else tensor
     # Weights that are mapped from a file can lie at any address, and a program takes only aligned ones.
     tensor = tensor.clone() if tensor.is_neg() or tensor.data_ptr() % tensor.itemsize else tensor
     return tensor if order is None else tensor.permute(order)
