@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,9 +23,10 @@ from ...passes.rewriting import all_of
 from ...passes.tile.block_shape import MAX_ELEMENTS_PER_THREAD, largest_tile
 from ...passes.triton import TritonToTile, lower_triton
 from ...passes.triton.inline import triton_functions
+from ...runtime.arguments import CheckedArguments, check
 from ...runtime.memo import Fingerprint
 from ..levels import Levels, collector_paused
-from ..program import Program
+from ..program import Program, launcher_of
 from ..variants import plan_of
 from .arguments import Layout, Signature
 
@@ -72,6 +73,7 @@ class Kernel:
             _follow_hint(all_of(tile.GridOp, entry)[0], warps)
         self.text, self.name, self.levels = text, entry.sym_name.data, Levels(module, options)
         self.signature, self._refusal = signature, ""
+        self._fewer_stages = iter(() if options.stages else (3, 2, 1))
         fixed = signature.count + len(set(layout.sharing))
         self.places = signature.places(layout, len(entry.args) - fixed)
         self.dtypes = [tile.dtype_of(argument.type) for argument in entry.args]
@@ -80,22 +82,30 @@ class Kernel:
     def program(self) -> Program:
         return Program(plan_of(self.levels), self.levels)
 
-    @contextmanager
-    def remembering_refusal(self) -> Iterator[None]:
-        """Compile in this context. If that fails, later attempts are refused at once."""
-        if self._refusal:
-            raise CompileError(self._refusal)
-        try:
-            yield
-        except CompileError as refusal:
+    def checked(self, values: Sequence[Any]) -> CheckedArguments:
+        """Check a launch's arguments, and compile the variant that they need. A refusal is remembered."""
+        while not self._refusal:
+            try:
+                launcher = launcher_of(self.program)
+                launcher.schedule(checked := check(launcher.plan, values))
+                return checked
+            except CompileError as refusal:
+                self._retreat(refusal)
+            except WarploomError:
+                raise
+            except Exception as error:  # Triton can still run the kernel, so this too is a refusal.
+                place = where(entry_of(self.levels.source))
+                self._refusal = f"{place}: compiling failed with {error!r}, which is a bug in warploom"
+                raise CompileError(self._refusal) from error
+        raise CompileError(self._refusal)
+
+    def _retreat(self, refusal: CompileError) -> None:
+        """The kernel's author cannot follow advice to use fewer stages, so take it here."""
+        if "fewer stages" in str(refusal) and (stages := next(self._fewer_stages, None)):
+            self.levels = Levels(self.levels.source, replace(self.levels.options, stages=stages))
+            vars(self).pop("program", None)
+        else:
             self._refusal = str(refusal)
-            raise
-        except WarploomError:
-            raise
-        except Exception as error:  # Triton can still run the kernel, so this too is a refusal.
-            place = where(entry_of(self.levels.source))
-            self._refusal = f"{place}: compiling failed with {error!r}, which is a bug in warploom"
-            raise CompileError(self._refusal) from error
 
     def parameters(self, key: Fingerprint) -> Iterator[tuple[DType, int | None, Any]]:
         """Each argument of the program: its dtype, its pointer's number if it is an array, and its value."""
@@ -161,4 +171,5 @@ class Launch(NamedTuple):
 
     def explain(self, card: str | None = None) -> "Report":
         """Report what limits this launch's speed on a GPU, as `Program.explain` does. No GPU is needed."""
-        return self.kernel.program.explain(*self.placeholders(), card=card)
+        self.kernel.checked(arguments := self.placeholders())
+        return self.kernel.program.explain(*arguments, card=card)

@@ -7,12 +7,14 @@ from functools import partial
 from operator import index
 from typing import Any
 
+from torch import Tensor
+
 from ... import interpreter
 from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import MAX_EXTENT
 from ...runtime import arrays
-from ...runtime.arguments import CheckedArguments, check
-from ...runtime.memo import Fingerprint, Memo, Ready
+from ...runtime.arguments import CheckedArguments
+from ...runtime.memo import Fingerprint, Memo, Ready, Recent
 from ...runtime.scalars import as_numpy_scalar
 from ..compile import for_arrays, options_from
 from ..program import launcher_of
@@ -66,6 +68,11 @@ def on_gpu(values: Sequence[Any]) -> bool:
     return _is_on_gpu(tuple(values))
 
 
+def _may_change(mark: Any) -> bool:
+    """Whether an argument or an extent may hold a tensor, or a number of a type, that its mark leaves out."""
+    return isinstance(mark, tuple) or hasattr(mark, "data_ptr") or hasattr(mark, "block_shape")
+
+
 class Launcher:
     """The launches of one function, with one set of options. It must not keep the function alive."""
 
@@ -74,6 +81,10 @@ class Launcher:
     ) -> None:
         self.level, self.keywords, self.fall_back = level, keywords, fall_back
         self.binder = tracing.binder_of(function)
+        self.defaults = {x.name: x.default for x in function.params if x.has_default}
+        self.repeats = Recent[tuple[Callable[[], object], Launch]]()
+        """Launches by all that their arguments hold. A look-up is quicker than Triton's specialising."""
+        self.seen = Recent[None]()
         self.specialisations: dict[Hashable, _Specialisation] = {}
         self.kernels: dict[Hashable, Kernel | str] = {}
         """A string says why the kernel cannot be lowered."""
@@ -82,15 +93,30 @@ class Launcher:
         self, function: Any, given: Sequence[Any], keywords: dict[str, Any], grid: Any, debug: bool
     ) -> Any:
         """This is the hot path, where every line adds to the launch time."""
-        binding = arguments, specialisation, options = self.binder(*given, **keywords)
-        name = (*specialisation, str(options), debug)
-        if (known := self.specialisations.get(name)) is None:
-            known = self.specialisations[name] = _Specialisation(Signature(arguments, specialisation))
+        extents = (
+            grid({**self.defaults, **dict(zip(function.arg_names, given)), **keywords})
+            if callable(grid)
+            else grid
+        )
+        marks = [debug, len(given), *keywords, None, *extents, None]
+        for x in (*given, *keywords.values()):
+            if isinstance(x, Tensor):
+                marks += (
+                    x.dtype,
+                    x.storage_offset(),
+                    (storage := x.untyped_storage()).data_ptr(),
+                    storage.nbytes(),
+                )
+            else:
+                marks += type(x), repr(x) if type(x) is float and not x else x  # 0.0 equals -0.0.
         try:
-            key = known.signature.fingerprint(arguments, _grid(grid(arguments) if callable(grid) else grid))
-            ready = known.calls[key] or self._prepare(function, known, binding, key, debug)
+            found = self.repeats.get(exact := tuple(marks))
+        except TypeError:  # A tensor descriptor cannot be hashed.
+            found = exact = None
+        try:
+            call, launch = found or self._find(function, given, keywords, _grid(extents), debug, exact)
         except (CompileError, ArgumentError) as refusal:
-            if TUNING.is_probing or not on_gpu(arguments.values()):
+            if TUNING.is_probing or not on_gpu((*given, *keywords.values())):
                 raise
             if not TUNING.is_timing:
                 FALLBACKS[Fallback(function.__name__, str(refusal))] = None
@@ -103,8 +129,32 @@ class Launcher:
         if not TUNING.is_probing:
             for hook in function.pre_run_hooks:
                 hook(*given, **keywords)
-            ready.call()
-        return Launch(ready.holds(), key)
+            call()
+        return launch
+
+    def _find(
+        self,
+        function: Any,
+        given: Sequence[Any],
+        keywords: dict[str, Any],
+        grid: tuple[int, ...],
+        debug: bool,
+        exact: tuple[Any, ...] | None,
+    ) -> tuple[Callable[[], object], Launch]:
+        """Specialise as Triton does, and reuse any call that differs only in addresses and scalars."""
+        binding = arguments, specialisation, options = self.binder(*given, **keywords)
+        name = (*specialisation, str(options), debug)
+        if (known := self.specialisations.get(name)) is None:
+            known = self.specialisations[name] = _Specialisation(Signature(arguments, specialisation))
+        key = known.signature.fingerprint(arguments, grid)
+        ready = (kept := known.calls[key]) or self._prepare(function, known, binding, key, debug)
+        found = ready.call, Launch(ready.holds(), key)
+        # Only a call from the memo holds no tensor. As there, it is kept the second time that it is seen.
+        if kept and exact:
+            if (digest := hash(exact)) in self.seen and not any(map(_may_change, exact)):
+                self.repeats.keep(exact, found)
+            self.seen.keep(digest, None)
+        return found
 
     def _kernel(
         self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool
@@ -145,13 +195,11 @@ class Launcher:
         is_gpu = on_gpu(values)
         if not is_gpu and self.level == "tile":  # Nothing need be compiled for this.
             return _ready(partial(_interpret, kernel, values), kernel)
-        with kernel.remembering_refusal():
-            launcher = launcher_of(kernel.program)
-            checked = _Untracked(*check(launcher.plan, values))
-            launcher.schedule(checked)  # This compiles the variant that the launch needs.
+        checked = _Untracked(*kernel.checked(values))
         if not is_gpu:
             return _ready(partial(kernel.program.interpret, *values, level=self.level), kernel)
-        return known.calls.remember(key, _ready(launcher.bind(checked), kernel), range(len(key[1])))
+        ready = _ready(launcher_of(kernel.program).bind(checked), kernel)
+        return known.calls.remember(key, ready, range(len(key[1])))
 
 
 def _ready(call: Any, kernel: Kernel) -> Ready:

@@ -169,11 +169,11 @@ def test_launches_on_a_gpu_follow_their_arguments(gpu):
         (x[32:], y[16:], 5.0, 16),
     ]
     with triton_backend.enabled():
-        for source, target, factor, count in launches:
+        for source, target, factor, count in launches * 4:  # Later rounds take quicker paths.
             expected, version = source.detach()[:count] * factor, target._version
             launch = _scale[(2,)](source, target, factor, count, BLOCK=32)
             assert torch.equal(target[:count], expected) and target._version == version
-    assert len(gpu.launched) == len(launches) and "ld.global" in launch.asm["ptx"]
+    assert len(gpu.launched) == 4 * len(launches) and "ld.global" in launch.asm["ptx"]
 
 
 def test_on_a_gpu_triton_runs_what_cannot_be_compiled(gpu, monkeypatch):
