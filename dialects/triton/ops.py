@@ -93,6 +93,18 @@ class NumProgramsOp(GridQuery):
 
 
 @define
+class GridWaitOp(Op):
+    name = "tt.grid_dependency_wait"
+    assembly_format = "attr-dict"
+
+
+@define
+class LaunchDependentsOp(Op):
+    name = "tt.grid_dependency_launch_dependents"
+    assembly_format = "attr-dict"
+
+
+@define
 class MakeRangeOp(Op):
     name = "tt.make_range"
     start = prop_def(IntegerAttr)

@@ -146,6 +146,6 @@ def _assert(conversion: Conversion, op: ops.AssertOp) -> None:
     conversion.builder.insert(tile.AssertOp(conversion[op.condition], op.message.data))
 
 
-@converts("llvm.intr.assume", "gpu.barrier", "ttg.barrier")
+@converts("llvm.intr.assume", "gpu.barrier", "ttg.barrier", ops.GridWaitOp, ops.LaunchDependentsOp)
 def _hint(conversion: Conversion, op: object) -> None:
-    """A work tile's accesses happen in order, and the compiler adds the barriers that this needs."""
+    """Kernels and a work tile's accesses happen in order, and the compiler adds the waits that this needs."""
