@@ -75,8 +75,8 @@ def _structure(owner: Operation, region: Region) -> None:
                 builder.at_end(side), target, [values.get(x, x) for x in passed], join, dict(values)
             )
             builder.at_end(side).insert(scf.YieldOp(*results))
-        types = _ending(sides[0]).operand_types
-        return builder.insert(scf.IfOp(values.get(op.cond, op.cond), types, *map(Region, sides))).results
+        types, (then, otherwise) = _ending(sides[0]).operand_types, map(Region, sides)
+        return builder.insert(scf.IfOp(values.get(op.cond, op.cond), types, then, otherwise)).results
 
     returning = next(_ending(x) for x in reversed(old) if post_dominators(x) and not _ending(x).successors)
     entry = Block(arg_types=old[0].arg_types)

@@ -37,8 +37,7 @@ class Loaded(CustomDirective):
     result: TypeDirective
 
     def parse(self, parser: Parser, state: ParsingState) -> None:
-        (source,) = state.operand_types[0] or ()
-        state.result_types[0] = [loaded_by(source) if is_pointer(source) else source]
+        state.result_types[0] = [loaded_by(x) if is_pointer(x) else x for x in state.operand_types[0] or ()]
 
     def print(self, printer: Printer, state: PrintingState, op: IRDLOperation) -> None:
         pass

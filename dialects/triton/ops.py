@@ -4,6 +4,7 @@ from typing import Self
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
+    I32,
     DenseArrayBase,
     FlatSymbolRefAttrConstr,
     IntegerAttr,
@@ -156,7 +157,7 @@ class ReshapeOp(Cast):
 @define
 class TransOp(Cast):
     name = "tt.trans"
-    order = prop_def(DenseArrayBase)
+    order = prop_def(DenseArrayBase[I32])
 
 
 @define
@@ -352,7 +353,7 @@ class PrintOp(Op):
     name = "tt.print"
     prefix = prop_def(StringAttr)
     arguments = var_operand_def()
-    isSigned = prop_def(DenseArrayBase)
+    isSigned = prop_def(DenseArrayBase[I32])
     assembly_format = "$prefix attr-dict (`:` $arguments^ `:` type($arguments))?"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import index
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -52,7 +52,7 @@ def _grid(grid: Any) -> tuple[int, ...]:
     try:
         extents = tuple(map(index, grid))
     except TypeError:
-        extents = ()
+        extents: Any = ()
     if not 1 <= len(extents) <= 3 or min(extents) < 0 or max(extents) > MAX_EXTENT:
         raise ArgumentError(f"the grid is {grid!r}; give one to three whole numbers from 0 to {MAX_EXTENT}")
     return extents
@@ -148,7 +148,7 @@ class Launcher:
             known = self.specialisations[name] = _Specialisation(Signature(arguments, specialisation))
         key = known.signature.fingerprint(arguments, grid)
         ready = (kept := known.calls[key]) or self._prepare(function, known, binding, key, debug)
-        found = ready.call, Launch(ready.holds(), key)
+        found = ready.call, Launch(cast(Kernel, ready.holds()), key)
         # Only a call from the memo holds no tensor. As there, it is kept the second time that it is seen.
         if kept and exact:
             if (digest := hash(exact)) in self.seen and not any(map(_may_change, exact)):

@@ -89,12 +89,12 @@ def _take_over(arch: str | None) -> None:
 
     for owner, replacement in ((JITFunction, run), (Autotuner, run_autotuner)):
         _PATCHES.callback(setattr, owner, "run", owner.run)
-        owner.run = replacement
+        owner.run = replacement  # pyright: ignore[reportAttributeAccessIssue]
     try:
         _ = driver.active
     except RuntimeError:
         has_gpu = False
-        _PATCHES.callback(driver.set_active, None)
+        _PATCHES.callback(driver.set_active, None)  # pyright: ignore[reportArgumentType]
         driver.set_active(_stand_in_driver(arch))
 
 

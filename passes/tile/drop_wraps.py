@@ -34,12 +34,12 @@ from .specialise import GENERAL
 
 
 class Wrap(NamedTuple):
-    """An op whose result is `plain` at the first `count` coordinates along `axis`."""
+    """An op whose result is `plain` at the first `kept` coordinates along `axis`."""
 
     op: tile.ElementwiseOp
     plain: SSAValue
     axis: int
-    count: Node
+    kept: Node
     start: Node | None
     """The first element of `plain`, if the op needs that to be at least 0."""
 
@@ -80,7 +80,8 @@ def _axis_after(op: Operation, operand: SSAValue, axis: int) -> int | None:
 
 def _affected_gathers(wrap: Wrap, polynomials: Polynomials) -> dict[tile.GatherOp, int] | None:
     """The gathers that the wrapped elements reach, each with its axis, or None if they could be seen."""
-    axes, pending, writes = {wrap.op.result: wrap.axis}, [wrap.op.result], list[tuple[Operation, int]]()
+    axes: dict[SSAValue, int] = {wrap.op.result: wrap.axis}
+    pending, writes = list(axes), list[tuple[Operation, int]]()
     while pending:
         axis = axes[value := pending.pop()]
         for user in users(value):
@@ -103,7 +104,7 @@ def _affected_gathers(wrap: Wrap, polynomials: Polynomials) -> dict[tile.GatherO
         assert isinstance(op, tile.ScatterOp | tile.AtomicOp)
         at = _coordinates(op.value)
         bounds = op.mask and op.mask not in axes and _conjuncts(op.mask, at, polynomials)
-        if not bounds or not any(x is wrap.count - 1 - at[axis] for x in bounds):
+        if not bounds or not any(x is wrap.kept - 1 - at[axis] for x in bounds):
             return None
     return {x.owner: axis for x, axis in axes.items() if isinstance(x.owner, tile.GatherOp)}
 
@@ -122,7 +123,7 @@ def _drop(wrap: Wrap, gathers: dict[tile.GatherOp, int], polynomials: Polynomial
     for gather, axis in gathers.items():
         builder, shape = Builder.before(gather), tile.shape_of(gather.result.type)
         steps = builder.convert(builder.value(tile.IotaOp(shape, axis)), INDEX)
-        mask = builder.apply("lt", steps, polynomials.emit(builder, wrap.count))
+        mask = builder.apply("lt", steps, polynomials.emit(builder, wrap.kept))
         mask = builder.apply("and", gather.mask, mask) if gather.mask else mask
         masked = tile.GatherOp(gather.view, gather.indices, shape, mask, gather.fill, bool(gather.padded))
         replace(gather, builder.value(masked))

@@ -97,7 +97,7 @@ def _if(conversion: Conversion, op: scf.IfOp) -> list[Value]:
         ]
     blocks = [[_converted(conversion, block, ()) for block in region.blocks] for region in op.regions]
     types = terminator(blocks[0][0]).operand_types
-    branch = conversion.builder.insert(scf.IfOp(condition, types, *map(Region, blocks)))
+    branch = conversion.builder.insert(scf.IfOp(condition, types, Region(blocks[0]), Region(blocks[1])))
     results = list[SSAValue](branch.results)
     for position, (x, y) in enumerate(
         zip(*(terminator(block).operands for side in blocks for block in side)) if types else ()

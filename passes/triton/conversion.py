@@ -101,9 +101,7 @@ class Conversion:
                 results = rule(self, op)
             except VerifyException as error:
                 raise refuse(op, f"{op.name} {error}") from None
-            self.define(
-                op.results, [] if results is None else results if type(results) is list else [results]
-            )  # pyright: ignore
+            self.define(op.results, results if isinstance(results, list) else [results] if results else [])
         self.builder.location = outer
         return terminator(block).operands
 

@@ -101,7 +101,9 @@ def convert_kernel(kernel: FuncOp, axes: int, one_device: bool, tested: bool) ->
     plan.insert(ReturnOp())
     plan.point = InsertPoint.before(grid)  # A storage makes a view there when the body first asks for it.
 
-    pointers = {x: value.storages[0] for x, value in zip(kernel.args, values) if isinstance(value, Pointer)}
+    pointers: dict[SSAValue, Storage] = {
+        x: y.storages[0] for x, y in zip(kernel.args, values) if isinstance(y, Pointer)
+    }
     storages = reachable_storages(kernel, pointers)
     conversion = Conversion(plan.at_end(grid.body.block), grid, storages, one_device)
     conversion.block(kernel.body.block, list(parameters.described(conversion, values)))

@@ -126,4 +126,5 @@ def _dot_scaled(conversion: Conversion, op: ops.DotScaledOp) -> SSAValue:
     left = _decoded(conversion, op.left, op.left_format.data, op.left_scale, 1)
     right = _decoded(conversion, op.right, op.right_format.data, op.right_scale, 0)
     half = f16 if "fp16" in (op.left_format.data, op.right_format.data) else bf16
-    return _batched(conversion, op, *(conversion.builder.convert(x, half) for x in (left, right)), "ieee")
+    left, right = (conversion.builder.convert(x, half) for x in (left, right))
+    return _batched(conversion, op, left, right, "ieee")

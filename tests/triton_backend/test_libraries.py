@@ -77,7 +77,7 @@ def test_an_op_agrees_with_pytorch(name, dtype, level, pretending):
         expected = Call(REFERENCES[name], arguments).step(cotangents)
         got = built(name, sizes, "cpu").step([x.to(sizes.dtype) for x in cotangents])
     tolerance = max(TOLERANCES[dtype], TF32 * (name in USE_DOT))
-    errors = [distance(x.detach().to(y.dtype), y.detach()) for x, y in zip(got, expected, strict=True)]
+    errors = [distance(x.to(y.dtype), y) for x, y in zip(got, expected, strict=True)]
     assert max(errors) <= tolerance, errors
 
 
@@ -93,5 +93,5 @@ def test_an_op_agrees_with_triton_and_nothing_falls_back(name):
     with triton_backend.enabled():
         got = built(name, sizes, "cuda").step(cotangents)
     assert triton_backend.fallbacks() == []
-    errors = [distance(x.detach(), y.detach()) for x, y in zip(got, expected, strict=True)]
+    errors = [distance(x, y) for x, y in zip(got, expected, strict=True)]
     assert max(errors) <= TOLERANCES["bfloat16"], errors

@@ -57,9 +57,8 @@ def _attention(causal: bool, quick: bool) -> Row:
         rotating(lambda: tuple(normal(*ATTENTION) for _ in range(3))),
         ATTENTION,
     )
-    expected = torch.nn.functional.scaled_dot_product_attention(
-        *(x.float() for x in inputs[0]), is_causal=causal
-    )
+    q, k, v = (x.float() for x in inputs[0])
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
     case, work = (
         f"pointer attention{', causal' * causal}",
         4 * batch * heads * length**2 * features / (1 + causal),
@@ -113,7 +112,8 @@ def rows(quick: bool) -> Iterator[Row]:
         try:
             row = cases[name](quick)
         except (WarploomError, torch.OutOfMemoryError) as error:
-            row = {"case": name, "failure": str(error)}
-        left = triton_backend.fallbacks(clear=True)
-        yield {"case": name, "failure": f"it fell back to Triton: {left[0]}"} if left else row
+            row = Row(case=name, failure=str(error))
+        if left := triton_backend.fallbacks(clear=True):
+            row = Row(case=name, failure=f"it fell back to Triton: {left[0]}")
+        yield row
         torch.cuda.empty_cache()

@@ -76,7 +76,8 @@ class Call(NamedTuple):
         losses = [x for x in outputs if x.requires_grad]
         if not cotangents:
             cotangents += [torch.randn(x.shape, device=x.device).to(x.dtype) for x in losses]
-        return [*outputs, *(torch.autograd.grad(losses, trained, cotangents) if trained else ())]
+        gradients = torch.autograd.grad(losses, trained, cotangents) if trained else ()
+        return [x.detach() for x in (*outputs, *gradients)]
 
 
 def _liger(path: str, *arguments: Any, outputs: int | None = None) -> Call:

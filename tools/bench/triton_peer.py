@@ -29,7 +29,7 @@ def _configs(names: str, *rows: tuple[int, ...]) -> list[triton.Config]:
 )
 @triton.jit
 def _matmul(a, b, c, M, N, K, a_row, a_step, b_step, b_column, c_row, c_column,
-            BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr = 8):  # fmt: skip
+            BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr):  # fmt: skip
     program, across = tl.program_id(0), GROUP * tl.cdiv(N, BN)
     first = program // across * GROUP
     height = min(tl.cdiv(M, BM) - first, GROUP)
@@ -54,7 +54,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, Any]:
     (m, k), n = a.shape, b.shape[1]
     c = a.new_empty(m, n)
     launch = _matmul[lambda x: (triton.cdiv(m, x["BM"]) * triton.cdiv(n, x["BN"]),)]
-    return c, launch(a, b, c, m, n, k, *a.stride(), *b.stride(), *c.stride())
+    return c, launch(a, b, c, m, n, k, *a.stride(), *b.stride(), *c.stride(), GROUP=8)
 
 
 @triton.autotune(
