@@ -1,6 +1,6 @@
 """Builds the simpler ops that replace an op of `sugar`: tensors from formulas, and inlined regions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Self
 
@@ -142,14 +142,16 @@ class Expansion(Builder):
             self.insert(block.detach_op(op))
         return end
 
-    def call(self, block: Block, arguments: Values) -> list[SSAValue]:
+    def call(
+        self, block: Block, arguments: Values, outer: Mapping[SSAValue, SSAValue] | None = None
+    ) -> list[SSAValue]:
         """Copy a block that computes scalars, and give what it yields.
 
         StableHLO writes a scalar as a tensor with no axes. The copy has plain scalars in place of those.
         """
         if [value.type for value in arguments] != list(map(element_of, block.arg_types)) or not block.last_op:
             raise VerifyException(f"its body must take {_listed(arguments)}, and end in a terminator")
-        values: dict[SSAValue, SSAValue] = dict(zip(block.args, arguments))
+        values: dict[SSAValue, SSAValue] = {**(outer or {}), **dict(zip(block.args, arguments))}
 
         def scalar(value: SSAValue) -> SSAValue:
             if value in values:
@@ -161,12 +163,14 @@ class Expansion(Builder):
             if any(is_boxed(value.type) and value in values for value in op.operands) or any(
                 map(is_boxed, op.result_types)
             ):
-                values.update(zip(op.results, self._unboxed(op, scalar)))
+                values.update(zip(op.results, self._unboxed(op, scalar, values)))
             else:
                 self.insert(op.clone(values))
         return [scalar(value) for value in end.operands]
 
-    def _unboxed(self, op: Operation, scalar: Callable[[SSAValue], SSAValue]) -> Values:
+    def _unboxed(
+        self, op: Operation, scalar: Callable[[SSAValue], SSAValue], copies: Mapping[SSAValue, SSAValue]
+    ) -> Values:
         if any(shape_of(type) or isinstance(type, MemRefType) for type in op.operand_types):
             raise VerifyException(f"its body may only compute scalars, but has {op.name} on whole arrays")
         match op:
@@ -177,7 +181,7 @@ class Expansion(Builder):
             case tensor.ExtractOp() | tensor.FromElementsOp() | tensor.SplatOp():
                 return [scalar(op.operands[0])]
             case linalg.StructuredOp():
-                return self.call(op.body.block, [scalar(value) for value in op.operands])
+                return self.call(op.body.block, [scalar(value) for value in op.operands], copies)
         raise VerifyException(f"its body may only compute scalars, but has {op.name}")
 
 

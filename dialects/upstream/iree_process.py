@@ -104,15 +104,27 @@ def _lower_tosa(module: Any) -> None:
 
 
 def _lower_stablehlo(module: Any) -> None:
-    for op in (op for op in _ops(module) if op.name == "stablehlo.composite"):
+    for op in _ops(module):
         with ir.InsertionPoint(op), op.location:
-            types, callee = [x.type for x in op.results], {"callee": op.attributes["decomposition"]}
-            _replace(op, ir.Operation.create("func.call", types, list(op.operands), callee).results)
+            _unwrap(op)
     _run(_TO_PLAIN_STABLEHLO, module)
     for op in _ops(module):
         with ir.InsertionPoint(op), op.location:
             _prepare(op, module)
     _run(_STABLEHLO_TO_LINALG, module)
+
+
+def _unwrap(op: Any) -> None:
+    """Exporters wrap an op that StableHLO lacks: as a composite with a definition, or as a custom call."""
+    if op.name == "stablehlo.composite":
+        name, settings = "func.call", {"callee": op.attributes["decomposition"]}
+    elif op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == "mhlo.topk":
+        name, settings = "chlo.top_k", {"k": op.attributes["mhlo.attributes"]["k"]}
+        if "largest = false" in str(op.attributes["mhlo.attributes"]):
+            return
+    else:
+        return
+    _replace(op, ir.Operation.create(name, [x.type for x in op.results], list(op.operands), settings).results)
 
 
 def _prepare(op: Any, module: Any) -> None:
@@ -137,6 +149,9 @@ def _prepare(op: Any, module: Any) -> None:
         case "reduce_window" if len(op.results) == 1 and _is_scan(op):
             with ir.InsertionPoint(scan := _with_initial_value(op)):
                 _reduce_as_signed(scan)
+        case "sort":  # IREE takes no axis that is counted from the end.
+            axis = op.attributes["dimension"].value if "dimension" in op.attributes else -1
+            op.attributes["dimension"] = ir.Attribute.parse(str(axis % op.operands[0].type.rank))
         case "reverse":
             _move_as_signless(op)
         case "scatter":

@@ -30,6 +30,7 @@ def scatters(x, rows, y):
     return (
         x.at[rows].add(y),
         x.at[:, rows].max(y),
+        x.at[rows[:3]].apply(lambda row: 2 * row + 1),
         x.at[rows[1], 2:4].set(9.0),
         jax.vmap(lambda row, at: lax.dynamic_update_slice(row, y[0, :2], (at,)))(x, rows),
         gradient(lambda x: jnp.take_along_axis(x, rows[:, None] % 6, 1))(x),
