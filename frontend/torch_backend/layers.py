@@ -91,11 +91,12 @@ def _group_norm(
     bias: SymbolicTensor | None,
     *sizes_and_eps: Any,
 ) -> tuple[SymbolicTensor, ...]:
-    batch, channels, positions, groups, eps = sizes_and_eps
-    rows = widened(x).reshape([batch, groups, channels // groups * positions])
-    mean = rows.mean(-1, keepdims=True)
+    batch, channels, _, groups, eps = sizes_and_eps
+    rows = widened(x).reshape([batch, groups, channels // groups, *x.shape[2:]])
+    within = tuple(range(2, rows.ndim))
+    mean = rows.mean(within, keepdims=True)
     centred = rows - mean
-    deviation = xp.sqrt((centred * centred).mean(-1, keepdims=True) + eps)
+    deviation = xp.sqrt((centred * centred).mean(within, keepdims=True) + eps)
     y = (centred / deviation).reshape(result.shape)
     each_channel = [channels] + [1] * (x.ndim - 2)
     y = y if weight is None else y * widened(weight).reshape(each_channel)
