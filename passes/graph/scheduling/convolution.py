@@ -28,7 +28,7 @@ from ..algebra.windows import innermost_first
 from ..fusion.axes import merge_axes
 from ..fusion.rules import matmul_nest_of, slots_of
 from ..plan import Kernel, Launch, Part, Store, Tiling
-from .matmul import Timed, loads_its_operands
+from .matmul import Timed, column_seconds, loads_its_operands
 from .workload import Sample, traffic
 
 BOX_PIXELS = (64, 128, 256)
@@ -206,7 +206,8 @@ class _Tiler:
         waves = ceil(cost.blocks_of(loops[0].problem, configs[0]) / self.target.resident_blocks(cluster))
         steps = sum(ceil(loop.steps / split) * own.step for loop, own in zip(loops, terms))
         arithmetic = self.slots * prod(loops[0].tile[:2]) / (FLOAT_LANES * CLOCK) * (split == 1)
-        busy = waves * (steps + max(terms[0].epilogue, arithmetic))
+        arithmetic += column_seconds(self.kernel, self.columns, loops[0].tile) / split
+        busy = waves * (steps + terms[0].epilogue + arithmetic)
         return terms[0].fixed + cost.overlapped([busy, self.memory_seconds])
 
     def has_room(self, loops: Sequence[_Loop], options: Options) -> bool:

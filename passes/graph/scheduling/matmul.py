@@ -23,7 +23,7 @@ from ..algebra.nodes import ONE, TRUE, ZERO, Apply, Axis, Node, Read, Reduce, Ti
 from ..algebra.rewrite import find, has_loop, walk
 from ..algebra.windows import innermost_first, window
 from ..fusion.arithmetic import is_half
-from ..fusion.rules import MAX_COLUMNS, MatmulNest, k_axis, matmul_nest_of
+from ..fusion.rules import MAX_COLUMNS, MatmulNest, k_axis, matmul_nest_of, slots_of
 from ..plan import Kernel, Launch, Part, Store, Tiling, Variants, launches_in
 from .matmul_tiles import K_STEP, Extents, computed_tiles, scalar_tile, variants
 from .workload import Access, Sample, axes_by_contiguity, traffic, workload_of
@@ -149,6 +149,16 @@ def _beside_the_matmuls(work: _BlockTotals) -> float:
     return work.slots * _EXPOSED / (FLOAT_LANES * CLOCK) + work.unaligned * _ELEMENTWISE_LOAD
 
 
+def column_seconds(kernel: Kernel, columns: Axis, tile: TileShape) -> float:
+    """The time that a tile's epilogue spends on slow functions of its column alone, as a batch norm has.
+
+    A thread holds two rows of an accumulator, so each such value is computed again for every two rows.
+    """
+    epilogue = walk(kernel.values, lambda node: not isinstance(node, Reduce))
+    slots = sum(x for node in epilogue if node.axes == {columns} and (x := slots_of(node)) > 1)
+    return slots * _EXPOSED * tile.rows / 2 * tile.columns / (FLOAT_LANES * CLOCK)
+
+
 def _seconds_by_rule(kernel: Kernel, tiling: Tiling, target: Architecture, rate: float | None) -> float:
     """`rate` is that of the tensor cores, in multiply-adds. With None the kernel uses none."""
     work, rates = _work(kernel, tiling), cost.rates_of(target)
@@ -229,6 +239,7 @@ def _by_cost(
     widest = next((part for part in launch.parts if nest.columns in part.kernel.axes), launch.parts[0])
     work, rates = _work(*widest), cost.rates_of(target)
     beside = _beside_the_matmuls(work) + bool(work.unaligned) * work.steps * rates.latency
+    beside += column_seconds(kernel, nest.columns, likely.tile)
     waves = ceil(cost.blocks_of(problem, likely) / target.processors)
     busy = cost.seconds(problem, likely, target) + waves * beside / likely.split
     if len(nest.outer) > len(parts) and likely.tile.columns < _WIDE <= likely.tile.rows:
