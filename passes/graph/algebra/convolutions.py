@@ -83,7 +83,7 @@ def as_convolution(matmul: Matmul) -> Convolution | None:
         slides = [Slide(x.tap, x.pixel, x.dilation * sign, x.stride * sign) for x, sign in zip(slides, signs)]
     pixels, across = (node.bound, own) if sums_pixels else (own, node.bound)
     channels = _longest(set(across) - {slide.tap for slide in slides})
-    if channels is None and len(across) > 1 and not sums_pixels and order[:1] and order[0] in across:
+    if channels is None and len(node.bound) > 1 and order[:1] and order[0] in across:
         channels = order[0]  # A row of taps and their channels, as one axis.
         slides = [slide for slide in slides if slide.tap is not channels]
     filters = _longest(set(groups[1 - side]))

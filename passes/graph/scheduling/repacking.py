@@ -17,8 +17,22 @@ from ...options import Options
 from ..algebra.boxes import zero_padded
 from ..algebra.build import all_of, apply, constant, in_range, read, select
 from ..algebra.convolutions import Convolution, Slide
-from ..algebra.integers import floordiv, mod, never_negative, unflatten
-from ..algebra.nodes import INT, TRUE, ZERO, Axis, Node, Read, Times, in_order, index, is_call, known, product
+from ..algebra.integers import never_negative, unflatten
+from ..algebra.nodes import (
+    INT,
+    TRUE,
+    ZERO,
+    Axis,
+    Node,
+    Read,
+    Tensor,
+    Times,
+    in_order,
+    index,
+    is_call,
+    known,
+    product,
+)
 from ..algebra.rewrite import guarded, has_loop, reduce, replace, substitute
 from ..fusion.axes import split_axes
 from ..plan import Kernel
@@ -137,32 +151,45 @@ class _Repacker:
         )
         return self.by_channels(convolution._replace(image=image, other=other, channels=longer), every=True)
 
+    def _by_runs(self, operand: Node, inner: Sequence[Axis], width: int) -> tuple[Tensor, list[Axis]]:
+        """A copy with one axis for the last two of `inner`, the last being lengthened; and its others."""
+        *outer, along, channels = _arranged(operand, self.kernel, inner)
+        padded, longer = lengthened(operand, channels, width)
+        both = Axis(INT, channels.name, along.extent * width)
+        (padded,) = substitute(
+            [padded], dict(zip((along, longer), unflatten(both, [along.extent, longer.extent])))
+        )
+        return self.temporaries.tensor(padded, [*outer, both], self.kernel.op), outer
+
     def by_rows(self, convolution: Convolution) -> Node | None:
         """The same sum, with one axis for the taps along a row and their channels."""
-        _, image, other, pixels, slides, channels, filters = convolution
+        node, image, other, pixels, slides, channels, filters = convolution
         run, count = VECTOR_BYTES // image.dtype.bytes, known(channels.extent)
         last = next((x for x in slides if x.pixel is pixels[-1] and x.dilation == 1), None)
-        if convolution.sums_pixels or not (last and count) or 2 * count * image.dtype.bytes > LINE_BYTES:
+        if not (last and count) or 2 * count * image.dtype.bytes > LINE_BYTES:
             return None
-        if not (found := _by_position(image, slides)) or not other.axes >= {last.tap, channels}:
+        needed = set() if convolution.sums_pixels else {last.tap, channels}
+        if (
+            not (found := _by_position(image, slides))
+            or not other.axes >= needed
+            or channels not in image.axes
+        ):
             return None
         (unslid, positions, places), width = found, count + -count % run
         row = Axis(INT, channels.name, last.tap.extent * width)
-
-        def copied(operand: Node, inner: Sequence[Axis], start: Node) -> Node:
-            *outer, along, _ = _arranged(operand, self.kernel, [*inner, channels])
-            padded, longer = lengthened(operand, channels, width)
-            both = Axis(INT, channels.name, along.extent * width)
-            (padded,) = substitute(
-                [padded], {along: floordiv(both, index(width)), longer: mod(both, index(width))}
-            )
-            tensor = self.temporaries.tensor(padded, [*outer, both], self.kernel.op)
-            return read(tensor, [*(places.get(x, x) for x in outer), start + row])
-
+        tensor, outer = self._by_runs(unslid, [*(positions.get(x, x) for x in pixels), channels], width)
+        image = read(tensor, [*(places.get(x, x) for x in outer), last.pixel * (last.stride * width) + row])
         taps = [slide.tap for slide in slides if slide is not last]
-        image = copied(unslid, [positions.get(x, x) for x in pixels], last.pixel * (last.stride * width))
-        other = copied(other, [filters, *taps, last.tap], ZERO)
-        return _sum(convolution, [*taps, row], image, other)
+        if not convolution.sums_pixels:
+            tensor, outer = self._by_runs(other, [filters, *taps, last.tap, channels], width)
+            return _sum(convolution, [*taps, row], image, read(tensor, [*outer, row]))
+        # A weight's gradient has the lengthened rows too, so it is stored, and the kernel reads that.
+        if not contiguous_axes(convolution, self.sample)[1]:
+            other = self._copy(other, [*pixels, filters])
+        outer = [x for x in self.kernel.axes if x in node.axes and x not in (last.tap, channels)]
+        total = _sum(convolution, node.bound, image, other)
+        tensor = self.temporaries.tensor(total, [*outer, row], self.kernel.op)
+        return read(tensor, [*outer, last.tap * width + channels])
 
 
 def repacked(
@@ -173,13 +200,18 @@ def repacked(
     operands = [operand for x in found for operand in (x.image, x.other)]
     if any(map(has_loop, operands)) or not all(x.tensors for x in operands):
         return
+
+    def copies_in(values: Sequence[Node]) -> list[Tensor]:
+        """The new tensors that some values read, each after those that it reads."""
+        new = sorted({x for value in values for x in value.tensors} - kernel.inputs, key=lambda x: x.number)
+        return [x for tensor in new if tensor.body for x in (*copies_in([tensor.body]), tensor)]
+
     for rewrite in (repacker.by_channels, repacker.by_atoms, repacker.by_rows):
         own = [(x, rewrite(x)) for x in map(_with_one_channel_axis, found)]
         if not any(new for _, new in own):
             continue
         sums: dict[Node, Node] = {x.node: new or repacker.by_channels(x) or x.node for x, new in own}
         last = kernel.with_values(replace(kernel.values, sums))
-        copies = sorted(last.inputs - kernel.inputs, key=lambda tensor: tensor.number)
-        if copies:
+        if copies := copies_in(last.values):
             earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
             yield Staged(earlier, last, _GROWTH)
