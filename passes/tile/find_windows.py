@@ -46,7 +46,7 @@ from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import MIN_PIECE
 from ..analysis.polynomials import Polynomials, Ranges
 from ..graph.algebra.integers import exact_quotient, linear
-from ..graph.algebra.nodes import ONE, ZERO, Node, axes_of, index, known, polynomial, product
+from ..graph.algebra.nodes import ONE, ZERO, Axis, Node, axes_of, index, known, polynomial, product
 from ..rewriting import all_of, erase, move, remove_dead_code, replace
 from .specialise import GENERAL
 
@@ -109,7 +109,7 @@ def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
     axes = {
         axis: TileAxis(position, shape[position], [steps.get(axis, ZERO) for steps, _ in indices], [], [])
         for position, axis in enumerate(at)
-        if any(axis in steps for steps, _ in indices)
+        if isinstance(axis, Axis) and any(axis in steps for steps, _ in indices)
     }
     builder = Builder.before(op)
 

@@ -66,8 +66,8 @@ class Stacks(Loops):
         starts = dict(zip(looping, self.origins(looping, block.args[0], inner.builder)))
         inside = {**bindings, **{axis.name: self.binding(axis, starts.get(axis), inner) for axis in axes}}
         inner.builder.insert(scf.YieldOp(*body(inside, inner, block.args[1:])))
-        limits = map(self.scalar, (ZERO, tile_count(looping, self.tiling), ONE))
-        return scope.builder.insert(scf.ForOp(*limits, carried, block)).results
+        start, stop, step = map(self.scalar, (ZERO, tile_count(looping, self.tiling), ONE))
+        return scope.builder.insert(scf.ForOp(start, stop, step, carried, block)).results
 
     def _spanned(self, axes: Iterable[Axis], bindings: Bindings) -> list[Axis]:
         """The axes of the box behind a matrix that varies along some axes."""
@@ -140,7 +140,7 @@ class Stacks(Loops):
         is_plain = self._is_stacked(place, bindings) and place.guard is TRUE and axes == place.axes
         found = self._box(place, bindings) if is_plain else None
         spanned = self._spanned(axes, bindings)
-        if not found or found[1].dense or not axes.issuperset(spanned):
+        if not found or found[1].dense or not axes >= set(spanned):
             return super().store(store, axes, bindings, builder)
         value = self.typed(store.value, bindings, place.tensor.element)
         value = builder.broadcast(value, self.shape(axes, bindings))

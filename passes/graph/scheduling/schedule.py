@@ -16,7 +16,7 @@ from .matmul import Timed
 from .search import Search
 from .siblings import join_siblings
 from .stages import as_stage
-from .staging import Temporaries
+from .staging import Temporaries, with_column_values_first
 from .variants import for_any_size
 
 
@@ -50,7 +50,8 @@ def _launches(
     steps: list[Timed] = []
     stored: dict[Tensor, frozenset[Tensor]] = {}
     """The temporaries that a later kernel can use again, each with all that it was computed from."""
-    for kernel in join_column_sums(join_siblings(kernels, search), search):
+    joined = join_column_sums(join_siblings(kernels, search), search)
+    for kernel in with_column_values_first(joined, temporaries):
         earlier = set(stored)
         for timed in decided(kernel, for_any_size(kernel, search, searcher), search).steps:
             if not timed.step.outputs <= earlier:

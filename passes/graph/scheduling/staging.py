@@ -45,6 +45,7 @@ from .workload import Sample, suits_tma
 _SHORT = 16  # Elements. A row of fewer is too short to load well.
 _AFFINE = frozenset(("Sum", "Const", "Symbol", "floordiv", "mod"))
 _LEAST_SLOTS = 4  # Less arithmetic than this is as cheap as a load.
+_MANY_LAYERS = 4
 _REPEATS = 1.5  # Padding alone makes a tensor at most about this much larger.
 
 
@@ -145,15 +146,37 @@ def _is_worth_sharing(node: Node, matmuls: bool) -> bool:
     return sum(map(slots_of, walk([node]))) >= _LEAST_SLOTS
 
 
-def with_shared_values_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
-    """Compute once the values that are broadcast: a normalised vector, say, or a table of sines."""
+def _shared_values(kernel: Kernel) -> list[Node]:
     parts, matmuls = dict[Node, None](), bool(find(Times, kernel.values))
     for user in walk(kernel.values, lambda node: node not in parts):
         for operand in map(unwidened, user.operands) if isinstance(user, Apply) else ():
             if operand.axes < user.axes and missing(kernel, operand) and _is_worth_sharing(operand, matmuls):
                 parts[operand] = None
     inner = {x for part in parts for x in walk(part.operands)}
-    return _stored(kernel, [part for part in parts if part not in inner], temporaries)
+    return [part for part in parts if part not in inner]
+
+
+def with_shared_values_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
+    """Compute once the values that are broadcast: a normalised vector, say, or a table of sines."""
+    return _stored(kernel, _shared_values(kernel), temporaries)
+
+
+def with_column_values_first(kernels: Sequence[Kernel], temporaries: Temporaries) -> list[Kernel]:
+    """Store the slow functions of a matmul's column, such as a batch norm's scale, if many matmuls have some.
+
+    One such kernel seldom pays for its launch. But they are independent, and so will share a few launches.
+    """
+
+    def values(kernel: Kernel) -> list[Node]:
+        nest = matmul_nest_of(kernel)
+        own = [x for x in _shared_values(kernel) if x.axes == {nest.columns}] if nest else []
+        return [x for x in own if max(map(slots_of, walk([x]))) > 1]
+
+    found = [(kernel, values(kernel)) for kernel in kernels]
+    if sum(bool(parts) for _, parts in found) < _MANY_LAYERS:
+        return list(kernels)
+    staged = (_stored(kernel, parts, temporaries) or Staged([], kernel) for kernel, parts in found)
+    return [kernel for x in staged for kernel in (*x.earlier, x.last)]
 
 
 def _packed(operand: Node, matmul: Matmul, kernel: Kernel, temporaries: Temporaries) -> Read:
