@@ -24,10 +24,8 @@ from .asynchronous.stage_stores import StageStores
 from .tile.assign_layouts import AssignLayouts
 from .tile.configure import Configure
 from .tile.defer_reductions import DeferReductions
-from .tile.drop_wraps import DropWraps
 from .tile.expand import Expand
 from .tile.expand_sparse import ExpandSparse
-from .tile.find_windows import FindWindows
 from .tile.fold_exponentials import FoldExponentials
 from .tile.guard_masks import GuardMasks
 from .tile.load_ahead import LoadAhead
@@ -46,6 +44,8 @@ from .tile.stage_exchanges import StageExchanges
 from .tile.stage_gathers import StageGathers
 from .tile.stage_operands import StageOperands
 from .tile.swap_operands import SwapOperands
+from .windows.drop_wraps import DropWraps
+from .windows.find_windows import FindWindows
 
 TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     OrderAtomics,

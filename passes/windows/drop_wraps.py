@@ -27,10 +27,10 @@ from ...dialects import tile
 from ...dialects.builder import INDEX, Builder, integer_of
 from ..analysis.flow import CONTROL, flows, is_tile, users
 from ..analysis.masks import axes_through
-from ..analysis.polynomials import Polynomials, Ranges
 from ..graph.algebra.nodes import ZERO, Node, axes_of, index
 from ..rewriting import all_of, erase, move, remove_dead_code, replace
-from .specialise import GENERAL
+from ..tile.specialise import GENERAL
+from .polynomials import Polynomials, Ranges
 
 
 class Wrap(NamedTuple):

@@ -13,10 +13,10 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from ...dialects import tile
 from ...dialects.builder import INDEX, Builder, constant_of, integer_of
+from ..analysis.flow import is_inside, is_tile, terminator
+from ..analysis.masks import NEGATIONS, axes_through
 from ..graph.algebra.nodes import INT, ONE, ZERO, Node, Symbol, Unknown, index, known
 from ..graph.algebra.rewrite import find
-from .flow import is_inside, is_tile, terminator
-from .masks import NEGATIONS, axes_through
 
 _MAX_TERMS = 32  # Repeated products would otherwise make a polynomial grow exponentially.
 _MAX_SHIFT = 31

@@ -44,11 +44,11 @@ from ..analysis.effects import has_effects, is_pure
 from ..analysis.flow import is_inside, is_tile, ops_of, result_of
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import MIN_PIECE
-from ..analysis.polynomials import Polynomials, Ranges
 from ..graph.algebra.integers import exact_quotient, linear
 from ..graph.algebra.nodes import ONE, ZERO, Axis, Node, axes_of, index, known, polynomial, product
 from ..rewriting import all_of, erase, move, remove_dead_code, replace
-from .specialise import GENERAL
+from ..tile.specialise import GENERAL
+from .polynomials import Polynomials, Ranges
 
 Write = tile.ScatterOp | tile.AtomicOp
 Indexed = tile.GatherOp | Write
