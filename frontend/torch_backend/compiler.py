@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -15,6 +16,8 @@ from torch._inductor import list_mode_options
 from torch.fx import Graph, GraphModule, Node
 
 from ...dialects.levels import LEVELS
+from ...dialects.location import NAME
+from ...dialects.writer import write
 from ...errors import CompileError
 from ..compile import compile, options_from
 from ..progress import Progress
@@ -23,6 +26,7 @@ from .comparison import RegionCall, compared
 from .decompositions import decompositions, guarded
 from .grouped import grouped_by_kernel
 from .inspection import recorded
+from .lifetimes import reuse_saved
 from .prepare import prepare
 from .regions import FxRegion, Partition, computations
 from .report import leave, reason_for
@@ -30,6 +34,8 @@ from .streams import lost_synchronisation, on_stream, stream_of, uncompiled, wit
 from .symbols import tensors_of
 from .training import divide, training_composites, training_decompositions
 from .translate import Translation
+
+_NAMES = re.compile(f'{re.escape(NAME)} = "[^"]*"')
 
 
 def _boxed(module: GraphModule) -> Callable[..., Any]:
@@ -80,6 +86,8 @@ def backend(
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
     def compiled(graph: GraphModule, _: Sequence[Any], is_backward: bool = False) -> Callable[..., Any]:
+        if is_backward:
+            reuse_saved(graph.graph)
         prepare(graph.graph)
         regions = Partition(graph.graph, eager_random, is_backward)
         return _boxed(_Rewriter(graph, regions, chosen, level, compare).rewritten())
@@ -123,6 +131,7 @@ class _Rewriter:
         self.level = level if self.partition.device.type == "cpu" else None
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
+        self.programs: dict[str, Callable[..., Any]] = {}
         self.has_streams = any(stream_of(node) is not None for node in module.graph.nodes)
 
     def rewritten(self) -> GraphModule:
@@ -163,8 +172,12 @@ class _Rewriter:
             translation.add(node)
             if node in part.outputs:
                 translation.keep(node)
-        program = compile(translation.finish(part.outputs), **self.options)
-        return caller(recorded(program, self.level), part, translation.numbers, self.partition.device)
+        module = translation.finish(part.outputs)
+        # Attention's kernels cut a model into a region for each layer. Those differ only in their names.
+        text = _NAMES.sub("", write(module, locations=True))
+        if text not in self.programs:
+            self.programs[text] = recorded(compile(module, **self.options), self.level)
+        return caller(self.programs[text], part, translation.numbers, self.partition.device)
 
     def _compile(self, members: list[Node]) -> None:
         """A region that fails is halved until the op at fault stands alone, and only that is left."""

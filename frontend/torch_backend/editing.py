@@ -1,5 +1,6 @@
-"""Edits of a traced graph that keep each node's fake tensor and source line."""
+"""Walks over a traced graph, and edits that keep each node's fake tensor and source line."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,15 +11,34 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .symbols import example, tensors_of
 
-CONVERSIONS = torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default
+aten = torch.ops.aten
+CONVERSIONS = aten._to_copy.default, torch.ops.prims.convert_element_type.default
+COPIES = (*CONVERSIONS, aten.alias.default, aten.detach.default, aten.clone.default)
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
 _INHERITED = (
     "stack_trace",
     "nn_module_stack",
     "source_fn_stack",
     "original_aten",
     "partitioner_tag",
+    "ac_graph_id",
     "custom",
 )
+
+
+def is_elementwise(node: Node) -> bool:
+    moves = node.target in (*COPIES, *RESHAPES, aten.permute.default)
+    return moves or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def reached(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found = set(starts)
+    waiting = list(found)
+    while waiting:
+        new = set(step(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found
 
 
 def recompute(node: Node) -> Node:
@@ -32,7 +52,7 @@ def retrace(node: Node) -> None:
     """Work the node's fake value out from its arguments'."""
     op: Any = node.target
     mode = next(x.fake_mode for other in node.graph.nodes for x in tensors_of(other))
-    with mode, enable_python_dispatcher():
+    with mode, enable_python_dispatcher(), torch._C._DisableAutocast():
         node.meta["val"] = op(*map_arg(node.args, example), **map_arg(node.kwargs, example))  # pyright: ignore
     node.meta.pop("tensor_meta", None)
 

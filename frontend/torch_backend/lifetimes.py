@@ -1,4 +1,4 @@
-"""Where to divide a backward graph, so that saved tensors are freed as it runs.
+"""Lets a backward graph free its saved tensors as it runs, and use their memory again.
 
 A program holds all its arguments until it returns. As one region, a backward graph would therefore need the
 memory of every saved tensor, every gradient and its largest temporaries at once.
@@ -7,10 +7,12 @@ memory of every saved tensor, every gradient and its largest temporaries at once
 from collections.abc import Hashable
 
 import torch
+from torch._inductor.utils import get_donated_idxs
 from torch.fx import Graph, Node
 
-from .mutations import storages
-from .symbols import hint, tensors_of
+from .editing import insert_before, is_elementwise, reached
+from .mutations import is_mutation, storages
+from .symbols import example, hint, symbols_of, tensors_of
 
 aten = torch.ops.aten
 _CONTRACTIONS = (aten.mm.default, aten.addmm.default, aten.convolution_backward.default)
@@ -31,16 +33,46 @@ def cuts(backward: Graph) -> set[Node]:
     left = sum(sizes[x] for x in saved)
     enough = max(left // _PARTS, LEAST_BYTES)
     found, live, freed, contracted = set[Node](), set[Hashable](), 0, set[Hashable]()
+    written = False  # Within one program, a new value that has readers is stored apart, and then copied.
     for node in backward.nodes:
+        written |= is_mutation(node)
         operands = storages(*node.all_input_nodes)
         if node.target in _CONTRACTIONS:
             # A cut must not store much else, nor part a contraction from the work that follows it.
             is_narrow = sum(sizes[x] for x in live) < 3 * max(sizes[x] for x in operands)
-            if min(freed, left - freed) >= enough and is_narrow and contracted.isdisjoint(live):
+            pays = min(freed, left - freed) >= enough and is_narrow and contracted.isdisjoint(live)
+            if pays or written:
                 found.add(node)
-                left, freed = left - freed, 0
+                left, freed, written = left - freed, 0, False
             contracted |= storages(node)
         ended = {x for x in operands | storages(node) if last_use[x] is node}
         freed += sum(sizes[x] for x in ended & saved)
         live = (live | storages(node)) - ended - lasting
     return found
+
+
+def reuse_saved(backward: Graph) -> None:
+    """Write a contraction's large operand over the saved tensor that it is made from, as a loss's logits.
+
+    PyTorch says which saved tensors nothing else can see.
+    """
+    inputs, end = backward.find_nodes(op="placeholder"), backward.output_node()
+    for saved in (inputs[index] for index in get_donated_idxs() or ()):
+        old = example(saved)
+        if symbols_of([saved]) or old.nbytes < LEAST_BYTES or not old.is_contiguous():
+            continue
+        made = reached([saved], lambda node: filter(is_elementwise, node.users))
+        readers = {user for node in made for user in node.users} - made
+        memory = storages(*(x for x in made if not readers.isdisjoint(x.users)))
+        if len(memory) != 1 or not all(x.target in _CONTRACTIONS for x in readers):
+            continue
+        new = next(x for x in backward.nodes if storages(x) == memory)
+        like = example(new)
+        is_alike = not symbols_of([new]) and (like.dtype, like.numel()) == (old.dtype, old.numel())
+        if new is not saved and is_alike and like.is_contiguous():
+            users, after = list(new.users), new.next
+            shaped = insert_before(after, aten.view.default, new, list(old.shape))
+            again = insert_before(after, aten.view.default, shaped, list(like.shape))
+            for user in users:
+                user.replace_input_with(new, again)
+            insert_before(end, aten.copy_.default, saved, shaped)

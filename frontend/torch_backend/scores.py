@@ -6,7 +6,7 @@ Fusion then has each matmul of the backward graph compute them again, in registe
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -14,24 +14,27 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...passes.graph.fusion.rules import MAX_COLUMNS
-from .editing import CONVERSIONS, convert_before, insert_before, recompute, retrace
+from .editing import (
+    CONVERSIONS,
+    COPIES,
+    RESHAPES,
+    convert_before,
+    insert_before,
+    is_elementwise,
+    reached,
+    recompute,
+    retrace,
+)
 from .symbols import example, expression, hint, is_tensor
 
 aten = torch.ops.aten
 _SCORE = "warploom_score"
-_COPIES = (*CONVERSIONS, aten.alias.default, aten.detach.default, aten.clone.default)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
 _STATISTICS = (aten.amax.default, aten.sum.dim_IntList)
 _FACTORIES = (aten.arange.start_step, aten.full.default, aten.scalar_tensor.default, aten.unsqueeze.default)
 
 
 def _size(node: Node) -> Any:
     return expression(example(node).numel()) if is_tensor(node) else None
-
-
-def _is_elementwise(node: Node) -> bool:
-    moves = node.target in (*_COPIES, *_RESHAPES, aten.permute.default)
-    return moves or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _is_narrow(matmul: Node, operand: int) -> bool:
@@ -47,17 +50,7 @@ def _is_row_statistic(node: Node) -> bool:
     return node.args[1] in ([-1], [example(node).ndim - 1])
 
 
-def _reached(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found = set(starts)
-    waiting = list(found)
-    while waiting:
-        new = set(step(waiting.pop())) - found
-        found |= new
-        waiting += new
-    return found
-
-
-def _copied(node: Node, through: tuple[Any, ...] = _COPIES) -> Node:
+def _copied(node: Node, through: tuple[Any, ...] = COPIES) -> Node:
     """The node that this one is a copy of, in the same order. A conversion must give floats."""
     while node.target in through and _size(source := node.all_input_nodes[0]) == _size(node):
         if node.target in CONVERSIONS and not example(node).is_floating_point():
@@ -68,7 +61,7 @@ def _copied(node: Node, through: tuple[Any, ...] = _COPIES) -> Node:
 
 def _factors(node: Node) -> Counter[Hashable]:
     """The numbers and tensors whose product it is. A broadcast one comes with the shape that it takes."""
-    node = _copied(node, (*_COPIES, *_RESHAPES))
+    node = _copied(node, (*COPIES, *RESHAPES))
     if node.target not in (aten.mul.Tensor, aten.mul.Scalar):
         return Counter([node])
     found, shape = Counter[Hashable](), tuple(map(expression, example(node).shape))
@@ -131,9 +124,9 @@ def _recompute_from(first: Node, late: set[Node], constant: set[Node]) -> None:
     size, graph = _size(first), first.graph
 
     def is_score(node: Node) -> bool:
-        return _is_elementwise(node) and _size(node) == size
+        return is_elementwise(node) and _size(node) == size
 
-    early = _reached([first], lambda node: (x for x in node.users if is_score(x) and x not in late))
+    early = reached([first], lambda node: (x for x in node.users if is_score(x) and x not in late))
     readers = {x for node in early for x in node.users if x not in early and x not in late and is_tensor(x)}
     statistics = set(filter(_is_row_statistic, readers))
     outputs = [x for x in graph.nodes if x in readers - statistics]
@@ -150,8 +143,8 @@ def _recompute_from(first: Node, late: set[Node], constant: set[Node]) -> None:
         int(example(x).shape[2])
 
     def connected() -> set[Node]:
-        found = _reached(early, lambda node: filter(is_score, node.users))
-        return _reached(
+        found = reached(early, lambda node: filter(is_score, node.users))
+        return reached(
             found,
             lambda node: (
                 x
@@ -164,7 +157,7 @@ def _recompute_from(first: Node, late: set[Node], constant: set[Node]) -> None:
         if total.target is aten.sum.dim_IntList:
             _sum_through_the_result(total, outputs)
     scores = connected()
-    masks = _reached(early, lambda node: (x for x in node.all_input_nodes if x in constant))
+    masks = reached(early, lambda node: (x for x in node.all_input_nodes if x in constant))
     for node in (masks | scores) - late:
         recompute(node)
     for node in early:
@@ -176,10 +169,10 @@ def _recompute_from(first: Node, late: set[Node], constant: set[Node]) -> None:
 
 def recompute_scores(joint: Graph) -> None:
     tangents = (x for x in joint.find_nodes(op="placeholder") if x.name.startswith("tangents"))
-    late, constant = _reached(tangents, lambda node: node.users), set[Node]()
+    late, constant = reached(tangents, lambda node: node.users), set[Node]()
     for node in joint.nodes:
         sources = filter(is_tensor, node.all_input_nodes)
-        if (_is_elementwise(node) or node.target in _FACTORIES) and constant.issuperset(sources):
+        if (is_elementwise(node) or node.target in _FACTORIES) and constant.issuperset(sources):
             constant.add(node)
     for node in joint.find_nodes(op="call_function", target=aten.bmm.default):
         if node not in late and _is_narrow(node, 0):

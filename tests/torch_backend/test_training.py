@@ -147,6 +147,15 @@ def test_no_scores_are_saved(function, traced_only):
     assert max(saved_by(compiled(function), *heads(randn)))[0] == 2 * 48 * 16
 
 
+def test_no_scores_are_saved_under_autocast_and_checkpointing(traced_only):
+    def function(*inputs):
+        return checkpoint(capped, *inputs, use_reentrant=False)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        assert max(saved_by(compiled(function), *heads(randn)))[0] == 2 * 48 * 16
+        as_accurate(compiled(function), capped, heads(randn), "cpu")
+
+
 def test_only_a_true_softmax_gradient_is_rewritten(traced_only):
     as_accurate(compiled(with_a_scaled_gradient), with_a_scaled_gradient, heads(), "cpu")
 
@@ -252,6 +261,20 @@ def test_data_parallel_on_two_ranks():
         timeout=600,
     )
     assert done.stdout.count("has the gradients of the whole batch") == 2, done.stderr
+
+
+@anywhere
+def test_a_gradient_is_written_over_the_logits(device, monkeypatch):
+    def loss(x, weight, labels):
+        return F.cross_entropy((x @ weight).flatten(0, 1), labels)
+
+    written, build = [], compiler._Rewriter._built
+    monkeypatch.setattr(lifetimes, "LEAST_BYTES", 30 * 48 * 2)
+    monkeypatch.setattr(
+        compiler._Rewriter, "_built", lambda self, part: written.extend(part.written) or build(self, part)
+    )
+    as_accurate(compiled(loss), loss, [half(2, 15, 8), half(8, 48), torch.arange(30)], device)
+    assert [node.meta["val"].shape for node in written] == [(30, 48)]
 
 
 def test_a_backward_graph_is_cut_to_free_what_was_saved(monkeypatch):
