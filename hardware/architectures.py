@@ -17,6 +17,7 @@ VECTOR_BYTES = 16  # The widest access of one thread, and the unit of TMA's alig
 SYSTEM_SHARED_BYTES = 1024  # Shared memory that the driver reserves for each resident block.
 MAX_BOX_EXTENT = 256
 MAX_MAP_RANK = 5
+MAX_LARGE_PARAMETERS = 32764  # The bytes of a kernel's parameters, from PTX 8.1 and CUDA 12.1 on.
 
 
 def usable_share(cluster: int) -> tuple[int, int]:

@@ -26,7 +26,7 @@ from ..dialects.levels import architecture_of, is_exact
 from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
-from ..hardware.architectures import LANES, Architecture
+from ..hardware.architectures import LANES, MAX_LARGE_PARAMETERS, Architecture
 from ..passes.analysis.flow import ops_of
 from ..passes.analysis.structure import structure_of
 from ..passes.rewriting import all_of
@@ -69,7 +69,6 @@ RULES: Rules = {
 
 MAX_ELEMENTS = 2048  # The most elements of one tile per thread, several times what its registers hold.
 MAX_PARAMETER_BYTES = 4096
-MAX_BYTES_WITH_TABLES = 32764  # This needs PTX 8.1, and so CUDA 12.1.
 
 _FEATURES = dict.fromkeys(tensor_cores.RULES.keys() - {tile.DecompressOp}, "wgmma") | dict.fromkeys(
     tensor_memory.RULES, "tcgen05"
@@ -169,7 +168,7 @@ def _lower_launch(
     body = walk.emit.finish()
     _check_instructions(body, target)
     sizes, arguments, tables = parameters.number(builder)
-    limit = MAX_BYTES_WITH_TABLES if tables else MAX_PARAMETER_BYTES
+    limit = MAX_LARGE_PARAMETERS if tables else MAX_PARAMETER_BYTES
     if sum(sizes) + ADDRESS_BYTES > limit:  # An error word may come last.
         raise refuse(launch, f"the kernel's arguments take over {limit} bytes; give it fewer arrays")
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]

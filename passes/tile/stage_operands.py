@@ -41,6 +41,7 @@ from ..analysis.matmuls import (
 )
 from ..analysis.memory import roots, stacks_rows, suits_tma, written_roots
 from ..rewriting import LaunchPass, all_of, backward_slice, remove_dead_code, replace
+from .ordered import with_room_for_maps
 
 # A smaller tile would waste a stage of the ring buffer, and a larger one would leave it too few.
 PREFETCHED_BYTES = range(2**11, 2**15 + 1)
@@ -265,9 +266,11 @@ class StageOperands(LaunchPass):
             for position in () if scaled_sides(op) else (0, 1):
                 _stage_operand(op, position, staged)
         remove_dead_code(launch)
-        for load in all_of(tile.LoadOp, launch):
+        loads = all_of(tile.LoadOp, launch)
+        early = with_room_for_maps([load for load in loads if _can_run_ahead(load, launch)], launch)
+        for load in loads:
             value = load.result
-            if value not in staged and (_is_streamed(load) or _can_run_ahead(load, launch)):
+            if value not in staged and (_is_streamed(load) or load in early):
                 staged[value] = _stage(value, _swizzle_atom(value, 1), "streamed")
             if value in staged and _fills_with_zero(load):
                 copy = next(op for op in users(staged[value]) if isinstance(op, tile.CopyToSharedOp))

@@ -13,6 +13,7 @@ from warploom import interpreter
 from warploom.dialects import host, tile
 from warploom.dialects.reader import read
 from warploom.passes.rewriting import all_of
+from warploom.passes.tile import ordered
 from warploom.passes.tile.merging.footprints import footprints_of
 
 from ..runtime.conftest import fake_gpu, gpu_library  # noqa: F401 (they are fixtures)
@@ -100,6 +101,14 @@ def test_neither_code_nor_workspace_grows_with_depth():
         return len(list(grid.walk())), len(all_of(host.AllocOp, module))
 
     assert sizes(5) == sizes(9)
+
+
+def test_weights_past_the_room_for_tensor_maps_are_loaded_plainly(monkeypatch):
+    monkeypatch.setattr(ordered, "MAX_LARGE_PARAMETERS", ordered.OTHER_PARAMETERS + 3 * 128)
+    arguments = layer_arguments(5)
+    program = wl.compile(wl.trace(layers, *arguments), merge=True)
+    assert "async_copy.load" not in program.ir("async")
+    assert_close(program.interpret(*arguments, level="async"), program.interpret(*arguments, level="graph"))
 
 
 def test_weights_load_without_waiting_and_all_stages_share_one_ring_buffer():

@@ -127,9 +127,8 @@ class _Branch:
             op.operands[position] = read(column, "at")
         start, stop = read(Column.START, "start", total - 1), read(Column.STOP, "stop", total)
         shape, origin = (self.fan_out,), builder.constant(0)
-        if self.fan_out:
-            at = [number, builder.constant(self.first_signal)]
-            signals = builder.value(tile.LoadOp(table, at, [1], shape), "signals")
+        at = [number, builder.constant(self.first_signal)]
+        signals = builder.value(tile.LoadOp(table, at, [1], shape), "signals") if self.fan_out else None
         if self.waits:
             if not _loads_run_ahead(stage.grid):
                 budget = PREFETCHED_BYTES // blocks_per_processor(stage.grid)
@@ -137,7 +136,7 @@ class _Branch:
             count = _cell(builder, table, number, Column.COUNT, "count")
             builder.insert(tile.WaitOp(counters, [read(Column.COUNTER, "counter"), origin], count))
         self._body(builder, start, stop, values)
-        if self.fan_out:
+        if signals:
             one, real = builder.constant(1, tile.RegType(shape, i32)), builder.apply("gt", signals, 0)
             builder.insert(tile.AtomicOp("add", one, counters, [signals, origin], real, order="release"))
         return []
@@ -196,7 +195,9 @@ def emit(label: str, grids: Sequence[tile.GridOp], stages: Sequence[Stage], orde
     counters = plan.value(host.AllocOp(type, zeroed=True), "counters")
     overrides = {name: _agreed(grids, name) for name in ("warps", "stages", "blocks")}
     extents, steps = plan.indices([len(signals)]), plan.indices([1])
-    merged = plan.insert(tile.GridOp(f"merged_{label}", extents, steps, cluster=1, split=1, **overrides))
+    merged = plan.insert(
+        tile.GridOp(f"merged_{label}", extents, steps, None, cluster=1, split=1, **overrides)
+    )
     merged.ordered = UnitAttr()
     builder, (number,) = plan.at_end(merged.body.block), merged.body.block.args
     kind = _cell(builder, table, number, Column.KIND, "kind")

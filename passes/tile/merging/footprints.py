@@ -37,7 +37,7 @@ class Footprint(NamedTuple):
 
     @property
     def touches(self) -> np.ndarray:
-        return (self.low <= self.high).all(axis=1)
+        return np.logical_and.reduce(self.low <= self.high, axis=1)
 
     def over_runs(self, starts: np.ndarray) -> "Footprint":
         """The bounds for runs of consecutive work tiles."""
@@ -46,7 +46,8 @@ class Footprint(NamedTuple):
 
     def overlaps(self, other: "Footprint") -> np.ndarray:
         """Whether each of these work tiles may access an element that each of the other's does."""
-        return ((self.low[:, None] <= other.high) & (other.low <= self.high[:, None])).all(axis=2)
+        meet = (self.low[:, None] <= other.high) & (other.low <= self.high[:, None])
+        return np.logical_and.reduce(meet, axis=2)
 
 
 ANY = Interval(-inf, inf)
