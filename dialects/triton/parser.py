@@ -69,7 +69,7 @@ class TritonParser(UpstreamParser):
         return module
 
     def _unknown(self, name: str) -> str:
-        return f"unknown op {name} in Triton IR; give the `ttir` stage, from Triton 3.6 to 3.9"
+        return f"unknown op {name} in Triton IR; give the `ttir` stage, from Triton 3.6 or 3.9"
 
     def _parse_location(self) -> LocationAttr:
         if not self.parse_optional_keyword("callsite"):

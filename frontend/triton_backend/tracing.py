@@ -13,7 +13,7 @@ from triton.compiler import ASTSource, make_backend
 from ...errors import CompileError
 from ...hardware.architectures import DEFAULT_ARCHITECTURE, LANES, architecture
 
-SUPPORTED = ("3.6", "3.7", "3.8", "3.9")
+SUPPORTED = ("3.6", "3.9")
 
 Binder = Callable[..., tuple[dict[str, Any], list[Any], dict[str, Any]]]
 """Returns a launch's arguments by name, what Triton specialises on in each, and the launch's options."""
@@ -29,7 +29,7 @@ def version_blamed() -> Iterator[None]:
             raise
         raise CompileError(
             f"warploom does not work with Triton {triton.__version__} ({type(error).__name__}: {error}); "
-            f"install a release from {SUPPORTED[0]} to {SUPPORTED[-1]}"
+            f"install Triton {' or '.join(SUPPORTED)}"
         ) from error
 
 

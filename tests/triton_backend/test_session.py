@@ -97,7 +97,7 @@ def test_an_unsupported_release_of_triton_is_named(monkeypatch):
     monkeypatch.delattr(triton.runtime.JITFunction, "_pack_args")
     with (
         triton_backend.enabled(),
-        pytest.raises(CompileError, match=r"Triton 3\.1\.0.*install a release from 3\.6"),
+        pytest.raises(CompileError, match=r"Triton 3\.1\.0.*install Triton 3\.6"),
     ):
         triton.jit(_racing.fn)[(1,)](torch.ones(4), torch.ones(1))
 
