@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from ..errors import ArgumentError
 
@@ -21,13 +22,13 @@ def needs_of(backward: Callable[..., Any], known: Collection[str]) -> list[str]:
     return [x.name for x in others if x.name in known or x.default is x.empty]
 
 
-def save(context: Any, backward: Callable[..., Any], arguments: Mapping[str, Any], result: Any) -> None:
+def save(ctx: Any, backward: Callable[..., Any], arguments: Mapping[str, Any], result: Any) -> None:
     wanted = {name for name, x in arguments.items() if isinstance(x, Tensor) and x.requires_grad}
     known = {**arguments, "result": result, "wanted": wanted}
-    context.names = needs_of(backward, known)
-    leaves, context.structure = torch.utils._pytree.tree_flatten([known[name] for name in context.names])
-    context.constants = [None if isinstance(x, Tensor) else x for x in leaves]
-    context.save_for_backward(*(x if isinstance(x, Tensor) else None for x in leaves))
+    ctx.names = needs_of(backward, known)
+    leaves, ctx.structure = tree_flatten([known[name] for name in ctx.names])
+    ctx.constants = [None if isinstance(x, Tensor) else x for x in leaves]
+    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in leaves))
 
 
 class _Final(torch.autograd.Function):
@@ -37,22 +38,22 @@ class _Final(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, name: str, compute: Callable[[], Any], *_: Any) -> Any:
-        context.name = name
+    def forward(ctx: Any, name: str, compute: Callable[[], Any], *_: Any) -> Any:
+        ctx.name = name
         return compute()
 
     @staticmethod
-    def backward(context: Any, *_: Any) -> Any:
+    def backward(ctx: Any, *_: Any) -> Any:
         raise ArgumentError(
-            f"{context.name} has no second derivative; write it with PyTorch's ops where you need one"
+            f"{ctx.name} has no second derivative; write it with PyTorch's ops where you need one"
         )
 
 
-def gradients(context: Any, name: str, backward: Callable[..., Any], given: Sequence[Any]) -> tuple[Any, ...]:
+def gradients(ctx: Any, name: str, backward: Callable[..., Any], given: Sequence[Any]) -> tuple[Any, ...]:
     """Call the backward function with what `save` kept."""
-    saved = context.saved_tensors
-    leaves = [constant if x is None else x for x, constant in zip(saved, context.constants)]
-    needed = dict(zip(context.names, context.structure.unflatten(leaves)))
+    saved = ctx.saved_tensors
+    leaves = [constant if x is None else x for x, constant in zip(saved, ctx.constants)]
+    needed = dict(zip(ctx.names, ctx.structure.unflatten(leaves)))
 
     def compute() -> tuple[Any, ...]:
         found = backward(given[0] if len(given) == 1 else tuple(given), **needed)
@@ -64,23 +65,23 @@ def gradients(context: Any, name: str, backward: Callable[..., Any], given: Sequ
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         name: str,
         run: Callable[[], Any],
         backward: Any,
         arguments: dict[str, Any],
         *tensors: Tensor,
     ) -> Any:
-        context.name, context.backward_function, context.count = name, backward, len(tensors)
-        context.set_materialize_grads(False)
-        save(context, backward, arguments, result := run())
+        ctx.name, ctx.backward_function, ctx.count = name, backward, len(tensors)
+        ctx.set_materialize_grads(False)
+        save(ctx, backward, arguments, result := run())
         return result
 
     @staticmethod
-    def backward(context: Any, *given: Any) -> Any:
+    def backward(ctx: Any, *given: Any) -> Any:
         if all(x is None for x in given):
-            return (None,) * (4 + context.count)
-        return None, None, None, None, *gradients(context, context.name, context.backward_function, given)
+            return (None,) * (4 + ctx.count)
+        return None, None, None, None, *gradients(ctx, ctx.name, ctx.backward_function, given)
 
 
 def differentiated(

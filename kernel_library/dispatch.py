@@ -107,7 +107,7 @@ class LibraryFunction(Generic[Parameters]):
         backward, by, extra = self._derivative
         options = {name: keywords[name] for name in _OPTIONS if name in keywords}
         bound = self._bound(arguments, {name: x for name, x in keywords.items() if name not in options})
-        given = bound.arguments | ({extra: True} if extra else {})
+        given: dict[str, Any] = bound.arguments | ({extra: True} if extra else {})
         bound.apply_defaults()
         for name in (name for name, x in given.items() if _needs_gradient(x)):
             if name not in by or given[name].itemsize < 2:
@@ -116,7 +116,9 @@ class LibraryFunction(Generic[Parameters]):
                     f"{', '.join(by)}, in floats of at least 16 bits; pass its .detach()"
                 )
         known = bound.arguments | {"options": {name: options[name] for name in _GENERAL if name in options}}
-        result = differentiated(self.__name__, lambda: self(**given, **options), backward, known, by)
+        result = differentiated(
+            self.__name__, functools.partial(self, **given, **options), backward, known, by
+        )
         return result[0] if extra and not bound.arguments[extra] else result
 
     def _bound(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> inspect.BoundArguments:

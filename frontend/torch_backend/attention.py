@@ -48,7 +48,7 @@ def _written_out(
         scores = torch.where(key <= query[:, None], scores, -torch.inf)
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else torch.where(mask, scores, -torch.inf)
-    weights = scores.softmax(-1) if mask is None else torch._safe_softmax(scores, -1)
+    weights = scores.softmax(-1) if mask is None else torch.ops.aten._safe_softmax(scores, -1)
     return (torch.native_dropout(weights, dropout, True)[0] if dropout else weights).to(v.dtype) @ v
 
 
@@ -75,7 +75,7 @@ def attention(
         return own()
     with disable_proxy_modes_tracing():  # This also checks the arguments.
         wanted = own()
-    scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
+    factor: float = int(q.shape[-1]) ** -0.5 if scale is None else scale
     is_plain = (
         q.ndim == k.ndim == 4
         and k.shape == v.shape
@@ -83,7 +83,7 @@ def attention(
         and q.shape[1] % k.shape[1] == 0
     )
     if is_plain and q.itemsize == 2 and not learns_mask:
-        return laid_out(_by_kernel(*arguments, scale), wanted)
+        return laid_out(_by_kernel(*arguments, factor), wanted)
     if exact:
         return own()
     if enable_gqa:
@@ -91,4 +91,4 @@ def attention(
             x.unsqueeze(-3).expand(*x.shape[:-2], q.shape[-3] // x.shape[-3], -1, -1).flatten(-4, -3)
             for x in (k, v)
         )
-    return laid_out(_written_out(q, k, v, *arguments[3:], scale), wanted)
+    return laid_out(_written_out(q, k, v, *arguments[3:], factor), wanted)

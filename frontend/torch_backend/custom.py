@@ -38,7 +38,7 @@ def custom_op(
     It returns a gradient or None for each array of the op in turn, and may leave out the last ones.
     """
     target = kernel._kernel if isinstance(kernel, GridKernel) else kernel
-    declared, roles = inspect.signature(target).parameters, getattr(target, "_roles", None)
+    declared, roles = inspect.signature(target).parameters, getattr(target, "_roles", {})
     outline = kernel._outline(examples, constants)
     written = [x for x, parameter in zip(outline.arguments, outline.plan.parameters) if parameter.written]
     count = len(entry_of(kernel.trace(*examples, **constants)[0]).function_type.outputs)
@@ -59,7 +59,9 @@ def custom_op(
             found = kernel(**bound(arguments), **constants)
         results, seen = [], [x for x in arguments if isinstance(x, torch.Tensor)]
         for x in found if count > 1 else [found] * count:  # An op's results may alias nothing.
-            results.append(x.clone() if any(torch._C._is_alias_of(x, other) for other in seen) else x)
+            results.append(
+                x.clone() if any(x.untyped_storage() is other.untyped_storage() for other in seen) else x
+            )
             seen.append(results[-1])
         return as_returned(results)
 

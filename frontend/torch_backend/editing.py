@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .symbols import example, tensors_of
+from .symbols import example, is_tensor
 
 aten = torch.ops.aten
 CONVERSIONS = aten._to_copy.default, torch.ops.prims.convert_element_type.default
@@ -51,7 +51,7 @@ def recompute(node: Node) -> Node:
 def retrace(node: Node) -> None:
     """Work the node's fake value out from its arguments'."""
     op: Any = node.target
-    mode = next(x.fake_mode for other in node.graph.nodes for x in tensors_of(other))
+    mode = next(example(other).fake_mode for other in node.graph.nodes if is_tensor(other))
     with mode, enable_python_dispatcher(), torch._C._DisableAutocast():
         node.meta["val"] = op(*map_arg(node.args, example), **map_arg(node.kwargs, example))  # pyright: ignore
     node.meta.pop("tensor_meta", None)

@@ -64,7 +64,7 @@ def _factors(node: Node) -> Counter[Hashable]:
     node = _copied(node, (*COPIES, *RESHAPES))
     if node.target not in (aten.mul.Tensor, aten.mul.Scalar):
         return Counter([node])
-    found, shape = Counter[Hashable](), tuple(map(expression, example(node).shape))
+    found, shape = Counter[Any](), tuple(map(expression, example(node).shape))
     for x in node.args:
         if isinstance(x, Node) and _size(x) == _size(node):
             found += _factors(x)

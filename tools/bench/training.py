@@ -125,7 +125,7 @@ def cases(seed: int) -> dict[str, Case]:
         ),
         "embedding": lambda: _trained(F.embedding, torch.randint(32000, [32768]), _normal(32000, 2048)),
         "experts": lambda: _trained(
-            torch._grouped_mm,
+            torch.ops.aten._grouped_mm,
             _normal(16384, 2048),
             _weight(8, 2048, 4096),
             torch.arange(2048, 16385, 2048).int(),

@@ -42,13 +42,14 @@ def _joined(rows: Kernel, columns: Kernel, search: Search) -> Iterator[list[Kern
         rows = rows.over(
             [*others, both, last], {outer: floordiv(both, inner.extent), inner: mod(both, inner.extent)}
         )
+    height, width = (axis.extent for axis in rows.axes)
     sums = find(Reduce, (columns := flattened(columns)).values)
-    if {x.extent for node in sums for x in node.bound} != {rows.axes[0].extent}:
+    if {x.extent for node in sums for x in node.bound} != {height}:
         return
     if any(len(node.bound) > 1 or "Reduce" in node.body.kinds for node in sums):
         return
     # With the names that the reductions along them have, both kinds of sum share each load.
-    row, column = Axis(INT, "r0", rows.axes[0].extent), Axis(INT, "r1", rows.axes[1].extent)
+    row, column = Axis(INT, "r0", height), Axis(INT, "r1", width)
     rows = rows.over([row, column], dict(zip(rows.axes, [row, column])))
     columns = columns.over([column], {columns.axes[0]: column})
     written: dict[Node, Node] = {store.place: store.value for store in rows.stores}
@@ -75,9 +76,13 @@ def join_column_sums(kernels: Sequence[Kernel], search: Search) -> list[Kernel]:
     for kernel in kernels:
         free = list(independent_tail(done, kernel))
         for position in [*free, len(done) - len(free) - 1][: len(done)]:
-            pair = done[position], kernel
-            best = min([*_joined(*pair, search), *_joined(*pair[::-1], search)], key=seconds, default=None)
-            if best and seconds(best) * DOUBT < seconds(pair):
+            earlier = done[position]
+            best = min(
+                [*_joined(earlier, kernel, search), *_joined(kernel, earlier, search)],
+                key=seconds,
+                default=None,
+            )
+            if best and seconds(best) * DOUBT < seconds([earlier, kernel]):
                 done[position : position + 1] = best
                 break
         else:
