@@ -144,6 +144,7 @@ REFERENCES = {
     "squared ReLU": lambda x: x.relu().square(),
     "RMSNorm": lambda x, w, eps: rms(x, eps) * w,
     "RoPE": rope,
+    "strided RoPE": lambda q, k, cos, sin, *_: rope(q, k, cos, sin),
     "softmax": lambda x: x.softmax(-1),
     "sparsemax": sparsemax,
     "SwiGLU": lambda a, b: F.silu(a) * b,

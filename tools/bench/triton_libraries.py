@@ -93,6 +93,13 @@ def _rotations(s: Sizes, *leading: int) -> tuple[Tensor, ...]:
     return q, k, angles.cos().to(s.dtype), angles.sin().to(s.dtype)
 
 
+def _strided_rope(s: Sizes) -> Call:
+    cos, sin = _rotations(s)[2:]
+    return _liger(
+        "rope.LigerStridedRopeFunction", s.head_of(s.heads), s.head_of(s.key_heads), cos, sin, s.head, 1
+    )
+
+
 def _llama4_rope(s: Sizes) -> Call:
     turns = torch.polar(torch.ones(s.length, s.head // 2), torch.randn(s.length, s.head // 2))
     return _liger("llama4_rope.LigerLlama4RopeFunction", s.head_of(s.heads), s.head_of(s.key_heads), turns)
@@ -289,6 +296,7 @@ LIGER: dict[str, Callable[[Sizes], Call]] = {
     "squared ReLU": lambda s: _liger("relu_squared.LigerReLUSquaredFunction", s.activations(s.inner)),
     "RMSNorm": lambda s: _liger("rms_norm.LigerRMSNormFunction", s.activations(), s.normal(s.hidden), EPS),
     "RoPE": lambda s: _liger("rope.LigerRopeFunction", *_rotations(s, 1)),
+    "strided RoPE": _strided_rope,
     "softmax": lambda s: _liger("softmax.LigerSoftmaxFunction", s.activations()),
     "sparsemax": lambda s: _liger("sparsemax.LigerSparsemaxFunction", s.activations(), -1),
     "SwiGLU": lambda s: _liger("swiglu.LigerSiLUMulFunction", s.activations(s.inner), s.activations(s.inner)),
