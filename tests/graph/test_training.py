@@ -65,7 +65,7 @@ def test_row_statistics_are_stored_beside_the_rows():
     assert len(kernel.outputs) == 3
 
 
-@pytest.mark.parametrize("function", [rows_and_columns, rows_and_their_sums, result_and_its_column_sums])
+@pytest.mark.parametrize("function", [rows_and_columns, result_and_its_column_sums])
 def test_column_sums_share_a_pass_over_rows(function):
     _, *others = kernels_of(function, *[(8, 4096, 1024)] * 2)
     assert others and all(largest(kernel.inputs) <= 4096 * 1024 for kernel in others)

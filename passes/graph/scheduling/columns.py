@@ -17,7 +17,7 @@ from . import splitting
 from .search import DOUBT, Schedule, Search
 from .siblings import independent_tail
 
-PIECE_ROWS = (8, 16, 64)
+PIECE_ROWS = (8, 16, 32, 64)
 _LEAST_PIECES = 4
 
 

@@ -154,7 +154,7 @@ def _passes(kernel: Kernel, reductions: list[Reduce]) -> Counter[Node]:
     levels: dict[Node, int] = {}
     loops = defaultdict[Hashable, list[Node]](list, {None: list(kernel.values)})
     for node in outermost_reductions(kernel):
-        if node.axes.isdisjoint(bound):
+        if node.axes.isdisjoint(bound) or kernel.splits:  # Pieces of rows may have sums along both axes.
             online = online_weight(node)
             needs = [x for x in find(Reduce, [node.body]) if x in levels]
             levels[node] = max((levels[x] + (not online or x is not online[1]) for x in needs), default=0)
