@@ -207,3 +207,21 @@ def test_tosa_in_the_syntax_of_mlir_22(place):
     signed, top = run(text, [BYTES[:4], np.float32([[-np.inf, -np.inf], [1, 2]])], place)
     assert_close(signed, np.int8([72, -125, 127, 0]))
     assert_close(top, np.float32([[-np.inf], [2]]))
+
+
+def test_the_benchmark_checks_before_it_times(monkeypatch):
+    torch = pytest.importorskip("torch")
+    sizes = xla.Sizes(batch=1, tokens=8, width=8, heads=1, hidden=8)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(xla, "CALLS", 1)
+    with jax.default_device(jax.devices("cpu")[0]):
+        function, given = jax.jit(lambda weights, x: x @ weights), (jnp.eye(8), xla.arguments(sizes)[1] * 1.0)
+        assert list(xla.measure("f", function, given, quick=True)) == [
+            "case",
+            "ratio",
+            "XLA us",
+            "warploom us",
+            "predicted us",
+        ]
+        monkeypatch.setattr(xla, "TOLERANCE", -1)
+        assert "result 0 is off by" in xla.measure("f", function, given, quick=True)["failure"]

@@ -80,7 +80,7 @@ def _seconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
     return (time.perf_counter() - start) / CALLS
 
 
-def _row(case: str, jitted: Any, given: tuple[Any, ...], quick: bool) -> Row:
+def measure(case: str, jitted: Any, given: tuple[Any, ...], quick: bool) -> Row:
     jax, torch = import_module("jax"), import_module("torch")
     program = compile(jitted.lower(*given).as_text())
     # A call on JAX's own arrays would wait for the GPU each time, so ours gets the same memory as tensors.
@@ -115,4 +115,4 @@ def rows(quick: bool) -> Iterator[Row]:
         raise ToolError("the suite xla needs JAX with CUDA; install `jax[cuda13]` or `jax[cuda12]`") from None
     cases, given = functions(Sizes()), arguments(Sizes())
     for case in with_progress("xla", list(cases)):
-        yield _row(case, jax.jit(cases[case]), given, quick)
+        yield measure(case, jax.jit(cases[case]), given, quick)
