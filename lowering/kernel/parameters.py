@@ -6,7 +6,7 @@ computed from extents is known to be non-negative and small, so it is divided in
 address, extents and strides. Only the parameters that the finished kernel reads are passed.
 
 The choices of a `tile.pick` become tables: arrays of parameters that the kernel indexes. A view has one for
-its addresses, and one for each extent and stride that is not the same constant in all of them.
+its addresses, and one for each extent and stride that is not known to be the same in all of them.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -24,6 +24,7 @@ from ...dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES, NamedRange
 from ...hardware.architectures import MAX_EXTENT
 from ...hardware.dtypes import DType
 from ...passes.analysis.alignment import divisor
+from ..numbers.division import divide
 from ..numbers.elements import Element, kind_of, unpack
 from ..numbers.integers import S64, Int
 from .values import LoweredView
@@ -151,14 +152,18 @@ class Parameters:
     def _words(
         self, op: tile.PickOp, key: Hashable, word: Callable[[Builder, SSAValue], SSAValue]
     ) -> Callable[[], Int]:
-        """Pass a table with a word for each choice. The result loads the word that the pick selects."""
-        walk, choices = self.walk, tuple(op.choices)
+        """Pass a table with a word for each choice, until they repeat. The result loads the picked one."""
+        walk, count = self.walk, len(op.choices)
+        period = next(n for n in range(1, count + 1) if op.choices[n:] == op.choices[: count - n])
+        choices = tuple(op.choices[:period])
         table = self._table(
             (key, choices), ADDRESS_BYTES, lambda builder: [word(builder, x) for x in choices]
         )
 
         def load() -> Int:
-            address = self._entry(table, walk.integer(op.index), len(choices), ADDRESS_BYTES)
+            index = walk.integer(op.index)
+            index = index if period == count else divide(index.extreme("max", 0), period)[1]
+            address = self._entry(table, index, period, ADDRESS_BYTES)
             return Int.of(walk.emit, walk.emit("ld.param.b64", address, 0), S64)
 
         return load
@@ -179,9 +184,11 @@ class Parameters:
     def _take_views(self, op: tile.PickOp, estimates: KernelWalk) -> None:
         def measure(query: type[tile.DimOp | tile.StrideOp], axis: int) -> Callable[[], Int]:
             views = map(estimates.view, op.choices)
-            known = {(x.extents if query is tile.DimOp else x.strides)[axis].constant for x in views}
-            if len(known) == 1 and (constant := known.pop()) is not None:
-                return partial(self.walk.number, constant)
+            first, *others = ((x.extents if query is tile.DimOp else x.strides)[axis] for x in views)
+            dense = all(isinstance(x.owner, host.AllocOp) and not x.owner.sizes for x in op.choices)
+            if dense or all(x.register is first.register and x.offset == first.offset for x in others):
+                common = _like(self._axis(query, op.choices[0], axis), first)
+                return lambda: common if first.constant is None else self.walk.number(first.constant)
             return self._words(op, (query, axis), lambda builder, x: builder.value(query(x, axis)))
 
         address, axes = self._words(op, "addresses", lambda _, x: x), range(tile.ViewType.of(op.result).rank)

@@ -52,6 +52,20 @@ def _unproven_alignments(grid: tile.GridOp) -> dict[SSAValue, ViewAlignment]:
     }
 
 
+def _common_strides(
+    builder: Builder, grid: tile.GridOp, unproven: dict[SSAValue, ViewAlignment]
+) -> dict[SSAValue, dict[int, SSAValue]]:
+    """The choices of a pick probably have the strides of the first, and then need no table of their own."""
+    found: dict[SSAValue, dict[int, SSAValue]] = {}
+    for pick in all_of(tile.PickOp, grid):
+        first, shape = pick.choices[0], tile.ViewType.of(pick.result).shape
+        if None not in shape and all(x in unproven for x in pick.choices):
+            axes = [axis for axis, extent in enumerate(shape) if extent != 1 and axis != unproven[first].unit]
+            strides = {axis: builder.stride(first, axis) for axis in axes}
+            found |= dict.fromkeys(pick.choices, strides)
+    return found
+
+
 def fork(grid: tile.GridOp) -> tuple[Builder, dict[SSAValue, SSAValue]]:
     """Move a kernel into the `else` arm of an alignment check.
 
@@ -59,11 +73,23 @@ def fork(grid: tile.GridOp) -> tuple[Builder, dict[SSAValue, SSAValue]]:
     """
     builder, unproven = Builder.before(grid), _unproven_alignments(grid)
     tests = [builder.value(host.FitsOp(view, *alignment)) for view, alignment in unproven.items()]
+    strides = _common_strides(builder, grid, unproven)
+    for view, own in strides.items():
+        tests += [builder.apply("eq", builder.stride(view, axis), stride) for axis, stride in own.items()]
     fits = reduce(lambda a, b: builder.apply("and", a, b), tests) if tests else builder.constant(1, i1)
     choice = builder.insert(scf.IfOp(fits, [], [scf.YieldOp()], [scf.YieldOp()]))
     fast, general = (builder.at_start(region.block) for region in choice.regions)
+
+    def restrided(view: SSAValue) -> SSAValue:
+        if not (own := strides.get(view)):
+            return view
+        axes = range(tile.ViewType.of(view).rank)
+        return fast.view(
+            view, 0, [fast.dim(view, x) for x in axes], [own.get(x) or fast.stride(view, x) for x in axes]
+        )
+
     assumed = {
-        view: fast.value(tile.AssumeOp(view, *alignment), view.name_hint)
+        view: fast.value(tile.AssumeOp(restrided(view), *alignment), view.name_hint)
         for view, alignment in unproven.items()
     }
     grid.label = StringAttr(grid.label.data + GENERAL)

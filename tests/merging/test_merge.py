@@ -103,6 +103,12 @@ def test_neither_code_nor_workspace_grows_with_depth():
     assert sizes(5) == sizes(9)
 
 
+def test_layers_of_unequal_strides_are_still_right():
+    program, arguments = merged(layers), layer_arguments(4)
+    wanted, arguments[3] = program.interpret(*arguments, level="graph"), np.tile(arguments[3], 2)[:, :64]
+    assert_close(program.interpret(*arguments, level="ptx"), wanted)
+
+
 def test_weights_past_the_room_for_tensor_maps_are_loaded_plainly(monkeypatch):
     monkeypatch.setattr(ordered, "MAX_LARGE_PARAMETERS", ordered.OTHER_PARAMETERS + 3 * 128)
     arguments = layer_arguments(5)
