@@ -229,6 +229,15 @@ def test_matmuls_of_uneven_widths_lie_side_by_side(rows, widths, place):
     agree(source, *arrays, place=place)
 
 
+def test_matmuls_side_by_side_share_the_buffer_that_they_store_through():
+    """One each would halve the stages of their loads. Each of the two blocks runs all three in turn."""
+    arrays = normal((2048, 128), (1024, 128), (512, 128), (512, 128), dtype=F16)
+    source = wl.trace(lambda x, *weights: tuple(x @ w.T for w in weights), *arrays)
+    fast = wl.compile(source, arch="sm_90a", blocks=2).ir("async").partition("_strided")[0]
+    assert fast.count("async_copy.store") >= 3 and fast.count('tile.alloc "staging"') == 1
+    agree(source, *arrays, place="async", arch="sm_90a", blocks=2)
+
+
 def test_an_operand_that_many_blocks_want_is_stored_narrow():
     module = tiled(wl.trace(lambda a, b: np.tanh(a) @ b, *specs((4096, 1024), (1024, 2048))))
     assert sorted(buffers(module)) == [(4096, 1024), (4096, 2048)]
