@@ -364,3 +364,10 @@ def test_attention_before_a_narrow_projection_stores_no_scores():
 def test_scores_are_stored_if_they_are_smaller_than_a_very_wide_head():
     module = tiled(wl.trace(attend(lambda s: s / 32), *specs(*[(256, 256, 1024)] * 3)))
     assert 256**3 in map(np.prod, buffers(module))
+
+
+def test_large_matmuls_with_nothing_in_common_get_tiles_of_their_own():
+    """The gradient of the input to three projections is such a sum."""
+    shapes = [(8192, 2048), (2048, 2048)] * 3
+    module = tiled(wl.trace(lambda p, a, q, b, r, c: p @ a + q @ b + r @ c, *specs(*shapes)))
+    assert all(np.prod(op.result.type.shape) >= 128 * 128 for op in ops(tile.MatmulOp, module))

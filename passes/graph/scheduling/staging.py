@@ -254,6 +254,9 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     first = next((node for node in found if "Reduce" not in node.body.kinds), None)
     layer = [node for node in found if first and (node.axes, node.bound) == (first.axes, first.bound)]
     layer = [node for node in layer if set(find(Reduce, [node])) <= set(layer)]
+    if len(layer) > 1 and all(isinstance(x.body, Times) for x in layer):
+        # Matmuls with no operand in common gain nothing from one loop, and each narrows the others' tiles.
+        layer = [x for x in layer if not set(x.body.operands).isdisjoint(layer[0].body.operands)]
     parts = dict.fromkeys(_materialisation_point(kernel, node, layer) for node in layer)
     if kernel.splits or (len(layer) == len(found) and not any(missing(kernel, x) for x in parts)):
         return None
