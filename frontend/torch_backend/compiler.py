@@ -116,6 +116,15 @@ def backend(
         return uncompiled(module)
 
 
+def allows_tf32(nodes: Sequence[Node], device: torch.device) -> bool:
+    """Whether PyTorch would round the f32 operands of these ops' matmuls, as it does only if asked to.
+
+    Convolutions stay in f32. The tensor cores truncate, and without norms that bias grows with each layer.
+    """
+    convolves = any(getattr(node.target, "__name__", "").startswith("convolution") for node in nodes)
+    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" and not convolves
+
+
 class _Rewriter:
     """Builds the same computation, with each region replaced by a call of its program."""
 
@@ -176,7 +185,8 @@ class _Rewriter:
         # Attention's kernels cut a model into a region for each layer. Those differ only in their names.
         text = _NAMES.sub("", write(module, locations=True))
         if text not in self.programs:
-            self.programs[text] = recorded(compile(module, **self.options), self.level)
+            options = {"tf32": allows_tf32(part.nodes, self.partition.device)} | self.options
+            self.programs[text] = recorded(compile(module, **options), self.level)
         return caller(self.programs[text], part, translation.numbers, self.partition.device)
 
     def _compile(self, members: list[Node]) -> None:

@@ -251,3 +251,16 @@ def test_distilgpt2(device, programs):
         assert torch.equal(found.argmax(-1), wanted.argmax(-1))
         tokens = torch.cat([tokens, found[:, -1:].argmax(-1)], dim=1)
     assert len(programs) == 1 and not leftovers()
+
+
+def test_tf32_follows_pytorchs_setting_on_a_gpu(monkeypatch):
+    graph, gpu = torch.fx.Graph(), torch.device("cuda")
+    matmul, convolution = map(
+        graph.call_function, (torch.ops.aten.mm.default, torch.ops.aten.convolution.default)
+    )
+    assert not compiler.allows_tf32([matmul], gpu)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert compiler.allows_tf32([matmul], gpu)
+    assert not compiler.allows_tf32([matmul, convolution], gpu) and not compiler.allows_tf32(
+        [matmul], torch.device("cpu")
+    )
