@@ -85,15 +85,26 @@ def _can_be_carried(value: SSAValue) -> bool:
     return tile.dtype_of(value.type).bytes < REGISTER_BYTES if is_tile(value) else tile.is_scalar(value.type)
 
 
-def _has_room(matmuls: Sequence[Operation], carried: Sequence[SSAValue], role: warp.RoleOp) -> bool:
-    """Whether the matmuls keep only accumulators in registers, and the carried tiles fit beside those."""
+def _has_room(
+    matmuls: Sequence[Operation],
+    epilogue: Sequence[Operation],
+    carried: Sequence[SSAValue],
+    role: warp.RoleOp,
+) -> bool:
+    """Whether the matmuls keep only accumulators in registers, and the carried tiles fit beside those.
+
+    So must all that the epilogue loads. With no stores between its chunks, ptxas starts every load at once.
+    """
     during = [inner for op in matmuls for inner in op.walk() if any(map(is_tile, inner.results))]
     if not all(isinstance(op, (tile.MatmulOp, tile.SplatOp, *CONTROL)) for op in during):
         return False
     warps = role.warps.data
     held = accumulator_registers(role, warps) + sum(registers_of(x, warps) for x in carried if is_tile(x))
     budget = architecture_of(role).registers_per_thread(warp.launch_of(role).warps.data)
-    return held + WORKING_REGISTERS <= number_or(role.registers, budget)
+    loaded = [op.result for op in epilogue if isinstance(op, tile.LoadOp) and is_tile(op.result)]
+    loading = sum(tile.layout_of(x).elements * tile.dtype_of(x.type).bytes for x in loaded) // REGISTER_BYTES
+    needed = max(held + WORKING_REGISTERS, accumulator_registers(role, warps) + loading)
+    return needed <= number_or(role.registers, budget)
 
 
 def _is_worthwhile(loop: scf.ForOp, launch: host.LaunchOp) -> bool:
@@ -145,7 +156,7 @@ def _defer(loop: scf.ForOp, role: warp.RoleOp) -> None:
     matmuls, epilogue, guard = parts
     storing = [op for op in epilogue if isinstance(op, _STORING)]
     ops, carried = _ops_to_defer(storing, loop)
-    if not (all(map(_can_be_carried, carried)) and _has_room(matmuls, carried, role)):
+    if not (all(map(_can_be_carried, carried)) and _has_room(matmuls, epilogue, carried, role)):
         return
     if guard:
         move(body_of(guard.true_region.block), Builder.before(guard))
