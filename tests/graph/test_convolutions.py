@@ -161,6 +161,19 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it():
     assert torch.equal(found.isfinite(), function(x.float(), weight.float()).isfinite())
 
 
+def test_a_part_that_is_computed_from_another_is_not_joined_to_it():
+    """Its kernel would read the array that it writes, and so could not prefetch."""
+
+    @channels_last
+    def chain(x, w):
+        first = F.conv2d(x, w, padding=1)
+        return torch.cat([first, F.conv2d(first, w, padding=1)], 1)
+
+    program = compiled(chain, inputs := inputs_of([(1, 8, 8, 32), (32, 3, 3, 32)]), arch="sm_90a")
+    assert "does not run ahead" not in program.ir("async")
+    assert_close(program.interpret(*inputs), chain, inputs)
+
+
 def small_layer(seed):
     """Any geometry, at a size that the interpreter runs quickly."""
     choose = Random(seed).choice

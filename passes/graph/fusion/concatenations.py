@@ -64,7 +64,9 @@ def _seams(plan: Plan) -> Iterator[_Seam]:
     for node in walk((x for kernel in kernels for x in kernel.values), lambda node: "select" in node.kinds):
         if (seam := _seam(node)) and (parts := {seam.first.tensor, seam.second.tensor}) <= movable:
             run = index(VECTOR_BYTES // node.dtype.bytes)
-            if parts & products and all(exact_quotient(x.shape[-1], run) for x in parts):
+            # A kernel's loads cannot run ahead in an array that it also writes.
+            chained = any(parts & kernel.inputs and parts & kernel.outputs for kernel in kernels)
+            if parts & products and not chained and all(exact_quotient(x.shape[-1], run) for x in parts):
                 yield seam
 
 
