@@ -253,13 +253,14 @@ def test_distilgpt2(device, programs):
     assert len(programs) == 1 and not leftovers()
 
 
-def test_tf32_follows_pytorchs_setting_on_a_gpu(monkeypatch):
+def test_tf32_follows_pytorchs_setting_on_a_gpu(request):
     graph, gpu = torch.fx.Graph(), torch.device("cuda")
     matmul, convolution = map(
         graph.call_function, (torch.ops.aten.mm.default, torch.ops.aten.convolution.default)
     )
     assert not compiler.allows_tf32([matmul], gpu)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     assert compiler.allows_tf32([matmul], gpu)
     assert not compiler.allows_tf32([matmul, convolution], gpu) and not compiler.allows_tf32(
         [matmul], torch.device("cpu")
