@@ -1,6 +1,7 @@
 """Grouped and quantized matmuls and convolution against NumPy in f64, at every level and on the GPU."""
 
 import os
+import re
 from itertools import accumulate, pairwise
 
 import ml_dtypes
@@ -86,7 +87,10 @@ def test_large_groups_with_the_default_tiles():
 def test_a_transposed_left_operand_keeps_its_stages():
     a, b = np.empty((1024, 8192), f16).T, np.empty((8, 1024, 4096), f16)
     text = kernels.grouped_matmul.compile(a, b, np.zeros(9, np.int32), arch="sm_90a").ir("async")
-    assert 'tile.alloc "b" slots 4' in text and "remarks" not in text
+    assert 'tile.alloc "b" slots 4' in text
+    # A group may start at any row, and here the rows are contiguous. Nothing else deserves a remark.
+    remarks = set(re.findall(r'warploom.remarks = "([^"]*)"', text))
+    assert all(re.fullmatch(r"the access at \S+ moves 2 bytes at a time: [^\\]*", x) for x in remarks)
 
 
 def test_rows_of_no_group_are_zero_whatever_they_hold(call):
