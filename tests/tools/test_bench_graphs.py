@@ -10,7 +10,7 @@ from warploom.tools.bench import racing
 
 torch = pytest.importorskip("torch")
 
-from warploom.tools.bench import graphs, measuring, networks, random_graphs, workloads  # noqa: E402
+from warploom.tools.bench import graphs, measuring, networks, random_graphs, training, workloads  # noqa: E402
 
 
 @pytest.mark.parametrize("name", graphs.cases(0))
@@ -91,3 +91,10 @@ def test_a_case_is_checked_timed_and_predicted(tmp_path):
     assert bench.main(["graphs", "--cases", "short_rows", "--quick", "--json", str(tmp_path / "out")]) == 0
     (row,) = json.loads((tmp_path / "out").read_text())["suites"]["graphs"]
     assert row["ratio"] > 0 and row["predicted us"] > 0 and int(row["warploom launches"]) >= 1
+
+
+@pytest.mark.parametrize("name", training.cases(0))
+def test_a_training_case_gives_a_loss_without_memory(name):
+    workload = workloads.built(training.cases(0)[name], "meta")
+    loss = workload.function(*workload.inputs)
+    assert loss.is_meta and loss.requires_grad and loss.shape == ()

@@ -72,7 +72,7 @@ def set_up(options):
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.testing") and "wrapper_set_seed" in vars(module):
             module.wrapper_set_seed = lambda op, *arguments, **keywords: op(*arguments, **keywords)
-    compiler.compile = lambda module: SEEN.update(["programs"]) or module
+    compiler.compile = lambda module, **_: SEEN.update(["programs"]) or module
     compiler.recorded = lambda module, _: lambda *arguments: program_for(module, arguments)(*arguments)
     gc.freeze()  # OpInfo's millions of objects would be searched again and again.
 

@@ -27,7 +27,7 @@ attend = F.scaled_dot_product_attention
 
 @pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch):
-    monkeypatch.setattr(compiler, "compile", lambda module: module)
+    monkeypatch.setattr(compiler, "compile", lambda module, **_: module)
     monkeypatch.setattr(compiler, "recorded", lambda module, _: lambda *xs: program_for(module, xs)(*xs))
     torch.compiler.reset()
     torch.manual_seed(0)
