@@ -82,6 +82,16 @@ CASES = {
         [(2, 40, 64), (64, 4, 32), (32,)],
         (2, 2),
     ),
+    "least_of_the_channels": (
+        channels_last(lambda x, w: F.conv2d(x, w, padding=1).amin(1, keepdim=True).tanh()),
+        [(2, 7, 7, 32), (24, 3, 3, 32)],
+        (1, 1),
+    ),
+    "softmax_over_the_channels": (
+        channels_last(lambda x, w: F.conv2d(x, w, padding=1).softmax(1)),
+        [(2, 7, 7, 32), (24, 3, 3, 32)],
+        (1, 1),
+    ),
     "weight_gradient": (channels_last(weight_gradient), [(8, 12, 12, 32), (8, 6, 6, 24)], (1, 1)),
     "an_intermediate_goes_channels_last": (
         channels_last(lambda x, v, w: F.conv2d(F.conv2d(x, v, padding=1).relu(), w, padding=1)),

@@ -30,6 +30,14 @@ def _wanted_last(kernel: Kernel) -> set[Axis]:
     return axes
 
 
+def _slides_along_rows(kernel: Kernel, moved: Set[Tensor]) -> bool:
+    """Whether it pools or filters a tensor that stays channels-first, and so should write one too."""
+    windows = () if matmuls_in(kernel.values) else find(Reduce, kernel.values)
+    reads = ((node, x) for node in windows for x in find(Read, [node.body]) if x.tensor not in moved)
+    lasts = ((node, x.indices[-1].axes) for node, x in reads if len(x.indices) > 2)
+    return any(axes & node.axes and not axes.isdisjoint(node.bound) for node, axes in lasts)
+
+
 def _channels(kernels: Sequence[Kernel]) -> dict[Tensor, list[int]]:
     """The axes of each stored tensor that hold channels."""
     found: dict[Tensor, list[int]] = {}
@@ -86,5 +94,8 @@ def choose_layouts(plan: Plan) -> None:
         is_wide = estimate(tensor.shape[channels[-1]]) >= _LEAST_CHANNELS
         if is_wide and long[-1] != max(long) and tensor not in plan.results:
             moves[tensor] = _permuted(tensor, order), order
+    for kernel in kernels if moves else ():
+        if _slides_along_rows(kernel, moves.keys()):
+            moves = {tensor: move for tensor, move in moves.items() if tensor not in kernel.outputs}
     for block in blocks_in(plan.block) if moves else ():
         block.steps = [_moved(x, moves) if isinstance(x, Kernel) else x for x in block.steps]

@@ -25,7 +25,7 @@ from ..algebra.nodes import Axis, Node, Read, Reduce, dense_strides, known
 from ..algebra.rewrite import find, walk
 from ..algebra.rewrite import replace as replace_nodes
 from ..algebra.windows import innermost_first
-from ..fusion.axes import merge_axes
+from ..fusion.axes import merge_axes, share_rows
 from ..fusion.rules import matmul_nest_of, slots_of
 from ..plan import Kernel, Launch, Part, Store, Tiling
 from .matmul import Timed, column_seconds, loads_its_operands
@@ -41,15 +41,24 @@ _KEPT = 4  # The quickest tilings are kept, for `explain` and for autotuning.
 
 
 def convolutions_in(kernel: Kernel, target: Architecture, options: Options) -> list[Convolution]:
-    """The kernel's reductions, if all are convolutions on tensor cores that one tiling suits."""
+    """The kernel's matmuls, if all are convolutions on tensor cores that one tiling suits.
+
+    Any other reduction must run over their filters, as a softmax over the channels does.
+    """
     matmuls = matmuls_in(kernel.values)
-    if kernel.splits or not (nest := matmul_nest_of(kernel)) or nest.inner or nest.others or nest.whole:
+    if kernel.splits or not (nest := matmul_nest_of(kernel)) or nest.inner:
+        return []
+    if any(node.bound != (nest.columns,) for node in nest.others):
         return []
     found = [x for matmul in matmuls if (x := as_convolution(matmul))]
     if len(found) < len(matmuls) or len({(frozenset(x.pixels), x.filters) for x in found}) > 1:
         return []
     for x in found:
-        if not multiplies(target, x.image.dtype, x.node.dtype, options.tf32) or x.filters not in kernel.axes:
+        if not multiplies(target, x.image.dtype, x.node.dtype, options.tf32) or (
+            x.sums_pixels and nest.whole
+        ):
+            return []
+        if x.filters is not nest.columns if nest.whole else x.filters not in kernel.axes:
             return []
         if x.sums_pixels and (len(found) > 1 or not is_transposable(x.image.dtype)):
             return []
@@ -141,6 +150,8 @@ class _Tiler:
         self.rows = [first.filters] if first.sums_pixels else list(first.pixels)
         self.columns = first.channels if first.sums_pixels else first.filters
         self.batch = [x for x in kernel.axes if x not in (*self.rows, self.columns)]
+        self.is_whole = len(find(Reduce, kernel.values)) > len(found)
+        """Whether one tile must hold all the filters, because a reduction runs over them."""
         self.across = any(innermost_first(x.place)[:1] != [self.columns] for x in kernel.stores)
         """Whether a result is not contiguous along the columns, so that wide boxes suit it."""
         self.k_major = [contiguous_axes(x, sample)[1] is x.channels for x in found]
@@ -175,6 +186,13 @@ class _Tiler:
         )
 
     def tiles(self, options: Options) -> list[tuple[int, int]]:
+        if self.is_whole:
+            step = tile_selection.COLUMN_STEP
+            columns = ceil(self.sample(self.columns.extent) / step) * step
+            fitting = (
+                rows for rows in BOX_PIXELS[:2] if rows * columns * len(self.found) <= _MAX_ACCUMULATORS
+            )
+            return [(rows, columns) for rows in fitting]
         if options.tile:
             return [(options.tile[0], options.tile[1])]
         problem = self.problem(self.first, self.sample.points(self.rows), cost.LINE_BYTES)
@@ -239,19 +257,23 @@ class _Tiler:
                             cost.blocks_of(loops[0].problem, whole), 1
                         )
                         most = min(most, loops[0].steps, tile_selection.MAX_SPLIT)
-                        for split in {1, max(most, 1) if len(loops) == 1 and not options.split else 1}:
+                        for split in {
+                            1,
+                            max(most, 1) if len(loops) == 1 and not (options.split or self.is_whole) else 1,
+                        }:
                             yield self.seconds(loops, split, cluster), sizes, whole._replace(split=split)
 
     def launch(self, sizes: dict[Axis, int], choice: MatmulConfig, options: Options) -> Launch:
         positions = dict.fromkeys((axis.name for axis in self.rows), 0) | {self.columns.name: 1}
-        tiling = Tiling(2, [*self.batch, *self.rows, self.columns], [], sizes, positions, matmuls=True)
+        grid = [*self.batch, *self.rows, *([self.columns] if self.columns in self.kernel.axes else [])]
+        tiling = Tiling(2, grid, [], sizes, positions, matmuls=True)
         tiling.overrides = tile_selection.overrides(choice, self.target, options.blocks)
         return Launch((Part(replace(self.kernel, axes=tuple(tiling.grid)), tiling),))
 
 
 def tilings(kernel: Kernel, target: Architecture, options: Options, sample: Sample) -> list[Timed]:
     """The quickest first. There are none unless the kernel is a convolution whose operands are windows."""
-    found = convolutions_in(kernel, target, options)
+    found = convolutions_in(kernel := kernel if kernel.splits else share_rows(kernel), target, options)
     if not found or any(None in contiguous_axes(x, sample) for x in found):
         return []
     tiler = _Tiler(kernel, found, target, sample)

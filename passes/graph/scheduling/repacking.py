@@ -34,7 +34,7 @@ from ..algebra.nodes import (
     product,
 )
 from ..algebra.rewrite import guarded, has_loop, reduce, replace, substitute
-from ..fusion.axes import split_axes
+from ..fusion.axes import share_rows, split_axes
 from ..plan import Kernel
 from .convolution import contiguous_axes, convolutions_in
 from .staging import Staged, Temporaries, lengthened, padded_copy
@@ -196,6 +196,7 @@ def repacked(
     kernel: Kernel, temporaries: Temporaries, target: Architecture, options: Options, sample: Sample
 ) -> Iterator[Staged]:
     """The ways to give a kernel's convolutions better operands."""
+    kernel = kernel if kernel.splits else share_rows(kernel)
     found, repacker = convolutions_in(kernel, target, options), _Repacker(kernel, temporaries, sample)
     operands = [operand for x in found for operand in (x.image, x.other)]
     if any(map(has_loop, operands)) or not all(x.tensors for x in operands):
