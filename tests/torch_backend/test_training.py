@@ -18,7 +18,7 @@ from warploom.frontend.torch_backend.calls import in_pytorch  # noqa: E402
 from warploom.frontend.torch_backend.dropout import MASK  # noqa: E402
 from warploom.tools.bench.training import SmallGpt  # noqa: E402
 
-from ..support.gradients import anywhere, as_accurate, cases, differentiate, half, rarely  # noqa: E402
+from ..support.gradients import anywhere, as_accurate, cases, differentiate, half, rarely, thorough  # noqa: E402
 from .launched_only import program_for  # noqa: E402
 
 F, randn = torch.nn.functional, torch.randn
@@ -187,8 +187,8 @@ def test_pytorch_computes_the_same_mask():
     assert compiled(lambda seed: MASK(seed, [5, 20], 0.3))(seed).equal(MASK(seed, [5, 20], 0.3))
 
 
-@rarely
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@anywhere
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=thorough)])
 def test_both_passes_of_attention_drop_the_same_weights(device, dtype):
     """With the identity as its values, attention gives its weights."""
     q, k = (randn(1, 2, 32, 32, device=device, dtype=dtype) for _ in range(2))
