@@ -93,7 +93,7 @@ class Launcher:
         self, function: Any, given: Sequence[Any], keywords: dict[str, Any], grid: Any, debug: bool
     ) -> Any:
         """This is the hot path, where every line adds to the launch time."""
-        extents = (
+        extents: Any = (
             grid({**self.defaults, **dict(zip(function.arg_names, given)), **keywords})
             if callable(grid)
             else grid

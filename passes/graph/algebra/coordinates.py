@@ -14,13 +14,16 @@ _EXACT_INTEGERS = {"f32": 2**24, "f64": 2**53}
 
 def _fraction(node: Node) -> tuple[Node, int] | None:
     """An index and a power of two whose quotient is exactly this float."""
-    found = None
+    found: tuple[Node, int] | None = None
     if (value := known(node)) is not None and isfinite(value):
         found = index(Fraction(value).numerator), Fraction(value).denominator
     elif is_call(node, "convert") and node.operands[0].dtype == INT:
         found = node.operands[0], 1
-    elif is_call(node, "add", "sub", "mul") and all(sides := list(map(_fraction, node.operands))):
-        (a, m), (b, n) = (x for x in sides if x)
+    elif is_call(node, "add", "sub", "mul"):
+        left, right = map(_fraction, node.operands)
+        if not left or not right:
+            return None
+        (a, m), (b, n) = left, right
         if is_call(node, "mul"):
             found = a * b, m * n
         else:
