@@ -11,8 +11,8 @@ from torch.fx import Node
 from ...errors import CheckError
 from .calls import in_pytorch
 from .mutations import is_mutation
-from .regions import FxRegion, is_view
-from .symbols import is_tensor, tensors_of
+from .regions import FxRegion
+from .symbols import is_tensor, is_view, tensors_of
 from .translate import location_of, name_of
 
 RegionCall = Callable[..., Sequence[torch.Tensor]]

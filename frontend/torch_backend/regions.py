@@ -20,18 +20,20 @@ from .mutations import is_mutation, storages
 from .random import is_random
 from .report import reason_for
 from .streams import stream_of
-from .symbols import example, expression, fills_storage, is_tensor, symbol_nodes, symbols_of, tensors_of
+from .symbols import (
+    dense_origin,
+    example,
+    expression,
+    is_tensor,
+    is_view,
+    symbol_nodes,
+    symbols_of,
+    tensors_of,
+)
 from .table import RULES
 from .translate import Translation
 
 aten = torch.ops.aten
-# These copy their first operand's whole storage, and keep its strides and its offset.
-_KEEPING_LAYOUT = (
-    aten.slice_scatter.default,
-    aten.select_scatter.default,
-    aten.diagonal_scatter.default,
-    aten.copy.default,
-)
 _BOOKKEEPING = ("_assert", "sym_")  # Ops that touch no element.
 
 
@@ -52,12 +54,6 @@ class FxRegion:
 
 def _sources(node: Node) -> list[Node]:
     return [source for source in node.all_input_nodes if tensors_of(source)]
-
-
-def is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
 def computations(nodes: Iterable[Node]) -> list[Node]:
@@ -82,15 +78,6 @@ def _is_barrier(node: Node) -> bool:
 def _is_number(tensor: torch.Tensor) -> bool:
     """PyTorch lets a CPU tensor with no axes stand for a number, beside tensors that are anywhere."""
     return not tensor.ndim and tensor.device.type == "cpu"
-
-
-def _is_dense(node: Node) -> bool:
-    """Whether its tensors fill their storage. What inherits an offset may have been traced without it."""
-    while all(map(fills_storage, tensors_of(node))):
-        if node.target not in _KEEPING_LAYOUT and not is_view(node):
-            return True
-        node = node.all_input_nodes[0]
-    return False
 
 
 def _returned(graph: Graph) -> set[Node]:
@@ -183,7 +170,7 @@ class Partition:
                 continue
             if node in self.ours and node in seen and not is_view(node):
                 maker = node.all_input_nodes[0] if node.target is operator.getitem else node
-                if not _is_dense(node):
+                if not dense_origin(node):
                     self.ours -= {maker, *(x for x in maker.users if x.target is operator.getitem)}
                     self.reasons[maker] = (
                         "its result must keep strides or an offset that leave gaps in memory"

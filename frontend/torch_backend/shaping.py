@@ -19,7 +19,7 @@ from ..graph_builder.graph import Output, Size, element, tensor_type
 from ..graph_builder.scalars import cast, compare, select
 from ..graph_builder.shaping import positions
 from ..graph_builder.tensor import Extent, SymbolicTensor, size_of
-from .symbols import example, fills_storage, inverse, memory_order
+from .symbols import dense_origin, example, fills_storage, inverse, memory_order
 from .table import ResultMetadata, Unsupported, translates, xp
 
 INT64 = np.dtype(np.int64)
@@ -40,13 +40,21 @@ def _view(result: ResultMetadata, x: SymbolicTensor, *_: Any) -> SymbolicTensor:
     return x.reshape(result.shape)
 
 
+def _starts_at(result: ResultMetadata, offset: Any = None) -> bool:
+    """Whether an op's first operand is sure to start at this offset in its storage. An input may not."""
+    origin = dense_origin(result.node.all_input_nodes[0])
+    return offset is None or (
+        isinstance(offset, int) and offset == 0 and origin is not None and origin.op != "placeholder"
+    )
+
+
 @translates("as_strided")
 def _as_strided(
     result: ResultMetadata, x: SymbolicTensor, size: Any, stride: Any, offset: Any = None
 ) -> SymbolicTensor:
     """Only as a reshape of all the memory, which is how a global pooling's result becomes channels-last."""
     source = example(result.node.all_input_nodes[0])
-    if offset not in (None, 0) or not fills_storage(source) or not fills_storage(result.traced):
+    if not _starts_at(result, offset) or not fills_storage(source) or not fills_storage(result.traced):
         raise Unsupported("it is no reshape")
     order = memory_order(result.traced)
     stored = x.transpose(memory_order(source)).reshape([result.shape[axis] for axis in order])
@@ -60,7 +68,7 @@ def _as_strided_scatter(
     """Only where it replaces all the memory, as in the gradient of the reshape above."""
     base, *_ = traced = map_arg(result.node.args, example)
     place = base.as_strided(*traced[2:])  # pyright: ignore
-    if not fills_storage(result.traced) or not fills_storage(place):
+    if not (_starts_at(result, *layout[2:]) and fills_storage(result.traced) and fills_storage(place)):
         raise Unsupported("it is no reshape")
     order = memory_order(result.traced)
     stored = part.transpose(memory_order(place)).reshape([result.shape[axis] for axis in order])

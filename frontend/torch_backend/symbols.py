@@ -1,6 +1,7 @@
 """What PyTorch recorded about a node while tracing: its fake tensors, their layouts, and symbolic numbers."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,17 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._sympy.printers import PythonPrinter
+
+aten = torch.ops.aten
+
+# These copy their first operand's whole storage, and keep its strides and its offset.
+_KEEPING_LAYOUT = (
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+    aten.copy.default,
+)
 
 
 def example(node: Node) -> Any:
@@ -86,3 +98,21 @@ def fills_storage(tensor: torch.Tensor) -> bool:
     if hint(tensor.untyped_storage().nbytes()) != hint(count) * tensor.itemsize:
         return False
     return all(hint(a) == hint(b) for a, b in equal) and all(guard_or_false(a == b) for a, b in equal)
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def dense_origin(node: Node) -> Node | None:
+    """The node whose offset this one inherits, if each tensor on the way fills its storage.
+
+    What inherits an offset may have been traced without it.
+    """
+    while all(map(fills_storage, tensors_of(node))):
+        if node.target not in _KEEPING_LAYOUT and not is_view(node):
+            return node
+        node = node.all_input_nodes[0]
+    return None

@@ -182,7 +182,8 @@ def test_events_are_asked_to_wait_and_record(compiles, monkeypatch):
         return (y,)
 
     module = make_fx(function, tracing_mode="fake")(torch.ones(2))
-    run = compiler._Rewriter(module, {}, None, False).rewritten() if compiles else streams.uncompiled(module)
+    rewriter = compiler._Rewriter(module, compiler.Partition(module.graph), {}, None, False)
+    run = rewriter.rewritten() if compiles else streams.uncompiled(module)
     assert run(torch.ones(2))[0].tolist() == [2, 2] and calls == [("wait", "stream"), ("record", "stream")]
 
 
