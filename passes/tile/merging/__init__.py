@@ -16,10 +16,6 @@ from ....dialects.levels import entry_of
 from ....dialects.location import refuse
 from ...analysis.flow import ops_of
 from ...rewriting import remove_dead_code
-from .dependences import order_work_tiles
-from .emission import emit
-from .stages import REMEDY, kernels_of, stages_of
-from .temporaries import reuse_temporaries
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,12 @@ class Merge(ModulePass):
     entry: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        # These need NumPy, which no other pass does, and which takes a while to import.
+        from .dependences import order_work_tiles
+        from .emission import emit
+        from .stages import REMEDY, kernels_of, stages_of
+        from .temporaries import reuse_temporaries
+
         function = entry_of(op, self.entry)
         grids = kernels_of(function)
         launches = [x for x in ops_of(function) if isinstance(x, host.LaunchOp | ptx.LaunchOp)]
