@@ -86,11 +86,20 @@ def backend(
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
     def compiled(graph: GraphModule, _: Sequence[Any], is_backward: bool = False) -> Callable[..., Any]:
-        if is_backward:
-            reuse_saved(graph.graph)
         prepare(graph.graph)
         regions = Partition(graph.graph, eager_random, is_backward)
         return _boxed(_Rewriter(graph, regions, chosen, level, compare).rewritten())
+
+    def compiled_backward(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """PyTorch calls this at the first backward pass, long after the forward graph has been accepted."""
+        try:
+            reuse_saved(graph.graph)
+            return compiled(graph, inputs, is_backward=True)
+        except Exception as error:
+            if chosen.get("merge") and isinstance(error, CompileError):
+                raise
+            leave("the whole backward graph", reason_for(error), logging.WARNING)
+            return _boxed(graph)
 
     if (node := lost_synchronisation(module.graph)) is not None:
         leave("the whole graph", f"this release of PyTorch cannot keep `{node.name}` in a compiled graph")
@@ -98,7 +107,7 @@ def backend(
     table = training_decompositions(eager_random) if trains else decompositions()
     lower = aot_autograd(
         fw_compiler=compiled,
-        bw_compiler=partial(compiled, is_backward=True),
+        bw_compiler=compiled_backward,
         partition_fn=partial(divide, exact=exact),
         decompositions=table | guarded({torch.ops.aten._grouped_mm.default: grouped_by_kernel}),
         # A `copy_` in the graph does not say which stream wrote the input.

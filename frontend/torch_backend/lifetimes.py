@@ -59,7 +59,7 @@ def reuse_saved(backward: Graph) -> None:
     inputs, end = backward.find_nodes(op="placeholder"), backward.output_node()
     for saved in (inputs[index] for index in get_donated_idxs() or ()):
         old = example(saved)
-        if symbols_of([saved]) or old.nbytes < LEAST_BYTES or not old.is_contiguous():
+        if symbols_of([saved]) or hint(old.numel()) * old.itemsize < LEAST_BYTES or not old.is_contiguous():
             continue
         made = reached([saved], lambda node: filter(is_elementwise, node.users))
         readers = {user for node in made for user in node.users} - made

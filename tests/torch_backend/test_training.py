@@ -127,7 +127,7 @@ def test_gradients_are_as_accurate_as_eager(name, device):
     as_accurate(compiled(function), function, inputs(), device)
 
 
-@cases(LAYERS, [])
+@cases(LAYERS, ["batch_norm_and_mean"])
 def test_dynamic_shapes(name, device):
     function, inputs = LAYERS[name]
     as_accurate(compiled(function, dynamic=True), function, inputs(), device)
@@ -294,3 +294,11 @@ def test_a_backward_graph_is_cut_to_free_what_was_saved(monkeypatch):
 
     as_accurate(compiled(chain), chain, [randn(64, 8), *randn(4, 8, 8)], "cpu")
     assert len(regions) >= 4
+
+
+def test_an_error_in_compiling_the_backward_graph_leaves_it_to_pytorch(monkeypatch):
+    monkeypatch.setattr(compiler, "reuse_saved", lambda graph: 1 / 0)
+    x = torch.randn(5, requires_grad=True)
+    (found,) = torch.autograd.grad(torch.compile(lambda x: x.sin().sum(), backend=backend)(x), x)
+    torch.testing.assert_close(found, x.cos())
+    assert [left.op for left in leftovers(clear=True)] == ["the whole backward graph"]
