@@ -65,7 +65,7 @@ missing.
 FAST = -1
 
 
-class Variants(Protocol):
+class VariantCompiler(Protocol):
     """Compiles a plan's kernels when they are first needed."""
 
     def including(self, wanted: Collection[Variant]) -> "CompiledPlan":
@@ -84,7 +84,7 @@ class CompiledPlan(NamedTuple):
     constants: Sequence[bytes]
     ptx: str
     """All the kernels as one module. It is empty until the plan is whole."""
-    variants: Variants | None = None
+    variants: VariantCompiler | None = None
     """Set if the plan may lack kernels. A `variant` step then marks the place of each."""
 
     def whole(self) -> "CompiledPlan":

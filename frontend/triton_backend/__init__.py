@@ -12,8 +12,8 @@ Triton's own front end turns a kernel into Triton IR, and `passes/triton/` lower
 | `report` | the kernels that were left to Triton |
 """
 
-from .kernels import Launch
+from .kernels import TritonLaunch
 from .report import Fallback, fallbacks
 from .session import enabled
 
-__all__ = ["Fallback", "Launch", "enabled", "fallbacks"]
+__all__ = ["Fallback", "TritonLaunch", "enabled", "fallbacks"]

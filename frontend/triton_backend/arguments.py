@@ -35,7 +35,7 @@ def slots(name: str, type: Any, value: Any) -> Iterator[Slot]:
         yield Slot(name, type, value)
 
 
-class Layout(NamedTuple):
+class StorageLayout(NamedTuple):
     """What a program depends on, beyond what Triton specialises on. A tuple has an item for each pointer."""
 
     sharing: tuple[int, ...]
@@ -47,7 +47,7 @@ class Layout(NamedTuple):
     """The number of axes of the grid."""
 
 
-class Signature:
+class TritonSignature:
     """Reads the arguments of all the launches that Triton specialises alike."""
 
     def __init__(self, arguments: dict[str, Any], specialisation: Sequence[Any]) -> None:
@@ -90,14 +90,14 @@ class Signature:
         zeros = [values[place] == 0 and repr(values[place]) for place in self.floats]  # 0.0 equals -0.0.
         return (tuple(marks), *form, len(grid), *zeros), (*values, *addresses, *grid)
 
-    def layout(self, key: Fingerprint) -> Layout:
+    def layout(self, key: Fingerprint) -> StorageLayout:
         marks, pads, axes, *_ = key[0]  # pyright: ignore[reportGeneralTypeIssues]
         aligned = tuple(size > 0 and not size % VECTOR_BYTES and not rest for _, size, rest, _ in marks)
-        return Layout(
+        return StorageLayout(
             tuple(x[0] for x in marks), aligned, tuple(bool(pads and pads[n]) for n in self.pointers), axes
         )
 
-    def places(self, layout: Layout, axes: int) -> list[int | None]:
+    def places(self, layout: StorageLayout, axes: int) -> list[int | None]:
         """Where each argument of a program is among a fingerprint's values. None is a grid extent of 1."""
         places: list[int | None] = []
         for place in range(self.count):

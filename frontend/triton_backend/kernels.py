@@ -28,7 +28,7 @@ from ...runtime.memo import Fingerprint
 from ..levels import Levels, collector_paused
 from ..program import Program, launcher_of
 from ..variants import plan_of
-from .arguments import Layout, Signature
+from .arguments import StorageLayout, TritonSignature
 
 if TYPE_CHECKING:
     from ...explain.report import Report
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 LEVELS = ("tile", "async", "ptx")
 
 
-def _annotate(module: ModuleOp, pointers: Sequence[int], layout: Layout) -> None:
+def _annotate(module: ModuleOp, pointers: Sequence[int], layout: StorageLayout) -> None:
     """Tell `tt-to-tile` which storage each pointer is in."""
     kernel = triton_functions(module)[0]
     attributes = [dict(x.data) for x in kernel.arg_attrs or ()] or [{} for _ in kernel.args]
@@ -52,15 +52,15 @@ def _follow_hint(grid: tile.GridOp, warps: int) -> None:
         grid.warps, grid.cluster = Number(warps), Number(1)
 
 
-class Kernel:
+class TritonKernel:
     """One specialisation of a kernel, for one layout of its tensors."""
 
     @collector_paused()
     def __init__(
         self,
         text: str,
-        signature: Signature,
-        layout: Layout,
+        signature: TritonSignature,
+        layout: StorageLayout,
         options: Options,
         on_gpu: bool,
         warps: int | None,
@@ -121,7 +121,7 @@ def torch_dtype(dtype: DType) -> Any:
 
 
 class _Stages(Mapping[str, str]):
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: TritonKernel) -> None:
         self._kernel = kernel
 
     def __iter__(self) -> Iterator[str]:
@@ -143,10 +143,10 @@ class _Stages(Mapping[str, str]):
         )
 
 
-class Launch(NamedTuple):
+class TritonLaunch(NamedTuple):
     """What `kernel[grid](...)` returns inside `enabled()`. It keeps no tensor alive."""
 
-    kernel: Kernel
+    kernel: TritonKernel
     key: Fingerprint
 
     @property

@@ -19,8 +19,8 @@ from ...runtime.scalars import as_numpy_scalar
 from ..compile import for_arrays, options_from
 from ..program import launcher_of
 from . import tracing
-from .arguments import Signature, tensor_of, whole_storage
-from .kernels import Kernel, Launch, torch_dtype
+from .arguments import TritonSignature, tensor_of, whole_storage
+from .kernels import TritonKernel, TritonLaunch, torch_dtype
 from .report import FALLBACKS, Fallback
 
 
@@ -43,7 +43,7 @@ class _Untracked(CheckedArguments):
 
 @dataclass
 class _Specialisation:
-    signature: Signature
+    signature: TritonSignature
     texts: dict[str | None, str] = field(default_factory=dict)
     calls: Memo = field(default_factory=Memo)
 
@@ -73,7 +73,7 @@ def _may_change(mark: Any) -> bool:
     return isinstance(mark, tuple) or hasattr(mark, "data_ptr") or hasattr(mark, "block_shape")
 
 
-class Launcher:
+class TritonLauncher:
     """The launches of one function, with one set of options. It must not keep the function alive."""
 
     def __init__(
@@ -82,11 +82,11 @@ class Launcher:
         self.level, self.keywords, self.fall_back = level, keywords, fall_back
         self.binder = tracing.binder_of(function)
         self.defaults = {x.name: x.default for x in function.params if x.has_default}
-        self.repeats = Recent[tuple[Callable[[], object], Launch]]()
+        self.repeats = Recent[tuple[Callable[[], object], TritonLaunch]]()
         """Launches by all that their arguments hold. A look-up is quicker than Triton's specialising."""
         self.seen = Recent[None]()
         self.specialisations: dict[Hashable, _Specialisation] = {}
-        self.kernels: dict[Hashable, Kernel | str] = {}
+        self.kernels: dict[Hashable, TritonKernel | str] = {}
         """A string says why the kernel cannot be lowered."""
 
     def __call__(
@@ -140,15 +140,15 @@ class Launcher:
         grid: tuple[int, ...],
         debug: bool,
         exact: tuple[Any, ...] | None,
-    ) -> tuple[Callable[[], object], Launch]:
+    ) -> tuple[Callable[[], object], TritonLaunch]:
         """Specialise as Triton does, and reuse any call that differs only in addresses and scalars."""
         binding = arguments, specialisation, options = self.binder(*given, **keywords)
         name = (*specialisation, str(options), debug)
         if (known := self.specialisations.get(name)) is None:
-            known = self.specialisations[name] = _Specialisation(Signature(arguments, specialisation))
+            known = self.specialisations[name] = _Specialisation(TritonSignature(arguments, specialisation))
         key = known.signature.fingerprint(arguments, grid)
         ready = (kept := known.calls[key]) or self._prepare(function, known, binding, key, debug)
-        found = ready.call, Launch(cast(Kernel, ready.holds()), key)
+        found = ready.call, TritonLaunch(cast(TritonKernel, ready.holds()), key)
         # Only a call from the memo holds no tensor. As there, it is kept the second time that it is seen.
         if kept and exact:
             if (digest := hash(exact)) in self.seen and not any(map(_may_change, exact)):
@@ -158,7 +158,7 @@ class Launcher:
 
     def _kernel(
         self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool
-    ) -> Kernel:
+    ) -> TritonKernel:
         """Launches that differ only in hints, such as `num_stages`, have the same IR and share a kernel."""
         if function.is_gluon():
             raise CompileError(
@@ -176,7 +176,7 @@ class Launcher:
         name = text, signature.layout(key), options, is_gpu, warps
         if name not in self.kernels:
             try:
-                self.kernels[name] = Kernel(text, signature, *name[1:])
+                self.kernels[name] = TritonKernel(text, signature, *name[1:])
             except CompileError as refusal:
                 self.kernels[name] = str(refusal)
         if isinstance(kernel := self.kernels[name], str):
@@ -202,12 +202,12 @@ class Launcher:
         return known.calls.remember(key, ready, range(len(key[1])))
 
 
-def _ready(call: Any, kernel: Kernel) -> Ready:
+def _ready(call: Any, kernel: TritonKernel) -> Ready:
     """The memo returns `holds` with each call, and here it gives the call's kernel."""
     return Ready(call, lambda: kernel, names=kernel.places)  # pyright: ignore[reportArgumentType]
 
 
-def _interpret(kernel: Kernel, values: Sequence[Any]) -> None:
+def _interpret(kernel: TritonKernel, values: Sequence[Any]) -> None:
     described = zip(map(arrays.describe, values), values, kernel.dtypes)
     arguments = [
         arrays.as_numpy(array) if array else as_numpy_scalar(x, dtype) for array, x, dtype in described

@@ -59,7 +59,7 @@ def _take_over(arch: str | None) -> None:
     from triton.runtime import Autotuner, JITFunction, driver
 
     from .autotuning import run_tuned
-    from .launching import Launcher, on_gpu
+    from .launching import TritonLauncher, on_gpu
 
     launch, tune, has_gpu = JITFunction.run, Autotuner.run, True
 
@@ -73,7 +73,7 @@ def _take_over(arch: str | None) -> None:
             return launch(function, *given, grid=grid, warmup=warmup, **keywords)
         session = active[0]
         launcher = session.kept.get((id(function), None)) or session.keep(
-            function, None, Launcher(function, session.level, session.keywords, launch)
+            function, None, TritonLauncher(function, session.level, session.keywords, launch)
         )
         return launcher(
             function, given, keywords, grid, keywords.get("debug", function.debug) or knobs.runtime.debug

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from xdsl.ir import SSAValue
 
-from .footprints import Footprint
+from .footprints import StageFootprint
 from .stages import Stage
 
 # If one work tile would signal more counters than this for a single stage, that stage gets just one counter.
@@ -86,7 +86,7 @@ class Order:
 
 def order_work_tiles(stages: Sequence[Stage]) -> Order:
     order = Order(sum(len(stage.work_tiles) for stage in stages))
-    history = defaultdict[SSAValue, list[tuple[Stage, Footprint]]](list)
+    history = defaultdict[SSAValue, list[tuple[Stage, StageFootprint]]](list)
     for stage in stages:
         conflicts: dict[Stage, np.ndarray] = {}
         for own in stage.footprints:

@@ -27,7 +27,7 @@ class Interval(NamedTuple):
     high: Any
 
 
-class Footprint(NamedTuple):
+class StageFootprint(NamedTuple):
     """For each work tile and each axis of `root`, the bounds of one op's access. An empty one is infinite."""
 
     root: SSAValue
@@ -39,12 +39,12 @@ class Footprint(NamedTuple):
     def touches(self) -> np.ndarray:
         return np.logical_and.reduce(self.low <= self.high, axis=1)
 
-    def over_runs(self, starts: np.ndarray) -> "Footprint":
+    def over_runs(self, starts: np.ndarray) -> "StageFootprint":
         """The bounds for runs of consecutive work tiles."""
         low, high = np.minimum.reduceat(self.low, starts), np.maximum.reduceat(self.high, starts)
         return self._replace(low=low, high=high)
 
-    def overlaps(self, other: "Footprint") -> np.ndarray:
+    def overlaps(self, other: "StageFootprint") -> np.ndarray:
         """Whether each of these work tiles may access an element that each of the other's does."""
         meet = (self.low[:, None] <= other.high) & (other.low <= self.high[:, None])
         return np.logical_and.reduce(meet, axis=2)
@@ -208,7 +208,7 @@ class _Bounds:
             found.insert(0, Interval(np.where(inside, low, 0), np.where(inside, high, extent - 1)))
         return found
 
-    def footprints(self, op: tile.WindowOp | tile.IndexedOp) -> Iterator[Footprint]:
+    def footprints(self, op: tile.WindowOp | tile.IndexedOp) -> Iterator[StageFootprint]:
         box, runs = self._in_view(op), self._may_run(op)
         for low, high in box:
             runs &= low <= high
@@ -217,10 +217,10 @@ class _Bounds:
             own = self._in_root(op.view, box, root) or whole
             low = np.stack([np.where(runs, x.low, inf) for x in own], axis=1)
             high = np.stack([np.where(runs, np.minimum(x.high, _FAR), -inf) for x in own], axis=1)
-            yield Footprint(root, isinstance(op, GLOBAL_WRITES), low, high)
+            yield StageFootprint(root, isinstance(op, GLOBAL_WRITES), low, high)
 
 
-def footprints_of(grid: tile.GridOp, counts: Sequence[int]) -> list[Footprint]:
+def footprints_of(grid: tile.GridOp, counts: Sequence[int]) -> list[StageFootprint]:
     """The footprint of each access of a kernel that has `counts` work tiles along its axes."""
     bounds = _Bounds(grid, counts)
     accesses = (op for op in ops_of(grid) if isinstance(op, tile.WindowOp | tile.IndexedOp))

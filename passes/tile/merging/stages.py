@@ -20,7 +20,7 @@ from ...analysis.flow import ancestors, controls, ops_of, terminator
 from ...analysis.ordering import polling_loads, spins
 from ...rewriting import all_of, body_of, guard, move, replace
 from ..ordered import resident_blocks
-from .footprints import Footprint, footprints_of
+from .footprints import StageFootprint, footprints_of
 
 REMEDY = "compile with merge=False"
 MAX_STAGES = 1024
@@ -114,7 +114,7 @@ class Stage:
         return range(self.first, self.first - (-prod(self.counts) // self.run))
 
     @cached_property
-    def footprints(self) -> list[Footprint]:
+    def footprints(self) -> list[StageFootprint]:
         return [x.over_runs(self.starts) for x in footprints_of(self.grid, self.counts)]
 
     @cached_property
