@@ -159,7 +159,6 @@ class _Rewriter:
                     f"{node.target} is left to PyTorch ({reason}), so the graph cannot be merged; "
                     "compile with merge=False"
                 )
-            leave(node.target, reason)
         with Progress("warploom: compiling for PyTorch") as progress:
             stages = list(self.partition.stages())
             for number, (nodes, is_region) in enumerate(stages, 1):
@@ -169,16 +168,23 @@ class _Rewriter:
         return GraphModule(self.module, self.graph)
 
     def _copy(self, nodes: Sequence[Node]) -> None:
-        """Have PyTorch run the nodes, each after the views and numbers that it needs."""
+        """Have PyTorch run the nodes, each after the views and numbers that it needs.
+
+        This is the only way for an op to reach PyTorch, so here each is reported.
+        """
         waiting = list(reversed(nodes))
         while waiting:
-            if missing := [source for source in waiting[-1].all_input_nodes if source not in self.copies]:
-                waiting += missing
-            elif (node := waiting.pop()) not in self.copies:
-                self.copies[node] = copy = self.graph.node_copy(node, self.copies.__getitem__)
-                if node.op == "call_function":
-                    function = with_events_kept(copy.target)
-                    copy.target = self._placed(function, node) if tensors_of(node) else function
+            if (node := waiting.pop()) in self.copies:
+                continue
+            if missing := [source for source in node.all_input_nodes if source not in self.copies]:
+                waiting += [node, *missing]
+                continue
+            if reason := self.partition.reason_to_leave(node):
+                leave(node.target, reason)
+            self.copies[node] = copy = self.graph.node_copy(node, self.copies.__getitem__)
+            if node.op == "call_function":
+                function = with_events_kept(copy.target)
+                copy.target = self._placed(function, node) if tensors_of(node) else function
 
     def _placed(self, function: Any, node: Node) -> Any:
         on_streams = self.has_streams and self.partition.device.type == "cuda"
@@ -212,7 +218,7 @@ class _Rewriter:
                 raise
             ops = computations(members)
             if len(ops) == 1:
-                leave(ops[0].target, reason_for(error))
+                self.partition.reasons[ops[0]] = reason_for(error)
                 self._copy(members)
                 return
             first = set(ops[: len(ops) // 2])

@@ -114,6 +114,14 @@ class Partition:
         self._leave_random_ops(eager_random)
         self._leave_unusual_layouts()
 
+    def reason_to_leave(self, node: Node) -> str | None:
+        """Why PyTorch computes the node. None if there is nothing to compute, as for a view."""
+        if node in self.reasons or not computations([node]):
+            return self.reasons.get(node)
+        if node in self.ours:
+            return "internal error: no region gives its result"
+        return "it only copies a tensor that no region makes" if is_mutation(node) else None
+
     def _leave_random_ops(self, always: bool) -> None:
         """If PyTorch runs one it runs them all, so they draw in their order and give eager's numbers."""
         drawing = list(filter(is_random, self.graph.nodes))

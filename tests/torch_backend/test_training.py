@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -91,7 +92,7 @@ LAYERS = {
         lambda: [half(9, 20), torch.randint(9, [30])],
     ),
     "weighted_loss": (
-        lambda x, t: F.cross_entropy(x, t, torch.arange(5.0).to(x), reduction="none"),
+        lambda x, t: F.cross_entropy(x, t, torch.arange(5.0, device=x.device).to(x), reduction="none"),
         lambda: [half(3, 5, 4, 2), torch.randint(5, [3, 4, 2])],
     ),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1), lambda: [last(half(2, 3, 9, 8))]),
@@ -294,6 +295,17 @@ def test_a_backward_graph_is_cut_to_free_what_was_saved(monkeypatch):
 
     as_accurate(compiled(chain), chain, [randn(64, 8), *randn(4, 8, 8)], "cpu")
     assert len(regions) >= 4
+
+
+def test_pytorch_repeats_nothing_that_an_earlier_region_computed(monkeypatch):
+    graphs, boxed = [], compiler._boxed
+    monkeypatch.setattr(compiler, "_boxed", lambda module: graphs.append(module.graph) or boxed(module))
+    x = torch.rand(5, requires_grad=True)
+    compiled(lambda x: (y := x.sin().exp()).lgamma() * y)(x).sum().backward()
+    ops = [str(node.target) for graph in graphs for node in graph.nodes]
+    left = {x.op: x.occurrences for x in leftovers(clear=True)}
+    assert Counter(op for op in ops if op.startswith("aten.")) == left
+    assert left.keys() == {"aten.lgamma.default", "aten.digamma.default"}
 
 
 def test_an_error_in_compiling_the_backward_graph_leaves_it_to_pytorch(monkeypatch):
