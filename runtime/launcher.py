@@ -170,9 +170,10 @@ class _PreparedSchedule:
         places |= {buffer: (FIXED, constant.address) for buffer, constant in self.constants.items()}
         places |= {buffer: (index, 0) for index, buffer in enumerate(self.outputs, start)}
         if temporaries := used - places.keys():
-            offsets, size = workspace.place(actions, temporaries)
-            places |= {buffer: (start + len(self.outputs), offset) for buffer, offset in offsets.items()}
-            self.allocators.append(self.library.allocator((size,), "ui8"))
+            offsets, size = workspace.place(actions, temporaries, self.outputs)
+            places |= {buffer: (start + number, offset) for buffer, (number, offset) in offsets.items()}
+            if any(number == len(self.outputs) for number, _ in offsets.values()):
+                self.allocators.append(self.library.allocator((size,), "ui8"))
         self.returns_argument = len(self.outputs) < len(returned)
         self.returns_outputs = list(self.results) == [buffer.whole() for buffer in self.outputs]
         return places

@@ -193,7 +193,7 @@ def test_temporaries_that_never_meet_share_memory(fake_gpu):
     import cupy
 
     compiled("chain")(cupy.asarray(ramp(4)), 12)
-    assert fake_gpu.memory[-1].size == 256 + 16
+    assert fake_gpu.memory[-1].size == 16  # They take turns in the workspace and in the result.
 
 
 def test_a_jit_error_comes_with_the_drivers_log(fake_gpu):
