@@ -151,7 +151,7 @@ def test_a_few_gathered_elements_are_computed_where_they_are_wanted():
 @pytest.mark.parametrize("length", [128, 1024])
 def test_one_query_on_tensor_cores(length, place, force):
     def rewrite(kernel, search):
-        widened = with_a_row(kernel, exact=False)
+        widened = with_a_row(kernel, search.temporaries, exact=False)
         return widened and (in_pieces_of(length)(widened.last, search) or widened)
 
     applied, arrays = force(rewrite), normal((3, 1, 64), (3, 333, 64), (3, 333, 64), dtype=F16)

@@ -22,7 +22,7 @@ from . import convolution, matmul, patches, plain, repacking, splitting, staging
 from .floor import floor_of
 from .matmul import Timed
 from .staging import Staged, Temporaries
-from .vectors import with_a_row
+from .vectors import unhidden_bytes, with_a_row
 from .workload import Sample, axes_by_contiguity, traffic, workload_of
 
 MAX_REWRITES = 12  # Of one kernel, one after another.
@@ -113,7 +113,7 @@ class Search:
         kinds = (
             (self._split, self._staged) if self._is_mostly_reduction(kernel) else (self._staged, self._split)
         )
-        for rewritten in kinds if rewrites and not kernel.splits else ():
+        for rewritten in (self._widened, *kinds) if rewrites and not kernel.splits else ():
             if limit <= self._enough(floor):
                 break
             for staged in rewritten(kernel):
@@ -157,7 +157,10 @@ class Search:
             yield Schedule((second,), doubt + second.seconds * (DOUBT - 1))
 
     def _plain(self, kernel: Kernel) -> Timed:
-        return Timed(*plain_launch(kernel, self.target, self.sample, self.guesses))
+        launch, seconds = plain_launch(kernel, self.target, self.sample, self.guesses)
+        if "TMA" in self.target.features and not self.options.merge:  # A stage has a ring buffer anyway.
+            seconds += unhidden_bytes(kernel, self.sample) / self.rates.memory
+        return Timed(launch, seconds)
 
     def _in_turn(self, kernel: Kernel, staged: Staged, limit: float, rewrites: int) -> Schedule | None:
         """None if it cannot beat `limit`, or if its temporaries are too large."""
@@ -204,8 +207,12 @@ class Search:
             patches.with_tables_transposed,
         )
         yield from filter(None, (rewrite(kernel, self.temporaries) for rewrite in rewrites))
-        if not matmuls_in(kernel.values) and (widened := with_a_row(kernel, self.options.exact)):
-            yield widened
+
+    def _widened(self, kernel: Kernel) -> Iterator[Staged]:
+        if not matmuls_in(kernel.values) and (
+            found := with_a_row(kernel, self.temporaries, self.options.exact)
+        ):
+            yield found
 
     def _split(self, kernel: Kernel) -> list[Staged]:
         """The most promising lengths of piece. The tile level splits the K of a lone matmul by itself."""

@@ -111,7 +111,7 @@ def _reads_for_copies(kernel: Kernel, part: Node, tensor: Tensor) -> dict[Node, 
     return reads
 
 
-def _stored(kernel: Kernel, parts: Iterable[Node], temporaries: Temporaries) -> Staged | None:
+def with_parts_stored(kernel: Kernel, parts: Iterable[Node], temporaries: Temporaries) -> Staged | None:
     """Parts with the same axes share a kernel, and so their loads."""
     stores, reads = defaultdict[tuple[Axis, ...], dict[Tensor, Store]](dict), dict[Node, Node]()
     for part in parts:
@@ -158,7 +158,7 @@ def _shared_values(kernel: Kernel) -> list[Node]:
 
 def with_shared_values_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
     """Compute once the values that are broadcast: a normalised vector, say, or a table of sines."""
-    return _stored(kernel, _shared_values(kernel), temporaries)
+    return with_parts_stored(kernel, _shared_values(kernel), temporaries)
 
 
 def with_column_values_first(kernels: Sequence[Kernel], temporaries: Temporaries) -> list[Kernel]:
@@ -175,7 +175,7 @@ def with_column_values_first(kernels: Sequence[Kernel], temporaries: Temporaries
     found = [(kernel, values(kernel)) for kernel in kernels]
     if sum(bool(parts) for _, parts in found) < _MANY_LAYERS:
         return list(kernels)
-    staged = (_stored(kernel, parts, temporaries) or Staged([], kernel) for kernel, parts in found)
+    staged = (with_parts_stored(kernel, parts, temporaries) or Staged([], kernel) for kernel, parts in found)
     return [kernel for x in staged for kernel in (*x.earlier, x.last)]
 
 
@@ -260,7 +260,7 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     parts = dict.fromkeys(_materialisation_point(kernel, node, layer) for node in layer)
     if kernel.splits or (len(layer) == len(found) and not any(missing(kernel, x) for x in parts)):
         return None
-    return _stored(kernel, parts, temporaries)
+    return with_parts_stored(kernel, parts, temporaries)
 
 
 def _boundary(kernel: Kernel) -> tuple[Axis, int] | None:
