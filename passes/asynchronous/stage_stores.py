@@ -150,8 +150,8 @@ class _Stager:
         self.buffers: list[tile.AllocOp] = []
         """The staging buffers from which TMA stores."""
         self.by_tma = by_tma
-        self.offers: dict[tile.StoreOp, tuple[Chunking, tile.AllocOp]] = {}
-        """For a store, the chunks and the buffer of an earlier one that runs only when it does not."""
+        self.offers: list[tuple[Chunking, tile.AllocOp]] = []
+        """The chunks and the buffer of each earlier store by TMA that was not transposed."""
         self.one_buffer = stores == self.by_tma and all(
             _can_share_buffer(*x, launch) for x in combinations(stores, 2)
         )
@@ -177,7 +177,7 @@ class _Stager:
                 buffer,
                 per_warp,
             )
-        elif by_tma and not transposed and (buffer := self._buffer_of_alternative(store, chunking)):
+        elif by_tma and not transposed and (buffer := self._shared_buffer(chunking)):
             self._store_by_tma(store, chunking, buffer, per_warp)
         elif not by_tma and (buffer := self._reusable_buffer(chunking)):
             self._copy_out_through(store, chunking, buffer)
@@ -187,18 +187,16 @@ class _Stager:
             return False
         elif by_tma:
             chunking, buffer = self._allocate(store, chunking, slots)
-            others = [x for x in self.by_tma if x.parent and _are_alternatives(store, x, launch)]
-            self.offers |= dict.fromkeys(others if not transposed else (), (chunking, buffer))
+            self.offers += [] if transposed else [(chunking, buffer)]
             self._store_by_tma(store, chunking, buffer, per_warp)
         else:
             self._copy_from_shared(store, chunking)
         erase(store)
         return by_tma
 
-    def _buffer_of_alternative(self, store: tile.StoreOp, chunking: Chunking) -> tile.AllocOp | None:
-        """Matmuls that lie side by side in one grid take turns at a buffer, as successive work tiles do."""
-        theirs, buffer = self.offers.get(store, (None, None))
-        return buffer if theirs == chunking else None
+    def _shared_buffer(self, chunking: Chunking) -> tile.AllocOp | None:
+        """Stores take turns at a buffer, as successive work tiles do. One for each would cost load stages."""
+        return next((buffer for theirs, buffer in self.offers if theirs == chunking), None)
 
     def _reusable_buffer(self, chunking: Chunking) -> tile.AllocOp | None:
         """Find an earlier store's buffer through which threads can copy out these chunks."""
