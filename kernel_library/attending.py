@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..frontend import language as wl
 from ..frontend.language.views import View
+from .packed_masks import PackedMask, PackedRows, packed
 
 # The initial running maximum. It is finite, so that a fully masked row gives 0 instead of NaN.
 LOWEST = -1e38
@@ -31,21 +32,53 @@ class AttentionOptions(NamedTuple):
     lse: bool = False
     interleaved: tuple[bool, ...] = (False, False, False)
     """For q, k and v, whether its results are laid out as `[batch, sequence, heads, dim]`."""
+    packs_mask: bool = False
+    """Whether `bias` holds bools that are packed into bits first, so that hidden tiles are skipped."""
     seed: int = 0
     """The dropout seed of a compiled program, which takes only arrays and so holds it as a constant."""
+
+    @property
+    def masks_products(self) -> bool:
+        """Whether a packed mask can be applied before the scale, which then still folds into `exp`."""
+        return self.score is None and self.scale > 0
+
+    @property
+    def is_banded(self) -> bool:
+        """If not, `is_visible` hides only what lies past the last key, as a packed mask does anyway."""
+        return self.causal or self.window != (None, None)
 
 
 class Extras(NamedTuple):
     """The optional run-time arguments that change the scores."""
 
     bias: Any
-    """An array of the shape `[batch, heads, queries, keys]`, or None."""
+    """An array of the shape `[batch, heads, queries, keys]`, or None. It may have one batch, or one head."""
     seed: Any
     """An integer, an array that holds one, or None."""
+    kept: PackedRows | None = None
+    """A packed mask, which takes the place of `bias`."""
 
 
 def extras_for(q: Any, k: Any, bias: Any, seed: Any) -> Extras:
-    return Extras(None if bias is None else bias.broadcast_to((*q.shape[:3], k.shape[2])), seed)
+    """The bias is not repeated along its first two axes, since a stride of 0 would rule out wide loads."""
+    if bias is None:
+        return Extras(None, seed)
+    bias = bias.broadcast_to((*q.shape[:3], k.shape[2]))
+    batch, heads = (wl.where(bias.strides[n] == 0, wl.minimum(q.shape[n], 1), q.shape[n]) for n in range(2))
+    return Extras(bias[:batch, :heads], seed)
+
+
+def within(
+    extras: Extras, bits: PackedMask | None, corner: Any, columns: Any, step: int
+) -> tuple[Extras, Any]:
+    """Return the extras of the work tile at a batch, head and row, and the bounds of its loop."""
+    if bits is None:
+        return extras, (0, columns)
+    kept = bits.rows(*corner)
+    return Extras(None, extras.seed, kept), (
+        wl.maximum(kept.start, 0) // step * step,
+        wl.minimum(kept.stop, columns),
+    )
 
 
 def is_visible(options: AttentionOptions, indices: tuple[Any, ...], queries: Any, keys: Any) -> Any:
@@ -61,12 +94,18 @@ def is_visible(options: AttentionOptions, indices: tuple[Any, ...], queries: Any
     return visible
 
 
+def bias_at(bias: Any, indices: tuple[Any, ...]) -> Any:
+    batch, head, query, key = indices
+    at = wl.minimum(batch, bias.shape[0] - 1), wl.minimum(head, bias.shape[1] - 1), query, key
+    return bias.gather(at, mask=(query < bias.shape[2]) & (key < bias.shape[3]))
+
+
+def holds_bools(bias: Any) -> bool:
+    return bias is not None and bias.dtype == wl.bool
+
+
 def biased(s: Any, bias: Any, indices: tuple[Any, ...]) -> Any:
-    if bias is None:
-        return s
-    _, head, query, key = indices
-    part = bias.gather(indices, mask=(head < bias.shape[1]) & (query < bias.shape[2]) & (key < bias.shape[3]))
-    return wl.where(part, s, -math.inf) if bias.dtype == wl.bool else s + part.astype(wl.f32)
+    return s if bias is None or holds_bools(bias) else s + bias_at(bias, indices).astype(wl.f32)
 
 
 def survives_dropout(options: AttentionOptions, seed: Any, indices: tuple[Any, ...]) -> Any:
@@ -125,12 +164,20 @@ def attend(
     out = wl.zeros(q.shape, wl.f32)
     for j in range(span[0], span[1], step):
         indices = batch, head, query, j + wl.arange(step)[None, :]
-        s = biased((q @ k.load((j, 0), (step, q.shape[1])).T) * options.scale, extras.bias, indices)
+        s = q @ k.load((j, 0), (step, q.shape[1])).T
+        if extras.kept is not None and options.masks_products:
+            s = extras.kept.applied(s, j, -math.inf)
+        s = biased(s * options.scale, extras.bias, indices)
         if options.score is not None:
             s = options.score(s, *indices)
+        if extras.kept is not None and not options.masks_products:
+            s = extras.kept.applied(s, j, -math.inf)
+        if holds_bools(extras.bias):
+            s = wl.where(bias_at(extras.bias, indices), s, -math.inf)
         if options.mask is not None:
             s = wl.where(options.mask(*indices), s, -math.inf)
-        s = wl.where(is_visible(options, indices, queries, k.shape[0]), s, -math.inf)
+        if extras.kept is None or options.is_banded:
+            s = wl.where(is_visible(options, indices, queries, k.shape[0]), s, -math.inf)
         new_max = wl.maximum(row_max, s.max(axis=1, keepdims=True))
         p, decay = wl.exp(s - new_max), wl.exp(row_max - new_max)
         row_max, total = new_max, total * decay + p.sum(axis=1, keepdims=True)
@@ -164,12 +211,14 @@ def prefill(
     (height, step, width), (out, lse) = TILE, outputs(q, DIM, RULE)
     group, extras = q.shape[1] // max(k.shape[1], 1), extras_for(q, k, bias, seed)
     reordered = _reordered(v, step, width) if _is_fp8(v) else None
+    bits = packed(extras.bias, height, step) if RULE.packs_mask else None
     for b, h, i in wl.grid(q.shape[:3], step=(1, 1, height)):
+        own, span = within(extras, bits, (b, h, i), k.shape[2], step)
         rows = b, h, i + wl.arange(height)[:, None], q.shape[2]
         tile = q[b, h].load((i, 0), (height, width))
         keys = k[b, h // group]
         values = v[b, h // group] if reordered is None else ReorderedValues(reordered[b, h // group])
-        o, log_sum = attend(tile, keys, values, (0, k.shape[2]), rows, extras, RULE, step)
+        o, log_sum = attend(tile, keys, values, span, rows, own, RULE, step)
         out[b, h].store((i, 0), o)
         if RULE.lse:
             lse[b, h].store(i, log_sum[:, 0])

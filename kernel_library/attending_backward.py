@@ -18,13 +18,17 @@ from ..frontend.language.derivatives import with_derivative
 from .attending import (
     AttentionOptions,
     Extras,
+    bias_at,
     biased,
     check_shapes,
     empty_like,
     extras_for,
+    holds_bools,
     is_visible,
     survives_dropout,
+    within,
 )
+from .packed_masks import packed
 
 LOG2_E = math.log2(math.e)
 ROWS = 32  # The rows of a work tile in the kernels that have no matmul.
@@ -32,7 +36,7 @@ ROWS = 32  # The rows of a work tile in the kernels that have no matmul.
 
 def _in_base_two(options: AttentionOptions, extras: Extras) -> bool:
     """Whether the scale and log2(e) can be one factor. A bias or a `score` could then overflow."""
-    return options.score is None and extras.bias is None
+    return options.score is None and (extras.bias is None or holds_bools(extras.bias))
 
 
 def _statistics(arrays: tuple[Any, ...], sums: Any, width: int, unit: float) -> tuple[Any, Any]:
@@ -58,13 +62,27 @@ def _times_slope(x: Any, slope: Any) -> Any:
 
 
 def _score_gradients(
-    products: Any, dp: Any, row: Any, indices: Any, lengths: Any, extras: Extras, options: AttentionOptions
+    products: Any,
+    dp: Any,
+    row: Any,
+    indices: Any,
+    at: Any,
+    lengths: Any,
+    extras: Extras,
+    options: AttentionOptions,
 ) -> tuple[Any, Any]:
-    """Return a tile's probabilities after dropout, and the gradient of its scaled scores."""
+    """Return a tile's probabilities after dropout, and the gradient of its scaled scores.
+
+    `at` is the counter of the loop.
+    """
     (shift, delta), slope = row, None
     visible = is_visible(options, indices, *lengths)
     if options.mask is not None:
         visible &= options.mask(*indices)
+    if holds_bools(extras.bias):
+        visible &= bias_at(extras.bias, indices)
+    if extras.kept is not None and options.masks_products:
+        products = extras.kept.applied(products, at, -math.inf)
     if _in_base_two(options, extras):
         p = wl.exp2(products * (options.scale * LOG2_E) - shift)
     else:
@@ -73,7 +91,10 @@ def _score_gradients(
             s, slope = with_derivative(options.score(s, *indices), s)
             visible &= indices[2] < lengths[0]  # The function may give anything for a padding row.
         p = wl.exp(s - shift)
-    p = wl.where(visible, p, 0)
+    if extras.kept is not None and not options.masks_products:
+        p = extras.kept.applied(p, at, 0)
+    if extras.kept is None or options.is_banded or options.mask is not None:
+        p = wl.where(visible, p, 0)
     if not options.dropout:
         return p, _times_slope(p, slope) * (dp - delta)
     # The sign says which are dropped, so that the mask needs no registers of its own.
@@ -127,15 +148,18 @@ def backward(
     heads, parts = group, (dk, dv)
     if SPLIT_HEADS:
         heads, parts = 1, [wl.empty((*q.shape[:2], k.shape[2], width), wl.f32) for _ in parts]
+    bits = packed(extras.bias, step, height, transposed=True) if RULE.packs_mask else None
     for b, h, j in wl.grid(parts[0].shape[:3], step=(1, 1, step)):
         keys, values = (x[b, h * heads // group].load((j, 0), (step, width)) for x in (k, v))
         dkeys, dvalues = wl.zeros((step, width)), wl.zeros((step, width))
-        for head in range(h * heads, (h + 1) * heads):
-            for i in range(0, q.shape[2], height):
+        for member in range(heads):
+            head = h * heads + member
+            own, span = within(extras, bits, (b, head, j), q.shape[2], height)
+            for i in range(span[0], span[1], height):
                 queries, do = (x[b, head].load((i, 0), (height, width)) for x in (q, grad))
                 row = [x[b, head].load(i, height)[None, :] for x in statistics]
                 indices = b, head, i + wl.arange(height)[None, :], j + wl.arange(step)[:, None]
-                p, ds = _score_gradients(keys @ queries.T, values @ do.T, row, indices, lengths, extras, RULE)
+                p, ds = _score_gradients(keys @ queries.T, values @ do.T, row, indices, i, lengths, own, RULE)
                 dvalues += p.astype(q.dtype) @ do
                 ds = ds.astype(q.dtype)
                 dkeys += ds @ queries
@@ -151,14 +175,16 @@ def backward(
         _add_heads(sums, dq, RULE.scale)
         return dq, dk, dv
     height, step, _ = QUERY_TILE
+    bits = packed(extras.bias, height, step) if RULE.packs_mask else None
     for b, h, i in wl.grid(q.shape[:3], step=(1, 1, height)):
         queries, do = (x[b, h].load((i, 0), (height, width)) for x in (q, grad))
         row = [x[b, h].load(i, height)[:, None] for x in statistics]
         dqueries = wl.zeros((height, width))
-        for j in range(0, k.shape[2], step):
+        own, span = within(extras, bits, (b, h, i), k.shape[2], step)
+        for j in range(span[0], span[1], step):
             keys, values = (x[b, h // group].load((j, 0), (step, width)) for x in (k, v))
             indices = b, h, i + wl.arange(height)[:, None], j + wl.arange(step)[None, :]
-            _, ds = _score_gradients(queries @ keys.T, do @ values.T, row, indices, lengths, extras, RULE)
+            _, ds = _score_gradients(queries @ keys.T, do @ values.T, row, indices, j, lengths, own, RULE)
             dqueries += ds.astype(q.dtype) @ keys
         dq[b, h].store((i, 0), dqueries * RULE.scale)
     return dq, dk, dv

@@ -10,7 +10,7 @@ from ..hardware.dtypes import DTYPES
 from ..runtime.arrays import Array
 from .attending import AttentionOptions, prefill
 from .decoding import decode, paged_decode
-from .dispatch import KernelChoice, LibraryFunction, array, number, target
+from .dispatch import KernelChoice, LibraryFunction, array, given, number, target
 
 # The numbers of queries and keys in a tile, indexed by the padded head dimension.
 TILES = {64: (192, 128), 96: (128, 128), 128: (128, 128), 192: (128, 96), 256: (128, 64)}
@@ -118,8 +118,10 @@ def checked_call(
     if bias is not None:
         _check_bias(array(bias, "bias"), (*arrays[0].shape[:3], arrays[1].shape[2]))
     interleaved = tuple(map(_is_interleaved, arrays))
+    holds_bools = bias is not None and DTYPES[array(bias, "bias").format].kind == "bool"
+    packs_mask = holds_bools and arrays[0].shape[2] > FEW_QUERIES and not given().exact
     options = _interned_options(
-        scale, bool(causal), _window(window), score, mask, dropout, bool(lse), interleaved
+        scale, bool(causal), _window(window), score, mask, dropout, bool(lse), interleaved, packs_mask
     )
     keywords = {"q": q, "k": k, "v": v, "bias": bias, "seed": seed if dropout else None}
     is_constant = dropout and isinstance(seed, int)
@@ -142,8 +144,10 @@ def _choose_tile(
         needs_registers = options.dropout or options.score or options.mask or biased
         rows, step = WARP_TILES[width]
         tile = DECODING_TILE[0] if decoding or needs_registers else rows, step
-    elif options.dropout or biased:  # Each needs registers for every score.
+    elif options.dropout or (biased and not options.packs_mask):  # Each needs registers for every score.
         tile = min(tile[0], 128), 64
+    elif options.packs_mask:
+        tile = min(tile[0], 128), tile[1]
     elif unmasked and keys >= MANY_KEYS:
         tile = WIDE_TILES.get(tile, tile)
     if "tcgen05" in target().features:  # Its MMA instructions reach their full rate at 128 rows.
@@ -184,7 +188,7 @@ def attention(
     """
     keywords, pinned = checked_call(q, k, v, causal, scale, window, score, mask, bias, dropout, seed, lse)
     (_, _, queries, dim), keys = array(q, "q").shape, array(k, "k").shape[2]
-    unmasked = not causal and window is None
+    unmasked = not causal and window is None and not keywords["RULE"].packs_mask
     tile = _choose_tile(keywords["RULE"], queries, keys, dim, unmasked, bias is not None)
     if array(q, "q").format == FP8:  # An 8-bit MMA reads 32 keys at a time.
         tile = tile[0], max(tile[1] // 32 * 32, 32), tile[2]

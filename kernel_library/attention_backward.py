@@ -79,7 +79,8 @@ def attention_backward(
         raise ArgumentError(f"`tile` is {tile!r}; give the numbers of queries and keys, such as (64, 128)")
 
     width = padded_width(dim)
-    usual, query_tile = _choose_tiles(width, bool(dropout or score or mask or bias is not None))
+    biased = bias is not None and not keywords["RULE"].packs_mask
+    usual, query_tile = _choose_tiles(width, bool(dropout or score or mask or biased))
     height, step = tile or usual
     few = batch * key_heads * -(-keys // step) < FEW_WAVES * target().processors
     constants = {

@@ -26,6 +26,10 @@ def undefined_where_hidden(s, batch, head, query, key):
     return s * (query - key + 1.0) ** -0.5
 
 
+def in_bands(batch, head, query, key):
+    return wl.where(head == 0, key <= query, (key >= 128) & (key != 290) & (query > 3))
+
+
 def run(function, level, *arrays, arch=None, **keywords):
     if level == "gpu":
         moved = {name: to_gpu(x) if isinstance(x, np.ndarray) else x for name, x in keywords.items()}
@@ -101,6 +105,8 @@ def check(level, arrays, grad_lse=None, options=(), **keywords):
 
 
 RANDOM = np.random.default_rng(2)
+QUERY, KEY = np.ogrid[:300, :420]
+BANDS = np.stack([KEY <= QUERY, (KEY >= 128) & (KEY != 290) & (QUERY > 3)])
 CASES = {
     "dim 64": (inputs(200, 300), {}),
     "dim 128, causal, grouped": (inputs(150, 270, 128, heads=(2, 1)), {"causal": True}),
@@ -119,6 +125,11 @@ CASES = {
     "seed in an array": (inputs(40, 50), {"dropout": 0.5, "seed": np.array([2**40 + 1])}),
     "bias": (inputs(70, 90, heads=(2, 2)), {"bias": RANDOM.standard_normal((2, 70, 90), np.float32)}),
     "padding mask": (inputs(9, 90, batch=2), {"bias": RANDOM.random((2, 1, 1, 90)) < 0.7}),
+    "mask for each head": (inputs(300, 420, heads=(2, 1)), {"bias": BANDS}),
+    "mask for each batch": (inputs(300, 420, 96, batch=2), {"bias": BANDS[:, None], "causal": True}),
+    "mask and soft cap": (inputs(40, 90, batch=2), {"bias": RANDOM.random(90) < 0.7, "score": soft_cap}),
+    "mask of few queries, soft cap": (inputs(4, 90), {"bias": RANDOM.random(90) < 0.7, "score": soft_cap}),
+    "mask that hides all": (inputs(40, 90), {"bias": np.zeros((40, 90), bool)}),
     "gradient of lse": (inputs(70, 90), {"grad_lse": RANDOM.standard_normal((1, 1, 70), np.float32)}),
 }
 
@@ -131,18 +142,33 @@ def test_gradients(name, level):
 
 
 @at("tile", pytest.param("async", marks=thorough))
-@pytest.mark.parametrize("name", ["dim 128, causal, grouped", "window", "soft cap", "dropout"])
+@pytest.mark.parametrize(
+    "name", ["dim 128, causal, grouped", "window", "soft cap", "dropout", "mask for each head"]
+)
 def test_deterministic_gradients(name, level):
     arrays, keywords = CASES[name]
     check(level, arrays, options={"deterministic": True}, **keywords)
 
 
 @pytest.mark.parametrize(
-    "name, level", [pytest.param("dim 64", "async", marks=thorough), ("dim 128, causal, grouped", "ptx")]
+    "name, level",
+    [pytest.param("dim 64", "async", marks=thorough), ("dim 128, causal, grouped", "ptx")],
 )
 def test_the_schedule_has_no_race(name, level):
     arrays, keywords = CASES[name]
     check(level, arrays, options={"blocks": 2}, **keywords)
+
+
+@at("tile", pytest.param("ptx", marks=thorough))
+@pytest.mark.parametrize("scale", [None, pytest.param(-0.3, marks=thorough)])
+def test_a_packed_mask_skips_the_keys_that_it_hides(level, scale):
+    q, k, v = inputs(300, 420, heads=(2, 2))
+    wanted = run(kernels.attention, "tile", q, k, v, lse=True, scale=scale, mask=in_bands)
+    v[:, 0, 384:], v[:, 1, :128] = np.nan, np.nan
+    for found, expected in zip(
+        run(kernels.attention, level, q, k, v, lse=True, scale=scale, bias=BANDS), wanted
+    ):
+        np.testing.assert_allclose(found.astype(np.float32), expected.astype(np.float32), atol=0.02)
 
 
 @pytest.mark.parametrize("dim, causal", [(128, True), pytest.param(64, False, marks=thorough)])
