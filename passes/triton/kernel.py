@@ -19,6 +19,7 @@ from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.flow import ops_of
 from ..rewriting import all_of, move
 from ..tile.specialise import GENERAL
+from ..windows.find_windows import GENERAL_WINDOWS
 from . import arithmetic, control, descriptors, libdevice, matmuls, memory, tensors  # noqa: F401
 from .conversion import Conversion, Pointer, Value, converts, unsigned
 from .storages import Storage, reachable_storages
@@ -97,7 +98,8 @@ def convert_kernel(kernel: FuncOp, axes: int, one_device: bool, tested: bool) ->
     values = [parameters.converted(argument) for argument in kernel.args]
     used = [ops.AXES.index(op.axis.data) + 1 for op in ops_of(kernel) if isinstance(op, ops.GridQuery)]
     extents = [parameters.add(INDEX, f"programs_{axis}") for axis in ops.AXES[: max(axes, *used, 1)]]
-    grid = plan.insert(tile.GridOp(name, extents[::-1], [plan.constant(1)] * len(extents)))
+    label = name + "_" * name.endswith((GENERAL, GENERAL_WINDOWS))  # Those suffixes mark general variants.
+    grid = plan.insert(tile.GridOp(label, extents[::-1], [plan.constant(1)] * len(extents)))
     plan.insert(ReturnOp())
     plan.point = InsertPoint.before(grid)  # A storage makes a view there when the body first asks for it.
 

@@ -254,12 +254,18 @@ def _for_all_work_tiles(access: LinearAccess, ranges: Ranges) -> tuple[list[Node
         shift = ZERO
         if starts or stops:
             shift = starts[0] * -1 if starts else _by_variables(stops[0], polynomials, grid)[ONE] - stops[0]
+        if stops and not starts and (ends := ranges.of(shift)):  # A loop may run towards the start.
+            shift -= ends[0]
         if stops:
             sizes[number] = stops[0] + shift
         shifts[number], corner = shift, [x - shift * step for x, step in zip(corner, steps)]
     parts, outer = [_by_variables(x, polynomials, grid) for x in corner], list[tuple[Node, list[Node]]]()
     for variable in dict.fromkeys(x for part in parts for x in part if x is not ONE):
         moves = [part.get(variable, ZERO) for part in parts]
+        if all(factor < 0 for x in moves for factor in x.terms.values()) and (ends := ranges.of(variable)):
+            for part, move in zip(parts, moves):  # TMA takes no negative strides, so count from the far end.
+                part[ONE] += move * ends[1]
+            variable, moves = ends[1] - variable, [x * -1 for x in moves]
         for number, axis in enumerate(access.axes):
             if not (axis.starts or axis.stops) and (times := _multiple(moves, axis.steps)):
                 shifts[number] += variable * times
