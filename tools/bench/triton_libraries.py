@@ -144,6 +144,15 @@ def _scores(s: Sizes) -> Tensor:
     return s.normal(s.batch, s.key_heads, s.length, s.length)
 
 
+def _sparsemax(s: Sizes) -> Call:
+    """No score may equal its row's threshold, where the gradient jumps and a division's last bit decides it.
+
+    The scores' distances above the threshold add up to 1, which multiples of 3/32 cannot do.
+    """
+    scores = (s.activations().detach() * 10).round() * (3 / 32)
+    return _liger("sparsemax.LigerSparsemaxFunction", scores.requires_grad_(), -1)
+
+
 def _packed_matmul(s: Sizes) -> Call:
     a = torch.randint(-128, 128, (s.rows, 8 * s.hidden), dtype=torch.int8)
     b = torch.randint(256, (2 * s.hidden, s.hidden), dtype=torch.uint8)
@@ -298,7 +307,7 @@ LIGER: dict[str, Callable[[Sizes], Call]] = {
     "RoPE": lambda s: _liger("rope.LigerRopeFunction", *_rotations(s, 1)),
     "strided RoPE": _strided_rope,
     "softmax": lambda s: _liger("softmax.LigerSoftmaxFunction", s.activations()),
-    "sparsemax": lambda s: _liger("sparsemax.LigerSparsemaxFunction", s.activations(), -1),
+    "sparsemax": _sparsemax,
     "SwiGLU": lambda s: _liger("swiglu.LigerSiLUMulFunction", s.activations(s.inner), s.activations(s.inner)),
     "SwiGLU of one tensor": lambda s: _liger(
         "swiglu.LigerFusedGateUpSiLUMulFunction", s.normal(s.rows, 2 * s.inner)
