@@ -1,5 +1,7 @@
 """The four levels of IR, and the attributes that hold a module's settings."""
 
+from dataclasses import replace
+from functools import cache
 from typing import Literal, get_args
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -16,6 +18,8 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 ARCH = "warploom.arch"  # The module's target, once one is chosen.
 EXACT = "warploom.exact"  # Present with `exact=True`, which forbids the fast-math rewrites.
 TF32 = "warploom.tf32"  # Present when f32 matmuls drop the low 13 bits of their operands.
+BY_WARP = "warploom.by_warp"  # Present when matmuls use `mma.sync` on any target, as suits very small tiles.
+_ASYNCHRONOUS = ("TMA", "wgmma", "sparse wgmma", "coarse fp8 accumulation", "tcgen05", "block-scaled MMA")
 STAGE = "loops.stage"  # Marks a function that is partly lowered from the graph level to tiles.
 
 
@@ -56,13 +60,25 @@ def entry_of(module: ModuleOp, name: str | None = None) -> FuncOp:
 def architecture_of(op: Operation) -> Architecture:
     """The target of the module around `op`."""
     top = op.get_toplevel_object()
-    name = top.attributes.get(ARCH) if isinstance(top, Operation) else None
-    return architecture(name.data if isinstance(name, StringAttr) else DEFAULT_ARCHITECTURE)
+    settings = top.attributes if isinstance(top, Operation) else {}
+    name = settings.get(ARCH)
+    target = architecture(name.data if isinstance(name, StringAttr) else DEFAULT_ARCHITECTURE)
+    return _by_warp(target) if BY_WARP in settings else target
+
+
+@cache
+def _by_warp(target: Architecture) -> Architecture:
+    """The target without its asynchronous MMAs, and without the TMA that feeds them."""
+    return replace(target, features=frozenset(x for x in target.features if x not in _ASYNCHRONOUS))
 
 
 def _module_has(op: Operation, attribute: str) -> bool:
     top = op.get_toplevel_object()
     return isinstance(top, Operation) and attribute in top.attributes
+
+
+def has_small_mmas(op: Operation) -> bool:
+    return _module_has(op, BY_WARP)
 
 
 def is_exact(op: Operation) -> bool:

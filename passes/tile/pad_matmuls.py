@@ -17,8 +17,8 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
-from ...dialects.levels import architecture_of
-from ...hardware import tcgen05, wgmma
+from ...dialects.levels import architecture_of, has_small_mmas
+from ...hardware import mma_sync, tcgen05, wgmma
 from ..analysis.flow import accumulates_in_place, carried_position, is_tile, result_of
 from ..analysis.matmuls import on_tensor_cores, tensor_core_matmuls
 from ..rewriting import apply_patterns, replace_later_uses, retype
@@ -57,7 +57,7 @@ def _padded_extents(op: tile.MatmulOp) -> tuple[int, int, int] | None:
     (m, k), n = tile.shape_of(op.left.type), tile.shape_of(op.right.type)[1]
     narrow = "tcgen05" in architecture_of(op).features and tile.dtype_of(op.left.type).bytes == 1
     step = tcgen05.COLUMN_STEP if narrow else wgmma.COLUMN_STEP
-    rows = _round_up(m, wgmma.ROWS)
+    rows = _round_up(m, mma_sync.ROWS if has_small_mmas(op) else wgmma.ROWS)
     columns = _round_up(n, step * -(-n // wgmma.MAX_COLUMNS))
     k_size = _round_up(k, wgmma.K_BYTES // tile.dtype_of(op.left.type).bytes)
     return None if (rows, columns, k_size) == (m, n, k) else (rows, columns, k_size)
