@@ -125,8 +125,8 @@ def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
             return _remark(op, NOT_BOUNDS)
         if slope > 0:
             axes[axis].starts.append(divided(rest, slope) * -1)
-        else:
-            axes[axis].stops.append(divided(rest, -slope) + 1)
+        elif (known(stop := divided(rest, -slope) + 1) or 0) < axes[axis].extent:
+            axes[axis].stops.append(stop)
     repeats = len(axes) < sum(extent > 1 for extent in shape)
     if not axes or (repeats and isinstance(op, Write)):
         return _remark(op, "it repeats elements")
@@ -263,8 +263,8 @@ def _for_all_work_tiles(access: LinearAccess, ranges: Ranges) -> tuple[list[Node
     for variable in dict.fromkeys(x for part in parts for x in part if x is not ONE):
         moves = [part.get(variable, ZERO) for part in parts]
         if all(factor < 0 for x in moves for factor in x.terms.values()) and (ends := ranges.of(variable)):
-            for part, move in zip(parts, moves):  # TMA takes no negative strides, so count from the far end.
-                part[ONE] += move * ends[1]
+            for part, step in zip(parts, moves):  # TMA takes no negative strides, so count from the far end.
+                part[ONE] += step * ends[1]
             variable, moves = ends[1] - variable, [x * -1 for x in moves]
         for number, axis in enumerate(access.axes):
             if not (axis.starts or axis.stops) and (times := _multiple(moves, axis.steps)):

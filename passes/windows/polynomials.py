@@ -83,9 +83,18 @@ class Polynomials:
             return index(constant)
         if isinstance(value, BlockArgument):
             loop = value.block.parent_op()
-            return self._carried(value, loop, at) if isinstance(loop, scf.ForOp) else None
+            if not isinstance(loop, scf.ForOp):
+                return None
+            self.loops[trips := self.variable(loop.body.block.args[0])] = loop
+            return self._carried(value, loop, at, trips)
         op = value.owner
         assert isinstance(op, Operation)
+        if isinstance(op, scf.ForOp):
+            start, stop, step = map(integer_of, (op.lb, op.ub, op.step))
+            if start is None or stop is None or not step:
+                return None
+            carried = op.body.block.args[1 + op.results.index(value)]
+            return self._carried(carried, op, at, index(len(range(start, stop, step))))
         if isinstance(op, tile.IotaOp):
             return at[op.axis.data]
         if (source := _source_coordinates(op, at)) is not None:
@@ -108,9 +117,8 @@ class Polynomials:
                 return a * 2 ** known(b)
         return None
 
-    def _carried(self, value: BlockArgument, loop: scf.ForOp, at: Coordinates) -> Node | None:
-        """A loop's counter, or a value to which each trip adds the same amount."""
-        self.loops[trips := self.variable(loop.body.block.args[0])] = loop
+    def _carried(self, value: BlockArgument, loop: scf.ForOp, at: Coordinates, trips: Node) -> Node | None:
+        """A loop's counter, or a value to which each trip adds the same amount, after some trips."""
         if value.index == 0:
             return self.scalar(loop.lb) + trips * self.scalar(loop.step)
         if value in self._entered or (first := self.of(loop.iter_args[value.index - 1], at)) is None:

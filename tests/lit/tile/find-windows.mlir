@@ -80,3 +80,30 @@ func.func @atomic_diagonals(%x: !tile.view<?x?xbf16>, %y: !tile.view<?x?xf32>) {
   }
   func.return
 }
+
+// -----
+
+// An inner loop of a known length advances an outer loop's offset by a known amount: 3 x 128 here.
+// CHECK-LABEL: @nested_loops
+// CHECK:         arith.constant 384 : index
+// CHECK:         tile.load
+// CHECK-NOT:     tile.gather %
+func.func @nested_loops(%x: !tile.view<?xf32>, %y: !tile.view<?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c3 = arith.constant 3 : index
+  %c128 = arith.constant 128 : i32
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %lanes = tile.iota 0 : !tile.reg<128xi32>
+    %end = scf.for %j = %c0 to %c3 step %c1 iter_args(%first = %lanes) -> (!tile.reg<128xi32>) {
+      %last = scf.for %k = %c0 to %c3 step %c1 iter_args(%at = %first) -> (!tile.reg<128xi32>) {
+        %t = tile.gather %x[%at] : !tile.reg<128xf32>
+        tile.store %t, %y[%i] axes [0]
+        %next = tile.elementwise add %at, %c128 : !tile.reg<128xi32>
+        scf.yield %next : !tile.reg<128xi32>
+      }
+      scf.yield %last : !tile.reg<128xi32>
+    }
+  }
+  func.return
+}
