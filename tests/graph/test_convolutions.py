@@ -13,6 +13,7 @@ from ..support.ptxas import assemble
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
+from warploom.passes.graph.scheduling import staging  # noqa: E402
 from warploom.tools.bench import convolutions, workloads  # noqa: E402
 
 BY_TMA = re.compile(r"cp\.async\.bulk\.tensor\.\dd\.shared")
@@ -82,6 +83,16 @@ CASES = {
         [(2, 40, 64), (64, 4, 32), (32,)],
         (2, 2),
     ),
+    "transposed_to_an_odd_size": (
+        channels_last(lambda x, w: F.conv_transpose1d(x, w, stride=2, padding=1)),
+        [(2, 40, 64), (64, 3, 32)],
+        (2, 2),
+    ),
+    "narrow_groups": (
+        channels_last(lambda x, w, b: F.conv2d(x, w, b, padding=1, groups=32).tanh()),
+        [(8, 14, 14, 256), (256, 3, 3, 8), (256,)],
+        (3, 1),
+    ),
     "least_of_the_channels": (
         channels_last(lambda x, w: F.conv2d(x, w, padding=1).amin(1, keepdim=True).tanh()),
         [(2, 7, 7, 32), (24, 3, 3, 32)],
@@ -131,7 +142,7 @@ def code_of(launch):
     return launch.ptx.split(f".entry {launch.name}(")[1].split(".entry")[0]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [x for x in CASES if THOROUGH or x != "narrow_groups"])
 def test_on_hopper(name):
     function, shapes, counts = CASES[name]
     program = compiled(function, inputs := inputs_of(shapes), arch="sm_90a")
@@ -162,13 +173,34 @@ def test_on_a_gpu(name):
     assert_close(compiled(function, inputs)(*inputs), function, inputs)
 
 
-def test_an_infinity_reaches_only_the_windows_that_hold_it():
-    """No filler, be it a channel or a tap, may multiply a real element by zero."""
-    function, shapes, _ = CASES["three_channels"]
-    x, weight = inputs_of(shapes)
-    x[0, 1, 14, 14] = torch.inf
-    found = compiled(function, [x, weight], arch="sm_90a").interpret(x, weight)
-    assert torch.equal(found.isfinite(), function(x.float(), weight.float()).isfinite())
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["three_channels", "narrow_groups"])
+def test_an_infinity_reaches_only_the_windows_that_hold_it(name, device):
+    """No filler, be it a channel, a tap or another group's weight, may multiply it by zero."""
+    function, shapes, (launches, _) = CASES[name]
+    inputs = inputs_of(shapes, device)
+    inputs[0][0, 1, 12, 14] = torch.inf
+    program = compiled(function, inputs, arch="sm_90a")
+    assert len(program.launches(*inputs)) == launches
+    found = program(*inputs) if device == "cuda" else program.interpret(*inputs)
+    wanted = function(*(x.cpu().float() for x in inputs))
+    torch.testing.assert_close(found.cpu().float(), wanted, rtol=0, atol=0.03, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.conv_transpose2d(x, w, stride=2, padding=1).relu(),
+        lambda x, w: F.conv_transpose2d(x, w[..., :2, :2], stride=2),
+        lambda x, w: F.pixel_shuffle(F.conv2d(x, w, padding=2), 2),
+    ],
+    ids=["phases", "no_overlap", "pixel_shuffle"],
+)
+def test_tensor_cores_never_scatter_an_interleaved_result(function, monkeypatch):
+    monkeypatch.setattr(staging, "_MANY_ELEMENTS", 0)
+    program = compiled(function, inputs := inputs_of([(1, 64, 8, 8), (64, 64, 4, 4)]), arch="sm_90a")
+    assert "tile.matmul" not in program.ir("tile").split("tile.grid")[-1]
+    assert_close(program.interpret(*inputs), function, inputs)
 
 
 def test_a_part_that_is_computed_from_another_is_not_joined_to_it():

@@ -12,11 +12,12 @@ from ....dialects.builder import Builder
 from ....hardware.architectures import MAX_EXTENT
 from ..algebra.build import constant, neutral
 from ..algebra.integers import bounds, estimate, floordiv
-from ..algebra.nodes import Axis, Node, Read, Scan, index, known
-from ..algebra.rewrite import find, has_loop
+from ..algebra.nodes import Axis, Node, Read, Scan, index, is_call, known
+from ..algebra.rewrite import can_fail, find, has_loop
 from ..naming import label_of
 from ..plan import Kernel, Launch, Part, Store, Tiling
 from .look_back import WORD, LookBack, group_size
+from .loops import anywhere
 from .memory import Surroundings
 from .reductions import Reductions
 from .stacks import row_axes, tile_count
@@ -89,7 +90,9 @@ def _choose_part(
     return ()
 
 
-def _emit(part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Builder) -> None:
+def _begin(
+    part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Builder
+) -> tuple[Reductions, Bindings]:
     (kernel, tiling), root = part, Scope(builder)
     emitter = Reductions(host, root, part)
     emitter.origin = kernel.origin
@@ -100,6 +103,35 @@ def _emit(part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Bu
         for axes, at in zip(_grid_axes(tiling), point)
         for axis, origin in zip(axes, emitter.origins(axes, at, builder) if axes[1:] else [at])
     }
+    return emitter, bindings
+
+
+def _condition(kernel: Kernel) -> Node | None:
+    """What must hold for a point to change anything, if every store otherwise writes back what is there."""
+    tests = {
+        value.operands[0]
+        if is_call(value, "select") and value.operands[2] is place and not combiner
+        else None
+        for place, value, combiner in kernel.stores
+    }
+    return tests.pop() if len(tests) == 1 and not any(map(can_fail, kernel.values)) else None
+
+
+def _emit(part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Builder) -> None:
+    """A work tile skips its loops if it has nothing to change."""
+    (kernel, tiling), condition = part, _condition(part.kernel)
+    is_simple = condition and not (
+        has_loop(condition) or tiling.serial or tiling.matmuls or tiling.looks_back
+    )
+    if not (condition and is_simple and any(map(has_loop, kernel.values))):
+        return _emit_work(part, host, point, builder)
+    emitter, bindings = _begin(part, host, point, builder)
+    changes = anywhere(builder, emitter.value(condition, bindings))
+    builder.branch(changes, lambda inside: _emit_work(part, host, point, inside) or ())
+
+
+def _emit_work(part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Builder) -> None:
+    (kernel, tiling), (emitter, bindings) = part, _begin(part, host, point, builder)
     for axis, piece, length in kernel.splits:
         start = builder.mul(bindings[piece.name].origin, length)
         end = builder.add(start, length)
@@ -109,7 +141,7 @@ def _emit(part: Part, host: Surroundings, point: Sequence[SSAValue], builder: Bu
         _load_early(emitter, kernel, bindings)
     if tiling.looks_back:
         _scan_across_blocks(emitter, kernel, bindings, builder)
-    _loop_and_store(emitter, kernel, tiling.serial, bindings, root)
+    _loop_and_store(emitter, kernel, tiling.serial, bindings, emitter.root)
 
 
 def _load_early(emitter: Reductions, kernel: Kernel, bindings: Bindings) -> None:

@@ -85,6 +85,15 @@ class Loops(Accesses):
         return repeat(scope.builder, carried, step)
 
 
+def anywhere(builder: Builder, condition: SSAValue) -> SSAValue:
+    """Whether a condition, or any element of it, is true."""
+    if not is_tile(condition):
+        return condition
+    for position in reversed(range(len(tile.shape_of(condition.type)))):
+        condition = builder.value(tile.ReduceOp("or", condition, position))
+    return builder.value(tile.ExtractOp(condition, tile.element_of(condition.type)))
+
+
 def repeat(
     builder: Builder,
     carried: Sequence[SSAValue],
@@ -93,12 +102,8 @@ def repeat(
     """An `scf.while` that goes on while the first carried value, or any element of it, is true."""
     types = [value.type for value in carried]
     test, block = Block(arg_types=types), Block(arg_types=types)
-    testing, going = builder.at_end(test), test.args[0]
-    if is_tile(going):
-        for position in range(len(tile.shape_of(going.type))):
-            going = testing.value(tile.ReduceOp("or", going, position))
-        going = testing.value(tile.ExtractOp(going, tile.element_of(going.type)))
-    testing.insert(scf.ConditionOp(going, *test.args))
+    testing = builder.at_end(test)
+    testing.insert(scf.ConditionOp(anywhere(testing, test.args[0]), *test.args))
     inner = builder.at_end(block)
     inner.insert(scf.YieldOp(*body(inner, block.args)))
     return builder.insert(scf.WhileOp(carried, types, Region(test), Region(block))).results

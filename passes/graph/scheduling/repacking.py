@@ -17,7 +17,7 @@ from ...options import Options
 from ..algebra.boxes import zero_padded
 from ..algebra.build import all_of, apply, constant, in_range, read, select
 from ..algebra.convolutions import Convolution, Slide
-from ..algebra.integers import never_negative, unflatten
+from ..algebra.integers import TYPICAL_EXTENT, bounds, linear, never_negative, points, unflatten
 from ..algebra.nodes import (
     INT,
     TRUE,
@@ -33,7 +33,7 @@ from ..algebra.nodes import (
     known,
     product,
 )
-from ..algebra.rewrite import guarded, has_loop, reduce, replace, substitute
+from ..algebra.rewrite import find, guarded, has_loop, reduce, replace, substitute
 from ..fusion.axes import share_rows, split_axes
 from ..plan import Kernel
 from .convolution import contiguous_axes, convolutions_in
@@ -41,6 +41,12 @@ from .staging import Staged, Temporaries, lengthened, padded_copy
 from .workload import Sample
 
 _GROWTH = 3  # A copy of three 16-bit channels has eight.
+
+
+def _overlaps(access: Read) -> bool:
+    """Whether it reads overlapping windows, so that a copy would be unfolded."""
+    ranges = ((at, *bounds(at, TYPICAL_EXTENT)) for at in access.indices if linear(at))
+    return any(len(at.axes) > 1 and points(at.axes) > high - low + 1 for at, low, high in ranges)
 
 
 def _by_position(
@@ -61,7 +67,9 @@ def _by_position(
             tap: (position + first) * ((1 - stride * pixels) // dilation),
         }
     (unslid,) = substitute([image], values)
-    return (unslid, positions, places) if substitute([unslid], places)[0] is image else None
+    if substitute([unslid], places)[0] is not image or any(map(_overlaps, find(Read, [unslid]))):
+        return None
+    return unslid, positions, places
 
 
 def _arranged(operand: Node, kernel: Kernel, inner: Sequence[Axis]) -> list[Axis]:

@@ -16,7 +16,7 @@ from .matmul import Timed
 from .search import Search
 from .siblings import join_siblings
 from .stages import as_stage
-from .staging import Temporaries, with_column_values_first
+from .staging import Temporaries, with_column_values_first, with_results_unscattered
 from .variants import for_any_size
 
 
@@ -50,6 +50,7 @@ def _launches(
     steps: list[Timed] = []
     stored: dict[Tensor, frozenset[Tensor]] = {}
     """The temporaries that a later kernel can use again, each with all that it was computed from."""
+    kernels = [x for kernel in kernels for x in with_results_unscattered(kernel, temporaries)]
     joined = join_column_sums(join_siblings(kernels, search), search)
     for kernel in with_column_values_first(joined, temporaries):
         earlier = set(stored)

@@ -18,7 +18,7 @@ from ..algebra.rewrite import find
 from ..fusion.axes import flattened, merge_axes, share_rows
 from ..fusion.rules import outermost_reductions
 from ..plan import Kernel, Launch, Part
-from . import convolution, matmul, patches, plain, repacking, splitting, staging
+from . import convolution, groups, matmul, patches, plain, repacking, splitting, staging
 from .floor import floor_of
 from .matmul import Timed
 from .staging import Staged, Temporaries
@@ -172,6 +172,8 @@ class Search:
             if sum(x.seconds for x in schedules) + sum(map(self.floor, kernels[position:])) >= limit:
                 return None
             schedules.append(self.best(own, rewrites))
+        if staged.repair:
+            schedules.append(Schedule((groups.timed_repair(staged.repair, self._plain),)))
         return Schedule.joining(schedules)
 
     def _is_mostly_reduction(self, kernel: Kernel) -> bool:
@@ -198,6 +200,7 @@ class Search:
         return staged and Schedule.joining(self.best(x, 1) for x in (*staged.earlier, staged.last))
 
     def _staged(self, kernel: Kernel) -> Iterator[Staged]:
+        yield from groups.with_groups_joined(kernel, self.temporaries, self.target, self.options)
         yield from repacking.repacked(kernel, self.temporaries, self.target, self.options, self.sample)
         rewrites = (
             staging.with_operands_stored,

@@ -6,12 +6,14 @@ Fusion takes in all that one kernel can hold. These are the ways back, for when 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace as with_fields
+from itertools import takewhile
 from typing import NamedTuple
 
 from xdsl.ir import Operation
 
 from ....hardware.architectures import VECTOR_BYTES
 from ....hardware.cost import LINE_BYTES
+from ....hardware.latencies import SECTOR_BYTES
 from ..algebra.build import constant, element_type, read, select, unwidened
 from ..algebra.convolutions import as_convolution
 from ..algebra.integers import at_least_zero, estimate, points
@@ -38,7 +40,7 @@ from ..algebra.nodes import (
 from ..algebra.rewrite import find, guarded, has_loop, replace, substitute, walk
 from ..algebra.windows import innermost_first
 from ..fusion.axes import merge_axes, split_axes
-from ..fusion.rules import matmul_nest_of, missing, slots_of
+from ..fusion.rules import MatmulNest, matmul_nest_of, missing, slots_of
 from ..plan import Kernel, Store, place_in
 from .workload import Sample, suits_tma
 
@@ -46,6 +48,7 @@ _SHORT = 16  # Elements. A row of fewer is too short to load well.
 _AFFINE = frozenset(("Sum", "Const", "Symbol", "floordiv", "mod"))
 _LEAST_SLOTS = 4  # Less arithmetic than this is as cheap as a load.
 _MANY_LAYERS = 4
+_MANY_ELEMENTS = 2**16  # To scatter fewer takes less time than a launch.
 _REPEATS = 1.5  # Padding alone makes a tensor at most about this much larger.
 
 
@@ -56,6 +59,8 @@ class Staged(NamedTuple):
     last: Kernel
     growth: float = 1
     """How many times larger than usual its temporaries may be."""
+    repair: Kernel | None = None
+    """One more kernel, which checks their results and seldom has to change any."""
 
 
 def _as_body(node: Node, axes: Sequence[Axis]) -> Node:
@@ -261,6 +266,38 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     if kernel.splits or (len(layer) == len(found) and not any(missing(kernel, x) for x in parts)):
         return None
     return with_parts_stored(kernel, parts, temporaries)
+
+
+def _is_scattered(store: Store, matmul: Matmul, nest: MatmulNest) -> bool:
+    """Whether a tile of the matmul holds only a few of the bytes of each memory sector that it writes."""
+    order = innermost_first(store.place)
+    side = next((x for x in (matmul.rows, matmul.columns) if set(order[:1]) & set(x)), ())
+    run = list(takewhile(side.__contains__, order))
+    is_short = points(run) * store.place.dtype.bytes < SECTOR_BYTES
+    return is_short and {nest.rows, nest.columns}.isdisjoint(run) and points(order) >= _MANY_ELEMENTS
+
+
+def with_results_unscattered(kernel: Kernel, temporaries: Temporaries) -> list[Kernel]:
+    """Store a matmul with its filters last and transpose that, if its result interleaves the two sides.
+
+    A pixel shuffle does, and so does a transposed convolution whose result is channels-first.
+    """
+    nest, (store, *others) = matmul_nest_of(kernel), kernel.stores
+    if not nest or others or kernel.writes_in_place or len(find(Reduce, kernel.values)) > 1:
+        return [kernel]
+    if not _is_scattered(store, matmul := nest.outer[0], nest):
+        return [kernel]
+    # The rest of the epilogue goes with the transposition, if it reads tensors that lie as the result does.
+    whole = (x for x in walk([store.value], has_loop) if x.axes == matmul.node.axes)
+    alone = [x for x in whole if all(y.axes < x.axes or y.axes - x.axes for y in find(Read, [x]))]
+    part = min(alone, key=lambda x: x.dtype.bytes, default=matmul.node)
+    order = innermost_first(store.place)[::-1]
+    side = min((matmul.rows, matmul.columns), key=points)
+    longest = max(side, key=lambda x: estimate(x.extent))
+    axes = sorted(order, key=lambda x: x is longest if points([longest]) >= _SHORT else x in side)
+    tensor = temporaries.tensor(part, axes, kernel.op)
+    first = with_fields(Kernel.storing(tensor), fused=kernel.fused)
+    return [first, kernel.with_values(replace(kernel.values, {part: read(tensor, axes)}))]
 
 
 def _boundary(kernel: Kernel) -> tuple[Axis, int] | None:

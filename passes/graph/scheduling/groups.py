@@ -1,0 +1,114 @@
+"""Join a convolution's narrow groups into wide ones, whose weights are block-diagonal.
+
+Eight groups of 8 channels become one of 64, so that TMA loads whole cache lines of the image where it lies.
+The tensor cores then multiply mostly by zeros, which is still several times quicker than any other way.
+
+But zero times an infinity is NaN, so one group's infinity would spoil its neighbours. The kernel therefore
+stores NaN wherever its sum is NaN. A second kernel looks for those, and computes them again group by group.
+A weight's gradient needs no such care: a wide group's gradient is stored, and only its diagonal is read.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace as with_fields
+from math import nan
+
+from ....hardware.architectures import Architecture
+from ....hardware.cost import LINE_BYTES
+from ...options import Options
+from ..algebra.build import apply, constant, read, select
+from ..algebra.convolutions import Convolution
+from ..algebra.integers import floordiv, mod
+from ..algebra.nodes import INT, Axis, Node, Reduce, Times, axes_among, axis, index, known
+from ..algebra.rewrite import can_fail, find, reduce, replace, substitute
+from ..algebra.windows import innermost_first
+from ..plan import Kernel, Launch, Part, Store, launches_in
+from .convolution import convolutions_in
+from .matmul import Timed
+from .staging import Staged, Temporaries, padded_copy
+
+_READING = 0.6  # The share of the time of a copy that reading alone takes.
+
+
+def _is_nan(value: Node) -> Node:
+    return apply("ne", value, value)
+
+
+def _repair(kernel: Kernel) -> Kernel:
+    """The same kernel, for those of its points at which the first result holds NaN."""
+    spoilt = _is_nan(kernel.stores[0].place)
+    return kernel.with_values([select(spoilt, value, place) for place, value, _ in kernel.stores])
+
+
+def timed_repair(repair: Kernel, plain: Callable[[Kernel], Timed]) -> Timed:
+    """It is tiled as if it only copied the result. It reads that, and writes nothing."""
+    place = repair.stores[0].place
+    launch, seconds = plain(with_fields(repair, stores=(Store(place, place),)))
+    tiling = next(launches_in([launch])).parts[0].tiling
+    return Timed(Launch((Part(repair, tiling),)), seconds * _READING)
+
+
+def _widened(old: Axis, group: Axis, count: int) -> tuple[Node, Axis, dict[Axis, Node]]:
+    """The axis of the wide groups, an axis across one of them, and the old axes in terms of those."""
+    outer, new = (
+        axis(group.name, floordiv(group.extent, index(count))),
+        Axis(INT, old.name, old.extent * count),
+    )
+    return outer, new, {group: outer * count + floordiv(new, old.extent), old: mod(new, old.extent)}
+
+
+def _joined(
+    kernel: Kernel, convolution: Convolution, group: Axis, count: int, temporaries: Temporaries
+) -> Staged:
+    """With `count` groups in each."""
+    node, image, other, _, _, channels, filters = convolution
+    (outer, inputs, by_input), (_, outputs, by_output) = (
+        _widened(x, group, count) for x in (channels, filters)
+    )
+    (image,), (other,) = substitute([image], by_input), substitute([other], by_input | by_output)
+    axes = [{group: outer, filters: outputs, channels: inputs}.get(x, x) for x in kernel.axes]
+    if convolution.sums_pixels:
+        total = reduce("add", node.bound, Times(node.dtype, "times", image, other))
+        tensor, place = (
+            temporaries.tensor(total, wide := axes_among(axes), kernel.op),
+            mod(group, index(count)),
+        )
+        at = {outer: floordiv(group, index(count))}
+        at |= {new: place * old.extent + old for new, old in ((inputs, channels), (outputs, filters))}
+        last = kernel.with_values(replace(kernel.values, {node: read(tensor, [at.get(x, x) for x in wide])}))
+        return Staged([with_fields(Kernel.storing(tensor), fused=kernel.fused)], last)
+    weight = select(apply("eq", by_input[group], by_output[group]), other, constant(0, other.dtype))
+    main, taps = kernel.over(axes, by_output), [x for x in node.bound if x is not channels]
+    copy = padded_copy(
+        weight, [x for x in (*main.axes, *taps, inputs) if x in weight.axes], kernel, temporaries
+    )
+    total = reduce("add", [*taps, inputs], Times(node.dtype, "times", image, copy))
+    first, *others = replace(main.values, {substitute([node], by_output)[0]: total})
+    main = main.with_values([select(_is_nan(total), constant(nan, first.dtype), first), *others])
+    return Staged(
+        [with_fields(Kernel.storing(copy.tensor), fused=kernel.fused)], main, repair=_repair(kernel)
+    )
+
+
+def _can_be_repaired(kernel: Kernel) -> bool:
+    def is_plain(store: Store) -> bool:
+        return not store.combiner and store.place.axes == set(kernel.axes) and store.place.dtype.is_float
+
+    if kernel.writes_in_place or len(kernel.values) > len(kernel.stores) or any(map(can_fail, kernel.values)):
+        return False
+    return all(map(is_plain, kernel.stores)) and len(find(Reduce, kernel.values)) == 1
+
+
+def with_groups_joined(
+    kernel: Kernel, temporaries: Temporaries, target: Architecture, options: Options
+) -> Iterator[Staged]:
+    """The two widest ways that fit a cache line."""
+    found = convolutions_in(kernel, target, options)
+    if not found or not (found[0].sums_pixels or _can_be_repaired(kernel)):
+        return
+    _, image, weight, _, _, channels, filters = convolution = found[0]
+    shared = [x for x in innermost_first(kernel.stores[0].place) if x in image.axes & weight.axes]
+    groups, *widths = (known(x.extent) for x in (*shared[:1], channels, filters))
+    if shared and groups and all(widths):
+        most = LINE_BYTES // (widths[0] * image.dtype.bytes)
+        for count in [x for x in range(most, 1, -1) if groups % x == 0][:2]:
+            yield _joined(kernel, convolution, shared[0], count, temporaries)
