@@ -68,7 +68,7 @@ def with_a_row(kernel: Kernel, temporaries: Temporaries, exact: bool) -> Staged 
         return None
     vectors = [x.vector for x in _products(kernel) if is_half(x.vector.dtype) and not online_weight(x.node)]
     computed = dict.fromkeys(x for x in vectors if not (isinstance(x, Read) and x.guard is TRUE))
-    earlier, kernel, _ = with_parts_stored(kernel, computed, temporaries) or Staged([], kernel)
+    earlier, kernel, *_ = with_parts_stored(kernel, computed, temporaries) or Staged([], kernel)
     reads = [x.vector for x in _products(kernel) if isinstance(x.vector, Read)] if vectors else []
     if not (reads and kernel.axes):
         return None
