@@ -10,6 +10,7 @@ import torch
 from torch._inductor.utils import get_donated_idxs
 from torch.fx import Graph, Node
 
+from ...hardware.architectures import VECTOR_BYTES
 from .editing import insert_before, is_elementwise, reached
 from .mutations import is_mutation, storages
 from .symbols import example, hint, symbols_of, tensors_of
@@ -54,7 +55,8 @@ def cuts(backward: Graph) -> set[Node]:
 def reuse_saved(backward: Graph) -> None:
     """Write a contraction's large operand over the saved tensor that it is made from, as a loss's logits.
 
-    PyTorch says which saved tensors nothing else can see.
+    PyTorch says which saved tensors nothing else can see. An operand that follows from another contraction
+    is better made in that one's epilogue, and one with unaligned rows is better made in a padded copy.
     """
     inputs, end = backward.find_nodes(op="placeholder"), backward.output_node()
     for saved in (inputs[index] for index in get_donated_idxs() or ()):
@@ -69,7 +71,9 @@ def reuse_saved(backward: Graph) -> None:
         new = next(x for x in backward.nodes if storages(x) == memory)
         like = example(new)
         is_alike = not symbols_of([new]) and (like.dtype, like.numel()) == (old.dtype, old.numel())
-        if new is not saved and is_alike and like.is_contiguous():
+        is_first = not any(x.target in _CONTRACTIONS for x in reached([new], lambda x: x.all_input_nodes))
+        is_aligned = is_alike and like.shape[-1] * like.itemsize % VECTOR_BYTES == 0
+        if new is not saved and is_first and is_aligned and like.is_contiguous():
             users, after = list(new.users), new.next
             shaped = insert_before(after, aten.view.default, new, list(old.shape))
             again = insert_before(after, aten.view.default, shaped, list(like.shape))
