@@ -89,7 +89,7 @@ class Kernel:
     def writes_in_place(self) -> bool:
         return any(tensor.body is None for tensor in self.outputs)
 
-    @property
+    @cached_property
     def accesses(self) -> list[Read]:
         return [*find(Read, self.values), *(store.place for store in self.stores)]
 

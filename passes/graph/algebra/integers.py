@@ -5,7 +5,7 @@ two cancel, whether or not `S` is known. Divisors are positive, and division rou
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import wraps
 from itertools import product as combinations
 from math import floor, gcd, inf, prod
@@ -48,12 +48,12 @@ def remembered(function: FunctionT) -> FunctionT:
     """Keep a function's results for as long as the node that is its first argument lives."""
 
     @wraps(function)
-    def lookup(node: Node, *others: Node) -> object:
-        if isinstance(node, Const):  # Some of these live for ever.
+    def lookup(node: Node, *others: Hashable) -> object:
+        if type(node) is Const:  # Some of these live for ever.
             return function(node, *others)
-        if (key := (function, *others)) not in node.facts:
-            node.facts[key] = function(node, *others)
-        return node.facts[key]
+        if (found := node.facts.get(key := (function, others), lookup)) is lookup:
+            found = node.facts[key] = function(node, *others)
+        return found
 
     return cast(FunctionT, lookup)
 
@@ -268,7 +268,8 @@ def unflatten(position: Node, shape: Iterable[Node]) -> list[Node]:
     return indices[:1] + [mod(at, extent) for at, extent in zip(indices[1:], extents[1:])]
 
 
-def linear(node: Node) -> tuple[dict[Axis, Node], Node] | None:
+@remembered
+def linear(node: Node) -> tuple[Mapping[Axis, Node], Node] | None:
     """The step that an index takes along each axis, and its start; None if it is not of that form."""
     if node.tensors or "State" in node.kinds:
         return None

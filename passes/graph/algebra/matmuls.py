@@ -11,7 +11,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from .build import apply, convert, is_wider, unwidened
-from .integers import points
+from .integers import points, remembered
 from .nodes import BOOL, Axis, Node, Reduce, Times, in_order, is_call
 from .rewrite import find
 
@@ -66,6 +66,7 @@ def factors(body: Node, is_whole: Callable[[Node], bool] = lambda _: False) -> l
     return found
 
 
+@remembered
 def as_matmul(node: Node) -> Matmul | None:
     if not isinstance(node, Reduce) or node.combiner != "add" or node.dtype == BOOL:
         return None
@@ -116,6 +117,7 @@ def deep_factors(node: Node) -> list[Node]:
     return found
 
 
+@remembered
 def online_weight(node: Reduce) -> tuple[Node, Reduce] | None:
     """The factor `exp(s - m)` through which alone a sum depends on a maximum over its own axes; and `m`.
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import chain
+from operator import attrgetter
 from typing import Any, Self
 from weakref import WeakValueDictionary
 from zlib import crc32
@@ -21,6 +23,8 @@ Terms = Mapping[tuple["Node", ...], int]
 """A polynomial: each product of atoms, with its coefficient. The constant term is the empty product."""
 
 _INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_NOTHING = frozenset[Any]()
+_ORDER = attrgetter("order")
 
 
 class Node:
@@ -49,13 +53,17 @@ class Node:
         if (node := _INTERNED.get(key)) is None:
             node = super().__new__(cls)
             node.dtype, node.detail, node.operands = dtype, detail, operands
-            node.axes = frozenset().union(*(x.axes for x in operands))
-            node.tensors = frozenset().union(*(x.tensors for x in operands))
-            kind = detail if cls is Apply else cls.__name__
-            node.kinds = frozenset([kind]).union(*(x.kinds for x in operands))
-            node.depth = 1 + max((x.depth for x in operands), default=0)
-            own = crc32(f"{cls.__name__} {dtype.name} {detail}".encode())
-            node.order = hash((own, *(x.order for x in operands)))
+            axes = tensors = _NOTHING
+            kinds, depth = frozenset([detail if cls is Apply else cls.__name__]), 0
+            orders = [crc32(f"{cls.__name__} {dtype.name} {detail}".encode())]
+            for x in operands:  # A node shares its operand's set where it can, which saves time and memory.
+                axes = x.axes if axes <= x.axes else axes if x.axes <= axes else axes | x.axes
+                tensors = x.tensors if not tensors else tensors | x.tensors if x.tensors else tensors
+                kinds = x.kinds if kinds <= x.kinds else kinds | x.kinds
+                depth = x.depth if x.depth > depth else depth
+                orders.append(x.order)
+            node.axes, node.tensors, node.kinds = axes, tensors, kinds
+            node.depth, node.order = depth + 1, hash(tuple(orders))
             node.ranges, node.facts = {}, {}
             node.finish()
             _INTERNED[key] = node
@@ -81,8 +89,10 @@ class Node:
         other = index(other)
         if ONE in (self, other):
             return self if other is ONE else other
+        if type(self) is type(other) is Const:
+            return index(self.detail * other.detail)
         theirs = other.terms.items()
-        return polynomial((a + b, m * n) for a, m in self.terms.items() for b, n in theirs)
+        return polynomial([(a + b, m * n) for a, m in self.terms.items() for b, n in theirs])
 
     def __sub__(self, other: Node | int) -> Node:
         negated = ((atoms, -factor) for atoms, factor in index(other).terms.items())
@@ -274,25 +284,28 @@ TRUE, FALSE = Const(BOOL, 1), Const(BOOL, 0)
 
 def known(node: Node) -> Any:
     """The value of a constant; None for anything else."""
-    return node.value if isinstance(node, Const) else None
+    return node.detail if type(node) is Const else None
 
 
 def is_call(node: Node, *functions: str) -> bool:
-    return isinstance(node, Apply) and node.function in functions
+    return type(node) is Apply and node.detail in functions
 
 
 def polynomial(terms: Iterable[tuple[tuple[Node, ...], int]]) -> Node:
     totals: dict[tuple[Node, ...], int] = {}
     for atoms, factor in terms:
-        atoms = tuple(sorted(atoms, key=lambda atom: atom.order))
+        if len(atoms) > 1:
+            atoms = tuple(sorted(atoms, key=_ORDER))
         totals[atoms] = totals.get(atoms, 0) + factor
-    kept = sorted((x for x in totals if totals[x]), key=lambda atoms: [atom.order for atom in atoms])
-    if kept in ([], [()]):
+    kept = [atoms for atoms, factor in totals.items() if factor]
+    if len(kept) > 1:
+        kept.sort(key=lambda atoms: tuple(map(_ORDER, atoms)))
+    elif not kept or not kept[0]:
         return index(totals.get((), 0))
-    if len(kept) == len(kept[0]) == totals[kept[0]] == 1:
+    elif len(kept[0]) == totals[kept[0]] == 1:
         return kept[0][0]
-    layout = tuple((totals[atoms], len(atoms)) for atoms in kept)
-    return Sum(INT, layout, *(atom for atoms in kept for atom in atoms))
+    layout = tuple([(totals[atoms], len(atoms)) for atoms in kept])
+    return Sum(INT, layout, *chain.from_iterable(kept))
 
 
 def total(nodes: Iterable[Node]) -> Node:

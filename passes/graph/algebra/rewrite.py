@@ -9,7 +9,7 @@ from itertools import count
 from typing import TypeVar
 
 from .build import all_of, apply, bitcast, check, convert, negation, neutral, read
-from .integers import recombine
+from .integers import recombine, remembered
 from .nodes import (
     INT,
     TRUE,
@@ -34,20 +34,32 @@ NodeT = TypeVar("NodeT", bound=Node)
 def walk(roots: Iterable[Node], enter: Callable[[Node], object] = lambda _: True) -> Iterator[Node]:
     """Each node once, operands first. It leaves out those that `enter` rejects, and what only they use."""
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(list(roots)))]
     while stack:
-        node, finished = stack.pop()
-        if finished:
-            yield node
-        elif node not in seen and enter(node):
-            seen.add(node)
-            stack.append((node, True))
-            if not isinstance(node, Axis):
-                stack.extend((operand, False) for operand in reversed(node.operands))
+        user, operands = stack[-1]
+        for node in operands:
+            if node not in seen and enter(node):
+                seen.add(node)
+                if node.operands and type(node) is not Axis:
+                    stack.append((node, iter(node.operands)))
+                    break
+                yield node
+        else:
+            stack.pop()
+            if user:
+                yield user
 
 
 def find(kind: type[NodeT], roots: Iterable[Node]) -> list[NodeT]:
-    return [x for x in walk(roots, lambda node: kind.__name__ in node.kinds) if isinstance(x, kind)]
+    """The nodes of one class in some formulas, operands first."""
+    roots = [root for root in roots if kind.__name__ in root.kinds]
+    return list(_found(roots[0], kind, *roots[1:])) if roots else []
+
+
+@remembered
+def _found(root: Node, kind: type[NodeT], *others: Node) -> list[NodeT]:
+    name = kind.__name__
+    return [x for x in walk((root, *others), lambda node: name in node.kinds) if isinstance(x, kind)]
 
 
 def reads_of(tensor: Tensor, roots: Iterable[Node]) -> list[Read]:

@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from .build import apply, conjuncts, in_range
-from .integers import estimate, flatten, linear
+from .integers import estimate, flatten, linear, remembered
 from .nodes import ONE, ZERO, Axis, Const, Node, Read, dense_strides, in_order, is_call, known, total
 
 
@@ -32,6 +32,11 @@ class Window(NamedTuple):
 
 def innermost_first(access: Read) -> list[Axis]:
     """The axes of an access, by how far a step along each moves in a row-major tensor."""
+    return list(_innermost_first(access))
+
+
+@remembered
+def _innermost_first(access: Read) -> list[Axis]:
     order: list[Axis] = []
     for at in reversed(access.indices):
         steps: dict[Axis, int] = {}

@@ -47,6 +47,7 @@ from .workload import Sample, traffic
 THREADS = WARPGROUP * LANES
 MAX_TAPS = 1024  # Of a window. A longer reduction is better shared among threads.
 MAX_UNROLLED = 100  # Taps times rows, beyond which the code is long and the registers run out.
+MAX_READS = 1000  # Of one row. A reduction of reductions would otherwise unroll to the product of their taps.
 MAX_REGISTERS = 200
 MAX_SIDE = 8  # Of a matmul, such as the filters of a group. A wider one belongs on the tensor cores.
 LEAST_GAIN = 1.03  # More rows must be this much quicker, since they take longer to compile.
@@ -83,7 +84,7 @@ def _unrolled(kernel: Kernel, shared: Sequence[Axis], rows: int) -> Kernel | Non
         taps = [x for x in node.bound if any(x in at.axes for at in indices)]
         if points(node.bound) * rows <= MAX_UNROLLED:
             taps = node.bound
-        if points(taps) * rows > MAX_UNROLLED:
+        if points(taps) * rows > MAX_UNROLLED or points(taps) * len(find(Read, [node.body])) > MAX_READS:
             raise OverflowError
         places = combinations(*(range(known(x.extent)) for x in taps))
         terms = [substitute([node.body], dict(zip(taps, map(index, at))))[0] for at in places]

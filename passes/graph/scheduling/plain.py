@@ -11,7 +11,7 @@ from ..algebra.rewrite import find
 from ..fusion.rules import missing, outermost_reductions
 from ..plan import Kernel, Tiling
 from .plain_cost import TileSizes, round_down, seconds, tiles_of
-from .workload import Sample, Workload, axes_by_contiguity, workload_of
+from .workload import Sample, Workload, axes_by_contiguity
 
 MAX_RANK = 4  # Of a tile.
 TIE_SECONDS = 0.06e-6  # What each doubling of the number of tiles counts against a tiling.
@@ -123,7 +123,7 @@ def tiling_of(kernel: Kernel, axes: list[Axis], work: Workload, choice: TileSize
 
 def seconds_of(kernel: Kernel, tiling: Tiling, sample: Sample, target: Architecture) -> float:
     """The time of a tiling that is given."""
-    work = workload_of(kernel, axes := axes_by_contiguity(kernel, sample), sample)
+    axes, work = sample.workload(kernel)
     loops = list(zip(axes, work.loops))
     choice = TileSizes(
         tuple(map(tiling.size, axes)),

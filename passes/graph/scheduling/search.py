@@ -19,11 +19,12 @@ from ..fusion.axes import flattened, merge_axes, share_rows
 from ..fusion.rules import outermost_reductions
 from ..plan import Kernel, Launch, Part
 from . import convolution, groups, matmul, patches, plain, repacking, splitting, staging
+from .duplicates import Duplicates
 from .floor import floor_of
 from .matmul import Timed
 from .staging import Staged, Temporaries
 from .vectors import unhidden_bytes, with_a_row
-from .workload import Sample, axes_by_contiguity, traffic, workload_of
+from .workload import Sample, traffic
 
 MAX_REWRITES = 12  # Of one kernel, one after another.
 DOUBT = 1.04  # A rewrite has to win by this factor, since the model errs and compiling takes time.
@@ -59,7 +60,7 @@ def plain_launch(
     kernel: Kernel, target: Architecture, sample: Sample, guesses: bool = False
 ) -> tuple[Launch, float]:
     """The kernel under its best tiling without tensor cores, and the time that it takes."""
-    work = workload_of(kernel, axes := axes_by_contiguity(kernel, sample), sample)
+    axes, work = sample.workload(kernel)
     choice = plain.best(work, target, guesses)
     launch = Launch((Part(kernel, plain.tiling_of(kernel, axes, work, choice)),))
     return launch, max(plain.seconds(work, choice, target), cost.rates_of(target).launch)
@@ -81,6 +82,10 @@ class Search:
         self.guesses, self._effort = True, 0
         self._floors: dict[Kernel, float] = {}
         self._best: dict[Kernel, Schedule] = {}
+        self._wholes, self._pieces = Duplicates(temporaries), Duplicates(temporaries)
+        """These are apart because a program's own kernels get a fuller search than those of rewrites."""
+        self.for_all_sizes = Duplicates(temporaries)
+        """What `variants.for_any_size` has found."""
 
     def cautious(self) -> "Search":
         """A search whose schedules are right for any extents, since none takes a `?` axis to fit one tile."""
@@ -98,7 +103,8 @@ class Search:
 
     def best(self, kernel: Kernel, rewrites: int = MAX_REWRITES) -> Schedule:
         if kernel not in self._best:
-            self._best[kernel] = self.candidates(kernel, rewrites)[0]
+            duplicates = self._wholes if rewrites == MAX_REWRITES else self._pieces
+            self._best[kernel] = duplicates.schedule(kernel, lambda: self.candidates(kernel, rewrites)[0])
         return self._best[kernel]
 
     def candidates(self, kernel: Kernel, rewrites: int = MAX_REWRITES) -> list[Schedule]:

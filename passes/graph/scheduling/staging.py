@@ -74,14 +74,22 @@ class Temporaries:
     def __init__(self, numbers: Iterator[int]) -> None:
         self._numbers = numbers
         self._tensors: dict[object, Tensor] = {}
+        self._keys: dict[Tensor, object] = {}
 
     def tensor(self, node: Node, axes: Sequence[Axis], op: Operation, key: object = ()) -> Tensor:
         """For a formula whose free axes are among these, which become the tensor's."""
         shape, body = tuple(axis.extent for axis in axes), _as_body(node, axes)
         if (body, shape, key) not in self._tensors:
             tensor = Tensor(next(self._numbers), shape, element_type(node.dtype), node.dtype, op, body)
-            self._tensors[body, shape, key] = tensor
+            self._tensors[body, shape, key], self._keys[tensor] = tensor, key
         return self._tensors[body, shape, key]
+
+    def like(self, model: Tensor, body: Node, op: Operation) -> Tensor:
+        """A temporary that is laid out as another is, and holds another formula."""
+        if (key := (body, model.shape, self._keys[model])) not in self._tensors:
+            tensor = with_fields(model, number=next(self._numbers), op=op, body=body)
+            self._tensors[key], self._keys[tensor] = tensor, self._keys[model]
+        return self._tensors[key]
 
 
 def memory_order(node: Node) -> list[Axis]:

@@ -28,6 +28,7 @@ COUNTS = (1, 64, 4096, 2**18)
 """Of those rows."""
 MAX_SAMPLE_BYTES = 2**31
 MAX_VARIANTS = 5  # Each adds to the time that compiling takes.
+CLEAR_WIN = 1.2  # So there is no search at a size where some schedule is within this factor of the floor.
 LEAST_GAIN = log(2.5)  # Of a variant, as the logarithm of its speed-ups multiplied over all the samples.
 
 
@@ -92,16 +93,25 @@ def _box(points: Sequence[Point], wins: Sequence[Point]) -> list[tuple[float, fl
 
 def for_any_size(kernel: Kernel, search: Search, searcher: Callable[[Sample], Search]) -> Schedule:
     """`search` is for typical extents, and `searcher` makes one for others."""
-    sides = _sides(kernel)
-    unknown = any(known(axis.extent) is None for side in sides for axis in side)
-    if not unknown or matmuls_in(kernel.values) or len(points := _points(kernel, sides)) < 2:
+    unknown = any(known(axis.extent) is None for side in _sides(kernel) for axis in side)
+    if not unknown or matmuls_in(kernel.values):
+        return _unconditional(kernel, search)
+    return search.for_all_sizes.schedule(kernel, lambda: _with_variants(kernel, search, searcher))
+
+
+def _with_variants(kernel: Kernel, search: Search, searcher: Callable[[Sample], Search]) -> Schedule:
+    if len(points := _points(kernel, sides := _sides(kernel))) < 2:
         return _unconditional(kernel, search)
     schedules = [_unconditional(kernel, search)]
-    for point in points:
-        found = searcher(point.sample).best(kernel)
+    times = [[_seconds(schedules[0], point.sample, search.target) for point in points]]
+    for position, point in enumerate(points):
+        there = searcher(point.sample)
+        if min(own[position] for own in times) < CLEAR_WIN * there.floor(kernel):
+            continue
+        found = there.best(kernel)
         if all(_parts(found) != _parts(other) for other in schedules):
             schedules.append(found)
-    times = [[_seconds(x, point.sample, search.target) for point in points] for x in schedules]
+            times.append([_seconds(found, x.sample, search.target) for x in points])
     general = (k for k, schedule in enumerate(schedules) if _fits(schedule) is TRUE)
     default = min(general, key=lambda k: sum(map(log, times[k])))
     cases, current = [(TRUE, schedules[default])], times[default]
@@ -125,7 +135,7 @@ def _rule(
     points: Sequence[Point], current: list[float], own: list[float]
 ) -> tuple[float, list[tuple[float, float]], list[float], list[float]] | None:
     """The gain from running a schedule where it is clearly quicker, that box, its times and the new ones."""
-    if not (wins := [point for point, old, new in zip(points, current, own) if new * 1.2 < old]):
+    if not (wins := [point for point, old, new in zip(points, current, own) if new * CLEAR_WIN < old]):
         return None
     box = _box(points, wins)
     inside = [all(low <= x <= high for x, (low, high) in zip(point.measures, box)) for point in points]

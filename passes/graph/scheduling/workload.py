@@ -10,9 +10,10 @@ from math import gcd, prod
 from typing import Literal, NamedTuple
 
 from ....hardware.architectures import VECTOR_BYTES
-from ..algebra.integers import estimate, flatten, linear
+from ..algebra.integers import estimate, flatten, linear, remembered
 from ..algebra.matmuls import online_weight
 from ..algebra.nodes import (
+    ONE,
     Axis,
     Fold,
     Node,
@@ -45,6 +46,7 @@ class Sample:
     def __init__(self, values: Mapping[Symbol, int] | None = None) -> None:
         self._values: dict[Node, Node] = {symbol: index(value) for symbol, value in (values or {}).items()}
         self._sizes: dict[Node, int] = {}
+        self._workloads: dict[Kernel, tuple[list[Axis], Workload]] = {}
 
     def __call__(self, size: Node) -> int:
         if size not in self._sizes:
@@ -52,10 +54,17 @@ class Sample:
         return self._sizes[size]
 
     def points(self, axes: Iterable[Axis]) -> int:
-        return prod(self(axis.extent) for axis in axes)
+        return prod([self(axis.operands[0]) for axis in axes])
 
     def bytes(self, tensor: Tensor) -> int:
         return self(tensor.size) * tensor.dtype.bytes
+
+    def workload(self, kernel: Kernel) -> "tuple[list[Axis], Workload]":
+        """A kernel's axes by contiguity, and its workload over them."""
+        if (found := self._workloads.get(kernel)) is None:
+            axes = axes_by_contiguity(kernel, self)
+            found = self._workloads[kernel] = axes, workload_of(kernel, axes, self)
+        return found
 
 
 class AxisInfo(NamedTuple):
@@ -164,19 +173,26 @@ def _passes(kernel: Kernel, reductions: list[Reduce]) -> Counter[Node]:
     return counts
 
 
+@remembered
+def _pitches(access: Read) -> list[tuple[Node, Node]]:
+    """Each index with its stride in a row-major tensor, or the flat position if only that is linear."""
+    shape = access.tensor.shape
+    if not all(map(linear, access.indices)) and linear(position := flatten(access.indices, shape)):
+        return [(position, ONE)]
+    return list(zip(access.indices, dense_strides(shape)))
+
+
 def _strides(access: Read, sample: Sample) -> tuple[dict[Axis, int], int]:
     """The stride of each regular axis in a row-major tensor, and a power of two that divides every offset."""
-    strides, irregular, multiple = Counter[Axis](), set[Axis](), 0
-    shape, position = access.tensor.shape, flatten(access.indices, access.tensor.shape)
-    by_index = zip(access.indices, map(sample, dense_strides(shape)))
-    for at, pitch in (
-        [(position, 1)] if linear(position) and not all(map(linear, access.indices)) else by_index
-    ):
+    strides, irregular, multiple = dict[Axis, int](), set[Axis](), 0
+    for at, stride in _pitches(access):
+        pitch = sample(stride)
         if (form := linear(at)) is None:
             irregular |= at.axes
             multiple = gcd(multiple, pitch)
             continue
-        strides.update({axis: abs(sample(step)) * pitch for axis, step in form[0].items()})
+        for axis, step in form[0].items():
+            strides[axis] = strides.get(axis, 0) + sample(step) * pitch
         multiple = gcd(multiple, (1 if (start := known(form[1])) is None else start) * pitch)
     return {axis: stride for axis, stride in strides.items() if axis not in irregular}, multiple
 
