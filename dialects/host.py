@@ -180,7 +180,7 @@ class LaunchOp(Op):
     launched. `cluster` must divide the number of blocks. `stages` is the number of pipeline stages requested
     of the passes that create channels. `shared` is the size of shared memory in bytes, once it is allocated.
     With `fallback`, `cluster` is only a preference: the GPU may run any cluster as several of the fallback
-    size.
+    size. `resident` blocks share a multiprocessor's registers and shared memory.
 
         host.launch "copy" blocks %processors warps 4 cluster 2 {
         }
@@ -192,13 +192,15 @@ class LaunchOp(Op):
     warps = prop_def(Number)
     cluster = opt_prop_def(Number)
     fallback = opt_prop_def(Number)
+    resident = opt_prop_def(Number)
     stages = opt_prop_def(Number)
     shared = opt_prop_def(Number)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
     assembly_format = (
         "$label `blocks` $blocks `warps` $warps (`cluster` $cluster^)? (`fallback` $fallback^)? "
-        "(`stages` $stages^)? (`shared` $shared^)? attr-dict-with-keyword custom<Body>($body)"
+        "(`resident` $resident^)? (`stages` $stages^)? (`shared` $shared^)? "
+        "attr-dict-with-keyword custom<Body>($body)"
     )
 
     def __init__(
@@ -217,6 +219,10 @@ class LaunchOp(Op):
         return number_or(self.cluster, 1)
 
     @property
+    def resident_blocks(self) -> int:
+        return number_or(self.resident, 1)
+
+    @property
     def least_cluster_size(self) -> int:
         return number_or(self.fallback, self.cluster_size)
 
@@ -226,6 +232,10 @@ class LaunchOp(Op):
         )
         require(
             self.cluster_size > 0 and number_or(self.stages, 1) > 0, "needs a positive cluster and stages"
+        )
+        require(
+            0 < self.warps.data * self.resident_blocks <= MAX_WARPS,
+            f"needs a positive number of resident blocks, with at most {MAX_WARPS} warps in all",
         )
         require(
             not self.fallback or is_fallback(self.fallback.data, self.cluster_size),

@@ -50,6 +50,10 @@ class Architecture:
         warpgroups = -(-warps // WARPGROUP)
         return min(self.registers // (warpgroups * WARPGROUP * LANES) // 8 * 8, self.thread_registers)
 
+    def shared_bytes_for(self, resident: int) -> int:
+        """The dynamic shared memory that each of this many blocks on one multiprocessor may have."""
+        return (self.shared_bytes + SYSTEM_SHARED_BYTES) // resident - SYSTEM_SHARED_BYTES
+
     def resident_blocks(self, cluster: int) -> int:
         """How many blocks run at once in clusters of this size, with one block per multiprocessor."""
         usable, among = usable_share(cluster)

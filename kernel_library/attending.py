@@ -15,8 +15,10 @@ from .packed_masks import PackedMask, PackedRows, packed
 
 # The initial running maximum. It is finite, so that a fully masked row gives 0 instead of NaN.
 LOWEST = -1e38
-# Probabilities are multiplied by this before they are rounded to 8 bits, so that small ones do not vanish.
-FP8_UNIT = 256.0
+FP8_PEAK = (
+    256.0  # The weight of a row's largest score. With a peak of 1, small weights would vanish in 8 bits.
+)
+FINE_SCORES = 2.0**16  # Larger scores are rounded so coarsely that such a peak could overflow.
 FP8_GROUP = 16  # `ReorderedValues` reorders the keys within each group of this many.
 
 
@@ -143,13 +145,13 @@ class ReorderedValues(NamedTuple):
 
 def _reordered(v: Any, step: int, width: int) -> Any:
     result = wl.empty((*v.shape[:2], width, wl.cdiv(v.shape[2], step) * step), v.dtype)
-    for b, h, j in wl.grid(v.shape[:3], step=(1, 1, step)):
+    for b, h, j in wl.grid(v.shape[:3], step=(1, 1, step), warps=8):
         result[b, h].store((0, j), _in_operand_order(v[b, h].load((j, 0), (step, width)).T))
     return result
 
 
 def _fp8_weighted_values(p: Any, v: Any, start: Any, width: int) -> Any:
-    weights = (p * FP8_UNIT).astype(wl.f8e4m3)
+    weights = p.astype(wl.f8e4m3)
     if isinstance(v, ReorderedValues):
         return _in_operand_order(weights) @ v.array.load((0, start), (width, p.shape[1])).T
     return weights @ v.load((start, 0), (p.shape[1], width))
@@ -178,16 +180,19 @@ def attend(
             s = wl.where(options.mask(*indices), s, -math.inf)
         if extras.kept is None or options.is_banded:
             s = wl.where(is_visible(options, indices, queries, k.shape[0]), s, -math.inf)
-        new_max = wl.maximum(row_max, s.max(axis=1, keepdims=True))
+        peak = s.max(axis=1, keepdims=True)
+        if _is_fp8(q):
+            peak = wl.where(abs(peak) < FINE_SCORES, peak - math.log(FP8_PEAK), peak)
+        new_max = wl.maximum(row_max, peak)
         p, decay = wl.exp(s - new_max), wl.exp(row_max - new_max)
         row_max, total = new_max, total * decay + p.sum(axis=1, keepdims=True)
         if options.dropout:
-            p = wl.where(survives_dropout(options, extras.seed, indices), p * (1 / (1 - options.dropout)), 0)
+            p = wl.where(survives_dropout(options, extras.seed, indices), p, 0)
         if _is_fp8(q):  # The tensor cores add 8-bit products imprecisely, so each step starts from zero.
             out = wl.fma(out, decay, _fp8_weighted_values(p, v, j, q.shape[1]))
         else:
             out = out * decay + p.astype(v.dtype) @ v.load((j, 0), (step, q.shape[1]))
-    return out * wl.where(total == 0, 0, (1 / FP8_UNIT if _is_fp8(q) else 1) / total), row_max + wl.log(total)
+    return out * wl.where(total == 0, 0, 1 / (1 - options.dropout) / total), row_max + wl.log(total)
 
 
 def check_shapes(q: Any, k: Any, v: Any, dim: int) -> None:

@@ -184,8 +184,11 @@ def _lower_launch(
         # Role budgets divide up a whole multiprocessor's registers, so ptxas must give the block all of them.
         # It must not spill accumulators to fit one more block either. Other targets than Hopper always need
         # the hint, as ptxas would otherwise spill any value there.
-        resident=1
-        if multiplies or "wgmma" not in target.features or any(role.registers for role in roles)
+        resident=launch.resident_blocks
+        if launch.resident
+        or multiplies
+        or "wgmma" not in target.features
+        or any(role.registers for role in roles)
         else None,
         messages=walk.messages,
         buffers=buffers,

@@ -12,6 +12,7 @@ from .asynchronous.insert_channels import InsertChannels
 from .asynchronous.insert_fences import InsertFences
 from .asynchronous.issue_in_role import IssueInRole
 from .asynchronous.issue_mmas import IssueMmas
+from .asynchronous.load_indices import LoadIndicesAhead
 from .asynchronous.lower_channels import LowerChannels
 from .asynchronous.offload_mmas import OffloadMmas
 from .asynchronous.ping_pong import PingPong
@@ -76,6 +77,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     GroupCopies,
     OffloadMmas,
     SplitRoles,
+    LoadIndicesAhead,
     Pipeline,
     SplitLoops,
     DeferStores,

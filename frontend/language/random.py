@@ -9,7 +9,7 @@ import math
 from . import shapes
 from .dtypes import f32, u32, u64
 from .functions import cos, log, sin, sqrt, stack
-from .tiles import Number, Tile, apply, cast, kind_of
+from .tiles import Number, Tile, cast, kind_of
 from .trace import UnlocatedError
 
 _ROUNDS = 10
@@ -30,8 +30,9 @@ def _philox(seed: Number, coordinates: tuple[Number, ...]) -> list[Tile]:
     a, b, c, d = (cast(x, u32) for x in (*coordinates, *[0] * (_WORDS - len(coordinates))))
     first, second = _MULTIPLIERS
     for _ in range(_ROUNDS):
-        high = apply("mulhi", c, second), apply("mulhi", a, first)
-        a, b, c, d = high[0] ^ b ^ key[0], c * second, high[1] ^ d ^ key[1], a * first
+        products = cast(c, u64) * second, cast(a, u64) * first  # One instruction gives both halves.
+        high, low = [cast(x >> 32, u32) for x in products], [cast(x, u32) for x in products]
+        a, b, c, d = high[0] ^ b ^ key[0], low[0], high[1] ^ d ^ key[1], low[1]
         key = [word + step for word, step in zip(key, _KEY_STEPS)]
     return [a, b, c, d]
 

@@ -160,7 +160,9 @@ def _counted_from(number: Int, first: int, count: int) -> Int:
 
 def _set_budget(walk: KernelWalk, role: warp.RoleOp, block: Threads) -> None:
     walk.emit.location = role.location
-    initial = architecture_of(role).registers_per_thread(block.count // LANES)
+    initial = architecture_of(role).registers_per_thread(
+        block.count // LANES * warp.launch_of(role).resident_blocks
+    )
     if role.registers and (budget := role.registers.data) != initial:
         walk.emit.do(f"setmaxnreg.{'inc' if budget > initial else 'dec'}.sync.aligned.u32", budget)
 

@@ -24,6 +24,7 @@ from .atomics import combine
 from .barriers import barrier_address
 from .clusters import cluster_mask, half_mask, leader_of
 from .shared import SharedTileAccess, element_offset
+from .values import LoweredView
 from .walk import KernelWalk, Rules
 from .windows import GlobalWindow
 
@@ -49,13 +50,20 @@ def _indexed_pieces(walk: KernelWalk, op: tile.CopyOp) -> list[_Piece]:
     runs, pieces, failed = holding.vectors(type.minor, VECTOR_BYTES // dtype.bytes), list[_Piece](), 0
     if len(runs[0]) * dtype.bytes < VECTOR_BYTES:
         raise refuse(op, f"{op.name} needs a layout that gives each thread the indices of whole vectors")
-    for first, *_ in runs:
-        indices = [as_int(walk.tile(x).at(first)) for x in op.at]
+    table = [[as_int(walk.tile(x).at(first)) for x in op.at] for first, *_ in runs]
+    # The axes on which the vectors differ least come first, so that they share the most arithmetic.
+    order = sorted(range(len(op.at)), key=lambda axis: len({row[axis].register for row in table}))
+    view = LoweredView(
+        view.address, *(tuple(sizes[axis] for axis in order) for sizes in (view.extents, view.strides))
+    )
+    for (first, *_), indices in zip(runs, table):
+        ordered = [indices[axis] for axis in order]
         point = [start.shifted(x) for start, x in zip(holding.origin, holding.points[first])]
-        inside, exists = within(emit, view, indices), emit.both(holding.owned(), holding.real(first))
+        inside, exists = within(emit, view, ordered), emit.both(holding.owned(), holding.real(first))
         failed = emit.either(failed, emit.both(exists, indices[0].compare("ge", 0), emit.negate(inside)))
         in_tile = shared_address(walk.tile_address(op.shared) + element_offset(type, point))
-        pieces.append(_Piece(global_address(emit, view, indices, dtype), inside, in_tile, exists))
+        used = [x.knowing(0) if x.most > 0 else x for x in ordered]  # No other address is ever read.
+        pieces.append(_Piece(global_address(emit, view, used, dtype), inside, in_tile, exists))
     walk.report(op, "an index of tile.gather is out of bounds", failed)
     return pieces
 

@@ -1,6 +1,7 @@
 """Which matmuls run on the tensor cores, and how many registers their accumulators take."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from math import prod
 
 from xdsl.dialects import scf
@@ -153,6 +154,23 @@ def accumulator_registers(kernel: Operation, warps: int) -> int:
     return max((min(totals[block], registers) for block, registers in live.items()), default=0)
 
 
+def update_of(matmul: tile.MatmulOp) -> list[Operation]:
+    """A matmul, and the ops that only cut its result to size and combine it with other values."""
+    use = matmul.result.get_unique_use()
+    is_cut = use and isinstance(use.operation, tile.SliceOp) and use.operation.parent is matmul.parent
+    return [matmul, *elementwise_chain(use.operation)] if use and is_cut else elementwise_chain(matmul)
+
+
+def pipelined_registers(kernel: Operation, pipelined: Sequence[tile.MatmulOp], warps: int) -> int:
+    """The registers that the accumulators take in each thread, with what these matmuls need to run late."""
+    operands = sum(registers_of(x, warps) for x in {op.left for op in pipelined if is_tile(op.left)})
+    held = set[SSAValue]()
+    for op in (op for op in pipelined if not op.accumulator):  # All its loop's results are live at once.
+        beside = (x.result for x in tensor_core_matmuls(kernel) if x.parent is op.parent)
+        held.update([*beside, update_of(op)[-1].results[0]])
+    return operands + max(accumulator_registers(kernel, warps), sum(registers_of(x, warps) for x in held))
+
+
 def tile_registers(kernel: Operation, warps: int) -> int:
     """The registers that the accumulators take in each thread, with the other tiles that outlive a matmul."""
     others = 0
@@ -163,9 +181,11 @@ def tile_registers(kernel: Operation, warps: int) -> int:
     return accumulator_registers(kernel, warps) + others
 
 
-def computing_registers(target: Architecture, warps: int, loader: int = LOADER_REGISTERS) -> int:
+def computing_registers(
+    target: Architecture, warps: int, loader: int = LOADER_REGISTERS, resident: int = 1
+) -> int:
     """The registers for each thread of `warps` consumer warps, when each producer thread keeps `loader`."""
     if target.multiplies_by_warp:  # There is no producer, because the warps load their own operands.
         return target.registers_per_thread(warps)
-    pool = target.registers_per_thread(warps + WARPGROUP) * (warps + WARPGROUP)
+    pool = target.registers_per_thread((warps + WARPGROUP) * resident) * (warps + WARPGROUP)
     return min((pool - loader * WARPGROUP) // warps // 8 * 8, target.thread_registers)

@@ -43,15 +43,18 @@ def _is_free(op: Operation) -> bool:
 
 
 def _pipelined_ops(loop: scf.ForOp) -> set[Operation]:
-    """The marked ops, the ops that use their loop-carried values, and the acquires that only they need."""
+    """The marked ops, the ops that use their results or variables, and the acquires that only they need."""
     block = loop.body.block
     pipelined = {op for op in block.ops if OverlapSchedule.pipelined.pop(op)}
-    updates = zip(block.args[1:], terminator(block).operands)
-    values = set[SSAValue](variable for variable, new in updates if new.owner in pipelined)
-    for op in body_of(block):
-        if op in pipelined or not values.isdisjoint(uses_within(op)):
-            pipelined.add(op)
-            values.update(op.results)
+
+    def add_users(values: set[SSAValue]) -> None:
+        for op in body_of(block):
+            if op in pipelined or not values.isdisjoint(uses_within(op)):
+                pipelined.add(op)
+                values.update(op.results)
+
+    add_users(set())
+    add_users({old for old, new in zip(block.args[1:], terminator(block).operands) if new.owner in pipelined})
     for op in reversed(body_of(block)):
         if op in pipelined or not (_is_free(op) or isinstance(op, channel.AcquireOp)):
             continue

@@ -210,7 +210,7 @@ def room_for(copies: Copies, launch: host.LaunchOp) -> int:
     spare += SLOT_BARRIERS * sum(op.depth.data for op in all_of(CreateOp, launch))
     own = frozenset(buffer for op in copies if (buffer := buffer_of(op.shared)))
     return (
-        architecture_of(launch).shared_bytes
+        architecture_of(launch).shared_bytes_for(launch.resident_blocks)
         - consumer_groups_of(launch) * place_buffers(launch, without=own).bytes
         - spare
     )

@@ -9,7 +9,8 @@ This pass only records its decisions, in attributes of the `schedule` dialect. L
   branch also share a channel, if the tiles of one fit the stages of the other.
 - A matmul that has computed operands and only adds to a loop-carried accumulator is software-pipelined. It
   runs one iteration late, so that it overlaps the computation of its next operands. With several generations,
-  the warpgroups also ping-pong: each does its arithmetic while the others run MMAs.
+  the warpgroups also ping-pong: each does its arithmetic while the others run MMAs. The addition may then
+  be a separate op, as it is for fp8 and for a padded matmul, and it runs late too.
 - Matmuls that only accumulate operands from shared memory stay in flight, so the next iteration's are issued
   before they complete.
 - With tensor memory, matmuls that need nothing from registers get a role of their own. They run across pairs
@@ -27,10 +28,11 @@ from xdsl.ir import SSAValue
 
 from ...dialects import host, tile, warp
 from ...dialects.builder import Builder
+from ...dialects.definition import Number, number_or
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse, where
 from ...dialects.schedule import CopySchedule, LaunchSchedule, LoopSchedule, OverlapSchedule, add_remark
-from ...hardware.architectures import SYSTEM_SHARED_BYTES, WARPGROUP
+from ...hardware.architectures import WARPGROUP
 from ...hardware.cost import MAX_STAGES
 from ..analysis.flow import (
     accumulates_in_place,
@@ -40,11 +42,13 @@ from ..analysis.flow import (
     users,
 )
 from ..analysis.matmuls import (
+    LOADER_REGISTERS,
     WORKING_REGISTERS,
-    accumulator_registers,
     computing_registers,
-    registers_of,
+    pipelined_registers,
     tensor_core_matmuls,
+    tile_registers,
+    update_of,
 )
 from ..analysis.memory import accesses_of, buffer_of
 from ..analysis.ordering import ordering_ops
@@ -60,6 +64,7 @@ from .rings import (
     bytes_of,
     channels_of,
     generations_in,
+    goes_by_tma,
     innermost,
     pooled,
     rings_of,
@@ -67,6 +72,7 @@ from .rings import (
     slot_bytes,
     staged_copies,
 )
+from .split_roles import COPYING_REGISTERS
 
 MAX_POOL_STAGES = 16
 MAX_CP_ASYNC_STAGES = 4  # This replaces `MAX_STAGES` for `mma.sync`, whose K steps take longer.
@@ -97,7 +103,8 @@ def _stage_counts(copies: list[tile.CopyToSharedOp], launch: host.LaunchOp) -> t
     inner = slot_bytes(innermost(copies, launch))
     outer, room = slot_bytes(copies) - inner, room_for(copies, launch)
     least = launch.stages.data if launch.stages else MIN_OVERLAP_STAGES
-    outer_stages = MIN_OVERLAP_STAGES if least * inner + MIN_OVERLAP_STAGES * outer <= room else 1
+    has_room = least * inner + MIN_OVERLAP_STAGES * outer <= room
+    outer_stages = MIN_OVERLAP_STAGES if has_room and not launch.resident else 1
     most = (room - outer_stages * outer) // inner
     if most < (least if launch.stages else 1):
         wanted, limit = least if launch.stages else 1, architecture_of(launch).shared_bytes
@@ -112,7 +119,7 @@ def _stage_counts(copies: list[tile.CopyToSharedOp], launch: host.LaunchOp) -> t
     if (target := architecture_of(launch)).multiplies_by_warp:
         # A second block on the multiprocessor works while this one waits at barriers. That is worth more than
         # extra stages.
-        beside = (room - outer_stages * outer - (target.shared_bytes + SYSTEM_SHARED_BYTES) // 2) // inner
+        beside = (room - outer_stages * outer - (target.shared_bytes - target.shared_bytes_for(2))) // inner
         if beside >= MIN_OVERLAP_STAGES and launch.warps.data <= WARPGROUP:
             most = beside
         elif _feed_one_chain(innermost(copies, launch)):
@@ -131,17 +138,18 @@ def _ring_stages(operand: SSAValue, loop: scf.ForOp) -> int:
 
 
 def _can_pipeline(matmul: tile.MatmulOp, loop: scf.ForOp) -> bool:
-    """Whether no other op needs the matmul's result, or the values that lead to it from its accumulator."""
-    if (position := carried_position(matmul)) is None:
+    """Whether a matmul only updates a loop-carried value, and no other op needs that value, old or new."""
+    update = update_of(matmul)
+    if (position := carried_position(update[-1])) is None:
         return False
     value: SSAValue = loop.body.block.args[1 + position]
-    while (
-        (use := value.get_unique_use())
-        and tile.function_of(use.operation)
-        and use.operation.parent is matmul.parent
-    ):
+    while (use := value.get_unique_use()) and use.operation.parent is matmul.parent:
+        if use.operation in update:
+            return use.operation is not matmul or value is matmul.accumulator
+        if not tile.function_of(use.operation):
+            break
         value = use.operation.results[0]
-    return value is matmul.accumulator and value.has_one_use()
+    return False
 
 
 def _can_wait(operand: SSAValue, loop: scf.ForOp, pipelined: list[tile.MatmulOp]) -> bool:
@@ -196,6 +204,20 @@ def _needs_a_pool(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> bo
     return slot_bytes(ahead) > room_for(ahead, launch)
 
 
+def _share_multiprocessor(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> None:
+    """Fit two blocks on a multiprocessor, if each runs one work tile on one warpgroup and is small enough."""
+    target, warps = architecture_of(launch), launch.warps.data
+    persistent = any(map(LoopSchedule.work_tiles.is_set, all_of(scf.ForOp, launch)))
+    if "wgmma" not in target.features or warps != WARPGROUP or persistent or ordering_ops(launch):
+        return
+    registers = computing_registers(target, warps, COPYING_REGISTERS, resident=2)
+    more = (number_or(launch.stages, MIN_OVERLAP_STAGES) - 1) * slot_bytes(innermost(ahead, launch))
+    spare = room_for(ahead, launch) - slot_bytes(ahead) - more
+    fits = spare >= target.shared_bytes - target.shared_bytes_for(2)
+    if fits and tile_registers(launch, warps) + 2 * WORKING_REGISTERS <= registers:
+        launch.resident = Number(2)
+
+
 def _assign_channels(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> None:
     (inner_stages, outer_stages), inner = _stage_counts(ahead, launch), innermost(ahead, launch)
     pool = pooled(ahead)
@@ -215,18 +237,29 @@ def _can_stay_in_flight(op: tile.MatmulOp, loop: scf.ForOp) -> bool:
     return accumulates_in_place(op) and min(stages) >= MIN_OVERLAP_STAGES
 
 
-def _matmuls_to_pipeline(candidates: list[tile.MatmulOp], loop: scf.ForOp) -> list[tile.MatmulOp]:
+def _matmuls_to_pipeline(
+    candidates: list[tile.MatmulOp], loop: scf.ForOp, is_chained: bool
+) -> list[tile.MatmulOp]:
     """The candidates that can run an iteration late, if they have computed operands that can all wait."""
     pipelined = [op for op in candidates if _can_pipeline(op, loop)]
+    # A result that is added afterwards takes more registers. That pays only after another matmul, and only if
+    # the right operand arrives without passing through registers.
+    for op in pipelined:
+        if not (op.accumulator or (is_chained and _ring_stages(op.right, loop))):
+            return []
     operands = [x for op in pipelined for x in (op.left, op.right)]
     computed = any(is_tile(x) or _ring_stages(x, loop) == 0 for x in operands)
     return pipelined if computed and all(_can_wait(x, loop, pipelined) for x in operands) else []
 
 
-def _has_registers_for(pipelined: list[tile.MatmulOp], loop: scf.ForOp, warps: int) -> bool:
-    needed = accumulator_registers(loop, warps) + WORKING_REGISTERS
-    needed += sum(registers_of(x, warps) for x in {op.left for op in pipelined if is_tile(op.left)})
-    return needed <= computing_registers(architecture_of(loop), warps)
+def _has_registers_for(pipelined: list[tile.MatmulOp], loop: scf.ForOp, launch: host.LaunchOp) -> bool:
+    """A result that is added afterwards leaves no registers for loads that TMA cannot do."""
+    warps, target = launch.warps.data, architecture_of(launch)
+    by_tma = all(map(goes_by_tma, staged_copies(launch)))
+    in_place = all(op.accumulator for op in pipelined)
+    loader = LOADER_REGISTERS if in_place or by_tma else COPYING_REGISTERS
+    room = computing_registers(target, warps, loader, launch.resident_blocks) - WORKING_REGISTERS
+    return pipelined_registers(loop, pipelined, warps) <= room
 
 
 def _has_memory_for(pipelined: list[tile.MatmulOp], loop: scf.ForOp, launch: host.LaunchOp) -> bool:
@@ -266,6 +299,7 @@ class AsyncSchedule(LaunchPass):
             LaunchSchedule.pooled.set(launch)
             LaunchSchedule.ping_pong.pop(launch)
         if ahead:
+            _share_multiprocessor(launch, ahead)
             _assign_channels(launch, ahead)
         if not self.overlap or target.multiplies_by_warp or LaunchSchedule.mma_role.is_set(launch):
             return
@@ -289,10 +323,11 @@ class AsyncSchedule(LaunchPass):
             return
         generations, warps = generations_in(loop.body.block), launch.warps.data
         last = max(generations[op] for op in matmuls)
-        if not (pipelined := _matmuls_to_pipeline([op for op in matmuls if generations[op] == last], loop)):
+        candidates = [op for op in matmuls if generations[op] == last]
+        if not (pipelined := _matmuls_to_pipeline(candidates, loop, last > 1)):
             return
         for fits, reason in (
-            (_has_registers_for(pipelined, loop, warps), "registers are short"),
+            (_has_registers_for(pipelined, loop, launch), "registers are short"),
             (_has_memory_for(pipelined, loop, launch), "shared memory is short"),
         ):
             if not fits:

@@ -18,13 +18,12 @@ from ...dialects.levels import architecture_of
 from ...dialects.schedule import LoopSchedule, OverlapSchedule
 from ...hardware.architectures import WARPGROUP, Architecture
 from ..analysis.effects import has_effects
-from ..analysis.flow import is_tile, users
+from ..analysis.flow import users
 from ..analysis.matmuls import (
     LOADER_REGISTERS,
     WORKING_REGISTERS,
-    accumulator_registers,
     computing_registers,
-    registers_of,
+    pipelined_registers,
     tensor_core_matmuls,
 )
 from ..analysis.memory import accesses_of, buffer_of
@@ -85,23 +84,19 @@ def epilogue_registers(target: Architecture, warps: int, loader: int = ISSUING_R
 def _budgets(launch: host.LaunchOp, single: bool) -> tuple[int, int] | tuple[None, None]:
     """The registers for each producer and each consumer thread. The producer yields some to large tiles."""
     target, group_warps = architecture_of(launch), launch.warps.data
-    warps = group_warps * consumer_groups_of(launch)
-    start = target.registers_per_thread(warps + WARPGROUP)
+    warps, resident = group_warps * consumer_groups_of(launch), launch.resident_blocks
+    start = target.registers_per_thread((warps + WARPGROUP) * resident)
     if start == target.thread_registers:
         return None, None
-    operands = {
-        op.left
-        for op in tensor_core_matmuls(launch)
-        if is_tile(op.left) and OverlapSchedule.pipelined.is_set(op)
-    }
-    needed = accumulator_registers(launch, group_warps) + sum(registers_of(x, group_warps) for x in operands)
+    pipelined = list(filter(OverlapSchedule.pipelined.is_set, tensor_core_matmuls(launch)))
+    needed = pipelined_registers(launch, pipelined, group_warps)
     loader = ISSUING_REGISTERS if single else COPYING_REGISTERS
     while (
         loader > LOADER_REGISTERS
-        and computing_registers(target, warps, loader) < needed + 2 * WORKING_REGISTERS
+        and computing_registers(target, warps, loader, resident) < needed + 2 * WORKING_REGISTERS
     ):
         loader -= 8
-    computing = computing_registers(target, warps, loader)
+    computing = computing_registers(target, warps, loader, resident)
     return (start * (warps + WARPGROUP) - computing * warps) // WARPGROUP // 8 * 8, computing
 
 

@@ -234,36 +234,69 @@ def _propagate(layout_classes: dict[SSAValue, LayoutClass], seeds: list[LayoutCl
                     seeds.append(neighbour)
 
 
+def _kept_axes(op: tile.TransposeOp | tile.ReshapeOp) -> dict[int, int]:
+    """For each axis of the result that is a whole axis of the source, that axis."""
+    if isinstance(op, tile.TransposeOp):
+        return dict(enumerate(op.order.data))
+    old, new = (
+        {(prod(shape[:axis]), extent): axis for axis, extent in enumerate(shape) if extent > 1}
+        for shape in (tile.shape_of(op.source.type), tile.shape_of(op.result.type))
+    )
+    return {axis: old[key] for key, axis in new.items() if key in old}
+
+
+def _accesses_along(
+    layout_classes: dict[SSAValue, LayoutClass], start: LayoutClass, through: tuple[type[Operation], ...]
+) -> Iterator[tuple[Operation, int, int]]:
+    """The accesses that can be vectors along an axis of a class, each with that axis and its run length.
+
+    Those on the far side of the ops in `through` count too.
+    """
+    axes_of, pending = {start: {axis: axis for axis in range(len(start.shape))}}, [start]
+    for layout_class in pending:
+        axes = axes_of[layout_class]
+        for op in layout_class.ops():
+            if isinstance(op, tile.TransposeOp | tile.ReshapeOp) and isinstance(op, through):
+                forward = layout_classes.get(op.source) is layout_class
+                neighbour = layout_classes.get(op.result if forward else op.source)
+                if neighbour and neighbour not in axes_of:
+                    pairs = (pair if forward else pair[::-1] for pair in _kept_axes(op).items())
+                    axes_of[neighbour] = {far: axes[near] for far, near in pairs if near in axes}
+                    pending.append(neighbour)
+            elif isinstance(op, tile.LoadOp | tile.StoreOp):
+                unit = alignment_of(op.view, likely=True).unit
+                axis = op.axes.data.index(unit) if unit in op.axes.data else None
+                if axis is not None and axis in axes and layout_class.shape[axis] > 1:
+                    yield op, axes[axis], access_bytes(op)[1] // tile.dtype_of(op.view.type).bytes
+            elif isinstance(op, tile.GatherOp | tile.ScatterOp) and (axis := run_axis(op)) in axes:
+                assert axis is not None
+                yield op, axes[axis], alignment_of(op.view).align // tile.dtype_of(op.view.type).bytes
+
+
 def _preferred_runs(layout_classes: dict[SSAValue, LayoutClass], start: LayoutClass) -> dict[int, int]:
     """For each axis, how many consecutive elements a thread should hold to vectorise the class's accesses.
 
     Accesses on the far side of a transpose count too. The axes of stores come first in the result.
     """
     stores, loads = defaultdict[int, int](int), defaultdict[int, int](int)
-    axes_of = {start: list(range(len(start.shape)))}
-    pending = [start]
-    for layout_class in pending:
-        axes = axes_of[layout_class]
-        for op in layout_class.ops():
-            if isinstance(op, tile.TransposeOp):
-                order, forward = op.order.data, layout_classes[op.source] is layout_class
-                neighbour = layout_classes[op.result if forward else op.source]
-                if neighbour not in axes_of:
-                    axes_of[neighbour] = [
-                        axes[order[i] if forward else order.index(i)] for i in range(len(axes))
-                    ]
-                    pending.append(neighbour)
-            elif isinstance(op, tile.LoadOp | tile.StoreOp):
-                unit = alignment_of(op.view, likely=True).unit
-                if unit in op.axes.data and layout_class.shape[axis := op.axes.data.index(unit)] > 1:
-                    preferred_runs = stores if isinstance(op, tile.StoreOp) else loads
-                    run = access_bytes(op)[1] // tile.dtype_of(op.view.type).bytes
-                    preferred_runs[axes[axis]] = max(preferred_runs[axes[axis]], run)
-            elif isinstance(op, tile.GatherOp | tile.ScatterOp) and (axis := run_axis(op)) is not None:
-                run = alignment_of(op.view).align // tile.dtype_of(op.view.type).bytes
-                loads[axes[axis]] = max(loads[axes[axis]], run)
+    for op, axis, run in _accesses_along(layout_classes, start, (tile.TransposeOp,)):
+        runs = stores if isinstance(op, tile.StoreOp) else loads
+        runs[axis] = max(runs[axis], run)
     # Stores decide: they fill whole memory sectors only if neighbouring lanes write neighbouring addresses.
-    return {axis: stores[axis] or loads[axis] for axis in [*stores, *loads]}
+    runs = {axis: stores[axis] or loads[axis] for axis in [*stores, *loads]}
+    return runs | _run_before_reordering(layout_classes, start)
+
+
+def _run_before_reordering(layout_classes: dict[SSAValue, LayoutClass], start: LayoutClass) -> dict[int, int]:
+    """The run of a load that reshapes separate from a stored class, if it lies across the store's own run."""
+    if not any(isinstance(op, tile.ReshapeOp) for op in start.ops()):
+        return {}
+    near = list(_accesses_along(layout_classes, start, (tile.TransposeOp,)))
+    if not near or not all(isinstance(op, tile.StoreOp) for op, _, _ in near):
+        return {}
+    far = _accesses_along(layout_classes, start, (tile.TransposeOp, tile.ReshapeOp))
+    taken = {axis for _, axis, _ in near}
+    return {axis: run for op, axis, run in far if isinstance(op, tile.LoadOp) and axis not in taken}
 
 
 def _is_outer_product(op: Operation) -> bool:
@@ -349,13 +382,14 @@ def _choose_layouts(launch: host.LaunchOp, layout_classes: dict[SSAValue, Layout
     _apply_hardware_layouts(launch, layout_classes)
     _propagate(layout_classes, [layout_class for layout_class in distinct if layout_class.layout])
 
-    def priority(layout_class: LayoutClass) -> tuple[bool, int, bool, bool]:
+    def priority(layout_class: LayoutClass) -> tuple[int, ...]:
         ops = list(layout_class.ops())
         return (
             any(map(_is_outer_product, ops)),
             prod(layout_class.shape),
             any(isinstance(op, tile.SCANS) for op in ops),
             any(isinstance(op, tile.WindowOp) for op in ops),
+            bool(_run_before_reordering(layout_classes, layout_class)),
         )
 
     for layout_class in sorted(distinct, key=priority, reverse=True):

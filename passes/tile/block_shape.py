@@ -23,6 +23,7 @@ from ..analysis.flow import (
     control_dependences,
     controls,
     dependencies,
+    is_inside,
     is_tile,
     loop_depth,
     result_of,
@@ -310,6 +311,25 @@ def _work_variation(grid: tile.GridOp) -> tuple[set[int], bool]:
     return uneven_axes, not uneven_axes and bool(_grid_axes_used_by(grid, looked_up))
 
 
+def _walks_a_list(grid: tile.GridOp, matmuls: list[tile.MatmulOp], warps: int) -> bool:
+    """Whether one warpgroup runs dependent matmuls, in a loop whose length or whose addresses are loaded.
+
+    That warpgroup mostly waits for latencies, so a second block should run beside it. Such a kernel gets one
+    block for each work tile, and the GPU balances their lengths.
+    """
+    if warps != WARPGROUP or "wgmma" not in architecture_of(grid).features or grid.blocks:
+        return False
+    loop = matmuls[-1].parent_op()
+    if not isinstance(loop, scf.ForOp):
+        return False
+    feeding = dependencies(matmuls[-1].operands[:2], lambda x: x.owner is loop.body.block)
+    loads = (op for op in loop.body.ops if isinstance(op, tile.LoadOp | tile.GatherOp))
+    places = [x for op in loads if op.result in feeding for x in op.operands]
+    found = dependencies([*controls(loop), *places], lambda x: not is_inside(x, grid))
+    is_loaded = any(isinstance(x.owner, tile.LoadOp | tile.GatherOp) for x in found)
+    return is_loaded and any(op.result in feeding and op.parent_op() is loop for op in matmuls)
+
+
 def _with_load_sharing(grid: tile.GridOp, shape: BlockShape) -> BlockShape:
     """Add to `shape` the cluster and the order of work tiles that let blocks share loads."""
     rank = len(grid.extents)
@@ -339,6 +359,8 @@ def _tensor_core_shape(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> Block
         if spilled := _spilled_registers(grid, warps):
             reason = f"the tiles that are live during a matmul need {spilled} more than a thread has"
             add_remark(grid, f"registers are likely to spill: {reason}; use smaller tiles, or more warps")
+    if _walks_a_list(grid, matmuls, warps):
+        return BlockShape(warps, persistent=False)
     last_axis = max((a for a in range(len(grid.extents)) if _work_tiles_along(grid, a) != 1), default=None)
     return BlockShape(
         warps,

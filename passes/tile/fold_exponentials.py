@@ -31,7 +31,7 @@ from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
 from ...dialects.levels import is_exact
 from ..analysis.flow import result_of, terminator, users
-from ..rewriting import all_of, remove_dead_code, replace
+from ..rewriting import all_of, backward_slice, remove_dead_code, replace
 
 LOG2_E = math.log2(math.e)
 LARGEST_F32 = (2 - 2.0**-23) * 2.0**127
@@ -83,7 +83,7 @@ def _consumers(value: SSAValue) -> list[Operation]:
 
 def _is_sum(op: Operation) -> bool:
     adds = isinstance(op, tile.ReduceOp | tile.ElementwiseOp) and op.function.data == "add"
-    return adds or isinstance(op, tile.MatmulOp)
+    return adds or isinstance(op, tile.MatmulOp) or tile.function_of(op) == "fma"
 
 
 class _Folder:
@@ -140,8 +140,7 @@ class _Folder:
         recomputed = is_stored and all(isinstance(x, tile.MatmulOp) for x in consumers)
         if not ((recomputed or shift in self.peaks or _is_maximum(shift)) and all(map(_is_sum, consumers))):
             return
-        running = result_of(shift, tile.ElementwiseOp)
-        tops = [shift, *(running.operands if running and running.function.data in _MAXIMA else ())]
+        tops = (x.results[0] for x in backward_slice([shift], lambda x: x.parent is op.parent) if x.results)
         top = next((x for x in tops if x in self.peaks and self.peaks[x][0] is scores), None)
         # If a later loop recomputes these weights, their sum here must use the same rounding as that loop.
         if top is not None and any(isinstance(x, tile.MatmulOp) for x in consumers):

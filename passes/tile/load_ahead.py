@@ -73,7 +73,7 @@ def _loads_to_prefetch(matmul: tile.MatmulOp) -> list[tile.LoadOp]:
     return [op for op in loads_behind(elementwise_chain(matmul)[-1].results) if op.extents[1:] in ((), (1,))]
 
 
-def _address_slice(load: tile.LoadOp, loop: scf.ForOp) -> list[Operation] | None:
+def address_slice(load: tile.LoadOp | tile.GatherOp, loop: scf.ForOp) -> list[Operation] | None:
     """The load and the ops that compute its address, if they need nothing from the loop but its counter."""
     ops = [*backward_slice(load.operands, lambda op: is_pure(op) and op.parent is load.parent), load]
     known = {loop.body.block.args[0], *(result for op in ops for result in op.results)}
@@ -81,42 +81,52 @@ def _address_slice(load: tile.LoadOp, loop: scf.ForOp) -> list[Operation] | None
     return ops if free and not is_inside(load.view, loop) else None
 
 
-def _rotate(
-    loop: scf.ForOp, address_slices: list[list[Operation]], before: Operation, last: int | None = None
+def rotate(
+    loop: scf.ForOp, address_slices: list[list[Operation]], before: Operation, in_range: bool = False
 ) -> None:
+    """Do these loads one iteration early. With `in_range`, never those of an iteration past the end."""
     counter, loads = (
         loop.body.block.args[0],
-        [address_slice[-1].results[0] for address_slice in address_slices],
+        [own[-1].results[0] for own in address_slices],
     )
 
     def load_at(builder: Builder, place: SSAValue) -> list[SSAValue]:
         values: dict[SSAValue, SSAValue] = {counter: place}
-        clone(dict.fromkeys(op for address_slice in address_slices for op in address_slice), builder, values)
+        clone(dict.fromkeys(op for own in address_slices for op in own), builder, values)
         return [values[load] for load in loads]
 
     builder = Builder.before(before)
     place = builder.add(counter, loop.step)
-    following = load_at(builder, place if last is None else builder.apply("min", place, last))
+    if in_range:
+        place = builder.apply("select", builder.apply("lt", place, loop.ub), place, counter)
+    following = load_at(builder, place)
 
     def use_carried(_: object, carried: Sequence[SSAValue]) -> list[SSAValue]:
         for load, value in zip(loads, carried):
             load.replace_all_uses_with(value)
         return following
 
-    add_carried_values(loop, load_at(Builder.before(loop), loop.lb), use_carried)
+    builder = Builder.before(loop)
+    if not in_range or integer_of(runs := builder.apply("lt", loop.lb, loop.ub)):
+        first = load_at(builder, loop.lb)
+    else:
+        first = builder.branch(
+            runs, partial(load_at, place=loop.lb), lambda inner: [inner.constant(0, x.type) for x in loads]
+        )
+    add_carried_values(loop, first, use_carried)
 
 
 def _rotate_vectors(loop: scf.ForOp) -> bool:
     """Load early the vectors of a loop that only reads memory, and that streams a matrix."""
     loads = [op for op in loop.body.ops if isinstance(op, tile.LoadOp) and is_tile(op.result)]
     start, stop, step = map(integer_of, controls(loop))
-    if start is None or stop is None or not step or len(steps := range(start, stop, step)) < 2:
+    if start is None or stop is None or not step or len(range(start, stop, step)) < 2:
         return False
     if any(map(has_effects, ops_of(loop))) or all(len(op.extents) == 1 for op in loads):
         return False
-    slices = [own for op in loads if len(op.extents) == 1 and (own := _address_slice(op, loop))]
+    slices = [own for op in loads if len(op.extents) == 1 and (own := address_slice(op, loop))]
     if slices:
-        _rotate(loop, slices, loads[0], steps[-1])
+        rotate(loop, slices, loads[0], in_range=True)
     return bool(slices)
 
 
@@ -238,11 +248,9 @@ class LoadAhead(LaunchPass):
             loads = dict.fromkeys(
                 load for op in matmuls for load in _loads_to_prefetch(op) if not roots(load.view) & written
             )
-            address_slices = [
-                address_slice for load in loads if (address_slice := _address_slice(load, loop))
-            ]
+            address_slices = [own for load in loads if (own := address_slice(load, loop))]
             if address_slices:
-                _rotate(loop, address_slices, matmuls[0])
+                rotate(loop, address_slices, matmuls[0])
                 rotated = True
         if rotated:
             remove_dead_code(launch)

@@ -83,6 +83,9 @@ class _SymbolicIteration:
             return last if operands[1] == last else None
         if function in _UNARY:
             return None if isinstance(first, SSAValue) else _UNARY[function](first)
+        if function == "fma":
+            product = _identity_result(op, "mul", operands[:2])
+            return None if product is None else _identity_result(op, "add", [product, last])
         if function == "sub":
             return self._difference(first, last)
         scales = function in ("mul", "div") and not isinstance(last, SSAValue) and 0 < last < math.inf

@@ -20,6 +20,7 @@ from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.runs import reads_vectors
 from ..rewriting import LaunchPass, all_of, backward_slice, erase, remove_dead_code, retype
 
+LINE_BYTES = 128
 _ADDRESSING = (tile.SplatOp, tile.IotaOp, tile.BroadcastOp, tile.ReshapeOp, tile.LoadOp, tile.GatherOp)
 
 
@@ -60,7 +61,13 @@ def index_layout(copy: tile.CopyOp) -> Layout:
     """The layout of a copy's indices: a vector for each lane, within one warpgroup if there can be roles."""
     type, warps = tile.SharedType.of(copy.shared), warp.role_of(copy).warps.data
     group = warps if architecture_of(copy).multiplies_by_warp or warps % WARPGROUP else WARPGROUP
-    layout = blocked(type.shape, group, type.minor, VECTOR_BYTES // tile.dtype_of(type).bytes)
+    size, line = tile.dtype_of(type).bytes, list(type.shape)
+    # Lanes cover one cache line of a row at a time. Each thread then has the fewest rows to find.
+    line[type.minor] = min(line[type.minor], LINE_BYTES // size)
+    layout = blocked(line, group, type.minor, VECTOR_BYTES // size)
+    if (lines := -(-type.shape[type.minor] // line[type.minor])) > 1:
+        across = Digit(lines, type.minor, line[type.minor])
+        layout = Layout([layout.reg[0], across, *layout.reg[1:]], layout.lane, layout.warp)
     return Layout(layout.reg, layout.lane, [*layout.warp, Digit(warps // group)])
 
 

@@ -149,6 +149,14 @@ def test_fp8(queries, level):
     assert np.linalg.norm(error) <= 0.03 * np.linalg.norm(expected)
 
 
+@at("async")
+@pytest.mark.parametrize("scale", [3e4, 1e7])
+def test_fp8_weights_do_not_overflow_at_large_scores(level, scale):
+    q, k, _ = inputs(20, 150, dtype=float8_e4m3fn)
+    result = attend(level, [q, k, np.ones_like(k)], scale=scale).astype(np.float32)
+    np.testing.assert_allclose(result, 1, rtol=2.0**-4)  # One rounding of the largest weight.
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 96, 128, 256])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

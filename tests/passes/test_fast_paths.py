@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import warploom as wl
+from warploom import kernels
 from warploom.tools.bench import plain_kernels
 
 from ..support.kernels import run_on_cpu, run_on_gpu
@@ -199,3 +200,23 @@ def test_a_scan_between_matmuls_needs_no_shuffles_and_its_triangular_mask_no_sec
     x = np.zeros((1, 64, 128), np.float16)
     text = compiled(plain_kernels.gated_linear_attention, x, x, x, x.astype(np.float32), warps=8).ptx
     assert "shfl.sync.bfly" not in text and text.count("wgmma.commit_group") == 4 * text.count(".entry")
+
+
+def test_fp8_attention_skips_masked_tiles_overlaps_its_matmuls_and_reorders_in_vectors():
+    x = np.zeros((1, 1, 256, 128), ml_dtypes.float8_e4m3fn)
+    program = compiled(kernels.attention, x, x, x, causal=True)
+    text = program.ir("async")
+    assert "warp.take_turn" in text and "mma.wait pending 1" in text and "elementwise exp " not in text
+    assert "st.global.v2.b32" in program.ptx and "ld.global.v2.b32" in program.ptx
+    assemble(program.ptx)
+    # A NaN among the values would reach every row whose loop loads it.
+    v = x.copy()
+    v[..., 128:, :] = np.nan
+    assert not np.isnan(program.interpret(x, x, v, level="async")[..., :128, :].astype(np.float32)).any()
+
+
+def test_two_blocks_that_walk_pages_share_a_multiprocessor():
+    q, cache, table = small_integers(1, 4, 128), small_integers(2, 16, 1, 128), np.zeros((1, 2), np.int32)
+    program = compiled(plain_kernels.paged_decoding, q, cache, cache, table, np.ones(1, np.int32))
+    assert "resident 2" in program.ir("async") and ".minnctapersm 2" in program.ptx
+    assert set(assemble(program.ptx).values()) == {128}
