@@ -96,6 +96,10 @@ class _Folder:
         function, builder = tile.function_of(op), Builder.before(op)
         if isinstance(op, tile.MatmulOp) and tile.element_of(op.result.type) == f32:
             self.scaled[op.result] = _Scaled(op.result)
+        elif isinstance(op, scf.IfOp):  # It may mask a matmul's result in one arm only.
+            yields = (terminator(block).operands for region in op.regions for block in region.blocks)
+            for result, *arms in zip(op.results, *yields):
+                self.scaled |= {result: _Scaled(result)} if any(x in self.scaled for x in arms) else {}
         elif function in ("mul", "div"):
             self.scale(op, function)
         elif function == "select":
