@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ..errors import ArgumentError
 
@@ -74,7 +74,9 @@ class _Differentiated(torch.autograd.Function):
     ) -> Any:
         ctx.name, ctx.backward_function, ctx.count = name, backward, len(tensors)
         ctx.set_materialize_grads(False)
-        save(ctx, backward, arguments, result := run())
+        # A result may be a view of memory that only it uses. PyTorch would not let that be changed in place.
+        result = tree_map_only(Tensor, Tensor.detach, run())
+        save(ctx, backward, arguments, result)
         return result
 
     @staticmethod
