@@ -8,11 +8,12 @@ from ....dialects.location import refuse
 from ....hardware.architectures import Architecture
 from ...options import Options
 from ..algebra.nodes import Tensor
-from ..plan import Kernel, Launch, Plan, Variants, blocks_in, launches_in
+from ..plan import Kernel, Launch, Plan, Variants, blocks_in, inputs_of, launches_in
 from .columns import join_column_sums
 from .decisions import decided
 from .grouping import share_launches
 from .matmul import Timed
+from .padding import with_operands_padded
 from .search import Search
 from .siblings import join_siblings
 from .stages import as_stage
@@ -25,7 +26,10 @@ def schedule(plan: Plan, target: Architecture, options: Options) -> None:
         runs = [list(run) for _, run in groupby(block.steps, lambda step: isinstance(step, Kernel))]
         block.steps = []
         for run in runs:
-            kernels = [step for step in run if isinstance(step, Kernel)]
+            needed = (inputs_of(step) for other in runs if other is not run for step in other)
+            kernels = with_operands_padded(
+                [x for x in run if isinstance(x, Kernel)], {*plan.results}.union(*needed)
+            )
             block.steps += _launches(kernels, target, options, Temporaries(plan.numbers)) if kernels else run
     parts = [
         x for block in blocks_in(plan.block) for launch in launches_in(block.steps) for x in launch.parts
