@@ -142,8 +142,11 @@ def reduce(combiner: str, over: Sequence[Node], body: Node) -> Node:
     return Reduce(body.dtype, (combiner, len(bound)), *named, *substitute([body], dict(zip(bound, named))))
 
 
-def guarded(root: Node, guard: Node) -> Node:
-    """The same value where the guard holds. Elsewhere it reads nothing, raises no error and never hangs."""
+def guarded(root: Node, guard: Node, given: Iterable[Node] = ()) -> Node:
+    """The same value where the guard holds. Elsewhere it reads nothing, raises no error and never hangs.
+
+    The guard and the `given` values are computed in any case, so they stay as they are.
+    """
 
     def rule(node: Node) -> Node:
         if isinstance(node, Read):
@@ -157,7 +160,8 @@ def guarded(root: Node, guard: Node) -> Node:
 
     if guard is TRUE:
         return root
-    return transform([root], rule, lambda node: node.tensors or can_fail(node))[0]
+    computed = set(walk([guard, *given], lambda node: node.tensors or can_fail(node)))
+    return transform([root], rule, lambda x: (x.tensors or can_fail(x)) and x not in computed)[0]
 
 
 def can_fail(node: Node) -> bool:
@@ -169,7 +173,7 @@ def element(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node
     """A tensor's formula at some indices."""
     assert tensor.body is not None
     values = {axis: at for axis, at in zip(tensor.indices, indices) if isinstance(axis, Axis)}
-    return guarded(substitute([tensor.body], values)[0], guard)
+    return guarded(substitute([tensor.body], values)[0], guard, indices)
 
 
 def inline(roots: Sequence[Node], tensor: Tensor) -> list[Node]:
