@@ -371,3 +371,26 @@ def test_large_matmuls_with_nothing_in_common_get_tiles_of_their_own():
     shapes = [(8192, 2048), (2048, 2048)] * 3
     module = tiled(wl.trace(lambda p, a, q, b, r, c: p @ a + q @ b + r @ c, *specs(*shapes)))
     assert all(np.prod(op.result.type.shape) >= 128 * 128 for op in ops(tile.MatmulOp, module))
+
+
+def test_gathers_at_computed_positions_stay_small():
+    """Each once copied the reductions in its index, so that a chain of them grew exponentially."""
+    torch = pytest.importorskip("torch")
+
+    class Chain(torch.nn.Module):
+        def forward(self, x, positions):
+            picked = x[:, :-1].gather(1, positions)
+            return picked - picked.gather(2, picked.argmin(2, keepdim=True))
+
+    inputs = torch.randn(3, 9, 40), torch.randint(8, (3, 8, 40))
+    program = wl.compile(torch.export.export(Chain(), inputs))
+    assert program.ir("tile").count("tile.reduce") <= 4
+    torch.testing.assert_close(program(*inputs), Chain()(*inputs))
+
+
+@everywhere
+def test_a_reduction_of_a_few_terms_is_elementwise_work(place):
+    (points,) = normal((20000, 3))
+    source = wl.trace(lambda x: (x / np.sqrt((x * x).sum(1, keepdims=True)), x.max(1), x.argmin(1)), points)
+    assert not any(isinstance(op, tile.ReduceOp) for op in tiled(source).walk())
+    agree(source, points, place=place)

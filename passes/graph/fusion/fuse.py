@@ -9,6 +9,7 @@ from .arithmetic import choose_dtypes, drop_roundings, sink_factors
 from .concatenations import write_into_concatenations
 from .layouts import choose_layouts
 from .partition import Overwrites, inlined, is_view, partition
+from .unrolling import unroll_short_reductions
 
 
 def fuse(plan: Plan, exact: bool, target: Architecture) -> None:
@@ -22,6 +23,7 @@ def _fuse_block(
     block: Block, kept: set[Tensor], views: set[Tensor], exact: bool, target: Architecture
 ) -> None:
     """`views` are those of the blocks around this one that it may read through, with no copy."""
+    unroll_short_reductions(block)
     overwrites, own, pinned = Overwrites(block), dict[Tensor, int](), set[Tensor]()
     for position, step in enumerate(block.steps):
         if isinstance(step, Tensor):

@@ -16,7 +16,7 @@ from dataclasses import replace
 from heapq import heappop, heappush
 
 from ....hardware.architectures import Architecture
-from ....hardware.cost import rates_of
+from ....hardware.cost import LINE_BYTES, rates_of
 from ....hardware.latencies import CLOCK, FLOAT_LANES, SECTOR_BYTES
 from ..algebra.build import all_of, check, element_type, unwidened
 from ..algebra.integers import estimate, exact_quotient, flatten, linear, points
@@ -80,10 +80,20 @@ def _checks_alone(tensor: Tensor) -> Kernel:
 
 
 def _sectors(kernels: Kernels) -> int:
-    """The memory sectors that gathers move, if they take each element from another place in a large table."""
+    """The memory sectors that gathers move, if they take each element from another place in a large table.
+
+    Gathers within rows of a few sectors find those in L1.
+    """
+
+    def is_scattered(access: Read) -> bool:
+        first = next(k for k, at in enumerate(access.indices) if at.tensors)
+        reach = estimate(product(access.tensor.shape[first:])) * access.dtype.bytes
+        return estimate(access.tensor.size) > _CACHED_ELEMENTS and reach > LINE_BYTES
+
     reads = (x for kernel in kernels.values() for x in find(Read, kernel.values) if x.indices)
-    scattered = (x for x in reads if x.indices[-1].tensors and x.indices[-1].axes)
-    return sum(points(x.axes) for x in scattered if estimate(x.tensor.size) > _CACHED_ELEMENTS)
+    return sum(
+        points(x.axes) for x in reads if x.indices[-1].tensors and x.indices[-1].axes and is_scattered(x)
+    )
 
 
 def _follows_the_scans(kernel: Kernel, tensor: Tensor, reads: list[Read]) -> bool:

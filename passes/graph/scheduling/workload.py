@@ -10,6 +10,7 @@ from math import gcd, prod
 from typing import Literal, NamedTuple
 
 from ....hardware.architectures import VECTOR_BYTES
+from ....hardware.cost import LINE_BYTES
 from ..algebra.integers import estimate, flatten, linear, remembered
 from ..algebra.matmuls import online_weight
 from ..algebra.nodes import (
@@ -185,10 +186,11 @@ def _pitches(access: Read) -> list[tuple[Node, Node]]:
 def _strides(access: Read, sample: Sample) -> tuple[dict[Axis, int], int]:
     """The stride of each regular axis in a row-major tensor, and a power of two that divides every offset."""
     strides, irregular, multiple = dict[Axis, int](), set[Axis](), 0
-    for at, stride in _pitches(access):
+    for (at, stride), extent in zip(_pitches(access), access.tensor.shape):
         pitch = sample(stride)
         if (form := linear(at)) is None:
-            irregular |= at.axes
+            if not at.tensors or pitch * sample(extent) * access.dtype.bytes > LINE_BYTES:
+                irregular |= at.axes  # A gather within short rows follows those rows through memory.
             multiple = gcd(multiple, pitch)
             continue
         for axis, step in form[0].items():
