@@ -94,6 +94,8 @@ class MatmulProblem(NamedTuple):
     left_k_major: bool = True
     right_k_major: bool = False
     """Whether an operand is contiguous along K, as row-major [M, K] and [N, K] arrays are."""
+    promoted: bool = False
+    """Whether each step's result is scaled and added to the accumulator outside the tensor cores."""
 
     @property
     def rate(self) -> float:

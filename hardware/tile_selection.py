@@ -69,7 +69,7 @@ def _suits(problem: MatmulProblem, rows: int, columns: int, target: Architecture
     if swaps(rows, columns):  # Only 16-bit operands may be MN-major.
         whole = columns // problem.matmuls % wgmma.ROWS == 0 and (problem.rate == 1 or problem.right_k_major)
         return whole and problem.rows <= rows and (rows % COLUMN_STEP == 0 or "wgmma" in target.features)
-    if "wgmma" in target.features and problem.rate == 1:
+    if "wgmma" in target.features and problem.rate == 1 and not problem.promoted:
         return True
     if target.multiplies_by_warp and rows * columns > MAX_WARP_TILE:
         stages = stages_of(
@@ -95,7 +95,7 @@ def tiles(
     least = LEAST_WARP_STAGES if target.multiplies_by_warp else LEAST_STAGES
     shapes = [x for x in SHAPES if x[1] >= share * COLUMN_STEP and _suits(problem, *x[:2], target)]
     if tailored and "wgmma" in target.features and problem.rate == share == 1 and problem.k >= LONG_K:
-        shapes += TAILORED_SHAPES
+        shapes += () if problem.promoted else TAILORED_SHAPES
     every = [
         TileShape(rows, columns // share // COLUMN_STEP * COLUMN_STEP, min(usual * k_atoms, enough))
         for rows, columns, k_atoms in shapes

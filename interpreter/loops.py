@@ -7,6 +7,7 @@ vary. The innermost loop comes first, so that NumPy's broadcasting lines up a va
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import count, product
 from math import prod
 from typing import Any
@@ -106,7 +107,7 @@ class _AxisValues:
                     raise CheckError(f"{where(op)}: assertion failed: {op.message.data}")
                 return operands[0]
             case loops.MultiplyOp():
-                return elements.function("mul", dtype)(*(elements.convert(x, dtype) for x in operands))
+                return reduce(elements.function("mul", dtype), (elements.convert(x, dtype) for x in operands))
             case loops.StateOp():
                 return self.named(op.label.data)
         return elements.evaluator(op)(*operands)  # pyright: ignore[reportOptionalCall]

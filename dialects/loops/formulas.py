@@ -197,15 +197,18 @@ class CheckOp(FormulaOp):
 class MultiplyOp(FormulaOp):
     """The product of two operands, computed in the result's type. A sum of these can become a `tile.matmul`.
 
+    A third operand scales the product. In a matmul it is the same throughout a tile.
+
     %square = loops.multiply %element, %element : f32
     """
 
     name = "loops.multiply"
     left = operand_def()
     right = operand_def()
+    scale = opt_operand_def()
     result = result_def()
     traits = traits_def(Pure())
-    assembly_format = "$left `,` $right `:` type($result)"
+    assembly_format = "$left `,` $right (`,` $scale^)? `:` type($result)"
 
 
 def _verify_combiner(op: "ReduceOp | ScanOp") -> None:

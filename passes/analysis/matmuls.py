@@ -11,7 +11,7 @@ from ...dialects import tile, warp
 from ...dialects.levels import allows_tf32, architecture_of
 from ...hardware import mma_sync, tcgen05, wgmma
 from ...hardware.architectures import LANES, WARPGROUP, Architecture
-from ...hardware.mma_dtypes import is_fp8, multiplies
+from ...hardware.mma_dtypes import multiplies
 from ...hardware.wgmma import REGISTER_BYTES
 from .flow import carried_position, elementwise_chain, is_tile, ops_of, terminator, uses_within
 
@@ -83,9 +83,9 @@ def registers_of(value: SSAValue, warps: int) -> int:
     return -(-size // (REGISTER_BYTES * LANES * warps))
 
 
-def _promoted_accumulator(op: tile.MatmulOp) -> SSAValue | None:
-    """The loop-carried value to which elementwise ops add the result of an fp8 matmul, whole or in pieces."""
-    if op.accumulator or not is_fp8(tile.dtype_of(op.left.type)):
+def promoted_accumulator(op: tile.MatmulOp) -> SSAValue | None:
+    """The loop-carried value to which elementwise ops add the result of a matmul, whole or in pieces."""
+    if op.accumulator:
         return None
     last = elementwise_chain(op)[-1]
     if (use := last.results[0].get_unique_use()) and isinstance(use.operation, tile.ConcatOp):
@@ -137,12 +137,12 @@ def _live_registers(block: Block, counted: set[SSAValue], warps: int) -> int:
 def accumulator_registers(kernel: Operation, warps: int) -> int:
     """The most registers that the accumulators of any one block of ops take in each thread.
 
-    A chain of matmuls counts once. The results of promoted fp8 matmuls also count once, because each is added
+    A chain of matmuls counts once. The results of promoted matmuls also count once, because each is added
     to its accumulator before the next matmul starts. Results that are never live together share registers.
     """
     totals, promoted = Counter[Block | None](), defaultdict[Block | None, dict[SSAValue, int]](dict)
     for op in tensor_core_matmuls(kernel):
-        if total := _promoted_accumulator(op):
+        if total := promoted_accumulator(op):
             promoted[op.parent_block()][total] = registers_of(op.result, warps)
         elif not (op.accumulator and on_tensor_cores(op.accumulator.owner)):  # pyright: ignore[reportArgumentType]
             totals[op.parent_block()] += registers_of(op.result, warps)

@@ -7,7 +7,8 @@ Ordinary f32 additions add its result to the accumulator:
 
 The accumulator and the matmul's result are then in registers at the same time. If they do not both fit, the
 matmul and the arithmetic after it are split into pieces, and each piece is added before the next one starts.
-While one warpgroup adds, the tensor cores work for the other.
+While one warpgroup adds, the tensor cores work for the other. A matmul of any dtype that the program itself
+scales and adds to an accumulator is split in the same way.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,13 @@ from ...hardware import wgmma
 from ...hardware.architectures import WARPGROUP
 from ...hardware.mma_dtypes import is_fp8
 from ..analysis.flow import carried_position, definer, elementwise_chain, is_tile, result_of
-from ..analysis.matmuls import WORKING_REGISTERS, computing_registers, registers_of, tensor_core_matmuls
+from ..analysis.matmuls import (
+    WORKING_REGISTERS,
+    computing_registers,
+    promoted_accumulator,
+    registers_of,
+    tensor_core_matmuls,
+)
 from ..rewriting import all_of, remove_dead_code, replace
 
 PROMOTION_K = 128  # This many terms give a relative error of about 1e-4, well below that of fp8 itself.
@@ -108,9 +115,12 @@ def _compute_in_pieces(chains: list[list[Operation]], grid: tile.GridOp) -> None
     replace(last, builder.value(tile.ConcatOp(parts, axis)))
 
 
+def _matmuls(grid: tile.GridOp) -> list[tile.MatmulOp]:
+    return [op for op in tensor_core_matmuls(grid) if is_tile(op.left) and is_tile(op.right)]
+
+
 def _fp8_matmuls(grid: tile.GridOp) -> list[tile.MatmulOp]:
-    matmuls = (op for op in tensor_core_matmuls(grid) if is_tile(op.left) and is_tile(op.right))
-    return [op for op in matmuls if is_fp8(tile.dtype_of(op.left.type))]
+    return [op for op in _matmuls(grid) if is_fp8(tile.dtype_of(op.left.type))]
 
 
 @dataclass(frozen=True)
@@ -123,19 +133,21 @@ class PromoteAccumulators(ModulePass):
         features = architecture_of(op).features
         if features.isdisjoint({"coarse fp8 accumulation", "tcgen05"}):
             return
-        for grid in filter(_fp8_matmuls, all_of(tile.GridOp, op)):
+        for grid in all_of(tile.GridOp, op):
             # Blackwell accumulates accurately, but a matmul with a scaled result may still need pieces.
-            for matmul in _fp8_matmuls(grid) if "coarse fp8 accumulation" in features else ():
-                if is_exact(op):
-                    for side in (0, 1):
-                        matmul.operands[side] = Builder.before(matmul).convert(matmul.operands[side], f16)
-                else:
-                    _promote(matmul)
-            remove_dead_code(grid)
+            if "coarse fp8 accumulation" in features and (coarse := _fp8_matmuls(grid)):
+                for matmul in coarse:
+                    if is_exact(op):
+                        for side in (0, 1):
+                            matmul.operands[side] = Builder.before(matmul).convert(matmul.operands[side], f16)
+                    else:
+                        _promote(matmul)
+                remove_dead_code(grid)
             ends: dict[Operation, list[list[Operation]]] = {}
-            for chain in map(elementwise_chain, _fp8_matmuls(grid)):
+            for chain in map(elementwise_chain, filter(promoted_accumulator, _matmuls(grid))):
                 ends.setdefault(chain[-1], []).append(chain)
             for chains in ends.values():
                 _compute_in_pieces(chains, grid)
-            remove_dead_code(grid)
-            cse(grid.body)
+            if ends or _fp8_matmuls(grid):
+                remove_dead_code(grid)
+                cse(grid.body)

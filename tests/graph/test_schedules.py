@@ -188,7 +188,7 @@ def test_a_long_scan_is_right_and_repeats_bit_for_bit(slowdown, launches, monkey
 def test_split_applies_to_any_reduction(name, place):
     function, shapes, dtype = SPLIT[name]
     source = wl.trace(function, *(arrays := normal(*shapes, dtype=dtype)))
-    assert [len(kernels(tiled(source, split=split))) > 1 for split in (1, 3)] == [False, True]
+    assert [len(kernels(tiled(source, split=x, exact=name == "matmul"))) > 1 for x in (1, 3)] == [False, True]
     agree(source, *arrays, place=place, split=3)
 
 

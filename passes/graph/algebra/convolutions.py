@@ -63,7 +63,7 @@ def _longest(axes: set[Axis]) -> Axis | None:
 
 def as_convolution(matmul: Matmul) -> Convolution | None:
     node, groups = matmul.node, [matmul.rows, matmul.columns]
-    if not isinstance(node.body, Times):
+    if not isinstance(node.body, Times) or node.body.operands != node.body.sides:
         return None
     operands = sorted(node.body.operands, key=lambda operand: matmul.rows[0] not in operand.axes)
     pairs = [list(_pairs(operand, node.bound, own).values()) for operand, own in zip(operands, groups)]

@@ -17,8 +17,9 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
-from ..algebra.build import apply, convert, element_type
+from ..algebra.build import convert, element_type
 from ..algebra.integers import bounds, never_negative
+from ..algebra.matmuls import multiplied
 from ..algebra.nodes import (
     INT,
     ZERO,
@@ -130,7 +131,7 @@ class Values:
             case Sum():
                 return self._polynomial(node, bindings, builder)
             case Times():
-                return self.value(apply("mul", *(convert(x, node.dtype) for x in node.operands)), bindings)
+                return self.value(multiplied(convert(x, node.dtype) for x in node.operands), bindings)
             case Apply(function="inside", operands=(Axis() as axis,)):
                 return self._inside(axis, bindings, builder)
         assert isinstance(node, Apply), f"{node} has no value here"

@@ -212,8 +212,11 @@ def _bytes_as_halves(sides: Sequence[Node]) -> Sequence[Node]:
     return [convert(byte, dtype) if byte else unwidened(side) for side, byte in zip(sides, bytes)]
 
 
-def _in_parts(side: Node, name: str) -> tuple[Node, Node]:
-    """An axis, and bf16 values along it whose sum is the operand. Only bf16 has the range of f32."""
+def in_parts(side: Node, name: str, step: float = 1) -> tuple[Node, Node]:
+    """An axis, and bf16 values along it whose sum is the operand. Only bf16 has the range of f32.
+
+    Part `n` is multiplied by `step ** n`.
+    """
     count = _BF16_PARTS[side.dtype.name]
     if count == 1:
         return index(0), side
@@ -223,6 +226,7 @@ def _in_parts(side: Node, name: str) -> tuple[Node, Node]:
     for _ in range(count):
         parts.append(bitcast(apply("and", bitcast(rest, word), constant(0xFFFF0000, word)), F32))
         rest = apply("sub", rest, parts[-1])
+        rest = rest if step == 1 else apply("mul", rest, constant(step, F32))
     low = parts[1] if count == 2 else select(at_least_zero(part - 2), parts[2], parts[1])
     # A low part keeps the operand's sign and is not zero, so that its product with an infinity is no NaN.
     low = select(
@@ -254,7 +258,7 @@ def choose_dtypes(kernel: Kernel, exact: bool) -> Kernel:
         if not exact and is_half(a.dtype) and b.dtype == F32 and maximum_in(b):
             same = old not in _finer_than(a.dtype, kernel.values)
         if may_split and not same and is_half(a.dtype):
-            parts, sides = zip(*map(_in_parts, sides, ("left", "right")))
+            parts, sides = zip(*map(in_parts, sides, ("left", "right")))
             return reduce("add", [*parts, *bound], Times(F32, "times", *sides))
         operands = (convert(side, a.dtype if same else node.dtype) for side in sides)
         return reduce("add", bound, Times(node.dtype, "times", *operands))

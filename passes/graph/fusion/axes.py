@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ....hardware.architectures import MAX_EXTENT
 from ..algebra.integers import exact_quotient, floordiv, mod, points
 from ..algebra.matmuls import matmuls_in
-from ..algebra.nodes import INT, Axis, Node, Read, Reduce, Scan, axis, is_call, known
+from ..algebra.nodes import INT, Axis, Node, Read, Reduce, Scan, Times, axis, is_call, known
 from ..algebra.rewrite import find, has_loop, reduce, replace, substitute, transform, walk
 from ..algebra.windows import window
 from ..plan import Kernel
@@ -95,6 +95,8 @@ def _is_better(old: Sequence[Node], new: Sequence[Node], outer: Axis, inner: Axi
 
 
 def _merge_bound(node: Reduce) -> Node:
+    if isinstance(node.body, Times) and node.body.operands != node.body.sides:
+        return node  # Its scale must stay the same throughout a tile.
     while len(node.bound) > 1:
         *others, outer, inner = node.bound
         both, values = _merged(outer, inner)

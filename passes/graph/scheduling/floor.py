@@ -19,9 +19,23 @@ from ....hardware.latencies import CLOCK, FLOAT_LANES
 from ....hardware.mma_dtypes import MMA_DTYPES, multiplies
 from ..algebra.build import constant, unwidened
 from ..algebra.matmuls import as_matmul, factors
-from ..algebra.nodes import Apply, Axis, Node, Read, Reduce, Scan, Symbol, Tensor, Times, axes_among, known
+from ..algebra.nodes import (
+    F32,
+    Apply,
+    Axis,
+    Node,
+    Read,
+    Reduce,
+    Scan,
+    Symbol,
+    Tensor,
+    Times,
+    axes_among,
+    known,
+)
 from ..algebra.rewrite import find, replace, walk
 from ..plan import Block, Branch, Kernel, Launch, Loop, Plan, Variants, While
+from .emulation import PRODUCTS
 from .workload import Sample
 
 _NOT_ARITHMETIC = ("select", "convert", "bitcast")
@@ -75,14 +89,18 @@ def _narrowest(node: Node) -> DType:
 
 
 def _operand_bytes(matmul: Reduce, target: Architecture, tf32: bool) -> int | None:
-    """The narrowest elements in which the tensor cores could take a matmul's operands, if they can."""
+    """The narrowest elements in which the tensor cores could take a matmul's operands, if they can.
+
+    An f32 counts as six 16-bit elements, which is what `emulation` makes of it.
+    """
+    emulated = 2 * PRODUCTS if matmul.dtype == F32 else None
     if isinstance(matmul.body, Times):
         operand = matmul.body.operands[0].dtype
-        return operand.bytes if multiplies(target, operand, matmul.dtype, tf32) else None
+        return operand.bytes if multiplies(target, operand, matmul.dtype, tf32) else emulated
     sides = [_narrowest(x) for x in factors(matmul.body) if not x.axes.isdisjoint(matmul.bound)]
     widths = [x.bytes for x in sides if x.name in MMA_DTYPES and (x.bytes < 4 or tf32)]
     if not widths:
-        return None
+        return emulated
     return 1 if all(x.bytes == 1 for x in sides) else max(min(widths), 2)
 
 

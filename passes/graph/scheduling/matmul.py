@@ -40,7 +40,7 @@ _PING_PONG = TileShape(128, 128, K_STEP)  # The largest of which a block can hol
 _SHORT_K = 1024
 _RESIDENT = 4  # Blocks on multiply-adds that share a multiprocessor, and wait for their loads together.
 _STREAMING = 0.6  # The share of its intake from L2 that one multiprocessor can draw from memory.
-_MULTIPLY_ADD = 1.05  # The issue slots of one, with its share of the reads of shared memory.
+_MULTIPLY_ADD = 1.2  # The issue slots of one, with its share of the reads of shared memory.
 
 
 class Timed(NamedTuple):
@@ -131,7 +131,7 @@ def _work(kernel: Kernel, tiling: Tiling) -> _BlockTotals:
     def elements(some: Sequence[int]) -> int:
         return prod(sizes[x] * trips[x] for x in some)
 
-    sides = (x for node in find(Times, kernel.values) for x in node.operands)
+    sides = (x for node in find(Times, kernel.values) for x in node.sides)
     reads = set(walk(sides, lambda node: not has_loop(node)))
     operands = [x for x, access in zip(work.accesses, kernel.accesses) if access in reads]
     return _BlockTotals(
@@ -178,18 +178,18 @@ def _covering(axis: Axis, size: int) -> int:
 
 
 def loads_its_operands(nest: MatmulNest) -> bool:
-    return all(isinstance(x, Read) and window(x, x.axes) is not None for x in _operands(nest))
+    """Whether each is a window. The axes of a matmul's factor only choose among windows."""
+    choosing = {axis for x in nest.outer for factor in x.node.body.operands[2:] for axis in factor.axes}
+    return all(isinstance(x, Read) and window(x, x.axes - choosing) is not None for x in _operands(nest))
 
 
 def _operands(nest: MatmulNest) -> list[Node]:
-    return [x for matmul in nest.outer + nest.inner for x in matmul.node.body.operands]
+    return [x for matmul in nest.outer + nest.inner for x in matmul.node.body.operands[:2]]
 
 
 def _on_tensor_cores(nest: MatmulNest, target: Architecture, options: Options) -> bool:
     matmuls = (matmul.node for matmul in nest.outer + nest.inner)
-    return all(
-        multiplies(target, x.dtype, node.dtype, options.tf32) for node in matmuls for x in node.body.operands
-    )
+    return all(multiplies(target, node.body.operands[0].dtype, node.dtype, options.tf32) for node in matmuls)
 
 
 def _batch(kernel: Kernel, nest: MatmulNest) -> list[Axis]:
@@ -252,7 +252,7 @@ def _choices(
     kernel: Kernel, nest: MatmulNest, parts: list[Kernel], target: Architecture, options: Options
 ) -> tuple[MatmulProblem, list[tuple[MatmulConfig, Node]]]:
     k = k_axis(first := max((x.node for x in nest.outer), key=lambda node: points(node.bound)))
-    left, right = sorted(first.body.operands, key=lambda operand: nest.rows not in operand.axes)
+    left, right = sorted(first.body.operands[:2], key=lambda operand: nest.rows not in operand.axes)
     extents = Extents(
         nest.rows.extent,
         sum((x.extent for part in parts for x in part.axes if x.name == nest.columns.name), ZERO),
@@ -277,6 +277,7 @@ def _choices(
         max(len(matmuls_in(part.values)) for part in parts),
         left_k_major,
         right_k_major,
+        promoted=len(first.body.operands) > 2,
     )
     if not loads_its_operands(nest):
         tiles = tile_selection.tiles(problem, target, options.warps, options.stages)

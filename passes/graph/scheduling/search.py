@@ -20,6 +20,7 @@ from ..fusion.rules import outermost_reductions
 from ..plan import Kernel, Launch, Part
 from . import convolution, groups, matmul, patches, plain, repacking, splitting, staging
 from .duplicates import Duplicates
+from .emulation import in_bf16_parts
 from .floor import floor_of
 from .matmul import Timed
 from .staging import Staged, Temporaries
@@ -208,6 +209,8 @@ class Search:
     def _staged(self, kernel: Kernel) -> Iterator[Staged]:
         yield from groups.with_groups_joined(kernel, self.temporaries, self.target, self.options)
         yield from repacking.repacked(kernel, self.temporaries, self.target, self.options, self.sample)
+        if emulated := in_bf16_parts(kernel, self.temporaries, self.target, self.options):
+            yield emulated
         rewrites = (
             staging.with_operands_stored,
             staging.with_reductions_stored,

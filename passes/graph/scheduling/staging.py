@@ -141,7 +141,7 @@ def with_parts_stored(kernel: Kernel, parts: Iterable[Node], temporaries: Tempor
     return Staged(earlier, kernel.with_values(replace(kernel.values, reads)))
 
 
-def _unfolds(node: Node) -> bool:
+def unfolds(node: Node) -> bool:
     """Whether it slides a window, as a convolution does: stored, it would be many times its source."""
     sliding = (
         x for x in find(Read, [node]) if any(len(at.axes) > 1 and at.kinds <= _AFFINE for at in x.indices)
@@ -154,7 +154,7 @@ def _is_worth_sharing(node: Node, matmuls: bool) -> bool:
     if isinstance(node, Reduce) or not node.axes or not node.kinds.isdisjoint(("State", "Scan")):
         return False
     is_mask = node.dtype == BOOL or (is_call(node, "select") and not node.operands[-1].tensors)
-    if is_mask or (matmuls and has_loop(node)) or _unfolds(node):
+    if is_mask or (matmuls and has_loop(node)) or unfolds(node):
         return False
     return sum(map(slots_of, walk([node]))) >= _LEAST_SLOTS
 
@@ -192,7 +192,7 @@ def with_column_values_first(kernels: Sequence[Kernel], temporaries: Temporaries
     return [kernel for x in staged for kernel in (*x.earlier, x.last)]
 
 
-def _packed(operand: Node, matmul: Matmul, kernel: Kernel, temporaries: Temporaries) -> Read:
+def packed(operand: Node, matmul: Matmul, kernel: Kernel, temporaries: Temporaries) -> Read:
     """A copy that is a batch of matrices."""
     sides, order = {*matmul.rows, *matmul.columns}, memory_order(operand)
     groups = {x: "K" if x in matmul.node.bound else "side" if x in sides else "batch" for x in order}
@@ -225,11 +225,11 @@ def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | N
     kernel, reads = merge_axes(kernel), dict[Node, Node]()
     for matmul in (x for x in matmuls_in(kernel.values) if isinstance(x.node.body, Times)):
         batch = matmul.node.axes - {*matmul.rows, *matmul.columns}
-        for side in matmul.node.body.operands:
+        for side in matmul.node.body.operands if len(matmul.node.body.operands) == 2 else ():
             operand = side if side.dtype.bytes == 2 else unwidened(side)
             loadable = isinstance(operand, Read) and suits_tma(operand, batch, Sample())
-            if operand.tensors and not (loadable or has_loop(operand) or _unfolds(operand)):
-                reads[operand] = _packed(operand, matmul, kernel, temporaries)
+            if operand.tensors and not (loadable or has_loop(operand) or unfolds(operand)):
+                reads[operand] = packed(operand, matmul, kernel, temporaries)
     copies = dict.fromkeys(tensor for place in reads.values() for tensor in place.tensors)
     earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
     return Staged(earlier, kernel.with_values(replace(kernel.values, reads))) if reads else None
