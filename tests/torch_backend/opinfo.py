@@ -24,12 +24,11 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import torch
-from launched_only import program_for
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from warploom.frontend.torch_backend import backend, compiler, leftovers
+from warploom.frontend.torch_backend import backend, compiler, leftovers, programs
 
 VARIANTS = {"f32": (torch.float32, False), "bf16": (torch.bfloat16, False), "dynamic": (torch.float32, True)}
 VARIANTS |= {f"{name}-gradients": variant for name, variant in VARIANTS.items()}
@@ -72,8 +71,8 @@ def set_up(options):
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.testing") and "wrapper_set_seed" in vars(module):
             module.wrapper_set_seed = lambda op, *arguments, **keywords: op(*arguments, **keywords)
-    compiler.compile = lambda module, **_: SEEN.update(["programs"]) or module
-    compiler.recorded = lambda module, _: lambda *arguments: program_for(module, arguments)(*arguments)
+    compile = compiler.compile
+    compiler.compile = lambda module, **options: SEEN.update(["programs"]) or compile(module, **options)
     gc.freeze()  # OpInfo's millions of objects would be searched again and again.
 
 
@@ -219,6 +218,7 @@ def check(task, cases, outcome):
     op, counts = OPS[task.op], outcome.counts
     SEEN.clear()
     leftovers(clear=True)
+    programs(clear=True)
     try:
         results, error = compiled(op, [sample for sample, *_ in cases], VARIANTS[task.variant][1]), None
     except Exception as raised:

@@ -3,7 +3,6 @@
 They run in a process of their own, since importing PyTorch's test library changes its global settings.
 """
 
-import os
 import re
 import subprocess
 import sys
@@ -17,9 +16,8 @@ HERE = Path(__file__).parent
 
 
 def sweep(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(HERE.parents[1] / "tests" / "checkout")}
     command = [sys.executable, HERE / "opinfo.py", *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return int(re.search(r"(\d+) of \d+ ops compile whole", done.stdout)[1])
 
@@ -29,5 +27,6 @@ def test_a_slice():
 
 
 @pytest.mark.gpu
-def test_every_sample():
-    assert sweep("--device", "cuda", "--workers", min(os.cpu_count(), 14)) >= 400
+def test_a_slice_on_a_gpu():
+    """All the samples take hours of processor time. `opinfo.py` says how to run them."""
+    assert sweep("--device", "cuda", "--slice", 24, "--first", 2, "--seed", 1) >= 12

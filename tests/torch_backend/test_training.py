@@ -20,16 +20,13 @@ from warploom.frontend.torch_backend.dropout import MASK  # noqa: E402
 from warploom.tools.bench.training import SmallGpt  # noqa: E402
 
 from ..support.gradients import anywhere, as_accurate, cases, differentiate, half, rarely, thorough  # noqa: E402
-from .launched_only import program_for  # noqa: E402
 
 F, randn = torch.nn.functional, torch.randn
 attend = F.scaled_dot_product_attention
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left(monkeypatch):
-    monkeypatch.setattr(compiler, "compile", lambda module, **_: module)
-    monkeypatch.setattr(compiler, "recorded", lambda module, _: lambda *xs: program_for(module, xs)(*xs))
+def nothing_is_left():
     torch.compiler.reset()
     torch.manual_seed(0)
     leftovers(clear=True)
