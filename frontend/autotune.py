@@ -42,6 +42,8 @@ def autotune(
 
 
 class Tuned(JitKernel):
+    _takes_any_size = False
+
     def __init__(self, kernel: JitKernel, configs: Sequence[Config], key: Sequence[str], quiet: bool) -> None:
         if type(kernel) is not JitKernel:
             raise CompileError(f"@wl.autotune must be used once, above @wl.kernel, and not on {kernel!r}")

@@ -27,6 +27,7 @@ from ..runtime.memo import Call, Memo, Ready, fingerprint
 from ..runtime.plan import CompiledPlan, Parameter
 from ..runtime.scalars import as_numpy_scalar
 from ..runtime.schedule import KernelLaunch, capacity_for
+from ..runtime.shortcuts import MISSED, Shortcuts
 from ..runtime.stepwise import run_stepwise
 from ..runtime.tensors import version_bumper
 from .capture import Outline, call_captured, is_captured, never_captured
@@ -47,7 +48,8 @@ class Program:
         """With `any_arch`, the source is compiled again for arrays on another kind of GPU."""
         self._plan, self._levels = plan, levels
         self._launcher = Launcher(plan)
-        self._calls, self._tuner = Memo(capacity_for(plan)), None
+        capacity = capacity_for(plan)
+        self._calls, self._shortcuts, self._tuner = Memo(capacity), Shortcuts(capacity), None
         if levels.options.autotune and levels.start == "graph":
             from .tuning import Tuner  # Most programs are never tuned, so it is imported only here.
 
@@ -65,11 +67,17 @@ class Program:
         """Launch on the GPU that holds the arrays, without waiting. CPU arrays are interpreted at `tile`."""
         if is_captured():
             return call_captured(self, arguments, {})
+        if (result := self._shortcuts.run(arguments, None)) is not MISSED:
+            return result
         key = fingerprint(arguments)
         if (ready := self._calls[key]) is None:
             places = range(len(arguments))
             call, is_final = self._bound(arguments)
-            ready = self._calls.remember(key if is_final else None, Ready(call, names=places), places)
+            ready = Ready(call, names=places, specialise=None if self._tuner else lambda *_: None)
+            ready = self._calls.remember(key if is_final else None, ready, places)
+            self._shortcuts.add_new(ready, arguments)
+        else:
+            self._shortcuts.add(ready, arguments)
         return ready.call(arguments)
 
     def bind(self, *arguments: Any) -> Call:
@@ -195,6 +203,11 @@ class Program:
 def launcher_of(program: Program) -> Launcher:
     """Return the program's launcher. This is internal to warploom."""
     return program._launcher
+
+
+def known_call(program: Program, arguments: Sequence[Any]) -> Ready | None:
+    """Return the call for these arguments, if the program has made one of the same form. Internal."""
+    return program._calls[fingerprint(arguments)]
 
 
 def subject_of(

@@ -44,13 +44,19 @@ def span(offset: int, shape: Sequence[int], strides: Sequence[int]) -> range:
     """From the lowest to the highest offset of a view's elements."""
     if 0 in shape:
         return range(0)
+    lowest, highest = bounds(offset, shape, strides)
+    return range(lowest, highest + 1)
+
+
+def bounds(offset: int, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The lowest and the highest offset of the elements of a view that is not empty."""
     lowest = highest = offset
     for extent, stride in zip(shape, strides):
         if stride < 0:
             lowest += (extent - 1) * stride
         else:
             highest += (extent - 1) * stride
-    return range(lowest, highest + 1)
+    return lowest, highest
 
 
 def view_flaw(base: range, offset: int, shape: Sequence[int], strides: Sequence[int]) -> str | None:

@@ -17,6 +17,7 @@ from ..passes.options import Options, are_extents
 from ..runtime.arrays import Array, describe, library_of
 from ..runtime.device import card_architecture
 from ..runtime.memo import Memo, fingerprint
+from ..runtime.shortcuts import MISSED, Shortcuts
 from ..runtime.tensors import drops_gradient
 
 Parameters = ParamSpec("Parameters")
@@ -68,7 +69,7 @@ class LibraryFunction(Generic[Parameters]):
         functools.update_wrapper(self, choose)
         self._choose: Callable[..., KernelChoice] = choose
         self._signature = inspect.signature(choose)
-        self._calls = Memo()
+        self._calls, self._shortcuts = Memo(), Shortcuts()
         self._derivative: _Derivative | None = None
 
     def __repr__(self) -> str:
@@ -77,6 +78,8 @@ class LibraryFunction(Generic[Parameters]):
     def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
         if is_captured():
             return call_captured(self, arguments, keywords)
+        if (result := self._shortcuts.run(arguments, keywords)) is not MISSED:
+            return result
         key = fingerprint(arguments, keywords)
         if key is None and self._derivative and any(map(_needs_gradient, (*arguments, *keywords.values()))):
             return self._differentiated(arguments, keywords)
@@ -84,8 +87,13 @@ class LibraryFunction(Generic[Parameters]):
         if ready is None or not ready.holds():
             values = [*arguments, *keywords.values()]
             choice, options = self._chosen(arguments, keywords)
-            ready = choice.kernel.prepare(**choice.keywords | options)
+            chosen = choice.keywords | options
+            if (result := choice.kernel._shortcuts.run_any_size([*chosen.values()], chosen)) is not MISSED:
+                return result
+            ready = choice.kernel.prepare(**chosen)
             self._calls.remember(key, ready, choice.names_of(values))
+        else:
+            self._shortcuts.add(ready, arguments, keywords)
         return ready.call(arguments, keywords)
 
     def differentiable(self, *by: str, extra: str | None = None) -> Callable[[Backward], Backward]:
@@ -151,13 +159,15 @@ class LibraryFunction(Generic[Parameters]):
     def _chosen(
         self, arguments: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[KernelChoice, dict[str, Any]]:
-        options = {name: keywords[name] for name in _OPTIONS if name in keywords}
-        keywords = {name: value for name, value in keywords.items() if name not in options}
+        if options := {name: keywords[name] for name in _OPTIONS if name in keywords} if keywords else {}:
+            keywords = {name: value for name, value in keywords.items() if name not in options}
         options = for_arrays(options, [*arguments, *keywords.values()])
-        self._bound(arguments, keywords)
         outer = _GIVEN.set(options)
         try:
             return self._choose(*arguments, **keywords), options
+        except TypeError:
+            self._bound(arguments, keywords)
+            raise
         except ArgumentError as error:
             raise ArgumentError(f"{self.__name__}: {error}") from None
         finally:
@@ -166,7 +176,17 @@ class LibraryFunction(Generic[Parameters]):
 
 def given() -> Options:
     """The options of the call whose kernel is being chosen."""
-    return Options(**_GIVEN.get({}))
+    options = _GIVEN.get({})
+    return (
+        _for_arch(arch)
+        if len(options) == 1 and type(arch := options.get("arch")) is str
+        else Options(**options)
+    )
+
+
+@functools.cache
+def _for_arch(arch: str) -> Options:
+    return Options(arch=arch)
 
 
 def target() -> Architecture:

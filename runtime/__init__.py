@@ -6,4 +6,6 @@ A call passes through four forms. All but the last are cached:
 - `schedule.LaunchSequence` lists the buffers and launches in order, for one set of shapes and strides.
 - `packing.Packer` holds the bytes that the driver takes for a schedule, and patches the addresses in them.
 - `launcher.GpuCall` is a schedule with checked arguments, for one set of addresses and scalars.
+
+Calls on torch tensors soon bypass those forms, through the generated functions of `shortcuts`.
 """

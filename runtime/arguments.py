@@ -175,7 +175,7 @@ def _may_share_memory(first: np.ndarray, second: np.ndarray) -> bool:
         return True
 
 
-def _is_nested(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def is_nested(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """Whether each axis steps over all that those with smaller strides span, as in any slice or transpose."""
     spanned = 0
     for stride, extent in sorted(zip(map(abs, strides), shape)):
@@ -186,7 +186,7 @@ def _is_nested(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 
 def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    if 0 in shape or _is_nested(shape, strides):
+    if 0 in shape or is_nested(shape, strides):
         return False
     # Two elements at the same address first differ along some axis. Subtracting the same index from both
     # makes one of them 0 along that axis, so it is enough to compare the first slice of each axis with the

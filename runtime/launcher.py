@@ -22,18 +22,15 @@ from .arrays import Array, library_of
 from .device import Device, DeviceConstant, device
 from .libraries import CuPy, gpu_library, leader, like
 from .memo import Recent, Remembered, picker
-from .packing import FIXED, LoadedKernel, Packer, Place
+from .packing import LoadedKernel, Packer
 from .plan import CompiledPlan, KernelCode
 from .scalars import word_of
 from .schedule import (
-    Action,
     BufferView,
-    DeviceBuffer,
     KernelLaunch,
     LaunchSequence,
     Run,
     Scheduler,
-    buffers_of,
     capacity_for,
 )
 from .tensors import drops_gradient, forward_mode, holds, version_bumper
@@ -140,43 +137,33 @@ class _PreparedSchedule:
         self.geometry, self.passed = scheduler.geometry(arguments), scheduler.passed
         self.plan, self.deferred, self.results = launcher.plan, schedule.deferred, schedule.results
         self.clashes, self.reaches = clashes(launcher.plan, arguments.values), arguments.tensors()
-        self.device, self.library = gpu, gpu_library(first)
+        self.device, self.library, self.number = gpu, gpu_library(first), first.device
         libraries = {x.library for x in arguments.arrays}
         self.producers = "dlpack" in libraries
         self.other_stream = CuPy().stream if {"torch", "cupy"} <= libraries else self.library.stream
         self.is_mixed = self.producers or len(libraries) > 1
         self.only_torch = libraries == {"torch"}
         self.is_current, self.stream = gpu.is_current, self.library.stream
-        actions = [action for action in schedule.actions if isinstance(action, Run) or action.buffer.bytes]
-        launcher.load(gpu, [action.kernel for action in actions if type(action) is Run], self.stream)
-        self.run = Packer(gpu, actions, self._placed(launcher, actions), partial(launcher.loaded, gpu)).run
-
-    def _placed(self, launcher: Launcher, actions: Sequence[Action]) -> dict[DeviceBuffer, Place]:
-        """Sort the buffers into inputs, constants, outputs and temporaries, and say where each one is.
-
-        The words of a call are those of the arguments, of the deferred scalars, and of its allocations.
-        """
-        used = {buffer for action in actions for buffer in buffers_of(action)}
-        returned = dict.fromkeys(result.buffer for result in self.results if type(result) is BufferView)
-        self.inputs = {x: x.argument for x in (*used, *returned) if x.argument is not None}
-        self.constants = {
-            x: launcher.constant(self.device, x.constant) for x in used if x.constant is not None
-        }
+        self.scheduler, self.schedule, self.actions = scheduler, schedule, schedule.effective()
+        self.formats = {n: x.format for n, x in enumerate(arguments.values) if isinstance(x, Array)}
+        launcher.load(gpu, [action.kernel for action in self.actions if type(action) is Run], self.stream)
+        self.constants: dict[int, DeviceConstant] = {}
+        self.memory = memory = workspace.arrange(
+            schedule,
+            len(self.passed),
+            lambda n: self.constants.setdefault(n, launcher.constant(gpu, n)).address,
+        )
+        self.packer = Packer(gpu, self.actions, memory.places, partial(launcher.loaded, gpu))
         self.needs_keeping_for_graphs = bool(self.constants) or not self.only_torch
-        self.outputs = [buffer for buffer in returned if buffer not in self.inputs]
+        self.outputs = memory.outputs
         self.allocators = [self.library.allocator(x.shape, x.format) for x in self.outputs]
-        start = len(self.passed) + len(self.deferred)
-        places = {buffer: (position, 0) for buffer, position in self.inputs.items()}
-        places |= {buffer: (FIXED, constant.address) for buffer, constant in self.constants.items()}
-        places |= {buffer: (index, 0) for index, buffer in enumerate(self.outputs, start)}
-        if temporaries := used - places.keys():
-            offsets, size = workspace.place(actions, temporaries, self.outputs)
-            places |= {buffer: (start + number, offset) for buffer, (number, offset) in offsets.items()}
-            if any(number == len(self.outputs) for number, _ in offsets.values()):
-                self.allocators.append(self.library.allocator((size,), "ui8"))
-        self.returns_argument = len(self.outputs) < len(returned)
+        if memory.workspace_bytes is not None:
+            self.allocators.append(self.library.allocator((memory.workspace_bytes,), "ui8"))
+        returned = (result.buffer for result in self.results if type(result) is BufferView)
+        self.inputs = {x: x.argument for x in returned if x.argument is not None}
+        """The arguments that it returns, or returns views of."""
+        self.returns_argument = bool(self.inputs)
         self.returns_outputs = list(self.results) == [buffer.whole() for buffer in self.outputs]
-        return places
 
     def tensors(self, places: Sequence[int | None]) -> _Tensors | None:
         """`places` gives the index of each program argument among the call's values, or None."""
@@ -193,15 +180,36 @@ class _PreparedSchedule:
             values.append(step.evaluate(values))
         return _Numbers(values, tuple(map(word_of, values)))
 
-    def keep_for_graph(self, stream: int, memory: object) -> None:
+    def keep_if_captured(self, stream: int, memory: object) -> None:
         """Keep memory alive for a CUDA graph, which may outlive the program and the arrays.
 
         Only torch does this itself, by giving each graph its own memory pool.
         """
-        for constant in self.constants.values():
-            constant.keep_for_good()
-        if not self.only_torch:
-            streams.keep_for_graph(stream, memory)
+        if driver.is_capturing(stream):
+            for constant in self.constants.values():
+                constant.keep_for_good()
+            if not self.only_torch:
+                streams.keep_for_graph(stream, memory)
+
+    def results_from(self, arrays: Sequence[Any], arguments: CheckedArguments | None) -> Any:
+        """Build what a call returns from its allocations. It may need its arguments for that."""
+        if self.returns_outputs and arguments is None:
+            return as_returned(arrays[: len(self.outputs)])
+        bases, first = dict(zip(self.outputs, arrays)), None
+        if arguments is not None:
+            values: list[Any] = arguments.values
+            bases |= {buffer: values[position].value for buffer, position in self.inputs.items()}
+            first = leader(arguments.arrays)
+        results: list[Any] = []
+        for result in self.results:
+            if not isinstance(result, BufferView):
+                results.append(like(result, first))
+            elif result == result.buffer.whole():
+                base = bases[result.buffer]
+                results.append(base if result.buffer in self.inputs else like(base, first))
+            else:
+                results.append(like(self.library.view(bases[result.buffer], *result[1:]), first))
+        return as_returned(results)
 
 
 class _Numbers(NamedTuple):
@@ -280,7 +288,7 @@ class _Variations:
 class GpuCall:
     """A call with checked arguments. `__call__` is the hot path, where every line adds to the launch time."""
 
-    __slots__ = "_moved", "_numbers", "_prepared", "_tensors", "_words"
+    __slots__ = "_moved", "_tensors", "numbers", "prepared", "words"
 
     _arguments: CheckedArguments | None = None
     """Only a bound call keeps these, if it returns one of them or borrows them through DLPack."""
@@ -295,13 +303,13 @@ class GpuCall:
         moved: Sequence[_TensorPlace] = (),
     ) -> None:
         """`words` has this call's addresses too. The storage of the `moved` tensors is still to check."""
-        self._prepared, self._numbers, self._words = prepared, numbers, words
+        self.prepared, self.numbers, self.words = prepared, numbers, words
         self._tensors, self._moved = tensors, moved
 
     def bound(self, given: Sequence[Any]) -> "GpuCall":
         if self._tensors:
             self._tensors.verify(given, self._moved)
-        return _BoundCall(self._prepared, self._numbers, self._words, self._tensors, self._arguments, given)
+        return _BoundCall(self.prepared, self.numbers, self.words, self._tensors, self._arguments, given)
 
     def remembered(self, places: Sequence[int | None], first: Sequence[Any]) -> Remembered | None:
         return None
@@ -309,7 +317,7 @@ class GpuCall:
     def __call__(
         self, given: Sequence[Any] = (), keywords: Mapping[str, Any] | None = None, stream: int | None = None
     ) -> Any:
-        prepared, tensors = self._prepared, self._tensors
+        prepared, tensors = self.prepared, self._tensors
         if not prepared.is_current():
             with prepared.device.current():
                 return self(given, keywords)
@@ -325,51 +333,31 @@ class GpuCall:
             if tensors.forward_mode._current_level >= 0:  # Then any tensor may have a tangent.
                 tensors.verify(given, tensors.places)
             for position, place, reach in self._moved:
-                if not holds(given[place], self._words[position], reach):
+                if not holds(given[place], self.words[position], reach):
                     check_tensor(prepared.plan, position, given[place], reach)
             self._moved = ()
-        words, arrays = self._words, ()
+        words, arrays = self.words, ()
         if prepared.allocators:
             arrays = [allocate() for allocate in prepared.allocators]
             words = (*words, *map(prepared.library.address, arrays))
-        if prepared.needs_keeping_for_graphs and stream and driver.is_capturing(stream):
-            prepared.keep_for_graph(stream, (arrays, given, self._arguments))
-        prepared.run(words, stream)
+        if prepared.needs_keeping_for_graphs and stream:
+            prepared.keep_if_captured(stream, (arrays, given, self._arguments))
+        prepared.packer.run(words, stream)
         if tensors and tensors.written:
             tensors.bump_versions(tensors.written(given))
         if self._own_stream is not None and self._own_stream != stream:
             self._ran_elsewhere(stream)
-        return self._results(arrays) if prepared.results else None
+        return prepared.results_from(arrays, self._arguments) if prepared.results else None
 
     def _call_with_mixed_libraries(self, given: Sequence[Any], stream: int) -> Any:
         """Launch in order with the streams of the other libraries whose arrays are arguments."""
-        prepared = self._prepared
+        prepared = self.prepared
         producers = [x for x in given if library_of(type(x)) == "dlpack"] if prepared.producers else ()
         with streams.shared(stream, prepared.other_stream(), producers) as stream:
             return GpuCall.__call__(self, given, None, stream)
 
     def _ran_elsewhere(self, stream: int) -> None:
         """A hook for a launch on a stream other than `_own_stream`, which only a bound call sets."""
-
-    def _results(self, arrays: Sequence[Any]) -> Any:
-        prepared = self._prepared
-        if prepared.returns_outputs and self._arguments is None:
-            return as_returned(arrays[: len(prepared.outputs)])
-        bases, first = dict(zip(prepared.outputs, arrays)), None
-        if self._arguments is not None:
-            values: list[Any] = self._arguments.values
-            bases |= {buffer: values[position].value for buffer, position in prepared.inputs.items()}
-            first = leader(self._arguments.arrays)
-        results: list[Any] = []
-        for result in prepared.results:
-            if not isinstance(result, BufferView):
-                results.append(like(result, first))
-            elif result == result.buffer.whole():
-                base = bases[result.buffer]
-                results.append(base if result.buffer in prepared.inputs else like(base, first))
-            else:
-                results.append(like(prepared.library.view(bases[result.buffer], *result[1:]), first))
-        return as_returned(results)
 
 
 class _BoundCall(GpuCall):
@@ -393,11 +381,11 @@ class _BoundCall(GpuCall):
             self._own_stream = prepared.stream()
 
     def remembered(self, places: Sequence[int | None], first: Sequence[Any]) -> Remembered | None:
-        prepared, known = self._prepared, {n for n, place in enumerate(places) if place is not None}
+        prepared, known = self.prepared, {n for n, place in enumerate(places) if place is not None}
         writes_unknown = any(prepared.plan.parameters[n].written for n in prepared.reaches.keys() - known)
         if self._arguments is not None or writes_unknown:
             return None
-        variations = _Variations(prepared, self._numbers._replace(words=self._words), places, first)
+        variations = _Variations(prepared, self.numbers._replace(words=self.words), places, first)
         return Remembered(variations.call, variations.free)
 
     def __call__(
@@ -416,7 +404,7 @@ class _BoundCall(GpuCall):
         """
         if not driver.is_capturing(stream):
             if not self._ends:
-                weakref.finalize(self, self._prepared.device.outlast, self._ends, self._given).atexit = False
+                weakref.finalize(self, self.prepared.device.outlast, self._ends, self._given).atexit = False
             if stream not in self._ends:
                 self._ends[stream] = streams.new_event()
             driver.call("cuEventRecord", self._ends[stream], c_void_p(stream))

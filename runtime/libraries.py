@@ -30,7 +30,7 @@ class GpuLibrary(Protocol):
         ...
 
 
-def _torch_dtype(dtype_name: str) -> Any:
+def torch_dtype(dtype_name: str) -> Any:
     return getattr(sys.modules["torch"], DTYPES[dtype_name].numpy)
 
 
@@ -46,7 +46,7 @@ class Torch:
             self.stream = lambda: torch.cuda.current_stream(device).cuda_stream
 
     def allocator(self, shape: tuple[int, ...], dtype_name: str) -> Callable[[], Any]:
-        return partial(self.torch.empty, shape, dtype=_torch_dtype(dtype_name), device=self.device)
+        return partial(self.torch.empty, shape, dtype=torch_dtype(dtype_name), device=self.device)
 
     def view(self, base: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         if not isinstance(base, self.torch.Tensor):

@@ -69,6 +69,12 @@ class Ready(NamedTuple):
     names: Sequence[Hashable] = ()
     """The caller's name for each program argument, or None where a different value may need different code.
     """
+    specialise: Callable[[str, Sequence[Any], Sequence[Any], int], object] | None = None
+    """Makes every test of an array's dtype, shape, strides and misalignment that chose the program. It is
+    None if other sizes may need another program in any case.
+    """
+    places: Sequence[int | None] = ()
+    """The index of each program argument among the caller's values. `Memo.remember` finds these."""
 
     def bound(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> "Ready":
         """Bind a cached call to the values whose fingerprint found it."""
@@ -137,7 +143,8 @@ class Memo(Recent[tuple[object, Sequence[_Table]]]):
             return ready
         values = key[1]
         places = {name: n for n, name in enumerate(given) if name is not None and values[n] is not None}
-        if remembered := ready.call.remembered([places.get(name) for name in ready.names], values):
+        ready = ready._replace(places=[places.get(name) for name in ready.names])
+        if remembered := ready.call.remembered(ready.places, values):
             variation, free = remembered
             fixed = [place for place, x in enumerate(values) if x is not None and place not in free]
             # An entry that this replaces could not serve this call, and the two may alternate.

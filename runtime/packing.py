@@ -9,32 +9,34 @@ import ctypes
 import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from ctypes import c_char, c_size_t, c_uint64, c_void_p
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
-from . import driver, faults
+from ..errors import DeviceError
+from . import driver, faults, graphs
 from .device import Device
 from .memo import CAPACITY, Recent, picker
 from .plan import KernelCode
 from .scalars import word_of
 from .schedule import Action, BufferView, Clear, DeviceBuffer, Map, Passed, Run
 from .tensor_maps import MAP_ALIGNMENT, MapLayout, layout_of
+from .workspace import FIXED, Place
 
 # Parameters are packed in 64-bit words. The driver reads only the low bytes of a narrower one.
 WORD_BYTES = 8
+
+# So many actions are replayed as a CUDA graph, once they have been run so many times on one stream.
+MIN_GRAPH_ACTIONS, RUNS_BEFORE_GRAPH = 8, 3
 
 # CUlaunchConfig: the grid, the block, shared bytes, the stream, and a list of attributes.
 _CONFIG = struct.Struct("3I 3I I P P I 4x")
 _ATTRIBUTE = struct.Struct("i 4x 3I 52x")  # CUlaunchAttribute: its ID and its value.
 
 _PARAMETER = re.compile(r"\.param [^,)]* param(\d+)")
-
-Place = tuple[int, int]
-"""The index of one of a call's words, and a number to add to it."""
-FIXED = -1  # The index of a word that is always zero.
 
 _DriverCall = tuple[Callable[..., int], tuple[Any, ...], str]
 """A function that returns the driver's status, its arguments, and what it does."""
@@ -62,22 +64,31 @@ class LoadedKernel(NamedTuple):
     """The position of each parameter's first argument, after which it is named."""
     error_word: Sequence[int]
     """Its address, which is the last parameter, if the kernel has one."""
+    overlaps: bool
+    """Only a kernel that waits for its predecessor may be started early."""
 
     @classmethod
     def of(cls, device: Device, kernel: KernelCode) -> "LoadedKernel":
-        function, error_word = device.function(kernel), []
-        # Only a kernel that waits for its predecessor may be started early.
-        attributes, count = _attributes("griddepcontrol.wait" in kernel.ptx, kernel.cluster, kernel.fallback)
+        function, error_word, overlaps = device.function(kernel), [], "griddepcontrol.wait" in kernel.ptx
+        attributes, count = _attributes(overlaps, kernel.cluster, kernel.fallback)
         if kernel.messages:
             with device.setting_up():
                 error_word.append(faults.word_of(kernel, device.finish))
         parameters = [int(number) for number in _PARAMETER.findall(kernel.ptx)]
-        return cls(function, (ctypes.addressof(attributes), count), parameters, error_word)
+        return cls(function, (ctypes.addressof(attributes), count), parameters, error_word, overlaps)
 
 
 @lru_cache(CAPACITY)
 def _format(maps: int, words: int) -> struct.Struct:
     return struct.Struct(f"{TENSOR_MAP_BYTES}s" * maps + f"{words}q")
+
+
+def arguments_of(action: Action, kernel: LoadedKernel | None) -> Sequence[Any]:
+    """What a frame holds for an action."""
+    if isinstance(action, Run):
+        assert kernel is not None
+        return *action.arguments, *kernel.error_word
+    return [buffer.whole() for buffer in action]
 
 
 class Packer:
@@ -98,12 +109,8 @@ class Packer:
         """With each action, its arguments: whether each is a map, and how many of its kind come before."""
         maps, others = list[Place](), list[Place]()
         for action in actions:
-            kernel, slots = None, list[tuple[bool, int]]()
-            if isinstance(action, Run):
-                arguments = (*action.arguments, *(kernel := load(action.kernel)).error_word)
-            else:
-                arguments = [buffer.whole() for buffer in action]
-            for x in arguments:
+            kernel, slots = load(action.kernel) if isinstance(action, Run) else None, list[tuple[bool, int]]()
+            for x in arguments_of(action, kernel):
                 if is_map := isinstance(x, Map):
                     self._layouts.append(layout_of(x))
                     x = x.view
@@ -114,9 +121,24 @@ class Packer:
                 else:
                     part.append((x.position, 0) if isinstance(x, Passed) else (FIXED, word_of(x)))
             self._actions.append((action, kernel, slots))
+        self._device, self._places = device, (others, maps)
         self._pick, self._offsets = picker([x[0] for x in maps + others]), [x[1] for x in maps + others]
         self._format, self._map_of = _format(len(maps), len(others)), device.tensor_maps.__getitem__
         self._idle: list[_Frame] = []
+        self.may_replay = (
+            len(actions) >= MIN_GRAPH_ACTIONS
+            and device.driver_version >= graphs.LEAST_DRIVER
+            and all(not x.kernel.fallback if isinstance(x, Run) else isinstance(x, Clear) for x in actions)
+        )
+
+    @property
+    def kernels(self) -> list[LoadedKernel | None]:
+        return [kernel for _, kernel, _ in self._actions]
+
+    @cached_property
+    def needs(self) -> set[int]:
+        """The indices of the words that are read."""
+        return {index for part in self._places for index, _ in part}
 
     def run(self, words: Sequence[int], stream: int) -> None:
         """This is the hot path, where every line adds to the time of a call."""
@@ -130,19 +152,68 @@ class Packer:
             maps = map(self._map_of, zip(self._layouts, values)) if self._layouts else ()
             self._format.pack_into(frame.memory, frame.skip, *maps, *values)
             frame.words = words
-        for function, arguments, description in frame.get(stream) or self._calls(frame, stream):
-            if status := function(*arguments):
-                faults.raise_pending()  # After a trap, the kernel's own report says more than the driver's.
-                raise driver.failure(description, status)
+        if not (self.may_replay and self._replayed(frame, words, stream)):
+            for function, arguments, description in frame.get(stream) or self._calls(frame, stream):
+                if status := function(*arguments):
+                    _fail(description, status)
         self._idle.append(frame)
 
-    def _calls(self, frame: "_Frame", stream: int) -> list[_DriverCall]:
-        cuda, start, calls = driver.library(), frame.address, list[_DriverCall]()
-        words = start + len(self._layouts) * TENSOR_MAP_BYTES
+    def launch(self, stream: int, sizes: Sequence[int] | None, *contents: Any) -> None:
+        """Like `run`, but given all that a frame holds.
+
+        `sizes` may replace each action's number of blocks, or of bytes if it is not a kernel.
+        """
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = _Frame(self._format.size)
+        frame.words = None
+        self._format.pack_into(frame.memory, frame.skip, *contents)
+        calls = frame.get(stream) or self._calls(frame, stream)
+        for function, arguments, description in calls if sizes is None else map(_resized, calls, sizes):
+            if status := function(*arguments):
+                _fail(description, status)
+        self._idle.append(frame)
+
+    def _replayed(self, frame: "_Frame", words: Sequence[int], stream: int) -> bool:
+        """Launch the actions as a CUDA graph if that is worthwhile, and return whether it was done."""
+        if not graphs.suits(self._device, stream):
+            return False
+        graph = frame.graphs.get(stream, 0)
+        if isinstance(graph, int) and graph < RUNS_BEFORE_GRAPH:
+            frame.graphs.keep(stream, graph + 1)
+            return False
+        with suppress(DeviceError):
+            if isinstance(graph, int):
+                frame.graphs.keep(stream, graph := self._graph(frame, words))
+            if graph.launch(words, stream):
+                return True
+        # The driver may lack the memory for a graph. If the cause is any other, a plain launch reports it.
+        self.may_replay = False
+        return False
+
+    def _graph(self, frame: "_Frame", words: Sequence[int]) -> graphs.LaunchGraph:
+        nodes: list[graphs.KernelNode | graphs.MemsetNode] = []
         for action, kernel, slots in self._actions:
-            pointers = [
-                start + n * TENSOR_MAP_BYTES if is_map else words + n * WORD_BYTES for is_map, n in slots
-            ]
+            pointers = self._pointers(frame, slots)
+            if isinstance(action, Run):
+                assert kernel is not None
+                firsts = (c_void_p * len(kernel.parameters))(*(pointers[n] for n in kernel.parameters))
+                shape = action.blocks, 1, 1, action.kernel.threads, 1, 1, action.kernel.shared_bytes
+                nodes.append(graphs.KernelNode.of(kernel.function, shape, firsts, kernel.overlaps))
+            else:
+                nodes.append(graphs.MemsetNode(c_uint64.from_address(pointers[0]), action.buffer.bytes))
+        needs = [{self._places[is_map][n][0] for is_map, n in x[2]} - {FIXED} for x in self._actions]
+        return graphs.LaunchGraph(self._device, nodes, needs, words)
+
+    def _pointers(self, frame: "_Frame", slots: Sequence[tuple[bool, int]]) -> list[int]:
+        maps, words = frame.address, frame.address + len(self._layouts) * TENSOR_MAP_BYTES
+        return [maps + n * TENSOR_MAP_BYTES if is_map else words + n * WORD_BYTES for is_map, n in slots]
+
+    def _calls(self, frame: "_Frame", stream: int) -> list[_DriverCall]:
+        cuda, calls = driver.library(), list[_DriverCall]()
+        for action, kernel, slots in self._actions:
+            pointers = self._pointers(frame, slots)
             if isinstance(action, Run):
                 assert kernel is not None
                 code, firsts = action.kernel, [pointers[n] for n in kernel.parameters]
@@ -161,6 +232,18 @@ class Packer:
         return frame.keep(stream, calls)
 
 
+def _resized(call: _DriverCall, size: int) -> _DriverCall:
+    function, arguments, description = call
+    if type(config := arguments[0]) is bytes:  # It starts with the number of blocks.
+        return function, (size.to_bytes(4, "little") + config[4:], *arguments[1:]), description
+    return function, (*arguments[:2], c_size_t(size), arguments[3]), description
+
+
+def _fail(description: str, status: int) -> NoReturn:
+    faults.raise_pending()  # After a trap, the kernel's own report says more than the driver's.
+    raise driver.failure(description, status)
+
+
 class _Frame(Recent[list[_DriverCall]]):
     """Memory for one call's parameters. It maps each stream to the driver calls that read them."""
 
@@ -173,3 +256,5 @@ class _Frame(Recent[list[_DriverCall]]):
         self.address = ctypes.addressof(self._pin) + self.skip
         self.words: Sequence[int] | None = None
         """Those that the memory was last packed for."""
+        self.graphs = Recent[graphs.LaunchGraph | int](self.capacity)
+        """For each stream, its graph, or how often the actions have been run without one."""

@@ -18,6 +18,12 @@ Scalar = int | np.generic
 # A fast path for the common float dtypes: NumPy's type, and a magnitude that does not overflow it.
 _USUAL = {"f64": (np.float64, math.inf), "f32": (np.float32, 3e38)}
 _UNPACK: dict[type, Any] = {np.float64: struct.Struct("q").unpack, np.float32: struct.Struct("I").unpack}
+_UNPACK[float] = lambda value: _UNPACK[np.float64](_PACK_DOUBLE(value))
+_PACK_DOUBLE, _PACK_SINGLE, _UNPACK_SINGLE = (
+    struct.Struct("d").pack,
+    struct.Struct("<f").pack,
+    _UNPACK[np.float32],
+)
 # On Python's floats these are C's.
 _ON_FLOATS = {name: getattr(operator, name) for name in ("add", "sub", "mul")}
 _ON_FLOATS |= {"div": operator.truediv, "pow": math.pow}
@@ -51,6 +57,14 @@ def word_of(value: Scalar) -> int:
         return unpack(value)[0]
     bits = value if type(value) is int else bits_of(value)
     return bits if bits < 1 << 63 else bits - (1 << 64)
+
+
+def single_word(value: float) -> int:
+    """Return the bits of a float, rounded to f32."""
+    try:
+        return _UNPACK_SINGLE(_PACK_SINGLE(value))[0]
+    except OverflowError:
+        return word_of(scalar(value, DTYPES["f32"]))
 
 
 def apply(function: str, source: DType, result: DType, operands: Sequence[Any]) -> Scalar:

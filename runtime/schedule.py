@@ -131,6 +131,10 @@ class LaunchSequence(NamedTuple):
     reads: bool = False
     """Whether the plan reads a flag from the GPU. The actions are then a guess, and `stepwise` runs it."""
 
+    def effective(self) -> list[Action]:
+        """The actions, without those on empty buffers."""
+        return [action for action in self.actions if isinstance(action, Run) or action.buffer.bytes]
+
 
 def buffers_of(action: Action) -> Iterator[DeviceBuffer]:
     if not isinstance(action, Run):
@@ -151,7 +155,7 @@ class Scheduler:
 
     def __init__(self, plan: CompiledPlan) -> None:
         self.plan = plan
-        inspected = _inspected(plan.body, set())
+        self.inspected = inspected = _inspected(plan.body, set())
         self._decoder = _Decoder(inspected)
         self.passed = [
             parameter.shape is None and value not in inspected
@@ -175,11 +179,7 @@ class Scheduler:
 
     def _evaluate(self, arguments: CheckedArguments, processors: int) -> LaunchSequence:
         inputs = [Passed(n) if self.passed[n] else value for n, value in enumerate(inputs_of(arguments))]
-        evaluation = Evaluation(self.plan, processors, self._decoder)
-        results = [evaluation.returned(result) for result in evaluation.region(self.plan.body, inputs)]
-        return LaunchSequence(
-            evaluation.actions, results, evaluation.deferred, evaluation.reached, evaluation.reads
-        )
+        return Evaluation(self.plan, processors, self._decoder).sequence(inputs)
 
 
 def inputs_of(arguments: CheckedArguments) -> list[Any]:
@@ -238,26 +238,30 @@ class Evaluation:
         self.actions: list[Action] = []
         self.deferred: list[Deferred] = []
         self.reached: dict[Variant, bool] = {}
-        self.reads = False
+        self.reads, self.ops = False, OPS
+
+    def sequence(self, inputs: Sequence[Any]) -> LaunchSequence:
+        results = [self.returned(result) for result in self.region(self.plan.body, inputs)]
+        return LaunchSequence(self.actions, results, self.deferred, self.reached, self.reads)
 
     def region(self, region: PlanRegion, arguments: Sequence[Any] = ()) -> list[Any]:
-        values = self.values
+        values, ops = self.values, self.ops
         values.update(zip(region.arguments, arguments))
         for step, arithmetic in self._decoder.get(id(region)) or self._decoder.decode(region):
             op, results, operands, _, _ = step
             if arithmetic:  # Most steps are of this kind.
                 values[results[0]] = arithmetic(values[operands[0]], values[operands[1]])
             elif len(results) == 1:
-                (values[results[0]],) = OPS[op](self, step, *map(values.__getitem__, operands))
+                (values[results[0]],) = ops[op](self, step, *map(values.__getitem__, operands))
             else:
-                values.update(zip(results, OPS[op](self, step, *map(values.__getitem__, operands))))
+                values.update(zip(results, ops[op](self, step, *map(values.__getitem__, operands))))
         return [values[result] for result in region.results]
 
     def returned(self, result: Any) -> Any:
         """Check a result. A constant is returned as a copy, since the caller may write to it."""
         if not isinstance(result, BufferView):
             return result
-        _check_view(result, self.plan.name)
+        self.check_view(result, self.plan.name)
         if (source := result.buffer).constant is None:
             return result
         copy = DeviceBuffer(source.format, source.shape, source.strides)
@@ -271,12 +275,13 @@ class Evaluation:
     def do_apply(self, step: PlanStep, *operands: Any) -> Sequence[Any]:
         details = step.details
         function = scalars.evaluator(details["function"], details["source"], details["format"])
-        if Passed not in map(type, operands):
-            return (function(*operands),)
+        return (self.defer(function, operands) if Passed in map(type, operands) else function(*operands),)
+
+    def defer(self, function: Callable[..., scalars.Scalar], operands: Sequence[Any]) -> Passed:
         self.deferred.append(
             Deferred(function, operands, [x.position for x in operands if type(x) is Passed])
         )
-        return (Passed(len(self.plan.parameters) + len(self.deferred) - 1),)
+        return Passed(len(self.plan.parameters) + len(self.deferred) - 1)
 
     def do_select(self, step: PlanStep, condition: int, chosen: Any, otherwise: Any) -> Sequence[Any]:
         return (chosen if condition else otherwise,)
@@ -390,10 +395,10 @@ class Evaluation:
             return ()
         for argument in arguments:
             if isinstance(argument, Map):
-                _check_view(argument.view, at)
+                self.check_view(argument.view, at)
                 self.require_fit(argument.view, len(argument.box) - 1, VECTOR_BYTES, at)
             elif isinstance(argument, BufferView):
-                _check_view(argument, at)
+                self.check_view(argument, at)
         self.actions.append(Run(kernel, blocks, arguments))
         return ()
 
@@ -410,16 +415,17 @@ class Evaluation:
             f"but the program needs {needs}; pass a dense, aligned copy"
         )
 
+    def check_view(self, view: BufferView, at: str) -> None:
+        """Check a view where it is used, since the pure op that made it may be hoisted out of its branch."""
+        buffer = view.buffer
+        if view.shape is buffer.shape and view.strides is buffer.strides and not view.offset:
+            return
+        if flaw := view_flaw(span(0, buffer.shape, buffer.strides), view.offset, view.shape, view.strides):
+            raise ArgumentError(f"{at}: a view {flaw}")
 
-def _check_view(view: BufferView, at: str) -> None:
-    """Check a view where it is used, since the pure op that made it may be hoisted out of its branch."""
-    buffer = view.buffer
-    if view.shape is buffer.shape and view.strides is buffer.strides and not view.offset:
-        return
-    if flaw := view_flaw(span(0, buffer.shape, buffer.strides), view.offset, view.shape, view.strides):
-        raise ArgumentError(f"{at}: a view {flaw}")
+
+def ops_of(kind: type[Evaluation]) -> dict[str, Callable[..., Sequence[Any]]]:
+    return {name.removeprefix("do_"): getattr(kind, name) for name in dir(kind) if name.startswith("do_")}
 
 
-OPS: dict[str, Callable[..., Sequence[Any]]] = {
-    name.removeprefix("do_"): method for name, method in vars(Evaluation).items() if name.startswith("do_")
-}
+OPS = ops_of(Evaluation)

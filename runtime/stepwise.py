@@ -15,9 +15,10 @@ from .arrays import Array
 from .device import device
 from .launcher import Launcher, as_returned
 from .libraries import CuPy, gpu_library, leader, like
-from .packing import FIXED, Packer
+from .packing import Packer
 from .schedule import BufferView, DeviceBuffer, Evaluation, Run, buffers_of, inputs_of
 from .tensors import version_bumper
+from .workspace import FIXED
 
 
 class _Stepper(Evaluation):

@@ -1,20 +1,21 @@
 """Encodes tensor maps, the descriptors that TMA copies need, and caches them by layout and address."""
 
 import ctypes
-from collections.abc import Sequence
-from ctypes import c_uint64, c_void_p
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
 from functools import lru_cache
-from typing import Any
+from struct import Struct
+from typing import Any, NamedTuple
 
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
 from ..hardware.dtypes import DTYPES
-from ..interpreter.views import span
+from ..interpreter.views import bounds
 from . import driver
 from .memo import CAPACITY, Recent
 from .schedule import Map
 
 MAP_ALIGNMENT = 128
-_MapStorage = ctypes.c_char * (TENSOR_MAP_BYTES + MAP_ALIGNMENT)
 
 # CUtensorMapDataType. Only TMA reductions depend on more than the element size, so other dtypes map to
 # unsigned types.
@@ -30,46 +31,68 @@ _NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_WITH_ZEROS = 0, 2, 0
 _LARGE_VIEW_BIT, _LARGE_VIEW_BYTES, _LAST_FAULTY_DRIVER = 85, 128 << 10, 13030
 
 
-class MapLayout:
-    """All of a tensor map except its address. Equal layouts are usually one object, which is its own key."""
+class MapKind(NamedTuple):
+    """The arguments of cuTensorMapEncodeTiled that do not depend on an array's address or its extents."""
 
-    def __init__(
-        self, format: str, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], cut: int | None
-    ) -> None:
-        """A map with a `cut` axis starts one whole extent of that axis early, and gets an extra leading axis
-        whose coordinate moves it forward again.
-        """
-        size, self.offset = DTYPES[format].bytes, 0
-        self.is_small = len(span(0, shape, strides)) * size < _LARGE_VIEW_BYTES
-        # The stride of an axis of extent 1 is never used, but the driver validates it anyway.
-        pitches = [size * (shape[-1] if n == 1 else stride) for n, stride in zip(shape, strides[:-1])]
-        if cut is not None:
-            pitch = (*pitches, size)[cut]
-            self.offset = -shape[cut] * pitch
-            shape, pitches, box = (shape[cut] + 1, *shape), (pitch, *pitches), (1, *box)
-        rank = len(box)
-        self.element, self.rank = _MAP_TYPES.get(format, _UNSIGNED_MAP_TYPES[size]), rank
-        self.rest: tuple[Any, ...] = (
-            (c_uint64 * rank)(*shape[::-1]),
-            (c_uint64 * rank)(*pitches[::-1]),
-            *_box_arguments(tuple(box), size),
-        )
-        """The arguments of cuTensorMapEncodeTiled after the address, minor axis first."""
+    element: int
+    rank: int
+    pack: Callable[..., bytes]
+    """Packs one number for each axis."""
+    rest: tuple[Any, ...]
 
 
 @lru_cache(CAPACITY)
-def _box_arguments(box: tuple[int, ...], size: int) -> tuple[Any, ...]:
-    numbers = ctypes.c_uint32 * len(box)
+def _kind(format: str, box: tuple[int, ...]) -> MapKind:
+    size, rank = DTYPES[format].bytes, len(box)
+    numbers = ctypes.c_uint32 * rank
     settings = _NO_INTERLEAVE, _SWIZZLES[box[-1] * size], _L2_PROMOTION_128, _FILL_WITH_ZEROS
-    return numbers(*box[::-1]), numbers(*[1] * len(box)), *settings
+    element = _MAP_TYPES.get(format, _UNSIGNED_MAP_TYPES[size])
+    return MapKind(
+        element, rank, Struct(f"{rank}Q").pack, (numbers(*box[::-1]), numbers(*[1] * rank), *settings)
+    )
 
 
-_layout = lru_cache(CAPACITY)(MapLayout)
+def map_fields(map: Map) -> tuple[MapKind, int, bool, Sequence[int]]:
+    """Return a map's kind, its offset in bytes from the view, whether it is small, and `encode`'s numbers.
+
+    A map with a `cut` axis starts one whole extent of that axis early, and gets an extra leading axis whose
+    coordinate moves it forward again.
+    """
+    (buffer, _, shape, strides), box, cut = map
+    size, offset, (lowest, highest) = buffer.itemsize, 0, bounds(0, shape, strides)
+    # The stride of an axis of extent 1 is never used, but the driver validates it anyway.
+    pitches = [size * (shape[-1] if n == 1 else stride) for n, stride in zip(shape, strides[:-1])]
+    if cut is not None:
+        pitch = (*pitches, size)[cut]
+        offset = -shape[cut] * pitch
+        shape, pitches, box = (shape[cut] + 1, *shape), (pitch, *pitches), (1, *box)
+    is_small = (highest - lowest + 1) * size < _LARGE_VIEW_BYTES
+    return _kind(buffer.format, tuple(box)), offset, is_small, (*shape[::-1], *pitches[::-1], 0)
+
+
+class MapLayout:
+    """All of a tensor map except its address. Equal layouts are usually one object, which is its own key."""
+
+    def __init__(self, map: Map) -> None:
+        self.kind, self.offset, self.is_small, self.numbers = map_fields(map)
+
+
+_LAYOUTS = Recent[MapLayout]()
 
 
 def layout_of(map: Map) -> MapLayout:
     view = map.view
-    return _layout(view.buffer.format, view.shape, view.strides, tuple(map.box), map.cut)
+    key = view.buffer.format, view.shape, view.strides, tuple(map.box), map.cut
+    return _LAYOUTS.get(key) or _LAYOUTS.keep(key, MapLayout(map))
+
+
+class _Storage(threading.local):
+    """Aligned memory in which the driver encodes a map for this thread."""
+
+    def __init__(self) -> None:
+        self._whole = (ctypes.c_char * (TENSOR_MAP_BYTES + MAP_ALIGNMENT))()
+        skip = -ctypes.addressof(self._whole) % MAP_ALIGNMENT
+        self.map = (ctypes.c_ubyte * TENSOR_MAP_BYTES).from_buffer(self._whole, skip)
 
 
 class TensorMaps(Recent[bytes]):
@@ -78,14 +101,21 @@ class TensorMaps(Recent[bytes]):
     capacity = 16 * CAPACITY  # A large model has a few thousand. An entry takes about 400 bytes.
 
     def __init__(self, driver_version: int) -> None:
-        self._needs_workaround = driver_version <= _LAST_FAULTY_DRIVER
+        self._needs_workaround, self._storage = driver_version <= _LAST_FAULTY_DRIVER, _Storage()
 
     def __missing__(self, key: tuple[MapLayout, int]) -> bytes:
-        (layout, address), storage = key, _MapStorage()
-        skip = -(start := ctypes.addressof(storage)) % MAP_ALIGNMENT
-        result, first = c_void_p(start + skip), c_void_p(address + layout.offset)
-        driver.call("cuTensorMapEncodeTiled", result, layout.element, layout.rank, first, *layout.rest)
-        if layout.is_small and self._needs_workaround:
-            byte = ctypes.c_uint8.from_buffer(storage, skip + _LARGE_VIEW_BIT // 8)
-            byte.value &= ~(1 << _LARGE_VIEW_BIT % 8)
-        return self.keep(key, storage.raw[skip : skip + TENSOR_MAP_BYTES])
+        layout, address = key
+        return self.keep(
+            key, self.encode(layout.kind, address + layout.offset, layout.is_small, *layout.numbers)
+        )
+
+    def encode(self, kind: MapKind, address: int, is_small: bool, *numbers: int) -> bytes:
+        """`numbers` are the extents and then the strides, minor axis first."""
+        (element, rank, pack, rest), result = kind, self._storage.map
+        shape, strides = pack(*numbers[:rank]), pack(*numbers[rank:])
+        encode = driver.library().cuTensorMapEncodeTiled
+        if status := encode(result, element, rank, c_void_p(address), shape, strides, *rest):
+            raise driver.failure("cuTensorMapEncodeTiled", status)
+        if is_small and self._needs_workaround:
+            result[_LARGE_VIEW_BIT // 8] &= ~(1 << _LARGE_VIEW_BIT % 8)
+        return bytes(result)

@@ -23,6 +23,7 @@ from ...interpreter.views import fits
 from ...passes.options import Options
 from ...runtime.arrays import describe
 from ...runtime.memo import CAPACITY, Fingerprint, Memo, Ready, Recent, fingerprint
+from ...runtime.shortcuts import MISSED, Shortcuts
 from ..capture import Outline, call_captured, is_captured, never_captured
 from ..compile import compile_own, for_arrays
 from ..levels import collector_paused
@@ -67,6 +68,8 @@ class JitKernel:
     """A function in the tile language. Call it with arrays, or as `kernel[grid](...)` to give it a grid."""
 
     __name__: str
+    _takes_any_size = True
+    """Whether a call's program depends on its sizes only through `_array_spec`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType):
@@ -78,7 +81,7 @@ class JitKernel:
         self._source()
         self._roles = {name: self._role(parameter) for name, parameter in self.signature.parameters.items()}
         self._programs: Recent[tuple[Program, Watch]] = Recent()
-        self._calls = Memo()
+        self._calls, self._shortcuts = Memo(), Shortcuts()
 
     def __repr__(self) -> str:
         return f"<warploom kernel {self.__name__}{self.signature}>"
@@ -90,9 +93,12 @@ class JitKernel:
         """
         if is_captured():
             return call_captured(self, arguments, keywords)
+        if (result := self._shortcuts.run(arguments, keywords)) is not MISSED:
+            return result
         key = fingerprint(arguments, keywords)
         known = self._calls[key]
         if known is not None and known.holds():
+            self._shortcuts.add(known, arguments, keywords)
             return known.call(arguments, keywords)
         return self._prepare(key, arguments, keywords, None).call()
 
@@ -171,8 +177,11 @@ class JitKernel:
             _validity(watch, request),
             _grid_test(request, parameters, len(arguments), keywords) if callable(grid) else None,
             [None if self._may_need_other_program(name, x) else name for name, x in request.passed().items()],
+            _specialise if self._takes_any_size and not lists else None,
         )
-        return self._calls.remember(key, ready, list(given))
+        ready = self._calls.remember(key, ready, list(given))
+        self._shortcuts.add_new(ready, arguments, keywords, grid)
+        return ready
 
     def _is_list(self, name: str, value: Any) -> bool:
         return isinstance(value, list | tuple) and self._roles[name] is not Const
@@ -252,9 +261,13 @@ class GridKernel:
         kernel, grid = self._kernel, self._grid
         if is_captured():
             return call_captured(kernel, arguments, keywords, grid)
-        key = fingerprint(arguments, keywords, callable(grid) or _extents(grid))
+        grid = grid if callable(grid) else _extents(grid)
+        if (result := kernel._shortcuts.run(arguments, keywords, grid)) is not MISSED:
+            return result
+        key = fingerprint(arguments, keywords, callable(grid) or grid)
         known = kernel._calls[key]
         if known and known.holds() and (not known.same_grid or known.same_grid(grid, arguments, keywords)):
+            kernel._shortcuts.add(known, arguments, keywords, grid)
             return known.call(arguments, keywords)
         return kernel._prepare(key, arguments, keywords, grid).call()
 
@@ -367,7 +380,12 @@ def _array_spec(
     return ArraySpec(_BY_IR_NAME[dtype], len(shape), None if unit < 0 else unit, align, general)
 
 
+_specialise = functools.partial(_array_spec.__wrapped__, general=False)
+
+
 def _extents(grid: Any) -> tuple[int, ...]:
+    if type(grid) is tuple and len(grid) == 1 and type(grid[0]) is int and 0 <= grid[0] <= MAX_EXTENT:
+        return grid  # The usual case, in a quarter of the time.
     try:
         extents = tuple(map(operator.index, grid if isinstance(grid, tuple | list) else [grid]))
     except TypeError:

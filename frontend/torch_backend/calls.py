@@ -11,6 +11,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ...errors import ArgumentError, CheckError, CompileError
+from ...runtime.schedule import capacity_for
+from ...runtime.shortcuts import MISSED, Shortcuts, TracedCall
+from ..capture import is_captured
+from ..program import known_call, launcher_of
+from .inspection import RecordedProgram
 from .random import draw_seed
 from .regions import FxRegion, computations
 from .report import leave, reason_for
@@ -29,6 +34,13 @@ def _passable(
     # Weights that are mapped from a file can lie at any address, and a program takes only aligned ones.
     tensor = tensor.clone() if tensor.is_neg() or tensor.data_ptr() % tensor.itemsize else tensor
     return tensor if order is None else tensor.permute(order)
+
+
+def _stands_for(value: Any, argument: Any) -> bool:
+    """Whether a program's argument is the region's own value, or a view of it at the same address."""
+    if isinstance(value, torch.Tensor) and isinstance(argument, torch.Tensor):
+        return value.device == argument.device and value.data_ptr() == argument.data_ptr()
+    return value is argument
 
 
 def _layout(tensor: torch.Tensor, known: set[sympy.Symbol]) -> list[Any]:
@@ -58,24 +70,42 @@ def caller(
     """A function of the values of the region's symbols, and of its inputs."""
     orders = [None if (x := memory_order(example(node))) == sorted(x) else x for node in part.inputs]
     written = list(map(part.written.__contains__, part.inputs))
-    layouts = [_layout(example(node), set(part.symbols)) for node in part.outputs]
-    evaluate = evaluator(part.symbols, [[number.formula for number in numbers], layouts])
+    scalars_for = evaluator(part.symbols, [number.formula for number in numbers])
+    layouts_for = evaluator(part.symbols, [_layout(example(x), set(part.symbols)) for x in part.outputs])
     are_extents, on_cpu, reported = [number.is_extent for number in numbers], device.type == "cpu", set()
     seeds = [position for position, number in enumerate(numbers) if number.is_seed]
+    own = program if isinstance(program, RecordedProgram) else None
+    shortcuts = Shortcuts(capacity_for(launcher_of(own.program).plan) if own else 0)
+
+    def general(values: Sequence[int], tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> Any:
+        layouts, given = layouts_for(*values), (*tensors, *scalars)
+        arguments = [_passable(*each, device) for each in zip(tensors, orders, written)]
+        arguments += [
+            torch.empty((x, 0), dtype=torch.bool, device=device) if is_extent else x
+            for x, is_extent in zip(scalars, are_extents)
+        ]
+        if own and not is_captured() and (ready := known_call(own.program, arguments)):
+            places = [n if _stands_for(*pair) else None for n, pair in enumerate(zip(given, arguments))]
+            traced = TracedCall(layouts, own.recorder(arguments))
+            shortcuts.add(ready._replace(places=places), given, traced=traced)
+        results = program(*arguments)
+        results = results if isinstance(results, tuple) else () if results is None else (results,)
+        if on_cpu:  # The interpreter's results lie in NumPy's memory, which PyTorch cannot resize.
+            results = [result.clone(memory_format=torch.contiguous_format) for result in results]
+        for result, (shape, strides) in zip(results, layouts):
+            if result.stride() != tuple(strides) or result.shape != tuple(shape):
+                result.as_strided_(shape, strides)
+        return results
 
     def warploom_region(values: Sequence[int], *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         scalars = None
         try:
-            scalars, layouts = evaluate(*values)
+            scalars = scalars_for(*values)
             for position in seeds:
                 scalars[position] = draw_seed(device)
-            results = program(
-                *[_passable(*each, device) for each in zip(tensors, orders, written)],
-                *[
-                    torch.empty((x, 0), dtype=torch.bool, device=device) if is_extent else x
-                    for x, is_extent in zip(scalars, are_extents)
-                ],
-            )
+            if not is_captured() and (results := shortcuts.run((*tensors, *scalars), None)) is not MISSED:
+                return results
+            return general(values, tensors, scalars)
         except (CheckError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -87,12 +117,5 @@ def caller(
                 for op in dict.fromkeys(node.target for node in computations(part.nodes)):
                     leave(op, f"in a call, {reason_for(error)}", logging.WARNING)
             return in_pytorch(part, values, tensors)
-        results = results if isinstance(results, tuple) else () if results is None else (results,)
-        if on_cpu:  # The interpreter's results lie in NumPy's memory, which PyTorch cannot resize.
-            results = [result.clone(memory_format=torch.contiguous_format) for result in results]
-        for result, (shape, strides) in zip(results, layouts):
-            if result.stride() != tuple(strides) or result.shape != tuple(shape):
-                result.as_strided_(shape, strides)
-        return results
 
     return warploom_region

@@ -21,6 +21,7 @@ from ...dialects.writer import write
 from ...errors import CompileError
 from ..compile import compile, options_from
 from ..progress import Progress
+from ..torch_op.ops import undispatched
 from .calls import caller
 from .comparison import RegionCall, compared
 from .decompositions import decompositions, guarded
@@ -183,7 +184,7 @@ class _Rewriter:
                 leave(node.target, reason)
             self.copies[node] = copy = self.graph.node_copy(node, self.copies.__getitem__)
             if node.op == "call_function":
-                function = with_events_kept(copy.target)
+                function = undispatched(with_events_kept(copy.target))
                 copy.target = self._placed(function, node) if tensors_of(node) else function
 
     def _placed(self, function: Any, node: Node) -> Any:

@@ -45,17 +45,30 @@ def programs(clear: bool = False) -> list[ProgramCalls]:
     return found
 
 
+class RecordedProgram:
+    """A program whose calls `programs` knows of. With a `level`, it is interpreted there."""
+
+    def __init__(self, program: Program, level: str | None) -> None:
+        self.program, self._level = program, level
+
+    def recorder(self, arguments: Sequence[Any]) -> Callable[[], None]:
+        """Return a function that records a call with arguments like these."""
+        program = self.program
+        layouts = [(x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in arguments]
+
+        def record() -> None:
+            found = _CALLED.get(program) or _CALLED.setdefault(program, ProgramCalls(program, ()))
+            found.layouts = layouts
+            found.calls += 1
+
+        return record
+
+    def __call__(self, *arguments: Any) -> Any:
+        self.recorder(arguments)()
+        if self._level is None:
+            return self.program(*arguments)
+        return self.program.interpret(*arguments, level=self._level)
+
+
 def recorded(program: Program, level: str | None) -> Callable[..., Any]:
-    """The program, as a function that `programs` knows of. With a `level`, it is interpreted there."""
-    varies = any(x.shape is None or None in x.shape for x in program.parameters)
-
-    def run(*arguments: Any) -> Any:
-        record = _CALLED.get(program) or _CALLED.setdefault(program, ProgramCalls(program, ()))
-        if varies or not record.calls:
-            record.layouts = [
-                (x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in arguments
-            ]
-        record.calls += 1
-        return program(*arguments) if level is None else program.interpret(*arguments, level=level)
-
-    return run
+    return RecordedProgram(program, level)

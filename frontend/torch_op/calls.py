@@ -93,9 +93,20 @@ class RecordedCall(NamedTuple):
         keywords = {name: filled(value, values) for name, value in self.keywords.items()}
         return [filled(value, values) for value in self.arguments], keywords
 
-    def run(self, values: Sequence[Any]) -> Any:
-        arguments, keywords = self.inputs(values)
-        return self.callee(values)(*arguments, **keywords)
+    def runner(self) -> Callable[[Sequence[Any]], Any]:
+        """Return a function that makes the call. It visits only the arguments that refer to the values."""
+        positions = [(n, x) for n, x in enumerate(self.arguments) if references_in(x)]
+        names = [(name, x) for name, x in self.keywords.items() if references_in(x)]
+
+        def run(values: Sequence[Any]) -> Any:
+            arguments, keywords = [*self.arguments], self.keywords.copy()
+            for position, template in positions:
+                arguments[position] = filled(template, values)
+            for name, template in names:
+                keywords[name] = filled(template, values)
+            return self.callee(values)(*arguments, **keywords)
+
+        return run
 
 
 CALLS: dict[str, RecordedCall] = {}

@@ -8,8 +8,9 @@ kernel's results against that.
 import inspect
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 UNKNOWN_EXTENT = 128  # A data-dependent extent is assumed to have this value when a kernel is chosen.
 
 _LIBRARY = torch.library.Library("warploom", "FRAGMENT")
+_IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 class Result(NamedTuple):
@@ -55,7 +57,7 @@ def record(key: str, *values: Any) -> Any:
     call, tensors = CALLS[key], [x for x in values if isinstance(x, torch.Tensor)]
     if not (get_proxy_mode() or any(map(is_fake, tensors))):
         with _disable_current_modes():
-            return call.run(values)
+            return call.runner()(values)
     if is_differentiable(call.target) and any(map(drops_gradient, tensors)):
         return call.target._differentiated(*call.inputs(values))
     examples = [_example(value) for value in values]
@@ -216,11 +218,12 @@ def _op(kernel: str, types: tuple[str, ...], results: tuple[Result, ...]) -> Any
     parameters = ", ".join(f"{type} value{number}" for number, type in enumerate(types))
     returned = "Tensor" if len(results) == 1 else f"({', '.join(['Tensor'] * len(results))})"
     first_tensor = next(number for number, type in enumerate(types) if type.startswith("Tensor"))
+    starts = accumulate((2 * result.rank for result in results), initial=0)
+    slices = [(slice(n, n + x.rank), slice(n + x.rank, n + 2 * x.rank)) for n, x in zip(starts, results)]
 
     def split(layouts: Sequence[Any]) -> list[tuple[tuple[Any, ...], tuple[Any, ...]]]:
-        numbers = iter(layouts)
-        parts = [tuple(next(numbers) for _ in range(result.rank)) for result in results for _ in range(2)]
-        return list(zip(parts[::2], parts[1::2]))
+        numbers = tuple(layouts)
+        return [(numbers[shape], numbers[strides]) for shape, strides in slices]
 
     def fake(key: str, layouts: Sequence[Any], *values: Any) -> Any:
         like = values[first_tensor]
@@ -228,9 +231,7 @@ def _op(kernel: str, types: tuple[str, ...], results: tuple[Result, ...]) -> Any
         return as_returned([like.new_empty_strided(*layout, dtype=result.dtype) for result, layout in made])
 
     def real(key: str, layouts: Sequence[int], *values: Any) -> Any:
-        if key not in CALLS:
-            raise ArgumentError(f"{kernel}: this graph was traced by another process; trace it again here")
-        made, tensors = _listed(CALLS[key].run(values)), []
+        made, tensors = _listed(_runner(kernel, key)(values)), []
         for result, layout in zip(results, split(layouts)):
             tensors.append(_as_traced(kernel, made[result.position], result.dtype, *layout, tensors))
         return as_returned(tensors)
@@ -241,7 +242,21 @@ def _op(kernel: str, types: tuple[str, ...], results: tuple[Result, ...]) -> Any
     # A kernel with no outputs may still print or check an assertion.
     if not results and not any("!" in type for type in types):
         torch.library._register_effectful_op(f"warploom::{name}", EffectType.ORDERED, lib=_LIBRARY)
-    return getattr(torch.ops.warploom, name).default
+    op, real.__name__ = getattr(torch.ops.warploom, name).default, name
+    _IMPLEMENTATIONS[op] = real
+    return op
+
+
+def undispatched(target: Any) -> Any:
+    """A node's function or, for a kernel's op, its implementation, which saves the dispatcher's time."""
+    return _IMPLEMENTATIONS.get(target, target)
+
+
+@cache
+def _runner(kernel: str, key: str) -> Callable[[Sequence[Any]], Any]:
+    if key not in CALLS:
+        raise ArgumentError(f"{kernel}: this graph was traced by another process; trace it again here")
+    return CALLS[key].runner()
 
 
 def _as_traced(
@@ -259,7 +274,7 @@ def _as_traced(
             "PyTorch traced the call. Results may not depend on an autotuned config, nor on a global that "
             "changes; pass what decides them as an argument"
         )
-    shares = any(tensor.data_ptr() == other.data_ptr() for other in others)
+    shares = others and tensor.data_ptr() in map(torch.Tensor.data_ptr, others)
     if tensor.stride() == strides and not tensor.storage_offset() and not shares:
         return tensor
     return tensor.new_empty_strided(shape, strides).copy_(tensor)

@@ -1,8 +1,12 @@
 """`gpu_library`: one interface to CuPy, to torch and to a fake of CuPy, so that a test runs on all three."""
 
+import ctypes
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
+
+from warploom.runtime import arrays, device, libraries
 
 from ..support.fake_gpu import FakeGpu
 
@@ -61,10 +65,12 @@ class Torch:
         self.kind = self.torch.Tensor
 
     def put(self, values):
-        return self.torch.from_numpy(values).cuda()
+        bits = self.torch.from_numpy(values.view(f"i{values.itemsize}"))  # torch knows none of ml_dtypes'.
+        return bits.view(getattr(self.torch, values.dtype.name)).cuda()
 
     def get(self, array):
-        return array.cpu().numpy()
+        bits = array.cpu().view(getattr(self.torch, f"int{8 * array.itemsize}"))
+        return bits.numpy().view(str(array.dtype).removeprefix("torch."))
 
     def stream(self):
         return self.torch.cuda.stream(self.torch.cuda.Stream())
@@ -83,6 +89,38 @@ class Torch:
 def fake_gpu(monkeypatch):
     with FakeGpu().installed(monkeypatch) as gpu:
         yield gpu
+
+
+@pytest.fixture
+def fake_torch(fake_gpu, monkeypatch):
+    """Makes PyTorch's CPU tensors pass for the fake GPU's. It gives a function that puts one there."""
+    torch = pytest.importorskip("torch")
+
+    def put(x):
+        storage = x.untyped_storage()
+        whole = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+        fake_gpu.memory.append(np.ctypeslib.as_array(whole))
+        return x
+
+    def allocate(shape, strides, dtype):
+        return put(torch.empty_strided(shape, strides, dtype=dtype))
+
+    def allocator(_, shape, name):
+        return lambda: put(torch.empty(shape, dtype=libraries.torch_dtype(name)))
+
+    monkeypatch.setattr(arrays, "gpu_of", lambda _: 0)
+    clone = torch.Tensor.clone
+    monkeypatch.setattr(
+        torch.Tensor, "clone", lambda x, **k: put(y) if type(y := clone(x, **k)) is torch.Tensor else y
+    )
+    monkeypatch.setattr(libraries.Torch, "allocator", allocator)
+    monkeypatch.setattr(
+        torch._C, "_cuda_getCurrentRawStream", lambda _: fake_gpu.thread.stream, raising=False
+    )
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", allocate)
+    with device.device(0).current():
+        yield put
 
 
 @pytest.fixture(params=["fake", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch"))])

@@ -1,12 +1,8 @@
 """What a call owes to PyTorch: it needs real memory, drops no gradient, and counts as a write."""
 
-import ctypes
-
-import numpy as np
 import pytest
 
 import warploom as wl
-from warploom.runtime import arrays
 
 from .programs import anew
 
@@ -20,19 +16,10 @@ def double(x, out):
 
 
 @pytest.fixture(params=["cpu", "fake", pytest.param("cuda", marks=pytest.mark.gpu)])
-def ones(request, monkeypatch):
-    if request.param != "fake":
-        return lambda: torch.ones(64, device=request.param)
-    gpu = request.getfixturevalue("fake_gpu")
-    monkeypatch.setattr(arrays, "gpu_of", lambda _: 0)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-
-    def on_the_fake_gpu():
-        x = torch.ones(64)
-        gpu.memory.append(np.ctypeslib.as_array((ctypes.c_uint8 * x.nbytes).from_address(x.data_ptr())))
-        return x
-
-    return on_the_fake_gpu
+def ones(request):
+    if request.param == "fake":
+        return lambda: request.getfixturevalue("fake_torch")(torch.ones(64))
+    return lambda: torch.ones(64, device=request.param)
 
 
 def ways_to_call(x, out):
@@ -41,7 +28,7 @@ def ways_to_call(x, out):
     program = kernel.compile(x, out)
     calls = [lambda: kernel(x, out), lambda: kernel(out=out, x=x), lambda: program(x, out)]
     calls += [program.bind(x, out), kernel.prepare(x, out).call]
-    for call in calls:
+    for call in calls * 2:
         call()
     return calls
 

@@ -23,6 +23,8 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
+from functools import partial
+from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 
 import ml_dtypes
@@ -32,7 +34,7 @@ from warploom.errors import CheckError
 from warploom.interpreter import views
 from warploom.interpreter.ptx import launch
 from warploom.interpreter.tensor_map import TensorMap
-from warploom.runtime import device, driver, faults, streams
+from warploom.runtime import device, driver, faults, graphs, streams
 from warploom.runtime.memo import Recent
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, INVALID_HANDLE, CAPTURE_UNSUPPORTED = 1, 201, 218, 400, 900
@@ -56,6 +58,28 @@ class Config(Structure):
         ("stream", c_void_p),
         ("attributes", POINTER(Attribute)),
         ("count", c_uint),
+    ]
+
+
+class KernelNode(Structure):
+    _fields_ = [
+        ("function", c_void_p),
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared", c_uint),
+        ("parameters", POINTERS),
+        ("others", c_void_p * 3),
+    ]
+
+
+class MemsetNode(Structure):
+    _fields_ = [
+        ("target", c_uint64),
+        ("pitch", c_size_t),
+        ("value", c_uint),
+        ("element", c_uint),
+        ("width", c_size_t),
+        ("height", c_size_t),
     ]
 
 
@@ -92,6 +116,7 @@ class FakeGpu:
         self.memory, self.objects, self.launched, self.freed, self.crashes = [], [], [], [], []
         self.uploads, self.graph, self.jit_error = 0, None, None
         self.order, self.capabilities, self.version, self.status = [], {}, 13000, 0
+        self.graph_launches, self.node_updates, self.graph_status = 0, 0, 0
         methods = {name: getattr(self, name) for name in dir(self) if re.match("cu[A-Z]", name)}
         self.library = SimpleNamespace(**{name: self._exported(method) for name, method in methods.items()})
 
@@ -135,12 +160,10 @@ class FakeGpu:
         assert not self.crashes, self.crashes
 
     def finalizers(self):
-        """Constants that are still alive must not be handed to another driver to free."""
-        return (
-            [x._finalizer for x in gc.get_objects() if type(x) is device.DeviceConstant]
-            if self.uploads
-            else []
-        )
+        """Constants and graphs that are still alive must not be handed to another driver to free."""
+        kinds = device.DeviceConstant, graphs.LaunchGraph
+        any_made = self.uploads or self.graph_launches or self.graph_status
+        return [x._finalizer for x in gc.get_objects() if type(x) in kinds] if any_made else []
 
     def handle(self, value):
         with self.lock:
@@ -380,11 +403,17 @@ class FakeGpu:
 
     @takes(POINTER(Config), c_void_p, POINTERS, c_void_p)
     def cuLaunchKernelEx(self, config, handle, parameters, extra):
-        config, function = config[0], self.objects[handle - HANDLES]
-        if [*map(self.device_of, self.thread.contexts[-1:])] != [self.device_of(function.context)]:
+        assert extra is None
+        context = self.objects[handle - HANDLES].context
+        if [*map(self.device_of, self.thread.contexts[-1:])] != [self.device_of(context)]:
             return INVALID_HANDLE
+        return self.launcher(config[0], handle, parameters)(config[0].stream or 0)
+
+    def launcher(self, config, handle, parameters):
+        """Copy the parameters, and return a function that launches the kernel on a stream."""
+        function = self.objects[handle - HANDLES]
         threads = int(re.search(r"\.reqntid (\d+)", function.ptx)[1])
-        assert (config.grid[1:], config.block[:], extra) == ([1, 1], [threads, 1, 1], None)
+        assert (config.grid[1:], config.block[:]) == ([1, 1], [threads, 1, 1])
         assert config.grid[0] > 0 and config.shared <= function.shared
         attributes = {x.id: x.value[:3] for x in config.attributes[: config.count]}
         early, fallback = attributes.pop(6, [0])[0] == 1, attributes.get(4, [None])[0]
@@ -397,13 +426,9 @@ class FakeGpu:
             offsets = range(0, int(count or 1) * int(bits) // 8, size)
             places += [(parameters[i] + offset, int(bits), size == 128) for offset in offsets]
         arguments = [self.argument(*place) for place in places]
-        blocks, shared, stream = config.grid[0], config.shared, config.stream or 0
+        blocks, shared = config.grid[0], config.shared
         flags = [c_uint64.from_address(pointer + 8).value for pointer, _, is_map in places if is_map]
-        details = {"early": early, "context": self.thread.contexts[-1], "map_flags": flags}
-        self.launched.append(
-            SimpleNamespace(name=function.name, ptx=function.ptx, stream=stream, blocks=blocks, **details)
-        )
-        self.order.append((stream, "runs", function.name))
+        details = {"name": function.name, "ptx": function.ptx, "blocks": blocks, "map_flags": flags}
 
         def run():
             try:
@@ -413,7 +438,77 @@ class FakeGpu:
                     raise
                 self.status = LAUNCH_FAILED
 
-        return self.enqueue(stream, run)
+        def start(stream, early=early):
+            context = self.thread.contexts[-1]
+            self.launched.append(SimpleNamespace(stream=stream, early=early, context=context, **details))
+            self.order.append((stream, "runs", function.name))
+            return self.enqueue(stream, run)
+
+        return start
+
+    @takes(c_void_p, POINTERS)
+    def cuStreamGetCtx(self, stream, context):
+        context[0] = self.thread.contexts[-1]
+
+    @takes(POINTERS, c_uint)
+    def cuGraphCreate(self, graph, flags):
+        graph[0] = self.handle([])
+
+    def add_node(self, node, graph):
+        node[0] = self.handle(SimpleNamespace(early=False, after=None))
+        self.objects[graph - HANDLES].append(self.objects[node[0] - HANDLES])
+        return node[0]
+
+    def set_kernel(self, node, given):
+        config = Config(given.grid, given.block, given.shared)
+        self.objects[node - HANDLES].start = self.launcher(config, given.function, given.parameters)
+        assert given.others[:] == [None] * 3
+
+    def set_memset(self, node, given):
+        assert (given.element, given.height) == (1, 1)
+        fill = partial(ctypes.memset, given.target, given.value, given.width)
+        self.objects[node - HANDLES].start = lambda stream, _: self.enqueue(stream, fill)
+
+    @takes(POINTERS, c_void_p, c_void_p, c_size_t, POINTER(KernelNode))
+    def cuGraphAddKernelNode_v2(self, node, graph, after, count, given):
+        self.set_kernel(self.add_node(node, graph), given[0])
+
+    @takes(POINTERS, c_void_p, c_void_p, c_size_t, POINTER(MemsetNode), c_void_p)
+    def cuGraphAddMemsetNode(self, node, graph, after, count, given, context):
+        self.set_memset(self.add_node(node, graph), given[0])
+
+    @takes(c_void_p, POINTERS, POINTERS, POINTER(c_ubyte), c_size_t)
+    def cuGraphAddDependencies_v2(self, graph, earlier, later, edge, count):
+        node = self.objects[later[0] - HANDLES]
+        node.after, node.early = self.objects[earlier[0] - HANDLES], edge[:3] == [1, 0, 1]
+
+    @takes(POINTERS, c_void_p, c_uint64)
+    def cuGraphInstantiateWithFlags(self, instance, graph, flags):
+        nodes = self.objects[graph - HANDLES]
+        assert all(later.after is earlier for earlier, later in pairwise(nodes))
+        instance[0] = self.handle(nodes)
+        return CAPTURE_UNSUPPORTED if self.forbidden() else self.graph_status
+
+    @takes(c_void_p, c_void_p, POINTER(KernelNode))
+    def cuGraphExecKernelNodeSetParams_v2(self, instance, node, given):
+        self.node_updates += 1
+        self.set_kernel(node, given[0])
+
+    @takes(c_void_p, c_void_p, POINTER(MemsetNode), c_void_p)
+    def cuGraphExecMemsetNodeSetParams(self, instance, node, given, context):
+        self.node_updates += 1
+        self.set_memset(node, given[0])
+
+    @takes(c_void_p, c_void_p)
+    def cuGraphLaunch(self, instance, stream):
+        self.graph_launches += 1
+        return max(node.start(stream or 0, node.early) or 0 for node in self.objects[instance - HANDLES])
+
+    @takes(c_void_p)
+    def cuGraphDestroy(self, graph):
+        pass
+
+    cuGraphExecDestroy = cuGraphDestroy
 
     def argument(self, pointer, bits, is_map):
         if is_map:

@@ -254,9 +254,19 @@ def shipped_arguments(name, n, device):
         return torch.randn(shape, device=device).half()
 
     a, b, one = half(n, 64), half(64, 2 * n), torch.ones(1, 1, device=device)
+
+    def differentiated():
+        q, k, v = (half(2, 2, n, 32) for _ in range(3))
+        return half(2, 2, n, 32), q, k, v, *kernels.attention(q, k, v, lse=True)
+
+    def paged():
+        table, lengths = torch.arange(6, device=device).view(2, 3), torch.tensor([n, 7], device=device)
+        return half(2, 4, 1, 32), half(6, 16, 2, 32), half(6, 16, 2, 32), table, lengths
+
     return {
         "add": lambda: (a, half(64)),
         "attention": lambda: (half(2, 4, n, 32), half(2, 2, n + 9, 32), half(2, 2, n + 9, 32), True),
+        "attention_backward": differentiated,
         "compress": lambda: (a * (torch.arange(64, device=device) % 2),),
         "conv2d": lambda: (half(2, 8, n // 2, 9), half(16, 8, 3, 3), 2, (1, 1)),
         "cross_entropy": lambda: (a, torch.arange(n, device=device)),
@@ -264,6 +274,7 @@ def shipped_arguments(name, n, device):
         "lay_out_scales": lambda: (torch.randint(99, (n, 2), dtype=torch.uint8, device=device),),
         "layer_norm": lambda: (a, half(64), None, 1e-3),
         "matmul": lambda: (a, b, torch.float32),
+        "paged_attention": paged,
         "quantize": lambda: (b, 4, 32),
         "quantize_blocks": lambda: (a, "mxfp8"),
         "quantized_matmul": lambda: (a, *kernels.quantize(b, 4, 32)),

@@ -1,0 +1,445 @@
+"""Writes a *shortcut*: one straight-line Python function that makes calls of one form on torch tensors.
+
+It tests that the arguments have that form, repeats the checks that depend on addresses, scalars and sizes,
+allocates, and launches. It raises no `ArgumentError`. If anything is amiss it returns `MISSED` before it has
+any effect, and the caller takes the general path, which knows what to say. For `saxpy(alpha, x, y, out)`:
+
+    a0, a1, a2, a3 = given
+    if not (type(a0) is float and same_layouts(a1, a2, a3) and holds()): return MISSED
+    w1 = a1.data_ptr()
+    if not (w1 == first1 or w1 % 16 == 0 and ... <= a1.untyped_storage().nbytes()): return MISSED
+    ...
+    if not (not lowest <= w3 - w1 < highest and ...): return MISSED
+    launch(stream(), None, single_word(a0), w1, w2, w3, 4096)
+    bump_versions((a3,))
+
+Sizes and other values are variables of its closure, so calls that differ only in those share its code.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from math import prod
+from typing import Any, NamedTuple
+
+from ..errors import ArgumentError
+from ..hardware.architectures import MAX_EXTENT, VECTOR_BYTES
+from ..hardware.dtypes import DTYPES
+from ..interpreter.views import MAX_STRIDE, bounds
+from . import faults, scalars, workspace
+from .arguments import checked_scalar, is_nested
+from .arrays import library_of
+from .launcher import GpuCall
+from .libraries import like, torch_dtype
+from .memo import CAPACITY, Ready, Recent, fingerprint
+from .packing import arguments_of
+from .schedule import BufferView, DeviceBuffer, Map, Passed, Run
+from .symbolic import Source, Symbol, SymbolicEvaluation, listed
+from .tensor_maps import layout_of, map_fields
+from .tensors import forward_mode, version_bumper
+
+MISSED: Any = object()
+"""What a shortcut returns when it has not made the call."""
+FREQUENT: Any = object()
+"""What a shortcut for any sizes returns instead, if it has been given these sizes many times."""
+
+FREQUENT_CALLS = 8
+MAX_INLINE_CLASHES = 24
+
+Shortcut = Callable[[Sequence[Any], Mapping[str, Any] | None, Any], Any]
+"""It takes all the arguments' values, the keywords and the grid."""
+Layout = tuple[Sequence[int], Sequence[int]]
+"""A shape and its strides."""
+
+
+class TracedCall(NamedTuple):
+    """A call from a graph that autograd has traced, and which takes care of gradients and versions itself."""
+
+    layouts: Sequence[Layout]
+    """The graph takes a tuple of results, in these layouts."""
+    after: Callable[[], object]
+    """It is called after each launch."""
+
+
+@lru_cache(CAPACITY // 4)
+def _factory(constants: int, body: str) -> Callable[..., Shortcut]:
+    """Compile a shortcut's code. It has no text of the user's, since every value is one of its constants."""
+    scope: dict[str, Any] = {
+        "MISSED": MISSED,
+        "FREQUENT": FREQUENT,
+        "ArgumentError": ArgumentError,
+        "faults": faults,
+    }
+    scope["__name__"] = __name__
+    exec(
+        f"def make({', '.join(f'c{n}' for n in range(constants))}):\n"
+        f" def shortcut(given, keywords, grid):\n  {body}\n"
+        " return shortcut",
+        scope,
+    )
+    return scope["make"]
+
+
+def _are_apart(clashes: Sequence[tuple[int, int, range]], addresses: Sequence[int]) -> bool:
+    return not any(addresses[output] - addresses[other] in near for output, other, near in clashes)
+
+
+def _is_frequent(counts: Recent[int], sizes: tuple[int, ...]) -> bool:
+    return counts.keep(sizes, counts.get(sizes, 0) + 1) > FREQUENT_CALLS
+
+
+def _reach(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """The number of elements that a tensor spans. Its strides are never negative."""
+    return 0 if 0 in shape else bounds(0, shape, strides)[1] + 1
+
+
+class ShortcutWriter(Source):
+    """In the code, `aN` is the caller's N-th value, `wN` the call's N-th word, and `cN` a constant."""
+
+    def __init__(
+        self,
+        ready: Ready,
+        call: GpuCall,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        grid: Any,
+        traced: TracedCall | None,
+        any_size: bool,
+    ) -> None:
+        super().__init__()
+        self.ready, self.call, self.traced, self.any_size = ready, call, traced, any_size
+        self.given, self.keywords, self.grid = (*arguments, *keywords.values()), list(keywords), grid
+        self.prepared = prepared = call.prepared
+        self.parameters, self.torch = prepared.plan.parameters, sys.modules["torch"]
+        known = [(n, place) for n, place in enumerate(ready.places) if place is not None]
+        # These map the program's arguments that may vary to their indices among the caller's values.
+        self.arrays = {n: place for n, place in known if n in prepared.reaches}
+        self.scalars = {n: place for n, place in known if prepared.passed[n]}
+        self.sizes = {
+            n: place
+            for n, place in known
+            if any_size and not prepared.passed[n] and self.is_size(n, self.given[place])
+        }
+        free = {*self.scalars.values(), *self.sizes.values()}
+        self.fixed = [n for n, x in enumerate(self.given) if n not in free and not library_of(type(x))]
+        self.schedule, self.memory, self.actions = prepared.schedule, prepared.memory, prepared.actions
+        self.buffers: dict[int, DeviceBuffer] = {}
+        self.symbols: list[Symbol] = []
+        self.words: dict[int, str] = {}
+        """The expressions of the words that may differ from the first call's."""
+
+    def is_size(self, position: int, value: Any) -> bool:
+        dtype = DTYPES[self.parameters[position].format]
+        is_wide = not dtype.is_float and dtype.wrap(MAX_EXTENT) == MAX_EXTENT
+        return type(value) is int and 0 <= value <= MAX_EXTENT and is_wide
+
+    def takes_any_size(self) -> bool:
+        prepared = self.prepared
+        has_views = all(type(result) is BufferView for result in prepared.results)
+        return (
+            has_views
+            and len(prepared.clashes) <= MAX_INLINE_CLASHES
+            and len(self.arrays) == len(prepared.reaches)
+        )
+
+    def shortcut(self) -> Shortcut:
+        self.test_form()
+        if self.any_size:
+            self.trace_plan()
+        self.test_state()
+        self.read_addresses()
+        self.read_scalars()
+        self.launch()
+        return _factory(len(self.constants), "\n  ".join(self.lines))(*self.constants)
+
+    def test_form(self) -> None:
+        name, given, grid = self.name, self.given, self.grid
+        if callable(grid):
+            same_grid = "callable(grid)"
+        elif grid and self.any_size:
+            same_grid = f"type(grid) is tuple and len(grid) == {len(grid)}"
+        else:
+            same_grid = f"grid == {name(grid)}"
+        same_names = f"keywords and [*keywords] == {name(self.keywords)}" if self.keywords else "not keywords"
+        self.require(f"len(given) == {len(given)}", same_names, same_grid)
+        self.lines.append(f"{listed(f'a{place}' for place in range(len(given)))} = given")
+        tensors, tests = dict[int, int](), [self.same_value(place) for place in self.fixed]
+        for place, value in enumerate(given):
+            if library_of(type(value)):
+                if (first := tensors.setdefault(id(value), place)) != place:
+                    tests.append(f"a{place} is a{first}")  # PyTorch's guard refuses a tensor twice.
+            elif place not in self.fixed:
+                tests.append(f"type(a{place}) is {name(type(value))}")
+        # This compares types, dtypes, devices, shapes, strides and flags, such as `requires_grad`, in C++.
+        shapes, strides = zip(*map(self.pattern, tensors.values()))
+        guard = self.torch._C._dynamo.guards.TensorGuards(
+            *(given[place] for place in tensors.values()),
+            dynamic_dims_sizes=[*shapes],
+            dynamic_dims_strides=[*strides],
+        )
+        self.require(f"{name(guard.check)}{listed(f'a{place}' for place in tensors.values())}", *tests)
+
+    def same_value(self, place: int) -> str:
+        name, value, a = self.name, self.given[place], f"a{place}"
+        if value is None or type(value) is bool:
+            return f"{a} is {value}"
+        same_type = f"type({a}) is {name(type(value))}"
+        if type(value) in (int, str) or (type(value) is float and value):
+            return f"{same_type} and {a} == {name(value)}"
+        if isinstance(value, tuple) and {*map(type, value)} <= {int, str, bool}:
+            return (
+                f"{same_type} and [*map(type, {a})] == {name([*map(type, value)])} and {a} == {name(value)}"
+            )
+        same = f"{name(fingerprint)}(({a},)) == {name(fingerprint((value,)))}"
+        return same if isinstance(value, tuple) else f"({a} is {name(value)} or {same})"
+
+    def pattern(self, place: int) -> tuple[list[int | None], list[int | None]]:
+        """A tensor's shape and strides, with None for each that may vary. Those of 0 and 1 never do."""
+        tensor = self.given[place]
+        uses = (n for n, x in self.arrays.items() if self.given[x] is tensor) if self.any_size else ()
+        declared = [self.parameters[n].shape or () for n in uses]
+        varies = [bool(declared) and all(x[axis] is None for x in declared) for axis in range(tensor.ndim)]
+        shape = [None if free and n > 1 else n for n, free in zip(tensor.shape, varies)]
+        return shape, [None if any(varies) and 1 < n <= MAX_STRIDE else n for n in tensor.stride()]
+
+    def symbol(self, text: str, value: int, low: int, high: int) -> Any:
+        self.symbols.append(self.input(text, value, low, high))
+        return self.symbols[-1]
+
+    def trace_plan(self) -> None:
+        """Run the host plan and the layouts' checks on symbols, which writes their arithmetic and guards."""
+        prepared, specialise, inputs = self.prepared, self.ready.specialise, list[Any]()
+        assert specialise is not None
+        for n, (parameter, value) in enumerate(zip(self.parameters, self.call.numbers.values)):
+            if n in self.arrays:
+                buffer = self.buffers[n] = self.read_layout(n)
+                specialise(buffer.format, buffer.shape, buffer.strides, buffer.misalignment)
+                if (
+                    parameter.written
+                    and 0 not in buffer.shape
+                    and not is_nested(buffer.shape, buffer.strides)
+                ):
+                    self.require("False")  # The general path has to search for elements that overlap.
+                value = buffer.whole()
+            elif self.grid and n >= len(self.ready.places):
+                text = f"grid[{n - len(self.ready.places)}]"
+                if prepared.passed[n]:
+                    self.require(f"{text} == {self.name(value)}")
+                else:
+                    value = self.symbol(text, value, 0, MAX_EXTENT)
+            elif n in self.sizes:
+                value = self.symbol(f"a{self.sizes[n]}", value, 0, MAX_EXTENT)
+            inputs.append(Passed(n) if prepared.passed[n] else value)
+        scheduler = prepared.scheduler
+        evaluation = SymbolicEvaluation(scheduler.plan, prepared.device.processors, scheduler.inspected)
+        self.schedule = evaluation.sequence(inputs)
+        self.actions = self.schedule.effective()
+        self.memory = workspace.arrange(self.schedule, len(inputs), lambda n: prepared.constants[n].address)
+
+    def read_layout(self, position: int) -> DeviceBuffer:
+        place = self.arrays[position]
+        tensor, (extents, steps), a = self.given[place], self.pattern(place), f"a{place}"
+        if None in (*extents, *steps):
+            self.lines.append(f"shape, strides = {a}.shape, {a}.stride()")
+        shape = tuple(
+            self.symbol(f"shape[{axis}]", tensor.shape[axis], 2, MAX_EXTENT) if n is None else n
+            for axis, n in enumerate(extents)
+        )
+        strides = tuple(
+            self.symbol(f"strides[{axis}]", tensor.stride(axis), 2, MAX_STRIDE) if n is None else n
+            for axis, n in enumerate(steps)
+        )
+        misalignment = self.call.words[position] % VECTOR_BYTES
+        return DeviceBuffer(self.prepared.formats[position], shape, strides, position, None, misalignment)
+
+    def test_state(self) -> None:
+        name, prepared, ready = self.name, self.prepared, self.ready
+        state = [f"{name(forward_mode())}._current_level < 0", f"{name(prepared.is_current)}()"]
+        if not self.traced and any(self.given[place].requires_grad for place in self.arrays.values()):
+            state.append(f"not {name(self.torch.is_grad_enabled)}()")
+        if prepared.allocators:  # PyTorch's quickest allocator uses the current device.
+            state.append(f"{name(self.torch._C._cuda_getDevice)}() == {prepared.number}")
+        state.append(f"{name(ready.holds)}()")
+        if callable(self.grid):
+            positional = f"given[:{len(self.given) - len(self.keywords)}]"
+            state.append(f"{name(ready.same_grid)}(grid, {positional}, keywords)")
+        self.require(*state)
+
+    def read_addresses(self) -> None:
+        name, reaches = self.name, dict[int, Any](self.prepared.reaches)
+        reaches |= {n: _reach(x.shape, x.strides) * x.itemsize for n, x in self.buffers.items()}
+        for n, place in self.arrays.items():
+            self.words[n], first = f"w{n}", self.call.words[n]
+            self.lines.append(f"w{n} = a{place}.data_ptr()")
+            test = f"w{n} % {VECTOR_BYTES} == {first % VECTOR_BYTES}"
+            if reaches[n]:
+                start = f"a{place}.storage_offset() * {self.given[place].itemsize}"
+                test += f" and {start} + {name(reaches[n])} <= a{place}.untyped_storage().nbytes()"
+            # Freeing or shrinking a storage gives it another address.
+            self.require(test if type(reaches[n]) is Symbol else f"w{n} == {name(first)} or {test}")
+        clashes = [x for x in self.prepared.clashes if x[0] in self.arrays and x[1] in self.arrays]
+        if len(clashes) > MAX_INLINE_CLASHES:
+            index = {n: k for k, n in enumerate(self.arrays)}
+            are_apart = partial(_are_apart, [(index[x], index[y], near) for x, y, near in clashes])
+            self.require(f"{name(lru_cache(FREQUENT_CALLS)(are_apart))}({listed(self.words.values())})")
+        elif clashes:
+            self.require(
+                *(f"not {name(-reaches[x])} < w{x} - w{y} < {name(reaches[y])}" for x, y, _ in clashes)
+            )
+
+    def read_scalars(self) -> None:
+        """Check the scalars, and redo the arithmetic that depends on them. `vN` is the value of a word."""
+        name, start, deferred = self.name, len(self.lines), self.schedule.deferred
+        self.numbers = [*self.call.numbers.values[: len(self.parameters)]]
+        values, words = dict[int, str](), dict[int, str]()
+        operands = {position for step in deferred for position in step.positions}
+        for n, place in self.scalars.items():
+            parameter, kind, values[n] = self.parameters[n], type(self.given[place]), f"a{place}"
+            if kind is float and parameter.format == "f32" and n not in operands:
+                words[n] = f"{name(scalars.single_word)}(a{place})"
+                continue
+            if kind is int and not DTYPES[parameter.format].is_float:
+                self.require(f"{name(DTYPES[parameter.format].wrap)}(a{place}) == a{place}")
+            elif kind is not float or parameter.format != "f64":
+                values[n] = f"v{n}"
+                self.lines.append(f"try: v{n} = {name(partial(checked_scalar, parameter))}(a{place})")
+                self.lines.append("except ArgumentError: return MISSED")
+            words[n] = f"{name(scalars.word_of)}({values[n]})"
+        for n, step in enumerate(deferred, len(self.parameters)):
+            is_fixed = values.keys().isdisjoint(step.positions) and Symbol not in map(type, step.operands)
+            self.numbers.append(step.evaluate(self.numbers) if is_fixed else None)
+            if is_fixed:
+                continue
+            inputs = listed(
+                values.get(x.position) or name(self.numbers[x.position]) if type(x) is Passed else name(x)
+                for x in step.operands
+            )
+            if step.function is scalars.evaluator("convert", "f64", "f32") and n not in operands:
+                words[n] = f"{name(scalars.single_word)}{inputs}"
+            else:
+                values[n], words[n] = f"v{n}", f"{name(scalars.word_of)}(v{n})"
+                self.lines.append(f"v{n} = {name(step.function)}{inputs}")
+        needed = {
+            x.position for run in self.actions if type(run) is Run for x in run.arguments if type(x) is Passed
+        }
+        words = {n: word for n, word in words.items() if n in needed}
+        if not self.any_size and (len(words) > 1 or len(self.lines) > start):
+            self.unless_repeated(start, words)
+        else:
+            self.words |= words
+
+    def unless_repeated(self, start: int, words: Mapping[int, str]) -> None:
+        """Skip the lines from `start` on if the scalars are the latest call's. 0.0 equals -0.0."""
+        places, latest = [*self.scalars.values()], self.name([(None,) * (len(self.scalars) + len(words))])
+        same = " and ".join(f"(a{x} is b{x} or a{x} == b{x} != 0)" for x in places)
+        found = [f"w{n}" for n in words]
+        self.lines[start:] = [
+            f"{listed([*(f'b{x}' for x in places), *found])} = {latest}[0]",
+            f"if not ({same}):",
+            *(f" {line}" for line in self.lines[start:]),
+            *(f" w{n} = {word}" for n, word in words.items()),
+            f" {latest}[0] = {listed([*(f'a{x}' for x in places), *found])}",
+        ]
+        self.words |= dict(zip(words, found))
+
+    def word(self, index: int) -> str:
+        if index not in self.words:
+            is_array = index in self.prepared.reaches
+            return self.name(self.call.words[index] if is_array else scalars.word_of(self.numbers[index]))
+        return self.words[index]
+
+    def launch(self) -> None:
+        """Every expression is written before the first line that has an effect, since it may add guards."""
+        name, prepared, count = self.name, self.prepared, len(self.numbers)
+        allocations, results = self.allocations()
+        self.words |= {count + k: f"w{count + k}" for k in range(len(allocations))}
+        if prepared.packer.may_replay and not self.any_size:
+            needs = prepared.packer.needs
+            words = (self.word(n) if n in needs else "0" for n in range(count + len(allocations)))
+            launch = f"{name(prepared.packer.run)}({listed(words)}, stream)"
+        else:
+            sizes = [x.blocks if isinstance(x, Run) else x.buffer.bytes for x in self.actions]
+            varying = self.listed(sizes) if Symbol in map(type, sizes) else None
+            launch = f"{name(prepared.packer.launch)}(stream, {varying}, {', '.join(self.packed())})"
+        if self.any_size:
+            frequent = f"{name(_is_frequent)}({name(Recent[int]())}, {self.listed(self.symbols)})"
+            self.lines.append(f"if {frequent}: return FREQUENT")
+        self.lines += ["if faults.PAGES: faults.raise_pending()", f"stream = {name(prepared.stream)}()"]
+        for k, allocation in enumerate(allocations):
+            self.lines += [f"r{k} = {allocation}", f"w{count + k} = r{k}.data_ptr()"]
+        if prepared.constants:
+            self.lines.append(f"{name(prepared.keep_if_captured)}(stream, None)")
+        self.lines.append(launch)
+        if self.traced:
+            self.lines.append(f"{name(self.traced.after)}()")
+        elif written := [f"a{place}" for n, place in self.arrays.items() if self.parameters[n].written]:
+            self.lines.append(f"{name(version_bumper())}({listed(written)})")
+        self.lines.append(f"return {listed(results) if self.traced else ', '.join(results)}")
+
+    def packed(self) -> list[str]:
+        """The expressions of what a frame holds."""
+        name, tensor_maps, maps, others = (
+            self.name,
+            self.prepared.device.tensor_maps,
+            list[str](),
+            list[str](),
+        )
+
+        def address(view: BufferView, shift: Any = 0) -> str:
+            index, start = self.memory.places[view.buffer]
+            offset = start + view.byte_offset + shift
+            if index == workspace.FIXED:
+                return name(offset)
+            return (
+                f"{self.word(index)} + {name(offset)}"
+                if type(offset) is Symbol or offset
+                else self.word(index)
+            )
+
+        for action, kernel in zip(self.actions, self.prepared.packer.kernels, strict=True):
+            for x in arguments_of(action, kernel):
+                if isinstance(x, Map) and Symbol in map(type, (*x.view.shape, *x.view.strides)):
+                    kind, shift, is_small, numbers = map_fields(x)
+                    fields = name(kind), address(x.view, shift), name(is_small), *map(name, numbers)
+                    maps.append(f"{name(tensor_maps.encode)}{listed(fields)}")
+                elif isinstance(x, Map):
+                    maps.append(f"{name(tensor_maps)}[{name(layout_of(x))}, {address(x.view)}]")
+                elif isinstance(x, BufferView):
+                    others.append(address(x))
+                elif isinstance(x, Passed):
+                    others.append(self.word(x.position))
+                else:
+                    others.append(name(x if type(x) is Symbol else scalars.word_of(x)))
+        return maps + others
+
+    def allocations(self) -> tuple[list[str], list[str]]:
+        """The expressions of the arrays `rN` and of the results. A result is a view only if it has to be."""
+        name, outputs, views = self.name, self.memory.outputs, self.schedule.results
+        layouts, results = list[Layout]((x.shape, x.strides) for x in outputs), list[str]()
+        for position, view in enumerate(views):
+            if type(view) is not BufferView:
+                results.append(name(like(view, None)))
+                continue
+            k, is_alone = outputs.index(view.buffer), len(views) == len(outputs)
+            shape, strides = self.traced.layouts[position] if self.traced else view[2:]
+            if any(stride < 0 for stride in strides):
+                numbers = name(view.offset), self.listed(shape), self.listed(strides)
+                results.append(f"{name(self.prepared.library.view)}(r{k}, {', '.join(numbers)})")
+            elif (shape, strides) == layouts[k] and not view.offset and not self.traced:
+                results.append(f"r{k}")
+            elif is_alone and not view.offset and _reach(shape, strides) == prod(view.buffer.shape):
+                layouts[k] = shape, strides
+                results.append(f"r{k}")
+            else:
+                numbers = self.listed(shape), self.listed(strides), name(view.offset)
+                results.append(f"r{k}.as_strided({', '.join(numbers)})")
+        dtypes = [torch_dtype(buffer.format) for buffer in outputs]
+        if (size := self.memory.workspace_bytes) is not None:
+            layouts.append(((size,), (1,)))
+            dtypes.append(self.torch.uint8)
+        allocate = name(self.torch._C._dynamo.guards._empty_strided_cuda)
+        arguments = (
+            (self.listed(shape), self.listed(strides), name(x))
+            for (shape, strides), x in zip(layouts, dtypes)
+        )
+        return [f"{allocate}{listed(x)}" for x in arguments], results

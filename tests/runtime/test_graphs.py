@@ -1,0 +1,55 @@
+"""A program of many kernels is replayed as one CUDA graph, which follows its addresses and scalars."""
+
+import numpy as np
+import pytest
+
+import warploom as wl
+from warploom.runtime.packing import MIN_GRAPH_ACTIONS, RUNS_BEFORE_GRAPH
+
+CALLS = RUNS_BEFORE_GRAPH + 3
+
+
+def chain(x, y, factor):
+    total = wl.empty((8,), wl.f32, zeroed=True)
+    for _ in wl.static_range(MIN_GRAPH_ACTIONS):
+        for i in wl.grid(1):
+            total.store(i, total.load(i, 8) + x.load(i, 8))
+    for i in wl.grid(1):
+        y.store(i, total.load(i, 8) * factor)
+
+
+def run_chain(library, kernel, calls=CALLS):
+    x, y = library.put(np.arange(8 * calls, dtype="f4")), library.put(np.zeros(8 * calls, "f4"))
+    for n in range(calls):
+        kernel(x[8 * n : 8 * n + 8], y[8 * n : 8 * n + 8], n + 1.0)
+    factors = np.repeat(np.arange(1, calls + 1), 8)
+    assert (library.get(y) == MIN_GRAPH_ACTIONS * factors * np.arange(8 * calls)).all()
+
+
+def test_each_call_has_its_own_addresses_and_scalars(gpu_library):
+    kernel = wl.kernel(chain)
+    run_chain(gpu_library, kernel)
+    with gpu_library.stream():
+        run_chain(gpu_library, kernel)
+    x, y = gpu_library.put(np.ones(8, "f4")), gpu_library.put(np.zeros(8, "f4"))
+    with gpu_library.capture() as replay:
+        for _ in range(CALLS):
+            kernel(x, y, 2.0)
+    replay()
+    assert (gpu_library.get(y) == 2 * MIN_GRAPH_ACTIONS).all()
+
+
+@pytest.mark.parametrize("gpu_library", ["fake"], indirect=True)
+@pytest.mark.parametrize("status", [0, 2])
+def test_a_graph_is_used_if_the_driver_can_make_it(gpu_library, fake_gpu, status):
+    fake_gpu.graph_status = status
+    run_chain(gpu_library, wl.kernel(chain))
+    assert fake_gpu.graph_launches == (0 if status else CALLS - RUNS_BEFORE_GRAPH)
+    assert all(launch.early for launch in fake_gpu.launched[-MIN_GRAPH_ACTIONS:])
+
+
+@pytest.mark.parametrize("gpu_library", ["fake"], indirect=True)
+def test_a_green_context_gets_plain_launches(gpu_library, fake_gpu):
+    with fake_gpu.green_context():
+        run_chain(gpu_library, wl.kernel(chain))
+    assert not fake_gpu.graph_launches
