@@ -282,6 +282,9 @@ class Tcgen05Op(SlotAccess):
     Block-scaled operands are ui8 codes. Each has a format and a buffer that holds all its scales, as in
     `scaled nvfp4 nvfp4 by %a, %b`.
 
+    With `e5m2 %left, %right`, each operand's 8-bit floats are read as e5m2 if its flag is true, and else as
+    e4m3, whichever of the two its type names.
+
         mma.tcgen05 %shared, %shared into %sums[%slot] plus %true
     """
 
@@ -290,13 +293,14 @@ class Tcgen05Op(SlotAccess):
     right = operand_def(SharedType)
     adds = opt_operand_def(i1)
     scales = var_operand_def(TensorType)
+    e5m2 = var_operand_def(i1)
     left_format = opt_prop_def(Word)
     right_format = opt_prop_def(Word)
     pair = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
         "$left `,` $right `into` $buffer `[` $slot `]` (`plus` $adds^)? "
-        "(`scaled` $left_format^ $right_format `by` $scales)? (`pair` $pair^)?"
+        "(`scaled` $left_format^ $right_format `by` $scales)? (`e5m2` $e5m2^)? (`pair` $pair^)?"
     )
 
     def __init__(
@@ -310,9 +314,15 @@ class Tcgen05Op(SlotAccess):
         formats: Sequence[Word] = (),
     ) -> None:
         super().__init__(
-            operands=[buffer, slot, left, right, adds, scales],
+            operands=[buffer, slot, left, right, adds, scales, ()],
             properties=dict(zip(("left_format", "right_format"), formats)),
         )
+
+    def choose_formats(self, e5m2: Sequence[SSAValue]) -> None:
+        groups = [self.buffer, self.slot, self.left, self.right, self.adds, self.scales, e5m2]
+        chosen = self.build(operands=groups)
+        self.operands, self.properties = chosen.operands, self.properties | chosen.properties
+        chosen.erase()
 
     @property
     def formats(self) -> list[BlockFormat]:
@@ -362,6 +372,10 @@ class Tcgen05Op(SlotAccess):
         (m, n), k = accumulator.shape, left.shape[1]
         shapes = (m, k), (k, n // self.blocks)
         require((left.shape, right.shape) == shapes, f"needs operands of shapes {shapes[0]} and {shapes[1]}")
+        require(
+            not self.e5m2 or (len(self.e5m2) == 2 and dtype_of(right).name in tcgen05.FP8_FORMATS),
+            "takes `e5m2` only for 8-bit floats, with a flag for each operand",
+        )
         if self.scales or self.left_format or self.right_format:
             self._verify_scaled()
         else:

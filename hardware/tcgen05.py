@@ -42,6 +42,7 @@ OPERANDS = {
     "f8E5M2": ("f8f6f4", 1),
 }
 """For each operand dtype, the MMA's `kind` and the dtype's code in that kind's instruction descriptor."""
+FP8_FORMATS = "f8E4M3FN", "f8E5M2"
 ACCUMULATORS = {"f16": 0, "f32": 1, "i32": 2, "ui32": 2}
 
 _SWIZZLE_CODES = {16: 0, 128: 2, 64: 4, 32: 6}

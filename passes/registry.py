@@ -14,6 +14,7 @@ from .asynchronous.issue_in_role import IssueInRole
 from .asynchronous.issue_mmas import IssueMmas
 from .asynchronous.load_indices import LoadIndicesAhead
 from .asynchronous.lower_channels import LowerChannels
+from .asynchronous.merge_formats import MergeFormats
 from .asynchronous.offload_mmas import OffloadMmas
 from .asynchronous.ping_pong import PingPong
 from .asynchronous.pipeline import Pipeline
@@ -90,6 +91,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     AllocateShared,
     InsertFences,
     PoolConstants,
+    MergeFormats,
 )
 """The passes in the order in which they run.
 

@@ -100,7 +100,7 @@ class _Inliner:
             if op == "launch":
                 details = details | {"kernel": self.indices[within][details["kernel"]]}
             copies = [self.region(inner, within, numbers) for inner in regions]
-            if within and op == "if" and any(x.op == "variant" for x in regions[-1].steps):
+            if within and op == "if" and any(x.op == "variant" for x in steps_in(regions[-1])):
                 copies[0] = copies[0]._replace(steps=[*self.marker((*within, FAST), True), *copies[0].steps])
             steps.append(PlanStep(op, self.defined(results, numbers), operands, details, copies))
         return steps

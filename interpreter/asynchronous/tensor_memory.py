@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn, float8_e5m2
 from xdsl.ir import SSAValue
 
 from ...dialects import tensor_memory as tm
@@ -187,7 +188,14 @@ def _mma(op: tm.Tcgen05Op, checked: bool) -> Function:
         return dequantize(format, codes, atoms)
 
     def mma(
-        role: Role, column: int, slot: int, left: int, right: int, adds: bool | None, scales: list[int]
+        role: Role,
+        column: int,
+        slot: int,
+        left: int,
+        right: int,
+        adds: bool | None,
+        scales: list[int],
+        e5m2: list[bool],
     ) -> None:
         blocks, event = role.block.pair(role.leader, site, op.blocks), role.leader.mma.issue()
         columns = np.concatenate([read_right(role, block, event, right) for block in blocks], axis=1)
@@ -198,6 +206,8 @@ def _mma(op: tm.Tcgen05Op, checked: bool) -> Function:
             elif scales:
                 held = [read(role, block, event, at) for read, at in zip(read_scales, scales)]
                 a, b = scaled(0, a, held[0]), scaled(1, b.T, held[1]).T
+            elif e5m2:
+                a, b = (x.view(float8_e5m2 if flag else float8_e4m3fn) for x, flag in zip((a, b), e5m2))
             elif a.dtype == np.float32:
                 a, b = elements.as_tf32(a), elements.as_tf32(b)
             accumulators = _tile_in(block, op, op.buffer, column, slot, checked)

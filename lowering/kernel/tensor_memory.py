@@ -135,6 +135,19 @@ def _issue_scaled(walk: KernelWalk, op: tm.Tcgen05Op) -> None:
         walk.emit.do(opcode, accumulators, *operands, instruction, *scales, 1 if k else adds)
 
 
+def _instruction(walk: KernelWalk, op: tm.Tcgen05Op, dtypes: tuple[str, str, str], m: int) -> Word:
+    """The instruction descriptor. It takes the formats of 8-bit floats at run time, if the op does."""
+
+    def descriptor(left: str, right: str) -> int:
+        return tcgen05.instruction_descriptor((left, right, dtypes[2]), m, op.width, op.transposed)
+
+    if not op.e5m2:
+        return descriptor(*dtypes[:2])
+    select, (left, right), formats = walk.emit.select, map(walk.predicate, op.e5m2), tcgen05.FP8_FORMATS[::-1]
+    e5m2, e4m3 = (select(right, descriptor(x, formats[0]), descriptor(x, formats[1]), 32) for x in formats)
+    return select(left, e5m2, e4m3, 32)
+
+
 def lower_mma(walk: KernelWalk, op: tm.Tcgen05Op) -> None:
     walk.settle()
     if op.scales:
@@ -144,7 +157,7 @@ def lower_mma(walk: KernelWalk, op: tm.Tcgen05Op) -> None:
     (m, n), k_size = accumulator_type.shape, tile.shape_of(op.right.type)[0]
     height, step = tcgen05.instruction_rows(m), wgmma.K_BYTES // dtype.bytes
     dtypes = tile.dtype_of(op.left.type).name, dtype.name, tile.dtype_of(accumulator_type).name
-    instruction = tcgen05.instruction_descriptor(dtypes, height * op.blocks, op.width, op.transposed)
+    instruction = _instruction(walk, op, dtypes, height * op.blocks)
     opcode = f"tcgen05.mma.{_group(op)}.kind::{tcgen05.OPERANDS[dtype.name][0]}"
     adds = walk.predicate(op.adds) if op.adds else 0
 

@@ -196,6 +196,41 @@ def test_the_format_of_8_bit_floats_may_be_an_argument(run, options):
     assert "tile.bitcast" not in text and "remarks" not in text
 
 
+@wl.kernel
+def mixed_formats(a, b, c, left, right, READS: wl.Const):
+    def times(x, y):
+        return x @ y.bitcast(wl.f8e5m2) if right else x @ y.bitcast(wl.f8e4m3)
+
+    total = wl.zeros((64, 16))
+    for k in range(0, a.shape[1], 32):
+        x, y = a.load((0, k), (64, 32)), b.load((0, k), (16, 32)).T
+        if left:
+            total += times(x.bitcast(wl.f8e5m2), y)
+            total *= x.bitcast(wl.f8e5m2).astype(wl.f32).max() if READS else 1
+        else:
+            total += times(x.bitcast(wl.f8e4m3), y)
+            total *= x.bitcast(wl.f8e4m3).astype(wl.f32).max() if READS else 1
+    c.store((0, 0), total)
+
+
+@pytest.mark.parametrize("reads_left", [False, *[True] * THOROUGH])
+def test_blackwell_takes_the_formats_in_its_descriptor_unless_other_ops_read_the_values(reads_left):
+    a, b, c = small_integers(64, 32), small_integers(16, 32)[::-1], np.zeros((64, 16), np.float32)
+    dtypes, program = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2], None
+    for left, right, level in [(False, True, "async"), (True, False, "ptx"), (True, True, "ptx")]:
+        codes = [np.ascontiguousarray(x.astype(dtypes[i])).view(np.uint8) for x, i in ((a, left), (b, right))]
+        program = program or compiled(mixed_formats, *codes, c, left, right, reads_left, arch="sm_100a")
+        program.interpret(*codes, c, left, right, level=level)
+        np.testing.assert_array_equal(c, a @ b.T * (3 if reads_left else 1))
+    assert len(assemble(program.ptx)) == 1 + reads_left
+    if THOROUGH:  # A program for any strides has a test of alignment in each arm.
+        program = mixed_formats.compile(*codes, c, True, True, reads_left, arch="sm_100a")
+        assert len([name for name in assemble(program.ptx) if "strided" not in name]) == 1 + reads_left
+        for array in codes[0], np.repeat(codes[0], 2, axis=1)[:, ::2]:
+            program.interpret(array, codes[1], c, True, True, level="ptx")
+            np.testing.assert_array_equal(c, a @ b.T * (3 if reads_left else 1))
+
+
 def test_a_scan_between_matmuls_needs_no_shuffles_and_its_triangular_mask_no_second_loop():
     x = np.zeros((1, 64, 128), np.float16)
     text = compiled(plain_kernels.gated_linear_attention, x, x, x, x.astype(np.float32), warps=8).ptx
