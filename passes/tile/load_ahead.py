@@ -8,6 +8,8 @@ The next iteration's tiles are then in flight while this iteration's are multipl
 their arrays. The extra load in the last iteration is harmless, because a window may lie out of bounds and
 nothing reads the result.
 
+A loop of matmuls that stores, such as a recurrence over chunks, gets its scalars and vectors in the same way.
+
 A loop with no matmul may do so little in an iteration that many must be in flight. It is unrolled, and each
 group of iterations starts with the loads of the next group. Those are skipped past the loop's end, so they
 may be gathers too, and may depend on one another.
@@ -31,7 +33,17 @@ from ...dialects.location import where
 from ...dialects.schedule import LaunchSchedule, LoopSchedule, add_remark
 from ...hardware.mma_dtypes import is_fp8
 from ..analysis.effects import has_effects, is_pure
-from ..analysis.flow import LOOPS, controls, elementwise_chain, is_inside, is_tile, ops_of, terminator
+from ..analysis.flow import (
+    LOOPS,
+    control_dependences,
+    controls,
+    dependencies,
+    elementwise_chain,
+    is_inside,
+    is_tile,
+    ops_of,
+    terminator,
+)
 from ..analysis.matmuls import on_tensor_cores, registers_of
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops
@@ -73,12 +85,17 @@ def _loads_to_prefetch(matmul: tile.MatmulOp) -> list[tile.LoadOp]:
     return [op for op in loads_behind(elementwise_chain(matmul)[-1].results) if op.extents[1:] in ((), (1,))]
 
 
-def address_slice(load: tile.LoadOp | tile.GatherOp, loop: scf.ForOp) -> list[Operation] | None:
-    """The load and the ops that compute its address, if they need nothing from the loop but its counter."""
+def address_slice(
+    load: tile.LoadOp | tile.GatherOp, loop: scf.ForOp, in_range: bool = False
+) -> list[Operation] | None:
+    """The load and the ops that compute its address, if they need nothing from the loop but its counter.
+
+    The loop may make the load's view only if the load will stay `in_range` of the loop's iterations.
+    """
     ops = [*backward_slice(load.operands, lambda op: is_pure(op) and op.parent is load.parent), load]
     known = {loop.body.block.args[0], *(result for op in ops for result in op.results)}
     free = all(x in known or not is_inside(x, loop) for op in ops for x in op.operands)
-    return ops if free and not is_inside(load.view, loop) else None
+    return ops if free and (in_range or not is_inside(load.view, loop)) else None
 
 
 def rotate(
@@ -127,6 +144,26 @@ def _rotate_vectors(loop: scf.ForOp) -> bool:
     slices = [own for op in loads if len(op.extents) == 1 and (own := address_slice(op, loop))]
     if slices:
         rotate(loop, slices, loads[0], in_range=True)
+    return bool(slices)
+
+
+def _rotate_gates(loop: scf.ForOp, written: frozenset[SSAValue]) -> bool:
+    """Load early the scalars and vectors of a recurrence: a loop of matmuls that stores in each iteration.
+
+    ptxas moves no load up across a store, so each iteration would otherwise wait for them.
+    """
+    stores = (op for op in loop.body.ops if isinstance(op, tile.StoreOp) and not op.combine)
+    if not (any(stores) and any(map(on_tensor_cores, loop.body.ops))):
+        return False
+    loads = [op for op in ops_of(loop) if isinstance(op, tile.LoadOp | tile.GatherOp)]
+    # A producer role computes the addresses of copies for itself, and cannot carry tiles.
+    inputs = [x for op in loads for x in (*op.operands, *control_dependences(op, loop))]
+    addresses = dependencies(inputs, lambda x: not is_inside(x, loop))
+    small = (op for op in loads if op.parent is loop.body.block and len(tile.shape_of(op.result.type)) < 2)
+    free = (op for op in small if op.result not in addresses and not roots(op.view) & written)
+    slices = [own for op in free if (own := address_slice(op, loop, in_range=True))]
+    if slices:
+        rotate(loop, slices, next(iter(loop.body.ops)), in_range=True)
     return bool(slices)
 
 
@@ -243,6 +280,9 @@ class LoadAhead(LaunchPass):
                 continue
             if is_plain:
                 rotated |= _run_ahead(loop, launch, written)
+                continue
+            if _rotate_gates(loop, written):
+                rotated = True
                 continue
             matmuls = [op for op in loop.body.ops if isinstance(op, tile.MatmulOp)]
             loads = dict.fromkeys(

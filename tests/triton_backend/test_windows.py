@@ -42,20 +42,20 @@ def test_causal_attention():
 
 
 @triton.jit
-def _backwards_local(x, states, length):
+def _backwards_local(x, gates, states, length):
     """Its name ends as that of a kernel's general variant does."""
     steps, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
     for chunk in range(tl.cdiv(length, 64) - 1, -1, -1):
         rows = chunk * 64 + steps[:, None]
         block = tl.load(x + rows * 64 + steps, rows < length, 0.0)
-        total = tl.dot(block.T, block, total)
+        total = tl.dot(block.T, block, total * tl.load(gates + chunk))
         tl.store(states + chunk * 8192 + steps[:, None] * 64 + steps, total)
 
 
 def test_a_loop_that_runs_backwards_gets_tma():
     x, states = torch.randint(-2, 3, (150, 64)).half(), torch.zeros(3, 2, 64, 64)
     with triton_backend.enabled("ptx"):
-        launch = _backwards_local[(1,)](x, states, 150)
+        launch = _backwards_local[(1,)](x, torch.ones(3), states, 150)
     assert torch.equal(states[:, 0], torch.stack([x[n:].float().T @ x[n:].float() for n in (0, 64, 128)]))
     assert not states[:, 1].any() and "cp.async.bulk.tensor" in ptx_of(launch)
 
