@@ -22,9 +22,10 @@ from xdsl.printer import Printer
 from xdsl.traits import MemoryWriteEffect, NoTerminator
 
 from ...hardware.architectures import MAX_WARPS
-from ..definition import Number, Numbers, Op, define, flag, number_or, require
+from ..definition import Number, Numbers, Op, define, number_or, require
 from .types import RegType, ViewType, element_of, is_scalar
 
+FLAGS = ("ordered", "prefetches", "launches_next")
 OVERRIDES = ("warps", "stages", "cluster", "blocks", "split")
 MAX_PREFETCHED = 2**22
 
@@ -42,6 +43,9 @@ class GridOp(IRDLOperation):
     In an `ordered` grid, work tiles wait only for earlier ones. Persistent blocks then take them in order, by
     ticket, so the kernel ends however few of its blocks the GPU runs at once.
 
+    Two flags are only hints. With `prefetches`, each block starts to bring its first weights into L2 before
+    it waits for the previous kernel to end. With `launches_next`, it lets the next kernel's blocks start.
+
         tile.grid "scale" (%m, %n) to (%rows, %rows) step (%i, %j) stages 3 {
         }
     """
@@ -56,6 +60,8 @@ class GridOp(IRDLOperation):
     blocks = opt_prop_def(Number)
     split = opt_prop_def(Number)
     ordered = opt_prop_def(UnitAttr)
+    prefetches = opt_prop_def(UnitAttr)
+    launches_next = opt_prop_def(UnitAttr)
     body = region_def("single_block")
     irdl_options = (SameVariadicOperandSize(),)
     traits = traits_def(NoTerminator())
@@ -89,10 +95,10 @@ class GridOp(IRDLOperation):
         overrides = {}
         while name := parser.parse_optional_keyword_in(OVERRIDES):
             overrides[name] = Number.parse_parameter(parser)
-        ordered = parser.parse_optional_keyword("ordered")
+        flags = {name: UnitAttr() for name in FLAGS if parser.parse_optional_keyword(name)}
         body = parser.parse_region([coordinate.resolve(IndexType()) for coordinate in coordinates])
         op = cls(label, extents, steps, body if body.blocks else None, **overrides)
-        op.ordered = flag(ordered is not None)
+        op.properties |= flags
         return op
 
     def print(self, printer: Printer) -> None:
@@ -105,7 +111,7 @@ class GridOp(IRDLOperation):
         for name in OVERRIDES:
             if isinstance(value := self.properties.get(name), Number):
                 printer.print_string(f" {name} {value.data}")
-        printer.print_string(" ordered " if self.ordered else " ")
+        printer.print_string("".join(f" {name}" for name in FLAGS if name in self.properties) + " ")
         printer.print_region(self.body, print_entry_block_args=False, print_empty_block=False)
 
     def verify_(self) -> None:

@@ -67,6 +67,10 @@ def is_producing(op: Operation) -> bool:
     return buffer is not None and any(isinstance(user, channel.CreateOp) for user in users(buffer.result))
 
 
+def _only_prefetches(op: Operation) -> bool:
+    return bool(all_of(tile.PrefetchOp, op)) and not LoopSchedule.work_tiles.is_set(op)
+
+
 def _keep(role: warp.RoleOp, is_own: Callable[[Operation], bool]) -> None:
     """Reduce a copy of the kernel to one role's own ops, and the waits for other blocks that guard them."""
     own = [op for op in role.walk() if isinstance(op, tile.CopyToSharedOp | tm.Tcgen05Op) and is_own(op)]
@@ -122,6 +126,8 @@ class SplitRoles(LaunchPass):
         shared = (op for op in launch.body.ops if isinstance(op, tile.AllocOp) and not op.managed)
         common = {*shared, *all_of(tm.AllocOp, launch), *all_of(channel.CreateOp, launch)}
         ops = [op for op in launch.body.ops if op not in common]
+        hints = (n + 1 for n, op in enumerate(ops) if _only_prefetches(op))
+        ops = ops[max(hints, default=0) :]  # They precede the wait for the previous kernel, and so the roles.
 
         builder = Builder.before(launch).at_end(launch.body.block)
         stores = any(map(_carries_stores, all_of(channel.CreateOp, launch)))

@@ -14,8 +14,9 @@ A loop with no matmul may do so little in an iteration that many must be in flig
 group of iterations starts with the loads of the next group. Those are skipped past the loop's end, so they
 may be gathers too, and may depend on one another.
 
-In an `ordered` launch a loop's matrices come through a ring buffer, and its vectors are loaded one iteration
-early. The last iteration loads its own again, since other blocks may still be writing what lies beyond.
+In an `ordered` launch a loop's matrices come through a ring buffer, and vectors that are too long to hold in
+shared memory are loaded one iteration early. The last iteration loads its own again, since other blocks may
+still be writing what lies beyond.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,7 @@ from ..rewriting import (
     remove_dead_code,
     replace,
 )
+from .hold_vectors import hold_vectors, start_loads_early
 
 Values = Sequence[SSAValue]
 
@@ -276,7 +278,7 @@ class LoadAhead(LaunchPass):
             if LoopSchedule.work_tiles.is_set(loop) or ordering_ops(loop):
                 continue
             if LaunchSchedule.ordered.is_set(launch) and not all_of(tile.MatmulOp, loop):
-                rotated |= _rotate_vectors(loop)
+                rotated |= hold_vectors(loop) or _rotate_vectors(loop)
                 continue
             if is_plain:
                 rotated |= _run_ahead(loop, launch, written)
@@ -294,3 +296,5 @@ class LoadAhead(LaunchPass):
                 rotated = True
         if rotated:
             remove_dead_code(launch)
+        if LaunchSchedule.ordered.is_set(launch):
+            start_loads_early(launch)

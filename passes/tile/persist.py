@@ -30,6 +30,7 @@ from ..analysis.ordering import waiting_ops
 from ..rewriting import all_of, erase, guard, move
 from .block_shape import BlockShape, block_shape
 from .ordered import blocks_per_processor
+from .prefetching import prefetch_first_weights, work_tiles_of
 
 # The rows of tiles in one group of the grouped rasterisation. A wave of blocks then covers a nearly square
 # region, and rereads little from memory.
@@ -109,6 +110,12 @@ def _each_work_tile(
     return builder.at_start(body), body.args[0]
 
 
+def _own_position(builder: Builder, position: SSAValue, shape: BlockShape) -> SSAValue:
+    """The block's position along the cluster's axis, given the cluster's."""
+    rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX)
+    return builder.add(builder.mul(position, shape.cluster), rank)
+
+
 def _move_body(
     builder: Builder,
     grid: tile.GridOp,
@@ -119,8 +126,7 @@ def _move_body(
     """Move the grid's body into the launch, at this block's position within its cluster's work."""
     axis, in_range = shape.cluster_axis, None
     if shape.cluster > 1 and not shape.split:
-        rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX)
-        positions[axis] = builder.add(builder.mul(positions[axis], shape.cluster), rank)
+        positions[axis] = _own_position(builder, positions[axis], shape)
         tiles = integer_of(tile_counts[axis]) or 1
         if tiles % shape.cluster:  # The last cluster along the axis may have spare blocks.
             in_range = builder.apply("lt", positions[axis], tile_counts[axis])
@@ -201,6 +207,13 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
     if oversubscribed:
         builder.insert(warp.WatchdogOp(oversubscribed))
     number = builder.apply("div", builder.value(warp.BlockOp(), "block"), cluster)
+    if grid.prefetches:
+        first = [builder.convert(position, INDEX) for position in _positions(builder, number, counts, shape)]
+        if cluster > 1 and not shape.split:
+            first[shape.cluster_axis] = _own_position(builder, first[shape.cluster_axis], shape)
+        prefetch_first_weights(builder, grid, first)
+    if grid.launches_next:
+        builder.insert(tile.LaunchNextOp())
     if shape.persistent:
         builder, number = _each_work_tile(builder, number, rounds, stride)
     if shape.uneven:
@@ -229,4 +242,5 @@ class Persist(ModulePass):
                 shape = BlockShape(
                     shape.warps, True, data_dependent=True, resident=blocks_per_processor(grid)
                 )
-            _persist(grid, replace(shape, uneven=shape.uneven and self.balance))
+            one_wave = 0 < work_tiles_of(grid) <= architecture_of(grid).processors and not grid.blocks
+            _persist(grid, replace(shape, uneven=shape.uneven and self.balance and not one_wave))

@@ -8,11 +8,11 @@ which may write any argument. A prefetch gives the block no value, so it is safe
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from math import prod
+from math import inf, prod
 
 from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 
@@ -21,8 +21,9 @@ from ...dialects.builder import Builder, integer_of
 from ...dialects.levels import architecture_of
 from ..analysis.alignment import alignment_of
 from ..analysis.effects import is_pure
-from ..analysis.flow import ancestors, control_dependences, definer, dependencies, is_inside
+from ..analysis.flow import ancestors, control_dependences, controls, definer, dependencies, is_inside
 from ..analysis.masks import masks_in
+from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops
 from ..rewriting import all_of, backward_slice, clone
@@ -30,9 +31,12 @@ from .block_shape import BLOCK_ELEMENTS, largest_tile
 
 LEAST_TILE_BYTES = 2**11  # A smaller tile is a vector that many blocks share.
 BLOCK_BYTES = 2**14  # What one block of a separate kernel prefetches. A whole wave then fits in L2.
-LEAST_WEIGHT_BYTES = 2**22  # A smaller kernel ends before the prefetch could matter.
+LEAST_WEIGHT_BYTES = 2**21  # A smaller kernel ends before the prefetch could matter.
 # With fewer blocks for each multiprocessor, those that start early would crowd onto the idle ones.
-LEAST_BLOCKS = 4
+LEAST_BLOCKS = 3
+KERNEL_BYTES = 2**24  # What all the blocks of a kernel with tensor cores prefetch.
+THIN = 64  # A matmul with so few rows waits for its weights, and not for the tensor cores.
+MOST_PASSED = 4  # The small kernels in a row that start early for the sake of one that follows them.
 
 
 def _bytes(load: tile.LoadOp) -> int:
@@ -95,35 +99,77 @@ def prefetch_weights(
         emit(builder, [*reversed(list(ancestors(load, grid))), load], values)
 
 
-def _is_plain(grid: tile.GridOp) -> bool:
-    """Whether a kernel has one block for each work tile, with no clusters, no roles and no waits."""
-    small = largest_tile(grid) <= BLOCK_ELEMENTS and not (grid.blocks or grid.cluster)
-    return small and not (
-        all_of(tile.LaunchNextOp, grid) or all_of(tile.MatmulOp, grid) or ordering_ops(grid)
-    )
+def prefetch_first_weights(builder: Builder, grid: tile.GridOp, positions: Sequence[SSAValue]) -> None:
+    """Prefetch for the work tile at these positions, with which a block of a separate kernel starts."""
+    coordinates = dict[SSAValue, SSAValue](zip(grid.body.block.args, map(builder.mul, positions, grid.steps)))
+    blocks = min(work_tiles_of(grid), architecture_of(grid).processors)
+    budget = KERNEL_BYTES // max(blocks, 1) if tensor_core_matmuls(grid) else BLOCK_BYTES
+    prefetch_weights(builder, grid, coordinates, budget)
+
+
+def work_tiles_of(grid: tile.GridOp) -> int:
+    """The number of a grid's work tiles, or 0 if that is not known."""
+    sizes = zip(map(integer_of, grid.extents), map(integer_of, grid.steps))
+    return prod(-(-extent // step) if extent and step else 0 for extent, step in sizes)
+
+
+def _is_simple(grid: tile.GridOp) -> bool:
+    """Whether a kernel's blocks neither wait for one another nor share a tile, and it has no hints yet."""
+    if grid.blocks or ordering_ops(grid) or all_of(tile.LaunchNextOp, grid) or all_of(tile.PrefetchOp, grid):
+        return False
+    if tensor_core_matmuls(grid):
+        return "wgmma" in architecture_of(grid).features
+    return largest_tile(grid) <= BLOCK_ELEMENTS and not (grid.cluster or all_of(tile.MatmulOp, grid))
+
+
+def _read_bytes(load: tile.LoadOp, grid: tile.GridOp) -> int:
+    """What a load reads in one work tile. A loop of unknown length counts as one step."""
+    loops = [map(integer_of, controls(op)) for op in ancestors(load, grid) if isinstance(op, scf.ForOp)]
+    return _bytes(load) * prod(len(range(a or 0, b or 1, step or 1)) for a, b, step in loops)
 
 
 def _streams_weights(grid: tile.GridOp) -> bool:
     """Whether a kernel reduces large arguments to little, as a matrix-vector product does."""
-    sizes = [*zip(map(integer_of, grid.extents), map(integer_of, grid.steps))]
-    blocks = prod(-(-extent // step) if extent and step else 0 for extent, step in sizes)
-    if blocks < LEAST_BLOCKS * architecture_of(grid).processors or not _is_plain(grid):
-        return False
-    if any(prod(op.extents) * 4 >= LEAST_TILE_BYTES for op in all_of(tile.StoreOp, grid)):
-        return False
-    return blocks * sum(map(_bytes, _weight_loads(grid))) >= LEAST_WEIGHT_BYTES
+    if matmuls := tensor_core_matmuls(grid):
+        reduces = (
+            all(min(tile.shape_of(op.result.type)) <= THIN for op in matmuls) and len(_long_axes(grid)) < 2
+        )
+    else:
+        stores = (prod(op.extents) * 4 for op in all_of(tile.StoreOp, grid))
+        fills = work_tiles_of(grid) >= LEAST_BLOCKS * architecture_of(grid).processors
+        reduces = fills and max(stores, default=0) < LEAST_TILE_BYTES
+    loads = _weight_loads(grid) if reduces else []
+    return work_tiles_of(grid) * sum(_read_bytes(load, grid) for load in loads) >= LEAST_WEIGHT_BYTES
+
+
+def _long_axes(grid: tile.GridOp) -> list[SSAValue]:
+    """The extents along which a grid has several work tiles."""
+    return [
+        x for x, step in zip(grid.extents, grid.steps) if (integer_of(x) or inf) > (integer_of(step) or 0)
+    ]
 
 
 @dataclass(frozen=True)
 class LaunchEarly(ModulePass):
-    """Start a kernel that streams weights before the previous one ends, and have it prefetch them into L2."""
+    """Start a kernel that streams weights before the previous one ends, and have it prefetch them into L2.
+
+    The few small kernels just before it start early too, so that the weights flow while those run.
+    """
 
     name = "tile-launch-early"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if "dependent launch" not in architecture_of(op).features:
+        target, passed = architecture_of(op), MOST_PASSED
+        if "dependent launch" not in target.features:
             return
-        for earlier, later in pairwise(all_of(tile.GridOp, op)):
-            if earlier.parent is later.parent and _streams_weights(later) and _is_plain(earlier):
-                Builder.before(earlier).at_start(earlier.body.block).insert(tile.LaunchNextOp())
-                prefetch_weights(Builder.before(later).at_start(later.body.block), later, {}, BLOCK_BYTES)
+        for later, earlier in pairwise(reversed(all_of(tile.GridOp, op))):
+            if earlier.parent is not later.parent or not (_is_simple(later) and _is_simple(earlier)):
+                passed = MOST_PASSED
+            elif _streams_weights(later):
+                later.prefetches = earlier.launches_next = UnitAttr()
+                passed = 0
+            elif passed < MOST_PASSED and 0 < work_tiles_of(later) <= LEAST_BLOCKS * target.processors:
+                earlier.launches_next = UnitAttr()
+                passed += 1
+            else:
+                passed = MOST_PASSED

@@ -147,7 +147,7 @@ def _add_parts(grid: tile.GridOp, loop: scf.ForOp, spaces: Sequence[_Workspace],
     new = plan.insert(
         tile.GridOp(f"sum_{grid.label.data}", extents, [*grid.steps, plan.constant(height or 1)])
     )
-    new.blocks, new.split = grid.blocks, grid.split
+    new.blocks, new.split, new.launches_next = grid.blocks, grid.split, grid.launches_next
     builder, (*coordinates, first) = plan.at_end(new.body.block), new.body.block.args
     values: dict[SSAValue, SSAValue] = dict(zip(grid.body.block.args, coordinates))
     clone(_before(loop), builder, values)

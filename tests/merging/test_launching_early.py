@@ -38,6 +38,20 @@ def test_the_second_kernel_starts_early_and_only_prefetches_before_it_waits():
     program.interpret(*arguments, level="ptx", only_blocks=[0])
 
 
+@pytest.mark.parametrize("options", [{}, {"split": 2}])
+def test_a_thin_matmul_prefetches_before_its_roles_begin(options):
+    def layer(x, weights):
+        return np.cumsum(x, 1) @ weights.T
+
+    arguments = [np.ones(shape, np.float16) for shape in ((8, 1024), (ROWS, 1024))]
+    program = wl.compile(wl.trace(layer, *arguments), arch="sm_90a", **options)
+    launches = program.launches(*arguments)
+    (position,) = (n for n, launch in enumerate(launches) if "wgmma" in launch.ptx)
+    assert hints(launches[position - 1])[0] == "griddepcontrol.launch_dependents"
+    assert hints(launches[position]) == ["prefetch.global", "griddepcontrol.wait"]
+    program.interpret(*arguments, level="ptx", only_blocks=[0])
+
+
 @pytest.mark.parametrize("options", [{"rows": 64}, {"arch": "sm_80"}])
 def test_small_kernels_and_older_targets_are_left_alone(options):
     program, arguments = compiled(**options)

@@ -1,0 +1,151 @@
+"""Take the latency of memory out of the loops of a merged kernel's matrix-vector products.
+
+A merged kernel has one block on each multiprocessor, so nothing hides a load that its warps wait for. The
+matrix comes through a ring buffer. The vector is computed once for a whole run of work tiles, with all its
+loads in flight together, and is then held in shared memory:
+
+    for rows { for k { sum += f(x[k]) * w[rows, k] } }
+
+becomes
+
+    held[0] = f(x[0]);  held[1] = f(x[1]);  ...
+    for rows { for k { sum += held[k] * w[rows, k] } }
+
+Loads of arrays that the kernel never writes, such as a norm's weights, also move up above the stage's wait.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import host, tile
+from ...dialects.builder import Builder, integer_of
+from ...dialects.schedule import LoopSchedule
+from ..analysis.effects import has_effects, is_pure
+from ..analysis.flow import controls, definer, is_inside, is_tile, ops_of, terminator, users
+from ..analysis.memory import roots, written_roots
+from ..rewriting import backward_slice, body_of, clone, move, replace
+
+MAX_STEPS = 64
+MAX_HELD_BYTES = 2**15  # This much shared memory costs the ring buffer two stages.
+
+
+def _size(value: SSAValue) -> int:
+    return prod(tile.shape_of(value.type))
+
+
+def _bytes(value: SSAValue) -> int:
+    return _size(value) * tile.dtype_of(value.type).bytes
+
+
+def _vector_ops(loop: scf.ForOp, step: int) -> list[Operation]:
+    """The ops of a loop that need only its counter, and that make no more than one element for each count."""
+    ops, known = list[Operation](), set[SSAValue](loop.body.block.args[:1])
+    for op in body_of(loop.body.block):
+        small = all(_size(x) <= step for x in op.results) and not op.regions
+        available = all(x in known or not is_inside(x, loop) for x in op.operands)
+        if small and available and (is_pure(op) or isinstance(op, tile.LoadOp)):
+            ops.append(op)
+            known.update(op.results)
+    return ops
+
+
+def _hoist(load: tile.LoadOp, launch: host.LaunchOp) -> None:
+    """Start a load as early as its block allows. It passes only waits and loops that cannot affect it."""
+    address = backward_slice(load.operands, lambda op: is_pure(op) and op.parent is load.parent)
+    inputs = {definer(x) for op in (*address, load) for x in op.operands}.difference(address)
+    is_constant = roots(load.view).isdisjoint(written_roots(launch))
+    first: Operation = load
+    while (op := first.prev_op) and op not in inputs:
+        if any(map(has_effects, ops_of(op))) and not (is_constant and isinstance(op, tile.WaitOp)):
+            break
+        first = op
+    if first is not load:
+        builder, values = Builder.before(first), dict[SSAValue, SSAValue]()
+        clone(address, builder, values)
+        load.operands = [values.get(x, x) for x in load.operands]
+        move([load], builder)
+
+
+def _for_each_step(
+    builder: Builder, loop: scf.ForOp, ops: Sequence[Operation], steps: range
+) -> list[dict[SSAValue, SSAValue]]:
+    """Copy some of a loop's ops for each of its steps, and return each step's values."""
+    counter = loop.body.block.args[0]
+    found: list[dict[SSAValue, SSAValue]] = [{counter: builder.constant(k, counter.type)} for k in steps]
+    for values in found:
+        clone(ops, builder, values)
+    return found
+
+
+def _unroll(loop: scf.ForOp, steps: range) -> None:
+    builder, block, carried = Builder.before(loop), loop.body.block, list(loop.iter_args)
+    for count in steps:
+        values = dict[SSAValue, SSAValue](zip(block.args, [builder.constant(count, loop.lb.type), *carried]))
+        clone(body_of(block), builder, values)
+        carried = [values.get(x, x) for x in terminator(block).operands]
+    replace(loop, *carried)
+
+
+def _outermost(loop: scf.ForOp, ops: Sequence[Operation]) -> Operation:
+    """The loop over a run of work tiles, if these ops give the same values for each. Otherwise `loop`."""
+    outer = loop.parent_op()
+    if not isinstance(outer, scf.ForOp) or LoopSchedule.work_tiles.is_set(outer):
+        return loop
+    inputs = (x for op in ops for x in op.operands if not is_inside(x, loop))
+    read = {root for op in ops if isinstance(op, tile.LoadOp) for root in roots(op.view)}
+    return loop if any(is_inside(x, outer) for x in inputs) or read & written_roots(outer) else outer
+
+
+def _hold(loop: scf.ForOp, ops: Sequence[Operation], steps: range) -> bool:
+    def narrowest(value: SSAValue) -> SSAValue:
+        widens = isinstance(op := value.owner, tile.ConvertOp) and _bytes(op.operands[0]) < _bytes(value)
+        return op.operands[0] if widens and isinstance(op, Operation) else value
+
+    loaded = set[SSAValue]()
+    for op in ops:
+        if isinstance(op, tile.LoadOp) or not loaded.isdisjoint(op.operands):
+            loaded.update(op.results)
+    used = (x for op in ops for x in op.results if x in loaded and any(y not in ops for y in users(x)))
+    held = list(dict.fromkeys(map(narrowest, used)))
+    shapes = {tile.shape_of(x.type) for x in held if tile.dtype_of(x.type).kind != "bool"}
+    fits = sum(map(_bytes, held)) * len(steps) <= MAX_HELD_BYTES
+    if not fits or steps.start or shapes != {(1, steps.step)} or any(_size(x) != steps.step for x in held):
+        return False
+    needed = backward_slice(held, ops.__contains__)
+    builder = Builder.before(_outermost(loop, needed))
+    copies = _for_each_step(builder, loop, needed, steps)
+    for value in held:
+        type = tile.SharedType([1, len(steps) * steps.step], tile.element_of(value.type))
+        shared = builder.value(tile.AllocOp("vector", type, managed=True), "vector")
+        for start, values in zip(steps, copies):
+            builder.insert(tile.WriteOp(values[value], shared, builder.indices([0, start])))
+        inner = Builder.before(definer(value))
+        read = tile.ReadOp(shared, inner.indices([0, loop.body.block.args[0]]), value.type)
+        value.replace_all_uses_with(inner.value(read))
+    return True
+
+
+def hold_vectors(loop: scf.ForOp) -> bool:
+    """Unroll a loop that reads only vectors, or hold the vectors of one that streams a matrix."""
+    start, stop, step = map(integer_of, controls(loop))
+    if start is None or stop is None or not step or len(steps := range(start, stop, step)) < 2:
+        return False
+    if len(steps) > MAX_STEPS or any(has_effects(op) or op.regions for op in loop.body.ops):
+        return False
+    loads = [op for op in loop.body.ops if isinstance(op, tile.LoadOp) and is_tile(op.result)]
+    ops = _vector_ops(loop, step)
+    if not set(loads).issubset(ops):
+        return _hold(loop, ops, steps)
+    if loads:
+        _unroll(loop, steps)
+    return bool(loads)
+
+
+def start_loads_early(launch: host.LaunchOp) -> None:
+    """Move up the loads of vectors, so that each stage waits for memory about once."""
+    for op in reversed(ops_of(launch)):
+        if isinstance(op, tile.LoadOp) and len(op.extents) == 1:
+            _hoist(op, launch)
