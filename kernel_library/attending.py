@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..frontend import language as wl
 from ..frontend.language.views import View
+from .dropout_patches import survivors
 from .packed_masks import PackedMask, PackedRows, packed
 
 # The initial running maximum. It is finite, so that a fully masked row gives 0 instead of NaN.
@@ -36,6 +37,7 @@ class AttentionOptions(NamedTuple):
     """For q, k and v, whether its results are laid out as `[batch, sequence, heads, dim]`."""
     packs_mask: bool = False
     """Whether `bias` holds bools that are packed into bits first, so that hidden tiles are skipped."""
+    fast_dropout: bool = False
     seed: int = 0
     """The dropout seed of a compiled program, which takes only arrays and so holds it as a constant."""
 
@@ -59,6 +61,8 @@ class Extras(NamedTuple):
     """An integer, an array that holds one, or None."""
     kept: PackedRows | None = None
     """A packed mask, which takes the place of `bias`."""
+    first_row: Any = None
+    """Where the work tile starts, if its rows are consecutive ones of one head."""
 
 
 def extras_for(q: Any, k: Any, bias: Any, seed: Any) -> Extras:
@@ -75,9 +79,9 @@ def within(
 ) -> tuple[Extras, Any]:
     """Return the extras of the work tile at a batch, head and row, and the bounds of its loop."""
     if bits is None:
-        return extras, (0, columns)
+        return extras._replace(first_row=corner[2]), (0, columns)
     kept = bits.rows(*corner)
-    return Extras(None, extras.seed, kept), (
+    return Extras(None, extras.seed, kept, corner[2]), (
         wl.maximum(kept.start, 0) // step * step,
         wl.minimum(kept.stop, columns),
     )
@@ -110,10 +114,12 @@ def biased(s: Any, bias: Any, indices: tuple[Any, ...]) -> Any:
     return s if bias is None or holds_bools(bias) else s + bias_at(bias, indices).astype(wl.f32)
 
 
-def survives_dropout(options: AttentionOptions, seed: Any, indices: tuple[Any, ...]) -> Any:
-    if isinstance(seed, View):
-        seed = seed[(0,) * seed.ndim]
-    return wl.rand(options.seed if seed is None else seed, *indices) >= options.dropout
+def survives_dropout(options: AttentionOptions, seed: Any, indices: tuple[Any, ...], corner: Any) -> Any:
+    """`corner` has the tile's first query and key, or is None if its rows are not one head's."""
+    seed = options.seed if seed is None else seed[(0,) * seed.ndim] if isinstance(seed, View) else seed
+    if options.fast_dropout:
+        return survivors(seed, options.dropout, indices, corner)
+    return wl.rand(seed, *indices) >= options.dropout
 
 
 def empty_like(x: Any, dim: int, interleaved: bool, dtype: Any) -> Any:
@@ -187,7 +193,8 @@ def attend(
         p, decay = wl.exp(s - new_max), wl.exp(row_max - new_max)
         row_max, total = new_max, total * decay + p.sum(axis=1, keepdims=True)
         if options.dropout:
-            p = wl.where(survives_dropout(options, extras.seed, indices), p, 0)
+            corner = None if extras.first_row is None else (extras.first_row, j)
+            p = wl.where(survives_dropout(options, extras.seed, indices, corner), p, 0)
         if _is_fp8(q):  # The tensor cores add 8-bit products imprecisely, so each step starts from zero.
             out = wl.fma(out, decay, _fp8_weighted_values(p, v, j, q.shape[1]))
         else:

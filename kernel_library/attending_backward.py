@@ -98,7 +98,8 @@ def _score_gradients(
     if not options.dropout:
         return p, _times_slope(p, slope) * (dp - delta)
     # The sign says which are dropped, so that the mask needs no registers of its own.
-    p = wl.where(survives_dropout(options, extras.seed, indices), p, -p)
+    corner = (at, extras.first_row) if indices[2].shape[0] == 1 else (extras.first_row, at)
+    p = wl.where(survives_dropout(options, extras.seed, indices, corner), p, -p)
     gain = 1 / (1 - options.dropout)
     return wl.where(p < 0, 0, p * gain), _times_slope(p * wl.where(p < 0, delta, dp * gain - delta), slope)
 

@@ -103,6 +103,7 @@ def checked_call(
     bias: Any,
     dropout: float,
     seed: Any,
+    fast_dropout: bool,
     lse: bool = False,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Check the arguments that both directions take. Return the kernel's keywords, and the pinned ones."""
@@ -121,7 +122,16 @@ def checked_call(
     holds_bools = bias is not None and DTYPES[array(bias, "bias").format].kind == "bool"
     packs_mask = holds_bools and arrays[0].shape[2] > FEW_QUERIES and not given().exact
     options = _interned_options(
-        scale, bool(causal), _window(window), score, mask, dropout, bool(lse), interleaved, packs_mask
+        scale,
+        bool(causal),
+        _window(window),
+        score,
+        mask,
+        dropout,
+        bool(lse),
+        interleaved,
+        packs_mask,
+        bool(fast_dropout),
     )
     keywords = {"q": q, "k": k, "v": v, "bias": bias, "seed": seed if dropout else None}
     is_constant = dropout and isinstance(seed, int)
@@ -169,6 +179,7 @@ def attention(
     bias: Any = None,
     dropout: float = 0.0,
     seed: Any = None,
+    fast_dropout: bool = False,
     lse: bool = False,
 ) -> KernelChoice:
     """Compute `softmax(q @ k.T * scale) @ v` on arrays of shape `[batch, heads, sequence, dim]`.
@@ -178,6 +189,7 @@ def attention(
     `scale` defaults to `dim ** -0.5`. `k` and `v` may have fewer heads than `q`, as in grouped-query
     attention. `window` is `(keys before, keys after)`. Both `causal` and `window` align the last query with
     the last key. `dropout` is a probability, and needs a `seed`: an integer, or an array of one integer.
+    `fast_dropout` drops other scores, far more cheaply, and rounds `dropout` to a multiple of 2^-16.
     `bias` broadcasts to `[batch, heads, queries, keys]`. Floats are added to the scaled scores, and bools are
     true for the scores to keep.
 
@@ -186,7 +198,9 @@ def attention(
     language. A row whose keys are all masked gives 0. With `lse=True`, the result is a pair: the output, and
     the f32 log-sum-exp of each row's scores.
     """
-    keywords, pinned = checked_call(q, k, v, causal, scale, window, score, mask, bias, dropout, seed, lse)
+    keywords, pinned = checked_call(
+        q, k, v, causal, scale, window, score, mask, bias, dropout, seed, fast_dropout, lse
+    )
     (_, _, queries, dim), keys = array(q, "q").shape, array(k, "k").shape[2]
     unmasked = not causal and window is None and not keywords["RULE"].packs_mask
     tile = _choose_tile(keywords["RULE"], queries, keys, dim, unmasked, bias is not None)

@@ -56,6 +56,7 @@ def attention_backward(
     bias: Any = None,
     dropout: float = 0.0,
     seed: Any = None,
+    fast_dropout: bool = False,
     grad_lse: Any = None,
     deterministic: bool = False,
     tile: tuple[int, int] | None = None,
@@ -67,7 +68,9 @@ def attention_backward(
     whose order varies from run to run, unless `deterministic` is true. `tile` overrides the numbers of
     queries and keys in one step.
     """
-    keywords, pinned = checked_call(q, k, v, causal, scale, window, score, mask, bias, dropout, seed)
+    keywords, pinned = checked_call(
+        q, k, v, causal, scale, window, score, mask, bias, dropout, seed, fast_dropout
+    )
     queries, (batch, key_heads, keys, dim) = array(q, "q"), array(k, "k").shape
     if queries.format == FP8:
         raise ArgumentError("attention on 8-bit floats has no backward pass; use f16 or bf16 for training")

@@ -113,12 +113,14 @@ def _attention(
     bias: Any,
     dropout: float,
     seed: Any,
+    fast_dropout: bool,
     options: dict[str, Any],
 ) -> Any:
     (grad, grad_lse), (out, lse) = gradient, result
     return attention_backward(
         *(out.new_zeros(out.shape) if grad is None else _operand(grad, q), q, k, v, out, lse, causal, scale),
         **{"window": window, "score": score, "mask": mask, "bias": bias, "dropout": dropout, "seed": seed},
+        fast_dropout=fast_dropout,
         grad_lse=grad_lse,
         deterministic=sys.modules["torch"].are_deterministic_algorithms_enabled(),
         **options,

@@ -35,7 +35,7 @@ def _by_kernel(
     if mask is not None:
         keywords["bias"] = mask[(None,) * (4 - mask.ndim)]
     if dropout:
-        keywords |= {"dropout": dropout, "seed": draw_seed(q.device)[:1]}
+        keywords |= {"dropout": dropout, "seed": draw_seed(q.device)[:1], "fast_dropout": True}
     return library().attention(q, k, v, **keywords)
 
 

@@ -47,6 +47,24 @@ def uniform(out, seed):
         out[b, h, i].store(0, wl.rand(seed, b, h, i, wl.arange(512)))
 
 
+@wl.kernel
+def secrets(out, seed):
+    for b, h in wl.grid(out.shape):
+        out[b, h] = wl.randint(seed, b, h).astype(wl.i64)
+
+
+def in_patches(out, seed):
+    """The numbers of `fast_dropout`, for one score at a time."""
+    secrets(secret := np.empty(out.shape[:2], np.int64), seed)
+    secret, (query, key) = secret.astype(np.uint64)[:, :, None, None], np.indices(out.shape[2:], np.uint64)
+    left, right = query - (query & 8), key - (key & 8)
+    for _ in range(10):
+        product = left * 0xD256D193
+        left, right, secret = (product >> 32 ^ secret ^ right) % 2**32, product % 2**32, secret + 0x9E3779B9
+    word = np.where(query & 8, right, left)
+    out[:] = np.where(key & 8, word % 2**16, word >> 16) / 2**16
+
+
 def autograd(dtype, grad, q, k, v, grad_lse=None, causal=False, scale=None, window=(None, None), **more):
     """The gradients of attention as a model writes it out, with the softmax in at least f32."""
 
@@ -72,7 +90,8 @@ def autograd(dtype, grad, q, k, v, grad_lse=None, causal=False, scale=None, wind
     s = s.where(kept, -math.inf).where(seen, 0)
     p = s.softmax(3) * seen
     if "dropout" in more:
-        uniform(draws := np.empty(s.shape, np.float32), int(np.ravel(more["seed"])[0]))
+        draw = in_patches if more.get("fast_dropout") else uniform
+        draw(draws := np.empty(s.shape, np.float32), int(np.ravel(more["seed"])[0]))
         p = p * torch.from_numpy(draws >= np.float32(more["dropout"])) / (1 - more["dropout"])
     loss = ((p.to(dtype) @ values) * tensor(grad)).sum()
     if grad_lse is not None:
@@ -122,6 +141,11 @@ CASES = {
     "undefined where hidden": (inputs(70, 70), {"score": undefined_where_hidden, "causal": True}),
     "own mask": (inputs(200, 200), {"mask": same_document}),
     "dropout": (inputs(100, 150, heads=(2, 1)), {"dropout": 0.25, "seed": 7}),
+    "fast dropout": (inputs(100, 150, heads=(2, 1)), {"dropout": 0.25, "seed": 7, "fast_dropout": True}),
+    "fast dropout, few queries": (
+        inputs(11, 90, heads=(2, 1)),
+        {"dropout": 0.5, "seed": 7, "fast_dropout": True},
+    ),
     "seed in an array": (inputs(40, 50), {"dropout": 0.5, "seed": np.array([2**40 + 1])}),
     "bias": (inputs(70, 90, heads=(2, 2)), {"bias": RANDOM.standard_normal((2, 70, 90), np.float32)}),
     "padding mask": (inputs(9, 90, batch=2), {"bias": RANDOM.random((2, 1, 1, 90)) < 0.7}),
@@ -143,7 +167,7 @@ def test_gradients(name, level):
 
 @at("tile", pytest.param("async", marks=thorough))
 @pytest.mark.parametrize(
-    "name", ["dim 128, causal, grouped", "window", "soft cap", "dropout", "mask for each head"]
+    "name", ["dim 128, causal, grouped", "window", "soft cap", "fast dropout", "mask for each head"]
 )
 def test_deterministic_gradients(name, level):
     arrays, keywords = CASES[name]
