@@ -34,3 +34,9 @@ def test_the_results_are_right_even_if_a_reader_takes_part_of_each_row(place, co
     source, shapes = traced(lambda *xs: head_gradients(*xs, columns), 40, 264)
     assert ("40x1024xbf16" in str(tiled(source))) or columns
     agree(source, *normal(*shapes, dtype=BF16), place=place)
+
+
+def test_a_padded_copy_of_a_batch_keeps_its_zeros_when_it_is_read_as_one_matrix():
+    shapes = (8, 512, 1001), (4096, 768)
+    source = wl.trace(lambda g, x: g.reshape(4096, 1001).T @ x, *(wl.TensorSpec(x, BF16) for x in shapes))
+    assert "view<4096x1024xbf16>" in str(tiled(source))

@@ -102,6 +102,12 @@ def _by_axes(access: Read, dimensions: Sequence[Dimension], tiled: Set[Axis]) ->
         for axis, step in form[0].items():
             strides[axis] = strides.get(axis, ZERO) + step * dimension.stride
     ranges = {axis: (ZERO, axis.extent) for axis in reversed(innermost_first(access)) if axis in strides}
+    if (
+        access.tensor.zero_padded
+        and isinstance(last := access.indices[-1], Axis)
+        and strides.get(last) is ONE
+    ):
+        ranges[last] = ZERO, access.tensor.shape[-1]  # Its rows then end on a whole vector, as TMA needs.
     for condition in conjuncts(access.guard):
         if condition.axes and condition.axes.isdisjoint(strides):
             continue  # It cannot be what keeps the view's axes in range.
