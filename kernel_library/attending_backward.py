@@ -50,7 +50,7 @@ def _statistics(arrays: tuple[Any, ...], sums: Any, width: int, unit: float) -> 
         delta, log_sum = (o * do).sum(axis=1), lse.gather(*rows, fill=-math.inf)
         deltas[b, h].store(i, delta if grad_lse is None else delta - grad_lse.gather(*rows, fill=0))
         # A row with no visible key then has probabilities of 0.
-        shifts[b, h].store(i, wl.where(log_sum == -math.inf, math.inf, log_sum * unit))
+        shifts[b, h].store(i, wl.where(log_sum == -math.inf, math.inf, log_sum) * unit)
         if sums is not None:
             sums[b, h].store((i, 0), wl.zeros((ROWS, width)))
     return shifts, deltas
@@ -84,7 +84,7 @@ def _score_gradients(
     if extras.kept is not None and options.masks_products:
         products = extras.kept.applied(products, at, -math.inf)
     if _in_base_two(options, extras):
-        p = wl.exp2(products * (options.scale * LOG2_E) - shift)
+        p = wl.exp2(wl.fma(products, options.scale * LOG2_E, shift))
     else:
         s = biased(products * options.scale, extras.bias, indices)
         if options.score is not None:
@@ -101,7 +101,9 @@ def _score_gradients(
     corner = (at, extras.first_row) if indices[2].shape[0] == 1 else (extras.first_row, at)
     p = wl.where(survives_dropout(options, extras.seed, indices, corner), p, -p)
     gain = 1 / (1 - options.dropout)
-    return wl.where(p < 0, 0, p * gain), _times_slope(p * wl.where(p < 0, delta, dp * gain - delta), slope)
+    return wl.where(p < 0, 0, p * gain), _times_slope(
+        p * wl.where(p < 0, delta, wl.fma(dp, gain, -delta)), slope
+    )
 
 
 def _add_heads(parts: Any, total: Any, scale: float) -> None:
@@ -142,7 +144,7 @@ def backward(
     (height, step, width), extras, lengths = TILE, extras_for(q, k, bias, seed), (q.shape[2], k.shape[2])
     dq, dk, dv = (empty_like(x, DIM, order, x.dtype) for x, order in zip((q, k, v), RULE.interleaved))
     sums = None if QUERY_TILE else wl.empty((*q.shape[:3], width), wl.f32)
-    unit = LOG2_E if _in_base_two(RULE, extras) else 1.0
+    unit = -LOG2_E if _in_base_two(RULE, extras) else 1.0
     statistics = _statistics((grad, out, lse, grad_lse), sums, width, unit)
 
     group = q.shape[1] // max(k.shape[1], 1)

@@ -136,13 +136,14 @@ class _Folder:
 
     def exponential(self, op: Operation, to_base_two: float, builder: Builder) -> None:
         difference = result_of(op.operands[0], tile.ElementwiseOp)
-        if not (difference and difference.function.data == "sub"):
+        if not (difference and difference.function.data in ("sub", "fma")):
             return
-        scores, shift = difference.operands[0], _unbroadcast(difference.operands[1])
+        scores, shift = difference.operands[0], _unbroadcast(difference.operands[-1])
         consumers = _consumers(op.results[0])
-        is_stored = scores in self.scaled and shift is not difference.operands[1] and _is_loaded(shift)
+        is_stored = scores in self.scaled and shift is not difference.operands[-1] and _is_loaded(shift)
         recomputed = is_stored and all(isinstance(x, tile.MatmulOp) for x in consumers)
-        if not ((recomputed or shift in self.peaks or _is_maximum(shift)) and all(map(_is_sum, consumers))):
+        is_maximum = difference.function.data == "sub" and (shift in self.peaks or _is_maximum(shift))
+        if not ((recomputed or is_maximum) and all(map(_is_sum, consumers))):
             return
         tops = (x.results[0] for x in backward_slice([shift], lambda x: x.parent is op.parent) if x.results)
         top = next((x for x in tops if x in self.peaks and self.peaks[x][0] is scores), None)
