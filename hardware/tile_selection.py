@@ -31,7 +31,7 @@ LONE_WARP_TILE = 256, 128  # With 16-bit operands and `LEAST_STAGES`, this tile 
 LEAST_STAGES = 3
 LEAST_WARP_STAGES = 2  # A step of `mma.sync` is long enough to hide the next step's loads.
 COLUMN_STEP = 16
-WORTH_A_VARIANT = 1.005  # The least mean speed-up, over all the samples, for which a kernel is added.
+WORTH_A_VARIANT = 1.001  # The least mean speed-up, over all the samples, for which a kernel is added.
 CLUSTERS = (2, 4)
 LONG_K = 1024  # With K at least this long, the cost of the epilogue matters little.
 

@@ -43,8 +43,10 @@ _SAMPLES = (
     (16, 1),
 )
 # Stepping through each list by an irrational share of its length spreads a few combinations evenly.
-_STEPS, _COMBINATIONS = (0.8191725, 0.6710436, 0.5497005, 0.4142136), 32
-_MOST_VARIANTS = (1, 4, 7, 10, 10)  # By the number of `?`. Each adds to the time that scheduling takes.
+_STEPS = (0.8191725, 0.6710436, 0.5497005, 0.4142136)
+# These are by the number of `?`. Each adds to the time that scheduling takes.
+_COMBINATIONS, _MOST_VARIANTS = (1, 32, 32, 64, 64), (1, 4, 7, 20, 20)
+_CONTENDING = 1.6  # A variant that is slower than the best by more is not mistaken for it.
 
 
 def computed_tiles(problem: MatmulProblem, tiles: Sequence[TileShape]) -> list[TileShape]:
@@ -107,14 +109,21 @@ def _shortlist(
 ) -> list[tuple[MatmulConfig, MatmulProblem]]:
     """The configurations for these `?` extents, the default first, each with a problem that it suits."""
     winners: dict[MatmulProblem, MatmulConfig] = {}
-    for n in range(_COMBINATIONS):
+    for n in range(_COMBINATIONS[len(unknown)]):
         values = {Extents._fields[x]: _SAMPLES[x][int(n * _STEPS[x] % 1 * len(_SAMPLES[x]))] for x in unknown}
         if (problem := likeliest._replace(**values) if n else likeliest) not in winners:
             among = tile_selection.tiles(problem, target, options.warps, options.stages, tailored=False)
             winners[problem] = tile_selection.best(problem, target, among, may_split or not n)
-    most, suited = _MOST_VARIANTS[len(unknown)], dict(zip(reversed(winners.values()), reversed(winners)))
+    most = _MOST_VARIANTS[len(unknown)]
     chosen = tile_selection.shortlist(winners, target, [winners[likeliest]], lambda x: len(x) <= most)
-    return [(choice, suited[choice]) for choice in chosen]
+    times = {x: [cost.seconds(x, choice, target) for choice in chosen] for x in winners}
+
+    def typical(number: int, choice: MatmulConfig) -> MatmulProblem:
+        """Of the problems for which the choice is a contender, the one with the median price of a step."""
+        close = [x for x, own in times.items() if own[number] <= _CONTENDING * min(own)] or [likeliest]
+        return sorted(close, key=lambda x: cost.cost_terms(x, choice, target).step)[len(close) // 2]
+
+    return [(choice, typical(number, choice)) for number, choice in enumerate(chosen)]
 
 
 def variants(
