@@ -80,6 +80,8 @@ class TensorMapOp(Op):
     cut axis then has the coordinate `n - end + i`, so TMA treats the elements from `end` on as out of bounds.
     No box may begin at a negative i.
 
+    With `tf32`, loads round each f32 to the nearest tf32.
+
         %map = async_copy.tensor_map %view : !async_copy.map<16x64xbf16>
         %prefixes = async_copy.tensor_map %view cut 0 : !async_copy.map<1x16x64xbf16>
     """
@@ -87,14 +89,17 @@ class TensorMapOp(Op):
     name = "async_copy.tensor_map"
     view = operand_def(ViewType)
     cut = opt_prop_def(Number)
+    tf32 = opt_prop_def(UnitAttr)
     result = result_def(MapType)
     traits = traits_def(NoMemoryEffect())
-    assembly_format = "$view (`cut` $cut^)? `:` type($result)"
+    assembly_format = "$view (`cut` $cut^)? (`tf32` $tf32^)? `:` type($result)"
 
-    def __init__(self, view: SSAValue, box: Sequence[int], cut: int | None = None) -> None:
+    def __init__(
+        self, view: SSAValue, box: Sequence[int], cut: int | None = None, tf32: bool = False
+    ) -> None:
         """`box` has an extent for each axis of the view."""
         type = MapType(box if cut is None else [1, *box], ViewType.of(view).element)
-        properties = {"cut": None if cut is None else Number(cut)}
+        properties = {"cut": None if cut is None else Number(cut), "tf32": flag(tf32)}
         super().__init__(operands=[view], result_types=[type], properties=properties)
 
     @property
@@ -104,6 +109,7 @@ class TensorMapOp(Op):
 
     def verify_(self) -> None:
         view, map = ViewType.of(self.view), MapType.of(self.result)
+        require(not self.tf32 or dtype_of(view).name == "f32", "can round only f32 to tf32")
         if self.cut:
             require(self.cut.data < view.rank - 1, "can be cut along any axis of its view but the last")
             require(map.rank == view.rank + 1 and map.shape[0] == 1, "is cut, so its box needs a 1 in front")

@@ -6,6 +6,7 @@ from .architectures import Architecture
 from .dtypes import DType
 
 TF32_MASK = 0xFFFFE000  # tf32 is an f32 without its low 13 bits, which the tensor cores ignore.
+TF32_HALF_ULP = 0x1000
 
 
 class MmaDType(NamedTuple):

@@ -18,7 +18,7 @@ from ..dialects import tile
 from ..dialects.tile.functions import COMPARISONS, can_overflow_fp8
 from ..errors import CheckError
 from ..hardware.dtypes import DTYPES, DType
-from ..hardware.mma_dtypes import TF32_MASK
+from ..hardware.mma_dtypes import TF32_HALF_ULP, TF32_MASK
 from ..hardware.sparsity import GROUP, KEPT, ORDER_RULE, POSITION_BITS, WORD_VALUES
 
 Values = Any
@@ -238,6 +238,12 @@ def decompress(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 def as_tf32(x: np.ndarray) -> np.ndarray:
     """What the tensor cores see of an f32 array."""
     return (x.view(np.uint32) & np.uint32(TF32_MASK)).view(np.float32)
+
+
+def rounded_to_tf32(x: np.ndarray) -> np.ndarray:
+    """To nearest, with ties away from zero. A NaN is only truncated."""
+    half = np.where(np.isnan(x), np.uint32(0), np.uint32(TF32_HALF_ULP))
+    return as_tf32((x.view(np.uint32) + half).view(np.float32))
 
 
 def as_int4(x: np.ndarray, axis: int) -> np.ndarray:

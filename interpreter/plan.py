@@ -126,7 +126,9 @@ def _tensor_map(op: async_copy.TensorMapOp) -> Function:
 
     def tensor_map(_: HostFrame, view: np.ndarray) -> TensorMap:
         try:
-            return TensorMap(view, op.box, width if width > VECTOR_BYTES else 0, cut=cut)
+            return TensorMap(
+                view, op.box, width if width > VECTOR_BYTES else 0, cut=cut, tf32=op.tf32 is not None
+            )
         except CheckError as error:
             raise ArgumentError(f"{where(op)}: {error}") from None
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import CheckError
 from ..hardware.shared_layout import BOX_ALIGNMENT
+from .elements import rounded_to_tf32
 
 CHUNK_BYTES = 16
 MAX_RANK = 5
@@ -46,12 +47,13 @@ class TensorMap:
         steps: Sequence[int] | None = None,
         nan_fill: bool = False,
         cut: int | None = None,
+        tf32: bool = False,
     ) -> None:
         self.array = array
         self.box = tuple(box)
         self.swizzle = swizzle
         self._steps = tuple(steps or [1] * len(box))
-        self._nan_fill, self._cut = nan_fill, cut
+        self._nan_fill, self._cut, self._tf32 = nan_fill, cut, tf32
         self._address: int = array.__array_interface__["data"][0]
         if rule := self._broken_rule():
             raise CheckError(
@@ -101,6 +103,7 @@ class TensorMap:
             inside.append(slice(first, last))
             source.append(slice(start + first * step, start + last * step, step))
         chunks.view(self.array.dtype).reshape(self._counts)[tuple(inside)] = self.array[tuple(source)]
+        chunks = rounded_to_tf32(chunks.view(np.float32)) if self._tf32 else chunks
         return chunks.view(np.uint8).reshape(-1, CHUNK_BYTES)
 
     def store_targets(self, coordinates: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -13,16 +13,17 @@ import zlib
 from typing import Any
 
 from ..hardware.dtypes import DTYPES
-from .plan import CompiledPlan, KernelCode, Parameter, PlanRegion, PlanStep
+from .plan import CompiledPlan, KernelCode, Parameter, PlanRegion, PlanStep, steps_in
 from .schedule import OPS
 from .version import __version__
 
-# Format 2 has one op more than format 1, and format 3 adds a model's bound weights, so none needs an upgrade.
+# Format 2 has one op more than format 1, and format 3 adds another and a model's bound weights.
+# So none needs an upgrade.
 FORMAT = 3
 MODEL = "model"
 """The key of the note that only format 3 has.
 
-A file without it is written as format 2, for older releases.
+A file without it and without `tf32_map` is written as format 2, for older releases.
 """
 INDEX = "program.json"
 
@@ -38,7 +39,7 @@ class UnreadableError(Exception):
 def pack(plan: CompiledPlan, notes: dict[str, Any]) -> bytes:
     """Serialise a plan. `notes` is any other JSON data that `unpack` should return with it."""
     index = {
-        "format": FORMAT if MODEL in notes else 2,
+        "format": FORMAT if MODEL in notes or any(x.op == "tf32_map" for x in steps_in(plan.body)) else 2,
         "writer": f"warploom {__version__}",
         "name": plan.name,
         "arch": plan.arch,

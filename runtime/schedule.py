@@ -67,6 +67,7 @@ class Map(NamedTuple):
     view: BufferView
     box: Sequence[int]
     cut: int | None = None
+    tf32: bool = False
 
 
 class Passed(NamedTuple):
@@ -362,6 +363,9 @@ class Evaluation:
 
     def do_cut_map(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (Map(view, step.details["box"], step.details["axis"]),)
+
+    def do_tf32_map(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
+        return (Map(view, step.details["box"], step.details["axis"], tf32=True),)
 
     def do_alloc(self, step: PlanStep, *sizes: int) -> Sequence[Any]:
         given = iter(sizes)

@@ -17,9 +17,9 @@ from .schedule import Map
 
 MAP_ALIGNMENT = 128
 
-# CUtensorMapDataType. Only TMA reductions depend on more than the element size, so other dtypes map to
-# unsigned types.
-_MAP_TYPES = {"i32": 3, "i64": 5, "f16": 6, "f32": 7, "bf16": 9}
+# CUtensorMapDataType. Only TMA reductions and the rounding to tf32 depend on more than the element size,
+# so other dtypes map to unsigned types.
+_MAP_TYPES = {"i32": 3, "i64": 5, "f16": 6, "f32": 7, "bf16": 9, "tf32": 11}
 _UNSIGNED_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes in a row of the box.
 _NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_WITH_ZEROS = 0, 2, 0
@@ -42,11 +42,11 @@ class MapKind(NamedTuple):
 
 
 @lru_cache(CAPACITY)
-def _kind(format: str, box: tuple[int, ...]) -> MapKind:
+def _kind(format: str, box: tuple[int, ...], tf32: bool) -> MapKind:
     size, rank = DTYPES[format].bytes, len(box)
     numbers = ctypes.c_uint32 * rank
     settings = _NO_INTERLEAVE, _SWIZZLES[box[-1] * size], _L2_PROMOTION_128, _FILL_WITH_ZEROS
-    element = _MAP_TYPES.get(format, _UNSIGNED_MAP_TYPES[size])
+    element = _MAP_TYPES.get("tf32" if tf32 else format, _UNSIGNED_MAP_TYPES[size])
     return MapKind(
         element, rank, Struct(f"{rank}Q").pack, (numbers(*box[::-1]), numbers(*[1] * rank), *settings)
     )
@@ -58,7 +58,7 @@ def map_fields(map: Map) -> tuple[MapKind, int, bool, Sequence[int]]:
     A map with a `cut` axis starts one whole extent of that axis early, and gets an extra leading axis whose
     coordinate moves it forward again.
     """
-    (buffer, _, shape, strides), box, cut = map
+    (buffer, _, shape, strides), box, cut, tf32 = map
     size, offset, (lowest, highest) = buffer.itemsize, 0, bounds(0, shape, strides)
     # The stride of an axis of extent 1 is never used, but the driver validates it anyway.
     pitches = [size * (shape[-1] if n == 1 else stride) for n, stride in zip(shape, strides[:-1])]
@@ -67,7 +67,7 @@ def map_fields(map: Map) -> tuple[MapKind, int, bool, Sequence[int]]:
         offset = -shape[cut] * pitch
         shape, pitches, box = (shape[cut] + 1, *shape), (pitch, *pitches), (1, *box)
     is_small = (highest - lowest + 1) * size < _LARGE_VIEW_BYTES
-    return _kind(buffer.format, tuple(box)), offset, is_small, (*shape[::-1], *pitches[::-1], 0)
+    return _kind(buffer.format, tuple(box), tf32), offset, is_small, (*shape[::-1], *pitches[::-1], 0)
 
 
 class MapLayout:
@@ -82,7 +82,7 @@ _LAYOUTS = Recent[MapLayout]()
 
 def layout_of(map: Map) -> MapLayout:
     view = map.view
-    key = view.buffer.format, view.shape, view.strides, tuple(map.box), map.cut
+    key = view.buffer.format, view.shape, view.strides, tuple(map.box), map.cut, map.tf32
     return _LAYOUTS.get(key) or _LAYOUTS.keep(key, MapLayout(map))
 
 

@@ -197,7 +197,8 @@ class CheckOp(FormulaOp):
 class MultiplyOp(FormulaOp):
     """The product of two operands, computed in the result's type. A sum of these can become a `tile.matmul`.
 
-    A third operand scales the product. In a matmul it is the same throughout a tile.
+    A third operand scales the product. In a matmul it is the same throughout a tile. With `tf32`, a matmul
+    may round its f32 operands to tf32.
 
     %square = loops.multiply %element, %element : f32
     """
@@ -206,9 +207,10 @@ class MultiplyOp(FormulaOp):
     left = operand_def()
     right = operand_def()
     scale = opt_operand_def()
+    tf32 = opt_prop_def(UnitAttr)
     result = result_def()
     traits = traits_def(Pure())
-    assembly_format = "$left `,` $right (`,` $scale^)? `:` type($result)"
+    assembly_format = "$left `,` $right (`,` $scale^)? (`tf32` $tf32^)? `:` type($result)"
 
 
 def _verify_combiner(op: "ReduceOp | ScanOp") -> None:

@@ -188,8 +188,9 @@ class MatmulOp(Op):
 
     Operands are register or shared tiles. The result is f32 or f64 for floats, and has 32 or 64 bits for
     integers. The two 8-bit floats may be mixed. With `tf32`, or in a module with `warploom.tf32`, a matmul of
-    f32 into f32 ignores the low 13 bits of its operands. With `int4`, each element packs two 4-bit integers
-    along K, which are signed in an `i8` and unsigned in a `ui8`.
+    f32 into f32 ignores the low 13 bits of its operands. With `rounds` too, it first rounds them to the
+    nearest tf32, and a tie may go either way. With `int4`, each element packs two 4-bit integers along K,
+    which are signed in an `i8` and unsigned in a `ui8`.
 
         %product = tile.matmul %narrow, %narrow plus %zeros : !tile.reg<64x64xf32>
     """
@@ -200,10 +201,12 @@ class MatmulOp(Op):
     accumulator = opt_operand_def(RegType)
     int4 = opt_prop_def(UnitAttr)
     tf32 = opt_prop_def(UnitAttr)
+    rounds = opt_prop_def(UnitAttr)
     result = result_def(RegType)
     traits = traits_def(MemoryReadEffect())
     assembly_format = (
-        "$left `,` $right (`plus` $accumulator^)? (`int4` $int4^)? (`tf32` $tf32^)? `:` type($result)"
+        "$left `,` $right (`plus` $accumulator^)? (`int4` $int4^)? (`tf32` $tf32^)? "
+        "(`rounds` $rounds^)? `:` type($result)"
     )
 
     def __init__(
@@ -214,15 +217,16 @@ class MatmulOp(Op):
         accumulator: SSAValue | None = None,
         int4: bool = False,
         tf32: bool = False,
+        rounds: bool = False,
     ) -> None:
         shape = (shape_of(left.type)[0], shape_of(right.type)[-1])
         type = accumulator.type if accumulator else RegType(shape, element)
-        properties = {"int4": flag(int4), "tf32": flag(tf32)}
+        properties = {"int4": flag(int4), "tf32": flag(tf32), "rounds": flag(rounds)}
         super().__init__(operands=[left, right, accumulator], result_types=[type], properties=properties)
 
     def on(self, left: SSAValue, right: SSAValue, accumulator: SSAValue | None = None) -> "MatmulOp":
         """A matmul with the same accumulator dtype and flags, on other operands."""
-        flags = self.int4 is not None, self.tf32 is not None
+        flags = self.int4 is not None, self.tf32 is not None, self.rounds is not None
         return MatmulOp(left, right, element_of(self.result.type), accumulator, *flags)
 
     def verify_(self) -> None:
@@ -230,6 +234,10 @@ class MatmulOp(Op):
         if self.int4:
             verify_int4(self.left.type, self.result.type)
         operand, result = dtype_of(self.left.type), dtype_of(self.result.type)
+        if self.rounds:
+            require(
+                bool(self.tf32) and operand.name == result.name == "f32", "`rounds` only f32, with `tf32`"
+            )
         alike = operand.kind in INTEGERS if result.kind in INTEGERS else operand.is_float and result.is_float
         require(
             alike and result.bytes >= max(4, operand.bytes),

@@ -247,11 +247,19 @@ class CopyToSharedOp(CopyOp):
     negative first index gives zero, and any other that is out of bounds is an error. Each 16 bytes along the
     tile's minor axis must be an aligned vector of the view.
 
+    With `tf32`, each f32 is rounded to the nearest tf32.
+
         tile.fetch %view[%i, %j] axes [0, 1] into %shared
     """
 
     name = "tile.fetch"
-    assembly_format = f"{WINDOW} {STACKED} `into` $shared"
+    tf32 = opt_prop_def(UnitAttr)
+    assembly_format = f"{WINDOW} {STACKED} `into` $shared (`tf32` $tf32^)?"
+
+    def verify_(self) -> None:
+        super().verify_()
+        is_plain = dtype_of(self.view.type).name == "f32" and not self.is_indexed
+        require(is_plain or not self.tf32, "can round only a window of f32 to tf32")
 
 
 @define

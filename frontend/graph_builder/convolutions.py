@@ -1,6 +1,7 @@
-"""The gradients of a convolution, as contractions that multiply no inserted zeros.
+"""A convolution and its gradients, as contractions that multiply no inserted zeros.
 
-Images are [N, C, *positions] and a weight is [O, C / groups, *taps], as in PyTorch.
+Images are [N, C, *positions] and a weight is [O, C / groups, *taps], as in PyTorch. With `tf32`, tensor
+cores may round f32 operands.
 """
 
 from collections.abc import Sequence
@@ -8,10 +9,12 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineExpr
 
 from ...dialects.builder import Builder
+from ...dialects.levels import ROUNDS
 from .graph import Axes, Output, Size
 from .scalars import cast, op
 from .tensor import SymbolicTensor, size_of
@@ -50,7 +53,9 @@ def _phases(geometry: Geometry, taps: int) -> list[_Phases]:
     return [_Phases(range(run[0], run[-1] + 1), own) for run, own in runs]
 
 
-def _contracted(sizes: Sequence[Size], kept: int, *operands: tuple[SymbolicTensor, Axes]) -> SymbolicTensor:
+def _contracted(
+    sizes: Sequence[Size], kept: int, tf32: bool, *operands: tuple[SymbolicTensor, Axes]
+) -> SymbolicTensor:
     """The sum of two operands' products over all loops but the first `kept`, in at least f32."""
     graph, dtype = (
         operands[0][0].graph,
@@ -60,6 +65,8 @@ def _contracted(sizes: Sequence[Size], kept: int, *operands: tuple[SymbolicTenso
     def body(builder: Builder, *elements: SSAValue) -> list[SSAValue]:
         *_, a, b, old = elements
         product = op("arith.mulf")(builder, cast(builder, a, old.type), cast(builder, b, old.type))
+        if tf32 and isinstance(product.owner, Operation):
+            product.owner.attributes[ROUNDS] = UnitAttr()
         return [op("arith.addf")(builder, old, product)]
 
     # A loop takes its extent from an operand that it indexes by itself.
@@ -71,6 +78,11 @@ def _contracted(sizes: Sequence[Size], kept: int, *operands: tuple[SymbolicTenso
 
 def _in_groups(x: SymbolicTensor, axis: int, groups: int) -> SymbolicTensor:
     return x.reshape([*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]])
+
+
+def _padded(images: SymbolicTensor, geometries: Sequence[Geometry]) -> SymbolicTensor:
+    widths = [(x.padding, x.padding) for x in geometries]
+    return xp.pad(images, [(0, 0), (0, 0), *widths]) if any(x.padding for x in geometries) else images
 
 
 def _part(x: SymbolicTensor, axis: int, start: int, count: Any, most: int) -> SymbolicTensor:
@@ -90,6 +102,26 @@ def _spaced(x: SymbolicTensor, axis: int, stride: int) -> SymbolicTensor:
     return x.reshape([*x.shape[:axis], x.shape[axis] * stride, *x.shape[axis + 2 :]])
 
 
+def convolution(
+    images: SymbolicTensor,
+    weight: SymbolicTensor,
+    extents: Sequence[Size],
+    geometries: Sequence[Geometry],
+    groups: int,
+    tf32: bool = False,
+) -> SymbolicTensor:
+    """In at least f32. The loops: batch, group, filter, the `extents`; then channel and tap."""
+    images = _padded(images, geometries)
+    images = images.reshape([images.shape[0], groups, weight.shape[1], *images.shape[2:]])
+    filters, weight, kept = weight.shape[0], _in_groups(weight, 0, groups), 3 + len(extents)
+    sizes = [images.sizes[0], *weight.sizes[:2], *extents, *weight.sizes[2:]]
+    read = [_loop(3 + k) * x.stride + _loop(kept + 1 + k) * x.dilation for k, x in enumerate(geometries)]
+    total = _contracted(
+        sizes, kept, tf32, (images, [0, 1, kept, *read]), (weight, [1, 2, *range(kept, len(sizes))])
+    )
+    return total.reshape([total.shape[0], filters, *total.shape[3:]])
+
+
 def input_gradient(
     gradient: SymbolicTensor,
     weight: SymbolicTensor,
@@ -97,6 +129,7 @@ def input_gradient(
     geometries: Sequence[Geometry],
     groups: int,
     dtype: np.dtype,
+    tf32: bool = False,
 ) -> SymbolicTensor:
     """The gradient of images with these `extents` along their positions. It is a transposed convolution.
 
@@ -127,7 +160,7 @@ def input_gradient(
         loops = [*sizes, *(len(own.shifts) for own in chosen), weight.sizes[1]]
         group, filter = kept - 2, len(loops) - 1
         operands = (window, [0, group, filter, *read]), (weight, [group, filter, kept - 1, *tap])
-        return _contracted(loops, kept, *operands).astype(dtype)
+        return _contracted(loops, kept, tf32, *operands).astype(dtype)
 
     def joined(chosen: Sequence[_Phases]) -> SymbolicTensor:
         if (k := len(chosen)) == rank:
@@ -148,9 +181,10 @@ def weight_gradient(
     taps: Sequence[Any],
     geometries: Sequence[Geometry],
     groups: int,
+    tf32: bool = False,
 ) -> SymbolicTensor:
     """In at least f32. The loops: group, filter, tap, channel; then batch and position."""
-    rank, images = len(taps), xp.pad(images, [(0, 0), (0, 0), *((x.padding,) * 2 for x in geometries)])
+    rank, images = len(taps), _padded(images, geometries)
     gradient, images = _in_groups(gradient, 1, groups), _in_groups(images, 1, groups)
     kept = 3 + rank
     sizes = [
@@ -164,6 +198,7 @@ def weight_gradient(
     total = _contracted(
         sizes,
         kept,
+        tf32,
         (gradient, [kept, 0, 1, *range(kept + 1, len(sizes))]),
         (images, [kept, 0, kept - 1, *read]),
     )

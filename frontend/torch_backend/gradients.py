@@ -28,6 +28,17 @@ def geometries_of(rank: int, *parts: Sequence[int]) -> list[Geometry]:
     return list(map(Geometry, *(each(part, rank) for part in parts)))
 
 
+def rounds(convolution: ResultMetadata) -> bool:
+    """Whether PyTorch would let cuDNN round the operands to tf32, as it does by default."""
+    traced, precision = convolution.traced, torch.backends.cudnn.conv.fp32_precision  # pyright: ignore
+    return (
+        traced.is_cuda
+        and traced.dtype == torch.float32
+        and precision == "tf32"
+        and torch.backends.cudnn.enabled
+    )
+
+
 def require_fixed_taps(weight: SymbolicTensor) -> None:
     if not is_float(weight.dtype) or not all(isinstance(size, int) for size in weight.sizes[2:]):
         raise Unsupported("it is on integers, or the size of its window is known only at run time")
@@ -54,8 +65,10 @@ def _convolution(
     return (
         None
         if transposed
-        else partial(input_gradient, gradient, weight, x.shape[2:], geometries, groups, x.dtype),
-        partial(weight_gradient, outputs, images, weight.shape[2:], geometries, groups),
+        else partial(
+            input_gradient, gradient, weight, x.shape[2:], geometries, groups, x.dtype, rounds(result)
+        ),
+        partial(weight_gradient, outputs, images, weight.shape[2:], geometries, groups, rounds(result)),
         lambda: widened(gradient).sum((0, *range(2, x.ndim))),
     )
 

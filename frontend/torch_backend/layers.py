@@ -4,16 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.ir import SSAValue
-
-from ...dialects.builder import Builder
 from ...interpreter.elements import is_float
-from ..graph_builder.convolutions import Geometry, input_gradient
-from ..graph_builder.graph import Output
-from ..graph_builder.scalars import cast, op
+from ..graph_builder.convolutions import convolution, input_gradient
 from ..graph_builder.tensor import SymbolicTensor, as_tensor, size_of
-from .gradients import geometries_of, require_fixed_taps
-from .pooling import padded, windows
+from .gradients import geometries_of, require_fixed_taps, rounds
 from .table import ResultMetadata, Unsupported, translates, widened, working_dtype, xp
 
 translates("mm", "bmm", "_int_mm")(lambda result, a, b: xp.matmul(a, b, dtype=result.dtype))
@@ -53,34 +47,12 @@ def _convolution(
     geometries = geometries_of(rank, strides, padding, dilations)
     if transposed:
         require_fixed_taps(weight)
-        total = input_gradient(x, weight, result.shape[2:], geometries, groups, result.dtype)
+        total = input_gradient(x, weight, result.shape[2:], geometries, groups, result.dtype, rounds(result))
     else:
-        total = _convolved(result, x, weight, geometries, groups)
+        total = convolution(x, weight, result.sizes[2:], geometries, groups, rounds(result))
     if bias is not None:
         total = widened(total) + widened(bias).reshape([-1] + [1] * rank)
     return total.astype(result.dtype)
-
-
-def _convolved(
-    result: ResultMetadata, x: SymbolicTensor, weight: SymbolicTensor, geometries: list[Geometry], groups: int
-) -> SymbolicTensor:
-    graph, rank, wide = result.graph, x.ndim - 2, working_dtype(x.dtype)
-    strides, padding, dilations = zip(*geometries)
-    x = padded(x, padding, 0)
-    x = x.reshape([x.shape[0], groups, weight.shape[1], *x.shape[2:]])
-    weight = weight.reshape([groups, weight.shape[0] // groups, *weight.shape[1:]])
-    # The loops: batch, group, filter, position; then channel and offset.
-    sizes = [x.sizes[0], *weight.sizes[:2], *result.sizes[2:], *weight.sizes[2:]]
-    channel = 3 + rank
-    window = windows(3, channel + 1, strides, dilations)
-
-    def body(builder: Builder, a: SSAValue, b: SSAValue, old: SSAValue) -> list[SSAValue]:
-        product = op("arith.mulf")(builder, cast(builder, a, old.type), cast(builder, b, old.type))
-        return [op("arith.addf")(builder, old, product)]
-
-    inputs = [(x.value, [0, 1, channel, *window]), (weight.value, [1, 2, *range(channel, len(sizes))])]
-    (value,) = graph.nest(sizes, inputs, [Output(wide, 0)], body, range(channel))
-    return SymbolicTensor(graph, value, sizes[:channel], wide).reshape(result.shape)
 
 
 @translates("native_group_norm")

@@ -126,8 +126,9 @@ def _indexed_loader(op: tile.CopyOp) -> Function:
 def copy_to_shared(op: tile.CopyOp) -> Function:
     accessor, shape = SharedTileAccessor(tile.SharedType.of(op.shared)), tile.shape_of(op.shared.type)
     load = _indexed_loader(op) if op.is_indexed else window_loader(op)
+    finish = elements.rounded_to_tf32 if "tf32" in op.properties else np.asarray
     return lambda block, view, at, address: accessor.write(
-        block.shared, address, load(block, view, at).reshape(shape)
+        block.shared, address, finish(load(block, view, at)).reshape(shape)
     )
 
 
@@ -176,7 +177,12 @@ def _dequantize(op: tile.DequantizeOp) -> Function:
 
 
 def matmul_function(
-    left: SSAValue, right: SSAValue, result: SSAValue, tf32: bool = True, int4: bool = False
+    left: SSAValue,
+    right: SSAValue,
+    result: SSAValue,
+    tf32: bool = True,
+    int4: bool = False,
+    rounds: bool = False,
 ) -> Function:
     """The function for any op that multiplies two register or shared tiles, and may add an accumulator.
 
@@ -185,11 +191,12 @@ def matmul_function(
     """
 
     read_left, read_right, dtype = _reader(left), _reader(right), numpy_dtype_of(result.type)
+    narrowed = elements.rounded_to_tf32 if rounds else elements.as_tf32
 
     def multiply(block: BlockFrame, a: Values, b: Values, accumulator: np.ndarray | None) -> np.ndarray:
         sides = read_left(block.shared, a), read_right(block.shared, b)
         if tf32 and sides[0].dtype == dtype == np.float32:
-            sides = elements.as_tf32(sides[0]), elements.as_tf32(sides[1])
+            sides = narrowed(sides[0]), narrowed(sides[1])
         if int4:
             sides = elements.as_int4(sides[0], 1), elements.as_int4(sides[1], 0)
         total = elements.matmul(*sides, dtype)
@@ -202,4 +209,6 @@ def matmul_function(
 
 @SHARED.of(tile.MatmulOp)
 def _matmul(op: tile.MatmulOp) -> Function:
-    return matmul_function(op.left, op.right, op.result, allows_tf32(op), op.int4 is not None)
+    return matmul_function(
+        op.left, op.right, op.result, allows_tf32(op), op.int4 is not None, op.rounds is not None
+    )

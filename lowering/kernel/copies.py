@@ -155,6 +155,7 @@ def lower_copy_to_shared(walk: KernelWalk, op: tile.CopyToSharedOp) -> None:
     def copy(pieces: list[_Piece]) -> None:
         loaded = [load_words(emit, "global", x.in_view, emit.both(x.inside, x.exists), size) for x in pieces]
         for piece, words in zip(pieces, loaded):
+            words = [emit("cvt.rna.tf32.f32", x) for x in words] if op.tf32 else words
             store_words(emit, "shared", piece.in_tile, piece.exists, size, words)
 
     registers = _REGISTERS_IN_FLIGHT

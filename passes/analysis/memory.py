@@ -75,8 +75,8 @@ def suits_tma(op: tile.WindowOp, minor: int) -> bool:
 
 def piece_bytes(copy: tile.CopyToSharedOp) -> int | None:
     """The bytes that each `cp.async` of this copy can move, or None if `cp.async` cannot do the copy."""
-    if copy.is_indexed:
-        return VECTOR_BYTES
+    if copy.is_indexed or copy.tf32:
+        return None if copy.tf32 else VECTOR_BYTES
     (axis, size), type = access_bytes(copy), tile.SharedType.of(copy.shared)
     row = type.shape[type.minor] * tile.dtype_of(type).bytes
     return size if axis == type.minor and size >= MIN_PIECE and row % size == 0 else None

@@ -67,7 +67,11 @@ class Boxes:
         name, cut = f"{base.name_hint or 'view'}_map", self.order.index(part.cut) if part else None
 
         def map_of(view: SSAValue) -> SSAValue:
-            return _reused(plan.insert(async_copy.TensorMapOp(plan.permute(view, order), box, cut)))
+            return _reused(
+                plan.insert(
+                    async_copy.TensorMapOp(plan.permute(view, order), box, cut, "tf32" in op.properties)
+                )
+            )
 
         if pick := result_of(base, tile.PickOp):
             self.map = Builder.after(pick).value(tile.PickOp(pick.index, list(map(map_of, pick.choices))))

@@ -25,6 +25,7 @@ from ...hardware.sparsity import GROUP, KEPT, WORD_COLUMNS
 from ..analysis.effects import is_pure
 from ..analysis.flow import accumulates_in_place, carried_position, definer, is_tile, result_of
 from ..rewriting import add_carried_values, all_of, erase, move, replace, replace_later_uses, retype
+from ..tile.stage_operands import rounded_to_tf32
 
 
 def _copies_before(op: Operation) -> list[list[Operation]]:
@@ -124,6 +125,8 @@ def multiply_fragments(op: tile.MatmulOp, registers_short: bool) -> None:
         (a, b), following = following or fragments(k), [] if sparse else fragments(k + step)
         if copies and not sparse:
             move(copies.pop(0), builder)
+        if op.rounds:
+            a, b = rounded_to_tf32(builder, a), rounded_to_tf32(builder, b)
         total = builder.value(mma.SyncOp(a, b, total, op.result.type, op.int4 is not None))
     move([copy for group in copies for copy in group], builder)
     assert total is not None

@@ -304,7 +304,7 @@ class _Reader:
                 complaint = Complaint(op.message.data, self.source(op.name, op.location))
                 return nodes.Check(dtype, complaint, *operands)
             case loops.MultiplyOp():
-                return nodes.Times(dtype, "times", *operands)
+                return nodes.Times(dtype, "tf32" if op.tf32 else "times", *operands)
             case loops.ReduceOp():
                 return self.reduction(op)
             case loops.ScanOp():

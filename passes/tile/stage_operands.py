@@ -10,6 +10,8 @@ computed in the same block of ops as its matmul, which stays in registers.
 The tensor cores read some dtypes only in K-major order. If memory has such an operand the other way round, it
 is transposed in registers.
 
+An operand that is to be rounded to tf32 is rounded by its copy, which TMA does for nothing.
+
 An `ordered` launch also copies the matrices that it never writes, so that they load while it waits.
 """
 
@@ -17,6 +19,7 @@ from dataclasses import dataclass
 from math import copysign, prod
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import UnitAttr, i32
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile, warp
@@ -26,7 +29,7 @@ from ...dialects.location import refuse
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ...hardware.architectures import MAX_MAP_RANK
 from ...hardware.block_formats import ATOM_ROWS
-from ...hardware.mma_dtypes import is_transposable
+from ...hardware.mma_dtypes import TF32_HALF_ULP, is_transposable
 from ...hardware.shared_layout import SWIZZLE_ROWS, SwizzleAtom, widest_swizzle_atom
 from ..analysis.alignment import alignment_of
 from ..analysis.flow import LOOPS, definer, dependencies, is_inside, is_tile, result_of, users
@@ -39,7 +42,7 @@ from ..analysis.matmuls import (
     takes_left_from_registers,
     tensor_core_matmuls,
 )
-from ..analysis.memory import roots, stacks_rows, suits_tma, written_roots
+from ..analysis.memory import aliases_of, roots, stacks_rows, suits_tma, written_roots
 from ..rewriting import LaunchPass, all_of, backward_slice, remove_dead_code, replace
 from .ordered import with_room_for_maps
 
@@ -148,6 +151,30 @@ def _stage_operand(op: tile.MatmulOp, position: int, staged: dict[SSAValue, SSAV
     op.operands[position] = (
         Builder.before(op).value(tile.TransposeOp(shared, transpose.order.data)) if transpose else shared
     )
+
+
+def rounded_to_tf32(builder: Builder, value: SSAValue) -> SSAValue:
+    """Add half the last place of a tf32, since the tensor cores truncate. A NaN is left alone."""
+    bits = builder.value(tile.BitcastOp(value, tile.with_element(value.type, i32)))
+    raised = builder.value(tile.BitcastOp(builder.add(bits, TF32_HALF_ULP), value.type))
+    return builder.apply("select", builder.apply("eq", value, value), raised, value)
+
+
+def _stage_rounded(op: tile.MatmulOp, position: int) -> None:
+    """Stage an operand in a buffer of its own, since other users must not see it rounded."""
+    value = op.operands[position]
+    _stage_operand(op, position, {})
+    *_, shared = aliases_of(op.operands[position])
+    writers = [x for x in users(shared) if isinstance(x, tile.CopyToSharedOp | tile.WriteOp)]
+    if is_tile(shared):
+        op.operands[position] = rounded_to_tf32(Builder.before(op), value)
+    for writer in writers if is_tile(value) and not is_tile(shared) else ():
+        if isinstance(writer, tile.WriteOp):
+            builder = Builder.before(writer)
+            builder.insert(tile.WriteOp(rounded_to_tf32(builder, writer.value), shared, writer.at))
+            replace(writer)
+        else:
+            writer.tf32 = UnitAttr()
 
 
 def _stage_scaled(op: tile.DequantizeOp) -> None:
@@ -264,7 +291,11 @@ class StageOperands(LaunchPass):
             if op.int4 and (lack := architecture_of(op).lacks("int4 MMA")):
                 raise refuse(op, f"cannot multiply 4-bit integers: {lack}")
             for position in () if scaled_sides(op) else (0, 1):
-                _stage_operand(op, position, staged)
+                if op.rounds and not architecture_of(op).multiplies_by_warp:
+                    _stage_rounded(op, position)
+                else:
+                    _stage_operand(op, position, staged)
+            op.rounds = op.rounds if architecture_of(op).multiplies_by_warp else None
         remove_dead_code(launch)
         loads = all_of(tile.LoadOp, launch)
         early = with_room_for_maps([load for load in loads if _can_run_ahead(load, launch)], launch)

@@ -41,7 +41,18 @@ INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, INVALID_HANDLE, CAPTURE_UNSUPPORTED
 LAUNCH_FAILED = 719
 HANDLES = 0x7F00_0000_0000  # Handles lie above 2^32, so that one cut to an int is not found.
 DEFAULT_SHARED_BYTES = 48 << 10
-MAP_DTYPES = {0: "u1", 1: "u2", 2: "u4", 3: "i4", 4: "u8", 5: "i8", 6: "f2", 7: "f4", 9: ml_dtypes.bfloat16}
+MAP_DTYPES = {
+    0: "u1",
+    1: "u2",
+    2: "u4",
+    3: "i4",
+    4: "u8",
+    5: "i8",
+    6: "f2",
+    7: "f4",
+    9: ml_dtypes.bfloat16,
+    11: "f4",
+}
 
 INT, UINT, U64, POINTERS = POINTER(c_int), POINTER(c_uint), POINTER(c_uint64), POINTER(c_void_p)
 
@@ -398,7 +409,7 @@ class FakeGpu:
         array = np.ndarray(shape, MAP_DTYPES[type], *self.at(address), pitches)
         c_uint64.from_address(out + 8).value = 2**64 - 1
         c_uint64.from_address(out).value = self.handle(
-            TensorMap(array, box[: len(axes)][::-1], (0, 32, 64, 128)[swizzle], cut=cut)
+            TensorMap(array, box[: len(axes)][::-1], (0, 32, 64, 128)[swizzle], cut=cut, tf32=type == 11)
         )
 
     @takes(POINTER(Config), c_void_p, POINTERS, c_void_p)

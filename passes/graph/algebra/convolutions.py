@@ -5,13 +5,14 @@ the image's channels. In a weight's gradient it runs over the pixels. With a fil
 and the pixels are simply the side of the matmul that has several axes.
 """
 
+from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
 from .integers import estimate, linear, points
 from .matmuls import Matmul
 from .nodes import Axis, Node, Read, Reduce, Sum, Times, in_order, known
-from .rewrite import find
+from .rewrite import find, reduce
 from .windows import innermost_first
 
 _PIXELS_TO_TAPS = 4  # A sum runs over pixels if its sliding axes span this many times more than the others.
@@ -42,6 +43,10 @@ class Convolution(NamedTuple):
     @property
     def sums_pixels(self) -> bool:
         return self.pixels[0] in self.node.bound
+
+    def summed(self, over: Sequence[Axis], image: Node, other: Node) -> Node:
+        """The same kind of sum, of other operands."""
+        return reduce("add", over, Times(self.node.dtype, self.node.body.detail, image, other))
 
 
 def _pairs(operand: Node, bound: tuple[Axis, ...], own: tuple[Axis, ...]) -> dict[Axis, Slide]:

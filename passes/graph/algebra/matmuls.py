@@ -47,6 +47,11 @@ class Matmul(NamedTuple):
         return (first in rows and second in columns) or (second in rows and first in columns)
 
 
+def rounds(term: Node) -> bool:
+    """Whether it is a product whose operands the tensor cores may round to tf32."""
+    return isinstance(term, Times) and term.detail == "tf32"
+
+
 def multiplied(parts: Iterable[Node]) -> Node:
     return reduce(lambda a, b: apply("mul", a, b), parts)
 

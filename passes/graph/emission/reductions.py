@@ -19,7 +19,7 @@ from ....dialects.builder import Builder
 from ....hardware.dtypes import DTYPES, DType
 from ..algebra.build import constant, convert, element_type, neutral, select, unwidened
 from ..algebra.integers import at_least_zero
-from ..algebra.matmuls import LOWEST, online_weight, unconverted
+from ..algebra.matmuls import LOWEST, online_weight, rounds, unconverted
 from ..algebra.nodes import TRUE, Axis, Binder, Node, Reduce, State, Times, in_order, product
 from ..algebra.rewrite import find, reduce, replace
 from .stacks import Stacks
@@ -201,7 +201,8 @@ class _Group:
             emitter.prepare([operand], own)
             operands.append(emitter.spread(operand, own, emitter.shape([other, *summed], own), builder))
         dtype, factors = element_type(self._dtype(node)), body.operands[2:]
-        result = builder.value(tile.MatmulOp(operands[0], operands[1], dtype, None if factors else total))
+        plus, tf32 = None if factors else total, rounds(body)
+        result = builder.value(tile.MatmulOp(operands[0], operands[1], dtype, plus, tf32=tf32, rounds=tf32))
         for factor in factors:
             result = combine(builder, "mul", result, emitter.value(factor, bindings))
         return builder.add(total, result) if factors and total is not None else result

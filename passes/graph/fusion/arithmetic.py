@@ -11,7 +11,7 @@ from ....hardware.dtypes import DTYPES, DType
 from ....hardware.mma_dtypes import is_fp8
 from ..algebra.build import apply, bitcast, constant, convert, select, unwidened
 from ..algebra.integers import at_least_zero
-from ..algebra.matmuls import as_matmul, deep_factors, maximum_in, online_weight, unconverted
+from ..algebra.matmuls import as_matmul, deep_factors, maximum_in, online_weight, rounds, unconverted
 from ..algebra.nodes import F32, Apply, Const, Node, Reduce, Times, axis, index, is_call, known, product
 from ..algebra.ranges import Range, is_softmax_sum, normal_range, range_of, sum_range, unrounded_range
 from ..algebra.rewrite import find, has_loop, rebuild, reduce, transform, walk
@@ -260,8 +260,9 @@ def choose_dtypes(kernel: Kernel, exact: bool) -> Kernel:
         if may_split and not same and is_half(a.dtype):
             parts, sides = zip(*map(in_parts, sides, ("left", "right")))
             return reduce("add", [*parts, *bound], Times(F32, "times", *sides))
-        operands = (convert(side, a.dtype if same else node.dtype) for side in sides)
-        return reduce("add", bound, Times(node.dtype, "times", *operands))
+        operands = [convert(side, a.dtype if same else node.dtype) for side in sides]
+        in_tf32 = rounds(found.node.body) and operands[0].dtype == F32 and not exact
+        return reduce("add", bound, Times(node.dtype, "tf32" if in_tf32 else "times", *operands))
 
     return kernel.with_values(_rewritten(kernel.values, rule))
 

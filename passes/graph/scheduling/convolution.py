@@ -20,7 +20,7 @@ from ....hardware.wgmma import K_BYTES
 from ...options import Options
 from ..algebra.boxes import box, ends_with, zero_padded_read
 from ..algebra.convolutions import Convolution, as_convolution
-from ..algebra.matmuls import matmuls_in
+from ..algebra.matmuls import matmuls_in, rounds
 from ..algebra.nodes import Axis, Node, Read, Reduce, dense_strides, known
 from ..algebra.rewrite import find, walk
 from ..algebra.rewrite import replace as replace_nodes
@@ -54,7 +54,7 @@ def convolutions_in(kernel: Kernel, target: Architecture, options: Options) -> l
     if len(found) < len(matmuls) or len({(frozenset(x.pixels), x.filters) for x in found}) > 1:
         return []
     for x in found:
-        if not multiplies(target, x.image.dtype, x.node.dtype, options.tf32) or (
+        if not multiplies(target, x.image.dtype, x.node.dtype, options.tf32 or rounds(x.node.body)) or (
             x.sums_pixels and nest.whole
         ):
             return []
@@ -199,7 +199,7 @@ class _Tiler:
         tiles = [
             x[:2] for x in tile_selection.tiles(problem, self.target, options.warps, options.stages, False)
         ]
-        if "wgmma" in self.target.features and problem.rate == 1 and not options.warps:
+        if "wgmma" in self.target.features and problem.rate <= 1 and not options.warps:
             tiles += _NARROW_TILES
         return [x for x in tiles if x[0] in BOX_PIXELS and prod(x) * len(self.found) <= _MAX_ACCUMULATORS]
 

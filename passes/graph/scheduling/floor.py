@@ -18,7 +18,7 @@ from ....hardware.dtypes import DType
 from ....hardware.latencies import CLOCK, FLOAT_LANES
 from ....hardware.mma_dtypes import MMA_DTYPES, multiplies
 from ..algebra.build import constant, unwidened
-from ..algebra.matmuls import as_matmul, factors
+from ..algebra.matmuls import as_matmul, factors, rounds
 from ..algebra.nodes import (
     F32,
     Apply,
@@ -95,7 +95,7 @@ def _operand_bytes(matmul: Reduce, target: Architecture, tf32: bool) -> int | No
     """
     emulated = 2 * PRODUCTS if matmul.dtype == F32 else None
     if isinstance(matmul.body, Times):
-        operand = matmul.body.operands[0].dtype
+        operand, tf32 = matmul.body.operands[0].dtype, tf32 or rounds(matmul.body)
         return operand.bytes if multiplies(target, operand, matmul.dtype, tf32) else emulated
     sides = [_narrowest(x) for x in factors(matmul.body) if not x.axes.isdisjoint(matmul.bound)]
     widths = [x.bytes for x in sides if x.name in MMA_DTYPES and (x.bytes < 4 or tf32)]

@@ -18,8 +18,8 @@ from ...options import Options
 from ..algebra.build import apply, constant, read, select
 from ..algebra.convolutions import Convolution
 from ..algebra.integers import floordiv, mod
-from ..algebra.nodes import INT, Axis, Node, Reduce, Times, axes_among, axis, index, known
-from ..algebra.rewrite import can_fail, find, reduce, replace, substitute
+from ..algebra.nodes import INT, Axis, Node, Reduce, axes_among, axis, index, known
+from ..algebra.rewrite import can_fail, find, replace, substitute
 from ..algebra.windows import innermost_first
 from ..plan import Kernel, Launch, Part, Store, launches_in
 from .convolution import convolutions_in
@@ -67,7 +67,7 @@ def _joined(
     (image,), (other,) = substitute([image], by_input), substitute([other], by_input | by_output)
     axes = [{group: outer, filters: outputs, channels: inputs}.get(x, x) for x in kernel.axes]
     if convolution.sums_pixels:
-        total = reduce("add", node.bound, Times(node.dtype, "times", image, other))
+        total = convolution.summed(node.bound, image, other)
         tensor, place = (
             temporaries.tensor(total, wide := axes_among(axes), kernel.op),
             mod(group, index(count)),
@@ -81,7 +81,7 @@ def _joined(
     copy = padded_copy(
         weight, [x for x in (*main.axes, *taps, inputs) if x in weight.axes], kernel, temporaries
     )
-    total = reduce("add", [*taps, inputs], Times(node.dtype, "times", image, copy))
+    total = convolution.summed([*taps, inputs], image, copy)
     first, *others = replace(main.values, {substitute([node], by_output)[0]: total})
     main = main.with_values([select(_is_nan(total), constant(nan, first.dtype), first), *others])
     return Staged(

@@ -18,7 +18,7 @@ from ...options import Options
 from ...tile.block_shape import HEAVY_FUNCTIONS
 from ..algebra.convolutions import as_convolution
 from ..algebra.integers import estimate, points
-from ..algebra.matmuls import matmuls_in
+from ..algebra.matmuls import matmuls_in, rounds
 from ..algebra.nodes import ONE, TRUE, ZERO, Apply, Axis, Node, Read, Reduce, Times, known
 from ..algebra.rewrite import find, has_loop, walk
 from ..algebra.windows import innermost_first, window
@@ -189,7 +189,10 @@ def _operands(nest: MatmulNest) -> list[Node]:
 
 def _on_tensor_cores(nest: MatmulNest, target: Architecture, options: Options) -> bool:
     matmuls = (matmul.node for matmul in nest.outer + nest.inner)
-    return all(multiplies(target, node.body.operands[0].dtype, node.dtype, options.tf32) for node in matmuls)
+    return all(
+        multiplies(target, node.body.operands[0].dtype, node.dtype, options.tf32 or rounds(node.body))
+        for node in matmuls
+    )
 
 
 def _batch(kernel: Kernel, nest: MatmulNest) -> list[Axis]:

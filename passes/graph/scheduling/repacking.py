@@ -26,14 +26,13 @@ from ..algebra.nodes import (
     Node,
     Read,
     Tensor,
-    Times,
     in_order,
     index,
     is_call,
     known,
     product,
 )
-from ..algebra.rewrite import find, guarded, has_loop, reduce, replace, substitute
+from ..algebra.rewrite import find, guarded, has_loop, replace, substitute
 from ..fusion.axes import share_rows, split_axes
 from ..plan import Kernel
 from .convolution import contiguous_axes, convolutions_in
@@ -104,10 +103,6 @@ def _with_one_channel_axis(convolution: Convolution) -> Convolution:
     return convolution._replace(image=image, other=other, channels=channels)
 
 
-def _sum(convolution: Convolution, over: Sequence[Axis], image: Node, other: Node) -> Node:
-    return reduce("add", over, Times(convolution.node.dtype, "times", image, other))
-
-
 class _Repacker:
     def __init__(self, kernel: Kernel, temporaries: Temporaries, sample: Sample) -> None:
         self.kernel, self.temporaries, self.sample = kernel, temporaries, sample
@@ -142,8 +137,8 @@ class _Repacker:
                 other, [*pixels, filters] if convolution.sums_pixels else [filters, *taps, channels]
             )
         if image := image if loads_image else self._image(convolution):
-            return _sum(
-                convolution, node.bound if convolution.sums_pixels else [channels, *taps], image, other
+            return convolution.summed(
+                node.bound if convolution.sums_pixels else [channels, *taps], image, other
             )
         return None
 
@@ -190,12 +185,12 @@ class _Repacker:
         taps = [slide.tap for slide in slides if slide is not last]
         if not convolution.sums_pixels:
             tensor, outer = self._by_runs(other, [filters, *taps, last.tap, channels], width)
-            return _sum(convolution, [*taps, row], image, read(tensor, [*outer, row]))
+            return convolution.summed([*taps, row], image, read(tensor, [*outer, row]))
         # A weight's gradient has the lengthened rows too, so it is stored, and the kernel reads that.
         if not contiguous_axes(convolution, self.sample)[1]:
             other = self._copy(other, [*pixels, filters])
         outer = [x for x in self.kernel.axes if x in node.axes and x not in (last.tap, channels)]
-        total = _sum(convolution, node.bound, image, other)
+        total = convolution.summed(node.bound, image, other)
         tensor = self.temporaries.tensor(total, [*outer, row], self.kernel.op)
         return read(tensor, [*outer, last.tap * width + channels])
 

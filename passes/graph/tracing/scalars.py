@@ -10,13 +10,14 @@ from xdsl.ir import Attribute, Operation
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineConstantExpr, AffineDimExpr, AffineExpr, AffineSymExpr
 
 from ....dialects import tile
+from ....dialects.levels import ROUNDS
 from ....dialects.location import refuse
 from ....dialects.tile.functions import COMPARISONS, FUNCTIONS, can_overflow_fp8
 from ....hardware.dtypes import DTYPES, DType
 from ....hardware.mma_dtypes import is_fp8
 from ..algebra.build import apply, bitcast, constant, convert, negation, overflowing, select
 from ..algebra.integers import bounds, floordiv, mod, never_negative
-from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, State, index, is_call, known
+from ..algebra.nodes import BOOL, F32, FALSE, INT, TRUE, Node, State, Times, index, is_call, known
 
 _MAX_UNROLLED_POWER = 64
 
@@ -239,6 +240,8 @@ def _scalar(op: Operation, operands: Sequence[Node], dtype: DType) -> Node | Non
         return _affine_op(op, operands)
     if found := _on_narrow_indices(op, operands, dtype):
         return found
+    if op.name == "arith.mulf" and ROUNDS in op.attributes and dtype == F32:
+        return Times(dtype, "tf32", *operands)
     if op.name in _SPELLED_FLOATS:
         wide = [convert(x, F32) if x.dtype.is_float and x.dtype.bytes < 4 else x for x in operands]
         result = _SPELLED_FLOATS[op.name](*wide)
