@@ -110,9 +110,8 @@ def _hold(loop: scf.ForOp, ops: Sequence[Operation], steps: range) -> bool:
             loaded.update(op.results)
     used = (x for op in ops for x in op.results if x in loaded and any(y not in ops for y in users(x)))
     held = list(dict.fromkeys(map(narrowest, used)))
-    shapes = {tile.shape_of(x.type) for x in held if tile.dtype_of(x.type).kind != "bool"}
-    fits = sum(map(_bytes, held)) * len(steps) <= MAX_HELD_BYTES
-    if not fits or steps.start or shapes != {(1, steps.step)} or any(_size(x) != steps.step for x in held):
+    are_rows = all(tile.shape_of(x.type) == (1, steps.step) and tile.dtype_of(x.type).is_float for x in held)
+    if steps.start or not are_rows or not 0 < sum(map(_bytes, held)) * len(steps) <= MAX_HELD_BYTES:
         return False
     needed = backward_slice(held, ops.__contains__)
     builder = Builder.before(_outermost(loop, needed))

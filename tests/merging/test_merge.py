@@ -65,6 +65,17 @@ def test_a_graph_is_one_launch_that_runs_at_every_level(function):
     assert_close(interpreter.run(read(program.ir("tile")), arguments)[0], wanted)
 
 
+@pytest.mark.parametrize("place", ["ptx", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_vector_of_several_ragged_steps_is_held_in_shared_memory(place):
+    def two_products(x, first, second):
+        return first @ x, second @ np.tanh(x)
+
+    arguments = [x / bfloat16(8) for x in normal(4200, (64, 4200), (96, 4200), dtype=bfloat16)]
+    source = wl.trace(two_products, *arguments)
+    assert 'tile.alloc "vector"' in wl.compile(source, merge=True, blocks=BLOCKS).ir("async")
+    agree(source, *arguments, place=place, merge=True, blocks=BLOCKS)
+
+
 @pytest.mark.parametrize("arch", ["sm_80", *["sm_100a", "sm_120a"] * THOROUGH])
 @pytest.mark.parametrize("function", GRAPHS)
 def test_other_targets_merge_too(function, arch):
