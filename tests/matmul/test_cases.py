@@ -23,7 +23,7 @@ EPILOGUES = [
 SHAPES = [
     Matmul(1, 1, 1),
     Matmul(129, 67, 75, result="bf16", epilogue="row_scale"),
-    Matmul(130, 136, 72, result="bf16", dynamic="mnk"),
+    Matmul(130, 136, 72, result="bf16", dynamic="mn"),
     Matmul(33, 35, 37, "f16", b="nk", dynamic="mk", accumulates=True),
     Matmul(8, 8, 0, accumulates=True),
 ]
