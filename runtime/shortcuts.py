@@ -46,6 +46,10 @@ class Shortcuts:
         """The latest shortcut for each shape of the argument at the index `_leader`."""
         self._was_frequent = False
 
+    @property
+    def take_any_size(self) -> bool:
+        return bool(self._any_size)
+
     def run(self, arguments: Sequence[Any], keywords: Mapping[str, Any] | None, grid: Any = None) -> Any:
         """Make the call and return its results, or return `MISSED`. `grid` is a tuple or a function."""
         given = (*arguments, *keywords.values()) if keywords else arguments
@@ -64,10 +68,10 @@ class Shortcuts:
                 if shortcut is not guess and (result := shortcut(given, keywords, grid)) is not MISSED:
                     self._guesses.keep(shape, shortcut)
                     return result
-        return self.run_any_size(given, keywords, grid) if self._any_size else MISSED
+        return self.run_any_size(given, keywords, grid) if self._any_size and not callable(grid) else MISSED
 
     def run_any_size(self, given: Sequence[Any], keywords: Mapping[str, Any] | None, grid: Any = None) -> Any:
-        """`given` has the values of the keywords too."""
+        """`given` has the values of the keywords too, and `grid` is not a function."""
         try:
             alike = self._any_size.get(self._any_size.key(tuple(map(type, given)), given), ())
         except (TypeError, RuntimeError):
@@ -108,7 +112,7 @@ class Shortcuts:
         grid: Any = None,
     ) -> None:
         """Note a call of a new form. After a few of those, make a shortcut for any sizes."""
-        if self._was_frequent or ready.specialise is None or callable(grid):
+        if self._was_frequent or ready.specialise is None:
             return
         if (writer := _writer(ready, arguments, keywords, grid, None, any_size=True)) is None:
             return

@@ -180,7 +180,8 @@ class JitKernel:
             _specialise if self._takes_any_size and not lists else None,
         )
         ready = self._calls.remember(key, ready, list(given))
-        self._shortcuts.add_new(ready, arguments, keywords, grid)
+        extents = tuple(request.arguments[len(ready.names) :]) or None
+        self._shortcuts.add_new(ready, arguments, keywords, extents)
         return ready
 
     def _is_list(self, name: str, value: Any) -> bool:
@@ -269,6 +270,11 @@ class GridKernel:
         if known and known.holds() and (not known.same_grid or known.same_grid(grid, arguments, keywords)):
             kernel._shortcuts.add(known, arguments, keywords, grid)
             return known.call(arguments, keywords)
+        if callable(grid) and kernel._shortcuts.take_any_size:
+            named = {name: value for name, value in keywords.items() if name in kernel._roles}
+            given, extents = (*arguments, *keywords.values()), _extents(grid(kernel._bind(arguments, named)))
+            if (result := kernel._shortcuts.run_any_size(given, keywords, extents)) is not MISSED:
+                return result
         return kernel._prepare(key, arguments, keywords, grid).call()
 
     @never_captured

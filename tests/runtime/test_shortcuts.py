@@ -169,14 +169,15 @@ def test_new_sizes_need_no_general_call(put, general):
         torch.testing.assert_close(out, x - x.mean(1, True))
 
 
-def test_sizes_that_recur_get_a_shortcut_of_their_own(put, general):
+@pytest.mark.parametrize("by_function", [False, True])
+def test_sizes_that_recur_get_a_shortcut_of_their_own(put, general, by_function):
     @wl.kernel
     def mark(y):
         y.store(wl.program_id(0), wl.full((1,), y.shape[0], wl.f32))
 
     y = put(torch.zeros(32))
     for size in [*range(4, 32, 4), *[32] * 12]:
-        mark[size - 1](y.zero_()[:size])
+        mark[(lambda meta: len(meta["y"]) - 1) if by_function else size - 1](y.zero_()[:size])
         assert y.tolist() == [size] * (size - 1) + [0] * (33 - size)
     assert len(general) == 3 + 2
 
