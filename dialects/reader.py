@@ -58,6 +58,11 @@ def read(source: Source) -> ModuleOp:
     return parse(sources.load(source), os.fspath(source))
 
 
+def adopted(module: ModuleOp) -> ModuleOp:
+    """What `read` gives, but made in place, for a module of our own ops that nothing else uses."""
+    return _finished(module, {}, checked=True)
+
+
 def parse(
     text: str,
     name: str,
@@ -181,11 +186,7 @@ def _copy(module: ModuleOp) -> ModuleOp:
         return type(op) is dialects.get_optional_op(op.name) and not resources
 
     if all(map(is_ours, module.walk())):
-        copy = module.clone()
-        normalise(copy, {})
-        upgrade_spellings(copy)
-        verify(copy)
-        return copy
+        return adopted(module.clone())
     text = StringIO()
     printer = Printer(text, print_generic_format=True, print_debuginfo=True)
     printer.print_op(module)

@@ -17,12 +17,12 @@ class SelfVerifying(OpTrait):
     """Marks an op that only shares its name with one of xDSL's, and to which `CHECKS` does not apply."""
 
 
-def verify(module: Operation) -> None:
-    """Raise `CompileError` if `module` is not valid IR."""
-    _verify(module, set())
+def verify(module: Operation, trusted: type[Operation] | None = None) -> None:
+    """Raise `CompileError` if `module` is not valid IR. Of a `trusted` op, only the operands are checked."""
+    _verify(module, set(), trusted)
 
 
-def _verify(op: Operation, visible: set[SSAValue]) -> None:
+def _verify(op: Operation, visible: set[SSAValue], trusted: type[Operation] | None) -> None:
     for number, operand in enumerate(op.operands):
         if operand not in visible:
             name = f"%{operand.name_hint}" if operand.name_hint else f"operand {number}"
@@ -32,8 +32,9 @@ def _verify(op: Operation, visible: set[SSAValue]) -> None:
                 op, f"{op.name} uses {name} before its definition, or outside the region that defines it"
             )
     for region in op.regions:
-        _verify_region(op, region, visible)
-    _verify_alone(op)
+        _verify_region(op, region, visible, trusted)
+    if type(op) is not trusted:
+        _verify_alone(op)
 
 
 def _verify_alone(op: Operation) -> None:
@@ -51,7 +52,9 @@ def _verify_alone(op: Operation) -> None:
         raise refuse(op, f"{op.name} is malformed ({type(error).__name__}: {error})") from error
 
 
-def _verify_region(owner: Operation, region: Region, visible: set[SSAValue]) -> None:
+def _verify_region(
+    owner: Operation, region: Region, visible: set[SSAValue], trusted: type[Operation] | None
+) -> None:
     if (block := region.first_block) is None:
         return
     if block is not region.last_block:
@@ -63,7 +66,7 @@ def _verify_region(owner: Operation, region: Region, visible: set[SSAValue]) -> 
     defined: list[SSAValue] = list(block.args)
     visible.update(defined)
     for op in block.ops:
-        _verify(op, visible)
+        _verify(op, visible, trusted)
         visible.update(op.results)
         defined += op.results
     visible.difference_update(defined)

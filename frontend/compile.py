@@ -9,7 +9,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.levels import ARCH, level_of
-from ..dialects.reader import Source, read
+from ..dialects.reader import Source, adopted, read
 from ..errors import CompileError, DeviceError
 from ..passes.options import Options
 from ..passes.triton import lower_triton
@@ -31,6 +31,13 @@ def compile(source: Source, **options: Any) -> Program:
     """Compile a path, IR text or a ModuleOp. This is `wl.compile` for sources that are IR."""
     with collector_paused():
         return compile_own(read(source), options)
+
+
+@never_captured
+def compile_built(module: ModuleOp, **options: Any) -> Program:
+    """Compile a module that a front end has just built, and gives up."""
+    with collector_paused():
+        return compile_own(adopted(module), options)
 
 
 def compile_own(module: ModuleOp, options: dict[str, Any]) -> Program:

@@ -129,5 +129,6 @@ class Levels:
                 is_tiled = is_graph or above is not self.source
                 options = replace(self.options, split=None, merge=False) if is_tiled else self.options
                 lower(module, level, options, specialised=drop_variants)
-            verify(module)
+            if level != "tile":  # There, each distinct kernel is verified when it is lowered.
+                verify(module)
         return module

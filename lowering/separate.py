@@ -18,6 +18,7 @@ from ..dialects import host, tile
 from ..dialects.builder import Builder
 from ..dialects.definition import Number, number_or
 from ..dialects.levels import entry_of
+from ..dialects.ptx import InstructionOp
 from ..dialects.registry import context
 from ..dialects.verify import verify
 from ..passes.analysis.flow import ancestors, ops_of
@@ -73,6 +74,7 @@ def lowered_host(module: ModuleOp, options: Options) -> ModuleOp:
     """Return a lowered copy of the module, in which each kernel is pending."""
     copy = module.clone()
     _put_off(list(map(KernelSlice.of, all_of(tile.GridOp, copy))))
+    verify(copy)
     _apply(_passes(options), copy)
     return copy
 
@@ -92,6 +94,7 @@ def lower_kernel(
 
     Return the lowered module, its function, and the values that stand for those of the pending op.
     """
+    verify(module)
     passes, given = _passes(options), placeholders(entry_of(module, "part"))
     cut = list(map(type, passes)).index(Specialise) + 1
     _apply(passes[:cut], module)
@@ -102,7 +105,7 @@ def lower_kernel(
         module = module_of(generals[general])
         given = placeholders(entry_of(module, "part"))
     _apply(passes[cut:], module)
-    verify(module)
+    verify(module, trusted=InstructionOp)  # The printer and the driver check those again.
     return module, entry_of(module, "part"), given
 
 

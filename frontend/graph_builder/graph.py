@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ def caller() -> FileLineColLoc:
     ours = (str(__package__), "numpy.", "contextlib")
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
         frame = frame.f_back
-    column = list(frame.f_code.co_positions())[frame.f_lasti // 2][2] or 0
+    column = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))[2] or 0
     return FileLineColLoc(StringAttr(frame.f_code.co_filename), IntAttr(frame.f_lineno), IntAttr(column + 1))
 
 

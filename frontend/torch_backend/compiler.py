@@ -19,7 +19,9 @@ from ...dialects.levels import LEVELS
 from ...dialects.location import NAME
 from ...dialects.writer import write
 from ...errors import CompileError
-from ..compile import compile, options_from
+from ..compile import compile_built as compile
+from ..compile import options_from
+from ..levels import collector_paused
 from ..progress import Progress
 from ..torch_op.ops import undispatched
 from .calls import caller
@@ -86,6 +88,7 @@ def backend(
     eager_random, exact = inductor_config.fallback_random or compare is not False, bool(chosen.get("exact"))
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
+    @collector_paused()
     def compiled(graph: GraphModule, _: Sequence[Any], is_backward: bool = False) -> Callable[..., Any]:
         prepare(graph.graph)
         regions = Partition(graph.graph, eager_random, is_backward)

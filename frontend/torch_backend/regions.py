@@ -14,6 +14,7 @@ import torch
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from .lifetimes import cuts
 from .mutations import is_mutation, storages
@@ -30,7 +31,7 @@ from .symbols import (
     symbols_of,
     tensors_of,
 )
-from .table import RULES
+from .table import MUST_COMPILE, RULES
 from .translate import Translation
 
 aten = torch.ops.aten
@@ -91,6 +92,21 @@ def _returned(graph: Graph) -> set[Node]:
     return {x for x, role in pairs if isinstance(x, Node) and not isinstance(role, InputMutationAOTOutput)}
 
 
+def _signature(steps: Iterable[Node]) -> str:
+    """What decides whether some ops can be translated: their arguments, and their tensors' metadata."""
+
+    def described(node: Node) -> object:
+        layouts = [
+            (x.dtype, x.shape, x.stride(), x.storage_offset())
+            if x.layout == torch.strided and not x.is_nested
+            else node
+            for x in tensors_of(node)
+        ]
+        return node.op == "placeholder" or node.target, layouts or example(node), MUST_COMPILE in node.meta
+
+    return repr([(described(x), map_arg(x.args, described), map_arg(x.kwargs, described)) for x in steps])
+
+
 class Partition:
     """Which nodes of a graph warploom runs, and when."""
 
@@ -107,6 +123,8 @@ class Partition:
         """For each other op that computes on tensors, why PyTorch runs it."""
         self._foreign: set[Hashable] = set()
         """The storages that hold what PyTorch makes, and those that it makes views of."""
+        self._translatable: set[str] = set()
+        """The signatures of the ops that have passed a trial, so that a model's other layers need none."""
         for node in graph.nodes:
             if node.op == "call_function":
                 self._sort_out(node)
@@ -162,12 +180,16 @@ class Partition:
             return "its result is in pinned memory"
         if not symbols_of([node, *node.all_input_nodes]) <= self.symbols.keys():
             return "a size depends on the elements of a tensor"
+        steps = node, *(x for x in node.users if x.target is operator.getitem and x.users)
+        if (signature := _signature(steps)) in self._translatable:
+            return None
         try:
             trial = Translation(_sources(node), self.extents, set(_sources(node)[: is_mutation(node)]))
-            for step in (node, *(x for x in node.users if x.target is operator.getitem and x.users)):
+            for step in steps:
                 trial.add(step)
         except Exception as error:
             return reason_for(error)
+        self._translatable.add(signature)
         return None
 
     def _leave_unusual_layouts(self) -> None:

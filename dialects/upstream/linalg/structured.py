@@ -138,19 +138,9 @@ class StructuredOp(IRDLOperation, ABC):
         """The reason why operands of these shapes do not fit loops of these extents, or None if they do."""
         for number, (map, shape) in enumerate(zip(self.maps(), shapes)):
             for axis, (expression, extent) in enumerate(zip(map.results, shape)):
-                used = [extents[loop] for loop in expression.used_dims()]
-                if extent == DYNAMIC_INDEX or DYNAMIC_INDEX in used:
-                    continue
-                subject = (
-                    f"axis {axis} of operand {number} ({self.operands[number].type}) has extent {extent}"
-                )
-                if isinstance(expression, AffineDimExpr):
-                    if extent != used[0]:
-                        return f"mismatched shapes: {subject}, but another operand gives its loop {used[0]}"
-                elif 0 not in extents and is_linear(expression):
-                    low, high = _span(expression, extents)
-                    if low < 0 or high >= extent:
-                        return f"mismatched shapes: {subject}, but is indexed from {low} to {high}"
+                if extent != DYNAMIC_INDEX and (problem := _overrun(expression, extent, extents)):
+                    operand = f"operand {number} ({self.operands[number].type})"
+                    return f"mismatched shapes: axis {axis} of {operand} has extent {extent}, but {problem}"
         return None
 
     def verify_maps(self) -> None:
@@ -191,6 +181,21 @@ def is_linear(expression: AffineExpr) -> bool:
         ):
             return False
     return True
+
+
+def _overrun(expression: AffineExpr, extent: int, loops: Sequence[int]) -> str | None:
+    """How an index fails to fit an axis of this extent, if it is known to."""
+    if type(expression) is AffineDimExpr:
+        given = loops[expression.position]
+        return None if given in (extent, DYNAMIC_INDEX) else f"another operand gives its loop {given}"
+    if (
+        0 in loops
+        or not is_linear(expression)
+        or any(loops[x] == DYNAMIC_INDEX for x in expression.used_dims())
+    ):
+        return None
+    low, high = _span(expression, loops)
+    return f"is indexed from {low} to {high}" if low < 0 or high >= extent else None
 
 
 def _span(expression: AffineExpr, extents: Sequence[int]) -> tuple[int, int]:
