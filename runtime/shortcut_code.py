@@ -277,14 +277,22 @@ class ShortcutWriter(Source):
                 test += f" and {start} + {name(reaches[n])} <= a{place}.untyped_storage().nbytes()"
             # Freeing or shrinking a storage gives it another address.
             self.require(test if type(reaches[n]) is Symbol else f"w{n} == {name(first)} or {test}")
-        clashes = [x for x in self.prepared.clashes if x[0] in self.arrays and x[1] in self.arrays]
+        self.keep_apart(reaches)
+
+    def keep_apart(self, reaches: Mapping[int, Any]) -> None:
+        """Test that no written array overlaps another. So far, `words` holds only the arrays' addresses."""
+        name, words = self.name, self.words
+        clashes = [x for x in self.prepared.clashes if x[0] in words and x[1] in words]
         if len(clashes) > MAX_INLINE_CLASHES:
-            index = {n: k for k, n in enumerate(self.arrays)}
+            index = {n: k for k, n in enumerate(words)}
             are_apart = partial(_are_apart, [(index[x], index[y], near) for x, y, near in clashes])
             self.require(f"{name(lru_cache(FREQUENT_CALLS)(are_apart))}({listed(self.words.values())})")
         elif clashes:
             self.require(
-                *(f"not {name(-reaches[x])} < w{x} - w{y} < {name(reaches[y])}" for x, y, _ in clashes)
+                *(
+                    f"not {name(-reaches[x])} < {words[x]} - {words[y]} < {name(reaches[y])}"
+                    for x, y, _ in clashes
+                )
             )
 
     def read_scalars(self) -> None:
@@ -374,7 +382,10 @@ class ShortcutWriter(Source):
             self.lines.append(f"{name(self.traced.after)}()")
         elif written := [f"a{place}" for n, place in self.arrays.items() if self.parameters[n].written]:
             self.lines.append(f"{name(version_bumper())}({listed(written)})")
-        self.lines.append(f"return {listed(results) if self.traced else ', '.join(results)}")
+        self.lines.append(f"return {self.returned(results)}")
+
+    def returned(self, results: Sequence[str]) -> str:
+        return listed(results) if self.traced else ", ".join(results)
 
     def packed(self) -> list[str]:
         """The expressions of what a frame holds."""

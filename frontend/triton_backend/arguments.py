@@ -65,7 +65,7 @@ class TritonSignature:
         ]
 
     def fingerprint(self, arguments: dict[str, Any], grid: Sequence[int]) -> Fingerprint:
-        """Describe a launch. This is the hot path, where every line adds to the launch time.
+        """Describe a launch.
 
         The values are the arguments with an index for each pointer, the address of each pointer's storage
         unless an earlier one shares it, and the grid.

@@ -7,21 +7,21 @@ from functools import partial
 from operator import index
 from typing import Any, cast
 
-from torch import Tensor
-
 from ... import interpreter
 from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import MAX_EXTENT
 from ...runtime import arrays
 from ...runtime.arguments import CheckedArguments
-from ...runtime.memo import Fingerprint, Memo, Ready, Recent
+from ...runtime.memo import Fingerprint, Memo, Ready
 from ...runtime.scalars import as_numpy_scalar
+from ...runtime.shortcuts import MISSED
 from ..compile import for_arrays, options_from
 from ..program import launcher_of
 from . import tracing
 from .arguments import TritonSignature, tensor_of, whole_storage
 from .kernels import TritonKernel, TritonLaunch, torch_dtype
 from .report import FALLBACKS, Fallback
+from .shortcuts import TritonShortcuts
 
 
 class Tuning(threading.local):
@@ -68,11 +68,6 @@ def on_gpu(values: Sequence[Any]) -> bool:
     return _is_on_gpu(tuple(values))
 
 
-def _may_change(mark: Any) -> bool:
-    """Whether an argument or an extent may hold a tensor, or a number of a type, that its mark leaves out."""
-    return isinstance(mark, tuple) or hasattr(mark, "data_ptr") or hasattr(mark, "block_shape")
-
-
 class TritonLauncher:
     """The launches of one function, with one set of options. It must not keep the function alive."""
 
@@ -82,9 +77,7 @@ class TritonLauncher:
         self.level, self.keywords, self.fall_back = level, keywords, fall_back
         self.binder = tracing.binder_of(function)
         self.defaults = {x.name: x.default for x in function.params if x.has_default}
-        self.repeats = Recent[tuple[Callable[[], object], TritonLaunch]]()
-        """Launches by all that their arguments hold. A look-up is quicker than Triton's specialising."""
-        self.seen = Recent[None]()
+        self.shortcuts = TritonShortcuts()
         self.specialisations: dict[Hashable, _Specialisation] = {}
         self.kernels: dict[Hashable, TritonKernel | str] = {}
         """A string says why the kernel cannot be lowered."""
@@ -93,43 +86,35 @@ class TritonLauncher:
         self, function: Any, given: Sequence[Any], keywords: dict[str, Any], grid: Any, debug: bool
     ) -> Any:
         """This is the hot path, where every line adds to the launch time."""
-        extents: Any = (
-            grid({**self.defaults, **dict(zip(function.arg_names, given)), **keywords})
-            if callable(grid)
-            else grid
-        )
-        marks = [debug, len(given), *keywords, None, *extents, None]
-        for x in (*given, *keywords.values()):
-            if isinstance(x, Tensor):
-                marks += (
-                    x.dtype,
-                    x.storage_offset(),
-                    (storage := x.untyped_storage()).data_ptr(),
-                    storage.nbytes(),
-                )
-            else:
-                marks += type(x), repr(x) if type(x) is float and not x else x  # 0.0 equals -0.0.
-        try:
-            found = self.repeats.get(exact := tuple(marks))
-        except TypeError:  # A tensor descriptor cannot be hashed.
-            found = exact = None
-        try:
-            call, launch = found or self._find(function, given, keywords, _grid(extents), debug, exact)
-        except (CompileError, ArgumentError) as refusal:
-            if TUNING.is_probing or not on_gpu((*given, *keywords.values())):
-                raise
-            if not TUNING.is_timing:
-                FALLBACKS[Fallback(function.__name__, str(refusal))] = None
-            return self.fall_back(function, *given, grid=grid, warmup=False, **keywords)
         for (variable, _), (value, scope) in function.used_global_vals.items():
             if (now := scope.get(variable)) != value:
                 raise RuntimeError(
                     f"the global {variable} has changed from {value} to {now} since the kernel was compiled"
                 )
+        extents: Any = (
+            grid({**self.defaults, **dict(zip(function.arg_names, given)), **keywords})
+            if callable(grid)
+            else grid
+        )
+        values = (*given, *keywords.values())
+        if is_usual := not (debug or function.pre_run_hooks or TUNING.is_probing or TUNING.is_timing):
+            shape = tuple(extents) if type(extents) is list else extents
+            if (launch := self.shortcuts.run(values, keywords, shape)) is not MISSED:
+                return launch
+        try:
+            ready, launch, is_repeat = self._find(function, given, keywords, extents := _grid(extents), debug)
+        except (CompileError, ArgumentError) as refusal:
+            if TUNING.is_probing or not on_gpu(values):
+                raise
+            if not TUNING.is_timing:
+                FALLBACKS[Fallback(function.__name__, str(refusal))] = None
+            return self.fall_back(function, *given, grid=grid, warmup=False, **keywords)
+        if is_usual and is_repeat:
+            self.shortcuts.add(ready, launch, values, keywords, extents, function.arg_names)
         if not TUNING.is_probing:
             for hook in function.pre_run_hooks:
                 hook(*given, **keywords)
-            call()
+            ready.call()
         return launch
 
     def _find(
@@ -139,22 +124,15 @@ class TritonLauncher:
         keywords: dict[str, Any],
         grid: tuple[int, ...],
         debug: bool,
-        exact: tuple[Any, ...] | None,
-    ) -> tuple[Callable[[], object], TritonLaunch]:
-        """Specialise as Triton does, and reuse any call that differs only in addresses and scalars."""
+    ) -> tuple[Ready, TritonLaunch, bool]:
+        """Specialise as Triton does. The flag says whether the memo knew the call's form."""
         binding = arguments, specialisation, options = self.binder(*given, **keywords)
         name = (*specialisation, str(options), debug)
         if (known := self.specialisations.get(name)) is None:
             known = self.specialisations[name] = _Specialisation(TritonSignature(arguments, specialisation))
         key = known.signature.fingerprint(arguments, grid)
         ready = (kept := known.calls[key]) or self._prepare(function, known, binding, key, debug)
-        found = ready.call, TritonLaunch(cast(TritonKernel, ready.holds()), key)
-        # Only a call from the memo holds no tensor. As there, it is kept the second time that it is seen.
-        if kept and exact:
-            if (digest := hash(exact)) in self.seen and not any(map(_may_change, exact)):
-                self.repeats.keep(exact, found)
-            self.seen.keep(digest, None)
-        return found
+        return ready, TritonLaunch(cast(TritonKernel, ready.holds()), key), kept is not None
 
     def _kernel(
         self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool

@@ -14,7 +14,8 @@ tl = triton.language
 
 from warploom.errors import ArgumentError, CheckError, CompileError, RaceError  # noqa: E402
 from warploom.frontend import triton_backend  # noqa: E402
-from warploom.runtime import arrays  # noqa: E402
+from warploom.frontend.triton_backend import launching  # noqa: E402
+from warploom.runtime import arrays, device  # noqa: E402
 
 from ..support.fake_gpu import FakeGpu  # noqa: E402
 
@@ -147,7 +148,7 @@ def gpu(monkeypatch):
     """A fake GPU, on which every tensor is taken to be. `gpu.tensor` lets it see one's memory."""
     monkeypatch.setattr(arrays, "gpu_of", lambda x: 0 if isinstance(x, torch.Tensor) else None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-    with FakeGpu().installed(monkeypatch) as gpu:
+    with FakeGpu().installed(monkeypatch) as gpu, device.device(0).current():
 
         def tensor(x):
             gpu.objects.append(x)
@@ -174,6 +175,27 @@ def test_launches_on_a_gpu_follow_their_arguments(gpu):
             launch = _scale[(2,)](source, target, factor, count, BLOCK=32)
             assert torch.equal(target[:count], expected) and target._version == version
     assert len(gpu.launched) == 4 * len(launches) and "ld.global" in launch.asm["ptx"]
+
+
+@triton.jit
+def _fill(out, value, step=3):
+    at = tl.program_id(0) * 32 + tl.arange(0, 32)
+    tl.store(out + at, (value + at * step).to(tl.int64) // 16)
+
+
+def test_a_shortcut_takes_only_the_launches_that_triton_would_specialise_alike(gpu, monkeypatch):
+    pool, steps = gpu.tensor(torch.zeros(64, dtype=torch.int64)), 3 * torch.arange(32)
+    find, found = launching.TritonLauncher._find, []
+    monkeypatch.setattr(launching.TritonLauncher, "_find", lambda *x: found.append(x) or find(*x))
+    with triton_backend.enabled():
+        for start, value in [(2, 32), (2, 33), (2, 1), (1, 32), (2, 2**32), (2, 2**31 - 80)]:
+            for more in range(4):
+                found.clear()
+                out, number = pool[start + 2 * more :], value + 16 * more * (value > 1)
+                _fill[(1,)](out, number)
+                sums = (number + steps).to(torch.int32 if number < 2**31 else torch.int64)
+                assert torch.equal(out[:32], sums.long().div(16, rounding_mode="trunc"))
+            assert not found
 
 
 def test_on_a_gpu_triton_runs_what_cannot_be_compiled(gpu, monkeypatch):
