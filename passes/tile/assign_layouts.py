@@ -305,11 +305,15 @@ def _is_outer_product(op: Operation) -> bool:
     return tile.function_of(op) in ("mul", "fma") and len(shapes) == 2 and all(len(s) == 2 for s in shapes)
 
 
+def _swizzled_tiles(layout_class: LayoutClass) -> dict[int, tile.SharedType]:
+    """The swizzled shared tiles that a class reads or writes, by their contiguous axes."""
+    accesses = [op for op in layout_class.ops() if isinstance(op, tile.SharedAccessOp)]
+    return {type.minor: type for op in accesses if (type := tile.SharedType.of(op.shared)).swizzle_atom}
+
+
 def _transposing_runs(layout_class: LayoutClass) -> dict[int, int]:
     """The run lengths for a tile that is read along one axis of shared memory and written along the other."""
-    accesses = [op for op in layout_class.ops() if isinstance(op, tile.SharedAccessOp)]
-    types = {type.minor: type for op in accesses if (type := tile.SharedType.of(op.shared)).swizzle_atom}
-    if len(types) < 2:
+    if len(types := _swizzled_tiles(layout_class)) < 2:
         return {}
     return {
         axis: min(VECTOR_BYTES // tile.dtype_of(type).bytes, TRANSPOSING_RUN) for axis, type in types.items()
@@ -338,7 +342,9 @@ def _preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class:
     if not preferred_runs:
         longest = max((axis for axis, extent in enumerate(shape) if extent > 1), default=0)
         indexed = any(isinstance(op, tile.IndexedOp) for op in layout_class.ops())
-        preferred_runs = {longest: 1 if indexed else VECTOR_BYTES // 4}
+        preferred_runs = {
+            next(iter(_swizzled_tiles(layout_class)), longest): 1 if indexed else VECTOR_BYTES // 4
+        }
     runs = dict(list(preferred_runs.items())[:2])
     for axis in runs:
         while shape[axis] % runs[axis]:
