@@ -21,6 +21,12 @@ _PARTS = 8  # Each region frees at least one part in so many of what was saved,
 LEAST_BYTES = 2**25  # and at least this much, since each region costs a call.
 
 
+def _is_aligned(node: Node) -> bool:
+    """Whether TMA can load it as it is. If not, the region that makes it should also read it, and pad it."""
+    x = example(node)
+    return all(hint(stride) * x.itemsize % VECTOR_BYTES == 0 for stride in x.stride() if hint(stride) > 1)
+
+
 def cuts(backward: Graph) -> set[Node]:
     """The nodes that should begin a region. Each is a contraction, whose operands are stored in any case."""
     sizes, last_use = dict[Hashable, int](), dict[Hashable, Node]()
@@ -42,7 +48,8 @@ def cuts(backward: Graph) -> set[Node]:
             # A cut must not store much else, nor part a contraction from the work that follows it.
             is_narrow = sum(sizes[x] for x in live) < 3 * max(sizes[x] for x in operands)
             pays = min(freed, left - freed) >= enough and is_narrow and contracted.isdisjoint(live)
-            if pays or written:
+            made = (x for x in node.all_input_nodes if not storages(x).isdisjoint(live))
+            if written or (pays and all(map(_is_aligned, made))):
                 found.add(node)
                 left, freed, written = left - freed, 0, False
             contracted |= storages(node)
@@ -72,8 +79,7 @@ def reuse_saved(backward: Graph) -> None:
         like = example(new)
         is_alike = not symbols_of([new]) and (like.dtype, like.numel()) == (old.dtype, old.numel())
         is_first = not any(x.target in _CONTRACTIONS for x in reached([new], lambda x: x.all_input_nodes))
-        is_aligned = is_alike and like.shape[-1] * like.itemsize % VECTOR_BYTES == 0
-        if new is not saved and is_first and is_aligned and like.is_contiguous():
+        if new is not saved and is_alike and is_first and _is_aligned(new) and like.is_contiguous():
             users, after = list(new.users), new.next
             shaped = insert_before(after, aten.view.default, new, list(old.shape))
             again = insert_before(after, aten.view.default, shaped, list(like.shape))
