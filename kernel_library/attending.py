@@ -151,16 +151,9 @@ class ReorderedValues(NamedTuple):
 
 def _reordered(v: Any, step: int, width: int) -> Any:
     result = wl.empty((*v.shape[:2], width, wl.cdiv(v.shape[2], step) * step), v.dtype)
-    for b, h, j in wl.grid(v.shape[:3], step=(1, 1, step), warps=8):
+    for b, h, j in wl.grid(v.shape[:3], step=(1, 1, step), warps=8 if width <= 128 else 16):
         result[b, h].store((0, j), _in_operand_order(v[b, h].load((j, 0), (step, width)).T))
     return result
-
-
-def _fp8_weighted_values(p: Any, v: Any, start: Any, width: int) -> Any:
-    weights = p.astype(wl.f8e4m3)
-    if isinstance(v, ReorderedValues):
-        return _in_operand_order(weights) @ v.array.load((0, start), (width, p.shape[1])).T
-    return weights @ v.load((start, 0), (p.shape[1], width))
 
 
 def attend(
@@ -187,7 +180,7 @@ def attend(
         if extras.kept is None or options.is_banded:
             s = wl.where(is_visible(options, indices, queries, k.shape[0]), s, -math.inf)
         peak = s.max(axis=1, keepdims=True)
-        if _is_fp8(q):
+        if isinstance(v, ReorderedValues):
             peak = wl.where(abs(peak) < FINE_SCORES, peak - math.log(FP8_PEAK), peak)
         new_max = wl.maximum(row_max, peak)
         p, decay = wl.exp(s - new_max), wl.exp(row_max - new_max)
@@ -195,10 +188,12 @@ def attend(
         if options.dropout:
             corner = None if extras.first_row is None else (extras.first_row, j)
             p = wl.where(survives_dropout(options, extras.seed, indices, corner), p, 0)
-        if _is_fp8(q):  # The tensor cores add 8-bit products imprecisely, so each step starts from zero.
-            out = wl.fma(out, decay, _fp8_weighted_values(p, v, j, q.shape[1]))
-        else:
-            out = out * decay + p.astype(v.dtype) @ v.load((j, 0), (step, q.shape[1]))
+        if isinstance(v, ReorderedValues):  # 8-bit products are added imprecisely, so each step starts at 0.
+            values = v.array.load((0, j), (q.shape[1], step)).T
+            out = wl.fma(out, decay, _in_operand_order(p.astype(wl.f8e4m3)) @ values)
+        else:  # Widening 8-bit values costs less than transposing them.
+            dtype = wl.f16 if _is_fp8(q) else v.dtype
+            out = out * decay + p.astype(dtype) @ v.load((j, 0), (step, q.shape[1])).astype(dtype)
     return out * wl.where(total == 0, 0, 1 / (1 - options.dropout) / total), row_max + wl.log(total)
 
 

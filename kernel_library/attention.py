@@ -165,6 +165,11 @@ def _choose_tile(
     return tile[0], tile[1], width
 
 
+def _narrowed(tile: tuple[int, int, int]) -> tuple[int, int, int]:
+    """A tile for decoding in which threads gather or convert the values. Wide heads then take fewer keys."""
+    return tile if tile[2] <= 128 else (tile[0], 32, tile[2])
+
+
 @LibraryFunction
 def attention(
     q: Any,
@@ -206,6 +211,7 @@ def attention(
     tile = _choose_tile(keywords["RULE"], queries, keys, dim, unmasked, bias is not None)
     if array(q, "q").format == FP8:  # An 8-bit MMA reads 32 keys at a time.
         tile = tile[0], max(tile[1] // 32 * 32, 32), tile[2]
+        tile = _narrowed(tile) if queries <= FEW_QUERIES else tile
     can_pair_blocks = not target().multiplies_by_warp and -(-queries // tile[0]) % 2 == 0
     if unmasked and can_pair_blocks and queries >= PAIRED_QUERIES:
         keywords["cluster"] = 2
@@ -256,6 +262,7 @@ def paged_attention(
     layout = _is_interleaved(queries), False, False
     options = _interned_options(_scale(scale, dim), True, (window, None), score, mask, 0.0, bool(lse), layout)
     tile = _choose_tile(options, min(count, FEW_QUERIES), 0, dim, unmasked=False, biased=False)
+    tile = _narrowed(tile)
     arrays = {"q": q, "k": k, "v": v, "table": table, "lengths": lengths}
     return KernelChoice(
         paged_decode, arrays | {"RULE": options, "DIM": dim, "PAGE": keys.shape[1], "TILE": tile}

@@ -9,6 +9,7 @@ from .elements import (
     Field,
     Rounded,
     Widened,
+    as_f16,
     as_int,
     as_real,
     as_word,
@@ -45,6 +46,8 @@ def convert(emit: Emitter, element: Element, source: DType, result: DType) -> El
         )
     if isinstance(element, Field) and result.name == "f32":
         return Widened(element, source)
+    if isinstance(element, Field) and source.bytes == 1 and result.name == "f16":
+        return as_f16(emit, element, source)
     if isinstance(element, Widened) and element.dtype == result and result.bytes == 2:
         return element.field
     real = as_real(emit, element, source)

@@ -91,6 +91,12 @@ def constant(emit: Emitter, value: float, dtype: DType) -> Element:
     return int(value != 0) if dtype.kind == "bool" else Int.of(emit, int(value), kind_of(dtype))
 
 
+def as_f16(emit: Emitter, field: Field, dtype: DType) -> Field:
+    """The f16 that equals an 8-bit float. One instruction converts it and its neighbour."""
+    pair = emit.many("mov.b32", 2, field.word)[field.position // 2]
+    return Field(emit(f"cvt.rn.f16x2.{PAIR_TYPES[dtype.name]}", pair), field.position % 2)
+
+
 def as_real(emit: Emitter, element: Element, dtype: DType) -> Real:
     """The value of a float: an f64 as it is, and anything else as an f32."""
     match element:
@@ -110,8 +116,7 @@ def as_real(emit: Emitter, element: Element, dtype: DType) -> Real:
             word = emit("and.b32", word, 0xFFFF0000) if position else emit("shl.b32", word, 16)
         case Field(word, position):
             if dtype.bytes == 1:
-                pair = emit.many("mov.b32", 2, word)[position // 2]
-                word = emit(f"cvt.rn.f16x2.{PAIR_TYPES[dtype.name]}", pair)
+                word = as_f16(emit, element, dtype).word
             word = emit("cvt.f32.f16", emit.many("mov.b32", 2, word)[position % 2])
         case _:
             word = as_word(element)

@@ -320,6 +320,15 @@ def _transposing_runs(layout_class: LayoutClass) -> dict[int, int]:
     }
 
 
+def _run_in_shared_memory(layout_class: LayoutClass, axis: int) -> int:
+    """Four elements, or a whole vector of a narrow tile that only passes from one shared tile to another."""
+    accesses = [op for op in layout_class.ops() if isinstance(op, tile.SharedAccessOp)]
+    along = all(tile.SharedType.of(op.shared).minor == axis for op in accesses)
+    passes = along and {type(op) for op in accesses} == {tile.ReadOp, tile.WriteOp}
+    widest = max(tile.dtype_of(x.type).bytes for x in layout_class.members)
+    return VECTOR_BYTES // (min(widest, 4) if passes else 4)
+
+
 def _ordered_axes(layout_class: LayoutClass) -> set[int]:
     """The axes along which a class's elements are combined in order."""
     return {
@@ -342,9 +351,8 @@ def _preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class:
     if not preferred_runs:
         longest = max((axis for axis, extent in enumerate(shape) if extent > 1), default=0)
         indexed = any(isinstance(op, tile.IndexedOp) for op in layout_class.ops())
-        preferred_runs = {
-            next(iter(_swizzled_tiles(layout_class)), longest): 1 if indexed else VECTOR_BYTES // 4
-        }
+        along = next(iter(_swizzled_tiles(layout_class)), longest)
+        preferred_runs = {along: 1 if indexed else _run_in_shared_memory(layout_class, along)}
     runs = dict(list(preferred_runs.items())[:2])
     for axis in runs:
         while shape[axis] % runs[axis]:

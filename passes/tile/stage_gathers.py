@@ -2,23 +2,37 @@
 
 The copy takes tiles of indices. It gets a private copy of all the ops that compute them, whose layouts then
 follow the copy's own. One warpgroup holds each such tile whole, so a producer role can compute them too.
+
+An operand that is converted first, as from a quantised cache, is copied likewise and read back from there.
 """
 
 from dataclasses import dataclass
+from math import prod
 
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
 from ...dialects.levels import architecture_of
+from ...dialects.schedule import LoopSchedule
 from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES, WARPGROUP
 from ...hardware.layout import Digit, Layout, blocked
 from ...hardware.shared_layout import widest_swizzle_atom
-from ..analysis.flow import definer, is_tile, ops_of, result_of
+from ..analysis.flow import definer, is_tile, ops_of, result_of, users
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.runs import reads_vectors
-from ..rewriting import LaunchPass, all_of, backward_slice, erase, remove_dead_code, retype
+from ..rewriting import (
+    LaunchPass,
+    all_of,
+    backward_slice,
+    erase,
+    remove_dead_code,
+    replace_later_uses,
+    retype,
+)
+from .stage_operands import PREFETCHED_BYTES
 
 LINE_BYTES = 128
 _ADDRESSING = (tile.SplatOp, tile.IotaOp, tile.BroadcastOp, tile.ReshapeOp, tile.LoadOp, tile.GatherOp)
@@ -34,7 +48,7 @@ def _index_ops(gather: tile.GatherOp) -> list[Operation]:
 
 def _can_copy(value: SSAValue, minor: int) -> bool:
     gather = result_of(value, tile.GatherOp)
-    if gather is None or not reads_vectors(gather, minor):
+    if gather is None or gather.padded or not reads_vectors(gather, minor):
         return False
     if gather.fill is not None and repr(constant_of(gather.fill)) not in ("0", "0.0"):
         return False
@@ -84,6 +98,48 @@ def fit_to_role(role: warp.RoleOp) -> None:
         retype(value, tile.RegType(type.shape, type.element, layout))
 
 
+def _fill_buffer(value: SSAValue) -> SSAValue:
+    """Write a gathered matrix to shared memory, in rows."""
+    type, builder = tile.RegType.of(value), Builder.after(definer(value))
+    swizzle_atom = widest_swizzle_atom(type.shape, tile.dtype_of(type).bytes, 1)
+    shared = tile.SharedType(type.shape, type.element, swizzle_atom)
+    buffer = builder.value(tile.AllocOp("gathered", shared, managed=True), "gathered")
+    builder.insert(tile.WriteOp(value, buffer, builder.indices([0, 0])))
+    return buffer
+
+
+def _replace_writes(launch: host.LaunchOp) -> None:
+    for write in all_of(tile.WriteOp, launch):
+        type, buffer = tile.SharedType.of(write.shared), result_of(write.shared, tile.AllocOp)
+        fills = buffer and buffer.managed and type.shape == tile.shape_of(write.value.type)
+        if fills and (gather := result_of(write.value, tile.GatherOp)) and _can_copy(write.value, type.minor):
+            _copy(gather, write.shared, Builder(Builder.before(write).point, gather.location))
+            erase(write)
+    remove_dead_code(launch)
+
+
+def _converted_gathers(launch: host.LaunchOp) -> list[SSAValue]:
+    """The matrices that a loop gathers and then converts, scales or transposes into a matmul's operands."""
+    operands = [op.left for op in tensor_core_matmuls(launch) if is_tile(op.left)]
+    found: dict[SSAValue, None] = {}
+    for value in (*operands, *(op.value for op in all_of(tile.WriteOp, launch))):
+        loop = definer(value).parent_op()
+        if not isinstance(loop, scf.ForOp) or LoopSchedule.work_tiles.is_set(loop):
+            continue
+        steps = backward_slice([value], lambda op: tile.function_of(op) is not None)
+        inputs = [value, *(x for op in steps for x in op.operands)]
+        if not any(isinstance(x.owner, tile.MatmulOp | scf.IfOp) for x in inputs):
+            matrices = (x for x in inputs if tile.shape_of(x.type) == tile.shape_of(value.type))
+            found |= dict.fromkeys(x for x in matrices if definer(x).parent_op() is loop)
+    return [x for x in found if len(tile.shape_of(x.type)) == 2 and _is_worth_streaming(x)]
+
+
+def _is_worth_streaming(value: SSAValue) -> bool:
+    shape, size = tile.shape_of(value.type), tile.dtype_of(value.type).bytes
+    fits = prod(shape) * size in PREFETCHED_BYTES and widest_swizzle_atom(shape, size, 1) is not None
+    return fits and _can_copy(value, 1)
+
+
 @dataclass(frozen=True)
 class StageGathers(LaunchPass):
     """Turn a gather of whole vectors that feeds the tensor cores into a copy to shared memory."""
@@ -95,23 +151,12 @@ class StageGathers(LaunchPass):
             return
         for op in matmuls:
             if _can_copy(op.left, 1):
-                type, builder = tile.RegType.of(op.left), Builder.after(definer(op.left))
-                swizzle_atom = widest_swizzle_atom(type.shape, tile.dtype_of(type).bytes, 1)
-                buffer = tile.AllocOp(
-                    "gathered", tile.SharedType(type.shape, type.element, swizzle_atom), managed=True
-                )
-                builder.insert(
-                    tile.WriteOp(op.left, builder.value(buffer, "gathered"), builder.indices([0, 0]))
-                )
-                op.operands[0] = buffer.result
-        for write in all_of(tile.WriteOp, launch):
-            type, buffer = tile.SharedType.of(write.shared), result_of(write.shared, tile.AllocOp)
-            fills = buffer and buffer.managed and type.shape == tile.shape_of(write.value.type)
-            if (
-                fills
-                and (gather := result_of(write.value, tile.GatherOp))
-                and _can_copy(write.value, type.minor)
-            ):
-                _copy(gather, write.shared, Builder(Builder.before(write).point, gather.location))
-                erase(write)
-        remove_dead_code(launch)
+                op.operands[0] = _fill_buffer(op.left)
+        _replace_writes(launch)
+        for value in _converted_gathers(launch):
+            buffer = _fill_buffer(value)
+            (write,) = users(buffer)
+            builder = Builder.after(write)
+            read = builder.value(tile.ReadOp(buffer, builder.indices([0, 0]), value.type))
+            replace_later_uses(value, read, [write])
+        _replace_writes(launch)
