@@ -4,20 +4,15 @@ Two kernels are duplicates if their formulas are the same, but for tensors of th
 later one takes the schedule of the earlier one, with its own tensors put in.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace as with_fields
-from typing import TYPE_CHECKING
 
 from ..algebra.matmuls import unconverted
 from ..algebra.nodes import Apply, Axis, Node, Read, Sum, Symbol, Tensor, known, polynomial
 from ..algebra.rewrite import find, walk
 from ..plan import Kernel, Launch, Part, Store, Variants, launches_in
 from .staging import Temporaries
-
-if TYPE_CHECKING:
-    from .search import Schedule
+from .steps import Schedule
 
 
 def _origin(tensor: Tensor) -> Iterator[Hashable]:

@@ -4,9 +4,8 @@ A candidate is the kernel under one tiling, or the best schedules of the kernels
 it. Rewrites cost a launch each, so they are tried only while the best so far is that far above the floor.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from math import inf
-from typing import NamedTuple
 
 from ....hardware import cost
 from ....hardware.architectures import Architecture
@@ -24,6 +23,7 @@ from .emulation import in_bf16_parts
 from .floor import floor_of
 from .matmul import Timed
 from .staging import Staged, Temporaries
+from .steps import Schedule
 from .vectors import unhidden_bytes, with_a_row
 from .workload import Sample, traffic
 
@@ -36,25 +36,6 @@ FAR = 2.5  # The same factor, once the search has used up its effort.
 EFFORT = 20  # The kernels that are tiled in the search for one schedule, before it turns greedy.
 SHORTEST_PIECE, SHORTEST_MATMUL_PIECE = 16, 128
 THIN = 16
-
-
-class Schedule(NamedTuple):
-    steps: tuple[Timed, ...]
-    doubt: float = 0
-    """Seconds that count against it in a comparison, beyond those that are predicted."""
-
-    @classmethod
-    def joining(cls, schedules: Iterable["Schedule"]) -> "Schedule":
-        """One after another. What several of them would store is stored once."""
-        steps, doubt = list[Timed](), 0.0
-        for schedule in schedules:
-            steps += [x for x in schedule.steps if all(x.step != other.step for other in steps)]
-            doubt += schedule.doubt
-        return cls(tuple(steps), doubt)
-
-    @property
-    def seconds(self) -> float:
-        return sum(timed.seconds for timed in self.steps) + self.doubt
 
 
 def plain_launch(
