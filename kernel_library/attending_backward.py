@@ -116,6 +116,14 @@ def _add_heads(parts: Any, total: Any, scale: float) -> None:
         total[b, h].store((i, 0), rows * scale)
 
 
+def _bias_gradient(q: Any, k: Any, bias: Any, summed: bool) -> Any:
+    """Allocate it transposed, as the scores are here, with rows that suit TMA."""
+    rows = k.shape[2], wl.cdiv(q.shape[2], 8) * 8
+    if summed:
+        return wl.empty((*((1,) * (4 - bias.ndim) + bias.shape)[:2], *rows), wl.f32, zeroed=True)
+    return wl.empty((*q.shape[:2], *rows), bias.dtype)
+
+
 @wl.kernel
 def backward(
     grad: Any,
@@ -132,11 +140,13 @@ def backward(
     TILE: wl.Const,
     QUERY_TILE: wl.Const,
     SPLIT_HEADS: wl.Const,
+    BY_BIAS: wl.Const,
 ) -> Any:
     """Return dQ, dK and dV. Each tile is (queries, keys, padded head dimension).
 
     With a `QUERY_TILE`, dQ has a kernel of its own. With `SPLIT_HEADS`, the heads that share keys get work
-    tiles of their own, and their gradients are added afterwards.
+    tiles of their own, and their gradients are added afterwards. `BY_BIAS` adds dS as a fourth result: "each"
+    keeps that of every batch and head, and "summed" adds up those that share their bias.
     """
     check_shapes(q, k, v, DIM)
     for axis in wl.static_range(4):
@@ -146,6 +156,8 @@ def backward(
     sums = None if QUERY_TILE else wl.empty((*q.shape[:3], width), wl.f32)
     unit = -LOG2_E if _in_base_two(RULE, extras) else 1.0
     statistics = _statistics((grad, out, lse, grad_lse), sums, width, unit)
+    dbias = _bias_gradient(q, k, bias, BY_BIAS == "summed") if BY_BIAS else None
+    results = (dq, dk, dv) if dbias is None else (dq, dk, dv, dbias[:, :, :, : q.shape[2]].swapaxes(2, 3))
 
     group = q.shape[1] // max(k.shape[1], 1)
     heads, parts = group, (dk, dv)
@@ -164,6 +176,11 @@ def backward(
                 indices = b, head, i + wl.arange(height)[None, :], j + wl.arange(step)[:, None]
                 p, ds = _score_gradients(keys @ queries.T, values @ do.T, row, indices, i, lengths, own, RULE)
                 dvalues += p.astype(q.dtype) @ do
+                if BY_BIAS == "summed":
+                    place = [wl.maximum(wl.minimum(x, n - 1), 0) for x, n in zip((b, head), dbias.shape)]
+                    dbias[place[0], place[1]].store((j, i), ds, combine="add")
+                elif BY_BIAS:
+                    dbias[b, head].store((j, i), ds)
                 ds = ds.astype(q.dtype)
                 dkeys += ds @ queries
                 if sums is not None:
@@ -176,7 +193,7 @@ def backward(
 
     if sums is not None:
         _add_heads(sums, dq, RULE.scale)
-        return dq, dk, dv
+        return results
     height, step, _ = QUERY_TILE
     bits = packed(extras.bias, height, step) if RULE.packs_mask else None
     for b, h, i in wl.grid(q.shape[:3], step=(1, 1, height)):
@@ -190,4 +207,4 @@ def backward(
             _, ds = _score_gradients(queries @ keys.T, do @ values.T, row, indices, j, lengths, own, RULE)
             dqueries += ds.astype(q.dtype) @ keys
         dq[b, h].store((i, 0), dqueries * RULE.scale)
-    return dq, dk, dv
+    return results

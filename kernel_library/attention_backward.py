@@ -58,6 +58,7 @@ def attention_backward(
     seed: Any = None,
     fast_dropout: bool = False,
     grad_lse: Any = None,
+    bias_gradient: bool = False,
     deterministic: bool = False,
     tile: tuple[int, int] | None = None,
 ) -> KernelChoice:
@@ -67,6 +68,9 @@ def attention_backward(
     the same here. `grad_lse` is the gradient of `lse`, if that was used too. The gradient by `q` is a sum
     whose order varies from run to run, unless `deterministic` is true. `tile` overrides the numbers of
     queries and keys in one step.
+
+    With `bias_gradient`, a fourth result has the shape `[batch, heads, queries, keys]`. Summed to the shape
+    of `bias`, it is the gradient by that. It may have been summed over the batch or the heads already.
     """
     keywords, pinned = checked_call(
         q, k, v, causal, scale, window, score, mask, bias, dropout, seed, fast_dropout
@@ -81,6 +85,15 @@ def attention_backward(
     if tile is not None and not are_extents(tile, (2,)):
         raise ArgumentError(f"`tile` is {tile!r}; give the numbers of queries and keys, such as (64, 128)")
 
+    by_bias = None
+    if bias_gradient:
+        if bias is None:
+            raise ArgumentError(
+                "`bias_gradient` is set, but there is no `bias`; pass that of the forward pass"
+            )
+        is_shared = (1, 1, 1, 1, *array(bias, "bias", floats=True).shape)[-4:-2] != queries.shape[:2]
+        by_bias = "summed" if is_shared and not deterministic else "each"
+
     width = padded_width(dim)
     biased = bias is not None and not keywords["RULE"].packs_mask
     usual, query_tile = _choose_tiles(width, bool(dropout or score or mask or biased))
@@ -90,6 +103,7 @@ def attention_backward(
         "TILE": (height, step, width),
         "QUERY_TILE": (*query_tile, width) if deterministic or width > WIDEST_IN_ONE_KERNEL else None,
         "SPLIT_HEADS": few and queries.shape[1] > key_heads,
+        "BY_BIAS": by_bias,
     }
     arrays = {"grad": grad, "out": out, "lse": lse, "grad_lse": grad_lse}
     return KernelChoice(backward, keywords | arrays | constants, pinned)

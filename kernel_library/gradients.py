@@ -98,7 +98,7 @@ def _grouped_matmul(
     )
 
 
-@attention.differentiable("q", "k", "v", extra="lse")
+@attention.differentiable("q", "k", "v", "bias", extra="lse")
 def _attention(
     gradient: Any,
     result: Any,
@@ -114,17 +114,20 @@ def _attention(
     dropout: float,
     seed: Any,
     fast_dropout: bool,
+    wanted: set[str],
     options: dict[str, Any],
 ) -> Any:
     (grad, grad_lse), (out, lse) = gradient, result
-    return attention_backward(
+    dq, dk, dv, *ds = attention_backward(
         *(out.new_zeros(out.shape) if grad is None else _operand(grad, q), q, k, v, out, lse, causal, scale),
         **{"window": window, "score": score, "mask": mask, "bias": bias, "dropout": dropout, "seed": seed},
         fast_dropout=fast_dropout,
         grad_lse=grad_lse,
+        bias_gradient="bias" in wanted,
         deterministic=sys.modules["torch"].are_deterministic_algorithms_enabled(),
         **options,
     )
+    return dq, dk, dv, ds[0].sum_to_size(bias.shape).to(bias.dtype) if ds else None
 
 
 def conv2d_gradients(gradient: Any, x: Any, weight: Any, geometries: Any, groups: int, wanted: Any) -> Any:

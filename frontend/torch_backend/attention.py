@@ -82,7 +82,7 @@ def attention(
         and q.shape[0] == k.shape[0]
         and q.shape[1] % k.shape[1] == 0
     )
-    if is_plain and q.itemsize == 2 and not learns_mask:
+    if is_plain and q.itemsize == 2:
         return laid_out(_by_kernel(*arguments, factor), wanted)
     if exact:
         return own()

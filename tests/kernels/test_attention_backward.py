@@ -83,7 +83,8 @@ def autograd(dtype, grad, q, k, v, grad_lse=None, causal=False, scale=None, wind
     if "bias" in more and more["bias"].dtype == bool:
         kept &= torch.from_numpy(more["bias"])
     elif "bias" in more:
-        s = s + tensor(more["bias"], wide)
+        s = s + (bias := tensor(more["bias"], wide).requires_grad_())
+        leaves += [bias] if more.get("bias_gradient") else []
     if "score" in more:
         s = more["score"](s.where(kept, 0), *place)
     seen = kept.any(3, keepdim=True)
@@ -183,6 +184,31 @@ def test_the_schedule_has_no_race(name, level):
     check(level, arrays, options={"blocks": 2}, **keywords)
 
 
+@at("tile", pytest.param("async", marks=thorough))
+@pytest.mark.parametrize(
+    "shape, more",
+    [
+        ((2, 70, 140), {"causal": True}),
+        ((2, 2, 70, 140), {"causal": True, "score": soft_cap}),
+        pytest.param((2, 1, 1, 140), {"dropout": 0.25, "seed": 7, "fast_dropout": True}, marks=thorough),
+    ],
+)
+def test_the_gradient_by_a_bias(level, shape, more):
+    arrays, keywords = (
+        inputs(70, 140, heads=(2, 1), batch=2),
+        more | {"bias": RANDOM.standard_normal(shape, np.float32)},
+    )
+    grad = RANDOM.standard_normal(arrays[0].shape).astype(arrays[0].dtype)
+    saved = run(kernels.attention, "tile", *arrays, lse=True, **keywords)
+    ours = run(kernels.attention_backward, level, grad, *arrays, *saved, **keywords, bias_gradient=True)
+    ours = [*ours[:3], torch.from_numpy(np.array(ours[3])).sum_to_size(shape).numpy()]
+    exact, eager = (
+        autograd(x, grad, *arrays, **keywords, bias_gradient=True) for x in (torch.float64, torch.bfloat16)
+    )
+    for found, wanted, theirs in zip(ours, exact, eager, strict=True):
+        assert np.linalg.norm(found.astype(np.float64) - wanted) <= 2 * np.linalg.norm(theirs - wanted)
+
+
 @at("tile", pytest.param("ptx", marks=thorough))
 @pytest.mark.parametrize("scale", [None, pytest.param(-0.3, marks=thorough)])
 def test_a_packed_mask_skips_the_keys_that_it_hides(level, scale):
@@ -271,6 +297,8 @@ def test_deterministic_mode_repeats_bit_for_bit():
         ({"tile": (64, 64, 64)}, "the numbers of queries and keys"),
         ({"bias": np.zeros((3, 4), np.float32)}, "must broadcast"),
         ({"bias": np.zeros((4, 4), np.int32)}, "give floats to add"),
+        ({"bias_gradient": True}, "there is no `bias`"),
+        ({"bias_gradient": True, "bias": np.ones((4, 4), bool)}, "convert it to a float dtype"),
         ({"dropout": 0.1, "seed": np.zeros(2, np.int64)}, "an array of one"),
     ],
 )

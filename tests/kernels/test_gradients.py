@@ -101,9 +101,9 @@ def test_a_second_derivative_is_refused():
         (slope.sum() + a.sum()).backward()
 
 
-def test_a_bias_of_attention_has_no_gradient():
-    with pytest.raises(wl.ArgumentError, match=r"`bias` requires a gradient.*only by q, k, v"):
-        kernels.attention(*[half(1, 1, 8, 16)] * 3, bias=half(1, 1, 8, 8).requires_grad_())
+def test_an_argument_with_no_gradient_is_refused():
+    with pytest.raises(wl.ArgumentError, match=r"`seed` requires a gradient.*only by q, k, v, bias"):
+        kernels.attention(*[half(1, 1, 8, 16)] * 3, seed=half(1).requires_grad_())
 
 
 @wl.kernel
