@@ -1,65 +1,38 @@
-"""Convolution as an implicit GEMM: M is the output pixels, N the output channels, and K the input channels of
-every filter tap.
+"""`conv2d`, which checks its arguments and leaves the rest to the graph compiler.
 
-The rows of a tile are a window of images, image rows and image columns. For each filter tap, the kernel loads
-that window at a shifted position. Padding needs no code, since a load gives zeros past any edge. This
-requires a channels-last layout and a stride of 1, so other inputs are first copied into that form. Each group
-is a convolution of its own, on its own channels.
+Convolutions therefore have one set of schedules, whether they come from here, from PyTorch or from MLIR.
 """
 
-from itertools import product
-from math import prod
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from ..errors import ArgumentError
 from ..frontend import language as wl
-from ..hardware.architectures import VECTOR_BYTES
+from ..frontend.graph_builder.convolutions import Geometry, convolution
+from ..frontend.graph_builder.tensor import size_of
+from ..frontend.inlined_graph import run_graph
 from ..hardware.dtypes import DTYPES
 from ..runtime.arrays import Array
-from .dense_matmul import accumulator_dtype, matmul_tile, operand_dtype, result_dtype
-from .dispatch import KernelChoice, LibraryFunction, array, check_tile
+from ..runtime.memo import Recent
+from .dense_matmul import accumulator_dtype, operand_dtype, result_dtype
+from .dispatch import KernelChoice, LibraryFunction, array, check_tile, given, target
 
 Pair = tuple[int, int]
-COPY_TILE = 2, 32, 64  # Rows, columns and channels.
+Shape = tuple[int | None, ...]
+CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 1, 2, 3)
+EXACT_SHAPES = 4  # A layer is compiled for this many shapes of `x`, and then once for all the others.
+_SEEN = Recent[list[Shape]]()
 
 
-def _rounded_channels(x: Any) -> Any:
-    """Round the number of channels up to whole 16-byte vectors, since TMA copies only such rows."""
-    run = VECTOR_BYTES // x.dtype.itemsize
-    return wl.cdiv(x.shape[-1], run) * run
-
-
-def _in_groups(x: Any, groups: int, axis: int = -1) -> Any:
-    """With a first axis that chooses a group's share of another axis. One group needs no such axis."""
-    if groups == 1:
-        return x
-    axis %= len(x.shape)
-    x = x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
-    return x.transpose(axis, *range(axis), *range(axis + 1, len(x.shape)))
-
-
-def _share(x: Any, group: Any, groups: int) -> Any:
-    """One group of the result of `_in_groups`."""
-    return x if groups == 1 else x[group]
-
-
-def _in_phases(x: Any, groups: int, stride: Pair, starts: Any, counts: Any) -> Any:
-    """Copy `x` to [group and phase, image, row, column, channel]. A phase has every `stride`-th pixel.
-
-    `counts` is the number of phases along the rows and along the columns. `starts(axis, number)` gives the
-    first row or column of a phase.
-    """
-    extents = (wl.cdiv(extent, step) for extent, step in zip(x.shape[-3:-1], stride))
-    copy = wl.empty((groups * prod(counts), x.shape[-4], *extents, _rounded_channels(x)), x.dtype)
-    for part, n, *at in wl.grid(copy.shape, step=(1, 1, *COPY_TILE)):
-        source, phase = (x, part) if groups == 1 else (x[part // prod(counts)], part % prod(counts))
-        if stride != (1, 1):
-            source = source[
-                :, starts(0, phase // counts[1]) :: stride[0], starts(1, phase % counts[1]) :: stride[1]
-            ]
-        copy[part, n].store(at, source[n].load(at, COPY_TILE))
-    return copy
+def conv2d_formula(x: Any, weight: Any, bias: Any = None, *, orders: Any, steps: Any, groups: int) -> Any:
+    """The operands have their axes in these `orders`, and the result is channels-last."""
+    x, weight = (each.transpose([*map(order.index, range(4))]) for each, order in zip((x, weight), orders))
+    extents = [size_of(n) for n in _result_size(x.shape[2:], weight.shape[2:], *steps)]
+    total = convolution(x, weight, extents, list(map(Geometry, *steps)), groups).transpose(CHANNELS_LAST)
+    return total if bias is None else total + bias.astype(total.dtype)
 
 
 @wl.kernel
@@ -68,57 +41,36 @@ def convolve(
     weight: Any,
     bias: Any,
     GROUPS: wl.Const,
-    STRIDE: wl.Const,
-    PADDING: wl.Const,
-    DILATION: wl.Const,
-    COPIED: wl.Const,
-    WINDOW: wl.Const,
+    STEPS: wl.Const,
+    ORDERS: wl.Const,
+    SHAPES: wl.Const,
     DTYPE: wl.Const,
-    TILE: wl.Const,
+    OPTIONS: wl.Const,
 ) -> Any:
-    """`COPIED` is a pair that says whether `x` and `weight` must first be copied to channels-last form."""
-    x, weight, (BM, BN, BK) = x.transpose(0, 2, 3, 1), weight.transpose(0, 2, 3, 1), TILE
-    (images, *size, channels), (outputs, *taps, own) = x.shape, weight.shape
+    """`SHAPES` has pairs of shapes for `x` and `weight`, where None is any extent. The first to fit runs."""
+    (images, channels, *size), (outputs, own, *taps) = x.shape, weight.shape
     assert own * GROUPS == channels, "`x` must have as many channels as `weight`, for each group"
-    if GROUPS > 1:
-        assert outputs % GROUPS == 0, "the groups must have equally many filters"
+    assert outputs % GROUPS == 0, "the groups must have equally many filters"
     if bias is not None:
         assert bias.shape[0] == outputs, "`bias` must have one element for each filter"
-    extents = _result_size(size, taps, STRIDE, PADDING, DILATION)
+    extents = _result_size(size, taps, *STEPS)
     assert min(*taps, *extents) > 0, "the filter must not be empty, nor larger than the padded image"
     y = wl.empty((images, *extents, outputs), DTYPE)
+    formula = partial(conv2d_formula, orders=ORDERS, steps=STEPS, groups=GROUPS)
 
-    def tap_offset(axis: int, tap: Any) -> Any:
-        return tap * DILATION[axis] - PADDING[axis]
+    def run(shapes: Any) -> None:
+        arrays = [x.transpose(ORDERS[0]), weight.transpose(ORDERS[1])]
+        known = [[shape[axis] for axis in order] for shape, order in zip(shapes, ORDERS)]
+        run_graph(formula, arrays + [bias] * (bias is not None), [*known, shapes[1][:1]], y, OPTIONS)
 
-    counts = [min(step, count) for step, count in zip(STRIDE, taps)]  # Taps a stride apart share a phase.
-    x, results = _in_groups(x, GROUPS), _in_groups(y, GROUPS)
-    channels, outputs = x.shape[-1], results.shape[-1]
-    if COPIED[0]:
-        x = _in_phases(x, GROUPS, STRIDE, lambda axis, tap: tap_offset(axis, tap) % STRIDE[axis], counts)
-    if COPIED[1]:
-        weight = _in_phases(weight, 1, (1, 1), None, (1, 1))[0]
-    weight = _in_groups(weight, GROUPS, 0)
-
-    windows = [wl.cdiv(extent, step) for extent, step in zip(y.shape, WINDOW)]
-    down, across = (max(count, 1) for count in windows[1:])
-    grouped = [GROUPS] * (GROUPS > 1)
-    for *groups, number, o in wl.grid(*grouped, prod(windows), outputs, step=(*[1] * len(grouped), 1, BN)):
-        group = sum(groups)
-        place = number // across // down, number // across % down, number % across
-        n, i, j = (at * step for at, step in zip(place, WINDOW))
-        acc: Any = 0
-        for r in range(taps[0]):
-            for s in range(taps[1]):
-                phase = group * prod(counts) + r % STRIDE[0] * counts[1] + s % STRIDE[1]
-                source = x[phase] if COPIED[0] else _share(x, group, GROUPS)
-                top, left = i + tap_offset(0, r) // STRIDE[0], j + tap_offset(1, s) // STRIDE[1]
-                for c in range(0, channels, BK):
-                    pixels = source.load((n, top, left, c), (*WINDOW, BK)).reshape(BM, BK)
-                    acc += pixels @ _share(weight, group, GROUPS)[:, r, s].T.load((c, o), (BK, BN))
-        if bias is not None:
-            acc += _share(_in_groups(bias, GROUPS), group, GROUPS).load((o,), (BN,)).astype(acc.dtype)
-        _share(results, group, GROUPS).store((n, i, j, o), acc.reshape(*WINDOW, BN))
+    pairs = zip([*x.shape, *weight.shape], [*SHAPES[0][0], *SHAPES[0][1]])
+    fits = sum(abs(extent - known) for extent, known in pairs if known is not None) == 0
+    if len(SHAPES) == 1:
+        assert fits, "the arrays must have the shapes that this call was compiled for"
+    if len(SHAPES) == 1 or fits:
+        run(SHAPES[0])
+    else:
+        run(SHAPES[-1])
     return y.transpose(0, 3, 1, 2)
 
 
@@ -136,18 +88,16 @@ def _pair(value: Any, name: str, least: int) -> Pair:
     return int(pair[0]), int(pair[1])
 
 
-def _is_channels_last(x: Array, groups: int = 1) -> bool:
-    pitches = [stride for axis, stride in enumerate(x.strides) if axis != 1 and x.shape[axis] > 1]
-    return x.strides[1] == 1 and all(
-        n > 0 and n * x.itemsize % VECTOR_BYTES == 0 for n in (x.shape[1] // groups, *pitches)
-    )
+def _order(x: Array) -> tuple[int, ...]:
+    return CHANNELS_LAST if x.strides[1] == 1 else CHANNELS_FIRST
 
 
-def _window(extents: tuple[int, ...], pixels: int) -> tuple[int, ...]:
-    """Choose the images, rows and columns of a tile to minimise padding. The widest window wins a tie."""
-    powers = [2**n for n in range(pixels.bit_length()) if pixels % 2**n == 0]
-    windows = [(pixels // (h * w), h, w) for w, h in product(powers[::-1], repeat=2) if pixels % (h * w) == 0]
-    return min(windows, key=lambda window: prod(map(wl.cdiv, extents, window)))
+def _shape_to_compile(layer: Hashable, shape: Shape) -> Shape:
+    """Once a layer has had many shapes, the extents that have varied are left open."""
+    seen = _SEEN.get(layer) or _SEEN.keep(layer, [shape])
+    if shape not in seen and len(seen) < EXACT_SHAPES:
+        seen.append(shape)
+    return shape if shape in seen else tuple(x[0] if len(set(x)) == 1 else None for x in zip(shape, *seen))
 
 
 def _check_shapes(images: tuple[int, ...], filters: tuple[int, ...], groups: Any) -> None:
@@ -187,9 +137,9 @@ def conv2d(
     images, filters = array(x, "x"), array(weight, "weight")
     dtype = operand_dtype(images, filters, ("x", "weight"))
     _check_shapes(images.shape, filters.shape, groups)
-    if bias is not None and (given := array(bias, "bias").shape) != filters.shape[:1]:
+    if bias is not None and (shape := array(bias, "bias").shape) != filters.shape[:1]:
         raise ArgumentError(
-            f"`bias` has the shape {given}; give one element for each of {filters.shape[0]} filters"
+            f"`bias` has the shape {shape}; give one element for each of {filters.shape[0]} filters"
         )
     if bias is not None and DTYPES[array(bias, "bias").format].is_float > DTYPES[images.format].is_float:
         raise ArgumentError("`bias` holds floats, and `x` integers; convert `bias` to int32")
@@ -200,19 +150,14 @@ def conv2d(
             f"a filter of {filters.shape[2:]} with dilation {steps[2]} is empty, or does not fit an image of "
             f"{images.shape[2:]} with padding {steps[1]}; pad more, or use another filter"
         )
-    k_size = prod(filters.shape[1:])
-    pixels = images._replace(shape=(prod(extents) * groups, k_size), strides=(k_size, 1))
-    tile = tile or matmul_tile(
-        pixels, filters._replace(shape=(k_size, filters.shape[0] // groups), strides=(1, k_size)), tf32=tf32
-    )
-    constants = dict(zip(("STRIDE", "PADDING", "DILATION"), steps)) | {
-        "COPIED": (
-            steps[0] != (1, 1) or not _is_channels_last(images, groups),
-            not _is_channels_last(filters),
-        ),
+    layer = filters.shape, images.format, steps, groups
+    constants = {
         "GROUPS": int(groups),
-        "WINDOW": _window(extents, tile[0]),
+        "STEPS": steps,
+        "ORDERS": (_order(images), _order(filters)),
+        "SHAPES": ((_shape_to_compile(layer, images.shape), filters.shape),),
         "DTYPE": result_dtype(out_dtype, accumulator_dtype(dtype)),
-        "TILE": tile,
+        "OPTIONS": replace(given(), arch=target().name, tf32=tf32, tile=tile),
     }
-    return KernelChoice(convolve, {"x": x, "weight": weight, "bias": bias, "tf32": tf32} | constants)
+    for_any = {"SHAPES": ((images.shape, filters.shape), ((None,) * 4,) * 2)}
+    return KernelChoice(convolve, {"x": x, "weight": weight, "bias": bias, "tf32": tf32} | constants, for_any)

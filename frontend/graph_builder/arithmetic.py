@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
-from xdsl.dialects.builtin import i64
+from xdsl.dialects.builtin import UnrealizedConversionCastOp, i64
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr
 
@@ -329,3 +329,13 @@ def _matmul(graph: GraphBuilder, a: Any, b: Any, *, dtype: Any = None) -> Symbol
     rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
     left, right = (batch[len(batch) - max(x.ndim - 2, 0) :] for x in (a, b))
     return _einsum(graph, f"{left}{rows}k,{right}k{columns}->{batch}{rows}{columns}", a, b, dtype=dtype)
+
+
+def with_signedness(x: SymbolicTensor, dtype: np.dtype) -> SymbolicTensor:
+    """The same bits as integers of another signedness. Only arguments and results may be unsigned."""
+
+    def body(builder: Builder, value: SSAValue, _: SSAValue) -> list[SSAValue]:
+        return [builder.value(UnrealizedConversionCastOp.get([value], [element(dtype)]))]
+
+    (value,) = x.graph.nest(x.sizes, [(x.value, range(x.ndim))], [Output(dtype)], body)
+    return SymbolicTensor(x.graph, value, x.sizes, dtype)

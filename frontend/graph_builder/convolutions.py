@@ -15,6 +15,7 @@ from xdsl.ir.affine import AffineExpr
 
 from ...dialects.builder import Builder
 from ...dialects.levels import ROUNDS
+from ...interpreter.elements import is_float
 from .graph import Axes, Output, Size
 from .scalars import cast, op
 from .tensor import SymbolicTensor, size_of
@@ -56,18 +57,17 @@ def _phases(geometry: Geometry, taps: int) -> list[_Phases]:
 def _contracted(
     sizes: Sequence[Size], kept: int, tf32: bool, *operands: tuple[SymbolicTensor, Axes]
 ) -> SymbolicTensor:
-    """The sum of two operands' products over all loops but the first `kept`, in at least f32."""
-    graph, dtype = (
-        operands[0][0].graph,
-        np.dtype(np.float64 if operands[0][0].dtype == np.float64 else np.float32),
-    )
+    """The sum of two operands' products over all loops but the first `kept`, in at least 32 bits."""
+    graph, own = operands[0][0].graph, operands[0][0].dtype
+    kind = "f" if is_float(own) else "i"
+    dtype = own if own.itemsize >= 4 else np.dtype(f"{kind}4")
 
     def body(builder: Builder, *elements: SSAValue) -> list[SSAValue]:
         *_, a, b, old = elements
-        product = op("arith.mulf")(builder, cast(builder, a, old.type), cast(builder, b, old.type))
+        product = op(f"arith.mul{kind}")(builder, cast(builder, a, old.type), cast(builder, b, old.type))
         if tf32 and isinstance(product.owner, Operation):
             product.owner.attributes[ROUNDS] = UnitAttr()
-        return [op("arith.addf")(builder, old, product)]
+        return [op(f"arith.add{kind}")(builder, old, product)]
 
     # A loop takes its extent from an operand that it indexes by itself.
     bounds = graph.filled(sizes[kept:], Output(dtype)), range(kept, len(sizes))

@@ -24,16 +24,15 @@ from xdsl.dialects.builtin import (
     ModuleOp,
     StringAttr,
     TensorType,
-    UnrealizedConversionCastOp,
     f64,
     i64,
 )
 from xdsl.ir import Attribute, SSAValue
 
-from ...dialects.builder import Builder
 from ...dialects.location import NAME
 from ...errors import CompileError
-from ..graph_builder.graph import GraphBuilder, Output, Size, element
+from ..graph_builder.arithmetic import with_signedness
+from ..graph_builder.graph import GraphBuilder, Output, Size
 from ..graph_builder.scalars import cast, compare
 from ..graph_builder.tensor import SymbolicTensor, extent
 from ..model import SEED_WORDS
@@ -141,7 +140,7 @@ class Translation:
             if symbol.is_Symbol:
                 self.sizes.setdefault(symbol, size)
         given = SymbolicTensor(self.graph, value, sizes, stored)
-        given = _with_signedness(given, _INT8).astype(dtype) & 255 if stored == _UINT8 else given
+        given = with_signedness(given, _INT8).astype(dtype) & 255 if stored == _UINT8 else given
         return given if order == sorted(order) else given.transpose(inverse(order))
 
     def _extent(self, formula: Any) -> Size:
@@ -256,7 +255,7 @@ class Translation:
     def _stored(self, node: Node, layout: torch.Tensor) -> SSAValue:
         """With its memory in the order that PyTorch expects, since later views rely on that."""
         x = self.values[node].transpose(memory_order(layout))
-        return (_with_signedness(x.astype(_INT8), _UINT8) if layout.dtype == torch.uint8 else x).value
+        return (with_signedness(x.astype(_INT8), _UINT8) if layout.dtype == torch.uint8 else x).value
 
     def _result(self, node: Node) -> ResultMetadata:
         first = tensors_of(node)[0]
@@ -266,14 +265,6 @@ class Translation:
     def finish(self, outputs: Sequence[Node]) -> ModuleOp:
         results = [self.results.get(node) or self._stored(node, example(node)) for node in outputs]
         return self.graph.finish("forward", results)
-
-
-def _with_signedness(x: SymbolicTensor, dtype: np.dtype) -> SymbolicTensor:
-    def body(builder: Builder, value: SSAValue, _: SSAValue) -> list[SSAValue]:
-        return [builder.value(UnrealizedConversionCastOp.get([value], [element(dtype)]))]
-
-    (value,) = x.graph.nest(x.sizes, [(x.value, range(x.ndim))], [Output(dtype)], body)
-    return SymbolicTensor(x.graph, value, x.sizes, dtype)
 
 
 def _conformed(value: SymbolicTensor, result: ResultMetadata) -> SymbolicTensor:

@@ -247,6 +247,25 @@ def test_conv2d_with_a_bias_and_groups(call, images, filters, groups, stride):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "out_dtype", "most"), [(np.uint8, None, 2**31), (np.int8, None, 2**31), (f16, np.uint8, 255)]
+)
+def test_conv2d_converts_as_a_store_does(call, dtype, out_dtype, most):
+    x, weight = np.arange(256).reshape(1, 16, 4, 4).astype(dtype), np.ones((8, 16, 1, 2), dtype)
+    weight[:4, 1:] = 0
+    found = call(kernels.conv2d, x, weight, out_dtype=out_dtype)
+    np.testing.assert_array_equal(found, np.minimum(reference_conv2d(x, weight), most))
+
+
+def test_conv2d_is_not_compiled_again_for_ever():
+    weight, modules = normal((3, 2, 2, 5), f16, 1), set()
+    for height in range(2, 9):
+        x = normal((1, 2, height, 6), f16)
+        modules.add(str(kernels.conv2d.trace(x, weight)[0]))
+    assert len(modules) == 5
+    assert_close(sequentially(kernels.conv2d, x, weight), reference_conv2d(x, weight), f16)
+
+
+@pytest.mark.parametrize(
     ("keywords", "message"),
     [
         ({"groups": 0}, "`groups` is 0"),

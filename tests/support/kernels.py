@@ -49,7 +49,9 @@ def run_on_cpu(kernel, *arguments, **keywords):
 
 def run_on_gpu(kernel, *arguments, **keywords):
     moved = [to_gpu(x) if isinstance(x, np.ndarray) else x for x in arguments]
-    result = kernel(*moved, **keywords)
+    result = kernel(
+        *moved, **{name: to_gpu(x) if isinstance(x, np.ndarray) else x for name, x in keywords.items()}
+    )
     wl.synchronize()
     for array, twin in zip(arguments, moved):
         if isinstance(array, np.ndarray) and array.flags.writeable:
