@@ -37,6 +37,8 @@ class AttentionOptions(NamedTuple):
     """For q, k and v, whether its results are laid out as `[batch, sequence, heads, dim]`."""
     packs_mask: bool = False
     """Whether `bias` holds bools that are packed into bits first, so that hidden tiles are skipped."""
+    loads_bias: bool = False
+    """Whether `bias` has aligned rows. To load tiles of any other would cost q, k and v their TMA too."""
     fast_dropout: bool = False
     seed: int = 0
     """The dropout seed of a compiled program, which takes only arrays and so holds it as a constant."""
@@ -110,12 +112,19 @@ def holds_bools(bias: Any) -> bool:
     return bias is not None and bias.dtype == wl.bool
 
 
-def biased(s: Any, bias: Any, indices: tuple[Any, ...]) -> Any:
-    return s if bias is None or holds_bools(bias) else s + bias_at(bias, indices).astype(wl.f32)
+def biased(s: Any, bias: Any, indices: tuple[Any, ...], corner: Any, options: AttentionOptions) -> Any:
+    """`corner` has the tile's first query and key, or is None if its rows are not one head's."""
+    if bias is None or holds_bools(bias):
+        return s
+    if corner is None or not options.loads_bias:
+        return s + bias_at(bias, indices).astype(wl.f32)
+    b, h = (wl.maximum(wl.minimum(x, n - 1), 0) for x, n in zip(indices[:2], bias.shape))
+    is_transposed = indices[2].shape[0] == 1
+    part = bias[b, h].load(corner, s.shape[::-1]).T if is_transposed else bias[b, h].load(corner, s.shape)
+    return s + part.astype(wl.f32)
 
 
 def survives_dropout(options: AttentionOptions, seed: Any, indices: tuple[Any, ...], corner: Any) -> Any:
-    """`corner` has the tile's first query and key, or is None if its rows are not one head's."""
     seed = options.seed if seed is None else seed[(0,) * seed.ndim] if isinstance(seed, View) else seed
     if options.fast_dropout:
         return survivors(seed, options.dropout, indices, corner)
@@ -165,10 +174,11 @@ def attend(
     out = wl.zeros(q.shape, wl.f32)
     for j in range(span[0], span[1], step):
         indices = batch, head, query, j + wl.arange(step)[None, :]
+        corner = None if extras.first_row is None else (extras.first_row, j)
         s = q @ k.load((j, 0), (step, q.shape[1])).T
         if extras.kept is not None and options.masks_products:
             s = extras.kept.applied(s, j, -math.inf)
-        s = biased(s * options.scale, extras.bias, indices)
+        s = biased(s * options.scale, extras.bias, indices, corner, options)
         if options.score is not None:
             s = options.score(s, *indices)
         if extras.kept is not None and not options.masks_products:
@@ -186,7 +196,6 @@ def attend(
         p, decay = wl.exp(s - new_max), wl.exp(row_max - new_max)
         row_max, total = new_max, total * decay + p.sum(axis=1, keepdims=True)
         if options.dropout:
-            corner = None if extras.first_row is None else (extras.first_row, j)
             p = wl.where(survives_dropout(options, extras.seed, indices, corner), p, 0)
         if isinstance(v, ReorderedValues):  # 8-bit products are added imprecisely, so each step starts at 0.
             values = v.array.load((0, j), (q.shape[1], step)).T

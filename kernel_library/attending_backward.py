@@ -76,6 +76,7 @@ def _score_gradients(
     `at` is the counter of the loop.
     """
     (shift, delta), slope = row, None
+    corner = (at, extras.first_row) if indices[2].shape[0] == 1 else (extras.first_row, at)
     visible = is_visible(options, indices, *lengths)
     if options.mask is not None:
         visible &= options.mask(*indices)
@@ -86,7 +87,7 @@ def _score_gradients(
     if _in_base_two(options, extras):
         p = wl.exp2(wl.fma(products, options.scale * LOG2_E, shift))
     else:
-        s = biased(products * options.scale, extras.bias, indices)
+        s = biased(products * options.scale, extras.bias, indices, corner, options)
         if options.score is not None:
             s, slope = with_derivative(options.score(s, *indices), s)
             visible &= indices[2] < lengths[0]  # The function may give anything for a padding row.
@@ -98,7 +99,6 @@ def _score_gradients(
     if not options.dropout:
         return p, _times_slope(p, slope) * (dp - delta)
     # The sign says which are dropped, so that the mask needs no registers of its own.
-    corner = (at, extras.first_row) if indices[2].shape[0] == 1 else (extras.first_row, at)
     p = wl.where(survives_dropout(options, extras.seed, indices, corner), p, -p)
     gain = 1 / (1 - options.dropout)
     return wl.where(p < 0, 0, p * gain), _times_slope(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import ArgumentError
+from ..hardware.architectures import VECTOR_BYTES
 from ..hardware.dtypes import DTYPES
 from ..runtime.arrays import Array
 from .attending import AttentionOptions, prefill
@@ -77,6 +78,13 @@ def _is_interleaved(x: Array) -> bool:
     return min(x.shape[1:3]) > 1 and 0 < x.strides[1] < x.strides[2]
 
 
+def _has_aligned_rows(bias: Array) -> bool:
+    """Whether each query has its own row of whole vectors."""
+    if len(bias.shape) < 2 or bias.shape[-2] == 1 or not bias.strides[-2] or bias.strides[-1] != 1:
+        return False
+    return all(n * bias.itemsize % VECTOR_BYTES == 0 for n in (bias.shape[-1], *bias.strides[:-1]))
+
+
 def _scale(scale: float | None, dim: int) -> float:
     if not 0 < dim <= max(TILES):
         raise ArgumentError(f"the head dimension is {dim}; it can be from 1 to {max(TILES)}")
@@ -121,6 +129,7 @@ def checked_call(
     interleaved = tuple(map(_is_interleaved, arrays))
     holds_bools = bias is not None and DTYPES[array(bias, "bias").format].kind == "bool"
     packs_mask = holds_bools and arrays[0].shape[2] > FEW_QUERIES and not given().exact
+    loads_bias = bias is not None and not holds_bools and _has_aligned_rows(array(bias, "bias"))
     options = _interned_options(
         scale,
         bool(causal),
@@ -131,6 +140,7 @@ def checked_call(
         bool(lse),
         interleaved,
         packs_mask,
+        loads_bias,
         bool(fast_dropout),
     )
     keywords = {"q": q, "k": k, "v": v, "bias": bias, "seed": seed if dropout else None}

@@ -149,6 +149,7 @@ CASES = {
     ),
     "seed in an array": (inputs(40, 50), {"dropout": 0.5, "seed": np.array([2**40 + 1])}),
     "bias": (inputs(70, 90, heads=(2, 2)), {"bias": RANDOM.standard_normal((2, 70, 90), np.float32)}),
+    "aligned bias": (inputs(70, 136, batch=2), {"bias": RANDOM.standard_normal((70, 136), np.float32)}),
     "padding mask": (inputs(9, 90, batch=2), {"bias": RANDOM.random((2, 1, 1, 90)) < 0.7}),
     "mask for each head": (inputs(300, 420, heads=(2, 1)), {"bias": BANDS}),
     "mask for each batch": (inputs(300, 420, 96, batch=2), {"bias": BANDS[:, None], "causal": True}),
