@@ -27,6 +27,7 @@ from ...dialects.levels import architecture_of, is_exact
 from ...hardware import wgmma
 from ...hardware.architectures import WARPGROUP
 from ...hardware.mma_dtypes import is_fp8
+from ..analysis.alignment import axis_before_reshape
 from ..analysis.flow import carried_position, definer, elementwise_chain, is_tile, result_of
 from ..analysis.matmuls import (
     WORKING_REGISTERS,
@@ -38,6 +39,28 @@ from ..analysis.matmuls import (
 from ..rewriting import all_of, remove_dead_code, replace
 
 PROMOTION_K = 128  # This many terms give a relative error of about 1e-4, well below that of fp8 itself.
+
+
+def _gathered_part(builder: Builder, value: SSAValue, axis: int, part: range) -> SSAValue:
+    """Part of a gather, or of its indices. Those are computed again, so that it can still be a copy."""
+    shape, op = list(tile.shape_of(value.type)), definer(value)
+    if not is_tile(value) or shape[axis] == 1:
+        return value
+    shape[axis] = len(part)
+    type = tile.RegType(shape, tile.element_of(value.type))
+    if isinstance(op, tile.IotaOp):
+        counted = builder.value(op.create(result_types=[type], properties=dict(op.properties)))
+        return builder.add(counted, part.start) if op.axis.data == axis and part.start else counted
+    if isinstance(op, tile.ReshapeOp) and (before := axis_before_reshape(op, axis)) is not None:
+        return builder.reshape(_gathered_part(builder, op.source, before, part), shape)
+    if isinstance(op, tile.BroadcastOp | tile.SplatOp):
+        return builder.broadcast(_gathered_part(builder, op.source, axis, part), shape)
+    if isinstance(op, tile.GatherOp) or tile.function_of(op):
+        operands = [_gathered_part(builder, x, axis, part) for x in op.operands]
+        return builder.value(
+            op.create(operands=operands, result_types=[type], properties=dict(op.properties))
+        )
+    return builder.value(tile.SliceOp(value, [part.start * (i == axis) for i in range(len(shape))], shape))
 
 
 def _part(
@@ -52,6 +75,10 @@ def _part(
         early, at = Builder.before(load), list(load.at)
         at[load.axes.data[axis]] = early.add(at[load.axes.data[axis]], part.start)
         return early.value(tile.LoadOp(load.view, at, load.axes.data, shape, load.fill))
+    if isinstance(op, tile.GatherOp):
+        return _gathered_part(Builder.before(op), value, axis, part)
+    if isinstance(op, tile.TransposeOp) and op.order.data == (1, 0) and result_of(op.source, tile.GatherOp):
+        return builder.value(tile.TransposeOp(_part(builder, op.source, 1 - axis, part), (1, 0)))
     if isinstance(op, tile.BroadcastOp | tile.SplatOp):
         return builder.broadcast(_part(builder, op.source, axis, part), shape)
     if isinstance(op, tile.DecompressOp):
