@@ -14,7 +14,7 @@ from xdsl.ir import Operation
 
 from .algebra.build import read
 from .algebra.integers import estimate
-from .algebra.nodes import TRUE, Apply, Axis, Complaint, Node, Read, Symbol, Tensor, axes_among, known
+from .algebra.nodes import TRUE, Apply, Axis, Complaint, Node, Read, Reduce, Symbol, Tensor, axes_among, known
 from .algebra.rewrite import find, needs_kernel, reads_of, substitute
 
 MAX_STORES = 8  # Of one kernel, whose registers must hold them all.
@@ -92,6 +92,12 @@ class Kernel:
     @cached_property
     def accesses(self) -> list[Read]:
         return [*find(Read, self.values), *(store.place for store in self.stores)]
+
+    @property
+    def column_sums(self) -> list[Reduce]:
+        """The stored reductions over a piece of an axis along which the kernel stores other values too."""
+        rows = [(split.axis,) for split in self.splits if split.axis in self.axes]
+        return [x.value for x in self.stores if isinstance(x.value, Reduce) and [x.value.bound] == rows]
 
     def unused_name(self, skipped: int = 0) -> str:
         """For a new axis, after so many other new ones."""

@@ -12,6 +12,7 @@ from warploom.passes.graph.scheduling import schedule
 from warploom.passes.graph.to_tile import deep_stack, fused_plan
 from warploom.passes.options import Options
 
+from ..support.graphs import PLACES, agree, kernels, tiled
 from .test_loops import check
 
 HALF = np.float16
@@ -100,3 +101,14 @@ def test_values(function, count, monkeypatch):
         np.testing.assert_allclose(found, wanted, atol=4e-3, rtol=2e-3)
     assert len(program.launches(*arrays)) == count
     check(wl.trace(function, *arrays), *arrays)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("function", [rows_and_columns, rows_and_their_sums])
+def test_one_loop_takes_the_rows_and_their_column_sums(function, place, monkeypatch):
+    monkeypatch.setattr("warploom.passes.graph.scheduling.columns.DOUBT", 0)
+    monkeypatch.setattr("warploom.passes.graph.scheduling.columns.PIECE_ROWS", [32])
+    arrays = np.random.default_rng(0).standard_normal((2, 3, 45, 1000)).astype(HALF)
+    first, *_ = kernels(tiled(source := wl.trace(function, *arrays)))
+    assert [op.name for op in first.walk()].count("scf.for") == 1
+    agree(source, *arrays, place=place)

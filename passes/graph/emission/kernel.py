@@ -1,6 +1,7 @@
 """One kernel as a `tile.grid`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from math import prod
 
@@ -141,7 +142,22 @@ def _emit_work(part: Part, host: Surroundings, point: Sequence[SSAValue], builde
         _load_early(emitter, kernel, bindings)
     if tiling.looks_back:
         _scan_across_blocks(emitter, kernel, bindings, builder)
+    looped = tuple(axis for axis in tiling.serial if not tiling.is_whole(axis))
+    if (sums := kernel.column_sums) and looped == sums[0].bound:
+        return _store_with_column_sums(emitter, kernel, bindings)
     _loop_and_store(emitter, kernel, tiling.serial, bindings, emitter.root)
+
+
+def _store_with_column_sums(emitter: Reductions, kernel: Kernel, bindings: Bindings) -> None:
+    """One loop over a piece's rows stores their results and adds up their columns, so each is loaded once."""
+    sums, whole = kernel.column_sums, filter(emitter.tiling.is_whole, emitter.tiling.serial)
+    bindings = {**bindings, **{axis.name: emitter.binding(axis, None, emitter.root) for axis in whole}}
+    rows, columns = (
+        replace(kernel, stores=tuple(x for x in kernel.stores if (x.value in sums) == wanted))
+        for wanted in (False, True)
+    )
+    emitter.prepare_beside(sums, bindings, partial(_loop_and_store, emitter, rows, ()))
+    _loop_and_store(emitter, columns, (), bindings, emitter.root)
 
 
 def _load_early(emitter: Reductions, kernel: Kernel, bindings: Bindings) -> None:

@@ -9,7 +9,7 @@ through `exp(s - max)` shares the loop too, and is rescaled as the maximum grows
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf, nan
 
 from xdsl.ir import SSAValue
@@ -72,6 +72,13 @@ class Reductions(Stacks):
                 self.done.setdefault(self.key(node, bindings), result)
             pending = [node for node in others if node not in group]
 
+    def prepare_beside(
+        self, nodes: list[Reduce], bindings: Bindings, work: Callable[[Bindings, Scope], None]
+    ) -> None:
+        """Emit reductions over the same axes in one loop, which also does other work on what they load."""
+        for node, result in _Group(self, nodes, bindings, self.root).emit(work).items():
+            self.done[self.key(node, bindings)] = result
+
 
 def _running(top: Reduce) -> State:
     return State(top.dtype, f"max{top.order}", *in_order(top.axes), *top.bound)
@@ -113,12 +120,17 @@ class _Group:
         shape = self.emitter.shape([*node.axes, *(self.bound if self.by_lane else ())], lanes)
         return self.emitter.spread(start, {}, shape, self.home.builder)
 
-    def emit(self) -> dict[Reduce, SSAValue]:
+    def emit(self, work: Callable[[Bindings, Scope], None] = lambda *_: None) -> dict[Reduce, SSAValue]:
+        def step(bindings: Bindings, scope: Scope, carried: Sequence[SSAValue]) -> list[SSAValue]:
+            totals = self._step(bindings, scope, carried)
+            work(bindings, scope)
+            return totals
+
         emitter, builder = self.emitter, self.home.builder
         lanes = {**self.outer, **{axis.name: emitter.binding(axis, None, self.home) for axis in self.bound}}
         firsts = [self._first(node, lanes) for node in self.nodes] if self.looped else []
         run = emitter.in_one_loop if all(map(self._is_matmul, self.nodes)) else emitter.nest
-        results = dict(zip(self.nodes, run(self.bound, self.outer, self.home, firsts, self._step)))
+        results = dict(zip(self.nodes, run(self.bound, self.outer, self.home, firsts, step)))
         if self.by_lane:
             results = {node: self._across_lanes(node, x, lanes, builder) for node, x in results.items()}
         for top in self.totals:

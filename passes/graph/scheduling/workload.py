@@ -168,7 +168,7 @@ def _passes(kernel: Kernel, reductions: list[Reduce]) -> Counter[Node]:
             online = online_weight(node)
             needs = [x for x in find(Reduce, [node.body]) if x in levels]
             levels[node] = max((levels[x] + (not online or x is not online[1]) for x in needs), default=0)
-            loops[node.bound, levels[node]].append(node.body)
+            loops[None if node in kernel.column_sums else (node.bound, levels[node])].append(node.body)
     counts = Counter(x for roots in loops.values() for x in _computed(roots, levels.keys()))
     counts.update(levels.keys())
     return counts
