@@ -5,7 +5,7 @@ definitions, may use each other's results and the values that the dialect's own 
 """
 
 from abc import ABCMeta
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from xdsl.dialects.builtin import UnitAttr
@@ -86,10 +86,13 @@ def flag(present: bool) -> UnitAttr | None:
     return UnitAttr() if present else None
 
 
-def require(condition: object, complaint: str) -> None:
-    """Fail verification unless the condition holds. The op's name is put in front of the complaint."""
+def require(condition: object, complaint: str | Callable[[], str]) -> None:
+    """Fail verification unless the condition holds. The op's name is put in front of the complaint.
+
+    Printing a type is slow, so a common op gives a function that makes any complaint that quotes one.
+    """
     if not condition:
-        raise VerifyException(complaint)
+        raise VerifyException(complaint if isinstance(complaint, str) else complaint())
 
 
 def require_choice(word: Word, choices: Iterable[str]) -> None:
@@ -143,6 +146,9 @@ class Concrete(ABCMeta):
 
 class Op(IRDLOperation, metaclass=Concrete):
     """An op whose assembly format leaves out the types of its operands: with layouts, they are long."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
 
 
 OpT = TypeVar("OpT", bound=Op)

@@ -9,6 +9,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, Architecture, architecture
+from .internals import walk
 from .location import refuse
 from .tile import ViewType
 
@@ -31,7 +32,7 @@ def uses_loops(op: Operation) -> bool:
 
 def level_of(module: ModuleOp) -> Level:
     """The lowest level that any of the module's ops belongs to. `loops` is part of the graph level."""
-    names = {op.name for op in module.walk()}
+    names = {op.name for op in walk(module)}
     dialects = {name.partition(".")[0] for name in names}
     if "ptx" in dialects:
         return "ptx"

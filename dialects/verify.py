@@ -4,10 +4,13 @@ Beyond each op's own verifier, this checks what xDSL does not: that every value 
 it is used, and the rules in `upstream.checks`.
 """
 
+from collections.abc import Container
+
 from xdsl.ir import ErasedSSAValue, Operation, Region, SSAValue
 from xdsl.traits import NoTerminator, OpTrait
 from xdsl.utils.exceptions import DiagnosticException
 
+from .internals import operands_of
 from .location import refuse
 from .schedule import verify_schedule
 from .upstream.checks import CHECKS
@@ -17,13 +20,13 @@ class SelfVerifying(OpTrait):
     """Marks an op that only shares its name with one of xDSL's, and to which `CHECKS` does not apply."""
 
 
-def verify(module: Operation, trusted: type[Operation] | None = None) -> None:
+def verify(module: Operation, trusted: Container[type] = ()) -> None:
     """Raise `CompileError` if `module` is not valid IR. Of a `trusted` op, only the operands are checked."""
     _verify(module, set(), trusted)
 
 
-def _verify(op: Operation, visible: set[SSAValue], trusted: type[Operation] | None) -> None:
-    for number, operand in enumerate(op.operands):
+def _verify(op: Operation, visible: set[SSAValue], trusted: Container[type]) -> None:
+    for number, operand in enumerate(operands_of(op)):
         if operand not in visible:
             name = f"%{operand.name_hint}" if operand.name_hint else f"operand {number}"
             if isinstance(operand, ErasedSSAValue):
@@ -33,7 +36,7 @@ def _verify(op: Operation, visible: set[SSAValue], trusted: type[Operation] | No
             )
     for region in op.regions:
         _verify_region(op, region, visible, trusted)
-    if type(op) is not trusted:
+    if type(op) not in trusted:
         _verify_alone(op)
 
 
@@ -53,7 +56,7 @@ def _verify_alone(op: Operation) -> None:
 
 
 def _verify_region(
-    owner: Operation, region: Region, visible: set[SSAValue], trusted: type[Operation] | None
+    owner: Operation, region: Region, visible: set[SSAValue], trusted: Container[type]
 ) -> None:
     if (block := region.first_block) is None:
         return

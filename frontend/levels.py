@@ -14,6 +14,7 @@ from functools import cached_property
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects import tile
+from ..dialects.internals import clone
 from ..dialects.levels import LEVELS, Level, entry_of, level_of
 from ..dialects.reader import parse
 from ..dialects.verify import verify
@@ -114,7 +115,7 @@ class Levels:
 
     @collector_paused()
     def _lowered(self, above: ModuleOp, level: Level, needs: Needs | None = None) -> ModuleOp:
-        module = above.clone()
+        module = clone(above)
         drop_variants = needs.prune(module) if needs else None
         with Progress(
             f"warploom: compiling {entry_of(module, self.options.entry).sym_name.data}"

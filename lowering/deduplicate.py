@@ -19,6 +19,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from ..dialects import host, tile
 from ..dialects.builder import Builder
+from ..dialects.internals import clone
 from ..dialects.location import where
 from ..passes.analysis.flow import definer, ops_of
 from ..passes.analysis.memory import roots, written_roots
@@ -69,7 +70,7 @@ class KernelSlice(NamedTuple):
         """Copy the set-up and the grid into a function of the inputs."""
         block = Block(arg_types=[value.type for value in self.inputs])
         copies: dict[SSAValue, SSAValue] = dict(zip(self.inputs, block.args))
-        block.add_ops([*(op.clone(copies) for op in (*self.setup, self.grid)), func.ReturnOp()])
+        block.add_ops([*(clone(op, copies) for op in (*self.setup, self.grid)), func.ReturnOp()])
         return func.FuncOp(name, (block.arg_types, ()), Region(block), "private")
 
 

@@ -13,6 +13,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import Block, Operation, Region, SSAValue
 
+from ..dialects.internals import append
 from ..dialects.ptx import InstructionOp
 from ..dialects.ptx.instruction_op import Source
 from ..dialects.ptx.instructions import SLOT_BITS, Effect, find, forms
@@ -42,8 +43,8 @@ class Emitter:
 
     def append(self, op: Operation) -> Sequence[SSAValue]:
         op.location = self.location
-        self.block.add_op(op)
-        return op.results
+        append(self.block, op)
+        return tuple(op.results)
 
     def __call__(self, opcode: str, *sources: Source) -> SSAValue:
         """Emit an instruction with one result."""
@@ -170,10 +171,10 @@ class Emitter:
 
 
 def _remove_dead_code(block: Block) -> None:
-    for op in reversed(list(block.ops)):
+    for op in reversed(block.ops):
         if not isinstance(op, InstructionOp):
             for region in reversed(op.regions):
                 for inner in region.blocks:
                     _remove_dead_code(inner)
-        elif all(x.first_use is None for x in op.results) and forms(op.opcode)[0].effect is not Effect.WRITE:
+        elif not any([x.first_use for x in op.results]) and forms(op.opcode)[0].effect is not Effect.WRITE:
             block.erase_op(op)

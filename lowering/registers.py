@@ -17,6 +17,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntegerType
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..dialects.internals import operands_of
 from ..dialects.ptx import InstructionOp
 
 PREFIXES = {1: "%p", 16: "%h", 32: "%r", 64: "%rd", 128: "%q"}
@@ -64,7 +65,9 @@ class _Lifetimes:
             if op.regions:
                 self._number_regions(op)
             elif isinstance(op, InstructionOp):
-                sources = self._number_tied(op) if "tied" in op.properties else op.operands
+                sources = self._number_tied(op) if "tied" in op.properties else operands_of(op)
+                if not op.opcode.startswith("wgmma"):
+                    continue
                 if op.opcode.startswith("wgmma.mma_async"):
                     groups[-1].append((sources, self.point))
                 elif op.opcode.startswith("wgmma.commit_group"):
@@ -84,7 +87,7 @@ class _Lifetimes:
     def _number_tied(self, op: InstructionOp) -> list[SSAValue]:
         """The copies into the results come first, so the sources must outlive them."""
         _, sources, guard, into = op.parts()
-        registers = [x for x in (*sources, guard) if isinstance(x, SSAValue)]
+        registers = [x for x in (*sources, guard) if not isinstance(x, int | str | None)]
         self._keep(registers, 1 << self.point)
         self.ties += [(result, x) for result, x in zip(op.results, into) if not isinstance(x, int | str)]
         self._next()
@@ -179,11 +182,11 @@ class RegisterNames:
         return leader
 
     def fresh(self, bits: int) -> str:
-        self.counts[bits] += 1
-        return f"{PREFIXES[bits]}{self.counts[bits] - 1}"
+        self.counts[bits] = (number := self.counts[bits]) + 1
+        return f"{PREFIXES[bits]}{number}"
 
     def __getitem__(self, value: SSAValue) -> str:
         if (name := self._names.get(value)) is None:
-            leader = self._leader(value)
+            leader = self._leader(value) if value in self._leaders else value
             name = self._names[value] = self.fresh(bits_of(value)) if leader is value else self[leader]
         return name

@@ -17,8 +17,9 @@ from xdsl.rewriter import Rewriter
 from ..dialects import host, tile
 from ..dialects.builder import Builder
 from ..dialects.definition import Number, number_or
+from ..dialects.internals import clone
 from ..dialects.levels import entry_of
-from ..dialects.ptx import InstructionOp
+from ..dialects.ptx import InstructionOp, KernelOp
 from ..dialects.registry import context
 from ..dialects.verify import verify
 from ..passes.analysis.flow import ancestors, ops_of
@@ -72,7 +73,7 @@ def kernels_of(module: ModuleOp, options: Options) -> list[KernelSlice] | None:
 
 def lowered_host(module: ModuleOp, options: Options) -> ModuleOp:
     """Return a lowered copy of the module, in which each kernel is pending."""
-    copy = module.clone()
+    copy = clone(module)
     _put_off(list(map(KernelSlice.of, all_of(tile.GridOp, copy))))
     verify(copy)
     _apply(_passes(options), copy)
@@ -105,7 +106,7 @@ def lower_kernel(
         module = module_of(generals[general])
         given = placeholders(entry_of(module, "part"))
     _apply(passes[cut:], module)
-    verify(module, trusted=InstructionOp)  # The printer and the driver check those again.
+    verify(module, trusted=(InstructionOp, KernelOp))  # The printer and the driver check those again.
     return module, entry_of(module, "part"), given
 
 

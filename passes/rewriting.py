@@ -18,7 +18,7 @@ from xdsl.pattern_rewriter import (
 from xdsl.rewriter import Rewriter
 from xdsl.traits import IsTerminator
 
-from ..dialects import host
+from ..dialects import host, internals
 from ..dialects.builder import Builder
 from .analysis.effects import has_effects
 from .analysis.flow import CONTROL, controls, definer, flows, inputs_of, ops_of, terminator
@@ -28,7 +28,9 @@ OpT = TypeVar("OpT", bound=Operation)
 
 def all_of(kind: type[OpT], top: Operation) -> list[OpT]:
     """The ops of this kind in `top`. The result is a list, so the caller can rewrite while it iterates."""
-    return [op for op in ops_of(top) if isinstance(op, kind)]
+    ops = ops_of(top)
+    wanted = {own for own in set(map(type, ops)) if issubclass(own, kind)}
+    return [op for op in ops if type(op) in wanted] if wanted else []  # pyright: ignore[reportReturnType]
 
 
 class LaunchPass(ModulePass):
@@ -38,8 +40,9 @@ class LaunchPass(ModulePass):
     def rewrite(self, launch: host.LaunchOp) -> None: ...
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for launch in all_of(host.LaunchOp, op):
-            self.rewrite(launch)
+        for launch in internals.walk(op, closed=host.LaunchOp):
+            if isinstance(launch, host.LaunchOp):
+                self.rewrite(launch)
 
 
 def apply_patterns(top: Operation, *patterns: RewritePattern, repeat: bool = True) -> None:
@@ -97,7 +100,7 @@ def guard(ops: Sequence[Operation], condition: SSAValue) -> None:
 def clone(ops: Iterable[Operation], builder: Builder, values: dict[SSAValue, SSAValue]) -> None:
     """Clone ops. `values` maps their operands, and gains an entry for each of their results."""
     for op in list(ops):
-        builder.insert(op.clone(values))
+        builder.insert(internals.clone(op, values))
 
 
 def body_of(block: Block) -> list[Operation]:
@@ -172,7 +175,9 @@ def _find_live(
     def keep(op: Operation | None) -> None:
         while op is not None and op not in live_ops:
             live_ops.add(op)
-            pending.extend(controls(op) if isinstance(op, CONTROL) else op.operands)
+            pending.extend(
+                controls(op) if op.regions and isinstance(op, CONTROL) else internals.operands_of(op)
+            )
             op = op.parent_op()
 
     inside = set(ops)
@@ -191,7 +196,11 @@ def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_
     ops = ops_of(top)[1:]
     live_ops, live = _find_live(top, ops, matters)
     # Carried values are dropped before the ops that compute them, so that nothing is erased while in use.
-    pruned = [(op, _drop_assignments(op, live)) for op in ops if isinstance(op, CONTROL) and op in live_ops]
+    pruned = [
+        (op, _drop_assignments(op, live))
+        for op in ops
+        if op.regions and isinstance(op, CONTROL) and op in live_ops
+    ]
     for op in reversed(ops):
         if op not in live_ops and op.parent_op() in live_ops and not op.has_trait(IsTerminator):
             Rewriter.erase_op(op, safe_erase=False)

@@ -11,7 +11,17 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Self
 
-from xdsl.dialects.builtin import IntegerType, LocationAttr, StringAttr, UnitAttr, i1, i16, i32, i64
+from xdsl.dialects.builtin import (
+    IntegerType,
+    LocationAttr,
+    StringAttr,
+    UnitAttr,
+    UnknownLoc,
+    i1,
+    i16,
+    i32,
+    i64,
+)
 from xdsl.ir import Attribute, Data, Operation, SSAValue
 from xdsl.irdl import irdl_attr_definition, traits_def
 from xdsl.parser import AttrParser, Parser, UnresolvedOperand
@@ -19,6 +29,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from ..definition import Concrete
+from ..internals import create, operands_of
 from .instructions import SHARED_MEMORY, SLOT_BITS, SPECIAL_REGISTERS, Instruction, find, forms
 
 Source = SSAValue | int | str
@@ -30,6 +41,7 @@ _Parsed = UnresolvedOperand | int | float | str
 REGISTER_TYPES: dict[int, IntegerType] = {1: i1, 16: i16, 32: i32, 64: i64, 128: IntegerType(128)}
 SLOT_TYPES = {case: REGISTER_TYPES[bits] for slot, bits in SLOT_BITS.items() for case in (slot, slot.upper())}
 
+_LITERALS = (int, str)
 _FLOAT_CODES = {"f": ("<f", "<I"), "d": ("<d", "<Q")}
 _PARAMETER = re.compile(r"param\d+")
 
@@ -93,6 +105,8 @@ class InstructionOp(Operation, metaclass=Concrete):
     # Written without IRDL, whose generic verifier would take longer than the whole lowering.
     name = "ptx.op"
     traits = traits_def()
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
 
     @classmethod
     def of(
@@ -104,19 +118,18 @@ class InstructionOp(Operation, metaclass=Concrete):
         location: LocationAttr | None = None,
     ) -> Self:
         slots = (*sources, *into) if guard is None else (*sources, guard, *into)
-        literals = tuple([x if isinstance(x, (int, str)) else None for x in slots])
-        return cls.create(
-            operands=[x for x in slots if not isinstance(x, (int, str))],
-            result_types=[SLOT_TYPES[slot] for slot in instruction.results],
-            properties=_properties(instruction.opcode, literals, guard is not None, bool(into)),
-            location=location,
+        literals = tuple([x if isinstance(x, _LITERALS) else None for x in slots])
+        return create(
+            cls,
+            [x for x in slots if not isinstance(x, _LITERALS)],
+            [SLOT_TYPES[slot] for slot in instruction.results],
+            _properties(instruction.opcode, literals, guard is not None, bool(into)).copy(),
+            location or UnknownLoc(),
         )
 
     @property
     def opcode(self) -> str:
-        opcode = self.properties["opcode"]
-        assert isinstance(opcode, StringAttr)
-        return opcode.data
+        return self.properties["opcode"].data  # pyright: ignore[reportAttributeAccessIssue]
 
     @property
     def parameter(self) -> int | None:
@@ -132,7 +145,7 @@ class InstructionOp(Operation, metaclass=Concrete):
         """The instruction's row in the table, its sources, its guard, and the values tied to its results."""
         literals = self.properties["literals"]
         assert isinstance(literals, LiteralsAttr)
-        operands = iter(self.operands)
+        operands = iter(operands_of(self))
         slots: list[Source] = [next(operands) if x is None else x for x in literals.data]
         guarded = "guarded" in self.properties
         tied = len(self.results) if "tied" in self.properties else 0

@@ -44,7 +44,7 @@ class SplatOp(UnaryOp):
 
     def verify_(self) -> None:
         element = RegType.of(self.result).element
-        require(self.source.type == element, f"needs a scalar {element}, not {self.source.type}")
+        require(self.source.type == element, lambda: f"needs a scalar {element}, not {self.source.type}")
 
 
 @define
@@ -109,7 +109,7 @@ class ElementwiseOp(Op):
             element = i1 if (name, position) == ("select", 0) else element_of(types[-1])
             if type != element and type != (wanted := with_element(result, element)):
                 require(False, f"needs {wanted} as operand {position}, not {type}; convert or broadcast it")
-        require(self.result.type == result, f"gives {result}")
+        require(self.result.type == result, lambda: f"gives {result}")
 
 
 @define
@@ -173,7 +173,8 @@ def verify_matmul(left: Attribute, right: Attribute, accumulator: SSAValue | Non
     require(shapes[2] == (m, n), f"gives a {m}x{n} tile")
     require(can_pair(dtype_of(left), dtype_of(right)), "needs operands of one dtype; convert one of them")
     require(
-        not accumulator or accumulator.type == result, f"needs an accumulator of its result's type, {result}"
+        not accumulator or accumulator.type == result,
+        lambda: f"needs an accumulator of its result's type, {result}",
     )
 
 

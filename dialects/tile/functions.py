@@ -9,10 +9,11 @@ flush a subnormal f32 result to 0. `popcount`, `clz` and `ctz` count the ones, t
 trailing zeros among the dtype's bits.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from xdsl.dialects import arith
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation
 from xdsl.utils.type import get_element_type_or_self
 
 from ...hardware.dtypes import FP8_OVERFLOWS, Kind
@@ -91,12 +92,17 @@ def upstream_function(op: Operation) -> str | None:
     return _UPSTREAM.get(op.name)
 
 
+@cache
+def _is_fp8(element: Attribute) -> bool:
+    return str(element) in FP8_OVERFLOWS
+
+
 def can_overflow_fp8(op: Operation) -> bool:
     """Whether an upstream op rounds to an 8-bit float. It then overflows, where `tile.convert` saturates."""
     rounds = (
         op.dialect_name() in ("arith", "math") and op.name not in _NEVER_ROUNDING and len(op.results) == 1
     )
-    return rounds and str(get_element_type_or_self(op.results[0].type)) in FP8_OVERFLOWS
+    return rounds and _is_fp8(get_element_type_or_self(op.results[0].type))
 
 
 def identity(combiner: str, kind: Kind, size: int) -> float:

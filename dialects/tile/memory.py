@@ -40,7 +40,9 @@ def require_elements(tile: Attribute, memory: Attribute) -> None:
 
 
 def require_held(type: Attribute) -> None:
-    require(isinstance(type, RegType) or is_scalar(type), f"needs a register tile or a scalar, not {type}")
+    require(
+        isinstance(type, RegType) or is_scalar(type), lambda: f"needs a register tile or a scalar, not {type}"
+    )
 
 
 def has_atomic(function: str, dtype: DType) -> bool:
@@ -125,7 +127,7 @@ class LoadOp(WindowOp):
         super().verify_()
         require_held(self.result.type)
         element = element_of(self.result.type)
-        require(not self.fill or self.fill.type == element, f"needs a scalar {element} as its fill")
+        require(not self.fill or self.fill.type == element, lambda: f"needs a scalar {element} as its fill")
 
 
 @define
@@ -182,10 +184,8 @@ class IndexedOp(Op):
         require(not self.mask or element_of(self.mask.type) == i1, "needs a mask of i1")
         for operand in self.operands[1:]:
             require_held(operand.type)
-            fits = shape_of(operand.type) in ((), shape_of(type))
-            require(
-                fits, f"needs scalars or tiles of shape {shape_of(type)}, not {operand.type}; broadcast it"
-            )
+            if shape_of(operand.type) not in ((), shape := shape_of(type)):
+                require(False, f"needs scalars or tiles of shape {shape}, not {operand.type}; broadcast it")
         require_held(type)
         require_elements(type, self.view.type)
 

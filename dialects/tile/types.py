@@ -1,12 +1,11 @@
 """The types of the `tile` dialect. Scalars are builtin types; iN is signed, uiN unsigned and i1 a bool."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any, Generic, NamedTuple, Self
 
 from typing_extensions import TypeVar
-from xdsl.dialects.builtin import DYNAMIC_INDEX
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerType
 from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
@@ -22,9 +21,18 @@ from ..definition import Concrete, require
 MAX_TILE_ELEMENTS = 2**22  # Far more than a cluster can hold, and little enough to reason about quickly.
 
 
-@cache
+_DTYPES: dict[Hashable, DType | None] = {}
+
+
 def _dtype(element: Attribute) -> DType | None:
-    return DTYPES.get(str(element))
+    """An attribute is slow to hash and slower to print, so a builtin type is looked up by its parts."""
+    if type(element) is IntegerType:
+        key = element.width.data, element.signedness.data.value
+    else:
+        key = element if vars(element) else type(element)
+    if key not in _DTYPES:
+        _DTYPES[key] = DTYPES.get(str(element))
+    return _DTYPES[key]
 
 
 def is_scalar(type: Attribute) -> bool:
@@ -158,7 +166,10 @@ class Shaped(
                 self.print_arrangement(printer)
 
     def verify_tile(self) -> None:
-        require(is_scalar(self.element), f"a tile cannot hold {self.element}; it holds {', '.join(DTYPES)}")
+        require(
+            is_scalar(self.element),
+            lambda: f"a tile cannot hold {self.element}; it holds {', '.join(DTYPES)}",
+        )
         extents = [extent or 0 for extent in self.shape]
         require(extents and min(extents) > 0, "a tile needs at least one axis, and fixed, positive extents")
         require(prod(extents) <= MAX_TILE_ELEMENTS, f"a tile holds at most {MAX_TILE_ELEMENTS} elements")
@@ -182,7 +193,10 @@ class ViewType(Shaped[int | None, None]):
     name = "tile.view"
 
     def verify(self) -> None:
-        require(is_scalar(self.element), f"a view cannot hold {self.element}; it holds {', '.join(DTYPES)}")
+        require(
+            is_scalar(self.element),
+            lambda: f"a view cannot hold {self.element}; it holds {', '.join(DTYPES)}",
+        )
         fits = all(extent is None or 0 <= extent <= MAX_EXTENT for extent in self.shape)
         require(fits, f"a view's extents are at most {MAX_EXTENT}; give it more axes")
 

@@ -176,4 +176,4 @@ class AssumeOp(ViewAssertion):
 
     def verify_(self) -> None:
         super().verify_()
-        require(self.result.type == self.view.type, f"must keep the view's type, {self.view.type}")
+        require(self.result.type == self.view.type, lambda: f"must keep the view's type, {self.view.type}")

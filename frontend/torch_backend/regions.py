@@ -8,6 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
@@ -95,7 +96,7 @@ def _returned(graph: Graph) -> set[Node]:
 def _signature(steps: Iterable[Node]) -> str:
     """What decides whether some ops can be translated: their arguments, and their tensors' metadata."""
 
-    def described(node: Node) -> object:
+    def described(node: Node) -> Any:
         layouts = [
             (x.dtype, x.shape, x.stride(), x.storage_offset())
             if x.layout == torch.strided and not x.is_nested

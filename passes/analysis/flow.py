@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from ...dialects import tile
+from ...dialects.internals import operands_of, walk
 
 OpT = TypeVar("OpT", bound=Operation)
 
@@ -22,24 +23,8 @@ class CarriedValue(NamedTuple):
 
 
 def ops_of(top: Operation) -> list[Operation]:
-    """The ops that `top.walk()` yields, but not those in the body of a reduction or a scan.
-
-    This is several times faster, because it nests no generators.
-    """
-    found = [top]
-
-    def add_inside(parent: Operation) -> None:
-        for region in parent.regions:
-            for block in region.blocks:
-                op = block.first_op
-                while op is not None:
-                    found.append(op)
-                    if op.regions and not isinstance(op, tile.FoldWithOp):
-                        add_inside(op)
-                    op = op.next_op
-
-    add_inside(top)
-    return found
+    """The ops that `top.walk()` yields, but not those in the body of a reduction or a scan."""
+    return walk(top, tile.FoldWithOp)
 
 
 def terminator(block: Block) -> Operation:
@@ -82,23 +67,22 @@ def controls(op: Operation) -> tuple[SSAValue, ...]:
 
 def definer(value: SSAValue) -> Operation:
     """The op that defines a value, either as a result or as an argument of one of its regions."""
-    op = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
-    assert op is not None
-    return op
+    op = owner.parent_op() if type(owner := value.owner) is Block else owner
+    return op  # pyright: ignore[reportReturnType]
 
 
 def result_of(value: SSAValue, kind: type[OpT]) -> OpT | None:
     """The op whose result is `value`, if that op is of this kind."""
-    return value.op if isinstance(value, OpResult) and isinstance(value.op, kind) else None
+    return owner if isinstance(owner := value.owner, kind) else None
 
 
 def inputs_of(value: SSAValue) -> tuple[SSAValue, ...]:
     """The values that `value` is directly computed from, including its control dependences."""
     op = definer(value)
-    if isinstance(op, CONTROL):
+    if op.regions and isinstance(op, CONTROL):
         sources = next((flow.sources for flow in flows(op) if value in flow.targets), ())
         return (*controls(op), *sources)
-    return () if isinstance(value, BlockArgument) else tuple(op.operands)
+    return () if type(value) is BlockArgument else tuple(operands_of(op))
 
 
 def dependencies(
@@ -148,7 +132,7 @@ def users(value: SSAValue) -> list[Operation]:
 
 def uses_within(op: Operation) -> set[SSAValue]:
     """The operands of `op` and of all the ops inside it."""
-    return {operand for inner in op.walk() for operand in inner.operands}
+    return {operand for inner in walk(op) for operand in operands_of(inner)}
 
 
 def carried_position(op: Operation) -> int | None:

@@ -10,7 +10,7 @@ from ...dialects.levels import architecture_of
 from ...hardware.architectures import MAX_MAP_RANK, VECTOR_BYTES
 from ...hardware.stacking import can_stack
 from .alignment import access_bytes, alignment_of, root_of
-from .flow import CONTROL, LOOPS, ancestors, definer, flows, is_inside, users
+from .flow import CONTROL, LOOPS, ancestors, definer, flows, is_inside, ops_of, users
 from .slices import slice_of
 
 GLOBAL_WRITES = (tile.StoreOp, tile.CopyFromSharedOp, tile.ScatterOp, tile.AtomicOp, tile.AtomicCasOp)
@@ -53,7 +53,7 @@ def accessed_view(op: Operation) -> SSAValue | None:
 
 
 def written_roots(kernel: Operation) -> frozenset[SSAValue]:
-    writes = (op for op in kernel.walk() if isinstance(op, (*GLOBAL_WRITES, async_copy.StoreOp)))
+    writes = (op for op in ops_of(kernel) if isinstance(op, (*GLOBAL_WRITES, async_copy.StoreOp)))
     return frozenset(root for op in writes if (view := accessed_view(op)) for root in roots(view))
 
 

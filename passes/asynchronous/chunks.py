@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import host, tile
+from ...dialects import host, internals, tile
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
 from ...hardware.stacking import box_of
@@ -127,7 +127,7 @@ class Chunks:
                 )
                 new = tile.ReshapeOp(retype(box.result, held), value.type)
             else:
-                new = op.clone({x: self._part(builder, x, origin) for x in op.operands})
+                new = internals.clone(op, {x: self._part(builder, x, origin) for x in op.operands})
             type = tile.RegType(shape, tile.element_of(value.type), layout)
             self.made[value, at] = retype(builder.value(new), type)
         return self.made[value, at]

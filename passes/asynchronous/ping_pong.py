@@ -15,7 +15,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr, i32
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects import host, mbarrier, tile, warp
+from ...dialects import host, internals, mbarrier, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.definition import Number
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
@@ -75,7 +75,7 @@ class PingPong(LaunchPass):
         copies: dict[SSAValue, SSAValue] = {}
         buffers = [op for op in launch.body.ops if isinstance(op, tile.AllocOp)]
         clone([op for op in buffers if all(map(first.is_ancestor, accesses_of(op.result)))], builder, copies)
-        second = Builder.after(first).insert(first.clone(copies))
+        second = Builder.after(first).insert(internals.clone(first, copies))
         launch.warps = Number(launch.warps.data + first.warps.data)
         for group, role in enumerate((first, second)):
             role.label = StringAttr(f"{role.label.data}{group}")

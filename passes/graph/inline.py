@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
+from ...dialects.internals import walk
 from ...dialects.levels import entry_of
 from ...dialects.location import refuse
 
@@ -18,9 +19,9 @@ MAX_OPS = (
 
 def _size(function: func.FuncOp, functions: dict[str, func.FuncOp], sizes: dict[func.FuncOp, int]) -> int:
     if function not in sizes:
-        calls = [op for op in function.walk() if isinstance(op, func.CallOp)]
+        calls = [op for op in walk(function) if type(op) is func.CallOp]
         inlined = sum(_size(_callee(call, functions), functions, sizes) for call in calls)
-        sizes[function] = inlined + sum(1 for _ in function.walk())
+        sizes[function] = inlined + len(walk(function))
     return sizes[function]
 
 
@@ -45,7 +46,7 @@ class Inline(ModulePass):
             raise refuse(
                 entry, f"inlining its calls gives {size} ops, over the limit of {MAX_OPS}; use scf.for"
             )
-        calls = [x for x in entry.walk() if isinstance(x, func.CallOp)]
+        calls = [x for x in walk(entry) if type(x) is func.CallOp]
         while calls:
             call = calls.pop()
             callee = _callee(call, functions)

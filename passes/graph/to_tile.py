@@ -5,6 +5,7 @@ step that the function has not had, and hands its `Plan` straight on, so `graph-
 """
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -32,16 +33,19 @@ from .tracing.tracer import MAX_DEPTH
 from .write_loops import write_loops
 
 _FRAMES_PER_LEVEL = 16  # Of a formula, with room for the formulas that fusion puts around it.
+_TURN = threading.RLock()
 
 
 @contextmanager
 def deep_stack() -> Iterator[None]:
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + MAX_DEPTH * _FRAMES_PER_LEVEL)
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
+    """Room to work on formulas. Threads take turns, since they share this limit and the table of nodes."""
+    with _TURN:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + MAX_DEPTH * _FRAMES_PER_LEVEL)
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
 
 
 def staged_plan(function: FuncOp) -> tuple[Plan, str]:

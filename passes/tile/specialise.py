@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from ...dialects import host, tile
+from ...dialects import host, internals, tile
 from ...dialects.builder import Builder, integer_of
 from ..analysis.alignment import ViewAlignment, alignment_of, run_axis
 from ..analysis.flow import is_inside, is_tile, users
@@ -130,7 +130,7 @@ def _remeasure(view: SSAValue, grid: tile.GridOp) -> None:
 def _specialise(grid: tile.GridOp) -> None:
     if not (label := grid.label).data.endswith(GENERAL) and _unproven_alignments(grid):
         fast, assumed = fork(grid)
-        copy = fast.insert(grid.clone(dict(assumed)))
+        copy = fast.insert(internals.clone(grid, dict(assumed)))
         copy.label = label
         for view in assumed.values():
             _remeasure(view, copy)

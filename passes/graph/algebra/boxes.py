@@ -9,7 +9,7 @@ Scalars that cannot leave their tensor, such as that phase, only move the view's
 many of them for a tensor map, they share one axis.
 """
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from math import gcd, inf
 
 from ....hardware.architectures import MAX_EXTENT, MAX_MAP_RANK
@@ -73,7 +73,7 @@ def _limits(access: Read, conditions: list[Node]) -> dict[int, tuple[Node, Node]
     return limits if all(never_negative(high - low) for low, high in limits.values()) else None
 
 
-def _split(at: Node, tiled: Set[Axis]) -> tuple[dict[Axis, Node], Node] | None:
+def _split(at: Node, tiled: Set[Axis]) -> tuple[Mapping[Axis, Node], Node] | None:
     """The step of an index along each tiled axis, and the scalar that is left."""
     moving = polynomial(x for x in at.terms.items() if any(not atom.axes.isdisjoint(tiled) for atom in x[0]))
     form = linear(moving)

@@ -68,7 +68,7 @@ def element_type(dtype: DType) -> Attribute:
 
 def constant(value: float, dtype: DType) -> Node:
     if dtype.is_float:
-        type = _ROUNDED.get(dtype.name)
+        type = _ROUNDED.get(dtype.name) if value else None
         return Const(dtype, FloatAttr(float(value), type).value.data if type else float(value))
     if dtype == BOOL:
         return TRUE if value else FALSE

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from _weakref import _remove_dead_weakref  # pyright: ignore[reportAttributeAccessIssue]
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Self
-from weakref import WeakValueDictionary
+from weakref import ref
 from zlib import crc32
 
 from xdsl.ir import Attribute, Operation
@@ -22,9 +23,15 @@ BOOL, F32 = DTYPES["i1"], DTYPES["f32"]
 Terms = Mapping[tuple["Node", ...], int]
 """A polynomial: each product of atoms, with its coefficient. The constant term is the empty product."""
 
-_INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_INTERNED: dict[Hashable, ref[Any]] = {}
+"""A `WeakValueDictionary` would double the time that making a node takes."""
 _NOTHING = frozenset[Any]()
 _ORDER = attrgetter("order")
+_DETAIL: Any = property(attrgetter("detail"))
+
+
+def _forget(key: Hashable, _: object) -> None:
+    _remove_dead_weakref(_INTERNED, key)  # This is atomic, and the collector may run in any thread.
 
 
 class Node:
@@ -50,8 +57,10 @@ class Node:
 
     def __new__(cls, dtype: DType, detail: Any, *operands: Node) -> Self:
         key = (cls, dtype.name, repr(detail) if cls is Const else detail, operands)
-        if (node := _INTERNED.get(key)) is None:
-            node = super().__new__(cls)
+        found = _INTERNED.get(key)
+        node: Any = found and found()
+        if node is None:
+            node = object.__new__(cls)
             node.dtype, node.detail, node.operands = dtype, detail, operands
             axes = tensors = _NOTHING
             kinds, depth = frozenset([detail if cls is Apply else cls.__name__]), 0
@@ -66,7 +75,7 @@ class Node:
             node.depth, node.order = depth + 1, hash(tuple(orders))
             node.ranges, node.facts = {}, {}
             node.finish()
-            _INTERNED[key] = node
+            _INTERNED[key] = ref(node, partial(_forget, key))
         return node
 
     def finish(self) -> None:
@@ -100,9 +109,7 @@ class Node:
 
 
 class Const(Node):
-    @property
-    def value(self) -> Any:
-        return self.detail
+    value: Any = _DETAIL
 
     @property
     def terms(self) -> Terms:
@@ -125,9 +132,7 @@ class Symbol(Node):
 class Axis(Node):
     """An index from 0 up to its extent. Axes of one name advance together, even if their extents differ."""
 
-    @property
-    def name(self) -> str:
-        return self.detail
+    name: str = _DETAIL
 
     @property
     def extent(self) -> Node:
@@ -154,9 +159,7 @@ class Sum(Node):
 class Apply(Node):
     """A function of `tile.elementwise`, `convert`, `bitcast`, or `inside`: whether a lane is on its axis."""
 
-    @property
-    def function(self) -> str:
-        return self.detail
+    function: str = _DETAIL
 
 
 class Times(Node):
@@ -173,9 +176,7 @@ class Times(Node):
 class Read(Node):
     """An element of a tensor. Where the guard is false the indices may be wild, and the value is junk."""
 
-    @property
-    def tensor(self) -> Tensor:
-        return self.detail
+    tensor: Tensor = _DETAIL
 
     @property
     def guard(self) -> Node:

@@ -225,7 +225,8 @@ def _with_static_extents(tracer: Tracer, op: Operation, shape: Sequence[Node]) -
     result = tuple(
         found if stated == DYNAMIC_INDEX else index(stated) for found, stated in zip(shape, written)
     )
-    tracer.require_equal(op, shape, result, f"the result must be a {op.results[0].type}")
+    if result != tuple(shape):
+        tracer.require_equal(op, shape, result, f"the result must be a {op.results[0].type}")
     return result
 
 

@@ -63,6 +63,12 @@ class Solution(NamedTuple):
 
 
 def _solve(loops: Sequence[Node], written: Sequence[Node], element: Sequence[Node]) -> Solution:
+    pairs = [pair for pair in zip(written, element) if pair != (ZERO, ZERO)]
+    moved: dict[Node, Node] = {x: at for x, at in pairs if isinstance(x, Axis) and x.operands == at.operands}
+    if len(moved) == len(pairs):  # Each index is a loop of its own, as in most ops.
+        return Solution(
+            [moved.get(x, x) for x in loops], axes_among(x for x in loops if x not in moved), TRUE
+        )
     free, values, conditions = list(axes_among(loops)), list(loops), []
     for position, at in enumerate(element):
         steps, _ = linear(written[position]) or ({}, ZERO)
@@ -196,8 +202,10 @@ class _Nest:
         empty = apply("eq", product(self.extents), ZERO)
         for number, (operand, map) in enumerate(zip(self.operands, self.maps)):
             for position, (result, extent) in enumerate(zip(map.results, self._shape(operand))):
+                if (loop := getattr(result, "position", None)) is not None and extent is self.extents[loop]:
+                    continue
                 what = f"axis {position} of operand {number} must fit its loops"
-                if (loop := getattr(result, "position", None)) is not None:
+                if loop is not None:
                     self.tracer.require_equal(self.op, [extent], [self.extents[loop]], what)
                     continue
                 corners = [affine(result, self.loops)]
