@@ -37,6 +37,9 @@ _SCATTERED = 3  # An element that lies apart from its neighbours in the tile tak
 _WIDE = 128
 _NARROW_SLOWDOWN = 1.15  # Each of several narrow MMAs reads the common operand from shared memory again.
 _PING_PONG = TileShape(128, 128, K_STEP)  # The largest of which a block can hold two.
+# One warpgroup alone issues an instruction only every five cycles or so. With more slots than this for each
+# element, that costs more than ping-pong hides.
+_PING_PONG_SLOTS = 44
 _SHORT_K = 1024
 _RESIDENT = 4  # Blocks on multiply-adds that share a multiprocessor, and wait for their loads together.
 _STREAMING = 0.6  # The share of its intake from L2 that one multiprocessor can draw from memory.
@@ -294,6 +297,9 @@ def _choices(
 def _suits_ping_pong(kernel: Kernel, problem: MatmulProblem, target: Architecture) -> bool:
     """With a short K, ping-pong hides one warpgroup's long epilogue behind the other's MMAs."""
     heavy = any(not value.kinds.isdisjoint(HEAVY_FUNCTIONS) for value in kernel.values)
+    epilogue = walk(kernel.values, lambda node: not isinstance(node, Reduce))
+    if sum(slots_of(x) for x in epilogue if x.axes == set(kernel.axes)) > _PING_PONG_SLOTS:
+        return False
     waves = cost.blocks_of(problem, MatmulConfig(_PING_PONG)) / target.processors
     one = len(find(Reduce, kernel.values)) == 1 and problem.rate == 1
     return heavy and one and "wgmma" in target.features and problem.k <= _SHORT_K and waves >= 6
