@@ -217,8 +217,15 @@ def _negative_log_likelihood(
     return torch.where(classes == labels.unsqueeze(axis), gradient.unsqueeze(axis), 0).to(x.dtype)
 
 
+def _silu(gradient: Tensor, x: Tensor) -> Tensor:
+    """PyTorch spells the sigmoid out here, so that a gated MLP's gradients would not share it."""
+    gate = _wide(x).sigmoid()
+    return (_wide(gradient) * gate * (1 + _wide(x) * (1 - gate))).to(torch.result_type(gradient, x))
+
+
 DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten.convolution_backward.default: _convolution_parts,
+    aten.silu_backward.default: _silu,
     aten.nll_loss_backward.default: _negative_log_likelihood,
     aten.nll_loss2d_backward.default: _negative_log_likelihood,
 } | {

@@ -12,7 +12,7 @@ from warploom.passes.graph.scheduling import schedule
 from warploom.passes.graph.to_tile import deep_stack, fused_plan
 from warploom.passes.options import Options
 
-from ..support.graphs import PLACES, agree, kernels, tiled
+from ..support.graphs import PLACES, agree, kernels, normal, tiled
 from .test_loops import check
 
 HALF = np.float16
@@ -112,3 +112,24 @@ def test_one_loop_takes_the_rows_and_their_column_sums(function, place, monkeypa
     first, *_ = kernels(tiled(source := wl.trace(function, *arrays)))
     assert [op.name for op in first.walk()].count("scf.for") == 1
     agree(source, *arrays, place=place)
+
+
+def gated_gradients(gradient, weight, a, b):
+    both = gradient @ weight
+    return both * np.tanh(a), both * b
+
+
+def test_a_matmul_gives_two_gradients_and_is_not_stored():
+    (kernel,) = kernels_of(gated_gradients, (4096, 1024), (1024, 4096), *[(4096, 4096)] * 2)
+    assert len(kernel.outputs) == 2
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_the_values_of_a_joined_epilogue(returned, monkeypatch):
+    def function(gradient, weight, a, b):
+        both = gradient @ weight
+        return both * np.tanh(a), both * b, *([both.astype(np.float32).sum(0)] if returned else [])
+
+    monkeypatch.setattr("warploom.passes.graph.scheduling.epilogues.DOUBT", 0)
+    arrays = normal((70, 300), (300, 90), (70, 90), (70, 90), dtype=HALF)
+    agree(wl.trace(function, *arrays), *arrays)

@@ -79,6 +79,10 @@ def experts(a, b, ends):
 LAYERS = {
     "layer_norm": (lambda x, w, b: F.layer_norm(x, [24], w, b), lambda: [half(3, 7, 24), half(24), half(24)]),
     "rms_norm": (lambda x, w: F.rms_norm(x, [24], w, 1e-6), lambda: [half(21, 24), half(24)]),
+    "gated_mlp": (
+        lambda x, a, b, c: F.silu(x @ a) * (x @ b) @ c,
+        lambda: [half(30, 16), *half(2, 16, 24), half(24, 8)],
+    ),
     "group_norm": (lambda x, w: F.group_norm(x, 2, w), lambda: [half(3, 8, 5), half(8)]),
     "batch_norm_and_mean": (
         lambda x, w: F.adaptive_avg_pool2d(F.batch_norm(x, None, None, w, None, True).relu(), 1),

@@ -7,10 +7,11 @@ from itertools import groupby
 from ....dialects.location import refuse
 from ....hardware.architectures import Architecture
 from ...options import Options
-from ..algebra.nodes import Tensor
+from ..algebra.nodes import Node, Tensor
 from ..plan import Kernel, Launch, Plan, Variants, blocks_in, inputs_of, launches_in
 from .columns import join_column_sums
 from .decisions import decided
+from .epilogues import join_epilogues
 from .grouping import share_launches
 from .matmul import Timed
 from .padding import with_operands_padded
@@ -26,11 +27,13 @@ def schedule(plan: Plan, target: Architecture, options: Options) -> None:
         runs = [list(run) for _, run in groupby(block.steps, lambda step: isinstance(step, Kernel))]
         block.steps = []
         for run in runs:
-            needed = (inputs_of(step) for other in runs if other is not run for step in other)
-            kernels = with_operands_padded(
-                [x for x in run if isinstance(x, Kernel)], {*plan.results}.union(*needed)
+            needed = {*plan.results}.union(
+                *(inputs_of(x) for other in runs if other is not run for x in other)
             )
-            block.steps += _launches(kernels, target, options, Temporaries(plan.numbers)) if kernels else run
+            kernels = with_operands_padded([x for x in run if isinstance(x, Kernel)], needed)
+            block.steps += (
+                _launches(kernels, needed, target, options, Temporaries(plan.numbers)) if kernels else run
+            )
     parts = [
         x for block in blocks_in(plan.block) for launch in launches_in(block.steps) for x in launch.parts
     ]
@@ -47,7 +50,11 @@ def schedule(plan: Plan, target: Architecture, options: Options) -> None:
 
 
 def _launches(
-    kernels: Sequence[Kernel], target: Architecture, options: Options, temporaries: Temporaries
+    kernels: Sequence[Kernel],
+    needed: set[Tensor | Node],
+    target: Architecture,
+    options: Options,
+    temporaries: Temporaries,
 ) -> list[Launch | Variants]:
     searcher = partial(Search, target, options, temporaries)
     search = searcher()
@@ -55,7 +62,7 @@ def _launches(
     stored: dict[Tensor, frozenset[Tensor]] = {}
     """The temporaries that a later kernel can use again, each with all that it was computed from."""
     kernels = [x for kernel in kernels for x in with_results_unscattered(kernel, temporaries)]
-    joined = join_column_sums(join_siblings(kernels, search), search)
+    joined = join_column_sums(join_siblings(join_epilogues(kernels, search, needed), search), search)
     for kernel in with_column_values_first(joined, temporaries):
         earlier = set(stored)
         for timed in decided(kernel, for_any_size(kernel, search, searcher), search).steps:
