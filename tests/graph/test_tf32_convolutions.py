@@ -10,7 +10,7 @@ F = torch.nn.functional
 
 from warploom.frontend.torch_backend import gradients, layers  # noqa: E402
 
-from .test_convolutions import BY_TMA, channels_last, compiled  # noqa: E402
+from .test_convolutions import BY_TMA, channels_last, compiled, weight_gradient  # noqa: E402
 
 CASES = {
     "by_tma": (channels_last(lambda x, w: F.conv2d(x, w, padding=1) + x), [(2, 8, 8, 32), (32, 3, 3, 32)]),
@@ -43,6 +43,18 @@ def test_operands_are_rounded_and_not_truncated(name, arch, monkeypatch):
         assert_rounded(program.interpret(*inputs, level=level), function, inputs)
     if THOROUGH:
         assemble(program.ptx)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_weights_gradient_is_made_of_bf16_parts(device, monkeypatch):
+    monkeypatch.setattr(gradients, "rounds", lambda _: True)
+    program = compiled(
+        weight_gradient, inputs := inputs_of([(16, 64, 28, 28), (16, 64, 14, 14)], device), arch="sm_90a"
+    )
+    assert "f32.bf16.bf16" in program.ptx
+    found = program(*inputs) if device == "cuda" else program.interpret(*inputs)
+    wanted = weight_gradient(*(x.cpu().double() for x in inputs))
+    torch.testing.assert_close(found.cpu().double(), wanted, rtol=1e-4, atol=0)
 
 
 def test_exact_keeps_f32(monkeypatch):

@@ -21,7 +21,7 @@ from ...options import Options
 from ..algebra.boxes import box, ends_with, zero_padded_read
 from ..algebra.convolutions import Convolution, as_convolution
 from ..algebra.matmuls import matmuls_in, rounds
-from ..algebra.nodes import Axis, Node, Read, Reduce, dense_strides, known
+from ..algebra.nodes import F32, Axis, Node, Read, Reduce, dense_strides, known
 from ..algebra.rewrite import find, walk
 from ..algebra.rewrite import replace as replace_nodes
 from ..algebra.windows import innermost_first
@@ -60,7 +60,7 @@ def convolutions_in(kernel: Kernel, target: Architecture, options: Options) -> l
             return []
         if x.filters is not nest.columns if nest.whole else x.filters not in kernel.axes:
             return []
-        if x.sums_pixels and (len(found) > 1 or not is_transposable(x.image.dtype)):
+        if x.sums_pixels and (len(found) > 1 or not (is_transposable(x.image.dtype) or x.image.dtype == F32)):
             return []
         if any(x.channels in other.node.bound and x.channels is not other.channels for other in found):
             return []

@@ -17,8 +17,18 @@ from ...options import Options
 from ..algebra.boxes import zero_padded
 from ..algebra.build import all_of, apply, constant, in_range, read, select
 from ..algebra.convolutions import Convolution, Slide
-from ..algebra.integers import TYPICAL_EXTENT, bounds, linear, never_negative, points, unflatten
+from ..algebra.integers import (
+    TYPICAL_EXTENT,
+    bounds,
+    floordiv,
+    linear,
+    mod,
+    never_negative,
+    points,
+    unflatten,
+)
 from ..algebra.nodes import (
+    F32,
     INT,
     TRUE,
     ZERO,
@@ -26,13 +36,16 @@ from ..algebra.nodes import (
     Node,
     Read,
     Tensor,
+    Times,
+    axes_among,
     in_order,
     index,
     is_call,
     known,
     product,
 )
-from ..algebra.rewrite import find, guarded, has_loop, replace, substitute
+from ..algebra.rewrite import find, guarded, has_loop, reduce, replace, substitute
+from ..fusion.arithmetic import in_parts
 from ..fusion.axes import share_rows, split_axes
 from ..plan import Kernel
 from .convolution import contiguous_axes, convolutions_in
@@ -154,6 +167,23 @@ class _Repacker:
         )
         return self.by_channels(convolution._replace(image=image, other=other, channels=longer), every=True)
 
+    def by_parts(self, convolution: Convolution) -> Node | None:
+        """A weight's gradient in f32, from a high and a low bf16 part of each operand.
+
+        The tensor cores cannot transpose tf32. Three of the four products of parts are more accurate than it.
+        """
+        node, image, other, pixels, _, _, filters = convolution
+        part, number = Axis(INT, "part", index(2)), Axis(INT, "product", index(3))
+        image, other = (
+            substitute([x], dict.fromkeys(axes_among([own]), part))[0]
+            for own, x in (in_parts(y, "part") for y in (image, other))
+        )
+        if not (image := self._image(convolution._replace(image=image))):
+            return None
+        (image,) = substitute([image], {part: floordiv(number, part.extent)})
+        (other,) = substitute([self._copy(other, [*pixels, filters])], {part: mod(number, part.extent)})
+        return reduce("add", [number, *node.bound], Times(node.dtype, "times", image, other))
+
     def _by_runs(self, operand: Node, inner: Sequence[Axis], width: int) -> tuple[Tensor, list[Axis]]:
         """A copy with one axis for the last two of `inner`, the last being lengthened; and its others."""
         *outer, along, channels = _arranged(operand, self.kernel, inner)
@@ -210,7 +240,10 @@ def repacked(
         new = sorted({x for value in values for x in value.tensors} - kernel.inputs, key=lambda x: x.number)
         return [x for tensor in new if tensor.body for x in (*copies_in([tensor.body]), tensor)]
 
-    for rewrite in (repacker.by_channels, repacker.by_atoms, repacker.by_rows):
+    in_f32 = any(x.sums_pixels and x.image.dtype == F32 for x in found)
+    for rewrite in (
+        [repacker.by_parts] if in_f32 else [repacker.by_channels, repacker.by_atoms, repacker.by_rows]
+    ):
         own = [(x, rewrite(x)) for x in map(_with_one_channel_axis, found)]
         if not any(new for _, new in own):
             continue

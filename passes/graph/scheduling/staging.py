@@ -16,7 +16,7 @@ from ....hardware.cost import LINE_BYTES
 from ....hardware.latencies import SECTOR_BYTES
 from ..algebra.build import constant, element_type, read, select, unwidened
 from ..algebra.convolutions import as_convolution
-from ..algebra.integers import at_least_zero, estimate, points
+from ..algebra.integers import at_least_zero, estimate, flatten, points, unflatten
 from ..algebra.matmuls import Matmul, matmuls_in
 from ..algebra.nodes import (
     BOOL,
@@ -36,6 +36,7 @@ from ..algebra.nodes import (
     index,
     is_call,
     known,
+    product,
 )
 from ..algebra.rewrite import find, guarded, has_loop, replace, substitute, walk
 from ..algebra.windows import innermost_first
@@ -278,11 +279,12 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
 
 def _is_scattered(store: Store, matmul: Matmul, nest: MatmulNest) -> bool:
     """Whether a tile of the matmul holds only a few of the bytes of each memory sector that it writes."""
-    order = innermost_first(store.place)
-    side = next((x for x in (matmul.rows, matmul.columns) if set(order[:1]) & set(x)), ())
+    order, (filters, pixels) = innermost_first(store.place), sorted((matmul.rows, matmul.columns), key=points)
+    side = next((x for x in (filters, pixels) if set(order[:1]) & set(x)), ())
     run = list(takewhile(side.__contains__, order))
     is_short = points(run) * store.place.dtype.bytes < SECTOR_BYTES
-    return is_short and {nest.rows, nest.columns}.isdisjoint(run) and points(order) >= _MANY_ELEMENTS
+    is_partial = len(run) < len(side) if side is filters else {nest.rows, nest.columns}.isdisjoint(run)
+    return is_short and is_partial and points(order) >= _MANY_ELEMENTS
 
 
 def with_results_unscattered(kernel: Kernel, temporaries: Temporaries) -> list[Kernel]:
@@ -299,13 +301,15 @@ def with_results_unscattered(kernel: Kernel, temporaries: Temporaries) -> list[K
     whole = (x for x in walk([store.value], has_loop) if x.axes == matmul.node.axes)
     alone = [x for x in whole if all(y.axes < x.axes or y.axes - x.axes for y in find(Read, [x]))]
     part = min(alone, key=lambda x: x.dtype.bytes, default=matmul.node)
-    order = innermost_first(store.place)[::-1]
-    side = min((matmul.rows, matmul.columns), key=points)
+    order, side = innermost_first(store.place)[::-1], min((matmul.rows, matmul.columns), key=points)
     longest = max(side, key=lambda x: estimate(x.extent))
-    axes = sorted(order, key=lambda x: x is longest if points([longest]) >= _SHORT else x in side)
-    tensor = temporaries.tensor(part, axes, kernel.op)
-    first = with_fields(Kernel.storing(tensor), fused=kernel.fused)
-    return [first, kernel.with_values(replace(kernel.values, {part: read(tensor, axes)}))]
+    last = [longest] if points([longest]) >= _SHORT else [x for x in order if x in side]
+    outer, extents = [x for x in order if x not in last], [x.extent for x in last]
+    filters = Axis(INT, longest.name, product(extents))
+    (merged,) = substitute([part], dict(zip(last, unflatten(filters, extents))))
+    tensor = temporaries.tensor(merged, [*outer, filters], kernel.op)
+    first, place = with_fields(Kernel.storing(tensor), fused=kernel.fused), [*outer, flatten(last, extents)]
+    return [first, kernel.with_values(replace(kernel.values, {part: read(tensor, place)}))]
 
 
 def _boundary(kernel: Kernel) -> tuple[Axis, int] | None:
