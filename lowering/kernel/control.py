@@ -7,6 +7,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import async_copy, tile, warp
+from ...dialects.builder import integer_of
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...dialects.schedule import LoopSchedule
@@ -187,9 +188,14 @@ def _lower_role(walk: KernelWalk, role: warp.RoleOp, block: Threads) -> None:
     emit.branch(own_warp.compare("eq", 0), lambda: emit.branch(threads.one_per_warp(), alone))
 
 
+_FEW_BLOCKS = 2**16  # All smaller grids get the same code, so that they can share a kernel.
+
+
 def lower_place(walk: KernelWalk, op: warp.PlaceOp) -> None:
+    """A known number of blocks shows that their coordinates do not overflow, which shortens divisions."""
+    blocks = integer_of(warp.launch_of(op).blocks) or MAX_BLOCKS
     name, low, high = {
-        warp.BlockOp: ("%ctaid.x", 0, MAX_BLOCKS - 1),
+        warp.BlockOp: ("%ctaid.x", 0, max(blocks, _FEW_BLOCKS) - 1),
         warp.BlocksOp: ("%nctaid.x", warp.launch_of(op).cluster_size, MAX_BLOCKS),
     }[type(op)]
     walk.define(op.result, [Int.within(walk.emit, walk.emit("mov.u32", name), low, high)])
