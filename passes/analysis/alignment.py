@@ -199,7 +199,8 @@ def run_axis(op: tile.IndexedOp) -> int | None:
         return None
     wanted = [int(axis == unit) for axis in range(len(op.indices))]
     axes = range(len(tile.shape_of(op.indices[unit].type)))
-    if isinstance(op, tile.GatherOp) and op.padded:  # Its vectors serve any step.
+    if isinstance(op, tile.GatherOp) and op.padded:  # Its vectors serve any step. Patches have lanes last.
+        axes = axes[::-1]
         moves = ([int(_step(x, axis) != 0) for x in op.indices] for axis in axes)
         return next((axis for axis, moved in zip(axes, moves) if moved == wanted), None)
     return next((axis for axis in axes if [_step(x, axis) for x in op.indices] == wanted), None)
