@@ -236,3 +236,14 @@ def test_a_random_layer(seed):
         function = channels_last(function)
         inputs = [x.movedim(1, -1).contiguous() if x.ndim > 2 else x for x in inputs]
     assert_close(compiled(function, inputs, arch="sm_90a").interpret(*inputs), function, inputs)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_depthwise_filters_gradient_is_summed_in_strips(device):
+    @channels_last
+    def gradient(x, y):
+        return torch.nn.grad.conv2d_weight(x, (96, 1, 5, 5), y, padding=2, groups=96)
+
+    program = compiled(gradient, inputs := inputs_of([(32, 12, 12, 96)] * 2, device), arch="sm_90a")
+    assert re.search(r"view<32x\dx5x5x96xf32>", program.ir("tile"))
+    assert_close(program(*inputs) if device == "cuda" else program.interpret(*inputs), gradient, inputs)

@@ -40,7 +40,7 @@ def patched(monkeypatch):
 
     def choose(kernel, search, _):
         search, staged = search.cautious(), patches.with_tables_transposed(kernel, search.temporaries)
-        earlier, last = staged or ([], kernel)
+        earlier, last, *_ = staged or ([], kernel)
         found = tuple(patches.tilings(last, search.sample, search.target))
         applied.extend(found)
         own = Schedule(found) if found else search.best(last)

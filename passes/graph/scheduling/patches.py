@@ -48,6 +48,7 @@ THREADS = WARPGROUP * LANES
 MAX_TAPS = 1024  # Of a window. A longer reduction is better shared among threads.
 MAX_UNROLLED = 100  # Taps times rows, beyond which the code is long and the registers run out.
 MAX_READS = 1000  # Of one row. A reduction of reductions would otherwise unroll to the product of their taps.
+MAX_STRIP = 8  # Rows. Taller strips leave too few threads.
 MAX_REGISTERS = 200
 MAX_SIDE = 8  # Of a matmul, such as the filters of a group. A wider one belongs on the tensor cores.
 LEAST_GAIN = 1.03  # More rows must be this much quicker, since they take longer to compile.
@@ -192,6 +193,36 @@ def with_tables_transposed(kernel: Kernel, temporaries: Temporaries) -> Staged |
     copies = dict.fromkeys(tensor for place in reads.values() for tensor in place.tensors)
     earlier = [with_fields(Kernel.storing(x), fused=kernel.fused) for x in copies]
     return Staged(earlier, kernel.with_values(replace(kernel.values, reads))) if reads else None
+
+
+def in_strips(kernel: Kernel, temporaries: Temporaries) -> Iterator[Staged]:
+    """A sum over whole channels-last images, such as a depthwise filter's gradient, as sums over strips.
+
+    A strip is a few rows of one image. It is small enough to be a window, and so patches can sum it.
+    """
+    sums, taps = find(Reduce, kernel.values), _sliding_axes(kernel)
+    if len(sums) != 1 or not taps or points((node := sums[0]).bound) <= MAX_TAPS or matmuls_in(sums):
+        return
+    image = max(find(Read, sums), key=lambda x: len(x.axes))
+    channels, *order = innermost_first(image)
+    pixels, taps = [x for x in order if x in node.bound], [x for x in order if x in taps]
+    is_windowed = channels in node.axes and channels not in taps and min(len(pixels), len(taps)) > 1
+    if not (is_windowed and node.axes <= set(kernel.axes) and node.axes >= set(taps)):
+        return
+    (columns, rows), extent = pixels[:2], known(pixels[1].extent) or 1
+    outer = [x for x in reversed(node.bound) if x not in (rows, columns)]
+    others = [x for x in kernel.axes if x in node.axes and x not in (*taps, channels)]
+    for height in [x for x in range(MAX_STRIP, 0, -1) if extent % x == 0][:2]:
+        strip, row = axis("strip", floordiv(rows.extent, index(height))), axis(rows.name, index(height))
+        part = reduction(
+            node.combiner, [columns, row], *substitute([node.body], {rows: strip * height + row})
+        )
+        pieces = axes_among([*outer, strip])
+        tensor = temporaries.tensor(part, axes := [*pieces, *others, *taps[::-1], channels], kernel.op)
+        last = kernel.with_values(
+            replace(kernel.values, {node: reduction(node.combiner, pieces, place_in(tensor, axes))})
+        )
+        yield Staged([with_fields(Kernel.storing(tensor), fused=kernel.fused)], last)
 
 
 class _Thread:

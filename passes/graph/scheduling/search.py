@@ -192,6 +192,7 @@ class Search:
         yield from repacking.repacked(kernel, self.temporaries, self.target, self.options, self.sample)
         if emulated := in_bf16_parts(kernel, self.temporaries, self.target, self.options):
             yield emulated
+        yield from patches.in_strips(kernel, self.temporaries)
         rewrites = (
             staging.with_operands_stored,
             staging.with_reductions_stored,
