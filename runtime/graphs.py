@@ -21,6 +21,10 @@ _MEMSET_PARAMETERS = struct.Struct("Q N I I N N")  # CUDA_MEMSET_NODE_PARAMS
 _FULL_EDGE, _PROGRAMMATIC_EDGE = bytes(8), bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData
 
 LEAST_DRIVER = 12030  # The first whose graphs have programmatic edges.
+MAX_NODES = 2**14  # Of all the graphs together, since the driver keeps each node's parameters on the GPU.
+
+_SIZES: dict[int, int] = {}
+"""The number of nodes of each living graph, by its `id`."""
 
 
 class KernelNode(NamedTuple):
@@ -66,7 +70,8 @@ class LaunchGraph:
             for index in indices:
                 self._readers[index].append(number)
         self._handles, self._instance, graph = [c_void_p() for _ in nodes], c_void_p(), c_void_p()
-        self._finalizer = weakref.finalize(self, _destroy, device, graph, self._instance)
+        _SIZES[id(self)] = len(nodes)
+        self._finalizer = weakref.finalize(self, _destroy, device, id(self), graph, self._instance)
         self._finalizer.atexit = False
         with device.setting_up():
             driver.call("cuGraphCreate", byref(graph), 0)
@@ -118,7 +123,12 @@ def suits(device: Device, stream: int) -> bool:
     return not driver.library().cuStreamGetCtx(c_void_p(stream), context) and context[0] == device.context
 
 
-def _destroy(device: Device, graph: c_void_p, instance: c_void_p) -> None:
+def has_room(nodes: int) -> bool:
+    return sum(_SIZES.copy().values()) + nodes <= MAX_NODES
+
+
+def _destroy(device: Device, key: int, graph: c_void_p, instance: c_void_p) -> None:
+    _SIZES.pop(key, None)
     with suppress(DeviceError), device.setting_up():  # The driver lets the launches in flight finish.
         if instance:
             driver.call("cuGraphExecDestroy", instance)

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_char, c_size_t, c_uint64, c_void_p
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from operator import add
 from typing import Any, NamedTuple, NoReturn
 
@@ -31,6 +31,7 @@ WORD_BYTES = 8
 
 # So many actions are replayed as a CUDA graph, once they have been run so many times on one stream.
 MIN_GRAPH_ACTIONS, RUNS_BEFORE_GRAPH = 8, 3
+MAX_STREAMS = 16  # Those that a frame remembers.
 
 # CUlaunchConfig: the grid, the block, shared bytes, the stream, and a list of attributes.
 _CONFIG = struct.Struct("3I 3I I P P I 4x")
@@ -153,34 +154,35 @@ class Packer:
             self._format.pack_into(frame.memory, frame.skip, *maps, *values)
             frame.words = words
         if not (self.may_replay and self._replayed(frame, words, stream)):
-            for function, arguments, description in frame.get(stream) or self._calls(frame, stream):
+            for function, arguments, description in frame.calls.get(stream) or self._calls(frame, stream):
                 if status := function(*arguments):
                     _fail(description, status)
         self._idle.append(frame)
 
-    def launch(self, stream: int, sizes: Sequence[int] | None, *contents: Any) -> None:
-        """Like `run`, but given all that a frame holds.
+    def code(self, name: Callable[[Any], str], contents: Sequence[str], sizes: str | None) -> list[str]:
+        """Return lines of Python that do what `run` does on `stream`, given all that a frame holds.
 
-        `sizes` may replace each action's number of blocks, or of bytes if it is not a kernel.
+        `name` gives an expression for a value. `sizes` may replace each action's number of blocks, or of
+        bytes if it is not a kernel.
         """
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = _Frame(self._format.size)
-        frame.words = None
-        self._format.pack_into(frame.memory, frame.skip, *contents)
-        calls = frame.get(stream) or self._calls(frame, stream)
-        for function, arguments, description in calls if sizes is None else map(_resized, calls, sizes):
-            if status := function(*arguments):
-                _fail(description, status)
-        self._idle.append(frame)
+        calls = f"frame.calls.get(stream) or {name(self._calls)}(frame, stream)"
+        calls = f"map({name(_resized)}, {calls}, {sizes})" if sizes else calls
+        return [
+            f"try: frame = {name(self._idle)}.pop()",
+            f"except IndexError: frame = {name(partial(_Frame, self._format.size))}()",
+            "frame.words = None",
+            f"{name(self._format.pack_into)}(frame.memory, frame.skip, {', '.join(contents)})",
+            f"for function, arguments, description in {calls}:",
+            f" if status := function(*arguments): {name(_fail)}(description, status)",
+            f"{name(self._idle)}.append(frame)",
+        ]
 
     def _replayed(self, frame: "_Frame", words: Sequence[int], stream: int) -> bool:
         """Launch the actions as a CUDA graph if that is worthwhile, and return whether it was done."""
         if not graphs.suits(self._device, stream):
             return False
         graph = frame.graphs.get(stream, 0)
-        if isinstance(graph, int) and graph < RUNS_BEFORE_GRAPH:
+        if isinstance(graph, int) and (graph < RUNS_BEFORE_GRAPH or not graphs.has_room(len(self._actions))):
             frame.graphs.keep(stream, graph + 1)
             return False
         with suppress(DeviceError):
@@ -229,7 +231,7 @@ class Packer:
                 calls.append((cuda.cuMemsetD8Async, (target, 0, *rest), "zeroing a new array"))
             else:
                 calls.append((cuda.cuMemcpyDtoDAsync_v2, (target, *source, *rest), "copying a constant"))
-        return frame.keep(stream, calls)
+        return frame.calls.keep(stream, calls)
 
 
 def _resized(call: _DriverCall, size: int) -> _DriverCall:
@@ -244,10 +246,8 @@ def _fail(description: str, status: int) -> NoReturn:
     raise driver.failure(description, status)
 
 
-class _Frame(Recent[list[_DriverCall]]):
-    """Memory for one call's parameters. It maps each stream to the driver calls that read them."""
-
-    capacity = 16
+class _Frame:
+    """Memory for one call's parameters."""
 
     def __init__(self, size: int) -> None:
         self.memory = bytearray(size + MAP_ALIGNMENT)
@@ -256,5 +256,7 @@ class _Frame(Recent[list[_DriverCall]]):
         self.address = ctypes.addressof(self._pin) + self.skip
         self.words: Sequence[int] | None = None
         """Those that the memory was last packed for."""
-        self.graphs = Recent[graphs.LaunchGraph | int](self.capacity)
+        self.calls = Recent[list[_DriverCall]](MAX_STREAMS)
+        """For each stream, the driver calls that read the memory."""
+        self.graphs = Recent[graphs.LaunchGraph | int](MAX_STREAMS)
         """For each stream, its graph, or how often the actions have been run without one."""

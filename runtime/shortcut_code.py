@@ -10,16 +10,18 @@ any effect, and the caller takes the general path, which knows what to say. For 
     if not (w1 == first1 or w1 % 16 == 0 and ... <= a1.untyped_storage().nbytes()): return MISSED
     ...
     if not (not lowest <= w3 - w1 < highest and ...): return MISSED
-    launch(stream(), None, single_word(a0), w1, w2, w3, 4096)
+    pack(frame, single_word(a0), w1, w2, w3, 4096)
+    cuLaunchKernelEx(*frame.calls[stream()])
     bump_versions((a3,))
 
-Sizes and other values are variables of its closure, so calls that differ only in those share its code.
+Sizes and other values are its globals, so calls that differ only in those share its code.
 """
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from math import prod
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
@@ -62,22 +64,10 @@ class TracedCall(NamedTuple):
 
 
 @lru_cache(CAPACITY // 4)
-def _factory(constants: int, body: str) -> Callable[..., Shortcut]:
+def _compiled(body: str) -> CodeType:
     """Compile a shortcut's code. It has no text of the user's, since every value is one of its constants."""
-    scope: dict[str, Any] = {
-        "MISSED": MISSED,
-        "FREQUENT": FREQUENT,
-        "ArgumentError": ArgumentError,
-        "faults": faults,
-    }
-    scope["__name__"] = __name__
-    exec(
-        f"def make({', '.join(f'c{n}' for n in range(constants))}):\n"
-        f" def shortcut(given, keywords, grid):\n  {body}\n"
-        " return shortcut",
-        scope,
-    )
-    return scope["make"]
+    module = compile(f"def shortcut(given, keywords, grid):\n  {body}", "<warploom shortcut>", "exec")
+    return next(x for x in module.co_consts if isinstance(x, CodeType))
 
 
 def _are_apart(clashes: Sequence[tuple[int, int, range]], addresses: Sequence[int]) -> bool:
@@ -150,7 +140,10 @@ class ShortcutWriter(Source):
         self.read_addresses()
         self.read_scalars()
         self.launch()
-        return _factory(len(self.constants), "\n  ".join(self.lines))(*self.constants)
+        scope = {"MISSED": MISSED, "FREQUENT": FREQUENT, "ArgumentError": ArgumentError, "faults": faults}
+        scope |= {f"c{n}": value for n, value in enumerate(self.constants)}
+        # Python adapts code to the globals that it runs with, so each function gets a copy.
+        return FunctionType(_compiled("\n  ".join(self.lines)).replace(), scope | {"__name__": __name__})
 
     def test_form(self) -> None:
         name, given, grid = self.name, self.given, self.grid
@@ -364,11 +357,11 @@ class ShortcutWriter(Source):
         if prepared.packer.may_replay and not self.any_size:
             needs = prepared.packer.needs
             words = (self.word(n) if n in needs else "0" for n in range(count + len(allocations)))
-            launch = f"{name(prepared.packer.run)}({listed(words)}, stream)"
+            launch = [f"{name(prepared.packer.run)}({listed(words)}, stream)"]
         else:
             sizes = [x.blocks if isinstance(x, Run) else x.buffer.bytes for x in self.actions]
             varying = self.listed(sizes) if Symbol in map(type, sizes) else None
-            launch = f"{name(prepared.packer.launch)}(stream, {varying}, {', '.join(self.packed())})"
+            launch = prepared.packer.code(name, self.packed(), varying)
         if self.any_size:
             frequent = f"{name(_is_frequent)}({name(Recent[int]())}, {self.listed(self.symbols)})"
             self.lines.append(f"if {frequent}: return FREQUENT")
@@ -377,7 +370,7 @@ class ShortcutWriter(Source):
             self.lines += [f"r{k} = {allocation}", f"w{count + k} = r{k}.data_ptr()"]
         if prepared.constants:
             self.lines.append(f"{name(prepared.keep_if_captured)}(stream, None)")
-        self.lines.append(launch)
+        self.lines += launch
         if self.traced:
             self.lines.append(f"{name(self.traced.after)}()")
         elif written := [f"a{place}" for n, place in self.arrays.items() if self.parameters[n].written]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import warploom as wl
+from warploom.runtime import graphs
 from warploom.runtime.packing import MIN_GRAPH_ACTIONS, RUNS_BEFORE_GRAPH
 
 CALLS = RUNS_BEFORE_GRAPH + 3
@@ -46,6 +47,17 @@ def test_a_graph_is_used_if_the_driver_can_make_it(gpu_library, fake_gpu, status
     run_chain(gpu_library, wl.kernel(chain))
     assert fake_gpu.graph_launches == (0 if status else CALLS - RUNS_BEFORE_GRAPH)
     assert all(launch.early for launch in fake_gpu.launched[-MIN_GRAPH_ACTIONS:])
+
+
+@pytest.mark.parametrize("gpu_library", ["fake"], indirect=True)
+def test_graphs_are_bounded(gpu_library, fake_gpu, monkeypatch):
+    monkeypatch.setattr(graphs, "_SIZES", {})
+    monkeypatch.setattr(graphs, "MAX_NODES", 2 * MIN_GRAPH_ACTIONS)
+    kernel = wl.kernel(chain)
+    run_chain(gpu_library, kernel)
+    with gpu_library.stream():
+        run_chain(gpu_library, kernel)
+    assert fake_gpu.graph_launches == CALLS - RUNS_BEFORE_GRAPH
 
 
 @pytest.mark.parametrize("gpu_library", ["fake"], indirect=True)
