@@ -41,7 +41,8 @@ from ..analysis.matmuls import (
 )
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops, waiting_ops
-from ..rewriting import all_of
+from ..analysis.runs import reads_vectors
+from ..rewriting import all_of, backward_slice
 
 # This keeps enough loads in flight to hide their latency, and leaves room for several blocks.
 ELEMENTS_PER_THREAD = 32
@@ -53,6 +54,7 @@ SHORTEST_SHARED_AXIS = 1024
 # The most registers for the accumulator of a matmul without tensor cores: 8 x 16 of f32.
 PATCH_REGISTERS = 128
 UNALIGNED_REGISTERS = 136  # Unaligned loads pass through registers, and 8-bit sparse fragments take as many.
+ADDRESS_REGISTERS = 3  # For each element of a gather that reads no vectors: its address, and its indices.
 CHAINED_REGISTERS = 56  # Chained MMAs need fewer registers, because the first accumulator dies early.
 SMALL_ACCUMULATOR = 64  # This is half of a thread's registers when two blocks share a multiprocessor.
 SMALL_STAGING_BYTES = 2**14  # The shared memory through which such an accumulator is stored.
@@ -146,6 +148,16 @@ def _spare_registers_wanted(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> 
     return CHAINED_REGISTERS if feeding and lesser else FRAGMENT_ROOM
 
 
+def _gathered_singly(matmuls: list[tile.MatmulOp]) -> int:
+    """The elements of the first matmul's largest operand that is gathered with an address for each."""
+    operands = [matmuls[0].left, matmuls[0].right]
+    steps = backward_slice(operands, lambda op: tile.function_of(op) is not None)
+    gathers = (result_of(x, tile.GatherOp) for x in (*operands, *(x for op in steps for x in op.operands)))
+    matrices = (op for op in gathers if op and len(tile.shape_of(op.result.type)) == 2)
+    singly = (op for op in matrices if not (reads_vectors(op, 0) or reads_vectors(op, 1)))
+    return max((prod(tile.shape_of(op.result.type)) for op in singly), default=0)
+
+
 def _warps_for_fragments(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> int:
     """The fewest warps whose accumulators leave enough registers free.
 
@@ -165,10 +177,11 @@ def _warps_for_fragments(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> int
     def spare(warps: int) -> int:
         return computing_registers(target, warps) - accumulator_registers(grid, warps)
 
-    warps = next(
-        (warps for warps in choices if spare(warps) >= _spare_registers_wanted(grid, matmuls)),
-        max(choices, key=spare),
-    )
+    def is_enough(warps: int) -> bool:
+        addresses = ADDRESS_REGISTERS * _gathered_singly(matmuls) // (warps * LANES)
+        return spare(warps) >= _spare_registers_wanted(grid, matmuls) + addresses
+
+    warps = next(filter(is_enough, choices), max(choices, key=spare))
     if spare(warps) < WORKING_REGISTERS:
         raise _too_large(grid, matmuls, warps)
     return warps
