@@ -14,6 +14,7 @@ from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSA
 from .definition import Concrete
 
 OpT = TypeVar("OpT", bound=Operation)
+Kinds = type[Operation] | tuple[type[Operation], ...]
 
 operands_of = attrgetter("_operands")
 """An op's operands, as a tuple rather than a view."""
@@ -64,7 +65,7 @@ def append(block: Block, op: Operation) -> None:
     op.parent, block._last_op = block, op
 
 
-def walk(top: Operation, closed: type[Operation] | tuple[type[Operation], ...] = ()) -> list[Operation]:
+def walk(top: Operation, closed: Kinds = ()) -> list[Operation]:
     """`list(top.walk())`, without the contents of the `closed` ops inside it."""
     found = [top]
 
@@ -84,25 +85,28 @@ def walk(top: Operation, closed: type[Operation] | tuple[type[Operation], ...] =
     return found
 
 
-def clone(op: OpT, values: dict[SSAValue, SSAValue] | None = None) -> OpT:
-    """`op.clone(values)`, for IR with no branches, in which each value is defined before it is used."""
+def clone(op: OpT, values: dict[SSAValue, SSAValue] | None = None, closed: Kinds = ()) -> OpT:
+    """`op.clone(values)`, for IR with no branches, in which each value is defined before it is used.
+
+    The copies of `closed` ops have no regions.
+    """
     values = {} if values is None else values
     operands = [values.get(x, x) for x in op._operands]
     copy = create(type(op), operands, [x._type for x in op.results], op.properties.copy(), op.location)
     copy.attributes.update(op.attributes)
     for old, new in zip(op.results, copy.results):
         values[old], new._name = new, old._name
-    for region in op.regions:
-        copy.add_region(Region([_clone_block(block, values) for block in region.blocks]))
+    for region in op.regions if op.regions and not isinstance(op, closed) else ():
+        copy.add_region(Region([_clone_block(block, values, closed) for block in region.blocks]))
     return copy
 
 
-def _clone_block(block: Block, values: dict[SSAValue, SSAValue]) -> Block:
+def _clone_block(block: Block, values: dict[SSAValue, SSAValue], closed: Kinds) -> Block:
     copy = Block(arg_types=[x._type for x in block.args])
     for old, new in zip(block.args, copy.args):
         values[old], new._name, new.location = new, old._name, old.location
     op = block._first_op
     while op is not None:
-        append(copy, clone(op, values))
+        append(copy, clone(op, values, closed))
         op = op._next_op
     return copy

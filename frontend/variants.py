@@ -49,7 +49,7 @@ def plan_of(levels: Levels, parallel: bool = True) -> CompiledPlan:
 def _host_plan(levels: Levels, kernels: Sequence[KernelSlice]) -> CompiledPlan:
     """Return a plan in which a `variant` step stands for each kernel, and identifies it in the cache."""
     module, options = levels.at("tile"), levels.options
-    host, digests = separate.lowered_host(module, options), separate.Digests(module, options)
+    host, digests = separate.lowered_host(module, kernels, options), separate.Digests(module, options)
     plan = extract(host, entry_of(host, options.entry))
     for step, kernel in zip(pending_in(plan), kernels, strict=True):
         digest, places = digests.of(kernel)

@@ -71,10 +71,12 @@ def kernels_of(module: ModuleOp, options: Options) -> list[KernelSlice] | None:
     return None if together or not all(kernel.can_move() for kernel in kernels) else kernels
 
 
-def lowered_host(module: ModuleOp, options: Options) -> ModuleOp:
-    """Return a lowered copy of the module, in which each kernel is pending."""
-    copy = clone(module)
-    _put_off(list(map(KernelSlice.of, all_of(tile.GridOp, copy))))
+def lowered_host(module: ModuleOp, kernels: Sequence[KernelSlice], options: Options) -> ModuleOp:
+    """Return a lowered copy of the module, in which each of its kernels is pending."""
+    values: dict[SSAValue, SSAValue] = {}
+    copy = clone(module, values, closed=tile.GridOp)
+    grids = all_of(tile.GridOp, copy)
+    _put_off([KernelSlice(grid, [], [values[x] for x in own.values]) for grid, own in zip(grids, kernels)])
     verify(copy)
     _apply(_passes(options), copy)
     return copy

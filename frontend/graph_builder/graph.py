@@ -1,8 +1,9 @@
 """The function being built, and the one op that does nearly all its work: a `linalg.generic`."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.rewriter import InsertPoint
 
-from ...dialects.builder import FOLDS, Builder, integer_of
+from ...dialects.builder import FOLDS, INDEX, Builder, integer_of
 from ...dialects.upstream import constants, linalg
 from ...dialects.upstream.shapes import element_of
 from ...errors import CompileError
@@ -58,6 +59,7 @@ def refusals(graph: "GraphBuilder", action: str) -> Iterator[None]:
         raise CompileError(f"{line}: {action}: {error}") from None
 
 
+@cache
 def element(dtype: np.dtype) -> Attribute:
     return as_dtype(dtype).element
 
@@ -68,7 +70,12 @@ def folded(size: Size) -> Size:
 
 
 def tensor_type(sizes: Sequence[Size], dtype: np.dtype) -> TensorType:
-    return TensorType(element(dtype), [size if isinstance(size, int) else DYNAMIC_INDEX for size in sizes])
+    return _tensor_type(tuple(size if isinstance(size, int) else DYNAMIC_INDEX for size in sizes), dtype)
+
+
+@lru_cache(1024)
+def _tensor_type(shape: tuple[int, ...], dtype: np.dtype) -> TensorType:
+    return TensorType(element(dtype), shape)
 
 
 class Output(NamedTuple):
@@ -80,7 +87,27 @@ class Output(NamedTuple):
 class GraphBuilder(Builder):
     def __init__(self) -> None:
         self.block, self.finished = Block(), False
+        self._shared: dict[Hashable, SSAValue] = {}
+        """The index constants, shapes and destinations so far. They would be half of a model's ops."""
         super().__init__(InsertPoint.at_end(self.block))
+
+    def _once(self, key: Hashable, make: Callable[[], SSAValue]) -> SSAValue:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def constant(self, value: float, type: Attribute = INDEX) -> SSAValue:
+        make = partial(super().constant, value, type)
+        return self._once(value, make) if type is INDEX else make()
+
+    def shape(self, sizes: Sequence[Size]) -> SSAValue:
+        """The sizes as a tensor, which is how `tensor.reshape` takes them."""
+
+        def make() -> SSAValue:
+            type = TensorType(INDEX, [len(sizes)])
+            return self.value(tensor.FromElementsOp.create(operands=self.indices(sizes), result_types=[type]))
+
+        return self._once(tuple(sizes), make)
 
     def argument(self, type: Attribute) -> SSAValue:
         value = self.block.insert_arg(type, len(self.block.args))
@@ -156,7 +183,11 @@ class GraphBuilder(Builder):
         """
         loops = range(len(sizes))
         kept = loops if kept is None else kept
-        destinations = [self.filled([sizes[loop] for loop in kept], output) for output in outputs]
+        shape = tuple(sizes[loop] for loop in kept)
+        destinations = [
+            self._once((shape, x.dtype, repr(x.initial), number), partial(self.filled, shape, x))
+            for number, x in enumerate(outputs)
+        ]
         operands = [*inputs, *((destination, kept) for destination in destinations)]
         block = Block(arg_types=[element_of(value.type) for value, _ in operands])
         inside = self.inside(block)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from xdsl.dialects import tensor
-from xdsl.dialects.builtin import IndexType, TensorType, i64
+from xdsl.dialects.builtin import IndexType, i64
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr
 
@@ -75,11 +75,7 @@ def _reshape(graph: GraphBuilder, x: SymbolicTensor, shape: Any) -> SymbolicTens
         type(total) is type(wanted) is int and total != wanted
     ):
         raise ValueError(f"mismatched shapes: {x} does not have the size of {shape}")
-    extents = graph.indices(sizes)
-    listed = tensor.FromElementsOp.create(
-        operands=extents, result_types=[TensorType(IndexType(), [len(sizes)])]
-    )
-    reshaped = extras.ReshapeOp(x.value, graph.value(listed), tensor_type(sizes, x.dtype))
+    reshaped = extras.ReshapeOp(x.value, graph.shape(sizes), tensor_type(sizes, x.dtype))
     return SymbolicTensor(graph, graph.value(reshaped), sizes, x.dtype)
 
 

@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -29,11 +29,14 @@ def records(*names: str) -> Callable[[Recorder], Recorder]:
     return register
 
 
+_signature = cache(inspect.signature)
+
+
 def _record(graph: GraphBuilder, name: str, /, *arguments: Any, **keywords: Any) -> Any:
     with refusals(graph, name):
         if name not in RECORDERS:
             raise ValueError("it cannot be traced; write it with the functions that docs/graphs.md lists")
-        inspect.signature(RECORDERS[name]).bind(graph, *arguments, **keywords)  # For its plainer complaints.
+        _signature(RECORDERS[name]).bind(graph, *arguments, **keywords)  # For its plainer complaints.
         return RECORDERS[name](graph, *arguments, **keywords)
 
 

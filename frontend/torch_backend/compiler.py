@@ -2,8 +2,7 @@
 
 import logging
 import operator
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -14,11 +13,13 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._inductor import config as inductor_config
 from torch._inductor import list_mode_options
 from torch.fx import Graph, GraphModule, Node
+from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.levels import LEVELS
 from ...dialects.location import NAME
-from ...dialects.writer import write
 from ...errors import CompileError
+from ...passes.analysis.flow import ops_of
+from ...passes.analysis.structure import structure_of
 from ..compile import compile_built as compile
 from ..compile import options_from
 from ..levels import collector_paused
@@ -38,7 +39,12 @@ from .symbols import tensors_of
 from .training import divide, training_composites, training_decompositions
 from .translate import Translation
 
-_NAMES = re.compile(f'{re.escape(NAME)} = "[^"]*"')
+
+def _identity(module: ModuleOp) -> Hashable:
+    """A key that is equal for programs that differ only in the names that their kernels will get."""
+    ops = ops_of(module)
+    parts = (x for x in structure_of(ops) if type(x) is not tuple or x[:1] != (NAME,))
+    return *parts, *(op.location for op in ops)
 
 
 def _boxed(module: GraphModule) -> Callable[..., Any]:
@@ -153,7 +159,7 @@ class _Rewriter:
         self.level = level if self.partition.device.type == "cpu" else None
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
-        self.programs: dict[str, Callable[..., Any]] = {}
+        self.programs: dict[Hashable, Callable[..., Any]] = {}
         self.has_streams = any(stream_of(node) is not None for node in module.graph.nodes)
 
     def rewritten(self) -> GraphModule:
@@ -202,11 +208,10 @@ class _Rewriter:
                 translation.keep(node)
         module = translation.finish(part.outputs)
         # Attention's kernels cut a model into a region for each layer. Those differ only in their names.
-        text = _NAMES.sub("", write(module, locations=True))
-        if text not in self.programs:
+        if (program := self.programs.get(key := _identity(module))) is None:
             options = {"tf32": allows_tf32(part.nodes, self.partition.device)} | self.options
-            self.programs[text] = recorded(compile(module, **options), self.level)
-        return caller(self.programs[text], part, translation.numbers, self.partition.device)
+            program = self.programs[key] = recorded(compile(module, **options), self.level)
+        return caller(program, part, translation.numbers, self.partition.device)
 
     def _compile(self, members: list[Node]) -> None:
         """A region that fails is halved until the op at fault stands alone, and only that is left."""

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
+from ...dialects.internals import operands_of
 from ...dialects.location import where
 
 
@@ -18,7 +19,7 @@ def structure_of(
     numbers = {value: number for number, value in enumerate(inputs)}
     parts: list[Hashable] = [value.type for value in inputs]
     for op in ops:
-        parts += op.name, *map(numbers.__getitem__, op.operands)
+        parts += op.name, *map(numbers.__getitem__, operands_of(op))
         if type(op) not in opaque:
             parts += *op.properties.items(), *op.attributes.items()
         defined: list[SSAValue] = list(op.results)
@@ -43,6 +44,8 @@ class Digester:
 
     def __init__(self) -> None:
         self._texts: dict[Attribute, str] = {}
+        self._seen: dict[int, tuple[Attribute, str]] = {}
+        """The same by identity, since an attribute is slow to hash and most occur many times."""
 
     def digest(self, key: object) -> str:
         return hashlib.sha256(self._text(key).encode(errors="surrogatepass")).hexdigest()
@@ -50,10 +53,13 @@ class Digester:
     def _text(self, part: object) -> str:
         if type(part) is tuple:
             return f"({','.join(map(self._text, part))})"
+        if known := self._seen.get(id(part)):
+            return known[1]
         if type(part) in (int, str) or not isinstance(part, Attribute):
             return repr(part)
         if (text := self._texts.get(part)) is None:
             is_dense = isinstance(part, DenseIntOrFPElementsAttr)
             text = f"{part.type}{hashlib.sha256(part.data.data).hexdigest()}" if is_dense else str(part)
             self._texts[part] = text
+        self._seen[id(part)] = part, text
         return text

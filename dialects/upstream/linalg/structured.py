@@ -9,6 +9,7 @@ its generic form would, so no pass or interpreter needs to know its name.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from collections.abc import Set as AbstractSet
+from functools import lru_cache
 from typing import Self
 
 from xdsl.dialects.builtin import (
@@ -216,6 +217,14 @@ def take_properties(op: Operation, attributes: dict[str, Attribute]) -> None:
         (op.properties if name in known else op.attributes)[name] = value
 
 
+@lru_cache(1024)
+def _loop_properties(maps: tuple[AffineMap, ...], iterators: tuple[Iterator, ...]) -> dict[str, Attribute]:
+    return {
+        "indexing_maps": ArrayAttr(map(AffineMapAttr, maps)),
+        "iterator_types": ArrayAttr(map(IteratorAttr, iterators)),
+    }
+
+
 @irdl_op_definition
 class GenericOp(StructuredOp):
     """A loop nest with its maps, iterators and body written out.
@@ -251,10 +260,7 @@ class GenericOp(StructuredOp):
         super().__init__(
             operands=[inputs, outputs],
             result_types=[tensor_types(outputs)],
-            properties={
-                "indexing_maps": ArrayAttr(AffineMapAttr(map) for map in maps),
-                "iterator_types": ArrayAttr(IteratorAttr(iterator) for iterator in iterators),
-            },
+            properties=_loop_properties(tuple(maps), tuple(iterators)),
             regions=[body],
         )
 
