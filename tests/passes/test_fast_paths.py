@@ -159,6 +159,26 @@ def test_pages_that_are_looked_up_in_the_loop_are_copied_if_their_vectors_are_al
     np.testing.assert_array_equal(out, p @ cache[table].reshape(96, 24)[:, start : start + 16])
 
 
+@wl.kernel
+def gathered_codes(p, cache, rows, out, K: wl.Const):
+    total = wl.zeros((64, 32))
+    for n in range(0, rows.shape[0], 32):
+        row = rows.load(n, 32, fill=-1)[:, None]
+        total += p.load((0, 0), (64, K)) @ cache.gather((row, wl.arange(K)), mask=row >= 0).astype(p.dtype).T
+    out.store((0, 0), total)
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(("dtype", "width"), [(np.float16, 64), (ml_dtypes.float8_e4m3fn, 256)])
+def test_gathers_run_ahead_of_a_conversion_and_of_a_division_along_k(run, dtype, width):
+    p, cache = small_integers(64, width, dtype=dtype), small_integers(9, width, dtype=ml_dtypes.float8_e4m3fn)
+    rows, out = np.arange(64, dtype=np.int32) * 4 % 9, np.zeros((64, 32), np.float32)
+    text = compiled(gathered_codes, p, cache, rows, out, width).ir("async")
+    assert "async_copy.fetch" in text and "tile.gather" not in text and "remarks" not in text
+    run(gathered_codes, p, cache, rows, out, width)
+    np.testing.assert_array_equal(out, p.astype("f4") @ cache[rows].astype("f4").reshape(2, 32, -1).sum(0).T)
+
+
 def test_shifts_masks_and_running_offsets_keep_wide_accesses():
     @wl.kernel
     def copy(x, y, start, count):
