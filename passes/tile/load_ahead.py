@@ -11,8 +11,8 @@ nothing reads the result.
 A loop of matmuls that stores, such as a recurrence over chunks, gets its scalars and vectors in the same way.
 
 A loop with no matmul may do so little in an iteration that many must be in flight. It is unrolled, and each
-group of iterations starts with the loads of the next group. Those are skipped past the loop's end, so they
-may be gathers too, and may depend on one another.
+group of iterations starts with the loads of the next group. They may depend on one another, and may be
+gathers too, which are skipped past the loop's end.
 
 In an `ordered` launch a loop's matrices come through a ring buffer, and vectors that are too long to hold in
 shared memory are loaded one iteration early. The last iteration loads its own again, since other blocks may
@@ -199,10 +199,17 @@ def _group_size(loop: scf.ForOp, loads: list[Operation], launch: host.LaunchOp) 
     return min(min(room, _USUAL_REGISTERS) // registers, _USUAL_GROUP)
 
 
+def _is_harmless(op: Operation) -> bool:
+    """Whether an op may run for an iteration past the loop's end. A window may lie out of bounds."""
+    is_plain = tile.function_of(op) in ("add", "sub", "mul", "convert")
+    return is_plain or not op.operands or isinstance(op, tile.LoadOp)
+
+
 def _unroll(loop: scf.ForOp, loads: list[Operation], size: int) -> None:
     block, builder = loop.body.block, Builder.before(loop)
     (counter, *variables), results = block.args, [op.results[0] for op in loads]
     early = backward_slice(results, lambda op: op.parent is block)
+    can_fail = not all(map(_is_harmless, early))
 
     def steps_from(builder: Builder, first: SSAValue) -> Iterator[tuple[SSAValue, SSAValue]]:
         """The counter of each iteration of a group, and whether that iteration exists."""
@@ -226,28 +233,32 @@ def _unroll(loop: scf.ForOp, loads: list[Operation], size: int) -> None:
             loaded: list[SSAValue] = []
             for place, exists in steps_from(inner, first):
                 load = partial(run, ops=early, values={counter: place}, wanted=results)
-                loaded += load(inner) if place is first else inner.branch(exists, load, nothing)
+                is_guarded = can_fail and place is not first
+                loaded += inner.branch(exists, load, nothing) if is_guarded else load(inner)
             return loaded
 
         return builder.branch(builder.apply("lt", first, loop.ub), load_each, partial(nothing, steps=size))
 
-    def run_group(builder: Builder, first: SSAValue, carried: Values) -> Values:
+    def run_steps(builder: Builder, first: SSAValue, carried: Values, is_last: bool) -> Values:
+        """Only the group after the last whole one tests whether each of its iterations exists."""
         state, loaded = carried[: len(variables)], iter(carried[len(variables) :])
-        following = load_group(builder, builder.add(first, span))
         rest = [op for op in body_of(block) if op not in loads]
-        for place, exists in steps_from(builder, first):
+        for place, exists in islice(steps_from(builder, first), size - is_last):
             values = dict[SSAValue, SSAValue](
                 zip([counter, *variables, *results], [place, *state, *islice(loaded, len(loads))])
             )
             step = partial(run, ops=rest, values=values, wanted=terminator(block).operands)
-            state = (
-                step(builder) if place is first else builder.branch(exists, step, lambda _, old=state: old)
-            )
-        return [*state, *following]
+            state = builder.branch(exists, step, lambda _, old=state: old) if is_last else step(builder)
+        return state
 
-    span = builder.mul(loop.step, size)
-    ends = builder.loop(loop.lb, loop.ub, span, [*loop.iter_args, *load_group(builder, loop.lb)], run_group)
-    replace(loop, *ends[: len(variables)])
+    def run_group(builder: Builder, first: SSAValue, carried: Values) -> Values:
+        following = load_group(builder, builder.add(first, span))
+        return [*run_steps(builder, first, carried, is_last=False), *following]
+
+    span, stop = builder.mul(loop.step, size), builder.sub(loop.ub, builder.mul(loop.step, size - 1))
+    ends = builder.loop(loop.lb, stop, span, [*loop.iter_args, *load_group(builder, loop.lb)], run_group)
+    groups = builder.ceil_div(builder.apply("max", builder.sub(stop, loop.lb), 0), span)
+    replace(loop, *run_steps(builder, builder.add(loop.lb, builder.mul(groups, span)), ends, is_last=True))
 
 
 def _run_ahead(loop: scf.ForOp, launch: host.LaunchOp, written: frozenset[SSAValue]) -> bool:

@@ -78,7 +78,7 @@ def decayed_sums(x, order, out):
 
 
 @pytest.mark.parametrize("run", RUNS)
-@pytest.mark.parametrize(("steps", "options"), [(7, {"stages": 4}), (17, {})], ids=str)
+@pytest.mark.parametrize(("steps", "options"), [(7, {"stages": 4}), (2, {"stages": 4}), (17, {})], ids=str)
 def test_a_loop_with_no_matmul_loads_ahead_and_needs_no_barrier(run, steps, options):
     x, order = small_integers(5, 100, dtype=np.float32), np.arange(steps, dtype=np.int32) * 3 % 5
     out = np.zeros((steps, 100), np.float32)
@@ -275,3 +275,21 @@ def test_two_blocks_that_walk_pages_share_a_multiprocessor():
     program = compiled(plain_kernels.paged_decoding, q, cache, cache, table, np.ones(1, np.int32))
     assert "resident 2" in program.ir("async") and ".minnctapersm 2" in program.ptx
     assert set(assemble(program.ptx).values()) == {128}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_loop_that_loads_ahead_runs_each_iteration_once_whatever_its_bounds(run):
+    @wl.kernel
+    def running_sums(x, out, start, stop):
+        state = wl.zeros(32)
+        for t in range(start, stop, 2):
+            state += x.load((t, 0), (1, 32))[0]
+            out.store((t, 0), state[None, :])
+        out[0].store(0, state)
+
+    x = small_integers(20, 32, dtype=np.float32)
+    for stop in 0, 4, 7, 9, 10, 20:
+        out, expected = np.zeros_like(x), np.zeros_like(x)
+        expected[3:stop:2], expected[0] = x[3:stop:2].cumsum(0), x[3:stop:2].sum(0)
+        run(running_sums, x, out, 3, stop, stages=4)
+        np.testing.assert_array_equal(out, expected)

@@ -59,6 +59,9 @@ func.func @half(%a: !tile.view<?x?xbf16>, %c: !tile.view<?x?xf32>, %depth: index
 // CHECK-COUNT-2: tile.load %x
 // CHECK:         tile.load %y
 // CHECK:         tile.store
+// CHECK-NOT:     scf.if
+// CHECK:         tile.load %y
+// CHECK:         scf.yield
 // CHECK:         scf.if
 // CHECK-NEXT:      tile.load %y
 func.func @no_matmul(%x: !tile.view<?xf32>, %y: !tile.view<?xf32>, %length: index) {
