@@ -4,7 +4,7 @@ A program holds all its arguments until it returns. As one region, a backward gr
 memory of every saved tensor, every gradient and its largest temporaries at once.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 
 import torch
 from torch._inductor.utils import get_donated_idxs
@@ -17,6 +17,8 @@ from .symbols import example, hint, symbols_of, tensors_of
 
 aten = torch.ops.aten
 _CONTRACTIONS = (aten.mm.default, aten.addmm.default, aten.convolution_backward.default)
+_NEAR = 2  # So few contractions are not worth a region, if one ends after them in any case.
+_FAR = 8  # A result that is wanted so many contractions later is stored in any case.
 _PARTS = 8  # Each region frees at least one part in so many of what was saved,
 LEAST_BYTES = 2**25  # and at least this much, since each region costs a call.
 
@@ -27,8 +29,8 @@ def _is_aligned(node: Node) -> bool:
     return all(hint(stride) * x.itemsize % VECTOR_BYTES == 0 for stride in x.stride() if hint(stride) > 1)
 
 
-def cuts(backward: Graph) -> set[Node]:
-    """The nodes that should begin a region. Each is a contraction, whose operands are stored in any case."""
+def cuts(backward: Graph, borders: Set[Node]) -> set[Node]:
+    """More nodes that should begin a region. Each is a contraction, whose operands are stored anyway."""
     sizes, last_use = dict[Hashable, int](), dict[Hashable, Node]()
     for node in backward.nodes:
         last_use |= dict.fromkeys(storages(node, *node.all_input_nodes), node)
@@ -37,19 +39,28 @@ def cuts(backward: Graph) -> set[Node]:
     inputs, end = backward.find_nodes(op="placeholder"), backward.output_node()
     saved = storages(*(x for x in inputs if not x.name.startswith("primals")))
     lasting = storages(*inputs, *end.all_input_nodes)
+    contractions = [node for node in backward.nodes if node.target in _CONTRACTIONS]
+    for early, late in zip(contractions, contractions[_FAR:]):  # Such as the gradient of a tied weight.
+        lasting |= {x for x in storages(early) if last_use[x] > late}
+    steps = [node for node in backward.nodes if node in borders or node.target in _CONTRACTIONS]
+    near_a_border = {x for k, x in enumerate(steps) if not borders.isdisjoint(steps[k : k + _NEAR + 1])}
     left = sum(sizes[x] for x in saved)
     enough = max(left // _PARTS, LEAST_BYTES)
     found, live, freed, contracted = set[Node](), set[Hashable](), 0, set[Hashable]()
     written = False  # Within one program, a new value that has readers is stored apart, and then copied.
     for node in backward.nodes:
-        written |= is_mutation(node)
+        if is_mutation(node):  # The new value takes the place of the old.
+            written, saved = True, saved | storages(*node.all_input_nodes)
+            left += sum(sizes[x] for x in storages(node))
+        elif node in borders:
+            left, freed = left - freed, 0
         operands = storages(*node.all_input_nodes)
         if node.target in _CONTRACTIONS:
             # A cut must not store much else, nor part a contraction from the work that follows it.
             is_narrow = sum(sizes[x] for x in live) < 3 * max(sizes[x] for x in operands)
             pays = min(freed, left - freed) >= enough and is_narrow and contracted.isdisjoint(live)
             made = (x for x in node.all_input_nodes if not storages(x).isdisjoint(live))
-            if written or (pays and all(map(_is_aligned, made))):
+            if written or (pays and node not in near_a_border and all(map(_is_aligned, made))):
                 found.add(node)
                 left, freed, written = left - freed, 0, False
             contracted |= storages(node)

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from .mutations import mutate_early
-from .symbols import evaluator, example, expression, symbol_nodes, symbols_of
+from .mutations import is_mutation, mutate_early
+from .symbols import evaluator, example, expression, is_view, symbol_nodes, symbols_of
 from .table import RULES
 
 aten = torch.ops.aten
@@ -37,6 +37,16 @@ def _fix_taps(node: Node) -> None:
         list(map(int, example(weight).shape[2:]))
 
 
+def _fill_where_read(graph: Graph) -> None:
+    """The partitioner shares equal constants. One region would then store zeros for the later ones."""
+    for node in graph.find_nodes(op="call_function", target=aten.full.default):
+        readers = sorted(user for user in node.users if user.op != "output")
+        if all(user.target in RULES and not is_view(user) and not is_mutation(user) for user in readers):
+            for user in readers:
+                with graph.inserting_before(user):
+                    user.replace_input_with(node, graph.node_copy(node))
+
+
 def prepare(graph: Graph) -> None:
     """Fix windows' geometry, and remove what would have a tensor stored only to be asked for its size."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
@@ -55,5 +65,6 @@ def prepare(graph: Graph) -> None:
             with graph.inserting_before(node):
                 formula = graph.call_function(function, tuple(known[symbol] for symbol in symbols))
             node.replace_all_uses_with(formula, propagate_meta=True)
+    _fill_where_read(graph)
     graph.eliminate_dead_code()
     mutate_early(graph)

@@ -224,7 +224,10 @@ class Partition:
         groups: dict[int, list[Node]] = defaultdict(list)
         last_use: dict[Hashable, int] = defaultdict(int)
         floor = latest = last_effect = 0
-        stream, borders = None, {*self.reasons, *cuts(self.graph)} if self.is_backward else ()
+        stream, borders = None, set[Node]()
+        if self.is_backward:
+            borders = {*self.reasons, *filter(_is_barrier, self.graph.nodes)}
+            borders |= cuts(self.graph, borders)
         for node in self.graph.nodes:
             sources = _sources(node) if node in self.ours else node.all_input_nodes
             when[node] = max((when[source] for source in sources), default=0)
