@@ -4,12 +4,14 @@ PyTorch would choose one of its own kernels, differently on each device, before 
 becomes the library's attention instead. Where that does not apply it is written out, for `scores`.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -92,3 +94,41 @@ def attention(
             for x in (k, v)
         )
     return laid_out(_written_out(q, k, v, *arguments[3:], factor), wanted)
+
+
+def _before_repeating(heads: Any) -> Node | None:
+    """The `x` of `x.expand(batch, heads, n, keys, dim).reshape(batch, heads * n, keys, dim)`."""
+    if not (isinstance(heads, Node) and heads.target == "reshape" and len(heads.users) == 1):
+        return None
+    if (spread := heads.all_input_nodes[0]).target != "expand":
+        return None
+    source = spread.all_input_nodes[0]
+    before, wide, after = (x.meta["example_value"].shape for x in (source, spread, heads))
+    if (len(before), len(wide), len(after)) != (5, 5, 4):
+        return None
+    pairs = zip((*before, *after), (*wide[:2], 1, *wide[3:], wide[0], wide[1] * wide[2], *wide[3:]))
+    return source if all(statically_known_true(a == b) for a, b in pairs) else None
+
+
+def share_repeated_heads(module: GraphModule) -> None:
+    """In TorchDynamo's graph, give attention its keys and values from before their heads were repeated.
+
+    Hugging Face's models repeat them whenever there is a mask. Training would save the copies.
+    """
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch._C._nn.scaled_dot_product_attention):
+        repeats: Any = node.args[1:3]
+        sources = [x for x in map(_before_repeating, repeats) if x]
+        if len(sources) != 2 or repeats[0] is repeats[1] or node.args[0] in repeats:
+            continue
+        q, k, v = (x.meta["example_value"].shape for x in (node.all_input_nodes[0], *repeats))
+        groups = (x.meta["example_value"].shape[1] for x in sources)
+        if len(q) != 4 or not statically_known_true((q[1] == k[1]) & (k[1] == v[1]) & operator.eq(*groups)):
+            continue
+        for repeated, source in zip(repeats, sources):
+            with graph.inserting_before(repeated):  # A copy, since the source may be changed in place later.
+                node.replace_input_with(
+                    repeated, graph.call_method("clone", (graph.call_method("squeeze", (source, 2)),))
+                )
+        node.update_kwarg("enable_gqa", True)
+    module.recompile()

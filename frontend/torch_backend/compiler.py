@@ -25,6 +25,7 @@ from ..compile import options_from
 from ..levels import collector_paused
 from ..progress import Progress
 from ..torch_op.ops import undispatched
+from .attention import share_repeated_heads
 from .calls import caller
 from .comparison import RegionCall, compared
 from .decompositions import decompositions, guarded
@@ -124,6 +125,8 @@ def backend(
         keep_inference_input_mutations=all(stream_of(node) is None for node in module.graph.nodes),
     )
     try:
+        if trains:
+            share_repeated_heads(module)
         with training_composites(exact, eager_random) if trains else nullcontext():
             return lower(module, inputs)
     except RestartAnalysis:

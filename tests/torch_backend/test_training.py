@@ -315,3 +315,39 @@ def test_an_error_in_compiling_the_backward_graph_leaves_it_to_pytorch(monkeypat
     (found,) = torch.autograd.grad(torch.compile(lambda x: x.sin().sum(), backend=backend)(x), x)
     torch.testing.assert_close(found, x.cos())
     assert [left.op for left in leftovers(clear=True)] == ["the whole backward graph"]
+
+
+@pytest.mark.parametrize("axis, largest", [(2, 2 * 48 * 16), (1, 4 * 48 * 16)])
+def test_repeated_heads_are_saved_once(axis, largest, traced_only):
+    """Along axis 1 the copies are not side by side, so they are not the groups of `enable_gqa`."""
+
+    def function(q, k, v):
+        return attend(q, *(x.unsqueeze(axis).expand(1, 2, 2, 48, 16).reshape(1, 4, 48, 16) for x in (k, v)))
+
+    inputs = [half(1, 4, 20, 16), *heads()[1:]]
+    assert max(size for size, _ in saved_by(compiled(function), *inputs)) == largest
+    if axis == 2:
+        as_accurate(compiled(function), function, inputs, "cpu")
+
+
+def test_the_logits_are_freed_before_the_layers_below_a_tied_head(monkeypatch):
+    regions = []
+    monkeypatch.setattr(lifetimes, "LEAST_BYTES", 30_000)
+    monkeypatch.setattr(
+        compiler._Rewriter,
+        "_built",
+        lambda _, part: regions.append(part) or (lambda n, *xs: in_pytorch(part, n, xs)),
+    )
+
+    def model(tokens, table, *weights):
+        x = table[tokens]
+        for weight in weights:
+            x = (x @ weight).sin()
+        return F.cross_entropy(x @ table.T, tokens)
+
+    as_accurate(compiled(model), model, [torch.arange(64), randn(200, 8), *randn(12, 8, 8)], "cpu")
+    assert [sum(x.target is torch.ops.aten.mm.default for x in part.nodes) for part in regions[1:]] == [
+        0,
+        2,
+        24,
+    ]
