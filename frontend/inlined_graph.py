@@ -74,7 +74,9 @@ def run_graph(
         grid.label = StringAttr(current().name)
     block = entry_of(module).body.block
     *ops, end = block.ops
-    values = {x: _typed(array, tile.ViewType.of(x)) for x, array in zip(block.args, arrays)}
+    values: dict[SSAValue, SSAValue] = {
+        x: _typed(array, tile.ViewType.of(x)) for x, array in zip(block.args, arrays)
+    }
     values[end.operands[0]] = _typed(result, tile.ViewType.of(end.operands[0]), is_dense=True)
     for op in ops:
         if op is not end.operands[0].owner:

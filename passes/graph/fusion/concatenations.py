@@ -162,7 +162,7 @@ def _continued(reader: Kernel, access: Read, writer: Kernel | None) -> Kernel | 
         )
     if not writer or len(writer.stores) > 1:
         return None
-    ((place, value, _),) = writer.stores
+    place, value, _ = writer.stores[0]
     at = _point(reader, access, place.indices)
     steps, _ = linear(at[innermost_first(reader.stores[0].place)[0]]) or ({}, ZERO)
     if ONE not in steps.values() or substitute([access], at) != [place]:
