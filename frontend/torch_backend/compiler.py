@@ -141,7 +141,7 @@ def backend(
 def allows_tf32(nodes: Sequence[Node], device: torch.device) -> bool:
     """Whether PyTorch would round the f32 operands of these ops' matmuls, as it does only if asked to.
 
-    Convolutions stay in f32. The tensor cores truncate, and without norms that bias grows with each layer.
+    The option would reach convolutions too, and those follow a setting of their own.
     """
     convolves = any(getattr(node.target, "__name__", "").startswith("convolution") for node in nodes)
     return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" and not convolves

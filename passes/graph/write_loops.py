@@ -38,7 +38,9 @@ from .plan import (
     Tiling,
     Variants,
     While,
+    blocks_in,
     inputs_of,
+    launches_in,
 )
 
 NEXT_NUMBER = "loops.next_number"  # So that later passes number their temporaries as if nothing were printed.
@@ -83,7 +85,12 @@ class _Writer:
 
     def array(self, tensor: Tensor) -> SSAValue:
         if tensor not in self.made:
-            properties = {"mutable": flag(tensor.body is None), "padded": flag(tensor.zero_padded)}
+            launches = (x for block in blocks_in(self.plan.block) for x in launches_in(block.steps))
+            is_repaired = any(tensor in x.outputs and tensor in x.inputs for x in launches)
+            properties = {
+                "mutable": flag(tensor.body is None or is_repaired),
+                "padded": flag(tensor.zero_padded),
+            }
             op = loops.BufferOp.build(
                 operands=[self.sizes(tensor)], result_types=[_type_of_array(tensor)], properties=properties
             )

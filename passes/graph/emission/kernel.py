@@ -97,7 +97,7 @@ def _begin(
     (kernel, tiling), root = part, Scope(builder)
     emitter = Reductions(host, root, part)
     emitter.origin = kernel.origin
-    if not (tiling.matmuls or kernel.writes_in_place):
+    if not (tiling.matmuls or kernel.writes_in_place or kernel.inputs & kernel.outputs):
         emitter.share_vectors(kernel.values)
     bindings = {
         axis.name: emitter.binding(axis, origin, root)

@@ -144,3 +144,29 @@ func.func @shared(%x: !tile.view<1000xf32>, %y: !tile.view<1000xf32>) -> (!tile.
   }
   return %first, %second : !tile.view<1000xf32>, !tile.view<1000xf32>
 }
+
+// -----
+
+// A work tile skips its loops if each of its elements would only be written back.
+// CHECK-LABEL: @repair(
+// CHECK:         tile.reduce or
+// CHECK:         scf.if
+// CHECK:           scf.for
+// CHECK:           tile.store
+func.func @repair(%x: !tile.view<512x256xf32>) -> !tile.view<512xf32> attributes {loops.stage = "scheduled"} {
+  %c512 = arith.constant 512 : index
+  %c256 = arith.constant 256 : index
+  %p0 = loops.axis p0 to %c512
+  %r0 = loops.axis r0 to %c256
+  %out = loops.buffer mutable () : !tile.view<512xf32>
+  loops.kernel "sum" (%p0) {
+    loops.schedule grid (%p0) tile (%p0) by [128] layout (%p0)
+    %old = loops.load %out[%p0] : f32
+    %nan = tile.elementwise ne %old, %old : i1
+    %a = loops.load %x[%p0, %r0] : f32
+    %s = loops.reduce add %a over (%r0) : f32
+    %new = tile.elementwise select %nan, %s, %old : f32
+    loops.store %new, %out[%p0]
+  }
+  return %out : !tile.view<512xf32>
+}

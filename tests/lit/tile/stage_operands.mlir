@@ -82,3 +82,24 @@ func.func @narrow_panels(%a_any: !tile.view<?x?xbf16>, %b_any: !tile.view<?x?xbf
   }
   func.return
 }
+
+// -----
+
+// A copy rounds a loaded operand to tf32, and a computed one is rounded in registers.
+// CHECK-LABEL: @rounds
+// CHECK:         tile.fetch %b{{.*}} tf32
+// CHECK:         tile.bitcast %doubled
+// CHECK:         tile.matmul {{.*}} tf32 :
+func.func @rounds(%a: !tile.view<64x32xf32>, %b_any: !tile.view<64x32xf32>, %c: !tile.view<64x64xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %b = tile.assume %b_any unit 1 align 16 : !tile.view<64x32xf32>
+  tile.grid "k" (%i) to (%c1) step (%c1) {
+    %y = tile.load %b[%c0, %c0] axes [1, 0] : !tile.reg<32x64xf32>
+    %x = tile.load %a[%c0, %c0] axes [0, 1] : !tile.reg<64x32xf32>
+    %doubled = tile.elementwise add %x, %x : !tile.reg<64x32xf32>
+    %product = tile.matmul %doubled, %y tf32 rounds : !tile.reg<64x64xf32>
+    tile.store %product, %c[%c0, %c0] axes [0, 1]
+  }
+  func.return
+}
