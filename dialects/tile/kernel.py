@@ -27,6 +27,7 @@ from .types import RegType, ViewType, element_of, is_scalar
 
 FLAGS = ("ordered", "prefetches", "launches_next")
 OVERRIDES = ("warps", "stages", "cluster", "blocks", "split")
+_NUMBERS = (*OVERRIDES, "resident")
 MAX_PREFETCHED = 2**22
 
 
@@ -38,7 +39,8 @@ class GridOp(IRDLOperation):
     and uses the plan's scalars and views. A work tile must not write what another reads or writes, unless the
     accesses are atomic or are ordered by atomics. It may wait for any work tile that precedes it in row-major
     order, and for later ones if the whole grid is resident on the GPU at once. `warps`, `stages`, `cluster`,
-    `blocks` and `split` override the compiler's choices.
+    `blocks` and `split` override the compiler's choices. `resident` blocks of a kernel with matmuls share a
+    multiprocessor's registers and shared memory.
 
     In an `ordered` grid, work tiles wait only for earlier ones. Persistent blocks then take them in order, by
     ticket, so the kernel ends however few of its blocks the GPU runs at once.
@@ -59,6 +61,7 @@ class GridOp(IRDLOperation):
     cluster = opt_prop_def(Number)
     blocks = opt_prop_def(Number)
     split = opt_prop_def(Number)
+    resident = opt_prop_def(Number)
     ordered = opt_prop_def(UnitAttr)
     prefetches = opt_prop_def(UnitAttr)
     launches_next = opt_prop_def(UnitAttr)
@@ -93,7 +96,7 @@ class GridOp(IRDLOperation):
         if not len(coordinates) == len(extents) == len(steps):
             parser.raise_error("tile.grid needs one extent and one step for each coordinate")
         overrides = {}
-        while name := parser.parse_optional_keyword_in(OVERRIDES):
+        while name := parser.parse_optional_keyword_in(_NUMBERS):
             overrides[name] = Number.parse_parameter(parser)
         flags = {name: UnitAttr() for name in FLAGS if parser.parse_optional_keyword(name)}
         body = parser.parse_region([coordinate.resolve(IndexType()) for coordinate in coordinates])
@@ -108,7 +111,7 @@ class GridOp(IRDLOperation):
             printer.print_string(f"{word} ")
             with printer.in_parens():
                 printer.print_list(values, printer.print_ssa_value)
-        for name in OVERRIDES:
+        for name in _NUMBERS:
             if isinstance(value := self.properties.get(name), Number):
                 printer.print_string(f" {name} {value.data}")
         printer.print_string("".join(f" {name}" for name in FLAGS if name in self.properties) + " ")
@@ -118,7 +121,7 @@ class GridOp(IRDLOperation):
         require(
             self.body.block.arg_types == (IndexType(),) * len(self.extents), "needs an index for each extent"
         )
-        for name in OVERRIDES:
+        for name in _NUMBERS:
             require(number_or(getattr(self, name), 1) > 0, f"needs `{name}` to be at least 1")
         require(number_or(self.warps, 1) <= MAX_WARPS, f"can have at most {MAX_WARPS} warps")
         require(

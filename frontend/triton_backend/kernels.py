@@ -3,24 +3,22 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, i32
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, i32
 
 from ...dialects import tile
-from ...dialects.definition import Number
-from ...dialects.levels import entry_of
+from ...dialects.levels import ARCH, entry_of
 from ...dialects.location import where
 from ...dialects.reader import parse
 from ...dialects.writer import write
 from ...errors import CompileError, WarploomError
-from ...hardware.architectures import LANES, MAX_WARPS
+from ...hardware.architectures import DEFAULT_ARCHITECTURE
 from ...hardware.dtypes import DType
 from ...interpreter.elements import numpy_dtype
 from ...passes.options import Options
 from ...passes.rewriting import all_of
-from ...passes.tile.block_shape import MAX_ELEMENTS_PER_THREAD, largest_tile
 from ...passes.triton import TritonToTile, lower_triton
 from ...passes.triton.inline import triton_functions
 from ...runtime.arguments import CheckedArguments, check
@@ -29,6 +27,7 @@ from ..levels import Levels, collector_paused
 from ..program import Program, launcher_of
 from ..variants import plan_of
 from .arguments import StorageLayout, TritonSignature
+from .hints import BlockHint, hint_for
 
 if TYPE_CHECKING:
     from ...explain.report import Report
@@ -46,37 +45,42 @@ def _annotate(module: ModuleOp, pointers: Sequence[int], layout: StorageLayout) 
     kernel.arg_attrs = ArrayAttr(map(DictionaryAttr, attributes))
 
 
-def _follow_hint(grid: tile.GridOp, warps: int) -> None:
-    """Use the author's `num_warps`, which allows for the values that are live, if it suits the tiles."""
-    if 1 <= largest_tile(grid) / (warps * LANES) <= MAX_ELEMENTS_PER_THREAD and warps <= MAX_WARPS:
-        grid.warps, grid.cluster = Number(warps), Number(1)
-
-
-class TritonKernel:
-    """One specialisation of a kernel, for one layout of its tensors."""
+class TritonSource:
+    """One specialisation of a kernel at the `tile` level, for one layout of its tensors."""
 
     @collector_paused()
     def __init__(
-        self,
-        text: str,
-        signature: TritonSignature,
-        layout: StorageLayout,
-        options: Options,
-        on_gpu: bool,
-        warps: int | None,
+        self, text: str, signature: TritonSignature, layout: StorageLayout, options: Options, on_gpu: bool
     ) -> None:
-        module = parse(text, "<Triton IR>")
+        self.text, self.signature, self.options = text, signature, options
+        self.module = module = parse(text, "<Triton IR>")
         _annotate(module, signature.pointers, layout)
         lower_triton(module, TritonToTile(layout.axes, one_device=not on_gpu, tested=True))
-        entry = entry_of(module)
-        if warps:
-            _follow_hint(all_of(tile.GridOp, entry)[0], warps)
-        self.text, self.name, self.levels = text, entry.sym_name.data, Levels(module, options)
-        self.signature, self._refusal = signature, ""
-        self._fewer_stages = iter(() if options.stages else (3, 2, 1))
+        module.attributes[ARCH] = StringAttr(options.arch or DEFAULT_ARCHITECTURE)
+        self.entry = entry = entry_of(module)
         fixed = signature.count + len(set(layout.sharing))
         self.places = signature.places(layout, len(entry.args) - fixed)
-        self.dtypes = [tile.dtype_of(argument.type) for argument in entry.args]
+        self._hint_for = cache(partial(hint_for, all_of(tile.GridOp, entry)[0]))
+        self._kernels: dict[BlockHint, TritonKernel] = {}
+
+    def kernel(self, warps: int | None) -> "TritonKernel":
+        """`warps` is the launch's `num_warps`."""
+        hint = BlockHint() if self.options.warps else self._hint_for(warps)
+        if hint not in self._kernels:
+            self._kernels[hint] = TritonKernel(self, hint)
+        return self._kernels[hint]
+
+
+class TritonKernel:
+    """A source with a hint, and its program."""
+
+    def __init__(self, source: TritonSource, hint: BlockHint) -> None:
+        self.text, self.signature, self.places = source.text, source.signature, source.places
+        self.name, self._refusal = source.entry.sym_name.data, ""
+        self.dtypes = [tile.dtype_of(argument.type) for argument in source.entry.args]
+        self.levels = Levels(hint.applied_to(source.module), source.options)
+        self._module, self._hint = source.module, hint
+        self._fewer_stages = iter(() if source.options.stages else (3, 2, 1))
 
     @cached_property
     def program(self) -> Program:
@@ -100,12 +104,15 @@ class TritonKernel:
         raise CompileError(self._refusal)
 
     def _retreat(self, refusal: CompileError) -> None:
-        """The kernel's author cannot follow advice to use fewer stages, so take it here."""
-        if "fewer stages" in str(refusal) and (stages := next(self._fewer_stages, None)):
+        """The kernel's author cannot follow a refusal's advice, so weaken the hint or use fewer stages."""
+        if self._hint.resident:
+            self._hint = self._hint.weaker()
+            self.levels = Levels(self._hint.applied_to(self._module), self.levels.options)
+        elif "fewer stages" in str(refusal) and (stages := next(self._fewer_stages, None)):
             self.levels = Levels(self.levels.source, replace(self.levels.options, stages=stages))
-            vars(self).pop("program", None)
         else:
             self._refusal = str(refusal)
+        vars(self).pop("program", None)
 
     def parameters(self, key: Fingerprint) -> Iterator[tuple[DType, int | None, Any]]:
         """Each argument of the program: its dtype, its pointer's number if it is an array, and its value."""

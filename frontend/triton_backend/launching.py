@@ -19,7 +19,7 @@ from ..compile import for_arrays, options_from
 from ..program import launcher_of
 from . import tracing
 from .arguments import TritonSignature, tensor_of, whole_storage
-from .kernels import TritonKernel, TritonLaunch, torch_dtype
+from .kernels import TritonKernel, TritonLaunch, TritonSource, torch_dtype
 from .report import FALLBACKS, Fallback
 from .shortcuts import TritonShortcuts
 
@@ -79,7 +79,7 @@ class TritonLauncher:
         self.defaults = {x.name: x.default for x in function.params if x.has_default}
         self.shortcuts = TritonShortcuts()
         self.specialisations: dict[Hashable, _Specialisation] = {}
-        self.kernels: dict[Hashable, TritonKernel | str] = {}
+        self.sources: dict[Hashable, TritonSource | str] = {}
         """A string says why the kernel cannot be lowered."""
 
     def __call__(
@@ -149,17 +149,15 @@ class TritonLauncher:
         if options.arch not in known.texts:
             known.texts[options.arch] = tracing.trace(function, binding, debug, options.arch)
         text = known.texts[options.arch]
-        # Where there is a matmul, the warps have roles that Triton's do not.
-        warps = None if " tt.dot" in text else (binding[2] | binding[0]).get("num_warps")
-        name = text, signature.layout(key), options, is_gpu, warps
-        if name not in self.kernels:
+        name = text, signature.layout(key), options, is_gpu
+        if name not in self.sources:
             try:
-                self.kernels[name] = TritonKernel(text, signature, *name[1:])
+                self.sources[name] = TritonSource(text, signature, *name[1:])
             except CompileError as refusal:
-                self.kernels[name] = str(refusal)
-        if isinstance(kernel := self.kernels[name], str):
-            raise CompileError(kernel)
-        return kernel
+                self.sources[name] = str(refusal)
+        if isinstance(source := self.sources[name], str):
+            raise CompileError(source)
+        return source.kernel((binding[2] | binding[0]).get("num_warps"))
 
     def _prepare(
         self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool

@@ -89,7 +89,8 @@ def lower_wgmma(walk: KernelWalk, op: mma.WgmmaOp) -> None:
         left = _Operand(walk, op, 1, row_group, wgmma.ROWS)
     majors = [x.transposed for x in (left, right) if x and is_transposable(dtype)]
     accumulators, fragments, positions = _register_operands(walk, op)
-    at_launch = walk.target.registers_per_thread(warp.launch_of(op).warps.data)
+    launch = warp.launch_of(op)
+    at_launch = walk.target.registers_per_thread(launch.warps.data * launch.resident_blocks)
     parts = _parts(split, accumulators, wgmma.widths(split.columns, not dtype.is_float, at_launch))
     for k, k_offset in enumerate(k_offsets):
         for (slab, column, width), earlier in parts.items():

@@ -80,7 +80,7 @@ class Chunks:
         # Start the loads of as many chunks early as fit in the registers that the accumulators leave free.
         warps = launch.warps.data
         spare = computing_registers(
-            architecture_of(launch), warps * consumer_groups_of(launch)
+            architecture_of(launch), warps * consumer_groups_of(launch), resident=launch.resident_blocks
         ) - accumulator_registers(launch, warps)
         each = sum(map(_registers, loads)) // len(origins)
         self.ahead = max(spare - 3 * WORKING_REGISTERS, 0) // max(each, 1) if eager else 0

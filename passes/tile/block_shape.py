@@ -271,6 +271,10 @@ def _wants_ping_pong(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> bool:
     ):
         return False
     epilogue = [op for op in grid.body.ops if any(tile.shape_of(type) in shapes for type in op.result_types)]
+    # Several stores cannot each reload their inputs in chunks if they overwrite them, so those stay whole.
+    loads = (op for op in epilogue if isinstance(op, tile.LoadOp))
+    if len(all_of(tile.StoreOp, grid)) > 1 and any(roots(op.view) & written_roots(grid) for op in loads):
+        return False
     counts = [_work_tiles_along(grid, axis) for axis in range(len(grid.extents))]
     several = None in counts or prod(n or 0 for n in counts) > number_or(grid.blocks, target.processors)
     return several and any(tile.function_of(op) in HEAVY_FUNCTIONS for op in epilogue)
@@ -368,7 +372,7 @@ def _tensor_core_shape(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> Block
         warps, resident = WARPGROUP, 1
     else:
         warps = (_warps_for_fragments if by_warp else _tensor_core_warps)(grid, matmuls)
-        resident = _resident_blocks(grid, warps)
+        resident = number_or(grid.resident, _resident_blocks(grid, warps))
         if spilled := _spilled_registers(grid, warps):
             reason = f"the tiles that are live during a matmul need {spilled} more than a thread has"
             add_remark(grid, f"registers are likely to spill: {reason}; use smaller tiles, or more warps")

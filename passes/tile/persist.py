@@ -201,6 +201,7 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
     launch = plan.insert(
         host.LaunchOp(grid.label.data, plan.mul(clusters, cluster), shape.warps, cluster, stages)
     )
+    launch.resident = grid.resident
     _record_schedule(launch, grid, shape)
 
     builder = plan.at_end(launch.body.block)

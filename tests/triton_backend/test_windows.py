@@ -61,6 +61,29 @@ def test_a_loop_that_runs_backwards_gets_tma():
 
 
 @triton.jit
+def _gram(x, out, ROWS: tl.constexpr, K: tl.constexpr):
+    rows, total = tl.arange(0, ROWS), tl.zeros((ROWS, ROWS), tl.float32)
+    for step in range(2):
+        at = (tl.program_id(0) * ROWS + rows[:, None]) * 4 * K + step * K + tl.arange(0, K)
+        total = tl.dot(tl.load(x + at), tl.load(x + at + 2 * K).T, total)
+    tl.store(out + (tl.program_id(0) * ROWS + rows[:, None]) * ROWS + rows, total)
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "warps", "instruction", "resident"),
+    [(16, 32, 1, "mma.sync", 16), (16, 512, 1, "mma.sync", 4), (64, 32, 4, "wgmma", 2)],
+    ids=["tiny", "too large for its share", "one warpgroup"],
+)
+def test_blocks_of_small_matmuls_share_a_multiprocessor(rows, k, warps, instruction, resident):
+    x, out = torch.randint(-2, 3, (2, rows, 4 * k)).half(), torch.empty(2, rows, rows)
+    with triton_backend.enabled("ptx"):
+        launch = _gram[(2,)](x, out, rows, k, num_warps=warps)
+        assert _gram[(2,)](x, out, rows, k, num_warps=warps, num_stages=5).kernel is launch.kernel
+    assert torch.equal(out, x[..., : 2 * k].float() @ x[..., 2 * k :].float().mT)
+    assert instruction in (ptx := ptx_of(launch)) and f".minnctapersm {resident}\n" in ptx
+
+
+@triton.jit
 def _rows(table, chosen, out, width, BLOCK: tl.constexpr):
     rows, columns = tl.program_id(0) * 4 + tl.arange(0, 4), tl.arange(0, BLOCK)
     values = tl.load(table + tl.load(chosen + rows)[:, None] * width + columns, columns < width)

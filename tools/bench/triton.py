@@ -99,18 +99,24 @@ def _launch(quick: bool) -> Row:
     )
 
 
+CASES: dict[str, Callable[[bool], Row]] = {
+    "attention": partial(_attention, False),
+    "attention, causal": partial(_attention, True),
+    "matmul": _matmul,
+    "launch": _launch,
+    **{name: partial(_library, name, "linear attention") for name in LINEAR_ATTENTION},
+    **{name: partial(_library, name, "Liger") for name in LIGER},
+}
+
+
 def rows(quick: bool) -> Iterator[Row]:
     if missing := [name for name in ("triton", "liger_kernel", "fla") if find_spec(name) is None]:
         raise ToolError(
             f"the triton suite cannot import {missing[0]}; install triton, liger-kernel and fla-core"
         )
-    cases: dict[str, Callable[[bool], Row]] = {"matmul": _matmul, "launch": _launch}
-    cases = {**{f"attention{', causal' * x}": partial(_attention, x) for x in (False, True)}, **cases}
-    cases |= {name: partial(_library, name, "linear attention") for name in LINEAR_ATTENTION}
-    cases |= {name: partial(_library, name, "Liger") for name in LIGER}
-    for name in with_progress("triton", list(cases)):
+    for name in with_progress("triton", list(CASES)):
         try:
-            row = cases[name](quick)
+            row = CASES[name](quick)
         except (WarploomError, torch.OutOfMemoryError) as error:
             row = Row(case=name, failure=str(error))
         if left := triton_backend.fallbacks(clear=True):
