@@ -59,7 +59,7 @@ def hint_for(grid: tile.GridOp, warps: int | None) -> BlockHint:
     if (any if warps < WARPGROUP else all)(rows < wgmma.ROWS for rows, _ in shapes):
         for count in sorted((1, 2, WARPGROUP), key=lambda count: abs(count - warps)):
             if (
-                all(mma_sync.split(*x, count) for x in shapes)
+                all(mma_sync.split(m, n, count) for m, n in shapes)
                 and tile_registers(grid, count) <= MOST_TILE_REGISTERS
             ):
                 is_light = largest_tile(grid) <= FEW_ELEMENTS * count * LANES
