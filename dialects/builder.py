@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from . import tile
+from .internals import append, create
 from .tile.functions import COMPARISONS
 
 INDEX = IndexType()
@@ -65,11 +66,11 @@ def _integer_constant(value: int, type: Attribute) -> tuple[Attribute, str | Non
 
 def constant_of(value: SSAValue) -> float | None:
     """The constant value of a scalar or a splat, or None if it is unknown. True is 1."""
-    match op := value.owner:
-        case arith.ConstantOp(value=FloatAttr() as attribute):
-            return attribute.value.data
-        case arith.ConstantOp(value=IntegerAttr() as attribute):
+    if type(op := value.owner) is arith.ConstantOp:
+        if type(attribute := op.properties["value"]) is IntegerAttr:
             return _wrapped(attribute.value.data, value.type)
+        return attribute.value.data if type(attribute) is FloatAttr else None
+    match op:
         case tile.SplatOp():
             return constant_of(op.source)
         case tile.ConvertOp() if not tile.dtype_of(value.type).is_float:
@@ -104,9 +105,12 @@ class Builder:
         return type(self)(InsertPoint.at_start(block), self.location)
 
     def insert(self, op: OpT) -> OpT:
-        if isinstance(op.location, UnknownLoc):
+        if type(op.location) is UnknownLoc:
             op.location = self.location
-        Rewriter.insert_op(op, self.point)
+        if op.parent or op.regions or self.point.insert_before:
+            Rewriter.insert_op(op, self.point)
+        else:
+            append(self.point.block, op)
         return op
 
     def value(self, op: Operation, name: str | None = None) -> SSAValue:
@@ -126,7 +130,7 @@ class Builder:
         if dtype.kind == "unsigned":  # `arith.constant` takes only signless integers.
             return self.value(tile.ConvertOp(self.constant(value, i64), type))
         attribute, name = _integer_constant(int(value), type)
-        return self.value(arith.ConstantOp.create(result_types=[type], properties={"value": attribute}), name)
+        return self.value(create(arith.ConstantOp, (), [type], {"value": attribute}, self.location), name)
 
     def operand(self, value: Operand, type: Attribute = INDEX) -> SSAValue:
         return value if isinstance(value, SSAValue) else self.constant(value, type)
@@ -158,10 +162,13 @@ class Builder:
             return self.constant(0, type)
         left, right = self.operand(left, type), self.operand(right, type)
         if function in COMPARISONS:
-            return self.value(arith.CmpiOp(left, right, COMPARISONS.index(function)))
-        return self.value(
-            _ARITH[function](left, right) if function in _ARITH else tile.ElementwiseOp(function, left, right)
-        )
+            properties = {"predicate": _integer_constant(COMPARISONS.index(function), i64)[0]}
+            return self.value(create(arith.CmpiOp, (left, right), [i1], properties, self.location))
+        if function not in _ARITH:
+            return self.value(tile.ElementwiseOp(function, left, right))
+        op = create(_ARITH[function], (left, right), [left.type], {}, self.location)
+        op.__post_init__()  # This sets its default flags.
+        return self.value(op)
 
     def add(self, left: Operand, right: Operand) -> SSAValue:
         return self.apply("add", left, right)

@@ -4,7 +4,6 @@ An op's docstring ends with an indented example. The examples of one dialect, in
 definitions, may use each other's results and the values that the dialect's own docstring declares.
 """
 
-from abc import ABCMeta
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -23,6 +22,9 @@ from xdsl.irdl.operations import _OperandFieldDef
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
+
+from .internals import Concrete as Concrete
+from .internals import QuickOp, speed_up_accessors
 
 
 @irdl_attr_definition
@@ -135,20 +137,8 @@ class Body(CustomDirective):
         printer.print_region(op.regions[self.region.index], print_empty_block=False)
 
 
-class Concrete(ABCMeta):
-    """The metaclass of classes that have no virtual subclasses.
-
-    `isinstance` then runs in C. With xDSL's `ABCMeta` it would take a tenth of the compile time.
-    """
-
-    __instancecheck__ = type.__instancecheck__
-
-
-class Op(IRDLOperation, metaclass=Concrete):
+class Op(QuickOp):
     """An op whose assembly format leaves out the types of its operands: with layouts, they are long."""
-
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
 
 
 OpT = TypeVar("OpT", bound=Op)
@@ -166,4 +156,4 @@ def define(cls: type[OpT]) -> type[OpT]:
     text = text if "attr-dict" in text else f"{text} attr-dict"
     cls.assembly_format = " ".join([text, *(f"custom<KnownType>(type(${name}))" for name in operands)])
     cls.custom_directives = (KnownType, Body)
-    return irdl_op_definition(cls)
+    return speed_up_accessors(irdl_op_definition(cls))

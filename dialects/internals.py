@@ -1,23 +1,35 @@
-"""Quicker forms of the xDSL calls that a compilation makes millions of times: create, append, walk and clone.
+"""Quicker forms of the xDSL calls that a compilation makes millions of times.
 
 They build the same IR as xDSL's own, but set its private fields directly. No other module does, and
 `tests/dialects/test_internals.py` compares the two, so that an upgrade of xDSL cannot break them silently.
 """
 
-from collections.abc import Sequence
+from abc import ABCMeta
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from xdsl.dialects.builtin import LocationAttr
+from xdsl.dialects.builtin import DenseArrayBase, LocationAttr, UnknownLoc, i32
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
-
-from .definition import Concrete
+from xdsl.irdl import AttrSizedOperandSegments, IRDLOperation, VarIRConstruct
+from xdsl.irdl.operations import BaseAttrAccessor, BeforeVariadicSingleAccessor
 
 OpT = TypeVar("OpT", bound=Operation)
 Kinds = type[Operation] | tuple[type[Operation], ...]
 
 operands_of = attrgetter("_operands")
 """An op's operands, as a tuple rather than a view."""
+_NOWHERE = UnknownLoc()
+
+
+class Concrete(ABCMeta):
+    """The metaclass of classes that have no virtual subclasses.
+
+    `isinstance` then runs in C. With xDSL's `ABCMeta` it would take a tenth of the compile time.
+    """
+
+    __instancecheck__ = type.__instancecheck__
 
 
 class QuickResult(OpResult, metaclass=Concrete):
@@ -37,16 +49,21 @@ def create(
     location: LocationAttr,
 ) -> OpT:
     """`kind.create`, for an op with no regions. It keeps `properties`, and adds no defaults to them."""
-    op = object.__new__(kind)
+    _fill(op := object.__new__(kind), operands, types, properties, location)
+    return op
+
+
+def _fill(
+    op: Operation,
+    operands: Sequence[SSAValue],
+    types: Sequence[Attribute],
+    properties: dict[str, Attribute],
+    location: LocationAttr,
+) -> None:
     op.properties, op.attributes, op.location = properties, {}, location
     op.parent = op._next_op = op._prev_op = None
     op.regions = ()
     op.results = SSAValues([QuickResult(type, op, index) for index, type in enumerate(types)])
-    _use(op, operands)
-    return op
-
-
-def _use(op: Operation, operands: Sequence[SSAValue]) -> None:
     uses = []
     for index, operand in enumerate(operands):
         uses.append(use := Use(op, index, None, first := operand.first_use))
@@ -54,6 +71,77 @@ def _use(op: Operation, operands: Sequence[SSAValue]) -> None:
             first._prev_use = use
         operand.first_use = use
     op._operands, op._operand_uses = SSAValues(operands), tuple(uses)
+
+
+def _flattened(groups: Sequence[Any]) -> tuple[list[Any], tuple[int, ...]]:
+    """The members of an op's groups of operands or results, and the size of each group."""
+    members, sizes = [], []
+    for group in groups:
+        own = () if group is None else tuple(group) if hasattr(group, "__iter__") else (group,)
+        members += own
+        sizes.append(len(own))
+    return members, tuple(sizes)
+
+
+@lru_cache(1024)
+def _segments(sizes: tuple[int, ...]) -> DenseArrayBase:
+    return DenseArrayBase.from_list(i32, sizes)
+
+
+@cache
+def _is_segmented(kind: type[IRDLOperation]) -> bool | None:
+    """Whether a property holds the sizes of its groups of operands. None if it has other options."""
+    options = list(kind.get_irdl_definition().options)
+    return bool(options) if options in ([], [AttrSizedOperandSegments(as_property=True)]) else None
+
+
+class QuickOp(IRDLOperation, metaclass=Concrete):
+    """An op that is hashed in C, and whose constructor leaves it to the verifier to count its operands."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
+
+    def __init__(
+        self,
+        *,
+        operands: Sequence[SSAValue | Operation | Sequence[SSAValue | Operation] | None] | None = None,
+        result_types: Sequence[Attribute | Sequence[Attribute] | None] | None = None,
+        properties: Mapping[str, Attribute | None] | None = None,
+        **rest: Any,
+    ) -> None:
+        if rest or (segmented := _is_segmented(type(self))) is None:
+            super().__init__(operands=operands, result_types=result_types, properties=properties, **rest)
+            return
+        values, sizes = _flattened(operands or ())
+        values = [SSAValue.get(x) if hasattr(x, "results") else x for x in values]
+        given = {name: x for name, x in (properties or {}).items() if x is not None}
+        if segmented:
+            given[AttrSizedOperandSegments.attribute_name] = _segments(sizes)
+        _fill(self, values, _flattened(result_types or ())[0], given, _NOWHERE)
+        self.__post_init__()
+
+
+def speed_up_accessors(kind: type[OpT]) -> type[OpT]:
+    """Make each named operand and result of an op's class take one call to read, and not five."""
+
+    def quicker(accessor: BaseAttrAccessor | BeforeVariadicSingleAccessor) -> property:
+        values = operands_of if accessor.construct is VarIRConstruct.OPERAND else attrgetter("results")
+        if isinstance(accessor, BeforeVariadicSingleAccessor):
+            return property(lambda op: tuple.__getitem__(values(op), accessor.idx))
+        name = accessor.option.attribute_name
+        holder: Any = accessor.option.container
+        return property(lambda op: accessor.index(_sizes(holder(op)[name].data.data), values(op)))
+
+    for name, accessor in list(vars(kind).items()):
+        is_common = isinstance(accessor, BaseAttrAccessor | BeforeVariadicSingleAccessor)
+        if is_common and accessor.construct in (VarIRConstruct.OPERAND, VarIRConstruct.RESULT):
+            setattr(kind, name, quicker(accessor))
+    return kind
+
+
+@lru_cache(1024)
+def _sizes(segments: bytes) -> tuple[int, ...]:
+    return tuple(i32.iter_unpack(segments))
 
 
 def append(block: Block, op: Operation) -> None:

@@ -9,12 +9,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.rewriter import InsertPoint
-from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import tile
 from ...dialects.builder import INDEX, Builder
+from ...dialects.internals import clone
 from ...dialects.verify import verify
 from ...errors import CompileError
+from ...passes.cse import cse
 from ...passes.rewriting import remove_dead_code
 from ...passes.tile.order_atomics import make_polling_atomic
 from . import shapes
@@ -76,7 +77,7 @@ def translate(
 
     entry = FuncOp(name, (block.arg_types, [result.type for result in results]), Region(block))
     entry.location = location
-    entry = entry.clone()  # The original's values still have uses in discarded speculative translations.
+    entry = clone(entry)  # The original's values still have uses in discarded speculative translations.
     drop_needless_wraps(entry)
     make_polling_atomic(entry)
     check_narrowed_scalars(entry)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from xdsl.dialects import arith
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import async_copy, host, tile, warp
+from ...dialects import async_copy, host, internals, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.location import refuse
 from ...dialects.ptx import InstructionOp
@@ -50,13 +50,15 @@ class _KernelParameter(NamedTuple):
 
 def captured_by(holder: host.LaunchOp | warp.RoleOp) -> list[SSAValue]:
     """The values from outside that an op's body uses, other than as the choices of a pick."""
-    inside = set(holder.walk())
+    inside = set(ops := internals.walk(holder))
 
     def is_outside(value: SSAValue) -> bool:
         owner = value.owner
         return (owner if isinstance(owner, Operation) else owner.parent_op()) not in inside
 
-    operands = (op.operands[:1] if isinstance(op, tile.PickOp) else op.operands for op in holder.body.walk())
+    operands = (
+        op.operands[:1] if isinstance(op, tile.PickOp) else internals.operands_of(op) for op in ops[1:]
+    )
     return list(dict.fromkeys(x for used in operands for x in used if is_outside(x)))
 
 

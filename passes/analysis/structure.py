@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -50,12 +51,12 @@ class Digester:
     def digest(self, key: object) -> str:
         return hashlib.sha256(self._text(key).encode(errors="surrogatepass")).hexdigest()
 
-    def _text(self, part: object) -> str:
+    def _text(self, part: Any) -> str:
         if type(part) is tuple:
             return f"({','.join(map(self._text, part))})"
         if known := self._seen.get(id(part)):
             return known[1]
-        if type(part) in (int, str) or not isinstance(part, Attribute):
+        if Attribute not in type(part).__mro__:
             return repr(part)
         if (text := self._texts.get(part)) is None:
             is_dense = isinstance(part, DenseIntOrFPElementsAttr)

@@ -14,7 +14,7 @@ from ...dialects import async_copy, host, tile
 from ...dialects.levels import architecture_of
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.alignment import never_negative
-from ..analysis.flow import LOOPS, control_dependences, definer, dependencies, is_inside
+from ..analysis.flow import LOOPS, control_dependences, definer, dependencies, is_inside, ops_of
 from ..analysis.memory import GLOBAL_WRITES, accessed_view, accesses_of, may_alias, roots, written_roots
 from ..analysis.ordering import comes_before, may_precede, ordering_ops
 from ..rewriting import all_of
@@ -42,7 +42,7 @@ def waits_before(op: Operation, top: Operation) -> list[tile.WaitOp]:
 
 
 def _writers(op: tile.WindowOp | tile.IndexedOp, launch: host.LaunchOp) -> list[Operation]:
-    writes = (x for x in launch.walk() if isinstance(x, (*GLOBAL_WRITES, async_copy.StoreOp)))
+    writes = (x for x in ops_of(launch) if isinstance(x, (*GLOBAL_WRITES, async_copy.StoreOp)))
     return [x for x in writes if (view := accessed_view(x)) and may_alias(view, op.view)]
 
 

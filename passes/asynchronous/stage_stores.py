@@ -31,7 +31,7 @@ from ...dialects.schedule import LaunchSchedule, LoopSchedule, add_remark
 from ...hardware import tcgen05
 from ..analysis.alignment import never_negative
 from ..analysis.coordinates import Residue, residues
-from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_inside
+from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_inside, ops_of
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
 from ..analysis.ordering import comes_before, commute, may_precede, ordering_ops
@@ -83,7 +83,7 @@ def _follows_a_release(op: Operation, store: tile.StoreOp, launch: host.LaunchOp
 
 def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     """Whether no later access of this block needs to see the store before a release has waited for it."""
-    others = [op for op in launch.walk() if (view := accessed_view(op)) and roots(view) & roots(store.view)]
+    others = [op for op in ops_of(launch) if (view := accessed_view(op)) and roots(view) & roots(store.view)]
     others = [op for op in others if not (_are_alternatives(op, store, launch) or commute(op, store))]
     if not others:  # Only combining stores access the array, and their order does not matter.
         return True

@@ -16,11 +16,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
-from xdsl.transforms.common_subexpression_elimination import cse
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from ...dialects.levels import allows_tf32, architecture_of, entry_of, is_exact, level_of, uses_loops
 from ...hardware.architectures import Architecture, architecture
+from ..cse import cse
 from ..options import Options
 from .emission import emit
 from .fusion import fuse
@@ -108,7 +108,7 @@ class GraphToTile(ModulePass):
             Rewriter.erase_op(old)
         op.body.block.add_op(lowered)
         if not self.stage:
-            cse(lowered)
+            cse(lowered.body)
             region_dce(lowered.body)
 
     def steps(self) -> list[ModulePass]:

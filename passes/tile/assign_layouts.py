@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from math import prod
 
 from xdsl.ir import Operation, SSAValue
-from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import host, mma, tile, warp
 from ...dialects.builder import Builder
@@ -31,6 +30,7 @@ from ..analysis.alignment import access_bytes
 from ..analysis.coordinates import lacks_a_hint
 from ..analysis.flow import definer, flows, is_tile, result_of, users
 from ..analysis.matmuls import split_of, warp_split
+from ..cse import cse
 from ..rewriting import (
     LaunchPass,
     all_of,

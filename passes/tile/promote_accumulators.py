@@ -18,7 +18,6 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, f16, f32
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import tile
 from ...dialects.builder import Builder
@@ -36,6 +35,7 @@ from ..analysis.matmuls import (
     registers_of,
     tensor_core_matmuls,
 )
+from ..cse import cse
 from ..rewriting import all_of, remove_dead_code, replace
 
 PROMOTION_K = 128  # This many terms give a relative error of about 1e-4, well below that of fp8 itself.

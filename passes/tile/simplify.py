@@ -14,7 +14,6 @@ from xdsl.dialects.builtin import ModuleOp, f32, f64, i8
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
-from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
@@ -23,6 +22,7 @@ from ...hardware.dtypes import FP8_OVERFLOWS
 from ...hardware.mma_dtypes import is_fp8
 from ..analysis.effects import is_pure
 from ..analysis.flow import is_inside, is_tile, result_of, terminator, users
+from ..cse import cse
 from ..rewriting import (
     all_of,
     apply_patterns,

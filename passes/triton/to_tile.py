@@ -19,11 +19,11 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
-from xdsl.transforms.common_subexpression_elimination import cse
 from xdsl.utils.exceptions import VerifyException
 
 from ...dialects.location import refuse
 from ...dialects.verify import verify
+from ..cse import cse
 from ..rewriting import remove_dead_code
 from ..tile.order_atomics import make_polling_atomic
 from .inline import triton_functions

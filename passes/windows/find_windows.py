@@ -30,7 +30,6 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.traits import IsTerminator
-from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder, integer_of
@@ -44,6 +43,7 @@ from ..analysis.effects import has_effects, is_pure
 from ..analysis.flow import is_inside, is_tile, ops_of, result_of
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import MIN_PIECE
+from ..cse import cse
 from ..graph.algebra.integers import exact_quotient, linear
 from ..graph.algebra.nodes import ONE, ZERO, Axis, Node, axes_of, index, known, polynomial, product
 from ..rewriting import all_of, erase, move, remove_dead_code, replace

@@ -3,13 +3,19 @@
 from dataclasses import fields
 
 import pytest
-from xdsl.ir import Operation, OpResult
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import IndexType, IntegerAttr, f32
+from xdsl.ir import Block, Operation, OpResult
+from xdsl.irdl import IRDLOperation
+from xdsl.transforms import common_subexpression_elimination
 
 import warploom as wl
-from warploom.dialects import internals
+from warploom.dialects import internals, tile
 from warploom.dialects.reader import read
 from warploom.dialects.verify import verify
 from warploom.dialects.writer import write
+from warploom.passes.cse import cse
+from warploom.passes.rewriting import all_of
 
 
 def links(module):
@@ -39,3 +45,35 @@ def test_walks_and_clones_are_those_of_xdsl(level):
     for op in reversed(internals.walk(ours)[1:]):  # Erasing an op that is still used would raise.
         op.parent.erase_op(op)
     assert not ours.ops
+
+
+@pytest.mark.parametrize("filled", [False, True])
+def test_constructors_and_accessors_are_those_of_xdsl(filled, monkeypatch):
+    view, row, fill = Block(arg_types=[tile.ViewType([8, 8], f32), IndexType(), f32]).args
+    column = arith.ConstantOp(IntegerAttr(0, IndexType()))
+    fill = fill if filled else None
+
+    def built():
+        return tile.LoadOp(view, [row, column], [0, 1], [4, 4], fill)
+
+    ours = built()
+    monkeypatch.setattr(internals.QuickOp, "__init__", IRDLOperation.__init__)
+    theirs = built()
+    assert (ours.properties, ours.result_types) == (theirs.properties, theirs.result_types)
+    assert list(ours.operands) == list(theirs.operands)
+    assert (ours.view, ours.at, ours.fill) == (view, (row, column.result), fill)
+    assert ours.result is ours.results[0]
+
+
+@pytest.mark.parametrize("level", ["tile", "async"])
+def test_cse_is_that_of_xdsl(level):
+    module = read(wl.compile("examples/chained.mlir", arch="sm_90a").ir(level))
+    for op in all_of(Operation, module):  # Give each op a twin, and that twin one of its uses.
+        if op.results and op.results[0].first_use:
+            op.parent.insert_op_after(twin := op.clone(), op)
+            use = op.results[0].first_use
+            use.operation.operands[use.index] = twin.results[0]
+    ours, theirs = module.clone(), module.clone()
+    cse(ours.body)
+    common_subexpression_elimination.cse(theirs)
+    assert write(ours) == write(theirs) != write(module)
