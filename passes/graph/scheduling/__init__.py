@@ -5,6 +5,7 @@
 | `workload` | a kernel's arithmetic and memory accesses, as numbers |
 | `plain`, `plain_cost`, `matmul`, `matmul_tiles` | the tilings of one kernel, and the time that each takes |
 | `convolution`, `repacking` | a convolution as an implicit GEMM, and the copies that it may need first |
+| `groups` | a convolution's narrow groups, joined into wide ones |
 | `patches` | the schedule for sliding windows, in which each thread computes a patch of the result |
 | `staging`, `splitting`, `vectors` | rewrites that turn a kernel into others that may be quicker together |
 | `search` | the choice among all of those |
@@ -12,6 +13,7 @@
 | `decisions` | what was chosen, and the runners-up |
 | `variants` | the same for `?` extents, where the host plan makes the last choice |
 | `siblings`, `grouping` | independent kernels that share their loads, or only a launch |
+| `peaks` | changes that lower the peak memory |
 | `schedule` | all of these in order |
 """
 

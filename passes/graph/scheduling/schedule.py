@@ -15,6 +15,7 @@ from .epilogues import join_epilogues
 from .grouping import share_launches
 from .matmul import Timed
 from .padding import with_operands_padded
+from .peaks import with_the_last_step_in_place, with_the_peak_divided
 from .search import Search
 from .siblings import join_siblings
 from .stages import as_stage
@@ -63,7 +64,7 @@ def _launches(
     """The temporaries that a later kernel can use again, each with all that it was computed from."""
     kernels = [x for kernel in kernels for x in with_results_unscattered(kernel, temporaries)]
     joined = join_column_sums(join_siblings(join_epilogues(kernels, search, needed), search), search)
-    for kernel in with_column_values_first(joined, temporaries):
+    for kernel in with_the_peak_divided(with_column_values_first(joined, temporaries), needed, search):
         earlier = set(stored)
         for timed in decided(kernel, for_any_size(kernel, search, searcher), search).steps:
             if not timed.step.outputs <= earlier:
@@ -73,4 +74,4 @@ def _launches(
             stored = {x: sources for x, sources in stored.items() if sources.isdisjoint(kernel.outputs)}
     if options.merge:
         return [as_stage(timed.step, target, options) for timed in steps]
-    return share_launches(steps, target)
+    return share_launches(with_the_last_step_in_place(steps, needed), target)

@@ -99,7 +99,14 @@ def memory_order(node: Node) -> list[Axis]:
     The result of a convolution is channels-last.
     """
     for convolution in filter(None, map(as_convolution, matmuls_in([node]))):
-        if convolution.slides and not convolution.sums_pixels and convolution.node.axes == node.axes:
+        is_last = all(
+            innermost_first(x)[:1] == [convolution.channels] for x in find(Read, [convolution.image])
+        )
+        if (
+            (convolution.slides or is_last)
+            and not convolution.sums_pixels
+            and convolution.node.axes == node.axes
+        ):
             others = [x for x in in_order(node.axes) if x not in (*convolution.pixels, convolution.filters)]
             return [*convolution.pixels, *others, convolution.filters]
     largest = max(find(Read, [node]), key=lambda access: points(access.axes), default=None)

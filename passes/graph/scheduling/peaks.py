@@ -1,0 +1,83 @@
+"""Two ways to lower a program's peak memory, at little cost in time."""
+
+from collections.abc import Sequence, Set
+from itertools import accumulate
+
+from ..algebra.nodes import Node, Read, Reduce, Tensor
+from ..algebra.rewrite import find, reads_of
+from ..fusion.layouts import rewritten
+from ..plan import Kernel, Launch, Part, place_in
+from .matmul import Timed
+from .search import Search
+from .staging import with_reductions_stored
+from .workload import Sample
+
+LEAST_SAVING = 0.1  # Of the peak.
+PRICE = 1 / 3  # The share of the program's time that it may lose, for each share of the peak that it saves.
+
+
+def _live_bytes(kernels: Sequence[Kernel], needed: Set[Tensor | Node], sample: Sample) -> list[int]:
+    """For each kernel, the bytes of the tensors that have been computed and are still wanted."""
+    lives: dict[Tensor, tuple[int, int]] = {}
+    for position, kernel in enumerate(kernels):
+        for tensor in (x for x in kernel.inputs | kernel.outputs if x.body is not None):
+            lives[tensor] = (
+                lives.get(tensor, [position])[0],
+                len(kernels) if tensor in needed else position + 1,
+            )
+    changes = [0] * (len(kernels) + 1)
+    for tensor, (start, stop) in lives.items():
+        changes[start] += sample.bytes(tensor)
+        changes[stop] -= sample.bytes(tensor)
+    return list(accumulate(changes))[:-1]
+
+
+def with_the_peak_divided(kernels: list[Kernel], needed: Set[Tensor | Node], search: Search) -> list[Kernel]:
+    """A fused kernel needs all its inputs and its result at once. In two parts it may need much less."""
+    live = _live_bytes(kernels, needed, search.sample)
+    kernel = kernels[position := live.index(max(live))]
+    if len(find(Reduce, kernel.values)) < 2 or not (
+        staged := with_reductions_stored(kernel, search.temporaries)
+    ):
+        return kernels
+    divided = [*kernels[:position], *(parts := [*staged.earlier, staged.last]), *kernels[position + 1 :]]
+    if (saving := 1 - max(_live_bytes(divided, needed, search.sample)) / max(*live, 1)) < LEAST_SAVING:
+        return kernels
+    whole, apart, fused = (sum(search.best(x).seconds for x in own) for own in (kernels, parts, [kernel]))
+    return divided if apart - fused <= PRICE * saving * whole else kernels
+
+
+def _replaced_input(step: Launch, needed: Set[Tensor | Node]) -> Tensor | None:
+    """A temporary of which each block loads just the tile that it then stores."""
+    (kernel, tiling), *others = step.parts
+    (place, _, combiner), *more = kernel.stores
+    if others or more or combiner or tiling.matmuls or tiling.looks_back or kernel.splits:
+        return None
+    result, sums = place.tensor, find(Reduce, kernel.values)
+    is_whole = all(tiling.is_whole(axis) for node in sums for axis in node.bound)
+    if not (is_whole and result in needed and result.body and place.axes == set(kernel.axes)):
+        return None
+    for tensor in sorted(kernel.inputs - needed, key=lambda x: x.number):
+        is_alike = (tensor.shape, tensor.element) == (result.shape, result.element) and not tensor.zero_padded
+        if tensor.body and is_alike and reads_of(tensor, kernel.values) == [place_in(tensor, place.indices)]:
+            return tensor
+    return None
+
+
+def with_the_last_step_in_place(steps: list[Timed], needed: Set[Tensor | Node]) -> list[Timed]:
+    """Let the kernels before a final norm or activation write into its result."""
+    launches = [x.step for x in steps if isinstance(x.step, Launch)]
+    if len(launches) < max(len(steps), 2) or not (old := _replaced_input(launches[-1], needed)):
+        return steps
+    (result,), earlier = launches[-1].outputs, launches[:-1]
+    if any(result in x.inputs | x.outputs for x in earlier) or all(old not in x.outputs for x in earlier):
+        return steps
+
+    def moved(node: Node) -> Node:
+        is_old = isinstance(node, Read) and node.tensor is old
+        return place_in(result, node.operands[1:], node.operands[0]) if is_old else node
+
+    def renamed(launch: Launch) -> Launch:
+        return Launch(tuple(Part(rewritten(kernel, {old}, moved), tiling) for kernel, tiling in launch.parts))
+
+    return [timed._replace(step=renamed(launch)) for timed, launch in zip(steps, launches)]

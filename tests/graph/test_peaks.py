@@ -1,0 +1,40 @@
+"""What the scheduler does to lower a program's peak memory."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+from warploom.passes.graph.scheduling import peaks  # noqa: E402
+from warploom.tools.bench.workloads import BenchWorkload  # noqa: E402
+
+from .test_cliffs import estimate  # noqa: E402
+from .test_convolutions import assert_close, compiled, inputs_of  # noqa: E402
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("last", "buffers"),
+    [(lambda y: F.layer_norm(y, [512]), 1), (lambda y: F.layer_norm(y, [512]) + y.flip(0), 2)],
+    ids=["own_rows", "other_rows"],
+)
+def test_a_final_norm_works_in_place_unless_it_reads_other_rows(last, buffers, device):
+    def function(x, weight):
+        return last(x @ weight)
+
+    program = compiled(function, inputs := inputs_of([(256, 64), (64, 512)], device), arch="sm_90a")
+    assert program.ir("tile").count("host.alloc") == buffers
+    assert_close(program(*inputs) if device == "cuda" else program.interpret(*inputs), function, inputs)
+
+
+@pytest.mark.parametrize(("price", "kernels"), [(0, 4), (10, 5)])
+def test_a_chain_at_the_peak_is_divided_if_that_is_cheap(price, kernels, monkeypatch):
+    def block(x, filter, narrow, wide):
+        first = F.conv2d(x, filter, padding=1)
+        second = F.conv2d(first, filter, padding=1)
+        return F.max_pool2d(F.conv2d(F.conv2d(second, narrow) + first, wide), 3, 2)
+
+    shapes = (128, 16, 112, 112), (16, 16, 3, 3), (16, 16, 1, 1), (64, 16, 1, 1)
+    inputs = [torch.empty(x, dtype=torch.bfloat16, device="meta") for x in shapes]
+    monkeypatch.setattr(peaks, "PRICE", price)
+    assert len(estimate(lambda: BenchWorkload(block, tuple(inputs)))[2]) == kernels
