@@ -78,8 +78,10 @@ def _is_interleaved(x: Array) -> bool:
     return min(x.shape[1:3]) > 1 and 0 < x.strides[1] < x.strides[2]
 
 
-def _has_aligned_rows(bias: Array) -> bool:
-    """Whether each query has its own row of whole vectors."""
+def _loads_in_tiles(bias: Array, dim: int) -> bool:
+    """Whether each query has its own row of whole vectors, and shared memory has room for a tile of them."""
+    if bias.itemsize > 4 or (dim > 128 and target().multiplies_by_warp):
+        return False
     if len(bias.shape) < 2 or bias.shape[-2] == 1 or not bias.strides[-2] or bias.strides[-1] != 1:
         return False
     return all(n * bias.itemsize % VECTOR_BYTES == 0 for n in (bias.shape[-1], *bias.strides[:-1]))
@@ -129,7 +131,7 @@ def checked_call(
     interleaved = tuple(map(_is_interleaved, arrays))
     holds_bools = bias is not None and DTYPES[array(bias, "bias").format].kind == "bool"
     packs_mask = holds_bools and arrays[0].shape[2] > FEW_QUERIES and not given().exact
-    loads_bias = bias is not None and not holds_bools and _has_aligned_rows(array(bias, "bias"))
+    loads_bias = bias is not None and not holds_bools and _loads_in_tiles(array(bias, "bias"), dim)
     options = _interned_options(
         scale,
         bool(causal),

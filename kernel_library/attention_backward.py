@@ -97,6 +97,8 @@ def attention_backward(
     width = padded_width(dim)
     biased = bias is not None and not keywords["RULE"].packs_mask
     usual, query_tile = _choose_tiles(width, bool(dropout or score or mask or biased))
+    if dropout and not fast_dropout and width == 128:  # A generator for each score would spill.
+        usual = min(usual[0], CROWDED_STEP // 2), usual[1]
     height, step = tile or usual
     few = batch * key_heads * -(-keys // step) < FEW_WAVES * target().processors
     constants = {
