@@ -28,7 +28,7 @@ COUNTS = (1, 64, 4096, 2**18)
 """Of those rows."""
 MAX_SAMPLE_BYTES = 2**31
 MAX_VARIANTS = 5  # Each adds to the time that compiling takes.
-CLEAR_WIN = 1.2  # So there is no search at a size where some schedule is within this factor of the floor.
+CLEAR_WIN = 1.2  # The speed-up at one sample that counts as a win.
 LEAST_GAIN = log(2.5)  # Of a variant, as the logarithm of its speed-ups multiplied over all the samples.
 
 
@@ -103,15 +103,11 @@ def _with_variants(kernel: Kernel, search: Search, searcher: Callable[[Sample], 
     if len(points := _points(kernel, sides := _sides(kernel))) < 2:
         return _unconditional(kernel, search)
     schedules = [_unconditional(kernel, search)]
-    times = [[_seconds(schedules[0], point.sample, search.target) for point in points]]
-    for position, point in enumerate(points):
-        there = searcher(point.sample)
-        if min(own[position] for own in times) < CLEAR_WIN * there.floor(kernel):
-            continue
-        found = there.best(kernel)
+    for point in points:
+        found = searcher(point.sample).best(kernel)
         if all(_parts(found) != _parts(other) for other in schedules):
             schedules.append(found)
-            times.append([_seconds(found, x.sample, search.target) for x in points])
+    times = [[_seconds(x, point.sample, search.target) for point in points] for x in schedules]
     general = (k for k, schedule in enumerate(schedules) if _fits(schedule) is TRUE)
     default = min(general, key=lambda k: sum(map(log, times[k])))
     cases, current = [(TRUE, schedules[default])], times[default]
