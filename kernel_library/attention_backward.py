@@ -14,7 +14,7 @@ TILES = {64: (128, 128), 96: (64, 128), 128: (64, 128), 192: (64, 64), 256: (32,
 # The same for the kernel that computes dQ alone.
 QUERY_TILES = {64: (128, 128), 96: (128, 64), 128: (128, 64), 192: (128, 32), 256: (64, 32)}
 # Both for `mma.sync`. These fit in the 99 KB of shared memory that the smallest targets give a block.
-WARP_TILES = {64: (64, 64), 96: (32, 64), 128: (32, 64), 192: (32, 32), 256: (32, 32)}
+WARP_TILES = {64: (64, 64), 96: (32, 64), 128: (32, 64), 192: (32, 32), 256: (16, 32)}
 WARP_QUERY_TILES = {64: (64, 64), 96: (64, 32), 128: (64, 32), 192: (64, 16), 256: (64, 16)}
 CROWDED_STEP = 64  # The most that a step covers if dropout or a function needs registers for every score.
 WIDEST_IN_ONE_KERNEL = 192  # Beside wider heads, shared memory has no room for a tile of dQ.

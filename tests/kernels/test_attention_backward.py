@@ -308,3 +308,8 @@ def test_refusals(changes, complaint):
     arguments = {"grad": q, "q": q, "k": k, "v": v, "out": q, "lse": np.zeros((1, 1, 4), np.float32)}
     with pytest.raises(wl.ArgumentError, match=complaint):
         kernels.attention_backward(**arguments | changes)
+
+
+@thorough
+def test_the_widest_heads_fit_the_smallest_shared_memory():
+    check("async", inputs(40, 70, 256), options={"arch": "sm_86"}, bias=BANDS[0, :40, :70])
