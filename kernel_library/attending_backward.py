@@ -156,7 +156,7 @@ def backward(
     sums = None if QUERY_TILE else wl.empty((*q.shape[:3], width), wl.f32)
     unit = -LOG2_E if _in_base_two(RULE, extras) else 1.0
     statistics = _statistics((grad, out, lse, grad_lse), sums, width, unit)
-    dbias = _bias_gradient(q, k, bias, BY_BIAS == "summed") if BY_BIAS else None
+    dbias: Any = _bias_gradient(q, k, bias, BY_BIAS == "summed") if BY_BIAS else None
     results = (dq, dk, dv) if dbias is None else (dq, dk, dv, dbias[:, :, :, : q.shape[2]].swapaxes(2, 3))
 
     group = q.shape[1] // max(k.shape[1], 1)

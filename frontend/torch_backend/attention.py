@@ -116,7 +116,7 @@ def share_repeated_heads(module: GraphModule) -> None:
     Hugging Face's models repeat them whenever there is a mask. Training would save the copies.
     """
     graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=torch._C._nn.scaled_dot_product_attention):
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
         repeats: Any = node.args[1:3]
         sources = [x for x in map(_before_repeating, repeats) if x]
         if len(sources) != 2 or repeats[0] is repeats[1] or node.args[0] in repeats:
