@@ -84,13 +84,17 @@ def reuse_saved(backward: Graph) -> None:
         made = reached([saved], lambda node: filter(is_elementwise, node.users))
         readers = {user for node in made for user in node.users} - made
         memory = storages(*(x for x in made if not readers.isdisjoint(x.users)))
-        if len(memory) != 1 or not all(x.target in _CONTRACTIONS for x in readers):
+        others = {x.target for x in readers}.difference(_CONTRACTIONS)
+        if len(memory) != 1 or not others <= {aten.sum.dim_IntList}:
             continue
         new = next(x for x in backward.nodes if storages(x) == memory)
         like = example(new)
         is_alike = not symbols_of([new]) and (like.dtype, like.numel()) == (old.dtype, old.numel())
         is_first = not any(x.target in _CONTRACTIONS for x in reached([new], lambda x: x.all_input_nodes))
-        if new is not saved and is_alike and is_first and _is_aligned(new) and like.is_contiguous():
+        if new is saved or not (is_alike and is_first and _is_aligned(new) and like.is_contiguous()):
+            continue
+        # A bias's gradient shares the kernel that makes the operand, unless a cut parts them anyway.
+        if not others or not readers.isdisjoint(cuts(backward, set())):
             users, after = list(new.users), new.next
             shaped = insert_before(after, aten.view.default, new, list(old.shape))
             again = insert_before(after, aten.view.default, shaped, list(like.shape))

@@ -330,7 +330,8 @@ def test_repeated_heads_are_saved_once(axis, largest, traced_only):
         as_accurate(compiled(function), function, inputs, "cpu")
 
 
-def test_the_logits_are_freed_before_the_layers_below_a_tied_head(monkeypatch):
+@pytest.mark.parametrize("bias", [[], [randn(200)]])
+def test_the_logits_are_freed_before_the_layers_below_a_tied_head(bias, monkeypatch):
     regions = []
     monkeypatch.setattr(lifetimes, "LEAST_BYTES", 30_000)
     monkeypatch.setattr(
@@ -341,13 +342,14 @@ def test_the_logits_are_freed_before_the_layers_below_a_tied_head(monkeypatch):
 
     def model(tokens, table, *weights):
         x = table[tokens]
-        for weight in weights:
+        for weight in weights[:12]:
             x = (x @ weight).sin()
-        return F.cross_entropy(x @ table.T, tokens)
+        return F.cross_entropy(F.linear(x, table, *weights[12:]), tokens)
 
-    as_accurate(compiled(model), model, [torch.arange(64), randn(200, 8), *randn(12, 8, 8)], "cpu")
+    as_accurate(compiled(model), model, [torch.arange(64), randn(200, 8), *randn(12, 8, 8), *bias], "cpu")
     assert [sum(x.target is torch.ops.aten.mm.default for x in part.nodes) for part in regions[1:]] == [
         0,
         2,
         24,
     ]
+    assert regions[1].written
