@@ -41,7 +41,8 @@ def _eliminate(region: Region, known: dict[Hashable, Operation], dead: list[Oper
         for inner in op.regions:
             _eliminate(inner, {} if op.has_trait(IsolatedFromAbove) else known, dead)
         effects = () if _is_plain(type(op)) else None if op.has_trait(IsTerminator) else get_effects(op)
-        if effects is not None and is_trivially_dead(op):
+        is_used = any([result.first_use for result in op.results])
+        if not is_used and effects is not None and (_is_plain(type(op)) or is_trivially_dead(op)):
             dead.append(op)
             continue
         if effects is None or (effects and any(x.kind is not MemoryEffectKind.READ for x in effects)):

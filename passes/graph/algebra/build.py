@@ -184,7 +184,9 @@ def apply(function: str, *operands: Node) -> Node:
     if function == "select":
         return select(*operands)
     dtype = operands[0].dtype
-    result = BOOL if function in (*COMPARISONS, "inside") else dtype
+    result = BOOL if function in COMPARISONS or function == "inside" else dtype
+    if result.is_float and Const not in map(type, operands):  # Nothing below applies.
+        return Apply(result, function, *operands)
     if function == "not" and dtype == BOOL:
         return negation(*operands)
     if function == "inside":

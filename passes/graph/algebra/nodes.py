@@ -5,7 +5,7 @@ from __future__ import annotations
 from _weakref import _remove_dead_weakref  # pyright: ignore[reportAttributeAccessIssue]
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Self
@@ -23,15 +23,28 @@ BOOL, F32 = DTYPES["i1"], DTYPES["f32"]
 Terms = Mapping[tuple["Node", ...], int]
 """A polynomial: each product of atoms, with its coefficient. The constant term is the empty product."""
 
-_INTERNED: dict[Hashable, ref[Any]] = {}
-"""A `WeakValueDictionary` would double the time that making a node takes."""
+_INTERNED: dict[Hashable, _Entry] = {}
 _NOTHING = frozenset[Any]()
 _ORDER = attrgetter("order")
 _DETAIL: Any = property(attrgetter("detail"))
 
 
-def _forget(key: Hashable, _: object) -> None:
-    _remove_dead_weakref(_INTERNED, key)  # This is atomic, and the collector may run in any thread.
+class _Entry(ref[Any]):
+    """A node in the table. With a `WeakValueDictionary`, making a node would take twice as long."""
+
+    __slots__ = ("key",)
+    key: Hashable
+
+    def forget(self) -> None:
+        _remove_dead_weakref(_INTERNED, self.key)  # This is atomic, and the collector may run in any thread.
+
+
+@lru_cache(maxsize=4096)
+def _own(kind: type, dtype: str, detail: str) -> tuple[frozenset[str], int]:
+    """What a node adds to the `kinds` and to the `order` of its operands."""
+    return frozenset([detail if kind is Apply else kind.__name__]), crc32(
+        f"{kind.__name__} {dtype} {detail}".encode()
+    )
 
 
 class Node:
@@ -63,19 +76,20 @@ class Node:
             node = object.__new__(cls)
             node.dtype, node.detail, node.operands = dtype, detail, operands
             axes = tensors = _NOTHING
-            kinds, depth = frozenset([detail if cls is Apply else cls.__name__]), 0
-            orders = [crc32(f"{cls.__name__} {dtype.name} {detail}".encode())]
+            kinds, own = _own(cls, dtype.name, str(detail))
+            depth, orders = 0, [own]
             for x in operands:  # A node shares its operand's set where it can, which saves time and memory.
                 axes = x.axes if axes <= x.axes else axes if x.axes <= axes else axes | x.axes
                 tensors = x.tensors if not tensors else tensors | x.tensors if x.tensors else tensors
-                kinds = x.kinds if kinds <= x.kinds else kinds | x.kinds
+                kinds = x.kinds if kinds <= x.kinds else kinds if x.kinds <= kinds else kinds | x.kinds
                 depth = x.depth if x.depth > depth else depth
                 orders.append(x.order)
             node.axes, node.tensors, node.kinds = axes, tensors, kinds
             node.depth, node.order = depth + 1, hash(tuple(orders))
             node.ranges, node.facts = {}, {}
             node.finish()
-            _INTERNED[key] = ref(node, partial(_forget, key))
+            entry = _INTERNED[key] = _Entry(node, _Entry.forget)
+            entry.key = key
         return node
 
     def finish(self) -> None:
@@ -139,7 +153,7 @@ class Axis(Node):
         return self.operands[0]
 
     def finish(self) -> None:
-        self.axes, self.kinds = frozenset([self]), frozenset()
+        self.axes, self.kinds = frozenset([self]), _NOTHING
 
 
 class Sum(Node):

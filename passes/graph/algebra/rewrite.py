@@ -4,7 +4,7 @@ A reduction calls its axes r0, r1, ...: the first names that are not free in it.
 the same are one node, and those that could share a loop already share its axis.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import count
 from typing import TypeVar
 
@@ -111,19 +111,22 @@ def substitute(roots: Sequence[Node], values: Mapping[Axis, Node]) -> list[Node]
     """Give values to free axes, all at once."""
     new: dict[Node, Node] = {axis: value for axis, value in values.items() if value is not axis}
     changed = frozenset(new)
+    return [_substituted(root, values, changed, new) for root in roots]
 
-    def visit(node: Node) -> Node:
-        if node not in new and not node.axes.isdisjoint(changed):
-            if isinstance(node, Reduce):
-                free = {axis: values.get(axis, axis) for axis in node.axes}
-                bound = _named(node.bound, (axis for value in free.values() for axis in value.axes))
-                (body,) = substitute([node.body], free | dict(zip(node.bound, bound)))
-                new[node] = reduce(node.combiner, bound, body)
-            else:
-                new[node] = rebuild(node, [visit(operand) for operand in node.operands])
-        return new.get(node, node)
 
-    return [visit(root) for root in roots]
+def _substituted(node: Node, values: Mapping[Axis, Node], changed: Set[Node], new: dict[Node, Node]) -> Node:
+    """This is no closure, since one that calls itself would keep `new` alive until a collection."""
+    if node.axes.isdisjoint(changed):
+        return node
+    if node not in new:
+        if isinstance(node, Reduce):
+            free = {axis: values.get(axis, axis) for axis in node.axes}
+            bound = _named(node.bound, (axis for value in free.values() for axis in value.axes))
+            (body,) = substitute([node.body], free | dict(zip(node.bound, bound)))
+            new[node] = reduce(node.combiner, bound, body)
+        else:
+            new[node] = rebuild(node, [_substituted(x, values, changed, new) for x in node.operands])
+    return new[node]
 
 
 def _named(bound: Sequence[Axis], free: Iterable[Axis]) -> tuple[Axis, ...]:

@@ -25,14 +25,17 @@ FIRST_AXIS_ELEMENTS = (8, 32, 64, 128, 256, 1024, BLOCK_ELEMENTS)
 def _grown(work: Workload, sizes: list[int], order: Sequence[int], budget: int, first: int) -> list[int]:
     """Give each axis in turn all that the largest tile has room for. Axis 0 gets at most `first`."""
     sizes, tiles = list(sizes), tiles_of(work)
+    names = {x.name for x, size in zip(work.loops, sizes) if size > 1}
     for axis in order:
-        loop, names = work.loops[axis], {x.name for x, size in zip(work.loops, sizes) if size > 1}
-        if sizes[axis] > 1 or not loop.tiled or len(names | {loop.name}) > MAX_RANK:
+        loop = work.loops[axis]
+        if sizes[axis] > 1 or not loop.tiled or (len(names) + (loop.name not in names) > MAX_RANK):
             continue
-        taken = max((prod([sizes[x] for x in tile]) for tile in tiles if axis in tile), default=1)
+        taken = max([prod(map(sizes.__getitem__, tile)) for tile in tiles if axis in tile] or [1])
         room = min(budget // taken, budget if axis else first)
         covering = loop.extent if loop.fixed else 1 << (loop.extent - 1).bit_length()
         sizes[axis] = covering if covering <= room else round_down(room)
+        if sizes[axis] > 1:
+            names.add(loop.name)
     return sizes
 
 

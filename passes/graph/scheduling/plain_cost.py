@@ -107,13 +107,21 @@ class BlockWork:
         self.count = self.cluster * prod(count for count, own in zip(steps, serial) if not own)
         self.warps = plain_warps(self.elements(self.largest) // min(self.cluster, 2) or 1)
         self._deal()
+        lanes, warps = self.lanes_along, self.warps_along
+        self._held = [
+            -(-size // (lanes[axis] * warps[axis])) if axis in lanes else int(size == 1)
+            for axis, size in enumerate(self.sizes)
+        ]
+        """A thread's elements along each axis. It is 0 for a tiled axis that threads are not dealt along."""
+        self._spanned = [min(x.extent, size) for x, size in zip(work.loops, self.sizes)]
+        self._filled = [x.extent / -(-x.extent // size) for x, size in zip(work.loops, self.sizes)]
 
     def elements(self, axes: Sequence[int]) -> int:
-        return prod([self.sizes[axis] for axis in axes])
+        return prod(map(self.sizes.__getitem__, axes))
 
     def rounds(self, axes: Sequence[int], passes: int) -> int:
         """How often a block computes a tile along these axes."""
-        return prod([self.trips[x] for x in axes]) * (1 if self.looped.isdisjoint(axes) else passes)
+        return prod(map(self.trips.__getitem__, axes)) * (1 if self.looped.isdisjoint(axes) else passes)
 
     def _deal(self) -> None:
         """Lanes lie along the contiguous axis first and warps last, as in `hardware.layout.blocked`."""
@@ -138,10 +146,7 @@ class BlockWork:
 
     def held(self, axes: Sequence[int]) -> float:
         """The elements of a tile along these axes that each thread has."""
-        lanes, warps, sizes = self.lanes_along, self.warps_along, self.sizes
-        if all(axis in lanes or sizes[axis] == 1 for axis in axes):
-            return prod([-(-sizes[x] // (lanes[x] * warps[x])) for x in axes if x in lanes])
-        return max(1, self.elements(axes) / (self.warps * LANES))
+        return prod(map(self._held.__getitem__, axes)) or max(1, self.elements(axes) / (self.warps * LANES))
 
     def run_bytes(self, access: Access) -> int:
         """The bytes that a tile uses of each stretch of memory in which it skips no whole sector."""
@@ -149,15 +154,14 @@ class BlockWork:
         for axis, stride in zip(access.axes, access.strides):
             if (stride - run) * access.size >= SECTOR_BYTES:
                 break
-            count = min(self.sizes[axis], self.work.loops[axis].extent)
-            run += stride * (count - 1)
-            used = min(used * count, run)
+            if (count := self._spanned[axis]) > 1:
+                run += stride * (count - 1)
+                used = min(used * count, run)
         return used * access.size
 
     def filled(self, axes: Sequence[int]) -> float:
         """The elements of an average tile that are no padding."""
-        loops = self.work.loops
-        return prod([loops[x].extent / -(-loops[x].extent // self.sizes[x]) for x in axes])
+        return prod(map(self._filled.__getitem__, axes))
 
 
 class _Totals:

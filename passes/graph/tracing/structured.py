@@ -192,7 +192,15 @@ class _Nest:
         self.maps, self.inputs = op.maps(), len(op.inputs)
         shapes = {x: self._shape(found) for x, found in zip((*op.inputs, *op.outputs), self.operands)}
         self.extents = [shapes[value][position] for value, position in op.loop_sources()]
-        self.loops = [axis(f"f{next(tracer.plan.numbers)}", extent) for extent in self.extents]
+        # A loop that is folded needs its own name. Other loops share names, and so share proofs.
+        every = set(range(len(self.extents)))
+        solved = all(
+            every == {getattr(x, "position", None) for x in map.results} for map in self.maps[self.inputs :]
+        )
+        self.loops = [
+            axis(f"d{number}" if solved else f"f{next(tracer.plan.numbers)}", extent)
+            for number, extent in enumerate(self.extents)
+        ]
 
     @staticmethod
     def _shape(operand: Node | Tensor) -> tuple[Node, ...]:
