@@ -20,6 +20,8 @@ ARCH = "warploom.arch"  # The module's target, once one is chosen.
 EXACT = "warploom.exact"  # Present with `exact=True`, which forbids the fast-math rewrites.
 TF32 = "warploom.tf32"  # Present when f32 matmuls drop the low 13 bits of their operands.
 ROUNDS = "warploom.round_to_tf32"  # On an `arith.mulf` whose operands tensor cores may round to tf32.
+# Present when, as in Triton, f32 division may be off by 2 units and `exp2` may flush a subnormal to 0.
+APPROXIMATE = "warploom.approximate"
 BY_WARP = "warploom.by_warp"  # Present when matmuls use `mma.sync` on any target, as suits very small tiles.
 _ASYNCHRONOUS = ("TMA", "wgmma", "sparse wgmma", "coarse fp8 accumulation", "tcgen05", "block-scaled MMA")
 STAGE = "loops.stage"  # Marks a function that is partly lowered from the graph level to tiles.
@@ -81,6 +83,10 @@ def _module_has(op: Operation, attribute: str) -> bool:
 
 def has_small_mmas(op: Operation) -> bool:
     return _module_has(op, BY_WARP)
+
+
+def is_approximate(op: Operation) -> bool:
+    return _module_has(op, APPROXIMATE)
 
 
 def is_exact(op: Operation) -> bool:

@@ -44,6 +44,11 @@ class BlockHint(NamedTuple):
         return module
 
 
+def _matrix_reads(grid: tile.GridOp) -> list[tile.LoadOp | tile.GatherOp]:
+    reads = [*all_of(tile.LoadOp, grid), *all_of(tile.GatherOp, grid)]
+    return [op for op in reads if len(tile.shape_of(op.result.type)) > 1]
+
+
 def hint_for(grid: tile.GridOp, warps: int | None) -> BlockHint:
     """`warps` is None if the author left `num_warps` at its default, which is one warpgroup."""
     if not all_of(tile.MatmulOp, grid):  # The author's choice allows for the values that are live.
@@ -65,7 +70,11 @@ def hint_for(grid: tile.GridOp, warps: int | None) -> BlockHint:
                 is_light = largest_tile(grid) <= FEW_ELEMENTS * count * LANES
                 return BlockHint(count, RESIDENT_WARPS * (1 + is_light) // count, by_warp=True)
     # One warpgroup with small tiles mostly waits, so a second block should run beside it.
-    is_small = all(registers_of(op.result, WARPGROUP) <= SMALL_ACCUMULATOR for op in matmuls)
+    # An epilogue that loads or has several stores needs more registers than the accumulators show.
+    is_plain = len(matmuls) == len(all_of(tile.ScatterOp, grid) + all_of(tile.StoreOp, grid)) == 1
+    is_plain &= all(op.parent is matmuls[0].parent for op in _matrix_reads(grid))
+    most = SMALL_ACCUMULATOR * (1 + is_plain)
+    is_small = all(registers_of(op.result, WARPGROUP) <= most for op in matmuls)
     if warps <= WARPGROUP and is_small and tile_registers(grid, WARPGROUP) <= MOST_TILE_REGISTERS:
         return BlockHint(WARPGROUP, 2)
     return BlockHint()

@@ -5,6 +5,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import mma, tile, warp
 from ...dialects.builder import constant_of
+from ...dialects.levels import is_approximate
 from ...dialects.location import refuse
 from ...dialects.tile.moves import butterfly_masks, is_padding, picked_axis
 from ...hardware.architectures import LANES
@@ -13,10 +14,12 @@ from ..emitter import Word
 from ..numbers.conversions import bitcast, convert
 from ..numbers.elements import Element, Rounded, constant, is_narrow, pack, unpack
 from ..numbers.functions import FunctionEmitter
-from ..numbers.precision import precision_of
+from ..numbers.precision import Precision, precision_of
 from .threads import ALL_LANES
 from .values import ThreadTile
 from .walk import KernelWalk, Rules
+
+_APPROXIMATE_NEEDS = {"div": Precision.APPROXIMATE, "exp2": Precision.NORMAL}
 
 
 def lower_constant(walk: KernelWalk, op: arith.ConstantOp) -> None:
@@ -40,6 +43,8 @@ def lower_elementwise(walk: KernelWalk, op: Operation) -> None:
         return walk.defer(result, lambda i: change(emit, source[i], source.dtype, dtype), operands)
     on_tiles = isinstance(result.type, tile.RegType)
     shared, precision = _is_repeated(op.operands[-1]), precision_of(result)
+    if name in _APPROXIMATE_NEEDS and is_approximate(op):
+        precision = _APPROXIMATE_NEEDS[name]
     function = FunctionEmitter(emit, name, operands[-1].dtype, walk.exact, on_tiles, shared, precision)
     walk.defer(result, lambda i: function(*[operand.at(i) for operand in operands]), operands)
     if name == "fma" and all(isinstance(x.owner, tile.BroadcastOp) for x in op.operands[:2]):

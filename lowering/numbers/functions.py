@@ -33,7 +33,7 @@ _QUICK: dict[str, Routine] = {
     "tanh": transcendental.quick_tanh,
     "erf": transcendental.quick_erf,
     "rsqrt": lambda x: x.apply("rsqrt.approx"),
-    "log": transcendental.log,
+    "log": transcendental.quick_log,
     "log2": transcendental.log2,
     "log1p": transcendental.quick_log1p,
 }

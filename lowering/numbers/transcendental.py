@@ -36,6 +36,11 @@ _ERFC_SCALED = (
 _QUICK_ERF_BORDER = 0.75
 _QUICK_ERF = (1.12837911, -0.376119286, 0.112737328, -0.0263601746, 0.00415875996)
 _QUICK_ERFC = (-0.00139680679, -1.62108183, -0.931452572, -0.136765063, 0.0243376922, -0.00205842615)
+# A fit of (log(1 + f) - f) / f^2 for 1 + f between 1/sqrt(2) and sqrt(2), with an error of 1.4e-8.
+_QUICK_LOG = (
+    -0.49999997, 0.333333313, -0.250007808, 0.200012341, -0.166266456, 0.142048553, -0.13127555, 0.127226725,
+    -0.0767364129,
+)  # fmt: skip
 # A fit of tanh(x) / x in x^2 for x < 0.55, with an error of 4e-8.
 _QUICK_TANH_BORDER = 0.55
 _QUICK_TANH = (1.0, -0.333329558, 0.133209318, -0.0526835956, 0.0164578483)
@@ -86,6 +91,19 @@ def rough_expm1(x: Real) -> Real:
 
 def rough_log1p(x: Real) -> Real:
     return _rough(x, (1, -1 / 2, 1 / 3), (x + 1).apply("lg2.approx.ftz") * LN2)
+
+
+def quick_log(x: Real) -> Real:
+    """The hardware's logarithm is too coarse near 1, so it serves only where x is not normal and positive."""
+    emit, least, infinity = x.emit, x.like(2.0**-126).word, x.like(math.inf).word
+    assert isinstance(least, int) and isinstance(infinity, int)
+    exponent = emit("and.b32", emit("sub.s32", x.word, x.like(math.sqrt(0.5)).word), -least)
+    f = x.holding(emit("sub.s32", x.word, exponent)) - 1
+    usual = x.holding(emit("cvt.rn.f32.s32", exponent)).fma(
+        LN2 / least, (f * f.polynomial(_QUICK_LOG)).fma(f, f)
+    )
+    unusual = (x * 2.0**24).apply("lg2.approx.ftz").fma(LN2, -24 * LN2)
+    return unusual.unless(emit("setp.lt.u32", emit("sub.s32", x.word, least), infinity - least), usual)
 
 
 def rough_log(x: Real) -> Real:

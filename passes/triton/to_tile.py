@@ -16,11 +16,12 @@ whether the array's address and length are multiples of 16 bytes.
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
+from ...dialects.levels import APPROXIMATE
 from ...dialects.location import refuse
 from ...dialects.verify import verify
 from ..cse import cse
@@ -47,6 +48,7 @@ class TritonToTile(ModulePass):
             except VerifyException as error:
                 raise refuse(kernel, f"{kernel.sym_name.data} {error}") from None
             Rewriter.replace_op(kernel, function)
+            op.attributes[APPROXIMATE] = UnitAttr()
             verify(function)
             make_polling_atomic(function)
             cse(function.body)
