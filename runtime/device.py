@@ -32,7 +32,7 @@ class Device:
         handle = self._handle = driver.query(c_int, "cuDeviceGet", number)
         self.context: int = driver.query(c_void_p, "cuDevicePrimaryCtxRetain", handle)
         self.name, self.capability = found = card(number)
-        self.arch = found.arch
+        self.arch, self._is_first = found.arch, number == 0
         self.driver_version: int = driver.query(c_int, "cuDriverGetVersion")
 
         def attribute(which: int) -> int:
@@ -66,10 +66,17 @@ class Device:
             )
 
     def is_current(self) -> bool:
-        """Whether this thread's current context belongs to this device."""
+        """Whether this thread's current context belongs to this device.
+
+        A thread with none gets the first device's, as it would from its first call of the CUDA runtime.
+        PyTorch's backward passes run in such a thread.
+        """
         slot = self._current.context
         self._get_current(slot)
         if slot[0] == self.context:
+            return True
+        if not slot[0] and self._is_first:
+            driver.call("cuCtxSetCurrent", c_void_p(self.context))
             return True
         answer = self._current.device
         return not driver.library().cuCtxGetDevice(answer) and answer[0] == self._handle

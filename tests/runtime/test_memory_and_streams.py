@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -109,6 +110,12 @@ def test_a_cupy_graph_keeps_its_memory_for_as_long_as_it_lives(fake_gpu, monkeyp
     gc.collect()
     wl.synchronize()
     assert [reference() for reference in made] == [None, None]
+
+
+def test_a_new_thread_gets_the_first_devices_context_so_that_its_calls_are_quick(fake_gpu):
+    gpu = device.device(0)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(lambda: gpu.is_current() and fake_gpu.thread.contexts).result() == [gpu.context]
 
 
 def test_a_launch_stays_in_the_callers_context_if_that_is_on_the_arrays_gpu(fake_gpu):

@@ -274,6 +274,10 @@ class FakeGpu:
         assert isinstance(self.objects[context - HANDLES], int)
         self.thread.contexts.append(context)
 
+    @takes(c_void_p)
+    def cuCtxSetCurrent(self, context):
+        self.thread.contexts[-1:] = [context]
+
     @takes(POINTERS)
     def cuCtxPopCurrent_v2(self, context):
         context[0] = self.thread.contexts.pop()
