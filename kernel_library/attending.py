@@ -71,9 +71,10 @@ def extras_for(q: Any, k: Any, bias: Any, seed: Any) -> Extras:
     """The bias is not repeated along its first two axes, since a stride of 0 would rule out wide loads."""
     if bias is None:
         return Extras(None, seed)
-    bias = bias.broadcast_to((*q.shape[:3], k.shape[2]))
-    batch, heads = (wl.where(bias.strides[n] == 0, wl.minimum(q.shape[n], 1), q.shape[n]) for n in range(2))
-    return Extras(bias[:batch, :heads], seed)
+    whole = bias.broadcast_to((*q.shape[:3], k.shape[2]))
+    batch, heads = (wl.where(whole.strides[n] == 0, wl.minimum(q.shape[n], 1), q.shape[n]) for n in range(2))
+    own = bias[(None,) * (4 - bias.ndim)][:batch, :heads]
+    return Extras(own.broadcast_to((batch, heads, *whole.shape[2:])), seed)
 
 
 def within(

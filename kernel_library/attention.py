@@ -22,6 +22,7 @@ WARP_TILES = {64: (128, 64), 96: (128, 64), 128: (128, 64), 192: (64, 32), 256: 
 MANY_KEYS, WIDE_TILES = 8192, {(128, 128): (128, 176)}
 # From this many queries on, it pays for a cluster of two blocks to share keys and values.
 PAIRED_QUERIES = 1024
+SHORT_CAUSAL = 2048  # Up to this many queries, a taller tile would waste too much along the diagonal.
 FEW_QUERIES = 16  # With at most this many queries, a tile of one head's queries would be nearly empty.
 DECODING_TILE = 64, 64
 FP8 = "f8E4M3FN"
@@ -168,7 +169,7 @@ def _choose_tile(
         tile = DECODING_TILE[0] if decoding or needs_registers else rows, step
     elif options.dropout or (biased and not options.packs_mask):  # Each needs registers for every score.
         tile = min(tile[0], 128), 64
-    elif options.packs_mask:
+    elif options.packs_mask or (options.causal and queries <= SHORT_CAUSAL):
         tile = min(tile[0], 128), tile[1]
     elif unmasked and keys >= MANY_KEYS:
         tile = WIDE_TILES.get(tile, tile)
