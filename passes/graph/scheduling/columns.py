@@ -19,6 +19,7 @@ from .siblings import independent_tail
 
 PIECE_ROWS = (8, 16, 32, 64)
 _LEAST_PIECES = 4
+_ENOUGH_PIECES = 1024  # More only add partial sums. The model misses that, as long loops load ahead.
 
 
 def _is_plain(kernel: Kernel) -> bool:
@@ -77,13 +78,10 @@ def join_column_sums(kernels: Sequence[Kernel], search: Search) -> list[Kernel]:
         free = list(independent_tail(done, kernel))
         for position in [*free, len(done) - len(free) - 1][: len(done)]:
             earlier = done[position]
-            best = min(
-                [*_joined(earlier, kernel, search), *_joined(kernel, earlier, search)],
-                key=seconds,
-                default=None,
-            )
-            if best and seconds(best) * DOUBT < seconds([earlier, kernel]):
-                done[position : position + 1] = best
+            found = [*_joined(earlier, kernel, search), *_joined(kernel, earlier, search)]
+            if found and min(map(seconds, found)) * DOUBT < seconds([earlier, kernel]):
+                few = [x for x in found if search.sample(x[0].splits[0].piece.extent) <= _ENOUGH_PIECES]
+                done[position : position + 1] = min(few or found[-1:], key=seconds)
                 break
         else:
             done.append(kernel)

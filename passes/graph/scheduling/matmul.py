@@ -36,6 +36,7 @@ _UNHIDDEN = 0.2  # Of the shorter of the tensor cores' time and that of the othe
 _SCATTERED = 3  # An element that lies apart from its neighbours in the tile takes a whole sector.
 _WIDE = 128
 _NARROW_SLOWDOWN = 1.15  # Each of several narrow MMAs reads the common operand from shared memory again.
+_UNSHARED_SLOWDOWN = 1.1  # Matmuls with no operand in common leave one another fewer stages.
 _PING_PONG = TileShape(128, 128, K_STEP)  # The largest of which a block can hold two.
 # One warpgroup alone issues an instruction only every five cycles or so. With more slots than this for each
 # element, that costs more than ping-pong hides.
@@ -250,6 +251,8 @@ def _by_cost(
     busy = cost.seconds(problem, likely, target) + waves * beside / likely.split
     if len(nest.outer) > len(parts) and likely.tile.columns < _WIDE <= likely.tile.rows:
         busy *= _NARROW_SLOWDOWN
+    if not set.intersection(*({*x.node.body.operands[:2]} for x in nest.outer)):
+        busy *= _UNSHARED_SLOWDOWN
     seconds = max(busy, rates.launch + traffic(kernel, Sample()) / rates.memory)
     return Timed(Variants(tuple(cases)) if len(cases) > 1 else launch, seconds)
 
@@ -297,8 +300,10 @@ def _choices(
 def _suits_ping_pong(kernel: Kernel, problem: MatmulProblem, target: Architecture) -> bool:
     """With a short K, ping-pong hides one warpgroup's long epilogue behind the other's MMAs."""
     heavy = any(not value.kinds.isdisjoint(HEAVY_FUNCTIONS) for value in kernel.values)
-    epilogue = walk(kernel.values, lambda node: not isinstance(node, Reduce))
-    if sum(slots_of(x) for x in epilogue if x.axes == set(kernel.axes)) > _PING_PONG_SLOTS:
+    after = walk(kernel.values, lambda node: not isinstance(node, Reduce))
+    epilogue = [x for x in after if x.axes == set(kernel.axes)]
+    # One warpgroup has no registers in which to load a tile ahead.
+    if sum(map(slots_of, epilogue)) > _PING_PONG_SLOTS or any(isinstance(x, Read) for x in epilogue):
         return False
     waves = cost.blocks_of(problem, MatmulConfig(_PING_PONG)) / target.processors
     one = len(find(Reduce, kernel.values)) == 1 and problem.rate == 1
