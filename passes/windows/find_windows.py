@@ -82,6 +82,7 @@ class ViewAxis(NamedTuple):
     size: Node
     steps: list[Node]
     at: Node
+    is_looked_up: bool = False
 
 
 def _shape(op: Indexed) -> tuple[int, ...]:
@@ -149,7 +150,7 @@ def _strided_view(
     emit, tests = partial(polynomials.emit, builder), list[SSAValue]()
     for number, start in enumerate(corner):
         low = high = emit(start)
-        for size, steps, _ in axes:
+        for size, steps, *_ in axes:
             reach = builder.mul(emit(size - 1), step := emit(steps[number]))
             sign = integer_of(step)
             if sign is None or sign < 0:
@@ -284,9 +285,32 @@ def _for_all_work_tiles(access: LinearAccess, ranges: Ranges) -> tuple[list[Node
         found = covering(shifts[number], axis.extent, axis.steps, bool(axis.starts))
         axes.append(found and found._replace(size=sizes.get(number, found.size)))
     known_axes = [x for x in axes if x and not polynomials.varies_in(x.size, grid)]
-    return (
-        ([part[ONE] for part in parts], known_axes) if len(known_axes) == len(axes) <= MAX_MAP_RANK else None
-    )
+    corner, unknown = [part[ONE] for part in parts], [x for x, axis in zip(outer, axes) if axis is None]
+    if len(axes) > MAX_MAP_RANK or len(known_axes) + len(unknown) < len(axes):
+        return None
+    if not unknown:
+        return corner, known_axes
+    is_plain = len(unknown) == len(corner) == 1 and isinstance(access.op, tile.GatherOp)
+    is_plain &= not (access.conditions or any(axis.starts for axis in access.axes))
+    return _stacked(access, ranges, corner[0], known_axes, *unknown[0]) if is_plain else None
+
+
+def _stacked(
+    access: LinearAccess, ranges: Ranges, corner: Node, axes: list[ViewAxis], number: Node, moves: list[Node]
+) -> tuple[list[Node], list[ViewAxis]] | None:
+    """Add an axis for a looked-up `number`, such as an expert's, that reaches across the whole flat array.
+
+    The array must be a stack of slabs, each of which holds the other axes. A window is then inside the array
+    exactly if its number is that of a slab.
+    """
+    (pitch,), reach = moves, sum(((axis.size - 1) * axis.steps[0] for axis in axes), ZERO)
+    if (known(pitch - reach) or 1) < 0:
+        return None
+    before = ranges.apply("div", corner, positive := ranges.apply("max", pitch, ONE))
+    corner, length = corner - before * pitch, ranges.polynomials.scalar(ranges.plan.dim(access.op.view, 0))
+    slabs = ranges.apply("div", length + pitch - 1 - corner, positive)
+    ranges.assumed += [pitch - 1 - corner - reach, *(axis.steps[0] for axis in axes)]
+    return [corner], [ViewAxis(slabs, moves, number + before, is_looked_up=True), *axes]
 
 
 def _multiple(moves: Sequence[Node], steps: Sequence[Node]) -> int | None:
@@ -320,6 +344,11 @@ def _in_the_host_plan(access: LinearAccess, ranges: Ranges) -> host.FitsOp | Non
         )
         other = int(unit == 0)
         at[other] = builder.apply("select", wanted, at[other], sizes[other])
+    if axes[0].is_looked_up:
+        exists = _all_true(builder, [builder.apply("ge", at[0], 0), builder.apply("lt", at[0], sizes[0])])
+        skipped = (builder.apply("ge", x, size) for x, size in zip(at[1:], sizes[1:]))
+        valid = reduce(partial(builder.apply, "or"), skipped, exists)
+        builder.insert(tile.AssertOp(valid, f"an index of {op.name} is out of bounds"))
     _use_window(access, view, at)
     return plan.insert(host.FitsOp(view, unit, VECTOR_BYTES))
 

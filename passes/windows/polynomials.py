@@ -199,7 +199,7 @@ class Ranges:
             low, high = low + least * factor, high + most * factor
         return low, high
 
-    def _apply(self, function: str, *operands: Node) -> Node:
+    def apply(self, function: str, *operands: Node) -> Node:
         values = (self.polynomials.emit(self.plan, x) for x in operands)
         return self.polynomials.scalar(self.plan.apply(function, *values))
 
@@ -217,12 +217,12 @@ class Ranges:
             if not (span and step):
                 return None
             self.assumed.append(step[0] - 1)
-            return ZERO, self._apply("div", span[1] - 1, step[0])
+            return ZERO, self.apply("div", span[1] - 1, step[0])
         if isinstance(value, BlockArgument):
             if value.block is not self.grid.body.block:
                 return None
             extent, step = read(self.grid.extents[value.index]), read(self.grid.steps[value.index])
-            return ZERO, self._apply("div", extent - 1, step) * step
+            return ZERO, self.apply("div", extent - 1, step) * step
         op = value.owner
         assert isinstance(op, Operation)
         function = tile.function_of(op)
@@ -232,8 +232,8 @@ class Ranges:
         if not (a and b):
             return None
         if function in ("min", "max"):
-            return self._apply(function, a[0], b[0]), self._apply(function, a[1], b[1])
+            return self.apply(function, a[0], b[0]), self.apply(function, a[1], b[1])
         self.assumed += [a[0], b[0] - 1]
         if function in ("rem", "mod"):
-            return ZERO, self._apply("min", a[1], b[1] - 1)
-        return self._apply("div", a[0], b[1]), self._apply("div", a[1], b[0])
+            return ZERO, self.apply("min", a[1], b[1] - 1)
+        return self.apply("div", a[0], b[1]), self.apply("div", a[1], b[0])

@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton", reason="the extra `triton` is not installed")
 tl = triton.language
 
+import warploom as wl  # noqa: E402
 from warploom.frontend import triton_backend  # noqa: E402
 from warploom.tools.bench import triton_peer  # noqa: E402
 
@@ -81,6 +82,23 @@ def test_blocks_of_small_matmuls_share_a_multiprocessor(rows, k, warps, instruct
         assert _gram[(2,)](x, out, rows, k, num_warps=warps, num_stages=5).kernel is launch.kernel
     assert torch.equal(out, x[..., : 2 * k].float() @ x[..., 2 * k :].float().mT)
     assert instruction in (ptx := ptx_of(launch)) and f".minnctapersm {resident}\n" in ptx
+
+
+@triton.jit
+def _by_expert(x, weights, experts, out, pitch):
+    square, tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64), tl.program_id(0)
+    own = tl.load(weights + tl.load(experts + tile) * pitch + square)
+    tl.store(out + tile * 4096 + square, tl.dot(tl.load(x + square), own))
+
+
+def test_a_looked_up_matrix_gets_tma_and_is_still_checked():
+    x, stack, out = torch.eye(64).half(), torch.randn(4, 2, 64, 64).half(), torch.empty(3, 64, 64)
+    with triton_backend.enabled("ptx"):
+        launch = _by_expert[(3,)](x, stack[1, 1], torch.tensor([2, -1, 0]), out, 8192)
+        assert torch.equal(out, stack[[3, 0, 1], 1].float()) and "cp.async.cg" not in ptx_of(launch)
+        for outside in (-2, 3):
+            with pytest.raises(wl.CheckError, match="out of bounds"):
+                _by_expert[(3,)](x, stack[1, 1], torch.tensor([2, outside, 0]), out, 8192)
 
 
 @triton.jit
