@@ -7,9 +7,11 @@ node by node, since during a stream capture it would be an error for any other t
 import ctypes
 import struct
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from itertools import compress, count
+from operator import ne
 from typing import NamedTuple
 
 from ..errors import DeviceError
@@ -21,7 +23,9 @@ _MEMSET_PARAMETERS = struct.Struct("Q N I I N N")  # CUDA_MEMSET_NODE_PARAMS
 _FULL_EDGE, _PROGRAMMATIC_EDGE = bytes(8), bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData
 
 LEAST_DRIVER = 12030  # The first whose graphs have programmatic edges.
-MAX_NODES = 2**14  # Of all the graphs together, since the driver keeps each node's parameters on the GPU.
+# The limit is on all the graphs together. On an H200, a node took about 6 kB of host memory, and even a small
+# graph took 100 kB on the GPU, so each counts as some more nodes.
+MAX_NODES, NODES_PER_GRAPH = 2**14, 64
 
 _SIZES: dict[int, int] = {}
 """The number of nodes of each living graph, by its `id`."""
@@ -70,7 +74,7 @@ class LaunchGraph:
             for index in indices:
                 self._readers[index].append(number)
         self._handles, self._instance, graph = [c_void_p() for _ in nodes], c_void_p(), c_void_p()
-        _SIZES[id(self)] = len(nodes)
+        _SIZES[id(self)] = len(nodes) + NODES_PER_GRAPH
         self._finalizer = weakref.finalize(self, _destroy, device, id(self), graph, self._instance)
         self._finalizer.atexit = False
         with device.setting_up():
@@ -100,7 +104,7 @@ class LaunchGraph:
         """
         cuda, instance = driver.library(), self._instance
         if words != self._words:
-            changed = (x for x, new, old in zip(self._readers, words, self._words) if new != old)
+            changed = (self._readers[index] for index in differences(words, self._words))
             for number in set[int]().union(*changed):
                 node, handle = self._nodes[number], self._handles[number]
                 if type(node) is KernelNode:
@@ -115,6 +119,11 @@ class LaunchGraph:
         return not cuda.cuGraphLaunch(instance, c_void_p(stream))
 
 
+def differences(first: Sequence[int], second: Sequence[int]) -> Iterator[int]:
+    """The indices at which two calls' words differ."""
+    return compress(count(), map(ne, first, second))
+
+
 def suits(device: Device, stream: int) -> bool:
     """Whether a graph may be launched on the stream. In a green context it would use the whole GPU."""
     if driver.is_capturing(stream):
@@ -124,7 +133,7 @@ def suits(device: Device, stream: int) -> bool:
 
 
 def has_room(nodes: int) -> bool:
-    return sum(_SIZES.copy().values()) + nodes <= MAX_NODES
+    return sum(_SIZES.copy().values()) + nodes + NODES_PER_GRAPH <= MAX_NODES
 
 
 def _destroy(device: Device, key: int, graph: c_void_p, instance: c_void_p) -> None:

@@ -8,6 +8,7 @@ rewrites them in one step. The driver copies a launch's parameters before it ret
 import ctypes
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_char, c_size_t, c_uint64, c_void_p
@@ -30,7 +31,8 @@ from .workspace import FIXED, Place
 WORD_BYTES = 8
 
 # So many actions are replayed as a CUDA graph, once they have been run so many times on one stream.
-MIN_GRAPH_ACTIONS, RUNS_BEFORE_GRAPH = 8, 3
+MIN_GRAPH_ACTIONS, RUNS_BEFORE_GRAPH = 5, 3
+_PATCH_COST = 3  # Writing one value alone takes about so many times as long as it does in a whole frame.
 MAX_STREAMS = 16  # Those that a frame remembers.
 
 # CUlaunchConfig: the grid, the block, shared bytes, the stream, and a list of attributes.
@@ -147,7 +149,7 @@ class Packer:
             frame = self._idle.pop()  # The driver releases the GIL, so each thread needs a frame to itself.
         except IndexError:
             frame = _Frame(self._format.size)
-        if words != frame.words:
+        if words != frame.words and not (self.may_replay and self._patched(frame, words)):
             frame.words, values = None, map(add, self._pick((*words, 0)), self._offsets)
             # `zip` takes one address for each layout, and leaves the other values.
             maps = map(self._map_of, zip(self._layouts, values)) if self._layouts else ()
@@ -158,6 +160,33 @@ class Packer:
                 if status := function(*arguments):
                     _fail(description, status)
         self._idle.append(frame)
+
+    @cached_property
+    def _readers(self) -> Mapping[int, Sequence[tuple[int, MapLayout | None, int]]]:
+        """For each word, what depends on it: a position in a frame, a map's layout or None, and an offset."""
+        (others, maps), readers = self._places, defaultdict[int, list[Any]](list)
+        for n, ((index, offset), layout) in enumerate(zip(maps, self._layouts)):
+            readers[index].append((n * TENSOR_MAP_BYTES, layout, offset))
+        for n, (index, offset) in enumerate(others):
+            readers[index].append((len(maps) * TENSOR_MAP_BYTES + n * WORD_BYTES, None, offset))
+        return dict(readers)
+
+    def _patched(self, frame: "_Frame", words: Sequence[int]) -> bool:
+        """Rewrite only what depends on the words that have changed, unless that is much of the frame."""
+        if frame.words is None:
+            return False
+        changed = [(words[n], self._readers.get(n, ())) for n in graphs.differences(words, frame.words)]
+        if _PATCH_COST * sum(len(readers) for _, readers in changed) > len(self._offsets):
+            return False
+        frame.words = None
+        for word, readers in changed:
+            for position, layout, offset in readers:
+                value = self._map_of((layout, word + offset)) if layout else word + offset
+                (_format(1, 0) if layout else _format(0, 1)).pack_into(
+                    frame.memory, frame.skip + position, value
+                )
+        frame.words = words
+        return True
 
     def code(self, name: Callable[[Any], str], contents: Sequence[str], sizes: str | None) -> list[str]:
         """Return lines of Python that do what `run` does on `stream`, given all that a frame holds.

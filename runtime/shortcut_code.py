@@ -45,7 +45,7 @@ MISSED: Any = object()
 FREQUENT: Any = object()
 """What a shortcut for any sizes returns instead, if it has been given these sizes many times."""
 
-FREQUENT_CALLS = 8
+FREQUENT_CALLS, RECENT_SIZES = 8, 256  # Sizes are frequent if they come so often before so many others have.
 MAX_INLINE_CLASHES = 24
 
 Shortcut = Callable[[Sequence[Any], Mapping[str, Any] | None, Any], Any]
@@ -363,7 +363,7 @@ class ShortcutWriter(Source):
             varying = self.listed(sizes) if Symbol in map(type, sizes) else None
             launch = prepared.packer.code(name, self.packed(), varying)
         if self.any_size:
-            frequent = f"{name(_is_frequent)}({name(Recent[int]())}, {self.listed(self.symbols)})"
+            frequent = f"{name(_is_frequent)}({name(Recent[int](RECENT_SIZES))}, {self.listed(self.symbols)})"
             self.lines.append(f"if {frequent}: return FREQUENT")
         self.lines += ["if faults.PAGES: faults.raise_pending()", f"stream = {name(prepared.stream)}()"]
         for k, allocation in enumerate(allocations):

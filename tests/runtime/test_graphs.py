@@ -40,6 +40,27 @@ def test_each_call_has_its_own_addresses_and_scalars(gpu_library):
     assert (gpu_library.get(y) == 2 * MIN_GRAPH_ACTIONS).all()
 
 
+def test_a_call_may_change_only_a_few_words(gpu_library):
+    @wl.kernel
+    def relay(x, y):
+        steps = [x, *(wl.empty((64, 64), wl.f16) for _ in wl.static_range(MIN_GRAPH_ACTIONS)), y]
+        for n in wl.static_range(MIN_GRAPH_ACTIONS + 1):
+            source, target = steps[n], steps[n + 1]
+            for _ in wl.grid(1):
+                tile = source.load((0, 0), (64, 64))
+                target.store((0, 0), wl.dot(tile, wl.full((64, 64), 1 / 64, wl.f16)))
+
+    x, y = (
+        gpu_library.put(
+            np.full((64 * CALLS, 64), n, "f2") * (np.arange(64 * CALLS)[:, None] // 64).astype("f2")
+        )
+        for n in (1, 0)
+    )
+    for n in range(0, 64 * CALLS, 64):
+        relay(x[n : n + 64], y[n : n + 64])
+    assert (gpu_library.get(y) == gpu_library.get(x)).all()
+
+
 @pytest.mark.parametrize("gpu_library", ["fake"], indirect=True)
 @pytest.mark.parametrize("status", [0, 2])
 def test_a_graph_is_used_if_the_driver_can_make_it(gpu_library, fake_gpu, status):
@@ -52,7 +73,7 @@ def test_a_graph_is_used_if_the_driver_can_make_it(gpu_library, fake_gpu, status
 @pytest.mark.parametrize("gpu_library", ["fake"], indirect=True)
 def test_graphs_are_bounded(gpu_library, fake_gpu, monkeypatch):
     monkeypatch.setattr(graphs, "_SIZES", {})
-    monkeypatch.setattr(graphs, "MAX_NODES", 2 * MIN_GRAPH_ACTIONS)
+    monkeypatch.setattr(graphs, "MAX_NODES", 2 * graphs.NODES_PER_GRAPH)
     kernel = wl.kernel(chain)
     run_chain(gpu_library, kernel)
     with gpu_library.stream():
