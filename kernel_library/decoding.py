@@ -15,8 +15,8 @@ MAX_SPLITS = 32
 CHECKED_PAGES = 256  # The entries of a page table that are checked at once.
 
 
-def _splits(work_tiles: Any) -> Any:
-    return max(min(PROCESSORS // max(work_tiles, 1), MAX_SPLITS), 1)
+def _splits(work_tiles: Any, resident: int = 1) -> Any:
+    return max(min(PROCESSORS * resident // max(work_tiles, 1), MAX_SPLITS), 1)
 
 
 class Stacking(NamedTuple):
@@ -128,7 +128,7 @@ def paged_decode(
     (height, step, width), (out, lse), batch, heads = TILE, outputs(q, DIM, RULE), q.shape[0], k.shape[2]
     stacking = _stacking(q, heads)
     count = stacking.count
-    splits = _splits(batch * heads * wl.cdiv(count, height))
+    splits = _splits(batch * heads * wl.cdiv(count, height), resident=2)  # Two such blocks share an SM.
     parts = wl.empty((batch, heads, splits, count, DIM), wl.f32)
     weights = wl.empty(parts.shape[:4], wl.f32)
 

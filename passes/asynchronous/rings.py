@@ -122,6 +122,13 @@ def generations_in(block: Block) -> dict[Operation, int]:
     return of_op
 
 
+def _can_move_up(op: Operation) -> bool:
+    """Whether an op is pure, or looks up a scalar in an array that the kernel never writes."""
+    if isinstance(op, tile.GatherOp) and not is_tile(op.result):
+        return written_roots(warp.launch_of(op)).isdisjoint(roots(op.view))
+    return is_pure(op)
+
+
 def channels_of(copies: Copies) -> list[Copies]:
     """Group into channels the copies that feed the same generation of matmuls in one block of ops.
 
@@ -135,9 +142,8 @@ def channels_of(copies: Copies) -> list[Copies]:
         generation = min((generations(block)[op] for op in readers - {copy}), default=0)
         key = readers if in_turn else (block, generation)
         # To join a channel, a copy must move up to the first one, with all the ops that compute its address.
-        movable = all(
-            map(is_pure, backward_slice([copy.view, *copy.at], lambda op, block=block: op.parent is block))
-        )
+        address = backward_slice([copy.view, *copy.at], lambda op, block=block: op.parent is block)
+        movable = all(map(_can_move_up, address))
         channels.setdefault(key if movable else copy, []).append(copy)
     return list(channels.values())
 

@@ -131,7 +131,8 @@ def _run_in_shared_memory(layout_class: LayoutClass, axis: int) -> int:
     """Four elements, or a whole vector of a narrow tile that only passes from one shared tile to another."""
     accesses = [op for op in layout_class.ops() if isinstance(op, tile.SharedAccessOp)]
     along = all(tile.SharedType.of(op.shared).minor == axis for op in accesses)
-    passes = along and {type(op) for op in accesses} == {tile.ReadOp, tile.WriteOp}
+    kinds = {type(op) for op in layout_class.ops()}
+    passes = along and tile.WriteOp in kinds and not kinds.isdisjoint({tile.ReadOp, tile.ConcatOp})
     widest = max(tile.dtype_of(x.type).bytes for x in layout_class.members)
     return VECTOR_BYTES // (min(widest, 4) if passes else 4)
 

@@ -27,7 +27,7 @@ from ...hardware import wgmma
 from ...hardware.architectures import WARPGROUP
 from ...hardware.mma_dtypes import is_fp8
 from ..analysis.alignment import axis_before_reshape
-from ..analysis.flow import carried_position, definer, elementwise_chain, is_tile, result_of
+from ..analysis.flow import carried_position, definer, dependencies, elementwise_chain, is_tile, result_of
 from ..analysis.matmuls import (
     WORKING_REGISTERS,
     computing_registers,
@@ -113,10 +113,14 @@ def _promote(op: tile.MatmulOp) -> None:
     replace(op, total)
 
 
-def _pieces(total: SSAValue, warps: int) -> tuple[int, int] | None:
+def _pieces(total: SSAValue, matmuls: Sequence[Operation], warps: int) -> tuple[int, int] | None:
     """The axis and the extent of the largest pieces that fit in registers beside the accumulator."""
     shape, held = tile.shape_of(total.type), registers_of(total, warps)
     room = computing_registers(architecture_of(definer(total)), warps) - WORKING_REGISTERS - held
+    # An operand that an earlier matmul of the loop leads to stays in registers through all the pieces.
+    for left in {op.operands[0] for op in matmuls}:
+        steps = dependencies([left], lambda x: definer(x).parent is not definer(total).parent)
+        room -= registers_of(left, warps) * any(isinstance(x.owner, tile.MatmulOp) for x in steps)
     split = wgmma.split(shape[0], shape[1], warps)
     if held <= room or split is None or split.column_groups > 1:
         return None
@@ -134,7 +138,9 @@ def _compute_in_pieces(chains: list[list[Operation]], grid: tile.GridOp) -> None
     (total,), builder = last.results, Builder.before(last)
     slabs = tile.shape_of(total.type)[0] // wgmma.ROWS
     warps = number_or(grid.warps, WARPGROUP * next(groups for groups in (2, 3, 1) if slabs % groups == 0))
-    if carried_position(last) is None or not (pieces := _pieces(total, warps)):
+    if carried_position(last) is None or not (
+        pieces := _pieces(total, [chain[0] for chain in chains], warps)
+    ):
         return
     (axis, extent), repeated = pieces, [op for chain in chains for op in chain]
     starts = range(0, tile.shape_of(total.type)[axis], extent)
