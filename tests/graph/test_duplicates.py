@@ -8,7 +8,7 @@ from warploom.dialects.writer import write
 from warploom.passes.graph.scheduling import duplicates, search
 
 from ..support.graphs import agree, normal, tiled
-from .test_fusion import F32, rms_norm, specs
+from .test_fusion import F16, F32, rms_norm, specs
 
 
 def column_sums(*arrays):
@@ -23,7 +23,7 @@ def projections(x, *weights):
 
 LAYERS = {
     "partial sums": (column_sums, lambda count: specs(*[(9000, 8)] * count, dtype=F32)),
-    "stored operands": (projections, lambda count: specs((512, 1024), *[(1024,), (1024, 1024)] * count)),
+    "variants with stored operands": (projections, lambda count: specs((None, 1024), *[(1024,), (1024, 1024)] * count)),
 }
 
 
@@ -54,6 +54,11 @@ def test_more_layers_take_no_more_searching_and_get_the_same_code(name, searched
 def test_each_duplicate_reads_and_writes_its_own_tensors():
     arrays = normal(*[(9000, 8)] * 3)
     agree(wl.trace(column_sums, *arrays), *arrays)
+
+
+def test_each_duplicate_has_its_own_variants():
+    arrays = [x / 16 for x in normal((5, 512), *[(512,), (512, 512)] * 3, dtype=F16)]
+    agree(wl.trace(projections, *specs((None, 512), *[(512,), (512, 512)] * 3)), *arrays)
 
 
 def test_kernels_that_share_their_tensors_differently_are_no_duplicates():
