@@ -58,11 +58,6 @@ def read(source: Source) -> ModuleOp:
     return parse(sources.load(source), os.fspath(source))
 
 
-def adopted(module: ModuleOp) -> ModuleOp:
-    """What `read` gives, but made in place, for a module of our own ops that nothing else uses."""
-    return _finished(module, {}, checked=True)
-
-
 def parse(
     text: str,
     name: str,
@@ -186,7 +181,7 @@ def _copy(module: ModuleOp) -> ModuleOp:
         return type(op) is dialects.get_optional_op(op.name) and not resources
 
     if all(map(is_ours, module.walk())):
-        return adopted(module.clone())
+        return _finished(module.clone(), {}, checked=True)
     text = StringIO()
     printer = Printer(text, print_generic_format=True, print_debuginfo=True)
     printer.print_op(module)

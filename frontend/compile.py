@@ -9,7 +9,8 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.levels import ARCH, level_of
-from ..dialects.reader import Source, adopted, read
+from ..dialects.reader import Source, read
+from ..dialects.upstream.normalise import normalise
 from ..errors import CompileError, DeviceError
 from ..passes.options import Options
 from ..passes.triton import lower_triton
@@ -37,13 +38,14 @@ def compile(source: Source, **options: Any) -> Program:
 def compile_built(module: ModuleOp, **options: Any) -> Program:
     """Compile a module that a front end has just built, and gives up."""
     with collector_paused():
-        return compile_own(adopted(module), options)
+        normalise(module, {})
+        return compile_own(module, options, verified=False)
 
 
-def compile_own(module: ModuleOp, options: dict[str, Any]) -> Program:
-    """Compile a verified module that nothing else uses, and so need not be copied first."""
+def compile_own(module: ModuleOp, options: dict[str, Any], verified: bool = True) -> Program:
+    """Compile a module that nothing else uses, and so need not be copied first."""
     levels = Levels(lower_triton(module), options_for(module, options))
-    return Program(plan_of(levels), levels, any_arch=_leaves_arch_open(module, options))
+    return Program(plan_of(levels, verified=verified), levels, any_arch=_leaves_arch_open(module, options))
 
 
 @never_captured

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.levels import entry_of
 from ..dialects.reader import parse
+from ..dialects.verify import verify
 from ..dialects.writer import write
 from ..errors import CompileError
 from ..lowering import separate
@@ -35,11 +36,16 @@ MIN_PROGRAMS, KERNELS_PER_WORKER = 3, 16
 
 
 @collector_paused()
-def plan_of(levels: Levels, parallel: bool = True) -> CompiledPlan:
-    """Return the source's plan. Whatever is not in the cache is compiled, and stored there."""
+def plan_of(levels: Levels, parallel: bool = True, verified: bool = True) -> CompiledPlan:
+    """Return the source's plan. Whatever is not in the cache is compiled, and stored there.
+
+    A source that is in the cache is valid, so one that is not yet `verified` is checked only on a miss.
+    """
     entry, kernels = Entry.of(levels.source, levels.options), None
     with Progress(f"warploom: compiling {entry_of(levels.source, levels.options.entry).sym_name.data}"):
         if (host := entry.fetch()) is None:
+            if not verified:
+                verify(levels.source)
             if levels.start in ("graph", "tile"):
                 kernels = separate.kernels_of(levels.at("tile"), levels.options)
             entry.store(host := _host_plan(levels, kernels) if kernels else levels.plan())

@@ -27,7 +27,7 @@ _DTYPES: dict[Hashable, DType | None] = {}
 def _dtype(element: Attribute) -> DType | None:
     """An attribute is slow to hash and slower to print, so a builtin type is looked up by its parts."""
     if type(element) is IntegerType:
-        key = element.width.data, element.signedness.data.value
+        key = element.width.data, id(element.signedness.data)
     else:
         key = element if vars(element) else type(element)
     if key not in _DTYPES:

@@ -23,7 +23,10 @@ def projections(x, *weights):
 
 LAYERS = {
     "partial sums": (column_sums, lambda count: specs(*[(9000, 8)] * count, dtype=F32)),
-    "variants with stored operands": (projections, lambda count: specs((None, 1024), *[(1024,), (1024, 1024)] * count)),
+    "variants with stored operands": (
+        projections,
+        lambda count: specs((None, 1024), *[(1024,), (1024, 1024)] * count),
+    ),
 }
 
 
