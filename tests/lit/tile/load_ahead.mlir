@@ -78,3 +78,31 @@ func.func @no_matmul(%x: !tile.view<?xf32>, %y: !tile.view<?xf32>, %length: inde
   }
   func.return
 }
+
+// -----
+
+// A recurrence loads its gate one iteration early, but never that of an iteration past the end.
+// CHECK-LABEL: @recurrence
+// CHECK:         tile.gather %gates[%c0]
+// CHECK-NEXT:    scf.for
+// CHECK:           %[[NEXT:.*]] = tile.elementwise select
+// CHECK-NEXT:      tile.gather %gates[%[[NEXT]]]
+// CHECK-NEXT:      tile.load %a
+func.func @recurrence(%a: !tile.view<?x?xbf16>, %gates: !tile.view<?xf32>, %c: !tile.view<?x?xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c4 = arith.constant 4 : index
+  %zero = arith.constant 0.0 : f32
+  host.launch "k" blocks %c1 warps 4 attributes {schedule = #schedule.launch<managed>} {
+    %zeros = tile.splat %zero : !tile.reg<64x64xf32>
+    %last = scf.for %k = %c0 to %c4 step %c1 iter_args(%state = %zeros) -> (!tile.reg<64x64xf32>) {
+      %x = tile.load %a[%c0, %k] axes [0, 1] : !tile.reg<64x64xbf16>
+      tile.store %state, %c[%k, %c0] axes [0, 1]
+      %gate = tile.gather %gates[%k] : f32
+      %kept = tile.elementwise mul %state, %gate : !tile.reg<64x64xf32>
+      %next = tile.matmul %x, %x plus %kept : !tile.reg<64x64xf32>
+      scf.yield %next : !tile.reg<64x64xf32>
+    }
+  }
+  func.return
+}
