@@ -223,7 +223,10 @@ class ShortcutWriter(Source):
             elif n in self.sizes:
                 value = self.symbol(f"a{self.sizes[n]}", value, 0, MAX_EXTENT)
             inputs.append(Passed(n) if prepared.passed[n] else value)
-        scheduler = prepared.scheduler
+        self.evaluate(inputs)
+
+    def evaluate(self, inputs: Sequence[Any]) -> None:
+        scheduler = (prepared := self.prepared).scheduler
         evaluation = SymbolicEvaluation(scheduler.plan, prepared.device.processors, scheduler.inspected)
         self.schedule = evaluation.sequence(inputs)
         self.actions = self.schedule.effective()
@@ -276,7 +279,7 @@ class ShortcutWriter(Source):
         """Test that no written array overlaps another. So far, `words` holds only the arrays' addresses."""
         name, words = self.name, self.words
         clashes = [x for x in self.prepared.clashes if x[0] in words and x[1] in words]
-        if len(clashes) > MAX_INLINE_CLASHES:
+        if len(clashes) > MAX_INLINE_CLASHES and not self.any_size:
             index = {n: k for k, n in enumerate(words)}
             are_apart = partial(_are_apart, [(index[x], index[y], near) for x, y, near in clashes])
             self.require(f"{name(lru_cache(FREQUENT_CALLS)(are_apart))}({listed(self.words.values())})")

@@ -77,7 +77,7 @@ class TritonLauncher:
         self.level, self.keywords, self.fall_back = level, keywords, fall_back
         self.binder = tracing.binder_of(function)
         self.defaults = {x.name: x.default for x in function.params if x.has_default}
-        self.shortcuts = TritonShortcuts()
+        self.shortcuts = TritonShortcuts(function.arg_names)
         self.specialisations: dict[Hashable, _Specialisation] = {}
         self.sources: dict[Hashable, TritonSource | str] = {}
         """A string says why the kernel cannot be lowered."""
@@ -102,15 +102,15 @@ class TritonLauncher:
             if (launch := self.shortcuts.run(values, keywords, shape)) is not MISSED:
                 return launch
         try:
-            ready, launch, is_repeat = self._find(function, given, keywords, extents := _grid(extents), debug)
+            ready, launch, is_new = self._find(function, given, keywords, extents := _grid(extents), debug)
         except (CompileError, ArgumentError) as refusal:
             if TUNING.is_probing or not on_gpu(values):
                 raise
             if not TUNING.is_timing:
                 FALLBACKS[Fallback(function.__name__, str(refusal))] = None
             return self.fall_back(function, *given, grid=grid, warmup=False, **keywords)
-        if is_usual and is_repeat:
-            self.shortcuts.add(ready, launch, values, keywords, extents, function.arg_names)
+        if is_usual:
+            self.shortcuts.add(ready, launch, values, keywords, extents, is_new)
         if not TUNING.is_probing:
             for hook in function.pre_run_hooks:
                 hook(*given, **keywords)
@@ -125,14 +125,14 @@ class TritonLauncher:
         grid: tuple[int, ...],
         debug: bool,
     ) -> tuple[Ready, TritonLaunch, bool]:
-        """Specialise as Triton does. The flag says whether the memo knew the call's form."""
+        """Specialise as Triton does. The flag says whether the call's form is new."""
         binding = arguments, specialisation, options = self.binder(*given, **keywords)
         name = (*specialisation, str(options), debug)
         if (known := self.specialisations.get(name)) is None:
             known = self.specialisations[name] = _Specialisation(TritonSignature(arguments, specialisation))
         key = known.signature.fingerprint(arguments, grid)
         ready = (kept := known.calls[key]) or self._prepare(function, known, binding, key, debug)
-        return ready, TritonLaunch(cast(TritonKernel, ready.holds()), key), kept is not None
+        return ready, TritonLaunch(cast(TritonKernel, ready.holds()), key), kept is None
 
     def _kernel(
         self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool

@@ -1,4 +1,4 @@
-"""Straight-line code for the launches that repeat, with other addresses and scalars or with the same.
+"""Straight-line code for the launches that repeat, even with other addresses, scalars and sizes.
 
 A shortcut tests all that Triton specialises on, so Triton's own binder need not run.
 """
@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ...hardware.architectures import VECTOR_BYTES
+from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
+from ...hardware.dtypes import DTYPES
 from ...runtime.launcher import GpuCall
 from ...runtime.memo import Picker, Ready, Recent, picker
-from ...runtime.shortcut_code import MISSED, Shortcut, ShortcutWriter
-from ...runtime.shortcuts import MAX_ALIKE
+from ...runtime.schedule import DeviceBuffer, Passed
+from ...runtime.shortcut_code import FREQUENT, MISSED, Shortcut, ShortcutWriter
+from ...runtime.shortcuts import LEAST_MISSES, MAX_ALIKE
 from ...runtime.symbolic import listed
 from .kernels import TritonLaunch
 
@@ -21,23 +23,52 @@ I32, I64 = range(-(2**31), 2**31), range(-(2**63), 2**63)
 
 
 class _Writer(ShortcutWriter):
-    """The values `aN` are those of the launch's fingerprint, followed by the caller's."""
+    """The values `aN` are those of the launch's fingerprint, followed by the caller's.
+
+    The storage of the N-th pointer starts at `pN`, and has `sN` bytes.
+    """
 
     def __init__(
-        self, ready: Ready, launch: TritonLaunch, given: Sequence[Any], names: Sequence[str]
+        self,
+        ready: Ready,
+        launch: TritonLaunch,
+        given: Sequence[Any],
+        keywords: Sequence[str],
+        parameters: Sequence[str],
+        any_size: bool,
     ) -> None:
-        """`names` has the parameter that each of the caller's values is for."""
         assert isinstance(ready.call, GpuCall)
-        self.result, self.signature, self.start = launch, launch.kernel.signature, len(launch.key[1])
-        super().__init__(ready, ready.call, (*launch.key[1], *given), {}, None, None, any_size=False)
+        form: Any = launch.key[0]
+        self.kernel, self.marks, self.rest_of_form = launch.kernel, form[0], form[1:]
+        self.signature, self.start = launch.kernel.signature, len(launch.key[1])
+        super().__init__(ready, ready.call, (*launch.key[1], *given), {}, None, None, any_size)
+        self.keywords = list(keywords)
+        names = [*parameters[: len(given) - len(keywords)], *keywords]
         places = {name: self.start + n for n, name in enumerate(names)}
-        self.sources = [places.get(name) for name in self.signature.names or ()]
+        self.sources = {n: places.get(name) for n, name in enumerate(self.signature.names or ())}
         """For each argument of Triton IR, the place of the caller's value, or None for a default."""
-        passed = (self.sources[n] for n in self.scalars.values() if n < self.signature.count)
-        self.free = {n for n in passed if n is not None and _may_vary(self.given[n])}
         self.tensors = {n: self.sources[n] for n in self.signature.pointers}
-        # Most tensors always start at the start of their storage, and testing for that is the quickest.
-        self.scalars = {n: x for n, x in self.scalars.items() if x not in self.tensors or self.given[x]}
+        self.scalars, self.sizes = (
+            {n: place for n, place in x.items() if self.may_vary(place)} for x in (self.scalars, self.sizes)
+        )
+        self.varying = {*self.scalars.values(), *self.sizes.values()}
+        self.free = {source for n, source in self.sources.items() if n in self.varying}
+        self.storages = {
+            n: place - self.signature.count
+            for n, place in enumerate(ready.places)
+            if place is not None and self.parameters[n].shape is not None
+        }
+        """For each of the program's arrays, the number of its first pointer."""
+        self.reaches: dict[int, Any] = {n: self.marks[number][1] for n, number in self.storages.items()}
+
+    def may_vary(self, place: int) -> bool:
+        value = self.given[place]
+        if place in self.tensors:  # Most tensors always have an offset of 0, which is quickest to test for.
+            return value != 0
+        if place not in self.sources:  # It is an extent of the grid.
+            return self.any_size
+        is_number = type(value) is float or (type(value) is int and value in I64 and value != 1)
+        return is_number and self.sources[place] is not None
 
     def is_possible(self) -> bool:
         tensors = {n for n, x in enumerate(self.given) if isinstance(x, Tensor)}
@@ -49,23 +80,61 @@ class _Writer(ShortcutWriter):
         self.lines.append(f"{listed(f'a{n}' for n in own)} = given")
         self.require(*map(self.same_specialisation, own))
         values = {n: name(value) for n, value in enumerate(self.given[: self.start])}
-        values |= {n: f"a{source}" for n, source in enumerate(self.sources) if source in self.free}
-        marks: Any = self.result.key[0][0]  # pyright: ignore[reportIndexIssue]
+        values |= {n: f"a{source}" for n, source in self.sources.items() if n in self.varying}
         for number, (place, source) in enumerate(self.tensors.items()):
-            (first, size, rest, _), address = marks[number], self.signature.count + number
-            self.lines.append(f"storage = a{source}.untyped_storage()")
-            self.lines.append(f"a{place}, p{number} = a{source}.storage_offset(), storage.data_ptr()")
-            period, offset = VECTOR_BYTES // self.given[source or 0].itemsize, self.given[place]
-            self.require(
-                f"storage.nbytes() == {name(size)}",
-                f"p{number} % {VECTOR_BYTES} == {rest}" if first == number else f"p{number} == p{first}",
-                f"a{place} % {period} == {offset % period}"
-                if place in self.scalars.values()
-                else f"a{place} == {name(offset)}",
+            self.test_storage(number, place, source or 0)
+            values[self.signature.count + number] = (
+                f"p{number}" if self.marks[number][0] == number else "None"
             )
             del values[place]
-            values[address] = f"p{number}" if first == number else "None"
+        if self.any_size:
+            axes = range(self.signature.count + len(self.tensors), self.start)
+            self.require(f"type(grid) is tuple and [*map(type, grid)] == {name([int] * len(axes))}")
+            values |= {n: f"grid[{axis}]" for axis, n in enumerate(axes)}
         self.lines += [f"a{n} = {value}" for n, value in values.items()]
+
+    def test_storage(self, number: int, place: int, source: int) -> None:
+        (first, size, rest, _), offset, p, s = (
+            self.marks[number],
+            self.given[place],
+            f"p{number}",
+            f"s{number}",
+        )
+        self.lines.append(f"storage = a{source}.untyped_storage()")
+        self.lines.append(
+            f"a{place}, {p}, {s} = a{source}.storage_offset(), storage.data_ptr(), storage.nbytes()"
+        )
+        if first != number:
+            self.require(f"{p} == p{first} and {s} == s{first}")
+        elif self.has_any_size(number):
+            same_ending = f"{'' if size % VECTOR_BYTES else 'not '}{s} % {VECTOR_BYTES}"
+            self.require(f"{p} % {VECTOR_BYTES} == {rest}", same_ending)
+        else:
+            self.require(f"{p} % {VECTOR_BYTES} == {rest} and {s} == {self.name(size)}")
+        period = VECTOR_BYTES // self.given[source].itemsize
+        same_alignment = f"a{place} % {period} == {offset % period}"
+        self.require(same_alignment if place in self.varying else f"a{place} == {self.name(offset)}")
+
+    def has_any_size(self, number: int) -> bool:
+        """The plan may treat an array of one element differently."""
+        return self.any_size and self.marks[number][1] >= VECTOR_BYTES
+
+    def trace_plan(self) -> None:
+        inputs: list[Any] = []
+        for n, value in enumerate(self.call.numbers.values[: len(self.parameters)]):
+            if (number := self.storages.get(n)) is not None:
+                (_, size, rest, _), format = self.marks[number], self.prepared.formats[n]
+                extent = size // (itemsize := DTYPES[format].bytes)
+                if self.has_any_size(number):
+                    extent = self.symbol(f"s{number} // {itemsize}", extent, 2, MAX_EXTENT)
+                value, self.reaches[n] = (
+                    DeviceBuffer(format, (extent,), (1,), n, None, rest).whole(),
+                    extent * itemsize,
+                )
+            elif n in self.sizes:
+                value = self.symbol(f"a{self.sizes[n]}", value, 0, MAX_EXTENT)
+            inputs.append(Passed(n) if self.prepared.passed[n] else value)
+        self.evaluate(inputs)
 
     def same_specialisation(self, place: int) -> str:
         name, value, a = self.name, self.given[place], f"a{place}"
@@ -86,39 +155,58 @@ class _Writer(ShortcutWriter):
         self.require(f"{self.name(self.prepared.is_current)}()")
 
     def read_addresses(self) -> None:
-        sizes, marks = dict[int, int](), self.result.key[0][0]  # pyright: ignore[reportIndexIssue]
-        for n, place in enumerate(self.ready.places):
-            if place is not None and self.parameters[n].shape is not None:
-                self.words[n], sizes[n] = f"a{place}", marks[place - self.signature.count][1]
-        self.keep_apart(sizes)
+        self.words |= {n: f"p{number}" for n, number in self.storages.items()}
+        self.keep_apart(self.reaches)
 
     def returned(self, results: Sequence[str]) -> str:
-        kernel, (form, _) = self.result
-        key = self.name(form), listed(f"a{n}" for n in range(self.start))
-        return f"{self.name(tuple.__new__)}({self.name(TritonLaunch)}, ({self.name(kernel)}, {listed(key)}))"
+        name, form = self.name, self.name((self.marks, *self.rest_of_form))
+        if self.any_size:
+            marks = (listed((x[0], f"s{number}", *x[2:])) for number, x in enumerate(self.marks))
+            form = f"({listed(marks)}, *{name(self.rest_of_form)})"
+        key = listed((form, listed(f"a{n}" for n in range(self.start))))
+        return f"{name(tuple.__new__)}({name(TritonLaunch)}, ({name(self.kernel)}, {key}))"
 
 
-def _may_vary(value: Any) -> bool:
-    return type(value) is float or (type(value) is int and value in I64 and value != 1)
-
-
-class TritonShortcuts(Recent[Sequence[Shortcut]]):
-    """The shortcuts of one function, by their grids and the integers that they fix."""
+class _Index(Recent[Sequence[Shortcut]]):
+    """Shortcuts by the integers that they fix, and by their grids unless they take any sizes."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._pickers: dict[int, Picker] = {}
+        self.pickers: dict[int, Picker] = {}
 
-    def run(self, given: Sequence[Any], keywords: Mapping[str, Any], grid: Hashable) -> Any:
-        """Launch, or return `MISSED`. `given` has the values of the keywords too."""
+    def run(self, given: Sequence[Any], keywords: Mapping[str, Any], grid: Any, name: Hashable) -> Any:
         try:
-            alike = self[grid, self._pickers[len(given)](given)]
+            alike = self[name, self.pickers[len(given)](given)]
         except (KeyError, TypeError):
             return MISSED
         for shortcut in alike:
-            if (launch := shortcut(given, keywords, None)) is not MISSED:
+            if (launch := shortcut(given, keywords, grid)) is not MISSED:
                 return launch
         return MISSED
+
+    def key(self, writer: _Writer, name: Hashable) -> Hashable | None:
+        """Where the writer's shortcut belongs, or None if it cannot be made or there is no room for it."""
+        given = writer.given[writer.start :]
+        fixed = [n for n, x in enumerate(given) if type(x) is int and writer.start + n not in writer.free]
+        key = name, (integers := self.pickers.setdefault(len(given), picker(fixed))(given))
+        suits = writer.is_possible() and all(type(x) is int for x in integers)
+        return key if suits and len(self.get(key, ())) < MAX_ALIKE else None
+
+
+class TritonShortcuts:
+    """The shortcuts of one function. `given` has the values of the keywords too."""
+
+    def __init__(self, parameters: Sequence[str]) -> None:
+        self._parameters, self._exact, self._any_size = parameters, _Index(), _Index()
+        self._misses, self._was_frequent = Recent[int](), False
+
+    def run(self, given: Sequence[Any], keywords: Mapping[str, Any], grid: Any) -> Any:
+        """Launch, or return `MISSED`."""
+        if (launch := self._exact.run(given, keywords, grid, grid)) is not MISSED:
+            return launch
+        launch = self._any_size.run(given, keywords, grid, None)
+        self._was_frequent = launch is FREQUENT
+        return MISSED if launch is FREQUENT else launch
 
     def add(
         self,
@@ -127,15 +215,15 @@ class TritonShortcuts(Recent[Sequence[Shortcut]]):
         given: Sequence[Any],
         keywords: Mapping[str, Any],
         grid: Hashable,
-        parameters: Sequence[str],
+        is_new: bool,
     ) -> None:
-        if launch.kernel.signature.names is None:  # Some argument is a descriptor or a tuple.
+        """Note a launch that missed. One whose form is known gets a shortcut, and so do a few new ones."""
+        is_plain = launch.kernel.signature.names is not None  # It has no descriptor and no tuple.
+        if not (is_plain and isinstance(ready.call, GpuCall)) or (is_new and self._was_frequent):
             return
-        writer = _Writer(ready, launch, given, [*parameters[: len(given) - len(keywords)], *keywords])
-        writer.keywords = list(keywords)
-        fixed = [n for n, x in enumerate(given) if type(x) is int and writer.start + n not in writer.free]
-        integers = self._pickers.setdefault(len(given), picker(fixed))(given)
-        if not (writer.is_possible() and all(type(x) is int for x in integers)):
+        writer = _Writer(ready, launch, given, [*keywords], self._parameters, any_size=is_new)
+        index, name = (self._any_size, None) if is_new else (self._exact, grid)
+        if (key := index.key(writer, name)) is None:
             return
-        if len(alike := self.get((grid, integers), ())) < MAX_ALIKE:
-            self.keep((grid, integers), (writer.shortcut(), *alike))
+        if not is_new or self._misses.keep(key, self._misses.get(key, 0) + 1) > LEAST_MISSES:
+            index.keep(key, (writer.shortcut(), *index.get(key, ())))

@@ -198,6 +198,17 @@ def test_a_shortcut_takes_only_the_launches_that_triton_would_specialise_alike(g
             assert not found
 
 
+def test_a_shortcut_takes_new_sizes(gpu, monkeypatch):
+    find, found = launching.TritonLauncher._find, []
+    monkeypatch.setattr(launching.TritonLauncher, "_find", lambda *x: found.append(x) or find(*x))
+    with triton_backend.enabled():
+        for count in [*range(32, 160, 16), *range(33, 160, 16), 20, 32, 0]:
+            x, y = gpu.tensor(torch.arange(float(count))), gpu.tensor(torch.zeros(count + 4))
+            launch = _scale[(triton.cdiv(count, 32),)](x, y[4:], 2.0, count, BLOCK=32)
+            assert torch.equal(y[4:], 2 * x) and len(launch.placeholders()[0]) == count
+    assert len(found) <= 7
+
+
 def test_on_a_gpu_triton_runs_what_cannot_be_compiled(gpu, monkeypatch):
     left = []
     monkeypatch.setattr(
