@@ -241,9 +241,11 @@ def as_tf32(x: np.ndarray) -> np.ndarray:
 
 
 def rounded_to_tf32(x: np.ndarray) -> np.ndarray:
-    """To nearest, with ties away from zero. A NaN is only truncated."""
-    half = np.where(np.isnan(x), np.uint32(0), np.uint32(TF32_HALF_ULP))
-    return as_tf32((x.view(np.uint32) + half).view(np.float32))
+    """To nearest, with ties to even, as TMA rounds."""
+    bits = x.view(np.uint32)
+    is_even = bits & np.uint32(2 * TF32_HALF_ULP) == 0
+    raised = (bits + np.uint32(TF32_HALF_ULP) - is_even).view(np.float32)
+    return as_tf32(np.where(np.isnan(x), np.float32(np.nan), raised))
 
 
 def as_int4(x: np.ndarray, axis: int) -> np.ndarray:

@@ -45,12 +45,12 @@ CASES = {
     ),
     "stride_2_in_place": (
         channels_last(lambda x, w: F.conv2d(x, w, stride=2, padding=1)),
-        [(2, 12, 12, 72), (16, 3, 3, 72)],
+        [(2, 12, 12, 64), (16, 3, 3, 64)],
         (1, 1),
     ),
     "stride_2_of_odd_sizes": (
         channels_last(lambda x, w: F.conv2d(x, w, stride=2, padding=1)),
-        [(2, 11, 13, 24), (32, 3, 3, 24)],
+        [(2, 11, 13, 32), (32, 3, 3, 32)],
         (2, 1),
     ),
     "channels_first_after_an_activation": (
@@ -61,6 +61,11 @@ CASES = {
     "three_channels": (
         lambda x, w: F.conv2d(x, w, stride=2, padding=5),
         [(1, 3, 30, 30), (32, 3, 11, 11)],
+        (3, 1),
+    ),
+    "filler_taps": (
+        channels_last(lambda x, w: F.conv2d(x, w, stride=2, padding=3)),
+        [(4, 128, 128, 3), (16, 7, 7, 3)],
         (3, 1),
     ),
     "groups": (
@@ -121,6 +126,7 @@ CASES = {
     ),
 }
 """Each with the shapes of its inputs, the number of its launches, and how many of those TMA feeds."""
+REPAIRED = ("narrow_groups", "filler_taps")  # They are large, and the test of infinities runs them.
 AT_PTX = ("bias_residual_relu", "stride_2_in_place", "channels_first_after_an_activation", "weight_gradient")
 
 
@@ -142,7 +148,7 @@ def code_of(launch):
     return launch.ptx.split(f".entry {launch.name}(")[1].split(".entry")[0]
 
 
-@pytest.mark.parametrize("name", [x for x in CASES if THOROUGH or x != "narrow_groups"])
+@pytest.mark.parametrize("name", [x for x in CASES if THOROUGH or x not in REPAIRED])
 def test_on_hopper(name):
     function, shapes, counts = CASES[name]
     program = compiled(function, inputs := inputs_of(shapes), arch="sm_90a")
@@ -174,12 +180,12 @@ def test_on_a_gpu(name):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["three_channels", "narrow_groups"])
+@pytest.mark.parametrize("name", ["three_channels", *REPAIRED])
 def test_an_infinity_reaches_only_the_windows_that_hold_it(name, device):
     """No filler, be it a channel, a tap or another group's weight, may multiply it by zero."""
     function, shapes, (launches, _) = CASES[name]
     inputs = inputs_of(shapes, device)
-    inputs[0][0, 1, 12, 14] = torch.inf
+    inputs[0][0, 1, 12, -1] = inputs[0][0, 2, 4, 2] = torch.inf
     program = compiled(function, inputs, arch="sm_90a")
     assert len(program.launches(*inputs)) == launches
     found = program(*inputs) if device == "cuda" else program.interpret(*inputs)

@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 from warploom.passes.graph.scheduling import peaks  # noqa: E402
+from warploom.tools.bench.convolutions import Layer  # noqa: E402
 from warploom.tools.bench.workloads import BenchWorkload  # noqa: E402
 
 from .test_cliffs import estimate  # noqa: E402
@@ -38,3 +39,9 @@ def test_a_chain_at_the_peak_is_divided_if_that_is_cheap(price, kernels, monkeyp
     inputs = [torch.empty(x, dtype=torch.bfloat16, device="meta") for x in shapes]
     monkeypatch.setattr(peaks, "PRICE", price)
     assert len(estimate(lambda: BenchWorkload(block, tuple(inputs)))[2]) == kernels
+
+
+def test_a_padded_copy_of_an_image_does_not_raise_the_peak():
+    (decision,) = estimate(Layer("dense", 55, 48, 96, (56, 56), 3, padding=1, channels_last=True).workload)[2]
+    stored = {x for timed in decision.chosen.steps for x in timed.step.outputs} - decision.kernel.outputs
+    assert sum(map(decision.search.sample.bytes, stored)) < 2**20

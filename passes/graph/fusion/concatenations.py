@@ -35,6 +35,7 @@ from ..algebra.nodes import (
 from ..algebra.rewrite import can_fail, has_loop, reads_of, replace, substitute, walk
 from ..algebra.windows import innermost_first
 from ..plan import Kernel, Plan, Store, blocks_in, inputs_of, place_in
+from .axes import flattened
 from .layouts import rewritten
 
 
@@ -160,7 +161,7 @@ def _continued(reader: Kernel, access: Read, writer: Kernel | None) -> Kernel | 
         writer = writer and _cropped(
             writer, _point(reader, access, writer.stores[0].place.indices)[own], own.extent
         )
-    if not writer or len(writer.stores) > 1:
+    if not writer or len(writer.stores) != 1:
         return None
     place, value, _ = writer.stores[0]
     at = _point(reader, access, place.indices)
@@ -192,6 +193,8 @@ def _dissolve(plan: Plan, whole: Tensor) -> None:
     if len(continued := [x for own in writers if (x := _continued(reader, access, own))]) == len(writers):
         steps[end : end + 1] = continued
         plan.block.steps = [step for step in steps if step not in writers]
+    else:
+        steps[end] = flattened(reader)  # A phase and its position are then one axis of the transposition.
 
 
 def write_into_concatenations(plan: Plan) -> None:

@@ -5,7 +5,7 @@
 | `workload` | a kernel's arithmetic and memory accesses, as numbers |
 | `plain`, `plain_cost`, `matmul`, `matmul_tiles` | the tilings of one kernel, and the time that each takes |
 | `convolution`, `repacking` | a convolution as an implicit GEMM, and the copies that it may need first |
-| `groups` | a convolution's narrow groups, joined into wide ones |
+| `groups`, `repairs` | narrow groups joined into wide ones, and the NaNs that filler weights can spread |
 | `patches` | the schedule for sliding windows, in which each thread computes a patch of the result |
 | `staging`, `splitting`, `vectors` | rewrites that turn a kernel into others that may be quicker together |
 | `search` | the choice among all of those |

@@ -18,7 +18,7 @@ from ....hardware.latencies import CLOCK, FLOAT_LANES
 from ....hardware.mma_dtypes import is_transposable, multiplies
 from ....hardware.wgmma import K_BYTES
 from ...options import Options
-from ..algebra.boxes import box, ends_with, zero_padded_read
+from ..algebra.boxes import box, ends_with, zero_padded, zero_padded_read
 from ..algebra.convolutions import Convolution, as_convolution
 from ..algebra.matmuls import matmuls_in, rounds
 from ..algebra.nodes import F32, Axis, Node, Read, Reduce, dense_strides, known
@@ -32,11 +32,20 @@ from .matmul import Timed, column_seconds, loads_its_operands
 from .workload import Sample, traffic
 
 BOX_PIXELS = (64, 128, 256)
-_NARROW_TILES = ((256, 64), (256, 32), (256, 16), (128, 96))  # Few filters leave registers for more pixels.
+_NARROW_TILES = (
+    (256, 96),
+    (256, 64),
+    (256, 32),
+    (256, 16),
+    (128, 96),
+)  # Few filters leave registers for more pixels.
 _MAX_ACCUMULATORS = 128 * 256  # The elements of all a block's accumulators together.
 _LIKELY_EXTENT = 32  # What a `?` axis of pixels is taken to be, when the box is chosen.
 _LONG_ROWS = 128  # With this many rows along one axis, an ordinary matmul wastes little of its tiles.
 _COALESCED = 16  # The pixels along a row that fill a memory sector, if the result is channels-first.
+# The seconds that TMA takes on an H200 for a row of a box: one that the view's edge cuts, one that overlaps
+# the next, and an ordinary one.
+_CUT_ROW, _OVERLAPPING_ROW, _WHOLE_ROW = 3.3e-9, 2.3e-9, 0.9e-9
 _KEPT = 4  # The quickest tilings are kept, for `explain` and for autotuning.
 
 
@@ -139,6 +148,8 @@ class _Loop(NamedTuple):
     problem: MatmulProblem
     tile: TileShape
     steps: int
+    least: float = 0
+    """The time that TMA takes over the loop's awkward rows."""
 
 
 class _Tiler:
@@ -216,7 +227,22 @@ class _Tiler:
         taps = self.sample.points(x for x in convolution.node.bound if x is not convolution.channels)
         problem = self.problem(convolution, boxes * rows, channels)
         lengths = [x // size for x in (K_BYTES, 2 * K_BYTES, cost.LINE_BYTES, 2 * cost.LINE_BYTES)]
-        return [_Loop(problem, TileShape(rows, columns, k), taps * ceil(channels / k)) for k in lengths]
+        lasts = (at for x in find(Read, [convolution.image]) for at in x.indices[-1:])
+        overlapping = any(at.axes >= {convolution.channels, convolution.pixels[-1]} for at in lasts)
+
+        is_padded = any(convolution.channels in x.axes for x in zero_padded(convolution.image)[1])
+
+        def loop(k: int) -> _Loop:
+            whole, rest = divmod(channels, min(k, cost.LINE_BYTES // size))
+            cut = rows + columns if rest else rows * is_padded
+            extra = overlapping * whole * rows * (_OVERLAPPING_ROW - _WHOLE_ROW) + cut * (
+                _CUT_ROW - _WHOLE_ROW
+            )
+            least = taps * (extra + (whole + bool(rest)) * (rows + columns) * _WHOLE_ROW) if extra else 0
+            steps = taps * ceil(channels / k)
+            return _Loop(problem, TileShape(rows, columns, k), steps, least * ("TMA" in self.target.features))
+
+        return list(map(loop, lengths))
 
     def seconds(self, loops: Sequence[_Loop], split: int, cluster: int) -> float:
         configs = [MatmulConfig(loop.tile, split, cluster) for loop in loops]
@@ -225,7 +251,7 @@ class _Tiler:
         steps = sum(ceil(loop.steps / split) * own.step for loop, own in zip(loops, terms))
         arithmetic = self.slots * prod(loops[0].tile[:2]) / (FLOAT_LANES * CLOCK) * (split == 1)
         arithmetic += column_seconds(self.kernel, self.columns, loops[0].tile) / split
-        busy = waves * (steps + terms[0].epilogue + arithmetic)
+        busy = waves * max(steps + terms[0].epilogue + arithmetic, sum(loop.least for loop in loops) / split)
         return terms[0].fixed + cost.overlapped([busy, self.memory_seconds])
 
     def has_room(self, loops: Sequence[_Loop], options: Options) -> bool:

@@ -3,14 +3,13 @@
 Eight groups of 8 channels become one of 64, so that TMA loads whole cache lines of the image where it lies.
 The tensor cores then multiply mostly by zeros, which is still several times quicker than any other way.
 
-But zero times an infinity is NaN, so one group's infinity would spoil its neighbours. The kernel therefore
-stores NaN wherever its sum is NaN. A second kernel looks for those, and computes them again group by group.
-A weight's gradient needs no such care: a wide group's gradient is stored, and only its diagonal is read.
+See `repairs` for what becomes of an infinity times those zeros.
+
+A weight's gradient needs no repair: a wide group's gradient is stored, and only its diagonal is read.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace as with_fields
-from math import nan
 
 from ....hardware.architectures import Architecture
 from ....hardware.cost import LINE_BYTES
@@ -18,33 +17,13 @@ from ...options import Options
 from ..algebra.build import apply, constant, read, select
 from ..algebra.convolutions import Convolution
 from ..algebra.integers import floordiv, mod
-from ..algebra.nodes import INT, Axis, Node, Reduce, axes_among, axis, index, known
-from ..algebra.rewrite import can_fail, find, replace, substitute
+from ..algebra.nodes import INT, Axis, Node, axes_among, axis, index, known
+from ..algebra.rewrite import replace, substitute
 from ..algebra.windows import innermost_first
-from ..plan import Kernel, Launch, Part, Store, launches_in
+from ..plan import Kernel
 from .convolution import convolutions_in
-from .matmul import Timed
+from .repairs import can_be_repaired, marking_nans, repair_of
 from .staging import Staged, Temporaries, padded_copy
-
-_READING = 0.6  # The share of the time of a copy that reading alone takes.
-
-
-def _is_nan(value: Node) -> Node:
-    return apply("ne", value, value)
-
-
-def _repair(kernel: Kernel) -> Kernel:
-    """The same kernel, for those of its points at which the first result holds NaN."""
-    spoilt = _is_nan(kernel.stores[0].place)
-    return kernel.with_values([select(spoilt, value, place) for place, value, _ in kernel.stores])
-
-
-def timed_repair(repair: Kernel, plain: Callable[[Kernel], Timed]) -> Timed:
-    """It is tiled as if it only copied the result. It reads that, and writes nothing."""
-    place = repair.stores[0].place
-    launch, seconds = plain(with_fields(repair, stores=(Store(place, place),)))
-    tiling = next(launches_in([launch])).parts[0].tiling
-    return Timed(Launch((Part(repair, tiling),)), seconds * _READING)
 
 
 def _widened(old: Axis, group: Axis, count: int) -> tuple[Node, Axis, dict[Axis, Node]]:
@@ -82,20 +61,9 @@ def _joined(
         weight, [x for x in (*main.axes, *taps, inputs) if x in weight.axes], kernel, temporaries
     )
     total = convolution.summed([*taps, inputs], image, copy)
-    first, *others = replace(main.values, {substitute([node], by_output)[0]: total})
-    main = main.with_values([select(_is_nan(total), constant(nan, first.dtype), first), *others])
-    return Staged(
-        [with_fields(Kernel.storing(copy.tensor), fused=kernel.fused)], main, repair=_repair(kernel)
-    )
-
-
-def _can_be_repaired(kernel: Kernel) -> bool:
-    def is_plain(store: Store) -> bool:
-        return not store.combiner and store.place.axes == set(kernel.axes) and store.place.dtype.is_float
-
-    if kernel.writes_in_place or len(kernel.values) > len(kernel.stores) or any(map(can_fail, kernel.values)):
-        return False
-    return all(map(is_plain, kernel.stores)) and len(find(Reduce, kernel.values)) == 1
+    main = marking_nans(main.with_values(replace(main.values, {substitute([node], by_output)[0]: total})))
+    copying = with_fields(Kernel.storing(copy.tensor), fused=kernel.fused)
+    return Staged([copying], main, repair=repair_of(kernel))
 
 
 def with_groups_joined(
@@ -103,7 +71,7 @@ def with_groups_joined(
 ) -> Iterator[Staged]:
     """The two widest ways that fit a cache line."""
     found = convolutions_in(kernel, target, options)
-    if not found or not (found[0].sums_pixels or _can_be_repaired(kernel)):
+    if not found or not (found[0].sums_pixels or can_be_repaired(kernel)):
         return
     _, image, weight, _, _, channels, filters = convolution = found[0]
     shared = [x for x in innermost_first(kernel.stores[0].place) if x in image.axes & weight.axes]

@@ -1,18 +1,22 @@
-"""Two ways to lower a program's peak memory, at little cost in time."""
+"""Ways to lower a program's peak memory, at a bounded cost in time."""
 
 from collections.abc import Sequence, Set
 from itertools import accumulate
 
 from ..algebra.nodes import Node, Read, Reduce, Tensor
 from ..algebra.rewrite import find, reads_of
+from ..algebra.windows import innermost_first
 from ..fusion.layouts import rewritten
 from ..plan import Kernel, Launch, Part, place_in
+from .convolution import convolutions_in
 from .matmul import Timed
-from .search import Search
+from .search import Schedule, Search
 from .staging import with_reductions_stored
 from .workload import Sample
 
 LEAST_SAVING = 0.1  # Of the peak.
+MOST_SLOWDOWN = 1.35  # Of a convolution that does without a copy.
+_NEGLIGIBLE_BYTES = 2**20
 PRICE = 1 / 3  # The share of the program's time that it may lose, for each share of the peak that it saves.
 
 
@@ -45,6 +49,30 @@ def with_the_peak_divided(kernels: list[Kernel], needed: Set[Tensor | Node], sea
         return kernels
     whole, apart, fused = (sum(search.best(x).seconds for x in own) for own in (kernels, parts, [kernel]))
     return divided if apart - fused <= PRICE * saving * whole else kernels
+
+
+def spare_bytes(kernels: Sequence[Kernel], needed: Set[Tensor | Node], sample: Sample) -> list[float]:
+    """For each kernel, the temporaries of its own that would raise the peak by no more than a tenth."""
+    live = _live_bytes(kernels, needed, sample)
+    given = sum(map(sample.bytes, {x for kernel in kernels for x in kernel.inputs if x.body is None}))
+    return [(given + max(live)) * (1 + LEAST_SAVING) - given - own for own in live]
+
+
+def within(spare: float, kernel: Kernel, best: Schedule, search: Search) -> Schedule:
+    """A convolution does without a padded copy of a channels-last image, if there is no room for one."""
+
+    def fits(schedule: Schedule) -> bool:
+        temporaries = {x for timed in schedule.steps for x in timed.step.outputs} - kernel.outputs
+        return sum(map(search.sample.bytes, temporaries)) <= max(spare, _NEGLIGIBLE_BYTES)
+
+    if fits(best) or not (found := convolutions_in(kernel, search.target, search.options)):
+        return best
+    if any(innermost_first(x)[:1] != [own.channels] for own in found for x in find(Read, [own.image])):
+        return best
+    frugal = search.cautious()
+    frugal.pads = False
+    lean = (x for x in frugal.candidates(kernel) if fits(x))
+    return next((x for x in lean if x.seconds <= MOST_SLOWDOWN * best.seconds), best)
 
 
 def _replaced_input(step: Launch, needed: Set[Tensor | Node]) -> Tensor | None:

@@ -5,11 +5,14 @@ atom. Whatever computes it, such as a norm and an activation, is computed once, 
 most one element for each position that the filter covers, and never one for each tap.
 
 With few channels, a box would have very short rows. But the taps along a row of the image read neighbouring
-pixels, so they and their channels are one contiguous run, which can be the matmul's K.
+pixels, so they and their channels are one contiguous run, which can be the matmul's K. TMA is slow on
+rows that end inside a box, so filler taps may lengthen the run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace as with_fields
+from functools import partial
+from math import gcd
 
 from ....hardware.architectures import VECTOR_BYTES, Architecture
 from ....hardware.cost import LINE_BYTES
@@ -18,13 +21,9 @@ from ..algebra.boxes import zero_padded
 from ..algebra.build import all_of, apply, constant, in_range, read, select
 from ..algebra.convolutions import Convolution, Slide
 from ..algebra.integers import (
-    TYPICAL_EXTENT,
-    bounds,
     floordiv,
-    linear,
     mod,
     never_negative,
-    points,
     unflatten,
 )
 from ..algebra.nodes import (
@@ -49,16 +48,11 @@ from ..fusion.arithmetic import in_parts
 from ..fusion.axes import share_rows, split_axes
 from ..plan import Kernel
 from .convolution import contiguous_axes, convolutions_in
-from .staging import Staged, Temporaries, lengthened, padded_copy
+from .repairs import can_be_repaired, marking_nans, repair_of
+from .staging import Staged, Temporaries, lengthened, overlaps, padded_copy
 from .workload import Sample
 
 _GROWTH = 3  # A copy of three 16-bit channels has eight.
-
-
-def _overlaps(access: Read) -> bool:
-    """Whether it reads overlapping windows, so that a copy would be unfolded."""
-    ranges = ((at, *bounds(at, TYPICAL_EXTENT)) for at in access.indices if linear(at))
-    return any(len(at.axes) > 1 and points(at.axes) > high - low + 1 for at, low, high in ranges)
 
 
 def _by_position(
@@ -79,7 +73,7 @@ def _by_position(
             tap: (position + first) * ((1 - stride * pixels) // dilation),
         }
     (unslid,) = substitute([image], values)
-    if substitute([unslid], places)[0] is not image or any(map(_overlaps, find(Read, [unslid]))):
+    if substitute([unslid], places)[0] is not image or any(map(overlaps, find(Read, [unslid]))):
         return None
     return unslid, positions, places
 
@@ -140,22 +134,22 @@ class _Repacker:
         (copy,) = substitute([self._copy(image, inner)], places)
         return select(inside, guarded(copy, inside), constant(0, copy.dtype))
 
-    def by_channels(self, convolution: Convolution, every: bool = False) -> Node | None:
-        """The same sum, of copies of `every` operand or only of those that need one."""
+    def by_channels(self, convolution: Convolution, copied: Collection[str] = ()) -> Node | None:
+        """The same sum, of copies of the operands that need one, and of those that are named."""
         node, image, other, pixels, slides, channels, filters = convolution
-        loads_image, loads_other = (None, None) if every else contiguous_axes(convolution, self.sample)
+        loads_image, loads_other = contiguous_axes(convolution, self.sample)
         taps = [slide.tap for slide in slides]
-        if not loads_other:
+        if not loads_other or "other" in copied:
             other = self._copy(
                 other, [*pixels, filters] if convolution.sums_pixels else [filters, *taps, channels]
             )
-        if image := image if loads_image else self._image(convolution):
+        if image := image if loads_image and "image" not in copied else self._image(convolution):
             return convolution.summed(
                 node.bound if convolution.sums_pixels else [channels, *taps], image, other
             )
         return None
 
-    def by_atoms(self, convolution: Convolution) -> Node | None:
+    def by_atoms(self, convolution: Convolution, copied: Collection[str] = ("image", "other")) -> Node | None:
         """The same, with zeros for more channels, so that every row of a box is a whole swizzle atom."""
         count, channels = known(convolution.channels.extent) or 0, convolution.channels
         line = LINE_BYTES // convolution.image.dtype.bytes
@@ -165,7 +159,7 @@ class _Repacker:
         (image, longer), (other, _) = (
             lengthened(x, channels, count + -count % atom) for x in convolution[1:3]
         )
-        return self.by_channels(convolution._replace(image=image, other=other, channels=longer), every=True)
+        return self.by_channels(convolution._replace(image=image, other=other, channels=longer), copied)
 
     def by_parts(self, convolution: Convolution) -> Node | None:
         """A weight's gradient in f32, from a high and a low bf16 part of each operand.
@@ -194,8 +188,11 @@ class _Repacker:
         )
         return self.temporaries.tensor(padded, [*outer, both], self.kernel.op), outer
 
-    def by_rows(self, convolution: Convolution) -> Node | None:
-        """The same sum, with one axis for the taps along a row and their channels."""
+    def by_rows(self, convolution: Convolution, filled: bool = False) -> Node | None:
+        """The same sum, with one axis for the taps along a row and their channels.
+
+        If it is `filled`, taps with zero weights make that axis a whole swizzle atom. It then needs a repair.
+        """
         node, image, other, pixels, slides, channels, filters = convolution
         run, count = VECTOR_BYTES // image.dtype.bytes, known(channels.extent)
         last = next((x for x in slides if x.pixel is pixels[-1] and x.dilation == 1), None)
@@ -209,12 +206,28 @@ class _Repacker:
         ):
             return None
         (unslid, positions, places), width = found, count + -count % run
-        row = Axis(INT, channels.name, last.tap.extent * width)
+        tap = last.tap
+        if filled:
+            width = count + -count % (run // gcd(run, last.stride))
+            length = (known(tap.extent) or 0) * width
+            whole = max(1 << (length - 1).bit_length(), 2 * run)
+            if length in (0, whole) or whole % width or whole * image.dtype.bytes > LINE_BYTES:
+                return None
+            along = positions[last.pixel]
+            unslid, positions[last.pixel] = lengthened(
+                unslid, along, along.extent + whole // width - tap.extent
+            )
+            other, tap = (
+                lengthened(other, tap, whole // width)
+                if needed
+                else (other, Axis(INT, tap.name, index(whole // width)))
+            )
+        row = Axis(INT, channels.name, tap.extent * width)
         tensor, outer = self._by_runs(unslid, [*(positions.get(x, x) for x in pixels), channels], width)
         image = read(tensor, [*(places.get(x, x) for x in outer), last.pixel * (last.stride * width) + row])
         taps = [slide.tap for slide in slides if slide is not last]
         if not convolution.sums_pixels:
-            tensor, outer = self._by_runs(other, [filters, *taps, last.tap, channels], width)
+            tensor, outer = self._by_runs(other, [filters, *taps, tap, channels], width)
             return convolution.summed([*taps, row], image, read(tensor, [*outer, row]))
         # A weight's gradient has the lengthened rows too, so it is stored, and the kernel reads that.
         if not contiguous_axes(convolution, self.sample)[1]:
@@ -226,9 +239,14 @@ class _Repacker:
 
 
 def repacked(
-    kernel: Kernel, temporaries: Temporaries, target: Architecture, options: Options, sample: Sample
+    kernel: Kernel,
+    temporaries: Temporaries,
+    target: Architecture,
+    options: Options,
+    sample: Sample,
+    pads: bool,
 ) -> Iterator[Staged]:
-    """The ways to give a kernel's convolutions better operands."""
+    """The ways to give a kernel's convolutions better operands. Only with `pads` do any widen an image."""
     kernel = kernel if kernel.splits else share_rows(kernel)
     found, repacker = convolutions_in(kernel, target, options), _Repacker(kernel, temporaries, sample)
     operands = [operand for x in found for operand in (x.image, x.other)]
@@ -240,10 +258,11 @@ def repacked(
         new = sorted({x for value in values for x in value.tensors} - kernel.inputs, key=lambda x: x.number)
         return [x for tensor in new if tensor.body for x in (*copies_in([tensor.body]), tensor)]
 
-    in_f32 = any(x.sums_pixels and x.image.dtype == F32 for x in found)
-    for rewrite in (
-        [repacker.by_parts] if in_f32 else [repacker.by_channels, repacker.by_atoms, repacker.by_rows]
-    ):
+    weight_by_atoms = partial(repacker.by_atoms, copied=["other"])
+    rewrites = [repacker.by_channels, *([repacker.by_atoms, repacker.by_rows] if pads else [weight_by_atoms])]
+    sums_pixels, filling = any(x.sums_pixels for x in found), partial(repacker.by_rows, filled=True)
+    rewrites += [filling] if pads and found and (sums_pixels or can_be_repaired(kernel)) else []
+    for rewrite in [repacker.by_parts] if sums_pixels and found[0].image.dtype == F32 else rewrites:
         own = [(x, rewrite(x)) for x in map(_with_one_channel_axis, found)]
         if not any(new for _, new in own):
             continue
@@ -251,4 +270,7 @@ def repacked(
         last = kernel.with_values(replace(kernel.values, sums))
         if copies := copies_in(last.values):
             earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
-            yield Staged(earlier, last, _GROWTH)
+            if rewrite is filling and not sums_pixels:
+                yield Staged(earlier, marking_nans(last), _GROWTH, repair_of(kernel))
+            else:
+                yield Staged(earlier, last, _GROWTH)

@@ -22,6 +22,7 @@ from .duplicates import Duplicates
 from .emulation import in_bf16_parts
 from .floor import floor_of
 from .matmul import Timed
+from .repairs import timed_repair
 from .staging import Staged, Temporaries
 from .steps import Schedule
 from .vectors import unhidden_bytes, with_a_row
@@ -62,6 +63,8 @@ class Search:
         self.target, self.options, self.temporaries = target, options, temporaries
         self.sample, self.rates = sample or Sample(), cost.rates_of(target)
         self.guesses, self._effort = True, 0
+        self.pads = True
+        """Whether a convolution may copy an image that it could load in place."""
         self._floors: dict[Kernel, float] = {}
         self._best: dict[Kernel, Schedule] = {}
         self._wholes, self._pieces = Duplicates(temporaries), Duplicates(temporaries)
@@ -161,7 +164,7 @@ class Search:
                 return None
             schedules.append(self.best(own, rewrites))
         if staged.repair:
-            schedules.append(Schedule((groups.timed_repair(staged.repair, self._plain),)))
+            schedules.append(Schedule((timed_repair(staged.repair, self._plain),)))
         return Schedule.joining(schedules)
 
     def _is_mostly_reduction(self, kernel: Kernel) -> bool:
@@ -189,7 +192,9 @@ class Search:
 
     def _staged(self, kernel: Kernel) -> Iterator[Staged]:
         yield from groups.with_groups_joined(kernel, self.temporaries, self.target, self.options)
-        yield from repacking.repacked(kernel, self.temporaries, self.target, self.options, self.sample)
+        yield from repacking.repacked(
+            kernel, self.temporaries, self.target, self.options, self.sample, self.pads
+        )
         if emulated := in_bf16_parts(kernel, self.temporaries, self.target, self.options):
             yield emulated
         yield from patches.in_strips(kernel, self.temporaries)

@@ -16,7 +16,16 @@ from ....hardware.cost import LINE_BYTES
 from ....hardware.latencies import SECTOR_BYTES
 from ..algebra.build import constant, element_type, read, select, unwidened
 from ..algebra.convolutions import as_convolution
-from ..algebra.integers import at_least_zero, estimate, flatten, points, unflatten
+from ..algebra.integers import (
+    TYPICAL_EXTENT,
+    at_least_zero,
+    bounds,
+    estimate,
+    flatten,
+    linear,
+    points,
+    unflatten,
+)
 from ..algebra.matmuls import Matmul, matmuls_in
 from ..algebra.nodes import (
     BOOL,
@@ -40,7 +49,7 @@ from ..algebra.nodes import (
 )
 from ..algebra.rewrite import find, guarded, has_loop, replace, substitute, walk
 from ..algebra.windows import innermost_first
-from ..fusion.axes import merge_axes, split_axes
+from ..fusion.axes import flattened, merge_axes, split_axes
 from ..fusion.rules import MatmulNest, matmul_nest_of, missing, slots_of
 from ..plan import Kernel, Store, place_in
 from .workload import Sample, suits_tma
@@ -149,6 +158,12 @@ def with_parts_stored(kernel: Kernel, parts: Iterable[Node], temporaries: Tempor
     return Staged(earlier, kernel.with_values(replace(kernel.values, reads)))
 
 
+def overlaps(access: Read) -> bool:
+    """Whether it reads overlapping windows, so that a copy would be unfolded."""
+    ranges = ((at, *bounds(at, TYPICAL_EXTENT)) for at in access.indices if linear(at))
+    return any(len(at.axes) > 1 and points(at.axes) > high - low + 1 for at, low, high in ranges)
+
+
 def unfolds(node: Node) -> bool:
     """Whether it slides a window, as a convolution does: stored, it would be many times its source."""
     sliding = (
@@ -209,7 +224,7 @@ def packed(operand: Node, matmul: Matmul, kernel: Kernel, temporaries: Temporari
     return padded_copy(operand, axes, kernel, temporaries)
 
 
-def lengthened(operand: Node, along: Axis, length: int) -> tuple[Node, Axis]:
+def lengthened(operand: Node, along: Axis, length: Node | int) -> tuple[Node, Axis]:
     """A value with zeros after its end along an axis, and the longer axis."""
     longer = Axis(INT, along.name, index(length))
     exists = at_least_zero(along.extent - longer - 1)
@@ -230,6 +245,9 @@ def padded_copy(operand: Node, axes: Sequence[Axis], kernel: Kernel, temporaries
 
 def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
     """Store each operand of a matmul that TMA cannot load: computed, unaligned, strided or gathered."""
+    sides = (x for node in find(Times, kernel.values) for x in node.operands if not has_loop(x))
+    if any(map(overlaps, find(Read, sides))):  # `repacking` copies a convolution's operands.
+        return None
     kernel, reads = merge_axes(kernel), dict[Node, Node]()
     for matmul in (x for x in matmuls_in(kernel.values) if isinstance(x.node.body, Times)):
         batch = matmul.node.axes - {*matmul.rows, *matmul.columns}
@@ -316,7 +334,7 @@ def with_results_unscattered(kernel: Kernel, temporaries: Temporaries) -> list[K
     (merged,) = substitute([part], dict(zip(last, unflatten(filters, extents))))
     tensor = temporaries.tensor(merged, [*outer, filters], kernel.op)
     first, place = with_fields(Kernel.storing(tensor), fused=kernel.fused), [*outer, flatten(last, extents)]
-    return [first, kernel.with_values(replace(kernel.values, {part: read(tensor, place)}))]
+    return [first, flattened(kernel.with_values(replace(kernel.values, {part: read(tensor, place)})))]
 
 
 def _boundary(kernel: Kernel) -> tuple[Axis, int] | None:
