@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import DenseArrayBase, LocationAttr, UnknownLoc, i32
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
 from xdsl.irdl import AttrSizedOperandSegments, IRDLOperation, VarIRConstruct
 from xdsl.irdl.operations import BaseAttrAccessor, BeforeVariadicSingleAccessor
+from xdsl.traits import IsolatedFromAbove
 
 OpT = TypeVar("OpT", bound=Operation)
 Kinds = type[Operation] | tuple[type[Operation], ...]
@@ -171,6 +172,16 @@ def walk(top: Operation, closed: Kinds = ()) -> list[Operation]:
 
     add_inside(top)
     return found
+
+
+class QuickIsolation(IsolatedFromAbove):
+    """It looks each operand up in a set, and leaves only a fault for xDSL's search to describe."""
+
+    def verify(self, op: Operation) -> None:
+        ops = walk(op)[1:]
+        owners = {*ops, *(x.parent for x in ops)}
+        if not owners.issuperset([value.owner for x in ops for value in x._operands]):
+            super().verify(op)
 
 
 def clone(op: OpT, values: dict[SSAValue, SSAValue] | None = None, closed: Kinds = ()) -> OpT:

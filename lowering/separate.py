@@ -19,7 +19,7 @@ from ..dialects.builder import Builder
 from ..dialects.definition import Number, number_or
 from ..dialects.internals import clone
 from ..dialects.levels import entry_of
-from ..dialects.ptx import InstructionOp, KernelOp
+from ..dialects.ptx import InstructionOp
 from ..dialects.registry import context
 from ..dialects.verify import verify
 from ..passes.analysis.flow import ancestors, ops_of
@@ -108,7 +108,7 @@ def lower_kernel(
         module = module_of(generals[general])
         given = placeholders(entry_of(module, "part"))
     _apply(passes[cut:], module)
-    verify(module, trusted=(InstructionOp, KernelOp))  # The printer and the driver check those again.
+    verify(module, trusted=[InstructionOp])  # The printer and the driver check those again.
     return module, entry_of(module, "part"), given
 
 

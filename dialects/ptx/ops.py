@@ -33,11 +33,12 @@ from xdsl.irdl import (
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.traits import IsolatedFromAbove, NoTerminator, SymbolOpInterface, SymbolTable
+from xdsl.traits import NoTerminator, SymbolOpInterface, SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
 from ...hardware.architectures import is_fallback
 from ..async_copy import MapType
+from ..internals import QuickIsolation, walk
 from ..tile import ViewType, dtype_of, is_scalar
 from .instruction_op import REGISTER_TYPES, InstructionOp
 
@@ -113,7 +114,7 @@ class KernelOp(IRDLOperation):
     roles = opt_prop_def(ArrayAttr[Attribute])
     tables = opt_prop_def(ArrayAttr[Attribute])
     body = region_def("single_block")
-    traits = traits_def(IsolatedFromAbove(), NoTerminator(), SymbolOpInterface())
+    traits = traits_def(QuickIsolation(), NoTerminator(), SymbolOpInterface())
 
     def __init__(
         self,
@@ -255,7 +256,7 @@ class KernelOp(IRDLOperation):
             entries = self.parameter_bytes[start : start + size]
             if start < 0 or entries not in ([ADDRESS_BYTES] * size, [TENSOR_MAP_BYTES] * size):
                 raise VerifyException(f"needs the table {name} to be parameters of 8 or of 128 bytes each")
-        for op in self.body.walk():
+        for op in walk(self)[1:]:
             self._verify_statement(op)
 
     def _verify_statement(self, op: Operation) -> None:

@@ -8,9 +8,11 @@ from xdsl.dialects.builtin import IndexType, IntegerAttr, f32
 from xdsl.ir import Block, Operation, OpResult
 from xdsl.irdl import IRDLOperation
 from xdsl.transforms import common_subexpression_elimination
+from xdsl.utils.exceptions import VerifyException
 
 import warploom as wl
 from warploom.dialects import internals, tile
+from warploom.dialects.ptx import KernelOp
 from warploom.dialects.reader import read
 from warploom.dialects.verify import verify
 from warploom.dialects.writer import write
@@ -77,3 +79,12 @@ def test_cse_is_that_of_xdsl(level):
     cse(ours.body)
     common_subexpression_elimination.cse(theirs)
     assert write(ours) == write(theirs) != write(module)
+
+
+def test_a_kernel_may_use_no_value_from_outside():
+    module = read(wl.compile("examples/matmul.mlir", arch="sm_90a").ir("ptx"))
+    kernel = all_of(KernelOp, module)[0]
+    user = next(op for op in kernel.walk() if op.operands)
+    user.operands[0] = Block(arg_types=[user.operands[0].type]).args[0]
+    with pytest.raises(VerifyException, match="out of its IsolatedFromAbove parent"):
+        internals.QuickIsolation().verify(kernel)
