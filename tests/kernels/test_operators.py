@@ -300,7 +300,7 @@ def _quantized():
 
 def _convolution():
     x, weight = channels_last(normal((3, 40, 4, 7), bf16)), channels_last(normal((72, 40, 3, 2), bf16, 1))
-    keywords = {"padding": 1, "tile": (128, 64, 32)}
+    keywords = {"padding": 1, "tile": (128, 64, 32), "split": 1}
     return kernels.conv2d, (x, weight), keywords, reference_conv2d(x, weight, padding=1)
 
 
