@@ -130,6 +130,7 @@ class LaunchSchedule(ScheduleAttr):
     - `mma_role`: the matmuls get a role of their own, and their accumulators get a channel in tensor memory.
       `async-schedule` sets it for `async-offload-products`.
     - `paired`: each MMA spans a pair of blocks. `async-schedule` sets it for `async-lower-channels`.
+    - `loads_early`: the grid had this flag. `tile-persist` sets it for `async-load-early`.
 
     For example:
 
@@ -145,6 +146,7 @@ class LaunchSchedule(ScheduleAttr):
     pooled = ScheduleField(bool, "host.launch")
     mma_role = ScheduleField(bool, "host.launch")
     paired = ScheduleField(bool, "host.launch")
+    loads_early = ScheduleField(bool, "host.launch")
 
     def verify_on(self, op: Operation) -> None:
         super().verify_on(op)

@@ -16,6 +16,7 @@ from ..hardware.architectures import MAX_BLOCKS, MAX_EXTENT, VECTOR_BYTES
 from ..lowering.printer import print_kernel
 from . import views
 from .asynchronous import AsyncKernel
+from .checker.addressed import Unsettled
 from .elements import numpy_dtype_of
 from .ptx import launch
 from .routine import Frame, Function, Routine, Rules, failure
@@ -31,6 +32,7 @@ class HostFrame(Frame):
     ) -> None:
         self.only_blocks = None if only_blocks is None else sorted(set(only_blocks))
         self.progress = progress
+        self.unsettled: Unsettled = None
 
 
 def run_plan(
@@ -171,7 +173,7 @@ def _launch_ptx(op: ptx.LaunchOp) -> Function:
         messages, word = kernel.error_messages, np.zeros(1, np.uint32)
         parameters = [*arguments, word] if messages else arguments
         try:
-            launch(
+            plan.unsettled = launch(
                 printed(),
                 int(blocks),
                 kernel.shared_bytes,
@@ -179,6 +181,7 @@ def _launch_ptx(op: ptx.LaunchOp) -> Function:
                 plan.only_blocks,
                 plan.progress,
                 kernel.fallback_size,
+                plan.unsettled,
             )
         except CheckError:
             if not word[0]:  # Otherwise the kernel's own check failed first, and its message is better.

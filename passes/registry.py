@@ -12,6 +12,7 @@ from .asynchronous.insert_channels import InsertChannels
 from .asynchronous.insert_fences import InsertFences
 from .asynchronous.issue_in_role import IssueInRole
 from .asynchronous.issue_mmas import IssueMmas
+from .asynchronous.load_early import LoadEarly
 from .asynchronous.load_indices import LoadIndicesAhead
 from .asynchronous.lower_channels import LowerChannels
 from .asynchronous.merge_formats import MergeFormats
@@ -90,6 +91,7 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
     AllocateTensorMemory,
     AllocateShared,
     InsertFences,
+    LoadEarly,
     PoolConstants,
     MergeFormats,
 )

@@ -31,7 +31,7 @@ from .folds import (
     YieldOp,
     is_arithmetic,
 )
-from .kernel import AssertOp, GridOp, LaunchNextOp, PrefetchOp, PrintOp
+from .kernel import AssertOp, AwaitPreviousOp, GridOp, LaunchNextOp, PrefetchOp, PrintOp
 from .lookups import ButterflyOp, CountOp, HistogramOp, TakeOp
 from .memory import GatherOp, IndexedOp, LoadOp, ScatterOp, StoreOp, WindowOp
 from .rearrange import (
@@ -73,6 +73,7 @@ __all__ = [
     "AtomicCasOp",
     "AtomicLoadOp",
     "AtomicOp",
+    "AwaitPreviousOp",
     "BitcastOp",
     "BroadcastOp",
     "ButterflyOp",
@@ -183,6 +184,7 @@ Tile = Dialect(
         HistogramOp,
         CountOp,
         GridOp,
+        AwaitPreviousOp,
         LaunchNextOp,
         PrefetchOp,
         AssertOp,

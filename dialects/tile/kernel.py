@@ -25,7 +25,7 @@ from ...hardware.architectures import MAX_WARPS
 from ..definition import Number, Numbers, Op, define, number_or, require
 from .types import RegType, ViewType, element_of, is_scalar
 
-FLAGS = ("ordered", "prefetches", "launches_next")
+FLAGS = ("ordered", "loads_early", "launches_next")
 OVERRIDES = ("warps", "stages", "cluster", "blocks", "split")
 _NUMBERS = (*OVERRIDES, "resident")
 MAX_PREFETCHED = 2**22
@@ -45,8 +45,8 @@ class GridOp(IRDLOperation):
     In an `ordered` grid, work tiles wait only for earlier ones. Persistent blocks then take them in order, by
     ticket, so the kernel ends however few of its blocks the GPU runs at once.
 
-    Two flags are only hints. With `prefetches`, each block starts to bring its first weights into L2 before
-    it waits for the previous kernel to end. With `launches_next`, it lets the next kernel's blocks start.
+    `launches_next` is a hint to begin each block with `tile.launch_next`. `loads_early` promises that no
+    unfinished work writes the arguments that the kernel reads, so a producer role may load them at once.
 
         tile.grid "scale" (%m, %n) to (%rows, %rows) step (%i, %j) stages 3 {
         }
@@ -63,7 +63,7 @@ class GridOp(IRDLOperation):
     split = opt_prop_def(Number)
     resident = opt_prop_def(Number)
     ordered = opt_prop_def(UnitAttr)
-    prefetches = opt_prop_def(UnitAttr)
+    loads_early = opt_prop_def(UnitAttr)
     launches_next = opt_prop_def(UnitAttr)
     body = region_def("single_block")
     irdl_options = (SameVariadicOperandSize(),)
@@ -135,12 +135,27 @@ class GridOp(IRDLOperation):
 class LaunchNextOp(Op):
     """Let the next kernel's blocks start once all of this one's have run the op. It is only a hint.
 
-    They still wait for this kernel to end before they access global memory.
+    They still wait for this kernel to end before they access global memory that it may write.
 
         tile.launch_next
     """
 
     name = "tile.launch_next"
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = ""
+
+
+@define
+class AwaitPreviousOp(Op):
+    """Wait until all earlier kernels have ended. Until then, only load what none of them can be writing.
+
+    In a kernel that has this op, every path must pass one. Any other kernel waits before its first access to
+    global memory, or its first `tile.launch_next`.
+
+        tile.await_previous
+    """
+
+    name = "tile.await_previous"
     traits = traits_def(MemoryWriteEffect())
     assembly_format = ""
 

@@ -14,17 +14,21 @@ from .history import Units
 from .regions import Region
 from .reports import Site, describe, report
 
+Unsettled = list[tuple[int, int]] | None
+"""The ranges of addresses that unfinished kernels may be writing."""
+
 
 class AddressedMemory:
     """Addresses are flat arrays, and data is `uint8[len(addresses), width]`.
 
     `event` identifies the asynchronous operation that makes an access; without one, the warp itself makes it.
-    A launch that `starts_early` overlaps the previous kernel until a warp runs `griddepcontrol.wait`.
+    A launch that `starts_early` overlaps the previous kernel until a warp runs `griddepcontrol.wait`. Until
+    then it may only read, and not the `unsettled` arrays. None stands for all arrays.
     """
 
-    def __init__(self, memory: GlobalMemory, starts_early: bool) -> None:
+    def __init__(self, memory: GlobalMemory, starts_early: bool, unsettled: Unsettled = None) -> None:
         self._memory, self._space = memory, memory.space
-        self._starts_early = starts_early
+        self._starts_early, self._unsettled = starts_early, unsettled
 
     def read(
         self,
@@ -78,8 +82,12 @@ class AddressedMemory:
             units[rows] = new[part]
         return [access for access in accesses if access]
 
-    def check_available(self, warp: WarpClock, site: Site) -> None:
-        if self._starts_early and not warp.has_awaited_earlier_kernel():
+    def check_available(self, warp: WarpClock, site: Site, read: tuple[int, int] | None = None) -> None:
+        """`read` bounds the addresses of an access that only reads."""
+        if not self._starts_early or warp.has_awaited_earlier_kernel():
+            return
+        unsettled = self._unsettled
+        if not read or unsettled is None or any(a < read[1] and read[0] < b for a, b in unsettled):
             headline = "global memory is used while the kernel before this one may still be running"
             fix = "put griddepcontrol.wait before the first global access"
             raise RaceError(report(headline, describe(warp, site), fix=fix))
@@ -90,9 +98,9 @@ class AddressedMemory:
         """Each region that an access touches, which of its addresses lie there, and those addresses."""
         part, here = slice(None), addresses
         while here.size:
-            self.check_available(warp, site)
             lowest = int(here[here.argmin()])  # On few addresses, several times faster than min().
             region = self._space.region_at(lowest)
+            self.check_available(warp, site, (region.start, region.stop) if region and not write else None)
             if region is None or lowest + width > region.stop:
                 raise self._out_of_bounds(warp, site, lowest, width)
             if np.bitwise_or.reduce(here) % width:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import CheckError, RaceError
 from .actors import Party, Warps
-from .addressed import AddressedMemory
+from .addressed import AddressedMemory, Unsettled
 from .barriers import NAMED_BARRIERS, ClusterBarrier, NamedBarrier
 from .clocks import WarpClock
 from .global_memory import GlobalMemory
@@ -43,6 +43,7 @@ class CheckedLaunch:
         registers: int | None = None,
         resident: int = 1,
         starts_early: bool = False,
+        unsettled: Unsettled = None,
     ) -> None:
         self.warps = warps
         self.cluster_size = cluster_size
@@ -52,7 +53,7 @@ class CheckedLaunch:
         self.registers = registers or register_share(warps * resident)
         self.stamps = Stamps()
         self.memory = memory or GlobalMemory()
-        self.addressed = AddressedMemory(self.memory, starts_early)
+        self.addressed = AddressedMemory(self.memory, starts_early, unsettled)
 
     def run(
         self,

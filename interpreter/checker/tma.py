@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ...errors import CheckError
 from ..tensor_map import CHUNK_BYTES, TensorMap
@@ -35,7 +36,7 @@ def tma_load(
     """
     _check_faults(warp, site, tensor_map.fault(coordinates, address, store=False))
     cluster = own.cluster
-    cluster.launch.addressed.check_available(warp, site)
+    cluster.launch.addressed.check_available(warp, site, byte_bounds(tensor_map.array))
     chunks, data = tensor_map.shared_chunks(address), tensor_map.load(coordinates)
     # The warp's own block comes first. The completion of its mbarrier marks the end of the global read.
     ranks = [warp.rank] if ranks is None else sorted(ranks, key=warp.rank.__ne__)

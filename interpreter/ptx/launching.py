@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import LANES
@@ -21,6 +22,7 @@ from ..checker import (
     address_of,
     run_in_each_order,
 )
+from ..checker.addressed import Unsettled
 from ..tensor_map import TensorMap
 from .decoding import U32
 from .execution import DecodedKernel, decode, run_warp
@@ -30,6 +32,7 @@ from .wgmma import check_warpgroups
 Argument: TypeAlias = np.ndarray | TensorMap | np.generic | int | float
 
 TENSOR_MAP_BYTES = 128
+_FIRST_CONTROL = re.compile(r"griddepcontrol\.(\w+)")
 _ACQUIRE = re.compile(r"(atom|ld)\.(acquire|acq_rel)\.")
 _STRONG_READ, _FENCE = re.compile(r"\batom\.|ld\.relaxed"), re.compile(r"fence\.(sc|acq_rel)\.(gpu|sys)")
 
@@ -42,12 +45,16 @@ def launch(
     only_blocks: Iterable[int] | None = None,
     progress: Callable[[int, int], None] | None = None,
     fallback: int | None = None,
-) -> None:
+    unsettled: Unsettled = None,
+) -> Unsettled:
     """Run the one kernel in `ptx` on `blocks` blocks, changing arrays in place, or raise a `CheckError`.
 
     An array is passed as its address, and a scalar by value. `only_blocks` limits the run to those blocks and
     the rest of their clusters. `progress` is called with the number of blocks that are done, and their total.
     A kernel that only prefers clusters of its `.maxclusterrank` needs the size of its `fallback`.
+
+    `unsettled` is the memory that earlier kernels may still be writing, and the result is the same for the
+    next kernel. By default it is all memory.
     """
     with np.errstate(all="ignore"):
         arrays = {
@@ -76,9 +83,14 @@ def launch(
                 registers=directives.get("maxnreg"),
                 resident=directives.get("minnctapersm", 1),
                 starts_early="griddepcontrol.wait" in ptx,  # The runtime overlaps exactly those kernels.
+                unsettled=unsettled,
             ).run(partial(_run_cluster, kernel, blocks, packed), blocks, wanted, progress, backwards)
 
         run_in_each_order(run, arrays.values(), written, acquires, blocks)
+    own = list(map(byte_bounds, written))
+    if _FIRST_CONTROL.findall(ptx)[:1] != ["launch_dependents"]:
+        return own
+    return None if unsettled is None else unsettled + own
 
 
 def _run_cluster(

@@ -152,7 +152,13 @@ def lower_launch_next(walk: KernelWalk, op: tile.LaunchNextOp) -> None:
         walk.emit.do("griddepcontrol.launch_dependents")
 
 
+def lower_await_previous(walk: KernelWalk, op: tile.AwaitPreviousOp) -> None:
+    if "dependent launch" in walk.target.features:
+        walk.emit.do("griddepcontrol.wait")
+
+
 RULES: Rules = {
+    tile.AwaitPreviousOp: lower_await_previous,
     tile.PrefetchOp: lower_prefetch,
     tile.LaunchNextOp: lower_launch_next,
     tile.ViewOp: lower_view,

@@ -15,10 +15,10 @@ from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
-from ...dialects.schedule import LoopSchedule, OverlapSchedule
+from ...dialects.schedule import LaunchSchedule, LoopSchedule, OverlapSchedule
 from ...hardware.architectures import WARPGROUP, Architecture
 from ..analysis.effects import has_effects
-from ..analysis.flow import users
+from ..analysis.flow import terminator, users
 from ..analysis.matmuls import (
     LOADER_REGISTERS,
     WORKING_REGISTERS,
@@ -67,14 +67,18 @@ def is_producing(op: Operation) -> bool:
     return buffer is not None and any(isinstance(user, channel.CreateOp) for user in users(buffer.result))
 
 
-def _only_prefetches(op: Operation) -> bool:
-    return bool(all_of(tile.PrefetchOp, op)) and not LoopSchedule.work_tiles.is_set(op)
+def _keep(role: warp.RoleOp, is_own: Callable[[Operation], bool], paced: bool = False) -> None:
+    """Reduce a copy of the kernel to one role's own ops, and the waits for other blocks that guard them.
 
-
-def _keep(role: warp.RoleOp, is_own: Callable[[Operation], bool]) -> None:
-    """Reduce a copy of the kernel to one role's own ops, and the waits for other blocks that guard them."""
+    A `paced` role also ends each work tile with that tile's other waits, and only then takes its next ticket.
+    Otherwise a waiting block would take several work tiles of one stage, and leave other blocks with none.
+    """
     own = [op for op in role.walk() if isinstance(op, tile.CopyToSharedOp | tm.Tcgen05Op) and is_own(op)]
     waits = {wait for op in own for wait in waits_before(op, role)}
+    for wait in all_of(tile.WaitOp, role) if paced else ():
+        if wait not in waits and wait.parent:
+            move([wait], Builder.before(terminator(wait.parent)))
+            waits.add(wait)
     remove_dead_code(role, lambda op: is_own(op) or op in waits)
 
 
@@ -126,8 +130,6 @@ class SplitRoles(LaunchPass):
         shared = (op for op in launch.body.ops if isinstance(op, tile.AllocOp) and not op.managed)
         common = {*shared, *all_of(tm.AllocOp, launch), *all_of(channel.CreateOp, launch)}
         ops = [op for op in launch.body.ops if op not in common]
-        hints = (n + 1 for n, op in enumerate(ops) if _only_prefetches(op))
-        ops = ops[max(hints, default=0) :]  # They precede the wait for the previous kernel, and so the roles.
 
         builder = Builder.before(launch).at_end(launch.body.block)
         stores = any(map(_carries_stores, all_of(channel.CreateOp, launch)))
@@ -144,7 +146,7 @@ class SplitRoles(LaunchPass):
         launch.warps = Number(compute.first_warp + compute.warps.data)
         clone(ops, builder.at_end(load.body.block), {})
         move(ops, builder.at_end(compute.body.block))
-        _keep(load, is_producing)
+        _keep(load, is_producing, paced=LaunchSchedule.ordered.is_set(launch))
         fit_to_role(load)
         others = [is_producing, *[_is_mma_role_op] * offloaded, *[_is_store_role_op] * stores]
         remove_dead_code(compute, lambda op: has_effects(op) and not any(owns(op) for owns in others))

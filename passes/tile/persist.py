@@ -30,7 +30,7 @@ from ..analysis.ordering import waiting_ops
 from ..rewriting import all_of, erase, guard, move
 from .block_shape import BlockShape, block_shape
 from .ordered import blocks_per_processor
-from .prefetching import prefetch_first_weights, work_tiles_of
+from .prefetching import work_tiles_of
 
 # The rows of tiles in one group of the grouped rasterisation. A wave of blocks then covers a nearly square
 # region, and rereads little from memory.
@@ -110,12 +110,6 @@ def _each_work_tile(
     return builder.at_start(body), body.args[0]
 
 
-def _own_position(builder: Builder, position: SSAValue, shape: BlockShape) -> SSAValue:
-    """The block's position along the cluster's axis, given the cluster's."""
-    rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX)
-    return builder.add(builder.mul(position, shape.cluster), rank)
-
-
 def _move_body(
     builder: Builder,
     grid: tile.GridOp,
@@ -126,7 +120,8 @@ def _move_body(
     """Move the grid's body into the launch, at this block's position within its cluster's work."""
     axis, in_range = shape.cluster_axis, None
     if shape.cluster > 1 and not shape.split:
-        positions[axis] = _own_position(builder, positions[axis], shape)
+        rank = builder.convert(builder.value(warp.RankOp(), "rank"), INDEX)
+        positions[axis] = builder.add(builder.mul(positions[axis], shape.cluster), rank)
         tiles = integer_of(tile_counts[axis]) or 1
         if tiles % shape.cluster:  # The last cluster along the axis may have spare blocks.
             in_range = builder.apply("lt", positions[axis], tile_counts[axis])
@@ -168,6 +163,8 @@ def _record_schedule(launch: host.LaunchOp, grid: tile.GridOp, shape: BlockShape
         LaunchSchedule.ordered.set(launch)
     elif shape.persistent and _can_schedule_dynamically(grid, shape):
         LaunchSchedule.dynamic_tiles.set(launch)
+    if grid.loads_early:
+        LaunchSchedule.loads_early.set(launch)
     if shape.ping_pong:
         LaunchSchedule.ping_pong.set(launch)
     if shape.split:
@@ -208,11 +205,6 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
     if oversubscribed:
         builder.insert(warp.WatchdogOp(oversubscribed))
     number = builder.apply("div", builder.value(warp.BlockOp(), "block"), cluster)
-    if grid.prefetches:
-        first = [builder.convert(position, INDEX) for position in _positions(builder, number, counts, shape)]
-        if cluster > 1 and not shape.split:
-            first[shape.cluster_axis] = _own_position(builder, first[shape.cluster_axis], shape)
-        prefetch_first_weights(builder, grid, first)
     if grid.launches_next:
         builder.insert(tile.LaunchNextOp())
     if shape.persistent:

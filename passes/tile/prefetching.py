@@ -1,11 +1,13 @@
-"""Keep weights flowing while a kernel waits for the work before it, by prefetching them into L2.
+"""Keep weights flowing while a kernel waits for the work before it.
 
-Between separate kernels, the earlier one lets the later one start early, and that one prefetches before it
-waits for the earlier to end. A load there would race with any work that was queued before the program's call,
-which may write any argument. A prefetch gives the block no value, so it is safe whoever writes the array.
+Between separate kernels, the earlier one lets the later one start early, and that one loads its first weights
+before it waits for the earlier to end. Work that was queued before the program's call may write any argument.
+So the first kernel of such a chain lets the next start only after its own wait, when all that work has ended.
+
+A stage of a merged kernel that has no producer role prefetches its weights into L2 instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 from math import inf, prod
@@ -13,7 +15,7 @@ from math import inf, prod
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ...dialects import tile
@@ -21,21 +23,29 @@ from ...dialects.builder import Builder, integer_of
 from ...dialects.levels import architecture_of
 from ..analysis.alignment import alignment_of
 from ..analysis.effects import is_pure
-from ..analysis.flow import ancestors, control_dependences, controls, definer, dependencies, is_inside
+from ..analysis.flow import (
+    ancestors,
+    control_dependences,
+    controls,
+    definer,
+    dependencies,
+    is_inside,
+    terminator,
+)
 from ..analysis.masks import masks_in
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops
-from ..rewriting import all_of, backward_slice, clone
+from ..rewriting import all_of, backward_slice, body_of, clone, move, replace
 from .block_shape import BLOCK_ELEMENTS, largest_tile
 
 LEAST_TILE_BYTES = 2**11  # A smaller tile is a vector that many blocks share.
-BLOCK_BYTES = 2**14  # What one block of a separate kernel prefetches. A whole wave then fits in L2.
-LEAST_WEIGHT_BYTES = 2**21  # A smaller kernel ends before the prefetch could matter.
+BLOCK_BYTES = 2**14  # What a block loads before it waits: 32 registers for each thread of four warps.
+LEAST_WEIGHT_BYTES = 2**21  # A smaller kernel ends before an early start could matter.
 # With fewer blocks for each multiprocessor, those that start early would crowd onto the idle ones.
 LEAST_BLOCKS = 3
-KERNEL_BYTES = 2**24  # What all the blocks of a kernel with tensor cores prefetch.
 THIN = 64  # A matmul with so few rows waits for its weights, and not for the tensor cores.
+SMALL_BLOCKS = 4  # For each multiprocessor, in a kernel that counts as small.
 MOST_PASSED = 4  # The small kernels in a row that start early for the sake of one that follows them.
 
 
@@ -99,14 +109,6 @@ def prefetch_weights(
         emit(builder, [*reversed(list(ancestors(load, grid))), load], values)
 
 
-def prefetch_first_weights(builder: Builder, grid: tile.GridOp, positions: Sequence[SSAValue]) -> None:
-    """Prefetch for the work tile at these positions, with which a block of a separate kernel starts."""
-    coordinates = dict[SSAValue, SSAValue](zip(grid.body.block.args, map(builder.mul, positions, grid.steps)))
-    blocks = min(work_tiles_of(grid), architecture_of(grid).processors)
-    budget = KERNEL_BYTES // max(blocks, 1) if tensor_core_matmuls(grid) else BLOCK_BYTES
-    prefetch_weights(builder, grid, coordinates, budget)
-
-
 def work_tiles_of(grid: tile.GridOp) -> int:
     """The number of a grid's work tiles, or 0 if that is not known."""
     sizes = zip(map(integer_of, grid.extents), map(integer_of, grid.steps))
@@ -114,8 +116,9 @@ def work_tiles_of(grid: tile.GridOp) -> int:
 
 
 def _is_simple(grid: tile.GridOp) -> bool:
-    """Whether a kernel's blocks neither wait for one another nor share a tile, and it has no hints yet."""
-    if grid.blocks or ordering_ops(grid) or all_of(tile.LaunchNextOp, grid) or all_of(tile.PrefetchOp, grid):
+    """Whether a kernel has work, no hints yet, and blocks that neither wait for others nor share a tile."""
+    has_hints = grid.launches_next or any(all_of(x, grid) for x in (tile.LaunchNextOp, tile.AwaitPreviousOp))
+    if has_hints or grid.blocks or ordering_ops(grid) or not work_tiles_of(grid):
         return False
     if tensor_core_matmuls(grid):
         return "wgmma" in architecture_of(grid).features
@@ -149,9 +152,65 @@ def _long_axes(grid: tile.GridOp) -> list[SSAValue]:
     ]
 
 
+def _peel(loop: scf.ForOp) -> bool:
+    """Move a loop's first iteration out in front of it, if it is sure to have one."""
+    start, stop, step = map(integer_of, controls(loop))
+    if start is None or stop is None or not step or start >= stop:
+        return False
+    builder, block = Builder.before(loop), loop.body.block
+    values = dict[SSAValue, SSAValue](zip(block.args, [loop.lb, *loop.iter_args]))
+    clone(body_of(block), builder, values)
+    carried = [values.get(x, x) for x in terminator(block).operands]
+    if start + step < stop:
+        loop.operands = [builder.constant(start + step, loop.lb.type), loop.ub, loop.step, *carried]
+    else:
+        replace(loop, *carried)
+    return True
+
+
+def _load_early(block: Block, grid: tile.GridOp, written: Set[SSAValue]) -> None:
+    """Begin a block of ops with its first loads of weights, and then wait for the previous kernel."""
+    others = [op for op in body_of(block) if not is_pure(op)]
+    if len(others) == 1 and isinstance(others[0], scf.IfOp) and others[0].false_region.blocks:
+        for region in others[0].regions:  # The launch is shared among several kernels.
+            _load_early(region.block, grid, written)
+        return
+
+    def weights() -> list[tile.LoadOp]:
+        return [x for x in _weight_loads(grid) if block.is_ancestor(x) and written.isdisjoint(roots(x.view))]
+
+    while loop := next((op for x in weights() if isinstance(op := x.parent_op(), scf.ForOp)), None):
+        size = sum(_bytes(x) for x in weights() if x.parent is block or x.parent_op() is loop)
+        if size > BLOCK_BYTES or loop.parent is not block or not _peel(loop):
+            break
+    wait = Builder.before(grid).at_start(block).insert(tile.AwaitPreviousOp())
+    for load in (x for x in weights() if x.parent is block):
+        address = backward_slice(load.operands, lambda op: op.parent is block and wait.is_before_in_block(op))
+        move([*address, load], Builder.before(wait))
+
+
+def _reads_only_settled_arguments(grid: tile.GridOp, written: Set[SSAValue]) -> bool:
+    """Whether each view that a kernel loads is plainly of a temporary, or of an argument that none writes."""
+    views = [op.view for op in all_of(tile.LoadOp, grid)]
+    inputs = (x for op in backward_slice(views, lambda op: not op.regions) for x in op.operands)
+    for view in (x for x in (*views, *inputs) if isinstance(x.type, tile.ViewType)):
+        is_outside = isinstance(view.owner, Block) or view.owner.regions
+        if is_outside and (roots(view) != {view} or view in written):
+            return False
+    return True
+
+
+def _let_next_start(grid: tile.GridOp) -> None:
+    """A kernel that started early does so at once. Any other first waits for the work before it."""
+    if all_of(tile.AwaitPreviousOp, grid):
+        Builder.before(grid).at_start(grid.body.block).insert(tile.LaunchNextOp())
+    else:
+        grid.launches_next = UnitAttr()
+
+
 @dataclass(frozen=True)
 class LaunchEarly(ModulePass):
-    """Start a kernel that streams weights before the previous one ends, and have it prefetch them into L2.
+    """Start a kernel that streams weights before the previous one ends, and have it load its first weights.
 
     The few small kernels just before it start early too, so that the weights flow while those run.
     """
@@ -159,17 +218,24 @@ class LaunchEarly(ModulePass):
     name = "tile-launch-early"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        target, passed = architecture_of(op), MOST_PASSED
+        target, passed, grids = architecture_of(op), MOST_PASSED, all_of(tile.GridOp, op)
         if "dependent launch" not in target.features:
             return
-        for later, earlier in pairwise(reversed(all_of(tile.GridOp, op))):
+        before: dict[tile.GridOp, tile.GridOp] = {}
+        for later, earlier in pairwise(reversed(grids)):
             if earlier.parent is not later.parent or not (_is_simple(later) and _is_simple(earlier)):
                 passed = MOST_PASSED
             elif _streams_weights(later):
-                later.prefetches = earlier.launches_next = UnitAttr()
-                passed = 0
-            elif passed < MOST_PASSED and 0 < work_tiles_of(later) <= LEAST_BLOCKS * target.processors:
-                earlier.launches_next = UnitAttr()
-                passed += 1
+                before[later], passed = earlier, 0
+            elif passed < MOST_PASSED and work_tiles_of(later) <= SMALL_BLOCKS * target.processors:
+                before[later], passed = earlier, passed + 1
             else:
                 passed = MOST_PASSED
+        written = {root for grid in (grids if before else ()) for root in written_roots(grid)}
+        for grid in before:
+            if not tensor_core_matmuls(grid):
+                _load_early(grid.body.block, grid, written)
+            elif _streams_weights(grid) and _reads_only_settled_arguments(grid, written):
+                grid.loads_early = UnitAttr()
+        for grid in before.values():
+            _let_next_start(grid)

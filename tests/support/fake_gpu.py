@@ -447,7 +447,7 @@ class FakeGpu:
 
         def run():
             try:
-                launch(function.ptx, blocks, shared, arguments, fallback=fallback)
+                launch(function.ptx, blocks, shared, arguments, fallback=fallback, unsettled=[])
             except CheckError as error:
                 if "the kernel traps" not in str(error):
                     raise

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ....hardware.architectures import MAX_WARPS, Architecture
 from ....hardware.cost import rates_of
+from ....hardware.latencies import MAX_RESIDENT_WARPS
 from ...tile.block_shape import BLOCK_ELEMENTS, plain_warps
 from ..algebra.nodes import known
 from ..algebra.rewrite import walk
@@ -29,7 +30,8 @@ def _warps(timed: Timed, target: Architecture) -> range:
     ):
         return range(0)
     warps = plain_warps(largest)
-    return range(warps, (MAX_WARPS if tiling.blocks <= 2 * target.processors else warps) + 1)
+    in_one_wave = MAX_RESIDENT_WARPS * target.processors // max(tiling.blocks, 1)
+    return range(warps, max(min(in_one_wave, MAX_WARPS), warps) + 1)
 
 
 def _words(launch: Launch) -> int:

@@ -15,7 +15,7 @@ from ..algebra.matmuls import Matmul, matmuls_in
 from ..algebra.nodes import Read, Reduce
 from ..algebra.rewrite import find
 from ..fusion.axes import flattened, merge_axes, share_rows
-from ..fusion.rules import outermost_reductions
+from ..fusion.rules import matmul_nest_of, outermost_reductions
 from ..plan import Kernel, Launch, Part
 from . import convolution, groups, matmul, patches, plain, repacking, splitting, staging
 from .duplicates import Duplicates
@@ -37,6 +37,7 @@ FAR = 2.5  # The same factor, once the search has used up its effort.
 EFFORT = 20  # The kernels that are tiled in the search for one schedule, before it turns greedy.
 SHORTEST_PIECE, SHORTEST_MATMUL_PIECE = 16, 128
 THIN = 16
+FEW_ELEMENTS = 2**16
 
 
 def plain_launch(
@@ -47,6 +48,12 @@ def plain_launch(
     choice = plain.best(work, target, guesses)
     launch = Launch((Part(kernel, plain.tiling_of(kernel, axes, work, choice)),))
     return launch, max(plain.seconds(work, choice, target), cost.rates_of(target).launch)
+
+
+def _has_few_queries(kernel: Kernel) -> bool:
+    """Whether it is attention as in decoding, whose few blocks spend their time on dependent steps."""
+    nest = matmul_nest_of(merge_axes(kernel)) if len(matmuls_in(kernel.values)) > 1 else None
+    return bool(nest and nest.inner and points([nest.rows]) < THIN)
 
 
 def _is_thin(matmul: Matmul) -> bool:
@@ -99,6 +106,7 @@ class Search:
         self._effort = 0 if rewrites == MAX_REWRITES else self._effort + 1
         found = list(self._tilings(kernel))
         margin = bool(matmuls_in(kernel.values)) * 2 * self.rates.launch  # Their model is the coarser.
+        margin *= not _has_few_queries(kernel)
         plain_seconds, floor = min(x.seconds for x in found), self.floor(kernel)
         limit = (plain_seconds - margin) / DOUBT
         kinds = (
@@ -220,6 +228,10 @@ class Search:
             return []
         if convolution.convolutions_in(kernel, self.target, self.options):
             return []
+        earlier: list[Kernel] = []
+        stored = _has_few_queries(shaped) and staging.with_operands_stored(shaped, self.temporaries)
+        if stored and all(self.sample.points(x.axes) <= FEW_ELEMENTS for x in stored.earlier):
+            earlier, shaped = stored[:2]  # Otherwise every piece would compute the queries again.
         shortest = SHORTEST_MATMUL_PIECE if matmuls_in(shaped.values) else SHORTEST_PIECE
         terms = self.sample.points(splitting.long_axes(shaped, self.sample))
         length, found = 1 << max(terms.bit_length() - 3, 0), dict[float, Staged]()
@@ -234,4 +246,5 @@ class Search:
             ) + self.rates.launch:
                 break
             length //= 4
-        return [found[seconds] for seconds in sorted(found)[:2]]
+        best = (found[seconds] for seconds in sorted(found)[:2])
+        return [staged._replace(earlier=[*earlier, *staged.earlier]) for staged in best]

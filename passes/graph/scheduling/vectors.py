@@ -21,8 +21,8 @@ from ..plan import Kernel, place_in
 from .staging import Staged, Temporaries, with_parts_stored
 from .workload import Sample
 
-# On an H200, plain loads stream a large matrix at 3.3 to 3.9 TB/s, and TMA does so at 4.0 to 4.5.
-PLAIN_SLOWDOWN = 0.17
+# On an H200, plain loads stream a large matrix at 3.0 to 3.9 TB/s, and TMA does so at 3.5 to 4.5.
+PLAIN_SLOWDOWN = 0.25
 SHORTEST = 64  # A matrix with fewer rows or columns would leave most of a matmul's tile empty.
 
 
