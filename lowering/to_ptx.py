@@ -27,9 +27,10 @@ from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
 from ..hardware.architectures import LANES, MAX_LARGE_PARAMETERS, Architecture
-from ..passes.analysis.flow import ops_of
+from ..passes.analysis.flow import LOOPS, is_tile, ops_of
 from ..passes.analysis.structure import structure_of
 from ..passes.rewriting import all_of
+from ..passes.tile.block_shape import MAX_WARPS
 from .kernel import (
     barriers,
     compute,
@@ -186,6 +187,7 @@ def _lower_launch(
         # the hint, as ptxas would otherwise spill any value there.
         resident=launch.resident_blocks
         if launch.resident
+        or _needs_its_registers(launch)
         or multiplies
         or "wgmma" not in target.features
         or any(role.registers for role in roles)
@@ -242,6 +244,16 @@ def _check_layouts(launch: host.LaunchOp) -> None:
 def _buffers(launch: host.LaunchOp) -> list[ptx.NamedRange]:
     allocations = (op for op in launch.body.walk() if isinstance(op, tile.AllocOp | mbarrier.AllocOp))
     return [ptx.NamedRange(op.label.data, op.offset.data, op.bytes) for op in allocations if op.offset]
+
+
+def _needs_its_registers(launch: host.LaunchOp) -> bool:
+    """Whether ptxas would harm a kernel by saving registers for more blocks, as it does unless told not to.
+
+    In a loop it would wait for each load before it issues the next. In a large block it would spill.
+    """
+    loops = (op for op in launch.walk() if isinstance(op, LOOPS))
+    loads = (op for loop in loops for op in loop.walk() if isinstance(op, tile.LoadOp | tile.GatherOp))
+    return launch.warps.data >= MAX_WARPS or any(is_tile(op.result) for op in loads)
 
 
 def _shared_bytes(launch: host.LaunchOp, buffers: Sequence[ptx.NamedRange]) -> int:
