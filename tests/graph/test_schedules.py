@@ -164,7 +164,7 @@ def test_one_query_on_tensor_cores(length, place, force):
 @pytest.mark.parametrize("shape", [(2, 700), (None, None)])
 def test_a_scan_across_blocks_in_one_pass(shape, dtype, place, monkeypatch):
     monkeypatch.setenv("WARPLOOM_CACHE_MB", "0")
-    for name, value in [("TILE", 64), ("SLOWDOWN", 1e-3), ("SECONDS", 0)]:
+    for name, value in [("BYTES", 64 * np.dtype(dtype).itemsize), ("SLOWDOWN", 1e-3), ("SECONDS", 0)]:
         monkeypatch.setattr(plain, f"LOOK_BACK_{name}", value)
     source = wl.trace(lambda x: np.cumsum(x, axis=1) + 1, *specs(shape, dtype=dtype))
     assert any(isinstance(op, tile.AtomicLoadOp) for op in tiled(source).walk())

@@ -5,12 +5,13 @@ past the end then read zeros and write nothing, with no mask. A guard such as `1
 """
 
 from collections.abc import Sequence, Set
+from itertools import takewhile
 from math import prod
 from typing import NamedTuple
 
 from .build import apply, conjuncts, in_range
 from .integers import estimate, flatten, linear, remembered
-from .nodes import ONE, ZERO, Axis, Const, Node, Read, dense_strides, in_order, is_call, known, total
+from .nodes import ONE, ZERO, Axis, Const, Node, Read, dense_strides, in_order, is_call, known, product, total
 
 
 class Dimension(NamedTuple):
@@ -84,7 +85,11 @@ def _window(access: Read, tiled: Set[Axis]) -> Window | None:
         return found
     if _follows_tiles(indices, tiled):
         return Window(own, None, exact=False)
-    flat = _by_axes(access, [Dimension(tensor.size, ONE, flatten(indices, tensor.shape))], access.axes)
+    # Leading indices may be irregular, if they only choose among the windows.
+    lead = len(list(takewhile(lambda at: at.axes.isdisjoint(tiled) and not linear(at), indices)))
+    chosen = list(map(Dimension, tensor.shape[:lead], dense_strides(tensor.shape), indices))
+    rest = Dimension(product(tensor.shape[lead:]), ONE, flatten(indices[lead:], tensor.shape[lead:]))
+    flat = _by_axes(access, [*chosen, rest], access.axes.difference(*(x.at.axes for x in chosen)))
     return flat and flat._replace(dense=tensor.strides is not None)
 
 

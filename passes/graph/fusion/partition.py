@@ -16,7 +16,7 @@ from dataclasses import replace
 from heapq import heappop, heappush
 
 from ....hardware.architectures import Architecture
-from ....hardware.cost import LINE_BYTES, rates_of
+from ....hardware.cost import rates_of
 from ....hardware.latencies import CLOCK, FLOAT_LANES, SECTOR_BYTES
 from ..algebra.build import all_of, check, element_type, unwidened
 from ..algebra.integers import estimate, exact_quotient, flatten, linear, points
@@ -26,11 +26,10 @@ from ..algebra.rewrite import find, has_loop, inline, reads_of, walk
 from ..algebra.windows import padded_read
 from ..plan import MAX_STORES, Block, Kernel, Store
 from .axes import share_rows, split_axes
-from .rules import MAX_COLUMNS, holds, matmul_nest_of, size_of, slots_of
+from .rules import MAX_COLUMNS, gathers_apart, holds, matmul_nest_of, size_of, slots_of
 
 _MAX_NODES = 400  # In one kernel, beyond which registers run out and compiling slows down.
 _MAX_DEPTH = 100  # Of a kernel's formulas: each tensor that joins has everything above it rebuilt.
-_CACHED_ELEMENTS = 4096  # A table of no more stays in L1.
 
 Kernels = dict[int, Kernel]
 """By the position in the block at which each runs."""
@@ -80,19 +79,9 @@ def _checks_alone(tensor: Tensor) -> Kernel:
 
 
 def _sectors(kernels: Kernels) -> int:
-    """The memory sectors that gathers move, if they take each element from another place in a large table.
-
-    Gathers within rows of a few sectors find those in L1.
-    """
-
-    def is_scattered(access: Read) -> bool:
-        first = next(k for k, at in enumerate(access.indices) if at.tensors)
-        reach = estimate(product(access.tensor.shape[first:])) * access.dtype.bytes
-        return estimate(access.tensor.size) > _CACHED_ELEMENTS and reach > LINE_BYTES
-
-    reads = (x for kernel in kernels.values() for x in find(Read, kernel.values) if x.indices)
+    """The memory sectors that scattered gathers move."""
     return sum(
-        points(x.axes) for x in reads if x.indices[-1].tensors and x.indices[-1].axes and is_scattered(x)
+        points(x.axes) for kernel in kernels.values() for x in find(Read, kernel.values) if gathers_apart(x)
     )
 
 

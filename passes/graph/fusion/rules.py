@@ -5,15 +5,17 @@ from itertools import pairwise
 from math import inf, prod
 from typing import NamedTuple
 
+from ....hardware.cost import LINE_BYTES
 from ....hardware.latencies import FUNCTION_SLOTS
 from ..algebra.integers import estimate
 from ..algebra.matmuls import Matmul, as_matmul, matmuls_in, unconverted
-from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, is_call, known
+from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, is_call, known, product
 from ..algebra.rewrite import find, walk
 from ..plan import Kernel
 
 MAX_COLUMNS = 256  # The widest accumulator of the tensor cores.
 MAX_MATMULS = 3  # Accumulators that can share a block's registers and still be worth their instructions.
+_CACHED_ELEMENTS = 4096  # A table of no more stays in L1.
 
 
 class MatmulNest(NamedTuple):
@@ -127,6 +129,15 @@ def holds(kernel: Kernel) -> bool:
             return False
     served = sorted((node.axes for node in outermost), key=len)
     return all(a <= b for a, b in pairwise(served))
+
+
+def gathers_apart(access: Read) -> bool:
+    """Whether a gather takes each element from another place, in rows and a table too large for L1."""
+    indices, shape = access.indices, access.tensor.shape
+    indirect = [k for k, at in enumerate(indices) if at.tensors and not at.axes.isdisjoint(indices[-1].axes)]
+    if not indirect or estimate(access.tensor.size) <= _CACHED_ELEMENTS:
+        return False
+    return estimate(product(shape[indirect[0] :])) * access.dtype.bytes > LINE_BYTES
 
 
 def size_of(kernel: Kernel) -> int:

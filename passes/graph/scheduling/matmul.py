@@ -44,7 +44,7 @@ _PING_PONG_SLOTS = 44
 _SHORT_K = 1024
 _RESIDENT = 4  # Blocks on multiply-adds that share a multiprocessor, and wait for their loads together.
 _STREAMING = 0.6  # The share of its intake from L2 that one multiprocessor can draw from memory.
-_MULTIPLY_ADD = 1.2  # The issue slots of one, with its share of the reads of shared memory.
+_SHARED_READS = 60  # Over a tile's side, the issue slots that reading the operands adds to a multiply-add.
 
 
 class Timed(NamedTuple):
@@ -166,7 +166,8 @@ def column_seconds(kernel: Kernel, columns: Axis, tile: TileShape) -> float:
 def _seconds_by_rule(kernel: Kernel, tiling: Tiling, target: Architecture, rate: float | None) -> float:
     """`rate` is that of the tensor cores, in multiply-adds. With None the kernel uses none."""
     work, rates = _work(kernel, tiling), cost.rates_of(target)
-    multiplying = work.multiply_adds / (rate or FLOAT_LANES * CLOCK / _MULTIPLY_ADD)
+    slots = 1 + _SHARED_READS / tiling.elements(tiling.grid) ** 0.5
+    multiplying = work.multiply_adds / (rate or FLOAT_LANES * CLOCK / slots)
     in_turn = ceil(work.blocks / target.processors)
     waiting = work.steps * rates.latency / (1 if rate else min(in_turn, _RESIDENT))
     beside = _beside_the_matmuls(work)

@@ -14,9 +14,10 @@ from .plain_cost import TileSizes, round_down, seconds, tiles_of
 from .workload import Sample, Workload, axes_by_contiguity
 
 MAX_RANK = 4  # Of a tile.
+SHORT_AXIS = 8  # A tile may take all of such an axis before any of a longer one.
 TIE_SECONDS = 0.06e-6  # What each doubling of the number of tiles counts against a tiling.
-LOOK_BACK_TILE = 4096
-LOOK_BACK_SLOWDOWN = 1.85  # Blocks hold their tiles while they wait. Measured on an H200.
+LOOK_BACK_BYTES = 2**14  # Of a tile.
+LOOK_BACK_SLOWDOWN = 1.25  # Blocks hold their tiles while they wait. Measured on an H200.
 LOOK_BACK_SECONDS = 4e-6  # The table of totals is cleared first, and the first blocks wait twice.
 TILE_ELEMENTS = (256, 512, 1024, 2048, 4096, 8192, BLOCK_ELEMENTS)
 FIRST_AXIS_ELEMENTS = (8, 32, 64, 128, 256, 1024, BLOCK_ELEMENTS)
@@ -45,7 +46,7 @@ def _whole_rows(work: Workload, target: Architecture) -> list[int] | None:
     largest = max(prod([sizes[x] for x in tile]) for tile in tiles_of(work))
     widest = max(4, *(access.size for access in work.accesses))
     one_row = largest == sizes[0] >= SHORTEST_SHARED_AXIS and work.loops[0].fixed
-    scans = any(x.every_step and len(work.reductions) == 1 for x in work.reductions)
+    scans = any(x.is_scan for x in work.reductions)
     room = BLOCK_ELEMENTS * (target.max_cluster if one_row and not scans else 1)
     rank = len({x.name for x, size in zip(work.loops, sizes) if size > 1})
     return sizes if largest > 1 and largest * widest <= 4 * room and rank <= MAX_RANK else None
@@ -64,6 +65,7 @@ def choices(work: Workload, target: Architecture) -> list[TileSizes]:
             others,
             sorted(others, key=lambda axis: work.loops[axis].role == "serial"),
             sorted(others, key=lambda axis: work.loops[axis].role != "serial"),
+            sorted(others, key=lambda axis: work.loops[axis].extent > SHORT_AXIS),
             [axis for axis in others if axis not in irregular],
         )
     )
@@ -145,12 +147,8 @@ def looking_back(kernel: Kernel, sample: Sample) -> Tiling | None:
     if len(scans) != 1 or kernel.splits or any(find(kind, kernel.values) for kind in (Reduce, Fold)):
         return None
     (scan,), axis = scans, axes_by_contiguity(kernel, sample)[0]
-    if (
-        not scan.detail
-        or scan.axis is not axis
-        or scan.dtype.bytes < 4
-        or sample(axis.extent) <= LOOK_BACK_TILE
-    ):
+    length = LOOK_BACK_BYTES // scan.dtype.bytes
+    if not scan.detail or scan.axis is not axis or scan.dtype.bytes < 4 or sample(axis.extent) <= length:
         return None
     grid = [*(x for x in kernel.axes if x is not axis), axis]
-    return Tiling(1, grid, [], {axis: LOOK_BACK_TILE}, {axis.name: 0}, looks_back=True)
+    return Tiling(1, grid, [], {axis: length}, {axis.name: 0}, looks_back=True)

@@ -148,8 +148,8 @@ class BlockWork:
         """The elements of a tile along these axes that each thread has."""
         return prod(map(self._held.__getitem__, axes)) or max(1, self.elements(axes) / (self.warps * LANES))
 
-    def run_bytes(self, access: Access) -> int:
-        """The bytes that a tile uses of each stretch of memory in which it skips no whole sector."""
+    def stretch(self, access: Access) -> tuple[int, int]:
+        """Of each stretch of memory in which a tile skips no sector: the bytes that it uses, and all."""
         run = used = 1
         for axis, stride in zip(access.axes, access.strides):
             if (stride - run) * access.size >= SECTOR_BYTES:
@@ -157,7 +157,7 @@ class BlockWork:
             if (count := self._spanned[axis]) > 1:
                 run += stride * (count - 1)
                 used = min(used * count, run)
-        return used * access.size
+        return used * access.size, run * access.size
 
     def filled(self, axes: Sequence[int]) -> float:
         """The elements of an average tile that are no padding."""
@@ -188,9 +188,8 @@ class _Totals:
         )
         gathers = access.gathers or any(block.sizes[x] > 1 for x in access.axes[len(access.strides) :])
         self.slots += rounds * held * (constants.access / run + constants.gather * gathers)
-        length = block.run_bytes(access)
-        spread = min(max(access.strides[:1] or [1]), length // access.size) or 1
-        sectors = max(length * min(spread, SECTOR_BYTES // access.size), SECTOR_BYTES) + constants.line
+        length, span = block.stretch(access)
+        sectors = max(span, SECTOR_BYTES) + constants.line
         self.moved += rounds * block.filled(access.axes) * access.size * sectors / length
         if not access.written:
             self.in_flight += held * max(access.size / 4, 1 / run) + held / run * 2 * gathers
@@ -200,7 +199,7 @@ class _Totals:
     def _reductions(self) -> None:
         block, constants, kept = self.block, self.constants, 0.0
         reread = any(access.passes > 1 for access in block.work.accesses)
-        for free, bound, every_step in block.work.reductions:
+        for free, bound, every_step, _ in block.work.reductions:
             rounds = block.rounds((*free, *bound) if every_step else free, 1)
             inside = all(x in block.lanes_along or block.sizes[x] == 1 for x in bound)
             lanes = prod(block.lanes_along.get(x, 1) for x in bound) if inside else LANES
@@ -230,7 +229,7 @@ def memory_seconds(block: BlockWork, resident: int, target: Architecture, consta
         moved = max(wanted, access.footprint) if access.footprint > cost.CACHED_BYTES else access.footprint
         if evicted and access in looped:
             moved = (moved + access.repeated) * access.passes
-        total += moved * (1 + constants.segment / max(block.run_bytes(access), SECTOR_BYTES))
+        total += moved * (1 + constants.segment / max(block.stretch(access)[0], SECTOR_BYTES))
     return total / cost.rates_of(target).memory
 
 
@@ -249,7 +248,8 @@ def seconds(
     block, rates = BlockWork(work, choice, target), cost.rates_of(target)
     totals, threads = _Totals(block, constants), block.warps * LANES
     most = target.registers_per_thread(block.warps)
-    spilled = max(totals.registers / most, 1) ** 4
+    # ptxas hoists a tile's loads even if it must then spill them.
+    spilled = max(totals.registers / most, 1) ** 4 * max((totals.registers + totals.in_flight) / most, 1)
     registers = min(totals.registers + totals.in_flight, most)
     fitting = int(target.registers // (threads * registers))
     resident = max(min(MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS // block.warps, fitting), 1)

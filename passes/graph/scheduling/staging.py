@@ -33,6 +33,7 @@ from ..algebra.nodes import (
     ZERO,
     Apply,
     Axis,
+    Check,
     Node,
     Read,
     Reduce,
@@ -50,7 +51,7 @@ from ..algebra.nodes import (
 from ..algebra.rewrite import find, guarded, has_loop, replace, substitute, walk
 from ..algebra.windows import innermost_first
 from ..fusion.axes import flattened, merge_axes, split_axes
-from ..fusion.rules import MatmulNest, matmul_nest_of, missing, slots_of
+from ..fusion.rules import MatmulNest, gathers_apart, matmul_nest_of, missing, slots_of
 from ..plan import Kernel, Store, place_in
 from .workload import Sample, suits_tma
 
@@ -195,6 +196,16 @@ def _shared_values(kernel: Kernel) -> list[Node]:
 def with_shared_values_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
     """Compute once the values that are broadcast: a normalised vector, say, or a table of sines."""
     return with_parts_stored(kernel, _shared_values(kernel), temporaries)
+
+
+def with_gathers_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
+    """Store what a scattered gather finds, with its checks, if several passes would each gather it."""
+    checks = [x for x in find(Check, kernel.values) if not has_loop(x) and "State" not in x.kinds]
+    parts = [x for x in checks if any(map(gathers_apart, find(Read, [x])))]
+    inner = set(walk(operand for part in parts for operand in part.operands))
+    outermost = [x for x in parts if x not in inner]
+    passes = len(outermost) + len(find(Reduce, kernel.values))
+    return with_parts_stored(kernel, outermost, temporaries) if outermost and passes > 2 else None
 
 
 def with_column_values_first(kernels: Sequence[Kernel], temporaries: Temporaries) -> list[Kernel]:

@@ -117,6 +117,7 @@ class Exchange(NamedTuple):
     bound: tuple[int, ...]
     every_step: bool
     """Whether threads meet in every step of its loop, as for a scan, or only after the loop."""
+    is_scan: bool = False
 
 
 class Workload(NamedTuple):
@@ -282,7 +283,7 @@ def workload_of(kernel: Kernel, axes: list[Axis], sample: Sample) -> Workload:
     ]
     meetings = [Exchange(numbered(x.axes), numbered(x.bound), bool(online_weight(x))) for x in reductions]
     for scan in find(Scan, kernel.values):
-        meetings.append(Exchange(numbered(scan.axes - {scan.axis}), numbered([scan.axis]), True))
+        meetings.append(Exchange(numbered(scan.axes - {scan.axis}), numbered([scan.axis]), True, True))
     return Workload(
         tuple(_loops(kernel, axes, reductions, sample)),
         tuple(Arithmetic(*key, slots[key], multiply_adds[key]) for key in sorted(slots)),
