@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from math import inf
 
 from ....hardware import cost
-from ....hardware.architectures import Architecture
+from ....hardware.architectures import VECTOR_BYTES, Architecture
 from ...options import Options
 from ..algebra.integers import points
 from ..algebra.matmuls import Matmul, matmuls_in
@@ -129,7 +129,7 @@ class Search:
         return (FAR * spent**2 if spent > 1 else NEAR) * floor + self.rates.launch
 
     def _tilings(self, kernel: Kernel) -> Iterator[Schedule]:
-        doubt = 0.0
+        found: list[Timed] = []
         if matmuls_in(kernel.values):
             shaped, found = kernel, convolution.tilings(kernel, self.target, self.options, self.sample)
             if not found:
@@ -139,21 +139,26 @@ class Search:
             good = any(x.seconds < NEAR * self.floor(kernel) + 2 * self.rates.launch for x in found)
             if good or (found and (self.options.tile or not all(map(_is_thin, matmuls_in(shaped.values))))):
                 return
-            # Without matmul tiles the operands may have to change threads, which the model does not see.
-            doubt = min((x.seconds / 8 + 2 * self.rates.launch for x in found), default=0.0)
         first = self._plain(kernel if kernel.splits else share_rows(kernel))
+        # Without matmul tiles the operands may have to change threads, which the model does not see.
+        doubt = bool(found) * (first.seconds / 8 + 2 * self.rates.launch)
         yield Schedule((first,), doubt)
         if first.seconds > NEAR * self.floor(kernel) + self.rates.launch:
             yield from (Schedule((x,)) for x in patches.tilings(kernel, self.sample, self.target))
         if tiling := plain.looking_back(kernel, self.sample):
             seconds = plain.seconds_of(kernel, tiling, self.sample, self.target)
             yield Schedule((Timed(Launch((Part(kernel, tiling),)), seconds),))
-        if (
-            first.seconds > NEAR * self.floor(kernel) + self.rates.launch
-            and (flat := flattened(kernel)) is not kernel
-        ):
+        is_slow = first.seconds > NEAR * self.floor(kernel) + self.rates.launch
+        if (is_slow or self._narrow_bytes(kernel)) and (flat := flattened(kernel)) is not kernel:
             second = self._plain(share_rows(flat))
-            yield Schedule((second,), doubt + second.seconds * (DOUBT - 1))
+            widens = self._narrow_bytes(flat) < self._narrow_bytes(kernel)
+            yield Schedule((second,), doubt + second.seconds * (DOUBT - 1) * (not widens))
+
+    def _narrow_bytes(self, kernel: Kernel) -> int:
+        """What a kernel moves by less than a vector at a time, if that takes longer than a launch."""
+        accesses = self.sample.workload(kernel)[1].accesses
+        moved = sum(x.footprint for x in accesses if x.vector < VECTOR_BYTES)
+        return moved * (moved > self.rates.launch * self.rates.memory)
 
     def _plain(self, kernel: Kernel) -> Timed:
         launch, seconds = plain_launch(kernel, self.target, self.sample, self.guesses)
@@ -208,6 +213,7 @@ class Search:
         yield from patches.in_strips(kernel, self.temporaries)
         rewrites = (
             staging.with_operands_stored,
+            staging.with_gathers_stored,
             staging.with_reductions_stored,
             staging.with_shared_values_stored,
             staging.in_two_parts,
