@@ -17,6 +17,7 @@ LAUNCHES = {
     "bert_block_dyn_f16": 5,
     "conv_relu_maxpool_f16": 2,
     "cross_entropy_f32": 2,
+    "gda_scatter_f32": 2,  # Its operand is first stored in bf16 parts.
     "hand_contract_f16": 2,
     "llama_layer_bf16": 8,
     "mlp_const_f16": 2,
