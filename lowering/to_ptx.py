@@ -156,9 +156,11 @@ def _lower_launch(
 
     # Set-up that touches no global memory may overlap the end of the kernel before this one.
     ops = list(launch.body.block.ops)
-    set_up = list(takewhile(lambda op: not any(isinstance(x, _GLOBAL_ACCESSES) for x in op.walk()), ops))
+    waiting = (*_GLOBAL_ACCESSES, tile.LaunchNextOp)
+    set_up = list(takewhile(lambda op: not any(isinstance(x, waiting) for x in op.walk()), ops))
     walk.lower(set_up)
-    if "dependent launch" in target.features:
+    awaits = any(isinstance(op, tile.AwaitPreviousOp) for op in launch.walk())
+    if "dependent launch" in target.features and not awaits:
         # Only `tile.launch_next` gives a `launch_dependents`, because the blocks of most kernels would start
         # early and crowd onto the idle multiprocessors.
         walk.emit.do("griddepcontrol.wait")
