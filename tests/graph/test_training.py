@@ -133,3 +133,8 @@ def test_the_values_of_a_joined_epilogue(returned, monkeypatch):
     monkeypatch.setattr("warploom.passes.graph.scheduling.epilogues.DOUBT", 0)
     arrays = normal((70, 300), (300, 90), (70, 90), (70, 90), dtype=HALF)
     agree(wl.trace(function, *arrays), *arrays)
+
+
+def test_two_long_matmuls_that_are_added_run_apart_and_keep_their_rows():
+    kernels = kernels_of(lambda a, b, c, d: a @ b + c @ d, *[(8192, 8192), (8192, 2048)] * 2)
+    assert [[estimate(axis.extent) for axis in x.axes] for x in kernels] == [[8192, 2048]] * 2

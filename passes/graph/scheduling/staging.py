@@ -120,6 +120,12 @@ def memory_order(node: Node) -> list[Axis]:
             others = [x for x in in_order(node.axes) if x not in (*convolution.pixels, convolution.filters)]
             return [*convolution.pixels, *others, convolution.filters]
     largest = max(find(Read, [node]), key=lambda access: points(access.axes), default=None)
+    if (
+        largest
+        and not largest.axes >= node.axes
+        and any(x.node.axes == node.axes for x in matmuls_in([node]))
+    ):
+        largest = None  # An operand says nothing about the order of a matmul's result.
     regular = (
         {x for at in largest.indices if at.kinds <= _AFFINE for x in at.axes & node.axes}
         if largest
