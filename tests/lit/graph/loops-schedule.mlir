@@ -66,11 +66,10 @@ func.func @any_rows(%x: !tile.view<?x?xf32>) -> !tile.view<?xf32> attributes {lo
 
 // -----
 
-// A long scan along the contiguous axis is split: one kernel sums the pieces, and another scans them.
+// A long scan along the contiguous axis takes one pass, in which each block looks back at the earlier ones.
 // CHECK-LABEL: @long_scan(
-// CHECK:           loops.split
-// CHECK:           loops.reduce add
-// CHECK:         loops.kernel
+// CHECK:           loops.schedule grid (%p0, %p1) {{.*}} look_back
+// CHECK-NOT:     loops.kernel
 // CHECK:           loops.scan
 func.func @long_scan(%x: !tile.view<2x8388608xf32>) -> !tile.view<2x8388608xf32> attributes {loops.stage = "fused"} {
   %c2 = arith.constant 2 : index
