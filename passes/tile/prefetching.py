@@ -200,6 +200,11 @@ def _reads_only_settled_arguments(grid: tile.GridOp, written: Set[SSAValue]) -> 
     return True
 
 
+def _would_compete(earlier: tile.GridOp, later: tile.GridOp) -> bool:
+    """Whether a kernel keeps the memory busy to its end, so that the next one's loads would only delay it."""
+    return bool(tensor_core_matmuls(earlier)) and _streams_weights(earlier) and _streams_weights(later)
+
+
 def _let_next_start(grid: tile.GridOp) -> None:
     """A kernel that started early does so at once. Any other first waits for the work before it."""
     if all_of(tile.AwaitPreviousOp, grid):
@@ -231,11 +236,12 @@ class LaunchEarly(ModulePass):
                 before[later], passed = earlier, passed + 1
             else:
                 passed = MOST_PASSED
+        triggering = [earlier for later, earlier in before.items() if not _would_compete(earlier, later)]
         written = {root for grid in (grids if before else ()) for root in written_roots(grid)}
         for grid in before:
             if not tensor_core_matmuls(grid):
                 _load_early(grid.body.block, grid, written)
             elif _streams_weights(grid) and _reads_only_settled_arguments(grid, written):
                 grid.loads_early = UnitAttr()
-        for grid in before.values():
+        for grid in triggering:
             _let_next_start(grid)
