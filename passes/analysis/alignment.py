@@ -109,7 +109,10 @@ def _strided_alignment(op: tile.ViewOp, likely: bool) -> tuple[int | None, int]:
     if not provable or any(known is not None and known <= 0 for known in map(integer_of, strides)):
         return unit, 1
     divisors = (divisor(x, likely) for x in (op.offset, op.sizes[unit], *strides))
-    return unit, min(alignment_of(op.base, likely).align // tile.dtype_of(type).bytes, *divisors)
+    # A whole array probably starts at an aligned address, even if its rows do not.
+    is_whole = likely and not isinstance(op.base.owner, tile.ViewOp | tile.AssumeOp | tile.PickOp)
+    start = VECTOR_BYTES if is_whole else alignment_of(op.base, likely).align
+    return unit, min(start // tile.dtype_of(type).bytes, *divisors)
 
 
 def alignment_of(view: SSAValue, likely: bool = False) -> ViewAlignment:

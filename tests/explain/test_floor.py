@@ -76,9 +76,11 @@ def test_the_floor_follows_the_card_and_the_shapes_but_not_the_schedule():
     )
 
 
-def test_f32_matmuls_get_the_tensor_cores_only_with_tf32():
-    plain, fast = (figures(traced(np.matmul, *[spec(2048, 2048)] * 2, tf32=x)) for x in (False, True))
-    assert (plain["floor_bound"], fast["floor_bound"]) == ("instructions", "tensor cores")
+def test_an_f32_matmul_takes_three_times_as_long_as_with_tf32():
+    """That is six products of bf16 parts, against one at half the rate."""
+    plain, fast = (figures(traced(np.matmul, *[spec(8192, 8192)] * 2, tf32=x)) for x in (False, True))
+    assert plain["floor_bound"] == fast["floor_bound"] == "tensor cores"
+    assert plain["floor_seconds"] == pytest.approx(3 * fast["floor_seconds"], rel=0.01)
 
 
 @pytest.mark.parametrize("level", ["tile", "ptx"])

@@ -236,3 +236,21 @@ def test_small_independent_kernels_share_a_launch(place):
     source = wl.trace(lambda *xs: tuple(x * 2 + 1 for x in xs), *arrays)
     assert len(kernels(module := tiled(source))) == 1 and len(ops(tile.StoreOp, module)) == 5
     agree(source, *arrays, place=place)
+
+
+def test_elementwise_work_on_odd_rows_moves_whole_vectors():
+    program = wl.compile(wl.trace(lambda x: x + 1, wl.TensorSpec((8, 1000003), F32)))
+    assert "ld.global.v4" in program.ptx
+
+
+@everywhere
+def test_a_softmax_of_gathered_elements_gathers_them_once(place):
+    def function(table, positions):
+        powers = np.exp((x := table[positions]) - x.max())
+        return powers / powers.sum()
+
+    large = wl.trace(function, wl.TensorSpec((2**24,), F32), wl.TensorSpec((2**23,), np.int64))
+    gathers = [any(isinstance(op, tile.GatherOp) for op in grid.walk()) for grid in kernels(tiled(large))]
+    assert sum(gathers) == 1
+    arrays = *normal((50000,)), np.random.default_rng(0).integers(50000, size=200000)
+    agree(wl.trace(function, *arrays), *arrays, place=place)

@@ -5,17 +5,16 @@ from itertools import pairwise
 from math import inf, prod
 from typing import NamedTuple
 
-from ....hardware.cost import LINE_BYTES
 from ....hardware.latencies import FUNCTION_SLOTS
 from ..algebra.integers import estimate
 from ..algebra.matmuls import Matmul, as_matmul, matmuls_in, unconverted
-from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, is_call, known, product
+from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, is_call, known
 from ..algebra.rewrite import find, walk
 from ..plan import Kernel
 
 MAX_COLUMNS = 256  # The widest accumulator of the tensor cores.
 MAX_MATMULS = 3  # Accumulators that can share a block's registers and still be worth their instructions.
-_CACHED_ELEMENTS = 4096  # A table of no more stays in L1.
+_CACHED_BYTES = 2**14  # A block's share of L1.
 
 
 class MatmulNest(NamedTuple):
@@ -131,13 +130,20 @@ def holds(kernel: Kernel) -> bool:
     return all(a <= b for a, b in pairwise(served))
 
 
+def cached_row(access: Read) -> int:
+    """The bytes of a row, if a gather takes single elements from within rows that L1 can hold. Else 0."""
+    indices, shape = access.indices, access.tensor.shape
+    if not (indices and indices[-1].tensors) or any(at.tensors for at in indices[:-1]):
+        return 0
+    size = estimate(shape[-1]) * access.dtype.bytes
+    return size * (size <= _CACHED_BYTES)
+
+
 def gathers_apart(access: Read) -> bool:
     """Whether a gather takes each element from another place, in rows and a table too large for L1."""
-    indices, shape = access.indices, access.tensor.shape
-    indirect = [k for k, at in enumerate(indices) if at.tensors and not at.axes.isdisjoint(indices[-1].axes)]
-    if not indirect or estimate(access.tensor.size) <= _CACHED_ELEMENTS:
-        return False
-    return estimate(product(shape[indirect[0] :])) * access.dtype.bytes > LINE_BYTES
+    indirect = any(at.tensors and not at.axes.isdisjoint(access.indices[-1].axes) for at in access.indices)
+    is_large = estimate(access.tensor.size) * access.dtype.bytes > _CACHED_BYTES
+    return indirect and is_large and not cached_row(access)
 
 
 def size_of(kernel: Kernel) -> int:

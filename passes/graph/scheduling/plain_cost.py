@@ -55,6 +55,8 @@ class Constants(NamedTuple):
     segment: float = 4.4
     line: float = 113
     """Each contiguous run of a tile costs as much as this many more bytes: in memory, and in L2."""
+    hit: float = 40
+    """An element that a gather finds in L1 takes as long as this many bytes from L2."""
     intake: float = 1.1
     """The rate at which a multiprocessor's own loads and stores reach L2, against TMA's."""
     registers: float = 19
@@ -190,7 +192,13 @@ class _Totals:
         self.slots += rounds * held * (constants.access / run + constants.gather * gathers)
         length, span = block.stretch(access)
         sectors = max(span, SECTOR_BYTES) + constants.line
-        self.moved += rounds * block.filled(access.axes) * access.size * sectors / length
+        moved = block.filled(access.axes) * access.size * sectors / length
+        if access.row:  # Each row comes from L2 once, and L1 then gives about one element in a cycle.
+            rows = block.filled(access.axes[: len(access.strides)])
+            moved = min(
+                moved, rows * (access.row + constants.line) + block.filled(access.axes) * constants.hit
+            )
+        self.moved += rounds * moved
         if not access.written:
             self.in_flight += held * max(access.size / 4, 1 / run) + held / run * 2 * gathers
             loops = frozenset(block.looped.intersection(access.axes))

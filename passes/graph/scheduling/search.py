@@ -4,7 +4,7 @@ A candidate is the kernel under one tiling, or the best schedules of the kernels
 it. Rewrites cost a launch each, so they are tried only while the best so far is that far above the floor.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import inf
 
 from ....hardware import cost
@@ -112,7 +112,7 @@ class Search:
         kinds = (
             (self._split, self._staged) if self._is_mostly_reduction(kernel) else (self._staged, self._split)
         )
-        for rewritten in (self._widened, *kinds) if rewrites and not kernel.splits else ():
+        for rewritten in (self._widened, self._gathered, *kinds) if rewrites and not kernel.splits else ():
             if limit <= self._enough(floor):
                 break
             for staged in rewritten(kernel):
@@ -213,13 +213,15 @@ class Search:
         yield from patches.in_strips(kernel, self.temporaries)
         rewrites = (
             staging.with_operands_stored,
-            staging.with_gathers_stored,
             staging.with_reductions_stored,
             staging.with_shared_values_stored,
             staging.in_two_parts,
             patches.with_tables_transposed,
         )
         yield from filter(None, (rewrite(kernel, self.temporaries) for rewrite in rewrites))
+
+    def _gathered(self, kernel: Kernel) -> Iterable[Staged]:
+        return filter(None, [staging.with_gathers_stored(kernel, self.temporaries)])
 
     def _widened(self, kernel: Kernel) -> Iterator[Staged]:
         if not matmuls_in(kernel.values) and (

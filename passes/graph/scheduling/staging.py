@@ -51,7 +51,7 @@ from ..algebra.nodes import (
 from ..algebra.rewrite import find, guarded, has_loop, replace, substitute, walk
 from ..algebra.windows import innermost_first
 from ..fusion.axes import flattened, merge_axes, split_axes
-from ..fusion.rules import MatmulNest, gathers_apart, matmul_nest_of, missing, slots_of
+from ..fusion.rules import MatmulNest, cached_row, gathers_apart, matmul_nest_of, missing, slots_of
 from ..plan import Kernel, Store, place_in
 from .workload import Sample, suits_tma
 
@@ -132,6 +132,8 @@ def memory_order(node: Node) -> list[Axis]:
         else set()
     )
     known_order = [x for x in innermost_first(largest) if x in regular] if largest else []
+    if largest and cached_row(largest):  # Neighbouring threads then gather from one row.
+        known_order = [*in_order(largest.indices[-1].axes & node.axes - regular)[::-1], *known_order]
     order = list(dict.fromkeys([*known_order, *reversed(in_order(node.axes))]))[::-1]
     last = next((x for x in reversed(order) if points([x]) >= _SHORT), None)
     return sorted(order, key=lambda x: x is last)

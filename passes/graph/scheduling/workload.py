@@ -10,7 +10,6 @@ from math import gcd, prod
 from typing import Literal, NamedTuple
 
 from ....hardware.architectures import VECTOR_BYTES
-from ....hardware.cost import LINE_BYTES
 from ..algebra.integers import estimate, flatten, linear, remembered
 from ..algebra.matmuls import online_weight
 from ..algebra.nodes import (
@@ -31,7 +30,7 @@ from ..algebra.nodes import (
 )
 from ..algebra.rewrite import find, replace
 from ..algebra.windows import innermost_first, window
-from ..fusion.rules import missing, outermost_reductions, slots_of
+from ..fusion.rules import cached_row, missing, outermost_reductions, slots_of
 from ..plan import Kernel
 
 LIKELY_TRIPS = 16  # Of a loop whose length depends on data.
@@ -110,6 +109,8 @@ class Access(NamedTuple):
     """The distinct bytes that the whole kernel touches through it and through no earlier access."""
     repeated: int
     """Those that an earlier access touches too."""
+    row: int = 0
+    """The bytes of a row, if it gathers within rows that L1 can hold."""
 
 
 class Exchange(NamedTuple):
@@ -187,11 +188,11 @@ def _pitches(access: Read) -> list[tuple[Node, Node]]:
 def _strides(access: Read, sample: Sample) -> tuple[dict[Axis, int], int]:
     """The stride of each regular axis in a row-major tensor, and a power of two that divides every offset."""
     strides, irregular, multiple = dict[Axis, int](), set[Axis](), 0
-    for (at, stride), extent in zip(_pitches(access), access.tensor.shape):
+    for at, stride in _pitches(access):
         pitch = sample(stride)
         if (form := linear(at)) is None:
-            if not at.tensors or pitch * sample(extent) * access.dtype.bytes > LINE_BYTES:
-                irregular |= at.axes  # A gather within short rows follows those rows through memory.
+            if not (at.tensors and cached_row(access)):  # Such a gather follows its rows through memory.
+                irregular |= at.axes
             multiple = gcd(multiple, pitch)
             continue
         for axis, step in form[0].items():
@@ -227,6 +228,7 @@ def _access(access: Read, numbers: Mapping[Axis, int], sample: Sample, *rest: in
         bool(written),
         footprint,
         min(sample.points(access.axes) * size, sample.bytes(access.tensor)) - footprint,
+        cached_row(access),
     )
 
 
