@@ -7,7 +7,6 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import host, internals, tile
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
-from ...dialects.schedule import LoopSchedule
 from ...hardware.stacking import box_of
 from ..analysis.alignment import access_bytes
 from ..analysis.effects import is_pure
@@ -21,7 +20,7 @@ from ..analysis.matmuls import (
 )
 from ..analysis.memory import GLOBAL_WRITES, roots, same_window
 from ..analysis.ordering import comes_before, ordering_ops
-from ..rewriting import all_of, backward_slice, hoist, needed_between, retype
+from ..rewriting import backward_slice, hoist, needed_between, retype
 from ..stacked import load_part, stacked_load, stored_tile
 from .rings import consumer_groups_of
 
@@ -40,27 +39,6 @@ def _registers(load: tile.LoadOp) -> int:
     size = tile.dtype_of(load.result.type).bytes
     held = size if access_bytes(load)[1] >= REGISTER_BYTES else max(size, REGISTER_BYTES)
     return tile.layout_of(load.result).elements * held // REGISTER_BYTES
-
-
-def _matmuls_before(load: Operation) -> Operation | None:
-    """The last op before a load that has matmuls, if the load may move above it."""
-    op = load.prev_op
-    while op is not None and not (tensor_core_matmuls(op) or ordering_ops(op)):
-        op = op.prev_op
-    return None if op is None or ordering_ops(op) else op
-
-
-def _prefetch(load: tile.LoadOp) -> None:
-    """Bring a matrix into L2 during the matmuls. In the epilogue, all blocks would wait for memory."""
-    matmuls, loop = _matmuls_before(load), load.parent_op()
-    if not (matmuls and loop and LoopSchedule.work_tiles.is_set(loop)) or len(load.extents) != 2:
-        return
-    earlier = ((op.view, *op.at) for op in all_of(tile.PrefetchOp, loop))
-    if (load.view, *load.at) not in earlier and all(map(is_pure, needed_between(load, matmuls))):
-        hoist(
-            Builder.before(load).insert(tile.PrefetchOp(load.view, load.at, load.axes.data, load.extents)),
-            matmuls,
-        )
 
 
 class Chunks:
@@ -108,15 +86,19 @@ class Chunks:
         self.ahead = max(spare - 3 * WORKING_REGISTERS, 0) // max(each, 1) if eager else 0
         for load in self.loads:
             self._start_early(load)
-        for load in loads if eager and self.ahead < len(origins) else ():
-            _prefetch(load)
 
     def _start_early(self, load: Operation) -> None:
         """Move the loads of the first chunks above the matmuls, which then hide their latency."""
-        matmuls = _matmuls_before(load)
+        matmuls = load.prev_op
+        while matmuls is not None and not tensor_core_matmuls(matmuls):
+            matmuls = None if ordering_ops(matmuls) else matmuls.prev_op
         for at in self.origins[: self.ahead]:
             part = definer(self._part(Builder.before(load), load.results[0], at))
-            if matmuls and all(is_pure(x) or x is stacked_load(part) for x in needed_between(part, matmuls)):
+            if (
+                matmuls is not None
+                and not ordering_ops(matmuls)
+                and all(is_pure(x) or x is stacked_load(part) for x in needed_between(part, matmuls))
+            ):
                 hoist(part, matmuls)
 
     def chunk(self, builder: Builder, number: int) -> SSAValue:
