@@ -156,7 +156,7 @@ def backward(
     sums = None if QUERY_TILE else wl.empty((*q.shape[:3], width), wl.f32)
     unit = -LOG2_E if _in_base_two(RULE, extras) else 1.0
     statistics = _statistics((grad, out, lse, grad_lse), sums, width, unit)
-    dbias: Any = _bias_gradient(q, k, bias, BY_BIAS == "summed") if BY_BIAS else None
+    dbias = _bias_gradient(q, k, bias, BY_BIAS == "summed") if BY_BIAS else None
     results = (dq, dk, dv) if dbias is None else (dq, dk, dv, dbias[:, :, :, : q.shape[2]].swapaxes(2, 3))
 
     group = q.shape[1] // max(k.shape[1], 1)
@@ -176,10 +176,10 @@ def backward(
                 indices = b, head, i + wl.arange(height)[None, :], j + wl.arange(step)[:, None]
                 p, ds = _score_gradients(keys @ queries.T, values @ do.T, row, indices, i, lengths, own, RULE)
                 dvalues += p.astype(q.dtype) @ do
-                if BY_BIAS == "summed":
+                if dbias is not None and BY_BIAS == "summed":
                     place = [wl.maximum(wl.minimum(x, n - 1), 0) for x, n in zip((b, head), dbias.shape)]
                     dbias[place[0], place[1]].store((j, i), ds, combine="add")
-                elif BY_BIAS:
+                elif dbias is not None:
                     dbias[b, head].store((j, i), ds)
                 ds = ds.astype(q.dtype)
                 dkeys += ds @ queries

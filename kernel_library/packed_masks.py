@@ -12,6 +12,7 @@ from ..frontend import language as wl
 
 WORD = 64  # The columns in one word.
 ROWS = 128  # The rows that a block packs.
+IN_FLIGHT = 16  # The loads that a thread starts together.
 WORDS = 32  # The words of each row that a block summarises at once.
 
 
@@ -61,10 +62,16 @@ class PackedMask(NamedTuple):
 
 def _pack(mask: Any, words: Any, transposed: bool) -> None:
     for b, h, i, w in wl.grid((*words.shape[:2], words.shape[3], words.shape[2]), step=(1, 1, ROWS, 1)):
-        bit = wl.arange(WORD).astype(wl.i64)
-        if transposed:
-            word = (mask[b, h].load((w * WORD, i), (WORD, ROWS)).astype(wl.i64) << bit[:, None]).sum(axis=0)
+        if transposed:  # Each thread builds its own word. A sum down a tile would pass through shared memory.
+            word = wl.zeros((1, ROWS), wl.i64)
+            for first in range(0, WORD, IN_FLIGHT):
+                part = wl.zeros((1, ROWS), wl.i32)
+                for n in wl.static_range(IN_FLIGHT):
+                    part |= mask[b, h].load((w * WORD + first + n, i), (1, ROWS)).astype(wl.i32) << n
+                word |= part.astype(wl.i64) << first
+            word = word[0]
         else:
+            bit = wl.arange(WORD).astype(wl.i64)
             word = (mask[b, h].load((i, w * WORD), (ROWS, WORD)).astype(wl.i64) << bit[None, :]).sum(axis=1)
         words[b, h, w].store(i, word)
 
