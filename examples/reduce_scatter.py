@@ -5,7 +5,7 @@
 
 Each rank holds a part of K, and ends with the full sums for its own share of the rows. The ranks form a ring.
 In each step a rank multiplies one share, adds what the rank before it has sent for that share, and stores the
-sum straight into the next rank's memory. This has not run on GPUs.
+sum straight into the next rank's memory. Two ranks have shared one GPU, but it has not run on two.
 """
 
 import os
