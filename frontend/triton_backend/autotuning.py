@@ -35,24 +35,27 @@ def _compiles(launch: Callable[[], None]) -> bool:
     return True
 
 
-def run_tuned(
-    run: Callable[..., Any], tuner: Any, choices: dict[Any, Any], is_gpu: bool, *given: Any, **keywords: Any
-) -> Any:
-    """`run` is Triton's own `Autotuner.run`, and `choices` takes the place of the tuner's cache."""
-    found = False
+class _Timer:
+    """Takes the place of an autotuner's `do_bench`."""
 
-    def time(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
-        nonlocal found
-        if is_gpu:
+    __slots__ = "found", "is_gpu", "tuner"
+
+    def __init__(self, tuner: Any, is_gpu: bool) -> None:
+        self.tuner, self.is_gpu, self.found = tuner, is_gpu, False
+
+    def __call__(self, launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+        if self.is_gpu:
             penalty = 0 if _compiles(launch) else FALLBACK_MILLISECONDS
             with _set("is_timing"):
-                return [x + penalty for x in tuner.do_bench(launch, quantiles=quantiles)]
-        is_first = not found and _compiles(launch)
-        found |= is_first
+                return [x + penalty for x in self.tuner.do_bench(launch, quantiles=quantiles)]
+        is_first = not self.found and _compiles(launch)
+        self.found |= is_first
         return [0 if is_first else inf] * len(quantiles)
 
+
+def twin_of(tuner: Any, choices: dict[Any, Any], is_gpu: bool) -> Any:
+    """A copy of the tuner for one launch, with `choices` for its cache. This is on the hot path."""
     twin = object.__new__(type(tuner))
-    twin.__dict__ = {**tuner.__dict__, "cache": choices, "cache_results": False, "do_bench": time}
-    result = run(twin, *given, **keywords)
-    tuner.best_config = twin.best_config
-    return result
+    twin.__dict__ = tuner.__dict__.copy()
+    twin.cache, twin.cache_results, twin.do_bench = choices, False, _Timer(tuner, is_gpu)
+    return twin

@@ -7,6 +7,8 @@ from functools import partial
 from operator import index
 from typing import Any, cast
 
+from torch import Tensor
+
 from ... import interpreter
 from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import MAX_EXTENT
@@ -65,6 +67,9 @@ def _is_on_gpu(value: Any) -> bool:
 
 
 def on_gpu(values: Sequence[Any]) -> bool:
+    for value in values:  # This is the quickest way to the usual answer.
+        if isinstance(value, Tensor) and arrays.gpu_of(value) is not None:
+            return True
     return _is_on_gpu(tuple(values))
 
 

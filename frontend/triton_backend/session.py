@@ -58,12 +58,12 @@ def _take_over(arch: str | None) -> None:
     from triton import knobs
     from triton.runtime import Autotuner, JITFunction, driver
 
-    from .autotuning import run_tuned
+    from .autotuning import twin_of
     from .launching import TritonLauncher, on_gpu
 
     launch, tune, has_gpu = JITFunction.run, Autotuner.run, True
 
-    def run(function: Any, *given: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+    def run(function: Any, /, *given: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
         if warmup and not has_gpu:
             return None  # There is nothing to load a kernel on.
         if warmup:
@@ -79,13 +79,15 @@ def _take_over(arch: str | None) -> None:
             function, given, keywords, grid, keywords.get("debug", function.debug) or knobs.runtime.debug
         )
 
-    def run_autotuner(tuner: Any, *given: Any, **keywords: Any) -> Any:
+    def run_autotuner(tuner: Any, /, *given: Any, **keywords: Any) -> Any:
         if not (active := _ACTIVE[-1:]):
             return tune(tuner, *given, **keywords)
         is_gpu = on_gpu((*given, *keywords.values()))
         if (choices := active[0].kept.get((id(tuner), is_gpu))) is None:
             choices = active[0].keep(tuner, is_gpu, {})
-        return run_tuned(tune, tuner, choices, is_gpu, *given, **keywords)
+        launched = tune(twin := twin_of(tuner, choices, is_gpu), *given, **keywords)
+        tuner.best_config = twin.best_config
+        return launched
 
     for owner, replacement in ((JITFunction, run), (Autotuner, run_autotuner)):
         _PATCHES.callback(setattr, owner, "run", owner.run)
