@@ -22,6 +22,8 @@ TF32 = "warploom.tf32"  # Present when f32 matmuls drop the low 13 bits of their
 ROUNDS = "warploom.round_to_tf32"  # On an `arith.mulf` whose operands tensor cores may round to tf32.
 # Present when, as in Triton, f32 division may be off by 2 units and `exp2` may flush a subnormal to 0.
 APPROXIMATE = "warploom.approximate"
+# Present when the kernels were tuned for as many resident blocks as ptxas makes room for by itself.
+MANY_BLOCKS = "warploom.many_blocks"
 BY_WARP = "warploom.by_warp"  # Present when matmuls use `mma.sync` on any target, as suits very small tiles.
 _ASYNCHRONOUS = ("TMA", "wgmma", "sparse wgmma", "coarse fp8 accumulation", "tcgen05", "block-scaled MMA")
 STAGE = "loops.stage"  # Marks a function that is partly lowered from the graph level to tiles.
@@ -87,6 +89,10 @@ def has_small_mmas(op: Operation) -> bool:
 
 def is_approximate(op: Operation) -> bool:
     return _module_has(op, APPROXIMATE)
+
+
+def wants_many_blocks(op: Operation) -> bool:
+    return _module_has(op, MANY_BLOCKS)
 
 
 def is_exact(op: Operation) -> bool:

@@ -22,7 +22,7 @@ from xdsl.rewriter import Rewriter
 from ..dialects import async_copy, host, mbarrier, mma, ptx, tile, warp
 from ..dialects.builder import Builder
 from ..dialects.definition import number_or
-from ..dialects.levels import architecture_of, is_exact
+from ..dialects.levels import architecture_of, is_exact, wants_many_blocks
 from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
@@ -255,7 +255,8 @@ def _needs_its_registers(launch: host.LaunchOp) -> bool:
     """
     loops = (op for op in launch.walk() if isinstance(op, LOOPS))
     loads = (op for loop in loops for op in loop.walk() if isinstance(op, tile.LoadOp | tile.GatherOp))
-    return launch.warps.data >= MAX_WARPS or any(is_tile(op.result) for op in loads)
+    streams = any(is_tile(op.result) for op in loads) and not wants_many_blocks(launch)
+    return launch.warps.data >= MAX_WARPS or streams
 
 
 def _shared_bytes(launch: host.LaunchOp, buffers: Sequence[ptx.NamedRange]) -> int:

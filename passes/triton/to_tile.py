@@ -21,7 +21,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
-from ...dialects.levels import APPROXIMATE
+from ...dialects.levels import APPROXIMATE, MANY_BLOCKS
 from ...dialects.location import refuse
 from ...dialects.verify import verify
 from ..cse import cse
@@ -48,7 +48,7 @@ class TritonToTile(ModulePass):
             except VerifyException as error:
                 raise refuse(kernel, f"{kernel.sym_name.data} {error}") from None
             Rewriter.replace_op(kernel, function)
-            op.attributes[APPROXIMATE] = UnitAttr()
+            op.attributes[APPROXIMATE] = op.attributes[MANY_BLOCKS] = UnitAttr()
             verify(function)
             make_polling_atomic(function)
             cse(function.body)
