@@ -89,7 +89,7 @@ def _scalar_dimension(at: Node, stride: Node) -> tuple[Dimension, Node] | None:
     if isinstance(at, Axis) or ((form := linear(at * -1)) and list(form[0].values()) == [index(1)]):
         (axis,) = at.axes
         first, size = ZERO if at is axis else axis.extent * -1 + 1, axis.extent
-    elif max(-low, high) < inf and all(known(axis.extent) for axis in at.axes):
+    elif max(-low, high) < inf and "Symbol" not in at.kinds and all(known(axis.extent) for axis in at.axes):
         first, size = index(int(low)), index(int(high - low) + 1)
     else:
         return None
