@@ -200,7 +200,7 @@ def attend(
             p = wl.where(survives_dropout(options, extras.seed, indices, corner), p, 0)
         if isinstance(v, ReorderedValues):  # 8-bit products are added imprecisely, so each step starts at 0.
             values = v.array.load((0, j), (q.shape[1], step)).T
-            out = wl.fma(out, decay, _in_operand_order(p.astype(wl.f8e4m3)) @ values)
+            out = wl.fma(out, decay, _in_operand_order(p).astype(wl.f8e4m3) @ values)
         else:  # Widening 8-bit values costs less than transposing them.
             dtype = wl.f16 if _is_fp8(q) else v.dtype
             out = out * decay + p.astype(dtype) @ v.load((j, 0), (step, q.shape[1])).astype(dtype)

@@ -220,9 +220,11 @@ def attention(
         q, k, v, causal, scale, window, score, mask, bias, dropout, seed, fast_dropout, lse
     )
     (_, _, queries, dim), keys = array(q, "q").shape, array(k, "k").shape[2]
-    unmasked = not causal and window is None and not keywords["RULE"].packs_mask
+    # With 8 bits the softmax takes longer than the matmuls, so neither wider tiles nor shared loads pay.
+    is_fp8 = array(q, "q").format == FP8
+    unmasked = not (causal or is_fp8) and window is None and not keywords["RULE"].packs_mask
     tile = _choose_tile(keywords["RULE"], queries, keys, dim, unmasked, bias is not None)
-    if array(q, "q").format == FP8:  # An 8-bit MMA reads 32 keys at a time.
+    if is_fp8:  # An 8-bit MMA reads 32 keys at a time.
         tile = tile[0], max(tile[1] // 32 * 32, 32), tile[2]
         tile = _narrowed(tile) if queries <= FEW_QUERIES else tile
     can_pair_blocks = not target().multiplies_by_warp and -(-queries // tile[0]) % 2 == 0
