@@ -62,7 +62,7 @@ def test_writes_to_a_slice_with_gaps(device, dynamic):
         return x * 1
 
     whole = torch.arange(63.0, device=device).reshape(7, 9)
-    left = ["aten.slice_scatter.default", "auto_functionalized_v2"]
+    left = ["aten.slice_scatter.default", "aten.copy_.default", "auto_functionalized_v2"]
     agree(function, [whole[1:6, 2:6]], left=left, dynamic=dynamic)
     torch.compiler.reset()
     agree(function, [whole[2:]], left=left, dynamic=dynamic)
