@@ -198,7 +198,7 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(name, device):
     [
         lambda x, w: F.conv_transpose2d(x, w, stride=2, padding=1).relu(),
         lambda x, w: F.conv_transpose2d(x, w[..., :2, :2], stride=2),
-        lambda x, w: F.pixel_shuffle(F.conv2d(x, w, padding=2), 4),
+        lambda x, w: F.leaky_relu(F.pixel_shuffle(F.conv2d(x, w, padding=2), 4)),
     ],
     ids=["phases", "no_overlap", "pixel_shuffle"],
 )

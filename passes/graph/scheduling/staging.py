@@ -344,7 +344,8 @@ def with_results_unscattered(kernel: Kernel, temporaries: Temporaries) -> list[K
     # The rest of the epilogue goes with the transposition, if it reads tensors that lie as the result does.
     whole = (x for x in walk([store.value], has_loop) if x.axes == matmul.node.axes)
     alone = [x for x in whole if all(y.axes < x.axes or y.axes - x.axes for y in find(Read, [x]))]
-    part = min(alone, key=lambda x: x.dtype.bytes, default=matmul.node)
+    enough = (x for x in alone[::-1] if not has_loop(replace([store.value], {x: constant(0, x.dtype)})[0]))
+    part = min(enough, key=lambda x: x.dtype.bytes, default=matmul.node)
     order, side = innermost_first(store.place)[::-1], min((matmul.rows, matmul.columns), key=points)
     longest = max(side, key=lambda x: estimate(x.extent))
     last = [longest] if points([longest]) >= _SHORT else [x for x in order if x in side]
