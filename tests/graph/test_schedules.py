@@ -172,7 +172,7 @@ def test_a_scan_across_blocks_in_one_pass(shape, dtype, place, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("slowdown", "launches"), [(1, 1), (plain.LOOK_BACK_SLOWDOWN, 2)])
+@pytest.mark.parametrize(("slowdown", "launches"), [(plain.LOOK_BACK_SLOWDOWN, 1), (3, 2)])
 def test_a_long_scan_is_right_and_repeats_bit_for_bit(slowdown, launches, monkeypatch):
     monkeypatch.setenv("WARPLOOM_CACHE_MB", "0")
     monkeypatch.setattr(plain, "LOOK_BACK_SLOWDOWN", slowdown)
@@ -254,3 +254,30 @@ def test_a_softmax_of_gathered_elements_gathers_them_once(place):
     assert sum(gathers) == 1
     arrays = *normal((50000,)), np.random.default_rng(0).integers(50000, size=200000)
     agree(wl.trace(function, *arrays), *arrays, place=place)
+
+
+@everywhere
+def test_column_sums_of_a_softmax_down_the_columns(place):
+    """The sums may be taken in pieces of rows, but the softmax needs all the rows."""
+
+    def function(x):
+        powers = np.exp(x - x.max(0, keepdims=True))
+        weights = powers / powers.sum(0, keepdims=True)
+        return weights, (weights * weights).sum(0)
+
+    (x,) = normal((5000, 6))
+    agree(wl.trace(function, x), x, place=place)
+
+
+def test_rows_too_long_for_a_tile_leave_their_column_sums_to_another_kernel():
+    def function(x, labels, words):
+        chosen = (labels == words).astype(F32)
+        slope = (chosen - np.exp(x.astype(F32)) * chosen.sum(1, keepdims=True)).astype(x.dtype)
+        return slope, slope.astype(F32).sum(0)
+
+    def stores(width):
+        specs = [((8192, width), np.float16), ((8192, 1), np.int32), ((1, width), np.int32)]
+        grids = kernels(tiled(wl.trace(function, *(wl.TensorSpec(*x) for x in specs))))
+        return max(sum(isinstance(op, tile.StoreOp) for op in grid.walk()) for grid in grids)
+
+    assert (stores(2048), stores(50304)) == (2, 1)

@@ -12,7 +12,7 @@ from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import INT, Axis, Node, Read, Reduce, known
 from ..algebra.rewrite import find, replace
 from ..fusion.axes import flattened
-from ..plan import MAX_STORES, Kernel
+from ..plan import MAX_STORES, Kernel, launches_in
 from . import splitting
 from .search import DOUBT, Schedule, Search
 from .siblings import independent_tail
@@ -23,11 +23,11 @@ _ENOUGH_PIECES = 1024  # More only add partial sums. The model misses that, as l
 
 
 def _is_plain(kernel: Kernel) -> bool:
-    """Whether it has fixed extents, and no matmul, scan or write in place."""
+    """Whether it has fixed extents, and no matmul, scan, split or write in place."""
     axes = [*kernel.axes, *(axis for node in find(Reduce, kernel.values) for axis in node.bound)]
     loops = any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values)
     return all(known(x.extent) for x in axes) and not (
-        loops or kernel.writes_in_place or matmuls_in(kernel.values)
+        loops or kernel.splits or kernel.writes_in_place or matmuls_in(kernel.values)
     )
 
 
@@ -39,9 +39,9 @@ def _joined(rows: Kernel, columns: Kernel, search: Search) -> Iterator[list[Kern
         return
     while len(rows.axes) > 2:
         *others, outer, inner, last = rows.axes
-        both = Axis(INT, inner.name, outer.extent * inner.extent)
+        one = Axis(INT, inner.name, outer.extent * inner.extent)
         rows = rows.over(
-            [*others, both, last], {outer: floordiv(both, inner.extent), inner: mod(both, inner.extent)}
+            [*others, one, last], {outer: floordiv(one, inner.extent), inner: mod(one, inner.extent)}
         )
     height, width = (axis.extent for axis in rows.axes)
     sums = find(Reduce, (columns := flattened(columns)).values)
@@ -52,6 +52,8 @@ def _joined(rows: Kernel, columns: Kernel, search: Search) -> Iterator[list[Kern
     # With the names that the reductions along them have, both kinds of sum share each load.
     row, column = Axis(INT, "r0", height), Axis(INT, "r1", width)
     rows = rows.over([row, column], dict(zip(rows.axes, [row, column])))
+    if any(row not in node.axes for node in find(Reduce, rows.values)):
+        return  # A reduction that all the rows share, as a softmax down the columns has, would be cut too.
     columns = columns.over([column], {columns.axes[0]: column})
     written: dict[Node, Node] = {store.place: store.value for store in rows.stores}
     wanted = {x for x in find(Read, columns.values) if x.tensor in rows.outputs}
@@ -64,7 +66,11 @@ def _joined(rows: Kernel, columns: Kernel, search: Search) -> Iterator[list[Kern
             partials = partials.with_values(replace(partials.values, written))
             if len(stores := rows.stores + partials.stores) <= MAX_STORES:
                 axes, fused = (partials.splits[0].piece, row, column), rows.fused + columns.fused
-                yield [with_fields(partials, axes=axes, stores=stores, op=rows.op, fused=fused), staged.last]
+                both = with_fields(partials, axes=axes, stores=stores, op=rows.op, fused=fused)
+                # If a tile held only part of a row, each part would take the row's own sums again.
+                parts = (x for own in launches_in(x.step for x in search.best(both).steps) for x in own.parts)
+                if not find(Reduce, rows.values) or all(x.tiling.is_whole(column) for x in parts):
+                    yield [both, staged.last]
 
 
 def join_column_sums(kernels: Sequence[Kernel], search: Search) -> list[Kernel]:
