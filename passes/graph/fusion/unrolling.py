@@ -17,7 +17,7 @@ _FEW_RESULTS = 2**14  # These take about as long as a launch, however they are c
 
 
 def _unrolled(node: Node) -> Node:
-    if not isinstance(node, Reduce) or len(node.bound) > 1 or has_loop(node.body) or as_matmul(node):
+    if not isinstance(node, Reduce) or len(node.bound) != 1 or has_loop(node.body) or as_matmul(node):
         return node
     (axis,), indices = node.bound, (at for access in find(Read, [node.body]) for at in access.indices)
     slides = any(axis in at.axes and at is not axis for at in indices)  # Patches suit a window better.
