@@ -1,7 +1,5 @@
 """2:4 sparse matrices: making one, packing it, and multiplying it by a dense one."""
 
-import weakref
-from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -11,8 +9,8 @@ from ..errors import ArgumentError
 from ..frontend import language as wl
 from ..frontend.capture import call_captured, is_captured
 from ..hardware.dtypes import DTYPES
-from ..hardware.sparsity import GROUP, KEPT, ORDER_FIX, ORDER_RULE, POSITION_BITS, WORD_COLUMNS, WORD_VALUES
-from ..runtime.arrays import Array, gpu_of
+from ..hardware.sparsity import GROUP, KEPT, POSITION_BITS, WORD_COLUMNS, WORD_VALUES
+from ..runtime.arrays import Array
 from .dense_matmul import (
     COMMON_SHAPES,
     accumulator_dtype,
@@ -114,37 +112,6 @@ def sparse_product(values: Any, positions: Any, b: Any, DTYPE: wl.Const, TILE: w
     return c
 
 
-@wl.kernel
-def position_check(values: Any, positions: Any) -> None:
-    together = WORD_COLUMNS // GROUP
-    for i, word in wl.grid(positions.shape, step=(ROWS, GROUPS // together)):
-        words = positions.load((i, word), (ROWS, GROUPS // together)).astype(wl.i32)
-        shifts = wl.arange(together) * (KEPT * POSITION_BITS)
-        fields = (words[:, :, None] >> shifts).reshape(ROWS, GROUPS)
-        rising = fields & GROUP - 1 < fields >> POSITION_BITS & GROUP - 1
-        pairs = values.load((i, word * WORD_VALUES), (ROWS, GROUPS * KEPT)).reshape(ROWS, GROUPS, KEPT)
-        assert rising | ((pairs[:, :, 0] == 0) & (pairs[:, :, 1] == 0)), f"{ORDER_RULE}; {ORDER_FIX}"
-
-
-# The version of each live array of positions that has been checked, or that `compress` made, by its `id`.
-_checked: dict[int, int] = {}
-
-
-def _version(positions: Any) -> int:
-    """Count the writes to an array. Only torch does that, and not in inference mode."""
-    try:
-        return getattr(positions, "_version", 0)
-    except RuntimeError:
-        return 0
-
-
-def _mark_checked(positions: Any) -> None:
-    with suppress(TypeError):  # An array that has no weak references is checked at every call.
-        if id(positions) not in _checked:
-            weakref.finalize(positions, _checked.pop, id(positions), None)
-        _checked[id(positions)] = _version(positions)
-
-
 def _matrix(value: Any, name: str) -> Array:
     found = array(value, name, 2)
     if len(found.shape) != 2 or DTYPES[found.format].kind == "bool":
@@ -179,7 +146,6 @@ class _Compress(LibraryFunction[[Any]]):
                 f"compress: `a` is not 2:4 sparse: row {row} has more than {KEPT} non-zeros in columns "
                 f"{first} to {last}; pass it through warploom.kernels.prune first"
             )
-        _mark_checked(positions)
         return values, positions
 
 
@@ -202,33 +168,13 @@ def _usual_tile(values: Array, b: Array) -> tuple[int, int, int]:
     return rows, columns, k_size * GROUP // KEPT if double_k else k_size
 
 
-class _SparseMatmul(LibraryFunction[...]):
-    """Checks an array of positions in a kernel of its own, once, so that the matmul's loop pays nothing.
-
-    On the CPU, the interpreter checks them as it multiplies.
-    """
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if is_captured():
-            return call_captured(self, arguments, keywords)
-        positions = arguments[1] if len(arguments) > 1 else keywords.get("positions")
-        if _checked.get(id(positions)) != _version(positions) and gpu_of(positions) is not None:
-            choice, given = self._chosen(arguments, keywords)
-            options = {name: given[name] for name in ("arch", "trap") if name in given}
-            position_check(choice.keywords["values"], positions, **options)
-            # A check that does not trap leaves the caller free to try the same positions again.
-            if options.get("trap", True):
-                _mark_checked(positions)
-        return super().__call__(*arguments, **keywords)
-
-
-@_SparseMatmul
+@LibraryFunction
 def sparse_matmul(
     values: Any, positions: Any, b: Any, out_dtype: Any = None, tile: tuple[int, int, int] | None = None
 ) -> KernelChoice:
     """Compute `a @ b`, where `values, positions = compress(a)`. The dtypes are as for `matmul`.
 
-    Positions from elsewhere must increase within each group. They are checked when first passed.
+    Positions from elsewhere must increase within each group, or the kernel fails a check.
     """
     check_tile(tile)
     left, places, right = _matrix(values, "values"), _matrix(positions, "positions"), _matrix(b, "b")

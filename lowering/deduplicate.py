@@ -26,9 +26,7 @@ from ..passes.analysis.memory import roots, written_roots
 from ..passes.analysis.structure import structure_of
 from ..passes.asynchronous.pool_constants import PoolConstants
 from ..passes.rewriting import all_of, backward_slice, body_of
-
-# These ops put their source location into the kernel's error messages.
-_REPORTING = (tile.AssertOp, tile.IndexedOp)
+from .kernel.failures import CHECKED
 
 
 class KernelSlice(NamedTuple):
@@ -64,7 +62,7 @@ class KernelSlice(NamedTuple):
 
     def reported_places(self) -> tuple[str, ...]:
         """The source locations that the kernel's error messages may quote."""
-        return tuple(where(op) for op in ops_of(self.grid) if isinstance(op, _REPORTING))
+        return tuple(where(op) for op in ops_of(self.grid) if isinstance(op, CHECKED))
 
     def function(self, name: str) -> func.FuncOp:
         """Copy the set-up and the grid into a function of the inputs."""

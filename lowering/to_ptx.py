@@ -42,6 +42,7 @@ from .kernel import (
     reductions,
     reports,
     shared,
+    sparse,
     tensor_cores,
     tensor_memory,
     windows,
@@ -60,6 +61,7 @@ RULES: Rules = {
         shared,
         copies,
         barriers,
+        sparse,
         tensor_cores,
         tensor_memory,
         mma_sync,
@@ -71,9 +73,7 @@ RULES: Rules = {
 MAX_ELEMENTS = 2048  # The most elements of one tile per thread, several times what its registers hold.
 MAX_PARAMETER_BYTES = 4096
 
-_FEATURES = dict.fromkeys(tensor_cores.RULES.keys() - {tile.DecompressOp}, "wgmma") | dict.fromkeys(
-    tensor_memory.RULES, "tcgen05"
-)
+_FEATURES = dict.fromkeys(tensor_cores.RULES, "wgmma") | dict.fromkeys(tensor_memory.RULES, "tcgen05")
 _GLOBAL_ACCESSES = (tile.WindowOp, tile.IndexedOp, async_copy.BoxOp, tile.AssertOp, tile.PrintOp, warp.RoleOp)
 
 

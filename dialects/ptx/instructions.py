@@ -202,6 +202,7 @@ def _add_asynchronous_copies() -> None:
 def _add_synchronisation() -> None:
     write = Effect.WRITE
     _add(Effect.READ, "R = R r n n", "shfl.sync.(bfly|idx).b32")
+    _add(Effect.READ, "P = P n", "vote.sync.any.pred")
     _add(Effect.READ, "_|P = n", "elect.sync")
     _add(write, "= r n", "bar.sync", "bar.arrive")
     _add(write, "= n", "bar.warp.sync", "pmevent", "setmaxnreg.(inc|dec).sync.aligned.u32")

@@ -27,6 +27,9 @@ from .walk import KernelWalk
 
 FLAG_BYTES = 4
 
+CHECKED = (tile.AssertOp, tile.IndexedOp, tile.DecompressOp)
+"""The ops that can fail a check. They put their source location into the kernel's error messages."""
+
 writes_global_memory = re.compile(r"(st|red|atom)\.(.*\.)?global|cp\..*\.global\.shared").match
 """Whether an opcode writes global memory. If so, its first operand is the address or the tensor map."""
 
@@ -60,7 +63,7 @@ def trap_after_reports(walk: KernelWalk) -> None:
 
 
 def can_fail(launch: host.LaunchOp) -> bool:
-    return any(isinstance(op, tile.AssertOp | tile.IndexedOp) for op in launch.walk())
+    return any(isinstance(op, CHECKED) for op in launch.walk())
 
 
 class WriteSuppression:

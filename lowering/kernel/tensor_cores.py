@@ -6,12 +6,11 @@ from itertools import accumulate, takewhile
 from xdsl.ir import SSAValue
 
 from ...dialects import mma, tile, warp
-from ...dialects.location import refuse
 from ...hardware import wgmma
 from ...hardware.architectures import VECTOR_BYTES, WARPGROUP
 from ...hardware.mma_dtypes import MMA_DTYPES, is_fp8, is_transposable
 from ...hardware.shared_layout import SWIZZLE_ROWS, byte_offset
-from ...passes.analysis.flow import LOOPS, ancestors, is_inside, users
+from ...passes.analysis.flow import LOOPS, ancestors, is_inside
 from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.elements import pack, unpack, word_of
@@ -144,16 +143,6 @@ def packed(walk: KernelWalk, value: SSAValue) -> list[SSAValue]:
     return [walk.emit.register(word, 32) for word in pack(walk.emit, held.elements(), held.dtype)]
 
 
-def lower_decompress(walk: KernelWalk, op: tile.DecompressOp) -> None:
-    """The MMA reads the values and positions directly. They are packed here, ahead of its fence."""
-    if not all(isinstance(user, mma.WgmmaOp | mma.SyncOp) and user.sparse is op for user in users(op.result)):
-        raise refuse(
-            op, "only an MMA can take a sparse tile in its compressed form; run tile-expand-sparse first"
-        )
-    for part in op.operands:
-        packed(walk, part)
-
-
 def lower_fence(walk: KernelWalk, op: mma.FenceOp) -> None:
     walk.settle()
     if isinstance(mma_op := op.next_op, mma.WgmmaOp) and is_fp8(tile.dtype_of(mma_op.right.type)):
@@ -185,7 +174,6 @@ def lower_wait(walk: KernelWalk, op: mma.WaitOp) -> None:
 
 RULES: Rules = {
     mma.DescriptorOp: lower_descriptor,
-    tile.DecompressOp: lower_decompress,
     mma.FenceOp: lower_fence,
     mma.WgmmaOp: lower_wgmma,
     mma.CommitOp: lambda walk, _: walk.emit.do("wgmma.commit_group.sync.aligned"),

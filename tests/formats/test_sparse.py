@@ -111,17 +111,15 @@ def test_a_busy_gpu_does_not_refill_a_slot_that_is_being_read(tile):
     assert_array_equal(product, a.astype(np.float32) @ b.astype(np.float32))
 
 
-def disordered(dtype, field):
-    """Operands whose last group in one row has the positions `field`."""
+def disordered(dtype, field, row=37, group=31):
+    """Operands in which one group has the positions `field`."""
     values, positions = np.ones((64, 64), dtype), np.full((64, 8), 0x4444, np.uint16)
-    positions[37, 7] = 0x0444 | field << 12
+    positions[row, group // 4] ^= (4 ^ field) << group % 4 * 4
     return values, positions, whole((128, 32), dtype)
 
 
 @pytest.mark.parametrize("field", [0b0001, 0b1010], ids=["falling", "equal"])
-@pytest.mark.parametrize(
-    ("dtype", "arch"), [(bf16, "sm_90a"), (np.int8, "sm_80"), (np.float32, "sm_90a"), (bf16, "sm_100a")]
-)
+@pytest.mark.parametrize(("dtype", "arch"), [(bf16, "sm_90a"), (np.float32, "sm_90a"), (bf16, "sm_100a")])
 def test_positions_that_do_not_increase_are_reported_at_every_level(dtype, arch, field):
     values, positions, b = disordered(dtype, field)
     program = kernels.sparse_matmul.compile(values, positions, b, arch=arch)
@@ -130,8 +128,19 @@ def test_positions_that_do_not_increase_are_reported_at_every_level(dtype, arch,
             program.interpret(values, positions, b, level=level)
 
 
-def test_a_group_of_zeros_may_have_any_positions():
-    values, positions, b = disordered(bf16, 0)
-    values[37, -2:] = 0
-    found = kernels.sparse_matmul(values, positions, b, out_dtype=np.float32)
-    assert_array_equal(found, exact(decompress(values, positions), b))
+@pytest.mark.parametrize("on_gpu", BOTH)
+@pytest.mark.parametrize(("dtype", "arch"), [(bf16, "sm_90a"), (e4m3, "sm_90a"), (np.int8, "sm_80")])
+def test_the_kernel_itself_finds_the_one_value_that_is_out_of_order(dtype, arch, on_gpu):
+    wide = np.int32 if dtype == np.int8 else np.float32
+    program = kernels.sparse_matmul.compile(*disordered(dtype, 4), wide, arch=arch, trap=not on_gpu)
+
+    def run(*operands):
+        return run_on_gpu(program, *operands) if on_gpu else program.interpret(*operands, level="ptx")
+
+    for row, group, field, kept in (37, 31, 0b0001, 0), (8, 0, 0, 1), (63, 10, 0b1111, 0), (2, 21, 0b1011, 1):
+        values, positions, b = disordered(dtype, field, row, group)
+        values[row, 2 * group + 1 - kept] = 0
+        with pytest.raises(wl.CheckError, match=r"must increase.*from left to right"):
+            run(values, positions, b)
+        values[row, 2 * group + kept] = -0.0
+        assert_array_equal(run(values, positions, b), exact(decompress(values, positions), b))
