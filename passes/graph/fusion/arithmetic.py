@@ -295,7 +295,9 @@ def _unobserved(values: Sequence[Node]) -> set[Node]:
         return is_call(node, "eq") and node.operands[0] in scores and known(node.operands[1]) == -inf
 
     stepped = [node for node in nodes if not is_smooth(node) and not finds_empty_rows(node)]
-    finer = [value for value in values if not is_half(value.dtype)]
+    # Other kernels compute scores again with every rounding, and must agree with their stored statistics.
+    statistics = [value for value in values if scores and any(value.axes < x.axes for x in values)]
+    finer = [value for value in values if not is_half(value.dtype) or value in statistics]
     observed = _feeding([*stepped, *finer], lambda node: has_loop(node) and not isinstance(node, Times))
     observed |= _feeding([node for node in nodes if cancels(node) and node not in scores], passes)
     coarse = all(value.dtype == BF16 for value in values)

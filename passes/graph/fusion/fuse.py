@@ -9,6 +9,7 @@ from .arithmetic import choose_dtypes, drop_roundings, sink_factors
 from .concatenations import write_into_concatenations
 from .layouts import choose_layouts
 from .partition import Overwrites, inlined, is_view, partition
+from .softmax_gradient import sum_through_results
 from .unrolling import unroll_short_reductions
 
 
@@ -23,6 +24,8 @@ def _fuse_block(
     block: Block, kept: set[Tensor], views: set[Tensor], exact: bool, target: Architecture
 ) -> None:
     """`views` are those of the blocks around this one that it may read through, with no copy."""
+    if not exact:
+        sum_through_results(block)
     unroll_short_reductions(block)
     overwrites, own, pinned = Overwrites(block), dict[Tensor, int](), set[Tensor]()
     for position, step in enumerate(block.steps):

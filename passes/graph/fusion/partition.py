@@ -283,10 +283,10 @@ class _Walk:
     def _attached(self, tensor: Tensor, readers: Kernels) -> Kernels | None:
         """The first reader, computing the tensor and storing it too, for the others.
 
-        A result that is a statistic of rows, as a norm's mean is in training, is stored once for each row.
+        A statistic of rows, as a norm's mean is in training, is stored once for each row.
         """
         kernel = readers[position := min(readers)]
-        rows = tensor in self.kept and all(x.body and has_loop(x.body) for x in self._recipe(tensor)[1])
+        rows = all(x.body and has_loop(x.body) for x in self._recipe(tensor)[1])
         place = next((x for x in reads_of(tensor, kernel.values) if _covers(kernel, x, rows)), None)
         if place is None or len(kernel.stores) >= MAX_STORES:
             return None
