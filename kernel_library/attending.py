@@ -93,9 +93,7 @@ def within(
 def is_visible(options: AttentionOptions, indices: tuple[Any, ...], queries: Any, keys: Any) -> Any:
     _, _, query, key = indices
     diagonal = query + (keys - queries)
-    visible = key < keys
-    if options.causal:
-        visible &= key <= diagonal
+    visible = key <= diagonal if options.causal else key < keys  # No query's diagonal is past the last key.
     if options.window[0] is not None:
         visible &= key >= diagonal - options.window[0]
     if options.window[1] is not None:
