@@ -6,15 +6,14 @@ from functools import lru_cache
 from typing import Self, TypeVar
 
 from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, LocationAttr, UnknownLoc, i1, i64
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, LocationAttr, UnknownLoc, i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from . import tile
-from .internals import append, create
+from .internals import NOWHERE, append, block_of, create, insert_before
 from .tile.functions import COMPARISONS
-
-INDEX = IndexType()
+from .tile.types import INDEX as INDEX
 
 OpT = TypeVar("OpT", bound=Operation)
 Operand = SSAValue | float
@@ -88,7 +87,7 @@ class Builder:
     """Inserts ops at one point, giving its location to those that have none."""
 
     def __init__(self, point: InsertPoint, location: LocationAttr | None = None) -> None:
-        self.point, self.location = point, location or UnknownLoc()
+        self.point, self.location = point, location or NOWHERE
 
     @classmethod
     def before(cls, op: Operation) -> Self:
@@ -107,10 +106,13 @@ class Builder:
     def insert(self, op: OpT) -> OpT:
         if type(op.location) is UnknownLoc:
             op.location = self.location
-        if op.parent or op.regions or self.point.insert_before:
+        later, block = self.point.insert_before, self.point.block
+        if op.parent or op.regions or (later is not None and later.parent is not block):
             Rewriter.insert_op(op, self.point)
+        elif later is None:
+            append(block, op)
         else:
-            append(self.point.block, op)
+            insert_before(later, op)
         return op
 
     def value(self, op: Operation, name: str | None = None) -> SSAValue:
@@ -236,7 +238,7 @@ class Builder:
     ) -> Sequence[SSAValue]:
         """An `scf.for` whose body is built by `body(builder, counter, carried values)`."""
         type = next((x.type for x in (start, stop, step) if isinstance(x, SSAValue)), INDEX)
-        block = Block(arg_types=[type, *(value.type for value in carried)])
+        block = block_of([type, *(value.type for value in carried)])
         start, stop, step = (self.operand(x, type) for x in (start, stop, step))
         loop = self.insert(scf.ForOp(start, stop, step, carried, block))
         inner = self.at_end(block)

@@ -5,15 +5,16 @@ They build the same IR as xDSL's own, but set its private fields directly. No ot
 """
 
 from abc import ABCMeta
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import DenseArrayBase, LocationAttr, UnknownLoc, i32
-from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, Region, SSAValue, SSAValues, Use
 from xdsl.irdl import AttrSizedOperandSegments, IRDLOperation, VarIRConstruct
 from xdsl.irdl.operations import BaseAttrAccessor, BeforeVariadicSingleAccessor
+from xdsl.rewriter import Rewriter
 from xdsl.traits import IsolatedFromAbove
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -21,7 +22,9 @@ Kinds = type[Operation] | tuple[type[Operation], ...]
 
 operands_of = attrgetter("_operands")
 """An op's operands, as a tuple rather than a view."""
-_NOWHERE = UnknownLoc()
+NOWHERE = UnknownLoc()
+_first_use, _type = attrgetter("first_use"), attrgetter("_type")
+_new, _item = object.__new__, tuple.__getitem__
 
 
 class Concrete(ABCMeta):
@@ -42,6 +45,23 @@ class QuickResult(OpResult, metaclass=Concrete):
     owner: Any = property(attrgetter("op"))
 
 
+class QuickArgument(BlockArgument, metaclass=Concrete):
+    """The same for a block's argument."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
+    type: Any = property(attrgetter("_type"))
+    owner: Any = property(attrgetter("block"))
+
+
+class QuickValues(SSAValues[Any]):
+    """It is indexed with one call, and not three."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = _item(self, index)
+        return QuickValues(found) if type(index) is slice else found
+
+
 def create(
     kind: type[OpT],
     operands: Sequence[SSAValue],
@@ -50,28 +70,35 @@ def create(
     location: LocationAttr,
 ) -> OpT:
     """`kind.create`, for an op with no regions. It keeps `properties`, and adds no defaults to them."""
-    _fill(op := object.__new__(kind), operands, types, properties, location)
+    _fill(op := _new(kind), operands, types, properties, location)
     return op
 
 
 def _fill(
     op: Operation,
     operands: Sequence[SSAValue],
-    types: Sequence[Attribute],
+    types: Iterable[Attribute],
     properties: dict[str, Attribute],
     location: LocationAttr,
 ) -> None:
     op.properties, op.attributes, op.location = properties, {}, location
     op.parent = op._next_op = op._prev_op = None
     op.regions = ()
-    op.results = SSAValues([QuickResult(type, op, index) for index, type in enumerate(types)])
-    uses = []
-    for index, operand in enumerate(operands):
-        uses.append(use := Use(op, index, None, first := operand.first_use))
+    results, uses = [], []
+    for type in types:
+        result = _new(QuickResult)
+        result.first_use = result._name = None
+        result._type, result.op, result.index = type, op, len(results)
+        results.append(result)
+    for operand in operands:
+        use, first = _new(Use), operand.first_use
+        use._operation, use._index = op, len(uses)
+        use._prev_use, use._next_use = None, first
         if first is not None:
             first._prev_use = use
         operand.first_use = use
-    op._operands, op._operand_uses = SSAValues(operands), tuple(uses)
+        uses.append(use)
+    op.results, op._operands, op._operand_uses = QuickValues(results), QuickValues(operands), tuple(uses)
 
 
 def _flattened(groups: Sequence[Any]) -> tuple[list[Any], tuple[int, ...]]:
@@ -118,8 +145,46 @@ class QuickOp(IRDLOperation, metaclass=Concrete):
         given = {name: x for name, x in (properties or {}).items() if x is not None}
         if segmented:
             given[AttrSizedOperandSegments.attribute_name] = _segments(sizes)
-        _fill(self, values, _flattened(result_types or ())[0], given, _NOWHERE)
-        self.__post_init__()
+        _fill(self, values, _flattened(result_types or ())[0], given, NOWHERE)
+        if _has_defaults(type(self)):
+            self.__post_init__()
+
+    def parent_op(self) -> Operation | None:
+        return parent_of(self)
+
+    def walk(self, *, reverse: bool = False, region_first: bool = False) -> Iterator[Operation]:
+        if reverse or region_first:
+            return super().walk(reverse=reverse, region_first=region_first)
+        return _walked(self)
+
+
+@cache
+def _has_defaults(kind: type[IRDLOperation]) -> bool:
+    definition = kind.get_irdl_definition()
+    fields = *definition.properties.values(), *definition.attributes.values()
+    is_own = kind.__post_init__ is not IRDLOperation.__post_init__
+    return is_own or any(field.default_value is not None for field in fields)
+
+
+def _walked(top: Operation) -> Iterator[Operation]:
+    """As in xDSL, the caller may erase the op that it was last given."""
+    waiting: list[Operation | None] = []
+    op = top
+    while True:
+        yield op
+        for region in reversed(op.regions):
+            waiting += [block._first_op for block in reversed(region.blocks)]
+        while waiting and waiting[-1] is None:
+            waiting.pop()
+        if not waiting or (op := waiting[-1]) is None:
+            return
+        waiting[-1] = op._next_op
+
+
+def parent_of(op: Operation) -> Operation | None:
+    """`op.parent_op()`."""
+    block = op.parent
+    return None if block is None or block.parent is None else block.parent.parent
 
 
 def speed_up_accessors(kind: type[OpT]) -> type[OpT]:
@@ -128,7 +193,8 @@ def speed_up_accessors(kind: type[OpT]) -> type[OpT]:
     def quicker(accessor: BaseAttrAccessor | BeforeVariadicSingleAccessor) -> property:
         values = operands_of if accessor.construct is VarIRConstruct.OPERAND else attrgetter("results")
         if isinstance(accessor, BeforeVariadicSingleAccessor):
-            return property(lambda op: tuple.__getitem__(values(op), accessor.idx))
+            index = accessor.idx
+            return property(lambda op: _item(values(op), index))
         name = accessor.option.attribute_name
         holder: Any = accessor.option.container
         return property(lambda op: accessor.index(_sizes(holder(op)[name].data.data), values(op)))
@@ -145,6 +211,13 @@ def _sizes(segments: bytes) -> tuple[int, ...]:
     return tuple(i32.iter_unpack(segments))
 
 
+def block_of(types: Iterable[Attribute]) -> Block:
+    """`Block(arg_types=types)`."""
+    block = Block()
+    block._args = tuple([QuickArgument(type, block, index, NOWHERE) for index, type in enumerate(types)])
+    return block
+
+
 def append(block: Block, op: Operation) -> None:
     """`block.add_op`, for a new op."""
     if (last := block._last_op) is None:
@@ -154,24 +227,100 @@ def append(block: Block, op: Operation) -> None:
     op.parent, block._last_op = block, op
 
 
+def insert_before(later: Operation, op: Operation) -> None:
+    """`Rewriter.insert_op`, for a new op."""
+    assert later.parent is not None
+    if (earlier := later._prev_op) is None:
+        later.parent._first_op = op
+    else:
+        earlier._next_op = op
+    op.parent, op._prev_op, op._next_op, later._prev_op = later.parent, earlier, later, op
+
+
+def erase(op: Operation, safe: bool = True) -> None:
+    """`Rewriter.erase_op`."""
+    block, before, after = op.parent, op._prev_op, op._next_op
+    if block is None or op.regions or op._successors or is_used(op):
+        return Rewriter.erase_op(op, safe)
+    if before is None:
+        block._first_op = after
+    else:
+        before._next_op = after
+    if after is None:
+        block._last_op = before
+    else:
+        after._prev_op = before
+    for operand, use in zip(op._operands, op._operand_uses):
+        operand.remove_use(use)
+    op.parent = op._prev_op = op._next_op = None
+    op._operand_uses = ()
+
+
+def retyped(value: SSAValue, type: Attribute) -> SSAValue:
+    """`Rewriter.replace_value_with_new_type`."""
+    if not isinstance(value, OpResult):
+        return Rewriter.replace_value_with_new_type(value, type)
+    new, results = QuickResult(type, value.op, value.index), list(value.op.results)
+    results[value.index], new._name = new, value._name
+    value.op.results = QuickValues(results)
+    replace_uses(value, new)
+    return new
+
+
+def replace_uses(old: SSAValue, new: SSAValue) -> None:
+    """`old.replace_all_uses_with(new)`."""
+    if old is new:
+        return
+    use, old.first_use = old.first_use, None
+    while use is not None:
+        following, operands = use._next_use, list(use._operation._operands)
+        operands[use._index] = new
+        use._operation._operands = QuickValues(operands)
+        new.add_use(use)
+        use = following
+    if new._name is None and old._name is not None:
+        new.name_hint = old._name
+
+
+def is_used(op: Operation) -> bool:
+    return any(map(_first_use, op.results))
+
+
+def users_of(value: SSAValue) -> Iterator[Operation]:
+    """The op of each of a value's uses."""
+    use = value.first_use
+    while use is not None:
+        yield use._operation
+        use = use._next_use
+
+
+def ops_in(block: Block) -> list[Operation]:
+    """`list(block.ops)`."""
+    found, op = [], block._first_op
+    while op is not None:
+        found.append(op)
+        op = op._next_op
+    return found
+
+
 def walk(top: Operation, closed: Kinds = ()) -> list[Operation]:
     """`list(top.walk())`, without the contents of the `closed` ops inside it."""
-    found = [top]
-
-    def add_inside(parent: Operation) -> None:
-        for region in parent.regions:
-            block = region._first_block
-            while block is not None:
-                op = block._first_op
-                while op is not None:
-                    found.append(op)
-                    if op.regions and not isinstance(op, closed):
-                        add_inside(op)
-                    op = op._next_op
-                block = block._next_block
-
-    add_inside(top)
+    _add_inside(top, closed, found := [top])
     return found
+
+
+def _add_inside(parent: Operation, closed: Kinds, found: list[Operation]) -> None:
+    """This is no closure, since one that calls itself would keep `found` alive until a collection."""
+    for region in parent.regions:
+        block = region._first_block
+        while block is not None:
+            op = block._first_op
+            while op is not None:
+                found.append(op)
+                if op.regions and not isinstance(op, closed):
+                    _add_inside(op, closed, found)
+                op = op._next_op
+            block = block._next_block
 
 
 class QuickIsolation(IsolatedFromAbove):
@@ -179,7 +328,7 @@ class QuickIsolation(IsolatedFromAbove):
 
     def verify(self, op: Operation) -> None:
         ops = walk(op)[1:]
-        owners = {*ops, *(x.parent for x in ops)}
+        owners = {*ops, *map(attrgetter("parent"), ops)}
         if not owners.issuperset([value.owner for x in ops for value in x._operands]):
             super().verify(op)
 
@@ -190,8 +339,8 @@ def clone(op: OpT, values: dict[SSAValue, SSAValue] | None = None, closed: Kinds
     The copies of `closed` ops have no regions.
     """
     values = {} if values is None else values
-    operands = [values.get(x, x) for x in op._operands]
-    copy = create(type(op), operands, [x._type for x in op.results], op.properties.copy(), op.location)
+    operands = tuple(map(values.get, op._operands, op._operands))
+    _fill(copy := _new(type(op)), operands, map(_type, op.results), op.properties.copy(), op.location)
     copy.attributes.update(op.attributes)
     for old, new in zip(op.results, copy.results):
         values[old], new._name = new, old._name
@@ -201,7 +350,7 @@ def clone(op: OpT, values: dict[SSAValue, SSAValue] | None = None, closed: Kinds
 
 
 def _clone_block(block: Block, values: dict[SSAValue, SSAValue], closed: Kinds) -> Block:
-    copy = Block(arg_types=[x._type for x in block.args])
+    copy = block_of(map(_type, block.args))
     for old, new in zip(block.args, copy.args):
         values[old], new._name, new.location = new, old._name, old.location
     op = block._first_op

@@ -4,13 +4,14 @@ Beyond each op's own verifier, this checks what xDSL does not: that every value 
 it is used, and the rules in `upstream.checks`.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
+from functools import cache
 
 from xdsl.ir import ErasedSSAValue, Operation, Region, SSAValue
 from xdsl.traits import NoTerminator, OpTrait
 from xdsl.utils.exceptions import DiagnosticException
 
-from .internals import operands_of
+from .internals import operands_of, ops_in
 from .location import refuse
 from .schedule import verify_schedule
 from .upstream.checks import CHECKS
@@ -22,11 +23,23 @@ class SelfVerifying(OpTrait):
 
 def verify(module: Operation, trusted: Container[type] = ()) -> None:
     """Raise `CompileError` if `module` is not valid IR. Of a `trusted` op, only the operands are checked."""
-    _verify(module, set(), trusted)
+    _verify(module, set(), trusted, set())
 
 
-def _verify(op: Operation, visible: set[SSAValue], trusted: Container[type]) -> None:
-    for number, operand in enumerate(operands_of(op)):
+@cache
+def _is_arithmetic(kind: type[Operation]) -> bool:
+    return kind.name.startswith(("arith.", "math."))
+
+
+def _form(op: Operation) -> Hashable:
+    """All that decides whether an op of arithmetic is valid, unless it ends its block."""
+    types = [value.type for value in (*operands_of(op), *op.results)]
+    return type(op), len(op.results), *op.properties, *map(id, (*types, *op.properties.values()))
+
+
+def _verify(op: Operation, visible: set[SSAValue], trusted: Container[type], valid: set[Hashable]) -> None:
+    """`valid` has the forms that have passed."""
+    for number, operand in enumerate(() if visible.issuperset(operands_of(op)) else operands_of(op)):
         if operand not in visible:
             name = f"%{operand.name_hint}" if operand.name_hint else f"operand {number}"
             if isinstance(operand, ErasedSSAValue):
@@ -35,9 +48,14 @@ def _verify(op: Operation, visible: set[SSAValue], trusted: Container[type]) -> 
                 op, f"{op.name} uses {name} before its definition, or outside the region that defines it"
             )
     for region in op.regions:
-        _verify_region(op, region, visible, trusted)
-    if type(op) not in trusted:
+        _verify_region(op, region, visible, trusted, valid)
+    if type(op) in trusted:
+        return
+    if not _is_arithmetic(type(op)) or op.next_op is None or op.regions or op.attributes or op.successors:
         _verify_alone(op)
+    elif (form := _form(op)) not in valid:
+        _verify_alone(op)
+        valid.add(form)
 
 
 def _verify_alone(op: Operation) -> None:
@@ -56,7 +74,7 @@ def _verify_alone(op: Operation) -> None:
 
 
 def _verify_region(
-    owner: Operation, region: Region, visible: set[SSAValue], trusted: Container[type]
+    owner: Operation, region: Region, visible: set[SSAValue], trusted: Container[type], valid: set[Hashable]
 ) -> None:
     if (block := region.first_block) is None:
         return
@@ -68,8 +86,9 @@ def _verify_region(
         raise refuse(owner, f"{owner.name} has an empty body; end it with a terminator")
     defined: list[SSAValue] = list(block.args)
     visible.update(defined)
-    for op in block.ops:
-        _verify(op, visible, trusted)
+    for op in ops_in(block):
+        if type(op) not in trusted or not visible.issuperset(operands_of(op)):
+            _verify(op, visible, trusted, valid)
         visible.update(op.results)
         defined += op.results
     visible.difference_update(defined)

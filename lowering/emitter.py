@@ -8,12 +8,13 @@ one. Dead code is removed at the end, so callers may also emit instructions spec
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import LocationAttr, UnknownLoc
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from ..dialects.internals import append
+from ..dialects.internals import NOWHERE, append, block_of, create, erase, is_used, ops_in
 from ..dialects.ptx import InstructionOp
 from ..dialects.ptx.instruction_op import Source
 from ..dialects.ptx.instructions import SLOT_BITS, Effect, find, forms
@@ -25,6 +26,12 @@ Body = Callable[..., Sequence[SSAValue] | None]
 """Emits a region's instructions, given its arguments, and returns the registers that it yields."""
 
 
+@cache
+def _register_slots(slots: str) -> list[tuple[int, int]]:
+    """The position and width of each slot that takes no literal."""
+    return [(position, SLOT_BITS[slot.lower()]) for position, slot in enumerate(slots) if slot.isupper()]
+
+
 class Emitter:
     def __init__(self, features: frozenset[str]) -> None:
         self.features = features
@@ -32,7 +39,7 @@ class Emitter:
         self.widens_with_prmt = False
         """Whether bf16 is widened with `prmt`, which ptxas does not merge with an earlier widening."""
         self.block = Block()
-        self.location: LocationAttr = UnknownLoc()
+        self.location: LocationAttr = NOWHERE
         self._numbered: dict[tuple[Source, ...], Sequence[SSAValue]] = {}
         self._uses: Counter[tuple[SSAValue | None, ...]] = Counter()
 
@@ -69,10 +76,10 @@ class Emitter:
         )
         if key is not None and key in self._numbered:
             return self._numbered[key]
-        operands = [
-            self.register(x, SLOT_BITS[slot.lower()]) if slot < "a" and isinstance(x, int) else x
-            for slot, x in zip(instruction.sources, sources)
-        ]
+        operands = list(sources)
+        for position, bits in _register_slots(instruction.sources):
+            if isinstance(literal := operands[position], int):
+                operands[position] = self.register(literal, bits)
         predicate = None if guard == 1 else self.register(guard, 1)
         values = self.append(InstructionOp.of(instruction, operands, predicate, into, self.location))
         if key is not None:
@@ -117,7 +124,7 @@ class Emitter:
     def _inside(self, arguments: Sequence[SSAValue] = ()) -> Iterator[Block]:
         """Emit into a new block whose arguments are typed like the given registers."""
         outer, known = self.block, len(self._numbered)
-        self.block = Block(arg_types=[argument.type for argument in arguments])
+        self.block = block_of([argument.type for argument in arguments])
         location = self.location
         yield self.block
         while len(self._numbered) > known:
@@ -127,8 +134,20 @@ class Emitter:
     def _region(self, body: Body, arguments: Sequence[SSAValue] = ()) -> tuple[Region, Sequence[SSAValue]]:
         with self._inside(arguments) as block:
             yielded = body(*block.args) or ()
-            self.append(scf.YieldOp.create(operands=yielded))
+            self.append(create(scf.YieldOp, yielded, (), {}, NOWHERE))
         return Region(block), yielded
+
+    def _control(
+        self,
+        kind: type[Operation],
+        operands: Sequence[SSAValue],
+        types: Sequence[Attribute],
+        *regions: Region,
+    ) -> Sequence[SSAValue]:
+        op = create(kind, operands, types, {}, NOWHERE)
+        for region in regions:
+            op.add_region(region)
+        return self.append(op)
 
     def branch(self, condition: Word, then: Body, otherwise: Body | None = None) -> Sequence[SSAValue]:
         """Emit an if-else. If the condition is a literal, only the chosen body is emitted, inline."""
@@ -138,7 +157,7 @@ class Emitter:
         first, yielded = self._region(then)
         second = self._region(otherwise)[0] if otherwise else Region()
         types = [value.type for value in yielded]
-        return self.append(scf.IfOp.create(operands=[condition], result_types=types, regions=[first, second]))
+        return self._control(scf.IfOp, [condition], types, first, second)
 
     def loop(
         self, start: Word, stop: Word, step: Word, bits: int, body: Body, carried: Sequence[SSAValue] = ()
@@ -147,9 +166,7 @@ class Emitter:
         bounds = [self.register(word, bits) for word in (start, stop, step)]
         region, _ = self._region(body, [bounds[0], *carried])
         types = [value.type for value in carried]
-        return self.append(
-            scf.ForOp.create(operands=[*bounds, *carried], result_types=types, regions=[region])
-        )
+        return self._control(scf.ForOp, [*bounds, *carried], types, region)
 
     def loop_while(
         self, test: Callable[..., tuple[Word, Sequence[SSAValue]]], body: Body, carried: Sequence[SSAValue]
@@ -160,9 +177,7 @@ class Emitter:
             self.append(scf.ConditionOp.create(operands=[self.register(condition, 1), *forwarded]))
         after, _ = self._region(body, forwarded)
         types = [value.type for value in forwarded]
-        return self.append(
-            scf.WhileOp.create(operands=carried, result_types=types, regions=[Region(before), after])
-        )
+        return self._control(scf.WhileOp, carried, types, Region(before), after)
 
     def finish(self) -> Block:
         """The kernel's body, without the instructions whose results nothing reads."""
@@ -171,10 +186,10 @@ class Emitter:
 
 
 def _remove_dead_code(block: Block) -> None:
-    for op in reversed(block.ops):
+    for op in reversed(ops_in(block)):
         if not isinstance(op, InstructionOp):
             for region in reversed(op.regions):
                 for inner in region.blocks:
                     _remove_dead_code(inner)
-        elif not any([x.first_use for x in op.results]) and forms(op.opcode)[0].effect is not Effect.WRITE:
-            block.erase_op(op)
+        elif not is_used(op) and forms(op.opcode)[0].effect is not Effect.WRITE:
+            erase(op)

@@ -5,13 +5,15 @@ that SSA implies become `mov`s where `registers.py` could not give both sides on
 The text is pure ASCII, since ptxas refuses anything else even in a comment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from itertools import count, islice
 from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..dialects.internals import operands_of, ops_in
 from ..dialects.levels import architecture_of
 from ..dialects.ptx import InstructionOp, KernelOp, PrintOp, WaitOp
 from ..dialects.ptx.instruction_op import Source
@@ -26,6 +28,7 @@ WATCHDOG_CYCLES = 4_000_000_000  # About two seconds.
 _LONG_LOOP = 48  # In a loop of this many instructions, the loop overhead is negligible.
 _DECLARE_SHARED = f".extern .shared .align {SHARED_ALIGNMENT} .b8 {SHARED_MEMORY}[];\n"
 _DECLARE_VPRINTF = ".extern .func (.param .b32 status) vprintf(.param .b64 text, .param .b64 values);\n"
+_AS_FORMAT = str.maketrans({"{": "{{", "}": "}}", "\0": "{", "\1": "}"})
 _TYPES = {1: "pred", 16: "b16", 32: "b32", 64: "b64", 128: "b128"}
 
 
@@ -76,10 +79,10 @@ def renamed(module: str, old: str, new: str) -> str:
 
 
 def _parameter(arguments: range, size: int) -> str:
-    name, count = f"param{arguments.start}", len(arguments)
+    name, length = f"param{arguments.start}", len(arguments)
     if size == TENSOR_MAP_BYTES:
-        return f"\n    .param .align 64 .b8 {name}[{size * count}]"
-    return f"\n    .param .b{8 * size} {name}" + f"[{count}]" * (count > 1)
+        return f"\n    .param .align 64 .b8 {name}[{size * length}]"
+    return f"\n    .param .b{8 * size} {name}" + f"[{length}]" * (length > 1)
 
 
 def _ascii(text: str) -> str:
@@ -106,11 +109,26 @@ def _is_one(value: SSAValue) -> bool:
 def _stays_rolled(loop: scf.ForOp) -> bool:
     """Unrolling a long loop, or one that waits on barriers or issues wgmmas, costs registers and JIT time."""
     return any(
-        count >= _LONG_LOOP
+        position >= _LONG_LOOP
         or isinstance(op, WaitOp)
         or (isinstance(op, InstructionOp) and op.opcode.startswith("wgmma"))
-        for count, op in enumerate(loop.walk())
+        for position, op in enumerate(loop.walk())
     )
+
+
+def _template(op: InstructionOp) -> str:
+    """The op's line, as a format that takes the names of its results and then those of its operands."""
+    instruction, sources, guard, _ = op.parts()
+    fields = map("\0{}\1".format, count())
+    results = instruction.results_format.format(*islice(fields, len(op.results)))
+    texts = (
+        _literal(x, slot) if isinstance(x, int) else x if isinstance(x, str) else next(fields)
+        for x, slot in zip(sources, instruction.sources)
+    )
+    operands = instruction.sources_format.format(*texts)
+    prefix = "" if guard is None else f"@{next(fields)} "
+    line = f"{prefix}{instruction.opcode} {results}{', ' if results and operands else ''}{operands}"
+    return f"    {line.rstrip()};".translate(_AS_FORMAT)
 
 
 class _KernelPrinter:
@@ -119,6 +137,7 @@ class _KernelPrinter:
         self.annotated = annotated
         self.names = RegisterNames(kernel.body.block)
         self.lines: list[str] = []
+        self.templates: dict[Hashable, str] = {}
         self.strings: list[str] = []
         self.printed_values = 0
         self.labels = 0
@@ -164,14 +183,14 @@ class _KernelPrinter:
     def place(self, label: str) -> None:
         self.lines.append(f"{label}:")
 
-    def text(self, source: Source, slot: str = "r") -> str:
+    def text(self, source: Source) -> str:
         if isinstance(source, int):
-            return _literal(source, slot)
+            return _literal(source, "r")
         return source if isinstance(source, str) else self.names[source]
 
     def block(self, block: Block) -> Sequence[SSAValue]:
         """Print a block's statements, and return what its terminator passes on."""
-        for op in block.ops:
+        for op in ops_in(block):
             if self.annotated:
                 self.locate(op)
             match op:
@@ -198,19 +217,21 @@ class _KernelPrinter:
             self.location = at
 
     def instruction(self, op: InstructionOp) -> None:
-        instruction, sources, guard, into = op.parts()
-        if into and self.copy(op.results, into) and instruction.opcode.startswith("wgmma"):
-            self.emit("wgmma.fence.sync.aligned")  # The program's own fence came before these copies.
-        results = instruction.results_format.format(*[self.names[result] for result in op.results])
-        operands = instruction.sources_format.format(*map(self.text, sources, instruction.sources))
-        prefix = "" if guard is None else f"@{self.text(guard)} "
-        line = f"{prefix}{instruction.opcode} {results}{', ' if results and operands else ''}{operands}"
-        self.lines.append(f"    {line.rstrip()};")
+        registers, properties = operands_of(op), op.properties
+        if "tied" in properties:
+            _, sources, guard, into = op.parts()
+            if self.copy(op.results, into) and op.opcode.startswith("wgmma"):
+                self.emit("wgmma.fence.sync.aligned")  # The program's own fence came before these copies.
+            registers = [x for x in (*sources, guard) if not isinstance(x, int | str | None)]
+        key = id(properties["opcode"]), id(properties["literals"]), len(op.results), *properties
+        line = self.templates.get(key) or self.templates.setdefault(key, _template(op))
+        self.lines.append(line.format(*map(self.names.__getitem__, (*op.results, *registers))))
 
     def copy(self, targets: Sequence[SSAValue], sources: Sequence[Source]) -> bool:
         """Emit a parallel copy, first saving any source that is also a target. Return whether any moved."""
-        moves = [(self.names[t], self.text(s), bits_of(t)) for t, s in zip(targets, sources)]
-        moves = [move for move in moves if move[0] != move[1]]
+        names = zip(map(self.names.__getitem__, targets), map(self.text, sources), targets)
+        if not (moves := [(target, source, bits_of(x)) for target, source, x in names if target != source]):
+            return False
         overwritten = {target for target, _, _ in moves}
         saved: dict[str, str] = {}
         for _, source, bits in moves:
@@ -220,8 +241,7 @@ class _KernelPrinter:
         self.emit(
             *(f"mov.{_TYPES[bits]} {target}, {saved.get(source, source)}" for target, source, bits in moves)
         )
-
-        return bool(moves)
+        return True
 
     def for_loop(self, op: scf.ForOp) -> None:
         index, *carried = op.body.block.args

@@ -14,10 +14,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import IntegerType
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects.internals import operands_of
+from ..dialects.internals import operands_of, ops_in, parent_of, users_of
 from ..dialects.ptx import InstructionOp
 
 PREFIXES = {1: "%p", 16: "%h", 32: "%r", 64: "%rd", 128: "%q"}
@@ -26,8 +25,7 @@ Pair = tuple[SSAValue, SSAValue]
 
 
 def bits_of(value: SSAValue) -> int:
-    assert isinstance(value.type, IntegerType)
-    return value.type.width.data
+    return value.type.width.data  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def _span(start: int, stop: int) -> int:
@@ -60,8 +58,8 @@ class _Lifetimes:
         self.entries[block] = self._next()
         # A wgmma reads its A registers until a wait retires its group. The last group is not committed yet.
         groups: list[list[tuple[Sequence[SSAValue], int]]] = [[]]
-        for op in block.ops:
-            self.entries[op] = self.exits[op] = self._next()
+        for op in ops_in(block):
+            self.entries[op] = self.exits[op] = self.point = self.point + 1
             if op.regions:
                 self._number_regions(op)
             elif isinstance(op, InstructionOp):
@@ -128,15 +126,15 @@ class _Lifetimes:
     def mask(self, value: SSAValue) -> int:
         owner = value.owner
         home, born = (
-            (owner, self.entries[owner]) if isinstance(owner, Block) else (owner.parent, self.exits[owner])
+            (owner, self.entries[owner]) if type(owner) is Block else (owner.parent, self.exits[owner])
         )
         mask = self.extra.get(value, 0) | 1 << born
-        for op in {use.operation for use in value.uses}:
+        for op in set(users_of(value)):
             until = self.entries[op]
             while (block := op.parent) is not home:
-                parent = op.parent_op()
+                parent = parent_of(op)
                 assert block is not None and parent is not None
-                if isinstance(parent, scf.IfOp):
+                if type(parent) is scf.IfOp:
                     mask |= _span(self.entries[block], until)
                 else:
                     mask |= _span(self.entries[parent], self.exits[parent])
@@ -145,12 +143,11 @@ class _Lifetimes:
         return mask
 
 
-class RegisterNames:
+class RegisterNames(dict[SSAValue, str]):
     """The name of each value of one kernel. Names are numbered in the order they are first asked for."""
 
     def __init__(self, body: Block) -> None:
         self.counts: Counter[int] = Counter()
-        self._names: dict[SSAValue, str] = {}
         self._leaders: dict[SSAValue, SSAValue] = {}
         lifetimes = _Lifetimes(body)
         masks: dict[SSAValue, int] = {}
@@ -185,8 +182,7 @@ class RegisterNames:
         self.counts[bits] = (number := self.counts[bits]) + 1
         return f"{PREFIXES[bits]}{number}"
 
-    def __getitem__(self, value: SSAValue) -> str:
-        if (name := self._names.get(value)) is None:
-            leader = self._leader(value) if value in self._leaders else value
-            name = self._names[value] = self.fresh(bits_of(value)) if leader is value else self[leader]
+    def __missing__(self, value: SSAValue) -> str:
+        name = self[self._leader(value)] if value in self._leaders else self.fresh(bits_of(value))
+        self[value] = name
         return name

@@ -22,6 +22,7 @@ from xdsl.rewriter import Rewriter
 from ..dialects import async_copy, host, mbarrier, mma, ptx, tile, warp
 from ..dialects.builder import Builder
 from ..dialects.definition import number_or
+from ..dialects.internals import ops_in
 from ..dialects.levels import architecture_of, is_exact, wants_many_blocks
 from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
@@ -209,7 +210,7 @@ def _check_features(launch: host.LaunchOp) -> None:
         raise refuse(launch, f"this kernel has a cluster of {launch.cluster_size} blocks, but {lack}")
     if launch.fallback and (lack := target.lacks("fallback clusters")):
         raise refuse(launch, f"this kernel has two sizes of cluster, but {lack}")
-    for op in launch.body.walk():
+    for op in launch.walk():
         needed = "tcgen05" if "pair" in op.properties else _FEATURES.get(type(op))
         if needed and (lack := target.lacks(needed)):
             raise refuse(op, f"{op.name} cannot be used: {lack}")
@@ -217,16 +218,16 @@ def _check_features(launch: host.LaunchOp) -> None:
 
 def _check_instructions(body: Block, target: Architecture) -> None:
     # Go backwards, because the instructions that prepare another have no source line of their own.
-    for op in reversed([op for top in body.ops for op in ops_of(top)]):
+    for op in reversed([op for top in ops_in(body) for op in (ops_of(top) if top.regions else (top,))]):
         needed = feature_of(op.opcode) if isinstance(op, ptx.InstructionOp) else None
         if needed and (lack := target.lacks(needed)):
             raise refuse(op, f"this operation needs {needed}, but {lack}")
 
 
 def _check_layouts(launch: host.LaunchOp) -> None:
-    for op in launch.body.walk():
-        for type in op.result_types:
-            if not isinstance(type, tile.RegType):
+    for op in launch.walk():
+        for result in op.results:
+            if not isinstance(type := result.type, tile.RegType):
                 continue
             if type.layout is None:
                 raise refuse(op, f"{type} has no layout; run lower-to-async first")
@@ -244,7 +245,7 @@ def _check_layouts(launch: host.LaunchOp) -> None:
 
 
 def _buffers(launch: host.LaunchOp) -> list[ptx.NamedRange]:
-    allocations = (op for op in launch.body.walk() if isinstance(op, tile.AllocOp | mbarrier.AllocOp))
+    allocations = (op for op in launch.walk() if isinstance(op, tile.AllocOp | mbarrier.AllocOp))
     return [ptx.NamedRange(op.label.data, op.offset.data, op.bytes) for op in allocations if op.offset]
 
 

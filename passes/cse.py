@@ -1,23 +1,43 @@
 """Common subexpression elimination. It gives the result of xDSL's, but hashes each op only once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from functools import cache
 
 from xdsl.ir import Operation, Region
-from xdsl.rewriter import Rewriter
-from xdsl.traits import IsolatedFromAbove, IsTerminator, MemoryEffectKind, NoMemoryEffect, get_effects
+from xdsl.traits import (
+    EffectInstance,
+    IsolatedFromAbove,
+    IsTerminator,
+    MemoryEffect,
+    MemoryEffectKind,
+    MemoryWriteEffect,
+    NoMemoryEffect,
+    RecursiveMemoryEffect,
+    get_effects,
+)
 from xdsl.transforms.common_subexpression_elimination import (
     OperationInfo,
     has_other_side_effecting_op_in_between,
 )
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
-from ..dialects.internals import operands_of
+from ..dialects.internals import erase, is_used, operands_of, ops_in, replace_uses, walk
 
 
 @cache
 def _is_plain(kind: type[Operation]) -> bool:
     return kind.has_trait(NoMemoryEffect) and not kind.has_trait(IsTerminator)
+
+
+@cache
+def _always_stays(kind: type[Operation]) -> bool:
+    return kind.has_trait(MemoryWriteEffect) or not kind.has_trait(MemoryEffect)
+
+
+def _effects(op: Operation) -> Set[EffectInstance] | None:
+    """None if the op is a terminator, or may write."""
+    writes = any(map(_always_stays, map(type, walk(op) if op.has_trait(RecursiveMemoryEffect) else [op])))
+    return None if writes or op.has_trait(IsTerminator) else get_effects(op)
 
 
 def _key(op: Operation) -> Hashable:
@@ -32,27 +52,27 @@ def cse(region: Region) -> None:
     dead: list[Operation] = []
     _eliminate(region, {}, dead)
     for op in dead:
-        Rewriter.erase_op(op)
+        erase(op)
 
 
 def _eliminate(region: Region, known: dict[Hashable, Operation], dead: list[Operation]) -> None:
     outer, loads = len(known), dict[Hashable, Operation]()
-    for op in (op for block in region.blocks for op in block.ops):
+    for op in [op for block in region.blocks for op in ops_in(block)]:
         for inner in op.regions:
             _eliminate(inner, {} if op.has_trait(IsolatedFromAbove) else known, dead)
-        effects = () if _is_plain(type(op)) else None if op.has_trait(IsTerminator) else get_effects(op)
-        is_used = any([result.first_use for result in op.results])
-        if not is_used and effects is not None and (_is_plain(type(op)) or is_trivially_dead(op)):
+        if (effects := () if _is_plain(type(op)) else _effects(op)) is None:
+            continue
+        if not is_used(op) and (_is_plain(type(op)) or is_trivially_dead(op)):
             dead.append(op)
             continue
-        if effects is None or (effects and any(x.kind is not MemoryEffectKind.READ for x in effects)):
+        if effects and any(x.kind is not MemoryEffectKind.READ for x in effects):
             continue
         earlier = (loads if effects else known).setdefault(key := _key(op), op)
         if effects and has_other_side_effecting_op_in_between(earlier, op):
             loads[key] = op
         elif earlier is not op:
             for old, new in zip(op.results, earlier.results):
-                old.replace_all_uses_with(new)
+                replace_uses(old, new)
             dead.append(op)
     while len(known) > outer:
         known.popitem()

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import TypeVar
 
 from xdsl.context import Context
@@ -20,16 +21,19 @@ from xdsl.traits import IsTerminator
 
 from ..dialects import host, internals
 from ..dialects.builder import Builder
+from ..dialects.internals import erase as erase
 from .analysis.effects import has_effects
 from .analysis.flow import CONTROL, controls, definer, flows, inputs_of, ops_of, terminator
 
 OpT = TypeVar("OpT", bound=Operation)
 
+_is_subclass = cache(issubclass)
+
 
 def all_of(kind: type[OpT], top: Operation) -> list[OpT]:
     """The ops of this kind in `top`. The result is a list, so the caller can rewrite while it iterates."""
     ops = ops_of(top)
-    wanted = {own for own in set(map(type, ops)) if issubclass(own, kind)}
+    wanted = {own for own in set(map(type, ops)) if _is_subclass(own, kind)}
     return [op for op in ops if type(op) in wanted] if wanted else []  # pyright: ignore[reportReturnType]
 
 
@@ -62,15 +66,10 @@ def replace_matched(rewriter: PatternRewriter, op: Operation, value: SSAValue) -
         rewriter.handle_operation_insertion(value.owner)
 
 
-def erase(op: Operation) -> None:
-    Rewriter.erase_op(op)
-
-
 def replace(op: Operation, *values: SSAValue) -> None:
     """Erase `op`, and use `values` in place of its results."""
     for result, value in zip(op.results, values, strict=True):
-        value.name_hint = value.name_hint or result.name_hint
-        result.replace_all_uses_with(value)
+        internals.replace_uses(result, value)
     erase(op)
 
 
@@ -81,7 +80,7 @@ def replace_later_uses(old: SSAValue, new: SSAValue, keep: Iterable[Operation]) 
 
 
 def retype(value: SSAValue, type: Attribute) -> SSAValue:
-    return value if value.type == type else Rewriter.replace_value_with_new_type(value, type)
+    return value if value.type == type else internals.retyped(value, type)
 
 
 def move(ops: Iterable[Operation], builder: Builder) -> None:
@@ -175,18 +174,16 @@ def _find_live(
     def keep(op: Operation | None) -> None:
         while op is not None and op not in live_ops:
             live_ops.add(op)
-            pending.extend(
-                controls(op) if op.regions and isinstance(op, CONTROL) else internals.operands_of(op)
-            )
-            op = op.parent_op()
+            pending.extend(controls(op) if type(op) in CONTROL else internals.operands_of(op))
+            op = internals.parent_of(op)
 
     inside = set(ops)
     for op in filter(matters, ops):
         keep(op)
     while pending:
-        if (value := pending.pop()) not in live and definer(value) in inside:
+        if (value := pending.pop()) not in live and (op := definer(value)) in inside:
             live.add(value)
-            keep(definer(value))
+            keep(op)
             pending.extend(inputs_of(value))
     return live_ops, live
 
@@ -196,14 +193,10 @@ def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_
     ops = ops_of(top)[1:]
     live_ops, live = _find_live(top, ops, matters)
     # Carried values are dropped before the ops that compute them, so that nothing is erased while in use.
-    pruned = [
-        (op, _drop_assignments(op, live))
-        for op in ops
-        if op.regions and isinstance(op, CONTROL) and op in live_ops
-    ]
+    pruned = [(op, _drop_assignments(op, live)) for op in ops if type(op) in CONTROL and op in live_ops]
     for op in reversed(ops):
         if op not in live_ops and op.parent_op() in live_ops and not op.has_trait(IsTerminator):
-            Rewriter.erase_op(op, safe_erase=False)
+            erase(op, safe=False)
     for op, dead in pruned:
         if dead:
             for region in op.regions:

@@ -8,7 +8,7 @@ import math
 import re
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Self
 
 from xdsl.dialects.builtin import (
@@ -16,7 +16,6 @@ from xdsl.dialects.builtin import (
     LocationAttr,
     StringAttr,
     UnitAttr,
-    UnknownLoc,
     i1,
     i16,
     i32,
@@ -29,7 +28,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from ..definition import Concrete
-from ..internals import create, operands_of
+from ..internals import NOWHERE, create, operands_of
 from .instructions import SHARED_MEMORY, SLOT_BITS, SPECIAL_REGISTERS, Instruction, find, forms
 
 Source = SSAValue | int | str
@@ -92,6 +91,11 @@ def _properties(opcode: str, literals: Literals, guarded: bool, tied: bool) -> d
     return {"opcode": StringAttr(opcode), "literals": LiteralsAttr(literals), **flags}
 
 
+@cache
+def _types(slots: str) -> list[Attribute]:
+    return [SLOT_TYPES[slot] for slot in slots]
+
+
 class InstructionOp(Operation, metaclass=Concrete):
     """One PTX instruction, run by each thread and spelled as in PTX.
 
@@ -117,15 +121,15 @@ class InstructionOp(Operation, metaclass=Concrete):
         into: Sequence[Source] = (),
         location: LocationAttr | None = None,
     ) -> Self:
-        slots = (*sources, *into) if guard is None else (*sources, guard, *into)
-        literals = tuple([x if isinstance(x, _LITERALS) else None for x in slots])
-        return create(
-            cls,
-            [x for x in slots if not isinstance(x, _LITERALS)],
-            [SLOT_TYPES[slot] for slot in instruction.results],
-            _properties(instruction.opcode, literals, guard is not None, bool(into)).copy(),
-            location or UnknownLoc(),
-        )
+        literals, operands = [], []
+        for slot in (*sources, *into) if guard is None else (*sources, guard, *into):
+            if isinstance(slot, _LITERALS):
+                literals.append(slot)
+            else:
+                literals.append(None)
+                operands.append(slot)
+        properties = _properties(instruction.opcode, tuple(literals), guard is not None, bool(into))
+        return create(cls, operands, _types(instruction.results), properties.copy(), location or NOWHERE)
 
     @property
     def opcode(self) -> str:
@@ -134,7 +138,7 @@ class InstructionOp(Operation, metaclass=Concrete):
     @property
     def parameter(self) -> int | None:
         """The number of the kernel's parameter that the instruction names, if it names one."""
-        if ".param." not in self.opcode and self.opcode != "mov.u64":
+        if ".param." not in (opcode := self.opcode) and opcode != "mov.u64":
             return None
         name = self.parts()[1][0]
         return (

@@ -274,7 +274,7 @@ class KernelOp(IRDLOperation):
             raise VerifyException(f"holds an scf.for that counts in {op.lb.type}; use i32 or i64")
         elif isinstance(op, scf.YieldOp | scf.ConditionOp) and op.parent is self.body.block:
             raise VerifyException(f"ends in {op.name}; its body needs no terminator")
-        elif not set(op.operand_types) <= set(REGISTER_TYPES.values()):
+        elif not all(type in REGISTER_TYPES.values() for type in op.operand_types):
             raise VerifyException(f"holds {op.name} on a value that is no register; use i1, i16, i32 or i64")
 
 

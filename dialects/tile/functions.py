@@ -85,9 +85,9 @@ UPSTREAM_CONVERSIONS = frozenset(
 
 def upstream_function(op: Operation) -> str | None:
     """The function that an `arith` or `math` op computes, or None if it is not in FUNCTIONS."""
-    if isinstance(op, arith.CmpiOp):
+    if type(op) is arith.CmpiOp:
         return _INTEGER_PREDICATES.get(op.predicate.value.data)
-    if isinstance(op, arith.CmpfOp):
+    if type(op) is arith.CmpfOp:
         return _FLOAT_PREDICATES.get(op.predicate.value.data)
     return _UPSTREAM.get(op.name)
 

@@ -35,7 +35,8 @@ COMBINERS = ("add", "min", "max")
 def require_elements(tile: Attribute, memory: Attribute) -> None:
     same = element_of(tile) == element_of(memory)
     require(
-        same, f"has {element_of(tile)} on one side and {element_of(memory)} on the other; use tile.convert"
+        same,
+        lambda: f"has {element_of(tile)} on one side and {element_of(memory)} on the other; use tile.convert",
     )
 
 

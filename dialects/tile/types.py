@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Sequence
 from math import prod
-from typing import Any, Generic, NamedTuple, Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
 
 from typing_extensions import TypeVar
-from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerType
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, IntegerType, bf16, f16, f32, i1, i32, i64
 from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
@@ -18,6 +19,7 @@ from ...hardware.layout import Digit, Layout
 from ...hardware.shared_layout import SwizzleAtom
 from ..definition import Concrete, require
 
+INDEX = IndexType()
 MAX_TILE_ELEMENTS = 2**22  # Far more than a cluster can hold, and little enough to reason about quickly.
 
 
@@ -35,6 +37,9 @@ def _dtype(element: Attribute) -> DType | None:
     return _DTYPES[key]
 
 
+_BY_IDENTITY = {id(x): _dtype(x) for x in (INDEX, i1, i32, i64, bf16, f16, f32)}
+
+
 def is_scalar(type: Attribute) -> bool:
     return not isinstance(type, Shaped) and _dtype(type) is not None
 
@@ -45,7 +50,8 @@ def element_of(type: Attribute) -> Attribute:
 
 def dtype_of(type: Attribute) -> DType:
     """The dtype of a scalar, or of the elements of a tile or a view."""
-    if (found := _dtype(element_of(type))) is None:
+    element = type.element if isinstance(type, Shaped) else type
+    if (found := _BY_IDENTITY.get(id(element)) or _dtype(element)) is None:
         raise VerifyException(f"needs numbers, not {type}; the dtypes are {', '.join(DTYPES)}")
     return found
 
@@ -123,17 +129,20 @@ class Shaped(
             assert element is not None
             super().__init__(TypeParts(tuple(shape), element, arrangement))
 
-    @property
-    def shape(self) -> tuple[Extent, ...]:
-        return self.data.shape
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[Extent, ...]: ...
+
+        @property
+        def element(self) -> Attribute: ...
+
+    else:
+        shape, element = property(attrgetter("data.shape")), property(attrgetter("data.element"))
 
     @property
     def rank(self) -> int:
         return len(self.data.shape)
-
-    @property
-    def element(self) -> Attribute:
-        return self.data.element
 
     @classmethod
     def of(cls, value: SSAValue) -> Self:

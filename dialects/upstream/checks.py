@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import DYNAMIC_INDEX, AnyFloat, IntegerType, ModuleOp
 from xdsl.ir import Attribute, Operation
 from xdsl.utils.exceptions import VerifyException
 
+from ..internals import walk
 from .linalg.structured import listed
 from .shapes import element_of, may_be_equal, shape_of
 from .sugar import InParallelOp, ParallelInsertSliceOp
@@ -134,9 +135,7 @@ def _check_for(op: scf.ForOp) -> None:
 def _check_calls(module: ModuleOp) -> None:
     functions = [op for op in module.ops if isinstance(op, func.FuncOp)]
     callees = {
-        function.sym_name.data: [
-            op.callee.string_value() for op in function.walk() if isinstance(op, func.CallOp)
-        ]
+        function.sym_name.data: [op.callee.string_value() for op in walk(function) if type(op) is func.CallOp]
         for function in functions
     }
     try:

@@ -69,6 +69,7 @@ def _boxed(module: GraphModule) -> Callable[..., Any]:
     return call
 
 
+@collector_paused()
 def backend(
     module: GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:

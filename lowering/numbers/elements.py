@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeAlias
 from xdsl.ir import SSAValue
 
 from ...dialects.ptx.instruction_op import bits_float
-from ...hardware.dtypes import DType
+from ...hardware.dtypes import DTYPES, DType
 from ..emitter import Emitter, Word
 from .halves import Bits, held_in
 from .integers import Int, IntKind
@@ -70,8 +70,11 @@ def is_narrow(dtype: DType) -> bool:
     return dtype.name in PAIR_TYPES
 
 
+_KINDS = {name: IntKind(8 * dtype.bytes, dtype.kind == "signed") for name, dtype in DTYPES.items()}
+
+
 def kind_of(dtype: DType) -> IntKind:
-    return IntKind(8 * dtype.bytes, dtype.kind == "signed")
+    return _KINDS[dtype.name]
 
 
 def as_int(element: Element) -> Int:

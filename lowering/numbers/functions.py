@@ -199,7 +199,7 @@ def _on_integers(name: str, a: Int, b: Int, kind: IntKind) -> Int:
         case "min" | "max":
             return a.extreme(name, b)
         case "popcount" | "clz" | "ctz":
-            return _count_bits(name, a.cast(kind._replace(signed=False)), kind)
+            return _count_bits(name, a.cast(IntKind(kind.bits, False)), kind)
         case "shl":
             return a.shift_left(b, kind)
         case "shr":
@@ -209,7 +209,7 @@ def _on_integers(name: str, a: Int, b: Int, kind: IntKind) -> Int:
 
 
 def _count_bits(name: str, bits: Int, kind: IntKind) -> Int:
-    emit, unsigned = bits.emit, kind._replace(signed=False)
+    emit, unsigned = bits.emit, IntKind(kind.bits, False)
     if name == "ctz":  # Count the ones of a mask of the trailing zeros.
         bits = bits.add(1, unsigned, sign=-1).bitwise(
             "and", _on_integers("not", bits, bits, unsigned), unsigned

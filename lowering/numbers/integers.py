@@ -14,7 +14,6 @@ machine instruction is used and wraps. The Python operators work on `INDEX`.
 
 import operator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -22,27 +21,18 @@ from ..emitter import Emitter, Word
 from ..registers import bits_of
 
 
-class IntKind(NamedTuple):
+@dataclass(unsafe_hash=True)
+class IntKind:
     """An integer type. Those of 8 and 16 bits are held in 32-bit registers, extended."""
 
     bits: int
     signed: bool
 
-    @property
-    def low(self) -> int:
-        return -(1 << self.bits - 1) if self.signed else 0
-
-    @property
-    def high(self) -> int:
-        return self.low + (1 << self.bits) - 1
-
-    @property
-    def width(self) -> int:
-        return max(self.bits, 32)
-
-    @property
-    def suffix(self) -> str:
-        return f"{'s' if self.signed else 'u'}{self.width}"
+    def __post_init__(self) -> None:
+        self.low = -(1 << self.bits - 1) if self.signed else 0
+        self.high = self.low + (1 << self.bits) - 1
+        self.width = max(self.bits, 32)
+        self.suffix = f"{'s' if self.signed else 'u'}{self.width}"
 
     def wrap(self, value: int) -> int:
         return (value - self.low) % (1 << self.bits) + self.low
@@ -69,7 +59,8 @@ def narrowest(low: int, high: int) -> IntKind | None:
 
 
 def _power_dividing(value: int) -> int:
-    return min(value & -value or _ANY_POWER, _ANY_POWER)
+    power = value & -value
+    return power if 0 < power < _ANY_POWER else _ANY_POWER
 
 
 @dataclass(slots=True, eq=False)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import tile
-from ...dialects.internals import operands_of, walk
+from ...dialects.internals import operands_of, parent_of, users_of, walk
 
 OpT = TypeVar("OpT", bound=Operation)
 
@@ -40,29 +40,23 @@ def flows(op: Operation) -> list[CarriedValue]:
     ) -> list[CarriedValue]:
         return [CarriedValue(*pair) for pair in zip(zip(*sources), zip(*targets))]
 
-    match op:
-        case scf.ForOp():
-            body = op.body.block
-            return paired([op.iter_args, terminator(body).operands], [body.args[1:], op.results])
-        case scf.IfOp() if op.results:
-            return paired([terminator(region.block).operands for region in op.regions], [op.results])
-        case scf.WhileOp():
-            before, after = (region.block for region in op.regions)
-            entering = paired([op.operands, terminator(after).operands], [before.args])
-            return entering + paired([terminator(before).operands[1:]], [after.args, op.results])
+    if type(op) is scf.ForOp and op.results:
+        body = op.regions[0].block
+        return paired([operands_of(op)[3:], operands_of(terminator(body))], [body.args[1:], op.results])
+    if type(op) is scf.IfOp and op.results:
+        return paired([operands_of(terminator(region.block)) for region in op.regions], [op.results])
+    if type(op) is scf.WhileOp:
+        before, after = (region.block for region in op.regions)
+        entering = paired([op.operands, terminator(after).operands], [before.args])
+        return entering + paired([terminator(before).operands[1:]], [after.args, op.results])
     return []
 
 
 def controls(op: Operation) -> tuple[SSAValue, ...]:
     """The values that decide whether, and how often, the regions of `op` run."""
-    match op:
-        case scf.ForOp():
-            return op.lb, op.ub, op.step
-        case scf.IfOp():
-            return (op.cond,)
-        case scf.WhileOp():
-            return (terminator(op.regions[0].block).operands[0],)
-    return ()
+    if type(op) is scf.WhileOp:
+        return (terminator(op.regions[0].block).operands[0],)
+    return tuple(operands_of(op))[:3] if type(op) in CONTROL else ()
 
 
 def definer(value: SSAValue) -> Operation:
@@ -79,10 +73,10 @@ def result_of(value: SSAValue, kind: type[OpT]) -> OpT | None:
 def inputs_of(value: SSAValue) -> tuple[SSAValue, ...]:
     """The values that `value` is directly computed from, including its control dependences."""
     op = definer(value)
-    if op.regions and isinstance(op, CONTROL):
+    if type(op) in CONTROL:
         sources = next((flow.sources for flow in flows(op) if value in flow.targets), ())
         return (*controls(op), *sources)
-    return () if type(value) is BlockArgument else tuple(operands_of(op))
+    return () if type(value.owner) is Block else tuple(operands_of(op))
 
 
 def dependencies(
@@ -100,10 +94,10 @@ def dependencies(
 
 def ancestors(op: Operation, within: Operation) -> Iterator[Operation]:
     """The ops around `op`, innermost first, up to but not including `within`."""
-    parent = op.parent_op()
+    parent = parent_of(op)
     while parent is not None and parent is not within:
         yield parent
-        parent = parent.parent_op()
+        parent = parent_of(parent)
 
 
 def in_different_arms(a: Operation, b: Operation, within: Operation) -> bool:
@@ -127,7 +121,7 @@ def is_inside(value: SSAValue, op: Operation) -> bool:
 
 
 def users(value: SSAValue) -> list[Operation]:
-    return list(dict.fromkeys(use.operation for use in value.uses))
+    return list(dict.fromkeys(users_of(value)))
 
 
 def uses_within(op: Operation) -> set[SSAValue]:

@@ -5,8 +5,9 @@ from dataclasses import fields
 import pytest
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import IndexType, IntegerAttr, f32
-from xdsl.ir import Block, Operation, OpResult
+from xdsl.ir import Block, Operation, OpResult, SSAValue, SSAValues
 from xdsl.irdl import IRDLOperation
+from xdsl.rewriter import Rewriter
 from xdsl.transforms import common_subexpression_elimination
 from xdsl.utils.exceptions import VerifyException
 
@@ -20,6 +21,10 @@ from warploom.passes.cse import cse
 from warploom.passes.rewriting import all_of
 
 
+def kind(x):
+    return SSAValues if isinstance(x, SSAValues) else type(x)
+
+
 def links(module):
     """Every field of every op and result, with ops named by their position."""
     ops = list(module.walk())
@@ -27,7 +32,7 @@ def links(module):
     assert list(module.walk(reverse=True, region_first=True)) == ops[::-1]
     return [
         (
-            [type(getattr(op, field.name)) for field in fields(Operation)],
+            [kind(getattr(op, field.name)) for field in fields(Operation)],
             [numbers.get(x) for x in (op.prev_op, op.next_op, op.parent_op())],
             [[type(getattr(x, field.name)) for field in fields(OpResult)] for x in op.results],
             [[(numbers[use.operation], use.index) for use in x.uses] for x in op.operands],
@@ -42,11 +47,32 @@ def test_walks_and_clones_are_those_of_xdsl(level):
     ours, theirs = internals.clone(module), module.clone()
     verify(ours)
     assert internals.walk(module) == list(module.walk())
+    assert all(list(op.walk()) == list(Operation.walk(op)) == internals.walk(op) for op in module.walk())
     assert write(ours, locations=True) == write(theirs, locations=True)
     assert links(ours) == links(theirs)
     for op in reversed(internals.walk(ours)[1:]):  # Erasing an op that is still used would raise.
         op.parent.erase_op(op)
     assert not ours.ops
+
+
+def test_edits_are_those_of_xdsl():
+    def edited(insert, replace, retype, erase):
+        module = read(wl.compile("examples/matmul.mlir", arch="sm_90a").ir("tile"))
+        for op in [op for op in module.walk() if len(op.results) == 1 and not op.regions]:
+            insert(op, twin := op.clone())
+            replace(op.results[0], twin.results[0])
+            retype(twin.results[0], twin.results[0].type)
+            erase(op)
+        return write(module), links(module)
+
+    assert edited(
+        internals.insert_before, internals.replace_uses, internals.retyped, internals.erase
+    ) == edited(
+        lambda later, op: later.parent.insert_op_before(op, later),
+        SSAValue.replace_all_uses_with,
+        Rewriter.replace_value_with_new_type,
+        Rewriter.erase_op,
+    )
 
 
 @pytest.mark.parametrize("filled", [False, True])

@@ -1,11 +1,15 @@
 """Kernels that differ only in their tensors are scheduled once, and each computes with its own."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import warploom as wl
 from warploom.dialects.writer import write
+from warploom.passes.graph.algebra.nodes import Tensor
 from warploom.passes.graph.scheduling import duplicates, search
+from warploom.tools.bench import sources
 
 from ..support.graphs import agree, normal, tiled
 from .test_fusion import F16, F32, rms_norm, specs
@@ -71,3 +75,12 @@ def test_kernels_that_share_their_tensors_differently_are_no_duplicates():
     arrays = normal(*[(40, 40)] * 3)
     for found, wanted in zip(agree(wl.trace(function, *arrays), *arrays), function(*arrays)):
         np.testing.assert_allclose(found, wanted, atol=1e-3)
+
+
+def test_formulas_end_with_their_program():
+    def tensors_left():
+        tiled(sources.llama(1))
+        gc.collect()
+        return sum(type(x) is Tensor for x in gc.get_objects())
+
+    assert tensors_left() == tensors_left()

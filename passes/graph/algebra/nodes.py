@@ -6,7 +6,7 @@ from _weakref import _remove_dead_weakref  # pyright: ignore[reportAttributeAcce
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, Self
 from weakref import ref
@@ -69,15 +69,17 @@ class Node:
     """A sort key that depends only on the formula, so that output is the same from run to run."""
 
     def __new__(cls, dtype: DType, detail: Any, *operands: Node) -> Self:
-        key = (cls, dtype.name, repr(detail) if cls is Const else detail, operands)
+        # The key must keep no node alive: an operand's facts may refer back to this one.
+        own = repr(detail) if cls is Const else id(detail) if cls is Read else detail
+        key = (cls.__name__, dtype.name, own, *map(id, operands))
         found = _INTERNED.get(key)
         node: Any = found and found()
         if node is None:
             node = object.__new__(cls)
             node.dtype, node.detail, node.operands = dtype, detail, operands
             axes = tensors = _NOTHING
-            kinds, own = _own(cls, dtype.name, str(detail))
-            depth, orders = 0, [own]
+            kinds, order = _own(cls, dtype.name, str(detail))
+            depth, orders = 0, [order]
             for x in operands:  # A node shares its operand's set where it can, which saves time and memory.
                 axes = x.axes if axes <= x.axes else axes if x.axes <= axes else axes | x.axes
                 tensors = x.tensors if not tensors else tensors | x.tensors if x.tensors else tensors
@@ -163,7 +165,7 @@ class Sum(Node):
 
     def terms_over(self, operands: Sequence[Node]) -> list[tuple[tuple[Node, ...], int]]:
         atoms = iter(operands)
-        return [(tuple(next(atoms) for _ in range(count)), factor) for factor, count in self.detail]
+        return [(tuple(islice(atoms, count)), factor) for factor, count in self.detail]
 
     @cached_property
     def terms(self) -> Terms:  # pyright: ignore[reportIncompatibleMethodOverride]
