@@ -283,9 +283,8 @@ class _FormulaWriter:
             case nodes.Apply():
                 op = builder.insert(tile.ElementwiseOp(node.function, *operands))
             case nodes.Times():
-                op = self.add(
-                    loops.MultiplyOp, [*operands[:2], operands[2:]], type, tf32=flag(node.detail == "tf32")
-                )
+                left, right, *scale = operands
+                op = self.add(loops.MultiplyOp, [left, right, scale], type, tf32=flag(node.detail == "tf32"))
             case nodes.Check():
                 op = self.add(loops.CheckOp, operands, type, message=StringAttr(node.detail.message))
                 op.location = node.detail.op.location

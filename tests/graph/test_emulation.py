@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import warploom as wl
-from warploom.dialects import tile
+from warploom.dialects import host, tile
 
 from ..support.graphs import run, tiled
 
@@ -54,6 +54,19 @@ def test_infinities_and_exact_products_are_kept(place):
     a, b = np.ones_like(a), np.full_like(a, 3)
     a[0, 0], b[0, 1], b[1, 2], a[3, 3] = np.inf, -np.inf, np.inf, np.nan
     np.testing.assert_array_equal(run(product(), [a, b], place)[0], a @ b)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("side", "dtype", "copies"), [(0, "bfloat16", 1), (1, "float16", 2), (1, "int8", 1)])
+def test_a_narrow_operand_has_fewer_parts(side, dtype, copies, place):
+    operands = normal((SIDE, 2 * SIDE), (2 * SIDE, SIDE))
+    operands[side] = (operands[side] * 20).astype(dtype)
+    source = wl.trace(lambda a, b: a.astype(np.float32) @ b.astype(np.float32), *operands)
+    assert operand_dtypes(source) == {"bf16"}
+    stored = (op.result.type for op in tiled(source).walk() if isinstance(op, host.AllocOp))
+    assert sum(x.rank == 3 for x in stored) == copies
+    a, b = (x.astype(np.float32) for x in operands)
+    assert error(run(source, operands, place)[0], a, b) <= 1.5 * error(a @ b, a, b)
 
 
 @pytest.mark.gpu

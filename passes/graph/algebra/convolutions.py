@@ -68,9 +68,9 @@ def _longest(axes: set[Axis]) -> Axis | None:
 
 def as_convolution(matmul: Matmul) -> Convolution | None:
     node, groups = matmul.node, [matmul.rows, matmul.columns]
-    if not isinstance(node.body, Times) or node.body.operands != node.body.sides:
+    if not isinstance(node.body, Times) or node.body.scale:
         return None
-    operands = sorted(node.body.operands, key=lambda operand: matmul.rows[0] not in operand.axes)
+    operands = sorted(node.body.sides, key=lambda operand: matmul.rows[0] not in operand.axes)
     pairs = [list(_pairs(operand, node.bound, own).values()) for operand, own in zip(operands, groups)]
     side = max((0, 1), key=lambda k: (points(x for pair in pairs[k] for x in pair[:2]), len(groups[k])))
     image, slides, own = operands[side], pairs[side], groups[side]

@@ -41,6 +41,12 @@ class Matmul(NamedTuple):
         right = [part for part in parts if not part.axes.isdisjoint(self.columns)]
         return multiplied(part for part in parts if part not in right), multiplied(right)
 
+    @property
+    def term(self) -> Times:
+        """Fusion gives every matmul's terms this form."""
+        assert isinstance(self.node.body, Times)
+        return self.node.body
+
     def separates(self, first: str, second: str) -> bool:
         """Whether the axes of these names are on opposite sides."""
         rows, columns = ({axis.name for axis in side} for side in (self.rows, self.columns))

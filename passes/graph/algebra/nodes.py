@@ -181,12 +181,16 @@ class Apply(Node):
 class Times(Node):
     """Two operands of one dtype, multiplied in the node's own. Under a sum it is a `tile.matmul`.
 
-    A third operand is a factor in the node's dtype, which is the same throughout a tile.
+    A third operand, the scale, is a factor in the node's dtype, which is the same throughout a tile.
     """
 
     @property
     def sides(self) -> tuple[Node, ...]:
         return self.operands[:2]
+
+    @property
+    def scale(self) -> Node | None:
+        return self.operands[2] if len(self.operands) > 2 else None
 
 
 class Read(Node):

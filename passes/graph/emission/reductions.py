@@ -202,19 +202,20 @@ class _Group:
     def _multiply(
         self, node: Reduce, body: Node, total: SSAValue | None, bindings: Bindings, builder: Builder
     ) -> SSAValue:
+        assert isinstance(body, Times)
         emitter = self.emitter
         summed = [axis for axis in self.bound if bindings[axis.name].position is not None]
         rows, columns = (next(x for x in node.axes if bindings[x.name].position == side) for side in (0, 1))
-        left, right = sorted(body.operands[:2], key=lambda operand: rows not in operand.axes)
+        left, right = sorted(body.sides, key=lambda operand: rows not in operand.axes)
         operands: list[SSAValue] = []
         for operand, other, position in ((left, rows, 1), (right, columns, 0)):
             own = {**bindings, **{k.name: bindings[k.name]._replace(position=position) for k in summed}}
             operand = self._masked(operand, summed, constant(0, operand.dtype), own)
             emitter.prepare([operand], own)
             operands.append(emitter.spread(operand, own, emitter.shape([other, *summed], own), builder))
-        dtype, factors = element_type(self._dtype(node)), body.operands[2:]
-        plus, tf32 = None if factors else total, rounds(body)
+        dtype, plus, tf32 = element_type(self._dtype(node)), None if body.scale else total, rounds(body)
         result = builder.value(tile.MatmulOp(operands[0], operands[1], dtype, plus, tf32=tf32, rounds=tf32))
-        for factor in factors:
-            result = combine(builder, "mul", result, emitter.value(factor, bindings))
-        return builder.add(total, result) if factors and total is not None else result
+        if not body.scale:
+            return result
+        result = combine(builder, "mul", result, emitter.value(body.scale, bindings))
+        return result if total is None else builder.add(total, result)

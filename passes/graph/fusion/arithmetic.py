@@ -9,10 +9,10 @@ from math import frexp, inf
 
 from ....hardware.dtypes import DTYPES, DType
 from ....hardware.mma_dtypes import is_fp8
-from ..algebra.build import apply, bitcast, constant, convert, select, unwidened
+from ..algebra.build import apply, constant, convert, select, unwidened
 from ..algebra.integers import at_least_zero
 from ..algebra.matmuls import as_matmul, deep_factors, maximum_in, online_weight, rounds, unconverted
-from ..algebra.nodes import F32, Apply, Const, Node, Reduce, Times, axis, index, is_call, known, product
+from ..algebra.nodes import F32, Apply, Const, Node, Reduce, Times, is_call, known, product
 from ..algebra.ranges import Range, is_softmax_sum, normal_range, range_of, sum_range, unrounded_range
 from ..algebra.rewrite import find, has_loop, rebuild, reduce, transform, walk
 from ..plan import Kernel
@@ -20,7 +20,6 @@ from ..plan import Kernel
 F16, BF16 = DTYPES["f16"], DTYPES["bf16"]
 _MAX_SUNK_DEPTH = 12  # Factors are looked for this far down. Shared ones would make more exponential.
 _MODEST = 2.0**8  # A constant within this factor of 1 moves the threshold of underflow by no more.
-_BF16_PARTS = {"bf16": 1, "f16": 2, "f32": 3}  # Each part holds 8 bits of a significand.
 _SCALING = ("mul", "div", "neg", "abs", "select", "convert")
 _ACTIVATIONS = ("exp", "exp2", "tanh", "erf")
 _SMOOTH = (*_SCALING, *_ACTIVATIONS, "add", "sub", "min", "max", "minnum", "maxnum", "sqrt", "rsqrt")
@@ -196,7 +195,7 @@ def _finer_than(dtype: DType, values: Sequence[Node]) -> set[Node]:
     return _feeding([*values, *(operand for node in others for operand in node.operands)], scales)
 
 
-def _byte_in(side: Node) -> Node | None:
+def byte_in(side: Node) -> Node | None:
     """The 8-bit integer that a float is an exact conversion of."""
     if is_call(side := unwidened(side), "convert") and side.dtype.is_float and side.dtype.bytes > 1:
         (source,) = side.operands
@@ -206,45 +205,17 @@ def _byte_in(side: Node) -> Node | None:
 
 def _bytes_as_halves(sides: Sequence[Node]) -> Sequence[Node]:
     """Either 16-bit float holds every 8-bit number, so such an operand can take its partner's type."""
-    bytes = [_byte_in(x) or (unwidened(x) if is_fp8(unwidened(x).dtype) else None) for x in sides]
+    bytes = [byte_in(x) or (unwidened(x) if is_fp8(unwidened(x).dtype) else None) for x in sides]
     dtypes = [unwidened(side).dtype for side, byte in zip(sides, bytes) if not byte]
     dtype = next((x if is_half(x) else BF16 for x in dtypes), F16)
     return [convert(byte, dtype) if byte else unwidened(side) for side, byte in zip(sides, bytes)]
 
 
-def in_parts(side: Node, name: str, step: float = 1) -> tuple[Node, Node]:
-    """An axis, and bf16 values along it whose sum is the operand. Only bf16 has the range of f32.
-
-    Part `n` is multiplied by `step ** n`.
-    """
-    count = _BF16_PARTS[side.dtype.name]
-    if count == 1:
-        return index(0), side
-    part, word = axis(name, index(count)), DTYPES["ui32"]
-    rest = whole = convert(side, F32)
-    parts: list[Node] = []
-    for _ in range(count):
-        parts.append(bitcast(apply("and", bitcast(rest, word), constant(0xFFFF0000, word)), F32))
-        rest = apply("sub", rest, parts[-1])
-        rest = rest if step == 1 else apply("mul", rest, constant(step, F32))
-    low = parts[1] if count == 2 else select(at_least_zero(part - 2), parts[2], parts[1])
-    # A low part keeps the operand's sign and is not zero, so that its product with an infinity is no NaN.
-    low = select(
-        apply("gt", apply("abs", low), constant(0, F32)), low, apply("mul", whole, constant(2**-40, F32))
-    )
-    return part, convert(select(at_least_zero(part - 1), low, parts[0]), BF16)
-
-
 def choose_dtypes(kernel: Kernel, exact: bool) -> Kernel:
     """Give each matmul the narrowest operands that it can have, looking through exporters' widening.
 
-    Beside a 16-bit operand, a softmax's weights are rounded to its dtype if the result will be. Any other
-    f32 operand is split into bf16 parts, which lose nothing, where the kernel stores only 16-bit results:
-    tensor cores truncate their sums, which f32 results would show.
+    Beside a 16-bit operand, a softmax's weights are rounded to its dtype if the result will be.
     """
-    sums = find(Reduce, kernel.values)
-    may_split = all(as_matmul(x) and not has_loop(x.body) and x.dtype == F32 for x in sums)
-    may_split &= not exact and all(is_half(value.dtype) for value in kernel.values)
 
     def rule(old: Node, node: Node) -> Node:
         if not (found := as_matmul(node)):
@@ -257,9 +228,6 @@ def choose_dtypes(kernel: Kernel, exact: bool) -> Kernel:
         same = a.dtype == b.dtype
         if not exact and is_half(a.dtype) and b.dtype == F32 and maximum_in(b):
             same = old not in _finer_than(a.dtype, kernel.values)
-        if may_split and not same and is_half(a.dtype):
-            parts, sides = zip(*map(in_parts, sides, ("left", "right")))
-            return reduce("add", [*parts, *bound], Times(F32, "times", *sides))
         operands = [convert(side, a.dtype if same else node.dtype) for side in sides]
         in_tf32 = rounds(found.node.body) and operands[0].dtype == F32 and not exact
         return reduce("add", bound, Times(node.dtype, "tf32" if in_tf32 else "times", *operands))

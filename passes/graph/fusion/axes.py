@@ -95,7 +95,7 @@ def _is_better(old: Sequence[Node], new: Sequence[Node], outer: Axis, inner: Axi
 
 
 def _merge_bound(node: Reduce) -> Node:
-    if isinstance(node.body, Times) and node.body.operands != node.body.sides:
+    if isinstance(node.body, Times) and node.body.scale:
         return node  # Its scale must stay the same throughout a tile.
     while len(node.bound) > 1:
         *others, outer, inner = node.bound

@@ -35,7 +35,7 @@ from ..algebra.nodes import (
 )
 from ..algebra.rewrite import find, replace, walk
 from ..plan import Block, Branch, Kernel, Launch, Loop, Plan, Variants, While
-from .emulation import PRODUCTS
+from .emulation import PRODUCTS, products_in
 from .workload import Sample
 
 _NOT_ARITHMETIC = ("select", "convert", "bitcast")
@@ -91,11 +91,12 @@ def _narrowest(node: Node) -> DType:
 def _operand_bytes(matmul: Reduce, target: Architecture, tf32: bool) -> int | None:
     """The narrowest elements in which the tensor cores could take a matmul's operands, if they can.
 
-    An f32 counts as six 16-bit elements, which is what `emulation` makes of it.
+    An f32 counts as a 16-bit element for each product that `emulation` makes of it.
     """
-    emulated = 2 * PRODUCTS if matmul.dtype == F32 else None
+    products = products_in(matmul.body) if isinstance(matmul.body, Times) else PRODUCTS
+    emulated = 2 * products if matmul.dtype == F32 else None
     if isinstance(matmul.body, Times):
-        operand, tf32 = matmul.body.operands[0].dtype, tf32 or rounds(matmul.body)
+        operand, tf32 = matmul.body.sides[0].dtype, tf32 or rounds(matmul.body)
         return operand.bytes if multiplies(target, operand, matmul.dtype, tf32) else emulated
     sides = [_narrowest(x) for x in factors(matmul.body) if not x.axes.isdisjoint(matmul.bound)]
     widths = [x.bytes for x in sides if x.name in MMA_DTYPES and (x.bytes < 4 or tf32)]

@@ -183,21 +183,18 @@ def _covering(axis: Axis, size: int) -> int:
 
 
 def loads_its_operands(nest: MatmulNest) -> bool:
-    """Whether each is a window. The axes of a matmul's factor only choose among windows."""
-    choosing = {axis for x in nest.outer for factor in x.node.body.operands[2:] for axis in factor.axes}
+    """Whether each is a window. The axes of a matmul's scale only choose among windows."""
+    choosing = {axis for x in nest.outer if x.term.scale for axis in x.term.scale.axes}
     return all(isinstance(x, Read) and window(x, x.axes - choosing) is not None for x in _operands(nest))
 
 
 def _operands(nest: MatmulNest) -> list[Node]:
-    return [x for matmul in nest.outer + nest.inner for x in matmul.node.body.operands[:2]]
+    return [x for matmul in nest.outer + nest.inner for x in matmul.term.sides]
 
 
 def _on_tensor_cores(nest: MatmulNest, target: Architecture, options: Options) -> bool:
-    matmuls = (matmul.node for matmul in nest.outer + nest.inner)
-    return all(
-        multiplies(target, node.body.operands[0].dtype, node.dtype, options.tf32 or rounds(node.body))
-        for node in matmuls
-    )
+    terms = (matmul.term for matmul in nest.outer + nest.inner)
+    return all(multiplies(target, x.sides[0].dtype, x.dtype, options.tf32 or rounds(x)) for x in terms)
 
 
 def _batch(kernel: Kernel, nest: MatmulNest) -> list[Axis]:
@@ -252,7 +249,7 @@ def _by_cost(
     busy = cost.seconds(problem, likely, target) + waves * beside / likely.split
     if len(nest.outer) > len(parts) and likely.tile.columns < _WIDE <= likely.tile.rows:
         busy *= _NARROW_SLOWDOWN
-    if not set.intersection(*({*x.node.body.operands[:2]} for x in nest.outer)):
+    if not set.intersection(*({*x.term.sides} for x in nest.outer)):
         busy *= _UNSHARED_SLOWDOWN
     seconds = max(busy, rates.launch + traffic(kernel, Sample()) / rates.memory)
     return Timed(Variants(tuple(cases)) if len(cases) > 1 else launch, seconds)
@@ -261,12 +258,12 @@ def _by_cost(
 def _choices(
     kernel: Kernel, nest: MatmulNest, parts: list[Kernel], target: Architecture, options: Options
 ) -> tuple[MatmulProblem, list[tuple[MatmulConfig, Node]]]:
-    k = k_axis(first := max((x.node for x in nest.outer), key=lambda node: points(node.bound)))
-    left, right = sorted(first.body.operands[:2], key=lambda operand: nest.rows not in operand.axes)
+    k = k_axis((first := max(nest.outer, key=lambda x: points(x.node.bound))).node)
+    left, right = sorted(first.term.sides, key=lambda operand: nest.rows not in operand.axes)
     extents = Extents(
         nest.rows.extent,
         sum((x.extent for part in parts for x in part.axes if x.name == nest.columns.name), ZERO),
-        prod((axis.extent for axis in first.bound), start=ONE),
+        prod((axis.extent for axis in first.node.bound), start=ONE),
         prod((axis.extent for axis in _batch(kernel, nest)), start=ONE),
     )
     left_k_major, right_k_major = (
@@ -287,7 +284,7 @@ def _choices(
         max(len(matmuls_in(part.values)) for part in parts),
         left_k_major,
         right_k_major,
-        promoted=len(first.body.operands) > 2,
+        promoted=first.term.scale is not None,
     )
     if not loads_its_operands(nest):
         tiles = tile_selection.tiles(problem, target, options.warps, options.stages)

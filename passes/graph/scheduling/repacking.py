@@ -44,10 +44,10 @@ from ..algebra.nodes import (
     product,
 )
 from ..algebra.rewrite import find, guarded, has_loop, reduce, replace, substitute
-from ..fusion.arithmetic import in_parts
 from ..fusion.axes import share_rows, split_axes
 from ..plan import Kernel
 from .convolution import contiguous_axes, convolutions_in
+from .emulation import in_parts
 from .repairs import can_be_repaired, marking_nans, repair_of
 from .staging import Staged, Temporaries, lengthened, overlaps, padded_copy
 from .workload import Sample

@@ -19,7 +19,7 @@ from ..fusion.rules import matmul_nest_of, outermost_reductions
 from ..plan import Kernel, Launch, Part
 from . import convolution, groups, matmul, patches, plain, repacking, splitting, staging
 from .duplicates import Duplicates
-from .emulation import in_bf16_parts
+from .emulation import in_bf16_parts, with_mixed_operands_split
 from .floor import floor_of
 from .matmul import Timed
 from .repairs import timed_repair
@@ -101,6 +101,7 @@ class Search:
 
     def candidates(self, kernel: Kernel, rewrites: int = MAX_REWRITES) -> list[Schedule]:
         """The quickest first. Past its effort, the search takes the first rewrite that is good enough."""
+        kernel = with_mixed_operands_split(kernel, self.target, self.options)
         if rewrites == MAX_REWRITES and (forced := self._as_asked(kernel)):
             return [forced]
         self._effort = 0 if rewrites == MAX_REWRITES else self._effort + 1

@@ -270,7 +270,7 @@ def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | N
     kernel, reads = merge_axes(kernel), dict[Node, Node]()
     for matmul in (x for x in matmuls_in(kernel.values) if isinstance(x.node.body, Times)):
         batch = matmul.node.axes - {*matmul.rows, *matmul.columns}
-        for side in matmul.node.body.operands if len(matmul.node.body.operands) == 2 else ():
+        for side in () if matmul.term.scale else matmul.term.sides:
             operand = side if side.dtype.bytes == 2 else unwidened(side)
             loadable = isinstance(operand, Read) and suits_tma(operand, batch, Sample())
             if operand.tensors and not (loadable or has_loop(operand) or unfolds(operand)):
