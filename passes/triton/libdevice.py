@@ -5,8 +5,8 @@ functions are the ordinary ones, which are at least as accurate.
 """
 
 from collections.abc import Callable
-from functools import partial
-from math import inf, pi, sqrt
+from functools import partial, reduce
+from math import inf, nan, pi, sqrt
 
 from xdsl.dialects.builtin import IntegerType, f64, i64
 from xdsl.ir import SSAValue
@@ -85,6 +85,63 @@ def _next_after(builder: Builder, x: SSAValue, towards: SSAValue) -> SSAValue:
     return apply("select", differs, moved, apply("select", apply("eq", x, x), towards, x))
 
 
+def _exponent(builder: Builder, x: SSAValue) -> SSAValue:
+    """floor(log2 |x|) in f64, exactly. A small number is scaled first, since it may be subnormal."""
+    apply, size = builder.apply, builder.apply("abs", builder.convert(x, f64))
+    is_small = apply("lt", size, 1)
+    field = apply("shr", _bits(builder, apply("select", is_small, builder.mul(size, 2.0**64), size)), 52)
+    found = builder.sub(
+        builder.convert(field, f64), apply("select", is_small, _like(builder, 1087, size), 1023)
+    )
+    return apply("select", apply("eq", size, 0), -inf, apply("select", apply("lt", size, inf), found, size))
+
+
+def _integer_exponent(builder: Builder, x: SSAValue) -> SSAValue:
+    """That of 0 and of NaN is the lowest i32, and that of an infinity the highest."""
+    return builder.apply("minnum", builder.apply("maxnum", _exponent(builder, x), -(2**31)), 2**31 - 1)
+
+
+def _gamma(builder: Builder, x: SSAValue) -> SSAValue:
+    apply, wide = builder.apply, builder.convert(x, f64)
+    size, whole = apply("exp", apply("lgamma", wide)), apply("floor", wide)
+    negative = apply("select", apply("eq", apply("rem", whole, 2), 0), size, apply("neg", size))
+    negative = apply("select", apply("eq", whole, wide), nan, negative)
+    return apply("select", apply("lt", wide, 0), negative, apply("copysign", size, wide))
+
+
+def _scaled_erfc(builder: Builder, x: SSAValue) -> SSAValue:
+    """exp(x^2) erfc(x). Where that would overflow, a continued fraction gives it."""
+    apply, wide = builder.apply, builder.convert(x, f64)
+    fraction = wide
+    for term in range(12, 0, -1):
+        fraction = builder.add(wide, apply("div", term / 2, fraction))
+    product = builder.mul(apply("exp", builder.mul(wide, wide)), apply("erfc", wide))
+    return apply("select", apply("gt", wide, 10), apply("div", 1 / sqrt(pi), fraction), product)
+
+
+def _norm(builder: Builder, *operands: SSAValue) -> SSAValue:
+    return reduce(partial(builder.apply, "hypot"), operands)
+
+
+def _reversed_bits(builder: Builder, x: SSAValue) -> SSAValue:
+    apply, x, width = builder.apply, unsigned(builder, x), 8 * tile.dtype_of(x.type).bytes
+    for shift in (1 << n for n in range(width.bit_length() - 1)):
+        mask = (2**width - 1) // (2**shift + 1)
+        x = apply(
+            "or", apply("shl", apply("and", x, mask), shift), apply("and", apply("shr", x, shift), mask)
+        )
+    return x
+
+
+def _permuted_bytes(builder: Builder, low: SSAValue, high: SSAValue, selector: SSAValue) -> SSAValue:
+    apply = builder.apply
+    low, high, selector = (builder.convert(unsigned(builder, x), i64) for x in (low, high, selector))
+    both = apply("or", low, apply("shl", high, 32))
+    shifts = (builder.mul(apply("and", apply("shr", selector, 4 * n), 7), 8) for n in range(4))
+    chosen = (apply("shl", apply("and", apply("shr", both, x), 255), 8 * n) for n, x in enumerate(shifts))
+    return reduce(partial(apply, "or"), chosen)
+
+
 FUNCTIONS: dict[str, Function] = {
     **{name: partial(_plain, name) for name in _SAME.split()},
     **{name: partial(_plain, function) for name, function in _RENAMED.items()},
@@ -111,13 +168,20 @@ FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(
         ("ffs", "ffsll"), lambda b, x: b.apply("select", b.apply("eq", x, 0), 0, b.add(b.apply("ctz", x), 1))
     ),
+    **dict.fromkeys(("norm3d", "norm4d"), _norm),
+    **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda b, *xs: b.apply("div", 1, _norm(b, *xs))),
+    **dict.fromkeys(("brev", "brevll"), _reversed_bits),
+    "byte_perm": _permuted_bytes,
+    "logb": _exponent,
+    "ilogb": _integer_exponent,
+    "tgamma": _gamma,
+    "erfcx": _scaled_erfc,
     "nextafter": _next_after,
     "sinpi": partial(_of_half_turns, "sin"),
     "cospi": partial(_of_half_turns, "cos"),
     "exp10": lambda b, x: b.apply("pow", 10, x),
     "powi": lambda b, x, n: b.apply("pow", b.convert(x, f64), b.convert(n, f64)),
     "rcbrt": lambda b, x: b.apply("div", 1, b.apply("cbrt", x)),
-    "rhypot": lambda b, x, y: b.apply("div", 1, b.apply("hypot", x, y)),
     "frsqrt_rn": lambda b, x: b.apply("rsqrt", b.convert(x, f64)),
     "normcdf": lambda b, x: b.mul(b.apply("erfc", b.mul(b.convert(x, f64), -sqrt(0.5))), 0.5),
     "saturate": lambda b, x: b.apply("minnum", b.apply("maxnum", x, 0), 1),

@@ -12,7 +12,7 @@ from ...dialects.tile.functions import COMBINERS
 from ...dialects.triton import ops
 from ...dialects.triton.types import shape_of
 from ..analysis.flow import is_tile, terminator
-from ..rewriting import body_of
+from ..rewriting import all_of, body_of, erase
 from .arithmetic import SIGNED
 from .conversion import Conversion, Pointer, Value, converts
 
@@ -112,6 +112,15 @@ def _histogram(conversion: Conversion, op: ops.HistogramOp) -> SSAValue:
     return builder.value(tile.HistogramOp(values, shape_of(op.result.type)[0]))
 
 
+def _drop_assertions(op: ops.RegionOp) -> None:
+    """With `debug=True`, Triton tests each addition for overflow. A partial sum may overflow harmlessly."""
+    for check in all_of(ops.AssertOp, op):
+        erase(check)
+    for inner in reversed(body_of(op.body.block)):
+        if not (inner.regions or any(x.first_use for x in inner.results)) and inner.results:
+            erase(inner)
+
+
 def _combiner(op: ops.RegionOp) -> str | None:
     """The function that a region applies, if that is all that it does and `tile.reduce` has it."""
     block = op.body.block
@@ -140,6 +149,7 @@ def _axis(op: ops.ReduceOp | ops.ScanOp) -> int:
 
 @converts(ops.ReduceOp)
 def _reduce(conversion: Conversion, op: ops.ReduceOp) -> list[Value]:
+    _drop_assertions(op)
     builder, sources = conversion.builder, [conversion.tile(x) for x in op.sources]
     if function := _combiner(op):
         fold = tile.ReduceOp(function, sources[0], _axis(op))
@@ -152,6 +162,7 @@ def _reduce(conversion: Conversion, op: ops.ReduceOp) -> list[Value]:
 
 @converts(ops.ScanOp)
 def _scan(conversion: Conversion, op: ops.ScanOp) -> list[Value]:
+    _drop_assertions(op)
     sources, reverse = [conversion.tile(x) for x in op.sources], bool(op.reverse.value.data)
     if (function := _combiner(op)) and not reverse:
         fold = tile.ScanOp(function, sources[0], _axis(op))

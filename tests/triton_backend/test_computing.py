@@ -89,6 +89,8 @@ def _library(x, y):
         libdevice.popc(n),
         libdevice.signbit(x), libdevice.isinf(1 / x), libdevice.float2int_rd(x), libdevice.float_as_int(x),
         libdevice.float_as_int(libdevice.nextafter(x, y)),
+        libdevice.ilogb(x), libdevice.logb(x * 1e-40), libdevice.tgamma(x), libdevice.erfcx(x * x * x),
+        libdevice.norm3d(x, y, y), libdevice.brev(n), libdevice.byte_perm(n, -n, 0x4750),
     )  # fmt: skip
 
 
@@ -100,6 +102,11 @@ def test_libdevice(device):
         torch.tensor([-3.0, -1, 0, 0, 1, 2, 2, 3]), x.round(), angles.sin().float(), angles.cos().float(),
         x * 2**n, x.exp(), 10**y, torch.special.ndtr(x), x**n, torch.tensor([1, 1, 2, 1, 2, 2, 3, 1]).int(),
         x.signbit(), x == 0, x.floor().int(), x.view(torch.int32), x.nextafter(y).view(torch.int32),
+        torch.tensor([1, 0, -2, -(2**31), -1, 0, 1, 1]).int(),
+        (x * 1e-40).double().abs().log2().floor().float(),
+        torch.tensor([{-1: math.nan, 0: math.inf}.get(each) or math.gamma(each) for each in x.tolist()]),
+        torch.special.erfcx(x**3), (x * x + 2 * y * y).sqrt(),
+        torch.tensor([int(f"{each:032b}"[::-1], 2) for each in range(1, 9)]).int(), (-n << 24) | 0xFFFF00 | n,
     ], exact=False)  # fmt: skip
 
 

@@ -73,6 +73,18 @@ def test_printing_and_assertions(capsys):
             _talking[(1,)](torch.tensor([3, 10]), debug=True)
 
 
+@triton.jit
+def _integer_sums(x):
+    values = tl.load(x + tl.arange(0, 4))
+    tl.store(x + tl.arange(0, 4), tl.cumsum(values) + tl.sum(values))
+
+
+def test_integers_are_summed_with_debug():
+    with triton_backend.enabled():
+        _integer_sums[(1,)](x := torch.arange(4, dtype=torch.int32), debug=True)
+    assert x.tolist() == [6, 7, 9, 12]
+
+
 def test_what_cannot_be_compiled_is_named_with_its_line():
     with (
         triton_backend.enabled(),
