@@ -153,6 +153,12 @@ def _sparsemax(s: Sizes) -> Call:
     return _liger("sparsemax.LigerSparsemaxFunction", scores.requires_grad_(), -1)
 
 
+def _embedding(s: Sizes) -> Call:
+    """Few tokens repeat. The gradient is a sum in bf16 by atomics, and a long one depends on their order."""
+    table, tokens = s.weights(s.vocabulary, s.hidden), torch.randint(s.vocabulary, (s.rows,))
+    return _liger("experimental.embedding.LigerEmbeddingFunction", table, tokens)
+
+
 def _packed_matmul(s: Sizes) -> Call:
     a = torch.randint(-128, 128, (s.rows, 8 * s.hidden), dtype=torch.int8)
     b = torch.randint(256, (2 * s.hidden, s.hidden), dtype=torch.uint8)
@@ -208,11 +214,7 @@ LIGER: dict[str, Callable[[Sizes], Call]] = {
     "DyT": lambda s: _liger(
         "dyt.LigerDyTFunction", s.activations(), s.normal(1), s.normal(s.hidden), s.normal(s.hidden)
     ),
-    "embedding": lambda s: _liger(
-        "experimental.embedding.LigerEmbeddingFunction",
-        s.weights(s.vocabulary, s.hidden),
-        s.labels().abs() % s.vocabulary,
-    ),
+    "embedding": _embedding,
     "int8 by int2 matmul": _packed_matmul,
     "add and RMSNorm": lambda s: _liger(
         "fused_add_rms_norm.LigerFusedAddRMSNormFunction",
