@@ -74,6 +74,14 @@ def _never_overwrites_itself(store: tile.StoreOp, launch: host.LaunchOp) -> bool
     return True
 
 
+def _has_time_to_complete(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
+    """Whether a loop of matmuls runs between a store's repeats. Waiting for the previous one is then free."""
+    if any(op.combine for op in all_of(tile.StoreOp, launch)):  # A store role would not wait.
+        return False
+    loop = next(op for op in ancestors(store, launch) if isinstance(op, LOOPS))
+    return any(isinstance(op, LOOPS) and tensor_core_matmuls(op) for op in ops_of(loop)[1:])
+
+
 def _follows_a_release(op: Operation, store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     """Whether `op` runs only after a release that follows the store. A release waits for TMA stores."""
     releases = (x for x in ordering_ops(launch) if x.releases and x.parent is store.parent)
@@ -88,7 +96,7 @@ def _nothing_follows(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     if not others:  # Only combining stores access the array, and their order does not matter.
         return True
     if not _never_overwrites_itself(store, launch):
-        return False
+        return others == [store] and _has_time_to_complete(store, launch)
     others = [op for op in others if not _follows_a_release(op, store, launch)]
     feeding = backward_slice(
         [store.value], lambda op: bool(tile.function_of(op)) or isinstance(op, tile.LoadOp)
@@ -247,8 +255,12 @@ class _Stager:
     def _store_by_tma(
         self, store: tile.StoreOp, chunking: Chunking, buffer: tile.AllocOp, per_warp: bool
     ) -> None:
+        repeats = not (store.combine or _never_overwrites_itself(store, self.launch))
         _move_past_the_end(store)
         builder, chunks = Builder.before(store), self._chunks(store, chunking, by_tma=True)
+        if repeats:
+            builder.insert(async_copy.WaitOp("stores", 0, complete=True))
+            builder.insert(warp.SyncOp("role"))
         slots, scope = number_or(buffer.slots, 1), "warp" if per_warp else "role"
         assert chunking.type.swizzle_atom is not None
         boxes_of = cache(partial(Boxes, builder, store, self.launch, chunking.type.swizzle_atom))

@@ -43,7 +43,8 @@ from ..analysis.matmuls import (
     tensor_core_matmuls,
 )
 from ..analysis.memory import aliases_of, roots, stacks_rows, suits_tma, written_roots
-from ..rewriting import LaunchPass, all_of, backward_slice, remove_dead_code, replace
+from ..analysis.runs import reads_vectors
+from ..rewriting import LaunchPass, all_of, backward_slice, move, remove_dead_code, replace
 from .ordered import with_room_for_maps
 
 # A smaller tile would waste a stage of the ring buffer, and a larger one would leave it too few.
@@ -72,6 +73,8 @@ def _swizzle_atom(value: SSAValue, minor: int, run: int | None = None) -> Swizzl
         unit := alignment_of(load.view, likely=True).unit
     ) in load.axes.data:
         minor = load.axes.data.index(unit)
+    if gather := result_of(value, tile.GatherOp):
+        minor = next((axis for axis in (minor, 1 - minor) if reads_vectors(gather, axis)), minor)
     if run and shape[minor] % run == 0:
         shape[minor] = run
     return widest_swizzle_atom(shape, tile.dtype_of(value.type).bytes, minor)
@@ -305,6 +308,7 @@ class StageOperands(LaunchPass):
                 staged[value] = _stage(value, _swizzle_atom(value, 1), "streamed")
             if value in staged and _fills_with_zero(load):
                 copy = next(op for op in users(staged[value]) if isinstance(op, tile.CopyToSharedOp))
+                move([definer(staged[value]), copy], Builder.after(load))  # Another staging may read it.
                 whole = Builder.after(copy)
                 read = whole.insert(tile.ReadOp(staged[value], whole.indices([0, 0]), tile.RegType.of(value)))
                 builder = Builder.before(read)

@@ -91,7 +91,7 @@ def _affected_gathers(wrap: Wrap, polynomials: Polynomials) -> dict[tile.GatherO
             ):
                 writes.append((user, axis))
                 continue
-            if isinstance(holder, CONTROL) and not holder.is_ancestor(wrap.op):
+            if isinstance(holder, CONTROL) and not polynomials.varies_in(wrap.kept, holder):
                 reached = {x: axis for flow in flows(holder) if value in flow.sources for x in flow.targets}
             elif (after := _axis_after(user, value, axis)) is not None:
                 reached = {user.results[0]: after}
@@ -132,7 +132,7 @@ def _drop(wrap: Wrap, gathers: dict[tile.GatherOp, int], polynomials: Polynomial
 
 def _droppable(grid: tile.GridOp) -> Iterator[tuple[Wrap, dict[tile.GatherOp, int], Polynomials]]:
     for op in all_of(tile.ElementwiseOp, grid):
-        polynomials = Polynomials()  # Each rewrite makes more values linear.
+        polynomials = Polynomials(by_value=True)  # Each rewrite makes more values linear.
         for wrap in _as_wraps(op, polynomials):
             if gathers := _affected_gathers(wrap, polynomials):
                 yield wrap, gathers, polynomials

@@ -7,6 +7,7 @@ trip, is `p0 * pitch + 64 * trips`. The analysis assumes that arithmetic on coor
 
 from functools import reduce
 from itertools import count
+from math import gcd
 
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
@@ -15,11 +16,12 @@ from ...dialects import tile
 from ...dialects.builder import INDEX, Builder, constant_of, integer_of
 from ..analysis.flow import is_inside, is_tile, terminator
 from ..analysis.masks import NEGATIONS, axes_through
-from ..graph.algebra.nodes import INT, ONE, ZERO, Node, Symbol, Unknown, index, known
+from ..graph.algebra.nodes import INT, ONE, ZERO, Node, Symbol, Unknown, index, known, polynomial, product
 from ..graph.algebra.rewrite import find
 
 _MAX_TERMS = 32  # Repeated products would otherwise make a polynomial grow exponentially.
 _MAX_SHIFT = 31
+_BOUNDED = ("div", "floordiv", "rem", "mod", "min", "max")  # Their results are variables with known ranges.
 
 Coordinates = tuple[Node, ...]
 """The element of a tile that is wanted: one formula for each of its axes."""
@@ -44,7 +46,12 @@ def _source_coordinates(op: Operation, at: Coordinates) -> Coordinates | None:
 class Polynomials:
     """Reads values as polynomials, and writes polynomials of scalars back as ops."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_value: bool = False) -> None:
+        """With `by_value`, scalars that are the same function of equal polynomials share a variable.
+
+        That suits comparing polynomials, but not emitting them anywhere before the first such scalar.
+        """
+        self._applied: dict[tuple[object, ...], Node] | None = {} if by_value else None
         self.values: dict[Node, SSAValue] = {}
         """The scalar that each variable stands for. For a loop's trips, that is its counter."""
         self.loops: dict[Node, scf.ForOp] = {}
@@ -102,6 +109,9 @@ class Polynomials:
         function = tile.function_of(op)
         if function == "convert" and _keeps_value(op.operands[0], value):
             return self.of(op.operands[0], at)
+        if function in _BOUNDED and self._applied is not None and not is_tile(value):
+            key = function, value.type, *map(self.scalar, op.operands)
+            return self._applied.setdefault(key, self.variable(value))
         if function not in ("add", "sub", "neg", "mul", "shl"):
             return None
         match function, [self.of(x, at) for x in op.operands]:
@@ -186,6 +196,10 @@ class Ranges:
 
     def of(self, node: Node) -> tuple[Node, Node] | None:
         """A lower and an upper bound that are the same for all work tiles, or None if there are none."""
+        ends = self._by_terms(node)
+        return ends and (self._tightened(node * -1, ends[0] * -1) * -1, self._tightened(node, ends[1]))
+
+    def _by_terms(self, node: Node) -> tuple[Node, Node] | None:
         low = high = ZERO
         for atoms, factor in node.terms.items():
             least = most = ONE
@@ -198,6 +212,43 @@ class Ranges:
             least, most = (least, most) if factor > 0 else (most, least)
             low, high = low + least * factor, high + most * factor
         return low, high
+
+    def _tightened(self, node: Node, high: Node) -> Node:
+        """Improve an upper bound for the loops that end where another variable says.
+
+        In `range(start, stop)`, the most trips and the latest start do not occur together.
+        """
+        is_uneven = (self._is_uneven(x) for atoms in node.terms for x in atoms)
+        if not any(is_uneven) or not (ends := self._by_terms(self._at_most(node))):
+            return high
+        varying = {atoms: factor for atoms, factor in node.terms.items() if self._varies(product(atoms))}
+        fixed, step = node - polynomial(varying.items()), index(gcd(*varying.values()))
+        return self.apply("min", high, fixed + self.apply("floordiv", ends[1] - fixed, step) * step)
+
+    def _varies(self, node: Node) -> bool:
+        return self.polynomials.varies_in(node, self.grid)
+
+    def _is_uneven(self, symbol: Node) -> bool:
+        loop, read = self.polynomials.loops.get(symbol), self.polynomials.scalar
+        return loop is not None and self._varies(read(loop.ub) - read(loop.lb))
+
+    def _at_most(self, node: Node) -> Node:
+        """A polynomial that is never smaller, in which a loop's span stands for its trips times its step,
+        and a dividend for its quotient times its divisor."""
+        read = self.polynomials.scalar
+        for (symbol, *others), factor in ((x, factor) for x, factor in node.terms.items() if x):
+            if others or factor < 0 or not self._varies(symbol):
+                continue
+            op = self.polynomials.values[symbol].owner
+            if loop := self.polynomials.loops.get(symbol):
+                whole, step = read(loop.ub) - read(loop.lb) - 1, integer_of(loop.step)
+            elif isinstance(op, Operation) and tile.function_of(op) in ("div", "floordiv"):
+                whole, step = read(op.operands[0]), integer_of(op.operands[1])
+            else:
+                continue
+            if step and step > 0 and factor % step == 0:
+                return self._at_most(node - symbol * factor + whole * (factor // step))
+        return node
 
     def apply(self, function: str, *operands: Node) -> Node:
         values = (self.polynomials.emit(self.plan, x) for x in operands)
@@ -226,7 +277,7 @@ class Ranges:
         op = value.owner
         assert isinstance(op, Operation)
         function = tile.function_of(op)
-        if function not in ("div", "floordiv", "rem", "mod", "min", "max") or not _is_followed(value):
+        if function not in _BOUNDED or not _is_followed(value):
             return None
         a, b = (self.of(read(x)) for x in op.operands)
         if not (a and b):

@@ -62,6 +62,80 @@ def test_a_loop_that_runs_backwards_gets_tma():
 
 
 @triton.jit
+def _later_blocks(x, out, length):
+    """No mask bounds the rows, and the latest start has the fewest trips."""
+    square, start = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64), tl.program_id(0) * 64
+    total, pointers = tl.zeros((64, 64), tl.float32), x + start * 64 + square
+    for _ in range((length - start) // 64):
+        total = tl.dot(tl.load(x + square), tl.load(pointers), total)
+        pointers += 4096
+    tl.store(out + start * 64 + square, total)
+
+
+def test_a_loop_whose_length_depends_on_its_start_gets_tma():
+    x, out = torch.randint(-2, 3, (3, 64, 64)).half(), torch.empty(3, 64, 64)
+    with triton_backend.enabled("ptx"):
+        launch = _later_blocks[(3,)](x, out, 208)
+        with pytest.raises(wl.CheckError, match="out of bounds"):
+            _later_blocks[(3,)](x, out.clone(), 256)
+    assert torch.equal(out, x[0].float() @ x.float().flip(0).cumsum(0).flip(0))
+    assert is_warp_specialised_with_tma(launch)
+
+
+@triton.jit
+def _persistent(x, out, rows, tiles):
+    """The store finds its tile by a counter of its own."""
+    steps, stored = tl.arange(0, 64), tl.program_id(0) - 1
+    for tile in range(tl.program_id(0), tiles):
+        own, total = tile // 2 * 64 + steps, tl.zeros((64, 64), tl.float32)
+        for k in range(0, 128, 64):
+            left = tl.load(x + tl.where(own < rows, own, 0)[:, None] * 128 + k + steps)
+            total = tl.dot(left, tl.load(x + steps * 128 + k + steps[:, None]), total)
+        stored += 1
+        at = stored // 2 * 64 + steps[:, None]
+        tl.store(out + at * 64 + steps, total + tile, at < rows)
+
+
+def test_a_persistent_matmul_gets_tma_and_its_last_store_wins():
+    x, out = torch.randint(-2, 3, (100, 128)).half(), torch.empty(100, 64)
+    with triton_backend.enabled("ptx"):
+        launch = _persistent[(1,)](x, out, 100, 4)
+    assert torch.equal(out, x.float() @ x[:64].float().T + torch.arange(100)[:, None] // 64 * 2 + 1)
+    assert is_warp_specialised_with_tma(launch) and "st.global.v" not in ptx_of(launch)
+
+
+@triton.jit
+def _with_chosen_keys(x, chosen, out):
+    steps, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for start in range(0, 128, 64):
+        keys = tl.load(x + tl.load(chosen + start + steps) * 64 + steps[:, None])
+        total = tl.dot(tl.load(x + steps[:, None] * 64 + steps), keys, total)
+    tl.store(out + steps[:, None] * 64 + steps, total)
+
+
+def test_looked_up_columns_are_copied_asynchronously():
+    x, chosen, out = torch.randint(-2, 3, (80, 64)).half(), torch.randint(80, (2, 64)), torch.empty(64, 64)
+    with triton_backend.enabled("ptx"):
+        ptx = ptx_of(_with_chosen_keys[(1,)](x, chosen, out))
+    assert torch.equal(out, x[:64].float() @ x[chosen].float().sum(0).T)
+    assert "cp.async.cg" in ptx and "st.shared.u16" not in ptx and "st.shared.b16" not in ptx
+
+
+@triton.jit
+def _both_ways_round(x, out):
+    square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    block = tl.load(x + square)
+    tl.store(out + square, tl.dot(block, block.T) + tl.dot(block.T, block))
+
+
+def test_a_tf32_operand_is_staged_both_ways_round():
+    x, out = torch.randint(-2, 3, (64, 64)).float(), torch.empty(64, 64)
+    with triton_backend.enabled("ptx"):
+        _both_ways_round[(1,)](x, out)
+    assert torch.equal(out, x @ x.T + x.T @ x)
+
+
+@triton.jit
 def _gram(x, out, ROWS: tl.constexpr, K: tl.constexpr):
     rows, total = tl.arange(0, ROWS), tl.zeros((ROWS, ROWS), tl.float32)
     for step in range(2):
