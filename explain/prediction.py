@@ -20,10 +20,11 @@ from ..hardware import latencies
 from ..hardware.architectures import Architecture
 from ..hardware.cost import CACHED_BYTES, Rates
 from ..hardware.latencies import CLOCK, QUARTERS
+from ..hardware.occupancy import Occupancy
 from ..lowering.printer import print_kernel
 from .instructions import partners
 from .probes import MmaProbe
-from .resources import Assembly, Occupancy, assemble, occupancy
+from .resources import Assembly, assemble, occupancy_of
 from .sampled_simulation import SampledSimulation
 from .timeline import Timeline, effort, port_cycles, replay
 from .traffic import Traffic, traffic
@@ -89,7 +90,7 @@ def predict(
 
         counts = [counted(block) for block in (0, *sorted(numbers))]
     assembly = assembling.result()
-    resident = occupancy(kernel, assembly, target)
+    resident = occupancy_of(kernel, assembly, target)
 
     total = np.mean(counts[1:], axis=0) * blocks
     work = Counter[str]()

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..dialects import ptx
-from ..hardware import latencies
 from ..hardware.architectures import LANES, Architecture
+from ..hardware.occupancy import Occupancy, occupancy
 
 PTXAS_SECONDS = 60
 REGISTER_STEP = 8
@@ -23,12 +23,6 @@ class Assembly(NamedTuple):
     spilled_bytes: int
     notes: list[str]
     """The performance warnings from ptxas."""
-
-
-class Occupancy(NamedTuple):
-    blocks: int
-    """The number of blocks that are resident on one SM at once."""
-    limit: str
 
 
 @cache
@@ -60,16 +54,8 @@ def assemble(text: str, target: Architecture) -> Assembly | None:
     return Assembly(int(used[1]), spilled, re.findall(r"\(C75\d\d\) (.*)", log))
 
 
-def occupancy(kernel: ptx.KernelOp, assembly: Assembly | None, target: Architecture) -> Occupancy:
-    warps, reserved = kernel.thread_count // LANES, latencies.RESERVED_SHARED_BYTES
+def occupancy_of(kernel: ptx.KernelOp, assembly: Assembly | None, target: Architecture) -> Occupancy:
+    warps = kernel.thread_count // LANES
     most = target.registers_per_thread(warps)
     registers = assembly.registers if assembly else most if kernel.resident else min(most, USUAL_REGISTERS)
-    warp_registers = -(-registers // REGISTER_STEP) * REGISTER_STEP * LANES
-    limits = {
-        "shared memory": (target.shared_bytes + reserved) // (kernel.shared_bytes + reserved),
-        "registers": target.registers // latencies.QUARTERS // warp_registers * latencies.QUARTERS // warps,
-        "warps": latencies.MAX_RESIDENT_WARPS // warps,
-        "blocks": latencies.MAX_RESIDENT_BLOCKS,
-    }
-    limit = min(limits, key=lambda name: limits[name])
-    return Occupancy(max(limits[limit], 1), limit)
+    return occupancy(target, warps, -(-registers // REGISTER_STEP) * REGISTER_STEP, kernel.shared_bytes)

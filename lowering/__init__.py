@@ -1,1 +1,10 @@
-"""Lowering from the `async` level to PTX text, and the named pass pipelines."""
+"""Lowering from the `async` level to PTX text, and the named pass pipelines.
+
+| Module | Holds |
+| --- | --- |
+| `pipelines` | the passes that take a module from any level to any lower one |
+| `deduplicate`, `separate` | lowering each distinct kernel once: within its module, or in one of its own |
+| `to_ptx`, `kernel`, `numbers` | the pass `async-to-ptx`; its rules for ops; the arithmetic of one element |
+| `emitter` | building `ptx` ops, with constants folded and values reused |
+| `registers`, `versions`, `printer` | from those ops to text |
+"""

@@ -11,6 +11,7 @@
 | `foreign` | finding StableHLO, TOSA and what is never supported |
 | `through_iree`, `iree_process` | lowering StableHLO and TOSA |
 | `checks` | rules that xDSL's verifiers leave out |
+| `shapes`, `syntax` | questions about types, and pieces of syntax, that many ops share |
 """
 
 from importlib import import_module

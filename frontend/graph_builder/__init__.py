@@ -9,6 +9,7 @@ computing. The same function, called on arrays, is therefore its own reference.
 | `tensor` | the symbolic tensor, and NumPy's dispatch |
 | `scalars` | each ufunc on scalars |
 | `arithmetic`, `shaping` | NumPy's functions |
+| `convolutions` | convolutions and their gradients, for PyTorch and the kernel library |
 """
 
 from collections.abc import Callable, Sequence

@@ -18,6 +18,7 @@ from ...dialects.builder import Builder, constant_of
 from ...dialects.levels import architecture_of
 from ...dialects.schedule import LoopSchedule
 from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES, WARPGROUP
+from ...hardware.cost import LINE_BYTES
 from ...hardware.layout import Digit, Layout, blocked
 from ...hardware.shared_layout import widest_swizzle_atom
 from ..analysis.flow import definer, is_tile, ops_of, result_of, users
@@ -34,7 +35,6 @@ from ..rewriting import (
 )
 from .stage_operands import PREFETCHED_BYTES
 
-LINE_BYTES = 128
 _ADDRESSING = (tile.SplatOp, tile.IotaOp, tile.BroadcastOp, tile.ReshapeOp, tile.LoadOp, tile.GatherOp)
 
 

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 
 import warploom as wl
 
@@ -32,6 +33,25 @@ def test_the_host_plan_computes_them_on_scalar_arguments(run):
 
     run(scalars, out := np.zeros(3), 5.0, 48)
     np.testing.assert_allclose([out[0], math.erf(out[1]), out[2]], [math.log(24), 5 / 8, 458], rtol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int32, np.uint64])
+def test_bits_are_counted_in_the_integers_own_dtype(run, dtype):
+    @wl.kernel
+    def count(x, out):
+        bits = x.load(0, 8)
+        for row, value in enumerate([wl.popcount(bits), wl.clz(bits), wl.ctz(bits), wl.mulhi(bits, bits)]):
+            out[row].store(0, value)
+
+    x, width = np.array([0, 1, -1, 6, -128, 96, -7, 2**40 + 2**20 + 8]).astype(dtype), np.iinfo(dtype).bits
+    run(count, x, out := np.zeros((4, 8), dtype))
+    words = [format(n % 2**width, f"0{width}b") for n in x.tolist()]
+    assert out.tolist() == [
+        [word.count("1") for word in words],
+        [width - len(word.lstrip("0")) for word in words],
+        [width - len(word.rstrip("0")) for word in words],
+        [n * n >> width for n in x.tolist()],
+    ]
 
 
 @wl.kernel

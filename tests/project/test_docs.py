@@ -37,7 +37,7 @@ def scripts():
 def test_python_examples_run(page, script, tmp_path, monkeypatch):
     for package in re.findall(r"^import (torch|triton|jax)", script, re.MULTILINE):
         pytest.importorskip(package)
-    if "tosa." in script:
+    if "tosa." in script or "import jax" in script:
         pytest.importorskip("iree.compiler", reason="needs the extra `stablehlo`")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,8 @@ In this form a reshape is index arithmetic, fusion is substitution, and a matmul
 | Module | Holds |
 | --- | --- |
 | `nodes` | the nodes of a formula, and tensors |
-| `integers` | ranges, proofs and division for indices |
+| `integers`, `coordinates` | ranges, proofs and division for indices; indices that are computed in floats |
+| `ranges` | bounds on the magnitude of a float |
 | `build` | constructors that simplify |
 | `rewrite` | walks, substitution and reductions |
 | `windows`, `boxes` | which accesses are windows of a strided view; the same with zero padding |

@@ -14,7 +14,8 @@ from math import gcd, inf, prod
 
 from ....hardware import cost
 from ....hardware.architectures import LANES, MAX_EXTENT, VECTOR_BYTES, WARPGROUP, Architecture
-from ....hardware.latencies import CLOCK, DIVISION_SLOTS, MAX_RESIDENT_WARPS, QUARTERS
+from ....hardware.latencies import CLOCK, DIVISION_SLOTS, QUARTERS
+from ....hardware.occupancy import occupancy
 from ..algebra import nodes
 from ..algebra.build import all_of, apply, unwidened
 from ..algebra.integers import at_least_zero, floordiv, points, unflatten
@@ -297,7 +298,7 @@ def _seconds(work: PatchWork, blocks: int, moved: int, target: Architecture) -> 
     if work.registers > MAX_REGISTERS:
         return inf
     in_turn = -(-blocks // target.processors)
-    resident = min(target.registers // (THREADS * work.registers), MAX_RESIDENT_WARPS // WARPGROUP)
+    resident = occupancy(target, WARPGROUP, work.registers).blocks
     alone = work.steps * CONSTANTS.latency + CONSTANTS.drain + work.slots * CONSTANTS.dependent / CLOCK
     times = (
         moved / cost.rates_of(target).memory,
