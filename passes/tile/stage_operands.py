@@ -308,7 +308,7 @@ class StageOperands(LaunchPass):
                 staged[value] = _stage(value, _swizzle_atom(value, 1), "streamed")
             if value in staged and _fills_with_zero(load):
                 copy = next(op for op in users(staged[value]) if isinstance(op, tile.CopyToSharedOp))
-                move([definer(staged[value]), copy], Builder.after(load))  # Another staging may read it.
+                move([definer(staged[value]), copy], Builder.before(load))  # Another staging may read it.
                 whole = Builder.after(copy)
                 read = whole.insert(tile.ReadOp(staged[value], whole.indices([0, 0]), tile.RegType.of(value)))
                 builder = Builder.before(read)
