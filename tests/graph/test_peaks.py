@@ -45,3 +45,36 @@ def test_a_padded_copy_of_an_image_does_not_raise_the_peak():
     (decision,) = estimate(Layer("dense", 55, 48, 96, (56, 56), 3, padding=1, channels_last=True).workload)[2]
     stored = {x for timed in decision.chosen.steps for x in timed.step.outputs} - decision.kernel.outputs
     assert sum(map(decision.search.sample.bytes, stored)) < 2**20
+
+
+def test_a_result_that_another_layer_reads_is_stored_once():
+    def layers(x, weight):
+        first = F.conv2d(x.movedim(-1, 1), weight := weight.movedim(-1, 1), padding=1)
+        return [y.movedim(1, -1) for y in (first, F.conv2d(first, weight, padding=1))]
+
+    program = compiled(layers, inputs := inputs_of([(1, 8, 8, 32), (32, 3, 3, 32)]), arch="sm_90a")
+    assert program.ir("tile").count("host.alloc") == 2
+    for number, found in enumerate(program.interpret(*inputs)):
+        assert_close(found, lambda *xs, number=number: layers(*xs)[number], inputs)
+
+
+def test_a_weights_gradient_runs_while_the_inputs_gradient_has_room_for_its_partial_sums():
+    def gradients(gradient, x, weight):
+        geometry = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+        return torch.ops.aten.convolution_backward(gradient, x, weight, None, *geometry, [True, True, False])[
+            :2
+        ]
+
+    shapes = (64, 28, 28, 128), (64, 28, 28, 128), (128, 3, 3, 128)
+    inputs = tuple(torch.empty(x, dtype=torch.bfloat16, device="meta").movedim(-1, 1) for x in shapes)
+    first, last = (x.chosen.steps[-1].step for x in estimate(lambda: BenchWorkload(gradients, inputs))[2])
+    assert [x.parts[0].tiling.overrides["split"] > 1 for x in (first, last)] == [True, False]
+
+
+def test_reflection_padding_takes_one_copy():
+    def layer(x, weight):
+        return F.conv2d(F.pad(x, (1, 1, 1, 1), mode="reflect"), weight)
+
+    shapes = (32, 56, 56, 64), (64, 3, 3, 64)
+    inputs = tuple(torch.empty(x, dtype=torch.bfloat16, device="meta").movedim(-1, 1) for x in shapes)
+    assert sum(len(x.chosen.steps) for x in estimate(lambda: BenchWorkload(layer, inputs))[2]) <= 2

@@ -86,6 +86,12 @@ def _bounds(node: Node, largest: int) -> tuple[float, float]:
             return 0, max(0, d - 1)
         if c >= 0 and a > -inf and b < inf:
             return (a // c, b // c) if c == d > 0 else (min(a, 0), max(b, 0))
+    if (
+        is_call(node, "abs")
+        and node.dtype == INT
+        and (ends := bounds(node.operands[0], largest))[0] > -(2**62)
+    ):
+        return max(ends[0], -ends[1], 0), max(-ends[0], ends[1])
     if is_call(node, "convert") and node.operands[0].dtype == BOOL:
         return 0, 1
     if is_call(node, "convert") and node.dtype == INT and node.operands[0].dtype.is_float:

@@ -14,7 +14,7 @@ from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import ONE, Axis, Node, Read, Reduce, Tensor, axes_among, axes_of
 from ..algebra.rewrite import element, find, transform
 from ..algebra.windows import innermost_first
-from ..plan import Kernel, Plan, Store, blocks_in, place_in
+from ..plan import Kernel, Plan, Store, blocks_in, blocks_of, place_in
 
 _LEAST_CHANNELS = 8  # Fewer do not fill a vector, so pixels are better last.
 
@@ -85,6 +85,30 @@ def _moved(kernel: Kernel, moves: Mapping[Tensor, tuple[Tensor, list[int]]]) -> 
     return replace(moved, axes=axes, fused=fused)
 
 
+def renamed(kernel: Kernel, old: Tensor, new: Tensor) -> Kernel:
+    """The kernel with one tensor in place of another."""
+
+    def rule(node: Node) -> Node:
+        is_old = isinstance(node, Read) and node.tensor is old
+        return place_in(new, node.operands[1:], node.operands[0]) if is_old else node
+
+    return rewritten(kernel, {old}, rule)
+
+
+def _write_results_directly(plan: Plan, moved: set[Tensor]) -> None:
+    """A channels-last result needs no copy of a tensor that now lies as it does."""
+    for copy in [x for x in plan.block.steps if isinstance(x, Kernel) and len(x.stores) == 1]:
+        ((place, source, _),) = copy.stores
+        if not (isinstance(source, Read) and source.tensor in moved and place.tensor.body):
+            continue
+        old, new = source.tensor, place.tensor
+        is_alike = (old.shape, old.element, source.operands) == (new.shape, new.element, place.operands)
+        if is_alike and new in plan.results:
+            moved.remove(old)
+            steps = (x for x in plan.block.steps if not (isinstance(x, Kernel) and new in x.outputs))
+            plan.block.steps = [renamed(x, old, new) if isinstance(x, Kernel) else x for x in steps]
+
+
 def choose_layouts(plan: Plan) -> None:
     moves: dict[Tensor, tuple[Tensor, list[int]]] = {}
     kernels = [step for block in blocks_in(plan.block) for step in block.steps if isinstance(step, Kernel)]
@@ -99,3 +123,5 @@ def choose_layouts(plan: Plan) -> None:
             moves = {tensor: move for tensor, move in moves.items() if tensor not in kernel.outputs}
     for block in blocks_in(plan.block) if moves else ():
         block.steps = [_moved(x, moves) if isinstance(x, Kernel) else x for x in block.steps]
+    if moves and not any(map(blocks_of, plan.block.steps)):
+        _write_results_directly(plan, {tensor for tensor, _ in moves.values()})

@@ -13,7 +13,7 @@ from ..algebra.integers import at_least_zero
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import INT, Axis, Node, Read, Tensor, axes_among, index, known
 from ..algebra.rewrite import can_fail, find, guarded, reads_of, replace, substitute
-from ..fusion.layouts import rewritten
+from ..fusion.layouts import renamed
 from ..plan import Kernel, place_in
 
 _LEAST_LINES = 8  # Padding a shorter row to whole lines would waste too much.
@@ -69,13 +69,5 @@ def with_operands_padded(kernels: list[Kernel], needed: set[Tensor | Node]) -> l
             and sum(old in x.outputs for x in kernels) == 1
             and any(_is_operand(old, x) for x in readers)
         ):
-
-            def rule(node: Node, old: Tensor = old, new: Tensor = new) -> Node:
-                if isinstance(node, Read) and node.tensor is old:
-                    return place_in(new, node.indices, node.guard)
-                return node
-
-            kernels = [
-                producer if k == position else rewritten(x, {old}, rule) for k, x in enumerate(kernels)
-            ]
+            kernels = [producer if k == position else renamed(x, old, new) for k, x in enumerate(kernels)]
     return kernels

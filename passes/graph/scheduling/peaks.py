@@ -3,14 +3,16 @@
 from collections.abc import Sequence, Set
 from itertools import accumulate
 
+from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import Node, Read, Reduce, Tensor
 from ..algebra.rewrite import find, reads_of
 from ..algebra.windows import innermost_first
-from ..fusion.layouts import rewritten
+from ..fusion.layouts import renamed
 from ..plan import Kernel, Launch, Part, place_in
 from .convolution import convolutions_in
 from .matmul import Timed
 from .search import Schedule, Search
+from .siblings import independent_tail
 from .staging import with_reductions_stored
 from .workload import Sample
 
@@ -49,6 +51,24 @@ def with_the_peak_divided(kernels: list[Kernel], needed: Set[Tensor | Node], sea
         return kernels
     whole, apart, fused = (sum(search.best(x).seconds for x in own) for own in (kernels, parts, [kernel]))
     return divided if apart - fused <= PRICE * saving * whole else kernels
+
+
+def with_small_results_first(kernels: Sequence[Kernel], sample: Sample) -> list[Kernel]:
+    """A weight's gradient runs before the input's, whose memory can then hold its partial sums."""
+
+    def size(kernel: Kernel) -> int:
+        return sum(map(sample.bytes, kernel.outputs))
+
+    done: list[Kernel] = []
+    for kernel in kernels:
+        place = len(done)
+        for position in independent_tail(done, kernel) if matmuls_in(kernel.values) else ():
+            other = done[position]
+            if kernel.inputs.isdisjoint(other.inputs) or size(kernel) > LEAST_SAVING * size(other):
+                break
+            place = position
+        done.insert(place, kernel)
+    return done
 
 
 def spare_bytes(kernels: Sequence[Kernel], needed: Set[Tensor | Node], sample: Sample) -> list[float]:
@@ -101,11 +121,7 @@ def with_the_last_step_in_place(steps: list[Timed], needed: Set[Tensor | Node]) 
     if any(result in x.inputs | x.outputs for x in earlier) or all(old not in x.outputs for x in earlier):
         return steps
 
-    def moved(node: Node) -> Node:
-        is_old = isinstance(node, Read) and node.tensor is old
-        return place_in(result, node.operands[1:], node.operands[0]) if is_old else node
+    def in_place(launch: Launch) -> Launch:
+        return Launch(tuple(Part(renamed(kernel, old, result), tiling) for kernel, tiling in launch.parts))
 
-    def renamed(launch: Launch) -> Launch:
-        return Launch(tuple(Part(rewritten(kernel, {old}, moved), tiling) for kernel, tiling in launch.parts))
-
-    return [timed._replace(step=renamed(launch)) for timed, launch in zip(steps, launches)]
+    return [timed._replace(step=in_place(launch)) for timed, launch in zip(steps, launches)]

@@ -15,7 +15,13 @@ from .epilogues import join_epilogues
 from .grouping import share_launches
 from .matmul import Timed
 from .padding import with_operands_padded
-from .peaks import spare_bytes, with_the_last_step_in_place, with_the_peak_divided, within
+from .peaks import (
+    spare_bytes,
+    with_small_results_first,
+    with_the_last_step_in_place,
+    with_the_peak_divided,
+    within,
+)
 from .search import Search
 from .siblings import join_siblings
 from .stages import as_stage
@@ -64,6 +70,7 @@ def _launches(
     """The temporaries that a later kernel can use again, each with all that it was computed from."""
     kernels = [x for kernel in kernels for x in with_results_unscattered(kernel, temporaries)]
     joined = join_column_sums(join_siblings(join_epilogues(kernels, search, needed), search), search)
+    joined = with_small_results_first(joined, search.sample)
     kernels = with_the_peak_divided(with_column_values_first(joined, temporaries), needed, search)
     for kernel, spare in zip(kernels, spare_bytes(kernels, needed, search.sample)):
         earlier, best = set(stored), for_any_size(kernel, search, searcher)
