@@ -21,6 +21,8 @@ from .architectures import LANES
 
 Point = tuple[int, ...]
 
+_SHORT_ROW_LOADS = 7
+
 
 class Digit(NamedTuple):
     extent: int
@@ -291,6 +293,14 @@ def blocked(shape: Sequence[int], warps: int, minor: int, run: int, folded: Coll
     warp = distribute(_prime_factors(warps), sorted([*others, minor], key=lambda axis: axis in folded))
     repeats = [Digit(-(-shape[axis] // covered[axis]), axis, covered[axis]) for axis in (minor, *others)]
     return Layout([Digit(run, minor, 1), *repeats], lane, warp)
+
+
+def is_short_row(length: int, run: int, share: int) -> bool:
+    """Whether one thread should load all of a row that it reduces, if it holds `share` elements of the tile.
+
+    Its loads are then far from its neighbours', which costs L1 more, but threads need exchange nothing.
+    """
+    return length <= min(share, _SHORT_ROW_LOADS * run) and length % run == 0 and run < 4
 
 
 def patched(shape: Sequence[int], warps: int, runs: dict[int, int]) -> Layout:

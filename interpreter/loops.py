@@ -127,6 +127,8 @@ class _AxisValues:
         free = [np.shape(self.named(name_of(variable))) for variable in self.formula.free[op.result]]
         shape, (name, span) = np.broadcast_shapes((1,) * len(self.shape), *free), next(iter(spans.items()))
         step = max(MAX_ELEMENTS * len(span) // (prod(shape) * prod(map(len, spans.values()))), 1)
+        if any(isinstance(x, loops.ScanOp) and x.axis in op.axes for x in self.formula.block.ops):
+            step = len(span)  # A scan needs all the terms before each one.
         totals: list[Values] = []
         for start in range(0, len(span), step):
             inner = self.over(spans | {name: span[start : start + step]})

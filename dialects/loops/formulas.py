@@ -243,8 +243,9 @@ class ReduceOp(FormulaOp):
 
 @define
 class ScanOp(FormulaOp):
-    """The running combination of a value along a parallel axis, each element included in its own.
+    """The running combination of a value along an axis, each element included in its own.
 
+    The axis is one of the tensor or kernel around it. In a kernel it may also be that of a reduction.
     With no combiner it is a recurrence: the value is the result, and reads the result for the index before
     as the state "scanned", which starts at 0.
 
@@ -261,8 +262,13 @@ class ScanOp(FormulaOp):
 
     def verify_(self) -> None:
         nest = self.parent_op()
-        parallel = isinstance(nest, NestOp) and self.axis in nest.axes
-        require(parallel, f"runs along {spelled(self.axis)}; use an axis of the tensor or kernel around it")
+        reduced = (
+            (x for op in self.parent.ops if isinstance(op, ReduceOp) for x in op.axes) if self.parent else ()
+        )
+        known = isinstance(nest, NestOp) and (
+            self.axis in nest.axes or (self.combiner and self.axis in reduced)
+        )
+        require(known, f"runs along {spelled(self.axis)}; use an axis of the tensor or kernel around it")
         _verify_combiner(self)
 
 

@@ -197,8 +197,9 @@ class ScheduleOp(DirectiveOp):
     axes so many indices at a time, and the others one by one. `layout` lists the dimensions of a register
     tile. One tile must cover each `whole` axis, or each piece of it. With `matmuls`, sums of `loops.multiply`
     run as `tile.matmul`, and `layout` has their rows and then their columns. The rows may be several axes,
-    such as a convolution's pixels, and so may K. A scan's axis is `serial`; or with `look_back` it is the
-    grid's last, and blocks pass their totals along it. Attributes go to `tile.grid`.
+    such as a convolution's pixels, and so may K. A scan's axis is `serial`, or `whole` if a reduction binds
+    it; or with `look_back` it is the grid's last, and blocks pass their totals along it. Attributes go to
+    `tile.grid`.
 
         loops.schedule grid (%p0) tile (%p0, %r0) by [4, 256] layout (%p0, %r0) whole (%r0)
     """
@@ -303,7 +304,8 @@ class KernelOp(NestOp):
                 alone, "with `look_back` needs one scan, along the last `grid` axis and the only `tile` one"
             )
         for axis in () if schedule.look_back else scanned:
-            require(axis in schedule.serial, f"scans along {spelled(axis)}; make that axis `serial`")
+            kind, listed = ("serial", schedule.serial) if axis in self.axes else ("whole", schedule.whole)
+            require(axis in listed, f"scans along {spelled(axis)}; make that axis `{kind}`")
         for split in self.splits:
             require(
                 split.piece in schedule.grid, f"counts pieces with {spelled(split.piece)}; put it in `grid`"

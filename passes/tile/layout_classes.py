@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile, warp
 from ...hardware.architectures import LANES, VECTOR_BYTES
-from ...hardware.layout import Layout, blocked, patched
+from ...hardware.layout import Layout, blocked, is_short_row, patched
 from ..analysis.alignment import access_bytes, alignment_of, run_axis
 from ..analysis.flow import definer, result_of, users
 
@@ -170,6 +170,10 @@ def preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class: 
     scanned = sorted(_ordered_axes(layout_class))
     reductions = (op for op in layout_class.ops() if isinstance(op, tile.REDUCTIONS))
     folded = scanned or {op.axis.data for op in reductions if op.sources[0] in layout_class.members}
+    if len(runs) == 1 and (axis := next(iter(runs))) in folded:
+        is_stored = any(isinstance(op, tile.StoreOp | tile.ScatterOp) for op in layout_class.ops())
+        if not is_stored and is_short_row(shape[axis], runs[axis], share):
+            runs[axis] = shape[axis]
     layout = patched(shape, warps, runs) if len(runs) == 2 else blocked(shape, warps, *runs.popitem(), folded)
     # Each warp of a scan then has only one total to pass on.
     return reduce(Layout.warps_outermost, scanned, layout)

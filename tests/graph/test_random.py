@@ -1,13 +1,14 @@
 """Seeded random programs, compiled and compared with the graph interpreter."""
 
 import math
+from itertools import chain
 
 import numpy as np
 import pytest
 
 import warploom as wl
 from warploom.passes.graph.fusion.axes import flattened, merge_axes
-from warploom.passes.graph.scheduling import plain, splitting
+from warploom.passes.graph.scheduling import joining, plain, splitting
 from warploom.passes.graph.scheduling.search import Schedule
 
 from ..support.graphs import PLACES, THOROUGH, agree
@@ -130,6 +131,36 @@ def test_random_graph(seed, place):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graph_under_a_random_schedule(seed, place, monkeypatch):
     """Any rewrite and any tiling must be right, also those that the cost model would not choose here."""
+    _schedule_at_random(seed, monkeypatch)
+    _check_random_graph(seed + 1000, place)
+
+
+class RowWriter(Writer):
+    """Chains of scans and statistics with several results, which fusion leaves in separate kernels."""
+
+    def choose(self, source):
+        shape = self.values[source].shape
+        axis, other = (self.pick([-1, int(self.random.integers(len(shape)))]) for _ in range(2))
+        steps = [
+            lambda x: np.cumsum(x, axis=axis) * 0.25,
+            lambda x: np.tanh(np.cumsum(x, axis=axis)) + x,
+            lambda x: x - x.mean(axis=axis, keepdims=True),
+            lambda x: x / np.sqrt((x * x).mean(axis=axis, keepdims=True) + 1),
+            lambda x: (x - x.max(axis=axis, keepdims=True)).mean(keepdims=True),
+            lambda x: x.max(axis=other, keepdims=True),
+        ]
+        return (self.pick(steps), [source]) if self.random.random() < 0.6 else super().choose(source)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_graph_with_every_join_made(seed, place, monkeypatch):
+    _schedule_at_random(seed, monkeypatch)
+    monkeypatch.setattr(joining, "is_quicker", lambda *_: True)
+    _check_random_graph(seed + 2000, place, RowWriter)
+
+
+def _schedule_at_random(seed, monkeypatch):
     random = np.random.default_rng(seed)
 
     def any_tiling(work, target, guesses):
@@ -139,7 +170,8 @@ def test_random_graph_under_a_random_schedule(seed, place, monkeypatch):
     def any_schedule(kernel, search, rewrites):
         shaped = flattened(merge_axes(kernel))
         split = splitting.split(shaped, int(random.choice([4, 16])), search.sample, search.temporaries)
-        found = [*search._staged(kernel), *filter(None, [split])] if rewrites and not kernel.splits else []
+        found = chain(search._first_tried(kernel), search._staged(kernel), filter(None, [split]))
+        found = list(found) if rewrites and not kernel.splits else []
         if not found or random.random() < 0.1:
             return search.best(kernel, 0)
         staged = found[random.integers(len(found))]
@@ -150,11 +182,10 @@ def test_random_graph_under_a_random_schedule(seed, place, monkeypatch):
     monkeypatch.setattr(
         scheduling, "for_any_size", lambda x, search, _: any_schedule(x, search.cautious(), 2)
     )
-    _check_random_graph(seed + 1000, place)
 
 
-def _check_random_graph(seed, place):
-    writer = Writer(seed, np.float16 if seed % 3 == 0 else np.float32)
+def _check_random_graph(seed, place, kind=Writer):
+    writer = kind(seed, np.float16 if seed % 3 == 0 else np.float32)
     program = writer.write(3 + seed % 10)
     unknown = 0.6 * (seed % 2)  # The share of extents that are `?`. Only a fixed 1 broadcasts.
     specs = [

@@ -130,7 +130,7 @@ def test_the_values_of_a_joined_epilogue(returned, monkeypatch):
         both = gradient @ weight
         return both * np.tanh(a), both * b, *([both.astype(np.float32).sum(0)] if returned else [])
 
-    monkeypatch.setattr("warploom.passes.graph.scheduling.epilogues.DOUBT", 0)
+    monkeypatch.setattr("warploom.passes.graph.scheduling.joining.DOUBT", 0)
     arrays = normal((70, 300), (300, 90), (70, 90), (70, 90), dtype=HALF)
     agree(wl.trace(function, *arrays), *arrays)
 

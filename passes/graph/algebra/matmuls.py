@@ -36,10 +36,14 @@ class Matmul(NamedTuple):
 
     @property
     def sides(self) -> tuple[Node, Node]:
-        """The operand that has the rows, and the one that has the columns, each grouped as it was written."""
+        """The operands that have the rows and the columns, in the order and the groups of the source.
+
+        That order does not depend on the names of the axes, so copies of one matmul stay alike.
+        """
         parts = factors(self.node.body, lambda x: any(map(x.axes.isdisjoint, (self.rows, self.columns))))
         right = [part for part in parts if not part.axes.isdisjoint(self.columns)]
-        return multiplied(part for part in parts if part not in right), multiplied(right)
+        first, second = multiplied(part for part in parts if part not in right), multiplied(right)
+        return (second, first) if parts[0] in right else (first, second)
 
     @property
     def term(self) -> Times:

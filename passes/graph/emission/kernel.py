@@ -188,7 +188,8 @@ def _loop_and_store(
         for store in kernel.stores:
             _store(emitter, kernel, store, bindings, scope.builder)
         return
-    scans = [scan for scan in find(Scan, kernel.values) if scan.axis is axes[0]]
+    scans = [x for x in find(Scan, kernel.values) if x.axis is axes[0]]
+    scans = [x for x in scans if not (x.detail and emitter.tiling.is_whole(x.axis))]
     firsts = [
         emitter.spread(
             neutral(scan.detail, scan.dtype) if scan.detail else constant(0, scan.dtype),

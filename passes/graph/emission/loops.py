@@ -8,7 +8,7 @@ from xdsl.ir import Block, Region, SSAValue
 from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
 from ..algebra.build import all_of
-from ..algebra.nodes import Axis, Fold, Node, Repeat
+from ..algebra.nodes import Axis, Fold, Node, Repeat, Scan
 from ..plan import Tiling
 from .memory import Accesses, Surroundings
 from .values import Binding, Bindings, Scope, is_tile
@@ -26,6 +26,11 @@ class Loops(Accesses):
     def make(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
         if isinstance(node, Fold):
             return self._fold(node, bindings, builder)
+        if isinstance(node, Scan):
+            assert self.tiling.is_whole(node.axis), "only the loop around the stores carries a scan's total"
+            terms = self.spread(node.body, bindings, self.shape(node.axes, bindings), builder)
+            position = bindings[node.axis.name].position
+            return terms if position is None else builder.value(tile.ScanOp(node.detail, terms, position))
         return super().make(node, bindings, builder)
 
     def binding(self, axis: Axis, origin: SSAValue | None, scope: Scope) -> Binding:

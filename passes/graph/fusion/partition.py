@@ -308,12 +308,12 @@ class _Walk:
             yield tensor, not waiting
 
     def materialisation_point(self, start: Tensor, stored: set[Tensor]) -> Tensor:
-        """Follow a reduction's elementwise users, and take the last one with the smallest dtype.
+        """Follow a tensor's elementwise users, and take the last one with the smallest dtype.
 
         The users of a row's statistic are whole rows. Those count only if they are a matmul's operand.
         """
         assert start.body is not None
-        if start.body.kinds.isdisjoint(("Reduce", "Scan")) or start in self.kept:
+        if "Fold" in start.body.kinds or is_view(start) or start in self.kept:
             return start
         rows = start.size * product(x.extent for node in find(Reduce, [start.body])[-1:] for x in node.bound)
         sizes = [start.size] if matmuls_in([start.body]) else [start.size, rows]
@@ -328,6 +328,8 @@ class _Walk:
             if tensor in self.kept:
                 break
         candidates = [x for x in candidates if x.size is start.size or feeds_matmul]
+        if not has_loop(start.body):
+            candidates = [x for x in candidates if x is start or x.dtype.bytes < start.dtype.bytes]
         return max(reversed(candidates), key=lambda x: (x.size is not start.size, -x.dtype.bytes))
 
     def run(self) -> Kernels:

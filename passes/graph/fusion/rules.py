@@ -8,13 +8,14 @@ from typing import NamedTuple
 from ....hardware.latencies import FUNCTION_SLOTS
 from ..algebra.integers import estimate
 from ..algebra.matmuls import Matmul, as_matmul, matmuls_in, unconverted
-from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, is_call, known
+from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, Scan, is_call, known
 from ..algebra.rewrite import find, walk
 from ..plan import Kernel
 
 MAX_COLUMNS = 256  # The widest accumulator of the tensor cores.
 MAX_MATMULS = 3  # Accumulators that can share a block's registers and still be worth their instructions.
 _CACHED_BYTES = 2**14  # A block's share of L1.
+_MAX_SCANNED = 2**14  # The elements of a tile that one block's registers hold.
 
 
 class MatmulNest(NamedTuple):
@@ -120,6 +121,33 @@ def holds(kernel: Kernel) -> bool:
         return False
     if matmuls_in(kernel.values):
         return matmul_nest_of(kernel) is not None
+    return _reductions_nest(kernel)
+
+
+def whole_axes(kernel: Kernel) -> set[Axis]:
+    """The axes that one tile must cover, because no loop could carry the totals of the scans along them.
+
+    A loop can if it is the only one around the stores, and only elementwise work follows the scans.
+    """
+    if not (scans := find(Scan, kernel.values)) or kernel.splits:
+        return set()
+    along, nested = {x.axis for x in scans}, any("Scan" in x.body.kinds for x in scans)
+    nested = nested or any("Scan" in x.kinds for x in find(Reduce, kernel.values))
+    serve_rows = all(set(missing(kernel, x)) == along for x in outermost_reductions(kernel))
+    return set() if len(along) == 1 and serve_rows and not nested else along
+
+
+def holds_with_scans(kernel: Kernel) -> bool:
+    """As `holds`, for a kernel without matmuls that may also have scans."""
+    if any("Fold" in x.kinds for x in kernel.values) or not all(x.detail for x in find(Scan, kernel.values)):
+        return False
+    whole = whole_axes(kernel)
+    tiles = {x.axes & whole for x in walk(kernel.values)} if whole else ()
+    fits = all(prod(known(x.extent) or inf for x in tile) <= _MAX_SCANNED for tile in tiles)
+    return fits and len(whole) <= 2 and _reductions_nest(kernel)
+
+
+def _reductions_nest(kernel: Kernel) -> bool:
     outermost = outermost_reductions(kernel)
     for node in (node for node in find(Reduce, kernel.values) if node not in outermost):
         if any(not inner.axes.isdisjoint(node.bound) for inner in find(Reduce, [node.body])):

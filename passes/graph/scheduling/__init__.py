@@ -12,7 +12,8 @@
 | `floor` | the least time that a kernel or a whole graph could take |
 | `decisions` | what was chosen, and the runners-up |
 | `variants` | the same for `?` extents, where the host plan makes the last choice |
-| `siblings`, `grouping` | independent kernels that share their loads, or only a launch |
+| `joining`, `siblings`, `columns` | kernels that become one, to share their loads or to save a store |
+| `grouping` | independent kernels that share only a launch |
 | `peaks` | changes that lower the peak memory |
 | `schedule` | all of these in order |
 """

@@ -56,7 +56,7 @@ def choices(work: Workload, target: Architecture) -> list[TileSizes]:
     """The tilings worth considering."""
     if not work.loops:
         return [TileSizes((), True)]
-    axes, ones = range(len(work.loops)), [1] * len(work.loops)
+    axes, least = range(len(work.loops)), [x.extent if x.whole else 1 for x in work.loops]
     irregular = {axis for access in work.accesses for axis in access.axes[len(access.strides) :]}
     others = list(axes[1:])
     orders = dict.fromkeys(
@@ -69,7 +69,7 @@ def choices(work: Workload, target: Architecture) -> list[TileSizes]:
             [axis for axis in others if axis not in irregular],
         )
     )
-    starts = [(ones, False)]
+    starts = [(least, False)]
     if rows := _whole_rows(work, target):
         guessed = any(not x.fixed and x.role == "serial" for x in work.loops)
         starts += [(rows, guessed)] * (not guessed or any(x.passes > 1 for x in work.accesses))
@@ -115,6 +115,7 @@ def tiling_of(kernel: Kernel, axes: list[Axis], work: Workload, choice: TileSize
     sizes = {axis: size for axis, size in zip(axes, choice.sizes) if size > 1}
     names = list(dict.fromkeys(axis.name for axis in sizes))
     whole = {split.axis for split in kernel.splits if sizes.get(split.axis, 1) == split.length}
+    whole |= {axis for axis, loop in zip(axes, work.loops) if loop.whole}
     if choice.whole:
         whole |= {
             x

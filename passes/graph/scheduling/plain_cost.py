@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ....hardware import cost
 from ....hardware.architectures import LANES, Architecture
 from ....hardware.latencies import CLOCK, MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS, QUARTERS, SECTOR_BYTES
+from ....hardware.layout import is_short_row
 from ...tile.block_shape import BLOCK_ELEMENTS, plain_warps
 from .workload import Access, Workload
 
@@ -137,7 +138,10 @@ class BlockWork:
         share = self.elements(axes) // (self.warps * LANES)
         left = {axis: float(self.sizes[axis]) for axis in axes}
         self.run = min(max(runs, default=1), round_down(share))
-        left[axes[0]] /= self.run
+        is_reduced = any(axes[0] in x.bound for x in self.work.reductions)
+        is_stored = any(x.written for x in along_first)
+        taken = is_reduced and not is_stored and is_short_row(self.sizes[axes[0]], self.run, share)
+        left[axes[0]] /= self.sizes[axes[0]] if taken else self.run
         for along, count, order in (
             (self.lanes_along, LANES, axes),
             (self.warps_along, self.warps, [*axes[1:], axes[0]]),

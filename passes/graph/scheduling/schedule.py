@@ -11,8 +11,8 @@ from ..algebra.nodes import Node, Tensor
 from ..plan import Kernel, Launch, Plan, Variants, blocks_in, inputs_of, launches_in
 from .columns import join_column_sums
 from .decisions import decided
-from .epilogues import join_epilogues
 from .grouping import share_launches
+from .joining import join_neighbours
 from .matmul import Timed
 from .padding import with_operands_padded
 from .peaks import (
@@ -69,7 +69,8 @@ def _launches(
     stored: dict[Tensor, frozenset[Tensor]] = {}
     """The temporaries that a later kernel can use again, each with all that it was computed from."""
     kernels = [x for kernel in kernels for x in with_results_unscattered(kernel, temporaries)]
-    joined = join_column_sums(join_siblings(join_epilogues(kernels, search, needed), search), search)
+    kernels = join_siblings(join_neighbours(kernels, search, needed, equals_only=True), search)
+    joined = join_neighbours(join_column_sums(kernels, search), search, needed)
     joined = with_small_results_first(joined, search.sample)
     kernels = with_the_peak_divided(with_column_values_first(joined, temporaries), needed, search)
     for kernel, spare in zip(kernels, spare_bytes(kernels, needed, search.sample)):

@@ -4,7 +4,8 @@ A candidate is the kernel under one tiling, or the best schedules of the kernels
 it. Rewrites cost a launch each, so they are tried only while the best so far is that far above the floor.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from math import inf
 
 from ....hardware import cost
@@ -105,7 +106,7 @@ class Search:
         if rewrites == MAX_REWRITES and (forced := self._as_asked(kernel)):
             return [forced]
         self._effort = 0 if rewrites == MAX_REWRITES else self._effort + 1
-        found = list(self._tilings(kernel))
+        tilings = len(found := list(self._tilings(kernel)))
         margin = bool(matmuls_in(kernel.values)) * 2 * self.rates.launch  # Their model is the coarser.
         margin *= not _has_few_queries(kernel)
         plain_seconds, floor = min(x.seconds for x in found), self.floor(kernel)
@@ -113,7 +114,7 @@ class Search:
         kinds = (
             (self._split, self._staged) if self._is_mostly_reduction(kernel) else (self._staged, self._split)
         )
-        for rewritten in (self._widened, self._gathered, *kinds) if rewrites and not kernel.splits else ():
+        for rewritten in (self._first_tried, *kinds) if rewrites and not kernel.splits else ():
             if limit <= self._enough(floor):
                 break
             for staged in rewritten(kernel):
@@ -122,6 +123,12 @@ class Search:
                     found.append(schedule._replace(doubt=schedule.doubt + doubt))
                     if self._effort > EFFORT and found[-1].seconds < min(plain_seconds, self._enough(floor)):
                         return sorted(found, key=lambda schedule: schedule.seconds)
+        gave_up = self._effort > EFFORT and NEAR * floor + self.rates.launch < limit <= self._enough(floor)
+        if (
+            gave_up and rewrites and len(found) == tilings
+        ):  # One more rewrite costs little, as it never forks.
+            staged = staging.with_reductions_stored(kernel, self.temporaries)
+            found += filter(None, [staged and self._in_turn(kernel, staged, limit, 0)])
         return sorted(found, key=lambda schedule: schedule.seconds)
 
     def _enough(self, floor: float) -> float:
@@ -221,14 +228,14 @@ class Search:
         )
         yield from filter(None, (rewrite(kernel, self.temporaries) for rewrite in rewrites))
 
-    def _gathered(self, kernel: Kernel) -> Iterable[Staged]:
-        return filter(None, [staging.with_gathers_stored(kernel, self.temporaries)])
-
-    def _widened(self, kernel: Kernel) -> Iterator[Staged]:
-        if not matmuls_in(kernel.values) and (
-            found := with_a_row(kernel, self.temporaries, self.options.exact)
-        ):
-            yield found
+    def _first_tried(self, kernel: Kernel) -> Iterator[Staged]:
+        """The rewrites that are best made before any split."""
+        rewrites = (
+            partial(with_a_row, exact=self.options.exact),
+            staging.with_gathers_stored,
+            staging.with_row_totals_stored,
+        )
+        return filter(None, (rewrite(kernel, self.temporaries) for rewrite in rewrites))
 
     def _split(self, kernel: Kernel) -> list[Staged]:
         """The most promising lengths of piece. The tile level splits the K of a lone matmul by itself."""

@@ -1,13 +1,12 @@
-"""Join independent kernels that read the same memory, so that it is read once: Q, K and V, say."""
+"""Join independent matmuls that have an operand in common, so that it is read once: Q, K and V, say."""
 
 from collections.abc import Iterator, Sequence
 
 from ..algebra.integers import estimate
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import INT, Axis, Read, known
-from ..algebra.rewrite import find, has_loop
-from ..fusion.axes import share_rows
-from ..fusion.rules import holds, matmul_nest_of, size_of
+from ..algebra.rewrite import find
+from ..fusion.rules import matmul_nest_of, size_of
 from ..plan import Kernel, Launch, Variants
 from .search import Schedule, Search
 
@@ -30,6 +29,8 @@ def _together(first: Kernel, second: Kernel) -> Kernel | None:
     """The two as one kernel, if they have reads in common and one kernel can hold both."""
     if len(first.axes) != len(second.axes) or first.inputs.isdisjoint(second.inputs):
         return None
+    if not all(matmuls_in(x.values) for x in (first, second)):
+        return None
     own = [Axis(INT, theirs.name, axis.extent) for theirs, axis in zip(first.axes, second.axes)]
     second = second.over(own, dict(zip(second.axes, own)))
     uneven = [(a, b) for a, b in zip(first.axes, own) if a is not b]
@@ -40,12 +41,8 @@ def _together(first: Kernel, second: Kernel) -> Kernel | None:
     shared = set(find(Read, first.values)) & set(find(Read, second.values))
     if size_of(both) > _MAX_NODES or not shared:
         return None
-    if not matmuls_in(both.values):
-        return (
-            both if not uneven and (not any(map(has_loop, both.values)) or holds(share_rows(both))) else None
-        )
     nest = matmul_nest_of(both)
-    if not nest or nest.inner or nest.others or not all(matmuls_in(x.values) for x in (first, second)):
+    if not nest or nest.inner or nest.others:
         return None
     loops = {matmul.node.bound for matmul in nest.outer}
     if len(loops) > 1 or not any(access.axes.issuperset(*loops) for access in shared):

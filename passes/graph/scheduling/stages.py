@@ -28,7 +28,7 @@ def _streaming(work: Workload, elements: int) -> TileSizes | None:
     if len({x.axes for x in matrices}) != 1 or any(x.written or x.gathers or x.passes > 1 for x in matrices):
         return None
     if len(axes := matrices[0].axes) != 2 or not all(
-        work.loops[x].tiled and work.loops[x].fixed for x in axes
+        work.loops[x].tiled and work.loops[x].fixed and not work.loops[x].whole for x in axes
     ):
         return None
     along, across = (work.loops[axis] for axis in axes)

@@ -6,7 +6,7 @@ Fusion takes in all that one kernel can hold. These are the ways back, for when 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace as with_fields
-from itertools import takewhile
+from itertools import islice, permutations, takewhile
 from typing import NamedTuple
 
 from xdsl.ir import Operation
@@ -48,10 +48,19 @@ from ..algebra.nodes import (
     known,
     product,
 )
-from ..algebra.rewrite import find, guarded, has_loop, replace, substitute, walk
+from ..algebra.rewrite import find, guarded, has_loop, reduce, replace, substitute, walk
 from ..algebra.windows import innermost_first
 from ..fusion.axes import flattened, merge_axes, split_axes
-from ..fusion.rules import MatmulNest, cached_row, gathers_apart, matmul_nest_of, missing, slots_of
+from ..fusion.rules import (
+    MAX_COLUMNS,
+    MatmulNest,
+    cached_row,
+    gathers_apart,
+    matmul_nest_of,
+    missing,
+    outermost_reductions,
+    slots_of,
+)
 from ..plan import Kernel, Store, place_in
 from .workload import Sample, suits_tma
 
@@ -59,6 +68,7 @@ _SHORT = 16  # Elements. A row of fewer is too short to load well.
 _AFFINE = frozenset(("Sum", "Const", "Symbol", "floordiv", "mod"))
 _LEAST_SLOTS = 4  # Less arithmetic than this is as cheap as a load.
 _MANY_LAYERS = 4
+_MAX_ORDERS = 120  # Those of five axes.
 _MANY_ELEMENTS = 2**16  # To scatter fewer takes less time than a launch.
 _REPEATS = 1.5  # Padding alone makes a tensor at most about this much larger.
 
@@ -144,8 +154,9 @@ def _reads_for_copies(kernel: Kernel, part: Node, tensor: Tensor) -> dict[Node, 
     reads: dict[Node, Node] = {}
     for node in walk(kernel.values, lambda node: node.depth >= part.depth):
         if (node.depth, node.tensors) == (part.depth, part.tensors):
-            axes = memory_order(node)
-            if tuple(axis.extent for axis in axes) == tensor.shape and _as_body(node, axes) is tensor.body:
+            orders = islice(permutations(memory_order(node)), _MAX_ORDERS)
+            fitting = (axes for axes in orders if tuple(x.extent for x in axes) == tensor.shape)
+            if (axes := next((x for x in fitting if _as_body(node, x) is tensor.body), None)) is not None:
                 reads[node] = read(tensor, axes)
     return reads
 
@@ -153,7 +164,7 @@ def _reads_for_copies(kernel: Kernel, part: Node, tensor: Tensor) -> dict[Node, 
 def with_parts_stored(kernel: Kernel, parts: Iterable[Node], temporaries: Temporaries) -> Staged | None:
     """Parts with the same axes share a kernel, and so their loads."""
     stores, reads = defaultdict[tuple[Axis, ...], dict[Tensor, Store]](dict), dict[Node, Node]()
-    for part in parts:
+    for part in (x for x in parts if x not in reads):
         axes = memory_order(part)
         tensor = temporaries.tensor(part, axes, kernel.op)
         own = Kernel.storing(tensor)
@@ -235,10 +246,13 @@ def with_column_values_first(kernels: Sequence[Kernel], temporaries: Temporaries
 
 
 def packed(operand: Node, matmul: Matmul, kernel: Kernel, temporaries: Temporaries) -> Read:
-    """A copy that is a batch of matrices."""
+    """A copy that is a batch of matrices. A side of several axes lies as in the result, so they can merge."""
     sides, order = {*matmul.rows, *matmul.columns}, memory_order(operand)
     groups = {x: "K" if x in matmul.node.bound else "side" if x in sides else "batch" for x in order}
     last = next(groups[x] for x in reversed(order) if groups[x] != "batch")
+    if len(side := [x for x in kernel.axes if groups.get(x) == "side"]) > 1:
+        order = [*(x for x in order if x not in side), *side]
+        last = "K" if _spare(side[-1], operand) else last
     axes = sorted(order, key=lambda x: (groups[x] != "batch", groups[x] == last))
     return padded_copy(operand, axes, kernel, temporaries)
 
@@ -251,12 +265,17 @@ def lengthened(operand: Node, along: Axis, length: Node | int) -> tuple[Node, Ax
     return select(exists, element, constant(0, operand.dtype)), longer
 
 
+def _spare(row: Axis, operand: Node) -> int:
+    """The elements that a row lacks to fill whole vectors, or whole lines if it is long."""
+    length, size = known(row.extent) or 0, operand.dtype.bytes
+    return -length % ((LINE_BYTES if length * size > 8 * LINE_BYTES else VECTOR_BYTES) // size)
+
+
 def padded_copy(operand: Node, axes: Sequence[Axis], kernel: Kernel, temporaries: Temporaries) -> Read:
     """A copy with these axes. Zeros fill rows to whole vectors or lines."""
-    length, size = known(axes[-1].extent) or 0, operand.dtype.bytes
-    if not (spare := -length % ((LINE_BYTES if length * size > 8 * LINE_BYTES else VECTOR_BYTES) // size)):
+    if not (spare := _spare(axes[-1], operand)):
         return place_in(temporaries.tensor(operand, axes, kernel.op), axes)
-    padded, longer = lengthened(operand, axes[-1], length + spare)
+    padded, longer = lengthened(operand, axes[-1], axes[-1].extent + spare)
     tensor = temporaries.tensor(padded, [*axes[:-1], longer], kernel.op, "padded")
     tensor.zero_padded = True
     return place_in(tensor, axes)
@@ -268,8 +287,12 @@ def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | N
     if any(map(overlaps, find(Read, sides))):  # `repacking` copies a convolution's operands.
         return None
     kernel, reads = merge_axes(kernel), dict[Node, Node]()
+    names = (nest.rows.name, nest.columns.name) if (nest := matmul_nest_of(kernel)) else ()
     for matmul in (x for x in matmuls_in(kernel.values) if isinstance(x.node.body, Times)):
-        batch = matmul.node.axes - {*matmul.rows, *matmul.columns}
+        tiled = {
+            x for x in (*matmul.rows, *matmul.columns) if not nest or x.name in names or x not in kernel.axes
+        }
+        batch = matmul.node.axes - tiled
         for side in () if matmul.term.scale else matmul.term.sides:
             operand = side if side.dtype.bytes == 2 else unwidened(side)
             loadable = isinstance(operand, Read) and suits_tma(operand, batch, Sample())
@@ -306,7 +329,8 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     """
     if (nest := matmul_nest_of(kernel)) and nest.inner and nest.others:
         lengths = nest.rows, *nest.outer[0].node.bound
-        if nest.whole or not all(known(x.extent) for x in lengths):
+        is_narrow = nest.whole and all(points(x.node.bound) <= MAX_COLUMNS for x in nest.inner)
+        if is_narrow or not all(known(x.extent) for x in lengths):
             return None
     found = [node for node in find(Reduce, kernel.values) if "State" not in node.kinds]
     first = next((node for node in found if "Reduce" not in node.body.kinds), None)
@@ -319,6 +343,24 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     if kernel.splits or (len(layer) == len(found) and not any(missing(kernel, x) for x in parts)):
         return None
     return with_parts_stored(kernel, parts, temporaries)
+
+
+def with_row_totals_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
+    """Reduce each row first, if the terms of a reduction over several rows need statistics of their own row.
+
+    A mean of divergences between softmaxes is such a case. A block then reads each row once.
+    """
+    for node in outermost_reductions(kernel) if not matmuls_in(kernel.values) else ():
+        inner = frozenset().union(*(x.axes for x in find(Reduce, [node.body])))
+        rows, rest = ([x for x in node.bound if (x in inner) == wanted] for wanted in (True, False))
+        if rows and rest and node.kinds.isdisjoint(("Scan", "State")):
+            part = reduce(node.combiner, rest, node.body)
+            axes = memory_order(part)
+            tensor = temporaries.tensor(part, axes, kernel.op)
+            total = reduce(node.combiner, rows, read(tensor, axes))
+            first = with_fields(Kernel.storing(tensor), fused=kernel.fused)
+            return Staged([first], kernel.with_values(replace(kernel.values, {node: total})))
+    return None
 
 
 def _is_scattered(store: Store, matmul: Matmul, nest: MatmulNest) -> bool:

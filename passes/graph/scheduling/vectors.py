@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ....hardware.architectures import VECTOR_BYTES
 from ..algebra.build import unwidened
 from ..algebra.integers import points
-from ..algebra.matmuls import factors, online_weight
+from ..algebra.matmuls import factors, matmuls_in, online_weight
 from ..algebra.nodes import INT, ONE, TRUE, Axis, Node, Read, Reduce
 from ..algebra.rewrite import find, replace
 from ..fusion.arithmetic import choose_dtypes, is_half
@@ -65,6 +65,8 @@ def _along(row: Axis, access: Read) -> Read:
 def with_a_row(kernel: Kernel, temporaries: Temporaries, exact: bool) -> Staged | None:
     """A computed vector is stored first, unless it is the weights of an online softmax."""
     if kernel.writes_in_place or kernel.splits or any(x.extent is ONE for x in kernel.axes):
+        return None
+    if matmuls_in(kernel.values):
         return None
     vectors = [x.vector for x in _products(kernel) if is_half(x.vector.dtype) and not online_weight(x.node)]
     computed = dict.fromkeys(x for x in vectors if not (isinstance(x, Read) and x.guard is TRUE))

@@ -30,7 +30,7 @@ from ..algebra.nodes import (
 )
 from ..algebra.rewrite import find, replace
 from ..algebra.windows import innermost_first, window
-from ..fusion.rules import cached_row, missing, outermost_reductions, slots_of
+from ..fusion.rules import cached_row, missing, outermost_reductions, slots_of, whole_axes
 from ..plan import Kernel
 
 LIKELY_TRIPS = 16  # Of a loop whose length depends on data.
@@ -76,6 +76,8 @@ class AxisInfo(NamedTuple):
     """Whether the extent is known when compiling."""
     tiled: bool
     """Whether a tile may span it. Loops that must run in order take one element at a time."""
+    whole: bool
+    """Whether one tile must cover it."""
 
 
 class Arithmetic(NamedTuple):
@@ -248,6 +250,7 @@ def _loops(kernel: Kernel, axes: list[Axis], reductions: list[Reduce], sample: S
     ordered = {*(x for node in folds for x in node.bound), *(x.axis for x in scans if not x.detail)}
     serial = {*ordered, *(scan.axis for scan in scans), *(x for node in reductions for x in node.bound)}
     either = {axis for node in outermost_reductions(kernel) for axis in missing(kernel, node)}
+    whole = whole_axes(kernel)
     lengths = {node.bound[0]: LIKELY_TRIPS for node in folds if isinstance(node, Repeat)}
     lengths |= {split.axis: split.length for split in kernel.splits}
     return [
@@ -257,6 +260,7 @@ def _loops(kernel: Kernel, axes: list[Axis], reductions: list[Reduce], sample: S
             axis.name,
             axis in lengths or known(axis.extent) is not None,
             axis not in ordered and all(axis is not split.piece for split in kernel.splits),
+            axis in whole,
         )
         for axis in axes
     ]

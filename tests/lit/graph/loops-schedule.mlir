@@ -276,7 +276,7 @@ func.func @siblings(%x: !tile.view<1000xf32>, %y: !tile.view<1000xf32>) -> (!til
 
 // -----
 
-// One that reads another's result waits for it.
+// One that reads another's result at other places waits for it.
 // CHECK-LABEL: @dependent(
 // CHECK-NOT:     loops.launch
 // CHECK:         loops.kernel "first"
@@ -291,8 +291,33 @@ func.func @dependent(%x: !tile.view<1000xf32>, %y: !tile.view<1000xf32>) -> (!ti
     loops.store %a, %first[%p0]
   }
   loops.kernel "second" (%p0) {
-    %b = loops.load %first[%p0] : f32
+    %c0 = arith.constant 0 : index
+    %b = loops.load %first[%c0] : f32
     loops.store %b, %second[%p0]
   }
   return %first, %second : !tile.view<1000xf32>, !tile.view<1000xf32>
+}
+
+// -----
+
+// One that reads another's result where that was written joins it. What no other needs is not stored.
+// CHECK-LABEL: @joined(
+// CHECK:         %[[A:.*]] = loops.load %x[%p0]
+// CHECK-NEXT:    loops.store %[[A]]
+// CHECK-NEXT:    }
+// CHECK-NEXT:    func.return
+func.func @joined(%x: !tile.view<1000xf32>, %y: !tile.view<1000xf32>) -> !tile.view<1000xf32> attributes {loops.stage = "fused"} {
+  %c1000 = arith.constant 1000 : index
+  %p0 = loops.axis p0 to %c1000
+  %first = loops.buffer () : !tile.view<1000xf32>
+  %second = loops.buffer () : !tile.view<1000xf32>
+  loops.kernel "first" (%p0) {
+    %a = loops.load %x[%p0] : f32
+    loops.store %a, %first[%p0]
+  }
+  loops.kernel "second" (%p0) {
+    %b = loops.load %first[%p0] : f32
+    loops.store %b, %second[%p0]
+  }
+  return %second : !tile.view<1000xf32>
 }
