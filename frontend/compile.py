@@ -17,6 +17,7 @@ from ..passes.triton import lower_triton
 from ..runtime import archive
 from ..runtime.arrays import gpu_of
 from ..runtime.device import card_architecture, device
+from .cached import Entry
 from .capture import never_captured
 from .levels import Levels, collector_paused
 from .model import ModelProgram, Signature, saved_weights
@@ -46,6 +47,17 @@ def compile_own(module: ModuleOp, options: dict[str, Any], verified: bool = True
     """Compile a module that nothing else uses, and so need not be copied first."""
     levels = Levels(lower_triton(module), options_for(module, options))
     return Program(plan_of(levels, verified=verified), levels, any_arch=_leaves_arch_open(module, options))
+
+
+def described(program: Program) -> dict[str, Any]:
+    """What `restored` needs, as data that JSON can hold."""
+    return program._notes() | {"entry": program._levels.entry, "any_arch": program._any_arch}
+
+
+def restored(notes: dict[str, Any]) -> Program:
+    """A program that this compiler has described. Its source is parsed only if the cache lacks some part."""
+    levels = Levels(notes["source"], Options(**notes["options"]), Entry(*notes["entry"]))
+    return Program(plan_of(levels), levels, notes["any_arch"])
 
 
 @never_captured

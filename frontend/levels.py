@@ -27,6 +27,7 @@ from ..passes.options import Options
 from ..passes.rewriting import all_of
 from ..runtime.extract import extract
 from ..runtime.plan import CompiledPlan
+from .cached import Entry
 from .progress import Progress
 
 MAX_PRUNED = 8  # How many partly lowered modules a program keeps for the interpreter.
@@ -50,8 +51,8 @@ def collector_paused() -> Iterator[None]:
 class Levels:
     """The source is a verified module that this object owns, or its text, which is parsed only if needed."""
 
-    def __init__(self, source: ModuleOp | str, options: Options) -> None:
-        self._source, self.options = source, options
+    def __init__(self, source: ModuleOp | str, options: Options, entry: Entry | None = None) -> None:
+        self._source, self.options, self._entry = source, options, entry
         self._modules: dict[Level, ModuleOp] = {}
         self._pruned: dict[tuple[str, Needs], ModuleOp] = {}
         self._decisions: list[Decision] = []
@@ -64,6 +65,11 @@ class Levels:
     @property
     def text(self) -> str:
         return self._source if isinstance(self._source, str) else write(self._source, locations=True)
+
+    @cached_property
+    def entry(self) -> Entry:
+        """The program's place in the disk cache."""
+        return self._entry or Entry.of(self.source, self.options)
 
     @cached_property
     def start(self) -> Level:

@@ -41,14 +41,15 @@ def plan_of(levels: Levels, parallel: bool = True, verified: bool = True) -> Com
 
     A source that is in the cache is valid, so one that is not yet `verified` is checked only on a miss.
     """
-    entry, kernels = Entry.of(levels.source, levels.options), None
-    with Progress(f"warploom: compiling {entry_of(levels.source, levels.options.entry).sym_name.data}"):
-        if (host := entry.fetch()) is None:
+    host, kernels = levels.entry.fetch(), None
+    name = host.name if host else entry_of(levels.source, levels.options.entry).sym_name.data
+    with Progress(f"warploom: compiling {name}"):
+        if host is None:
             if not verified:
                 verify(levels.source)
             if levels.start in ("graph", "tile"):
                 kernels = separate.kernels_of(levels.at("tile"), levels.options)
-            entry.store(host := _host_plan(levels, kernels) if kernels else levels.plan())
+            levels.entry.store(host := _host_plan(levels, kernels) if kernels else levels.plan())
         return _Variants(host, levels, kernels, parallel).likeliest() if pending_in(host) else host
 
 
@@ -169,7 +170,7 @@ def plan_all(
     def job(levels: Levels) -> Job:
         return Job(lambda: plan_of(levels), plan_from_text, lambda: [levels.text, asdict(levels.options)])
 
-    new = sum(Entry.of(levels.source, levels.options).fetch() is None for levels in programs)
+    new = sum(levels.entry.fetch() is None for levels in programs)
     return outcomes_of(list(map(job, programs)), new if new >= MIN_PROGRAMS else 0, progress)
 
 

@@ -14,6 +14,7 @@ written as `graph` IR and compiled, and whatever is left runs in PyTorch between
 | `regions` | cutting a graph into regions, and the order that they run in |
 | `translate` | one region as IR, with its arguments and symbolic sizes |
 | `calls` | calling a region's program, and giving its results the traced strides |
+| `caching` | a whole compiled graph in the disk cache |
 | `streams` | running each node on the stream that it was traced under |
 | `symbols`, `report` | what PyTorch traced; and what is left to it |
 | `arithmetic`, `reductions`, `shaping`, `layers`, `pooling` | ATen's ops, on the graph builder's tensors |

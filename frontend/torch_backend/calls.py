@@ -1,14 +1,14 @@
 """What runs in place of a region's nodes: its program, between PyTorch's tensors and numbers."""
 
 import logging
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch._prims_common import make_contiguous_strides_for
-from torch.fx import Node
-from torch.fx.node import map_arg
 
 from ...errors import ArgumentError, CheckError, CompileError
 from ...runtime.schedule import capacity_for
@@ -19,7 +19,16 @@ from .inspection import RecordedProgram
 from .random import draw_seed
 from .regions import FxRegion, computations
 from .report import leave, reason_for
-from .symbols import evaluator, example, expression, fills_storage, inverse, memory_order
+from .symbols import (
+    example,
+    expression,
+    fills_storage,
+    formula_source,
+    function_from,
+    inverse,
+    memory_order,
+    python_for,
+)
 from .translate import SymbolicScalar
 
 
@@ -52,28 +61,59 @@ def _layout(tensor: torch.Tensor, known: set[sympy.Symbol]) -> list[Any]:
     return [list(map(expression, tensor.shape)), strides]
 
 
-def in_pytorch(part: FxRegion, values: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    found: dict[Node, Any] = dict(zip(part.inputs, tensors))
-
-    def value(node: Node) -> Any:
-        return found[node] if node in found else evaluator(part.symbols, expression(example(node)))(*values)
-
+def _eager_source(part: FxRegion) -> str:
+    """The source of a function that runs the region's ops in PyTorch, given its symbols and its inputs."""
+    known = {*part.inputs, *part.nodes}
+    numbers = dict.fromkeys(x for node in part.nodes for x in node.all_input_nodes if x not in known)
+    lines = [f"def region({', '.join(map(str, [*part.symbols, *part.inputs]))}):"]
+    lines += [f"{node} = {python_for(expression(example(node)))}" for node in numbers]
     for node in part.nodes:
-        call: Any = node.target
-        found[node] = call(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # pyright: ignore
-    return [found[node] for node in part.outputs]
+        if node.target is operator.getitem:
+            lines.append(f"{node} = {node.args[0]}[{node.args[1]}]")
+        else:
+            lines.append(f"{node} = torch.ops.{node.target}(*{node.args!r}, **{dict(node.kwargs)!r})")
+    return "\n    ".join([*lines, f"return {part.outputs}"])
 
 
-def caller(
-    program: Callable[..., Any], part: FxRegion, numbers: Sequence[SymbolicScalar], device: torch.device
-) -> Callable[..., Sequence[torch.Tensor]]:
+def in_pytorch(part: FxRegion, values: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return function_from(_eager_source(part))(*values, *tensors)
+
+
+class Binding(NamedTuple):
+    """All that a call needs to know about its region, as data that JSON can hold."""
+
+    device: str
+    orders: list[list[int] | None]
+    """For each input, its axes in the order of its memory, unless they are so already."""
+    written: list[bool]
+    are_extents: list[bool]
+    seeds: list[int]
+    scalars: str
+    """This and `layouts` are sources of functions of the symbols."""
+    layouts: str
+    eager: str
+    ops: list[str]
+
+    @classmethod
+    def of(cls, part: FxRegion, numbers: Sequence[SymbolicScalar], device: torch.device) -> "Binding":
+        return cls(
+            str(device),
+            [None if (x := memory_order(example(node))) == sorted(x) else x for node in part.inputs],
+            list(map(part.written.__contains__, part.inputs)),
+            [number.is_extent for number in numbers],
+            [position for position, number in enumerate(numbers) if number.is_seed],
+            formula_source(part.symbols, [number.formula for number in numbers]),
+            formula_source(part.symbols, [_layout(example(x), set(part.symbols)) for x in part.outputs]),
+            _eager_source(part),
+            list(map(str, dict.fromkeys(node.target for node in computations(part.nodes)))),
+        )
+
+
+def caller(program: Callable[..., Any], binding: Binding) -> Callable[..., Sequence[torch.Tensor]]:
     """A function of the values of the region's symbols, and of its inputs."""
-    orders = [None if (x := memory_order(example(node))) == sorted(x) else x for node in part.inputs]
-    written = list(map(part.written.__contains__, part.inputs))
-    scalars_for = evaluator(part.symbols, [number.formula for number in numbers])
-    layouts_for = evaluator(part.symbols, [_layout(example(x), set(part.symbols)) for x in part.outputs])
-    are_extents, on_cpu, reported = [number.is_extent for number in numbers], device.type == "cpu", set()
-    seeds = [position for position, number in enumerate(numbers) if number.is_seed]
+    device, (orders, written, are_extents, seeds) = torch.device(binding.device), binding[1:5]
+    scalars_for, layouts_for = function_from(binding.scalars), function_from(binding.layouts)
+    eager, on_cpu, reported = cache(lambda: function_from(binding.eager)), device.type == "cpu", set()
     own = program if isinstance(program, RecordedProgram) else None
     shortcuts = Shortcuts(capacity_for(launcher_of(own.program).plan) if own else 0)
 
@@ -114,8 +154,8 @@ def caller(
                 raise
             if type(error) not in reported:
                 reported.add(type(error))
-                for op in dict.fromkeys(node.target for node in computations(part.nodes)):
+                for op in binding.ops:
                     leave(op, f"in a call, {reason_for(error)}", logging.WARNING)
-            return in_pytorch(part, values, tensors)
+            return eager()(*values, *tensors)
 
     return warploom_region

@@ -26,7 +26,8 @@ from ..levels import collector_paused
 from ..progress import Progress
 from ..torch_op.ops import undispatched
 from .attention import share_repeated_heads
-from .calls import caller
+from .caching import BoundRegion, GraphEntry
+from .calls import Binding, caller
 from .comparison import RegionCall, compared
 from .decompositions import decompositions, guarded
 from .grouped import grouped_by_kernel
@@ -97,10 +98,15 @@ def backend(
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
     @collector_paused()
-    def compiled(graph: GraphModule, _: Sequence[Any], is_backward: bool = False) -> Callable[..., Any]:
+    def compiled(
+        graph: GraphModule, _: Sequence[Any], is_backward: bool = False, entry: GraphEntry | None = None
+    ) -> Callable[..., Any]:
         prepare(graph.graph)
-        regions = Partition(graph.graph, eager_random, is_backward)
-        return _boxed(_Rewriter(graph, regions, chosen, level, compare).rewritten())
+        rewriter = _Rewriter(graph, Partition(graph.graph, eager_random, is_backward), chosen, level, compare)
+        function = _boxed(rewritten := rewriter.rewritten())
+        if entry:
+            entry.store(rewritten, rewriter.regions, rewriter.left)
+        return function
 
     def compiled_backward(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """PyTorch calls this at the first backward pass, long after the forward graph has been accepted."""
@@ -116,10 +122,14 @@ def backend(
     if (node := lost_synchronisation(module.graph)) is not None:
         leave("the whole graph", f"this release of PyTorch cannot keep `{node.name}` in a compiled graph")
         return uncompiled(module)
+    entry = None if trains or compare is not False else GraphEntry.of(module, (chosen, level, eager_random))
+    if entry and (function := entry.fetch(level)):
+        return function
     table = training_decompositions(eager_random) if trains else decompositions()
     lower = aot_autograd(
         fw_compiler=compiled,
         bw_compiler=compiled_backward,
+        inference_compiler=partial(compiled, entry=entry),
         partition_fn=partial(divide, exact=exact),
         decompositions=table | guarded({torch.ops.aten._grouped_mm.default: grouped_by_kernel}),
         # A `copy_` in the graph does not say which stream wrote the input.
@@ -164,6 +174,8 @@ class _Rewriter:
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
         self.programs: dict[Hashable, Callable[..., Any]] = {}
+        self.regions: dict[RegionCall, BoundRegion] = {}
+        self.left: list[tuple[str, str]] = []
         self.has_streams = any(stream_of(node) is not None for node in module.graph.nodes)
 
     def rewritten(self) -> GraphModule:
@@ -195,6 +207,7 @@ class _Rewriter:
                 continue
             if reason := self.partition.reason_to_leave(node):
                 leave(node.target, reason)
+                self.left.append((str(node.target), reason))
             self.copies[node] = copy = self.graph.node_copy(node, self.copies.__getitem__)
             if node.op == "call_function":
                 function = undispatched(with_events_kept(copy.target))
@@ -215,7 +228,9 @@ class _Rewriter:
         if (program := self.programs.get(key := _identity(module))) is None:
             options = {"tf32": allows_tf32(part.nodes, self.partition.device)} | self.options
             program = self.programs[key] = recorded(compile(module, **options), self.level)
-        return caller(program, part, translation.numbers, self.partition.device)
+        region = BoundRegion(program, Binding.of(part, translation.numbers, self.partition.device))
+        self.regions[function := caller(*region)] = region
+        return function
 
     def _compile(self, members: list[Node]) -> None:
         """A region that fails is halved until the op at fault stands alone, and only that is left."""

@@ -49,7 +49,7 @@ class RecordedProgram:
     """A program whose calls `programs` knows of. With a `level`, it is interpreted there."""
 
     def __init__(self, program: Program, level: str | None) -> None:
-        self.program, self._level = program, level
+        self.program, self.level = program, level
 
     def recorder(self, arguments: Sequence[Any]) -> Callable[[], None]:
         """Return a function that records a call with arguments like these."""
@@ -65,9 +65,9 @@ class RecordedProgram:
 
     def __call__(self, *arguments: Any) -> Any:
         self.recorder(arguments)()
-        if self._level is None:
+        if self.level is None:
             return self.program(*arguments)
-        return self.program.interpret(*arguments, level=self._level)
+        return self.program.interpret(*arguments, level=self.level)
 
 
 def recorded(program: Program, level: str | None) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .mutations import is_mutation, mutate_early
-from .symbols import evaluator, example, expression, is_view, symbol_nodes, symbols_of
+from .symbols import example, expression, formula_source, function_from, is_view, symbol_nodes, symbols_of
 from .table import RULES
 
 aten = torch.ops.aten
@@ -60,8 +60,7 @@ def prepare(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target in _QUERIES and example(node) is not None and symbols_of([node]) <= known.keys():
             symbols = list(symbols_of([node]))
-            function = evaluator(symbols, expression(example(node)))
-            function.__name__ = "sym_formula"  # FX refuses a lambda.
+            function = function_from(formula_source(symbols, expression(example(node))))
             with graph.inserting_before(node):
                 formula = graph.call_function(function, tuple(known[symbol] for symbol in symbols))
             node.replace_all_uses_with(formula, propagate_meta=True)

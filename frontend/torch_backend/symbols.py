@@ -56,16 +56,25 @@ def symbol_nodes(graph: Graph) -> dict[sympy.Symbol, Node]:
     return {symbol: node for node in found if (symbol := expression(example(node))).is_Symbol}
 
 
-def evaluator(symbols: Sequence[sympy.Symbol], formulas: Any) -> Callable[..., Any]:
-    """A Python function from the symbols' values to those of a formula, or of nested lists of formulas."""
+def python_for(formulas: Any) -> str:
+    """The Python expression for a formula, or for nested lists of formulas."""
+    if isinstance(formulas, list):
+        return f"[{', '.join(map(python_for, formulas))}]"
+    return str(formulas.p) if isinstance(formulas, sympy.Integer) else PythonPrinter().doprint(formulas)
 
-    def source(part: Any) -> str:
-        return (
-            f"[{', '.join(map(source, part))}]" if isinstance(part, list) else PythonPrinter().doprint(part)
-        )
 
-    names = {"math": math, "torch": torch, "__name__": __name__}
-    return eval(f"lambda {', '.join(map(str, symbols))}: {source(formulas)}", names)
+def formula_source(symbols: Sequence[sympy.Symbol], formulas: Any) -> str:
+    """The source of a function from the symbols' values to those of the formulas."""
+    return f"def sym_formula({', '.join(map(str, symbols))}): return {python_for(formulas)}"
+
+
+def function_from(source: str) -> Callable[..., Any]:
+    """The one function that `source` defines. It keeps that as its attribute `source`."""
+    names = {"math": math, "torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
+    exec(source, names | {"__name__": __name__}, defined := {})
+    (function,) = defined.values()
+    function.source = source
+    return function
 
 
 def hint(number: int | torch.SymInt) -> int:
