@@ -83,6 +83,25 @@ def test_scores_are_computed_again_only_for_narrow_matmuls(columns, is_stored):
     assert any(largest(kernel.outputs) == 8 * 4096**2 for kernel in kernels) == is_stored
 
 
+def gradient_of_a_bias(q, k, gradient, v, bias):
+    scores = np.tanh(np.matmul(q, k.mT, dtype=np.float32) / 8 + bias)
+    scores = scores * np.matmul(gradient, v.mT, dtype=np.float32)
+    return scores.astype(HALF) @ k, scores.sum(0) if bias.ndim < q.ndim else scores.astype(HALF)
+
+
+def test_scores_are_added_up_over_the_batch_without_being_stored():
+    kernels = kernels_of(gradient_of_a_bias, *[(32, 8, 512, 64)] * 4, (8, 512, 512))
+    assert [largest(kernel.outputs) for kernel in kernels] == [32 * 8 * 512 * 64, 8 * 512 * 512]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_the_values_of_a_gradient_by_a_bias(batch, place):
+    arrays = normal(*[(3, 2, 70, 16)] * 4, (*batch, 2, 70, 70), dtype=HALF)
+    assert len(kernels(tiled(source := wl.trace(gradient_of_a_bias, *arrays)))) == 2
+    agree(source, *arrays, place=place)
+
+
 @pytest.mark.parametrize(
     ("function", "count"),
     [

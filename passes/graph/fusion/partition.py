@@ -124,7 +124,10 @@ def _is_cheap_matmul(tensor: Tensor) -> bool:
 
 
 def _are_narrow_matmuls(tensor: Tensor, readers: Kernels) -> bool:
-    """Whether each reads the tensor just once, as the operand of a matmul whose columns fit in a tile."""
+    """Whether each reads the tensor just once, as the operand of a matmul whose columns fit in a tile.
+
+    Beside those, one may store its matrices or their sum over the batch, as the gradient of a bias does.
+    """
 
     def is_narrow(kernel: Kernel) -> bool:
         nest, reads = matmul_nest_of(kernel), reads_of(tensor, kernel.values)
@@ -132,7 +135,13 @@ def _are_narrow_matmuls(tensor: Tensor, readers: Kernels) -> bool:
             return False
         return points(x for x in kernel.axes if x not in reads[0].axes) <= MAX_COLUMNS
 
-    return all(map(is_narrow, readers.values()))
+    def keeps_matrices(kernel: Kernel) -> bool:
+        (access, *more), nest = reads_of(tensor, kernel.values), matmul_nest_of(kernel)
+        is_tile = nest is None or all(x.node.axes == access.axes for x in nest.outer + nest.inner)
+        return not more and is_tile and len(kernel.axes) > 1 and access.axes >= set(kernel.axes)
+
+    others = [kernel for kernel in readers.values() if not is_narrow(kernel)]
+    return len(others) < min(len(readers), 2) and all(map(keeps_matrices, others))
 
 
 class Overwrites:

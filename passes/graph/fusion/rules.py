@@ -6,7 +6,7 @@ from math import inf, prod
 from typing import NamedTuple
 
 from ....hardware.latencies import FUNCTION_SLOTS
-from ..algebra.integers import estimate
+from ..algebra.integers import estimate, points
 from ..algebra.matmuls import Matmul, as_matmul, matmuls_in, unconverted
 from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, Scan, is_call, known
 from ..algebra.rewrite import find, walk
@@ -53,6 +53,15 @@ def _can_go_online(node: Reduce) -> bool:
     return node.combiner in ("max", "and") or (node.combiner == "add" and _is_weight(node.body))
 
 
+def _encloses(node: Reduce, matmuls: list[Matmul], tile: set[Axis]) -> bool:
+    """Whether it adds up a function of all these matmuls' results along their batch axes. Each K is short."""
+    inside = set(find(Reduce, [node.body]))
+    is_batch = all(x.node.axes >= set(node.bound) for x in matmuls) and node.axes >= tile
+    is_short = all(points(x.node.bound) <= MAX_COLUMNS for x in matmuls)
+    is_function = inside == {x.node for x in matmuls} and unconverted(node.body) not in inside
+    return node.combiner == "add" and is_batch and is_short and is_function
+
+
 def _arranged(kernel: Kernel, matmuls: list[Matmul], rows: Axis, columns: Axis) -> MatmulNest | None:
     outer = [x for x in matmuls if x.separates(rows.name, columns.name) and not missing(kernel, x.node)]
     nested = set(find(Reduce, [matmul.node.body for matmul in outer]))
@@ -63,9 +72,12 @@ def _arranged(kernel: Kernel, matmuls: list[Matmul], rows: Axis, columns: Axis) 
         return None
     narrow = (known(columns.extent) or MAX_COLUMNS + 1) <= MAX_COLUMNS
     loops = {matmul.node.bound for matmul in outer}
-    along_row = [node for node in others if node.bound == (columns,)]
-    online = [node for node in others if node not in along_row]
-    if any(not set(missing(kernel, node)) <= {columns} or columns in node.axes for node in others):
+    # A sum over the batch of whole tiles that matmuls give is a loop around those.
+    around = [x for x in others if not (inner or missing(kernel, x)) and _encloses(x, outer, {rows, columns})]
+    across = [node for node in others if node not in around]
+    along_row = [node for node in across if node.bound == (columns,)]
+    online = [node for node in across if node not in along_row]
+    if any(not set(missing(kernel, node)) <= {columns} or columns in node.axes for node in across):
         return None
     if any(
         node.bound not in loops or not _can_go_online(node) or not node.axes <= set(kernel.axes)
