@@ -93,11 +93,9 @@ def reuse_saved(backward: Graph) -> None:
         is_first = not any(x.target in _CONTRACTIONS for x in reached([new], lambda x: x.all_input_nodes))
         if new is saved or not (is_alike and is_first and _is_aligned(new) and like.is_contiguous()):
             continue
-        # A bias's gradient shares the kernel that makes the operand, unless a cut parts them anyway.
-        if not others or not readers.isdisjoint(cuts(backward, set())):
-            users, after = list(new.users), new.next
-            shaped = insert_before(after, aten.view.default, new, list(old.shape))
-            again = insert_before(after, aten.view.default, shaped, list(like.shape))
-            for user in users:
-                user.replace_input_with(new, again)
-            insert_before(end, aten.copy_.default, saved, shaped)
+        users, after = list(new.users), new.next
+        shaped = insert_before(after, aten.view.default, new, list(old.shape))
+        again = insert_before(after, aten.view.default, shaped, list(like.shape))
+        for user in users:
+            user.replace_input_with(new, again)
+        insert_before(end, aten.copy_.default, saved, shaped)
