@@ -98,7 +98,8 @@ def test_scores_are_added_up_over_the_batch_without_being_stored():
 @pytest.mark.parametrize("batch", [(), (3,)])
 def test_the_values_of_a_gradient_by_a_bias(batch, place):
     arrays = normal(*[(3, 2, 70, 16)] * 4, (*batch, 2, 70, 70), dtype=HALF)
-    assert len(kernels(tiled(source := wl.trace(gradient_of_a_bias, *arrays)))) == 2
+    source = wl.trace(gradient_of_a_bias, *arrays)
+    assert len(kernels(tiled(source))) == 2
     agree(source, *arrays, place=place)
 
 
