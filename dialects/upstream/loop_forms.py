@@ -3,6 +3,7 @@
 from abc import ABC
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import islice
 from typing import Any, Self
 
 from xdsl.dialects import affine, arith, memref, scf
@@ -11,8 +12,14 @@ from xdsl.dialects.builtin import (
     I64,
     AffineMapAttr,
     AffineSetAttr,
+    ArrayAttr,
     DenseArrayBase,
+    DenseIntElementsAttr,
     IndexType,
+    IntegerAttr,
+    StringAttr,
+    TensorType,
+    i32,
     i64,
 )
 from xdsl.dialects.utils import parse_dynamic_index_list_without_types
@@ -23,6 +30,7 @@ from xdsl.irdl import (
     irdl_op_definition,
     opt_prop_def,
     prop_def,
+    region_def,
     var_operand_def,
     var_result_def,
 )
@@ -30,6 +38,8 @@ from xdsl.parser import Parser
 from xdsl.utils.exceptions import VerifyException
 
 from ..builder import INDEX
+from ..tile import dtype_of
+from ..tile.functions import identity
 from .expansion import Expansion, Values
 from .sugar import Replacement, Sugar
 from .syntax import parse_result_types
@@ -153,6 +163,108 @@ def parse_affine_if(op: type[Operation], parser: Parser) -> Operation:
     )
 
 
+# Each reduction of `affine.parallel`: its op, and the function whose identity it starts from.
+_REDUCTIONS: dict[str, tuple[Any, str]] = {
+    "addf": (arith.AddfOp, "add"),
+    "addi": (arith.AddiOp, "add"),
+    "mulf": (arith.MulfOp, "mul"),
+    "muli": (arith.MuliOp, "mul"),
+    "maximumf": (arith.MaximumfOp, "max"),
+    "minimumf": (arith.MinimumfOp, "min"),
+    "maxnumf": (arith.MaxnumfOp, "maxnum"),
+    "minnumf": (arith.MinnumfOp, "minnum"),
+    "maxs": (arith.MaxSIOp, "max"),
+    "mins": (arith.MinSIOp, "min"),
+    "andi": (arith.AndIOp, "and"),
+    "ori": (arith.OrIOp, "or"),
+    "xori": (arith.XOrIOp, "xor"),
+}
+
+
+@irdl_op_definition
+class AffineParallelOp(Sugar):
+    """`(%i, %j) = (0, max(1, %m)) to (8, %n) step (1, 2) reduce ("addf") -> f32 { ... }`"""
+
+    name = "affine.parallel"
+
+    bounds = var_operand_def(IndexType)
+    lowerBoundsMap = prop_def(AffineMapAttr)
+    lowerBoundsGroups = prop_def(DenseIntElementsAttr)
+    upperBoundsMap = prop_def(AffineMapAttr)
+    upperBoundsGroups = prop_def(DenseIntElementsAttr)
+    steps = prop_def(ArrayAttr[IntegerAttr[I64]])
+    reductions = prop_def(ArrayAttr)
+    body = region_def("single_block")
+    res = var_result_def()
+
+    @classmethod
+    def parse(cls, parser: Any) -> Self:
+        parens, operands, properties = parser.Delimiter.PAREN, list[SSAValue](), dict[str, Any]()
+        counters = parser.parse_comma_separated_list(
+            parens, lambda: parser.parse_argument(expect_type=False).resolve(INDEX)
+        )
+        for word, side, combiner in (("=", "lower", "max"), ("to", "upper", "min")):
+            parser.parse_characters(word)
+            map, groups, values = parser.parse_affine_bounds(combiner)
+            properties[f"{side}BoundsMap"], operands = AffineMapAttr(map), operands + values
+            properties[f"{side}BoundsGroups"] = DenseIntElementsAttr.from_list(
+                TensorType(i32, [len(groups)]), groups
+            )
+
+        def listed(keyword: str, item: Callable[[], Any]) -> list[Any]:
+            return (
+                parser.parse_comma_separated_list(parens, item)
+                if parser.parse_optional_keyword(keyword)
+                else []
+            )
+
+        steps = listed("step", parser.parse_integer) or [1] * len(counters)
+        properties["steps"] = ArrayAttr([IntegerAttr(step, i64) for step in steps])
+        properties["reductions"] = ArrayAttr(listed("reduce", parser.parse_attribute))
+        types, body = parse_result_types(parser), parser.parse_region(counters)
+        if not isinstance(body.block.last_op, affine.YieldOp):
+            body.block.add_op(affine.YieldOp.get())
+        parser.parse_optional_attr_dict()
+        return cls.create(operands=operands, result_types=types, properties=properties, regions=[body])
+
+    def expand(self) -> Replacement:
+        builder, cut = (
+            Expansion.start(),
+            self.lowerBoundsMap.data.num_dims + self.lowerBoundsMap.data.num_symbols,
+        )
+
+        def bounds(combiner: str, map: AffineMapAttr, groups: Any, operands: Values) -> Values:
+            values = iter(_applied(builder, map.data, operands))
+            return [_bound(builder, combiner, list(islice(values, count))) for count in groups.get_values()]
+
+        starts = bounds("max", self.lowerBoundsMap, self.lowerBoundsGroups, self.bounds[:cut])
+        stops = bounds("min", self.upperBoundsMap, self.upperBoundsGroups, self.bounds[cut:])
+        steps = [step.value.data for step in self.steps]
+        if not len(starts) == len(stops) == len(steps) == len(self.body.block.args):
+            raise VerifyException("needs two bounds and a step for each of its counters")
+        # The generic form gives each reduction a number, which differs between releases of MLIR.
+        kinds = [
+            _REDUCTIONS[x.data]
+            for x in self.reductions
+            if isinstance(x, StringAttr) and x.data in _REDUCTIONS
+        ]
+        if len(kinds) != len(self.res):
+            raise VerifyException(
+                f"each result needs a reduction, in the custom form; choose from {', '.join(_REDUCTIONS)}"
+            )
+
+        def nest(inner: Expansion, counters: Values, totals: Values) -> Values:
+            if (depth := len(counters)) < len(steps):
+                limits = starts[depth], stops[depth], steps[depth]
+                return inner.loop(*limits, totals, lambda b, i, more: nest(b, [*counters, i], more))
+            terms = zip(kinds, totals, inner.absorb(self.body.block, counters).operands)
+            return [inner.value(op(total, term)) for (op, _), total, term in terms]
+
+        dtypes = zip(kinds, self.result_types, map(dtype_of, self.result_types))
+        firsts = [builder.constant(identity(kind[1], x.kind, x.bytes), type) for kind, type, x in dtypes]
+        return builder.replacement(self, nest(builder, (), firsts))
+
+
 class _MixedRadix(Sugar, ABC):
     """Converts between a row-major position and indices. The outermost extent is optional, and unused."""
 
@@ -218,7 +330,7 @@ class DelinearizeIndexOp(_MixedRadix):
         return builder.replacement(self, [position, *reversed(indices)])
 
 
-OPS: Sequence[type[Operation]] = [LinearizeIndexOp, DelinearizeIndexOp]
+OPS: Sequence[type[Operation]] = [AffineParallelOp, LinearizeIndexOp, DelinearizeIndexOp]
 EXPANSIONS: dict[str, Callable[[Any], Replacement]] = {
     "affine.for": _affine_for,
     "affine.if": _affine_if,

@@ -4,6 +4,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from xdsl.context import Context
@@ -184,6 +186,20 @@ class UpstreamParser(Parser):
     def parse_affine_map_of_ssa_ids(self) -> tuple[AffineMap, Sequence[SSAValue[IndexType]]]:
         map, spans = _AffineParser(self._parser_state).parse_affine_map_of_ssa_ids()
         return map, [self.resolve_operand(UnresolvedOperand(span, 0), IndexType()) for span in spans]
+
+    def parse_affine_bounds(self, combiner: str) -> tuple[AffineMap, list[int], list[SSAValue]]:
+        """`(0, max(%m, 1))`: a map of all the expressions, how many each bound has, and its operands."""
+        inner, parens = _AffineParser(self._parser_state), self.Delimiter.PAREN
+        value, _, spans = inner._get_parse_optional_ssa_value()
+
+        def bound() -> list[AffineExpr]:
+            kind = parens if self.parse_optional_keyword(combiner) else None
+            expression = partial(inner._parse_affine_expr, value)
+            return self.parse_comma_separated_list(kind, expression) if kind else [expression()]
+
+        bounds = self.parse_comma_separated_list(parens, bound)
+        operands: list[SSAValue] = [self.resolve_operand(UnresolvedOperand(x, 0), IndexType()) for x in spans]
+        return AffineMap(0, len(spans), tuple(chain(*bounds))), list(map(len, bounds)), operands
 
     def _parse_dialect_type_or_attribute_body(
         self, attr_name: str, is_type: bool, is_opaque: bool, starting_opaque_pos: int | None

@@ -3,16 +3,20 @@
 Left alone, such a loop would launch a kernel in every iteration. A generic's iterations also run in order, so
 this needs no proof of independence. It needs only that each array which the loops write is always accessed at
 one place in an iteration, and that the place follows the counters. Tracing then finds what can be parallel.
+
+A nest with several statements, such as a row's sum and then a loop that divides by it, is first distributed:
+each statement gets a nest of its own, and fusion joins them again.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple, TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects import affine, arith, memref, scf
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, ModuleOp, NoneAttr, StridedLayoutAttr, i1
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
@@ -21,6 +25,7 @@ from ...dialects.builder import INDEX, Builder, integer_of
 from ...dialects.upstream import linalg
 from ...dialects.upstream.linalg.structured import is_linear
 from ...dialects.upstream.shapes import element_of
+from ..rewriting import backward_slice, body_of, clone
 from .unnest import is_on_scalars
 
 
@@ -71,6 +76,15 @@ def _is_plain_loop(op: Operation) -> TypeGuard[scf.ForOp]:
     )
 
 
+def _has_fixed_bounds(inner: scf.ForOp, outer: scf.ForOp) -> bool:
+    return all(integer_of(x) is not None or _is_outside(x, outer) for x in inner.operands)
+
+
+def _bounds(outside: Builder, loop: scf.ForOp) -> list[SSAValue]:
+    """Fixed bounds as values that exist before the nest."""
+    return [x if (known := integer_of(x)) is None else outside.constant(known) for x in loop.operands]
+
+
 def _nest(loop: scf.ForOp) -> list[scf.ForOp]:
     """The loops that lie directly inside one another, and whose bounds are fixed before the first."""
     nest = [loop]
@@ -82,7 +96,7 @@ def _nest(loop: scf.ForOp) -> list[scf.ForOp]:
         ]
         if len(inner) != 1 or not _is_plain_loop(next := inner[0]):
             return nest
-        if not all(integer_of(x) is not None or _is_outside(x, loop) for x in next.operands):
+        if not _has_fixed_bounds(next, loop):
             return nest
         nest.append(next)
 
@@ -91,13 +105,96 @@ def _stores(op: Operation) -> bool:
     return any(isinstance(nested, memref.StoreOp) for nested in op.walk())
 
 
+def _accesses(op: Operation) -> list[memref.LoadOp | memref.StoreOp]:
+    return [nested for nested in op.walk() if isinstance(nested, memref.LoadOp | memref.StoreOp)]
+
+
+def _is_on_elements(loop: scf.ForOp) -> bool:
+    return all(isinstance(op, scf.ForOp | memref.StoreOp) or is_on_scalars(op) for op in loop.walk())
+
+
+def _is_arithmetic(op: Operation) -> bool:
+    """Whether a copy of it anywhere in the same iteration gives the same results."""
+    return bool(op.results) and not op.regions and not isinstance(op, memref.LoadOp)
+
+
+def _is_storing_loop(op: Operation) -> bool:
+    return isinstance(op, scf.ForOp) and _stores(op)
+
+
+def _statements(nest: Sequence[scf.ForOp]) -> list[list[Operation]]:
+    """The loops that store and the runs of ops between them, if each can have all its iterations in turn."""
+    loop, body, statements = nest[0], body_of(nest[-1].body.block), list[list[Operation]]()
+    for stores, run in groupby(body, _is_storing_loop):
+        if not all(map(_is_arithmetic, ops := list(run))):
+            statements += [[op] for op in ops] if stores else [ops]
+    if not _is_on_elements(loop) or not all(
+        (start := integer_of(x.lb)) is not None and start >= 0 for x in nest
+    ):
+        return []
+    if not all(op in nest or _is_arithmetic(op) for x in nest[:-1] for op in body_of(x.body.block)):
+        return []
+    if not all(_is_plain_loop(x) and _has_fixed_bounds(x, loop) for x in filter(_is_storing_loop, body)):
+        return []
+    for root in {_root(op.memref) for op in _accesses(loop) if isinstance(op, memref.StoreOp)}:
+        uses = [[x for op in ops for x in _accesses(op) if _root(x.memref) is root] for ops in statements]
+        if sum(map(bool, uses)) > 1:  # Then each iteration must keep to its own part of the array.
+            places = (
+                {(x.memref, k, _subscript(at)) for k, at in enumerate(x.indices)} for own in uses for x in own
+            )
+            if not {at.base for *_, at in set.intersection(*places)} >= {x.body.block.args[0] for x in nest}:
+                return []
+    return statements
+
+
+def _distribute(nest: Sequence[scf.ForOp], statements: Sequence[Sequence[Operation]]) -> list[Operation]:
+    """Replace a nest by one for each statement. A value that a later one needs goes through a new array."""
+    outside, arrays, nests = Builder.before(nest[0]), dict[SSAValue, SSAValue](), list[Operation]()
+
+    def is_repeated(op: Operation) -> bool:
+        return _is_arithmetic(op) and nest[0].is_ancestor(op)
+
+    sizes = [outside.apply("max", _bounds(outside, loop)[1], 0) for loop in nest]
+    for ops in statements:
+        loops = [*nest, *(x for x in ops if isinstance(x, scf.ForOp) and _stores(x))]
+        ops = body_of(loops[-1].body.block) if len(loops) > len(nest) else ops
+        inside = {nested for op in ops for nested in op.walk()}
+        used = [x for op in ops for nested in op.walk() for x in nested.operands]
+        copied = [op for op in backward_slice(used, is_repeated) if op not in inside]
+        earlier = [
+            x for x in dict.fromkeys([*used, *(x for op in copied for x in op.operands)]) if x in arrays
+        ]
+        kept = [x for op in ops if not _is_arithmetic(op) and len(loops) == len(nest) for x in op.results]
+        arrays |= {value: _allocated(outside, sizes, value.type) for value in kept}
+        builder, values = outside, dict[SSAValue, SSAValue]()
+        for loop, limits in zip(loops, [_bounds(outside, loop) for loop in loops]):
+            new = builder.insert(scf.ForOp(*limits, (), Block([scf.YieldOp()], arg_types=[INDEX])))
+            nests += [new] * (builder is outside)
+            builder, values[loop.body.block.args[0]] = (
+                builder.at_start(new.body.block),
+                new.body.block.args[0],
+            )
+        place = list(values.values())[: len(nest)]
+        values |= {value: builder.value(memref.LoadOp.get(arrays[value], place)) for value in earlier}
+        clone([*copied, *ops], builder, values)
+        for value in kept:
+            builder.insert(memref.StoreOp.get(values[value], arrays[value], place))
+    Rewriter.erase_op(nest[0])
+    return nests
+
+
+def _allocated(builder: Builder, sizes: Sequence[SSAValue], element: Attribute) -> SSAValue:
+    shape = [DYNAMIC_INDEX if (known := integer_of(size)) is None else known for size in sizes]
+    dynamic = [size for size in sizes if integer_of(size) is None]
+    return builder.value(memref.AllocOp(dynamic, [], MemRefType(element, shape)))
+
+
 def _written(nest: Sequence[scf.ForOp]) -> dict[SSAValue, list[_Subscript]] | None:
     """The place at which each written array is accessed, if the nest can be raised."""
     loop, counters = nest[0], [each.body.block.args[0] for each in nest]
-    for op in loop.walk():
-        if not (isinstance(op, scf.ForOp | memref.StoreOp) or is_on_scalars(op)):
-            return None
-    accesses = [op for op in loop.walk() if isinstance(op, memref.LoadOp | memref.StoreOp)]
+    if not _is_on_elements(loop):
+        return None
+    accesses = _accesses(loop)
     places = {op: [_subscript(index) for index in op.indices] for op in accesses}
     written = {op.memref: places[op] for op in accesses if isinstance(op, memref.StoreOp)}
     roots = set(map(_root, written))
@@ -155,20 +252,13 @@ def _raise(nest: Sequence[scf.ForOp], written: dict[SSAValue, list[_Subscript]])
     counters: list[Any] = [loop.body.block.args[0] for loop in nest]
     ranges: list[Sequence[SSAValue]] = []
     for loop in nest:
-        start, stop, step = (
-            x if (n := integer_of(x)) is None else outside.constant(n) for x in loop.operands
-        )
+        start, stop, step = _bounds(outside, loop)
         ranges.append(
             [start, outside.ceil_div(outside.apply("max", outside.sub(stop, start), 0), step), step]
         )
     one, dimensions = outside.constant(1), list(map(AffineExpr.dimension, range(len(nest))))
-    shape = [DYNAMIC_INDEX if (n := integer_of(trips)) is None else n for _, trips, _ in ranges]
-    sizes = [trips for _, trips, _ in ranges if integer_of(trips) is None]
     # Nothing reads this array. It gives every loop its extent.
-    space, maps = (
-        outside.value(memref.AllocOp(sizes, [], MemRefType(i1, shape))),
-        [AffineMap.identity(len(nest))],
-    )
+    space, maps = _allocated(outside, [trips for _, trips, _ in ranges], i1), [AffineMap.identity(len(nest))]
     outputs: list[SSAValue] = []
     for array, place in written.items():
         spans = [
@@ -213,6 +303,8 @@ class Renest(ModulePass):
             outer = waiting.pop()
             if _is_plain_loop(outer) and (written := _written(nest := _nest(outer))):
                 _raise(nest, written)
+            elif _is_plain_loop(outer) and len(statements := _statements(nest := _nest(outer))) > 1:
+                waiting += _distribute(nest, statements)
             elif not isinstance(outer, linalg.StructuredOp):
                 waiting += [
                     inner for region in outer.regions for block in region.blocks for inner in block.ops

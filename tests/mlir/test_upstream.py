@@ -132,6 +132,29 @@ LOOPS = {
         memref.store %sum, %c[%i, %j] : memref<7x4xf32>
         scf.reduce
       }""",
+    "affine.parallel": """
+      affine.parallel (%i, %j) = (max(1, symbol(%c0)), 0) to (7, min(9, symbol(%c4))) {
+        %old = affine.load %c[%i, %j] : memref<7x4xf32>
+        %sum = affine.parallel (%k) = (0) to (10) step (2) reduce ("addf") -> f32 {
+          %x = affine.load %a[%i - 1, %k floordiv 2] : memref<6x5xf32>
+          %y = affine.load %b[%k floordiv 2, %j] : memref<5x4xf32>
+          %product = arith.mulf %x, %y : f32
+          affine.yield %product : f32
+        }
+        %new = arith.addf %old, %sum : f32
+        affine.store %new, %c[%i, %j] : memref<7x4xf32>
+      }""",
+    "hoisted": """
+      affine.for %i = 0 to 6 { affine.for %k = 0 to 5 {
+        %x = affine.load %a[%i, %k] : memref<6x5xf32>
+        affine.for %j = 0 to 4 {
+          %y = affine.load %b[%k, %j] : memref<5x4xf32>
+          %old = affine.load %c[%i + 1, %j] : memref<7x4xf32>
+          %product = arith.mulf %x, %y : f32
+          %new = arith.addf %old, %product : f32
+          affine.store %new, %c[%i + 1, %j] : memref<7x4xf32>
+        }
+      }}""",
     "imperfect": """
       affine.for %i = 1 to 7 { affine.for %j = 0 to %c4 {
         %first = affine.load %c[%i, %j] : memref<7x4xf32>
@@ -164,6 +187,49 @@ def test_loops_over_elements_become_one_kernel(form, place):
     a, b, c = normal((6, 5), (5, 4), (7, 4))
     gives(text, [a, b, c], [c + np.pad(a @ b, ((1, 0), (0, 0)))], place)
     assert not any(op.name == "scf.for" and "tile.grid" in str(op) for op in tiled(text).walk())
+
+
+ROWS = """func.func @main(%x: memref<?x4xi32>) {
+  %c0 = arith.constant 0 : index
+  %rows = memref.dim %x, %c0 : memref<?x4xi32>
+  affine.for %i = 1 to %rows {
+    %sum = affine.parallel (%j) = (0) to (4) reduce ("addi") -> i32 {
+      %term = affine.load %x[ROW, %j] : memref<?x4xi32>
+      affine.yield %term : i32
+    }
+    %twice = arith.addi %sum, %sum : i32
+    affine.for %j = 0 to 4 {
+      %old = affine.load %x[%i, %j] : memref<?x4xi32>
+      %new = arith.subi %old, %twice : i32
+      affine.store %new, %x[%i, %j] : memref<?x4xi32>
+    }
+    affine.store %sum, %x[%i, 2] : memref<?x4xi32>
+  }
+  return
+}"""
+
+
+@pytest.mark.parametrize("back", [0, 1])
+def test_statements_get_their_own_nests_unless_a_row_reads_another(back, place):
+    text, x = ROWS.replace("ROW", f"%i - {back}"), np.arange(20, dtype=np.int32).reshape(5, 4)
+    wanted = x.copy()
+    for i in range(1, 5):
+        total = wanted[i - back].sum()
+        wanted[i] -= 2 * total
+        wanted[i, 2] = total
+    gives(text, [x], [wanted], place)
+    assert any(op.name == "scf.for" and "tile.grid" in str(op) for op in tiled(text).walk()) == bool(back)
+
+
+@pytest.mark.parametrize("before", ["", "%old = affine.load %x[0] : memref<3xi32>"])
+def test_a_loop_fills_a_whole_argument_with_a_constant(before, place):
+    text = f"""func.func @main(%x: memref<3xi32>) {{
+      {before}
+      %seven = arith.constant 7 : i32
+      affine.for %i = 0 to 3 {{ affine.store %seven, %x[%i] : memref<3xi32> }}
+      return
+    }}"""
+    gives(text, [ints(1, 2, 3)], [ints(7, 7, 7)], place)
 
 
 def test_a_loop_that_reads_what_it_wrote_elsewhere_keeps_its_order(place):

@@ -79,7 +79,8 @@ class _Versions:
     def settle(self, write: Write) -> bool:
         """Make a chain of updates in its target's memory if that is safe, and say whether it is."""
         chain, version = list[Tensor](), write.new
-        while version in self.updates and self.can_overwrite(version):
+        # A version that is only a constant has no reader, since its copy has the same formula.
+        while version in self.updates and version in self.last_read and self.can_overwrite(version):
             chain.append(version)
             version = self.updates[version].base
         if version is write.target:
