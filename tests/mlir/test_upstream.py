@@ -221,6 +221,24 @@ def test_statements_get_their_own_nests_unless_a_row_reads_another(back, place):
     assert any(op.name == "scf.for" and "tile.grid" in str(op) for op in tiled(text).walk()) == bool(back)
 
 
+@pytest.mark.parametrize(
+    ("trips", "operands", "wanted"), [(0, "%x, %s", 5), (3, "%x, %s", -3), (3, "%s, %x", -1)]
+)
+def test_a_loop_on_scalars_keeps_its_order_unless_it_only_reduces(trips, operands, wanted, place):
+    text = f"""func.func @main(%a: memref<3xi32>) {{
+      %five = arith.constant 5 : i32
+      %last = affine.for %i = 0 to {trips} iter_args(%s = %five) -> (i32) {{
+        %x = affine.load %a[%i] : memref<3xi32>
+        %next = arith.subi {operands} : i32
+        affine.yield %next : i32
+      }}
+      affine.store %last, %a[0] : memref<3xi32>
+      return
+    }}"""
+    gives(text, [ints(1, 2, 3)], [ints(wanted, 2, 3)], place)
+    assert ("tile.reduce" in str(tiled(text))) == (operands == "%s, %x")
+
+
 @pytest.mark.parametrize("before", ["", "%old = affine.load %x[0] : memref<3xi32>"])
 def test_a_loop_fills_a_whole_argument_with_a_constant(before, place):
     text = f"""func.func @main(%x: memref<3xi32>) {{

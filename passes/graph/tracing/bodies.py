@@ -5,13 +5,18 @@ from collections.abc import Callable, Sequence
 from xdsl.dialects import cf, scf
 from xdsl.ir import Block, Operation
 
+from ....dialects.tile.functions import COMBINERS
 from ....dialects.upstream import linalg
 from ....hardware.architectures import MAX_EXTENT
-from ..algebra.build import apply, check, convert, negation, select
+from ....hardware.mma_dtypes import is_fp8
+from ..algebra.build import apply, check, convert, negation, neutral, overflowing, select
 from ..algebra.integers import at_least_zero, floordiv
 from ..algebra.nodes import (
+    F32,
     INT,
     ZERO,
+    Apply,
+    Check,
     Complaint,
     Fold,
     Node,
@@ -21,8 +26,10 @@ from ..algebra.nodes import (
     axis,
     in_order,
     index,
+    is_call,
+    known,
 )
-from ..algebra.rewrite import guarded, needs_kernel
+from ..algebra.rewrite import find, guarded, needs_kernel, reduce
 from .scalars import scalars, unsupported
 from .shaped import contents, extent_of
 from .tracer import Tracer
@@ -150,6 +157,35 @@ def only_where(condition: Node, nexts: Sequence[Node], states: Sequence[Node]) -
     return [select(condition, guarded(new, condition), old) for new, old in zip(nexts, states)]
 
 
+def uses(node: Node, states: Sequence[Node]) -> bool:
+    return any(state in states for state in find(State, [node]))
+
+
+def combined(combiner: str, first: Node, over: Sequence[Node], value: Node) -> Node:
+    """A reduction that starts from `first`. Narrow floats are summed in f32."""
+    dtype = first.dtype
+    if combiner in ("add", "mul") and dtype.is_float and dtype.bytes < F32.bytes:
+        wide = combined(combiner, convert(first, F32), over, convert(value, F32))
+        return overflowing(wide, dtype) if is_fp8(dtype) else convert(wide, dtype)
+    result = reduce(combiner, over, value)
+    return result if known(first) == known(neutral(combiner, dtype)) else apply(combiner, first, result)
+
+
+def as_combiner(update: Node, state: Node, states: Sequence[Node]) -> tuple[str, Node] | None:
+    """`f` and `x`, if the update is `f(state, x)` for a combiner `f` and an `x` that reads no state."""
+    if isinstance(update, Check) and not uses(update.operands[1], states):
+        found = as_combiner(update.operands[0], state, states)
+        return found and (found[0], check(found[1], update.operands[1], update.detail))
+    if is_call(update, "fma") and update.operands[2] is state:
+        update = apply("add", state, apply("mul", *update.operands[:2]))
+    if is_call(update, "sub") and update.operands[0] is state:
+        update = apply("add", state, apply("neg", update.operands[1]))
+    if isinstance(update, Apply) and update.function in COMBINERS and state in update.operands:
+        value = update.operands[1 - update.operands.index(state)]
+        return None if uses(value, states) else (update.function, value)
+    return None
+
+
 def states_for(tracer: Tracer, models: Sequence[Node], indices: Sequence[Node]) -> list[Node]:
     varying = in_order(frozenset().union(*(at.axes for at in indices)))
     return [State(model.dtype, f"s{next(tracer.plan.numbers)}", *varying) for model in models]
@@ -163,9 +199,19 @@ def fold(
     advance: Advance,
     kind: type[Fold] = Fold,
 ) -> list[Node]:
-    """The states after a nest of loops that runs in order, inside the `outer` ones."""
+    """The states after a nest of loops inside the `outer` ones. It runs in order, unless it only reduces."""
     if not (bound := axes_among(over)):
         return list(advance(firsts))
+    if any(axis.extent is ZERO for axis in bound):
+        return list(firsts)
     states = states_for(tracer, firsts, [*outer, *over])
-    names, operands = tuple(state.detail for state in states), (*bound, *firsts, *advance(states))
+    nexts = advance(states)
+    terms = [found for new, old in zip(nexts, states) if (found := as_combiner(new, old, states))]
+    if (
+        kind is Fold
+        and len(terms) == len(states)
+        and all(x.kinds.isdisjoint(("State", "Fold")) for _, x in terms)
+    ):
+        return [combined(combiner, first, bound, term) for first, (combiner, term) in zip(firsts, terms)]
+    names, operands = tuple(state.detail for state in states), (*bound, *firsts, *nexts)
     return [kind(first.dtype, (which, len(bound), names), *operands) for which, first in enumerate(firsts)]

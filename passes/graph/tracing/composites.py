@@ -11,9 +11,8 @@ from ..algebra.build import apply, constant, convert, neutral, select
 from ..algebra.integers import at_least_zero
 from ..algebra.nodes import BOOL, F32, ONE, ZERO, Axis, Node, Scan, State, Tensor, axis, known
 from ..algebra.rewrite import reduce
-from .bodies import evaluate
+from .bodies import as_combiner, evaluate
 from .shaped import contents, deliver
-from .structured import as_combiner
 from .tracer import Formula, Tracer
 
 

@@ -27,10 +27,9 @@ from ..algebra.nodes import (
     product,
 )
 from ..algebra.rewrite import find, reduce
-from .bodies import evaluate, fold, only_where
+from .bodies import as_combiner, evaluate, fold, only_where
 from .scalars import dtype_of
 from .shaped import contents, deliver
-from .structured import as_combiner
 from .tracer import Tracer, Update
 
 _TABLE_COST = (

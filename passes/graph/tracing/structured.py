@@ -12,32 +12,24 @@ from typing import NamedTuple
 from xdsl.ir.affine import AffineMap
 
 from ....dialects.location import refuse
-from ....dialects.tile.functions import COMBINERS
 from ....dialects.upstream import linalg
-from ....hardware.mma_dtypes import is_fp8
 from ..algebra.build import (
     all_of,
     apply,
-    check,
     constant,
     convert,
     in_range,
     negation,
     neutral,
-    overflowing,
     select,
 )
 from ..algebra.integers import floordiv, linear, mod
 from ..algebra.nodes import (
-    F32,
     FALSE,
     TRUE,
     ZERO,
-    Apply,
     Axis,
-    Check,
     Node,
-    State,
     Tensor,
     axes_among,
     axes_of,
@@ -46,8 +38,8 @@ from ..algebra.nodes import (
     known,
     product,
 )
-from ..algebra.rewrite import find, guarded, reduce, replace, substitute, walk
-from .bodies import evaluate, fold, only_where, states_for
+from ..algebra.rewrite import guarded, reduce, replace, substitute, walk
+from .bodies import as_combiner, combined, evaluate, fold, only_where, states_for, uses
 from .scalars import affine
 from .shaped import contents, deliver
 from .tracer import Tracer
@@ -86,35 +78,6 @@ def _solve(loops: Sequence[Node], written: Sequence[Node], element: Sequence[Nod
     return Solution(values, tuple(free), all_of(conditions))
 
 
-def _uses(node: Node, states: Sequence[Node]) -> bool:
-    return any(state in states for state in find(State, [node]))
-
-
-def combined(combiner: str, first: Node, over: Sequence[Node], value: Node) -> Node:
-    """A reduction that starts from `first`. Narrow floats are summed in f32."""
-    dtype = first.dtype
-    if combiner in ("add", "mul") and dtype.is_float and dtype.bytes < F32.bytes:
-        wide = combined(combiner, convert(first, F32), over, convert(value, F32))
-        return overflowing(wide, dtype) if is_fp8(dtype) else convert(wide, dtype)
-    result = reduce(combiner, over, value)
-    return result if known(first) == known(neutral(combiner, dtype)) else apply(combiner, first, result)
-
-
-def as_combiner(update: Node, state: Node, states: Sequence[Node]) -> tuple[str, Node] | None:
-    """`f` and `x`, if the update is `f(state, x)` for a combiner `f` and an `x` that reads no state."""
-    if isinstance(update, Check) and not _uses(update.operands[1], states):
-        found = as_combiner(update.operands[0], state, states)
-        return found and (found[0], check(found[1], update.operands[1], update.detail))
-    if is_call(update, "fma") and update.operands[2] is state:
-        update = apply("add", state, apply("mul", *update.operands[:2]))
-    if is_call(update, "sub") and update.operands[0] is state:
-        update = apply("add", state, apply("neg", update.operands[1]))
-    if isinstance(update, Apply) and update.function in COMBINERS and state in update.operands:
-        value = update.operands[1 - update.operands.index(state)]
-        return None if _uses(value, states) else (update.function, value)
-    return None
-
-
 def _at_the_best(
     solution: Solution, which: int, states: Sequence[Node], firsts: Sequence[Node], nexts: Sequence[Node]
 ) -> Node | None:
@@ -131,7 +94,7 @@ def _at_the_best(
         return None
     x, best = beats.operands
     combiner, position = "max" if is_call(beats, "gt") else "min", states.index(best)
-    if _uses(x, states) or (label is not x and (label.tensors or _uses(label, states))):
+    if uses(x, states) or (label is not x and (label.tensors or uses(label, states))):
         return None
 
     def first_where(condition: Node) -> Node:
@@ -171,7 +134,7 @@ def _first_of_the_best(
         spelled = [select(apply("or", keeps, ties), old, label), select(keeps, best, x)]
         starts = [constant(0, old.dtype), neutral(combiner, x.dtype)]
         if [nexts[which], nexts[1 - which]] == spelled and [firsts[which], firsts[1 - which]] == starts:
-            if _uses(x, states):
+            if uses(x, states):
                 return None
             is_nan = apply("ne", x, x) if x.dtype.is_float else FALSE
             wins = apply("or", apply("eq", x, reduce(combiner, [j], x)), is_nan)
