@@ -36,7 +36,7 @@ class Job(NamedTuple):
 def outcomes_of(
     jobs: Sequence[Job], workers: int, progress: Callable[[int, int], None] | None = None
 ) -> list[CompiledPlan | CompileError]:
-    """Return each job's plan or its `CompileError`, using at most this many worker processes.
+    """Return each job's plan or its `CompileError`, using at most this many processes, with this one among them.
 
     `progress` receives the counts (done, total).
     """
@@ -65,15 +65,16 @@ def _processors() -> int:
 
 
 class _Workers(ExitStack):
-    """Worker processes, with one thread to wait on each."""
+    """Worker processes, with one thread to wait on each, and one more thread that compiles here."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
         self.threads = ThreadPoolExecutor(count)
         self.callback(self.threads.shutdown, cancel_futures=True)
         self.idle = queue.SimpleQueue[Popen[bytes] | None]()
-        for _ in range(count):
+        for _ in range(count - 1):
             self.idle.put(self._start())
+        self.idle.put(None)
 
     def _start(self) -> Popen[bytes] | None:
         command, environment = python_running(f"from {__name__} import serve; serve()")

@@ -31,8 +31,9 @@ from .levels import Levels, collector_paused
 from .parallel import Job, outcomes_of
 from .progress import Progress
 
-# A worker process takes about as long to start as one or two programs, or five kernels, take to compile.
-MIN_PROGRAMS, KERNELS_PER_WORKER = 3, 16
+# A worker process takes about as long to start as two programs, or ten kernels, take to compile. Sending it a
+# kernel as text adds a third to that kernel's time.
+MIN_PROGRAMS, KERNELS_PER_WORKER = 3, 40
 
 
 @collector_paused()

@@ -50,7 +50,7 @@ def decided(kernel: Kernel, best: Schedule, search: Search) -> Schedule:
         close = [x for x in decision.candidates() if x.seconds <= CLOSE * best.seconds]
         decision = decision._replace(chosen=close[rank] if rank < len(close) else best)
     if (record := _RECORD.get()) is not None:
-        record.append(decision)
+        record.append(decision._replace(search=search.cautious()))  # Let all that it has tried be freed.
     return decision.chosen
 
 
