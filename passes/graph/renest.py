@@ -10,8 +10,8 @@ each statement gets a nest of its own, and fusion joins them again.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, NamedTuple, TypeGuard
+from itertools import chain, groupby
+from typing import Any, NamedTuple, TypeGuard, cast
 
 from xdsl.context import Context
 from xdsl.dialects import affine, arith, memref, scf
@@ -123,59 +123,64 @@ def _is_storing_loop(op: Operation) -> bool:
 
 
 def _statements(nest: Sequence[scf.ForOp]) -> list[list[Operation]]:
-    """The loops that store and the runs of ops between them, if each can have all its iterations in turn."""
-    loop, body, statements = nest[0], body_of(nest[-1].body.block), list[list[Operation]]()
-    for stores, run in groupby(body, _is_storing_loop):
+    """Each loop that stores, and each run of ops between those that is more than arithmetic."""
+    statements: list[list[Operation]] = []
+    for stores, run in groupby(body_of(nest[-1].body.block), _is_storing_loop):
         if not all(map(_is_arithmetic, ops := list(run))):
             statements += [[op] for op in ops] if stores else [ops]
-    if not _is_on_elements(loop) or not all(
-        (start := integer_of(x.lb)) is not None and start >= 0 for x in nest
-    ):
-        return []
-    if not all(op in nest or _is_arithmetic(op) for x in nest[:-1] for op in body_of(x.body.block)):
-        return []
-    if not all(_is_plain_loop(x) and _has_fixed_bounds(x, loop) for x in filter(_is_storing_loop, body)):
-        return []
-    for root in {_root(op.memref) for op in _accesses(loop) if isinstance(op, memref.StoreOp)}:
-        uses = [[x for op in ops for x in _accesses(op) if _root(x.memref) is root] for ops in statements]
-        if sum(map(bool, uses)) > 1:  # Then each iteration must keep to its own part of the array.
-            places = (
-                {(x.memref, k, _subscript(at)) for k, at in enumerate(x.indices)} for own in uses for x in own
-            )
-            if not {at.base for *_, at in set.intersection(*places)} >= {x.body.block.args[0] for x in nest}:
-                return []
     return statements
 
 
-def _distribute(nest: Sequence[scf.ForOp], statements: Sequence[Sequence[Operation]]) -> list[Operation]:
+def _can_distribute(nest: Sequence[scf.ForOp]) -> bool:
+    """Whether it has several statements, and each can run all its iterations before the next starts."""
+    loop, statements, counters = nest[0], _statements(nest), {x.body.block.args[0] for x in nest}
+    storing = [ops[0] for ops in statements if _is_storing_loop(ops[0])]
+    if not (
+        len(statements) > 1
+        and _is_on_elements(loop)
+        and all((start := integer_of(x.lb)) is not None and start >= 0 for x in nest)
+        and all(op in nest or _is_arithmetic(op) for x in nest[:-1] for op in body_of(x.body.block))
+        and all(_is_plain_loop(x) and _has_fixed_bounds(x, loop) for x in storing)
+    ):
+        return False
+    for root in {_root(op.memref) for op in _accesses(loop) if isinstance(op, memref.StoreOp)}:
+        uses = [[x for op in ops for x in _accesses(op) if _root(x.memref) is root] for ops in statements]
+        places = [{(x.memref, *pair) for pair in enumerate(map(_subscript, x.indices))} for x in chain(*uses)]
+        # If statements share an array, each iteration must keep to its own part of it.
+        if sum(map(bool, uses)) > 1 and not counters <= {at.base for *_, at in set.intersection(*places)}:
+            return False
+    return True
+
+
+def _empty_nest(outside: Builder, loops: Sequence[scf.ForOp]) -> tuple[Builder, list[SSAValue]]:
+    """New loops with the bounds of some. Gives a builder in the innermost, and their counters."""
+    builder, counters = outside, list[SSAValue]()
+    for start, stop, step in [_bounds(outside, loop) for loop in loops]:
+        builder.insert(scf.ForOp(start, stop, step, (), block := Block([scf.YieldOp()], arg_types=[INDEX])))
+        builder, counters = builder.at_start(block), [*counters, *block.args]
+    return builder, counters
+
+
+def _distribute(nest: Sequence[scf.ForOp]) -> list[Operation]:
     """Replace a nest by one for each statement. A value that a later one needs goes through a new array."""
     outside, arrays, nests = Builder.before(nest[0]), dict[SSAValue, SSAValue](), list[Operation]()
-
-    def is_repeated(op: Operation) -> bool:
-        return _is_arithmetic(op) and nest[0].is_ancestor(op)
-
     sizes = [outside.apply("max", _bounds(outside, loop)[1], 0) for loop in nest]
-    for ops in statements:
-        loops = [*nest, *(x for x in ops if isinstance(x, scf.ForOp) and _stores(x))]
-        ops = body_of(loops[-1].body.block) if len(loops) > len(nest) else ops
-        inside = {nested for op in ops for nested in op.walk()}
-        used = [x for op in ops for nested in op.walk() for x in nested.operands]
-        copied = [op for op in backward_slice(used, is_repeated) if op not in inside]
-        earlier = [
-            x for x in dict.fromkeys([*used, *(x for op in copied for x in op.operands)]) if x in arrays
-        ]
-        kept = [x for op in ops if not _is_arithmetic(op) and len(loops) == len(nest) for x in op.results]
+    for ops in _statements(nest):
+        loops, kept = list(nest), [x for op in ops if not _is_arithmetic(op) for x in op.results]
+        if isinstance(inner := ops[0], scf.ForOp) and _stores(inner):
+            loops, ops = [*nest, inner], body_of(inner.body.block)
+        inside = [nested for op in ops for nested in op.walk()]
+        used = [x for op in inside for x in op.operands]
+        arithmetic = backward_slice(used, lambda op: _is_arithmetic(op) and nest[0].is_ancestor(op))
+        copied = [op for op in arithmetic if op not in inside]
+        earlier = [x for x in chain(used, *(op.operands for op in copied)) if x in arrays]
         arrays |= {value: _allocated(outside, sizes, value.type) for value in kept}
-        builder, values = outside, dict[SSAValue, SSAValue]()
-        for loop, limits in zip(loops, [_bounds(outside, loop) for loop in loops]):
-            new = builder.insert(scf.ForOp(*limits, (), Block([scf.YieldOp()], arg_types=[INDEX])))
-            nests += [new] * (builder is outside)
-            builder, values[loop.body.block.args[0]] = (
-                builder.at_start(new.body.block),
-                new.body.block.args[0],
-            )
-        place = list(values.values())[: len(nest)]
-        values |= {value: builder.value(memref.LoadOp.get(arrays[value], place)) for value in earlier}
+
+        builder, counters = _empty_nest(outside, loops)
+        nests.append(cast(Operation, nest[0].prev_op))
+        place = counters[: len(nest)]
+        values = dict[SSAValue, SSAValue](zip((loop.body.block.args[0] for loop in loops), counters))
+        values |= {x: builder.value(memref.LoadOp.get(arrays[x], place)) for x in dict.fromkeys(earlier)}
         clone([*copied, *ops], builder, values)
         for value in kept:
             builder.insert(memref.StoreOp.get(values[value], arrays[value], place))
@@ -303,8 +308,8 @@ class Renest(ModulePass):
             outer = waiting.pop()
             if _is_plain_loop(outer) and (written := _written(nest := _nest(outer))):
                 _raise(nest, written)
-            elif _is_plain_loop(outer) and len(statements := _statements(nest := _nest(outer))) > 1:
-                waiting += _distribute(nest, statements)
+            elif _is_plain_loop(outer) and _can_distribute(nest := _nest(outer)):
+                waiting += _distribute(nest)
             elif not isinstance(outer, linalg.StructuredOp):
                 waiting += [
                     inner for region in outer.regions for block in region.blocks for inner in block.ops

@@ -1,4 +1,4 @@
-"""Which sums are matrix matmuls, and which can follow a maximum as it grows.
+"""Which sums are matmuls, and which can follow a maximum as it grows.
 
 A sum of products is a matmul when some axes reach only some of its factors (the rows), and other
 axes only the rest (the columns). That covers any transposes and batches, and convolutions.

@@ -41,7 +41,7 @@ from ..algebra.windows import innermost_first
 from ..fusion.rules import slots_of
 from ..plan import MAX_STORES, Kernel, Launch, Part, PatchWork, Store, Tiling, place_in
 from .matmul import Timed
-from .plain_cost import CONSTANTS, overlapped
+from .plain_cost import CONSTANTS
 from .staging import Staged, Temporaries
 from .workload import Sample, traffic
 
@@ -307,7 +307,7 @@ def _seconds(work: PatchWork, blocks: int, moved: int, target: Architecture) -> 
         max(in_turn / resident, 1) * alone,
         blocks * CONSTANTS.dispatch,
     )
-    return CONSTANTS.launch + CONSTANTS.tail * alone + overlapped(times)
+    return CONSTANTS.launch + CONSTANTS.tail * alone + cost.overlapped(times, CONSTANTS.overlap)
 
 
 def seconds(kernel: Kernel, tiling: Tiling, sample: Sample, target: Architecture) -> float:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from ....hardware import cost
 from ....hardware.architectures import LANES, Architecture
-from ....hardware.latencies import CLOCK, MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS, QUARTERS, SECTOR_BYTES
+from ....hardware.latencies import CLOCK, QUARTERS, SECTOR_BYTES
 from ....hardware.layout import is_short_row
+from ....hardware.occupancy import occupancy
 from ...tile.block_shape import BLOCK_ELEMENTS, plain_warps
 from .workload import Access, Workload
 
@@ -245,11 +246,6 @@ def memory_seconds(block: BlockWork, resident: int, target: Architecture, consta
     return total / cost.rates_of(target).memory
 
 
-def overlapped(times: Sequence[float], constants: Constants = CONSTANTS) -> float:
-    """Somewhat more than the longest of several times, since they do not overlap perfectly."""
-    return sum(time**constants.overlap for time in times) ** (1 / constants.overlap)
-
-
 def seconds(
     work: Workload, choice: TileSizes, target: Architecture, constants: Constants = CONSTANTS
 ) -> float:
@@ -258,13 +254,11 @@ def seconds(
     ):
         return inf
     block, rates = BlockWork(work, choice, target), cost.rates_of(target)
-    totals, threads = _Totals(block, constants), block.warps * LANES
-    most = target.registers_per_thread(block.warps)
+    totals, most = _Totals(block, constants), target.registers_per_thread(block.warps)
     # ptxas hoists a tile's loads even if it must then spill them.
     spilled = max(totals.registers / most, 1) ** 4 * max((totals.registers + totals.in_flight) / most, 1)
     registers = min(totals.registers + totals.in_flight, most)
-    fitting = int(target.registers // (threads * registers))
-    resident = max(min(MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS // block.warps, fitting), 1)
+    resident = occupancy(target, block.warps, registers).blocks
     in_turn = -(-block.count // target.processors)
     moving = totals.moved / (rates.intake * constants.intake)
     issuing = block.warps * totals.slots * spilled * constants.issue / (QUARTERS * CLOCK)
@@ -280,5 +274,5 @@ def seconds(
         max(in_turn / resident, 1) * alone,
         block.count * constants.dispatch,
     )
-    longest = overlapped(times, constants)
+    longest = cost.overlapped(times, constants.overlap)
     return constants.launch + constants.tail * alone + longest * (1 + constants.crowding * block.warps)
