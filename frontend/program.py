@@ -75,7 +75,7 @@ class Program:
             call, is_final = self._bound(arguments)
             ready = Ready(call, names=places, specialise=None if self._tuner else lambda *_: None)
             ready = self._calls.remember(key if is_final else None, ready, places)
-            self._shortcuts.add_new(ready, arguments)
+            self._shortcuts.add(ready, arguments, is_new=True)
         else:
             self._shortcuts.add(ready, arguments)
         return ready.call(arguments)

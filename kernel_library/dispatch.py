@@ -88,7 +88,7 @@ class LibraryFunction(Generic[Parameters]):
             values = [*arguments, *keywords.values()]
             choice, options = self._chosen(arguments, keywords)
             chosen = choice.keywords | options
-            if (result := choice.kernel._shortcuts.run_any_size([*chosen.values()], chosen)) is not MISSED:
+            if (result := choice.kernel._shortcuts.run((), chosen)) is not MISSED:
                 return result
             ready = choice.kernel.prepare(**chosen)
             self._calls.remember(key, ready, choice.names_of(values))

@@ -5,6 +5,7 @@ work, and repeats only the checks that depend on its addresses and scalars.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -73,6 +74,8 @@ class Ready(NamedTuple):
     """Makes every test of an array's dtype, shape, strides and misalignment that chose the program. It is
     None if other sizes may need another program in any case.
     """
+    reads: Sequence[tuple[partial[Any], Any]] = ()
+    """If there are any, and each function still returns that very object, `holds` need not be asked."""
     places: Sequence[int | None] = ()
     """The index of each program argument among the caller's values. `Memo.remember` finds these."""
 

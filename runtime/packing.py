@@ -11,10 +11,10 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from ctypes import c_char, c_size_t, c_uint64, c_void_p
-from functools import cache, cached_property, lru_cache, partial
+from ctypes import byref, c_char, c_size_t, c_uint, c_uint64, c_void_p
+from functools import cache, cached_property, lru_cache
 from operator import add
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
 from ..errors import DeviceError
@@ -33,10 +33,11 @@ WORD_BYTES = 8
 # So many actions are replayed as a CUDA graph, once they have been run so many times on one stream.
 MIN_GRAPH_ACTIONS, RUNS_BEFORE_GRAPH = 5, 3
 _PATCH_COST = 3  # Writing one value alone takes about so many times as long as it does in a whole frame.
-MAX_STREAMS = 16  # Those that a frame remembers.
+MAX_STREAMS = 16  # Those for which a frame keeps a graph.
 
 # CUlaunchConfig: the grid, the block, shared bytes, the stream, and a list of attributes.
 _CONFIG = struct.Struct("3I 3I I P P I 4x")
+_STREAM_OFFSET = 32
 _ATTRIBUTE = struct.Struct("i 4x 3I 52x")  # CUlaunchAttribute: its ID and its value.
 
 _PARAMETER = re.compile(r"\.param [^,)]* param(\d+)")
@@ -114,13 +115,15 @@ class Packer:
         for action in actions:
             kernel, slots = load(action.kernel) if isinstance(action, Run) else None, list[tuple[bool, int]]()
             for x in arguments_of(action, kernel):
+                shift = 0
                 if is_map := isinstance(x, Map):
-                    self._layouts.append(layout_of(x))
+                    layout, shift = layout_of(x)
+                    self._layouts.append(layout)
                     x = x.view
                 slots.append((is_map, len(part := maps if is_map else others)))
                 if isinstance(x, BufferView):
                     index, start = places[x.buffer]
-                    part.append((index, start + x.byte_offset))
+                    part.append((index, start + x.byte_offset + shift))
                 else:
                     part.append((x.position, 0) if isinstance(x, Passed) else (FIXED, word_of(x)))
             self._actions.append((action, kernel, slots))
@@ -138,6 +141,11 @@ class Packer:
     def kernels(self) -> list[LoadedKernel | None]:
         return [kernel for _, kernel, _ in self._actions]
 
+    @property
+    def only_launches(self) -> bool:
+        """Whether it makes no driver call but launches, which do not need a context to be current."""
+        return not self._layouts and not self.may_replay and None not in self.kernels
+
     @cached_property
     def needs(self) -> set[int]:
         """The indices of the words that are read."""
@@ -148,17 +156,19 @@ class Packer:
         try:
             frame = self._idle.pop()  # The driver releases the GIL, so each thread needs a frame to itself.
         except IndexError:
-            frame = _Frame(self._format.size)
+            frame = self._frame()
         if words != frame.words and not (self.may_replay and self._patched(frame, words)):
             frame.words, values = None, map(add, self._pick((*words, 0)), self._offsets)
             # `zip` takes one address for each layout, and leaves the other values.
             maps = map(self._map_of, zip(self._layouts, values)) if self._layouts else ()
-            self._format.pack_into(frame.memory, frame.skip, *maps, *values)
+            self._format.pack_into(frame.memory, 0, *maps, *values)
             frame.words = words
         if not (self.may_replay and self._replayed(frame, words, stream)):
-            for function, arguments, description in frame.calls.get(stream) or self._calls(frame, stream):
+            if stream != frame.stream:
+                frame.use(stream)
+            for function, arguments, description in frame.calls:
                 if status := function(*arguments):
-                    _fail(description, status)
+                    self._retry(function, arguments, description, status)
         self._idle.append(frame)
 
     @cached_property
@@ -182,29 +192,38 @@ class Packer:
         for word, readers in changed:
             for position, layout, offset in readers:
                 value = self._map_of((layout, word + offset)) if layout else word + offset
-                (_format(1, 0) if layout else _format(0, 1)).pack_into(
-                    frame.memory, frame.skip + position, value
-                )
+                (_format(1, 0) if layout else _format(0, 1)).pack_into(frame.memory, position, value)
         frame.words = words
         return True
 
-    def code(self, name: Callable[[Any], str], contents: Sequence[str], sizes: str | None) -> list[str]:
+    def code(
+        self, name: Callable[[Any], str], contents: Sequence[str], sizes: Mapping[int, str]
+    ) -> list[str]:
         """Return lines of Python that do what `run` does on `stream`, given all that a frame holds.
 
-        `name` gives an expression for a value. `sizes` may replace each action's number of blocks, or of
-        bytes if it is not a kernel.
+        `name` gives an expression for a value. `sizes` replaces the numbers of blocks of some actions, or of
+        bytes if they are not kernels. So the lines have frames of their own.
         """
-        calls = f"frame.calls.get(stream) or {name(self._calls)}(frame, stream)"
-        calls = f"map({name(_resized)}, {calls}, {sizes})" if sizes else calls
+        idle, retry = name([]), name(self._retry)
         return [
-            f"try: frame = {name(self._idle)}.pop()",
-            f"except IndexError: frame = {name(partial(_Frame, self._format.size))}()",
-            "frame.words = None",
-            f"{name(self._format.pack_into)}(frame.memory, frame.skip, {', '.join(contents)})",
-            f"for function, arguments, description in {calls}:",
-            f" if status := function(*arguments): {name(_fail)}(description, status)",
-            f"{name(self._idle)}.append(frame)",
+            f"try: frame = {idle}.pop()",
+            f"except IndexError: frame = {name(self._frame)}()",
+            f"{name(self._format.pack_into)}(frame.memory, 0, {', '.join(contents)})",
+            *(f"frame.sizes[{number}].value = {size}" for number, size in sizes.items()),
+            "if stream != frame.stream: frame.use(stream)",
+            "for function, arguments, description in frame.calls:",
+            f" if status := function(*arguments): {retry}(function, arguments, description, status)",
+            f"{idle}.append(frame)",
         ]
+
+    def _retry(
+        self, function: Callable[..., int], arguments: Sequence[Any], action: str, status: int
+    ) -> None:
+        """Make a failed call again in the device's context, since a new thread has none. Or else raise."""
+        with self._device.current():
+            if function(*arguments):
+                faults.raise_pending()  # After a trap, the kernel's own report says more than the driver's.
+                raise driver.failure(action, status)
 
     def _replayed(self, frame: "_Frame", words: Sequence[int], stream: int) -> bool:
         """Launch the actions as a CUDA graph if that is worthwhile, and return whether it was done."""
@@ -241,51 +260,51 @@ class Packer:
         maps, words = frame.address, frame.address + len(self._layouts) * TENSOR_MAP_BYTES
         return [maps + n * TENSOR_MAP_BYTES if is_map else words + n * WORD_BYTES for is_map, n in slots]
 
-    def _calls(self, frame: "_Frame", stream: int) -> list[_DriverCall]:
-        cuda, calls = driver.library(), list[_DriverCall]()
+    def _frame(self) -> "_Frame":
+        cuda, frame = driver.library(), _Frame(self._format.size)
         for action, kernel, slots in self._actions:
             pointers = self._pointers(frame, slots)
             if isinstance(action, Run):
                 assert kernel is not None
                 code, firsts = action.kernel, [pointers[n] for n in kernel.parameters]
-                parameters = _format(0, len(firsts)).pack(*firsts)
                 shape = action.blocks, 1, 1, code.threads, 1, 1, code.shared_bytes
-                config = _CONFIG.pack(*shape, stream, *kernel.attributes)
-                arguments = config, kernel.function, parameters, None
-                calls.append((cuda.cuLaunchKernelEx, arguments, f"launching {code.name}"))
-                continue
-            *source, target = map(c_uint64.from_address, pointers)  # Each is read when it is passed.
-            rest = c_size_t(action.buffer.bytes), c_void_p(stream)
-            if isinstance(action, Clear):
-                calls.append((cuda.cuMemsetD8Async, (target, 0, *rest), "zeroing a new array"))
+                config = bytearray(_CONFIG.pack(*shape, 0, *kernel.attributes))
+                size, stream = c_uint.from_buffer(config), c_void_p.from_buffer(config, _STREAM_OFFSET)
+                arguments = byref(size), kernel.function, _format(0, len(firsts)).pack(*firsts), None
+                call = cuda.cuLaunchKernelEx, arguments, f"launching {code.name}"
             else:
-                calls.append((cuda.cuMemcpyDtoDAsync_v2, (target, *source, *rest), "copying a constant"))
-        return frame.calls.keep(stream, calls)
-
-
-def _resized(call: _DriverCall, size: int) -> _DriverCall:
-    function, arguments, description = call
-    if type(config := arguments[0]) is bytes:  # It starts with the number of blocks.
-        return function, (size.to_bytes(4, "little") + config[4:], *arguments[1:]), description
-    return function, (*arguments[:2], c_size_t(size), arguments[3]), description
-
-
-def _fail(description: str, status: int) -> NoReturn:
-    faults.raise_pending()  # After a trap, the kernel's own report says more than the driver's.
-    raise driver.failure(description, status)
+                *source, target = map(c_uint64.from_address, pointers)  # Each is read when it is passed.
+                size, stream = c_size_t(action.buffer.bytes), c_void_p()
+                if isinstance(action, Clear):
+                    call = cuda.cuMemsetD8Async, (target, 0, size, stream), "zeroing a new array"
+                else:
+                    call = cuda.cuMemcpyDtoDAsync_v2, (target, *source, size, stream), "copying a constant"
+            frame.add(call, size, stream)
+        return frame
 
 
 class _Frame:
-    """Memory for one call's parameters."""
+    """Memory for one call's parameters, and the driver calls that read it."""
 
     def __init__(self, size: int) -> None:
-        self.memory = bytearray(size + MAP_ALIGNMENT)
-        self._pin = c_char.from_buffer(self.memory)  # While this exists, the memory cannot move.
-        self.skip = -ctypes.addressof(self._pin) % MAP_ALIGNMENT
-        self.address = ctypes.addressof(self._pin) + self.skip
+        whole = memoryview(bytearray(size + MAP_ALIGNMENT))  # While a view exists, the memory cannot move.
+        start = ctypes.addressof(c_char.from_buffer(whole))
+        self.address = start + -start % MAP_ALIGNMENT
+        self.memory = whole[self.address - start :]
         self.words: Sequence[int] | None = None
         """Those that the memory was last packed for."""
-        self.calls = Recent[list[_DriverCall]](MAX_STREAMS)
-        """For each stream, the driver calls that read the memory."""
+        self.calls, self.sizes = list[_DriverCall](), list[c_uint | c_size_t]()
+        self.stream, self._streams = 0, list[c_void_p]()
         self.graphs = Recent[graphs.LaunchGraph | int](MAX_STREAMS)
         """For each stream, its graph, or how often the actions have been run without one."""
+
+    def add(self, call: _DriverCall, size: c_uint | c_size_t, stream: c_void_p) -> None:
+        """The call reads its number of blocks or bytes from `size`, and its stream from `stream`."""
+        self.calls.append(call)
+        self.sizes.append(size)
+        self._streams.append(stream)
+
+    def use(self, stream: int) -> None:
+        self.stream = stream
+        for each in self._streams:
+            each.value = stream

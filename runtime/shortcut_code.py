@@ -11,7 +11,7 @@ any effect, and the caller takes the general path, which knows what to say. For 
     ...
     if not (not lowest <= w3 - w1 < highest and ...): return MISSED
     pack(frame, single_word(a0), w1, w2, w3, 4096)
-    cuLaunchKernelEx(*frame.calls[stream()])
+    cuLaunchKernelEx(frame.config, kernel, frame.pointers, None)
     bump_versions((a3,))
 
 Sizes and other values are its globals, so calls that differ only in those share its code.
@@ -20,6 +20,7 @@ Sizes and other values are its globals, so calls that differ only in those share
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from math import prod
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -33,11 +34,11 @@ from .arguments import checked_scalar, is_nested
 from .arrays import library_of
 from .launcher import GpuCall
 from .libraries import like, torch_dtype
-from .memo import CAPACITY, Ready, Recent, fingerprint
+from .memo import CAPACITY, Ready, fingerprint
 from .packing import arguments_of
 from .schedule import BufferView, DeviceBuffer, Map, Passed, Run
 from .symbolic import Source, Symbol, SymbolicEvaluation, listed
-from .tensor_maps import layout_of, map_fields
+from .tensor_maps import layout_of
 from .tensors import forward_mode, version_bumper
 
 MISSED: Any = object()
@@ -46,7 +47,7 @@ FREQUENT: Any = object()
 """What a shortcut for any sizes returns instead, if it has been given these sizes many times."""
 
 FREQUENT_CALLS, RECENT_SIZES = 8, 256  # Sizes are frequent if they come so often before so many others have.
-MAX_INLINE_CLASHES = 24
+MAX_INLINE_CLASHES = 40  # With more pairs of arrays to keep apart, it is quicker to sort them.
 
 Shortcut = Callable[[Sequence[Any], Mapping[str, Any] | None, Any], Any]
 """It takes all the arguments' values, the keywords and the grid."""
@@ -70,12 +71,18 @@ def _compiled(body: str) -> CodeType:
     return next(x for x in module.co_consts if isinstance(x, CodeType))
 
 
-def _are_apart(clashes: Sequence[tuple[int, int, range]], addresses: Sequence[int]) -> bool:
-    return not any(addresses[output] - addresses[other] in near for output, other, near in clashes)
-
-
-def _is_frequent(counts: Recent[int], sizes: tuple[int, ...]) -> bool:
-    return counts.keep(sizes, counts.get(sizes, 0) + 1) > FREQUENT_CALLS
+@lru_cache(FREQUENT_CALLS)
+def _are_apart(addresses: tuple[int, ...], reaches: tuple[int, ...], written: tuple[bool, ...]) -> bool:
+    """Whether no written array overlaps another."""
+    end = written_end = 0
+    for start, reach, is_written in sorted(zip(addresses, reaches, written)):
+        if reach and start < (end if is_written else written_end):
+            return False
+        if start + reach > end:
+            end = start + reach
+            if is_written:
+                written_end = end
+    return True
 
 
 def _reach(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
@@ -123,14 +130,21 @@ class ShortcutWriter(Source):
         is_wide = not dtype.is_float and dtype.wrap(MAX_EXTENT) == MAX_EXTENT
         return type(value) is int and 0 <= value <= MAX_EXTENT and is_wide
 
-    def takes_any_size(self) -> bool:
-        prepared = self.prepared
-        has_views = all(type(result) is BufferView for result in prepared.results)
-        return (
-            has_views
-            and len(prepared.clashes) <= MAX_INLINE_CLASHES
-            and len(self.arrays) == len(prepared.reaches)
-        )
+    def is_possible(self) -> bool:
+        reaches, results = self.prepared.reaches, self.prepared.results
+        if self.any_size:
+            return len(self.arrays) == len(reaches) > 0 and all(type(x) is BufferView for x in results)
+        return bool(self.arrays) and all(n in self.arrays for n, reach in reaches.items() if reach)
+
+    def features(self) -> dict[str, Any]:
+        """Expressions whose values may tell this shortcut from others, the likeliest first."""
+        found = {f"given[{n}]": self.given[n] for n in self.fixed}
+        tensors = {f"given[{n}]": self.given[n] for n in self.arrays.values()}
+        if not self.any_size:
+            found = {f"{a}.shape": x.shape for a, x in tensors.items()} | found
+            found |= {f"{a}.stride()": x.stride() for a, x in tensors.items()}
+            found |= {} if callable(self.grid) else {"grid": self.grid}
+        return found | {f"{a}.dtype": x.dtype for a, x in tensors.items()}
 
     def shortcut(self) -> Shortcut:
         self.test_form()
@@ -152,7 +166,7 @@ class ShortcutWriter(Source):
         elif grid and self.any_size:
             same_grid = f"type(grid) is tuple and len(grid) == {len(grid)}"
         else:
-            same_grid = f"grid == {name(grid)}"
+            same_grid = "grid is None" if grid is None else f"grid == {name(grid)}"
         same_names = f"keywords and [*keywords] == {name(self.keywords)}" if self.keywords else "not keywords"
         self.require(f"len(given) == {len(given)}", same_names, same_grid)
         self.lines.append(f"{listed(f'a{place}' for place in range(len(given)))} = given")
@@ -248,14 +262,21 @@ class ShortcutWriter(Source):
         misalignment = self.call.words[position] % VECTOR_BYTES
         return DeviceBuffer(self.prepared.formats[position], shape, strides, position, None, misalignment)
 
+    def test_device(self) -> None:
+        """PyTorch's quickest allocator uses its current device, which is also quicker to ask for."""
+        name, prepared = self.name, self.prepared
+        self.require(f"{name(self.torch._C._cuda_getDevice)}() == {prepared.number}")
+        if prepared.constants or not prepared.packer.only_launches:
+            self.require(f"{name(prepared.is_current)}()")
+
     def test_state(self) -> None:
-        name, prepared, ready = self.name, self.prepared, self.ready
-        state = [f"{name(forward_mode())}._current_level < 0", f"{name(prepared.is_current)}()"]
+        name, ready = self.name, self.ready
+        self.test_device()
+        state = [f"{name(forward_mode())}._current_level < 0"]
         if not self.traced and any(self.given[place].requires_grad for place in self.arrays.values()):
             state.append(f"not {name(self.torch.is_grad_enabled)}()")
-        if prepared.allocators:  # PyTorch's quickest allocator uses the current device.
-            state.append(f"{name(self.torch._C._cuda_getDevice)}() == {prepared.number}")
-        state.append(f"{name(ready.holds)}()")
+        same = [f"{name(get.func)}({', '.join(map(name, get.args))}) is {name(x)}" for get, x in ready.reads]
+        state.append(f"({' and '.join(same) or 'False'} or {name(ready.holds)}())")
         if callable(self.grid):
             positional = f"given[:{len(self.given) - len(self.keywords)}]"
             state.append(f"{name(ready.same_grid)}(grid, {positional}, keywords)")
@@ -278,16 +299,20 @@ class ShortcutWriter(Source):
     def keep_apart(self, reaches: Mapping[int, Any]) -> None:
         """Test that no written array overlaps another. So far, `words` holds only the arrays' addresses."""
         name, words = self.name, self.words
-        clashes = [x for x in self.prepared.clashes if x[0] in words and x[1] in words]
-        if len(clashes) > MAX_INLINE_CLASHES and not self.any_size:
-            index = {n: k for k, n in enumerate(words)}
-            are_apart = partial(_are_apart, [(index[x], index[y], near) for x, y, near in clashes])
-            self.require(f"{name(lru_cache(FREQUENT_CALLS)(are_apart))}({listed(self.words.values())})")
+        written = {n: self.parameters[n].written for n in words}
+        pairs = ((x, y) for x in words if written[x] for y in words if y > x or not written[y])
+        if len(clashes := [*islice(pairs, MAX_INLINE_CLASHES + 1)]) > MAX_INLINE_CLASHES:
+            lists = (
+                listed(words.values()),
+                self.listed([reaches[n] for n in words]),
+                name((*written.values(),)),
+            )
+            self.require(f"{name(_are_apart)}{listed(lists)}")
         elif clashes:
             self.require(
                 *(
                     f"not {name(-reaches[x])} < {words[x]} - {words[y]} < {name(reaches[y])}"
-                    for x, y, _ in clashes
+                    for x, y in clashes
                 )
             )
 
@@ -302,9 +327,11 @@ class ShortcutWriter(Source):
             if kind is float and parameter.format == "f32" and n not in operands:
                 words[n] = f"{name(scalars.single_word)}(a{place})"
                 continue
-            if kind is int and not DTYPES[parameter.format].is_float:
-                self.require(f"{name(DTYPES[parameter.format].wrap)}(a{place}) == a{place}")
-            elif kind is not float or parameter.format != "f64":
+            if kind is int and (dtype := DTYPES[parameter.format]).kind == "signed":
+                end, words[n] = 1 << 8 * dtype.bytes - 1, f"a{place}"
+                self.require(f"{-end} <= a{place} < {end}")
+                continue
+            if kind is not float or parameter.format != "f64":
                 values[n] = f"v{n}"
                 self.lines.append(f"try: v{n} = {name(partial(checked_scalar, parameter))}(a{place})")
                 self.lines.append("except ArgumentError: return MISSED")
@@ -327,7 +354,8 @@ class ShortcutWriter(Source):
             x.position for run in self.actions if type(run) is Run for x in run.arguments if type(x) is Passed
         }
         words = {n: word for n, word in words.items() if n in needed}
-        if not self.any_size and (len(words) > 1 or len(self.lines) > start):
+        calls = {*values.values(), *words.values()} - {f"a{place}" for place in self.scalars.values()}
+        if not self.any_size and len(calls) > 1:
             self.unless_repeated(start, words)
         else:
             self.words |= words
@@ -363,11 +391,10 @@ class ShortcutWriter(Source):
             launch = [f"{name(prepared.packer.run)}({listed(words)}, stream)"]
         else:
             sizes = [x.blocks if isinstance(x, Run) else x.buffer.bytes for x in self.actions]
-            varying = self.listed(sizes) if Symbol in map(type, sizes) else None
+            varying = {n: name(size) for n, size in enumerate(sizes) if self.any_size}
             launch = prepared.packer.code(name, self.packed(), varying)
         if self.any_size:
-            frequent = f"{name(_is_frequent)}({name(Recent[int](RECENT_SIZES))}, {self.listed(self.symbols)})"
-            self.lines.append(f"if {frequent}: return FREQUENT")
+            self.count_sizes()
         self.lines += ["if faults.PAGES: faults.raise_pending()", f"stream = {name(prepared.stream)}()"]
         for k, allocation in enumerate(allocations):
             self.lines += [f"r{k} = {allocation}", f"w{count + k} = r{k}.data_ptr()"]
@@ -380,17 +407,21 @@ class ShortcutWriter(Source):
             self.lines.append(f"{name(version_bumper())}({listed(written)})")
         self.lines.append(f"return {self.returned(results)}")
 
+    def count_sizes(self) -> None:
+        counts = self.name({})
+        self.lines += [
+            f"sizes = hash({self.listed(self.symbols)})",
+            f"if len({counts}) > {RECENT_SIZES}: {counts}.clear()",
+            f"{counts}[sizes] = count = {counts}.get(sizes, 0) + 1",
+            f"if count > {FREQUENT_CALLS}: return FREQUENT",
+        ]
+
     def returned(self, results: Sequence[str]) -> str:
         return listed(results) if self.traced else ", ".join(results)
 
     def packed(self) -> list[str]:
         """The expressions of what a frame holds."""
-        name, tensor_maps, maps, others = (
-            self.name,
-            self.prepared.device.tensor_maps,
-            list[str](),
-            list[str](),
-        )
+        name, maps, others = self.name, list[str](), list[str]()
 
         def address(view: BufferView, shift: Any = 0) -> str:
             index, start = self.memory.places[view.buffer]
@@ -405,12 +436,10 @@ class ShortcutWriter(Source):
 
         for action, kernel in zip(self.actions, self.prepared.packer.kernels, strict=True):
             for x in arguments_of(action, kernel):
-                if isinstance(x, Map) and Symbol in map(type, (*x.view.shape, *x.view.strides)):
-                    kind, shift, is_small, numbers = map_fields(x)
-                    fields = name(kind), address(x.view, shift), name(is_small), *map(name, numbers)
-                    maps.append(f"{name(tensor_maps.encode)}{listed(fields)}")
-                elif isinstance(x, Map):
-                    maps.append(f"{name(tensor_maps)}[{name(layout_of(x))}, {address(x.view)}]")
+                if isinstance(x, Map):
+                    layout, shift = layout_of(x)
+                    key = f"{self.listed(layout)}, {address(x.view, shift)}"
+                    maps.append(f"{name(self.prepared.device.tensor_maps)}[{key}]")
                 elif isinstance(x, BufferView):
                     others.append(address(x))
                 elif isinstance(x, Passed):

@@ -5,46 +5,64 @@ any sizes is traced from the host plan. That one declines sizes that it has seen
 own, which is quicker and may replay a CUDA graph.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import repeat
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from .launcher import GpuCall
-from .memo import CAPACITY, Picker, Ready, Recent, picker
+from .memo import CAPACITY, Ready, Recent
 from .shortcut_code import FREQUENT, MISSED, Shortcut, ShortcutWriter, TracedCall
 
 __all__ = ["MISSED", "Shortcuts", "TracedCall"]
 
-MAX_ALIKE = 12  # The most shortcuts that are tried for one call.
+MAX_ALIKE = 12  # The most shortcuts with one key, and the most families of each kind.
 # Tracing a plan costs about as much as preparing a few calls, and a long plan's traces are less general.
 LEAST_MISSES, LAUNCHES_PER_MISS = 2, 8
 
-_SHAPE, _NONE = repeat("shape"), repeat(None)
+Features = Mapping[str, Hashable]
+"""Expressions of a call's `given` and `grid`, and the values that a shortcut requires of them."""
 
 
-class _Index(Recent[Sequence[Shortcut]]):
-    """Finds shortcuts by a cheap summary of the arguments, and by those values that they hold constant."""
+class _Family:
+    """Shortcuts that have the same features, by the values of those few that tell them apart."""
 
-    def __init__(self, capacity: int) -> None:
-        super().__init__(capacity)
-        self._pickers = Recent[Picker](capacity)
+    __slots__ = "chosen", "key", "table"
 
-    def key(self, summary: Hashable, given: Sequence[Any], fixed: Sequence[int] | None = None) -> Hashable:
-        """`fixed` has the indices of the constant values. Without it, an unknown summary has the key None."""
-        pick = self._pickers.get(summary)
-        if pick is None and fixed is not None:
-            pick = self._pickers.keep(summary, picker(fixed))
-        return pick and (summary, pick(given))
+    def __init__(self, chosen: Sequence[str], capacity: int) -> None:
+        self.chosen, self.table = chosen, Recent[Sequence[tuple[Shortcut, Features]]](capacity)
+        self.key: Callable[[Sequence[Any], Any], Hashable] = eval(
+            f"lambda given, grid: ({', '.join(chosen)})", {"__name__": __name__}
+        )
+
+    def _key_of(self, features: Features) -> Hashable:
+        values = tuple(features[name] for name in self.chosen)
+        return values[0] if len(values) == 1 else values
+
+    def alike(self, features: Features) -> Sequence[tuple[Shortcut, Features]]:
+        return self.table.get(self._key_of(features), ())
+
+    def put(self, shortcut: Shortcut, features: Features) -> None:
+        self.table.keep(self._key_of(features), ((shortcut, features), *self.alike(features)))
+
+    def telling_apart(self, features: Features) -> "_Family":
+        """Return this family, or a copy whose key separates these features from others that shared it."""
+        for _, other in self.alike(features)[:1]:
+            if name := next((name for name, value in features.items() if other[name] != value), None):
+                finer = _Family((*self.chosen, name), self.table.capacity)
+                for entries in [*self.table.values()]:
+                    for entry in reversed(entries):
+                        finer.put(*entry)
+                return finer
+        return self
 
 
 class Shortcuts:
     """The shortcuts of one callable. They keep no tensor alive, and threads may share them."""
 
     def __init__(self, capacity: int = CAPACITY) -> None:
-        self._exact, self._any_size, self._misses = _Index(capacity), _Index(capacity), Recent[int]()
-        self._guesses, self._leader = Recent[Shortcut](capacity), 0
-        """The latest shortcut for each shape of the argument at the index `_leader`."""
-        self._was_frequent = False
+        self._capacity, self._misses, self._was_frequent = capacity, Recent[int](), False
+        self._exact, self._any_size = Recent[_Family](), Recent[_Family]()
+        """The families, by the expressions of their features."""
+        self._families: Sequence[_Family] = ()
 
     @property
     def take_any_size(self) -> bool:
@@ -53,35 +71,20 @@ class Shortcuts:
     def run(self, arguments: Sequence[Any], keywords: Mapping[str, Any] | None, grid: Any = None) -> Any:
         """Make the call and return its results, or return `MISSED`. `grid` is a tuple or a function."""
         given = (*arguments, *keywords.values()) if keywords else arguments
-        if self._guesses:
+        for family in self._families:
+            key = family.key
             try:
-                guess = self._guesses.get(shape := given[self._leader].shape)
-            except (IndexError, AttributeError, TypeError, RuntimeError):
-                guess = shape = None
-            if guess and (result := guess(given, keywords, grid)) is not MISSED:
-                return result
-            try:
-                alike = self._exact.get(self._exact.key(_shapes(given, grid), given), ())
-            except (TypeError, RuntimeError):  # An argument cannot be hashed, or has an unusual `shape`.
-                return MISSED
-            for shortcut in alike:
-                if shortcut is not guess and (result := shortcut(given, keywords, grid)) is not MISSED:
-                    self._guesses.keep(shape, shortcut)
-                    return result
-        return self.run_any_size(given, keywords, grid) if self._any_size and not callable(grid) else MISSED
-
-    def run_any_size(self, given: Sequence[Any], keywords: Mapping[str, Any] | None, grid: Any = None) -> Any:
-        """`given` has the values of the keywords too, and `grid` is not a function."""
-        try:
-            alike = self._any_size.get(self._any_size.key(tuple(map(type, given)), given), ())
-        except (TypeError, RuntimeError):
-            return MISSED
-        result = MISSED
-        for shortcut in alike:
-            if (result := shortcut(given, keywords, grid)) is not MISSED:
-                break
-        self._was_frequent = result is FREQUENT
-        return MISSED if result is FREQUENT else result
+                alike = family.table.get(key(given, grid), ())
+            except (IndexError, AttributeError, TypeError, RuntimeError):  # The call has another form.
+                continue
+            for shortcut, _ in alike:
+                if (result := shortcut(given, keywords, grid)) is not MISSED:
+                    if result is not FREQUENT:
+                        return result
+                    self._was_frequent = True
+                    return MISSED
+        self._was_frequent = False
+        return MISSED
 
     def add(
         self,
@@ -90,62 +93,37 @@ class Shortcuts:
         keywords: Mapping[str, Any] | None = None,
         grid: Any = None,
         traced: TracedCall | None = None,
+        is_new: bool = False,
     ) -> None:
-        """Note a call whose form has been seen before, and make it a shortcut if it can have one."""
-        if (writer := _writer(ready, arguments, keywords, grid, traced, any_size=False)) is None:
+        """Note a call that `run` missed. `is_new` says that its form has not been seen before.
+
+        A shortcut must find each of the program's tensors among the caller's values, and return none of them.
+        """
+        if not isinstance(call := ready.call, GpuCall) or (is_new and ready.specialise is None):
             return
-        given, fixed = writer.given, [n for n in writer.fixed if type(writer.given[n]) in (int, float)]
+        if (prepared := call.prepared).only_torch and not prepared.returns_argument:
+            writer = ShortcutWriter(ready, call, arguments, keywords or {}, grid, traced, any_size=is_new)
+            self.add_written(writer)
+
+    def add_written(self, writer: ShortcutWriter) -> None:
+        """Make the writer's shortcut, if it can have one. One for any sizes waits for a few misses."""
+        if (writer.any_size and self._was_frequent) or not writer.is_possible():
+            return
+        features, families = writer.features(), self._any_size if writer.any_size else self._exact
         try:
-            alike = self._exact.get(key := self._exact.key(_shapes(given, grid), given, fixed), ())
-        except (TypeError, RuntimeError):
+            hash((*features.values(),))
+        except TypeError:
             return
-        if len(alike) < MAX_ALIKE:
-            self._leader, shortcut = min(writer.arrays.values()), writer.shortcut()
-            self._exact.keep(key, (shortcut, *alike))
-            self._guesses.keep(given[self._leader].shape, shortcut)
-
-    def add_new(
-        self,
-        ready: Ready,
-        arguments: Sequence[Any],
-        keywords: Mapping[str, Any] | None = None,
-        grid: Any = None,
-    ) -> None:
-        """Note a call of a new form. After a few of those, make a shortcut for any sizes."""
-        if self._was_frequent or ready.specialise is None:
+        names = tuple(features)
+        if writer.any_size:
+            misses = self._misses.keep(names, self._misses.get(names, 0) + 1)
+            if misses <= LEAST_MISSES + len(writer.prepared.actions) // LAUNCHES_PER_MISS:
+                return
+            self._misses[names] = LEAST_MISSES
+        if names not in families and len(families) >= MAX_ALIKE:
             return
-        if (writer := _writer(ready, arguments, keywords, grid, None, any_size=True)) is None:
-            return
-        given = writer.given
-        try:
-            alike = self._any_size.get(
-                key := self._any_size.key(tuple(map(type, given)), given, writer.fixed), ()
-            )
-        except (TypeError, RuntimeError):
-            return
-        misses = self._misses.keep(key, self._misses.get(key, 0) + 1)
-        needed = LEAST_MISSES + len(writer.prepared.actions) // LAUNCHES_PER_MISS
-        if misses > needed and len(alike) < MAX_ALIKE and writer.takes_any_size():
-            self._misses[key] = 0
-            self._any_size.keep(key, (*alike, writer.shortcut()))
-
-
-def _shapes(given: Sequence[Any], grid: Any) -> Hashable:
-    shapes = tuple(map(getattr, given, _SHAPE, _NONE))
-    return (shapes, grid) if type(grid) is tuple else shapes
-
-
-def _writer(
-    ready: Ready,
-    arguments: Sequence[Any],
-    keywords: Mapping[str, Any] | None,
-    grid: Any,
-    traced: TracedCall | None,
-    any_size: bool,
-) -> ShortcutWriter | None:
-    """A shortcut must find each of the program's tensors among the caller's values, and return none."""
-    if not isinstance(call := ready.call, GpuCall) or not call.prepared.only_torch:
-        return None
-    writer = ShortcutWriter(ready, call, arguments, keywords or {}, grid, traced, any_size)
-    is_hidden = any(reach and n not in writer.arrays for n, reach in call.prepared.reaches.items())
-    return None if is_hidden or call.prepared.returns_argument or not writer.arrays else writer
+        family = (families.get(names) or _Family((), self._capacity)).telling_apart(features)
+        if len(family.alike(features)) < MAX_ALIKE:
+            family.put(writer.shortcut(), features)
+        families[names] = family
+        self._families = (*self._exact.values(), *self._any_size.values())

@@ -2,11 +2,10 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 from functools import lru_cache
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
 from ..hardware.dtypes import DTYPES
@@ -31,29 +30,31 @@ _NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_WITH_ZEROS = 0, 2, 0
 _LARGE_VIEW_BIT, _LARGE_VIEW_BYTES, _LAST_FAULTY_DRIVER = 85, 128 << 10, 13030
 
 
-class MapKind(NamedTuple):
+class _MapKind:
     """The arguments of cuTensorMapEncodeTiled that do not depend on an array's address or its extents."""
 
-    element: int
-    rank: int
-    pack: Callable[..., bytes]
-    """Packs one number for each axis."""
-    rest: tuple[Any, ...]
+    def __init__(self, format: str, box: tuple[int, ...], tf32: bool) -> None:
+        size, self.rank = DTYPES[format].bytes, len(box)
+        self.element = _MAP_TYPES.get("tf32" if tf32 else format, _UNSIGNED_MAP_TYPES[size])
+        self.pack, words = Struct(f"{self.rank}Q").pack, Struct(f"{self.rank}I").pack
+        self.box, self.steps, self.swizzle = (
+            words(*box[::-1]),
+            words(*[1] * self.rank),
+            _SWIZZLES[box[-1] * size],
+        )
 
 
-@lru_cache(CAPACITY)
-def _kind(format: str, box: tuple[int, ...], tf32: bool) -> MapKind:
-    size, rank = DTYPES[format].bytes, len(box)
-    numbers = ctypes.c_uint32 * rank
-    settings = _NO_INTERLEAVE, _SWIZZLES[box[-1] * size], _L2_PROMOTION_128, _FILL_WITH_ZEROS
-    element = _MAP_TYPES.get("tf32" if tf32 else format, _UNSIGNED_MAP_TYPES[size])
-    return MapKind(
-        element, rank, Struct(f"{rank}Q").pack, (numbers(*box[::-1]), numbers(*[1] * rank), *settings)
-    )
+_kind = lru_cache(CAPACITY)(_MapKind)
+
+MapLayout = tuple[Any, ...]
+"""All of a tensor map except its address: its kind, whether it is small, its extents and then its strides.
+
+The minor axis comes first.
+"""
 
 
-def map_fields(map: Map) -> tuple[MapKind, int, bool, Sequence[int]]:
-    """Return a map's kind, its offset in bytes from the view, whether it is small, and `encode`'s numbers.
+def layout_of(map: Map) -> tuple[MapLayout, int]:
+    """Return a map's layout, and its offset in bytes from the view.
 
     A map with a `cut` axis starts one whole extent of that axis early, and gets an extra leading axis whose
     coordinate moves it forward again.
@@ -67,23 +68,7 @@ def map_fields(map: Map) -> tuple[MapKind, int, bool, Sequence[int]]:
         offset = -shape[cut] * pitch
         shape, pitches, box = (shape[cut] + 1, *shape), (pitch, *pitches), (1, *box)
     is_small = (highest - lowest + 1) * size < _LARGE_VIEW_BYTES
-    return _kind(buffer.format, tuple(box), tf32), offset, is_small, (*shape[::-1], *pitches[::-1], 0)
-
-
-class MapLayout:
-    """All of a tensor map except its address. Equal layouts are usually one object, which is its own key."""
-
-    def __init__(self, map: Map) -> None:
-        self.kind, self.offset, self.is_small, self.numbers = map_fields(map)
-
-
-_LAYOUTS = Recent[MapLayout]()
-
-
-def layout_of(map: Map) -> MapLayout:
-    view = map.view
-    key = view.buffer.format, view.shape, view.strides, tuple(map.box), map.cut, map.tf32
-    return _LAYOUTS.get(key) or _LAYOUTS.keep(key, MapLayout(map))
+    return (_kind(buffer.format, tuple(box), tf32), is_small, *shape[::-1], *pitches[::-1]), offset
 
 
 class _Storage(threading.local):
@@ -96,7 +81,7 @@ class _Storage(threading.local):
 
 
 class TensorMaps(Recent[bytes]):
-    """Maps a layout and the address of a view to the bytes of its tensor map, on one GPU."""
+    """Maps a layout and an address to the bytes of its tensor map, on one GPU."""
 
     capacity = 16 * CAPACITY  # A large model has a few thousand. An entry takes about 400 bytes.
 
@@ -104,18 +89,24 @@ class TensorMaps(Recent[bytes]):
         self._needs_workaround, self._storage = driver_version <= _LAST_FAULTY_DRIVER, _Storage()
 
     def __missing__(self, key: tuple[MapLayout, int]) -> bytes:
-        layout, address = key
-        return self.keep(
-            key, self.encode(layout.kind, address + layout.offset, layout.is_small, *layout.numbers)
-        )
-
-    def encode(self, kind: MapKind, address: int, is_small: bool, *numbers: int) -> bytes:
-        """`numbers` are the extents and then the strides, minor axis first."""
-        (element, rank, pack, rest), result = kind, self._storage.map
-        shape, strides = pack(*numbers[:rank]), pack(*numbers[rank:])
-        encode = driver.library().cuTensorMapEncodeTiled
-        if status := encode(result, element, rank, c_void_p(address), shape, strides, *rest):
+        (layout, address), result = key, self._storage.map
+        kind, is_small = layout[:2]
+        shape, strides = kind.pack(*layout[2 : 2 + kind.rank]), kind.pack(*layout[2 + kind.rank :], 0)
+        if status := driver.library().cuTensorMapEncodeTiled(
+            result,
+            kind.element,
+            kind.rank,
+            c_void_p(address),
+            shape,
+            strides,
+            kind.box,
+            kind.steps,
+            _NO_INTERLEAVE,
+            kind.swizzle,
+            _L2_PROMOTION_128,
+            _FILL_WITH_ZEROS,
+        ):
             raise driver.failure("cuTensorMapEncodeTiled", status)
         if is_small and self._needs_workaround:
             result[_LARGE_VIEW_BIT // 8] &= ~(1 << _LARGE_VIEW_BIT % 8)
-        return bytes(result)
+        return self.keep(key, bytes(result))

@@ -174,14 +174,15 @@ class JitKernel:
         program, watch = self._program(request)
         ready = Ready(
             program.bind(*request.arguments),
-            _validity(watch, request),
+            holds := _validity(watch, request),
             _grid_test(request, parameters, len(arguments), keywords) if callable(grid) else None,
             [None if self._may_need_other_program(name, x) else name for name, x in request.passed().items()],
             _specialise if self._takes_any_size and not lists else None,
+            watch.plain_reads() if holds == watch.holds else (),
         )
         ready = self._calls.remember(key, ready, list(given))
         extents = tuple(request.arguments[len(ready.names) :]) or None
-        self._shortcuts.add_new(ready, arguments, keywords, extents)
+        self._shortcuts.add(ready, arguments, keywords, extents, is_new=True)
         return ready
 
     def _is_list(self, name: str, value: Any) -> bool:
@@ -272,8 +273,8 @@ class GridKernel:
             return known.call(arguments, keywords)
         if callable(grid) and kernel._shortcuts.take_any_size:
             named = {name: value for name, value in keywords.items() if name in kernel._roles}
-            given, extents = (*arguments, *keywords.values()), _extents(grid(kernel._bind(arguments, named)))
-            if (result := kernel._shortcuts.run_any_size(given, keywords, extents)) is not MISSED:
+            extents = _extents(grid(kernel._bind(arguments, named)))
+            if (result := kernel._shortcuts.run(arguments, keywords, extents)) is not MISSED:
                 return result
         return kernel._prepare(key, arguments, keywords, grid).call()
 

@@ -10,7 +10,7 @@ import dis
 import math
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -91,11 +91,11 @@ def frozen(value: Any, within: tuple[int, ...] = ()) -> Hashable:
 
 class Watch:
     def __init__(self) -> None:
-        self._reads: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
+        self._reads: dict[Hashable, tuple[partial[Any], Any]] = {}
         self._containers: dict[int, Any] = {}
         self._outside: dict[int, Any] = {}
         self._scanned: dict[Hashable, Any] = {}
-        self._checks: list[tuple[Callable[[], Any], Any]] = []
+        self._checks: list[tuple[partial[Any], Any]] = []
         self._frozen: list[tuple[Any, Hashable]] = []
 
     def is_outside(self, value: object) -> bool:
@@ -117,7 +117,7 @@ class Watch:
                 self.admit((value.__func__, value.__self__))
         return value
 
-    def _read(self, key: Hashable, getter: Callable[[], Any]) -> Any:
+    def _read(self, key: Hashable, getter: partial[Any]) -> Any:
         value = getter()
         self._reads.setdefault(key, (getter, value))
         return self.admit(value)
@@ -206,6 +206,10 @@ class Watch:
     def places(self) -> set[Hashable]:
         """What was read: the id of each container and cell, and each other owner's id paired with a name."""
         return {*self._reads, *self._containers}
+
+    def plain_reads(self) -> Sequence[tuple[partial[Any], Any]]:
+        """Each read with its value, unless the contents of a container matter too."""
+        return () if self._frozen else self._checks
 
     def holds(self) -> bool:
         for getter, value in self._checks:

@@ -14,16 +14,17 @@ from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import MAX_EXTENT
 from ...runtime import arrays
 from ...runtime.arguments import CheckedArguments
+from ...runtime.launcher import GpuCall
 from ...runtime.memo import Fingerprint, Memo, Ready
 from ...runtime.scalars import as_numpy_scalar
-from ...runtime.shortcuts import MISSED
+from ...runtime.shortcuts import MISSED, Shortcuts
 from ..compile import for_arrays, options_from
 from ..program import launcher_of
 from . import tracing
 from .arguments import TritonSignature, tensor_of, whole_storage
 from .kernels import TritonKernel, TritonLaunch, TritonSource, torch_dtype
 from .report import FALLBACKS, Fallback
-from .shortcuts import TritonShortcuts
+from .shortcuts import LaunchWriter
 
 
 class Tuning(threading.local):
@@ -82,30 +83,28 @@ class TritonLauncher:
         self.level, self.keywords, self.fall_back = level, keywords, fall_back
         self.binder = tracing.binder_of(function)
         self.defaults = {x.name: x.default for x in function.params if x.has_default}
-        self.shortcuts = TritonShortcuts(function.arg_names)
+        self.shortcuts = Shortcuts()
         self.specialisations: dict[Hashable, _Specialisation] = {}
         self.sources: dict[Hashable, TritonSource | str] = {}
         """A string says why the kernel cannot be lowered."""
 
-    def __call__(
+    def launch(
         self, function: Any, given: Sequence[Any], keywords: dict[str, Any], grid: Any, debug: bool
     ) -> Any:
         """This is the hot path, where every line adds to the launch time."""
         for (variable, _), (value, scope) in function.used_global_vals.items():
-            if (now := scope.get(variable)) != value:
+            if (now := scope.get(variable)) is not value and now != value:
                 raise RuntimeError(
                     f"the global {variable} has changed from {value} to {now} since the kernel was compiled"
                 )
-        extents: Any = (
-            grid({**self.defaults, **dict(zip(function.arg_names, given)), **keywords})
-            if callable(grid)
-            else grid
-        )
+        extents: Any = grid
+        if callable(grid):
+            extents = grid({**self.defaults, **dict(zip(function.arg_names, given)), **keywords})
+        extents = tuple(extents) if type(extents) is list else extents
+        is_usual = not (debug or function.pre_run_hooks or TUNING.is_probing or TUNING.is_timing)
+        if is_usual and (launch := self.shortcuts.run(given, keywords, extents)) is not MISSED:
+            return launch
         values = (*given, *keywords.values())
-        if is_usual := not (debug or function.pre_run_hooks or TUNING.is_probing or TUNING.is_timing):
-            shape = tuple(extents) if type(extents) is list else extents
-            if (launch := self.shortcuts.run(values, keywords, shape)) is not MISSED:
-                return launch
         try:
             ready, launch, is_new = self._find(function, given, keywords, extents := _grid(extents), debug)
         except (CompileError, ArgumentError) as refusal:
@@ -114,8 +113,10 @@ class TritonLauncher:
             if not TUNING.is_timing:
                 FALLBACKS[Fallback(function.__name__, str(refusal))] = None
             return self.fall_back(function, *given, grid=grid, warmup=False, **keywords)
-        if is_usual:
-            self.shortcuts.add(ready, launch, values, keywords, extents, is_new)
+        is_plain = launch.kernel.signature.names is not None  # It has no descriptor and no tuple.
+        if is_usual and is_plain and isinstance(ready.call, GpuCall):
+            writer = LaunchWriter(ready, launch, values, [*keywords], function.arg_names, any_size=is_new)
+            self.shortcuts.add_written(writer)
         if not TUNING.is_probing:
             for hook in function.pre_run_hooks:
                 hook(*given, **keywords)

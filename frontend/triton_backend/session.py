@@ -75,7 +75,7 @@ def _take_over(arch: str | None) -> None:
         launcher = session.kept.get((id(function), None)) or session.keep(
             function, None, TritonLauncher(function, session.level, session.keywords, launch)
         )
-        return launcher(
+        return launcher.launch(
             function, given, keywords, grid, keywords.get("debug", function.debug) or knobs.runtime.debug
         )
 

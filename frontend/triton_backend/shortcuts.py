@@ -3,7 +3,7 @@
 A shortcut tests all that Triton specialises on, so Triton's own binder need not run.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +11,9 @@ from torch import Tensor
 from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
 from ...hardware.dtypes import DTYPES
 from ...runtime.launcher import GpuCall
-from ...runtime.memo import Picker, Ready, Recent, picker
+from ...runtime.memo import Ready
 from ...runtime.schedule import DeviceBuffer, Passed
-from ...runtime.shortcut_code import FREQUENT, MISSED, Shortcut, ShortcutWriter
-from ...runtime.shortcuts import LEAST_MISSES, MAX_ALIKE
+from ...runtime.shortcut_code import ShortcutWriter
 from ...runtime.symbolic import listed
 from .kernels import TritonLaunch
 
@@ -22,7 +21,7 @@ DIVISOR = 16  # Triton specialises on whether an integer is a multiple of this, 
 I32, I64 = range(-(2**31), 2**31), range(-(2**63), 2**63)
 
 
-class _Writer(ShortcutWriter):
+class LaunchWriter(ShortcutWriter):
     """The values `aN` are those of the launch's fingerprint, followed by the caller's.
 
     The storage of the N-th pointer starts at `pN`, and has `sN` bytes.
@@ -43,11 +42,17 @@ class _Writer(ShortcutWriter):
         self.signature, self.start = launch.kernel.signature, len(launch.key[1])
         super().__init__(ready, ready.call, (*launch.key[1], *given), {}, None, None, any_size)
         self.keywords = list(keywords)
+        self.extents = launch.key[1][self.signature.count + len(self.signature.pointers) :]
         names = [*parameters[: len(given) - len(keywords)], *keywords]
         places = {name: self.start + n for n, name in enumerate(names)}
         self.sources = {n: places.get(name) for n, name in enumerate(self.signature.names or ())}
         """For each argument of Triton IR, the place of the caller's value, or None for a default."""
         self.tensors = {n: self.sources[n] for n in self.signature.pointers}
+        if any_size:  # Most integers are sizes, whose arithmetic is quickest as traced code.
+            self.sizes |= {
+                n: place for n, place in self.scalars.items() if self.is_size(n, self.given[place])
+            }
+            self.scalars = {n: place for n, place in self.scalars.items() if n not in self.sizes}
         self.scalars, self.sizes = (
             {n: place for n, place in x.items() if self.may_vary(place)} for x in (self.scalars, self.sizes)
         )
@@ -74,9 +79,23 @@ class _Writer(ShortcutWriter):
         tensors = {n for n, x in enumerate(self.given) if isinstance(x, Tensor)}
         return tensors == {*self.tensors.values()} and self.prepared.is_current()
 
+    def features(self) -> dict[str, Any]:
+        found, sizes = dict[str, Any](), dict[str, Any]({} if self.any_size else {"grid": self.extents})
+        for n, value in enumerate(self.given[self.start :]):
+            a = f"given[{n}]"
+            if isinstance(value, Tensor):
+                found[f"{a}.dtype"] = value.dtype
+                if not self.any_size:
+                    sizes[f"{a}.untyped_storage().nbytes()"] = value.untyped_storage().nbytes()
+            elif self.start + n not in self.free:
+                found[a] = value
+            elif type(value) is int:
+                found[f"type({a}) is int and not {a} % {DIVISOR}"] = not value % DIVISOR
+        return sizes | found
+
     def test_form(self) -> None:
         name, own = self.name, range(self.start, len(self.given))
-        self.require(f"[*keywords] == {name(self.keywords)}")
+        self.require(f"len(given) == {len(own)}", f"[*keywords] == {name(self.keywords)}")
         self.lines.append(f"{listed(f'a{n}' for n in own)} = given")
         self.require(*map(self.same_specialisation, own))
         values = {n: name(value) for n, value in enumerate(self.given[: self.start])}
@@ -89,8 +108,13 @@ class _Writer(ShortcutWriter):
             del values[place]
         if self.any_size:
             axes = range(self.signature.count + len(self.tensors), self.start)
-            self.require(f"type(grid) is tuple and [*map(type, grid)] == {name([int] * len(axes))}")
             values |= {n: f"grid[{axis}]" for axis, n in enumerate(axes)}
+            self.require(
+                f"type(grid) is tuple and len(grid) == {len(axes)}",
+                *(f"type({values[n]}) is int" for n in axes),
+            )
+        else:
+            self.require(f"grid == {name(self.extents)}")
         self.lines += [f"a{n} = {value}" for n, value in values.items()]
 
     def test_storage(self, number: int, place: int, source: int) -> None:
@@ -132,8 +156,11 @@ class _Writer(ShortcutWriter):
                     extent * itemsize,
                 )
             elif n in self.sizes:
-                value = self.symbol(f"a{self.sizes[n]}", value, 0, MAX_EXTENT)
-            inputs.append(Passed(n) if self.prepared.passed[n] else value)
+                make = (
+                    self.input if self.prepared.passed[n] else self.symbol
+                )  # The second is counted as a size.
+                value = make(f"a{self.sizes[n]}", value, 0, MAX_EXTENT)
+            inputs.append(Passed(n) if self.prepared.passed[n] and n not in self.sizes else value)
         self.evaluate(inputs)
 
     def same_specialisation(self, place: int) -> str:
@@ -152,7 +179,7 @@ class _Writer(ShortcutWriter):
         )
 
     def test_state(self) -> None:
-        self.require(f"{self.name(self.prepared.is_current)}()")
+        self.test_device()
 
     def read_addresses(self) -> None:
         self.words |= {n: f"p{number}" for n, number in self.storages.items()}
@@ -165,65 +192,3 @@ class _Writer(ShortcutWriter):
             form = f"({listed(marks)}, *{name(self.rest_of_form)})"
         key = listed((form, listed(f"a{n}" for n in range(self.start))))
         return f"{name(tuple.__new__)}({name(TritonLaunch)}, ({name(self.kernel)}, {key}))"
-
-
-class _Index(Recent[Sequence[Shortcut]]):
-    """Shortcuts by the integers that they fix, and by their grids unless they take any sizes."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.pickers: dict[int, Picker] = {}
-
-    def run(self, given: Sequence[Any], keywords: Mapping[str, Any], grid: Any, name: Hashable) -> Any:
-        try:
-            alike = self[name, self.pickers[len(given)](given)]
-        except (KeyError, TypeError):
-            return MISSED
-        for shortcut in alike:
-            if (launch := shortcut(given, keywords, grid)) is not MISSED:
-                return launch
-        return MISSED
-
-    def key(self, writer: _Writer, name: Hashable) -> Hashable | None:
-        """Where the writer's shortcut belongs, or None if it cannot be made or there is no room for it."""
-        given = writer.given[writer.start :]
-        fixed = [n for n, x in enumerate(given) if type(x) is int and writer.start + n not in writer.free]
-        key = name, (integers := self.pickers.setdefault(len(given), picker(fixed))(given))
-        suits = writer.is_possible() and all(type(x) is int for x in integers)
-        return key if suits and len(self.get(key, ())) < MAX_ALIKE else None
-
-
-class TritonShortcuts:
-    """The shortcuts of one function. `given` has the values of the keywords too."""
-
-    def __init__(self, parameters: Sequence[str]) -> None:
-        self._parameters, self._exact, self._any_size = parameters, _Index(), _Index()
-        self._misses, self._was_frequent = Recent[int](), False
-
-    def run(self, given: Sequence[Any], keywords: Mapping[str, Any], grid: Any) -> Any:
-        """Launch, or return `MISSED`."""
-        if (launch := self._exact.run(given, keywords, grid, grid)) is not MISSED:
-            return launch
-        launch = self._any_size.run(given, keywords, grid, None)
-        self._was_frequent = launch is FREQUENT
-        return MISSED if launch is FREQUENT else launch
-
-    def add(
-        self,
-        ready: Ready,
-        launch: TritonLaunch,
-        given: Sequence[Any],
-        keywords: Mapping[str, Any],
-        grid: Hashable,
-        is_new: bool,
-    ) -> None:
-        """Note a launch that missed. One whose form is known gets a shortcut, and so do a few new ones."""
-        is_plain = launch.kernel.signature.names is not None  # It has no descriptor and no tuple.
-        if not (is_plain and isinstance(ready.call, GpuCall)) or (is_new and self._was_frequent):
-            return
-        writer = _Writer(ready, launch, given, [*keywords], self._parameters, any_size=is_new)
-        index, name = (self._any_size, None) if is_new else (self._exact, grid)
-        if (key := index.key(writer, name)) is None:
-            return
-        if not is_new or self._misses.keep(key, self._misses.get(key, 0) + 1) > LEAST_MISSES:
-            index.keep(key, (writer.shortcut(), *index.get(key, ())))

@@ -117,7 +117,7 @@ def fake_torch(fake_gpu, monkeypatch):
     monkeypatch.setattr(
         torch._C, "_cuda_getCurrentRawStream", lambda _: fake_gpu.thread.stream, raising=False
     )
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", fake_gpu.current_device, raising=False)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", allocate)
     with device.device(0).current():
         yield put

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import warploom as wl
+from warploom.runtime import shortcut_code
 from warploom.runtime.launcher import GpuCall
 
 from .programs import compiled
@@ -117,6 +118,26 @@ def test_threads_do_not_mix(put):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda n: kernel(x, y[8 * n :][:8], n + 1.0, 8), range(32)))
     assert y.tolist() == torch.arange(1, 33).repeat_interleave(8).tolist()
+
+
+def test_a_thread_may_have_no_context(put, general):
+    kernel, x, y = wl.kernel(affine), put(torch.ones(8)), put(torch.zeros(8))
+    for factor in (1.0, 2.0):
+        kernel(x, y, factor, 8)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(kernel, x, y, 3.0, 8).result()
+    assert y.tolist() == [3] * 8 and len(general) == 2
+
+
+def test_many_arrays_are_kept_apart(put, general, monkeypatch):
+    monkeypatch.setattr(shortcut_code, "MAX_INLINE_CLASHES", 0)
+    kernel, memory = wl.kernel(affine), put(torch.ones(32))
+    for source, target in [(0, 8), (0, 8), (8, 0), (16, 24)]:
+        kernel(memory[source:][:8], memory[target:][:8], 2.0, 8)
+    assert memory[::8].tolist() == [4, 2, 1, 2] and len(general) == 2
+    for source, target in [(0, 4), (4, 0)]:
+        with pytest.raises(wl.ArgumentError, match="overlaps"):
+            kernel(memory[source:][:8], memory[target:][:8], 2.0, 8)
 
 
 def test_a_compiled_graph_keeps_its_layouts_writes_and_records(put, general):

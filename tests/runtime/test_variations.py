@@ -187,7 +187,7 @@ def test_memory_stays_flat_while_shapes_change(fake_gpu, monkeypatch):
     blocks = []
     for rows in range(1, 2081):
         copy(x[rows % 7 :][:rows], y[:rows])
-        if rows in (1120, 2080):  # By then the caches of layouts, which hold 1024, are full.
+        if rows in (1120, 2080):  # By then every cache is full.
             gc.collect()
             blocks.append(sys.getallocatedblocks())
     assert blocks[1] - blocks[0] < 500 and len(fake_gpu.memory) == 2

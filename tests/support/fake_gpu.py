@@ -1,4 +1,4 @@
-"""A stand-in for the CUDA driver and CuPy, which runs launches on the PTX simulator.
+"""A stand-in for the CUDA driver, which runs launches on the PTX simulator.
 
 Its functions are real C function pointers with the signatures of `cuda.h`, so what the runtime passes goes
 through ctypes exactly as it would on its way to the driver. Device memory is host memory.
@@ -25,7 +25,7 @@ from ctypes import (
 )
 from functools import partial
 from itertools import pairwise
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -36,6 +36,8 @@ from warploom.interpreter.ptx import launch
 from warploom.interpreter.tensor_map import TensorMap
 from warploom.runtime import device, driver, faults, graphs, streams
 from warploom.runtime.memo import Recent
+
+from .fake_cupy import fake_cupy
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, INVALID_HANDLE, CAPTURE_UNSUPPORTED = 1, 201, 218, 400, 900
 LAUNCH_FAILED = 719
@@ -232,6 +234,15 @@ class FakeGpu:
 
     def device_of(self, context):
         return self.objects[context - HANDLES]
+
+    def current_device(self):
+        return self.device_of(self.thread.contexts[-1]) if self.thread.contexts else 0
+
+    def load(self, ptx, name):
+        """The handle of a kernel, in the current context."""
+        assert f".entry {name}(" in ptx
+        context = self.thread.contexts[-1]
+        return self.handle(SimpleNamespace(name=name, ptx=ptx, context=context, shared=DEFAULT_SHARED_BYTES))
 
     @takes(c_int, POINTER(c_char_p))
     def cuGetErrorName(self, status, name):
@@ -534,79 +545,3 @@ class FakeGpu:
             return value
         # An array that starts at the address, and still spans its whole allocation.
         return views.strided(memory, offset, (2, offset + 1, memory.size - offset), (0, -1, 1))
-
-
-def fake_cupy(gpu):
-    """The part of CuPy that the runtime and its tests use."""
-
-    class MemoryPointer(SimpleNamespace):
-        def __add__(self, offset):
-            return MemoryPointer(ptr=self.ptr + offset, device_id=self.device_id)
-
-    class ndarray:
-        def __init__(self, shape, dtype, memptr, strides):
-            self.shape, self.dtype, self.data, self.strides = (
-                tuple(shape),
-                np.dtype(dtype),
-                memptr,
-                tuple(strides),
-            )
-            self.itemsize = self.dtype.itemsize
-
-        def get(self):
-            return self.host().copy()
-
-        def host(self):
-            if 0 in self.shape:
-                return np.empty(self.shape, self.dtype)
-            return np.ndarray(self.shape, self.dtype, *gpu.at(self.data.ptr), self.strides)
-
-        def __getitem__(self, index):
-            return wrap(self.host()[index], self.data.device_id)
-
-        def __setitem__(self, index, value):
-            self.host()[index] = value
-
-        def view(self, dtype):
-            assert np.dtype(dtype).itemsize == self.itemsize
-            return ndarray(self.shape, dtype, self.data, self.strides)
-
-        def transpose(self, *axes):
-            return wrap(self.host().transpose(*axes), self.data.device_id)
-
-    def wrap(array, device):
-        return ndarray(
-            array.shape, array.dtype, MemoryPointer(ptr=array.ctypes.data, device_id=device), array.strides
-        )
-
-    def current_device():
-        return gpu.objects[gpu.thread.contexts[-1] - HANDLES] if gpu.thread.contexts else 0
-
-    def empty(shape, dtype):
-        if np.dtype(dtype).name.startswith("float8"):  # CuPy has these only as views of other arrays.
-            raise ValueError(f"Unsupported dtype {dtype}")
-        return wrap(gpu.allocate(shape, dtype), current_device())
-
-    def asarray(values, device=0):
-        array = gpu.allocate(values.shape, values.dtype)
-        array[...] = values
-        return wrap(array, device)
-
-    class Module:
-        def load(self, ptx):
-            if gpu.jit_error or gpu.status or not gpu.thread.contexts:
-                raise RuntimeError("CUDA_ERROR_INVALID_PTX: a PTX JIT compilation failed")
-            self.ptx = ptx.decode()
-
-        def get_function(self, name):
-            assert f".entry {name}(" in self.ptx
-            context = gpu.thread.contexts[-1]
-            function = SimpleNamespace(name=name, ptx=self.ptx, context=context, shared=DEFAULT_SHARED_BYTES)
-            return SimpleNamespace(ptr=gpu.handle(function))
-
-    cupy = ModuleType("cupy")
-    cupy.ndarray, cupy.asarray, cupy.empty = ndarray, asarray, empty
-    cupy.cuda = SimpleNamespace(
-        Module=Module, get_current_stream=lambda *_: SimpleNamespace(ptr=gpu.thread.stream)
-    )
-    return cupy

@@ -160,6 +160,7 @@ def gpu(monkeypatch):
     """A fake GPU, on which every tensor is taken to be. `gpu.tensor` lets it see one's memory."""
     monkeypatch.setattr(arrays, "gpu_of", lambda x: 0 if isinstance(x, torch.Tensor) else None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     with FakeGpu().installed(monkeypatch) as gpu, device.device(0).current():
 
         def tensor(x):
