@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -39,15 +39,20 @@ class KernelChoice:
     passes.
     """
 
-    def names_of(self, values: list[Any]) -> list[str | None]:
-        """Map each of the caller's values to the kernel's name for it.
+    def names_of(self, given: Mapping[str, Any]) -> list[str | None]:
+        """The kernel's name for each of the caller's values that may change without another choice.
 
-        The list is empty unless the kernel takes each of the caller's arrays exactly once, unchanged.
+        Those are the arrays, and the scalars that `pinned` names. The list is empty unless the kernel takes
+        each of the caller's arrays exactly once, unchanged.
         """
         passed = [(id(x), name) for name, x in self.keywords.items() if library_of(type(x))]
-        names, given = dict(passed), [id(x) for x in values if library_of(type(x))]
-        one_to_one = len(names) == len(passed) and sorted(names) == sorted(given)
-        return [names.get(id(x)) for x in values] if one_to_one else []
+        names, arrays = dict(passed), [id(x) for x in given.values() if library_of(type(x))]
+        if len(names) != len(passed) or sorted(names) != sorted(arrays):
+            return []
+        return [
+            name if name in self.pinned and type(x) is type(self.keywords[name]) else names.get(id(x))
+            for name, x in given.items()
+        ]
 
 
 class _Derivative(NamedTuple):
@@ -85,13 +90,13 @@ class LibraryFunction(Generic[Parameters]):
             return self._differentiated(arguments, keywords)
         ready = self._calls[key]
         if ready is None or not ready.holds():
-            values = [*arguments, *keywords.values()]
             choice, options = self._chosen(arguments, keywords)
             chosen = choice.keywords | options
             if (result := choice.kernel._shortcuts.run((), chosen)) is not MISSED:
                 return result
             ready = choice.kernel.prepare(**chosen)
-            self._calls.remember(key, ready, choice.names_of(values))
+            named = dict(zip(self._signature.parameters, arguments), **keywords)
+            self._calls.remember(key, ready, choice.names_of(named))
         else:
             self._shortcuts.add(ready, arguments, keywords)
         return ready.call(arguments, keywords)

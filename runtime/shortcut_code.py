@@ -355,7 +355,7 @@ class ShortcutWriter(Source):
         }
         words = {n: word for n, word in words.items() if n in needed}
         calls = {*values.values(), *words.values()} - {f"a{place}" for place in self.scalars.values()}
-        if not self.any_size and len(calls) > 1:
+        if len(calls) > 1 and not any(Symbol in map(type, step.operands) for step in deferred):
             self.unless_repeated(start, words)
         else:
             self.words |= words

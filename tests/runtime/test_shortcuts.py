@@ -106,8 +106,8 @@ def test_grids_are_told_apart(put, general):
 
 def test_results_are_new_and_nothing_is_kept_alive(put, general):
     pairs = [(put(torch.full((4, 8), n + 0.0)), put(torch.ones(4, 8))) for n in range(5)]
-    results = [wl.kernels.saxpy(2.0, *pair) for pair in pairs]
-    assert [x.unique().item() for x in results] == [1, 3, 5, 7, 9] and len(general) <= 2
+    results = [wl.kernels.saxpy(n + 1.0, *pair) for n, pair in enumerate(pairs)]
+    assert [x.unique().item() for x in results] == [1, 3, 7, 13, 21] and len(general) <= 2
     references = [weakref.ref(x) for x in (*results, *(x for pair in pairs for x in pair))]
     del pairs, results
     assert not any(reference() is not None for reference in references)
