@@ -44,7 +44,7 @@ def divisor(value: SSAValue, likely: bool = False, depth: int = _DEPTH) -> int:
                 return min(divisor(loop.lb, likely, depth - 2), divisor(loop.step, likely, depth - 2))
             case tile.GridOp() as grid:
                 return divisor(grid.steps[value.index], likely, depth - 1)
-        return min((divisor(x, likely, depth - 2) for x in _start_and_step(value)), default=1)
+        return min((divisor(x, likely, depth - 2) for x in start_and_step(value)), default=1)
     if isinstance(op, tile.DimOp | tile.StrideOp):
         return _axis_divisor(op.view, op.axis.data, isinstance(op, tile.StrideOp), likely, depth - 1)
     function = tile.function_of(op)
@@ -59,7 +59,7 @@ def divisor(value: SSAValue, likely: bool = False, depth: int = _DEPTH) -> int:
     return 1
 
 
-def _start_and_step(value: BlockArgument) -> tuple[SSAValue, ...]:
+def start_and_step(value: BlockArgument) -> tuple[SSAValue, ...]:
     """The first value and the increment of a loop's variable, if each iteration adds the same to it."""
     if (loop := value.block.parent_op()) is None:  # The front end asks before it attaches a block.
         return ()
@@ -228,7 +228,7 @@ def never_negative(value: SSAValue) -> bool:
             parent = op.parent_op()
             if isinstance(parent, scf.ForOp) and value is op.args[0]:
                 return holds(parent.lb)
-            terms = _start_and_step(value) if isinstance(value, BlockArgument) else ()
+            terms = start_and_step(value) if isinstance(value, BlockArgument) else ()
             return all(map(holds, terms)) if terms else isinstance(parent, tile.GridOp)
         match tile.function_of(op):
             case "add" | "mul" | "div" | "floordiv" | "mod" | "min" | "select" | "or" | "xor":

@@ -15,7 +15,8 @@ unused becomes a combining store in the same way.
 
 That view is made inside the kernel, and TMA needs one from the host plan. So a kernel with tensor-core
 matmuls also gets a variant in which one view serves all the work tiles and all the trips of its loops. The
-host plan runs that variant if every such view is aligned and lies inside its array.
+host plan runs that variant if every such view is aligned and lies inside its array. In that variant a
+triangular mask is no obstacle: the whole window is loaded, and then masked in registers.
 """
 
 from collections.abc import Sequence
@@ -38,11 +39,11 @@ from ...dialects.location import where
 from ...dialects.schedule import add_remark
 from ...dialects.tile.memory import COMBINERS
 from ...hardware.architectures import MAX_EXTENT, MAX_MAP_RANK, VECTOR_BYTES
-from ..analysis.alignment import alignment_of, divisor
+from ..analysis.alignment import alignment_of, divisor, start_and_step
 from ..analysis.effects import has_effects, is_pure
-from ..analysis.flow import is_inside, is_tile, ops_of, result_of
+from ..analysis.flow import dependencies, is_inside, is_tile, ops_of, result_of
 from ..analysis.matmuls import tensor_core_matmuls
-from ..analysis.memory import MIN_PIECE
+from ..analysis.memory import MIN_PIECE, roots, written_roots
 from ..cse import cse
 from ..graph.algebra.integers import exact_quotient, linear
 from ..graph.algebra.nodes import ONE, ZERO, Axis, Node, axes_of, index, known, polynomial, product
@@ -76,6 +77,8 @@ class LinearAccess(NamedTuple):
     axes: list[TileAxis]
     conditions: list[Node]
     """Scalars that the mask needs to be at least 0."""
+    is_exact: bool
+    """If not, the mask also cuts the window along a diagonal."""
 
 
 class ViewAxis(NamedTuple):
@@ -98,7 +101,13 @@ def _remark(op: Indexed, reason: str) -> None:
         )
 
 
-def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
+def _is_diagonal(condition: Node) -> bool:
+    """Whether it compares two of the tile's coordinates, and depends on nothing else."""
+    form = linear(condition)
+    return bool(form and len(form[0]) > 1 and None not in map(known, (form[1], *form[0].values())))
+
+
+def _as_linear(op: Indexed, polynomials: Polynomials, may_read_more: bool) -> LinearAccess | None:
     shape = _shape(op)
     at = axes_of(list(map(index, shape)))
     indices = [form for x in op.indices if (found := polynomials.of(x, at)) and (form := linear(found))]
@@ -107,6 +116,8 @@ def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
         return _remark(op, "its indices are looked up, wrap round, or are otherwise not linear")
     if conditions is None:
         return _remark(op, NOT_BOUNDS)
+    diagonals = [x for x in conditions if may_read_more and _is_diagonal(x)]
+    conditions = [x for x in conditions if x not in diagonals]
     axes = {
         axis: TileAxis(position, shape[position], [steps.get(axis, ZERO) for steps, _ in indices], [], [])
         for position, axis in enumerate(at)
@@ -132,7 +143,7 @@ def _as_linear(op: Indexed, polynomials: Polynomials) -> LinearAccess | None:
     if not axes or (repeats and isinstance(op, Write)):
         return _remark(op, "it repeats elements")
     corner = [start for _, start in indices]
-    return LinearAccess(op, corner, list(axes.values()), [x for x in conditions if not x.axes])
+    return LinearAccess(op, corner, list(axes.values()), [x for x in conditions if not x.axes], not diagonals)
 
 
 def _all_true(builder: Builder, tests: Sequence[SSAValue]) -> SSAValue:
@@ -185,9 +196,8 @@ def _use_window(access: LinearAccess, view: SSAValue, at: Sequence[SSAValue]) ->
     spanned = {axis.position for axis in access.axes}
     loaded = builder.reshape(loaded, [x if position in spanned else 1 for position, x in enumerate(shape)])
     loaded = builder.broadcast(loaded, shape)
-    replace(
-        op, builder.apply("select", op.mask, loaded, fill) if op.mask and fill and not is_uniform else loaded
-    )
+    is_done = not op.mask or (is_uniform and access.is_exact)
+    replace(op, loaded if is_done else builder.apply("select", op.mask, loaded, fill or 0))
 
 
 def _vector_bytes(view: SSAValue, at: Sequence[SSAValue]) -> int:
@@ -291,7 +301,7 @@ def _for_all_work_tiles(access: LinearAccess, ranges: Ranges) -> tuple[list[Node
     if not unknown:
         return corner, known_axes
     is_plain = len(unknown) == len(corner) == 1 and isinstance(access.op, tile.GatherOp)
-    is_plain &= not (access.conditions or any(axis.starts for axis in access.axes))
+    is_plain &= access.is_exact and not (access.conditions or any(axis.starts for axis in access.axes))
     return _stacked(access, ranges, corner[0], known_axes, *unknown[0]) if is_plain else None
 
 
@@ -368,26 +378,41 @@ def _may_repeat_an_element(access: LinearAccess) -> bool:
     return any(len(steps) > 1 or None in map(known, steps) for steps in moves)
 
 
-def _linear_accesses(grid: tile.GridOp, polynomials: Polynomials) -> list[LinearAccess]:
-    found: list[LinearAccess] = []
+def _linear_accesses(grid: tile.GridOp, polynomials: Polynomials, tested: bool = False) -> list[LinearAccess]:
+    """If the host plan has `tested` the windows, a read-only one may hold more than its mask keeps."""
+    found, written = list[LinearAccess](), written_roots(grid)
     for op in ops_of(grid):
         if not isinstance(op, Indexed) or not _shape(op) or "padded" in op.properties:
             continue
         if isinstance(op, tile.AtomicOp) and not _only_combines(op, grid):
             continue
-        access = _as_linear(op, polynomials)
+        access = _as_linear(op, polynomials, tested and written.isdisjoint(roots(op.view)))
         if access and not (isinstance(op, tile.AtomicOp) and _may_repeat_an_element(access)):
             found.append(access)
     return found
 
 
-def _hoist_indices(grid: tile.GridOp) -> None:
-    """Move the views and the integer scalars that are the same for all work tiles to the host plan."""
-    for op in ops_of(grid)[1:]:
-        types = [x.type for x in (*op.operands, *op.results) if not isinstance(x.type, tile.ViewType)]
+def _hoist_indices(loop: tile.GridOp | scf.ForOp) -> None:
+    """Move out the integer scalars that are the same for all iterations. A grid's views move too."""
+    views = tile.ViewType if isinstance(loop, tile.GridOp) else ()
+    for op in ops_of(loop)[1:]:
+        types = [x.type for x in (*op.operands, *op.results) if not isinstance(x.type, views)]
         on_integers = all(tile.is_scalar(x) and not tile.dtype_of(x).is_float for x in types)
-        if is_pure(op) and on_integers and not any(is_inside(x, grid) for x in op.operands):
-            move([op], Builder.before(grid))
+        if is_pure(op) and on_integers and not any(is_inside(x, loop) for x in op.operands):
+            move([op], Builder.before(loop))
+
+
+def _count_from_the_start(grid: tile.GridOp) -> None:
+    """Compute from a loop's counter the indices that it advances evenly. Their gathers can then run ahead."""
+    addresses = dependencies(x for op in all_of(tile.GatherOp, grid) for x in op.operands)
+    for loop in (op for op in all_of(scf.ForOp, grid) if integer_of(op.step)):
+        (counter, *carried), builder = loop.body.block.args, Builder.before(loop).at_start(loop.body.block)
+        for value in (x for x in carried if x in addresses and tile.dtype_of(x.type).kind == "signed"):
+            match start_and_step(value):
+                case first, step if not is_tile(step):
+                    trips = builder.apply("div", builder.sub(counter, loop.lb), loop.step)
+                    moved = builder.mul(builder.convert(trips, step.type), step)
+                    value.replace_all_uses_with(builder.add(first, moved))
 
 
 def _variant_for_tma(grid: tile.GridOp) -> tile.GridOp | None:
@@ -395,7 +420,8 @@ def _variant_for_tma(grid: tile.GridOp) -> tile.GridOp | None:
     fast, polynomials = Builder.before(grid).insert(grid.clone()), Polynomials()
     _hoist_indices(fast)
     ranges = Ranges(polynomials, fast)
-    tests = [x for access in _linear_accesses(fast, polynomials) if (x := _in_the_host_plan(access, ranges))]
+    accesses = _linear_accesses(fast, polynomials, tested=True)
+    tests = [x for access in accesses if (x := _in_the_host_plan(access, ranges))]
     if not tests:
         erase(fast)
         return None
@@ -417,6 +443,9 @@ def _find_windows(grid: tile.GridOp) -> None:
     multiplies, plan = bool(tensor_core_matmuls(grid)), grid.parent_block()
     assert plan is not None
     before, variants = set(plan.ops), [grid]
+    for loop in all_of(scf.ForOp, grid):
+        if any(isinstance(op, Indexed) for op in ops_of(loop)) and loop.iter_args:
+            _hoist_indices(loop)
     is_fallback = grid.label.data.endswith((GENERAL, GENERAL_WINDOWS))
     if multiplies and "TMA" in architecture_of(grid).features and not is_fallback:
         variants += filter(None, [_variant_for_tma(grid)])
@@ -425,6 +454,7 @@ def _find_windows(grid: tile.GridOp) -> None:
         checks = [_in_the_kernel(x, polynomials, least) for x in _linear_accesses(variant, polynomials)]
         for check in filter(None, checks):
             _delay(check)
+        _count_from_the_start(variant)
         remove_dead_code(variant)
         cse(variant.body)
     for op in reversed([op for op in plan.ops if op not in before and is_pure(op)]):

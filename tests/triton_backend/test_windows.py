@@ -107,9 +107,11 @@ def test_a_persistent_matmul_gets_tma_and_its_last_store_wins():
 @triton.jit
 def _with_chosen_keys(x, chosen, out):
     steps, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
-    for start in range(0, 128, 64):
-        keys = tl.load(x + tl.load(chosen + start + steps) * 64 + steps[:, None])
+    places = steps
+    for _ in range(3, 7, 2):
+        keys = tl.load(x + tl.load(chosen + places) * 64 + steps[:, None])
         total = tl.dot(tl.load(x + steps[:, None] * 64 + steps), keys, total)
+        places += 64
     tl.store(out + steps[:, None] * 64 + steps, total)
 
 
@@ -119,6 +121,22 @@ def test_looked_up_columns_are_copied_asynchronously():
         ptx = ptx_of(_with_chosen_keys[(1,)](x, chosen, out))
     assert torch.equal(out, x[:64].float() @ x[chosen].float().sum(0).T)
     assert "cp.async.cg" in ptx and "st.shared.u16" not in ptx and "st.shared.b16" not in ptx
+
+
+@triton.jit
+def _triangular(x, out):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)
+    lower = tl.load(x + rows * 64 + columns, rows > columns, 1.0)
+    tl.store(out + rows * 64 + columns, tl.dot(lower, lower))
+
+
+def test_a_triangle_is_loaded_whole_only_if_the_whole_is_there():
+    x, out = torch.randint(-2, 3, (64, 64)).half(), torch.empty(2, 64, 64)
+    with triton_backend.enabled("async"):
+        assert "ld.global.u16" not in ptx_of(_triangular[(1,)](x, out[0]))
+        _triangular[(1,)](x.flatten()[:-1].clone(), out[1])
+    lower = x.float().tril(-1) + torch.ones(64, 64).triu()
+    assert (out == lower @ lower).all()
 
 
 @triton.jit
