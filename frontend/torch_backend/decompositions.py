@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from .gradients import DEFINITIONS
 from .report import reason_for
-from .symbols import inverse, memory_order
+from .symbols import fills_storage, inverse, memory_order
 from .table import RULES
 
 # Beyond PyTorch's core set.
@@ -40,11 +40,13 @@ _FOR_EACH: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def laid_out(found: Any, wanted: Any) -> Any:
-    """A decomposition's result, with its axes in the order in memory that the op itself gives them."""
+    """A decomposition's result, laid out in memory as the op's own is: in that order, and with no gaps."""
     if not isinstance(found, torch.Tensor) or not isinstance(wanted, torch.Tensor):
         return found
     order = memory_order(wanted)
-    if found.ndim != wanted.ndim or memory_order(found) == order:
+    if found.ndim != wanted.ndim:
+        return found
+    if memory_order(found) == order and (fills_storage(found) or not fills_storage(wanted)):
         return found
     return found.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse(order))
 

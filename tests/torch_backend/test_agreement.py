@@ -101,6 +101,13 @@ def test_strides_of_short_axes_and_aliases(device):
     assert owners[0] == owners[1] == owners[2] != owners[3] and found[0]._base is None
 
 
+def test_a_decomposition_that_ends_in_a_slice_leaves_no_gaps():
+    def function(gradient, x):
+        return torch.ops.aten.avg_pool2d_backward(gradient, x, [3, 3], [2, 2], [1, 1], False, True, None)
+
+    agree(function, [torch.randn(2, 2, 3), torch.randn(2, 3, 6)])
+
+
 def test_nothing_crosses_a_custom_op(monkeypatch):
     events = []
 
