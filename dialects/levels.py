@@ -1,14 +1,16 @@
 """The four levels of IR, and the attributes that hold a module's settings."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import chain, repeat
 from typing import Literal, get_args
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, StringAttr, i64
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
-from ..hardware.architectures import DEFAULT_ARCHITECTURE, Architecture, architecture
+from ..hardware.architectures import DEFAULT_ARCHITECTURE, MAX_EXTENT, Architecture, architecture
 from .internals import walk
 from .location import refuse
 from .tile import ViewType
@@ -26,12 +28,22 @@ APPROXIMATE = "warploom.approximate"
 MANY_BLOCKS = "warploom.many_blocks"
 BY_WARP = "warploom.by_warp"  # Present when matmuls use `mma.sync` on any target, as suits very small tiles.
 _ASYNCHRONOUS = ("TMA", "wgmma", "sparse wgmma", "coarse fp8 accumulation", "tcgen05", "block-scaled MMA")
+LIKELY = "warploom.likely_extents"  # On a graph's function: the likely value of each `?` in its arguments.
 STAGE = "loops.stage"  # Marks a function that is partly lowered from the graph level to tiles.
 
 
 def uses_loops(op: Operation) -> bool:
     """Whether a module or a function is written in the `loops` dialect."""
-    return any(nested.name.startswith("loops.") or STAGE in nested.attributes for nested in op.walk())
+    return any(nested.name.startswith("loops.") or STAGE in nested.attributes for nested in walk(op))
+
+
+def likely_extents(function: FuncOp) -> Iterator[int | None]:
+    """An endless sequence, with None for each `?` that has no likely value. Only speed depends on these."""
+    given = function.attributes.get(LIKELY)
+    if given is not None and not (isinstance(given, DenseArrayBase) and given.elt_type == i64):
+        raise refuse(function, f"{LIKELY} is {given}; give an `array<i64: ...>` with a number for each `?`")
+    values = given.get_values() if given is not None else ()
+    return chain((int(x) if 0 < x <= MAX_EXTENT else None for x in values), repeat(None))
 
 
 def level_of(module: ModuleOp) -> Level:

@@ -36,7 +36,7 @@ class Job(NamedTuple):
 def outcomes_of(
     jobs: Sequence[Job], workers: int, progress: Callable[[int, int], None] | None = None
 ) -> list[CompiledPlan | CompileError]:
-    """Return each job's plan or its `CompileError`, using at most this many processes, with this one among them.
+    """Return each job's plan or its `CompileError`, using at most this many processes, counting this one.
 
     `progress` receives the counts (done, total).
     """

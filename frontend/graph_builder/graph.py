@@ -11,6 +11,7 @@ import numpy as np
 from xdsl.dialects import arith, bufferization, func, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
+    DenseArrayBase,
     FileLineColLoc,
     IntAttr,
     MemRefType,
@@ -18,12 +19,14 @@ from xdsl.dialects.builtin import (
     StringAttr,
     TensorType,
     UnitAttr,
+    i64,
 )
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.rewriter import InsertPoint
 
 from ...dialects.builder import FOLDS, INDEX, Builder, integer_of
+from ...dialects.levels import LIKELY
 from ...dialects.upstream import constants, linalg
 from ...dialects.upstream.shapes import element_of
 from ...errors import CompileError
@@ -87,6 +90,8 @@ class Output(NamedTuple):
 class GraphBuilder(Builder):
     def __init__(self) -> None:
         self.block, self.finished = Block(), False
+        self.likely: list[int] = []
+        """The likely value of each `?` in the parameters, if the front end knows them."""
         self._shared: dict[Hashable, SSAValue] = {}
         """The index constants, shapes and destinations so far. They would be half of a model's ops."""
         super().__init__(InsertPoint.at_end(self.block))
@@ -140,6 +145,8 @@ class GraphBuilder(Builder):
         self.finished = True
         signature = (self.block.arg_types, [result.type for result in results])
         module = ModuleOp([function := func.FuncOp(name, signature, Region(self.block))])
+        if any(self.likely):
+            function.attributes[LIKELY] = DenseArrayBase.from_list(i64, self.likely)
         module.location = function.location = self.location
         return module
 

@@ -32,9 +32,9 @@ from .symbols import (
 from .translate import SymbolicScalar
 
 
-def _passable(
-    tensor: torch.Tensor, order: list[int] | None, written: bool, device: torch.device
-) -> torch.Tensor:
+def _passable(tensor: Any, order: list[int] | None, written: bool, device: torch.device) -> Any:
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
     if written:  # This has a version counter of its own. AOTAutograd bumps the tensor's, where eager would.
         return tensor.data if order is None else tensor.data.permute(order)
     if not tensor.ndim and tensor.device != device:  # A number. Copying it over would wait for the GPU.
@@ -86,6 +86,7 @@ class Binding(NamedTuple):
     orders: list[list[int] | None]
     """For each input, its axes in the order of its memory, unless they are so already."""
     written: list[bool]
+    by_value: list[int]
     are_extents: list[bool]
     seeds: list[int]
     scalars: str
@@ -100,6 +101,7 @@ class Binding(NamedTuple):
             str(device),
             [None if (x := memory_order(example(node))) == sorted(x) else x for node in part.inputs],
             list(map(part.written.__contains__, part.inputs)),
+            [position for position, node in enumerate(part.inputs) if node in part.by_value],
             [number.is_extent for number in numbers],
             [position for position, number in enumerate(numbers) if number.is_seed],
             formula_source(part.symbols, [number.formula for number in numbers]),
@@ -111,13 +113,13 @@ class Binding(NamedTuple):
 
 def caller(program: Callable[..., Any], binding: Binding) -> Callable[..., Sequence[torch.Tensor]]:
     """A function of the values of the region's symbols, and of its inputs."""
-    device, (orders, written, are_extents, seeds) = torch.device(binding.device), binding[1:5]
+    device, (orders, written, by_value, are_extents, seeds) = torch.device(binding.device), binding[1:6]
     scalars_for, layouts_for = function_from(binding.scalars), function_from(binding.layouts)
     eager, on_cpu, reported = cache(lambda: function_from(binding.eager)), device.type == "cpu", set()
     own = program if isinstance(program, RecordedProgram) else None
     shortcuts = Shortcuts(capacity_for(launcher_of(own.program).plan) if own else 0)
 
-    def general(values: Sequence[int], tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> Any:
+    def general(values: Sequence[int], tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         layouts, given = layouts_for(*values), (*tensors, *scalars)
         arguments = [_passable(*each, device) for each in zip(tensors, orders, written)]
         arguments += [
@@ -143,9 +145,12 @@ def caller(program: Callable[..., Any], binding: Binding) -> Callable[..., Seque
             scalars = scalars_for(*values)
             for position in seeds:
                 scalars[position] = draw_seed(device)
-            if not is_captured() and (results := shortcuts.run((*tensors, *scalars), None)) is not MISSED:
+            inputs: Any = list(tensors) if by_value else tensors
+            for position in by_value:
+                inputs[position] = inputs[position].item()
+            if not is_captured() and (results := shortcuts.run((*inputs, *scalars), None)) is not MISSED:
                 return results
-            return general(values, tensors, scalars)
+            return general(values, inputs, scalars)
         except (CheckError, torch.OutOfMemoryError):
             raise
         except Exception as error:

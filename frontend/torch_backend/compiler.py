@@ -218,7 +218,7 @@ class _Rewriter:
         return on_stream(stream_of(node), function) if on_streams else function
 
     def _built(self, part: FxRegion) -> RegionCall:
-        translation = Translation(part.inputs, self.partition.extents, part.written.keys())
+        translation = Translation(part.inputs, self.partition.extents, part.written.keys(), part.by_value)
         for node in part.nodes:
             translation.add(node)
             if node in part.outputs:

@@ -192,7 +192,7 @@ def compile_model(model: ExportedProgram, options: dict[str, Any]) -> ModelProgr
         _make_row_major(node)
     extents = {expression(size) for node in graph.nodes for x in tensors_of(node) for size in x.shape}
     try:
-        translation = ClosedTranslation([*tensors, *bound], extents, writes.keys())
+        translation = ClosedTranslation([*tensors, *bound], dict.fromkeys(extents, 0), writes.keys())
     except Unsupported as error:
         raise CompileError(f"the model's inputs and weights cannot be passed to a program: {error}") from None
     arguments = dict(zip([*tensors, *bound], translation.graph.block.args))

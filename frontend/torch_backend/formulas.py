@@ -1,6 +1,6 @@
 """A translation that works out symbolic numbers in its own IR, for a program that no Python code calls."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from functools import partial, reduce
 from typing import Any
 
@@ -38,7 +38,7 @@ _PREDICATES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "
 class ClosedTranslation(Translation):
     """Its function takes the inputs, then integers, and perhaps a seed; but nothing in place of a formula."""
 
-    def __init__(self, inputs: Sequence[Node], extents: Set[Any], written: Set[Node]) -> None:
+    def __init__(self, inputs: Sequence[Node], extents: Mapping[Any, int], written: Set[Node]) -> None:
         self._given: list[tuple[Any, Size]] = []
         super().__init__(inputs, extents, written)
 

@@ -28,6 +28,7 @@ from .symbols import (
     expression,
     is_tensor,
     is_view,
+    likely_sizes,
     symbol_nodes,
     symbols_of,
     tensors_of,
@@ -47,6 +48,8 @@ class FxRegion:
     outputs: list[Node]
     symbols: list[sympy.Symbol]
     """All the symbolic integers that its shapes, strides and arguments are made of."""
+    by_value: set[Node]
+    """The inputs that a program takes as scalars: the floats that `dynamic=True` wraps in CPU tensors."""
 
     @property
     def written(self) -> dict[Node, Node]:
@@ -118,7 +121,7 @@ class Partition:
         self.device = next((x.device for x in tensors if x.device.type == "cuda"), torch.device("cpu"))
         """Where the regions run: on the first GPU that the graph uses, if it uses one."""
         self.symbols = symbol_nodes(graph)
-        self.extents = {expression(size) for x in tensors if not x.is_nested for size in x.shape}
+        self.extents = likely_sizes(size for x in tensors if not x.is_nested for size in x.shape)
         self.ours: set[Node] = set()
         self.reasons: dict[Node, str] = {}
         """For each other op that computes on tensors, why PyTorch runs it."""
@@ -164,6 +167,10 @@ class Partition:
             )
         else:
             self.ours.add(node)
+
+    def _is_float(self, node: Node) -> bool:
+        is_beside = is_tensor(node) and _is_number(x := example(node)) and x.device != self.device
+        return is_beside and example(node).dtype == torch.float64
 
     def _is_for_the_host(self, node: Node) -> bool:
         """Whether it only makes numbers from numbers, beside a graph that runs elsewhere."""
@@ -281,4 +288,6 @@ class Partition:
         strides = (expression(stride) for node in outputs for stride in example(node).stride())
         needed |= {symbol for stride in strides for symbol in stride.free_symbols} & self.symbols.keys()
         nodes, arguments = (sorted(group, key=self.order.__getitem__) for group in (inside, inputs))
-        return FxRegion(nodes, arguments, outputs, sorted(needed, key=str))
+        return FxRegion(
+            nodes, arguments, outputs, sorted(needed, key=str), set(filter(self._is_float, inputs))
+        )

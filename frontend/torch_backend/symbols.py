@@ -11,7 +11,11 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._sympy.printers import PythonPrinter
 
+from ...hardware.architectures import MAX_EXTENT
+
 aten = torch.ops.aten
+_LEAST_EXTENT = 16  # A matmul with fewer rows might not be given tensor cores.
+_LEAST_POINTS = 4096  # Of all the symbols multiplied together. As many rows fill a GPU.
 
 # These copy their first operand's whole storage, and keep its strides and its offset.
 _KEEPING_LAYOUT = (
@@ -80,6 +84,20 @@ def function_from(source: str) -> Callable[..., Any]:
 def hint(number: int | torch.SymInt) -> int:
     """Its value in the call that was traced."""
     return number if isinstance(number, int) else number.node.hint or 0
+
+
+def likely_sizes(sizes: Iterable[int | torch.SymInt]) -> dict[Any, int]:
+    """The value to schedule for, of each of these sizes, or 0 if there is none.
+
+    That is its value in the traced call, unless that call is small. A schedule for large sizes costs a small
+    call only microseconds, but one for small sizes could cost a large call many times its due.
+    """
+    given = {expression(size): hint(size) for size in sizes}
+    symbols = {x: max(value, _LEAST_EXTENT) for x, value in given.items() if x.is_Symbol and value}
+    growth = max(_LEAST_POINTS / math.prod(symbols.values()), 1) ** (1 / max(len(symbols), 1))
+    values = {x: sympy.Integer(round(value * growth)) for x, value in symbols.items()}
+    found = {formula: formula.xreplace(values) for formula in given}
+    return {formula: min(int(x), MAX_EXTENT) if x.is_Integer else 0 for formula, x in found.items()}
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

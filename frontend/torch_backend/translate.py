@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from functools import partial, reduce
 from itertools import count, takewhile
 from typing import Any, NamedTuple
@@ -104,8 +104,16 @@ def _path(node: Node) -> StringAttr:
 class Translation:
     """Every tensor with a symbol as an extent gets the same value for it, so fusion sees one axis."""
 
-    def __init__(self, inputs: Sequence[Node], extents: Set[Any], written: Set[Node] = frozenset()) -> None:
-        """The function takes the inputs, then `numbers`. Symbols among `extents` are the sizes of tensors."""
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        extents: Mapping[Any, int],
+        written: Set[Node] = frozenset(),
+        by_value: Set[Node] = frozenset(),
+    ) -> None:
+        """The function takes the inputs, then `numbers`. `extents` has the sizes of tensors, each
+        with its likely value. An input that is passed `by_value` is a Python float in a tensor.
+        """
         self.graph, self.extents = GraphBuilder(), extents
         self.sizes: dict[sympy.Basic, Size] = {}
         self.values: dict[Node, Any] = {}
@@ -114,8 +122,13 @@ class Translation:
         self.draws = count()
         self.arrays: dict[Node, SSAValue] = {}
         self.results: dict[Node, SSAValue] = {}
-        parameters = [self._parameter(node, node in written) for node in inputs]
-        if not inputs:  # With no array at all, a program could not tell which device to run on.
+        parameters = [
+            self._boxed(self.graph.argument(f64))
+            if node in by_value
+            else self._parameter(node, node in written)
+            for node in inputs
+        ]
+        if by_value >= set(inputs):  # With no array at all, a program could not tell which device to run on.
             self._extent(sympy.Integer(0))
         for node, parameter in zip(inputs, parameters):
             sizes = [self.size(expression(size)) for size in example(node).shape]
@@ -136,6 +149,7 @@ class Translation:
             [int(x) if x.is_Integer else None for x in extents], stored, written
         )
         self.arrays[node] = value
+        self.graph.likely += [self.extents.get(x, 0) for x in extents if not x.is_Integer]
         for symbol, size in zip(extents, sizes):
             if symbol.is_Symbol:
                 self.sizes.setdefault(symbol, size)
@@ -145,6 +159,7 @@ class Translation:
 
     def _extent(self, formula: Any) -> Size:
         self.numbers.append(SymbolicScalar(formula, is_extent=True))
+        self.graph.likely.append(self.extents.get(formula, 0))
         return self.graph.parameter([None, 0], TORCH_DTYPES[torch.bool])[1][0]
 
     def _seed(self) -> tuple[SymbolicTensor, int]:
@@ -198,11 +213,14 @@ class Translation:
             return number
         formula = expression(number)
         if isinstance(number, torch.SymInt):
-            is_size = formula in self.extents or formula.free_symbols <= self.extents
+            is_size = formula in self.extents or formula.free_symbols <= self.extents.keys()
             return extent(self.graph, self.size(formula) if is_size else self._integer(formula))
         if formula.is_Number:
             return float(formula)
-        scalar, dtype = self._scalar(formula, f64), TORCH_DTYPES[torch.float64]
+        return self._boxed(self._scalar(formula, f64))
+
+    def _boxed(self, scalar: SSAValue) -> SymbolicTensor:
+        dtype = TORCH_DTYPES[torch.float64]
         (value,) = self.graph.nest([], [], [Output(dtype)], lambda *_: [scalar])
         return SymbolicTensor(self.graph, value, (), dtype)
 

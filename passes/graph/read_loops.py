@@ -7,7 +7,7 @@ terms in sums of indices, so any names give the same results, and the writer's g
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import count
 
@@ -18,7 +18,7 @@ from xdsl.ir import Block as IRBlock
 
 from ...dialects import host, loops, tile
 from ...dialects.builder import constant_of
-from ...dialects.levels import STAGE
+from ...dialects.levels import STAGE, likely_extents
 from ...dialects.location import NAME, refuse
 from ...hardware.architectures import MAX_EXTENT
 from .algebra import nodes
@@ -117,12 +117,14 @@ class _Reader:
         given = iter(unknown)
         return [next(given) if x is None else nodes.index(x) for x in tile.ViewType.of(value).shape]
 
-    def argument(self, function: func.FuncOp, value: SSAValue) -> Tensor | Symbol:
+    def argument(
+        self, function: func.FuncOp, value: SSAValue, likely: Iterator[int | None]
+    ) -> Tensor | Symbol:
         """Its symbols are numbered in the order in which the tracer numbers them."""
         if not isinstance(value.type, tile.ViewType):
             self.nodes[value] = symbol = Symbol(dtype_of(function, value.type), Unknown(self.number()))
             return symbol
-        shape = self.shape(value, (Symbol(INT, Unknown(self.number(), 0, MAX_EXTENT)) for _ in count()))
+        shape = self.shape(value, (Symbol(INT, Unknown(self.number(), 0, MAX_EXTENT, x)) for x in likely))
         tensor, self.extents[value] = self.array(function, value, shape, named=False), tuple(shape)
         tensor.strides = tuple(Symbol(INT, Unknown(self.number())) for _ in shape)
         for is_stride, measures in ((False, shape), (True, tensor.strides)):
@@ -331,7 +333,8 @@ def read_loops(function: func.FuncOp) -> Plan:
     reader, body = _Reader(function), function.body.block
     plan, end = reader.plan, body.last_op
     assert end is not None
-    plan.arguments = [reader.argument(function, value) for value in body.args]
+    likely = likely_extents(function)
+    plan.arguments = [reader.argument(function, value, likely) for value in body.args]
     reader.block(body, plan.block)
     plan.results = [reader.arrays.get(value) or reader.nodes[value] for value in end.operands]
     promised = function.attributes.get(NEXT_NUMBER)

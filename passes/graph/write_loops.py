@@ -14,7 +14,7 @@ from xdsl.rewriter import InsertPoint
 from ...dialects import host, loops, tile
 from ...dialects.builder import INDEX, Builder
 from ...dialects.definition import Number, Numbers, Op, Word, flag, word
-from ...dialects.levels import STAGE
+from ...dialects.levels import LIKELY, STAGE
 from ...dialects.location import NAME
 from ...dialects.tile.functions import FUNCTIONS
 from .algebra import nodes
@@ -342,6 +342,7 @@ def write_loops(plan: Plan, function: func.FuncOp, stage: str) -> func.FuncOp:
     ]
     builder.insert(func.ReturnOp(*results))
     written = func.FuncOp(function.sym_name.data, (block.arg_types, [x.type for x in results]), Region(block))
+    written.attributes |= {name: x for name, x in function.attributes.items() if name == LIKELY}
     written.attributes.update({STAGE: StringAttr(stage), NEXT_NUMBER: IntegerAttr(next(plan.numbers), i64)})
     written.location = function.location
     return written

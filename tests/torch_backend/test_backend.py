@@ -1,6 +1,7 @@
 """torch.compile through warploom gives what eager PyTorch gives."""
 
 import math
+import operator
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from ..support.graphs import THOROUGH
 
 torch = pytest.importorskip("torch")
 
-from warploom.frontend.torch_backend import backend, compiler, custom_op, leftovers  # noqa: E402
+from warploom.frontend.torch_backend import backend, compiler, custom_op, leftovers, regions  # noqa: E402
 
 F = torch.nn.functional
 ROOT = Path(__file__).parents[2]
@@ -265,3 +266,30 @@ def test_tf32_follows_pytorchs_setting_on_a_gpu(request):
     assert not compiler.allows_tf32([matmul, convolution], gpu) and not compiler.allows_tf32(
         [matmul], torch.device("cpu")
     )
+
+
+def test_a_program_suits_the_traced_sizes_and_serves_any(programs):
+    def centred(x):
+        return x - x.amax(1, keepdim=True)
+
+    compiled = torch.compile(centred, backend=backend, dynamic=True)
+    for shape in [(300, 50), (3, 5000), (2, 3)]:
+        agree(centred, torch.randn(shape), compiled=compiled)
+    (program,) = programs
+    assert "likely_extents = array<i64: 300, 50>" in program.ir("graph")
+    assert program.launches(torch.empty(300, 50))[0].name != program.launches(torch.empty(3, 5000))[0].name
+
+
+def test_small_traced_sizes_are_scheduled_as_larger_ones(programs):
+    torch.compile(lambda x: x.sum(1), backend=backend, dynamic=True)(torch.ones(2, 3))
+    assert "likely_extents = array<i64: 64, 64>" in programs[0].ir("graph")
+
+
+@anywhere
+def test_a_float_that_changes_is_passed_by_value(device, programs, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(regions.Partition, "_is_float", lambda _, node: not node.meta["val"].ndim)
+    compiled = torch.compile(operator.mul, backend=backend, dynamic=True)
+    for factor in (0.1, 0.1, 3.0, -2.5, 1e-3):
+        agree(operator.mul, torch.randn(9, device=device), factor, compiled=compiled)
+    assert [x.format for x in programs[0].parameters if x.shape is None] == ["f64"] and len(programs) == 1

@@ -35,7 +35,7 @@ from .nodes import (
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
-TYPICAL_EXTENT = 4096  # What choices that affect only speed take a `?` to be.
+TYPICAL_EXTENT = 4096  # What choices that affect only speed take a `?` to be, if nothing says more.
 _MAX_FLOAT_DEPTH = 12
 _ROUNDING = 2**-23  # The most that one operation in f32 errs by, relative to its result.
 _MONOTONIC: dict[str, Callable[..., float]] = {
@@ -59,7 +59,10 @@ def remembered(function: FunctionT) -> FunctionT:
 
 
 def bounds(node: Node, largest: int = MAX_EXTENT) -> tuple[float, float]:
-    """The least and greatest value of an integer, if no `?` extent exceeds `largest`."""
+    """The least and greatest value of an integer, if no `?` extent exceeds `largest`.
+
+    Under any limit but the true one, a `?` that has a likely value is taken to have it.
+    """
     if largest not in node.ranges:
         node.ranges[largest] = _bounds(node, largest)
     return node.ranges[largest]
@@ -69,6 +72,8 @@ def _bounds(node: Node, largest: int) -> tuple[float, float]:
     if isinstance(node, Const):
         return node.value, node.value
     if isinstance(node, Symbol):
+        if largest != MAX_EXTENT and node.detail.likely:
+            return node.detail.likely, node.detail.likely
         return node.detail.low, largest if node.detail.high == MAX_EXTENT else node.detail.high
     if isinstance(node, Axis):
         return 0, max(0, min(bounds(node.extent, largest)[1], MAX_EXTENT) - 1)
@@ -83,7 +88,7 @@ def _bounds(node: Node, largest: int) -> tuple[float, float]:
         if is_call(node, "select"):
             return min(a, c), max(b, d)
         if c >= 0 and is_call(node, "mod"):
-            return 0, max(0, d - 1)
+            return (a % c, a % c) if a == b and c == d > 0 else (0, max(0, d - 1))
         if c >= 0 and a > -inf and b < inf:
             return (a // c, b // c) if c == d > 0 else (min(a, 0), max(b, 0))
     if (

@@ -137,6 +137,7 @@ class Unknown:
     number: int
     low: float = float("-inf")
     high: float = float("inf")
+    likely: int | None = field(default=None, repr=False)
 
 
 class Symbol(Node):

@@ -2,6 +2,7 @@
 
 The kernel is scheduled for a spread of sizes. The schedule that does best overall runs by default. Another
 is put before it, for the sizes at which it is much quicker, and so on while that still saves enough.
+If the extents have likely values, the best schedule for those is the default, and only larger ones are tried.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from ....hardware.architectures import Architecture
 from ..algebra import nodes
-from ..algebra.build import all_of
+from ..algebra.build import all_of, negation
 from ..algebra.integers import at_least_zero
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import TRUE, Axis, Node, Reduce, Scan, Symbol, known
@@ -27,6 +28,9 @@ LENGTHS = (16, 256, 2048, 16384, 2**20)
 COUNTS = (1, 64, 4096, 2**18)
 """Of those rows."""
 MAX_SAMPLE_BYTES = 2**31
+GROWTHS = ((1, 1), (1, 32), (16, 1))
+"""The lengths and counts to try, as multiples of the likely ones. Smaller kernels are quick in any case."""
+MAX_GROWN_BYTES = 2**28
 MAX_VARIANTS = 5  # Each adds to the time that compiling takes.
 CLEAR_WIN = 1.2  # The speed-up at one sample that counts as a win.
 LEAST_GAIN = log(2.5)  # Of a variant, as the logarithm of its speed-ups multiplied over all the samples.
@@ -45,16 +49,22 @@ def _sides(kernel: Kernel) -> tuple[list[Axis], list[Axis]]:
     return (along, others) if along else (others[-1:], others[:-1])
 
 
+def _are_likely(sides: tuple[list[Axis], list[Axis]]) -> bool:
+    return all(x.detail.likely for x in find(Symbol, [axis.extent for side in sides for axis in side]))
+
+
 def _points(kernel: Kernel, sides: tuple[list[Axis], list[Axis]]) -> list[Point]:
-    """The `?` extents of each side share its size evenly."""
+    """The `?` extents of each side share its size, or its growth, evenly."""
     first, second = (find(Symbol, [axis.extent for axis in side]) for side in sides)
-    groups = first, [symbol for symbol in second if symbol not in first]
+    groups, are_likely = (first, [symbol for symbol in second if symbol not in first]), _are_likely(sides)
     points: dict[tuple[int, int], Point] = {}
-    for sizes in product(LENGTHS, COUNTS):
-        values = {x: round(size ** (1 / len(own))) for own, size in zip(groups, sizes) for x in own}
-        sample = Sample(values)
+    for sizes in GROWTHS if are_likely else product(LENGTHS, COUNTS):
+        shares = {x: size ** (1 / len(own)) for own, size in zip(groups, sizes) for x in own}
+        sample = Sample(
+            {x: round(share * (x.detail.likely if are_likely else 1)) for x, share in shares.items()}
+        )
         measures = sample.points(sides[0]), sample.points(sides[1])
-        if traffic(kernel, sample) <= MAX_SAMPLE_BYTES:
+        if traffic(kernel, sample) <= (MAX_GROWN_BYTES if are_likely and points else MAX_SAMPLE_BYTES):
             points.setdefault(measures, Point(sample, measures))
     return list(points.values())
 
@@ -100,17 +110,21 @@ def for_any_size(kernel: Kernel, search: Search, searcher: Callable[[Sample], Se
 
 
 def _with_variants(kernel: Kernel, search: Search, searcher: Callable[[Sample], Search]) -> Schedule:
-    if len(points := _points(kernel, sides := _sides(kernel))) < 2:
-        return _unconditional(kernel, search)
-    schedules = [_unconditional(kernel, search)]
+    points = _points(kernel, sides := _sides(kernel))
+    schedules, are_likely = [_unconditional(kernel, search)], _are_likely(sides)
+    if len(points) < 2 and (not points or not are_likely or search.best(kernel) is schedules[0]):
+        return schedules[0]
     for point in points:
-        found = searcher(point.sample).best(kernel)
+        found = (search if are_likely and point is points[0] else searcher(point.sample)).best(kernel)
         if all(_parts(found) != _parts(other) for other in schedules):
             schedules.append(found)
     times = [[_seconds(x, point.sample, search.target) for point in points] for x in schedules]
     general = (k for k, schedule in enumerate(schedules) if _fits(schedule) is TRUE)
-    default = min(general, key=lambda k: sum(map(log, times[k])))
+    default = 0 if are_likely else min(general, key=lambda k: sum(map(log, times[k])))
     cases, current = [(TRUE, schedules[default])], times[default]
+    if are_likely and (best := search.best(kernel)) is not schedules[0]:
+        cases = [(negation(_fits(best)), schedules[0]), (TRUE, best)]
+        current = [own if own < inf else other for own, other in zip(times[1], current)]
     while len(cases) < MAX_VARIANTS:
         rules = [rule for own in times if (rule := _rule(points, current, own))]
         gain, box, own, new = max(rules, key=lambda rule: rule[0], default=(0, [], [], []))

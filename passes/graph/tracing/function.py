@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from ....dialects.levels import likely_extents
 from ....dialects.upstream import linalg, tm_tensor
 from ....dialects.upstream.shapes import element_of, shape_of
 from ....hardware.architectures import MAX_EXTENT
@@ -50,6 +51,7 @@ def _arguments(
     """Bind the arguments, and give the memrefs among them. Their symbols are the same in every walk."""
     plan, memrefs = tracer.plan, {}
     resolved: dict[Node, Node] = {}
+    likely = likely_extents(function)
     for position, value in enumerate(function.args):
         if not isinstance(value.type, TensorType | MemRefType):
             tracer.values[value] = symbol = tracer.symbol(dtype_of(function, value.type))
@@ -61,7 +63,7 @@ def _arguments(
             if extent != DYNAMIC_INDEX:
                 shape.append(index(extent))
                 continue
-            symbol = Symbol(INT, Unknown(next(plan.numbers), 0, MAX_EXTENT))
+            symbol = Symbol(INT, Unknown(next(plan.numbers), 0, MAX_EXTENT, next(likely)))
             measures[symbol] = axis, False
             if equality := equalities.get(symbol):
                 (resolved[symbol],) = replace([equality.value], resolved)
