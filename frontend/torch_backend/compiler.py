@@ -33,7 +33,7 @@ from .decompositions import decompositions, guarded
 from .grouped import grouped_by_kernel
 from .inspection import recorded
 from .lifetimes import reuse_saved
-from .prepare import prepare
+from .prepare import prepare, trace_offsets
 from .regions import FxRegion, Partition, computations
 from .report import leave, reason_for
 from .streams import lost_synchronisation, on_stream, stream_of, uncompiled, with_events_kept
@@ -138,6 +138,7 @@ def backend(
     try:
         if trains:
             share_repeated_heads(module)
+        trace_offsets(inputs)
         with training_composites(exact, eager_random) if trains else nullcontext():
             return lower(module, inputs)
     except RestartAnalysis:

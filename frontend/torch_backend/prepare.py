@@ -1,9 +1,10 @@
 """Tidying a graph before it is cut into regions."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -15,6 +16,16 @@ aten = torch.ops.aten
 _QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 # The arguments that go into a loop nest's indexing maps, where only constants may multiply a loop.
 _FIXED = ("stride", "padding", "dilation", "output_padding", "groups", "kernel_size")
+
+
+def trace_offsets(inputs: Sequence[Any]) -> None:
+    """Turn off the cache of fake tensors if an input starts within its storage.
+
+    A scatter that is found in that cache loses the offset, so a custom op would write to the wrong elements.
+    """
+    dense = (x for x in inputs if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+    if any(x.storage_offset() for x in dense) and (mode := detect_fake_mode(inputs)):
+        mode.cache_enabled = False
 
 
 def _specialise(node: Node, known: Set[Any]) -> None:

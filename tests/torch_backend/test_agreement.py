@@ -57,7 +57,7 @@ def add_ten(x: torch.Tensor) -> None:
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_writes_to_a_slice_with_gaps(device, dynamic):
     def function(x):
-        x[:1] = -1
+        x[:1].add_(1)
         add_ten(x[2])
         return x * 1
 
