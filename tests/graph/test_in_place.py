@@ -107,3 +107,20 @@ def test_arrays_that_read_each_other_are_updated_by_one_kernel(place):
     module = tiled(MOMENTUM)
     assert (len(kernels(module)), len(ops(tile.LoadOp, module)), buffers(module)) == (1, 3, [])
     agree(MOMENTUM, *normal(5000, 5000, 5000), place=place)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_stencil_in_a_loop_stores_its_result_and_not_each_shifted_part(place):
+    text = """func.func @main(%first: tensor<66xf32>) -> tensor<66xf32> {
+      %last = affine.for %i = 0 to 3 iter_args(%u = %first) -> (tensor<66xf32>) {
+        %left = tensor.extract_slice %u[0][64][1] : tensor<66xf32> to tensor<64xf32>
+        %right = tensor.extract_slice %u[2][64][1] : tensor<66xf32> to tensor<64xf32>
+        %a = tensor.insert_slice %left into %u[1][64][1] : tensor<64xf32> into tensor<66xf32>
+        %b = tensor.insert_slice %right into %u[1][64][1] : tensor<64xf32> into tensor<66xf32>
+        %next = arith.addf %a, %b : tensor<66xf32>
+        affine.yield %next : tensor<66xf32>
+      }
+      return %last : tensor<66xf32>
+    }"""
+    agree(text, *normal(66), place=place)
+    assert sum(op.name == "tile.grid" and op.parent_op().name == "scf.for" for op in tiled(text).walk()) == 2

@@ -15,7 +15,7 @@ from warploom.dialects.reader import read
 from warploom.dialects.upstream.shapes import element_of, shape_of
 from warploom.interpreter.elements import numpy_dtype_of
 
-from ..support.graphs import PLACES, THOROUGH, agree, normal, run
+from ..support.graphs import PLACES, THOROUGH, agree, normal, run, tiled
 
 DATA = Path(__file__).parents[1] / "data"
 NAMED = (DATA / "named_ops.mlir").read_text().split("// -----\n")
@@ -202,3 +202,16 @@ def test_unsigned_inputs_as_exporters_cast_them(place):
     assert (floats.tolist(), less.tolist()) == ([1, 128, 255], [0, 127, 254])
     with pytest.raises(wl.CompileError, match="only change the signedness"):
         read(source.replace("xui8", "xui16"))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_powers_from_a_square_root_keep_the_special_cases_of_pow(place):
+    x = np.float32([0, -0.0, np.inf, -np.inf, np.nan, -2, 1e-40, 1e-20, 0.3, 7, 1e20, 3e38])
+    exponents = (-1.5, -0.5, 0.5, 1.5)
+    module = wl.trace(lambda x: tuple(np.power(x, exponent) for exponent in exponents), x)
+    assert "pow" not in str(tiled(module)).replace("power", "")
+    for found, exponent in zip(run(module, [x], place), exponents, strict=True):
+        with np.errstate(all="ignore"):
+            wanted = np.power(x.astype(np.float64), np.full(x.shape, exponent)).astype(np.float32)
+        np.testing.assert_allclose(found, wanted, rtol=6e-7)
+        assert not np.signbit(found[:4]).any()

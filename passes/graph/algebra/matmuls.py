@@ -10,9 +10,10 @@ from functools import reduce
 from itertools import combinations
 from typing import NamedTuple
 
+from ....hardware.dtypes import DType
 from .build import apply, convert, is_wider, unwidened
 from .integers import points, remembered
-from .nodes import BOOL, Axis, Node, Reduce, Times, in_order, is_call
+from .nodes import BOOL, Axis, Node, Read, Reduce, Times, in_order, is_call
 from .rewrite import find
 
 _MAX_FACTORS = 16  # Shared subproducts would make an unbounded list exponential.
@@ -109,6 +110,15 @@ def unconverted(node: Node) -> Node:
     while is_call(node, "convert") and node.operands[0].dtype.is_float:
         node = node.operands[0]
     return node
+
+
+def narrowest(node: Node) -> DType:
+    """The dtype that a value had, before any tensors that only move or widen it."""
+    while isinstance(node := unwidened(node), Read) and node.tensor.body:
+        if not isinstance(unwidened(node.tensor.body), Read):
+            break
+        node = node.tensor.body
+    return node.dtype
 
 
 def maximum_in(weight: Node) -> Reduce | None:

@@ -341,6 +341,30 @@ class _Walk:
             candidates = [x for x in candidates if x is start or x.dtype.bytes < start.dtype.bytes]
         return max(reversed(candidates), key=lambda x: (x.size is not start.size, -x.dtype.bytes))
 
+    def _new_value_to_store(self, tensor: Tensor, readers: Kernels, stored: set[Tensor]) -> Tensor | None:
+        """What a kernel writes in place, if that needs a large part of the old value from other positions.
+
+        A stencil in a loop does. To store its result and copy that costs no more than to store one such part.
+        """
+        assert tensor.body is not None
+        is_needed_later = self.overwrites.spoil(tensor, self.positions[tensor], max(readers, default=0))
+        if is_needed_later or tensor in self.kept or has_loop(tensor.body):
+            return None  # It has to be stored in any case.
+        for position in sorted(readers.keys() & self.given.keys()):
+            if not inlined(readers[position], tensor).reads_only_what_it_replaces():
+                values = self.given[position].inputs - stored - self.roots
+                for later, _ in self._downstream(tensor):
+                    if later in values and estimate(later.size) <= 2 * estimate(tensor.size):
+                        return later
+        return None
+
+    def _can_be_recomputed(self, rows: Tensor, statistic: Tensor, readers: Kernels) -> bool:
+        """Whether several matmuls can each compute some rows again from their statistic, as in attention."""
+        sources = self._recipe(rows)[1] if rows.size is not statistic.size else ()
+        is_cheap = any(x.size is rows.size and _is_cheap_matmul(x) for x in sources)
+        nests = [nest for x in readers.values() if is_cheap and (nest := matmul_nest_of(x))]
+        return len(nests) > 1 and all(points([nest.columns]) <= MAX_COLUMNS for nest in nests)
+
     def run(self) -> Kernels:
         order = list(self.positions)
         kernels = dict(self.given)
@@ -382,7 +406,10 @@ class _Walk:
         if tensor not in self.roots:
             if tensor not in self.kept and (changed := self._absorbed(tensor, readers)) is not None:
                 return changed
-            if (later := self.materialisation_point(tensor, stored)) is not tensor:
+            if later := self._new_value_to_store(tensor, readers, stored):
+                return later
+            later = self.materialisation_point(tensor, stored)
+            if later is not tensor and not self._can_be_recomputed(later, tensor, readers):
                 return later
             if readers and (changed := self._attached(tensor, readers)):
                 return changed

@@ -1,19 +1,21 @@
 """Take the row sum in softmax's gradient from attention's result: `sum(p * (g @ v.T))` is `sum(g * (p @ v))`.
 
 As written, that sum reads every score, and no kernel can compute a long row of them in place for it. Once it
-is gone the scores feed only matmuls, and each of those computes them again. Flash attention does the same.
+is gone the scores feed only matmuls, and each of those computes them again. Flash attention does the same,
+and it also rounds the scores' gradient to bf16 for those matmuls, so that they run on the tensor cores.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ....hardware.dtypes import DType
 from ..algebra.build import apply, convert, read
-from ..algebra.matmuls import as_matmul, unconverted
+from ..algebra.matmuls import as_matmul, matmuls_in, narrowest, unconverted
 from ..algebra.nodes import TRUE, Axis, Node, Read, Reduce, Tensor, Times, is_call, known
-from ..algebra.rewrite import can_fail, element, find, has_loop, reduce, substitute
-from ..plan import Block, Kernel
+from ..algebra.rewrite import can_fail, element, find, has_loop, reduce, replace, substitute
+from ..plan import Block, Kernel, Step
+from .arithmetic import BF16
 
 _MAX_STEPS = 128  # Of the search for factors, which shared products would make exponential.
 
@@ -109,7 +111,7 @@ def _through_results(total: Reduce, results: list[Tensor], written: set[Tensor])
             # With weights that add up to 1, neither form overflows unless the other does.
             divisors = wanted - theirs.factors
             is_average = normalisers & theirs.factors.keys() and divisors.keys() <= normalisers
-            is_as_fine = min(theirs.coarsest.bytes, output.dtype.bytes) >= terms.coarsest.bytes > 1
+            is_as_fine = min(theirs.coarsest.bytes, output.dtype.bytes) >= terms.coarsest.bytes == 2
             if theirs.factors <= wanted and is_average and is_as_fine and key not in output.axes:
                 term = apply("mul", gradient, convert(output, inner.dtype))
                 # It is rounded as `g @ v.T` is, so the two still cancel where one key has all the weight.
@@ -119,13 +121,31 @@ def _through_results(total: Reduce, results: list[Tensor], written: set[Tensor])
                 yield new
 
 
+def _in_16_bits(total: Tensor, later: Iterable[Step]) -> dict[Tensor, Node] | None:
+    """New formulas for the matmuls that follow a sum elementwise, if all can have 16-bit operands."""
+    following, bodies = {total}, dict[Tensor, Node]()
+    for step in later:
+        if not isinstance(step, Tensor) or not step.body or following.isdisjoint(step.body.tensors):
+            continue
+        if not (matmuls := matmuls_in([step.body])):
+            following.update([step] * (step.size is total.size or not has_loop(step.body)))
+            continue
+        ours, theirs = sorted(matmuls[0].sides, key=lambda side: following.isdisjoint(side.tensors))
+        if narrowest(ours).bytes > 2:
+            if narrowest(theirs) != BF16:  # An f16 would not hold a small gradient.
+                return None
+            rounded = {x: convert(convert(x, BF16), x.dtype) for x in find(Read, [ours])}
+            (bodies[step],) = replace([step.body], rounded)
+    return bodies
+
+
 def sum_through_results(block: Block) -> None:
     if not any(isinstance(step, Tensor) and step.body and "exp" in step.body.kinds for step in block.steps):
         return
     written = {tensor for step in block.steps if isinstance(step, Kernel) for tensor in step.outputs}
     results: dict[frozenset[Tensor], list[Tensor]] = {}
     """The matmuls so far, by what their weights are the exponentials of."""
-    for step in block.steps:
+    for position, step in enumerate(block.steps):
         if not isinstance(step, Tensor) or not (total := _sum_in(step.body)):
             continue
         if not (weight := _weight(_product(total.body))):
@@ -134,4 +154,6 @@ def sum_through_results(block: Block) -> None:
         if as_matmul(total):
             earlier.append(step)
         elif earlier and (new := next(_through_results(total, earlier, written), None)):
-            step.body = convert(new, step.dtype)
+            bodies = _in_16_bits(step, block.steps[position + 1 :])
+            for tensor, body in ({} if bodies is None else bodies | {step: convert(new, step.dtype)}).items():
+                tensor.body = body

@@ -14,11 +14,10 @@ from typing import Any
 
 from ....hardware import cost
 from ....hardware.architectures import Architecture
-from ....hardware.dtypes import DType
 from ....hardware.latencies import CLOCK, FLOAT_LANES
 from ....hardware.mma_dtypes import MMA_DTYPES, multiplies
 from ..algebra.build import constant, unwidened
-from ..algebra.matmuls import as_matmul, factors, rounds
+from ..algebra.matmuls import as_matmul, factors, narrowest, rounds
 from ..algebra.nodes import (
     F32,
     Apply,
@@ -79,15 +78,6 @@ class Work:
                 self.flops += count(node.axes)
 
 
-def _narrowest(node: Node) -> DType:
-    """The dtype that a value had, before any tensors that only move or widen it."""
-    while isinstance(node := unwidened(node), Read) and node.tensor.body:
-        if not isinstance(unwidened(node.tensor.body), Read):
-            break
-        node = node.tensor.body
-    return node.dtype
-
-
 def _operand_bytes(matmul: Reduce, target: Architecture, tf32: bool) -> int | None:
     """The narrowest elements in which the tensor cores could take a matmul's operands, if they can.
 
@@ -98,7 +88,7 @@ def _operand_bytes(matmul: Reduce, target: Architecture, tf32: bool) -> int | No
     if isinstance(matmul.body, Times):
         operand, tf32 = matmul.body.sides[0].dtype, tf32 or rounds(matmul.body)
         return operand.bytes if multiplies(target, operand, matmul.dtype, tf32) else emulated
-    sides = [_narrowest(x) for x in factors(matmul.body) if not x.axes.isdisjoint(matmul.bound)]
+    sides = [narrowest(x) for x in factors(matmul.body) if not x.axes.isdisjoint(matmul.bound)]
     widths = [x.bytes for x in sides if x.name in MMA_DTYPES and (x.bytes < 4 or tf32)]
     if not widths:
         return emulated

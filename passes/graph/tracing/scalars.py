@@ -83,8 +83,20 @@ def _ceil_div(a: Node, b: Node) -> Node:
     return apply("add", apply("floordiv", a, b), convert(inexact, a.dtype))
 
 
+def _root(x: Node, exponent: float) -> Node:
+    """A power from a square root, which is ten times cheaper. As in `pow`, -0 and -inf count as positive."""
+    wide = x if x.dtype.bytes >= F32.bytes else convert(x, F32)
+    base = select(apply("or", _with("eq", wide, 0), _with("eq", wide, -math.inf)), apply("abs", wide), wide)
+    root = apply("sqrt" if exponent > 0 else "rsqrt", base)
+    if abs(exponent) > 1:
+        root = apply("mul", root, base) if exponent > 0 else apply("div", root, base)
+    return convert(root, x.dtype)
+
+
 def _power(x: Node, exponent: Node) -> Node | None:
     times = known(exponent)
+    if times in (-1.5, -0.5, 0.5, 1.5):
+        return _root(x, times)
     if times is None or not abs(times) <= _MAX_UNROLLED_POWER or times != int(times):
         return apply("pow", x, convert(exponent, x.dtype)) if x.dtype.is_float else None
     if times < 0:
