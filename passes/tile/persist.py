@@ -184,7 +184,11 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
     if integer_of(few := plan.apply("le", total, MAX_WORK_TILES // cluster)) != 1:
         plan.insert(host.AssertOp(few, f"a grid has at most {MAX_WORK_TILES} work tiles; use larger tiles"))
 
-    clusters = rounds = plan.ceil_div(total, 2) if shape.uneven else total
+    clusters = rounds = together = total
+    if shape.uneven:  # Pairing the work tiles of a single wave would leave half of the GPU idle.
+        together = plan.apply("select", plan.apply("gt", total, _resident_clusters(plan, grid, shape)), 2, 1)
+        clusters = rounds = plan.ceil_div(total, together)
+        together = plan.convert(together, i32)
     if shape.persistent and shape.data_dependent:
         clusters = plan.apply("min", rounds, _resident_clusters(plan, grid, shape))
     elif shape.persistent:  # Use the fewest blocks that need no extra wave. More would only draw power.
@@ -210,8 +214,8 @@ def _persist(grid: tile.GridOp, shape: BlockShape) -> None:
     if shape.persistent:
         builder, number = _each_work_tile(builder, number, rounds, stride)
     if shape.uneven:
-        first = builder.mul(number, 2)
-        last = builder.apply("min", builder.add(first, 2), total)
+        first = builder.mul(number, together)
+        last = builder.apply("min", builder.add(first, together), total)
         builder, number = _each_work_tile(builder, first, last, builder.constant(1, i32))
     positions = [builder.convert(position, INDEX) for position in _positions(builder, number, counts, shape)]
     _move_body(builder, grid, positions, tile_counts, shape)
