@@ -26,6 +26,8 @@ ROUNDS = "warploom.round_to_tf32"  # On an `arith.mulf` whose operands tensor co
 APPROXIMATE = "warploom.approximate"
 # Present when the kernels were tuned for as many resident blocks as ptxas makes room for by itself.
 MANY_BLOCKS = "warploom.many_blocks"
+# Present when, as in Triton, a GPU does not check the indices of gathers, scatters and atomics.
+UNCHECKED = "warploom.unchecked"
 BY_WARP = "warploom.by_warp"  # Present when matmuls use `mma.sync` on any target, as suits very small tiles.
 _ASYNCHRONOUS = ("TMA", "wgmma", "sparse wgmma", "coarse fp8 accumulation", "tcgen05", "block-scaled MMA")
 LIKELY = "warploom.likely_extents"  # On a graph's function: the likely value of each `?` in its arguments.
@@ -101,6 +103,10 @@ def has_small_mmas(op: Operation) -> bool:
 
 def is_approximate(op: Operation) -> bool:
     return _module_has(op, APPROXIMATE)
+
+
+def checks_indices(op: Operation) -> bool:
+    return not _module_has(op, UNCHECKED)
 
 
 def wants_many_blocks(op: Operation) -> bool:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, i32
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, UnitAttr, i32
 
 from ...dialects import tile
-from ...dialects.levels import ARCH, entry_of
+from ...dialects.levels import ARCH, UNCHECKED, entry_of
 from ...dialects.location import where
 from ...dialects.reader import parse
 from ...dialects.writer import write
@@ -50,13 +50,21 @@ class TritonSource:
 
     @collector_paused()
     def __init__(
-        self, text: str, signature: TritonSignature, layout: StorageLayout, options: Options, on_gpu: bool
+        self,
+        text: str,
+        signature: TritonSignature,
+        layout: StorageLayout,
+        options: Options,
+        on_gpu: bool,
+        debug: bool = False,
     ) -> None:
         self.text, self.signature, self.options = text, signature, options
         self.module = module = parse(text, "<Triton IR>")
         _annotate(module, signature.pointers, layout)
         lower_triton(module, TritonToTile(layout.axes, one_device=not on_gpu, tested=True))
         module.attributes[ARCH] = StringAttr(options.arch or DEFAULT_ARCHITECTURE)
+        if not debug:
+            module.attributes[UNCHECKED] = UnitAttr()
         self.entry = entry = entry_of(module)
         fixed = signature.count + len(set(layout.sharing))
         self.places = signature.places(layout, len(entry.args) - fixed)

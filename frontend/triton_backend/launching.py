@@ -155,7 +155,7 @@ class TritonLauncher:
         if options.arch not in known.texts:
             known.texts[options.arch] = tracing.trace(function, binding, debug, options.arch)
         text = known.texts[options.arch]
-        name = text, signature.layout(key), options, is_gpu
+        name = text, signature.layout(key), options, is_gpu, debug
         if name not in self.sources:
             try:
                 self.sources[name] = TritonSource(text, signature, *name[1:])

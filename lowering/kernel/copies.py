@@ -11,6 +11,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from ...dialects import async_copy, tile, warp
+from ...dialects.levels import checks_indices
 from ...dialects.location import refuse
 from ...hardware.architectures import LANES, MAX_BLOCKS, VECTOR_BYTES
 from ...hardware.stacking import place_of
@@ -59,8 +60,10 @@ def _indexed_pieces(walk: KernelWalk, op: tile.CopyOp) -> list[_Piece]:
     for (first, *_), indices in zip(runs, table):
         ordered = [indices[axis] for axis in order]
         point = [start.shifted(x) for start, x in zip(holding.origin, holding.points[first])]
-        inside, exists = within(emit, view, ordered), emit.both(holding.owned(), holding.real(first))
-        failed = emit.either(failed, emit.both(exists, indices[0].compare("ge", 0), emit.negate(inside)))
+        wanted, exists = indices[0].compare("ge", 0), emit.both(holding.owned(), holding.real(first))
+        inside = within(emit, view, ordered) if checks_indices(op) else wanted
+        if checks_indices(op):
+            failed = emit.either(failed, emit.both(exists, wanted, emit.negate(inside)))
         in_tile = shared_address(walk.tile_address(op.shared) + element_offset(type, point))
         used = [x.knowing(0) if x.most > 0 else x for x in ordered]  # No other address is ever read.
         pieces.append(_Piece(global_address(emit, view, used, dtype), inside, in_tile, exists))

@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import SSAValue
 
 from ...dialects import tile
+from ...dialects.levels import checks_indices
 from ...passes.analysis.alignment import alignment_of
 from ..emitter import Word
 from ..numbers.elements import Element, as_int, as_word, constant, from_registers, pack, to_registers, unpack
 from ..numbers.functions import FunctionEmitter
-from ..numbers.integers import Int
+from ..numbers.integers import S32, Int
 from . import atomics
 from .access import Address, global_address, load, load_words, store, within
 from .walk import KernelWalk, Rules
@@ -30,16 +31,20 @@ class _Elements:
         self.walk, self.op, self.view = walk, op, walk.view(op.view)
         self.holding, self.dtype = walk.holding(value), tile.dtype_of(value.type)
         self.count = len(self.holding.points)
+        self.checks = checks_indices(op) or "padded" in op.properties
         self.coordinates = [[as_int(walk.tile(x).at(i)) for x in op.indices] for i in range(self.count)]
         owned = self.holding.owned() if writes else 1
         masks = [as_word(walk.tile(op.mask).at(i)) if op.mask else 1 for i in range(self.count)]
         self.wanted = [walk.emit.both(owned, self.holding.real(i), mask) for i, mask in enumerate(masks)]
 
     def _inside(self, index: int) -> Word:
-        return within(self.walk.emit, self.view, self.coordinates[index])
+        return within(self.walk.emit, self.view, self.coordinates[index]) if self.checks else 1
 
     def _address(self, index: int) -> Address:
-        return global_address(self.walk.emit, self.view, self.coordinates[index], self.dtype)
+        at = self.coordinates[index]
+        return global_address(
+            self.walk.emit, self.view, at if self.checks else [*map(_valid, at)], self.dtype
+        )
 
     def singly(self) -> list[list[int]]:
         return [[index] for index in range(self.count)]
@@ -110,6 +115,12 @@ class _Elements:
 
         registers = emit.branch(emit.both(*self.wanted), lambda: side(runs), lambda: side(self.singly()))
         return from_registers(emit, registers, self.count, self.dtype) if registers else []
+
+
+def _valid(index: Int) -> Int:
+    """An index in bounds needs only 32 bits. Its offset stays apart, so that neighbours share the rest."""
+    offset = index.offset if 0 <= index.offset < 2**30 else 0
+    return index.shifted(-offset).cast(S32).shifted(offset)
 
 
 def _same(a: Int, b: Int) -> bool:

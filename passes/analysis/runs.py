@@ -1,4 +1,4 @@
-"""Prove that a gather reads whole, aligned vectors.
+"""Prove that a gather or a scatter moves whole, aligned vectors.
 
 An axis of a tile is divided into *runs* of one vector's length. Within every run, an integer tile must either
 be constant, or count up by one from a multiple of that length.
@@ -39,11 +39,12 @@ def _elementwise(function: str, operands: list[_Run], values: list[SSAValue], le
     return None
 
 
-def reads_vectors(op: tile.GatherOp, axis: int) -> bool:
-    """Whether each 16 bytes along an axis of the result are one aligned vector, and share their mask."""
+def reads_vectors(op: tile.GatherOp | tile.ScatterOp, axis: int) -> bool:
+    """Whether each 16 bytes along an axis of the tile are one aligned vector, and share their mask."""
     unit, align = alignment_of(op.view)
     length = VECTOR_BYTES // tile.dtype_of(op.view.type).bytes
-    if align < VECTOR_BYTES or tile.shape_of(op.result.type)[axis] % length:
+    moved = op.result if isinstance(op, tile.GatherOp) else op.value
+    if align < VECTOR_BYTES or tile.shape_of(moved.type)[axis] % length:
         return False
 
     @cache

@@ -15,20 +15,22 @@ A layout never changes a tile's values, so any assignment is legal once the conv
 from dataclasses import dataclass
 from math import prod
 
+from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, mma, tile, warp
-from ...dialects.builder import Builder
+from ...dialects.builder import Builder, constant_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse, where
-from ...dialects.schedule import add_remark
+from ...dialects.schedule import LoopSchedule, add_remark
 from ...dialects.tensor_memory import TransferOp
 from ...hardware import mma_sync, wgmma
 from ...hardware.layout import Digit, Layout
 from ..analysis.alignment import access_bytes
 from ..analysis.coordinates import lacks_a_hint
-from ..analysis.flow import definer, flows, is_tile, result_of, users
+from ..analysis.effects import is_pure
+from ..analysis.flow import definer, flows, is_inside, is_tile, result_of, users
 from ..analysis.matmuls import split_of, warp_split
 from ..cse import cse
 from ..rewriting import (
@@ -36,6 +38,7 @@ from ..rewriting import (
     all_of,
     backward_slice,
     clone,
+    move,
     remove_dead_code,
     replace_later_uses,
     retype,
@@ -94,6 +97,17 @@ def _recompute_cheap_tiles(launch: host.LaunchOp) -> None:
         elif tiles and not isinstance(op, tile.BroadcastOp):
             recompute(op)
     remove_dead_code(launch)
+
+
+def _hoist_divisions(loop: scf.ForOp) -> None:
+    """Move out the divisions of integer tiles by variables. They are slow, and ptxas leaves them in place."""
+    for op in [x for x in loop.body.ops if tile.function_of(x) in ("div", "rem", "floordiv", "mod")]:
+        is_slow = is_tile(op.results[0]) and constant_of(op.operands[1]) is None
+        if is_slow and not tile.dtype_of(op.results[0].type).is_float:
+            ops = backward_slice(op.results, lambda x: is_pure(x) and x.parent is loop.body.block)
+            made = {result for x in ops for result in x.results}
+            if all(x in made or not is_inside(x, loop) for each in ops for x in each.operands):
+                move(ops, Builder.before(loop))
 
 
 def _layout_classes(launch: host.LaunchOp) -> dict[SSAValue, LayoutClass]:
@@ -309,6 +323,9 @@ class AssignLayouts(LaunchPass):
                 launch, f"the access at {where(op)} moves {access_bytes(op)[1]} bytes at a time: {reason}"
             )
         _recompute_cheap_tiles(launch)
+        for loop in all_of(scf.ForOp, launch):
+            if not LoopSchedule.work_tiles.is_set(loop):
+                _hoist_divisions(loop)
         layout_classes = _layout_classes(launch)
         _choose_layouts(launch, layout_classes)
         for value, layout_class in layout_classes.items():

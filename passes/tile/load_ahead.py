@@ -9,6 +9,7 @@ their arrays. The extra load in the last iteration is harmless, because a window
 nothing reads the result.
 
 A loop of matmuls that stores, such as a recurrence over chunks, gets its scalars and vectors in the same way.
+So does one whose vectors are short.
 
 A loop with no matmul may do so little in an iteration that many must be in flight. It is unrolled, and each
 group of iterations starts with the loads of the next group. They may depend on one another, and may be
@@ -32,6 +33,7 @@ from ...dialects.builder import Builder, integer_of
 from ...dialects.levels import architecture_of
 from ...dialects.location import where
 from ...dialects.schedule import LaunchSchedule, LoopSchedule, add_remark
+from ...hardware.architectures import WARPGROUP
 from ...hardware.mma_dtypes import is_fp8
 from ..analysis.effects import has_effects, is_pure
 from ..analysis.flow import (
@@ -66,25 +68,31 @@ Values = Sequence[SSAValue]
 _SMALL_LOAD_REGISTERS, _SMALL_BODY = 4, 32
 _USUAL_REGISTERS, _USUAL_GROUP = 32, 16  # For the loads of one group.
 _MAX_GROUP = 32
+_SHORT_VECTORS = 64  # A thread holds a quarter of a row that is broadcast over an accumulator.
 
 
-def _loads_to_prefetch(matmul: tile.MatmulOp) -> list[tile.LoadOp]:
+def _loads_to_prefetch(matmul: tile.MatmulOp) -> Sequence[tile.LoadOp | tile.GatherOp]:
     """The loads of a matmul's operands if it has no tensor cores, or of its scales if it multiplies fp8.
 
     Only scalars and columns count as scales.
     """
 
-    def loads_behind(values: Sequence[SSAValue]) -> list[tile.LoadOp]:
+    def loads_behind(values: Sequence[SSAValue]) -> list[tile.LoadOp | tile.GatherOp]:
         ops = backward_slice(
             values, lambda op: op.parent is matmul.parent and not isinstance(op, tile.MatmulOp)
         )
-        return [op for op in ops if isinstance(op, tile.LoadOp)]
+        return [op for op in ops if isinstance(op, tile.LoadOp | tile.GatherOp)]
 
     if not on_tensor_cores(matmul):
-        return [op for op in loads_behind(matmul.operands[:2]) if is_tile(op.result)]
+        return [
+            op
+            for op in loads_behind(matmul.operands[:2])
+            if isinstance(op, tile.LoadOp) and is_tile(op.result)
+        ]
     if not is_fp8(tile.dtype_of(matmul.left.type)):
         return []
-    return [op for op in loads_behind(elementwise_chain(matmul)[-1].results) if op.extents[1:] in ((), (1,))]
+    scales = loads_behind(elementwise_chain(matmul)[-1].results)
+    return [op for op in scales if tile.shape_of(op.result.type)[1:] in ((), (1,))]
 
 
 def address_slice(
@@ -150,12 +158,11 @@ def _rotate_vectors(loop: scf.ForOp) -> bool:
 
 
 def _rotate_gates(loop: scf.ForOp, written: frozenset[SSAValue]) -> bool:
-    """Load early the scalars and vectors of a recurrence: a loop of matmuls that stores in each iteration.
+    """Load early the scalars and vectors of a loop of matmuls, if the loop stores or its vectors are short.
 
-    ptxas moves no load up across a store, so each iteration would otherwise wait for them.
+    ptxas moves no load up across a store or a wait, so each iteration would otherwise wait for them.
     """
-    stores = (op for op in loop.body.ops if isinstance(op, tile.StoreOp) and not op.combine)
-    if not (any(stores) and any(map(on_tensor_cores, loop.body.ops))):
+    if not any(map(on_tensor_cores, loop.body.ops)):
         return False
     loads = [op for op in ops_of(loop) if isinstance(op, tile.LoadOp | tile.GatherOp)]
     # A producer role computes the addresses of copies for itself, and cannot carry tiles.
@@ -164,9 +171,11 @@ def _rotate_gates(loop: scf.ForOp, written: frozenset[SSAValue]) -> bool:
     small = (op for op in loads if op.parent is loop.body.block and len(tile.shape_of(op.result.type)) < 2)
     free = (op for op in small if op.result not in addresses and not roots(op.view) & written)
     slices = [own for op in free if (own := address_slice(op, loop, in_range=True))]
-    if slices:
+    stores = any(isinstance(op, tile.StoreOp) and not op.combine for op in loop.body.ops)
+    elements = sum(sum(tile.shape_of(own[-1].results[0].type)) for own in slices)
+    if pays := bool(slices) and (stores or 0 < elements <= _SHORT_VECTORS):
         rotate(loop, slices, next(iter(loop.body.ops)), in_range=True)
-    return bool(slices)
+    return pays
 
 
 def _known_early(loop: scf.ForOp, written: frozenset[SSAValue]) -> list[Operation]:
@@ -196,7 +205,9 @@ def _group_size(loop: scf.ForOp, loads: list[Operation], launch: host.LaunchOp) 
     is_small = registers <= _SMALL_LOAD_REGISTERS and sum(bool(op.operands) for op in ops) <= _SMALL_BODY
     if not (is_small and any(isinstance(op, tile.StoreOp | tile.ScatterOp) for op in ops)):
         return 0
-    return min(min(room, _USUAL_REGISTERS) // registers, _USUAL_GROUP)
+    # A large block that reduces waits mostly at barriers, and needs other blocks beside it more than loads.
+    reduces = warps > WARPGROUP and any(isinstance(op, tile.REDUCTIONS) for op in ops)
+    return min(min(room, _USUAL_REGISTERS) // registers, 1 if reduces else _USUAL_GROUP)
 
 
 def _is_harmless(op: Operation) -> bool:
@@ -303,7 +314,8 @@ class LoadAhead(LaunchPass):
             )
             address_slices = [own for load in loads if (own := address_slice(load, loop))]
             if address_slices:
-                rotate(loop, address_slices, matmuls[0])
+                can_fail = any(isinstance(own[-1], tile.GatherOp) for own in address_slices)
+                rotate(loop, address_slices, matmuls[0], in_range=can_fail)
                 rotated = True
         if rotated:
             remove_dead_code(launch)

@@ -4,6 +4,8 @@ The copy takes tiles of indices. It gets a private copy of all the ops that comp
 follow the copy's own. One warpgroup holds each such tile whole, so a producer role can compute them too.
 
 An operand that is converted first, as from a quantised cache, is copied likewise and read back from there.
+
+A narrow accumulator that is scattered passes through shared memory too, and is written in whole vectors.
 """
 
 from dataclasses import dataclass
@@ -15,13 +17,13 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
-from ...dialects.levels import architecture_of
+from ...dialects.levels import architecture_of, checks_indices
 from ...dialects.schedule import LoopSchedule
 from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES, WARPGROUP
 from ...hardware.cost import LINE_BYTES
 from ...hardware.layout import Digit, Layout, blocked
 from ...hardware.shared_layout import widest_swizzle_atom
-from ..analysis.flow import definer, is_tile, ops_of, result_of, users
+from ..analysis.flow import definer, dependencies, is_tile, ops_of, result_of, users
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.runs import reads_vectors
 from ..rewriting import (
@@ -35,6 +37,7 @@ from ..rewriting import (
 )
 from .stage_operands import PREFETCHED_BYTES
 
+Access = tile.GatherOp | tile.ScatterOp
 _ADDRESSING = (tile.SplatOp, tile.IotaOp, tile.BroadcastOp, tile.ReshapeOp, tile.LoadOp, tile.GatherOp)
 
 
@@ -42,8 +45,26 @@ def _is_addressing(op: Operation) -> bool:
     return isinstance(op, _ADDRESSING) or tile.function_of(op) is not None
 
 
-def _index_ops(gather: tile.GatherOp) -> list[Operation]:
-    return backward_slice(gather.operands, lambda op: any(map(is_tile, op.results)))
+def _index_ops(access: Access) -> list[Operation]:
+    inputs = [*access.indices, *filter(None, [access.mask])]
+    return backward_slice(inputs, lambda op: any(map(is_tile, op.results)))
+
+
+def _has_plain_indices(access: Access) -> bool:
+    """Whether the ops that compute its indices and its mask can be repeated in another layout."""
+    inputs = [
+        *access.indices,
+        *filter(None, [access.mask]),
+        *(x for op in _index_ops(access) for x in op.operands),
+    ]
+    return all(_is_addressing(definer(x)) for x in inputs if is_tile(x))
+
+
+def _own_indices(access: Access) -> dict[SSAValue, SSAValue]:
+    own: dict[SSAValue, SSAValue] = {}
+    for op in _index_ops(access):
+        Builder.after(op).insert(op.clone(own))
+    return own
 
 
 def _can_copy(value: SSAValue, minor: int) -> bool:
@@ -52,20 +73,18 @@ def _can_copy(value: SSAValue, minor: int) -> bool:
         return False
     if gather.fill is not None and repr(constant_of(gather.fill)) not in ("0", "0.0"):
         return False
-    ops = _index_ops(gather)
-    tiles = (x for op in (*ops, gather) for x in op.operands if is_tile(x))
     signed = all(tile.dtype_of(x.type).kind == "signed" for x in gather.indices)
-    return signed and all(_is_addressing(definer(x)) for x in tiles)
+    return signed and _has_plain_indices(gather)
 
 
 def _copy(gather: tile.GatherOp, shared: SSAValue, builder: Builder) -> None:
     """The mask becomes a negative first index, and one that is negative by mistake becomes too large."""
-    own: dict[SSAValue, SSAValue] = {}
-    for op in _index_ops(gather):
-        Builder.after(op).insert(op.clone(own))
+    own = _own_indices(gather)
     first, *others = (own.get(x, x) for x in gather.indices)
-    first = first if tile.dtype_of(first.type).bytes >= 4 else builder.convert(first, i32)
-    first = builder.apply("select", builder.apply("lt", first, 0), MAX_EXTENT, first)
+    if tile.dtype_of(first.type).bytes < 4 or not checks_indices(gather):
+        first = builder.convert(first, i32)
+    if checks_indices(gather):
+        first = builder.apply("select", builder.apply("lt", first, 0), MAX_EXTENT, first)
     if gather.mask:
         first = builder.apply("select", own.get(gather.mask, gather.mask), first, -1)
     builder.insert(tile.CopyToSharedOp(gather.view, [first, *others], (), shared))
@@ -131,13 +150,30 @@ def _converted_gathers(launch: host.LaunchOp) -> list[SSAValue]:
         if not any(isinstance(x.owner, tile.MatmulOp | scf.IfOp) for x in inputs):
             matrices = (x for x in inputs if tile.shape_of(x.type) == tile.shape_of(value.type))
             found |= dict.fromkeys(x for x in matrices if definer(x).parent_op() is loop)
-    return [x for x in found if len(tile.shape_of(x.type)) == 2 and _is_worth_streaming(x)]
+    return [x for x in found if len(tile.shape_of(x.type)) == 2 and _suits_a_buffer(x) and _can_copy(x, 1)]
 
 
-def _is_worth_streaming(value: SSAValue) -> bool:
+def _suits_a_buffer(value: SSAValue) -> bool:
     shape, size = tile.shape_of(value.type), tile.dtype_of(value.type).bytes
-    fits = prod(shape) * size in PREFETCHED_BYTES and widest_swizzle_atom(shape, size, 1) is not None
-    return fits and _can_copy(value, 1)
+    return prod(shape) * size in PREFETCHED_BYTES and widest_swizzle_atom(shape, size, 1) is not None
+
+
+def _through_buffer(value: SSAValue) -> None:
+    buffer = _fill_buffer(value)
+    (write,) = users(buffer)
+    builder = Builder.after(write)
+    read = builder.value(tile.ReadOp(buffer, builder.indices([0, 0]), value.type))
+    replace_later_uses(value, read, [write])
+
+
+def _scatters_an_accumulator(op: tile.ScatterOp, matmuls: list[tile.MatmulOp]) -> bool:
+    """Straight from its registers, such a tile would fill only half of each memory sector at a time."""
+    shape, size = tile.shape_of(op.value.type), tile.dtype_of(op.value.type).bytes
+    if size > 2 or not op.value.has_one_use() or not result_of(op.value, tile.ConvertOp):
+        return False
+    results = {x.result for x in matmuls if tile.shape_of(x.result.type) == shape}
+    is_accumulator = not results.isdisjoint(dependencies([op.value]))
+    return is_accumulator and _suits_a_buffer(op.value) and reads_vectors(op, 1) and _has_plain_indices(op)
 
 
 @dataclass(frozen=True)
@@ -147,16 +183,18 @@ class StageGathers(LaunchPass):
     name = "tile-stage-gathers"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if not (all_of(tile.GatherOp, launch) and (matmuls := tensor_core_matmuls(launch))):
+        if not (all_of(tile.IndexedOp, launch) and (matmuls := tensor_core_matmuls(launch))):
             return
         for op in matmuls:
             if _can_copy(op.left, 1):
                 op.operands[0] = _fill_buffer(op.left)
         _replace_writes(launch)
         for value in _converted_gathers(launch):
-            buffer = _fill_buffer(value)
-            (write,) = users(buffer)
-            builder = Builder.after(write)
-            read = builder.value(tile.ReadOp(buffer, builder.indices([0, 0]), value.type))
-            replace_later_uses(value, read, [write])
+            _through_buffer(value)
         _replace_writes(launch)
+        for op in all_of(tile.ScatterOp, launch):
+            if _scatters_an_accumulator(op, matmuls):
+                _through_buffer(op.value)
+                own = _own_indices(op)
+                op.operands = [own.get(x, x) for x in op.operands]
+        remove_dead_code(launch)

@@ -9,8 +9,11 @@ of a matmul depends only on row i of its left operand, so nothing sees what the 
 The second form is a window, which TMA can copy. `minimum(rows, m - 1)` and `where(rows < m, rows, 0)` are
 treated alike. A remainder equals `rows` only if that is not negative. Where the host plan has to test this,
 the kernel keeps its original form as a general variant.
+
+Such a matmul may look up a scale at `columns // 128`. That becomes a scalar if all the columns agree on it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -27,6 +30,7 @@ from ...dialects import tile
 from ...dialects.builder import INDEX, Builder, integer_of
 from ..analysis.flow import CONTROL, flows, is_tile, users
 from ..analysis.masks import axes_through
+from ..graph.algebra.integers import exact_quotient
 from ..graph.algebra.nodes import ZERO, Node, axes_of, index
 from ..rewriting import all_of, erase, move, remove_dead_code, replace
 from ..tile.specialise import GENERAL
@@ -119,15 +123,31 @@ def _conjuncts(mask: SSAValue, at: tuple[Node, ...], polynomials: Polynomials) -
     return []
 
 
-def _drop(wrap: Wrap, gathers: dict[tile.GatherOp, int], polynomials: Polynomials) -> None:
-    for gather, axis in gathers.items():
-        builder, shape = Builder.before(gather), tile.shape_of(gather.result.type)
-        steps = builder.convert(builder.value(tile.IotaOp(shape, axis)), INDEX)
-        mask = builder.apply("lt", steps, polynomials.emit(builder, wrap.kept))
-        mask = builder.apply("and", gather.mask, mask) if gather.mask else mask
-        masked = tile.GatherOp(gather.view, gather.indices, shape, mask, gather.fill, bool(gather.padded))
-        replace(gather, builder.value(masked))
-    replace(wrap.op, wrap.plain)
+def _mask(gather: tile.GatherOp, counts: list[tuple[int, SSAValue]]) -> None:
+    """Read only the first elements along some axes. Where all have one index, the first decides for them."""
+    builder, shape, mask = Builder.before(gather), tile.shape_of(gather.result.type), gather.mask
+    at, polynomials = _coordinates(gather.result), Polynomials()
+    forms = [polynomials.of(x, at) for x in gather.indices]
+    for axis, count in counts:
+        varies = any(x is None or at[axis] in x.axes for x in forms)
+        steps = builder.convert(builder.value(tile.IotaOp(shape, axis)), INDEX) if varies else 0
+        kept = builder.apply("lt", steps, count)
+        mask = builder.apply("and", mask, kept) if mask else kept
+    masked = tile.GatherOp(gather.view, gather.indices, shape, mask, gather.fill, bool(gather.padded))
+    replace(gather, builder.value(masked))
+
+
+def _uniform_quotients(grid: tile.GridOp) -> Iterator[tuple[tile.ElementwiseOp, Node, Polynomials]]:
+    """The divisions of an aligned run by a multiple of its length, each with the run's first element."""
+    for op in all_of(tile.ElementwiseOp, grid):
+        if op.function.data != "div" or len(shape := tile.shape_of(op.result.type)) != 1 or shape == (1,):
+            continue
+        polynomials, at = Polynomials(), _coordinates(op.result)
+        run, divisor = polynomials.of(op.operands[0], at), integer_of(op.operands[1]) or 0
+        if run is None or divisor <= 0 or divisor % shape[0] or (start := run - at[0]).axes:
+            continue
+        if exact_quotient(start, index(shape[0])) is not None:
+            yield op, start, polynomials
 
 
 def _droppable(grid: tile.GridOp) -> Iterator[tuple[Wrap, dict[tile.GatherOp, int], Polynomials]]:
@@ -142,12 +162,29 @@ def _droppable(grid: tile.GridOp) -> Iterator[tuple[Wrap, dict[tile.GatherOp, in
 def _drop_wraps(original: tile.GridOp) -> None:
     plan = Builder.before(original)
     grid, tests = plan.insert(original.clone()), list[SSAValue]()
-    for wrap, gathers, polynomials in _droppable(grid):
+    counts = defaultdict[tile.GatherOp, list[tuple[int, SSAValue]]](list)
+
+    def require_not_negative(start: Node, polynomials: Polynomials) -> bool:
+        """Add the host plan's tests of this, if there are such."""
         ranges = Ranges(polynomials, grid)
-        if ends := (ZERO, ZERO) if wrap.start is None else ranges.of(wrap.start):
+        if ends := ranges.of(start):
             bounds = dict.fromkeys([ends[0], *ranges.assumed])
-            tests += [ranges.plan.apply("ge", polynomials.emit(ranges.plan, x), 0) for x in bounds]
-            _drop(wrap, gathers, polynomials)
+            tests.extend(ranges.plan.apply("ge", polynomials.emit(ranges.plan, x), 0) for x in bounds)
+        return ends is not None
+
+    for wrap, gathers, polynomials in _droppable(grid):
+        if require_not_negative(wrap.start or ZERO, polynomials):
+            for gather, axis in gathers.items():
+                counts[gather].append((axis, polynomials.emit(Builder.before(gather), wrap.kept)))
+            replace(wrap.op, wrap.plain)
+    for op, start, polynomials in _uniform_quotients(grid) if tests else ():
+        if require_not_negative(start, polynomials):
+            builder = Builder.before(op)
+            first = builder.convert(polynomials.emit(builder, start), tile.element_of(op.result.type))
+            quotient = builder.apply("div", first, op.operands[1])
+            replace(op, builder.broadcast(quotient, tile.shape_of(op.result.type)))
+    for gather, own in counts.items():
+        _mask(gather, own)
     if not tests:
         return erase(grid)
     remove_dead_code(grid)

@@ -27,14 +27,14 @@ from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
+from xdsl.dialects.builtin import ModuleOp, StringAttr, i1, i32
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.traits import IsTerminator
 
 from ...dialects import host, tile
-from ...dialects.builder import Builder, integer_of
-from ...dialects.levels import architecture_of
+from ...dialects.builder import INDEX, Builder, integer_of
+from ...dialects.levels import architecture_of, checks_indices, has_small_mmas
 from ...dialects.location import where
 from ...dialects.schedule import add_remark
 from ...dialects.tile.memory import COMBINERS
@@ -118,6 +118,9 @@ def _as_linear(op: Indexed, polynomials: Polynomials, may_read_more: bool) -> Li
         return _remark(op, NOT_BOUNDS)
     diagonals = [x for x in conditions if may_read_more and _is_diagonal(x)]
     conditions = [x for x in conditions if x not in diagonals]
+    varies = diagonals or any(x.axes for x in conditions) or any(steps for steps, _ in indices)
+    if isinstance(op, tile.GatherOp) and prod(shape) > 1 and not varies:
+        return _load_once(op, [start for _, start in indices], conditions, polynomials)
     axes = {
         axis: TileAxis(position, shape[position], [steps.get(axis, ZERO) for steps, _ in indices], [], [])
         for position, axis in enumerate(at)
@@ -150,16 +153,26 @@ def _all_true(builder: Builder, tests: Sequence[SSAValue]) -> SSAValue:
     return reduce(partial(builder.apply, "and"), tests, builder.constant(1, i1))
 
 
+def _load_once(op: tile.GatherOp, at: list[Node], conditions: list[Node], polynomials: Polynomials) -> None:
+    """Replace a gather whose indices and mask are the same for all its elements."""
+    builder = Builder.before(op)
+    emit = partial(polynomials.emit, builder)
+    wanted = _all_true(builder, [builder.apply("ge", emit(x), 0) for x in conditions])
+    value = builder.broadcast(builder.value(tile.GatherOp(op.view, [*map(emit, at)], (), wanted)), _shape(op))
+    replace(op, builder.apply("select", wanted, value, op.fill) if op.fill else value)
+
+
 def _strided_view(
     builder: Builder,
     polynomials: Polynomials,
     base: SSAValue,
     corner: Sequence[Node],
     axes: Sequence[ViewAxis],
+    checks: bool = True,
 ) -> tuple[SSAValue, SSAValue]:
     """A view that starts at the indices `corner`, and whether it lies in `base`. If not, it is empty."""
     emit, tests = partial(polynomials.emit, builder), list[SSAValue]()
-    for number, start in enumerate(corner):
+    for number, start in enumerate(corner if checks else ()):
         low = high = emit(start)
         for size, steps, *_ in axes:
             reach = builder.mul(emit(size - 1), step := emit(steps[number]))
@@ -179,7 +192,10 @@ def _strided_view(
         terms = (builder.mul(emit(x), builder.stride(base, number)) for x, number in moves)
         return reduce(builder.add, terms, builder.constant(0))
 
-    return builder.view(base, in_memory(corner), sizes, [in_memory(x.steps) for x in axes]), inside
+    offset = in_memory(corner)
+    if not checks:  # The corner is taken to be inside the array, where 32 bits suffice.
+        offset = builder.convert(builder.convert(offset, i32), INDEX)
+    return builder.view(base, offset, sizes, [in_memory(x.steps) for x in axes]), inside
 
 
 def _use_window(access: LinearAccess, view: SSAValue, at: Sequence[SSAValue]) -> None:
@@ -219,11 +235,13 @@ def _in_the_kernel(access: LinearAccess, polynomials: Polynomials, least_bytes: 
         first = polynomials.scalar(start)
         corner = [x + first * step for x, step in zip(corner, axis.steps)]
         axes.append(ViewAxis(polynomials.scalar(size), axis.steps, first * -1))
-    view, inside = _strided_view(builder, polynomials, access.op.view, corner, axes)
+    checks = checks_indices(access.op)
+    view, inside = _strided_view(builder, polynomials, access.op.view, corner, axes, checks)
     if _vector_bytes(view, at := [emit(axis.at) for axis in axes]) >= least_bytes:
         empty = (builder.apply("eq", emit(axis.size), 0) for axis in axes)
         valid = reduce(partial(builder.apply, "or"), empty, inside)
-        check = builder.insert(tile.AssertOp(valid, f"an index of {access.op.name} is out of bounds"))
+        message = f"an index of {access.op.name} is out of bounds"
+        check = builder.insert(tile.AssertOp(valid, message)) if checks else None
         _use_window(access, view, at)
         return check
     return _remark(
@@ -455,6 +473,8 @@ def _find_windows(grid: tile.GridOp) -> None:
         for check in filter(None, checks):
             _delay(check)
         _count_from_the_start(variant)
+        for loop in all_of(scf.ForOp, variant) if has_small_mmas(variant) else ():
+            _hoist_indices(loop)  # Their copies will be in branches, from which ptxas hoists nothing.
         remove_dead_code(variant)
         cse(variant.body)
     for op in reversed([op for op in plan.ops if op not in before and is_pure(op)]):

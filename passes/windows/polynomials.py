@@ -169,12 +169,12 @@ class Polynomials:
         return [(a - b if function in ("gt", "ge") else b - a) - int(function in ("gt", "lt"))]
 
     def emit(self, builder: Builder, node: Node) -> SSAValue:
-        """A polynomial of scalars as an `index`."""
-        terms = (
-            reduce(builder.mul, (self._emit_variable(builder, x) for x in atoms), builder.constant(factor))
-            for atoms, factor in node.terms.items()
-        )
-        return reduce(builder.add, terms, builder.constant(0))
+        """A polynomial of scalars as an `index`. Trips come last, so that the rest can leave their loops."""
+        total, counts = builder.constant(0), self.loops.__contains__
+        for atoms, factor in sorted(node.terms.items(), key=lambda term: any(map(counts, term[0]))):
+            factors = (self._emit_variable(builder, x) for x in sorted(atoms, key=counts))
+            total = builder.add(total, reduce(builder.mul, factors, builder.constant(factor)))
+        return total
 
     def _emit_variable(self, builder: Builder, symbol: Node) -> SSAValue:
         value = self.values[symbol]

@@ -43,13 +43,22 @@ def _assembly(x):
     tl.store(x, tl.inline_asm_elementwise("neg.f32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1))
 
 
-@pytest.mark.parametrize("level", ["tile", "ptx"])
-def test_an_access_outside_the_storage_is_reported_at_its_line(level):
+@pytest.mark.parametrize(
+    ("level", "debug"), [("tile", False), ("async", False), ("ptx", False), ("ptx", True)]
+)
+def test_an_access_outside_the_storage_is_reported_at_its_line(level, debug):
     with triton_backend.enabled(level):
-        with pytest.raises(CheckError, match=line_of(_scale, "tl.load") + ".*out of bounds"):
-            _scale[(2,)](torch.ones(48), torch.ones(64), 2.0, 64, BLOCK=32)
-        with pytest.raises(CheckError, match=line_of(_scale, "tl.store") + ".*out of bounds"):
-            _scale[(2,)](torch.ones(64), torch.ones(64)[16:], 2.0, 64, BLOCK=32)
+        for access, x, out in [("tl.load", 48, 0), ("tl.store", 64, 16)]:
+            with pytest.raises(CheckError, match=line_of(_scale, access)) as caught:
+                _scale[(2,)](torch.ones(x), torch.ones(64)[out:], 2.0, 64, BLOCK=32, debug=debug)
+            caught.match("out.of.bounds|keep it inside")
+
+
+def test_only_debug_makes_a_gpu_check_accesses():
+    with triton_backend.enabled():
+        for debug in (False, True):
+            launch = _scale[(2,)](torch.ones(64), torch.ones(64), 2.0, 64, BLOCK=32, debug=debug)
+            assert ("trap" in launch.asm["ptx"]) == debug
 
 
 @pytest.mark.parametrize("level", ["tile", "ptx"])

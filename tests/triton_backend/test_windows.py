@@ -76,9 +76,11 @@ def test_a_loop_whose_length_depends_on_its_start_gets_tma():
     x, out = torch.randint(-2, 3, (3, 64, 64)).half(), torch.empty(3, 64, 64)
     with triton_backend.enabled("ptx"):
         launch = _later_blocks[(3,)](x, out, 208)
-        with pytest.raises(wl.CheckError, match="out of bounds"):
+        with pytest.raises(wl.CheckError, match="out-of-bounds access"):
             _later_blocks[(3,)](x, out.clone(), 256)
     assert torch.equal(out, x[0].float() @ x.float().flip(0).cumsum(0).flip(0))
+    (run,) = launch.kernel.program.launches(*launch.placeholders())
+    assert run.grid == (3, 1, 1)  # Uneven work tiles are paired only if they outnumber the blocks.
     assert is_warp_specialised_with_tma(launch)
 
 
@@ -137,6 +139,27 @@ def test_a_triangle_is_loaded_whole_only_if_the_whole_is_there():
         _triangular[(1,)](x.flatten()[:-1].clone(), out[1])
     lower = x.float().tril(-1) + torch.ones(64, 64).triu()
     assert (out == lower @ lower).all()
+
+
+@triton.jit
+def _scaled_and_scattered(x, scales, chosen, out, width):
+    steps, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    columns = tl.program_id(0) * 64 + steps
+    for k in range(2):
+        left = tl.load(x + steps[:, None] * 128 + k * 64 + steps)
+        right = tl.load(x + columns % width * 128 + k * 64 + steps[:, None])
+        total += tl.dot(left, right) * tl.load(scales + columns % width // 128 * 2 + k)
+    tl.store(out + tl.load(chosen + steps)[:, None] * width + columns, total.to(tl.float16), columns < width)
+
+
+def test_a_shared_scale_is_loaded_once_and_looked_up_rows_are_stored_as_vectors():
+    x, scales = torch.randint(-2, 3, (144, 2, 64)).half(), torch.tensor([[1.0, 2], [3, 4]])
+    chosen, out = torch.randperm(64), torch.empty(64, 144).half()
+    with triton_backend.enabled("ptx"):
+        ptx = ptx_of(_scaled_and_scattered[(5,)](x, scales, chosen, out, 144))  # Two programs are idle.
+    expected = torch.einsum("mgk,ngk,ng->mn", x[:64].float(), x.float(), scales[torch.arange(144) // 128])
+    assert torch.equal(out[chosen], expected.half())
+    assert ptx.count("ld.global.b32") <= 2 and set(re.findall(r"st\.global\.\w+", ptx)) == {"st.global.v4"}
 
 
 @triton.jit
