@@ -6,13 +6,14 @@ They mean what https://openxla.org/stablehlo/spec says, and StableHLO's verifier
 
 from abc import ABC
 
-from xdsl.dialects import func, tensor
+from xdsl.dialects import arith, func, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     I64,
     ArrayAttr,
     BoolAttr,
     DenseArrayBase,
+    DenseIntOrFPElementsAttr,
     IntegerAttr,
     SymbolRefAttr,
     TensorType,
@@ -79,6 +80,8 @@ class ScatterOp(_WithBodies):
         absent = {*self.inserted_window_dims.get_values(), *batching}
         # For each axis of the original that windows extend along, the axis of the updates that does.
         window = dict(zip(sorted(set(range(len(shape))) - absent), self.update_window_dims.get_values()))
+        if len(window) == len(given) and (result := self._as_slice(builder, window)):
+            return builder.replacement(self, [result])
         depth = len(shape)
         while depth > 1 and depth - 1 in window and 0 <= shape[depth - 1] == given[window[depth - 1]]:
             depth -= 1
@@ -119,6 +122,24 @@ class ScatterOp(_WithBodies):
             rows, places, self.original, range(depth), unique, body, skips_outside=True
         )
         return builder.replacement(self, builder.insert(scatter).results)
+
+    def _as_slice(self, builder: Expansion, window: dict[int, int]) -> SSAValue | None:
+        """One window at a constant place, as in `x.at[1:-1].set(y)`, is a slice, which readers can fuse."""
+        source, shape, given = self.indices.owner, shape_of(self.original.type), shape_of(self.updates.type)
+        if not isinstance(source, arith.ConstantOp) or not isinstance(source.value, DenseIntOrFPElementsAttr):
+            return None
+        place = dict(zip(self.scatter_dims_to_operand_dims.get_values(), map(int, source.value.get_values())))
+        starts = [place.get(axis, 0) for axis in range(len(shape))]
+        sizes = [given[window[axis]] if axis in window else 1 for axis in range(len(shape))]
+        if not all(0 <= start < start + size <= extent for start, size, extent in zip(starts, sizes, shape)):
+            return None
+
+        def updated(b: Expansion, at: Values) -> SSAValue:
+            old = b.extract(self.original, list(map(b.add, at, starts)))
+            return b.call(self.body(0), [old, b.extract(self.updates, [at[axis] for axis in window])])[0]
+
+        part = builder.generate(sizes, updated)
+        return builder.value(tensor.InsertSliceOp.get(part, self.original, sizes, starts, [1] * len(shape)))
 
 
 @irdl_op_definition

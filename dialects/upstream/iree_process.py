@@ -54,7 +54,7 @@ _NUMBERS = count()
 class RefusedError(Exception):
     def __init__(self, op: Any, message: str) -> None:
         super().__init__(message)
-        self.location = op.location
+        self.place = _place_of(op)
 
 
 def _place(location: Any) -> tuple[str, int, int] | None:
@@ -63,6 +63,11 @@ def _place(location: Any) -> tuple[str, int, int] | None:
         return location.filename, location.start_line, location.start_col
     parts = [getattr(location, name) for name in ("child_loc", "callee", "caller") if hasattr(location, name)]
     return next(filter(None, map(_place, [*parts, *getattr(location, "locations", ())])), None)
+
+
+def _place_of(op: Any) -> tuple[str, int, int] | None:
+    """JAX gives some of its library's ops no line, but locates their function where it was first called."""
+    return op and (_place(op.location) or _place_of(op.parent))
 
 
 def _ops(op: Any) -> list[Any]:
@@ -324,7 +329,7 @@ def _answer(task: str, program: bytes, refused: dict[str, str]) -> dict[str, Any
             raise RefusedError(op, f"{op.name}: {message}")
     (_lower_tosa if task == "tosa" else _lower_stablehlo)(module)
     firsts = {op.name: op for op in reversed(_ops(module))}
-    places = {name: _place(op.location) for name, op in firsts.items()}
+    places = {name: _place_of(op) for name, op in firsts.items()}
     return {"text": module.get_asm(enable_debug_info=True), "ops": places}
 
 
@@ -350,7 +355,7 @@ def main(task: str, refused: str) -> None:
             if task == "print":
                 answer["error"] = f"cannot read this MLIR bytecode ({answer['error']}); save it as text"
         except RefusedError as error:
-            answer = {"error": str(error), "place": _place(error.location)}
+            answer = {"error": str(error), "place": error.place}
     json.dump(answer, sys.stdout)
 
 

@@ -32,6 +32,7 @@ def scatters(x, rows, y):
         x.at[:, rows].max(y),
         x.at[rows[:3]].apply(lambda row: 2 * row + 1),
         x.at[rows[1], 2:4].set(9.0),
+        x.at[2:, 2:].add(y[:4, :4]).at[3, 1:4].set(y[0, :3]).at[:, 5].max(0.0).at[9].set(1.0),
         jax.vmap(lambda row, at: lax.dynamic_update_slice(row, y[0, :2], (at,)))(x, rows),
         gradient(lambda x: jnp.take_along_axis(x, rows[:, None] % 6, 1))(x),
     )
@@ -165,6 +166,7 @@ def test_shardings_are_ignored():
     ("function", "message"),
     [
         (lambda x: abs(lax.complex(x, x)), "complex numbers are not supported; keep the real"),
+        (lambda x: jnp.fft.rfft(x).real, "FFTs are not supported"),
         (lambda x: lax.approx_max_k(x, 2), r"the custom call @ApproxTopK .*; use jax\.lax\.top_k"),
         (lambda x: x.astype(jnp.int4), "on i4 is not supported"),
     ],
