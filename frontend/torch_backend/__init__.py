@@ -16,6 +16,7 @@ written as `graph` IR and compiled, and whatever is left runs in PyTorch between
 | `calls` | calling a region's program, and giving its results the traced strides |
 | `caching` | a whole compiled graph in the disk cache |
 | `streams` | running each node on the stream that it was traced under |
+| `table` | the table of rules, one for each ATen op |
 | `symbols`, `report` | what PyTorch traced; and what is left to it |
 | `arithmetic`, `reductions`, `shaping`, `layers`, `pooling` | ATen's ops, on the graph builder's tensors |
 | `random`, `sorting`, `grouped` | random numbers; top-k, sorts and medians; grouped matmul |

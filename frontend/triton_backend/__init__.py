@@ -7,7 +7,8 @@ Triton's own front end turns a kernel into Triton IR, and `passes/triton/` lower
 | `session` | `enabled`, which takes over Triton's launches and gives them back |
 | `tracing` | everything that is asked of Triton's compiler |
 | `launching`, `arguments` | a launch, from Triton's arguments to a program's |
-| `kernels` | a kernel's IR and its program |
+| `kernels`, `hints` | a kernel's IR and its program; what `num_warps` says about its blocks |
+| `shortcuts` | generated code for launches that repeat |
 | `autotuning` | `triton.autotune`, with choices that are kept apart from Triton's own |
 | `report` | the kernels that were left to Triton |
 """

@@ -36,7 +36,7 @@ class Convolution(NamedTuple):
     """Outermost first. They include the batch."""
     slides: tuple[Slide, ...]
     channels: Axis
-    """Of the image."""
+    """The image's channels."""
     filters: Axis
     """The longest axis that only the other operand has."""
 
@@ -45,7 +45,7 @@ class Convolution(NamedTuple):
         return self.pixels[0] in self.node.bound
 
     def summed(self, over: Sequence[Axis], image: Node, other: Node) -> Node:
-        """The same kind of sum, of other operands."""
+        """The same convolution with other operands."""
         return reduce("add", over, Times(self.node.dtype, self.node.body.detail, image, other))
 
 

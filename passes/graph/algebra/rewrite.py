@@ -115,7 +115,7 @@ def substitute(roots: Sequence[Node], values: Mapping[Axis, Node]) -> list[Node]
 
 
 def _substituted(node: Node, values: Mapping[Axis, Node], changed: Set[Node], new: dict[Node, Node]) -> Node:
-    """This is no closure, since one that calls itself would keep `new` alive until a collection."""
+    """This is not a closure, since a recursive one would keep `new` alive until a garbage collection."""
     if node.axes.isdisjoint(changed):
         return node
     if node not in new:

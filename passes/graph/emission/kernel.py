@@ -108,7 +108,7 @@ def _begin(
 
 
 def _condition(kernel: Kernel) -> Node | None:
-    """What must hold for a point to change anything, if every store otherwise writes back what is there."""
+    """The condition under which the kernel changes an element, if it otherwise stores the old value."""
     tests = {
         value.operands[0]
         if is_call(value, "select") and value.operands[2] is place and not combiner

@@ -80,7 +80,7 @@ def _is_in_order(seam: _Seam, reader: Kernel) -> bool:
 
 
 def _seams(plan: Plan) -> Iterator[_Seam]:
-    """Those between tensors that the plan's outermost block computes, and whose rows would stay aligned."""
+    """The seams between tensors of the plan's outermost block whose rows would stay aligned if joined."""
     kernels = [step for step in plan.block.steps if isinstance(step, Kernel)]
     movable = {
         x for kernel in kernels for x in kernel.outputs if x.body is not None and x not in plan.results

@@ -31,7 +31,7 @@ class _Product(NamedTuple):
 
 
 def _formula(node: Node) -> Node | None:
-    """What a read of a computed tensor stands for."""
+    """The formula of the element that a node reads; None unless it reads a computed tensor unguarded."""
     if isinstance(node, Read) and node.guard is TRUE and node.tensor.body and not can_fail(node.tensor.body):
         return element(node.tensor, node.indices)
     return None
@@ -63,20 +63,20 @@ def _product(term: Node) -> _Product:
 
 
 def _sum_in(node: Node | None) -> Reduce | None:
-    """The sum of floats over one axis that a value is a rounding of."""
+    """The value without its roundings, if that is a sum of floats over one axis."""
     node = node and unconverted(node)
     is_sum = isinstance(node, Reduce) and node.combiner == "add" and node.count == 1 and node.dtype.is_float
     return node if is_sum and isinstance(node, Reduce) and not has_loop(node.body) else None
 
 
 def _weight(product: _Product) -> Node | None:
-    """Its exponential, if it has just one, and that is of a tensor's elements."""
+    """The factor `exp(scores[...])` of a product, if it has exactly one."""
     weights = [node for node in product.values("mul") if is_call(node, "exp")]
     return weights[0] if len(weights) == 1 and len(find(Read, weights)) == 1 else None
 
 
 def _aligned(result: Tensor, weight: Node, column: Axis) -> tuple[Node, _Product] | None:
-    """An element of `p @ v`, and its term, at the indices that give it this weight and this column."""
+    """Read `result = p @ v` in the row that has `weight`, at `column`. Also give that element's term."""
     if not (matmul := _sum_in(result.body)) or not (own := _weight(_product(matmul.body))):
         return None
     (ours,), (theirs,) = find(Read, [own]), find(Read, [weight])

@@ -23,7 +23,7 @@ _ENOUGH_PIECES = 1024  # More only add partial sums. The model misses that, as l
 
 
 def _is_plain(kernel: Kernel) -> bool:
-    """Whether it has fixed extents, and no matmul, scan, split or write in place."""
+    """Whether a kernel has fixed extents, and no matmul, scan, split or write in place."""
     axes = [*kernel.axes, *(axis for node in find(Reduce, kernel.values) for axis in node.bound)]
     loops = any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values)
     return all(known(x.extent) for x in axes) and not (

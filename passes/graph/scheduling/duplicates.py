@@ -16,7 +16,7 @@ from .steps import Schedule
 
 
 def _origin(tensor: Tensor) -> Iterator[Hashable]:
-    """What the scheduler can tell about a tensor's values: their dtypes on the way here, and their maker."""
+    """What scheduling can see of a tensor's history: the dtypes that it had, and what computed it."""
     while tensor.body:
         source = unconverted(tensor.body)
         yield source.dtype.name, source.function if isinstance(source, Apply) else type(source)

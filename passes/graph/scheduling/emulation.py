@@ -109,7 +109,7 @@ def _in_f32(kernel: Kernel, target: Architecture, options: Options) -> list[Matm
 
 
 def with_mixed_operands_split(kernel: Kernel, target: Architecture, options: Options) -> Kernel:
-    """Where no result would show a truncated sum, parts need no kernel of their own, and so always pay."""
+    """Split operands in the kernel itself, which is always quicker, if no result would show truncation."""
     found = _in_f32(kernel, target, options) if all(is_half(x.dtype) for x in kernel.values) else []
     sums: dict[Node, Node] = {x.node: _truncating(x) for x in found if products_in(x.term) < PRODUCTS}
     return kernel.with_values(replace(kernel.values, sums)) if sums else kernel

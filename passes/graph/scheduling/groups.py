@@ -38,7 +38,7 @@ def _widened(old: Axis, group: Axis, count: int) -> tuple[Node, Axis, dict[Axis,
 def _joined(
     kernel: Kernel, convolution: Convolution, group: Axis, count: int, temporaries: Temporaries
 ) -> Staged:
-    """With `count` groups in each."""
+    """The convolution with every `count` groups joined into one."""
     node, image, other, _, _, channels, filters = convolution
     (outer, inputs, by_input), (_, outputs, by_output) = (
         _widened(x, group, count) for x in (channels, filters)
@@ -69,7 +69,7 @@ def _joined(
 def with_groups_joined(
     kernel: Kernel, temporaries: Temporaries, target: Architecture, options: Options
 ) -> Iterator[Staged]:
-    """The two widest ways that fit a cache line."""
+    """Rewrites with the two widest joined groups that fit in a cache line."""
     found = convolutions_in(kernel, target, options)
     if not found or not (found[0].sums_pixels or can_be_repaired(kernel)):
         return

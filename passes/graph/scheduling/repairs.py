@@ -43,7 +43,7 @@ def repair_of(kernel: Kernel) -> Kernel:
 
 
 def timed_repair(repair: Kernel, plain: Callable[[Kernel], Timed]) -> Timed:
-    """It is tiled as if it only copied the result. It reads that, and writes nothing."""
+    """Tile the repair as a copy of the result, and time it as a kernel that only reads that."""
     place = repair.stores[0].place
     launch, seconds = plain(with_fields(repair, stores=(Store(place, place),)))
     tiling = next(launches_in([launch])).parts[0].tiling
