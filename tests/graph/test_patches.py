@@ -118,6 +118,18 @@ def test_unknown_extents(patched):
     assert patched
 
 
+def test_a_flipped_filter_is_transposed_too(patched):
+    """The gradient by a depthwise convolution's image is such a convolution."""
+
+    def function(x, weight):
+        return F.conv_transpose2d(x, weight, padding=1, groups=8)
+
+    inputs = torch.randn(2, 8, 9, 9).contiguous(memory_format=torch.channels_last), torch.randn(8, 1, 3, 3)
+    program = wl.compile(torch.export.export(Function(function), inputs))
+    assert_agrees(program.interpret(*inputs), function, inputs)
+    assert patched and len(program.launches(*inputs)) == 2
+
+
 def test_neighbouring_taps_share_their_vectors():
     """Each row of results needs two more rows of the input, and each of those is three vectors."""
     x = torch.empty(64, 64, 112, 112, dtype=torch.bfloat16, device="meta")

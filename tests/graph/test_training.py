@@ -77,6 +77,24 @@ def test_transposed_heads_are_stored_as_the_matrix_that_matmuls_read():
     assert [len(x.shape) for x in first.outputs] == [2] and not matmuls_in(first.values)
 
 
+def test_stacked_heads_are_stored_once_for_two_matmuls_and_a_sum():
+    def function(q, k, v, a, b):
+        rows = np.stack([q, k, v]).transpose(1, 3, 0, 2, 4).reshape(128 * 197, -1)
+        return rows @ a, rows.T @ b, rows.sum(0)
+
+    kernels = kernels_of(function, *[(128, 12, 197, 64)] * 3, (2304, 768), (128 * 197, 768))
+    assert [largest(kernel.outputs) for kernel in kernels].count(128 * 197 * 2304) == 1
+
+
+def test_scores_are_not_stored_for_a_sum_over_the_heads_that_share_keys():
+    def function(*arrays):
+        first, second = two_readers_of_scores(*arrays)
+        return first, second.reshape(4, 2, 4096, 64).sum(1)
+
+    kernels = kernels_of(function, *[(8, 4096, 64)] * 4)
+    assert max(largest(kernel.outputs) for kernel in kernels) == 8 * 4096 * 64
+
+
 @pytest.mark.parametrize(("columns", "is_stored"), [(64, False), (1024, True)])
 def test_scores_are_computed_again_only_for_narrow_matmuls(columns, is_stored):
     kernels = kernels_of(two_readers_of_scores, *[(8, 4096, 64)] * 2, *[(8, 4096, columns)] * 2)

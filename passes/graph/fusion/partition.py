@@ -221,19 +221,21 @@ class _Walk:
         """Whether a matmul feeds another, and is fed by a larger one, as attention's second matmul may be.
 
         A kernel chains only two matmuls, so the smaller of the results between them should be the one stored.
+        Nor can a chain stand beside another matmul, as it would in a sum over the heads that share keys.
         """
         assert tensor.body is not None
-        feeds = any(
-            tensor in matmul.node.tensors
-            for kernel in readers.values()
-            for matmul in matmuls_in(kernel.values)
-        )
-        if not (feeds and matmuls_in([tensor.body])):
+        if not matmuls_in([tensor.body]):
             return False
         sources = (x for operand in tensor.body.tensors for x in self._recipe(operand)[1])
-        return any(
-            x.body and matmuls_in([x.body]) and estimate(x.size) > estimate(tensor.size) for x in sources
-        )
+        larger = [
+            x for x in sources if x.body and matmuls_in([x.body]) and estimate(x.size) > estimate(tensor.size)
+        ]
+        others = [matmul for kernel in readers.values() for matmul in matmuls_in(kernel.values)]
+        reads = [x for kernel in readers.values() for x in reads_of(tensor, kernel.values)]
+        in_parts = len(reads) > 1 and all(points(x.axes) < estimate(tensor.size) for x in reads)
+        if (others or in_parts) and any(map(_is_cheap_matmul, larger)):
+            return True
+        return bool(larger) and any(tensor in matmul.node.tensors for matmul in others)
 
     def _multiplies_gathers(self, tensor: Tensor, before: Kernels, after: Kernels) -> bool:
         """Whether to gather all of a tensor's sources takes longer than to store it and gather that."""
@@ -243,7 +245,7 @@ class _Walk:
         return (_sectors(after) - already) * SECTOR_BYTES > stored + rates.launch * rates.memory
 
     def _is_stored_for_matmuls(self, view: Tensor, readers: Kernels) -> bool:
-        """Whether it merges transposed axes of a computed tensor, which matmuls read only this way."""
+        """Whether it merges transposed axes of a computed tensor, which several matmuls read this way."""
         if len(readers) < 2 or not is_view(view) or not _merges_tile_axes(view):
             return False
         source, is_transposed = view, False
@@ -252,7 +254,7 @@ class _Walk:
             is_transposed |= set(access.indices) == set(source.indices) and access.indices != source.indices
             if (source := access.tensor) in self.kept or len(self.users.get(source, ())) != 1:
                 return False
-        return is_transposed and all(matmuls_in(kernel.values) for kernel in readers.values())
+        return is_transposed and sum(bool(matmuls_in(kernel.values)) for kernel in readers.values()) > 1
 
     def _absorbed(self, tensor: Tensor, readers: Kernels) -> Kernels | None:
         """The readers, with the tensor computed in each; None if it cannot be, or had better be stored."""

@@ -18,7 +18,7 @@ from ....hardware.latencies import CLOCK, DIVISION_SLOTS, QUARTERS
 from ....hardware.occupancy import occupancy
 from ..algebra import nodes
 from ..algebra.build import all_of, apply, unwidened
-from ..algebra.integers import at_least_zero, floordiv, points, unflatten
+from ..algebra.integers import at_least_zero, floordiv, linear, points, unflatten
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import (
     INT,
@@ -172,12 +172,12 @@ def tilings(kernel: Kernel, sample: Sample, target: Architecture) -> Iterator[Ti
 
 
 def _crossed_tables(kernel: Kernel) -> list[Read]:
-    """The reads of small tables, such as filters, that are not contiguous along a patch's vector."""
+    """The reads of small tables, such as flipped filters, that are not contiguous along a patch's vector."""
     contiguous = innermost_first(kernel.stores[0].place)[0]
     return [
         access
         for access in find(Read, kernel.values)
-        if all(isinstance(at, Axis) or not at.axes for at in access.operands)
+        if all(not at.axes or (len(at.axes) == 1 and linear(at)) for at in access.operands)
         and points(access.axes) * SMALL_SHARE <= points(kernel.axes)
         and contiguous in innermost_first(access)[1:]
     ]
