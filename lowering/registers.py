@@ -38,7 +38,7 @@ class _Lifetimes:
     def __init__(self, body: Block) -> None:
         self.point = 0
         self.entries: dict[Operation | Block, int] = {}  # Where an op's copies run, or a block starts.
-        self.exits: dict[Operation, int] = {}  # Where an op's results become available.
+        self.exits: dict[Operation | Block, int] = {}  # Where an op's results become available.
         self.extra: dict[SSAValue, int] = {}  # Points at which a value is needed beyond its plain uses.
         self.same: list[Pair] = []
         self.ties: list[Pair] = []
@@ -125,9 +125,8 @@ class _Lifetimes:
 
     def mask(self, value: SSAValue) -> int:
         owner = value.owner
-        home, born = (
-            (owner, self.entries[owner]) if type(owner) is Block else (owner.parent, self.exits[owner])
-        )
+        home = owner if type(owner) is Block else owner.parent
+        born = self.exits.get(owner) or self.entries[owner]
         mask = self.extra.get(value, 0) | 1 << born
         for op in set(users_of(value)):
             until = self.entries[op]

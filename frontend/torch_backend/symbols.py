@@ -75,7 +75,7 @@ def formula_source(symbols: Sequence[sympy.Symbol], formulas: Any) -> str:
 def function_from(source: str) -> Callable[..., Any]:
     """The one function that `source` defines. It keeps that as its attribute `source`."""
     names = {"math": math, "torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
-    exec(source, names | {"__name__": __name__}, defined := {})
+    exec(source, names | {"__name__": __name__}, defined := dict[str, Any]())
     (function,) = defined.values()
     function.source = source
     return function

@@ -124,7 +124,9 @@ class _Reader:
         if not isinstance(value.type, tile.ViewType):
             self.nodes[value] = symbol = Symbol(dtype_of(function, value.type), Unknown(self.number()))
             return symbol
-        shape = self.shape(value, (Symbol(INT, Unknown(self.number(), 0, MAX_EXTENT, x)) for x in likely))
+        shape = self.shape(
+            value, (Symbol(INT, Unknown(self.number(), 0, MAX_EXTENT, likely=x)) for x in likely)
+        )
         tensor, self.extents[value] = self.array(function, value, shape, named=False), tuple(shape)
         tensor.strides = tuple(Symbol(INT, Unknown(self.number())) for _ in shape)
         for is_stride, measures in ((False, shape), (True, tensor.strides)):

@@ -137,7 +137,7 @@ class Unknown:
     number: int
     low: float = float("-inf")
     high: float = float("inf")
-    likely: int | None = field(default=None, repr=False)
+    likely: int | None = field(default=None, repr=False, kw_only=True)
 
 
 class Symbol(Node):

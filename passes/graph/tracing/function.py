@@ -63,7 +63,7 @@ def _arguments(
             if extent != DYNAMIC_INDEX:
                 shape.append(index(extent))
                 continue
-            symbol = Symbol(INT, Unknown(next(plan.numbers), 0, MAX_EXTENT, next(likely)))
+            symbol = Symbol(INT, Unknown(next(plan.numbers), 0, MAX_EXTENT, likely=next(likely)))
             measures[symbol] = axis, False
             if equality := equalities.get(symbol):
                 (resolved[symbol],) = replace([equality.value], resolved)
