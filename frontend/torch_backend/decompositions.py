@@ -16,7 +16,7 @@ from .table import RULES
 
 # Beyond PyTorch's core set.
 _DECOMPOSED = """
-    _log_softmax _native_batch_norm_legit _native_batch_norm_legit_no_training _softmax
+    _log_softmax _native_batch_norm_legit _softmax
     elu gelu hardtanh leaky_relu native_layer_norm addmv hypot linalg_vector_norm
     _native_batch_norm_legit_functional _batch_norm_with_update_functional _batch_norm_no_update
     native_batch_norm upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d dist

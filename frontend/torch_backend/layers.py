@@ -4,8 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from xdsl.ir import SSAValue
+
+from ...dialects.builder import Builder
 from ...interpreter.elements import is_float
+from ..graph_builder.arithmetic import stretched
 from ..graph_builder.convolutions import convolution, input_gradient
+from ..graph_builder.graph import Output, element
+from ..graph_builder.scalars import UFUNCS, cast
 from ..graph_builder.tensor import SymbolicTensor, as_tensor, size_of
 from .gradients import geometries_of, require_fixed_taps, rounds
 from .table import ResultMetadata, Unsupported, translates, widened, working_dtype, xp
@@ -73,6 +79,35 @@ def _group_norm(
     each_channel = [channels] + [1] * (x.ndim - 2)
     y = y if weight is None else y * widened(weight).reshape(each_channel)
     return (y if bias is None else y + widened(bias).reshape(each_channel)), mean, 1 / deviation
+
+
+@translates("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    result: ResultMetadata,
+    x: SymbolicTensor,
+    weight: SymbolicTensor | None,
+    bias: SymbolicTensor | None,
+    mean: SymbolicTensor,
+    variance: SymbolicTensor,
+    _: float,
+    eps: float,
+) -> tuple[Any, ...]:
+    """PyTorch's own definition takes twenty ops, which would be most of a convolutional network's graph."""
+    wide = working_dtype(x.dtype)
+    scale = 1 / xp.sqrt(variance.astype(wide) + eps)
+    given = (("subtract", mean), ("multiply", scale), ("multiply", weight), ("add", bias))
+    steps = [(name, own if own.ndim == 1 else own.reshape([-1])) for name, own in given if own is not None]
+
+    def body(builder: Builder, first: SSAValue, *others: SSAValue) -> list[SSAValue]:
+        value = cast(builder, first, element(wide))
+        for (name, _), other in zip(steps, others):
+            value = UFUNCS["float"][name](builder, value, cast(builder, other, element(wide)))
+        return [cast(builder, value, element(x.dtype))]
+
+    inputs = [(x.value, range(x.ndim)), *(stretched(own, [1], x.sizes) for _, own in steps)]
+    (value,) = result.graph.nest(x.sizes, inputs, [Output(x.dtype)], body)
+    saved = slice(0 if result.traced.is_cpu else None)  # On a CPU, PyTorch returns no statistics.
+    return SymbolicTensor(x.graph, value, x.sizes, x.dtype), lambda: mean[saved], lambda: scale[saved]
 
 
 @translates("_safe_softmax")

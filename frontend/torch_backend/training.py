@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -40,7 +41,8 @@ def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tens
 
 
 def training_decompositions(eager_random: bool) -> dict[Any, Callable[..., Any]]:
-    own = {aten._safe_softmax.default: _safe_softmax}
+    own = get_decompositions([aten._native_batch_norm_legit_no_training])  # The partitioner needs its parts.
+    own[aten._safe_softmax.default] = _safe_softmax
     return decompositions() | guarded(
         own if eager_random else own | {aten.native_dropout.default: seeded_dropout}
     )

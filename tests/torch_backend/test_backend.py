@@ -293,3 +293,18 @@ def test_a_float_that_changes_is_passed_by_value(device, programs, monkeypatch):
     for factor in (0.1, 0.1, 3.0, -2.5, 1e-3):
         agree(operator.mul, torch.randn(9, device=device), factor, compiled=compiled)
     assert [x.format for x in programs[0].parameters if x.shape is None] == ["f64"] and len(programs) == 1
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_frozen_batch_norm(trains, programs):
+    x, mean, variance, weight = torch.randn(4, 3, 5), torch.randn(3), torch.rand(3), torch.randn(3)
+
+    def normalised(x, weight):
+        return F.batch_norm(x, mean, variance, weight) + F.batch_norm(x, mean, variance, None, weight)
+
+    compiled = torch.compile(normalised, backend=backend)
+    ours, theirs = (function(x, weight.requires_grad_(trains)) for function in (compiled, normalised))
+    torch.testing.assert_close(ours, theirs)
+    if trains:
+        torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), weight) for y in (ours, theirs)))
+    assert not leftovers()
