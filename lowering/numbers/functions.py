@@ -71,6 +71,7 @@ _SELECT_BITS = 0xF0 & ~0xAA | 0xCC & 0xAA  # The truth table that `lop3` takes f
 _F32_MANTISSA = 2**23 - 1
 _MAX_DEFERRED = 16  # Deferred instructions are walked as a tree, which shared operands make exponential.
 _MAX_MULTIPLIED_POWER = 4  # Up to this power, repeated multiplication stays within two ulps.
+_MAX_QUICK_POWER = 4  # A power multiplies the error of an f32 logarithm by its exponent.
 
 
 @dataclass(frozen=True)
@@ -154,9 +155,12 @@ class FunctionEmitter:
             return python_division(x, *others)[name == "mod"]
         if name == "pow" and (power := _small_power(x, others[0].constant)):
             return power
+        is_quick = x.bits == 32 and not self.exact
+        if name == "pow" and is_quick and (y := others[0].constant) and y % 1 and abs(y) < _MAX_QUICK_POWER:
+            return transcendental.quick_power(x, y)
         if name in _IN_PLACE:
             return _IN_PLACE[name](x, *others)
-        if name in _QUICK and x.bits == 32 and not self.exact:
+        if name in _QUICK and is_quick:
             if name in _FLUSHING and (self.precision is Precision.NORMAL or self.dtype.name == "f16"):
                 return _FLUSHING[name](x)
             rough = name in _ROUGH and self.precision is Precision.ROUNDED

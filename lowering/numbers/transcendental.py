@@ -9,6 +9,7 @@ or no such routine exists, f32 is computed in f64 and rounded. The `rough_` rout
 import math
 from collections.abc import Sequence
 
+from ..emitter import Word
 from .reals import Real
 
 LN2 = math.log(2)
@@ -93,17 +94,32 @@ def rough_log1p(x: Real) -> Real:
     return _rough(x, (1, -1 / 2, 1 / 3), (x + 1).apply("lg2.approx.ftz") * LN2)
 
 
-def quick_log(x: Real) -> Real:
-    """The hardware's logarithm is too coarse near 1, so it serves only where x is not normal and positive."""
+def _quick_split(x: Real) -> tuple[Real, Real, Word]:
+    """Return k * 2^23 and log m, where x = 2^k m with m near 1; and whether x is normal and positive."""
     emit, least, infinity = x.emit, x.like(2.0**-126).word, x.like(math.inf).word
     assert isinstance(least, int) and isinstance(infinity, int)
     exponent = emit("and.b32", emit("sub.s32", x.word, x.like(math.sqrt(0.5)).word), -least)
     f = x.holding(emit("sub.s32", x.word, exponent)) - 1
-    usual = x.holding(emit("cvt.rn.f32.s32", exponent)).fma(
-        LN2 / least, (f * f.polynomial(_QUICK_LOG)).fma(f, f)
-    )
+    k, log = x.holding(emit("cvt.rn.f32.s32", exponent)), (f * f.polynomial(_QUICK_LOG)).fma(f, f)
+    return k, log, emit("setp.lt.u32", emit("sub.s32", x.word, least), infinity - least)
+
+
+def quick_log(x: Real) -> Real:
+    """The hardware's logarithm is too coarse near 1, so it serves only where x is not normal and positive."""
+    k, log, is_usual = _quick_split(x)
     unusual = (x * 2.0**24).apply("lg2.approx.ftz").fma(LN2, -24 * LN2)
-    return unusual.unless(emit("setp.lt.u32", emit("sub.s32", x.word, least), infinity - least), usual)
+    return unusual.unless(is_usual, k.fma(LN2 * 2.0**-23, log))
+
+
+def quick_power(x: Real, y: float) -> Real:
+    """For a small exponent that is not whole. The rounding error of y log2 x is applied afterwards."""
+    is_tiny = x.test("lt", 2.0**-126)
+    k, log, is_usual = _quick_split(x.unless(is_tiny, x * 2.0**24))
+    k, fraction = k.fma(2.0**-23, x.like(0.0).unless(is_tiny, -24.0)), log * (y * LOG2_E)
+    high = k.fma(y, fraction)
+    usual = high.apply("ex2.approx") * (k.fma(y, -high) + fraction).fma(LN2, 1.0)
+    edge = (x.unless(x.test("eq", -math.inf), math.inf).apply("lg2.approx") * y).apply("ex2.approx.ftz")
+    return edge.unless(is_usual, usual)
 
 
 def rough_log(x: Real) -> Real:

@@ -204,6 +204,21 @@ def test_neighbouring_16_bit_floats_share_instructions(name):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_small_constant_power_stays_in_f32(device):
+    (x, y), exponents = operands("f32"), np.array([0.75, -0.75, 1 / 3, 2.2, -3.99, 3.9, 0.01], np.float32)
+    x[len(x) // 4 :] = abs(x[len(x) // 4 :])
+    lines = [
+        ("f32", f"%e{n} = arith.constant {float(e)!r} : f32\n%out = tile.elementwise pow %x, %e{n}")
+        for n, e in enumerate(exponents)
+    ]
+    results, ptx = evaluate("f32", [x, y], lines, device)
+    assert ".f64" not in ptx
+    for exponent, got in zip(exponents, results):
+        want = elements.FUNCTIONS["pow"](x.astype(float), np.float64(exponent)).astype(np.float32)
+        assert not x[wrong(got, want, ULPS["pow"])].tolist(), exponent
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("name", "factor"), [("f16", 2.0**15), ("bf16", 2.0**127), ("bf16", -0.25)])
 def test_a_multiply_add_by_a_power_of_two_is_done_in_pairs(name, factor, device):
     x, y = operands(name)
