@@ -35,7 +35,7 @@ MAX_TEMPORARIES = 1.1  # Over the bytes that a kernel must move.
 NEAR = 1.1  # A schedule within this factor of its floor is good enough.
 PARTIALS_COST = 4  # Few blocks fold the partial results, so each byte of those counts this many times.
 FAR = 2.5  # The same factor, once the search has used up its effort.
-EFFORT = 20  # The kernels that are tiled in the search for one schedule, before it turns greedy.
+EFFORT = 30  # The kernels that are tiled in the search for one schedule, before it turns greedy.
 SHORTEST_PIECE, SHORTEST_MATMUL_PIECE = 16, 128
 THIN = 16
 FEW_ELEMENTS = 2**16
@@ -192,10 +192,13 @@ class Search:
         """Whether the reduction that a split would cut runs over one of the kernel's largest reads.
 
         A reduction that is needed both inside another and outside is better stored first, and so made once.
+        So are the first of three or more that each need the one before, since one split cannot serve them all.
         """
         outer = outermost_reductions(kernel)
         inner = {(x.depth, x.tensors) for x in find(Reduce, kernel.values) if x not in outer}
         if any((x.depth, x.tensors) in inner for x in outer):
+            return False
+        if any("Reduce" in y.body.kinds for x in outer for y in find(Reduce, [x.body]) if y in outer):
             return False
         axes, reads = splitting.long_axes(kernel, self.sample), find(Read, kernel.values)
         sizes = [(self.sample.points(x.axes), not x.axes.isdisjoint(axes)) for x in reads]
