@@ -17,11 +17,12 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from .architectures import LANES
+from .architectures import LANES, VECTOR_BYTES
 
 Point = tuple[int, ...]
 
-_SHORT_ROW_LOADS = 7
+_SHORT_ROW_BYTES = 30
+_LEAST_EXCHANGED, _MOST_EXCHANGED = 12, 2**13  # Elements: along each side of a tile, and in all of it.
 
 
 class Digit(NamedTuple):
@@ -295,12 +296,21 @@ def blocked(shape: Sequence[int], warps: int, minor: int, run: int, folded: Coll
     return Layout([Digit(run, minor, 1), *repeats], lane, warp)
 
 
-def is_short_row(length: int, run: int, share: int) -> bool:
+def is_short_row(length: int, run: int, share: int, size: int) -> bool:
     """Whether one thread should load all of a row that it reduces, if it holds `share` elements of the tile.
 
-    Its loads are then far from its neighbours', which costs L1 more, but threads need exchange nothing.
+    Its loads of `run` elements of `size` bytes are then far from its neighbours', which costs L1 more, but
+    threads need exchange nothing.
     """
-    return length <= min(share, _SHORT_ROW_LOADS * run) and length % run == 0 and run < 4
+    return length <= min(share, _SHORT_ROW_BYTES // max(size, 2) * run) and length % run == 0 and run < 4
+
+
+def is_exchanged(vector: int, stored: int, loaded: int, elements: int) -> bool:
+    """Whether a transposition should pass through shared memory, if its stores move `vector` bytes each.
+
+    `stored` and `loaded` are the tile's extents along the axes that are contiguous in the two arrays.
+    """
+    return vector < VECTOR_BYTES and min(stored, loaded) >= _LEAST_EXCHANGED and elements <= _MOST_EXCHANGED
 
 
 def patched(shape: Sequence[int], warps: int, runs: dict[int, int]) -> Layout:

@@ -46,6 +46,7 @@ from ..rewriting import (
 from .layout_classes import (
     LayoutClass,
     is_outer_product,
+    loads_to_exchange,
     preferred_layout,
     role_holding,
     run_before_reordering,
@@ -276,6 +277,20 @@ def with_layout(value: SSAValue, layout: Layout) -> tile.RegType:
     return tile.RegType(type.shape, type.element, layout)
 
 
+def _exchange_transposed_loads(launch: host.LaunchOp, layout_classes: dict[SSAValue, LayoutClass]) -> bool:
+    """Put some loads in classes of their own, and say whether there were any."""
+    classes = dict.fromkeys(layout_classes.values())
+    is_fixed = any(tile.RegType.of(x).layout for x in layout_classes)
+    if is_fixed or launch.shared or any(isinstance(op, (*MATMULS, mma.SyncOp)) for op in launch.walk()):
+        return False
+    loads = {x: layout for own in classes for x, layout in loads_to_exchange(layout_classes, own).items()}
+    for old, layout in loads.items():
+        wanted, load = old.type, retype(old, with_layout(old, layout))
+        conversion = Builder.after(definer(load)).insert(tile.RelayoutOp(load, wanted))
+        replace_later_uses(load, conversion.result, [conversion])
+    return bool(loads)
+
+
 def _reconcile(op: Operation) -> None:
     """Insert a layout conversion where an op needs another layout than its operand or result was given."""
 
@@ -327,6 +342,8 @@ class AssignLayouts(LaunchPass):
             if not LoopSchedule.work_tiles.is_set(loop):
                 _hoist_divisions(loop)
         layout_classes = _layout_classes(launch)
+        if _exchange_transposed_loads(launch, layout_classes):
+            layout_classes = _layout_classes(launch)
         _choose_layouts(launch, layout_classes)
         for value, layout_class in layout_classes.items():
             assert layout_class.layout is not None

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
-from math import prod
+from math import gcd, prod
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile, warp
 from ...hardware.architectures import LANES, VECTOR_BYTES
-from ...hardware.layout import Layout, blocked, is_short_row, patched
+from ...hardware.layout import Layout, blocked, is_exchanged, is_short_row, patched
 from ..analysis.alignment import access_bytes, alignment_of, run_axis
 from ..analysis.flow import definer, result_of, users
 
@@ -106,6 +106,33 @@ def run_before_reordering(layout_classes: dict[SSAValue, LayoutClass], start: La
     return {axis: run for op, axis, run in far if isinstance(op, tile.LoadOp) and axis not in taken}
 
 
+def loads_to_exchange(
+    layout_classes: dict[SSAValue, LayoutClass], start: LayoutClass
+) -> dict[SSAValue, Layout]:
+    """The loads that should lie along their own axis and then change threads, each with that layout.
+
+    A thread can transpose a patch by itself, but its warp then fills sectors only if it stores vectors.
+    """
+    accesses = list(_accesses_along(layout_classes, start, ()))
+    stores = {
+        axis: run * tile.dtype_of(op.view.type).bytes
+        for op, axis, run in accesses
+        if isinstance(op, tile.StoreOp)
+    }
+    if len(stores) != 1:
+        return {}
+    ((minor, vector),), shape, found = stores.items(), start.shape, dict[SSAValue, Layout]()
+    for op, axis, run in accesses:
+        if (
+            isinstance(op, tile.LoadOp)
+            and axis != minor
+            and is_exchanged(vector, shape[minor], shape[axis], prod(shape))
+        ):
+            run = gcd(run, shape[axis], 1 << (max(prod(shape) // (start.warps * LANES), 1).bit_length() - 1))
+            found[op.result] = blocked(shape, start.warps, axis, run)
+    return found
+
+
 def is_outer_product(op: Operation) -> bool:
     factors = [result_of(x, tile.BroadcastOp) for x in op.operands[:2]]
     shapes = {tile.shape_of(factor.source.type) for factor in factors if factor}
@@ -154,7 +181,11 @@ def preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class: 
     shape, warps = layout_class.shape, layout_class.warps
     share = max(prod(shape) // (warps * LANES), 1)
     preferred_runs = _transposing_runs(layout_class) or _preferred_runs(layout_classes, layout_class)
-    if any(map(is_outer_product, layout_class.ops())):
+    products = set(filter(is_outer_product, layout_class.ops()))
+    accesses = _accesses_along(layout_classes, layout_class, ()) if products else ()
+    stored = (run for op, _, run in accesses if isinstance(op, tile.StoreOp))
+    # Narrow stores of a patch fill no sector, which only many products make up for.
+    if products and max(len(products), min(stored, default=OUTER_PRODUCT_RUN)) >= OUTER_PRODUCT_RUN:
         preferred_runs = {1: OUTER_PRODUCT_RUN, 0: OUTER_PRODUCT_RUN}
     if not preferred_runs:
         longest = max((axis for axis, extent in enumerate(shape) if extent > 1), default=0)
@@ -172,7 +203,11 @@ def preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class: 
     folded = scanned or {op.axis.data for op in reductions if op.sources[0] in layout_class.members}
     if len(runs) == 1 and (axis := next(iter(runs))) in folded:
         is_stored = any(isinstance(op, tile.StoreOp | tile.ScatterOp) for op in layout_class.ops())
-        if not is_stored and is_short_row(shape[axis], runs[axis], share):
+        size = min(
+            (tile.dtype_of(op.view.type).bytes for op in layout_class.ops() if isinstance(op, tile.LoadOp)),
+            default=4,
+        )
+        if not is_stored and is_short_row(shape[axis], runs[axis], share, size):
             runs[axis] = shape[axis]
     layout = patched(shape, warps, runs) if len(runs) == 2 else blocked(shape, warps, *runs.popitem(), folded)
     # Each warp of a scan then has only one total to pass on.

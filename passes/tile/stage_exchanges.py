@@ -31,6 +31,17 @@ from .exchanges import (
 from .stage_folds import stage_reduction, stage_reduction_with, stage_scan
 
 
+def _transposes(op: tile.RelayoutOp) -> bool:
+    """Whether neighbouring lanes lie along one axis before it, and along another after it."""
+    return len({tile.layout_of(x).lane[0].axis for x in (op.source, op.result)}) > 1
+
+
+def _with_odd_pitches(type: tile.RegType) -> tile.SharedType:
+    """A shared tile with room for this one, in which steps along any axis change the bank."""
+    first, *others = type.shape
+    return tile.SharedType([first, *(extent | 1 for extent in others)], type.element)
+
+
 def _rearrange(op: Operation) -> None:
     builder, (result,) = Builder.before(op), op.results
     source, type = op.operands[0], tile.RegType.of(result)
@@ -38,6 +49,9 @@ def _rearrange(op: Operation) -> None:
         shared = scratch(builder, result, swizzled=False)
         for part, origin in zip(op.parts, op.origins()):
             builder.insert(tile.WriteOp(part, shared, builder.indices(origin)))
+    elif isinstance(op, tile.RelayoutOp) and isinstance(source.owner, tile.LoadOp) and _transposes(op):
+        shared = builder.value(tile.AllocOp("exchange", _with_odd_pitches(type), managed=True), "exchange")
+        builder.insert(tile.WriteOp(source, shared, builder.indices([0] * type.rank)))
     else:
         shared = in_shared(builder, source, swizzled=isinstance(op, tile.RelayoutOp))
     if isinstance(op, tile.ReshapeOp):

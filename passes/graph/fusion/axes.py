@@ -60,7 +60,7 @@ def share_rows(kernel: Kernel) -> Kernel:
 
     A softmax reads `x[i, r0]` to reduce and `x[i, j]` to write. With `j` called `r0` that is one read.
     """
-    for node in find(Reduce, kernel.values):
+    for node in sorted(find(Reduce, kernel.values), key=lambda x: -len(x.bound)):
         spare = [axis for axis in kernel.axes if axis not in node.axes]
         taken = {axis.name for axis in kernel.axes}
         fits = [axis.extent for axis in spare] == [axis.extent for axis in node.bound]

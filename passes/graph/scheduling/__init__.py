@@ -7,6 +7,7 @@
 | `convolution`, `repacking` | a convolution as an implicit GEMM, and the copies that it may need first |
 | `groups`, `repairs` | narrow groups joined into wide ones, and the NaNs that filler weights can spread |
 | `patches` | the schedule for sliding windows, in which each thread computes a patch of the result |
+| `flat` | the schedule for elementwise work on short or odd rows, which walks the results as one axis |
 | `staging`, `splitting`, `vectors` | rewrites that turn a kernel into others that may be quicker together |
 | `search` | the choice among all of those |
 | `floor` | the least time that a kernel or a whole graph could take |

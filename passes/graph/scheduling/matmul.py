@@ -35,6 +35,7 @@ _EXPOSED = 1.4  # The cycles for each issue slot of a block's arithmetic, where 
 _UNHIDDEN = 0.2  # Of the shorter of the tensor cores' time and that of the other arithmetic.
 _SCATTERED = 3  # An element that lies apart from its neighbours in the tile takes a whole sector.
 _WIDE = 128
+_ROOMY = 128 * 64  # The largest accumulator that leaves registers for a second tile.
 _NARROW_SLOWDOWN = 1.15  # Each of several narrow MMAs reads the common operand from shared memory again.
 _UNSHARED_SLOWDOWN = 1.1  # Matmuls with no operand in common leave one another fewer stages.
 _PING_PONG = TileShape(128, 128, K_STEP)  # The largest of which a block can hold two.
@@ -289,10 +290,21 @@ def _choices(
     if not loads_its_operands(nest):
         tiles = tile_selection.tiles(problem, target, options.warps, options.stages)
         return problem, [(tile_selection.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
+    if None not in map(known, extents) and _loads_singly_afterwards(kernel, nest):
+        tiles = tile_selection.tiles(problem, target, options.warps, options.stages, tailored=False)
+        roomy = [x for x in tiles if x.rows * x.columns * problem.matmuls <= _ROOMY]
+        return problem, [(tile_selection.best(problem, target, roomy or tiles), TRUE)]
     if _suits_ping_pong(kernel, problem, target) and None not in map(known, extents) and not options.warps:
         return problem, [(tile_selection.best(problem, target, [_PING_PONG]), TRUE)]
     light = len(parts) == 1 and _ends_lightly(kernel, nest)
     return problem, variants(problem, extents, target, options, light, may_split=len(parts) == 1)
+
+
+def _loads_singly_afterwards(kernel: Kernel, nest: MatmulNest) -> bool:
+    """Whether the epilogue loads a whole tile across its rows, which takes a register for each element."""
+    after = walk(kernel.values, lambda node: not isinstance(node, Reduce))
+    whole = (x for x in after if isinstance(x, Read) and x.axes >= {nest.rows, nest.columns})
+    return any(innermost_first(x)[0] is not innermost_first(kernel.stores[0].place)[0] for x in whole)
 
 
 def _suits_ping_pong(kernel: Kernel, problem: MatmulProblem, target: Architecture) -> bool:

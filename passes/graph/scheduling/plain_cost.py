@@ -7,18 +7,22 @@ of each block's dependent steps, wave after wave. The last is what punishes too 
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import ceil, inf, log2, prod
+from math import ceil, gcd, inf, log2, prod
 from typing import NamedTuple
 
 from ....hardware import cost
-from ....hardware.architectures import LANES, Architecture
+from ....hardware.architectures import LANES, VECTOR_BYTES, Architecture
 from ....hardware.latencies import CLOCK, QUARTERS, SECTOR_BYTES
-from ....hardware.layout import is_short_row
+from ....hardware.layout import is_exchanged, is_short_row
 from ....hardware.occupancy import occupancy
 from ...tile.block_shape import BLOCK_ELEMENTS, plain_warps
 from .workload import Access, Workload
 
 SMALL_BYTES = 2**22  # A kernel that touches no more than this is likely to find it in L2.
+# These three were measured on an H200.
+_REFILL_BYTES = 128  # A sector that is written in part is read, merged and written, which takes this long.
+_NARROW_BYTES = 0.3  # What an access of less than a vector costs beyond its own bytes.
+_SECTOR_WRITES = 1.15  # L2 takes in sectors, however little of each is written, this much faster than memory.
 
 
 class Constants(NamedTuple):
@@ -88,6 +92,29 @@ def tiles_of(work: Workload) -> list[tuple[int, ...]]:
     return sorted(tuple(sorted(x)) for x in sets if not any(x < other for other in sets))
 
 
+def _stretch(access: Access, counts: Sequence[int]) -> tuple[int, int]:
+    """Of each stretch of memory in which so many elements skip no sector: the bytes in use, and all."""
+    run = used = 1
+    for axis, stride in zip(access.axes, access.strides):
+        if (stride - run) * access.size >= SECTOR_BYTES:
+            break
+        if (count := counts[axis]) > 1:
+            run += stride * (count - 1)
+            used = min(used * count, run)
+    return used * access.size, run * access.size
+
+
+def refilled_bytes(work: Workload) -> float:
+    """What memory moves for the sectors that a kernel writes only part of, under any tiling."""
+    sectors = 0.0
+    for store in (x for x in work.accesses if x.written and x.strides and not x.gathers):
+        used, span = _stretch(store, [loop.extent for loop in work.loops])
+        ends = 1 + (used > SECTOR_BYTES) / 2 if used % SECTOR_BYTES else 0
+        sectors += store.footprint / used * (span / SECTOR_BYTES if used < span else ends)
+    is_cached = work.footprint + sectors * SECTOR_BYTES <= cost.CACHED_BYTES
+    return 0 if is_cached else sectors * _REFILL_BYTES
+
+
 class BlockWork:
     """One block of a tiling: what it loops over, and how its threads share a tile."""
 
@@ -141,7 +168,8 @@ class BlockWork:
         self.run = min(max(runs, default=1), round_down(share))
         is_reduced = any(axes[0] in x.bound for x in self.work.reductions)
         is_stored = any(x.written for x in along_first)
-        taken = is_reduced and not is_stored and is_short_row(self.sizes[axes[0]], self.run, share)
+        size = min((x.size for x in along_first), default=4)
+        taken = is_reduced and not is_stored and is_short_row(self.sizes[axes[0]], self.run, share, size)
         left[axes[0]] /= self.sizes[axes[0]] if taken else self.run
         for along, count, order in (
             (self.lanes_along, LANES, axes),
@@ -156,15 +184,32 @@ class BlockWork:
         return prod(map(self._held.__getitem__, axes)) or max(1, self.elements(axes) / (self.warps * LANES))
 
     def stretch(self, access: Access) -> tuple[int, int]:
-        """Of each stretch of memory in which a tile skips no sector: the bytes that it uses, and all."""
-        run = used = 1
-        for axis, stride in zip(access.axes, access.strides):
-            if (stride - run) * access.size >= SECTOR_BYTES:
-                break
-            if (count := self._spanned[axis]) > 1:
-                run += stride * (count - 1)
-                used = min(used * count, run)
-        return used * access.size, run * access.size
+        return _stretch(access, self._spanned)
+
+    def _in_one_store(self, store: Access) -> list[int]:
+        """Along each axis, the neighbouring elements that a warp stores by one instruction."""
+        minor, sizes = store.axes[0], self.sizes
+        run = gcd(store.vector // store.size, sizes[minor])
+        loads = (x for x in self.work.accesses if x.strides[:1] == (1,) and set(x.axes) == set(store.axes))
+        crossing = next((x for x in loads if x.axes[0] != minor and sizes[x.axes[0]] > 1), None)
+        lanes = [self.lanes_along.get(axis, 1) for axis in range(len(sizes))]
+        if crossing:  # As in `hardware.layout.patched`, unless the tile changes threads first.
+            other, lanes = crossing.axes[0], [1] * len(sizes)
+            across = gcd(crossing.vector // crossing.size, sizes[other])
+            is_whole = is_exchanged(store.vector, sizes[minor], sizes[other], self.elements(store.axes))
+            lanes[minor] = LANES if is_whole else max(8, LANES // -(-sizes[other] // across))
+            lanes[other] = (
+                max(LANES // (1 << (sizes[minor] // run - 1).bit_length()), 1) if across == 1 else 1
+            )
+        lanes[minor] *= run
+        return list(map(min, lanes, self._spanned))
+
+    def store_waste(self, store: Access) -> float:
+        """The bytes of the sectors that its instructions touch, over those that they write."""
+        if not store.strides or store.gathers:
+            return 1
+        used, span = _stretch(store, self._in_one_store(store))
+        return max(span + (SECTOR_BYTES - store.vector) * (store.vector < VECTOR_BYTES), SECTOR_BYTES) / used
 
     def filled(self, axes: Sequence[int]) -> float:
         """The elements of an average tile that are no padding."""
@@ -242,7 +287,10 @@ def memory_seconds(block: BlockWork, resident: int, target: Architecture, consta
         moved = max(wanted, access.footprint) if access.footprint > cost.CACHED_BYTES else access.footprint
         if evicted and access in looped:
             moved = (moved + access.repeated) * access.passes
-        total += moved * (1 + constants.segment / max(block.stretch(access)[0], SECTOR_BYTES))
+        waste = block.store_waste(access) / _SECTOR_WRITES if access.written else 1
+        narrow = _NARROW_BYTES / max(access.vector, 2) * (access.vector < VECTOR_BYTES and not access.gathers)
+        short = constants.segment / max(block.stretch(access)[0], SECTOR_BYTES)
+        total += moved * max(1 + narrow + short, waste)
     return total / cost.rates_of(target).memory
 
 

@@ -18,11 +18,12 @@ from ..algebra.rewrite import find
 from ..fusion.axes import flattened, merge_axes, share_rows
 from ..fusion.rules import matmul_nest_of, outermost_reductions
 from ..plan import Kernel, Launch, Part
-from . import convolution, groups, matmul, patches, plain, repacking, splitting, staging
+from . import convolution, flat, groups, matmul, patches, plain, repacking, splitting, staging
 from .duplicates import Duplicates
 from .emulation import in_bf16_parts, with_mixed_operands_split
 from .floor import floor_of
 from .matmul import Timed
+from .plain_cost import refilled_bytes
 from .repairs import timed_repair
 from .staging import Staged, Temporaries
 from .steps import Schedule
@@ -106,7 +107,9 @@ class Search:
         if rewrites == MAX_REWRITES and (forced := self._as_asked(kernel)):
             return [forced]
         self._effort = 0 if rewrites == MAX_REWRITES else self._effort + 1
-        tilings = len(found := list(self._tilings(kernel)))
+        refills = 0 if matmuls_in(kernel.values) else refilled_bytes(self.sample.workload(kernel)[1])
+        found = [x._replace(doubt=x.doubt + refills / self.rates.memory) for x in self._tilings(kernel)]
+        tilings = len(found)
         margin = bool(matmuls_in(kernel.values)) * 2 * self.rates.launch  # Their model is the coarser.
         margin *= not _has_few_queries(kernel)
         plain_seconds, floor = min(x.seconds for x in found), self.floor(kernel)
@@ -153,13 +156,15 @@ class Search:
         yield Schedule((first,), doubt)
         if first.seconds > NEAR * self.floor(kernel) + self.rates.launch:
             yield from (Schedule((x,)) for x in patches.tilings(kernel, self.sample, self.target))
+        if first.seconds > NEAR * self.floor(kernel) + self.rates.launch or self._narrow_bytes(kernel):
+            yield from (Schedule((x,)) for x in flat.tilings(kernel, self.sample, self.target))
         if tiling := plain.looking_back(kernel, self.sample):
             seconds = plain.seconds_of(kernel, tiling, self.sample, self.target)
             yield Schedule((Timed(Launch((Part(kernel, tiling),)), seconds),))
         is_slow = first.seconds > NEAR * self.floor(kernel) + self.rates.launch
-        if (is_slow or self._narrow_bytes(kernel)) and (flat := flattened(kernel)) is not kernel:
-            second = self._plain(share_rows(flat))
-            widens = self._narrow_bytes(flat) < self._narrow_bytes(kernel)
+        if (is_slow or self._narrow_bytes(kernel)) and (merged := flattened(kernel)) is not kernel:
+            second = self._plain(share_rows(merged))
+            widens = self._narrow_bytes(merged) < self._narrow_bytes(kernel)
             yield Schedule((second,), doubt + second.seconds * (DOUBT - 1) * (not widens))
 
     def _narrow_bytes(self, kernel: Kernel) -> int:
@@ -192,7 +197,7 @@ class Search:
         """Whether the reduction that a split would cut runs over one of the kernel's largest reads.
 
         A reduction that is needed both inside another and outside is better stored first, and so made once.
-        So are the first of three or more that each need the one before, since one split cannot serve them all.
+        So is the first of three that each need the one before, since one split cannot serve them all.
         """
         outer = outermost_reductions(kernel)
         inner = {(x.depth, x.tensors) for x in find(Reduce, kernel.values) if x not in outer}

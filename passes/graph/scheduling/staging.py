@@ -321,6 +321,16 @@ def _materialisation_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce
     return best
 
 
+def _common_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce]) -> Node:
+    """The earliest materialisation point of any copy of a reduction, so that all can read one tensor."""
+    own, alike = _materialisation_point(kernel, start, layer), find(Reduce, kernel.values)
+    alike = [x for x in alike if (x.depth, x.tensors, x.detail) == (start.depth, start.tensors, start.detail)]
+    copies = (x for x in alike if x not in layer and points(x.axes) == points(start.axes))
+    depth = min((_materialisation_point(kernel, x, [x]).depth for x in copies), default=own.depth)
+    earlier = (x for x in walk([own], has_loop) if x.depth == depth and start in find(Reduce, [x]))
+    return own if len(layer) > 1 else next(earlier, own)
+
+
 def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
     """Store a reduction that needs no other, and those over the same axes: a row's statistics, say.
 
@@ -339,7 +349,7 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     if len(layer) > 1 and all(isinstance(x.body, Times) for x in layer):
         # Matmuls with no operand in common gain nothing from one loop, and each narrows the others' tiles.
         layer = [x for x in layer if not set(x.body.operands).isdisjoint(layer[0].body.operands)]
-    parts = dict.fromkeys(_materialisation_point(kernel, node, layer) for node in layer)
+    parts = dict.fromkeys(_common_point(kernel, node, layer) for node in layer)
     if kernel.splits or (len(layer) == len(found) and not any(missing(kernel, x) for x in parts)):
         return None
     return with_parts_stored(kernel, parts, temporaries)
