@@ -141,7 +141,7 @@ def whole_axes(kernel: Kernel) -> set[Axis]:
 
     A loop can if it is the only one around the stores, and only elementwise work follows the scans.
     """
-    if not (scans := find(Scan, kernel.values)) or kernel.splits:
+    if not (scans := find(Scan, kernel.values)) or any(x.axis is scans[0].axis for x in kernel.splits):
         return set()
     along, nested = {x.axis for x in scans}, any("Scan" in x.body.kinds for x in scans)
     nested = nested or any("Scan" in x.kinds for x in find(Reduce, kernel.values))

@@ -104,11 +104,15 @@ def _joined(first: Kernel, second: Kernel, needed: Set[Tensor | Node]) -> Kernel
         return None
     pairs = [(first, x, first.axes) for x in _aligned(second, first)]
     pairs += [] if multiplies else [(x, second, second.axes) for x in _aligned(first, second)]
+    if feeds and not multiplies and first.outputs <= second.inputs - {*needed} and find(Scan, first.values):
+        pairs.append((first, second, second.axes))  # It stores nothing, so it needs no axes of its own.
     for earlier, later, axes in pairs:
         if (forwarded := _forwarded(earlier, later)) is None:
             continue
         kept = (x for x in earlier.stores if x.place.tensor in needed or x.place.tensor not in later.inputs)
         stores = (*kept, *later.with_values(replace(later.values, forwarded)).stores)
+        used = frozenset().union(*(x.place.axes | x.value.axes for x in stores))
+        axes = tuple(x for x in axes if x in used or not feeds)
         both = Kernel(axes, stores, first.op, first.fused + second.fused)
         if (feeds or _shares_a_read(both, [earlier, later])) and _can_run(both, later):
             return both

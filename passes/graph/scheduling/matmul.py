@@ -244,7 +244,9 @@ def _by_cost(
     (likely, _), (_, (launch,)) = choices[-1], cases[-1]
     widest = next((part for part in launch.parts if nest.columns in part.kernel.axes), launch.parts[0])
     work, rates = _work(*widest), cost.rates_of(target)
-    beside = _beside_the_matmuls(work) + bool(work.unaligned) * work.steps * rates.latency
+    # A guarded window is a part of a concatenation, and TMA is slow to fill what lies outside it.
+    waits = bool(work.unaligned) or any(x.guard is not TRUE for x in find(Read, _operands(nest)))
+    beside = _beside_the_matmuls(work) + waits * work.steps * rates.latency
     beside += column_seconds(kernel, nest.columns, likely.tile)
     waves = ceil(cost.blocks_of(problem, likely) / target.processors)
     busy = cost.seconds(problem, likely, target) + waves * beside / likely.split

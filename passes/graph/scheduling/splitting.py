@@ -20,7 +20,7 @@ from ..algebra.integers import at_least_zero, floordiv
 from ..algebra.matmuls import online_weight
 from ..algebra.nodes import INT, Axis, Node, Read, Reduce, Scan, index, is_call
 from ..algebra.rewrite import find, reduce, replace, substitute
-from ..fusion.rules import outermost_reductions
+from ..fusion.rules import outermost_reductions, whole_axes
 from ..plan import Kernel, Split, Store, place_in
 from .staging import Staged, Temporaries
 from .workload import Sample
@@ -131,7 +131,7 @@ def long_axes(kernel: Kernel, sample: Sample) -> tuple[Axis, ...]:
     """The axes of the reduction or scan that would be split."""
     if kernel.splits or any("Fold" in value.kinds for value in kernel.values):
         return ()
-    if scans := find(Scan, kernel.values):
+    if (scans := find(Scan, kernel.values)) and not whole_axes(kernel):
         simple = all(x.detail and x.axis is scans[0].axis and "Scan" not in x.body.kinds for x in scans)
         return (scans[0].axis,) if simple and not find(Reduce, kernel.values) else ()
     first = [node for node in outermost_reductions(kernel) if not _siblings_in(node.body, node)]
@@ -142,10 +142,11 @@ def long_axes(kernel: Kernel, sample: Sample) -> tuple[Axis, ...]:
 def split(kernel: Kernel, length: int, sample: Sample, temporaries: Temporaries) -> Staged | None:
     """With pieces of about `length` terms."""
     axes = long_axes(kernel, sample)
-    if not (splits := _splits(kernel, axes, length, sample)):
+    splits, whole = _splits(kernel, axes, length, sample), whole_axes(kernel)
+    if not splits or any(x.axis in whole for x in splits):
         return None
     partials = _Partials(kernel, splits, temporaries)
-    if scans := find(Scan, kernel.values):
+    if (scans := find(Scan, kernel.values)) and not whole:
         return _split_scans(kernel, scans, partials)
     done: dict[Node, Node] = {}
     for node in outermost_reductions(kernel):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace as with_fields
 from itertools import islice, permutations, takewhile
+from math import inf
 from typing import NamedTuple
 
 from xdsl.ir import Operation
@@ -321,16 +322,6 @@ def _materialisation_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce
     return best
 
 
-def _common_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce]) -> Node:
-    """The earliest materialisation point of any copy of a reduction, so that all can read one tensor."""
-    own, alike = _materialisation_point(kernel, start, layer), find(Reduce, kernel.values)
-    alike = [x for x in alike if (x.depth, x.tensors, x.detail) == (start.depth, start.tensors, start.detail)]
-    copies = (x for x in alike if x not in layer and points(x.axes) == points(start.axes))
-    depth = min((_materialisation_point(kernel, x, [x]).depth for x in copies), default=own.depth)
-    earlier = (x for x in walk([own], has_loop) if x.depth == depth and start in find(Reduce, [x]))
-    return own if len(layer) > 1 else next(earlier, own)
-
-
 def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
     """Store a reduction that needs no other, and those over the same axes: a row's statistics, say.
 
@@ -349,10 +340,19 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     if len(layer) > 1 and all(isinstance(x.body, Times) for x in layer):
         # Matmuls with no operand in common gain nothing from one loop, and each narrows the others' tiles.
         layer = [x for x in layer if not set(x.body.operands).isdisjoint(layer[0].body.operands)]
-    parts = dict.fromkeys(_common_point(kernel, node, layer) for node in layer)
+    parts = dict.fromkeys(_materialisation_point(kernel, node, layer) for node in layer)
     if kernel.splits or (len(layer) == len(found) and not any(missing(kernel, x) for x in parts)):
         return None
-    return with_parts_stored(kernel, parts, temporaries)
+    staged = with_parts_stored(kernel, parts, temporaries)
+    left = find(Reduce, staged.last.values) if staged else ()
+    if any((x.depth, x.tensors) == (layer[0].depth, layer[0].tensors) for x in left):
+        staged = with_parts_stored(kernel, layer, temporaries)  # Its copies have different users.
+    # The program as written stores a matmul's result too, but attention's scores are meant to stay unstored.
+    are_scores = (
+        nest and nest.inner and (nest.others or all(points(x.node.bound) <= MAX_COLUMNS for x in nest.inner))
+    )
+    is_fixed = all(known(x.extent) for part in parts for x in part.axes)
+    return staged and staged._replace(growth=inf if is_fixed and matmuls_in(parts) and not are_scores else 1)
 
 
 def with_row_totals_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
@@ -363,7 +363,7 @@ def with_row_totals_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     for node in outermost_reductions(kernel) if not matmuls_in(kernel.values) else ():
         inner = frozenset().union(*(x.axes for x in find(Reduce, [node.body])))
         rows, rest = ([x for x in node.bound if (x in inner) == wanted] for wanted in (True, False))
-        if rows and rest and node.kinds.isdisjoint(("Scan", "State")):
+        if rows and rest and "State" not in node.kinds:
             part = reduce(node.combiner, rest, node.body)
             axes = memory_order(part)
             tensor = temporaries.tensor(part, axes, kernel.op)
