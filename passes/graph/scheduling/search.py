@@ -154,14 +154,13 @@ class Search:
         # Without matmul tiles the operands may have to change threads, which the model does not see.
         doubt = bool(found) * (first.seconds / 8 + 2 * self.rates.launch)
         yield Schedule((first,), doubt)
-        if first.seconds > NEAR * self.floor(kernel) + self.rates.launch:
+        if is_slow := first.seconds > NEAR * self.floor(kernel) + self.rates.launch:
             yield from (Schedule((x,)) for x in patches.tilings(kernel, self.sample, self.target))
-        if first.seconds > NEAR * self.floor(kernel) + self.rates.launch or self._narrow_bytes(kernel):
+        if (is_slow or self._narrow_bytes(kernel)) and not self.options.merge:  # A stage loads windows.
             yield from (Schedule((x,)) for x in flat.tilings(kernel, self.sample, self.target))
         if tiling := plain.looking_back(kernel, self.sample):
             seconds = plain.seconds_of(kernel, tiling, self.sample, self.target)
             yield Schedule((Timed(Launch((Part(kernel, tiling),)), seconds),))
-        is_slow = first.seconds > NEAR * self.floor(kernel) + self.rates.launch
         if (is_slow or self._narrow_bytes(kernel)) and (merged := flattened(kernel)) is not kernel:
             second = self._plain(share_rows(merged))
             widens = self._narrow_bytes(merged) < self._narrow_bytes(kernel)
