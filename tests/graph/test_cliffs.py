@@ -101,6 +101,24 @@ def test_a_reduction_inside_another_is_computed_once(number, multiple):
     assert seconds <= multiple * floor
 
 
+FORMER_CLIFFS = {
+    "a softmax, a scan and a norm of the same rows": (14, 0, 1.3),
+    "scans along two axes, with two results": (14, 72, 1.3),
+    "a matmul before a softmax down its columns": (15, 21, RANDOM_MULTIPLE),
+    "a sum that a norm needs several times": (15, 86, 1.6),
+    "an operand whose rows are scattered": (16, 19, 2),
+    "a chain whose first K is very long": (17, 89, RANDOM_MULTIPLE),
+    "a chain whose middle is larger than its ends": (19, 98, 2),
+}
+
+
+@pytest.mark.parametrize("name", FORMER_CLIFFS)
+def test_a_former_cliff(name):
+    seed, number, multiple = FORMER_CLIFFS[name]
+    seconds, floor, _ = estimate(random_graphs.drawn(seed, number).workload)
+    assert seconds <= multiple * floor
+
+
 def test_random_graphs_on_the_whole(multiples):
     assert geometric_mean(x for n, x in enumerate(multiples) if n not in KNOWN_CLIFFS) <= RANDOM_MEAN_MULTIPLE
 

@@ -60,3 +60,19 @@ def test_a_mean_over_rows_that_have_statistics_reads_them_once(place):
     module = tiled(traced(entropy, (4096, 8192)))
     assert len(kernels(module)) == 2
     agree(traced(entropy, (300, 70)), *normal((300, 70)), place=place)
+
+
+@pytest.mark.parametrize("axes", [[1], [0], [0, 1]])
+def test_a_scan_stores_its_results_reversed(axes):
+    torch = pytest.importorskip("torch")
+
+    class FromTheEnd(torch.nn.Module):
+        def forward(self, x):
+            sums = x.flip(1).cumsum(1)
+            return sums.flip(axes), sums.amax(1)
+
+    x = torch.randn(37, 70)
+    program = wl.compile(torch.export.export(FromTheEnd(), (x,)))
+    assert program.ir("tile").count("tile.grid") == 1
+    for found, wanted in zip(program.interpret(x, level="tile"), FromTheEnd()(x), strict=True):
+        assert_close(np.asarray(found), wanted.numpy())

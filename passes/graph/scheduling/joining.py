@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence, Set
 
 from ..algebra.integers import flatten, linear, points
 from ..algebra.matmuls import matmuls_in
-from ..algebra.nodes import ONE, TRUE, ZERO, Axis, Node, Read, Scan, Tensor
+from ..algebra.nodes import ONE, TRUE, ZERO, Axis, Node, Read, Scan, Tensor, known
 from ..algebra.rewrite import can_fail, find, has_loop, replace, substitute
 from ..algebra.windows import innermost_first
 from ..fusion.axes import share_rows
@@ -23,22 +23,36 @@ from .steps import Schedule
 _MAX_NODES = 300
 
 
+def _walk_of(access: Read) -> tuple[list[tuple[Axis, Node, Node]], Node] | None:
+    """Each axis with its step in memory and its count of steps from the lowest address; and that address."""
+    if access.guard is not TRUE or not (form := linear(flatten(access.indices, access.tensor.shape))):
+        return None
+    axes, start = list[tuple[Axis, Node, Node]](), form[1]
+    for axis, step in form[0].items():
+        if (known(step) or 0) < 0:
+            axes.append((axis, step * -1, axis.extent - axis - 1))
+            start += step * (axis.extent - 1)
+        else:
+            axes.append((axis, step, axis))
+    return axes, start
+
+
 def _coordinates(own: Read, given: Read) -> dict[Axis, Node]:
     """For the axes of one access, the values at which it is at the same element as another.
 
     An axis is left out unless it is exactly as long as those of `given` that it spans, together.
     """
-    mine, theirs = (linear(flatten(x.indices, x.tensor.shape)) for x in (own, given))
-    if not (mine and theirs and own.guard is given.guard is TRUE) or mine[1] is not theirs[1]:
+    mine, theirs = _walk_of(own), _walk_of(given)
+    if not (mine and theirs) or mine[1] is not theirs[1]:
         return {}
     found: dict[Axis, Node] = {}
-    axes = {step: axis for axis, step in theirs[0].items()}
-    for axis, step in mine[0].items():
+    parts = {step: (axis, count) for axis, step, count in theirs[0]}
+    for axis, step, count in mine[0]:
         value, covered = ZERO, ONE
-        while covered is not axis.extent and (part := axes.pop(step * covered, None)):
-            value, covered = value + part * covered, covered * part.extent
+        while covered is not axis.extent and (part := parts.pop(step * covered, None)):
+            value, covered = value + part[1] * covered, covered * part[0].extent
         if covered is axis.extent:
-            found[axis] = value
+            found[axis] = value if count is axis else axis.extent - value - 1
     return found
 
 
