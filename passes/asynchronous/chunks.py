@@ -10,7 +10,7 @@ from ...dialects.levels import architecture_of
 from ...hardware.stacking import box_of
 from ..analysis.alignment import access_bytes
 from ..analysis.effects import is_pure
-from ..analysis.flow import definer, is_tile, loop_depth
+from ..analysis.flow import definer, dependencies, is_tile, loop_depth
 from ..analysis.matmuls import (
     REGISTER_BYTES,
     WORKING_REGISTERS,
@@ -56,10 +56,13 @@ class Chunks:
         self.made: dict[tuple[SSAValue, Origin], SSAValue] = {}
         others = [op for op in launch.walk() if isinstance(op, GLOBAL_WRITES) and op is not store]
         fences = [op for op in ordering_ops(launch) if comes_before(op, store)]
+        folds = (op for op in launch.walk() if isinstance(op, (*tile.REDUCTIONS, *tile.SCANS)))
+        whole = dependencies(x for op in folds for x in op.operands)  # These are computed in any case.
 
         def is_repeatable(op: Operation) -> bool:
             if (
                 not op.results
+                or op.results[0] in whole
                 or not is_tile(op.results[0])
                 or loop_depth(op, launch) != loop_depth(store, launch)
             ):
