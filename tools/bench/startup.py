@@ -1,7 +1,7 @@
 """The `startup` suite: what a model costs the host under `torch.compile`, against the default back end.
 
 Each figure comes from a new process: one with empty caches, a second that finds them filled, and a third with
-`dynamic=True`. A ratio above 1 is in warploom's favour.
+`dynamic=True`. A ratio above 1 is in warploom's favour. A training step is never replayed.
 """
 
 import json
@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -28,19 +29,25 @@ REPEATS = 10
 
 
 def cases() -> dict[str, Case]:
-    inference = {name: case for name, case in networks.cases(0).items() if not name.startswith("train")}
-    return inference | {"vit_b16_batch_1": partial(networks.vision, "vit_base_patch16_224", 1)}
+    return networks.cases(0) | {"vit_b16_batch_1": partial(networks.vision, "vit_base_patch16_224", 1)}
 
 
 def time_case(name: str, ours: bool, dynamic: bool) -> None:
     """Print a case's figures. The processor time includes that of the worker processes that have ended."""
     workload = built(cases()[name], "cuda")
     function = torch.compile(workload.function, dynamic=dynamic, backend=backend if ours else "inductor")
-    step = torch.no_grad()(lambda: function(*workload.inputs))
+    model = workload.trained
+
+    @torch.set_grad_enabled(model is not None)
+    def step() -> Any:
+        result = function(*workload.inputs)
+        return torch.autograd.grad(result, [*model.parameters()], allow_unused=True) if model else result
+
     start, used = time.perf_counter(), sum(os.times()[:4])
     step()
     figures = {"first": time.perf_counter() - start, "cpu": sum(os.times()[:4]) - used}
-    figures |= {"plain": seconds_of(step, REPEATS), "replayed": CudaGraph(step, [()], 1).seconds(REPEATS)}
+    figures["plain"] = seconds_of(step, REPEATS)
+    figures["replayed"] = figures["plain"] if model else CudaGraph(step, [()], 1).seconds(REPEATS)
     print(f"\n{json.dumps(figures)}")
 
 
@@ -66,6 +73,7 @@ def measure(name: str) -> Row:
         "cold CPU s": cold[0]["cpu"],
         "cold ratio": cold[1]["cpu"] / cold[0]["cpu"],
         "warm s": warm[0]["first"],
+        "warm CPU ratio": warm[1]["cpu"] / warm[0]["cpu"],
         "warm ratio": warm[1]["first"] / warm[0]["first"],
         "plain over replayed": warm[0]["plain"] / warm[0]["replayed"],
         "plain ratio": warm[1]["plain"] / warm[0]["plain"],
