@@ -20,6 +20,7 @@ from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
 from ...runtime import cache
@@ -91,7 +92,8 @@ def _input(value: Any, storages: dict[int, int]) -> object:
 def _constant(tensor: Any) -> list[Any]:
     is_plain = type(tensor) is torch.Tensor and tensor.is_contiguous() and not tensor.is_complex()
     _require(is_plain and 0 < tensor.numel() <= MAX_CONSTANT_ELEMENTS, "a large or unusual constant")
-    return [tensor.tolist(), str(tensor.dtype).removeprefix("torch."), str(tensor.device)]
+    with unset_fake_temporarily():
+        return [tensor.cpu().tolist(), str(tensor.dtype).removeprefix("torch."), str(tensor.device)]
 
 
 def _imported(module: str, name: str) -> Any:

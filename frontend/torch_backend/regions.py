@@ -170,7 +170,7 @@ class Partition:
 
     def _is_float(self, node: Node) -> bool:
         is_beside = is_tensor(node) and _is_number(x := example(node)) and x.device != self.device
-        return is_beside and example(node).dtype == torch.float64
+        return is_beside and example(node).dtype in (torch.float32, torch.float64)
 
     def _is_for_the_host(self, node: Node) -> bool:
         """Whether it only makes numbers from numbers, beside a graph that runs elsewhere."""

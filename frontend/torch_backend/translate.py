@@ -32,7 +32,7 @@ from xdsl.ir import Attribute, SSAValue
 from ...dialects.location import NAME
 from ...errors import CompileError
 from ..graph_builder.arithmetic import with_signedness
-from ..graph_builder.graph import GraphBuilder, Output, Size
+from ..graph_builder.graph import GraphBuilder, Output, Size, element
 from ..graph_builder.scalars import cast, compare
 from ..graph_builder.tensor import SymbolicTensor, extent
 from ..model import SEED_WORDS
@@ -123,9 +123,7 @@ class Translation:
         self.arrays: dict[Node, SSAValue] = {}
         self.results: dict[Node, SSAValue] = {}
         parameters = [
-            self._boxed(self.graph.argument(f64))
-            if node in by_value
-            else self._parameter(node, node in written)
+            self._by_value(node) if node in by_value else self._parameter(node, node in written)
             for node in inputs
         ]
         if by_value >= set(inputs):  # With no array at all, a program could not tell which device to run on.
@@ -217,10 +215,13 @@ class Translation:
             return extent(self.graph, self.size(formula) if is_size else self._integer(formula))
         if formula.is_Number:
             return float(formula)
-        return self._boxed(self._scalar(formula, f64))
+        return self._boxed(self._scalar(formula, f64), TORCH_DTYPES[torch.float64])
 
-    def _boxed(self, scalar: SSAValue) -> SymbolicTensor:
-        dtype = TORCH_DTYPES[torch.float64]
+    def _by_value(self, node: Node) -> SymbolicTensor:
+        dtype = self._dtype(example(node))
+        return self._boxed(self.graph.argument(element(dtype)), dtype)
+
+    def _boxed(self, scalar: SSAValue, dtype: np.dtype) -> SymbolicTensor:
         (value,) = self.graph.nest([], [], [Output(dtype)], lambda *_: [scalar])
         return SymbolicTensor(self.graph, value, (), dtype)
 

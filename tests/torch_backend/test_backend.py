@@ -292,7 +292,8 @@ def test_a_float_that_changes_is_passed_by_value(device, programs, monkeypatch):
     compiled = torch.compile(operator.mul, backend=backend, dynamic=True)
     for factor in (0.1, 0.1, 3.0, -2.5, 1e-3):
         agree(operator.mul, torch.randn(9, device=device), factor, compiled=compiled)
-    assert [x.format for x in programs[0].parameters if x.shape is None] == ["f64"] and len(programs) == 1
+    torch.testing.assert_close(compiled(x := torch.randn(9, device=device), torch.tensor(0.3)), x * 0.3)
+    assert [[x.shape for x in each.parameters].count(None) for each in programs] == [1, 1]
 
 
 @pytest.mark.parametrize("trains", [False, True])
