@@ -60,3 +60,10 @@ def test_reshapes_cancel():
     assert integers.unflatten(integers.flatten(AXES, shape), shape) == AXES
     flat = axis("m", N * 24)
     assert integers.flatten(integers.unflatten(flat, shape), shape) is flat
+
+
+def test_merging_outer_axes_of_unknown_size_leaves_the_inner_one_alone():
+    row, column = axis("m", N * 4), AXES[1]
+    position = integers.flatten([row, column], [row.extent, column.extent])
+    expected = [integers.floordiv(row, N), integers.mod(row, N), column]
+    assert integers.unflatten(position, [index(4), N, column.extent]) == expected

@@ -209,13 +209,13 @@ def exact_quotient(node: Node, divisor: Node) -> Node | None:
     return quotient if rest is ZERO else None
 
 
-def _digits(node: Node, divisor: Node) -> tuple[Node, int, Node] | None:
-    """`node = high * radix + low`, where the radix divides the divisor and `low` is below it."""
-    size = known(divisor) or 1
-    for radix in sorted({gcd(factor, size) for factor in node.terms.values()} - {1, size}, reverse=True):
+def _digits(node: Node, divisor: Node) -> tuple[Node, int, Node, Node] | None:
+    """`node = high * radix + low` with `low` below the radix, and the divisor divided by that radix."""
+    size = gcd(*divisor.terms.values())
+    for radix in sorted({gcd(x, size) for x in node.terms.values()} - {1, known(divisor)}, reverse=True):
         high, low = _divided(node, index(radix))
         if within(low, index(radix)):
-            return high, radix, low
+            return high, radix, low, _divided(divisor, index(radix))[0]
     return None
 
 
@@ -227,7 +227,7 @@ def floordiv(node: Node, divisor: Node) -> Node:
     if rest is ZERO or within(rest, divisor):
         return quotient
     if digits := _digits(rest, divisor):
-        return quotient + floordiv(digits[0], index(known(divisor) // digits[1]))
+        return quotient + floordiv(digits[0], digits[3])
     if is_call(rest, "floordiv") and never_negative(rest.operands[1]):
         return quotient + floordiv(rest.operands[0], rest.operands[1] * divisor)
     if is_call(rest, "mod") and (count := exact_quotient(rest.operands[1], divisor)) and known(count):
@@ -243,8 +243,8 @@ def mod(node: Node, divisor: Node) -> Node:
     if rest is ZERO or within(rest, divisor):
         return rest
     if digits := _digits(rest, divisor):
-        high, radix, low = digits
-        return mod(high, index(known(divisor) // radix)) * radix + low
+        high, radix, low, count = digits
+        return mod(high, count) * radix + low
     if is_call(rest, "mod") and exact_quotient(rest.operands[1], divisor) is not None:
         return mod(rest.operands[0], divisor)
     return Apply(INT, "mod", rest, divisor)
