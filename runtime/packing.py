@@ -131,6 +131,8 @@ class Packer:
         self._pick, self._offsets = picker([x[0] for x in maps + others]), [x[1] for x in maps + others]
         self._format, self._map_of = _format(len(maps), len(others)), device.tensor_maps.__getitem__
         self._idle: list[_Frame] = []
+        self._runs = Recent[int](MAX_STREAMS)
+        """For each stream, how often the actions have been run without a graph."""
         self.may_replay = (
             len(actions) >= MIN_GRAPH_ACTIONS
             and device.driver_version >= graphs.LEAST_DRIVER
@@ -151,10 +153,15 @@ class Packer:
         """The indices of the words that are read."""
         return {index for part in self._places for index, _ in part}
 
-    def run(self, words: Sequence[int], stream: int) -> None:
-        """This is the hot path, where every line adds to the time of a call."""
+    def run(self, words: Sequence[int], stream: int, idle: "list[_Frame] | None" = None) -> None:
+        """This is the hot path, where every line adds to the time of a call.
+
+        A caller whose addresses differ from other callers', as a model's layers' do, passes a list for frames
+        of its own. Its calls then find their frame and their graph as they left them.
+        """
+        idle = self._idle if idle is None else idle
         try:
-            frame = self._idle.pop()  # The driver releases the GIL, so each thread needs a frame to itself.
+            frame = idle.pop()  # The driver releases the GIL, so each thread needs a frame to itself.
         except IndexError:
             frame = self._frame()
         if words != frame.words and not (self.may_replay and self._patched(frame, words)):
@@ -169,7 +176,7 @@ class Packer:
             for function, arguments, description in frame.calls:
                 if status := function(*arguments):
                     self._retry(function, arguments, description, status)
-        self._idle.append(frame)
+        idle.append(frame)
 
     @cached_property
     def _readers(self) -> Mapping[int, Sequence[tuple[int, MapLayout | None, int]]]:
@@ -229,13 +236,12 @@ class Packer:
         """Launch the actions as a CUDA graph if that is worthwhile, and return whether it was done."""
         if not graphs.suits(self._device, stream):
             return False
-        graph = frame.graphs.get(stream, 0)
-        if isinstance(graph, int) and (graph < RUNS_BEFORE_GRAPH or not graphs.has_room(len(self._actions))):
-            frame.graphs.keep(stream, graph + 1)
-            return False
+        if (graph := frame.graphs.get(stream)) is None:
+            runs = self._runs.keep(stream, self._runs.get(stream, 0) + 1)
+            if runs <= RUNS_BEFORE_GRAPH or not graphs.has_room(len(self._actions)):
+                return False
         with suppress(DeviceError):
-            if isinstance(graph, int):
-                frame.graphs.keep(stream, graph := self._graph(frame, words))
+            graph = graph or frame.graphs.keep(stream, self._graph(frame, words))
             if graph.launch(words, stream):
                 return True
         # The driver may lack the memory for a graph. If the cause is any other, a plain launch reports it.
@@ -270,7 +276,8 @@ class Packer:
                 shape = action.blocks, 1, 1, code.threads, 1, 1, code.shared_bytes
                 config = bytearray(_CONFIG.pack(*shape, 0, *kernel.attributes))
                 size, stream = c_uint.from_buffer(config), c_void_p.from_buffer(config, _STREAM_OFFSET)
-                arguments = byref(size), kernel.function, _format(0, len(firsts)).pack(*firsts), None
+                function = c_void_p.from_param(kernel.function.value)  # ctypes need not convert this again.
+                arguments = byref(size), function, _format(0, len(firsts)).pack(*firsts), None
                 call = cuda.cuLaunchKernelEx, arguments, f"launching {code.name}"
             else:
                 *source, target = map(c_uint64.from_address, pointers)  # Each is read when it is passed.
@@ -295,8 +302,7 @@ class _Frame:
         """Those that the memory was last packed for."""
         self.calls, self.sizes = list[_DriverCall](), list[c_uint | c_size_t]()
         self.stream, self._streams = 0, list[c_void_p]()
-        self.graphs = Recent[graphs.LaunchGraph | int](MAX_STREAMS)
-        """For each stream, its graph, or how often the actions have been run without one."""
+        self.graphs = Recent[graphs.LaunchGraph](MAX_STREAMS)
 
     def add(self, call: _DriverCall, size: c_uint | c_size_t, stream: c_void_p) -> None:
         """The call reads its number of blocks or bytes from `size`, and its stream from `stream`."""

@@ -209,8 +209,8 @@ class ShortcutWriter(Source):
         shape = [None if free and n > 1 else n for n, free in zip(tensor.shape, varies)]
         return shape, [None if any(varies) and 1 < n <= MAX_STRIDE else n for n in tensor.stride()]
 
-    def symbol(self, text: str, value: int, low: int, high: int) -> Any:
-        self.symbols.append(self.input(text, value, low, high))
+    def symbol(self, text: str, value: int, low: int, high: int, multiple: int = 1) -> Any:
+        self.symbols.append(self.input(text, value, low, high, multiple))
         return self.symbols[-1]
 
     def trace_plan(self) -> None:
@@ -276,7 +276,8 @@ class ShortcutWriter(Source):
         if not self.traced and any(self.given[place].requires_grad for place in self.arrays.values()):
             state.append(f"not {name(self.torch.is_grad_enabled)}()")
         same = [f"{name(get.func)}({', '.join(map(name, get.args))}) is {name(x)}" for get, x in ready.reads]
-        state.append(f"({' and '.join(same) or 'False'} or {name(ready.holds)}())")
+        holds = f"{name(ready.holds)}()"
+        state.append(f"({' and '.join(same)} or {holds})" if same else holds)
         if callable(self.grid):
             positional = f"given[:{len(self.given) - len(self.keywords)}]"
             state.append(f"{name(ready.same_grid)}(grid, {positional}, keywords)")
@@ -388,7 +389,7 @@ class ShortcutWriter(Source):
         if prepared.packer.may_replay and not self.any_size:
             needs = prepared.packer.needs
             words = (self.word(n) if n in needs else "0" for n in range(count + len(allocations)))
-            launch = [f"{name(prepared.packer.run)}({listed(words)}, stream)"]
+            launch = [f"{name(prepared.packer.run)}({listed(words)}, stream, {name([])})"]
         else:
             sizes = [x.blocks if isinstance(x, Run) else x.buffer.bytes for x in self.actions]
             varying = {n: name(size) for n, size in enumerate(sizes) if self.any_size}

@@ -8,6 +8,7 @@ So any code may be traced. If it looks at values more than it must, the result i
 import operator
 from collections.abc import Callable, Container, Hashable, Sequence
 from itertools import product
+from math import gcd, prod
 from typing import Any
 
 from ..dialects.builder import FOLDS
@@ -21,6 +22,7 @@ from .schedule import BufferView, Evaluation, Passed, ops_of
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
 _FORMULAS = {name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()}
 _FORMULAS |= {"min": "{0} if {0} < {1} else {1}", "max": "{0} if {0} > {1} else {1}"}
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
@@ -48,9 +50,13 @@ class Source:
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return MISSED")
 
-    def input(self, text: str, value: int, low: int, high: int) -> "Symbol":
-        """Return the symbol of an expression, and add the guard that it lies within these bounds."""
+    def input(self, text: str, value: int, low: int, high: int, multiple: int = 1) -> "Symbol":
+        """Return the symbol of an expression, and add the guard that it lies within these bounds.
+
+        The caller has already tested that it is a multiple of `multiple`.
+        """
         symbol = Symbol(self, text, (), value, low, high)
+        symbol.multiple = multiple
         self.require(f"{low} <= {symbol.text()} <= {high}")
         return symbol
 
@@ -66,14 +72,19 @@ def _operator(name: str, reflected: bool = False) -> Callable[["Symbol", Any], A
 class Symbol:
     """An integer from `low` to `high`. Those bounds settle most comparisons without a guard."""
 
+    function = ""
+    """The name in `FOLDS` of what it applies to its operands, if it has one."""
+    multiple = 1
+    """A number that is known to divide it."""
+
     def __init__(
         self, source: Source, formula: str, operands: Sequence[Any], value: int, low: int, high: int
     ) -> None:
         self.source, self.value, self.low, self.high = source, value, low, high
-        self._formula, self._operands, self._variable = formula, operands, ""
+        self._formula, self.operands, self._variable = formula, operands, ""
 
     def _expression(self) -> str:
-        return self._formula.format(*(x.text() if type(x) is Symbol else int(x) for x in self._operands))
+        return self._formula.format(*(x.text() if type(x) is Symbol else int(x) for x in self.operands))
 
     def text(self) -> str:
         """Return its variable, which is assigned only now if this is its first use."""
@@ -90,6 +101,8 @@ class Symbol:
                 "not " * (not self.value) + expression if is_flag else f"{expression} == {self.value}"
             )
             self.low = self.high = self.value
+            if self.function in _COMPARISONS:
+                _narrow(self.function, *self.operands)
         return self.value
 
     def __bool__(self) -> bool:
@@ -119,6 +132,33 @@ def _value(x: Any) -> int:
     return x.value if type(x) is Symbol else x
 
 
+def _multiple(x: Any) -> int:
+    return x.multiple if type(x) is Symbol else abs(x)
+
+
+def _narrow(comparison: str, a: Any, b: Any) -> None:
+    """Tighten a symbol's bounds, after a guard has settled its comparison with a constant."""
+    if type(a) is Symbol and type(b) is not Symbol and (comparison not in ("eq", "ne") or b == a.low):
+        limit = b + (comparison not in ("lt", "ge"))
+        a.low, a.high = (a.low, min(a.high, limit - 1)) if a.value < limit else (max(a.low, limit), a.high)
+
+
+def _simplified(name: str, a: Any, b: Any) -> Any:
+    """The result, if it needs no new symbol. Otherwise None."""
+    if type(a) is not Symbol and name in ("add", "mul", "and"):
+        a, b = b, a
+    if type(b) is Symbol:
+        return None
+    if _IDENTITIES.get(name) == b or (name == "and" and b == 1 and _range(a) == (0, 1)):
+        return a
+    if name == "mod" and not _multiple(a) % b:
+        return 0
+    if name == "mul" and type(a) is Symbol and a.function == "floordiv":
+        whole, divisor = a.operands
+        return whole if type(divisor) is not Symbol and divisor == b and not _multiple(whole) % b else None
+    return None
+
+
 def _made(formula: str, operands: Sequence[Any], value: int, low: int, high: int) -> Any:
     if low != high:
         source = next(x.source for x in operands if type(x) is Symbol)
@@ -138,8 +178,8 @@ def applied(name: str, a: Any, b: Any) -> Any:
     function, is_bitwise = FOLDS[name], name in ("and", "or", "xor")
     if name not in _FORMULAS or (name in ("floordiv", "mod") and b <= 0) or (is_bitwise and (a < 0 or b < 0)):
         raise Untraceable
-    if type(b) is not Symbol and _IDENTITIES.get(name) == b:
-        return a
+    if (simpler := _simplified(name, a, b)) is not None:
+        return simpler
     (low, high), (least, most), value = _range(a), _range(b), int(function(_value(a), _value(b)))
     if low == high and least == most:
         return value
@@ -152,7 +192,12 @@ def applied(name: str, a: Any, b: Any) -> Any:
     else:  # The rest are monotonic in each operand.
         divisors = (max(least, 1), most) if name == "floordiv" else (least, most)
         ends = [int(function(x, y)) for x, y in product((low, high), divisors)]
-    return _made(_FORMULAS[name], (a, b), value, min(ends), max(ends))
+    result = _made(_FORMULAS[name], (a, b), value, min(ends), max(ends))
+    if type(result) is Symbol:
+        result.function, multiples = name, (_multiple(a), _multiple(b))
+        if name in ("mul", "add", "sub", "min", "max"):
+            result.multiple = prod(multiples) if name == "mul" else gcd(*multiples)
+    return result
 
 
 class Untraceable(Exception):
@@ -192,7 +237,11 @@ class SymbolicEvaluation(Evaluation):
         return value
 
     def do_select(self, step: PlanStep, condition: Any, chosen: Any, otherwise: Any) -> Sequence[Any]:
-        if type(condition) is not Symbol or not all(isinstance(x, int | Symbol) for x in (chosen, otherwise)):
+        is_formula = type(condition) is Symbol and all(
+            isinstance(x, int | Symbol) for x in (chosen, otherwise)
+        )
+        # An extent that is 0 unless a view is in bounds would be tested again, so guard on the condition.
+        if not is_formula or (condition.value and type(chosen) is Symbol and _range(otherwise) == (0, 0)):
             return super().do_select(step, bool(condition), chosen, otherwise)
         ends, value = (*_range(chosen), *_range(otherwise)), _value(chosen if condition.value else otherwise)
         return (_made("{1} if {0} else {2}", (condition, chosen, otherwise), value, min(ends), max(ends)),)

@@ -150,7 +150,8 @@ class LaunchWriter(ShortcutWriter):
                 (_, size, rest, _), format = self.marks[number], self.prepared.formats[n]
                 extent = size // (itemsize := DTYPES[format].bytes)
                 if self.has_any_size(number):
-                    extent = self.symbol(f"s{number} // {itemsize}", extent, 2, MAX_EXTENT)
+                    multiple = 1 if size % VECTOR_BYTES else VECTOR_BYTES // itemsize
+                    extent = self.symbol(f"s{number} // {itemsize}", extent, 2, MAX_EXTENT, multiple)
                 value, self.reaches[n] = (
                     DeviceBuffer(format, (extent,), (1,), n, None, rest).whole(),
                     extent * itemsize,
@@ -159,7 +160,9 @@ class LaunchWriter(ShortcutWriter):
                 make = (
                     self.input if self.prepared.passed[n] else self.symbol
                 )  # The second is counted as a size.
-                value = make(f"a{self.sizes[n]}", value, 0, MAX_EXTENT)
+                is_specialised = (place := self.sizes[n]) in self.sources and place not in self.tensors
+                multiple = DIVISOR if is_specialised and not value % DIVISOR else 1
+                value = make(f"a{place}", value, min(value, multiple), MAX_EXTENT, multiple)
             inputs.append(Passed(n) if self.prepared.passed[n] and n not in self.sizes else value)
         self.evaluate(inputs)
 

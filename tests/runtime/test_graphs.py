@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import warploom as wl
+from warploom.frontend.program import known_call
 from warploom.runtime import graphs
 from warploom.runtime.packing import MIN_GRAPH_ACTIONS, RUNS_BEFORE_GRAPH
+from warploom.runtime.shortcuts import Shortcuts
 
 CALLS = RUNS_BEFORE_GRAPH + 3
 
@@ -68,6 +70,26 @@ def test_a_graph_is_used_if_the_driver_can_make_it(gpu_library, fake_gpu, status
     run_chain(gpu_library, wl.kernel(chain))
     assert fake_gpu.graph_launches == (0 if status else CALLS - RUNS_BEFORE_GRAPH)
     assert all(launch.early for launch in fake_gpu.launched[-MIN_GRAPH_ACTIONS:])
+
+
+def test_each_shortcut_has_a_graph_of_its_own(fake_torch, fake_gpu):
+    import torch
+
+    @wl.kernel
+    def count(x):
+        for _ in wl.static_range(MIN_GRAPH_ACTIONS):
+            for i in wl.grid(1):
+                x.store(i, x.load(i, 8) + 1)
+
+    first, *layers = (fake_torch(torch.zeros(8)) for _ in range(3))
+    program, callers = count.compile(first), [(Shortcuts(), (x,)) for x in layers]
+    program(first)
+    for shortcuts, arguments in callers:
+        shortcuts.add(known_call(program, arguments), arguments)
+    for shortcuts, arguments in callers * 3:
+        shortcuts.run(arguments, None)
+    assert all((x == 3 * MIN_GRAPH_ACTIONS).all() for x in layers)
+    assert fake_gpu.graph_launches == 4 and not fake_gpu.node_updates
 
 
 @pytest.mark.parametrize("gpu_library", ["fake"], indirect=True)

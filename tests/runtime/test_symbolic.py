@@ -45,3 +45,12 @@ def test_bounds_settle_comparisons_without_guards():
     rows = source.input("rows", 100, 2, 2**31)
     assert 0 not in (rows, 4) and (rows + 63) // 64 > 0 and type(rows % 8 == 0) is Symbol
     assert len(source.lines) == 2
+
+
+def test_guards_and_multiples_settle_later_questions():
+    source = Source()
+    rows = source.input("rows", 96, 0, 2**31, multiple=16)
+    assert rows > 40
+    lines = len(source.lines)
+    assert rows != 0 and rows - 40 > 0 and (2 * rows + 8) % 8 == 0 and rows // 16 * 16 is rows
+    assert len(source.lines) == lines and type(rows // 32 * 32 % 64) is Symbol
