@@ -183,35 +183,46 @@ def _misalignment_factor(extents: tuple[int, int], window: tuple[int, int], size
     return LINE_BYTES / run * (inside * MISALIGNED.get(pitch, 1) + (1 - inside) * OUTSIDE)
 
 
+def requested_bytes(problem: MatmulProblem, choice: MatmulConfig) -> tuple[float, float]:
+    """What a block requests from TMA in each step, of either operand. A cluster divides the larger."""
+    left, right = (choice.tile.k * x for x in sides_of(problem, choice.tile))
+    return (left / choice.cluster, right) if left > right else (left, right / choice.cluster)
+
+
 def _requested(problem: MatmulProblem, choice: MatmulConfig) -> float:
-    """The bytes that a block requests from TMA in each step, weighted by their misalignment."""
-    (rows, columns, k_size), sides = choice.tile, sides_of(problem, choice.tile)
+    """Those bytes, weighted by their misalignment."""
+    (rows, columns, k_size), (left, right) = choice.tile, requested_bytes(problem, choice)
 
     def misalignment(extent: int, length: int, k_major: bool, size: float) -> float:
         if k_major:
             return _misalignment_factor((extent, problem.k), (length, k_size), size)
         return _misalignment_factor((problem.k, extent), (k_size, length), size)
 
-    weighted = [
-        sides[0] * misalignment(problem.rows, rows, problem.left_k_major, problem.left_bytes),
-        sides[1] * misalignment(problem.columns, columns, problem.right_k_major, problem.right_bytes),
-    ]
-    weighted[sides[0] <= sides[1]] /= choice.cluster
-    return k_size * sum(weighted)
+    left *= misalignment(problem.rows, rows, problem.left_k_major, problem.left_bytes)
+    return left + right * misalignment(problem.columns, columns, problem.right_k_major, problem.right_bytes)
+
+
+def step_limits(problem: MatmulProblem, tile: TileShape, target: Architecture) -> tuple[float, float, float]:
+    """The least time of a step along K that the tensor cores, the intake from L2 and its latency allow."""
+    # A tcgen05 MMA of 64 rows takes as long as one of 128.
+    rows = tile.rows * (2 if "tcgen05" in target.features and tile.rows % tcgen05.LANES else 1)
+    work, rates = 2 * rows * tile.columns * problem.matmuls * tile.k, rates_of(target)
+    return (
+        work / (rates.operations * problem.rate),
+        _stage_bytes(problem, tile) / rates.intake,
+        rates.latency / max(stages_of(problem, tile, target) - 1, 1),
+    )
 
 
 def _step_seconds(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> dict[str, float]:
     """The time of each activity that overlaps the others in one step along K."""
-    rates, tile = rates_of(target), choice.tile
-    # A tcgen05 MMA of 64 rows takes as long as one of 128.
-    rows = tile.rows * (2 if "tcgen05" in target.features and tile.rows % tcgen05.LANES else 1)
-    work = 2 * rows * tile.columns * problem.matmuls * tile.k
+    multiplying, taking, waiting = step_limits(problem, choice.tile, target)
     busy = blocks_of(problem, choice) / max(_waves(problem, choice, target), 1) / target.processors
-    requests = _requested(problem, choice) * busy**CONTENTION / rates.requests
+    requests = _requested(problem, choice) * busy**CONTENTION / rates_of(target).requests
     return {
-        "tensor cores": work * busy**POWER / (rates.operations * problem.rate) + ENERGY * requests,
-        "L2": overlapped([_stage_bytes(problem, tile) / rates.intake, requests]),
-        "latency": rates.latency / max(stages_of(problem, tile, target) - 1, 1),
+        "tensor cores": multiplying * busy**POWER + ENERGY * requests,
+        "L2": overlapped([taking, requests]),
+        "latency": waiting,
     }
 
 

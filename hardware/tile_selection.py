@@ -59,6 +59,34 @@ Most are computed transposed, and serve only to fill the last wave.
 """
 
 
+FOR_ANY_SHAPE = tuple(
+    MatmulConfig(TileShape(rows, columns, k), split, cluster)
+    for (rows, columns, k), ways in {
+        (128, 256, 64): [(1, 2)],
+        (256, 192, 64): [(1, 2)],
+        (152, 256, 64): [(1, 2)],
+        **{(rows, 192, 64): [(1, 2)] for rows in (208, 192, 176, 128)},
+        **{(rows, 128, 64): [(1, 2)] for rows in (224, 176, 160, 112)},
+        (128, 128, 64): [(1, 1), (1, 4), (2, 2), (3, 4), (4, 2)],
+        (96, 128, 64): [(1, 4)],
+        (192, 64, 64): [(1, 4), (3, 4), (5, 4)],
+        (64, 192, 64): [(1, 1), (1, 2), (2, 4), (7, 4), (15, 4)],
+        (128, 64, 128): [(1, 2)],
+        (64, 128, 128): [(1, 4), (3, 4), (7, 4)],
+        (64, 64, 128): [(1, 1), (1, 2), (1, 4), (8, 1)],
+        (64, 32, 128): [(1, 1)],
+        (64, 16, 128): [(1, 1), (1, 4), (33, 1)],
+        (24, 64, 128): [(1, 1), (16, 1)],
+        (8, 64, 128): [(1, 1)],
+    }.items()
+    for split, cluster in ways
+)
+"""What `shortlist` gives a single 16-bit `wgmma` matmul for over a thousand shapes, the default first.
+
+To find them takes too long for each compilation.
+"""
+
+
 def default_tile_k(problem: MatmulProblem) -> int:
     """The K extent of a tile whose rows are one 128-byte swizzle atom wide."""
     return int(LINE_BYTES / max(problem.left_bytes, problem.right_bytes))
@@ -88,7 +116,7 @@ def tiles(
 ) -> list[TileShape]:
     """The candidate tiles that can have the given warps and stages, or all candidates if none can.
 
-    `tailored` adds `TAILORED_SHAPES`, which need static shapes and leave few registers for an epilogue.
+    `tailored` adds `TAILORED_SHAPES`, which suit few shapes and leave few registers for an epilogue.
     """
     usual, share = default_tile_k(problem), problem.matmuls
     enough = max(1 << (problem.k - 1).bit_length(), usual * wgmma.K_BYTES // LINE_BYTES)
@@ -153,6 +181,13 @@ def _best(
 ) -> MatmulConfig:
     choices = (x for x in _choices(problem, among, target) if may_split or x.split == 1)
     return min(choices, key=lambda choice: seconds(problem, choice, target))
+
+
+def for_any_shape(problem: MatmulProblem, target: Architecture) -> list[MatmulConfig]:
+    """Those of `FOR_ANY_SHAPE` that suit the operands' layouts; none if it is not for this kind of matmul."""
+    if "wgmma" not in target.features or not problem.rate == problem.matmuls == 1 or problem.promoted:
+        return []
+    return [x for x in FOR_ANY_SHAPE if x.cluster in _clusters(problem, x.tile, target)]
 
 
 def overrides(choice: MatmulConfig, target: Architecture, blocks: int | None = None) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """The cost model's choices, split sums, swapped operands and the variants for `?` shapes."""
 
 import re
+from operator import truediv
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,8 @@ from warploom.hardware import cost, tile_selection
 from warploom.hardware.architectures import ARCHITECTURES, architecture
 from warploom.hardware.cost import MatmulProblem
 from warploom.kernel_library.heights import Heights
+from warploom.passes.graph.algebra.nodes import index, known
+from warploom.passes.graph.scheduling.matmul_tiles import Extents, _time
 
 from ..support.kernels import run_on_cpu, run_on_gpu
 from ..support.matmuls import LEVELS, Matmul, assert_same, check
@@ -162,6 +165,16 @@ def test_many_heights_need_few_kernels_and_lose_little(order):
         own = problem._replace(rows=rows)
         best = cost.seconds(own, tile_selection.best(own, target), target)
         assert cost.seconds(own, choices[rows], target) <= best * (1.2 if n else 1)
+
+
+def test_any_shape_has_a_variant_that_is_nearly_as_quick_as_the_best():
+    target, likeliest, ratios = architecture("sm_90a"), MatmulProblem(4080, 4080, 4096), []
+    for extents in (8 * 2 ** np.random.default_rng(0).uniform(3, 11, (12, 3))).astype(int) // 8 * 8:
+        problem, given = MatmulProblem(*extents.tolist()), Extents(*map(index, extents.tolist()), index(1))
+        formulas = {x: known(_time(likeliest, x, given, target)) for x in tile_selection.FOR_ANY_SHAPE}
+        times = (tile_selection.best(problem, target), min(formulas, key=formulas.get))
+        ratios.append(truediv(*(cost.seconds(problem, x, target) for x in times)))
+    assert min(ratios) > 0.85 and np.mean(ratios) > 0.97
 
 
 def test_the_variant_that_shares_its_loads_is_picked_sooner_for_unaligned_rows():

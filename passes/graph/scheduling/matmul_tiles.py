@@ -6,23 +6,24 @@ the host plan works out the model's time for each and runs the quickest.
 
 from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
-from math import ceil
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
-from ....hardware import cost, tile_selection
-from ....hardware.architectures import VECTOR_BYTES, Architecture
+from ....hardware import cost, tile_selection, wgmma
+from ....hardware.architectures import Architecture
 from ....hardware.cost import MatmulConfig, MatmulProblem, TileShape
 from ...options import Options
-from ..algebra.build import apply, constant, select
-from ..algebra.integers import floordiv, mod
-from ..algebra.nodes import INT, TRUE, Node, known
+from ..algebra.build import apply, select
+from ..algebra.integers import at_least_zero, floordiv, mod
+from ..algebra.nodes import ONE, TRUE, ZERO, Node, index, known
 
 K_STEP = 64  # One 128-byte swizzled row of 16-bit elements.
 _COMPUTED_COLUMNS = 128  # An operand that is computed or gathered needs registers too.
 _SCALAR_TILES = (TileShape(128, 256, 8), TileShape(128, 128, 16), TileShape(64, 64, 16))
-_PIECES_IN_A_LINE = cost.LINE_BYTES // VECTOR_BYTES
-_NANOSECONDS = 1e9  # The plan's arithmetic is on integers.
-_UNHIDDEN = 8  # Of two times that overlap, about an eighth of the shorter shows.
+_NANOSECONDS, _PRECISION = 1e9, 1024  # The plan's arithmetic is on integers.
+_SHOWING = 30  # Of `_PRECISION`, the share of the shorter of two overlapping times that is never hidden.
+_UNFITTED = 1.4
+_TYPICALLY_BUSY = 0.25  # With fewer of the multiprocessors at work than this, latency decides.
 
 
 class Extents(NamedTuple):
@@ -44,9 +45,8 @@ _SAMPLES = (
 )
 # Stepping through each list by an irrational share of its length spreads a few combinations evenly.
 _STEPS = (0.8191725, 0.6710436, 0.5497005, 0.4142136)
-# These are by the number of `?`. Each adds to the time that scheduling takes.
+# By the number of `?`: the combinations that are tried, and the most variants. Both add to the compile time.
 _COMBINATIONS, _MOST_VARIANTS = (1, 32, 32, 64, 64), (1, 4, 7, 20, 20)
-_CONTENDING = 1.6  # A variant that is slower than the best by more is not mistaken for it.
 
 
 def computed_tiles(problem: MatmulProblem, tiles: Sequence[TileShape]) -> list[TileShape]:
@@ -58,45 +58,81 @@ def computed_tiles(problem: MatmulProblem, tiles: Sequence[TileShape]) -> list[T
     )
 
 
+def _over(count: Node, size: float) -> Node:
+    return floordiv(count + (ceil(size) - 1), index(ceil(size)))
+
+
+def _scaled(count: Node, factor: float) -> Node:
+    return floordiv(count * round(factor * _PRECISION), index(_PRECISION))
+
+
+def _overlapped(a: Node, b: Node) -> Node:
+    """`cost.overlapped`, to within 3%. The shorter time always counts a little, so that it breaks ties."""
+    both = a + b
+    longer = apply("max", a, b) * (_PRECISION - _SHOWING) + both * _SHOWING
+    return floordiv(
+        apply("max", longer, both * round(cost.overlapped([0.5, 0.5]) * _PRECISION)), index(_PRECISION)
+    )
+
+
+def _misalignment(extents: Sequence[Node], window: Sequence[int], size: float) -> Node:
+    """TMA's slowdown on a window, in hundredths. The contiguous axis comes last."""
+    inside = index(100)
+    for pitch, factor in sorted(cost.MISALIGNED.items(), reverse=True):
+        is_even = apply("eq", mod(extents[1], index(round(2 * pitch / size))), ZERO)
+        inside = apply("max", inside, select(is_even, ZERO, index(round(100 * factor))))
+    saved = index(round(100 * cost.OUTSIDE)) - inside
+    for extent, length in zip(extents, window):
+        saved = floordiv(saved * extent, apply("max", _over(extent, length) * length, ONE))
+    return index(round(100 * cost.OUTSIDE)) - saved
+
+
 def _step(
-    problem: MatmulProblem, choice: MatmulConfig, unknown: dict[str, Node], target: Architecture
+    problem: MatmulProblem, choice: MatmulConfig, extents: Extents, busy: Node, target: Architecture
 ) -> Node:
-    """The price of a step, which is higher for each of these lengths of an operand's rows if it is uneven."""
-    if not unknown:
-        return constant(round(cost.cost_terms(problem, choice, target).step * _NANOSECONDS), INT)
-    (name, extent), *others = unknown.items()
-    line = tile_selection.default_tile_k(problem)
-    whole = ceil(getattr(problem, name) / line) * line
-    even, uneven = (problem._replace(**{name: whole + x}) for x in (0, line // _PIECES_IN_A_LINE))
-    halves = apply("eq", mod(extent, constant(line // 2, INT)), constant(0, INT))
-    return select(halves, *(_step(x, choice, dict(others), target) for x in (even, uneven)))
+    """The time of a step along K, while `busy` hundredths of the multiprocessors work."""
+    (rows, columns, k), rates, requested = choice.tile, cost.rates_of(target), ZERO
+    sides = zip(extents, (rows, columns), (problem.left_k_major, problem.right_k_major), problem[4:6])
+    for (extent, length, k_major, size), share in zip(sides, cost.requested_bytes(problem, choice)):
+        order = slice(None, None, 1 if k_major else -1)
+        pair, window = (extent, extents.k)[order], (length, k)[order]
+        share *= cost.LINE_BYTES / gcd(int(window[1] * size), cost.LINE_BYTES)
+        requested += _misalignment(pair, window, size) * round(share / rates.requests * _NANOSECONDS)
+
+    def throttled(time: Node, power: float) -> Node:
+        """Times the power of `busy`, taken to be a straight line. The time is in hundredths."""
+        slope = round((1 - _TYPICALLY_BUSY**power) / (1 - _TYPICALLY_BUSY) * 100)
+        return floordiv(time * ((busy - 100) * slope + 100**2), index(100**3))
+
+    multiplying, taking, waiting = (x * _NANOSECONDS for x in cost.step_limits(problem, choice.tile, target))
+    requests = throttled(requested, cost.CONTENTION)
+    working = throttled(index(round(100 * multiplying)), cost.POWER) + _scaled(requests, cost.ENERGY)
+    return _overlapped(_overlapped(working, index(round(cost.overlapped([taking, waiting])))), requests)
 
 
 def _time(problem: MatmulProblem, choice: MatmulConfig, extents: Extents, target: Architecture) -> Node:
-    """`cost.seconds` as a formula. A step has the price that it has in `problem`."""
-
-    def over(count: Node, size: float) -> Node:
-        return floordiv(count + (ceil(size) - 1), constant(ceil(size), INT))
-
-    minor = ("k" if problem.left_k_major else "rows", "k" if problem.right_k_major else "columns")
-    unknown = {name: x for name, x in extents._asdict().items() if name in minor and known(x) is None}
-    step, rates = _step(problem, choice, unknown, target), cost.rates_of(target)
+    """`cost.seconds` as a formula, in nanoseconds."""
+    rates, (rows, columns) = cost.rates_of(target), cost.footprint(problem, choice)
     # With no batch there are no partial results, whose cost depends on the extents.
-    terms = cost.cost_terms(problem._replace(batch=0), choice, target)
-    _, leaving, fixed = (round(x * _NANOSECONDS) for x in terms)
-    rows, columns = cost.footprint(problem, choice)
-    clusters = extents.batch * over(extents.rows, rows) * over(extents.columns, columns)
-    waves = over(clusters * (choice.cluster * choice.split), target.resident_blocks(choice.cluster))
-    busy = waves * (over(extents.k, choice.tile.k * choice.split) * step + leaving)
+    _, leaving, fixed = (x * _NANOSECONDS for x in cost.cost_terms(problem._replace(batch=0), choice, target))
+    clusters = extents.batch * _over(extents.rows, rows) * _over(extents.columns, columns)
+    blocks = clusters * (choice.cluster * choice.split)
+    waves = apply("max", _over(blocks, target.resident_blocks(choice.cluster)), ONE)
+    step = _step(problem, choice, extents, floordiv(blocks * 100, waves * target.processors), target)
+    first = round(cost.step_limits(problem, choice.tile, target)[1] * _NANOSECONDS)
+    height, width = (apply("min", x, index(most)) for x, most in zip(extents, choice.tile[:2]))
+    leaving = floordiv(height * width * round(leaving), index(prod(map(min, problem[:2], choice.tile))))
+    busy = waves * (_over(extents.k, choice.tile.k * choice.split) * step + leaving) + first
+    if choice.tile.rows < wgmma.ROWS:  # The model is fitted on such tiles only where one holds all the rows.
+        busy = select(at_least_zero(extents.rows - choice.tile.rows - 1), _scaled(busy, _UNFITTED), busy)
 
     results = extents.batch * extents.rows * extents.columns
     operands = extents.rows * ceil(problem.left_bytes)
     operands += extents.columns * ceil(problem.matmuls * problem.right_bytes)
     traffic = extents.batch * extents.k * operands + results * ceil(problem.result_bytes)
-    memory = over(traffic, rates.memory / _NANOSECONDS)
     parts = (choice.split > 1) * choice.split * problem.matmuls * cost.ACCUMULATOR_BYTES
-    overlapped = apply("max", busy, memory) + over(apply("min", busy, memory), _UNHIDDEN)
-    return overlapped + over(results * parts, rates.read_back / _NANOSECONDS) + fixed
+    partials = _over(results * parts, rates.read_back / _NANOSECONDS)
+    return _overlapped(busy, _over(traffic, rates.memory / _NANOSECONDS)) + partials + round(fixed)
 
 
 @lru_cache(256)
@@ -106,24 +142,16 @@ def _shortlist(
     target: Architecture,
     options: Options,
     may_split: bool,
-) -> list[tuple[MatmulConfig, MatmulProblem]]:
-    """The configurations for these `?` extents, the default first, each with a problem that it suits."""
+) -> list[MatmulConfig]:
+    """The configurations for these `?` extents, the default first."""
     winners: dict[MatmulProblem, MatmulConfig] = {}
+    most = _MOST_VARIANTS[len(unknown)]
     for n in range(_COMBINATIONS[len(unknown)]):
         values = {Extents._fields[x]: _SAMPLES[x][int(n * _STEPS[x] % 1 * len(_SAMPLES[x]))] for x in unknown}
         if (problem := likeliest._replace(**values) if n else likeliest) not in winners:
             among = tile_selection.tiles(problem, target, options.warps, options.stages, tailored=False)
             winners[problem] = tile_selection.best(problem, target, among, may_split or not n)
-    most = _MOST_VARIANTS[len(unknown)]
-    chosen = tile_selection.shortlist(winners, target, [winners[likeliest]], lambda x: len(x) <= most)
-    times = {x: [cost.seconds(x, choice, target) for choice in chosen] for x in winners}
-
-    def typical(number: int, choice: MatmulConfig) -> MatmulProblem:
-        """Of the problems for which the choice is a contender, the one with the median price of a step."""
-        close = [x for x, own in times.items() if own[number] <= _CONTENDING * min(own)] or [likeliest]
-        return sorted(close, key=lambda x: cost.cost_terms(x, choice, target).step)[len(close) // 2]
-
-    return [(choice, typical(number, choice)) for number, choice in enumerate(chosen)]
+    return tile_selection.shortlist(winners, target, [winners[likeliest]], lambda x: len(x) <= most)
 
 
 def variants(
@@ -144,11 +172,14 @@ def variants(
     if not unknown:
         among = tile_selection.tiles(likeliest, target, options.warps, options.stages, light)
         return [(tile_selection.best(likeliest, target, among), TRUE)]
-    choices = _shortlist(likeliest, unknown, target, options, may_split and not options.split)[::-1]
-    times = [_time(suited, choice, extents, target) for choice, suited in choices]
+    may_split &= not options.split
+    is_free = unknown[:3] == (0, 1, 2) and light and may_split and not (options.warps or options.stages)
+    listed = tile_selection.for_any_shape(likeliest, target) if is_free else []
+    choices = (listed or _shortlist(likeliest, unknown, target, options, may_split))[::-1]
+    times = [_time(likeliest, choice, extents, target) for choice in choices]
     later = [reduce(partial(apply, "min"), times[:at:-1]) for at in range(len(times) - 1)]
     wins = [*(apply("lt", time, least) for time, least in zip(times, later)), TRUE]
-    return [(choice, win) for (choice, _), win in zip(choices, wins)]
+    return list(zip(choices, wins))
 
 
 def scalar_tile(
