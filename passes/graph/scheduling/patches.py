@@ -86,7 +86,8 @@ def _unrolled(kernel: Kernel, shared: Sequence[Axis], rows: int) -> Kernel | Non
         taps = [x for x in node.bound if any(x in at.axes for at in indices)]
         if points(node.bound) * rows <= MAX_UNROLLED:
             taps = node.bound
-        if points(taps) * rows > MAX_UNROLLED or points(taps) * len(find(Read, [node.body])) > MAX_READS:
+        reads = sum(not x.axes.isdisjoint(taps) for x in find(Read, [node.body]))
+        if points(taps) * rows > MAX_UNROLLED or points(taps) * reads > MAX_READS:
             raise OverflowError
         places = combinations(*(range(known(x.extent)) for x in taps))
         terms = [substitute([node.body], dict(zip(taps, map(index, at))))[0] for at in places]
@@ -118,9 +119,11 @@ def _vector_length(kernel: Kernel, contiguous: Axis) -> int:
     return gcd(VECTOR_BYTES // max(narrowest, 2), known(contiguous.extent) or 1)
 
 
-def _patch(kernel: Kernel, order: Sequence[Axis], along: Axis | None, rows: int) -> Kernel | None:
+def _patch(
+    kernel: Kernel, order: Sequence[Axis], along: Axis | None, rows: int, length: int
+) -> Kernel | None:
     """The kernel over its patches, and last over the lanes of each. `order` is its axes, outermost first."""
-    contiguous, length = order[-1], _vector_length(kernel, order[-1])
+    contiguous = order[-1]
     shared = [x for x, count in ((along, rows), (contiguous, length)) if x and count > 1]
     if (unrolled := _unrolled(kernel, shared, rows)) is None:
         return None
@@ -157,16 +160,20 @@ def tilings(kernel: Kernel, sample: Sample, target: Architecture) -> Iterator[Ti
     along = next((x for x in reversed(sliding[:2]) if x is not order[-1]), None)
     counts = range(1, MAX_STORES // len(kernel.stores) + 1)
     even = [x for x in counts if along and (known(along.extent) or 1) % x == 0]
-    if not along and _vector_length(kernel, order[-1]) == 1:  # The loads can be vectors even so.
+    length = _vector_length(kernel, order[-1])
+    if not along and length == 1:  # The loads can be vectors even so.
         along = order[-1]
     counts = even if len(even) > 1 else [x for x in counts if x in (1, 2, 4)] if along else [1]
     best, least, moved = None, inf, traffic(kernel, sample)
-    for patch in filter(None, (_patch(kernel, order, along, rows) for rows in counts)):
-        work = _Thread(patch).work()
-        time = _seconds(work, -(-sample.points(patch.axes[:-1]) // THREADS), moved, target)
-        if time * LEAST_GAIN > least:
+    for lanes in dict.fromkeys((length, 1)):  # A vector of large windows may not fit the registers.
+        for patch in filter(None, (_patch(kernel, order, along, rows, lanes) for rows in counts)):
+            work = _Thread(patch).work()
+            time = _seconds(work, -(-sample.points(patch.axes[:-1]) // THREADS), moved, target)
+            if time * LEAST_GAIN >= least:
+                break
+            best, least = (patch, work), time
+        if best:
             break
-        best, least = (patch, work), time
     if best and (part := _dealt(*best)):
         yield Timed(Launch((part,)), seconds(*part, sample, target))
 

@@ -67,6 +67,7 @@ from .workload import Sample, suits_tma
 
 _SHORT = 16  # Elements. A row of fewer is too short to load well.
 _AFFINE = frozenset(("Sum", "Const", "Symbol", "floordiv", "mod"))
+_CLAMPED = _AFFINE | {"min", "max"}
 _LEAST_SLOTS = 4  # Less arithmetic than this is as cheap as a load.
 _MANY_LAYERS = 4
 _MAX_ORDERS = 120  # Those of five axes.
@@ -138,7 +139,7 @@ def memory_order(node: Node) -> list[Axis]:
     ):
         largest = None  # An operand says nothing about the order of a matmul's result.
     regular = (
-        {x for at in largest.indices if at.kinds <= _AFFINE for x in at.axes & node.axes}
+        {x for at in largest.indices if at.kinds <= _CLAMPED for x in at.axes & node.axes}
         if largest
         else set()
     )
