@@ -27,10 +27,10 @@ from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, NoMemoryEffect
 from ..hardware.architectures import MAX_BOX_EXTENT, MAX_MAP_RANK
 from ..hardware.shared_layout import SWIZZLE_WIDTHS
 from ..hardware.stacking import box_of
-from .definition import Number, Numbers, Op, Word, define, flag, require, require_choice, word
+from .definition import Integers, Number, Numbers, Op, Word, define, flag, require, require_choice, word
 from .mbarrier import AllocOp, BarrierOp, BarriersType
 from .tile import CopyOp, RegType, SharedType, ViewType, dtype_of
-from .tile.memory import COMBINE, COMBINERS, WINDOW
+from .tile.memory import COMBINE, COMBINERS, WINDOW, require_im2col
 from .tile.shared import STACKED, SharedAccessOp
 from .tile.types import Shaped, define_shaped
 from .warp import OrderingOp, launch_of, require_pair, role_of
@@ -82,6 +82,11 @@ class TensorMapOp(Op):
 
     With `tf32`, loads round each f32 to the nearest tf32.
 
+    With `im2col`, the view is [images, *spatial axes, channels], and a box's rows are consecutive pixels.
+    The numbers are the lower corner, the upper corner and the steps: along an axis of extent n, pixels go
+    from the first to at most `n - 1` plus the second. After its coordinates, a load then has an offset for
+    each spatial axis, which is added to every pixel's position.
+
         %map = async_copy.tensor_map %view : !async_copy.map<16x64xbf16>
         %prefixes = async_copy.tensor_map %view cut 0 : !async_copy.map<1x16x64xbf16>
     """
@@ -90,9 +95,10 @@ class TensorMapOp(Op):
     view = operand_def(ViewType)
     cut = opt_prop_def(Number)
     tf32 = opt_prop_def(UnitAttr)
+    im2col = opt_prop_def(Integers)
     result = result_def(MapType)
     traits = traits_def(NoMemoryEffect())
-    assembly_format = "$view (`cut` $cut^)? (`tf32` $tf32^)? `:` type($result)"
+    assembly_format = "$view (`cut` $cut^)? (`tf32` $tf32^)? (`im2col` $im2col^)? `:` type($result)"
 
     def __init__(
         self, view: SSAValue, box: Sequence[int], cut: int | None = None, tf32: bool = False
@@ -110,6 +116,10 @@ class TensorMapOp(Op):
     def verify_(self) -> None:
         view, map = ViewType.of(self.view), MapType.of(self.result)
         require(not self.tf32 or dtype_of(view).name == "f32", "can round only f32 to tf32")
+        if self.im2col:
+            require_im2col(self.im2col, view.rank)
+            is_plain = map.rows == map.shape[-2] and not (self.cut or self.tf32)
+            require(is_plain, "with `im2col` needs a box of pixels by channels, and neither `cut` nor `tf32`")
         if self.cut:
             require(self.cut.data < view.rank - 1, "can be cut along any axis of its view but the last")
             require(map.rank == view.rank + 1 and map.shape[0] == 1, "is cut, so its box needs a 1 in front")
@@ -135,7 +145,11 @@ class BoxOp(Op):
 
     def verify_box(self, boxes: int = 1) -> None:
         map, tile = MapType.of(self.map), SharedType.of(self.shared)
-        require(len(self.at) == map.rank, f"has {len(self.at)} coordinates for a map with {map.rank} axes")
+        offsets = (map.rank - 2) * (isinstance(self, LoadOp) and self.has_offsets)
+        require(
+            len(self.at) == map.rank + offsets,
+            f"has {len(self.at)} coordinates for a map with {map.rank} axes",
+        )
         require(tile.element == map.element, f"needs a shared tile of {map.element}")
         require(
             tile.swizzle_atom and tile.swizzle_atom.width == map.width,
@@ -185,8 +199,16 @@ class LoadOp(BoxOp):
         properties = {"multicast": flag(multicast), "pair": flag(pair), "once": flag(once)}
         super().__init__(operands=[map, at, shared, origin, barriers, slot], properties=properties)
 
+    @property
+    def has_offsets(self) -> bool:
+        return isinstance(self.map.owner, TensorMapOp) and self.map.owner.im2col is not None
+
     def verify_(self) -> None:
         self.verify_box()
+        require(
+            not (self.has_offsets and self.properties.keys() & {"multicast", "pair", "once"}),
+            "in im2col mode loads only for its own block, with no hint",
+        )
         clustered = launch_of(self).cluster_size > 1
         require(clustered or not self.multicast, "can multicast only in a launch with a cluster")
         require_pair(self, self.pair)

@@ -59,6 +59,20 @@ class Numbers(Data[tuple[int, ...]], SpacedOpaqueSyntaxAttribute):
 
 
 @irdl_attr_definition
+class Integers(Data[tuple[int, ...]], SpacedOpaqueSyntaxAttribute):
+    """A list of integers of either sign."""
+
+    name = "tile.integers"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> tuple[int, ...]:
+        return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_integer))
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(str(list(self.data)))
+
+
+@irdl_attr_definition
 class Word(Data[str], SpacedOpaqueSyntaxAttribute):
     """A keyword from a small set, which the op's verifier lists."""
 

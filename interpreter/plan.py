@@ -13,6 +13,7 @@ from ..dialects.levels import architecture_of
 from ..dialects.location import where
 from ..errors import ArgumentError, CheckError
 from ..hardware.architectures import MAX_BLOCKS, MAX_EXTENT, VECTOR_BYTES
+from ..hardware.im2col import Im2col
 from ..lowering.printer import print_kernel
 from . import views
 from .asynchronous import AsyncKernel
@@ -20,7 +21,7 @@ from .checker.addressed import Unsettled
 from .elements import numpy_dtype_of
 from .ptx import launch
 from .routine import Frame, Function, Routine, Rules, failure
-from .tensor_map import TensorMap
+from .tensor_map import Im2colMap, TensorMap
 from .tile import GRID, SCALARS, VIEWS, DecodedGrid
 
 HOST = Rules(SCALARS, VIEWS)
@@ -127,10 +128,11 @@ def _tensor_map(op: async_copy.TensorMapOp) -> Function:
     width, cut = async_copy.MapType.of(op.result).width, op.cut and op.cut.data
 
     def tensor_map(_: HostFrame, view: np.ndarray) -> TensorMap:
+        swizzle = width if width > VECTOR_BYTES else 0
         try:
-            return TensorMap(
-                view, op.box, width if width > VECTOR_BYTES else 0, cut=cut, tf32=op.tf32 is not None
-            )
+            if op.im2col:
+                return Im2colMap(view, op.box, swizzle, Im2col.of(op.im2col.data))
+            return TensorMap(view, op.box, swizzle, cut=cut, tf32=op.tf32 is not None)
         except CheckError as error:
             raise ArgumentError(f"{where(op)}: {error}") from None
 

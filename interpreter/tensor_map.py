@@ -13,6 +13,7 @@ from math import prod
 import numpy as np
 
 from ..errors import CheckError
+from ..hardware.im2col import Im2col
 from ..hardware.shared_layout import BOX_ALIGNMENT
 from .elements import rounded_to_tf32
 
@@ -89,6 +90,10 @@ class TensorMap:
         starts[axis], end = (starts[axis] - whole + end, end) if inside else (0, 0)
         return starts, self.array[(*[slice(None)] * axis, slice(end))]
 
+    def part_read(self, coordinates: Sequence[int]) -> np.ndarray:
+        starts, array = self.window(coordinates)
+        return array[tuple(slice(max(x, 0), max(x + n, 0)) for x, n in zip(starts, self.box))]
+
     def shared_chunks(self, address: int) -> np.ndarray:
         """The address of each chunk of a box placed at `address`, in a buffer aligned to 1024 bytes."""
         return swizzled(self._chunks + address, self.swizzle)
@@ -140,3 +145,48 @@ class TensorMap:
         if row_bytes % CHUNK_BYTES or row_bytes > (self.swizzle or row_bytes):
             return "a row of the box must be a multiple of 16 bytes, and no wider than the swizzle"
         return None
+
+
+class Im2colMap(TensorMap):
+    """A map whose boxes are runs of pixels, as `hardware.im2col` describes. The box ends with their count."""
+
+    def __init__(self, array: np.ndarray, box: Sequence[int], swizzle: int, geometry: Im2col) -> None:
+        super().__init__(array, box, swizzle)
+        self._geometry = geometry
+        self._ends = [n + upper for n, upper in zip(array.shape[1:], geometry.upper)]
+
+    def fault(self, coordinates: Sequence[int], shared_address: int, store: bool) -> str | None:
+        rank, geometry = self.array.ndim, self._geometry
+        if store or len(coordinates) != 2 * rank - 2 or not geometry.allows(coordinates[rank:]):
+            return f"illegal instruction: an im2col map cannot serve a copy at {list(coordinates)}"
+        if not all(low <= x < end for x, low, end in zip(coordinates[1:], geometry.lower, self._ends)):
+            return f"illegal instruction: the first pixel of {list(coordinates)} is outside the map's corners"
+        return super().fault(coordinates[:rank], shared_address, store)
+
+    def _pixels(self, coordinates: Sequence[int]) -> np.ndarray:
+        """The image and the position of each row, as [rows, axes]."""
+        rank, (lower, _, steps) = self.array.ndim, self._geometry
+        at, pixels = list(coordinates[: rank - 1]), list[list[int]]()
+        for _ in range(self.box[-2]):
+            pixels.append(list(at))
+            for axis in reversed(range(rank - 2)):
+                at[axis + 1] += steps[axis]
+                if at[axis + 1] < self._ends[axis]:
+                    break
+                at[axis + 1] = lower[axis]
+            else:
+                at[0] += 1
+        return np.add(pixels, [0, *coordinates[rank:]])
+
+    def part_read(self, coordinates: Sequence[int]) -> np.ndarray:
+        """All of the images that the box reaches."""
+        first, *_, last = self._pixels(coordinates)[[0, -1], 0]
+        return self.array[max(first, 0) : max(last + 1, 0)]
+
+    def load(self, coordinates: Sequence[int]) -> np.ndarray:
+        pixels, first = self._pixels(coordinates), coordinates[self.array.ndim - 1]
+        inside = ((pixels >= 0) & (pixels < self.array.shape[:-1])).all(1)
+        found = self.array[(*pixels[inside].T, slice(max(first, 0), max(first + self.box[-1], 0)))]
+        rows = np.zeros(self.box[-2:], self.array.dtype)
+        rows[inside, max(-first, 0) : max(-first, 0) + found.shape[1]] = found
+        return rows.view(np.uint8).reshape(-1, CHUNK_BYTES)

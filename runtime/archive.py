@@ -17,14 +17,15 @@ from .plan import CompiledPlan, KernelCode, Parameter, PlanRegion, PlanStep, ste
 from .schedule import OPS
 from .version import __version__
 
-# Format 2 has one op more than format 1, and format 3 adds another and a model's bound weights.
+# Format 2 has one op more than format 1, and format 3 adds two more and a model's bound weights.
 # So none needs an upgrade.
 FORMAT = 3
 MODEL = "model"
 """The key of the note that only format 3 has.
 
-A file without it and without `tf32_map` is written as format 2, for older releases.
+A file without it and without any of `_NEWER_OPS` is written as format 2, for older releases.
 """
+_NEWER_OPS = ("tf32_map", "im2col_map")
 INDEX = "program.json"
 
 # The errors that zipfile, json and the constructors below raise on malformed bytes.
@@ -39,7 +40,7 @@ class UnreadableError(Exception):
 def pack(plan: CompiledPlan, notes: dict[str, Any]) -> bytes:
     """Serialise a plan. `notes` is any other JSON data that `unpack` should return with it."""
     index = {
-        "format": FORMAT if MODEL in notes or any(x.op == "tf32_map" for x in steps_in(plan.body)) else 2,
+        "format": FORMAT if MODEL in notes or any(x.op in _NEWER_OPS for x in steps_in(plan.body)) else 2,
         "writer": f"warploom {__version__}",
         "name": plan.name,
         "arch": plan.arch,

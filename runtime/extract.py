@@ -128,6 +128,8 @@ class _Extractor:
                 return "read", {"assumed": op.assumed is not None}
             case host.ProcessorsOp():
                 return "processors", {}
+            case async_copy.TensorMapOp() if op.im2col:
+                return "im2col_map", {"box": op.box, "im2col": op.im2col.data}
             case async_copy.TensorMapOp() if op.tf32:
                 return "tf32_map", {"box": op.box, "axis": op.cut and op.cut.data}
             case async_copy.TensorMapOp() if op.cut:

@@ -68,6 +68,7 @@ class Map(NamedTuple):
     box: Sequence[int]
     cut: int | None = None
     tf32: bool = False
+    im2col: tuple[int, ...] = ()
 
 
 class Passed(NamedTuple):
@@ -366,6 +367,9 @@ class Evaluation:
 
     def do_tf32_map(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
         return (Map(view, step.details["box"], step.details["axis"], tf32=True),)
+
+    def do_im2col_map(self, step: PlanStep, view: BufferView) -> Sequence[Any]:
+        return (Map(view, step.details["box"], im2col=tuple(step.details["im2col"])),)
 
     def do_alloc(self, step: PlanStep, *sizes: int) -> Sequence[Any]:
         given = iter(sizes)

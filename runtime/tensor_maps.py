@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections.abc import Sequence
 from ctypes import c_void_p
 from functools import lru_cache
 from struct import Struct
@@ -9,6 +10,7 @@ from typing import Any
 
 from ..dialects.ptx.ops import TENSOR_MAP_BYTES
 from ..hardware.dtypes import DTYPES
+from ..hardware.im2col import Im2col
 from ..interpreter.views import bounds
 from . import driver
 from .memo import CAPACITY, Recent
@@ -31,17 +33,22 @@ _LARGE_VIEW_BIT, _LARGE_VIEW_BYTES, _LAST_FAULTY_DRIVER = 85, 128 << 10, 13030
 
 
 class _MapKind:
-    """The arguments of cuTensorMapEncodeTiled that do not depend on an array's address or its extents."""
+    """The driver's function that encodes a map, and its arguments but for the address and the extents."""
 
-    def __init__(self, format: str, box: tuple[int, ...], tf32: bool) -> None:
+    def __init__(self, format: str, box: tuple[int, ...], tf32: bool, im2col: tuple[int, ...]) -> None:
         size, self.rank = DTYPES[format].bytes, len(box)
         self.element = _MAP_TYPES.get("tf32" if tf32 else format, _UNSIGNED_MAP_TYPES[size])
-        self.pack, words = Struct(f"{self.rank}Q").pack, Struct(f"{self.rank}I").pack
-        self.box, self.steps, self.swizzle = (
-            words(*box[::-1]),
-            words(*[1] * self.rank),
-            _SWIZZLES[box[-1] * size],
-        )
+        self.pack, self.function = Struct(f"{self.rank}Q").pack, "cuTensorMapEncodeTiled"
+        shape = _words(box), _words([1] * self.rank)
+        if im2col:
+            (lower, upper, steps), self.function = Im2col.of(im2col), "cuTensorMapEncodeIm2col"
+            shape = _words(lower), _words(upper), box[-1], box[-2], _words([1, *steps, 1])
+        self.rest = *shape, _NO_INTERLEAVE, _SWIZZLES[box[-1] * size], _L2_PROMOTION_128, _FILL_WITH_ZEROS
+
+
+def _words(numbers: Sequence[int]) -> bytes:
+    """The minor axis comes first."""
+    return Struct(f"{len(numbers)}i").pack(*numbers[::-1])
 
 
 _kind = lru_cache(CAPACITY)(_MapKind)
@@ -59,7 +66,7 @@ def layout_of(map: Map) -> tuple[MapLayout, int]:
     A map with a `cut` axis starts one whole extent of that axis early, and gets an extra leading axis whose
     coordinate moves it forward again.
     """
-    (buffer, _, shape, strides), box, cut, tf32 = map
+    (buffer, _, shape, strides), box, cut, tf32, im2col = map
     size, offset, (lowest, highest) = buffer.itemsize, 0, bounds(0, shape, strides)
     # The stride of an axis of extent 1 is never used, but the driver validates it anyway.
     pitches = [size * (shape[-1] if n == 1 else stride) for n, stride in zip(shape, strides[:-1])]
@@ -68,7 +75,7 @@ def layout_of(map: Map) -> tuple[MapLayout, int]:
         offset = -shape[cut] * pitch
         shape, pitches, box = (shape[cut] + 1, *shape), (pitch, *pitches), (1, *box)
     is_small = (highest - lowest + 1) * size < _LARGE_VIEW_BYTES
-    return (_kind(buffer.format, tuple(box), tf32), is_small, *shape[::-1], *pitches[::-1]), offset
+    return (_kind(buffer.format, tuple(box), tf32, im2col), is_small, *shape[::-1], *pitches[::-1]), offset
 
 
 class _Storage(threading.local):
@@ -92,21 +99,9 @@ class TensorMaps(Recent[bytes]):
         (layout, address), result = key, self._storage.map
         kind, is_small = layout[:2]
         shape, strides = kind.pack(*layout[2 : 2 + kind.rank]), kind.pack(*layout[2 + kind.rank :], 0)
-        if status := driver.library().cuTensorMapEncodeTiled(
-            result,
-            kind.element,
-            kind.rank,
-            c_void_p(address),
-            shape,
-            strides,
-            kind.box,
-            kind.steps,
-            _NO_INTERLEAVE,
-            kind.swizzle,
-            _L2_PROMOTION_128,
-            _FILL_WITH_ZEROS,
-        ):
-            raise driver.failure("cuTensorMapEncodeTiled", status)
+        encode = getattr(driver.library(), kind.function)
+        if status := encode(result, kind.element, kind.rank, c_void_p(address), shape, strides, *kind.rest):
+            raise driver.failure(kind.function, status)
         if is_small and self._needs_workaround:
             result[_LARGE_VIEW_BIT // 8] &= ~(1 << _LARGE_VIEW_BIT % 8)
         return self.keep(key, bytes(result))

@@ -194,6 +194,9 @@ def _add_asynchronous_copies() -> None:
         _add(write, f"= [R+n] {box} [R+n]", load, f"{load}.cta_group::2")
         _add(write, f"= [R+n] {box} [R+n] L", f"{load}.L2::cache_hint")
         _add(write, f"= [R+n] {box} [R+n] h", f"{load}.multicast::cluster(|.cta_group::2)")
+        if rank > 2:
+            offsets = "{" + "h" * (rank - 2) + "}"
+            _add(write, f"= [R+n] {box} [R+n] {offsets}", load.replace(".global", ".global.im2col"))
         _add(write, f"= {box} [R+n]", f"{copy}.global.shared::cta.bulk_group")
         reduction = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.(add|min|max).tile.bulk_group"
         _add(write, f"= {box} [R+n]", reduction)

@@ -9,7 +9,7 @@ The examples use these values:
 
 from xdsl.ir import Dialect
 
-from ..definition import Number, Numbers, Word
+from ..definition import Integers, Number, Numbers, Word
 from .atomics import AtomicAccess, AtomicCasOp, AtomicLoadOp, AtomicOp, WaitOp
 from .compute import (
     BitcastOp,
@@ -190,5 +190,5 @@ Tile = Dialect(
         AssertOp,
         PrintOp,
     ],
-    [ViewType, RegType, SharedType, LayoutAttr, Number, Numbers, Word],
+    [ViewType, RegType, SharedType, LayoutAttr, Integers, Number, Numbers, Word],
 )

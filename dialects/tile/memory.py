@@ -7,6 +7,7 @@ dropped.
 """
 
 from collections.abc import Sequence
+from math import prod
 
 from xdsl.dialects.builtin import IndexType, UnitAttr, i1
 from xdsl.ir import Attribute, SSAValue
@@ -23,7 +24,8 @@ from xdsl.irdl import (
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect
 
 from ...hardware.dtypes import DType
-from ..definition import Numbers, Op, Word, define, flag, require, require_choice, word
+from ...hardware.im2col import Im2col
+from ..definition import Integers, Numbers, Op, Word, define, flag, require, require_choice, word
 from .functions import BITS, INTEGERS
 from .types import RegType, ViewType, dtype_of, element_of, is_scalar, shape_of
 
@@ -63,6 +65,12 @@ def require_combiner(combine: Word | None, memory: Attribute) -> None:
     if combine:
         require_choice(combine, COMBINERS)
         require_atomic(combine.data, memory)
+
+
+def require_im2col(attribute: Integers, rank: int, at: Sequence[SSAValue] | None = None) -> None:
+    is_valid = len(attribute.data) == 3 * (rank - 2) and Im2col.of(attribute.data).allows()
+    require(is_valid, "needs in `im2col` the two corners and the step of each of one to three spatial axes")
+    require(at is None or len(at) == 2 * rank - 2, "needs a coordinate for each axis, and then the offsets")
 
 
 class WindowOp(Op):
@@ -201,16 +209,25 @@ class GatherOp(IndexedOp):
     With `padded`, so is the result of an index that is out of bounds, which is then no error. Such a gather
     may also read the other elements in the same 16 bytes, so the kernel must not write the view.
 
+    `im2col` promises that `tile.fetch` with that attribute and these coordinates gives the same matrix, but
+    for rows that are not used. The view is then all the elements of an array of the extents `of`.
+
     %picked = tile.gather %view[%i, %indices] : !tile.reg<64xbf16>
     """
 
     name = "tile.gather"
     fill = opt_operand_def()
+    origin = var_operand_def(IndexType)
     padded = opt_prop_def(UnitAttr)
+    im2col = opt_prop_def(Integers)
+    image = opt_prop_def(Numbers)
     result = result_def()
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(MemoryReadEffect())
-    assembly_format = f"{INDEXED} (`fill` $fill^)? (`padded` $padded^)? `:` type($result)"
+    assembly_format = (
+        f"{INDEXED} (`fill` $fill^)? (`padded` $padded^)? "
+        "(`im2col` $im2col^ `of` $image `at` `[` $origin `]`)? `:` type($result)"
+    )
 
     def __init__(
         self,
@@ -220,17 +237,24 @@ class GatherOp(IndexedOp):
         mask: SSAValue | None = None,
         fill: SSAValue | None = None,
         padded: bool = False,
+        origin: Sequence[SSAValue] = (),
     ) -> None:
         element = ViewType.of(view).element
         type = RegType(shape, element) if shape else element
         super().__init__(
-            operands=[view, indices, mask, fill], result_types=[type], properties={"padded": flag(padded)}
+            operands=[view, indices, mask, fill, origin],
+            result_types=[type],
+            properties={"padded": flag(padded)},
         )
 
     def verify_(self) -> None:
         self.verify_indexed(self.result.type)
         if self.fill:
             require_elements(self.fill.type, self.view.type)
+        if self.im2col:
+            image = self.image.data if self.image else ()
+            require(ViewType.of(self.view).shape == (prod(image),), "needs a flat view of its whole image")
+            require_im2col(self.im2col, len(image), self.origin)
 
 
 @define

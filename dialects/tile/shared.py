@@ -19,8 +19,16 @@ from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, 
 
 from ...hardware.architectures import VECTOR_BYTES
 from ...hardware.stacking import can_stack
-from ..definition import Number, Numbers, Op, Word, define, flag, number_or, require
-from .memory import COMBINE, WINDOW, WindowOp, require_combiner, require_elements, require_held
+from ..definition import Integers, Number, Numbers, Op, Word, define, flag, number_or, require
+from .memory import (
+    COMBINE,
+    WINDOW,
+    WindowOp,
+    require_combiner,
+    require_elements,
+    require_held,
+    require_im2col,
+)
 from .types import RegType, SharedType, ViewType, dtype_of, shape_of
 
 STACKED = "(`rows` $rows^)?"
@@ -249,14 +257,19 @@ class CopyToSharedOp(CopyOp):
 
     With `tf32`, each f32 is rounded to the nearest tf32.
 
+    With `im2col`, the rows are pixels, as for `async_copy.tensor_map`. Such a copy must run ahead, by TMA.
+
         tile.fetch %view[%i, %j] axes [0, 1] into %shared
     """
 
     name = "tile.fetch"
     tf32 = opt_prop_def(UnitAttr)
-    assembly_format = f"{WINDOW} {STACKED} `into` $shared (`tf32` $tf32^)?"
+    im2col = opt_prop_def(Integers)
+    assembly_format = f"{WINDOW} {STACKED} `into` $shared (`tf32` $tf32^)? (`im2col` $im2col^)?"
 
     def verify_(self) -> None:
+        if self.im2col:
+            return require_im2col(self.im2col, ViewType.of(self.view).rank, self.at)
         super().verify_()
         is_plain = dtype_of(self.view.type).name == "f32" and not self.is_indexed
         require(is_plain or not self.tf32, "can round only a window of f32 to tf32")

@@ -44,11 +44,9 @@ def tma_load(
         block = cluster.peer(warp, site, rank)
         owner = block if half is None else cluster.peer(warp, site, rank & ~1 | half)
         mbarrier = owner.mbarrier(warp, site, barrier)
-        if rank == ranks[0] and cluster.launch.memory.follows(tensor_map.array):
-            starts, array = tensor_map.window(coordinates)
-            box = array[tuple(slice(max(x, 0), max(x + n, 0)) for x, n in zip(starts, tensor_map.box))]
-            if box.size:
-                cluster.launch.memory.note(cluster.actor(warp), READ, site, box, [mbarrier.completion()])
+        is_followed = rank == ranks[0] and cluster.launch.memory.follows(tensor_map.array)
+        if is_followed and (box := tensor_map.part_read(coordinates)).size:
+            cluster.launch.memory.note(cluster.actor(warp), READ, site, box, [mbarrier.completion()])
         block.shared.write(warp, chunks, data, site, mbarrier.completion())
         block.shared.require_fenced_reads(warp, chunks, CHUNK_BYTES, site)
         mbarrier.complete_bytes(warp, site, tensor_map.box_bytes)

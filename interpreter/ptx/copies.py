@@ -96,14 +96,15 @@ def _boxes(
 
 
 @semantics(
-    r"cp\.async\.bulk\.tensor\.([1-5])d\.shared::cluster\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
+    r"cp\.async\.bulk\.tensor\.([1-5])d\.shared::cluster\.global(?:\.tile|(\.im2col))?\.mbarrier::complete_tx::bytes"
     r"(\.multicast::cluster)?(\.cta_group::2)?(\.L2::cache_hint)?"
 )
-def _tensor_load(operands: Operands, rank: str, multicast: str, pair: str, hint: str) -> Action:
+def _tensor_load(operands: Operands, rank: str, im2col: str, multicast: str, pair: str, hint: str) -> Action:
     target, boxes, barrier = operands.address(0, U32), _boxes(operands, 1, rank), operands.address(2, U32)
-    masks, site = operands.reader(3, U16) if multicast else None, operands.site
+    offsets, after = operands.vector(3, U16, int(rank) - 2)[::-1] if im2col else [], 3 + bool(im2col)
+    masks, site = operands.reader(after, U16) if multicast else None, operands.site
     if hint:
-        operands.source(3 + bool(multicast), U64)
+        operands.source(after + bool(multicast), U64)
 
     def run(state: WarpState, lanes: Lanes) -> None:
         places = zip(target(state, lanes).tolist(), barrier(state, lanes).tolist())
@@ -121,7 +122,7 @@ def _tensor_load(operands: Operands, rank: str, multicast: str, pair: str, hint:
                 state.warp,
                 site,
                 tensor_map,
-                at,
+                [*at, *(int(state.registers[slot].view(U16)[lanes][index]) for slot in offsets)],
                 offset,
                 barrier_offset,
                 ranks,

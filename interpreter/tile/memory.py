@@ -173,7 +173,12 @@ def _gather(op: tile.GatherOp | tile.AtomicLoadOp) -> Function:
     site, shape, atomic = site_of(op), tile.shape_of(op.result.type), isinstance(op, tile.AtomicLoadOp)
 
     def gather(
-        block: BlockFrame, view: np.ndarray, indices: list[Values], mask: Values, fill: Values | None = None
+        block: BlockFrame,
+        view: np.ndarray,
+        indices: list[Values],
+        mask: Values,
+        fill: Values | None = None,
+        *_: object,
     ) -> Values:
         view, index, mask = named(op, shape, view, indices, mask)
         if block.memory.follows(view):

@@ -10,11 +10,13 @@ from ...dialects import async_copy, tile
 from ...dialects.definition import number_or
 from ...dialects.levels import allows_tf32
 from ...hardware.architectures import VECTOR_BYTES
+from ...hardware.im2col import Im2col
 from ...hardware.shared_layout import byte_offset, swizzle
 from .. import elements
 from ..block_scales import dequantize
 from ..elements import Values, numpy_dtype_of
 from ..routine import Function, Rules, failure, site_of
+from ..tensor_map import Im2colMap
 from .block import BlockFrame
 from .memory import named, units_of, window_loader, window_storer
 
@@ -122,10 +124,19 @@ def _indexed_loader(op: tile.CopyOp) -> Function:
     return load
 
 
+def _pixel_loader(op: tile.CopyOp) -> Function:
+    assert isinstance(op, tile.CopyToSharedOp) and op.im2col
+    geometry = Im2col.of(op.im2col.data)
+    box = *[1] * len(geometry.steps), *op.extents
+    return lambda _, view, at: Im2colMap(view, box, 0, geometry).load(list(map(int, at))).view(view.dtype)
+
+
 @SHARED.of(tile.CopyToSharedOp)
 def copy_to_shared(op: tile.CopyOp) -> Function:
     accessor, shape = SharedTileAccessor(tile.SharedType.of(op.shared)), tile.shape_of(op.shared.type)
-    load = _indexed_loader(op) if op.is_indexed else window_loader(op)
+    load = (
+        _pixel_loader if "im2col" in op.properties else _indexed_loader if op.is_indexed else window_loader
+    )(op)
     finish = elements.rounded_to_tf32 if "tf32" in op.properties else np.asarray
     return lambda block, view, at, address: accessor.write(
         block.shared, address, finish(load(block, view, at)).reshape(shape)

@@ -34,7 +34,7 @@ def by_size(walk: KernelWalk, op: Operation, preferred: int, fallback: int) -> I
 
 
 def _mask(bits: Int) -> Word:
-    return bits.word(32) if bits.register is None else bits.emit("cvt.u16.u32", bits.word(32))
+    return bits.half()
 
 
 def _every(walk: KernelWalk, op: Operation, step: int) -> Int:

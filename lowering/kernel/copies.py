@@ -202,7 +202,7 @@ def _box(walk: KernelWalk, op: async_copy.BoxOp, rows: Int, columns: Int) -> tup
     """The shared address, tensor map and coordinates (innermost first) of the box at these offsets."""
     type = tile.SharedType.of(op.shared)
     origin = [walk.integer(x).knowing(0, extent - 1) for x, extent in zip(op.origin, type.shape)]
-    at = [walk.integer(x) for x in op.at]
+    at = [walk.integer(x) for x in op.at[: async_copy.MapType.of(op.map).rank]]
     origin[type.minor] += columns
     at[-1] += columns
     if rows.constant != 0:
@@ -216,9 +216,11 @@ def _box(walk: KernelWalk, op: async_copy.BoxOp, rows: Int, columns: Int) -> tup
 
 def lower_tma_load(walk: KernelWalk, op: async_copy.LoadOp) -> None:
     target, box = _box(walk, op, walk.number(0), walk.number(0))
-    opcode = f"cp.async.bulk.tensor.{len(op.at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    rank, mode = async_copy.MapType.of(op.map).rank, ".im2col" * op.has_offsets
+    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
     leader = leader_of(walk, op) if op.pair else None
     operands = [*target, *box, *shared_address(barrier_address(walk, op.barriers, op.slot, leader))]
+    operands += (walk.integer(x).half() for x in reversed(op.at[rank:]))
     if op.multicast:
         opcode += ".multicast::cluster"
         operands.append((half_mask if op.pair else cluster_mask)(walk, op))

@@ -138,6 +138,10 @@ class Int:
             return offset
         return self.emit(f"add.s{bits}", self.bare(bits), offset) if offset else self.bare(bits)
 
+    def half(self) -> Word:
+        """A value that fits 16 bits, for a slot of that width."""
+        return self.word(32) if self.register is None else self.emit("cvt.u16.u32", self.word(32))
+
     def _wrapped(self, opcode: str, kind: IntKind, *sources: Word, multiple: int = 1) -> "Int":
         result = self.emit(opcode, *sources)
         if kind.bits < 32:

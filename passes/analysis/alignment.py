@@ -217,7 +217,7 @@ def root_of(view: SSAValue) -> SSAValue:
 
 
 def never_negative(value: SSAValue) -> bool:
-    """Whether an integer scalar is at least 0, assuming that arithmetic on coordinates does not overflow."""
+    """Whether an integer is at least 0, assuming that arithmetic on coordinates does not overflow."""
 
     @cache
     def holds(value: SSAValue) -> bool:
@@ -239,6 +239,6 @@ def never_negative(value: SSAValue) -> bool:
                 return holds(op.operands[0])
             case "convert":
                 return tile.dtype_of(value.type).bytes >= 4 and holds(op.operands[0])
-        return isinstance(op, tile.DimOp | warp.PlaceOp)
+        return isinstance(op, tile.DimOp | tile.IotaOp | warp.PlaceOp)
 
     return holds(value)

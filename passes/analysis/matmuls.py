@@ -189,3 +189,9 @@ def computing_registers(
         return target.registers_per_thread(warps)
     pool = target.registers_per_thread((warps + WARPGROUP) * resident) * (warps + WARPGROUP)
     return min((pool - loader * WARPGROUP) // warps // 8 * 8, target.thread_registers)
+
+
+def gathers_its_operand(kernel: Operation) -> bool:
+    """Whether its matmul waits for a padded gather into registers, which only other blocks can hide."""
+    operands = (x.owner for op in tensor_core_matmuls(kernel) for x in (op.left, op.right))
+    return any(isinstance(op, tile.GatherOp) and op.padded for op in operands)

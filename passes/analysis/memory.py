@@ -70,7 +70,7 @@ def suits_tma(op: tile.WindowOp, minor: int) -> bool:
         return False
     if is_inside(op.view, launch := warp.launch_of(op)) and not isinstance(op.view.owner, tile.PickOp):
         return len(op.at) < MAX_MAP_RANK and slice_of(op, launch) is not None
-    return len(op.at) <= MAX_MAP_RANK
+    return tile.ViewType.of(op.view).rank <= MAX_MAP_RANK
 
 
 def piece_bytes(copy: tile.CopyToSharedOp) -> int | None:

@@ -12,7 +12,7 @@ from xdsl.ir import Block, SSAValue
 from ...dialects import tile
 from ...dialects.builder import integer_of
 from ...hardware.architectures import VECTOR_BYTES
-from .alignment import ANYTHING, alignment_of, axis_before_reshape, divisor
+from .alignment import ANYTHING, alignment_of, axis_before_reshape, divisor, never_negative
 
 
 class _Run(NamedTuple):
@@ -34,14 +34,16 @@ def _elementwise(function: str, operands: list[_Run], values: list[SSAValue], le
         return None
     if steps == ([0, 1] if function in ("gt", "le") else [1, 0]) and function in ("lt", "ge", "gt", "le"):
         return _Run(0, 1)
+    if function in ("div", "rem") and never_negative(values[0]):
+        function = "floordiv" if function == "div" else "mod"
     if steps == [1, 0] and function in ("floordiv", "mod") and (integer_of(values[1]) or 0) > 0:
         return _Run(1, least) if function == "mod" else _Run(0, 1)
     return None
 
 
-def reads_vectors(op: tile.GatherOp | tile.ScatterOp, axis: int) -> bool:
+def reads_vectors(op: tile.GatherOp | tile.ScatterOp, axis: int, likely: bool = False) -> bool:
     """Whether each 16 bytes along an axis of the tile are one aligned vector, and share their mask."""
-    unit, align = alignment_of(op.view)
+    unit, align = alignment_of(op.view, likely)
     length = VECTOR_BYTES // tile.dtype_of(op.view.type).bytes
     moved = op.result if isinstance(op, tile.GatherOp) else op.value
     if align < VECTOR_BYTES or tile.shape_of(moved.type)[axis] % length:

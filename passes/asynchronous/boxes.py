@@ -115,6 +115,21 @@ def multicast_share(type: tile.SharedType, cluster: int) -> tuple[int, int] | No
     return (rows // cluster, columns) if rows % (SWIZZLE_ROWS * cluster) == 0 else None
 
 
+def _load_pixels(
+    builder: Builder, copy: tile.CopyToSharedOp, launch: host.LaunchOp, barriers: SSAValue, slot: SSAValue
+) -> None:
+    type, rank = tile.SharedType.of(copy.shared), tile.ViewType.of(copy.view).rank
+    assert type.swizzle_atom is not None
+    (rows, columns), width = type.shape, type.swizzle_atom.width // tile.dtype_of(type).bytes
+    map = async_copy.TensorMapOp(copy.view, [*[1] * (rank - 2), rows, width])
+    Builder(Builder.before(launch).point, copy.location).insert(map).im2col = copy.im2col
+    for column in range(0, columns, width):
+        at = [builder.add(x, column * (axis == rank - 1)) for axis, x in enumerate(copy.at)]
+        builder.insert(
+            async_copy.LoadOp(map.result, at, copy.shared, builder.indices([0, column]), barriers, slot)
+        )
+
+
 def load_boxes(
     builder: Builder,
     copy: tile.CopyToSharedOp,
@@ -132,6 +147,8 @@ def load_boxes(
     """
     type = tile.SharedType.of(copy.shared)
     assert type.swizzle_atom is not None
+    if copy.im2col:
+        return _load_pixels(builder, copy, launch, barriers, slot)
     whole = multicast_share(type, 1)
     group = PAIR if pair else 1
     share = multicast_share(type, launch.cluster_size // group) if multicast else whole

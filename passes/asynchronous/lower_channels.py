@@ -87,7 +87,8 @@ class _RingBuffer:
         return [
             op
             for op in self.by_tma
-            if multicast_share(tile.SharedType.of(op.shared), cluster // self.group)
+            if not op.im2col
+            and multicast_share(tile.SharedType.of(op.shared), cluster // self.group)
             and (CopySchedule.paired.is_set(op) or same_across_cluster([*flow, op.view, *op.at], cluster))
         ]
 

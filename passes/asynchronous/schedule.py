@@ -45,6 +45,7 @@ from ..analysis.matmuls import (
     LOADER_REGISTERS,
     WORKING_REGISTERS,
     computing_registers,
+    gathers_its_operand,
     pipelined_registers,
     tensor_core_matmuls,
     tile_registers,
@@ -82,6 +83,8 @@ def _obstacle(copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> str | None:
     """The reason why a copy cannot run ahead of the computation, or None if it can."""
     if obstacle := ordering_obstacle(copy, launch):
         return obstacle
+    if gathers_its_operand(launch) and not architecture_of(launch).multiplies_by_warp:
+        return "a producer would take the registers of the blocks that hide the latency of the gather"
     inputs = [copy.view, *copy.at, *control_dependences(copy, launch)]
     inputs += [
         x for wait in waits_before(copy, launch) for x in (*wait.operands, *control_dependences(wait, launch))

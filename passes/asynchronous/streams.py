@@ -30,7 +30,7 @@ def _is_one_tile_across(copy: tile.CopyToSharedOp, loop: scf.ForOp) -> bool:
 def is_streamed(copy: tile.CopyToSharedOp) -> bool:
     """Whether it is likely that no other block loads this copy's tiles."""
     loop = copy.parent_op()
-    if not isinstance(loop, scf.ForOp) or LoopSchedule.work_tiles.is_set(loop):
+    if copy.im2col or not isinstance(loop, scf.ForOp) or LoopSchedule.work_tiles.is_set(loop):
         return False
     thin = [
         op for op in loop.body.ops if isinstance(op, tile.CopyToSharedOp) and _is_one_tile_across(op, loop)

@@ -34,6 +34,7 @@ from ..analysis.matmuls import (
     WORKING_REGISTERS,
     accumulator_registers,
     computing_registers,
+    gathers_its_operand,
     registers_of,
     split_of,
     tensor_core_matmuls,
@@ -376,7 +377,7 @@ def _tensor_core_shape(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> Block
         if spilled := _spilled_registers(grid, warps):
             reason = f"the tiles that are live during a matmul need {spilled} more than a thread has"
             add_remark(grid, f"registers are likely to spill: {reason}; use smaller tiles, or more warps")
-    if _walks_a_list(grid, matmuls, warps):
+    if _walks_a_list(grid, matmuls, warps) or (gathers_its_operand(grid) and not grid.blocks):
         return BlockShape(warps, persistent=False)
     last_axis = max((a for a in range(len(grid.extents)) if _work_tiles_along(grid, a) != 1), default=None)
     return BlockShape(

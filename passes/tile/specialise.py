@@ -20,6 +20,7 @@ from ...dialects import host, internals, tile
 from ...dialects.builder import Builder, integer_of
 from ..analysis.alignment import ViewAlignment, alignment_of, run_axis
 from ..analysis.flow import is_inside, is_tile, users
+from ..analysis.runs import reads_vectors
 from ..rewriting import all_of, backward_slice, move
 
 GENERAL = "_strided"  # The suffix in the name of the variant that assumes nothing.
@@ -32,6 +33,10 @@ def _outermost(view: SSAValue, grid: tile.GridOp) -> SSAValue:
     return view
 
 
+def _is_matrix_of_vectors(op: tile.GatherOp) -> bool:
+    return len(tile.shape_of(op.result.type)) == 2 and reads_vectors(op, 1, likely=True)
+
+
 def _unproven_alignments(grid: tile.GridOp) -> dict[SSAValue, ViewAlignment]:
     """The views of the host plan whose alignment is unproven, and worth a check at run time."""
     accesses = (
@@ -39,6 +44,7 @@ def _unproven_alignments(grid: tile.GridOp) -> dict[SSAValue, ViewAlignment]:
         for op in grid.body.walk()
         if (isinstance(op, tile.WindowOp) and is_tile(op.tile))
         or (isinstance(op, tile.GatherOp | tile.ScatterOp | tile.AtomicOp) and run_axis(op) is not None)
+        or (isinstance(op, tile.GatherOp) and _is_matrix_of_vectors(op))
     )
     bases = (_outermost(op.view, grid) for op in accesses)
     views = (

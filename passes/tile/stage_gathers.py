@@ -25,6 +25,8 @@ from ...hardware.layout import Digit, Layout, blocked
 from ...hardware.shared_layout import widest_swizzle_atom
 from ..analysis.flow import definer, dependencies, is_tile, ops_of, result_of, users
 from ..analysis.matmuls import tensor_core_matmuls
+from ..analysis.memory import roots, written_roots
+from ..analysis.ordering import ordering_ops
 from ..analysis.runs import reads_vectors
 from ..rewriting import (
     LaunchPass,
@@ -77,8 +79,26 @@ def _can_copy(value: SSAValue, minor: int) -> bool:
     return signed and _has_plain_indices(gather)
 
 
+def _copy_by_im2col(gather: tile.GatherOp, shared: SSAValue, builder: Builder) -> bool:
+    """Let TMA unfold the image, if the gather says how, and nothing can keep the copy from running ahead."""
+    launch, type = warp.launch_of(gather), tile.SharedType.of(shared)
+    if not (gather.image and type.swizzle_atom and "wgmma" in architecture_of(launch).features):
+        return False
+    if type.minor != 1 or ordering_ops(launch) or roots(gather.view) & written_roots(launch):
+        return False
+    shape = gather.image.data
+    view = Builder.before(launch).view(
+        gather.view, 0, shape, [prod(shape[k + 1 :]) for k in range(len(shape))]
+    )
+    copy = tile.CopyToSharedOp(view, gather.origin, (len(shape) - 2, len(shape) - 1), shared)
+    builder.insert(copy).im2col = gather.im2col
+    return True
+
+
 def _copy(gather: tile.GatherOp, shared: SSAValue, builder: Builder) -> None:
     """The mask becomes a negative first index, and one that is negative by mistake becomes too large."""
+    if _copy_by_im2col(gather, shared, builder):
+        return
     own = _own_indices(gather)
     first, *others = (own.get(x, x) for x in gather.indices)
     if tile.dtype_of(first.type).bytes < 4 or not checks_indices(gather):

@@ -13,8 +13,10 @@ from ..support.ptxas import assemble
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from warploom.passes.graph.scheduling import staging  # noqa: E402
+from warploom.passes.graph.scheduling import gathering, staging  # noqa: E402
 from warploom.tools.bench import convolutions, workloads  # noqa: E402
+
+from .test_cliffs import estimate  # noqa: E402
 
 BY_TMA = re.compile(r"cp\.async\.bulk\.tensor\.\dd\.shared")
 
@@ -51,7 +53,7 @@ CASES = {
     "stride_2_of_odd_sizes": (
         channels_last(lambda x, w: F.conv2d(x, w, stride=2, padding=1)),
         [(2, 11, 13, 32), (32, 3, 3, 32)],
-        (2, 1),
+        (1, 1),
     ),
     "channels_first_after_an_activation": (
         lambda x, w, t: F.conv2d(F.silu(x), w, padding=(2, 1), dilation=(2, 1)) + t[:, :, None, None],
@@ -148,8 +150,14 @@ def code_of(launch):
     return launch.ptx.split(f".entry {launch.name}(")[1].split(".entry")[0]
 
 
+@pytest.fixture
+def by_tma(monkeypatch):
+    """At these small sizes, several of the cases would be quicker to gather."""
+    monkeypatch.setattr(gathering, "_with_one_k_axis", lambda *_: None)
+
+
 @pytest.mark.parametrize("name", [x for x in CASES if THOROUGH or x not in REPAIRED])
-def test_on_hopper(name):
+def test_on_hopper(name, by_tma):
     function, shapes, counts = CASES[name]
     program = compiled(function, inputs := inputs_of(shapes), arch="sm_90a")
     kernels = list(map(code_of, program.launches(*inputs)))
@@ -162,8 +170,8 @@ def test_on_hopper(name):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", *["sm_100a"] * THOROUGH])
-@pytest.mark.parametrize("name", CASES if THOROUGH else ["stride_2_in_place"])
-def test_on_other_targets(name, arch):
+@pytest.mark.parametrize("name", CASES if THOROUGH else ["stride_2_of_odd_sizes"])
+def test_on_other_targets(name, arch, by_tma):
     function, shapes, _ = CASES[name]
     program = compiled(function, inputs := inputs_of(shapes), arch=arch)
     assert "cp.async" in program.ptx
@@ -173,7 +181,7 @@ def test_on_other_targets(name, arch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_on_a_gpu(name):
+def test_on_a_gpu(name, by_tma):
     function, shapes, _ = CASES[name]
     inputs = inputs_of(shapes, "cuda")
     assert_close(compiled(function, inputs)(*inputs), function, inputs)
@@ -181,7 +189,7 @@ def test_on_a_gpu(name):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["three_channels", *REPAIRED])
-def test_an_infinity_reaches_only_the_windows_that_hold_it(name, device):
+def test_an_infinity_reaches_only_the_windows_that_hold_it(name, device, by_tma):
     """No filler, be it a channel, a tap or another group's weight, may multiply it by zero."""
     function, shapes, (launches, _) = CASES[name]
     inputs = inputs_of(shapes, device)
@@ -191,6 +199,79 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(name, device):
     found = program(*inputs) if device == "cuda" else program.interpret(*inputs)
     wanted = function(*(x.cpu().float() for x in inputs))
     torch.testing.assert_close(found.cpu().float(), wanted, rtol=0, atol=0.03, equal_nan=True)
+
+
+GATHERED = {
+    "channels_first": (
+        lambda x, w: F.conv2d(x, w, stride=2, padding=2).relu(),
+        [(2, 3, 9, 9), (24, 3, 5, 5)],
+    ),
+    "one_channel": (lambda x, w: F.conv2d(x, w, padding=(0, 3), dilation=2), [(2, 1, 9, 9), (16, 1, 3, 3)]),
+    "several_steps": (
+        channels_last(lambda x, w: F.conv3d(x, w, padding=1, stride=(1, 1, 2))),
+        [(1, 4, 5, 9, 3), (16, 3, 5, 5, 3)],
+    ),
+    "in_vectors": (
+        channels_last(lambda x, w: F.conv2d(x, w, padding=1, groups=8)),
+        [(2, 9, 9, 64), (128, 3, 3, 8)],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "place", ["sm_90a", *["sm_80", "sm_100a"] * THOROUGH, pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("name", GATHERED)
+def test_a_gathered_image_needs_no_copy_and_spreads_no_infinity(name, place):
+    function, shapes = GATHERED[name]
+    inputs = inputs_of(shapes, "cuda" if place == "cuda" else "cpu")
+    inputs[0][0, 0, 4, 2] = torch.inf
+    program = compiled(function, inputs, **{} if place == "cuda" else {"arch": place})
+    (code,) = map(code_of, program.launches(*inputs))
+    assert "mma" in code and (name != "in_vectors" or "ld.global" not in code)
+    found = program(*inputs) if place == "cuda" else program.interpret(*inputs, level="ptx")
+    wanted = function(*(x.cpu().float() for x in inputs))
+    torch.testing.assert_close(found.cpu().float(), wanted, rtol=0, atol=0.03, equal_nan=True)
+
+
+IM2COL = {
+    "across_images": ((3, 7, 9, 64), (64, 3, 3, 64), {"padding": 1}),
+    "strided_groups": ((2, 5, 7, 6, 64), (32, 3, 3, 3, 32), {"padding": 1, "stride": 2, "groups": 2}),
+    "dilated": ((3, 50, 128), (32, 3, 128), {"padding": 4, "stride": 2, "dilation": 3}),
+}
+
+
+@pytest.mark.parametrize("place", [*["async"] * THOROUGH, "ptx", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", IM2COL)
+def test_im2col(name, place, monkeypatch):
+    *shapes, steps = IM2COL[name]
+    function = channels_last(lambda x, w: getattr(F, f"conv{x.ndim - 2}d")(x, w, **steps).relu())
+    monkeypatch.setattr(gathering, "_IM2COL_DOUBT", 0.1)
+    program = compiled(
+        function, inputs := inputs_of(shapes, "cuda" if place == "cuda" else "cpu"), arch="sm_90a"
+    )
+    assert ".im2col." in code_of(program.launches(*inputs)[0])
+    assert_close(
+        program(*inputs) if place == "cuda" else program.interpret(*inputs, level=place), function, inputs
+    )
+
+
+def test_im2col_is_chosen_only_where_boxes_would_overhang():
+    def is_gathered(batch, side):
+        layer = convolutions.Layer("dense", batch, 512, 512, (side, side), 3, padding=1, channels_last=True)
+        ((_, chosen, _),) = estimate(layer.workload)[2]
+        return len(chosen.steps[-1].step.parts[0].tiling.sizes) == 3
+
+    assert is_gathered(1, 75) and not is_gathered(4, 64)
+
+
+def test_an_im2col_copy_survives_printing_and_leaves_unaligned_images_to_the_gather(monkeypatch):
+    monkeypatch.setattr(gathering, "_IM2COL_DOUBT", 0.1)
+    function = channels_last(lambda x, w: F.conv1d(x, w, padding=2))
+    x, w = inputs_of([(2, 50, 64), (32, 3, 64)])
+    program, shifted = compiled(function, [x, w], arch="sm_90a"), torch.cat([x.new_zeros(1), x.flatten()])[1:]
+    assert "im2col [-2, 0, 1]" in wl.compile(program.ir("tile"), arch="sm_90a").ir("async")
+    assert_close(program.interpret(shifted.view(x.shape), w, level="ptx"), function, [x, w])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 import warploom as wl
 from warploom.dialects import host, tile
+from warploom.passes.graph.scheduling import peaks
 
 from ..support.graphs import run, tiled
 
@@ -85,3 +86,17 @@ def test_fused_work_on_odd_shapes_at_the_last_level():
     np.testing.assert_allclose(
         run(source, [a, b, bias], "ptx")[0], np.maximum((a + 1) @ b.T + bias, 0), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    "function", [np.matmul, lambda a, b: np.maximum(a @ b - 1, 0)], ids=["plain", "relu"]
+)
+def test_the_parts_hold_one_piece_of_k_at_a_time_if_memory_is_short(function, place, monkeypatch):
+    monkeypatch.setattr(peaks, "PRICE", 100)
+    monkeypatch.setattr(peaks, "_TURNS", (2,))
+    a, b = normal((SIDE, 1000), (1000, SIDE))
+    source = wl.trace(function, a, b)
+    stored = [op.result.type.shape for op in tiled(source).walk() if isinstance(op, host.AllocOp)]
+    assert (3, SIDE, 512) in stored and max(map(max, stored)) == 512
+    np.testing.assert_allclose(run(source, [a, b], place)[0], function(a, b), atol=2e-4)

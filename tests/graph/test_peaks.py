@@ -41,10 +41,20 @@ def test_a_chain_at_the_peak_is_divided_if_that_is_cheap(price, kernels, monkeyp
     assert len(estimate(lambda: BenchWorkload(block, tuple(inputs)))[2]) == kernels
 
 
-def test_a_padded_copy_of_an_image_does_not_raise_the_peak():
-    (decision,) = estimate(Layer("dense", 55, 48, 96, (56, 56), 3, padding=1, channels_last=True).workload)[2]
-    stored = {x for timed in decision.chosen.steps for x in timed.step.outputs} - decision.kernel.outputs
-    assert sum(map(decision.search.sample.bytes, stored)) < 2**20
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer("dense", 55, 48, 96, (56, 56), 3, padding=1, channels_last=True),
+        Layer("dilated", 21, 48, 48, (32, 32, 32), 3, padding=2, dilation=2, channels_last=True),
+        Layer("dilated", 256, 192, 24, (7, 7), 7, padding=9, dilation=3, channels_last=True),
+        Layer("strided", 31, 192, 96, (75, 75), 5, stride=2, padding=2, channels_last=True),
+        Layer("first", 167, 3, 16, (112, 112), 5, stride=2, padding=2),
+    ],
+    ids=["padded_channels", "three_dimensions", "split", "odd_size", "first"],
+)
+def test_neither_a_copy_of_an_image_nor_a_split_raises_the_peak(layer):
+    ((kernel, chosen, search),) = estimate(layer.workload)[2]
+    assert peaks._scratch_bytes(kernel, chosen, search.sample) < 2**20
 
 
 def test_a_result_that_another_layer_reads_is_stored_once():

@@ -6,17 +6,23 @@ the tap `r` is a scalar. A view of every `S`th row has the same edges as `x`, so
     view[(r - P) % S, n, h + (r - P) // S, c]
 
 Scalars that cannot leave their tensor, such as that phase, only move the view's address. If there are too
-many of them for a tensor map, they share one axis.
+many of them for a tensor map, they share one axis. If `S` does not divide the extent, the phases end at
+different places, so each has a view of its own.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from math import gcd, inf
+from typing import NamedTuple
 
-from ....hardware.architectures import MAX_EXTENT, MAX_MAP_RANK
+from ....hardware.architectures import MAX_EXTENT, MAX_MAP_RANK, VECTOR_BYTES
+from ....hardware.im2col import Im2col
 from .build import conjuncts
-from .integers import bounds, exact_quotient, floordiv, linear, mod, never_negative, within
+from .integers import bounds, exact_quotient, floordiv, linear, mod, never_negative, unflatten, within
 from .nodes import ZERO, Axis, Node, Read, dense_strides, in_order, index, is_call, known, polynomial, total
-from .windows import Dimension, Window
+from .rewrite import find
+from .windows import Dimension, Window, bounds_of, window
+
+_MAX_VIEWS = 16  # Each is a tensor map among the kernel's parameters.
 
 
 def zero_padded(node: Node) -> tuple[Node, list[Node]]:
@@ -32,6 +38,67 @@ def zero_padded_read(node: Node) -> tuple[Read, list[Node]] | None:
     return (node, conditions + conjuncts(node.guard)) if isinstance(node, Read) else None
 
 
+def as_unfolded(node: Node) -> tuple[Read, list[Node]] | None:
+    """The same, if it reads an image's windows, whose taps and channels make up one axis."""
+    if not (found := zero_padded_read(node)) or window(found[0], found[0].axes):
+        return None
+    indices = found[0].indices
+    if any(x.tensors or not x.kinds.isdisjoint(("State", "Check")) for x in (*indices, *found[1])):
+        return None
+    return found if any(len(at.axes) > 1 and len(at.terms) > 1 and not linear(at) for at in indices) else None
+
+
+def has_whole_vectors(unfolded: Node) -> bool:
+    """Whether the channels of an unfolded image are contiguous, and fill aligned vectors."""
+    (access,), run = find(Read, [unfolded]), VECTOR_BYTES // unfolded.dtype.bytes
+    channels = [x for x in access.indices[-1].terms if len(x) == 1 and is_call(x[0], "mod")]
+    if len(channels) != 1 or not isinstance((channel := channels[0][0]).operands[0], Axis):
+        return False
+    multiples = access.tensor.shape[-1], channel.operands[1], access.indices[-1] - channel
+    return all(exact_quotient(x, index(run)) for x in multiples)
+
+
+class Pixels(NamedTuple):
+    """An unfolded image as TMA's im2col mode loads it."""
+
+    geometry: Im2col
+    at: list[Node]
+    """The coordinates of an element, and then the offsets of its tap."""
+    channels: int
+    """Of one tap. A tile's K must divide this."""
+
+
+def as_pixels(unfolded: Node, rows: Axis) -> Pixels | None:
+    """If one axis numbers the windows of a channels-last image of known extents, in the order of memory."""
+    if not (found := as_unfolded(unfolded)) or not has_whole_vectors(unfolded) or unfolded.dtype.bytes > 2:
+        return None
+    (access, conditions), shape = found, list(map(known, found[0].tensor.shape))
+    *indices, channel = access.indices
+    if None in shape or rows in channel.axes or not set(conditions) <= bounds_of(access):
+        return None
+    moving = [
+        polynomial(x for x in at.terms.items() if any(rows in atom.axes for atom in x[0])) for at in indices
+    ]
+    steps = [gcd(*x.terms.values()) or 1 for x in moving]
+    ranges = [bounds(at - own) for at, own in zip(indices, moving)]
+    if not known(rows.extent) or any(abs(end) == inf for x in (*ranges, *map(bounds, moving)) for end in x):
+        return None
+    counts = [int(bounds(x)[1]) // step + 1 for x, step in zip(moving, steps)]
+    digits = unflatten(rows, list(map(index, counts)))
+    if steps[0] != 1 or any(x is not digit * step for x, digit, step in zip(moving, digits, steps)):
+        return None
+    lower = [int(low) for low, _ in ranges]
+    upper = [low + (count - 1) * step + 1 - n for low, count, step, n in zip(lower, counts, steps, shape)]
+    geometry = Im2col(tuple(lower[1:]), tuple(upper[1:]), tuple(steps[1:]))
+    if not geometry.allows([int(high - low) for low, high in ranges[1:]]):
+        return None
+    starts = [x + low for x, low in zip(moving[1:], lower[1:])]
+    (count,) = (known(x[0].operands[1]) for x in channel.terms if len(x) == 1 and is_call(x[0], "mod"))
+    return Pixels(
+        geometry, [indices[0], *starts, channel, *(at - x for at, x in zip(indices[1:], starts))], count
+    )
+
+
 def box(node: Node, tiled: Set[Axis]) -> Window | None:
     """How one load gives a value when the `tiled` axes span tiles and the others are scalars."""
     if not (found := zero_padded_read(node)):
@@ -40,16 +107,17 @@ def box(node: Node, tiled: Set[Axis]) -> Window | None:
     if any(x.tensors or "State" in x.kinds for x in (*access.indices, *conditions)):
         return None
     tensor = access.tensor
-    window = _box(access, conditions, tiled, tensor.strides or dense_strides(tensor.shape))
-    if window and len(window.dimensions) > MAX_MAP_RANK and tensor.strides:
+    own = _box(access, conditions, tiled, tensor.strides or dense_strides(tensor.shape))
+    if own and len(own.dimensions) > MAX_MAP_RANK and tensor.strides:
         dense = _box(access, conditions, tiled, dense_strides(tensor.shape))
-        return dense._replace(dense=True) if dense and len(dense.dimensions) <= MAX_MAP_RANK else window
-    return window
+        return dense._replace(dense=True) if dense and len(dense.dimensions) <= MAX_MAP_RANK else own
+    return own
 
 
 def ends_with(window: Window, axis: Axis, padded: bool) -> bool:
     """Whether a load gives zeros past the end of an axis. The rows of a `padded` tensor end in zeros."""
-    return any(x.at is axis and (x.size is axis.extent or padded) for x in window.dimensions)
+    dimensions = [x for view in window.views for x in view.dimensions if x.at is axis]
+    return bool(dimensions) and all(x.size is axis.extent or padded for x in dimensions)
 
 
 def _limits(access: Read, conditions: list[Node]) -> dict[int, tuple[Node, Node]] | None:
@@ -106,7 +174,21 @@ def _joined(a: Dimension, b: Dimension) -> Dimension | None:
     return None
 
 
-def _box(access: Read, conditions: list[Node], tiled: Set[Axis], strides: tuple[Node, ...]) -> Window | None:
+def _one_of(windows: Sequence[Window | None], choice: Node) -> Window | None:
+    views = [view for x in windows if x for view in x.views]
+    if not (first := windows[0]) or len(views) != len(windows) * len(first.views) or len(views) > _MAX_VIEWS:
+        return None
+    return first._replace(others=tuple(views[1:]), choice=choice * len(first.views) + first.choice)
+
+
+def _box(
+    access: Read,
+    conditions: list[Node],
+    tiled: Set[Axis],
+    strides: tuple[Node, ...],
+    phases: tuple[tuple[int, int], ...] = (),
+) -> Window | None:
+    """`phases` says which one to take of some indices, by their numbers."""
     tensor, limits = access.tensor, _limits(access, conditions)
     if limits is None:
         return None
@@ -130,12 +212,17 @@ def _box(access: Read, conditions: list[Node], tiled: Set[Axis], strides: tuple[
         step = next(iter(steps.values()), index(1))
         if len(steps) > 1 or (known(step) or 0) < 1:
             return None
-        count = floordiv(high - low, step)
-        # Each phase must have as many elements, unless the last ones are never read.
+        count, phase = floordiv(high - low, step), mod(rest - low, step)
+        # One view serves all the phases if each has as many elements, or the last ones are never read.
         if count * step is not high - low and not never_negative(count * step + low - at - 1):
-            return None
+            if not known(count) or known(step) > _MAX_VIEWS:
+                return None
+            if (own := dict(phases).get(number, known(phase))) is None:
+                each = ((*phases, (number, x)) for x in range(known(step)))
+                return _one_of([_box(access, conditions, tiled, strides, x) for x in each], phase)
+            count, phase = floordiv(high - low - own + step - 1, step), index(own)
         clipped.append(Dimension(count, stride * step, total(steps) + floordiv(rest - low, step)))
-        moves.append((mod(rest - low, step) + low, stride))
+        moves.append((phase + low, stride))
     scalars: list[Dimension] = []
     for at, stride in moves:
         if not at.axes:

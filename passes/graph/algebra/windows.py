@@ -29,6 +29,14 @@ class Window(NamedTuple):
     """Whether the view ends where the axes do."""
     dense: bool = False
     """Whether it is right only for a row-major tensor."""
+    others: tuple["Window", ...] = ()
+    """Views that differ from this one in their sizes and offsets."""
+    choice: Node = ZERO
+    """The view to read: 0 for this one, and then the others."""
+
+    @property
+    def views(self) -> tuple["Window", ...]:
+        return self._replace(others=(), choice=ZERO), *self.others
 
 
 def innermost_first(access: Read) -> list[Axis]:

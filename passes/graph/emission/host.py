@@ -90,6 +90,15 @@ class Host(Values):
             self.made[key] = self.builder.view(base, self.scalar(window.offset), extents, steps)
         return self.made[key]
 
+    def views(self, tensor: Tensor, windows: Sequence[Window]) -> list[SSAValue]:
+        """With one type, in which an extent that differs among them is `?`."""
+        if len(views := [self.view(tensor, x) for x in windows]) == 1:
+            return views
+        extents = zip(*(tile.ViewType.of(x).shape for x in views))
+        shape = [x[0] if len(set(x)) == 1 else None for x in extents]
+        ops = [x.owner for x in views if isinstance(x.owner, tile.ViewOp)]
+        return [self.builder.value(tile.ViewOp(x.base, x.offset, x.sizes, x.strides, shape)) for x in ops]
+
     def _row_major(self, argument: Tensor) -> SSAValue:
         """The argument, or a copy if the caller's strides are not those that a reshape of it needs."""
 

@@ -5,21 +5,38 @@ matrix of 128 rows. All arithmetic is on matrices.
 """
 
 from collections.abc import Iterable, Sequence, Set
+from functools import partial, reduce
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, SSAValue
 
 from ....dialects import tile
 from ....dialects.builder import INDEX, Builder
-from ..algebra.boxes import box, ends_with, zero_padded_read
-from ..algebra.integers import floordiv
-from ..algebra.nodes import ONE, TRUE, ZERO, Axis, Node, Read, Reduce, Tensor, index, product
+from ....dialects.definition import Integers, Numbers
+from ..algebra.boxes import as_pixels, as_unfolded, box, ends_with, has_whole_vectors, zero_padded_read
+from ..algebra.build import conjuncts
+from ..algebra.integers import flatten, floordiv
+from ..algebra.nodes import (
+    ONE,
+    TRUE,
+    ZERO,
+    Axis,
+    Node,
+    Read,
+    Reduce,
+    Tensor,
+    Times,
+    index,
+    known,
+    polynomial,
+    product,
+)
 from ..algebra.rewrite import find
 from ..algebra.windows import Dimension, Window
 from ..plan import Part, Store, Tiling
 from .loops import Body, Loops
 from .memory import Surroundings
-from .values import Binding, Bindings, Scope
+from .values import Binding, Bindings, Scope, combine
 
 
 def tile_count(axes: Iterable[Axis], tiling: Tiling) -> Node:
@@ -40,6 +57,8 @@ class Stacks(Loops):
         self.stacks = {axis: tuple(group) for group in groups if len(group) > 1 for axis in group}
         """For each axis that shares a side of its tiles with others, all of those, outermost first."""
         self.has_boxes = bool(self.stacks) or any(len(node.bound) > 1 for node in sums)
+        sides = (side for node in sums if isinstance(node.body, Times) for side in node.body.sides)
+        self.unfolded = {x: found for x in sides if not self.stacks and (found := as_unfolded(x))}
 
     def binding(self, axis: Axis, origin: SSAValue | None, scope: Scope) -> Binding:
         found = super().binding(axis, origin, scope)
@@ -113,11 +132,45 @@ class Stacks(Loops):
         corner = {name: binding._replace(position=None) for name, binding in bindings.items()}
         at = [self.typed(dimension.at, corner, INDEX) for dimension in dimensions]
         numbers = [next(k for k, x in enumerate(dimensions) if axis in x.at.axes) for axis in axes]
-        return self.host.view(tensor, window._replace(dimensions=dimensions)), at, numbers
+        own = (x._replace(dimensions=(*repeats, *x.dimensions), dense=window.dense) for x in window.views)
+        views = self.host.views(tensor, list(own))
+        if window.others:
+            pick = tile.PickOp(self.typed(window.choice, corner, INDEX), views)
+            return self.home(window.choice, corner).builder.value(pick), at, numbers
+        return views[0], at, numbers
+
+    def _gather_unfolded(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
+        """An image's windows as a matrix. An element's position is its row's plus its column's."""
+        (access, conditions), shape = self.unfolded[node], self.shape(node.axes, bindings)
+        terms = flatten(access.indices, (tensor := access.tensor).shape).terms.items()
+        by_row = {x for x in node.axes if bindings[x.name].position == 0}
+        row = polynomial(x for x in terms if any(atom.axes & by_row for atom in x[0]))
+        type = self._index_type([row, column := polynomial(terms) - row, row + column], tiled=True)
+        at = combine(builder, "add", *(self.typed(x, bindings, type) for x in (row, column)))
+        # Conditions on one side alone come first, since they are combined before they are broadcast.
+        tests = sorted([*conditions, *conjuncts(self.inside(node.axes, bindings))], key=lambda x: len(x.axes))
+        masks = [self.spread(x, bindings, shape, builder) for x in dict.fromkeys(tests) if x is not TRUE]
+        mask = reduce(partial(builder.apply, "and"), masks) if masks else None
+        line = Window((Dimension(tensor.size, ONE, ZERO),), ZERO, dense=tensor.strides is not None)
+        view, at = self.host.view(tensor, line), builder.broadcast(at, shape)
+        # The mask keeps every position in range. A padded gather checks none, but cannot become a copy.
+        pixels = as_pixels(node, *by_row) if len(by_row) == 1 else None
+        if not pixels or pixels.channels % shape[1]:
+            return builder.value(tile.GatherOp(view, [at], shape, mask, None, not has_whole_vectors(node)))
+        corner = {name: binding._replace(position=None) for name, binding in bindings.items()}
+        gather = tile.GatherOp(
+            view, [at], shape, mask, origin=[self.typed(x, corner, INDEX) for x in pixels.at]
+        )
+        gather.im2col, gather.image = (
+            Integers(pixels.geometry.numbers),
+            Numbers(tuple(map(known, tensor.shape))),
+        )
+        return builder.value(gather)
 
     def make(self, node: Node, bindings: Bindings, builder: Builder) -> SSAValue:
         if not (found := self._box(node, bindings)):
-            return super().make(node, bindings, builder)
+            make = self._gather_unfolded if node in self.unfolded else super().make
+            return make(node, bindings, builder)
         axes = self._spanned(node.axes, bindings)
         shape = self.shape(node.axes, bindings)
         # Only the rows of a matrix can be copied as a box, so stacked columns are loaded transposed.
@@ -133,7 +186,7 @@ class Stacks(Loops):
     def is_zero_past(self, node: Node, axis: Axis, bindings: Bindings) -> bool:
         if found := self._box(node, bindings):
             return ends_with(found[1], axis, found[0].zero_padded)
-        return super().is_zero_past(node, axis, bindings)
+        return axis in node.axes if node in self.unfolded else super().is_zero_past(node, axis, bindings)
 
     def store(self, store: Store, axes: Set[Axis], bindings: Bindings, builder: Builder) -> None:
         place = store.place

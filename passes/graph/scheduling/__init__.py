@@ -5,6 +5,7 @@
 | `workload` | a kernel's arithmetic and memory accesses, as numbers |
 | `plain`, `plain_cost`, `matmul`, `matmul_tiles` | the tilings of one kernel, and the time that each takes |
 | `convolution`, `repacking` | a convolution as an implicit GEMM, and the copies that it may need first |
+| `gathering` | a convolution that gathers its image in place instead |
 | `groups`, `repairs` | narrow groups joined into wide ones, and the NaNs that filler weights can spread |
 | `patches` | the schedule for sliding windows, in which each thread computes a patch of the result |
 | `flat` | the schedule for elementwise work on short or odd rows, which walks the results as one axis |

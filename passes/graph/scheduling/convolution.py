@@ -5,11 +5,11 @@ shifted by one tap, with some of its channels. A weight's gradient sums over the
 K. Every operand must be a window whose channels are contiguous and aligned; `repacking` makes it so.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from math import ceil, prod
-from typing import NamedTuple
+from math import ceil, gcd, prod
+from typing import Any, NamedTuple, TypeVar
 
 from ....hardware import cost, tile_selection
 from ....hardware.architectures import MAX_MAP_RANK, VECTOR_BYTES, Architecture
@@ -44,9 +44,11 @@ _LIKELY_EXTENT = 32  # What a `?` axis of pixels is taken to be, when the box is
 _LONG_ROWS = 128  # With this many rows along one axis, an ordinary matmul wastes little of its tiles.
 _COALESCED = 16  # The pixels along a row that fill a memory sector, if the result is channels-first.
 # The seconds that TMA takes on an H200 for a row of a box: one that the view's edge cuts, one that overlaps
-# the next, and an ordinary one.
-_CUT_ROW, _OVERLAPPING_ROW, _WHOLE_ROW = 3.3e-9, 2.3e-9, 0.9e-9
+# the next, and an ordinary one. A whole line of an image, which no other block loads, waits longer for L2.
+_CUT_ROW, _OVERLAPPING_ROW, _WHOLE_ROW, _IMAGE_LINE = 2.4e-9, 2.3e-9, 0.9e-9, 1.8e-9
 _KEPT = 4  # The quickest tilings are kept, for `explain` and for autotuning.
+
+_Candidate = TypeVar("_Candidate", bound=tuple[Any, ...])
 
 
 def convolutions_in(kernel: Kernel, target: Architecture, options: Options) -> list[Convolution]:
@@ -97,9 +99,8 @@ def _contiguous_axis(operand: Node, tiled: set[Axis], inner: Sequence[Axis], sam
         return None
     tensor, run = found[0].tensor, VECTOR_BYTES // operand.dtype.bytes
     dense = dict(zip(tensor.strides or (), dense_strides(tensor.shape)))
-    offset, *strides = map(
-        sample, replace_nodes([window.offset, *(x.stride for x in window.dimensions)], dense)
-    )
+    strides = list(map(sample, replace_nodes([x.stride for x in window.dimensions], dense)))
+    offset = gcd(*map(sample, replace_nodes([x.offset for x in window.views if x.offset], dense)))
     for number, dimension in enumerate(window.dimensions):
         if strides[number] == 1 and dimension.at in inner:
             others = (offset, sample(dimension.size), *strides[:number], *strides[number + 1 :])
@@ -231,14 +232,14 @@ class _Tiler:
         overlapping = any(at.axes >= {convolution.channels, convolution.pixels[-1]} for at in lasts)
 
         is_padded = any(convolution.channels in x.axes for x in zero_padded(convolution.image)[1])
+        share = min(boxes * self.sample.points(self.batch) / self.target.processors, 1) ** cost.CONTENTION
 
         def loop(k: int) -> _Loop:
-            whole, rest = divmod(channels, min(k, cost.LINE_BYTES // size))
-            cut = rows + columns if rest else rows * is_padded
-            extra = overlapping * whole * rows * (_OVERLAPPING_ROW - _WHOLE_ROW) + cut * (
-                _CUT_ROW - _WHOLE_ROW
-            )
-            least = taps * (extra + (whole + bool(rest)) * (rows + columns) * _WHOLE_ROW) if extra else 0
+            whole, rest = divmod(channels, width := min(k, cost.LINE_BYTES // size))
+            row = _IMAGE_LINE * share if width * size == cost.LINE_BYTES else 0
+            row = _OVERLAPPING_ROW if overlapping else max(row, _WHOLE_ROW)
+            cut = (rows + columns) * _CUT_ROW if rest else rows * is_padded * (_CUT_ROW - row)
+            least = taps * (whole * (rows * row + columns * _WHOLE_ROW) + cut)
             steps = taps * ceil(channels / k)
             return _Loop(problem, TileShape(rows, columns, k), steps, least * ("TMA" in self.target.features))
 
@@ -264,11 +265,13 @@ class _Tiler:
         )
         return share * (options.stages or least) <= 1
 
-    def candidates(self, options: Options) -> Iterator[tuple[float, dict[Axis, int], MatmulConfig]]:
+    def candidates(
+        self, options: Options, box: Callable[[int], dict[Axis, int] | None]
+    ) -> Iterator[tuple[float, dict[Axis, int], MatmulConfig]]:
         first, target = self.first, self.target
         for rows, columns in self.tiles(options):
             for count in BOX_PIXELS[:2] if first.sums_pixels else [rows]:
-                if count not in BOX_PIXELS or not (pixels := self.box(count)):
+                if count not in BOX_PIXELS or not (pixels := box(count)):
                     continue
                 each = [self.loops(x, rows, columns, pixels) for x in self.found]
                 for loops in zip(*each):
@@ -297,11 +300,32 @@ class _Tiler:
         return Launch((Part(replace(self.kernel, axes=tuple(tiling.grid)), tiling),))
 
 
-def tilings(kernel: Kernel, target: Architecture, options: Options, sample: Sample) -> list[Timed]:
-    """The quickest first. There are none unless the kernel is a convolution whose operands are windows."""
+def quickest(candidates: Iterable[_Candidate], count: int) -> list[_Candidate]:
+    """So many, and the quickest that needs no memory for a split. Times come first, and choices last."""
+    ranked = sorted(candidates, key=lambda candidate: candidate[0])
+    whole = next((k for k, candidate in enumerate(ranked) if candidate[-1].split == 1), 0)
+    return ranked[:count] + ranked[whole : whole + 1] * (whole >= count)
+
+
+def _tiler(kernel: Kernel, target: Architecture, options: Options, sample: Sample) -> _Tiler | None:
     found = convolutions_in(kernel := kernel if kernel.splits else share_rows(kernel), target, options)
     if not found or any(None in contiguous_axes(x, sample) for x in found):
+        return None
+    return _Tiler(kernel, found, target, sample)
+
+
+def tilings(kernel: Kernel, target: Architecture, options: Options, sample: Sample) -> list[Timed]:
+    """The quickest first. There are none unless the kernel is a convolution whose operands are windows."""
+    if not (tiler := _tiler(kernel, target, options, sample)):
         return []
-    tiler = _Tiler(kernel, found, target, sample)
-    best = sorted(tiler.candidates(options), key=lambda candidate: candidate[0])[:_KEPT]
+    best = quickest(tiler.candidates(options, tiler.box), _KEPT)
     return [Timed(tiler.launch(sizes, choice, options), seconds) for seconds, sizes, choice in best]
+
+
+def without_overhang(
+    kernel: Kernel, rows: Axis, apart: Sequence[Axis], target: Architecture, options: Options, sample: Sample
+) -> Iterator[tuple[float, MatmulConfig]]:
+    """The times, if one axis ran over all the pixels but those along the axes that stay `apart`."""
+    if (tiler := _tiler(kernel, target, options, sample)) and not tiler.first.sums_pixels:
+        others = {x: 1 for x in apart if x in tiler.first.pixels}
+        yield from ((x[0], x[2]) for x in tiler.candidates(options, lambda count: others | {rows: count}))

@@ -1,24 +1,32 @@
 """Ways to lower a program's peak memory, at a bounded cost in time."""
 
 from collections.abc import Sequence, Set
+from dataclasses import replace as with_fields
 from itertools import accumulate
 
-from ..algebra.matmuls import matmuls_in
-from ..algebra.nodes import Node, Read, Reduce, Tensor
-from ..algebra.rewrite import find, reads_of
+from ....hardware.architectures import VECTOR_BYTES
+from ....hardware.cost import ACCUMULATOR_BYTES
+from ..algebra.build import apply
+from ..algebra.convolutions import Convolution
+from ..algebra.matmuls import as_matmul, matmuls_in
+from ..algebra.nodes import F32, INT, Axis, Node, Read, Reduce, Tensor, index, known
+from ..algebra.rewrite import find, reads_of, reduce, replace, substitute
 from ..algebra.windows import innermost_first
+from ..fusion.axes import merge_axes
 from ..fusion.layouts import renamed
-from ..plan import Kernel, Launch, Part, place_in
+from ..plan import Kernel, Launch, Part, Store, launches_in, place_in
 from .convolution import convolutions_in
 from .matmul import Timed
+from .matmul_tiles import K_STEP
 from .search import Schedule, Search
 from .siblings import independent_tail
 from .staging import with_reductions_stored
-from .workload import Sample
+from .workload import Sample, traffic
 
 LEAST_SAVING = 0.1  # Of the peak.
-MOST_SLOWDOWN = 1.35  # Of a convolution that does without a copy.
-_NEGLIGIBLE_BYTES = 2**20
+MOST_SLOWDOWN = 1.8  # Of a convolution that does without a copy or a split.
+_TURNS = (16, 8, 4, 2)
+_NEGLIGIBLE_BYTES = 2**18
 PRICE = 1 / 3  # The share of the program's time that it may lose, for each share of the peak that it saves.
 
 
@@ -78,16 +86,71 @@ def spare_bytes(kernels: Sequence[Kernel], needed: Set[Tensor | Node], sample: S
     return [(given + max(live)) * (1 + LEAST_SAVING) - given - own for own in live]
 
 
+def _scratch_bytes(kernel: Kernel, schedule: Schedule, sample: Sample) -> int:
+    """The copies that a schedule makes, and the partial sums of its splits of K."""
+    launches = list(launches_in(timed.step for timed in schedule.steps))
+    copies = {x for launch in launches for x in launch.outputs} - kernel.outputs
+    splits = ((x.tiling.overrides.get("split", 1), x.kernel.axes) for own in launches for x in own.parts)
+    partials = sum(count * sample.points(axes) for count, axes in splits if count > 1)
+    return sum(map(sample.bytes, copies)) + partials * ACCUMULATOR_BYTES
+
+
+def _needed_copy_bytes(convolution: Convolution, sample: Sample) -> int:
+    """An image with many channels that are not in aligned vectors is too slow to load without a copy."""
+    count, run = sample(convolution.channels.extent), VECTOR_BYTES // convolution.image.dtype.bytes
+    reads = find(Read, [convolution.image])
+    is_last = all(innermost_first(x)[:1] == [convolution.channels] for x in reads)
+    if count < run or (is_last and count % run == 0):
+        return 0
+    return max((sample.bytes(x.tensor) for x in reads), default=0) * (count + -count % run) // count
+
+
+def _in_turns(kernel: Kernel, count: int) -> list[Kernel]:
+    """A matmul with an f32 result, as kernels that each add a piece of K to that result."""
+    ((place, value, _),), (node,) = kernel.stores, find(Reduce, kernel.values)
+    (k,), whole, turns = node.bound, known(node.bound[0].extent), list[Kernel]()
+    length = -(-whole // (count * K_STEP)) * K_STEP
+    for start in range(0, whole, length):
+        piece = Axis(INT, k.name, index(min(length, whole - start)))
+        total = reduce("add", [piece], *substitute([node.body], {k: piece + start}))
+        store = Store(place, total, "add" if start else None)
+        if start + length >= whole and value is not node:
+            store = Store(place, replace([value], {node: apply("add", place, total)})[0])
+        turns.append(with_fields(kernel, stores=(store,)))
+    return turns
+
+
+def _with_shorter_copies(spare: float, kernel: Kernel, best: Schedule, search: Search) -> Schedule:
+    """Copies of an f32 matmul's operands, such as their bf16 parts, can hold one piece of K at a time."""
+    kernel, sample = merge_axes(kernel), search.sample
+    (place, _, combiner), sums = kernel.stores[0], find(Reduce, kernel.values)
+    if len(kernel.stores) > 1 or combiner or kernel.writes_in_place or len(sums) != 1 or search.options.merge:
+        return best
+    node, scratch = sums[0], _scratch_bytes(kernel, best, sample)
+    is_plain = place.axes == node.axes == set(kernel.axes) and place.dtype == node.dtype == F32
+    is_known = all(known(x.extent) for x in (*kernel.axes, *node.bound))
+    if not (is_plain and is_known and as_matmul(node) and len(node.bound) == 1 and len(best.steps) > 1):
+        return best
+    for count in (x for x in _TURNS if x * K_STEP < sample.points(node.bound) and scratch / x * 2 > spare):
+        saving = scratch * (1 - 1 / count) / (traffic(kernel, sample) + scratch)
+        turns = Schedule.joining(map(search.best, _in_turns(kernel, count)))
+        if turns.seconds - turns.doubt <= (best.seconds - best.doubt) * (1 + PRICE * saving):
+            return turns
+    return best
+
+
 def within(spare: float, kernel: Kernel, best: Schedule, search: Search) -> Schedule:
-    """A convolution does without a padded copy of a channels-last image, if there is no room for one."""
+    """Without room, a convolution does without a copy or a split, and a matmul makes shorter copies."""
 
     def fits(schedule: Schedule) -> bool:
-        temporaries = {x for timed in schedule.steps for x in timed.step.outputs} - kernel.outputs
-        return sum(map(search.sample.bytes, temporaries)) <= max(spare, _NEGLIGIBLE_BYTES)
+        return _scratch_bytes(kernel, schedule, search.sample) <= max(spare, _NEGLIGIBLE_BYTES)
 
-    if fits(best) or not (found := convolutions_in(kernel, search.target, search.options)):
+    if fits(best):
         return best
-    if any(innermost_first(x)[:1] != [own.channels] for own in found for x in find(Read, [own.image])):
+    if not (found := convolutions_in(kernel, search.target, search.options)):
+        return _with_shorter_copies(spare, kernel, best, search)
+    spare += sum(_needed_copy_bytes(x, search.sample) for x in found)
+    if fits(best):
         return best
     frugal = search.cautious()
     frugal.pads = False

@@ -18,7 +18,7 @@ from ..algebra.rewrite import find
 from ..fusion.axes import flattened, merge_axes, share_rows
 from ..fusion.rules import matmul_nest_of, outermost_reductions
 from ..plan import Kernel, Launch, Part
-from . import convolution, flat, groups, matmul, patches, plain, repacking, splitting, staging
+from . import convolution, flat, gathering, groups, matmul, patches, plain, repacking, splitting, staging
 from .duplicates import Duplicates
 from .emulation import in_bf16_parts, with_mixed_operands_split
 from .floor import floor_of
@@ -146,6 +146,8 @@ class Search:
             if not found:
                 shaped = kernel if kernel.splits else share_rows(merge_axes(kernel))
                 found = list(matmul.tilings(shaped, self.target, self.options))
+            if not any(x.seconds < NEAR * self.floor(kernel) for x in found):
+                found += gathering.tilings(kernel, self.target, self.options, self.sample)
             yield from (Schedule((timed,)) for timed in found)
             good = any(x.seconds < NEAR * self.floor(kernel) + 2 * self.rates.launch for x in found)
             if good or (found and (self.options.tile or not all(map(_is_thin, matmuls_in(shaped.values))))):
@@ -219,6 +221,9 @@ class Search:
         return staged and Schedule.joining(self.best(x, 1) for x in (*staged.earlier, staged.last))
 
     def _staged(self, kernel: Kernel) -> Iterator[Staged]:
+        yield from gathering.with_the_weight_packed(
+            kernel, self.temporaries, self.target, self.options, self.sample
+        )
         yield from groups.with_groups_joined(kernel, self.temporaries, self.target, self.options)
         yield from repacking.repacked(
             kernel, self.temporaries, self.target, self.options, self.sample, self.pads
