@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import SSAValue
 
+from ...hardware.architectures import MAX_EXTENT
 from ..builder import Operand, integer_of
 from . import tm_tensor
 from .expansion import Expansion, Values, replaced
@@ -54,6 +55,8 @@ def sort(
         return inner.apply("lt", width, sorter.length)
 
     def merge(inner: Expansion, width: SSAValue, probes: SSAValue, *runs: SSAValue) -> Values:
+        # The limit changes nothing, but tells the scheduler that a search is short.
+        probes = inner.apply("min", probes, (length or MAX_EXTENT).bit_length())
         return [inner.mul(width, 2), inner.add(probes, 1), *sorter.merged(inner, runs, width, probes)]
 
     firsts = [*builder.indices([RUN, RUN.bit_length()]), *sorter.in_runs(builder, arrays, RUN, RUN)]

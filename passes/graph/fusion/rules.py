@@ -5,6 +5,7 @@ from itertools import pairwise
 from math import inf, prod
 from typing import NamedTuple
 
+from ....hardware import wgmma
 from ....hardware.latencies import FUNCTION_SLOTS
 from ..algebra.integers import estimate, points
 from ..algebra.matmuls import Matmul, as_matmul, matmuls_in, unconverted
@@ -112,7 +113,12 @@ def matmul_nest_of(kernel: Kernel) -> MatmulNest | None:
         return order.index(axis.name) if axis.name in order else len(order)
 
     def longest(group: Sequence[Axis]) -> Axis:
-        best = max(group, key=lambda axis: (min(estimate(axis.extent), MAX_COLUMNS), place(axis)))
+        def length(axis: Axis) -> int:
+            """Any other axis than the output's contiguous one would scatter the stores."""
+            is_last = place(axis) == len(order) - 1 and estimate(axis.extent) >= wgmma.ROWS
+            return MAX_COLUMNS if is_last else min(estimate(axis.extent), MAX_COLUMNS)
+
+        best = max(group, key=lambda axis: (length(axis), place(axis)))
         return widest.get(best.name, best)
 
     # The output's contiguous axis is best along the columns, but the rest of the kernel may not allow it.
@@ -171,12 +177,17 @@ def _reductions_nest(kernel: Kernel) -> bool:
 
 
 def cached_row(access: Read) -> int:
-    """The bytes of a row, if a gather takes single elements from within rows that L1 can hold. Else 0."""
+    """The bytes of a row, if a gather takes single elements from within rows that L1 can hold. Else 0.
+
+    A loop that searches a row may have a longer one, since its threads mostly probe the same places.
+    """
     indices, shape = access.indices, access.tensor.shape
-    if not (indices and indices[-1].tensors) or any(at.tensors for at in indices[:-1]):
+    if not indices or any(at.tensors or "State" in at.kinds for at in indices[:-1]):
         return 0
     size = estimate(shape[-1]) * access.dtype.bytes
-    return size * (size <= _CACHED_BYTES)
+    if "State" in indices[-1].kinds:
+        return min(size, _CACHED_BYTES)
+    return size if indices[-1].tensors and size <= _CACHED_BYTES else 0
 
 
 def gathers_apart(access: Read) -> bool:
