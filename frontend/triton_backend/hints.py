@@ -71,8 +71,11 @@ def hint_for(grid: tile.GridOp, warps: int | None) -> BlockHint:
                 return BlockHint(count, RESIDENT_WARPS * (1 + is_light) // count, by_warp=True)
     # One warpgroup with small tiles mostly waits, so a second block should run beside it.
     # An epilogue that loads or has several stores needs more registers than the accumulators show.
-    is_plain = len(matmuls) == len(all_of(tile.ScatterOp, grid) + all_of(tile.StoreOp, grid)) == 1
-    is_plain &= all(op.parent is matmuls[0].parent for op in _matrix_reads(grid))
+    loops = {op.parent for op in matmuls}
+    is_plain = (
+        len(loops) == len(matmuls) and len(all_of(tile.ScatterOp, grid) + all_of(tile.StoreOp, grid)) == 1
+    )
+    is_plain &= all(op.parent in loops for op in _matrix_reads(grid))
     most = SMALL_ACCUMULATOR * (1 + is_plain)
     is_small = all(registers_of(op.result, WARPGROUP) <= most for op in matmuls)
     if warps <= WARPGROUP and is_small and tile_registers(grid, WARPGROUP) <= MOST_TILE_REGISTERS:

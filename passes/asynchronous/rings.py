@@ -7,6 +7,7 @@ The matmuls of a long unrolled loop share a pool for the same reason.
 
 from functools import cache
 
+from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
@@ -149,9 +150,12 @@ def channels_of(copies: Copies) -> list[Copies]:
 
 
 def _are_alternatives(first: Copies, second: Copies) -> bool:
-    """Whether two channels are in opposite arms of a branch, at the same loop depth."""
+    """Whether two channels at the same loop depth are in opposite arms of a branch, or in two loops."""
     (a, *_), (b, *_), launch = first, second, warp.launch_of(first[0])
-    return in_different_arms(a, b, launch) and loop_depth(a, launch) == loop_depth(b, launch)
+    in_two_loops = a.parent is not b.parent and all(isinstance(x.parent_op(), scf.ForOp) for x in (a, b))
+    return (in_two_loops or in_different_arms(a, b, launch)) and loop_depth(a, launch) == loop_depth(
+        b, launch
+    )
 
 
 def bytes_of(copies: Copies) -> int:

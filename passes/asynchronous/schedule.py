@@ -6,7 +6,7 @@ This pass only records its decisions, in attributes of the `schedule` dialect. L
   flow from scalars alone, or from the tiles of indices that `tile-stage-gathers` gave it.
 - Copies that feed the same generation of matmuls share a channel. A matmul's generation is one more than that
   of any matmul whose result it multiplies, so Q·K is the first and P·V is the second. The two arms of a
-  branch also share a channel, if the tiles of one fit the stages of the other.
+  branch also share a channel if the tiles of one fit the stages of the other, and so do successive loops.
 - A matmul that has computed operands and only adds to a loop-carried accumulator is software-pipelined. It
   runs one iteration late, so that it overlaps the computation of its next operands. With several generations,
   the warpgroups also ping-pong: each does its arithmetic while the others run MMAs. The addition may then
