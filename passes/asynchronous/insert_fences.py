@@ -22,11 +22,13 @@ from ...dialects import async_copy, host, mma, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.definition import number_or
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ..analysis.alignment import alignment_of
 from ..analysis.coordinates import residues
-from ..analysis.flow import LOOPS, ancestors, is_inside, is_tile
+from ..analysis.flow import LOOPS, ancestors, is_inside, is_tile, result_of
 from ..analysis.memory import GLOBAL_WRITES, buffer_of, roots
 from ..analysis.ordering import commute, may_precede, ordering_ops
 from ..rewriting import LaunchPass, all_of
+from ..windows.polynomials import Polynomials
 
 _SHARED_WRITES = (tile.WriteOp, tile.CopyToSharedOp, async_copy.CpAsyncOp, tile.CountOp)
 
@@ -61,6 +63,29 @@ def _varies(value: SSAValue, op: Operation) -> bool:
     return any(is_inside(value, loop) and not LoopSchedule.work_tiles.is_set(loop) for loop in loops)
 
 
+def _whole_tiles_apart(a: tile.WindowOp, b: tile.WindowOp, repeated: bool) -> bool:
+    """Whether two windows of one shape and layout start a whole number of tiles from each other."""
+    repeated |= a.parent is not b.parent
+    if a.view is b.view and (starts := residues(a)) == residues(b):
+        unknowns = [a.view, *(start.base for start in starts if start.base)]
+        if not (repeated and any(_varies(x, a) for x in unknowns)):
+            return True
+    # Pointer code makes a new view of a run of elements for each access.
+    views = [
+        op for x in (a, b) if (op := result_of(x.view, tile.ViewOp)) and len(x.at) == len(x.extents) == 1
+    ]
+    if len(views) < 2 or views[0].base is not views[1].base or _varies(views[0].base, a):
+        return False
+    polynomials = Polynomials()
+    x, y = (polynomials.scalar(view.offset) + polynomials.scalar(op.at[0]) for view, op in zip(views, (a, b)))
+    rest = [atom for atoms, factor in x.terms.items() if factor % a.extents[0] for atom in atoms]
+    return (
+        alignment_of(a.view).unit == alignment_of(b.view).unit == 0
+        and all(factor % a.extents[0] == 0 for factor in (x - y).terms.values())
+        and not (repeated and any(_varies(polynomials.values[atom], a) for atom in rest))
+    )
+
+
 def _same_threads(a: Operation, b: Operation, repeated: bool) -> bool:
     """Whether one and the same thread makes both accesses, for each element that they have in common.
 
@@ -71,14 +96,11 @@ def _same_threads(a: Operation, b: Operation, repeated: bool) -> bool:
         return True
     if not (isinstance(a, tile.LoadOp | tile.StoreOp) and isinstance(b, tile.LoadOp | tile.StoreOp)):
         return False
-    if (a.view, a.axes, a.tile.type) != (b.view, b.axes, b.tile.type) or not is_tile(a.tile):
+    if (a.axes, a.tile.type) != (b.axes, b.tile.type) or not is_tile(a.tile):
         return False
-    starts, layout = residues(a), tile.layout_of(a.tile)
-    unknowns = [a.view, *(start.base for start in starts if start.base)]
-    if starts != residues(b) or (
-        (repeated or a.parent is not b.parent) and any(_varies(x, a) for x in unknowns)
-    ):
+    if not _whole_tiles_apart(a, b, repeated):
         return False
+    layout = tile.layout_of(a.tile)
     both_store = isinstance(a, tile.StoreOp) and isinstance(b, tile.StoreOp)
     return both_store or all(digit.axis is not None for digit in (*layout.lane, *layout.warp))
 

@@ -14,6 +14,7 @@ from ...hardware.layout import Layout, blocked, is_exchanged, is_short_row, patc
 from ..analysis.alignment import access_bytes, alignment_of, run_axis
 from ..analysis.flow import definer, result_of, users
 
+_INDEXED_WRITES = tile.ScatterOp | tile.AtomicOp
 OUTER_PRODUCT_RUN = 4  # Each operand of a thread's patch of the result is then one 16-byte read of f32.
 TRANSPOSING_RUN = 8  # A square patch of bytes with this side takes 16 registers.
 
@@ -75,7 +76,7 @@ def _accesses_along(
                 axis = op.axes.data.index(unit) if unit in op.axes.data else None
                 if axis is not None and axis in axes and layout_class.shape[axis] > 1:
                     yield op, axes[axis], access_bytes(op)[1] // tile.dtype_of(op.view.type).bytes
-            elif isinstance(op, tile.GatherOp | tile.ScatterOp) and (axis := run_axis(op)) in axes:
+            elif isinstance(op, tile.GatherOp | _INDEXED_WRITES) and (axis := run_axis(op)) in axes:
                 assert axis is not None
                 yield op, axes[axis], alignment_of(op.view).align // tile.dtype_of(op.view.type).bytes
 
@@ -86,11 +87,15 @@ def _preferred_runs(layout_classes: dict[SSAValue, LayoutClass], start: LayoutCl
     Accesses on the far side of a transpose count too. The axes of stores come first in the result.
     """
     stores, loads = defaultdict[int, int](int), defaultdict[int, int](int)
+    longest = VECTOR_BYTES  # The widest dtype that is written takes one vector for each lane.
     for op, axis, run in _accesses_along(layout_classes, start, (tile.TransposeOp,)):
         runs = stores if isinstance(op, tile.StoreOp) else loads
         runs[axis] = max(runs[axis], run)
+        if isinstance(op, tile.StoreOp | _INDEXED_WRITES):
+            longest = min(longest, VECTOR_BYTES // tile.dtype_of(op.view.type).bytes)
     # Stores decide: they fill whole memory sectors only if neighbouring lanes write neighbouring addresses.
     runs = {axis: stores[axis] or loads[axis] for axis in [*stores, *loads]}
+    runs = {axis: min(run, longest) if len(runs) == 1 else run for axis, run in runs.items()}
     return runs | run_before_reordering(layout_classes, start)
 
 

@@ -189,7 +189,8 @@ def _strided_view(
 
     def in_memory(indices: Sequence[Node]) -> SSAValue:
         moves = ((x, number) for number, x in enumerate(indices) if x is not ZERO)
-        terms = (builder.mul(emit(x), builder.stride(base, number)) for x, number in moves)
+        unit = alignment_of(base).unit
+        terms = (builder.mul(emit(x), 1 if axis == unit else builder.stride(base, axis)) for x, axis in moves)
         return reduce(builder.add, terms, builder.constant(0))
 
     offset = in_memory(corner)

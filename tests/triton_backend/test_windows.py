@@ -234,6 +234,45 @@ def test_looked_up_rows_stay_a_gather_of_vectors_and_say_why():
 
 
 @triton.jit
+def _in_place(x, wide, count, STEP: tl.constexpr):
+    for start in range(0, count, STEP):
+        at = start + tl.arange(0, 1024)
+        doubled = 2 * tl.load(x + at, at < count)
+        tl.store(x + at, doubled, at < count)
+        tl.store(wide + at, doubled, at < count)
+
+
+@pytest.mark.parametrize("step", [1024, 528])
+def test_a_loop_over_a_row_fills_whole_sectors_and_has_a_barrier_only_if_its_steps_overlap(step):
+    x, wide, expected = torch.ones(2048).half(), torch.empty(2048), torch.ones(2048)
+    with triton_backend.enabled("ptx"):
+        ptx = ptx_of(_in_place[(1,)](x, wide, 2048, step, num_warps=4))
+    for start in range(0, 2048, step):
+        expected[start : start + 1024] *= 2
+    assert torch.equal(wide, expected) and ("bar.sync" in ptx) == (step < 1024)
+    assert "ld.global.v2" in ptx  # A lane's four f32 then lie beside those of the next.
+
+
+@triton.jit
+def _two_loops(x, out, count):
+    square, total = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for k in range(count):
+        total = tl.dot(tl.load(x + k * 4096 + square), tl.load(x + k * 4096 + square + 4096), total)
+    for k in range(count + 1):
+        total = tl.dot(tl.load(x + k * 8192 + square), tl.load(x + k * 4096 + square), total)
+    tl.store(out + square, total)
+
+
+def test_successive_loops_share_a_ring_buffer():
+    x, out = torch.randint(-2, 3, (7, 64, 64)).half(), torch.empty(64, 64)
+    with triton_backend.enabled("ptx", stages=2):
+        ptx = ptx_of(_two_loops[(1,)](x, out, 3))
+    wide = x.float()
+    assert torch.equal(out, (wide[:3] @ wide[1:4]).sum(0) + (wide[::2] @ wide[:4]).sum(0))
+    assert ptx.count("mbarrier.init") == 4
+
+
+@triton.jit
 def _near_the_wrap(sums, below, start, limit):
     at = tl.arange(0, 1024)
     tl.store(sums + at, start + at)
