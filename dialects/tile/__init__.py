@@ -31,7 +31,7 @@ from .folds import (
     YieldOp,
     is_arithmetic,
 )
-from .kernel import AssertOp, AwaitPreviousOp, GridOp, LaunchNextOp, PrefetchOp, PrintOp
+from .kernel import AssertOp, AwaitPreviousOp, GridOp, LaunchNextOp, PaceOp, PrefetchOp, PrintOp
 from .lookups import ButterflyOp, CountOp, HistogramOp, TakeOp
 from .memory import GatherOp, IndexedOp, LoadOp, ScatterOp, StoreOp, WindowOp
 from .rearrange import (
@@ -98,6 +98,7 @@ __all__ = [
     "LayoutAttr",
     "LoadOp",
     "MatmulOp",
+    "PaceOp",
     "PickOp",
     "PrefetchOp",
     "PrintOp",
@@ -186,6 +187,7 @@ Tile = Dialect(
         GridOp,
         AwaitPreviousOp,
         LaunchNextOp,
+        PaceOp,
         PrefetchOp,
         AssertOp,
         PrintOp,

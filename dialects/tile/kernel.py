@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Self
 
-from xdsl.dialects.builtin import IndexType, StringAttr, UnitAttr, i1
+from xdsl.dialects.builtin import IndexType, StringAttr, UnitAttr, i1, i32
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -158,6 +158,32 @@ class AwaitPreviousOp(Op):
     name = "tile.await_previous"
     traits = traits_def(MemoryWriteEffect())
     assembly_format = ""
+
+
+@define
+class PaceOp(Op):
+    """End a work tile of an `ordered` grid, and say when its block should take the next ticket.
+
+    That is once a counter has reached `count`, or once `taken` tickets are gone. It orders no memory. The
+    counters are the first column of an array of the kernel's own, which it clears when it starts.
+
+        tile.pace %counters[%i] until %slot or %slot
+    """
+
+    name = "tile.pace"
+    view = operand_def(ViewType)
+    row = operand_def(IndexType)
+    count = operand_def(i32)
+    taken = operand_def(i32)
+    traits = traits_def(MemoryWriteEffect())
+    assembly_format = "$view `[` $row `]` `until` $count `or` $taken"
+
+    def __init__(self, view: SSAValue, row: SSAValue, count: SSAValue, taken: SSAValue) -> None:
+        super().__init__(operands=[view, row, count, taken])
+
+    def verify_(self) -> None:
+        type = ViewType.of(self.view)
+        require(type.rank > 0 and type.element == i32, "needs an array of `i32` counters")
 
 
 @define

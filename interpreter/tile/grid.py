@@ -44,6 +44,8 @@ class DecodedGrid:
         every, blank = range(prod(counts)), np.full(self._shared.size, UNWRITTEN_BYTE, np.uint8)
         numbers = every if only_blocks is None else [number for number in only_blocks if number in every]
         captured = self._body.capture(plan)
+        for pace in (op for op in self._op.body.ops if isinstance(op, tile.PaceOp)):
+            plan[pace.view][...] = 0
 
         def run(memory: GlobalMemory, backwards: bool) -> None:
             done = count(1)

@@ -75,8 +75,8 @@ def _pick(op: tile.PickOp) -> Function:
     return pick
 
 
-@ACCESSES.of(tile.AwaitPreviousOp, tile.LaunchNextOp, tile.PrefetchOp)
-def _hint(op: tile.AwaitPreviousOp | tile.LaunchNextOp | tile.PrefetchOp) -> Function:
+@ACCESSES.of(tile.AwaitPreviousOp, tile.LaunchNextOp, tile.PaceOp, tile.PrefetchOp)
+def _hint(op: tile.AwaitPreviousOp | tile.LaunchNextOp | tile.PaceOp | tile.PrefetchOp) -> Function:
     return lambda *_: None
 
 

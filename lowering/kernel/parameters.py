@@ -180,6 +180,7 @@ class Parameters:
         def define() -> None:
             address = self._entry(table, number(), len(maps), TENSOR_MAP_BYTES)
             walk.values[op.result] = Int.of(walk.emit, address, S64)
+            walk.emit.do("prefetch.tensormap", address, guard=walk.threads.one())
 
         self._picks[op] = define
 

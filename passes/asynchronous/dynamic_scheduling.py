@@ -18,6 +18,7 @@ late as possible, once it has started the last load of its current work tile.
 In an `ordered` launch a block claims even its first work tile from the counter. Every work tile below a
 claimed one then belongs to a running block, and a block does its own in order. So the earliest unfinished
 work tile is always running, and waits for earlier work tiles end however few blocks are resident.
+Such a launch clears its own counters.
 """
 
 from abc import ABC, abstractmethod
@@ -30,6 +31,7 @@ from xdsl.ir import Block, Region, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.builder import INDEX, Builder
+from ...dialects.definition import Word
 from ...dialects.levels import architecture_of
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ...hardware.tcgen05 import PAIR
@@ -37,6 +39,7 @@ from ..analysis.flow import ancestors, terminator
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops
 from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace
+from .clear_counters import clear_at_start, spin, wipe
 from .rings import SCHEDULER_STAGES
 
 
@@ -44,14 +47,50 @@ def _is_first(builder: Builder) -> SSAValue:
     return builder.apply("eq", builder.value(warp.RankOp(), "rank"), 0)
 
 
-def _ticket_counter(launch: host.LaunchOp) -> SSAValue:
-    return Builder.before(launch).value(host.AllocOp(tile.ViewType([1], i32), zeroed=True), "claimed")
+class _Tickets:
+    """The atomic counter from which blocks claim the work tiles of a loop."""
 
+    def __init__(self, launch: host.LaunchOp, loop: scf.ForOp) -> None:
+        self.ordered, self.work_tiles, self.blocks = LaunchSchedule.ordered.is_set(launch), loop.ub, loop.step
+        allocation = host.AllocOp(tile.ViewType([1], i32), zeroed=not self.ordered)
+        self.counter = Builder.before(launch).value(allocation, "claimed")
+        if self.ordered:
+            paces, first = all_of(tile.PaceOp, launch), [*all_of(warp.RoleOp, launch), loop][0]
+            arrays = [self.counter, *dict.fromkeys(op.view for op in paces)]
+            self.gate = clear_at_start(Builder.before(first), launch, arrays)
+            for op in paces:
+                self._pace(op)
 
-def _take_ticket(builder: Builder, counter: SSAValue) -> SSAValue:
-    """Only the role's first thread gets the result."""
-    origin = builder.indices([0])
-    return builder.value(tile.AtomicOp("add", builder.constant(1, i32), counter, origin, order="relaxed"))
+    def _pace(self, op: tile.PaceOp) -> None:
+        """Only a producer role runs ahead, and so needs to be held back."""
+        builder, role = Builder.before(op), warp.role_of(op)
+        at = builder.indices([op.row, *[0] * (tile.ViewType.of(op.view).rank - 1)])
+        if isinstance(role, warp.RoleOp) and role.single:
+            inner = builder.at_end(test := Block())
+            loads = (
+                tile.AtomicLoadOp(op.view, at, ()),
+                tile.AtomicLoadOp(self.counter, inner.indices([0]), ()),
+            )
+            for load in loads:
+                load.order = Word("relaxed")
+            short = [
+                inner.apply("lt", *pair) for pair in zip([*map(inner.value, loads)], (op.count, op.taken))
+            ]
+            spin(builder, test, inner.apply("and", *short))
+        elif isinstance(role, warp.RoleOp):
+            builder.insert(tile.WaitOp(op.view, at, op.count))
+        erase(op)
+
+    def take(self, builder: Builder) -> SSAValue:
+        """Only the role's first thread gets the result."""
+        one, origin = builder.constant(1, i32), builder.indices([0])
+        return builder.value(tile.AtomicOp("add", one, self.counter, origin, order="relaxed"))
+
+    def finish(self, builder: Builder, ticket: SSAValue) -> None:
+        """Each block takes one ticket too many, and the last of those shows that all have started."""
+        if self.ordered:
+            last = builder.sub(builder.add(self.work_tiles, self.blocks), 1)
+            wipe(builder, self.gate, builder.apply("eq", ticket, last))
 
 
 class _SchedulerResponses(ABC):
@@ -135,19 +174,20 @@ class _CounterScheduler(_SchedulerResponses):
 
     def __init__(self, launch: host.LaunchOp, readers: Sequence[int], loop: scf.ForOp) -> None:
         super().__init__(launch, readers)
-        self.blocks, self.work_tiles, self.counter = loop.step, loop.ub, _ticket_counter(launch)
-        self.claims_first = LaunchSchedule.ordered.is_set(launch)
+        self.blocks, self.work_tiles, self.tickets = loop.step, loop.ub, _Tickets(launch, loop)
+        self.claims_first = self.tickets.ordered
 
     def request(self, body: Block, count: SSAValue) -> None:
         self.request_after(Builder.before(terminator(body)), body.args[0], count)
 
     def request_after(self, builder: Builder, current: SSAValue, count: SSAValue) -> None:
         slot, origin = self._stage_and_parity(builder, count)[0], builder.indices([0])
-        earlier = _take_ticket(builder, self.counter)
+        earlier = self.tickets.take(builder)
         distance = builder.sub(earlier, builder.add(current, self.blocks) if self.claims_first else current)
         self._wait_for_readers(builder, count)
         builder.insert(tile.WriteOp(distance, builder.value(tile.SlotOp(self.buffer, slot)), origin))
         builder.insert(mbarrier.ArriveOp(self.answered, slot, "role"))
+        self.tickets.finish(builder, earlier)
 
     def _next(self, builder: Builder, response: SSAValue, current: SSAValue) -> SSAValue:
         distance = builder.value(tile.ReadOp(response, builder.indices([0]), i32), "distance")
@@ -213,11 +253,13 @@ def _claim_without_roles(launch: host.LaunchOp) -> None:
     loop = next((x for x in all_of(scf.ForOp, launch) if LoopSchedule.work_tiles.is_set(x)), None)
     if loop is None:
         return
+    tickets = _Tickets(launch, loop)
     builder, body, test = Builder.before(loop), loop.body.detach_block(0), Block()
     word = builder.value(tile.AllocOp("claim", tile.SharedType([1], i32), managed=True), "claim")
     inner, origin = builder.at_end(test), builder.indices([0])
-    inner.insert(tile.WriteOp(_take_ticket(inner, _ticket_counter(launch)), word, origin))
+    inner.insert(tile.WriteOp(tickets.take(inner), word, origin))
     ticket = inner.value(tile.ReadOp(word, origin, i32), "ticket")
+    tickets.finish(inner, ticket)
     inner.insert(scf.ConditionOp(inner.apply("lt", ticket, loop.ub), ticket))
     builder.insert(scf.WhileOp([], [i32], Region(test), Region(body))).attributes = dict(loop.attributes)
     erase(loop)

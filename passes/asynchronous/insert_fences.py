@@ -19,7 +19,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, host, mma, tile, warp
-from ...dialects.builder import Builder
+from ...dialects.builder import Builder, integer_of
 from ...dialects.definition import number_or
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.alignment import alignment_of
@@ -105,6 +105,16 @@ def _same_threads(a: Operation, b: Operation, repeated: bool) -> bool:
     return both_store or all(digit.axis is not None for digit in (*layout.lane, *layout.warp))
 
 
+def _write_apart(a: Operation, b: Operation) -> bool:
+    """Whether two ops write separate, constant windows of one buffer."""
+    if not (isinstance(a, tile.WriteOp) and isinstance(b, tile.WriteOp) and a.shared is b.shared):
+        return False
+    windows = (zip(map(integer_of, op.at), op.extents(op.value.type)) for op in (a, b))
+    return any(
+        x is not None and y is not None and (x + n <= y or y + m <= x) for (x, n), (y, m) in zip(*windows)
+    )
+
+
 def _conflict(earlier: MemoryAccess, later: MemoryAccess, repeated: bool) -> bool:
     """Whether two accesses need a barrier between them.
 
@@ -114,7 +124,8 @@ def _conflict(earlier: MemoryAccess, later: MemoryAccess, repeated: bool) -> boo
     acquires = isinstance(earlier.op, tile.AtomicAccess) and earlier.op.acquires
     releases = isinstance(later.op, tile.AtomicAccess) and later.op.releases
     if isinstance(earlier.place, range) or isinstance(later.place, range):
-        return (earlier.writes or later.writes) and _overlap(earlier, later)
+        overlap = _overlap(earlier, later) and not _write_apart(earlier.op, later.op)
+        return (earlier.writes or later.writes) and overlap
     if acquires or releases:
         return True
     if not ((earlier.writes or later.writes) and _overlap(earlier, later)):

@@ -20,6 +20,7 @@ from ..analysis.flow import dependencies, in_different_arms, is_inside, is_tile,
 from ..analysis.memory import accesses_of, buffer_of, place_buffers, roots, suits_tma, written_roots
 from ..rewriting import all_of, backward_slice
 from ..tile.stage_gathers import producer_can_compute
+from .clear_counters import WORD_BYTES
 from .guarded_loads import is_settled
 
 Copies = list[tile.CopyToSharedOp]
@@ -217,6 +218,7 @@ def room_for(copies: Copies, launch: host.LaunchOp) -> int:
         spare += TENSOR_MEMORY_BYTES
     elif LaunchSchedule.dynamic_tiles.is_set(launch) or LaunchSchedule.ordered.is_set(launch):
         spare += SCHEDULER_STAGES * (async_copy.ANSWER.bytes + SLOT_BARRIERS)
+    spare += WORD_BYTES * LaunchSchedule.ordered.is_set(launch)
     spare += SLOT_BARRIERS * sum(op.depth.data for op in all_of(CreateOp, launch))
     own = frozenset(buffer for op in copies if (buffer := buffer_of(op.shared)))
     return (

@@ -15,10 +15,10 @@ from ...dialects import tensor_memory as tm
 from ...dialects.builder import Builder
 from ...dialects.definition import Number
 from ...dialects.levels import architecture_of
-from ...dialects.schedule import LaunchSchedule, LoopSchedule, OverlapSchedule
+from ...dialects.schedule import LoopSchedule, OverlapSchedule
 from ...hardware.architectures import WARPGROUP, Architecture
 from ..analysis.effects import has_effects
-from ..analysis.flow import terminator, users
+from ..analysis.flow import users
 from ..analysis.matmuls import (
     LOADER_REGISTERS,
     WORKING_REGISTERS,
@@ -67,18 +67,15 @@ def is_producing(op: Operation) -> bool:
     return buffer is not None and any(isinstance(user, channel.CreateOp) for user in users(buffer.result))
 
 
-def _keep(role: warp.RoleOp, is_own: Callable[[Operation], bool], paced: bool = False) -> None:
-    """Reduce a copy of the kernel to one role's own ops, and the waits for other blocks that guard them.
+def _is_load_role_op(op: Operation) -> bool:
+    """The producer also takes the tickets."""
+    return is_producing(op) or isinstance(op, tile.PaceOp)
 
-    A `paced` role also ends each work tile with that tile's other waits, and only then takes its next ticket.
-    Otherwise a waiting block would take several work tiles of one stage, and leave other blocks with none.
-    """
+
+def _keep(role: warp.RoleOp, is_own: Callable[[Operation], bool]) -> None:
+    """Reduce a copy of the kernel to one role's own ops, and the waits for other blocks that guard them."""
     own = [op for op in role.walk() if isinstance(op, tile.CopyToSharedOp | tm.Tcgen05Op) and is_own(op)]
     waits = {wait for op in own for wait in waits_before(op, role)}
-    for wait in all_of(tile.WaitOp, role) if paced else ():
-        if wait not in waits and wait.parent:
-            move([wait], Builder.before(terminator(wait.parent)))
-            waits.add(wait)
     remove_dead_code(role, lambda op: is_own(op) or op in waits)
 
 
@@ -146,9 +143,9 @@ class SplitRoles(LaunchPass):
         launch.warps = Number(compute.first_warp + compute.warps.data)
         clone(ops, builder.at_end(load.body.block), {})
         move(ops, builder.at_end(compute.body.block))
-        _keep(load, is_producing, paced=LaunchSchedule.ordered.is_set(launch))
+        _keep(load, _is_load_role_op)
         fit_to_role(load)
-        others = [is_producing, *[_is_mma_role_op] * offloaded, *[_is_store_role_op] * stores]
+        others = [_is_load_role_op, *[_is_mma_role_op] * offloaded, *[_is_store_role_op] * stores]
         remove_dead_code(compute, lambda op: has_effects(op) and not any(owns(op) for owns in others))
         for op in (op for role in all_of(warp.RoleOp, launch)[:-1] for op in role.walk()):
             LoopSchedule.ping_pong.pop(op)

@@ -7,8 +7,8 @@ costs speed.
 
 from xdsl.dialects import scf
 
-from ...dialects import tile
-from ...dialects.schedule import LoopSchedule
+from ...dialects import tile, warp
+from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ...hardware import wgmma
 from ..analysis.flow import dependencies
 
@@ -35,4 +35,6 @@ def is_streamed(copy: tile.CopyToSharedOp) -> bool:
     thin = [
         op for op in loop.body.ops if isinstance(op, tile.CopyToSharedOp) and _is_one_tile_across(op, loop)
     ]
-    return bool(thin) and copy not in thin
+    # In a merged kernel, the few rows of a matrix at a time are multiplied by a vector.
+    by_vector = LaunchSchedule.ordered.is_set(warp.launch_of(copy)) and min(copy.extents) < wgmma.ROWS
+    return (bool(thin) or by_vector) and copy not in thin

@@ -14,21 +14,25 @@ becomes
 Loads of arrays that the kernel never writes, such as a norm's weights, also move up above the stage's wait.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from math import prod
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects import host, tile
+from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, integer_of
 from ...dialects.schedule import LoopSchedule
 from ..analysis.effects import has_effects, is_pure
-from ..analysis.flow import controls, definer, is_inside, is_tile, ops_of, terminator, users
+from ..analysis.flow import controls, definer, dependencies, is_inside, is_tile, ops_of, terminator, users
+from ..analysis.matmuls import registers_of
 from ..analysis.memory import roots, written_roots
-from ..rewriting import backward_slice, body_of, clone, move, replace
+from ..rewriting import all_of, backward_slice, body_of, clone, move, replace
 
 MAX_STEPS = 64
+EARLY_REGISTERS = 96  # For the loads that start early in one block of ops.
+SLOW_FUNCTIONS = ("sin", "cos", "exp", "log", "pow", "tanh")
 MAX_HELD_BYTES = 2**15  # This much shared memory costs the ring buffer two stages.
 
 
@@ -52,21 +56,38 @@ def _vector_ops(loop: scf.ForOp, step: int) -> list[Operation]:
     return ops
 
 
-def _hoist(load: tile.LoadOp, launch: host.LaunchOp) -> None:
-    """Start a load as early as its block allows. It passes only waits and loops that cannot affect it."""
+def _hoist(load: tile.LoadOp, is_constant: bool) -> None:
+    """Start a load as early as its block allows. It passes only the ops that cannot affect it."""
     address = backward_slice(load.operands, lambda op: is_pure(op) and op.parent is load.parent)
     inputs = {definer(x) for op in (*address, load) for x in op.operands}.difference(address)
-    is_constant = roots(load.view).isdisjoint(written_roots(launch))
+
+    def may_affect(op: Operation) -> bool:
+        if isinstance(op, tile.AssertOp):  # A window may lie out of bounds, but a view may not.
+            return is_inside(load.view, warp.launch_of(load)) and not isinstance(load.view.owner, tile.PickOp)
+        passes = (tile.WriteOp, tile.AllocOp, *(tile.WaitOp, tile.StoreOp) * is_constant)
+        return has_effects(op) and not isinstance(op, passes)
+
     first: Operation = load
-    while (op := first.prev_op) and op not in inputs:
-        if any(map(has_effects, ops_of(op))) and not (is_constant and isinstance(op, tile.WaitOp)):
-            break
+    while (op := first.prev_op) and op not in inputs and not any(map(may_affect, ops_of(op))):
         first = op
     if first is not load:
         builder, values = Builder.before(first), dict[SSAValue, SSAValue]()
         clone(address, builder, values)
         load.operands = [values.get(x, x) for x in load.operands]
         move([load], builder)
+
+
+def _compute_before(wait: tile.WaitOp) -> None:
+    """Move above a wait the functions, such as a cosine, of values that are known by then."""
+    known, op = list[Operation](), wait
+    while op := op.next_op:
+        inputs = map(definer, op.operands)
+        if is_pure(op) and all(
+            x in known or x.parent is not wait.parent or x.is_before_in_block(wait) for x in inputs
+        ):
+            known.append(op)
+    slow = (x for op in known if tile.function_of(op) in SLOW_FUNCTIONS for x in op.results)
+    move(backward_slice(slow, known.__contains__), Builder.before(wait))
 
 
 def _for_each_step(
@@ -144,7 +165,20 @@ def hold_vectors(loop: scf.ForOp) -> bool:
 
 
 def start_loads_early(launch: host.LaunchOp) -> None:
-    """Move up the loads of vectors, so that each stage waits for memory about once."""
-    for op in reversed(ops_of(launch)):
-        if isinstance(op, tile.LoadOp) and len(op.extents) == 1:
-            _hoist(op, launch)
+    """Move up the small loads, so that each stage waits for memory about once."""
+    written, used = written_roots(launch), Counter[Block | None]()
+    multiplied = dependencies(x for op in all_of(tile.MatmulOp, launch) for x in op.operands[:2])
+    loads = all_of(tile.LoadOp, launch)
+    scalars = [
+        op for op in loads if not op.extents
+    ]  # They come first, since they may be others' coordinates.
+    for op in (*scalars, *(op for op in reversed(loads) if op.extents)):
+        is_streamed = len(op.extents) > 1 and (
+            op.result in multiplied or isinstance(op.parent_op(), scf.ForOp)
+        )
+        if not is_streamed:
+            used[op.parent] += registers_of(op.result, launch.warps.data)
+            if used[op.parent] <= EARLY_REGISTERS:
+                _hoist(op, written.isdisjoint(roots(op.view)))
+    for wait in all_of(tile.WaitOp, launch):
+        _compute_before(wait)

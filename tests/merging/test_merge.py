@@ -131,8 +131,7 @@ def test_weights_past_the_room_for_tensor_maps_are_loaded_plainly(monkeypatch):
 def test_weights_load_without_waiting_and_all_stages_share_one_ring_buffer():
     fast = merged(layers).ir("async").split("_strided")[0]
     loader, computer = fast.split('warp.role "compute"')
-    # The producer waits only after a work tile's loads, before it takes its next ticket.
-    assert loader.rindex("async_copy.load") < loader.index("tile.wait") and "tile.wait" in computer
+    assert "async_copy.load" in loader and "tile.wait" not in loader and "tile.wait" in computer
     assert len(re.findall(r"tile\.alloc .* slots", loader)) == 2  # The pool, and the tickets.
 
 
@@ -156,10 +155,11 @@ MUTANTS = [
     (layers, "tile", r".*tile\.wait.*", "", wl.RaceError),
     (layers, "tile", r".*tile\.atomic add.*", "", wl.DeadlockError),
     (layers, "tile", "order release", "order relaxed", wl.RaceError),
-    (layers, "async", r"(?m).*tile\.wait.*$(?!\n.*remsi %done)", "", wl.RaceError),
+    (layers, "async", r".*tile\.wait.*", "", wl.RaceError),
     (layers, "async", r".*order release.*", "", wl.DeadlockError),
+    (layers, "async", r"(tile\.atomic_load %gate\S*)", r"\1 order relaxed", wl.RaceError),
     (layers, "async", r"warp\.sync role\n(.*order release)", r"\1", wl.RaceError),
-    (recurrent, "async", r".*fence global.*", "", wl.RaceError),
+    (recurrent, "async", r"(tile\.wait.*\n).*fence global.*", r"\1", wl.RaceError),
 ]
 
 

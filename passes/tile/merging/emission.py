@@ -7,6 +7,7 @@
         for (table[n].start ... table[n].stop) { the stage's own body }
         tile.atomic add 1, %counters[table[n].signals]
       } else ...
+      tile.pace %counters[table[n].counter] until table[n].count or table[n].taken
     }
 
 Equal stages share a branch, so the code does not grow with the number of a model's layers.
@@ -31,14 +32,14 @@ from ...analysis.flow import ops_of, uses_within
 from ...analysis.matmuls import tensor_core_matmuls
 from ...analysis.memory import roots, written_roots
 from ...rewriting import all_of, clone, erase
-from ..ordered import blocks_per_processor
+from ..ordered import resident_blocks
 from ..persist import row_major
 from ..prefetching import prefetch_weights
 from .dependences import Order
 from .stages import Stage, identity
 
 COUNTER_PITCH = 8  # Each counter has a 32-byte sector of its own.
-PREFETCHED_BYTES = 2**17  # For each multiprocessor, which leaves most of L2 free.
+PREFETCHED_BYTES = 2**24  # For a whole stage, which leaves most of L2 free.
 
 
 class Column(IntEnum):
@@ -50,6 +51,7 @@ class Column(IntEnum):
     STOP = 3
     COUNTER = 4
     COUNT = 5
+    TAKEN = 6
 
 
 def _invariant_ops(grid: tile.GridOp) -> list[Operation]:
@@ -105,17 +107,27 @@ class _Branch:
             rows[:, Column.STOP] = np.minimum(stage.starts + stage.run, prod(stage.counts))
             rows[:, Column.COUNTER] = waits
             rows[:, Column.COUNT] = [len(self.order.counters[number].signallers) for number in waits]
+            rows[:, Column.TAKEN] = self.order.level_end(stage)
             rows[:, len(Column) : self.first_signal] = [own[instance] for own in self.coordinates.values()]
             for row, signals in zip(rows, self.signals[stage.first : stage.work_tiles.stop]):
                 row[self.first_signal :][: len(signals)] = signals
 
-    def emit(self, builder: Builder, table: SSAValue, number: SSAValue, counters: SSAValue) -> list[SSAValue]:
+    def emit(
+        self,
+        builder: Builder,
+        table: SSAValue,
+        number: SSAValue,
+        cells: Sequence[SSAValue],
+        counters: SSAValue,
+    ) -> list[SSAValue]:
+        """`cells` are those of the first columns in the row `number`."""
         stage = self.stages[0]
         builder, total = Builder(builder.point, stage.grid.location), prod(stage.counts)
 
         def read(column: int, name: str, most: int | None = None) -> SSAValue:
             """With `most`, the clamp tells later passes the range of the value."""
-            value = builder.convert(_cell(builder, table, number, column, name), INDEX)
+            cell = cells[column] if column < len(cells) else _cell(builder, table, number, column, name)
+            value = builder.convert(cell, INDEX)
             return value if most is None else builder.apply("min", builder.apply("max", value, 0), most)
 
         values: dict[SSAValue, SSAValue] = {}
@@ -131,10 +143,11 @@ class _Branch:
         signals = builder.value(tile.LoadOp(table, at, [1], shape), "signals") if self.fan_out else None
         if self.waits:
             if not _loads_run_ahead(stage.grid):
-                budget = PREFETCHED_BYTES // blocks_per_processor(stage.grid)
+                budget = PREFETCHED_BYTES // min(len(stage.work_tiles), resident_blocks(stage.grid))
                 prefetch_weights(builder, stage.grid, values | self._coordinates(builder, start), budget)
-            count = _cell(builder, table, number, Column.COUNT, "count")
-            builder.insert(tile.WaitOp(counters, [read(Column.COUNTER, "counter"), origin], count))
+            builder.insert(
+                tile.WaitOp(counters, [read(Column.COUNTER, "counter"), origin], cells[Column.COUNT])
+            )
         self._body(builder, start, stop, values)
         if signals:
             one, real = builder.constant(1, tile.RegType(shape, i32)), builder.apply("gt", signals, 0)
@@ -192,7 +205,7 @@ def emit(label: str, grids: Sequence[tile.GridOp], stages: Sequence[Stage], orde
     branches = [_Branch(own, order, signals) for own in kinds.values()]
     table = plan.value(_table(branches, len(signals)), "table")
     type = tile.ViewType([len(order.counters), COUNTER_PITCH], i32)
-    counters = plan.value(host.AllocOp(type, zeroed=True), "counters")
+    counters = plan.value(host.AllocOp(type), "counters")
     overrides = {name: _agreed(grids, name) for name in ("warps", "stages", "blocks")}
     extents, steps = plan.indices([len(signals)]), plan.indices([1])
     merged = plan.insert(
@@ -200,16 +213,18 @@ def emit(label: str, grids: Sequence[tile.GridOp], stages: Sequence[Stage], orde
     )
     merged.ordered = UnitAttr()
     builder, (number,) = plan.at_end(merged.body.block), merged.body.block.args
-    kind = _cell(builder, table, number, Column.KIND, "kind")
+    cells = [_cell(builder, table, number, column, column.name.lower()) for column in Column]
 
     def choose(among: range, builder: Builder) -> Sequence[SSAValue]:
         if len(among) == 1:
-            return branches[among[0]].emit(builder, table, number, counters)
+            return branches[among[0]].emit(builder, table, number, cells, counters)
         middle = len(among) // 2
         sides = partial(choose, among[:middle]), partial(choose, among[middle:])
-        return builder.branch(builder.apply("lt", kind, among[middle]), *sides)
+        return builder.branch(builder.apply("lt", cells[Column.KIND], among[middle]), *sides)
 
     if branches:
         choose(range(len(branches)), builder)
+    row = builder.convert(cells[Column.COUNTER], INDEX)
+    builder.insert(tile.PaceOp(counters, row, cells[Column.COUNT], cells[Column.TAKEN]))
     for grid in grids:
         erase(grid)

@@ -3,14 +3,15 @@
 // Equal stages share a branch. Each work tile of the second waits only for the one that wrote its half.
 // The columns are: kind, instance, start, stop, the counter to wait on and its count, and the one to signal.
 // CHECK-LABEL: @halves
-// CHECK:         %table = host.constant dense<{{\[}}[0, 0, 0, 1, 0, 0, 1], [0, 0, 1, 2, 0, 0, 2], [0, 1, 0, 1, 1, 1, 0], [0, 1, 1, 2, 2, 1, 0]]>
-// CHECK-NEXT:    %counters = host.alloc () zeroed
+// CHECK:         %table = host.constant dense<{{\[}}[0, 0, 0, 1, 0, 0, 2, 1], [0, 0, 1, 2, 0, 0, 2, 2], [0, 1, 0, 1, 1, 1, 4, 0], [0, 1, 1, 2, 2, 1, 4, 0]]>
+// CHECK-NEXT:    %counters = host.alloc () :
 // CHECK:         tile.grid "merged_halves" {{.*}} ordered {
 // CHECK:           tile.pick %{{.*}} of (%x, %y)
 // CHECK-NEXT:      tile.pick %{{.*}} of (%y, %z)
 // CHECK:           tile.wait %counters
 // CHECK:           tile.store
 // CHECK:           tile.atomic add {{.*}} order release
+// CHECK:           tile.pace %counters
 // CHECK-NOT:     tile.grid
 func.func @halves(%x: !tile.view<64xf32>, %y: !tile.view<64xf32>, %z: !tile.view<64xf32>) {
   %c32 = arith.constant 32 : index
