@@ -125,7 +125,7 @@ def _is_simple(grid: tile.GridOp) -> bool:
     return largest_tile(grid) <= BLOCK_ELEMENTS and not (grid.cluster or all_of(tile.MatmulOp, grid))
 
 
-def _read_bytes(load: tile.LoadOp, grid: tile.GridOp) -> int:
+def read_bytes(load: tile.LoadOp, grid: tile.GridOp) -> int:
     """What a load reads in one work tile. A loop of unknown length counts as one step."""
     loops = [map(integer_of, controls(op)) for op in ancestors(load, grid) if isinstance(op, scf.ForOp)]
     return _bytes(load) * prod(len(range(a or 0, b or 1, step or 1)) for a, b, step in loops)
@@ -142,7 +142,7 @@ def _streams_weights(grid: tile.GridOp) -> bool:
         fills = work_tiles_of(grid) >= LEAST_BLOCKS * architecture_of(grid).processors
         reduces = fills and max(stores, default=0) < LEAST_TILE_BYTES
     loads = _weight_loads(grid) if reduces else []
-    return work_tiles_of(grid) * sum(_read_bytes(load, grid) for load in loads) >= LEAST_WEIGHT_BYTES
+    return work_tiles_of(grid) * sum(read_bytes(load, grid) for load in loads) >= LEAST_WEIGHT_BYTES
 
 
 def _long_axes(grid: tile.GridOp) -> list[SSAValue]:

@@ -9,6 +9,7 @@ from ....hardware.architectures import Architecture
 from ...options import Options
 from ..algebra.nodes import Node, Tensor
 from ..plan import Kernel, Launch, Plan, Variants, blocks_in, inputs_of, launches_in
+from .chains import in_short_chains
 from .columns import join_column_sums
 from .decisions import decided
 from .grouping import share_launches
@@ -73,6 +74,7 @@ def _launches(
     joined = join_neighbours(join_column_sums(kernels, search), search, needed)
     joined = with_small_results_first(joined, search.sample)
     kernels = with_the_peak_divided(with_column_values_first(joined, temporaries), needed, search)
+    kernels = in_short_chains(kernels, needed) if options.merge else kernels
     for kernel, spare in zip(kernels, spare_bytes(kernels, needed, search.sample)):
         earlier, best = set(stored), for_any_size(kernel, search, searcher)
         for timed in decided(kernel, within(spare, kernel, best, search), search).steps:

@@ -25,6 +25,7 @@ from .floor import floor_of
 from .matmul import Timed
 from .plain_cost import refilled_bytes
 from .repairs import timed_repair
+from .stages import streams
 from .staging import Staged, Temporaries
 from .steps import Schedule
 from .vectors import unhidden_bytes, with_a_row
@@ -176,7 +177,9 @@ class Search:
 
     def _plain(self, kernel: Kernel) -> Timed:
         launch, seconds = plain_launch(kernel, self.target, self.sample, self.guesses)
-        if "TMA" in self.target.features and not self.options.merge:  # A stage has a ring buffer anyway.
+        if "TMA" in self.target.features:
+            if self.options.merge and streams(self.sample.workload(kernel)[1]):
+                return Timed(launch, self.floor(kernel))
             seconds += unhidden_bytes(kernel, self.sample) / self.rates.memory
         return Timed(launch, seconds)
 

@@ -27,18 +27,23 @@ def _streaming(work: Workload, elements: int) -> TileSizes | None:
     matrices = [x for x in work.accesses if 2 * x.footprint > largest]
     if len({x.axes for x in matrices}) != 1 or any(x.written or x.gathers or x.passes > 1 for x in matrices):
         return None
-    if len(axes := matrices[0].axes) != 2 or not all(
+    if len(axes := matrices[0].axes[:2]) != 2 or not all(
         work.loops[x].tiled and work.loops[x].fixed and not work.loops[x].whole for x in axes
     ):
         return None
     along, across = (work.loops[axis] for axis in axes)
-    parallel = [loop for loop in work.loops if loop.role != "serial"]
-    if along.role != "serial" or parallel != [across] or across.extent < STREAMED_ROWS:
+    parallel = {axis for axis, loop in enumerate(work.loops) if loop.role != "serial"}
+    if along.role != "serial" or parallel != set(matrices[0].axes[1:]) or across.extent < STREAMED_ROWS:
         return None
     # Each thread holds an accumulator for each element that it loads in one step.
     chunk = elements // STREAMED_ROWS // (1 << (len(matrices) - 1).bit_length())
     sizes = dict(zip(axes, (min(chunk, 1 << (along.extent - 1).bit_length()), STREAMED_ROWS)))
     return TileSizes(tuple(sizes.get(axis, 1) for axis in range(len(work.loops))), False) if chunk else None
+
+
+def streams(work: Workload) -> bool:
+    """Whether, as a stage, a kernel gets its matrices through the ring buffer."""
+    return _streaming(work, STAGE_WARPS * LANES * MAX_ELEMENTS_PER_THREAD) is not None
 
 
 @lru_cache(maxsize=4096)

@@ -75,12 +75,6 @@ class Order:
         counters = {key: self._counter_for(tiles) for key, tiles in needs.items()}
         self.waits[stage.work_tiles] = [counters[row.tobytes()] for row in conflicts]
 
-    def level_end(self, stage: Stage) -> int:
-        """The first work tile that must wait for this stage or a later one. Earlier ones can run together."""
-        later = self.waits[stage.work_tiles.stop :].tolist()
-        blocked = (n for n, counter in enumerate(later) if self.counters[counter].finished >> stage.first)
-        return stage.work_tiles.stop + next(blocked, len(later))
-
     def signals(self) -> list[list[int]]:
         """The counters that each work tile signals."""
         found: list[list[int]] = [[] for _ in self.waits]

@@ -92,6 +92,7 @@ class _Branch:
         self.stages, self.order, self.signals = stages, order, signals
         work_tiles = [number for stage in stages for number in stage.work_tiles]
         self.waits = bool(order.waits[work_tiles].any())
+        self.loops = any(stage.run > 1 for stage in stages)
         self.fan_out = max(len(signals[number]) for number in work_tiles)
         places = zip(*(stage.fixed_coordinates() for stage in stages))
         values = {own[0]: [integer_of(op.operands[i]) for op, i in own] for own in places}
@@ -107,7 +108,7 @@ class _Branch:
             rows[:, Column.STOP] = np.minimum(stage.starts + stage.run, prod(stage.counts))
             rows[:, Column.COUNTER] = waits
             rows[:, Column.COUNT] = [len(self.order.counters[number].signallers) for number in waits]
-            rows[:, Column.TAKEN] = self.order.level_end(stage)
+            rows[:, Column.TAKEN] = stage.level_end
             rows[:, len(Column) : self.first_signal] = [own[instance] for own in self.coordinates.values()]
             for row, signals in zip(rows, self.signals[stage.first : stage.work_tiles.stop]):
                 row[self.first_signal :][: len(signals)] = signals
@@ -164,7 +165,7 @@ class _Branch:
         self, builder: Builder, start: SSAValue, stop: SSAValue, values: dict[SSAValue, SSAValue]
     ) -> None:
         stage = self.stages[0]
-        grid, hoisted = stage.grid, _invariant_ops(stage.grid) if stage.run > 1 else []
+        grid, hoisted = stage.grid, _invariant_ops(stage.grid) if self.loops else []
         clone(hoisted, builder, values)
 
         def work_tile(builder: Builder, number: SSAValue, _: object = None) -> list[SSAValue]:
@@ -172,7 +173,7 @@ class _Branch:
             clone([op for op in grid.body.ops if op not in hoisted], builder, values)
             return []
 
-        if stage.run > 1:
+        if self.loops:
             builder.loop(start, stop, 1, [], work_tile)
         else:
             work_tile(builder, start)

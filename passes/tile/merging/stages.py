@@ -1,9 +1,11 @@
 """The kernels of a host plan as stages: their work tiles, and which of them can share their code."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from operator import mul
 
 import numpy as np
 from xdsl.dialects import arith, scf
@@ -17,17 +19,20 @@ from ....dialects.location import refuse
 from ...analysis.alignment import alignment_of
 from ...analysis.effects import is_pure
 from ...analysis.flow import ancestors, controls, ops_of, terminator
+from ...analysis.memory import accessed_view, roots, written_roots
 from ...analysis.ordering import polling_loads, spins
 from ...rewriting import all_of, body_of, guard, move, replace
 from ..ordered import resident_blocks
+from ..prefetching import read_bytes
 from .footprints import StageFootprint, footprints_of
 
 REMEDY = "compile with merge=False"
 MAX_STAGES = 1024
 MAX_WORK_TILES = 2**17
-# Each work tile costs a ticket, a wait and a signal, so a stage has about one for each block. A long stage
+# Each work tile costs a ticket, a wait and a signal, so a level has about one for each block. A long level
 # has several, so that little time is lost if the GPU runs fewer blocks than expected.
 LONG_RUN, MAX_WAVES = 8, 4
+TILE_BYTES = 2**15  # A block could load this much in the time that it waits for one of a stage's own tiles.
 
 
 def _unroll(loop: scf.ForOp) -> None:
@@ -103,6 +108,8 @@ class Stage:
     run: int
     first: int
     """The number, in the merged kernel, of its first work tile."""
+    level_end: int
+    """The number of the first work tile after its *level*, the stages that can run side by side with it."""
 
     @property
     def starts(self) -> np.ndarray:
@@ -184,15 +191,49 @@ def _counts(grid: tile.GridOp) -> list[int]:
     return counts
 
 
+def _levels(grids: Sequence[tile.GridOp]) -> list[list[tile.GridOp]]:
+    """Groups of kernels that are independent of one another. A kernel may move up past one whole group."""
+    levels: list[list[tile.GridOp]] = []
+    written = {grid: written_roots(grid) for grid in grids}
+    used = {
+        grid: {root for op in ops_of(grid) if (view := accessed_view(op)) for root in roots(view)}
+        for grid in grids
+    }
+    for grid in grids:
+        place = len(levels)
+        while place > max(len(levels) - 2, 0) and not any(
+            written[x] & used[grid] or used[x] & written[grid] for x in levels[place - 1]
+        ):
+            place -= 1
+        levels[place : place + 1] = [[*(levels[place] if place < len(levels) else ()), grid]]
+    return levels
+
+
+def _runs(level: Sequence[tile.GridOp], totals: Sequence[int]) -> list[int]:
+    """The shortest runs, of about equal bytes, that divide a level's work tiles among the blocks."""
+    blocks = min(map(resident_blocks, level))
+    waves = min(max(sum(totals) // (blocks * LONG_RUN), 1), MAX_WAVES)
+    sizes = [TILE_BYTES + sum(read_bytes(op, grid) for op in all_of(tile.LoadOp, grid)) for grid in level]
+
+    def runs_within(size: int) -> list[int]:
+        return [min(max(size // own, 1), total) for own, total in zip(sizes, totals)]
+
+    def fits(size: int) -> bool:
+        return sum(-(-total // run) for total, run in zip(totals, runs_within(size))) <= blocks * waves
+
+    return runs_within(bisect_left(range(max(map(mul, sizes, totals))), True, key=fits))
+
+
 def stages_of(grids: Sequence[tile.GridOp]) -> list[Stage]:
     """A stage for each kernel that has any work."""
-    stages: list[Stage] = []
-    for grid in grids:
-        if total := prod(counts := _counts(grid)):
-            blocks = resident_blocks(grid)
-            waves = min(max(total // (blocks * LONG_RUN), 1), MAX_WAVES)
-            first = stages[-1].work_tiles.stop if stages else 0
-            stages.append(Stage(grid, counts, -(-total // (blocks * waves)), first))
-            if stages[-1].work_tiles.stop > MAX_WORK_TILES:
-                raise refuse(grid, f"a merged kernel has at most {MAX_WORK_TILES} work tiles; {REMEDY}")
+    counts, stages, first = {grid: _counts(grid) for grid in grids}, list[Stage](), 0
+    for level in _levels([grid for grid in grids if prod(counts[grid])]):
+        totals = [prod(counts[grid]) for grid in level]
+        runs = _runs(level, totals)
+        end = first + sum(-(-total // run) for total, run in zip(totals, runs))
+        if end > MAX_WORK_TILES:
+            raise refuse(level[0], f"a merged kernel has at most {MAX_WORK_TILES} work tiles; {REMEDY}")
+        for grid, run in zip(level, runs):
+            stages.append(Stage(grid, counts[grid], run, first, end))
+            first = stages[-1].work_tiles.stop
     return stages

@@ -1,0 +1,61 @@
+"""Shorten the chain of dependent stages in a merged kernel.
+
+Each link of that chain costs a signal and a wait. Independent stages cost neither, and run side by side.
+"""
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace as with_fields
+
+from ..algebra.matmuls import matmuls_in
+from ..algebra.nodes import ONE, TRUE, Node, Tensor
+from ..algebra.rewrite import has_loop, reads_of, replace
+from ..fusion.rules import holds
+from ..plan import Kernel
+from .workload import Sample, traffic
+
+RECOMPUTED_BYTES = 2**15  # A block loads and sums so much in less time than a signal takes.
+
+
+def _computing(reader: Kernel, scalar: Kernel) -> Kernel | None:
+    """The reader, with the scalar computed where it is read."""
+    ((place, value, _),) = scalar.stores
+    reads = reads_of(place.tensor, reader.values)
+    if matmuls_in(reader.values) or any(x.guard is not TRUE or x.dtype != value.dtype for x in reads):
+        return None
+    kernel = reader.with_values(replace(reader.values, dict.fromkeys(reads, value)))
+    is_shared = (
+        scalar.inputs <= reader.inputs
+    )  # It waits for nothing new, and keeps nothing alive for longer.
+    return with_fields(kernel, fused=scalar.fused + reader.fused) if is_shared and holds(kernel) else None
+
+
+def _with_scalars_recomputed(kernels: Sequence[Kernel], needed: Set[Tensor | Node]) -> list[Kernel]:
+    """A scalar that sums a short vector, such as the scale of a norm, is computed by each of its readers."""
+    done = list(kernels)
+    for position in reversed(range(len(done))):
+        scalar, tensor = done[position], done[position].stores[0].place.tensor
+        if scalar.axes or len(scalar.stores) > 1 or tensor.size is not ONE or tensor.body is None:
+            continue
+        if tensor in needed or traffic(scalar, Sample()) > RECOMPUTED_BYTES:
+            continue
+        later = range(position + 1, len(done))
+        readers = {n: _computing(done[n], scalar) for n in later if tensor in done[n].inputs}
+        between = done[position : max(readers, default=0) + 1]
+        if readers and all(readers.values()) and all(x.outputs.isdisjoint(scalar.inputs) for x in between):
+            done = [readers.get(n) or x for n, x in enumerate(done) if n != position]
+    return done
+
+
+def _parted(kernel: Kernel) -> Iterator[Kernel]:
+    """A product with a matrix need not wait for the inputs of a neighbour that only shares its launch."""
+    parts = [tuple(x for x in kernel.stores if has_loop(x.value) == loops) for loops in (True, False)]
+    if all(parts) and not kernel.splits and kernel.inputs.isdisjoint(kernel.outputs):
+        first, second = (with_fields(kernel, stores=stores) for stores in parts)
+        if first.outputs.isdisjoint(second.outputs) and any(x.body for x in second.inputs - first.inputs):
+            yield from (first, second)
+            return
+    yield kernel
+
+
+def in_short_chains(kernels: Sequence[Kernel], needed: Set[Tensor | Node]) -> list[Kernel]:
+    return _with_scalars_recomputed([part for kernel in kernels for part in _parted(kernel)], needed)
