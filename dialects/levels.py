@@ -29,6 +29,7 @@ MANY_BLOCKS = "warploom.many_blocks"
 # Present when, as in Triton, a GPU does not check the indices of gathers, scatters and atomics.
 UNCHECKED = "warploom.unchecked"
 BY_WARP = "warploom.by_warp"  # Present when matmuls use `mma.sync` on any target, as suits very small tiles.
+MERGE = "warploom.merge"  # Present from when the scheduler chooses to merge the kernels until that is done.
 _ASYNCHRONOUS = ("TMA", "wgmma", "sparse wgmma", "coarse fp8 accumulation", "tcgen05", "block-scaled MMA")
 LIKELY = "warploom.likely_extents"  # On a graph's function: the likely value of each `?` in its arguments.
 STAGE = "loops.stage"  # Marks a function that is partly lowered from the graph level to tiles.

@@ -1,7 +1,7 @@
 """A matmul split along K over several GPUs, whose finished tiles are added up while later tiles compute.
 
     python examples/reduce_scatter.py                  # four ranks, in the interpreter
-    torchrun --standalone --nproc-per-node 2 examples/reduce_scatter.py    # a GPU for each rank
+    torchrun --standalone --nproc-per-node 2 examples/reduce_scatter.py    # two ranks, on one or two GPUs
 
 Each rank holds a part of K, and ends with the full sums for its own share of the rows. The ranks form a ring.
 In each step a rank multiplies one share, adds what the rank before it has sent for that share, and stores the
@@ -64,14 +64,18 @@ def simulate(ranks=4, rows=128, columns=256, depth=128, level="async", calls=2):
         assert np.array_equal(np.concatenate(outs), (a.astype(np.float32) @ b.astype(np.float32)).sum(axis=0))
 
 
-def run_on_gpus(rows=1024, columns=4096, depth=2048):
+def run_on_gpus(rows=512, columns=2048, depth=2048):
     import torch
     import torch.distributed as dist
     from torch.distributed import _symmetric_memory as symmetric
 
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl", device_id=device)
+    cards = torch.cuda.device_count()
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"]) % cards))
+    # With fewer GPUs than ranks, each rank gets its share of one's multiprocessors.
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = str(int(ranks > cards))
+    blocks = torch.cuda.get_device_properties(device).multi_processor_count // -(-ranks // cards)
+    dist.init_process_group("gloo")
     own, theirs = [], []
     for shape, dtype in zip(buffer_shapes(ranks, rows, columns), (torch.float32, torch.int32)):
         own.append(symmetric.empty(shape, dtype=dtype, device=device).zero_())
@@ -82,14 +86,16 @@ def run_on_gpus(rows=1024, columns=4096, depth=2048):
     dist.barrier()  # No rank may signal before every rank has cleared its flags.
 
     torch.manual_seed(rank)
-    out, wanted = (torch.empty(rows, columns, device=device) for _ in range(2))
+    out, program = torch.empty(rows, columns, device=device), None
     for call in range(3):
         shapes = (ranks * rows, depth), (depth, columns)
         a, b = (torch.randint(-2, 3, shape, device=device).bfloat16() for shape in shapes)
-        matmul_reduce_scatter(a, b, out, *own, *theirs, rank, call)
-        dist.reduce_scatter_tensor(wanted, a.float() @ b.float())
-        assert torch.equal(out, wanted)
-    print(f"rank {rank} of {ranks} agrees with NCCL")
+        arguments = a, b, out, *own, *theirs, rank, call
+        program = program or matmul_reduce_scatter.compile(*arguments, blocks=blocks, watchdog=True)
+        dist.all_reduce(wanted := (a.float() @ b.float()).cpu())
+        program(*arguments)
+        assert torch.equal(out.cpu(), wanted.chunk(ranks)[rank])
+    print(f"rank {rank} of {ranks} agrees with torch.distributed")
     dist.destroy_process_group()
 
 

@@ -11,9 +11,11 @@ from numpy.lib.array_utils import byte_bounds
 
 from ..dialects import host, ptx, tile
 from ..dialects.location import where
+from ..hardware import chain_cost
 from ..hardware.architectures import LANES
 from ..hardware.latencies import CLOCK
 from ..interpreter.tensor_map import TensorMap
+from ..passes.graph.scheduling.chains import links_of
 from ..passes.tile.specialise import GENERAL
 from . import choices
 from .prediction import Prediction, predict
@@ -55,6 +57,8 @@ class CallAnalysis(NamedTuple):
     """Maps (an array's first address, whether it is written) to the number of bytes moved."""
     arrays: list[tuple[range, np.ndarray, bool]]
     """The arguments and results: the addresses of each, the array, and whether it is a result."""
+    order: list[KernelReport]
+    """The entry of each launch, in turn."""
 
 
 def _launches_above(subject: ReportSubject) -> list[tuple[host.LaunchOp, tile.GridOp | None]]:
@@ -76,6 +80,7 @@ def call_of(subject: ReportSubject) -> CallAnalysis:
     above, kernels = iter(_launches_above(subject)), dict[Hashable, KernelReport]()
     by_launch = defaultdict[ptx.LaunchOp, dict[Hashable, KernelReport]](dict)
     moved, alive = defaultdict[tuple[int, bool], float](float), list[np.ndarray]()
+    order = list[KernelReport]()
 
     def visit(op: ptx.LaunchOp, _: object, blocks: int, arguments: list[Any]) -> None:
         (launch, grid), known, arrays = next(above, (None, None)), by_launch[op], arrays_of(arguments)
@@ -90,6 +95,7 @@ def call_of(subject: ReportSubject) -> CallAnalysis:
             known[geometry] = kernels[key]
         kernel = known.get(geometry, [*known.values()][-1])
         kernel.launches += 1
+        order.append(kernel)
         alive.extend(arrays)  # So that no later array has the same addresses.
         for (position, writes), size in kernel.prediction.traffic.by_array.items():
             moved[byte_bounds(arrays[position])[0], writes] += size
@@ -97,7 +103,21 @@ def call_of(subject: ReportSubject) -> CallAnalysis:
     results = subject.visit("ptx", ptx.LaunchOp, visit)
     ends = [*((x, False) for x in subject.arguments), *((x, True) for x in results)]
     arrays = [(range(*byte_bounds(x)), x, is_result) for x, is_result in ends if isinstance(x, np.ndarray)]
-    return CallAnalysis(list(kernels.values()), moved, arrays)
+    return CallAnalysis(list(kernels.values()), moved, arrays, order)
+
+
+def merged_seconds(call: CallAnalysis, subject: ReportSubject) -> float:
+    """The time of the call's launches as one kernel, by the model with which the scheduler chooses that."""
+    rates, chain, previous = subject.card.rates, list[chain_cost.Link](), None
+    for kernel in call.order:
+        decision, found = choices.decision_for(kernel.grid, subject.decisions()), kernel.prediction
+        if decision is None:
+            kind = "matmul" if found.work["tensor"] else "plain"
+            chain.append(chain_cost.Link(kind, found.seconds - rates.launch, found.traffic.memory))
+        elif decision is not previous or len(decision.chosen.steps) == 1:
+            chain += links_of([decision.kernel], subject.target, rates)
+        previous = decision
+    return chain_cost.merged_seconds(chain, rates)
 
 
 def _advice(kernel: KernelReport, processors: int) -> Iterator[str]:

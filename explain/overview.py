@@ -5,7 +5,7 @@ from typing import Any
 
 from . import floor
 from .arithmetic import program_flops
-from .kernels import call_of, figures
+from .kernels import call_of, figures, merged_seconds
 from .markup import quantity
 from .page import page
 from .report import Report
@@ -23,6 +23,11 @@ def explain(subject: ReportSubject) -> Report:
         sum(x[name] * x["launches"] for x in rows) for name in ("seconds", "flops", "bytes")
     )
     notes, card, arch = list(subject.notes), subject.card, subject.target.name
+    if subject.merged and len(call.order) > 1:
+        notes.append(
+            f"the kernels below are merged into one; apart, they would take {quantity(seconds, 's')}"
+        )
+        seconds = merged_seconds(call, subject)
     if card.arch != arch:
         notes.append(f"no card of {arch} has been measured, so times use the rates of the {card.name}")
     flops = program_flops(subject) if subject.start in ("graph", "tile") else flops

@@ -53,6 +53,8 @@ class ReportSubject:
     card: Card
     notes: Sequence[str] = ()
     """What was assumed about the call."""
+    merged: bool = False
+    """Whether the program merges the kernels that `at` shows into one."""
 
     @property
     def target(self) -> Architecture:

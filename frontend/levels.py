@@ -103,6 +103,18 @@ class Levels:
             self.at("tile")
         return self._decisions
 
+    def merges(self) -> bool:
+        """Whether the kernels become one, on request or by the scheduler's choice."""
+        return bool(self.options.merge) or any(x.search.options.merge for x in self.decisions())
+
+    def stop_merging(self) -> bool:
+        """Undo the scheduler's choice to merge, which has not compiled. Return whether it had made one."""
+        with self._lock:
+            if self.options.merge or not any(x.search.options.merge for x in self._decisions):
+                return False
+            self.options, self._modules, self._decisions = replace(self.options, merge=False), {}, []
+            return True
+
     def _made(self, level: Level) -> ModuleOp:
         """Lower to a level. A graph is fused and scheduled only once, for all the levels below it."""
         if self.start != "graph":

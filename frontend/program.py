@@ -231,11 +231,12 @@ def subject_of(
         schedule = program._launcher.schedule(check(plan, arguments))
         if plan.variants and not schedule.reads:
             needs = needs_of(schedule.reached)._replace(fast=True, general=True)
-    if levels.options.merge:  # A sampled simulation cannot follow tickets and a table of work tiles.
+    if merged := levels.merges():  # A sampled simulation cannot follow tickets and a table of work tiles.
         levels, needs = Levels(levels.source, replace(levels.options, merge=False)), None
-        notes = [*notes, "a merged kernel's time cannot be predicted, so this describes the program unmerged"]
     at = partial(levels.pruned, needs=needs)
-    return ReportSubject(plan.name, at, levels.decisions, levels.start, arguments, card_for(card), notes)
+    return ReportSubject(
+        plan.name, at, levels.decisions, levels.start, arguments, card_for(card), notes, merged
+    )
 
 
 def profile(program: Program, arguments: Sequence[Any]) -> dict[str, Any]:

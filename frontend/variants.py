@@ -42,6 +42,15 @@ def plan_of(levels: Levels, parallel: bool = True, verified: bool = True) -> Com
 
     A source that is in the cache is valid, so one that is not yet `verified` is checked only on a miss.
     """
+    try:
+        return _plan_of(levels, parallel, verified)
+    except Exception:
+        if not levels.stop_merging():
+            raise
+    return _plan_of(levels, parallel, verified)
+
+
+def _plan_of(levels: Levels, parallel: bool, verified: bool) -> CompiledPlan:
     host, kernels = levels.entry.fetch(), None
     name = host.name if host else entry_of(levels.source, levels.options.entry).sym_name.data
     with Progress(f"warploom: compiling {name}"):

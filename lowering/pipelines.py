@@ -13,7 +13,7 @@ from ..dialects.levels import LEVELS, Level, level_of
 from ..dialects.registry import context
 from ..passes.graph import graph_passes
 from ..passes.options import Options
-from ..passes.registry import BEFORE_MERGING, TILE_TO_ASYNC
+from ..passes.registry import TILE_TO_ASYNC
 from ..passes.tile.configure import Configure
 from ..passes.tile.merging import Merge
 from ..passes.tile.prefetching import LaunchEarly
@@ -34,9 +34,9 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
     if start == "graph":  # Its scheduler applies this one.
         del chosen["split"]
     passes.append(Configure(**chosen))
-    if options.merge:
-        passes += [*(kind() for kind in BEFORE_MERGING), Merge(options.entry)]
-    elif start == "graph":
+    if options.merge is not False:
+        passes.append(Merge(options.entry, if_chosen=options.merge is None))
+    if start == "graph" and not options.merge:
         passes.append(LaunchEarly())
     if LEVELS.index(level) >= LEVELS.index("async"):
         passes += [kind() for kind in TILE_TO_ASYNC]

@@ -43,7 +43,13 @@ class Options:
     autotune: bool = False
     """Whether a graph's first call on a GPU times the first few candidates, and keeps the fastest."""
     merge: bool | None = None
-    """Whether to merge all the kernels into one. None leaves it to the compiler, which so far never does."""
+    """Whether to merge all the kernels into one. None leaves it to the cost model."""
+
+    @property
+    def overrides_kernels(self) -> bool:
+        """Whether any option makes or times a choice that is meant for separate kernels."""
+        choices = self.tile, self.stages, self.cluster, self.blocks, self.warps, self.split, self.candidate
+        return self.autotune or any(x is not None for x in choices)
 
     def __post_init__(self) -> None:
         target = architecture(DEFAULT_ARCHITECTURE if self.arch is None else self.arch)

@@ -100,9 +100,6 @@ TILE_TO_ASYNC: tuple[type[ModulePass], ...] = (
 Each acts only on work that is still left for it, so the output of any pass can be compiled again.
 """
 
-BEFORE_MERGING: tuple[type[ModulePass], ...] = (Simplify, SplitK, SwapOperands)
-"""The passes that judge a kernel as a whole, and so must see it before it becomes a stage of another."""
-
 PASSES: tuple[type[ModulePass], ...] = (
     *graph.PASSES,
     *triton.PASSES,

@@ -20,4 +20,6 @@ PASSES: tuple[type[ModulePass], ...] = (Inline, Renest, Unnest, GraphToTile, *ST
 
 def graph_passes(options: Options) -> list[ModulePass]:
     chosen = {field.name: getattr(options, field.name) for field in fields(GraphToTile)}
+    if options.merge is None and options.overrides_kernels:
+        chosen["merge"] = False
     return [Inline(options.entry), Renest(), Unnest(), GraphToTile(**chosen)]

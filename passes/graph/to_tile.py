@@ -12,13 +12,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.transforms.dead_code_elimination import region_dce
 
-from ...dialects.levels import allows_tf32, architecture_of, entry_of, is_exact, level_of, uses_loops
+from ...dialects.levels import MERGE, allows_tf32, architecture_of, entry_of, is_exact, level_of, uses_loops
 from ...hardware.architectures import Architecture, architecture
 from ..cse import cse
 from ..options import Options
@@ -27,6 +27,7 @@ from .fusion import fuse
 from .plan import Plan
 from .read_loops import STAGES, read_loops, stage_of
 from .scheduling import schedule
+from .scheduling.chains import pays_to_merge
 from .scheduling.stages import STAGE_WARPS
 from .tracing import trace
 from .tracing.tracer import MAX_DEPTH
@@ -90,8 +91,6 @@ class GraphToTile(ModulePass):
             return
         function, exact = entry_of(op), self.exact or is_exact(op)
         options = replace(Options(**asdict(self)), exact=exact, tf32=self.tf32 or allows_tf32(op))
-        if self.merge:
-            options = replace(options, warps=self.warps or STAGE_WARPS)
         target = architecture(self.arch) if self.arch else architecture_of(op)
         with deep_stack():
             plan, stage = staged_plan(function)
@@ -99,6 +98,10 @@ class GraphToTile(ModulePass):
             if "fused" in left:
                 fuse(plan, exact, target)
             if "scheduled" in left:
+                if self.merge is None and pays_to_merge(plan, target):
+                    op.attributes[MERGE] = UnitAttr()
+                if self.merge or MERGE in op.attributes:
+                    options = replace(options, merge=True, warps=self.warps or STAGE_WARPS)
                 schedule(plan, target, options)
             if self.stage:
                 lowered = write_loops(plan, function, left[-1] if left else stage)

@@ -78,6 +78,36 @@ def test_a_pretrained_model_gives_the_tokens_that_it_gives_eagerly(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_model_with_random_weights_generates_eager_s_tokens(kind):
+    """This needs no download."""
+    transformers, generate = pytest.importorskip("transformers"), runpy.run_path(str(EXAMPLE))["generate"]
+    sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_hidden_layers": 3, "vocab_size": 4099}
+    sizes |= {"intermediate_size": 1536, "num_key_value_heads": 3} if kind == "llama" else {}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.1, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).cuda().eval()
+    prompt = torch.tensor([[464, 300, 4007, 373]], device="cuda")
+    (wanted,), _ = generate(model, prompt, 80)
+    assert generate(model, prompt, 80, {"merge": True})[0] == [wanted] and len(set(wanted)) > 8
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_decoder_ends_on_a_few_multiprocessors():
+    size = decoders.Llama(layers=2, width=2048, hidden=8192, vocabulary=8192)
+    model, inputs = workloads.built(lambda: decoders._step(size, 1), "cuda")[:2]
+    program = wl.compile(torch.export.export(model, inputs), merge=True)
+    wanted, green = program(*inputs), torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    torch.cuda.synchronize()
+    green.set_context()
+    try:
+        assert torch.equal(program(*inputs), wanted)
+    finally:
+        green.pop_context()
+
+
+@pytest.mark.gpu
 @torch.no_grad()
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_decoder_shares_the_card_with_itself_and_with_long_kernels(batch):

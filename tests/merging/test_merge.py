@@ -14,6 +14,7 @@ from warploom.dialects import host, tile
 from warploom.dialects.reader import read
 from warploom.passes.rewriting import all_of
 from warploom.passes.tile import ordered
+from warploom.passes.tile.merging import stages
 from warploom.passes.tile.merging.footprints import footprints_of
 
 from ..runtime.conftest import fake_gpu, gpu_library  # noqa: F401 (they are fixtures)
@@ -57,7 +58,7 @@ def merged(function, **options):
 @pytest.mark.parametrize("function", GRAPHS)
 def test_a_graph_is_one_launch_that_runs_at_every_level(function):
     program, arguments = merged(function), GRAPHS[function]()
-    assert len(program.launches(*arguments)) == 1
+    assert len(program.launches(*arguments)) == 1 and "zeroed" not in program.ir("async")
     assemble(program.ptx)
     wanted = program.interpret(*arguments, level="graph")
     for level in ("tile", "async", "ptx"):
@@ -100,9 +101,24 @@ def test_arrays_of_any_strides_are_still_one_launch():
     assert_close(program.interpret(*strided, level="async"), program.interpret(*arguments, level="graph"))
 
 
-@pytest.mark.parametrize("merge", [None, False])
-def test_nothing_is_merged_unasked(merge):
-    assert len(kernels(tiled(wl.trace(layers, *layer_arguments(3)), merge=merge))) >= 3
+@cache
+def wide_layers():
+    return wl.trace(layers, *(wl.TensorSpec(shape, bfloat16) for shape in [(2048,), *[(2048, 2048)] * 8]))
+
+
+def test_the_cost_model_merges_a_chain_that_streams_weights():
+    assert len(kernels(tiled(wide_layers()))) == 1
+    for options in ({"merge": False}, {"warps": 8}, {"arch": "sm_80"}):
+        assert len(kernels(tiled(wide_layers(), **options))) >= 8
+    batched = [wl.TensorSpec(shape, bfloat16) for shape in [(8, 512, 2048), (512, 2048), (2048, 2048)]]
+    assert len(kernels(tiled(wl.trace(recurrent, *batched)))) >= 8
+
+
+def test_a_choice_to_merge_that_does_not_compile_is_undone(monkeypatch):
+    monkeypatch.setattr(stages, "MAX_WORK_TILES", 100)
+    assert wl.compile(wide_layers()).ir("tile").count("tile.grid") >= 8
+    with pytest.raises(wl.CompileError, match="at most 100 work tiles"):
+        wl.compile(wide_layers(), merge=True)
 
 
 def test_neither_code_nor_workspace_grows_with_depth():
@@ -157,6 +173,7 @@ MUTANTS = [
     (layers, "tile", "order release", "order relaxed", wl.RaceError),
     (layers, "async", r".*tile\.wait.*", "", wl.RaceError),
     (layers, "async", r".*order release.*", "", wl.DeadlockError),
+    (layers, "async", r".*tile\.store .*%counters.*", "", (wl.RaceError, wl.DeadlockError)),
     (layers, "async", r"(tile\.atomic_load %gate\S*)", r"\1 order relaxed", wl.RaceError),
     (layers, "async", r"warp\.sync role\n(.*order release)", r"\1", wl.RaceError),
     (recurrent, "async", r"(tile\.wait.*\n).*fence global.*", r"\1", wl.RaceError),
@@ -176,9 +193,11 @@ def test_a_weakened_instruction_is_found(old, new):
         interpreter.run(read(merged(layers).ir("ptx").replace(old, new)), GRAPHS[layers]())
 
 
-def test_explain_says_that_it_describes_the_kernels_unmerged():
-    report = merged(recurrent).explain()
-    assert "unmerged" in str(report) and sum(x["launches"] for x in report.data["kernels"]) > 1
+def test_explain_predicts_a_merged_kernel_and_describes_its_stages():
+    report = wl.compile(wide_layers(), trap=False).explain()
+    assert "merged into one" in str(report) and sum(x["launches"] for x in report.data["kernels"]) >= 8
+    apart = sum(x["launches"] * x["seconds"] for x in report.data["kernels"])
+    assert report.data["floor_seconds"] < report.data["seconds"] != apart
 
 
 @wl.kernel

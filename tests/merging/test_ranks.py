@@ -1,12 +1,14 @@
 """Signals and waits between GPUs, checked by running several ranks at once in the interpreter."""
 
 import runpy
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import warploom as wl
+from warploom.frontend.parallel import python_running
 from warploom.interpreter.ranks import concurrent_ranks
 
 from ..support.graphs import THOROUGH
@@ -99,3 +101,14 @@ def test_two_ranks_share_one_card():
                 call()
         torch.cuda.synchronize()
     assert torch.equal(torch.cat(outs), (a.float() @ b.float()).sum(0))
+
+
+@pytest.mark.gpu
+def test_two_processes_take_their_ranks_and_buffers_from_torch_distributed():
+    pytest.importorskip("torch")
+    launcher = "from torch.distributed.run import main; main()"
+    command, environment = python_running(launcher)
+    command += ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", EXAMPLE["__file__"]]
+    environment["GLOO_SOCKET_IFNAME"] = "lo"
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=150)
+    assert done.stdout.count("agrees with torch.distributed") == 2, done.stderr[-3000:]

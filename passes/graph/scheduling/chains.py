@@ -1,4 +1,4 @@
-"""Shorten the chain of dependent stages in a merged kernel.
+"""Decide whether to merge a chain of kernels into one, and shorten the chain if so.
 
 Each link of that chain costs a signal and a wait. Independent stages cost neither, and run side by side.
 """
@@ -6,14 +6,43 @@ Each link of that chain costs a signal and a wait. Independent stages cost neith
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace as with_fields
 
+from ....hardware import chain_cost
+from ....hardware.architectures import Architecture
+from ....hardware.cost import RATES, Rates
 from ..algebra.matmuls import matmuls_in
-from ..algebra.nodes import ONE, TRUE, Node, Tensor
+from ..algebra.nodes import ONE, TRUE, Node, Tensor, known
 from ..algebra.rewrite import has_loop, reads_of, replace
 from ..fusion.rules import holds
-from ..plan import Kernel
+from ..plan import Kernel, Plan
+from .floor import floor_of
+from .stages import streams
 from .workload import Sample, traffic
 
+SHORTEST_CHAIN = 8  # A shorter one cannot make up for a merged kernel's start.
+DOUBT = 1.05  # Merging has to win by this factor, since the model errs and compiling takes longer.
 RECOMPUTED_BYTES = 2**15  # A block loads and sums so much in less time than a signal takes.
+
+
+def links_of(kernels: Sequence[Kernel], target: Architecture, rates: Rates) -> list[chain_cost.Link]:
+    sample, links = Sample(), list[chain_cost.Link]()
+    for kernel in kernels:
+        moved, kind = traffic(kernel, sample), "matmul" if matmuls_in(kernel.values) else "plain"
+        if kind == "plain" and any(map(has_loop, kernel.values)) and streams(sample.workload(kernel)[1]):
+            kind = "streams"
+        arithmetic = floor_of([kernel], 0, sample, target, tf32=False) - rates.launch - rates.latency
+        links.append(chain_cost.Link(kind, max(moved / rates.memory, arithmetic), moved))
+    return links
+
+
+def pays_to_merge(plan: Plan, target: Architecture) -> bool:
+    """Only a plain list of kernels of static shapes counts, on a target whose rates have been measured."""
+    kernels = [step for step in plan.block.steps if isinstance(step, Kernel)]
+    if len(kernels) < max(len(plan.block.steps), SHORTEST_CHAIN) or not (rates := RATES.get(target.name)):
+        return False
+    if any(known(x.size) is None for kernel in kernels for x in kernel.inputs | kernel.outputs):
+        return False
+    chain = links_of(kernels, target, rates)
+    return chain_cost.merged_seconds(chain, rates) * DOUBT < chain_cost.separate_seconds(chain, rates)
 
 
 def _computing(reader: Kernel, scalar: Kernel) -> Kernel | None:

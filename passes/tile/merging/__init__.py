@@ -12,26 +12,37 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ....dialects import host, ptx
-from ....dialects.levels import entry_of
+from ....dialects.levels import MERGE, entry_of
 from ....dialects.location import refuse
 from ...analysis.flow import ops_of
 from ...rewriting import remove_dead_code
+from ..simplify import Simplify
+from ..split_k import SplitK
+from ..swap_operands import SwapOperands
 
 
 @dataclass(frozen=True)
 class Merge(ModulePass):
-    """Merge the kernels of the host plan into one persistent kernel, or say why that cannot be done."""
+    """Merge the kernels of the host plan into one persistent kernel, or say why that cannot be done.
+
+    With `if_chosen`, do so only if the scheduler of a graph has chosen to.
+    """
 
     name = "tile-merge"
     entry: str | None = None
+    if_chosen: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if op.attributes.pop(MERGE, None) is None and self.if_chosen:
+            return
         # These need NumPy, which no other pass does, and which takes a while to import.
         from .dependences import order_work_tiles
         from .emission import emit
         from .stages import REMEDY, kernels_of, stages_of
         from .temporaries import reuse_temporaries
 
+        for step in (Simplify(), SplitK(), SwapOperands()):  # These judge each kernel as a whole.
+            step.apply(ctx, op)
         function = entry_of(op, self.entry)
         grids = kernels_of(function)
         launches = [x for x in ops_of(function) if isinstance(x, host.LaunchOp | ptx.LaunchOp)]
