@@ -9,6 +9,7 @@ producer starts at parity 1, for which a wait on a new barrier returns at once. 
 counts follow from the roles and the copies.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,9 +29,13 @@ from ..rewriting import LaunchPass, add_carried_values, all_of, erase, guard, re
 from .boxes import load_boxes, multicast_share, same_across_cluster
 from .pairs import leader, leads, pair_up
 from .rings import goes_by_tma
-from .streams import is_streamed
+from .streams import is_streamed, meets_a_vector
 
 Cursor = Sequence[SSAValue]
+
+# When every block streams, this much in flight for each keeps the memory busy. More would only wait in the
+# multiprocessor's queue, where it holds up the block's signals by microseconds.
+STREAMING_BYTES = 3 * 2**14
 
 
 def _roles_of(creation: channel.CreateOp, handovers: list[channel.HandoverOp]) -> dict[str, warp.RoleOp]:
@@ -58,6 +63,11 @@ class _RingBuffer:
         self.multicast = self._multicast_copies(handovers)
         unshared = [] if self.pair else [op for op in self.by_tma if op not in self.multicast]
         self.streams = list(filter(is_streamed, unshared))
+        self.throttled = Counter[SSAValue]()
+        """The bytes of each stage whose loads start only once those of an earlier one have ended."""
+        for copy in filter(meets_a_vector, self.streams if self.single else ()):
+            if slot := result_of(copy.shared, tile.SlotOp):
+                self.throttled[slot.index] += tile.SharedType.of(copy.shared).bytes
 
     def _classify_writers(self, accesses: list[Operation]) -> None:
         copies = [op for op in accesses if isinstance(op, tile.CopyToSharedOp)]
@@ -128,6 +138,15 @@ class _RingBuffer:
         wraps = builder.apply("eq", following, stages)
         flipped = builder.apply("xor", parity, 1)
         return [builder.apply("select", wraps, 0, following), builder.apply("select", wraps, flipped, parity)]
+
+    def throttle(self, builder: Builder, size: int, cursor: Cursor) -> None:
+        """Have the producer wait until few enough stages of this size are still in flight."""
+        (slot, parity), stages, distance = cursor, self.op.depth.data, max(STREAMING_BYTES // size, 2)
+        if distance < stages:
+            wraps = builder.apply("lt", earlier := builder.sub(slot, distance), 0)
+            earlier = builder.apply("select", wraps, builder.add(earlier, stages), earlier)
+            parity = builder.apply("select", wraps, parity, builder.apply("xor", parity, 1))
+            builder.insert(mbarrier.WaitOp(self.full, earlier, parity))
 
     def release(self, op: channel.ReleaseOp) -> None:
         builder = Builder.before(op)
@@ -249,6 +268,8 @@ def _lower_acquires(block: Block, ring: _RingBuffer, side: str, cursor: Cursor) 
 
     for op in list(block.ops):
         if acquires(op):
+            if size := ring.throttled[op.results[0]]:
+                ring.throttle(Builder.before(op), size, cursor)
             slot, cursor = cursor[0], ring.acquire(Builder.before(op), side, cursor)
             replace(op, slot)
         elif isinstance(op, CONTROL) and any(map(acquires, op.walk())):

@@ -35,6 +35,12 @@ def is_streamed(copy: tile.CopyToSharedOp) -> bool:
     thin = [
         op for op in loop.body.ops if isinstance(op, tile.CopyToSharedOp) and _is_one_tile_across(op, loop)
     ]
-    # In a merged kernel, the few rows of a matrix at a time are multiplied by a vector.
-    by_vector = LaunchSchedule.ordered.is_set(warp.launch_of(copy)) and min(copy.extents) < wgmma.ROWS
-    return (bool(thin) or by_vector) and copy not in thin
+    return (bool(thin) or meets_a_vector(copy)) and copy not in thin
+
+
+def meets_a_vector(copy: tile.CopyToSharedOp) -> bool:
+    """Whether a loop of a merged kernel copies a few rows of a matrix at a time, as for a vector's product."""
+    loop = copy.parent_op()
+    if not (isinstance(loop, scf.ForOp) and LaunchSchedule.ordered.is_set(warp.launch_of(copy))):
+        return False
+    return all(min(op.extents) < wgmma.ROWS for op in loop.body.ops if isinstance(op, tile.CopyToSharedOp))

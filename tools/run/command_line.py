@@ -61,7 +61,7 @@ def add_compiling_flags(parser: ArgumentParser) -> None:
     add(
         "--autotune", action="store_true", help="time the best few schedules on the GPU, and keep the fastest"
     )
-    add("--merge", action="store_const", const=True, help="merge all the kernels into one")
+    add("--merge", action=argparse.BooleanOptionalAction, help="merge all the kernels into one, or never do")
     add("--tf32", action="store_true", help="let f32 matmuls use tf32")
     add("--exact", action="store_true", help="forbid the approximations that are allowed by default")
     add("--watchdog", action="store_true", help="on the GPU, report a barrier wait that never ends")

@@ -16,6 +16,7 @@
 | `variants` | the same for `?` extents, where the host plan makes the last choice |
 | `joining`, `siblings`, `columns` | kernels that become one, to share their loads or to save a store |
 | `grouping` | independent kernels that share only a launch |
+| `chains`, `stages` | whether to merge all the kernels into one, and what suits them there |
 | `peaks` | changes that lower the peak memory |
 | `schedule` | all of these in order |
 """

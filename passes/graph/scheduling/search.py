@@ -276,6 +276,6 @@ class Search:
                 kernel
             ) + self.rates.launch:
                 break
-            length //= 4
+            length //= 2 if self.options.merge else 4  # A stage's pieces should just fill the blocks.
         best = (found[seconds] for seconds in sorted(found)[:2])
         return [staged._replace(earlier=[*earlier, *staged.earlier]) for staged in best]
