@@ -113,6 +113,7 @@ class Levels:
             if self.options.merge or not any(x.search.options.merge for x in self._decisions):
                 return False
             self.options, self._modules, self._decisions = replace(self.options, merge=False), {}, []
+            self.entry = Entry.of(self.source, self.options)
             return True
 
     def _made(self, level: Level) -> ModuleOp:

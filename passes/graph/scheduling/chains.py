@@ -3,7 +3,7 @@
 Each link of that chain costs a signal and a wait. Independent stages cost neither, and run side by side.
 """
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import replace as with_fields
 
 from ....hardware import chain_cost
@@ -58,7 +58,7 @@ def _computing(reader: Kernel, scalar: Kernel) -> Kernel | None:
     return with_fields(kernel, fused=scalar.fused + reader.fused) if is_shared and holds(kernel) else None
 
 
-def _with_scalars_recomputed(kernels: Sequence[Kernel], needed: Set[Tensor | Node]) -> list[Kernel]:
+def with_scalars_recomputed(kernels: Sequence[Kernel], needed: Set[Tensor | Node]) -> list[Kernel]:
     """A scalar that sums a short vector, such as the scale of a norm, is computed by each of its readers."""
     done = list(kernels)
     for position in reversed(range(len(done))):
@@ -73,18 +73,3 @@ def _with_scalars_recomputed(kernels: Sequence[Kernel], needed: Set[Tensor | Nod
         if readers and all(readers.values()) and all(x.outputs.isdisjoint(scalar.inputs) for x in between):
             done = [readers.get(n) or x for n, x in enumerate(done) if n != position]
     return done
-
-
-def _parted(kernel: Kernel) -> Iterator[Kernel]:
-    """A product with a matrix need not wait for the inputs of a neighbour that only shares its launch."""
-    parts = [tuple(x for x in kernel.stores if has_loop(x.value) == loops) for loops in (True, False)]
-    if all(parts) and not kernel.splits and kernel.inputs.isdisjoint(kernel.outputs):
-        first, second = (with_fields(kernel, stores=stores) for stores in parts)
-        if first.outputs.isdisjoint(second.outputs) and any(x.body for x in second.inputs - first.inputs):
-            yield from (first, second)
-            return
-    yield kernel
-
-
-def in_short_chains(kernels: Sequence[Kernel], needed: Set[Tensor | Node]) -> list[Kernel]:
-    return _with_scalars_recomputed([part for kernel in kernels for part in _parted(kernel)], needed)

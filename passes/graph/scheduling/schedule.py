@@ -9,7 +9,7 @@ from ....hardware.architectures import Architecture
 from ...options import Options
 from ..algebra.nodes import Node, Tensor
 from ..plan import Kernel, Launch, Plan, Variants, blocks_in, inputs_of, launches_in
-from .chains import in_short_chains
+from .chains import with_scalars_recomputed
 from .columns import join_column_sums
 from .decisions import decided
 from .grouping import share_launches
@@ -70,11 +70,13 @@ def _launches(
     stored: dict[Tensor, frozenset[Tensor]] = {}
     """The temporaries that a later kernel can use again, each with all that it was computed from."""
     kernels = [x for kernel in kernels for x in with_results_unscattered(kernel, temporaries)]
-    kernels = join_siblings(join_neighbours(kernels, search, needed, equals_only=True), search)
-    joined = join_neighbours(join_column_sums(kernels, search), search, needed)
+    if options.merge:  # Joining saves no launch there, and would make each part wait for the other's inputs.
+        joined = join_siblings(with_scalars_recomputed(kernels, needed), search)
+    else:
+        kernels = join_siblings(join_neighbours(kernels, search, needed, equals_only=True), search)
+        joined = join_neighbours(join_column_sums(kernels, search), search, needed)
     joined = with_small_results_first(joined, search.sample)
     kernels = with_the_peak_divided(with_column_values_first(joined, temporaries), needed, search)
-    kernels = in_short_chains(kernels, needed) if options.merge else kernels
     for kernel, spare in zip(kernels, spare_bytes(kernels, needed, search.sample)):
         earlier, best = set(stored), for_any_size(kernel, search, searcher)
         for timed in decided(kernel, within(spare, kernel, best, search), search).steps:
