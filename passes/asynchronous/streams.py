@@ -39,7 +39,7 @@ def is_streamed(copy: tile.CopyToSharedOp) -> bool:
 
 
 def meets_a_vector(copy: tile.CopyToSharedOp) -> bool:
-    """Whether a loop of a merged kernel copies a few rows of a matrix at a time, as for a vector's product."""
+    """Whether a loop of a merged kernel copies a few rows of a matrix at a time, to meet a vector."""
     loop = copy.parent_op()
     if not (isinstance(loop, scf.ForOp) and LaunchSchedule.ordered.is_set(warp.launch_of(copy))):
         return False
