@@ -7,17 +7,19 @@ only changes its layout.
 """
 
 from dataclasses import dataclass
+from itertools import groupby
 
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
-from ...hardware import cost
-from ..analysis.flow import accumulates_in_place, carried_position, result_of
+from ...dialects.levels import architecture_of
+from ...hardware import cost, wgmma
+from ..analysis.flow import accumulates_in_place, carried_position, dependencies, result_of
 from ..analysis.matmuls import tensor_core_matmuls
 from ..rewriting import all_of, remove_dead_code, replace, replace_later_uses, retype
 
@@ -47,6 +49,21 @@ def _is_worth_swapping(op: tile.MatmulOp) -> bool:
     return in_place and loaded and cost.swaps(*tile.shape_of(op.result.type))
 
 
+def _have_few_queries(matmuls: list[tile.MatmulOp]) -> bool:
+    """Whether they are chained as in decoding attention, where each padded row would cost a softmax too.
+
+    The weights then pass through shared memory, but there are few of them.
+    """
+    if len(matmuls) != 2 or "wgmma" not in architecture_of(matmuls[0]).features:
+        return False
+    shapes = [tile.shape_of(op.result.type) for op in matmuls]
+    few = all(rows <= wgmma.COLUMN_STEP and cost.swaps(rows, columns) for rows, columns in shapes)
+    plain = all(
+        result_of(op.right, tile.LoadOp) and tile.dtype_of(op.right.type).bytes == 2 for op in matmuls
+    )
+    return few and plain and matmuls[0].result in dependencies([matmuls[1].left])
+
+
 def _swap(op: tile.MatmulOp) -> None:
     builder = Builder.before(op)
     left, right = _transposed(builder, op.right), _transposed(builder, op.left)
@@ -66,13 +83,24 @@ def _swap(op: tile.MatmulOp) -> None:
 
 @dataclass(frozen=True)
 class SwapOperands(ModulePass):
-    """Transpose a kernel's matmuls, if all of them then fit the tensor cores with less padding."""
+    """Transpose a kernel's matmuls, if all of them then fit the tensor cores with less padding.
+
+    `chained=false` leaves attention alone, whose masks earlier passes must see first.
+    """
 
     name = "tile-swap-operands"
+    chained: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for grid in all_of(tile.GridOp, op):
-            if (matmuls := tensor_core_matmuls(grid)) and all(map(_is_worth_swapping, matmuls)):
-                for matmul in matmuls:
-                    _swap(matmul)
+            matmuls = tensor_core_matmuls(grid)
+            chosen = matmuls if all(map(_is_worth_swapping, matmuls)) else []
+            if self.chained and not chosen:
+                stages = (
+                    [list(x) for _, x in groupby(matmuls, Operation.parent_op)] if grid.ordered else [matmuls]
+                )
+                chosen = [matmul for stage in filter(_have_few_queries, stages) for matmul in stage]
+            for matmul in chosen:
+                _swap(matmul)
+            if chosen:
                 remove_dead_code(grid)

@@ -28,6 +28,7 @@ from ..plan import Kernel, Launch, Part, Store, Tiling, Variants, launches_in
 from .matmul_tiles import K_STEP, Extents, computed_tiles, scalar_tile, variants
 from .workload import Access, Sample, axes_by_contiguity, traffic, workload_of
 
+_FEW_QUERIES = 8  # So few become the columns of the MMAs (`tile-swap-operands`), and need no padding.
 _MMA_STEP = 16  # Tensor cores take K in sixteens, and swizzled rows need as many columns.
 _LIGHT_EPILOGUE = 6  # Loads and operations: a bias, a scale and a rounding, say.
 _ELEMENTWISE_LOAD = 0.15e-9  # The seconds that a block takes for each element that it loads by itself.
@@ -63,7 +64,7 @@ def tilings(kernel: Kernel, target: Architecture, options: Options) -> Iterator[
         if options.split and not kernel.splits and splits_itself(kernel, target, options):
             tiling.overrides = {"split": options.split}
     elif nest.inner or nest.others or kernel.splits or not _on_tensor_cores(nest, target, options):
-        tiling = _tiling_for(kernel, nest, _tile_by_rule(kernel, nest, target))
+        tiling = _tiling_for(kernel, nest, _tile_by_rule(kernel, nest, target, options))
     else:
         yield from _side_by_side(kernel, nest, target, options)
         yield _by_cost(kernel, nest, [kernel], target, options)
@@ -331,7 +332,7 @@ def _ends_lightly(kernel: Kernel, nest: MatmulNest) -> bool:
     return len(after) <= _LIGHT_EPILOGUE and not whole
 
 
-def _tile_by_rule(kernel: Kernel, nest: MatmulNest, target: Architecture) -> TileShape:
+def _tile_by_rule(kernel: Kernel, nest: MatmulNest, target: Architecture, options: Options) -> TileShape:
     """For matmuls that the cost model does not cover: chained ones, and those on plain multiply-adds."""
     rows, columns = estimate(nest.rows.extent), estimate(nest.columns.extent)
     if not all(is_half(operand.dtype) for operand in _operands(nest)):
@@ -344,6 +345,9 @@ def _tile_by_rule(kernel: Kernel, nest: MatmulNest, target: Architecture) -> Til
     half = MAX_COLUMNS // 2
     wide = (nest.whole and columns > half) or len(nest.inner) > 1 or not nest.inner
     wide = wide or any(points(matmul.node.bound) > half for matmul in nest.inner)
+    if not wide and "wgmma" in target.features and 0 < (known(nest.rows.extent) or 0) <= _FEW_QUERIES:
+        # A merged kernel's largest tile sets the size of all the stages of its ring buffer.
+        return TileShape(_FEW_QUERIES, half, K_STEP if options.merge and columns > K_STEP else 2 * K_STEP)
     return TileShape(128 if rows > 64 else 64, half, K_STEP if wide else 2 * K_STEP)
 
 

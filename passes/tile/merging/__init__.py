@@ -41,7 +41,11 @@ class Merge(ModulePass):
         from .stages import REMEDY, kernels_of, stages_of
         from .temporaries import reuse_temporaries
 
-        for step in (Simplify(), SplitK(), SwapOperands()):  # These judge each kernel as a whole.
+        for step in (
+            Simplify(),
+            SplitK(),
+            SwapOperands(chained=False),
+        ):  # These judge each kernel as a whole.
             step.apply(ctx, op)
         function = entry_of(op, self.entry)
         grids = kernels_of(function)
