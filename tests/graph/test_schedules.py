@@ -1,6 +1,7 @@
 """Every candidate schedule is right, and the cost model takes the ones that fill the card."""
 
 import importlib
+import re
 
 import numpy as np
 import pytest
@@ -145,6 +146,15 @@ def test_a_value_with_several_sources_is_stored_before_it_is_gathered():
 def test_a_few_gathered_elements_are_computed_where_they_are_wanted():
     arrays = [*specs(*[(2**22,)] * 3), wl.TensorSpec((2**10,), np.int32)]
     assert len(kernels(tiled(wl.trace(lambda x, y, z, at: (x * y + z)[at], *arrays)))) == 1
+
+
+@everywhere
+@pytest.mark.parametrize(("queries", "keys", "head"), [(3, 200, 80), (8, 300, 64)])
+def test_a_few_queries_are_the_columns_of_the_mmas(queries, keys, head, place):
+    arrays = normal((2, queries, head), (2, keys, head), (2, keys, head), dtype=F16)
+    source = wl.trace(attend(lambda s: s / 8), *arrays)
+    agree(source, *arrays, place=place)
+    assert set(re.findall(r"wgmma.* : !tile.reg<\d+x(\d+)x", wl.compile(source).ir("async"))) == {"8"}
 
 
 @everywhere

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from ...frontend.torch_backend import backend, leftovers, programs
@@ -29,7 +30,7 @@ from .racing import module_of
 from .report import Row
 from .workloads import BenchWorkload, Case, built
 
-EAGER, DEFAULT, OURS, UNMERGED = "eager", "torch.compile", "warploom", "unmerged"
+EAGER, DEFAULT, OURS, OTHER = "eager", "torch.compile", "warploom", "other merge"
 CONTESTANT_SECONDS = 0.1  # A slow contestant gets only the rounds that fit in this time, and at least one.
 ULPS, LEAST_TOLERANCE = 4, 1e-4  # How far a result may be from a peer's, relative to its size,
 SPREAD = 3  # or else how many times as far as the peers are from each other.
@@ -78,6 +79,10 @@ class _Entrant:
         self.graph = None if workload.trained else CudaGraph(self.step, [()], 1)
         self.run = self.graph.graph.replay if self.graph else self.step
 
+    @property
+    def is_one_launch(self) -> bool:
+        return self.graph is not None and self.graph.launches() == 1
+
     def step(self) -> Any:
         model = self.workload.trained
         with torch.set_grad_enabled(model is not None):
@@ -119,9 +124,17 @@ def _compilers(workload: BenchWorkload, quick: bool) -> dict[str, dict[str, Any]
     """The keywords of `torch.compile` for each entrant. Ours comes last."""
     peer = {"mode": "max-autotune-no-cudagraphs"} if workload.merged else {}
     compilers: dict[str, dict[str, Any]] = {} if quick else {DEFAULT: peer}
-    if workload.merged:
-        compilers[UNMERGED] = {"backend": backend, "options": {"merge": False}}
-    return compilers | {OURS: {"backend": backend, "options": {"merge": True} if workload.merged else None}}
+    return compilers | {OURS: {"backend": backend}}
+
+
+def _merging(entrants: Mapping[str, _Entrant], seconds: Mapping[str, float], resident: int) -> Row:
+    merged, separate = (OURS, OTHER) if entrants[OURS].is_one_launch else (OTHER, OURS)
+    return {
+        "merged by default": "yes" if merged == OURS else "no",
+        "merged over unmerged": seconds[separate] / seconds[merged],
+        "TB/s of all tensors": resident / seconds[OURS] / 1e12,
+        "workspace and results, % of tensors": 100 * entrants[merged].peak_bytes / resident,
+    }
 
 
 def measure(case: Case, quick: bool, lock: str) -> Iterator[Row]:
@@ -137,12 +150,21 @@ def measure(case: Case, quick: bool, lock: str) -> Iterator[Row]:
         yield {"stage": f"compiling with {name}"}
         torch.cuda.empty_cache()
         entrants[name] = _Entrant(workload, torch.compile(workload.function, dynamic=False, **settings))
+    if workload.merged:
+        yield {"stage": "compiling with the other choice of `merge`"}
+        options = {"merge": not entrants[OURS].is_one_launch}
+        other = torch.compile(workload.function, dynamic=False, backend=backend, options=options)
+        entrants[OTHER] = _Entrant(workload, other)
     yield {"stage": "checking"}
-    *peers, ours = (entrant.results(first) for name, entrant in entrants.items() if name != UNMERGED)
-    if failure := fault(ours, peers, workload.precision):
-        yield {"failure": failure}
-        return
-    del peers, ours
+    peers = [entrants[name].results(first) for name in (EAGER, DEFAULT) if name in entrants]
+    if workload.merged and quick:  # Only a second peer shows how far rounding alone takes a deep model.
+        with sdpa_kernel(SDPBackend.MATH):
+            peers.append(_Entrant(workload, workload.function).results(first))
+    for name in (x for x in (OURS, OTHER) if x in entrants):
+        if failure := fault(entrants[name].results(first), peers, workload.precision):
+            yield {"failure": failure if name == OURS else f"with the other choice of `merge`, {failure}"}
+            return
+    del peers
     torch.cuda.empty_cache()
     yield {"stage": "timing"}
     with open(lock) as file:
@@ -151,8 +173,7 @@ def measure(case: Case, quick: bool, lock: str) -> Iterator[Row]:
     compiled, left = {name: x for name, x in entrants.items() if name != EAGER}, leftovers()
     yield {
         "ratio": min(value for name, value in seconds.items() if name in (EAGER, DEFAULT)) / seconds[OURS],
-        **({"over unmerged": seconds[UNMERGED] / seconds[OURS]} if workload.merged else {}),
-        **({"TB/s of all tensors": resident / seconds[OURS] / 1e12} if workload.merged else {}),
+        **(_merging(entrants, seconds, resident) if workload.merged else {}),
         **{f"{name} us": value * 1e6 for name, value in seconds.items()},
         "predicted us": "",
         **{f"{name} launches": str(x.graph.launches() if x.graph else "") for name, x in compiled.items()},

@@ -18,7 +18,7 @@ class BenchWorkload(NamedTuple):
     trained: torch.nn.Module | None = None
     """With a model, the function gives a loss, and a step also computes the parameters' gradients."""
     merged: bool = False
-    """Whether to merge its kernels, and to race that against unmerged ones and PyTorch's best mode."""
+    """Whether to race it both merged and unmerged, against PyTorch's best mode."""
 
 
 Case = Callable[[], BenchWorkload]
