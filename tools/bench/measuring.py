@@ -152,7 +152,7 @@ def measure(case: Case, quick: bool, lock: str) -> Iterator[Row]:
         entrants[name] = _Entrant(workload, torch.compile(workload.function, dynamic=False, **settings))
     if workload.merged:
         yield {"stage": "compiling with the other choice of `merge`"}
-        options = {"merge": not entrants[OURS].is_one_launch}
+        options: dict[str, Any] = {"merge": not entrants[OURS].is_one_launch}
         other = torch.compile(workload.function, dynamic=False, backend=backend, options=options)
         entrants[OTHER] = _Entrant(workload, other)
     yield {"stage": "checking"}
