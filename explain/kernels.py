@@ -57,8 +57,6 @@ class CallAnalysis(NamedTuple):
     """Maps (an array's first address, whether it is written) to the number of bytes moved."""
     arrays: list[tuple[range, np.ndarray, bool]]
     """The arguments and results: the addresses of each, the array, and whether it is a result."""
-    order: list[KernelReport]
-    """The entry of each launch, in turn."""
 
 
 def _launches_above(subject: ReportSubject) -> list[tuple[host.LaunchOp, tile.GridOp | None]]:
@@ -80,7 +78,6 @@ def call_of(subject: ReportSubject) -> CallAnalysis:
     above, kernels = iter(_launches_above(subject)), dict[Hashable, KernelReport]()
     by_launch = defaultdict[ptx.LaunchOp, dict[Hashable, KernelReport]](dict)
     moved, alive = defaultdict[tuple[int, bool], float](float), list[np.ndarray]()
-    order = list[KernelReport]()
 
     def visit(op: ptx.LaunchOp, _: object, blocks: int, arguments: list[Any]) -> None:
         (launch, grid), known, arrays = next(above, (None, None)), by_launch[op], arrays_of(arguments)
@@ -95,7 +92,6 @@ def call_of(subject: ReportSubject) -> CallAnalysis:
             known[geometry] = kernels[key]
         kernel = known.get(geometry, [*known.values()][-1])
         kernel.launches += 1
-        order.append(kernel)
         alive.extend(arrays)  # So that no later array has the same addresses.
         for (position, writes), size in kernel.prediction.traffic.by_array.items():
             moved[byte_bounds(arrays[position])[0], writes] += size
@@ -103,20 +99,22 @@ def call_of(subject: ReportSubject) -> CallAnalysis:
     results = subject.visit("ptx", ptx.LaunchOp, visit)
     ends = [*((x, False) for x in subject.arguments), *((x, True) for x in results)]
     arrays = [(range(*byte_bounds(x)), x, is_result) for x, is_result in ends if isinstance(x, np.ndarray)]
-    return CallAnalysis(list(kernels.values()), moved, arrays, order)
+    return CallAnalysis(list(kernels.values()), moved, arrays)
 
 
 def merged_seconds(call: CallAnalysis, subject: ReportSubject) -> float:
     """The time of the call's launches as one kernel, by the model with which the scheduler chooses that."""
-    rates, chain, previous = subject.card.rates, list[chain_cost.Link](), None
-    for kernel in call.order:
-        decision, found = choices.decision_for(kernel.grid, subject.decisions()), kernel.prediction
-        if decision is None:
-            kind = "matmul" if found.work["tensor"] else "plain"
-            chain.append(chain_cost.Link(kind, found.seconds - rates.launch, found.traffic.memory))
-        elif decision is not previous or len(decision.chosen.steps) == 1:
-            chain += links_of([decision.kernel], subject.target, rates)
-        previous = decision
+    rates, decisions = subject.card.rates, subject.decisions()
+    if sum(x.launches for x in call.kernels) <= sum(len(x.chosen.steps) for x in decisions):
+        return chain_cost.merged_seconds(
+            links_of([x.kernel for x in decisions], subject.target, rates), rates
+        )
+    # The program is no graph, or it has a loop. Only the launches themselves are known.
+    found = [x.prediction for x in call.kernels for _ in range(x.launches)]
+    chain = [
+        chain_cost.Link("matmul" if x.work["tensor"] else "plain", x.seconds - rates.launch, x.traffic.memory)
+        for x in found
+    ]
     return chain_cost.merged_seconds(chain, rates)
 
 

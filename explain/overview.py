@@ -23,7 +23,7 @@ def explain(subject: ReportSubject) -> Report:
         sum(x[name] * x["launches"] for x in rows) for name in ("seconds", "flops", "bytes")
     )
     notes, card, arch = list(subject.notes), subject.card, subject.target.name
-    if subject.merged and len(call.order) > 1:
+    if subject.merged and sum(x["launches"] for x in rows) > 1:
         notes.append(
             f"the kernels below are merged into one; apart, they would take {quantity(seconds, 's')}"
         )

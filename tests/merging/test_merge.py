@@ -103,7 +103,7 @@ def test_arrays_of_any_strides_are_still_one_launch():
 
 @cache
 def wide_layers():
-    return wl.trace(layers, *(wl.TensorSpec(shape, bfloat16) for shape in [(2048,), *[(2048, 2048)] * 8]))
+    return wl.trace(layers, *(wl.TensorSpec(shape, bfloat16) for shape in [(4096,), *[(4096, 4096)] * 8]))
 
 
 def test_the_cost_model_merges_a_chain_that_streams_weights():

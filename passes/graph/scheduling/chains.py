@@ -5,32 +5,48 @@ Each link of that chain costs a signal and a wait. Independent stages cost neith
 
 from collections.abc import Sequence, Set
 from dataclasses import replace as with_fields
+from typing import Literal
 
 from ....hardware import chain_cost
 from ....hardware.architectures import Architecture
 from ....hardware.cost import RATES, Rates
 from ..algebra.matmuls import matmuls_in
-from ..algebra.nodes import ONE, TRUE, Node, Tensor, known
+from ..algebra.nodes import ONE, TRUE, Node, Tensor, Times, known
 from ..algebra.rewrite import has_loop, reads_of, replace
-from ..fusion.rules import holds
+from ..fusion.arithmetic import is_half
+from ..fusion.rules import holds, matmul_nest_of
 from ..plan import Kernel, Plan
 from .floor import floor_of
 from .stages import streams
 from .workload import Sample, traffic
 
 SHORTEST_CHAIN = 8  # A shorter one cannot make up for a merged kernel's start.
-DOUBT = 1.05  # Merging has to win by this factor, since the model errs and compiling takes longer.
+DOUBT = 1.02  # Merging has to win by this factor, since the model errs and compiling takes longer.
+FEW_RESULTS = 2**13  # Attention with so few cannot fill the GPU unless its keys are split.
 RECOMPUTED_BYTES = 2**15  # A block loads and sums so much in less time than a signal takes.
 
 
+def _kind(kernel: Kernel, sample: Sample) -> Literal["streams", "matmul", "plain"]:
+    """A convolution, or a matmul of wider operands, counts as plain, since it may take further kernels."""
+    if sums := [matmul.node for matmul in matmuls_in(kernel.values)]:
+        sides = [x.body.sides if isinstance(x.body, Times) and len(x.bound) == 1 else () for x in sums]
+        return "matmul" if all(own and all(is_half(x.dtype) for x in own) for own in sides) else "plain"
+    return "streams" if any(map(has_loop, kernel.values)) and streams(sample.workload(kernel)[1]) else "plain"
+
+
 def links_of(kernels: Sequence[Kernel], target: Architecture, rates: Rates) -> list[chain_cost.Link]:
-    sample, links = Sample(), list[chain_cost.Link]()
+    sample, links, level = Sample(), list[chain_cost.Link](), set[Tensor]()
     for kernel in kernels:
-        moved, kind = traffic(kernel, sample), "matmul" if matmuls_in(kernel.values) else "plain"
-        if kind == "plain" and any(map(has_loop, kernel.values)) and streams(sample.workload(kernel)[1]):
-            kind = "streams"
-        arithmetic = floor_of([kernel], 0, sample, target, tf32=False) - rates.launch - rates.latency
-        links.append(chain_cost.Link(kind, max(moved / rates.memory, arithmetic), moved))
+        waits = int(not links or not level.isdisjoint(kernel.inputs))
+        level = {*kernel.outputs, *(() if waits else level)}
+        nest = matmul_nest_of(kernel) if len(matmuls_in(kernel.values)) > 1 else None
+        if nest and nest.inner and sample.points(kernel.axes) <= FEW_RESULTS:
+            waits += (
+                2  # Attention is cut into pieces, after a kernel for its queries and before one that sums.
+            )
+        moved, arithmetic = traffic(kernel, sample), floor_of([kernel], 0, sample, target, tf32=False)
+        seconds = max(moved / rates.memory, arithmetic - rates.launch - rates.latency)
+        links.append(chain_cost.Link(_kind(kernel, sample), seconds, moved, waits))
     return links
 
 

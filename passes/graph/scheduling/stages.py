@@ -18,7 +18,7 @@ from .plain_cost import TileSizes, seconds, tiles_of
 from .workload import Sample, Workload, axes_by_contiguity, workload_of
 
 STAGE_WARPS = WARPGROUP  # Any matmul can be tiled for one warpgroup, but a thin one cannot be for two.
-STREAMED_ROWS = SWIZZLE_ROWS  # The fewest that a TMA box can have, so that the blocks get even shares.
+STREAMED_ROWS = 2 * SWIZZLE_ROWS  # A TMA box then has 2 kB, and 2,048 rows are still 128 work tiles.
 
 
 def _streaming(work: Workload, elements: int) -> TileSizes | None:
