@@ -21,7 +21,7 @@ from ...options import Options
 from ..algebra.boxes import box, ends_with, zero_padded, zero_padded_read
 from ..algebra.convolutions import Convolution, as_convolution
 from ..algebra.matmuls import matmuls_in, rounds
-from ..algebra.nodes import F32, Axis, Node, Read, Reduce, dense_strides, known
+from ..algebra.nodes import F32, TRUE, Axis, Node, Read, Reduce, dense_strides, known
 from ..algebra.rewrite import find, walk
 from ..algebra.rewrite import replace as replace_nodes
 from ..algebra.windows import innermost_first
@@ -164,7 +164,9 @@ class _Tiler:
         self.batch = [x for x in kernel.axes if x not in (*self.rows, self.columns)]
         self.is_whole = len(find(Reduce, kernel.values)) > len(found)
         """Whether one tile must hold all the filters, because a reduction runs over them."""
-        self.across = any(innermost_first(x.place)[:1] != [self.columns] for x in kernel.stores)
+        self.stores = [x for x in kernel.stores if x.place.guard is TRUE] or kernel.stores
+        """All but the few marks for a repair."""
+        self.across = any(innermost_first(x.place)[:1] != [self.columns] for x in self.stores)
         """Whether a result is not contiguous along the columns, so that wide boxes suit it."""
         self.k_major = [contiguous_axes(x, sample)[1] is x.channels for x in found]
         self.memory_seconds = traffic(kernel, sample) / cost.rates_of(target).memory
@@ -189,7 +191,7 @@ class _Tiler:
 
     def problem(self, convolution: Convolution, rows: int, k: int) -> MatmulProblem:
         size, k_major = convolution.image.dtype.bytes, self.k_major[self.found.index(convolution)]
-        stored = sum(map(self._store_cost, self.kernel.stores))
+        stored = sum(map(self._store_cost, self.stores))
         return MatmulProblem(
             *(rows, self.sample(self.columns.extent), k, self.sample.points(self.batch), size, size),
             result_bytes=stored,

@@ -22,7 +22,7 @@ from ..algebra.rewrite import replace, substitute
 from ..algebra.windows import innermost_first
 from ..plan import Kernel
 from .convolution import convolutions_in
-from .repairs import can_be_repaired, marking_nans, repair_of
+from .repairs import can_be_repaired, marking, repair_of
 from .staging import Staged, Temporaries, padded_copy
 
 
@@ -61,9 +61,11 @@ def _joined(
         weight, [x for x in (*main.axes, *taps, inputs) if x in weight.axes], kernel, temporaries
     )
     total = convolution.summed([*taps, inputs], image, copy)
-    main = marking_nans(main.with_values(replace(main.values, {substitute([node], by_output)[0]: total})))
+    main = main.with_values(replace(main.values, {substitute([node], by_output)[0]: total}))
+    main, mark = marking(main, outputs, temporaries)
+    (mark,) = substitute([mark], dict.fromkeys(outer.axes, floordiv(group, index(count))))
     copying = with_fields(Kernel.storing(copy.tensor), fused=kernel.fused)
-    return Staged([copying], main, repair=repair_of(kernel))
+    return Staged([copying], main, repair=repair_of(kernel, mark))
 
 
 def with_groups_joined(

@@ -48,7 +48,7 @@ from ..fusion.axes import share_rows, split_axes
 from ..plan import Kernel
 from .convolution import contiguous_axes, convolutions_in
 from .emulation import in_parts
-from .repairs import can_be_repaired, marking_nans, repair_of
+from .repairs import can_be_repaired, marking, repair_of
 from .staging import Staged, Temporaries, lengthened, overlaps, padded_copy
 from .workload import Sample
 
@@ -271,6 +271,7 @@ def repacked(
         if copies := copies_in(last.values):
             earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
             if rewrite is filling and not sums_pixels:
-                yield Staged(earlier, marking_nans(last), _GROWTH, repair_of(kernel))
+                last, mark = marking(last, found[0].filters, temporaries)
+                yield Staged(earlier, last, _GROWTH, repair_of(kernel, mark))
             else:
                 yield Staged(earlier, last, _GROWTH)
