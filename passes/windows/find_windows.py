@@ -8,10 +8,10 @@ coordinate. Strides and bounds may be any scalars. The view ends where the mask 
     %view = tile.view %memory offset start sizes [min(m, 64), min(n, 64)] strides [pitch, 1]
     %x = tile.load %view[0, 0] axes [0, 1]
 
-An index out of bounds is still an error, which one check of the view's corners finds. The view is then empty,
-so the check can wait until the loads that follow it have started. An access to a flat array that stays a
-gather or a scatter gets a remark that says why. In a kernel with matmuls, a relaxed atomic whose result is
-unused becomes a combining store in the same way.
+An index out of bounds is still an error, which one check of the view's corners finds, unless the module is
+`warploom.unchecked`. The view is then empty, so the check can wait until the loads that follow it have
+started. An access to a flat array that stays a gather or a scatter gets a remark that says why. In a kernel
+with matmuls, a relaxed atomic whose result is unused becomes a combining store in the same way.
 
 That view is made inside the kernel, and TMA needs one from the host plan. So a kernel with tensor-core
 matmuls also gets a variant in which one view serves all the work tiles and all the trips of its loops. The
@@ -213,8 +213,9 @@ def _use_window(access: LinearAccess, view: SSAValue, at: Sequence[SSAValue]) ->
     spanned = {axis.position for axis in access.axes}
     loaded = builder.reshape(loaded, [x if position in spanned else 1 for position, x in enumerate(shape)])
     loaded = builder.broadcast(loaded, shape)
-    is_done = not op.mask or (is_uniform and access.is_exact)
-    replace(op, loaded if is_done else builder.apply("select", op.mask, loaded, fill or 0))
+    if op.mask and not (is_uniform and access.is_exact):
+        loaded = builder.apply("select", op.mask, loaded, fill or 0)
+    replace(op, loaded)
 
 
 def _vector_bytes(view: SSAValue, at: Sequence[SSAValue]) -> int:
