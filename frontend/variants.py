@@ -93,7 +93,14 @@ class _Variants:
 
     @cached_property
     def _kernels(self) -> list[KernelSlice]:
-        return separate.kernels_of(self._levels.at("tile"), self._levels.options) or []
+        """The host plan came from the cache, so these must be the kernels that it was made for."""
+        module, options = self._levels.at("tile"), self._levels.options
+        kernels, digests = separate.kernels_of(module, options) or [], separate.Digests(module, options)
+        if [digests.of(kernel)[0] for kernel in kernels] != [site["digest"] for site in self._sites]:
+            raise CompileError(
+                f"{self._host.name} differs from its entry in the disk cache; delete the cache"
+            )
+        return kernels
 
     def likeliest(self) -> CompiledPlan:
         return self.including([(number,) for number, site in enumerate(self._sites) if site["likely"]])

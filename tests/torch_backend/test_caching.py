@@ -55,6 +55,16 @@ def test_what_compiling_assumed_is_still_guarded(traces):
     assert len(traces) == 2
 
 
+def test_a_second_process_compiles_the_variants_that_the_first_did_not_need(traces):
+    def centred(x):
+        return x - x.amax(1, keepdim=True)
+
+    calls = [(torch.randn(300, 50),), (torch.randn(3, 5000),)]
+    afresh(centred, calls[0], dynamic=True)
+    torch.testing.assert_close(afresh(centred, *calls, dynamic=True), [centred(*x) for x in calls])
+    assert len(traces) == 1 and not leftovers()
+
+
 def test_layouts_options_and_settings_tell_graphs_apart(traces):
     x = torch.randn(4, 4)
     for given, exact, autocasts in [
