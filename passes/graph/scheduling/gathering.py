@@ -41,6 +41,7 @@ _MAX_K = 160  # The elements of a row that are gathered at once, each into a reg
 _MAX_COLUMNS = {False: 128, True: 256}  # By whether vectors are gathered, which takes no registers.
 _MAX_REGISTERS = 128 * 256  # For a block's accumulator and its gathered operand together.
 _OVERHEAD = 128  # A producer takes as long to find the vectors' columns as to copy so many more rows.
+_ALONE = 1.5  # The slowdown of a block that no other shares a multiprocessor with.
 _STALL = 0.15e-6  # Of each step of a loop that gathers into registers.
 _IM2COL_DOUBT = 1.05  # Rows load at the same rate in either mode, but only boxes can be multicast.
 
@@ -156,7 +157,7 @@ def _by_threads(kernel: Kernel, node: Reduce, setting: _Setting) -> _Choices:
         _, leaving, fixed = cost.cost_terms(problem, choice, target)
         leaving += slots * height * width / (FLOAT_LANES * CLOCK) + column_seconds(kernel, columns, tile)
         busy = ceil(cost.blocks_of(problem, choice) / target.processors) * (steps * step + leaving)
-        busy = max(busy, steps * rates.latency * (not in_vectors))
+        busy = max(busy, steps * (rates.latency + _ALONE * step) * (not in_vectors))
         yield fixed + cost.overlapped([busy, traffic(kernel, sample) / rates.memory]), choice
 
 
