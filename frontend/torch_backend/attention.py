@@ -26,6 +26,13 @@ def _not_ahead(batch: Any, head: Any, query: Any, key: Any) -> Any:
     return key <= query
 
 
+def _is_permuted(x: Tensor) -> bool:
+    """Whether its last axis is not contiguous, and none is broadcast."""
+    return all(statically_known_true(n > 0) for n in x.stride()) and any(
+        statically_known_true(n > 1) for n in x.stride()[-1:]
+    )
+
+
 def _by_kernel(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float
 ) -> Tensor:
@@ -35,6 +42,9 @@ def _by_kernel(
             {"causal": True} if statically_known_true(q.shape[2] == k.shape[2]) else {"mask": _not_ahead}
         )
     if mask is not None:
+        # Only a bias with contiguous rows is loaded in tiles. A copy of a broadcast one could be huge.
+        if mask.is_floating_point() and _is_permuted(mask):
+            mask = mask.contiguous()
         keywords["bias"] = mask[(None,) * (4 - mask.ndim)]
     if dropout:
         keywords |= {"dropout": dropout, "seed": draw_seed(q.device)[:1], "fast_dropout": True}

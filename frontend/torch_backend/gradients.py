@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import pad
 
 from ...interpreter.elements import is_float
@@ -21,6 +23,7 @@ from .pooling import each
 from .table import ResultMetadata, Unsupported, translates, widened
 
 aten = torch.ops.aten
+_FEW_ROWS, _FEW_ELEMENTS = 64, 4096  # Of a tiny embedding table.
 _MEAN = 1  # ATen's number for this reduction of a loss.
 
 
@@ -223,7 +226,18 @@ def _silu(gradient: Tensor, x: Tensor) -> Tensor:
     return (_wide(gradient) * gate * (1 + _wide(x) * (1 - gate))).to(torch.result_type(gradient, x))
 
 
+def _embedding(gradient: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
+    """Atomics on a tiny table would all wait for one another, so each of its rows collects its own terms."""
+    is_tiny = map(statically_known_true, (rows <= _FEW_ROWS, rows * gradient.shape[-1] <= _FEW_ELEMENTS))
+    if by_frequency or not all(is_tiny):
+        return decompositions.embedding_dense_backward(gradient, indices, rows, padding, by_frequency)
+    row = torch.arange(rows, device=gradient.device)[:, None, None]
+    terms = gradient.reshape(indices.numel(), gradient.shape[-1])
+    return torch.where((indices.reshape(indices.numel(), 1) == row) & (row != padding), terms, 0).sum(1)
+
+
 DEFINITIONS: dict[Any, Callable[..., Any]] = {
+    aten.embedding_dense_backward.default: _embedding,
     aten.convolution_backward.default: _convolution_parts,
     aten.silu_backward.default: _silu,
     aten.nll_loss_backward.default: _negative_log_likelihood,

@@ -92,6 +92,10 @@ LAYERS = {
         lambda table, ids: F.cross_entropy(F.embedding(ids, table, 2), ids, ignore_index=1),
         lambda: [half(9, 20), torch.randint(9, [30])],
     ),
+    "embedding_by_atomics": (
+        lambda table, ids: F.embedding(ids, table),
+        lambda: [half(70, 8), torch.randint(70, [3, 50])],
+    ),
     "weighted_loss": (
         lambda x, t: F.cross_entropy(x, t, torch.arange(5.0, device=x.device).to(x), reduction="none"),
         lambda: [half(3, 5, 4, 2), torch.randint(5, [3, 4, 2])],
@@ -116,14 +120,36 @@ LAYERS = {
     "attention": (lambda *xs: attend(*xs, is_causal=True, enable_gqa=True), lambda: heads(shared=1)),
     "attention_with_a_mask": (attend, lambda: [*heads(), torch.arange(40)[:, None] > torch.arange(48)]),
     "attention_with_a_learnt_bias": (attend, lambda: [*heads(), half(2, 40, 48)]),
+    "attention_with_a_permuted_bias": (
+        lambda q, k, v, bias: attend(q, k, v, bias.permute(2, 0, 1)),
+        lambda: [*heads(), half(40, 48, 2)],
+    ),
     "attention_written_out": (capped, heads),
+    "attention_written_out_with_a_learnt_bias": (
+        lambda q, k, v, bias: (q @ k.mT / 4 + bias).softmax(-1) @ v,
+        lambda: [*heads(), half(40, 48)],
+    ),
+    "attention_written_out_with_shared_keys": (
+        lambda q, *xs: capped(q, *(x.expand(-1, 2, -1, -1) for x in xs)),
+        lambda: heads(shared=1),
+    ),
     "attention_with_large_scores": (lambda q, k, v: (q @ k.mT * 30).softmax(-1) @ v, heads),
     "attention_with_a_softmax_by_hand": (by_hand, heads),
     "attention_with_a_scaled_gradient": (with_a_scaled_gradient, heads),
 }
 
 
-@cases(LAYERS, ["layer_norm", "embedding_and_loss", "max_pool", "strided_groups", "attention_written_out"])
+@cases(
+    LAYERS,
+    [
+        "layer_norm",
+        "embedding_and_loss",
+        "embedding_by_atomics",
+        "max_pool",
+        "strided_groups",
+        "attention_written_out",
+    ],
+)
 def test_gradients_are_as_accurate_as_eager(name, device):
     function, inputs = LAYERS[name]
     as_accurate(compiled(function), function, inputs(), device)
@@ -200,6 +226,21 @@ def test_both_passes_of_attention_drop_the_same_weights(device, dtype):
     wanted = differentiate(lambda q, k, v: ((q @ k.mT / 32**0.5).softmax(-1) * kept * 2) @ v, [q, k, v])
     assert 0.4 < kept.float().mean() < 0.6
     torch.testing.assert_close(found, wanted, atol=8 * torch.finfo(dtype).eps, rtol=0.02)
+
+
+@pytest.mark.gpu
+def test_a_deterministic_step_repeats_bit_for_bit(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    with torch.device("cuda"):
+        model, tokens = SmallGpt(512, 1024, 256, 1, 4).bfloat16(), torch.randint(512, (8, 1025))
+    torch.use_deterministic_algorithms(True)
+    try:
+        step = compiled(model)
+        first, *others = (torch.autograd.grad(step(tokens), [*model.parameters()]) for _ in range(6))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(x, y) for other in others for x, y in zip(first, other))
+    assert {x.reason for x in leftovers(clear=True)} == {"its sums must be deterministic"}
 
 
 def test_a_saved_tensor_is_freed_after_its_last_use():
