@@ -39,8 +39,11 @@ def _in_base_two(options: AttentionOptions, extras: Extras) -> bool:
     return options.score is None and (extras.bias is None or holds_bools(extras.bias))
 
 
-def _statistics(arrays: tuple[Any, ...], sums: Any, width: int, unit: float) -> tuple[Any, Any]:
-    """Return the log-sum-exp times `unit`, and `delta`, in rows that suit TMA. Also clear `sums`."""
+def _statistics(arrays: tuple[Any, ...], sums: Any, width: int, unit: float, share: float) -> tuple[Any, Any]:
+    """Return the log-sum-exp times `unit`, and `delta`, in rows that suit TMA. Also clear `sums`.
+
+    The probabilities will come out divided by `share`, and `delta` is multiplied by it.
+    """
     grad, out, lse, grad_lse = arrays
     shape = (*out.shape[:2], wl.cdiv(out.shape[2], ROWS) * ROWS)
     shifts, deltas = wl.empty(shape, wl.f32), wl.empty(shape, wl.f32)
@@ -48,9 +51,9 @@ def _statistics(arrays: tuple[Any, ...], sums: Any, width: int, unit: float) -> 
         o, do = (x[b, h].load((i, 0), (ROWS, width)).astype(wl.f32) for x in (out, grad))
         rows = (b, h, i + wl.arange(ROWS)), i + wl.arange(ROWS) < out.shape[2]
         delta, log_sum = (o * do).sum(axis=1), lse.gather(*rows, fill=-math.inf)
-        deltas[b, h].store(i, delta if grad_lse is None else delta - grad_lse.gather(*rows, fill=0))
+        deltas[b, h].store(i, (delta if grad_lse is None else delta - grad_lse.gather(*rows, fill=0)) * share)
         # A row with no visible key then has probabilities of 0.
-        shifts[b, h].store(i, wl.where(log_sum == -math.inf, math.inf, log_sum) * unit)
+        shifts[b, h].store(i, wl.where(log_sum == -math.inf, math.inf, log_sum + math.log(share)) * unit)
         if sums is not None:
             sums[b, h].store((i, 0), wl.zeros((ROWS, width)))
     return shifts, deltas
@@ -70,10 +73,11 @@ def _score_gradients(
     lengths: Any,
     extras: Extras,
     options: AttentionOptions,
+    dtype: Any,
 ) -> tuple[Any, Any]:
-    """Return a tile's probabilities after dropout, and the gradient of its scaled scores.
+    """Return a tile's probabilities in `dtype`, and the gradient of its scaled scores.
 
-    `at` is the counter of the loop.
+    With dropout, it returns half of those that are kept. `at` is the counter of the loop.
     """
     (shift, delta), slope = row, None
     corner = (at, extras.first_row) if indices[2].shape[0] == 1 else (extras.first_row, at)
@@ -97,13 +101,11 @@ def _score_gradients(
     if extras.kept is None or options.is_banded or options.mask is not None:
         p = wl.where(visible, p, 0)
     if not options.dropout:
-        return p, _times_slope(p, slope) * (dp - delta)
-    # The sign says which are dropped, so that the mask needs no registers of its own.
+        return p.astype(dtype), _times_slope(p, slope) * (dp - delta)
+    # The sign says which are dropped, so that the mask needs no registers of its own. Then `p + abs(p)` is
+    # the weight after dropout, since the statistics have divided `p` by twice the share that is kept.
     p = wl.where(survives_dropout(options, extras.seed, indices, corner), p, -p)
-    gain = 1 / (1 - options.dropout)
-    return wl.where(p < 0, 0, p * gain), _times_slope(
-        p * wl.where(p < 0, delta, wl.fma(dp, gain, -delta)), slope
-    )
+    return wl.maximum(p.astype(dtype), 0), _times_slope(wl.fma(p, dp, abs(p) * (dp - delta)), slope)
 
 
 def _add_heads(parts: Any, total: Any, scale: float) -> None:
@@ -116,10 +118,12 @@ def _add_heads(parts: Any, total: Any, scale: float) -> None:
         total[b, h].store((i, 0), rows * scale)
 
 
-def _bias_gradient(q: Any, k: Any, bias: Any, summed: bool) -> Any:
+def _bias_gradient(q: Any, k: Any, bias: Any, kind: str) -> Any:
     """Allocate it transposed, as the scores are here, with rows that suit TMA."""
     rows = k.shape[2], wl.cdiv(q.shape[2], 8) * 8
-    if summed:
+    if kind == "keys":
+        return wl.empty(q.shape[:2] + k.shape[2:3], wl.f32)[:, :, :, None]
+    if kind == "summed":
         return wl.empty((*((1,) * (4 - bias.ndim) + bias.shape)[:2], *rows), wl.f32, zeroed=True)
     return wl.empty((*q.shape[:2], *rows), bias.dtype)
 
@@ -141,12 +145,16 @@ def backward(
     QUERY_TILE: wl.Const,
     SPLIT_HEADS: wl.Const,
     BY_BIAS: wl.Const,
+    TRANSPOSED: wl.Const,
+    CLUSTER: wl.Const,
 ) -> Any:
     """Return dQ, dK and dV. Each tile is (queries, keys, padded head dimension).
 
     With a `QUERY_TILE`, dQ has a kernel of its own. With `SPLIT_HEADS`, the heads that share keys get work
     tiles of their own, and their gradients are added afterwards. `BY_BIAS` adds dS as a fourth result: "each"
-    keeps that of every batch and head, and "summed" adds up those that share their bias.
+    keeps that of every batch and head, "summed" adds up those that share their bias, and "keys" adds up the
+    queries instead. `TRANSPOSED` computes the transpose of dQ, which threads can write to shared memory with
+    no bank conflicts.
     """
     check_shapes(q, k, v, DIM)
     for axis in wl.static_range(4):
@@ -155,8 +163,9 @@ def backward(
     dq, dk, dv = (empty_like(x, DIM, order, x.dtype) for x, order in zip((q, k, v), RULE.interleaved))
     sums = None if QUERY_TILE else wl.empty((*q.shape[:3], width), wl.f32)
     unit = -LOG2_E if _in_base_two(RULE, extras) else 1.0
-    statistics = _statistics((grad, out, lse, grad_lse), sums, width, unit)
-    dbias = _bias_gradient(q, k, bias, BY_BIAS == "summed") if BY_BIAS else None
+    share = 2 * (1 - RULE.dropout) if RULE.dropout else 1.0
+    statistics = _statistics((grad, out, lse, grad_lse), sums, width, unit, share)
+    dbias = _bias_gradient(q, k, bias, BY_BIAS) if BY_BIAS else None
     results = (dq, dk, dv) if dbias is None else (dq, dk, dv, dbias[:, :, :, : q.shape[2]].swapaxes(2, 3))
 
     group = q.shape[1] // max(k.shape[1], 1)
@@ -164,19 +173,23 @@ def backward(
     if SPLIT_HEADS:
         heads, parts = 1, [wl.empty((*q.shape[:2], k.shape[2], width), wl.f32) for _ in parts]
     bits = packed(extras.bias, step, height, transposed=True) if RULE.packs_mask else None
-    for b, h, j in wl.grid(parts[0].shape[:3], step=(1, 1, step)):
+    for b, h, j in wl.grid(parts[0].shape[:3], step=(1, 1, step), cluster=CLUSTER):
         keys, values = (x[b, h * heads // group].load((j, 0), (step, width)) for x in (k, v))
         dkeys, dvalues = wl.zeros((step, width)), wl.zeros((step, width))
         for member in range(heads):
             head = h * heads + member
             own, span = within(extras, bits, (b, head, j), q.shape[2], height)
+            by_keys = wl.zeros(step)
             for i in range(span[0], span[1], height):
                 queries, do = (x[b, head].load((i, 0), (height, width)) for x in (q, grad))
                 row = [x[b, head].load(i, height)[None, :] for x in statistics]
                 indices = b, head, i + wl.arange(height)[None, :], j + wl.arange(step)[:, None]
-                p, ds = _score_gradients(keys @ queries.T, values @ do.T, row, indices, i, lengths, own, RULE)
-                dvalues += p.astype(q.dtype) @ do
-                if dbias is not None and BY_BIAS == "summed":
+                s, dp = keys @ queries.T, values @ do.T
+                p, ds = _score_gradients(s, dp, row, indices, i, lengths, own, RULE, q.dtype)
+                dvalues += p @ do
+                if BY_BIAS == "keys":
+                    by_keys += ds.sum(axis=1)
+                elif dbias is not None and BY_BIAS == "summed":
                     place = [wl.maximum(wl.minimum(x, n - 1), 0) for x, n in zip((b, head), dbias.shape)]
                     dbias[place[0], place[1]].store((j, i), ds, combine="add")
                 elif dbias is not None:
@@ -184,9 +197,11 @@ def backward(
                 ds = ds.astype(q.dtype)
                 dkeys += ds @ queries
                 if sums is not None:
-                    sums[b, head].store((i, 0), ds.T @ keys, combine="add")
+                    sums[b, head].store((i, 0), (keys.T @ ds).T if TRANSPOSED else ds.T @ keys, combine="add")
+            if dbias is not None and BY_BIAS == "keys":
+                dbias[b, head, :, 0].store(j, by_keys)
         parts[0][b, h].store((j, 0), dkeys * RULE.scale)
-        parts[1][b, h].store((j, 0), dvalues)
+        parts[1][b, h].store((j, 0), dvalues * 2 if RULE.dropout else dvalues)
     if SPLIT_HEADS:
         _add_heads(parts[0], dk, 1.0)
         _add_heads(parts[1], dv, 1.0)
@@ -204,7 +219,9 @@ def backward(
         for j in range(span[0], span[1], step):
             keys, values = (x[b, h // group].load((j, 0), (step, width)) for x in (k, v))
             indices = b, h, i + wl.arange(height)[:, None], j + wl.arange(step)[None, :]
-            _, ds = _score_gradients(queries @ keys.T, do @ values.T, row, indices, j, lengths, own, RULE)
+            _, ds = _score_gradients(
+                queries @ keys.T, do @ values.T, row, indices, j, lengths, own, RULE, q.dtype
+            )
             dqueries += ds.astype(q.dtype) @ keys
         dq[b, h].store((i, 0), dqueries * RULE.scale)
     return results

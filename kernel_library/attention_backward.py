@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import ArgumentError
 from ..passes.options import are_extents
 from .attending_backward import backward
-from .attention import FP8, checked_call, padded_width
+from .attention import FP8, PAIRED_QUERIES, checked_call, padded_width
 from .dispatch import KernelChoice, LibraryFunction, array, target
 
 # The numbers of queries and keys in a tile, indexed by the padded head dimension.
@@ -17,6 +17,7 @@ QUERY_TILES = {64: (128, 128), 96: (128, 64), 128: (128, 64), 192: (128, 32), 25
 WARP_TILES = {64: (64, 64), 96: (32, 64), 128: (32, 64), 192: (32, 32), 256: (16, 32)}
 WARP_QUERY_TILES = {64: (64, 64), 96: (64, 32), 128: (64, 32), 192: (64, 16), 256: (64, 16)}
 CROWDED_STEP = 64  # The most that a step covers if dropout or a function needs registers for every score.
+TRANSPOSED_WIDTHS = (64, 128)  # The transpose of a wider dQ would spill, and `wgmma` has no 96 rows.
 WIDEST_IN_ONE_KERNEL = 192  # Beside wider heads, shared memory has no room for a tile of dQ.
 # With fewer work tiles than this for each SM, the heads that share keys do not share a work tile.
 FEW_WAVES = 2
@@ -70,7 +71,7 @@ def attention_backward(
     queries and keys in one step.
 
     With `bias_gradient`, a fourth result has the shape `[batch, heads, queries, keys]`. Summed to the shape
-    of `bias`, it is the gradient by that. It may have been summed over the batch or the heads already.
+    of `bias`, it is the gradient by that. It may have been summed over some of those axes already.
     """
     keywords, pinned = checked_call(
         q, k, v, causal, scale, window, score, mask, bias, dropout, seed, fast_dropout
@@ -91,8 +92,9 @@ def attention_backward(
             raise ArgumentError(
                 "`bias_gradient` is set, but there is no `bias`; pass that of the forward pass"
             )
-        is_shared = (1, 1, 1, 1, *array(bias, "bias", floats=True).shape)[-4:-2] != queries.shape[:2]
-        by_bias = "summed" if is_shared and not deterministic else "each"
+        shape = (1, 1, 1, 1, *array(bias, "bias", floats=True).shape)[-4:]
+        is_summed = shape[:2] != queries.shape[:2] and not deterministic
+        by_bias = "keys" if shape[2] == 1 else "summed" if is_summed else "each"
 
     width = padded_width(dim)
     biased = bias is not None and not keywords["RULE"].packs_mask
@@ -101,11 +103,16 @@ def attention_backward(
         usual = min(usual[0], CROWDED_STEP // 2), usual[1]
     height, step = tile or usual
     few = batch * key_heads * -(-keys // step) < FEW_WAVES * target().processors
+    has_wgmma = "wgmma" in target().features
+    unmasked = has_wgmma and not (causal or mask) and window is None and bias is None
+    is_paired = unmasked and width == 128 and -(-keys // step) % 2 == 0 and queries.shape[2] >= PAIRED_QUERIES
     constants = {
         "TILE": (height, step, width),
         "QUERY_TILE": (*query_tile, width) if deterministic or width > WIDEST_IN_ONE_KERNEL else None,
         "SPLIT_HEADS": few and queries.shape[1] > key_heads,
         "BY_BIAS": by_bias,
+        "TRANSPOSED": has_wgmma and width in TRANSPOSED_WIDTHS,
+        "CLUSTER": 2 if is_paired else None,
     }
     arrays = {"grad": grad, "out": out, "lse": lse, "grad_lse": grad_lse}
     return KernelChoice(backward, keywords | arrays | constants, pinned)

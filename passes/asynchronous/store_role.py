@@ -29,14 +29,16 @@ from .chunks import Chunks
 from .rings import SLOT_BARRIERS, address_obstacle, goes_by_tma, staged_copies
 from .staging import slots_that_fit, split_by_rows
 
+_ORDERS = (0, 1), (1, 0)
+
 
 def holds_accumulator(store: tile.StoreOp) -> bool:
-    """Whether a store's tile is laid out as a matmul's result, whichever way the warpgroups divide that."""
+    """Whether a store's tile is laid out as a matmul's result or its transpose, however that is divided."""
     if len(shape := tile.shape_of(store.value.type)) != 2 or "wgmma" not in architecture_of(store).features:
         return False
     layout = tile.layout_of(store.value)
-    split = split_of(architecture_of(store), *shape, layout.warps)
-    return split is not None and split.layout == layout
+    splits = {x: split_of(architecture_of(store), shape[x[0]], shape[x[1]], layout.warps) for x in _ORDERS}
+    return any(split and split.layout.transposed(order) == layout for order, split in splits.items())
 
 
 def _combines_in_a_loop(store: tile.StoreOp, launch: host.LaunchOp) -> bool:

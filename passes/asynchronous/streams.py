@@ -11,6 +11,7 @@ from ...dialects import tile, warp
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ...hardware import wgmma
 from ..analysis.flow import dependencies
+from ..analysis.memory import accesses_of, buffer_of
 
 
 def _is_one_tile_across(copy: tile.CopyToSharedOp, loop: scf.ForOp) -> bool:
@@ -27,6 +28,13 @@ def _is_one_tile_across(copy: tile.CopyToSharedOp, loop: scf.ForOp) -> bool:
     return 0 < len(across) < len(copy.extents) and all(across)
 
 
+def _is_a_row(copy: tile.CopyToSharedOp) -> bool:
+    """Whether it is a vector that is only loaded as a matrix, and so is no matmul's operand."""
+    buffer = buffer_of(copy.shared)
+    reads = (op for op in (accesses_of(buffer.result) if buffer else ()) if isinstance(op, tile.ReadOp))
+    return any(tile.shape_of(op.result.type)[:1] == (1,) for op in reads)
+
+
 def is_streamed(copy: tile.CopyToSharedOp) -> bool:
     """Whether it is likely that no other block loads this copy's tiles."""
     loop = copy.parent_op()
@@ -35,7 +43,7 @@ def is_streamed(copy: tile.CopyToSharedOp) -> bool:
     thin = [
         op for op in loop.body.ops if isinstance(op, tile.CopyToSharedOp) and _is_one_tile_across(op, loop)
     ]
-    return (bool(thin) or meets_a_vector(copy)) and copy not in thin
+    return (not all(map(_is_a_row, thin)) or meets_a_vector(copy)) and copy not in thin
 
 
 def meets_a_vector(copy: tile.CopyToSharedOp) -> bool:

@@ -38,6 +38,8 @@ LARGEST_F32 = (2 - 2.0**-23) * 2.0**127
 SAFE_SCALES = (2.0**-60, 2.0**60)  # Within this range, a scale times log2(e) is a normal f32.
 WHOLE_SCORES = 2.0**23  # An f32 of at least this size has no fractional part.
 _MAXIMA = ("max", "maxnum")
+_SCALINGS = ("mul", "div", "select", "convert")
+_CONTINUOUS = (*_SCALINGS, *_MAXIMA, "neg", "abs", "fma")
 
 
 class _Scaled(NamedTuple):
@@ -69,14 +71,13 @@ def _is_loaded(value: SSAValue) -> bool:
     return _is_loaded(op.source) if isinstance(op, tile.ReshapeOp) else isinstance(op, tile.LoadOp)
 
 
-def _consumers(value: SSAValue) -> list[Operation]:
-    """The ops that use a value after any masking, scaling, rounding and rearranging."""
+def _consumers(value: SSAValue, through: tuple[str, ...] = _SCALINGS) -> list[Operation]:
+    """The ops that use a value after any rearranging, and any of these functions."""
     found: dict[Operation, bool] = {}
     waiting = users(value)
     while waiting:
         if (user := waiting.pop()) not in found:
-            scales = tile.function_of(user) in ("mul", "div", "select", "convert")
-            found[user] = scales or isinstance(user, tile.REARRANGEMENTS)
+            found[user] = tile.function_of(user) in through or isinstance(user, tile.REARRANGEMENTS)
             waiting += users(user.results[0]) if found[user] else []
     return [user for user, passes in found.items() if not passes]
 
@@ -134,16 +135,26 @@ class _Folder:
         if steps:
             replace(op, top)
 
+    def _follows_a_matmul(self, scores: SSAValue) -> bool:
+        """Whether they are a matmul's scaled result, with or without a bias."""
+        biased = result_of(scores, tile.ElementwiseOp)
+        terms = biased.operands if biased and biased.function.data == "add" else [scores]
+        return any(term in self.scaled for term in terms)
+
     def exponential(self, op: Operation, to_base_two: float, builder: Builder) -> None:
         difference = result_of(op.operands[0], tile.ElementwiseOp)
         if not (difference and difference.function.data in ("sub", "fma")):
             return
         scores, shift = difference.operands[0], _unbroadcast(difference.operands[-1])
         consumers = _consumers(op.results[0])
-        is_stored = scores in self.scaled and shift is not difference.operands[-1] and _is_loaded(shift)
-        recomputed = is_stored and all(isinstance(x, tile.MatmulOp) for x in consumers)
+        recomputed = (
+            shift is not difference.operands[-1]
+            and _is_loaded(shift)
+            and self._follows_a_matmul(scores)
+            and all(isinstance(x, tile.MatmulOp) for x in _consumers(op.results[0], _CONTINUOUS))
+        )
         is_maximum = difference.function.data == "sub" and (shift in self.peaks or _is_maximum(shift))
-        if not ((recomputed or is_maximum) and all(map(_is_sum, consumers))):
+        if not (recomputed or (is_maximum and all(map(_is_sum, consumers)))):
             return
         tops = (x.results[0] for x in backward_slice([shift], lambda x: x.parent is op.parent) if x.results)
         top = next((x for x in tops if x in self.peaks and self.peaks[x][0] is scores), None)

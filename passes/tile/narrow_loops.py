@@ -35,6 +35,7 @@ _UNARY: dict[str, Callable[[float], float | None]] = {
     "exp": {0: 1.0, -math.inf: 0.0}.get,
     "exp2": {0: 1.0, -math.inf: 0.0}.get,
     "neg": lambda x: -x,
+    "abs": abs,
 }
 
 
@@ -81,6 +82,8 @@ class _SymbolicIteration:
             return last if last in (0, 1) else None
         if function == "select":
             return last if operands[1] == last else None
+        if function in ("max", "min") and first == last:
+            return first
         if function in _UNARY:
             return None if isinstance(first, SSAValue) else _UNARY[function](first)
         if function == "fma":

@@ -20,6 +20,7 @@ from ...dialects import host, internals, tile
 from ...dialects.builder import Builder, integer_of
 from ..analysis.alignment import ViewAlignment, alignment_of, run_axis
 from ..analysis.flow import is_inside, is_tile, users
+from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.runs import reads_vectors
 from ..rewriting import all_of, backward_slice, move
 
@@ -39,10 +40,16 @@ def _is_matrix_of_vectors(op: tile.GatherOp) -> bool:
 
 def _unproven_alignments(grid: tile.GridOp) -> dict[SSAValue, ViewAlignment]:
     """The views of the host plan whose alignment is unproven, and worth a check at run time."""
+    multiplies = bool(tensor_core_matmuls(grid))
+
+    def is_slight(op: tile.WindowOp) -> bool:
+        """A vector that is stored beside matmuls, as attention's log-sum-exp is, is not worth their TMA."""
+        return multiplies and isinstance(op, tile.StoreOp) and len(op.extents) == 1
+
     accesses = (
         op
         for op in grid.body.walk()
-        if (isinstance(op, tile.WindowOp) and is_tile(op.tile))
+        if (isinstance(op, tile.WindowOp) and is_tile(op.tile) and not is_slight(op))
         or (isinstance(op, tile.GatherOp | tile.ScatterOp | tile.AtomicOp) and run_axis(op) is not None)
         or (isinstance(op, tile.GatherOp) and _is_matrix_of_vectors(op))
     )

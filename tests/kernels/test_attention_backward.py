@@ -191,7 +191,8 @@ def test_the_schedule_has_no_race(name, level):
     [
         ((2, 70, 140), {"causal": True}),
         ((2, 2, 70, 140), {"causal": True, "score": soft_cap}),
-        pytest.param((2, 1, 1, 140), {"dropout": 0.25, "seed": 7, "fast_dropout": True}, marks=thorough),
+        ((2, 1, 1, 140), {"dropout": 0.25, "seed": 7, "fast_dropout": True}),
+        pytest.param((1, 70, 140), {"dropout": 0.25, "seed": 7, "fast_dropout": True}, marks=thorough),
     ],
 )
 def test_the_gradient_by_a_bias(level, shape, more):
@@ -222,13 +223,33 @@ def test_a_packed_mask_skips_the_keys_that_it_hides(level, scale):
         np.testing.assert_allclose(found.astype(np.float32), expected.astype(np.float32), atol=0.02)
 
 
-@pytest.mark.parametrize("dim, causal", [(128, True), pytest.param(64, False, marks=thorough)])
-def test_the_usual_kernels_neither_spill_nor_serialise(dim, causal):
+@pytest.mark.parametrize(
+    "dim, keywords",
+    [
+        (128, {"causal": True}),
+        pytest.param(64, {}, marks=thorough),
+        pytest.param(128, {"dropout": 0.1, "seed": 7, "fast_dropout": True}, marks=thorough),
+    ],
+)
+def test_the_usual_kernels_neither_spill_nor_serialise(dim, keywords):
     q, k, v = inputs(256, 256, dim)
-    program = kernels.attention_backward.compile(q, q, k, v, q, np.zeros(q.shape[:3], np.float32), causal)
+    program = kernels.attention_backward.compile(q, q, k, v, q, np.zeros(q.shape[:3], np.float32), **keywords)
     head, *entries = re.split(r"(?=\.visible \.entry)", program.ptx)
     assert len(assemble(head + "".join(x for x in entries if "_strided" not in x.partition("(")[0]))) == 3
     assert "cp.reduce.async.bulk.tensor" in program.ptx and 'warp.role "store"' in program.ir("async")
+    assert "evict_first" not in program.ptx  # Every work tile of a head reads the same queries.
+
+
+def test_an_odd_length_keeps_the_fast_variant_of_the_forward_pass():
+    arrays = inputs(197, 197)
+    (launch,) = kernels.attention.compile(*arrays, lse=True).launches(*arrays)
+    assert "strided" not in launch.name
+
+
+@at(pytest.param("async", marks=thorough))
+def test_two_blocks_share_the_queries(level, monkeypatch):
+    monkeypatch.setitem(kernels.attention_backward.__wrapped__.__globals__, "PAIRED_QUERIES", 0)
+    check(level, inputs(130, 200, 128, heads=(2, 1)))
 
 
 @thorough
