@@ -12,11 +12,11 @@ from ..rewriting import retype
 from .assign_layouts import with_layout
 
 
-def scratch(builder: Builder, like: SSAValue, swizzled: bool = True) -> SSAValue:
+def scratch(builder: Builder, like: SSAValue, minor: int | None = 1) -> SSAValue:
+    """A shared tile like this one. If it can be, it is swizzled along the axis `minor`."""
     type = tile.RegType.of(like)
-    swizzle_atom = (
-        widest_swizzle_atom(type.shape, tile.dtype_of(type).bytes, 1) if swizzled and type.rank == 2 else None
-    )
+    can_swizzle, size = type.rank == 2 and minor is not None, tile.dtype_of(type).bytes
+    swizzle_atom = widest_swizzle_atom(type.shape, size, minor or 0) if can_swizzle else None
     shared = tile.SharedType(
         type.shape,
         type.element,
@@ -25,16 +25,18 @@ def scratch(builder: Builder, like: SSAValue, swizzled: bool = True) -> SSAValue
     return builder.value(tile.AllocOp("exchange", shared, managed=True), "exchange")
 
 
-def in_shared(builder: Builder, value: SSAValue, swizzled: bool = True) -> SSAValue:
-    shared = scratch(builder, value, swizzled)
+def in_shared(builder: Builder, value: SSAValue, minor: int | None = 1) -> SSAValue:
+    shared = scratch(builder, value, minor)
     builder.insert(tile.WriteOp(value, shared, builder.indices([0] * tile.RegType.of(value).rank)))
     return shared
 
 
-def through_shared(builder: Builder, values: Sequence[SSAValue], layout: Layout) -> list[SSAValue]:
+def through_shared(
+    builder: Builder, values: Sequence[SSAValue], layout: Layout, minor: int = 1
+) -> list[SSAValue]:
     """Give tiles of one shape another layout. All are written before any is read, so one barrier serves."""
     origin = builder.indices([0] * tile.RegType.of(values[0]).rank)
-    buffers = [in_shared(builder, value) for value in values]
+    buffers = [in_shared(builder, value, minor) for value in values]
     return [
         builder.value(tile.ReadOp(x, origin, with_layout(old, layout))) for x, old in zip(buffers, values)
     ]

@@ -46,14 +46,14 @@ def _rearrange(op: Operation) -> None:
     builder, (result,) = Builder.before(op), op.results
     source, type = op.operands[0], tile.RegType.of(result)
     if isinstance(op, tile.ConcatOp):
-        shared = scratch(builder, result, swizzled=False)
+        shared = scratch(builder, result, minor=None)
         for part, origin in zip(op.parts, op.origins()):
             builder.insert(tile.WriteOp(part, shared, builder.indices(origin)))
     elif isinstance(op, tile.RelayoutOp) and isinstance(source.owner, tile.LoadOp) and _transposes(op):
         shared = builder.value(tile.AllocOp("exchange", _with_odd_pitches(type), managed=True), "exchange")
         builder.insert(tile.WriteOp(source, shared, builder.indices([0] * type.rank)))
     else:
-        shared = in_shared(builder, source, swizzled=isinstance(op, tile.RelayoutOp))
+        shared = in_shared(builder, source, minor=1 if isinstance(op, tile.RelayoutOp) else None)
     if isinstance(op, tile.ReshapeOp):
         shared = builder.value(tile.ReshapeOp(shared, tile.SharedType(type.shape, type.element)))
     at = op.at.data if isinstance(op, tile.SliceOp) else [0] * type.rank
@@ -113,7 +113,7 @@ def _take(op: tile.TakeOp | tile.ButterflyOp) -> None:
         indices = op.indices
     else:
         indices = builder.apply("xor", iota(builder, tile.RegType.of(op.result), axis), op.mask.data)
-    replace(op, builder.value(tile.TakeOp(in_shared(builder, op.source, swizzled=False), indices, axis)))
+    replace(op, builder.value(tile.TakeOp(in_shared(builder, op.source, minor=None), indices, axis)))
 
 
 def _count(op: tile.HistogramOp) -> None:

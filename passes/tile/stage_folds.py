@@ -21,6 +21,7 @@ from .exchanges import in_segments, iota, padded, pick, reshape, slice_in, throu
 # its elements, it is less work to change the tile's layout first.
 _TOTALS_PER_ELEMENT = 8
 _PARTIALS_PER_THREAD = 4  # With more, it is less work to divide them among lanes and shuffle.
+_WORTH_AN_EXCHANGE = 32  # The shared loads of each thread that another barrier has to save.
 
 
 def stage_reduction(op: tile.ReduceOp) -> None:
@@ -41,10 +42,15 @@ def stage_reduction(op: tile.ReduceOp) -> None:
         (source,) = through_shared(builder, [source], blocked(shape, layout.warps, axis, 1))
         digits = [digit for digit in tile.layout_of(source).warp if digit.axis == axis]
     partial = fold(builder, function, source, axis, digits[0] if digits else None)
-    final = tile.layout_of(op.result)
-    every = Digit(tile.shape_of(partial.type)[axis], axis, 1)
-    (gathered,) = through_shared(builder, [partial], Layout([every, *final.reg], final.lane, final.warp))
-    replace(op, fold(builder, function, gathered, axis))
+    final, every = tile.layout_of(op.result), Digit(tile.shape_of(partial.type)[axis], axis, 1)
+    minor = next((digit.axis for digit in final.lane if digit.axis is not None), len(shape) - 1)
+    # If threads would repeat much of one another's work, they divide the results and then exchange those.
+    divided = blocked(tile.shape_of(op.result.type), final.warps, minor, 1)
+    saved = (final.elements - divided.elements) * every.extent - final.elements
+    own = divided if saved >= _WORTH_AN_EXCHANGE else final
+    gathered = through_shared(builder, [partial], Layout([every, *own.reg], own.lane, own.warp), minor)
+    total = fold(builder, function, gathered[0], axis)
+    replace(op, total if own is final else through_shared(builder, [total], final)[0])
 
 
 def _without_padding(builder: Builder, combiner: Combiner, tiles: Tiles, axis: int) -> tuple[Combiner, Tiles]:

@@ -126,6 +126,21 @@ def test_the_result_of_a_matmul_is_folded_in_a_loop(run, arch):
     np.testing.assert_array_equal(out, expected)
 
 
+@pytest.mark.parametrize(("shape", "transposed"), [((128, 64), False), ((128, 64), True), ((72, 200), False)])
+def test_threads_divide_the_columns_of_a_reduction_across_warps(run, shape, transposed):
+    @wl.kernel
+    def centred(x):
+        y = wl.empty(x.shape, x.dtype)
+        for (_,) in wl.grid((1,), warps=8):
+            t = x.load((0, 0), shape)
+            y.store((0, 0), t - (t.T.max(axis=1)[None, :] if transposed else t.max(axis=0, keepdims=True)))
+        return y
+
+    x = np.random.default_rng(0).integers(-999, 999, shape).astype(np.float16)
+    np.testing.assert_array_equal(run(centred, x), x - x.max(0))
+    assert centred.compile(x).launches(x)[0].ptx.count("bar.sync") == 2
+
+
 def test_a_scan_of_a_long_row_goes_by_shuffles_with_one_barrier():
     @wl.kernel
     def recurrence(a, b, h):
