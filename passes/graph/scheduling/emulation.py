@@ -21,7 +21,7 @@ from ..fusion.arithmetic import BF16, byte_in, is_half
 from ..fusion.axes import merge_axes, split_axes
 from ..fusion.rules import k_axis, matmul_nest_of
 from ..plan import Kernel
-from .staging import Staged, Temporaries, packed, unfolds
+from .staging import Staged, Temporaries, growth_for, packed, unfolds
 from .workload import Sample, suits_tma
 
 PARTS, PRODUCTS = 3, 6
@@ -125,6 +125,7 @@ def in_bf16_parts(
     sums: dict[Node, Node] = {x.node: _promoted(x, kernel, temporaries) for x in found}
     last = kernel.with_values(replace(kernel.values, sums))
     copies = sorted(last.inputs - kernel.inputs, key=lambda tensor: tensor.number)
+    growth = _GROWTH * growth_for(side for x in found for side in x.term.sides)
     return Staged(
-        [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies], last, _GROWTH
+        [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies], last, growth
     )

@@ -70,6 +70,7 @@ _AFFINE = frozenset(("Sum", "Const", "Symbol", "floordiv", "mod"))
 _CLAMPED = _AFFINE | {"min", "max"}
 _LEAST_SLOTS = 4  # Less arithmetic than this is as cheap as a load.
 _MANY_LAYERS = 4
+_COMPUTED_GROWTH = 4
 _MAX_ORDERS = 120  # Those of five axes.
 _MANY_ELEMENTS = 2**16  # To scatter fewer takes less time than a launch.
 _REPEATS = 1.5  # Padding alone makes a tensor at most about this much larger.
@@ -283,6 +284,12 @@ def padded_copy(operand: Node, axes: Sequence[Axis], kernel: Kernel, temporaries
     return place_in(tensor, axes)
 
 
+def growth_for(operands: Iterable[Node]) -> float:
+    """An operand may have more axes than anything that it reads. The program as written stores it too."""
+    is_larger = any(all(y.axes < x.axes for y in find(Read, [x])) for x in operands)
+    return _COMPUTED_GROWTH if is_larger else 1
+
+
 def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
     """Store each operand of a matmul that TMA cannot load: computed, unaligned, strided or gathered."""
     sides = (x for node in find(Times, kernel.values) for x in node.operands if not has_loop(x))
@@ -302,7 +309,8 @@ def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | N
                 reads[operand] = packed(operand, matmul, kernel, temporaries)
     copies = dict.fromkeys(tensor for place in reads.values() for tensor in place.tensors)
     earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
-    return Staged(earlier, kernel.with_values(replace(kernel.values, reads))) if reads else None
+    last = kernel.with_values(replace(kernel.values, reads))
+    return Staged(earlier, last, growth_for(reads)) if reads else None
 
 
 def _materialisation_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce]) -> Node:
