@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._refs.linalg import vector_norm
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_flatten, tree_leaves
 
@@ -17,7 +18,7 @@ from .table import RULES
 # Beyond PyTorch's core set.
 _DECOMPOSED = """
     _log_softmax _native_batch_norm_legit _softmax
-    elu gelu hardtanh leaky_relu native_layer_norm addmv hypot linalg_vector_norm
+    elu gelu hardtanh leaky_relu native_layer_norm addmv hypot
     _native_batch_norm_legit_functional _batch_norm_with_update_functional _batch_norm_no_update
     native_batch_norm upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d dist
     upsample_nearest2d permute_copy view_copy narrow_copy as_strided_copy unbind_copy bucketize
@@ -67,7 +68,12 @@ def _decompose(op: Any, definition: Callable[..., Any], *arguments: Any, **keywo
 
 
 def _distances(a: torch.Tensor, b: torch.Tensor, p: float, mode: int | None) -> torch.Tensor:
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+    return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, [-1])
+
+
+def _norm(x: torch.Tensor, order: Any = 2, dim: Any = None, *rest: Any, **keywords: Any) -> torch.Tensor:
+    """PyTorch 2.11's definition keeps a reduced axis of extent 1, if that is counted from the end."""
+    return vector_norm(x, order, dim and [axis % max(x.ndim, 1) for axis in dim], *rest, **keywords)
 
 
 def _for_each(name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -88,6 +94,7 @@ def guarded(definitions: dict[Any, Callable[..., Any]]) -> dict[Any, partial[Any
 def decompositions() -> dict[Any, partial[Any]]:
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()])
     definitions = {**core_aten_decompositions(), **extra, torch.ops.aten._cdist_forward.default: _distances}
+    definitions[torch.ops.aten.linalg_vector_norm.default] = _norm
     for name in _ON_LISTS.split():
         packet = getattr(torch.ops.aten, f"_foreach_{name}")
         overloads = (getattr(packet, overload) for overload in packet.overloads())

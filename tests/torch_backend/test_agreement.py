@@ -108,6 +108,14 @@ def test_a_decomposition_that_ends_in_a_slice_leaves_no_gaps():
     agree(function, [torch.randn(2, 2, 3), torch.randn(2, 3, 6)])
 
 
+@anywhere
+def test_a_norm_drops_an_axis_of_one_element(device):
+    def function(a, b):
+        return torch.cdist(a, b, 1.5), torch.linalg.vector_norm(b, 3, -1)
+
+    agree(function, [torch.randn(2, 1, device=device), torch.randn(5, 1, device=device)])
+
+
 def test_nothing_crosses_a_custom_op(monkeypatch):
     events = []
 
