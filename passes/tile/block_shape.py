@@ -352,7 +352,10 @@ def _with_load_sharing(grid: tile.GridOp, shape: BlockShape) -> BlockShape:
     """Add to `shape` the cluster and the order of work tiles that let blocks share loads."""
     rank = len(grid.extents)
     reused = [size * (_work_tiles_along(grid, a) != 1) for a, size in enumerate(_reused_bytes(grid))]
-    axis = max(range(rank), key=lambda axis: reused[axis], default=-1)
+    size = number_or(grid.cluster, 1)
+    counts = [_work_tiles_along(grid, axis) or size for axis in range(rank)]
+    # Of axes that share as much, such as a batch and its rows, the best leaves the fewest blocks idle.
+    axis = max(range(rank), key=lambda a: (reused[a], -(-counts[a] % size) / counts[a]), default=-1)
     in_lockstep = rank > 0 and reused[axis] > 0 and _can_repeat_a_work_tile(grid)
     multicasts = in_lockstep and _pairs_up(grid, axis) and not architecture_of(grid).multiplies_by_warp
     return replace(

@@ -107,6 +107,8 @@ FORMER_CLIFFS = {
     "a matmul before a softmax down its columns": (15, 21, RANDOM_MULTIPLE),
     "a sum that a norm needs several times": (15, 86, 1.6),
     "an operand whose rows are scattered": (16, 19, 2),
+    "a transposed tensor in an epilogue": (15, 66, 2.5),
+    "f32 rows that lie apart": (19, 51, 2.2),
     "a chain whose first K is very long": (17, 89, RANDOM_MULTIPLE),
     "a chain whose middle is larger than its ends": (19, 98, 2),
 }
@@ -117,6 +119,11 @@ def test_a_former_cliff(name):
     seed, number, multiple = FORMER_CLIFFS[name]
     seconds, floor, _ = estimate(random_graphs.drawn(seed, number).workload)
     assert seconds <= multiple * floor
+
+
+def test_a_cluster_does_not_lie_along_a_batch_that_is_too_short_for_it():
+    report = wl.compile(translated(random_graphs.drawn(17, 86).workload), arch="sm_90a").explain(card="H100")
+    assert report.data["seconds"] <= 2.3 * report.data["floor_seconds"]
 
 
 def test_random_graphs_on_the_whole(multiples):

@@ -11,6 +11,7 @@ from warploom.dialects import tile
 from warploom.dialects.builder import integer_of
 from warploom.passes.graph.fusion.axes import merge_axes
 from warploom.passes.graph.scheduling import plain, splitting, staging
+from warploom.passes.graph.scheduling.parts import taken_apart
 from warploom.passes.graph.scheduling.search import Schedule
 from warploom.passes.graph.scheduling.vectors import with_a_row
 
@@ -116,9 +117,14 @@ STAGED = {
     ),
     "odd rows in a batch": (staging.with_operands_stored, np.matmul, [(3, 30, 131), (131, 40)]),
     "concatenation": (
-        staging.in_two_parts,
+        lambda kernel, _: next(taken_apart(kernel), None),
         lambda a, b: np.tanh(np.concatenate([a * 2, b], 1)),
         [(30, 64), (30, 1)],
+    ),
+    "equal parts": (
+        lambda kernel, _: next((x for x in taken_apart(kernel) if not x.earlier), None),
+        lambda a, b: np.concatenate([a, np.tanh(a), b, a * 2], 1) + 1,
+        [(30, 3), (30, 6)],
     ),
     "odd K": (staging.with_operands_stored, lambda a, b: a @ b.T, [(70, 131), (50, 131)]),
     "all odd": (staging.with_operands_stored, lambda a, b: a[:, 1:] @ b, [(71, 132), (131, 93)]),

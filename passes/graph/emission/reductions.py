@@ -20,10 +20,10 @@ from ....hardware.dtypes import DTYPES, DType
 from ..algebra.build import constant, convert, element_type, neutral, select, unwidened
 from ..algebra.integers import at_least_zero
 from ..algebra.matmuls import LOWEST, online_weight, rounds, unconverted
-from ..algebra.nodes import TRUE, Axis, Binder, Node, Reduce, State, Times, in_order, product
+from ..algebra.nodes import INT, TRUE, Axis, Binder, Node, Reduce, State, Times, in_order, product
 from ..algebra.rewrite import find, reduce, replace
 from .stacks import Stacks
-from .values import Binding, Bindings, Scope, combine, is_tile
+from .values import Binding, Bindings, Scope, combine, fits_i32, is_tile
 
 
 class Reductions(Stacks):
@@ -109,7 +109,10 @@ class _Group:
         return self.emitter.tiling.matmuls and isinstance(node.body, Times)
 
     def _dtype(self, node: Reduce) -> DType:
-        """Matmuls of narrow integers accumulate in 32 bits, and wrap afterwards."""
+        """Matmuls of narrow integers accumulate in 32 bits, and wrap afterwards. An argmax needs no more."""
+        if node.dtype == INT and node.combiner in ("min", "max") and fits_i32(node.body):
+            has_terms = at_least_zero(product(axis.extent for axis in node.bound) - 1) is TRUE
+            return DTYPES["i32"] if has_terms else INT
         return DTYPES["i32"] if self._is_matmul(node) and node.dtype.bytes < 4 else node.dtype
 
     def _first(self, node: Reduce, lanes: Bindings) -> SSAValue:
@@ -190,7 +193,8 @@ class _Group:
                 results.append(self._multiply(node, body, total, bindings, builder))
                 continue
             if node not in self.totals:
-                body = self._masked(body, self.bound, neutral(node.combiner, node.dtype), bindings)
+                body = convert(body, self._dtype(node))
+                body = self._masked(body, self.bound, neutral(node.combiner, body.dtype), bindings)
             term = emitter.spread(body, bindings, emitter.shape([*node.axes, *self.bound], bindings), builder)
             term = term if self.by_lane else self._across_lanes(node, term, bindings, builder)
             results.append(term if total is None else builder.apply(node.combiner, total, term))

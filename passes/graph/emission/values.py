@@ -62,7 +62,7 @@ def is_tile(value: SSAValue) -> bool:
     return isinstance(value.type, tile.RegType)
 
 
-def _fits_i32(node: Node) -> bool:
+def fits_i32(node: Node) -> bool:
     low, high = bounds(node)
     return low >= -(2**31) and high < 2**31
 
@@ -155,7 +155,7 @@ class Values:
         return binding.reach is not axis.extent or (known(axis.extent) or 1) % binding.size != 0
 
     def _index_type(self, nodes: Sequence[Node], tiled: bool) -> Attribute:
-        return INDEX if not tiled else i32 if all(_fits_i32(x) for x in nodes if x.dtype == INT) else i64
+        return INDEX if not tiled else i32 if all(fits_i32(x) for x in nodes if x.dtype == INT) else i64
 
     def _polynomial(self, node: Sum, bindings: Bindings, builder: Builder) -> SSAValue:
         """Scalars are added first, then tiles from the smallest up, so that most work is on few lanes."""

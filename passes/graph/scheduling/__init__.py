@@ -9,7 +9,7 @@
 | `groups`, `repairs` | narrow groups joined into wide ones, and the NaNs that filler weights can spread |
 | `patches` | the schedule for sliding windows, in which each thread computes a patch of the result |
 | `flat` | the schedule for elementwise work on short or odd rows, which walks the results as one axis |
-| `staging`, `splitting`, `vectors` | rewrites that turn a kernel into others that may be quicker together |
+| `staging`, `splitting`, `parts`, `vectors` | rewrites of a kernel into others that may be quicker |
 | `search` | the choice among all of those |
 | `floor` | the least time that a kernel or a whole graph could take |
 | `decisions` | what was chosen, and the runners-up |

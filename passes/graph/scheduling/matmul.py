@@ -26,12 +26,14 @@ from ..fusion.arithmetic import is_half
 from ..fusion.rules import MAX_COLUMNS, MatmulNest, k_axis, matmul_nest_of, slots_of
 from ..plan import Kernel, Launch, Part, Store, Tiling, Variants, launches_in
 from .matmul_tiles import K_STEP, Extents, computed_tiles, scalar_tile, variants
+from .staging import crossed_reads
 from .workload import Access, Sample, axes_by_contiguity, traffic, workload_of
 
 _FEW_QUERIES = 8  # So few become the columns of the MMAs (`tile-swap-operands`), and need no padding.
 _MMA_STEP = 16  # Tensor cores take K in sixteens, and swizzled rows need as many columns.
 _LIGHT_EPILOGUE = 6  # Loads and operations: a bias, a scale and a rounding, say.
 _ELEMENTWISE_LOAD = 0.15e-9  # The seconds that a block takes for each element that it loads by itself.
+_CROSSED_LOAD = 1.3e-9  # The same in an epilogue, for a tile that lies across the accumulator.
 _EXPOSED = 1.4  # The cycles for each issue slot of a block's arithmetic, where no other block hides it.
 _UNHIDDEN = 0.2  # Of the shorter of the tensor cores' time and that of the other arithmetic.
 _SCATTERED = 3  # An element that lies apart from its neighbours in the tile takes a whole sector.
@@ -249,6 +251,7 @@ def _by_cost(
     waits = bool(work.unaligned) or any(x.guard is not TRUE for x in find(Read, _operands(nest)))
     beside = _beside_the_matmuls(work) + waits * work.steps * rates.latency
     beside += column_seconds(kernel, nest.columns, likely.tile)
+    beside += len(crossed_reads(kernel)) * likely.tile.rows * likely.tile.columns * _CROSSED_LOAD
     waves = ceil(cost.blocks_of(problem, likely) / target.processors)
     busy = cost.seconds(problem, likely, target) + waves * beside / likely.split
     if len(nest.outer) > len(parts) and likely.tile.columns < _WIDE <= likely.tile.rows:
@@ -293,7 +296,7 @@ def _choices(
     if not loads_its_operands(nest):
         tiles = tile_selection.tiles(problem, target, options.warps, options.stages)
         return problem, [(tile_selection.best(problem, target, computed_tiles(problem, tiles)), TRUE)]
-    if None not in map(known, extents) and _loads_singly_afterwards(kernel, nest):
+    if None not in map(known, extents) and crossed_reads(kernel):
         tiles = tile_selection.tiles(problem, target, options.warps, options.stages, tailored=False)
         roomy = [x for x in tiles if x.rows * x.columns * problem.matmuls <= _ROOMY]
         return problem, [(tile_selection.best(problem, target, roomy or tiles), TRUE)]
@@ -301,13 +304,6 @@ def _choices(
         return problem, [(tile_selection.best(problem, target, [_PING_PONG]), TRUE)]
     light = len(parts) == 1 and _ends_lightly(kernel, nest)
     return problem, variants(problem, extents, target, options, light, may_split=len(parts) == 1)
-
-
-def _loads_singly_afterwards(kernel: Kernel, nest: MatmulNest) -> bool:
-    """Whether the epilogue loads a whole tile across its rows, which takes a register for each element."""
-    after = walk(kernel.values, lambda node: not isinstance(node, Reduce))
-    whole = (x for x in after if isinstance(x, Read) and x.axes >= {nest.rows, nest.columns})
-    return any(innermost_first(x)[0] is not innermost_first(kernel.stores[0].place)[0] for x in whole)
 
 
 def _suits_ping_pong(kernel: Kernel, problem: MatmulProblem, target: Architecture) -> bool:

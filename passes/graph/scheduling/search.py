@@ -23,6 +23,7 @@ from .duplicates import Duplicates
 from .emulation import in_bf16_parts, with_mixed_operands_split
 from .floor import floor_of
 from .matmul import Timed
+from .parts import taken_apart
 from .plain_cost import refilled_bytes
 from .repairs import timed_repair
 from .stages import streams
@@ -108,7 +109,7 @@ class Search:
         if rewrites == MAX_REWRITES and (forced := self._as_asked(kernel)):
             return [forced]
         self._effort = 0 if rewrites == MAX_REWRITES else self._effort + 1
-        refills = 0 if matmuls_in(kernel.values) else refilled_bytes(self.sample.workload(kernel)[1])
+        refills = self._refilled_bytes(kernel)
         found = [x._replace(doubt=x.doubt + refills / self.rates.memory) for x in self._tilings(kernel)]
         tilings = len(found)
         margin = bool(matmuls_in(kernel.values)) * 2 * self.rates.launch  # Their model is the coarser.
@@ -134,6 +135,12 @@ class Search:
             staged = staging.with_reductions_stored(kernel, self.temporaries)
             found += filter(None, [staged and self._in_turn(kernel, staged, limit, 0)])
         return sorted(found, key=lambda schedule: schedule.seconds)
+
+    def _refilled_bytes(self, kernel: Kernel) -> float:
+        written = sum(self.sample.points(x.place.axes) for x in kernel.stores)
+        if matmuls_in(kernel.values) or written >= sum(self.sample(x.size) for x in kernel.outputs):
+            return 0
+        return refilled_bytes(self.sample.workload(kernel)[1])
 
     def _enough(self, floor: float) -> float:
         """The time at which the search stops. It asks for less the longer it has run, so that it ends."""
@@ -238,10 +245,10 @@ class Search:
             staging.with_operands_stored,
             staging.with_reductions_stored,
             staging.with_shared_values_stored,
-            staging.in_two_parts,
             patches.with_tables_transposed,
         )
         yield from filter(None, (rewrite(kernel, self.temporaries) for rewrite in rewrites))
+        yield from taken_apart(kernel)
 
     def _first_tried(self, kernel: Kernel) -> Iterator[Staged]:
         """The rewrites that are best made before any split."""

@@ -31,18 +31,15 @@ from ..algebra.matmuls import Matmul, matmuls_in
 from ..algebra.nodes import (
     BOOL,
     INT,
-    ZERO,
     Apply,
     Axis,
     Check,
     Node,
     Read,
     Reduce,
-    Scan,
     Tensor,
     Times,
     axes_of,
-    axis,
     in_order,
     index,
     is_call,
@@ -249,13 +246,12 @@ def with_column_values_first(kernels: Sequence[Kernel], temporaries: Temporaries
 
 
 def packed(operand: Node, matmul: Matmul, kernel: Kernel, temporaries: Temporaries) -> Read:
-    """A copy that is a batch of matrices. A side of several axes lies as in the result, so they can merge."""
+    """A copy that is a batch of matrices. Several axes of a side lie as in the result, so they can merge."""
     sides, order = {*matmul.rows, *matmul.columns}, memory_order(operand)
     groups = {x: "K" if x in matmul.node.bound else "side" if x in sides else "batch" for x in order}
     last = next(groups[x] for x in reversed(order) if groups[x] != "batch")
     if len(side := [x for x in kernel.axes if groups.get(x) == "side"]) > 1:
-        order = [*(x for x in order if x not in side), *side]
-        last = "K" if _spare(side[-1], operand) else last
+        order, last = [*(x for x in order if x not in side), *side], "K"
     axes = sorted(order, key=lambda x: (groups[x] != "batch", groups[x] == last))
     return padded_copy(operand, axes, kernel, temporaries)
 
@@ -268,17 +264,12 @@ def lengthened(operand: Node, along: Axis, length: Node | int) -> tuple[Node, Ax
     return select(exists, element, constant(0, operand.dtype)), longer
 
 
-def _spare(row: Axis, operand: Node) -> int:
-    """The elements that a row lacks to fill whole vectors, or whole lines if it is long."""
-    length, size = known(row.extent) or 0, operand.dtype.bytes
-    return -length % ((LINE_BYTES if length * size > 8 * LINE_BYTES else VECTOR_BYTES) // size)
-
-
 def padded_copy(operand: Node, axes: Sequence[Axis], kernel: Kernel, temporaries: Temporaries) -> Read:
     """A copy with these axes. Zeros fill rows to whole vectors or lines."""
-    if not (spare := _spare(axes[-1], operand)):
+    length, size = known(axes[-1].extent) or 0, operand.dtype.bytes
+    if not (spare := -length % ((LINE_BYTES if length * size > 8 * LINE_BYTES else VECTOR_BYTES) // size)):
         return place_in(temporaries.tensor(operand, axes, kernel.op), axes)
-    padded, longer = lengthened(operand, axes[-1], axes[-1].extent + spare)
+    padded, longer = lengthened(operand, axes[-1], length + spare)
     tensor = temporaries.tensor(padded, [*axes[:-1], longer], kernel.op, "padded")
     tensor.zero_padded = True
     return place_in(tensor, axes)
@@ -313,6 +304,15 @@ def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | N
     return Staged(earlier, last, growth_for(reads)) if reads else None
 
 
+def crossed_reads(kernel: Kernel) -> list[Read]:
+    """The whole tiles that a matmul's epilogue loads across the direction in which it stores."""
+    if not (nest := matmul_nest_of(kernel)):
+        return []
+    after = walk(kernel.values, lambda node: not isinstance(node, Reduce))
+    whole = (x for x in after if isinstance(x, Read) and x.axes >= {nest.rows, nest.columns})
+    return [x for x in whole if innermost_first(x)[:1] != innermost_first(kernel.stores[0].place)[:1]]
+
+
 def _materialisation_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce]) -> Node:
     """Follow a reduction's elementwise users, and take the last one with the smallest dtype."""
     users = defaultdict[Node, list[Node]](list)
@@ -320,11 +320,12 @@ def _materialisation_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce
         for operand in set(node.operands):
             users[operand].append(node)
     best = node = start
+    crossed = set(crossed_reads(kernel))
     while len(users[node]) == 1 and node not in kernel.values:
         (node,) = users[node]
         if not isinstance(node, Apply) or node.axes != start.axes or "State" in node.kinds:
             break
-        if any(x not in layer for x in find(Reduce, [node])):
+        if any(x not in layer for x in find(Reduce, [node])) or not crossed.isdisjoint(find(Read, [node])):
             break
         if node.dtype.bytes <= best.dtype.bytes:
             best = node
@@ -350,7 +351,8 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
         # Matmuls with no operand in common gain nothing from one loop, and each narrows the others' tiles.
         layer = [x for x in layer if not set(x.body.operands).isdisjoint(layer[0].body.operands)]
     parts = dict.fromkeys(_materialisation_point(kernel, node, layer) for node in layer)
-    if kernel.splits or (len(layer) == len(found) and not any(missing(kernel, x) for x in parts)):
+    is_all = len(layer) == len(found) and not any(missing(kernel, x) for x in parts)
+    if kernel.splits or (is_all and not crossed_reads(kernel)):
         return None
     staged = with_parts_stored(kernel, parts, temporaries)
     left = find(Reduce, staged.last.values) if staged else ()
@@ -416,28 +418,3 @@ def with_results_unscattered(kernel: Kernel, temporaries: Temporaries) -> list[K
     tensor = temporaries.tensor(merged, [*outer, filters], kernel.op)
     first, place = with_fields(Kernel.storing(tensor), fused=kernel.fused), [*outer, flatten(last, extents)]
     return [first, flattened(kernel.with_values(replace(kernel.values, {part: read(tensor, place)})))]
-
-
-def _boundary(kernel: Kernel) -> tuple[Axis, int] | None:
-    """A place along one of the kernel's axes at which it stops choosing one value and chooses another."""
-    free = set(kernel.axes) - {scan.axis for scan in find(Scan, kernel.values)}
-    for node in reversed(list(walk(kernel.values, lambda node: "select" in node.kinds))):
-        if not is_call(node, "select") or not all(x.tensors for x in node.operands[1:]):
-            continue
-        test = node.operands[0]
-        for along in test.axes & free if is_call(test, "ge") and test.operands[1] is ZERO else ():
-            if (start := known(test.operands[0] - along)) is not None and known(along.extent):
-                return along, -start
-    return None
-
-
-def in_two_parts(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
-    """A concatenation's parts as kernels of their own, so that no element computes both."""
-    if kernel.writes_in_place or not (found := _boundary(kernel)):
-        return None
-    old, border = found
-    parts: list[Kernel] = []
-    for start, extent in ((0, index(border)), (border, old.extent - border)):
-        new = axis(old.name, extent)
-        parts.append(kernel.over([new if x is old else x for x in kernel.axes], {old: new + start}))
-    return Staged(parts[:1], parts[1])
