@@ -154,7 +154,8 @@ class Stacks(Loops):
         line = Window((Dimension(tensor.size, ONE, ZERO),), ZERO, dense=tensor.strides is not None)
         view, at = self.host.view(tensor, line), builder.broadcast(at, shape)
         # The mask keeps every position in range. A padded gather checks none, but cannot become a copy.
-        pixels = as_pixels(node, *by_row) if len(by_row) == 1 else None
+        # TMA does not mask the rows past the end, so they must not be summed over.
+        pixels = as_pixels(node, *by_row) if len(by_row) == 1 and by_row <= set(self.tiling.grid) else None
         if not pixels or pixels.channels % shape[1]:
             return builder.value(tile.GatherOp(view, [at], shape, mask, None, not has_whole_vectors(node)))
         corner = {name: binding._replace(position=None) for name, binding in bindings.items()}
