@@ -192,7 +192,7 @@ class ShortcutWriter(Source):
             return f"{a} is {value}"
         same_type = f"type({a}) is {name(type(value))}"
         if type(value) in (int, str) or (type(value) is float and value):
-            return f"{same_type} and {a} == {name(value)}"
+            return f"({a} is {name(value)} or {same_type} and {a} == {name(value)})"
         if isinstance(value, tuple) and {*map(type, value)} <= {int, str, bool}:
             return (
                 f"{same_type} and [*map(type, {a})] == {name([*map(type, value)])} and {a} == {name(value)}"

@@ -29,13 +29,12 @@ class _Family:
 
     def __init__(self, chosen: Sequence[str], capacity: int) -> None:
         self.chosen, self.table = chosen, Recent[Sequence[tuple[Shortcut, Features]]](capacity)
-        self.key: Callable[[Sequence[Any], Any], Hashable] = eval(
-            f"lambda given, grid: ({', '.join(chosen)})", {"__name__": __name__}
-        )
+        source = f"lambda given, grid: ({', '.join(chosen)})" if chosen else "None"
+        self.key: Callable[[Sequence[Any], Any], Hashable] | None = eval(source, {"__name__": __name__})
 
     def _key_of(self, features: Features) -> Hashable:
         values = tuple(features[name] for name in self.chosen)
-        return values[0] if len(values) == 1 else values
+        return values[0] if len(values) == 1 else values or None
 
     def alike(self, features: Features) -> Sequence[tuple[Shortcut, Features]]:
         return self.table.get(self._key_of(features), ())
@@ -74,7 +73,7 @@ class Shortcuts:
         for family in self._families:
             key = family.key
             try:
-                alike = family.table.get(key(given, grid), ())
+                alike = family.table.get(key and key(given, grid), ())
             except (IndexError, AttributeError, TypeError, RuntimeError):  # The call has another form.
                 continue
             for shortcut, _ in alike:

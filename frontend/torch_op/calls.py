@@ -12,6 +12,8 @@ from itertools import count
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ...runtime.memo import Ready, fingerprint
+
 _EMPTY = object()  # The contents of a closure's cell that has no value yet.
 
 
@@ -92,6 +94,23 @@ class RecordedCall(NamedTuple):
         """The positional and the keyword arguments."""
         keywords = {name: filled(value, values) for name, value in self.keywords.items()}
         return [filled(value, values) for value in self.arguments], keywords
+
+    def known(self, values: Sequence[Any]) -> Ready | None:
+        """The target's cached call for these values, with its `places` among them.
+
+        There is none unless each value is exactly one of the arguments.
+        """
+        given = (*self.arguments, *self.keywords.values())
+        numbers = [x.number if type(x) is GraphValueRef else None for x in given]
+        is_plain = sorted(n for n in numbers if n is not None) == [*range(len(values))]
+        if (
+            not is_plain
+            or self.grid is not None
+            or references_in([x for x in given if type(x) is not GraphValueRef])
+        ):
+            return None
+        ready = self.target._calls[fingerprint(*self.inputs(values))]
+        return ready and ready._replace(places=[None if n is None else numbers[n] for n in ready.places])
 
     def runner(self) -> Callable[[Sequence[Any]], Any]:
         """Return a function that makes the call. It visits only the arguments that refer to the values."""

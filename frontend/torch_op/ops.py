@@ -23,10 +23,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...errors import ArgumentError
 from ...hardware.architectures import VECTOR_BYTES, architecture, best_for
 from ...hardware.dtypes import DTYPES
+from ...runtime import arrays
 from ...runtime.arguments import checked_scalar
 from ...runtime.launcher import as_returned
 from ...runtime.schedule import BufferView, DeviceBuffer
+from ...runtime.shortcuts import MISSED, Shortcuts
 from ...runtime.tensors import drops_gradient
+from ..capture import is_captured
 from ..outline import Outline
 from .calls import CALLS, GraphValueRef, RecordedCall, references_in
 from .shapes import results_of
@@ -231,9 +234,16 @@ def _op(kernel: str, types: tuple[str, ...], results: tuple[Result, ...]) -> Any
         return as_returned([like.new_empty_strided(*layout, dtype=result.dtype) for result, layout in made])
 
     def real(key: str, layouts: Sequence[int], *values: Any) -> Any:
-        made, tensors = _listed(_runner(kernel, key)(values)), []
+        (run, shortcuts), sizes = _runner(kernel, key), tuple(layouts)
+        if not is_captured() and (returned := shortcuts.run(values, None, sizes)) is not MISSED:
+            return returned
+        made, tensors = _listed(run(values)), []
         for result, layout in zip(results, split(layouts)):
             tensors.append(_as_traced(kernel, made[result.position], result.dtype, *layout, tensors))
+        # If the kernel's results need no change, a shortcut can give them. Its grid stands for their layouts.
+        is_plain = [*map(id, made)] == [*map(id, tensors)] and arrays.gpu_of(values[first_tensor]) is not None
+        if is_plain and not is_captured() and (ready := CALLS[key].known(values)):
+            shortcuts.add(ready, values, grid=sizes)
         return as_returned(tensors)
 
     _LIBRARY.define(f"{name}(str key, SymInt[] layouts, {parameters}) -> {returned}")
@@ -253,10 +263,10 @@ def undispatched(target: Any) -> Any:
 
 
 @cache
-def _runner(kernel: str, key: str) -> Callable[[Sequence[Any]], Any]:
+def _runner(kernel: str, key: str) -> tuple[Callable[[Sequence[Any]], Any], Shortcuts]:
     if key not in CALLS:
         raise ArgumentError(f"{kernel}: this graph was traced by another process; trace it again here")
-    return CALLS[key].runner()
+    return CALLS[key].runner(), Shortcuts()
 
 
 def _as_traced(

@@ -5,16 +5,21 @@ one back end is never used for the other, in this process or from the disk. On a
 timed as usual. Times on a CPU would mean nothing, so there the first one that compiles is taken.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
+from itertools import repeat
 from math import inf
 from typing import Any
 
 from ...errors import CompileError
+from ...runtime.memo import Recent
 from .launching import TUNING
 
 # Added to the time of a configuration that falls back to Triton, which thus wins only if they all do.
 FALLBACK_MILLISECONDS = 1e6
+
+_DTYPE, _NONE, _ABSENT = repeat("dtype"), repeat(None), repeat(object())
 
 
 @contextmanager
@@ -38,8 +43,6 @@ def _compiles(launch: Callable[[], None]) -> bool:
 class _Timer:
     """Takes the place of an autotuner's `do_bench`."""
 
-    __slots__ = "found", "is_gpu", "tuner"
-
     def __init__(self, tuner: Any, is_gpu: bool) -> None:
         self.tuner, self.is_gpu, self.found = tuner, is_gpu, False
 
@@ -53,9 +56,26 @@ class _Timer:
         return [0 if is_first else inf] * len(quantiles)
 
 
-def twin_of(tuner: Any, choices: dict[Any, Any], is_gpu: bool) -> Any:
-    """A copy of the tuner for one launch, with `choices` for its cache. This is on the hot path."""
-    twin = object.__new__(type(tuner))
-    twin.__dict__ = tuner.__dict__.copy()
-    twin.cache, twin.cache_results, twin.do_bench = choices, False, _Timer(tuner, is_gpu)
-    return twin
+class Choices:
+    """What one autotuner has chosen for one kind of device. It must not keep the autotuner alive."""
+
+    def __init__(self, tune: Callable[..., Any], is_gpu: bool) -> None:
+        self._tune, self._is_gpu, self._cache = tune, is_gpu, dict[Hashable, Any]()
+        self._settled = Recent[tuple[Any, dict[str, Any]]]()
+        """Configurations with their keywords. The key is at least as fine as Triton's, and cheaper."""
+
+    def launch(self, tuner: Any, given: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        named = dict(zip(tuner.arg_names, given), **keywords)
+        dtypes = map(getattr, named.values(), _DTYPE, _NONE)
+        configs = tuner.configs
+        key = (*map(named.get, tuner.keys, _ABSENT), *dtypes) if len(configs) > 1 else id(configs[0])
+        if settled := self._settled.get(key):
+            tuner.best_config, chosen = settled
+            return tuner.fn.run(*given, **keywords, **chosen)
+        twin = copy(tuner)
+        twin.cache, twin.cache_results, twin.do_bench = self._cache, False, _Timer(tuner, self._is_gpu)
+        launched = self._tune(twin, *given, **keywords)
+        tuner.best_config = config = twin.best_config
+        if config.pre_hook is None:
+            self._settled.keep(key, (config, config.all_kwargs()))
+        return launched

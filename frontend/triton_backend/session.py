@@ -58,7 +58,7 @@ def _take_over(arch: str | None) -> None:
     from triton import knobs
     from triton.runtime import Autotuner, JITFunction, driver
 
-    from .autotuning import twin_of
+    from .autotuning import Choices
     from .launching import TritonLauncher, on_gpu
 
     launch, tune, has_gpu = JITFunction.run, Autotuner.run, True
@@ -84,10 +84,8 @@ def _take_over(arch: str | None) -> None:
             return tune(tuner, *given, **keywords)
         is_gpu = on_gpu((*given, *keywords.values()))
         if (choices := active[0].kept.get((id(tuner), is_gpu))) is None:
-            choices = active[0].keep(tuner, is_gpu, {})
-        launched = tune(twin := twin_of(tuner, choices, is_gpu), *given, **keywords)
-        tuner.best_config = twin.best_config
-        return launched
+            choices = active[0].keep(tuner, is_gpu, Choices(tune, is_gpu))
+        return choices.launch(tuner, given, keywords)
 
     for owner, replacement in ((JITFunction, run), (Autotuner, run_autotuner)):
         _PATCHES.callback(setattr, owner, "run", owner.run)

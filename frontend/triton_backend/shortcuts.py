@@ -85,17 +85,24 @@ class LaunchWriter(ShortcutWriter):
             a = f"given[{n}]"
             if isinstance(value, Tensor):
                 found[f"{a}.dtype"] = value.dtype
-                if not self.any_size:
-                    sizes[f"{a}.untyped_storage().nbytes()"] = value.untyped_storage().nbytes()
+                text, size = f"{a}.untyped_storage().nbytes()", value.untyped_storage().nbytes()
+                sizes |= (
+                    {f"not {text} % {VECTOR_BYTES}": not size % VECTOR_BYTES}
+                    if self.any_size
+                    else {text: size}
+                )
             elif self.start + n not in self.free:
                 found[a] = value
             elif type(value) is int:
                 found[f"type({a}) is int and not {a} % {DIVISOR}"] = not value % DIVISOR
-        return sizes | found
+        return found | sizes if self.any_size else sizes | found
 
     def test_form(self) -> None:
         name, own = self.name, range(self.start, len(self.given))
-        self.require(f"len(given) == {len(own)}", f"[*keywords] == {name(self.keywords)}")
+        same_grid = f"grid == {name(self.extents)}"
+        if self.any_size:
+            same_grid = f"type(grid) is tuple and len(grid) == {len(self.extents)}"
+        self.require(same_grid, f"len(given) == {len(own)}", f"[*keywords] == {name(self.keywords)}")
         self.lines.append(f"{listed(f'a{n}' for n in own)} = given")
         self.require(*map(self.same_specialisation, own))
         values = {n: name(value) for n, value in enumerate(self.given[: self.start])}
@@ -109,12 +116,7 @@ class LaunchWriter(ShortcutWriter):
         if self.any_size:
             axes = range(self.signature.count + len(self.tensors), self.start)
             values |= {n: f"grid[{axis}]" for axis, n in enumerate(axes)}
-            self.require(
-                f"type(grid) is tuple and len(grid) == {len(axes)}",
-                *(f"type({values[n]}) is int" for n in axes),
-            )
-        else:
-            self.require(f"grid == {name(self.extents)}")
+            self.require(*(f"type({values[n]}) is int" for n in axes))
         self.lines += [f"a{n} = {value}" for n, value in values.items()]
 
     def test_storage(self, number: int, place: int, source: int) -> None:
@@ -177,6 +179,8 @@ class LaunchWriter(ShortcutWriter):
         if type(value) is float:
             return same_type
         multiple = f"{a} % {DIVISOR} and {a} != 1" if value % DIVISOR else f"not {a} % {DIVISOR}"
+        if place in map(self.sources.get, self.sizes.values()):  # Its symbol has narrower bounds.
+            return f"{same_type} and {multiple}"
         return (
             f"{same_type} and {multiple} and {'' if value in I32 else 'not '}{I32.start} <= {a} < {I32.stop}"
         )

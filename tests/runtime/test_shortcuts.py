@@ -69,6 +69,31 @@ def test_what_differs_from_the_form_is_noticed(put, monkeypatch):
     assert y.tolist() == [13] * 8
 
 
+def test_a_reloaded_helper_is_noticed(put, general):
+    def helper(x, step=1):
+        return x + step
+
+    def reloaded(x, step):
+        return x * step
+
+    @wl.kernel
+    def update(x):
+        for i in wl.grid(1):
+            x.store(i, helper(x.load(i, 8)))
+
+    x = put(torch.zeros(8))
+    for defaults, code, wanted in [
+        ((1,), helper.__code__, 3),
+        ((2,), helper.__code__, 9),
+        ((2,), reloaded.__code__, 72),
+    ]:
+        helper.__defaults__, helper.__code__ = defaults, code
+        for _ in range(3):
+            update(x)
+        assert x.tolist() == [wanted] * 8
+    assert len(general) <= 3 * 2
+
+
 def test_scalars_are_rounded_and_combined_as_on_the_cpu(put, general):
     @wl.kernel
     def rates(y, lr, beta: wl.f32, step, small: wl.i8):

@@ -254,7 +254,12 @@ def test_on_a_gpu_the_autotuner_times_each_configuration(gpu):
     kernel, x = tuned(do_bench=by_blocks, restore_value=["x"]), gpu.tensor(torch.zeros(64))
     with triton_backend.enabled():
         kernel[lambda meta: (64 // meta["BLOCK"],)](x, 64)
-    assert (x == 1).all() and kernel.best_config.kwargs == {"BLOCK": 64} and not kernel.cache
+        assert (x == 1).all() and kernel.best_config.kwargs == {"BLOCK": 64} and not kernel.cache
+        before = len(gpu.launched)
+        kernel[lambda meta: (64 // meta["BLOCK"],)](x, 64)
+        kernel.configs = [config for config in kernel.configs if config.kwargs == {"BLOCK": 32}]
+        kernel[lambda meta: (64 // meta["BLOCK"],)](x, 64)
+    assert (x == 3).all() and [launch.blocks for launch in gpu.launched[before:]] == [1, 2]
 
 
 @pytest.mark.gpu
