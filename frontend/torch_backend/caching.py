@@ -34,7 +34,7 @@ from .symbols import function_from, hint
 from .translate import location_of
 
 MAX_CONSTANT_ELEMENTS = 4096
-_MODULES = ("_operator", "math", "torch", "builtins")
+_MODULES = ("_operator", "math", "torch", "torch._C._dynamo.guards", "builtins")
 _LOG = logging.getLogger("warploom")
 
 

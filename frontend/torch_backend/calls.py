@@ -161,6 +161,10 @@ def caller(program: Callable[..., Any], binding: Binding) -> Callable[..., Seque
                 reported.add(type(error))
                 for op in binding.ops:
                     leave(op, f"in a call, {reason_for(error)}", logging.WARNING)
-            return eager()(*values, *tensors)
+            results = zip(eager()(*values, *tensors), layouts_for(*values))
+            return [
+                x if x.stride() == tuple(strides) else x.new_empty_strided(shape, strides).copy_(x)
+                for x, (shape, strides) in results
+            ]
 
     return warploom_region

@@ -37,9 +37,11 @@ from .prepare import prepare, trace_offsets
 from .regions import FxRegion, Partition, computations
 from .report import leave, reason_for
 from .streams import lost_synchronisation, on_stream, stream_of, uncompiled, with_events_kept
-from .symbols import tensors_of
+from .symbols import direct_view, tensors_of
 from .training import divide, training_composites, training_decompositions
 from .translate import Translation
+
+_REINTERPRET = torch._C._dynamo.guards._reinterpret_tensor  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def _identity(module: ModuleOp) -> Hashable:
@@ -174,6 +176,8 @@ class _Rewriter:
         self.level = level if self.partition.device.type == "cpu" else None
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
+        self.results: set[Node] = set()
+        """The nodes that programs give, and whose layouts are therefore as traced."""
         self.programs: dict[Hashable, Callable[..., Any]] = {}
         self.regions: dict[RegionCall, BoundRegion] = {}
         self.left: list[tuple[str, str]] = []
@@ -202,6 +206,9 @@ class _Rewriter:
         waiting = list(reversed(nodes))
         while waiting:
             if (node := waiting.pop()) in self.copies:
+                continue
+            if view := direct_view(node, self.results):  # One quick call replaces a chain of views.
+                self.copies[node] = self.graph.call_function(_REINTERPRET, (self.copies[view[0]], *view[1:]))
                 continue
             if missing := [source for source in node.all_input_nodes if source not in self.copies]:
                 waiting += [node, *missing]
@@ -261,4 +268,5 @@ class _Rewriter:
         call = self.graph.call_function(self._placed(function, members[0]), arguments)
         for position, node in enumerate(part.outputs):
             self.copies[node] = self.graph.call_function(operator.getitem, (call, position))
+        self.results.update(part.outputs if self.compare is False else ())
         self.copies |= {node: self.copies[target] for target, node in part.written.items()}

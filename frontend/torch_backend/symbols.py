@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import sympy
@@ -131,6 +131,22 @@ def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
     return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def direct_view(node: Node, bases: Set[Node]) -> tuple[Node, tuple[int, ...], tuple[int, ...], int] | None:
+    """For a view of one of the `bases` with no symbolic size: the base, a shape, strides and an offset."""
+    base = node
+    while base not in bases and is_view(base):
+        base = base.all_input_nodes[0]
+    if base is node or base not in bases or not is_tensor(node) or symbols_of([node, base]):
+        return None
+    view, whole = example(node), example(base)
+    numbers = *view.shape, *view.stride(), view.storage_offset(), *whole.stride()
+    is_alike = view.dtype == whole.dtype and not (view.is_neg() or view.is_conj())
+    is_inside = view.untyped_storage()._cdata == whole.untyped_storage()._cdata
+    if is_alike and is_inside and {*map(type, numbers)} == {int} and fills_storage(whole):
+        return base, tuple(view.shape), view.stride(), view.storage_offset()
+    return None
 
 
 def dense_origin(node: Node) -> Node | None:

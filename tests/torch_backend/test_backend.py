@@ -166,6 +166,17 @@ def test_what_is_left_to_pytorch_is_reported(programs):
     assert len(programs) == 2
 
 
+def test_views_of_a_result_keep_their_layouts(programs):
+    def views(x):
+        y = x.T * 2
+        first, second = y.T.view(4, 2, 3).split(1, 1)
+        return y, first.permute(2, 1, 0), second.expand(4, 5, 3), y[1:, 2].view(torch.int32)
+
+    found, wanted = (f(torch.arange(24.0).view(4, 6)) for f in (torch.compile(views, backend=backend), views))
+    torch.testing.assert_close(found, wanted, check_stride=True)
+    assert len({x.untyped_storage().data_ptr() for x in found}) == 1
+
+
 def test_a_refused_region_still_runs(programs):
     a = torch.randn(64, 64).half()
     compiled = torch.compile(lambda a: a @ a, backend=backend, options={"tile": (1024, 1024, 64)})

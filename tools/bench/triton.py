@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -85,25 +86,25 @@ def _library(name: str, heading: str, quick: bool) -> Row:
     return {"case": name, "Triton us": theirs * 1e6, "ours us": ours * 1e6, f"{heading} ratio": theirs / ours}
 
 
-def _launch(quick: bool) -> Row:
+def _launch(case: str, sizes: range, quick: bool) -> Row:
     from .triton_peer import saxpy
 
-    x, y, out = (normal(launch.SIZE, dtype=torch.float32) for _ in range(3))
-    call: Any = saxpy[(launch.SIZE // launch.BLOCK,)]
+    kernel: Any = saxpy
+    groups = cycle([(size, *(normal(size, dtype=torch.float32) for _ in range(3))) for size in sizes])
 
     def run() -> None:
-        call(2.0, x, y, out, launch.SIZE, BLOCK=launch.BLOCK)
+        size, x, y, out = next(groups)
+        kernel[(-(-size // launch.BLOCK),)](2.0, x, y, out, size, BLOCK=launch.BLOCK)
 
-    return launch.timed(
-        "a launch", {"warploom": run, "Triton": run}, quick, {"warploom": triton_backend.enabled}
-    )
+    return launch.timed(case, {"warploom": run, "Triton": run}, quick, {"warploom": triton_backend.enabled})
 
 
 CASES: dict[str, Callable[[bool], Row]] = {
     "attention": partial(_attention, False),
     "attention, causal": partial(_attention, True),
     "matmul": _matmul,
-    "launch": _launch,
+    "launch": partial(_launch, "a launch", range(launch.SIZE, launch.SIZE + 1)),
+    "launch, new sizes": partial(_launch, "a launch with new sizes", range(1024, 9000, 8)),
     **{name: partial(_library, name, "linear attention") for name in LINEAR_ATTENTION},
     **{name: partial(_library, name, "Liger") for name in LIGER},
 }
