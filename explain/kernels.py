@@ -111,10 +111,7 @@ def merged_seconds(call: CallAnalysis, subject: ReportSubject) -> float:
         )
     # The program is no graph, or it has a loop. Only the launches themselves are known.
     found = [x.prediction for x in call.kernels for _ in range(x.launches)]
-    chain = [
-        chain_cost.Link("matmul" if x.work["tensor"] else "plain", x.seconds - rates.launch, x.traffic.memory)
-        for x in found
-    ]
+    chain = [chain_cost.Link(x.seconds - rates.launch, bool(x.work["tensor"])) for x in found]
     return chain_cost.merged_seconds(chain, rates)
 
 

@@ -5,7 +5,6 @@ Each link of that chain costs a signal and a wait. Independent stages cost neith
 
 from collections.abc import Sequence, Set
 from dataclasses import replace as with_fields
-from typing import Literal
 
 from ....hardware import chain_cost
 from ....hardware.architectures import Architecture
@@ -17,21 +16,21 @@ from ..fusion.arithmetic import is_half
 from ..fusion.rules import holds, matmul_nest_of
 from ..plan import Kernel, Plan
 from .floor import floor_of
-from .stages import streams
+from .stages import draining_seconds
 from .workload import Sample, traffic
 
 SHORTEST_CHAIN = 8  # A shorter one cannot make up for a merged kernel's start.
 DOUBT = 1.02  # Merging has to win by this factor, since the model errs and compiling takes longer.
+LEAST_STREAMED = 2**16  # The bytes below which it makes no difference how a kernel loads them.
 FEW_RESULTS = 2**13  # Attention with so few cannot fill the GPU unless its keys are split.
 RECOMPUTED_BYTES = 2**15  # A block loads and sums so much in less time than a signal takes.
 
 
-def _kind(kernel: Kernel, sample: Sample) -> Literal["streams", "matmul", "plain"]:
-    """A convolution, or a matmul of wider operands, counts as plain, since it may take further kernels."""
-    if sums := [matmul.node for matmul in matmuls_in(kernel.values)]:
-        sides = [x.body.sides if isinstance(x.body, Times) and len(x.bound) == 1 else () for x in sums]
-        return "matmul" if all(own and all(is_half(x.dtype) for x in own) for own in sides) else "plain"
-    return "streams" if any(map(has_loop, kernel.values)) and streams(sample.workload(kernel)[1]) else "plain"
+def _has_plain_mmas(kernel: Kernel) -> bool:
+    """A convolution, or a matmul of wider operands, does not count, since it may take further kernels."""
+    sums = [matmul.node for matmul in matmuls_in(kernel.values)]
+    sides = [x.body.sides if isinstance(x.body, Times) and len(x.bound) == 1 else () for x in sums]
+    return bool(sides) and all(own and all(is_half(x.dtype) for x in own) for own in sides)
 
 
 def links_of(kernels: Sequence[Kernel], target: Architecture, rates: Rates) -> list[chain_cost.Link]:
@@ -46,7 +45,9 @@ def links_of(kernels: Sequence[Kernel], target: Architecture, rates: Rates) -> l
             )
         moved, arithmetic = traffic(kernel, sample), floor_of([kernel], 0, sample, target, tf32=False)
         seconds = max(moved / rates.memory, arithmetic - rates.launch - rates.latency)
-        links.append(chain_cost.Link(_kind(kernel, sample), seconds, moved, waits))
+        sums = moved >= LEAST_STREAMED and any(map(has_loop, kernel.values)) and not matmuls_in(kernel.values)
+        draining = draining_seconds(sample.workload(kernel)[1], target) if sums else None
+        links.append(chain_cost.Link(seconds, _has_plain_mmas(kernel), waits, draining))
     return links
 
 

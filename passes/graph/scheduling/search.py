@@ -26,7 +26,7 @@ from .matmul import Timed
 from .parts import taken_apart
 from .plain_cost import refilled_bytes
 from .repairs import timed_repair
-from .stages import streams
+from .stages import draining_seconds
 from .staging import Staged, Temporaries
 from .steps import Schedule
 from .vectors import unhidden_bytes, with_a_row
@@ -185,8 +185,8 @@ class Search:
     def _plain(self, kernel: Kernel) -> Timed:
         launch, seconds = plain_launch(kernel, self.target, self.sample, self.guesses)
         if "TMA" in self.target.features:
-            if self.options.merge and streams(self.sample.workload(kernel)[1]):
-                return Timed(launch, self.floor(kernel))
+            if self.options.merge and (own := draining_seconds(self.sample.workload(kernel)[1], self.target)):
+                return Timed(launch, max(self.floor(kernel), own))
             seconds += unhidden_bytes(kernel, self.sample) / self.rates.memory
         return Timed(launch, seconds)
 

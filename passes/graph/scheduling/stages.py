@@ -8,7 +8,8 @@ memory by a ring buffer, which wants tiles of several rows and many kilobytes.
 from functools import lru_cache
 from math import prod
 
-from ....hardware.architectures import LANES, WARPGROUP, Architecture
+from ....hardware.architectures import LANES, VECTOR_BYTES, WARPGROUP, Architecture
+from ....hardware.latencies import CLOCK, FLOAT_LANES
 from ....hardware.shared_layout import SWIZZLE_ROWS
 from ...options import Options
 from ...tile.block_shape import MAX_ELEMENTS_PER_THREAD
@@ -19,6 +20,7 @@ from .workload import Sample, Workload, axes_by_contiguity, workload_of
 
 STAGE_WARPS = WARPGROUP  # Any matmul can be tiled for one warpgroup, but a thin one cannot be for two.
 STREAMED_ROWS = 2 * SWIZZLE_ROWS  # A TMA box then has 2 kB, and 2,048 rows are still 128 work tiles.
+STEP_CYCLES = 250  # With one warp for each scheduler, nothing hides a tile's barriers and shared loads.
 
 
 def _streaming(work: Workload, elements: int) -> TileSizes | None:
@@ -41,9 +43,19 @@ def _streaming(work: Workload, elements: int) -> TileSizes | None:
     return TileSizes(tuple(sizes.get(axis, 1) for axis in range(len(work.loops))), False) if chunk else None
 
 
-def streams(work: Workload) -> bool:
-    """Whether, as a stage, a kernel gets its matrices through the ring buffer."""
-    return _streaming(work, STAGE_WARPS * LANES * MAX_ELEMENTS_PER_THREAD) is not None
+def draining_seconds(work: Workload, target: Architecture) -> float | None:
+    """How long a stage takes to multiply the matrices that TMA brings it, or None if TMA brings none."""
+    choice = _streaming(work, STAGE_WARPS * LANES * MAX_ELEMENTS_PER_THREAD)
+    if not choice or max(work.accesses, key=lambda x: x.footprint).vector < VECTOR_BYTES:
+        return None
+    counts = [
+        (-(-loop.extent // size), loop.role == "serial") for loop, size in zip(work.loops, choice.sizes)
+    ]
+    tiles, steps = (prod(count for count, serial in counts if serial == side) for side in (False, True))
+    slots = sum(x.slots * prod(choice.sizes[axis] for axis in x.axes) for x in work.arithmetic)
+    return (
+        -(-tiles // target.processors) * (steps * (STEP_CYCLES + slots / FLOAT_LANES) + STEP_CYCLES) / CLOCK
+    )
 
 
 @lru_cache(maxsize=4096)
