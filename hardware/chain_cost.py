@@ -26,7 +26,7 @@ class Link(NamedTuple):
     waits: int = 1
     """The launches or signals that it adds: 0 if it runs beside the kernel before it."""
     draining: float | None = None
-    """If a stage would stream its matrices through the ring buffers, the time that it takes to empty those."""
+    """If a stage would stream its matrices through the ring buffers, the time it takes to empty those."""
 
 
 def separate_seconds(chain: Sequence[Link], rates: Rates) -> float:

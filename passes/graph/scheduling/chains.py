@@ -9,6 +9,7 @@ from dataclasses import replace as with_fields
 from ....hardware import chain_cost
 from ....hardware.architectures import Architecture
 from ....hardware.cost import RATES, Rates
+from ...tile.ordered import MOST_MAPS
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import ONE, TRUE, Node, Tensor, Times, known
 from ..algebra.rewrite import has_loop, reads_of, replace
@@ -59,7 +60,12 @@ def pays_to_merge(plan: Plan, target: Architecture) -> bool:
     if any(known(x.size) is None for kernel in kernels for x in kernel.inputs | kernel.outputs):
         return False
     chain = links_of(kernels, target, rates)
-    return chain_cost.merged_seconds(chain, rates) * DOUBT < chain_cost.separate_seconds(chain, rates)
+    pays = chain_cost.merged_seconds(chain, rates) * DOUBT < chain_cost.separate_seconds(chain, rates)
+    # A matrix whose tensor map finds no room among the parameters would be loaded slowly.
+    inputs = {
+        x for kernel, link in zip(kernels, chain) if link.tensor_cores or link.draining for x in kernel.inputs
+    }
+    return pays and sum(x.body is None and Sample().bytes(x) >= LEAST_STREAMED for x in inputs) <= MOST_MAPS
 
 
 def _computing(reader: Kernel, scalar: Kernel) -> Kernel | None:
