@@ -6,9 +6,8 @@ otherwise become gathers, which is cheap if L1 serves them: a bias, a few channe
 """
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from math import prod
-
-import numpy as np
 
 from ....hardware.architectures import LANES, MAX_EXTENT, VECTOR_BYTES, WARPGROUP, Architecture
 from ....hardware.cost import LINE_BYTES
@@ -39,15 +38,17 @@ def _is_contiguous(access: Read) -> bool:
     return found is not None and known(found.dimensions[-1].stride) == 1 if access.axes else True
 
 
-def _gather_cycles(access: Access, places: dict[int, np.ndarray], run: int) -> float:
-    """L1's time for all of one warp's loads. An index that is not regular is taken to follow its axis."""
-    strides = [*access.strides, *[1] * (len(access.axes) - len(access.strides))]
-    addresses = sum(
-        (places[axis] * stride for axis, stride in zip(access.axes, strides)), np.zeros(TILE, int)
-    )
-    addresses *= access.size
-    lines = len(set(addresses[: LANES * run : run] // LINE_BYTES))
-    return lines * ELEMENTS + len(set(addresses // SECTOR_BYTES)) * _MISS_CYCLES / WARPGROUP
+def _gather_cycles(access: Access, extents: dict[int, int], run: int) -> float:
+    """L1's time for all of one warp's loads. An index that is not regular is taken to follow its axis.
+
+    `extents` has the kernel's axes, innermost first.
+    """
+    strides, addresses = dict(zip_longest(access.axes, access.strides, fillvalue=1)), [0]
+    for axis, extent in extents.items():
+        step, count = strides.get(axis, 0) * access.size, min(extent, -(-TILE // len(addresses)))
+        addresses = [first + number * step for number in range(count) for first in addresses]
+    lines = len({x // LINE_BYTES for x in addresses[: LANES * run : run]})
+    return lines * ELEMENTS + len({x // SECTOR_BYTES for x in addresses[:TILE]}) * _MISS_CYCLES / WARPGROUP
 
 
 def tilings(kernel: Kernel, sample: Sample, target: Architecture) -> Iterator[Timed]:
@@ -62,8 +63,7 @@ def tilings(kernel: Kernel, sample: Sample, target: Architecture) -> Iterator[Ti
         return
     if not all(x.place.axes and _is_contiguous(x.place) for x in flat.stores):
         return
-    places = np.unravel_index(np.arange(TILE), [sample(x.extent) for x in order])
-    numbered = {axes.index(axis): place for axis, place in zip(order, places)}
+    extents = {axes.index(axis): sample(axis.extent) for axis in reversed(order)}
     run = min(VECTOR_BYTES // min(x.place.dtype.bytes for x in flat.stores), ELEMENTS)
     indices = (at for x in flat.accesses if not _is_contiguous(x) for at in x.operands)
     divisions = sum(is_call(x, "floordiv", "mod") for x in walk(indices))
@@ -74,7 +74,7 @@ def tilings(kernel: Kernel, sample: Sample, target: Architecture) -> Iterator[Ti
             slots, cycles = slots + CONSTANTS.access, cycles + 2 * access.size
         else:
             slots += ELEMENTS * (CONSTANTS.gather + access.gathers)
-            cycles += _gather_cycles(access, numbered, run)
+            cycles += _gather_cycles(access, extents, run)
     (every,), thread = (
         flat.axes,
         PatchWork(slots * CONSTANTS.issue, cycles, CONSTANTS.registers + ELEMENTS * 2, 1),

@@ -332,13 +332,22 @@ def _materialisation_point(kernel: Kernel, start: Reduce, layer: Sequence[Reduce
     return best
 
 
+def _weighs_scores(nest: MatmulNest) -> bool:
+    """Whether the outer matmuls of a chain take exponentials of the inner ones, as attention's do."""
+    weights = (x for x in walk(x.node.body for x in nest.outer) if is_call(x, "exp", "exp2") and has_loop(x))
+    is_narrow = all(points(x.node.bound) <= MAX_COLUMNS for x in nest.inner)
+    return bool(is_narrow or nest.others) and any(weights)
+
+
 def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | None:
     """Store a reduction that needs no other, and those over the same axes: a row's statistics, say.
 
     Attention's scores grow with the square of its length. They are stored only if that length is known, and
     the head is so wide that several tiles would each compute them.
     """
-    if (nest := matmul_nest_of(kernel)) and nest.inner and nest.others:
+    nest = matmul_nest_of(kernel)
+    are_scores = nest is not None and bool(nest.inner) and _weighs_scores(nest)
+    if nest and are_scores and nest.others:
         lengths = nest.rows, *nest.outer[0].node.bound
         is_narrow = nest.whole and all(points(x.node.bound) <= MAX_COLUMNS for x in nest.inner)
         if is_narrow or not all(known(x.extent) for x in lengths):
@@ -358,10 +367,7 @@ def with_reductions_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     left = find(Reduce, staged.last.values) if staged else ()
     if any((x.depth, x.tensors) == (layer[0].depth, layer[0].tensors) for x in left):
         staged = with_parts_stored(kernel, layer, temporaries)  # Its copies have different users.
-    # The program as written stores a matmul's result too, but attention's scores are meant to stay unstored.
-    are_scores = (
-        nest and nest.inner and (nest.others or all(points(x.node.bound) <= MAX_COLUMNS for x in nest.inner))
-    )
+    # The program as written stores a matmul's result too, however large it is.
     is_fixed = all(known(x.extent) for part in parts for x in part.axes)
     return staged and staged._replace(growth=inf if is_fixed and matmuls_in(parts) and not are_scores else 1)
 
