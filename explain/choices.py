@@ -148,14 +148,15 @@ def tile_estimates(grid: tile.GridOp | None, target: Architecture) -> list[TileE
     return [x for n, x in enumerate(sorted(rows, key=lambda x: x.seconds)) if n < SHOWN_TILES or x.chosen]
 
 
-def remarks(launch: host.LaunchOp, grid: tile.GridOp | None, uses_tensor_cores: bool) -> Iterator[str]:
+def remarks(launch: host.LaunchOp, grid: tile.GridOp | None) -> Iterator[str]:
     """Yield a remark for each fast path that the launch does not take."""
     if launch.label.data.endswith(GENERAL) and isinstance(launch.parent_op(), scf.IfOp):
         yield (
             "these arrays take the general variant: the fast one needs stride 1 along one axis, "
             "and addresses, rows and strides in multiples of 16 bytes; pad or copy them"
         )
-    if grid and _has(grid, tile.MatmulOp) and not uses_tensor_cores:
+    has_mmas = any(op.dialect_name() == "mma" for op in launch.walk())
+    if grid and _has(grid, tile.MatmulOp) and not has_mmas:
         yield "its matmuls are not on the tensor cores; use narrower operands, or allow `tf32` for f32"
     if isinstance(noted := launch.attributes.get(REMARKS), StringAttr):
         yield from noted.data.split("\n")

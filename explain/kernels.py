@@ -161,7 +161,7 @@ def figures(kernel: KernelReport, subject: ReportSubject) -> dict[str, Any]:
     """Return the kernel's entry in the JSON. Counts and times are for one launch."""
     op, launch, found, target = kernel.op, kernel.launch, kernel.prediction, subject.target
     grid, decision = kernel.grid, choices.decision_for(kernel.grid, subject.decisions())
-    remarks = [*choices.remarks(launch, grid, bool(found.work["tensor"]))] if launch else []
+    remarks = [*choices.remarks(launch, grid)] if launch else []
     return {
         "name": op.kernel_name,
         "location": where(launch or op),

@@ -5,6 +5,8 @@ They mean what https://openxla.org/stablehlo/spec says, and StableHLO's verifier
 """
 
 from abc import ABC
+from collections.abc import Sequence
+from typing import cast
 
 from xdsl.dialects import arith, func, tensor
 from xdsl.dialects.builtin import (
@@ -128,7 +130,8 @@ class ScatterOp(_WithBodies):
         source, shape, given = self.indices.owner, shape_of(self.original.type), shape_of(self.updates.type)
         if not isinstance(source, arith.ConstantOp) or not isinstance(source.value, DenseIntOrFPElementsAttr):
             return None
-        place = dict(zip(self.scatter_dims_to_operand_dims.get_values(), map(int, source.value.get_values())))
+        numbers = cast(Sequence[int], source.value.get_values())
+        place = dict(zip(self.scatter_dims_to_operand_dims.get_values(), numbers))
         starts = [place.get(axis, 0) for axis in range(len(shape))]
         sizes = [given[window[axis]] if axis in window else 1 for axis in range(len(shape))]
         if not all(0 <= start < start + size <= extent for start, size, extent in zip(starts, sizes, shape)):

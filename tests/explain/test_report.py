@@ -198,3 +198,18 @@ def test_a_notebooks_cell_is_quoted(monkeypatch):
     exec(compile(text, cell, "exec"), names := {"wl": wl})
     x = np.zeros(64, np.int32)
     assert "# In a cell." in wl.kernel(names["fill"]).compile(x).explain(x)._repr_html_()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_loop_of_a_loaded_length_does_not_hide_the_tensor_cores(dtype):
+    @wl.kernel
+    def gram(x, length, out):
+        for _ in wl.grid(1):
+            total = wl.zeros((64, 64))
+            for k in range(0, length[0], 64):
+                total += x.load((0, k), (64, 64)) @ x.load((k, 0), (64, 64))
+            out.store((0, 0), total)
+
+    arguments = np.zeros((128, 128), dtype), np.zeros(1, np.int32), np.zeros((64, 64), np.float32)
+    (kernel,) = gram.compile(*arguments).explain(*arguments).data["kernels"]
+    assert any("not on the tensor cores" in remark for remark in kernel["remarks"]) == (dtype is np.float32)

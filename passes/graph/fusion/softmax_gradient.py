@@ -134,7 +134,7 @@ def _in_16_bits(total: Tensor, later: Iterable[Step]) -> dict[Tensor, Node] | No
         if narrowest(ours).bytes > 2:
             if narrowest(theirs) != BF16:  # An f16 would not hold a small gradient.
                 return None
-            rounded = {x: convert(convert(x, BF16), x.dtype) for x in find(Read, [ours])}
+            rounded: dict[Node, Node] = {x: convert(convert(x, BF16), x.dtype) for x in find(Read, [ours])}
             (bodies[step],) = replace([step.body], rounded)
     return bodies
 

@@ -10,7 +10,8 @@
 | `patches` | the schedule for sliding windows, in which each thread computes a patch of the result |
 | `flat` | the schedule for elementwise work on short or odd rows, which walks the results as one axis |
 | `staging`, `splitting`, `parts`, `vectors` | rewrites of a kernel into others that may be quicker |
-| `search` | the choice among all of those |
+| `emulation`, `padding` | f32 matmuls from bf16 parts; rows that are padded for TMA as they are written |
+| `search`, `steps`, `duplicates` | the choice among all of those, which equal kernels share |
 | `floor` | the least time that a kernel or a whole graph could take |
 | `decisions` | what was chosen, and the runners-up |
 | `variants` | the same for `?` extents, where the host plan makes the last choice |
