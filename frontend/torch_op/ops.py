@@ -29,8 +29,7 @@ from ...runtime.launcher import as_returned
 from ...runtime.schedule import BufferView, DeviceBuffer
 from ...runtime.shortcuts import MISSED, Shortcuts
 from ...runtime.tensors import drops_gradient
-from ..capture import is_captured
-from ..outline import Outline
+from ..outline import Outline, is_captured
 from .calls import CALLS, GraphValueRef, RecordedCall, references_in
 from .shapes import results_of
 
