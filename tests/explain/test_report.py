@@ -181,9 +181,9 @@ def test_blocks_that_schedule_dynamically_have_a_timeline(options):
 
 
 def test_skipped_blocks_do_not_count_as_speed():
-    x = np.zeros((1, 1, 1024, 128), np.float16)
+    x = np.zeros((1, 32, 1024, 128), np.float16)  # With several waves, the sampled blocks are typical.
     report = wl.kernels.attention.compile(x, x, x, causal=True).explain(x, x, x)
-    assert report.data["flops"] > 4 * 1024 * 1024 * 128 > 1.5 * report.data["kernels"][0]["tensor_flops"]
+    assert report.data["flops"] > 4 * x.size * 1024 > 1.5 * report.data["kernels"][0]["tensor_flops"]
     assert "FLOP of a stated" in repr(report)
 
 
