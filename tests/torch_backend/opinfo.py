@@ -193,7 +193,8 @@ def difference(op, sample, found, wanted, has_values):
             continue
         if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
             return f"result {k} is {spelled(a)} for {spelled(b)}"
-        tied = has_values and k == 1 and op.name in SELECTING and points_at(sample[0][0], *found[:2])
+        is_index = k == 1 and op.name in SELECTING and not b.is_floating_point()
+        tied = has_values and is_index and points_at(sample[0][0], *found[:2])
         if has_values and not tied and (text := value_difference(a, b, lambda k=k: exact() and exact()[k])):
             return f"result {k}: {text}"
         # A stride that no element depends on may differ, since PyTorch's tracing does not keep it.
