@@ -17,8 +17,7 @@ QUERY_TILES = {64: (128, 128), 96: (128, 64), 128: (128, 64), 192: (128, 32), 25
 WARP_TILES = {64: (64, 64), 96: (32, 64), 128: (32, 64), 192: (32, 32), 256: (16, 32)}
 WARP_QUERY_TILES = {64: (64, 64), 96: (64, 32), 128: (64, 32), 192: (64, 16), 256: (64, 16)}
 CROWDED_STEP = 64  # The most that a step covers if dropout or a function needs registers for every score.
-TRANSPOSED_WIDTHS = (64, 128)  # The transpose of a wider dQ would spill, and `wgmma` has no 96 rows.
-WIDEST_IN_ONE_KERNEL = 192  # Beside wider heads, shared memory has no room for a tile of dQ.
+WIDEST_IN_ONE_KERNEL = 128  # With wider heads, a kernel of its own computes dQ sooner.
 # With fewer work tiles than this for each SM, the heads that share keys do not share a work tile.
 FEW_WAVES = 2
 
@@ -103,15 +102,16 @@ def attention_backward(
         usual = min(usual[0], CROWDED_STEP // 2), usual[1]
     height, step = tile or usual
     few = batch * key_heads * -(-keys // step) < FEW_WAVES * target().processors
-    has_wgmma = "wgmma" in target().features
-    unmasked = has_wgmma and not (causal or mask) and window is None and bias is None
-    is_paired = unmasked and width == 128 and -(-keys // step) % 2 == 0 and queries.shape[2] >= PAIRED_QUERIES
+    # With these tiles shared memory and L2 limit the kernel. Narrower heads wait for their exponentials.
+    is_starved = "wgmma" in target().features and width == 128
+    unmasked = not (causal or mask) and window is None and bias is None
+    is_paired = is_starved and unmasked and -(-keys // step) % 2 == 0 and queries.shape[2] >= PAIRED_QUERIES
     constants = {
         "TILE": (height, step, width),
         "QUERY_TILE": (*query_tile, width) if deterministic or width > WIDEST_IN_ONE_KERNEL else None,
         "SPLIT_HEADS": few and queries.shape[1] > key_heads,
         "BY_BIAS": by_bias,
-        "TRANSPOSED": has_wgmma and width in TRANSPOSED_WIDTHS,
+        "TRANSPOSED": is_starved,
         "CLUSTER": 2 if is_paired else None,
     }
     arrays = {"grad": grad, "out": out, "lse": lse, "grad_lse": grad_lse}
