@@ -45,6 +45,8 @@ def lower_elementwise(walk: KernelWalk, op: Operation) -> None:
     shared, precision = _is_repeated(op.operands[-1]), precision_of(result)
     if name in _APPROXIMATE_NEEDS and is_approximate(op):
         precision = _APPROXIMATE_NEEDS[name]
+        if isinstance(op.parent_op(), tile.ReduceWithOp | tile.ScanWithOp):  # It runs for every element.
+            on_tiles, shared = True, False
     function = FunctionEmitter(emit, name, operands[-1].dtype, walk.exact, on_tiles, shared, precision)
     walk.defer(result, lambda i: function(*[operand.at(i) for operand in operands]), operands)
     if name == "fma" and all(isinstance(x.owner, tile.BroadcastOp) for x in op.operands[:2]):

@@ -273,6 +273,25 @@ def test_successive_loops_share_a_ring_buffer():
 
 
 @triton.jit
+def _mean_of_both(mean, weight, other_mean, other_weight):
+    total = weight + other_weight
+    return mean + (other_mean - mean) * tl.where(total == 0, 0.0, other_weight / total), total
+
+
+@triton.jit
+def _weighted_mean(x, weights, out):
+    at = tl.arange(0, 256)
+    tl.store(out, tl.reduce((tl.load(x + at), tl.load(weights + at)), 0, _mean_of_both)[0])
+
+
+def test_a_combining_function_divides_as_quickly_as_tiles_do():
+    x, weights, out = torch.rand(256), torch.randint(3, (256,)).float(), torch.empty(())
+    with triton_backend.enabled("ptx"):
+        assert "div.rn" not in ptx_of(_weighted_mean[(1,)](x, weights, out))
+    torch.testing.assert_close(out, x @ weights / weights.sum())
+
+
+@triton.jit
 def _near_the_wrap(sums, below, start, limit):
     at = tl.arange(0, 1024)
     tl.store(sums + at, start + at)
