@@ -2,7 +2,7 @@
 
 A merged kernel pays a signal where separate ones pay a launch. While it waits, its ring buffers fill with the
 next weights. But a stage has only one block on each multiprocessor, so any other work is slower there.
-The constants were fitted to decoders and to a recurrence on an H200.
+The constants were fitted to decoders, recurrences and plain chains of layers on an H200.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ START = 4e-6  # A merged kernel clears its counters and takes its first tickets 
 SIGNAL = 1.8e-6  # From the end of one stage until the next has its first data.
 AHEAD_BYTES = 20 * 2**20  # What the ring buffers of all the blocks hold.
 SET_UP = 0.9e-6  # What a separate kernel with tensor cores spends on its barriers and tensor maps.
+# A separate kernel that streams weights launches early, but the memory idles while its last blocks end.
+EARLY, RAMP = 0.4e-6, 1.05
 MATMUL_SLOWDOWN, PLAIN_SLOWDOWN = 1.5, 4.0
 
 
@@ -30,7 +32,12 @@ class Link(NamedTuple):
 
 
 def separate_seconds(chain: Sequence[Link], rates: Rates) -> float:
-    return sum(link.waits * rates.launch + SET_UP * link.tensor_cores + link.seconds for link in chain)
+    def seconds(link: Link) -> float:
+        if link.draining is None:
+            return link.waits * rates.launch + SET_UP * link.tensor_cores + link.seconds
+        return link.waits * (rates.launch - EARLY) + link.seconds * RAMP
+
+    return sum(map(seconds, chain))
 
 
 def merged_seconds(chain: Sequence[Link], rates: Rates) -> float:

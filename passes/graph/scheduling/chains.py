@@ -8,7 +8,8 @@ from dataclasses import replace as with_fields
 
 from ....hardware import chain_cost
 from ....hardware.architectures import Architecture
-from ....hardware.cost import RATES, Rates
+from ....hardware.cards import CARDS
+from ....hardware.cost import LINE_BYTES, Rates
 from ...tile.ordered import MOST_MAPS
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import ONE, TRUE, Node, Tensor, Times, known
@@ -34,38 +35,51 @@ def _has_plain_mmas(kernel: Kernel) -> bool:
     return bool(sides) and all(own and all(is_half(x.dtype) for x in own) for own in sides)
 
 
+def _draining(kernel: Kernel, sample: Sample, target: Architecture, seconds: float) -> float | None:
+    """TMA is slow on rows that straddle cache lines, which costs all that loading them early would gain."""
+    if matmuls_in(kernel.values) or not any(map(has_loop, kernel.values)):
+        return None
+    work = sample.workload(kernel)[1]
+    if (draining := draining_seconds(work, target)) is None:
+        return None
+    matrix = max(work.accesses, key=lambda x: x.footprint)
+    return (
+        max(draining, seconds) if any(x * matrix.size % LINE_BYTES for x in matrix.strides[1:]) else draining
+    )
+
+
 def links_of(kernels: Sequence[Kernel], target: Architecture, rates: Rates) -> list[chain_cost.Link]:
     sample, links, level = Sample(), list[chain_cost.Link](), set[Tensor]()
     for kernel in kernels:
         waits = int(not links or not level.isdisjoint(kernel.inputs))
         level = {*kernel.outputs, *(() if waits else level)}
         nest = matmul_nest_of(kernel) if len(matmuls_in(kernel.values)) > 1 else None
-        if nest and nest.inner and sample.points(kernel.axes) <= FEW_RESULTS:
-            waits += (
-                2  # Attention is cut into pieces, after a kernel for its queries and before one that sums.
-            )
+        # Attention in pieces comes after a kernel for its queries, and before one that adds the pieces up.
+        waits += 2 * bool(nest and nest.inner and sample.points(kernel.axes) <= FEW_RESULTS)
         moved, arithmetic = traffic(kernel, sample), floor_of([kernel], 0, sample, target, tf32=False)
         seconds = max(moved / rates.memory, arithmetic - rates.launch - rates.latency)
-        sums = moved >= LEAST_STREAMED and any(map(has_loop, kernel.values)) and not matmuls_in(kernel.values)
-        draining = draining_seconds(sample.workload(kernel)[1], target) if sums else None
+        draining = _draining(kernel, sample, target, seconds) if moved >= LEAST_STREAMED else None
         links.append(chain_cost.Link(seconds, _has_plain_mmas(kernel), waits, draining))
     return links
 
 
 def pays_to_merge(plan: Plan, target: Architecture) -> bool:
-    """Only a plain list of kernels of static shapes counts, on a target whose rates have been measured."""
+    """It must on each measured card of the target. Only a plain list of kernels of static shapes counts."""
     kernels = [step for step in plan.block.steps if isinstance(step, Kernel)]
-    if len(kernels) < max(len(plan.block.steps), SHORTEST_CHAIN) or not (rates := RATES.get(target.name)):
+    cards = [card.rates for card in CARDS.values() if card.arch == target.name]
+    if len(kernels) < max(len(plan.block.steps), SHORTEST_CHAIN) or not cards:
         return False
     if any(known(x.size) is None for kernel in kernels for x in kernel.inputs | kernel.outputs):
         return False
-    chain = links_of(kernels, target, rates)
-    pays = chain_cost.merged_seconds(chain, rates) * DOUBT < chain_cost.separate_seconds(chain, rates)
+    chain: list[chain_cost.Link] = []
+    for rates in cards:
+        chain = links_of(kernels, target, rates)
+        if chain_cost.merged_seconds(chain, rates) * DOUBT >= chain_cost.separate_seconds(chain, rates):
+            return False
     # A matrix whose tensor map finds no room among the parameters would be loaded slowly.
-    inputs = {
-        x for kernel, link in zip(kernels, chain) if link.tensor_cores or link.draining for x in kernel.inputs
-    }
-    return pays and sum(x.body is None and Sample().bytes(x) >= LEAST_STREAMED for x in inputs) <= MOST_MAPS
+    by_tma = (kernel for kernel, link in zip(kernels, chain) if link.tensor_cores or link.draining)
+    arguments = {x for kernel in by_tma for x in kernel.inputs if x.body is None}
+    return sum(Sample().bytes(x) >= LEAST_STREAMED for x in arguments) <= MOST_MAPS
 
 
 def _computing(reader: Kernel, scalar: Kernel) -> Kernel | None:
