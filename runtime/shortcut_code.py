@@ -146,14 +146,15 @@ class ShortcutWriter(Source):
             found |= {} if callable(self.grid) else {"grid": self.grid}
         return found | {f"{a}.dtype": x.dtype for a, x in tensors.items()}
 
-    def shortcut(self) -> Shortcut:
+    def shortcut(self, counts: dict[int, int]) -> Shortcut:
+        """`counts` says how often recent sizes have come. All the shortcuts of a callable share it."""
         self.test_form()
         if self.any_size:
             self.trace_plan()
         self.test_state()
         self.read_addresses()
         self.read_scalars()
-        self.launch()
+        self.launch(counts)
         scope = {"MISSED": MISSED, "FREQUENT": FREQUENT, "ArgumentError": ArgumentError, "faults": faults}
         scope |= {f"c{n}": value for n, value in enumerate(self.constants)}
         # Python adapts code to the globals that it runs with, so each function gets a copy.
@@ -381,7 +382,7 @@ class ShortcutWriter(Source):
             return self.name(self.call.words[index] if is_array else scalars.word_of(self.numbers[index]))
         return self.words[index]
 
-    def launch(self) -> None:
+    def launch(self, counts: dict[int, int]) -> None:
         """Every expression is written before the first line that has an effect, since it may add guards."""
         name, prepared, count = self.name, self.prepared, len(self.numbers)
         allocations, results = self.allocations()
@@ -395,7 +396,7 @@ class ShortcutWriter(Source):
             varying = {n: name(size) for n, size in enumerate(sizes) if self.any_size}
             launch = prepared.packer.code(name, self.packed(), varying)
         if self.any_size:
-            self.count_sizes()
+            self.count_sizes(name(counts))
         self.lines += ["if faults.PAGES: faults.raise_pending()", f"stream = {name(prepared.stream)}()"]
         for k, allocation in enumerate(allocations):
             self.lines += [f"r{k} = {allocation}", f"w{count + k} = r{k}.data_ptr()"]
@@ -408,8 +409,7 @@ class ShortcutWriter(Source):
             self.lines.append(f"{name(version_bumper())}({listed(written)})")
         self.lines.append(f"return {self.returned(results)}")
 
-    def count_sizes(self) -> None:
-        counts = self.name({})
+    def count_sizes(self, counts: str) -> None:
         self.lines += [
             f"sizes = hash({self.listed(self.symbols)})",
             f"if len({counts}) > {RECENT_SIZES}: {counts}.clear()",

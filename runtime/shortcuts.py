@@ -62,6 +62,7 @@ class Shortcuts:
         self._exact, self._any_size = Recent[_Family](), Recent[_Family]()
         """The families, by the expressions of their features."""
         self._families: Sequence[_Family] = ()
+        self._counts: dict[int, int] = {}
 
     @property
     def take_any_size(self) -> bool:
@@ -123,6 +124,6 @@ class Shortcuts:
             return
         family = (families.get(names) or _Family((), self._capacity)).telling_apart(features)
         if len(family.alike(features)) < MAX_ALIKE:
-            family.put(writer.shortcut(), features)
+            family.put(writer.shortcut(self._counts), features)
         families[names] = family
         self._families = (*self._exact.values(), *self._any_size.values())
