@@ -6,11 +6,9 @@ identity for each value, and a walk over each mutable container.
 """
 
 import builtins
-import ctypes
 import dis
 import math
 import operator
-import struct
 import sys
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import partial
@@ -100,7 +98,6 @@ class Watch:
         self._scanned: dict[Hashable, Any] = {}
         self._checks: list[tuple[partial[Any], Any]] = []
         self._frozen: list[tuple[Any, Hashable]] = []
-        self._plain: list[tuple[partial[Any], Any]] = []
 
     def is_outside(self, value: object) -> bool:
         """Whether an object was made outside the kernel, and so outlives the translation."""
@@ -206,7 +203,6 @@ class Watch:
         self._outside.clear()
         self._scanned.clear()
         self._frozen = [(value, frozen(value)) for value in self._containers.values()]
-        self._plain = [] if self._frozen else [*map(_unaudited, self._checks)]
 
     def places(self) -> set[Hashable]:
         """What was read: the id of each container and cell, and each other owner's id paired with a name."""
@@ -214,29 +210,13 @@ class Watch:
 
     def plain_reads(self) -> Sequence[tuple[partial[Any], Any]]:
         """Reads with their values, which together imply `holds`. There are none if a container is watched."""
-        return self._plain
+        return [] if self._frozen else self._checks
 
     def holds(self) -> bool:
         for getter, value in self._checks:
             if getter() is not value and frozen(getter()) != frozen(value):
                 return False
         return not self._frozen or all(frozen(value) == key for value, key in self._frozen)
-
-
-def _unaudited(read: tuple[partial[Any], Any]) -> tuple[partial[Any], Any]:
-    """The same read, or for a function's code or defaults, a test that its memory still points to them.
-
-    Getting those attributes runs every audit hook. PyTorch's dependencies install one, which would then take
-    a tenth of a call's time.
-    """
-    getter, value = read
-    owner, name = getter.args[:2] if getter.func is getattr else (None, None)
-    if type(owner) is not FunctionType or name not in _PARTS or value is None:
-        return read
-    memory = memoryview((ctypes.c_char * owner.__sizeof__()).from_address(id(owner)))
-    if (start := bytes(memory).find(pointer := struct.pack("P", id(value)))) < 0:
-        return read
-    return partial(pointer.startswith, memory[start : start + len(pointer)]), True
 
 
 def _is_foreign(value: Any) -> bool:
