@@ -83,8 +83,6 @@ def _obstacle(copy: tile.CopyToSharedOp, launch: host.LaunchOp) -> str | None:
     """The reason why a copy cannot run ahead of the computation, or None if it can."""
     if obstacle := ordering_obstacle(copy, launch):
         return obstacle
-    if gathers_its_operand(launch) and not architecture_of(launch).multiplies_by_warp:
-        return "a producer would take the registers of the blocks that hide the latency of the gather"
     inputs = [copy.view, *copy.at, *control_dependences(copy, launch)]
     inputs += [
         x for wait in waits_before(copy, launch) for x in (*wait.operands, *control_dependences(wait, launch))
@@ -189,6 +187,8 @@ def _offload(launch: host.LaunchOp, ahead: list[tile.CopyToSharedOp]) -> None:
 def _copies_that_run_ahead(launch: host.LaunchOp) -> list[tile.CopyToSharedOp]:
     """Choose the copies that run ahead, and leave a remark about each that cannot."""
     ahead: list[tile.CopyToSharedOp] = []
+    if gathers_its_operand(launch) and not architecture_of(launch).multiplies_by_warp:
+        return ahead  # A producer would take the registers of the blocks that hide the gather's latency.
     for copy in staged_copies(launch):
         if architecture_of(launch).multiplies_by_warp and not repeats_in_a_work_tile(copy):
             continue

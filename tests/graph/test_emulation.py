@@ -1,6 +1,7 @@
 """f32 matmuls on the bf16 tensor cores are as accurate as those on multiply-adds."""
 
 import functools
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -100,3 +101,10 @@ def test_the_parts_hold_one_piece_of_k_at_a_time_if_memory_is_short(function, pl
     stored = [op.result.type.shape for op in tiled(source).walk() if isinstance(op, host.AllocOp)]
     assert (3, SIDE, 512) in stored and max(map(max, stored)) == 512
     np.testing.assert_allclose(run(source, [a, b], place)[0], function(a, b), atol=2e-4)
+
+
+def test_the_turns_copies_are_not_all_made_at_the_start():
+    source = wl.trace(np.matmul, *[wl.TensorSpec((4096, 4096), np.float32)] * 2)
+    grids = [op for op in tiled(source).walk() if isinstance(op, tile.GridOp)]
+    multiplies = [any(isinstance(op, tile.MatmulOp) for op in grid.walk()) for grid in grids]
+    assert sum(multiplies) > 2 and not any(map(min, pairwise(multiplies)))

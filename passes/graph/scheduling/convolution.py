@@ -24,7 +24,7 @@ from ..algebra.matmuls import matmuls_in, rounds
 from ..algebra.nodes import F32, TRUE, Axis, Node, Read, Reduce, dense_strides, known
 from ..algebra.rewrite import find, walk
 from ..algebra.rewrite import replace as replace_nodes
-from ..algebra.windows import innermost_first
+from ..algebra.windows import innermost_first, window
 from ..fusion.axes import merge_axes, share_rows
 from ..fusion.rules import matmul_nest_of, slots_of
 from ..plan import Kernel, Launch, Part, Store, Tiling
@@ -85,7 +85,8 @@ def _is_one_matrix(kernel: Kernel) -> bool:
         return False
     sides = [side for x in nest.outer for side in (x.rows, x.columns, x.node.bound) if len(side) > 1]
     is_long = all(Sample()(side[-1].extent) >= _LONG_ROWS for side in sides)
-    return is_long and (loads_its_operands(nest) or not any(map(_divides, merged.values)))
+    scatters = any(window(x.place, {nest.rows, nest.columns}) is None for x in merged.stores)
+    return is_long and not scatters and (loads_its_operands(nest) or not any(map(_divides, merged.values)))
 
 
 def _divides(node: Node) -> bool:
@@ -94,14 +95,14 @@ def _divides(node: Node) -> bool:
 
 def _contiguous_axis(operand: Node, tiled: set[Axis], inner: Sequence[Axis], sample: Sample) -> Axis | None:
     """The one of `inner` along which an operand has aligned rows, if it is a window of a row-major tensor."""
-    found, window = zero_padded_read(operand), box(operand, tiled & operand.axes)
-    if not (found and window and window.offset) or len(window.dimensions) > MAX_MAP_RANK:
+    found, own = zero_padded_read(operand), box(operand, tiled & operand.axes)
+    if not (found and own and own.offset) or len(own.dimensions) > MAX_MAP_RANK:
         return None
     tensor, run = found[0].tensor, VECTOR_BYTES // operand.dtype.bytes
     dense = dict(zip(tensor.strides or (), dense_strides(tensor.shape)))
-    strides = list(map(sample, replace_nodes([x.stride for x in window.dimensions], dense)))
-    offset = gcd(*map(sample, replace_nodes([x.offset for x in window.views if x.offset], dense)))
-    for number, dimension in enumerate(window.dimensions):
+    strides = list(map(sample, replace_nodes([x.stride for x in own.dimensions], dense)))
+    offset = gcd(*map(sample, replace_nodes([x.offset for x in own.views if x.offset], dense)))
+    for number, dimension in enumerate(own.dimensions):
         if strides[number] == 1 and dimension.at in inner:
             others = (offset, sample(dimension.size), *strides[:number], *strides[number + 1 :])
             return next(x for x in inner if x is dimension.at) if all(x % run == 0 for x in others) else None
@@ -135,10 +136,10 @@ def _loads_by_tma(convolution: Convolution, pixels: dict[Axis, int]) -> bool:
     tiled = {convolution.channels, convolution.filters, *(x for x, size in pixels.items() if size > 1)}
     uneven = [x for x, size in pixels.items() if (known(x.extent) or 1) % size]
     for operand in convolution.image, convolution.other:
-        window = box(operand, tiled & operand.axes)
-        if not window or len(window.dimensions) > MAX_MAP_RANK:
+        own = box(operand, tiled & operand.axes)
+        if not own or len(own.dimensions) > MAX_MAP_RANK:
             return False
-        if convolution.sums_pixels and not all(ends_with(window, x, False) for x in uneven):
+        if convolution.sums_pixels and not all(ends_with(own, x, False) for x in uneven):
             return False
     return True
 

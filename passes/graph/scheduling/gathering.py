@@ -38,6 +38,7 @@ from .workload import Sample, suits_tma, traffic
 _SINGLY, _IN_VECTORS, _UNALIGNED = 0.105e-9, 0.055e-9, 0.05e-9
 _ROWS = (64, 128, 256)
 _MAX_K = 160  # The elements of a row that are gathered at once, each into a register.
+_ROOMY_K = 120  # More than this take the registers of other blocks, and the gather slows in proportion.
 _MAX_COLUMNS = {False: 128, True: 256}  # By whether vectors are gathered, which takes no registers.
 _MAX_REGISTERS = 128 * 256  # For a block's accumulator and its gathered operand together.
 _OVERHEAD = 128  # A producer takes as long to find the vectors' columns as to copy so many more rows.
@@ -150,7 +151,9 @@ def _by_threads(kernel: Kernel, node: Reduce, setting: _Setting) -> _Choices:
         x for x in _ROWS if x * held <= _MAX_REGISTERS and (x < 256 or "wgmma" in target.features)
     ):
         choice, steps = MatmulConfig(tile := TileShape(height, width, depth)), ceil(length / depth)
-        gathering = (height + _OVERHEAD) * _IN_VECTORS if in_vectors else height * _SINGLY
+        gathering = (
+            (height + _OVERHEAD) * _IN_VECTORS if in_vectors else height * _SINGLY * max(depth / _ROOMY_K, 1)
+        )
         loading = depth * (gathering + width * _weight_seconds(weight, set(batch), sample))
         step = cost.overlapped([loading, cost.step_limits(problem, tile, target)[0]])
         step += (steps > 1 and not in_vectors) * _STALL

@@ -1,6 +1,7 @@
 """Let small independent kernels share one launch, as the updates of an optimizer's many tensors should."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from ....hardware.architectures import MAX_WARPS, Architecture
 from ....hardware.cost import rates_of
@@ -11,8 +12,10 @@ from ..algebra.rewrite import walk
 from ..plan import Launch, Variants, launches_in
 from .matmul import Timed
 from .siblings import independent_tail
+from .workload import Sample
 
 MAX_PARAMETER_WORDS = 480  # Addresses and strides must fit the 4 kB of parameters.
+MAX_EARLY_BYTES = 2**22
 WORTH_SHARING = 25  # A kernel that lasts as long as this many launches gains too little.
 
 
@@ -45,7 +48,10 @@ def share_launches(steps: Sequence[Timed], target: Architecture) -> list[Launch 
     sizes: list[set[int]] = []
     for timed in steps:
         step, own = timed.step, set(_warps(timed, target))
-        for position in (x for x in independent_tail(done, step) if sizes[x] & own):
+        # To make a large temporary early would keep it in memory beside those that it could replace.
+        made = sum(Sample().bytes(x) for x in step.outputs if x.body is not None)
+        reach = islice(independent_tail(done, step), 1 if made > MAX_EARLY_BYTES else None)
+        for position in (x for x in reach if sizes[x] & own):
             both = Launch(tuple(part for x in launches_in([done[position], step]) for part in x.parts))
             if _words(both) <= MAX_PARAMETER_WORDS:
                 done[position], sizes[position] = both, sizes[position] & own

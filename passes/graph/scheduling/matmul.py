@@ -14,6 +14,7 @@ from ....hardware.architectures import VECTOR_BYTES, Architecture
 from ....hardware.cost import MatmulConfig, MatmulProblem, TileShape
 from ....hardware.latencies import CLOCK, FLOAT_LANES
 from ....hardware.mma_dtypes import multiplies
+from ...analysis.memory import MIN_PIECE
 from ...options import Options
 from ...tile.block_shape import HEAVY_FUNCTIONS
 from ..algebra.convolutions import as_convolution
@@ -34,6 +35,7 @@ _MMA_STEP = 16  # Tensor cores take K in sixteens, and swizzled rows need as man
 _LIGHT_EPILOGUE = 6  # Loads and operations: a bias, a scale and a rounding, say.
 _ELEMENTWISE_LOAD = 0.15e-9  # The seconds that a block takes for each element that it loads by itself.
 _CROSSED_LOAD = 1.3e-9  # The same in an epilogue, for a tile that lies across the accumulator.
+_SCATTERED_STORE = 0.25e-9  # The same for each that it stores, if the result is no window.
 _EXPOSED = 1.4  # The cycles for each issue slot of a block's arithmetic, where no other block hides it.
 _UNHIDDEN = 0.2  # Of the shorter of the tensor cores' time and that of the other arithmetic.
 _SCATTERED = 3  # An element that lies apart from its neighbours in the tile takes a whole sector.
@@ -127,7 +129,9 @@ def _awkwardness(access: Access, sizes: Sequence[int]) -> float:
     """How many loads of single elements each of an operand's elements costs."""
     if not access.axes or sizes[access.axes[0]] == 1 or access.strides[:1] != (1,):
         return _SCATTERED
-    return access.vector < VECTOR_BYTES or access.gathers
+    if access.gathers or access.vector < MIN_PIECE:
+        return 1
+    return (access.vector < VECTOR_BYTES) * access.size / access.vector  # `cp.async` moves several at once.
 
 
 def _work(kernel: Kernel, tiling: Tiling) -> _BlockTotals:
@@ -251,6 +255,8 @@ def _by_cost(
     waits = bool(work.unaligned) or any(x.guard is not TRUE for x in find(Read, _operands(nest)))
     beside = _beside_the_matmuls(work) + waits * work.steps * rates.latency
     beside += column_seconds(kernel, nest.columns, likely.tile)
+    scatters = sum(window(x.place, {nest.rows, nest.columns}) is None for x in widest.kernel.stores)
+    beside += scatters * likely.tile.rows * likely.tile.columns * _SCATTERED_STORE
     beside += len(crossed_reads(kernel)) * likely.tile.rows * likely.tile.columns * _CROSSED_LOAD
     waves = ceil(cost.blocks_of(problem, likely) / target.processors)
     busy = cost.seconds(problem, likely, target) + waves * beside / likely.split

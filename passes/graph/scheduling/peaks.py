@@ -7,7 +7,7 @@ from itertools import accumulate
 from ....hardware.architectures import VECTOR_BYTES
 from ....hardware.cost import ACCUMULATOR_BYTES
 from ..algebra.build import apply
-from ..algebra.convolutions import Convolution
+from ..algebra.convolutions import Convolution, as_convolution
 from ..algebra.matmuls import as_matmul, matmuls_in
 from ..algebra.nodes import F32, INT, Axis, Node, Read, Reduce, Tensor, index, known
 from ..algebra.rewrite import find, reads_of, reduce, replace, substitute
@@ -15,7 +15,6 @@ from ..algebra.windows import innermost_first
 from ..fusion.axes import merge_axes
 from ..fusion.layouts import renamed
 from ..plan import Kernel, Launch, Part, Store, launches_in, place_in
-from .convolution import convolutions_in
 from .matmul import Timed
 from .matmul_tiles import K_STEP
 from .search import Schedule, Search
@@ -147,9 +146,10 @@ def within(spare: float, kernel: Kernel, best: Schedule, search: Search) -> Sche
 
     if fits(best):
         return best
-    if not (found := convolutions_in(kernel, search.target, search.options)):
+    found = [x for x in map(as_convolution, matmuls_in(kernel.values)) if x]
+    if not found or (found[0].image.dtype == F32 and not found[0].slides):
         return _with_shorter_copies(spare, kernel, best, search)
-    spare += sum(_needed_copy_bytes(x, search.sample) for x in found)
+    spare += sum(_needed_copy_bytes(x, search.sample) for x in found if x.slides)
     if fits(best):
         return best
     frugal = search.cautious()
