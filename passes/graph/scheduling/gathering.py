@@ -20,6 +20,7 @@ from ....hardware.tile_selection import COLUMN_STEP, overrides
 from ....hardware.wgmma import K_BYTES
 from ...options import Options
 from ..algebra.boxes import as_pixels, as_unfolded, has_whole_vectors, zero_padded_read
+from ..algebra.convolutions import as_convolution
 from ..algebra.integers import unflatten
 from ..algebra.matmuls import rounds
 from ..algebra.nodes import INT, Axis, Node, Read, Reduce, Times, known, product
@@ -55,7 +56,9 @@ def _with_one_k_axis(kernel: Kernel, target: Architecture, options: Options) -> 
     nest = None if kernel.splits or options.tile or options.split else matmul_nest_of(kernel)
     if not nest or nest.inner or nest.others or len(nest.outer) > 1:
         return None
-    node = nest.outer[0].node
+    node, own = nest.outer[0].node, as_convolution(nest.outer[0])
+    if own and own.sums_pixels:  # A weight's gradient has too few tiles to do without a split of K.
+        return None
     if not isinstance(term := node.body, Times) or term.scale or has_loop(term):
         return None
     if not multiplies(target, term.sides[0].dtype, node.dtype, options.tf32 or rounds(term)):

@@ -147,7 +147,7 @@ def within(spare: float, kernel: Kernel, best: Schedule, search: Search) -> Sche
     if fits(best):
         return best
     found = [x for x in map(as_convolution, matmuls_in(kernel.values)) if x]
-    if not found or (found[0].image.dtype == F32 and not found[0].slides):
+    if not found or found[0].sums_pixels or (found[0].image.dtype == F32 and not found[0].slides):
         return _with_shorter_copies(spare, kernel, best, search)
     spare += sum(_needed_copy_bytes(x, search.sample) for x in found if x.slides)
     if fits(best):
