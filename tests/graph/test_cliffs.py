@@ -108,6 +108,7 @@ FORMER_CLIFFS = {
     "a sum that a norm needs several times": (15, 86, 1.6),
     "an operand whose rows are scattered": (16, 19, 2),
     "a transposed tensor in an epilogue": (15, 66, 2.5),
+    "a few tokens times weights whose rows are aligned to 8 bytes": (21, 37, 2.4),
     "f32 rows that lie apart": (19, 51, 2.2),
     "a chain whose first K is very long": (17, 89, RANDOM_MULTIPLE),
     "a chain whose middle is larger than its ends": (19, 98, 2),

@@ -118,7 +118,9 @@ class _BlockTotals(NamedTuple):
     loaded: float
     """In bytes."""
     unaligned: float
-    """The elements of operands that TMA cannot load."""
+    """The loads of operands that TMA cannot make."""
+    blocks_on_loads: bool
+    """Whether some are of single elements, which `cp.async` cannot start ahead of their step."""
     steps: int
     blocks: int
     footprint: int
@@ -126,7 +128,7 @@ class _BlockTotals(NamedTuple):
 
 
 def _awkwardness(access: Access, sizes: Sequence[int]) -> float:
-    """How many loads of single elements each of an operand's elements costs."""
+    """How many loads each of an operand's elements costs, if TMA cannot make them."""
     if not access.axes or sizes[access.axes[0]] == 1 or access.strides[:1] != (1,):
         return _SCATTERED
     if access.gathers or access.vector < MIN_PIECE:
@@ -151,6 +153,7 @@ def _work(kernel: Kernel, tiling: Tiling) -> _BlockTotals:
         sum(x.slots * elements(x.axes) for x in work.arithmetic),
         sum(x.size * elements(x.axes) for x in work.accesses),
         sum(elements(x.axes) * _awkwardness(x, sizes) for x in operands),
+        any(_awkwardness(x, sizes) >= 1 for x in operands),
         max((prod(trips[axis] for axis in x.axes) for x in operands), default=1),
         prod(counts) // prod(trips),
         work.footprint,
@@ -252,7 +255,7 @@ def _by_cost(
     widest = next((part for part in launch.parts if nest.columns in part.kernel.axes), launch.parts[0])
     work, rates = _work(*widest), cost.rates_of(target)
     # A guarded window is a part of a concatenation, and TMA is slow to fill what lies outside it.
-    waits = bool(work.unaligned) or any(x.guard is not TRUE for x in find(Read, _operands(nest)))
+    waits = work.blocks_on_loads or any(x.guard is not TRUE for x in find(Read, _operands(nest)))
     beside = _beside_the_matmuls(work) + waits * work.steps * rates.latency
     beside += column_seconds(kernel, nest.columns, likely.tile)
     scatters = sum(window(x.place, {nest.rows, nest.columns}) is None for x in widest.kernel.stores)

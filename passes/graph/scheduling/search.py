@@ -162,7 +162,7 @@ class Search:
                 return
         first = self._plain(kernel if kernel.splits else share_rows(kernel))
         # Without matmul tiles the operands may have to change threads, which the model does not see.
-        doubt = bool(found) * (first.seconds / 8 + 2 * self.rates.launch)
+        doubt = bool(found) * (first.seconds / 3 + 2 * self.rates.launch)
         yield Schedule((first,), doubt)
         if is_slow := first.seconds > NEAR * self.floor(kernel) + self.rates.launch:
             yield from (Schedule((x,)) for x in patches.tilings(kernel, self.sample, self.target))
