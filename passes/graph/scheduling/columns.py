@@ -19,7 +19,8 @@ from .siblings import independent_tail
 
 PIECE_ROWS = (8, 16, 32, 64)
 _LEAST_PIECES = 4
-_ENOUGH_PIECES = 1024  # More only add partial sums. The model misses that, as long loops load ahead.
+# More pieces only add partial sums. The model misses that, since it counts a second read in a loop over rows.
+_ENOUGH_PIECES = 1024
 
 
 def _is_plain(kernel: Kernel) -> bool:
