@@ -42,9 +42,11 @@ def test_random_convolutions_on_the_whole(estimates):
     [
         (graphs.cases(0)["conv_3x3_padded"], 1.6),
         (graphs.cases(0)["conv_3x3_channels_first"], 2.5),
+        (graphs.cases(0)["conv_depthwise_7x7_norm"], 3.6),
+        (convolutions.cases(58)["transposed_2d_15"], 3),
         (convolutions.unet_block, 1.8),
     ],
-    ids=["padded", "channels_first", "unet_block"],
+    ids=["padded", "channels_first", "depthwise", "small_transposed", "unet_block"],
 )
 def test_a_common_layer(case, multiple):
     seconds, floor, _ = estimate(case)

@@ -169,9 +169,10 @@ def tilings(kernel: Kernel, sample: Sample, target: Architecture) -> Iterator[Ti
         for patch in filter(None, (_patch(kernel, order, along, rows, lanes) for rows in counts)):
             work = _Thread(patch).work()
             time = _seconds(work, -(-sample.points(patch.axes[:-1]) // THREADS), moved, target)
-            if time * LEAST_GAIN >= least:
+            if time * LEAST_GAIN > least:
                 break
-            best, least = (patch, work), time
+            if time < inf:  # More rows can take fewer registers, since their taps are then a loop.
+                best, least = (patch, work), time
         if best:
             break
     if best and (part := _dealt(*best)):

@@ -10,7 +10,7 @@ from ..algebra.build import apply
 from ..algebra.convolutions import Convolution, as_convolution
 from ..algebra.matmuls import as_matmul, matmuls_in
 from ..algebra.nodes import F32, INT, Axis, Node, Read, Reduce, Tensor, index, known
-from ..algebra.rewrite import find, reads_of, reduce, replace, substitute
+from ..algebra.rewrite import find, has_loop, reads_of, reduce, replace, substitute
 from ..algebra.windows import innermost_first
 from ..fusion.axes import merge_axes
 from ..fusion.layouts import renamed
@@ -144,7 +144,8 @@ def within(spare: float, kernel: Kernel, best: Schedule, search: Search) -> Sche
     def fits(schedule: Schedule) -> bool:
         return _scratch_bytes(kernel, schedule, search.sample) <= max(spare, _NEGLIGIBLE_BYTES)
 
-    if fits(best):
+    # What lies between two chained matmuls is the program's own tensor, and no copy.
+    if fits(best) or any(has_loop(x.term) for x in matmuls_in(kernel.values)):
         return best
     found = [x for x in map(as_convolution, matmuls_in(kernel.values)) if x]
     if not found or found[0].sums_pixels or (found[0].image.dtype == F32 and not found[0].slides):
@@ -155,7 +156,7 @@ def within(spare: float, kernel: Kernel, best: Schedule, search: Search) -> Sche
     frugal = search.cautious()
     frugal.pads = False
     lean = (x for x in frugal.candidates(kernel) if fits(x))
-    return next((x for x in lean if x.seconds <= MOST_SLOWDOWN * best.seconds), best)
+    return next((x for x in lean if x.seconds <= MOST_SLOWDOWN * (best.seconds - best.doubt)), best)
 
 
 def _replaced_input(step: Launch, needed: Set[Tensor | Node]) -> Tensor | None:
