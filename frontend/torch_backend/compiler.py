@@ -257,6 +257,7 @@ class _Rewriter:
                 self.partition.reasons[ops[0]] = reason_for(error)
                 self._copy(members)
                 return
+            logging.getLogger("warploom").info("%d ops are compiled in two parts: %s", len(ops), error)
             first = set(ops[: len(ops) // 2])
             first |= {x for x in members if x.target is operator.getitem and x.args[0] in first}
             self._compile([node for node in members if node in first])

@@ -107,6 +107,16 @@ def gradient_of_a_bias(q, k, gradient, v, bias):
     return scores.astype(HALF) @ k, scores.sum(0) if bias.ndim < q.ndim else scores.astype(HALF)
 
 
+def test_a_residual_network_computes_each_layer_once():
+    def blocks(x, down, up):
+        for number in range(3):
+            x = np.maximum(x + np.maximum(x @ down[number], 0) @ up[number], 0)
+        return x
+
+    kernels = kernels_of(blocks, (50176, 512), (3, 512, 128), (3, 128, 512))
+    assert sum(len(matmuls_in(kernel.values)) for kernel in kernels) == 6
+
+
 def test_scores_are_added_up_over_the_batch_without_being_stored():
     kernels = kernels_of(gradient_of_a_bias, *[(32, 8, 512, 64)] * 4, (8, 512, 512))
     assert [largest(kernel.outputs) for kernel in kernels] == [32 * 8 * 512 * 64, 8 * 512 * 512]

@@ -126,7 +126,8 @@ def _is_cheap_matmul(tensor: Tensor) -> bool:
 def _are_narrow_matmuls(tensor: Tensor, readers: Kernels) -> bool:
     """Whether each reads the tensor just once, as the operand of a matmul whose columns fit in a tile.
 
-    Beside those, one may store its matrices or their sum over the batch, as the gradient of a bias does.
+    If it is a batch of matrices, one more reader may store those or their sum, as a bias's gradient does.
+    A layer's result is no such batch: each later layer of a residual network would compute it again.
     """
 
     def is_narrow(kernel: Kernel) -> bool:
@@ -141,7 +142,9 @@ def _are_narrow_matmuls(tensor: Tensor, readers: Kernels) -> bool:
         return not more and is_tile and len(kernel.axes) > 1 and access.axes >= set(kernel.axes)
 
     others = [kernel for kernel in readers.values() if not is_narrow(kernel)]
-    return len(others) < min(len(readers), 2) and all(map(keeps_matrices, others))
+    matmuls = (x for kernel in readers.values() for x in matmuls_in(kernel.values))
+    is_batched = any(x.node.axes - {*x.rows, *x.columns} for x in matmuls)
+    return len(others) < min(len(readers), 1 + is_batched) and all(map(keeps_matrices, others))
 
 
 class Overwrites:
