@@ -132,7 +132,15 @@ def test_random_graphs_on_the_whole(multiples):
 
 
 @pytest.mark.parametrize(
-    "name", ["norm_then_matvec", "one_query_attention", "matmul_odd_k", "column_sums", "cumsum_one_row"]
+    "name",
+    [
+        "norm_then_matvec",
+        "one_query_attention",
+        "matmul_odd_k",
+        "column_sums",
+        "cumsum_one_row",
+        "group_norm_silu",
+    ],
 )
 def test_by_the_instructions_that_would_run(name):
     """The scheduler's model cannot see what the passes below it make of a kernel."""

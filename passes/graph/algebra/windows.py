@@ -93,12 +93,14 @@ def _window(access: Read, tiled: Set[Axis]) -> Window | None:
         return found
     if _follows_tiles(indices, tiled):
         return Window(own, None, exact=False)
-    # Leading indices may be irregular, if they only choose among the windows.
-    lead = len(list(takewhile(lambda at: at.axes.isdisjoint(tiled) and not linear(at), indices)))
-    chosen = list(map(Dimension, tensor.shape[:lead], dense_strides(tensor.shape), indices))
-    rest = Dimension(product(tensor.shape[lead:]), ONE, flatten(indices[lead:], tensor.shape[lead:]))
-    flat = _by_axes(access, [*chosen, rest], access.axes.difference(*(x.at.axes for x in chosen)))
-    return flat and flat._replace(dense=tensor.strides is not None)
+    # Leading indices may be irregular, if they only choose among the windows or cancel the later ones.
+    irregular = len(list(takewhile(lambda at: at.axes.isdisjoint(tiled) and not linear(at), indices)))
+    for lead in dict.fromkeys((irregular, 0)):
+        chosen = list(map(Dimension, tensor.shape[:lead], dense_strides(tensor.shape), indices))
+        rest = Dimension(product(tensor.shape[lead:]), ONE, flatten(indices[lead:], tensor.shape[lead:]))
+        if flat := _by_axes(access, [*chosen, rest], access.axes.difference(*(x.at.axes for x in chosen))):
+            return flat._replace(dense=tensor.strides is not None)
+    return None
 
 
 def _by_axes(access: Read, dimensions: Sequence[Dimension], tiled: Set[Axis]) -> Window | None:
