@@ -18,6 +18,7 @@ from ..fusion.rules import holds_with_scans, matmul_nest_of, size_of
 from ..plan import MAX_STORES, Kernel
 from .search import DOUBT, Search
 from .siblings import independent_tail
+from .staging import is_scattered
 from .steps import Schedule
 
 _MAX_NODES = 300
@@ -104,7 +105,9 @@ def _can_run(both: Kernel, second: Kernel) -> bool:
         return holds_with_scans(share_rows(both))
     nest, orders = matmul_nest_of(both), {tuple(innermost_first(x.place)) for x in both.stores}
     is_epilogue = len(orders) == 1 and not any(has_loop(x) or can_fail(x) for x in second.values)
-    return bool(nest and is_epilogue and not (nest.inner or nest.others))
+    if not nest or not is_epilogue or nest.inner or nest.others:
+        return False
+    return not is_scattered(both.stores[0], nest.outer[0], nest)
 
 
 def _joined(first: Kernel, second: Kernel, needed: Set[Tensor | Node]) -> Kernel | None:

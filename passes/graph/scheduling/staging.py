@@ -390,7 +390,7 @@ def with_row_totals_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
     return None
 
 
-def _is_scattered(store: Store, matmul: Matmul, nest: MatmulNest) -> bool:
+def is_scattered(store: Store, matmul: Matmul, nest: MatmulNest) -> bool:
     """Whether a tile of the matmul holds only a few of the bytes of each memory sector that it writes."""
     order, (filters, pixels) = innermost_first(store.place), sorted((matmul.rows, matmul.columns), key=points)
     side = next((x for x in (filters, pixels) if set(order[:1]) & set(x)), ())
@@ -408,7 +408,7 @@ def with_results_unscattered(kernel: Kernel, temporaries: Temporaries) -> list[K
     nest, (store, *others) = matmul_nest_of(kernel), kernel.stores
     if not nest or others or kernel.writes_in_place or len(find(Reduce, kernel.values)) > 1:
         return [kernel]
-    if not _is_scattered(store, matmul := nest.outer[0], nest):
+    if not is_scattered(store, matmul := nest.outer[0], nest):
         return [kernel]
     # The rest of the epilogue goes with the transposition, if it reads tensors that lie as the result does.
     whole = (x for x in walk([store.value], has_loop) if x.axes == matmul.node.axes)
