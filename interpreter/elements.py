@@ -223,6 +223,16 @@ def histogram(values: np.ndarray, bins: int) -> np.ndarray:
     return np.bincount(values[(values >= 0) & (values < bins)], minlength=bins).astype(np.int32)
 
 
+def rounds_of(addresses: np.ndarray) -> list[np.ndarray]:
+    """Split positions into rounds: each address's first use, then each second use, and so on."""
+    if len(addresses) == 1:
+        return [np.zeros(1, int)]
+    order = np.argsort(addresses, kind="stable")
+    ordered = addresses[order]
+    repeats = np.arange(len(order)) - np.searchsorted(ordered, ordered)
+    return np.split(order[np.argsort(repeats, kind="stable")], np.cumsum(np.bincount(repeats))[:-1])
+
+
 def decompress(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """`tile.decompress`. The caller adds the location to an error."""
     kept = np.arange(values.shape[1])

@@ -16,6 +16,16 @@ JUNK_FLOAT_BYTE = 0xFF  # A NaN in every float dtype.
 JUNK_INTEGER_BYTE = 0xA5  # Neither 0 nor -1, which are often the correct result.
 
 
+def is_nested(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether each axis steps over all that those with smaller strides span, as in any slice or transpose."""
+    spanned = 0
+    for stride, extent in sorted(zip(map(abs, strides), shape)):
+        if extent > 1 and stride <= spanned:
+            return False
+        spanned += stride * (extent - 1)
+    return True
+
+
 def fits(
     address: int, shape: Sequence[int], strides: Sequence[int], size: int, unit: int | None, align: int
 ) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import ArgumentError
 from ..hardware.architectures import MAX_EXTENT
 from ..hardware.dtypes import DTYPES
-from ..interpreter.views import strided
+from ..interpreter.views import is_nested, strided
 from .arrays import Array, as_numpy, describe
 from .memo import CAPACITY
 from .plan import CompiledPlan, Parameter
@@ -173,16 +173,6 @@ def _may_share_memory(first: np.ndarray, second: np.ndarray) -> bool:
         return np.shares_memory(first, second, max_work=OVERLAP_WORK)  # pyright: ignore[reportArgumentType]
     except np.exceptions.TooHardError:
         return True
-
-
-def is_nested(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """Whether each axis steps over all that those with smaller strides span, as in any slice or transpose."""
-    spanned = 0
-    for stride, extent in sorted(zip(map(abs, strides), shape)):
-        if extent > 1 and stride <= spanned:
-            return False
-        spanned += stride * (extent - 1)
-    return True
 
 
 def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

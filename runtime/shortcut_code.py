@@ -28,9 +28,9 @@ from typing import Any, NamedTuple
 from ..errors import ArgumentError
 from ..hardware.architectures import MAX_EXTENT, VECTOR_BYTES
 from ..hardware.dtypes import DTYPES
-from ..interpreter.views import MAX_STRIDE, bounds
+from ..interpreter.views import MAX_STRIDE, bounds, is_nested
 from . import faults, scalars, workspace
-from .arguments import checked_scalar, is_nested
+from .arguments import checked_scalar
 from .arrays import library_of
 from .launcher import GpuCall
 from .libraries import like, torch_dtype

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ...errors import CheckError
+from ..elements import rounds_of
 from ..tensor_map import CHUNK_BYTES, TensorMap
 from .actors import READ
 from .clocks import WarpClock
@@ -72,10 +73,12 @@ def tma_store(
         memory.write(actor, targets, data, site, written)
         return
 
-    def reduce(old: np.ndarray) -> np.ndarray:
-        return _COMBINERS[combine](old.view(dtype), data.view(dtype)).view(np.uint8)
+    for chosen in rounds_of(targets) if len(targets) else ():  # The rows of a box may overlap in memory.
 
-    memory.update(actor, Units(targets, CHUNK_BYTES), reduce, site, combine, event=written)
+        def reduce(old: np.ndarray, new: np.ndarray = data[chosen]) -> np.ndarray:
+            return _COMBINERS[combine](old.view(dtype), new.view(dtype)).view(np.uint8)
+
+        memory.update(actor, Units(targets[chosen], CHUNK_BYTES), reduce, site, combine, event=written)
 
 
 def _check_faults(warp: WarpClock, site: Site, fault: str | None) -> None:

@@ -37,7 +37,7 @@ def _update(op: tile.AtomicOp | tile.AtomicCasOp, function: str, change: Callabl
             elif (found := memory.meet(place.addresses, released)) and acquires:
                 actor.acquire(found)
         before, result = np.empty_like(operands[0]), np.zeros(shape, view.dtype)
-        for chosen in _rounds(place.addresses):
+        for chosen in elements.rounds_of(place.addresses):
             where = tuple(x[chosen] for x in index)
             before[chosen] = view[where]
             view[where] = change(before[chosen], *[x[chosen] for x in operands])
@@ -45,16 +45,6 @@ def _update(op: tile.AtomicOp | tile.AtomicCasOp, function: str, change: Callabl
         return result[()]
 
     return update
-
-
-def _rounds(addresses: np.ndarray) -> list[np.ndarray]:
-    """Split positions into rounds: each address's first use, then each second use, and so on."""
-    if len(addresses) == 1:
-        return [np.zeros(1, int)]
-    order = np.argsort(addresses, kind="stable")
-    ordered = addresses[order]
-    repeats = np.arange(len(order)) - np.searchsorted(ordered, ordered)
-    return np.split(order[np.argsort(repeats, kind="stable")], np.cumsum(np.bincount(repeats))[:-1])
 
 
 def _takes_turns(op: tile.AtomicOp) -> bool:

@@ -119,7 +119,17 @@ def part_storer(op: tile.StoreOp | tile.CopyFromSharedOp | async_copy.StoreOp) -
     def store(block: BlockFrame, part: np.ndarray, value: Values) -> None:
         require_writable(op, part)
         block.memory.note(block.actor(op), UPDATE if name else WRITE, site, part, (), name)
-        part[...] = elements.function(name, part.dtype)(part, value) if name else value
+        if name:
+            combine(part, np.broadcast_to(value, part.shape))
+        else:
+            part[...] = value
+
+    def combine(part: np.ndarray, value: np.ndarray) -> None:
+        if views.is_nested(part.shape, part.strides):
+            part[...] = elements.function(name, part.dtype)(part, value)
+        else:  # Several of its elements may have one address, as in the gradient of sliding windows.
+            for row in range(len(part)):
+                combine(part[row, ...], value[row, ...])
 
     return store
 

@@ -306,6 +306,33 @@ def combined(n, dtype, combine, columns=56):
     return Case(combined_matmul, (a, b, out, combine), expected.astype(dtype))
 
 
+OVERLAPPING_ROWS = """
+func.func @overlap_add(%a: !tile.view<64x64xf16>, %b: !tile.view<64x64xf16>) -> !tile.view<1072xf32> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c16 = arith.constant 16 : index
+  %c64 = arith.constant 64 : index
+  %out = host.alloc () zeroed : !tile.view<1072xf32>
+  %rows = tile.view %out offset %c0 sizes [%c64, %c64] strides [%c16, %c1] : !tile.view<64x64xf32>
+  tile.grid "overlap_add" (%i) to (%c1) step (%c1) {
+    %left = tile.load %a[%c0, %c0] axes [0, 1] : !tile.reg<64x64xf16>
+    %right = tile.load %b[%c0, %c0] axes [0, 1] : !tile.reg<64x64xf16>
+    %product = tile.matmul %left, %right : !tile.reg<64x64xf32>
+    tile.store %product, %rows[%c0, %c0] axes [0, 1] combine add
+  }
+  func.return %out : !tile.view<1072xf32>
+}"""
+
+
+def test_a_combining_store_adds_every_element_of_rows_that_overlap():
+    a, b, expected = small(64, 64), small(64, 64), np.zeros(1072, np.float32)
+    np.add.at(expected, np.arange(64)[:, None] * 16 + np.arange(64), reference_matmul(a, b))
+    program = wl.compile(OVERLAPPING_ROWS)
+    assert "cp.reduce" in program.launches(a, b)[-1].ptx
+    for level in "tile", "async", "ptx":
+        np.testing.assert_array_equal(program.interpret(a, b, level=level), expected)
+
+
 CASES = [
     exchange_then_add,
     last_block_by_stores,
