@@ -8,7 +8,9 @@ from statistics import geometric_mean
 
 import pytest
 
-from .test_cliffs import estimate, graphs
+import warploom as wl
+
+from .test_cliffs import estimate, graphs, translated
 
 pytest.importorskip("torch")
 
@@ -43,11 +45,17 @@ def test_random_convolutions_on_the_whole(estimates):
         (graphs.cases(0)["conv_3x3_padded"], 1.6),
         (graphs.cases(0)["conv_3x3_channels_first"], 2.5),
         (graphs.cases(0)["conv_depthwise_7x7_norm"], 3.6),
-        (convolutions.cases(58)["transposed_2d_15"], 3),
         (convolutions.unet_block, 1.8),
     ],
-    ids=["padded", "channels_first", "depthwise", "small_transposed", "unet_block"],
+    ids=["padded", "channels_first", "depthwise", "unet_block"],
 )
 def test_a_common_layer(case, multiple):
     seconds, floor, _ = estimate(case)
     assert seconds <= multiple * floor
+
+
+def test_a_transposed_layer_stores_whole_sectors_of_a_channels_first_result():
+    program = wl.compile(translated(convolutions.cases(58)["transposed_2d_15"]), arch="sm_90a")
+    accesses = [x for kernel in program.explain(card="H100").data["kernels"] for x in kernel["accesses"]]
+    stores = [x for x in accesses if x["writes"]]
+    assert 0 < sum(x["sectors"] for x in stores) <= 1.5 * sum(x["ideal_sectors"] for x in stores)
