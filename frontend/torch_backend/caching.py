@@ -6,7 +6,6 @@ turn off gradients and autocast, and count the writes to inputs.
 """
 
 import json
-import logging
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
@@ -28,14 +27,13 @@ from ...runtime.device import card_name
 from ..compile import described, restored
 from .calls import Binding, caller
 from .inspection import RecordedProgram
-from .report import leave
+from .report import LOG, leave
 from .streams import stream_of
 from .symbols import function_from, hint
 from .translate import location_of
 
 MAX_CONSTANT_ELEMENTS = 4096
 _MODULES = ("_operator", "math", "torch", "torch._C._dynamo.guards", "builtins")
-_LOG = logging.getLogger("warploom")
 
 
 class NotCacheableError(Exception):
@@ -189,7 +187,7 @@ class GraphEntry:
 
 def _explain(error: Exception) -> None:
     is_expected = isinstance(error, NotCacheableError | BypassAOTAutogradCache)
-    _LOG.debug("the graph is not kept in the disk cache: %s", error, exc_info=not is_expected)
+    LOG.debug("the graph is not kept in the disk cache: %s", error, exc_info=not is_expected)
 
 
 def _origin(node: Node) -> object:

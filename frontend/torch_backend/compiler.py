@@ -35,7 +35,7 @@ from .inspection import recorded
 from .lifetimes import reuse_saved
 from .prepare import prepare, trace_offsets
 from .regions import FxRegion, Partition, computations
-from .report import leave, reason_for
+from .report import LOG, leave, reason_for
 from .streams import lost_synchronisation, on_stream, stream_of, uncompiled, with_events_kept
 from .symbols import direct_view, tensors_of
 from .training import divide, training_composites, training_decompositions
@@ -257,7 +257,7 @@ class _Rewriter:
                 self.partition.reasons[ops[0]] = reason_for(error)
                 self._copy(members)
                 return
-            logging.getLogger("warploom").info("%d ops are compiled in two parts: %s", len(ops), error)
+            LOG.info("%d ops are compiled in two parts: %s", len(ops), error)
             first = set(ops[: len(ops) // 2])
             first |= {x for x in members if x.target is operator.getitem and x.args[0] in first}
             self._compile([node for node in members if node in first])

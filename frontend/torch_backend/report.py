@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...errors import WarploomError
 from .table import Unsupported
 
-_LOG = logging.getLogger("warploom")
+LOG = logging.getLogger("warploom")
 _LEFT: Counter[tuple[str, str]] = Counter()
 
 
@@ -28,7 +28,7 @@ def leftovers(clear: bool = False) -> list[Leftover]:
 
 
 def leave(op: object, reason: str, level: int = logging.INFO) -> None:
-    _LOG.log(level, "%s is left to PyTorch: %s", op, reason)
+    LOG.log(level, "%s is left to PyTorch: %s", op, reason)
     _LEFT[str(op), reason] += 1
 
 
@@ -38,5 +38,5 @@ def reason_for(error: Exception) -> str:
         return str(error)
     if isinstance(error, WarploomError):
         return f"it was refused: {error}"
-    _LOG.debug("internal error", exc_info=error)
+    LOG.debug("internal error", exc_info=error)
     return f"internal error: {type(error).__name__}: {error}"

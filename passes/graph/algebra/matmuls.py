@@ -47,6 +47,11 @@ class Matmul(NamedTuple):
         return (second, first) if parts[0] in right else (first, second)
 
     @property
+    def batch(self) -> frozenset[Axis]:
+        """The axes that both operands have."""
+        return self.node.axes - {*self.rows, *self.columns}
+
+    @property
     def term(self) -> Times:
         """Fusion gives every matmul's terms this form."""
         assert isinstance(self.node.body, Times)

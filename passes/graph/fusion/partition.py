@@ -142,8 +142,7 @@ def _are_narrow_matmuls(tensor: Tensor, readers: Kernels) -> bool:
         return not more and is_tile and len(kernel.axes) > 1 and access.axes >= set(kernel.axes)
 
     others = [kernel for kernel in readers.values() if not is_narrow(kernel)]
-    matmuls = (x for kernel in readers.values() for x in matmuls_in(kernel.values))
-    is_batched = any(x.node.axes - {*x.rows, *x.columns} for x in matmuls)
+    is_batched = any(x.batch for kernel in readers.values() for x in matmuls_in(kernel.values))
     return len(others) < min(len(readers), 1 + is_batched) and all(map(keeps_matrices, others))
 
 

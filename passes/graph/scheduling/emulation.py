@@ -87,10 +87,9 @@ def _promoted(matmul: Matmul, kernel: Kernel, temporaries: Temporaries) -> Node:
     (product, numbers), sides, scale = _pairs(matmul.term), list[Node](), constant(1, F32)
     for level in range(1, PARTS):
         scale = select(at_least_zero(numbers[0] + numbers[1] - level), constant(_STEP**-level, F32), scale)
-    batch = matmul.node.axes - {*matmul.rows, *matmul.columns}
     for side, number in zip(matmul.term.sides, numbers):
         part, value = in_parts(side, "part", _STEP)
-        if not (isinstance(value, Read) and suits_tma(value, batch, Sample())):
+        if not (isinstance(value, Read) and suits_tma(value, matmul.batch, Sample())):
             place = packed(value, matmul, kernel, temporaries)
             value = read(place.tensor, [number if at is part else at for at in place.indices])
         sides.append(value)
