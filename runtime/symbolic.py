@@ -56,7 +56,7 @@ class Source:
         The caller has already tested that it is a multiple of `multiple`.
         """
         symbol = Symbol(self, text, (), value, low, high)
-        symbol.multiple = multiple
+        symbol.multiple, symbol._variable = multiple, text if text.isidentifier() else ""
         self.require(f"{low} <= {symbol.text()} <= {high}")
         return symbol
 
@@ -175,6 +175,10 @@ def applied(name: str, a: Any, b: Any) -> Any:
         return NotImplemented
     if name in ("div", "rem") and a >= 0:
         name = "floordiv" if name == "div" else "mod"
+    elif name == "sub" and type(b) is int:  # Equal values then have one formula, and are computed once.
+        name, b = "add", -b
+    elif name == "le" and type(b) is Symbol and b.function == "add" and _range(b.operands[1]) == (-1, -1):
+        name, b = "lt", b.operands[0]
     function, is_bitwise = FOLDS[name], name in ("and", "or", "xor")
     if name not in _FORMULAS or (name in ("floordiv", "mod") and b <= 0) or (is_bitwise and (a < 0 or b < 0)):
         raise Untraceable
@@ -197,6 +201,8 @@ def applied(name: str, a: Any, b: Any) -> Any:
         result.function, multiples = name, (_multiple(a), _multiple(b))
         if name in ("mul", "add", "sub", "min", "max"):
             result.multiple = prod(multiples) if name == "mul" else gcd(*multiples)
+        elif name == "floordiv" and least == most and not multiples[0] % least:
+            result.multiple = multiples[0] // least
     return result
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
 from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
-from ...runtime.memo import Fingerprint
 
 
 class Slot(NamedTuple):
@@ -33,6 +32,34 @@ def slots(name: str, type: Any, value: Any) -> Iterator[Slot]:
         yield from (Slot(name, "i64", stride) for stride in value.strides)
     elif type != "constexpr":
         yield Slot(name, type, value)
+
+
+class StorageForm(NamedTuple):
+    first: int
+    """The number of the first pointer that has this storage."""
+    size: int
+    misalignment: int
+    device: int
+
+
+class LaunchForm(NamedTuple):
+    storages: tuple[StorageForm, ...]
+    """One for each pointer."""
+    pads_with_nan: tuple[bool, ...]
+    """One for each argument, or none if there is no descriptor."""
+    axes: int
+    zeros: tuple[str | bool, ...]
+    """The text of each float that is zero, since 0.0 equals -0.0."""
+
+
+class LaunchKey(NamedTuple):
+    """A launch's `Fingerprint`."""
+
+    form: LaunchForm
+    values: tuple[Any, ...]
+    """The arguments with an index for each pointer, the address of each pointer's storage unless an earlier
+    one shares it, and the grid.
+    """
 
 
 class StorageLayout(NamedTuple):
@@ -64,41 +91,30 @@ class TritonSignature:
             x for (name, value), type in zip(arguments.items(), self.types) for x in slots(name, type, value)
         ]
 
-    def fingerprint(self, arguments: dict[str, Any], grid: Sequence[int]) -> Fingerprint:
-        """Describe a launch.
-
-        The values are the arguments with an index for each pointer, the address of each pointer's storage
-        unless an earlier one shares it, and the grid.
-        """
+    def key(self, arguments: dict[str, Any], grid: Sequence[int]) -> LaunchKey:
         if self.names is None:
             flat = self.slots(arguments)
-            values, form = [slot.value for slot in flat], [tuple(slot.pads_with_nan for slot in flat)]
+            values, pads = [slot.value for slot in flat], tuple(slot.pads_with_nan for slot in flat)
         else:
-            values, form = [arguments[name] for name in self.names], [()]
-        spans, addresses, marks = [], [], []
+            values, pads = [arguments[name] for name in self.names], ()
+        spans, addresses, storages = [], [], []
         for place in self.pointers:
-            tensor = values[place]
-            try:
-                storage = tensor.untyped_storage()
-            except AttributeError:
-                storage = (tensor := tensor_of(tensor)).untyped_storage()
+            storage = (tensor := tensor_of(values[place])).untyped_storage()
             values[place] = tensor.storage_offset()
             span = address, size = storage.data_ptr(), storage.nbytes()
             addresses.append(None if span in spans else address)
             spans.append(span)
-            marks.append((spans.index(span), size, address % VECTOR_BYTES, tensor.get_device()))
-        zeros = [values[place] == 0 and repr(values[place]) for place in self.floats]  # 0.0 equals -0.0.
-        return (tuple(marks), *form, len(grid), *zeros), (*values, *addresses, *grid)
+            storages.append(StorageForm(spans.index(span), size, address % VECTOR_BYTES, tensor.get_device()))
+        zeros = tuple(values[place] == 0 and repr(values[place]) for place in self.floats)
+        return LaunchKey(LaunchForm(tuple(storages), pads, len(grid), zeros), (*values, *addresses, *grid))
 
-    def layout(self, key: Fingerprint) -> StorageLayout:
-        marks, pads, axes, *_ = key[0]  # pyright: ignore[reportGeneralTypeIssues]
-        aligned = tuple(size > 0 and not size % VECTOR_BYTES and not rest for _, size, rest, _ in marks)
-        return StorageLayout(
-            tuple(x[0] for x in marks), aligned, tuple(bool(pads and pads[n]) for n in self.pointers), axes
-        )
+    def layout(self, form: LaunchForm) -> StorageLayout:
+        aligned = tuple(x.size > 0 and not (x.size % VECTOR_BYTES or x.misalignment) for x in form.storages)
+        pads = tuple(bool(form.pads_with_nan) and form.pads_with_nan[n] for n in self.pointers)
+        return StorageLayout(tuple(x.first for x in form.storages), aligned, pads, form.axes)
 
     def places(self, layout: StorageLayout, axes: int) -> list[int | None]:
-        """Where each argument of a program is among a fingerprint's values. None is a grid extent of 1."""
+        """Where each argument of a program is among a key's values. None is a grid extent of 1."""
         places: list[int | None] = []
         for place in range(self.count):
             if place in self.pointers and layout.sharing[pointer := self.pointers.index(place)] == pointer:
@@ -110,14 +126,11 @@ class TritonSignature:
 
 def tensor_of(value: Any) -> Any:
     """The tensor itself, or the one that `triton.reinterpret` wrapped."""
-    if not hasattr(
-        tensor := value if hasattr(value, "untyped_storage") else getattr(value, "base", None),
-        "untyped_storage",
-    ):
-        raise ArgumentError(
-            f"a {type(value).__name__} does not say where its storage ends; pass a torch tensor"
-        )
-    return tensor
+    if hasattr(value, "untyped_storage"):
+        return value
+    if hasattr(base := getattr(value, "base", None), "untyped_storage"):
+        return base
+    raise ArgumentError(f"a {type(value).__name__} does not say where its storage ends; pass a torch tensor")
 
 
 def whole_storage(slot: Slot, dtype: Any) -> Any:

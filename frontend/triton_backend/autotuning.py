@@ -71,11 +71,12 @@ class Choices:
         key = (*map(named.get, tuner.keys, _ABSENT), *dtypes) if len(configs) > 1 else id(configs[0])
         if settled := self._settled.get(key):
             tuner.best_config, chosen = settled
+            if hook := tuner.best_config.pre_hook:
+                hook(named | chosen)
             return tuner.fn.run(*given, **keywords, **chosen)
         twin = copy(tuner)
         twin.cache, twin.cache_results, twin.do_bench = self._cache, False, _Timer(tuner, self._is_gpu)
         launched = self._tune(twin, *given, **keywords)
         tuner.best_config = config = twin.best_config
-        if config.pre_hook is None:
-            self._settled.keep(key, (config, config.all_kwargs()))
+        self._settled.keep(key, (config, config.all_kwargs()))
         return launched

@@ -22,7 +22,6 @@ from ...passes.rewriting import all_of
 from ...passes.triton import TritonToTile, lower_triton
 from ...passes.triton.inline import triton_functions
 from ...runtime.arguments import CheckedArguments, check
-from ...runtime.memo import Fingerprint
 from ..levels import Levels, collector_paused
 from ..program import Program, launcher_of
 from ..variants import plan_of
@@ -122,10 +121,10 @@ class TritonKernel:
             self._refusal = str(refusal)
         vars(self).pop("program", None)
 
-    def parameters(self, key: Fingerprint) -> Iterator[tuple[DType, int | None, Any]]:
+    def parameters(self, values: Sequence[Any]) -> Iterator[tuple[DType, int | None, Any]]:
         """Each argument of the program: its dtype, its pointer's number if it is an array, and its value."""
         for dtype, place in zip(self.dtypes, self.places):
-            value = 1 if place is None else key[1][place]
+            value = 1 if place is None else values[place]
             pointer = (place or 0) - self.signature.count
             is_array = place is not None and 0 <= pointer < len(self.signature.pointers)
             yield dtype, pointer if is_array else None, value if dtype.is_float else dtype.wrap(int(value))
@@ -149,20 +148,19 @@ class _Stages(Mapping[str, str]):
         if stage not in tuple(self):
             raise KeyError(stage)
         kernel = self._kernel
-        return (
-            kernel.text
-            if stage == "ttir"
-            else kernel.program.ptx
-            if stage == "ptx"
-            else write(kernel.levels.at(stage))
-        )
+        if stage == "ttir":
+            return kernel.text
+        return kernel.program.ptx if stage == "ptx" else write(kernel.levels.at(stage))
 
 
 class TritonLaunch(NamedTuple):
     """What `kernel[grid](...)` returns inside `enabled()`. It keeps no tensor alive."""
 
     kernel: TritonKernel
-    key: Fingerprint
+    values: Sequence[Any]
+    """Those of its `LaunchKey`."""
+    sizes: Sequence[int]
+    """The bytes in each pointer's storage."""
 
     @property
     def name(self) -> str:
@@ -177,10 +175,10 @@ class TritonLaunch(NamedTuple):
         """The program's arguments in this launch, with an array that must not be read for each storage."""
         from ...explain.subject import untouched
 
-        marks, arguments = self.key[0][0], []  # pyright: ignore[reportIndexIssue]
-        for dtype, pointer, value in self.kernel.parameters(self.key):
+        arguments = []
+        for dtype, pointer, value in self.kernel.parameters(self.values):
             if pointer is not None:
-                value = untouched([marks[pointer][1] // dtype.bytes], numpy_dtype(dtype))
+                value = untouched([self.sizes[pointer] // dtype.bytes], numpy_dtype(dtype))
             arguments.append(value)
         return arguments
 

@@ -8,6 +8,7 @@ from operator import index
 from typing import Any, cast
 
 from torch import Tensor
+from triton.knobs import runtime as runtime_knobs
 
 from ... import interpreter
 from ...errors import ArgumentError, CompileError
@@ -15,13 +16,13 @@ from ...hardware.architectures import MAX_EXTENT
 from ...runtime import arrays
 from ...runtime.arguments import CheckedArguments
 from ...runtime.launcher import GpuCall
-from ...runtime.memo import Fingerprint, Memo, Ready
+from ...runtime.memo import Memo, Ready
 from ...runtime.scalars import as_numpy_scalar
 from ...runtime.shortcuts import MISSED, Shortcuts
 from ..compile import for_arrays, options_from
 from ..program import launcher_of
 from . import tracing
-from .arguments import TritonSignature, tensor_of, whole_storage
+from .arguments import LaunchKey, TritonSignature, tensor_of, whole_storage
 from .kernels import TritonKernel, TritonLaunch, TritonSource, torch_dtype
 from .report import FALLBACKS, Fallback
 from .shortcuts import LaunchWriter
@@ -88,9 +89,7 @@ class TritonLauncher:
         self.sources: dict[Hashable, TritonSource | str] = {}
         """A string says why the kernel cannot be lowered."""
 
-    def launch(
-        self, function: Any, given: Sequence[Any], keywords: dict[str, Any], grid: Any, debug: bool
-    ) -> Any:
+    def launch(self, function: Any, given: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Any:
         """This is the hot path, where every line adds to the launch time."""
         for (variable, _), (value, scope) in function.used_global_vals.items():
             if (now := scope.get(variable)) is not value and now != value:
@@ -98,30 +97,36 @@ class TritonLauncher:
                     f"the global {variable} has changed from {value} to {now} since the kernel was compiled"
                 )
         extents: Any = grid
-        if callable(grid):
-            extents = grid({**self.defaults, **dict(zip(function.arg_names, given)), **keywords})
-        extents = tuple(extents) if type(extents) is list else extents
-        is_usual = not (debug or function.pre_run_hooks or TUNING.is_probing or TUNING.is_timing)
+        if type(grid) is not tuple:
+            if callable(grid):
+                (named := self.defaults.copy()).update(zip(function.arg_names, given), **keywords)
+                extents = grid(named)
+            extents = tuple(extents) if type(extents) is list else extents
+        is_usual = not (function.debug or runtime_knobs.debug or function.pre_run_hooks)
         if is_usual and (launch := self.shortcuts.run(given, keywords, extents)) is not MISSED:
             return launch
-        values = (*given, *keywords.values())
+        values, debug = (
+            (*given, *keywords.values()),
+            keywords.get("debug", function.debug) or runtime_knobs.debug,
+        )
         try:
-            ready, launch, is_new = self._find(function, given, keywords, extents := _grid(extents), debug)
+            ready, key, is_new = self._find(function, given, keywords, _grid(extents), debug)
         except (CompileError, ArgumentError) as refusal:
             if TUNING.is_probing or not on_gpu(values):
                 raise
             if not TUNING.is_timing:
                 FALLBACKS[Fallback(function.__name__, str(refusal))] = None
             return self.fall_back(function, *given, grid=grid, warmup=False, **keywords)
-        is_plain = launch.kernel.signature.names is not None  # It has no descriptor and no tuple.
-        if is_usual and is_plain and isinstance(ready.call, GpuCall):
-            writer = LaunchWriter(ready, launch, values, [*keywords], function.arg_names, any_size=is_new)
-            self.shortcuts.add_written(writer)
+        kernel = cast(TritonKernel, ready.holds())
         if not TUNING.is_probing:
+            is_plain = kernel.signature.names is not None  # It has no descriptor and no tuple.
+            if is_usual and is_plain and not (debug or TUNING.is_timing) and isinstance(ready.call, GpuCall):
+                writer = LaunchWriter(ready, kernel, key, values, [*keywords], function.arg_names, is_new)
+                self.shortcuts.add_written(writer)
             for hook in function.pre_run_hooks:
                 hook(*given, **keywords)
             ready.call()
-        return launch
+        return TritonLaunch(kernel, key.values, [storage.size for storage in key.form.storages])
 
     def _find(
         self,
@@ -130,18 +135,18 @@ class TritonLauncher:
         keywords: dict[str, Any],
         grid: tuple[int, ...],
         debug: bool,
-    ) -> tuple[Ready, TritonLaunch, bool]:
+    ) -> tuple[Ready, LaunchKey, bool]:
         """Specialise as Triton does. The flag says whether the call's form is new."""
         binding = arguments, specialisation, options = self.binder(*given, **keywords)
         name = (*specialisation, str(options), debug)
         if (known := self.specialisations.get(name)) is None:
             known = self.specialisations[name] = _Specialisation(TritonSignature(arguments, specialisation))
-        key = known.signature.fingerprint(arguments, grid)
+        key = known.signature.key(arguments, grid)
         ready = (kept := known.calls[key]) or self._prepare(function, known, binding, key, debug)
-        return ready, TritonLaunch(cast(TritonKernel, ready.holds()), key), kept is None
+        return ready, key, kept is None
 
     def _kernel(
-        self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool
+        self, function: Any, known: _Specialisation, binding: Any, key: LaunchKey, debug: bool
     ) -> TritonKernel:
         """Launches that differ only in hints, such as `num_stages`, have the same IR and share a kernel."""
         if function.is_gluon():
@@ -155,7 +160,7 @@ class TritonLauncher:
         if options.arch not in known.texts:
             known.texts[options.arch] = tracing.trace(function, binding, debug, options.arch)
         text = known.texts[options.arch]
-        name = text, signature.layout(key), options, is_gpu, debug
+        name = text, signature.layout(key.form), options, is_gpu, debug
         if name not in self.sources:
             try:
                 self.sources[name] = TritonSource(text, signature, *name[1:])
@@ -166,11 +171,11 @@ class TritonLauncher:
         return source.kernel((binding[2] | binding[0]).get("num_warps"))
 
     def _prepare(
-        self, function: Any, known: _Specialisation, binding: Any, key: Fingerprint, debug: bool
+        self, function: Any, known: _Specialisation, binding: Any, key: LaunchKey, debug: bool
     ) -> Ready:
         kernel, signature = self._kernel(function, known, binding, key, debug), known.signature
         flat, values = signature.slots(binding[0]), []
-        for dtype, pointer, value in kernel.parameters(key):
+        for dtype, pointer, value in kernel.parameters(key.values):
             if pointer is not None:
                 value = whole_storage(flat[signature.pointers[pointer]], torch_dtype(dtype))
             values.append(value)
@@ -181,7 +186,7 @@ class TritonLauncher:
         if not is_gpu:
             return _ready(partial(kernel.program.interpret, *values, level=self.level), kernel)
         ready = _ready(launcher_of(kernel.program).bind(checked), kernel)
-        return known.calls.remember(key, ready, range(len(key[1])))
+        return known.calls.remember(key, ready, range(len(key.values)))
 
 
 def _ready(call: Any, kernel: TritonKernel) -> Ready:

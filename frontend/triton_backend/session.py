@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -15,17 +15,20 @@ from .kernels import LEVELS
 from .report import FALLBACKS, Fallback
 
 
+class _ById(dict[int, Any]):
+    """Values that are kept for as long as one of Triton's objects lives. Hashing those is slow."""
+
+    def keep(self, owner: Any, value: Any) -> Any:
+        weakref.finalize(owner, self.pop, id(owner), None).atexit = False
+        return self.setdefault(id(owner), value)
+
+
 class _Session:
     """What is kept for one set of options. A later `enabled()` with the same ones compiles nothing again."""
 
     def __init__(self, level: str, keywords: dict[str, Any]) -> None:
         self.level, self.keywords = level, keywords
-        self.kept: dict[tuple[int, Hashable], Any] = {}
-
-    def keep(self, owner: Any, name: Hashable, value: Any) -> Any:
-        """Keep a value for as long as one of Triton's objects lives. Hashing those is slow."""
-        weakref.finalize(owner, self.kept.pop, (id(owner), name), None).atexit = False
-        return self.kept.setdefault((id(owner), name), value)
+        self.launchers, self.choices = _ById(), {is_gpu: _ById() for is_gpu in (False, True)}
 
 
 _SESSIONS: dict[tuple[str, Options], _Session] = {}
@@ -55,7 +58,6 @@ def _stand_in_driver(arch: str | None) -> Any:
 
 
 def _take_over(arch: str | None) -> None:
-    from triton import knobs
     from triton.runtime import Autotuner, JITFunction, driver
 
     from .autotuning import Choices
@@ -64,27 +66,26 @@ def _take_over(arch: str | None) -> None:
     launch, tune, has_gpu = JITFunction.run, Autotuner.run, True
 
     def run(function: Any, /, *given: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
-        if warmup and not has_gpu:
-            return None  # There is nothing to load a kernel on.
         if warmup:
+            if not has_gpu:
+                return None  # There is nothing to load a kernel on.
             reason = "`warmup` gives Triton's own compiled kernel; launch it as kernel[grid](...) instead"
             FALLBACKS[Fallback(function.__name__, reason)] = None
-        if warmup or not (active := _ACTIVE[-1:]):
-            return launch(function, *given, grid=grid, warmup=warmup, **keywords)
-        session = active[0]
-        launcher = session.kept.get((id(function), None)) or session.keep(
-            function, None, TritonLauncher(function, session.level, session.keywords, launch)
-        )
-        return launcher.launch(
-            function, given, keywords, grid, keywords.get("debug", function.debug) or knobs.runtime.debug
-        )
+            return launch(function, *given, grid=grid, warmup=True, **keywords)
+        try:
+            session = _ACTIVE[-1]
+        except IndexError:  # Another thread has just left `enabled()`.
+            return launch(function, *given, grid=grid, warmup=False, **keywords)
+        if (launcher := session.launchers.get(id(function))) is None:
+            launcher = TritonLauncher(function, session.level, session.keywords, launch)
+            launcher = session.launchers.keep(function, launcher)
+        return launcher.launch(function, given, keywords, grid)
 
     def run_autotuner(tuner: Any, /, *given: Any, **keywords: Any) -> Any:
         if not (active := _ACTIVE[-1:]):
             return tune(tuner, *given, **keywords)
-        is_gpu = on_gpu((*given, *keywords.values()))
-        if (choices := active[0].kept.get((id(tuner), is_gpu))) is None:
-            choices = active[0].keep(tuner, is_gpu, Choices(tune, is_gpu))
+        kept = active[0].choices[is_gpu := on_gpu((*given, *keywords.values()))]
+        choices = kept.get(id(tuner)) or kept.keep(tuner, Choices(tune, is_gpu))
         return choices.launch(tuner, given, keywords)
 
     for owner, replacement in ((JITFunction, run), (Autotuner, run_autotuner)):

@@ -15,14 +15,15 @@ from ...runtime.memo import Ready
 from ...runtime.schedule import DeviceBuffer, Passed
 from ...runtime.shortcut_code import ShortcutWriter
 from ...runtime.symbolic import listed
-from .kernels import TritonLaunch
+from .arguments import LaunchKey
+from .kernels import TritonKernel, TritonLaunch
 
 DIVISOR = 16  # Triton specialises on whether an integer is a multiple of this, on 1, and on its width.
 I32, I64 = range(-(2**31), 2**31), range(-(2**63), 2**63)
 
 
 class LaunchWriter(ShortcutWriter):
-    """The values `aN` are those of the launch's fingerprint, followed by the caller's.
+    """The values `aN` are those of the launch's key, followed by the caller's.
 
     The storage of the N-th pointer starts at `pN`, and has `sN` bytes.
     """
@@ -30,19 +31,19 @@ class LaunchWriter(ShortcutWriter):
     def __init__(
         self,
         ready: Ready,
-        launch: TritonLaunch,
+        kernel: TritonKernel,
+        key: LaunchKey,
         given: Sequence[Any],
         keywords: Sequence[str],
         parameters: Sequence[str],
         any_size: bool,
     ) -> None:
         assert isinstance(ready.call, GpuCall)
-        form: Any = launch.key[0]
-        self.kernel, self.marks, self.rest_of_form = launch.kernel, form[0], form[1:]
-        self.signature, self.start = launch.kernel.signature, len(launch.key[1])
-        super().__init__(ready, ready.call, (*launch.key[1], *given), {}, None, None, any_size)
+        self.kernel, self.signature = kernel, kernel.signature
+        self.forms, self.start = key.form.storages, len(key.values)
+        super().__init__(ready, ready.call, (*key.values, *given), {}, None, None, any_size)
         self.keywords = list(keywords)
-        self.extents = launch.key[1][self.signature.count + len(self.signature.pointers) :]
+        self.extents = key.values[self.signature.count + len(self.signature.pointers) :]
         names = [*parameters[: len(given) - len(keywords)], *keywords]
         places = {name: self.start + n for n, name in enumerate(names)}
         self.sources = {n: places.get(name) for n, name in enumerate(self.signature.names or ())}
@@ -64,7 +65,7 @@ class LaunchWriter(ShortcutWriter):
             if place is not None and self.parameters[n].shape is not None
         }
         """For each of the program's arrays, the number of its first pointer."""
-        self.reaches: dict[int, Any] = {n: self.marks[number][1] for n, number in self.storages.items()}
+        self.reaches: dict[int, Any] = {n: self.forms[number].size for n, number in self.storages.items()}
 
     def may_vary(self, place: int) -> bool:
         value = self.given[place]
@@ -110,7 +111,7 @@ class LaunchWriter(ShortcutWriter):
         for number, (place, source) in enumerate(self.tensors.items()):
             self.test_storage(number, place, source or 0)
             values[self.signature.count + number] = (
-                f"p{number}" if self.marks[number][0] == number else "None"
+                f"p{number}" if self.forms[number].first == number else "None"
             )
             del values[place]
         if self.any_size:
@@ -120,12 +121,8 @@ class LaunchWriter(ShortcutWriter):
         self.lines += [f"a{n} = {value}" for n, value in values.items()]
 
     def test_storage(self, number: int, place: int, source: int) -> None:
-        (first, size, rest, _), offset, p, s = (
-            self.marks[number],
-            self.given[place],
-            f"p{number}",
-            f"s{number}",
-        )
+        (first, size, rest, _), offset = self.forms[number], self.given[place]
+        p, s = f"p{number}", f"s{number}"
         self.lines.append(f"storage = a{source}.untyped_storage()")
         self.lines.append(
             f"a{place}, {p}, {s} = a{source}.storage_offset(), storage.data_ptr(), storage.nbytes()"
@@ -143,21 +140,19 @@ class LaunchWriter(ShortcutWriter):
 
     def has_any_size(self, number: int) -> bool:
         """The plan may treat an array of one element differently."""
-        return self.any_size and self.marks[number][1] >= VECTOR_BYTES
+        return self.any_size and self.forms[number].size >= VECTOR_BYTES
 
     def trace_plan(self) -> None:
         inputs: list[Any] = []
         for n, value in enumerate(self.call.numbers.values[: len(self.parameters)]):
             if (number := self.storages.get(n)) is not None:
-                (_, size, rest, _), format = self.marks[number], self.prepared.formats[n]
-                extent = size // (itemsize := DTYPES[format].bytes)
+                (_, size, rest, _), format = self.forms[number], self.prepared.formats[n]
+                itemsize = DTYPES[format].bytes
                 if self.has_any_size(number):
-                    multiple = 1 if size % VECTOR_BYTES else VECTOR_BYTES // itemsize
-                    extent = self.symbol(f"s{number} // {itemsize}", extent, 2, MAX_EXTENT, multiple)
-                value, self.reaches[n] = (
-                    DeviceBuffer(format, (extent,), (1,), n, None, rest).whole(),
-                    extent * itemsize,
-                )
+                    multiple = 1 if size % VECTOR_BYTES else VECTOR_BYTES
+                    size = self.symbol(f"s{number}", size, 2 * itemsize, MAX_EXTENT * itemsize, multiple)
+                value = DeviceBuffer(format, (size // itemsize,), (1,), n, None, rest).whole()
+                self.reaches[n] = size
             elif n in self.sizes:
                 make = (
                     self.input if self.prepared.passed[n] else self.symbol
@@ -193,9 +188,6 @@ class LaunchWriter(ShortcutWriter):
         self.keep_apart(self.reaches)
 
     def returned(self, results: Sequence[str]) -> str:
-        name, form = self.name, self.name((self.marks, *self.rest_of_form))
-        if self.any_size:
-            marks = (listed((x[0], f"s{number}", *x[2:])) for number, x in enumerate(self.marks))
-            form = f"({listed(marks)}, *{name(self.rest_of_form)})"
-        key = listed((form, listed(f"a{n}" for n in range(self.start))))
-        return f"{name(tuple.__new__)}({name(TritonLaunch)}, ({name(self.kernel)}, {key}))"
+        values = listed(f"a{n}" for n in range(self.start))
+        fields = self.name(self.kernel), values, listed(f"s{n}" for n in range(len(self.forms)))
+        return f"{self.name(tuple.__new__)}({self.name(TritonLaunch)}, {listed(fields)})"

@@ -44,7 +44,7 @@ def test_bounds_settle_comparisons_without_guards():
     source = Source()
     rows = source.input("rows", 100, 2, 2**31)
     assert 0 not in (rows, 4) and (rows + 63) // 64 > 0 and type(rows % 8 == 0) is Symbol
-    assert len(source.lines) == 2
+    assert len(source.lines) == 1
 
 
 def test_guards_and_multiples_settle_later_questions():

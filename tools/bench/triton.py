@@ -21,7 +21,8 @@ from .measuring import fault
 from .report import Row, with_progress
 from .triton_libraries import LIGER, LINEAR_ATTENTION, Sizes, built
 
-SIDE, ATTENTION = 4096, (4, 32, 4096, 128)
+MATMULS = (*((n, n, n) for n in (1024, 2048, 4096, 8192)), (4096, 14336, 4096), (4096, 4096, 14336))
+ATTENTION = 4, 32, 4096, 128
 STEPS = 3  # In each timed round of a library's op.
 
 
@@ -43,12 +44,12 @@ def _own_kernel(
     return compared(case, scores, work / 1e12, "TFLOP/s", {"ratio": ("ours", "Triton")})
 
 
-def _matmul(quick: bool) -> Row:
+def _matmul(m: int, n: int, k: int, quick: bool) -> Row:
     from .triton_peer import matmul
 
-    inputs = rotating(lambda: (normal(SIDE, SIDE), normal(SIDE, SIDE)))
+    inputs = rotating(lambda: (normal(m, k), normal(k, n)))
     check = close_to(inputs[0][0].double() @ inputs[0][1].double())
-    return _own_kernel(f"pointer matmul, {SIDE}^3", matmul, inputs, check, 2 * SIDE**3, quick)
+    return _own_kernel(f"pointer matmul, {m}x{n}x{k}", matmul, inputs, check, 2 * m * n * k, quick)
 
 
 def _attention(causal: bool, quick: bool) -> Row:
@@ -102,7 +103,7 @@ def _launch(case: str, sizes: range, quick: bool) -> Row:
 CASES: dict[str, Callable[[bool], Row]] = {
     "attention": partial(_attention, False),
     "attention, causal": partial(_attention, True),
-    "matmul": _matmul,
+    **{f"matmul {'x'.join(map(str, sizes))}": partial(_matmul, *sizes) for sizes in MATMULS},
     "launch": partial(_launch, "a launch", range(launch.SIZE, launch.SIZE + 1)),
     "launch, new sizes": partial(_launch, "a launch with new sizes", range(1024, 9000, 8)),
     **{name: partial(_library, name, "linear attention") for name in LINEAR_ATTENTION},

@@ -2,6 +2,7 @@
 
 # Triton gives annotations a meaning of its own.
 # ruff: noqa: ANN001, ANN201, ANN202
+from itertools import product
 from typing import Any
 
 import torch
@@ -21,12 +22,17 @@ def _configs(names: str, *rows: tuple[int, ...]) -> list[triton.Config]:
     return [triton.Config(dict(zip(names.split(), x)), num_warps=x[-2], num_stages=x[-1]) for x in rows]
 
 
-@triton.autotune(
-    _configs(
-        "BM BN BK", (128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4), (128, 128, 64, 4, 4)
-    ),
-    key=["M", "N", "K"],
-)
+# The tile sizes that Triton's documentation suggests for NVIDIA's cards, and two more that suit Hopper.
+_MATMUL_TILES = [
+    (128, 256, 64, 8, 3), (64, 256, 32, 4, 4), (128, 128, 32, 4, 4), (128, 64, 32, 4, 4),
+    (64, 128, 32, 4, 4), (128, 32, 32, 4, 4), (64, 32, 32, 2, 5), (32, 64, 32, 2, 5),
+    (128, 256, 128, 8, 3), (256, 128, 128, 8, 3), (256, 64, 128, 4, 4), (64, 256, 128, 4, 4),
+    (128, 128, 128, 4, 4), (128, 64, 64, 4, 4), (64, 128, 64, 4, 4), (128, 32, 64, 4, 4),
+    (128, 256, 64, 8, 4), (128, 128, 64, 4, 4),
+]  # fmt: skip
+
+
+@triton.autotune(_configs("BM BN BK", *_MATMUL_TILES), key=["M", "N", "K"])
 @triton.jit
 def _matmul(a, b, c, M, N, K, a_row, a_step, b_step, b_column, c_row, c_column,
             BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr):  # fmt: skip
@@ -58,8 +64,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, Any]:
 
 
 @triton.autotune(
-    _configs("BM BN", (128, 128, 8, 2), (128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3)),
-    key=["length", "D", "CAUSAL"],
+    _configs("BM BN", *product((128, 64), (128, 64, 32), (8, 4), (2, 3, 4))), key=["length", "D", "CAUSAL"]
 )
 @triton.jit
 def _attention(q, k, v, out, scale, heads, length, batch_stride, head_stride, row_stride,
