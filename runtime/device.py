@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from typing import Any
 
 from ..errors import DeviceError
 from ..hardware.architectures import architecture
@@ -45,7 +44,7 @@ class Device:
         self._current, self._get_current = _CurrentContext(), driver.library().cuCtxGetCurrent
         self.tensor_maps = TensorMaps(self.driver_version)
         # Kernels are never unloaded: a CUDA graph may refer to one, and there is no way to tell for how long.
-        self._functions: dict[tuple[str, int], Any] = {}
+        self._functions: dict[tuple[str, int], int] = {}
 
     @property
     def kernel_count(self) -> int:
@@ -110,24 +109,13 @@ class Device:
     def function(self, kernel: KernelCode) -> c_void_p:
         """Return the kernel's handle. On first use, the driver compiles the PTX."""
         key = (kernel.ptx, kernel.shared_bytes)
-        loaded = self._functions.get(key) or self._functions.setdefault(key, self._load(kernel))
-        return c_void_p(loaded.ptr)
+        return c_void_p(self._functions.get(key) or self._functions.setdefault(key, self._load(kernel)))
 
-    def _load(self, kernel: KernelCode) -> Any:
-        cupy, ptx = driver.import_cupy(), kernel.ptx.encode()
+    def _load(self, kernel: KernelCode) -> int:
         with self.setting_up():
-            module = cupy.cuda.Module()
-            try:
-                module.load(ptx)
-                function = module.get_function(kernel.name)  # It keeps its module alive.
-            except RuntimeError as error:
-                log = driver.jit_log(ptx)
-                raise DeviceError(
-                    f"the driver cannot load the kernel {kernel.name}: {error}\n{log}".strip()
-                ) from None
-            handle = c_void_p(function.ptr)
-            driver.call("cuFuncSetAttribute", handle, driver.MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
-        return function
+            function = c_void_p(handle := driver.load_kernel(kernel.ptx, kernel.name))
+            driver.call("cuFuncSetAttribute", function, driver.MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
+        return handle
 
     def finish(self) -> int:
         """Wait for all work on this device, green contexts included, and return the driver's status."""

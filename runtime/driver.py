@@ -1,4 +1,4 @@
-"""The CUDA driver through ctypes, for what CuPy does not offer: tensor maps, launch attributes and JIT logs.
+"""The CUDA driver through ctypes.
 
 Names, numbers and layouts are those of `cuda.h`; see https://docs.nvidia.com/cuda/cuda-driver-api/.
 No function is given `argtypes`, which would double the cost of a launch. So every pointer and every
@@ -29,12 +29,12 @@ _Status = ctypes.c_int * 1
 
 
 def import_cupy() -> Any:
-    """Import CuPy. That takes a second, so it is put off until there is work for a GPU."""
+    """Import CuPy. That takes a second, and calls on PyTorch's tensors do not need it."""
     try:
         import cupy  # pyright: ignore[reportMissingImports]
     except ImportError as error:
         raise DeviceError(
-            f"running on a GPU needs CuPy ({str(error).strip().splitlines()[0]}); "
+            f"arrays on a GPU need CuPy ({str(error).strip().splitlines()[0]}); "
             "install warploom[cuda13], or warploom[cuda12] for an older driver"
         ) from None
     return cupy
@@ -99,14 +99,13 @@ def is_capturing(stream: int) -> bool:
     return answer[0] != 0
 
 
-def jit_log(ptx: bytes) -> str:
-    """Return the driver's log for PTX that it rejects, with line numbers.
-
-    CuPy gives only the error's name.
-    """
+def load_kernel(ptx: str, name: str) -> int:
+    """Compile PTX in the current context, and return the handle of its kernel. It is never unloaded."""
     log, module = ctypes.create_string_buffer(LOG_BYTES), ctypes.c_void_p()
     options = (ctypes.c_int * 2)(JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES)
     values = (ctypes.c_void_p * 2)(ctypes.addressof(log), LOG_BYTES)
-    if not library().cuModuleLoadDataEx(ctypes.byref(module), ptx, len(options), options, values):
-        library().cuModuleUnload(module)
-    return log.value.decode(errors="replace").strip()
+    cuda = library()
+    if status := cuda.cuModuleLoadDataEx(ctypes.byref(module), ptx.encode(), len(options), options, values):
+        reason = f"{_explain(cuda, status)}\n{log.value.decode(errors='replace')}"
+        raise DeviceError(f"the driver cannot load the kernel {name}: {reason}".strip())
+    return query(ctypes.c_void_p, "cuModuleGetFunction", module, name.encode())

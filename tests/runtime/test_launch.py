@@ -200,7 +200,7 @@ def test_a_jit_error_comes_with_the_drivers_log(fake_gpu):
     import cupy
 
     fake_gpu.jit_error = "ptxas application ptx input, line 7; fatal"
-    with pytest.raises(wl.DeviceError, match=r"(?s)axpy_kernel.*INVALID_PTX.*line 7; fatal"):
+    with pytest.raises(wl.DeviceError, match=r"(?s)axpy_kernel: error 218.*line 7; fatal"):
         compiled("chain")(cupy.asarray(ramp(4)), 1)
 
 

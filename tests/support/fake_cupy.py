@@ -1,4 +1,4 @@
-"""A stand-in for CuPy, whose arrays and modules belong to a `FakeGpu`."""
+"""A stand-in for CuPy, whose arrays belong to a `FakeGpu`."""
 
 from types import ModuleType, SimpleNamespace
 
@@ -58,18 +58,7 @@ def fake_cupy(gpu):
         array[...] = values
         return wrap(array, device)
 
-    class Module:
-        def load(self, ptx):
-            if gpu.jit_error or gpu.status or not gpu.thread.contexts:
-                raise RuntimeError("CUDA_ERROR_INVALID_PTX: a PTX JIT compilation failed")
-            self.ptx = ptx.decode()
-
-        def get_function(self, name):
-            return SimpleNamespace(ptr=gpu.load(self.ptx, name))
-
     cupy = ModuleType("cupy")
     cupy.ndarray, cupy.asarray, cupy.empty = ndarray, asarray, empty
-    cupy.cuda = SimpleNamespace(
-        Module=Module, get_current_stream=lambda *_: SimpleNamespace(ptr=gpu.thread.stream)
-    )
+    cupy.cuda = SimpleNamespace(get_current_stream=lambda *_: SimpleNamespace(ptr=gpu.thread.stream))
     return cupy

@@ -390,11 +390,17 @@ class FakeGpu:
 
     @takes(POINTERS, c_char_p, c_uint, INT, POINTERS)
     def cuModuleLoadDataEx(self, module, ptx, count, options, values):
-        if self.status:
-            return self.status
-        given = dict(zip(options[:count], values[:count]))
-        ctypes.memmove(given[5], self.jit_error.encode(), min(len(self.jit_error), given[6]))
-        return INVALID_PTX
+        if self.status or not self.thread.contexts:
+            return self.status or INVALID_CONTEXT
+        if self.jit_error:
+            given = dict(zip(options[:count], values[:count]))
+            ctypes.memmove(given[5], self.jit_error.encode(), min(len(self.jit_error), given[6]))
+            return INVALID_PTX
+        module[0] = self.handle(ptx.decode())
+
+    @takes(POINTERS, c_void_p, c_char_p)
+    def cuModuleGetFunction(self, function, module, name):
+        function[0] = self.load(self.objects[module - HANDLES], name.decode())
 
     @takes(c_void_p, c_int, c_int)
     def cuFuncSetAttribute(self, function, attribute, value):
