@@ -20,6 +20,7 @@ RACES = {
     "convolutions": "40 seeded random convolutions and a block of a diffusion U-Net, against the same",
     "training": "forward and backward passes against the same, with their peak memory",
     "networks": "whole models against the same (needs transformers and timm)",
+    "dynamic-networks": "the same models, with dynamic=True on both sides",
     "decoders": "decoders and a recurrence as one merged kernel, against unmerged ones and torch.compile",
 }
 # The others have `rows(quick)`.

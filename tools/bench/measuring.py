@@ -149,7 +149,8 @@ def measure(case: Case, quick: bool, lock: str) -> Iterator[Row]:
     for name, settings in _compilers(workload, quick).items():
         yield {"stage": f"compiling with {name}"}
         torch.cuda.empty_cache()
-        entrants[name] = _Entrant(workload, torch.compile(workload.function, dynamic=False, **settings))
+        function = torch.compile(workload.function, dynamic=workload.dynamic, **settings)
+        entrants[name] = _Entrant(workload, function)
     if workload.merged:
         yield {"stage": "compiling with the other choice of `merge`"}
         options: dict[str, Any] = {"merge": not entrants[OURS].is_one_launch}

@@ -19,6 +19,8 @@ class BenchWorkload(NamedTuple):
     """With a model, the function gives a loss, and a step also computes the parameters' gradients."""
     merged: bool = False
     """Whether to race it both merged and unmerged, against PyTorch's best mode."""
+    dynamic: bool = False
+    """What `torch.compile` is given under that name."""
 
 
 Case = Callable[[], BenchWorkload]
