@@ -35,7 +35,6 @@ SUITES = {
     "startup": "the compile time and host time of whole models, against torch.compile's default back end",
     "attention": "attention against PyTorch's cuDNN back end",
     "attention-backward": "the gradients of attention against the same",
-    "attention-tiles": "other tiles and stages for those gradients, against the default",
     "operators": "grouped and quantized matmuls against cuBLAS, and convolution against cuDNN",
     "language": "plainly written kernels of the tile language against Triton and PyTorch",
     "ampere": "sm_80 code against cuBLAS and PyTorch's FlashAttention-2 back end, on any card",

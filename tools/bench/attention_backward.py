@@ -3,7 +3,7 @@
 Each time covers all the kernels of the backward pass. The rates count five matmuls.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,14 +18,14 @@ from .report import Row, with_progress
 MATMULS = 5 / 2  # For each matmul of the forward pass.
 Gradients = Sequence[torch.Tensor]
 
-
-def cases(lengths: Sequence[int]) -> list[AttentionCase]:
-    return [
-        AttentionCase(TOKENS // length, HIDDEN // dim, HIDDEN // dim, length, length, dim, causal)
-        for dim in (64, 128)
-        for length in lengths
-        for causal in (False, True)
-    ]
+CASES = [
+    AttentionCase(TOKENS // length, HIDDEN // dim, HIDDEN // dim, length, length, dim, causal)
+    for dim in (64, 128)
+    for length in (1024, 4096, 16384)
+    for causal in (False, True)
+]
+VARIANTS: dict[str, dict[str, Any]] = {"warploom": {}, "deterministic": {"deterministic": True}}
+RATIOS = {"ratio": ("warploom", "cuDNN"), "deterministic ratio": ("deterministic", "cuDNN")}
 
 
 def _inputs(case: AttentionCase) -> Inputs:
@@ -65,10 +65,9 @@ def _as_good_as_cudnn(case: AttentionCase, inputs: Inputs) -> Callable[[Gradient
     return check
 
 
-def race(case: AttentionCase, variants: Mapping[str, dict[str, Any]], quick: bool) -> dict[str, Score]:
-    """Time cuDNN, and `kernels.attention_backward` with each set of keywords."""
+def _scores(case: AttentionCase, quick: bool) -> dict[str, Score]:
     inputs, latest = rotating(partial(_inputs, case)), list[torch.Tensor]()
-    calls = {name: {"causal": case.causal, **keywords} for name, keywords in variants.items()}
+    calls = {name: {"causal": case.causal, **keywords} for name, keywords in VARIANTS.items()}
     compile_ahead([(kernels.attention_backward, inputs[0][:-1], keywords) for keywords in calls.values()])
 
     def contestant(function: Callable[..., Gradients], *arrays: torch.Tensor) -> torch.Tensor:
@@ -82,7 +81,5 @@ def race(case: AttentionCase, variants: Mapping[str, dict[str, Any]], quick: boo
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    variants: dict[str, dict[str, Any]] = {"warploom": {}, "deterministic": {"deterministic": True}}
-    ratios = {"ratio": ("warploom", "cuDNN"), "deterministic ratio": ("deterministic", "cuDNN")}
-    for case in with_progress("attention-backward", cases((1024, 4096, 16384))):
-        yield compared(str(case), race(case, variants, quick), MATMULS * case.teraflop, "TFLOP/s", ratios)
+    for case in with_progress("attention-backward", CASES):
+        yield compared(str(case), _scores(case, quick), MATMULS * case.teraflop, "TFLOP/s", RATIOS)

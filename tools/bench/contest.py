@@ -179,12 +179,20 @@ def _calls_in_a_burst(contestant: Contestant, inputs: Sequence[Inputs]) -> int:
 
 
 def _rounds(graphs: Mapping[str, CudaGraph], rounds: int, idle: float, replays: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in graphs}
+    def seconds(name: str) -> float:
+        time.sleep(idle)
+        return graphs[name].seconds(replays)
+
+    return medians(list(graphs), seconds, rounds)
+
+
+def medians(names: Sequence[str], seconds: Callable[[str], float], rounds: int) -> dict[str, float]:
+    """Return the median of each contestant's times. Every round times them in a new order."""
+    times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
-        for name in random.sample(list(graphs), len(graphs)):
-            time.sleep(idle)
-            times[name].append(graphs[name].seconds(replays))
-    return {name: median(seconds) for name, seconds in times.items()}
+        for name in random.sample(names, len(names)):
+            times[name].append(seconds(name))
+    return {name: median(samples) for name, samples in times.items()}
 
 
 def compared(

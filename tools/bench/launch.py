@@ -3,20 +3,18 @@
 A batch of calls fits in the driver's queue, so the GPU's own time does not count.
 """
 
-import random
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import count, cycle
-from statistics import median
 from typing import Any
 
 import torch
 
 from ... import Const, grid, kernel, program_id
 from ..command import ToolError
-from .contest import normal
+from .contest import medians, normal
 from .report import Row, with_progress
 
 SIZE, BLOCK = 4096, 1024
@@ -100,14 +98,16 @@ def timed(
     case: str, calls: Mapping[str, Callable[[], object]], quick: bool, contexts: Mapping[str, Any] = {}
 ) -> Row:
     """`contexts` may have a function that gives the context manager in which a call is to be made."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(QUICK_ROUNDS if quick else ROUNDS):
-        for name, call in random.sample(list(calls.items()), len(calls)):
-            with contexts.get(name, nullcontext)():
-                torch.cuda.synchronize()
-                start = time.perf_counter()
-                for _ in range(BATCH):
-                    call()
-                samples[name].append((time.perf_counter() - start) / BATCH * 1e6)
-    ours, theirs = median(samples["warploom"]), median(samples["Triton"])
+
+    def seconds(name: str) -> float:
+        call = calls[name]
+        with contexts.get(name, nullcontext)():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(BATCH):
+                call()
+            return (time.perf_counter() - start) / BATCH
+
+    times = medians(list(calls), seconds, QUICK_ROUNDS if quick else ROUNDS)
+    ours, theirs = times["warploom"] * 1e6, times["Triton"] * 1e6
     return {"case": case, "warploom us": ours, "Triton us": theirs, "share of Triton's time": ours / theirs}

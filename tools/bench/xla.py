@@ -5,17 +5,17 @@ enough queued calls to hide the time that launching takes.
 """
 
 import os
-import random
 import time
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
-from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...frontend.compile import compile
 from ..command import ToolError
+from .contest import medians
 from .report import Row, with_progress
 
 CALLS, ROUNDS, QUICK_ROUNDS = 20, 15, 5
@@ -81,7 +81,7 @@ def _seconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
 
 
 def measure(case: str, jitted: Any, given: tuple[Any, ...], quick: bool) -> Row:
-    jax, torch = import_module("jax"), import_module("torch")
+    jax = import_module("jax")
     program = compile(jitted.lower(*given).as_text())
     # A call on JAX's own arrays would wait for the GPU each time, so ours gets the same memory as tensors.
     tensors = [torch.from_dlpack(x) for x in jax.block_until_ready(jax.tree.leaves(given))]
@@ -93,11 +93,7 @@ def measure(case: str, jitted: Any, given: tuple[Any, ...], quick: bool) -> Row:
         "XLA": (lambda: jitted(*given), jax.block_until_ready),
         "warploom": (lambda: program(*tensors), lambda _: torch.cuda.synchronize()),
     }
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(QUICK_ROUNDS if quick else ROUNDS):
-        for name in random.sample(list(runs), len(runs)):
-            times[name].append(_seconds(*runs[name]))
-    seconds = {name: median(rounds) for name, rounds in times.items()}
+    seconds = medians(list(runs), lambda name: _seconds(*runs[name]), QUICK_ROUNDS if quick else ROUNDS)
     return {
         "case": case,
         "ratio": seconds["XLA"] / seconds["warploom"],
