@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -112,9 +112,19 @@ class Kernel:
 
     def over(self, axes: Sequence[Node], old: Mapping[Axis, Node]) -> Kernel:
         """The same work over other axes, given the old ones in terms of them."""
-        nodes = iter(substitute([node for store in self.stores for node in store[:2]], old))
-        stores = tuple(Store(next(nodes), next(nodes), x.combiner) for x in self.stores)  # pyright: ignore
-        return replace(self, axes=axes_among(axes), stores=stores)
+        return replace(self, axes=axes_among(axes), stores=self.changed_stores(lambda x: substitute(x, old)))
+
+    def changed_stores(self, change: Callable[[list[Node]], Iterable[Node]]) -> tuple[Store, ...]:
+        """The stores, once a function has changed the list of all their guards, places and values.
+
+        Each guard goes separately, since a read would lose it as soon as its indices were in range.
+        """
+        parts = [(x.place.guard, place_in(x.place.tensor, x.place.indices), x.value) for x in self.stores]
+        new, stores = iter(change([node for own in parts for node in own])), list[Store]()
+        for old, guard, place, value in zip(self.stores, new, new, new):
+            assert isinstance(place, Read)
+            stores.append(Store(place_in(place.tensor, place.indices, guard), value, old.combiner))
+        return tuple(stores)
 
     def reads_only_what_it_replaces(self) -> bool:
         """Whether each point reads, of the memory that the kernel writes, just the element that it writes."""
@@ -126,8 +136,9 @@ class Kernel:
 
 
 def place_in(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Read:
-    place = read(tensor, indices, guard)
-    return place if isinstance(place, Read) else Read(tensor.dtype, tensor, guard, *indices)
+    """An element to write. Its guard says whether to, so it stays even if the element is known to exist."""
+    place = read(tensor, indices)
+    return Read(tensor.dtype, tensor, guard, *(place.indices if isinstance(place, Read) else indices))
 
 
 class PatchWork(NamedTuple):

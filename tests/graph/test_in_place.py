@@ -52,6 +52,18 @@ def test_the_last_of_many_updates_stays(count, place):
     agree(scatter("replace", count, 50, 4), updates, indices, whole, place=place)
 
 
+@everywhere
+@pytest.mark.parametrize("kind", ["tensor", "memref"])
+@pytest.mark.parametrize("body", ["replace", "add"])
+def test_an_update_is_skipped_even_where_its_place_is_known_to_exist(body, kind, place):
+    """With one row, every place is row 0."""
+    source = scatter(body, 5, 1, 70, kind=kind).replace("{dim", "{warploom.skip_outside, dim")
+    updates, whole = normal((5, 70), (1, 70))
+    wanted = updates[3:4] + (body == "add") * (whole + updates[1])
+    results = run(source, [updates, np.array([[1], [0], [-1], [0], [7]]), whole], place)
+    np.testing.assert_allclose([*results, whole][0], wanted, atol=1e-6)
+
+
 @pytest.mark.parametrize("index", [-1, 50])
 @pytest.mark.parametrize("body", BODIES)
 def test_a_bad_index_is_reported(body, index):

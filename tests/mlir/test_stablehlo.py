@@ -71,6 +71,7 @@ def convolution(x, w):
 
 CASES = {
     "orders": (lambda x: (jnp.sort(x), jnp.argsort(x, descending=True), lax.top_k(x, 11), x.argmax()), ODD),
+    "best": (lambda x: lax.top_k(x, 1), X),
     "scatters": (scatters, X, ROWS, Y),
     "pooling": (pooling_gradients, X),
     "unsigned": (unsigned, BYTES),

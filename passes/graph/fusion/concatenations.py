@@ -34,7 +34,7 @@ from ..algebra.nodes import (
 )
 from ..algebra.rewrite import can_fail, has_loop, reads_of, replace, substitute, walk
 from ..algebra.windows import innermost_first
-from ..plan import Kernel, Plan, Store, blocks_in, inputs_of, place_in
+from ..plan import Kernel, Plan, blocks_in, inputs_of, place_in
 from .axes import flattened
 from .layouts import rewritten
 
@@ -119,7 +119,7 @@ def _join(plan: Plan, seam: _Seam) -> Tensor:
         if not isinstance(node, Read) or node.tensor not in (a, b):
             return node
         start = ZERO if node.tensor is a else a.shape[axis]
-        return place_in(both, _with(node.indices, axis, node.indices[axis] + start), node.guard)
+        return read(both, _with(node.indices, axis, node.indices[axis] + start), node.guard)
 
     for block in blocks_in(plan.block):
         for rule in joined, moved:
@@ -168,9 +168,7 @@ def _continued(reader: Kernel, access: Read, writer: Kernel | None) -> Kernel | 
     steps, _ = linear(at[innermost_first(reader.stores[0].place)[0]]) or ({}, ZERO)
     if ONE not in steps.values() or substitute([access], at) != [place]:
         return None
-    moved = substitute([node for store in reader.stores for node in store[:2]], at)
-    new = iter(replace(moved, {place: value}))
-    stores = tuple(Store(next(new), next(new)) for _ in reader.stores)  # pyright: ignore
+    stores = reader.changed_stores(lambda nodes: replace(substitute(nodes, at), {place: value}))
     return with_fields(writer, stores=stores, fused=(*reader.fused, *writer.fused))
 
 

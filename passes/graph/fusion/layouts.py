@@ -7,6 +7,7 @@ end of each tensor that is neither an argument nor a result. Other tensors keep 
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 
 from ..algebra.convolutions import as_convolution
 from ..algebra.integers import estimate
@@ -14,7 +15,7 @@ from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import ONE, Axis, Node, Read, Reduce, Tensor, axes_among, axes_of
 from ..algebra.rewrite import element, find, transform
 from ..algebra.windows import innermost_first
-from ..plan import Kernel, Plan, Store, blocks_in, blocks_of, place_in
+from ..plan import Kernel, Plan, blocks_in, blocks_of, place_in
 
 _LEAST_CHANNELS = 8  # Fewer do not fill a vector, so pixels are better last.
 
@@ -66,9 +67,8 @@ def rewritten(kernel: Kernel, tensors: Set[Tensor], rule: Callable[[Node], Node]
     """The kernel with a rule applied to whatever reads or writes some tensors."""
     if tensors.isdisjoint(kernel.inputs | kernel.outputs):
         return kernel
-    nodes = [node for store in kernel.stores for node in store[:2]]
-    new = iter(transform(nodes, rule, lambda node: not node.tensors.isdisjoint(tensors)))
-    return replace(kernel, stores=tuple(Store(next(new), next(new), x.combiner) for x in kernel.stores))  # pyright: ignore
+    change = partial(transform, rule=rule, enter=lambda node: not node.tensors.isdisjoint(tensors))
+    return replace(kernel, stores=kernel.changed_stores(change))
 
 
 def _moved(kernel: Kernel, moves: Mapping[Tensor, tuple[Tensor, list[int]]]) -> Kernel:
