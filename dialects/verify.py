@@ -4,7 +4,7 @@ Beyond each op's own verifier, this checks what xDSL does not: that every value 
 it is used, and the rules in `upstream.checks`.
 """
 
-from collections.abc import Container, Hashable
+from collections.abc import Hashable
 from functools import cache
 
 from xdsl.ir import ErasedSSAValue, Operation, Region, SSAValue
@@ -21,9 +21,9 @@ class SelfVerifying(OpTrait):
     """Marks an op that only shares its name with one of xDSL's, and to which `CHECKS` does not apply."""
 
 
-def verify(module: Operation, trusted: Container[type] = ()) -> None:
-    """Raise `CompileError` if `module` is not valid IR. Of a `trusted` op, only the operands are checked."""
-    _verify(module, set(), trusted, set())
+def verify(module: Operation) -> None:
+    """Raise `CompileError` if `module` is not valid IR."""
+    _verify(module, set(), set())
 
 
 @cache
@@ -37,7 +37,7 @@ def _form(op: Operation) -> Hashable:
     return type(op), len(op.results), *op.properties, *map(id, (*types, *op.properties.values()))
 
 
-def _verify(op: Operation, visible: set[SSAValue], trusted: Container[type], valid: set[Hashable]) -> None:
+def _verify(op: Operation, visible: set[SSAValue], valid: set[Hashable]) -> None:
     """`valid` has the forms that have passed."""
     for number, operand in enumerate(() if visible.issuperset(operands_of(op)) else operands_of(op)):
         if operand not in visible:
@@ -48,9 +48,7 @@ def _verify(op: Operation, visible: set[SSAValue], trusted: Container[type], val
                 op, f"{op.name} uses {name} before its definition, or outside the region that defines it"
             )
     for region in op.regions:
-        _verify_region(op, region, visible, trusted, valid)
-    if type(op) in trusted:
-        return
+        _verify_region(op, region, visible, valid)
     if not _is_arithmetic(type(op)) or op.next_op is None or op.regions or op.attributes or op.successors:
         _verify_alone(op)
     elif (form := _form(op)) not in valid:
@@ -73,9 +71,7 @@ def _verify_alone(op: Operation) -> None:
         raise refuse(op, f"{op.name} is malformed ({type(error).__name__}: {error})") from error
 
 
-def _verify_region(
-    owner: Operation, region: Region, visible: set[SSAValue], trusted: Container[type], valid: set[Hashable]
-) -> None:
+def _verify_region(owner: Operation, region: Region, visible: set[SSAValue], valid: set[Hashable]) -> None:
     if (block := region.first_block) is None:
         return
     if block is not region.last_block:
@@ -87,8 +83,7 @@ def _verify_region(
     defined: list[SSAValue] = list(block.args)
     visible.update(defined)
     for op in ops_in(block):
-        if type(op) not in trusted or not visible.issuperset(operands_of(op)):
-            _verify(op, visible, trusted, valid)
+        _verify(op, visible, valid)
         visible.update(op.results)
         defined += op.results
     visible.difference_update(defined)

@@ -5,6 +5,6 @@
 | `pipelines` | the passes that take a module from any level to any lower one |
 | `deduplicate`, `separate` | lowering each distinct kernel once: within its module, or in one of its own |
 | `to_ptx`, `kernel`, `numbers` | the pass `async-to-ptx`; its rules for ops; the arithmetic of one element |
-| `emitter` | building `ptx` ops, with constants folded and values reused |
-| `registers`, `versions`, `printer` | from those ops to text |
+| `emitter`, `statements` | writing a kernel's statements, with values reused; those as `ptx` ops |
+| `registers`, `versions`, `printer` | from statements to text |
 """

@@ -1,35 +1,35 @@
-"""The emitter, which builds the `ptx` ops of a kernel.
+"""The emitter, which writes the statements of a kernel.
 
 Pure instructions go through value numbering, so emitting one twice costs nothing and callers need not cache
-their results. An instruction is reused in the block where it was emitted and in the blocks nested inside that
+their results. An instruction is reused in the body where it was emitted and in the bodies nested inside that
 one. Dead code is removed at the end, so callers may also emit instructions speculatively.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from typing import Any
 
-from xdsl.dialects import scf
 from xdsl.dialects.builtin import LocationAttr
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from ..dialects.internals import NOWHERE, append, block_of, create, erase, is_used, ops_in
-from ..dialects.ptx import InstructionOp
-from ..dialects.ptx.instruction_op import Source
-from ..dialects.ptx.instructions import SLOT_BITS, Effect, find, forms
+from ..dialects.internals import NOWHERE
+from ..dialects.ptx.instructions import SLOT_BITS, Effect, Instruction, find
+from .statements import CONDITION, FOR, IF, WHILE, YIELD, Body, Register, Source, Statement, remove_dead_code
 
-Word = SSAValue | int
+Word = Register | int
 """A register, or a literal that stands for one. A literal predicate is 0 or 1."""
 
-Body = Callable[..., Sequence[SSAValue] | None]
-"""Emits a region's instructions, given its arguments, and returns the registers that it yields."""
+Writer = Callable[..., Sequence[Register] | None]
+"""Emits a body's instructions, given its arguments, and returns the registers that it yields."""
 
 
 @cache
-def _register_slots(slots: str) -> list[tuple[int, int]]:
-    """The position and width of each slot that takes no literal."""
-    return [(position, SLOT_BITS[slot.lower()]) for position, slot in enumerate(slots) if slot.isupper()]
+def _form(opcode: str, results: int, sources: int) -> tuple[Instruction, bool, list[int], list[int]]:
+    """An instruction, whether it is pure, the bits of its results, and the slots that take no literal."""
+    form = find(opcode, results, sources)
+    assert form is not None, f"no form of {opcode} has {results} results and {sources} sources"
+    strict = [position for position, slot in enumerate(form.sources) if slot.isupper()]
+    return form, form.effect is Effect.PURE, [SLOT_BITS[slot.lower()] for slot in form.results], strict
 
 
 class Emitter:
@@ -38,55 +38,70 @@ class Emitter:
         """The target's features, by which callers choose among instructions."""
         self.widens_with_prmt = False
         """Whether bf16 is widened with `prmt`, which ptxas does not merge with an earlier widening."""
-        self.block = Block()
+        self.statements: list[Statement] = []
+        """Those of the innermost open body."""
         self.location: LocationAttr = NOWHERE
-        self._numbered: dict[tuple[Source, ...], Sequence[SSAValue]] = {}
-        self._uses: Counter[tuple[SSAValue | None, ...]] = Counter()
+        self._numbered: dict[Hashable, Any] = {}
+        self._uses: Counter[tuple[Register | None, ...]] = Counter()
 
-    def count_use(self, *registers: SSAValue | None) -> int:
+    def count_use(self, *registers: Register | None) -> int:
         """Count a use of this combination of registers, and return how many there have been."""
         self._uses[registers] += 1
         return self._uses[registers]
 
-    def append(self, op: Operation) -> Sequence[SSAValue]:
-        op.location = self.location
-        append(self.block, op)
-        return tuple(op.results)
+    def append(
+        self,
+        form: Instruction,
+        sources: Sequence[Source],
+        like: Sequence[Register] = (),
+        bodies: Sequence[Body] = (),
+    ) -> Sequence[Register]:
+        """Emit a statement that is not one instruction. Its results are as wide as those of `like`."""
+        results = [Register(x.bits) for x in like]
+        self.statements.append(Statement(form, results, sources, self.location, bodies=bodies))
+        return results
 
-    def __call__(self, opcode: str, *sources: Source) -> SSAValue:
+    def __call__(self, opcode: str, *sources: Source) -> Register:
         """Emit an instruction with one result."""
-        return (self._numbered.get((opcode, 1, *sources)) or self.many(opcode, 1, *sources))[0]
+        if result := self._numbered.get(key := (opcode, sources)):
+            return result
+        form, is_pure, (bits,), strict = _form(opcode, 1, len(sources))
+        operands = self._in_registers(form, sources, strict) if strict else sources
+        if is_pure:
+            result = self._numbered[key] = Register(bits, key)
+        else:
+            result = Register(bits)
+        self.statements.append(Statement(form, (result,), operands, self.location))
+        return result
 
     def do(self, opcode: str, *sources: Source, guard: Word = 1) -> None:
         """Emit an instruction with no result."""
-        self.many(opcode, 0, *sources, guard=guard)
+        if guard != 0:
+            self.many(opcode, 0, *sources, guard=guard)
 
     def many(
-        self, opcode: str, results: int, *sources: Source, guard: Word = 1, into: Sequence[Word] = ()
-    ) -> Sequence[SSAValue]:
-        """Emit any instruction. Where `guard` is false, the results keep the values in `into`."""
-        instruction = find(opcode, results, len(sources))
-        assert instruction is not None, f"no form of {opcode} has {results} results, {len(sources)} sources"
-        if guard == 0 and not results:
-            return ()
-        key = (
-            (opcode, results, *sources)
-            if instruction.effect is Effect.PURE and guard == 1 and not into
-            else None
-        )
-        if key is not None and key in self._numbered:
+        self, opcode: str, count: int, *sources: Source, guard: Word = 1, into: Sequence[Word] = ()
+    ) -> Sequence[Register]:
+        """Emit an instruction with `count` results. Where `guard` is false, they keep the values `into`."""
+        form, is_pure, widths, strict = _form(opcode, count, len(sources))
+        key = (opcode, sources, count) if is_pure and guard == 1 and not into else None
+        if key and key in self._numbered:
             return self._numbered[key]
-        operands = list(sources)
-        for position, bits in _register_slots(instruction.sources):
-            if isinstance(literal := operands[position], int):
-                operands[position] = self.register(literal, bits)
+        operands, results = self._in_registers(form, sources, strict), tuple(map(Register, widths))
         predicate = None if guard == 1 else self.register(guard, 1)
-        values = self.append(InstructionOp.of(instruction, operands, predicate, into, self.location))
-        if key is not None:
-            self._numbered[key] = values
-        return values
+        self.statements.append(Statement(form, results, operands, self.location, predicate, into))
+        if key:
+            self._numbered[key] = results
+        return results
 
-    def register(self, word: Word, bits: int) -> SSAValue:
+    def _in_registers(self, form: Instruction, sources: Sequence[Source], slots: list[int]) -> list[Source]:
+        operands = list(sources)
+        for position in slots:
+            if isinstance(literal := operands[position], int):
+                operands[position] = self.register(literal, SLOT_BITS[form.sources[position].lower()])
+        return operands
+
+    def register(self, word: Word, bits: int) -> Register:
         """A register that holds `word`."""
         if not isinstance(word, int):
             return word
@@ -120,76 +135,47 @@ class Emitter:
 
     # Structured control flow.
 
-    @contextmanager
-    def _inside(self, arguments: Sequence[SSAValue] = ()) -> Iterator[Block]:
-        """Emit into a new block whose arguments are typed like the given registers."""
-        outer, known = self.block, len(self._numbered)
-        self.block = block_of([argument.type for argument in arguments])
-        location = self.location
-        yield self.block
+    def _body(self, write: Writer, like: Sequence[Register] = (), end: Instruction = YIELD) -> Body:
+        """Emit into a new body, whose arguments are as wide as the registers `like`."""
+        outer, known, location = self.statements, len(self._numbered), self.location
+        body = Body([Register(x.bits) for x in like], [])
+        self.statements = body.statements
+        self.append(end, write(*body.arguments) or ())
         while len(self._numbered) > known:
             self._numbered.popitem()
-        self.block, self.location = outer, location
+        self.statements, self.location = outer, location
+        return body
 
-    def _region(self, body: Body, arguments: Sequence[SSAValue] = ()) -> tuple[Region, Sequence[SSAValue]]:
-        with self._inside(arguments) as block:
-            yielded = body(*block.args) or ()
-            self.append(create(scf.YieldOp, yielded, (), {}, NOWHERE))
-        return Region(block), yielded
-
-    def _control(
-        self,
-        kind: type[Operation],
-        operands: Sequence[SSAValue],
-        types: Sequence[Attribute],
-        *regions: Region,
-    ) -> Sequence[SSAValue]:
-        op = create(kind, operands, types, {}, NOWHERE)
-        for region in regions:
-            op.add_region(region)
-        return self.append(op)
-
-    def branch(self, condition: Word, then: Body, otherwise: Body | None = None) -> Sequence[SSAValue]:
+    def branch(self, condition: Word, then: Writer, otherwise: Writer | None = None) -> Sequence[Register]:
         """Emit an if-else. If the condition is a literal, only the chosen body is emitted, inline."""
         if isinstance(condition, int):
-            body = then if condition else otherwise
-            return (body() if body else None) or ()
-        first, yielded = self._region(then)
-        second = self._region(otherwise)[0] if otherwise else Region()
-        types = [value.type for value in yielded]
-        return self._control(scf.IfOp, [condition], types, first, second)
+            write = then if condition else otherwise
+            return (write() if write else None) or ()
+        bodies = [self._body(write) for write in (then, otherwise) if write]
+        return self.append(IF, [condition], bodies[0].yielded, bodies)
 
     def loop(
-        self, start: Word, stop: Word, step: Word, bits: int, body: Body, carried: Sequence[SSAValue] = ()
-    ) -> Sequence[SSAValue]:
+        self, start: Word, stop: Word, step: Word, bits: int, body: Writer, carried: Sequence[Register] = ()
+    ) -> Sequence[Register]:
         """Run `body(index, *carried)` for a signed index that rises from `start` by `step`."""
         bounds = [self.register(word, bits) for word in (start, stop, step)]
-        region, _ = self._region(body, [bounds[0], *carried])
-        types = [value.type for value in carried]
-        return self._control(scf.ForOp, [*bounds, *carried], types, region)
+        return self.append(FOR, [*bounds, *carried], carried, [self._body(body, [bounds[0], *carried])])
 
     def loop_while(
-        self, test: Callable[..., tuple[Word, Sequence[SSAValue]]], body: Body, carried: Sequence[SSAValue]
-    ) -> Sequence[SSAValue]:
+        self, test: Callable[..., tuple[Word, Sequence[Register]]], body: Writer, carried: Sequence[Register]
+    ) -> Sequence[Register]:
         """Emit a while loop. `test(*carried)` returns the condition, and the registers to forward."""
-        with self._inside(carried) as before:
-            condition, forwarded = test(*before.args)
-            self.append(scf.ConditionOp.create(operands=[self.register(condition, 1), *forwarded]))
-        after, _ = self._region(body, forwarded)
-        types = [value.type for value in forwarded]
-        return self._control(scf.WhileOp, carried, types, Region(before), after)
 
-    def finish(self) -> Block:
+        def tested(*arguments: Register) -> list[Register]:
+            condition, forwarded = test(*arguments)
+            return [self.register(condition, 1), *forwarded]
+
+        before = self._body(tested, carried, CONDITION)
+        forwarded = before.yielded[1:]
+        return self.append(WHILE, carried, forwarded, [before, self._body(body, forwarded)])
+
+    def finish(self) -> Body:
         """The kernel's body, without the instructions whose results nothing reads."""
-        _remove_dead_code(self.block)
-        return self.block
-
-
-def _remove_dead_code(block: Block) -> None:
-    for op in reversed(ops_in(block)):
-        if not isinstance(op, InstructionOp):
-            for region in reversed(op.regions):
-                for inner in region.blocks:
-                    _remove_dead_code(inner)
-        elif not is_used(op) and forms(op.opcode)[0].effect is not Effect.WRITE:
-            erase(op)
+        if remove_dead_code(body := Body((), self.statements)):
+            raise AssertionError("a register is used before its definition, or outside the body that has it")
+        return body

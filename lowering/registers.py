@@ -10,22 +10,15 @@ value is needed just after point `i`. Masks follow the control flow: a value tha
 branch reads is dead in the `then` branch, and one that a loop reads from outside lives throughout it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, SSAValue
-
-from ..dialects.internals import operands_of, ops_in, parent_of, users_of
-from ..dialects.ptx import InstructionOp
+from .statements import FOR, IF, WHILE, Body, Register, Source, Statement
 
 PREFIXES = {1: "%p", 16: "%h", 32: "%r", 64: "%rd", 128: "%q"}
 
-Pair = tuple[SSAValue, SSAValue]
-
-
-def bits_of(value: SSAValue) -> int:
-    return value.type.width.data  # pyright: ignore[reportAttributeAccessIssue]
+Pair = tuple[Register, Register]
 
 
 def _span(start: int, stop: int) -> int:
@@ -35,123 +28,118 @@ def _span(start: int, stop: int) -> int:
 class _Lifetimes:
     """Numbers a kernel's program points, and collects the copies that control flow and tied results imply."""
 
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Body) -> None:
         self.point = 0
-        self.entries: dict[Operation | Block, int] = {}  # Where an op's copies run, or a block starts.
-        self.exits: dict[Operation | Block, int] = {}  # Where an op's results become available.
-        self.extra: dict[SSAValue, int] = {}  # Points at which a value is needed beyond its plain uses.
+        self.born: dict[Source | None, int] = {}
+        self.last: dict[Source | None, int] = {}  # The last use in a register's own body.
+        self.spans = defaultdict[Source | None, list[tuple[int, int]]](list)  # Where else it is needed.
         self.same: list[Pair] = []
         self.ties: list[Pair] = []
         self.yields: list[Pair] = []
         self.starts: list[Pair] = []
-        self._number_block(body)
+        self._number(body)
 
-    def _next(self) -> int:
-        self.point += 1
-        return self.point
-
-    def _keep(self, values: Iterable[SSAValue], mask: int) -> None:
+    def _keep(self, values: Iterable[Source | None], start: int, stop: int) -> None:
         for value in values:
-            self.extra[value] = self.extra.get(value, 0) | mask
+            self.spans[value].append((start, stop))
 
-    def _number_block(self, block: Block) -> None:
-        self.entries[block] = self._next()
+    def _number(self, body: Body) -> dict[Source | None, int]:
+        """Return the registers that the body takes from outside, each with its last use."""
+        self.point = entry = self.point + 1
+        born, used = self.born, dict[Source | None, int]()
+        born.update(dict.fromkeys(body.arguments, entry))
         # A wgmma reads its A registers until a wait retires its group. The last group is not committed yet.
-        groups: list[list[tuple[Sequence[SSAValue], int]]] = [[]]
-        for op in ops_in(block):
-            self.entries[op] = self.exits[op] = self.point = self.point + 1
-            if op.regions:
-                self._number_regions(op)
-            elif isinstance(op, InstructionOp):
-                sources = self._number_tied(op) if "tied" in op.properties else operands_of(op)
-                if not op.opcode.startswith("wgmma"):
-                    continue
-                if op.opcode.startswith("wgmma.mma_async"):
-                    groups[-1].append((sources, self.point))
-                elif op.opcode.startswith("wgmma.commit_group"):
+        groups: list[list[tuple[Sequence[Source], int]]] = [[]]
+        for statement in body.statements:
+            self.point = point = self.point + 1
+            for source in statement.sources:
+                used[source] = point
+            used[statement.guard] = point
+            if statement.bodies:
+                used.update(dict.fromkeys(self._number_control(statement), point))
+                point = self.point
+            for result in statement.results:
+                born[result] = point
+            if statement.into:
+                used.update(dict.fromkeys(statement.into, point))
+                self._number_tied(statement)
+            if (opcode := statement.form.opcode).startswith("wgmma"):
+                if opcode.startswith("wgmma.mma_async"):
+                    groups[-1].append((statement.sources, self.point))
+                elif opcode.startswith("wgmma.commit_group"):
                     groups.append([])
-                elif op.opcode.startswith("wgmma.wait_group"):
-                    (pending,) = op.parts()[1]
+                elif opcode.startswith("wgmma.wait_group"):
+                    (pending,) = statement.sources
                     assert isinstance(pending, int)
                     while len(groups) > max(pending, 0) + 1:
                         self._retire(groups.pop(0))
         for group in groups:
             self._retire(group)
+        self.last.update(used)
+        return {value: point for value, point in used.items() if born.get(value, entry) < entry}
 
-    def _retire(self, group: list[tuple[Sequence[SSAValue], int]]) -> None:
+    def _retire(self, group: list[tuple[Sequence[Source], int]]) -> None:
         for sources, issued in group:
-            self._keep(sources, _span(issued, self.point))
+            self._keep(sources, issued, self.point)
 
-    def _number_tied(self, op: InstructionOp) -> list[SSAValue]:
+    def _number_tied(self, statement: Statement) -> None:
         """The copies into the results come first, so the sources must outlive them."""
-        _, sources, guard, into = op.parts()
-        registers = [x for x in (*sources, guard) if not isinstance(x, int | str | None)]
-        self._keep(registers, 1 << self.point)
-        self.ties += [(result, x) for result, x in zip(op.results, into) if not isinstance(x, int | str)]
-        self._next()
-        return registers
+        self._keep((*statement.sources, statement.guard), self.point, self.point + 1)
+        self.ties += [(x, old) for x, old in zip(statement.results, statement.into) if type(old) is Register]
+        self.point += 1
 
-    def _number_regions(self, op: Operation) -> None:
-        entry = self.point
-        ends: list[tuple[Sequence[SSAValue], int]] = []
-        for region in op.regions:
-            for block in region.blocks:
-                self._number_block(block)
-                ends.append((block.last_op.operands if block.last_op else (), self.point))
-        self.exits[op] = self._next()
-        if isinstance(op, scf.IfOp):
-            for yielded, end in ends:
-                self._copy(self.yields, op.results, yielded, end)
-        elif isinstance(op, scf.ForOp):
-            (index, *carried), ((yielded, end),) = op.body.block.args, ends
-            self._keep((index, op.ub, op.step), _span(entry, self.point))
-            self.same += zip(op.results, carried)
-            self._copy(self.starts, carried, op.iter_args, entry)
-            self._copy(self.yields, carried, yielded, end)
-        elif isinstance(op, scf.WhileOp):
-            before, after = op.before_region.block.args, op.after_region.block.args
-            ((condition, *forwarded), test), (yielded, end) = ends
-            self._keep((condition,), 1 << test)
-            self.same += zip(op.results, after)
-            self._copy(self.starts, before, op.arguments, entry)
-            self._copy(self.yields, after, forwarded, test)
-            self._copy(self.yields, before, yielded, end)
+    def _number_control(self, statement: Statement) -> set[Source | None]:
+        """Return the registers that its bodies take from outside."""
+        entry, ends, taken = self.point, list[int](), set[Source | None]()
+        for body in statement.bodies:
+            start, used = self.point + 1, self._number(body)
+            ends.append(self.point)
+            taken.update(used)
+            for value, point in used.items() if statement.form is IF else ():
+                self.spans[value].append((start, point))
+        self.point += 1
+        if statement.form is IF:
+            for body, end in zip(statement.bodies, ends):
+                self._copy(self.yields, statement.results, body.yielded, end)
+            return taken
+        self._keep(taken, entry, self.point)
+        first, last = statement.bodies[0], statement.bodies[-1]
+        if statement.form is FOR:
+            index, *carried = first.arguments
+            self._keep((index, *statement.sources[1:3]), entry, self.point)
+            self.same += zip(statement.results, carried)
+            self._copy(self.starts, carried, statement.sources[3:], entry)
+            self._copy(self.yields, carried, first.yielded, ends[0])
+        elif statement.form is WHILE:
+            self._keep(first.yielded[:1], ends[0], ends[0] + 1)
+            self.same += zip(statement.results, last.arguments)
+            self._copy(self.starts, first.arguments, statement.sources, entry)
+            self._copy(self.yields, last.arguments, first.yielded[1:], ends[0])
+            self._copy(self.yields, first.arguments, last.yielded, ends[1])
+        return taken
 
-    def _copy(
-        self, kind: list[Pair], targets: Sequence[SSAValue], sources: Sequence[SSAValue], at: int
-    ) -> None:
-        self._keep(targets, 1 << at)
+    def _copy(self, kind: list[Pair], targets: Sequence[Register], sources: Sequence[Any], at: int) -> None:
+        self._keep(targets, at, at + 1)
         kind += zip(targets, sources)
 
-    def mask(self, value: SSAValue) -> int:
-        owner = value.owner
-        home = owner if type(owner) is Block else owner.parent
-        born = self.exits.get(owner) or self.entries[owner]
-        mask = self.extra.get(value, 0) | 1 << born
-        for op in set(users_of(value)):
-            until = self.entries[op]
-            while (block := op.parent) is not home:
-                parent = parent_of(op)
-                assert block is not None and parent is not None
-                if type(parent) is scf.IfOp:
-                    mask |= _span(self.entries[block], until)
-                else:
-                    mask |= _span(self.entries[parent], self.exits[parent])
-                op, until = parent, self.entries[parent]
-            mask |= _span(born, until)
+    def mask(self, value: Register) -> int:
+        born = self.born[value]
+        mask = 1 << born | _span(born, self.last.get(value, born))
+        for start, stop in self.spans.get(value, ()):
+            mask |= _span(start, stop)
         return mask
 
 
-class RegisterNames(dict[SSAValue, str]):
+class RegisterNames(dict[Register, str]):
     """The name of each value of one kernel. Names are numbered in the order they are first asked for."""
 
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Body) -> None:
         self.counts: Counter[int] = Counter()
-        self._leaders: dict[SSAValue, SSAValue] = {}
+        self._leaders: dict[Register, Register] = {}
         lifetimes = _Lifetimes(body)
-        masks: dict[SSAValue, int] = {}
+        masks: dict[Register, int] = {}
 
-        def join(first: SSAValue, second: SSAValue, always: bool) -> None:
+        def join(first: Register, second: Register, always: bool) -> None:
             first, second = self._leader(first), self._leader(second)
             one, other = (
                 masks.get(first) or lifetimes.mask(first),
@@ -169,7 +157,7 @@ class RegisterNames(dict[SSAValue, str]):
         for pair in (*lifetimes.ties, *lifetimes.yields, *lifetimes.starts):
             join(*pair, always=False)
 
-    def _leader(self, value: SSAValue) -> SSAValue:
+    def _leader(self, value: Register) -> Register:
         leader = value
         while leader in self._leaders:
             leader = self._leaders[leader]
@@ -181,7 +169,6 @@ class RegisterNames(dict[SSAValue, str]):
         self.counts[bits] = (number := self.counts[bits]) + 1
         return f"{PREFIXES[bits]}{number}"
 
-    def __missing__(self, value: SSAValue) -> str:
-        name = self[self._leader(value)] if value in self._leaders else self.fresh(bits_of(value))
-        self[value] = name
+    def __missing__(self, value: Register) -> str:
+        self[value] = name = self[self._leader(value)] if value in self._leaders else self.fresh(value.bits)
         return name

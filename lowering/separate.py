@@ -19,7 +19,7 @@ from ..dialects.builder import Builder
 from ..dialects.definition import Number, number_or
 from ..dialects.internals import clone
 from ..dialects.levels import entry_of
-from ..dialects.ptx import InstructionOp
+from ..dialects.ptx import KernelOp
 from ..dialects.registry import context
 from ..dialects.verify import verify
 from ..passes.analysis.flow import ancestors, ops_of
@@ -30,7 +30,8 @@ from ..passes.rewriting import all_of, erase
 from ..passes.tile.specialise import GENERAL, Specialise
 from .deduplicate import KernelSlice, placeholders
 from .pipelines import pipeline
-from .to_ptx import stem_of
+from .statements import Body
+from .to_ptx import AsyncToPtx, stem_of
 
 
 @irdl_op_definition
@@ -91,11 +92,11 @@ def module_of(kernel: KernelSlice) -> ModuleOp:
 
 def lower_kernel(
     module: ModuleOp, options: Options, general: int | None = None
-) -> tuple[ModuleOp, func.FuncOp, list[SSAValue]]:
+) -> tuple[func.FuncOp, list[SSAValue], dict[KernelOp, Body]]:
     """Lower the result of `module_of`, and leave its variants for any strides pending. With `general`, lower
     only the pending variant of that number.
 
-    Return the lowered module, its function, and the values that stand for those of the pending op.
+    Return the lowered function, the values that stand for those of the pending op, and the kernels' bodies.
     """
     verify(module)
     passes, given = _passes(options), placeholders(entry_of(module, "part"))
@@ -107,9 +108,12 @@ def lower_kernel(
     else:
         module = module_of(generals[general])
         given = placeholders(entry_of(module, "part"))
-    _apply(passes[cut:], module)
-    verify(module, trusted=[InstructionOp])  # The printer and the driver check those again.
-    return module, entry_of(module, "part"), given
+    *passes, last = passes[cut:]
+    assert isinstance(last, AsyncToPtx)
+    _apply(passes, module)
+    bodies = last.outline(module)
+    verify(module)
+    return entry_of(module, "part"), given, bodies
 
 
 def _generals(module: ModuleOp) -> list[KernelSlice]:

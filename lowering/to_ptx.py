@@ -7,9 +7,10 @@ layouts.
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import takewhile
 
 from xdsl.context import Context
@@ -22,16 +23,13 @@ from xdsl.rewriter import Rewriter
 from ..dialects import async_copy, host, mbarrier, mma, ptx, tile, warp
 from ..dialects.builder import Builder
 from ..dialects.definition import number_or
-from ..dialects.internals import ops_in
 from ..dialects.levels import architecture_of, is_exact, wants_many_blocks
 from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
-from ..hardware.architectures import LANES, MAX_LARGE_PARAMETERS, Architecture
-from ..passes.analysis.flow import LOOPS, is_tile, ops_of
-from ..passes.analysis.structure import structure_of
+from ..hardware.architectures import LANES, MAX_LARGE_PARAMETERS, MAX_WARPS
+from ..passes.analysis.flow import LOOPS, is_tile
 from ..passes.rewriting import all_of
-from ..passes.tile.block_shape import MAX_WARPS
 from .kernel import (
     barriers,
     compute,
@@ -50,6 +48,8 @@ from .kernel import (
 )
 from .kernel.parameters import Parameters, captured_by
 from .kernel.walk import KernelWalk, Rules
+from .printer import KernelText, kernel_text
+from .statements import Body, to_ops, within
 
 RULES: Rules = {
     op: rule
@@ -92,20 +92,33 @@ class AsyncToPtx(ModulePass):
     trap: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if grids := all_of(tile.GridOp, op):
+        for kernel, body in self.outline(op).items():
+            kernel.body.detach_block(0)
+            kernel.body.add_block(to_ops(body))
+
+    def outline(self, module: ModuleOp) -> dict[ptx.KernelOp, Body]:
+        """Do the same, but leave the new kernels empty and return their bodies, which can be printed."""
+        if grids := all_of(tile.GridOp, module):
             raise refuse(grids[0], "tile.grid has no warps or layouts yet; run lower-to-async first")
-        kernels: dict[Hashable, ptx.KernelOp] = {}
-        names = KernelNames(x.sym_name.data for x in op.ops if isinstance(x, func.FuncOp | ptx.KernelOp))
-        launches = all_of(host.LaunchOp, op)
-        for launch in launches:
+        names = KernelNames(x.sym_name.data for x in module.ops if isinstance(x, func.FuncOp | ptx.KernelOp))
+        bodies, alike = dict[ptx.KernelOp, Body](), defaultdict[Hashable, list[ptx.KernelOp]](list)
+
+        @cache
+        def text_of(head: ptx.KernelOp, body: Body) -> KernelText:
+            return kernel_text(head, body)
+
+        for launch in all_of(host.LaunchOp, module):
             builder, stem = Builder.before(launch), stem_of(launch.label.data)
-            kernel, arguments = _lower_launch(launch, stem, builder, self.watchdog, self.trap)
-            first = kernels.setdefault(_structure(kernel) if len(launches) > 1 else None, kernel)
+            kernel, body, arguments = _lower_launch(launch, builder, self.watchdog, self.trap)
+            others = alike[len(body.statements), *kernel.properties.items()]
+            first = next((x for x in others if text_of(x, bodies[x]) == text_of(x, body)), kernel)
             if first is kernel:
-                kernel.sym_name = StringAttr(names.unused(stem))
-                op.body.block.add_op(kernel)
+                kernel.sym_name, bodies[kernel] = StringAttr(names.unused(stem)), body
+                module.body.block.add_op(kernel)
+                others.append(kernel)
             builder.insert(ptx.LaunchOp(first.kernel_name, launch.blocks, arguments))
             Rewriter.erase_op(launch)
+        return bodies
 
 
 def stem_of(label: str) -> str:
@@ -130,19 +143,14 @@ class KernelNames:
         return re.sub(r"_\d+$", "", name)
 
 
-def _structure(kernel: ptx.KernelOp) -> Hashable:
-    """A key that is equal for kernels that differ only in their names."""
-    own = (item for item in kernel.properties.items() if item[0] != "sym_name")
-    return *own, structure_of(ops_of(kernel)[1:])
-
-
 def _lower_launch(
-    launch: host.LaunchOp, name: str, builder: Builder, watchdog: bool, trap: bool
-) -> tuple[ptx.KernelOp, Sequence[SSAValue]]:
+    launch: host.LaunchOp, builder: Builder, watchdog: bool, trap: bool
+) -> tuple[ptx.KernelOp, Body, Sequence[SSAValue]]:
+    """Return an empty kernel that has no name yet, its body, and its arguments."""
     _check_features(launch)
     _check_layouts(launch)
     target = architecture_of(launch)
-    walk = KernelWalk(RULES, target, launch.warps.data, exact=is_exact(launch), watchdog=watchdog)
+    walk = KernelWalk(RULES, target, launch.warps.data, exact=is_exact(launch), watchdog=watchdog, trap=trap)
     walk.emit.location = launch.location
     parameters = Parameters(walk)
     parameters.take_captured(launch)
@@ -167,19 +175,17 @@ def _lower_launch(
         walk.emit.do("griddepcontrol.wait")
     walk.lower(ops[len(set_up) :])
 
-    if trap:
-        failures.trap_after_reports(walk)
     body = walk.emit.finish()
-    _check_instructions(body, target)
-    sizes, arguments, tables = parameters.number(builder)
+    _check_instructions(body, launch)
+    sizes, arguments, tables = parameters.number(builder, body)
     limit = MAX_LARGE_PARAMETERS if tables else MAX_PARAMETER_BYTES
     if sum(sizes) + ADDRESS_BYTES > limit:  # An error word may come last.
         raise refuse(launch, f"the kernel's arguments take over {limit} bytes; give it fewer arrays")
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]
     multiplies = any(isinstance(op, mma.SyncOp) for op in launch.walk())
     kernel = ptx.KernelOp(
-        name,
-        body,
+        "unnamed",
+        Block(),
         parameters=sizes,
         threads=launch.warps.data * LANES,
         cluster=launch.cluster_size,
@@ -201,7 +207,7 @@ def _lower_launch(
         roles=[ptx.NamedRange(role.label.data, role.first_warp, role.warps.data) for role in roles],
     )
     kernel.location = launch.location
-    return kernel, arguments
+    return kernel, body, arguments
 
 
 def _check_features(launch: host.LaunchOp) -> None:
@@ -216,12 +222,13 @@ def _check_features(launch: host.LaunchOp) -> None:
             raise refuse(op, f"{op.name} cannot be used: {lack}")
 
 
-def _check_instructions(body: Block, target: Architecture) -> None:
+def _check_instructions(body: Body, launch: host.LaunchOp) -> None:
+    target, latest = architecture_of(launch), {x.form.opcode: x for x in within(body.statements)}
     # Go backwards, because the instructions that prepare another have no source line of their own.
-    for op in reversed([op for top in ops_in(body) for op in (ops_of(top) if top.regions else (top,))]):
-        needed = feature_of(op.opcode) if isinstance(op, ptx.InstructionOp) else None
-        if needed and (lack := target.lacks(needed)):
-            raise refuse(op, f"this operation needs {needed}, but {lack}")
+    for opcode, statement in reversed(latest.items()):
+        if (needed := feature_of(opcode)) and (lack := target.lacks(needed)):
+            culprit = next((op for op in launch.walk() if op.location == statement.location), launch)
+            raise refuse(culprit, f"this operation needs {needed}, but {lack}")
 
 
 def _check_layouts(launch: host.LaunchOp) -> None:

@@ -17,6 +17,7 @@ from ..dialects.location import refuse, where
 from ..dialects.upstream.constants import is_abridged
 from ..lowering.printer import join_kernels, kernel_text
 from ..lowering.separate import PendingKernelOp
+from ..lowering.statements import Body
 from .plan import CompiledPlan, KernelCode, Parameter, PlanRegion, PlanStep
 from .writes import written_arguments
 
@@ -33,13 +34,15 @@ def extract(module: ModuleOp, entry: FuncOp) -> CompiledPlan:
     )
 
 
-def extract_part(module: ModuleOp, function: FuncOp, given: Sequence[SSAValue]) -> CompiledPlan:
+def extract_part(
+    function: FuncOp, given: Sequence[SSAValue], bodies: dict[ptx.KernelOp, Body]
+) -> CompiledPlan:
     """Extract a part of a plan, for the linker. It takes the `given` values, and does not compute them."""
-    extractor, known, target = _Extractor(), {value.owner for value in given}, architecture_of(module)
+    extractor, known, target = _Extractor(), {value.owner for value in given}, architecture_of(function)
     arguments, (*ops, end) = extractor.number(given), function.body.block.ops
     steps = [extractor.step(op) for op in ops if op not in known]
     body = PlanRegion(arguments, steps, extractor.number(end.operands))
-    kernels = [_kernel(op, join_kernels([kernel_text(op)], target)) for op in extractor.kernels]
+    kernels = [_kernel(op, join_kernels([kernel_text(op, bodies[op])], target)) for op in extractor.kernels]
     return CompiledPlan(function.sym_name.data, target.name, [], body, kernels, extractor.constants, "")
 
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from xdsl.ir import SSAValue
-
 from ...hardware.dtypes import DTYPES, DType
 from ..emitter import Emitter, Word
 from ..numbers.elements import Element, as_word, constant, from_registers, pack, to_registers, unpack
 from ..numbers.functions import FunctionEmitter
+from ..statements import Register
 from .access import Address
 
 
@@ -56,12 +55,12 @@ def update(
 
 
 def _float_extreme(
-    emit: Emitter, function: str, operand: SSAValue, address: Address, guard: Word, bits: int
-) -> SSAValue:
+    emit: Emitter, function: str, operand: Register, address: Address, guard: Word, bits: int
+) -> Register:
     """An atomic min or max on floats, as a compare-and-swap loop."""
     extreme = FunctionEmitter(emit, function, DTYPES[f"f{bits}"])
 
-    def attempt(expected: SSAValue) -> tuple[Word, list[SSAValue]]:
+    def attempt(expected: Register) -> tuple[Word, list[Register]]:
         wanted = as_word(extreme(expected, operand))
         (found,) = emit.many(f"atom.global.cas.b{bits}", 1, *address, expected, wanted, guard=guard, into=[0])
         return emit(f"setp.ne.s{bits}", found, expected), [found]

@@ -5,11 +5,11 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import mbarrier, mma, tile, warp
 from ...dialects.definition import number_or
 from ...dialects.location import refuse
-from ...dialects.ptx import WaitOp
 from ...hardware.architectures import LANES, WARPGROUP
 from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.integers import Int
+from ..statements import WAIT
 from .access import shared_address
 from .clusters import by_size
 from .shared import peer_address
@@ -91,7 +91,7 @@ def lower_arrive(walk: KernelWalk, op: mbarrier.ArriveOp) -> None:
 
 def lower_wait(walk: KernelWalk, op: mbarrier.WaitOp) -> None:
     walk.settle()
-    emit, watchdog = walk.emit, None
+    emit, watchdog = walk.emit, ()
     # A block that waits for its peers should keep its tiles packed, so that more blocks can be resident.
     emit.widens_with_prmt |= not isinstance(warp.role_of(op), warp.RoleOp)
     if walk.watchdog:
@@ -99,7 +99,7 @@ def lower_wait(walk: KernelWalk, op: mbarrier.WaitOp) -> None:
         text = f"the watchdog stopped a wait on {name!r}; interpret the kernel to see why"
         watchdog = walk.error_word, walk.error_code(op, text)
     words = (x.word(32) for x in (barrier_address(walk, op.barriers, op.slot), walk.integer(op.parity)))
-    emit.append(WaitOp(*(emit.register(word, 32) for word in words), watchdog=watchdog))
+    emit.append(WAIT, [*(emit.register(word, 32) for word in words), *watchdog])
 
 
 def lower_sync(walk: KernelWalk, op: warp.SyncOp) -> None:

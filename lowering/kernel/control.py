@@ -15,6 +15,7 @@ from ...hardware.architectures import LANES, MAX_BLOCKS, MAX_EXTENT, WARPGROUP
 from ..emitter import Word
 from ..numbers.elements import from_registers, is_narrow, to_registers
 from ..numbers.integers import S32, S64, Int
+from ..statements import Register
 from .clusters import rank_of, ranks_of
 from .threads import Threads
 from .values import LoweredView, ThreadTile
@@ -24,9 +25,9 @@ from .watchdog import deadline_for, lower_watchdog
 _MAX_PLACE = 2**18  # Shared memory is smaller than this.
 
 
-def _flatten(walk: KernelWalk, values: Sequence[SSAValue]) -> list[SSAValue]:
+def _flatten(walk: KernelWalk, values: Sequence[SSAValue]) -> list[Register]:
     """The registers that carry some values into or out of a region."""
-    emit, registers = walk.emit, list[SSAValue]()
+    emit, registers = walk.emit, list[Register]()
     for value in values:
         match lowered := walk.values[value]:
             case ThreadTile():
@@ -40,7 +41,7 @@ def _flatten(walk: KernelWalk, values: Sequence[SSAValue]) -> list[SSAValue]:
     return registers
 
 
-def _bind(walk: KernelWalk, values: Sequence[SSAValue], registers: Sequence[SSAValue]) -> None:
+def _bind(walk: KernelWalk, values: Sequence[SSAValue], registers: Sequence[Register]) -> None:
     """The inverse of `_flatten`."""
     emit, rest = walk.emit, iter(registers)
     for value in values:
@@ -61,7 +62,7 @@ def _bind(walk: KernelWalk, values: Sequence[SSAValue], registers: Sequence[SSAV
             walk.values[value] = Int.within(emit, next(rest), 0, _MAX_PLACE)
 
 
-def _lower_region(walk: KernelWalk, block: Block, arguments: Sequence[SSAValue] = ()) -> list[SSAValue]:
+def _lower_region(walk: KernelWalk, block: Block, arguments: Sequence[Register] = ()) -> list[Register]:
     """Lower a block whose last arguments are in these registers, and return the registers that it yields."""
     _bind(walk, block.args[isinstance(block.parent_op(), scf.ForOp) :], arguments)
     return _flatten(walk, walk.lower_block(block))
@@ -78,7 +79,7 @@ def lower_for(walk: KernelWalk, op: scf.ForOp) -> None:
     # A step that is not positive at run time would loop forever, so the loop then runs no iteration.
     stop = stop.select(step.compare("gt", 0), start)
 
-    def body(counter: SSAValue, *carried: SSAValue) -> list[SSAValue]:
+    def body(counter: Register, *carried: Register) -> list[Register]:
         multiple = min(start.alignment, step.alignment)
         walk.define(
             op.body.block.args[0], [Int.within(walk.emit, counter, start.least, stop.most - 1, multiple)]
@@ -96,11 +97,11 @@ def lower_while(walk: KernelWalk, op: scf.WhileOp) -> None:
     before, after = op.before_region.block, op.after_region.block
     check = deadline_for(walk, op) if LoopSchedule.spins.is_set(op) else lambda: None
 
-    def test(*carried: SSAValue) -> tuple[Word, list[SSAValue]]:
+    def test(*carried: Register) -> tuple[Word, list[Register]]:
         condition, *forwarded = _lower_region(walk, before, carried)
         return condition, forwarded
 
-    def body(*carried: SSAValue) -> list[SSAValue]:
+    def body(*carried: Register) -> list[Register]:
         check()
         return _lower_region(walk, after, carried)
 

@@ -1,26 +1,21 @@
-"""What a kernel does after a failed check, once `KernelWalk.report` has stored its code in the error word.
+"""What a kernel that does not trap does after a failed check, once its code is in the error word.
 
-By default the thread traps, which ends the launch and the CUDA context. A `call` to `__assertfail` would
-print a message too, but makes ptxas serialise every wgmma of the kernel.
-
-With `trap=False`, the thread cannot simply exit, since other warps and its cluster wait for it. So the kernel
-runs to its end, and a flag in shared memory turns off the block's writes to global memory.
+The thread cannot simply exit, since other warps and its cluster wait for it. So the kernel runs to its end,
+and a flag in shared memory turns off the block's writes to global memory.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, Region, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.ir import Operation
 
 from ...dialects import host, tile, warp
-from ...dialects.ptx import InstructionOp
-from ...dialects.ptx.instruction_op import Source
 from ...dialects.ptx.instructions import forms
 from ...hardware.architectures import LANES
+from ..statements import Register, Statement, within
 from .access import shared_address
 from .threads import ALL_LANES
 from .walk import KernelWalk
@@ -32,34 +27,6 @@ CHECKED = (tile.AssertOp, tile.IndexedOp, tile.DecompressOp)
 
 writes_global_memory = re.compile(r"(st|red|atom)\.(.*\.)?global|cp\..*\.global\.shared").match
 """Whether an opcode writes global memory. If so, its first operand is the address or the tensor map."""
-
-
-def _instruction(
-    opcode: str, *sources: Source, guard: SSAValue | None = None, at: Operation
-) -> InstructionOp:
-    return InstructionOp.of(forms(opcode)[0], sources, guard, location=at.location)
-
-
-def _guard_of(op: InstructionOp) -> SSAValue | None:
-    guard = op.parts()[2]
-    assert not isinstance(guard, int | str)
-    return guard
-
-
-def trap_after_reports(walk: KernelWalk) -> None:
-    """Add a fence and a trap after each report, behind a branch. The fence lets the host see the code."""
-    for store in [use.operation for use in walk.error_word.uses]:
-        if not isinstance(store, InstructionOp):
-            continue
-        steps: list[Operation] = [
-            _instruction(store.opcode, *store.parts()[1], at=store),
-            _instruction("fence.sc.sys", at=store),
-            _instruction("trap", at=store),
-        ]
-        if failed := _guard_of(store):
-            steps = [scf.IfOp(failed, [], Region(Block([*steps, scf.YieldOp()])))]
-            steps[0].location = store.location
-        Rewriter.replace_op(store, steps)
 
 
 def can_fail(launch: host.LaunchOp) -> bool:
@@ -85,20 +52,33 @@ class WriteSuppression:
         emit = walk.emit
         # This is dead code unless the op writes.
         no_failure = emit("setp.eq.s32", emit("ld.shared.b32", *self.flag), 0)
-        start = emit.block.last_op
-        assert start is not None
+        start = len(emit.statements)
         rule(walk, op)
-        writes = [x for x in _instructions_after(start) if writes_global_memory(x.opcode)]
-        reports = [x for x in writes if x.operands[0] is walk.error_word]
-        for write in reports if self._releases_others(op) else writes:
-            _restrict(write, no_failure)
-        for report in reports:
-            code = report.parts()[1][-1]
-            raise_flag = _instruction("st.shared.b32", *self.flag, code, guard=_guard_of(report), at=report)
-            Rewriter.insert_op(raise_flag, InsertPoint.after(report))
-        if reports and (barrier := self._synchronise(walk)):
+        own = emit.statements[start:]
+        reports = [x for x in within(own) if _writes(x) and x.sources[0] is walk.error_word]
+        emit.statements[start:] = self._guarded(own, no_failure, reports, self._releases_others(op))
+        if reports and self._synchronise(walk):
             # The first barrier lets every warp finish its earlier writes. The second makes the flag visible.
-            Rewriter.insert_op(barrier.clone(), InsertPoint.after(start))
+            emit.statements.insert(start, emit.statements[-1])
+
+    def _guarded(
+        self, statements: Sequence[Statement], condition: Register, reports: list[Statement], releases: bool
+    ) -> Iterator[Statement]:
+        """Add a condition to the guards of the writes, and set the flag after each report."""
+        for statement in statements:
+            for body in statement.bodies:
+                body.statements = list(self._guarded(body.statements, condition, reports, releases))
+            guard, location = condition, statement.location
+            if statement in reports or (_writes(statement) and not releases):
+                if statement.guard:
+                    guard = Register(1)
+                    yield Statement(forms("and.pred")[0], [guard], [statement.guard, condition], location)
+                statement.guard, statement.into = guard, statement.into or [0] * len(statement.results)
+            yield statement
+            if statement in reports:
+                yield Statement(
+                    forms("st.shared.b32")[0], (), [*self.flag, statement.sources[-1]], location, guard
+                )
 
     def _releases_others(self, op: Operation) -> bool:
         """Whether the op may be a signal, a ticket or a lock, without which other blocks would hang."""
@@ -106,31 +86,16 @@ class WriteSuppression:
             self.may_wait and isinstance(op, tile.AtomicAccess) and not tile.dtype_of(op.view.type).is_float
         )
 
-    def _synchronise(self, walk: KernelWalk) -> Operation | None:
-        """Emit a barrier for the role, or only for the warp during a ping-pong turn, when the role cannot
-        sync.
-        """
+    def _synchronise(self, walk: KernelWalk) -> bool:
+        """Emit a barrier, unless the role is one thread. In a ping-pong turn, only a warp can synchronise."""
         if walk.threads.count == 1:
-            return None
+            return False
         if self.in_turn or walk.threads.count == LANES:
             walk.emit.do("bar.warp.sync", ALL_LANES)
         else:
             walk.emit.do("bar.sync", walk.threads.barrier, walk.threads.count)
-        return walk.emit.block.last_op
+        return True
 
 
-def _instructions_after(op: Operation) -> Iterator[InstructionOp]:
-    while later := op.next_op:
-        yield from (x for x in later.walk() if isinstance(x, InstructionOp))
-        op = later
-
-
-def _restrict(op: InstructionOp, condition: SSAValue) -> None:
-    """Add a condition to an instruction's guard. It changes in place, because the walk holds its results."""
-    instruction, sources, _, into = op.parts()
-    if guard := _guard_of(op):
-        Rewriter.insert_op(both := _instruction("and.pred", guard, condition, at=op), InsertPoint.before(op))
-        condition = both.results[0]
-    guarded = InstructionOp.of(instruction, sources, condition, into or [0] * len(op.results))
-    op.operands, op.properties = guarded.operands, guarded.properties
-    guarded.erase()
+def _writes(statement: Statement) -> bool:
+    return writes_global_memory(statement.form.opcode) is not None

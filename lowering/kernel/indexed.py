@@ -15,6 +15,7 @@ from ..emitter import Word
 from ..numbers.elements import Element, as_int, as_word, constant, from_registers, pack, to_registers, unpack
 from ..numbers.functions import FunctionEmitter
 from ..numbers.integers import S32, Int
+from ..statements import Register
 from . import atomics
 from .access import Address, global_address, load, load_words, store, within
 from .walk import KernelWalk, Rules
@@ -110,7 +111,7 @@ class _Elements:
         if all(self.wanted[index] == self.wanted[run[0]] for run in runs for index in run):
             return self.move(runs, move)
 
-        def side(runs: list[list[int]]) -> list[SSAValue]:
+        def side(runs: list[list[int]]) -> list[Register]:
             return to_registers(emit, self.move(runs, move), self.dtype)
 
         registers = emit.branch(emit.both(*self.wanted), lambda: side(runs), lambda: side(self.singly()))
@@ -225,7 +226,7 @@ def lower_wait(walk: KernelWalk, op: tile.WaitOp) -> None:
         def spin() -> None:
             check = deadline_for(walk, op)
 
-            def is_short() -> tuple[Word, list[SSAValue]]:
+            def is_short() -> tuple[Word, list[Register]]:
                 found = atomics.read(emit, address, 1, elements.dtype, order, _scope(op))
                 return as_word(FunctionEmitter(emit, "lt", elements.dtype)(found, count)), []
 

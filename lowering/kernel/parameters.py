@@ -19,7 +19,6 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import async_copy, host, internals, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.location import refuse
-from ...dialects.ptx import InstructionOp
 from ...dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES, NamedRange
 from ...hardware.architectures import MAX_EXTENT
 from ...hardware.dtypes import DType
@@ -27,6 +26,7 @@ from ...passes.analysis.alignment import divisor
 from ..numbers.division import divide
 from ..numbers.elements import Element, kind_of, unpack
 from ..numbers.integers import S64, Int
+from ..statements import Body, Register
 from .values import LoweredView
 from .walk import KernelWalk
 from .windows import define_view
@@ -42,7 +42,7 @@ _EVALUATED = (arith.ConstantOp, tile.DimOp, tile.StrideOp, tile.ViewOp, tile.Ass
 
 
 class _KernelParameter(NamedTuple):
-    register: SSAValue
+    register: Register
     size: int
     arguments: Callable[[Builder], Sequence[SSAValue]]
     """Gives the value to pass, or those of a table, adding any op that they need to the host plan."""
@@ -69,7 +69,7 @@ class Parameters:
         self._picks: dict[tile.PickOp, Callable[[], None]] = {}
         walk.rules = {**walk.rules, tile.PickOp: self.lower_pick}
 
-    def _load(self, key: Hashable, size: int, argument: Callable[[Builder], SSAValue]) -> SSAValue:
+    def _load(self, key: Hashable, size: int, argument: Callable[[Builder], SSAValue]) -> Register:
         if key not in self._parameters:
             register = self.walk.emit(_LOADS[size], f"unnumbered{len(self._parameters)}")
             self._parameters[key] = _KernelParameter(register, size, lambda builder: [argument(builder)])
@@ -137,7 +137,7 @@ class Parameters:
             else:
                 self._take_views(op, estimates.walk)
 
-    def _table(self, key: Hashable, size: int, entries: Callable[[Builder], Sequence[SSAValue]]) -> SSAValue:
+    def _table(self, key: Hashable, size: int, entries: Callable[[Builder], Sequence[SSAValue]]) -> Register:
         """The address of a table: a generic one for tensor maps, and else one in the parameter space."""
         if key not in self._parameters:
             opcode = "mov.u64" if size == ADDRESS_BYTES else _LOADS[size]
@@ -145,7 +145,7 @@ class Parameters:
             self._parameters[key] = _KernelParameter(register, size, entries)
         return self._parameters[key].register
 
-    def _entry(self, table: SSAValue, index: Int, count: int, size: int) -> SSAValue:
+    def _entry(self, table: Register, index: Int, count: int, size: int) -> Register:
         """The address of an entry of a table."""
         return self.walk.emit(
             "mad.wide.s32", index.extreme("max", 0).extreme("min", count - 1).word(32), size, table
@@ -221,14 +221,15 @@ class Parameters:
             else:
                 self.walk.lower([op])
 
-    def number(self, builder: Builder) -> tuple[list[int], list[SSAValue], list[NamedRange]]:
+    def number(self, builder: Builder, body: Body) -> tuple[list[int], list[SSAValue], list[NamedRange]]:
         """Name the parameters that are live after dead-code removal. Return sizes, arguments and tables."""
-        live = [parameter for parameter in self._parameters.values() if parameter.register.first_use]
+        loads = {x.results[0]: x for x in body.statements if x.results}
+        live = [parameter for parameter in self._parameters.values() if parameter.register in loads]
         live.sort(key=lambda parameter: -parameter.size)  # Largest first, so that none needs padding.
         sizes, arguments, tables = list[int](), list[SSAValue](), list[NamedRange]()
         for register, size, values in (*live, _KernelParameter(self.walk.error_word, 0, lambda _: ())):
-            if register.first_use and isinstance(op := register.owner, InstructionOp):
-                op.properties = InstructionOp.of(op.parts()[0], [f"param{len(sizes)}"]).properties
+            if register in loads:
+                loads[register].sources = [f"param{len(sizes)}"]
             if len(own := values(builder)) > 1:
                 tables.append(NamedRange(own[0].name_hint or "table", len(sizes), len(own)))
             sizes += [size] * len(own)

@@ -1,11 +1,11 @@
 """Rules for `tile.assert` and `tile.print`."""
 
 from ...dialects import tile
-from ...dialects.ptx import PrintOp
 from ...hardware.dtypes import DTYPES, DType
 from ..emitter import Word
 from ..numbers.conversions import convert
 from ..numbers.elements import as_word, to_registers
+from ..statements import PRINT
 from .walk import KernelWalk, Rules
 
 
@@ -33,7 +33,7 @@ def lower_print(walk: KernelWalk, op: tile.PrintOp) -> None:
         for x in tiles:
             wide = _printed_as(x.dtype)[1]
             values += to_registers(emit, [convert(emit, x.at(index), x.dtype, wide)], wide)
-        emit.branch(guard, lambda: emit.append(PrintOp(text, values)))
+        emit.branch(guard, lambda: emit.append(PRINT, [text, *values]))
 
     if not tiles:
         return line(0, walk.threads.first())

@@ -7,14 +7,13 @@ whether that group's values are zero, as they are beyond the edge of a matrix.
 
 from collections.abc import Sequence
 
-from xdsl.ir import SSAValue
-
 from ...dialects import mma, tile
 from ...dialects.location import refuse
 from ...hardware.layout import offsets
 from ...hardware.sparsity import KEPT, ORDER_FIX, ORDER_RULE, POSITION_BITS, WORD_VALUES
 from ...passes.analysis.flow import users
 from ..emitter import Emitter
+from ..statements import Register
 from .tensor_cores import packed
 from .threads import ALL_LANES
 from .walk import KernelWalk, Rules
@@ -25,13 +24,13 @@ _QUAD = 4  # The lanes that share a row of an MMA's left operand.
 _WITHIN_QUAD = 0x1C03  # The operand with which `shfl` counts lanes within each quad.
 
 
-def _increases(emit: Emitter, positions: SSAValue) -> SSAValue:
+def _increases(emit: Emitter, positions: Register) -> Register:
     """Compute second - first + 3 for each group. That has the group's bit of `_CARRIES` if second > first."""
     second = emit("and.b32", emit("shr.u32", positions, POSITION_BITS), _FIRST_POSITIONS)
     return emit("add.s32", second, emit("and.b32", emit("not.b32", positions), _FIRST_POSITIONS))
 
 
-def _report_misplaced_values(walk: KernelWalk, op: tile.DecompressOp, increases: Sequence[SSAValue]) -> None:
+def _report_misplaced_values(walk: KernelWalk, op: tile.DecompressOp, increases: Sequence[Register]) -> None:
     """Each lane tests its own values, and gets their groups' bits from the lane that has the positions."""
     emit, dtype, places = walk.emit, tile.dtype_of(op.values.type), tile.layout_of(op.positions)
     holders = {

@@ -1,7 +1,7 @@
 """Rules for Hopper's MMAs: matrix descriptors, and one wgmma for each 64 rows and 32 bytes of K."""
 
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate
 
 from xdsl.ir import SSAValue
 
@@ -15,6 +15,7 @@ from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.elements import pack, unpack, word_of
 from ..numbers.integers import Int
+from ..statements import Register
 from .walk import KernelWalk, Rules
 
 _WORTH_A_BARRIER = 16  # Fewer instructions than this before a wait are only ring-buffer bookkeeping.
@@ -57,7 +58,7 @@ class _Operand:
             // VECTOR_BYTES
         )
 
-    def descriptor(self, across: int, k_offset: int) -> SSAValue:
+    def descriptor(self, across: int, k_offset: int) -> Register:
         chunks = self._chunks(across, k_offset)
         return self.emit("add.s64", self.first, chunks) if chunks else self.first
 
@@ -120,25 +121,25 @@ def _parts(
 
 def _register_operands(
     walk: KernelWalk, op: mma.WgmmaOp
-) -> tuple[list[Word], list[SSAValue], list[SSAValue]]:
+) -> tuple[list[Word], list[Register], list[Register]]:
     """The registers of the accumulator (none if it is zero), the left operand and its sparse metadata."""
-    emit, last = walk.emit, walk.emit.block.last_op
+    emit, before = walk.emit, len(walk.emit.statements)
     walk.settle()
     accumulators: list[Word] = []
     if op.accumulator:
         accumulator = walk.tile(op.accumulator)
         accumulators = [word_of(emit, x, accumulator.dtype, 32) for x in accumulator.elements()]
-    fragments = positions = list[SSAValue]()
+    fragments = positions = list[Register]()
     if op.sparse:
         fragments, positions = (packed(walk, part) for part in op.sparse.operands)
     elif isinstance(op.left.type, tile.RegType):
         fragments = packed(walk, op.left)
-    if emit.block.last_op is not last:
+    if len(emit.statements) > before:
         emit.do(_FENCE)  # The program's own fence came before these registers were written.
     return accumulators if any(x != 0 for x in accumulators) else [], fragments, positions
 
 
-def packed(walk: KernelWalk, value: SSAValue) -> list[SSAValue]:
+def packed(walk: KernelWalk, value: SSAValue) -> list[Register]:
     held = walk.tile(value)
     return [walk.emit.register(word, 32) for word in pack(walk.emit, held.elements(), held.dtype)]
 
@@ -151,17 +152,10 @@ def lower_fence(walk: KernelWalk, op: mma.FenceOp) -> None:
     walk.emit.do(_FENCE)
 
 
-def _work_under_mmas(walk: KernelWalk) -> int:
-    """How many instructions of this block follow its last `wgmma` instruction."""
-    later = takewhile(
-        lambda op: not getattr(op, "opcode", "").startswith("wgmma"), reversed(walk.emit.block.ops)
-    )
-    return sum(1 for _ in later)
-
-
 def _scheduling_barrier(walk: KernelWalk) -> None:
-    """Emit a scheduling barrier. ptxas moves nothing across `pmevent`, which costs one issue slot."""
-    if _work_under_mmas(walk) >= _WORTH_A_BARRIER:
+    """Emit one if much work follows the last wgmma. ptxas moves nothing across `pmevent`."""
+    recent = walk.emit.statements[-_WORTH_A_BARRIER:]
+    if sum(not x.form.opcode.startswith("wgmma") for x in recent) == _WORTH_A_BARRIER:
         walk.emit.do("pmevent", 0)
 
 

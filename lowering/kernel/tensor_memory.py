@@ -20,6 +20,7 @@ from ..emitter import Word
 from ..numbers.division import divide
 from ..numbers.elements import from_registers, to_registers
 from ..numbers.integers import Int
+from ..statements import Register
 from .access import shared_address
 from .barriers import barrier_address
 from .clusters import cluster_mask, pair_mask
@@ -84,7 +85,7 @@ def _transfers(walk: KernelWalk, op: tm.TransferOp) -> Iterator[tuple[str, int, 
 
 
 def lower_load(walk: KernelWalk, op: tm.LoadOp) -> None:
-    registers: list[SSAValue] = []
+    registers: list[Register] = []
     for shape, count, address in _transfers(walk, op):
         registers += walk.emit.many(f"tcgen05.ld.sync.aligned.{shape}.b32", count, address)
     dtype = tile.dtype_of(op.result.type)
@@ -100,7 +101,7 @@ def lower_store(walk: KernelWalk, op: tm.StoreOp) -> None:
         first = last
 
 
-def _descriptor(walk: KernelWalk, shared: SSAValue, point: tuple[int, int], k_axis: int) -> SSAValue:
+def _descriptor(walk: KernelWalk, shared: SSAValue, point: tuple[int, int], k_axis: int) -> Register:
     """The matrix descriptor for the part of a shared tile that starts at `point`."""
     type, size = tile.SharedType.of(shared), tile.dtype_of(shared.type).bytes
     assert type.swizzle_atom is not None

@@ -29,9 +29,17 @@ _SETTLED_TOGETHER = 4  # The most elements that share a register.
 
 class KernelWalk:
     def __init__(
-        self, rules: Rules, target: Architecture, warps: int, *, exact: bool = False, watchdog: bool = False
+        self,
+        rules: Rules,
+        target: Architecture,
+        warps: int,
+        *,
+        exact: bool = False,
+        watchdog: bool = False,
+        trap: bool = True,
     ) -> None:
         self.rules, self.target, self.exact, self.watchdog = rules, target, exact, watchdog
+        self.trap = trap
         self.emit = emit = Emitter(target.features)
         self.values: dict[SSAValue, Lowered] = {}
         self.messages: list[str] = []
@@ -158,5 +166,20 @@ class KernelWalk:
         return self.messages.index(message) + 1
 
     def report(self, op: Operation, text: str, failed: Word) -> None:
-        if failed != 0:
-            self.emit.do("st.global.b32", self.error_word, 0, self.error_code(op, text), guard=failed)
+        """Store the code of a failed check, and by default trap, which ends the launch and the CUDA context.
+
+        A call of `__assertfail` would print a message too, but makes ptxas serialise every wgmma.
+        """
+        if failed == 0:
+            return
+        emit, code = self.emit, self.emit.register(self.error_code(op, text), 32)
+
+        def stop() -> None:
+            emit.do("st.global.b32", self.error_word, 0, code)
+            emit.do("fence.sc.sys")  # This lets the host see the code.
+            emit.do("trap")
+
+        if self.trap:
+            emit.branch(failed, stop)
+        else:
+            emit.do("st.global.b32", self.error_word, 0, code, guard=failed)

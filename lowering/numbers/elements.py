@@ -17,11 +17,10 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from xdsl.ir import SSAValue
-
 from ...dialects.ptx.instruction_op import bits_float
 from ...hardware.dtypes import DTYPES, DType
 from ..emitter import Emitter, Word
+from ..statements import Register
 from .halves import Bits, held_in
 from .integers import Int, IntKind
 from .reals import Real, literal
@@ -231,7 +230,7 @@ def unpack(emit: Emitter, words: Sequence[Word], index: int, dtype: DType) -> El
     return held_in(Int.of(emit, word, kind), half)
 
 
-def to_registers(emit: Emitter, elements: Sequence[Element], dtype: DType) -> list[SSAValue]:
+def to_registers(emit: Emitter, elements: Sequence[Element], dtype: DType) -> list[Register]:
     """The registers in which control flow carries these elements: one each, but narrow floats are packed."""
     if is_narrow(dtype):
         return [emit.register(word, 32) for word in pack(emit, elements, dtype)]
@@ -239,7 +238,7 @@ def to_registers(emit: Emitter, elements: Sequence[Element], dtype: DType) -> li
     return [emit.register(word_of(emit, x, dtype, bits), bits) for x in elements]
 
 
-def from_registers(emit: Emitter, registers: Sequence[SSAValue], count: int, dtype: DType) -> list[Element]:
+def from_registers(emit: Emitter, registers: Sequence[Register], count: int, dtype: DType) -> list[Element]:
     if is_narrow(dtype):
         return [unpack(emit, registers, index, dtype) for index in range(count)]
     if dtype.kind in ("signed", "unsigned"):

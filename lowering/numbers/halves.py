@@ -8,9 +8,8 @@ constants keeps it in the form `(word & keep) ^ flip`, which is one instruction 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xdsl.ir import SSAValue
-
 from ..emitter import Emitter
+from ..statements import Register
 from .integers import Int, IntKind
 
 BITS = 16
@@ -22,12 +21,12 @@ _AND_XOR = 0xF0 & 0xCC ^ 0xAA  # The truth table that `lop3` takes for (a & b) ^
 class Bits(NamedTuple):
     """Half number `position` of `word`, masked by `keep` and then flipped by `flip`."""
 
-    word: SSAValue
+    word: Register
     position: int
     keep: int = ALL
     flip: int = 0
 
-    def register(self, emit: Emitter) -> SSAValue:
+    def register(self, emit: Emitter) -> Register:
         if (self.keep, self.flip) == (ALL, 0):
             return self.word
         return emit("lop3.b32", self.word, self.keep * _IN_BOTH, self.flip * _IN_BOTH, _AND_XOR)

@@ -15,10 +15,8 @@ machine instruction is used and wraps. The Python operators work on `INDEX`.
 import operator
 from dataclasses import dataclass
 
-from xdsl.ir import SSAValue
-
 from ..emitter import Emitter, Word
-from ..registers import bits_of
+from ..statements import Register
 
 
 @dataclass(unsafe_hash=True)
@@ -68,14 +66,14 @@ class Int:
     """The number `register + offset`, where `low <= register <= high` and `multiple` divides the register."""
 
     emit: Emitter
-    register: SSAValue | None
+    register: Register | None
     offset: int
     low: int = 0
     high: int = 0
     multiple: int = _ANY_POWER
 
     @staticmethod
-    def within(emit: Emitter, register: SSAValue, low: int, high: int, multiple: int = 1) -> "Int":
+    def within(emit: Emitter, register: Register, low: int, high: int, multiple: int = 1) -> "Int":
         """A register that is known to lie in a range, which its width must be able to hold."""
         multiple = _power_dividing(multiple)
         low, high = low + -low % multiple, high - high % multiple
@@ -126,7 +124,7 @@ class Int:
         """The register alone, extended or truncated to 32 or 64 bits."""
         if self.register is None:
             return 0
-        if bits_of(self.register) == bits:
+        if self.register.bits == bits:
             return self.register
         extend = "cvt.s64.s32" if self.low < 0 else "cvt.u64.u32"
         return self.emit("cvt.u32.u64" if bits == 32 else extend, self.register)

@@ -1,6 +1,5 @@
 """Division of floats. `div.rn.f32` branches for each element, so tiles multiply by a reciprocal instead."""
 
-from ...dialects.ptx import InstructionOp
 from . import trigonometry
 from .reals import Real
 
@@ -39,10 +38,10 @@ def approximate_quotient(x: Real, y: Real, shared: bool) -> Real:
     if shared or is_safe(y.constant):
         x, y = _in_range(x, y)
         return x.apply("mul", reciprocal(y))
-    op = None if isinstance(y.word, int) else y.word.owner
-    if isinstance(op, InstructionOp) and op.opcode == "add.f32":
+    opcode, terms = (not isinstance(y.word, int) and y.word.formula) or ("", ())
+    if opcode == "add.f32":
         # If y is a sum with a constant, like a sigmoid's 1 + exp(-x), then y / 4 always has a reciprocal.
-        term, other = sorted(map(y.holding, op.parts()[1]), key=lambda term: is_safe(term.constant))  # pyright: ignore
+        term, other = sorted(map(y.holding, terms), key=lambda term: is_safe(term.constant))  # pyright: ignore
         if is_safe(other.constant):
             return x.apply("mul", reciprocal(term.fma(0.25, (other.constant or 0) / 4)) * 0.25)
     return x.apply("div.full", y)

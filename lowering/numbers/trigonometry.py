@@ -9,9 +9,8 @@ import math
 from fractions import Fraction
 from functools import cache
 
-from xdsl.ir import SSAValue
-
 from ..emitter import Word
+from ..statements import Register
 from .reals import Real
 
 _MODERATE = {32: 2.0**16, 64: 2.0**30}
@@ -67,10 +66,10 @@ def _reduce_huge(x: Real) -> tuple[Word, Real]:
     return quarters, rest.resized(x.bits) + (x - x)  # Infinity gives NaN.
 
 
-def _reduce(x: Real) -> tuple[SSAValue, Real]:
+def _reduce(x: Real) -> tuple[Register, Real]:
     emit = x.emit
 
-    def registers(quarters: Word, rest: Real) -> list[SSAValue]:
+    def registers(quarters: Word, rest: Real) -> list[Register]:
         return [emit.register(quarters, 32), emit.register(rest.word, x.bits)]
 
     def is_huge(angle: Real) -> Word:
@@ -114,8 +113,8 @@ def remainder(x: Real, y: Real) -> Real:
     emit, divisor = x.emit, abs(y)
     defined = emit.both(abs(x).test("lt", math.inf), divisor.test("gt", 0.0))
 
-    def step(left: SSAValue) -> list[SSAValue]:
-        def too_small(scaled: SSAValue) -> tuple[Word, list[SSAValue]]:
+    def step(left: Register) -> list[Register]:
+        def too_small(scaled: Register) -> tuple[Word, list[Register]]:
             return (x.holding(scaled) * _STRIDE).test("le", x.holding(left)), [scaled]
 
         (scaled,) = emit.loop_while(too_small, lambda d: [held(x.holding(d) * _STRIDE)], [held(divisor)])
@@ -123,7 +122,7 @@ def remainder(x: Real, y: Real) -> Real:
         rest = (x.holding(left) / part).rounded("rzi").fma(-part, x.holding(left))
         return [held(rest.unless(rest.test("lt", 0.0), rest + part))]  # The quotient was rounded up.
 
-    def held(value: Real) -> SSAValue:
+    def held(value: Real) -> Register:
         return emit.register(value.word, x.bits)
 
     start = held(x.like(math.nan).unless(defined, abs(x)))

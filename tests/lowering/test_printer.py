@@ -17,7 +17,9 @@ from warploom.dialects.ptx import PTX, InstructionOp, KernelOp
 from warploom.dialects.ptx.instructions import ROWS, feature_of, find, forms
 from warploom.explain.resources import find_ptxas
 from warploom.hardware.architectures import ARCHITECTURES
+from warploom.lowering.emitter import Emitter
 from warploom.lowering.printer import print_module
+from warploom.lowering.statements import from_ops, to_ops
 from warploom.lowering.versions import oldest_version
 
 from ..support.ptxas import assemble
@@ -121,12 +123,29 @@ def test_every_row_survives_printing_and_parsing():
     module = every_row()
     module.verify()
     assert parse(str(module)).is_structurally_equivalent(module)
+    body = module.ops.first.body.block
+    assert to_ops(from_ops(body)).is_structurally_equivalent(body)
 
 
 @pytest.mark.parametrize("literal", ["0.1", "-0.0", "1.0e-45", "3.0e+38", "0x7fc00000", "0xff800000"])
 def test_float_literals_keep_their_bits(literal):
     module = kernel(f'%x = ptx.op "add.f32" %n, {literal} : i32')
     assert print_module(parse(str(module))) == print_module(module)
+
+
+def test_no_row_takes_both_integer_and_float_literals():
+    """The printer formats all of an instruction's literals in one way."""
+    kinds = [set(form.sources) & set("fdphrln") for opcode in ROWS for form in forms(opcode)]
+    assert all(len(own) == 1 for own in kinds if own & set("fd"))
+
+
+def test_a_register_cannot_leave_its_branch():
+    emit, inner = Emitter(frozenset()), []
+    thread = emit("mov.u32", "%tid.x")
+    emit.branch(emit("setp.eq.s32", thread, 0), lambda: inner.append(emit("add.s32", thread, 1)))
+    emit.do("st.shared.b32", thread, 0, *inner)
+    with pytest.raises(AssertionError, match="outside the body"):
+        emit.finish()
 
 
 def wgmma(results, accumulate, into=""):
@@ -188,6 +207,8 @@ def test_waits_watchdogs_and_prints_assemble():
         'attributes {messages = ["timed out"], buffers = [["two\\nlines", 0, 8]]}',
     )
     assert parse(str(module)).is_structurally_equivalent(module)
+    body = module.ops.first.body.block
+    assert to_ops(from_ops(body)).is_structurally_equivalent(body)
     text = print_module(module, annotated=True)
     assert r"// shared two\nlines 0 8" in text
     assemble(text)
