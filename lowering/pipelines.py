@@ -20,6 +20,7 @@ from ..passes.tile.prefetching import LaunchEarly
 from ..passes.tile.specialise import Specialise
 from ..passes.triton import lower_triton
 from .deduplicate import deduplicated_kernels
+from .frames import with_room_for_frames
 from .to_ptx import AsyncToPtx
 
 
@@ -45,6 +46,7 @@ def pipeline(level: Level, options: Options, start: Level = "graph") -> list[Mod
     return passes
 
 
+@with_room_for_frames
 def lower(
     module: ModuleOp,
     level: Level,

@@ -29,6 +29,7 @@ from ..passes.options import Options
 from ..passes.rewriting import all_of, erase
 from ..passes.tile.specialise import GENERAL, Specialise
 from .deduplicate import KernelSlice, placeholders
+from .frames import with_room_for_frames
 from .pipelines import pipeline
 from .statements import Body
 from .to_ptx import AsyncToPtx, stem_of
@@ -90,6 +91,7 @@ def module_of(kernel: KernelSlice) -> ModuleOp:
     return ModuleOp([kernel.function("part")], dict(top.attributes))
 
 
+@with_room_for_frames
 def lower_kernel(
     module: ModuleOp, options: Options, general: int | None = None
 ) -> tuple[func.FuncOp, list[SSAValue], dict[KernelOp, Body]]:
