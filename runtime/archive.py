@@ -17,15 +17,14 @@ from .plan import CompiledPlan, KernelCode, Parameter, PlanRegion, PlanStep, ste
 from .schedule import OPS
 from .version import __version__
 
-# Format 2 has one op more than format 1, and format 3 adds two more and a model's bound weights.
-# So none needs an upgrade.
+# Each format only adds ops, and format 3 also a model's bound weights. So none needs an upgrade.
 FORMAT = 3
 MODEL = "model"
 """The key of the note that only format 3 has.
 
 A file without it and without any of `_NEWER_OPS` is written as format 2, for older releases.
 """
-_NEWER_OPS = ("tf32_map", "im2col_map")
+_NEWER_OPS = ("tf32_map", "im2col_map", "read", "reinterpret")
 INDEX = "program.json"
 
 # The errors that zipfile, json and the constructors below raise on malformed bytes.

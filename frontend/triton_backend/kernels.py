@@ -1,6 +1,5 @@
 """A Triton kernel's IR at each level, and its program."""
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -128,10 +127,6 @@ class TritonKernel:
             pointer = (place or 0) - self.signature.count
             is_array = place is not None and 0 <= pointer < len(self.signature.pointers)
             yield dtype, pointer if is_array else None, value if dtype.is_float else dtype.wrap(int(value))
-
-
-def torch_dtype(dtype: DType) -> Any:
-    return getattr(sys.modules["torch"], dtype.numpy)
 
 
 class _Stages(Mapping[str, str]):

@@ -16,6 +16,7 @@ from ...hardware.architectures import MAX_EXTENT
 from ...runtime import arrays
 from ...runtime.arguments import CheckedArguments
 from ...runtime.launcher import GpuCall
+from ...runtime.libraries import torch_dtype
 from ...runtime.memo import Memo, Ready
 from ...runtime.scalars import as_numpy_scalar
 from ...runtime.shortcuts import MISSED, Shortcuts
@@ -23,7 +24,7 @@ from ..compile import for_arrays, options_from
 from ..program import launcher_of
 from . import tracing
 from .arguments import LaunchKey, TritonSignature, tensor_of, whole_storage
-from .kernels import TritonKernel, TritonLaunch, TritonSource, torch_dtype
+from .kernels import TritonKernel, TritonLaunch, TritonSource
 from .report import FALLBACKS, Fallback
 from .shortcuts import LaunchWriter
 
@@ -138,7 +139,7 @@ class TritonLauncher:
     ) -> tuple[Ready, LaunchKey, bool]:
         """Specialise as Triton does. The flag says whether the call's form is new."""
         binding = arguments, specialisation, options = self.binder(*given, **keywords)
-        name = (*specialisation, str(options), debug)
+        name = (*specialisation, *map(type, arguments.values()), str(options), debug)  # 1 equals 1.0.
         if (known := self.specialisations.get(name)) is None:
             known = self.specialisations[name] = _Specialisation(TritonSignature(arguments, specialisation))
         key = known.signature.key(arguments, grid)
@@ -177,7 +178,7 @@ class TritonLauncher:
         flat, values = signature.slots(binding[0]), []
         for dtype, pointer, value in kernel.parameters(key.values):
             if pointer is not None:
-                value = whole_storage(flat[signature.pointers[pointer]], torch_dtype(dtype))
+                value = whole_storage(flat[signature.pointers[pointer]], torch_dtype(dtype.name))
             values.append(value)
         is_gpu = on_gpu(values)
         if not is_gpu and self.level == "tile":  # Nothing need be compiled for this.

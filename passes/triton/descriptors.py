@@ -1,7 +1,6 @@
 """Rules for tensor descriptors. A descriptor is a view, and each of its blocks is a window."""
 
 from collections.abc import Sequence
-from functools import partial, reduce
 from math import nan
 
 from xdsl.dialects.builtin import IntegerAttr
@@ -16,6 +15,7 @@ from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.effects import is_pure
 from ..analysis.flow import is_inside, is_tile
 from ..rewriting import all_of, backward_slice, move, replace
+from ..windows.variants import all_true
 from .conversion import Conversion, Descriptor, Pointer, converts
 
 PAD_WITH_NAN = 2
@@ -105,7 +105,7 @@ def _rows(
     indices = [builder.convert(x, INDEX) for x in indices]
     tests = [builder.apply("ge", x, 0) for x in indices]
     tests += [builder.apply("lt", x, builder.dim(view, axis)) for axis, x in enumerate(indices)]
-    return view, indices, reduce(partial(builder.apply, "and"), tests)
+    return view, indices, all_true(builder, tests)
 
 
 @converts(memory.DescriptorGatherOp)

@@ -1,10 +1,8 @@
 """Converts one Triton kernel: its parameters, its grid, and the ops that ask about the grid."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
 
-from xdsl.dialects import scf
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, i32
+from xdsl.dialects.builtin import IntegerAttr, i32
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
 from xdsl.rewriter import InsertPoint
@@ -17,9 +15,9 @@ from ...dialects.triton import ops
 from ...dialects.triton.types import DescriptorType, PointerType, shape_of
 from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.flow import ops_of
-from ..rewriting import all_of, move
+from ..rewriting import all_of
 from ..tile.specialise import GENERAL
-from ..windows.find_windows import GENERAL_WINDOWS
+from ..windows.variants import GENERAL_WINDOWS, all_true, choose_variant
 from . import arithmetic, control, descriptors, libdevice, matmuls, memory, tensors  # noqa: F401
 from .conversion import Conversion, Pointer, Value, converts, unsigned
 from .storages import Storage, reachable_storages
@@ -83,12 +81,8 @@ def _add_general_variant(grid: tile.GridOp, multiples: dict[SSAValue, SSAValue])
     """Run the kernel only if the integers are the multiples that it takes them for, and otherwise a copy."""
     plan = Builder.before(grid)
     tests = [plan.apply("eq", rounded, argument) for rounded, argument in multiples.items()]
-    choice = plan.insert(
-        scf.IfOp(reduce(partial(plan.apply, "and"), tests), [], [scf.YieldOp()], [scf.YieldOp()])
-    )
-    general = plan.at_start(choice.false_region.block).insert(grid.clone(dict(multiples)))
-    general.label = StringAttr(grid.label.data + GENERAL)
-    move([grid], plan.at_start(choice.true_region.block))
+    suits = all_true(plan, tests)
+    choose_variant(plan, suits, grid, plan.insert(grid.clone(dict(multiples))))
 
 
 def convert_kernel(kernel: FuncOp, axes: int, one_device: bool, tested: bool) -> FuncOp:

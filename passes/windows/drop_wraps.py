@@ -16,12 +16,10 @@ Such a matmul may look up a scale at `columns // 128`. That becomes a scalar if 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
 from typing import NamedTuple
 
 from xdsl.context import Context
-from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp, StringAttr, i1
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.traits import IsTerminator
@@ -32,9 +30,10 @@ from ..analysis.flow import CONTROL, flows, is_tile, users
 from ..analysis.masks import axes_through
 from ..graph.algebra.integers import exact_quotient
 from ..graph.algebra.nodes import ZERO, Node, axes_of, index
-from ..rewriting import all_of, erase, move, remove_dead_code, replace
+from ..rewriting import all_of, erase, remove_dead_code, replace
 from ..tile.specialise import GENERAL
 from .polynomials import Polynomials, Ranges
+from .variants import all_true, choose_variant
 
 
 class Wrap(NamedTuple):
@@ -188,13 +187,9 @@ def _drop_wraps(original: tile.GridOp) -> None:
     if not tests:
         return erase(grid)
     remove_dead_code(grid)
-    suits = reduce(partial(plan.apply, "and"), tests, plan.constant(1, i1))
-    if integer_of(suits) == 1:
+    if integer_of(suits := all_true(plan, tests)) == 1:
         return erase(original)
-    choice = plan.insert(scf.IfOp(suits, [], [scf.YieldOp()], [scf.YieldOp()]))
-    original.label = StringAttr(original.label.data + GENERAL)
-    for variant, region in zip((grid, original), choice.regions):
-        move([variant], plan.at_start(region.block))
+    choose_variant(plan, suits, grid, original)
 
 
 @dataclass(frozen=True)
