@@ -81,7 +81,9 @@ def _is_diagonal(condition: Node) -> bool:
     return bool(form and len(form[0]) > 1 and None not in map(known, (form[1], *form[0].values())))
 
 
-def _as_linear(op: Indexed, polynomials: Polynomials, may_read_more: bool) -> LinearAccess | None:
+def _as_linear(
+    op: Indexed, grid: tile.GridOp, polynomials: Polynomials, may_read_more: bool
+) -> LinearAccess | None:
     shape = _shape(op)
     at = axes_of(list(map(index, shape)))
     indices = [form for x in op.indices if (found := polynomials.of(x, at)) and (form := linear(found))]
@@ -91,7 +93,7 @@ def _as_linear(op: Indexed, polynomials: Polynomials, may_read_more: bool) -> Li
     if conditions is None:
         return remark(op, NOT_BOUNDS)
     diagonals = [x for x in conditions if may_read_more and _is_diagonal(x)]
-    conditions = [x for x in conditions if x not in diagonals]
+    conditions = [polynomials.clamped(x, grid) for x in conditions if x not in diagonals]
     varies = diagonals or any(x.axes for x in conditions) or any(steps for steps, _ in indices)
     if isinstance(op, tile.GatherOp) and prod(shape) > 1 and not varies:
         return _load_once(op, [start for _, start in indices], conditions, polynomials)
@@ -155,7 +157,7 @@ def linear_accesses(grid: tile.GridOp, polynomials: Polynomials, tested: bool = 
             continue
         if isinstance(op, tile.AtomicOp) and not only_combines(op, grid):
             continue
-        access = _as_linear(op, polynomials, tested and written.isdisjoint(roots(op.view)))
+        access = _as_linear(op, grid, polynomials, tested and written.isdisjoint(roots(op.view)))
         if access and not (isinstance(op, tile.AtomicOp) and _may_repeat_an_element(access)):
             found.append(access)
     return found

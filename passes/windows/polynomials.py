@@ -10,6 +10,7 @@ from itertools import count
 from math import gcd
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import i64
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from ...dialects import tile
@@ -21,6 +22,7 @@ from ..graph.algebra.rewrite import find
 
 _MAX_TERMS = 32  # Repeated products would otherwise make a polynomial grow exponentially.
 _MAX_SHIFT = 31
+_FAR = 2**62  # No coordinate comes near this, and adding one to it does not overflow.
 _BOUNDED = ("div", "floordiv", "rem", "mod", "min", "max")  # Their results are variables with known ranges.
 
 Coordinates = tuple[Node, ...]
@@ -58,6 +60,7 @@ class Polynomials:
         """The loop whose trips a variable counts."""
         self._symbols: dict[SSAValue, Node] = {}
         self._found: dict[tuple[SSAValue, Coordinates], Node | None] = {}
+        self._clamps: dict[tuple[Node, int], Node] = {}
         self._entered: set[SSAValue] = set()
         self._numbers = count()
 
@@ -167,6 +170,34 @@ class Polynomials:
             return None
         function = function if holds else NEGATIONS[function]
         return [(a - b if function in ("gt", "ge") else b - a) - int(function in ("gt", "lt"))]
+
+    def clamped(self, condition: Node, grid: tile.GridOp) -> Node:
+        """The same condition, in a form that does not overflow if its bound is huge, as `sys.maxsize` is.
+
+        Several 64-bit bounds are left alone, since their difference may be small.
+        """
+        wide = [x for x in condition.terms if any(self._may_be_huge(atom, grid) for atom in x)]
+        if not wide:
+            constant = condition.terms.get((), 0)
+            return condition + (max(-_FAR, min(constant, _FAR)) - constant)
+        if len(wide) > 1 or len(wide[0]) > 1:
+            return condition
+        (symbol,), factor = wide[0], condition.terms[wide[0]]
+        if (key := (symbol, limit := _FAR // abs(factor))) not in self._clamps:
+            owner = (value := self.values[symbol]).owner
+            builder = (
+                Builder.after(owner) if isinstance(owner, Operation) else Builder.before(grid).at_start(owner)
+            )
+            self._clamps[key] = self.variable(
+                builder.apply("max", builder.apply("min", value, limit), -limit)
+            )
+        return condition + (self._clamps[key] - symbol) * factor
+
+    def _may_be_huge(self, symbol: Node, grid: tile.GridOp) -> bool:
+        """Whether it is an i64 that the host gives or that the kernel loads."""
+        if (value := self.values.get(symbol)) is None or value.type != i64:
+            return False
+        return not is_inside(value, grid) or isinstance(value.owner, tile.GatherOp | tile.ExtractOp)
 
     def emit(self, builder: Builder, node: Node) -> SSAValue:
         """A polynomial of scalars as an `index`. Trips come last, so that the rest can leave their loops."""

@@ -269,3 +269,16 @@ def test_inline_assembly_runs_on_a_real_gpu():
     with triton_backend.enabled():
         _assembly[(1,)](x)
     assert x.item() == -1 and [each.kernel for each in triton_backend.fallbacks(clear=True)] == ["_assembly"]
+
+
+@triton.jit
+def _times(x, FACTOR: tl.constexpr):
+    tl.store(x, tl.load(x) * FACTOR)
+
+
+def test_equal_constants_of_different_types_have_their_own_kernels():
+    x = torch.tensor([2**24 + 1], dtype=torch.int32)
+    with triton_backend.enabled():
+        for factor, expected in [(1, 2**24 + 1), (1.0, 2**24)]:
+            _times[(1,)](x, factor)
+            assert x.item() == expected

@@ -305,3 +305,19 @@ def test_offsets_within_a_vector_wrap_and_compare_exactly(start, limit):
         _near_the_wrap[(1,)](sums, below, start, limit, num_warps=1)
     expected = (start + torch.arange(1024)).int()
     assert torch.equal(sums, expected) and torch.equal(below, expected < limit)
+
+
+@triton.jit
+def _within(x, out, limits, given, FIXED: tl.constexpr):
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    for row in tl.static_range(3):
+        limit = (given, tl.load(limits), FIXED)[row]
+        tl.store(out + row * 256 + at, tl.load(x + at, (at - 200 < limit) & (at >= -limit), 0))
+
+
+@pytest.mark.parametrize("limit", [2**63 - 1, 2**63 - 16])
+def test_a_huge_bound_masks_nothing(limit):
+    x, out = torch.arange(256.0), torch.zeros(3, 256)
+    with triton_backend.enabled("ptx"):
+        launch = _within[(2,)](x, out, torch.tensor([limit]), limit, limit)
+    assert (out == x).all() and (limit % 16 or "tile.load" in launch.asm["async"])
