@@ -20,6 +20,7 @@ from ..errors import CheckError
 from ..hardware.dtypes import DTYPES, DType
 from ..hardware.mma_dtypes import TF32_HALF_ULP, TF32_MASK
 from ..hardware.sparsity import GROUP, KEPT, ORDER_RULE, POSITION_BITS, WORD_VALUES
+from .fused import fma
 
 Values = Any
 """A NumPy array or a NumPy scalar."""
@@ -62,6 +63,11 @@ def _multiply_high(a: Values, b: Values) -> Values:
 def _power(x: Values, y: Values) -> Values:
     """C's `pow`. NumPy takes a square root for an exponent of 0.5, which differs at -0 and at -inf."""
     return np.power(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), x), y)[()]
+
+
+def _fused(*operands: Values) -> Values:
+    arrays = np.broadcast_arrays(*operands)
+    return fma(*(x.ravel() for x in arrays)).reshape(arrays[0].shape)[()]
 
 
 def _in_python(function: Callable[[float], float]) -> Callable[[Values], Values]:
@@ -151,7 +157,7 @@ FUNCTIONS: dict[str, Any] = {
     "ceil": np.ceil,
     "trunc": np.trunc,
     "round": np.rint,
-    "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
+    "fma": _fused,
     "select": lambda condition, a, b: np.where(condition, a, b)[()],
 }
 
@@ -225,8 +231,8 @@ def histogram(values: np.ndarray, bins: int) -> np.ndarray:
 
 def rounds_of(addresses: np.ndarray) -> list[np.ndarray]:
     """Split positions into rounds: each address's first use, then each second use, and so on."""
-    if len(addresses) == 1:
-        return [np.zeros(1, int)]
+    if len(addresses) <= 1:
+        return [np.arange(len(addresses))]
     order = np.argsort(addresses, kind="stable")
     ordered = addresses[order]
     repeats = np.arange(len(order)) - np.searchsorted(ordered, ordered)

@@ -73,7 +73,7 @@ def tma_store(
         memory.write(actor, targets, data, site, written)
         return
 
-    for chosen in rounds_of(targets) if len(targets) else ():  # The rows of a box may overlap in memory.
+    for chosen in rounds_of(targets):  # The rows of a box may overlap in memory.
 
         def reduce(old: np.ndarray, new: np.ndarray = data[chosen]) -> np.ndarray:
             return _COMBINERS[combine](old.view(dtype), new.view(dtype)).view(np.uint8)

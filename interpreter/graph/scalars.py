@@ -4,7 +4,6 @@ Where MLIR leaves a result undefined, this matches the other levels: a conversio
 shift past the width shifts every bit out, and no division faults.
 """
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -44,10 +43,6 @@ def wrapped(x: Any, dtype: np.dtype) -> Any:
     return (x & 1).astype(bool) if dtype.kind == "b" != x.dtype.kind else x.astype(dtype, copy=False)
 
 
-def _in_python(function: Function) -> Function:
-    return lambda *operands: np.asarray(np.frompyfunc(function, len(operands), 1)(*operands))
-
-
 def _round_half_away(x: Any) -> Any:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
@@ -64,12 +59,9 @@ def _integer_power(base: Any, exponent: Any) -> Any:
     )
 
 
-def _leading_zeros(x: Any) -> Any:
-    return 8 * x.dtype.itemsize - _in_python(int.bit_length)(x)
-
-
-_NUMPY_NAMES = (
-    "cbrt ceil copysign cos cosh exp exp2 expm1 floor log log10 log1p log2 sin sinh sqrt tan tanh trunc"
+_SHARED_NAMES = (
+    "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 floor fma "
+    "log log10 log1p log2 rsqrt sin sinh sqrt tan tanh trunc"
 )
 ON_FLOATS: dict[str, Function] = {
     "arith.addf": np.add,
@@ -82,16 +74,10 @@ ON_FLOATS: dict[str, Function] = {
     "arith.minimumf": np.minimum,
     "arith.maxnumf": np.fmax,
     "arith.minnumf": np.fmin,
-    **{f"math.{name}": getattr(np, name) for name in _NUMPY_NAMES.split()},
-    **{
-        f"math.a{name}": getattr(np, f"arc{name}")
-        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
-    },
+    **{f"math.{name}": FUNCTIONS[name] for name in _SHARED_NAMES.split()},
     **{f"math.{name}": getattr(np, name) for name in ("isnan", "isinf", "isfinite")},
     "math.clampf": lambda x, low, high: np.maximum(np.minimum(x, high), low),
     "math.absf": np.abs,
-    **{f"math.{name}": FUNCTIONS[name] for name in ("erf", "fma", "rsqrt")},
-    "math.erfc": lambda x: _in_python(math.erfc)(x).astype(x.dtype),
     "math.powf": FUNCTIONS["pow"],
     "math.round": _round_half_away,
     "math.roundeven": np.rint,
@@ -123,9 +109,9 @@ ON_UNSIGNED: dict[str, Function] = {
     "arith.minui": np.minimum,
     "arith.shrui": np.right_shift,
     **dict.fromkeys(("arith.extui", "arith.index_castui"), np.asarray),
-    "math.ctlz": _leading_zeros,
-    "math.ctpop": np.bitwise_count,
-    "math.cttz": lambda x: np.bitwise_count(~x & (x - 1)),
+    "math.ctlz": FUNCTIONS["clz"],
+    "math.ctpop": FUNCTIONS["popcount"],
+    "math.cttz": FUNCTIONS["ctz"],
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...dialects.upstream import tm_tensor
+from ..elements import rounds_of
 from .machine import Machine, failure, means
 from .shaped import checked_indices, writable
 
@@ -29,7 +30,7 @@ def _scatter(
         places[axis] = places[axis] + indices[row, column].astype(np.int64)
     places = checked_indices(machine, op, target.shape, places)
     flat = np.broadcast_to(np.ravel_multi_index(places, target.shape) if places else 0, updates.shape).ravel()
-    first, *later = _rounds(flat)
+    first, *later = rounds_of(flat)
     if later and op.unique_indices:
         place = tuple(map(int, np.unravel_index(flat[later[0][0]], target.shape)))
         raise failure(op, f"{op.name}: its indices are said to be unique, but two updates meet at {place}")
@@ -37,10 +38,3 @@ def _scatter(
     for chosen in (first, *later):
         (target.flat[flat[chosen]],) = machine.run(op.body.block, [values[chosen], target.flat[flat[chosen]]])
     return [target]
-
-
-def _rounds(places: np.ndarray) -> list[np.ndarray]:
-    """Split positions into rounds: each place's first occurrence, then each second occurrence, and so on."""
-    order = np.argsort(places, kind="stable")
-    occurrence = np.arange(len(places)) - np.searchsorted(places[order], places[order])
-    return np.split(order[np.argsort(occurrence, kind="stable")], np.cumsum(np.bincount(occurrence))[:-1])

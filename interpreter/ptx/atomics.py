@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..checker import POLL, RecordedAccess, Units
+from ..elements import rounds_of
 from .decoding import F32, TYPES, U32, U64, Operands, semantics, unsigned
 from .floats import canonical, flush
 from .integers import BINARY
@@ -98,15 +99,15 @@ def _atomic(
     function = "exchange" if name == "exch" else name
 
     def run(state: WarpState, lanes: Lanes) -> None:
-        addresses, firsts, places = np.unique(address(state, lanes), return_index=True, return_inverse=True)
+        addresses, places = np.unique(address(state, lanes), return_inverse=True)
         values = [
             np.stack([state.registers[x].view(held) for x in xs], 1)[lanes].view(dtype) for xs in sources
         ]
         olds = np.empty_like(values[0])
 
         def update_in_order(data: np.ndarray) -> np.ndarray:
-            words, repeats = data.view(dtype), np.delete(np.arange(len(places)), firsts)
-            for chosen in (firsts, *repeats[:, None]):
+            words = data.view(dtype)
+            for chosen in rounds_of(places):
                 olds[chosen] = words[places[chosen]]
                 words[places[chosen]] = change(olds[chosen], *[value[chosen] for value in values])
             return data

@@ -7,22 +7,17 @@ always match the hardware's bits. A multiply and an add are never fused unless t
 from __future__ import annotations
 
 from collections.abc import Callable
-from fractions import Fraction
-from math import inf
 
 import numpy as np
 
 from ..elements import convert
-from .decoding import F32, PRED, TYPES, U32, U64, Operands, compute, semantics, unsigned
+from ..fused import add_to_odd, fma
+from .decoding import F32, PRED, TYPES, U32, Operands, compute, semantics, unsigned
 from .integers import COMPARISONS
 from .state import Action
 
 F64 = TYPES["f64"]
 _SMALLEST_NORMAL = np.array(np.finfo(F32).smallest_normal)
-_BELOW_F32 = np.array(2**29 - 1, U64)  # The digits of an f64 that a normal f32 lacks.
-_F32_TIE = np.array(2**28, U64)
-_VELTKAMP = 2.0**27 + 1  # Splits an f64 into halves whose products are exact.
-_SAFE_EXPONENT = 400  # Within 2^±400, no partial product of an f64 fma overflows or underflows.
 
 
 def canonical(values: np.ndarray) -> np.ndarray:
@@ -36,54 +31,6 @@ def canonical(values: np.ndarray) -> np.ndarray:
 def flush(values: np.ndarray) -> np.ndarray:
     """`.ftz`: subnormal f32 values become zeros of their sign."""
     return values * (np.abs(values) >= _SMALLEST_NORMAL)
-
-
-def _sum_and_error(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    total = a + b
-    part = total - a
-    return total, (a - (total - part)) + (b - part)
-
-
-def _add_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """An f64 sum with round-to-odd, so that rounding it again gives the correctly rounded value."""
-    total, error = _sum_and_error(a, b)
-    nudge = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
-    return np.where(nudge, np.nextafter(total, error * inf), total) if np.count_nonzero(nudge) else total
-
-
-def _fma_single(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    product = a.astype(F64) * b.astype(F64)  # Exact.
-    total = product + c.astype(F64)
-    # Rounding a second time goes wrong only where the first gave a tie.
-    if np.count_nonzero(total.view(U64) & _BELOW_F32 == _F32_TIE):
-        total = _add_to_odd(product, c.astype(F64))
-    return canonical(total.astype(F32))
-
-
-def _halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    scaled = x * _VELTKAMP
-    high = scaled - (scaled - x)
-    return high, x - high
-
-
-def _fma_double(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """Boldo and Melquiond's emulation by round-to-odd, with exact fractions for extreme exponents."""
-    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
-    product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
-    total, error = _sum_and_error(c, product)
-    finite = np.isfinite(a) & np.isfinite(b)
-    exact = finite & np.isfinite(c) & (a != 0) & (b != 0)
-    result = np.where(
-        exact, total + _add_to_odd(error, product_error), np.where(finite & np.isinf(c), c, total)
-    )
-    extreme = (np.abs(np.frexp([a, b, c])[1]) > _SAFE_EXPONENT).any(axis=0)
-    for lane in np.flatnonzero(exact & extreme):
-        value = Fraction(a[lane]) * Fraction(b[lane]) + Fraction(c[lane])
-        try:
-            result[lane] = float(value)
-        except OverflowError:
-            result[lane] = inf if value > 0 else -inf
-    return result
 
 
 def _extremum(name: str, keep_nan: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
@@ -157,8 +104,7 @@ def _narrow_arithmetic(operands: Operands, name: str, kind: str, paired: str) ->
 
 @semantics(r"fma\.rn\.(f32|f64)")
 def _fused_multiply_add(operands: Operands, kind: str) -> Action:
-    function = _fma_double if kind == "f64" else _fma_single
-    return compute(operands, function, TYPES[kind], [TYPES[kind]] * 3)
+    return compute(operands, lambda *values: canonical(fma(*values)), TYPES[kind], [TYPES[kind]] * 3)
 
 
 @semantics(r"fma\.rn\.(f16|bf16)x2")
@@ -167,7 +113,7 @@ def _fused_in_pairs(operands: Operands, kind: str) -> Action:
 
     def evaluate(*values: np.ndarray) -> np.ndarray:
         a, b, c = (x.view(dtype).astype(F64) for x in values)
-        return canonical(convert(_add_to_odd(a * b, c), dtype)).view(U32)
+        return canonical(convert(add_to_odd(a * b, c), dtype)).view(U32)
 
     return compute(operands, evaluate, U32, [U32] * 3)
 

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ...dialects.ptx.ops import TENSOR_MAP_BYTES
 from ...errors import ArgumentError, CompileError
 from ...hardware.architectures import LANES
 from ..checker import (
@@ -31,7 +32,6 @@ from .wgmma import check_warpgroups
 
 Argument: TypeAlias = np.ndarray | TensorMap | np.generic | int | float
 
-TENSOR_MAP_BYTES = 128
 _FIRST_CONTROL = re.compile(r"griddepcontrol\.(\w+)")
 _ACQUIRE = re.compile(r"(atom|ld)\.(acquire|acq_rel)\.")
 _STRONG_READ, _FENCE = re.compile(r"\batom\.|ld\.relaxed"), re.compile(r"fence\.(sc|acq_rel)\.(gpu|sys)")

@@ -16,6 +16,7 @@ from .decoding import Operands
 from .syntax import AddressOperand
 
 _READS_GLOBAL = re.compile(r"(ld|atom)\.\S*global")
+_POLLS = re.compile(r"ld\.(acquire|relaxed)")  # Its array may be written through another parameter.
 _WRITES_GLOBAL = re.compile(r"(st|atom|red)\.\S*global|cp\.\S*\.global\.shared")
 _TAKES_A_TICKET, _SYNCHRONISES = re.compile(r"atom\.global\.add"), re.compile(r"ld\.acquire|red\.release")
 _READS_ON_CHIP = re.compile(r"ld\S*\.shared|wgmma\.mma|tcgen05\.ld")
@@ -124,4 +125,5 @@ class Flow:
         state = {slot for position in found for slot in self._statements[position].writes}
         named = self._statements[min(self._matching(found, _READS_GLOBAL), default=body[-1])]
         turns = self._synchronises and bool(self._matching(found, _TAKES_A_TICKET))
-        return PtxLoop(body, named.site, tuple(state), not read.isdisjoint(self.written), turns)
+        polls = bool(read & self.written or self._matching(found, _POLLS))
+        return PtxLoop(body, named.site, tuple(state), polls, turns)

@@ -119,17 +119,17 @@ def part_storer(op: tile.StoreOp | tile.CopyFromSharedOp | async_copy.StoreOp) -
     def store(block: BlockFrame, part: np.ndarray, value: Values) -> None:
         require_writable(op, part)
         block.memory.note(block.actor(op), UPDATE if name else WRITE, site, part, (), name)
-        if name:
-            combine(part, np.broadcast_to(value, part.shape))
-        else:
+        if not name:
             part[...] = value
-
-    def combine(part: np.ndarray, value: np.ndarray) -> None:
-        if views.is_nested(part.shape, part.strides):
-            part[...] = elements.function(name, part.dtype)(part, value)
+        elif views.is_nested(part.shape, part.strides):
+            part[...] = combine(part, value)
         else:  # Several of its elements may have one address, as in the gradient of sliding windows.
-            for row in range(len(part)):
-                combine(part[row, ...], value[row, ...])
+            values = np.broadcast_to(value, part.shape).ravel()
+            for chosen in elements.rounds_of(views.byte_offsets(part)):
+                part.flat[chosen] = combine(part.flat[chosen], values[chosen])
+
+    def combine(old: np.ndarray, new: Values) -> np.ndarray:
+        return elements.function(name, old.dtype)(old, new)
 
     return store
 

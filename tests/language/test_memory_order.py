@@ -566,3 +566,21 @@ def test_a_wait_that_nothing_ends_stops_the_kernel(tmp_path, body, blocks, watch
     (script := tmp_path / "hang.py").write_text(HANG.format(body=body, blocks=blocks, watchdog=watchdog))
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=90)
     assert done.returncode and message in done.stderr and "hang.py:8" in done.stderr
+
+
+def test_a_bounded_spin_sees_a_write_through_another_view():
+    @wl.kernel
+    def kernel(flags, data, out):
+        for g in wl.grid(2):
+            if g == 1:
+                data[0] = 7
+                flags.flatten().atomic_add(3, 1)
+            else:
+                for _ in range(1000):
+                    if flags[1, 1] != 0:
+                        break
+                out[0] = data[0]
+
+    arguments = np.zeros((2, 2), np.int32), np.zeros(1, np.int32), (out := np.zeros(1, np.int32))
+    kernel.compile(*arguments).interpret(*arguments, level="ptx")
+    assert out[0] == 7
