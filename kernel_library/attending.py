@@ -14,11 +14,11 @@ from ..frontend.language.views import View
 from .dropout_patches import survivors
 from .packed_masks import PackedMask, PackedRows, packed
 
-# The initial running maximum. It is finite, so that a fully masked row gives 0 instead of NaN.
-LOWEST = -1e38
-FP8_PEAK = (
-    256.0  # The weight of a row's largest score. With a peak of 1, small weights would vanish in 8 bits.
-)
+# The initial running maximum. It is finite, so that a fully masked row gives 0 instead of NaN, and it is the
+# lowest f32, because models mask with that.
+LOWEST = -3.4028234663852886e38
+# The weight of a row's largest score. With a peak of 1, small weights would vanish in 8 bits.
+FP8_PEAK = 256.0
 FINE_SCORES = 2.0**16  # Larger scores are rounded so coarsely that such a peak could overflow.
 FP8_GROUP = 16  # `ReorderedValues` reorders the keys within each group of this many.
 

@@ -225,6 +225,8 @@ def check_tile(tile: Any, lengths: tuple[int, ...] = (3,)) -> None:
 
 
 def number(value: Any, name: str) -> float:
+    if _needs_gradient(value):
+        raise ArgumentError(f"`{name}` requires a gradient, but is read as a number; pass its .detach()")
     try:
         return float(value + 0)
     except (TypeError, ValueError):

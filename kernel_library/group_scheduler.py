@@ -109,7 +109,7 @@ def _find_tile(groups: _Groups, choice: Any, number: Any) -> tuple[Any, ...]:
         rank += wl.sum(wl.where(own, within, 0))
         number -= wl.sum(tiles)
     assert faults == 0, "`offsets` must never decrease, and must lie from 0 to the rows of `a`"
-    # A GPU keeps running after a failed assertion, so give it harmless values.
+    # With `trap=False` a GPU keeps running after a failed assertion, so give it harmless values.
     return tuple(0 if faults else x for x in (group, first, length, size, height, rank))
 
 

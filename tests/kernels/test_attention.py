@@ -187,3 +187,11 @@ def test_error_is_at_most_twice_pytorchs(dim, dtype):
 def test_refusals(arrays, keywords, complaint):
     with pytest.raises(wl.ArgumentError, match=complaint):
         kernels.attention(*arrays, **keywords)
+
+
+def test_a_row_that_is_masked_with_the_lowest_float_takes_the_mean():
+    (q, k, v), bias = inputs(32, 32), np.zeros((32, 32), np.float32)
+    bias[3], bias[4], bias[5, 1:] = np.finfo(np.float32).min, -np.inf, np.finfo(np.float32).min
+    result = kernels.attention.compile(q, k, v, bias=bias).interpret(q, k, v, bias, level="ptx")
+    rows, values = result[0, 0, 3:6].astype(np.float32), v[0, 0].astype(np.float32)
+    np.testing.assert_allclose(rows, [values.mean(axis=0), np.zeros(64), values[0]], atol=2**-8)

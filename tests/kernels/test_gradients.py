@@ -101,6 +101,11 @@ def test_a_second_derivative_is_refused():
         (slope.sum() + a.sum()).backward()
 
 
+def test_a_tensor_that_is_read_as_a_number_does_not_lose_its_gradient():
+    with pytest.raises(wl.ArgumentError, match="`alpha` requires a gradient"):
+        kernels.saxpy(torch.ones((), requires_grad=True), torch.ones(4), torch.ones(4))
+
+
 def test_an_argument_with_no_gradient_is_refused():
     with pytest.raises(wl.ArgumentError, match=r"`seed` requires a gradient.*only by q, k, v, bias"):
         kernels.attention(*[half(1, 1, 8, 16)] * 3, seed=half(1).requires_grad_())
