@@ -1,8 +1,9 @@
 """The tile language: Python functions, translated to `tile` IR.
 
 `calls` sorts a call's arguments and caches programs. `translate` drives a translation: `statements` and
-`expressions` interpret the function's syntax tree over `tiles` and `views`, `control` and `merging` turn its
-variables into SSA values, and `placement` divides the result between the host and the blocks.
+`expressions` interpret the function's syntax tree over `tiles` and `views`, `control`, `snapshots` and
+`merging` turn its variables into SSA values, and `placement` divides the result between the host and the
+blocks.
 """
 
 from .calls import Const, kernel

@@ -21,7 +21,8 @@ from xdsl.traits import Pure
 from ...dialects import tile
 from ...dialects.builder import INDEX, integer_of
 from .dtypes import boolean
-from .merging import Slot, Undefined, VariableSnapshot, exported, flatten, join, types_of, unflatten
+from .merging import exported, flatten, join, types_of, unflatten
+from .snapshots import Path, Slot, Undefined, VariableSnapshot, used
 from .tiles import Tile, cast
 from .trace import GridAxis, UnlocatedError, builder, current
 from .views import View
@@ -38,7 +39,7 @@ _RESULT: Slot = (0, "<result>")
 
 def truth(value: Any) -> Tile | bool:
     """Convert a value to the condition that `if value:` tests."""
-    return cast(value.item(), boolean) if isinstance(value, Tile) else bool(value)
+    return cast(value.item(), boolean) if isinstance(value, Tile) else bool(used(value))
 
 
 def _place(what: str) -> str:
@@ -113,7 +114,7 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
         with current().inside(block := Block(), conditional=True):
             result = side()
         sides.append(_Side(block, state.changes() | {_RESULT: result}))
-    first, second = sides
+    (first, second), paths = sides, [Path(state, side.values) for side in sides]
     patterns: dict[Slot, Any] = {}
     for slot in first.values | second.values:
         for side in sides:
@@ -122,7 +123,7 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
             patterns[slot] = exported(needed[0].values[slot], needed[0].block, place)
             (second if needed[0] is first else first).values[slot] = ABSENT
         else:
-            patterns[slot] = join(first.values[slot], second.values[slot], place)
+            patterns[slot] = join(first.values[slot], second.values[slot], place, *paths)
     if isinstance(failure := patterns[_RESULT], Undefined):
         raise UnlocatedError(f"the result {failure.reason}")
 
@@ -168,10 +169,11 @@ class _LoopBuilder:
         self,
         leading: Sequence[Attribute],
         body: Callable[..., None],
-        widen: Callable[[Any, Any, str], Any] = join,
+        widen: Callable[[Any, Any, str, Path, Path], Any] = join,
     ) -> None:
         self.state, self.place, self.leading = VariableSnapshot(), _place("loop"), len(leading)
         self.patterns: dict[Slot, Any] = {}
+        scopes = {*map(id, current().scopes), *map(id, current().captured)}
         while True:
             self.block = Block(arg_types=[*leading, *types_of(self.patterns)])
             with current().inside(self.block, conditional=True):
@@ -179,8 +181,10 @@ class _LoopBuilder:
                 body(*self.block.args[: self.leading])
             self.ends = {slot: self.state[slot] for slot in self.patterns} | self.state.changes()
             heads = {slot: self.patterns.get(slot, self.state[slot]) for slot in self.ends}
-            heads = {slot: x for slot, x in heads.items() if x is not ABSENT}
-            wider = {slot: widen(head, self.ends[slot], self.place) for slot, head in heads.items()}
+            # A variable that has no value cannot be read, but a dict shows whether it has a key.
+            heads = {slot: x for slot, x in heads.items() if x is not ABSENT or slot[0] not in scopes}
+            paths = Path(self.state, {}), Path(self.state, self.ends)
+            wider = {slot: widen(head, self.ends[slot], self.place, *paths) for slot, head in heads.items()}
             if all(wider[slot] is head for slot, head in heads.items()):
                 break
             self.patterns = {slot: x for slot, x in wider.items() if x is not self.state[slot]}
@@ -261,8 +265,8 @@ def grid_loop(
         ):
             body(*coordinates)
 
-    def widen(before: Any, after: Any, place: str) -> Any:
-        if isinstance(before, Undefined) or join(before, after, place) is before:
+    def widen(before: Any, after: Any, place: str, *paths: Path) -> Any:
+        if before is ABSENT or isinstance(before, Undefined) or join(before, after, place, *paths) is before:
             return before
         remedy = "use a new variable for the block's own value"
         remedy += "" if isinstance(before, View) else ", or combine the blocks' results with an atomic"

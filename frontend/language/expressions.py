@@ -8,7 +8,7 @@ read of a value from outside the kernel to the `Watch`.
 import ast
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from types import FunctionType
@@ -20,10 +20,10 @@ from ...errors import WarploomError
 from .checks import Text
 from .control import branch
 from .dtypes import boolean
-from .iterators import Generated
+from .iterators import Guarded
 from .library import missing
-from .merging import Undefined
 from .shapes import PerAxis
+from .snapshots import defined, following_aliases, used
 from .source import Definition, PythonSource
 from .tiles import Tile, apply, cast
 from .trace import LocatedError, LocatedRankError, RankError, UnlocatedError, current
@@ -65,7 +65,7 @@ def _is_tile(value: Any) -> bool:
 
 
 def negation(value: Any) -> Any:
-    return ~cast(value, boolean) if isinstance(value, Tile) else not value
+    return ~cast(value, boolean) if isinstance(value, Tile) else not used(value)
 
 
 def _logical(is_and: bool, first: Any, rest: Callable[[], Any]) -> Any:
@@ -79,24 +79,40 @@ def _logical(is_and: bool, first: Any, rest: Callable[[], Any]) -> Any:
 
 def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
     if isinstance(op, ast.Is | ast.IsNot):
-        return (left is right) == isinstance(op, ast.Is)
+        same = _is(left, right) if isinstance(left, Tile) else _is(right, left)
+        return same if isinstance(op, ast.Is) else negation(same)
+    left, right = used(left), used(right)
     if not isinstance(op, ast.In | ast.NotIn):
         absent = (left is None or right is None) and isinstance(op, ast.Eq | ast.NotEq)
         if absent and any(isinstance(side, Tile) for side in (left, right)):
             return isinstance(op, ast.NotEq)
         if isinstance(left, tuple) and isinstance(right, tuple) and isinstance(op, ast.Eq | ast.NotEq):
-            same: Any = len(left) == len(right)
+            same = len(left) == len(right)
             for a, b in zip(left, right):
                 same = same & _compare(ast.Eq(), a, b)
             return same if isinstance(op, ast.Eq) else negation(same)
         return getattr(operator, OPERATORS[type(op)])(left, right)
-    found: Any = False
-    if isinstance(left, Tile):
-        for item in right:
-            found = found | (left == item)
-    else:
-        found = left in right
+    found = _contains(right, left)
     return found if isinstance(op, ast.In) else negation(found)
+
+
+def _is(left: Any, right: Any) -> Any:
+    """Python has one object for each bool and each member of an enum, so identity is equality there."""
+    if isinstance(left, Tile) and not left.shape and isinstance(right, int):
+        return (left.dtype is boolean) == isinstance(right, bool) and left == right
+    return left is right
+
+
+def _contains(items: Any, wanted: Any) -> Any:
+    if isinstance(wanted, Tile) and isinstance(items, range) and items:
+        low, high = sorted((items[0], items[-1]))
+        return (wanted >= low) & (wanted <= high) & (wanted % items.step == low % items.step)
+    if not any(isinstance(x, Tile) for x in (wanted, *(items if isinstance(items, tuple | list) else ()))):
+        return wanted in items
+    found: Any = False
+    for item in items:
+        found = found | _compare(ast.Eq(), wanted, item)
+    return found
 
 
 class Expressions:
@@ -143,13 +159,13 @@ class Expressions:
             value = current().watch.variable(self.function, name)
         if value is ABSENT:
             raise UnlocatedError(f"`{name}` is not defined")
-        return _defined(value, f"`{name}`")
+        return defined(value, f"`{name}`")
 
     def assign(self, target: ast.expr, value: Any) -> None:
         match target:
             case ast.Name(name):
                 owner = self
-                while name in owner.nonlocals and owner.parent:
+                while name in self.nonlocals and name not in owner.variables and owner.parent:
                     owner = owner.parent
                 owner.variables[name] = value
                 if isinstance(value, Tile) and not value.value.name_hint and name.isascii():
@@ -168,10 +184,11 @@ class Expressions:
             raise UnlocatedError(
                 "a kernel cannot change an object from outside it; pass an array as an argument"
             )
-        container[key] = value
+        with following_aliases():
+            container[key] = value
 
     def _unpack(self, targets: Sequence[ast.expr], items: Any) -> None:
-        values = list(items)
+        values = list(used(items))
         star = next((n for n, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
         if star is not None and len(values) >= len(targets) - 1:
             rest = slice(star, len(values) - len(targets) + star + 1)
@@ -218,11 +235,13 @@ class Expressions:
         evaluate = self.evaluate
         match node:
             case ast.BinOp(left, op, right):
-                return getattr(operator, f"__{OPERATORS[type(op)]}__")(evaluate(left), evaluate(right))
+                return getattr(operator, f"__{OPERATORS[type(op)]}__")(
+                    used(evaluate(left)), used(evaluate(right))
+                )
             case ast.UnaryOp(ast.Not(), operand):
                 return negation(evaluate(operand))
             case ast.UnaryOp(op, operand):
-                return getattr(operator, OPERATORS[type(op)])(evaluate(operand))
+                return getattr(operator, OPERATORS[type(op)])(used(evaluate(operand)))
             case ast.BoolOp(op, values):
                 return self._chain(isinstance(op, ast.And), values)
             case ast.Compare(left, ops, comparators):
@@ -244,9 +263,9 @@ class Expressions:
             case ast.Dict(keys, values):
                 return self._pairs(list(zip(keys, values)))
             case ast.ListComp(item, loops):
-                return self._comprehend(item, loops)
+                return list(self._comprehend(item, loops))
             case ast.GeneratorExp(item, loops):
-                return Generated.of(partial(self._comprehend, item, loops))
+                return Guarded(self._comprehend(item, loops))
             case ast.SetComp(item, loops):
                 return set(self._comprehend(item, loops))
             case ast.DictComp(key, value, loops):
@@ -259,7 +278,9 @@ class Expressions:
         items = []
         for node in nodes:
             items += (
-                list(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+                list(used(self.evaluate(node.value)))
+                if isinstance(node, ast.Starred)
+                else [self.evaluate(node)]
             )
         return items
 
@@ -282,15 +303,17 @@ class Expressions:
             else first
         )
 
-    def _comprehend(self, item: ast.expr, loops: Sequence[ast.comprehension]) -> list[Any]:
-        if not loops:
-            return [self.evaluate(item)]
-        inner, items = type(self)(self.function, self.source, self), []
-        for value in self.evaluate(loops[0].iter):
-            inner.assign(loops[0].target, value)
-            if all(inner.evaluate(condition) for condition in loops[0].ifs):
-                items += inner._comprehend(item, loops[1:])
-        return items
+    def _comprehend(self, item: ast.expr, loops: Sequence[ast.comprehension]) -> Iterator[Any]:
+        """As in Python, only the outermost iterable is evaluated before the first item is wanted."""
+        inner = type(self)(self.function, self.source, self)
+
+        def items(values: Iterable[Any]) -> Iterator[Any]:
+            for value in values:
+                inner.assign(loops[0].target, value)
+                if all(inner.evaluate(condition) for condition in loops[0].ifs):
+                    yield from inner._comprehend(item, loops[1:]) if loops[1:] else [inner.evaluate(item)]
+
+        return items(iter(used(self.evaluate(loops[0].iter))))
 
     def _formatted(self, node: ast.expr) -> Any:
         if not isinstance(node, ast.FormattedValue):
@@ -336,10 +359,4 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def item_of(owner: Any, key: Any) -> Any:
-    return _defined(current().watch.item(owner, key), "this item")
-
-
-def _defined(value: Any, name: str) -> Any:
-    if isinstance(value, Undefined):
-        raise UnlocatedError(f"{name} {value.reason}")
-    return value
+    return defined(current().watch.item(owner, key), "this item")

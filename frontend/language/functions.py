@@ -135,7 +135,7 @@ floor, ceil, trunc, round = map(_rounding, ("floor", "ceil", "trunc", "round"))
 
 def sigmoid(x: Number) -> Tile:
     """Return `1 / (1 + exp(-x))`."""
-    return 1 / (1 + exp(-x))
+    return 1 / (1 + exp(-x if kind_of(x).dtype.is_float else -1.0 * x))
 
 
 def where(condition: Any, a: Number, b: Number) -> Tile:
@@ -194,9 +194,10 @@ def signbit(x: Number) -> Tile:
 def sign(x: Number) -> Tile:
     """Return -1, 0 or 1 in the dtype of `x`, or NaN for a NaN."""
     value = as_tile(x)
-    return where(value == 0, 0, clip(value * math.inf if value.dtype.is_float else value, -1, 1)).astype(
-        value.dtype
-    )
+    if value.dtype.kind == "unsigned":
+        return minimum(value, 1)
+    large = value * math.inf if value.dtype.is_float else value
+    return where(value == 0, 0, clip(large, -1, 1)).astype(value.dtype)
 
 
 # Reductions and scans. Tiles also have these as methods.

@@ -1,6 +1,6 @@
 """Iterators in a kernel. They advance while it is translated, so they cannot follow run-time control flow."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from xdsl.ir import Block
@@ -15,13 +15,13 @@ class Guarded:
     """An iterator that refuses to advance in a region which began after it was made."""
 
     def __init__(self, source: Iterator[Any]) -> None:
-        self._source, self._blocks = source, current().blocks
+        self._source, self.blocks = source, current().blocks
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        if (blocks := current().blocks) != self._blocks[: len(blocks)]:
+        if (blocks := current().blocks) != self.blocks[: len(blocks)]:
             raise Unrepeatable(
                 "an iterator cannot advance inside a grid, a run-time loop or a run-time branch that began "
                 "after it was made; make a list of its items first"
@@ -29,33 +29,23 @@ class Guarded:
         return next(self._source)
 
 
-class Generated(list[Any]):
-    """A generator expression. It is run at once, so that a call can see whether it holds tiles."""
+def eagerly(items: Iterable[Any], may_have_stopped: Callable[[], bool]) -> Iterator[Any]:
+    """Yield items to a consumer that takes them all here, although at run time it may stop early.
 
-    writes = False
-
-    @classmethod
-    def of(cls, items: Callable[[], list[Any]]) -> Self:
-        with current().inside(block := Block(), blocks=current().blocks):
-            generated = cls(items())
-        generated.writes = any(has_effects(op) and not isinstance(op, tile.AssertOp) for op in block.walk())
-        Rewriter.inline_block(block, builder().point)
-        return generated
-
-    def __next__(self) -> Any:
-        if not lazily(self):
-            raise StopIteration
-        return self.pop(0)
-
-
-def lazily(items: Any) -> Any:
-    """Return the items to a consumer that may stop early or interleave other work.
-
-    Refuse them if they write.
+    That is refused if making such an item writes memory.
     """
-    if isinstance(items, Generated) and items.writes:
-        raise UnlocatedError(
-            "a kernel evaluates a generator expression all at once, which would reorder or add to this "
-            "one's writes; write a `for` loop, or a list comprehension"
-        )
-    return items
+    source, end = iter(items), object()
+    while True:
+        with current().inside(block := Block(), blocks=current().blocks):
+            item = next(source, end)
+        if may_have_stopped() and any(
+            has_effects(x) and not isinstance(x, tile.AssertOp) for x in block.walk()
+        ):
+            raise UnlocatedError(
+                "a kernel takes all of an iterator's items, even after a run-time value would have stopped "
+                "Python, and this one writes memory; write a `for` loop that does the writing in its body"
+            )
+        Rewriter.inline_block(block, builder().point)
+        if item is end:
+            return
+        yield item

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import math
+import random
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from types import FunctionType, MethodType, ModuleType
@@ -13,10 +14,10 @@ import numpy as np
 from ..compile import load
 from . import checks, functions, lookups, sorting
 from .dtypes import ValueKind, boolean, f32, f64, i32, i64
-from .iterators import lazily
+from .iterators import eagerly
 from .ranges import make_range
-from .tiles import Tile, apply, cast, convert, power
-from .trace import UnlocatedError
+from .tiles import Tile, apply, cast, convert, kind_of, power
+from .trace import UnlocatedError, Unrepeatable, current
 from .views import View
 from .watch import ROOT
 
@@ -30,7 +31,13 @@ def _extreme(function: str, *values: Any) -> Any:
 def _every(function: str, values: Any) -> Any:
     if isinstance(values, Tile):
         return values.all() if function == "and" else values.any()
-    return reduce(partial(apply, function), (cast(value, boolean) for value in lazily(values)))
+    tests: list[Tile] = []
+    for value in eagerly(values, lambda: bool(tests)):
+        if isinstance(value, Tile):
+            tests.append(cast(value, boolean))
+        elif bool(value) != (function == "and"):
+            return bool(value)
+    return reduce(partial(apply, function), tests) if tests else function == "and"
 
 
 def _integer(value: Tile) -> Tile:
@@ -49,16 +56,35 @@ def _sum(values: Any, start: Any = 0) -> Any:
     return values.sum(axis=0) + start if isinstance(values, Tile) else sum(values, start)
 
 
+def _dot(a: Any, b: Any) -> Tile:
+    if len(kind_of(b).shape) > 2:
+        raise UnlocatedError("np.dot pairs every matrix of one tile with every one of the other; write a @ b")
+    return functions.dot(a, b)
+
+
 def _reversed(items: Any) -> Any:
     return items[::-1] if isinstance(items, range) else reversed(items)  # A range can stay a loop.
 
 
-_ALWAYS: dict[Any, Callable[..., Any]] = {range: make_range, reversed: _reversed, print: checks.print}
+def _as_python(value: Any) -> Any:
+    """A Python number of the type that a run-time scalar stands for. Any other value is returned as it is."""
+    if isinstance(value, Tile) and not value.shape and (value.weak or value.dtype is boolean):
+        return False if value.dtype is boolean else 0.0 if value.dtype.is_float else 0
+    return value
+
+
+_ALWAYS: dict[Any, Callable[..., Any]] = {
+    range: make_range,
+    reversed: _reversed,
+    print: checks.print,
+    all: partial(_every, "and"),
+    any: partial(_every, "or"),
+}
 _AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     min: partial(_extreme, "min"),
     max: partial(_extreme, "max"),
-    all: partial(_every, "and"),
-    any: partial(_every, "or"),
+    isinstance: lambda value, kinds: isinstance(value, kinds) or isinstance(_as_python(value), kinds),
+    type: lambda value: type(_as_python(value)),
     sum: _sum,
     int: _integer,
     float: _real,
@@ -75,16 +101,29 @@ _AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     np.power: power,
     np.bitwise_count: lambda value: functions.popcount(functions.abs(value)),
     np.matmul: functions.dot,
+    np.dot: _dot,
     np.logical_and: lambda a, b: cast(a, boolean) & cast(b, boolean),
     np.logical_or: lambda a, b: cast(a, boolean) | cast(b, boolean),
     np.logical_not: lambda a: ~cast(a, boolean),
 }
 
 
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+
+
 def _is_run_time(value: Any) -> bool:
     return isinstance(value, Tile | View) or (
         isinstance(value, tuple | list) and any(map(_is_run_time, value))
     )
+
+
+def is_ours(callee: Any) -> bool:
+    return isinstance(callee, FunctionType | MethodType) and callee.__module__.startswith(f"{ROOT}.")
+
+
+def takes_a_list(callee: Any) -> bool:
+    """Whether to run an iterator to its end before the call, so that it shows whether it holds tiles."""
+    return is_ours(callee) or any(callee is x for x in (min, max, sum, math.prod))
 
 
 def counterpart(callee: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
@@ -96,6 +135,11 @@ def counterpart(callee: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
     if callee is np.histogram and _is_run_time(arguments):
         raise UnlocatedError(
             "np.histogram does not take tiles; wl.histogram counts the integers below `bins`"
+        )
+    if current().blocks and isinstance(getattr(callee, "__self__", None), _GENERATORS):
+        raise Unrepeatable(
+            "Python would draw this random number once, when the kernel is compiled; "
+            "use wl.rand(seed, coordinates...), or draw it before the grid and outside any run-time loop"
         )
     if callee is load:  # Unlike `tl.load`, `wl.load` reads a saved program.
         raise UnlocatedError(f"wl.load is not for kernels; {_REMEDIES[name]}")
@@ -154,8 +198,7 @@ _KEYWORDS = {
 
 def check_keywords(callee: Any, keywords: Iterable[str]) -> None:
     """Refuse a keyword that only Triton's or torch's version of a function has, and name warploom's."""
-    ours = isinstance(callee, FunctionType | MethodType) and callee.__module__.startswith(f"{ROOT}.")
-    for name in keywords if ours else ():
+    for name in keywords if is_ours(callee) else ():
         if name in _KEYWORDS and name not in inspect.signature(callee).parameters:
             raise UnlocatedError(f"`{callee.__name__}` has no `{name}`; {_KEYWORDS[name]}")
 

@@ -5,34 +5,22 @@ The two values are compared recursively through tuples, lists, dicts, dataclasse
 Values that cannot be merged become `Undefined`, which is an error only if the variable is read again.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from xdsl.ir import Attribute, Block, SSAValue
 
 from ...dialects import tile
 from .dtypes import ValueKind, promote
+from .iterators import Guarded
 from .shapes import PerAxis
-from .tiles import Tile, is_number, kind_of, stretch
-from .trace import UnlocatedError, current
+from .snapshots import MUTABLE, Path, Slot, Undefined, as_changed, note_sources
+from .tiles import Tile, is_number, kind_of, promoted, stretch
 from .views import View
 from .watch import ABSENT, frozen, is_library
-
-Slot = tuple[int, Any]
-"""A variable, or an item of a list or dict: its container's identity, and its key there."""
-
-_LEAVES = {Tile, View, bool, int, float, str, type(None)}
-
-
-@dataclass(frozen=True)
-class Undefined:
-    reason: str
-    """The rest of an error message that begins with the variable's name."""
 
 
 @dataclass(frozen=True)
@@ -46,93 +34,13 @@ class Varying:
         return tile.RegType(self.kind.shape, self.kind.element) if self.kind.shape else self.kind.element
 
 
-def _children(value: Any) -> Iterable[Any]:
-    """The values that translated code can reach through this one, and might change."""
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, tuple | list | deque):
-        return value
-    if type(value) is partial:
-        return value.args, value.keywords
-    attributes = None if is_library(type(value).__module__) else getattr(value, "__dict__", None)
-    return (attributes,) if type(attributes) is dict else ()
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """The pattern of a list or a dict that is a different object on each path. It becomes a new one."""
 
-
-class VariableSnapshot:
-    """A snapshot of the variables, so that one path can be translated, examined and undone."""
-
-    def __init__(self) -> None:
-        trace = current()
-        self._containers: dict[int, Any] = {}
-        # These have no slots that a branch or a loop could carry, so a change to one is refused.
-        self._whole: list[tuple[Any, Any]] = []
-        pending: list[Any] = [*trace.scopes, *trace.captured]
-        seen: set[int] = set()
-        while pending:
-            value = pending.pop()
-            if type(value) in _LEAVES or id(value) in seen or trace.watch.is_outside(value):
-                continue
-            seen.add(id(value))
-            if isinstance(value, dict | list | deque):
-                self._containers[id(value)] = value
-            elif isinstance(value, set | np.ndarray):
-                self._whole.append((value, value.copy()))
-            pending += _children(value)
-        self._copies = {key: container.copy() for key, container in self._containers.items()}
-        self.values = self._read()
-
-    def _read(self) -> dict[Slot, Any]:
-        return {
-            (identity, key): value
-            for identity, container in self._containers.items()
-            for key, value in (container.items() if isinstance(container, dict) else enumerate(container))
-        }
-
-    def changes(self) -> dict[Slot, Any]:
-        """The slots whose values differ from the snapshot's. The snapshot is then restored."""
-        now = self._read()
-        resized = any(
-            not isinstance(old, dict) and len(old) != len(self._containers[key])
-            for key, old in self._copies.items()
-        )
-        altered = any(not _is_equal(value, old) for value, old in self._whole)
-        self.restore()
-        if resized:
-            raise UnlocatedError(
-                "a list cannot grow or shrink in a run-time loop or branch; "
-                "loop over wl.static_range, or give the list all its items beforehand"
-            )
-        if altered:
-            raise UnlocatedError(
-                "a set or a NumPy array cannot change in a run-time loop or branch; use a list"
-            )
-        slots = self.values | now
-        return {slot: now.get(slot, ABSENT) for slot in slots if now.get(slot, ABSENT) is not self[slot]}
-
-    def restore(self) -> None:
-        for key, container in self._containers.items():
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(self._copies[key])
-        for value, old in self._whole:
-            if isinstance(value, set):
-                value.clear()
-                value.update(old)
-            elif not _is_equal(value, old):
-                value[...] = old
-
-    def __getitem__(self, slot: Slot) -> Any:
-        return self.values.get(slot, ABSENT)
-
-    def write(self, values: dict[Slot, Any]) -> None:
-        for (identity, key), value in values.items():
-            if value is ABSENT:
-                self._containers[identity].pop(key, None)
-            else:
-                self._containers[identity][key] = value
-
-
-def _is_equal(value: Any, old: Any) -> bool:
-    return value == old if isinstance(value, set) else frozen(value) == frozen(old)
+    container: Any
+    sources: dict[int, Any]
+    """The containers, by identity, that Python might have chosen and that can still be reached otherwise."""
 
 
 class _Decomposition(NamedTuple):
@@ -143,6 +51,9 @@ class _Decomposition(NamedTuple):
 
 
 def _parts(value: Any) -> _Decomposition | None:
+    if isinstance(value, Chosen):
+        inner = _parts(value.container)
+        return inner and inner._replace(build=lambda items: Chosen(inner.build(items), value.sources))
     kind = tuple if isinstance(value, PerAxis) else type(value)
     if isinstance(value, View):
         outline = View, value.axes, len(value.fixed)
@@ -186,6 +97,8 @@ def _describe(value: Any) -> str:
         return "an array"
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, Chosen):
+        return _describe(value.container)
     return str(_kind(value) or repr(value))
 
 
@@ -203,27 +116,35 @@ def _common_pattern(a: Any, b: Any) -> Varying:
     raise _Mismatch(f"is {_describe(a)} on one path and {_describe(b)} on another")
 
 
-def _join(a: Any, b: Any) -> Any:
+def _join(a: Any, b: Any, first: Path, second: Path) -> Any:
     if a is b or (isinstance(a, Tile) and isinstance(b, Tile) and a.value is b.value and a.weak == b.weak):
         return a
-    if (left := _parts(a)) and (right := _parts(b)) and left.outline == right.outline:
-        items = [_join(x, y) for x, y in zip(left.items, right.items)]
-        return a if all(x is y for x, y in zip(items, left.items)) else left.build(items)
+    left, right = _parts(as_changed(a, first.values)), _parts(as_changed(b, second.values))
+    if left and right and left.outline == right.outline:
+        items = [_join(x, y, first, second) for x, y in zip(left.items, right.items)]
+        is_same = all(x is y for x, y in zip(items, left.items))
+        if isinstance(a, Chosen):  # The head of a loop, whose body must be checked again once it has sources.
+            sources = second.sources_of(b)
+            is_same &= bool(a.sources) or not sources
+            a.sources.update(sources)
+        elif isinstance(a, list | dict):
+            return Chosen(left.build(items), first.sources_of(a) | second.sources_of(b))
+        return a if is_same else left.build(items)
     run_time = any(isinstance(x, Tile | View | Varying | SSAValue) or _parts(x) for x in (a, b))
-    if not run_time and frozen(a) == frozen(b):
+    if not (run_time or isinstance(a, MUTABLE)) and frozen(a) == frozen(b):
         return a
     joined = _common_pattern(a, b)
     return a if isinstance(a, Varying) and a == joined else joined
 
 
-def join(a: Any, b: Any, place: str) -> Any:
-    """Return the pattern that fits both values. It is `a` itself if that already fits `b`."""
+def join(a: Any, b: Any, place: str, first: Path, second: Path) -> Any:
+    """Return the pattern that fits the values at the ends of two paths. It is `a` if that already fits."""
     if undefined := [x for x in (a, b) if isinstance(x, Undefined)]:
         return undefined[0]
     if (a is ABSENT) != (b is ABSENT):
         return Undefined(f"is not assigned on every path through {place}; give it a value beforehand")
     try:
-        return _join(a, b)
+        return _join(a, b, first, second)
     except _Mismatch as mismatch:
         return Undefined(f"{mismatch} through {place}; give it the same shape and structure on all")
 
@@ -233,39 +154,44 @@ def exported(value: Any, block: Block, place: str) -> Any:
 
     def visit(item: Any) -> Any:
         if parts := _parts(item):
-            return parts.build([visit(part) for part in parts.items])
+            items = [visit(part) for part in parts.items]
+            return item if all(x is y for x, y in zip(items, parts.items)) else parts.build(items)
+        if isinstance(item, Guarded) and block in item.blocks:
+            raise _Mismatch("an iterator")
         source = item.value if isinstance(item, Tile) else item
         if not (isinstance(source, SSAValue) and block.is_ancestor(source.owner)):
             return item
         if source is item:
-            raise _Mismatch
+            raise _Mismatch("a view")
         return Varying(kind_of(item))
 
     try:
         return visit(value)
-    except _Mismatch:
-        return Undefined(f"is a view made on only some paths through {place}; make it beforehand")
+    except _Mismatch as what:
+        return Undefined(f"is {what} made on only some paths through {place}; make it beforehand")
 
 
-def _pairs(pattern: Any, value: Any) -> Iterator[tuple[Varying, Any]]:
+def _pairs(pattern: Any, value: Any, changes: dict[Slot, Any]) -> Iterator[tuple[Varying, Any]]:
     if isinstance(pattern, Varying):
         yield pattern, value
     elif parts := _parts(pattern):
-        own = _parts(value)
+        own = _parts(as_changed(value, changes))
         for position, item in enumerate(parts.items):
-            yield from _pairs(item, own.items[position] if own else ABSENT)
+            yield from _pairs(item, own.items[position] if own else ABSENT, changes)
 
 
 def types_of(patterns: dict[Slot, Any]) -> list[Attribute]:
-    return [leaf.type for pattern in patterns.values() for leaf, _ in _pairs(pattern, ABSENT)]
+    return [leaf.type for pattern in patterns.values() for leaf, _ in _pairs(pattern, ABSENT, {})]
 
 
 def flatten(patterns: dict[Slot, Any], values: dict[Slot, Any]) -> list[SSAValue]:
     """The varying leaves of the values, converted to their patterns' types. An absent value gives zeros."""
     return [
-        stretch(0 if leaf is ABSENT else leaf, varying.kind) if isinstance(varying.kind, ValueKind) else leaf
+        stretch(0 if leaf is ABSENT else promoted(leaf, varying.kind), varying.kind)
+        if isinstance(varying.kind, ValueKind)
+        else leaf
         for slot, pattern in patterns.items()
-        for varying, leaf in _pairs(pattern, values.get(slot, ABSENT))
+        for varying, leaf in _pairs(pattern, values.get(slot, ABSENT), values)
     ]
 
 
@@ -279,8 +205,11 @@ def unflatten(patterns: dict[Slot, Any], values: Sequence[SSAValue]) -> dict[Slo
             if not isinstance(pattern.kind, ValueKind):
                 return value
             return tiles.setdefault((value, pattern.kind.weak), Tile(value, pattern.kind.weak))
-        if (parts := _parts(pattern)) and next(_pairs(pattern, ABSENT), None):
-            return parts.build([visit(item) for item in parts.items])
-        return pattern
+        if not (parts := _parts(pattern)):
+            return pattern
+        items = [visit(item) for item in parts.items]
+        if isinstance(pattern, Chosen):
+            return note_sources(parts.build(items).container, pattern.sources)
+        return pattern if all(x is y for x, y in zip(items, parts.items)) else parts.build(items)
 
     return {slot: visit(pattern) for slot, pattern in patterns.items()}

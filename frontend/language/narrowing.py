@@ -5,6 +5,7 @@ them are coordinates, which always fit. They can be recognised only after the lo
 """
 
 from functools import cache
+from itertools import product
 
 from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import UnitAttr
@@ -13,11 +14,15 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, integer_of
 from ...hardware.architectures import MAX_EXTENT
+from ...passes.analysis.alignment import never_negative
+from ...passes.analysis.wide import may_be_wide
+from ...passes.rewriting import all_of, erase
 from .checks import EARLY
-from .tiles import NARROWED
+from .tiles import NARROWED, NEGATIVE_POWER
 
 _MAX_DEPTH = 12  # How far definitions are followed, since shared ones make the walk exponential.
 _OF_BOTH = ("add", "sub", "neg", "abs", "min", "max", "select", "and", "or", "xor")
+_MODULAR = ("add", "sub", "mul", "and", "or", "xor")
 
 
 def check_narrowed_scalars(function: Operation) -> None:
@@ -33,7 +38,7 @@ def check_narrowed_scalars(function: Operation) -> None:
             return abs(known) <= MAX_EXTENT
         if isinstance(op := value.owner, Block):
             counts = isinstance(op.parent_op(), scf.ForOp) and value is op.args[0]
-            return counts or isinstance(op.parent_op(), tile.GridOp)
+            return (counts or isinstance(op.parent_op(), tile.GridOp)) and not _counts_far(op.parent_op())
         function = tile.function_of(op)
         if function == "convert":
             return tile.dtype_of(op.operands[0].type).bytes <= 4 or is_coordinate(op.operands[0])
@@ -50,19 +55,52 @@ def check_narrowed_scalars(function: Operation) -> None:
             _check(op)
 
 
+def _counts_far(loop: Operation | None) -> bool:
+    """Whether a loop's or a grid's counters may pass 32 bits."""
+    if isinstance(loop, tile.GridOp):  # The number of its work tiles has a limit of its own.
+        return any(may_be_wide(x) and integer_of(step) != 1 for x, step in zip(loop.extents, loop.steps))
+    return isinstance(loop, scf.ForOp) and (may_be_wide(loop.lb) or may_be_wide(loop.ub))
+
+
+def drop_needless_exponent_checks(function: Operation) -> None:
+    for check in all_of(tile.AssertOp, function):
+        test = check.condition.owner
+        if (
+            check.message.data == NEGATIVE_POWER
+            and isinstance(test, Operation)
+            and never_negative(test.operands[0])
+        ):
+            erase(check)
+
+
 def _check(conversion: Operation) -> None:
     """Assert that a narrowed value fits. In a loop, test its first and last values before the loop instead.
 
     An assertion inside the loop would prevent software pipelining.
     """
     place, values = conversion, list(conversion.operands)
-    while isinstance(loop := place.parent_op(), scf.ForOp) and all(_degree(x, loop) <= 1 for x in values):
+    while isinstance(loop := place.parent_op(), scf.ForOp | tile.GridOp):
+        if not (isinstance(loop, scf.ForOp) or _counts_far(loop)) or any(
+            _degree(x, loop) > 1 for x in values
+        ):
+            break
         builder = Builder.before(place := loop)
-        ends = loop.lb, builder.apply("max", loop.lb, builder.sub(loop.ub, 1))
-        values = [_at(x, loop, end, builder) for x in values for end in ends[: 1 + _degree(x, loop)]]
+        spans = (
+            [(loop.lb, loop.ub)]
+            if isinstance(loop, scf.ForOp)
+            else [(builder.constant(0), x) for x in loop.extents]
+        )
+        ends = [(first, builder.apply("max", first, builder.sub(stop, 1))) for first, stop in spans]
+        corners = [dict(zip(_counters(loop), corner)) for corner in product(*ends)]
+        values = [
+            _at(x, loop, at, builder) for x in values for at in corners[: None if _degree(x, loop) else 1]
+        ]
     builder, dtype = Builder.before(place), tile.dtype_of(conversion.results[0].type)
     builder.location, bits = conversion.location, 8 * dtype.bytes
-    low, high = -(2 ** (bits - 1)), 2 ** (bits - (dtype.kind == "signed"))
+    # A negative number may still be added to an unsigned one, since the sum wraps to the right value.
+    wraps = all(tile.function_of(use.operation) in _MODULAR for use in conversion.results[0].uses)
+    low = -(2 ** (bits - 1)) if wraps or dtype.kind == "signed" else 0
+    high = 2 ** (bits - (dtype.kind == "signed"))
     message = (
         f"a run-time integer does not fit the {bits} bits of the other operand; convert that operand to "
         "wl.i64, or convert the integer to the operand's dtype to let it wrap"
@@ -72,9 +110,13 @@ def _check(conversion: Operation) -> None:
         builder.insert(tile.AssertOp(fits, message)).attributes[EARLY] = UnitAttr()
 
 
-def _degree(value: SSAValue, loop: scf.ForOp, depth: int = _MAX_DEPTH) -> int:
-    """0 if a scalar is the same in every iteration, 1 if it is affine in the counter, and otherwise more."""
-    if value is loop.body.block.args[0]:
+def _counters(loop: Operation) -> tuple[SSAValue, ...]:
+    return loop.regions[0].block.args[: 1 if isinstance(loop, scf.ForOp) else None]
+
+
+def _degree(value: SSAValue, loop: Operation, depth: int = _MAX_DEPTH) -> int:
+    """0 if a scalar is the same in every iteration, 1 if it is affine in the counters, or else more."""
+    if value in _counters(loop):
         return 1
     if not loop.is_ancestor(op := value.owner) or isinstance(op, arith.ConstantOp):
         return 0
@@ -86,10 +128,10 @@ def _degree(value: SSAValue, loop: scf.ForOp, depth: int = _MAX_DEPTH) -> int:
     return max(degrees) * (1 if function in ("add", "sub", "neg") else 2)
 
 
-def _at(value: SSAValue, loop: scf.ForOp, counter: SSAValue, builder: Builder) -> SSAValue:
-    """Recompute a scalar of the loop's body for the iteration with this counter."""
-    if value is loop.body.block.args[0]:
-        return counter
+def _at(value: SSAValue, loop: Operation, counters: dict[SSAValue, SSAValue], builder: Builder) -> SSAValue:
+    """Recompute a scalar of the loop's body for the iteration with these counters."""
+    if value in counters:
+        return counters[value]
     if isinstance(op := value.owner, Block) or not loop.is_ancestor(op):
         return value
-    return builder.value(op.clone({x: _at(x, loop, counter, builder) for x in op.operands}))
+    return builder.value(op.clone({x: _at(x, loop, counters, builder) for x in op.operands}))

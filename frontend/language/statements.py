@@ -25,14 +25,14 @@ from . import control
 from .checks import check
 from .control import FLAGS, JUMPED, LEFT, RETURNED, VALUE, branch, truth
 from .expressions import OPERATORS, Expressions, item_of
-from .iterators import Guarded, lazily
-from .library import check_keywords, counterpart
-from .merging import Undefined, VariableSnapshot
+from .iterators import Guarded, eagerly
+from .library import check_keywords, counterpart, is_ours, takes_a_list
 from .ranges import Grid, RunTimeRange
+from .snapshots import Undefined, VariableSnapshot, following_aliases, used, whole
 from .source import Definition, PythonSource, source_of
 from .tiles import Tile, as_index, wrap
 from .trace import LocatedError, UnlocatedError, Unrepeatable, current
-from .watch import is_library
+from .watch import ABSENT, is_library
 
 MAX_CALL_DEPTH = 32  # Inlining a call takes about twenty of the thousand frames that Python allows.
 MAX_UNROLLED = 1024
@@ -66,6 +66,9 @@ class Closure:
     home: "FunctionFrame"
     definition: Definition
     signature: inspect.Signature
+
+    def __repr__(self) -> str:
+        return f"the function at line {self.definition.lineno}"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         frame = FunctionFrame(self.home.function, self.home.source, self.home)
@@ -108,8 +111,9 @@ class FunctionFrame(Expressions):
         return value
 
     def closure(self, node: Definition) -> Closure:
-        current().captured.append(self.variables)
-        return Closure(self, node, self.signature(node.args))
+        signature = self.signature(node.args)
+        current().captured += self.variables, {name: x.default for name, x in signature.parameters.items()}
+        return Closure(self, node, signature)
 
     def call(self, callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         watch = current().watch
@@ -125,8 +129,19 @@ class FunctionFrame(Expressions):
         source = source_of(callee.__code__, self.source) if is_users else None
         if source is None or any(isinstance(node, _UNTRANSLATED) for node in ast.walk(source.definition)):
             check_keywords(callee, keywords)
-            result = counterpart(callee, arguments)(*arguments, **keywords)
+            if takes_a_list(callee):
+                arguments = [list(x) if isinstance(x, Guarded) else x for x in arguments]
+            for value in (
+                () if isinstance(callee, Closure) else (getattr(callee, "__self__", None), *arguments)
+            ):
+                whole(value)
+            with following_aliases():
+                result = counterpart(callee, arguments)(*arguments, **keywords)
             watch.opaque(callee, [*arguments, *keywords.values()])  # By now it has made its imports.
+            if is_library(getattr(callee, "__module__", None) or type(callee).__module__) and not is_ours(
+                callee
+            ):
+                watch.library_call(callee, arguments, ABSENT if keywords else result)
             is_library_iterator = (
                 isinstance(result, Iterator) and type(result).__module__ in _ITERATOR_MODULES
             )
@@ -182,7 +197,8 @@ class FunctionFrame(Expressions):
         def updated(old: Any) -> Any:
             in_place = "" if current().watch.is_outside(old) else "i"
             function = getattr(operator, f"__{in_place}{OPERATORS[type(node.op)]}__")
-            return function(old, self.evaluate(node.value))
+            with following_aliases():
+                return function(used(old), used(self.evaluate(node.value)))
 
         if isinstance(target := node.target, ast.Subscript):
             container, key = self.evaluate(target.value), self.evaluate(target.slice)
@@ -312,7 +328,8 @@ class FunctionFrame(Expressions):
             roll = partial(self._count, node, bounds, self._assigned_by_first_iteration)
             self._loop(partial(self._run_or_roll, node, items.__iter__, roll))
         else:
-            self._loop(partial(self._unroll, node, lazily(items)))
+            items = eagerly(used(items), lambda: self.variables[LEFT] is not False)
+            self._loop(partial(self._unroll, node, items))
 
     def _count(self, node: ast.For, bounds: RunTimeRange, always_assigned: Callable[[str], bool]) -> None:
         upwards = isinstance(bounds.step, int) and bounds.step > 0

@@ -29,6 +29,7 @@ from .dtypes import (
     i64,
     kernel_dtype_of,
     promote,
+    u32,
     u64,
 )
 from .shapes import Shape
@@ -38,8 +39,9 @@ Number: TypeAlias = Union["Tile", float]
 Axes: TypeAlias = int | Sequence[int] | None
 
 NARROWED = "narrowed"  # Marks a conversion until `check_narrowed_scalars` has seen it.
+NEGATIVE_POWER = "an integer has a negative exponent; write the base as a float, as in 2.0 ** n"
 
-_LARGEST = {"f32": 3.4028234e38, "bf16": 3.38e38, "f16": 65504.0, "f8e4m3": 448.0, "f8e5m2": 57344.0}
+_LARGEST = {"f32": 3.4028234663852886e38, "bf16": 3.38e38, "f16": 65504.0, "f8e4m3": 448.0, "f8e5m2": 57344.0}
 _KEEPS_ANY_DTYPE = ("select", "min", "max", "and", "or", "xor", "not", *COMPARISONS)
 _MAX_EXPANDED_POWER = 16  # Beyond this, repeated multiplication is less accurate than `pow`.
 
@@ -218,6 +220,8 @@ class Tile:
         raise UnlocatedError("a tile is immutable; build a new one with wl.where or wl.concatenate")
 
     def _reduce(self, function: str, dtype: KernelDType, axis: Axes, keepdims: bool) -> "Tile":
+        if not isinstance(keepdims, int | np.bool_ | None):  # NumPy has a dtype in that position.
+            raise UnlocatedError(f"`keepdims` is {keepdims!r}; give True or False, and a dtype by keyword")
         axes = shapes.axis_numbers(axis, self.ndim)
         value = cast(self, dtype).value
         for number in axes:
@@ -385,6 +389,14 @@ def _computable(dtype: KernelDType) -> KernelDType:
     return f32 if dtype.is_float and dtype.itemsize == 1 else dtype
 
 
+def _may_exceed_i64(kind: ValueKind) -> bool:
+    return kind.dtype is u64 or (kind.known is not None and not i64.holds(kind.known))
+
+
+def _may_be_negative(kind: ValueKind) -> bool:
+    return kind.dtype.kind == "signed" and (kind.known is None or kind.known < 0)
+
+
 def _working_kind(function: str, kinds: Sequence[ValueKind], shape: Shape) -> ValueKind:
     kind = promote(kinds, shape)
     allowed = FLOATS if function == "div" else FUNCTIONS[function].kinds
@@ -394,8 +406,7 @@ def _working_kind(function: str, kinds: Sequence[ValueKind], shape: Shape) -> Va
         return promote([ValueKind(i64, weak=True)], shape)
     if kind.dtype.kind not in allowed:
         raise UnlocatedError(f"`{function}` takes integers, not {kind.dtype}; convert with astype or bitcast")
-    may_be_negative = any(other.weak and other.known is None for other in kinds)
-    if function in COMPARISONS and kind.dtype.name == "u32" and may_be_negative:
+    if function in COMPARISONS and kind.dtype is u32 and any(map(_may_be_negative, kinds)):
         return kind._replace(dtype=i64)
     return kind if function == "select" else kind._replace(dtype=_computable(kind.dtype))
 
@@ -403,6 +414,11 @@ def _working_kind(function: str, kinds: Sequence[ValueKind], shape: Shape) -> Va
 def apply(function: str, *operands: Number) -> Any:
     """Apply a function of `tile.elementwise`, with promotion and broadcasting. `div` is Python's `/`."""
     kinds = [kind_of(value) for value in operands]
+    if function in COMPARISONS and any(map(_may_exceed_i64, kinds)) and any(map(_may_be_negative, kinds)):
+        side = int(_may_be_negative(kinds[1]))  # No dtype holds both, so a negative value decides by itself.
+        answer = function in (("ne", "gt", "ge") if side else ("ne", "lt", "le"))
+        unsigned = apply(function, *(cast(value, u64) for value in operands))
+        return apply("select", apply("lt", operands[side], 0), answer, unsigned)
     shape = shapes.broadcast_shape([kind.shape for kind in kinds])
     conditions = int(function == "select")
     kind = _working_kind(function, kinds[conditions:], shape)
@@ -432,5 +448,7 @@ def power(base: Number, exponent: Number) -> Tile:
     if isinstance(exponent, int):
         return as_tile(base) * 0 + 1
     if isinstance(base, int) and base == 2:
+        if kind_of(exponent).dtype.kind == "signed":
+            builder().insert(tile.AssertOp(cast(exponent >= 0, boolean).value, NEGATIVE_POWER))
         return apply("shl", 1, exponent)
     raise UnlocatedError("an integer's exponent must be known when compiling; convert the base to a float")

@@ -55,6 +55,8 @@ class TranslationState:
     """The variables of every function that is running, innermost last."""
     captured: list[dict[str, Any]] = field(default_factory=list)
     """The variables that nested functions can reach."""
+    aliases: dict[int, dict[int, Any]] = field(default_factory=dict)
+    """For a list or a dict that a run-time branch or loop has chosen, or chosen from: all that it may be."""
     axes: Sequence[GridAxis] | None = None
     """The axes of the enclosing grid, or None in the host plan."""
     launch: LaunchOp | None = None

@@ -22,7 +22,7 @@ from . import shapes
 from .control import enclosed
 from .dtypes import KernelDType, ValueKind
 from .lists import ListArgument
-from .narrowing import check_narrowed_scalars
+from .narrowing import check_narrowed_scalars, drop_needless_exponent_checks
 from .placement import place
 from .source import PythonSource
 from .statements import FunctionFrame
@@ -81,6 +81,7 @@ def translate(
     drop_needless_wraps(entry)
     make_polling_atomic(entry)
     check_narrowed_scalars(entry)
+    drop_needless_exponent_checks(entry)
     remove_dead_code(entry)
     place(entry)
     cse(entry.body)  # Hoisting leaves duplicate views and tensor maps in the host plan.

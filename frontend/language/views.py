@@ -25,7 +25,7 @@ from .dtypes import KernelDType, ValueKind, as_dtype, boolean, f32, i64, kernel_
 from .shapes import PerAxis, Shape
 from .strides import broadcast, index, is_same, require_extent, reshaped, sliced
 from .subscripts import from_start
-from .tiles import Number, Tile, as_index, as_tile, convert, iota, kind_of, operand, stretch, wrap
+from .tiles import Number, Tile, as_index, as_tile, cast, convert, iota, kind_of, operand, stretch, wrap
 from .trace import RankError, UnlocatedError, builder, current
 
 
@@ -324,7 +324,7 @@ class View:
                 indices[axis] = index(indices[axis], "a coordinate") + iota(value.shape, value.ndim + axis)
             for axis, coordinate in enumerate(self._coordinates(indices)):
                 inside = (coordinate >= 0) & (coordinate < _query(self.base, tile.DimOp, axis))
-                mask = inside if mask is None else mask & inside
+                mask = inside if mask is None else cast(mask, boolean) & inside
         operands, condition, shape = self._elements(indices, mask, value)
         return stretch(value, ValueKind(self.dtype, shape)), self.base, operands, condition
 

@@ -10,9 +10,10 @@ import dis
 import math
 import operator
 import sys
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _PARTS = "__code__", "__defaults__", "__kwdefaults__"
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _MUTABLE = (MutableSequence, MutableMapping, set, np.ndarray)
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch", "cupy", "xdsl"}
+# These look only at an object's identity or its type, or at an array's shape.
+_READS_NO_STATE = {"isinstance", "type", "callable", "partial", "size", "dim", "numel", "stride"}
 _LANGUAGE = __name__.rpartition(".")[0]
 ROOT = __name__.partition(".")[0]
 _PUBLIC = ROOT, f"{ROOT}.expert", f"{ROOT}.errors"
@@ -109,7 +112,7 @@ class Watch:
             self._outside[id(value)] = value
             if isinstance(value, _MUTABLE):
                 self._containers[id(value)] = value
-            if isinstance(value, tuple | list | dict):
+            if isinstance(value, tuple | list | deque | set | dict):
                 for item in value.values() if isinstance(value, dict) else value:
                     self.admit(item)
             elif isinstance(value, partial):
@@ -132,11 +135,10 @@ class Watch:
         value = self._read((id(names), name), partial(names.get, name, ABSENT))
         return getattr(builtins, name, ABSENT) if value is ABSENT else value
 
-    def attribute(self, owner: Any, name: str) -> Any:
-        value = getattr(owner, name)
+    def attribute(self, owner: Any, name: str, *default: Any) -> Any:
+        value = getattr(owner, name, *default)
         if isinstance(owner, ModuleType) and is_library(owner.__name__):
-            is_setting = isinstance(value, int | float | str) and owner is not math
-            if not is_setting:
+            if owner is math or not isinstance(value, int | float | str):
                 return self.admit(value)
         elif type(owner).__module__.startswith(_LANGUAGE):
             return value
@@ -166,6 +168,31 @@ class Watch:
         names = self._scan(callee, set())
         for argument in arguments:
             self._scan(argument, names)
+
+    def library_call(self, callee: Any, arguments: Sequence[Any], result: Any) -> None:
+        """Guard what a function of Python or of a library has read. Its code does not say what that is."""
+        name, owner = getattr(callee, "__name__", ""), getattr(callee, "__self__", None)
+        if callee is getattr or callee is hasattr:
+            self.attribute(arguments[0], arguments[1], ABSENT)
+        elif name.startswith(("get", "is_")) and isinstance(owner, ModuleType | None):
+            if all(map(_is_setting, (*arguments, result))):  # As with `os.getenv`.
+                self._reads[callee, *arguments] = partial(callee, *arguments), result
+        elif name not in _READS_NO_STATE:
+            for value in (owner, *arguments):
+                self.entire(value)
+
+    def entire(self, value: Any) -> Any:
+        """Guard all the state of an object that an operator, a test or a loop uses, and return it."""
+        kind = type(value)
+        if not self.is_outside(value) or isinstance(value, (tuple, type, ModuleType, *_MUTABLE)):
+            return value
+        if hasattr(kind, "__dlpack__") and hasattr(kind, "tolist"):
+            self._reads.setdefault((id(value), "tolist"), (partial(kind.tolist, value), value.tolist()))
+        elif kind is SimpleNamespace or not is_library(kind.__module__):
+            own = (base for base in kind.__mro__ if not is_library(base.__module__))
+            special = {name for base in own for name, x in vars(base).items() if _is_special(name, x)}
+            self._scan(value, (special - {"__init__"}) | set(getattr(value, "__dict__", ())))
+        return value
 
     def _scan(self, value: Any, names: set[str]) -> set[str]:
         """Note what a function reads; or an object's special methods, and its attributes with these names.
@@ -224,6 +251,10 @@ def _is_foreign(value: Any) -> bool:
     if isinstance(value, type | ModuleType):
         return is_library(value.__module__ if isinstance(value, type) else value.__name__)
     return isinstance(value, (tuple, *_MUTABLE))
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, int | float | str | None) or type(value).__name__ == "dtype"
 
 
 def _is_special(name: str, member: Any) -> bool:

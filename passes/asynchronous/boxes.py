@@ -14,8 +14,11 @@ from ...hardware.tcgen05 import PAIR
 from ..analysis.effects import is_pure
 from ..analysis.flow import dependencies, result_of
 from ..analysis.slices import slice_of
+from ..analysis.wide import may_be_wide
 from ..rewriting import backward_slice, erase
 from ..stacked import shifted
+
+_FAR_BEFORE = -(2**30)
 
 
 def _are_equivalent(a: SSAValue, b: SSAValue) -> bool:
@@ -79,9 +82,13 @@ class Boxes:
             self.map = map_of(base)
         self.map.name_hint = name
         self.end, self.at = list[SSAValue](), list(op.at)
+        for axis, x in enumerate(op.at):
+            if may_be_wide(x):  # TMA takes 32 bits of a coordinate, and those must be out of bounds too.
+                end = builder.dim(base, part.axes[axis] if part else axis)
+                self.at[axis] = builder.apply("max", builder.apply("min", x, end), _FAR_BEFORE)
         if part:
             beyond = builder.sub(builder.dim(base, part.axes[part.cut]), part.length)
-            self.at[part.cut] = builder.add(beyond, builder.apply("min", op.at[part.cut], part.length))
+            self.at[part.cut] = builder.add(beyond, builder.apply("min", self.at[part.cut], part.length))
             # The slice may be empty, with an end below zero.
             self.end = [builder.apply("max", builder.add(part.start, part.length), 0)]
 

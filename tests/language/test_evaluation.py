@@ -4,7 +4,10 @@ import collections
 import dataclasses
 import importlib
 import itertools
+import os
+import random
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -129,6 +132,86 @@ def containers(tick, out, n):
     out[0], out[1], out[2] = box.items[0], queue[1], counts["a"]
 
 
+def returned_lists(tick, out, n):
+    def pair(value):
+        items = [1, 2]
+        if value > 0:
+            items[0] = value
+            return items
+        items[1] = value
+        return items
+
+    def added(items, value):
+        if value == 0:
+            return items
+        items[0] += value
+        return items
+
+    out[0], out[1] = sum(pair(n)), sum(pair(-n))
+    total = [1]
+    added(added(total, n), tick())
+    out[2] = total[0]
+
+
+def chosen_lists(tick, out, n):
+    changed, chosen = [1, 2], [0, 0]
+    if n > 0:
+        changed[0], chosen = n, changed
+    current, following = [1, 2], [0, 0]
+    for k in range(n):
+        following[0], following[1] = current[1] + k, current[0]
+        current, following = following, current
+    out[0], out[1], out[2] = chosen[0], current[0], following[0]
+
+
+class Slotted:
+    __slots__ = ("items",)
+
+    def __init__(self):
+        self.items = [0]
+
+
+def hidden_lists(tick, out, n):
+    def count(calls=[0]):  # noqa: B006
+        calls[0] += 1
+        return calls[0]
+
+    space, slotted, rotate = types.SimpleNamespace(items=[0]), Slotted(), collections.deque([1, 2, 3]).rotate
+    for _ in range(n):
+        space.items[0] += 1
+        slotted.items[0] += 2
+        out[2] += count()
+        rotate()
+    out[0], out[1], out[3] = space.items[0], slotted.items[0], rotate.__self__[0]
+
+
+def distant_nonlocal(tick, out, n):
+    total = 0
+
+    def outer():
+        def inner():
+            nonlocal total
+            total += n
+
+        inner()
+
+    outer()
+    out[0] = total
+
+
+def identity_and_membership(tick, out, n):
+    flag = n > 0
+    out[0] = (flag is True) + 2 * (flag is not False) + 4 * (flag is None) + 8 * (n is True)
+    out[1] = isinstance(n, int) + 2 * (type(n / 2) is float) + 4 * isinstance(n, tuple)
+    out[2] = (n in range(10**9, 0, -2)) + 2 * (n in range(1, 10**9, 2)) + 4 * (4 in (1, n))
+
+
+def lazy_generators(tick, out, n):
+    out[0] = n
+    for k, value in enumerate(out[k] for k in range(3)):
+        out[k + 1] = value + next(tick() for _ in range(5))
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -143,6 +226,12 @@ def containers(tick, out, n):
         bounds_and_unpacking,
         iterators,
         containers,
+        returned_lists,
+        chosen_lists,
+        hidden_lists,
+        distant_nonlocal,
+        identity_and_membership,
+        lazy_generators,
     ],
 )
 def test_as_in_python(body):
@@ -174,12 +263,46 @@ def generator_that_would_stop_early(x, n):
     x[1] = any(x.atomic_add(0, 1) == 0 for _ in range(3))
 
 
+def changing_a_chosen_list(x, n):
+    evens, odds = [0], [0]
+    for k in range(n):
+        (odds if k % 2 else evens)[0] += k
+    x[0] = evens[0]
+
+
+def changing_what_was_chosen(x, n):
+    first, second = {"k": 1}, {"k": 2}
+    chosen = first if n else second
+    first.update(k=7)
+    x[0] = chosen["k"]
+
+
+def key_that_a_loop_adds(x, n):
+    sums = {}
+    for k in range(n):
+        x[0] = sums["k"] = sums.get("k", 0) + k
+
+
+def pythons_random_numbers(x, n):
+    for _ in range(n):
+        x[0] += random.randrange(9)
+
+
+def dtype_in_numpys_position(x, n):
+    x.store(0, x.load(0, 2).sum(0, np.int64))
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         (iterator_in_a_run_time_loop, "an iterator cannot advance"),
         (set_in_a_run_time_branch, "a set or a NumPy array cannot change"),
-        (generator_that_would_stop_early, "all at once"),
+        (generator_that_would_stop_early, "this one writes memory"),
+        (changing_a_chosen_list, "may be the same object"),
+        (changing_what_was_chosen, "`chosen` may be the same object"),
+        (key_that_a_loop_adds, "the item 'k' of this dict is not assigned"),
+        (pythons_random_numbers, "use wl.rand"),
+        (dtype_in_numpys_position, "a dtype by keyword"),
     ],
 )
 def test_what_cannot_follow_python_is_refused(body, message):
@@ -262,6 +385,119 @@ def test_a_scalar_is_never_cut_short_by_promotion(in_loop, error):
     assert out[2, 3] == 2**31 - 5
     with pytest.raises(error, match="does not fit the 32 bits"):
         numbered(out, 2**30, 3, in_loop)
+
+
+def merged_with_an_element(x, n):
+    x[0] = x[1] if x[1] else n
+
+
+def counter_of_a_loop(x, n):
+    for i in range(n, n + 2):
+        x.store(0, i + wl.arange(2))
+
+
+def unsigned_maximum(x, n):
+    x[0] = max(wl.u32(x[1]), 2**33 - 1 - n)
+
+
+def negative_exponent(x, n):
+    x[0] = 2 ** (2**33 - 1 - n)
+
+
+@pytest.mark.parametrize(
+    "body", [merged_with_an_element, counter_of_a_loop, unsigned_maximum, negative_exponent]
+)
+def test_an_integer_that_does_not_fit_is_an_error(body):
+    with pytest.raises((wl.CheckError, wl.ArgumentError), match=r"does not fit|negative exponent"):
+        wl.kernel(body)[1](np.zeros(2, np.int32), 2**33)
+
+
+def test_the_host_checks_the_coordinates_of_a_long_grid():
+    @wl.kernel
+    def kernel(out, n, step):
+        for i in wl.grid(n, step=step):
+            out[i // step].store(0, i + wl.arange(2))
+
+    kernel(out := np.zeros((2, 2), np.int64), 2**31, 2**30)
+    assert out[1].tolist() == [2**30, 2**30 + 1]
+    with pytest.raises(wl.ArgumentError, match="does not fit the 32 bits"):
+        kernel(out, 2**33, 2**32)
+
+
+def test_a_distant_window_lies_past_the_edge_for_tma_too(run):
+    @wl.kernel
+    def kernel(a, c, far):
+        for _ in wl.grid(1):
+            b = a[0].load((0, 0), (64, 64))
+            c.store((0, 0), a[far].load((0, 0), (64, 64)) @ b + a[1].load((-far, 0), (64, 64)) @ b)
+
+    arguments = np.ones((2, 64, 64), np.float16), (c := np.ones((64, 64), np.float32)), 2**32
+    assert kernel.compile(*arguments).ir("async").count("async_copy.load") >= 3
+    run(kernel, *arguments)
+    assert not c.any()
+
+
+def test_signed_and_unsigned_integers_compare_by_value(run):
+    @wl.kernel
+    def kernel(unsigned, signed, out, n):
+        for _ in wl.grid(1):
+            u, s = unsigned.load(0, 4), signed.load(0, 4)
+            out.store((0, 0), wl.stack([u > s, s >= u, u == s, u > n, u != -1, s < 2**63, wl.sign(u) == 1]))
+
+    u, s = np.array([2**64 - 1, 2**63, 5, 0], np.uint64), np.array([-1, 2**62, 5, -(2**63)])
+    run(kernel, u, s, out := np.zeros((7, 4), bool), -1)
+    np.testing.assert_array_equal(out, [u > s, s >= u, u == s, *[[True] * 4] * 3, u > 0])
+
+
+class Setting:
+    value = 1
+
+    def __mul__(self, other):
+        return self.value * other
+
+    def __bool__(self):
+        return self.value == 1
+
+    def __iter__(self):
+        return iter([self.value])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda setting: setting * 1,
+        lambda setting: 1 if setting else 5,
+        lambda setting: max(*setting, 0),
+        lambda setting: getattr(setting, "value", 0),
+        lambda setting: vars(setting)["value"],
+        lambda _: int(os.getenv("A_KERNELS_SETTING")),
+    ],
+)
+def test_a_change_is_seen_however_python_reads_it(read, monkeypatch):
+    setting = Setting()
+
+    @wl.kernel
+    def kernel(x):
+        x[0] *= read(setting)
+
+    x = np.full(1, 2.0)
+    for setting.value in (1, 5):
+        monkeypatch.setenv("A_KERNELS_SETTING", str(setting.value))
+        kernel(x)
+    assert x[0] == 10
+
+
+def test_a_change_to_a_global_tensor_is_seen():
+    factor = pytest.importorskip("torch").tensor(2.0)
+
+    @wl.kernel
+    def kernel(x):
+        x[0] *= factor.item()
+
+    kernel(x := np.ones(1))
+    factor.add_(3)
+    kernel(x)
+    assert x[0] == 10
 
 
 PACKAGE = """

@@ -116,3 +116,30 @@ def test_a_reshape_that_needs_a_copy_is_refused(run):
     with pytest.raises(wl.ArgumentError, match="needs a copy"):
         run(clear, x[:, :4])
     assert x.all()
+
+
+@wl.kernel
+def gathered_convolution(x, weight, y, CHANNELS: wl.Const = 64, PIXELS: wl.Const = 64):
+    """A padded 3 x 3 convolution, channels-last. Each work tile is a run of pixels in one row."""
+    height, width = x.shape[1:3]
+    for image, row, first in wl.grid(y.shape[:3], step=(1, 1, PIXELS)):
+        total, channel = 0.0, wl.arange(CHANNELS)[None, :]
+        for tap in range(9):
+            i, j = row + tap // 3 - 1, first + tap % 3 - 1 + wl.arange(PIXELS)[:, None]
+            inside = (i >= 0) & (i < height) & (j >= 0) & (j < width) & (channel < x.shape[3])
+            pixels = x.gather((image, i, j, channel), mask=inside)
+            total += pixels @ weight[tap].load((0, 0), (CHANNELS, CHANNELS))
+        y[image, row].store((first, 0), total)
+
+
+def test_a_convolution_that_gathers_its_image_is_fed_by_tma(run):
+    draw = np.random.default_rng(0).integers
+    x, weight = (draw(-2, 3, shape).astype(np.float16) for shape in [(1, 2, 40, 64), (9, 64, 64)])
+    y = np.zeros(x.shape, np.float32)
+    text = wl.compile(gathered_convolution.trace(x, weight, y)[0]).ir("async")
+    assert text.split("host.launch")[1].count("async_copy.load") == 2  # In the fast variant.
+    run(gathered_convolution, x, weight, y)
+    padded = np.pad(x.astype(np.float32), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    assert np.array_equal(
+        y, sum(padded[:, tap // 3 :, tap % 3 :][:, :2, :40] @ weight[tap] for tap in range(9))
+    )
