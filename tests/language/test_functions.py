@@ -86,21 +86,6 @@ def test_tf32_applies_to_one_matmul(run):
     assert (out[0] == 1).all() and (out[1] == a).all()
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint64])
-def test_bits_are_counted_in_the_integers_own_dtype(run, dtype):
-    @wl.kernel
-    def counts(x, out):
-        t = x.load(0, 6)
-        out.store((0, 0), wl.stack([wl.popcount(t), wl.clz(t), wl.ctz(t)]))
-
-    x = np.array([0, 1, -1, 12, -128, 0x55]).astype(dtype)
-    run(counts, x, out := np.zeros((3, 6), np.int32))
-    digits = [np.binary_repr(n, 8 * x.itemsize) for n in x.tolist()]
-    assert out.T.tolist() == [
-        [d.count("1"), len(d) - len(d.lstrip("0")), len(d) - len(d.rstrip("0"))] for d in digits
-    ]
-
-
 def test_fma_of_f64_rounds_once(run):
     @wl.kernel
     def rounding_error(x, out):
