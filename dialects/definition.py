@@ -24,11 +24,11 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from .internals import Concrete as Concrete
-from .internals import QuickOp, speed_up_accessors
+from .internals import Interned, QuickOp, speed_up
 
 
 @irdl_attr_definition
-class Number(Data[int], SpacedOpaqueSyntaxAttribute):
+class Number(Data[int], SpacedOpaqueSyntaxAttribute, metaclass=Interned):
     """A non-negative integer, such as a count, a size or an axis."""
 
     name = "tile.number"
@@ -42,7 +42,7 @@ class Number(Data[int], SpacedOpaqueSyntaxAttribute):
 
 
 @irdl_attr_definition
-class Numbers(Data[tuple[int, ...]], SpacedOpaqueSyntaxAttribute):
+class Numbers(Data[tuple[int, ...]], SpacedOpaqueSyntaxAttribute, metaclass=Interned):
     """A list of non-negative integers."""
 
     name = "tile.numbers"
@@ -73,7 +73,7 @@ class Integers(Data[tuple[int, ...]], SpacedOpaqueSyntaxAttribute):
 
 
 @irdl_attr_definition
-class Word(Data[str], SpacedOpaqueSyntaxAttribute):
+class Word(Data[str], SpacedOpaqueSyntaxAttribute, metaclass=Interned):
     """A keyword from a small set, which the op's verifier lists."""
 
     name = "tile.word"
@@ -170,4 +170,4 @@ def define(cls: type[OpT]) -> type[OpT]:
     text = text if "attr-dict" in text else f"{text} attr-dict"
     cls.assembly_format = " ".join([text, *(f"custom<KnownType>(type(${name}))" for name in operands)])
     cls.custom_directives = (KnownType, Body)
-    return speed_up_accessors(irdl_op_definition(cls))
+    return speed_up(irdl_op_definition(cls))

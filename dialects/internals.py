@@ -5,19 +5,27 @@ They build the same IR as xDSL's own, but set its private fields directly. No ot
 """
 
 from abc import ABCMeta
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from xdsl.dialects.builtin import DenseArrayBase, LocationAttr, UnknownLoc, i32
+from xdsl.dialects import arith, scf
+from xdsl.dialects.builtin import DenseArrayBase, DenseIntOrFPElementsAttr, LocationAttr, UnknownLoc, i32
 from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, Region, SSAValue, SSAValues, Use
 from xdsl.irdl import AttrSizedOperandSegments, IRDLOperation, VarIRConstruct
-from xdsl.irdl.operations import BaseAttrAccessor, BeforeVariadicSingleAccessor
+from xdsl.irdl.operations import (
+    BaseAccessor,
+    BaseAttrAccessor,
+    BeforeVariadicSingleAccessor,
+    OptionalPropertyAccessor,
+    PropertyAccessor,
+)
 from xdsl.rewriter import Rewriter
-from xdsl.traits import IsolatedFromAbove
+from xdsl.traits import IsolatedFromAbove, OpTrait
 
 OpT = TypeVar("OpT", bound=Operation)
+IRDLOpT = TypeVar("IRDLOpT", bound=IRDLOperation)
 Kinds = type[Operation] | tuple[type[Operation], ...]
 
 operands_of = attrgetter("_operands")
@@ -25,6 +33,8 @@ operands_of = attrgetter("_operands")
 NOWHERE = UnknownLoc()
 _first_use, _type = attrgetter("first_use"), attrgetter("_type")
 _new, _item = object.__new__, tuple.__getitem__
+_VALUES = {VarIRConstruct.OPERAND: operands_of, VarIRConstruct.RESULT: attrgetter("results")}
+_MAX_FORMS = 1024
 
 
 class Concrete(ABCMeta):
@@ -34,6 +44,20 @@ class Concrete(ABCMeta):
     """
 
     __instancecheck__ = type.__instancecheck__
+
+
+# Passes test for these more often than for any of ours. None has subclasses.
+for _kind in (Block, scf.ForOp, scf.IfOp, scf.WhileOp, scf.YieldOp, scf.ConditionOp, arith.ConstantOp):
+    _kind.__class__ = Concrete  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class Interned(Concrete):
+    """The metaclass of attributes that are made over and over from equal, hashable arguments.
+
+    Each is then verified once, and is mostly found equal by identity.
+    """
+
+    __call__: Any = lru_cache(8192, typed=True)(lambda kind, *arguments: type.__call__(kind, *arguments))
 
 
 class QuickResult(OpResult, metaclass=Concrete):
@@ -181,29 +205,75 @@ def _walked(top: Operation) -> Iterator[Operation]:
         waiting[-1] = op._next_op
 
 
+def top_of(op: Operation) -> Any:
+    """`op.get_toplevel_object()`."""
+    node: Any = op
+    while (parent := node.parent) is not None:
+        node = parent
+    return node
+
+
 def parent_of(op: Operation) -> Operation | None:
     """`op.parent_op()`."""
     block = op.parent
     return None if block is None or block.parent is None else block.parent.parent
 
 
-def speed_up_accessors(kind: type[OpT]) -> type[OpT]:
-    """Make each named operand and result of an op's class take one call to read, and not five."""
+def once_per_form(check: Callable[[Operation], None]) -> Callable[[Operation], None]:
+    """Skip a check for an op whose types and properties are those of one that has passed it."""
+    passed: dict[Hashable, object] = {}  # It holds on to the attributes whose identities are in its keys.
 
-    def quicker(accessor: BaseAttrAccessor | BeforeVariadicSingleAccessor) -> property:
-        values = operands_of if accessor.construct is VarIRConstruct.OPERAND else attrgetter("results")
-        if isinstance(accessor, BeforeVariadicSingleAccessor):
-            index = accessor.idx
-            return property(lambda op: _item(values(op), index))
-        name = accessor.option.attribute_name
-        holder: Any = accessor.option.container
-        return property(lambda op: accessor.index(_sizes(holder(op)[name].data.data), values(op)))
+    def checked(op: Operation) -> None:
+        if op.regions or op.attributes or op._successors:
+            return check(op)
+        parts = (*map(_type, op._operands), *map(_type, op.results), *op.properties.values())
+        if (form := (type(op), len(op.results), *op.properties, *map(id, parts))) not in passed:
+            check(op)
+            if len(passed) >= _MAX_FORMS:
+                passed.clear()
+            if DenseIntOrFPElementsAttr not in map(type, parts):  # It may be a model's weights.
+                passed[form] = parts
 
+    return checked
+
+
+def speed_up(kind: type[IRDLOpT]) -> type[IRDLOpT]:
+    """Make each named field of an op's class take one call to read, and check its definition once a form."""
     for name, accessor in list(vars(kind).items()):
-        is_common = isinstance(accessor, BaseAttrAccessor | BeforeVariadicSingleAccessor)
-        if is_common and accessor.construct in (VarIRConstruct.OPERAND, VarIRConstruct.RESULT):
-            setattr(kind, name, quicker(accessor))
+        if getter := _getter(accessor):
+            setattr(kind, name, property(getter, accessor.__set__))
+    definition = kind.get_irdl_definition()
+    fields = once_per_form(definition.verify)
+    traits = cache(lambda: [x for x in definition.traits if type(x).verify is not OpTrait.verify])
+
+    def verify(op: Operation) -> None:
+        fields(op)
+        for trait in () if op.regions else traits():  # These may depend on where the op is.
+            trait.verify(op)
+
+    definition.verify = verify
     return kind
+
+
+def _getter(accessor: Any) -> Callable[[Any], Any] | None:
+    if isinstance(accessor, PropertyAccessor):
+        name = accessor.property_name
+        return lambda op: op.properties[name]
+    if isinstance(accessor, OptionalPropertyAccessor):
+        name, default = accessor.property_name, accessor.default_value
+        return lambda op: op.properties.get(name, default)
+    construct = getattr(accessor, "construct", None)
+    if isinstance(accessor, BeforeVariadicSingleAccessor) and construct in _VALUES:
+        values, index = _VALUES[construct], accessor.idx
+        return lambda op: _item(values(op), index)
+    if isinstance(accessor, BaseAccessor) and construct in _VALUES:
+        values = _VALUES[construct]
+        return lambda op: accessor.index(values(op))
+    if isinstance(accessor, BaseAttrAccessor) and construct in _VALUES:
+        values, name = _VALUES[construct], accessor.option.attribute_name
+        holder = attrgetter("properties" if accessor.option.as_property else "attributes")
+        return lambda op: accessor.index(_sizes(holder(op)[name].data.data), values(op))
+    return None
 
 
 @lru_cache(1024)

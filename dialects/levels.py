@@ -11,7 +11,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from ..hardware.architectures import DEFAULT_ARCHITECTURE, MAX_EXTENT, Architecture, architecture
-from .internals import walk
+from .internals import top_of, walk
 from .location import refuse
 from .tile import ViewType
 
@@ -80,7 +80,7 @@ def entry_of(module: ModuleOp, name: str | None = None) -> FuncOp:
 
 def architecture_of(op: Operation) -> Architecture:
     """The target of the module around `op`."""
-    top = op.get_toplevel_object()
+    top = top_of(op)
     settings = top.attributes if isinstance(top, Operation) else {}
     name = settings.get(ARCH)
     target = architecture(name.data if isinstance(name, StringAttr) else DEFAULT_ARCHITECTURE)
@@ -94,7 +94,7 @@ def _by_warp(target: Architecture) -> Architecture:
 
 
 def _module_has(op: Operation, attribute: str) -> bool:
-    top = op.get_toplevel_object()
+    top = top_of(op)
     return isinstance(top, Operation) and attribute in top.attributes
 
 

@@ -4,14 +4,13 @@ Beyond each op's own verifier, this checks what xDSL does not: that every value 
 it is used, and the rules in `upstream.checks`.
 """
 
-from collections.abc import Hashable
 from functools import cache
 
 from xdsl.ir import ErasedSSAValue, Operation, Region, SSAValue
 from xdsl.traits import NoTerminator, OpTrait
 from xdsl.utils.exceptions import DiagnosticException
 
-from .internals import operands_of, ops_in
+from .internals import once_per_form, operands_of, ops_in
 from .location import refuse
 from .schedule import verify_schedule
 from .upstream.checks import CHECKS
@@ -23,7 +22,7 @@ class SelfVerifying(OpTrait):
 
 def verify(module: Operation) -> None:
     """Raise `CompileError` if `module` is not valid IR."""
-    _verify(module, set(), set())
+    _verify(module, set())
 
 
 @cache
@@ -31,14 +30,7 @@ def _is_arithmetic(kind: type[Operation]) -> bool:
     return kind.name.startswith(("arith.", "math."))
 
 
-def _form(op: Operation) -> Hashable:
-    """All that decides whether an op of arithmetic is valid, unless it ends its block."""
-    types = [value.type for value in (*operands_of(op), *op.results)]
-    return type(op), len(op.results), *op.properties, *map(id, (*types, *op.properties.values()))
-
-
-def _verify(op: Operation, visible: set[SSAValue], valid: set[Hashable]) -> None:
-    """`valid` has the forms that have passed."""
+def _verify(op: Operation, visible: set[SSAValue]) -> None:
     for number, operand in enumerate(() if visible.issuperset(operands_of(op)) else operands_of(op)):
         if operand not in visible:
             name = f"%{operand.name_hint}" if operand.name_hint else f"operand {number}"
@@ -48,12 +40,9 @@ def _verify(op: Operation, visible: set[SSAValue], valid: set[Hashable]) -> None
                 op, f"{op.name} uses {name} before its definition, or outside the region that defines it"
             )
     for region in op.regions:
-        _verify_region(op, region, visible, valid)
-    if not _is_arithmetic(type(op)) or op.next_op is None or op.regions or op.attributes or op.successors:
-        _verify_alone(op)
-    elif (form := _form(op)) not in valid:
-        _verify_alone(op)
-        valid.add(form)
+        _verify_region(op, region, visible)
+    # Only its types and properties decide whether arithmetic is valid, unless it ends its block.
+    (_verify_arithmetic if _is_arithmetic(type(op)) and op.next_op else _verify_alone)(op)
 
 
 def _verify_alone(op: Operation) -> None:
@@ -71,7 +60,10 @@ def _verify_alone(op: Operation) -> None:
         raise refuse(op, f"{op.name} is malformed ({type(error).__name__}: {error})") from error
 
 
-def _verify_region(owner: Operation, region: Region, visible: set[SSAValue], valid: set[Hashable]) -> None:
+_verify_arithmetic = once_per_form(_verify_alone)
+
+
+def _verify_region(owner: Operation, region: Region, visible: set[SSAValue]) -> None:
     if (block := region.first_block) is None:
         return
     if block is not region.last_block:
@@ -83,7 +75,7 @@ def _verify_region(owner: Operation, region: Region, visible: set[SSAValue], val
     defined: list[SSAValue] = list(block.args)
     visible.update(defined)
     for op in ops_in(block):
-        _verify(op, visible, valid)
+        _verify(op, visible)
         visible.update(op.results)
         defined += op.results
     visible.difference_update(defined)

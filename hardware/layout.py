@@ -11,11 +11,11 @@ which add one column and eight rows, so it holds element (9, 5). Extents need no
 may cover more than its tile. The excess is padding, whose registers hold undefined values.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property, lru_cache, wraps
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .architectures import LANES, VECTOR_BYTES
 
@@ -23,6 +23,20 @@ Point = tuple[int, ...]
 
 _SHORT_ROW_BYTES = 30
 _LEAST_EXCHANGED, _MOST_EXCHANGED = 12, 2**13  # Elements: along each side of a tile, and in all of it.
+
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+def _remembered(function: FunctionT) -> FunctionT:
+    """Cache a function whose arguments may be lists. A model's kernels use the same few layouts."""
+    cached = lru_cache(4096)(function)
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        return cached(*[tuple(x) if type(x) is list else x for x in arguments])
+
+    return cast(FunctionT, call)
 
 
 class Digit(NamedTuple):
@@ -52,7 +66,7 @@ def _merged(digits: Iterable[Digit]) -> Digits:
     return tuple(result)
 
 
-@cache
+@_remembered
 def offsets(digits: Digits, rank: int) -> tuple[Point, ...]:
     """For each value of one hardware index, the offset that it adds to an element's coordinates."""
     points: list[Point] = [(0,) * rank]
@@ -83,6 +97,13 @@ class Layout:
         object.__setattr__(self, "lane", _merged(lane))
         object.__setattr__(self, "warp", _merged(warp))
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.dimensions)
+
     def __str__(self) -> str:
         parts = zip(("reg", "lane", "warp"), self.dimensions)
         return ", ".join(f"{name} = [{', '.join(map(str, digits))}]" for name, digits in parts)
@@ -91,12 +112,12 @@ class Layout:
     def dimensions(self) -> tuple[Digits, Digits, Digits]:
         return self.reg, self.lane, self.warp
 
-    @property
+    @cached_property
     def elements(self) -> int:
         """How many elements each thread holds."""
         return prod(digit.extent for digit in self.reg)
 
-    @property
+    @cached_property
     def warps(self) -> int:
         return prod(digit.extent for digit in self.warp)
 
@@ -105,6 +126,7 @@ class Layout:
         digits = (digit for digits in self.dimensions for digit in digits if digit.axis == axis)
         return sorted(digits, key=lambda digit: digit.stride)
 
+    @_remembered
     def covers(self, axis: int) -> int:
         return prod(digit.extent for digit in self.along(axis))
 
@@ -124,6 +146,7 @@ class Layout:
             for bit in range(extent.bit_length() - 1)
         ]
 
+    @_remembered
     def flaw(self, shape: Sequence[int]) -> str | None:
         """The reason why this layout cannot hold a tile of `shape`, or None if it can."""
         for digit in (*self.reg, *self.lane, *self.warp):
@@ -141,6 +164,7 @@ class Layout:
                 return f"it covers {covered} of the {extent} elements along axis {axis}"
         return None
 
+    @_remembered
     def renumbered(self, axes: Sequence[int | None]) -> "Layout":
         """Rename axis i to `axes[i]`. The digits of an axis that maps to None become replicated."""
 
@@ -154,6 +178,7 @@ class Layout:
         """The layout of the tile whose axis i is this one's axis `order[i]`."""
         return self.renumbered([order.index(axis) for axis in range(len(order))])
 
+    @_remembered
     def reduced(self, axis: int, keep: Digit | None = None) -> "Layout":
         """The layout after a reduction over `axis`. If given, the digit `keep` is left unreduced."""
 
@@ -180,6 +205,7 @@ class Layout:
             moved[digit] = digit._replace(stride=prod(finer.extent for finer in moved))
         return Layout(*([moved.get(digit, digit) for digit in digits] for digits in self.dimensions))
 
+    @_remembered
     def resized(self, shape: Sequence[int]) -> "Layout":
         """This layout with only as many registers as `shape` needs. Axes of extent 1 are replicated."""
         layout = self.renumbered([None if extent == 1 else axis for axis, extent in enumerate(shape)])
@@ -197,6 +223,7 @@ class Layout:
             reg.append(Digit(-(-extent // covered), axis, covered))
         return Layout(reg, layout.lane, layout.warp)
 
+    @_remembered
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> "Layout | None":
         """The layout in which a row-major reshape leaves each element in its register, if there is one."""
         old_axes, new_axes = ([i for i, extent in enumerate(shape) if extent > 1] for shape in (old, new))
@@ -236,7 +263,7 @@ def _split(extent: int, flat_stride: int, shape: Sequence[int]) -> list[Digit] |
     return pieces
 
 
-@cache
+@_remembered
 def renaming(
     source: Layout, result: Layout, source_shape: Point, result_shape: Point, at: Point | None = None
 ) -> tuple[int | None, ...] | None:
@@ -266,6 +293,7 @@ def renaming(
     return tuple(registers)
 
 
+@_remembered
 def replicated(shape: Sequence[int], warps: int) -> Layout:
     """The layout in which every thread holds the whole tile."""
     reg = [Digit(shape[axis], axis, 1) for axis in reversed(range(len(shape)))]

@@ -8,13 +8,15 @@ one. Dead code is removed at the end, so callers may also emit instructions spec
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
 
 from ..dialects.internals import NOWHERE
 from ..dialects.ptx.instructions import SLOT_BITS, Effect, Instruction, find
 from .statements import CONDITION, FOR, IF, WHILE, YIELD, Body, Register, Source, Statement, remove_dead_code
+
+T = TypeVar("T")
 
 Word = Register | int
 """A register, or a literal that stands for one. A literal predicate is 0 or 1."""
@@ -48,6 +50,12 @@ class Emitter:
         """Count a use of this combination of registers, and return how many there have been."""
         self._uses[registers] += 1
         return self._uses[registers]
+
+    def once(self, key: Hashable, write: Callable[[], T]) -> T:
+        """Remember what some pure instructions give, for as long as they could be reused one by one."""
+        if (known := self._numbered.get(key)) is None:
+            known = self._numbered[key] = write()
+        return known
 
     def append(
         self,

@@ -10,7 +10,7 @@ value is needed just after point `i`. Masks follow the control flow: a value tha
 branch reads is dead in the `then` branch, and one that a loop reads from outside lives throughout it.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -134,7 +134,7 @@ class RegisterNames(dict[Register, str]):
     """The name of each value of one kernel. Names are numbered in the order they are first asked for."""
 
     def __init__(self, body: Body) -> None:
-        self.counts: Counter[int] = Counter()
+        self.counts = defaultdict[int, int](int)
         self._leaders: dict[Register, Register] = {}
         lifetimes = _Lifetimes(body)
         masks: dict[Register, int] = {}
@@ -170,5 +170,6 @@ class RegisterNames(dict[Register, str]):
         return f"{PREFIXES[bits]}{number}"
 
     def __missing__(self, value: Register) -> str:
-        self[value] = name = self[self._leader(value)] if value in self._leaders else self.fresh(value.bits)
+        leader = self._leaders.get(value)
+        self[value] = name = self.fresh(value.bits) if leader is None else self[self._leader(leader)]
         return name

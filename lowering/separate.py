@@ -5,6 +5,7 @@ therefore be cached, shared with its duplicates, made in another process, or put
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from xdsl.dialects import func, scf
@@ -45,6 +46,9 @@ class PendingKernelOp(IRDLOperation):
     stem = prop_def(StringAttr)
 
 
+_context = cache(context)
+
+
 def _put_off(kernels: Sequence[KernelSlice]) -> None:
     for number, kernel in enumerate(kernels):
         properties = {"number": Number(number), "stem": StringAttr(stem_of(kernel.grid.label.data))}
@@ -59,9 +63,8 @@ def _passes(options: Options) -> list[ModulePass]:
 
 
 def _apply(passes: Sequence[ModulePass], module: ModuleOp) -> None:
-    ctx = context()
     for step in passes:
-        step.apply(ctx, module)
+        step.apply(_context(), module)
 
 
 def kernels_of(module: ModuleOp, options: Options) -> list[KernelSlice] | None:
@@ -100,22 +103,23 @@ def lower_kernel(
 
     Return the lowered function, the values that stand for those of the pending op, and the kernels' bodies.
     """
-    verify(module)
-    passes, given = _passes(options), placeholders(entry_of(module, "part"))
+    verify(function := entry_of(module, "part"))
+    passes, given = _passes(options), placeholders(function)
     cut = list(map(type, passes)).index(Specialise) + 1
     _apply(passes[:cut], module)
     generals = _generals(module)
     if general is None:
         _put_off(generals)
     else:
-        module = module_of(generals[general])
-        given = placeholders(entry_of(module, "part"))
+        function = entry_of(module := module_of(generals[general]), "part")
+        given = placeholders(function)
     *passes, last = passes[cut:]
     assert isinstance(last, AsyncToPtx)
     _apply(passes, module)
     bodies = last.outline(module)
-    verify(module)
-    return entry_of(module, "part"), given, bodies
+    for op in (*bodies, function):
+        verify(op)
+    return function, given, bodies
 
 
 def _generals(module: ModuleOp) -> list[KernelSlice]:

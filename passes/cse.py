@@ -10,6 +10,7 @@ from xdsl.traits import (
     IsTerminator,
     MemoryEffect,
     MemoryEffectKind,
+    MemoryReadEffect,
     MemoryWriteEffect,
     NoMemoryEffect,
     RecursiveMemoryEffect,
@@ -23,6 +24,8 @@ from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from ..dialects.internals import erase, is_used, operands_of, ops_in, replace_uses, walk
 
+_READS = {EffectInstance(MemoryEffectKind.READ)}
+
 
 @cache
 def _is_plain(kind: type[Operation]) -> bool:
@@ -34,8 +37,15 @@ def _always_stays(kind: type[Operation]) -> bool:
     return kind.has_trait(MemoryWriteEffect) or not kind.has_trait(MemoryEffect)
 
 
+@cache
+def _only_reads(kind: type[Operation]) -> bool:
+    return [type(trait) for trait in kind.get_traits_of_type(MemoryEffect)] == [MemoryReadEffect]
+
+
 def _effects(op: Operation) -> Set[EffectInstance] | None:
     """None if the op is a terminator, or may write."""
+    if not op.regions and _only_reads(type(op)):
+        return _READS
     writes = any(map(_always_stays, map(type, walk(op) if op.has_trait(RecursiveMemoryEffect) else [op])))
     return None if writes or op.has_trait(IsTerminator) else get_effects(op)
 
@@ -68,7 +78,7 @@ def _eliminate(region: Region, known: dict[Hashable, Operation], dead: list[Oper
         if effects and any(x.kind is not MemoryEffectKind.READ for x in effects):
             continue
         earlier = (loads if effects else known).setdefault(key := _key(op), op)
-        if effects and has_other_side_effecting_op_in_between(earlier, op):
+        if effects and earlier is not op and has_other_side_effecting_op_in_between(earlier, op):
             loads[key] = op
         elif earlier is not op:
             for old, new in zip(op.results, earlier.results):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -23,11 +23,16 @@ from ..dialects import host, internals
 from ..dialects.builder import Builder
 from ..dialects.internals import erase as erase
 from .analysis.effects import has_effects
-from .analysis.flow import CONTROL, controls, definer, flows, inputs_of, ops_of, terminator
+from .analysis.flow import CONTROL, controls, definer, flows, ops_of, terminator
 
 OpT = TypeVar("OpT", bound=Operation)
 
 _is_subclass = cache(issubclass)
+
+
+@cache
+def _is_terminator(kind: type[Operation]) -> bool:
+    return kind.has_trait(IsTerminator)
 
 
 def all_of(kind: type[OpT], top: Operation) -> list[OpT]:
@@ -104,20 +109,20 @@ def clone(ops: Iterable[Operation], builder: Builder, values: dict[SSAValue, SSA
 
 def body_of(block: Block) -> list[Operation]:
     """The ops of a block, without its terminator."""
-    return [op for op in block.ops if not op.has_trait(IsTerminator)]
+    return [op for op in internals.ops_in(block) if not _is_terminator(type(op))]
 
 
 def backward_slice(values: Iterable[SSAValue], follow: Callable[[Operation], bool]) -> list[Operation]:
     """The ops that compute `values`, in dependence order. The search stops at ops that `follow` rejects."""
-    done: dict[Operation, None] = {}
-    pending = [(value.owner, False) for value in reversed(list(values))]
+    done: dict[Any, None] = {}
+    pending: list[tuple[Any, bool]] = [(value.owner, False) for value in reversed(list(values))]
     while pending:
         op, expanded = pending.pop()
         if expanded:
-            assert isinstance(op, Operation)
             done[op] = None
-        elif isinstance(op, Operation) and op not in done and follow(op):
-            pending += [(op, True), *((operand.owner, False) for operand in reversed(op.operands))]
+        elif type(op) is not Block and op not in done and follow(op):
+            pending.append((op, True))
+            pending += [(operand.owner, False) for operand in internals.operands_of(op)][::-1]
     return list(done)
 
 
@@ -178,13 +183,14 @@ def _find_live(
             op = internals.parent_of(op)
 
     inside = set(ops)
+    sources = {x: flow.sources for op in ops if op.regions for flow in flows(op) for x in flow.targets}
     for op in filter(matters, ops):
         keep(op)
     while pending:
         if (value := pending.pop()) not in live and (op := definer(value)) in inside:
             live.add(value)
             keep(op)
-            pending.extend(inputs_of(value))
+            pending += sources.get(value, ())
     return live_ops, live
 
 
@@ -195,7 +201,7 @@ def remove_dead_code(top: Operation, matters: Callable[[Operation], bool] = has_
     # Carried values are dropped before the ops that compute them, so that nothing is erased while in use.
     pruned = [(op, _drop_assignments(op, live)) for op in ops if type(op) in CONTROL and op in live_ops]
     for op in reversed(ops):
-        if op not in live_ops and op.parent_op() in live_ops and not op.has_trait(IsTerminator):
+        if op not in live_ops and internals.parent_of(op) in live_ops and not _is_terminator(type(op)):
             erase(op, safe=False)
     for op, dead in pruned:
         if dead:

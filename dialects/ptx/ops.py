@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -59,6 +60,7 @@ class NamedRange(NamedTuple):
     size: int
 
 
+@lru_cache(1024)
 def _integer(value: int) -> IntegerAttr[I64]:
     return IntegerAttr(value, i64)
 

@@ -153,10 +153,10 @@ def function_of(op: Operation) -> str | None:
     """What an elementwise op of any dialect computes: one of FUNCTIONS, `convert` or `bitcast`."""
     if isinstance(op, ElementwiseOp):
         return op.function.data
-    if isinstance(op, BitcastOp) or op.name == "arith.bitcast":
+    if isinstance(op, Op):
+        return "convert" if isinstance(op, ConvertOp) else "bitcast" if isinstance(op, BitcastOp) else None
+    if op.name == "arith.bitcast":
         return "bitcast"
-    if isinstance(op, ConvertOp):
-        return "convert"
     if op.name in UPSTREAM_CONVERSIONS:
         return None if i1 in (op.operands[0].type, op.results[0].type) else "convert"
     function = upstream_function(op)

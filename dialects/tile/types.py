@@ -1,9 +1,9 @@
 """The types of the `tile` dialect. Scalars are builtin types; iN is signed, uiN unsigned and i1 a bool."""
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from math import prod
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 from typing_extensions import TypeVar
 from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, IntegerType, bf16, f16, f32, i1, i32, i64
@@ -17,7 +17,8 @@ from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
 from ...hardware.dtypes import DTYPES, DType
 from ...hardware.layout import Digit, Layout
 from ...hardware.shared_layout import SwizzleAtom
-from ..definition import Concrete, require
+from ..definition import require
+from ..internals import Interned
 
 INDEX = IndexType()
 MAX_TILE_ELEMENTS = 2**22  # Far more than a cluster can hold, and little enough to reason about quickly.
@@ -41,7 +42,7 @@ _BY_IDENTITY = {id(x): _dtype(x) for x in (INDEX, i1, i32, i64, bf16, f16, f32)}
 
 
 def is_scalar(type: Attribute) -> bool:
-    return not isinstance(type, Shaped) and _dtype(type) is not None
+    return id(type) in _BY_IDENTITY or (not isinstance(type, Shaped) and _dtype(type) is not None)
 
 
 def element_of(type: Attribute) -> Attribute:
@@ -50,15 +51,15 @@ def element_of(type: Attribute) -> Attribute:
 
 def dtype_of(type: Attribute) -> DType:
     """The dtype of a scalar, or of the elements of a tile or a view."""
-    element = type.element if isinstance(type, Shaped) else type
-    if (found := _BY_IDENTITY.get(id(element)) or _dtype(element)) is None:
+    found = type.dtype if isinstance(type, Shaped) else _BY_IDENTITY.get(id(type)) or _dtype(type)
+    if found is None:
         raise VerifyException(f"needs numbers, not {type}; the dtypes are {', '.join(DTYPES)}")
     return found
 
 
 def shape_of(type: Attribute) -> tuple[int, ...]:
     """The shape of a tile; that of a scalar is ()."""
-    return type.shape if isinstance(type, RegType | SharedType) else ()
+    return type.shape if isinstance(type, _TILES) else ()
 
 
 def with_element(type: Attribute, element: Attribute) -> Attribute:
@@ -112,8 +113,18 @@ class TypeParts(NamedTuple, Generic[Extent, Arrangement]):
     arrangement: Arrangement | None
 
 
+class _InternedShape(Interned):
+    def __call__(cls, shape: Any, element: Any = None, arrangement: Any = None) -> Any:
+        """The parser passes all three as one."""
+        parts = shape if type(shape) is TypeParts else (tuple(shape), element, arrangement)
+        return Interned.__call__(cls, *parts)
+
+
 class Shaped(
-    Data[TypeParts[Extent, Arrangement]], TypeAttribute, Generic[Extent, Arrangement], metaclass=Concrete
+    Data[TypeParts[Extent, Arrangement]],
+    TypeAttribute,
+    Generic[Extent, Arrangement],
+    metaclass=_InternedShape,
 ):
     """`<128x64xbf16>`, with an optional arrangement after a comma."""
 
@@ -123,22 +134,31 @@ class Shaped(
         element: Attribute | None = None,
         arrangement: Arrangement | None = None,
     ) -> None:
-        if isinstance(shape, TypeParts):  # This is how the parser constructs any `Data`.
-            super().__init__(shape)
-        else:
-            assert element is not None
-            super().__init__(TypeParts(tuple(shape), element, arrangement))
+        assert element is not None
+        extents: Any = tuple(x if x is None else int(x) for x in shape)  # NumPy integers must not be shared.
+        super().__init__(TypeParts(extents, element, arrangement))
 
-    if TYPE_CHECKING:
+    @cached_property
+    def dtype(self) -> DType | None:
+        return _dtype(self.element)
 
-        @property
-        def shape(self) -> tuple[Extent, ...]: ...
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.data)
 
-        @property
-        def element(self) -> Attribute: ...
+    def __hash__(self) -> int:
+        return self._hash
 
-    else:
-        shape, element = property(attrgetter("data.shape")), property(attrgetter("data.element"))
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (type(self) is type(other) and self.data == other.data)
+
+    @cached_property
+    def shape(self) -> tuple[Extent, ...]:
+        return self.data.shape
+
+    @cached_property
+    def element(self) -> Attribute:
+        return self.data.element
 
     @property
     def rank(self) -> int:
@@ -219,7 +239,7 @@ class RegType(Shaped[int, Layout]):
 
     name = "tile.reg"
 
-    @property
+    @cached_property
     def layout(self) -> Layout | None:
         return self.data.arrangement
 
@@ -271,7 +291,7 @@ class SharedType(Shaped[int, SwizzleAtom]):
     def alignment(self) -> int:
         return self.swizzle_atom.alignment if self.swizzle_atom else VECTOR_BYTES
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         """The size in bytes, rounded up to the alignment. This is also the distance between two slots."""
         return -(-prod(self.shape) * dtype_of(self).bytes // self.alignment) * self.alignment
@@ -294,3 +314,6 @@ class SharedType(Shaped[int, SwizzleAtom]):
         self.verify_tile()
         if self.swizzle_atom and (flaw := self.swizzle_atom.flaw(self.shape, dtype_of(self).bytes)):
             raise VerifyException(f"a shared tile of shape {self.shape} cannot have this swizzle: {flaw}")
+
+
+_TILES = RegType, SharedType

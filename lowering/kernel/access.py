@@ -25,23 +25,27 @@ def shared_address(address: Int) -> Address:
 
 def global_address(emit: Emitter, view: LoweredView, coordinates: Sequence[Int], dtype: DType) -> Address:
     """An element's address. Register terms are added before constants, so that neighbours share them."""
-    base, offset = view.address, 0
-    pitches = [stride * dtype.bytes for stride in view.strides]
 
-    def advance(count: Int, pitch: Int) -> Word:
+    def advanced(base: Word, count: Int, pitch: Int) -> Word:
         if 0 in (count.constant, pitch.constant):
             return base
-        if all(S32.holds(x.least, x.most) for x in (count, pitch)):
+        if S32.holds(count.least, count.most) and S32.holds(pitch.least, pitch.most):
             return emit("mad.wide.s32", count.word(32), pitch.word(32), base)
         return emit("mad.lo.s64", count.word(64), pitch.word(64), base)
 
+    def register_terms() -> tuple[Word, list[Int]]:
+        base, pitches = view.address, [stride * dtype.bytes for stride in view.strides]
+        for coordinate, pitch in zip(coordinates, pitches):
+            base = advanced(base, coordinate.shifted(-coordinate.offset), pitch)
+        return base, pitches
+
+    key = view, dtype.bytes, *[(x.register, x.low, x.high) for x in coordinates]
+    (base, pitches), offset = emit.once(key, register_terms), 0
     for coordinate, pitch in zip(coordinates, pitches):
-        base = advance(coordinate.shifted(-coordinate.offset), pitch)
-    for coordinate, pitch in zip(coordinates, pitches):
-        if pitch.constant is not None and abs(total := offset + coordinate.offset * pitch.constant) < 2**31:
+        if pitch.register is None and abs(total := offset + coordinate.offset * pitch.offset) < 2**31:
             offset = total
         else:
-            base = advance(coordinate.like(coordinate.offset), pitch)
+            base = advanced(base, coordinate.like(coordinate.offset), pitch)
     return Address(base, offset)
 
 

@@ -1,10 +1,13 @@
 """Rules for the ops that compute in registers: constants, elementwise functions and rearrangements."""
 
+from functools import cache, partial
+
 from xdsl.dialects import arith
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import mma, tile, warp
 from ...dialects.builder import constant_of
+from ...dialects.internals import operands_of
 from ...dialects.levels import is_approximate
 from ...dialects.location import refuse
 from ...dialects.tile.moves import butterfly_masks, is_padding, picked_axis
@@ -12,8 +15,8 @@ from ...hardware.architectures import LANES
 from ...hardware.dtypes import DType
 from ..emitter import Word
 from ..numbers.conversions import bitcast, convert
-from ..numbers.elements import Element, Rounded, constant, is_narrow, pack, unpack
-from ..numbers.functions import FunctionEmitter
+from ..numbers.elements import Element, Field, Rounded, constant, is_narrow, pack, unpack
+from ..numbers.functions import DEPENDS_ON_PRECISION, FunctionEmitter
 from ..numbers.precision import Precision, precision_of
 from .threads import ALL_LANES
 from .values import ThreadTile
@@ -34,15 +37,17 @@ def lower_elementwise(walk: KernelWalk, op: Operation) -> None:
         raise refuse(
             op, f"{op.name} has no lowering to PTX; run lower-to-async first, or use tile.elementwise"
         )
-    emit, (result,), operands = walk.emit, op.results, [walk.tile(operand) for operand in op.operands]
+    emit, (result,), operands = walk.emit, op.results, list(map(walk.tile, operands_of(op)))
     if name in ("convert", "bitcast"):
         (source,), dtype = operands, tile.dtype_of(result.type)
         if name == "convert" and is_narrow(dtype):
-            return walk.defer(result, lambda i: _narrowed(walk, source, dtype, i), operands)
+            count, group = 4 // dtype.bytes, cache(partial(_narrowed, walk, source, dtype))
+            return walk.defer(result, lambda i: group(i // count)[i % count], operands)
         change = convert if name == "convert" else bitcast
         return walk.defer(result, lambda i: change(emit, source[i], source.dtype, dtype), operands)
     on_tiles = isinstance(result.type, tile.RegType)
-    shared, precision = _is_repeated(op.operands[-1]), precision_of(result)
+    shared = name == "div" and _is_repeated(op.operands[-1])
+    precision = precision_of(result) if name in DEPENDS_ON_PRECISION else Precision.FULL
     if name in _APPROXIMATE_NEEDS and is_approximate(op):
         precision = _APPROXIMATE_NEEDS[name]
         if isinstance(op.parent_op(), tile.ReduceWithOp | tile.ScanWithOp):  # It runs for every element.
@@ -54,18 +59,19 @@ def lower_elementwise(walk: KernelWalk, op: Operation) -> None:
         walk.settle()
 
 
-def _narrowed(walk: KernelWalk, source: ThreadTile, dtype: DType, index: int) -> Element:
+def _narrowed(walk: KernelWalk, source: ThreadTile, dtype: DType, register: int) -> list[Element]:
     """Round all the elements that share a register together, however they will be used.
 
     If an accumulator's elements are converted singly, ptxas pairs them itself, ahead of the wait for its
     wgmma.
     """
-    position, count = index % (4 // dtype.bytes), 4 // dtype.bytes
-    neighbours = range(index - position, min(index - position + count, len(source)))
+    count = 4 // dtype.bytes
+    neighbours = range(register * count, min((register + 1) * count, len(source)))
     elements = [convert(walk.emit, source[i], source.dtype, dtype) for i in neighbours]
-    if len(elements) == 1 or not all(isinstance(x, Rounded) for x in elements):
-        return elements[position]
-    return unpack(walk.emit, pack(walk.emit, elements, dtype), position, dtype)
+    if len(elements) == 1 or set(map(type, elements)) != {Rounded}:
+        return elements
+    (word,) = pack(walk.emit, elements, dtype)
+    return [Field(word, position) for position in range(len(elements))]
 
 
 def _is_repeated(value: SSAValue) -> bool:
@@ -93,7 +99,7 @@ def lower_rearrangement(walk: KernelWalk, op: Operation) -> None:
         if is_padding(op):
             return _lower_padding(walk, op)
         raise refuse(op, f"{op.name} moves elements between threads; send them through shared memory")
-    operands = [walk.tile(operand) for operand in op.operands]
+    operands = list(map(walk.tile, operands_of(op)))
     padding = constant(walk.emit, 0, operands[0].dtype)
 
     def element(index: int) -> Element:

@@ -23,6 +23,7 @@ from ...dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES, NamedRange
 from ...hardware.architectures import MAX_EXTENT
 from ...hardware.dtypes import DType
 from ...passes.analysis.alignment import divisor
+from ...passes.analysis.flow import definer
 from ..numbers.division import divide
 from ..numbers.elements import Element, kind_of, unpack
 from ..numbers.integers import S64, Int
@@ -51,15 +52,10 @@ class _KernelParameter(NamedTuple):
 def captured_by(holder: host.LaunchOp | warp.RoleOp) -> list[SSAValue]:
     """The values from outside that an op's body uses, other than as the choices of a pick."""
     inside = set(ops := internals.walk(holder))
-
-    def is_outside(value: SSAValue) -> bool:
-        owner = value.owner
-        return (owner if isinstance(owner, Operation) else owner.parent_op()) not in inside
-
     operands = (
         op.operands[:1] if isinstance(op, tile.PickOp) else internals.operands_of(op) for op in ops[1:]
     )
-    return list(dict.fromkeys(x for used in operands for x in used if is_outside(x)))
+    return list(dict.fromkeys(x for used in operands for x in used if definer(x) not in inside))
 
 
 class Parameters:
@@ -96,7 +92,10 @@ class Parameters:
         if isinstance(type, async_copy.MapType):
             walk.values[value] = Int.of(walk.emit, self._load(value, TENSOR_MAP_BYTES, lambda _: value), S64)
         elif isinstance(type, tile.ViewType):
-            extents = [self._axis(tile.DimOp, value, axis) for axis in range(type.rank)]
+            extents = [
+                self._axis(tile.DimOp, value, axis) if x is None else walk.number(x)
+                for axis, x in enumerate(type.shape)
+            ]
             strides = [self._axis(tile.StrideOp, value, axis) for axis in range(type.rank)]
             if estimates:
                 known = estimates.view(value)

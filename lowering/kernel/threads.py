@@ -13,7 +13,7 @@ from ..numbers.integers import Int
 ALL_LANES = -1  # The member mask of a warp-wide instruction.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Threads:
     emit: Emitter
     count: int
@@ -48,21 +48,28 @@ class Threads:
 
     def _digits(self, layout: Layout) -> list[tuple[Digit, Int]]:
         """This thread's value of each lane and warp digit."""
-        values: list[tuple[Digit, Int]] = []
-        weight = 1
-        # `Layout` merges a digit that spans both lanes and warps.
-        for digit in Layout([], [*layout.lane, *layout.warp], []).lane:
-            values.append((digit, divide(divide(self.thread, weight)[0], digit.extent)[1]))
-            weight *= digit.extent
-        return values
 
-    def origin(self, layout: Layout, rank: int) -> list[Int]:
+        def write() -> list[tuple[Digit, Int]]:
+            values, weight = list[tuple[Digit, Int]](), 1
+            # `Layout` merges a digit that spans both lanes and warps.
+            for digit in Layout([], [*layout.lane, *layout.warp], []).lane:
+                values.append((digit, divide(divide(self.thread, weight)[0], digit.extent)[1]))
+                weight *= digit.extent
+            return values
+
+        return self.emit.once((self, layout.lane, layout.warp), write)
+
+    def origin(self, layout: Layout, rank: int) -> Sequence[Int]:
         """The coordinates of this thread's first element."""
-        origin = [self.thread.like(0)] * rank
-        for digit, value in self._digits(layout):
-            if digit.axis is not None:
-                origin[digit.axis] += value * digit.stride
-        return origin
+
+        def write() -> list[Int]:
+            origin = [self.thread.like(0)] * rank
+            for digit, value in self._digits(layout):
+                if digit.axis is not None:
+                    origin[digit.axis] += value * digit.stride
+            return origin
+
+        return self.emit.once((self, layout.lane, layout.warp, rank), write)
 
     def first_replica(self, layout: Layout) -> Word:
         """Whether no earlier thread holds the same elements."""
@@ -82,6 +89,8 @@ class ThreadElements:
 
     def real(self, index: int) -> Word:
         """Whether an element is part of the tile, and not padding."""
+        if not self.padded:
+            return 1
         point = self.points[index]
         return self.threads.emit.both(
             *(self.origin[axis].shifted(point[axis]).compare("lt", self.shape[axis]) for axis in self.padded)

@@ -1,7 +1,7 @@
 """How one thread represents each value of the `async` level."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ...hardware.dtypes import DType
 from ..emitter import Emitter, Word
@@ -16,23 +16,29 @@ class ThreadTile:
     element rather than op by op, and its temporaries never take more than a few registers.
     """
 
-    def __init__(self, dtype: DType, count: int, compute: Callable[[int], Element], depth: int = 0) -> None:
-        self.dtype = dtype
-        self.depth = depth
+    def __init__(
+        self,
+        emit: Emitter,
+        dtype: DType,
+        elements: list[Any],
+        compute: Callable[[int], Element] | None = None,
+    ) -> None:
+        """`compute` gives the elements that are None. Their instructions get the present source location."""
+        self.emit, self.dtype, self._location = emit, dtype, emit.location
+        self.depth = 0
         """The length of the longest chain of unevaluated tiles that this one depends on."""
-        self._compute = compute
-        self._elements: list[Element | None] = [None] * count
-
-    @staticmethod
-    def of(dtype: DType, elements: Sequence[Element]) -> "ThreadTile":
-        return ThreadTile(dtype, len(elements), elements.__getitem__)
+        self._elements = elements
+        self._compute: Any = compute
 
     def __len__(self) -> int:
         return len(self._elements)
 
     def __getitem__(self, index: int) -> Element:
         if (element := self._elements[index]) is None:
+            emit = self.emit
+            outer, emit.location = emit.location, self._location
             element = self._elements[index] = self._compute(index)
+            emit.location = outer
         return element
 
     def elements(self) -> list[Element]:
@@ -40,14 +46,18 @@ class ThreadTile:
 
     def at(self, index: int) -> Element:
         """Like indexing, but a scalar is the same at every index."""
-        return self[index if len(self._elements) > 1 else 0]
+        if len(self._elements) == 1:
+            index = 0
+        return self._elements[index] or self[index]
 
-    def settle(self, emit: Emitter, start: int, stop: int) -> None:
+    def settle(self, start: int, stop: int) -> None:
         """Evaluate a range of elements, including the rounding and packing of narrow floats."""
         elements = [self[index] for index in range(start, min(stop, len(self)))]
-        if is_narrow(self.dtype) and not all(isinstance(x, Field | int) for x in elements):
-            words = pack(emit, elements, self.dtype)
-            self._elements[start:stop] = [unpack(emit, words, i, self.dtype) for i in range(len(elements))]
+        if is_narrow(self.dtype) and not all(isinstance(x, (Field, int)) for x in elements):
+            words = pack(self.emit, elements, self.dtype)
+            self._elements[start:stop] = [
+                unpack(self.emit, words, i, self.dtype) for i in range(len(elements))
+            ]
         self.depth = 0
 
 

@@ -7,6 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
 from ...dialects import tile
+from ...dialects.internals import ops_in, users_of
 from ...dialects.location import refuse, where
 from ...dialects.ptx.instructions import SHARED_ALIGNMENT, SHARED_MEMORY
 from ...hardware.architectures import LANES, VECTOR_BYTES, Architecture
@@ -69,7 +70,7 @@ class KernelWalk:
 
     def lower_block(self, block: Block) -> Sequence[SSAValue]:
         """Lower a region's block, and return the operands of its terminator."""
-        ops = list(block.ops)
+        ops = ops_in(block)
         terminator = ops.pop() if ops and ops[-1].has_trait(IsTerminator) else None
         self.lower(ops)
         self.settle()
@@ -110,7 +111,7 @@ class KernelWalk:
         return ThreadElements(self.threads, tile.layout_of(value) if shape else replicated((), warps), shape)
 
     def define(self, value: SSAValue, elements: Sequence[Element]) -> None:
-        self.values[value] = ThreadTile.of(tile.dtype_of(value.type), elements)
+        self.values[value] = ThreadTile(self.emit, tile.dtype_of(value.type), list(elements))
 
     def defer(
         self, value: SSAValue, compute: Callable[[int], Element], inputs: Sequence[ThreadTile] = ()
@@ -118,20 +119,14 @@ class KernelWalk:
         """Define a tile lazily, by a function that computes its elements from `inputs`. A scalar is eager."""
         if not isinstance(value.type, tile.RegType):
             return self.define(value, [compute(0)])
-        emit, location = self.emit, self.emit.location
-
-        def located(index: int) -> Element:
-            outer, emit.location = emit.location, location
-            element = compute(index)
-            emit.location = outer
-            return element
-
-        depth = 1 + max((x.depth for x in inputs), default=0)
-        lazy = ThreadTile(tile.dtype_of(value.type), tile.layout_of(value).elements, located, depth)
+        lazy = ThreadTile(
+            self.emit, tile.dtype_of(value.type), [None] * tile.layout_of(value).elements, compute
+        )
+        lazy.depth = 1 + max([x.depth for x in inputs], default=0)
         self.values[value] = lazy
         self._pending.append((value, lazy))
-        if depth > _MAX_DEPTH:
-            lazy.settle(emit, 0, len(lazy))
+        if lazy.depth > _MAX_DEPTH:
+            lazy.settle(0, len(lazy))
 
     def settle(self) -> None:
         """Compute every deferred tile that a later op needs.
@@ -140,13 +135,11 @@ class KernelWalk:
         it. Also call it before MMAs and barriers, so that the arithmetic stays where the schedule has placed
         it.
         """
-        needed = [
-            x for value, x in self._pending if any(u.operation not in self._lowered for u in value.uses)
-        ]
+        needed = [x for value, x in self._pending if not self._lowered.issuperset(users_of(value))]
         self._pending = []
         for start in range(0, max(map(len, needed), default=0), _SETTLED_TOGETHER):
             for lazy in needed:
-                lazy.settle(self.emit, start, start + _SETTLED_TOGETHER)
+                lazy.settle(start, start + _SETTLED_TOGETHER)
 
     # Resources.
 

@@ -82,7 +82,7 @@ def as_int(element: Element) -> Int:
 
 
 def as_word(element: Element) -> Word:
-    assert not isinstance(element, Int | tuple)
+    assert not isinstance(element, (Int, tuple))
     return element
 
 
@@ -101,35 +101,36 @@ def as_f16(emit: Emitter, field: Field, dtype: DType) -> Field:
 
 def as_real(emit: Emitter, element: Element, dtype: DType) -> Real:
     """The value of a float: an f64 as it is, and anything else as an f32."""
-    match element:
-        case Widened(field, narrow):
-            return as_real(emit, field, narrow)
-        case Pairable(opcode, operands, _):
-            first, *others = (as_real(emit, x, dtype) for x in operands)
-            result = first.apply(opcode, *others).word
-            return as_real(emit, Rounded(result) if opcode.endswith(".rn") else result, dtype)
-        case Rounded(value) if dtype.name == "bf16":
-            word = emit("cvt.rn.bf16x2.f32", value, 0)  # A bf16 in a register's high half is the equal f32.
-        case Rounded():
-            return as_real(emit, Field(_pack_floats(emit, [element], dtype), 0), dtype)
-        case Field(word, position) if dtype.name == "bf16" and emit.widens_with_prmt:
-            word = emit("prmt.b32", word, 0, _WIDEN_HALF[position])
-        case Field(word, position) if dtype.name == "bf16":
-            word = emit("and.b32", word, 0xFFFF0000) if position else emit("shl.b32", word, 16)
-        case Field(word, position):
-            if dtype.bytes == 1:
-                word = as_f16(emit, element, dtype).word
-            word = emit("cvt.f32.f16", emit.many("mov.b32", 2, word)[position % 2])
-        case _:
-            word = as_word(element)
-    return Real(emit, word, 64 if dtype.bytes == 8 else 32)
+    return Real(emit, real_word(emit, element, dtype), 64 if dtype.bytes == 8 else 32)
+
+
+def real_word(emit: Emitter, element: Element, dtype: DType) -> Word:
+    """The register or the literal of `as_real`."""
+    if not isinstance(element, tuple):
+        return element  # pyright: ignore[reportReturnType]
+    if isinstance(element, Widened):
+        element, dtype = element
+    if isinstance(element, Pairable):
+        result = emit(f"{element.opcode}.f32", *[real_word(emit, x, dtype) for x in element.operands])
+        return real_word(emit, Rounded(result), dtype) if element.opcode.endswith(".rn") else result
+    if isinstance(element, Rounded):
+        if dtype.name == "bf16":  # A bf16 in a register's high half is the equal f32.
+            return emit("cvt.rn.bf16x2.f32", element.value, 0)
+        element = Field(_pack_floats(emit, [element], dtype), 0)
+    word, position = element
+    if dtype.name != "bf16":
+        word = as_f16(emit, element, dtype).word if dtype.bytes == 1 else word
+        return emit("cvt.f32.f16", emit.many("mov.b32", 2, word)[position % 2])
+    if emit.widens_with_prmt:
+        return emit("prmt.b32", word, 0, _WIDEN_HALF[position])
+    return emit("and.b32", word, 0xFFFF0000) if position else emit("shl.b32", word, 16)
 
 
 def word_of(emit: Emitter, element: Element, dtype: DType, bits: int) -> Word:
     """The register of an element that is not packed with others."""
     if isinstance(element, Int):
         return element.word(bits)
-    return as_real(emit, element, dtype).word if dtype.is_float else as_word(element)
+    return real_word(emit, element, dtype) if dtype.is_float else as_word(element)
 
 
 def _literal_bits(word: int, dtype: DType) -> int:
@@ -148,22 +149,18 @@ def _literal_bits(word: int, dtype: DType) -> int:
 
 def _pack_floats(emit: Emitter, elements: Sequence[Element], dtype: DType) -> Word:
     """Pack narrow floats into one register. If they do not fill it, its upper bits are undefined."""
-    first, size = elements[0], dtype.bytes
-    if all(isinstance(x, int) for x in elements):
+    first, last, size = elements[0], elements[-1], dtype.bytes
+    if isinstance(first, int) and all(isinstance(x, int) for x in elements):
         return sum(_literal_bits(x, dtype) << 8 * size * i for i, x in enumerate(elements))  # pyright: ignore
     if fields := [x for x in elements if isinstance(x, Field)]:
         if len(fields) == len(elements) and len({x.word for x in fields}) <= 2:
             return _pick_fields(emit, fields, size)
         if size == 1:  # Going through f32 would saturate an infinity.
             return _join(emit, [_pack_floats(emit, [x], dtype) for x in elements], size)
-    if (
-        isinstance(first, Pairable)
-        and isinstance(last := elements[-1], Pairable)
-        and first.opcode == last.opcode
-    ):
+    if isinstance(first, Pairable) and isinstance(last, Pairable) and first.opcode == last.opcode:
         sides = (_pack_floats(emit, side, dtype) for side in zip(first.operands, last.operands))
         return emit(f"{first.opcode}.{PAIR_TYPES[dtype.name]}", *sides)
-    values = [x.value if isinstance(x, Rounded) else as_real(emit, x, dtype).word for x in elements]
+    values = [x.value if isinstance(x, Rounded) else real_word(emit, x, dtype) for x in elements]
     values += [0] * (len(values) % 2)
     opcode = f"cvt.rn{'.satfinite' if size == 1 else ''}.{PAIR_TYPES[dtype.name]}.f32"
     pairs = [emit(opcode, high, low) for low, high in zip(values[::2], values[1::2])]
@@ -172,12 +169,12 @@ def _pack_floats(emit: Emitter, elements: Sequence[Element], dtype: DType) -> Wo
 
 def _pick_fields(emit: Emitter, fields: Sequence[Field], size: int) -> Word:
     """Gather fields of at most two registers into one."""
+    if fields == [(fields[0].word, position) for position in range(len(fields))]:
+        return fields[0].word
     words = list(dict.fromkeys(field.word for field in fields))
     picks = [
         4 * words.index(word) + size * position + byte for word, position in fields for byte in range(size)
     ]
-    if picks == list(range(len(picks))):
-        return words[0]
     return emit("prmt.b32", words[0], words[-1], sum(pick << 4 * i for i, pick in enumerate(picks)))
 
 
@@ -219,9 +216,10 @@ def unpack(emit: Emitter, words: Sequence[Word], index: int, dtype: DType) -> El
         word = emit("mov.b64", *words[2 * index : 2 * index + 2])
         return word if dtype.is_float else Int.of(emit, word, kind_of(dtype))
     place, position = divmod(index, 4 // dtype.bytes)
-    word, kind = words[place], kind_of(dtype)
+    word = words[place]
     if dtype.is_float:
-        return Field(word, position) if is_narrow(dtype) else word
+        return word if dtype.bytes == 4 else Field(word, position)
+    kind = kind_of(dtype)
     if dtype.kind == "bool":
         return emit("setp.ne.s32", emit("and.b32", word, 0xFF << 8 * position), 0)
     half = Bits(word, position) if dtype.bytes == 2 and not isinstance(word, int) else None

@@ -9,7 +9,19 @@ from ...hardware.dtypes import DType
 from ..emitter import Emitter, Word
 from . import special, transcendental, trigonometry
 from .division import divide, magnitude
-from .elements import Element, Field, Pairable, Rounded, as_int, as_real, as_word, is_narrow, kind_of, pack
+from .elements import (
+    Element,
+    Field,
+    Pairable,
+    Rounded,
+    as_int,
+    as_real,
+    as_word,
+    is_narrow,
+    kind_of,
+    pack,
+    real_word,
+)
 from .halves import bits_after, held_in
 from .integers import Int, IntKind
 from .precision import Precision
@@ -19,6 +31,9 @@ from .reals import Real
 _ROUNDINGS = {"floor": "rmi", "ceil": "rpi", "trunc": "rzi", "round": "rni"}
 _EXTREMES = {"min": "min.NaN", "max": "max.NaN", "minnum": "min", "maxnum": "max"}
 _PAIRABLE = {"add": "add.rn", "sub": "sub.rn", "mul": "mul.rn", "fma": "fma.rn", **_EXTREMES}
+# Without a rounding mode, ptxas may fuse an add or a multiply. A subtraction is never fused, because in
+# `a * b - max` the largest score must give exactly 0.
+_INSTRUCTIONS = {**_PAIRABLE, **{name: name for name in ("add", "mul", "neg", "abs")}}
 _NEVER_ROUNDED = {"neg", "abs", "rem", *_ROUNDINGS, *_EXTREMES}
 
 Routine = Callable[..., Real]
@@ -47,6 +62,7 @@ _ROUGH: dict[str, Routine] = {
     name: getattr(transcendental, f"rough_{name}") for name in ("expm1", "log", "log1p", "tanh")
 }
 """Routines for a result that will be rounded to 16 bits."""
+DEPENDS_ON_PRECISION = {"div", *_FLUSHING, *_ROUGH}
 _IN_F64: dict[str, Routine] = {
     "exp2_ftz": transcendental.exp2,
     **{name: getattr(transcendental, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
@@ -63,7 +79,6 @@ _IN_PLACE: dict[str, Routine] = {
     "tan": trigonometry.tan,
     "rem": trigonometry.remainder,
     "sqrt": lambda x: x.apply("sqrt.rn"),
-    "fma": Real.fma,
     "copysign": Real.with_sign_of,
 }
 
@@ -74,7 +89,7 @@ _MAX_MULTIPLIED_POWER = 4  # Up to this power, repeated multiplication stays wit
 _MAX_QUICK_POWER = 4  # A power multiplies the error of an f32 logarithm by its exponent.
 
 
-@dataclass(frozen=True)
+@dataclass
 class FunctionEmitter:
     """One function on one dtype. Calling it emits the instructions for one element."""
 
@@ -90,7 +105,21 @@ class FunctionEmitter:
     precision: Precision = Precision.FULL
     """How much precision the result's users can observe."""
 
+    def __post_init__(self) -> None:
+        name, dtype = self.name, self.dtype
+        opcode = _INSTRUCTIONS.get(name) if dtype.is_float else None
+        is_missing = opcode is None or (dtype.bytes == 8 and name in ("min", "max"))
+        self._opcode = None if is_missing else f"{opcode}.f{64 if dtype.bytes == 8 else 32}"
+        self._rounds = is_narrow(dtype) and name not in _NEVER_ROUNDED
+        in_pairs = dtype.name == "f16" or name in _EXTREMES or "bf16 additions" in self.emit.features
+        self._pairs = dtype.is_float and dtype.bytes == 2 and name in _PAIRABLE and self.on_tiles and in_pairs
+
     def __call__(self, *arguments: Element) -> Element:
+        if self._pairs and (deferred := self._in_pairs(arguments)):
+            return deferred
+        if self._opcode:
+            result = self.emit(self._opcode, *[real_word(self.emit, x, self.dtype) for x in arguments])
+            return Rounded(result) if self._rounds else result
         if self.name == "select":
             return self._select(as_word(arguments[0]), *arguments[1:])
         if self.dtype.is_float:
@@ -118,37 +147,32 @@ class FunctionEmitter:
             return Rounded(emit.select(condition, first, second, 32))
         return as_real(emit, b, dtype).unless(condition, as_real(emit, a, dtype)).word
 
+    def _in_pairs(self, arguments: Sequence[Element]) -> Pairable | None:
+        # The packed fma rounds once. That matches the f32 path only if a factor is a power of two or zero.
+        if self.name == "fma" and not any(
+            isinstance(x, int) and not x & _F32_MANTISSA for x in arguments[:2]
+        ):
+            return None
+        size = 1 + sum([x.size for x in arguments if isinstance(x, Pairable)])
+        return Pairable(_PAIRABLE[self.name], arguments, size) if size <= _MAX_DEFERRED else None
+
     def _on_floats(self, arguments: Sequence[Element]) -> Element:
         name, dtype = self.name, self.dtype
         if name == "copysign" and is_narrow(dtype):  # Going through f32 would lose the sign of a NaN.
             size, sign = (pack(self.emit, [x], dtype)[0] for x in arguments)
             return Field(self.emit("lop3.b32", size, sign, 1 << 8 * dtype.bytes - 1, _SELECT_BITS), 0)
-        in_pairs = dtype.name == "f16" or name in _EXTREMES or "bf16 additions" in self.emit.features
-        # The packed fma rounds once. That matches the f32 path only if a factor is a power of two or zero.
-        if name == "fma":
-            in_pairs &= any(isinstance(x, int) and not x & _F32_MANTISSA for x in arguments[:2])
-        if dtype.bytes == 2 and name in _PAIRABLE and self.on_tiles and in_pairs:
-            size = 1 + sum(x.size for x in arguments if isinstance(x, Pairable))
-            if size <= _MAX_DEFERRED:
-                return Pairable(_PAIRABLE[name], arguments, size)
         x, *others = (as_real(self.emit, argument, dtype) for argument in arguments)
         if name in COMPARISONS:
             return x.test("neu" if name == "ne" else name, others[0])
         result = self._on_reals(x, others).word
-        return Rounded(result) if is_narrow(dtype) and name not in _NEVER_ROUNDED else result
+        return Rounded(result) if self._rounds else result
 
     def _on_reals(self, x: Real, others: Sequence[Real]) -> Real:
         name = self.name
-        if name == "sub":
-            return x - others[0]  # Never fused: in `a * b - max`, the largest score must give exactly 0.
-        if name in ("add", "mul", "neg", "abs"):
-            return x.apply(name, *others)  # Without a rounding mode, ptxas may fuse these.
         if name in _ROUNDINGS:
             return x.rounded(_ROUNDINGS[name])
-        if name in _EXTREMES:
-            if x.bits == 64 and name in ("min", "max"):
-                return x.apply(name, *others).unless(x.test("nan", *others), math.nan)
-            return x.apply(_EXTREMES[name], *others)
+        if name in _EXTREMES:  # f64 has no instruction that keeps a NaN.
+            return x.apply(name, *others).unless(x.test("nan", *others), math.nan)
         if name == "div":
             return self._divide(x, *others)
         if name in ("floordiv", "mod"):

@@ -307,8 +307,9 @@ class Int:
 
     def compare(self, relation: str, other: "Int | int") -> Word:
         """A predicate for `lt`, `le`, `gt`, `ge`, `eq` or `ne`."""
-        other = self.like(other)
-        if self.register is None and other.register is not None:
+        if isinstance(other, int):
+            other = Int(self.emit, None, other)
+        elif self.register is None and other.register is not None:
             return other.compare(_MIRRORED[relation], self)
         gap = other.offset - self.offset
         low, high = (

@@ -31,9 +31,9 @@ class Real:
         return other if isinstance(other, Real) else self.holding(literal(other, self.bits))
 
     def apply(self, name: str, *others: "Real | float") -> "Real":
-        return self.holding(
-            self.emit(f"{name}.f{self.bits}", self.word, *[self.like(x).word for x in others])
-        )
+        emit, bits = self.emit, self.bits
+        words = [x.word if isinstance(x, Real) else literal(x, bits) for x in others]
+        return Real(emit, emit(f"{name}.f{bits}", self.word, *words), bits)
 
     def fma(self, factor: "Real | float", addend: "Real | float") -> "Real":
         return self.apply("fma.rn", factor, addend)

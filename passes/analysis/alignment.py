@@ -7,7 +7,9 @@ in the host plan.
 """
 
 from functools import cache
+from itertools import starmap
 from math import gcd
+from operator import eq
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -15,6 +17,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from ...dialects import host, tile, warp
 from ...dialects.builder import integer_of
+from ...dialects.internals import operands_of
 from ...hardware.architectures import VECTOR_BYTES
 from .flow import flows, is_inside
 
@@ -190,7 +193,7 @@ def _step(index: SSAValue, axis: int, depth: int = _DEPTH) -> int | None:
         return None if source_axis is None else _step(op.source, source_axis, depth - 1)
     if not (tile.function_of(op) or isinstance(op, tile.BroadcastOp | tile.IndexedOp)):
         return None
-    steps = [_step(operand, axis, depth - 3) for operand in op.operands]
+    steps = [_step(operand, axis, depth - 3) for operand in operands_of(op)]
     passes = isinstance(op, tile.BroadcastOp) or tile.function_of(op) in ("add", "convert")
     return 0 if set(steps) == {0} else 1 if passes and steps in ([1], [0, 1], [1, 0]) else None
 
@@ -200,13 +203,14 @@ def run_axis(op: tile.IndexedOp) -> int | None:
     unit = alignment_of(op.view, likely=True).unit
     if unit is None:
         return None
-    wanted = [int(axis == unit) for axis in range(len(op.indices))]
-    axes = range(len(tile.shape_of(op.indices[unit].type)))
+    indices = op.indices
+    wanted = [int(axis == unit) for axis in range(len(indices))]
+    axes = range(len(tile.shape_of(indices[unit].type)))
     if isinstance(op, tile.GatherOp) and op.padded:  # Its vectors serve any step. Patches have lanes last.
         axes = axes[::-1]
-        moves = ([int(_step(x, axis) != 0) for x in op.indices] for axis in axes)
-        return next((axis for axis, moved in zip(axes, moves) if moved == wanted), None)
-    return next((axis for axis in axes if [_step(x, axis) for x in op.indices] == wanted), None)
+        moves = (zip((_step(x, axis) != 0 for x in indices), wanted) for axis in axes)
+        return next((axis for axis, pairs in zip(axes, moves) if all(starmap(eq, pairs))), None)
+    return next((axis for axis in axes if all(_step(x, axis) == n for x, n in zip(indices, wanted))), None)
 
 
 def root_of(view: SSAValue) -> SSAValue:

@@ -100,7 +100,9 @@ def matmul_tiles(block: Block) -> set[SSAValue]:
     """
     found = set[SSAValue]()
     for op in block.ops:
-        if tensor_core_matmuls(op) or not found.isdisjoint(uses_within(op)):
+        if (tensor_core_matmuls(op) if op.regions else on_tensor_cores(op)) or not found.isdisjoint(
+            uses_within(op)
+        ):
             found.update(x for x in op.results if is_tile(x) and not isinstance(op, tile.BroadcastOp))
         if isinstance(op, tile.MatmulOp) and op.accumulator:
             found.add(op.accumulator)

@@ -7,7 +7,7 @@ from typing import Any
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from ...dialects.internals import operands_of
+from ...dialects.internals import operands_of, ops_in
 from ...dialects.location import where
 
 
@@ -25,7 +25,7 @@ def structure_of(
             parts += *op.properties.items(), *op.attributes.items()
         defined: list[SSAValue] = list(op.results)
         for region in op.regions:
-            parts.append(tuple((len(block.args), len(block.ops)) for block in region.blocks))
+            parts.append(tuple((len(block.args), len(ops_in(block))) for block in region.blocks))
             defined += (argument for block in region.blocks for argument in block.args)
         for value in defined:
             numbers[value] = len(numbers)

@@ -10,7 +10,7 @@ from ...dialects.levels import architecture_of
 from ...hardware.stacking import box_of
 from ..analysis.alignment import access_bytes
 from ..analysis.effects import is_pure
-from ..analysis.flow import definer, dependencies, is_tile, loop_depth
+from ..analysis.flow import definer, dependencies, is_tile, loop_depth, ops_of
 from ..analysis.matmuls import (
     REGISTER_BYTES,
     WORKING_REGISTERS,
@@ -25,6 +25,7 @@ from ..stacked import load_part, stacked_load, stored_tile
 from .rings import consumer_groups_of
 
 Origin = tuple[int, ...]
+_FOLDS = (*tile.REDUCTIONS, *tile.SCANS)
 
 
 def _adds_leading_axis(op: Operation) -> bool:
@@ -54,9 +55,10 @@ class Chunks:
     ) -> None:
         self.value, self.origins, self.shape = stored_tile(store), origins, shape
         self.made: dict[tuple[SSAValue, Origin], SSAValue] = {}
-        others = [op for op in launch.walk() if isinstance(op, GLOBAL_WRITES) and op is not store]
+        everything = ops_of(launch)
+        others = [op for op in everything if isinstance(op, GLOBAL_WRITES) and op is not store]
         fences = [op for op in ordering_ops(launch) if comes_before(op, store)]
-        folds = (op for op in launch.walk() if isinstance(op, (*tile.REDUCTIONS, *tile.SCANS)))
+        folds = (op for op in everything if isinstance(op, _FOLDS))
         whole = dependencies(x for op in folds for x in op.operands)  # These are computed in any case.
 
         def is_repeatable(op: Operation) -> bool:

@@ -10,12 +10,19 @@ length. The consumer then signals only once the producer has finished the work t
 
 from xdsl.ir import Operation
 
-from ...dialects import async_copy, host, tile
+from ...dialects import host, tile
 from ...dialects.levels import architecture_of
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.alignment import never_negative
-from ..analysis.flow import LOOPS, control_dependences, definer, dependencies, is_inside, ops_of
-from ..analysis.memory import GLOBAL_WRITES, accessed_view, accesses_of, may_alias, roots, written_roots
+from ..analysis.flow import LOOPS, control_dependences, definer, dependencies, is_inside
+from ..analysis.memory import (
+    accessed_view,
+    accesses_of,
+    may_alias,
+    roots,
+    written_roots,
+    written_views,
+)
 from ..analysis.ordering import comes_before, may_precede, ordering_ops
 from ..rewriting import all_of
 
@@ -42,8 +49,7 @@ def waits_before(op: Operation, top: Operation) -> list[tile.WaitOp]:
 
 
 def _writers(op: tile.WindowOp | tile.IndexedOp, launch: host.LaunchOp) -> list[Operation]:
-    writes = (x for x in ops_of(launch) if isinstance(x, (*GLOBAL_WRITES, async_copy.StoreOp)))
-    return [x for x in writes if (view := accessed_view(x)) and may_alias(view, op.view)]
+    return [x for x, view in written_views(launch).items() if may_alias(view, op.view)]
 
 
 def is_settled(load: Operation, launch: host.LaunchOp) -> bool:

@@ -13,6 +13,7 @@ few threads run an atomic, and the resulting barriers extend its ordering to the
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -21,10 +22,12 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import async_copy, host, mma, tile, warp
 from ...dialects.builder import Builder, integer_of
 from ...dialects.definition import number_or
+from ...dialects.internals import ops_in
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.alignment import alignment_of
 from ..analysis.coordinates import residues
-from ..analysis.flow import LOOPS, ancestors, is_inside, is_tile, result_of
+from ..analysis.effects import is_pure
+from ..analysis.flow import LOOPS, ancestors, is_inside, is_tile, ops_of, result_of
 from ..analysis.memory import GLOBAL_WRITES, buffer_of, roots
 from ..analysis.ordering import commute, may_precede, ordering_ops
 from ..rewriting import LaunchPass, all_of
@@ -155,10 +158,11 @@ class _Fences:
     def __init__(self, launch: host.LaunchOp) -> None:
         self.protects_global = LaunchSchedule.managed.is_set(launch)
         self.order = {op: position for position, op in enumerate(launch.walk())}
+        self.accesses = cache(self._accesses)
         self.operands = [access for op in all_of(mma.WgmmaOp, launch) for access in self.accesses(op)]
         self.before: dict[Operation, bool] = {}
 
-    def accesses(self, op: Operation) -> list[MemoryAccess]:
+    def _accesses(self, op: Operation) -> list[MemoryAccess]:
         found: list[MemoryAccess] = []
         if isinstance(op, tile.SharedAccessOp | tile.CopyOp | mma.WgmmaOp | tile.TakeOp | tile.CountOp):
             for buffer in (buffer_of(x) for x in op.operands if not is_tile(x)):
@@ -186,7 +190,9 @@ class _Fences:
         return Pending(frozenset(), frozenset() if self.before[op] else pending.unfenced)
 
     def block(self, block: Block, pending: Pending) -> Pending:
-        for op in block.ops:
+        for op in ops_in(block):
+            if is_pure(op):
+                continue
             if isinstance(op, warp.SyncOp) and op.scope.data == "role":
                 pending = pending._replace(unsynced=frozenset())
             elif isinstance(op, tile.WaitOp):  # This op ends with a barrier of its own.
@@ -224,7 +230,9 @@ class _Fences:
 
     def loop(self, loop: Operation, pending: Pending) -> Pending:
         # A conflict with an access before the loop needs one barrier there, not one in every iteration.
-        pending = self.protect(loop, [access for op in loop.walk() for access in self.accesses(op)], pending)
+        pending = self.protect(
+            loop, [access for op in ops_of(loop) if not is_pure(op) for access in self.accesses(op)], pending
+        )
         while True:
             after = seen = pending
             for region in loop.regions:

@@ -17,6 +17,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import channel, host, mma, tile
 from ...dialects.builder import Builder
+from ...dialects.internals import operands_of, walk
 from ...dialects.levels import architecture_of
 from ..analysis.flow import accumulates_in_place, is_inside, is_tile, result_of, terminator, users
 from ..analysis.matmuls import FRAGMENT_ROOM, accumulator_registers, computing_registers, tensor_core_matmuls
@@ -51,8 +52,8 @@ def held_by(op: tile.MatmulOp) -> list[SSAValue] | None:
 def touched_by(op: Operation, ages: Ages) -> list[SSAValue]:
     """The resources that must be free before an op, or any op inside it, can run."""
     touched: list[SSAValue] = []
-    for inner in op.walk():
-        touched += [x for x in inner.operands if is_tile(x) or isinstance(inner, channel.ReleaseOp)]
+    for inner in walk(op) if ages else ():
+        touched += [x for x in operands_of(inner) if is_tile(x) or isinstance(inner, channel.ReleaseOp)]
         # Allocation may later give any two managed buffers the same address.
         if isinstance(inner, tile.WriteOp | tile.CopyToSharedOp):
             touched += [x for x in ages if isinstance(x.type, tile.SharedType)]
@@ -82,7 +83,7 @@ class _Waits:
                 ages = self.matmul(op, ages)
             elif isinstance(op, scf.ForOp) and tensor_core_matmuls(op):
                 ages = self.loop(op, ages)
-            elif tensor_core_matmuls(op):
+            elif op.regions and tensor_core_matmuls(op):
                 ages = self.settle(op, ages, list(ages))
                 for region in op.regions:
                     if region.blocks:

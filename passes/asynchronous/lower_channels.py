@@ -23,7 +23,7 @@ from ...dialects.location import refuse
 from ...dialects.schedule import CopySchedule, LaunchSchedule
 from ...hardware.architectures import LANES
 from ...hardware.tcgen05 import PAIR
-from ..analysis.flow import CONTROL, control_dependences, result_of
+from ..analysis.flow import CONTROL, control_dependences, ops_of, result_of
 from ..analysis.memory import accesses_of, piece_bytes
 from ..rewriting import LaunchPass, add_carried_values, all_of, erase, guard, remove_dead_code, replace
 from .boxes import load_boxes, multicast_share, same_across_cluster
@@ -272,7 +272,7 @@ def _lower_acquires(block: Block, ring: _RingBuffer, side: str, cursor: Cursor) 
                 ring.throttle(Builder.before(op), size, cursor)
             slot, cursor = cursor[0], ring.acquire(Builder.before(op), side, cursor)
             replace(op, slot)
-        elif isinstance(op, CONTROL) and any(map(acquires, op.walk())):
+        elif isinstance(op, CONTROL) and any(map(acquires, ops_of(op))):
             cursor = add_carried_values(
                 op, cursor, lambda inner, cursor: _lower_acquires(inner, ring, side, cursor)
             )

@@ -18,9 +18,10 @@ from math import prod
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import host, mma, tile, warp
+from ...dialects import host, internals, mma, tile, warp
 from ...dialects.builder import Builder, constant_of
 from ...dialects.definition import number_or
+from ...dialects.internals import operands_of, walk
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse, where
 from ...dialects.schedule import LoopSchedule, add_remark
@@ -72,23 +73,18 @@ def _recompute_cheap_tiles(launch: host.LaunchOp) -> None:
 
         The source of a shape op is in another layout class, so it must not share the user's copies.
         """
-        copies: dict[SSAValue, SSAValue] = {}
-        builder, ops = (
-            Builder.before(user),
-            backward_slice(user.operands, lambda op: op in cheap and not isinstance(op, SHAPE_OPS)),
-        )
-        for shape_op in dict.fromkeys(definer(x) for op in (*ops, user) for x in op.operands):
-            if isinstance(shape_op, tile.BroadcastOp) or (
-                shape_op in cheap and isinstance(shape_op, SHAPE_OPS)
-            ):
-                copy = builder.insert(shape_op.clone())
-                recompute(copy)
-                copies[shape_op.results[0]] = copy.results[0]
+        copies, builder, operands = dict[SSAValue, SSAValue](), Builder.before(user), operands_of(user)
+        ops = backward_slice(operands, lambda op: op in cheap and not isinstance(op, SHAPE_OPS))
+        for source in dict.fromkeys(x.owner for op in (*ops, user) for x in operands_of(op)):
+            if isinstance(source, tile.BroadcastOp) or (isinstance(source, SHAPE_OPS) and source in cheap):
+                recompute(copy := builder.insert(internals.clone(source)))
+                copies[source.results[0]] = copy.results[0]
         clone(ops, builder, copies)
-        user.operands = [copies.get(operand, operand) for operand in user.operands]
+        if copies:
+            user.operands = [copies.get(operand) or operand for operand in operands]
 
-    for op in list(launch.walk()):
-        tiles = [x for x in op.operands if is_tile(x)]
+    for op in walk(launch):
+        tiles = [x for x in operands_of(op) if is_tile(x)]
         free = isinstance(
             op, tile.SplatOp | tile.IotaOp | tile.BroadcastOp | tile.ReshapeOp | tile.TransposeOp
         )
@@ -115,19 +111,20 @@ def _layout_classes(launch: host.LaunchOp) -> dict[SSAValue, LayoutClass]:
     layout_classes: dict[SSAValue, LayoutClass] = {}
 
     def join(*values: SSAValue | None) -> None:
-        found = [
-            layout_classes.setdefault(x, LayoutClass([x])) for x in values if x is not None and is_tile(x)
-        ]
-        for other in found[1:]:
-            if (
-                other is not (layout_class := layout_classes[found[0].members[0]])
-                and layout_classes[other.members[0]] is other
-            ):
-                layout_class.members += other.members
-                layout_classes.update(dict.fromkeys(other.members, layout_class))
+        first = None
+        for value in values:
+            if value is None or not is_tile(value):
+                continue
+            own = layout_classes.get(value) or layout_classes.setdefault(value, LayoutClass([value]))
+            if first is None:
+                first = own
+            elif own is not first:
+                first.members += own.members
+                layout_classes.update(dict.fromkeys(own.members, first))
 
-    for op in launch.walk():
-        for operand in filter(is_tile, op.operands):
+    has_roles = any(isinstance(op, warp.RoleOp) for op in launch.body.ops)
+    for op in walk(launch):
+        for operand in filter(is_tile, op.operands if has_roles else ()):
             if role_holding(operand) is not warp.role_of(op):
                 raise refuse(op, "a tile in registers cannot enter a role; pass it through shared memory")
         for result in op.results:
@@ -137,7 +134,7 @@ def _layout_classes(launch: host.LaunchOp) -> dict[SSAValue, LayoutClass]:
         if isinstance(op, (*MATMULS, mma.SyncOp)):
             join(op.result, op.accumulator)
         elif tile.function_of(op) or isinstance(op, (tile.IndexedOp, tile.ButterflyOp, *tile.SCANS)):
-            join(*op.operands, *op.results)
+            join(*operands_of(op), *op.results)
         elif isinstance(op, tile.ReduceWithOp):
             join(*op.sources)
             join(*op.results)
@@ -208,11 +205,11 @@ def _source_layout(op: Operation, source: SSAValue, result: Layout) -> Layout | 
 def _propagate(layout_classes: dict[SSAValue, LayoutClass], seeds: list[LayoutClass]) -> None:
     for layout_class in seeds:  # The list grows as layouts propagate.
         assert layout_class.layout is not None
-        for op in layout_class.ops():
+        for op in layout_class.ops:
             if not (isinstance(op, SHAPE_OPS) and is_tile(op.results[0])):
                 continue
             result = layout_classes[op.results[0]]
-            for source in filter(is_tile, op.operands):
+            for source in filter(is_tile, operands_of(op)):
                 if layout_classes[source] is layout_class and result.layout is None:
                     neighbour, layout = result, _result_layout(op, layout_class.layout)
                 elif result is layout_class and layout_classes[source].layout is None:
@@ -229,7 +226,7 @@ def _propagate(layout_classes: dict[SSAValue, LayoutClass], seeds: list[LayoutCl
 
 def _apply_hardware_layouts(launch: host.LaunchOp, layout_classes: dict[SSAValue, LayoutClass]) -> None:
     """Set the layouts that the tensor cores and tensor memory require. Accumulators take precedence."""
-    matmuls = [op for op in launch.walk() if isinstance(op, MATMULS)]
+    matmuls = [op for op in walk(launch) if isinstance(op, MATMULS)]
     for op in matmuls:
         layout_classes[op.result].layout = _split(op).layout
     for op in all_of(mma.SyncOp, launch):
@@ -257,7 +254,7 @@ def _choose_layouts(launch: host.LaunchOp, layout_classes: dict[SSAValue, Layout
     _propagate(layout_classes, [layout_class for layout_class in distinct if layout_class.layout])
 
     def priority(layout_class: LayoutClass) -> tuple[int, ...]:
-        ops = list(layout_class.ops())
+        ops = layout_class.ops
         return (
             any(map(is_outer_product, ops)),
             prod(layout_class.shape),
@@ -266,7 +263,7 @@ def _choose_layouts(launch: host.LaunchOp, layout_classes: dict[SSAValue, Layout
             bool(run_before_reordering(layout_classes, layout_class)),
         )
 
-    for layout_class in sorted(distinct, key=priority, reverse=True):
+    for layout_class in sorted((x for x in distinct if x.layout is None), key=priority, reverse=True):
         if layout_class.layout is None:
             layout_class.layout = preferred_layout(layout_classes, layout_class)
             _propagate(layout_classes, [layout_class])
@@ -281,7 +278,7 @@ def _exchange_transposed_loads(launch: host.LaunchOp, layout_classes: dict[SSAVa
     """Put some loads in classes of their own, and say whether there were any."""
     classes = dict.fromkeys(layout_classes.values())
     is_fixed = any(tile.RegType.of(x).layout for x in layout_classes)
-    if is_fixed or launch.shared or any(isinstance(op, (*MATMULS, mma.SyncOp)) for op in launch.walk()):
+    if is_fixed or launch.shared or any(isinstance(op, (*MATMULS, mma.SyncOp)) for op in walk(launch)):
         return False
     loads = {x: layout for own in classes for x, layout in loads_to_exchange(layout_classes, own).items()}
     for old, layout in loads.items():
@@ -330,7 +327,7 @@ class AssignLayouts(LaunchPass):
     name = "tile-assign-layouts"
 
     def rewrite(self, launch: host.LaunchOp) -> None:
-        if all(tile.RegType.of(x).layout for op in launch.walk() for x in op.results if is_tile(x)):
+        if all(tile.RegType.of(x).layout for op in walk(launch) for x in op.results if is_tile(x)):
             return
         for op in filter(lacks_a_hint, all_of(tile.WindowOp, launch)):
             reason = "its start may be unaligned; if it never is, say so with wl.multiple_of"
@@ -348,6 +345,6 @@ class AssignLayouts(LaunchPass):
         for value, layout_class in layout_classes.items():
             assert layout_class.layout is not None
             retype(value, with_layout(value, layout_class.layout))
-        for op in list(launch.walk()):
+        for op in walk(launch):
             _reconcile(op)
         cse(launch.body)

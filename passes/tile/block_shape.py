@@ -1,6 +1,7 @@
 """The heuristics that choose a kernel's warps, its cluster size and the order of its work tiles."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 from xdsl.dialects import scf
@@ -118,7 +119,8 @@ def _tensor_core_warps(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> int:
     if not (fitting := [warps for warps in choices if accumulator_registers(grid, warps) <= room(warps)]):
         raise _too_large(grid, matmuls, choices[0])
     # Warpgroups that divide the columns cost less than spills do.
-    return min(fitting, key=lambda warps: _spilled_registers(grid, warps))
+    spilled = partial(_spilled_registers, grid)
+    return next((warps for warps in fitting if not spilled(warps)), None) or min(fitting, key=spilled)
 
 
 def _spilled_registers(grid: tile.GridOp, warps: int) -> int:
@@ -296,8 +298,8 @@ def _patch_warps(grid: tile.GridOp) -> int | None:
 
 
 def _plain_shape(grid: tile.GridOp) -> BlockShape:
-    elements, length = largest_tile(grid), long_axis(grid)
-    cluster = 1
+    elements, cluster = largest_tile(grid), 1
+    length = long_axis(grid) if elements > BLOCK_ELEMENTS or number_or(grid.cluster, 1) > 1 else None
     if length and length >= SHORTEST_SHARED_AXIS:
         most = min(architecture_of(grid).max_cluster, number_or(grid.blocks, elements))
         cluster = min(1 << (-(-elements // BLOCK_ELEMENTS) - 1).bit_length(), most)

@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from math import gcd, prod
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, tile, warp
+from ...dialects.internals import operands_of, users_of
 from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Layout, blocked, is_exchanged, is_short_row, patched
 from ..analysis.alignment import access_bytes, alignment_of, run_axis
-from ..analysis.flow import definer, result_of, users
+from ..analysis.flow import definer, result_of
 
 _INDEXED_WRITES = tile.ScatterOp | tile.AtomicOp
 OUTER_PRODUCT_RUN = 4  # Each operand of a thread's patch of the result is then one 16-byte read of f32.
@@ -32,10 +33,10 @@ class LayoutClass:
     def warps(self) -> int:
         return role_holding(self.members[0]).warps.data
 
-    def ops(self) -> Iterator[Operation]:
-        for member in self.members:
-            yield definer(member)
-            yield from users(member)
+    @cached_property
+    def ops(self) -> list[Operation]:
+        """Those that define or use its members."""
+        return list(dict.fromkeys(op for x in self.members for op in (definer(x), *users_of(x))))
 
 
 def role_holding(value: SSAValue) -> warp.RoleOp | host.LaunchOp:
@@ -63,7 +64,7 @@ def _accesses_along(
     axes_of, pending = {start: {axis: axis for axis in range(len(start.shape))}}, [start]
     for layout_class in pending:
         axes = axes_of[layout_class]
-        for op in layout_class.ops():
+        for op in layout_class.ops:
             if isinstance(op, tile.TransposeOp | tile.ReshapeOp) and isinstance(op, through):
                 forward = layout_classes.get(op.source) is layout_class
                 neighbour = layout_classes.get(op.result if forward else op.source)
@@ -101,7 +102,7 @@ def _preferred_runs(layout_classes: dict[SSAValue, LayoutClass], start: LayoutCl
 
 def run_before_reordering(layout_classes: dict[SSAValue, LayoutClass], start: LayoutClass) -> dict[int, int]:
     """The run of a load that reshapes separate from a stored class, if it lies across the store's own run."""
-    if not any(isinstance(op, tile.ReshapeOp) for op in start.ops()):
+    if not any(isinstance(op, tile.ReshapeOp) for op in start.ops):
         return {}
     near = list(_accesses_along(layout_classes, start, (tile.TransposeOp,)))
     if not near or not all(isinstance(op, tile.StoreOp) for op, _, _ in near):
@@ -118,6 +119,8 @@ def loads_to_exchange(
 
     A thread can transpose a patch by itself, but its warp then fills sectors only if it stores vectors.
     """
+    if not {tile.LoadOp, tile.StoreOp}.issubset(map(type, start.ops)):
+        return {}
     accesses = list(_accesses_along(layout_classes, start, ()))
     stores = {
         axis: run * tile.dtype_of(op.view.type).bytes
@@ -139,14 +142,16 @@ def loads_to_exchange(
 
 
 def is_outer_product(op: Operation) -> bool:
-    factors = [result_of(x, tile.BroadcastOp) for x in op.operands[:2]]
+    if tile.function_of(op) not in ("mul", "fma"):
+        return False
+    factors = [result_of(x, tile.BroadcastOp) for x in operands_of(op)[:2]]
     shapes = {tile.shape_of(factor.source.type) for factor in factors if factor}
-    return tile.function_of(op) in ("mul", "fma") and len(shapes) == 2 and all(len(s) == 2 for s in shapes)
+    return len(shapes) == 2 and all(len(shape) == 2 for shape in shapes)
 
 
 def _swizzled_tiles(layout_class: LayoutClass) -> dict[int, tile.SharedType]:
     """The swizzled shared tiles that a class reads or writes, by their contiguous axes."""
-    accesses = [op for op in layout_class.ops() if isinstance(op, tile.SharedAccessOp)]
+    accesses = [op for op in layout_class.ops if isinstance(op, tile.SharedAccessOp)]
     return {type.minor: type for op in accesses if (type := tile.SharedType.of(op.shared)).swizzle_atom}
 
 
@@ -161,9 +166,9 @@ def _transposing_runs(layout_class: LayoutClass) -> dict[int, int]:
 
 def _run_in_shared_memory(layout_class: LayoutClass, axis: int) -> int:
     """Four elements, or a whole vector of a narrow tile that only passes from one shared tile to another."""
-    accesses = [op for op in layout_class.ops() if isinstance(op, tile.SharedAccessOp)]
+    accesses = [op for op in layout_class.ops if isinstance(op, tile.SharedAccessOp)]
     along = all(tile.SharedType.of(op.shared).minor == axis for op in accesses)
-    kinds = {type(op) for op in layout_class.ops()}
+    kinds = {type(op) for op in layout_class.ops}
     passes = along and tile.WriteOp in kinds and not kinds.isdisjoint({tile.ReadOp, tile.ConcatOp})
     widest = max(tile.dtype_of(x.type).bytes for x in layout_class.members)
     return VECTOR_BYTES // (min(widest, 4) if passes else 4)
@@ -173,7 +178,7 @@ def _ordered_axes(layout_class: LayoutClass) -> set[int]:
     """The axes along which a class's elements are combined in order."""
     return {
         op.axis.data
-        for op in layout_class.ops()
+        for op in layout_class.ops
         if isinstance(op, tile.SCANS)
         or (
             isinstance(op, tile.ReduceWithOp) and not op.commutative and op.sources[0] in layout_class.members
@@ -186,7 +191,7 @@ def preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class: 
     shape, warps = layout_class.shape, layout_class.warps
     share = max(prod(shape) // (warps * LANES), 1)
     preferred_runs = _transposing_runs(layout_class) or _preferred_runs(layout_classes, layout_class)
-    products = set(filter(is_outer_product, layout_class.ops()))
+    products = set(filter(is_outer_product, layout_class.ops))
     accesses = _accesses_along(layout_classes, layout_class, ()) if products else ()
     stored = (run for op, _, run in accesses if isinstance(op, tile.StoreOp))
     # Narrow stores of a patch fill no sector, which only many products make up for.
@@ -194,7 +199,7 @@ def preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class: 
         preferred_runs = {1: OUTER_PRODUCT_RUN, 0: OUTER_PRODUCT_RUN}
     if not preferred_runs:
         longest = max((axis for axis, extent in enumerate(shape) if extent > 1), default=0)
-        indexed = any(isinstance(op, tile.IndexedOp) for op in layout_class.ops())
+        indexed = any(isinstance(op, tile.IndexedOp) for op in layout_class.ops)
         along = next(iter(_swizzled_tiles(layout_class)), longest)
         preferred_runs = {along: 1 if indexed else _run_in_shared_memory(layout_class, along)}
     runs = dict(list(preferred_runs.items())[:2])
@@ -204,12 +209,12 @@ def preferred_layout(layout_classes: dict[SSAValue, LayoutClass], layout_class: 
     while prod(runs.values()) > share:  # Shorter runs are better than idle threads.
         runs[max(reversed(runs), key=lambda axis: runs[axis])] //= 2
     scanned = sorted(_ordered_axes(layout_class))
-    reductions = (op for op in layout_class.ops() if isinstance(op, tile.REDUCTIONS))
+    reductions = (op for op in layout_class.ops if isinstance(op, tile.REDUCTIONS))
     folded = scanned or {op.axis.data for op in reductions if op.sources[0] in layout_class.members}
     if len(runs) == 1 and (axis := next(iter(runs))) in folded:
-        is_stored = any(isinstance(op, tile.StoreOp | tile.ScatterOp) for op in layout_class.ops())
+        is_stored = any(isinstance(op, tile.StoreOp | tile.ScatterOp) for op in layout_class.ops)
         size = min(
-            (tile.dtype_of(op.view.type).bytes for op in layout_class.ops() if isinstance(op, tile.LoadOp)),
+            (tile.dtype_of(op.view.type).bytes for op in layout_class.ops if isinstance(op, tile.LoadOp)),
             default=4,
         )
         if not is_stored and is_short_row(shape[axis], runs[axis], share, size):

@@ -149,6 +149,8 @@ def _can_schedule_dynamically(grid: tile.GridOp, shape: BlockShape) -> bool:
 def _waits_for_itself(grid: tile.GridOp) -> bool:
     """Whether the kernel's blocks wait for one another, rather than only for another kernel or the host."""
     polls = [op for wait in waiting_ops(grid) for op in all_of(tile.AtomicAccess, wait)]
+    if not polls:
+        return False
     watched = {root for op in polls for root in roots(op.view)}
     writes = (op for op in grid.walk() if isinstance(op, GLOBAL_WRITES) and op not in polls)
     return any(roots(op.view) & watched for op in writes)

@@ -79,12 +79,14 @@ def _common_strides(
     return found
 
 
-def fork(grid: tile.GridOp) -> tuple[Builder, dict[SSAValue, SSAValue]]:
+def fork(
+    grid: tile.GridOp, unproven: dict[SSAValue, ViewAlignment] | None = None
+) -> tuple[Builder, dict[SSAValue, SSAValue]]:
     """Move a kernel into the `else` arm of an alignment check.
 
     Return a builder for the fast arm, and a map from each checked view to its aligned version there.
     """
-    builder, unproven = Builder.before(grid), _unproven_alignments(grid)
+    builder, unproven = Builder.before(grid), unproven or _unproven_alignments(grid)
     tests = [builder.value(host.FitsOp(view, *alignment)) for view, alignment in unproven.items()]
     strides = _common_strides(builder, grid, unproven)
     for view, own in strides.items():
@@ -141,8 +143,8 @@ def _remeasure(view: SSAValue, grid: tile.GridOp) -> None:
 
 
 def _specialise(grid: tile.GridOp) -> None:
-    if not (label := grid.label).data.endswith(GENERAL) and _unproven_alignments(grid):
-        fast, assumed = fork(grid)
+    if not (label := grid.label).data.endswith(GENERAL) and (unproven := _unproven_alignments(grid)):
+        fast, assumed = fork(grid, unproven)
         copy = fast.insert(internals.clone(grid, dict(assumed)))
         copy.label = label
         for view in assumed.values():

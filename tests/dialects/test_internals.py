@@ -2,6 +2,7 @@
 
 from dataclasses import fields
 
+import numpy as np
 import pytest
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import IndexType, IntegerAttr, f32
@@ -105,6 +106,20 @@ def test_cse_is_that_of_xdsl(level):
     cse(ours.body)
     common_subexpression_elimination.cse(theirs)
     assert write(ours) == write(theirs) != write(module)
+
+
+def test_a_form_that_has_passed_excuses_no_other():
+    view, row = Block(arg_types=[tile.ViewType([8], f32), IndexType()]).args
+    tile.DimOp(view, 0).verify()
+    with pytest.raises(VerifyException, match="asks for axis 1"):
+        tile.DimOp(view, 1).verify()
+    with pytest.raises(VerifyException, match=r"tile\.view"):
+        tile.DimOp(row, 0).verify()
+
+
+def test_a_shared_type_holds_plain_integers():
+    assert tile.RegType([np.int64(37)], f32) is tile.RegType((37,), f32)
+    assert type(tile.RegType([37], f32).shape[0]) is int
 
 
 def test_a_kernel_may_use_no_value_from_outside():

@@ -44,7 +44,7 @@ from xdsl.printer import Printer
 from xdsl.traits import EffectInstance, IsTerminator, NoMemoryEffect, Pure, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
-from ...internals import speed_up_accessors
+from ...internals import speed_up
 from ..shapes import element_of, shape_of
 from ..syntax import (
     parse_ins_and_outs,
@@ -226,7 +226,7 @@ def _loop_properties(maps: tuple[AffineMap, ...], iterators: tuple[Iterator, ...
     }
 
 
-@speed_up_accessors
+@speed_up
 @irdl_op_definition
 class GenericOp(StructuredOp):
     """A loop nest with its maps, iterators and body written out.
