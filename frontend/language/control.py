@@ -119,9 +119,9 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
     for slot in first.values | second.values:
         for side in sides:
             side.values.setdefault(slot, state[slot])
-        if needed := [other for side, other in (sides, sides[::-1]) if side.ignores(slot)]:
-            patterns[slot] = exported(needed[0].values[slot], needed[0].block, place)
-            (second if needed[0] is first else first).values[slot] = ABSENT
+        if kept := next((other for side, other in (sides, sides[::-1]) if side.ignores(slot)), None):
+            patterns[slot] = exported(kept.values[slot], kept.block, place, Path(state, kept.values))
+            (second if kept is first else first).values[slot] = ABSENT
         else:
             patterns[slot] = join(first.values[slot], second.values[slot], place, *paths)
     if isinstance(failure := patterns[_RESULT], Undefined):
@@ -198,7 +198,7 @@ class _LoopBuilder:
             ):
                 continue
             if slot == _own(slot[1]) and (slot[1] == VALUE or always_assigned(slot[1])):
-                self.patterns[slot] = exported(value, self.block, self.place)
+                self.patterns[slot] = exported(value, self.block, self.place, Path(self.state, self.ends))
                 for type in types_of({slot: self.patterns[slot]}):
                     self.block.insert_arg(type, len(self.block.args))
             else:

@@ -149,13 +149,16 @@ def join(a: Any, b: Any, place: str, first: Path, second: Path) -> Any:
         return Undefined(f"{mismatch} through {place}; give it the same shape and structure on all")
 
 
-def exported(value: Any, block: Block, place: str) -> Any:
+def exported(value: Any, block: Block, place: str, path: Path) -> Any:
     """Return the pattern of a value that is read later only if the path through `block` was taken."""
 
     def visit(item: Any) -> Any:
         if parts := _parts(item):
             items = [visit(part) for part in parts.items]
-            return item if all(x is y for x, y in zip(items, parts.items)) else parts.build(items)
+            if all(x is y for x, y in zip(items, parts.items)):
+                return item
+            new = parts.build(items)
+            return Chosen(new, path.sources_of(item)) if isinstance(item, list | dict) else new
         if isinstance(item, Guarded) and block in item.blocks:
             raise _Mismatch("an iterator")
         source = item.value if isinstance(item, Tile) else item

@@ -181,8 +181,10 @@ class Path(NamedTuple):
             is_new = isinstance(value, tuple | list | dict) and value not in self.start
             return sum(map(references, _children(value))) if is_new else 0
 
-        sources = current().aliases.get(id(container), {}) | {id(container): container}
-        if sum(map(references, (self.start.values | self.values).values())) < 2:
+        aliases = current().aliases
+        sources = aliases.get(id(container), {}) | {id(container): container}
+        is_source = any(id(container) in family for own, family in aliases.items() if own != id(container))
+        if not is_source and sum(map(references, (self.start.values | self.values).values())) < 2:
             del sources[id(container)]
         return sources
 

@@ -277,6 +277,25 @@ def changing_what_was_chosen(x, n):
     x[0] = chosen["k"]
 
 
+def changing_a_list_that_was_returned_early(x, n):
+    def either(first, second):
+        if n > 0:
+            return first if n > 1 else second
+        return [0]
+
+    first = [x[1]]
+    either(first, [2])[0] += 1
+    x[0] = first[0]
+
+
+def changing_a_source_that_was_chosen_again(x, n):
+    first = [1]
+    chosen = first if n > 0 else [2]
+    first = first if n > 1 else [3]
+    first[0] += 1
+    x[0] = chosen[0]
+
+
 def key_that_a_loop_adds(x, n):
     sums = {}
     for k in range(n):
@@ -300,6 +319,8 @@ def dtype_in_numpys_position(x, n):
         (generator_that_would_stop_early, "this one writes memory"),
         (changing_a_chosen_list, "may be the same object"),
         (changing_what_was_chosen, "`chosen` may be the same object"),
+        (changing_a_list_that_was_returned_early, "`first` may be the same object"),
+        (changing_a_source_that_was_chosen_again, "`chosen` may be the same object"),
         (key_that_a_loop_adds, "the item 'k' of this dict is not assigned"),
         (pythons_random_numbers, "use wl.rand"),
         (dtype_in_numpys_position, "a dtype by keyword"),
