@@ -5,22 +5,17 @@ from types import UnionType
 from typing import NamedTuple, TypeVar
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ..dialects import async_copy, tile
+from ..passes.analysis.flow import control_dependences, controls, dependencies, inputs_of, is_inside
+from ..passes.analysis.memory import GLOBAL_WRITES
 
 T = TypeVar("T", bound=Hashable)
 
 _GLOBAL = tile.ViewType | async_copy.MapType
 _MEMORY = _GLOBAL | tile.SharedType
-_TO_GLOBAL = (
-    tile.StoreOp
-    | tile.ScatterOp
-    | tile.CopyFromSharedOp
-    | tile.AtomicOp
-    | tile.AtomicCasOp
-    | async_copy.StoreOp
-)
+_TO_GLOBAL = (*GLOBAL_WRITES, async_copy.StoreOp)
 _TO_SHARED = (
     tile.WriteOp
     | tile.CountOp
@@ -40,51 +35,13 @@ def closure(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> set[T]:
     return found
 
 
-def _yielded(block: Block) -> list[SSAValue]:
-    assert block.last_op is not None
-    return list(block.last_op.operands)
-
-
-def _controls(op: Operation | None) -> list[SSAValue]:
-    """What decides whether, and how often, the regions of `op` run."""
-    match op:
-        case scf.IfOp():
-            return [op.cond]
-        case scf.ForOp():
-            return [op.lb, op.ub, op.step]
-        case scf.WhileOp():
-            return _yielded(op.before_region.block)[:1]
-    return []
-
-
-def _inputs(value: SSAValue) -> list[SSAValue]:
-    """The data and control dependences of a value."""
-    owner = value.owner
-    op, index = (owner.parent_op(), owner.args.index(value)) if isinstance(owner, Block) else (owner, 0)
-    if not isinstance(owner, Block):
-        index = owner.results.index(value)
-    match op:
-        case scf.IfOp():
-            sources = [_yielded(region.block)[index] for region in op.regions]
-        case scf.ForOp():
-            index -= owner is not op  # The counter comes before the carried values.
-            sources = [op.iter_args[index], _yielded(op.body.block)[index]] if index >= 0 else []
-        case scf.WhileOp() if owner is op.before_region.block:
-            sources = [op.operands[index], _yielded(op.after_region.block)[index]]
-        case scf.WhileOp():
-            sources = [_yielded(op.before_region.block)[index + 1]]
-        case _:
-            sources = [] if isinstance(owner, Block) else list(owner.operands)
-    return [*sources, *_controls(op)]
-
-
 def _memories(values: Iterable[SSAValue], kind: type | UnionType = _MEMORY) -> set[SSAValue]:
     """Those of `values` that name memory, and all that they may be views of."""
 
     def named(candidates: Iterable[SSAValue]) -> list[SSAValue]:
         return [value for value in candidates if isinstance(value.type, kind)]
 
-    return closure(named(values), lambda value: named(_inputs(value)))
+    return closure(named(values), lambda value: named(inputs_of(value)))
 
 
 def observes(op: Operation) -> bool:
@@ -110,11 +67,7 @@ def _read_for(values: Iterable[SSAValue]) -> set[SSAValue]:
 
 def _slice(loop: scf.WhileOp, roots: Iterable[SSAValue]) -> set[SSAValue]:
     """The backward slice of `roots` within a loop."""
-
-    def inside(values: Iterable[SSAValue]) -> list[SSAValue]:
-        return [value for value in values if value.owner is not loop and loop.is_ancestor(value.owner)]
-
-    return closure(inside(roots), lambda value: inside(_inputs(value)))
+    return {x for x in dependencies(roots, lambda x: not is_inside(x, loop)) if is_inside(x, loop)}
 
 
 class LoopDependences(NamedTuple):
@@ -132,7 +85,7 @@ class Dependences:
         """The views, maps and shared tiles through which the kernel may write."""
         self.acquires = any(map(acquires, ops))
         self.may_wait = any(isinstance(op, tile.WaitOp | scf.WhileOp) for op in ops)
-        loops = {op: _slice(op, _controls(op)) for op in ops if isinstance(op, scf.WhileOp)}
+        loops = {op: _slice(op, controls(op)) for op in ops if isinstance(op, scf.WhileOp)}
         self._awaited = _memories(op.view for op in ops if isinstance(op, tile.WaitOp))
         self._awaited |= _read_for(value for values in loops.values() for value in values)
         self.loops = {loop: self._loop(loop, values) for loop, values in loops.items()}
@@ -144,9 +97,7 @@ class Dependences:
             roots = list(state)
             for op in writers:
                 if not self._writers[op].isdisjoint(read | self._awaited):
-                    roots += op.operands
-                    while (op := op.parent_op()) and op is not loop:
-                        roots += _controls(op)
+                    roots += [*op.operands, *control_dependences(op, loop)]
             if (wider := _slice(loop, roots)) == state:
                 break
             state = wider

@@ -45,7 +45,8 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype in _FLOATS
 
 
-def _widened(x: Values) -> Values:
+def widened(x: Values) -> Values:
+    """A float of under 32 bits as an f32, in which it is computed."""
     return x.astype(np.float32) if x.dtype in _NARROW else x
 
 
@@ -168,15 +169,15 @@ def function(name: str, dtype: np.dtype) -> Callable[..., Values]:
     if dtype not in _NARROW or name == "select":
         return compute
     if name in COMPARISONS:
-        return lambda *operands: compute(*map(_widened, operands))
-    return lambda *operands: convert(compute(*map(_widened, operands)), dtype, saturate=name != "copysign")
+        return lambda *operands: compute(*map(widened, operands))
+    return lambda *operands: convert(compute(*map(widened, operands)), dtype, saturate=name != "copysign")
 
 
 def convert(x: Values, dtype: np.dtype, saturate: bool = True) -> Values:
     """`tile.convert`. Upstream ops do not `saturate` an 8-bit float."""
     if x.dtype == dtype:
         return x
-    x = _widened(x)
+    x = widened(x)
     if dtype.kind in "iu" and is_float(x.dtype):
         return _truncated(x, dtype)
     if dtype in _NARROW and x.dtype != np.float32:
@@ -208,7 +209,7 @@ def evaluator(op: Operation) -> Callable[..., Values] | None:
     if name == "convert":
         return lambda x: convert(x, result, saturate=not can_overflow_fp8(op))
     if can_overflow_fp8(op):
-        return lambda *operands: convert(FUNCTIONS[name](*map(_widened, operands)), result, saturate=False)
+        return lambda *operands: convert(FUNCTIONS[name](*map(widened, operands)), result, saturate=False)
     if name == "bitcast":
         return lambda x: x.view(result)
     return function(name, numpy_dtype_of(op.operands[-1].type))
@@ -216,12 +217,12 @@ def evaluator(op: Operation) -> Callable[..., Values] | None:
 
 def reduce(name: str, x: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
     """Reduce with one of the combiners. The reduced axes stay, with extent 1."""
-    wide = _widened(x)
+    wide = widened(x)
     return convert(FUNCTIONS[name].reduce(wide, axis, wide.dtype, keepdims=True), x.dtype)
 
 
 def scan(name: str, x: np.ndarray, axis: int) -> np.ndarray:
-    wide = _widened(x)
+    wide = widened(x)
     return convert(FUNCTIONS[name].accumulate(wide, axis, wide.dtype), x.dtype)
 
 

@@ -35,9 +35,7 @@ class KernelChoice:
     kernel: Any
     keywords: dict[str, Any]
     pinned: dict[str, Any] = field(default_factory=dict)
-    """Keywords that `.compile` overrides: a compiled program holds as constants the scalars that a call
-    passes.
-    """
+    """Keywords that `.compile` overrides, since its program holds a call's scalars as constants."""
 
     def names_of(self, given: Mapping[str, Any]) -> list[str | None]:
         """The kernel's name for each of the caller's values that may change without another choice.
@@ -142,16 +140,12 @@ class LibraryFunction(Generic[Parameters]):
 
     @never_captured
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
-        """Compile a program that takes only the array arguments, with these dtypes and ranks, and gives the
-        same results as a call.
-        """
+        """Compile a program that takes only the array arguments, with these dtypes and ranks."""
         choice, options = self._chosen(arguments, keywords)
         return choice.kernel.compile(**choice.keywords | choice.pinned | options)
 
     def trace(self, *arguments: Any, **keywords: Any) -> tuple[Any, dict[str, Any], list[Any]]:
-        """Return the call's `tile` IR, its compile options and the program's arguments, like a kernel's
-        `trace`.
-        """
+        """Return the call's `tile` IR, options and run-time arguments, as a kernel's `trace` does."""
         choice, options = self._chosen(arguments, keywords)
         return choice.kernel.trace(**choice.keywords | options)
 

@@ -52,9 +52,8 @@ class Shared:
 
     def _place(self, at: Any, peer: Any) -> tuple[list[SSAValue], SSAValue | None]:
         coordinates = (0,) * len(self.shape) if at is None else shapes.as_tuple(at)
-        return [as_index(x, "a coordinate") for x in coordinates], None if peer is None else small(
-            peer, "a peer"
-        )
+        indices = [as_index(x, "a coordinate") for x in coordinates]
+        return indices, None if peer is None else small(peer, "a peer")
 
     def load(self, at: Any = None, shape: Any = None, peer: Any = None) -> Tile:
         """Read the tile, or the part of it at `at`, into registers.

@@ -53,9 +53,7 @@ class Party:
             acquires[len(acquires) - (tick == event.tick) :] = [(event.tick, knowledge)]
 
     def knowledge(self, clock: Clock, fenced: bool = False) -> Knowledge:
-        """The knowledge from the acquires that `clock` covers; with `fenced`, only those before a proxy
-        fence.
-        """
+        """The knowledge of the acquires that `clock` covers, or with `fenced` of those before a fence."""
         known = 0
         for timeline, acquires in self._acquires.items():
             tick = clock[timeline + fenced * self.fenced]

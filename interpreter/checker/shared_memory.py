@@ -41,9 +41,7 @@ class SharedMemory:
         self._warps = warps
         self._buffers = buffers
         self._stamps = scope.stamps
-        self._outside_uses: dict[
-            int, Step
-        ] = {}  # The last use on each timeline that could outlive the block.
+        self._outside_uses: dict[int, Step] = {}  # Each timeline's last use that may outlive the block.
         self._retired = False
         self.size = size
         self._shadow = Shadow(size, rows=2 + 2 * len(warps))  # Enough for most kernels.

@@ -7,8 +7,8 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.upstream import linalg, tm_tensor
+from ..elements import widened
 from .machine import Machine, failure, means
-from .scalars import widened
 from .shaped import writable
 
 

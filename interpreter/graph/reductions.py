@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from .scalars import ON_FLOATS, ON_SIGNED, ON_UNSIGNED, signed, unsigned, widened
+from ..elements import widened
+from .scalars import ON_FLOATS, ON_SIGNED, ON_UNSIGNED, signed, unsigned
 
 _ASSOCIATIVE = "addf mulf maximumf minimumf maxnumf minnumf addi muli maxsi minsi maxui minui andi ori xori"
 COMBINERS = frozenset(f"arith.{name}" for name in _ASSOCIATIVE.split())

@@ -16,15 +16,10 @@ from xdsl.ir import Operation
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr
 
 from ...dialects.upstream.constants import is_abridged
-from ..elements import FUNCTIONS, convert, is_float
+from ..elements import FUNCTIONS, convert, is_float, widened
 from .machine import MEANINGS, Machine, means
 
 Function = Callable[..., Any]
-
-
-def widened(x: Any) -> Any:
-    """A float of under 32 bits as an f32, in which NumPy computes fast."""
-    return x.astype(np.float32) if x.dtype.itemsize < 4 else x
 
 
 def signed(x: Any) -> Any:

@@ -21,8 +21,6 @@ GRID = Rules(COMPUTE, GLOBAL, SHARED)
 
 
 class DecodedGrid:
-    """A decoded grid."""
-
     def __init__(self, op: tile.GridOp, rules: Rules) -> None:
         self._op, self._shared, self._dependences = op, SharedPlan(op), Dependences(op)
         self._body = Routine(op.body.block, rules, self._dependences.loops)
