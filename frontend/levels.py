@@ -5,6 +5,7 @@ lowered again. Few programs are ever inspected, and a module of PTX ops is large
 """
 
 import gc
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,19 +32,27 @@ from .cached import Entry
 from .progress import Progress
 
 MAX_PRUNED = 8  # How many partly lowered modules a program keeps for the interpreter.
+_MANY_BLOCKS = 200_000  # Of Python's memory. A model's IR takes several times as many.
+_FEW_FROZEN = 1000  # Python 3.12 starts with some frozen objects. More are the application's, and must stay.
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pause Python's cycle collector.
+def collector_paused(lasting: bool = False) -> Iterator[None]:
+    """Pause Python's cycle collector, which building IR would set off for a third of the time.
 
-    Building IR triggers it so often that it would take a third of the time.
+    If the many objects that remain are `lasting`, they go straight to the oldest generation. To get there
+    by surviving, they would be searched twice more, and would set off a search of the whole process.
     """
-    enabled = gc.isenabled()
+    enabled, blocks = gc.isenabled(), sys.getallocatedblocks() if lasting else 0
     gc.disable()
     try:
         yield
     finally:
+        if enabled and lasting:
+            gc.collect(0)
+            if sys.getallocatedblocks() - blocks > _MANY_BLOCKS and gc.get_freeze_count() < _FEW_FROZEN:
+                gc.freeze()
+                gc.unfreeze()
         if enabled:
             gc.enable()
 

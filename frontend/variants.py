@@ -21,6 +21,7 @@ from ..dialects.writer import write
 from ..errors import CompileError
 from ..lowering import separate
 from ..lowering.deduplicate import KernelSlice
+from ..lowering.frames import with_room_for_frames
 from ..passes.options import Options
 from ..runtime import cache
 from ..runtime.extract import extract, extract_part, parameters_of
@@ -36,6 +37,7 @@ from .progress import Progress
 MIN_PROGRAMS, KERNELS_PER_WORKER = 3, 40
 
 
+@with_room_for_frames
 @collector_paused()
 def plan_of(levels: Levels, parallel: bool = True, verified: bool = True) -> CompiledPlan:
     """Return the source's plan. Whatever is not in the cache is compiled, and stored there.
@@ -118,6 +120,7 @@ class _Variants:
                 self._whole = Linker(self._host, self._parts.get).link(marked=False)
             return self._whole
 
+    @with_room_for_frames
     @collector_paused()
     def _add(self, wanted: Iterable[Variant]) -> None:
         entries = {variant: self._entry(variant) for variant in wanted if variant not in self._parts}
