@@ -24,7 +24,7 @@ _unchecked: dict[Path, int] = {}
 """The bytes that this process has stored in each folder since it last trimmed it."""
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.warploom")
-_COMPILER = ("hardware", "dialects", "passes", "lowering", "runtime", "frontend")
+_COMPILER = ("hardware", "dialects", "passes", "lowering", "runtime", "frontend", "kernel_library")
 
 
 def compiler_digest(root: Path) -> str:

@@ -1,21 +1,26 @@
-"""Keeps a compiled inference graph in the disk cache, so that a later process need not trace it again.
+"""Keeps a compiled graph in the disk cache, so that a later process need not trace it again.
 
-An entry is found by TorchDynamo's graph, and replaces all of AOTAutograd's work and the back end's. So a
-graph is kept only if all its ops are PyTorch's own, and if AOTAutograd would do nothing around a call but
-turn off gradients and autocast, and count the writes to inputs.
+An entry is found by TorchDynamo's graph, and replaces all of AOTAutograd's work and the back end's. It holds
+the forward and the backward function, and the metadata from which AOTAutograd builds its wrapper of them.
 """
 
-import json
+import inspect
+import pickle
+import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
-from importlib import import_module
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from io import BytesIO
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_cacheable
+from torch._functorch._aot_autograd.schemas import AOTConfig
+from torch._functorch.aot_autograd import AOT_COUNTER
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
@@ -25,7 +30,9 @@ from torch.fx import Graph, GraphModule, Node
 from ...runtime import cache
 from ...runtime.device import card_name
 from ..compile import described, restored
-from .calls import Binding, caller
+from ..torch_op.calls import CALLS, RecordedCall, register
+from ..torch_op.ops import implementation
+from .calls import Binding, boxed, caller
 from .inspection import RecordedProgram
 from .report import LOG, leave
 from .streams import stream_of
@@ -33,7 +40,6 @@ from .symbols import function_from, hint
 from .translate import location_of
 
 MAX_CONSTANT_ELEMENTS = 4096
-_MODULES = ("_operator", "math", "torch", "torch._C._dynamo.guards", "builtins")
 
 
 class NotCacheableError(Exception):
@@ -41,7 +47,7 @@ class NotCacheableError(Exception):
 
 
 class BoundRegion(NamedTuple):
-    program: Any
+    program: RecordedProgram
     binding: Binding
 
 
@@ -50,12 +56,40 @@ def _require(condition: object, what: object) -> None:
         raise NotCacheableError(what)
 
 
+@contextmanager
+def _if_cacheable() -> Iterator[None]:
+    """If anything goes wrong, the graph is compiled as though there were no cache."""
+    try:
+        yield
+    except Exception as error:
+        is_expected = isinstance(error, NotCacheableError | BypassAOTAutogradCache)
+        LOG.debug("the disk cache is not used for this graph: %s", error, exc_info=not is_expected)
+
+
 def _require_known_ops(graph: Graph) -> None:
     """Another process may define any other op differently."""
     for node in graph.nodes:
-        _require(not isinstance(node.target, HigherOrderOperator) and stream_of(node) is None, node)
+        _require(stream_of(node) is None, "a stream")
+        if isinstance(node.target, HigherOrderOperator):
+            _require(node.target.name() == "tag_activation_checkpoint", node.target)
         if isinstance(node.target, OpOverload | OpOverloadPacket):
             _require(str(node.target).startswith(("aten.", "prims.")), node.target)
+
+
+def _source(module: Any) -> str:
+    """TorchDynamo's graph or a checkpointed part of it, with what gives kernels their names and locations."""
+    _require(isinstance(module, GraphModule) and "_checkpoint_context_fn" not in module.meta, "a module")
+    _require(not hasattr(module, "saved_tensors_hooks_pack_0"), "hooks on saved tensors")
+    check_cacheable(module)
+    _require_known_ops(module.graph)
+    parts: list[object] = [module.code]
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        _require(not isinstance(value, torch.Tensor) or type(value) is FakeTensor, "a subclass of Tensor")
+        parts += node.stack_trace, [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+        if node.op in ("get_attr", "call_module"):
+            parts.append(_source(getattr(module, str(node.target), None)))
+    return repr(parts)
 
 
 def _settings() -> Iterator[object]:
@@ -78,45 +112,30 @@ def _settings() -> Iterator[object]:
 def _input(value: Any, storages: dict[int, int]) -> object:
     if isinstance(value, torch.SymInt):
         return value, hint(value)
-    _require(
-        type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested, "a subclass"
-    )
+    _require(type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested, "an input")
     storage = value.untyped_storage()
     sizes = *value.shape, *value.stride(), value.storage_offset(), storage.nbytes()
-    flags = value.requires_grad, value.is_conj(), value.is_neg(), value.is_inference()
-    return value.dtype, value.device, sizes, flags, storages.setdefault(storage._cdata, len(storages))
-
-
-def _constant(tensor: Any) -> list[Any]:
-    is_plain = type(tensor) is torch.Tensor and tensor.is_contiguous() and not tensor.is_complex()
-    _require(is_plain and 0 < tensor.numel() <= MAX_CONSTANT_ELEMENTS, "a large or unusual constant")
-    with unset_fake_temporarily():
-        return [tensor.cpu().tolist(), str(tensor.dtype).removeprefix("torch."), str(tensor.device)]
-
-
-def _imported(module: str, name: str) -> Any:
-    return reduce(getattr, name.split("."), import_module(module))
-
-
-def _path(function: Any) -> list[str]:
-    module, name = getattr(function, "__module__", None) or "", getattr(function, "__qualname__", "")
-    _require(module in _MODULES and _imported(module, name) is function, function)
-    return [module, name]
-
-
-def _builtins() -> dict[str, Any]:
-    """The globals that FX gives to the code of any graph."""
-    return Graph().python_code("self").globals
+    flags = value.is_conj(), value.is_neg(), value.is_inference()
+    history = value.requires_grad, value.is_leaf, value._is_view()
+    return (
+        value.dtype,
+        value.device,
+        sizes,
+        flags,
+        history,
+        storages.setdefault(storage._cdata, len(storages)),
+    )
 
 
 class GraphEntry:
-    """The place in the cache of one of TorchDynamo's graphs."""
+    """The place in the cache of one of TorchDynamo's graphs.
+
+    It is stored once AOTAutograd has returned, and any backward graph has been compiled. They come in either
+    order, since PyTorch usually puts the backward graph off until it is first run.
+    """
 
     def __init__(self, module: GraphModule, options: object) -> None:
-        check_cacheable(module)
-        _require_known_ops(graph := module.graph)
-        _require(not any(node.op in ("get_attr", "call_module") for node in graph.nodes), "an attribute")
-        values = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
+        values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         storages: dict[int, int] = {}
         inputs = [_input(value, storages) for value in values]
         self._numbers = [value for value in values if isinstance(value, torch.SymInt)]
@@ -124,47 +143,50 @@ class GraphEntry:
         self._context = TracingContext.get()
         self._shapes: Any = self._context.fake_mode and self._context.fake_mode.shape_env
         self._earlier_guards = len(self._shapes.guards)
-        texts = (
-            module.code,
-            repr(inputs),
-            repr([options, *_settings()]),
-            repr(list(map(_origin, graph.nodes))),
-        )
-        self._key = cache.key("graph", *texts, str(location_of(graph.output_node())))
+        caller_line = location_of(module.graph.output_node())
+        self._key = cache.key("graph", _source(module), repr([inputs, options, caller_line, *_settings()]))
+        self._functions: dict[str, bytes] = {}
+        self._metadata: Any = None
+        self._left: list[tuple[str, str]] = []
+        self._without_gradient: list[int] = []
+        self._guards: str | None = None
 
     @classmethod
     def of(cls, module: GraphModule, options: object) -> "GraphEntry | None":
+        # Compiled autograd traces the backward graph, of which an entry has only the compiled form.
+        is_traced = torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled
         if cache.capacity() and TracingContext.try_get() and not torch.compiler.config.force_disable_caches:
-            try:
+            with _if_cacheable():
+                _require(not is_traced, "compiled autograd")
                 return cls(module, options)
-            except Exception as error:
-                _explain(error)
         return None
 
-    def store(
-        self, module: GraphModule, regions: dict[Any, BoundRegion], left: Sequence[tuple[str, str]]
+    def add(
+        self, kind: str, module: GraphModule, regions: Mapping[Any, BoundRegion], left: list[tuple[str, str]]
     ) -> None:
-        """`module` is what AOTAutograd will call, and `regions` describes the functions that run programs."""
-        try:
+        """Take the "inference", "forward" or "backward" graph, in which `regions` run the programs."""
+        with _if_cacheable():
             _require(not any("internal error" in reason for _, reason in left), "an error that may pass")
-            entry = self._wrapping() | _code(module, regions) | {"left": left, "guards": self._guards()}
-            cache.store(self._key, zlib.compress(json.dumps(entry).encode(), 1))
-        except Exception as error:
-            _explain(error)
+            self._functions[kind] = _pickled(module, regions)
+            self._left += left
+            if kind == "backward":
+                gradients: Any = module.graph.output_node().args[0]
+                self._without_gradient = [number for number, x in enumerate(gradients) if x is None]
+            self._store_if_whole()
 
-    def _wrapping(self) -> dict[str, Any]:
-        facts: Any = self._context.fw_metadata
-        _require(not facts.num_outputs_aliased and not facts.num_intermediate_bases, "an output is a view")
-        _require(not facts.num_mutated_inp_runtime_indices, "an input is written after the call")
-        _require(facts.grad_enabled_mutation is None and not facts.tokens, "an effect")
-        _require(not facts.is_rng_op_functionalized, "a generator's state")
-        _require(not any(x.mutates_metadata for x in facts.input_info), "an input changes its shape")
-        writes = any(x.mutates_data for x in facts.input_info)
-        _require(not (writes and self._shares_memory), "an input that is written may overlap another")
-        dynamic = [(n, sorted(x.dynamic_dims)) for n, x in enumerate(facts.output_info) if x.dynamic_dims]
-        return {"written": facts.mutated_graph_handled_indices_seen_by_autograd, "dynamic": dynamic}
+    def traced(self) -> None:
+        """AOTAutograd has returned."""
+        with _if_cacheable():
+            metadata: Any = self._context.fw_metadata
+            _require(not metadata.tokens and not metadata.num_backward_tokens, "an effect")
+            _require(not metadata.is_rng_op_functionalized, "a generator's state")
+            _require(not any(x.mutates_metadata for x in metadata.input_info), "an input changes its shape")
+            writes = any(x.mutates_data for x in metadata.input_info)
+            _require(not (writes and self._shares_memory), "an input that is written may overlap another")
+            self._guards, self._metadata = self._assumed(), metadata
+            self._store_if_whole()
 
-    def _guards(self) -> str | None:
+    def _assumed(self) -> str | None:
         """What compiling has assumed about the symbolic integers."""
         known = {symbol for x in self._numbers for symbol in x.node._expr.free_symbols}
         new = self._shapes.guards[self._earlier_guards :]
@@ -172,79 +194,105 @@ class GraphEntry:
         guards = [x for x in self._shapes.guards if x.expr.free_symbols <= known]
         return self._shapes.produce_guards_expression(self._numbers, guards=guards) if known else None
 
-    def fetch(self, level: str | None) -> Callable[..., Any] | None:
-        try:
-            entry = json.loads(zlib.decompress(cache.fetch(self._key) or b""))
-        except (zlib.error, ValueError):
+    def _store_if_whole(self) -> None:
+        if self._metadata and self._functions.keys() in ({"inference"}, {"forward", "backward"}):
+            stored = self._guards, self._left, self._metadata, self._without_gradient, self._functions
+            cache.store(self._key, zlib.compress(pickle.dumps(stored), 1))
+            self._functions = {}
+
+    def fetch(self) -> Callable[..., Any] | None:
+        if (data := cache.fetch(self._key)) is None:
             return None
-        # Evaluating the guards on symbols also installs them.
-        if entry["guards"] and not self._shapes.evaluate_guards_expression(entry["guards"], self._numbers):
-            return None
-        for op, reason in entry["left"]:
-            leave(op, reason)
-        return _wrapped(_function(entry, level), entry["written"], entry["dynamic"])
+        with _if_cacheable():
+            guards, left, metadata, without_gradient, functions = pickle.loads(zlib.decompress(data))
+            # Evaluating the guards on symbols also installs them.
+            _require(not guards or self._shapes.evaluate_guards_expression(guards, self._numbers), guards)
+            functions = {kind: pickle.loads(function) for kind, function in functions.items()}
+            function = _wrapped(metadata, without_gradient, functions)
+            for op, reason in left:
+                leave(op, reason)
+            return lambda *inputs: function(list(inputs))
+        return None
 
 
-def _explain(error: Exception) -> None:
-    is_expected = isinstance(error, NotCacheableError | BypassAOTAutogradCache)
-    LOG.debug("the graph is not kept in the disk cache: %s", error, exc_info=not is_expected)
+class _Pickler(pickle.Pickler):
+    """Writes, for each object that the back end has made, a call that makes it again."""
+
+    def __init__(self, file: BytesIO, recipes: Mapping[int, Any]) -> None:
+        super().__init__(file)
+        self._recipes = recipes
+
+    def reducer_override(self, value: Any, /) -> Any:
+        if id(value) in self._recipes:
+            return self._recipes[id(value)]
+        if isinstance(value, RecordedProgram):
+            return _program, (described(value.program), value.level)
+        if isinstance(value, FunctionType) and hasattr(value, "source"):
+            return function_from, (vars(value)["source"],)
+        if isinstance(value, FunctionType) and hasattr(value, "signature"):
+            return implementation, vars(value)["signature"]
+        if hasattr(type(value), "_outline"):  # A kernel of the library, which is found by its name.
+            return value.__qualname__
+        return NotImplemented
 
 
-def _origin(node: Node) -> object:
-    """What gives kernels their names and their source locations."""
-    return node.stack_trace, [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+def _builtins() -> dict[str, Any]:
+    """The globals that FX gives to the code of any graph."""
+    return Graph().python_code("self").globals
 
 
-def _code(module: GraphModule, regions: dict[Any, BoundRegion]) -> dict[str, Any]:
-    _require_known_ops(module.graph)
-    code, builtins = module.graph.python_code("self"), _builtins()
-    programs = list(dict.fromkeys(program for program, _ in regions.values()))
-    functions: dict[str, Any] = {}
-    for name, function in code.globals.items():
-        if function in regions:
-            functions[name] = {
-                "program": programs.index(regions[function][0]),
-                "binding": regions[function][1],
-            }
-        elif name not in builtins:
-            functions[name] = getattr(function, "source", None) or _path(function)
-    attributes: list[Any] = [node.target for node in module.graph.find_nodes(op="get_attr")]
-    return {
-        "source": code.src,
-        "functions": functions,
-        "constants": {name: _constant(getattr(module, name)) for name in attributes},
-        "programs": [(described(x.program), x.level is not None) for x in programs],
-    }
+def _pickled(module: GraphModule, regions: Mapping[Any, BoundRegion]) -> bytes:
+    """Return a pickle that gives the module's function when it is loaded."""
+    _require_known_ops(graph := module.graph)
+    code, builtins = graph.python_code("self"), _builtins()
+    names = {name: value for name, value in code.globals.items() if name not in builtins}
+    constants = {node.target: getattr(module, str(node.target)) for node in graph.find_nodes(op="get_attr")}
+    for x in constants.values():
+        _require(type(x) is torch.Tensor and x.numel() <= MAX_CONSTANT_ELEMENTS, "a large constant")
+    calls = {node.args[0]: CALLS[str(node.args[0])] for node in filter(_calls_kernel, graph.nodes)}
+    recipes: dict[int, Any] = {id(function): (caller, tuple(region)) for function, region in regions.items()}
+    recipes[id(module)] = _function, (code.src, names, constants, calls)
+    with unset_fake_temporarily():
+        _Pickler(file := BytesIO(), recipes).dump(module)
+    return file.getvalue()
 
 
-def _function(entry: dict[str, Any], level: str | None) -> Callable[[list[Any]], Any]:
-    programs = [RecordedProgram(restored(x), level if own else None) for x, own in entry["programs"]]
-    names = _builtins()
-    for name, stored in entry["functions"].items():
-        if isinstance(stored, dict):
-            names[name] = caller(programs[stored["program"]], Binding(*stored["binding"]))
-        else:
-            names[name] = function_from(stored) if isinstance(stored, str) else _imported(*stored)
-    exec(entry["source"], names)
-    constants = {
-        name: torch.tensor(values, dtype=getattr(torch, dtype), device=device)
-        for name, (values, dtype, device) in entry["constants"].items()
-    }
-    return names["forward"].__get__(SimpleNamespace(**constants))
+def _calls_kernel(node: Node) -> bool:
+    return isinstance(node.target, FunctionType) and hasattr(node.target, "signature")
+
+
+def _program(notes: dict[str, Any], level: str | None) -> RecordedProgram:
+    return RecordedProgram(restored(notes), level)
+
+
+def _function(
+    source: str, names: dict[str, Any], constants: dict[str, Any], calls: dict[str, RecordedCall]
+) -> Callable[..., Any]:
+    keys = {repr(key): repr(register(call)) for key, call in calls.items()}  # Each process has its own.
+    source = re.sub("|".join(keys), lambda match: keys[match[0]], source) if keys else source
+    exec(source, names := _builtins() | names)
+    return boxed(names["forward"].__get__(SimpleNamespace(**constants)))
 
 
 def _wrapped(
-    function: Callable[[list[Any]], Any], written: Sequence[int], dynamic: Sequence[tuple[int, list[int]]]
-) -> Callable[..., Any]:
-    """What AOTAutograd's wrapper does for such a graph."""
-
-    def warploom_graph(*inputs: Any) -> Any:
-        if written:
-            torch.autograd.graph.increment_version([inputs[position] for position in written])
-        with torch.no_grad(), torch._C._DisableAutocast():
-            outputs = function(list(inputs))
-        for position, axes in dynamic:
-            torch._dynamo.maybe_mark_dynamic(outputs[position], axes)
-        return outputs
-
-    return warploom_graph
+    metadata: Any, without_gradient: Sequence[int], functions: Mapping[str, Any]
+) -> Callable[[list[Any]], Any]:
+    """Have AOTAutograd wrap the functions, as it did when it compiled them."""
+    config = AOTConfig(None, None, None, None, 0, next(AOT_COUNTER), metadata.keep_input_mutations)  # pyright: ignore
+    if "inference" in functions:
+        make = graph_compile._aot_stage2c_make_inference_function
+        return make(config, metadata, functions["inference"], [], None)[0]
+    make = graph_compile._aot_stage2c_make_autograd_function
+    inputs = metadata.input_info
+    # The other parameters are for subclasses of Tensor, and for a backward graph that is not yet compiled.
+    arguments: dict[str, Any] = dict.fromkeys(inspect.signature(make).parameters) | {
+        "aot_config": config,
+        "flat_args": [],
+        "wrappers": [],
+        "fw_metadata": metadata,
+        "compiled_fw_func": functions["forward"],
+        "compiled_bw_func": torch.compiler.disable(functions["backward"]),
+        "num_symints_saved_for_bw": metadata.num_symints_saved_for_bw,
+        "_indices_of_inps_to_detach": [n for n in without_gradient if not inputs[n].is_leaf],
+    }
+    return make(**arguments)[0]

@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import sympy
@@ -30,6 +30,13 @@ from .symbols import (
     python_for,
 )
 from .translate import SymbolicScalar
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    """Mark a function as following AOTAutograd's calling convention: its arguments come as one list."""
+    call = partial(function)
+    vars(call)["_boxed_call"] = True
+    return call
 
 
 def _passable(tensor: Any, order: list[int] | None, written: bool, device: torch.device) -> Any:
@@ -80,7 +87,7 @@ def in_pytorch(part: FxRegion, values: Sequence[int], tensors: Sequence[torch.Te
 
 
 class Binding(NamedTuple):
-    """All that a call needs to know about its region, as data that JSON can hold."""
+    """All that a call needs to know about its region, as plain data."""
 
     device: str
     orders: list[list[int] | None]
@@ -111,13 +118,12 @@ class Binding(NamedTuple):
         )
 
 
-def caller(program: Callable[..., Any], binding: Binding) -> Callable[..., Sequence[torch.Tensor]]:
+def caller(program: RecordedProgram, binding: Binding) -> Callable[..., Sequence[torch.Tensor]]:
     """A function of the values of the region's symbols, and of its inputs."""
     device, (orders, written, by_value, are_extents, seeds) = torch.device(binding.device), binding[1:6]
     scalars_for, layouts_for = function_from(binding.scalars), function_from(binding.layouts)
     eager, on_cpu, reported = cache(lambda: function_from(binding.eager)), device.type == "cpu", set()
-    own = program if isinstance(program, RecordedProgram) else None
-    shortcuts = Shortcuts(capacity_for(launcher_of(own.program).plan) if own else 0)
+    shortcuts = Shortcuts(capacity_for(launcher_of(program.program).plan))
 
     def general(values: Sequence[int], tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         layouts, given = layouts_for(*values), (*tensors, *scalars)
@@ -126,9 +132,9 @@ def caller(program: Callable[..., Any], binding: Binding) -> Callable[..., Seque
             torch.empty((x, 0), dtype=torch.bool, device=device) if is_extent else x
             for x, is_extent in zip(scalars, are_extents)
         ]
-        if own and not is_captured() and (ready := known_call(own.program, arguments)):
+        if not is_captured() and (ready := known_call(program.program, arguments)):
             places = [n if _stands_for(*pair) else None for n, pair in enumerate(zip(given, arguments))]
-            traced = TracedCall(layouts, own.recorder(arguments))
+            traced = TracedCall(layouts, program.recorder(arguments))
             shortcuts.add(ready._replace(places=places), given, traced=traced)
         results = program(*arguments)
         results = results if isinstance(results, tuple) else () if results is None else (results,)

@@ -18,6 +18,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ...dialects.levels import LEVELS
 from ...dialects.location import NAME
 from ...errors import CompileError
+from ...lowering.frames import with_room_for_frames
 from ...passes.analysis.flow import ops_of
 from ...passes.analysis.structure import structure_of
 from ..compile import compile_built as compile
@@ -27,11 +28,11 @@ from ..progress import Progress
 from ..torch_op.ops import undispatched
 from .attention import share_repeated_heads
 from .caching import BoundRegion, GraphEntry
-from .calls import Binding, caller
+from .calls import Binding, boxed, caller
 from .comparison import RegionCall, compared
 from .decompositions import decompositions, guarded
 from .grouped import grouped_by_kernel
-from .inspection import recorded
+from .inspection import RecordedProgram
 from .lifetimes import reuse_saved
 from .prepare import prepare, trace_offsets
 from .regions import FxRegion, Partition, computations
@@ -51,11 +52,8 @@ def _identity(module: ModuleOp) -> Hashable:
     return *parts, *(op.location for op in ops)
 
 
-def _boxed(module: GraphModule) -> Callable[..., Any]:
-    """In AOTAutograd's calling convention: the arguments come as one list.
-
-    The graph empties that list, so each saved tensor is freed after its last use.
-    """
+def _taking_a_list(module: GraphModule) -> Callable[..., Any]:
+    """Have the graph pop its arguments from one list, so that it frees each saved tensor after its use."""
     graph = module.graph
     with graph.inserting_before(next(iter(graph.nodes))):
         inputs, arguments = graph.find_nodes(op="placeholder"), graph.placeholder("arguments")
@@ -64,15 +62,11 @@ def _boxed(module: GraphModule) -> Callable[..., Any]:
     for node in inputs:
         graph.erase_node(node)
     module.recompile()
-
-    def call(arguments: list[Any]) -> Any:
-        return module.forward(arguments)
-
-    call._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
-    return call
+    return boxed(module.forward)
 
 
-@collector_paused()
+@with_room_for_frames
+@collector_paused(lasting=True)
 def backend(
     module: GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
@@ -99,39 +93,39 @@ def backend(
     eager_random, exact = inductor_config.fallback_random or compare is not False, bool(chosen.get("exact"))
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
-    @collector_paused()
-    def compiled(
-        graph: GraphModule, _: Sequence[Any], is_backward: bool = False, entry: GraphEntry | None = None
-    ) -> Callable[..., Any]:
+    @with_room_for_frames
+    @collector_paused(lasting=True)
+    def compiled(kind: str, graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         prepare(graph.graph)
-        rewriter = _Rewriter(graph, Partition(graph.graph, eager_random, is_backward), chosen, level, compare)
-        function = _boxed(rewritten := rewriter.rewritten())
+        partition = Partition(graph.graph, eager_random, kind == "backward")
+        rewriter = _Rewriter(graph, partition, chosen, level, compare)
+        function = _taking_a_list(rewritten := rewriter.rewritten())
         if entry:
-            entry.store(rewritten, rewriter.regions, rewriter.left)
+            entry.add(kind, rewritten, rewriter.regions, rewriter.left)
         return function
 
     def compiled_backward(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """PyTorch calls this at the first backward pass, long after the forward graph has been accepted."""
         try:
             reuse_saved(graph.graph)
-            return compiled(graph, inputs, is_backward=True)
+            return compiled("backward", graph, inputs)
         except Exception as error:
             if chosen.get("merge") and isinstance(error, CompileError):
                 raise
             leave("the whole backward graph", reason_for(error), logging.WARNING)
-            return _boxed(graph)
+            return _taking_a_list(graph)
 
     if (node := lost_synchronisation(module.graph)) is not None:
         leave("the whole graph", f"this release of PyTorch cannot keep `{node.name}` in a compiled graph")
         return uncompiled(module)
-    entry = None if trains or compare is not False else GraphEntry.of(module, (chosen, level, eager_random))
-    if entry and (function := entry.fetch(level)):
+    entry = GraphEntry.of(module, (chosen, level, eager_random)) if compare is False else None
+    if entry and (function := entry.fetch()):
         return function
     table = training_decompositions(eager_random) if trains else decompositions()
     lower = aot_autograd(
-        fw_compiler=compiled,
+        fw_compiler=partial(compiled, "forward"),
         bw_compiler=compiled_backward,
-        inference_compiler=partial(compiled, entry=entry),
+        inference_compiler=partial(compiled, "inference"),
         partition_fn=partial(divide, exact=exact),
         decompositions=table | guarded({torch.ops.aten._grouped_mm.default: grouped_by_kernel}),
         # A `copy_` in the graph does not say which stream wrote the input.
@@ -142,7 +136,7 @@ def backend(
             share_repeated_heads(module)
         trace_offsets(inputs)
         with training_composites(exact, eager_random) if trains else nullcontext():
-            return lower(module, inputs)
+            function = lower(module, inputs)
     except RestartAnalysis:
         raise
     except Exception as error:
@@ -150,6 +144,9 @@ def backend(
             raise
         leave("the whole graph", reason_for(error), logging.WARNING)
         return uncompiled(module)
+    if entry:
+        entry.traced()
+    return function
 
 
 def allows_tf32(nodes: Sequence[Node], device: torch.device) -> bool:
@@ -178,7 +175,7 @@ class _Rewriter:
         self.copies: dict[Node, Node] = {}
         self.results: set[Node] = set()
         """The nodes that programs give, and whose layouts are therefore as traced."""
-        self.programs: dict[Hashable, Callable[..., Any]] = {}
+        self.programs: dict[Hashable, RecordedProgram] = {}
         self.regions: dict[RegionCall, BoundRegion] = {}
         self.left: list[tuple[str, str]] = []
         self.has_streams = any(stream_of(node) is not None for node in module.graph.nodes)
@@ -235,7 +232,7 @@ class _Rewriter:
         # Attention's kernels cut a model into a region for each layer. Those differ only in their names.
         if (program := self.programs.get(key := _identity(module))) is None:
             options = {"tf32": allows_tf32(part.nodes, self.partition.device)} | self.options
-            program = self.programs[key] = recorded(compile(module, **options), self.level)
+            program = self.programs[key] = RecordedProgram(compile(module, **options), self.level)
         region = BoundRegion(program, Binding.of(part, translation.numbers, self.partition.device))
         self.regions[function := caller(*region)] = region
         return function

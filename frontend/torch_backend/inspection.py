@@ -68,7 +68,3 @@ class RecordedProgram:
         if self.level is None:
             return self.program(*arguments)
         return self.program.interpret(*arguments, level=self.level)
-
-
-def recorded(program: Program, level: str | None) -> Callable[..., Any]:
-    return RecordedProgram(program, level)

@@ -5,9 +5,10 @@ memory of every saved tensor, every gradient and its largest temporaries at once
 """
 
 from collections.abc import Hashable, Set
+from typing import Any
 
 import torch
-from torch._inductor.utils import get_donated_idxs
+from torch._guards import TracingContext
 from torch.fx import Graph, Node
 
 from ...hardware.architectures import VECTOR_BYTES
@@ -77,8 +78,11 @@ def reuse_saved(backward: Graph) -> None:
     is better made in that one's epilogue, and one with unaligned rows is better made in a padded copy.
     """
     inputs, end = backward.find_nodes(op="placeholder"), backward.output_node()
-    for saved in (inputs[index] for index in get_donated_idxs() or ()):
-        old = example(saved)
+    metadata: Any = TracingContext.get().fw_metadata
+    # PyTorch refuses to run the graph twice, as `retain_graph` asks, if any of these is left in the list.
+    donated, metadata.bw_donated_idxs = metadata.bw_donated_idxs or (), []
+    for index in donated:
+        old = example(saved := inputs[index])
         if symbols_of([saved]) or hint(old.numel()) * old.itemsize < LEAST_BYTES or not old.is_contiguous():
             continue
         made = reached([saved], lambda node: filter(is_elementwise, node.users))
@@ -99,3 +103,4 @@ def reuse_saved(backward: Graph) -> None:
         for user in users:
             user.replace_input_with(new, again)
         insert_before(end, aten.copy_.default, saved, shaped)
+        metadata.bw_donated_idxs.append(index)

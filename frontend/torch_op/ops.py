@@ -252,8 +252,13 @@ def _op(kernel: str, types: tuple[str, ...], results: tuple[Result, ...]) -> Any
     if not results and not any("!" in type for type in types):
         torch.library._register_effectful_op(f"warploom::{name}", EffectType.ORDERED, lib=_LIBRARY)
     op, real.__name__ = getattr(torch.ops.warploom, name).default, name
-    _IMPLEMENTATIONS[op] = real
+    _IMPLEMENTATIONS[op], vars(real)["signature"] = real, (kernel, types, results)
     return op
+
+
+def implementation(*signature: Any) -> Callable[..., Any]:
+    """The function that `undispatched` gave, in this process or another, with this attribute `signature`."""
+    return _IMPLEMENTATIONS[_op(*signature)]
 
 
 def undispatched(target: Any) -> Any:

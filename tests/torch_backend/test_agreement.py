@@ -124,11 +124,9 @@ def test_nothing_crosses_a_custom_op(monkeypatch):
         events.append("mark")
         return x.clone()
 
-    def recording(program, level):
-        return lambda *given: events.append("region") or program(*given)
-
     mark.register_fake(torch.empty_like)
-    monkeypatch.setattr(compiler, "recorded", recording)
+    run = compiler.RecordedProgram.__call__
+    monkeypatch.setattr(compiler.RecordedProgram, "__call__", lambda *x: events.append("region") or run(*x))
     torch.compile(lambda x, y: (x * 2, mark(y), x * 3), backend=backend)(torch.ones(3), torch.ones(3))
     assert events == ["region", "mark", "region"]
 

@@ -6,6 +6,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 from warploom.frontend.torch_backend import backend, compiler, leftovers, programs  # noqa: E402
 
 anywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -43,6 +45,39 @@ def test_a_second_process_traces_nothing(traces, device, dynamic):
         torch.testing.assert_close(state, expected)
         reports.append((leftovers(), state._version, [each.program.ir("tile") for each in programs()]))
     assert len(traces) == 1 and reports[0] == reports[1] and all(reports[0])
+
+
+def test_a_result_that_is_a_view_stays_one(traces):
+    for _ in range(2):
+        x = torch.arange(4.0)
+        ((view, other),) = afresh(lambda x: (x[1:], x + 1), (x,))
+        assert view._base is x and (view.tolist(), other.tolist()) == ([1, 2, 3], [1, 2, 3, 4])
+    assert len(traces) == 1
+
+
+def attended(x, weight, count):
+    count += 1
+    heads = checkpoint(lambda x: (x @ weight).tanh(), x, use_reentrant=False)[None, None]
+    return torch.nn.functional.scaled_dot_product_attention(
+        heads, heads, heads, is_causal=True
+    ).mT, x.argmax()
+
+
+@anywhere
+@pytest.mark.parametrize("dynamic, dtype", [(False, torch.float16), (True, torch.float32)])
+def test_a_second_process_traces_no_training_step(traces, device, dynamic, dtype):
+    def gradients(function):
+        count = torch.zeros((), device=device)
+        y, largest = function(x, weight, count)
+        first = torch.autograd.grad(y, [x, weight], given, retain_graph=True)
+        return y, largest, count, first, torch.autograd.grad(y.sum(), weight)
+
+    given = torch.randn(1, 1, 16, 8, device=device, dtype=dtype)
+    for _ in range(2):
+        x, weight = (torch.randn(n, 16, device=device, dtype=dtype).div(4).requires_grad_() for n in (8, 16))
+        found = gradients(lambda *arguments: afresh(attended, arguments, dynamic=dynamic)[0])
+        torch.testing.assert_close(found, gradients(attended), atol=1e-2, rtol=1e-2)
+    assert len(traces) == 1 and not leftovers()
 
 
 def test_what_compiling_assumed_is_still_guarded(traces):
@@ -91,10 +126,9 @@ twice.register_fake(torch.empty_like)
     "function",
     [
         lambda x, y: twice(x) + y,
-        lambda x, y: (x[1:], y + 1),
         lambda x, y: x.mul_(2) + y,
     ],
-    ids=["a custom op", "a view of an input", "a write to shared memory"],
+    ids=["a custom op", "a write to shared memory"],
 )
 def test_graphs_that_need_more_of_pytorch_are_not_kept(traces, function):
     for _ in range(2):

@@ -249,7 +249,7 @@ def test_a_saved_tensor_is_freed_after_its_last_use():
     graph.output(graph.call_method("apply_", (doubled, graph.placeholder("probe"))))
     arguments = [torch.ones(1), lambda x: alive.append(first() is not None) or x]
     first = weakref.ref(arguments[0])
-    compiler._boxed(torch.fx.GraphModule({}, graph))(arguments)
+    compiler._taking_a_list(torch.fx.GraphModule({}, graph))(arguments)
     assert alive == [False]
 
 
@@ -340,8 +340,10 @@ def test_a_backward_graph_is_cut_to_free_what_was_saved(monkeypatch):
 
 
 def test_pytorch_repeats_nothing_that_an_earlier_region_computed(monkeypatch):
-    graphs, boxed = [], compiler._boxed
-    monkeypatch.setattr(compiler, "_boxed", lambda module: graphs.append(module.graph) or boxed(module))
+    graphs, boxed = [], compiler._taking_a_list
+    monkeypatch.setattr(
+        compiler, "_taking_a_list", lambda module: graphs.append(module.graph) or boxed(module)
+    )
     x = torch.rand(5, requires_grad=True)
     compiled(lambda x: (y := x.sin().exp()).lgamma() * y)(x).sum().backward()
     ops = [str(node.target) for graph in graphs for node in graph.nodes]
