@@ -22,6 +22,7 @@ from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import AOTConfig
 from torch._functorch.aot_autograd import AOT_COUNTER
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -40,6 +41,7 @@ from .symbols import function_from, hint
 from .translate import location_of
 
 MAX_CONSTANT_ELEMENTS = 4096
+_AUTOCAST = {f"torch.amp.autocast_mode._{step}_autocast": "" for step in ("enter", "exit")}
 
 
 class NotCacheableError(Exception):
@@ -80,7 +82,8 @@ def _source(module: Any) -> str:
     """TorchDynamo's graph or a checkpointed part of it, with what gives kernels their names and locations."""
     _require(isinstance(module, GraphModule) and "_checkpoint_context_fn" not in module.meta, "a module")
     _require(not hasattr(module, "saved_tensors_hooks_pack_0"), "hooks on saved tensors")
-    check_cacheable(module)
+    with inductor_config.patch(unsafe_marked_cacheable_functions=_AUTOCAST):
+        check_cacheable(module)
     _require_known_ops(module.graph)
     parts: list[object] = [module.code]
     for node in module.graph.nodes:
