@@ -16,6 +16,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.registry import DIALECTS, OWN_DIALECTS
 from ..dialects.upstream import extras, sugar
+from ..dialects.upstream.expansion import Sugar
 from ..dialects.upstream.normalise import EXPANSIONS
 from ..interpreter.graph.machine import MEANINGS
 from .command import write_whole
@@ -63,7 +64,7 @@ def _listed(names: list[str]) -> str:
 def graph_ops() -> set[str]:
     """The upstream ops that the interpreter knows, or that are rewritten as they are read."""
     dialects = [DIALECTS[name]() for name in DIALECTS.keys() - {*OWN_DIALECTS, "hlo"}]
-    rewritten = (op.name for dialect in dialects for op in dialect.operations if issubclass(op, sugar.Sugar))
+    rewritten = (op.name for dialect in dialects for op in dialect.operations if issubclass(op, Sugar))
     return {*MEANINGS, *EXPANSIONS, *rewritten, *(op.name for op in (*extras.OPS, *sugar.OPS)), "func.func"}
 
 

@@ -7,7 +7,7 @@
 | `parser`, `spellings`, `constants` | syntax: locations, resources, optional parts, dense constants |
 | `normalise` | rewrites many forms into fewer, as soon as they are read |
 | `sugar`, `packing`, `loop_forms`, `buffers`, `iree_linalg_ext`, `hlo` | the ops that it rewrites |
-| `expansion`, `sorting` | what they are rewritten with |
+| `expansion`, `sorting` | the builder that they are rewritten with, and a sort |
 | `foreign` | finding StableHLO, TOSA and what is never supported |
 | `through_iree`, `iree_process` | lowering StableHLO and TOSA |
 | `checks` | rules that xDSL's verifiers leave out |

@@ -8,9 +8,8 @@ from xdsl.ir import Attribute, Operation
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, result_def
 from xdsl.parser import Parser
 
-from .expansion import Expansion
+from .expansion import Expansion, Replacement, Sugar
 from .shapes import element_of, shape_of
-from .sugar import Replacement, Sugar
 
 
 def alloc_tensor(op: bufferization.AllocTensorOp) -> Replacement:

@@ -11,8 +11,7 @@ from xdsl.ir import Attribute, Operation
 from xdsl.utils.exceptions import VerifyException
 
 from ..internals import walk
-from .linalg.structured import listed
-from .shapes import element_of, may_be_equal, shape_of
+from .shapes import element_of, listed, may_be_equal, shape_of
 from .sugar import InParallelOp, ParallelInsertSliceOp
 
 

@@ -1,10 +1,11 @@
-"""Builds the simpler ops that replace an op of `sugar`: tensors from formulas, and inlined regions."""
+"""Builds the simpler ops that replace an op as it is read: tensors from formulas, and inlined regions."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Self
 
-from xdsl.dialects import arith, scf, tensor
+from xdsl.dialects import arith, memref, scf, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     DenseIntOrFPElementsAttr,
@@ -14,16 +15,29 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
+from xdsl.irdl import IRDLOperation
 from xdsl.rewriter import InsertPoint
 from xdsl.utils.exceptions import VerifyException
 
 from ..builder import INDEX, Builder, Operand, integer_of
 from . import linalg
 from .constants import first_element
-from .shapes import element_of, shape_of
-from .sugar import Replacement, dim
+from .shapes import element_of, listed, shape_of
 
 Values = Sequence[SSAValue]
+Replacement = tuple[list[Operation], Values]
+"""The new ops, and the values that replace the old op's results."""
+
+
+class Sugar(IRDLOperation, ABC):
+    """An op that is expanded into others as soon as it is read, so that no pass has to know it."""
+
+    @abstractmethod
+    def expand(self) -> Replacement: ...
+
+
+def dim(array: SSAValue, axis: SSAValue) -> Operation:
+    return (tensor.DimOp if isinstance(array.type, TensorType) else memref.DimOp)(array, axis)
 
 
 class Expansion(Builder):
@@ -48,11 +62,21 @@ class Expansion(Builder):
             raise VerifyException(f"its result is {type}, but its operands give {value.type}")
         return self.value(tensor.CastOp(value, type))
 
-    def sizes(self, array: SSAValue) -> list[SSAValue]:
-        return [
+    def size(self, array: SSAValue, axis: int) -> SSAValue:
+        extent = shape_of(array.type)[axis]
+        return (
             self.value(dim(array, self.constant(axis))) if extent == DYNAMIC_INDEX else self.constant(extent)
-            for axis, extent in enumerate(shape_of(array.type))
-        ]
+        )
+
+    def sizes(self, array: SSAValue) -> list[SSAValue]:
+        return [self.size(array, axis) for axis in range(len(shape_of(array.type)))]
+
+    def mixed(self, numbers: Sequence[int], values: Values) -> list[SSAValue]:
+        """A list as upstream stores it: numbers, with `DYNAMIC_INDEX` in the place of each value."""
+        if numbers.count(DYNAMIC_INDEX) != len(values):
+            raise VerifyException(f"has {len(values)} operands for its sizes, but needs one for each `?`")
+        rest = iter(values)
+        return [next(rest) if x == DYNAMIC_INDEX else self.constant(x) for x in numbers]
 
     def product(self, factors: Sequence[Operand]) -> SSAValue:
         return self.operand(reduce(self.mul, factors, 1))
@@ -121,6 +145,22 @@ class Expansion(Builder):
         loops = [linalg.Iterator.PARALLEL] * rank + [linalg.Iterator.REDUCTION]
         return self.value(linalg.GenericOp([self.empty([count], i1)], [zeros], Region(block), maps, loops))
 
+    def nest(
+        self,
+        bounds: Sequence[tuple[Operand, Operand, Operand]],
+        firsts: Values,
+        body: Callable[[Self, Values, Values], Values],
+    ) -> Values:
+        """Nested `scf.for` loops. `body` takes a builder, all their counters and the carried values."""
+
+        def within(outer: Self, counters: Values, carried: Values) -> Values:
+            if len(counters) == len(bounds):
+                return body(outer, counters, carried)
+            start, stop, step = bounds[len(counters)]
+            return outer.loop(start, stop, step, carried, lambda b, i, more: within(b, [*counters, i], more))
+
+        return within(self, (), firsts)
+
     def repeat(
         self, firsts: Values, test: Callable[..., SSAValue], step: Callable[..., Values]
     ) -> Sequence[SSAValue]:
@@ -134,7 +174,9 @@ class Expansion(Builder):
     def absorb(self, block: Block, arguments: Values) -> Operation:
         """Move a block's ops here, with values for its arguments. Its terminator stays, and is returned."""
         if [value.type for value in arguments] != list(block.arg_types) or block.last_op is None:
-            raise VerifyException(f"its body must take {_listed(arguments)}, and end in a terminator")
+            raise VerifyException(
+                f"its body must take {listed([x.type for x in arguments])}, and end in a terminator"
+            )
         for argument, value in zip(block.args, arguments):
             argument.replace_all_uses_with(value)
         *ops, end = block.ops
@@ -150,7 +192,9 @@ class Expansion(Builder):
         StableHLO writes a scalar as a tensor with no axes. The copy has plain scalars in place of those.
         """
         if [value.type for value in arguments] != list(map(element_of, block.arg_types)) or not block.last_op:
-            raise VerifyException(f"its body must take {_listed(arguments)}, and end in a terminator")
+            raise VerifyException(
+                f"its body must take {listed([x.type for x in arguments])}, and end in a terminator"
+            )
         values: dict[SSAValue, SSAValue] = {**(outer or {}), **dict(zip(block.args, arguments))}
 
         def scalar(value: SSAValue) -> SSAValue:
@@ -192,7 +236,3 @@ def is_boxed(type: Attribute) -> bool:
 
 def replaced(items: Sequence[Operand], position: int, *new: Operand) -> list[Operand]:
     return [*items[:position], *new, *items[position + 1 :]]
-
-
-def _listed(values: Values) -> str:
-    return f"({', '.join(str(value.type) for value in values)})"

@@ -1,6 +1,6 @@
 """The ops of StableHLO that warploom lowers itself, because IREE refuses or miscomputes some of their forms.
 
-`iree_process` renames them from `stablehlo` to `hlo`, so that IREE lowers only the contents of their regions.
+`iree_process` moves them from `stablehlo` to `hlo`, so that IREE lowers only the contents of their regions.
 They mean what https://openxla.org/stablehlo/spec says, and StableHLO's verifier has already checked them.
 """
 
@@ -26,6 +26,8 @@ from xdsl.irdl import (
     attr_def,
     irdl_op_definition,
     operand_def,
+    opt_attr_def,
+    opt_operand_def,
     result_def,
     var_operand_def,
 )
@@ -33,10 +35,9 @@ from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
 from . import tm_tensor
-from .expansion import Expansion, Values
+from .expansion import Expansion, Replacement, Sugar, Values, replaced
 from .iree_linalg_ext import combining
 from .shapes import element_of, shape_of
-from .sugar import Replacement, Sugar
 
 
 class _WithBodies(Sugar, ABC):
@@ -49,6 +50,102 @@ class _WithBodies(Sugar, ABC):
         if not isinstance(function, func.FuncOp):
             raise VerifyException(f"there is no function {self.bodies.data[position]}")
         return function.body.block
+
+
+def _start(builder: Expansion, indices: SSAValue, row: Values, vector: int, column: int) -> SSAValue:
+    """One index of a gather or a scatter. With one index in each row, the axis of columns may be absent."""
+    where = [*row[:vector], column, *row[vector:]][: len(shape_of(indices.type))]
+    return builder.cast_index(builder.extract(indices, where))
+
+
+def _clamped(builder: Expansion, start: SSAValue, size: SSAValue, extent: SSAValue) -> SSAValue:
+    """The nearest start at which a slice fits."""
+    return builder.apply("min", builder.apply("max", start, 0), builder.sub(extent, size))
+
+
+@irdl_op_definition
+class GatherOp(_WithBodies):
+    """It becomes a `linalg.generic`. The sizes of its slices are an attribute, or else a third operand."""
+
+    name = "hlo.gather"
+
+    operand = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    dynamic_sizes = opt_operand_def(TensorType)
+    slice_sizes = opt_attr_def(DenseArrayBase[I64])
+    offset_dims = attr_def(DenseArrayBase[I64])
+    collapsed_slice_dims = attr_def(DenseArrayBase[I64])
+    operand_batching_dims = attr_def(DenseArrayBase[I64])
+    start_indices_batching_dims = attr_def(DenseArrayBase[I64])
+    start_index_map = attr_def(DenseArrayBase[I64])
+    index_vector_dim = attr_def(IntegerAttr[I64])
+    result = result_def(TensorType)
+
+    def expand(self) -> Replacement:
+        builder, shape, vector = (
+            Expansion.start(),
+            shape_of(self.result.type),
+            self.index_vector_dim.value.data,
+        )
+        extents, offsets = builder.sizes(self.operand), self.offset_dims.get_values()
+        batching = dict(
+            zip(self.operand_batching_dims.get_values(), self.start_indices_batching_dims.get_values())
+        )
+        absent = {*self.collapsed_slice_dims.get_values(), *batching}
+        # For each axis of the operand that slices extend along, the axis of the result that does.
+        window = dict(zip(sorted(set(range(len(extents))) - absent), offsets))
+        batch = [axis for axis in range(len(shape)) if axis not in offsets]
+        sizes = dict(zip(batch, (x for axis, x in enumerate(builder.sizes(self.indices)) if axis != vector)))
+        for axis, own in window.items():
+            if self.dynamic_sizes and shape[own] == DYNAMIC_INDEX:
+                sizes[own] = builder.cast_index(builder.extract(self.dynamic_sizes, [axis]))
+            else:
+                sizes[own] = builder.constant(
+                    self.slice_sizes.get_values()[axis] if self.slice_sizes else shape[own]
+                )
+
+        def element(b: Expansion, at: Values) -> SSAValue:
+            row = [at[axis] for axis in batch]
+            starts = {axis: row[other - (other > vector)] for axis, other in batching.items()}
+            for column, axis in enumerate(self.start_index_map.get_values()):
+                size = sizes[window[axis]] if axis in window else b.constant(1)
+                starts[axis] = _clamped(b, _start(b, self.indices, row, vector, column), size, extents[axis])
+            within = (at[window[axis]] if axis in window else 0 for axis in range(len(extents)))
+            return b.extract(self.operand, [b.add(starts.get(axis, 0), x) for axis, x in enumerate(within)])
+
+        return builder.replacement(self, [builder.generate([sizes[k] for k in range(len(shape))], element)])
+
+
+@irdl_op_definition
+class ScanOp(_WithBodies):
+    """A `reduce_window` that is a cumulative sum, or the like. It becomes `tm_tensor.scan`."""
+
+    name = "hlo.scan"
+
+    operand = operand_def(TensorType)
+    initial = operand_def(TensorType)
+    dimension = attr_def(IntegerAttr[I64])
+    reverse = attr_def(BoolAttr)
+    result = result_def(TensorType)
+
+    def expand(self) -> Replacement:
+        builder, axis, element = Expansion.start(), self.dimension.value.data, element_of(self.operand.type)
+        sizes = builder.sizes(self.operand)
+
+        def in_order(b: Expansion, array: SSAValue, at: Values) -> SSAValue:
+            place = b.sub(b.sub(sizes[axis], 1), at[axis]) if self.reverse.value.data else at[axis]
+            return b.extract(array, replaced(at, axis, place))
+
+        terms = builder.generate(sizes, lambda b, at: in_order(b, self.operand, at))
+        outputs = [builder.empty(sizes, element), builder.empty(replaced(sizes, axis), element)]
+        scan = builder.insert(
+            tm_tensor.ScanOp([terms], outputs, combining(builder, self.body(0)), axis, True)
+        )
+
+        def with_initial(b: Expansion, at: Values) -> SSAValue:
+            return b.call(self.body(0), [b.extract(self.initial, ()), in_order(b, scan.results[0], at)])[0]
+
+        return builder.replacement(self, [builder.generate(sizes, with_initial)])
 
 
 @irdl_op_definition
@@ -103,8 +200,7 @@ class ScatterOp(_WithBodies):
             own, starts, fits = positions(b, at[0]), dict[int, SSAValue](), list[SSAValue]()
             row = [own[axis] for axis in batch]
             for column, axis in enumerate(self.scatter_dims_to_operand_dims.get_values()):
-                where = [*row[:vector], column, *row[vector:]][: len(shape_of(self.indices.type))]
-                starts[axis] = b.cast_index(b.extract(self.indices, where))
+                starts[axis] = _start(b, self.indices, row, vector, column)
                 room = (
                     b.sub(extents[axis], b.sub(sizes[window[axis]], 1)) if axis in window else extents[axis]
                 )
@@ -223,13 +319,10 @@ class DynamicUpdateSliceOp(_WithBodies):
 
     def expand(self) -> Replacement:
         builder, shape = Expansion.start(), shape_of(self.update.type)
-        sizes, starts = (
-            builder.sizes(self.update),
-            [builder.cast_index(builder.extract(x, ())) for x in self.starts],
-        )
-        latest = map(builder.sub, builder.sizes(self.original), sizes)
+        sizes = builder.sizes(self.update)
         offsets = [
-            builder.apply("min", builder.apply("max", start, 0), last) for start, last in zip(starts, latest)
+            _clamped(builder, builder.cast_index(builder.extract(start, ())), size, extent)
+            for start, size, extent in zip(self.starts, sizes, builder.sizes(self.original))
         ]
         dynamic = [size for size, extent in zip(sizes, shape) if extent == DYNAMIC_INDEX]
         lists = [DYNAMIC_INDEX] * len(shape), shape, [1] * len(shape)
@@ -239,4 +332,4 @@ class DynamicUpdateSliceOp(_WithBodies):
         return builder.replacement(self, builder.insert(insert).results)
 
 
-Hlo = Dialect("hlo", [DynamicUpdateSliceOp, ScatterOp, SelectAndScatterOp])
+Hlo = Dialect("hlo", [DynamicUpdateSliceOp, GatherOp, ScanOp, ScatterOp, SelectAndScatterOp])

@@ -26,11 +26,10 @@ from xdsl.traits import IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from . import tm_tensor
-from .expansion import Expansion, Values, replaced
+from .expansion import Expansion, Replacement, Sugar, Values, replaced
 from .linalg.structured import verify_destinations
 from .shapes import element_of, may_be_equal, shape_of
 from .sorting import sort
-from .sugar import Replacement, Sugar
 from .syntax import parse_ins_and_outs, parse_integers, parse_result_types
 
 
@@ -46,6 +45,8 @@ class _Op(Sugar, ABC):
 
     SETTINGS: ClassVar[tuple[str, ...]]
 
+    arrays = var_operand_def()
+    segments = opt_prop_def(prop_name=AttrSizedOperandSegments.attribute_name)
     res = var_result_def(TensorType)
     body = region_def("single_block")
 
@@ -68,13 +69,9 @@ class _Op(Sugar, ABC):
         inputs, outputs = parse_ins_and_outs(parser)
         body = parser.parse_region()
         types = parse_result_types(parser)
-        op = cls.create(
+        return cls.create(
             operands=[*inputs, *outputs], result_types=types, properties=properties, regions=[body]
         )
-        return op
-
-    arrays = var_operand_def()
-    segments = opt_prop_def(prop_name=AttrSizedOperandSegments.attribute_name)
 
     def split(self, *counts: int) -> tuple[Values, Values]:
         """The inputs, of which there must be one of `counts`, and the outputs."""

@@ -12,6 +12,7 @@ import json
 import math
 import re
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from itertools import count
 from typing import Any
@@ -20,7 +21,7 @@ ir: Any = import_module("iree.compiler.ir")
 PassManager: Any = import_module("iree.compiler.passmanager").PassManager
 
 _TO_PLAIN_STABLEHLO = """
-    inline, symbol-dce,
+    inline, symbol-dce, iree-stablehlo-preprocessing-flatten-cfg-tuples,
     func.func(chlo-legalize-to-stablehlo, iree-stablehlo-legalize-custom-calls,
               iree-stablehlo-preprocessing-einsum-to-dot-general,
               iree-stablehlo-preprocessing-unfuse-batch-norm)
@@ -40,6 +41,13 @@ _PLACEMENT = re.compile(rb"sdy\.(?:sharding_constraint|reshard) (%\S+) <.*>(?: \
 _TOSA_OP = re.compile(rb"= tosa\.(\w+)\s+((?:%[\w#$.-]+[\s,]*)*)(\{[^{}]*\}\s*:\s*\()")
 _TOSA_MODE = re.compile(rb'\b(nan_|rounding_|)mode = "?([A-Z_]+)\b"?')
 _PLACING_CALLS = ("Sharding", "LayoutConstraint", "annotate_device_placement")
+_GATHER_LISTS = (
+    "offset_dims",
+    "collapsed_slice_dims",
+    "operand_batching_dims",
+    "start_indices_batching_dims",
+    "start_index_map",
+)
 _SCATTER_LISTS = (
     "update_window_dims",
     "inserted_window_dims",
@@ -144,30 +152,51 @@ def _prepare(op: Any, module: Any) -> None:
                 _follow_algorithm(op)
             for position in (0, 1):  # IREE would widen unsigned operands as if they had signs.
                 _convert_if_unsigned(op, position, op.result.type.element_type)
-        case "gather":
-            _convert_if_unsigned(op, 1, ir.IntegerType.get_signless(64))
-            _move_as_signless(op)
+        case "add" if str(op.result.type.element_type) == "i1":  # IREE's sum of booleans would wrap.
+            _replace(op, ir.Operation.create("stablehlo.or", [op.result.type], list(op.operands)).results)
+        case "rng":  # IREE's numbers would be evenly spaced, and the same in every call.
+            raise RefusedError(op, "stablehlo.rng has no seed; use rng_bit_generator, or jax.random")
+        case "convert" if _is_unsigned(op.result) and str(op.operands[0].type) == "tensor<i32>":
+            bits = _converted(op.operands[0], _signless(op.result))  # IREE cannot make an extent unsigned.
+            _replace(op, ir.Operation.create("stablehlo.bitcast_convert", [op.result.type], [bits]).results)
+        case "get_dimension_size":
+            _convert_if_unsigned(op, 0, _signless(op.operands[0]))
+        case "gather" | "dynamic_gather":
+            _widen_indices(op, [1])
+            sizes = {key: op.attributes[key] for key in ["slice_sizes"] if key in op.attributes}
+            _keep_for_warploom(op, "gather", _dimension_numbers(op, _GATHER_LISTS) | sizes, module)
+        case "dynamic_slice":
+            _widen_indices(op, range(1, len(op.operands)))
         case "dynamic_reshape":
-            _replace(op, ir.Operation.create("tensor.reshape", [op.result.type], list(op.operands)).results)
-        case "dynamic_update_slice" if not op.result.type.has_static_shape:
-            _keep_for_warploom(op, {}, module)
-        case "reduce_window" if len(op.results) == 1 and _is_scan(op):
-            with ir.InsertionPoint(scan := _with_initial_value(op)):
-                _reduce_as_signed(scan)
+            reshape = ir.Operation.create("tensor.reshape", [op.result.type], list(op.operands))
+            _replace(op, reshape.results)
+            with ir.InsertionPoint(reshape):
+                _move_as_signless(reshape)
+        case "dynamic_update_slice":
+            _widen_indices(op, range(2, len(op.operands)))
+            if not op.result.type.has_static_shape:
+                _keep_for_warploom(op, "dynamic_update_slice", {}, module)
+        case "reduce_window" if len(op.results) == 1 and (settings := _scan_settings(op)):
+            _keep_for_warploom(op, "scan", settings, module)
         case "sort":  # IREE takes no axis that is counted from the end.
             axis = op.attributes["dimension"].value if "dimension" in op.attributes else -1
             op.attributes["dimension"] = ir.Attribute.parse(str(axis % op.operands[0].type.rank))
-        case "reverse":
+        case "reverse" | "dynamic_iota":
             _move_as_signless(op)
         case "scatter":
             if len(op.results) > 1:
                 raise RefusedError(
                     op, "a scatter into several arrays at once is not supported; use one for each"
                 )
-            _convert_if_unsigned(op, 1, ir.IntegerType.get_signless(64))
-            _keep_for_warploom(op, _scatter_settings(op), module)
+            _widen_indices(op, [1])
+            unique = "unique_indices" in op.attributes and op.attributes["unique_indices"].value
+            settings = _dimension_numbers(op, _SCATTER_LISTS) | {"unique_indices": ir.BoolAttr.get(unique)}
+            _keep_for_warploom(op, "scatter", settings, module)
         case "select_and_scatter":
-            _keep_for_warploom(op, _window_settings(op), module)
+            lists = {key: _per_axis(op, key, [1]) for key in ("window_dimensions", "window_strides")}
+            lists["low_padding"] = _per_axis(op, "padding", [0, 0])[::2]
+            settings = {key: ir.DenseI64ArrayAttr.get(values) for key, values in lists.items()}
+            _keep_for_warploom(op, "select_and_scatter", settings, module)
 
 
 def _follow_algorithm(op: Any) -> None:
@@ -184,6 +213,8 @@ def _follow_algorithm(op: Any) -> None:
 
 def _custom_call(op: Any) -> None:
     target = op.attributes["call_target_name"].value
+    if target.startswith("stablehlo.dynamic_"):  # JAX's form of an op whose attributes are symbolic.
+        raise RefusedError(op, f"{target} is not supported; lower the function for each concrete shape")
     if target not in _PLACING_CALLS:
         remedy = "use jax.lax.top_k" if target == "ApproxTopK" else "compute this step outside the program"
         raise RefusedError(op, f"the custom call @{target} runs code that is not in the program; {remedy}")
@@ -217,70 +248,58 @@ def _move_as_signless(op: Any) -> None:
         _replace(op, [_converted(copy.result, op.result.type.element_type)])
 
 
-def _is_scan(op: Any) -> bool:
-    sizes = zip(op.attributes["window_dimensions"], op.operands[0].type.shape, op.result.type.shape)
-    return op.result.type.has_static_shape and any(
-        1 < window == before == after for window, before, after in sizes
-    )
+def _widen_indices(op: Any, positions: Iterable[int]) -> None:
+    """IREE would read unsigned indices as signed, and clamp narrow ones to a limit that has wrapped."""
+    for position in positions:
+        index = op.operands[position]
+        if str(element := index.type.element_type) == "ui64":
+            low, high = (ir.Attribute.parse(f"dense<{x}> : tensor<ui64>") for x in (0, 2**62))
+            ends = [
+                ir.Operation.create("stablehlo.constant", [x.type], [], {"value": x}) for x in (low, high)
+            ]
+            index = ir.Operation.create(
+                "stablehlo.clamp", [index.type], [ends[0].result, index, ends[1].result]
+            ).result
+        if str(element) not in ("i32", "i64"):
+            op.operands[position] = _converted(index, ir.IntegerType.get_signless(64))
 
 
-def _with_initial_value(op: Any) -> Any:
-    """IREE's scans ignore the initial value, so combine it with their results. Give the scan."""
-    scan, type = op.clone(), op.result.type
-    spread = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get([])}
-    initial = ir.Operation.create("stablehlo.broadcast_in_dim", [type], [op.operands[1]], spread).result
-    axes = {"dimensions": ir.DenseI64ArrayAttr.get(list(range(type.rank)))}
-    combined = ir.Operation.create("stablehlo.map", [type], [initial, scan.result], axes, regions=1)
-    op.regions[0].blocks[0].append_to(combined.regions[0])
-    _replace(op, combined.results)
-    return scan
+def _per_axis(op: Any, key: str, default: list[int]) -> list[int]:
+    return list(op.attributes[key]) if key in op.attributes else default * op.result.type.rank
 
 
-def _reduce_as_signed(op: Any) -> None:
-    """IREE's scans take no unsigned integers. In i64 a sum or a product wraps alike, and order is kept."""
-    if not _is_unsigned(op.result):
-        return
-    unsigned, wide, (combine, *_) = op.result.type.element_type, ir.IntegerType.get_signless(64), _ops(op)
-    exact = ("add", "multiply", *(("maximum", "minimum") if unsigned.width < 64 else ()))
-    if len(_ops(op)) == 2 and combine.name.removeprefix("stablehlo.") in exact:
-        for position in (0, 1):
-            _convert_if_unsigned(op, position, wide)
-        copy = op.clone()
-        block = copy.regions[0].blocks[0]
-        for value in (copy.result, *block.arguments, block.operations[0].result):
-            value.set_type(ir.RankedTensorType.get(value.type.shape, wide))
-        _replace(op, [_converted(copy.result, unsigned)])
+def _scan_settings(op: Any) -> dict[str, Any] | None:
+    """If each window of a reduction runs from one end of an axis to its own element, the axis and the end."""
+    window, padding = _per_axis(op, "window_dimensions", []), _per_axis(op, "padding", [0, 0])
+    steps = (_per_axis(op, key, [1]) for key in ("window_strides", "base_dilations", "window_dilations"))
+    long, padded = ([k for k, x in enumerate(xs) if x != plain] for xs, plain in ((window, 1), (padding, 0)))
+    if len(long) != 1 or len(padded) != 1 or any(x != 1 for own in steps for x in own):
+        return None
+    axis, is_reversed = divmod(padded[0], 2)
+    if [axis] != long or not window[axis] == padding[padded[0]] + 1 == op.operands[0].type.shape[axis]:
+        return None
+    return {"dimension": ir.Attribute.parse(str(axis)), "reverse": ir.BoolAttr.get(bool(is_reversed))}
 
 
-def _scatter_settings(op: Any) -> dict[str, Any]:
-    given = dict(re.findall(r"(\w+) = (\[.*?\]|\d+)", str(op.attributes["scatter_dimension_numbers"])))
-    unique = "unique_indices" in op.attributes and op.attributes["unique_indices"].value
+def _dimension_numbers(op: Any, lists: Iterable[str]) -> dict[str, Any]:
+    """The fields of a gather's or a scatter's attribute. Its text leaves out those that are empty or 0."""
+    key = "dimension_numbers" if "dimension_numbers" in op.attributes else "scatter_dimension_numbers"
+    given = dict(re.findall(r"(\w+) = (\[.*?\]|\d+)", str(op.attributes[key])))
     return {
-        **{key: ir.DenseI64ArrayAttr.get(json.loads(given.get(key, "[]"))) for key in _SCATTER_LISTS},
+        **{key: ir.DenseI64ArrayAttr.get(json.loads(given.get(key, "[]"))) for key in lists},
         "index_vector_dim": ir.Attribute.parse(given.get("index_vector_dim", "0")),
-        "unique_indices": ir.BoolAttr.get(unique),
     }
 
 
-def _window_settings(op: Any) -> dict[str, Any]:
-    def numbers(key: str, default: list[int]) -> list[int]:
-        return list(op.attributes[key]) if key in op.attributes else default * op.result.type.rank
-
-    lists = {key: numbers(key, [1]) for key in ("window_dimensions", "window_strides")}
-    lists["low_padding"] = numbers("padding", [0, 0])[::2]
-    return {key: ir.DenseI64ArrayAttr.get(values) for key, values in lists.items()}
-
-
-def _keep_for_warploom(op: Any, settings: dict[str, Any], module: Any) -> None:
-    """Move an op to the `hlo` dialect, which IREE leaves alone. Its regions become functions to lower."""
+def _keep_for_warploom(op: Any, name: str, settings: dict[str, Any], module: Any) -> None:
+    """Replace an op by one of the `hlo` dialect, which IREE leaves alone. Its regions become functions."""
     bodies = ir.ArrayAttr.get([_outlined(region.blocks[0], module) for region in op.regions])
     for position, operand in enumerate(op.operands):
         _convert_if_unsigned(op, position, _signless(operand))
-    name, type = (
-        op.name.replace("stablehlo", "hlo"),
-        ir.RankedTensorType.get(op.result.type.shape, _signless(op.result)),
-    )
-    result = ir.Operation.create(name, [type], list(op.operands), settings | {"bodies": bodies}).result
+    type = ir.RankedTensorType.get(op.result.type.shape, _signless(op.result))
+    result = ir.Operation.create(
+        f"hlo.{name}", [type], list(op.operands), settings | {"bodies": bodies}
+    ).result
     _replace(op, [_converted(result, op.result.type.element_type)])
 
 
@@ -327,21 +346,22 @@ def _answer(task: str, program: bytes, refused: dict[str, str]) -> dict[str, Any
     for pattern, message in refused.items():
         for op in (op for op, signature in signatures if re.search(pattern, signature)):
             raise RefusedError(op, f"{op.name}: {message}")
-    (_lower_tosa if task == "tosa" else _lower_stablehlo)(module)
+    try:
+        (_lower_tosa if task == "tosa" else _lower_stablehlo)(module)
+    except ir.MLIRError as error:
+        message, place = _diagnostic(error)
+        found = re.match(r"failed to legalize operation '([\w.]+)'", message)
+        return {"unlowered": found[1] if found else f"op ({message})", "place": place}
     firsts = {op.name: op for op in reversed(_ops(module))}
     places = {name: _place_of(op) for name, op in firsts.items()}
     return {"text": module.get_asm(enable_debug_info=True), "ops": places}
 
 
-def _failure(error: Any) -> dict[str, Any]:
+def _diagnostic(error: Any) -> tuple[str, tuple[str, int, int] | None]:
     location, message = None, str(error)
     for first in error.error_diagnostics[:1]:
         location, message = ir.Location.from_attr(first.location.attr), first.message
-    if found := re.match(r"failed to legalize operation '([\w.]+)'", message):
-        message = (
-            f"IREE cannot lower this {found[1]}; docs/mlir.md lists what stays out, and the ways round it"
-        )
-    return {"error": " ".join(message.split())[:500], "place": _place(location)}
+    return " ".join(message.split())[:500], _place(location)
 
 
 def main(task: str, refused: str) -> None:
@@ -351,9 +371,10 @@ def main(task: str, refused: str) -> None:
         try:
             answer = _answer(task, sys.stdin.buffer.read(), json.loads(refused))
         except ir.MLIRError as error:
-            answer = _failure(error)
+            message, place = _diagnostic(error)
             if task == "print":
-                answer["error"] = f"cannot read this MLIR bytecode ({answer['error']}); save it as text"
+                message = f"cannot read this MLIR bytecode ({message}); save it as text"
+            answer = {"error": message, "place": place}
         except RefusedError as error:
             answer = {"error": str(error), "place": error.place}
     json.dump(answer, sys.stdout)

@@ -40,8 +40,7 @@ from xdsl.utils.exceptions import VerifyException
 from ..builder import INDEX
 from ..tile import dtype_of
 from ..tile.functions import identity
-from .expansion import Expansion, Values
-from .sugar import Replacement, Sugar
+from .expansion import Expansion, Replacement, Sugar, Values
 from .syntax import parse_result_types
 
 _TESTS = {"==": "eq", ">=": "ge", "<=": "le"}
@@ -106,16 +105,15 @@ def _affine_access(op: affine.LoadOp | affine.StoreOp) -> Replacement:
 
 
 def _parallel(op: scf.ParallelOp) -> Replacement:
-    def nest(builder: Expansion, counters: Values, totals: Values) -> Values:
-        if (depth := len(counters)) < len(op.step):
-            bounds = op.lowerBound[depth], op.upperBound[depth], op.step[depth]
-            return builder.loop(*bounds, totals, lambda inner, i, more: nest(inner, [*counters, i], more))
+    def body(builder: Expansion, counters: Values, totals: Values) -> Values:
         end = builder.absorb(op.body.block, counters)
         terms = zip(end.regions, totals, end.operands)
         return [builder.absorb(region.block, [total, term]).operands[0] for region, total, term in terms]
 
     builder = Expansion.start()
-    return builder.replacement(op, nest(builder, (), op.initVals))
+    return builder.replacement(
+        op, builder.nest([*zip(op.lowerBound, op.upperBound, op.step)], op.initVals, body)
+    )
 
 
 def parse_parallel(op: type[Operation], parser: Parser) -> Operation:
@@ -253,16 +251,13 @@ class AffineParallelOp(Sugar):
                 f"each result needs a reduction, in the custom form; choose from {', '.join(_REDUCTIONS)}"
             )
 
-        def nest(inner: Expansion, counters: Values, totals: Values) -> Values:
-            if (depth := len(counters)) < len(steps):
-                limits = starts[depth], stops[depth], steps[depth]
-                return inner.loop(*limits, totals, lambda b, i, more: nest(b, [*counters, i], more))
+        def body(inner: Expansion, counters: Values, totals: Values) -> Values:
             terms = zip(kinds, totals, inner.absorb(self.body.block, counters).operands)
             return [inner.value(op(total, term)) for (op, _), total, term in terms]
 
         dtypes = zip(kinds, self.result_types, map(dtype_of, self.result_types))
         firsts = [builder.constant(identity(kind[1], x.kind, x.bytes), type) for kind, type, x in dtypes]
-        return builder.replacement(self, nest(builder, (), firsts))
+        return builder.replacement(self, builder.nest([*zip(starts, stops, steps)], firsts, body))
 
 
 class _MixedRadix(Sugar, ABC):
@@ -300,8 +295,7 @@ class _MixedRadix(Sugar, ABC):
         count = len(self.values) - numbers.count(DYNAMIC_INDEX)
         if (rank := max(count, len(self.res))) - len(numbers) not in (0, 1) or min(count, len(self.res)) != 1:
             raise VerifyException("needs an extent for each index, or for each but the first")
-        given = iter(self.values[count:])
-        extents = [next(given) if x == DYNAMIC_INDEX else builder.constant(x) for x in numbers]
+        extents = builder.mixed(numbers, self.values[count:])
         return self.values[:count], extents[len(extents) + 1 - rank :]
 
 

@@ -27,10 +27,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from ..location import refuse
-from . import buffers, constants, linalg, loop_forms
+from . import STOCK_DIALECTS, buffers, constants, linalg, loop_forms
+from .expansion import Expansion, Replacement, Sugar
 from .shapes import element_of, may_be_equal, shape_of
 from .spellings import PERMISSIONS
-from .sugar import Replacement, Sugar, extents, switch_as_branches
+from .sugar import switch_as_branches
 from .through_iree import SIGNED_TYPE
 
 # A resource's blob starts with its alignment, which means nothing once the bytes are copied.
@@ -71,7 +72,7 @@ def _inline_resources(op: Operation, resources: Mapping[str, bytes]) -> None:
 
 
 def _drop_permissions(op: Operation) -> None:
-    if isinstance(op, IRDLOperation) and op.dialect_name() in ("arith", "math"):
+    if isinstance(op, IRDLOperation) and op.dialect_name() in STOCK_DIALECTS:
         for name in PERMISSIONS:
             if name not in op.get_irdl_definition().properties:
                 op.properties.pop(name, None)
@@ -184,15 +185,17 @@ def _with_an_output(op: linalg.GenericOp) -> Replacement:
     if op.results or not isinstance(end, linalg.YieldOp):
         raise VerifyException("with no `outs` it has no results, and its body must end in linalg.yield")
     shape = [shape_of(operand.type)[axis] for operand, axis in sources]
-    ops, sizes = extents([source for source, extent in zip(sources, shape) if extent == DYNAMIC_INDEX])
+    builder = Expansion.start()
+    sizes = [builder.size(*source) for source, extent in zip(sources, shape) if extent == DYNAMIC_INDEX]
     if any(isinstance(type, MemRefType) for type in op.operand_types):
-        scratch = memref.AllocOp(sizes, [], MemRefType(i1, shape))
+        scratch = builder.value(memref.AllocOp(sizes, [], MemRefType(i1, shape)))
     else:
-        scratch = tensor.EmptyOp(sizes, TensorType(i1, shape))
+        scratch = builder.value(tensor.EmptyOp(sizes, TensorType(i1, shape)))
     end.operands = [*end.operands, op.body.block.insert_arg(i1, len(op.body.block.args))]
     maps = [*op.maps(), AffineMap.identity(len(shape))]
     parallel = [linalg.Iterator.PARALLEL] * len(shape)
-    return [*ops, scratch, linalg.GenericOp(op.ins, scratch.results, op.detach_region(0), maps, parallel)], []
+    builder.insert(linalg.GenericOp(op.ins, [scratch], op.detach_region(0), maps, parallel))
+    return builder.replacement(op, [])
 
 
 def _splat(op: Operation) -> Replacement:
@@ -219,12 +222,10 @@ def _elementwise(op: Operation) -> Replacement:
     for type in (*op.operand_types, *op.result_types):
         if not isinstance(type, TensorType) or not may_be_equal(shape, shape_of(type)):
             raise VerifyException(f"mismatched shapes: {model.type} and {type}")
-    ops: list[Operation] = []
-    outputs: list[SSAValue] = []
+    builder, outputs = Expansion.start(), list[SSAValue]()
     for type in op.result_types:
-        made, sizes = extents([(model, axis) for axis, x in enumerate(shape_of(type)) if x == DYNAMIC_INDEX])
-        ops += [*made, empty := tensor.EmptyOp(sizes, type)]
-        outputs.append(empty.tensor)
+        sizes = [builder.size(model, axis) for axis, x in enumerate(shape_of(type)) if x == DYNAMIC_INDEX]
+        outputs.append(builder.value(tensor.EmptyOp(sizes, type)))
     block = Block(arg_types=[element_of(value.type) for value in (*op.operands, *outputs)])
     scalar = op.create(
         operands=block.args[: len(op.operands)],
@@ -236,7 +237,7 @@ def _elementwise(op: Operation) -> Replacement:
     generic = linalg.GenericOp(
         op.operands, outputs, Region(block), maps, [linalg.Iterator.PARALLEL] * len(shape)
     )
-    return [*ops, generic], generic.results
+    return builder.replacement(op, builder.insert(generic).results)
 
 
 def _replace(op: Operation, replacement: Replacement) -> None:

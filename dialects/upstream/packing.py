@@ -21,9 +21,8 @@ from xdsl.parser import Parser
 from xdsl.utils.exceptions import VerifyException
 
 from ..builder import integer_of
-from .expansion import Expansion, Values
+from .expansion import Expansion, Replacement, Sugar, Values
 from .shapes import element_of, shape_of
-from .sugar import Replacement, Sugar
 from .syntax import parse_integers, parse_operand_group
 
 
@@ -80,10 +79,7 @@ class _Packing(Sugar, ABC):
             raise VerifyException(
                 f"mismatched shapes: {packed.type} cannot be the packed form of {plain.type}"
             )
-        given = iter(self.scalars[spare:])
-        tiles = {
-            axis: next(given) if x == DYNAMIC_INDEX else builder.constant(x) for axis, x in zip(axes, numbers)
-        }
+        tiles = dict(zip(axes, builder.mixed(numbers, self.scalars[spare:])))
         sizes, extents = builder.sizes(plain), builder.sizes(packed)
         fits = [builder.apply("eq", *pair) for pair in zip(extents[rank:], tiles.values())]
         for axis, count in zip(order, extents):

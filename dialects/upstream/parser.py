@@ -149,16 +149,18 @@ class UpstreamParser(Parser):
     def _get_op_by_name(self, name: str) -> Any:
         op = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
         start = self.lexer.input.content.rfind(name, 0, self.pos)
-        if op is None:
-            self.raise_error(self._unknown(name), start if start >= 0 else self.pos)
         custom = self.lexer.input.content[start - 1 : start] != '"'
-        return _Respelled(op) if custom and op.name in SPELLINGS else op
+        if op and custom and op.name in SPELLINGS:
+            return _Respelled(op)
+        if op is None or (custom and op.parse.__func__ is Operation.parse.__func__):
+            self.raise_error(self._unknown(name), start if start >= 0 else self.pos)
+        return op
 
     def _unknown(self, name: str) -> str:
         dialect = name.partition(".")[0]
         if "." in name and dialect not in self.ctx.registered_dialect_names:
             return f"unsupported op {name}: lower it first to linalg, tensor, arith, math and scf"
-        close = get_close_matches(name, [op.name for op in self.ctx.loaded_ops], n=1, cutoff=0.85)
+        close = get_close_matches(name, {op.name for op in self.ctx.loaded_ops} - {name}, n=1, cutoff=0.85)
         return f"unknown or unsupported op {name}" + (f"; did you mean {close[0]}?" if close else "")
 
     def _parse_builtin_dense_attr(self) -> DenseIntOrFPElementsAttr:
@@ -172,7 +174,7 @@ class UpstreamParser(Parser):
 
     def parse_optional_attr_dict(self) -> dict[str, Attribute]:
         """MLIR 24 writes hints about memory before this, as `alignment = 64` or `alignment(64)`."""
-        while self._current_token.text in ("alignment", "nontemporal"):
+        while self._current_token.text in ("alignment", "nontemporal", "invariant"):
             self._consume_token()
             bracketed = self.parse_optional_punctuation("=") is None and self.parse_punctuation("(")
             self.parse_integer()

@@ -18,3 +18,7 @@ def element_of(type: Attribute) -> Attribute:
 def may_be_equal(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether two shapes can turn out the same once their `?` extents are known."""
     return len(first) == len(second) and all(a == b or DYNAMIC_INDEX in (a, b) for a, b in zip(first, second))
+
+
+def listed(types: Sequence[Attribute]) -> str:
+    return f"({', '.join(map(str, types))})"

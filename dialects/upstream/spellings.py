@@ -28,8 +28,8 @@ from .loop_forms import parse_affine_if, parse_parallel
 from .shapes import element_of, shape_of
 from .syntax import parse_result_types
 
-# Properties that promise something about the operands. An op means the same without them.
-PERMISSIONS = ("fastmath", "overflowFlags", "isExact", "nonNeg")
+# Properties that promise something about the operands, or give a hint. An op means the same without them.
+PERMISSIONS = ("fastmath", "overflowFlags", "isExact", "nonNeg", "alignment", "invariant", "no_inline")
 _PERMISSION_KEYWORDS = ("fastmath", "overflow", "exact", "nneg")
 _ROUNDINGS = ("to_nearest_even", "downward", "upward", "toward_zero", "to_nearest_away")
 
@@ -110,6 +110,8 @@ def _parse_select(op: type[Operation], parser: Parser) -> Operation:
 
 def _parse_for(op: type[Operation], parser: Parser) -> Operation:
     """`%i = %a to %b step %c iter_args(%x = %y) -> f32 { ... }`: one result needs no parentheses."""
+    if parser.parse_optional_keyword("unsigned"):
+        parser.raise_error("a loop with unsigned bounds is not supported; widen them, and drop `unsigned`")
     index = parser.parse_argument(expect_type=False)
     bounds = []
     for word in ("=", "to", "step"):
@@ -176,7 +178,7 @@ def _parse_global(op: type[Operation], parser: Parser) -> Operation:
     return op.create(properties=properties)
 
 
-_CASTS = "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui index_cast index_castui bitcast"
+_CASTS = "convertf extf truncf extsi extui trunci sitofp uitofp fptosi fptoui index_cast index_castui bitcast"
 _TESTS = "arith.cmpf arith.cmpi math.isnan math.isinf math.isfinite"
 
 SPELLINGS: dict[str, Callable[[type[Operation], Parser], Operation]] = {

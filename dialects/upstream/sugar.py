@@ -1,29 +1,24 @@
-"""Ops that are expanded into others as soon as they are read, so that no pass has to know them."""
+"""Ops of `arith`, `tensor`, `memref` and `scf` that are expanded into others as soon as they are read."""
 
-import math
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Self
 
-from xdsl.dialects import arith, memref, scf, tensor
+from xdsl.dialects import arith, cf, scf, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
-    I64,
-    ArrayAttr,
     DenseArrayBase,
     IndexType,
-    IntegerAttr,
     IntegerType,
     MemRefType,
     TensorType,
     UnitAttr,
     UnrealizedConversionCastOp,
+    f32,
     i64,
 )
 from xdsl.dialects.utils import DynamicIndexList, parse_assignment, parse_dynamic_index_list_without_types
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
-from xdsl.ir.affine import AffineMap
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
@@ -41,21 +36,10 @@ from xdsl.parser import Parser
 from xdsl.traits import IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
-from . import linalg, tm_tensor
+from . import tm_tensor
+from .expansion import Expansion, Replacement, Sugar, Values
 from .shapes import element_of, may_be_equal, shape_of
 from .syntax import parse_result_types
-
-# The new ops, and the values that replace the old op's results.
-Replacement = tuple[list[Operation], Sequence[SSAValue]]
-
-
-def index_constant(value: int) -> arith.ConstantOp:
-    return arith.ConstantOp.from_int_and_width(value, IndexType())
-
-
-class Sugar(IRDLOperation, ABC):
-    @abstractmethod
-    def expand(self) -> Replacement: ...
 
 
 class _Rank(Sugar, ABC):
@@ -67,8 +51,8 @@ class _Rank(Sugar, ABC):
     assembly_format = "$array attr-dict `:` type($array)"
 
     def expand(self) -> Replacement:
-        rank = index_constant(len(shape_of(self.array.type)))
-        return [rank], rank.results
+        builder = Expansion.start()
+        return builder.replacement(self, [builder.constant(len(shape_of(self.array.type)))])
 
 
 @irdl_op_definition
@@ -79,6 +63,27 @@ class TensorRankOp(_Rank):
 @irdl_op_definition
 class MemRefRankOp(_Rank):
     name = "memref.rank"
+
+
+@irdl_op_definition
+class ConvertfOp(Sugar):
+    """Converts between floats of one width. It goes through f32, which holds all their values."""
+
+    name = "arith.convertf"
+
+    source = operand_def()
+    roundingmode = opt_prop_def()
+    result = result_def()
+
+    def expand(self) -> Replacement:
+        wide = (
+            TensorType(f32, shape_of(self.source.type)) if isinstance(self.source.type, TensorType) else f32
+        )
+        widened = arith.ExtFOp.create(operands=[self.source], result_types=[wide])
+        narrowed = arith.TruncFOp.create(
+            operands=widened.results, result_types=self.result_types, properties=dict(self.properties)
+        )
+        return [widened, narrowed], narrowed.results
 
 
 @irdl_op_definition
@@ -113,7 +118,7 @@ class BitcastOp(Sugar):
 
 @irdl_op_definition
 class GatherOp(Sugar):
-    """For each row of indices, the slice it selects along `gather_dims`. It becomes a `tensor.generate`."""
+    """For each row of indices, the slice it selects along `gather_dims`. It becomes a `linalg.generic`."""
 
     name = "tensor.gather"
 
@@ -134,24 +139,17 @@ class GatherOp(Sugar):
         wanted = [*rows, *(1 if axis in picked else shape[axis] for axis in axes)]
         if self.result.type != (type := TensorType(element_of(self.source.type), wanted)):
             raise VerifyException(f"mismatched shapes: it gives {type}")
-        body = Block(arg_types=[IndexType()] * len(wanted))
-        at: dict[int, SSAValue] = dict(zip(axes, body.args[len(rows) :]))
-        for column, axis in enumerate(picked):
-            body.add_op(position := index_constant(column))
-            row = [*body.args[: len(rows)], position.result]
-            body.add_op(found := tensor.ExtractOp(self.indices, row, element_of(self.indices.type)))
-            if found.result.type != IndexType():
-                body.add_op(found := arith.IndexCastOp(found, IndexType()))
-            at[axis] = found.result
-        element = tensor.ExtractOp(self.source, [at[axis] for axis in range(len(shape))], type.element_type)
-        body.add_ops([element, tensor.YieldOp(element)])
-        origins = [
-            *((self.indices, axis) for axis in range(len(rows))),
-            *((self.source, axis) for axis in axes),
-        ]
-        ops, sizes = extents([origin for origin, size in zip(origins, wanted) if size == DYNAMIC_INDEX])
-        ops.append(GenerateOp.create(operands=sizes, result_types=[type], regions=[Region(body)]))
-        return ops, ops[-1].results
+        builder = Expansion.start()
+        extents, batch = builder.sizes(self.source), builder.sizes(self.indices)[:-1]
+
+        def element(b: Expansion, at: Values) -> SSAValue:
+            place = dict(zip(axes, at[len(rows) :]))
+            for column, axis in enumerate(picked):
+                place[axis] = b.cast_index(b.extract(self.indices, [*at[: len(rows)], column]))
+            return b.extract(self.source, [place[axis] for axis in range(len(shape))])
+
+        sizes = [*batch, *(1 if axis in picked else extents[axis] for axis in axes)]
+        return builder.replacement(self, [builder.generate(sizes, element)])
 
 
 @irdl_op_definition
@@ -183,13 +181,23 @@ class ScatterOp(Sugar):
             shape_of(self.source.type), wanted.get_shape()
         ):
             raise VerifyException(f"mismatched shapes: its source must be {wanted}")
-        ops: list[Operation] = []
-        first = min(axes, default=len(shape))
-        absent = [len(rows) + axis - first for axis in range(first, len(shape)) if axis not in axes]
-        updates = _as_rows(ops, _with_unit_axes(ops, self.source, absent), len(rows))
-        indices = _as_rows(ops, self.indices, len(rows))
-        ops.append(tm_tensor.ScatterOp(updates, indices, self.dest, picked, self.unique is not None))
-        return ops, ops[-1].results
+        builder, spanned = Expansion.start(), range(min(axes, default=len(shape)), len(shape))
+        sizes, batch = builder.sizes(self.source), builder.sizes(self.indices)[:-1]
+        count, given = builder.product(batch), dict(zip(axes, sizes[len(rows) :]))
+        agree = builder.all_of([builder.apply("eq", *pair) for pair in zip(sizes, batch)])
+        if DYNAMIC_INDEX in (*rows, *shape_of(self.source.type)[: len(rows)]):
+            builder.insert(cf.AssertOp(agree, "mismatched shapes: there must be indices for each update"))
+
+        def update(b: Expansion, at: Values) -> SSAValue:
+            within = dict(zip(spanned, at[1:]))
+            return b.extract(self.source, [*b.unflatten(at[0], batch), *(within[axis] for axis in axes)])
+
+        updates = builder.generate([count, *(given.get(axis, 1) for axis in spanned)], update)
+        places = builder.generate(
+            [count, len(picked)], lambda b, at: b.extract(self.indices, [*b.unflatten(at[0], batch), at[1]])
+        )
+        scatter = tm_tensor.ScatterOp(updates, places, self.dest, picked, self.unique is not None)
+        return builder.replacement(self, builder.insert(scatter).results)
 
 
 def _rows_and_axes(
@@ -203,61 +211,12 @@ def _rows_and_axes(
     return rows, [axis for axis in range(rank) if keeps_all or axis not in picked]
 
 
-def _groups(starts: Sequence[int], rank: int) -> ArrayAttr[ArrayAttr[IntegerAttr]]:
-    """The reassociation in which the first group starts at axis 0, and the others as in `starts`."""
-    borders = [0, *starts[1:], rank]
-    return ArrayAttr(ArrayAttr(IntegerAttr(i, i64) for i in range(*ends)) for ends in pairwise(borders))
-
-
-def _with_unit_axes(ops: list[Operation], value: SSAValue, new: Sequence[int]) -> SSAValue:
-    """Insert axes of extent 1 at the result's positions `new`. The new ops are appended to `ops`."""
-    if not new:
-        return value
-    if not (old := shape_of(value.type)):  # xDSL's `expand_shape` needs an axis to start from.
-        only = tensor.ExtractOp(value, [], element := element_of(value.type))
-        type = TensorType(element, [1] * len(new))
-        ops += [only, tensor.FromElementsOp.create(operands=only.results, result_types=[type])]
-        return ops[-1].results[0]
-    kept = [axis for axis in range(len(old) + len(new)) if axis not in new]
-    shape = [1 if axis in new else old[kept.index(axis)] for axis in range(len(old) + len(new))]
-    sizing, sizes = extents([(value, axis) for axis, extent in enumerate(old) if extent == DYNAMIC_INDEX])
-    type = TensorType(element_of(value.type), shape)
-    ops += [*sizing, tensor.ExpandShapeOp(value, sizes, _groups(kept, len(shape)), shape, type)]
-    return ops[-1].results[0]
-
-
-def _as_rows(ops: list[Operation], value: SSAValue, count: int) -> SSAValue:
-    """The value with its first `count` axes collapsed into one."""
-    if count <= 1:
-        return _with_unit_axes(ops, value, [0] * (1 - count))
-    shape = shape_of(value.type)
-    rows = DYNAMIC_INDEX if DYNAMIC_INDEX in shape[:count] else math.prod(shape[:count])
-    ops.append(
-        tensor.CollapseShapeOp.create(
-            operands=[value],
-            result_types=[TensorType(element_of(value.type), [rows, *shape[count:]])],
-            properties={"reassociation": _groups([0, *range(count, len(shape))], len(shape))},
-        )
-    )
-    return ops[-1].results[0]
-
-
-def dim(array: SSAValue, axis: SSAValue) -> Operation:
-    return (tensor.DimOp if isinstance(array.type, TensorType) else memref.DimOp)(array, axis)
-
-
-def extents(axes: Sequence[tuple[SSAValue, int]]) -> Replacement:
-    """Ops that compute the extent of each (array, axis) pair, and their results."""
-    numbers = [index_constant(axis) for _, axis in axes]
-    sizes = [dim(source, number.result) for (source, _), number in zip(axes, numbers)]
-    return [*numbers, *sizes], [size.results[0] for size in sizes]
-
-
 def switch_as_branches(op: scf.IndexSwitchOp) -> Replacement:
     *cases, last = (op.detach_region(region) for region in (*op.case_regions, op.default_region))
     ops: list[Operation] = [scf.ExecuteRegionOp(op.result_types, last)]
     for number, region in reversed(list(zip(op.cases.get_values(), cases))):
-        case, otherwise = index_constant(number), Region(Block([*ops, scf.YieldOp(*ops[-1].results)]))
+        case = arith.ConstantOp.from_int_and_width(number, IndexType())
+        otherwise = Region(Block([*ops, scf.YieldOp(*ops[-1].results)]))
         ops = [
             case,
             matches := arith.CmpiOp(op.arg, case, "eq"),
@@ -279,27 +238,13 @@ class GenerateOp(Sugar):
     assembly_format = "$sizes $body attr-dict `:` type($result)"
 
     def expand(self) -> Replacement:
-        block, rank = self.body.block, len(shape_of(self.result.type))
-        end = block.last_op
-        if len(block.args) != rank or not isinstance(end, tensor.YieldOp):
-            raise VerifyException(f"its body must take {rank} indices and end in tensor.yield")
-        body = Block(arg_types=[self.result.type.element_type])
-        for axis, position in enumerate(block.args):
-            body.add_op(index := linalg.IndexOp(axis))
-            position.replace_all_uses_with(index.result)
-        _move_ops(block, body)
-        body.add_op(linalg.YieldOp(*end.operands))
-        empty = tensor.EmptyOp(self.sizes, self.result.type)
-        loops = [linalg.Iterator.PARALLEL] * rank
-        generic = linalg.GenericOp([], [empty.tensor], Region(body), [AffineMap.identity(rank)], loops)
-        return [empty, generic], generic.results
-
-
-def _move_ops(source: Block, target: Block) -> None:
-    """Move all but the terminator."""
-    for op in list(source.ops)[:-1]:
-        op.detach()
-        target.add_op(op)
+        builder, shape = Expansion.start(), shape_of(self.result.type)
+        end = self.body.block.last_op
+        if not isinstance(end, tensor.YieldOp) or end.operand_types != (self.result.type.element_type,):
+            raise VerifyException(f"its body must end in a tensor.yield of {self.result.type.element_type}")
+        sizes = builder.mixed(shape, self.sizes)
+        result = builder.generate(sizes, lambda b, at: b.absorb(self.body.block, at).operands[0])
+        return builder.replacement(self, [result])
 
 
 @irdl_op_definition
@@ -398,56 +343,39 @@ class ForallOp(Sugar):
         )
 
     def expand(self) -> Replacement:
-        ops: list[Operation] = []
-
-        def values(numbers: DenseArrayBase[I64], dynamic: Sequence[SSAValue]) -> list[SSAValue]:
-            rest = iter(dynamic)
-            found = [next(rest) if n == DYNAMIC_INDEX else index_constant(n) for n in numbers.get_values()]
-            ops.extend(value for value in found if isinstance(value, Operation))
-            return [SSAValue.get(value) for value in found]
-
-        lower, upper = values(self.static_lower, self.lower), values(self.static_upper, self.upper)
-        step, block = values(self.static_step, self.step), self.body.block
-        if not 0 < len(lower) == len(upper) == len(step) == len(block.args) - len(self.outputs):
+        builder = Expansion.start()
+        lists = zip(
+            (self.static_lower, self.static_upper, self.static_step), (self.lower, self.upper, self.step)
+        )
+        lower, upper, step = (builder.mixed(numbers.get_values(), values) for numbers, values in lists)
+        if not 0 < len(lower) == len(upper) == len(step):
             raise VerifyException("needs a lower bound, an upper bound and a step for each of its indices")
-        loops: list[scf.ForOp] = []
-        carried: Sequence[SSAValue] = self.outputs
-        for index, bounds in zip(block.args, zip(lower, upper, step)):
-            loop = scf.ForOp(*bounds, carried, Block(arg_types=[IndexType(), *self.outputs.types]))
-            if loops:
-                loops[-1].body.block.add_ops([loop, scf.YieldOp(*loop.results)])
-            loops.append(loop)
-            position, *carried = loop.body.block.args
-            index.replace_all_uses_with(position)
-        for shared, value in zip(block.args[len(lower) :], carried):
-            shared.replace_all_uses_with(value)
-        self._fill(loops[-1].body.block)
-        return [*ops, loops[0]], loops[0].results
+        return builder.replacement(
+            self, builder.nest([*zip(lower, upper, step)], self.outputs, self._iteration)
+        )
 
-    def _fill(self, innermost: Block) -> None:
-        end = self.body.block.last_op
+    def _iteration(self, builder: Expansion, counters: Values, shared: Values) -> Values:
+        end = builder.absorb(self.body.block, [*counters, *shared])
         if not isinstance(end, InParallelOp):
             raise VerifyException("its body must end in scf.forall.in_parallel")
-        _move_ops(self.body.block, innermost)
-        latest: dict[SSAValue, SSAValue] = {value: value for value in innermost.args[1:]}
+        latest = {value: value for value in shared}
         for op in end.body.walk():
             if not isinstance(op, ParallelInsertSliceOp) or op.dest not in latest:
                 raise VerifyException("scf.forall.in_parallel may only insert slices into the `shared_outs`")
-            operands = [op.source, latest[op.dest], *op.operands[2:]]
             insert = tensor.InsertSliceOp.create(
-                operands=operands,
+                operands=[op.source, latest[op.dest], *op.operands[2:]],
                 result_types=[op.dest.type],
                 properties=dict(op.properties),
                 location=op.location,
             )
-            innermost.add_op(insert)
-            latest[op.dest] = insert.result
-        innermost.add_op(scf.YieldOp(*latest.values()))
+            latest[op.dest] = builder.value(insert)
+        return list(latest.values())
 
 
 OPS = [
     TensorRankOp,
     MemRefRankOp,
+    ConvertfOp,
     BitcastOp,
     GatherOp,
     ScatterOp,

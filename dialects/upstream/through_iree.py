@@ -5,6 +5,7 @@ IREE runs in a process of its own. Some programs crash it, and it brings an LLVM
 
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -28,6 +29,11 @@ def _cited(place: list[Any] | None, name: str, first_line: int) -> str:
     return f"{name}:{line + first_line - 1}:{column}" if file == UNNAMED else f"{file}:{line}:{column}"
 
 
+def _remedy(program: bytes) -> str:
+    is_symbolic = re.search(rb"tensor<[\dx]*\?", program)
+    return f"try concrete shapes in place of `?`; {_SEE}" if is_symbolic else _SEE
+
+
 def _ask(task: str, program: bytes, what: str, name: str, first_line: int = 1) -> dict[str, Any]:
     if find_spec("iree") is None or find_spec("iree.compiler") is None:
         raise CompileError(
@@ -44,8 +50,10 @@ def _ask(task: str, program: bytes, what: str, name: str, first_line: int = 1) -
     if child.returncode:
         last = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         cause = last[:300] or f"status {child.returncode}"
-        raise CompileError(f"{name}: IREE crashed while reading this {what} ({cause}); {_SEE}")
+        raise CompileError(f"{name}: IREE crashed while reading this {what} ({cause}); {_remedy(program)}")
     answer = json.loads(child.stdout)
+    if "unlowered" in answer:
+        answer["error"] = f"IREE cannot lower this {answer['unlowered']}; {_remedy(program)}"
     if "error" in answer:
         raise CompileError(f"{_cited(answer['place'], name, first_line)}: {answer['error']}")
     return answer

@@ -13,8 +13,8 @@ from xdsl.rewriter import Rewriter
 
 from ...dialects.builder import Builder
 from ...dialects.upstream import linalg
+from ...dialects.upstream.expansion import dim
 from ...dialects.upstream.shapes import element_of
-from ...dialects.upstream.sugar import dim
 
 
 def is_on_scalars(op: Operation) -> bool:

@@ -153,6 +153,42 @@ def test_symbolic_shapes_take_any_size_and_jax_arrays_come_back():
     assert_close(np.asarray(result), np.asarray(function(X[:5])))
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_indexing_scans_and_unsigned_integers_with_symbolic_shapes(place):
+    def function(x, rows, codes):
+        updated = lax.dynamic_update_slice(x, x[:2, :3], (codes[0], codes[4]))
+        return x[rows], x[:, 1:3], updated, lax.cumsum(x[:, :4], 1, reverse=True), jnp.sign(codes)
+
+    arguments, shapes = (X, ROWS, BYTES), jax.export.symbolic_shape("a + 4, b + 4, c, d + 5")
+    specs = [
+        jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip((shapes[:2], shapes[2:3], shapes[3:]), arguments)
+    ]
+    text = jax.export.export(jax.jit(function))(*specs).mlir_module()
+    for pair in zip(run(text, list(arguments), place), on_cpu(function, *arguments)[1], strict=True):
+        assert_close(*pair)
+
+
+def test_a_function_that_needs_concrete_shapes_says_so():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), jnp.float32)
+    text = jax.export.export(jax.jit(lambda x: lax.pad(x, 0.0, [(-1, 0, 0)])))(shape).mlir_module()
+    with pytest.raises(wl.CompileError, match=r"cannot lower this stablehlo\.pad; try concrete shapes"):
+        wl.compile(text)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_forms_that_jax_never_writes(place):
+    """A sum of booleans is their `or`, an index past 2^63 is large, and a tuple is several results."""
+    text = """func.func @main(%b: tensor<2xi1>, %x: tensor<3xi32>, %far: tensor<ui64>)
+        -> tuple<tensor<2xi1>, tensor<1xi32>> {
+      %sum = stablehlo.add %b, %b : tensor<2xi1>
+      %last = stablehlo.dynamic_slice %x, %far, sizes = [1] : (tensor<3xi32>, tensor<ui64>) -> tensor<1xi32>
+      %both = stablehlo.tuple %sum, %last : tuple<tensor<2xi1>, tensor<1xi32>>
+      return %both : tuple<tensor<2xi1>, tensor<1xi32>>
+    }"""
+    found = run(text, [np.array([True, False]), np.int32([4, 5, 6]), np.array(2**63 + 1, np.uint64)], place)
+    assert [x.tolist() for x in found] == [[True, False], [6]]
+
+
 def test_shardings_are_ignored():
     mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:1])
     sharding = jax.NamedSharding(mesh, jax.P("rows"))
@@ -169,6 +205,7 @@ def test_shardings_are_ignored():
         (lambda x: abs(lax.complex(x, x)), "complex numbers are not supported; keep the real"),
         (lambda x: jnp.fft.rfft(x).real, "FFTs are not supported"),
         (lambda x: lax.approx_max_k(x, 2), r"the custom call @ApproxTopK .*; use jax\.lax\.top_k"),
+        (lambda x: lax.rng_uniform(x[0, 0], x[0, 1], (4,)), "stablehlo.rng has no seed"),
         (lambda x: x.astype(jnp.int4), "on i4 is not supported"),
     ],
 )

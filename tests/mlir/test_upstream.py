@@ -1,5 +1,6 @@
 """What upstream's passes and IREE's lowerings write, against values worked out with NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -60,6 +61,20 @@ def test_a_short_splat_of_booleans(place):
       return %all : tensor<3xi1>
     }"""
     gives(text, [], [np.ones(3, bool)], place)
+
+
+def test_spellings_of_the_newest_mlir(place):
+    text = """func.func @main(%m: memref<2xbf16>, %x: tensor<2xf32>) -> (f16, tensor<2xf32>) {
+      %c1 = arith.constant 1 : index
+      %a = "memref.load"(%m, %c1) <{invariant = false, alignment = 2}> : (memref<2xbf16>, index) -> bf16
+      %b = memref.load %m[%c1] nontemporal(true) invariant(true) : memref<2xbf16>
+      %sum = arith.addf %a, %b : bf16
+      %half = arith.convertf %sum : bf16 to f16
+      %y = linalg.elementwise <log2> ins(%x : tensor<2xf32>) outs(%x : tensor<2xf32>) -> tensor<2xf32>
+      return %half, %y : f16, tensor<2xf32>
+    }"""
+    arguments = [np.array([1, 1.5], ml_dtypes.bfloat16), np.float32([2, 8])]
+    gives(text, arguments, [np.float16(3), np.float32([1, 3])], place)
 
 
 def test_bufferization_allocates_and_copies(place):

@@ -22,7 +22,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from ..shapes import element_of, may_be_equal, shape_of
-from ..syntax import parse_ins_and_outs, print_ins_and_outs, tensor_types
+from ..syntax import parse_ins_and_outs, parse_integers, print_ins_and_outs, tensor_types
 from .structured import PureOnTensors, StructuredOp, YieldOp, verify_destinations
 
 Payload = tuple[type[Operation], dict[str, Attribute]]
@@ -72,9 +72,7 @@ def _print_body(printer: Printer, body: Region) -> None:
 def _parse_axes(parser: Parser, keyword: str) -> DenseArrayBase[I64]:
     parser.parse_keyword(keyword)
     parser.parse_punctuation("=")
-    return DenseArrayBase.from_list(
-        i64, parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_integer)
-    )
+    return parse_integers(parser)
 
 
 def _without(rank: int, axes: Sequence[int]) -> AffineMap:

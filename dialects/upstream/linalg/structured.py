@@ -45,7 +45,7 @@ from xdsl.traits import EffectInstance, IsTerminator, NoMemoryEffect, Pure, Recu
 from xdsl.utils.exceptions import VerifyException
 
 from ...internals import speed_up
-from ..shapes import element_of, shape_of
+from ..shapes import element_of, listed, shape_of
 from ..syntax import (
     parse_ins_and_outs,
     parse_result_types,
@@ -76,10 +76,6 @@ def verify_destinations(op: Operation, outputs: Sequence[SSAValue]) -> None:
         raise VerifyException(
             f"its results are {listed(op.result_types)}, but `outs` gives {listed(expected)}"
         )
-
-
-def listed(types: Sequence[Attribute]) -> str:
-    return f"({', '.join(map(str, types))})"
 
 
 class StructuredOp(IRDLOperation, ABC):
