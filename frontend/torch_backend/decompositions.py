@@ -76,6 +76,24 @@ def _norm(x: torch.Tensor, order: Any = 2, dim: Any = None, *rest: Any, **keywor
     return vector_norm(x, order, dim and [axis % max(x.ndim, 1) for axis in dim], *rest, **keywords)
 
 
+def _new_empty_strided(
+    x: torch.Tensor, shape: Any, strides: Any, dtype: Any = None, device: Any = None, **keywords: Any
+) -> torch.Tensor:
+    """It needs nothing of `x` but the defaults. The gradient of every write to a view begins with one."""
+    return torch.empty_strided(shape, strides, dtype=dtype or x.dtype, device=device or x.device, **keywords)
+
+
+def _weight_norm_gradients(
+    grad: torch.Tensor, v: torch.Tensor, g: torch.Tensor, norm: torch.Tensor, dim: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weight is `v * g / norm`, where `norm` is that of `v` over every axis but `dim`."""
+    shape = [size if axis == dim % v.ndim else 1 for axis, size in enumerate(v.shape)]
+    grad, wide, norm = grad.to(norm.dtype), v.to(norm.dtype), norm.reshape(shape)
+    along = (grad * wide).sum_to_size(shape) / norm
+    across = g.reshape(shape) / norm * (grad - wide * (along / norm))
+    return across.to(v.dtype), along.reshape(g.shape).to(g.dtype)
+
+
 def _for_each(name: str, *arguments: Any, **keywords: Any) -> Any:
     """An op on lists of tensors, as the plain op on each."""
     if name in ("addcmul", "addcdiv") and isinstance(arguments[-1], torch.Tensor):
@@ -93,8 +111,14 @@ def guarded(definitions: dict[Any, Callable[..., Any]]) -> dict[Any, partial[Any
 @cache
 def decompositions() -> dict[Any, partial[Any]]:
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()])
-    definitions = {**core_aten_decompositions(), **extra, torch.ops.aten._cdist_forward.default: _distances}
-    definitions[torch.ops.aten.linalg_vector_norm.default] = _norm
+    definitions = {
+        **core_aten_decompositions(),
+        **extra,
+        torch.ops.aten._cdist_forward.default: _distances,
+        torch.ops.aten.linalg_vector_norm.default: _norm,
+        torch.ops.aten.new_empty_strided.default: _new_empty_strided,
+        torch.ops.aten._weight_norm_interface_backward.default: _weight_norm_gradients,
+    }
     for name in _ON_LISTS.split():
         packet = getattr(torch.ops.aten, f"_foreach_{name}")
         overloads = (getattr(packet, overload) for overload in packet.overloads())

@@ -66,6 +66,12 @@ def with_a_scaled_gradient(q, k, v):
     return (weights * 0.25 + (weights * 0.75).detach()) @ v
 
 
+def doubled_through_a_view(x):
+    y = x.sin()
+    y.view(-1).mul_(2)
+    return y
+
+
 def heads(make=half, shared=2):
     return [make(1, 2, 40, 16), make(1, shared, 48, 16), make(1, shared, 48, 16)]
 
@@ -83,6 +89,8 @@ LAYERS = {
         lambda x, a, b, c: F.silu(x @ a) * (x @ b) @ c,
         lambda: [half(30, 16), *half(2, 16, 24), half(24, 8)],
     ),
+    "weight_norm": (torch._weight_norm, lambda: [half(6, 4, 6), half(6, 1, 1)]),
+    "write_to_a_view": (doubled_through_a_view, lambda: [half(5, 8)]),
     "group_norm": (lambda x, w: F.group_norm(x, 2, w), lambda: [half(3, 8, 5), half(8)]),
     "batch_norm_and_mean": (
         lambda x, w: F.adaptive_avg_pool2d(F.batch_norm(x, None, None, w, None, True).relu(), 1),
@@ -143,6 +151,8 @@ LAYERS = {
     LAYERS,
     [
         "layer_norm",
+        "weight_norm",
+        "write_to_a_view",
         "embedding_and_loss",
         "embedding_by_atomics",
         "max_pool",
