@@ -32,9 +32,9 @@ from .levels import Levels, collector_paused
 from .parallel import Job, outcomes_of
 from .progress import Progress
 
-# A worker process takes about as long to start as two programs, or ten kernels, take to compile. Sending it a
-# kernel as text adds a third to that kernel's time.
-MIN_PROGRAMS, KERNELS_PER_WORKER = 3, 40
+# A worker process takes about as long to start as two programs, or 40 kernels, take to compile. Sending it a
+# kernel as text adds half to that kernel's time.
+MIN_PROGRAMS, KERNELS_PER_WORKER = 3, 100
 
 
 @with_room_for_frames

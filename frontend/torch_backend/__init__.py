@@ -19,10 +19,10 @@ written as `graph` IR and compiled, and whatever is left runs in PyTorch between
 | `table` | the table of rules, one for each ATen op |
 | `symbols`, `report` | what PyTorch traced; and what is left to it |
 | `arithmetic`, `reductions`, `shaping`, `layers`, `pooling` | ATen's ops, on the graph builder's tensors |
+| `scatters` | the ops that update what indices name |
 | `random`, `sorting`, `grouped` | random numbers; top-k, sorts and medians; grouped matmul |
 | `exported`, `formulas` | `wl.compile` of an exported model, and its symbolic numbers as IR |
 | `inspection`, `comparison` | the programs that have run; and checking them against eager |
-| `scatters` | the ops among those that update what indices name |
 | `custom` | a `@wl.kernel` as an op |
 """
 

@@ -1,8 +1,10 @@
 """The record of the programs that `torch.compile` has made and run."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -34,7 +36,8 @@ class ProgramCalls:
         return self.program.explain(*self.arguments, **keywords)
 
 
-_CALLED: dict[Program, ProgramCalls] = {}
+_CALLED = WeakKeyDictionary["RecordedProgram", ProgramCalls]()
+_LATEST = deque["RecordedProgram"](maxlen=32)  # These stay listed even after PyTorch has dropped them.
 
 
 def programs(clear: bool = False) -> list[ProgramCalls]:
@@ -42,6 +45,7 @@ def programs(clear: bool = False) -> list[ProgramCalls]:
     found = list(_CALLED.values())
     if clear:
         _CALLED.clear()
+        _LATEST.clear()
     return found
 
 
@@ -53,11 +57,12 @@ class RecordedProgram:
 
     def recorder(self, arguments: Sequence[Any]) -> Callable[[], None]:
         """Return a function that records a call with arguments like these."""
-        program = self.program
         layouts = [(x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in arguments]
 
         def record() -> None:
-            found = _CALLED.get(program) or _CALLED.setdefault(program, ProgramCalls(program, ()))
+            if (found := _CALLED.get(self)) is None:
+                found = _CALLED.setdefault(self, ProgramCalls(self.program, ()))
+                _LATEST.append(self)
             found.layouts = layouts
             found.calls += 1
 

@@ -24,15 +24,13 @@ def _layout(node: Node) -> list[object]:
     return [x.dtype, x.device, *map(expression, (*x.shape, *x.stride(), x.storage_offset()))]
 
 
-def _saved(graph: Graph) -> set[Hashable]:
-    """The outputs that PyTorch may keep for a backward pass, and that must outlast the next mutation."""
+def outputs_other_than(graph: Graph, role: type) -> list[Node]:
+    """The graph's outputs, less those that AOTAutograd is known to have given this role."""
     end = graph.output_node()
-    (outputs,) = end.args
-    roles = end.meta.get("desc")
+    (outputs,), roles = end.args, end.meta.get("desc")
     if not isinstance(outputs, list | tuple) or roles is None or len(roles) != len(outputs):
-        return storages(*end.all_input_nodes)
-    pairs = zip(outputs, roles)
-    return storages(*(x for x, role in pairs if isinstance(x, Node) and not isinstance(role, PlainAOTOutput)))
+        return end.all_input_nodes
+    return [x for x, own in zip(outputs, roles) if isinstance(x, Node) and not isinstance(own, role)]
 
 
 def mutate_early(graph: Graph) -> None:
@@ -40,7 +38,8 @@ def mutate_early(graph: Graph) -> None:
 
     Then the write shares a region with the op that makes the value, and the value needs no array of its own.
     """
-    nodes, saved = list(graph.nodes), _saved(graph)
+    # What PyTorch may keep for a backward pass must outlast the next mutation.
+    nodes, saved = list(graph.nodes), storages(*outputs_other_than(graph, PlainAOTOutput))
     order, last_use = {node: k for k, node in enumerate(nodes)}, dict[Hashable, int]()
     for position, node in enumerate(nodes):
         if not is_mutation(node) or len(node.all_input_nodes) != 2:

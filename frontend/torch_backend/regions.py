@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .lifetimes import cuts
-from .mutations import is_mutation, storages
+from .mutations import is_mutation, outputs_other_than, storages
 from .random import is_random
 from .report import reason_for
 from .streams import stream_of
@@ -33,7 +33,7 @@ from .symbols import (
     symbols_of,
     tensors_of,
 )
-from .table import MUST_COMPILE, RULES
+from .table import RULES
 from .translate import Translation
 
 aten = torch.ops.aten
@@ -85,28 +85,20 @@ def _is_number(tensor: torch.Tensor) -> bool:
     return not tensor.ndim and tensor.device.type == "cpu"
 
 
-def _returned(graph: Graph) -> set[Node]:
-    """The outputs that a caller gets. The others are new values of inputs, and are only copied into those."""
-    end = graph.output_node()
-    (outputs,) = end.args
-    roles = end.meta.get("desc")
-    if not isinstance(outputs, list | tuple) or roles is None or len(roles) != len(outputs):
-        return set(end.all_input_nodes)
-    pairs = zip(outputs, roles)
-    return {x for x, role in pairs if isinstance(x, Node) and not isinstance(role, InputMutationAOTOutput)}
-
-
 def _signature(steps: Iterable[Node]) -> str:
     """What decides whether some ops can be translated: their arguments, and their tensors' metadata."""
 
+    def numbers(values: Iterable[Any]) -> list[Any]:
+        return [x if type(x) is int else (hash(expression(x)),) for x in values]  # SymPy prints slowly.
+
     def described(node: Node) -> Any:
         layouts = [
-            (x.dtype, x.shape, x.stride(), x.storage_offset())
+            (x.dtype, numbers((*x.shape, *x.stride(), x.storage_offset())))
             if x.layout == torch.strided and not x.is_nested
             else node
             for x in tensors_of(node)
         ]
-        return node.op == "placeholder" or node.target, layouts or example(node), MUST_COMPILE in node.meta
+        return node.op == "placeholder" or node.target, layouts or example(node)
 
     return repr([(described(x), map_arg(x.args, described), map_arg(x.kwargs, described)) for x in steps])
 
@@ -202,7 +194,8 @@ class Partition:
 
     def _leave_unusual_layouts(self) -> None:
         """A program's results are dense, so PyTorch makes any other tensor that it will look at."""
-        seen = _returned(self.graph)
+        # An input's new value is only copied into that input.
+        seen = set(outputs_other_than(self.graph, InputMutationAOTOutput))
         for node in reversed(self.graph.nodes):
             if is_mutation(node):
                 continue

@@ -1,6 +1,8 @@
 """Seeing what `torch.compile` made: the list of programs, the checker, and the comparison with eager."""
 
+import gc
 import inspect
+from collections import deque
 
 import pytest
 
@@ -10,7 +12,7 @@ torch = pytest.importorskip("torch")
 
 from warploom import interpreter  # noqa: E402
 from warploom.dialects.levels import level_of  # noqa: E402
-from warploom.frontend.torch_backend import backend, programs  # noqa: E402
+from warploom.frontend.torch_backend import backend, inspection, programs  # noqa: E402
 from warploom.frontend.torch_backend.table import RULES  # noqa: E402
 
 anywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -66,3 +68,13 @@ def test_the_first_op_that_differs_is_named(device, monkeypatch):
     line = inspect.getsourcelines(step)[1] + 2
     with pytest.raises(wl.CheckError, match=rf"test_inspection.py:{line}: the result of aten.tanh is not"):
         torch.compile(step, backend=backend, options={"compare": True})(x, state)
+
+
+def test_the_list_keeps_no_old_program_alive(monkeypatch):
+    monkeypatch.setattr(inspection, "_LATEST", deque(maxlen=1))
+    programs(clear=True)
+    for size in (2, 3):
+        torch.compiler.reset()
+        torch.compile(lambda x: x.exp(), backend=backend, dynamic=False)(torch.ones(size))
+    gc.collect()
+    assert [each.arguments[0].shape for each in programs()] == [(3,)]
