@@ -31,7 +31,6 @@ BARRIER_CYCLES = 25
 CLUSTER_CYCLES = 200  # The time for a signal to reach another block of the cluster.
 
 MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS = 32, 64
-RESERVED_SHARED_BYTES = 1024  # Shared memory that the driver adds to each block's own.
 
 # The issue slots that each function takes per f32 element, for choices that are made before there is PTX.
 FUNCTION_SLOTS = {

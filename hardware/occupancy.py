@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .architectures import LANES, Architecture
-from .latencies import MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS, QUARTERS, RESERVED_SHARED_BYTES
+from .architectures import LANES, SYSTEM_SHARED_BYTES, Architecture
+from .latencies import MAX_RESIDENT_BLOCKS, MAX_RESIDENT_WARPS, QUARTERS
 
 
 class Occupancy(NamedTuple):
@@ -16,7 +16,7 @@ def occupancy(target: Architecture, warps: int, registers: float, shared_bytes: 
     """`registers` are one thread's. A warp's must all lie in one quarter of the multiprocessor."""
     blocks, limit = min(
         (
-            (target.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES),
+            (target.shared_bytes + SYSTEM_SHARED_BYTES) // (shared_bytes + SYSTEM_SHARED_BYTES),
             "shared memory",
         ),
         (int(target.registers // QUARTERS // (registers * LANES)) * QUARTERS // warps, "registers"),

@@ -16,11 +16,11 @@ from itertools import takewhile
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from ..dialects import async_copy, host, mbarrier, mma, ptx, tile, warp
+from ..dialects import async_copy, host, internals, mbarrier, mma, ptx, tile, warp
 from ..dialects.builder import Builder
 from ..dialects.definition import number_or
 from ..dialects.levels import architecture_of, is_exact, wants_many_blocks
@@ -28,7 +28,7 @@ from ..dialects.location import refuse
 from ..dialects.ptx.instructions import feature_of
 from ..dialects.ptx.ops import ADDRESS_BYTES
 from ..hardware.architectures import LANES, MAX_LARGE_PARAMETERS, MAX_WARPS
-from ..passes.analysis.flow import LOOPS, is_tile
+from ..passes.analysis.flow import LOOPS, is_tile, ops_of
 from ..passes.rewriting import all_of
 from .kernel import (
     barriers,
@@ -147,14 +147,17 @@ def _lower_launch(
     launch: host.LaunchOp, builder: Builder, watchdog: bool, trap: bool
 ) -> tuple[ptx.KernelOp, Body, Sequence[SSAValue]]:
     """Return an empty kernel that has no name yet, its body, and its arguments."""
-    _check_features(launch)
-    _check_layouts(launch)
+    everything = internals.walk(launch)
+    kinds = set(map(type, everything))
+    _check_features(launch, everything)
+    _check_layouts(everything)
     target = architecture_of(launch)
     walk = KernelWalk(RULES, target, launch.warps.data, exact=is_exact(launch), watchdog=watchdog, trap=trap)
     walk.emit.location = launch.location
     parameters = Parameters(walk)
     parameters.take_captured(launch)
-    buffers = _buffers(launch)
+    allocations = (op for op in everything if isinstance(op, tile.AllocOp | mbarrier.AllocOp))
+    buffers = [ptx.NamedRange(op.label.data, op.offset.data, op.bytes) for op in allocations if op.offset]
     if not trap and failures.can_fail(launch):
         offset = -(-_shared_bytes(launch, buffers) // failures.FLAG_BYTES) * failures.FLAG_BYTES
         buffers.append(ptx.NamedRange("failed", offset, failures.FLAG_BYTES))
@@ -168,8 +171,7 @@ def _lower_launch(
     waiting = (*_GLOBAL_ACCESSES, tile.LaunchNextOp)
     set_up = list(takewhile(lambda op: not any(isinstance(x, waiting) for x in op.walk()), ops))
     walk.lower(set_up)
-    awaits = any(isinstance(op, tile.AwaitPreviousOp) for op in launch.walk())
-    if "dependent launch" in target.features and not awaits:
+    if "dependent launch" in target.features and tile.AwaitPreviousOp not in kinds:
         # Only `tile.launch_next` gives a `launch_dependents`, because the blocks of most kernels would start
         # early and crowd onto the idle multiprocessors.
         walk.emit.do("griddepcontrol.wait")
@@ -182,7 +184,6 @@ def _lower_launch(
     if sum(sizes) + ADDRESS_BYTES > limit:  # An error word may come last.
         raise refuse(launch, f"the kernel's arguments take over {limit} bytes; give it fewer arrays")
     roles = [op for op in ops if isinstance(op, warp.RoleOp)]
-    multiplies = any(isinstance(op, mma.SyncOp) for op in launch.walk())
     kernel = ptx.KernelOp(
         "unnamed",
         Block(),
@@ -197,7 +198,7 @@ def _lower_launch(
         resident=launch.resident_blocks
         if launch.resident
         or _needs_its_registers(launch)
-        or multiplies
+        or mma.SyncOp in kinds
         or "wgmma" not in target.features
         or any(role.registers for role in roles)
         else None,
@@ -210,13 +211,13 @@ def _lower_launch(
     return kernel, body, arguments
 
 
-def _check_features(launch: host.LaunchOp) -> None:
+def _check_features(launch: host.LaunchOp, ops: Sequence[Operation]) -> None:
     target = architecture_of(launch)
     if launch.cluster_size > 1 and (lack := target.lacks("clusters")):
         raise refuse(launch, f"this kernel has a cluster of {launch.cluster_size} blocks, but {lack}")
     if launch.fallback and (lack := target.lacks("fallback clusters")):
         raise refuse(launch, f"this kernel has two sizes of cluster, but {lack}")
-    for op in launch.walk():
+    for op in ops:
         needed = "tcgen05" if "pair" in op.properties else _FEATURES.get(type(op))
         if needed and (lack := target.lacks(needed)):
             raise refuse(op, f"{op.name} cannot be used: {lack}")
@@ -231,8 +232,8 @@ def _check_instructions(body: Body, launch: host.LaunchOp) -> None:
             raise refuse(culprit, f"this operation needs {needed}, but {lack}")
 
 
-def _check_layouts(launch: host.LaunchOp) -> None:
-    for op in launch.walk():
+def _check_layouts(ops: Sequence[Operation]) -> None:
+    for op in ops:
         for result in op.results:
             if not isinstance(type := result.type, tile.RegType):
                 continue
@@ -251,17 +252,12 @@ def _check_layouts(launch: host.LaunchOp) -> None:
             raise refuse(op, "a role cannot use a register tile from outside; send it through shared memory")
 
 
-def _buffers(launch: host.LaunchOp) -> list[ptx.NamedRange]:
-    allocations = (op for op in launch.walk() if isinstance(op, tile.AllocOp | mbarrier.AllocOp))
-    return [ptx.NamedRange(op.label.data, op.offset.data, op.bytes) for op in allocations if op.offset]
-
-
 def _needs_its_registers(launch: host.LaunchOp) -> bool:
     """Whether ptxas would harm a kernel by saving registers for more blocks, as it does unless told not to.
 
     In a loop it would wait for each load before it issues the next. In a large block it would spill.
     """
-    loops = (op for op in launch.walk() if isinstance(op, LOOPS))
+    loops = (op for op in ops_of(launch) if isinstance(op, LOOPS))
     loads = (op for loop in loops for op in loop.walk() if isinstance(op, tile.LoadOp | tile.GatherOp))
     streams = any(is_tile(op.result) for op in loads) and not wants_many_blocks(launch)
     return launch.warps.data >= MAX_WARPS or streams

@@ -126,6 +126,23 @@ def backward_slice(values: Iterable[SSAValue], follow: Callable[[Operation], boo
     return list(done)
 
 
+def copy_iteration(
+    builder: Builder, loop: scf.ForOp, counter: SSAValue, carried: Sequence[SSAValue]
+) -> list[SSAValue]:
+    """Insert a copy of a loop's body for these values of its variables, and return their next values."""
+    block = loop.body.block
+    values = dict[SSAValue, SSAValue](zip(block.args, [counter, *carried]))
+    clone(body_of(block), builder, values)
+    return [values.get(x, x) for x in terminator(block).operands]
+
+
+def take_arm(branch: scf.IfOp, side: int) -> None:
+    """Replace a branch by the ops of one of its regions."""
+    blocks = list(branch.regions[side].blocks)
+    move([op for block in blocks for op in body_of(block)], Builder.before(branch))
+    replace(branch, *(x for block in blocks for x in terminator(block).operands))
+
+
 def rebuild(
     op: OpT, operands: Sequence[SSAValue], kept: Sequence[int], added: Sequence[Attribute] = ()
 ) -> OpT:

@@ -19,7 +19,7 @@ from ...dialects import host, tile, warp
 from ...dialects.builder import integer_of
 from ...dialects.internals import operands_of
 from ...hardware.architectures import VECTOR_BYTES
-from .flow import flows, is_inside
+from .flow import evaluate, flows, is_inside
 
 ANYTHING = 2**30  # Every power of two divides zero, and this one stands for them all.
 # How far definitions are followed. Without a limit, shared subexpressions would make the walk exponential.
@@ -245,4 +245,4 @@ def never_negative(value: SSAValue) -> bool:
                 return tile.dtype_of(value.type).bytes >= 4 and holds(op.operands[0])
         return isinstance(op, tile.DimOp | tile.IotaOp | warp.PlaceOp)
 
-    return holds(value)
+    return evaluate(holds, value, lambda op: tile.function_of(op) is not None)

@@ -1,14 +1,18 @@
 """How values flow through `scf.for`, `scf.if` and `scf.while`, so that passes can treat all three alike."""
 
 from collections.abc import Callable, Iterable, Iterator
+from math import prod
 from typing import NamedTuple, TypeVar
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import tile
+from ...dialects.builder import integer_of
 from ...dialects.internals import operands_of, parent_of, users_of, walk
+from ...dialects.schedule import LoopSchedule
 
+T = TypeVar("T")
 OpT = TypeVar("OpT", bound=Operation)
 
 CONTROL = (scf.ForOp, scf.IfOp, scf.WhileOp)
@@ -59,6 +63,25 @@ def controls(op: Operation) -> tuple[SSAValue, ...]:
     return tuple(operands_of(op))[:3] if type(op) in CONTROL else ()
 
 
+def is_own_loop(op: Operation | None) -> bool:
+    """Whether an op is a loop within one work tile, and not the loop over a block's work tiles."""
+    return isinstance(op, LOOPS) and not LoopSchedule.work_tiles.is_set(op)
+
+
+def steps_of(loop: scf.ForOp) -> range | None:
+    """The values of a loop's counter, if they are known."""
+    start, stop, step = map(integer_of, controls(loop))
+    return None if start is None or stop is None or step is None or step <= 0 else range(start, stop, step)
+
+
+def work_tiles_along(grid: tile.GridOp) -> list[int | None]:
+    """The number of work tiles along each axis of a grid, where it is known."""
+    sizes = zip(map(integer_of, grid.extents), map(integer_of, grid.steps))
+    return [
+        None if size is None or not step or step < 0 else len(range(0, size, step)) for size, step in sizes
+    ]
+
+
 def definer(value: SSAValue) -> Operation:
     """The op that defines a value, either as a result or as an argument of one of its regions."""
     op = owner.parent_op() if type(owner := value.owner) is Block else owner
@@ -90,6 +113,22 @@ def dependencies(
             if not stop(value):
                 pending.extend(inputs_of(value))
     return found
+
+
+def evaluate(function: Callable[[SSAValue], T], value: SSAValue, follow: Callable[[Operation], bool]) -> T:
+    """Call a function that remembers its results, and that recurses through the ops which `follow` accepts.
+
+    It is first called on their operands, in the order of that recursion, so no chain is too long for it.
+    """
+    seen, pending = set[SSAValue](), [(value, False)]
+    while pending:
+        x, is_ready = pending.pop()
+        if is_ready or isinstance(op := x.owner, Block) or not follow(op):
+            function(x)
+        elif x not in seen:
+            seen.add(x)
+            pending += [(x, True), *((operand, False) for operand in reversed(operands_of(op)))]
+    return function(value)
 
 
 def ancestors(op: Operation, within: Operation) -> Iterator[Operation]:
@@ -172,3 +211,7 @@ def elementwise_chain(op: Operation) -> list[Operation]:
 
 def is_tile(value: SSAValue) -> bool:
     return isinstance(value.type, tile.RegType)
+
+
+def tile_bytes(value: SSAValue) -> int:
+    return prod(tile.shape_of(value.type)) * tile.dtype_of(value.type).bytes

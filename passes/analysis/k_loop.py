@@ -6,11 +6,10 @@ from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from ...dialects import tile
-from ...dialects.builder import integer_of
 from ...hardware import cost
 from .alignment import alignment_of
 from .effects import has_effects
-from .flow import result_of, terminator
+from .flow import result_of, steps_of, terminator, work_tiles_along
 from .matmuls import tensor_core_matmuls
 
 
@@ -42,12 +41,6 @@ def k_loop_of(grid: tile.GridOp) -> scf.ForOp | None:
     return None
 
 
-def trips(start: int | None, stop: SSAValue, step: SSAValue) -> int | None:
-    """The trip count of a loop, if its bounds and its step are constants."""
-    end, stride = integer_of(stop), integer_of(step)
-    return None if start is None or end is None or not stride else max(-((start - end) // stride), 0)
-
-
 def _is_contiguous_along(operand: SSAValue, axis: int) -> bool:
     load = result_of(operand, tile.LoadOp)
     return load is None or alignment_of(load.view, likely=True).unit == load.axes.data[axis]
@@ -56,8 +49,7 @@ def _is_contiguous_along(operand: SSAValue, axis: int) -> bool:
 def problem_of(grid: tile.GridOp, loop: scf.ForOp) -> tuple[cost.MatmulProblem, cost.TileShape] | None:
     """The whole matmul and its tile shape, if the loop uses the tensor cores and all extents are known."""
     matmuls = tensor_core_matmuls(loop)
-    steps = trips(integer_of(loop.lb), loop.ub, loop.step)
-    counts = [trips(0, extent, step) or 0 for extent, step in zip(grid.extents, grid.steps)]
+    steps, counts = len(steps_of(loop) or ()), [count or 0 for count in work_tiles_along(grid)]
     if not (matmuls and steps and all(counts)):
         return None
     left, right = matmuls[0].left, matmuls[0].right

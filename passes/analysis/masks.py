@@ -8,6 +8,7 @@ coordinates does not overflow.
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -15,7 +16,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import tile
 from ...dialects.builder import INDEX, Builder, constant_of, integer_of
-from .flow import is_inside, is_tile
+from .flow import evaluate, is_inside, is_tile
 
 Term = SSAValue | int | None
 """A term of a linear form: a scalar value, the number of an axis for its coordinate, or None for 1."""
@@ -51,31 +52,38 @@ def _renumbered(form: Linear, axes: Sequence[int | None]) -> Linear:
     return {axes[term] if isinstance(term, int) else term: x for term, x in kept.items()}
 
 
-def _linear(value: SSAValue, loop: scf.ForOp) -> Linear | None:
+def _is_linear(op: Operation) -> bool:
+    return axes_through(op) is not None or tile.function_of(op) in ("add", "sub", "neg", "mul", "convert")
+
+
+def _linear(top: SSAValue, loop: scf.ForOp) -> Linear | None:
     """The value as a linear form in tile coordinates, the loop's counter and loop-invariant scalars."""
-    dtype, op = tile.dtype_of(value.type), value.owner
-    if dtype.kind != "signed" or dtype.bytes < 4:
-        return None
-    if (known := integer_of(value)) is not None:
-        return {None: known}
-    if value is loop.body.block.args[0] or not (is_tile(value) or is_inside(value, loop)):
-        return {value: 1}
-    if isinstance(op, tile.IotaOp):
-        return {op.axis.data: 1}
-    if not isinstance(op, Operation):
-        return None
-    axes, function = axes_through(op), tile.function_of(op)
-    if axes is None and function not in ("add", "sub", "neg", "mul", "convert"):
-        return None
-    forms = [form for x in op.operands if (form := _linear(x, loop)) is not None]
-    if len(forms) < len(op.operands):
-        return None
-    if axes is not None:
-        return _renumbered(forms[0], axes)
-    if function == "mul":
-        constant, other = sorted(forms, key=lambda form: set(form) - {None} != set())
-        return None if set(constant) - {None} else _combine((constant.get(None, 0), other))
-    return _combine(*zip({"sub": (1, -1), "neg": (-1,)}.get(function or "", (1, 1)), forms))
+
+    @cache
+    def form_of(value: SSAValue) -> Linear | None:
+        dtype, op = tile.dtype_of(value.type), value.owner
+        if dtype.kind != "signed" or dtype.bytes < 4:
+            return None
+        if (known := integer_of(value)) is not None:
+            return {None: known}
+        if value is loop.body.block.args[0] or not (is_tile(value) or is_inside(value, loop)):
+            return {value: 1}
+        if isinstance(op, tile.IotaOp):
+            return {op.axis.data: 1}
+        if not (isinstance(op, Operation) and _is_linear(op)):
+            return None
+        if len(forms := [form for x in op.operands if (form := form_of(x)) is not None]) < len(op.operands):
+            return None
+        if (axes := axes_through(op)) is not None:
+            return _renumbered(forms[0], axes)
+        if (function := tile.function_of(op)) == "mul":
+            constant, other = sorted(forms, key=lambda form: set(form) - {None} != set())
+            return None if set(constant) - {None} else _combine((constant.get(None, 0), other))
+        return _combine(*zip({"sub": (1, -1), "neg": (-1,)}.get(function or "", (1, 1)), forms))
+
+    return evaluate(
+        form_of, top, lambda op: _is_linear(op) and tile.dtype_of(op.results[0].type).kind == "signed"
+    )
 
 
 def _conditions(mask: SSAValue, holds: bool, loop: scf.ForOp) -> list[Linear | None]:

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from math import prod
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
@@ -13,7 +12,7 @@ from ...hardware import mma_sync, tcgen05, wgmma
 from ...hardware.architectures import LANES, WARPGROUP, Architecture
 from ...hardware.mma_dtypes import multiplies
 from ...hardware.wgmma import REGISTER_BYTES
-from .flow import carried_position, elementwise_chain, is_tile, ops_of, terminator, uses_within
+from .flow import carried_position, elementwise_chain, is_tile, ops_of, terminator, tile_bytes, uses_within
 
 # The fewest registers that a role can keep. They are enough for one thread that issues TMA loads.
 LOADER_REGISTERS = 24
@@ -79,8 +78,7 @@ def takes_left_from_registers(op: tile.MatmulOp, warps: int) -> bool:
 
 def registers_of(value: SSAValue, warps: int) -> int:
     """The registers that a tile takes in each thread, when `warps` warps share it evenly."""
-    size = prod(tile.shape_of(value.type)) * tile.dtype_of(value.type).bytes
-    return -(-size // (REGISTER_BYTES * LANES * warps))
+    return -(-tile_bytes(value) // (REGISTER_BYTES * LANES * warps))
 
 
 def promoted_accumulator(op: tile.MatmulOp) -> SSAValue | None:

@@ -1,6 +1,6 @@
 """Which ops access which memory, and where a kernel's buffers go in shared memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -8,8 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import async_copy, host, mbarrier, mma, tile, warp
 from ...dialects.levels import architecture_of
 from ...hardware.architectures import MAX_MAP_RANK, VECTOR_BYTES
-from ...hardware.stacking import can_stack
-from .alignment import access_bytes, alignment_of, root_of
+from .alignment import access_bytes, root_of
 from .flow import CONTROL, LOOPS, ancestors, definer, flows, is_inside, ops_of, users
 from .slices import slice_of
 
@@ -87,13 +86,6 @@ def piece_bytes(copy: tile.CopyToSharedOp) -> int | None:
     return size if axis == type.minor and size >= MIN_PIECE and row % size == 0 else None
 
 
-def stacks_rows(op: tile.WindowOp, matrix: SSAValue) -> bool:
-    """Whether a window of more than two axes can be copied as `matrix`, which it is reshaped to or from."""
-    *rows, columns = op.extents or (0,)
-    across = alignment_of(op.view, likely=True).unit in op.axes.data[:-1]
-    return len(rows) > 1 and tile.shape_of(matrix.type)[1:] == (columns,) and can_stack(rows) and not across
-
-
 _ALIASES = (tile.SlotOp, tile.TransposeOp, tile.ReshapeOp, mma.DescriptorOp)
 
 
@@ -145,27 +137,34 @@ def _alignment(buffer: Buffer) -> int:
     return tile.SharedType.of(buffer.result).alignment
 
 
+def first_fit(size: int, taken: Iterable[tuple[int, int]], alignment: int = 1) -> int:
+    """The lowest aligned offset at which `size` units overlap none of these pairs of a start and a size."""
+    offset = 0
+    for start, length in sorted(taken):
+        if offset + size > start:
+            offset = max(offset, -(-(start + length) // alignment) * alignment)
+    return offset
+
+
+def overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
+
+
 def place_buffers(launch: host.LaunchOp, without: frozenset[Buffer] = frozenset()) -> Placement:
     """Place the buffers by first fit, around those that already have an offset.
 
     Managed buffers of the same role share memory if their live ranges do not overlap.
     """
-    position = {op: index for index, op in enumerate(launch.walk())}
+    position = {op: index for index, op in enumerate(ops_of(launch))}
     buffers = [op for op in position if isinstance(op, Buffer) and op not in without]
     lives = {buffer: _live_range(buffer, position) for buffer in buffers}
 
     def coexist(a: Buffer, b: Buffer) -> bool:
-        overlap = lives[a].start < lives[b].stop and lives[b].start < lives[a].stop
-        return overlap or warp.role_of(a) is not warp.role_of(b)
+        return overlap(lives[a], lives[b]) or warp.role_of(a) is not warp.role_of(b)
 
     offsets = {buffer: buffer.offset.data for buffer in buffers if buffer.offset}
     for buffer in sorted(buffers, key=lambda buffer: -_alignment(buffer)):
         if buffer not in offsets:
-            offset, step = 0, _alignment(buffer)
-            for start, size in sorted(
-                (at, other.bytes) for other, at in offsets.items() if coexist(buffer, other)
-            ):
-                if offset + buffer.bytes > start:
-                    offset = max(offset, -(-(start + size) // step) * step)
-            offsets[buffer] = offset
+            taken = ((at, other.bytes) for other, at in offsets.items() if coexist(buffer, other))
+            offsets[buffer] = first_fit(buffer.bytes, taken, _alignment(buffer))
     return Placement(offsets, max((at + buffer.bytes for buffer, at in offsets.items()), default=0))

@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import async_copy, host, tile
 from ...dialects.builder import constant_of
 from ...dialects.schedule import LoopSchedule
-from .flow import LOOPS, controls, definer, dependencies, flows, is_inside, ops_of
+from .flow import controls, definer, dependencies, flows, is_inside, is_own_loop, ops_of
 from .memory import roots, written_roots
 
 COMBINING_STORES = (tile.StoreOp, tile.CopyFromSharedOp, async_copy.StoreOp)
@@ -57,7 +57,7 @@ def may_precede(a: Operation, b: Operation) -> bool:
     """Whether `a` can run before `b` within one work tile, possibly in an earlier iteration of a loop."""
     common, earlier = _compare_positions(a, b)
     inside = common[common.index(_kernel_of(a)) :]
-    return earlier or any(isinstance(op, LOOPS) and not LoopSchedule.work_tiles.is_set(op) for op in inside)
+    return earlier or any(map(is_own_loop, inside))
 
 
 def _combiner(op: Operation) -> str | None:

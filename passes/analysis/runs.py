@@ -13,6 +13,7 @@ from ...dialects import tile
 from ...dialects.builder import integer_of
 from ...hardware.architectures import VECTOR_BYTES
 from .alignment import ANYTHING, alignment_of, axis_before_reshape, divisor, never_negative
+from .flow import evaluate, is_tile
 
 
 class _Run(NamedTuple):
@@ -49,12 +50,20 @@ def reads_vectors(op: tile.GatherOp | tile.ScatterOp, axis: int, likely: bool = 
     if align < VECTOR_BYTES or tile.shape_of(moved.type)[axis] % length:
         return False
 
-    @cache
     def run_of(value: SSAValue, axis: int | None) -> _Run | None:
+        shape = tile.shape_of(value.type)
+        axis = None if axis is None or not shape or shape[axis] == 1 else axis
+        return evaluate(
+            lambda x: last_step(x, axis),
+            value,
+            lambda op: bool(tile.function_of(op)) and is_tile(op.results[0]),
+        )
+
+    @cache
+    def last_step(value: SSAValue, axis: int | None) -> _Run | None:
         shape, owner = tile.shape_of(value.type), value.owner
         if not shape:
             return _Run(0, 1 if tile.dtype_of(value.type).is_float else divisor(value))
-        axis = None if axis is None or shape[axis] == 1 else axis
         if isinstance(owner, tile.IotaOp):
             return _Run(1, length) if owner.axis.data == axis else _Run(0, 1)
         if isinstance(owner, tile.SplatOp | tile.BroadcastOp):
@@ -66,7 +75,7 @@ def reads_vectors(op: tile.GatherOp | tile.ScatterOp, axis: int, likely: bool = 
         if isinstance(owner, Block) or not (function or isinstance(owner, tile.GatherOp)):
             return _Run(0, 1) if axis is None else None
         numbers = [x for x in owner.operands if not isinstance(x.type, tile.ViewType)]
-        if len(runs := [run for x in numbers if (run := run_of(x, axis))]) < len(numbers):
+        if len(runs := [run for x in numbers if (run := last_step(x, axis))]) < len(numbers):
             return None
         if function == "convert" and all(_is_wide_integer(x) for x in (owner.operands[0], value)):
             return runs[0]

@@ -17,6 +17,7 @@ from ...dialects.location import refuse
 from ...dialects.schedule import LaunchSchedule
 from ...hardware import tcgen05
 from ..analysis.flow import users
+from ..analysis.memory import first_fit, overlap
 from ..rewriting import LaunchPass, all_of, erase, move
 from .issue_in_role import sync_tensor_memory
 
@@ -46,12 +47,8 @@ def _columns(buffers: list[tm.AllocOp], launch: host.LaunchOp) -> dict[tm.AllocO
 
     lives, offsets = {buffer: lifetime(buffer) for buffer in buffers}, dict[tm.AllocOp, int]()
     for buffer in sorted(buffers, key=lambda buffer: -buffer.columns):
-        offset, life = 0, lives[buffer]
-        for other, start in sorted(offsets.items(), key=lambda item: item[1]):
-            coexist = life.start < lives[other].stop and lives[other].start < life.stop
-            if coexist and offset + buffer.columns > start:
-                offset = max(offset, start + other.columns)
-        offsets[buffer] = offset
+        taken = ((at, x.columns) for x, at in offsets.items() if overlap(lives[buffer], lives[x]))
+        offsets[buffer] = first_fit(buffer.columns, taken)
     return offsets
 
 

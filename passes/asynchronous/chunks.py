@@ -1,6 +1,7 @@
 """Compute a stored tile one chunk at a time, each from the same chunk of the tiles that it depends on."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from xdsl.ir import Operation, SSAValue
 
@@ -10,7 +11,7 @@ from ...dialects.levels import architecture_of
 from ...hardware.stacking import box_of
 from ..analysis.alignment import access_bytes
 from ..analysis.effects import is_pure
-from ..analysis.flow import definer, dependencies, is_tile, loop_depth, ops_of
+from ..analysis.flow import definer, dependencies, evaluate, is_tile, loop_depth, ops_of
 from ..analysis.matmuls import (
     REGISTER_BYTES,
     WORKING_REGISTERS,
@@ -40,6 +41,14 @@ def _registers(load: tile.LoadOp) -> int:
     size = tile.dtype_of(load.result.type).bytes
     held = size if access_bytes(load)[1] >= REGISTER_BYTES else max(size, REGISTER_BYTES)
     return tile.layout_of(load.result).elements * held // REGISTER_BYTES
+
+
+@lru_cache(1024)
+def _window(whole: Origin, origin: Origin, chunk: Origin) -> tuple[Origin, Origin]:
+    """The start and the shape of the part of a tile that a chunk needs. The tile may be broadcast later."""
+    skipped = len(origin) - len(whole)  # This is 1 for a row that is about to gain a leading axis.
+    at = tuple(x if extent > 1 else 0 for x, extent in zip(origin[skipped:], whole))
+    return at, tuple(min(most, extent - x) for most, extent, x in zip(chunk[skipped:], whole, at))
 
 
 class Chunks:
@@ -110,14 +119,19 @@ class Chunks:
         for at in self.origins[number : number + self.ahead + 1]:
             for load in self.loads:
                 self._part(builder, load.results[0], at)
-        return self._part(builder, self.value, self.origins[number])
+        origin = self.origins[number]
+
+        def is_missing(op: Operation) -> bool:
+            if op not in self.repeated or not tile.function_of(op):
+                return False
+            at, shape = _window(whole := tile.shape_of(op.results[0].type), origin, self.shape)
+            return shape != whole and (op.results[0], at) not in self.made
+
+        return evaluate(lambda value: self._part(builder, value, origin), self.value, is_missing)
 
     def _part(self, builder: Builder, value: SSAValue, origin: Origin) -> SSAValue:
-        whole = tile.shape_of(value.type)
-        skipped = len(origin) - len(whole)  # This is 1 for a row that is about to gain a leading axis.
-        at = tuple(x if extent > 1 else 0 for x, extent in zip(origin[skipped:], whole))
-        shape = tuple(min(most, extent - x) for most, extent, x in zip(self.shape[skipped:], whole, at))
-        if shape == whole:
+        at, shape = _window(tile.shape_of(value.type), origin, self.shape)
+        if shape == tile.shape_of(value.type):
             return value
         if (value, at) not in self.made:
             op, layout = definer(value), tile.layout_of(value).resized(shape)

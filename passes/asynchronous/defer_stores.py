@@ -26,8 +26,7 @@ from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.effects import has_effects, is_pure
-from ..analysis.flow import CONTROL, is_inside, is_tile, terminator
-from ..analysis.k_loop import trips
+from ..analysis.flow import CONTROL, is_inside, is_tile, steps_of, terminator
 from ..analysis.matmuls import (
     REGISTER_BYTES,
     WORKING_REGISTERS,
@@ -112,9 +111,9 @@ def _is_worthwhile(loop: scf.ForOp, launch: host.LaunchOp) -> bool:
     work_tiles, matmuls = integer_of(loop.ub), tensor_core_matmuls(loop)
     if work_tiles is not None and work_tiles * launch.cluster_size <= architecture_of(launch).processors:
         return False
-    steps = [trips(integer_of(x.lb), x.ub, x.step) for x in all_of(scf.ForOp, loop) if x is not loop]
+    steps = [steps_of(x) for x in all_of(scf.ForOp, loop) if x is not loop]
     large = any(prod(tile.shape_of(op.result.type)) >= MIN_ELEMENTS for op in matmuls)
-    return large and all(count is None or count >= MIN_STEPS for count in steps)
+    return large and all(own is None or len(own) >= MIN_STEPS for own in steps)
 
 
 def _split_off_epilogue(loop: scf.ForOp) -> tuple[list[Operation], list[Operation], scf.IfOp | None] | None:

@@ -22,9 +22,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import async_copy, channel, host, tile, warp
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
-from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ...dialects.schedule import LaunchSchedule
 from ..analysis.effects import is_pure
-from ..analysis.flow import LOOPS, ancestors, users
+from ..analysis.flow import ancestors, is_own_loop, users
 from ..analysis.memory import piece_bytes
 from ..rewriting import (
     LaunchPass,
@@ -60,8 +60,7 @@ def obstacle_in_role(copy: tile.CopyToSharedOp) -> str | None:
 
 def repeats_in_a_work_tile(copy: tile.CopyToSharedOp) -> bool:
     """Whether a copy is in one of the kernel's own loops. Any other copy has no iteration to run ahead of."""
-    around = ancestors(copy, warp.launch_of(copy))
-    return any(isinstance(op, LOOPS) and not LoopSchedule.work_tiles.is_set(op) for op in around)
+    return any(map(is_own_loop, ancestors(copy, warp.launch_of(copy))))
 
 
 def _start(

@@ -12,9 +12,9 @@ from xdsl.ir import Operation
 
 from ...dialects import host, tile
 from ...dialects.levels import architecture_of
-from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ...dialects.schedule import LaunchSchedule
 from ..analysis.alignment import never_negative
-from ..analysis.flow import LOOPS, control_dependences, definer, dependencies, is_inside
+from ..analysis.flow import control_dependences, definer, dependencies, is_inside, is_own_loop
 from ..analysis.memory import (
     accessed_view,
     accesses_of,
@@ -83,7 +83,7 @@ def _can_repeat(op: Operation, copy: tile.CopyToSharedOp, launch: host.LaunchOp)
 def _may_overtake(op: Operation, copy: tile.CopyToSharedOp) -> bool:
     """Whether an op can run after a copy has started, but before the copy is known to be complete."""
     home = copy.parent_op()
-    if isinstance(home, LOOPS) and not LoopSchedule.work_tiles.is_set(home) and home.is_ancestor(op):
+    if home and is_own_loop(home) and home.is_ancestor(op):
         return True
     return comes_before(copy, op) and any(comes_before(op, x) for x in accesses_of(copy.shared))
 

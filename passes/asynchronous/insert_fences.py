@@ -27,8 +27,8 @@ from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ..analysis.alignment import alignment_of
 from ..analysis.coordinates import residues
 from ..analysis.effects import is_pure
-from ..analysis.flow import LOOPS, ancestors, is_inside, is_tile, ops_of, result_of
-from ..analysis.memory import GLOBAL_WRITES, buffer_of, roots
+from ..analysis.flow import LOOPS, ancestors, is_inside, is_own_loop, is_tile, ops_of, result_of
+from ..analysis.memory import GLOBAL_WRITES, buffer_of, overlap, roots
 from ..analysis.ordering import commute, may_precede, ordering_ops
 from ..rewriting import LaunchPass, all_of
 from ..windows.polynomials import Polynomials
@@ -54,7 +54,7 @@ class Pending(NamedTuple):
 
 def _overlap(a: MemoryAccess, b: MemoryAccess) -> bool:
     if isinstance(a.place, range) and isinstance(b.place, range):
-        return a.place.start < b.place.stop and b.place.start < a.place.stop
+        return overlap(a.place, b.place)
     return isinstance(a.place, frozenset) and not a.place.isdisjoint(
         b.place if isinstance(b.place, frozenset) else ()
     )
@@ -62,8 +62,7 @@ def _overlap(a: MemoryAccess, b: MemoryAccess) -> bool:
 
 def _varies(value: SSAValue, op: Operation) -> bool:
     """Whether a value may differ between two runs of `op` in one work tile."""
-    loops = (x for x in ancestors(op, warp.launch_of(op)) if isinstance(x, LOOPS))
-    return any(is_inside(value, loop) and not LoopSchedule.work_tiles.is_set(loop) for loop in loops)
+    return any(is_inside(value, loop) for loop in filter(is_own_loop, ancestors(op, warp.launch_of(op))))
 
 
 def _whole_tiles_apart(a: tile.WindowOp, b: tile.WindowOp, repeated: bool) -> bool:
@@ -127,8 +126,8 @@ def _conflict(earlier: MemoryAccess, later: MemoryAccess, repeated: bool) -> boo
     acquires = isinstance(earlier.op, tile.AtomicAccess) and earlier.op.acquires
     releases = isinstance(later.op, tile.AtomicAccess) and later.op.releases
     if isinstance(earlier.place, range) or isinstance(later.place, range):
-        overlap = _overlap(earlier, later) and not _write_apart(earlier.op, later.op)
-        return (earlier.writes or later.writes) and overlap
+        meet = _overlap(earlier, later) and not _write_apart(earlier.op, later.op)
+        return (earlier.writes or later.writes) and meet
     if acquires or releases:
         return True
     if not ((earlier.writes or later.writes) and _overlap(earlier, later)):

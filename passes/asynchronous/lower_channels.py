@@ -288,14 +288,7 @@ def _lower(ring: _RingBuffer) -> None:
         pieces = piece_bytes(copy)
         assert pieces is not None
         Builder.before(copy).insert(
-            async_copy.CpAsyncOp(
-                copy.view,
-                copy.at,
-                copy.axes.data,
-                copy.shared,
-                pieces,
-                copy.stack,
-            )
+            async_copy.CpAsyncOp(copy.view, copy.at, copy.axes.data, copy.shared, pieces, copy.stack)
         )
     for copy in (*ring.by_tma, *ring.by_cp_async):
         erase(copy)

@@ -17,10 +17,10 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import host, tile
 from ...dialects.builder import Builder
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
-from ..analysis.flow import is_inside, is_tile, terminator
+from ..analysis.flow import is_inside, is_tile
 from ..analysis.masks import CounterRange, first_step_from
 from ..analysis.matmuls import tensor_core_matmuls
-from ..rewriting import LaunchPass, all_of, body_of, move, remove_dead_code, replace
+from ..rewriting import LaunchPass, all_of, remove_dead_code, replace, take_arm
 
 
 def _span(condition: SSAValue, loop: scf.ForOp) -> CounterRange | None:
@@ -46,9 +46,8 @@ def _split(loop: scf.ForOp, branch: scf.IfOp, span: CounterRange) -> None:
         stop = loop.ub if limit is None else Builder.before(part).apply("min", limit, loop.ub)
         part.operands = [start, stop, loop.step, *carried]
         copy = list(part.body.ops)[position]
-        taken = copy.regions[side].block
-        move(body_of(taken), Builder.before(copy))
-        replace(copy, *terminator(taken).operands)
+        assert isinstance(copy, scf.IfOp)
+        take_arm(copy, side)
         carried, start = list(part.results), first_step_from(builder, part, stop)
     replace(loop, *carried)
 

@@ -16,7 +16,7 @@ warps write it together, and each stores one swizzle atom's width of it.
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations
-from math import gcd, prod
+from math import gcd
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
@@ -27,11 +27,11 @@ from ...dialects.builder import Builder, integer_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
 from ...dialects.location import where
-from ...dialects.schedule import LaunchSchedule, LoopSchedule, add_remark
+from ...dialects.schedule import LaunchSchedule, add_remark
 from ...hardware import tcgen05
 from ..analysis.alignment import never_negative
 from ..analysis.coordinates import Residue, residues
-from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_inside, ops_of
+from ..analysis.flow import LOOPS, ancestors, in_different_arms, is_inside, is_own_loop, ops_of, tile_bytes
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import accessed_view, roots, same_window, suits_tma
 from ..analysis.ordering import comes_before, commute, may_precede, ordering_ops
@@ -57,20 +57,19 @@ from .store_role import holds_accumulator, send_to_store_role
 def _are_alternatives(a: Operation, b: Operation, launch: host.LaunchOp) -> bool:
     """Whether a work tile runs at most one of two ops, because they are in opposite arms of a branch."""
     around = (op for op in ancestors(a, launch) if op.is_ancestor(b))
-    repeated = any(isinstance(op, LOOPS) and not LoopSchedule.work_tiles.is_set(op) for op in around)
+    repeated = any(map(is_own_loop, around))
     return in_different_arms(a, b, launch) and not repeated
 
 
 def _never_overwrites_itself(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
     """Whether each iteration of the kernel's own loops around a store writes a different window."""
-    for loop in ancestors(store, launch):
-        if isinstance(loop, LOOPS) and not LoopSchedule.work_tiles.is_set(loop):
-            if not isinstance(loop, scf.ForOp) or is_inside(store.view, loop):
-                return False
-            counter, step = loop.body.block.args[0], integer_of(loop.step) or 0
-            windows = zip(store.axes.data, tile.shape_of(store.value.type))
-            if not any(store.at[axis] is counter and step >= extent for axis, extent in windows):
-                return False
+    for loop in filter(is_own_loop, ancestors(store, launch)):
+        if not isinstance(loop, scf.ForOp) or is_inside(store.view, loop):
+            return False
+        counter, step = loop.body.block.args[0], integer_of(loop.step) or 0
+        windows = zip(store.axes.data, tile.shape_of(store.value.type))
+        if not any(store.at[axis] is counter and step >= extent for axis, extent in windows):
+            return False
     return True
 
 
@@ -171,11 +170,8 @@ class _Stager:
         # Tensor memory assigns rows to warps out of order, so there one thread stores the chunk for all.
         per_warp = not transposed and not isinstance(split_by_rows(store), tcgen05.Tcgen05Split)
         rows = max(WARP_ROWS * launch.warps.data, 0 if per_warp else tcgen05.LANES)
-        if (
-            chunking := chunking_of(
-                store, gcd(store.extents[0], WARP_ROWS) if transposed else rows, transposed
-            )
-        ) is None:
+        rows = gcd(store.extents[0], WARP_ROWS) if transposed else rows
+        if (chunking := chunking_of(store, rows, transposed)) is None:
             return False
         if self.one_buffer and self.buffers:
             (buffer,) = self.buffers
@@ -216,7 +212,7 @@ class _Stager:
         room += spare_bytes(self.launch, room) if self.one_buffer else 0
         # Each chunk costs barriers among all the warps, so two large chunks are better than two stages.
         if is_transposed(store):
-            halves = 2 * room >= prod(store.extents) * tile.dtype_of(chunking.type).bytes
+            halves = 2 * room >= tile_bytes(store.value)
             chunking = (
                 transposed_chunking(store, room if halves else max(room // SLOTS, chunking.type.bytes))
                 or chunking

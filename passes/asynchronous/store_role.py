@@ -11,16 +11,15 @@ buffers of their own would cost the loads a stage.
 """
 
 from itertools import product
-from math import prod
 
 from xdsl.ir import SSAValue
 
 from ...dialects import async_copy, channel, host, tile
 from ...dialects.builder import Builder
 from ...dialects.levels import architecture_of
-from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ...dialects.schedule import LaunchSchedule
 from ...hardware.shared_layout import widest_swizzle_atom
-from ..analysis.flow import LOOPS, ancestors, control_dependences
+from ..analysis.flow import ancestors, control_dependences, is_own_loop, tile_bytes
 from ..analysis.matmuls import split_of, tensor_core_matmuls
 from ..analysis.ordering import ordering_ops
 from ..rewriting import erase
@@ -42,9 +41,8 @@ def holds_accumulator(store: tile.StoreOp) -> bool:
 
 
 def _combines_in_a_loop(store: tile.StoreOp, launch: host.LaunchOp) -> bool:
-    loops = (op for op in ancestors(store, launch) if isinstance(op, LOOPS))
     return bool(store.combine) and any(
-        not LoopSchedule.work_tiles.is_set(op) and tensor_core_matmuls(op) for op in loops
+        map(tensor_core_matmuls, filter(is_own_loop, ancestors(store, launch)))
     )
 
 
@@ -98,7 +96,7 @@ def send_to_store_role(launch: host.LaunchOp, stores: list[tile.StoreOp]) -> boo
     if not (repeated and all(map(holds_accumulator, stores)) and _has_a_spare_warp(launch)):
         return False
     inputs = [x for op in stores for x in (op.view, *op.at, *control_dependences(op, launch))]
-    size = max(prod(op.extents) * tile.dtype_of(op.value.type).bytes for op in repeated)
+    size = max(tile_bytes(op.value) for op in repeated)
     types = {op: type for op in stores if (type := _chunk_type(op, size))}
     if len(types) < len(stores) or address_obstacle(inputs, launch):
         return False

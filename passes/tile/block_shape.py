@@ -8,7 +8,6 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import tile
-from ...dialects.builder import integer_of
 from ...dialects.definition import number_or
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
@@ -28,6 +27,8 @@ from ..analysis.flow import (
     is_tile,
     loop_depth,
     result_of,
+    tile_bytes,
+    work_tiles_along,
 )
 from ..analysis.long_axis import long_axis
 from ..analysis.matmuls import (
@@ -217,7 +218,7 @@ def _grid_axes_used_by(grid: tile.GridOp, values: list[SSAValue], through_memory
 def _matrix_loads(grid: tile.GridOp) -> dict[tile.LoadOp, int]:
     """The loads of two or more axes, each with its size in bytes."""
     loads = (op for op in all_of(tile.LoadOp, grid) if len(op.extents) >= 2)
-    return {op: prod(op.extents) * tile.dtype_of(op.result.type).bytes for op in loads}
+    return {op: tile_bytes(op.result) for op in loads}
 
 
 def _reused_bytes(grid: tile.GridOp) -> list[int]:
@@ -253,11 +254,6 @@ def _can_repeat_a_work_tile(grid: tile.GridOp) -> bool:
     return not ordering_ops(grid) and not any(roots(op.view) & written for op in reads)
 
 
-def _work_tiles_along(grid: tile.GridOp, axis: int) -> int | None:
-    extent, step = integer_of(grid.extents[axis]), integer_of(grid.steps[axis])
-    return None if extent is None or not step else -(-extent // step)
-
-
 def _wants_ping_pong(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> bool:
     """Whether the matmuls form one loop that a single warpgroup can run, followed by a heavy epilogue."""
     if "tcgen05" in architecture_of(grid).features:  # There the epilogue already overlaps the MMAs.
@@ -278,7 +274,7 @@ def _wants_ping_pong(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> bool:
     loads = (op for op in epilogue if isinstance(op, tile.LoadOp))
     if len(all_of(tile.StoreOp, grid)) > 1 and any(roots(op.view) & written_roots(grid) for op in loads):
         return False
-    counts = [_work_tiles_along(grid, axis) for axis in range(len(grid.extents))]
+    counts = work_tiles_along(grid)
     several = None in counts or prod(n or 0 for n in counts) > number_or(grid.blocks, target.processors)
     return several and any(tile.function_of(op) in HEAVY_FUNCTIONS for op in epilogue)
 
@@ -316,7 +312,7 @@ def _pairs_up(grid: tile.GridOp, axis: int) -> bool:
     An odd number of work tiles leaves one block with nothing to do. When the number is unknown, that is a
     fair risk for one large matrix, but not for each matrix of a batch.
     """
-    count = _work_tiles_along(grid, axis)
+    count = work_tiles_along(grid)[axis]
     even = len(grid.extents) == 2 if count is None else count % 2 == 0
     return even and number_or(grid.blocks, 2) >= 2
 
@@ -353,9 +349,9 @@ def _walks_a_list(grid: tile.GridOp, matmuls: list[tile.MatmulOp], warps: int) -
 def _with_load_sharing(grid: tile.GridOp, shape: BlockShape) -> BlockShape:
     """Add to `shape` the cluster and the order of work tiles that let blocks share loads."""
     rank = len(grid.extents)
-    reused = [size * (_work_tiles_along(grid, a) != 1) for a, size in enumerate(_reused_bytes(grid))]
+    reused = [size * (count != 1) for count, size in zip(work_tiles_along(grid), _reused_bytes(grid))]
     size = number_or(grid.cluster, 1)
-    counts = [_work_tiles_along(grid, axis) or size for axis in range(rank)]
+    counts = [count or size for count in work_tiles_along(grid)]
     # Of axes that share as much, such as a batch and its rows, the best leaves the fewest blocks idle.
     axis = max(range(rank), key=lambda a: (reused[a], -(-counts[a] % size) / counts[a]), default=-1)
     in_lockstep = rank > 0 and reused[axis] > 0 and _can_repeat_a_work_tile(grid)
@@ -384,7 +380,7 @@ def _tensor_core_shape(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> Block
             add_remark(grid, f"registers are likely to spill: {reason}; use smaller tiles, or more warps")
     if _walks_a_list(grid, matmuls, warps) or (gathers_its_operand(grid) and not grid.blocks):
         return BlockShape(warps, persistent=False)
-    last_axis = max((a for a in range(len(grid.extents)) if _work_tiles_along(grid, a) != 1), default=None)
+    last_axis = max((axis for axis, count in enumerate(work_tiles_along(grid)) if count != 1), default=None)
     return BlockShape(
         warps,
         persistent=not by_warp or grid.blocks is not None,

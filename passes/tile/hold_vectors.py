@@ -22,13 +22,22 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import host, tile, warp
-from ...dialects.builder import Builder, integer_of
+from ...dialects.builder import Builder
 from ...dialects.schedule import LoopSchedule
 from ..analysis.effects import has_effects, is_pure
-from ..analysis.flow import controls, definer, dependencies, is_inside, is_tile, ops_of, terminator, users
+from ..analysis.flow import (
+    definer,
+    dependencies,
+    is_inside,
+    is_tile,
+    ops_of,
+    steps_of,
+    tile_bytes,
+    users,
+)
 from ..analysis.matmuls import registers_of
 from ..analysis.memory import roots, written_roots
-from ..rewriting import all_of, backward_slice, body_of, clone, move, replace
+from ..rewriting import all_of, backward_slice, body_of, clone, copy_iteration, move, replace
 
 MAX_STEPS = 64
 EARLY_REGISTERS = 96  # For the loads that start early in one block of ops.
@@ -38,10 +47,6 @@ MAX_HELD_BYTES = 2**15  # This much shared memory costs the ring buffer two stag
 
 def _size(value: SSAValue) -> int:
     return prod(tile.shape_of(value.type))
-
-
-def _bytes(value: SSAValue) -> int:
-    return _size(value) * tile.dtype_of(value.type).bytes
 
 
 def _vector_ops(loop: scf.ForOp, step: int) -> list[Operation]:
@@ -102,11 +107,9 @@ def _for_each_step(
 
 
 def _unroll(loop: scf.ForOp, steps: range) -> None:
-    builder, block, carried = Builder.before(loop), loop.body.block, list(loop.iter_args)
+    builder, carried = Builder.before(loop), list(loop.iter_args)
     for count in steps:
-        values = dict[SSAValue, SSAValue](zip(block.args, [builder.constant(count, loop.lb.type), *carried]))
-        clone(body_of(block), builder, values)
-        carried = [values.get(x, x) for x in terminator(block).operands]
+        carried = copy_iteration(builder, loop, builder.constant(count, loop.lb.type), carried)
     replace(loop, *carried)
 
 
@@ -122,7 +125,9 @@ def _outermost(loop: scf.ForOp, ops: Sequence[Operation]) -> Operation:
 
 def _hold(loop: scf.ForOp, ops: Sequence[Operation], steps: range) -> bool:
     def narrowest(value: SSAValue) -> SSAValue:
-        widens = isinstance(op := value.owner, tile.ConvertOp) and _bytes(op.operands[0]) < _bytes(value)
+        widens = isinstance(op := value.owner, tile.ConvertOp) and tile_bytes(op.operands[0]) < tile_bytes(
+            value
+        )
         return op.operands[0] if widens and isinstance(op, Operation) else value
 
     loaded = set[SSAValue]()
@@ -132,7 +137,7 @@ def _hold(loop: scf.ForOp, ops: Sequence[Operation], steps: range) -> bool:
     used = (x for op in ops for x in op.results if x in loaded and any(y not in ops for y in users(x)))
     held = list(dict.fromkeys(map(narrowest, used)))
     are_rows = all(tile.shape_of(x.type) == (1, steps.step) and tile.dtype_of(x.type).is_float for x in held)
-    if steps.start or not are_rows or not 0 < sum(map(_bytes, held)) * len(steps) <= MAX_HELD_BYTES:
+    if steps.start or not are_rows or not 0 < sum(map(tile_bytes, held)) * len(steps) <= MAX_HELD_BYTES:
         return False
     needed = backward_slice(held, ops.__contains__)
     builder = Builder.before(_outermost(loop, needed))
@@ -150,13 +155,12 @@ def _hold(loop: scf.ForOp, ops: Sequence[Operation], steps: range) -> bool:
 
 def hold_vectors(loop: scf.ForOp) -> bool:
     """Unroll a loop that reads only vectors, or hold the vectors of one that streams a matrix."""
-    start, stop, step = map(integer_of, controls(loop))
-    if start is None or stop is None or not step or len(steps := range(start, stop, step)) < 2:
+    if (steps := steps_of(loop)) is None or not 1 < len(steps) <= MAX_STEPS:
         return False
-    if len(steps) > MAX_STEPS or any(has_effects(op) or op.regions for op in loop.body.ops):
+    if any(has_effects(op) or op.regions for op in loop.body.ops):
         return False
     loads = [op for op in loop.body.ops if isinstance(op, tile.LoadOp) and is_tile(op.result)]
-    ops = _vector_ops(loop, step)
+    ops = _vector_ops(loop, steps.step)
     if not set(loads).issubset(ops):
         return _hold(loop, ops, steps)
     if loads:

@@ -39,12 +39,12 @@ from ..analysis.effects import has_effects, is_pure
 from ..analysis.flow import (
     LOOPS,
     control_dependences,
-    controls,
     dependencies,
     elementwise_chain,
     is_inside,
     is_tile,
     ops_of,
+    steps_of,
     terminator,
 )
 from ..analysis.matmuls import on_tensor_cores, registers_of
@@ -112,10 +112,7 @@ def rotate(
     loop: scf.ForOp, address_slices: list[list[Operation]], before: Operation, in_range: bool = False
 ) -> None:
     """Do these loads one iteration early. With `in_range`, never those of an iteration past the end."""
-    counter, loads = (
-        loop.body.block.args[0],
-        [own[-1].results[0] for own in address_slices],
-    )
+    counter, loads = loop.body.block.args[0], [own[-1].results[0] for own in address_slices]
 
     def load_at(builder: Builder, place: SSAValue) -> list[SSAValue]:
         values: dict[SSAValue, SSAValue] = {counter: place}
@@ -146,8 +143,7 @@ def rotate(
 def _rotate_vectors(loop: scf.ForOp) -> bool:
     """Load early the vectors of a loop that only reads memory, and that streams a matrix."""
     loads = [op for op in loop.body.ops if isinstance(op, tile.LoadOp) and is_tile(op.result)]
-    start, stop, step = map(integer_of, controls(loop))
-    if start is None or stop is None or not step or len(range(start, stop, step)) < 2:
+    if len(steps_of(loop) or ()) < 2:
         return False
     if any(map(has_effects, ops_of(loop))) or all(len(op.extents) == 1 for op in loads):
         return False
@@ -279,8 +275,7 @@ def _run_ahead(loop: scf.ForOp, launch: host.LaunchOp, written: frozenset[SSAVal
     loads = [op for op in _known_early(loop, written) if not is_pure(op)]
     if not loads or not (size := _group_size(loop, loads, launch)):
         return False
-    start, stop, step = map(integer_of, controls(loop))
-    trips = size if start is None or stop is None or not step else len(range(start, stop, step))
+    trips = size if (steps := steps_of(loop)) is None else len(steps)
     _unroll(loop, loads, max(min(size, trips), 1))
     return True
 

@@ -10,7 +10,7 @@ A stage of a merged kernel that has no producer role prefetches its weights into
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
-from math import inf, prod
+from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -30,13 +30,15 @@ from ..analysis.flow import (
     definer,
     dependencies,
     is_inside,
-    terminator,
+    steps_of,
+    tile_bytes,
+    work_tiles_along,
 )
 from ..analysis.masks import masks_in
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops
-from ..rewriting import all_of, backward_slice, body_of, clone, move, replace
+from ..rewriting import all_of, backward_slice, body_of, clone, copy_iteration, move, replace
 from .block_shape import BLOCK_ELEMENTS, largest_tile
 
 LEAST_TILE_BYTES = 2**11  # A smaller tile is a vector that many blocks share.
@@ -49,17 +51,16 @@ SMALL_BLOCKS = 4  # For each multiprocessor, in a kernel that counts as small.
 MOST_PASSED = 4  # The small kernels in a row that start early for the sake of one that follows them.
 
 
-def _bytes(load: tile.LoadOp) -> int:
-    return prod(load.extents) * tile.dtype_of(load.result.type).bytes
-
-
 def _weight_loads(grid: tile.GridOp) -> list[tile.LoadOp]:
     """The large loads of arguments whose windows differ among work tiles, and are known from the start."""
     written, coordinates = written_roots(grid), set[SSAValue](grid.body.block.args)
 
     def is_weight(load: tile.LoadOp) -> bool:
         arrays, around = roots(load.view), list(ancestors(load, grid))
-        if _bytes(load) < LEAST_TILE_BYTES or alignment_of(load.view, likely=True).unit not in load.axes.data:
+        if (
+            tile_bytes(load.result) < LEAST_TILE_BYTES
+            or alignment_of(load.view, likely=True).unit not in load.axes.data
+        ):
             return False
         if arrays & written or not all(isinstance(x, BlockArgument) for x in arrays):
             return False
@@ -96,7 +97,7 @@ def prefetch_weights(
             builder.insert(tile.PrefetchOp(first, others[: len(op.at)], op.axes.data, op.extents))
         elif isinstance(op, scf.ForOp):
             (stop, step), counter = others, op.body.block.args[0]
-            trips = max(budget // sum(_bytes(x) for x in loads if op.is_ancestor(x)), 1)
+            trips = max(budget // sum(tile_bytes(x.result) for x in loads if op.is_ancestor(x)), 1)
             stop = builder.apply("min", stop, builder.add(first, builder.mul(step, trips)))
             builder.loop(first, stop, step, [], lambda inner, k, _: emit(inner, rest, values | {counter: k}))
         else:
@@ -111,8 +112,7 @@ def prefetch_weights(
 
 def work_tiles_of(grid: tile.GridOp) -> int:
     """The number of a grid's work tiles, or 0 if that is not known."""
-    sizes = zip(map(integer_of, grid.extents), map(integer_of, grid.steps))
-    return prod(-(-extent // step) if extent and step else 0 for extent, step in sizes)
+    return prod(count or 0 for count in work_tiles_along(grid))
 
 
 def _is_simple(grid: tile.GridOp) -> bool:
@@ -128,15 +128,13 @@ def _is_simple(grid: tile.GridOp) -> bool:
 def read_bytes(load: tile.LoadOp, grid: tile.GridOp) -> int:
     """What a load reads in one work tile. A loop of unknown length counts as one step."""
     loops = [map(integer_of, controls(op)) for op in ancestors(load, grid) if isinstance(op, scf.ForOp)]
-    return _bytes(load) * prod(len(range(a or 0, b or 1, step or 1)) for a, b, step in loops)
+    return tile_bytes(load.result) * prod(len(range(a or 0, b or 1, step or 1)) for a, b, step in loops)
 
 
 def _streams_weights(grid: tile.GridOp) -> bool:
     """Whether a kernel reduces large arguments to little, as a matrix-vector product does."""
     if matmuls := tensor_core_matmuls(grid):
-        reduces = (
-            all(min(tile.shape_of(op.result.type)) <= THIN for op in matmuls) and len(_long_axes(grid)) < 2
-        )
+        reduces = all(min(tile.shape_of(op.result.type)) <= THIN for op in matmuls) and _long_axes(grid) < 2
     else:
         stores = (prod(op.extents) * 4 for op in all_of(tile.StoreOp, grid))
         fills = work_tiles_of(grid) >= LEAST_BLOCKS * architecture_of(grid).processors
@@ -145,24 +143,19 @@ def _streams_weights(grid: tile.GridOp) -> bool:
     return work_tiles_of(grid) * sum(read_bytes(load, grid) for load in loads) >= LEAST_WEIGHT_BYTES
 
 
-def _long_axes(grid: tile.GridOp) -> list[SSAValue]:
-    """The extents along which a grid has several work tiles."""
-    return [
-        x for x, step in zip(grid.extents, grid.steps) if (integer_of(x) or inf) > (integer_of(step) or 0)
-    ]
+def _long_axes(grid: tile.GridOp) -> int:
+    """The number of axes along which a grid may have several work tiles."""
+    return sum(count is None or count > 1 for count in work_tiles_along(grid))
 
 
 def _peel(loop: scf.ForOp) -> bool:
     """Move a loop's first iteration out in front of it, if it is sure to have one."""
-    start, stop, step = map(integer_of, controls(loop))
-    if start is None or stop is None or not step or start >= stop:
+    if not (steps := steps_of(loop)):
         return False
-    builder, block = Builder.before(loop), loop.body.block
-    values = dict[SSAValue, SSAValue](zip(block.args, [loop.lb, *loop.iter_args]))
-    clone(body_of(block), builder, values)
-    carried = [values.get(x, x) for x in terminator(block).operands]
-    if start + step < stop:
-        loop.operands = [builder.constant(start + step, loop.lb.type), loop.ub, loop.step, *carried]
+    builder = Builder.before(loop)
+    carried = copy_iteration(builder, loop, loop.lb, loop.iter_args)
+    if len(steps) > 1:
+        loop.operands = [builder.constant(steps[1], loop.lb.type), loop.ub, loop.step, *carried]
     else:
         replace(loop, *carried)
     return True
@@ -180,7 +173,7 @@ def _load_early(block: Block, grid: tile.GridOp, written: Set[SSAValue]) -> None
         return [x for x in _weight_loads(grid) if block.is_ancestor(x) and written.isdisjoint(roots(x.view))]
 
     while loop := next((op for x in weights() if isinstance(op := x.parent_op(), scf.ForOp)), None):
-        size = sum(_bytes(x) for x in weights() if x.parent is block or x.parent_op() is loop)
+        size = sum(tile_bytes(x.result) for x in weights() if x.parent is block or x.parent_op() is loop)
         if size > BLOCK_BYTES or loop.parent is not block or not _peel(loop):
             break
     wait = Builder.before(grid).at_start(block).insert(tile.AwaitPreviousOp())

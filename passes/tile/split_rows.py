@@ -16,7 +16,6 @@ cluster barrier at the top of the kernel. No block can exit too early, because e
 is written to it.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -31,6 +30,7 @@ from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.flow import LOOPS, ancestors, users
 from ..analysis.long_axis import axis_of, is_long
 from ..rewriting import LaunchPass, guard, replace, replace_later_uses, retype
+from .exchanges import with_extents
 
 _OUTPUTS = (tile.StoreOp, tile.ScatterOp, tile.AtomicOp, tile.PrintOp)
 
@@ -38,10 +38,6 @@ _OUTPUTS = (tile.StoreOp, tile.ScatterOp, tile.AtomicOp, tile.PrintOp)
 def _segment_length(length: int, blocks: int) -> int:
     """Each block's share of the axis. An inexact one is rounded up to whole vectors, so the last is short."""
     return length // blocks if length % blocks == 0 else -(-length // (blocks * VECTOR_BYTES)) * VECTOR_BYTES
-
-
-def _with_extent(shape: Sequence[int], axis: int, extent: int) -> tuple[int, ...]:
-    return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
 def _cluster_barrier() -> list[Operation]:
@@ -79,7 +75,7 @@ class _Splitter:
 
     def narrowed(self, value: SSAValue, axis: int) -> tile.RegType:
         type = tile.RegType.of(value)
-        return tile.RegType(_with_extent(type.shape, axis, self.segment), type.element)
+        return tile.RegType(with_extents(type.shape, axis, self.segment), type.element)
 
     def positions(self, builder: Builder, like: SSAValue) -> SSAValue:
         iota = builder.value(tile.IotaOp(tile.shape_of(like.type), self.axes[like]))
@@ -151,7 +147,7 @@ class _Splitter:
     def exchange(self, builder: Builder, own: SSAValue, axis: int, repeats: bool) -> SSAValue:
         """Gather every block's tile, side by side along `axis`."""
         assert self.start
-        shape, element = _with_extent(tile.shape_of(own.type), axis, self.blocks), tile.element_of(own.type)
+        shape, element = with_extents(tile.shape_of(own.type), axis, self.blocks), tile.element_of(own.type)
         setup = Builder.before(self.start)
         table = setup.value(tile.AllocOp("partials", tile.SharedType(shape, element)), "partials")
         origin = builder.indices([0] * len(shape))

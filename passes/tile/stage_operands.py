@@ -16,7 +16,7 @@ An `ordered` launch also copies the matrices that it never writes, so that they 
 """
 
 from dataclasses import dataclass
-from math import copysign, prod
+from math import copysign
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import UnitAttr, i32
@@ -26,13 +26,22 @@ from ...dialects import host, tile, warp
 from ...dialects.builder import Builder, constant_of
 from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
-from ...dialects.schedule import LaunchSchedule, LoopSchedule
+from ...dialects.schedule import LaunchSchedule
 from ...hardware.architectures import MAX_MAP_RANK
 from ...hardware.block_formats import ATOM_ROWS
 from ...hardware.mma_dtypes import TF32_HALF_ULP, is_transposable
 from ...hardware.shared_layout import SWIZZLE_ROWS, SwizzleAtom, widest_swizzle_atom
 from ..analysis.alignment import alignment_of
-from ..analysis.flow import LOOPS, definer, dependencies, is_inside, is_tile, result_of, users
+from ..analysis.flow import (
+    definer,
+    dependencies,
+    is_inside,
+    is_own_loop,
+    is_tile,
+    result_of,
+    tile_bytes,
+    users,
+)
 from ..analysis.matmuls import (
     WORKING_REGISTERS,
     accumulator_registers,
@@ -42,9 +51,10 @@ from ..analysis.matmuls import (
     takes_left_from_registers,
     tensor_core_matmuls,
 )
-from ..analysis.memory import aliases_of, roots, stacks_rows, suits_tma, written_roots
+from ..analysis.memory import aliases_of, roots, suits_tma, written_roots
 from ..analysis.runs import reads_vectors
 from ..rewriting import LaunchPass, all_of, backward_slice, move, remove_dead_code, replace
+from ..stacked import stacked_load
 from .ordered import with_room_for_maps
 
 # A smaller tile would waste a stage of the ring buffer, and a larger one would leave it too few.
@@ -58,9 +68,9 @@ def _fills_with_zero(load: tile.LoadOp) -> bool:
 
 def _stacked_load(value: SSAValue) -> tile.LoadOp | None:
     """The load of more than two axes that a matrix was reshaped from, if one copy can do both steps."""
-    reshape = result_of(value, tile.ReshapeOp)
-    load = reshape and result_of(reshape.source, tile.LoadOp)
-    return load if load and _fills_with_zero(load) and stacks_rows(load, value) else None
+    if not ((load := stacked_load(definer(value))) and _fills_with_zero(load)):
+        return None
+    return None if alignment_of(load.view, likely=True).unit in load.axes.data[:-1] else load
 
 
 def _swizzle_atom(value: SSAValue, minor: int, run: int | None = None) -> SwizzleAtom | None:
@@ -207,11 +217,7 @@ def _stage_scaled(op: tile.DequantizeOp) -> None:
 def _is_streamed(load: tile.LoadOp) -> bool:
     """Whether a load brings in a new matrix for each iteration of a loop with tensor-core matmuls."""
     loop = load.parent_op()
-    in_loop = (
-        isinstance(loop, LOOPS)
-        and not LoopSchedule.work_tiles.is_set(loop)
-        and bool(tensor_core_matmuls(loop))
-    )
+    in_loop = loop is not None and is_own_loop(loop) and bool(tensor_core_matmuls(loop))
     return (
         in_loop
         and len(load.axes.data) == 2
@@ -224,7 +230,7 @@ def _can_run_ahead(load: tile.LoadOp, launch: host.LaunchOp) -> bool:
     """Whether a load of an `ordered` launch is a large tile that can be fetched before any wait."""
     if not (LaunchSchedule.ordered.is_set(launch) and len(load.extents) == 2 and _fills_with_zero(load)):
         return False
-    large = prod(load.extents) * tile.dtype_of(load.result.type).bytes in PREFETCHED_BYTES
+    large = tile_bytes(load.result) in PREFETCHED_BYTES
     swizzle_atom = _swizzle_atom(load.result, 1) if large else None
     unwritten = swizzle_atom and written_roots(launch).isdisjoint(roots(load.view))
     return bool(swizzle_atom and unwritten and suits_tma(load, swizzle_atom.minor))
@@ -284,10 +290,9 @@ class StageOperands(LaunchPass):
             _stage_scaled(scaled)
         if not (matmuls := tensor_core_matmuls(launch)) and not LaunchSchedule.ordered.is_set(launch):
             return
-        for loop in all_of(scf.ForOp, launch) if LaunchSchedule.managed.is_set(launch) else ():
-            for row in (
-                () if LoopSchedule.work_tiles.is_set(loop) else _rows_that_crowd_registers(loop, launch)
-            ):
+        loops = all_of(scf.ForOp, launch) if LaunchSchedule.managed.is_set(launch) else ()
+        for loop in filter(is_own_loop, loops):
+            for row in _rows_that_crowd_registers(loop, launch):
                 _load_as_matrix(row, launch)
         staged: dict[SSAValue, SSAValue] = {}
         for op in matmuls:

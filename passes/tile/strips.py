@@ -10,7 +10,7 @@ from ...dialects.builder import Builder
 from ...hardware.stacking import box_of
 from ..analysis.alignment import axis_before_reshape
 from ..analysis.effects import has_effects
-from ..analysis.flow import definer, is_tile
+from ..analysis.flow import definer, evaluate, is_tile
 from ..analysis.memory import roots, same_window
 from ..rewriting import all_of, backward_slice, erase, retype
 from ..stacked import load_part, shifted, stacked_load, stored_tile
@@ -70,13 +70,23 @@ class Strips:
 
     def cut(self, stores: Sequence[tile.StoreOp]) -> None:
         """Replace each store by a store of its strip, at the builder's insertion point."""
-        builder, values = self.builder, [self._strip(stored_tile(op), 0) for op in stores]
+        builder, values = self.builder, [self._rows_of(stored_tile(op)) for op in stores]
         for op, value in zip(stores, values):
             box = box_of(op.extents[:-1], self.height)
             assert box is not None
             value, at = builder.reshape(value, (*box, op.extents[-1])), shifted(builder, op, (self.first, 0))
             builder.insert(tile.StoreOp(value, op.view, at, op.axes.data)).combine = op.combine
             erase(op)
+
+    def _rows_of(self, top: SSAValue) -> SSAValue:
+        def is_elementwise(op: Operation) -> bool:
+            return (
+                tile.function_of(op) is not None
+                and is_tile(op.results[0])
+                and (op.results[0], 0) not in self.made
+            )
+
+        return evaluate(lambda value: self._strip(value, 0), top, is_elementwise)
 
     def _strip(self, value: SSAValue, axis: int) -> SSAValue:
         """Build the strip of a value. `axis` is the value's axis that corresponds to the stored rows."""

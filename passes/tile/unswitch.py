@@ -11,8 +11,8 @@ from xdsl.ir import Operation
 
 from ...dialects import tile
 from ...dialects.builder import Builder
-from ..analysis.flow import LOOPS, ancestors, is_inside, terminator
-from ..rewriting import all_of, backward_slice, body_of, move, replace
+from ..analysis.flow import LOOPS, ancestors, is_inside
+from ..rewriting import all_of, backward_slice, move, replace, take_arm
 
 _MAX_BRANCHES = 2  # Each doubles the code. Two serve the formats of both operands.
 
@@ -40,8 +40,6 @@ def unswitch(grid: tile.GridOp, budget: int = _MAX_BRANCHES) -> None:
         copy = builder.at_start(arm.block).insert(grid.clone())
         for inner in reversed(all_of(scf.IfOp, copy)):
             if inner.cond is condition:
-                blocks = list(inner.regions[side].blocks)
-                move([op for block in blocks for op in body_of(block)], Builder.before(inner))
-                replace(inner, *(x for block in blocks for x in terminator(block).operands))
+                take_arm(inner, side)
         unswitch(copy, budget - 1)
     replace(grid)

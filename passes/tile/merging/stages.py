@@ -18,7 +18,7 @@ from ....dialects.definition import number_or
 from ....dialects.location import refuse
 from ...analysis.alignment import alignment_of
 from ...analysis.effects import is_pure
-from ...analysis.flow import ancestors, controls, ops_of, terminator
+from ...analysis.flow import ancestors, ops_of, steps_of, terminator, work_tiles_along
 from ...analysis.memory import accessed_view, roots, written_roots
 from ...analysis.ordering import polling_loads, spins
 from ...rewriting import all_of, body_of, guard, move, replace
@@ -36,10 +36,9 @@ TILE_BYTES = 2**15  # A block could load this much in the time that it waits for
 
 
 def _unroll(loop: scf.ForOp) -> None:
-    start, stop, step = map(integer_of, controls(loop))
-    if start is None or stop is None or not step or step < 0:
+    if (counts := steps_of(loop)) is None:
         raise refuse(loop, f"a loop over kernels can be merged only if its bounds are constants; {REMEDY}")
-    if len(counts := range(start, stop, step)) > MAX_STAGES:
+    if len(counts) > MAX_STAGES:
         raise refuse(loop, f"this loop runs {len(counts)} times, and {MAX_STAGES} can be merged; {REMEDY}")
     builder, body, carried = Builder.before(loop), loop.body.block, list(loop.iter_args)
     for count in counts:
@@ -179,15 +178,12 @@ def _counts(grid: tile.GridOp) -> list[int]:
         raise refuse(grid, f"this kernel's blocks wait for others already, so it cannot be merged; {REMEDY}")
     if number_or(grid.cluster, 1) > 1:
         raise refuse(grid, f"a merged kernel has no clusters; leave `cluster` out, or {REMEDY}")
-    counts = []
-    for extent, step in zip(map(integer_of, grid.extents), map(integer_of, grid.steps)):
-        if extent is None or step is None or step <= 0:
-            raise refuse(
-                grid,
-                "the size of this kernel is not known until it is called, so it cannot be merged; "
-                f"give the program static shapes, or {REMEDY}",
-            )
-        counts.append(len(range(0, extent, step)))
+    if len(counts := [count for count in work_tiles_along(grid) if count is not None]) < len(grid.extents):
+        raise refuse(
+            grid,
+            "the size of this kernel is not known until it is called, so it cannot be merged; "
+            f"give the program static shapes, or {REMEDY}",
+        )
     return counts
 
 
