@@ -72,6 +72,10 @@ def entry_of(module: ModuleOp, name: str | None = None) -> FuncOp:
         return functions[public[0]]
     if name in functions:
         return functions[name]
+    if not public and any(isinstance(op, ModuleOp) for op in module.ops):
+        raise refuse(
+            module, "the functions are in nested modules; give just one module, at the top of the file"
+        )
     if not public:
         raise refuse(module, "the module has no public function to run; add a func.func with a body")
     problem = "several public functions" if name is None else f"no function named {name!r}"

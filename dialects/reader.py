@@ -52,7 +52,10 @@ def read(source: Source) -> ModuleOp:
     if isinstance(source, str) and ("\n" in source or "{" in source) and not os.path.isfile(source):
         return parse(source, "<text>")
     if not isinstance(source, str | os.PathLike):
-        raise CompileError(f"a program must be a path, IR text or a ModuleOp, not {type(source).__name__}")
+        remedy = "; give `jax.jit(f).lower(...).as_text()`" * type(source).__module__.startswith("jax")
+        raise CompileError(
+            f"a program must be a path, IR text or a ModuleOp, not {type(source).__name__}{remedy}"
+        )
     if not os.fspath(source):
         raise CompileError("the program is an empty string; give a path, IR text or a ModuleOp")
     return parse(sources.load(source), os.fspath(source))
@@ -120,7 +123,7 @@ def _lowered(
     for op in module.walk():
         place = parser.written_location(op)
         if isinstance(place, FileLineColLoc) and place.filename.data == through_iree.UNNAMED:
-            last = FileLineColLoc(file, IntAttr(place.line.data + first_line - 1), place.column)
+            last = FileLineColLoc(file, IntAttr(max(place.line.data, 1) + first_line - 1), place.column)
         elif isinstance(place, FileLineColLoc) and place.filename.data != unseen:
             last = place
         op.location = last
@@ -160,6 +163,10 @@ def _describe(error: Exception) -> str:
 def _syntax_error(text: str, name: str, first_line: int, position: int, message: str) -> CompileError:
     if language := _OTHER_LANGUAGES.get(os.path.splitext(name)[1]):
         return CompileError(f"{name}: this is not MLIR but {language}")
+    if text.startswith("HloModule"):
+        return CompileError(
+            f"{name}: this is not MLIR but XLA's HLO; give StableHLO, as JAX's `as_text()` writes it"
+        )
     position = min(position, len(text.rstrip()))
     start = text.rfind("\n", 0, position) + 1
     line = first_line + text.count("\n", 0, start)

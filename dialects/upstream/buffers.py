@@ -55,6 +55,22 @@ class ToMemRefOp(_NewBuffer):
     name = "bufferization.to_memref"  # The name of `to_buffer` until MLIR 20.
 
 
+def through_dense_buffer(op: Operation) -> Replacement | None:
+    """xDSL converts tensors only from and to dense memrefs, so any other memref takes a copy on the way."""
+    array = op.operands[-1] if op.operands else None
+    if not array or not isinstance(array.type, MemRefType):
+        return None
+    if array.type == (dense := MemRefType(array.type.element_type, shape_of(array.type))):
+        return None
+    if isinstance(op, bufferization.ToTensorOp):
+        copy = CloneOp.create(operands=[array], result_types=[dense])
+        last = bufferization.ToTensorOp(copy, restrict=True)
+    else:
+        copy = ToBufferOp.create(operands=op.operands[:1], result_types=[dense])
+        last = memref.CopyOp(copy, array)
+    return [copy, last], last.results
+
+
 def parse_conversion(op: type[Operation], parser: Parser) -> Operation:
     """`%x restrict writable : memref<4xf32> to tensor<4xf32>`. MLIR 19 writes only the memref's type."""
     name = parser.parse_unresolved_operand()
@@ -68,6 +84,19 @@ def parse_conversion(op: type[Operation], parser: Parser) -> Operation:
         types.insert(op is bufferization.ToTensorOp, TensorType(element_of(first), shape_of(first)))
     operands = [parser.resolve_operand(name, types[0])]
     return op.create(operands=operands, result_types=types[1:], properties=dict.fromkeys(flags, UnitAttr()))
+
+
+def parse_materialisation(op: type[Operation], parser: Parser) -> Operation:
+    """`%x in restrict writable %m : (tensor<4xf32>, memref<4xf32>) -> ()`"""
+    start, source = parser.pos, parser.parse_unresolved_operand()
+    parser.parse_keyword("in")
+    flags = {word: UnitAttr() for word in ("restrict", "writable") if parser.parse_optional_keyword(word)}
+    target = parser.parse_unresolved_operand()
+    parser.parse_optional_attr_dict()
+    parser.parse_punctuation(":")
+    type = parser.parse_function_type()
+    operands = parser.resolve_operands([source, target], type.inputs.data, start)
+    return op.create(operands=operands, result_types=type.outputs.data, properties=flags)
 
 
 OPS = [CloneOp, ToBufferOp, ToMemRefOp]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from xdsl.dialects import arith, func, memref, scf, tensor
+from xdsl.dialects import arith, bufferization, func, memref, scf, tensor
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     ArrayAttr,
@@ -104,6 +104,8 @@ def _expand(op: Operation) -> Replacement | None:
         return [successor], successor.results
     if isinstance(op, UnrealizedConversionCastOp):
         _check_sign_cast(op)
+    if isinstance(op, bufferization.ToTensorOp | bufferization.MaterializeInDestinationOp):
+        return buffers.through_dense_buffer(op)
     if op.name == "ml_program.global":  # Exporters declare a random seed that nothing reads.
         return [], []
     if isinstance(op, linalg.GenericOp) and not op.outs:

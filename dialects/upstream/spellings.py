@@ -23,7 +23,7 @@ from xdsl.ir import Attribute, Operation, Region
 from xdsl.parser import Parser
 
 from . import constants
-from .buffers import parse_conversion
+from .buffers import parse_conversion, parse_materialisation
 from .loop_forms import parse_affine_if, parse_parallel
 from .shapes import element_of, shape_of
 from .syntax import parse_result_types
@@ -189,6 +189,7 @@ SPELLINGS: dict[str, Callable[[type[Operation], Parser], Operation]] = {
     "affine.if": parse_affine_if,
     "arith.select": _parse_select,
     "bufferization.clone": parse_conversion,
+    "bufferization.materialize_in_destination": parse_materialisation,
     "memref.cast": _parse_cast,
     "memref.copy": _parse_copy,
     "memref.global": _parse_global,

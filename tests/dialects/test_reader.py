@@ -127,6 +127,7 @@ def test_the_deepest_nesting_allowed_can_be_read_and_written():
         ("missing.mlir", "missing.mlir: cannot read the file: No such file"),
         (".", "cannot read the file: Is a directory"),
         ("", "an empty string"),
+        ("HloModule jit_f\nENTRY main {}", "this is not MLIR but XLA's HLO; give StableHLO"),
         (b"bytes", "must be a path, IR text or a ModuleOp, not bytes"),
     ],
 )

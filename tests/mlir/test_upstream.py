@@ -94,6 +94,18 @@ def test_bufferization_allocates_and_copies(place):
     gives(text, [ints(1, 2, 3)], [ints(7, 7, 7), ints(1, 7, 3)], place)
 
 
+def test_a_strided_memref_becomes_a_tensor_and_takes_one(place):
+    odd = "memref<2xi32, strided<[2], offset: 1>>"
+    text = f"""func.func @main(%m: memref<4xi32>) -> tensor<2xi32> {{
+      %odd = memref.subview %m[1] [2] [2] : memref<4xi32> to {odd}
+      %x = bufferization.to_tensor %odd restrict : {odd} to tensor<2xi32>
+      %y = arith.muli %x, %x : tensor<2xi32>
+      bufferization.materialize_in_destination %y in writable %odd : (tensor<2xi32>, {odd}) -> ()
+      return %x : tensor<2xi32>
+    }}"""
+    gives(text, [ints(1, 2, 3, 4)], [ints(2, 4), ints(1, 4, 3, 16)], place)
+
+
 def test_a_transposed_memref_is_read_and_written(place):
     turned = "memref<4x2x3xf32, strided<[1, 12, 4]>>"
     text = f"""func.func @main(%x: memref<2x3x4xf32>, %y: memref<4x2x3xf32>, %z: memref<2x3x4xf32>) {{
