@@ -228,7 +228,7 @@ def _step_seconds(problem: MatmulProblem, choice: MatmulConfig, target: Architec
 
 def overlapped(times: Iterable[float], power: float = OVERLAP) -> float:
     """The time of overlapping activities: a little more than the longest, as they contend with each other."""
-    return sum(time**power for time in times) ** (1 / power)
+    return sum([time**power for time in times]) ** (1 / power)
 
 
 def cost_terms(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> CostTerms:

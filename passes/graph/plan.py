@@ -53,6 +53,9 @@ class Kernel:
     """The tensors whose formulas it has taken in."""
     splits: tuple[Split, ...] = ()
 
+    def __hash__(self) -> int:
+        return hash(self.stores)
+
     @classmethod
     def storing(cls, tensor: Tensor) -> Kernel:
         """The kernel that computes a tensor that is not empty."""
@@ -104,11 +107,13 @@ class Kernel:
         return f"p{1 + skipped + max((int(axis.name[1:]) for axis in self.axes), default=0)}"
 
     def with_values(self, values: Sequence[Node]) -> Kernel:
+        if values == self.values:
+            return self
         indices, stores = iter(values[len(self.stores) :]), []
         for (place, _, combiner), value in zip(self.stores, values):
             guard, *at = (next(indices) if needs_kernel(x) else x for x in place.operands)
             stores.append(Store(place_in(place.tensor, at, guard), value, combiner))
-        return replace(self, stores=tuple(stores))
+        return Kernel(self.axes, tuple(stores), self.op, self.fused, self.splits)
 
     def over(self, axes: Sequence[Node], old: Mapping[Axis, Node]) -> Kernel:
         """The same work over other axes, given the old ones in terms of them."""

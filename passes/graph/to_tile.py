@@ -16,12 +16,13 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
-from xdsl.transforms.dead_code_elimination import region_dce
 
 from ...dialects.levels import MERGE, allows_tf32, architecture_of, entry_of, is_exact, level_of, uses_loops
 from ...hardware.architectures import Architecture, architecture
 from ..cse import cse
 from ..options import Options
+from ..rewriting import remove_dead_code
+from .algebra.memo import forget
 from .emission import emit
 from .fusion import fuse
 from .plan import Plan
@@ -47,6 +48,7 @@ def deep_stack() -> Iterator[None]:
             yield
         finally:
             sys.setrecursionlimit(limit)
+            forget()
 
 
 def staged_plan(function: FuncOp) -> tuple[Plan, str]:
@@ -112,7 +114,7 @@ class GraphToTile(ModulePass):
         op.body.block.add_op(lowered)
         if not self.stage:
             cse(lowered.body)
-            region_dce(lowered.body)
+            remove_dead_code(lowered)
 
     def steps(self) -> list[ModulePass]:
         """The passes that do the same one after another, with IR between them."""

@@ -165,7 +165,8 @@ def _schedule_at_random(seed, monkeypatch):
 
     def any_tiling(work, target, guesses):
         choices = [x for x in plain.choices(work, target) if guesses or not x.whole]
-        return choices[random.integers(len(choices))]
+        choice = choices[random.integers(len(choices))]
+        return choice, plain.seconds(work, choice, target)
 
     def any_schedule(kernel, search, rewrites):
         shaped = flattened(merge_axes(kernel))

@@ -7,6 +7,7 @@ In this form a reshape is index arithmetic, fusion is substitution, and a matmul
 | Module | Holds |
 | --- | --- |
 | `nodes` | the nodes of a formula, and tensors |
+| `memo` | the cache of pure functions of those |
 | `integers`, `coordinates` | ranges, proofs and division for indices; indices that are computed in floats |
 | `ranges` | bounds on the magnitude of a float |
 | `build` | constructors that simplify |

@@ -23,7 +23,8 @@ from xdsl.ir import Attribute
 from ....dialects.tile.functions import COMPARISONS, identity
 from ....hardware.dtypes import DTYPES, FP8_OVERFLOWS, DType
 from .coordinates import rounded_down
-from .integers import at_least_zero, bounds, floordiv, mod, never_negative, remembered, within
+from .integers import at_least_zero, bounds, floordiv, mod, never_negative, within
+from .memo import remembered
 from .nodes import (
     BOOL,
     F32,
@@ -111,6 +112,7 @@ def _truncated(node: Node, clamped: bool = False) -> Node | None:
     return result if result and (clamped or is_call(node, "floor") or never_negative(result)) else None
 
 
+@remembered
 def convert(node: Node, dtype: DType) -> Node:
     if node.dtype == dtype:
         return node
@@ -144,6 +146,7 @@ def overflowing(node: Node, dtype: DType) -> Node:
     return bitcast(apply("add", bitcast(convert(wide, dtype), byte), step), dtype)
 
 
+@remembered
 def _is_index(node: Node) -> bool:
     if node.dtype != INT or node.tensors or len(node.terms) > _MAX_TERMS:
         return False
@@ -151,6 +154,7 @@ def _is_index(node: Node) -> bool:
     return max(-low, high) < 2**62 and all(abs(x) <= _MAX_FACTOR for atoms, x in node.terms.items() if atoms)
 
 
+@remembered
 def _on_indices(function: str, a: Node, b: Node) -> Node | None:
     match function:
         case "add" | "sub" | "mul":
@@ -184,9 +188,15 @@ def apply(function: str, *operands: Node) -> Node:
     if function == "select":
         return select(*operands)
     dtype = operands[0].dtype
+    if dtype.kind == "float" and function not in COMPARISONS and Const not in map(type, operands):
+        return Apply(dtype, function, *operands)
+    return _simplified(function, *operands)
+
+
+@remembered
+def _simplified(function: str, *operands: Node) -> Node:
+    dtype = operands[0].dtype
     result = BOOL if function in COMPARISONS or function == "inside" else dtype
-    if result.is_float and Const not in map(type, operands):  # Nothing below applies.
-        return Apply(result, function, *operands)
     if function == "not" and dtype == BOOL:
         return negation(*operands)
     if function == "inside":
@@ -251,6 +261,11 @@ def conjuncts(condition: Node) -> list[Node]:
 
 
 def all_of(conditions: Iterable[Node]) -> Node:
+    return _all_of(*conditions)
+
+
+@remembered
+def _all_of(*conditions: Node) -> Node:
     result = TRUE
     for part in dict.fromkeys(part for condition in conditions for part in conjuncts(condition)):
         result = apply("and", result, part)
@@ -259,19 +274,21 @@ def all_of(conditions: Iterable[Node]) -> Node:
 
 def in_range(indices: Sequence[Node], shape: Sequence[Node]) -> Node:
     """The condition that some indices name an element."""
-    return all_of(x for at, extent in zip(indices, shape) for x in _bounds_checks(at, extent))
+    return _in_range(tuple(indices), tuple(shape))
 
 
 @remembered
-def _bounds_checks(at: Node, extent: Node) -> tuple[Node, Node]:
-    return at_least_zero(at), at_least_zero(extent - at - 1)
+def _in_range(indices: tuple[Node, ...], shape: tuple[Node, ...]) -> Node:
+    return all_of(at_least_zero(x) for at, extent in zip(indices, shape) for x in (at, extent - at - 1))
 
 
 def read(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:
-    if guard is FALSE or ZERO in tensor.shape:
+    if guard is FALSE or ZERO in (shape := tensor.shape):
         return constant(0, tensor.dtype)
-    indices = [ZERO if extent is ONE else at for at, extent in zip(indices, tensor.shape, strict=True)]
-    if guard is not TRUE and in_range(indices, tensor.shape) is TRUE:
+    assert len(indices) == len(shape)
+    if ONE in shape:
+        indices = [ZERO if extent is ONE else at for at, extent in zip(indices, shape)]
+    if guard is not TRUE and in_range(indices, shape) is TRUE:
         guard = TRUE
     return Read(tensor.dtype, tensor, guard, *indices)
 

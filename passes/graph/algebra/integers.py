@@ -5,13 +5,12 @@ two cancel, whether or not `S` is known. Divisors are positive, and division rou
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import wraps
+from collections.abc import Callable, Iterable, Mapping
 from itertools import product as combinations
 from math import floor, gcd, inf, prod
-from typing import TypeVar, cast
 
 from ....hardware.architectures import MAX_EXTENT
+from .memo import remembered
 from .nodes import (
     BOOL,
     FALSE,
@@ -33,8 +32,6 @@ from .nodes import (
     total,
 )
 
-FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
-
 TYPICAL_EXTENT = 4096  # What choices that affect only speed take a `?` to be, if nothing says more.
 _MAX_FLOAT_DEPTH = 12
 _ROUNDING = 2**-23  # The most that one operation in f32 errs by, relative to its result.
@@ -44,31 +41,12 @@ _MONOTONIC: dict[str, Callable[..., float]] = {
 }
 
 
-def remembered(function: FunctionT) -> FunctionT:
-    """Keep a function's results for as long as the node that is its first argument lives."""
-
-    @wraps(function)
-    def lookup(node: Node, *others: Hashable) -> object:
-        if type(node) is Const:  # Some of these live for ever.
-            return function(node, *others)
-        if (found := node.facts.get(key := (function, others), lookup)) is lookup:
-            found = node.facts[key] = function(node, *others)
-        return found
-
-    return cast(FunctionT, lookup)
-
-
+@remembered
 def bounds(node: Node, largest: int = MAX_EXTENT) -> tuple[float, float]:
     """The least and greatest value of an integer, if no `?` extent exceeds `largest`.
 
     Under any limit but the true one, a `?` that has a likely value is taken to have it.
     """
-    if largest not in node.ranges:
-        node.ranges[largest] = _bounds(node, largest)
-    return node.ranges[largest]
-
-
-def _bounds(node: Node, largest: int) -> tuple[float, float]:
     if isinstance(node, Const):
         return node.value, node.value
     if isinstance(node, Symbol):
@@ -131,6 +109,7 @@ def _term_bounds(atoms: Iterable[Node], factor: int, largest: int) -> tuple[floa
     return min(ends), max(ends)
 
 
+@remembered
 def estimate(extent: Node) -> int:
     """A likely value of an extent."""
     if (value := known(extent)) is not None:
@@ -204,6 +183,7 @@ def _divided(node: Node, divisor: Node) -> tuple[Node, Node]:
     return quotient, node - quotient * divisor
 
 
+@remembered
 def exact_quotient(node: Node, divisor: Node) -> Node | None:
     quotient, rest = _divided(node, divisor)
     return quotient if rest is ZERO else None

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from ....hardware.dtypes import DType
 from .build import apply, convert, is_wider, unwidened
-from .integers import points, remembered
+from .integers import points
+from .memo import remembered
 from .nodes import BOOL, Axis, Node, Read, Reduce, Times, in_order, is_call
 from .rewrite import find
 

@@ -6,7 +6,7 @@ from _weakref import _remove_dead_weakref  # pyright: ignore[reportAttributeAcce
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import chain, islice
+from itertools import chain
 from operator import attrgetter
 from typing import Any, Self
 from weakref import ref
@@ -15,6 +15,7 @@ from zlib import crc32
 from xdsl.ir import Attribute, Operation
 
 from ....hardware.dtypes import DTYPES, DType
+from .memo import remembered
 
 INT = DTYPES["i64"]
 """The dtype of indices. Upstream's `index` is the same thing here."""
@@ -25,6 +26,7 @@ Terms = Mapping[tuple["Node", ...], int]
 
 _INTERNED: dict[Hashable, _Entry] = {}
 _NOTHING = frozenset[Any]()
+_new = object.__new__
 _ORDER = attrgetter("order")
 _DETAIL: Any = property(attrgetter("detail"))
 
@@ -35,21 +37,22 @@ class _Entry(ref[Any]):
     __slots__ = ("key",)
     key: Hashable
 
-    def forget(self) -> None:
-        _remove_dead_weakref(_INTERNED, self.key)  # This is atomic, and the collector may run in any thread.
+
+def _forget(entry: _Entry) -> None:
+    _remove_dead_weakref(_INTERNED, entry.key)  # This is atomic, and the collector may run in any thread.
 
 
 @lru_cache(maxsize=4096)
-def _own(kind: type, dtype: str, detail: str) -> tuple[frozenset[str], int]:
+def _own(kind: type, dtype: str, detail: Hashable) -> tuple[frozenset[str], int]:
     """What a node adds to the `kinds` and to the `order` of its operands."""
-    return frozenset([detail if kind is Apply else kind.__name__]), crc32(
-        f"{kind.__name__} {dtype} {detail}".encode()
-    )
+    name = str(detail) if kind is Apply else kind.__name__
+    return frozenset([name]), crc32(f"{kind.__name__} {dtype} {detail}".encode())
 
 
 class Node:
     """One scalar, as a function of its free axes. `+`, `-` and `*` are for indices only."""
 
+    __slots__ = ("__weakref__", "axes", "depth", "detail", "dtype", "kinds", "operands", "order", "tensors")
     dtype: DType
     detail: Any
     """What tells the node from others of its class with the same operands."""
@@ -61,36 +64,35 @@ class Node:
     kinds: frozenset[str]
     """The functions and classes that occur in it."""
     depth: int
-    ranges: dict[int, tuple[float, float]]
-    """What `integers.bounds` has found."""
-    facts: dict[Hashable, Any]
-    """What the functions that are `remembered` have found."""
     order: int
     """A sort key that depends only on the formula, so that output is the same from run to run."""
 
     def __new__(cls, dtype: DType, detail: Any, *operands: Node) -> Self:
-        # The key must keep no node alive: an operand's facts may refer back to this one.
+        # The key must keep no node alive: a tensor's op may refer back to this one.
         own = repr(detail) if cls is Const else id(detail) if cls is Read else detail
-        key = (cls.__name__, dtype.name, own, *map(id, operands))
-        found = _INTERNED.get(key)
+        found = _INTERNED.get(key := (cls, dtype.name, own, *map(id, operands)))
         node: Any = found and found()
         if node is None:
-            node = object.__new__(cls)
+            node = _new(cls)
             node.dtype, node.detail, node.operands = dtype, detail, operands
             axes = tensors = _NOTHING
-            kinds, order = _own(cls, dtype.name, str(detail))
+            kinds, order = _own(cls, dtype.name, detail if cls is Apply or cls is Sum else str(detail))
             depth, orders = 0, [order]
             for x in operands:  # A node shares its operand's set where it can, which saves time and memory.
-                axes = x.axes if axes <= x.axes else axes if x.axes <= axes else axes | x.axes
-                tensors = x.tensors if not tensors else tensors | x.tensors if x.tensors else tensors
-                kinds = x.kinds if kinds <= x.kinds else kinds if x.kinds <= kinds else kinds | x.kinds
-                depth = x.depth if x.depth > depth else depth
+                if (more := x.axes) and not more <= axes:
+                    axes = more if axes <= more else axes | more
+                if (more := x.tensors) and not more <= tensors:
+                    tensors = more if tensors <= more else tensors | more
+                if not (more := x.kinds) <= kinds:
+                    kinds = more if kinds <= more else kinds | more
+                if x.depth > depth:
+                    depth = x.depth
                 orders.append(x.order)
             node.axes, node.tensors, node.kinds = axes, tensors, kinds
             node.depth, node.order = depth + 1, hash(tuple(orders))
-            node.ranges, node.facts = {}, {}
-            node.finish()
-            entry = _INTERNED[key] = _Entry(node, _Entry.forget)
+            if cls is not Apply:
+                node.finish()
+            entry = _INTERNED[key] = _Entry(node, _forget)
             entry.key = key
         return node
 
@@ -104,12 +106,14 @@ class Node:
     def terms(self) -> Terms:
         return {(self,): 1}
 
+    @remembered
     def __add__(self, other: Node | int) -> Node:
         other = index(other)
         if ZERO in (self, other):
             return self if other is ZERO else other
         return polynomial([*self.terms.items(), *other.terms.items()])
 
+    @remembered
     def __mul__(self, other: Node | int) -> Node:
         other = index(other)
         if ONE in (self, other):
@@ -119,8 +123,9 @@ class Node:
         theirs = other.terms.items()
         return polynomial([(a + b, m * n) for a, m in self.terms.items() for b, n in theirs])
 
+    @remembered
     def __sub__(self, other: Node | int) -> Node:
-        negated = ((atoms, -factor) for atoms, factor in index(other).terms.items())
+        negated = [(atoms, -factor) for atoms, factor in index(other).terms.items()]
         return polynomial([*self.terms.items(), *negated])
 
 
@@ -162,15 +167,18 @@ class Axis(Node):
 class Sum(Node):
     """An integer polynomial in canonical form. Its operands are the atoms of its terms, end to end."""
 
+    __slots__ = ("terms",)
     detail: tuple[tuple[int, int], ...]
+    terms: Terms  # pyright: ignore[reportIncompatibleMethodOverride]
 
     def terms_over(self, operands: Sequence[Node]) -> list[tuple[tuple[Node, ...], int]]:
-        atoms = iter(operands)
-        return [(tuple(islice(atoms, count)), factor) for factor, count in self.detail]
+        terms, start, operands = [], 0, tuple(operands)
+        for factor, count in self.detail:
+            terms.append((operands[start : (start := start + count)], factor))
+        return terms
 
-    @cached_property
-    def terms(self) -> Terms:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return dict(self.terms_over(self.operands))
+    def finish(self) -> None:
+        self.terms = dict(self.terms_over(self.operands))  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 class Apply(Node):
@@ -209,8 +217,6 @@ class Read(Node):
 
     def finish(self) -> None:
         self.tensors |= {self.tensor}
-        self.windows: dict[frozenset[Axis], Any] = {}
-        """What `windows.window` has found."""
 
 
 @dataclass(frozen=True)
@@ -320,6 +326,11 @@ def is_call(node: Node, *functions: str) -> bool:
     return type(node) is Apply and node.detail in functions
 
 
+@remembered
+def _orders(atoms: tuple[Node, ...]) -> tuple[int, ...]:
+    return tuple(map(_ORDER, atoms))
+
+
 def polynomial(terms: Iterable[tuple[tuple[Node, ...], int]]) -> Node:
     totals: dict[tuple[Node, ...], int] = {}
     for atoms, factor in terms:
@@ -328,7 +339,7 @@ def polynomial(terms: Iterable[tuple[tuple[Node, ...], int]]) -> Node:
         totals[atoms] = totals.get(atoms, 0) + factor
     kept = [atoms for atoms, factor in totals.items() if factor]
     if len(kept) > 1:
-        kept.sort(key=lambda atoms: tuple(map(_ORDER, atoms)))
+        kept.sort(key=_orders)
     elif not kept or not kept[0]:
         return index(totals.get((), 0))
     elif len(kept[0]) == totals[kept[0]] == 1:
@@ -348,6 +359,7 @@ def product(nodes: Iterable[Node]) -> Node:
     return result
 
 
+@remembered
 def axis(name: str, extent: Node) -> Node:
     """An axis; or 0, where that is the only index."""
     return ZERO if extent is ONE else Axis(INT, name, extent)
@@ -363,10 +375,16 @@ def in_order(axes: Iterable[Axis]) -> list[Axis]:
 
 def axes_of(shape: Sequence[Node]) -> tuple[Node, ...]:
     """The indices in terms of which a tensor of this shape is defined."""
+    return _axes_of(*shape)
+
+
+@remembered
+def _axes_of(*shape: Node) -> tuple[Node, ...]:
     return tuple(axis(f"p{position}", extent) for position, extent in enumerate(shape))
 
 
-def dense_strides(shape: Sequence[Node]) -> tuple[Node, ...]:
+@remembered
+def dense_strides(shape: tuple[Node, ...]) -> tuple[Node, ...]:
     return tuple(product(shape[position + 1 :]) for position in range(len(shape)))
 
 

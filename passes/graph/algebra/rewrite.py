@@ -9,7 +9,8 @@ from itertools import count
 from typing import TypeVar
 
 from .build import all_of, apply, bitcast, check, convert, negation, neutral, read
-from .integers import recombine, remembered
+from .integers import recombine
+from .memo import remembered
 from .nodes import (
     INT,
     TRUE,
@@ -52,14 +53,13 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], object] = lambda _: True
 
 def find(kind: type[NodeT], roots: Iterable[Node]) -> list[NodeT]:
     """The nodes of one class in some formulas, operands first."""
-    roots = [root for root in roots if kind.__name__ in root.kinds]
-    return list(_found(roots[0], kind, *roots[1:])) if roots else []
+    return list(_found(kind, *roots))
 
 
 @remembered
-def _found(root: Node, kind: type[NodeT], *others: Node) -> list[NodeT]:
+def _found(kind: type[NodeT], *roots: Node) -> list[NodeT]:
     name = kind.__name__
-    return [x for x in walk((root, *others), lambda node: name in node.kinds) if isinstance(x, kind)]
+    return [x for x in walk(roots, lambda node: name in node.kinds) if isinstance(x, kind)]
 
 
 def reads_of(tensor: Tensor, roots: Iterable[Node]) -> list[Read]:
@@ -71,22 +71,24 @@ def rebuild(node: Node, operands: Sequence[Node]) -> Node:
     """The same kind of node over other operands, simplified."""
     if tuple(operands) == node.operands:
         return node
-    match node:
-        case Sum():
-            return recombine(total(product(atoms) * factor for atoms, factor in node.terms_over(operands)))
-        case Apply(function="convert"):
-            return convert(operands[0], node.dtype)
-        case Apply(function="bitcast"):
-            return bitcast(operands[0], node.dtype)
-        case Apply():
-            return apply(node.function, *operands)
-        case Read():
-            return read(node.tensor, operands[1:], operands[0])
-        case Check():
-            return check(operands[0], operands[1], node.detail)
-        case Reduce():
-            return reduce(node.combiner, operands[:-1], operands[-1])
-    return type(node)(node.dtype, node.detail, *operands)
+    if (kind := type(node)) is Apply:
+        if (function := node.detail) in ("convert", "bitcast"):
+            return (convert if function == "convert" else bitcast)(operands[0], node.dtype)
+        return apply(function, *operands)
+    if kind is Read:
+        return read(node.detail, operands[1:], operands[0])
+    if isinstance(node, Sum):
+        return _rebuilt_sum(node, *operands)
+    if kind is Check:
+        return check(operands[0], operands[1], node.detail)
+    if isinstance(node, Reduce):
+        return reduce(node.combiner, operands[:-1], operands[-1])
+    return kind(node.dtype, node.detail, *operands)
+
+
+@remembered
+def _rebuilt_sum(node: Sum, *operands: Node) -> Node:
+    return recombine(total([product(atoms) * factor for atoms, factor in node.terms_over(operands)]))
 
 
 def transform(
@@ -111,22 +113,28 @@ def substitute(roots: Sequence[Node], values: Mapping[Axis, Node]) -> list[Node]
     """Give values to free axes, all at once."""
     new: dict[Node, Node] = {axis: value for axis, value in values.items() if value is not axis}
     changed = frozenset(new)
-    return [_substituted(root, values, changed, new) for root in roots]
+    return [x if x.axes.isdisjoint(changed) else new.get(x) or _substituted(x, changed, new) for x in roots]
 
 
-def _substituted(node: Node, values: Mapping[Axis, Node], changed: Set[Node], new: dict[Node, Node]) -> Node:
+def _substituted(node: Node, changed: Set[Node], new: dict[Node, Node]) -> Node:
     """This is not a closure, since a recursive one would keep `new` alive until a garbage collection."""
-    if node.axes.isdisjoint(changed):
-        return node
-    if node not in new:
-        if isinstance(node, Reduce):
-            free = {axis: values.get(axis, axis) for axis in node.axes}
-            bound = _named(node.bound, (axis for value in free.values() for axis in value.axes))
-            (body,) = substitute([node.body], free | dict(zip(node.bound, bound)))
-            new[node] = reduce(node.combiner, bound, body)
-        else:
-            new[node] = rebuild(node, [_substituted(x, values, changed, new) for x in node.operands])
-    return new[node]
+    if type(node) is Reduce:
+        result = _substituted_reduction(node, *[new.get(axis, axis) for axis in node.axes])
+    else:
+        operands = []
+        for x in node.operands:
+            operands.append(x if x.axes.isdisjoint(changed) else new.get(x) or _substituted(x, changed, new))
+        result = rebuild(node, operands)
+    new[node] = result
+    return result
+
+
+@remembered
+def _substituted_reduction(node: Reduce, *values: Node) -> Node:
+    """There is a value for each of its free axes."""
+    bound = _named(node.bound, (axis for value in values for axis in value.axes))
+    (body,) = substitute([node.body], dict(zip((*node.axes, *node.bound), (*values, *bound))))
+    return reduce(node.combiner, bound, body)
 
 
 def _named(bound: Sequence[Axis], free: Iterable[Axis]) -> tuple[Axis, ...]:

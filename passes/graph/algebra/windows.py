@@ -10,7 +10,8 @@ from math import prod
 from typing import NamedTuple
 
 from .build import apply, conjuncts, in_range
-from .integers import estimate, flatten, linear, remembered
+from .integers import estimate, flatten, linear
+from .memo import remembered
 from .nodes import ONE, ZERO, Axis, Const, Node, Read, dense_strides, in_order, is_call, known, product, total
 
 
@@ -76,11 +77,10 @@ def padded_read(node: Node) -> Read | None:
 
 def window(access: Read, tiled: Set[Axis]) -> Window | None:
     """How to reach the elements when the `tiled` axes span tiles and the others are scalars."""
-    if (key := frozenset(tiled & access.axes)) not in access.windows:
-        access.windows[key] = _window(access, key)
-    return access.windows[key]
+    return _window(access, access.axes.intersection(tiled))
 
 
+@remembered
 def _window(access: Read, tiled: Set[Axis]) -> Window | None:
     tensor, indices = access.tensor, access.indices
     strides = tensor.strides or dense_strides(tensor.shape)

@@ -151,6 +151,8 @@ class Host(Values):
         (*_, (_, last)), emitter = step.cases, self
         self._prepare(last)
         if len(last) == 1 and isinstance(last[0], Launch) and last[0].parts[0].tiling.matmuls:
+            for condition, _ in step.cases[:-1]:
+                self.scalar(condition)  # Out here, the layers of a model share these long formulas.
             emitter = self._for_likely_arrays(self.builder.insert(grid_of(last[0], self, self.builder)))
         emitter._cases(step.cases)
 

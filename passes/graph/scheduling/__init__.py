@@ -3,7 +3,8 @@
 | Module | Holds |
 | --- | --- |
 | `workload` | a kernel's arithmetic and memory accesses, as numbers |
-| `plain`, `plain_cost`, `matmul`, `matmul_tiles` | the tilings of one kernel, and the time that each takes |
+| `plain`, `plain_cost`, `plain_bound` | the tilings without tensor cores, and the time that each takes |
+| `matmul`, `matmul_tiles` | the same with tensor cores |
 | `convolution`, `repacking` | a convolution as an implicit GEMM, and the copies that it may need first |
 | `gathering` | a convolution that gathers its image in place instead |
 | `groups`, `repairs` | narrow groups joined into wide ones, and the NaNs that filler weights can spread |

@@ -1,8 +1,8 @@
 """The tilings that use no tensor cores, and the choice among them. `plain_cost` prices each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from math import log2, prod
+from math import inf, log2, prod
 
 from ....hardware.architectures import Architecture
 from ...tile.block_shape import BLOCK_ELEMENTS, SHORTEST_SHARED_AXIS
@@ -10,8 +10,9 @@ from ..algebra.nodes import Axis, Fold, Reduce, Scan
 from ..algebra.rewrite import find
 from ..fusion.rules import missing, outermost_reductions
 from ..plan import Kernel, Tiling
-from .plain_cost import TileSizes, round_down, seconds, tiles_of
-from .workload import Sample, Workload, axes_by_contiguity
+from .plain_bound import LowerBound
+from .plain_cost import Tiles, TileSizes, round_down, seconds, tiles_of
+from .workload import AxisInfo, Sample, Workload, axes_by_contiguity
 
 MAX_RANK = 4  # Of a tile.
 SHORT_AXIS = 8  # A tile may take all of such an axis before any of a longer one.
@@ -23,21 +24,47 @@ TILE_ELEMENTS = (256, 512, 1024, 2048, 4096, 8192, BLOCK_ELEMENTS)
 FIRST_AXIS_ELEMENTS = (8, 32, 64, 128, 256, 1024, BLOCK_ELEMENTS)
 
 
-def _grown(work: Workload, sizes: list[int], order: Sequence[int], budget: int, first: int) -> list[int]:
+def _grown(
+    loops: Sequence[AxisInfo],
+    tiles: Tiles,
+    start: Sequence[int],
+    order: Sequence[int],
+    budget: int,
+    first: int,
+) -> tuple[int, ...]:
     """Give each axis in turn all that the largest tile has room for. Axis 0 gets at most `first`."""
-    sizes, tiles = list(sizes), tiles_of(work)
-    names = {x.name for x, size in zip(work.loops, sizes) if size > 1}
+    sizes, names = list(start), {x.name for x, size in zip(loops, start) if size > 1}
     for axis in order:
-        loop = work.loops[axis]
-        if sizes[axis] > 1 or not loop.tiled or (len(names) + (loop.name not in names) > MAX_RANK):
+        extent, _, name, fixed, tiled, _ = loops[axis]
+        if sizes[axis] > 1 or not tiled or (len(names) + (name not in names) > MAX_RANK):
             continue
-        taken = max([prod(map(sizes.__getitem__, tile)) for tile in tiles if axis in tile] or [1])
-        room = min(budget // taken, budget if axis else first)
-        covering = loop.extent if loop.fixed else 1 << (loop.extent - 1).bit_length()
-        sizes[axis] = covering if covering <= room else round_down(room)
-        if sizes[axis] > 1:
-            names.add(loop.name)
-    return sizes
+        taken = 1
+        for tile in tiles:
+            if axis in tile and (elements := prod(map(sizes.__getitem__, tile))) > taken:
+                taken = elements
+        room = budget // taken if axis else min(budget // taken, first)
+        if room > 1:
+            covering = extent if fixed else 1 << (extent - 1).bit_length()
+            sizes[axis] = covering if covering <= room else round_down(room)
+            if sizes[axis] > 1:
+                names.add(name)
+    return tuple(sizes)
+
+
+@lru_cache(maxsize=1024)
+def _all_grown(
+    loops: tuple[AxisInfo, ...], tiles: Tiles, start: tuple[int, ...], widest: int, *orders: tuple[int, ...]
+) -> list[tuple[int, ...]]:
+    """The sizes for each budget. Many of the kernels that a search compares have the same."""
+    extent = loops[0].extent
+    covering = extent if loops[0].fixed else 1 << (extent - 1).bit_length()
+    found = (
+        _grown(loops, tiles, start, order, budget * 4 // widest, first)
+        for budget in TILE_ELEMENTS
+        for first in sorted({min(x, budget, covering) for x in FIRST_AXIS_ELEMENTS})
+        for order in orders
+    )
+    return list(dict.fromkeys(found))
 
 
 def _whole_rows(work: Workload, target: Architecture) -> list[int] | None:
@@ -74,35 +101,34 @@ def choices(work: Workload, target: Architecture) -> list[TileSizes]:
         guessed = any(not x.fixed and x.role == "serial" for x in work.loops)
         starts += [(rows, guessed)] * (not guessed or any(x.passes > 1 for x in work.accesses))
 
-    def found() -> Iterator[TileSizes]:
-        widest = max(4, *(access.size for access in work.accesses))
-        for start, whole in starts:
-            for budget in TILE_ELEMENTS:
-                for first in sorted({min(x, budget, 2 * work.loops[0].extent) for x in FIRST_AXIS_ELEMENTS}):
-                    for order in orders:
-                        sizes = tuple(_grown(work, start, order, budget * 4 // widest, first))
-                        yield TileSizes(sizes, True, whole)
-                        if any(
-                            x.role == "either" and (x.extent > n or not x.fixed)
-                            for x, n in zip(work.loops, sizes)
-                        ):
-                            yield TileSizes(sizes, False, whole)
-
-    return list(dict.fromkeys(found()))
+    found, widest = list[TileSizes](), max(4, *(access.size for access in work.accesses))
+    either = [(axis, x) for axis, x in enumerate(work.loops) if x.role == "either"]
+    for start, whole in starts:
+        for sizes in _all_grown(work.loops, tiles_of(work), tuple(start), widest, *orders):
+            found.append(TileSizes(sizes, True, whole))
+            if either and any(x.extent > sizes[axis] or not x.fixed for axis, x in either):
+                found.append(TileSizes(sizes, False, whole))
+    return list(dict.fromkeys(found))
 
 
 @lru_cache(maxsize=4096)
-def best(work: Workload, target: Architecture, guesses: bool = True) -> TileSizes:
-    """Without `guesses`, among those that are right whatever the `?` extents turn out to be.
+def best(work: Workload, target: Architecture, guesses: bool = True) -> tuple[TileSizes, float]:
+    """A tiling and its time. Without `guesses`, the tiling is right for any `?` extents.
 
     The model cannot tell apart the tilings of a tiny kernel, so there it takes few blocks and few steps.
     """
 
-    def rank(choice: TileSizes) -> float:
-        steps = prod(-(-loop.extent // size) for loop, size in zip(work.loops, choice.sizes))
-        return seconds(work, choice, target) + TIE_SECONDS * log2(steps)
-
-    return min((x for x in choices(work, target) if guesses or not x.whole), key=rank)
+    bound, extents, ranked = LowerBound(work, target), [x.extent for x in work.loops], []
+    for number, choice in enumerate(x for x in choices(work, target) if guesses or not x.whole):
+        steps = [-(-extent // size) for extent, size in zip(extents, choice.sizes)]
+        tie = TIE_SECONDS * log2(prod(steps))
+        ranked.append((bound.seconds(choice, steps) + tie, number, tie, choice))
+    found = inf, inf, ranked[0][-1], inf
+    for least, number, tie, choice in sorted(ranked):
+        if least > found[0]:
+            break
+        found = min(found, ((time := seconds(work, choice, target)) + tie, number, choice, time))
+    return found[2:]
 
 
 def tiling_of(kernel: Kernel, axes: list[Axis], work: Workload, choice: TileSizes) -> Tiling:

@@ -72,6 +72,7 @@ class Constants(NamedTuple):
 
 
 CONSTANTS = Constants()
+Tiles = tuple[tuple[int, ...], ...]
 
 
 class TileSizes(NamedTuple):
@@ -86,10 +87,10 @@ def round_down(count: int) -> int:
 
 
 @lru_cache(maxsize=64)
-def tiles_of(work: Workload) -> list[tuple[int, ...]]:
+def tiles_of(work: Workload) -> Tiles:
     """The sets of axes that some value spans, without those that lie within another."""
     sets = {frozenset(x.axes) for x in (*work.arithmetic, *work.accesses)}
-    return sorted(tuple(sorted(x)) for x in sets if not any(x < other for other in sets))
+    return tuple(sorted(tuple(sorted(x)) for x in sets if not any(x < other for other in sets)))
 
 
 def _stretch(access: Access, counts: Sequence[int]) -> tuple[int, int]:
@@ -115,6 +116,17 @@ def refilled_bytes(work: Workload) -> float:
     return 0 if is_cached else sectors * _REFILL_BYTES
 
 
+class _Tile(NamedTuple):
+    """A block's tiles along some axes."""
+
+    held: float
+    """The elements that each thread has."""
+    filled: float
+    """The elements of an average one that are no padding."""
+    trips: int
+    is_looped: bool
+
+
 class BlockWork:
     """One block of a tiling: what it loops over, and how its threads share a tile."""
 
@@ -123,11 +135,13 @@ class BlockWork:
         serial = [x.role == "serial" or (x.role == "either" and choice.loops_over_either) for x in work.loops]
         steps = [-(-loop.extent // size) for loop, size in zip(work.loops, self.sizes)]
         self.trips = [count if own else 1 for count, own in zip(steps, serial)]
-        self.looped = {
-            axis
-            for axis, loop in enumerate(work.loops)
-            if serial[axis] and (steps[axis] > 1 or not (loop.fixed or choice.whole))
-        }
+        self.looped = frozenset(
+            [
+                k
+                for k, x in enumerate(work.loops)
+                if serial[k] and (steps[k] > 1 or not (x.fixed or choice.whole))
+            ]
+        )
         self.largest = max(tiles_of(work), key=self.elements)
         self.cluster = 1
         if self.elements(self.largest) > BLOCK_ELEMENTS:
@@ -135,7 +149,7 @@ class BlockWork:
             wanted = 1 << (-(-self.elements(self.largest) // BLOCK_ELEMENTS) - 1).bit_length()
             self.cluster = min(wanted, target.max_cluster)
             self.sizes[longest] = -(-self.sizes[longest] // self.cluster)
-        self.count = self.cluster * prod(count for count, own in zip(steps, serial) if not own)
+        self.count = self.cluster * prod(steps) // prod(self.trips)
         self.warps = plain_warps(self.elements(self.largest) // min(self.cluster, 2) or 1)
         self._deal()
         lanes, warps = self.lanes_along, self.warps_along
@@ -146,13 +160,21 @@ class BlockWork:
         """A thread's elements along each axis. It is 0 for a tiled axis that threads are not dealt along."""
         self._spanned = [min(x.extent, size) for x, size in zip(work.loops, self.sizes)]
         self._filled = [x.extent / -(-x.extent // size) for x, size in zip(work.loops, self.sizes)]
+        self._tiles: dict[tuple[int, ...], _Tile] = {}
 
     def elements(self, axes: Sequence[int]) -> int:
         return prod(map(self.sizes.__getitem__, axes))
 
-    def rounds(self, axes: Sequence[int], passes: int) -> int:
-        """How often a block computes a tile along these axes."""
-        return prod(map(self.trips.__getitem__, axes)) * (1 if self.looped.isdisjoint(axes) else passes)
+    def tile(self, axes: tuple[int, ...]) -> _Tile:
+        if (found := self._tiles.get(axes)) is None:
+            held = trips = filled = 1
+            for axis in axes:
+                held *= self._held[axis]
+                trips *= self.trips[axis]
+                filled *= self._filled[axis]
+            held = held or max(1, self.elements(axes) / (self.warps * LANES))
+            found = self._tiles[axes] = _Tile(held, filled, trips, not self.looped.isdisjoint(axes))
+        return found
 
     def _deal(self) -> None:
         """Lanes lie along the contiguous axis first and warps last, as in `hardware.layout.blocked`."""
@@ -179,10 +201,6 @@ class BlockWork:
                 along[axis] = min(count, 1 << (ceil(left[axis]) - 1).bit_length())
                 count, left[axis] = count // along[axis], left[axis] / along[axis]
 
-    def held(self, axes: Sequence[int]) -> float:
-        """The elements of a tile along these axes that each thread has."""
-        return prod(map(self._held.__getitem__, axes)) or max(1, self.elements(axes) / (self.warps * LANES))
-
     def stretch(self, access: Access) -> tuple[int, int]:
         return _stretch(access, self._spanned)
 
@@ -190,8 +208,8 @@ class BlockWork:
         """Along each axis, the neighbouring elements that a warp stores by one instruction."""
         minor, sizes = store.axes[0], self.sizes
         run = gcd(store.vector // store.size, sizes[minor])
-        loads = (x for x in self.work.accesses if x.strides[:1] == (1,) and set(x.axes) == set(store.axes))
-        crossing = next((x for x in loads if x.axes[0] != minor and sizes[x.axes[0]] > 1), None)
+        others = [x for x in self.work.accesses if x.axes and x.axes[0] != minor and sizes[x.axes[0]] > 1]
+        crossing = next((x for x in others if x.strides[:1] == (1,) and {*x.axes} == {*store.axes}), None)
         lanes = [self.lanes_along.get(axis, 1) for axis in range(len(sizes))]
         if crossing:  # As in `hardware.layout.patched`, unless the tile changes threads first.
             other, lanes = crossing.axes[0], [1] * len(sizes)
@@ -211,116 +229,146 @@ class BlockWork:
         used, span = _stretch(store, self._in_one_store(store))
         return max(span + (SECTOR_BYTES - store.vector) * (store.vector < VECTOR_BYTES), SECTOR_BYTES) / used
 
-    def filled(self, axes: Sequence[int]) -> float:
-        """The elements of an average tile that are no padding."""
-        return prod(map(self._filled.__getitem__, axes))
+
+class _AccessCost(NamedTuple):
+    """What one access adds to a block's totals."""
+
+    slots: float
+    moved: float
+    """The bytes that it moves to or from L2."""
+    in_flight: float
+    steps: int
+    waste: float
+    """The factor by which memory takes longer than its bytes need."""
+
+
+def _cost_of(access: Access, block: BlockWork) -> _AccessCost:
+    axes, strides, size, vector, gathers, indirect, passes, written, *_ = access
+    held, filled, rounds, is_looped = block.tile(axes)
+    rounds *= passes if is_looped else 1
+    along, (length, span) = block.sizes[axes[0]] if axes else 1, block.stretch(access)
+    run = min(vector // size, along & -along, held, block.run if axes[:1] == (0,) else held)
+    narrow = _NARROW_BYTES / max(vector, 2) * (vector < VECTOR_BYTES and not gathers)
+    gathers = gathers or (len(axes) > len(strides) and block.elements(axes[len(strides) :]) > 1)
+    moved = filled * size * (max(span, SECTOR_BYTES) + CONSTANTS.line) / length
+    if access.row:  # Each row comes from L2 once, and L1 then gives about one element in a cycle.
+        rows = block.tile(axes[: len(strides)]).filled
+        moved = min(moved, rows * (access.row + CONSTANTS.line) + filled * CONSTANTS.hit)
+    waste = 1 + narrow + CONSTANTS.segment / max(length, SECTOR_BYTES)
+    return _AccessCost(
+        rounds * held * (CONSTANTS.access / run + CONSTANTS.gather * gathers),
+        rounds * moved,
+        held * max(size / 4, 1 / run) + held / run * 2 * gathers,
+        rounds * (1 + indirect),
+        max(waste, block.store_waste(access) / _SECTOR_WRITES) if written else waste,
+    )
 
 
 class _Totals:
     """What one block does."""
 
-    def __init__(self, block: BlockWork, constants: Constants) -> None:
-        self.block, self.constants = block, constants
-        self.slots, self.waits, self.moved = constants.setup, 0.0, 0.0
+    def __init__(self, block: BlockWork) -> None:
+        self.block, self.slots, self.waits, self.moved = block, CONSTANTS.setup, 0.0, 0.0
         self.steps: dict[frozenset[int], int] = {}
         """The loads that a block waits for one after another, in each of its loops."""
-        self.registers, self.in_flight = constants.registers, 0.0
-        for x in block.work.arithmetic:
-            self.slots += (x.slots + x.multiply_adds) * block.held(x.axes) * block.rounds(x.axes, x.passes)
+        self.registers, self.in_flight = CONSTANTS.registers, 0.0
+        for axes, passes, slots, multiply_adds in block.work.arithmetic:
+            held, _, trips, is_looped = block.tile(axes)
+            self.slots += (slots + multiply_adds) * held * (trips * passes if is_looped else trips)
+        self.costs = {x: _cost_of(x, block) for x in set(block.work.accesses)}
         for access in block.work.accesses:
-            self._access(access)
+            slots, moved, in_flight, steps, _ = self.costs[access]
+            self.slots, self.moved = self.slots + slots, self.moved + moved
+            if not access.written:
+                loops = block.looped.intersection(access.axes)
+                self.in_flight, self.steps[loops] = (
+                    self.in_flight + in_flight,
+                    max(self.steps.get(loops, 0), steps),
+                )
         self._reductions()
 
-    def _access(self, access: Access) -> None:
-        block, constants = self.block, self.constants
-        held, rounds = block.held(access.axes), block.rounds(access.axes, access.passes)
-        along = block.sizes[access.axes[0]] if access.axes else 1
-        run = min(
-            access.vector // access.size, along & -along, held, block.run if access.axes[:1] == (0,) else held
-        )
-        gathers = access.gathers or any(block.sizes[x] > 1 for x in access.axes[len(access.strides) :])
-        self.slots += rounds * held * (constants.access / run + constants.gather * gathers)
-        length, span = block.stretch(access)
-        sectors = max(span, SECTOR_BYTES) + constants.line
-        moved = block.filled(access.axes) * access.size * sectors / length
-        if access.row:  # Each row comes from L2 once, and L1 then gives about one element in a cycle.
-            rows = block.filled(access.axes[: len(access.strides)])
-            moved = min(
-                moved, rows * (access.row + constants.line) + block.filled(access.axes) * constants.hit
-            )
-        self.moved += rounds * moved
-        if not access.written:
-            self.in_flight += held * max(access.size / 4, 1 / run) + held / run * 2 * gathers
-            loops = frozenset(block.looped.intersection(access.axes))
-            self.steps[loops] = max(self.steps.get(loops, 0), rounds * (1 + access.indirect))
-
     def _reductions(self) -> None:
-        block, constants, kept = self.block, self.constants, 0.0
-        reread = any(access.passes > 1 for access in block.work.accesses)
+        block, kept = self.block, 0.0
         for free, bound, every_step, _ in block.work.reductions:
-            rounds = block.rounds((*free, *bound) if every_step else free, 1)
-            inside = all(x in block.lanes_along or block.sizes[x] == 1 for x in bound)
-            lanes = prod(block.lanes_along.get(x, 1) for x in bound) if inside else LANES
-            warps = prod(block.warps_along.get(x, 1) for x in bound) if inside else block.warps
-            exchanges = log2(lanes) + (warps > 1) * (2 + warps / 2)
-            self.slots += rounds * block.held(free) * exchanges * constants.shuffle
-            self.waits += rounds * ((warps > 1) * constants.barrier + (block.cluster > 1) * constants.cluster)
-            held = block.held((*free, *bound))
-            kept = (
-                kept + held
-                if not (every_step or block.looped.isdisjoint(bound))
-                else max(kept, held if reread else held / 2)
+            terms, results = block.tile(free + bound), block.tile(free)
+            lanes = warps = 1
+            for axis in bound:
+                if axis not in block.lanes_along and block.sizes[axis] > 1:
+                    lanes, warps = LANES, block.warps
+                    break
+                lanes, warps = lanes * block.lanes_along.get(axis, 1), warps * block.warps_along.get(axis, 1)
+            rounds, exchanges = (
+                (terms if every_step else results).trips,
+                log2(lanes) + (warps > 1) * (2 + warps / 2),
             )
+            self.slots += rounds * results.held * exchanges * CONSTANTS.shuffle
+            self.waits += rounds * ((warps > 1) * CONSTANTS.barrier + (block.cluster > 1) * CONSTANTS.cluster)
+            if every_step or block.looped.isdisjoint(bound):
+                kept = max(kept, terms.held if any(x.passes > 1 for x in self.costs) else terms.held / 2)
+            else:
+                kept += terms.held
         self.registers += kept
 
-
-def memory_seconds(block: BlockWork, resident: int, target: Architecture, constants: Constants) -> float:
-    """What is read again comes from L2, if that holds all that was touched in between."""
-    total, loads = 0.0, [x for x in block.work.accesses if not x.written]
-    looped = [x for x in loads if not block.looped.isdisjoint(x.axes)]
-    between = sum(
-        block.filled(x.axes) * block.rounds(x.axes, 1) * x.size for x in looped if x.passes > 1 or x.repeated
-    )
-    evicted = between * min(block.count, resident * target.processors) > cost.CACHED_BYTES
-    for access in block.work.accesses:
-        wanted = block.count * block.filled(access.axes) * block.rounds(access.axes, 1) * access.size
-        moved = max(wanted, access.footprint) if access.footprint > cost.CACHED_BYTES else access.footprint
-        if evicted and access in looped:
-            moved = (moved + access.repeated) * access.passes
-        waste = block.store_waste(access) / _SECTOR_WRITES if access.written else 1
-        narrow = _NARROW_BYTES / max(access.vector, 2) * (access.vector < VECTOR_BYTES and not access.gathers)
-        short = constants.segment / max(block.stretch(access)[0], SECTOR_BYTES)
-        total += moved * max(1 + narrow + short, waste)
-    return total / cost.rates_of(target).memory
+    def memory_bytes(self, resident: int) -> float:
+        """In all. What is read again comes from L2, if that holds all that was touched in between."""
+        total, between, block = 0.0, 0.0, self.block
+        tiles = [(x, block.tile(x.axes)) for x in block.work.accesses]
+        for access, (_, filled, trips, is_looped) in tiles:
+            if is_looped and not access.written and (access.passes > 1 or access.repeated):
+                between += filled * trips * access.size
+        evicted = between * min(block.count, resident) > cost.CACHED_BYTES
+        for access, (_, filled, trips, is_looped) in tiles:
+            if (moved := access.footprint) > cost.CACHED_BYTES:
+                moved = max(block.count * filled * trips * access.size, moved)
+            if evicted and is_looped and not access.written:
+                moved = (moved + access.repeated) * access.passes
+            total += moved * self.costs[access].waste
+        return total
 
 
-def seconds(
-    work: Workload, choice: TileSizes, target: Architecture, constants: Constants = CONSTANTS
-) -> float:
+def latency_of(work: Workload) -> float:
+    return CONSTANTS.latency if work.footprint > SMALL_BYTES else CONSTANTS.cached
+
+
+def seconds(work: Workload, choice: TileSizes, target: Architecture) -> float:
     if choice.whole and any(
         not x.fixed and x.role == "serial" and x.extent > size for x, size in zip(work.loops, choice.sizes)
     ):
         return inf
-    block, rates = BlockWork(work, choice, target), cost.rates_of(target)
-    totals, most = _Totals(block, constants), target.registers_per_thread(block.warps)
+    block = BlockWork(work, choice, target)
+    totals, most = _Totals(block), target.registers_per_thread(block.warps)
     # ptxas hoists a tile's loads even if it must then spill them.
     spilled = max(totals.registers / most, 1) ** 4 * max((totals.registers + totals.in_flight) / most, 1)
-    registers = min(totals.registers + totals.in_flight, most)
-    resident = occupancy(target, block.warps, registers).blocks
-    in_turn = -(-block.count // target.processors)
-    moving = totals.moved / (rates.intake * constants.intake)
-    issuing = block.warps * totals.slots * spilled * constants.issue / (QUARTERS * CLOCK)
+    resident = occupancy(target, block.warps, min(totals.registers + totals.in_flight, most)).blocks
     # Loads that find no free registers wait for earlier ones.
     batches = max(totals.in_flight / max(most - totals.registers, 8), 1)
-    latency = constants.latency if work.footprint > SMALL_BYTES else constants.cached
-    alone = sum(totals.steps.values()) * batches * latency + totals.waits + constants.drain
-    alone += totals.slots * constants.dependent / CLOCK + constants.exposed * (moving + issuing)
-    times = (
-        memory_seconds(block, resident, target, constants),
-        in_turn * moving,
-        in_turn * issuing,
-        max(in_turn / resident, 1) * alone,
-        block.count * constants.dispatch,
+    waiting = sum(totals.steps.values()) * batches * latency_of(work) + totals.waits
+    memory = totals.memory_bytes(resident * target.processors) / cost.rates_of(target).memory
+    return total_seconds(
+        target, block.count, block.warps, resident, totals.slots, totals.moved, waiting, memory, spilled
     )
-    longest = cost.overlapped(times, constants.overlap)
-    return constants.launch + constants.tail * alone + longest * (1 + constants.crowding * block.warps)
+
+
+def total_seconds(
+    target: Architecture,
+    blocks: int,
+    warps: int,
+    resident: float,
+    slots: float,
+    moved: float,
+    waiting: float,
+    memory: float,
+    spilled: float = 1,
+) -> float:
+    """`slots` are one thread's, `moved` and `waiting` one block's, and `memory` is the kernel's time."""
+    in_turn, moving = (
+        -(-blocks // target.processors),
+        moved / (cost.rates_of(target).intake * CONSTANTS.intake),
+    )
+    issuing = warps * slots * spilled * CONSTANTS.issue / (QUARTERS * CLOCK)
+    alone = waiting + CONSTANTS.drain
+    alone += slots * CONSTANTS.dependent / CLOCK + CONSTANTS.exposed * (moving + issuing)
+    waves = max(in_turn / resident, 1)
+    times = memory, in_turn * moving, in_turn * issuing, waves * alone, blocks * CONSTANTS.dispatch
+    longest = cost.overlapped(times, CONSTANTS.overlap)
+    return CONSTANTS.launch + CONSTANTS.tail * alone + longest * (1 + CONSTANTS.crowding * warps)

@@ -49,9 +49,9 @@ def plain_launch(
 ) -> tuple[Launch, float]:
     """The kernel under its best tiling without tensor cores, and the time that it takes."""
     axes, work = sample.workload(kernel)
-    choice = plain.best(work, target, guesses)
+    choice, seconds = plain.best(work, target, guesses)
     launch = Launch((Part(kernel, plain.tiling_of(kernel, axes, work, choice)),))
-    return launch, max(plain.seconds(work, choice, target), cost.rates_of(target).launch)
+    return launch, max(seconds, cost.rates_of(target).launch)
 
 
 def _has_few_queries(kernel: Kernel) -> bool:

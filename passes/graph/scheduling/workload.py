@@ -10,8 +10,9 @@ from math import gcd, prod
 from typing import Literal, NamedTuple
 
 from ....hardware.architectures import VECTOR_BYTES
-from ..algebra.integers import estimate, flatten, linear, remembered
+from ..algebra.integers import estimate, flatten, linear
 from ..algebra.matmuls import online_weight
+from ..algebra.memo import remembered
 from ..algebra.nodes import (
     ONE,
     Axis,

@@ -34,6 +34,7 @@ from ..algebra.nodes import (
     axes_among,
     axes_of,
     axis,
+    in_order,
     is_call,
     known,
     product,
@@ -182,7 +183,7 @@ class _Nest:
                 corners = [affine(result, self.loops)]
                 if in_range(corners, [extent]) is TRUE or not linear(corners[0]):
                     continue
-                for loop in corners[0].axes:
+                for loop in in_order(corners[0].axes):
                     ends = (ZERO, loop.extent - 1)
                     corners = [x for end in ends for x in substitute(corners, {loop: end})]
                 fits = in_range(corners, [extent] * len(corners))
