@@ -42,11 +42,11 @@ class Inline(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         entry = entry_of(op, self.entry)
         functions = {x.sym_name.data: x for x in op.ops if isinstance(x, func.FuncOp)}
-        if (size := _size(entry, functions, {})) > MAX_OPS:
+        calls = [x for x in walk(entry) if type(x) is func.CallOp]
+        if calls and (size := _size(entry, functions, {})) > MAX_OPS:
             raise refuse(
                 entry, f"inlining its calls gives {size} ops, over the limit of {MAX_OPS}; use scf.for"
             )
-        calls = [x for x in walk(entry) if type(x) is func.CallOp]
         while calls:
             call = calls.pop()
             callee = _callee(call, functions)

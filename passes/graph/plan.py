@@ -15,7 +15,7 @@ from xdsl.ir import Operation
 from .algebra.build import read
 from .algebra.integers import estimate
 from .algebra.nodes import TRUE, Apply, Axis, Complaint, Node, Read, Reduce, Symbol, Tensor, axes_among, known
-from .algebra.rewrite import find, needs_kernel, reads_of, substitute
+from .algebra.rewrite import find, needs_kernel, reads_of, substitute, walk
 
 MAX_STORES = 8  # Of one kernel, whose registers must hold them all.
 
@@ -65,11 +65,10 @@ class Kernel:
 
     def origin(self, node: Node) -> Operation:
         """The op that a read or a float function came from, if only one can have; else the kernel's own."""
-        bodies = [(tensor.op, tensor.body) for tensor in self.fused if tensor.body]
         if isinstance(node, Read):
-            ops = {op for op, body in bodies if node.tensor in body.tensors}
+            ops = {x.op for x in self.fused if x.body and node.detail in x.body.tensors}
         elif isinstance(node, Apply) and node.dtype.is_float:
-            ops = {op for op, body in bodies if node.function in body.kinds}
+            ops = {x.op for x in self.fused if x.body and node.detail in x.body.kinds}
         else:
             return self.op
         return ops.pop() if len(ops) == 1 else self.op
@@ -95,6 +94,11 @@ class Kernel:
     @cached_property
     def accesses(self) -> list[Read]:
         return [*find(Read, self.values), *(store.place for store in self.stores)]
+
+    @cached_property
+    def epilogue(self) -> list[Node]:
+        """The nodes that it needs outside its reductions."""
+        return list(walk(self.values, lambda node: not isinstance(node, Reduce)))
 
     @property
     def column_sums(self) -> list[Reduce]:

@@ -12,6 +12,8 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from ...dialects.builder import Builder
+from ...dialects.internals import walk
+from ...dialects.tile import is_scalar
 from ...dialects.upstream import linalg
 from ...dialects.upstream.expansion import dim
 from ...dialects.upstream.shapes import element_of
@@ -31,15 +33,20 @@ def is_on_scalars(op: Operation) -> bool:
 def _is_formula(op: linalg.StructuredOp) -> bool:
     """Whether its body has no effects, and each output reads only those that go in step with it."""
     *body, end = op.body.block.ops
-    maps = op.maps()[len(op.inputs) :]
+    if not all(
+        (x.name.startswith(("arith.", "math.")) and is_scalar(x.results[0].type)) or is_on_scalars(x)
+        for x in body
+    ):
+        return False
+    if len(maps := op.maps()[len(op.inputs) :]) == 1:
+        return True
     read: dict[SSAValue, set[AffineMap]] = {
         old: {map} for old, map in zip(op.body.block.args[len(op.inputs) :], maps)
     }
     for inner in body:
         used = {map for nested in inner.walk() for value in nested.operands for map in read.get(value, ())}
         read.update(dict.fromkeys(inner.results, used))
-    in_step = all(read.get(new, set()) <= {map} for new, map in zip(end.operands, maps))
-    return in_step and all(map(is_on_scalars, body))
+    return all(read.get(new, set()) <= {map} for new, map in zip(end.operands, maps))
 
 
 def _extent(builder: Builder, array: SSAValue, axis: int) -> SSAValue:
@@ -110,6 +117,6 @@ class Unnest(ModulePass):
     name = "graph-unnest"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for nest in list(op.walk(region_first=True)):
-            if isinstance(nest, linalg.StructuredOp) and not _is_formula(nest):
+        for nest in reversed(walk(op)):
+            if nest.regions and isinstance(nest, linalg.StructuredOp) and not _is_formula(nest):
                 _unnest(nest)

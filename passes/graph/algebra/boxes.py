@@ -18,6 +18,7 @@ from ....hardware.architectures import MAX_EXTENT, MAX_MAP_RANK, VECTOR_BYTES
 from ....hardware.im2col import Im2col
 from .build import conjuncts
 from .integers import bounds, exact_quotient, floordiv, linear, mod, never_negative, unflatten, within
+from .memo import remembered
 from .nodes import ZERO, Axis, Node, Read, dense_strides, in_order, index, is_call, known, polynomial, total
 from .rewrite import find
 from .windows import Dimension, Window, bounds_of, window
@@ -38,6 +39,7 @@ def zero_padded_read(node: Node) -> tuple[Read, list[Node]] | None:
     return (node, conditions + conjuncts(node.guard)) if isinstance(node, Read) else None
 
 
+@remembered
 def as_unfolded(node: Node) -> tuple[Read, list[Node]] | None:
     """The same, if it reads an image's windows, whose taps and channels make up one axis."""
     if not (found := zero_padded_read(node)) or window(found[0], found[0].axes):
@@ -101,6 +103,11 @@ def as_pixels(unfolded: Node, rows: Axis) -> Pixels | None:
 
 def box(node: Node, tiled: Set[Axis]) -> Window | None:
     """How one load gives a value when the `tiled` axes span tiles and the others are scalars."""
+    return _as_box(node, frozenset(tiled))
+
+
+@remembered
+def _as_box(node: Node, tiled: frozenset[Axis]) -> Window | None:
     if not (found := zero_padded_read(node)):
         return None
     access, conditions = found

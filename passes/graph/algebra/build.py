@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from math import isfinite, nan
 from typing import Any
 
@@ -57,6 +58,7 @@ _MAX_FACTOR = 2**31
 _MAX_TERMS = 16
 
 
+@cache
 def element_type(dtype: DType) -> Attribute:
     if dtype.is_float:
         return _FLOATS[dtype.name]

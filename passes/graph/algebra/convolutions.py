@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from .integers import estimate, linear, points
 from .matmuls import Matmul
+from .memo import remembered
 from .nodes import Axis, Node, Read, Reduce, Sum, Times, in_order, known
 from .rewrite import find, reduce
 from .windows import innermost_first
@@ -66,6 +67,7 @@ def _longest(axes: set[Axis]) -> Axis | None:
     return max(reversed(in_order(axes)), key=lambda axis: estimate(axis.extent), default=None)
 
 
+@remembered
 def as_convolution(matmul: Matmul) -> Convolution | None:
     node, groups = matmul.node, [matmul.rows, matmul.columns]
     if not isinstance(node.body, Times) or node.body.scale:

@@ -24,22 +24,25 @@ BOOL, F32 = DTYPES["i1"], DTYPES["f32"]
 Terms = Mapping[tuple["Node", ...], int]
 """A polynomial: each product of atoms, with its coefficient. The constant term is the empty product."""
 
-_INTERNED: dict[Hashable, _Entry] = {}
 _NOTHING = frozenset[Any]()
+_LEAST_ROOM = 2**15
 _new = object.__new__
 _ORDER = attrgetter("order")
 _DETAIL: Any = property(attrgetter("detail"))
 
 
-class _Entry(ref[Any]):
-    """A node in the table. With a `WeakValueDictionary`, making a node would take twice as long."""
+class _Table(dict[Hashable, ref[Any]]):
+    """The nodes by their keys. A `WeakValueDictionary`'s callbacks would take as long as making the nodes."""
 
-    __slots__ = ("key",)
-    key: Hashable
+    room = _LEAST_ROOM
+
+    def sweep(self) -> None:
+        for key in [key for key, entry in self.copy().items() if entry() is None]:
+            _remove_dead_weakref(self, key)  # This is atomic, so another thread may be adding nodes.
+        self.room = 2 * len(self) + _LEAST_ROOM
 
 
-def _forget(entry: _Entry) -> None:
-    _remove_dead_weakref(_INTERNED, entry.key)  # This is atomic, and the collector may run in any thread.
+_INTERNED = _Table()
 
 
 @lru_cache(maxsize=4096)
@@ -68,8 +71,8 @@ class Node:
     """A sort key that depends only on the formula, so that output is the same from run to run."""
 
     def __new__(cls, dtype: DType, detail: Any, *operands: Node) -> Self:
-        # The key must keep no node alive: a tensor's op may refer back to this one.
-        own = repr(detail) if cls is Const else id(detail) if cls is Read else detail
+        # A key outlives its node, so it must keep no operand, tensor or op alive.
+        own = detail if cls is Apply else id(detail) if cls is Read else cls.identify(detail)
         found = _INTERNED.get(key := (cls, dtype.name, own, *map(id, operands)))
         node: Any = found and found()
         if node is None:
@@ -92,9 +95,14 @@ class Node:
             node.depth, node.order = depth + 1, hash(tuple(orders))
             if cls is not Apply:
                 node.finish()
-            entry = _INTERNED[key] = _Entry(node, _forget)
-            entry.key = key
+            _INTERNED[key] = ref(node)
+            if len(_INTERNED) > _INTERNED.room:
+                _INTERNED.sweep()
         return node
+
+    @staticmethod
+    def identify(detail: Any) -> Hashable:
+        return detail
 
     def finish(self) -> None:
         """Correct what the node inherited from its operands."""
@@ -131,6 +139,7 @@ class Node:
 
 class Const(Node):
     value: Any = _DETAIL
+    identify: Any = staticmethod(repr)  # This tells 0.0 from -0.0, and makes NaN equal itself.
 
     @property
     def terms(self) -> Terms:
@@ -229,6 +238,10 @@ class Check(Node):
     """Its first operand; and an error unless the second is true."""
 
     detail: Complaint
+
+    @staticmethod
+    def identify(detail: Any) -> Hashable:
+        return detail.message, id(detail.op)
 
 
 class Binder(Node):
@@ -370,7 +383,12 @@ def axes_among(nodes: Iterable[Node]) -> tuple[Axis, ...]:
 
 
 def in_order(axes: Iterable[Axis]) -> list[Axis]:
-    return sorted(axes, key=lambda axis: (len(axis.name), axis.name, axis.order))
+    return sorted(axes, key=_place)
+
+
+@remembered
+def _place(axis: Axis) -> tuple[int, str, int]:
+    return len(axis.name), axis.name, axis.order
 
 
 def axes_of(shape: Sequence[Node]) -> tuple[Node, ...]:
@@ -406,9 +424,9 @@ class Tensor:
     def __repr__(self) -> str:
         return f"t{self.number}"
 
-    @cached_property
+    @property
     def indices(self) -> tuple[Node, ...]:
-        return axes_of(self.shape)
+        return _axes_of(*self.shape)
 
     @cached_property
     def size(self) -> Node:

@@ -51,6 +51,16 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], object] = lambda _: True
                 yield user
 
 
+def nodes_of(roots: Iterable[Node]) -> Sequence[Node]:
+    """All that `walk` gives."""
+    return _nodes_of(*roots)
+
+
+@remembered
+def _nodes_of(*roots: Node) -> Sequence[Node]:
+    return tuple(walk(roots))
+
+
 def find(kind: type[NodeT], roots: Iterable[Node]) -> list[NodeT]:
     """The nodes of one class in some formulas, operands first."""
     return list(_found(kind, *roots))
@@ -59,12 +69,13 @@ def find(kind: type[NodeT], roots: Iterable[Node]) -> list[NodeT]:
 @remembered
 def _found(kind: type[NodeT], *roots: Node) -> list[NodeT]:
     name = kind.__name__
+    if not any([name in root.kinds for root in roots]):
+        return []
     return [x for x in walk(roots, lambda node: name in node.kinds) if isinstance(x, kind)]
 
 
 def reads_of(tensor: Tensor, roots: Iterable[Node]) -> list[Read]:
-    nodes = walk(roots, lambda node: tensor in node.tensors)
-    return [node for node in nodes if isinstance(node, Read) and node.tensor is tensor]
+    return [node for node in _found(Read, *roots) if node.detail is tensor]
 
 
 def rebuild(node: Node, operands: Sequence[Node]) -> Node:
@@ -149,6 +160,11 @@ def reduce(combiner: str, over: Sequence[Node], body: Node) -> Node:
         return neutral(combiner, body.dtype)
     if not bound:
         return body
+    return _reduction(combiner, bound, body)
+
+
+@remembered
+def _reduction(combiner: str, bound: tuple[Axis, ...], body: Node) -> Node:
     named = _named(bound, body.axes - set(bound))
     return Reduce(body.dtype, (combiner, len(bound)), *named, *substitute([body], dict(zip(bound, named))))
 
@@ -158,6 +174,9 @@ def guarded(root: Node, guard: Node, given: Iterable[Node] = ()) -> Node:
 
     The guard and the `given` values are computed in any case, so they stay as they are.
     """
+
+    if guard is TRUE:
+        return root
 
     def rule(node: Node) -> Node:
         if isinstance(node, Read):
@@ -169,8 +188,6 @@ def guarded(root: Node, guard: Node, given: Iterable[Node] = ()) -> Node:
             return rebuild(node, [trip, all_of([guard, going]), *others])
         return node
 
-    if guard is TRUE:
-        return root
     computed = set(walk([guard, *given], lambda node: node.tensors or can_fail(node)))
     return transform([root], rule, lambda x: (x.tensors or can_fail(x)) and x not in computed)[0]
 
@@ -183,18 +200,26 @@ def can_fail(node: Node) -> bool:
 def element(tensor: Tensor, indices: Sequence[Node], guard: Node = TRUE) -> Node:
     """A tensor's formula at some indices."""
     assert tensor.body is not None
-    values = {axis: at for axis, at in zip(tensor.indices, indices) if isinstance(axis, Axis)}
-    return guarded(substitute([tensor.body], values)[0], guard, indices)
+    values = {axis: at for axis, at in zip(tensor.indices, indices) if axis is not at and type(axis) is Axis}
+    return guarded(substitute([tensor.body], values)[0] if values else tensor.body, guard, indices)
 
 
 def inline(roots: Sequence[Node], tensor: Tensor) -> list[Node]:
     """Compute a tensor's elements where they are read."""
 
-    def rule(node: Node) -> Node:
-        wanted = isinstance(node, Read) and node.tensor is tensor
-        return element(tensor, node.operands[1:], node.operands[0]) if wanted else node
+    new: dict[Node, Node] = {}
+    return [_inlined(root, tensor, new) if tensor in root.tensors else root for root in roots]
 
-    return transform(roots, rule, lambda node: tensor in node.tensors)
+
+def _inlined(node: Node, tensor: Tensor, new: dict[Node, Node]) -> Node:
+    operands = []
+    for x in node.operands:
+        operands.append(new.get(x) or _inlined(x, tensor, new) if tensor in x.tensors else x)
+    result = rebuild(node, operands)
+    if type(result) is Read and result.detail is tensor:
+        result = element(tensor, result.indices, result.guard)
+    new[node] = result
+    return result
 
 
 def has_loop(node: Node) -> bool:

@@ -20,6 +20,7 @@ from ....dialects.builder import INDEX, Builder
 from ..algebra.build import convert, element_type
 from ..algebra.integers import bounds, never_negative
 from ..algebra.matmuls import multiplied
+from ..algebra.memo import remembered
 from ..algebra.nodes import (
     INT,
     ZERO,
@@ -58,6 +59,11 @@ Bindings = Mapping[str, Binding]
 Key = tuple[Node, tuple[Binding, ...]]
 
 
+@remembered
+def _names(axes: frozenset[Axis]) -> list[str]:
+    return [axis.name for axis in in_order(axes)]
+
+
 def is_tile(value: SSAValue) -> bool:
     return isinstance(value.type, tile.RegType)
 
@@ -85,11 +91,14 @@ class Values:
 
     @staticmethod
     def key(node: Node, bindings: Bindings) -> Key:
-        return node, tuple(bindings[axis.name] for axis in in_order(node.axes))
+        return node, tuple(map(bindings.__getitem__, _names(node.axes)))
 
     def home(self, node: Node, bindings: Bindings) -> Scope:
-        scopes = (bindings[axis.name].scope for axis in node.axes)
-        return max(scopes, key=lambda scope: scope.depth, default=self.root)
+        home = self.root
+        for name in _names(node.axes):
+            if (scope := bindings[name].scope).depth > home.depth:
+                home = scope
+        return home
 
     def shape(self, axes: Iterable[Axis], bindings: Bindings) -> tuple[int, ...]:
         """Of a tile along these axes; () if they are all scalars."""
@@ -97,13 +106,12 @@ class Values:
         return tuple(sizes.get(position, 1) for position in range(self.rank)) if sizes else ()
 
     def value(self, node: Node, bindings: Bindings) -> SSAValue:
-        key = self.key(node, bindings)
-        if key not in self.done:
+        if (found := self.done.get(key := self.key(node, bindings))) is None:
             builder = self.home(node, bindings).builder
             if self.origin:
                 builder = Builder(builder.point, self.origin(node).location)
-            self.done[key] = self.make(node, bindings, builder)
-        return self.done[key]
+            found = self.done[key] = self.make(node, bindings, builder)
+        return found
 
     def scalar(self, node: Node | int) -> SSAValue:
         """A value that depends on no axis; an `index`, if it is an index."""
@@ -111,7 +119,9 @@ class Values:
         return self.typed(node, {}, INDEX if node.dtype == INT else element_type(node.dtype))
 
     def typed(self, node: Node, bindings: Bindings, element: Attribute) -> SSAValue:
-        return self.home(node, bindings).builder.convert(self.value(node, bindings), element)
+        if tile.element_of((value := self.value(node, bindings)).type) is element:
+            return value
+        return self.home(node, bindings).builder.convert(value, element)
 
     def spread(self, node: Node, bindings: Bindings, shape: Sequence[int], builder: Builder) -> SSAValue:
         """The value in its dtype's own type, stretched to a shape."""

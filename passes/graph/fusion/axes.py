@@ -1,10 +1,12 @@
 """Choosing the axes that a kernel's formulas are written in. None of this changes what is computed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 
 from ....hardware.architectures import MAX_EXTENT
 from ..algebra.integers import exact_quotient, floordiv, mod, points
 from ..algebra.matmuls import matmuls_in
+from ..algebra.memo import remembered
 from ..algebra.nodes import INT, Axis, Node, Read, Reduce, Scan, Times, axis, is_call, known
 from ..algebra.rewrite import find, has_loop, reduce, replace, substitute, transform, walk
 from ..algebra.windows import window
@@ -13,6 +15,12 @@ from ..plan import Kernel
 _DIVISIONS = frozenset(("floordiv", "mod"))
 _FULL_TILE = 256  # An axis that is a multiple of this fills any tile by itself.
 _SPARSE_TILE = 64  # One shorter than this leaves most of a tile empty: gathering costs less than that.
+
+
+def _once(rewrite: Callable[[Kernel], Kernel]) -> Callable[[Kernel], Kernel]:
+    """Remember a rewrite, which the search asks for many times. Equal kernels may differ in `fused`."""
+    found = remembered(lambda kernel, _: rewrite(kernel))
+    return wraps(rewrite)(lambda kernel: found(kernel, kernel.fused))
 
 
 def _divides(node: Node) -> bool:
@@ -43,9 +51,8 @@ def _split_bound(node: Node) -> Node:
 
 def split_axes(kernel: Kernel) -> Kernel:
     """Where a reshape reads `[m // S, m % S]`, run over `b` and `s` instead of `m`."""
-    scanned = {scan.axis for scan in find(Scan, kernel.values)}
     while any(map(_divides, kernel.values)):
-        name = kernel.unused_name()
+        name, scanned = kernel.unused_name(), {scan.axis for scan in find(Scan, kernel.values)}
         if not (found := _division(kernel.values, [x for x in kernel.axes if x not in scanned], name)):
             return kernel.with_values(transform(kernel.values, _split_bound, _divides))
         old, (outer, inner) = found
@@ -55,6 +62,7 @@ def split_axes(kernel: Kernel) -> Kernel:
     return kernel
 
 
+@_once
 def share_rows(kernel: Kernel) -> Kernel:
     """Let the output run along a reduction's own axes, if they then have values in common.
 
@@ -109,6 +117,7 @@ def _merge_bound(node: Reduce) -> Node:
     return node
 
 
+@_once
 def merge_axes(kernel: Kernel) -> Kernel:
     """Make one axis of a matmul's several rows, of its several columns, and of those it sums over."""
     matmuls = matmuls_in(kernel.values)
@@ -130,6 +139,7 @@ def merge_axes(kernel: Kernel) -> Kernel:
     return kernel
 
 
+@_once
 def flattened(kernel: Kernel) -> Kernel:
     """Merge neighbouring axes that every access walks as one, so that tiles need not end with each row."""
 

@@ -22,7 +22,7 @@ from ..algebra.build import all_of, check, element_type, unwidened
 from ..algebra.integers import estimate, exact_quotient, flatten, linear, points
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import BOOL, ONE, TRUE, ZERO, Axis, Check, Read, Reduce, Scan, Tensor, is_call, product
-from ..algebra.rewrite import find, has_loop, inline, reads_of, walk
+from ..algebra.rewrite import find, has_loop, inline, nodes_of, reads_of
 from ..algebra.windows import padded_read
 from ..plan import MAX_STORES, Block, Kernel, Store
 from .axes import share_rows, split_axes
@@ -42,8 +42,8 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def inlined(kernel: Kernel, tensor: Tensor) -> Kernel:
-    kernel = replace(kernel, fused=(tensor, *kernel.fused))
-    return split_axes(kernel.with_values(inline(kernel.values, tensor)))
+    new = kernel.with_values(inline(kernel.values, tensor))
+    return split_axes(Kernel(new.axes, new.stores, new.op, (tensor, *new.fused), new.splits))
 
 
 def _is_full(kernel: Kernel, more: int = 0) -> bool:
@@ -173,6 +173,7 @@ class _Walk:
         self.kept, self.target, self.overwrites = kept, target, Overwrites(block)
         self.positions = {step: k for k, step in enumerate(block.steps) if isinstance(step, Tensor)}
         self.given = {k: step for k, step in enumerate(block.steps) if isinstance(step, Kernel)}
+        self._recipes: dict[Tensor, tuple[float, set[Tensor]]] = {}
         self.roots = set(pinned)
         """Tensors that have kernels of their own, whatever their readers."""
         self.users: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.positions}
@@ -186,6 +187,8 @@ class _Walk:
 
     def _recipe(self, tensor: Tensor) -> tuple[float, set[Tensor]]:
         """The issue slots of one element, and the memory that it reads, back to the nearest reductions."""
+        if tensor in self._recipes:
+            return self._recipes[tensor]
         slots, sources, waiting, seen = 0.0, set[Tensor](), [tensor], {tensor}
         while waiting:
             own = waiting.pop()
@@ -193,10 +196,10 @@ class _Walk:
                 sources.add(own)
                 continue
             share = min(estimate(own.size) / max(estimate(tensor.size), 1), 1)
-            slots += share * sum(map(slots_of, walk([own.body])))
+            slots += share * sum(map(slots_of, nodes_of([own.body])))
             waiting += sorted(own.body.tensors - seen, key=lambda x: x.number)
             seen |= own.body.tensors
-        return slots, sources
+        return self._recipes.setdefault(tensor, (slots, sources))
 
     def _is_quicker_stored(self, tensor: Tensor, readers: Kernels) -> bool:
         """Than computed again for each read. Its first reader can often store it, which saves a launch."""
@@ -283,7 +286,7 @@ class _Walk:
         if self._is_stored_for_matmuls(tensor, readers):
             return None
         if readers and not is_view(tensor) and not padded_read(unwidened(tensor.body)):
-            copies = (len(reads) - 1) * sum(1 for _ in walk([tensor.body])) // len(readers)
+            copies = (len(reads) - 1) * len(nodes_of([tensor.body])) // len(readers)
             if any(_is_full(kernel, copies) for kernel in readers.values()):
                 return None
             if len(reads) > 1 and self._is_quicker_stored(tensor, readers):

@@ -9,8 +9,9 @@ from ....hardware import wgmma
 from ....hardware.latencies import FUNCTION_SLOTS
 from ..algebra.integers import estimate, points
 from ..algebra.matmuls import Matmul, as_matmul, matmuls_in, unconverted
+from ..algebra.memo import remembered
 from ..algebra.nodes import Apply, Axis, Check, Node, Read, Reduce, Scan, is_call, known
-from ..algebra.rewrite import find, walk
+from ..algebra.rewrite import find, nodes_of
 from ..plan import Kernel
 
 MAX_COLUMNS = 256  # The widest accumulator of the tensor cores.
@@ -43,7 +44,7 @@ def missing(kernel: Kernel, node: Node) -> list[Axis]:
     return [axis for axis in kernel.axes if axis.name not in names]
 
 
-def _is_weight(node: Node) -> bool:
+def is_weight(node: Node) -> bool:
     """Whether it is an exponential, or will be once the tensor that it reads is computed in place."""
     while isinstance(node := unconverted(node), Read) and node.tensor.body:
         node = node.tensor.body
@@ -51,7 +52,7 @@ def _is_weight(node: Node) -> bool:
 
 
 def _can_go_online(node: Reduce) -> bool:
-    return node.combiner in ("max", "and") or (node.combiner == "add" and _is_weight(node.body))
+    return node.combiner in ("max", "and") or (node.combiner == "add" and is_weight(node.body))
 
 
 def _encloses(node: Reduce, matmuls: list[Matmul], tile: set[Axis]) -> bool:
@@ -101,6 +102,7 @@ def _arranged(kernel: Kernel, matmuls: list[Matmul], rows: Axis, columns: Axis) 
     return MatmulNest(rows, columns, outer, inner, others, whole or (narrow and bool(online or inner)))
 
 
+@remembered
 def matmul_nest_of(kernel: Kernel) -> MatmulNest | None:
     """How a kernel's matmuls can all run on tiles; None if it has none, or they cannot."""
     matmuls = matmuls_in(kernel.values)
@@ -160,7 +162,7 @@ def holds_with_scans(kernel: Kernel) -> bool:
     if any("Fold" in x.kinds for x in kernel.values) or not all(x.detail for x in find(Scan, kernel.values)):
         return False
     whole = whole_axes(kernel)
-    tiles = {x.axes & whole for x in walk(kernel.values)} if whole else ()
+    tiles = {x.axes & whole for x in nodes_of(kernel.values)} if whole else ()
     fits = all(prod(known(x.extent) or inf for x in tile) <= _MAX_SCANNED for tile in tiles)
     return fits and len(whole) <= 2 and _reductions_nest(kernel)
 
@@ -190,6 +192,7 @@ def cached_row(access: Read) -> int:
     return size if indices[-1].tensors and size <= _CACHED_BYTES else 0
 
 
+@remembered
 def gathers_apart(access: Read) -> bool:
     """Whether a gather takes each element from another place, in rows and a table too large for L1."""
     indirect = any(at.tensors and not at.axes.isdisjoint(access.indices[-1].axes) for at in access.indices)
@@ -198,9 +201,10 @@ def gathers_apart(access: Read) -> bool:
 
 
 def size_of(kernel: Kernel) -> int:
-    return sum(1 for _ in walk(kernel.values))
+    return len(nodes_of(kernel.values))
 
 
+@remembered
 def slots_of(node: Node) -> float:
     """The issue slots that one element of a node takes, apart from its operands and from memory."""
     if not isinstance(node, Apply):

@@ -21,8 +21,9 @@ from ...options import Options
 from ..algebra.boxes import box, ends_with, zero_padded, zero_padded_read
 from ..algebra.convolutions import Convolution, as_convolution
 from ..algebra.matmuls import matmuls_in, rounds
+from ..algebra.memo import remembered
 from ..algebra.nodes import F32, TRUE, Axis, Node, Read, Reduce, dense_strides, known
-from ..algebra.rewrite import find, walk
+from ..algebra.rewrite import find
 from ..algebra.rewrite import replace as replace_nodes
 from ..algebra.windows import innermost_first, window
 from ..fusion.axes import merge_axes, share_rows
@@ -121,7 +122,8 @@ def _likely(axis: Axis) -> int:
     return max(known(axis.extent) or _LIKELY_EXTENT, 1)
 
 
-def _boxes(pixels: Sequence[Axis], count: int, least_width: int = 1) -> list[dict[Axis, int]]:
+@remembered
+def _boxes(pixels: tuple[Axis, ...], count: int, least_width: int = 1) -> list[dict[Axis, int]]:
     """The boxes of `count` pixels, with those that overhang least first. The widest wins a tie."""
     powers = [count >> halvings for halvings in range(count.bit_length())]
     shapes = [
@@ -171,8 +173,10 @@ class _Tiler:
         """Whether a result is not contiguous along the columns, so that wide boxes suit it."""
         self.k_major = [contiguous_axes(x, sample)[1] is x.channels for x in found]
         self.memory_seconds = traffic(kernel, sample) / cost.rates_of(target).memory
-        epilogue = walk(kernel.values, lambda node: not isinstance(node, Reduce))
-        self.slots = sum(slots_of(node) for node in epilogue if node.axes >= {self.rows[-1], self.columns})
+        self.slots = sum(
+            slots_of(node) for node in kernel.epilogue if node.axes >= {self.rows[-1], self.columns}
+        )
+        self.stored = sum(map(self._store_cost, self.stores))
         self._boxes: dict[int, dict[Axis, int] | None] = {}
 
     def box(self, count: int) -> dict[Axis, int] | None:
@@ -192,10 +196,9 @@ class _Tiler:
 
     def problem(self, convolution: Convolution, rows: int, k: int) -> MatmulProblem:
         size, k_major = convolution.image.dtype.bytes, self.k_major[self.found.index(convolution)]
-        stored = sum(map(self._store_cost, self.stores))
         return MatmulProblem(
             *(rows, self.sample(self.columns.extent), k, self.sample.points(self.batch), size, size),
-            result_bytes=stored,
+            result_bytes=self.stored,
             left_k_major=not convolution.sums_pixels,
             right_k_major=k_major,
         )

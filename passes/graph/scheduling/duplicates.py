@@ -4,25 +4,16 @@ Two kernels are duplicates if their formulas are the same, but for tensors of th
 later one takes the schedule of the earlier one, with its own tensors put in.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import replace as with_fields
 
-from ..algebra.matmuls import unconverted
-from ..algebra.nodes import Apply, Axis, Node, Read, Sum, Symbol, Tensor, known, polynomial
+from ..algebra.matmuls import narrowest
+from ..algebra.nodes import Axis, Node, Read, Sum, Symbol, Tensor, known, polynomial
 from ..algebra.rewrite import find, walk
+from ..fusion.rules import is_weight
 from ..plan import Kernel, Launch, Part, Store, Variants, launches_in
 from .staging import Temporaries
 from .steps import Schedule
-
-
-def _origin(tensor: Tensor) -> Iterator[Hashable]:
-    """What scheduling can see of a tensor's history: the dtypes that it had, and what computed it."""
-    while tensor.body:
-        source = unconverted(tensor.body)
-        yield source.dtype.name, source.function if isinstance(source, Apply) else type(source)
-        if not isinstance(source, Read):
-            return
-        tensor = source.tensor
 
 
 def _pattern(kernel: Kernel) -> tuple[Hashable, list[Tensor]]:
@@ -33,12 +24,14 @@ def _pattern(kernel: Kernel) -> tuple[Hashable, list[Tensor]]:
         if isinstance(node, Axis):  # Its extent is read from memory, and tilings name the axis.
             return kernel, []
         detail = tensors.setdefault(node.tensor, len(tensors)) if isinstance(node, Read) else node.detail
+        if isinstance(node, Read):  # This is all that scheduling can see of what computed a tensor.
+            rows += narrowest(node), is_weight(node)
         numbers[node] = len(numbers)
         rows.append((type(node), node.dtype.name, detail, *[numbers.get(x, x) for x in node.operands]))
     used = set[Node](find(Symbol, roots))
     for tensor in tensors:
         strides = tensor.strides and tuple(x if x in used else known(x) for x in tensor.strides)
-        rows.append((tensor.shape, tensor.element, strides, tensor.zero_padded, *_origin(tensor)))
+        rows.append((tensor.shape, tensor.element, strides, tensor.zero_padded, tensor.body is None))
     stores = [
         (numbers[place], numbers.get(value, value), combiner) for place, value, combiner in kernel.stores
     ]

@@ -32,7 +32,7 @@ from ..algebra.nodes import (
     axes_among,
     known,
 )
-from ..algebra.rewrite import find, replace, walk
+from ..algebra.rewrite import find, nodes_of, replace
 from ..plan import Block, Branch, Kernel, Launch, Loop, Plan, Variants, While
 from .emulation import PRODUCTS, products_in
 from .workload import Sample
@@ -72,7 +72,7 @@ class Work:
             elif is_matmul or node.dtype.is_float:
                 self.flops += operations * (2 if is_matmul else 1)
             terms.update([node.body, unwidened(node.body)] if is_matmul else [])
-        for node in walk(values):
+        for node in nodes_of(values):
             computes = isinstance(node, Apply) and node.function not in _NOT_ARITHMETIC
             if (computes or isinstance(node, Scan)) and node.dtype.is_float and node not in terms:
                 self.flops += count(node.axes)

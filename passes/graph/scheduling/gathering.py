@@ -24,7 +24,7 @@ from ..algebra.convolutions import as_convolution
 from ..algebra.integers import unflatten
 from ..algebra.matmuls import rounds
 from ..algebra.nodes import INT, Axis, Node, Read, Reduce, Times, known, product
-from ..algebra.rewrite import has_loop, reduce, replace, substitute, walk
+from ..algebra.rewrite import has_loop, reduce, replace, substitute
 from ..algebra.windows import innermost_first, window
 from ..fusion.axes import merge_axes, split_axes
 from ..fusion.rules import matmul_nest_of, slots_of
@@ -147,8 +147,7 @@ def _by_threads(kernel: Kernel, node: Reduce, setting: _Setting) -> _Choices:
     across = any(innermost_first(x.place)[:1] != [columns] for x in kernel.stores)
     stored = sum(x.value.dtype.bytes for x in kernel.stores) * (cost.TRANSPOSED / cost.STAGED) ** across
     problem = MatmulProblem(m, n, length, sample.points(batch), size, size, stored, right_k_major=True)
-    after = walk(kernel.values, lambda x: not isinstance(x, Reduce))
-    slots = sum(slots_of(x) for x in after if x.axes >= {rows, columns})
+    slots = sum(slots_of(x) for x in kernel.epilogue if x.axes >= {rows, columns})
     held = width + depth // 2 * (not in_vectors)  # The registers of a row.
     for height in (
         x for x in _ROWS if x * held <= _MAX_REGISTERS and (x < 256 or "wgmma" in target.features)

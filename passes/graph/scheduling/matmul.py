@@ -20,6 +20,7 @@ from ...tile.block_shape import HEAVY_FUNCTIONS
 from ..algebra.convolutions import as_convolution
 from ..algebra.integers import estimate, points
 from ..algebra.matmuls import matmuls_in, rounds
+from ..algebra.memo import remembered
 from ..algebra.nodes import ONE, TRUE, ZERO, Apply, Axis, Node, Read, Reduce, Times, known
 from ..algebra.rewrite import find, has_loop, walk
 from ..algebra.windows import innermost_first, window
@@ -169,9 +170,12 @@ def column_seconds(kernel: Kernel, columns: Axis, tile: TileShape) -> float:
 
     A thread holds two rows of an accumulator, so each such value is computed again for every two rows.
     """
-    epilogue = walk(kernel.values, lambda node: not isinstance(node, Reduce))
-    slots = sum(x for node in epilogue if node.axes == {columns} and (x := slots_of(node)) > 1)
-    return slots * _EXPOSED * tile.rows / 2 * tile.columns / (FLOAT_LANES * CLOCK)
+    return _column_slots(kernel, columns) * _EXPOSED * tile.rows / 2 * tile.columns / (FLOAT_LANES * CLOCK)
+
+
+@remembered
+def _column_slots(kernel: Kernel, columns: Axis) -> float:
+    return sum(x for node in kernel.epilogue if node.axes == {columns} and (x := slots_of(node)) > 1)
 
 
 def _seconds_by_rule(kernel: Kernel, tiling: Tiling, target: Architecture, rate: float | None) -> float:
@@ -318,8 +322,7 @@ def _choices(
 def _suits_ping_pong(kernel: Kernel, problem: MatmulProblem, target: Architecture) -> bool:
     """With a short K, ping-pong hides one warpgroup's long epilogue behind the other's MMAs."""
     heavy = any(not value.kinds.isdisjoint(HEAVY_FUNCTIONS) for value in kernel.values)
-    after = walk(kernel.values, lambda node: not isinstance(node, Reduce))
-    epilogue = [x for x in after if x.axes == set(kernel.axes)]
+    epilogue = [x for x in kernel.epilogue if x.axes == set(kernel.axes)]
     # One warpgroup has no registers in which to load a tile ahead.
     if sum(map(slots_of, epilogue)) > _PING_PONG_SLOTS or any(isinstance(x, Read) for x in epilogue):
         return False
@@ -330,9 +333,7 @@ def _suits_ping_pong(kernel: Kernel, problem: MatmulProblem, target: Architectur
 
 def _ends_lightly(kernel: Kernel, nest: MatmulNest) -> bool:
     """Whether little follows the matmuls, and nothing is loaded for it but rows and columns."""
-    after = [
-        x for x in walk(kernel.values, lambda x: not isinstance(x, Reduce)) if isinstance(x, Apply | Read)
-    ]
+    after = [x for x in kernel.epilogue if isinstance(x, Apply | Read)]
     whole = any(isinstance(x, Read) and x.axes >= {nest.rows, nest.columns} for x in after)
     return len(after) <= _LIGHT_EPILOGUE and not whole
 

@@ -171,7 +171,7 @@ class Search:
         if tiling := plain.looking_back(kernel, self.sample):
             seconds = plain.seconds_of(kernel, tiling, self.sample, self.target)
             yield Schedule((Timed(Launch((Part(kernel, tiling),)), seconds),))
-        if (is_slow or self._narrow_bytes(kernel)) and (merged := flattened(kernel)) is not kernel:
+        if (is_slow or self._narrow_bytes(kernel)) and (merged := flattened(kernel)) != kernel:
             second = self._plain(share_rows(merged))
             widens = self._narrow_bytes(merged) < self._narrow_bytes(kernel)
             yield Schedule((second,), doubt + second.seconds * (DOUBT - 1) * (not widens))
@@ -222,8 +222,9 @@ class Search:
 
     def _as_asked(self, kernel: Kernel) -> Schedule | None:
         """With `split`, the kernel in at most so many pieces, unless the tile level is to split it."""
-        shaped, pieces = merge_axes(kernel), self.options.split or 1
-        if pieces == 1 or matmul.splits_itself(share_rows(shaped), self.target, self.options):
+        if (pieces := self.options.split or 1) == 1:
+            return None
+        if matmul.splits_itself(share_rows(shaped := merge_axes(kernel)), self.target, self.options):
             return None
         terms = self.sample.points(splitting.long_axes(shaped, self.sample))
         length = 1 << (-(-terms // pieces) - 1).bit_length()

@@ -46,7 +46,7 @@ from ..algebra.nodes import (
     known,
     product,
 )
-from ..algebra.rewrite import find, guarded, has_loop, reduce, replace, substitute, walk
+from ..algebra.rewrite import find, guarded, has_loop, nodes_of, reduce, replace, substitute, walk
 from ..algebra.windows import innermost_first
 from ..fusion.axes import flattened, merge_axes, split_axes
 from ..fusion.rules import (
@@ -199,7 +199,7 @@ def _is_worth_sharing(node: Node, matmuls: bool) -> bool:
     is_mask = node.dtype == BOOL or (is_call(node, "select") and not node.operands[-1].tensors)
     if is_mask or (matmuls and has_loop(node)) or unfolds(node):
         return False
-    return sum(map(slots_of, walk([node]))) >= _LEAST_SLOTS
+    return sum(map(slots_of, nodes_of([node]))) >= _LEAST_SLOTS
 
 
 def _shared_values(kernel: Kernel) -> list[Node]:
@@ -308,8 +308,7 @@ def crossed_reads(kernel: Kernel) -> list[Read]:
     """The whole tiles that a matmul's epilogue loads across the direction in which it stores."""
     if not (nest := matmul_nest_of(kernel)):
         return []
-    after = walk(kernel.values, lambda node: not isinstance(node, Reduce))
-    whole = (x for x in after if isinstance(x, Read) and x.axes >= {nest.rows, nest.columns})
+    whole = (x for x in kernel.epilogue if isinstance(x, Read) and x.axes >= {nest.rows, nest.columns})
     return [x for x in whole if innermost_first(x)[:1] != innermost_first(kernel.stores[0].place)[:1]]
 
 

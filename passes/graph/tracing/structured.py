@@ -221,6 +221,8 @@ class _Nest:
             self._input(x, own, solution.loops) for x, own in zip(self.operands[: self.inputs], self.maps)
         ]
         nexts = evaluate(tracer, self.op.body.block, [*inputs, *states], [*solution.loops, *at])
+        if not solution.free and solution.guard is TRUE and "State" not in nexts[which].kinds:
+            return nexts[which]
         needed = _dependencies(which, states, nexts)
         if any(self.maps[self.inputs + k] != map for k in needed):
             raise refuse(self.op, "an output reads another that has a different map; run graph-unnest first")
