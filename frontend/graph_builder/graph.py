@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from itertools import islice
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.rewriter import InsertPoint
 
 from ...dialects.builder import FOLDS, INDEX, Builder, integer_of
+from ...dialects.internals import block_of, create
 from ...dialects.levels import LIKELY
 from ...dialects.upstream import constants, linalg
 from ...dialects.upstream.shapes import element_of
@@ -45,8 +47,14 @@ def caller() -> FileLineColLoc:
     ours = (str(__package__), "numpy.", "contextlib")
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
         frame = frame.f_back
-    column = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))[2] or 0
-    return FileLineColLoc(StringAttr(frame.f_code.co_filename), IntAttr(frame.f_lineno), IntAttr(column + 1))
+    return _location(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+@lru_cache(1024)
+def _location(code: CodeType, file: str, instruction: int) -> FileLineColLoc:
+    """Code objects of different files can be equal."""
+    line, _, column, _ = next(islice(code.co_positions(), instruction // 2, None))
+    return FileLineColLoc(StringAttr(file), IntAttr(line or code.co_firstlineno), IntAttr((column or 0) + 1))
 
 
 @contextmanager
@@ -169,7 +177,9 @@ class GraphBuilder(Builder):
 
     def filled(self, sizes: Sequence[Size], output: Output) -> SSAValue:
         dynamic = [size for size in sizes if isinstance(size, SSAValue)]
-        empty = self.value(tensor.EmptyOp(dynamic, tensor_type(sizes, output.dtype)))
+        empty = self.value(
+            create(tensor.EmptyOp, dynamic, [tensor_type(sizes, output.dtype)], {}, self.location)
+        )
         if output.initial is None:
             return empty
         return self.value(
@@ -196,17 +206,23 @@ class GraphBuilder(Builder):
             for number, x in enumerate(outputs)
         ]
         operands = [*inputs, *((destination, kept) for destination in destinations)]
-        block = Block(arg_types=[element_of(value.type) for value, _ in operands])
+        block = block_of([element_of(value.type) for value, _ in operands])
         inside = self.inside(block)
-        inside.insert(linalg.YieldOp(*body(inside, *block.args)))
-        maps = [
-            AffineMap(
-                len(sizes), 0, tuple(AffineExpr.dimension(x) if isinstance(x, int) else x for x in axes)
-            )
-            for _, axes in operands
-        ]
-        iterators = [
-            linalg.Iterator.PARALLEL if loop in kept else linalg.Iterator.REDUCTION for loop in loops
-        ]
-        values = [value for value, _ in inputs]
-        return self.insert(linalg.GenericOp(values, destinations, Region(block), maps, iterators)).results
+        inside.insert(create(linalg.YieldOp, body(inside, *block.args), (), {}, self.location))
+        properties = _properties(len(sizes), tuple(kept), len(outputs), *(tuple(axes) for _, axes in inputs))
+        values, types = [value for value, _ in operands], [value.type for value in destinations]
+        generic = create(linalg.GenericOp, values, types, dict(properties), self.location)
+        generic.add_region(Region(block))
+        return self.insert(generic).results
+
+
+@lru_cache(1024)
+def _properties(loops: int, kept: tuple[int, ...], outputs: int, *inputs: Axes) -> dict[str, Attribute]:
+    """Those of a `linalg.generic`, which take much longer to make than the op."""
+    maps = [
+        AffineMap(loops, 0, tuple(AffineExpr.dimension(x) if isinstance(x, int) else x for x in axes))
+        for axes in (*inputs, *[kept] * outputs)
+    ]
+    kinds = [linalg.Iterator.PARALLEL if x in kept else linalg.Iterator.REDUCTION for x in range(loops)]
+    values = Block(arg_types=[TensorType(i64, ())] * len(maps)).args
+    return linalg.GenericOp(values[: len(inputs)], values[len(inputs) :], Region(), maps, kinds).properties

@@ -1,12 +1,13 @@
 """What NumPy's ufuncs and casts do to scalars, in `arith` and `math` ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import AnyFloat, f32, i1
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from ...dialects.builder import Builder
+from ...dialects.internals import create
 from ...dialects.registry import context
 from ...dialects.upstream.linalg.bodies import cast_op
 
@@ -16,11 +17,17 @@ Scalar = Callable[..., SSAValue]
 _OPS = context()
 
 
+def _applied(
+    builder: Builder, kind: type[Operation], operands: Sequence[SSAValue], result: Attribute
+) -> SSAValue:
+    made = create(kind, operands, [result], {}, builder.location)
+    made.__post_init__()  # This sets its default flags.
+    return builder.value(made)
+
+
 def op(name: str, result: Attribute | None = None) -> Scalar:
     def emit(builder: Builder, *operands: SSAValue) -> SSAValue:
-        return builder.value(
-            _OPS.get_op(name).create(operands=operands, result_types=[result or operands[-1].type])
-        )
+        return _applied(builder, _OPS.get_op(name), operands, result or operands[-1].type)
 
     return emit
 
@@ -45,9 +52,7 @@ def cast(builder: Builder, value: SSAValue, target: Attribute) -> SSAValue:
         return compare(builder, "ne", value, 0)
     if isinstance(source, AnyFloat) and isinstance(target, AnyFloat) and source.bitwidth == target.bitwidth:
         return cast(builder, cast(builder, value, f32), target)
-    return builder.value(
-        cast_op(source, target, source == i1).create(operands=[value], result_types=[target])
-    )
+    return _applied(builder, cast_op(source, target, source == i1), [value], target)
 
 
 def _comparison(predicate: str) -> Scalar:

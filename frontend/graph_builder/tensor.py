@@ -29,18 +29,25 @@ def records(*names: str) -> Callable[[Recorder], Recorder]:
     return register
 
 
-_signature = cache(inspect.signature)
-
-
 def _record(graph: GraphBuilder, name: str, /, *arguments: Any, **keywords: Any) -> Any:
     with refusals(graph, name):
         if name not in RECORDERS:
             raise ValueError("it cannot be traced; write it with the functions that docs/graphs.md lists")
-        _signature(RECORDERS[name]).bind(graph, *arguments, **keywords)  # For its plainer complaints.
-        return RECORDERS[name](graph, *arguments, **keywords)
+        try:
+            return RECORDERS[name](graph, *arguments, **keywords)
+        except TypeError:
+            inspect.signature(RECORDERS[name]).bind(
+                graph, *arguments, **keywords
+            )  # Its complaints are plainer.
+            raise
 
 
 def dtype_named(name: Any) -> np.dtype:
+    return _checked(name) if isinstance(name, np.dtype) else _checked.__wrapped__(name)
+
+
+@cache
+def _checked(name: Any) -> np.dtype:
     dtype = as_dtype(np.dtype(name) if name in (int, float) else name).ir_dtype
     if dtype.kind == "unsigned":
         raise TypeError(f"graphs have no unsigned integers such as {dtype.numpy}; use a signed type")

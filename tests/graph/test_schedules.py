@@ -297,3 +297,20 @@ def test_rows_too_long_for_a_tile_leave_their_column_sums_to_another_kernel():
         return max(sum(isinstance(op, tile.StoreOp) for op in grid.walk()) for grid in grids)
 
     assert (stores(2048), stores(50304)) == (2, 1)
+
+
+@pytest.mark.parametrize("shape", [(5, 7, 3), (64, 784, 128), (2, 3, 500_001), (None, 49, 96)])
+def test_no_tiling_beats_its_lower_bound(shape, monkeypatch):
+    def function(x, at):
+        centred = x - x.mean(axis=(0, 1))
+        return np.exp(centred).sum(axis=2), x.swapaxes(1, 2) * 2, x[:, 1:] + x[:, :-1], x[:, :, at]
+
+    asked, best = set(), plain.best
+    monkeypatch.setattr(plain, "best", lambda *given: asked.add(given[:2]) or best(*given))
+    tiled(wl.trace(function, wl.TensorSpec(shape, np.float16), wl.TensorSpec((40,), np.int32)))
+    assert asked
+    for work, target in asked:
+        bound = plain.LowerBound(work, target)
+        for choice in plain.choices(work, target):
+            steps = [-(-loop.extent // size) for loop, size in zip(work.loops, choice.sizes)]
+            assert bound.seconds(choice, steps) <= plain.seconds(work, choice, target), (work, choice)

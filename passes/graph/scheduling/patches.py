@@ -8,7 +8,7 @@ consecutive threads, so that no lane idles whatever the extents are.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as with_fields
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import product as combinations
 from math import gcd, inf, prod
 
@@ -20,6 +20,7 @@ from ..algebra import nodes
 from ..algebra.build import all_of, apply, unwidened
 from ..algebra.integers import at_least_zero, floordiv, linear, points, unflatten
 from ..algebra.matmuls import matmuls_in
+from ..algebra.memo import remembered
 from ..algebra.nodes import (
     INT,
     ONE,
@@ -76,6 +77,14 @@ def _suits(kernel: Kernel) -> bool:
     )
 
 
+@remembered
+def _with_taps_unrolled(node: Reduce, taps: tuple[Axis, ...]) -> Node:
+    places = combinations(*(range(known(x.extent)) for x in taps))
+    terms = [substitute([node.body], dict(zip(taps, map(index, at))))[0] for at in places]
+    rest = [x for x in node.bound if x not in taps]
+    return reduction(node.combiner, rest, reduce(partial(apply, node.combiner), terms))
+
+
 def _unrolled(kernel: Kernel, shared: Sequence[Axis], rows: int) -> Kernel | None:
     """Unroll the taps that slide along the `shared` axes, and the others too while the code stays short."""
 
@@ -89,10 +98,7 @@ def _unrolled(kernel: Kernel, shared: Sequence[Axis], rows: int) -> Kernel | Non
         reads = sum(not x.axes.isdisjoint(taps) for x in find(Read, [node.body]))
         if points(taps) * rows > MAX_UNROLLED or points(taps) * reads > MAX_READS:
             raise OverflowError
-        places = combinations(*(range(known(x.extent)) for x in taps))
-        terms = [substitute([node.body], dict(zip(taps, map(index, at))))[0] for at in places]
-        rest = [x for x in node.bound if x not in taps]
-        return reduction(node.combiner, rest, reduce(partial(apply, node.combiner), terms))
+        return _with_taps_unrolled(node, tuple(taps))
 
     try:
         return kernel.with_values(transform(kernel.values, rule, has_loop))
@@ -249,7 +255,6 @@ class _Thread:
         self.registers = CONSTANTS.registers + len(patch.stores) * self.length
         self.steps = max((points(node.bound) for node in find(Reduce, patch.values)), default=1)
         self._elements, self._vectors = set[object](), set[object]()
-        self._in_lane = cache(lambda at, lane: substitute([at], {self.lanes: index(lane)})[0])
         for node in walk(patch.values):
             if isinstance(node, Read):
                 self._load(node)
@@ -260,7 +265,9 @@ class _Thread:
         return PatchWork(self.slots, self.l1_cycles, self.registers, self.steps)
 
     def _trips(self, node: Node) -> int:
-        return points((node.axes - self.own).union(node.bound if isinstance(node, Reduce) else ()))
+        if isinstance(node, Reduce):
+            return points((node.axes - self.own).union(node.bound))
+        return 1 if node.axes <= self.own else points(node.axes - self.own)
 
     def _slots(self, node: Node) -> float:
         """A load's padding is free, its widening is counted with it, and a multiplication joins its sum."""
@@ -269,31 +276,45 @@ class _Thread:
         source = unwidened(node)
         if is_call(source, "select") and not source.operands[2].axes:
             source = source.operands[1]
-        multiplies = any(is_call(x, "mul") or isinstance(x, Times) for x in node.operands)
-        if isinstance(source, Read) or (is_call(node, "add") and multiplies):
+        if isinstance(source, Read):
+            return 0
+        if is_call(node, "add") and any(is_call(x, "mul") or isinstance(x, Times) for x in node.operands):
             return 0
         return (self.length if self.lanes in node.axes else 1) * max(slots_of(node), 1)
 
     def _load(self, access: Read) -> None:
-        size, trips, shape = access.dtype.bytes, self._trips(access), access.tensor.shape
-        across = any(self.lanes in at.axes for at in access.indices[:-1])
+        size, trips, (*rows, last) = access.dtype.bytes, self._trips(access), access.indices or [ZERO]
+        across, length = (
+            any(self.lanes in at.axes for at in rows),
+            known((ONE, *access.tensor.shape)[-1]) or 1,
+        )
+        row = access.tensor, *rows
         for lane in range(self.length if self.lanes in access.axes else 1):
-            *others, last = (self._in_lane(at, lane) for at in access.indices or [ZERO])
-            if (key := (access.tensor, *others, last)) in self._elements:
+            if across:
+                row = access.tensor, *(_in_lane(at, self.lanes, lane) for at in rows)
+            if (key := (row, at := _in_lane(last, self.lanes, lane))) in self._elements:
                 continue
             self._elements.add(key)
             self.slots += trips * (size < 4)
-            terms = {atoms: factor for atoms, factor in last.terms.items() if atoms}
-            width = gcd(VECTOR_BYTES // size, known(shape[-1]) or 1, *terms.values()) if terms else 1
-            if (
-                key := (access.tensor, *others, *terms.items(), last.terms.get((), 0) // width)
-            ) in self._vectors:
-                continue
-            self._vectors.add(key)
-            step = cost.LINE_BYTES if across else max(terms.values(), default=0) * size
-            self.slots += trips * CONSTANTS.access
-            self.l1_cycles += trips * _l1_cycles(step)
-            self.registers += max(width * size / 4, 1)
+            vector, width, step = _vector_of(at, gcd(VECTOR_BYTES // size, length))
+            if (key := (row, vector)) not in self._vectors:
+                self._vectors.add(key)
+                self.slots += trips * CONSTANTS.access
+                self.l1_cycles += trips * _l1_cycles(cost.LINE_BYTES if across else step * size)
+                self.registers += max(width * size / 4, 1)
+
+
+@remembered
+def _in_lane(at: Node, lanes: Axis, lane: int) -> Node:
+    return substitute([at], {lanes: index(lane)})[0]
+
+
+@remembered
+def _vector_of(at: Node, widest: int) -> tuple[Node, int, int]:
+    """The first index of the aligned vector that holds an index, its length, and the longest step."""
+    steps = [factor for atoms, factor in at.terms.items() if atoms]
+    width = gcd(widest, *steps) if steps else 1
+    return at - at.terms.get((), 0) % width, width, max(steps, default=0)
 
 
 def _l1_cycles(step: float) -> float:
