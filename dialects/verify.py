@@ -25,6 +25,11 @@ def verify(module: Operation) -> None:
     _verify(module, set())
 
 
+def verify_body(function: Operation) -> None:
+    """The same for the ops in a function that the compiler has made."""
+    _verify_region(function, function.regions[0], set())
+
+
 @cache
 def _is_arithmetic(kind: type[Operation]) -> bool:
     return kind.name.startswith(("arith.", "math."))

@@ -19,7 +19,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from ..dialects import host, tile
 from ..dialects.builder import Builder
-from ..dialects.internals import clone
+from ..dialects.internals import clone, operands_of
 from ..dialects.location import where
 from ..passes.analysis.flow import definer, ops_of
 from ..passes.analysis.memory import roots, written_roots
@@ -39,7 +39,7 @@ class KernelSlice(NamedTuple):
     @classmethod
     def of(cls, grid: tile.GridOp) -> "KernelSlice":
         inside = set(ops := ops_of(grid))
-        captured = [x for op in ops for x in op.operands if definer(x) not in inside]
+        captured = [x for op in ops for x in operands_of(op) if definer(x) not in inside]
         setup = backward_slice(captured, lambda op: not op.regions)
         made = {result for op in setup for result in op.results}
         used = (*(x for op in setup for x in op.operands), *captured)

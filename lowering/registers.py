@@ -141,11 +141,13 @@ class RegisterNames(dict[Register, str]):
 
         def join(first: Register, second: Register, always: bool) -> None:
             first, second = self._leader(first), self._leader(second)
+            if first is second:
+                return
             one, other = (
                 masks.get(first) or lifetimes.mask(first),
                 masks.get(second) or lifetimes.mask(second),
             )
-            if first is not second and (always or not one & other):
+            if always or not one & other:
                 self._leaders[second] = first
                 masks[first] = one | other
             else:

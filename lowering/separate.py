@@ -22,7 +22,7 @@ from ..dialects.internals import clone
 from ..dialects.levels import entry_of
 from ..dialects.ptx import KernelOp
 from ..dialects.registry import context
-from ..dialects.verify import verify
+from ..dialects.verify import verify, verify_body
 from ..passes.analysis.flow import ancestors, ops_of
 from ..passes.analysis.k_loop import k_loop_of
 from ..passes.analysis.structure import Digester, places_of
@@ -103,7 +103,7 @@ def lower_kernel(
 
     Return the lowered function, the values that stand for those of the pending op, and the kernels' bodies.
     """
-    verify(function := entry_of(module, "part"))
+    verify_body(function := entry_of(module, "part"))
     passes, given = _passes(options), placeholders(function)
     cut = list(map(type, passes)).index(Specialise) + 1
     _apply(passes[:cut], module)
@@ -117,8 +117,9 @@ def lower_kernel(
     assert isinstance(last, AsyncToPtx)
     _apply(passes, module)
     bodies = last.outline(module)
-    for op in (*bodies, function):
-        verify(op)
+    for kernel in bodies:
+        verify(kernel)
+    verify_body(function)
     return function, given, bodies
 
 

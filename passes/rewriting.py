@@ -49,9 +49,8 @@ class LaunchPass(ModulePass):
     def rewrite(self, launch: host.LaunchOp) -> None: ...
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for launch in internals.walk(op, closed=host.LaunchOp):
-            if isinstance(launch, host.LaunchOp):
-                self.rewrite(launch)
+        for launch in [x for x in internals.walk(op, closed=host.LaunchOp) if type(x) is host.LaunchOp]:
+            self.rewrite(launch)
 
 
 def apply_patterns(top: Operation, *patterns: RewritePattern, repeat: bool = True) -> None:

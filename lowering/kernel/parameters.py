@@ -23,7 +23,7 @@ from ...dialects.ptx.ops import ADDRESS_BYTES, TENSOR_MAP_BYTES, NamedRange
 from ...hardware.architectures import MAX_EXTENT
 from ...hardware.dtypes import DType
 from ...passes.analysis.alignment import divisor
-from ...passes.analysis.flow import definer
+from ...passes.analysis.flow import definer, ops_of
 from ..numbers.division import divide
 from ..numbers.elements import Element, kind_of, unpack
 from ..numbers.integers import S64, Int
@@ -116,19 +116,22 @@ class Parameters:
             walk.define(value, [estimate if isinstance(estimate, int) else element])
 
     def take_captured(self, launch: host.LaunchOp) -> None:
-        captured, estimates = (
-            captured_by(launch),
-            Parameters(KernelWalk(self.walk.rules, self.walk.target, 1)),
-        )
+        captured = captured_by(launch)
+        estimates = Parameters(KernelWalk(self.walk.rules, self.walk.target, 1))
         for value in captured:
             if not (tile.is_scalar(value.type) or isinstance(value.type, tile.ViewType | async_copy.MapType)):
                 raise refuse(
                     launch, f"a kernel takes scalars, views and tensor maps from its plan, not {value.type}"
                 )
+        self.walk.lower(op for x in captured if isinstance(op := x.owner, arith.ConstantOp))
+        self.walk.emit.location, captured = (
+            launch.location,
+            [x for x in captured if x not in self.walk.values],
+        )
         estimates._evaluate(captured)
         for value in captured:
             self.take(value, estimates.walk)
-        picks = [op for op in launch.walk() if isinstance(op, tile.PickOp)]
+        picks = [op for op in ops_of(launch) if isinstance(op, tile.PickOp)]
         estimates._evaluate([x for op in picks for x in op.choices if isinstance(x.type, tile.ViewType)])
         for op in picks:
             if isinstance(op.result.type, async_copy.MapType):

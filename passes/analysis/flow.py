@@ -165,7 +165,7 @@ def users(value: SSAValue) -> list[Operation]:
 
 def uses_within(op: Operation) -> set[SSAValue]:
     """The operands of `op` and of all the ops inside it."""
-    return {operand for inner in walk(op) for operand in operands_of(inner)}
+    return {x for inner in walk(op) for x in operands_of(inner)} if op.regions else set(operands_of(op))
 
 
 def carried_position(op: Operation) -> int | None:

@@ -13,7 +13,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import tile
 from ...dialects.builder import integer_of
-from .flow import CONTROL, LOOPS, ancestors, is_inside, is_tile
+from .flow import CONTROL, LOOPS, ancestors, is_inside, is_tile, ops_of
 from .memory import roots, written_roots
 from .ordering import commute, ordering_ops
 
@@ -73,7 +73,7 @@ def _stays_with_its_block(op: Operation, kernel: Operation, length: int) -> bool
 def _writes_are_private(kernel: Operation, length: int) -> bool:
     """Whether no block would access global memory that another block of its cluster writes."""
     written, accesses = written_roots(kernel), defaultdict(list)
-    for op in kernel.walk():
+    for op in ops_of(kernel):
         if isinstance(op, tile.WindowOp | tile.IndexedOp):
             for root in roots(op.view) & written:
                 accesses[root].append(op)

@@ -16,7 +16,7 @@ from ...dialects.definition import Number
 from ...dialects.location import refuse
 from ...dialects.schedule import LaunchSchedule
 from ...hardware import tcgen05
-from ..analysis.flow import users
+from ..analysis.flow import ops_of, users
 from ..analysis.memory import first_fit, overlap
 from ..rewriting import LaunchPass, all_of, erase, move
 from .issue_in_role import sync_tensor_memory
@@ -36,7 +36,7 @@ def _end_of(access: Operation) -> Operation | None:
 
 def _columns(buffers: list[tm.AllocOp], launch: host.LaunchOp) -> dict[tm.AllocOp, int]:
     """Place the buffers by first fit, widest first. In a hand-written launch, no buffers share columns."""
-    position = {op: index for index, op in enumerate(launch.walk())}
+    position = {op: index for index, op in enumerate(ops_of(launch))}
 
     def lifetime(buffer: tm.AllocOp) -> range:
         accesses = users(buffer.result)

@@ -35,7 +35,7 @@ from ...dialects.definition import Word
 from ...dialects.levels import architecture_of
 from ...dialects.schedule import LaunchSchedule, LoopSchedule
 from ...hardware.tcgen05 import PAIR
-from ..analysis.flow import ancestors, terminator
+from ..analysis.flow import ancestors, ops_of, terminator
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops
 from ..rewriting import LaunchPass, all_of, erase, guard, remove_dead_code, replace
@@ -211,7 +211,7 @@ def _reads_what_others_write(launch: host.LaunchOp) -> bool:
     if not LaunchSchedule.ordered.is_set(launch):
         return False
     producer, written = all_of(warp.RoleOp, launch)[0], written_roots(launch)
-    loads = (op for op in producer.walk() if isinstance(op, tile.LoadOp | tile.GatherOp))
+    loads = (op for op in ops_of(producer) if isinstance(op, tile.LoadOp | tile.GatherOp))
     return any(roots(op.view) & written for op in loads)
 
 

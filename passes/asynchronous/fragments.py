@@ -23,7 +23,7 @@ from ...hardware import mma_sync
 from ...hardware.layout import Layout
 from ...hardware.sparsity import GROUP, KEPT, WORD_COLUMNS
 from ..analysis.effects import is_pure
-from ..analysis.flow import accumulates_in_place, carried_position, definer, is_tile, result_of
+from ..analysis.flow import accumulates_in_place, carried_position, definer, is_tile, ops_of, result_of
 from ..rewriting import add_carried_values, all_of, erase, move, replace, replace_later_uses, retype
 from ..tile.stage_operands import rounded_to_tf32
 
@@ -74,7 +74,7 @@ def _can_rotate_last_step(op: tile.MatmulOp) -> bool:
     loop = op.parent_op()
     if loop is None or not accumulates_in_place(op) or not tile.dtype_of(op.left.type).is_float:
         return False
-    others = (x for other in loop.walk() if other not in (loop, op) for x in other.results)
+    others = (x for other in ops_of(loop) if other not in (loop, op) for x in other.results)
     return not (is_tile(op.left) or any(map(is_tile, others)) or all_of(tile.CopyToSharedOp, loop))
 
 

@@ -156,7 +156,7 @@ class _Fences:
 
     def __init__(self, launch: host.LaunchOp) -> None:
         self.protects_global = LaunchSchedule.managed.is_set(launch)
-        self.order = {op: position for position, op in enumerate(launch.walk())}
+        self.order = {op: position for position, op in enumerate(ops_of(launch))}
         self.accesses = cache(self._accesses)
         self.operands = [access for op in all_of(mma.WgmmaOp, launch) for access in self.accesses(op)]
         self.before: dict[Operation, bool] = {}
@@ -262,7 +262,7 @@ class InsertFences(LaunchPass):
             if proxy:
                 builder.insert(async_copy.FenceOp())
             builder.insert(warp.SyncOp())
-        for op in launch.walk():
+        for op in ops_of(launch):
             if isinstance(op, tile.AllocOp):
                 op.managed = None
             LoopSchedule.work_tiles.pop(op)

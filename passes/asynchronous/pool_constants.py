@@ -21,7 +21,7 @@ class PoolConstants(ModulePass):
         for function in (inner for inner in op.ops if isinstance(inner, func.FuncOp) and inner.body.blocks):
             pool: dict[IntegerAttr, arith.ConstantOp] = {}
             for constant in all_of(arith.ConstantOp, function):
-                if not isinstance(value := constant.value, IntegerAttr):
+                if not isinstance(value := constant.properties["value"], IntegerAttr):
                     continue
                 if pool.setdefault(value, constant) is not constant:
                     replace(constant, pool[value].result)

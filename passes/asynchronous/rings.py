@@ -12,6 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import async_copy, host, mbarrier, tile, warp
 from ...dialects.channel import CreateOp
+from ...dialects.internals import operands_of, ops_in, walk
 from ...dialects.levels import architecture_of
 from ...dialects.ptx.instructions import SHARED_ALIGNMENT
 from ...dialects.schedule import CopySchedule, LaunchSchedule
@@ -115,8 +116,8 @@ def generations_in(block: Block) -> dict[Operation, int]:
     """For each op of a block, its generation: the longest chain of dependent matmuls that leads to it."""
     of_op: dict[Operation, int] = {}
     of_value: dict[SSAValue, int] = {}
-    for op in block.ops:
-        inputs = [of_value.get(x, 0) for inner in op.walk() for x in inner.operands]
+    for op in ops_in(block):
+        inputs = [of_value.get(x, 0) for inner in walk(op) for x in operands_of(inner)]
         if isinstance(op, tile.MatmulOp):
             inputs += [1 + max(inputs[:2])]
         of_op[op] = max(inputs, default=0)

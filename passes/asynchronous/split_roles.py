@@ -18,7 +18,7 @@ from ...dialects.levels import architecture_of
 from ...dialects.schedule import LoopSchedule, OverlapSchedule
 from ...hardware.architectures import WARPGROUP, Architecture
 from ..analysis.effects import has_effects
-from ..analysis.flow import users
+from ..analysis.flow import ops_of, users
 from ..analysis.matmuls import (
     LOADER_REGISTERS,
     WORKING_REGISTERS,
@@ -74,7 +74,7 @@ def _is_load_role_op(op: Operation) -> bool:
 
 def _keep(role: warp.RoleOp, is_own: Callable[[Operation], bool]) -> None:
     """Reduce a copy of the kernel to one role's own ops, and the waits for other blocks that guard them."""
-    own = [op for op in role.walk() if isinstance(op, tile.CopyToSharedOp | tm.Tcgen05Op) and is_own(op)]
+    own = [op for op in ops_of(role) if isinstance(op, tile.CopyToSharedOp | tm.Tcgen05Op) and is_own(op)]
     waits = {wait for op in own for wait in waits_before(op, role)}
     remove_dead_code(role, lambda op: is_own(op) or op in waits)
 
@@ -147,5 +147,5 @@ class SplitRoles(LaunchPass):
         fit_to_role(load)
         others = [_is_load_role_op, *[_is_mma_role_op] * offloaded, *[_is_store_role_op] * stores]
         remove_dead_code(compute, lambda op: has_effects(op) and not any(owns(op) for owns in others))
-        for op in (op for role in all_of(warp.RoleOp, launch)[:-1] for op in role.walk()):
+        for op in (op for role in all_of(warp.RoleOp, launch)[:-1] for op in ops_of(role)):
             LoopSchedule.ping_pong.pop(op)

@@ -346,5 +346,6 @@ class AssignLayouts(LaunchPass):
             assert layout_class.layout is not None
             retype(value, with_layout(value, layout_class.layout))
         for op in walk(launch):
-            _reconcile(op)
+            if not tile.function_of(op):
+                _reconcile(op)
         cse(launch.body)

@@ -26,6 +26,7 @@ from ..analysis.flow import (
     is_inside,
     is_tile,
     loop_depth,
+    ops_of,
     result_of,
     tile_bytes,
     work_tiles_along,
@@ -194,7 +195,7 @@ def _warps_for_fragments(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> int
 def largest_tile(kernel: Operation) -> int:
     """The number of elements in the kernel's largest register tile."""
     return max(
-        (prod(tile.shape_of(x.type)) for op in kernel.walk() for x in op.results if is_tile(x)), default=1
+        (prod(tile.shape_of(x.type)) for op in ops_of(kernel) for x in op.results if is_tile(x)), default=1
     )
 
 
@@ -250,7 +251,7 @@ def _resident_blocks(grid: tile.GridOp, warps: int) -> int:
 def _can_repeat_a_work_tile(grid: tile.GridOp) -> bool:
     """Whether a spare block can repeat a work tile without any effect, provided that it skips the stores."""
     written = written_roots(grid)
-    reads = (op for op in grid.walk() if isinstance(op, tile.LoadOp | tile.GatherOp | tile.AtomicAccess))
+    reads = (op for op in ops_of(grid) if isinstance(op, tile.LoadOp | tile.GatherOp | tile.AtomicAccess))
     return not ordering_ops(grid) and not any(roots(op.view) & written for op in reads)
 
 
@@ -319,7 +320,7 @@ def _pairs_up(grid: tile.GridOp, axis: int) -> bool:
 
 def _work_variation(grid: tile.GridOp) -> tuple[set[int], bool]:
     """The grid axes along which the matmul loops change length and, if none, whether loaded data does it."""
-    loops = [op for op in grid.walk() if isinstance(op, LOOPS) and tensor_core_matmuls(op)]
+    loops = [op for op in ops_of(grid) if isinstance(op, LOOPS) and tensor_core_matmuls(op)]
     bounds = [x for loop in loops if isinstance(loop, scf.ForOp) for x in controls(loop)]
     uneven_axes = _grid_axes_used_by(grid, bounds, through_memory=False)
     tests = [op.cond for loop in loops for op in ancestors(loop, grid) if isinstance(op, scf.IfOp)]

@@ -29,6 +29,7 @@ from xdsl.passes import ModulePass
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
+from ...dialects.internals import walk
 from ...dialects.levels import is_exact
 from ..analysis.flow import result_of, terminator, users
 from ..rewriting import all_of, backward_slice, remove_dead_code, replace
@@ -191,8 +192,8 @@ class FoldExponentials(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for grid in [] if is_exact(op) else all_of(tile.GridOp, op):
-            if any(tile.function_of(inner) in ("exp", "exp2") for inner in grid.walk()):
+            if any(tile.function_of(inner) in ("exp", "exp2") for inner in walk(grid)):
                 folder = _Folder()
-                for inner in list(grid.body.walk()):
+                for inner in walk(grid)[1:]:
                     folder.visit(inner)
                 remove_dead_code(grid)

@@ -23,7 +23,7 @@ from ...dialects import tile
 from ...dialects.builder import INDEX, Builder, constant_of
 from ...dialects.levels import is_exact
 from ..analysis.effects import has_effects
-from ..analysis.flow import terminator
+from ..analysis.flow import ops_of, terminator
 from ..analysis.masks import Mask, first_step_from, masks_in, span_where
 from ..rewriting import all_of, body_of
 
@@ -113,7 +113,7 @@ def _adds_zero(op: Operation, iteration: _SymbolicIteration) -> bool:
 def _changes_nothing(loop: scf.ForOp, mask: Mask) -> bool:
     """Whether a fully masked iteration leaves memory and every loop-carried value as they were."""
     iteration, body = _SymbolicIteration(loop, mask), loop.body.block
-    if not all(_adds_zero(op, iteration) for op in loop.walk() if has_effects(op)):
+    if not all(_adds_zero(op, iteration) for op in ops_of(loop) if has_effects(op)):
         return False
     return all(iteration.symbol(new) is old for old, new in zip(body.args[1:], terminator(body).operands))
 

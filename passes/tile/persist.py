@@ -25,6 +25,7 @@ from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...dialects.schedule import REMARKS, LaunchSchedule, LoopSchedule, add_remark
 from ...hardware.architectures import MAX_BLOCKS, usable_share
+from ..analysis.flow import ops_of
 from ..analysis.memory import GLOBAL_WRITES, roots
 from ..analysis.ordering import waiting_ops
 from ..rewriting import all_of, erase, guard, move
@@ -131,7 +132,7 @@ def _move_body(
         start.name_hint = coordinate.name_hint
         coordinate.replace_all_uses_with(start)
     ops = list(grid.body.ops)
-    outputs = [op for op in grid.walk() if isinstance(op, tile.StoreOp | tile.ScatterOp | tile.PrintOp)]
+    outputs = [op for op in ops_of(grid) if isinstance(op, tile.StoreOp | tile.ScatterOp | tile.PrintOp)]
     move(ops, builder)
     # A spare block that shares loads must stay in lockstep, so it skips only its outputs.
     if in_range is not None:
@@ -152,13 +153,13 @@ def _waits_for_itself(grid: tile.GridOp) -> bool:
     if not polls:
         return False
     watched = {root for op in polls for root in roots(op.view)}
-    writes = (op for op in grid.walk() if isinstance(op, GLOBAL_WRITES) and op not in polls)
+    writes = (op for op in ops_of(grid) if isinstance(op, GLOBAL_WRITES) and op not in polls)
     return any(roots(op.view) & watched for op in writes)
 
 
 def _record_schedule(launch: host.LaunchOp, grid: tile.GridOp, shape: BlockShape) -> None:
     LaunchSchedule.managed.set(launch)
-    for op in grid.walk():  # Earlier passes leave their remarks on the ops that they are about.
+    for op in ops_of(grid):  # Earlier passes leave their remarks on the ops that they are about.
         if isinstance(remark := op.attributes.pop(REMARKS, None), StringAttr):
             add_remark(launch, remark.data)
     if grid.ordered:

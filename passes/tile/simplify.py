@@ -17,6 +17,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from ...dialects import tile
 from ...dialects.builder import Builder, constant_of
+from ...dialects.internals import walk
 from ...dialects.tile.functions import COMBINERS, can_overflow_fp8
 from ...hardware.dtypes import FP8_OVERFLOWS
 from ...hardware.mma_dtypes import is_fp8
@@ -212,7 +213,7 @@ class Simplify(ModulePass):
     name = "tile-simplify"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for inner in list(op.walk()):
+        for inner in walk(op):
             if can_overflow_fp8(inner) and (function := tile.function_of(inner)):
                 replace(inner, _overflow_fp8(inner, function))
         for grid in all_of(tile.GridOp, op):

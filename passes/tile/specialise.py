@@ -19,7 +19,7 @@ from xdsl.passes import ModulePass
 from ...dialects import host, internals, tile
 from ...dialects.builder import Builder, integer_of
 from ..analysis.alignment import ViewAlignment, alignment_of, run_axis
-from ..analysis.flow import is_inside, is_tile, users
+from ..analysis.flow import is_inside, is_tile, ops_of, users
 from ..analysis.matmuls import tensor_core_matmuls
 from ..analysis.runs import reads_vectors
 from ..rewriting import all_of, backward_slice, move
@@ -48,7 +48,7 @@ def _unproven_alignments(grid: tile.GridOp) -> dict[SSAValue, ViewAlignment]:
 
     accesses = (
         op
-        for op in grid.body.walk()
+        for op in ops_of(grid)[1:]
         if (isinstance(op, tile.WindowOp) and is_tile(op.tile) and not is_slight(op))
         or (isinstance(op, tile.GatherOp | tile.ScatterOp | tile.AtomicOp) and run_axis(op) is not None)
         or (isinstance(op, tile.GatherOp) and _is_matrix_of_vectors(op))

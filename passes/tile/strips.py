@@ -10,7 +10,7 @@ from ...dialects.builder import Builder
 from ...hardware.stacking import box_of
 from ..analysis.alignment import axis_before_reshape
 from ..analysis.effects import has_effects
-from ..analysis.flow import definer, evaluate, is_tile
+from ..analysis.flow import definer, evaluate, is_tile, ops_of
 from ..analysis.memory import roots, same_window
 from ..rewriting import all_of, backward_slice, erase, retype
 from ..stacked import load_part, shifted, stacked_load, stored_tile
@@ -26,7 +26,7 @@ def _keeps_rows_apart(op: Operation) -> bool:
 
 def in_strips(grid: tile.GridOp, loop: scf.ForOp) -> bool:
     """Whether the kernel only stores tiles shaped like the loop's accumulators, computed elementwise."""
-    stores = [op for op in grid.body.walk() if has_effects(op)]
+    stores = [op for op in ops_of(grid)[1:] if has_effects(op)]
     shapes = {tile.shape_of(type) for type in loop.result_types}
     if not all(isinstance(op, tile.StoreOp) and op.parent_op() is grid for op in stores):
         return False

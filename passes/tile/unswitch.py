@@ -26,7 +26,7 @@ def _condition_ops(branch: scf.IfOp, grid: tile.GridOp) -> list[Operation] | Non
 
 def _is_worth_it(branch: scf.IfOp, grid: tile.GridOp) -> bool:
     multiplies = (any(isinstance(op, tile.MatmulOp) for op in arm.walk()) for arm in branch.regions)
-    return all(multiplies) and any(isinstance(op, LOOPS) for op in ancestors(branch, grid))
+    return any(isinstance(op, LOOPS) for op in ancestors(branch, grid)) and all(multiplies)
 
 
 def unswitch(grid: tile.GridOp, budget: int = _MAX_BRANCHES) -> None:
