@@ -73,6 +73,10 @@ CASES = {
     "orders": (lambda x: (jnp.sort(x), jnp.argsort(x, descending=True), lax.top_k(x, 11), x.argmax()), ODD),
     "best": (lambda x: lax.top_k(x, 1), X),
     "scatters": (scatters, X, ROWS, Y),
+    "computed places": (
+        lambda x, y: x.at[:, :, 2 * jnp.arange(9) - 1].set(jnp.resize(y, (33, 8, 9))),
+        *normal((33, 8, 3), (5,)),
+    ),
     "pooling": (pooling_gradients, X),
     "unsigned": (unsigned, BYTES),
     "loops": (loops, X[0], np.int32(3)),

@@ -218,8 +218,9 @@ def in_strips(kernel: Kernel, temporaries: Temporaries) -> Iterator[Staged]:
     sums, taps = find(Reduce, kernel.values), _sliding_axes(kernel)
     if len(sums) != 1 or not taps or points((node := sums[0]).bound) <= MAX_TAPS or matmuls_in(sums):
         return
-    image = max(find(Read, sums), key=lambda x: len(x.axes))
-    channels, *order = innermost_first(image)
+    if not (images := list(filter(innermost_first, find(Read, sums)))):
+        return
+    channels, *order = innermost_first(max(images, key=lambda x: len(x.axes)))
     pixels, taps = [x for x in order if x in node.bound], [x for x in order if x in taps]
     is_windowed = channels in node.axes and channels not in taps and min(len(pixels), len(taps)) > 1
     if not (is_windowed and node.axes <= set(kernel.axes) and node.axes >= set(taps)):
