@@ -17,11 +17,13 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import tile
 from ...dialects.builder import INDEX, Builder, constant_of, integer_of
 from .flow import evaluate, is_inside, is_tile
+from .wide import may_be_wide
 
 Term = SSAValue | int | None
 """A term of a linear form: a scalar value, the number of an axis for its coordinate, or None for 1."""
 Linear = dict[Term, int]
 
+_FAR = 2**52  # Far beyond any coordinate.
 NEGATIONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
 
@@ -141,6 +143,19 @@ class CounterRange(NamedTuple):
     stop: SSAValue | None
 
 
+def _scalar_part(builder: Builder, form: Linear) -> SSAValue:
+    """A bound may be as large as its dtype allows, to mean no bound. It is clamped so as not to overflow."""
+    terms = {term: factor for term, factor in form.items() if isinstance(term, SSAValue) and factor}
+    wide, constant = list(filter(may_be_wide, terms)), form[None]
+    total = builder.constant(constant if wide else min(max(constant, -_FAR), _FAR))
+    for term, factor in terms.items():
+        value = builder.convert(term, INDEX)
+        if wide == [term] and abs(constant) < _FAR // 2:
+            value = builder.apply("min", builder.apply("max", value, -_FAR), _FAR)
+        total = builder.add(total, builder.mul(value, factor))
+    return total
+
+
 def span_where(mask: Mask, loop: scf.ForOp, everywhere: bool) -> CounterRange:
     """The iterations in which each of the mask's linear conditions holds somewhere in the tile.
 
@@ -156,10 +171,7 @@ def span_where(mask: Mask, loop: scf.ForOp, everywhere: bool) -> CounterRange:
 
     for form in (form for form in mask.conditions if form is not None):
         reach = sum(extreme(0, x * (shape[term] - 1)) for term, x in form.items() if isinstance(term, int))
-        rest = builder.constant(form.get(None, 0) + reach)
-        for term, coefficient in form.items():
-            if isinstance(term, SSAValue) and term is not counter:
-                rest = builder.add(rest, builder.mul(builder.convert(term, INDEX), coefficient))
+        rest = _scalar_part(builder, {**form, None: form.get(None, 0) + reach, counter: 0})
         slope = form.get(counter, 0)  # The condition is `slope * counter + rest >= 0`.
         if slope > 0:
             limit("max", builder.sub(0, builder.apply("floordiv", rest, slope)))

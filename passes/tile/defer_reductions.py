@@ -4,6 +4,8 @@
 
 Each thread keeps a partial sum of its own elements, and the partial sums are added when the loop ends. This
 is legal because the update is linear, so the factor can be applied to each partial sum separately.
+`exact` forbids that for floats, since an infinite factor would make NaN of a part that is zero. Narrow floats
+are left alone, because a reduction adds them in f32.
 """
 
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from xdsl.ir import SSAValue
 
 from ...dialects import host, tile
 from ...dialects.builder import Builder, constant_of
+from ...dialects.levels import is_exact
 from ...dialects.schedule import LaunchSchedule
 from ..analysis.flow import definer, is_tile, result_of, terminator
 from ..rewriting import LaunchPass, all_of, remove_dead_code, replace_later_uses, retype
@@ -56,6 +59,9 @@ def _defer(loop: scf.ForOp, position: int) -> bool:
     if (found := _running_sum(loop, position)) is None:
         return False
     update, reduction, scaling = found
+    dtype = tile.dtype_of(update.result.type)
+    if dtype.is_float and (dtype.bytes < 4 or (scaling and is_exact(loop))):
+        return False
     total, end = loop.body.block.args[1 + position], terminator(loop.body.block)
     axis, layout = reduction.axis.data, tile.layout_of(reduction.source)
     digits = [digit for digit in (*layout.lane, *layout.warp) if digit.axis == axis]
