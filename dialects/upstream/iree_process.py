@@ -108,7 +108,7 @@ def _lower_tosa(module: Any) -> None:
         pad = op.parent if op.name == "tensor.yield" else None
         if op.name == "linalg.fill" or (pad and any("_max" in use.owner.name for use in pad.result.uses)):
             seed = op.operands[0]
-            value = getattr(seed.owner, "name", None) == "arith.constant" and seed.owner.attributes["value"]
+            value = _maker(seed) == "arith.constant" and seed.owner.attributes["value"]
             if isinstance(value, ir.FloatAttr) and abs(value.value) == _LARGEST.get(str(seed.type)):
                 infinity = {"value": ir.FloatAttr.get(seed.type, value.value * math.inf)}
                 op.operands[0] = ir.Operation.create(
@@ -165,6 +165,8 @@ def _prepare(op: Any, module: Any) -> None:
             _widen_indices(op, [1])
             sizes = {key: op.attributes[key] for key in ["slice_sizes"] if key in op.attributes}
             _keep_for_warploom(op, "gather", _dimension_numbers(op, _GATHER_LISTS) | sizes, module)
+        case "real_dynamic_slice":
+            _slice_as_gather(op, module)
         case "dynamic_slice":
             _widen_indices(op, range(1, len(op.operands)))
         case "dynamic_reshape":
@@ -264,6 +266,24 @@ def _widen_indices(op: Any, positions: Iterable[int]) -> None:
             op.operands[position] = _converted(index, ir.IntegerType.get_signless(64))
 
 
+def _maker(value: Any) -> str | None:
+    return getattr(value.owner, "name", None)
+
+
+def _slice_as_gather(op: Any, module: Any) -> None:
+    """JAX writes a slice's limits as `starts + sizes`. Only the starts may depend on a tensor's elements."""
+    array, starts, limits, steps = op.operands
+    is_dense = _maker(steps) == "stablehlo.constant" and set(steps.owner.attributes["value"]) == {1}
+    if is_dense and _maker(limits) == "stablehlo.add" and limits.owner.operands[0] == starts:
+        axes = f"{list(range(array.type.rank))}"
+        numbers = ir.Attribute.parse(f"#stablehlo.gather<offset_dims = {axes}, start_index_map = {axes}>")
+        operands, settings = [array, starts, limits.owner.operands[1]], {"dimension_numbers": numbers}
+        gather = ir.Operation.create("stablehlo.dynamic_gather", [op.result.type], operands, settings)
+        _replace(op, gather.results)
+        with ir.InsertionPoint(gather):
+            _prepare(gather, module)
+
+
 def _per_axis(op: Any, key: str, default: list[int]) -> list[int]:
     return list(op.attributes[key]) if key in op.attributes else default * op.result.type.rank
 
@@ -319,7 +339,7 @@ def _outlined(block: Any, module: Any) -> Any:
     block.append_to(function.regions[0])
     for user in _ops(function):  # Constants have been hoisted out of the body.
         for position, value in enumerate(user.operands):
-            if getattr(value.owner, "name", None) == "stablehlo.constant":
+            if _maker(value) == "stablehlo.constant":
                 user.operands[position] = value.owner.clone(ir.InsertionPoint(user)).result
     return ir.FlatSymbolRefAttr.get(name)
 

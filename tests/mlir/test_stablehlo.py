@@ -161,7 +161,8 @@ def test_symbolic_shapes_take_any_size_and_jax_arrays_come_back():
 def test_indexing_scans_and_unsigned_integers_with_symbolic_shapes(place):
     def function(x, rows, codes):
         updated = lax.dynamic_update_slice(x, x[:2, :3], (codes[0], codes[4]))
-        return x[rows], x[:, 1:3], updated, lax.cumsum(x[:, :4], 1, reverse=True), jnp.sign(codes)
+        columns = lax.dynamic_slice_in_dim(x, rows[1], 2, 1)
+        return x[rows], x[:, 1:3], columns, updated, lax.cumsum(x[:, :4], 1, reverse=True), jnp.sign(codes)
 
     arguments, shapes = (X, ROWS, BYTES), jax.export.symbolic_shape("a + 4, b + 4, c, d + 5")
     specs = [
