@@ -18,7 +18,7 @@ from ..passes.graph.algebra.nodes import known
 from ..passes.graph.naming import label_of
 from ..passes.graph.plan import Part, launches_in
 from ..passes.graph.scheduling.decisions import Decision
-from ..passes.graph.scheduling.search import Schedule
+from ..passes.graph.scheduling.steps import Schedule
 from ..passes.tile.specialise import GENERAL
 from .markup import quantity
 

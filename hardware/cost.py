@@ -32,6 +32,14 @@ STAGED = 1.85  # The cost of rounding a tile and staging it in shared memory, re
 TRANSPOSED = 3.45  # The same for a transposed tile, whose warps wait for each other.
 SCATTERED = 6.85  # A transposed tile of few rows is stored element by element.
 
+# The seconds that TMA takes on an H200 for a row of a box: one that the view's edge cuts, one that overlaps
+# the next, and an ordinary one. A whole line of an image, which no other block loads, waits longer for L2.
+CUT_ROW, OVERLAPPING_ROW, WHOLE_ROW, IMAGE_LINE = 2.4e-9, 2.3e-9, 0.9e-9, 1.8e-9
+# The seconds that one multiprocessor of an H200 takes for an element that is gathered by itself, for one that
+# is gathered in a vector, and for one of an unaligned window.
+GATHERED_SINGLY, GATHERED_IN_VECTORS, UNALIGNED = 0.105e-9, 0.055e-9, 0.05e-9
+GATHER_STALL = 0.15e-6  # Of each step of a loop that gathers into registers.
+
 
 class Rates(NamedTuple):
     """The rates that a target's usual card reaches in a short burst, in bytes, operations and seconds."""

@@ -2,7 +2,7 @@
 
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -21,6 +21,7 @@ from .scalars import UFUNCS, Scalar, cast, compare, op, select
 from .tensor import (
     RECORDERS,
     Extent,
+    Number,
     SymbolicTensor,
     as_tensor,
     dtype_named,
@@ -31,7 +32,13 @@ from .tensor import (
 )
 
 BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
-_ON_EXTENTS = {"add": "add", "subtract": "sub", "multiply": "mul", "floor_divide": "floordiv"}
+_ON_EXTENTS: dict[str, Callable[..., Any]] = {
+    "negative": lambda a: 0 - a,
+    "remainder": lambda a, b: a - a // b * b,
+}
+_SIZE_FUNCTIONS = {"add": "add", "subtract": "sub", "multiply": "mul", "floor_divide": "floordiv"}
+_OPERATORS = {*_ON_EXTENTS, *_SIZE_FUNCTIONS, "divide", "power", "absolute"}
+_NUMBERS = (bool, int, float, Extent, Number)
 
 
 def common_size(sizes: Sequence[Size], operands: Sequence[SymbolicTensor]) -> Size:
@@ -79,8 +86,11 @@ def pointwise(
 
 def common_dtype(operands: Sequence[Any]) -> np.dtype:
     """NumPy's promotion. Python's numbers, and extents, take the type of the floats that they meet."""
-    numbers = [0 if isinstance(x, Extent) else x for x in operands if type(x) in (bool, int, float, Extent)]
-    arrays = [x for x in operands if type(x) not in (bool, int, float, Extent)]
+    numbers = [x for x in operands if type(x) in _NUMBERS]
+    numbers = [
+        x.dtype.type(0).item() if type(x) is Number else 0 if type(x) is Extent else x for x in numbers
+    ]
+    arrays = [x for x in operands if type(x) not in _NUMBERS]
     dtypes = [x.dtype if isinstance(x, SymbolicTensor) else np.asarray(x).dtype for x in arrays]
     return dtype_named(np.result_type(*dtypes, *([] if any(map(is_float, dtypes)) else numbers)))
 
@@ -98,19 +108,28 @@ def _ufunc(
     graph: GraphBuilder, ufunc: np.ufunc, *operands: Any, dtype: Any = None
 ) -> SymbolicTensor | Extent | int:
     name = ufunc.__name__
-    if name in _ON_EXTENTS and all(isinstance(x, Extent | int) for x in operands):
-        return extent(graph, graph.size(_ON_EXTENTS[name], *map(size_of, operands)))
+    if all(isinstance(x, Extent | int) for x in operands):
+        if name in _SIZE_FUNCTIONS:
+            return extent(graph, graph.size(_SIZE_FUNCTIONS[name], *map(size_of, operands)))
+        if name in _ON_EXTENTS:
+            return _ON_EXTENTS[name](*operands)
+    is_number = name in _OPERATORS and dtype is None and all(type(x) in _NUMBERS for x in operands)
     if name == "power" and type(operands[1]) is int and operands[1] == 2:
-        return _ufunc(graph, np.square, operands[0], dtype=dtype)
+        ufunc, operands = np.square, operands[:1]
     common = common_dtype(operands) if dtype is None else dtype_named(dtype)
     dtypes = ufunc.resolve_dtypes((common,) * ufunc.nin + (None,) * ufunc.nout)
-    return pointwise(graph, operands, dtypes, _scalar(name, dtypes[0]))
+    result = pointwise(graph, operands, dtypes, _scalar(ufunc.__name__, dtypes[0]))
+    return Number(graph, result.value, (), result.dtype) if is_number else result
 
 
 @records("astype")
 def astype(graph: GraphBuilder, x: SymbolicTensor, dtype: Any) -> SymbolicTensor:
     target = dtype_named(dtype)
-    return x if x.dtype == target else pointwise(graph, [x], [target] * 2, lambda _, value: value)
+    return (
+        x
+        if x.dtype == target and type(x) is not Number
+        else pointwise(graph, [x], [target] * 2, lambda _, value: value)
+    )
 
 
 @records("where")

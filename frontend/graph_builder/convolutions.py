@@ -18,7 +18,7 @@ from ...dialects.levels import ROUNDS
 from ...interpreter.elements import is_float
 from .graph import Axes, Output, Size
 from .scalars import cast, op
-from .tensor import SymbolicTensor, size_of
+from .tensor import SymbolicTensor, extent, size_of
 
 xp: Any = np
 _loop = AffineExpr.dimension
@@ -91,7 +91,8 @@ def _part(x: SymbolicTensor, axis: int, start: int, count: Any, most: int) -> Sy
     after = ends[0] - ends[1] if all(isinstance(end, int) for end in ends) else most
     if before or after > 0:
         x = xp.pad(x, [(before, max(after, 0)) if k == axis else (0, 0) for k in range(x.ndim)])
-    x = x[(*[slice(None)] * axis, slice(start + before, start + before + count))]
+    stop = extent(x.graph, x.graph.size("max", size_of(start + before + count), 0))
+    x = x[(*[slice(None)] * axis, slice(start + before, stop))]
     return x.reshape([*x.shape[:axis], count, *x.shape[axis + 1 :]])
 
 
@@ -141,7 +142,7 @@ def input_gradient(
             gradient, geometries[k] = _spaced(gradient, 2 + k, geometry.stride), geometry._replace(stride=1)
     gradient, weight = _in_groups(gradient, 1, groups), _in_groups(weight, 0, groups)
     taps: list[Any] = list(weight.shape[3:])
-    counts = [(extent + (x.stride - 1)) // x.stride for extent, x in zip(extents, geometries)]
+    counts = [(length + (x.stride - 1)) // x.stride for length, x in zip(extents, geometries)]
 
     def convolved(chosen: Sequence[_Phases]) -> SymbolicTensor:
         """The loops: batch, each position and its phase, group, channel; then the shifts and the filter."""
@@ -170,8 +171,8 @@ def input_gradient(
 
     whole = [count * x.stride for count, x in zip(counts, geometries)]
     images = joined([]).reshape([gradient.shape[0], *whole, groups * weight.shape[2]])
-    for k, extent in enumerate(extents):
-        images = _part(images, 1 + k, 0, extent, 0)
+    for k, length in enumerate(extents):
+        images = _part(images, 1 + k, 0, length, 0)
     return images.transpose([0, rank + 1, *range(1, rank + 1)])
 
 

@@ -1,7 +1,7 @@
 """NumPy's functions that move elements without computing: views, joins, padding and indexing."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -217,14 +217,17 @@ def _take(graph: GraphBuilder, x: SymbolicTensor, indices: Any, axis: int | None
     return SymbolicTensor(graph, value, sizes, x.dtype)
 
 
-def _bound(graph: GraphBuilder, given: Any, default: Size, size: Size) -> Size:
-    """One end of a slice, counted from the axis's end if it is negative, and kept within the axis."""
-    if given is None:
-        return default
-    end = size_of(given)
-    if isinstance(end, int) and end < 0:
-        return graph.size("max", graph.size("add", size, end), 0)
-    return graph.size("min", graph.size("max", end, 0), size)
+def _counted(graph: GraphBuilder, at: Size, from_the_end: Callable[[], Size]) -> Size:
+    """A position; or, if it is negative, the one that it stands for."""
+    if isinstance(at, int):
+        return from_the_end() if at < 0 else at
+    return select(graph, compare(graph, "lt", at, 0), graph.operand(from_the_end()), at)
+
+
+def slice_bound(graph: GraphBuilder, given: Any, size: Size) -> Size:
+    """A negative position counts from the axis's end, and stops at its start."""
+    at = size_of(given)
+    return _counted(graph, at, lambda: graph.size("max", graph.size("add", size, at), 0))
 
 
 def _range(graph: GraphBuilder, item: Any, size: Size) -> tuple[Size, Size, int]:
@@ -233,10 +236,13 @@ def _range(graph: GraphBuilder, item: Any, size: Size) -> tuple[Size, Size, int]
         index = size_of(item)
         if isinstance(index, int) and isinstance(size, int) and not -size <= index < size:
             raise IndexError(f"index {index} is out of range for an axis of extent {size}")
-        return graph.size("add", size, index) if isinstance(index, int) and index < 0 else index, 1, 1
+        return _counted(graph, index, lambda: graph.size("add", size, index)), 1, 1
     if (step := 1 if item.step is None else operator.index(item.step)) <= 0:
         raise ValueError("a slice's step must be positive")
-    start, stop = _bound(graph, item.start, 0, size), _bound(graph, item.stop, size, size)
+    start, stop = (
+        default if given is None else graph.size("min", slice_bound(graph, given, size), size)
+        for given, default in ((item.start, 0), (item.stop, size))
+    )
     length = stop if start == 0 else graph.size("max", graph.size("sub", stop, start), 0)
     return (
         start,

@@ -151,6 +151,10 @@ class SymbolicTensor(_Symbolic):
     ravel = flatten = _method("ravel")
 
 
+class Number(SymbolicTensor):
+    """What operators make of extents, such as `n ** -0.5`. It is promoted as a Python number is."""
+
+
 def as_tensor(graph: GraphBuilder, given: Any, dtype: np.dtype | None = None) -> SymbolicTensor:
     """A tensor as it is; an extent, a number or an array as a new tensor, of `dtype` if that is given."""
     if isinstance(given, _Symbolic) and given.graph is not graph:

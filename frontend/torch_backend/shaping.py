@@ -17,8 +17,8 @@ from ...dialects.upstream import extras, linalg
 from ..graph_builder.arithmetic import stretched
 from ..graph_builder.graph import Output, Size, element, tensor_type
 from ..graph_builder.scalars import cast, compare, select
-from ..graph_builder.shaping import positions
-from ..graph_builder.tensor import Extent, SymbolicTensor, size_of
+from ..graph_builder.shaping import positions, slice_bound
+from ..graph_builder.tensor import SymbolicTensor, size_of
 from .symbols import dense_origin, example, fills_storage, inverse, memory_order
 from .table import ResultMetadata, Unsupported, translates, xp
 
@@ -82,19 +82,17 @@ def _part(x: SymbolicTensor, axis: int, start: Size, size: Size, step: Size = 1)
     return SymbolicTensor(x.graph, value, sizes, x.dtype)
 
 
-def _position(x: SymbolicTensor, axis: int, given: int | Extent) -> Size:
-    """A negative position counts from the end, and stops at the start."""
-    graph, at = x.graph, size_of(given)
-    if isinstance(at, int):
-        return graph.size("max", graph.size("add", x.sizes[axis], at), 0) if at < 0 else at
-    return select(graph, compare(graph, "lt", at, 0), graph.apply("max", graph.add(at, x.sizes[axis]), 0), at)
-
-
 @translates("slice.Tensor")
 def _slice(
     result: ResultMetadata, x: SymbolicTensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> SymbolicTensor:
-    return _part(x, dim, 0 if start is None else _position(x, dim, start), result.sizes[dim], size_of(step))
+    return _part(
+        x,
+        dim,
+        0 if start is None else slice_bound(x.graph, start, x.sizes[dim]),
+        result.sizes[dim],
+        size_of(step),
+    )
 
 
 @translates("slice_scatter")
@@ -110,7 +108,7 @@ def _slice_scatter(
     if 0 in part.sizes:
         return x
     starts, steps = [0] * x.ndim, [1] * x.ndim
-    starts[dim], steps[dim] = 0 if start is None else _position(x, dim, start), size_of(step)  # pyright: ignore
+    starts[dim], steps[dim] = 0 if start is None else slice_bound(x.graph, start, x.sizes[dim]), size_of(step)  # pyright: ignore
     (at, offsets), (extents, sizes), (apart, strides) = (
         split_dynamic_index_list(values, DYNAMIC_INDEX) for values in (starts, part.sizes, steps)
     )
@@ -129,7 +127,7 @@ def _select_scatter(
 
 @translates("select.int")
 def _select(result: ResultMetadata, x: SymbolicTensor, dim: int, index: Any) -> SymbolicTensor:
-    return _view(result, _part(x, dim, _position(x, dim, index), 1))
+    return _view(result, _part(x, dim, slice_bound(x.graph, index, x.sizes[dim]), 1))
 
 
 @translates("split_with_sizes")

@@ -12,9 +12,7 @@ from ...dialects.internals import walk
 from ...dialects.levels import entry_of
 from ...dialects.location import refuse
 
-MAX_OPS = (
-    500_000  # After inlining. Calls nested a few dozen deep can otherwise double a program at each level.
-)
+MAX_OPS = 500_000  # After inlining. Nested calls can otherwise double a program at each level.
 
 
 def _size(function: func.FuncOp, functions: dict[str, func.FuncOp], sizes: dict[func.FuncOp, int]) -> int:

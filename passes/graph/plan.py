@@ -63,6 +63,10 @@ class Kernel:
         store = Store(place_in(tensor, tensor.indices), tensor.body)
         return cls(axes_among(tensor.indices), (store,), tensor.op, (tensor,))
 
+    def helper(self, temporary: Tensor) -> Kernel:
+        """The kernel that computes a temporary for this one, and is named like it."""
+        return replace(Kernel.storing(temporary), fused=self.fused)
+
     def origin(self, node: Node) -> Operation:
         """The op that a read or a float function came from, if only one can have; else the kernel's own."""
         if isinstance(node, Read):
@@ -86,6 +90,15 @@ class Kernel:
     @cached_property
     def outputs(self) -> frozenset[Tensor]:
         return frozenset(store.place.tensor for store in self.stores)
+
+    @property
+    def roots(self) -> list[Node]:
+        """The place and the value of each store."""
+        return [node for store in self.stores for node in store[:2]]
+
+    @property
+    def has_ordered_loops(self) -> bool:
+        return any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in self.values)
 
     @property
     def writes_in_place(self) -> bool:

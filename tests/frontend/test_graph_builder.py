@@ -50,6 +50,13 @@ FUNCTIONS = {
         np.triu(np.ones_like(n)),
     ),
     "broadcasts": lambda x, h, n: (x[:, :1] * x[0], x[:, None] - x, np.broadcast_to(x[0, 0], (2, *x.shape))),
+    "negative extents": lambda x, h, n: (x[: x.shape[0] - 8], x[-x.shape[0] // 2 :], x[x.shape[0] - 8]),
+    "numbers from extents": lambda x, h, n: (
+        h / h.shape[0] ** 0.5,
+        x * (1 / x.shape[0]),
+        n * (n.shape[0] % 4),
+        n * (n.shape[0] / 4),
+    ),
     "sums": lambda x, h, n: (
         x.sum(),
         h.sum(1),

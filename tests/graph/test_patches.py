@@ -12,7 +12,7 @@ from warploom.passes.graph.algebra.integers import bounds
 from warploom.passes.graph.algebra.nodes import F32, INT, axis, index, known
 from warploom.passes.graph.algebra.rewrite import substitute
 from warploom.passes.graph.scheduling import patches
-from warploom.passes.graph.scheduling.search import Schedule
+from warploom.passes.graph.scheduling.steps import Schedule
 
 from ..support.graphs import THOROUGH
 

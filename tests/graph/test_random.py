@@ -9,7 +9,7 @@ import pytest
 import warploom as wl
 from warploom.passes.graph.fusion.axes import flattened, merge_axes
 from warploom.passes.graph.scheduling import joining, plain, splitting
-from warploom.passes.graph.scheduling.search import Schedule
+from warploom.passes.graph.scheduling.steps import Schedule
 
 from ..support.graphs import PLACES, THOROUGH, agree
 from .test_schedules import scheduling

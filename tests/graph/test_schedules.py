@@ -12,7 +12,7 @@ from warploom.dialects.builder import integer_of
 from warploom.passes.graph.fusion.axes import merge_axes
 from warploom.passes.graph.scheduling import plain, splitting, staging
 from warploom.passes.graph.scheduling.parts import taken_apart
-from warploom.passes.graph.scheduling.search import Schedule
+from warploom.passes.graph.scheduling.steps import Schedule
 from warploom.passes.graph.scheduling.vectors import with_a_row
 
 from ..support.graphs import PLACES, agree, assert_close, kernels, normal, run, tiled

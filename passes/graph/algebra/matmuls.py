@@ -132,8 +132,7 @@ def maximum_in(weight: Node) -> Reduce | None:
     if not (is_call(weight, "exp") and is_call(difference := unwidened(weight.operands[0]), "sub")):
         return None
     score, top = map(unwidened, difference.operands)
-    matches = isinstance(top, Reduce) and top.combiner == "max" and unwidened(top.body) is score
-    return top if matches and isinstance(top, Reduce) else None
+    return top if isinstance(top, Reduce) and top.combiner == "max" and unwidened(top.body) is score else None
 
 
 def deep_factors(node: Node) -> list[Node]:

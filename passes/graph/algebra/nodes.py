@@ -378,6 +378,10 @@ def axis(name: str, extent: Node) -> Node:
     return ZERO if extent is ONE else Axis(INT, name, extent)
 
 
+def with_item(items: Sequence[Node], position: int, item: Node) -> tuple[Node, ...]:
+    return (*items[:position], item, *items[position + 1 :])
+
+
 def axes_among(nodes: Iterable[Node]) -> tuple[Axis, ...]:
     return tuple(node for node in nodes if isinstance(node, Axis))
 

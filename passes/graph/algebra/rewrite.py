@@ -106,9 +106,18 @@ def transform(
     roots: Sequence[Node], rule: Callable[[Node], Node], enter: Callable[[Node], object] = lambda _: True
 ) -> list[Node]:
     """Apply a rule from the leaves up. It must leave each node's free axes as they are, or drop some."""
+    return transform_pairs(roots, lambda _, node: rule(node), enter)
+
+
+def transform_pairs(
+    roots: Sequence[Node],
+    rule: Callable[[Node, Node], Node],
+    enter: Callable[[Node], object] = lambda _: True,
+) -> list[Node]:
+    """The same for a rule that is given each node as it was, and as it is with its new operands."""
     new: dict[Node, Node] = {}
     for node in walk(roots, enter):
-        new[node] = rule(rebuild(node, [new.get(operand, operand) for operand in node.operands]))
+        new[node] = rule(node, rebuild(node, [new.get(operand, operand) for operand in node.operands]))
     return [new.get(root, root) for root in roots]
 
 

@@ -67,12 +67,9 @@ def padded_read(node: Node) -> Read | None:
     if not is_call(node, "select"):
         return None
     condition, access, fill = node.operands
-    pads = isinstance(access, Read) and isinstance(fill, Const) and not any(x.tensors for x in access.indices)
-    return (
-        access
-        if isinstance(access, Read) and pads and set(conjuncts(condition)) == bounds_of(access)
-        else None
-    )
+    if not isinstance(access, Read) or not isinstance(fill, Const) or any(x.tensors for x in access.indices):
+        return None
+    return access if set(conjuncts(condition)) == bounds_of(access) else None
 
 
 def window(access: Read, tiled: Set[Axis]) -> Window | None:

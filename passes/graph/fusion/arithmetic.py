@@ -14,7 +14,7 @@ from ..algebra.integers import at_least_zero
 from ..algebra.matmuls import as_matmul, deep_factors, maximum_in, online_weight, rounds, unconverted
 from ..algebra.nodes import F32, Apply, Const, Node, Reduce, Times, is_call, known, product
 from ..algebra.ranges import Range, is_softmax_sum, normal_range, range_of, sum_range, unrounded_range
-from ..algebra.rewrite import find, has_loop, rebuild, reduce, transform, walk
+from ..algebra.rewrite import find, has_loop, rebuild, reduce, transform, transform_pairs, walk
 from ..plan import Kernel
 
 F16, BF16 = DTYPES["f16"], DTYPES["bf16"]
@@ -175,16 +175,6 @@ def _feeding(nodes: Sequence[Node], through: Callable[[Node], object]) -> set[No
     return {*nodes, *(operand for node in walk(nodes, through) for operand in node.operands)}
 
 
-def _rewritten(
-    roots: Sequence[Node], rule: Callable[[Node, Node], Node], enter: Callable[[Node], object] = has_loop
-) -> list[Node]:
-    """`transform`, for a rule that is given the node as it was and as it is."""
-    new: dict[Node, Node] = {}
-    for node in walk(roots, enter):
-        new[node] = rule(node, rebuild(node, [new.get(operand, operand) for operand in node.operands]))
-    return [new.get(root, root) for root in roots]
-
-
 def _finer_than(dtype: DType, values: Sequence[Node]) -> set[Node]:
     """The values of which more is asked than to be scaled and rounded to a dtype."""
 
@@ -232,7 +222,7 @@ def choose_dtypes(kernel: Kernel, exact: bool) -> Kernel:
         in_tf32 = rounds(found.node.body) and operands[0].dtype == F32 and not exact
         return reduce("add", bound, Times(node.dtype, "tf32" if in_tf32 else "times", *operands))
 
-    return kernel.with_values(_rewritten(kernel.values, rule))
+    return kernel.with_values(transform_pairs(kernel.values, rule, has_loop))
 
 
 def _unobserved(values: Sequence[Node]) -> set[Node]:
@@ -297,7 +287,7 @@ def _in_pairs(values: Sequence[Node]) -> list[Node]:
         is_exact = all(convert(narrow, F32) is operand for narrow, operand in zip(operands, wide.operands))
         return apply(wide.detail, *operands) if is_exact else node
 
-    return _rewritten(values, lambda old, new: new if old in terms else rule(new), lambda _: True)
+    return transform_pairs(values, lambda old, new: new if old in terms else rule(new))
 
 
 def drop_roundings(kernel: Kernel) -> Kernel:
@@ -312,4 +302,4 @@ def drop_roundings(kernel: Kernel) -> Kernel:
         operands = [_lifted(new, was in dropped) for was, new in zip(old.operands, node.operands)]
         return convert(operands[0] if is_call(node, "convert") else rebuild(node, operands), node.dtype)
 
-    return kernel.with_values(_in_pairs(_rewritten(kernel.values, rule)))
+    return kernel.with_values(_in_pairs(transform_pairs(kernel.values, rule, has_loop)))

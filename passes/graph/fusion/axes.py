@@ -80,9 +80,14 @@ def share_rows(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _merged(outer: Axis, inner: Axis) -> tuple[Axis, dict[Axis, Node]]:
+def as_one_axis(outer: Axis, inner: Axis) -> tuple[Axis, dict[Axis, Node]]:
     both = Axis(INT, inner.name, outer.extent * inner.extent)
     return both, {outer: floordiv(both, inner.extent), inner: mod(both, inner.extent)}
+
+
+def _with_one_axis(kernel: Kernel, outer: Axis, inner: Axis) -> tuple[Kernel, Axis]:
+    both, values = as_one_axis(outer, inner)
+    return kernel.over([both if x is inner else x for x in kernel.axes if x is not outer], values), both
 
 
 def _obstacles(roots: Sequence[Node]) -> tuple[int, int]:
@@ -107,7 +112,7 @@ def _merge_bound(node: Reduce) -> Node:
         return node  # Its scale must stay the same throughout a tile.
     while len(node.bound) > 1:
         *others, outer, inner = node.bound
-        both, values = _merged(outer, inner)
+        both, values = as_one_axis(outer, inner)
         (body,) = substitute([node.body], values)
         if not _is_better([node.body], [body], outer, inner):
             break
@@ -130,10 +135,8 @@ def merge_axes(kernel: Kernel) -> Kernel:
         members = [axis for axis in kernel.axes if axis in group]
         while len(members) > 1:
             *members, outer, inner = members
-            both, values = _merged(outer, inner)
-            merged = kernel.over([both if x is inner else x for x in kernel.axes if x is not outer], values)
-            old, new = ([node for store in x.stores for node in store[:2]] for x in (kernel, merged))
-            if not _is_better(old, new, outer, inner):
+            merged, both = _with_one_axis(kernel, outer, inner)
+            if not _is_better(kernel.roots, merged.roots, outer, inner):
                 break
             kernel, members = merged, [*members, both]
     return kernel
@@ -150,20 +153,20 @@ def flattened(kernel: Kernel) -> Kernel:
     def rule(node: Node) -> Node:
         while isinstance(node, Reduce) and len(node.bound) > 1:
             *others, outer, inner = node.bound
-            both, values = _merged(outer, inner)
+            both, values = as_one_axis(outer, inner)
             if not as_one([node.body], body := substitute([node.body], values), outer, inner):
                 break
             node = reduce(node.combiner, [*others, both], *body)
         return node
 
-    if kernel.splits or any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
+    if kernel.splits or kernel.has_ordered_loops:
         return kernel
     kernel = kernel.with_values(transform(kernel.values, rule, has_loop))
     for position in reversed(range(len(kernel.axes) - 1)):
         outer, inner = kernel.axes[position : position + 2]
-        both, values = _merged(outer, inner)
-        merged = kernel.over([both if x is inner else x for x in kernel.axes if x is not outer], values)
-        old, new = ([node for store in x.stores for node in store[:2]] for x in (kernel, merged))
-        if as_one(old, new, outer, inner) and all(x.strides is None for x in kernel.outputs):
+        merged, _ = _with_one_axis(kernel, outer, inner)
+        if as_one(kernel.roots, merged.roots, outer, inner) and all(
+            x.strides is None for x in kernel.outputs
+        ):
             kernel = merged
     return kernel

@@ -31,6 +31,7 @@ from ..algebra.nodes import (
     is_call,
     known,
     total,
+    with_item,
 )
 from ..algebra.rewrite import can_fail, has_loop, reads_of, replace, substitute, walk
 from ..algebra.windows import innermost_first
@@ -48,10 +49,6 @@ class _Seam(NamedTuple):
     position: Node
 
 
-def _with(values: tuple[Node, ...], axis: int, value: Node) -> tuple[Node, ...]:
-    return (*values[:axis], value, *values[axis + 1 :])
-
-
 def _seams_of(node: Node) -> Iterator[_Seam]:
     """There are several if the parts have several axes of extent 1. The last axis comes first."""
     if not is_call(node, "select"):
@@ -66,9 +63,9 @@ def _seams_of(node: Node) -> Iterator[_Seam]:
         return
     a, b, beyond = first.tensor, second.tensor, test.operands[0]
     for axis in reversed(range(len(a.shape)) if len(a.shape) == len(b.shape) and a is not b else ()):
-        at = _with(first.indices, axis, position := beyond + a.shape[axis])
-        same = place_in(a, at, first.guard) is first and _with(a.shape, axis, b.shape[axis]) == b.shape
-        if same and place_in(b, _with(at, axis, beyond), second.guard) is second:
+        at = with_item(first.indices, axis, position := beyond + a.shape[axis])
+        same = place_in(a, at, first.guard) is first and with_item(a.shape, axis, b.shape[axis]) == b.shape
+        if same and place_in(b, with_item(at, axis, beyond), second.guard) is second:
             yield _Seam(first, second, axis, position)
 
 
@@ -101,13 +98,13 @@ def _seams(plan: Plan) -> Iterator[_Seam]:
 
 def _join(plan: Plan, seam: _Seam) -> Tensor:
     a, b, axis = seam.first.tensor, seam.second.tensor, seam.axis
-    at = axes_of(shape := _with(a.shape, axis, a.shape[axis] + b.shape[axis]))
+    at = axes_of(shape := with_item(a.shape, axis, a.shape[axis] + b.shape[axis]))
     beyond = at[axis] - a.shape[axis]
-    body = select(at_least_zero(beyond), read(b, _with(at, axis, beyond)), read(a, at))
+    body = select(at_least_zero(beyond), read(b, with_item(at, axis, beyond)), read(a, at))
     both = Tensor(next(plan.numbers), shape, a.element, a.dtype, a.op, body)
 
     def as_one(first: Read, second: Read, position: Node) -> Node:
-        indices, shared = _with(first.indices, axis, position), set(conjuncts(second.guard))
+        indices, shared = with_item(first.indices, axis, position), set(conjuncts(second.guard))
         kept = [x for x in conjuncts(first.guard) if x in shared]
         return read(both, indices, all_of([*kept, in_range(indices, shape)]))
 
@@ -119,7 +116,7 @@ def _join(plan: Plan, seam: _Seam) -> Tensor:
         if not isinstance(node, Read) or node.tensor not in (a, b):
             return node
         start = ZERO if node.tensor is a else a.shape[axis]
-        return read(both, _with(node.indices, axis, node.indices[axis] + start), node.guard)
+        return read(both, with_item(node.indices, axis, node.indices[axis] + start), node.guard)
 
     for block in blocks_in(plan.block):
         for rule in joined, moved:

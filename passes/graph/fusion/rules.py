@@ -106,7 +106,7 @@ def _arranged(kernel: Kernel, matmuls: list[Matmul], rows: Axis, columns: Axis) 
 def matmul_nest_of(kernel: Kernel) -> MatmulNest | None:
     """How a kernel's matmuls can all run on tiles; None if it has none, or they cannot."""
     matmuls = matmuls_in(kernel.values)
-    if not matmuls or any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
+    if not matmuls or kernel.has_ordered_loops:
         return None
     widest = {axis.name: axis for axis in kernel.axes}
     order = list(widest)
@@ -137,7 +137,7 @@ def outermost_reductions(kernel: Kernel) -> list[Reduce]:
 
 def holds(kernel: Kernel) -> bool:
     """Whether the kernel has some tiling under which no block repeats another's reductions."""
-    if any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
+    if kernel.has_ordered_loops:
         return False
     if matmuls_in(kernel.values):
         return matmul_nest_of(kernel) is not None

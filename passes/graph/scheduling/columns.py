@@ -7,15 +7,15 @@ Joined, each block takes a few rows and stores their column sums, and a small se
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as with_fields
 
-from ..algebra.integers import floordiv, mod
 from ..algebra.matmuls import matmuls_in
 from ..algebra.nodes import INT, Axis, Node, Read, Reduce, known
 from ..algebra.rewrite import find, replace
-from ..fusion.axes import flattened
+from ..fusion.axes import as_one_axis, flattened
 from ..plan import MAX_STORES, Kernel, launches_in
 from . import splitting
-from .search import DOUBT, Schedule, Search
+from .search import DOUBT, Search
 from .siblings import independent_tail
+from .steps import Schedule
 
 PIECE_ROWS = (8, 16, 32, 64)
 _LEAST_PIECES = 4
@@ -26,9 +26,8 @@ _ENOUGH_PIECES = 1024
 def _is_plain(kernel: Kernel) -> bool:
     """Whether a kernel has fixed extents, and no matmul, scan, split or write in place."""
     axes = [*kernel.axes, *(axis for node in find(Reduce, kernel.values) for axis in node.bound)]
-    loops = any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values)
     return all(known(x.extent) for x in axes) and not (
-        loops or kernel.splits or kernel.writes_in_place or matmuls_in(kernel.values)
+        kernel.has_ordered_loops or kernel.splits or kernel.writes_in_place or matmuls_in(kernel.values)
     )
 
 
@@ -40,10 +39,8 @@ def _joined(rows: Kernel, columns: Kernel, search: Search) -> Iterator[list[Kern
         return
     while len(rows.axes) > 2:
         *others, outer, inner, last = rows.axes
-        one = Axis(INT, inner.name, outer.extent * inner.extent)
-        rows = rows.over(
-            [*others, one, last], {outer: floordiv(one, inner.extent), inner: mod(one, inner.extent)}
-        )
+        one, values = as_one_axis(outer, inner)
+        rows = rows.over([*others, one, last], values)
     height, width = (axis.extent for axis in rows.axes)
     sums = find(Reduce, (columns := flattened(columns)).values)
     if {x.extent for node in sums for x in node.bound} != {height}:

@@ -29,24 +29,17 @@ from ..algebra.windows import innermost_first, window
 from ..fusion.axes import merge_axes, share_rows
 from ..fusion.rules import matmul_nest_of, slots_of
 from ..plan import Kernel, Launch, Part, Store, Tiling
-from .matmul import Timed, column_seconds, loads_its_operands
+from .matmul import column_seconds, loads_its_operands
+from .steps import Timed
 from .workload import Sample, traffic
 
 BOX_PIXELS = (64, 128, 256)
-_NARROW_TILES = (
-    (256, 96),
-    (256, 64),
-    (256, 32),
-    (256, 16),
-    (128, 96),
-)  # Few filters leave registers for more pixels.
+# Few filters leave registers for more pixels.
+_NARROW_TILES = ((256, 96), (256, 64), (256, 32), (256, 16), (128, 96))
 _MAX_ACCUMULATORS = 128 * 256  # The elements of all a block's accumulators together.
 _LIKELY_EXTENT = 32  # What a `?` axis of pixels is taken to be, when the box is chosen.
 _LONG_ROWS = 128  # With this many rows along one axis, an ordinary matmul wastes little of its tiles.
 _COALESCED = 16  # The pixels along a row that fill a memory sector, if the result is channels-first.
-# The seconds that TMA takes on an H200 for a row of a box: one that the view's edge cuts, one that overlaps
-# the next, and an ordinary one. A whole line of an image, which no other block loads, waits longer for L2.
-_CUT_ROW, _OVERLAPPING_ROW, _WHOLE_ROW, _IMAGE_LINE = 2.4e-9, 2.3e-9, 0.9e-9, 1.8e-9
 _KEPT = 4  # The quickest tilings are kept, for `explain` and for autotuning.
 
 _Candidate = TypeVar("_Candidate", bound=tuple[Any, ...])
@@ -242,10 +235,10 @@ class _Tiler:
 
         def loop(k: int) -> _Loop:
             whole, rest = divmod(channels, width := min(k, cost.LINE_BYTES // size))
-            row = _IMAGE_LINE * share if width * size == cost.LINE_BYTES else 0
-            row = _OVERLAPPING_ROW if overlapping else max(row, _WHOLE_ROW)
-            cut = (rows + columns) * _CUT_ROW if rest else rows * is_padded * (_CUT_ROW - row)
-            least = taps * (whole * (rows * row + columns * _WHOLE_ROW) + cut)
+            row = cost.IMAGE_LINE * share if width * size == cost.LINE_BYTES else 0
+            row = cost.OVERLAPPING_ROW if overlapping else max(row, cost.WHOLE_ROW)
+            cut = (rows + columns) * cost.CUT_ROW if rest else rows * is_padded * (cost.CUT_ROW - row)
+            least = taps * (whole * (rows * row + columns * cost.WHOLE_ROW) + cut)
             steps = taps * ceil(channels / k)
             return _Loop(problem, TileShape(rows, columns, k), steps, least * ("TMA" in self.target.features))
 

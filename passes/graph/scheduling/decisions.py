@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from ..plan import Kernel, Launch, Part, launches_in
 from . import matmul, plain
-from .matmul import Timed
-from .search import Schedule, Search
-from .workload import axes_by_contiguity, workload_of
+from .search import Search
+from .steps import Schedule, Timed
 
 MAX_CANDIDATES = 6
 CLOSE = 1.3  # The model seldom errs by more, so a candidate that is predicted this much slower is not tried.
@@ -82,7 +81,7 @@ def _retiled(schedule: Schedule, search: Search) -> Iterator[Schedule]:
 
 
 def _other_plain_tiles(kernel: Kernel, search: Search) -> Iterator[Timed]:
-    work = workload_of(kernel, axes := axes_by_contiguity(kernel, search.sample), search.sample)
+    axes, work = search.sample.workload(kernel)
     times = {x: plain.seconds(work, x, search.target) for x in plain.choices(work, search.target)}
     for choice in sorted((x for x in times if not x.whole), key=times.__getitem__)[:MAX_CANDIDATES]:
         yield Timed(Launch((Part(kernel, plain.tiling_of(kernel, axes, work, choice)),)), times[choice])

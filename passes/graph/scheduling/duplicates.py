@@ -18,9 +18,8 @@ from .steps import Schedule
 
 def _pattern(kernel: Kernel) -> tuple[Hashable, list[Tensor]]:
     """A key that is equal for duplicates, and the kernel's tensors, in an order in which they correspond."""
-    roots = [node for store in kernel.stores for node in (store.place, store.value)]
     numbers, tensors, rows = dict[Node, int](), dict[Tensor, int](), list[Hashable]()
-    for node in walk(roots, lambda node: node.tensors):
+    for node in walk(kernel.roots, lambda node: node.tensors):
         if isinstance(node, Axis):  # Its extent is read from memory, and tilings name the axis.
             return kernel, []
         detail = tensors.setdefault(node.tensor, len(tensors)) if isinstance(node, Read) else node.detail
@@ -28,7 +27,7 @@ def _pattern(kernel: Kernel) -> tuple[Hashable, list[Tensor]]:
             rows += narrowest(node), is_weight(node)
         numbers[node] = len(numbers)
         rows.append((type(node), node.dtype.name, detail, *[numbers.get(x, x) for x in node.operands]))
-    used = set[Node](find(Symbol, roots))
+    used = set[Node](find(Symbol, kernel.roots))
     for tensor in tensors:
         strides = tensor.strides and tuple(x if x in used else known(x) for x in tensor.strides)
         rows.append((tensor.shape, tensor.element, strides, tensor.zero_padded, tensor.body is None))

@@ -6,8 +6,6 @@ take for one. They truncate their sums, so each step of K starts from zero, and 
 to the accumulator in f32. If an operand and all the results have 16 bits, that is not needed.
 """
 
-from dataclasses import replace as with_fields
-
 from ....hardware.architectures import Architecture
 from ....hardware.dtypes import DTYPES
 from ....hardware.mma_dtypes import multiplies
@@ -125,6 +123,4 @@ def in_bf16_parts(
     last = kernel.with_values(replace(kernel.values, sums))
     copies = sorted(last.inputs - kernel.inputs, key=lambda tensor: tensor.number)
     growth = _GROWTH * growth_for(side for x in found for side in x.term.sides)
-    return Staged(
-        [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies], last, growth
-    )
+    return Staged([split_axes(kernel.helper(x)) for x in copies], last, growth)

@@ -18,8 +18,8 @@ from ..algebra.rewrite import has_loop, walk
 from ..algebra.windows import innermost_first, window
 from ..plan import Kernel, Launch, Part, PatchWork, Tiling
 from . import patches
-from .matmul import Timed
 from .plain_cost import CONSTANTS
+from .steps import Timed
 from .workload import Access, Sample
 
 ELEMENTS = 8  # Of each thread.

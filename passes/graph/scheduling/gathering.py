@@ -30,13 +30,11 @@ from ..fusion.axes import merge_axes, split_axes
 from ..fusion.rules import matmul_nest_of, slots_of
 from ..plan import Kernel, Launch, Part, Tiling
 from . import convolution
-from .matmul import Timed, column_seconds
+from .matmul import column_seconds
 from .staging import Staged, Temporaries, overlaps, padded_copy
+from .steps import Timed
 from .workload import Sample, suits_tma, traffic
 
-# The seconds that one multiprocessor of an H200 takes for an element that is gathered by itself, for one that
-# is gathered in a vector, and for one of an unaligned window.
-_SINGLY, _IN_VECTORS, _UNALIGNED = 0.105e-9, 0.055e-9, 0.05e-9
 _ROWS = (64, 128, 256)
 _MAX_K = 160  # The elements of a row that are gathered at once, each into a register.
 _ROOMY_K = 120  # More than this take the registers of other blocks, and the gather slows in proportion.
@@ -44,7 +42,6 @@ _MAX_COLUMNS = {False: 128, True: 256}  # By whether vectors are gathered, which
 _MAX_REGISTERS = 128 * 256  # For a block's accumulator and its gathered operand together.
 _OVERHEAD = 128  # A producer takes as long to find the vectors' columns as to copy so many more rows.
 _ALONE = 1.5  # The slowdown of a block that no other shares a multiprocessor with.
-_STALL = 0.15e-6  # Of each step of a loop that gathers into registers.
 _IM2COL_DOUBT = 1.05  # Rows load at the same rate in either mode, but only boxes can be multicast.
 
 _Setting = tuple[Architecture, Options, Sample]
@@ -90,8 +87,8 @@ def _sides(kernel: Kernel, node: Reduce, sample: Sample) -> tuple[Axis, Axis]:
 def _weight_seconds(weight: Node, batch: set[Axis], sample: Sample) -> float:
     """For each element, beyond what TMA would take."""
     if not isinstance(weight, Read) or window(weight, weight.axes - batch) is None:
-        return _SINGLY
-    return 0 if suits_tma(weight, batch, sample) else _UNALIGNED
+        return cost.GATHERED_SINGLY
+    return 0 if suits_tma(weight, batch, sample) else cost.UNALIGNED
 
 
 def _even_part(extent: int, most: int, step: int) -> int:
@@ -154,11 +151,13 @@ def _by_threads(kernel: Kernel, node: Reduce, setting: _Setting) -> _Choices:
     ):
         choice, steps = MatmulConfig(tile := TileShape(height, width, depth)), ceil(length / depth)
         gathering = (
-            (height + _OVERHEAD) * _IN_VECTORS if in_vectors else height * _SINGLY * max(depth / _ROOMY_K, 1)
+            (height + _OVERHEAD) * cost.GATHERED_IN_VECTORS
+            if in_vectors
+            else height * cost.GATHERED_SINGLY * max(depth / _ROOMY_K, 1)
         )
         loading = depth * (gathering + width * _weight_seconds(weight, set(batch), sample))
         step = cost.overlapped([loading, cost.step_limits(problem, tile, target)[0]])
-        step += (steps > 1 and not in_vectors) * _STALL
+        step += (steps > 1 and not in_vectors) * cost.GATHER_STALL
         _, leaving, fixed = cost.cost_terms(problem, choice, target)
         leaving += slots * height * width / (FLOAT_LANES * CLOCK) + column_seconds(kernel, columns, tile)
         busy = ceil(cost.blocks_of(problem, choice) / target.processors) * (steps * step + leaving)
@@ -176,5 +175,5 @@ def with_the_weight_packed(
     if weight.tensors and _weight_seconds(weight, set(batch), sample):
         axes = [x for x in (*batch, columns, *node.bound) if x in weight.axes]
         copy = padded_copy(weight, axes, kernel, temporaries)
-        copying = split_axes(with_fields(Kernel.storing(copy.tensor), fused=kernel.fused))
+        copying = split_axes(kernel.helper(copy.tensor))
         yield Staged([copying], kernel.with_values(replace(kernel.values, {weight: copy})))

@@ -10,8 +10,8 @@ from ...tile.block_shape import BLOCK_ELEMENTS, plain_warps
 from ..algebra.nodes import known
 from ..algebra.rewrite import walk
 from ..plan import Launch, Variants, launches_in
-from .matmul import Timed
 from .siblings import independent_tail
+from .steps import Timed
 from .workload import Sample
 
 MAX_PARAMETER_WORDS = 480  # Addresses and strides must fit the 4 kB of parameters.

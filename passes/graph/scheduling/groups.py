@@ -9,7 +9,6 @@ A weight's gradient needs no repair: a wide group's gradient is stored, and only
 """
 
 from collections.abc import Iterator
-from dataclasses import replace as with_fields
 
 from ....hardware.architectures import Architecture
 from ....hardware.cost import LINE_BYTES
@@ -54,7 +53,7 @@ def _joined(
         at = {outer: floordiv(group, index(count))}
         at |= {new: place * old.extent + old for new, old in ((inputs, channels), (outputs, filters))}
         last = kernel.with_values(replace(kernel.values, {node: read(tensor, [at.get(x, x) for x in wide])}))
-        return Staged([with_fields(Kernel.storing(tensor), fused=kernel.fused)], last)
+        return Staged([kernel.helper(tensor)], last)
     weight = select(apply("eq", by_input[group], by_output[group]), other, constant(0, other.dtype))
     main, taps = kernel.over(axes, by_output), [x for x in node.bound if x is not channels]
     copy = padded_copy(
@@ -64,7 +63,7 @@ def _joined(
     main = main.with_values(replace(main.values, {substitute([node], by_output)[0]: total}))
     main, mark = marking(main, outputs, temporaries)
     (mark,) = substitute([mark], dict.fromkeys(outer.axes, floordiv(group, index(count))))
-    copying = with_fields(Kernel.storing(copy.tensor), fused=kernel.fused)
+    copying = kernel.helper(copy.tensor)
     return Staged([copying], main, repair=repair_of(kernel, mark))
 
 

@@ -29,7 +29,8 @@ from ..fusion.rules import MAX_COLUMNS, MatmulNest, k_axis, matmul_nest_of, slot
 from ..plan import Kernel, Launch, Part, Store, Tiling, Variants, launches_in
 from .matmul_tiles import K_STEP, Extents, computed_tiles, scalar_tile, variants
 from .staging import crossed_reads
-from .workload import Access, Sample, axes_by_contiguity, traffic, workload_of
+from .steps import Timed
+from .workload import Access, Sample, traffic
 
 _FEW_QUERIES = 8  # So few become the columns of the MMAs (`tile-swap-operands`), and need no padding.
 _MMA_STEP = 16  # Tensor cores take K in sixteens, and swizzled rows need as many columns.
@@ -52,11 +53,6 @@ _SHORT_K = 1024
 _RESIDENT = 4  # Blocks on multiply-adds that share a multiprocessor, and wait for their loads together.
 _STREAMING = 0.6  # The share of its intake from L2 that one multiprocessor can draw from memory.
 _SHARED_READS = 60  # Over a tile's side, the issue slots that reading the operands adds to a multiply-add.
-
-
-class Timed(NamedTuple):
-    step: Launch | Variants
-    seconds: float
 
 
 def tilings(kernel: Kernel, target: Architecture, options: Options) -> Iterator[Timed]:
@@ -138,8 +134,8 @@ def _awkwardness(access: Access, sizes: Sequence[int]) -> float:
 
 
 def _work(kernel: Kernel, tiling: Tiling) -> _BlockTotals:
-    axes = axes_by_contiguity(kernel, sample := Sample())
-    work, sizes = workload_of(kernel, axes, sample), list(map(tiling.size, axes))
+    axes, work = Sample().workload(kernel)
+    sizes = list(map(tiling.size, axes))
     counts = [ceil(loop.extent / size) for loop, size in zip(work.loops, sizes)]
     trips = [1 if axis in tiling.grid else count for axis, count in zip(axes, counts)]
 

@@ -41,9 +41,9 @@ from ..algebra.rewrite import reduce as reduction
 from ..algebra.windows import innermost_first
 from ..fusion.rules import slots_of
 from ..plan import MAX_STORES, Kernel, Launch, Part, PatchWork, Store, Tiling, place_in
-from .matmul import Timed
 from .plain_cost import CONSTANTS
 from .staging import Staged, Temporaries
+from .steps import Timed
 from .workload import Sample, traffic
 
 THREADS = WARPGROUP * LANES
@@ -69,7 +69,7 @@ def _suits(kernel: Kernel) -> bool:
         return False
     if any(min(points(x.rows), points(x.columns)) > MAX_SIDE for x in matmuls_in(kernel.values)):
         return False
-    if any(not value.kinds.isdisjoint(("Fold", "Scan")) for value in kernel.values):
+    if kernel.has_ordered_loops:
         return False
     whole = all(store.place.axes == set(kernel.axes) for store in kernel.stores)
     return whole and all(
@@ -129,17 +129,16 @@ def _patch(
     kernel: Kernel, order: Sequence[Axis], along: Axis | None, rows: int, length: int
 ) -> Kernel | None:
     """The kernel over its patches, and last over the lanes of each. `order` is its axes, outermost first."""
-    contiguous = order[-1]
-    shared = [x for x, count in ((along, rows), (contiguous, length)) if x and count > 1]
+    outer, lanes = list[Node](order), Axis(INT, kernel.unused_name(), index(length))
+    if length > 1:
+        outer[-1] = axis(order[-1].name, floordiv(order[-1].extent, index(length)))
+        kernel = kernel.over([*outer, lanes], {order[-1]: outer[-1] * length + lanes})
+    shared = [x for x, count in ((along, rows), (lanes, length)) if x and count > 1]
     if (unrolled := _unrolled(kernel, shared, rows)) is None:
         return None
-    outer, lanes = list[Node](order), Axis(INT, kernel.unused_name(), index(length))
     if along and rows > 1:
         unrolled, outer[outer.index(along)] = _jammed(unrolled, along, rows)
-    if length == 1:
-        return with_fields(unrolled, axes=(*axes_among(outer), lanes))
-    outer[-1] = axis(contiguous.name, floordiv(contiguous.extent, index(length)))
-    return unrolled.over([*outer, lanes], {contiguous: outer[-1] * length + lanes})
+    return with_fields(unrolled, axes=(*axes_among(outer), lanes))
 
 
 def _dealt(patch: Kernel, work: PatchWork) -> Part | None:
@@ -206,7 +205,7 @@ def with_tables_transposed(kernel: Kernel, temporaries: Temporaries) -> Staged |
         axes = sorted(innermost_first(access)[::-1], key=lambda x: x is contiguous)
         reads[access] = place_in(temporaries.tensor(access, axes, kernel.op), axes)
     copies = dict.fromkeys(tensor for place in reads.values() for tensor in place.tensors)
-    earlier = [with_fields(Kernel.storing(x), fused=kernel.fused) for x in copies]
+    earlier = [kernel.helper(x) for x in copies]
     return Staged(earlier, kernel.with_values(replace(kernel.values, reads))) if reads else None
 
 
@@ -238,7 +237,7 @@ def in_strips(kernel: Kernel, temporaries: Temporaries) -> Iterator[Staged]:
         last = kernel.with_values(
             replace(kernel.values, {node: reduction(node.combiner, pieces, place_in(tensor, axes))})
         )
-        yield Staged([with_fields(Kernel.storing(tensor), fused=kernel.fused)], last)
+        yield Staged([kernel.helper(tensor)], last)
 
 
 class _Thread:

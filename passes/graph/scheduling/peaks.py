@@ -15,11 +15,11 @@ from ..algebra.windows import innermost_first
 from ..fusion.axes import merge_axes
 from ..fusion.layouts import renamed
 from ..plan import Kernel, Launch, Part, Store, launches_in, place_in
-from .matmul import Timed
 from .matmul_tiles import K_STEP
-from .search import Schedule, Search
+from .search import Search
 from .siblings import independent_tail
 from .staging import with_reductions_stored
+from .steps import Schedule, Timed
 from .workload import Sample, traffic
 
 LEAST_SAVING = 0.1  # Of the peak.

@@ -10,7 +10,6 @@ rows that end inside a box, so filler taps may lengthen the run.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace as with_fields
 from functools import partial
 from math import gcd
 
@@ -269,7 +268,7 @@ def repacked(
         sums: dict[Node, Node] = {x.node: new or repacker.by_channels(x) or x.node for x, new in own}
         last = kernel.with_values(replace(kernel.values, sums))
         if copies := copies_in(last.values):
-            earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
+            earlier = [split_axes(kernel.helper(x)) for x in copies]
             if rewrite is filling and not sums_pixels:
                 last, mark = marking(last, found[0].filters, temporaries)
                 yield Staged(earlier, last, _GROWTH, repair_of(kernel, mark))

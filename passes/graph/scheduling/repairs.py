@@ -14,8 +14,8 @@ from ..algebra.integers import at_least_zero
 from ..algebra.nodes import INT, ZERO, Axis, Node, Read, Reduce, index
 from ..algebra.rewrite import can_fail, find, substitute
 from ..plan import Kernel, Launch, Part, Store, launches_in, place_in
-from .matmul import Timed
 from .staging import Temporaries
+from .steps import Timed
 
 _MARKED = 2  # Filters. An axis of one would lose the guard that keeps the others from storing.
 _SKIPPING = 0.2  # The share of the time of a copy that its blocks take if they only read a few marks.

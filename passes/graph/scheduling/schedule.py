@@ -14,7 +14,6 @@ from .columns import join_column_sums
 from .decisions import decided
 from .grouping import share_launches
 from .joining import join_neighbours
-from .matmul import Timed
 from .padding import with_operands_padded
 from .peaks import (
     spare_bytes,
@@ -27,6 +26,7 @@ from .search import Search
 from .siblings import join_siblings
 from .stages import as_stage
 from .staging import Temporaries, with_column_values_first, with_results_unscattered
+from .steps import Timed
 from .variants import for_any_size
 
 

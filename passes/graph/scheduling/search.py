@@ -22,13 +22,12 @@ from . import convolution, flat, gathering, groups, matmul, patches, plain, repa
 from .duplicates import Duplicates
 from .emulation import in_bf16_parts, with_mixed_operands_split
 from .floor import floor_of
-from .matmul import Timed
 from .parts import taken_apart
 from .plain_cost import refilled_bytes
 from .repairs import timed_repair
 from .stages import draining_seconds
 from .staging import Staged, Temporaries
-from .steps import Schedule
+from .steps import Schedule, Timed
 from .vectors import unhidden_bytes, with_a_row
 from .workload import Sample, traffic
 
@@ -40,8 +39,8 @@ PARTIALS_COST = 4  # Few blocks fold the partial results, so each byte of those 
 FAR = 2.5  # The same factor, once the search has used up its effort.
 EFFORT = 30  # The kernels that are tiled in the search for one schedule, before it turns greedy.
 SHORTEST_PIECE, SHORTEST_MATMUL_PIECE = 16, 128
-THIN = 16
-FEW_ELEMENTS = 2**16
+THIN = 16  # A matmul with a shorter side leaves most of its tiles empty.
+FEW_ELEMENTS = 2**16  # Storing so few costs little more than a launch.
 
 
 def plain_launch(
@@ -129,9 +128,7 @@ class Search:
                     if self._effort > EFFORT and found[-1].seconds < min(plain_seconds, self._enough(floor)):
                         return sorted(found, key=lambda schedule: schedule.seconds)
         gave_up = self._effort > EFFORT and NEAR * floor + self.rates.launch < limit <= self._enough(floor)
-        if (
-            gave_up and rewrites and len(found) == tilings
-        ):  # One more rewrite costs little, as it never forks.
+        if gave_up and rewrites and len(found) == tilings:  # One more costs little, as it never forks.
             staged = staging.with_reductions_stored(kernel, self.temporaries)
             found += filter(None, [staged and self._in_turn(kernel, staged, limit, 0)])
         return sorted(found, key=lambda schedule: schedule.seconds)
@@ -280,9 +277,8 @@ class Search:
             (first,), least = staged.earlier, min(found, default=inf)
             partials = sum(map(self.sample.bytes, first.outputs)) * PARTIALS_COST / self.rates.memory
             found[seconds := self.best(first, 0).seconds + partials + self.floor(staged.last)] = staged
-            if (seconds > least / DOUBT and len(found) > 2) or seconds < NEAR * self.floor(
-                kernel
-            ) + self.rates.launch:
+            is_good = seconds < NEAR * self.floor(kernel) + self.rates.launch
+            if is_good or (seconds > least / DOUBT and len(found) > 2):
                 break
             length //= 2 if self.options.merge else 4  # A stage's pieces should just fill the blocks.
         best = (found[seconds] for seconds in sorted(found)[:2])

@@ -8,7 +8,8 @@ from ..algebra.nodes import INT, Axis, Read, known
 from ..algebra.rewrite import find
 from ..fusion.rules import matmul_nest_of, size_of
 from ..plan import Kernel, Launch, Variants
-from .search import Schedule, Search
+from .search import Search
+from .steps import Schedule
 
 _LOOK_BACK = 16  # Steps. Siblings are written near each other, and a limit keeps the search linear.
 _MAX_NODES = 200

@@ -16,7 +16,7 @@ from ...tile.block_shape import MAX_ELEMENTS_PER_THREAD
 from ..plan import Launch, Part, Variants
 from . import plain
 from .plain_cost import TileSizes, seconds, tiles_of
-from .workload import Sample, Workload, axes_by_contiguity, workload_of
+from .workload import Sample, Workload
 
 STAGE_WARPS = WARPGROUP  # Any matmul can be tiled for one warpgroup, but a thin one cannot be for two.
 STREAMED_ROWS = 2 * SWIZZLE_ROWS  # A TMA box then has 2 kB, and 2,048 rows are still 128 work tiles.
@@ -73,8 +73,7 @@ def _best(work: Workload, target: Architecture, elements: int) -> TileSizes:
 def _retiled(part: Part, target: Architecture, warps: int) -> Part:
     if part.tiling.matmuls:
         return part
-    kernel, sample = part.kernel, Sample()
-    work = workload_of(kernel, axes := axes_by_contiguity(kernel, sample), sample)
+    axes, work = Sample().workload(kernel := part.kernel)
     if not work.loops or not all(loop.fixed for loop in work.loops):
         return part
     choice = _best(work, target, warps * LANES * MAX_ELEMENTS_PER_THREAD)

@@ -299,7 +299,7 @@ def with_operands_stored(kernel: Kernel, temporaries: Temporaries) -> Staged | N
             if operand.tensors and not (loadable or has_loop(operand) or unfolds(operand)):
                 reads[operand] = packed(operand, matmul, kernel, temporaries)
     copies = dict.fromkeys(tensor for place in reads.values() for tensor in place.tensors)
-    earlier = [split_axes(with_fields(Kernel.storing(x), fused=kernel.fused)) for x in copies]
+    earlier = [split_axes(kernel.helper(x)) for x in copies]
     last = kernel.with_values(replace(kernel.values, reads))
     return Staged(earlier, last, growth_for(reads)) if reads else None
 
@@ -384,7 +384,7 @@ def with_row_totals_stored(kernel: Kernel, temporaries: Temporaries) -> Staged |
             axes = memory_order(part)
             tensor = temporaries.tensor(part, axes, kernel.op)
             total = reduce(node.combiner, rows, read(tensor, axes))
-            first = with_fields(Kernel.storing(tensor), fused=kernel.fused)
+            first = kernel.helper(tensor)
             return Staged([first], kernel.with_values(replace(kernel.values, {node: total})))
     return None
 
@@ -421,5 +421,5 @@ def with_results_unscattered(kernel: Kernel, temporaries: Temporaries) -> list[K
     filters = Axis(INT, longest.name, product(extents))
     (merged,) = substitute([part], dict(zip(last, unflatten(filters, extents))))
     tensor = temporaries.tensor(merged, [*outer, filters], kernel.op)
-    first, place = with_fields(Kernel.storing(tensor), fused=kernel.fused), [*outer, flatten(last, extents)]
+    first, place = kernel.helper(tensor), [*outer, flatten(last, extents)]
     return [first, flattened(kernel.with_values(replace(kernel.values, {part: read(tensor, place)})))]

@@ -3,7 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .matmul import Timed
+from ..plan import Launch, Variants
+
+
+class Timed(NamedTuple):
+    step: Launch | Variants
+    seconds: float
 
 
 class Schedule(NamedTuple):

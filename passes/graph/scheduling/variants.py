@@ -19,8 +19,8 @@ from ..algebra.nodes import TRUE, Axis, Node, Reduce, Scan, Symbol, known
 from ..algebra.rewrite import find
 from ..plan import Kernel, Part, Tiling, Variants, launches_in
 from . import patches, plain
-from .matmul import Timed
-from .search import Schedule, Search
+from .search import Search
+from .steps import Schedule, Timed
 from .workload import Sample, traffic
 
 LENGTHS = (16, 256, 2048, 16384, 2**20)

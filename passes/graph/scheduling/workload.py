@@ -212,14 +212,15 @@ def suits_tma(access: Read, batch: Set[Axis], sample: Sample) -> bool:
     return regular and found.vector == VECTOR_BYTES and list(numbers)[found.axes[0]] not in batch
 
 
-def _access(access: Read, numbers: Mapping[Axis, int], sample: Sample, *rest: int) -> Access:
+def _access(
+    access: Read, numbers: Mapping[Axis, int], sample: Sample, passes: int, written: bool, footprint: int
+) -> Access:
     strides, multiple = _strides(access, sample)
     regular, size = sorted(strides, key=lambda axis: (strides[axis], numbers[axis])), access.dtype.bytes
     run = 1
     if regular and strides[regular[0]] == 1:
         length = 0 if access.tensor.zero_padded else sample(regular[0].extent)
         run = gcd(VECTOR_BYTES, multiple, length, *(strides[axis] for axis in regular[1:]))
-    passes, written, footprint = rest
     return Access(
         (*(numbers[axis] for axis in regular), *sorted(numbers[x] for x in access.axes - set(regular))),
         tuple(strides[axis] for axis in regular),
@@ -228,7 +229,7 @@ def _access(access: Read, numbers: Mapping[Axis, int], sample: Sample, *rest: in
         window(access, set(regular)) is None,
         any(at.tensors for at in access.indices),
         passes,
-        bool(written),
+        written,
         footprint,
         min(sample.points(access.axes) * size, sample.bytes(access.tensor)) - footprint,
         cached_row(access),

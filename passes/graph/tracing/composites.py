@@ -9,15 +9,11 @@ from xdsl.ir import Operation
 from ....dialects.upstream import linalg, tm_tensor
 from ..algebra.build import apply, constant, convert, neutral, select
 from ..algebra.integers import at_least_zero
-from ..algebra.nodes import BOOL, F32, ONE, ZERO, Axis, Node, Scan, State, Tensor, axis, known
+from ..algebra.nodes import BOOL, F32, ONE, ZERO, Axis, Node, Scan, State, Tensor, axis, known, with_item
 from ..algebra.rewrite import reduce
 from .bodies import as_combiner, evaluate
 from .shaped import contents, deliver
 from .tracer import Formula, Tracer
-
-
-def _with(items: Sequence[Node], position: int, item: Node) -> list[Node]:
-    return [*items[:position], item, *items[position + 1 :]]
 
 
 def _widened(tracer: Tracer, op: Operation, source: Tensor) -> Tensor:
@@ -31,8 +27,8 @@ def _softmax(tracer: Tracer, op: Operation, x: Tensor, along: int) -> tuple[Tens
 
     def folded(combiner: str, source: Tensor) -> Tensor:
         j = axis("j", x.shape[along])
-        formula: Formula = lambda at: reduce(combiner, [j], tracer.read(source, _with(at, along, j)))  # noqa: E731
-        return tracer.define(op, _with(x.shape, along, ONE), x.element, formula)
+        formula: Formula = lambda at: reduce(combiner, [j], tracer.read(source, with_item(at, along, j)))  # noqa: E731
+        return tracer.define(op, with_item(x.shape, along, ONE), x.element, formula)
 
     def each(function: Callable[[Node, Node], Node], source: Tensor, rows: Tensor) -> Tensor:
         return tracer.define(
@@ -114,7 +110,7 @@ def scan(tracer: Tracer, op: tm_tensor.ScanOp) -> None:
         later = at_least_zero(at[along] - 1)
         value = tracer.read(source, at)
         if not op.inclusive:
-            earlier = tracer.read(source, _with(at, along, at[along] - 1), later)
+            earlier = tracer.read(source, with_item(at, along, at[along] - 1), later)
             value = select(later, earlier, tracer.read(start, [*at[:along], *at[along + 1 :]]))
         if not isinstance(at[along], Axis):
             return value

@@ -114,10 +114,9 @@ class _Versions:
 
 def _renamed(step: Step, homes: dict[Tensor, Tensor]) -> Step:
     def rule(node: Node) -> Node:
-        moved = isinstance(node, Read) and node.tensor in homes
-        return (
-            read(homes[node.tensor], node.indices, node.guard) if moved and isinstance(node, Read) else node
-        )
+        if isinstance(node, Read) and node.tensor in homes:
+            return read(homes[node.tensor], node.indices, node.guard)
+        return node
 
     def renamed(nodes: Sequence[Node]) -> list[Node]:
         return transform(nodes, rule, lambda node: not node.tensors.isdisjoint(homes))

@@ -32,9 +32,8 @@ from .scalars import dtype_of
 from .shaped import contents, deliver
 from .tracer import Tracer, Update
 
-_TABLE_COST = (
-    64  # A table of the last update for each place costs as much as comparing this many pairs, a place.
-)
+# A table of the last update for each place costs as much as comparing this many pairs, a place.
+_TABLE_COST = 64
 _LAUNCH_COST = 2**24  # And so do its two launches.
 
 

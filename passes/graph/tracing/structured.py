@@ -148,13 +148,13 @@ def _first_of_the_best(
 
 class _Nest:
     def __init__(self, tracer: Tracer, op: linalg.StructuredOp) -> None:
-        self.tracer, self.op = tracer, op
+        self.tracer, self.op, values = tracer, op, tuple(op.operands)
         self.operands = [
             found if isinstance(found := tracer.values[value], Node) else contents(tracer, op, value)
-            for value in (*op.inputs, *op.outputs)
+            for value in values
         ]
         self.maps, self.inputs = op.maps(), len(op.inputs)
-        shapes = {x: self._shape(found) for x, found in zip((*op.inputs, *op.outputs), self.operands)}
+        shapes = {x: self._shape(found) for x, found in zip(values, self.operands)}
         self.extents = [shapes[value][position] for value, position in op.loop_sources()]
         # A loop that is folded needs its own name. Other loops share names, and so share proofs.
         every = set(range(len(self.extents)))

@@ -37,9 +37,7 @@ from ..plan import Block, Plan, Require
 from .scalars import dtype_of
 
 MAX_DEPTH = 1000  # Of one op's formula. Formulas are emitted by recursion.
-_MAX_COPIED_DEPTH = (
-    32  # Formulas of the indices alone are copied into their readers at once, up to this depth.
-)
+_MAX_COPIED_DEPTH = 32  # Formulas of the indices alone, up to this depth, are copied into their readers.
 
 Formula = Callable[[Sequence[Node]], Node]
 
