@@ -108,7 +108,7 @@ def _lower_tosa(module: Any) -> None:
         pad = op.parent if op.name == "tensor.yield" else None
         if op.name == "linalg.fill" or (pad and any("_max" in use.owner.name for use in pad.result.uses)):
             seed = op.operands[0]
-            value = _maker(seed) == "arith.constant" and seed.owner.attributes["value"]
+            value: Any = _maker(seed) == "arith.constant" and seed.owner.attributes["value"]
             if isinstance(value, ir.FloatAttr) and abs(value.value) == _LARGEST.get(str(seed.type)):
                 infinity = {"value": ir.FloatAttr.get(seed.type, value.value * math.inf)}
                 op.operands[0] = ir.Operation.create(
