@@ -47,7 +47,9 @@ class LaunchForm(NamedTuple):
     """One for each pointer."""
     pads_with_nan: tuple[bool, ...]
     """One for each argument, or none if there is no descriptor."""
+    given_axes: int
     axes: int
+    """The grid's axes without the last ones of extent 1, each of which would cost every block a division."""
     zeros: tuple[str | bool, ...]
     """The text of each float that is zero, since 0.0 equals -0.0."""
 
@@ -91,7 +93,7 @@ class TritonSignature:
             x for (name, value), type in zip(arguments.items(), self.types) for x in slots(name, type, value)
         ]
 
-    def key(self, arguments: dict[str, Any], grid: Sequence[int]) -> LaunchKey:
+    def key(self, arguments: dict[str, Any], grid: tuple[int, ...]) -> LaunchKey:
         if self.names is None:
             flat = self.slots(arguments)
             values, pads = [slot.value for slot in flat], tuple(slot.pads_with_nan for slot in flat)
@@ -106,7 +108,10 @@ class TritonSignature:
             spans.append(span)
             storages.append(StorageForm(spans.index(span), size, address % VECTOR_BYTES, tensor.get_device()))
         zeros = tuple(values[place] == 0 and repr(values[place]) for place in self.floats)
-        return LaunchKey(LaunchForm(tuple(storages), pads, len(grid), zeros), (*values, *addresses, *grid))
+        axes = 3 if grid[2:] not in ((), (1,)) else 2 if grid[1:2] not in ((), (1,)) else 1
+        return LaunchKey(
+            LaunchForm(tuple(storages), pads, len(grid), axes, zeros), (*values, *addresses, *grid)
+        )
 
     def layout(self, form: LaunchForm) -> StorageLayout:
         aligned = tuple(x.size > 0 and not (x.size % VECTOR_BYTES or x.misalignment) for x in form.storages)

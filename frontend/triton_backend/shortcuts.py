@@ -40,7 +40,7 @@ class LaunchWriter(ShortcutWriter):
     ) -> None:
         assert isinstance(ready.call, GpuCall)
         self.kernel, self.signature = kernel, kernel.signature
-        self.forms, self.start = key.form.storages, len(key.values)
+        self.forms, self.axes, self.start = key.form.storages, key.form.axes, len(key.values)
         super().__init__(ready, ready.call, (*key.values, *given), {}, None, None, any_size)
         self.keywords = list(keywords)
         self.extents = key.values[self.signature.count + len(self.signature.pointers) :]
@@ -117,7 +117,8 @@ class LaunchWriter(ShortcutWriter):
         if self.any_size:
             axes = range(self.signature.count + len(self.tensors), self.start)
             values |= {n: f"grid[{axis}]" for axis, n in enumerate(axes)}
-            self.require(*(f"type({values[n]}) is int" for n in axes))
+            tests = [f"type({values[n]}) is int" for n in axes]
+            self.require(*tests, *(f"{values[n]} == 1" for n in axes[self.axes :]))
         self.lines += [f"a{n} = {value}" for n, value in values.items()]
 
     def test_storage(self, number: int, place: int, source: int) -> None:

@@ -19,6 +19,10 @@ def _divide_natural(a: Int, b: Int) -> tuple[Int, Int]:
         return quotient.select(b.compare("ne", 0), 0), remainder
     if a.most < b.least:
         return a.like(0), a
+    common = min(a.multiple, b.alignment) if (b.constant or 0).bit_count() != 1 else 1
+    if within := a.offset % common:  # The elements of a vector share a quotient, and stay neighbours.
+        quotient, remainder = _divide_natural(a.shifted(-within), b)
+        return quotient, remainder.shifted(within)
     kind = U32 if U32.holds(0, max(a.most, b.most)) else U64
     if b.constant is None:
         word = a.emit(f"div.{kind.suffix}", a.word(kind.bits), b.word(kind.bits))
@@ -28,7 +32,7 @@ def _divide_natural(a: Int, b: Int) -> tuple[Int, Int]:
     else:
         quotient = _multiply_by_reciprocal(a, b.constant, kind).knowing(0, a.most // b.constant)
     remainder = a.add(quotient.multiply(b, kind), kind, sign=-1)
-    return quotient, remainder.knowing(0, min(a.most, b.most - 1))
+    return quotient, remainder.knowing(0, min(a.most, b.most - 1), common)
 
 
 def _multiply_by_reciprocal(a: Int, divisor: int, kind: IntKind) -> Int:

@@ -234,6 +234,8 @@ def never_negative(value: SSAValue) -> bool:
                 return holds(parent.lb)
             terms = start_and_step(value) if isinstance(value, BlockArgument) else ()
             return all(map(holds, terms)) if terms else isinstance(parent, tile.GridOp)
+        if isinstance(op, tile.ReshapeOp | tile.BroadcastOp):
+            return holds(op.source)
         match tile.function_of(op):
             case "add" | "mul" | "div" | "floordiv" | "mod" | "min" | "select" | "or" | "xor":
                 return all(map(holds, op.operands[-2:]))

@@ -14,6 +14,7 @@ from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Layout, blocked, is_exchanged, is_short_row, patched
 from ..analysis.alignment import access_bytes, alignment_of, run_axis
 from ..analysis.flow import definer, result_of
+from ..analysis.runs import reads_vectors
 
 _INDEXED_WRITES = tile.ScatterOp | tile.AtomicOp
 OUTER_PRODUCT_RUN = 4  # Each operand of a thread's patch of the result is then one 16-byte read of f32.
@@ -54,6 +55,14 @@ def _kept_axes(op: tile.TransposeOp | tile.ReshapeOp) -> dict[int, int]:
     return {axis: old[key] for key, axis in new.items() if key in old}
 
 
+def _vector_axis(op: tile.IndexedOp) -> int | None:
+    """The axis along which the indexed elements are adjacent, if only within each vector."""
+    if (axis := run_axis(op)) is None and isinstance(op, tile.GatherOp | tile.ScatterOp):
+        shape = tile.shape_of(op.indices[-1].type)
+        return len(shape) - 1 if shape and reads_vectors(op, len(shape) - 1) else None
+    return axis
+
+
 def _accesses_along(
     layout_classes: dict[SSAValue, LayoutClass], start: LayoutClass, through: tuple[type[Operation], ...]
 ) -> Iterator[tuple[Operation, int, int]]:
@@ -77,7 +86,7 @@ def _accesses_along(
                 axis = op.axes.data.index(unit) if unit in op.axes.data else None
                 if axis is not None and axis in axes and layout_class.shape[axis] > 1:
                     yield op, axes[axis], access_bytes(op)[1] // tile.dtype_of(op.view.type).bytes
-            elif isinstance(op, tile.GatherOp | _INDEXED_WRITES) and (axis := run_axis(op)) in axes:
+            elif isinstance(op, tile.GatherOp | _INDEXED_WRITES) and (axis := _vector_axis(op)) in axes:
                 assert axis is not None
                 yield op, axes[axis], alignment_of(op.view).align // tile.dtype_of(op.view.type).bytes
 

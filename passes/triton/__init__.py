@@ -3,7 +3,7 @@
 | Module | Holds |
 | --- | --- |
 | `inline`, `to_tile`, `keep_axes` | the passes, in the order in which they run |
-| `kernel` | a kernel's parameters and its grid |
+| `kernel`, `divisions` | a kernel's parameters and its grid, and what the host plan tests about them |
 | `conversion`, `storages` | the walk that converts a kernel's body, and the arrays behind its pointers |
 | `control`, `memory`, `descriptors` | the rules for control flow and for memory |
 | `arithmetic`, `libdevice`, `tensors`, `matmuls` | the rules for computing |

@@ -16,8 +16,9 @@ from ...dialects import tile
 from ...dialects.builder import Builder
 from ...dialects.location import refuse
 from ...dialects.triton.types import shape_of
-from ..analysis.flow import terminator
-from ..rewriting import body_of
+from ..analysis.effects import is_pure
+from ..analysis.flow import is_inside, is_tile, terminator
+from ..rewriting import backward_slice, body_of, move
 from .storages import Storage
 
 
@@ -110,6 +111,17 @@ class Conversion:
         outer, self.builder = self.builder, self.builder.at_end(block)
         yield self.builder
         self.builder = outer
+
+
+def hoist(value: SSAValue, grid: tile.GridOp) -> bool:
+    """Move a value's computation to the host plan if that is possible, and return whether it is there."""
+    ops = backward_slice([value], lambda op: is_pure(op) and grid.is_ancestor(op))
+    made = {result for op in ops for result in op.results}
+    read = {value, *(x for op in ops for x in op.operands)} - made
+    if any(map(is_tile, made)) or any(is_inside(x, grid) for x in read):
+        return False
+    move(ops, Builder.before(grid))
+    return True
 
 
 def unsigned(builder: Builder, value: SSAValue) -> SSAValue:

@@ -7,16 +7,14 @@ from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import SSAValue
 
 from ...dialects import tile
-from ...dialects.builder import INDEX, Builder, constant_of
+from ...dialects.builder import INDEX, constant_of
 from ...dialects.definition import require
 from ...dialects.triton import memory
 from ...dialects.triton.types import DescriptorType, shape_of
 from ...hardware.architectures import VECTOR_BYTES
-from ..analysis.effects import is_pure
-from ..analysis.flow import is_inside, is_tile
-from ..rewriting import all_of, backward_slice, move, replace
+from ..rewriting import all_of, replace
 from ..windows.variants import all_true
-from .conversion import Conversion, Descriptor, Pointer, converts
+from .conversion import Conversion, Descriptor, Pointer, converts, hoist
 
 PAD_WITH_NAN = 2
 
@@ -44,12 +42,8 @@ def describe(
 def hoist_descriptors(grid: tile.GridOp) -> None:
     """Move those that are the same in every program to the host plan, where they can have tensor maps."""
     for aligned in all_of(tile.AssumeOp, grid):
-        ops = backward_slice(aligned.results, lambda op: is_pure(op) and grid.is_ancestor(op))
-        made = {result for op in ops for result in op.results}
-        if any(map(is_tile, made)) or any(is_inside(x, grid) for op in ops for x in set(op.operands) - made):
+        if not hoist(aligned.result, grid):
             replace(aligned, aligned.view)  # Only the host plan can test the alignment.
-        else:
-            move(ops, Builder.before(grid))
 
 
 @converts(memory.MakeDescriptorOp)

@@ -15,11 +15,12 @@ from ...dialects.triton import ops
 from ...dialects.triton.types import DescriptorType, PointerType, shape_of
 from ...hardware.architectures import VECTOR_BYTES
 from ..analysis.flow import ops_of
-from ..rewriting import all_of
+from ..rewriting import all_of, erase
 from ..tile.specialise import GENERAL
 from ..windows.variants import GENERAL_WINDOWS, all_true, choose_variant
 from . import arithmetic, control, descriptors, libdevice, matmuls, memory, tensors  # noqa: F401
 from .conversion import Conversion, Pointer, Value, converts, unsigned
+from .divisions import bound_divisions, index_divisions
 from .storages import Storage, reachable_storages
 
 
@@ -78,11 +79,16 @@ class _Parameters:
 
 
 def _add_general_variant(grid: tile.GridOp, multiples: dict[SSAValue, SSAValue]) -> None:
-    """Run the kernel only if the integers are the multiples that it takes them for, and otherwise a copy."""
+    """Run a copy of the kernel unless its integers are the multiples, and in the ranges, that it assumes."""
+    if not (multiples or index_divisions(grid)):
+        return
     plan = Builder.before(grid)
+    general = Builder.after(grid).insert(grid.clone(dict(multiples)))
     tests = [plan.apply("eq", rounded, argument) for rounded, argument in multiples.items()]
-    suits = all_true(plan, tests)
-    choose_variant(plan, suits, grid, plan.insert(grid.clone(dict(multiples))))
+    if tests := tests + list(bound_divisions(grid)):
+        choose_variant(plan, all_true(plan, tests), grid, general)
+    else:
+        erase(general)
 
 
 def convert_kernel(kernel: FuncOp, axes: int, one_device: bool, tested: bool) -> FuncOp:
@@ -103,8 +109,7 @@ def convert_kernel(kernel: FuncOp, axes: int, one_device: bool, tested: bool) ->
     storages = reachable_storages(kernel, pointers)
     conversion = Conversion(plan.at_end(grid.body.block), grid, storages, one_device)
     conversion.block(kernel.body.block, list(parameters.described(conversion, values)))
-    if parameters.multiples and not tested:
-        _add_general_variant(grid, parameters.multiples)
+    _add_general_variant(grid, {} if tested else parameters.multiples)
     function = FuncOp(name, (block.arg_types, ()), Region(block))
     function.location = kernel.location
     for variant in all_of(tile.GridOp, function):

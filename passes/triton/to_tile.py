@@ -6,7 +6,8 @@ becomes a gather or a scatter. `tile-find-windows` later turns those into window
 The plan takes the kernel's arguments, with an array for each pointer, and then the grid's extents, `x` first.
 There are as many of those as the kernel uses, and at least `axes`. Unless the caller has `tested` the
 `tt.divisibility` of each integer, the plan does so, and has a general variant of the kernel for when it
-fails. An atomic with the scope `sys` is refused, unless `one_device` says that no other device is running.
+fails. It likewise tests that the divisions of indices have positive operands.
+An atomic with the scope `sys` is refused, unless `one_device` says that no other device is running.
 
 A pointer with the attribute `warploom.storage = N` becomes an index into the array of argument N, so that
 pointers can share a storage. Argument N itself becomes an array and an index. `warploom.aligned` on it says

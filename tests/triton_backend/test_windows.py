@@ -321,3 +321,24 @@ def test_a_huge_bound_masks_nothing(limit):
     with triton_backend.enabled("ptx"):
         launch = _within[(2,)](x, out, torch.tensor([limit]), limit, limit)
     assert (out == x).all() and (limit % 16 or "tile.load" in launch.asm["async"])
+
+
+@triton.jit
+def _split_index(x, out, width, STEP: tl.constexpr):
+    at = tl.program_id(0) * STEP + tl.arange(0, 512)
+    mine = out + tl.program_id(0) * 512 + tl.arange(0, 512)
+    tl.store(mine, tl.load(x + 64 + at % width) + at // width)
+
+
+@pytest.mark.parametrize(
+    ("width", "step", "programs"), [(48, 512, 2), (-48, 512, 2), (7, 512, 2), (48, 2**29, 2), (48, 2**29, 6)]
+)
+def test_neighbours_share_a_division_only_where_its_operands_are_positive(width, step, programs):
+    x, out = torch.arange(128, dtype=torch.int32), torch.zeros(programs, 512, dtype=torch.int32)
+    with triton_backend.enabled("ptx"):
+        launch = _split_index[(programs, 1, 1)](x, out, width, step)
+    at = (torch.arange(programs)[:, None] * step + torch.arange(512)).int()
+    assert torch.equal(out, 64 + at.fmod(width) + at.div(width, rounding_mode="trunc"))
+    (run,) = launch.kernel.program.launches(*launch.placeholders())
+    is_shared = run.ptx.count("div.u32") == 1 and "ld.global.v4" in run.ptx
+    assert is_shared == (width == 48 and programs == 2)
