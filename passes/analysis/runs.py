@@ -4,6 +4,7 @@ An axis of a tile is divided into *runs* of one vector's length. Within every ru
 be constant, or count up by one from a multiple of that length.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -30,7 +31,12 @@ def _elementwise(function: str, operands: list[_Run], values: list[SSAValue], le
     if function == "sub" and not steps[1]:
         return _Run(steps[0], least)
     if not any(steps):
-        return _Run(0, min(operands[0].divisor * operands[1].divisor, ANYTHING) if function == "mul" else 1)
+        divisors = [x.divisor for x in operands[-2:]]
+        if function == "shl":
+            function, divisors[1] = "mul", 1 << (integer_of(values[1]) or 0) % 64
+        if function == "mul":
+            return _Run(0, min(divisors[0] * divisors[1], ANYTHING))
+        return _Run(0, min(divisors) if function in ("neg", "min", "max", "select", "rem", "mod") else 1)
     if least < length:
         return None
     if steps == ([0, 1] if function in ("gt", "le") else [1, 0]) and function in ("lt", "ge", "gt", "le"):
@@ -42,13 +48,8 @@ def _elementwise(function: str, operands: list[_Run], values: list[SSAValue], le
     return None
 
 
-def reads_vectors(op: tile.GatherOp | tile.ScatterOp, axis: int, likely: bool = False) -> bool:
-    """Whether each 16 bytes along an axis of the tile are one aligned vector, and share their mask."""
-    unit, align = alignment_of(op.view, likely)
-    length = VECTOR_BYTES // tile.dtype_of(op.view.type).bytes
-    moved = op.result if isinstance(op, tile.GatherOp) else op.value
-    if align < VECTOR_BYTES or tile.shape_of(moved.type)[axis] % length:
-        return False
+def _runs(length: int) -> Callable[[SSAValue, int | None], _Run | None]:
+    """A function that describes a value's runs along an axis, or gives None if it cannot."""
 
     def run_of(value: SSAValue, axis: int | None) -> _Run | None:
         shape = tile.shape_of(value.type)
@@ -80,6 +81,26 @@ def reads_vectors(op: tile.GatherOp | tile.ScatterOp, axis: int, likely: bool = 
         if function == "convert" and all(_is_wide_integer(x) for x in (owner.operands[0], value)):
             return runs[0]
         return _elementwise(function or "", runs, numbers, length)
+
+    return run_of
+
+
+def longest_vector(op: tile.IndexedOp, axis: int) -> int:
+    """The most elements along an axis that one access may move. A flat array's rows may start anywhere."""
+    length = alignment_of(op.view).align // tile.dtype_of(op.view.type).bytes
+    run = _runs(length)(op.indices[0], axis) if len(op.indices) == 1 else None
+    return min(length, run.divisor) if run else length
+
+
+def reads_vectors(op: tile.GatherOp | tile.ScatterOp, axis: int, likely: bool = False) -> bool:
+    """Whether each 16 bytes along an axis of the tile are one aligned vector, and share their mask."""
+    unit, align = alignment_of(op.view, likely)
+    length = VECTOR_BYTES // tile.dtype_of(op.view.type).bytes
+    moved = op.result if isinstance(op, tile.GatherOp) else op.value
+    if align < VECTOR_BYTES or tile.shape_of(moved.type)[axis] % length:
+        return False
+
+    run_of = _runs(length)
 
     def fits(value: SSAValue, step: int) -> bool:
         run = run_of(value, axis)

@@ -14,7 +14,7 @@ from ...hardware.architectures import LANES, VECTOR_BYTES
 from ...hardware.layout import Layout, blocked, is_exchanged, is_short_row, patched
 from ..analysis.alignment import access_bytes, alignment_of, run_axis
 from ..analysis.flow import definer, result_of
-from ..analysis.runs import reads_vectors
+from ..analysis.runs import longest_vector, reads_vectors
 
 _INDEXED_WRITES = tile.ScatterOp | tile.AtomicOp
 OUTER_PRODUCT_RUN = 4  # Each operand of a thread's patch of the result is then one 16-byte read of f32.
@@ -88,7 +88,7 @@ def _accesses_along(
                     yield op, axes[axis], access_bytes(op)[1] // tile.dtype_of(op.view.type).bytes
             elif isinstance(op, tile.GatherOp | _INDEXED_WRITES) and (axis := _vector_axis(op)) in axes:
                 assert axis is not None
-                yield op, axes[axis], alignment_of(op.view).align // tile.dtype_of(op.view.type).bytes
+                yield op, axes[axis], longest_vector(op, axis)
 
 
 def _preferred_runs(layout_classes: dict[SSAValue, LayoutClass], start: LayoutClass) -> dict[int, int]:

@@ -182,7 +182,7 @@ class Polynomials:
             return condition + (max(-_FAR, min(constant, _FAR)) - constant)
         if len(wide) > 1 or len(wide[0]) > 1:
             return condition
-        (symbol,), factor = wide[0], condition.terms[wide[0]]
+        symbol, factor = product(wide[0]), condition.terms[wide[0]]
         if (key := (symbol, limit := _FAR // abs(factor))) not in self._clamps:
             owner = (value := self.values[symbol]).owner
             builder = (

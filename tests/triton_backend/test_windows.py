@@ -342,3 +342,17 @@ def test_neighbours_share_a_division_only_where_its_operands_are_positive(width,
     (run,) = launch.kernel.program.launches(*launch.placeholders())
     is_shared = run.ptx.count("div.u32") == 1 and "ld.global.v4" in run.ptx
     assert is_shared == (width == 48 and programs == 2)
+
+
+@triton.jit
+def _copy_row(x, out, length):
+    at = tl.program_id(0) * length + tl.arange(0, 1024)
+    tl.store(out + at, tl.load(x + at, tl.arange(0, 1024) < length), tl.arange(0, 1024) < length)
+
+
+@pytest.mark.parametrize(("length", "lanes"), [(1003, "lane = [32:d0*1]"), (1008, "lane = [32:d0*4]")])
+def test_neighbouring_lanes_take_neighbouring_elements_of_rows_that_have_no_vectors(length, lanes):
+    x, out = torch.randn(2, length), torch.empty(2, length)
+    with triton_backend.enabled("ptx"):
+        launch = _copy_row[(2,)](x, out, length)
+    assert torch.equal(out, x) and lanes in launch.asm["async"]
