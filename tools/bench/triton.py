@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from itertools import cycle
+from statistics import median
 from typing import Any
 
 import torch
@@ -69,7 +70,10 @@ def _attention(causal: bool, quick: bool) -> Row:
 
 
 def _library(name: str, heading: str, quick: bool) -> Row:
-    """Time a forward and a backward pass. Some ops wait for the GPU, so they are called and not replayed."""
+    """Time a forward and a backward pass. Some ops wait for the GPU, so they are called and not replayed.
+
+    Small ops are bound by the host, and waking autograd's thread would vary their time by a third.
+    """
     sides, results, cotangents = {"Triton": nullcontext, "ours": triton_backend.enabled}, {}, []
     for side, context in sides.items():
         with context():
@@ -79,11 +83,12 @@ def _library(name: str, heading: str, quick: bool) -> Row:
     if failure := fault(results.pop("ours"), [results.pop("Triton")], Sizes().dtype):
         return {"case": name, "failure": failure}
     step, times = partial(built(name, Sizes(), "cuda").step, cotangents), {side: [] for side in sides}
-    for _ in range(2 if quick else QUICK_ROUNDS):
-        for side, context in sides.items():
-            with context():
-                times[side].append(seconds_of(step, STEPS))
-    theirs, ours = map(min, times.values())
+    with torch.autograd.set_multithreading_enabled(False):
+        for _ in range(3 if quick else QUICK_ROUNDS):
+            for side, context in sides.items():
+                with context():
+                    times[side].append(seconds_of(step, STEPS))
+    theirs, ours = map(median, times.values())
     return {"case": name, "Triton us": theirs * 1e6, "ours us": ours * 1e6, f"{heading} ratio": theirs / ours}
 
 
