@@ -7,7 +7,7 @@ from abc import ABC
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
-from xdsl.dialects import tensor
+from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import I64, BoolAttr, DenseArrayBase, IntegerAttr, TensorType, i1, i64
 from xdsl.dialects.utils import AbstractYieldOperation
 from xdsl.ir import Attribute, Block, Dialect, Region, SSAValue
@@ -84,10 +84,15 @@ class _Op(Sugar, ABC):
         return inputs, outputs
 
     def test(self, builder: Expansion, arguments: Values) -> SSAValue:
+        """The body's comparison. A plain one of floats cannot order a NaN, so that is put last."""
         results = builder.call(self.body.block, arguments)
         if [result.type for result in results] != [i1]:
             raise VerifyException("its body must yield one i1")
-        return results[0]
+        if not isinstance(plain := results[0].owner, arith.CmpfOp) or {plain.lhs, plain.rhs} - {*arguments}:
+            return results[0]
+        first, second = sorted(plain.operands, key=arguments.index)
+        has_nan, is_number = arith.CmpfOp(first, second, "uno"), arith.CmpfOp(first, first, "ord")
+        return builder.select(builder.value(has_nan), builder.value(is_number), results[0])
 
 
 def _axis(dimension: IntegerAttr, arrays: Values) -> int:

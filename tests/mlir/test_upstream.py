@@ -338,6 +338,22 @@ def test_irees_sort_is_stable(extent, length, predicate, place):
     gives(text, [keys, values], [np.take_along_axis(x, order, 0) for x in (keys, values)], place)
 
 
+@pytest.mark.parametrize(("length", "comparison"), [(9, "olt, %a, %b"), (300, "uge, %b, %a")])
+def test_a_plain_comparison_sorts_nans_last(length, comparison, place):
+    type = f"tensor<{length}xf32>"
+    text = f"""func.func @main(%keys: {type}) -> {type} {{
+      %y = iree_linalg_ext.sort dimension(0) outs(%keys : {type}) {{
+      ^bb0(%a: f32, %b: f32):
+        %first = arith.cmpf {comparison} : f32
+        iree_linalg_ext.yield %first : i1
+      }} -> {type}
+      return %y : {type}
+    }}"""
+    keys = np.random.default_rng(0).standard_normal(length, np.float32)
+    keys[1::4] = np.nan
+    gives(text, [keys], [np.sort(keys)], place)
+
+
 @pytest.mark.parametrize("length", [300, 4200])
 def test_irees_topk_prefers_lower_indices(length, place):
     text = """func.func @main(%x: tensor<300xf32>) -> (tensor<4xf32>, tensor<4xi32>) {
