@@ -167,7 +167,10 @@ def _reordered(v: Any, step: int, width: int) -> Any:
 def attend(
     q: Any, k: Any, v: Any, span: Any, rows: Any, extras: Extras, options: AttentionOptions, step: int
 ) -> Any:
-    """Attend a tile of queries to a range of one head's keys. Return the output and the log-sum-exp."""
+    """Attend a tile of queries to a range of one head's keys.
+
+    Return the output, each row's largest score, and its sum of exponentials relative to that score.
+    """
     batch, head, query, queries = rows
     row_max, total = wl.full((q.shape[0], 1), LOWEST, wl.f32), wl.zeros((q.shape[0], 1), wl.f32)
     out = wl.zeros(q.shape, wl.f32)
@@ -202,7 +205,7 @@ def attend(
         else:  # Widening 8-bit values costs less than transposing them.
             dtype = wl.f16 if _is_fp8(q) else v.dtype
             out = out * decay + p.astype(dtype) @ v.load((j, 0), (step, q.shape[1])).astype(dtype)
-    return out * wl.where(total == 0, 0, 1 / (1 - options.dropout) / total), row_max + wl.log(total)
+    return out * wl.where(total == 0, 0, 1 / (1 - options.dropout) / total), row_max, total
 
 
 def check_shapes(q: Any, k: Any, v: Any, dim: int) -> None:
@@ -233,7 +236,8 @@ def prefill(
         tile = q[b, h].load((i, 0), (height, width))
         keys = k[b, h // group]
         values = v[b, h // group] if reordered is None else ReorderedValues(reordered[b, h // group])
-        o, log_sum = attend(tile, keys, values, span, rows, own, RULE, step)
+        o, row_max, total = attend(tile, keys, values, span, rows, own, RULE, step)
+        log_sum = row_max + wl.log(total)
         out[b, h].store((i, 0), o)
         if RULE.lse:
             lse[b, h].store(i, log_sum[:, 0])

@@ -41,14 +41,34 @@ def _stacked_queries(q: Any, at: Any, stacking: Stacking, dim: int, tile: Any) -
     return q.gather((b, head, query, column), mask=(row < count) & (column < dim)), (b, head, query, queries)
 
 
-def _merge(parts: Any, weights: Any, out: Any, lse: Any, at: Any, stacking: Stacking, width: int) -> None:
-    """Combine one row's partial results, each weighted by its log-sum-exp."""
+class Parts(NamedTuple):
+    """What `attend` gave for each split of the keys, by batch, key head, split and row.
+
+    A log-sum-exp could not stand for the last two, since a huge maximum would absorb the sum.
+    """
+
+    outputs: Any
+    maxima: Any
+    totals: Any
+
+    def store(self, at: tuple[Any, ...], row: Any, results: tuple[Any, ...]) -> None:
+        self.outputs[at].store((row, 0), results[0])
+        self.maxima[at].store(row, results[1][:, 0])
+        self.totals[at].store(row, results[2][:, 0])
+
+
+def _empty_parts(shape: tuple[Any, ...], dim: int) -> Parts:
+    return Parts(wl.empty((*shape, dim), wl.f32), wl.empty(shape, wl.f32), wl.empty(shape, wl.f32))
+
+
+def _merge(parts: Parts, out: Any, lse: Any, at: Any, stacking: Stacking, width: int) -> None:
+    """Combine one row's partial results, each weighted by its sum of exponentials."""
     (b, h, i), (group, queries, _) = at, stacking
-    log_sum = weights[b, h, :, i].load(0, MAX_SPLITS, fill=-math.inf)[:, None]
-    row_max = wl.maximum(log_sum.max(axis=0, keepdims=True), LOWEST)
-    shares = wl.exp(log_sum - row_max)
+    maxima = parts.maxima[b, h, :, i].load(0, MAX_SPLITS, fill=LOWEST)[:, None]
+    row_max = maxima.max(axis=0, keepdims=True)
+    shares = parts.totals[b, h, :, i].load(0, MAX_SPLITS)[:, None] * wl.exp(maxima - row_max)
     total = shares.sum(axis=0, keepdims=True)
-    o = (parts[b, h, :, i].load((0, 0), (MAX_SPLITS, width)) * shares).sum(axis=0, keepdims=True)
+    o = (parts.outputs[b, h, :, i].load((0, 0), (MAX_SPLITS, width)) * shares).sum(axis=0, keepdims=True)
     head, query = h * group + i // queries, i % queries
     out[b, head].store((query, 0), o * wl.where(total == 0, 0, 1 / total))
     if lse is not None:
@@ -64,18 +84,16 @@ def decode(
     stacking, extras = _stacking(q, heads), extras_for(q, k, bias, seed)
     count = stacking.count
     length = max(wl.cdiv(keys, _splits(batch * heads * wl.cdiv(count, height)) * step), 1) * step
-    parts = wl.empty((batch, heads, max(wl.cdiv(keys, length), 1), count, DIM), wl.f32)
-    weights = wl.empty(parts.shape[:4], wl.f32)
+    splits = max(wl.cdiv(keys, length), 1)
+    parts = _empty_parts((batch, heads, splits, count), DIM)
 
-    for part, b, h, i in wl.grid((parts.shape[2], batch, heads, count), step=(1, 1, 1, height), cluster=1):
+    for part, b, h, i in wl.grid((splits, batch, heads, count), step=(1, 1, 1, height), cluster=1):
         tile, rows = _stacked_queries(q, (b, h, i), stacking, DIM, TILE)
         span = part * length, min((part + 1) * length, keys)
-        o, log_sum = attend(tile, k[b, h], v[b, h], span, rows, extras, RULE, step)
-        parts[b, h, part].store((i, 0), o)
-        weights[b, h, part].store(i, log_sum[:, 0])
+        parts.store((b, h, part), i, attend(tile, k[b, h], v[b, h], span, rows, extras, RULE, step))
 
     for b, h, i in wl.grid((batch, heads, count)):
-        _merge(parts, weights, out, lse, (b, h, i), stacking, width)
+        _merge(parts, out, lse, (b, h, i), stacking, width)
     return (out, lse) if RULE.lse else out
 
 
@@ -129,8 +147,7 @@ def paged_decode(
     stacking = _stacking(q, heads)
     count = stacking.count
     splits = _splits(batch * heads * wl.cdiv(count, height), resident=2)  # Two such blocks share an SM.
-    parts = wl.empty((batch, heads, splits, count, DIM), wl.f32)
-    weights = wl.empty(parts.shape[:4], wl.f32)
+    parts = _empty_parts((batch, heads, splits, count), DIM)
 
     for part, b, h, i in wl.grid((splits, batch, heads, count), step=(1, 1, 1, height), cluster=1):
         keys = max(min(int(lengths[b]), table.shape[1] * PAGE), 0)
@@ -138,12 +155,11 @@ def paged_decode(
         tile, rows = _stacked_queries(q, (b, h, i), stacking, DIM, TILE)
         span = part * length, min((part + 1) * length, keys)
         pages = [Pages(x, table[b], h, PAGE, (keys, DIM), x.dtype) for x in (k, v)]
-        o, log_sum = attend(tile, pages[0], pages[1], span, rows, Extras(None, None), RULE, step)
-        parts[b, h, part].store((i, 0), o)
-        weights[b, h, part].store(i, log_sum[:, 0])
+        results = attend(tile, pages[0], pages[1], span, rows, Extras(None, None), RULE, step)
+        parts.store((b, h, part), i, results)
 
     for b, h, i in wl.grid((batch, heads, count)):
         if h == 0 and i == 0:
             _check_pages(table[b], int(lengths[b]), k.shape[0], PAGE)
-        _merge(parts, weights, out, lse, (b, h, i), stacking, width)
+        _merge(parts, out, lse, (b, h, i), stacking, width)
     return (out, lse) if RULE.lse else out

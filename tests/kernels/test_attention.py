@@ -189,8 +189,9 @@ def test_refusals(arrays, keywords, complaint):
         kernels.attention(*arrays, **keywords)
 
 
-def test_a_row_that_is_masked_with_the_lowest_float_takes_the_mean():
-    (q, k, v), bias = inputs(32, 32), np.zeros((32, 32), np.float32)
+@pytest.mark.parametrize(("queries", "keys"), [(80, 32), (6, 130)])
+def test_a_row_that_is_masked_with_the_lowest_float_takes_the_mean(queries, keys):
+    (q, k, v), bias = inputs(queries, keys), np.zeros((queries, keys), np.float32)
     bias[3], bias[4], bias[5, 1:] = np.finfo(np.float32).min, -np.inf, np.finfo(np.float32).min
     result = kernels.attention.compile(q, k, v, bias=bias).interpret(q, k, v, bias, level="ptx")
     rows, values = result[0, 0, 3:6].astype(np.float32), v[0, 0].astype(np.float32)
