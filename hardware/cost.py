@@ -7,6 +7,7 @@ global memory is a lower bound on the whole kernel.
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from math import ceil, gcd, prod
 from typing import NamedTuple
 
@@ -84,7 +85,7 @@ RATES = {
 
 def rates_of(target: Architecture) -> Rates:
     """The target's measured rates, or the default target's if it has none."""
-    return RATES.get(target.name, RATES[DEFAULT_ARCHITECTURE])
+    return RATES.get(target.name) or RATES[DEFAULT_ARCHITECTURE]
 
 
 class MatmulProblem(NamedTuple):
@@ -126,11 +127,14 @@ class MatmulConfig(NamedTuple):
 
 
 class CostTerms(NamedTuple):
-    """Times in seconds. Unless memory-bound, a kernel takes `waves * (steps * step + epilogue) + fixed`."""
+    """In seconds. Unless memory-bound, a kernel takes `waves * (steps * step + epilogue) + fixed`."""
 
+    waves: int
     step: float
     epilogue: float
     fixed: float
+    activities: tuple[float, float, float]
+    """What overlaps in a step: the tensor cores, the traffic from L2, and the latency."""
 
 
 class Estimate(NamedTuple):
@@ -143,6 +147,7 @@ def _round_up(extent: int, step: int) -> int:
     return -(-extent // step) * step
 
 
+@lru_cache(1024)
 def swaps(rows: int, columns: int) -> bool:
     """Whether a tile needs less padding when transposed. An MMA's M is a multiple of 64, and its N of 8."""
 
@@ -153,7 +158,8 @@ def swaps(rows: int, columns: int) -> bool:
 
 
 def _stage_bytes(problem: MatmulProblem, tile: TileShape) -> float:
-    return tile.k * sum(sides_of(problem, tile))
+    left, right = sides_of(problem, tile)
+    return tile.k * (left + right)
 
 
 def stages_of(
@@ -180,10 +186,7 @@ def blocks_of(problem: MatmulProblem, choice: MatmulConfig) -> int:
     return clusters * choice.cluster * choice.split
 
 
-def _waves(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> int:
-    return ceil(blocks_of(problem, choice) / target.resident_blocks(choice.cluster))
-
-
+@lru_cache(4096)
 def _misalignment_factor(extents: tuple[int, int], window: tuple[int, int], size: float) -> float:
     """TMA's slowdown on a window, relative to whole, aligned cache lines. The contiguous axis comes last."""
     inside = prod(extent / max(_round_up(extent, length), 1) for extent, length in zip(extents, window))
@@ -193,21 +196,23 @@ def _misalignment_factor(extents: tuple[int, int], window: tuple[int, int], size
 
 def requested_bytes(problem: MatmulProblem, choice: MatmulConfig) -> tuple[float, float]:
     """What a block requests from TMA in each step, of either operand. A cluster divides the larger."""
-    left, right = (choice.tile.k * x for x in sides_of(problem, choice.tile))
+    left, right = sides_of(problem, choice.tile)
+    left, right = left * choice.tile.k, right * choice.tile.k
     return (left / choice.cluster, right) if left > right else (left, right / choice.cluster)
 
 
-def _requested(problem: MatmulProblem, choice: MatmulConfig) -> float:
-    """Those bytes, weighted by their misalignment."""
-    (rows, columns, k_size), (left, right) = choice.tile, requested_bytes(problem, choice)
+def _slowdowns(problem: MatmulProblem, tile: TileShape) -> tuple[float, float]:
+    """How much the misalignment of either operand slows TMA down."""
 
-    def misalignment(extent: int, length: int, k_major: bool, size: float) -> float:
+    def slowdown(extent: int, length: int, k_major: bool, size: float) -> float:
         if k_major:
-            return _misalignment_factor((extent, problem.k), (length, k_size), size)
-        return _misalignment_factor((problem.k, extent), (k_size, length), size)
+            return _misalignment_factor((extent, problem.k), (length, tile.k), size)
+        return _misalignment_factor((problem.k, extent), (tile.k, length), size)
 
-    left *= misalignment(problem.rows, rows, problem.left_k_major, problem.left_bytes)
-    return left + right * misalignment(problem.columns, columns, problem.right_k_major, problem.right_bytes)
+    return (
+        slowdown(problem.rows, tile.rows, problem.left_k_major, problem.left_bytes),
+        slowdown(problem.columns, tile.columns, problem.right_k_major, problem.right_bytes),
+    )
 
 
 def step_limits(problem: MatmulProblem, tile: TileShape, target: Architecture) -> tuple[float, float, float]:
@@ -222,33 +227,32 @@ def step_limits(problem: MatmulProblem, tile: TileShape, target: Architecture) -
     )
 
 
-def _step_seconds(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> dict[str, float]:
-    """The time of each activity that overlaps the others in one step along K."""
-    multiplying, taking, waiting = step_limits(problem, choice.tile, target)
-    busy = blocks_of(problem, choice) / max(_waves(problem, choice, target), 1) / target.processors
-    requests = _requested(problem, choice) * busy**CONTENTION / rates_of(target).requests
-    return {
-        "tensor cores": multiplying * busy**POWER + ENERGY * requests,
-        "L2": overlapped([taking, requests]),
-        "latency": waiting,
-    }
-
-
 def overlapped(times: Iterable[float], power: float = OVERLAP) -> float:
     """The time of overlapping activities: a little more than the longest, as they contend with each other."""
     return sum([time**power for time in times]) ** (1 / power)
 
 
-def cost_terms(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> CostTerms:
-    (tile, split, cluster), rates = choice, rates_of(target)
+@lru_cache(64)
+def _of_tile(problem: MatmulProblem, tile: TileShape, target: Architecture) -> tuple[float, ...]:
+    """What all splits and clusters share: the limits of a step, the slowdowns, and the epilogue's time."""
     stored = min(tile.rows, problem.rows) * min(tile.columns, problem.columns) * problem.result_bytes
     transposed = SCATTERED if tile.rows < wgmma.ROWS else TRANSPOSED
-    epilogue = stored / rates.outflow * (transposed if swaps(tile.rows, tile.columns) else STAGED)
+    epilogue = stored / rates_of(target).outflow * (transposed if swaps(tile.rows, tile.columns) else STAGED)
+    return *step_limits(problem, tile, target), *_slowdowns(problem, tile), epilogue
+
+
+def cost_terms(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> CostTerms:
+    (tile, split, cluster), rates, blocks = choice, rates_of(target), blocks_of(problem, choice)
+    multiplying, taking, waiting, slow_left, slow_right, epilogue = _of_tile(problem, tile, target)
+    waves, (left, right) = ceil(blocks / target.resident_blocks(cluster)), requested_bytes(problem, choice)
+    busy = blocks / max(waves, 1) / target.processors
+    requests = (left * slow_left + right * slow_right) * busy**CONTENTION / rates.requests
+    activities = multiplying * busy**POWER + ENERGY * requests, overlapped([taking, requests]), waiting
     fixed = rates.launch + rates.latency + (cluster > 1) * rates.pairing
     if split > 1:  # A second kernel adds up the partial results.
         parts = split * problem.batch * problem.rows * problem.columns * problem.matmuls * ACCUMULATOR_BYTES
         fixed += rates.relaunch + parts / rates.read_back
-    return CostTerms(overlapped(_step_seconds(problem, choice, target).values()), epilogue, fixed)
+    return CostTerms(waves, overlapped(activities), epilogue, fixed, activities)
 
 
 def _memory_seconds(problem: MatmulProblem, target: Architecture) -> float:
@@ -263,14 +267,15 @@ def _steps(problem: MatmulProblem, choice: MatmulConfig) -> int:
 
 
 def seconds(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> float:
-    step, epilogue, fixed = cost_terms(problem, choice, target)
+    waves, step, epilogue, fixed, _ = cost_terms(problem, choice, target)
     first = _stage_bytes(problem, choice.tile) / rates_of(target).intake
-    busy = first + _waves(problem, choice, target) * (_steps(problem, choice) * step + epilogue)
+    busy = first + waves * (_steps(problem, choice) * step + epilogue)
     return fixed + overlapped([busy, _memory_seconds(problem, target)])
 
 
 def estimate(problem: MatmulProblem, choice: MatmulConfig, target: Architecture) -> Estimate:
-    steps = _waves(problem, choice, target) * _steps(problem, choice)
-    totals = {name: steps * time for name, time in _step_seconds(problem, choice, target).items()}
+    terms = cost_terms(problem, choice, target)
+    steps = terms.waves * _steps(problem, choice)
+    totals = {name: steps * time for name, time in zip(("tensor cores", "L2", "latency"), terms.activities)}
     totals["memory"] = _memory_seconds(problem, target)
     return Estimate(seconds(problem, choice, target), max(totals, key=lambda name: totals[name]))

@@ -138,6 +138,7 @@ class Node:
 
 
 class Const(Node):
+    __slots__ = ()
     value: Any = _DETAIL
     identify: Any = staticmethod(repr)  # This tells 0.0 from -0.0, and makes NaN equal itself.
 
@@ -157,12 +158,14 @@ class Unknown:
 class Symbol(Node):
     """A scalar of the host plan: an extent, a stride, an argument or a loop's counter."""
 
+    __slots__ = ()
     detail: Unknown
 
 
 class Axis(Node):
     """An index from 0 up to its extent. Axes of one name advance together, even if their extents differ."""
 
+    __slots__ = ()
     name: str = _DETAIL
 
     @property
@@ -193,6 +196,7 @@ class Sum(Node):
 class Apply(Node):
     """A function of `tile.elementwise`, `convert`, `bitcast`, or `inside`: whether a lane is on its axis."""
 
+    __slots__ = ()
     function: str = _DETAIL
 
 
@@ -201,6 +205,8 @@ class Times(Node):
 
     A third operand, the scale, is a factor in the node's dtype, which is the same throughout a tile.
     """
+
+    __slots__ = ()
 
     @property
     def sides(self) -> tuple[Node, ...]:
@@ -214,6 +220,7 @@ class Times(Node):
 class Read(Node):
     """An element of a tensor. Where the guard is false the indices may be wild, and the value is junk."""
 
+    __slots__ = ()
     tensor: Tensor = _DETAIL
 
     @property
@@ -225,7 +232,7 @@ class Read(Node):
         return self.operands[1:]
 
     def finish(self) -> None:
-        self.tensors |= {self.tensor}
+        self.tensors = self.tensors.union((self.detail,))
 
 
 @dataclass(frozen=True)
@@ -237,6 +244,7 @@ class Complaint:
 class Check(Node):
     """Its first operand; and an error unless the second is true."""
 
+    __slots__ = ()
     detail: Complaint
 
     @staticmethod
@@ -246,6 +254,8 @@ class Check(Node):
 
 class Binder(Node):
     """A node that runs over axes of its own: its first `count` operands."""
+
+    __slots__ = ()
 
     @property
     def count(self) -> int:
@@ -261,6 +271,8 @@ class Binder(Node):
 
 class Reduce(Binder):
     """A combiner folded over some axes, in any order. Its detail is (combiner, count)."""
+
+    __slots__ = ()
 
     @property
     def combiner(self) -> str:
@@ -300,6 +312,8 @@ class Repeat(Fold):
 
 class State(Node):
     """What a loop carries, by name. Its operands are the axes along which it may vary."""
+
+    __slots__ = ()
 
 
 class Scan(Node):

@@ -75,7 +75,8 @@ def _found(kind: type[NodeT], *roots: Node) -> list[NodeT]:
 
 
 def reads_of(tensor: Tensor, roots: Iterable[Node]) -> list[Read]:
-    return [node for node in _found(Read, *roots) if node.detail is tensor]
+    nodes = walk(roots, lambda node: tensor in node.tensors)
+    return [node for node in nodes if type(node) is Read and node.detail is tensor]
 
 
 def rebuild(node: Node, operands: Sequence[Node]) -> Node:

@@ -245,13 +245,12 @@ class _Tiler:
         return list(map(loop, lengths))
 
     def seconds(self, loops: Sequence[_Loop], split: int, cluster: int) -> float:
-        configs = [MatmulConfig(loop.tile, split, cluster) for loop in loops]
-        terms = [cost.cost_terms(loop.problem, x, self.target) for loop, x in zip(loops, configs)]
-        waves = ceil(cost.blocks_of(loops[0].problem, configs[0]) / self.target.resident_blocks(cluster))
-        steps = sum(ceil(loop.steps / split) * own.step for loop, own in zip(loops, terms))
+        terms = [cost.cost_terms(x.problem, MatmulConfig(x.tile, split, cluster), self.target) for x in loops]
+        steps = sum([ceil(loop.steps / split) * own.step for loop, own in zip(loops, terms)])
         arithmetic = self.slots * prod(loops[0].tile[:2]) / (FLOAT_LANES * CLOCK) * (split == 1)
         arithmetic += column_seconds(self.kernel, self.columns, loops[0].tile) / split
-        busy = waves * max(steps + terms[0].epilogue + arithmetic, sum(loop.least for loop in loops) / split)
+        least = sum([loop.least for loop in loops]) / split
+        busy = terms[0].waves * max(steps + terms[0].epilogue + arithmetic, least)
         return terms[0].fixed + cost.overlapped([busy, self.memory_seconds])
 
     def has_room(self, loops: Sequence[_Loop], options: Options) -> bool:
@@ -267,7 +266,7 @@ class _Tiler:
     def candidates(
         self, options: Options, box: Callable[[int], dict[Axis, int] | None]
     ) -> Iterator[tuple[float, dict[Axis, int], MatmulConfig]]:
-        first, target = self.first, self.target
+        first = self.first
         for rows, columns in self.tiles(options):
             for count in BOX_PIXELS[:2] if first.sums_pixels else [rows]:
                 if count not in BOX_PIXELS or not (pixels := box(count)):
@@ -279,17 +278,18 @@ class _Tiler:
                         continue
                     sizes = {first.filters: rows} | pixels if first.sums_pixels else dict(pixels)
                     sizes |= {x.channels: loops[0].tile.k for x in self.found} | {self.columns: columns}
-                    for cluster in (1, 2) if "wgmma" in target.features else (1,):
-                        whole = MatmulConfig(loops[0].tile, 1, cluster)
-                        most = target.resident_blocks(cluster) // max(
-                            cost.blocks_of(loops[0].problem, whole), 1
-                        )
-                        most = min(most, loops[0].steps, tile_selection.MAX_SPLIT)
-                        for split in {
-                            1,
-                            max(most, 1) if len(loops) == 1 and not (options.split or self.is_whole) else 1,
-                        }:
-                            yield self.seconds(loops, split, cluster), sizes, whole._replace(split=split)
+                    for choice in self.configurations(loops, options):
+                        yield self.seconds(loops, choice.split, choice.cluster), sizes, choice
+
+    def configurations(self, loops: Sequence[_Loop], options: Options) -> Iterator[MatmulConfig]:
+        """Each size of cluster, with no split of K and with the largest that fits a wave."""
+        (problem, tile, steps, _), *others = loops
+        for cluster in (1, 2) if "wgmma" in self.target.features else (1,):
+            yield (whole := MatmulConfig(tile, 1, cluster))
+            most = self.target.resident_blocks(cluster) // max(cost.blocks_of(problem, whole), 1)
+            split = min(most, steps, tile_selection.MAX_SPLIT)
+            if split > 1 and not (others or options.split or self.is_whole):
+                yield MatmulConfig(tile, split, cluster)
 
     def launch(self, sizes: dict[Axis, int], choice: MatmulConfig, options: Options) -> Launch:
         positions = dict.fromkeys((axis.name for axis in self.rows), 0) | {self.columns.name: 1}

@@ -158,7 +158,7 @@ def _by_threads(kernel: Kernel, node: Reduce, setting: _Setting) -> _Choices:
         loading = depth * (gathering + width * _weight_seconds(weight, set(batch), sample))
         step = cost.overlapped([loading, cost.step_limits(problem, tile, target)[0]])
         step += (steps > 1 and not in_vectors) * cost.GATHER_STALL
-        _, leaving, fixed = cost.cost_terms(problem, choice, target)
+        _, _, leaving, fixed, _ = cost.cost_terms(problem, choice, target)
         leaving += slots * height * width / (FLOAT_LANES * CLOCK) + column_seconds(kernel, columns, tile)
         busy = ceil(cost.blocks_of(problem, choice) / target.processors) * (steps * step + leaving)
         busy = max(busy, steps * (rates.latency + _ALONE * step) * (not in_vectors))

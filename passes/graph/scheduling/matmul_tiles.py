@@ -114,7 +114,8 @@ def _time(problem: MatmulProblem, choice: MatmulConfig, extents: Extents, target
     """`cost.seconds` as a formula, in nanoseconds."""
     rates, (rows, columns) = cost.rates_of(target), cost.footprint(problem, choice)
     # With no batch there are no partial results, whose cost depends on the extents.
-    _, leaving, fixed = (x * _NANOSECONDS for x in cost.cost_terms(problem._replace(batch=0), choice, target))
+    terms = cost.cost_terms(problem._replace(batch=0), choice, target)
+    leaving, fixed = terms.epilogue * _NANOSECONDS, terms.fixed * _NANOSECONDS
     clusters = extents.batch * _over(extents.rows, rows) * _over(extents.columns, columns)
     blocks = clusters * (choice.cluster * choice.split)
     waves = apply("max", _over(blocks, target.resident_blocks(choice.cluster)), ONE)

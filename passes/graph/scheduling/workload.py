@@ -64,7 +64,7 @@ class Sample:
         """A kernel's axes by contiguity, and its workload over them."""
         if (found := self._workloads.get(kernel)) is None:
             axes = axes_by_contiguity(kernel, self)
-            found = self._workloads[kernel] = axes, workload_of(kernel, axes, self)
+            found = self._workloads[kernel] = axes, _workload(kernel, axes, self)
         return found
 
 
@@ -268,7 +268,7 @@ def _loops(kernel: Kernel, axes: list[Axis], reductions: list[Reduce], sample: S
     ]
 
 
-def workload_of(kernel: Kernel, axes: list[Axis], sample: Sample) -> Workload:
+def _workload(kernel: Kernel, axes: list[Axis], sample: Sample) -> Workload:
     """`axes` are all the kernel's, in the order in which the workload numbers them."""
     numbers, reductions = {axis: number for number, axis in enumerate(axes)}, find(Reduce, kernel.values)
     passes = _passes(kernel, reductions)
