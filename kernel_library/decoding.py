@@ -4,7 +4,6 @@ The heads that share their keys go in one tile, and blocks split the keys.
 A second kernel merges the results.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from ..frontend import language as wl
