@@ -89,6 +89,7 @@ def _source(module: Any) -> str:
     for node in module.graph.nodes:
         value = node.meta.get("example_value")
         _require(not isinstance(value, torch.Tensor) or type(value) is FakeTensor, "a subclass of Tensor")
+        parts.append(getattr(value, "device", None))  # The code may say just "cuda".
         parts += node.stack_trace, [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
         if node.op in ("get_attr", "call_module"):
             parts.append(_source(getattr(module, str(node.target), None)))

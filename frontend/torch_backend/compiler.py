@@ -33,7 +33,7 @@ from .comparison import RegionCall, compared
 from .decompositions import decompositions, guarded
 from .grouped import grouped_by_kernel
 from .inspection import RecordedProgram
-from .lifetimes import reuse_saved
+from .lifetimes import REUSED, reuse_saved, unless_retained
 from .prepare import prepare, trace_offsets
 from .regions import FxRegion, Partition, computations
 from .report import LOG, leave, reason_for
@@ -58,7 +58,10 @@ def _taking_a_list(module: GraphModule) -> Callable[..., Any]:
     with graph.inserting_before(next(iter(graph.nodes))):
         inputs, arguments = graph.find_nodes(op="placeholder"), graph.placeholder("arguments")
         for node in reversed(inputs):
-            node.replace_all_uses_with(graph.call_method("pop", (arguments,)))
+            value = graph.call_method("pop", (arguments,))
+            node.replace_all_uses_with(
+                graph.call_function(unless_retained, (value,)) if REUSED in node.meta else value
+            )
     for node in inputs:
         graph.erase_node(node)
     module.recompile()

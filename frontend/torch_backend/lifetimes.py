@@ -5,7 +5,6 @@ memory of every saved tensor, every gradient and its largest temporaries at once
 """
 
 from collections.abc import Hashable, Set
-from typing import Any
 
 import torch
 from torch._guards import TracingContext
@@ -22,6 +21,8 @@ _NEAR = 2  # So few contractions are not worth a region, if one ends after them 
 _FAR = 8  # A result that is wanted so many contractions later is stored in any case.
 _PARTS = 8  # Each region frees at least one part in so many of what was saved,
 LEAST_BYTES = 2**25  # and at least this much, since each region costs a call.
+REUSED = "warploom_reused"
+"""Set in the `meta` of a saved tensor that the backward graph writes over."""
 
 
 def _is_aligned(node: Node) -> bool:
@@ -71,6 +72,12 @@ def cuts(backward: Graph, borders: Set[Node]) -> set[Node]:
     return found
 
 
+def unless_retained(saved: torch.Tensor) -> torch.Tensor:
+    """A saved tensor to write over, or a copy of it if this backward pass may be run again."""
+    is_retained = torch._C._autograd._get_current_graph_task_keep_graph()  # pyright: ignore
+    return saved.clone() if is_retained else saved
+
+
 def reuse_saved(backward: Graph) -> None:
     """Write a contraction's large operand over the saved tensor that it is made from, as a loss's logits.
 
@@ -78,8 +85,9 @@ def reuse_saved(backward: Graph) -> None:
     is better made in that one's epilogue, and one with unaligned rows is better made in a padded copy.
     """
     inputs, end = backward.find_nodes(op="placeholder"), backward.output_node()
-    metadata: Any = TracingContext.get().fw_metadata
-    # PyTorch refuses to run the graph twice, as `retain_graph` asks, if any of these is left in the list.
+    if (metadata := getattr(TracingContext.try_get(), "fw_metadata", None)) is None:
+        return
+    # Unless the list is emptied, PyTorch refuses `retain_graph`, which `unless_retained` makes safe.
     donated, metadata.bw_donated_idxs = metadata.bw_donated_idxs or (), []
     for index in donated:
         old = example(saved := inputs[index])
@@ -103,4 +111,4 @@ def reuse_saved(backward: Graph) -> None:
         for user in users:
             user.replace_input_with(new, again)
         insert_before(end, aten.copy_.default, saved, shaped)
-        metadata.bw_donated_idxs.append(index)
+        saved.meta[REUSED] = True

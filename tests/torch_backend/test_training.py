@@ -329,6 +329,13 @@ def test_a_gradient_is_written_over_the_logits(device, monkeypatch):
     as_accurate(compiled(loss), loss, [half(2, 15, 8), half(8, 48), torch.arange(30)], device)
     assert [node.meta["val"].shape for node in written] == [(30, 48)]
 
+    step, x = compiled(loss), half(2, 15, 8).to(device).requires_grad_()
+    arguments = x, half(8, 48).to(device), torch.arange(30, device=device)
+    wanted, again = torch.autograd.grad(step(*arguments), x), step(*arguments)
+    for retained in (True, False):
+        torch.testing.assert_close(torch.autograd.grad(again, x, retain_graph=retained), wanted)
+    assert len(written) == 2
+
 
 def test_a_backward_graph_is_cut_to_free_what_was_saved(monkeypatch):
     regions = []
