@@ -19,7 +19,7 @@ def _divide_natural(a: Int, b: Int) -> tuple[Int, Int]:
         return quotient.select(b.compare("ne", 0), 0), remainder
     if a.most < b.least:
         return a.like(0), a
-    common = min(a.multiple, b.alignment) if (b.constant or 0).bit_count() != 1 else 1
+    common = min(a.multiple, b.alignment)
     if within := a.offset % common:  # The elements of a vector share a quotient, and stay neighbours.
         quotient, remainder = _divide_natural(a.shifted(-within), b)
         return quotient, remainder.shifted(within)

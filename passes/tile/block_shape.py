@@ -328,6 +328,12 @@ def _work_variation(grid: tile.GridOp) -> tuple[set[int], bool]:
     return uneven_axes, not uneven_axes and bool(_grid_axes_used_by(grid, looked_up))
 
 
+def _has_loaded_length(matmuls: list[tile.MatmulOp]) -> bool:
+    loops = [loop for op in matmuls if isinstance(loop := op.parent_op(), scf.ForOp)]
+    found = dependencies(x for loop in loops for x in controls(loop))
+    return any(isinstance(x.owner, tile.LoadOp | tile.GatherOp) for x in found)
+
+
 def _walks_a_list(grid: tile.GridOp, matmuls: list[tile.MatmulOp], warps: int) -> bool:
     """Whether one warpgroup runs dependent matmuls, in a loop whose length or whose addresses are loaded.
 
@@ -382,6 +388,8 @@ def _tensor_core_shape(grid: tile.GridOp, matmuls: list[tile.MatmulOp]) -> Block
     if _walks_a_list(grid, matmuls, warps) or (gathers_its_operand(grid) and not grid.blocks):
         return BlockShape(warps, persistent=False)
     last_axis = max((axis for axis, count in enumerate(work_tiles_along(grid)) if count != 1), default=None)
+    if by_warp and _has_loaded_length(matmuls):  # No order pairs long tiles with short ones.
+        uneven_axes = set[int]()
     return BlockShape(
         warps,
         persistent=not by_warp or grid.blocks is not None,

@@ -58,8 +58,8 @@ def _kept_axes(op: tile.TransposeOp | tile.ReshapeOp) -> dict[int, int]:
 def _vector_axis(op: tile.IndexedOp) -> int | None:
     """The axis along which the indexed elements are adjacent, if only within each vector."""
     if (axis := run_axis(op)) is None and isinstance(op, tile.GatherOp | tile.ScatterOp):
-        shape = tile.shape_of(op.indices[-1].type)
-        return len(shape) - 1 if shape and reads_vectors(op, len(shape) - 1) else None
+        axes = reversed(range(len(tile.shape_of(op.indices[-1].type))))
+        return next((x for x in axes if reads_vectors(op, x)), None)
     return axis
 
 

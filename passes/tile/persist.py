@@ -88,6 +88,8 @@ def _positions(
     if shape.grouped_raster:
         stacked = shape.cluster if shape.cluster_axis == len(counts) - 2 else 1
         return _grouped_raster(builder, number, counts, RASTER_GROUP // stacked)
+    if not shape.persistent:  # A block exists only if no count is 0. Its divisions then need no signs.
+        counts = [builder.apply("max", count, 1) for count in counts]
     return row_major(builder, number, counts)
 
 
