@@ -54,12 +54,13 @@ class TritonSource:
         layout: StorageLayout,
         options: Options,
         on_gpu: bool,
-        debug: bool = False,
+        debug: bool,
+        unfused: bool,
     ) -> None:
         self.text, self.signature, self.options = text, signature, options
         self.module = module = parse(text, "<Triton IR>")
         _annotate(module, signature.pointers, layout)
-        lower_triton(module, TritonToTile(layout.axes, one_device=not on_gpu, tested=True))
+        lower_triton(module, TritonToTile(layout.axes, one_device=not on_gpu, tested=True, unfused=unfused))
         module.attributes[ARCH] = StringAttr(options.arch or DEFAULT_ARCHITECTURE)
         if not debug:
             module.attributes[UNCHECKED] = UnitAttr()

@@ -8,7 +8,7 @@ from operator import index
 from typing import Any, cast
 
 from torch import Tensor
-from triton.knobs import runtime as runtime_knobs
+from triton import knobs
 
 from ... import interpreter
 from ...errors import ArgumentError, CompileError
@@ -103,12 +103,12 @@ class TritonLauncher:
                 (named := self.defaults.copy()).update(zip(function.arg_names, given), **keywords)
                 extents = grid(named)
             extents = tuple(extents) if type(extents) is list else extents
-        is_usual = not (function.debug or runtime_knobs.debug or function.pre_run_hooks)
+        is_usual = not (function.debug or knobs.runtime.debug or function.pre_run_hooks)
         if is_usual and (launch := self.shortcuts.run(given, keywords, extents)) is not MISSED:
             return launch
         values, debug = (
             (*given, *keywords.values()),
-            keywords.get("debug", function.debug) or runtime_knobs.debug,
+            keywords.get("debug", function.debug) or knobs.runtime.debug,
         )
         try:
             ready, key, is_new = self._find(function, given, keywords, _grid(extents), debug)
@@ -161,7 +161,9 @@ class TritonLauncher:
         if options.arch not in known.texts:
             known.texts[options.arch] = tracing.trace(function, binding, debug, options.arch)
         text = known.texts[options.arch]
-        name = text, signature.layout(key.form), options, is_gpu, debug
+        keywords = binding[2] | binding[0]
+        unfused = not keywords.get("enable_fp_fusion", knobs.language.default_fp_fusion)
+        name = text, signature.layout(key.form), options, is_gpu, debug, unfused
         if name not in self.sources:
             try:
                 self.sources[name] = TritonSource(text, signature, *name[1:])
@@ -169,7 +171,7 @@ class TritonLauncher:
                 self.sources[name] = str(refusal)
         if isinstance(source := self.sources[name], str):
             raise CompileError(source)
-        return source.kernel((binding[2] | binding[0]).get("num_warps"))
+        return source.kernel(keywords.get("num_warps"))
 
     def _prepare(
         self, function: Any, known: _Specialisation, binding: Any, key: LaunchKey, debug: bool

@@ -3,6 +3,7 @@
 # Triton has no `*` inside a tuple.
 # ruff: noqa: RUF005
 import math
+import re
 
 import pytest
 
@@ -212,3 +213,18 @@ def test_random_numbers_are_philox(device):
     zeros = torch.zeros(2, dtype=torch.int32)
     words = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
     check(_random, zeros, zeros, [torch.tensor([word, word]) for word in words])
+
+
+@triton.jit
+def _multiply_add(x, out):
+    at = tl.arange(0, 64)
+    values = tl.load(x + at)
+    tl.store(out + at, values * values + tl.load(out + at))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_products_are_rounded_when_fusion_is_off(device, simulated, dtype):
+    x = torch.randn(64, dtype=dtype)
+    launch = _multiply_add[(1,)](x, out := -(x * x), enable_fp_fusion=False)
+    assert not out.any()
+    assert not re.search(r"\bmul\.f(32|64)", launch.asm["ptx"])  # ptxas would fuse it.
