@@ -85,8 +85,9 @@ class TritonSignature:
         self.count = len(flat)
         self.pointers = [n for n, slot in enumerate(flat) if slot.type.startswith("*")]
         self.floats = [n for n, slot in enumerate(flat) if slot.type.startswith(("fp", "bf"))]
-        is_plain = all(isinstance(x, str) and not x.startswith("tensordesc") for x in self.types)
-        self.names = [slot.name for slot in flat] if is_plain else None
+        self.names = [slot.name for slot in flat]
+        self.has_tuples = any(isinstance(x, tuple) for x in self.types)
+        self.has_descriptors = any(str(x).startswith("tensordesc") for x in self.types)
 
     def slots(self, arguments: dict[str, Any]) -> list[Slot]:
         return [
@@ -94,7 +95,7 @@ class TritonSignature:
         ]
 
     def key(self, arguments: dict[str, Any], grid: tuple[int, ...]) -> LaunchKey:
-        if self.names is None:
+        if self.has_tuples or self.has_descriptors:
             flat = self.slots(arguments)
             values, pads = [slot.value for slot in flat], tuple(slot.pads_with_nan for slot in flat)
         else:

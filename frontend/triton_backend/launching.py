@@ -26,7 +26,7 @@ from . import tracing
 from .arguments import LaunchKey, TritonSignature, tensor_of, whole_storage
 from .kernels import TritonKernel, TritonLaunch, TritonSource
 from .report import FALLBACKS, Fallback
-from .shortcuts import LaunchWriter
+from .shortcuts import LaunchWriter, spread
 
 
 class Tuning(threading.local):
@@ -85,7 +85,8 @@ class TritonLauncher:
         self.level, self.keywords, self.fall_back = level, keywords, fall_back
         self.binder = tracing.binder_of(function)
         self.defaults = {x.name: x.default for x in function.params if x.has_default}
-        self.shortcuts = Shortcuts()
+        self.shortcuts, self.spreads = Shortcuts(), False
+        """Once a launch has had a descriptor, the shortcuts take the parts of each."""
         self.specialisations: dict[Hashable, _Specialisation] = {}
         self.sources: dict[Hashable, TritonSource | str] = {}
         """A string says why the kernel cannot be lowered."""
@@ -104,8 +105,13 @@ class TritonLauncher:
                 extents = grid(named)
             extents = tuple(extents) if type(extents) is list else extents
         is_usual = not (function.debug or knobs.runtime.debug or function.pre_run_hooks)
-        if is_usual and (launch := self.shortcuts.run(given, keywords, extents)) is not MISSED:
-            return launch
+        if is_usual:
+            if self.spreads:
+                launch = self.shortcuts.run(spread(given, keywords), {}, extents)
+            else:
+                launch = self.shortcuts.run(given, keywords, extents)
+            if launch is not MISSED:
+                return launch
         values, debug = (
             (*given, *keywords.values()),
             keywords.get("debug", function.debug) or knobs.runtime.debug,
@@ -120,9 +126,11 @@ class TritonLauncher:
             return self.fall_back(function, *given, grid=grid, warmup=False, **keywords)
         kernel = cast(TritonKernel, ready.holds())
         if not TUNING.is_probing:
-            is_plain = kernel.signature.names is not None  # It has no descriptor and no tuple.
-            if is_usual and is_plain and not (debug or TUNING.is_timing) and isinstance(ready.call, GpuCall):
-                writer = LaunchWriter(ready, kernel, key, values, [*keywords], function.arg_names, is_new)
+            self.spreads |= kernel.signature.has_descriptors
+            is_usual &= not (debug or TUNING.is_timing or kernel.signature.has_tuples)
+            if is_usual and isinstance(ready.call, GpuCall):
+                names = function.arg_names
+                writer = LaunchWriter(ready, kernel, key, given, keywords, names, is_new, self.spreads)
                 self.shortcuts.add_written(writer)
             for hook in function.pre_run_hooks:
                 hook(*given, **keywords)

@@ -3,10 +3,11 @@
 A shortcut tests all that Triton specialises on, so Triton's own binder need not run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...hardware.architectures import MAX_EXTENT, VECTOR_BYTES
 from ...hardware.dtypes import DTYPES
@@ -22,6 +23,17 @@ DIVISOR = 16  # Triton specialises on whether an integer is a multiple of this, 
 I32, I64 = range(-(2**31), 2**31), range(-(2**63), 2**63)
 
 
+def spread(given: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    """A launch's values, with the parts of each descriptor in its place, and then the keywords' names."""
+    flat: list[Any] = []
+    for x in (*given, *keywords.values(), *keywords):
+        if isinstance(x, TensorDescriptor):
+            flat += x.base, *x.shape, *x.strides, *x.block_shape, x.padding
+        else:
+            flat.append(x)
+    return flat
+
+
 class LaunchWriter(ShortcutWriter):
     """The values `aN` are those of the launch's key, followed by the caller's.
 
@@ -34,19 +46,23 @@ class LaunchWriter(ShortcutWriter):
         kernel: TritonKernel,
         key: LaunchKey,
         given: Sequence[Any],
-        keywords: Sequence[str],
+        keywords: Mapping[str, Any],
         parameters: Sequence[str],
         any_size: bool,
+        is_spread: bool,
     ) -> None:
+        """If `is_spread`, the shortcut takes what `spread` gives, and no keywords."""
         assert isinstance(ready.call, GpuCall)
         self.kernel, self.signature = kernel, kernel.signature
         self.forms, self.axes, self.start = key.form.storages, key.form.axes, len(key.values)
-        super().__init__(ready, ready.call, (*key.values, *given), {}, None, None, any_size)
-        self.keywords = list(keywords)
+        values, names = (*given, *keywords.values()), self.signature.names
+        taken = spread(given, keywords) if is_spread else values
+        super().__init__(ready, ready.call, (*key.values, *taken), {}, None, None, any_size)
+        self.keywords = [] if is_spread else [*keywords]
         self.extents = key.values[self.signature.count + len(self.signature.pointers) :]
-        names = [*parameters[: len(given) - len(keywords)], *keywords]
-        places = {name: self.start + n for n, name in enumerate(names)}
-        self.sources = {n: places.get(name) for n, name in enumerate(self.signature.names or ())}
+        passed = enumerate([*parameters[: len(given)], *keywords])
+        places = {name: self.start + len(spread(values[:n], {})) for n, name in passed}
+        self.sources = {n: places.get(x) and places[x] + n - names.index(x) for n, x in enumerate(names)}
         """For each argument of Triton IR, the place of the caller's value, or None for a default."""
         self.tensors = {n: self.sources[n] for n in self.signature.pointers}
         if any_size:  # Most integers are sizes, whose arithmetic is quickest as traced code.

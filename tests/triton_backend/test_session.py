@@ -12,6 +12,8 @@ torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton", reason="the extra `triton` is not installed")
 tl = triton.language
 
+from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
+
 from warploom.errors import ArgumentError, CheckError, CompileError, RaceError  # noqa: E402
 from warploom.frontend import triton_backend  # noqa: E402
 from warploom.frontend.triton_backend import launching  # noqa: E402
@@ -229,6 +231,26 @@ def test_a_shortcut_takes_new_sizes(gpu, monkeypatch):
             launch = _scale[(triton.cdiv(count, 32),)](x, y[4:], 2.0, count, BLOCK=32)
             assert torch.equal(y[4:], 2 * x) and len(launch.placeholders()[0]) == count
     assert len(found) <= 7
+
+
+@triton.jit
+def _corner(source, shift, target):
+    target.store([0, 0], source.load([0, 0]) + shift)
+
+
+def test_a_shortcut_follows_every_part_of_a_descriptor(gpu, monkeypatch):
+    find, found = launching.TritonLauncher._find, []
+    monkeypatch.setattr(launching.TritonLauncher, "_find", lambda *x: found.append(x) or find(*x))
+    forms = [(n, 8, "zero") for n in (*range(2, 9), 7, 7, 7)] + [(7, 8, "nan"), (7, 4, "nan")] * 4
+    with triton_backend.enabled():
+        for shift, (rows, block, padding) in enumerate(forms, 2):
+            x, y = gpu.tensor(torch.randn(rows, 8)), gpu.tensor(torch.zeros(8, 8))
+            source = TensorDescriptor(x, [rows, 8], [8, 1], [block, 8], padding)
+            _corner[(1,)](source, float(shift), target=TensorDescriptor.from_tensor(y, [block, 8]))
+            padded = torch.cat([x, torch.full((8 - rows, 8), torch.nan if padding == "nan" else 0.0)])
+            torch.testing.assert_close(y[:block], padded[:block] + shift, equal_nan=True)
+            assert not y[block:].any()
+    assert len(found) <= 9
 
 
 def test_on_a_gpu_triton_runs_what_cannot_be_compiled(gpu, monkeypatch):
