@@ -188,8 +188,7 @@ def _known_early(loop: scf.ForOp, written: frozenset[SSAValue]) -> list[Operatio
 def _group_size(loop: scf.ForOp, loads: list[Operation], launch: host.LaunchOp) -> int:
     """How many iterations to load at once, or 0 to leave the loop alone.
 
-    Unless `stages` asks for it, only a loop that stores or branches is worth it: ptxas moves no load up
-    across either.
+    Unless `stages` asks for it, only a loop that stores is worth it: ptxas moves no load up across a store.
     """
     warps, ops = launch.warps.data, ops_of(loop)
     registers = sum(registers_of(op.results[0], warps) for op in loads)
@@ -199,8 +198,6 @@ def _group_size(loop: scf.ForOp, loads: list[Operation], launch: host.LaunchOp) 
         if size < launch.stages.data - 1:
             add_remark(launch, f"the loop at {where(loop)} has only {size + 1} stages, to fit in registers")
         return size
-    if registers <= _SMALL_LOAD_REGISTERS and all_of(scf.IfOp, loop) and not any(map(has_effects, ops)):
-        return 1
     is_small = registers <= _SMALL_LOAD_REGISTERS and sum(bool(op.operands) for op in ops) <= _SMALL_BODY
     if not (is_small and any(isinstance(op, tile.StoreOp | tile.ScatterOp) for op in ops)):
         return 0
