@@ -40,6 +40,7 @@ from .kernel import (
     mma_sync,
     reductions,
     reports,
+    roles,
     shared,
     sparse,
     tensor_cores,
@@ -57,6 +58,7 @@ RULES: Rules = {
         compute,
         reductions,
         control,
+        roles,
         windows,
         indexed,
         shared,
@@ -183,7 +185,7 @@ def _lower_launch(
     limit = MAX_LARGE_PARAMETERS if tables else MAX_PARAMETER_BYTES
     if sum(sizes) + ADDRESS_BYTES > limit:  # An error word may come last.
         raise refuse(launch, f"the kernel's arguments take over {limit} bytes; give it fewer arrays")
-    roles = [op for op in ops if isinstance(op, warp.RoleOp)]
+    own_roles = [op for op in ops if isinstance(op, warp.RoleOp)]
     kernel = ptx.KernelOp(
         "unnamed",
         Block(),
@@ -200,12 +202,12 @@ def _lower_launch(
         or _needs_its_registers(launch)
         or mma.SyncOp in kinds
         or "wgmma" not in target.features
-        or any(role.registers for role in roles)
+        or any(role.registers for role in own_roles)
         else None,
         messages=walk.messages,
         buffers=buffers,
         tables=tables,
-        roles=[ptx.NamedRange(role.label.data, role.first_warp, role.warps.data) for role in roles],
+        roles=[ptx.NamedRange(role.label.data, role.first_warp, role.warps.data) for role in own_roles],
     )
     kernel.location = launch.location
     return kernel, body, arguments

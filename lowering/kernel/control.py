@@ -1,6 +1,6 @@
-"""Rules for loops, branches and roles, and for a block's position in its launch."""
+"""Rules for loops and branches, and for a block's position in its launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from xdsl.dialects import scf
@@ -8,16 +8,14 @@ from xdsl.ir import Block, SSAValue
 
 from ...dialects import async_copy, tile, warp
 from ...dialects.builder import integer_of
-from ...dialects.levels import architecture_of
 from ...dialects.location import refuse
 from ...dialects.schedule import LoopSchedule
-from ...hardware.architectures import LANES, MAX_BLOCKS, MAX_EXTENT, WARPGROUP
+from ...hardware.architectures import MAX_BLOCKS, MAX_EXTENT
 from ..emitter import Word
 from ..numbers.elements import from_registers, is_narrow, to_registers
 from ..numbers.integers import S32, S64, Int
 from ..statements import Register
 from .clusters import rank_of, ranks_of
-from .threads import Threads
 from .values import LoweredView, ThreadTile
 from .walk import KernelWalk, Rules
 from .watchdog import deadline_for, lower_watchdog
@@ -122,73 +120,6 @@ def lower_if(walk: KernelWalk, op: scf.IfOp) -> None:
     _bind(walk, op.results, results)
 
 
-def lower_roles(walk: KernelWalk, op: warp.RoleOp) -> None:
-    """Lower all roles at the first one, as an if-else chain, so that ptxas sees that they are exclusive."""
-    if isinstance(op.prev_op, warp.RoleOp):
-        return
-    walk.settle()
-    block = walk.threads
-
-    groups: list[list[warp.RoleOp]] = []  # A warpgroup's warps must all run the same `setmaxnreg`.
-    for role in warp.launch_of(op).body.ops:
-        if isinstance(role, warp.RoleOp) and role.registers and role.first_warp % WARPGROUP:
-            groups[-1].append(role)
-        elif isinstance(role, warp.RoleOp):
-            groups.append([role])
-
-    def choose(groups: list[list[warp.RoleOp]], lower: Callable[[list[warp.RoleOp]], None]) -> None:
-        first, *later = groups
-        walk.emit.branch(
-            block.warp.compare("lt", first[-1].first_warp + first[-1].warps.data),
-            lambda: lower(first),
-            (lambda: choose(later, lower)) if later else None,
-        )
-
-    def lower_group(roles: list[warp.RoleOp]) -> None:
-        _set_budget(walk, roles[0], block)
-        if len(roles) == 1:
-            _lower_role(walk, roles[0], block)
-        else:
-            choose([[role] for role in roles], lambda alone: _lower_role(walk, alone[0], block))
-
-    choose(groups, lower_group)
-    walk.threads = block
-
-
-def _counted_from(number: Int, first: int, count: int) -> Int:
-    """`number - first` in a register. As an `Int` offset, `first` would cost an add in every address."""
-    return Int.within(number.emit, number.emit.register(number.shifted(-first).word(32), 32), 0, count - 1)
-
-
-def _set_budget(walk: KernelWalk, role: warp.RoleOp, block: Threads) -> None:
-    walk.emit.location = role.location
-    initial = architecture_of(role).registers_per_thread(
-        block.count // LANES * warp.launch_of(role).resident_blocks
-    )
-    if role.registers and (budget := role.registers.data) != initial:
-        walk.emit.do(f"setmaxnreg.{'inc' if budget > initial else 'dec'}.sync.aligned.u32", budget)
-
-
-def _lower_role(walk: KernelWalk, role: warp.RoleOp, block: Threads) -> None:
-    emit, first, warps = walk.emit, role.first_warp, role.warps.data
-    emit.location = role.location
-    thread, own_warp = (
-        _counted_from(block.thread, first * LANES, warps * LANES),
-        _counted_from(block.warp, first, warps),
-    )
-    barrier = walk.new_barriers(role, 1) if warps > 1 and not role.single else 0
-    walk.threads = threads = Threads(emit, warps * LANES, thread, own_warp, barrier)
-    if not role.single:
-        walk.lower_block(role.body.block)
-        return
-
-    def alone() -> None:
-        walk.threads = Threads(emit, 1, walk.number(0), walk.number(0), barrier)
-        walk.lower_block(role.body.block)
-
-    emit.branch(own_warp.compare("eq", 0), lambda: emit.branch(threads.one_per_warp(), alone))
-
-
 _FEW_BLOCKS = 2**16  # All smaller grids get the same code, so that they can share a kernel.
 
 
@@ -206,7 +137,6 @@ RULES: Rules = {
     scf.ForOp: lower_for,
     scf.WhileOp: lower_while,
     scf.IfOp: lower_if,
-    warp.RoleOp: lower_roles,
     warp.WatchdogOp: lower_watchdog,
     **dict.fromkeys((warp.BlockOp, warp.BlocksOp), lower_place),
     warp.RankOp: lambda walk, op: walk.define(op.result, [rank_of(walk, op)]),

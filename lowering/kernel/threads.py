@@ -21,7 +21,7 @@ class Threads:
     """This thread's index in the role."""
     warp: Int
     """Its warp's index in the role, in a register that ptxas knows to be uniform across the warp."""
-    barrier: int
+    barrier: Word
     """The named barrier at which the whole role synchronises."""
 
     @property

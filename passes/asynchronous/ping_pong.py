@@ -43,7 +43,8 @@ def _take_every_second_work_tile(role: warp.RoleOp, group: int, order_barriers: 
 
         def ours(builder: Builder) -> list[SSAValue]:
             # The first role's first turn waits for parity 1, which returns at once on a new barrier.
-            parity = builder.apply("and", builder.add(builder.apply("div", count, 2), 1 - group), 1)
+            # Neither addend is 0, so both roles get the same ops, and can share their code.
+            parity = builder.apply("and", builder.add(builder.apply("div", count, 2), 3 - group), 1)
             builder.insert(mbarrier.WaitOp(order_barriers, builder.constant(group, i32), parity))
             move(ops, builder)
             last = Builder.after(next(op for op in reversed(ops) if all_of(mbarrier.WaitOp, op)))
