@@ -8,7 +8,7 @@ from abc import ABCMeta
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import DenseArrayBase, DenseIntOrFPElementsAttr, LocationAttr, UnknownLoc, i32
@@ -57,7 +57,8 @@ class Interned(Concrete):
     Each is then verified once, and is mostly found equal by identity.
     """
 
-    __call__: Any = lru_cache(8192, typed=True)(lambda kind, *arguments: type.__call__(kind, *arguments))
+    if not TYPE_CHECKING:  # A type checker must still see each class's own constructor.
+        __call__ = lru_cache(8192, typed=True)(lambda kind, *arguments: type.__call__(kind, *arguments))
 
 
 class QuickResult(OpResult, metaclass=Concrete):

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from math import prod
-from typing import Any, Generic, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
 
 from typing_extensions import TypeVar
 from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, IntegerType, bf16, f16, f32, i1, i32, i64
@@ -114,10 +114,12 @@ class TypeParts(NamedTuple, Generic[Extent, Arrangement]):
 
 
 class _InternedShape(Interned):
-    def __call__(cls, shape: Any, element: Any = None, arrangement: Any = None) -> Any:
-        """The parser passes all three as one."""
-        parts = shape if type(shape) is TypeParts else (tuple(shape), element, arrangement)
-        return Interned.__call__(cls, *parts)
+    if not TYPE_CHECKING:
+
+        def __call__(cls, shape: Any, element: Any = None, arrangement: Any = None) -> Any:
+            """The parser passes all three as one."""
+            parts = shape if type(shape) is TypeParts else (tuple(shape), element, arrangement)
+            return Interned.__call__(cls, *parts)
 
 
 class Shaped(
