@@ -1,12 +1,14 @@
 """The table of ATen ops, and what their rules share."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...interpreter.elements import is_float
 from ..graph_builder.graph import GraphBuilder, Size
@@ -16,10 +18,9 @@ from .symbols import tensors_of
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 FLOAT32 = np.dtype(np.float32)
 xp: Any = np  # NumPy's functions give the builder's tensors back, which their annotations do not say.
-TORCH_DTYPES = {
-    getattr(torch, name): dtype_named(name)
-    for name in ("float64", "float32", "float16", "bfloat16", "int8", "int16", "int32", "int64", "bool")
-} | {torch.uint8: np.dtype(np.int16)}
+_DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int8 int16 int32 int64 bool"
+TORCH_DTYPES = {getattr(torch, name): dtype_named(name) for name in _DTYPES.split()}
+TORCH_DTYPES[torch.uint8] = np.dtype(np.int16)
 """A graph has only signed integers, so between its arguments and its results a uint8 is held in an int16."""
 MUST_COMPILE = "warploom_must_compile"
 """Set in the `meta` of a node that PyTorch cannot be left to run."""
@@ -88,6 +89,17 @@ def widened(x: SymbolicTensor) -> SymbolicTensor:
 
 
 def converted(x: SymbolicTensor, dtype: torch.dtype) -> SymbolicTensor:
-    if dtype != torch.uint8:
-        return x.astype(TORCH_DTYPES[dtype])
-    return (x.astype(np.int64) if is_float(x.dtype) else x).astype(TORCH_DTYPES[dtype]) & 255
+    wanted = TORCH_DTYPES[dtype]
+    if dtype == torch.uint8:
+        return (x.astype(np.int64) if is_float(x.dtype) else x).astype(wanted) & 255
+    if dtype.is_floating_point and dtype.itemsize == 1 and x.dtype != wanted:
+        x, limit = x.astype(FLOAT32), torch.finfo(dtype).max
+        x = x.clip(-limit, limit) if _saturates(dtype) else x
+    return x.astype(wanted)
+
+
+@cache
+def _saturates(dtype: torch.dtype) -> bool:
+    """Whether PyTorch converts a value that is too large to the largest one. Its releases differ."""
+    with _disable_current_modes():
+        return bool(torch.tensor(torch.inf, device="cpu").to(dtype).float().isfinite())

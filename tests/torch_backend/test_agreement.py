@@ -382,3 +382,24 @@ def test_a_failed_check_names_the_op_and_the_line():
     line = inspect.currentframe().f_lineno + 2
     with pytest.raises(wl.CheckError, match=rf"test_agreement.py:{line}:.*aten.embedding is out of range"):
         torch.compile(torch.nn.Sequential(table), backend=backend)(bad)
+
+
+@anywhere
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_8_bit_floats_convert_as_in_eager(dtype, device):
+    def function(wide, narrow, rows):
+        moved = torch.cat([narrow, narrow.T])[rows]
+        rounded = [x.to(dtype) for x in (wide, wide.double(), wide.half(), wide.bfloat16(), rows * 99)]
+        return *rounded, moved, wide.to(dtype).float() + 1, narrow.bfloat16() * 3
+
+    narrow = torch.arange(256, device=device).to(torch.uint8).view(dtype).view(16, 16)
+    every = narrow.float().flatten().sort().values
+    ties = (every + every.roll(1)) / 2
+    wide = torch.stack([every, ties, ties * 1.0001, every * 1.07, every * 1e4, every / 3] * 3)
+    wide[-1, :2] = torch.tensor([math.inf, -math.inf])
+    arguments = wide, narrow, torch.tensor([3, 31, 0], device=device)
+    found = torch.compile(function, backend=backend, options={"level": "ptx"})(*arguments)
+    for ours, theirs in zip(found, function(*arguments), strict=True):
+        assert ours.dtype == theirs.dtype
+        torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=0, equal_nan=True)
+    assert not leftovers()
