@@ -120,7 +120,7 @@ class _AxisValues:
             numpy_dtype_of(op.result.type),
         )
         if not all(spans.values()):
-            return np.asarray(identity(combiner, element_type.kind, element_type.bytes)).astype(dtype)
+            return np.asarray(identity(combiner, element_type)).astype(dtype)
         if combiner == "add" and element_type.bytes >= 4 and (factors := _factors(op.value)):
             inner = self.over(spans)  # The products need not be held at once.
             return _contract(inner.shape, len(spans), *(elements.convert(inner[x], dtype) for x in factors))

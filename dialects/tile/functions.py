@@ -16,7 +16,7 @@ from xdsl.dialects import arith
 from xdsl.ir import Attribute, Operation
 from xdsl.utils.type import get_element_type_or_self
 
-from ...hardware.dtypes import FP8_OVERFLOWS, Kind
+from ...hardware.dtypes import FP8_OVERFLOWS, DType, Kind
 
 FLOATS: tuple[Kind, ...] = ("float",)
 INTEGERS: tuple[Kind, ...] = ("signed", "unsigned")
@@ -105,13 +105,14 @@ def can_overflow_fp8(op: Operation) -> bool:
     return rounds and _is_fp8(get_element_type_or_self(op.results[0].type))
 
 
-def identity(combiner: str, kind: Kind, size: int) -> float:
-    """The identity element of `combiner`, in a dtype of `size` bytes."""
+def identity(combiner: str, dtype: DType) -> float:
+    """The identity element of `combiner`."""
     if combiner in ("add", "or", "xor", "mul"):
         return int(combiner == "mul")
-    bits = 8 * size
+    kind, bits = dtype.kind, 8 * dtype.bytes
+    greatest = 448.0 if dtype.name == "f8E4M3FN" else float("inf")  # That format has no infinity.
     lowest, highest = {
-        "float": (float("-inf"), float("inf")),
+        "float": (-greatest, greatest),
         "signed": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1),
         "unsigned": (0, 2**bits - 1),
         "bool": (0, 1),

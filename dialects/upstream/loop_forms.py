@@ -256,7 +256,7 @@ class AffineParallelOp(Sugar):
             return [inner.value(op(total, term)) for (op, _), total, term in terms]
 
         dtypes = zip(kinds, self.result_types, map(dtype_of, self.result_types))
-        firsts = [builder.constant(identity(kind[1], x.kind, x.bytes), type) for kind, type, x in dtypes]
+        firsts = [builder.constant(identity(kind[1], x), type) for kind, type, x in dtypes]
         return builder.replacement(self, builder.nest([*zip(starts, stops, steps)], firsts, body))
 
 

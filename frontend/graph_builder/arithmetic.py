@@ -1,6 +1,5 @@
 """NumPy's elementwise functions, reductions and products, with NumPy's rules for types and broadcasting."""
 
-import math
 import string
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -13,6 +12,7 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr
 
 from ...dialects.builder import Builder
+from ...dialects.tile.functions import identity
 from ...dialects.upstream import linalg, tm_tensor
 from ...interpreter.elements import is_float
 from ..language.dtypes import as_dtype
@@ -152,10 +152,9 @@ def _sum_dtype(x: SymbolicTensor, dtype: Any) -> np.dtype:
     return dtype_named(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else INT64
 
 
-def _extreme(dtype: np.dtype, greatest: bool) -> float:
-    if dtype.kind == "i":
-        return np.iinfo(dtype).max if greatest else np.iinfo(dtype).min
-    return greatest if dtype == BOOL else math.inf if greatest else -math.inf
+def _bound_so_far(name: str, dtype: np.dtype) -> Output:
+    """Where a running "minimum" or "maximum" starts."""
+    return Output(dtype, identity(name[:3], as_dtype(dtype).ir_dtype))
 
 
 def _axes(x: SymbolicTensor, axis: Any) -> Sequence[int]:
@@ -197,13 +196,13 @@ def _bound(
 ) -> SymbolicTensor:
     if any(x.sizes[number] == 0 for number in _axes(x, axis)):
         raise ValueError(f"an empty axis of {x} has no {name}")
-    return _reduce(x, name, Output(x.dtype, _extreme(x.dtype, name == "minimum")), axis, keepdims)
+    return _reduce(x, name, _bound_so_far(name, x.dtype), axis, keepdims)
 
 
 def _truth(
     name: str, graph: GraphBuilder, x: SymbolicTensor, axis: Any = None, *, keepdims: bool = False
 ) -> SymbolicTensor:
-    return _reduce(x, name, Output(BOOL, name == "minimum"), axis, keepdims)
+    return _reduce(x, name, _bound_so_far(name, BOOL), axis, keepdims)
 
 
 def _position(
@@ -225,9 +224,7 @@ def _position(
         here = cast(builder, builder.value(linalg.IndexOp(loop)), i64)
         return [_scalar(name, x.dtype)(builder, new, best), select(builder, better, here, position)]
 
-    return _fold(
-        x, axis, keepdims, [Output(x.dtype, _extreme(x.dtype, name == "minimum")), Output(INT64, 0)], body
-    )
+    return _fold(x, axis, keepdims, [_bound_so_far(name, x.dtype), Output(INT64, 0)], body)
 
 
 records("sum")(partial(_accumulate, "add"))

@@ -93,7 +93,7 @@ def _reduce(op: tile.ReduceOp) -> Function:
     joins = np.arange(tile.shape_of(op.source.type)[axis]) // number_or(op.every, 1) % groups
     members = [np.flatnonzero(joins == group) for group in range(groups)]
     dtype = tile.dtype_of(op.result.type)
-    neutral = identity(name, dtype.kind, dtype.bytes)
+    neutral = identity(name, dtype)
 
     def fold(source: np.ndarray, indices: np.ndarray) -> np.ndarray:
         if indices.size:

@@ -38,7 +38,7 @@ class _Combiner:
         self.reverse = isinstance(op, tile.ScanWithOp) and op.reverse is not None
         if not isinstance(op, tile.FoldWithOp):
             (dtype,) = self.dtypes = [DTYPES["f32"] if is_narrow(x) else x for x in self.dtypes]
-            self.neutral = [constant(walk.emit, identity(op.function.data, dtype.kind, dtype.bytes), dtype)]
+            self.neutral = [constant(walk.emit, identity(op.function.data, dtype), dtype)]
 
     def combine(self, first: Item, second: Item) -> Item:
         walk, op = self.walk, self.op

@@ -39,7 +39,7 @@ class Named(NamedTuple):
 
     def masked(self, builder: Builder, tiles: Tiles, mask: SSAValue) -> tuple["Combiner", Tiles]:
         dtype, element = tile.dtype_of(tiles[0].type), tile.element_of(tiles[0].type)
-        neutral = builder.constant(identity(self.function, dtype.kind, dtype.bytes), element)
+        neutral = builder.constant(identity(self.function, dtype), element)
         return self, [builder.apply("select", mask, tiles[0], neutral)]
 
 

@@ -129,7 +129,7 @@ class _Splitter:
         function, axis, partial = op.function.data, op.axis.data, op.result
         if self.ragged:
             builder, dtype = Builder.before(op), tile.dtype_of(partial.type)
-            neutral = identity(function, dtype.kind, dtype.bytes)
+            neutral = identity(function, dtype)
             op.operands = [builder.apply("select", self.inside(builder, op.source), op.source, neutral)]
 
         around, builder = list(ancestors(op, self.launch)), Builder.after(op)

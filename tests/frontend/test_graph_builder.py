@@ -182,3 +182,15 @@ def test_a_fault_at_run_time_names_the_python_line():
 
     with pytest.raises(wl.CheckError, match=rf"\.py:{look_up.__code__.co_firstlineno + 1}:.*index 8 is out"):
         run_graph(wl.trace(look_up, X, N), [X, N * 0 + 8])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_maxima_of_8_bit_floats(dtype):
+    def bounds(x):
+        return x.max(1), x.min(0), x.argmax(1)
+
+    x = (np.random.default_rng(0).standard_normal((5, 37)) * 9).astype(dtype)
+    x[0] = -448
+    results = wl.compile(wl.trace(bounds, x)).interpret(x, level="ptx")
+    for found, wanted in zip(results, bounds(x.astype(np.float32)), strict=True):
+        np.testing.assert_array_equal(found.astype(np.float32), wanted)

@@ -81,7 +81,7 @@ def constant(value: float, dtype: DType) -> Node:
 
 
 def neutral(combiner: str, dtype: DType) -> Node:
-    return constant(identity(combiner, dtype.kind, dtype.bytes), dtype)
+    return constant(identity(combiner, dtype), dtype)
 
 
 def is_wider(dtype: DType, than: DType) -> bool:

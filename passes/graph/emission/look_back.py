@@ -71,7 +71,7 @@ class LookBack:
         if len(words) == 2:
             bits = builder.apply("or", builder.convert(bits, WORD), builder.apply("shl", words[1], 32))
         totals = builder.value(tile.BitcastOp(bits, tile.RegType([self.group], like.type)))
-        totals = builder.apply("select", wanted, totals, identity(self.combiner, dtype.kind, dtype.bytes))
+        totals = builder.apply("select", wanted, totals, identity(self.combiner, dtype))
         return builder.value(
             tile.ExtractOp(builder.value(tile.ReduceOp(self.combiner, totals, 0)), like.type)
         )
