@@ -76,6 +76,14 @@ def _norm(x: torch.Tensor, order: Any = 2, dim: Any = None, *rest: Any, **keywor
     return vector_norm(x, order, dim and [axis % max(x.ndim, 1) for axis in dim], *rest, **keywords)
 
 
+def _eye(rows: Any, columns: Any = None, *, dtype: Any = None, device: Any = None, **keywords: Any) -> Any:
+    """PyTorch's definition counts the rows in uint16, for which it has no `arange` of its own."""
+    if keywords.get("pin_memory") or keywords.get("layout") not in (None, torch.strided):
+        return NotImplemented
+    row, column = (torch.arange(n, device=device) for n in (rows, rows if columns is None else columns))
+    return (row[:, None] == column).to(dtype or torch.get_default_dtype())
+
+
 def _new_empty_strided(
     x: torch.Tensor, shape: Any, strides: Any, dtype: Any = None, device: Any = None, **keywords: Any
 ) -> torch.Tensor:
@@ -115,6 +123,8 @@ def decompositions() -> dict[Any, partial[Any]]:
         **core_aten_decompositions(),
         **extra,
         torch.ops.aten._cdist_forward.default: _distances,
+        torch.ops.aten.eye.default: _eye,
+        torch.ops.aten.eye.m: _eye,
         torch.ops.aten.linalg_vector_norm.default: _norm,
         torch.ops.aten.new_empty_strided.default: _new_empty_strided,
         torch.ops.aten._weight_norm_interface_backward.default: _weight_norm_gradients,

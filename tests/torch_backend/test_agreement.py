@@ -403,3 +403,11 @@ def test_8_bit_floats_convert_as_in_eager(dtype, device):
         assert ours.dtype == theirs.dtype
         torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=0, equal_nan=True)
     assert not leftovers()
+
+
+@anywhere
+def test_an_identity_matrix_of_over_255_rows(device):
+    def function(x):
+        return x + torch.eye(300, device=device), torch.eye(3, 70000, dtype=torch.bool, device=device)
+
+    agree(function, [torch.randn(300, 300, device=device)])
