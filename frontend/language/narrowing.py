@@ -65,11 +65,8 @@ def _counts_far(loop: Operation | None) -> bool:
 def drop_needless_exponent_checks(function: Operation) -> None:
     for check in all_of(tile.AssertOp, function):
         test = check.condition.owner
-        if (
-            check.message.data == NEGATIVE_POWER
-            and isinstance(test, Operation)
-            and never_negative(test.operands[0])
-        ):
+        exponents = test.operands[:1] if isinstance(test, Operation) else ()  # A constant has none.
+        if check.message.data == NEGATIVE_POWER and any(map(never_negative, exponents)):
             erase(check)
 
 

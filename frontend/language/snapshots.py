@@ -6,7 +6,7 @@ has a merged copy. The copy is right until either it or a source changes, and th
 
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def defined(value: Any, name: str) -> Any:
     return value
 
 
-def whole(value: Any) -> Any:
+def _whole(value: Any) -> Any:
     """Return a value, unless it is a dict whose keys may depend on the path taken."""
     for key, item in value.items() if isinstance(value, dict) else ():
         if isinstance(item, Undefined):
@@ -49,9 +49,18 @@ def whole(value: Any) -> Any:
     return value
 
 
+def require_defined(callee: Any, arguments: Sequence[Any]) -> None:
+    """Refuse a call that is not inlined, if it may look at an undefined item of a dict."""
+    owner = getattr(callee, "__self__", None)
+    if type(owner) is dict and callee.__name__ in ("get", "pop", "setdefault"):
+        owner = {key: owner.get(key) for key in arguments[:1]}
+    for value in (owner, *arguments):
+        _whole(value)
+
+
 def used(value: Any) -> Any:
     """Return an operand of an operator, a test or a loop. Python may look at any part of it."""
-    return current().watch.entire(whole(value))
+    return current().watch.entire(_whole(value))
 
 
 def _children(value: Any) -> Iterable[Any]:

@@ -28,7 +28,7 @@ from .expressions import OPERATORS, Expressions, item_of
 from .iterators import Guarded, eagerly
 from .library import check_keywords, counterpart, is_ours, takes_a_list
 from .ranges import Grid, RunTimeRange
-from .snapshots import Undefined, VariableSnapshot, following_aliases, used, whole
+from .snapshots import Undefined, VariableSnapshot, following_aliases, require_defined, used
 from .source import Definition, PythonSource, source_of
 from .tiles import Tile, as_index, wrap
 from .trace import LocatedError, UnlocatedError, Unrepeatable, current
@@ -131,16 +131,13 @@ class FunctionFrame(Expressions):
             check_keywords(callee, keywords)
             if takes_a_list(callee):
                 arguments = [list(x) if isinstance(x, Guarded) else x for x in arguments]
-            for value in (
-                () if isinstance(callee, Closure) else (getattr(callee, "__self__", None), *arguments)
-            ):
-                whole(value)
+            if not isinstance(callee, Closure):
+                require_defined(callee, arguments)
             with following_aliases():
                 result = counterpart(callee, arguments)(*arguments, **keywords)
             watch.opaque(callee, [*arguments, *keywords.values()])  # By now it has made its imports.
-            if is_library(getattr(callee, "__module__", None) or type(callee).__module__) and not is_ours(
-                callee
-            ):
+            module = getattr(callee, "__module__", None) or type(callee).__module__
+            if is_library(module) and not is_ours(callee):
                 watch.library_call(callee, arguments, ABSENT if keywords else result)
             is_library_iterator = (
                 isinstance(result, Iterator) and type(result).__module__ in _ITERATOR_MODULES

@@ -448,7 +448,7 @@ def power(base: Number, exponent: Number) -> Tile:
     if isinstance(exponent, int):
         return as_tile(base) * 0 + 1
     if isinstance(base, int) and base == 2:
-        if kind_of(exponent).dtype.kind == "signed":
-            builder().insert(tile.AssertOp(cast(exponent >= 0, boolean).value, NEGATIVE_POWER))
+        if kind_of(exponent).dtype.kind == "signed" and (is_valid := exponent >= 0) is not True:
+            builder().insert(tile.AssertOp(cast(is_valid, boolean).value, NEGATIVE_POWER))
         return apply("shl", 1, exponent)
     raise UnlocatedError("an integer's exponent must be known when compiling; convert the base to a float")

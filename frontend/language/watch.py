@@ -11,7 +11,7 @@ import math
 import operator
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -20,6 +20,7 @@ import numpy as np
 
 ABSENT: Any = object()
 _PARTS = "__code__", "__defaults__", "__kwdefaults__"
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _MUTABLE = (MutableSequence, MutableMapping, set, np.ndarray)
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch", "cupy", "xdsl"}
@@ -178,21 +179,32 @@ class Watch:
             if all(map(_is_setting, (*arguments, result))):  # As with `os.getenv`.
                 self._reads[callee, *arguments] = partial(callee, *arguments), result
         elif name not in _READS_NO_STATE:
-            for value in (owner, *arguments):
-                self.entire(value)
+            used = [x for x in (owner, *arguments) if not (_is_setting(x) or isinstance(x, ModuleType))]
+            if isinstance(result, int | float) and used and all(map(self._is_outside_tensor, used)):
+                # As with `len`. To ask again is cheaper than to compare every element.
+                self._reads[callee, *map(id, arguments)] = partial(callee, *arguments), result
+            else:
+                for value in used:
+                    self.entire(value, every_attribute=True)
 
-    def entire(self, value: Any) -> Any:
-        """Guard all the state of an object that an operator, a test or a loop uses, and return it."""
+    def entire(self, value: Any, every_attribute: bool = False) -> Any:
+        """Guard what an operator, a test or a loop may read of an object, and return it."""
         kind = type(value)
         if not self.is_outside(value) or isinstance(value, (tuple, type, ModuleType, *_MUTABLE)):
             return value
-        if hasattr(kind, "__dlpack__") and hasattr(kind, "tolist"):
+        if self._is_outside_tensor(value):
             self._reads.setdefault((id(value), "tolist"), (partial(kind.tolist, value), value.tolist()))
         elif kind is SimpleNamespace or not is_library(kind.__module__):
             own = (base for base in kind.__mro__ if not is_library(base.__module__))
             special = {name for base in own for name, x in vars(base).items() if _is_special(name, x)}
-            self._scan(value, (special - {"__init__"}) | set(getattr(value, "__dict__", ())))
+            every_attribute |= isinstance(value, Iterable | SimpleNamespace)  # A library may implement these.
+            attributes = getattr(value, "__dict__", ()) if every_attribute else ()
+            self._scan(value, special - _CONSTRUCTORS | {*attributes})
         return value
+
+    def _is_outside_tensor(self, value: Any) -> bool:
+        is_tensor = hasattr(type(value), "__dlpack__") and hasattr(type(value), "tolist")
+        return is_tensor and self.is_outside(value) and not isinstance(value, np.ndarray)
 
     def _scan(self, value: Any, names: set[str]) -> set[str]:
         """Note what a function reads; or an object's special methods, and its attributes with these names.

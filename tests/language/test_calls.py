@@ -79,6 +79,27 @@ def translations(monkeypatch):
     return made
 
 
+def test_a_change_to_what_was_not_read_compiles_nothing(translations):
+    class Trainer:
+        def __init__(self):
+            self.steps, self.number = 0, 7
+
+    torch, trainer, out = pytest.importorskip("torch"), Trainer(), np.zeros(1, np.int32)
+    table, unallocated = torch.zeros(3), torch.empty(5, device="meta")
+
+    @wl.kernel
+    def kernel(out):
+        out[0] = (trainer.number if trainer else 0) * len(table) * table.element_size() + len(unallocated)
+
+    for trainer.steps in range(2):
+        table.add_(1)
+        kernel(out)
+    assert out[0] == 7 * 3 * 4 + 5 and len(translations) == 1
+    table.resize_(2)
+    kernel(out)
+    assert out[0] == 7 * 2 * 4 + 5
+
+
 CHANGES = {
     "global": (lambda: NUMBER, lambda patch: patch.setitem(globals(), "NUMBER", 456)),
     "global of a callee": (through_a_callee, lambda patch: patch.setitem(globals(), "NUMBER", 456)),

@@ -433,6 +433,30 @@ def test_an_integer_that_does_not_fit_is_an_error(body):
         wl.kernel(body)[1](np.zeros(2, np.int32), 2**33)
 
 
+def test_a_power_of_two_takes_a_constant_tile():
+    @wl.kernel
+    def kernel(x):
+        x.store(0, 2 ** wl.i32(3) + 2 ** wl.full((2,), 2, wl.i32))
+
+    kernel[1](x := np.zeros(2, np.int32))
+    assert x.tolist() == [12, 12]
+
+
+def test_a_dict_gives_one_item_though_a_loop_adds_another():
+    @wl.kernel
+    def kernel(x, n, KEY: wl.Const):
+        state = {"total": 1}
+        for _ in range(n):
+            state["doubled"] = state["total"] * 2
+            state["total"] = state["doubled"] + 1
+        x[0] = state.get(KEY)
+
+    kernel[1](x := np.zeros(1, np.int32), 3, "total")
+    assert x[0] == 15
+    with pytest.raises(wl.CompileError, match="not assigned on every path"):
+        kernel[1](x, 3, "doubled")
+
+
 def test_the_host_checks_the_coordinates_of_a_long_grid():
     @wl.kernel
     def kernel(out, n, step):
