@@ -8,6 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -85,11 +86,14 @@ def _is_number(tensor: torch.Tensor) -> bool:
     return not tensor.ndim and tensor.device.type == "cpu"
 
 
+_printed = lru_cache(1024)(str)  # SymPy prints slowly.
+
+
 def _signature(steps: Iterable[Node]) -> str:
     """What decides whether some ops can be translated: their arguments, and their tensors' metadata."""
 
     def numbers(values: Iterable[Any]) -> list[Any]:
-        return [x if type(x) is int else (hash(expression(x)),) for x in values]  # SymPy prints slowly.
+        return [x if type(x) is int else _printed(expression(x)) for x in values]
 
     def described(node: Node) -> Any:
         layouts = [

@@ -320,3 +320,13 @@ def test_a_frozen_batch_norm(trains, programs):
     if trains:
         torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), weight) for y in (ours, theirs)))
     assert not leftovers()
+
+
+def test_a_trial_is_not_shared_by_shapes_that_only_hash_alike():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def shortened(x):  # The hash of -1 is that of -2.
+        return [x.new_ones(x.shape[0] - k).exp() for k in (1, 2)]
+
+    first, second = make_fx(shortened, tracing_mode="symbolic")(torch.ones(9)).graph.output_node().args[0]
+    assert regions._signature([first]) != regions._signature([second])
