@@ -35,10 +35,8 @@ def _record(graph: GraphBuilder, name: str, /, *arguments: Any, **keywords: Any)
             raise ValueError("it cannot be traced; write it with the functions that docs/graphs.md lists")
         try:
             return RECORDERS[name](graph, *arguments, **keywords)
-        except TypeError:
-            inspect.signature(RECORDERS[name]).bind(
-                graph, *arguments, **keywords
-            )  # Its complaints are plainer.
+        except TypeError:  # If the arguments are at fault, `bind` says so more plainly.
+            inspect.signature(RECORDERS[name]).bind(graph, *arguments, **keywords)
             raise
 
 

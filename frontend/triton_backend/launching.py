@@ -112,10 +112,8 @@ class TritonLauncher:
                 launch = self.shortcuts.run(given, keywords, extents)
             if launch is not MISSED:
                 return launch
-        values, debug = (
-            (*given, *keywords.values()),
-            keywords.get("debug", function.debug) or knobs.runtime.debug,
-        )
+        values = *given, *keywords.values()
+        debug = keywords.get("debug", function.debug) or knobs.runtime.debug
         try:
             ready, key, is_new = self._find(function, given, keywords, _grid(extents), debug)
         except (CompileError, ArgumentError) as refusal:
