@@ -36,6 +36,10 @@ def _outline(op: Operation) -> object:
     return type(op), op.location, properties, op.attributes, len(op.operands), op.result_types, blocks
 
 
+def _blocks(op: Operation) -> list[Block]:
+    return [block for region in op.regions for block in region.blocks]
+
+
 def _differences(first: warp.RoleOp, second: warp.RoleOp) -> _Differences | None:
     """None unless the roles are the same but for the places of buffers, and for 32-bit constants."""
     if first.warps.data != WARPGROUP or first.single or _outline(first) != _outline(second):
@@ -48,17 +52,14 @@ def _differences(first: warp.RoleOp, second: warp.RoleOp) -> _Differences | None
         if _outline(a) != _outline(b) or twins[a.parent] is not b.parent:
             return None
         twins.update(zip(a.results, b.results))
-        for x, y in (
-            (x, y) for own in zip(a.regions, b.regions) for x, y in zip(own[0].blocks, own[1].blocks)
-        ):
+        for x, y in zip(_blocks(a), _blocks(b)):
             twins.update([(x, y), *zip(x.args, y.args)])
         if isinstance(a, tile.AllocOp) and isinstance(b, tile.AllocOp):
             found.buffers[a] = b
         for number, (x, y) in enumerate(zip(operands_of(a), operands_of(b))):
             if isinstance(x.owner, tile.AllocOp) and isinstance(y.owner, tile.AllocOp):
-                if found.buffers.setdefault(x.owner, y.owner) is not y.owner or _outline(x.owner) != _outline(
-                    y.owner
-                ):
+                twin = found.buffers.setdefault(x.owner, y.owner)
+                if twin is not y.owner or _outline(x.owner) != _outline(twin):
                     return None
             elif twins.get(x, x) is not y:
                 p, q = integer_of(x), integer_of(y)
@@ -82,9 +83,11 @@ def _lower_both(walk: KernelWalk, role: warp.RoleOp, differences: _Differences, 
         op.operands[number] = stand_in = Block(arg_types=[i32]).args[0]
         walk.define(stand_in, [either(first, second)])
     outer = dict(walk.values)
+    walk.lower(x for pair in differences.buffers.items() for x in pair)
+    # One role's buffer may be the twin of another, so every place is read before any is replaced.
+    places = {x: walk.place(x.result).offset for pair in differences.buffers.items() for x in pair}
     for buffer, twin in differences.buffers.items():
-        walk.lower([buffer, twin])
-        walk.values[buffer.result] = either(*(walk.place(x.result).offset for x in (buffer, twin)))
+        walk.values[buffer.result] = either(places[buffer], places[twin])
         if role.is_ancestor(buffer):
             buffer.detach()
     thread = _counted_from(block.thread, role.first_warp * LANES, 2 * WARPGROUP * LANES)
