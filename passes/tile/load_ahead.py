@@ -50,6 +50,7 @@ from ..analysis.flow import (
 from ..analysis.matmuls import on_tensor_cores, registers_of
 from ..analysis.memory import roots, written_roots
 from ..analysis.ordering import ordering_ops
+from ..analysis.wide import may_be_wide
 from ..rewriting import (
     LaunchPass,
     add_carried_values,
@@ -293,6 +294,8 @@ class LoadAhead(LaunchPass):
         is_plain = not all_of(tile.MatmulOp, launch)
         for loop in all_of(scf.ForOp, launch):
             if LoopSchedule.work_tiles.is_set(loop) or ordering_ops(loop):
+                continue
+            if may_be_wide(loop.step):  # The counters of later iterations could overflow.
                 continue
             if LaunchSchedule.ordered.is_set(launch) and not all_of(tile.MatmulOp, loop):
                 rotated |= hold_vectors(loop) or _rotate_vectors(loop)

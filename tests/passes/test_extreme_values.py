@@ -51,3 +51,17 @@ def test_with_exact_a_factor_applies_to_the_whole_sum():
     factors = np.tile(np.float32([1, np.inf]), (4, 1))
     scaled_sum.compile(x, factors, out, exact=True).interpret(x, factors, out, level="ptx")
     assert (out == np.inf).all()
+
+
+@wl.kernel
+def strided_copy(x, out, count: int, STEP: wl.Const):
+    for _ in wl.grid(1):
+        for k in range(32, count, STEP):
+            out.store((k,), x.load((k,), (32,)) + 1)
+
+
+@pytest.mark.parametrize("step", [2**62, 2**63 - 1])
+def test_a_loop_may_have_any_step(step):
+    x, out = np.ones(64, np.float32), np.zeros(64, np.float32)
+    strided_copy.compile(x, out, 64, step).interpret(x, out, 64, level="ptx")
+    assert (out == np.repeat([0, 2], 32)).all()
