@@ -11,7 +11,7 @@ While one warpgroup adds, the tensor cores work for the other. A matmul of any d
 scales and adds to an accumulator is split in the same way.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -26,7 +26,6 @@ from ...dialects.levels import architecture_of, is_exact
 from ...hardware import wgmma
 from ...hardware.architectures import WARPGROUP
 from ...hardware.mma_dtypes import is_fp8
-from ..analysis.alignment import axis_before_reshape
 from ..analysis.flow import carried_position, definer, dependencies, elementwise_chain, is_tile, result_of
 from ..analysis.matmuls import (
     WORKING_REGISTERS,
@@ -37,77 +36,58 @@ from ..analysis.matmuls import (
 )
 from ..cse import cse
 from ..rewriting import all_of, remove_dead_code, replace
+from ..stacked import load_part
+from .parts import Parts
 
 PROMOTION_K = 128  # This many terms give a relative error of about 1e-4, well below that of fp8 itself.
 
 
-def _gathered_part(builder: Builder, value: SSAValue, axis: int, part: range) -> SSAValue:
-    """Part of a gather, or of its indices. Those are computed again, so that it can still be a copy."""
-    shape, op = list(tile.shape_of(value.type)), definer(value)
-    if not is_tile(value) or shape[axis] == 1:
-        return value
-    shape[axis] = len(part)
-    type = tile.RegType(shape, tile.element_of(value.type))
-    if isinstance(op, tile.IotaOp):
-        counted = builder.value(op.create(result_types=[type], properties=dict(op.properties)))
-        return builder.add(counted, part.start) if op.axis.data == axis and part.start else counted
-    if isinstance(op, tile.ReshapeOp) and (before := axis_before_reshape(op, axis)) is not None:
-        return builder.reshape(_gathered_part(builder, op.source, before, part), shape)
-    if isinstance(op, tile.BroadcastOp | tile.SplatOp):
-        return builder.broadcast(_gathered_part(builder, op.source, axis, part), shape)
-    if isinstance(op, tile.GatherOp) or tile.function_of(op):
-        operands = [_gathered_part(builder, x, axis, part) for x in op.operands]
-        return builder.value(
-            op.create(operands=operands, result_types=[type], properties=dict(op.properties))
-        )
-    return builder.value(tile.SliceOp(value, [part.start * (i == axis) for i in range(len(shape))], shape))
+class _Piece(Parts):
+    """Some rows or columns of tiles. Loads, broadcasts and the `repeated` ops are rebuilt, not sliced."""
 
+    def __init__(self, builder: Builder, part: range, repeated: Iterable[Operation] = ()) -> None:
+        super().__init__(builder, part.start, len(part))
+        self.part, self.repeated = part, set(repeated)
 
-def _part(
-    builder: Builder, value: SSAValue, axis: int, part: range, repeated: Sequence[Operation] = ()
-) -> SSAValue:
-    """Some rows or columns of a value. Loads, broadcasts and the `repeated` ops are rebuilt, not sliced."""
-    shape, op = list(tile.shape_of(value.type)), definer(value)
-    if not shape or shape[axis] in (1, len(part)):
-        return value
-    shape[axis] = len(part)
-    if load := result_of(value, tile.LoadOp):
-        early, at = Builder.before(load), list(load.at)
-        at[load.axes.data[axis]] = early.add(at[load.axes.data[axis]], part.start)
-        return early.value(tile.LoadOp(load.view, at, load.axes.data, shape, load.fill))
-    if isinstance(op, tile.GatherOp):
-        return _gathered_part(Builder.before(op), value, axis, part)
-    if isinstance(op, tile.TransposeOp) and op.order.data == (1, 0) and result_of(op.source, tile.GatherOp):
-        return builder.value(tile.TransposeOp(_part(builder, op.source, 1 - axis, part), (1, 0)))
-    if isinstance(op, tile.BroadcastOp | tile.SplatOp):
-        return builder.broadcast(_part(builder, op.source, axis, part), shape)
-    if isinstance(op, tile.DecompressOp):
-        shares = [tile.shape_of(value.type)[axis] // tile.shape_of(x.type)[axis] for x in op.operands]
-        ranges = [range(part.start // share, part.stop // share) for share in shares]
-        return builder.value(
-            tile.DecompressOp(*(_part(builder, x, axis, own) for x, own in zip(op.operands, ranges)))
-        )
-    type = tile.RegType(shape, tile.element_of(value.type))
-    if isinstance(op, tile.MatmulOp) and op in repeated:
-        sides = [op.left, op.right]
-        sides[axis] = _part(builder, sides[axis], axis, part)
-        return builder.value(tile.MatmulOp(sides[0], sides[1], type.element))
-    if op in repeated or (tile.function_of(op) and value.has_one_use() and op.parent is builder.point.block):
-        operands = [_part(builder, x, axis, part, repeated) for x in op.operands]
-        return builder.value(
-            op.create(operands=operands, result_types=[type], properties=dict(op.properties))
-        )
-    return builder.value(tile.SliceOp(value, [part.start * (i == axis) for i in range(2)], shape))
+    def is_whole(self, value: SSAValue, axis: int) -> bool:
+        return super().is_whole(value, axis) or tile.shape_of(value.type)[axis] == self.length
+
+    def repeats(self, op: Operation, axis: int) -> bool:
+        if op in self.repeated or isinstance(op, tile.BroadcastOp | tile.SplatOp):
+            return True
+        is_local = op.parent is self.builder.point.block
+        return bool(tile.function_of(op)) and op.results[0].has_one_use() and is_local
+
+    def make(self, value: SSAValue, axis: int, shape: Sequence[int]) -> SSAValue:
+        builder, op, part = self.builder, definer(value), self.part
+        if isinstance(op, tile.LoadOp):
+            early = Builder.before(op)
+            return early.value(load_part(early, op, self.origin(axis, len(shape)), shape))
+        if isinstance(op, tile.GatherOp):  # Its indices are computed again, so that it can still be a copy.
+            return Parts(Builder.before(op), part.start, len(part)).of(value, axis)
+        if (
+            isinstance(op, tile.TransposeOp)
+            and op.order.data == (1, 0)
+            and result_of(op.source, tile.GatherOp)
+        ):
+            return builder.value(tile.TransposeOp(self.of(op.source, 1 - axis), (1, 0)))
+        if isinstance(op, tile.DecompressOp):
+            shares = [tile.shape_of(value.type)[axis] // tile.shape_of(x.type)[axis] for x in op.operands]
+            pieces = [_Piece(builder, range(part.start // share, part.stop // share)) for share in shares]
+            return builder.value(tile.DecompressOp(*(own.of(x, axis) for x, own in zip(op.operands, pieces))))
+        if isinstance(op, tile.MatmulOp) and op in self.repeated:
+            sides = [op.left, op.right]
+            sides[axis] = _Piece(builder, part).of(sides[axis], axis)
+            return builder.value(tile.MatmulOp(sides[0], sides[1], tile.element_of(value.type)))
+        return super().make(value, axis, shape)
 
 
 def _promote(op: tile.MatmulOp) -> None:
     builder, k_size = Builder.before(op), tile.shape_of(op.left.type)[1]
     total = op.accumulator
     for start in range(0, k_size, PROMOTION_K):
-        part = range(start, min(start + PROMOTION_K, k_size))
-        matmul = builder.value(
-            tile.MatmulOp(_part(builder, op.left, 1, part), _part(builder, op.right, 0, part), f32)
-        )
+        piece = _Piece(builder, range(start, min(start + PROMOTION_K, k_size)))
+        matmul = builder.value(tile.MatmulOp(piece.of(op.left, 1), piece.of(op.right, 0), f32))
         total = matmul if total is None else builder.add(total, matmul)
     assert total is not None
     replace(op, total)
@@ -144,7 +124,7 @@ def _compute_in_pieces(chains: list[list[Operation]], grid: tile.GridOp) -> None
         return
     (axis, extent), repeated = pieces, [op for chain in chains for op in chain]
     starts = range(0, tile.shape_of(total.type)[axis], extent)
-    parts = [_part(builder, total, axis, range(start, start + extent), repeated) for start in starts]
+    parts = [_Piece(builder, range(start, start + extent), repeated).of(total, axis) for start in starts]
     replace(last, builder.value(tile.ConcatOp(parts, axis)))
 
 

@@ -155,7 +155,7 @@ def _add_parts(grid: tile.GridOp, loop: scf.ForOp, spaces: Sequence[_Workspace],
     for space, start, result in zip(spaces, loop.iter_args, loop.results):
         start = values.get(start, start)
         if strips:
-            total = strips.placeholder(result.type, space.strip(builder, coordinates, first, strips.height))
+            total = strips.placeholder(result.type, space.strip(builder, coordinates, first, strips.length))
             values[result] = total if constant_of(start) == 0 else builder.add(start, total)
         else:
             values[result] = space.whole(builder, coordinates, start)

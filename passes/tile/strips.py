@@ -10,10 +10,11 @@ from ...dialects.builder import Builder
 from ...hardware.stacking import box_of
 from ..analysis.alignment import axis_before_reshape
 from ..analysis.effects import has_effects
-from ..analysis.flow import definer, evaluate, is_tile, ops_of
+from ..analysis.flow import definer, is_tile, ops_of
 from ..analysis.memory import roots, same_window
-from ..rewriting import all_of, backward_slice, erase, retype
+from ..rewriting import all_of, backward_slice, erase
 from ..stacked import load_part, shifted, stacked_load, stored_tile
+from .parts import Parts
 
 
 def _keeps_rows_apart(op: Operation) -> bool:
@@ -55,12 +56,8 @@ def _touches_tiles(op: Operation) -> bool:
     return bool(op.regions) or any(map(is_tile, (*op.operands, *op.results)))
 
 
-class Strips:
-    """Builds the `height` rows from row `first` of tiles whose ops treat each row independently."""
-
-    def __init__(self, builder: Builder, first: SSAValue, height: int) -> None:
-        self.builder, self.first, self.height = builder, first, height
-        self.made: dict[tuple[SSAValue, int], SSAValue] = {}
+class Strips(Parts):
+    """Builds some rows of tiles whose ops treat each row independently. Loads are repeated too."""
 
     def placeholder(self, type: Attribute, strip: SSAValue) -> SSAValue:
         """Make a placeholder for a whole tile, of which only this strip is ever computed."""
@@ -70,44 +67,17 @@ class Strips:
 
     def cut(self, stores: Sequence[tile.StoreOp]) -> None:
         """Replace each store by a store of its strip, at the builder's insertion point."""
-        builder, values = self.builder, [self._rows_of(stored_tile(op)) for op in stores]
+        builder, values = self.builder, [self.of(stored_tile(op), 0) for op in stores]
         for op, value in zip(stores, values):
-            box = box_of(op.extents[:-1], self.height)
+            box = box_of(op.extents[:-1], self.length)
             assert box is not None
             value, at = builder.reshape(value, (*box, op.extents[-1])), shifted(builder, op, (self.first, 0))
             builder.insert(tile.StoreOp(value, op.view, at, op.axes.data)).combine = op.combine
             erase(op)
 
-    def _rows_of(self, top: SSAValue) -> SSAValue:
-        def is_elementwise(op: Operation) -> bool:
-            return (
-                tile.function_of(op) is not None
-                and is_tile(op.results[0])
-                and (op.results[0], 0) not in self.made
-            )
-
-        return evaluate(lambda value: self._strip(value, 0), top, is_elementwise)
-
-    def _strip(self, value: SSAValue, axis: int) -> SSAValue:
-        """Build the strip of a value. `axis` is the value's axis that corresponds to the stored rows."""
-        shape = list(tile.shape_of(value.type))
-        if (value, axis) not in self.made:
-            if not shape or shape[axis] == 1:
-                return value
-            shape[axis] = self.height
-            self.made[value, axis] = self._make(definer(value), axis, shape)
-        return self.made[value, axis]
-
-    def _make(self, op: Operation, axis: int, shape: Sequence[int]) -> SSAValue:
+    def make(self, value: SSAValue, axis: int, shape: Sequence[int]) -> SSAValue:
+        if not (load := op if isinstance(op := definer(value), tile.LoadOp) else stacked_load(op)):
+            return super().make(value, axis, shape)
         builder = Builder(self.builder.point, op.location)
-        if load := op if isinstance(op, tile.LoadOp) else stacked_load(op):
-            origin = [self.first if own == axis else 0 for own in range(len(shape))]
-            return builder.reshape(builder.value(load_part(builder, load, origin, shape)), shape)
-        source_axis = axis_before_reshape(op, axis) if isinstance(op, tile.ReshapeOp) else axis
-        assert source_axis is not None
-        copy = op.clone({x: self._strip(x, source_axis) for x in op.operands if is_tile(x)})
-        element = tile.element_of(op.results[0].type)
-        strip = retype(builder.value(copy), tile.RegType(shape, element))
-        if isinstance(op, tile.IotaOp) and op.axis.data == axis:
-            return builder.add(strip, builder.convert(self.first, element))
-        return strip
+        part = load_part(builder, load, self.origin(axis, len(shape)), shape)
+        return builder.reshape(builder.value(part), shape)

@@ -1,5 +1,6 @@
 """Long chains of ops, as unrolling makes them, neither exhaust the stack nor take exponential time."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -57,3 +58,28 @@ def test_a_mask_whose_terms_are_shared():
     c = np.zeros(64, np.float32)
     doubled_index.compile(c).interpret(c, level="async")
     assert (c == np.clip(8 - np.arange(64), 0, 4)).all()
+
+
+@wl.kernel
+def long_operand(a, c):
+    for i in wl.grid(c.shape[0], step=64):
+        left = a.load((i, 0), (64, 256)).astype(wl.f32)
+        for _ in wl.static_range(600):
+            left = wl.abs(left - 2.0)
+        c.store((i, 0), left.astype(a.dtype) @ a.load((0, 0), (64, 256)).T)
+
+
+@wl.kernel
+def doubled_rows(a, c):
+    for i in wl.grid(c.shape[0], step=64):
+        columns = wl.arange(256)
+        for _ in wl.static_range(40):
+            columns = wl.maximum(columns, columns % 256)
+        c.store((i, 0), a[wl.arange(64)[:, None], columns[None, :]] @ a.load((0, 0), (64, 256)).T)
+
+
+@pytest.mark.parametrize("kernel", [long_operand, doubled_rows])
+def test_a_long_operand_of_an_fp8_matmul(kernel):
+    a, c = np.ones((64, 256), ml_dtypes.float8_e4m3fn), np.zeros((64, 64), np.float32)
+    kernel.compile(a, c, arch="sm_90a").interpret(a, c, level="async")
+    assert (c == 256).all()
