@@ -143,15 +143,28 @@ class CounterRange(NamedTuple):
     stop: SSAValue | None
 
 
-def _scalar_part(builder: Builder, form: Linear) -> SSAValue:
-    """A bound may be as large as its dtype allows, to mean no bound. It is clamped so as not to overflow."""
+def _scalar_part(builder: Builder, form: Linear, loop: scf.ForOp) -> SSAValue:
+    """The form without its tile coordinates and the loop's counter.
+
+    A bound may be as large as its dtype allows, to mean no bound. So as not to overflow, it is clamped to a
+    value that is still far beyond the counter.
+    """
     terms = {term: factor for term, factor in form.items() if isinstance(term, SSAValue) and factor}
+    slope, far = terms.pop(loop.body.block.args[0], 0), _FAR
+    if slope and may_be_wide(loop.lb):
+        far = builder.add(builder.apply("abs", builder.mul(builder.convert(loop.lb, INDEX), slope)), _FAR)
+
+    def clamped(value: SSAValue) -> SSAValue:
+        return builder.apply("min", builder.apply("max", value, builder.sub(0, far)), far)
+
     wide, constant = list(filter(may_be_wide, terms)), form[None]
-    total = builder.constant(constant if wide else min(max(constant, -_FAR), _FAR))
+    total = builder.constant(constant)
+    if not wide and abs(constant) > _FAR:
+        total = clamped(total)
     for term, factor in terms.items():
         value = builder.convert(term, INDEX)
         if wide == [term] and abs(constant) < _FAR // 2:
-            value = builder.apply("min", builder.apply("max", value, -_FAR), _FAR)
+            value = clamped(value)
         total = builder.add(total, builder.mul(value, factor))
     return total
 
@@ -171,7 +184,7 @@ def span_where(mask: Mask, loop: scf.ForOp, everywhere: bool) -> CounterRange:
 
     for form in (form for form in mask.conditions if form is not None):
         reach = sum(extreme(0, x * (shape[term] - 1)) for term, x in form.items() if isinstance(term, int))
-        rest = _scalar_part(builder, {**form, None: form.get(None, 0) + reach, counter: 0})
+        rest = _scalar_part(builder, {**form, None: form.get(None, 0) + reach}, loop)
         slope = form.get(counter, 0)  # The condition is `slope * counter + rest >= 0`.
         if slope > 0:
             limit("max", builder.sub(0, builder.apply("floordiv", rest, slope)))

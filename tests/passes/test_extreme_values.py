@@ -65,3 +65,21 @@ def test_a_loop_may_have_any_step(step):
     x, out = np.ones(64, np.float32), np.zeros(64, np.float32)
     strided_copy.compile(x, out, 64, step).interpret(x, out, 64, level="ptx")
     assert (out == np.repeat([0, 2], 32)).all()
+
+
+@wl.kernel
+def ticks_before(times, out):
+    for _ in wl.grid(1):
+        total, start, end = wl.zeros((64,), wl.f32), times[0], times[1]
+        for t in range(start, start + 640, 64):
+            total += wl.where(t + wl.arange(64).astype(wl.i64) < end, out.load(0, 64), 0)
+        out.store(0, total)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "count"), [(10**18, 10**18 + 100, 100), (10**18, 2**63 - 1, 640), (-(10**18), 0, 640)]
+)
+def test_a_masked_loop_may_start_anywhere(start, end, count):
+    times, out = np.array([start, end]), np.ones(64, np.float32)
+    ticks_before.compile(times, out).interpret(times, out, level="ptx")
+    assert out.sum() == count
