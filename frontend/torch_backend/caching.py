@@ -96,14 +96,20 @@ def _source(module: Any) -> str:
     return repr(parts)
 
 
+def _arithmetic() -> object:
+    """The settings that compiling reads. They may change between a forward pass and its backward pass."""
+    backends: Any = torch.backends
+    precisions = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
+    return torch.are_deterministic_algorithms_enabled(), backends.cudnn.enabled, precisions
+
+
 def _settings() -> Iterator[object]:
     """Whatever tracing depends on, besides the graph and its inputs."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda = torch.backends.cuda
     yield torch.__version__, torch.version.git_version, card_name(), functorch_config.save_config_portable()
     yield torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-    yield torch.get_default_device(), torch.are_deterministic_algorithms_enabled()
+    yield torch.get_default_device(), _arithmetic()
     yield [(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")]
-    yield cudnn.enabled, cudnn.conv.fp32_precision, cuda.matmul.fp32_precision  # pyright: ignore
     yield cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
     yield (
         cuda.math_sdp_enabled(),
@@ -149,6 +155,7 @@ class GraphEntry:
         self._earlier_guards = len(self._shapes.guards)
         caller_line = location_of(module.graph.output_node())
         self._key = cache.key("graph", _source(module), repr([inputs, options, caller_line, *_settings()]))
+        self._arithmetic = _arithmetic()
         self._functions: dict[str, bytes] = {}
         self._metadata: Any = None
         self._left: list[tuple[str, str]] = []
@@ -171,6 +178,7 @@ class GraphEntry:
         """Take the "inference", "forward" or "backward" graph, in which `regions` run the programs."""
         with _if_cacheable():
             _require(not any("internal error" in reason for _, reason in left), "an error that may pass")
+            _require(_arithmetic() == self._arithmetic, "settings that have changed since the forward pass")
             self._functions[kind] = _pickled(module, regions)
             self._left += left
             if kind == "backward":

@@ -145,3 +145,19 @@ def test_any_entry_may_be_lost_or_damaged(traces, tmp_path):
             os.truncate(sorted(tmp_path.iterdir())[damaged], 40)
         torch.testing.assert_close(afresh(lambda x: x.exp() + 1, (x,))[0], x.exp() + 1)
     assert len(traces) == 2
+
+
+def test_a_backward_graph_that_was_compiled_under_other_settings_is_not_kept(traces):
+    def square(x):
+        return x @ x
+
+    x, matmul = torch.randn(4, 4, requires_grad=True), torch.backends.cuda.matmul
+    usual = matmul.fp32_precision
+    for precision in ("tf32", usual, usual):
+        (y,) = afresh(square, (x,))
+        matmul.fp32_precision = precision
+        try:
+            y.sum().backward()
+        finally:
+            matmul.fp32_precision = usual
+    assert len(traces) == 2
