@@ -9,13 +9,12 @@ from xdsl.ir import Operation, SSAValue
 
 from ..dialects import async_copy, tile
 from ..passes.analysis.flow import control_dependences, controls, dependencies, inputs_of, is_inside
-from ..passes.analysis.memory import GLOBAL_WRITES
+from ..passes.analysis.memory import GLOBAL_WRITES_AND_TMA_STORES
 
 T = TypeVar("T", bound=Hashable)
 
 _GLOBAL = tile.ViewType | async_copy.MapType
 _MEMORY = _GLOBAL | tile.SharedType
-_TO_GLOBAL = (*GLOBAL_WRITES, async_copy.StoreOp)
 _TO_SHARED = (
     tile.WriteOp
     | tile.CountOp
@@ -54,7 +53,7 @@ def acquires(op: Operation) -> bool:
 
 
 def _written_by(op: Operation) -> set[SSAValue]:
-    if isinstance(op, _TO_GLOBAL):
+    if isinstance(op, GLOBAL_WRITES_AND_TMA_STORES):
         return _memories(op.operands, _GLOBAL)
     return _memories(op.operands, tile.SharedType) if isinstance(op, _TO_SHARED) else set()
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from xdsl.ir import Block, Region
 
+from ...dialects.tile.functions import identity
 from ...dialects.upstream import tm_tensor
 from ...interpreter.elements import is_float
 from ..graph_builder.graph import element
@@ -83,8 +84,7 @@ def _reduced(
     dtype = _accumulator_dtype(result, combiner, updates)
     x = x.astype(dtype)
     if not include_self:
-        low, high = (-math.inf, math.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        neutral = {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[str(combiner)]
+        neutral = identity(str(combiner)[:3], as_dtype(dtype).ir_dtype)
         x = scattered(x, indices, xp.full_like(values, neutral, dtype=dtype), None)
     total = scattered(x, indices, values, combiner)
     if reduction != "mean":

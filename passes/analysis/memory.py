@@ -13,7 +13,7 @@ from .flow import CONTROL, LOOPS, ancestors, definer, flows, is_inside, ops_of, 
 from .slices import slice_of
 
 GLOBAL_WRITES = (tile.StoreOp, tile.CopyFromSharedOp, tile.ScatterOp, tile.AtomicOp, tile.AtomicCasOp)
-_WRITES = (*GLOBAL_WRITES, async_copy.StoreOp)
+GLOBAL_WRITES_AND_TMA_STORES = (*GLOBAL_WRITES, async_copy.StoreOp)
 MIN_PIECE = 4  # The smallest copy that `cp.async` can make, in bytes.
 SMALL_BUFFER = 1024  # Reusing the memory of a smaller buffer would cost a barrier and save very little.
 
@@ -54,7 +54,8 @@ def accessed_view(op: Operation) -> SSAValue | None:
 
 def written_views(kernel: Operation) -> dict[Operation, SSAValue]:
     """Each op that writes global memory, with the view that it writes."""
-    return {op: view for op in ops_of(kernel) if isinstance(op, _WRITES) and (view := accessed_view(op))}
+    writes = (op for op in ops_of(kernel) if isinstance(op, GLOBAL_WRITES_AND_TMA_STORES))
+    return {op: view for op in writes if (view := accessed_view(op))}
 
 
 def written_roots(kernel: Operation) -> frozenset[SSAValue]:

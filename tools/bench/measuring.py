@@ -84,12 +84,7 @@ class _Entrant:
         return self.graph is not None and self.graph.launches() == 1
 
     def step(self) -> Any:
-        model = self.workload.trained
-        with torch.set_grad_enabled(model is not None):
-            result = self.function(*self.workload.inputs)
-        return (
-            result if model is None else torch.autograd.grad(result, [*model.parameters()], allow_unused=True)
-        )
+        return self.workload.step(self.function)
 
     def results(self, first_values: Mapping[int, Tensor]) -> list[Tensor]:
         """Run from the inputs' initial values, and return the outputs followed by the inputs that it

@@ -38,11 +38,8 @@ def cases() -> dict[str, Case]:
 
 def _step(workload: BenchWorkload, function: Any) -> list[Tensor]:
     """Return the function's result, or for a training step the gradients."""
-    model = workload.trained
-    with torch.set_grad_enabled(model is not None):
-        result = function(*workload.inputs)
-    results = torch.autograd.grad(result, [*model.parameters()], allow_unused=True) if model else [result]
-    return [x for x in results if x is not None]
+    results = workload.step(function)
+    return [results] if workload.trained is None else [x for x in results if x is not None]
 
 
 def first_call(workload: BenchWorkload, function: Any) -> Figures:

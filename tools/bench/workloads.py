@@ -22,6 +22,14 @@ class BenchWorkload(NamedTuple):
     dynamic: bool = False
     """What `torch.compile` is given under that name."""
 
+    def step(self, function: Callable[..., Any]) -> Any:
+        """Call the function or a compiled form of it. A training step returns the parameters' gradients."""
+        with torch.set_grad_enabled(self.trained is not None):
+            result = function(*self.inputs)
+        if self.trained is None:
+            return result
+        return torch.autograd.grad(result, [*self.trained.parameters()], allow_unused=True)
+
 
 Case = Callable[[], BenchWorkload]
 
